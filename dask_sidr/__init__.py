@@ -1,0 +1,1 @@
+"""Exact structural queries over huge arrays, on Dask."""

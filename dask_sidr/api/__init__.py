@@ -1,0 +1,1 @@
+"""The public verbs. Arguments are checked here, once."""

@@ -1,0 +1,1 @@
+"""Jobs on a Dask cluster: the handle, the policy and the scheduler plugin."""

@@ -1,0 +1,51 @@
+"""The refusals. Each is a SidrError and also the built-in class that fits."""
+
+
+class SidrError(Exception):
+    """Base class of every error that dask_sidr raises on purpose.
+
+    Examples
+    --------
+    >>> import dask_sidr as sidr
+    >>> try:
+    ...     sidr.open("no-such-file.nc")
+    ... except sidr.SidrError as error:
+    ...     print(isinstance(error, FileNotFoundError))
+    True
+    """
+
+
+class SidrValueError(SidrError, ValueError):
+    """An argument or a file's content has a value that cannot be used."""
+
+
+class SidrTypeError(SidrError, TypeError):
+    """An argument or a variable is of the wrong kind."""
+
+
+class SidrMemoryError(SidrError, MemoryError, ValueError):
+    """The query cannot be done within ``memory``."""
+
+
+class SidrOSError(SidrError, OSError):
+    """A file cannot be read or written."""
+
+
+class SidrFileNotFoundError(SidrOSError, FileNotFoundError):
+    """A path or pattern matches nothing."""
+
+
+class SidrFileExistsError(SidrOSError, FileExistsError):
+    """An output would replace something."""
+
+
+class SidrImportError(SidrError, ImportError):
+    """An optional dependency is missing."""
+
+
+class SidrRuntimeError(SidrError, RuntimeError):
+    """Running work went wrong."""
+
+
+class SidrTimeoutError(SidrError, TimeoutError):
+    """A job or a wait ran out of time."""

@@ -1,0 +1,1 @@
+"""Sources that queries read and sinks that jobs write."""

@@ -1,0 +1,52 @@
+"""What the engine needs from an array that it reads in place."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+Box = tuple[slice, ...]
+"""One half-open slice per axis, with explicit bounds and no step."""
+
+Read = Callable[[Box], np.ndarray]
+"""Gives a box's decoded values. They are read-only, and valid until the next call."""
+
+
+class Source(ABC):
+    """A stored array: immutable, small to pickle, and holding no open file.
+
+    Attributes
+    ----------
+    shape, dtype
+        Those of the decoded values, in native byte order.
+    chunks
+        The lengths of the stored chunks along each axis, in Dask's form. A contiguous variable
+        is one chunk per file.
+    sliceable
+        Whether part of a chunk can be read without decoding all of it.
+    decode_bytes
+        The most that a reader allocates beside the box that it returns.
+    decoded_ratio
+        Cells decoded for each cell of ``chunks``: above 1 where a selection crops stored chunks.
+    token
+        Changes whenever the values may have.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    chunks: tuple[tuple[int, ...], ...]
+    sliceable: bool
+    decode_bytes: int
+    decoded_ratio: float = 1.0
+    token: str
+
+    @abstractmethod
+    def crop(self, box: Box) -> Source:
+        """The part inside ``box``, counted from its corner. It names only the files it needs."""
+
+    @abstractmethod
+    def reader(self) -> AbstractContextManager[Read]:
+        """Open for a run of reads on one thread, which share file handles and buffers."""

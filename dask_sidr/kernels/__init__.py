@@ -1,0 +1,1 @@
+"""Compiled loops over arrays in memory. They are serial and release the GIL."""

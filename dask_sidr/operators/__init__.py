@@ -1,0 +1,1 @@
+"""What is computed from each group: one record per operator."""

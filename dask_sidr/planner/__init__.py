@@ -1,0 +1,1 @@
+"""Integer geometry: which input feeds which output, and how both are cut."""

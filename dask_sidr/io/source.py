@@ -43,6 +43,11 @@ class Source(ABC):
     decoded_ratio: float = 1.0
     token: str
 
+    @property
+    def paths(self) -> frozenset[str]:
+        """The files and stores that are read: absolute paths, or URLs without credentials."""
+        return frozenset()
+
     @abstractmethod
     def crop(self, box: Box) -> Source:
         """The part inside ``box``, counted from its corner. It names only the files it needs."""

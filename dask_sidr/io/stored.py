@@ -1,0 +1,247 @@
+"""The Source of an opened variable: a selection from files that are joined along one axis."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import math
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dask_sidr.io.buffers import Buffers, borrow_buffers
+from dask_sidr.io.decoding import Decoding
+from dask_sidr.io.layout import Fill, Layout, shape_of, whole_box
+from dask_sidr.io.source import Box, Read, Source
+
+_COVER_CELLS = 1 << 19
+"""The most cells that are read at once in order to keep every n-th of them."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """One file's share of a variable."""
+
+    layout: Layout
+    decoding: Decoding
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class StoredSource(Source):
+    """``parts[i]`` holds positions ``edges[i]`` to ``edges[i + 1]`` of stored axis ``axis``.
+
+    ``ranges`` has the selected positions of each stored axis. ``kept`` lists the stored axes that
+    are shown, in their order; the others have one position each.
+    """
+
+    parts: tuple[Part, ...]
+    axis: int
+    edges: tuple[int, ...]
+    dtype: np.dtype
+    ranges: tuple[range, ...]
+    kept: tuple[int, ...]
+
+    @classmethod
+    def join(cls, parts: Sequence[Part], axis: int, ndim: int) -> StoredSource:
+        """``ndim`` leaves out a last stored axis that holds the characters of strings."""
+        lengths = [part.layout.shape[axis] if ndim else 1 for part in parts]
+        edges = tuple(itertools.accumulate(lengths, initial=0))
+        shape = parts[0].layout.shape[:ndim]
+        ranges = tuple(range(edges[-1] if a == axis else n) for a, n in enumerate(shape))
+        dtype = np.result_type(*{part.decoding.dtype for part in parts})
+        return cls(tuple(parts), axis, edges, dtype, ranges, tuple(range(ndim)))
+
+    def __repr__(self) -> str:
+        first = self.parts[0].layout
+        return f"<{first.name!r} {self.shape} in {len(self.parts)} file(s) from {first.file!r}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def __dask_tokenize__(self) -> str:
+        return self.token
+
+    @property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        return tuple(len(self.ranges[axis]) for axis in self.kept)
+
+    @property
+    def paths(self) -> frozenset[str]:
+        return frozenset(part.layout.file.name for part in self.parts)
+
+    @cached_property
+    def chunks(self) -> tuple[tuple[int, ...], ...]:  # type: ignore[override]
+        counts = (np.diff(_cuts(self.ranges[a], self._chunk_edges(a))) for a in self.kept)
+        return tuple(tuple(count.tolist()) or (0,) for count in counts)
+
+    @cached_property
+    def sliceable(self) -> bool:  # type: ignore[override]
+        return all(part.layout.chunk_shape is None for part in self.parts)
+
+    @cached_property
+    def decode_bytes(self) -> int:  # type: ignore[override]
+        stepped = any(positions.step != 1 for positions in self.ranges)
+        cover_bytes = 2 * _COVER_CELLS * self.dtype.itemsize if stepped else 0
+        return cover_bytes + max(part.layout.decode_bytes for part in self.parts)
+
+    @cached_property
+    def decoded_ratio(self) -> float:  # type: ignore[override]
+        if self.sliceable or not all(self.ranges):
+            return 1.0
+        ratio = 1.0
+        for axis, positions in enumerate(self.ranges):
+            edges = self._chunk_edges(axis)
+            firsts = positions.start + positions.step * _cuts(positions, edges)[:-1]
+            touched = np.searchsorted(edges, firsts, side="right") - 1
+            ratio *= int(np.diff(edges)[touched].sum()) / len(positions)
+        return ratio
+
+    @cached_property
+    def token(self) -> str:  # type: ignore[override]
+        return self.digest(thorough=True)
+
+    def digest(self, thorough: bool) -> str:
+        """Identifies the values. Unless ``thorough``, a huge store is judged by a sample."""
+        parts = [
+            (p.layout.file.name, p.layout.name, p.layout.version(thorough), p.decoding)
+            for p in self.parts
+        ]
+        text = repr((parts, self.axis, self.edges, self.dtype, self.ranges, self.kept))
+        return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    def _chunk_edges(self, axis: int) -> np.ndarray:
+        """Where stored chunks start along a stored axis, and where the last one ends."""
+        parts = self.parts if axis == self.axis else self.parts[:1]
+        edges = self.edges if axis == self.axis else (0, parts[0].layout.shape[axis])
+        starts = [
+            np.arange(start, stop, (part.layout.chunk_shape or part.layout.shape)[axis] or 1)
+            for part, start, stop in zip(parts, edges, edges[1:], strict=False)
+        ]
+        return np.concatenate([*starts, edges[-1:]])
+
+    def crop(self, box: Box) -> StoredSource:
+        return self.select(box)
+
+    def select(self, index: Sequence[slice | int]) -> StoredSource:
+        """As NumPy indexes with one slice or integer for each axis."""
+        kept = tuple(a for a, i in zip(self.kept, index, strict=True) if isinstance(i, slice))
+        return replace(self, ranges=self._ranges_of(index), kept=kept)._without_unused_parts()
+
+    def transpose(self, order: Sequence[int]) -> StoredSource:
+        return replace(self, kept=tuple(self.kept[axis] for axis in order))
+
+    def _ranges_of(self, index: Sequence[slice | int]) -> tuple[range, ...]:
+        ranges = list(self.ranges)
+        for axis, item in zip(self.kept, index, strict=True):
+            chosen = ranges[axis][item]
+            if isinstance(chosen, int):
+                chosen = range(chosen, chosen + 1)
+            ranges[axis] = chosen if len(chosen) != 1 else range(chosen[0], chosen[0] + 1)
+        return tuple(ranges)
+
+    def _without_unused_parts(self) -> StoredSource:
+        if len(self.parts) == 1 or not (positions := self.ranges[self.axis]):
+            return self
+        first, last = sorted(bisect_right(self.edges, positions[end]) - 1 for end in (0, -1))
+        return replace(self, parts=self.parts[first : last + 1], edges=self.edges[first : last + 2])
+
+    @contextmanager
+    def reader(self) -> Iterator[Read]:
+        with borrow_buffers() as buffers, ExitStack() as open_part:
+            yield _Reader(self, buffers, open_part).read
+
+    def load(self) -> np.ndarray:
+        """All the values, in an array of their own."""
+        out = np.empty([len(positions) for positions in self.ranges], self.dtype)
+        with borrow_buffers() as buffers, ExitStack() as open_part:
+            return _Reader(self, buffers, open_part).gather(self.ranges, out)
+
+
+class _Reader:
+    """A run of reads. It keeps one file open at a time, so a long series needs few handles."""
+
+    def __init__(self, source: StoredSource, buffers: Buffers, open_part: ExitStack) -> None:
+        self._source, self._buffers, self._open_part = source, buffers, open_part
+        self._current: tuple[Part, Fill] | None = None
+
+    def read(self, box: Box) -> np.ndarray:
+        ranges = self._source._ranges_of(box)
+        out = self._buffers.array("box", tuple(map(len, ranges)), self._source.dtype)
+        return self.gather(ranges, out)
+
+    def gather(self, ranges: tuple[range, ...], out: np.ndarray) -> np.ndarray:
+        """Fill ``out``, which has the stored axes, and give the view with the kept ones."""
+        if out.size and all(positions.step == 1 for positions in ranges):
+            self._fill(_cover(ranges), out)
+        elif out.size:
+            for place in itertools.product(*map(self._chunk_spans, range(out.ndim), ranges)):
+                inside = tuple(positions[span] for positions, span in zip(ranges, place, strict=True))
+                self._fill_stepped(inside, out[place])
+        kept = self._source.kept
+        dropped = [axis for axis in range(out.ndim) if axis not in kept]
+        return out.transpose(*dropped, *kept)[(0,) * len(dropped) + (...,)] if out.ndim else out
+
+    def _chunk_spans(self, axis: int, positions: range) -> list[slice]:
+        cuts = _cuts(positions, self._source._chunk_edges(axis)).tolist()
+        return list(itertools.starmap(slice, itertools.pairwise(cuts)))
+
+    def _fill_stepped(self, ranges: tuple[range, ...], out: np.ndarray) -> None:
+        box = _cover(ranges)
+        if math.prod(shape_of(box)) <= _COVER_CELLS:
+            cover = self._buffers.array("cover", shape_of(box), out.dtype)
+            self._fill(box, cover)
+            out[...] = cover[tuple(slice(None, None, positions.step) for positions in ranges)]
+            return
+        axis = next(axis for axis, positions in enumerate(ranges) if len(positions) > 1)
+        middle = len(ranges[axis]) // 2
+        for half in slice(middle), slice(middle, None):
+            inside = (*ranges[:axis], ranges[axis][half], *ranges[axis + 1 :])
+            self._fill_stepped(inside, out[(slice(None),) * axis + (half,)])
+
+    def _fill(self, box: Box, out: np.ndarray) -> None:
+        parts, axis, edges = self._source.parts, self._source.axis, self._source.edges
+        if not box:
+            return self._fill_from(parts[0], box, out)
+        start, stop = box[axis].start, box[axis].stop
+        for n in range(bisect_right(edges, start) - 1, bisect_right(edges, stop - 1)):
+            low, high = max(start, edges[n]), min(stop, edges[n + 1])
+            inside = (*box[:axis], slice(low - edges[n], high - edges[n]), *box[axis + 1 :])
+            place = (slice(None),) * axis + (slice(low - start, high - start),)
+            self._fill_from(parts[n], inside, out[place])
+
+    def _fill_from(self, part: Part, box: Box, out: np.ndarray) -> None:
+        layout, decoding = part.layout, part.decoding
+        box += whole_box(layout.shape[len(box) :])
+        direct = out.flags.c_contiguous and out.dtype == decoding.dtype
+        decoded = out if direct else self._buffers.array("part", out.shape, decoding.dtype)
+        if decoding.in_place:
+            raw = decoded.view(layout.native_dtype)
+        else:
+            raw = self._buffers.array("raw", shape_of(box), layout.native_dtype)
+        with layout.file.blamed(f"variable {layout.name!r}"):
+            self._opened(part)(box, raw)
+            decoding(raw, decoded)
+        if not direct:
+            out[...] = decoded
+
+    def _opened(self, part: Part) -> Fill:
+        if self._current is None or self._current[0] is not part:
+            self._current = None
+            self._open_part.close()
+            self._current = part, self._open_part.enter_context(part.layout.open(self._buffers))
+        return self._current[1]
+
+
+def _cover(ranges: Sequence[range]) -> Box:
+    return tuple(slice(min(r[0], r[-1]), max(r[0], r[-1]) + 1) for r in ranges)
+
+
+def _cuts(positions: range, edges: np.ndarray) -> np.ndarray:
+    """The indexes into ``positions`` at which it enters another chunk, with both its ends."""
+    beyond = edges - positions.start if positions.step > 0 else positions.start + 1 - edges
+    return np.unique(np.clip(-(-beyond // abs(positions.step)), 0, len(positions)))

@@ -1,0 +1,36 @@
+"""Questions about an output that a job wrote."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from dask_sidr.io.sinks import is_whole
+
+
+def is_complete(
+    path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+) -> bool:
+    """Say whether an output of :func:`submit` is whole.
+
+    Parameters
+    ----------
+    path
+        A ``.zarr`` store or ``.nc`` file, as given to ``to=``.
+    storage_options
+        Passed to fsspec when ``path`` is a URL.
+
+    Returns
+    -------
+    bool
+        True for a Zarr store whose job finished and whose blocks are all there, and for a
+        NetCDF4 file that opens. False for anything else, a missing path included.
+
+    Examples
+    --------
+    >>> import dask_sidr as sidr
+    >>> sidr.is_complete("never-written.zarr")
+    False
+    """
+    return is_whole(path, storage_options)

@@ -1,0 +1,105 @@
+"""Writes and reads single blocks of a Zarr output. These objects travel to the workers."""
+
+from __future__ import annotations
+
+import io
+import json
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+import numcodecs
+import numpy as np
+
+from dask_sidr.errors import SidrOSError
+from dask_sidr.io.sinks.place import Place
+from dask_sidr.io.sinks.record import FINAL, HITS, RECORD, key_of
+from dask_sidr.io.sinks.sink import Grid, Position
+
+RESUME = "once that is fixed, submit the same query again to write what is missing"
+
+
+@dataclass(frozen=True)
+class BlockWriter(ABC):
+    """Stores the blocks of one variable. Every put is atomic, so a twin can do no harm."""
+
+    place: Place
+    fingerprint: str
+    variable: str
+
+    def __call__(self, position: Position, values: np.ndarray) -> None:
+        data = self._encode(position, values)
+        with self.place.errors("write", RESUME):
+            self._check_owner()
+            self._store(key_of(position), data)
+
+    def __dask_tokenize__(self) -> tuple[str, ...]:
+        return type(self).__name__, self.place.name, self.fingerprint, self.variable
+
+    @abstractmethod
+    def read(self, position: Position) -> np.ndarray: ...
+
+    @abstractmethod
+    def _encode(self, position: Position, values: np.ndarray) -> bytes: ...
+
+    @abstractmethod
+    def _store(self, key: str, data: bytes) -> None: ...
+
+    def _check_owner(self) -> None:
+        """A task can outlive its job, and must not write into the store that replaced its own."""
+        try:
+            owner = json.loads(self.place.get(RECORD))["fingerprint"]
+        except FileNotFoundError:
+            raise SidrOSError(
+                f"output {self.place.name!r} was removed, or this worker cannot see it; "
+                "write to a file system or bucket that the client and all workers share."
+            ) from None
+        if owner != self.fingerprint:
+            raise SidrOSError(
+                f"output {self.place.name!r} was overwritten by another query while this one "
+                "ran; give each query its own output."
+            )
+
+
+@dataclass(frozen=True)
+class DenseWriter(BlockWriter):
+    """One block is one whole Zarr chunk, so whatever was there before is never read."""
+
+    grid: Grid = field(repr=False)
+    metadata: dict = field(repr=False)
+
+    def read(self, position: Position) -> np.ndarray:
+        with self.place.errors("read", "pass overwrite=True to compute it again"):
+            raw = self._codec().decode(self.place.get(f"{self.variable}/{key_of(position)}"))
+            chunk = np.frombuffer(raw, self.metadata["dtype"]).reshape(self.metadata["chunks"])
+        return self.grid.from_stored(chunk[tuple(map(slice, self.grid.shape(position)))])
+
+    def _encode(self, position: Position, values: np.ndarray) -> bytes:
+        block = self.grid.to_stored(position, values)
+        if block.shape != tuple(self.metadata["chunks"]):
+            chunk = np.zeros(self.metadata["chunks"], block.dtype)
+            chunk[tuple(map(slice, block.shape))] = block
+            block = chunk
+        return bytes(self._codec().encode(np.ascontiguousarray(block, self.metadata["dtype"])))
+
+    def _store(self, key: str, data: bytes) -> None:
+        self.place.put(f"{self.variable}/{key}", data)
+        self.place.mark(f"{FINAL}/{self.variable}/{key}")
+
+    def _codec(self) -> numcodecs.abc.Codec:
+        return numcodecs.get_codec(self.metadata["compressor"])
+
+
+class SparseWriter(BlockWriter):
+    """A block's hits are one ``.npy`` file, which is its own record."""
+
+    def read(self, position: Position) -> np.ndarray:
+        with self.place.errors("read", "pass overwrite=True to compute it again"):
+            return np.load(io.BytesIO(self.place.get(f"{HITS}/{self.variable}/{key_of(position)}")))
+
+    def _encode(self, position: Position, values: np.ndarray) -> bytes:
+        buffer = io.BytesIO()
+        np.save(buffer, values, allow_pickle=False)
+        return buffer.getvalue()
+
+    def _store(self, key: str, data: bytes) -> None:
+        self.place.put(f"{HITS}/{self.variable}/{key}", data)

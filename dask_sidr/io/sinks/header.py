@@ -1,0 +1,118 @@
+"""Turns a lazy result into the header of an output: CF metadata, coordinates and empty arrays.
+
+xarray encodes the header. The blocks that follow are plain numbers, so that writing one needs no
+encoding that could differ from block to block.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+from distributed import futures_of
+
+from dask_sidr.errors import SidrError, SidrValueError
+
+# Links between variables, which xarray keeps in the encoding under decode_coords="all".
+_LINKS = ("bounds", "climatology", "grid_mapping", "cell_measures", "formula_terms")
+_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
+
+
+def header_of(template: xr.Dataset) -> xr.Dataset:
+    """``template`` with clean encodings, and either values or a placeholder for each variable."""
+    bounds = _bounds_of(template)
+    labels = {*template.coords, *bounds.values()}
+    streamed = {n for n, v in template.variables.items() if _is_streamed(v, n in labels)}
+    header = _load(template.drop_vars(streamed))
+    variables = {
+        name: _placeholder(variable) if name in streamed else header.variables[name].copy(False)
+        for name, variable in template.variables.items()
+    }
+    for name, variable in variables.items():
+        _clean(variable, template.variables[name], is_label=name in labels)
+    for name in variables.keys() - streamed - set(bounds.values()):
+        if _holds_dates(variables[name]):
+            family = [variables[n] for n in (name, bounds.get(name)) if n in variables]
+            _encode_dates(family, template.variables[name].encoding)
+    coords = {name: variables.pop(name) for name in template.coords}
+    return xr.Dataset(variables, coords, dict(template.attrs))
+
+
+@contextmanager
+def encoding_errors(name: str) -> Iterator[None]:
+    """Report what xarray cannot express in the output's format."""
+    try:
+        yield
+    except SidrError:
+        raise
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise SidrValueError(
+            f"the result cannot be stored in {name!r}: {str(error).rstrip('.')}; "
+            "change or drop that part of it."
+        ) from error
+
+
+def _is_streamed(variable: xr.Variable, is_label: bool) -> bool:
+    """Text, and dates that label, are encoded from all their values, so the header holds them."""
+    kinds = "biufc" if is_label else "biufcMm"
+    return variable.chunks is not None and variable.size > 0 and variable.dtype.kind in kinds
+
+
+def _load(dataset: xr.Dataset) -> xr.Dataset:
+    # The cluster may have no workers yet, so it is asked only for what it alone holds.
+    return dataset.compute(scheduler=None if futures_of(dataset) else "threads")
+
+
+def _placeholder(variable: xr.Variable) -> xr.Variable:
+    empty = da.empty(variable.shape, dtype=variable.dtype.newbyteorder("="), chunks=-1)
+    return xr.Variable(variable.dims, empty, dict(variable.attrs))
+
+
+def _bounds_of(dataset: xr.Dataset) -> dict[Hashable, Hashable]:
+    named = {
+        n: v.attrs.get("bounds", v.encoding.get("bounds")) for n, v in dataset.variables.items()
+    }
+    return {n: b for n, b in named.items() if isinstance(b, str) and b in dataset.variables}
+
+
+def _clean(variable: xr.Variable, original: xr.Variable, is_label: bool) -> None:
+    """Drop the input's packing and layout, which would corrupt or refuse the new values."""
+    variable.encoding = {
+        key: original.encoding[key]
+        for key in _LINKS
+        if key in original.encoding and key not in variable.attrs
+    }
+    if is_label and variable.chunks is None and not variable.isnull().any():
+        if "_FillValue" not in variable.attrs:
+            variable.encoding["_FillValue"] = None  # CF forbids missing values in coordinates.
+    elif variable.dtype.kind in "Mm" and variable.chunks is not None:
+        unit = _UNITS[np.datetime_data(variable.dtype)[0]]
+        since = " since 1970-01-01" if variable.dtype.kind == "M" else ""
+        variable.encoding.update(units=unit + since, dtype="i8", _FillValue=np.iinfo("i8").min)
+
+
+def _holds_dates(variable: xr.Variable) -> bool:
+    if variable.size == 0:
+        return False
+    return variable.dtype.kind == "M" or hasattr(variable.values.flat[0], "calendar")
+
+
+def _encode_dates(family: list[xr.Variable], encoding: dict) -> None:
+    """Give dates and their bounds one encoding: the input's units, unless those would round."""
+    dates = np.concatenate([variable.values.ravel() for variable in family])
+    coder = xr.coders.CFDatetimeCoder(use_cftime=dates.dtype.kind == "O")
+    calendar = {"calendar": encoding["calendar"]} if "calendar" in encoding else {}
+    exact = coder.encode(xr.Variable("date", dates, encoding=calendar))
+    chosen = {**exact.attrs, "dtype": exact.dtype}
+    for units in (encoding.get("units"), exact.attrs["units"]):
+        # Doubles are what every CF tool reads.
+        trial = {**exact.attrs, "units": units, "dtype": np.dtype("f8")}
+        original = xr.Variable("date", dates, encoding=trial)
+        if units and coder.decode(coder.encode(original)).equals(original):
+            chosen = trial
+            break
+    for variable in family:
+        variable.encoding.update(chosen)

@@ -55,10 +55,14 @@ class Record:
     def load(cls, place: Place) -> Record | None:
         """The record at ``place``, or None if nothing there is one."""
         try:
-            fields = json.loads(place.get(RECORD))
+            text = place.get(RECORD)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        try:
+            fields = json.loads(text)
             if fields["format"] == FORMAT:
                 return cls(**{name: fields[name] for name in cls.__dataclass_fields__})
-        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError):
             return None
         raise SidrValueError(
             f"output {place.name!r} has checkpoint format {fields['format']!r}, and this release "

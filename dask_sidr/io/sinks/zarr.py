@@ -47,9 +47,8 @@ class ZarrSink(Sink):
         # Encoded first, so that a result that cannot be stored destroys nothing.
         files = _encode(header, {} if sparse else self._streamed, self.name)
         with place.errors("write", "check the path, its permissions and the free space"):
-            if overwrite:
+            if overwrite or not self._is_resumable():
                 self._clear()
-            if not self._is_resumable():
                 self._create(files)
             self._writers = {name: self._new_writer(str(name)) for name in self._streamed}
 

@@ -1,7 +1,10 @@
 """Drives a sink by hand, as a job would."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import pandas as pd
+import pytest
 import xarray as xr
 
 from dask_sidr.io.sinks import open_sink
@@ -57,3 +60,15 @@ def load(path, **options):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@contextmanager
+def disk_full(after_bytes):
+    """The kernel fails this process's writes part-way through a file, as on a full disk."""
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (after_bytes, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)

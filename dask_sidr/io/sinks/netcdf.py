@@ -187,8 +187,8 @@ def is_whole_netcdf(place: Place) -> bool:
 
 def _with_netcdf_attributes(header: xr.Dataset) -> xr.Dataset:
     header = header.copy()
-    for owner in (header, *header.variables.values()):
-        owner.attrs = {key: _attribute(value) for key, value in owner.attrs.items()}
+    for attrs in (header.attrs, *(variable.attrs for variable in header.variables.values())):
+        attrs.update({key: _attribute(value) for key, value in attrs.items()})
     return header
 
 

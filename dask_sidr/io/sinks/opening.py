@@ -66,8 +66,8 @@ def is_whole(path: Any, storage_options: Mapping[str, Any] | None = None) -> boo
 
 def _sources(template: xr.Dataset) -> set[str]:
     """The files that xarray says the variables came from."""
-    sources = (owner.encoding.get("source") for owner in (template, *template.variables.values()))
-    return {source for source in sources if isinstance(source, str)}
+    encodings = (template.encoding, *(v.encoding for v in template.variables.values()))
+    return {e["source"] for e in encodings if isinstance(e.get("source"), str)}
 
 
 def _refuse_inputs(output: Place, inputs: set[str]) -> None:

@@ -1,0 +1,30 @@
+"""The ``.sidr`` accessor of DataArrays and Datasets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import xarray as xr
+
+import dask_sidr
+
+
+@xr.register_dataarray_accessor("sidr")
+@xr.register_dataset_accessor("sidr")
+class SidrAccessor:
+    """Offers `dask_sidr.query` as a method, for chains of calls.
+
+    Examples
+    --------
+    >>> import xarray as xr, dask_sidr
+    >>> xr.DataArray([1, 3, 5, 9], dims="x").sidr.query(x=2).max().values
+    array([3, 9])
+    """
+
+    def __init__(self, obj: Any) -> None:
+        self._obj = obj
+
+    def query(self, shape: Mapping[Any, Any] | None = None, **options: Any) -> dask_sidr.Query[Any]:
+        """The same as ``sidr.query(obj, shape, **options)``."""
+        return dask_sidr.query(self._obj, shape, **options)

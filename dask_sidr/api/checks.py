@@ -1,0 +1,112 @@
+"""Checks of single arguments. Each returns the value in the one form that the package uses."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import numbers
+import reprlib
+from collections.abc import Collection, Hashable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from dask.utils import parse_bytes
+
+from dask_sidr.errors import SidrTypeError, SidrValueError
+
+# Far above any real axis, and low enough that sums of positions stay within int64.
+_LARGEST_WHOLE = 2**60
+
+
+def shown(value: object) -> str:
+    """A value as a message shows it: on one line, and short."""
+    if isinstance(value, xr.DataArray | xr.Dataset | xr.DataTree):
+        return f"a {type(value).__name__}"
+    brief = reprlib.Repr()
+    brief.maxstring = brief.maxother = 60
+    return " ".join(brief.repr(value).split())
+
+
+def listed(names: Collection[Hashable]) -> str:
+    return ", ".join(map(repr, names)) or "none"
+
+
+def suggestion(word: object, known: Collection[Hashable]) -> str:
+    """A question that offers the nearest known word, or nothing."""
+    by_text = {str(name).lower(): name for name in known}
+    close = difflib.get_close_matches(str(word).lower(), by_text, n=1, cutoff=0.5)
+    return f" (did you mean {by_text[close[0]]!r}?)" if close else ""
+
+
+def number(name: str, value: Any) -> int | float:
+    """A real number other than NaN. Integers stay exact."""
+    if isinstance(value, np.generic | np.ndarray | xr.DataArray) and _is_one_number(value):
+        value = value.item()
+    if isinstance(value, bool | np.timedelta64) or not isinstance(value, numbers.Real):
+        raise SidrTypeError(f"{name} must be one number, not {shown(value)}")
+    if isinstance(value, int):
+        return value
+    if math.isnan(value):
+        raise SidrValueError(f"{name} must be a number, not NaN")
+    return float(value)
+
+
+def _is_one_number(value: np.generic | np.ndarray | xr.DataArray) -> bool:
+    return value.ndim == 0 and value.dtype.kind in "iuf"
+
+
+def whole(name: str, value: object, least: int | None = None) -> int:
+    real = number(name, value)
+    if abs(real) > _LARGEST_WHOLE:
+        raise SidrValueError(f"{name} is {shown(real)}, past the limit of 2**60; pass less")
+    if real != int(real):
+        raise SidrValueError(f"{name} must be a whole number, not {real}")
+    if least is not None and real < least:
+        raise SidrValueError(f"{name} must be at least {least}, not {real}")
+    return int(real)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise SidrTypeError(f"{name} must be True or False, not {shown(value)}")
+    return bool(value)
+
+
+def choice(name: str, value: object, options: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise SidrValueError(
+            f"{name} cannot be {shown(value)}{suggestion(value, options)}; "
+            f"pass one of {listed(options)}"
+        )
+    return str(value)
+
+
+def function(name: str, value: object) -> None:
+    if not callable(value):
+        raise SidrTypeError(f"{name} must be a function, not {shown(value)}")
+
+
+def numeric_dtype(name: str, value: Any) -> np.dtype:
+    refusal = SidrTypeError(f"{name} must be a numeric dtype such as 'f8', not {shown(value)}")
+    try:
+        dtype = np.dtype(value)
+    except (TypeError, ValueError):
+        raise refusal from None
+    if dtype.kind not in "biufc":
+        raise refusal
+    return dtype
+
+
+def size_bytes(name: str, value: Any) -> int:
+    refusal = SidrValueError(
+        f"{name} must be a positive size such as '256MiB', or a number of bytes, not {shown(value)}"
+    )
+    try:
+        size = parse_bytes(value if isinstance(value, str) else number(name, value))
+    except (ValueError, OverflowError):
+        raise refusal from None
+    # Dask reads a bare unit, and the empty string, as one of that unit.
+    if size < 1 or not any(map(str.isdigit, str(value))):
+        raise refusal
+    return size

@@ -1,0 +1,65 @@
+"""``explain``: what a result will cost, before any of it is read."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import dask
+import xarray as xr
+
+from dask_sidr.api import checks
+from dask_sidr.api.operations import Query
+from dask_sidr.compiler.arrays import layouts
+from dask_sidr.compiler.hits import Hits
+from dask_sidr.compiler.plan import Plan
+from dask_sidr.errors import SidrTypeError, SidrValueError
+
+
+def explain(result: xr.DataArray | xr.Dataset | Hits) -> Plan:
+    """Say what computing a query's result will read, move and hold. No data is read.
+
+    Parameters
+    ----------
+    result : DataArray, Dataset or Hits
+        What an operator returned. For a lazy object derived from such results, a slice
+        included, the plan is that of the whole queries behind it.
+
+    Returns
+    -------
+    Plan
+
+    Examples
+    --------
+    >>> import numpy as np, xarray as xr, dask_sidr as sidr
+    >>> cells = xr.DataArray(np.zeros((100, 10)), dims=("time", "x"))
+    >>> sidr.explain(sidr.query(cells, time=10).mean()).bytes_read
+    8000
+    """
+    if isinstance(result, Query):
+        raise SidrTypeError("explain got a query with no operator; call one, as in .mean(), first")
+    if not isinstance(result, xr.DataArray | xr.Dataset) and not dask.is_dask_collection(result):
+        raise SidrTypeError(f"explain takes a query's lazy result, not {checks.shown(result)}")
+    stages = layouts(result) if dask.is_dask_collection(result) else []
+    if not stages:
+        raise SidrValueError(
+            f"explain found no query behind {checks.shown(result)}; pass the result of "
+            "sidr.query(...) and an operator, before it is computed or persisted"
+        )
+    names = {
+        id(layout): name
+        for name, part in reversed(_named_parts(result))
+        if dask.is_dask_collection(part)
+        for layout in layouts(part)
+    }
+    return Plan([(names.get(id(layout), ""), layout) for layout in stages])
+
+
+def _named_parts(result: Any) -> list[tuple[str, Any]]:
+    if isinstance(result, xr.Dataset):
+        return [(str(name), result.variables[name].data) for name in _lazy_names(result)]
+    name = result._label.name if isinstance(result, Hits) else getattr(result, "name", None)
+    return [("" if name is None else str(name), result)]
+
+
+def _lazy_names(result: xr.Dataset) -> list[Any]:
+    return [name for name in result.data_vars if result.variables[name].chunks is not None]

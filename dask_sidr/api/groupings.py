@@ -1,0 +1,114 @@
+"""From the rule of each dimension to the planner's axis for it."""
+
+from __future__ import annotations
+
+import datetime
+import numbers
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from xarray.groupers import Resampler
+
+from dask_sidr.api import calendars, checks
+from dask_sidr.api.rules import Cycle, Repeat, Rolling, Tiles
+from dask_sidr.compiler.request import Grouping
+from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.planner.axes import Regular, Repeated, ring
+
+Labelled = xr.DataArray | xr.Dataset
+
+_FREQUENCIES = (str, datetime.timedelta, np.timedelta64, pd.DateOffset, Resampler)
+
+
+def merged_rules(shape: object, dims: Mapping[str, object]) -> dict[Hashable, object]:
+    """The rules given as a mapping and those given as keywords."""
+    shape = {} if shape is None else shape
+    if not isinstance(shape, Mapping):
+        raise SidrTypeError(
+            "shape must map dimensions to rules, as in {'time': 'MS', 'lat': 4}, "
+            f"not {checks.shown(shape)}"
+        )
+    if twice := [dim for dim in dims if dim in shape]:
+        raise SidrValueError(
+            f"{checks.listed(twice)} has a rule both in shape and as a keyword; give only one"
+        )
+    return {**shape, **dims}
+
+
+def resolve(obj: Labelled, dim: Hashable, rule: object, boundary: str) -> Grouping:
+    """The groups that ``rule`` makes of one of the object's dimensions."""
+    length = _length(obj, dim)
+    if rule is Ellipsis:
+        span = max(length, 1)
+        return Grouping(dim, "whole", Regular(length, 1, size=span, stride=span))
+    if isinstance(rule, _FREQUENCIES):
+        return calendars.bins(obj, dim, rule)
+    if isinstance(rule, numbers.Real):
+        rule = Tiles(checks.whole(f"the tile size of {dim!r}", rule, least=1))
+    match rule:
+        case Tiles():
+            return Grouping(dim, "tiles", _tiles(dim, length, rule, boundary))
+        case Rolling():
+            return _rolling(dim, length, rule)
+        case Cycle():
+            return calendars.cycle(obj, dim, rule)
+        case Repeat():
+            return Grouping(dim, "repeat", Repeated(length, rule.n))
+    raise SidrTypeError(
+        f"{checks.shown(rule)} is not a rule for {dim!r}; pass a tile size, a frequency such as "
+        "'MS', ... for the whole dimension, or a Tiles, Rolling, Cycle, Repeat or xarray Resampler"
+    )
+
+
+def _length(obj: Labelled, dim: Hashable) -> int:
+    if dim in obj.sizes:
+        return obj.sizes[dim]
+    if dim in obj.coords and obj[dim].ndim == 1:
+        (along,) = obj[dim].dims
+        raise SidrValueError(
+            f"{dim!r} is a coordinate along {along!r}, not a dimension; give the rule to "
+            f"{along!r}, or call swap_dims({{{along!r}: {dim!r}}}) first"
+        )
+    raise SidrValueError(
+        f"there is no dimension {dim!r}{checks.suggestion(dim, obj.sizes)}; "
+        f"the dimensions are {checks.listed(obj.sizes)}"
+    )
+
+
+def _tiles(dim: Hashable, length: int, rule: Tiles, boundary: str) -> Regular:
+    inside = _starts(rule, 0, length - rule.size)
+    partly = _starts(rule, 1 - rule.size, length - 1) if length else inside
+    if boundary == "exact" and partly and _loses_cells(inside, partly, length - rule.size):
+        plain = rule == Tiles(rule.size)
+        fault = f"tile size {rule.size} does not divide" if plain else f"{rule} does not fit"
+        raise SidrValueError(f"{fault} {dim!r} (length {length}); pass boundary='trim' or 'pad'")
+    kept = partly if boundary == "pad" else inside
+    return Regular(length, len(kept), size=rule.size, stride=rule.stride, offset=kept.start)
+
+
+def _starts(rule: Tiles, lowest: int, highest: int) -> range:
+    """The tiles' first positions, from ``lowest`` to ``highest`` inclusive."""
+    skipped = max(0, -((rule.offset - lowest) // rule.stride))
+    return range(rule.offset + skipped * rule.stride, highest + 1, rule.stride)
+
+
+def _loses_cells(inside: range, partly: range, last_start: int) -> bool:
+    # A tile that crosses an end holds the end cell, so only a tile flush with that end covers it.
+    return (partly[0] < 0 and 0 not in inside) or (
+        partly[-1] > last_start and last_start not in inside
+    )
+
+
+def _rolling(dim: Hashable, length: int, rule: Rolling) -> Grouping:
+    offset = -(rule.size // 2 if rule.center else rule.size - 1)
+    if not rule.wrap:
+        axis = Regular(length, length, size=rule.size, stride=1, offset=offset)
+        return Grouping(dim, "rolling", axis, window_cells=rule.size)
+    if rule.size > length:
+        raise SidrValueError(
+            f"a wrapped window of {rule.size} is longer than {dim!r} (length {length}) and would "
+            "overlap itself; pass a smaller size or wrap=False"
+        )
+    return Grouping(dim, "ring", ring(length, rule.size, offset), window_cells=rule.size)

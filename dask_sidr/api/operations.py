@@ -1,0 +1,271 @@
+"""The operators that a query offers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Generic, TypeVar, cast
+
+import xarray as xr
+from numpy.typing import ArrayLike, DTypeLike
+
+from dask_sidr.api import checks
+from dask_sidr.api.rules import Cycle
+from dask_sidr.api.statistics import Operator, agg_request, request
+from dask_sidr.api.weights import checked_weights
+from dask_sidr.compiler.arrays import filter_array
+from dask_sidr.compiler.hits import HitLabels, Hits
+from dask_sidr.compiler.request import Request
+from dask_sidr.compiler.results import Compilation
+from dask_sidr.compiler.variables import bare
+from dask_sidr.errors import SidrTypeError, SidrValueError
+
+T = TypeVar("T", xr.DataArray, xr.Dataset)
+
+
+class Query(Generic[T]):
+    """An object divided into groups, as `query` returns it.
+
+    Each operator but `filter` gives an ordinary lazy xarray object. The reductions share two
+    options. ``skipna=False`` lets one NaN make its group's result NaN. ``min_count`` is the fewest
+    valid cells that give a value; with `Rolling` its default is the full window.
+
+    Examples
+    --------
+    >>> import numpy as np, xarray as xr, dask_sidr as sidr
+    >>> pairs = sidr.query(xr.DataArray([1, 3, 5, np.nan], dims="x"), x=2)
+    >>> pairs.mean().values, pairs.mean(min_count=2).values, pairs.count().values
+    (array([2., 5.]), array([ 2., nan]), array([2, 1]))
+    """
+
+    def __init__(self, compilation: Compilation, rules: Mapping[Hashable, object]) -> None:
+        self._compilation = compilation
+        self._rules = rules
+
+    def __repr__(self) -> str:
+        lines = [f"<dask_sidr.Query of a {type(self._compilation.obj).__name__}>"]
+        for dim, grouping in self._compilation.groupings.items():
+            rule = "..." if grouping.kind == "whole" else checks.shown(self._rules[dim])
+            lines.append(f"  {dim}={rule}: {grouping.axis.n_in} -> {grouping.axis.n_out}")
+        return "\n".join(lines)
+
+    def count(self) -> T:
+        """The number of valid cells in each group, as int64."""
+        return self._run(request("count"))
+
+    def sum(
+        self,
+        *,
+        skipna: bool = True,
+        min_count: int | None = None,
+        weights: xr.DataArray | None = None,
+    ) -> T:
+        """The sum of each group, with each cell times its weight if ``weights`` is given."""
+        return self._run(request("sum", skipna=skipna, min_count=min_count), weights)
+
+    def mean(
+        self,
+        *,
+        skipna: bool = True,
+        min_count: int | None = None,
+        weights: xr.DataArray | None = None,
+    ) -> T:
+        """The mean of each group. ``weights`` act as in xarray's ``weighted``."""
+        return self._run(request("mean", skipna=skipna, min_count=min_count), weights)
+
+    def min(self, *, skipna: bool = True, min_count: int | None = None) -> T:
+        """The smallest value of each group."""
+        return self._run(request("min", skipna=skipna, min_count=min_count))
+
+    def max(self, *, skipna: bool = True, min_count: int | None = None) -> T:
+        """The largest value of each group."""
+        return self._run(request("max", skipna=skipna, min_count=min_count))
+
+    def ptp(self, *, skipna: bool = True, min_count: int | None = None) -> T:
+        """The range of each group: its largest value minus its smallest."""
+        return self._run(request("ptp", skipna=skipna, min_count=min_count))
+
+    def var(self, ddof: int = 0, *, skipna: bool = True, min_count: int | None = None) -> T:
+        """The variance of each group, whose divisor is the count minus ``ddof``."""
+        return self._run(request("var", ddof, skipna=skipna, min_count=min_count))
+
+    def std(self, ddof: int = 0, *, skipna: bool = True, min_count: int | None = None) -> T:
+        """The standard deviation of each group: the square root of `var`."""
+        return self._run(request("std", ddof, skipna=skipna, min_count=min_count))
+
+    def median(self, *, skipna: bool = True, min_count: int | None = None) -> T:
+        """The exact median of each group."""
+        return self._run(request("median", skipna=skipna, min_count=min_count))
+
+    def quantile(
+        self,
+        q: ArrayLike,
+        method: str = "linear",
+        *,
+        skipna: bool = True,
+        min_count: int | None = None,
+    ) -> T:
+        """Exact quantiles of each group, as float64.
+
+        Parameters
+        ----------
+        q : float or sequence of float
+            Between 0 and 1. A sequence adds a last dimension ``quantile``.
+        method : str, default "linear"
+            Any method of `numpy.quantile`.
+
+        Examples
+        --------
+        >>> import numpy as np, xarray as xr, dask_sidr as sidr
+        >>> cells = xr.DataArray(np.arange(1, 11), dims="x")
+        >>> sidr.query(cells, x=...).quantile([0.5, 0.9]).values
+        array([5.5, 9.1])
+        """
+        return self._run(request("quantile", q, method, skipna=skipna, min_count=min_count))
+
+    def histogram(self, bins: ArrayLike) -> T:
+        """Count each group's values by bin, along a last dimension ``bin``.
+
+        Parameters
+        ----------
+        bins : sequence of float
+            Increasing edges. A bin holds its lower edge, and the last one its upper edge too.
+
+        Examples
+        --------
+        >>> import xarray as xr, dask_sidr as sidr
+        >>> sidr.query(xr.DataArray([0, 1, 2, 9], dims="x"), x=...).histogram([0, 1, 2]).values
+        array([1, 2])
+        """
+        return self._run(request("histogram", bins))
+
+    def sort(self) -> T:
+        """Each group's values in ascending order, along a last dimension ``rank``.
+
+        It is as long as the largest group. NaN comes last, and fills shorter groups.
+        """
+        return self._run(request("sort"))
+
+    def agg(self, /, **statistics: Any) -> xr.Dataset:
+        """Several statistics from one read of the data.
+
+        Parameters
+        ----------
+        **statistics
+            For each name an operator: ``"mean"``, a tuple with its arguments such as
+            ``("quantile", 0.95)`` or ``("std", {"ddof": 1})``, an `Operator`, or a function to
+            `apply`. For a Dataset, the results are named ``<variable>_<name>``.
+
+        Examples
+        --------
+        >>> import xarray as xr, dask_sidr as sidr
+        >>> pairs = sidr.query(xr.DataArray([1, 3, 5, 9], dims="x"), x=2)
+        >>> pairs.agg(top="max", mid=("quantile", 0.5)).mid.values
+        array([2., 7.])
+        """
+        if not statistics:
+            raise SidrValueError("agg got no statistic; name at least one, as in agg(avg='mean')")
+        requests = {label: agg_request(label, spec) for label, spec in statistics.items()}
+        for each in requests.values():
+            self._check_leap(each.statistic.name)
+        return self._compilation.aggregated(requests)
+
+    def apply(
+        self,
+        func: Callable[..., Any],
+        *,
+        dtype: DTypeLike | None = None,
+        sizes: Mapping[Any, int] | None = None,
+        vectorized: bool = False,
+    ) -> T:
+        """Call a function on each whole group.
+
+        Parameters
+        ----------
+        func : callable
+            Gets a NumPy array, NaN included, with the queried dimensions in the input's order.
+            Returns a scalar, or an array with the dimensions in ``sizes``.
+        dtype : dtype, optional
+            That of the result.
+        sizes : mapping, optional
+            The name and length of each dimension that ``func`` adds.
+        vectorized : bool, default False
+            Pass many groups of one shape at once, with the groups' axes in ``axis=``.
+
+        Examples
+        --------
+        >>> import xarray as xr, dask_sidr as sidr
+        >>> pairs = sidr.query(xr.DataArray([1.0, 3, 5, 9], dims="x"), x=2)
+        >>> pairs.apply(lambda group: group[-1] - group[0]).values
+        array([2., 4.])
+        """
+        return self._run(request("apply", func, dtype=dtype, sizes=sizes, vectorized=vectorized))
+
+    def reduce(self, operator: Operator) -> T:
+        """A mergeable statistic of your own, for which no group is ever held whole.
+
+        See `Operator` for an example.
+        """
+        return self._run(request("reduce", operator))
+
+    def anomaly(self) -> T:
+        """Each cell minus the mean of its group, on the input's grid.
+
+        Groups must not overlap. A cell in no group gives NaN.
+
+        Examples
+        --------
+        >>> import xarray as xr, dask_sidr as sidr
+        >>> sidr.query(xr.DataArray([1.0, 3, 5, 9], dims="x"), x=2).anomaly().values
+        array([-1.,  1., -2.,  2.])
+        """
+        self._check_leap("anomaly")
+        for dim, grouping in self._compilation.groupings.items():
+            if not grouping.axis.disjoint:
+                raise SidrValueError(
+                    f"anomaly needs disjoint groups, but those of {dim}={self._rules[dim]!r} "
+                    "overlap; compute the mean and subtract it from the input instead"
+                )
+        return cast(T, self._compilation.anomalies())
+
+    def filter(self, above: float | None = None, below: float | None = None) -> Hits:
+        """Find the cells with ``value > above`` and ``value < below``.
+
+        It takes a DataArray and no rule; to filter a statistic, query its result.
+        See `Hits` for an example.
+        """
+        source, budget = self._filter_input(), self._compilation.budget
+        if above is None and below is None:
+            raise SidrValueError("filter got no limit; pass above=, below= or both")
+        above = None if above is None else checks.number("above", above)
+        below = None if below is None else checks.number("below", below)
+        blocks = filter_array(bare(source.variable, budget), above, below, budget)
+        return Hits(blocks, HitLabels(source))
+
+    def _filter_input(self) -> xr.DataArray:
+        source = self._compilation.obj
+        if isinstance(source, xr.Dataset):
+            raise SidrTypeError(
+                "filter takes a DataArray, not a Dataset; "
+                f"query one of its variables: {checks.listed(source.data_vars)}"
+            )
+        if self._rules:
+            raise SidrValueError(
+                f"filter takes no rule, but got one for {checks.listed(self._rules)}; to filter a "
+                "statistic, query its result: sidr.query(result).filter(...)"
+            )
+        if source.dtype.kind not in "biuf":
+            raise SidrTypeError(f"filter compares real numbers, not {source.dtype}; convert first")
+        return source
+
+    def _run(self, statistic: Request, weights: object = None) -> T:
+        self._check_leap(statistic.statistic.name)
+        aligned = checked_weights(weights, self._compilation.obj)
+        return cast(T, self._compilation.reduced(statistic, aligned))
+
+    def _check_leap(self, operator: str) -> None:
+        cycles = [rule for rule in self._rules.values() if isinstance(rule, Cycle)]
+        stretched = any(rule.leap == "interpolate" for rule in cycles)
+        if stretched and operator in ("count", "histogram", "sort", "anomaly"):
+            raise SidrValueError(
+                f"leap='interpolate' has no meaning for {operator}; pass leap='ordinal'"
+            )

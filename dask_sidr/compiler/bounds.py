@@ -1,0 +1,87 @@
+"""CF bounds variables: finding them, rebuilding them for groups, and unlinking those dropped."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable
+from functools import partial
+
+import numpy as np
+import xarray as xr
+
+from dask_sidr.compiler.metadata import like
+from dask_sidr.compiler.request import Grouping
+from dask_sidr.compiler.variables import transformed
+
+_LINKS = ("bounds", "climatology")
+
+
+def bounds_of(obj: xr.DataArray | xr.Dataset) -> dict[Hashable, list[Hashable]]:
+    """The names of the bounds variables that the object holds, by the variable they bound."""
+    variables = obj.variables if isinstance(obj, xr.Dataset) else obj.coords.variables
+    found = {}
+    for name, variable in variables.items():
+        # Arithmetic can strip a coordinate's attributes, so the customary names count too.
+        candidates = _links(variable)
+        if name in obj.coords:
+            candidates += [f"{name}_bnds", f"{name}_bounds"]
+        found[name] = [
+            other
+            for other in dict.fromkeys(candidates)
+            if other in variables and set(variables[other].dims) > set(variable.dims)
+        ]
+    return {name: list(others) for name, others in found.items() if others}
+
+
+def _links(variable: xr.Variable) -> list[str]:
+    links = (place.get(key) for place in (variable.attrs, variable.encoding) for key in _LINKS)
+    return [link for link in links if isinstance(link, str)]
+
+
+def unlinked(variable: xr.Variable, dropped: Collection[Hashable]) -> xr.Variable:
+    """The variable without its links to dropped bounds."""
+    if not any(link in dropped for link in _links(variable)):
+        return variable
+    variable = variable.copy(deep=False)
+    for place in (variable.attrs, variable.encoding):
+        for key in _LINKS:
+            if isinstance(place.get(key), str) and place[key] in dropped:
+                del place[key]
+    return variable
+
+
+def rebuilt(bounds: xr.Variable, grouping: Grouping) -> xr.Variable | None:
+    """Each group's first lower and last upper bound, or None if groups are not intervals."""
+    dim = grouping.dim
+    pairs = bounds.ndim == 2 and bounds.transpose(dim, ...).shape[1] == 2
+    if not pairs or grouping.kind not in ("tiles", "bins", "rolling"):
+        return None
+    rows = bounds.transpose(dim, ...)
+    lengths = {dim: grouping.axis.n_out, rows.dims[1]: 2}
+    data = transformed(rows, partial(_outer_edges, grouping), lengths, rows.dtype)
+    return like(bounds, rows.dims, data).transpose(*bounds.dims)
+
+
+def _outer_edges(grouping: Grouping, bounds: np.ndarray) -> np.ndarray:
+    groups = grouping.axis.groups(0, grouping.axis.n_out)
+    filled = np.asarray(groups.sizes) > 0
+    first = groups.starts[groups.ptr[:-1][filled]]
+    last = groups.stops[groups.ptr[1:][filled] - 1] - 1
+    # Bins list their members in time order. Other rules follow the dimension, which may run
+    # against the order within each pair, as it does after latitude has been flipped.
+    if grouping.kind != "bins" and _rises(bounds[:-1, 0], bounds[1:, 0]) != _rises(*bounds.T):
+        first, last = last, first
+    edges = np.empty((len(filled), 2), bounds.dtype)
+    edges[filled] = np.stack([bounds[first, 0], bounds[last, 1]], axis=-1)
+    if grouping.labels is not None and not filled.all():
+        edges[~filled] = _no_interval(grouping.labels.values[~filled, None], bounds.dtype)
+    return edges
+
+
+def _rises(before: np.ndarray, after: np.ndarray) -> bool:
+    # By majority, since longitude may cross its seam once.
+    return 2 * np.count_nonzero(after >= before) >= len(before)
+
+
+def _no_interval(labels: np.ndarray, dtype: np.dtype) -> object:
+    # cftime has no missing value that can be written, so an empty bin gets a zero length.
+    return labels if dtype.kind == "O" else np.array("NaT" if dtype.kind in "mM" else np.nan, dtype)

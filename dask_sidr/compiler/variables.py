@@ -1,0 +1,104 @@
+"""Between xarray variables, however they are stored, and the bare arrays of the engine."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import cftime
+import dask.array as da
+import numpy as np
+import pandas as pd
+import xarray as xr
+from dask.task_spec import TaskRef
+
+from dask_sidr.planner.budget import Budget
+
+_CHUNK_BYTES = 32 * 2**20
+
+
+def bare(variable: xr.Variable, budget: Budget) -> Any:
+    """A variable's NumPy or Dask array. One that a backend has yet to read is chunked, unread."""
+    if variable.chunks is not None or variable._in_memory or not variable.size:
+        return variable.data
+    limit_cells = min(_CHUNK_BYTES, budget.memory_bytes // 8) // max(variable.dtype.itemsize, 1)
+    return xr.DataArray(variable).chunk(_slabs(variable, limit_cells)).data
+
+
+def _slabs(variable: xr.Variable, limit_cells: int) -> dict[Any, int]:
+    """Whole stored chunks, joined from the last dimension to the first up to the limit."""
+    stored = variable.encoding.get("preferred_chunks", {})
+    chunks = {dim: min(int(np.max(stored.get(dim, 1))), n) for dim, n in variable.sizes.items()}
+    for dim in reversed(variable.dims):
+        factor = max(1, limit_cells // math.prod(chunks.values()))
+        chunks[dim] = min(chunks[dim] * factor, variable.sizes[dim])
+    return chunks
+
+
+def load_here(variable: xr.Variable) -> np.ndarray:
+    """The values of a small variable, without waiting on a cluster unless they are held there."""
+    if not isinstance(variable.data, da.Array) or _is_persisted(variable.data):
+        return variable.to_numpy()
+    return np.asarray(variable.data.compute(scheduler="synchronous"))
+
+
+def _is_persisted(array: da.Array) -> bool:
+    layers = (layer for layer in array.dask.layers.values() if layer.is_materialized())
+    return any(isinstance(task, TaskRef) for layer in layers for task in layer.values())
+
+
+def transformed(
+    variable: xr.Variable,
+    func: Callable[[np.ndarray], np.ndarray],
+    lengths: Mapping[Any, int],
+    dtype: np.dtype,
+) -> Any:
+    """``func`` of a variable's values, lazily if they are lazy.
+
+    ``func`` sees the whole of each dimension in ``lengths``, and gives it that new length.
+    """
+    if variable.chunks is None:
+        return func(variable.to_numpy())
+    joined = variable.chunk(dict.fromkeys(lengths, -1))
+    chunks = [(lengths[dim],) if dim in lengths else c for dim, c in joined.chunksizes.items()]
+    meta = np.empty((0,) * variable.ndim, dtype)
+    return joined.data.map_blocks(func, chunks=tuple(chunks), dtype=dtype, meta=meta)
+
+
+def first_date(variable: xr.Variable) -> cftime.datetime | None:
+    """A date from a variable of cftime dates, and None for any other variable."""
+    if variable.dtype != object or not variable.size:
+        return None
+    if variable.chunks is not None:
+        variable = variable[tuple(slice(chunks[0]) for chunks in variable.chunks)]
+    first = _first_valid(load_here(variable))
+    return first if isinstance(first, cftime.datetime) else None
+
+
+def _first_valid(values: np.ndarray) -> Any:
+    return next((value for value in values.flat if not pd.isna(value)), None)
+
+
+def is_text(variable: xr.Variable) -> bool:
+    """Whether a variable holds strings, or other objects that have no arithmetic."""
+    plain = isinstance(variable.dtype, np.dtype) and variable.dtype.kind in "biufcmM"
+    return not plain and first_date(variable) is None
+
+
+def to_spans(dates: np.ndarray, origin: cftime.datetime) -> np.ndarray:
+    """cftime dates as timedelta64 from ``origin``."""
+    dates = np.asarray(dates)
+    valid = ~np.asarray(pd.isna(dates))
+    spans = np.full(dates.shape, "NaT", "m8[us]")
+    spans[valid] = dates[valid] - origin
+    return spans
+
+
+def to_dates(spans: np.ndarray, origin: cftime.datetime) -> np.ndarray:
+    """The inverse of ``to_spans``. A missing date is NaN, as in xarray."""
+    spans = np.asarray(spans)
+    valid = ~np.isnat(spans)
+    dates = np.full(spans.shape, np.nan, object)
+    dates[valid] = spans[valid].astype(object) + origin
+    return dates

@@ -20,7 +20,9 @@ _BLOSC_HEADER_BYTES = 16
 _UNSHUFFLE = {2: loops.unshuffle_2, 4: loops.unshuffle_4, 8: loops.unshuffle_8}
 
 
-def decode_chunk(codecs: Sequence[Codec], data: np.ndarray, out: np.ndarray, spare: Buffers) -> None:
+def decode_chunk(
+    codecs: Sequence[Codec], data: np.ndarray, out: np.ndarray, spare: Buffers
+) -> None:
     """Apply ``codecs`` in order. Only the first may change the length."""
     for step, codec in enumerate(codecs[:-1]):
         staged = spare.bytes(f"stage {step % 2}", out.size)

@@ -115,7 +115,9 @@ def _unpacking(stored: np.dtype, packing: dict[str, Any]) -> Unpacking:
         warnings.simplefilter("ignore", xr.SerializationWarning)  # the dataset has warned once
         dtype = decode_cf_variable("", xr.Variable("x", np.empty(0, stored), packing)).dtype
     fills = [fill for name in ("missing_value", "_FillValue") for fill in _listed(packing, name)]
-    sign = {("i", "true"): "u", ("u", "false"): "i"}.get((stored.kind, packing.get("_Unsigned", "")))
+    sign = {("i", "true"): "u", ("u", "false"): "i"}.get(
+        (stored.kind, packing.get("_Unsigned", ""))
+    )
     if sign:
         declared = _listed(packing, "_FillValue")
         flipped = np.array(declared, stored).view(f"{sign}{stored.itemsize}")

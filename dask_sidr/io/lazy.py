@@ -33,7 +33,9 @@ def lazy_array(source: StoredSource) -> da.Array:
     name = f"open-{source.digest(thorough=False)}"
     layer = SourceLayer(name, source, _dask_chunks(source))
     graph = HighLevelGraph({name: layer}, {name: set()})
-    return da.Array(graph, name, layer.chunks, meta=np.empty((0,) * len(source.shape), source.dtype))
+    return da.Array(
+        graph, name, layer.chunks, meta=np.empty((0,) * len(source.shape), source.dtype)
+    )
 
 
 def source_of(array: da.Array) -> Source | None:

@@ -180,7 +180,9 @@ class _Reader:
             self._fill(_cover(ranges), out)
         elif out.size:
             for place in itertools.product(*map(self._chunk_spans, range(out.ndim), ranges)):
-                inside = tuple(positions[span] for positions, span in zip(ranges, place, strict=True))
+                inside = tuple(
+                    positions[span] for positions, span in zip(ranges, place, strict=True)
+                )
                 self._fill_stepped(inside, out[place])
         kept = self._source.kept
         dropped = [axis for axis in range(out.ndim) if axis not in kept]

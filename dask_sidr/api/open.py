@@ -1,0 +1,103 @@
+"""``sidr.open``: check its arguments, and open files for reading in place."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import xarray as xr
+
+from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.io.dataset import open_files
+from dask_sidr.io.header import Request
+from dask_sidr.io.scanning import find_files
+
+PathLike = str | os.PathLike[str]
+
+
+def open(
+    source: PathLike | Iterable[PathLike],
+    *,
+    group: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    drop_variables: str | Iterable[str] | None = None,
+    decode_times: bool | xr.coders.CFDatetimeCoder = True,
+    decode_coords: bool | Literal["coordinates", "all"] = True,
+    filter_by_keys: Mapping[str, Any] | None = None,
+) -> xr.Dataset:
+    """Open files as one lazy Dataset, which queries read in place.
+
+    Only metadata and coordinates are read, no file stays open, and nothing is written.
+
+    Parameters
+    ----------
+    source : path, URL, glob, or a list of them
+        NetCDF3, NetCDF4, HDF5, Zarr, GRIB or FITS, told apart by content. Several files are
+        joined in coordinate order along their record dimension, or else along the one
+        dimension whose coordinate differs.
+    group : str, optional
+        The path of a group in a NetCDF4, HDF5 or Zarr source.
+    storage_options : mapping, optional
+        Passed to fsspec for a URL: credentials, an endpoint and the like.
+    drop_variables : str or list of str, optional
+        Variables to leave out.
+    decode_times, decode_coords : optional
+        As in ``xarray.open_dataset``.
+    filter_by_keys : mapping, optional
+        For GRIB, the messages to use, as in cfgrib: ``{"typeOfLevel": "surface"}``.
+
+    Returns
+    -------
+    xarray.Dataset
+        Backed by Dask, and equal to what xarray gives for the same files.
+
+    Raises
+    ------
+    SidrError
+        If nothing matches, a file is damaged, or the files do not form one series.
+
+    Examples
+    --------
+    >>> import iris_sample_data
+    >>> import dask_sidr as sidr
+    >>> ds = sidr.open(f"{iris_sample_data.path}/A1B_north_america.nc")
+    >>> ds.air_temperature.shape
+    (240, 37, 49)
+    """
+    _check("group", group, str | None, "a path such as 'forecast/surface'")
+    _check("storage_options", storage_options, Mapping | None, "a dict")
+    _check("filter_by_keys", filter_by_keys, Mapping | None, "a dict")
+    _check("drop_variables", drop_variables, Iterable | None, "a name or a list of names")
+    _check("decode_times", decode_times, bool | xr.coders.CFDatetimeCoder, "True or False")
+    if decode_coords not in (True, False, "coordinates", "all"):
+        raise SidrValueError(f"decode_coords={decode_coords!r} is not True, False or 'all'")
+    dropped = [drop_variables] if isinstance(drop_variables, str) else drop_variables or ()
+    request = Request(
+        group=(group or "").strip("/"),
+        drop_variables=frozenset(dropped),
+        decode_times=decode_times,
+        decode_coords=decode_coords,
+        filter_by_keys=filter_by_keys or {},
+    )
+    options = dict(storage_options or {})
+    files = [file for pattern in _patterns(source) for file in find_files(pattern, options)]
+    return open_files(files, request)
+
+
+def _check(name: str, value: object, kind: Any, wanted: str) -> None:
+    # Only the type is shown, because the value may be a credential.
+    if not isinstance(value, kind):
+        raise SidrTypeError(f"{name} is of type {type(value).__name__}; pass {wanted}")
+
+
+def _patterns(source: object) -> list[str]:
+    if isinstance(source, xr.Dataset | xr.DataArray):
+        raise SidrTypeError("source is an xarray object already; pass it straight to sidr.query")
+    several = isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping)
+    items = list(source) if several else [source]  # type: ignore[call-overload]
+    if not items:
+        raise SidrValueError("source is an empty list; pass at least one path, URL or glob")
+    for item in items:
+        _check("source", item, str | os.PathLike, "a path, URL or glob, or a list of them")
+    return [os.fsdecode(item) for item in items]

@@ -1,0 +1,102 @@
+"""FITS images, read and scaled by astropy."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dask_sidr.errors import SidrImportError, SidrValueError
+from dask_sidr.io.buffers import Buffers
+from dask_sidr.io.files import File, Handle
+from dask_sidr.io.header import Entry, Header, Request, Scan
+from dask_sidr.io.layout import ChunkWalk, Fill, Layout
+
+_BAND_CELLS = 1 << 18
+_NOT_ATTRIBUTES = {
+    "",
+    "COMMENT",
+    "HISTORY",
+    "SIMPLE",
+    "EXTEND",
+    "BITPIX",
+    "BSCALE",
+    "BZERO",
+    "BLANK",
+}
+
+
+@contextmanager
+def scan(file: File, request: Request) -> Iterator[Scan]:
+    entries: dict[str, Entry] = {}
+    with file.open() as handle, _open_units(handle) as units, warnings.catch_warnings():
+        warnings.filterwarnings("error", "File may have been truncated|Error validating header")
+        for number, unit in enumerate(units):
+            if unit.is_image and unit.shape:
+                name = unit.name.lower() if number else "image"
+                name = name if name and name not in entries else f"image_{number}"
+                entries[name] = _entry(file, name, number, unit, entries)
+    if not entries:
+        raise SidrValueError(f"{file!r} holds no image; read FITS tables with astropy.table")
+    yield Header(file, entries, {}), lambda name: entries[name].load()
+
+
+def _open_units(handle: Handle) -> Any:
+    try:
+        from astropy.io import fits
+    except ImportError as error:
+        raise SidrImportError(
+            f"{handle.file!r} is FITS, which needs astropy; run: pip install 'dask-sidr[fits]'"
+        ) from error
+    return fits.open(handle.stream if handle.file.remote else handle.file.path, memmap=False)
+
+
+def _entry(file: File, name: str, number: int, unit: Any, earlier: dict[str, Entry]) -> Entry:
+    shape = tuple(unit.shape)
+    dims = tuple("xyz"[n] if n < 3 else f"axis{n + 1}" for n in reversed(range(len(shape))))
+    if earlier and next(iter(earlier.values())).layout.shape != shape:
+        dims = tuple(f"{name}_{dim}" for dim in dims)
+    attrs = {
+        key: value
+        for key, value in unit.header.items()
+        if key not in _NOT_ATTRIBUTES
+        and not key.startswith("NAXIS")
+        and isinstance(value, str | int | float)
+    }
+    attrs = {key: int(value) if isinstance(value, bool) else value for key, value in attrs.items()}
+    dtype = unit.section[(slice(0, 1),) * len(shape)].dtype.newbyteorder("=")
+    return Entry(dims, attrs, {"source": file.name}, FitsLayout(file, name, shape, dtype, number))
+
+
+@dataclass(frozen=True)
+class FitsLayout(Layout):
+    """A chunk is a band of whole rows, which astropy reads in one call."""
+
+    number: int
+
+    @property
+    def chunk_shape(self) -> tuple[int, ...]:
+        inner_cells = (math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+        fitting = (_BAND_CELLS // max(cells, 1) for cells in inner_cells)
+        return tuple(max(min(n, fit), 1) for n, fit in zip(self.shape, fitting, strict=True))
+
+    @contextmanager
+    def open(self, buffers: Buffers) -> Iterator[Fill]:
+        with self.file.open() as handle, _open_units(handle) as units:
+
+            def decode(index: tuple[int, ...], out: np.ndarray) -> None:
+                box = tuple(
+                    slice(i * n, (i + 1) * n) for i, n in zip(index, out.shape, strict=True)
+                )
+                try:
+                    band = units[self.number].section[box]
+                finally:
+                    handle.check_unchanged()
+                out[tuple(map(slice, band.shape))] = band
+
+            yield ChunkWalk(self.chunk_shape, self.dtype, decode, buffers)

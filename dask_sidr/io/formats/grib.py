@@ -1,0 +1,75 @@
+"""GRIB 1 and 2, read by cfgrib."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+
+from dask_sidr.errors import SidrImportError, SidrValueError
+from dask_sidr.io.buffers import Buffers
+from dask_sidr.io.files import File
+from dask_sidr.io.header import Entry, Header, Request, Scan
+from dask_sidr.io.layout import ChunkWalk, Fill, Layout
+
+_GRID_DIMS = ("latitude", "longitude", "y", "x", "values")
+
+
+@contextmanager
+def scan(file: File, request: Request) -> Iterator[Scan]:
+    try:
+        from cfgrib import DatasetBuildError
+        from cfgrib.xarray_plugin import CfGribDataStore
+    except (ImportError, RuntimeError) as error:  # RuntimeError: ecCodes is missing
+        raise SidrImportError(
+            f"{file!r} is GRIB, which needs cfgrib; run: pip install 'dask-sidr[grib]'"
+        ) from error
+    if file.remote:
+        raise SidrValueError(f"{file!r} is GRIB, which is read from local files only; download it")
+    keys = dict(request.filter_by_keys)
+    try:
+        # By default cfgrib writes an index beside the file and skips damaged messages.
+        store = CfGribDataStore(file.path, indexpath="", errors="raise", filter_by_keys=keys)
+    except DatasetBuildError as error:
+        raise SidrValueError(
+            f"the messages in {file!r} do not form one dataset ({' '.join(str(error).split())}); "
+            "choose some with filter_by_keys=, such as {'typeOfLevel': 'surface'}"
+        ) from error
+    variables = dict(store.get_variables())
+    if not variables:
+        raise SidrValueError(f"filter_by_keys={keys} matches no message in {file!r}; loosen it")
+    entries = {
+        name: Entry.like(v, GribLayout(file, name, v.shape, v.dtype, v, repr(sorted(keys.items()))))
+        for name, v in variables.items()
+    }
+    yield Header(file, entries, dict(store.get_attrs())), lambda name: variables[name].values
+
+
+@dataclass(frozen=True)
+class GribLayout(Layout):
+    """A chunk is a message. ``variable`` is lazy and knows their offsets, so reads need no scan."""
+
+    variable: xr.Variable
+    selection: str
+
+    @property
+    def chunk_shape(self) -> tuple[int, ...]:
+        return tuple(n if dim in _GRID_DIMS else 1 for dim, n in self.variable.sizes.items())
+
+    def version(self, thorough: bool) -> tuple:
+        return (*self.file.stamp, self.selection)
+
+    @contextmanager
+    def open(self, buffers: Buffers) -> Iterator[Fill]:
+        self.file.check_unchanged()
+        yield ChunkWalk(self.chunk_shape, self.dtype, self._decode, buffers)
+
+    def _decode(self, index: tuple[int, ...], out: np.ndarray) -> None:
+        box = tuple(slice(i * n, (i + 1) * n) for i, n in zip(index, out.shape, strict=True))
+        try:
+            out[...] = self.variable[box].values
+        finally:
+            self.file.check_unchanged()

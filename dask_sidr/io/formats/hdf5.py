@@ -1,0 +1,207 @@
+"""NetCDF4 and plain HDF5.
+
+HDF5 finds the bytes. Contiguous data and deflated, shuffled chunks are then decoded here, outside
+the lock that every call into the libraries must hold.
+"""
+
+from __future__ import annotations
+
+import math
+import posixpath
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import h5netcdf
+import h5py
+import netCDF4
+import numpy as np
+from xarray.backends import H5NetCDFStore, NetCDF4DataStore
+from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK as _LOCK
+
+from dask_sidr.errors import SidrValueError
+from dask_sidr.io import codecs
+from dask_sidr.io.buffers import Buffers, as_bytes
+from dask_sidr.io.files import File, Handle
+from dask_sidr.io.header import Entry, Header, Request, Scan
+from dask_sidr.io.layout import ChunkWalk, Fill, Layout, Strided, c_strides
+from dask_sidr.io.source import Box
+
+_SMALL_CHUNK_BYTES = 16 << 10
+"""Below this, HDF5's own loop over chunks is faster than one in Python."""
+
+T = TypeVar("T")
+
+
+@contextmanager
+def scan(file: File, request: Request) -> Iterator[Scan]:
+    with file.open() as handle, _LOCK:
+        with h5py.File(_target(handle), "r") as root:
+            group = _find_group(file, root, request.group)
+            netcdf_c = not file.remote and _is_netcdf(root, group)
+        with _open_store(handle, request.group, netcdf_c) as store:
+            variables = dict(store.get_variables())
+            entries = {}
+            for name, v in variables.items():
+                path, chunks = posixpath.join(request.group, name), v.encoding.get("chunksizes")
+                layout = Hdf5Layout(file, path, v.shape, v.dtype, chunks, netcdf_c)
+                entries[name] = Entry.like(v, layout)
+            unlimited = frozenset(store.get_encoding()["unlimited_dims"])
+            header = Header(file, entries, dict(store.get_attrs()), unlimited)
+            yield header, lambda name: variables[name].values
+
+
+def _target(handle: Handle) -> Any:
+    # Only by its path can HDF5 follow a file's links to other files.
+    return handle.stream if handle.file.remote else handle.file.path
+
+
+def _find_group(file: File, root: h5py.File, path: str) -> h5py.Group:
+    if isinstance(group := root.get(path or "/"), h5py.Group):
+        return group
+    found = [name for name in root if root.get(name, getclass=True) is h5py.Group]
+    raise SidrValueError(f"group={path!r} is not in {file!r}; its top groups are {found}")
+
+
+def _is_netcdf(root: h5py.File, group: h5py.Group) -> bool:
+    """The NetCDF library is the faster one, but it skips what NetCDF cannot express."""
+    members = (member for member in group.values() if member is not None)
+    return "_NCProperties" in root.attrs or any("DIMENSION_LIST" in m.attrs for m in members)
+
+
+@contextmanager
+def _open_store(handle: Handle, group: str, netcdf_c: bool) -> Iterator[Any]:
+    """xarray's view of a group. The caller holds the lock."""
+    if netcdf_c:
+        with netCDF4.Dataset(handle.file.path) as root:
+            yield NetCDF4DataStore(root, group=group or None, mode="r", lock=False)
+    else:
+        options = {"phony_dims": "sort", "decode_vlen_strings": True}
+        with h5netcdf.File(_target(handle), "r", **options) as root:
+            yield H5NetCDFStore(root, group=group or None, mode="r", lock=False)
+
+
+@contextmanager
+def _locked_ends(make: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:
+    """Hold the lock while opening and while closing, but not in between."""
+    stack = ExitStack()
+    with _LOCK:
+        opened = stack.enter_context(make())
+    try:
+        yield opened
+    finally:
+        with _LOCK:
+            stack.close()
+
+
+@dataclass(frozen=True)
+class Hdf5Layout(Layout):
+    """``name`` is the variable's path in the file. The chunk index is consulted only on reading."""
+
+    chunks: tuple[int, ...] | None
+    netcdf_c: bool
+
+    @property
+    def chunk_shape(self) -> tuple[int, ...] | None:
+        return self.chunks
+
+    @contextmanager
+    def open(self, buffers: Buffers) -> Iterator[Fill]:
+        with self.file.open() as handle, ExitStack() as stack:
+            root = stack.enter_context(_locked_ends(partial(h5py.File, _target(handle), "r")))
+            with _LOCK:
+                fill = self._hdf5_fill(root, handle, buffers)
+            fill = fill or stack.enter_context(self._library_fill(handle, buffers))
+
+            def checked(box: Box, out: np.ndarray) -> None:
+                fill(box, out)
+                handle.check_unchanged()
+
+            yield checked
+
+    def _hdf5_fill(self, root: h5py.File, handle: Handle, buffers: Buffers) -> Fill | None:
+        """None where the HDF5 dataset is not simply the variable, or h5py lacks its filters."""
+        group, name = posixpath.split(self.name)
+        dataset = root.get(posixpath.join(group, f"_nc4_non_coord_{name}")) or root.get(self.name)
+        if not self._is_stored_as(dataset) or dataset.id.fileno != root.id.fileno:
+            return None
+        settings = dataset.id.get_create_plist()
+        filters = [settings.get_filter(n)[0] for n in range(settings.get_nfilters())]
+        if not all(map(h5py.h5z.filter_avail, filters)):
+            return None
+        if dataset.chunks is None and _is_contiguous(dataset):
+            strides = c_strides(self.shape, self.dtype.itemsize)
+            place = dataset.dtype, dataset.id.get_offset(), strides
+            return partial(Strided(self.file, self.name, self.shape, *place).fill, handle, buffers)
+        reader = _DatasetReader(dataset, filters, buffers)
+        if dataset.chunks is None or reader.chunk_bytes < _SMALL_CHUNK_BYTES:
+            return reader.fill
+        return ChunkWalk(dataset.chunks, dataset.dtype, reader.decode, buffers)
+
+    def _is_stored_as(self, dataset: Any) -> bool:
+        return (
+            isinstance(dataset, h5py.Dataset)
+            and dataset.shape == self.shape
+            and dataset.dtype.kind in "iuf"
+            and dataset.dtype.newbyteorder("=") == self.native_dtype
+            and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
+        )
+
+    @contextmanager
+    def _library_fill(self, handle: Handle, buffers: Buffers) -> Iterator[Fill]:
+        group, name = posixpath.split(self.name)
+        with _locked_ends(partial(_open_store, handle, group, self.netcdf_c)) as store:
+            with _LOCK:
+                variable = store.open_store_variable(name, store.ds.variables[name])
+
+            def fill(box: Box, out: np.ndarray) -> None:
+                with _LOCK:
+                    out[...] = variable[box].values
+
+            yield fill
+
+
+def _is_contiguous(dataset: h5py.Dataset) -> bool:
+    allocated = dataset.id.get_storage_size() == dataset.nbytes
+    return allocated and dataset.id.get_offset() is not None
+
+
+class _DatasetReader:
+    """Reads an open dataset: any box through HDF5, and whole chunks by itself where it can."""
+
+    def __init__(self, dataset: h5py.Dataset, filters: list[int], buffers: Buffers) -> None:
+        self._dataset, self._buffers = dataset, buffers
+        self._shape, self._chunks = dataset.shape, dataset.chunks or dataset.shape
+        self.chunk_bytes = math.prod(self._chunks) * dataset.dtype.itemsize
+        shuffle, deflate = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
+        undo = {shuffle: codecs.unshuffle(dataset.dtype.itemsize), deflate: codecs.zlib}
+        direct = filters in ([], [shuffle], [deflate], [shuffle, deflate])
+        self._codecs = [undo[code] for code in reversed(filters)] if direct else None
+
+    def fill(self, box: Box, out: np.ndarray, place: Box | None = None) -> None:
+        # Without a fill value, HDF5 leaves the memory of unwritten chunks as it finds it.
+        out[...] = 0
+        with _LOCK:
+            self._dataset.read_direct(out, box or None, place)
+
+    def decode(self, index: tuple[int, ...], out: np.ndarray) -> None:
+        corner = tuple(i * n for i, n in zip(index, self._chunks, strict=True))
+        if self._codecs is not None and (data := self._stored_chunk(corner)) is not None:
+            return codecs.decode_chunk(self._codecs, data, as_bytes(out), self._buffers)
+        sizes = [
+            min(n, end - c) for c, n, end in zip(corner, self._chunks, self._shape, strict=True)
+        ]
+        box = tuple(slice(c, c + n) for c, n in zip(corner, sizes, strict=True))
+        self.fill(box, out, tuple(slice(0, n) for n in sizes))
+
+    def _stored_chunk(self, corner: tuple[int, ...]) -> np.ndarray | None:
+        """None for a chunk that is unwritten, damaged or unfiltered, which is HDF5's to judge."""
+        room = self._buffers.bytes("stored", self.chunk_bytes + self.chunk_bytes // 64 + 64)
+        try:
+            with _LOCK:
+                skipped_filters, data = self._dataset.id.read_direct_chunk(corner, out=room)
+        except (OSError, RuntimeError, ValueError):
+            return None
+        return None if skipped_filters else room[: len(data)]

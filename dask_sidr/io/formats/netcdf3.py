@@ -1,0 +1,194 @@
+"""NetCDF3: the classic, 64-bit offset and CDF-5 formats.
+
+The header is parsed here because no library tells where a variable's bytes are, and because
+libraries make up zeros for the part of a file that is missing.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_sidr.io.buffers import Buffers
+from dask_sidr.io.files import File, Handle
+from dask_sidr.io.header import Entry, Header, Request, Scan
+from dask_sidr.io.layout import Strided, c_strides, whole_box
+
+_TYPES = dict(enumerate(map(np.dtype, "i1 S1 >i2 >i4 >f4 >f8 u1 >u2 >u4 >i8 >u8".split()), 1))  # noqa: SIM905
+_DIMENSIONS, _VARIABLES, _ATTRIBUTES = 10, 11, 12
+_READ_AHEAD_BYTES = 16 << 10
+
+
+class _Declared(NamedTuple):
+    """A variable as the header declares it. The record dimension has length 0."""
+
+    name: str
+    dims: tuple[str, ...]
+    shape: tuple[int, ...]
+    attrs: dict[str, Any]
+    dtype: np.dtype
+    offset: int
+
+    @property
+    def per_record(self) -> bool:
+        return self.shape[:1] == (0,)
+
+    @property
+    def nbytes(self) -> int:
+        """Of one record, for a record variable."""
+        return math.prod(self.shape[self.per_record :]) * self.dtype.itemsize
+
+
+@contextmanager
+def scan(file: File, request: Request) -> Iterator[Scan]:
+    with file.open() as handle:
+        parser = _Parser(handle)
+        records, dims, attrs, variables = parser.header()
+        layouts = _lay_out(handle, variables, records, parser.position)
+        entries = {v.name: _entry(v, layouts[v.name]) for v in variables}
+        unlimited = frozenset(name for name, length in dims if length == 0)
+        yield Header(file, entries, attrs, unlimited), lambda name: _load(handle, layouts[name])
+
+
+def _entry(variable: _Declared, layout: Strided) -> Entry:
+    encoding = {
+        "dtype": layout.native_dtype,
+        "source": layout.file.name,
+        "original_shape": layout.shape,
+    }
+    return Entry(variable.dims, variable.attrs, encoding, layout)
+
+
+def _load(handle: Handle, layout: Strided) -> np.ndarray:
+    out = np.empty(layout.shape, layout.native_dtype)
+    if out.size:
+        layout.fill(handle, Buffers(), whole_box(layout.shape), out)
+    return out
+
+
+def _lay_out(
+    handle: Handle, variables: list[_Declared], records: int | None, header_bytes: int
+) -> dict[str, Strided]:
+    in_record = [variable for variable in variables if variable.per_record]
+    sizes = [variable.nbytes for variable in in_record]
+    record_bytes = sizes[0] if len(sizes) == 1 else sum(map(_padded, sizes))
+    _check_places(handle.file, variables, header_bytes, record_bytes)
+    if records is None:
+        records = max(handle.size - in_record[0].offset, 0) // record_bytes if in_record else 0
+    layouts = {}
+    for v in variables:
+        shape, strides, end = v.shape, c_strides(v.shape, v.dtype.itemsize), v.offset + v.nbytes
+        if v.per_record:
+            shape, strides = (records, *shape[1:]), (record_bytes, *strides[1:])
+            end += (records - 1) * record_bytes
+        if all(shape) and end > handle.size:
+            raise handle.file.damaged(
+                f"it is truncated: {v.name!r} ends at byte {end:,}, and the file at {handle.size:,}"
+            )
+        layouts[v.name] = Strided(handle.file, v.name, shape, v.dtype, v.offset, strides)
+    return layouts
+
+
+def _check_places(file: File, variables: list[_Declared], end: int, record_bytes: int) -> None:
+    """Variables follow the header and each other, and those in a record lie side by side."""
+    record_start = None
+    for v in sorted(variables, key=lambda v: v.per_record):
+        if v.per_record and record_start is None:
+            record_start = v.offset
+        beyond = record_start is not None and v.offset + v.nbytes > record_start + record_bytes
+        if v.offset < end or beyond:
+            raise file.damaged(f"its header puts {v.name!r} on top of other data")
+        end = v.offset + v.nbytes
+
+
+def _padded(count: int) -> int:
+    return count + -count % 4
+
+
+class _Parser:
+    """Reads the header's grammar, never past the end of the file."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle, self._data, self.position = handle, b"", 0
+        version = self._take(4)[3]
+        self._count_bytes = 8 if version == 5 else 4
+        self._offset_bytes = 4 if version == 1 else 8
+
+    def header(self) -> tuple[int | None, list[tuple[str, int]], dict[str, Any], list[_Declared]]:
+        """The number of records (None if the writer left it open) and the three lists."""
+        records = self._count()
+        dims = [(self._name(), self._count()) for _ in self._list(_DIMENSIONS)]
+        attrs = self._attributes()
+        variables = [self._variable(dims) for _ in self._list(_VARIABLES)]
+        names = len(dict(dims)) + len({variable.name for variable in variables})
+        self._require(names == len(dims) + len(variables), "uses a name twice")
+        self._require(sum(n == 0 for _, n in dims) < 2, "has several record dimensions")
+        return None if records == 256**self._count_bytes - 1 else records, dims, attrs, variables
+
+    def _variable(self, dims: list[tuple[str, int]]) -> _Declared:
+        name = self._name()
+        ids = [self._count() for _ in self._repeat(self._count())]
+        self._require(all(i < len(dims) for i in ids), f"gives {name!r} an unknown dimension")
+        shape = tuple(dims[i][1] for i in ids)
+        self._require(all(shape[1:]), f"gives {name!r} a record dimension that is not its first")
+        attrs, dtype = self._attributes(), self._type()
+        self._count()  # the size in bytes, which overflows for large variables
+        offset = self._integer(self._offset_bytes)
+        return _Declared(name, tuple(dims[i][0] for i in ids), shape, attrs, dtype, offset)
+
+    def _attributes(self) -> dict[str, Any]:
+        return dict(self._attribute() for _ in self._list(_ATTRIBUTES))
+
+    def _attribute(self) -> tuple[str, Any]:
+        name, dtype = self._name(), self._type()
+        data = self._take(self._count() * dtype.itemsize)
+        if dtype.kind == "S" and name == "_FillValue":
+            return name, np.bytes_(data)
+        if dtype.kind == "S":
+            return name, data.decode(errors="replace").replace("\0", "")
+        values = np.frombuffer(data, dtype).astype(dtype.newbyteorder("="))
+        return name, values[0] if values.size == 1 else values
+
+    def _list(self, tag: int) -> range:
+        found, count = self._integer(4), self._count()
+        self._require(found == tag or found == count == 0, "has an unknown section")
+        return self._repeat(count)
+
+    def _repeat(self, count: int) -> range:
+        self._require(4 * count <= self._handle.size - self.position, "is truncated")
+        return range(count)
+
+    def _type(self) -> np.dtype:
+        code = self._integer(4)
+        self._require(code in _TYPES, "names an unknown type")
+        return _TYPES[code]
+
+    def _name(self) -> str:
+        count = self._count()
+        self._require(count > 0, "has an empty name")
+        return self._take(count).decode(errors="replace")
+
+    def _count(self) -> int:
+        return self._integer(self._count_bytes)
+
+    def _integer(self, count: int) -> int:
+        return int.from_bytes(self._take(count))
+
+    def _take(self, count: int) -> bytes:
+        start = self.position
+        self.position += _padded(count)
+        if self.position > len(self._data):
+            self._require(self.position <= self._handle.size, "is truncated")
+            end = min(max(self.position, 2 * start) + _READ_AHEAD_BYTES, self._handle.size)
+            more = np.empty(end - len(self._data), np.uint8)
+            self._handle.read_into(more, len(self._data))
+            self._data += more.tobytes()
+        return self._data[start : start + count]
+
+    def _require(self, holds: bool, fault: str) -> None:
+        if not holds:
+            raise self._handle.file.damaged(f"its NetCDF header {fault}")

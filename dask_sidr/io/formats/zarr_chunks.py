@@ -1,0 +1,211 @@
+"""Read the chunk files of a local Zarr array directly, and notice when they change."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import math
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import google_crc32c
+import numpy as np
+import zarr
+
+from dask_sidr.io import codecs
+from dask_sidr.io.buffers import Buffers, as_bytes
+from dask_sidr.io.files import File, Handle
+
+_SAMPLED_FILES = 1000
+"""Directory entries of each array that are looked at on opening."""
+
+_ABSENT = 2**64 - 1
+_CHECKSUM_BYTES = 4
+_COMPRESSORS = {
+    "zstd": codecs.zstd,
+    "blosc": codecs.blosc,
+    "gzip": codecs.gzip,
+    "zlib": codecs.zlib,
+}
+
+
+class Survey(NamedTuple):
+    """The state of an array's files. Nothing in it had changed after ``newest_ns``."""
+
+    digest: str
+    newest_ns: int
+    complete: bool
+
+
+def survey(folder: str, limit: int | None) -> Survey:
+    """Look at the files under ``folder``, or at the first ``limit`` of them."""
+    newest_ns, digest, walk = os.stat(folder).st_ctime_ns, 0, _walk(folder)
+    for entry in itertools.islice(walk, limit):
+        status = entry.stat()
+        newest_ns = max(newest_ns, status.st_ctime_ns)
+        if not entry.is_dir():
+            facts = entry.path[len(folder) :], status.st_size, status.st_mtime_ns
+            # A sum does not depend on the order of the listing.
+            digest += int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=16).digest())
+    complete = next(walk, None) is None
+    return Survey(
+        f"{digest:x}", newest_ns if complete else max(newest_ns, time.time_ns()), complete
+    )
+
+
+def _walk(folder: str) -> Iterator[os.DirEntry]:
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            yield entry
+            if entry.is_dir():
+                yield from _walk(entry.path)
+
+
+@dataclass(frozen=True)
+class ChunkFiles:
+    """Where an array's files are, and how they stood when the store was opened."""
+
+    store: File
+    folder: str
+    key_format: str
+    metadata: File
+    sample: Survey
+
+    @classmethod
+    def of(cls, store: File, array: zarr.Array) -> ChunkFiles:
+        folder = os.path.join(store.path, array.path)
+        key_format = array.metadata.encode_chunk_key((1,) * array.ndim).replace("1", "{}")
+        name = ".zarray" if array.metadata.zarr_format == 2 else "zarr.json"
+        if not os.path.exists(path := os.path.join(folder, name)):
+            raise store.damaged(f"it lists the array {array.path!r}, whose {name} is missing")
+        return cls(store, folder, key_format, File(path).stamped(), survey(folder, _SAMPLED_FILES))
+
+    def path_of(self, index: Sequence[int]) -> str:
+        return os.path.join(self.folder, self.key_format.format(*index))
+
+    def check_metadata(self) -> None:
+        if self.metadata.stamped() != self.metadata:
+            raise self.store.changed()
+
+    def check(self, path: str) -> None:
+        """An absent chunk stands for the fill value, unless its folder shows that it was removed."""
+        while path != self.folder and not os.path.lexists(path):
+            path = os.path.dirname(path)
+        self.check_status(os.stat(path))
+
+    def check_status(self, status: os.stat_result) -> None:
+        if status.st_ctime_ns > self.sample.newest_ns:
+            raise self.store.changed()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to decode a chunk. ``per_shard`` counts the chunks of a shard along each axis."""
+
+    dtype: np.dtype
+    fill: Any
+    codecs: tuple[codecs.Codec, ...]
+    per_shard: tuple[int, ...] | None = None
+    index_at_end: bool = True
+
+
+def recipe_of(array: zarr.Array) -> Recipe | None:
+    """None for the types, orders and codecs that are left to zarr-python."""
+    if array.dtype.kind not in "iuf" or not array.ndim:
+        return None
+    metadata: Any = array.metadata
+    fill = 0 if array.fill_value is None else array.fill_value
+    if metadata.zarr_format == 3:
+        return _v3_recipe(array, [codec.to_dict() for codec in metadata.codecs], fill)
+    names = [metadata.compressor.codec_id] if metadata.compressor else []
+    if metadata.filters or metadata.order != "C" or not set(names) <= _COMPRESSORS.keys():
+        return None
+    return Recipe(array.dtype, fill, tuple(_COMPRESSORS[name] for name in names))
+
+
+def _v3_recipe(array: zarr.Array, chain: Sequence[dict], fill: Any) -> Recipe | None:
+    per_shard, index_at_end = None, True
+    if array.shards and _names(chain) == ["sharding_indexed"]:
+        settings = chain[0]["configuration"]
+        index = settings["index_codecs"]
+        if _names(index) != ["bytes", "crc32c"] or _byte_order(index) != "<":
+            return None
+        per_shard = tuple(s // c for s, c in zip(array.shards, array.chunks, strict=True))
+        chain, index_at_end = settings["codecs"], settings["index_location"] == "end"
+    first, *rest = _names(chain)
+    if first != "bytes" or len(rest) > 1 or not set(rest) <= _COMPRESSORS.keys():
+        return None
+    dtype = array.dtype.newbyteorder(_byte_order(chain))
+    return Recipe(dtype, fill, tuple(_COMPRESSORS[n] for n in rest), per_shard, index_at_end)
+
+
+def _names(chain: Sequence[dict]) -> list[str]:
+    return [codec["name"].removeprefix("numcodecs.") for codec in chain]
+
+
+def _byte_order(chain: Sequence[dict]) -> Any:
+    return ">" if chain[0].get("configuration", {}).get("endian") == "big" else "<"
+
+
+class ChunkReader(ExitStack):
+    """Decodes chunks, keeping the last file open since a shard holds many."""
+
+    def __init__(self, files: ChunkFiles, recipe: Recipe, buffers: Buffers) -> None:
+        super().__init__()
+        self._files, self._recipe, self._buffers = files, recipe, buffers
+        self._per_file = recipe.per_shard or (1,) * files.key_format.count("{}")
+        self._path: str | None = None
+        self._handle: Handle | None = None
+
+    def decode(self, index: tuple[int, ...], out: np.ndarray) -> None:
+        outer, inner = zip(*map(divmod, index, self._per_file), strict=True)
+        handle = self._open(self._files.path_of(outer))
+        offset, count = self._places[inner].tolist() if handle else (_ABSENT, _ABSENT)
+        if handle is None or offset == count == _ABSENT:
+            out[...] = self._recipe.fill
+            return
+        try:
+            self._decode(handle, offset, count, as_bytes(out))
+        finally:
+            self._files.check_status(os.fstat(handle.stream.fileno()))
+
+    def _decode(self, handle: Handle, offset: int, count: int, out: np.ndarray) -> None:
+        if offset + count > handle.size:
+            raise handle.file.damaged("its index points past its end")
+        if not self._recipe.codecs and count == out.size:
+            return handle.read_into(out, offset)
+        data = self._buffers.bytes("stored", count)
+        handle.read_into(data, offset)
+        with handle.file.blamed("the chunk"):
+            codecs.decode_chunk(self._recipe.codecs, data, out, self._buffers)
+
+    def _open(self, path: str) -> Handle | None:
+        if path != self._path:
+            self.close()
+            self._path = self._handle = None
+            try:
+                self._handle = self.enter_context(File(path).open())
+            except FileNotFoundError:
+                self._files.check(path)
+            else:
+                self._files.check_status(os.fstat(self._handle.stream.fileno()))
+                self._places = self._read_places(self._handle).reshape(*self._per_file, 2)
+            self._path = path
+        return self._handle
+
+    def _read_places(self, handle: Handle) -> np.ndarray:
+        """The offset and length of each chunk in a file."""
+        if self._recipe.per_shard is None:
+            return np.array([0, handle.size], "u8")
+        index = np.empty(16 * math.prod(self._per_file) + _CHECKSUM_BYTES, np.uint8)
+        handle.read_into(
+            index, max(handle.size - index.size, 0) if self._recipe.index_at_end else 0
+        )
+        places, checksum = index[:-_CHECKSUM_BYTES], index[-_CHECKSUM_BYTES:].view("<u4")[0]
+        if google_crc32c.value(places.tobytes()) != checksum:
+            raise handle.file.damaged("the shard is truncated, or its index is corrupt")
+        return places.view("<u8")

@@ -1,0 +1,87 @@
+"""What every format tells about one file, before any CF decoding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dask_sidr.io.files import File
+from dask_sidr.io.layout import Layout, whole_box
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of ``sidr.open`` that apply to each file."""
+
+    group: str = ""
+    drop_variables: frozenset[str] = frozenset()
+    decode_times: Any = True
+    decode_coords: Any = True
+    filter_by_keys: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Entry:
+    """A variable. ``values`` holds the stored values of those that are read on opening."""
+
+    dims: tuple[str, ...]
+    attrs: dict[str, Any]
+    encoding: dict[str, Any]
+    layout: Layout
+    values: np.ndarray | None = None
+
+    @classmethod
+    def like(cls, variable: xr.Variable, layout: Layout) -> Entry:
+        """The entry for a variable of one of xarray's stores."""
+        encoding = {**variable.encoding, "source": layout.file.name}
+        return cls(tuple(map(str, variable.dims)), dict(variable.attrs), encoding, layout)
+
+    def load(self) -> np.ndarray:
+        if self.values is not None:
+            return self.values
+        return self.layout.read(whole_box(self.layout.shape))
+
+
+@dataclass
+class Header:
+    """A file's variables and attributes, and its record dimensions."""
+
+    file: File
+    entries: dict[str, Entry]
+    attrs: dict[str, Any]
+    unlimited: frozenset[str] = frozenset()
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        entries = self.entries.values()
+        return {d: n for e in entries for d, n in zip(e.dims, e.layout.shape, strict=True)}
+
+    @property
+    def indexes(self) -> list[str]:
+        """The dimensions that have a coordinate."""
+        return [name for name, entry in self.entries.items() if _is_index(name, entry)]
+
+    @property
+    def coordinates(self) -> set[str]:
+        holders = [self.attrs, *(entry.attrs for entry in self.entries.values())]
+        named = {name for attrs in holders for name in str(attrs.get("coordinates", "")).split()}
+        return named.intersection(self.entries).union(self.indexes)
+
+    @property
+    def bounds(self) -> dict[str, str]:
+        """The bounds variable of each dimension that has one."""
+        named = {dim: str(self.entries[dim].attrs.get("bounds")) for dim in self.indexes}
+        return {dim: name for dim, name in named.items() if name in self.entries}
+
+
+Scan = tuple[Header, Callable[[str], np.ndarray]]
+"""A header, and a way to get a variable's stored values while the file is still open."""
+
+
+def _is_index(name: str, entry: Entry) -> bool:
+    spelt_out = entry.layout.dtype == "S1" and len(entry.dims) == 2
+    return entry.dims[: -1 if spelt_out else None] == (name,)

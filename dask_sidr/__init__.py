@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from dask_sidr.api.rules import Rolling as Rolling
     from dask_sidr.api.rules import Tiles as Tiles
     from dask_sidr.api.statistics import Operator as Operator
+    from dask_sidr.api.submit import jobs as jobs
+    from dask_sidr.api.submit import submit as submit
+    from dask_sidr.cluster.job import Job as Job
+    from dask_sidr.cluster.plugin import SidrPlugin as SidrPlugin
     from dask_sidr.compiler.hits import Hits as Hits
     from dask_sidr.compiler.plan import Plan as Plan
 
@@ -24,16 +28,20 @@ if TYPE_CHECKING:
 _HOMES = {
     "Cycle": "api.rules",
     "Hits": "compiler.hits",
+    "Job": "cluster.job",
     "Operator": "api.statistics",
     "Plan": "compiler.plan",
     "Query": "api.operations",
     "Repeat": "api.rules",
     "Rolling": "api.rules",
+    "SidrPlugin": "cluster.plugin",
     "Tiles": "api.rules",
     "explain": "api.explain",
     "is_complete": "api.outputs",
+    "jobs": "api.submit",
     "open": "api.open",
     "query": "api.query",
+    "submit": "api.submit",
 }
 
 __all__ = ["SidrError"]

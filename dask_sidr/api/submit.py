@@ -1,0 +1,162 @@
+"""Starts jobs, and finds those that are running."""
+
+import math
+import os
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import dask.array as da
+import xarray as xr
+from distributed import Client
+
+from dask_sidr.cluster.driver import Driver
+from dask_sidr.cluster.embedded import embedded_client
+from dask_sidr.cluster.job import Job
+from dask_sidr.cluster.layout import Region
+from dask_sidr.cluster.link import call, install_plugin
+from dask_sidr.cluster.product import Product, SparseProduct
+from dask_sidr.cluster.store import MemoryStore, SinkStore, Store
+from dask_sidr.compiler.hits import Hits
+from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.io.lazy import input_paths
+from dask_sidr.io.sinks import open_sink
+
+
+def submit(
+    result: xr.DataArray | xr.Dataset | Hits,
+    client: Client | None = None,
+    *,
+    first: Region | list[Region] | None = None,
+    to: str | os.PathLike | None = None,
+    paused: bool = False,
+    overwrite: bool = False,
+    timeout: float | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Job:
+    """Start computing a result, block by block, and return a handle at once.
+
+    Parameters
+    ----------
+    result : DataArray, Dataset or Hits
+        A query's result, or a lazy xarray object derived from one.
+    client : distributed.Client, optional
+        By default the current client. If there is none, a cluster starts inside this process.
+    first : mapping or list of mappings, optional
+        Regions to finish first: dimensions of the result, each with a label or a slice of labels.
+    to : path or URL, optional
+        A ``.zarr`` store or ``.nc`` file for the result. An unfinished store of the same query is
+        resumed. Without an output, the job is cancelled when its handle is dropped.
+    paused : bool
+        Start nothing until :meth:`Job.resume`.
+    overwrite : bool
+        Replace whatever is at ``to``.
+    timeout : float, optional
+        Seconds, not counting pauses, after which the job fails with a ``TimeoutError``.
+    storage_options : mapping, optional
+        Options of the fsspec file system that holds ``to``.
+
+    Returns
+    -------
+    Job
+
+    Examples
+    --------
+    >>> import numpy as np, xarray as xr, dask_sidr as sidr
+    >>> cells = xr.DataArray(np.arange(8), {"x": np.arange(8)})
+    >>> job = sidr.submit(sidr.query(cells, x=2).sum(), first={"x": slice(4, 8)})
+    >>> job.result().values
+    array([ 1,  5,  9, 13])
+    """
+    _check_timeout(timeout)
+    product = _product(result, regular=to is not None)
+    urgent = [] if first is None else product.layout.find(first, "first")
+    client = _connected(client)
+    store: Store = MemoryStore(product)
+    if to is not None:
+        sink = open_sink(
+            to,
+            product.dataset,
+            fingerprint=product.fingerprint(),
+            inputs=input_paths(product.dataset),
+            overwrite=overwrite,
+            storage_options=storage_options,
+            sparse=product.sparse,
+        )
+        store = SinkStore(product, sink)
+    driver = Driver(client, store, timeout)
+    driver.start(urgent, bool(paused))
+    return Job(client, driver.id, driver)
+
+
+def jobs(client: Client | None = None) -> list[Job]:
+    """Handles to a cluster's unfinished jobs, oldest first, whoever submitted them.
+
+    They can watch and steer: see :class:`Job`. Dropping one cancels nothing.
+
+    Parameters
+    ----------
+    client : distributed.Client, optional
+        By default the client that :func:`submit` would use.
+
+    Examples
+    --------
+    >>> import numpy as np, xarray as xr, dask_sidr as sidr
+    >>> sums = sidr.query(xr.DataArray(np.arange(4), dims="x"), x=2).sum()
+    >>> job = sidr.submit(sums, paused=True)
+    >>> job.id in [other.id for other in sidr.jobs()]
+    True
+    >>> job.cancel()
+    """
+    client = _connected(client)
+    return [Job(client, id) for id in call(client, "list") or ()]
+
+
+def _check_timeout(timeout: object) -> None:
+    if timeout is None:
+        return
+    if not isinstance(timeout, Real) or isinstance(timeout, bool):
+        raise SidrTypeError(f"timeout={timeout!r} is not a number; give seconds, or None.")
+    if not float(timeout) > 0:
+        raise SidrValueError(f"timeout={timeout!r} is not positive; give seconds, or None.")
+
+
+def _product(result: object, regular: bool) -> Product:
+    if isinstance(result, Hits):
+        return SparseProduct(result)
+    if not isinstance(result, xr.DataArray | xr.Dataset):
+        raise SidrTypeError(
+            f"result is a {type(result).__name__}, but submit takes a query's result, such as "
+            "sidr.query(obj, time='MS').mean(), or a lazy xarray object derived from one."
+        )
+    arrays = [result] if isinstance(result, xr.DataArray) else result.data_vars.values()
+    lazy = [array.data for array in arrays if array.chunks is not None]
+    if not lazy or not all(isinstance(array, da.Array) for array in lazy):
+        raise SidrTypeError(
+            f"result is a {type(result).__name__} that is not backed by Dask, so there is nothing "
+            "to run; submit a query's result before computing or loading it."
+        )
+    if any(math.isnan(array.size) for array in lazy):
+        raise SidrValueError(
+            "result has chunks of unknown size, so its blocks have no place; "
+            "call compute_chunk_sizes() on its Dask array first."
+        )
+    return Product(result, regular)
+
+
+def _connected(client: object) -> Client:
+    """The client to use, with the plugin on its scheduler."""
+    if client is None:
+        try:
+            client = Client.current()
+        except ValueError:
+            client = embedded_client()
+    if not isinstance(client, Client) or client.asynchronous:
+        raise SidrTypeError(
+            f"client={client!r} is not a synchronous distributed.Client; "
+            "pass Client(cluster) or Client(address)."
+        )
+    if client.status != "running":
+        raise SidrValueError(f"client is {client.status}; connect a new distributed.Client.")
+    install_plugin(client)
+    return client

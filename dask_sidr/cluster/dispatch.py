@@ -1,0 +1,162 @@
+"""Keeps the policy in step with the scheduler, and carries out its decisions.
+
+``observe`` runs inside the scheduler's transitions and only takes notes. ``pump`` and ``tick``
+run between them, and are the only places that cause any.
+"""
+
+import time
+from collections.abc import Collection, Iterable
+
+from dask.typing import Key
+
+from dask_sidr.cluster import balance
+from dask_sidr.cluster.internals import Gate
+from dask_sidr.cluster.policy import Policy, Run, Share, Worker
+
+# A worker whose task was rescued gets nothing new until that thread returns, or for this long.
+STALLED_SECONDS = 60.0
+# A worker that has refused to give up a task is not asked again sooner.
+RETRY_SECONDS = 0.5
+
+
+class Dispatcher:
+    """Runs the jobs' tasks through the gate."""
+
+    def __init__(self, gate: Gate) -> None:
+        self.gate = gate
+        self.draining: list[str] = []
+        self._freed: list[Key] = []
+        self.reset()
+
+    def reset(self) -> None:
+        self.policy = Policy()
+        # Tasks never to be rescued: writes, since two must not overlap, and earlier rescues.
+        self.unrescuable: set[Key] = set()
+        self._moving: dict[Key, Worker] = {}
+        self._stalled: dict[str, float] = {}
+
+    def add_job(self, blocks: Iterable[Key]) -> Share:
+        share = self.policy.add_job(blocks, self.gate.inputs, self.gate.kind)
+        self.gate.capture(share.agenda.places)
+        for key in share.agenda.places:
+            if self.gate.state(key) == "memory":
+                self._finished_with_inputs(share, key)
+        return share
+
+    def _finished_with_inputs(self, share: Share, key: Key) -> None:
+        stack = [key]
+        while stack:
+            if not share.ledger.has_finished(key := stack.pop()):
+                share.ledger.finish(key)
+                stack.extend(self.gate.inputs(key))
+
+    def free(self, keys: Iterable[Key]) -> None:
+        """Leave these tasks to Dask from now on."""
+        held = self.gate.keys.intersection(keys)
+        self._freed += self.gate.free(held)
+        for key in held:
+            self._forget(key)
+
+    def _forget(self, key: Key) -> None:
+        self.gate.keys.discard(key)
+        self.unrescuable.discard(key)
+        self._moving.pop(key, None)
+        self.policy.forget(key)
+
+    def observe(self, key: Key, start: str, finish: str, details: dict) -> None:
+        if (start, finish) == ("processing", "memory"):
+            self._record(key, details)
+        if key not in self.gate.keys:
+            return
+        if start == "processing":
+            self._leave_worker(key, finish)
+        elif start == "no-worker":
+            self.policy.ready.pop(key, None)
+        if "memory" in (start, finish):
+            self.policy.hold(key, self.gate.nbytes(key) if finish == "memory" else 0)
+        if finish == "no-worker":
+            self.policy.stop(key)
+            self.gate.hold(key)
+            self.policy.offer(key, self.gate.describe(key))
+        elif finish == "forgotten":
+            self._forget(key)
+
+    def _record(self, key: Key, details: dict) -> None:
+        run = self.policy.runs.get(key)
+        spans = (span for span in details["startstops"] if span["action"] == "compute")
+        seconds = sum(span["stop"] - span["start"] for span in spans)
+        for share in self.policy.shares_of(key):
+            share.ledger.finish(key)
+            if run:
+                share.ledger.kind(key).record(seconds, run.ready.size_bytes, details["worker"])
+
+    def _leave_worker(self, key: Key, finish: str) -> None:
+        """Hold the task again, in case it is lost, and keep count of the workers it saw die."""
+        self.policy.stop(key)
+        self._moving.pop(key, None)
+        self.gate.hold(key)
+        if finish == "memory":
+            self.policy.deaths.pop(key, None)
+            self.gate.take_suspicion(key)
+        elif not self.policy.is_suspect(key) and self.gate.take_suspicion(key):
+            self.policy.deaths[key] = self.policy.deaths.get(key, 0) + 1
+
+    def pump(self) -> None:
+        now = time.monotonic()
+        self.requeue_freed()
+        self._settle_moves(now)
+        self.survey()
+        for run in self.policy.admit(now):
+            if run.key in self.policy.runs:  # an earlier admission may have failed the job
+                self.gate.admit(run.key, run.worker.name, run.priority)
+        for run, thief in balance.moves(self.policy, self._moving, self.gate.elapsed, now):
+            self._moving[run.key] = thief
+            self.gate.request_move(run.key, thief.name)
+
+    def requeue_freed(self) -> None:
+        freed, self._freed = self._freed, []
+        self.gate.requeue(freed)
+
+    def survey(self) -> None:
+        """Bring the policy's workers up to date."""
+        views = list(self.gate.workers())
+        usable = {view.name for view in views if view.running}.difference(self.draining)
+        usable = usable.difference(self._stalled) or usable
+        for view in views:
+            if view.name not in self.policy.workers:
+                self.policy.workers[view.name] = Worker(view.name, view.threads, view.memory_bytes)
+            worker = self.policy.workers[view.name]
+            worker.open, worker.shared = view.name in usable, view.tasks > len(worker.runs)
+
+    def _settle_moves(self, now: float) -> None:
+        for key in [key for key in self._moving if not self.gate.is_moving(key)]:
+            run, thief = self.policy.runs[key], self._moving.pop(key)
+            run.since = now + RETRY_SECONDS
+            if self.gate.worker_of(key) == thief.name:
+                self.policy.move(run, thief)
+                self.gate.pin(key, thief.name)
+
+    def is_busy(self, workers: Collection[str]) -> bool:
+        """Whether any admitted task is on these workers, or may be on its way to one."""
+        known = (self.policy.workers.get(name) for name in workers)
+        return any(w and (w.runs or w in self._moving.values()) for w in known)
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        self.gate.keep_alive(now)
+        self._stalled = {
+            name: since
+            for name, since in self._stalled.items()
+            if now - since < STALLED_SECONDS and self.gate.is_executing(name)
+        }
+        self.pump()
+        for run in balance.stragglers(self.policy, self.gate.elapsed):
+            if run.key not in self.unrescuable and run.key not in self._moving:
+                self._rescue(run, now)
+
+    def _rescue(self, run: Run, now: float) -> None:
+        """Start a straggler afresh elsewhere. Its thread cannot be stopped, only ignored."""
+        self.unrescuable.add(run.key)
+        self._stalled[run.worker.name] = now
+        run.share.ledger.recomputed += 1
+        self.gate.restart(run.key)

@@ -1,0 +1,250 @@
+"""The thread that sees a job through: it collects final blocks, and ends the job exactly once.
+
+It rests on Dask's futures alone, so a job finishes even if the plugin does not last.
+"""
+
+import atexit
+import logging
+import pickle
+import queue
+import threading
+import time
+import uuid
+from collections import defaultdict
+from concurrent.futures import CancelledError
+from dataclasses import replace
+from typing import Any
+
+from dask.typing import Key
+from distributed import Client, Future
+from distributed.client import done_callback
+
+from dask_sidr.cluster.graph import JobGraph
+from dask_sidr.cluster.link import call
+from dask_sidr.cluster.progress import Progress
+from dask_sidr.cluster.store import SinkStore, Store
+from dask_sidr.errors import SidrTimeoutError
+
+logger = logging.getLogger("dask_sidr")
+
+# Blocks are pushed. This only paces timeouts, and news of what other clients have asked for.
+REPORT_SECONDS = 0.1
+# How long a job waits for workers before it says so.
+QUIET_SECONDS = 5.0
+# The most that is fetched at once, unless one block is larger.
+BATCH_BYTES = 2**26
+
+
+class Driver:
+    """``done`` lists the final blocks in order of arrival; ``changed`` is notified as it grows."""
+
+    def __init__(self, client: Client, store: Store, timeout: float | None) -> None:
+        self.id = uuid.uuid4().hex[:12]
+        self.client, self.store = client, store
+        self.changed = threading.Condition()
+        self.done = store.finished()
+        self.ended = False
+        self.error: BaseException | None = None
+        self.progress = Progress("running", len(self.done), len(store.product.layout.addresses))
+        self._timeout, self._seconds, self._reported = timeout, 0.0, time.monotonic()
+        self._waiting_seconds = 0.0
+        self._supervised = self._sent = False
+        self._numbers: dict[Key, list[int]] = defaultdict(list)
+        self._futures: dict[Key, Future] = {}
+        self._lost: list[Future] = []
+        self._unreported: list[int] = []
+        self._news: queue.SimpleQueue[Future | None] = queue.SimpleQueue()
+        self._cancelled = False
+        self._thread = threading.Thread(target=self._run, name=f"sidr-{self.id}", daemon=True)
+
+    def start(self, first: list[int], paused: bool) -> None:
+        try:
+            missing = sorted(set(range(self.progress.keyblocks_total)).difference(self.done))
+            if missing:
+                self._send(JobGraph(self.store.product, missing), first, paused)
+        except BaseException as error:
+            self._end("failed", error)
+            raise
+        atexit.register(self.cancel_and_wait)
+        self._thread.start()
+
+    def _send(self, graph: JobGraph, first: list[int], paused: bool) -> None:
+        if isinstance(self.store, SinkStore) and self.store.written:
+            graph.write_to(self.store.sink, self.id)
+        for number, key in graph.keys.items():
+            self._numbers[key].append(number)
+        self._supervised = True
+        self._call(
+            "open",
+            owner=self.client.id,
+            blocks=list(graph.keys.items()),
+            total=self.progress.keyblocks_total,
+            written=self.store.written,
+            layout=pickle.dumps(self.store.product.layout),
+            paused=paused,
+            first=first,
+        )
+        self._futures = {future.key: future for future in graph.send(self.client)}
+        self._sent = True
+
+    def cancel(self) -> None:
+        """Safe to call from a finalizer: it takes no lock and waits for nothing."""
+        self._cancelled = True
+        self._news.put(None)
+
+    def cancel_and_wait(self) -> None:
+        self.cancel()
+        self._thread.join()
+
+    def wait_for_block(self, count: int) -> int | None:
+        """The block that arrives after ``count`` others, or None if the job ends without one."""
+        with self.changed:
+            self.changed.wait_for(lambda: self.ended or len(self.done) > count)
+            return self.done[count] if len(self.done) > count else None
+
+    def _call(self, command: str, **arguments: Any) -> Any:
+        reply = call(self.client, command, id=self.id, **arguments) if self._supervised else None
+        self._supervised = reply is not None
+        return reply
+
+    def _run(self) -> None:
+        try:
+            self.client.loop.add_callback(self._watch, list(self._futures.values()))
+            while self._futures:
+                self._step()
+            self.store.commit()
+        except CancelledError as error:
+            self._end("cancelled", CancelledError(f"job {self.id} was cancelled. {error}".strip()))
+        except BaseException as error:
+            self._end("failed", error)
+        else:
+            self._end("done", None)
+        atexit.unregister(self.cancel_and_wait)
+
+    def _watch(self, futures: list[Future]) -> None:
+        # Future.add_done_callback would put our news in one queue with every user's callbacks.
+        for future in futures:
+            self.client.loop.add_callback(done_callback, future, self._news.put)
+
+    def _step(self) -> None:
+        batch = self._next_batch()
+        self._check_wanted()
+        try:
+            self._collect(batch)
+            if self._futures and time.monotonic() - self._reported > REPORT_SECONDS / 5:
+                self._report()
+        except (OSError, RuntimeError):
+            self._check_wanted()
+            raise
+
+    def _check_wanted(self) -> None:
+        if self.client.status != "running":
+            raise CancelledError("Its client closed, or lost its scheduler.")
+        if self._cancelled:
+            raise CancelledError()
+
+    def _next_batch(self) -> list[Future]:
+        batch: list[Future] = []
+        seconds = REPORT_SECONDS / 5 if self._unreported else REPORT_SECONDS
+        try:
+            while len(batch) < self._batch_size and (future := self._news.get(not batch, seconds)):
+                batch.append(future)
+        except queue.Empty:
+            pass
+        return batch
+
+    @property
+    def _batch_size(self) -> int:
+        return max(1, BATCH_BYTES // self.store.product.block_bytes)
+
+    def _collect(self, batch: list[Future]) -> None:
+        for future in batch:
+            if future.status == "error":
+                self._sent = False  # the graph has arrived, or has been refused
+            if future.status in ("error", "cancelled"):
+                future.result()
+        if self.store.written:  # a write that has been lost since has still been made
+            return self._deliver([future.key for future in batch])
+        values = self._fetch(batch)
+        for key, block in values.items():
+            for number in self._numbers[key]:
+                self.store.put(number, block)
+        self._deliver(list(values))
+
+    def _fetch(self, batch: list[Future]) -> dict[Key, Any]:
+        """Unlike ``Client.gather``, this does not wait for a lost block to be made again."""
+        self._lost += [future for future in batch if future.status != "finished"]
+        wanted = {future.key: future for future in batch if future.status == "finished"}
+        while wanted:
+            reply = self.client.sync(self.client.scheduler.gather, keys=list(wanted))
+            if reply["status"] == "OK":
+                return reply["data"]
+            self._lost += [wanted.pop(key) for key in reply["keys"]]
+        return {}
+
+    def _deliver(self, keys: list[Key]) -> None:
+        for key in keys:
+            self._futures.pop(key).release()
+        numbers = [number for key in keys for number in self._numbers[key]]
+        self._unreported += numbers
+        with self.changed:
+            self.done += numbers
+            self.changed.notify_all()
+
+    def _report(self) -> None:
+        delivered, self._unreported = self._unreported, []
+        reply = self._call("report", delivered=delivered)
+        before, self._reported = self._reported, time.monotonic()
+        if reply:
+            self.progress, self._seconds = Progress(**reply["progress"]), reply["seconds"]
+        else:
+            self.progress = replace(self.progress, status="running", eta=None)
+            self._seconds += self._reported - before
+        self._note_waiting(self._reported - before)
+        self._retry_lost()
+        if self.progress.status == "cancelled":
+            raise CancelledError()
+        if self._timeout is not None and self._seconds > self._timeout:
+            raise SidrTimeoutError(
+                f"job {self.id} did not finish within timeout={self._timeout:g} seconds "
+                f"({self.progress}); allow it longer, or add workers."
+            )
+
+    def _retry_lost(self) -> None:
+        lost, self._lost = self._lost, []
+        for future in lost:
+            back = future.status not in ("lost", "pending")
+            self._news.put(future) if back else self._lost.append(future)
+
+    def _note_waiting(self, seconds: float) -> None:
+        before = self._waiting_seconds
+        self._waiting_seconds = before + seconds if self.progress.status == "waiting" else 0.0
+        if before <= QUIET_SECONDS < self._waiting_seconds:
+            logger.warning(
+                "Job %s is waiting: the cluster has no running workers. It goes on when one joins.",
+                self.id,
+            )
+
+    def _end(self, status: str, error: BaseException | None) -> None:
+        try:
+            reply = self._call("close", status=status, delivered=self._unreported, sent=self._sent)
+            self.progress = Progress(**reply) if reply else self.progress
+        except Exception:
+            logger.warning("Could not tell the scheduler that job %s ended", self.id, exc_info=True)
+        try:
+            while self._futures:
+                self._futures.popitem()[1].release()
+            if error:
+                self.store.abort()
+        finally:
+            self._publish_end(status, error)
+
+    def _publish_end(self, status: str, error: BaseException | None) -> None:
+        with self.changed:
+            eta = None if error else 0.0
+            count = len(self.done)
+            self.progress = replace(self.progress, status=status, keyblocks_done=count, eta=eta)
+            if error and not self.store.durable:
+                self.done = []
+            self.error, self.ended = error, True
+            self.changed.notify_all()

@@ -1,0 +1,9 @@
+"""Loads the plugin when a scheduler starts: ``dask scheduler --preload dask_sidr.preload``."""
+
+from distributed import Scheduler
+
+from dask_sidr.cluster.plugin import SidrPlugin
+
+
+async def dask_setup(scheduler: Scheduler) -> None:
+    await scheduler.register_scheduler_plugin(SidrPlugin(), idempotent=True)

@@ -33,6 +33,7 @@ def header_of(template: xr.Dataset) -> xr.Dataset:
     }
     for name, variable in variables.items():
         _clean(variable, template.variables[name], is_label=name in labels)
+    _mend_links(variables)
     for name in variables.keys() - streamed - set(bounds.values()):
         if _holds_dates(variables[name]):
             family = [variables[n] for n in (name, bounds.get(name)) if n in variables]
@@ -92,6 +93,19 @@ def _clean(variable: xr.Variable, original: xr.Variable, is_label: bool) -> None
         unit = _UNITS[np.datetime_data(variable.dtype)[0]]
         since = " since 1970-01-01" if variable.dtype.kind == "M" else ""
         variable.encoding.update(units=unit + since, dtype="i8", _FillValue=np.iinfo("i8").min)
+
+
+def _mend_links(variables: dict[Hashable, xr.Variable]) -> None:
+    """Keep the links between variables as CF and its tools expect them."""
+    for variable in variables.values():
+        for place in (variable.attrs, variable.encoding):
+            # A DataArray names its bounds, but cannot carry them.
+            if "bounds" in place and str(place["bounds"]) not in variables:
+                del place["bounds"]
+        links = {**variable.attrs, **variable.encoding}
+        for name in {str(links.get(key)) for key in ("bounds", "grid_mapping")} & variables.keys():
+            # Or xarray would list the scalar coordinates on it, as if it were data.
+            variables[name].encoding["coordinates"] = None
 
 
 def _holds_dates(variable: xr.Variable) -> bool:

@@ -100,6 +100,7 @@ class NetCDFSink(Sink):
             with self._library():
                 stored = self._variable(self._file, variable)
                 stored[grid.box(position)] = block.astype(stored.dtype, copy=False)
+                _drop_broken_limits(stored, block)
         self._done.add((variable, position))
 
     def _read(self, variable: str, position: Position) -> np.ndarray:
@@ -183,6 +184,17 @@ def is_whole_netcdf(place: Place) -> bool:
             return file.disk_format == "HDF5"
     except OSError:
         return False
+
+
+def _drop_broken_limits(stored: netCDF4.Variable, block: np.ndarray) -> None:
+    """CDO and netCDF4 mask whatever exceeds the input's valid range, as a sum or a count may."""
+    for key in {"valid_min", "valid_max", "valid_range"}.intersection(stored.ncattrs()):
+        limits = np.ravel(stored.getncattr(key))
+        if limits.dtype.kind in "iuf" and (
+            (key != "valid_max" and (block < limits[0]).any())
+            or (key != "valid_min" and (block > limits[-1]).any())
+        ):
+            stored.delncattr(key)
 
 
 def _with_netcdf_attributes(header: xr.Dataset) -> xr.Dataset:

@@ -66,19 +66,24 @@ def test_cf_metadata(out, calendar, units):
             "tas": ("time", np.arange(4.0), {"units": "K", "grid_mapping": "crs"}),
             "time_bnds": (("time", "bnds"), np.stack([edges[:-1], edges[1:]], axis=1)),
         },
-        {"time": ("time", middles, {"bounds": "time_bnds"}), "lat": ("lat", [1.0], {"axis": "Y"})},
+        {
+            "time": ("time", middles, {"bounds": "time_bnds"}),
+            "lat": ("lat", [1.0], {"bounds": "gone"}),
+        },
         {"title": "Test"},
     ).chunk(time=3)
     template["crs"] = ((), 0, {"grid_mapping_name": "latitude_longitude"})
     if units:
         template.time.encoding = {"units": units, "calendar": calendar, "dtype": "i4"}
     before = dict(template.time.encoding)
-    write(out, template)
-    xr.testing.assert_identical(load(out), template.compute())
+    write(out, template.assign_coords(height=2.0))
+    del template.lat.attrs["bounds"]
+    xr.testing.assert_identical(load(out), template.assign_coords(height=2.0).compute())
     raw = load(out, decode_cf=False)
     assert raw.time.units == (units or raw.time.units)
     assert raw.time_bnds.attrs.get("units", raw.time.units) == raw.time.units
     assert "_FillValue" not in {*raw.lat.attrs, *raw.time.attrs, *raw.time_bnds.attrs}
+    assert "coordinates" not in {*raw.time_bnds.attrs, *raw.crs.attrs}
     assert template.time.encoding == before
 
 

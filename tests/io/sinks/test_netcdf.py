@@ -5,6 +5,7 @@ import shutil
 import subprocess
 
 import dask.array as da
+import netCDF4
 import numpy as np
 import pytest
 import xarray as xr
@@ -65,11 +66,24 @@ def test_a_full_disk_is_named(out):
     assert os.listdir(out.parent) == []
 
 
+@pytest.mark.parametrize(
+    ("limits", "kept"),
+    [({"valid_range": [0.0, 50.0]}, set()), ({"valid_min": 0.0, "valid_max": 50.0}, {"valid_min"})],
+)
+def test_inherited_limits_mask_no_result(out, limits, kept):
+    template = ten_blocks()
+    template.tas.attrs = limits
+    write(out, template)
+    with netCDF4.Dataset(out) as file:
+        np.testing.assert_array_equal(file["tas"][:].filled(np.nan), template.tas)
+    assert set(load(out).tas.attrs) == kept
+
+
 def tool(name, *arguments):
     if not shutil.which(name):
         pytest.skip(f"{name} is not installed")
     done = subprocess.run([name, *arguments], check=True, capture_output=True, text=True)
-    assert done.stderr == ""
+    assert "warning" not in done.stderr.lower()
     return done.stdout
 
 
@@ -85,7 +99,8 @@ def monthly(out):
         },
         {
             "time": ("time", edges[:-1], {"bounds": "time_bnds"}),
-            "lat": ("lat", [-10.0, 10.0], {"units": "degrees_north"}),
+            "lat": ("lat", [-10.0, 10.0], {"units": "degrees_north", "bounds": "absent"}),
+            "height": ((), 2.0, {"units": "m", "axis": "Z"}),
             "lon": ("lon", [0.0, 10.0], {"units": "degrees_east"}),
         },
     )

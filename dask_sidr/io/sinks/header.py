@@ -25,7 +25,7 @@ def header_of(template: xr.Dataset) -> xr.Dataset:
     """``template`` with clean encodings, and either values or a placeholder for each variable."""
     bounds = _bounds_of(template)
     labels = {*template.coords, *bounds.values()}
-    streamed = {n for n, v in template.variables.items() if _is_streamed(v, n in labels)}
+    streamed = {n for n, v in template.variables.items() if n not in labels and _is_streamed(v)}
     header = _load(template.drop_vars(streamed))
     variables = {
         name: _placeholder(variable) if name in streamed else header.variables[name].copy(False)
@@ -56,10 +56,9 @@ def encoding_errors(name: str) -> Iterator[None]:
         ) from error
 
 
-def _is_streamed(variable: xr.Variable, is_label: bool) -> bool:
-    """Text, and dates that label, are encoded from all their values, so the header holds them."""
-    kinds = "biufc" if is_label else "biufcMm"
-    return variable.chunks is not None and variable.size > 0 and variable.dtype.kind in kinds
+def _is_streamed(variable: xr.Variable) -> bool:
+    """Text and cftime dates are encoded from all their values, so they go with the header."""
+    return variable.chunks is not None and variable.size > 0 and variable.dtype.kind in "biufcMm"
 
 
 def _load(dataset: xr.Dataset) -> xr.Dataset:

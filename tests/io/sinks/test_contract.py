@@ -43,7 +43,7 @@ def every_dtype():
 def test_every_dtype_comes_back(out):
     template = every_dtype()
     sink = start(out, template)
-    fill(sink, template)
+    assert {name for name, _ in fill(sink, template)} <= set(template.data_vars)
     for committed in (False, True):
         assert is_complete(out) == committed
         for block in blocks(template):

@@ -136,7 +136,10 @@ def _bad_frequency(dim: Hashable, rule: object, error: Exception) -> SidrValueEr
 
 
 def _cycle_codes(part: str, times: pd.Index) -> tuple[np.ndarray, pd.Index]:
-    values = np.asarray(getattr(times, "month" if part == "season" else part), dtype=np.int64)
+    # pandas is retiring the spelling "dayofyear", which is the only one in older xarray.
+    days = "day_of_year" if isinstance(times, pd.DatetimeIndex) else "dayofyear"
+    field = {"season": "month", "dayofyear": days}.get(part, part)
+    values = np.asarray(getattr(times, field), dtype=np.int64)
     if part == "season":
         present, codes = np.unique(_SEASON_OF_MONTH[values], return_inverse=True)
         return codes, pd.Index(_SEASONS[present], dtype=object)

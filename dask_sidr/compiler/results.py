@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import dask.array as da
@@ -15,7 +16,7 @@ from dask_sidr.compiler import arrays
 from dask_sidr.compiler.frame import Frame, Variables
 from dask_sidr.compiler.metadata import result_attrs, result_encoding, warn
 from dask_sidr.compiler.request import Groupings, Request, touching
-from dask_sidr.compiler.variables import bare, first_date, is_text, to_dates, to_spans
+from dask_sidr.compiler.variables import bare, first_date, is_text, to_dates, to_spans, transformed
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.operators.table import supports
@@ -105,7 +106,7 @@ class Compilation:
     ) -> list[xr.Variable]:
         data, origin = bare(old, self.budget), first_date(old)
         if origin is not None:
-            data = da.asarray(data).map_blocks(to_spans, origin, meta=np.empty(0, "m8[us]"))
+            data = transformed(old, partial(to_spans, origin=origin), {}, np.dtype("m8[us]"))
         if weights is not None:
             old, data = _broadcast(old, data, weights)
         whole = [g.dim for g in touching(old, self.groupings) if g.kind == "whole"]

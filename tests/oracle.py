@@ -1,0 +1,172 @@
+"""The right answers, found slowly and obviously: list each group's cells, then ask NumPy.
+
+Nothing here calls dask_sidr. Its rule classes are used only as records of their arguments.
+"""
+
+import itertools
+import math
+import warnings
+from contextlib import contextmanager
+
+import numpy as np
+import xarray as xr
+
+from dask_sidr import Cycle, Repeat, Rolling, Tiles
+
+
+@contextmanager
+def plain_xarray():
+    """xarray without its accelerators, and without NumPy's remarks on empty groups."""
+    options = xr.set_options(use_flox=False, use_bottleneck=False, use_numbagg=False)
+    with options, warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore", RuntimeWarning)
+        yield
+
+
+def tiles(n, rule, boundary):
+    """The cells of each tile, or None where ``boundary="exact"`` must refuse."""
+    spans = [range(start, start + rule.size) for start in range(rule.offset, n, rule.stride)]
+    real = [[cell for cell in span if 0 <= cell < n] for span in spans]
+    whole = [cells for cells in real if len(cells) == rule.size]
+    if boundary == "pad":
+        return [cells for cells in real if cells]
+    if boundary == "exact" and set().union(*real) != set().union(*whole):
+        return None
+    return whole
+
+
+def windows(n, rule):
+    before = rule.size // 2 if rule.center else rule.size - 1
+    spans = [range(j - before, j - before + rule.size) for j in range(n)]
+    if rule.wrap:
+        return [[cell % n for cell in span] for span in spans]
+    return [[cell for cell in span if 0 <= cell < n] for span in spans]
+
+
+def _steps(times):
+    """The position of each time that is not missing, in time order."""
+    steps = xr.DataArray(np.arange(times.size), {"time": times.values}, "time")
+    return steps[steps.time.notnull().values].sortby("time")
+
+
+def bins(times, rule):
+    steps = _steps(times)
+    with plain_xarray():
+        grouped = steps.resample(time=rule)
+        labels = grouped.count().indexes["time"]
+        members = {labels.get_loc(label): group.values.tolist() for label, group in grouped}
+    return [members.get(j, []) for j in range(len(labels))]
+
+
+def cycle(times, rule):
+    steps = _steps(times)
+    parts = getattr(steps.time.dt, rule.part).values.tolist()
+    order, reach = steps.values.tolist(), rule.window // 2
+    members = {label: [] for label in sorted(set(parts))}
+    for step, label in enumerate(parts):
+        members[label] += order[max(step - reach, 0) : step + reach + 1]
+    return list(members.values())
+
+
+def groups(array, dim, rule, boundary="exact"):
+    """For each output position along ``dim``, the input positions behind it."""
+    n = array.sizes[dim]
+    if rule is ...:
+        return [list(range(n))]
+    if isinstance(rule, int | Tiles):
+        return tiles(n, Tiles(rule) if isinstance(rule, int) else rule, boundary)
+    if isinstance(rule, Rolling):
+        return windows(n, rule)
+    if isinstance(rule, Repeat):
+        return [[j // rule.n] for j in range(n * rule.n)]
+    return cycle(array[dim], rule) if isinstance(rule, Cycle) else bins(array[dim], rule)
+
+
+def _members(array, rules, boundary):
+    return [
+        groups(array, dim, rules[dim], boundary) if dim in rules else [[i] for i in range(n)]
+        for dim, n in array.sizes.items()
+    ]
+
+
+def _box(cells):
+    return np.ix_(*(np.array(along, dtype=int) for along in cells))
+
+
+def each_group(array, rules, boundary, func, new_shape=(), *others):
+    """``func`` of each group's cells, as float64. ``others`` are cut up in the same way."""
+    members = _members(array, rules, boundary)
+    kept = tuple(number for number, dim in enumerate(array.dims) if dim not in rules)
+    arrays = [np.asarray(each.values, "f8") for each in (array, *others)]
+    result = np.empty(tuple(map(len, members)) + new_shape)
+    with plain_xarray():
+        for index in np.ndindex(*map(len, members)):
+            box = _box(along[j] for along, j in zip(members, index, strict=True))
+            result[index] = func(*(values[box].squeeze(kept) for values in arrays))
+    return result.squeeze(tuple(n for n, dim in enumerate(array.dims) if rules.get(dim) is ...))
+
+
+def _full_window(rules):
+    sizes = [rule.size for rule in rules.values() if isinstance(rule, Rolling)]
+    return math.prod(sizes) if sizes else 0
+
+
+def reduction(array, rules, boundary, name, skipna=True, min_count=None, **options):
+    """One of the reductions that NumPy has a function for."""
+    least = _full_window(rules) if min_count is None else min_count
+
+    def func(cells):
+        valid = cells[~np.isnan(cells)]
+        if not cells.size or valid.size < least or (not skipna and valid.size < cells.size):
+            return np.nan
+        if name != "sum" and valid.size <= options.get("ddof", 0):
+            return np.nan
+        return getattr(np, name)(valid, **options)
+
+    return each_group(array, rules, boundary, func, np.shape(options.get("q", 0)))
+
+
+def count(array, rules, boundary):
+    return each_group(array, rules, boundary, lambda cells: np.sum(~np.isnan(cells)))
+
+
+def histogram(array, rules, boundary, edges):
+    def func(cells):
+        return np.histogram(cells[~np.isnan(cells)], edges)[0]
+
+    return each_group(array, rules, boundary, func, (len(edges) - 1,))
+
+
+def sort(array, rules, boundary):
+    longest = math.prod(max(map(len, m), default=0) for m in _members(array, rules, boundary))
+
+    def func(cells):
+        return np.append(np.sort(cells, axis=None), [np.nan] * (longest - cells.size))
+
+    return each_group(array, rules, boundary, func, (longest,))
+
+
+def weighted(array, rules, boundary, name, weights):
+    def func(cells, factors):
+        valid = ~np.isnan(cells)
+        if not cells.size or valid.sum() < _full_window(rules):
+            return np.nan
+        total, mass = np.sum(cells[valid] * factors[valid]), np.sum(factors[valid])
+        return total if name == "sum" else total / mass if mass else np.nan
+
+    spread = weights.broadcast_like(array).transpose(*array.dims)
+    return each_group(array, rules, boundary, func, (), spread)
+
+
+def anomaly(array, rules, boundary):
+    values = np.asarray(array.values, "f8")
+    result = np.full(values.shape, np.nan)
+    with plain_xarray():
+        for box in map(_box, itertools.product(*_members(array, rules, boundary))):
+            result[box] = values[box] - np.nanmean(values[box])
+    return result
+
+
+def is_disjoint(array, rules, boundary):
+    cells = [list(itertools.chain(*along)) for along in _members(array, rules, boundary)]
+    return all(len(along) == len(set(along)) for along in cells)

@@ -26,6 +26,8 @@ class SidrTypeError(SidrError, TypeError):
 class SidrMemoryError(SidrError, MemoryError, ValueError):
     """The query cannot be done within ``memory``."""
 
+    needed_bytes: float = 0
+
 
 class SidrOSError(SidrError, OSError):
     """A file cannot be read or written."""

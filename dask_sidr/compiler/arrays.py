@@ -1,0 +1,183 @@
+"""Compile queries on bare arrays into lazy Dask arrays."""
+
+from __future__ import annotations
+
+import graphlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph
+from dask.tokenize import tokenize
+
+from dask_sidr.compiler.inputs import Input
+from dask_sidr.compiler.layers import ReduceLayer, layers_of
+from dask_sidr.compiler.stage import Side, Stage
+from dask_sidr.errors import SidrMemoryError, SidrRuntimeError
+from dask_sidr.operators import narrowing, table
+from dask_sidr.operators.cellwise import Anomaly, Filter, Stretch
+from dask_sidr.operators.order import Quantile
+from dask_sidr.operators.reducer import Reducer, Setting
+from dask_sidr.operators.statistic import Statistic
+from dask_sidr.planner.axes import Axis, Regular
+from dask_sidr.planner.budget import Budget
+from dask_sidr.planner.layout import Layout, plan
+
+Data = np.ndarray | da.Array
+Rules = Sequence[Axis | None]
+"""For each axis of the data, its groups, or None to leave it as it is."""
+
+
+def reduce_array(
+    data: Data,
+    axes: Rules,
+    statistics: Sequence[Statistic],
+    budget: Budget,
+    *,
+    drop: tuple[int, ...] = (),
+    weights: Data | None = None,
+) -> list[da.Array]:
+    """One array for each statistic, from one read.
+
+    The axes in ``drop`` have one group and are left out. ``weights`` has length 1 on the axes
+    over which it is broadcast.
+    """
+    if not data.ndim:
+        weights = None if weights is None else weights[None]
+        return reduce_array(data[None], [None], statistics, budget, drop=(0,), weights=weights)
+    side = None if weights is None else _weights(weights, data.shape)
+    query = _Query(Input(data), axes, budget, tuple(drop))
+    return query.reduce(statistics, side)
+
+
+def anomaly_array(data: Data, axes: Rules, budget: Budget) -> da.Array:
+    """Each cell minus the mean of its group. The groups are disjoint."""
+    source = Input(data)
+    # The user's keyblocks are those of the result, and the means are not rounded before use.
+    first = _Query(source, axes, Budget(budget.memory_bytes, budget.held_bytes))
+    table.require("anomaly", source.dtype)
+    mean = table.build([Statistic("mean")], first.setting)
+    mean.dtype = np.dtype(np.float64)
+    side = Side(Input(first.compile(mean, "float64 mean")), first.axes)
+    second = _Query(source, [None] * data.ndim, budget)
+    return second.compile(Anomaly(source.dtype), "anomaly", side)
+
+
+def stretch_array(array: da.Array, axis: int, n_out: int, budget: Budget) -> da.Array:
+    """Interpolate one axis linearly to ``n_out`` positions, keeping its ends."""
+    stretch = Stretch(array.dtype, axis, array.shape[axis], n_out)
+    axes = [stretch.rule() if a == axis else None for a in range(array.ndim)]
+    return _Query(Input(array), axes, budget).compile(stretch, "stretch")
+
+
+def filter_array(data: Data, above: Any, below: Any, budget: Budget) -> da.Array:
+    """An array of the data's shape whose chunks are really lists of hits: index and value."""
+    table.require("filter", data.dtype)
+    drop = () if data.ndim else (0,)
+    source = Input(data if data.ndim else data[None])
+    query = _Query(source, [None] * len(source.shape), budget, drop)
+    return query.compile(Filter(source.dtype, source.shape, above, below), ("filter", above, below))
+
+
+def layouts(collection: Any) -> list[Layout]:
+    """The plan of each stage in a collection's graph, upstream first."""
+    graph = collection.__dask_graph__()
+    if not isinstance(graph, HighLevelGraph):
+        return []
+    order = graphlib.TopologicalSorter({k: sorted(v) for k, v in graph.dependencies.items()})
+    layers = (graph.layers.get(name) for name in order.static_order())
+    return [layer.stage.layout for layer in layers if isinstance(layer, ReduceLayer)]
+
+
+class _Query:
+    """An input with its groups, ready to be compiled with an operator."""
+
+    def __init__(
+        self, data: Input, axes: Rules, budget: Budget, drop: tuple[int, ...] = ()
+    ) -> None:
+        self.input, self.budget, self.drop = data, budget, drop
+        self.axes = tuple(axis or Regular(n, n) for axis, n in zip(axes, data.shape, strict=True))
+        self.setting = Setting(
+            dtype=data.dtype,
+            queried=tuple(axis is not None for axis in axes),
+            smallest=math.prod(axis.smallest if axis.n_out else 1 for axis in self.axes),
+            largest=math.prod(axis.largest for axis in self.axes),
+            window=max(axis.overlap for axis in self.axes),
+            slab_bytes=budget.slab_bytes,
+        )
+
+    def reduce(self, statistics: Sequence[Statistic], side: Side | None) -> list[da.Array]:
+        reducer = table.build(statistics, self.setting, weighted=side is not None)
+        try:
+            array = self.compile(reducer, _identity(statistics), side)
+        except SidrMemoryError as refusal:
+            if len(statistics) > 1:
+                return [self.reduce([statistic], side)[0] for statistic in statistics]
+            if not isinstance(reducer, Quantile):
+                raise
+            try:
+                return [self._narrow(reducer, _identity(statistics))]
+            except SidrMemoryError as other:
+                raise min(refusal, other, key=lambda error: error.needed_bytes) from None
+        return [array] if len(statistics) == 1 else [array[f] for f in array.dtype.names]
+
+    def _narrow(self, quantile: Quantile, identity: Any) -> da.Array:
+        *earlier, last = narrowing.passes(quantile)
+        side = None
+        for step in earlier:
+            found = self.compile(step, (identity, step.known_bits, step.digit_bits), side, drop=())
+            side = Side(Input(found), self.axes)
+        return self.compile(last, (identity, last.known_bits, last.digit_bits), side)
+
+    def compile(
+        self,
+        reducer: Reducer,
+        identity: Any,
+        side: Side | None = None,
+        drop: tuple[int, ...] | None = None,
+    ) -> da.Array:
+        """``identity`` tells this reducer from any other that could be given."""
+        data, drop = self.input, self.drop if drop is None else drop
+        upstream = layouts(data.collection) if data.collection is not None else []
+        storage = data.storage(sum(u.work_seconds + u.n_tasks * 1e-3 for u in upstream))
+        layout = plan(reducer.name, self.axes, storage, reducer.needs, self.budget)
+        beside = side and (side.input.token, side.axes)
+        token = tokenize(data.token, identity, self.setting.queried, beside, drop, layout)
+        return _array(Stage(token, layout, reducer, data, side, drop))
+
+
+def _identity(statistics: Sequence[Statistic]) -> list[dict]:
+    return [vars(statistic) for statistic in statistics]
+
+
+def _weights(weights: Data, shape: tuple[int, ...]) -> Side:
+    axes = tuple(
+        Regular(n, n) if length == n else Regular(n, 1, size=n, stride=n)
+        for length, n in zip(weights.shape, shape, strict=True)
+    )
+    return Side(Input(da.asarray(weights), direct=False), axes)
+
+
+def _array(stage: Stage) -> da.Array:
+    """The one place where a Dask array is made."""
+    if da.array_expr_enabled():
+        raise SidrRuntimeError(
+            "dask_sidr builds HighLevelGraphs, which the Dask setting array.query-planning=True "
+            "cannot use; turn that setting off"
+        )
+    inputs = [stage.input, *([stage.side.input] if stage.side else [])]
+    upstream = [data.collection for data in inputs if data.collection is not None]
+    first, *rest = layers_of(stage)
+    graph = HighLevelGraph.from_collections(first.name, first, upstream)
+    layers, dependencies, names = dict(graph.layers), dict(graph.dependencies), [first.name]
+    for layer in rest:
+        # Keyblocks with few splits need no tree, so their reduce reaches past the combines.
+        layers[layer.name] = layer
+        dependencies[layer.name] = set(names[-2:] if "combine" in names[-1] else names[-1:])
+        names.append(layer.name)
+    edges = (links.block_edges for a, links in enumerate(stage.layout.links) if a not in stage.drop)
+    chunks = (*(tuple(np.diff(e).tolist()) for e in edges), *((n,) for n in stage.reducer.extra))
+    meta = np.empty((0,) * len(chunks), stage.reducer.dtype)
+    return da.Array(HighLevelGraph(layers, dependencies), names[-1], chunks, meta=meta)

@@ -1,0 +1,165 @@
+"""The map task: stream through one split, finish its whole groups and pack up the cut ones."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+
+from dask_sidr.compiler.fragments import Fragment, Position, Shipment
+from dask_sidr.compiler.inputs import Feed, SideFeed
+from dask_sidr.compiler.slabs import Part, finish_values, fold_values
+from dask_sidr.compiler.walk import Bundle, Piece, Segment, Step, pieces
+from dask_sidr.errors import SidrRuntimeError
+from dask_sidr.operators.indexing import outer, shape_of
+from dask_sidr.operators.reducer import Canvas, Mergeable, Reducer
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """A map task's own piece of the plan."""
+
+    segments: tuple[Segment, ...]
+    feed: Feed
+    side: SideFeed | None
+    reducer: Reducer
+    raw: bool
+    slab_bytes: int
+
+
+def map_split(split: Split, *chunks: np.ndarray) -> Shipment:
+    """``chunks`` are the Dask chunks of the split's feed, and then those of its side feed."""
+    reducer, n_own = split.reducer, len(split.feed.keys)
+    if split.side is not None:
+        reducer = reducer.with_lookup(split.side.lookup(chunks[n_own:]))
+    walk = _Walk(split, reducer)
+    with split.feed.reader(chunks[:n_own]) as read:
+        for piece in itertools.product(*walk.pieces):
+            values = read(tuple(slice(along.lo, along.hi) for along in piece))
+            if values.shape != (shape := tuple(along.hi - along.lo for along in piece)):
+                raise SidrRuntimeError(f"a read of shape {shape} returned shape {values.shape}")
+            walk.take(values, piece)
+    return walk.shipment()
+
+
+class _Collector:
+    """Takes in the cells of a product of bundles, as they arrive piece by piece."""
+
+    def __init__(self, bundles: Sequence[Bundle], reducer: Reducer, slab_bytes: int) -> None:
+        self.bundles, self.reducer, self.slab_bytes = bundles, reducer, slab_bytes
+        self.groups = [bundle.groups for bundle in bundles]
+        self.outputs = tuple(axis.outputs for axis in self.groups)
+        self.cut = tuple(bundle.cut for bundle in bundles)
+        self.tally, self.due = 0, math.prod(axis.tally for axis in self.groups)
+
+
+class _Values(_Collector):
+    """Keeps the cells themselves."""
+
+    values: np.ndarray
+
+    def add(self, values: np.ndarray, steps: Sequence[Step]) -> None:
+        if not self.tally:
+            self.values = np.empty([len(axis.cover) for axis in self.groups], values.dtype)
+        source, target = zip(*(step.route for step in steps), strict=True)
+        self.values[target] = values[outer(source)]
+        self.tally += math.prod(step.tally for step in steps)
+
+    def finish(self, canvas: Canvas) -> None:
+        part = Part([axis.cover for axis in self.groups], self.values)
+        finish_values(self.reducer, self.groups, [part], canvas, self.slab_bytes)
+
+    def fragment(self) -> Fragment:
+        cells = tuple(axis.origin + axis.cover for axis in self.groups)
+        return Fragment(self.outputs, self.cut, self.tally, self.values, cells)
+
+
+class _States(_Collector):
+    """Folds the cells into partial state."""
+
+    def add(self, values: np.ndarray, steps: Sequence[Step]) -> None:
+        reducer = cast(Mergeable, self.reducer)
+        if not self.tally:
+            self.state = reducer.start(shape_of(self.groups))
+        box, groups = zip(*(step.crop for step in steps), strict=True)
+        fold_values(reducer, self.state, values[box], groups, self.slab_bytes)
+        self.tally += math.prod(step.tally for step in steps)
+
+    def finish(self, canvas: Canvas) -> None:
+        canvas.put(self.outputs, cast(Mergeable, self.reducer).finish(self.state, self.groups))
+
+    def fragment(self) -> Fragment:
+        return Fragment(self.outputs, self.cut, self.tally, self.state)
+
+
+class _Walk:
+    """What a map has made so far."""
+
+    def __init__(self, split: Split, reducer: Reducer) -> None:
+        self.split, self.reducer = split, reducer
+        self.pieces = [pieces(segment) for segment in split.segments]
+        self.open: dict[tuple[Bundle, ...], _Values | _States] = {}
+        self.canvases: dict[Position, Canvas] = {}
+        self.tallies: dict[Position, int] = defaultdict(int)
+        self.whole = [
+            {
+                s.bundle.block: s.bundle.groups.outputs
+                for p in along
+                for s in p.large
+                if not s.bundle.cut
+            }
+            for along in self.pieces
+        ]
+
+    def take(self, values: np.ndarray, piece: Sequence[Piece]) -> None:
+        for steps in itertools.product(*(along.small for along in piece)):
+            self._take_whole(values, steps)
+        for steps in itertools.product(*(along.large for along in piece)):
+            if any(step.bundle.cut for step in steps):
+                self._collector(steps).add(values, steps)
+
+    def _take_whole(self, values: np.ndarray, steps: Sequence[Step]) -> None:
+        collector = self._collector(steps)
+        block = tuple(step.bundle.block for step in steps)
+        if self.split.raw and math.prod(step.tally for step in steps) == collector.due:
+            part = Part([np.arange(step.lo, step.hi) for step in steps], values)
+            canvas = self._canvas(block)
+            finish_values(self.reducer, collector.groups, [part], canvas, self.split.slab_bytes)
+        else:
+            collector.add(values, steps)
+            if collector.tally < collector.due:
+                return
+            collector.finish(self._canvas(block))
+        self.tallies[block] += collector.due
+        del self.open[tuple(collector.bundles)]
+
+    def _collector(self, steps: Sequence[Step]) -> _Values | _States:
+        bundles = tuple(step.bundle for step in steps)
+        if bundles not in self.open:
+            kind = _Values if self.split.raw else _States
+            self.open[bundles] = kind(bundles, self.reducer, self.split.slab_bytes)
+        return self.open[bundles]
+
+    def _outputs(self, block: Position) -> tuple[np.ndarray, ...]:
+        return tuple(whole[b] for whole, b in zip(self.whole, block, strict=True))
+
+    def _canvas(self, block: Position) -> Canvas:
+        if block not in self.canvases:
+            self.canvases[block] = self.reducer.canvas(self.reducer, self._outputs(block), False)
+        return self.canvases[block]
+
+    def shipment(self) -> Shipment:
+        fragments = defaultdict(list)
+        for block, canvas in self.canvases.items():
+            whole = (False,) * len(block)
+            finished = Fragment(self._outputs(block), whole, self.tallies[block], canvas.values)
+            fragments[block].append(finished)
+        for bundles, collector in self.open.items():
+            if any(collector.cut):
+                fragments[tuple(bundle.block for bundle in bundles)].append(collector.fragment())
+        return Shipment(dict(fragments))

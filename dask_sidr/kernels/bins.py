@@ -1,0 +1,36 @@
+"""Count each group's cells into the bins of a histogram."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dask_sidr.kernels.compiled import run
+from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
+
+
+def _count(values: np.ndarray, s: Stencil, edges: np.ndarray, counts: np.ndarray) -> None:
+    first, n_groups, n_bins = s.axes[-1, 0], s.axes[-1, 1], len(edges) - 1
+    for outer in range(s.n_outer):
+        for row in range(find_rows(s, outer)):
+            for g in range(n_groups):
+                to = (outer * n_groups + g) * s.lanes
+                for r in range(s.ptr[first + g], s.ptr[first + g + 1]):
+                    for i in range(s.starts[r], s.stops[r]):
+                        for k in range(s.lanes):
+                            x = values[s.rows[row] + i * s.lanes + k]
+                            low, width = 0, n_bins
+                            while width > 1:
+                                half = width // 2
+                                low += half * (x >= edges[low + half])
+                                width -= half
+                            counts[to + k, low] += (x >= edges[0]) & (x <= edges[n_bins])
+
+
+def count(
+    counts: np.ndarray, values: np.ndarray, groups: Sequence[Ranges], edges: np.ndarray
+) -> None:
+    """Add to the contiguous ``counts``. The last bin is closed, and NaN is in none."""
+    flat, layout = np.ascontiguousarray(values).reshape(-1), stencil(values.shape, groups)
+    run(_count, flat, layout, edges, counts.reshape(-1, len(edges) - 1))

@@ -1,0 +1,29 @@
+"""Compile a loop for the arrays that it is given, once per machine."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+
+def run(loop: Callable, source: np.ndarray, *args: Any) -> Any:
+    """Call ``loop`` compiled. It reads ``source``; the other arrays are contiguous and writable."""
+    source = np.ascontiguousarray(source).view()
+    source.flags.writeable = False
+    dtypes = "".join(arg.dtype.char for arg in (source, *args) if isinstance(arg, np.ndarray))
+    return _dispatcher(loop, dtypes)(source, *args)
+
+
+@functools.cache
+def _dispatcher(loop: Any, dtypes: str) -> Callable:
+    # numba keeps one index file per qualified name, and processes that add different signatures
+    # to it at once can mix up their machine code. So each signature gets a name of its own.
+    copy = types.FunctionType(loop.__code__, loop.__globals__, closure=loop.__closure__)
+    parts = [cell.cell_contents.__name__ for cell in loop.__closure__ or ()]
+    copy.__qualname__ = "_".join([loop.__name__, *parts, dtypes.encode().hex()])
+    return numba.njit(copy, nogil=True, cache=True, error_model="numpy")

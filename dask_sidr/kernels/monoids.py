@@ -1,0 +1,258 @@
+"""Mergeable statistics, and the three loops that serve them all: fold, merge and slide.
+
+A state is two numbers and the count of valid cells. ``join`` merges two states; ``add`` takes in
+one valid cell.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.extending import register_jitable
+
+from dask_sidr.kernels.compiled import run
+from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
+
+State = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+_NOT_A_TIME = np.iinfo(np.int64).min
+u = np.uint64  # Unsigned indices spare numba its test for negative ones, which blocks SIMD.
+
+
+@register_jitable
+def _is_number(x: Any) -> bool:
+    return x == x
+
+
+@register_jitable
+def _is_time(x: Any) -> bool:
+    return x != _NOT_A_TIME
+
+
+@register_jitable
+def _add_total(a: Any, b: Any, n: Any, x: Any) -> tuple:
+    return a + x, b
+
+
+@register_jitable
+def _join_total(a: Any, b: Any, n: Any, a2: Any, b2: Any, n2: Any) -> tuple:
+    return a + a2, b
+
+
+@register_jitable
+def _add_least(a: Any, b: Any, n: Any, x: Any) -> tuple:
+    return (x if x < a else a), b
+
+
+@register_jitable
+def _join_least(a: Any, b: Any, n: Any, a2: Any, b2: Any, n2: Any) -> tuple:
+    return (a2 if a2 < a else a), b
+
+
+@register_jitable
+def _add_most(a: Any, b: Any, n: Any, x: Any) -> tuple:
+    return (x if x > a else a), b
+
+
+@register_jitable
+def _join_most(a: Any, b: Any, n: Any, a2: Any, b2: Any, n2: Any) -> tuple:
+    return (a2 if a2 > a else a), b
+
+
+@register_jitable
+def _add_spread(mean: Any, squares: Any, n: Any, x: Any) -> tuple:
+    moved = mean + (x - mean) / (n + 1.0)
+    return moved, squares + ((x - mean) * (x - moved).conjugate()).real
+
+
+@register_jitable
+def _join_spread(mean: Any, squares: Any, n: Any, mean2: Any, squares2: Any, n2: Any) -> tuple:
+    gap, share = mean2 - mean, n2 / max(n + n2 + 0.0, 1.0)
+    return mean + gap * share, squares + squares2 + (gap * (n * share) * gap.conjugate()).real
+
+
+@register_jitable
+def _load(array: np.ndarray, i: Any) -> float:
+    return array[i]
+
+
+@register_jitable
+def _store(array: np.ndarray, i: Any, value: float) -> None:
+    array[i] = value
+
+
+@register_jitable
+def _no_load(array: np.ndarray, i: Any) -> float:
+    return 0.0
+
+
+@register_jitable
+def _no_store(array: np.ndarray, i: Any, value: float) -> None:
+    pass
+
+
+class Monoid(NamedTuple):
+    """The steps of one statistic. ``load`` and ``store`` reach its second number, if any."""
+
+    add: Callable
+    join: Callable
+    load: Callable = _no_load
+    store: Callable = _no_store
+
+
+TOTAL = Monoid(_add_total, _join_total)
+LEAST = Monoid(_add_least, _join_least)
+MOST = Monoid(_add_most, _join_most)
+SPREAD = Monoid(_add_spread, _join_spread, _load, _store)
+"""The mean and the centred squares."""
+
+
+@functools.cache
+def _folder(monoid: Monoid, valid: Callable) -> Callable:
+    add, _, load, store = monoid
+
+    def fold(values: np.ndarray, s: Stencil, A: np.ndarray, B: np.ndarray, N: np.ndarray) -> None:
+        first, n_groups, lanes = s.axes[-1, 0], s.axes[-1, 1], s.lanes
+        ptr, starts, stops, rows = s.ptr, s.starts, s.stops, s.rows
+        for outer in range(s.n_outer):
+            n_rows = find_rows(s, outer)
+            if lanes == 1:
+                for row in range(n_rows):
+                    for g in range(n_groups):
+                        out = u(outer * n_groups + g)
+                        a, b, n = A[out], load(B, out), N[out]
+                        for r in range(ptr[u(first + g)], ptr[u(first + g + 1)]):
+                            for i in range(rows[u(row)] + starts[u(r)], rows[u(row)] + stops[u(r)]):
+                                if valid(values[u(i)]):
+                                    a, b = add(a, b, n, values[u(i)])
+                                    n += 1
+                        A[out], N[out] = a, n
+                        store(B, out, b)
+                continue
+            for g in range(n_groups):
+                for lo in range(0, lanes, 2048):  # Keeps the state in the nearest cache.
+                    to, width = u((outer * n_groups + g) * lanes + lo), u(min(lanes - lo, 2048))
+                    for row in range(n_rows):
+                        for r in range(ptr[first + g], ptr[first + g + 1]):
+                            for i in range(starts[r], stops[r]):
+                                at = u(rows[row] + i * lanes + lo)
+                                for k in range(width):
+                                    x, a, b = values[at + k], A[to + k], load(B, to + k)
+                                    new_a, new_b = add(a, b, N[to + k], x)
+                                    A[to + k] = new_a if valid(x) else a
+                                    store(B, to + k, new_b if valid(x) else b)
+                                    N[to + k] += valid(x)
+
+    return fold
+
+
+@functools.cache
+def _merger(monoid: Monoid) -> Callable:
+    _, join, load, store = monoid
+
+    def merge(
+        A2: np.ndarray, B2: np.ndarray, N2: np.ndarray, A: np.ndarray, B: np.ndarray, N: np.ndarray
+    ) -> None:
+        for i in range(len(A)):
+            A[i], b = join(A[i], load(B, i), N[i], A2[i], load(B2, i), N2[i])
+            store(B, i, b)
+            N[i] += N2[i]
+
+    return merge
+
+
+@functools.cache
+def _slider(monoid: Monoid) -> Callable:
+    _, join, load, store = monoid
+
+    def slide(
+        runs: np.ndarray,
+        shape: tuple[int, int, int],
+        A: np.ndarray,
+        B: np.ndarray,
+        N: np.ndarray,
+        cells: tuple[np.ndarray, np.ndarray, np.ndarray],
+        spare: tuple[np.ndarray, np.ndarray, np.ndarray],
+    ) -> None:
+        # A window is a suffix of the cells before a pivot, joined with a prefix of those after
+        # it. Nothing is ever subtracted, so cells that have left it leave no residue.
+        n_outer, length, lanes = shape
+        (A1, B1, N1), (A2, B2, N2) = cells, spare
+        block = min(lanes, 64)
+        # Rows of the spare state: 0 stays empty, 1 is the prefix, and the suffixes follow.
+        for outer in range(n_outer):
+            for lo in range(0, lanes, block):
+                width = u(min(lanes - lo, block))
+                pivot = reach = -1
+                for g in range(runs.shape[1]):
+                    start, stop = runs[0, g], runs[1, g]
+                    rebuild = start >= pivot
+                    if rebuild:
+                        pivot = reach = stop
+                    for step in range(stop - start if rebuild else stop - reach):
+                        if rebuild:
+                            i, to, before = stop - 1 - step, step + 2, step + 1 if step else 0
+                        else:
+                            i, to, before = reach + step, 1, int(reach + step > pivot)
+                        i = i if i < length else i % length
+                        at = u((outer * length + i) * lanes + lo)
+                        p, q = u(to * block), u(before * block)
+                        for k in range(width):
+                            n, n2 = N2[q + k], N1[at + k]
+                            a, b = A2[q + k], load(B2, q + k)
+                            A2[p + k], b = join(a, b, n, A1[at + k], load(B1, at + k), n2)
+                            store(B2, p + k, b)
+                            N2[p + k] = n + n2
+                    reach = stop
+                    p, q = u((pivot - start + 1) * block), u(int(reach > pivot) * block)
+                    at = u((outer * runs.shape[1] + g) * lanes + lo)
+                    for k in range(width):
+                        n, n2 = N2[p + k], N2[q + k]
+                        a, b = A2[p + k], load(B2, p + k)
+                        A[at + k], b = join(a, b, n, A2[q + k], load(B2, q + k), n2)
+                        store(B, at + k, b)
+                        N[at + k] = n + n2
+
+    return slide
+
+
+def _flat(state: State) -> tuple[np.ndarray, ...]:
+    return tuple(array.reshape(-1) for array in state)
+
+
+def fold(monoid: Monoid, state: State, values: np.ndarray, groups: Sequence[Ranges]) -> None:
+    """Take each group's valid cells into its state, which is contiguous."""
+    dates = values.dtype.kind in "mM"
+    flat = np.ascontiguousarray(values).reshape(-1)
+    loop = _folder(monoid, _is_time if dates else _is_number)
+    run(loop, flat.view(np.int64) if dates else flat, stencil(values.shape, groups), *_flat(state))
+
+
+def merge(monoid: Monoid, state: State, other: State) -> None:
+    """Join ``other`` into ``state``, which is contiguous."""
+    rest = (np.require(array, requirements="CW") for array in _flat(other)[1:])
+    run(_merger(monoid), other[0].reshape(-1), *rest, *_flat(state))
+
+
+def slide(
+    monoid: Monoid,
+    start: Callable[[tuple[int, ...]], State],
+    state: State,
+    axis: int,
+    runs: tuple[np.ndarray, np.ndarray],
+) -> State:
+    """Join the states in each advancing run along ``axis``, in constant time per cell.
+
+    ``start`` makes empty states of a given shape.
+    """
+    before, length, after = state[0].shape[:axis], state[0].shape[axis], state[0].shape[axis + 1 :]
+    out = start((*before, len(runs[0]), *after))
+    lanes = math.prod(after)
+    spare = start((int((runs[1] - runs[0]).max()) + 2, min(lanes, 64)))
+    shape = math.prod(before), length, lanes
+    run(_slider(monoid), np.stack(runs), shape, *_flat(out), _flat(state), _flat(spare))
+    return out

@@ -1,0 +1,118 @@
+"""Which two order statistics a quantile lies between, and its value from them.
+
+The arithmetic follows NumPy's step by step, so that results are equal to the last bit.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numba.extending import register_jitable
+
+from dask_sidr.kernels.compiled import run
+
+METHODS = (
+    "linear",
+    "median",
+    "midpoint",
+    "averaged_inverted_cdf",
+    "interpolated_inverted_cdf",
+    "hazen",
+    "weibull",
+    "median_unbiased",
+    "normal_unbiased",
+    "lower",
+    "higher",
+    "nearest",
+    "inverted_cdf",
+    "closest_observation",
+)
+_LINEAR, _MEDIAN, _MIDPOINT, _AVERAGED, _PLOTTING = range(5)
+_LOWER, _HIGHER, _NEAREST, _INVERTED, _CLOSEST = range(9, 14)
+# Hyndman and Fan's alpha and beta, from interpolated_inverted_cdf on.
+_ALPHAS = (0.0, 0.5, 0.0, 1 / 3.0, 3 / 8.0)
+_BETAS = (1.0, 0.5, 0.0, 1 / 3.0, 3 / 8.0)
+
+
+class Wanted(NamedTuple):
+    """Quantiles, an index into ``METHODS``, and when a group gives NaN instead."""
+
+    q: np.ndarray
+    method: int
+    min_count: int
+    skipna: bool
+
+
+@register_jitable
+def enough(wanted: Wanted, n_valid: int, size: int) -> bool:
+    return n_valid >= wanted.min_count and (wanted.skipna or n_valid == size)
+
+
+@register_jitable
+def position(n: int, q: float, method: int) -> tuple[int, int, float]:
+    """Two equal or neighbouring ranks among ``n`` values, and the weight of the second."""
+    index = (n - 1) * q
+    if method in (_MEDIAN, _MIDPOINT):
+        index = 0.5 * (np.floor(index) + np.ceil(index))
+    elif method == _AVERAGED:
+        index = n * q - 1
+    elif _PLOTTING <= method < _LOWER:
+        alpha, beta = _ALPHAS[method - _PLOTTING], _BETAS[method - _PLOTTING]
+        index = n * q + (alpha + q * (1 - alpha - beta)) - 1
+    elif method == _HIGHER:
+        index = np.ceil(index)
+    elif method == _NEAREST:
+        index = np.rint(index)
+    elif method == _INVERTED:
+        index = np.ceil(n * q - 1)
+    elif method == _CLOSEST:
+        index = n * q - 1 - 0.5
+        index = index if index % 2 == 1 else np.floor(index) + 1
+    low = math.floor(index)
+    weight = index - low
+    if method == _AVERAGED:
+        weight = 0.5 if weight == 0 else 1.0
+    high = low if method >= _LOWER or (method == _MEDIAN and weight == 0) else low + 1
+    return min(max(low, 0), n - 1), min(max(high, 0), n - 1), weight
+
+
+@register_jitable
+def blend(low: float, high: float, weight: float, method: int) -> float:
+    a, b = np.float64(low), np.float64(high)
+    if method >= _LOWER or (method == _MEDIAN and weight == 0):
+        return a
+    if method == _MEDIAN:
+        return (a + b) / 2
+    return b - (b - a) * (1 - weight) if weight >= 0.5 else a + (b - a) * weight
+
+
+def _positions(counts: np.ndarray, wanted: Wanted, ranks: np.ndarray, weights: np.ndarray) -> None:
+    for i in range(len(counts)):
+        for j in range(len(wanted.q)):
+            found = position(max(counts[i], 1), wanted.q[j], wanted.method)
+            ranks[i, j, 0], ranks[i, j, 1], weights[i, j] = found
+
+
+def _blends(pairs: np.ndarray, weights: np.ndarray, method: int) -> None:
+    for i in range(len(weights)):
+        weights[i] = blend(pairs[i, 0], pairs[i, 1], weights[i], method)
+
+
+def positions(counts: np.ndarray, wanted: Wanted) -> tuple[np.ndarray, np.ndarray]:
+    """For groups of these counts, ranks of shape (..., q, 2) and weights of shape (..., q)."""
+    ranks = np.empty((counts.size, len(wanted.q), 2), np.int64)
+    weights = np.empty(ranks.shape[:2])
+    run(_positions, counts.astype(np.int64).reshape(-1), wanted, ranks, weights)
+    return ranks.reshape(*counts.shape, -1, 2), weights.reshape(*counts.shape, -1)
+
+
+def from_pairs(
+    pairs: np.ndarray, counts: np.ndarray, sizes: np.ndarray | int, wanted: Wanted
+) -> np.ndarray:
+    """The quantiles, from the values at the ranks that ``positions`` gives."""
+    values = positions(counts, wanted)[1]
+    run(_blends, pairs.astype(np.float64).reshape(-1, 2), values.reshape(-1), wanted.method)
+    values[(counts < wanted.min_count) | ((counts != sizes) & (not wanted.skipna))] = np.nan
+    return values

@@ -1,0 +1,79 @@
+"""Quantiles of wide sliding windows, in logarithmic time per cell.
+
+Each line is ranked once. A Fenwick tree then counts which ranks are in the window.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numba.extending import register_jitable
+
+from dask_sidr.kernels.compiled import run
+from dask_sidr.kernels.ranks import Wanted, blend, enough, position
+
+
+@register_jitable
+def _mark(tree: np.ndarray, ranks: np.ndarray, cell: int, cross: int, change: int) -> int:
+    """Add or remove the valid cells at one step of the line, and give the change in their count."""
+    first, marked = cell * cross % len(ranks), 0
+    for i in range(first, first + cross):
+        node = ranks[i] + 1
+        marked += change * (node > 0)
+        while 0 < node < len(tree):
+            tree[node] += change
+            node += node & -node
+    return marked
+
+
+@register_jitable
+def _find(tree: np.ndarray, rank: int) -> int:
+    node, step = 0, len(tree) // 2
+    while step:
+        passed = tree[node + step] <= rank
+        rank -= tree[node + step] * passed
+        node += step * passed
+        step //= 2
+    return node
+
+
+def _slide(
+    lines: np.ndarray,
+    order: np.ndarray,
+    cross: int,
+    runs: np.ndarray,
+    wanted: Wanted,
+    ranks: np.ndarray,
+    tree: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    for line in range(len(lines)):
+        values, places = lines[line], order[line]
+        for rank in range(len(places)):
+            ranks[places[rank]] = rank if values[places[rank]] == values[places[rank]] else -1
+        tree[:] = 0
+        lo = hi = n = 0
+        for g in range(runs.shape[1]):
+            start, stop = runs[0, g], runs[1, g]
+            for cell in range(lo, min(start, hi)):
+                n += _mark(tree, ranks, cell, cross, -1)
+            for cell in range(max(start, hi), stop):
+                n += _mark(tree, ranks, cell, cross, 1)
+            lo, hi = start, stop
+            for j in range(len(wanted.q)):
+                out[line, g, j] = np.nan
+                if enough(wanted, n, (stop - start) * cross):
+                    low, high, weight = position(n, wanted.q[j], wanted.method)
+                    a = values[places[_find(tree, low)]]
+                    b = values[places[_find(tree, high)]] if high > low else a
+                    out[line, g, j] = blend(a, b, weight, wanted.method)
+
+
+def quantiles(lines: np.ndarray, runs: tuple[np.ndarray, np.ndarray], wanted: Wanted) -> np.ndarray:
+    """Quantiles of shape (line, run, q), from values of shape (line, step, cells of one step)."""
+    flat = lines.reshape(len(lines), -1)
+    order = np.ascontiguousarray(np.argsort(flat, axis=1))
+    ranks = np.empty(flat.shape[1], np.int64)
+    tree = np.empty(1 << flat.shape[1].bit_length(), np.int32)
+    out = np.empty((len(lines), len(runs[0]), len(wanted.q)))
+    run(_slide, flat, order, lines.shape[2], np.stack(runs), wanted, ranks, tree, out)
+    return out

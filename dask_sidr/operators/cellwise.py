@@ -1,0 +1,119 @@
+"""Operators that keep the grid: anomaly, the sparse filter, and the stretch of a cycle."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dask_sidr.operators.reducer import Canvas, Reducer, float_like
+from dask_sidr.planner.axes import Listed
+from dask_sidr.planner.budget import Scratch
+from dask_sidr.planner.groups import Groups
+
+
+class Anomaly(Reducer):
+    """Each cell minus the mean that it looks up."""
+
+    name = "anomaly"
+    scratch = Scratch(per_output=40)
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self.dtype = float_like(dtype.newbyteorder("="))
+
+    def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            return values - self.lookup.at_cells([axis.outputs for axis in groups])
+
+
+class Stretch(Reducer):
+    """Linear interpolation of one axis to another length, with the ends kept."""
+
+    name = "stretch"
+    scratch = Scratch(per_output=48)
+
+    def __init__(self, dtype: np.dtype, axis: int, n_in: int, n_out: int) -> None:
+        self.dtype, self.axis, self.n_in, self.n_out = float_like(dtype), axis, n_in, n_out
+
+    def _places(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs * (self.n_in - 1) / max(self.n_out - 1, 1)
+
+    def rule(self) -> Listed:
+        """Each output draws on the one or two cells that it lies between."""
+        places = self._places(np.arange(self.n_out))
+        return Listed(self.n_in, np.arange(self.n_out + 1), np.floor(places), np.ceil(places) + 1)
+
+    def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+        along = groups[self.axis]
+        low, high = (
+            values.take(cells, self.axis).astype(np.result_type(self.dtype, np.float64))
+            for cells in (along.starts, along.stops - 1)
+        )
+        weight = (self._places(along.outputs) % 1).reshape(-1, *[1] * (low.ndim - self.axis - 1))
+        with np.errstate(invalid="ignore"):
+            return np.where(low == high, low, low + (high - low) * weight)
+
+
+class HitList(Canvas):
+    """A canvas for hits: its values are a list of arrays of them."""
+
+    def __init__(self, reducer: Reducer, outputs: Sequence[np.ndarray], blank: bool) -> None:
+        self.values = [np.empty(0, reducer.dtype)]
+
+    def put(self, outputs: Sequence[np.ndarray], values: Any) -> None:
+        self.values += values
+
+    def block(self, drop: tuple[int, ...]) -> np.ndarray:
+        hits = np.concatenate(self.values)
+        if (hits["index"][1:] < hits["index"][:-1]).any():
+            hits = hits[np.argsort(hits["index"], kind="stable")]
+        return hits
+
+
+class Filter(Reducer):
+    """The flat position and the value of each cell between two limits."""
+
+    name = "filter"
+    canvas = HitList
+
+    def __init__(self, dtype: np.dtype, shape: tuple[int, ...], above: Any, below: Any) -> None:
+        self.dtype = np.dtype([("index", np.int64), ("value", dtype.newbyteorder("="))])
+        self.shape = shape
+        self.above, self.below = _limit(above, dtype, -np.inf), _limit(below, dtype, np.inf)
+        # Any cell may be a hit, but hits are unpacked in batches.
+        self.scratch = Scratch(per_cell=1)
+        self.fixed_bytes = _HIT_BATCH * 8 * (len(shape) + 3)
+
+    @property
+    def output_bytes(self) -> int:
+        return self.dtype.itemsize + 8
+
+    def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> list[np.ndarray]:
+        if self.above is None:
+            inside = values == values if self.below is None else values < self.below
+        else:
+            inside = values > self.above
+            if self.below is not None:
+                inside &= values < self.below
+        found = np.flatnonzero(inside)
+        hits = np.empty(len(found), self.dtype)
+        for start in range(0, len(found), _HIT_BATCH):
+            local = np.unravel_index(found[start : start + _HIT_BATCH], values.shape)
+            cells = [axis.outputs[index] for axis, index in zip(groups, local, strict=True)]
+            hits["index"][start : start + _HIT_BATCH] = np.ravel_multi_index(cells, self.shape)
+            hits["value"][start : start + _HIT_BATCH] = values[local]
+        return [hits]
+
+
+_HIT_BATCH = 512
+
+
+def _limit(limit: Any, dtype: np.dtype, toward: float) -> Any:
+    """A limit that compares with values of ``dtype`` as it would with their float64."""
+    if limit is None or dtype.kind != "f":
+        return limit
+    with np.errstate(over="ignore"):
+        rounded = dtype.type(limit)
+    overshoots = float(rounded) > float(limit) if toward < 0 else float(rounded) < float(limit)
+    return np.nextafter(rounded, dtype.type(toward)) if overshoots else rounded

@@ -1,0 +1,142 @@
+"""apply and reduce: operators made of a user's own functions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.operators.indexing import Index, full_sizes, outer, shape_of, stacks
+from dask_sidr.operators.reducer import Mergeable, Reducer, Setting, State
+from dask_sidr.operators.statistic import Statistic
+from dask_sidr.planner.budget import Scratch
+from dask_sidr.planner.groups import Groups
+
+# A user's state and temporaries cannot be known, so allow for four float64 arrays of each.
+_USER_BYTES = 32
+
+
+def _batches(
+    values: np.ndarray, groups: Sequence[Groups], queried: tuple[bool, ...]
+) -> Iterator[tuple[list[Index], np.ndarray, tuple[int, ...]]]:
+    """Equal groups as users' functions see them, with the axes that span each group."""
+    n = values.ndim
+    for index, cells in stacks(values, groups):
+        cells = cells.squeeze(tuple(n + a for a in range(n) if not queried[a]))
+        yield index, cells, tuple(range(n, cells.ndim))
+
+
+def _checked(what: str, result: object, shape: tuple[int, ...], hint: str) -> np.ndarray:
+    array = np.asarray(result)
+    if array.shape != shape:
+        raise SidrValueError(f"{what} returned shape {array.shape} where {shape} is due; {hint}")
+    return array
+
+
+class Apply(Reducer):
+    """A function of one whole group."""
+
+    name = "apply"
+
+    def __init__(self, statistic: Statistic, setting: Setting) -> None:
+        self.statistic, self.queried, self.extra = statistic, setting.queried, statistic.sizes
+        default = np.complex128 if setting.dtype.kind == "c" else np.float64
+        dtype = np.dtype(default if statistic.dtype is None else statistic.dtype)
+        self.dtype = setting.widened(dtype, statistic)
+        own = _USER_BYTES * statistic.vectorized
+        self.scratch = Scratch(0, setting.dtype.itemsize + 9 + own, 2 * self.output_bytes + 16)
+
+    def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+        out = np.empty((*shape_of(groups), *self.extra), self.dtype)
+        for index, cells, axis in _batches(values, groups, self.queried):
+            short = np.sum(cells == cells, axis) < (self.statistic.min_count or 0)
+            found = np.full((*short.shape, *self.extra), self.empty, self.dtype)
+            if not self.statistic.vectorized:
+                for at in zip(*np.nonzero(~short), strict=True):
+                    found[at] = self._call(cells[at], ())
+            elif not short.all():
+                found[~short] = self._call(cells, short.shape, axis=axis)[~short]
+            out[outer(index)] = found
+        return out
+
+    def _call(self, cells: np.ndarray, shape: tuple[int, ...], **axis: tuple) -> np.ndarray:
+        assert self.statistic.func is not None
+        result = self.statistic.func(cells, **axis)
+        hint = "give its new dimensions in sizes"
+        array = _checked("the function of apply", result, (*shape, *self.extra), hint)
+        if self.statistic.dtype is None and not np.can_cast(array.dtype, self.dtype, "same_kind"):
+            raise SidrTypeError(
+                f"the function of apply returned {array.dtype}, which {self.dtype} cannot hold; "
+                "pass dtype"
+            )
+        return array
+
+
+class UserMergeable(Mergeable):
+    """A user's Operator. Its state is the cells seen, the valid cells, and then the user's own."""
+
+    name = "reduce"
+    state_bytes = 16 + _USER_BYTES
+
+    def __init__(self, statistic: Statistic, setting: Setting) -> None:
+        self.statistic, self.queried, self.user = statistic, setting.queried, statistic.mergeable
+        self.dtype = setting.widened(np.dtype(self.user.dtype), statistic)
+        per_member = setting.dtype.itemsize + 9 + _USER_BYTES
+        self.fold_scratch = Scratch(0, per_member, 4 * self.state_bytes)
+
+    def start(self, shape: tuple[int, ...]) -> State:
+        return [np.zeros(shape, np.int64), np.zeros(shape, np.int64)]
+
+    def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
+        for index, cells, axis in _batches(values, groups, self.queried):
+            valid = np.sum(cells == cells, axis)
+            seen = np.full(valid.shape, math.prod(cells.shape[values.ndim :]))
+            own = self._arrays("partial", self.user.partial(cells, axis), valid.shape)
+            self.merge(state, index, [seen, valid, *own])
+
+    def merge(self, state: State, index: Sequence[Index], other: State) -> None:
+        n, where = state[0].ndim, outer(index)
+        # The user's state has no identity, so its arrays are made when their types are known.
+        state += [np.zeros(state[0].shape + a.shape[n:], a.dtype) for a in other[len(state) :]]
+        part = [array[where].copy() for array in state]
+        self.join(part, other)
+        for i, merged in enumerate(part):
+            state[i] = state[i].astype(merged.dtype, copy=False)
+            state[i][where] = merged
+
+    def join(self, state: State, other: State) -> None:
+        first, both = (state[0] == 0) & (other[0] > 0), (state[0] > 0) & (other[0] > 0)
+        updates = [(first, [array[first] for array in other[2:]])]
+        if both.any():
+            pair = (tuple(array[both] for array in side[2:]) for side in (state, other))
+            merged = self._arrays("combine", self.user.combine(*pair), (int(both.sum()),))
+            updates.append((both, merged))
+        for where, arrays in updates:
+            for i, array in enumerate(arrays, start=2):
+                state[i] = state[i].astype(np.result_type(state[i], array), copy=False)
+                state[i][where] = array
+        state[0] += other[0]
+        state[1] += other[1]
+
+    def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
+        result = self.user.finish(tuple(state[2:]))
+        hint = "it must give one value for each group"
+        values = _checked("the Operator's finish", result, state[0].shape, hint).astype(self.dtype)
+        needed = 0 if self.statistic.skipna else full_sizes(groups)
+        if self.dtype.kind not in "biu":
+            values[state[1] < np.maximum(needed, self.statistic.min_count or 0)] = self.empty
+        return values
+
+    def _arrays(self, step: str, result: object, shape: tuple[int, ...]) -> list[np.ndarray]:
+        if not isinstance(result, tuple | list) or not result:
+            raise SidrTypeError(
+                f"the Operator's {step} returned {type(result).__name__}; it must return a "
+                "tuple of arrays, such as (total,)"
+            )
+        hint = "each array of the state has one entry for each group"
+        return [
+            _checked(f"the Operator's {step}", array, shape + np.shape(array)[len(shape) :], hint)
+            for array in result
+        ]

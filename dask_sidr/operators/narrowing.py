@@ -1,0 +1,97 @@
+"""Exact quantiles of groups too large for memory, a few bits of the answer per pass.
+
+Floats are mapped to integers of the same order. Each pass counts the next digit of the values
+that share the digits found so far, which is mergeable state, and so finds one more digit.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from dask_sidr.kernels import ranks
+from dask_sidr.operators.indexing import full_sizes
+from dask_sidr.operators.order import Quantile
+from dask_sidr.operators.reducer import Mergeable, State
+from dask_sidr.planner.budget import Scratch
+from dask_sidr.planner.groups import Groups
+
+
+class Narrowing(Mergeable):
+    """One pass. All but the first look up the result of the one before."""
+
+    takes_values = False
+
+    def __init__(self, quantile: Quantile, known_bits: int, digit_bits: int) -> None:
+        self.name, self.quantile, self.known_bits = quantile.name, quantile, known_bits
+        self.key_dtype = np.dtype(f"u{quantile.work_dtype.itemsize}")
+        self.digit_bits = digit_bits
+        self.unknown_bits = 8 * self.key_dtype.itemsize - known_bits - digit_bits
+        n_ranks = 2 * len(quantile.q)
+        # The digits found, the rank among the values that share them, and the valid cells.
+        self.found_dtype = np.dtype([("key", "u8", n_ranks), ("rank", "i8", n_ranks), ("n", "i8")])
+        self.dtype = self.found_dtype if self.unknown_bits else quantile.dtype
+        self.extra = () if self.unknown_bits else quantile.extra
+        self.state_bytes = sum(array.nbytes for array in self.start((1,)))
+        self.fold_scratch = Scratch(per_cell=64, per_output=self.state_bytes)
+
+    def start(self, shape: tuple[int, ...]) -> State:
+        counts = np.zeros((*shape, 2 * len(self.quantile.q), 2**self.digit_bits), np.int64)
+        return [counts, np.zeros(shape, self.found_dtype)]
+
+    def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
+        counts, found = state
+        if self.known_bits:
+            found[...] = self.lookup.at_outputs([axis.outputs for axis in groups])
+        for index in itertools.product(*(np.flatnonzero(axis.sizes) for axis in groups)):
+            members = [g.take(np.array([i])).members() for g, i in zip(groups, index, strict=True)]
+            keys = self._keys(values[np.ix_(*members)]) >> self.key_dtype.type(self.unknown_bits)
+            prefixes = found["key"][index]
+            for prefix in np.unique(prefixes):
+                digits = keys[keys >> self.digit_bits == prefix] & (2**self.digit_bits - 1)
+                tally = np.bincount(digits.astype(np.intp), minlength=2**self.digit_bits)
+                counts[index][prefixes == prefix] += tally
+
+    def join(self, state: State, other: State) -> None:
+        state[0] += other[0]
+        state[1][...] = other[1]
+
+    def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
+        counts, found = state
+        wanted, reach = self.quantile.wanted, np.cumsum(counts, axis=-1, out=counts)
+        if not self.known_bits:
+            found["n"] = reach[..., 0, -1]
+            found["rank"] = ranks.positions(found["n"], wanted)[0].reshape(found["rank"].shape)
+        passed = reach[..., :-1] <= found["rank"][..., None]
+        found["rank"] -= reach[..., :-1].max(axis=-1, where=passed, initial=0)
+        found["key"] = found["key"] << self.digit_bits | passed.sum(axis=-1).astype(np.uint64)
+        if self.unknown_bits:
+            return found
+        values = ranks.from_pairs(
+            self._floats(found["key"]), found["n"], full_sizes(groups), wanted
+        )
+        return values.reshape(*found.shape, *self.extra)
+
+    @property
+    def _sign(self) -> np.ndarray:
+        return np.array(1 << 8 * self.key_dtype.itemsize - 1, self.key_dtype)
+
+    def _keys(self, values: np.ndarray) -> np.ndarray:
+        bits = values[values == values].astype(self.quantile.work_dtype).view(self.key_dtype)
+        return np.where(bits & self._sign, ~bits, bits | self._sign)
+
+    def _floats(self, keys: np.ndarray) -> np.ndarray:
+        keys = keys.astype(self.key_dtype)
+        bits = np.where(keys & self._sign, keys ^ self._sign, ~keys)
+        # A group with no valid cell has found no number.
+        return np.where(~keys == 0, 0, bits.view(self.quantile.work_dtype))
+
+
+def passes(quantile: Quantile) -> list[Narrowing]:
+    """As few passes as keep one group's counts small beside the working memory."""
+    room = quantile.setting.slab_bytes // (16 * len(quantile.q))
+    digit_bits = next((bits for bits in (16, 8) if 2**bits <= room), 4)
+    total_bits = 8 * quantile.work_dtype.itemsize
+    return [Narrowing(quantile, known, digit_bits) for known in range(0, total_bits, digit_bits)]

@@ -1,0 +1,114 @@
+"""median, quantile and sort: operators that need every value of a group."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from dask_sidr.kernels import network, ranks, selection, sliding
+from dask_sidr.operators.indexing import outer, shape_of, stacks
+from dask_sidr.operators.reducer import Reducer, Setting, cast_bytes, exact_float, float_like
+from dask_sidr.operators.statistic import Statistic
+from dask_sidr.planner.budget import Scratch
+from dask_sidr.planner.groups import Groups
+
+# Where one kernel overtakes another.
+_NETWORK_UP_TO_CELLS = 512
+_SLIDE_FROM_WINDOW = 64
+_SORT_FROM_QUANTILES = 6
+
+
+class Quantile(Reducer):
+    """Exact quantiles, by the kernel that suits the groups."""
+
+    def __init__(self, statistic: Statistic, setting: Setting) -> None:
+        self.name, self.setting = statistic.name, setting
+        median = statistic.name == "median"
+        self.dtype = float_like(setting.dtype.newbyteorder("=")) if median else np.dtype("f8")
+        self.extra = np.shape(statistic.q)
+        self.q = tuple(np.ravel(0.5 if median else statistic.q).tolist())
+        self.method = ranks.METHODS.index("median" if median else statistic.method)
+        self.min_count, self.skipna = max(statistic.min_count or 0, 1), bool(statistic.skipna)
+        self.work_dtype = exact_float(setting.dtype)
+        self.kernel = self._choose()
+        cast, size = cast_bytes(setting.dtype, self.work_dtype), self.work_dtype.itemsize
+        self.scratch = Scratch(cast, per_output=8 * len(self.q))
+        if self.kernel == "slide":
+            cross = setting.largest / setting.window if sum(setting.queried) > 1 else 1
+            self.scratch = Scratch(cast + cross * (2 * size + 32), per_output=16 * len(self.q))
+        elif self.kernel == "sort":
+            self.scratch = Scratch(cast, 2 * size + 9, 80 * len(self.q))
+        else:
+            self.fixed_bytes = setting.slab_bytes // 2 + 2 * size * (setting.largest + 32)
+
+    def _choose(self) -> str:
+        if self.setting.window >= _SLIDE_FROM_WINDOW:
+            return "slide"
+        if self.setting.largest <= _NETWORK_UP_TO_CELLS:
+            return "network"
+        return "sort" if len(self.q) >= _SORT_FROM_QUANTILES else "select"
+
+    @property
+    def wanted(self) -> ranks.Wanted:
+        return ranks.Wanted(np.array(self.q, float), self.method, int(self.min_count), self.skipna)
+
+    def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+        values = np.ascontiguousarray(values, self.work_dtype)
+        out = np.empty((*shape_of(groups), len(self.q)))
+        if self.kernel == "slide":
+            self._slide(values, groups, out)
+        elif self.kernel == "sort":
+            self._sort(values, groups, out)
+        else:
+            kernel = network if self.kernel == "network" else selection
+            largest = math.prod(int(axis.sizes.max()) for axis in groups)
+            abreast = max(self.setting.slab_bytes // 2 // (largest * values.itemsize), 1)
+            kernel.quantiles(values, groups, largest, abreast, self.wanted, out)
+        return out.reshape(*out.shape[:-1], *self.extra)
+
+    def _sort(self, values: np.ndarray, groups: Sequence[Groups], out: np.ndarray) -> None:
+        for index, cells in stacks(values, groups):
+            cells = _sorted(cells, values.ndim)
+            counts = np.count_nonzero(cells == cells, axis=-1)
+            places = ranks.positions(counts, self.wanted)[0]
+            pairs = np.take_along_axis(cells, places.reshape(*counts.shape, -1), axis=-1)
+            out[outer(index)] = ranks.from_pairs(pairs, counts, cells.shape[-1], self.wanted)
+
+    def _slide(self, values: np.ndarray, groups: Sequence[Groups], out: np.ndarray) -> None:
+        n = values.ndim
+        a = max(range(n), key=lambda a: groups[a].sliding * int(groups[a].sizes.max()))
+        length = values.shape[a]
+        runs = groups[a].runs(length)
+        line = Groups(*(np.array(v) for v in ([0], [0, 1], [0], [length], [length])))
+        for index, cells in stacks(values, [*groups[:a], line, *groups[a + 1 :]]):
+            lines = np.moveaxis(cells, n + a, n).reshape(math.prod(cells.shape[:n]), length, -1)
+            found = sliding.quantiles(lines, runs, self.wanted)
+            found = found.reshape(*cells.shape[:n], *found.shape[1:]).swapaxes(a, n).squeeze(n)
+            out[outer([*index[:a], slice(0, len(groups[a])), *index[a + 1 :]])] = found
+
+
+class Sort(Reducer):
+    """Each group's values in order, with NaN last and as padding."""
+
+    name = "sort"
+
+    def __init__(self, statistic: Statistic, setting: Setting) -> None:
+        ragged = setting.smallest < setting.largest and setting.dtype.kind in "biu"
+        self.dtype = np.dtype(np.float64) if ragged else setting.dtype.newbyteorder("=")
+        self.extra = (setting.largest,)
+        self.scratch = Scratch(0, 2 * setting.dtype.itemsize + 8, self.output_bytes)
+
+    def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+        out = np.full((*shape_of(groups), *self.extra), self.empty, self.dtype)
+        for index, cells in stacks(values, groups):
+            cells = _sorted(cells, values.ndim)
+            out[(*outer(index), slice(cells.shape[-1]))] = cells
+        return out
+
+
+def _sorted(cells: np.ndarray, ndim: int) -> np.ndarray:
+    cells = cells.reshape(*cells.shape[:ndim], -1)
+    cells.sort(axis=-1)
+    return cells

@@ -1,0 +1,202 @@
+"""What the compiler needs from an operator."""
+
+from __future__ import annotations
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from dask_sidr.operators.indexing import Index, locate, outer, shape_of
+from dask_sidr.operators.statistic import Statistic
+from dask_sidr.planner.budget import Needs, Scratch
+from dask_sidr.planner.groups import Groups
+
+State = list[np.ndarray]
+"""Partial results: arrays whose leading axes are those of the groups."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What an operator is applied to.
+
+    Attributes
+    ----------
+    dtype
+        The input's.
+    queried
+        Whether each axis has a rule.
+    smallest, largest
+        The least and the most cells in a group.
+    window
+        How many sliding groups share a cell, along the axis where that is most.
+    slab_bytes
+        How much a kernel may take for its own work.
+    """
+
+    dtype: np.dtype
+    queried: tuple[bool, ...]
+    smallest: int
+    largest: int
+    window: float
+    slab_bytes: int
+
+    def widened(self, dtype: np.dtype, statistic: Statistic) -> np.dtype:
+        """``dtype``, or float64 if it has no NaN and some output must be NaN."""
+        short = self.smallest < max(statistic.min_count or 0, 1)
+        return np.dtype(np.float64 if short and dtype.kind in "biu" else dtype)
+
+
+class Lookup(Protocol):
+    """A second array that a map consults, such as weights."""
+
+    def at_outputs(self, positions: Sequence[np.ndarray]) -> np.ndarray:
+        """Its values at the product of its own ascending positions."""
+
+    def at_cells(self, positions: Sequence[np.ndarray]) -> np.ndarray:
+        """Its values for the product of these input cells, broadcastable; NaN where it has none."""
+
+
+class Canvas:
+    """Finished values for a product of output positions, filled in part by part."""
+
+    def __init__(self, reducer: Reducer, outputs: Sequence[np.ndarray], blank: bool) -> None:
+        self.outputs = outputs
+        shape = (*(len(axis) for axis in outputs), *reducer.extra)
+        self.values: Any = np.empty(shape, reducer.dtype)
+        if blank:
+            self.values[...] = reducer.empty
+
+    def put(self, outputs: Sequence[np.ndarray], values: Any) -> None:
+        index = [locate(part, axis) for part, axis in zip(outputs, self.outputs, strict=True)]
+        # A result too large for its dtype becomes infinite, as it would in NumPy.
+        with np.errstate(over="ignore"):
+            self.values[outer(index)] = values
+
+    def block(self, drop: tuple[int, ...]) -> np.ndarray:
+        """The Dask chunk, without the axes in ``drop``."""
+        return self.values.squeeze(drop)
+
+
+class Reducer(ABC):
+    """An operator, set up for one input.
+
+    Attributes
+    ----------
+    dtype, extra
+        The type of one group's result, and its shape.
+    scratch, fixed_bytes
+        The temporaries of ``evaluate``, its result among them.
+    lookup
+        Set inside a map task, for operators that need one.
+    """
+
+    name: str
+    dtype: np.dtype
+    extra: tuple[int, ...] = ()
+    scratch = Scratch()
+    fixed_bytes = 0
+    canvas = Canvas
+    lookup: Lookup
+
+    @abstractmethod
+    def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> Any:
+        """Finish groups that lie wholly in ``values``. None is empty."""
+
+    @property
+    def empty(self) -> Any:
+        """The result of an empty group."""
+        return missing(self.dtype)
+
+    @property
+    def output_bytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.extra)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(self.output_bytes, None, True, self.scratch, Scratch(), self.fixed_bytes)
+
+    def with_lookup(self, lookup: Lookup) -> Self:
+        bound = copy.copy(self)
+        bound.lookup = lookup
+        return bound
+
+
+class Mergeable(Reducer):
+    """An operator with partial state, so that a group need never be in one place.
+
+    Attributes
+    ----------
+    state_bytes
+        The size of one group's state.
+    fold_scratch
+        The temporaries of ``fold`` for each cell, and those of ``finish`` for each output.
+    takes_values
+        False if ``fold`` must know where its cells are, and so must run in the map.
+    """
+
+    state_bytes: int
+    fold_scratch = Scratch()
+    takes_values = True
+
+    @abstractmethod
+    def start(self, shape: tuple[int, ...]) -> State:
+        """The state of groups that have seen nothing."""
+
+    @abstractmethod
+    def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
+        """Take in the cells that each group has in ``values``, which may be none."""
+
+    @abstractmethod
+    def join(self, state: State, other: State) -> None:
+        """Merge ``other`` into the contiguous ``state`` of the same groups."""
+
+    @abstractmethod
+    def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
+        """The results, from state that has seen every cell. It may be overwritten."""
+
+    def merge(self, state: State, index: Sequence[Index], other: State) -> None:
+        """Merge ``other`` into the groups of ``state`` at ``index``."""
+        where = outer(index)
+        part = [np.ascontiguousarray(array[where]) for array in state]
+        self.join(part, other)
+        for array, merged in zip(state, part, strict=True):
+            if not np.may_share_memory(array, merged):
+                array[where] = merged
+
+    def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+        state = self.start(shape_of(groups))
+        self.fold(state, values, groups)
+        return self.finish(state, groups)
+
+    @property
+    def needs(self) -> Needs:
+        scratch = self.scratch | self.fold_scratch | Scratch(per_output=self.state_bytes)
+        state = self.state_bytes, self.takes_values
+        return Needs(self.output_bytes, *state, scratch, self.fold_scratch, self.fixed_bytes)
+
+
+def missing(dtype: np.dtype) -> Any:
+    """NaN or NaT; zero for types that have neither."""
+    if dtype.kind in "mM":
+        return dtype.type("NaT", np.datetime_data(dtype)[0])
+    return np.nan if dtype.kind in "fcO" else np.zeros((), dtype)
+
+
+def float_like(dtype: np.dtype) -> np.dtype:
+    """The type of a mean."""
+    return dtype if dtype.kind in "fc" else np.dtype(np.float64)
+
+
+def exact_float(dtype: np.dtype) -> np.dtype:
+    """float32 if it holds every value of ``dtype``, and float64 otherwise."""
+    return np.dtype(np.float32 if np.can_cast(dtype, np.float32) else np.float64)
+
+
+def cast_bytes(dtype: np.dtype, to: np.dtype) -> int:
+    """The temporary bytes per cell of a cast that is skipped when not needed."""
+    return 0 if dtype == to else to.itemsize

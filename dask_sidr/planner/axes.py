@@ -1,0 +1,254 @@
+"""The one form of every rule: output position ``j`` draws on these ranges of the input."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from dask_sidr.planner.groups import Groups, offsets, spread
+from dask_sidr.planner.links import Links, even_edges
+
+
+class Axis(ABC):
+    """How one output axis draws on one input axis.
+
+    Attributes
+    ----------
+    smallest, largest
+        The least and the most cells in a group.
+    span
+        The longest stretch of input that a group spreads over; on a ring, the window.
+    disjoint
+        Whether no cell is in two groups.
+    sliding
+        Whether the groups are overlapping runs that advance along the axis.
+    scattered
+        Whether groups interleave, as the days of the year do.
+    """
+
+    n_in: int
+    n_out: int
+    smallest: int
+    largest: int
+    span: int
+    disjoint: bool
+    sliding: bool = False
+    scattered: bool = False
+
+    @abstractmethod
+    def __dask_tokenize__(self) -> tuple: ...
+
+    @abstractmethod
+    def groups(self, lo: int, hi: int) -> Groups:
+        """The groups of the output positions ``[lo, hi)``."""
+
+    @abstractmethod
+    def touching(self, lo: int, hi: int) -> Groups:
+        """The groups with cells in ``[lo, hi)``, clipped to it."""
+
+    @abstractmethod
+    def links(self, split_edges: np.ndarray, block_length: int) -> Links:
+        """Which splits feed which keyblocks."""
+
+    @abstractmethod
+    def group_start(self, positions: np.ndarray) -> np.ndarray:
+        """The nearest place at or before each position where a group starts."""
+
+    @property
+    def density(self) -> float:
+        """At most how many groups start at each cell, over a long stretch."""
+        return 1.0 if self.sliding else 1 / max(self.smallest, 1)
+
+    @property
+    def overlap(self) -> float:
+        """How many sliding groups share a cell."""
+        return self.span * self.density if self.sliding else 1.0
+
+    def used(self, edges: np.ndarray) -> np.ndarray:
+        """The intervals between ``edges`` in which some group has a cell."""
+        used = self.links(edges, max(self.n_out, 1)).split
+        return used[edges[used + 1] > edges[used]]
+
+    def for_inputs(self, lo: int, hi: int) -> Axis | Groups:
+        """The least that a task must carry to ask for ``touching(lo, hi)``."""
+        return self
+
+    def for_outputs(self, lo: int, hi: int) -> Axis | Groups:
+        """The least that a task must carry to ask for ``groups(lo, hi)``."""
+        return self
+
+
+class Regular(Axis):
+    """Output ``j`` draws on ``size`` cells from ``offset + j // times * stride``, where they exist.
+
+    All is arithmetic, so the axis may be of any length.
+    """
+
+    def __init__(
+        self, n_in: int, n_out: int, size: int = 1, stride: int = 1, offset: int = 0, times: int = 1
+    ) -> None:
+        self.n_in, self.n_out = int(n_in), int(n_out)
+        self.size, self.stride, self.offset = int(size), max(int(stride), 1), int(offset)
+        self.times = int(times)
+        # Sizes rise, stay and fall, so the extremes are at the ends and where clipping stops.
+        turn = int(self._starting_before(1))
+        probes = np.clip([0, turn - 1, turn, n_out - 1], 0, max(n_out - 1, 0))
+        sizes = self._stop(probes) - self._start(probes)
+        self.smallest, self.largest = int(sizes.min()), int(sizes.max())
+        self.span = self.largest
+        self.sliding = self.size > self.stride and n_out > 1
+        self.disjoint = not self.sliding and times == 1
+
+    def __dask_tokenize__(self) -> tuple:
+        return "Regular", self.n_in, self.n_out, self.size, self.stride, self.offset, self.times
+
+    @property
+    def density(self) -> float:
+        return self.times / self.stride
+
+    def _start(self, outputs: np.ndarray, shift: int = 0) -> np.ndarray:
+        start = self.offset + shift + outputs // self.times * self.stride
+        return np.minimum(np.maximum(start, 0), self.n_in)
+
+    def _stop(self, outputs: np.ndarray) -> np.ndarray:
+        return self._start(outputs, self.size)
+
+    def _starting_before(self, position: np.ndarray | int) -> np.ndarray:
+        count = -((self.offset - position) // self.stride) * self.times
+        return np.minimum(np.maximum(count, 0), self.n_out)
+
+    def _ending_by(self, position: np.ndarray | int) -> np.ndarray:
+        return self._starting_before(position - self.size + 1)
+
+    def groups(self, lo: int, hi: int) -> Groups:
+        outputs = np.arange(lo, hi)
+        starts, stops = self._start(outputs), self._stop(outputs)
+        ptr = np.arange(len(outputs) + 1)
+        return Groups(outputs, ptr, starts, stops, stops - starts, sliding=self.sliding)
+
+    def touching(self, lo: int, hi: int) -> Groups:
+        return self.groups(int(self._ending_by(lo)), int(self._starting_before(hi))).clip(lo, hi)
+
+    def group_start(self, positions: np.ndarray) -> np.ndarray:
+        return np.maximum(positions - (positions - self.offset) % self.stride, 0)
+
+    def links(self, split_edges: np.ndarray, block_length: int) -> Links:
+        first, last = self._ending_by(split_edges[:-1]), self._starting_before(split_edges[1:])
+        first_block = first // block_length
+        fan_out = np.where(last > first, (last - 1) // block_length - first_block + 1, 0)
+        fan_out *= np.diff(split_edges) > 0
+        split, block = np.repeat(np.arange(len(first)), fan_out), spread(first_block, fan_out)
+        lo, hi = split_edges[split], split_edges[split + 1]
+        first = np.maximum(first[split], block * block_length)
+        last = np.minimum(last[split], (block + 1) * block_length)
+        # Groups that hang over the axis's own ends are still whole.
+        begin = np.where(lo == 0, first, np.clip(self._starting_before(lo), first, last))
+        end = np.where(hi == self.n_in, last, np.clip(self._ending_by(hi), begin, last))
+
+        def cells(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+            extent = np.minimum(self._stop(b - 1), hi) - np.maximum(self._start(a), lo)
+            return np.maximum(np.minimum(extent, (b - a) * float(self.size)), 0)
+
+        cut_cells = np.minimum(cells(first, begin) + cells(end, last), hi - lo)
+        block_edges = even_edges(self.n_out, block_length)
+        whole, cut = end - begin, last - first - (end - begin)
+        return Links(
+            split_edges, block_edges, split, block, whole, cut, cells(begin, end), cut_cells
+        )
+
+
+class Repeated(Regular):
+    """Up-sampling: output ``j`` draws on cell ``j // times``."""
+
+    def __init__(self, n_in: int, times: int) -> None:
+        super().__init__(n_in, n_in * times, times=times)
+
+
+class Listed(Axis):
+    """Output ``j`` draws on the ranges ``ptr[j]`` to ``ptr[j + 1]`` of ``starts, stops``."""
+
+    def __init__(
+        self,
+        n_in: int,
+        ptr: np.ndarray,
+        starts: np.ndarray,
+        stops: np.ndarray,
+        sliding: bool = False,
+    ) -> None:
+        ptr, starts, stops = (np.asarray(a, np.int64) for a in (ptr, starts, stops))
+        self.n_in, self.n_out, self.sliding = int(n_in), len(ptr) - 1, sliding
+        outputs = np.arange(self.n_out)
+        listed = Groups(outputs, ptr, starts, stops, outputs, sliding=sliding).clip(0, n_in)
+        self._all = replace(listed, full=listed.sizes)
+        sizes = listed.sizes if self.n_out else np.zeros(1, np.int64)
+        self.smallest, self.largest = int(sizes.min()), int(sizes.max())
+        self.disjoint = listed.tally == len(listed.cover)
+        lows, highs = self._all.touching(0, n_in).extents()
+        self._lows = np.unique(np.append(lows, 0))
+        self.span = self.largest if sliding else int((highs - lows).max(initial=0))
+        self.scattered = not sliding and bool((lows[1:] < highs[:-1]).any())
+
+    def __dask_tokenize__(self) -> tuple:
+        arrays = self._all.ptr, self._all.starts, self._all.stops
+        return "Listed", self.n_in, self.sliding, *(array.tobytes() for array in arrays)
+
+    def groups(self, lo: int, hi: int) -> Groups:
+        return self._all.groups(lo, hi)
+
+    def touching(self, lo: int, hi: int) -> Groups:
+        return self._all.touching(lo, hi)
+
+    for_inputs, for_outputs = touching, groups
+
+    def group_start(self, positions: np.ndarray) -> np.ndarray:
+        return self._lows[np.searchsorted(self._lows, positions, "right") - 1]
+
+    @cached_property
+    def _owners(self) -> np.ndarray:
+        return np.repeat(self._all.outputs, np.diff(self._all.ptr))
+
+    def links(self, split_edges: np.ndarray, block_length: int) -> Links:
+        block_edges = even_edges(self.n_out, block_length)
+        n_blocks = len(block_edges) - 1
+        split, output, lo, hi = self._shards(split_edges)
+        pairs, pair = np.unique(split * self.n_out + output, return_inverse=True)
+        is_cut = np.bincount(pairs % max(self.n_out, 1), minlength=self.n_out) > 1
+        rows, row = np.unique(split * n_blocks + output // block_length, return_inverse=True)
+        pair_row, pair_cut = np.empty_like(pairs), is_cut[pairs % max(self.n_out, 1)]
+        pair_row[pair] = row
+        kinds = np.bincount(2 * pair_row + pair_cut, minlength=2 * len(rows))
+        cells = self._union_lengths(2 * row + is_cut[output], lo, hi, 2 * len(rows))
+        counts = kinds[::2], kinds[1::2], cells[::2], cells[1::2]
+        return Links(split_edges, block_edges, rows // n_blocks, rows % n_blocks, *counts)
+
+    def _shards(self, edges: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Every range, cut at the edges: its split, output, start and stop."""
+        starts, stops = self._all.starts, self._all.stops
+        first = np.searchsorted(edges, starts, "right") - 1
+        counts = np.searchsorted(edges, stops) - first
+        split, source = spread(first, counts), np.repeat(np.arange(len(starts)), counts)
+        lo = np.maximum(starts[source], edges[split])
+        hi = np.minimum(stops[source], edges[split + 1])
+        return split, self._owners[source], lo, hi
+
+    def _union_lengths(self, key: np.ndarray, lo: np.ndarray, hi: np.ndarray, n: int) -> np.ndarray:
+        """How many cells the ranges of each key cover."""
+        if self.disjoint:
+            return np.bincount(key, hi - lo, n)
+        # Laid end to end, the keys' ranges can be merged in one sweep.
+        lo, hi = lo + key * (self.n_in + 1), hi + key * (self.n_in + 1)
+        order = np.argsort(lo)
+        reach = np.maximum.accumulate(hi[order])
+        fresh = reach - np.maximum(lo[order], np.concatenate(([0], reach[:-1])))
+        return np.bincount(key[order], fresh, n)
+
+
+def ring(n: int, size: int, offset: int) -> Listed:
+    """Windows of ``size`` cells from ``j + offset``, on an axis whose ends are joined."""
+    first = (np.arange(n) + offset) % max(n, 1)
+    starts = np.stack([first, np.zeros_like(first)], axis=1).ravel()
+    stops = np.stack([first + size, first + size - n], axis=1).ravel()
+    return Listed(n, offsets(np.full(n, 2)), starts, stops, sliding=size > 1)

@@ -1,0 +1,98 @@
+"""What the planner is told: the user's limits, the input's storage and the operator's needs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+# Big enough to hide Python's overhead, small enough to stay in cache.
+_SLAB_BYTES = 4 * 2**20
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The user's limits on one task, on all intermediate data, and on the number of keyblocks."""
+
+    memory_bytes: int
+    held_bytes: int
+    keyblocks: int | None = None
+
+    @property
+    def slab_bytes(self) -> int:
+        """How much a task works on at a time."""
+        return max(min(_SLAB_BYTES, self.memory_bytes // 8), 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Storage:
+    """How the input lies.
+
+    Attributes
+    ----------
+    edges
+        The chunks' edges along each axis.
+    direct
+        Whether tasks read it themselves. Otherwise its chunks are Dask keys.
+    sliceable
+        Whether part of a chunk can be read without the rest.
+    decode_bytes
+        What a reader holds beside the box that it returns.
+    seconds_per_byte
+        The estimated cost of producing it.
+    decoded_ratio
+        Cells decoded for each cell of a chunk.
+    """
+
+    edges: tuple[np.ndarray, ...]
+    itemsize: int
+    direct: bool
+    sliceable: bool
+    decode_bytes: int
+    seconds_per_byte: float
+    decoded_ratio: float = 1.0
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """An operator's temporary bytes for each cell, each cell of each group, and each output."""
+
+    per_cell: float = 0
+    per_member: float = 0
+    per_output: float = 0
+
+    def __or__(self, other: Scratch) -> Scratch:
+        return Scratch(
+            max(self.per_cell, other.per_cell),
+            max(self.per_member, other.per_member),
+            self.per_output + other.per_output,
+        )
+
+    def bytes_for(self, cells: float, members: float, outputs: float) -> float:
+        return cells * self.per_cell + members * self.per_member + outputs * self.per_output
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What an operator asks of memory.
+
+    Attributes
+    ----------
+    output_bytes
+        The size of one finished group.
+    state_bytes
+        The size of one group's partial state, or None if it has none.
+    takes_values
+        Whether it can finish groups from their raw values.
+    scratch, fold_scratch
+        Its temporaries while it finishes raw values, and while it folds them into state.
+    fixed_bytes
+        Temporaries that do not shrink with the work.
+    """
+
+    output_bytes: int
+    state_bytes: int | None
+    takes_values: bool
+    scratch: Scratch
+    fold_scratch: Scratch
+    fixed_bytes: int = 0

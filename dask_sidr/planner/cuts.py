@@ -1,0 +1,207 @@
+"""Where one axis may be cut into splits and keyblocks, and what each way of cutting it costs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_sidr.planner.axes import Axis
+from dask_sidr.planner.groups import spread
+from dask_sidr.planner.links import Links
+
+MAX_SEGMENTS = 2_000_000
+"""The most splits, keyblocks or dependencies along one axis."""
+
+_PARTS = (1, 2, 3, 4, 6, *(2**power for power in range(3, 21)))
+
+
+class Amount(NamedTuple):
+    """A quantity along one axis, in all and for whole and cut groups."""
+
+    all: float
+    whole: float
+    cut: float
+
+
+class Load(NamedTuple):
+    """The dependencies, groups and cells of the heaviest split or keyblock, or of the axis."""
+
+    links: float
+    groups: Amount
+    cells: Amount
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """One way of cutting an axis, summed up."""
+
+    links: Links
+    block_length: int
+    n_splits: int
+    n_blocks: int
+    split_length: int
+    split_chunks: int
+    covered_cells: float
+    decoded_cells: float
+    chunk_reads: float
+    per_split: Load
+    per_block: Load
+    total: Load
+
+
+class Cutter:
+    """The ways of cutting one axis.
+
+    Split lengths form a ladder from the whole axis down to one cell. They are whole chunks down
+    to rung ``chunk_rung``, and parts of a chunk below it.
+    """
+
+    def __init__(self, axis: Axis, edges: np.ndarray, sliceable: bool) -> None:
+        self.axis, self.edges, self.sliceable = axis, np.unique(edges), sliceable
+        if len(self.edges) < 2:
+            self.edges = np.array([0, 0])
+        self.chunk_length = max(int(np.diff(self.edges).max()), 1)
+        self._cuts: dict[tuple[int, int, bool], Cut | None] = {}
+        self._forced: dict[int, np.ndarray] = {}
+        self.lengths, self.chunk_rung = self._ladder()
+
+    @cached_property
+    def uniform(self) -> bool:
+        """Whether no two neighbouring chunks fit in the length of the longest."""
+        return bool((self.edges[2:] - self.edges[:-2] > self.chunk_length).all())
+
+    @cached_property
+    def _clean_edges(self) -> np.ndarray:
+        """The chunk edges that cut no group."""
+        if self.axis.sliding or self.axis.scattered:
+            return self.edges[[0, -1]]
+        inner = self.edges[1:-1]
+        return np.concatenate(([0], inner[self.axis.group_start(inner) == inner], self.edges[-1:]))
+
+    @cached_property
+    def _clean_length(self) -> int:
+        return max(int(np.diff(self._clean_edges).max()), 1)
+
+    def _ladder(self) -> tuple[list[int], int]:
+        n, chunk = max(self.axis.n_in, 1), self.chunk_length
+        span = max(self.axis.span, 1) if self.axis.disjoint and not self.axis.scattered else 1
+        if self.sliceable:
+            lengths = {*_multiples(n, span), *_multiples(span, 1)}
+            return sorted(lengths, reverse=True), len(lengths) - 1
+        clean = self._clean_length
+        coarse = {*_multiples(n, clean), *_multiples(clean, chunk)}
+        fine = {*_multiples(chunk, min(span, chunk)), *_multiples(min(span, chunk), 1)}
+        lengths = coarse | {length for length in fine if length < min(coarse)}
+        return sorted(lengths, reverse=True), len(coarse) - 1
+
+    def block_length(self, rung: int, doublings: int) -> int:
+        """The keyblock length that is ``2**doublings`` times the share of a split of this rung."""
+        share = self.lengths[rung] * self.axis.n_out / max(self.axis.n_in, 1)
+        return int(min(max(round(share * 2.0**doublings), 1), max(self.axis.n_out, 1)))
+
+    def cut(self, rung: int, block_length: int, follow_blocks: bool) -> Cut | None:
+        """Cut at this rung, or give None if that makes too many parts.
+
+        With ``follow_blocks``, chunks that feed different keyblocks are never batched.
+        """
+        key = rung, block_length, follow_blocks
+        if key not in self._cuts:
+            length = self.lengths[rung]
+            n_splits, n_blocks = self.axis.n_in / length, self.axis.n_out / block_length
+            reach = min(self.axis.span / length, n_splits) * n_blocks
+            if max(n_splits, n_blocks, reach) > MAX_SEGMENTS:
+                self._cuts[key] = None
+            else:
+                base = self._block_borders(block_length) if follow_blocks else self.edges[[0, -1]]
+                links = self.axis.links(self._subdivide(base, length), block_length)
+                self._cuts[key] = self._sum_up(links, block_length)
+        return self._cuts[key]
+
+    def _block_borders(self, block_length: int) -> np.ndarray:
+        """The places where the keyblocks that the input feeds change."""
+        if block_length not in self._forced:
+            axis, edges = self.axis, self.edges
+            if self.sliceable and not axis.scattered:
+                borders = np.arange(0, axis.n_out, block_length) * (axis.n_in / max(axis.n_out, 1))
+                nearest = axis.group_start((borders + axis.span // 2 * axis.disjoint).astype(int))
+                edges = np.union1d(np.minimum(nearest, axis.n_in), edges[[0, -1]])
+            links = axis.links(edges, block_length)
+            fed = [np.bincount(links.split, w, len(edges) - 1) for w in (None, links.block)]
+            changes = (np.diff(fed[0]) != 0) | (np.diff(fed[1]) != 0)
+            self._forced[block_length] = edges[np.concatenate(([True], changes, [True]))]
+        return self._forced[block_length]
+
+    def _subdivide(self, base: np.ndarray, length: int) -> np.ndarray:
+        """Cut the parts between ``base`` about every ``length``, where storage and groups agree."""
+        in_chunks = self.sliceable or length < self.chunk_length
+        if in_chunks and not self.sliceable:
+            base = np.union1d(base, self.edges)
+        counts = np.maximum(-(-np.diff(base) // length), 1)
+        wanted = np.repeat(base[:-1], counts) + spread(np.zeros_like(counts), counts) * length
+        if not in_chunks:
+            allowed = self._clean_edges if length >= self._clean_length else self.edges
+            wanted = allowed[np.searchsorted(allowed, wanted, "right") - 1]
+        elif length >= self.axis.span and not self.axis.scattered:
+            aligned = self.axis.group_start(wanted)
+            wanted = np.where(wanted - aligned < length, aligned, wanted)
+        edges = np.union1d(base, wanted)
+        return edges if len(edges) > 1 else base
+
+    @cached_property
+    def used_chunks(self) -> np.ndarray:
+        """Whether some group touches each chunk."""
+        used = np.zeros(len(self.edges) - 1, bool)
+        used[self.axis.used(self.edges)] = True
+        return used
+
+    @cached_property
+    def _used_before(self) -> tuple[np.ndarray, np.ndarray]:
+        cells = np.diff(self.edges) * self.used_chunks
+        return np.append(0, np.cumsum(self.used_chunks)), np.append(0, np.cumsum(cells))
+
+    def _sum_up(self, links: Links, block_length: int) -> Cut:
+        lo, hi = links.split_edges[links.used], links.split_edges[links.used + 1]
+        first = np.searchsorted(self.edges, lo, "right") - 1
+        last = np.searchsorted(self.edges, hi)
+        chunks, cells = (before[last] - before[first] for before in self._used_before)
+        covered = float(np.minimum(cells, hi - lo).sum())
+        columns = np.array(
+            [
+                np.ones(len(links.split)),
+                *(links.whole + links.cut, links.whole, links.cut),
+                *(links.whole_cells + links.cut_cells, links.whole_cells, links.cut_cells),
+            ],
+            float,
+        )
+        return Cut(
+            links=links,
+            block_length=block_length,
+            n_splits=len(lo),
+            n_blocks=len(links.block_edges) - 1,
+            split_length=int((hi - lo).max(initial=1)),
+            split_chunks=int(chunks.max(initial=1)),
+            covered_cells=covered,
+            decoded_cells=covered if self.sliceable else float(cells.sum()),
+            chunk_reads=float(chunks.sum()),
+            per_split=_heaviest(links.split, columns),
+            per_block=_heaviest(links.block, columns),
+            total=_load(columns.sum(axis=1).tolist()),
+        )
+
+
+def _multiples(length: int, unit: int) -> set[int]:
+    """Multiples of ``unit`` that cut ``length`` into 1, 2, 3, 4, 6, 8, 16, ... parts."""
+    units = math.ceil(length / unit)
+    return {math.ceil(units / parts) * unit for parts in _PARTS} | {unit}
+
+
+def _heaviest(owner: np.ndarray, columns: np.ndarray) -> Load:
+    return _load([float(np.bincount(owner, column, 1).max()) for column in columns])
+
+
+def _load(values: list[float]) -> Load:
+    return Load(values[0], Amount(*values[1:4]), Amount(*values[4:7]))

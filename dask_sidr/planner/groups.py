@@ -1,0 +1,138 @@
+"""Some groups of one axis, spelt out as ranges: the geometry that a task works with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+
+def spread(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Every position of the ranges ``[start, start + length)``, in order."""
+    before = np.cumsum(lengths) - lengths
+    return np.repeat(starts - before, lengths) + np.arange(lengths.sum())
+
+
+def offsets(lengths: np.ndarray) -> np.ndarray:
+    """Zero, then the running total."""
+    return np.concatenate(([0], np.cumsum(lengths))).astype(np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class Groups:
+    """Group ``g`` holds the half-open ranges ``ptr[g]`` to ``ptr[g + 1]`` of ``starts, stops``.
+
+    Attributes
+    ----------
+    outputs
+        The output position of each group, ascending.
+    full
+        The size of each group on the whole axis. Clipping leaves it alone.
+    origin
+        Where position 0 of the ranges lies on the whole axis.
+    sliding
+        Whether the groups are overlapping runs that advance along the axis, or round a ring.
+    """
+
+    outputs: np.ndarray
+    ptr: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+    full: np.ndarray
+    origin: int = 0
+    sliding: bool = False
+
+    def __len__(self) -> int:
+        return len(self.outputs)
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """The cells that each group has here."""
+        return np.diff(offsets(self.stops - self.starts)[self.ptr])
+
+    @cached_property
+    def tally(self) -> int:
+        """The cells of all groups; a cell in two groups counts twice."""
+        return int(self.sizes.sum())
+
+    @cached_property
+    def cover(self) -> np.ndarray:
+        """The positions that lie in some group, ascending."""
+        order = np.argsort(self.starts, kind="stable")
+        stops = np.maximum.accumulate(self.stops[order])
+        starts = np.maximum(self.starts[order], np.concatenate(([0], stops[:-1])))
+        return spread(starts, stops - starts)
+
+    @cached_property
+    def is_identity(self) -> bool:
+        """Whether group ``g`` is cell ``g`` alone."""
+        cells = np.arange(len(self))
+        return (
+            np.array_equal(self.starts, cells)
+            and np.array_equal(self.stops, cells + 1)
+            and np.array_equal(self.ptr[:-1], cells)
+        )
+
+    @cached_property
+    def compact(self) -> Groups:
+        """The same groups, as positions in ``cover``."""
+        starts = np.searchsorted(self.cover, self.starts)
+        return replace(self, starts=starts, stops=starts + self.stops - self.starts)
+
+    def extents(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each group's lowest position, and one past its highest. No group may be empty."""
+        first = self.ptr[:-1]
+        return np.minimum.reduceat(self.starts, first), np.maximum.reduceat(self.stops, first)
+
+    def take(self, index: np.ndarray) -> Groups:
+        """The groups at the ascending ``index``."""
+        if len(index) == len(self):
+            return self
+        counts = self.ptr[index + 1] - self.ptr[index]
+        ranges = spread(self.ptr[index], counts)
+        return replace(
+            self,
+            outputs=self.outputs[index],
+            ptr=offsets(counts),
+            starts=self.starts[ranges],
+            stops=self.stops[ranges],
+            full=self.full[index],
+        )
+
+    def clip(self, lo: int, hi: int) -> Groups:
+        """Each group's part in ``[lo, hi)``, counted from ``lo``. Groups may become empty."""
+        starts, stops = np.maximum(self.starts, lo) - lo, np.minimum(self.stops, hi) - lo
+        kept = stops > starts
+        return replace(
+            self,
+            ptr=offsets(kept)[self.ptr],
+            starts=starts[kept],
+            stops=stops[kept],
+            origin=self.origin + lo,
+        )
+
+    def touching(self, lo: int, hi: int) -> Groups:
+        """The groups with cells in ``[lo, hi)`` of the whole axis, clipped to it."""
+        clipped = self.clip(lo - self.origin, hi - self.origin)
+        return clipped.take(np.flatnonzero(clipped.sizes))
+
+    def groups(self, lo: int, hi: int) -> Groups:
+        """The groups of the output positions ``[lo, hi)``."""
+        return self.take(np.arange(*np.searchsorted(self.outputs, [lo, hi])))
+
+    def members(self) -> np.ndarray:
+        """The positions of each group in turn."""
+        return spread(self.starts, self.stops - self.starts)
+
+    def runs(self, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """Sliding groups as advancing runs, whose positions are taken modulo ``length``."""
+        starts = self.starts[self.ptr[:-1]]
+        starts = starts + length * offsets(np.diff(starts) < 0)
+        return starts, starts + self.sizes
+
+
+def singles(length: int) -> Groups:
+    """Each of ``length`` cells as its own group."""
+    cells = np.arange(length)
+    return Groups(cells, np.arange(length + 1), cells, cells + 1, np.ones(length, np.int64))

@@ -1,0 +1,63 @@
+"""The dependencies along one axis. Those of a query are their product."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Links:
+    """One row for each split that feeds a keyblock, ordered by split and then keyblock.
+
+    A group is *whole* when it lies in one split, and *cut* otherwise.
+
+    Attributes
+    ----------
+    split_edges, block_edges
+        Where the input and the output are cut. A split that feeds nothing has no row.
+    split, block
+        The two ends of each dependency.
+    whole, cut
+        How many of the keyblock's groups of each kind have cells in the split.
+    whole_cells, cut_cells
+        At most how many of the split's cells lie in those groups.
+    """
+
+    split_edges: np.ndarray
+    block_edges: np.ndarray
+    split: np.ndarray
+    block: np.ndarray
+    whole: np.ndarray
+    cut: np.ndarray
+    whole_cells: np.ndarray
+    cut_cells: np.ndarray
+
+    @cached_property
+    def used(self) -> np.ndarray:
+        """The splits that feed something."""
+        return self.split[np.diff(self.split, prepend=-1) > 0]
+
+    @cached_property
+    def fan_in(self) -> np.ndarray:
+        """How many splits each keyblock needs."""
+        return np.bincount(self.block, minlength=len(self.block_edges) - 1)
+
+    @cached_property
+    def _by_block(self) -> list[np.ndarray]:
+        order = np.argsort(self.block, kind="stable")
+        return np.split(self.split[order], np.cumsum(self.fan_in)[:-1])
+
+    def splits_of(self, block: int) -> list[int]:
+        return self._by_block[block].tolist()
+
+    def blocks_of(self, split: int) -> list[int]:
+        lo, hi = np.searchsorted(self.split, [split, split + 1])
+        return self.block[lo:hi].tolist()
+
+
+def even_edges(length: int, step: int) -> np.ndarray:
+    """Edges of parts that are equal but for the last."""
+    return np.append(np.arange(0, max(length, 1), step), length)

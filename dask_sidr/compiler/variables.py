@@ -60,10 +60,12 @@ def transformed(
     """
     if variable.chunks is None:
         return func(variable.to_numpy())
-    joined = variable.chunk(dict.fromkeys(lengths, -1))
-    chunks = [(lengths[dim],) if dim in lengths else c for dim, c in joined.chunksizes.items()]
+    # Variable.chunk would compute a cell of an object array, to see whether it holds dates.
+    joined = variable.data.rechunk({variable.get_axis_num(dim): -1 for dim in lengths})
+    old = zip(variable.dims, joined.chunks, strict=True)
+    chunks = [(lengths[dim],) if dim in lengths else kept for dim, kept in old]
     meta = np.empty((0,) * variable.ndim, dtype)
-    return joined.data.map_blocks(func, chunks=tuple(chunks), dtype=dtype, meta=meta)
+    return joined.map_blocks(func, chunks=tuple(chunks), dtype=dtype, meta=meta)
 
 
 def first_date(variable: xr.Variable) -> cftime.datetime | None:

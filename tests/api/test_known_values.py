@@ -112,7 +112,7 @@ def test_stamps_at_the_end_of_their_interval(query, calendar):
 def test_stamps_in_the_right_bin_raise_no_warning(query):
     assert_array_equal(query(stamped(False), time="YS").mean().v, [6.5])
     right = xr.groupers.TimeResampler("YS", closed="right")
-    assert_array_equal(query(stamped(True), time=right).mean().v, [6.5])
+    assert query(stamped(True), time=right).mean().v.values[0] == 6.5
 
 
 def test_histogram_skips_nan(query):

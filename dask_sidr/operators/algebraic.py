@@ -86,7 +86,8 @@ class Algebraic(Mergeable):
         self.work_dtype = _work_dtype(dtype, recipe.exact)
         self.count_dtype = np.dtype(np.int32 if setting.largest < 2**31 else np.int64)
         self.state_bytes = sum(array.nbytes for array in self.start((1,)))
-        self.fold_scratch = Scratch(cast_bytes(setting.dtype, self.work_dtype), per_output=26)
+        cast, in_place = cast_bytes(setting.dtype, self.work_dtype), self.name in ("sum", "mean")
+        self.fold_scratch = Scratch(cast, per_output=10 if in_place else 26)
         self.slides = setting.window >= _SLIDE_FROM
         if self.slides:
             # The cells' own state, and the slid state or the suffixes of one window.

@@ -84,6 +84,7 @@ class UserMergeable(Mergeable):
         self.statistic, self.queried, self.user = statistic, setting.queried, statistic.mergeable
         self.dtype = setting.widened(np.dtype(self.user.dtype), statistic)
         per_member = setting.dtype.itemsize + 9 + _USER_BYTES
+        per_member += 4 * self.state_bytes / max(setting.largest, 1) ** 0.5
         self.fold_scratch = Scratch(0, per_member, 4 * self.state_bytes)
 
     def start(self, shape: tuple[int, ...]) -> State:

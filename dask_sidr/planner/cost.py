@@ -18,7 +18,7 @@ _THREADS = 4
 _TASK_SECONDS = 3e-3
 _EDGE_SECONDS = 1e-4
 _CHUNK_SECONDS = 1e-4
-_RUN_SECONDS = 1e-6
+_RUN_SECONDS = 4e-6
 _REDUCE_SECONDS_PER_BYTE = 4e-10
 _MOVE_SECONDS_PER_BYTE = 2e-9
 _FIRST_RESULT_WEIGHT = 0.3
@@ -66,7 +66,8 @@ class Estimate:
         self.separate = self.fan_out > 1 and self._map_output > separate_above
         work = self._slab_bytes()
         self.map_bytes = self._map_output + self._reader_bytes() + self._open_bytes() + work
-        self.map_bytes += self._geometry_bytes([cut.per_split for cut in cuts])
+        loads = [cut.per_split for cut in cuts]
+        self.map_bytes += self._geometry_bytes(loads, sum(load.groups.all for load in loads))
         self.arity = max(int(self.fan_in), 2)
         self.reduce_bytes = self._reduce_bytes() + work
         self.peak_bytes = max(self.map_bytes, self.reduce_bytes)
@@ -79,11 +80,14 @@ class Estimate:
             return _cut_share([load.cells for load in loads]) * self.problem.storage.itemsize
         return _cut_share([load.groups for load in loads]) * (self.problem.needs.state_bytes or 0)
 
-    def _geometry_bytes(self, loads: list) -> float:
-        cells = sum(load.cells.all for load in loads) if self.problem.raw else 0
-        groups = sum(load.groups.all for load in loads)
-        sizes = [cutter.axis.largest for cutter in self.problem.cutters]
-        rows = prod(sizes[:-1] if self.problem.raw else map(min, sizes[:-1], self.piece))
+    def _geometry_bytes(self, loads: list, groups: float) -> float:
+        """The index arrays of a task. They matter where one axis holds nearly all the cells."""
+        problem = self.problem
+        cells = sum(load.cells.all for load in loads) if problem.raw else 0
+        sizes = [cutter.axis.largest for cutter in problem.cutters]
+        while sizes and sizes[-1] == 1:
+            sizes.pop()
+        rows = prod(sizes[:-1] if problem.raw else map(min, sizes[:-1], self.piece))
         return groups * _GEOMETRY_BYTES_PER_GROUP + cells * 32 + rows * 8
 
     def _piece_shape(self) -> list[int]:
@@ -98,14 +102,12 @@ class Estimate:
                 # Windows across a piece's edge are gathered twice, so keep them a minority.
                 length *= math.ceil(3 * cutter.axis.span / length)
             piece.append(min(length, limit))
-        for a in reversed(range(len(piece))) if problem.storage.sliceable else ():
-            # A piece that holds whole groups needs no buffer.
-            span = min(problem.cutters[a].axis.span, limits[a])
-            if piece[a] < span and prod(piece) * span <= target and problem.raw:
-                piece[a] = span
-        for a in reversed(range(len(piece))):
-            piece[a] = min(piece[a] * max(int(target / prod(piece)), 1), limits[a])
-        return piece
+        if problem.raw and problem.storage.sliceable:
+            # Long reads come first, and then whole groups, which need no buffer.
+            spans = [min(c.axis.span, n) for c, n in zip(problem.cutters, limits, strict=True)]
+            whole = list(map(max, _grown(piece, limits, target / 256), spans))
+            piece = whole if prod(whole) <= 2 * target else piece
+        return _grown(piece, limits, target)
 
     def _reader_bytes(self) -> float:
         storage = self.problem.storage
@@ -138,21 +140,30 @@ class Estimate:
                 straddling = 0.0
             elif axis.scattered:
                 straddling = whole
+            elif axis.sliding:
+                # Windows across an edge share cells with those on both sides of it.
+                straddling, whole = 4 * math.ceil(axis.span * density), whole * (1 + problem.raw)
             else:
-                # Those across the piece's two edges. Overlapping ones share cells with both sides.
-                straddling = 2 * math.ceil(axis.span * density * (2 if axis.sliding else 1))
-            doubled = whole * (2 if problem.raw and axis.sliding and straddling else 1)
-            across.append(min(straddling, doubled))
-            near.append(min(math.ceil(length * density) + straddling, doubled))
-            far.append(doubled)
-        amount = sum(prod(near[:a]) * across[a] * prod(far[a + 1 :]) for a in range(len(self.cuts)))
+                straddling = math.ceil(axis.span * density)
+            across.append(min(straddling, whole))
+            near.append(min(math.ceil(length * density) + 2 * straddling, whole))
+            far.append(whole)
+        amount = 0.0
+        for a, straddling in enumerate(across):
+            # All along the later axes one edge is open, and beside the piece the next one too.
+            sweeps = any(
+                n < c.split_length
+                for n, c in zip(self.piece[a + 1 :], self.cuts[a + 1 :], strict=True)
+            )
+            later = prod(far[a + 1 :]) + sweeps * prod(near[a + 1 :])
+            amount += prod(near[:a]) * straddling * later
         amount = min(amount, prod(far))
         if problem.raw:
             return amount * problem.storage.itemsize
-        needs = problem.needs
-        largest = max(prod(near), _cut_share([cut.per_split.groups for cut in self.cuts]))
-        state = (amount + prod(near)) * (needs.state_bytes or 0)
-        return state + largest * needs.fold_scratch.per_output
+        state_bytes = problem.needs.state_bytes or 0
+        return amount * state_bytes + prod(near) * (
+            state_bytes + problem.needs.fold_scratch.per_output
+        )
 
     def _reduce_bytes(self) -> float:
         problem, cuts = self.problem, self.cuts
@@ -160,7 +171,8 @@ class Estimate:
         loads = [cut.per_block for cut in cuts]
         outputs = prod(cut.block_length for cut in cuts)
         finished = prod(load.groups.whole for load in loads) * needs.output_bytes
-        fixed = outputs * needs.output_bytes + finished + self._geometry_bytes(loads)
+        fixed = outputs * needs.output_bytes + finished
+        fixed += self._geometry_bytes(loads, sum(cut.block_length for cut in cuts))
         received = self._fragment_bytes(loads)
         foreign = 0 if self.separate or self.fan_out <= 1 else self._map_output
         if problem.raw or not received:
@@ -171,8 +183,8 @@ class Estimate:
         ]
         state = min(_cut_share(clipped) * (needs.state_bytes or 0), received)
         largest = max(state, foreign)
-        # Beside its inputs, a reduce holds the merged state and the temporaries of one merge.
-        fixed += 2 * state
+        # Beside its inputs, a reduce holds the merged state and the temporaries of a step.
+        fixed += state * (1 + max(1, needs.fold_scratch.per_output / (needs.state_bytes or 1)))
         room = problem.budget.memory_bytes - fixed - self._slab_bytes()
         received += self.fan_in * foreign
         if received > room or self.fan_in > _MAX_ARITY:
@@ -235,6 +247,14 @@ class Estimate:
             if length < cutter.chunk_length:
                 break
         return run
+
+
+def _grown(shape: list[int], limits: list[int], cells: float) -> list[int]:
+    """The shape multiplied up to ``cells``, along its last axes first."""
+    shape = list(shape)
+    for a in reversed(range(len(shape))):
+        shape[a] = min(shape[a] * max(int(cells / prod(shape)), 1), limits[a])
+    return shape
 
 
 def _cut_share(amounts: Sequence[Amount]) -> float:

@@ -86,6 +86,11 @@ class Cutter:
     def _clean_length(self) -> int:
         return max(int(np.diff(self._clean_edges).max()), 1)
 
+    @property
+    def period(self) -> int:
+        """After how many outputs a group and a chunk end together again."""
+        return max(round(self._clean_length * self.axis.n_out / max(self.axis.n_in, 1)), 1)
+
     def _ladder(self) -> tuple[list[int], int]:
         n, chunk = max(self.axis.n_in, 1), self.chunk_length
         span = max(self.axis.span, 1) if self.axis.disjoint and not self.axis.scattered else 1

@@ -15,141 +15,165 @@ MAX_PASSES = 8
 Point = tuple[tuple[int, int], ...]
 """For each axis, the rung of its split length and how often its keyblock length doubles that."""
 
+# The limits are tightened by stages. Imposed at once, they would drive the walk down whatever
+# path saves memory soonest, however slow the plans at its end.
+_PRESSURES = (0.2, 1.5, 1e6)
 _STEPS = ((1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (-1, -1), (2, 0), (-2, 0))
-_SWAPS = ((1, 0), (1, 1), (0, -1))
+_FINER = ((1, 0), (1, 1), (0, -1))
+_COARSER = ((-1, 0), (-1, -1), (0, 1))
 
 
 def best_estimate(problem: Problem) -> Estimate:
-    """The cheapest plan that fits, or else the one that comes nearest to fitting."""
-    budget = problem.budget
-    once = _search(problem, reread=False)
-    fits = once.peak_bytes <= budget.memory_bytes
-    may_help = problem.storage.direct and once.held_bytes > budget.held_bytes
-    if fits and not may_help:
-        return once
-    if problem.storage.direct:
-        waves = _search(problem, reread=True, hold=True)
-        within = waves.peak_bytes <= budget.memory_bytes and waves.held_bytes <= budget.held_bytes
-        if within and waves.passes <= MAX_PASSES:
-            return waves
-    return once if fits else _search(problem, reread=True)
+    """The cheapest plan that fits, or else one that comes near to fitting.
 
-
-def _search(problem: Problem, reread: bool, hold: bool = False) -> Estimate:
-    """Honour ``keyblocks`` as far as memory allows."""
+    ``keyblocks`` is honoured as far as memory allows.
+    """
     wanted = problem.budget.keyblocks
     n_outputs = math.prod(cutter.axis.n_out for cutter in problem.cutters)
-    free = _Descent(problem, reread, hold, None)
-    if wanted is None:
-        return free.run()[1]
-    while True:
-        found = [
-            (*_Descent(problem, reread, hold, shape).run(), shape)
-            for shape in _block_shapes(problem.cutters, wanted)
-        ]
-        found = [item for item in found if math.isfinite(item[0][0])]
+    while wanted:
+        descents = (_Descent(problem, shape) for shape in _block_shapes(problem.cutters, wanted))
+        found = [descent.best() for descent in descents if descent.estimate(descent.start)]
         if not found:
-            return free.run()[1]
-        (excess, _), estimate, _ = min(found, key=lambda item: _rank(item[0], item[1], wanted))
-        blocks_too_big = estimate.reduce_bytes > problem.budget.memory_bytes
-        if not excess or not blocks_too_big or wanted >= n_outputs:
+            break
+        estimate = min(found, key=lambda estimate: _rank(estimate, wanted))
+        if estimate.reduce_bytes <= problem.budget.memory_bytes:
             return estimate
-        wanted *= 2
+        wanted = 2 * wanted if wanted < n_outputs else None
+    return _Descent(problem, None).best()
 
 
-def _rank(score: tuple[float, float], estimate: Estimate, wanted: int) -> tuple[float, float]:
-    miss = abs(math.log(estimate.n_blocks / wanted))
-    # Those who ask for keyblocks want early results, which few dependencies bring.
-    return score[0], score[1] * math.exp(8 * miss) * max(estimate.n_edges, 1)
+def _excess(estimate: Estimate, hold: bool = False) -> float:
+    """How far a plan is over its limits, as a sum of logarithms."""
+    budget = estimate.problem.budget
+    ratios = [size / budget.memory_bytes for size in (estimate.map_bytes, estimate.reduce_bytes)]
+    ratios.append(hold * estimate.held_bytes / budget.held_bytes)
+    return sum(math.log(ratio) for ratio in ratios if ratio > 1)
 
 
-def _block_shapes(cutters: Sequence[Cutter], wanted: int) -> set[tuple[int, ...]]:
+def _rank(estimate: Estimate, wanted: int | None) -> tuple[float, float]:
+    """Those who ask for keyblocks want early results, so each should need little of the input."""
+    miss = abs(math.log(estimate.n_blocks / (wanted or 1)))
+    share = estimate.n_edges / max(estimate.n_splits, 1) / estimate.n_blocks * estimate.passes
+    return _excess(estimate), estimate.seconds * share * math.exp(6 * miss)
+
+
+def _block_shapes(cutters: Sequence[Cutter], wanted: int) -> list[tuple[int, ...]]:
     """partition+: dense keyblock shapes that cut the output into about ``wanted`` parts.
 
-    Axes are filled in each order, up to their length at once or first up to their chunks.
+    Axes are filled in each order, up to their length at once or first up to their chunks. Lengths
+    are rounded both ways, and also to where chunks and groups end together.
     """
     lengths = [max(cutter.axis.n_out, 1) for cutter in cutters]
     chunks = [min(len(c.edges) - 1, n) for c, n in zip(cutters, lengths, strict=True)]
     long_axes = [a for a, length in enumerate(lengths) if length > 1]
     orders = itertools.islice(itertools.permutations(long_axes), 24)
-    shapes = set()
-    for order, stages, rounding in itertools.product(
-        orders, ([lengths], [chunks, lengths]), (math.floor, math.ceil)
+    misses = {}
+    for order, stages, rounding, aligned in itertools.product(
+        orders, ([lengths], [chunks, lengths]), (math.floor, math.ceil), (False, True)
     ):
         shape, counts = list(lengths), [1] * len(lengths)
         for limits, a in itertools.product(stages, order):
             parts = min(wanted / math.prod(counts) * counts[a], limits[a])
             if parts >= 1.5 * counts[a]:
-                shape[a] = max(rounding(lengths[a] / parts), 1)
+                period = cutters[a].period
+                unit = period if aligned and lengths[a] / parts >= period else 1
+                shape[a] = min(max(rounding(lengths[a] / parts / unit), 1) * unit, lengths[a])
                 counts[a] = math.ceil(lengths[a] / shape[a])
-        shapes.add(tuple(shape))
-    return shapes
+        misses[tuple(shape)] = abs(math.log(math.prod(counts) / wanted))
+    nearest = min(misses.values())
+    return sorted(shape for shape, miss in misses.items() if miss <= nearest + 0.25)
 
 
 class _Descent:
-    """A walk from one split and one keyblock to the best plan near by."""
+    """A walk from the largest splits and keyblocks to the best plan near by."""
 
-    def __init__(
-        self, problem: Problem, reread: bool, hold: bool, block_shape: tuple[int, ...] | None
-    ) -> None:
-        self.problem, self.hold, self.block_shape = problem, hold, block_shape
-        self.last_rungs = [
-            len(cutter.lengths) - 1 if reread else cutter.chunk_rung for cutter in problem.cutters
-        ]
-        self.seen: dict[tuple, tuple[tuple[float, float], Estimate]] = {}
+    def __init__(self, problem: Problem, block_shape: tuple[int, ...] | None) -> None:
+        self.problem, self.block_shape = problem, block_shape
+        self.seen: dict[tuple, Estimate | None] = {}
+        self.start: Point = ((0, 0),) * len(problem.cutters)
+        if block_shape and (first := self.estimate(self.start)):
+            # The keyblocks have cut the splits already, so the highest rungs are all alike.
+            self.start = tuple(
+                (
+                    max(
+                        sum(n >= cut.split_length for n in cutter.lengths[: cutter.chunk_rung + 1])
+                        - 1,
+                        0,
+                    ),
+                    0,
+                )
+                for cutter, cut in zip(problem.cutters, first.cuts, strict=True)
+            )
 
-    def run(self) -> tuple[tuple[float, float], Estimate]:
-        point: Point = ((0, 0),) * len(self.problem.cutters)
-        best = self._score(point)
-        if best is None:
-            return (math.inf, math.inf), None  # type: ignore[return-value]
+    def best(self) -> Estimate:
+        """Read each chunk once if that keeps within the limits, and more often if it must."""
+        point, once = self._run(self.start, reread=False, hold=False)
+        direct = self.problem.storage.direct
+        if not _excess(once, hold=direct):
+            return once
+        if direct:
+            waves = self._run(point, reread=True, hold=True)[1]
+            if not _excess(waves, hold=True) and waves.passes <= MAX_PASSES:
+                return waves
+        return self._run(point, reread=True, hold=False)[1] if _excess(once) else once
+
+    def estimate(self, point: Point) -> Estimate | None:
+        cutters, fixed = self.problem.cutters, self.block_shape
+        key = tuple(
+            (rung, fixed[a] if fixed else cutters[a].block_length(rung, doublings))
+            for a, (rung, doublings) in enumerate(point)
+        )
+        if key not in self.seen:
+            cuts = [cutter.cut(*at, bool(fixed)) for cutter, at in zip(cutters, key, strict=True)]
+            valid = [cut for cut in cuts if cut]
+            self.seen[key] = Estimate(self.problem, valid) if len(valid) == len(cuts) else None
+        return self.seen[key]
+
+    def _run(self, point: Point, reread: bool, hold: bool) -> tuple[Point, Estimate]:
+        last = [len(c.lengths) - 1 if reread else c.chunk_rung for c in self.problem.cutters]
+        for pressure in _PRESSURES:
+            point = self._descend(point, last, pressure, hold)
+            estimate = self.estimate(point)
+            assert estimate is not None
+            if not _excess(estimate, hold):
+                break
+        return point, estimate
+
+    def _descend(self, point: Point, last_rungs: list[int], pressure: float, hold: bool) -> Point:
+        def height(point: Point) -> float:
+            allowed = all(0 <= r <= last for (r, _), last in zip(point, last_rungs, strict=True))
+            found = self.estimate(point) if allowed else None
+            return _excess(found, hold) * pressure + math.log(found.seconds) if found else math.inf
+
         while True:
-            for moves in (self._steps, self._swaps):
-                scored = [(found, p) for p in moves(point) if (found := self._score(p))]
-                found, nearby = min(scored, key=lambda item: item[0][0], default=(best, point))
-                if found[0] < best[0]:
-                    best, point = found, nearby
+            for moves in (_steps, _swaps):
+                nearby = min(moves(point), key=height, default=point)
+                if height(nearby) < height(point) - 1e-3:
+                    point = self._normalised(nearby)
                     break
             else:
-                return best
+                return point
 
-    def _steps(self, point: Point) -> Iterator[Point]:
-        for a, step in itertools.product(range(len(point)), _STEPS):
-            yield _moved(point, a, step)
+    def _normalised(self, point: Point) -> Point:
+        """Without doublings that make no difference, which would take steps to undo."""
+        for a, cutter in enumerate(self.problem.cutters):
+            rung, doublings = point[a]
+            step, length = -1 if doublings > 0 else 1, cutter.block_length(rung, doublings)
+            while point[a][1] and cutter.block_length(rung, point[a][1] + step) == length:
+                point = _moved(point, a, (0, step))
+        return point
 
-    def _swaps(self, point: Point) -> Iterator[Point]:
-        """Finer along one axis and coarser along another; or finer keyblocks for finer splits."""
-        for a, b in itertools.permutations(range(len(point)), 2):
-            for finer, (rungs, doublings) in itertools.product(_SWAPS, repeat=2):
-                yield _moved(_moved(point, a, finer), b, (-rungs, -doublings))
-            for finer in _SWAPS:
-                yield _moved(_moved(point, a, finer), b, (0, -1))
 
-    def _score(self, point: Point) -> tuple[tuple[float, float], Estimate] | None:
-        """How far the plan is over its limits, then its time. None if there is no such plan."""
-        cutters, key = self.problem.cutters, []
-        for a, (rung, doublings) in enumerate(point):
-            if not 0 <= rung <= self.last_rungs[a]:
-                return None
-            fixed = self.block_shape
-            key.append((rung, fixed[a] if fixed else cutters[a].block_length(rung, doublings)))
-        if tuple(key) not in self.seen:
-            follow = self.block_shape is not None
-            cuts = [cutter.cut(*at, follow) for cutter, at in zip(cutters, key, strict=True)]
-            if None in cuts:
-                return None
-            estimate = Estimate(self.problem, [cut for cut in cuts if cut])
-            self.seen[tuple(key)] = (self._excess(estimate), estimate.seconds), estimate
-        return self.seen[tuple(key)]
+def _steps(point: Point) -> Iterator[Point]:
+    for a, step in itertools.product(range(len(point)), _STEPS):
+        yield _moved(point, a, step)
 
-    def _excess(self, estimate: Estimate) -> float:
-        budget = self.problem.budget
-        ratios = [
-            size / budget.memory_bytes for size in (estimate.map_bytes, estimate.reduce_bytes)
-        ]
-        if self.hold:
-            ratios.append(estimate.held_bytes / budget.held_bytes)
-        return sum(math.log(ratio) for ratio in ratios if ratio > 1)
+
+def _swaps(point: Point) -> Iterator[Point]:
+    """Finer along one axis, and along another coarser or in smaller keyblocks."""
+    for a, b in itertools.permutations(range(len(point)), 2):
+        for finer, other in itertools.product(_FINER, (*_COARSER, (0, -1))):
+            yield _moved(_moved(point, a, finer), b, other)
 
 
 def _moved(point: Point, axis: int, step: tuple[int, int]) -> Point:

@@ -91,11 +91,11 @@ def _check(name: str, value: object, kind: Any, wanted: str) -> None:
         raise SidrTypeError(f"{name} is of type {type(value).__name__}; pass {wanted}")
 
 
-def _patterns(source: object) -> list[str]:
+def _patterns(source: Any) -> list[str]:
     if isinstance(source, xr.Dataset | xr.DataArray):
         raise SidrTypeError("source is an xarray object already; pass it straight to sidr.query")
     several = isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping)
-    items = list(source) if several else [source]  # type: ignore[call-overload]
+    items = list(source) if several else [source]
     if not items:
         raise SidrValueError("source is an empty list; pass at least one path, URL or glob")
     for item in items:

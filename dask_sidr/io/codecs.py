@@ -31,16 +31,14 @@ def decode_chunk(
     (codecs[-1] if codecs else _copy)(data, out)
 
 
-def zlib(data: np.ndarray, out: np.ndarray) -> None:
-    _check_length(len(imagecodecs.deflate_decode(data, out=out)), out)
+def _decompress(name: str, data: np.ndarray, out: np.ndarray) -> None:
+    # Unlike the usual bindings of these codecs, imagecodecs writes into the memory it is given.
+    _check_length(len(getattr(imagecodecs, f"{name}_decode")(data, out=out)), out)
 
 
-def gzip(data: np.ndarray, out: np.ndarray) -> None:
-    _check_length(len(imagecodecs.gzip_decode(data, out=out)), out)
-
-
-def zstd(data: np.ndarray, out: np.ndarray) -> None:
-    _check_length(len(imagecodecs.zstd_decode(data, out=out)), out)
+zlib: Codec = partial(_decompress, "deflate")
+gzip: Codec = partial(_decompress, "gzip")
+zstd: Codec = partial(_decompress, "zstd")
 
 
 def blosc(data: np.ndarray, out: np.ndarray) -> None:

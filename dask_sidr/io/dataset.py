@@ -2,29 +2,50 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import dask.array as da
 import numpy as np
 import xarray as xr
+from dask.tokenize import tokenize
 from xarray.backends import BackendArray
 from xarray.conventions import decode_cf_variables
 from xarray.core import indexing
 
-from dask_sidr.errors import SidrError
+from dask_sidr.errors import SidrError, SidrValueError
 from dask_sidr.io.decoding import PACKING, Decoding, coding_key, decoding_for
 from dask_sidr.io.files import File
 from dask_sidr.io.header import Entry, Header, Request
 from dask_sidr.io.layout import Layout
 from dask_sidr.io.lazy import lazy_array
 from dask_sidr.io.scanning import read_header
-from dask_sidr.io.series import arrange, decode_each, same_values, undecodable
+from dask_sidr.io.series import arrange, decode_each, same_values, split_by_variable, undecodable
 from dask_sidr.io.stored import Part, StoredSource
 
 
 def open_files(files: Sequence[File], request: Request) -> xr.Dataset:
-    headers = _read_headers(files, request)
+    series = split_by_variable(_read_headers(files, request))
+    return _merged([_open_series(headers, request) for headers in series])
+
+
+def _merged(datasets: list[xr.Dataset]) -> xr.Dataset:
+    for a, b in itertools.combinations(datasets, 2):
+        faults = [dim for dim, size in a.sizes.items() if b.sizes.get(dim, size) != size]
+        shared = (name for name in a.coords if name in b.coords and a[name].chunks is None)
+        faults += [name for name in shared if not a.variables[name].equals(b.variables[name])]
+        if faults:
+            raise SidrValueError(
+                f"cannot combine {a.encoding['source']!r} and {b.encoding['source']!r}: they hold "
+                f"different variables, and differ in {faults[0]!r} too; open them separately"
+            )
+    if len(datasets) == 1:
+        return datasets[0]
+    return xr.merge(datasets, compat="override", join="exact", combine_attrs="override")
+
+
+def _open_series(headers: list[Header], request: Request) -> xr.Dataset:
     dim, headers = arrange(headers, request) if len(headers) > 1 else ("", headers)
     first = _with_every_variable(headers)
     templates, attrs, coordinates = _decode(first, request)
@@ -36,7 +57,7 @@ def open_files(files: Sequence[File], request: Request) -> xr.Dataset:
         else:
             variables[name] = _joined(holders, name, dim, template, request)
     coords = {n: v for n, v in variables.items() if n in coordinates or v.dims == (n,)}
-    data_vars = _all_lazy({n: v for n, v in variables.items() if n not in coords})
+    data_vars = _all_lazy({n: v for n, v in variables.items() if n not in coords}, headers)
     dataset = xr.Dataset(data_vars, coords, attrs)
     dataset.encoding = {"unlimited_dims": set(first.unlimited), "source": first.file.name}
     return dataset
@@ -53,14 +74,13 @@ def _read_headers(files: Sequence[File], request: Request) -> list[Header]:
 def _share_grids(first: Header, header: Header) -> None:
     """Keep one copy of a 2-d grid in memory, and not one for each file."""
     for name, entry in header.entries.items():
-        if entry.values is not None and entry.values.ndim > 1 and name in first.entries:
-            kept = first.entries[name].values
-            alike = kept is not None and (kept.shape, kept.dtype) == (
-                entry.values.shape,
-                entry.values.dtype,
-            )
-            if alike and kept is not None and kept.tobytes() == entry.values.tobytes():
-                entry.values = kept
+        kept = first.entries.get(name, entry).values
+        if kept is not None and entry.values is not None and _same_grid(kept, entry.values):
+            entry.values = kept
+
+
+def _same_grid(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.ndim > 1 and (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
 
 
 def _with_every_variable(headers: list[Header]) -> Header:
@@ -173,14 +193,23 @@ def _scalar_coordinate(
     return xr.Variable(dim, values, template.attrs, template.encoding)
 
 
-def _all_lazy(variables: dict[str, xr.Variable]) -> dict[str, xr.Variable]:
-    """Chunk bounds and strings like the largest variable, so that ``Dataset.chunks`` has a value."""
-    chunks: dict[Hashable, tuple[int, ...]] = {}
+def _all_lazy(variables: dict[str, xr.Variable], headers: list[Header]) -> dict[str, xr.Variable]:
+    """Chunk bounds and strings like the largest variable, so that ``Dataset.chunks`` works."""
+    lengths: dict[Hashable, tuple[int, ...]] = {}
     for variable in sorted(variables.values(), key=lambda variable: variable.size):
-        chunks.update(variable.chunksizes)
-    return {
-        name: v.copy(data=da.from_array(v.data, [chunks.get(dim, -1) for dim in v.dims]))
-        if v.chunks is None
-        else v
-        for name, v in variables.items()
-    }
+        lengths.update(variable.chunksizes)
+    lazy = dict(variables)
+    for name, variable in variables.items():
+        if variable.chunks is None:
+            chunks = [lengths.get(dim, size) for dim, size in variable.sizes.items()]
+            token = tokenize(_identity(variable, name, headers), chunks)
+            lazy[name] = variable.copy(data=da.from_array(variable.data, chunks, f"open-{token}"))
+    return lazy
+
+
+def _identity(variable: xr.Variable, name: str, headers: list[Header]) -> Any:
+    """Dates as objects take Dask far longer to hash than the numbers that they came from."""
+    entries = [header.entries[name] for header in headers if name in header.entries]
+    if variable.dtype.kind != "O":
+        return variable.data
+    return [(entry.values, coding_key(entry.layout.dtype, entry.attrs)) for entry in entries]

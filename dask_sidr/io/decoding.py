@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -85,7 +85,7 @@ class LibraryDecoding:
 
     dtype: np.dtype
     attrs: Mapping[str, Any]
-    decode_times: Any
+    decode_times: Any = field(repr=False)  # the repr goes into tokens, and dtype says as much
     in_place = False
 
     def __call__(self, raw: np.ndarray, out: np.ndarray) -> None:
@@ -128,7 +128,9 @@ def _unpacking(stored: np.dtype, packing: dict[str, Any]) -> Unpacking:
 
 
 def _listed(packing: Mapping[str, Any], name: str) -> list[Any]:
-    return list(np.ravel(packing.get(name, [])))
+    """The fill values that an attribute declares, but for text and NaN, which equal no number."""
+    values = np.ravel(packing.get(name, []))
+    return list(values[~np.isnan(values)]) if values.dtype.kind in "iuf" else []
 
 
 def _scalar(value: Any) -> Any:
@@ -136,7 +138,6 @@ def _scalar(value: Any) -> Any:
 
 
 def _matchable(fills: list[Any], dtype: np.dtype) -> tuple[Any, ...]:
-    """The fill values that some value of ``dtype`` equals: never NaN, which needs no mask."""
-    numbers = [fill for fill in fills if not isinstance(fill, str | bytes) and fill == fill]
+    """The fill values that some value of ``dtype`` equals."""
     with np.errstate(over="ignore"):
-        return tuple(sorted({dtype.type(fill) for fill in numbers if dtype.type(fill) == fill}))
+        return tuple(sorted({dtype.type(fill) for fill in fills if dtype.type(fill) == fill}))

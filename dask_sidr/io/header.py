@@ -26,13 +26,14 @@ class Request:
 
 @dataclass
 class Entry:
-    """A variable. ``values`` holds the stored values of those that are read on opening."""
+    """A variable. One read on opening has stored ``values``, and later ``decoded`` ones."""
 
     dims: tuple[str, ...]
     attrs: dict[str, Any]
     encoding: dict[str, Any]
     layout: Layout
     values: np.ndarray | None = None
+    decoded: np.ndarray | None = None
 
     @classmethod
     def like(cls, variable: xr.Variable, layout: Layout) -> Entry:
@@ -70,6 +71,13 @@ class Header:
         holders = [self.attrs, *(entry.attrs for entry in self.entries.values())]
         named = {name for attrs in holders for name in str(attrs.get("coordinates", "")).split()}
         return named.intersection(self.entries).union(self.indexes)
+
+    @property
+    def quantities(self) -> frozenset[str]:
+        """The variables that are neither scalars, coordinates nor bounds."""
+        bounds = {str(entry.attrs.get("bounds")) for entry in self.entries.values()}
+        arrays = frozenset(name for name, entry in self.entries.items() if entry.dims)
+        return arrays - self.coordinates - bounds
 
     @property
     def bounds(self) -> dict[str, str]:

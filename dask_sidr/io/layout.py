@@ -19,7 +19,7 @@ from dask_sidr.io.source import Box
 Fill = Callable[[Box, np.ndarray], None]
 """Writes a box's stored values into a C-contiguous array of the layout's native dtype."""
 
-PIECE_BYTES = 256 << 10
+_PIECE_BYTES = 256 << 10
 """Bytes that are read at once before being reordered: few enough to stay in cache."""
 
 _GAP_BYTES = 16 << 10
@@ -51,7 +51,8 @@ class Layout(ABC):
     def decode_bytes(self) -> int:
         """Room for a chunk as stored, between two codecs, and decoded."""
         if self.chunk_shape is None:
-            return _REMOTE_PIECE_BYTES if self.file.remote else PIECE_BYTES
+            piece_bytes = _REMOTE_PIECE_BYTES if self.file.remote else _PIECE_BYTES
+            return min(piece_bytes, math.prod(self.shape) * self.dtype.itemsize)
         return 3 * math.prod(self.chunk_shape) * self.dtype.itemsize
 
     def version(self, thorough: bool) -> tuple:
@@ -107,7 +108,7 @@ class Strided(Layout):
     def _cut(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int, int]:
         """The axis to step along, the positions in each read, and the bytes one position spans."""
         gap_bytes = _REMOTE_GAP_BYTES if self.file.remote else _GAP_BYTES
-        piece_bytes = _REMOTE_PIECE_BYTES if self.file.remote else PIECE_BYTES
+        piece_bytes = _REMOTE_PIECE_BYTES if self.file.remote else _PIECE_BYTES
         span = self.dtype.itemsize
         for axis in reversed(range(len(shape))):
             if shape[axis] > 1 and strides[axis] - span > gap_bytes:

@@ -154,7 +154,8 @@ def _transposed(
 ) -> tuple[StoredSource, Chunks] | None:
     if not isinstance(layer, Blockwise) or getattr(layer.task, "func", None) is not np.transpose:
         return None
-    order = [layer.indices[0][1].index(label) for label in layer.output_indices]
+    labels = list(layer.indices[0][1] or ())
+    order = [labels.index(label) for label in layer.output_indices]
     return source.transpose(order), tuple(chunks[axis] for axis in order)
 
 
@@ -163,25 +164,28 @@ def _sliced(
 ) -> tuple[StoredSource, Chunks] | None:
     """The selection that a layer makes, if its tasks together take one slice or index per axis."""
     edges = _edges_of(chunks)
-    taken: list[dict[int, range | int]] = [{} for _ in chunks]
-    for key, task in layer.items():
+    taken: list[dict[int, Any]] = [{} for _ in chunks]
+    tasks: Mapping[Any, Any] = layer
+    for key, task in tasks.items():
         picks = _picks(task, parent, edges)
-        block = iter(key[1:])  # type: ignore[index]
-        if picks is None or sum(isinstance(pick, range) for pick in picks) != len(key) - 1:  # type: ignore[arg-type]
+        if picks is None or sum(isinstance(pick, range) for pick in picks) != len(key) - 1:
             return None
+        block = iter(key[1:])
         for seen, pick in zip(taken, picks, strict=True):
-            if seen.setdefault(next(block) if isinstance(pick, range) else -1, pick) != pick:  # type: ignore[arg-type]
+            position = next(block) if isinstance(pick, range) else -1  # an index drops its axis
+            if seen.setdefault(position, pick) != pick:
                 return None
     runs = [[seen[position] for position in sorted(seen)] for seen in taken]
-    index = [_joined(run) for run in runs]
-    if any(item is None for item in index):
+    index = [item for run in runs if (item := _joined(run)) is not None]
+    if len(index) != len(runs):
         return None
     kept = (run for run in runs if isinstance(run[0], range))
-    return source.select(index), tuple(tuple(map(len, run)) for run in kept)  # type: ignore[arg-type]
+    return source.select(index), tuple(tuple(map(len, run)) for run in kept)
 
 
 def _picks(task: Any, parent: str, edges: list[list[int]]) -> list[range | int] | None:
     """The positions in the whole parent that one task takes along each axis."""
+    key: Any
     index: Any
     if isinstance(task, Alias):
         key, index = task.target, (slice(None),) * len(edges)

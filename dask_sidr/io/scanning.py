@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -37,7 +38,9 @@ _LOOKALIKES = {
 
 def find_files(pattern: str, options: Mapping[str, Any]) -> list[File]:
     """What a path, URL or glob names, with numbers in names sorted by value."""
-    pattern = pattern.removeprefix("file://")
+    if pattern.startswith("file://"):
+        pattern = pattern.removeprefix("file://")
+        pattern = pattern if os.path.exists(pattern) else unquote(pattern)
     if is_url(pattern):
         paths = _match_remote(File(pattern, options))
     else:

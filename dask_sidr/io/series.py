@@ -20,6 +20,15 @@ _CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap
 _BY_HAND = "open them separately, or combine them with xarray and pass that to sidr.query"
 
 
+def split_by_variable(headers: list[Header]) -> list[list[Header]]:
+    """Several series if the files hold different quantities, such as 'tas' and 'pr'; else one."""
+    series = defaultdict(list)
+    for header in headers:
+        series[header.quantities].append(header)
+    disjoint = all(series) and sum(map(len, series)) == len(frozenset().union(*series))
+    return list(series.values()) if disjoint else [headers]
+
+
 def arrange(headers: list[Header], request: Request) -> tuple[str, list[Header]]:
     """The dimension that the files continue each other along, and their order along it."""
     filled = [h for h in headers if all(h.sizes.get(dim, 1) for dim in h.unlimited)]
@@ -36,7 +45,10 @@ def arrange(headers: list[Header], request: Request) -> tuple[str, list[Header]]
 
 def decode_each(headers: Sequence[Header], name: str, request: Request) -> list[np.ndarray]:
     """A variable's decoded values in each file, all of one kind of date if they are dates."""
-    pieces = _decode_in_batches(headers, name, request.decode_times)
+    new = [header for header in headers if header.entries[name].decoded is None]
+    for header, piece in zip(new, _decode_in_batches(new, name, request.decode_times), strict=True):
+        header.entries[name].decoded = piece
+    pieces = [np.asarray(header.entries[name].decoded) for header in headers]
     if {piece.dtype.kind for piece in pieces} == {"M", "O"}:
         return _decode_in_batches(headers, name, xr.coders.CFDatetimeCoder(use_cftime=True))
     return pieces
@@ -48,7 +60,7 @@ def _decode_in_batches(headers: Sequence[Header], name: str, decode_times: Any) 
     batches = defaultdict(list)
     for n, entry in enumerate(entries):
         batches[coding_key(entry.layout.dtype, entry.attrs), entry.layout.shape].append(n)
-    pieces = {}
+    pieces: dict[int, np.ndarray] = {}
     for batch in batches.values():
         first, stacked = entries[batch[0]], np.stack([entries[n].load() for n in batch])
         variable = xr.Variable(("", *first.dims), stacked, coding_of(first.attrs))
@@ -160,10 +172,9 @@ def _difference(a: Entry, b: Entry, dim: str, request: Request) -> str | None:
 def _check_same_grid(a: Header, b: Header, dim: str, request: Request) -> None:
     for name in sorted(a.coordinates.intersection(b.entries)):
         first, second = a.entries[name], b.entries[name]
-        comparable = first.values is not None and second.values is not None
-        if comparable and first.dims and dim not in first.dims:
-            if not same_values(a, b, name, request):
-                raise _mismatch(a, b, f"their grids differ in the values of {name!r}")
+        read = first.values is not None and second.values is not None
+        if read and first.dims and dim not in first.dims and not same_values(a, b, name, request):
+            raise _mismatch(a, b, f"their grids differ in the values of {name!r}")
 
 
 def _check_distinct(headers: list[Header]) -> None:
@@ -190,8 +201,8 @@ def _in_order(headers: list[Header], dim: str, labels: list[np.ndarray]) -> list
     for (a, x), (b, y) in itertools.pairwise(files):
         if x[-1] <= y[0] if falling else x[-1] >= y[0]:
             raise SidrValueError(
-                f"{a.file!r} and {b.file!r} overlap: {dim!r} runs from {x[0]} to {x[-1]} in one and "
-                f"from {y[0]} to {y[-1]} in the other; leave one out, or trim it"
+                f"{a.file!r} and {b.file!r} overlap: {dim!r} runs from {x[0]} to {x[-1]} in one "
+                f"and from {y[0]} to {y[-1]} in the other; leave one out, or trim it"
             )
     return [header for header, _ in files]
 

@@ -19,8 +19,8 @@ from dask_sidr.io.decoding import Decoding
 from dask_sidr.io.layout import Fill, Layout, shape_of, whole_box
 from dask_sidr.io.source import Box, Read, Source
 
-_COVER_CELLS = 1 << 19
-"""The most cells that are read at once in order to keep every n-th of them."""
+_SLAB_CELLS = 1 << 18
+"""The most cells that are staged at once to be unpacked or thinned, unless a chunk is larger."""
 
 
 @dataclass(frozen=True)
@@ -85,9 +85,15 @@ class StoredSource(Source):
 
     @cached_property
     def decode_bytes(self) -> int:  # type: ignore[override]
-        stepped = any(positions.step != 1 for positions in self.ranges)
-        cover_bytes = 2 * _COVER_CELLS * self.dtype.itemsize if stepped else 0
-        return cover_bytes + max(part.layout.decode_bytes for part in self.parts)
+        return max(part.layout.decode_bytes + self._staged_bytes(part) for part in self.parts)
+
+    def _staged_bytes(self, part: Part) -> int:
+        layout, decoding = part.layout, part.decoding
+        cells = max(min(_SLAB_CELLS, math.prod(layout.shape)), math.prod(layout.chunk_shape or ()))
+        unpacked = not decoding.in_place
+        moved = unpacked or decoding.dtype != self.dtype or (self.axis > 0 and len(self.parts) > 1)
+        thinned = any(positions.step != 1 for positions in self.ranges)
+        return cells * (unpacked * layout.dtype.itemsize + (moved + thinned) * self.dtype.itemsize)
 
     @cached_property
     def decoded_ratio(self) -> float:  # type: ignore[override]
@@ -108,7 +114,7 @@ class StoredSource(Source):
     def digest(self, thorough: bool) -> str:
         """Identifies the values. Unless ``thorough``, a huge store is judged by a sample."""
         parts = [
-            (p.layout.file.name, p.layout.name, p.layout.version(thorough), p.decoding)
+            (p.layout.file.path, p.layout.name, p.layout.version(thorough), p.decoding)
             for p in self.parts
         ]
         text = repr((parts, self.axis, self.edges, self.dtype, self.ranges, self.kept))
@@ -194,7 +200,7 @@ class _Reader:
 
     def _fill_stepped(self, ranges: tuple[range, ...], out: np.ndarray) -> None:
         box = _cover(ranges)
-        if math.prod(shape_of(box)) <= _COVER_CELLS:
+        if math.prod(shape_of(box)) <= _SLAB_CELLS:
             cover = self._buffers.array("cover", shape_of(box), out.dtype)
             self._fill(box, cover)
             out[...] = cover[tuple(slice(None, None, positions.step) for positions in ranges)]
@@ -218,8 +224,13 @@ class _Reader:
 
     def _fill_from(self, part: Part, box: Box, out: np.ndarray) -> None:
         layout, decoding = part.layout, part.decoding
-        box += whole_box(layout.shape[len(box) :])
         direct = out.flags.c_contiguous and out.dtype == decoding.dtype
+        staged = not (direct and decoding.in_place)
+        if staged and out.size > _SLAB_CELLS and (halves := _halves(box, layout.chunk_shape)):
+            for inside, place in halves:
+                self._fill_from(part, inside, out[place])
+            return
+        box += whole_box(layout.shape[len(box) :])
         decoded = out if direct else self._buffers.array("part", out.shape, decoding.dtype)
         if decoding.in_place:
             raw = decoded.view(layout.native_dtype)
@@ -237,6 +248,20 @@ class _Reader:
             self._open_part.close()
             self._current = part, self._open_part.enter_context(part.layout.open(self._buffers))
         return self._current[1]
+
+
+def _halves(box: Box, chunk_shape: tuple[int, ...] | None) -> list[tuple[Box, Box]]:
+    """A box cut in two between chunks, with each half's place in it; nothing if it is in one."""
+    for axis, (span, length) in enumerate(zip(box, chunk_shape or (1,) * len(box), strict=False)):
+        first, last = span.start // length, (span.stop - 1) // length
+        if first < last:
+            cut = (first + last + 1) // 2 * length
+            before, after, whole = box[:axis], box[axis + 1 :], (slice(None),) * axis
+            return [
+                ((*before, slice(span.start, cut), *after), (*whole, slice(cut - span.start))),
+                ((*before, slice(cut, span.stop), *after), (*whole, slice(cut - span.start, None))),
+            ]
+    return []
 
 
 def _cover(ranges: Sequence[range]) -> Box:

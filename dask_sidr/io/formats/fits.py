@@ -53,7 +53,7 @@ def _open_units(handle: Handle) -> Any:
         raise SidrImportError(
             f"{handle.file!r} is FITS, which needs astropy; run: pip install 'dask-sidr[fits]'"
         ) from error
-    return fits.open(handle.stream if handle.file.remote else handle.file.path, memmap=False)
+    return fits.open(handle.stream, memmap=False)
 
 
 def _entry(file: File, name: str, number: int, unit: Any, earlier: dict[str, Entry]) -> Entry:

@@ -18,6 +18,7 @@ import h5netcdf
 import h5py
 import netCDF4
 import numpy as np
+import xarray as xr
 from xarray.backends import H5NetCDFStore, NetCDF4DataStore
 from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK as _LOCK
 
@@ -32,15 +33,15 @@ from dask_sidr.io.source import Box
 _SMALL_CHUNK_BYTES = 16 << 10
 """Below this, HDF5's own loop over chunks is faster than one in Python."""
 
+_PEEK_BYTES = 8 << 10
+
 T = TypeVar("T")
 
 
 @contextmanager
 def scan(file: File, request: Request) -> Iterator[Scan]:
     with file.open() as handle, _LOCK:
-        with h5py.File(_target(handle), "r") as root:
-            group = _find_group(file, root, request.group)
-            netcdf_c = not file.remote and _is_netcdf(root, group)
+        netcdf_c = _suits_netcdf_c(handle, request.group)
         with _open_store(handle, request.group, netcdf_c) as store:
             variables = dict(store.get_variables())
             entries = {}
@@ -50,7 +51,7 @@ def scan(file: File, request: Request) -> Iterator[Scan]:
                 entries[name] = Entry.like(v, layout)
             unlimited = frozenset(store.get_encoding()["unlimited_dims"])
             header = Header(file, entries, dict(store.get_attrs()), unlimited)
-            yield header, lambda name: variables[name].values
+            yield header, partial(_load, store, variables)
 
 
 def _target(handle: Handle) -> Any:
@@ -65,10 +66,24 @@ def _find_group(file: File, root: h5py.File, path: str) -> h5py.Group:
     raise SidrValueError(f"group={path!r} is not in {file!r}; its top groups are {found}")
 
 
-def _is_netcdf(root: h5py.File, group: h5py.Group) -> bool:
+def _suits_netcdf_c(handle: Handle, path: str) -> bool:
     """The NetCDF library is the faster one, but it skips what NetCDF cannot express."""
-    members = (member for member in group.values() if member is not None)
-    return "_NCProperties" in root.attrs or any("DIMENSION_LIST" in m.attrs for m in members)
+    if not (path or handle.file.remote) and b"_NCProperties" in handle.stream.read(_PEEK_BYTES):
+        return True
+    with h5py.File(_target(handle), "r") as root:
+        members = [m for m in _find_group(handle.file, root, path).values() if m is not None]
+        marked = "_NCProperties" in root.attrs or any("DIMENSION_LIST" in m.attrs for m in members)
+    return marked and not handle.file.remote
+
+
+def _load(store: Any, variables: dict[str, xr.Variable], name: str) -> np.ndarray:
+    variable = variables[name]
+    if isinstance(store, NetCDF4DataStore) and variable.dtype.kind in "iuf":
+        # Twice as fast as through xarray's indexing, which tells over a thousand files.
+        stored = store.ds.variables[name]
+        stored.set_auto_maskandscale(False)
+        return np.asarray(stored[...])
+    return variable.values
 
 
 @contextmanager
@@ -113,11 +128,13 @@ class Hdf5Layout(Layout):
             root = stack.enter_context(_locked_ends(partial(h5py.File, _target(handle), "r")))
             with _LOCK:
                 fill = self._hdf5_fill(root, handle, buffers)
-            fill = fill or stack.enter_context(self._library_fill(handle, buffers))
+            fill = fill or stack.enter_context(self._library_fill(handle))
 
             def checked(box: Box, out: np.ndarray) -> None:
-                fill(box, out)
-                handle.check_unchanged()
+                try:
+                    fill(box, out)
+                finally:
+                    handle.check_unchanged()
 
             yield checked
 
@@ -150,7 +167,7 @@ class Hdf5Layout(Layout):
         )
 
     @contextmanager
-    def _library_fill(self, handle: Handle, buffers: Buffers) -> Iterator[Fill]:
+    def _library_fill(self, handle: Handle) -> Iterator[Fill]:
         group, name = posixpath.split(self.name)
         with _locked_ends(partial(_open_store, handle, group, self.netcdf_c)) as store:
             with _LOCK:

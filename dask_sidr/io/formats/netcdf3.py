@@ -76,7 +76,8 @@ def _lay_out(
     in_record = [variable for variable in variables if variable.per_record]
     sizes = [variable.nbytes for variable in in_record]
     record_bytes = sizes[0] if len(sizes) == 1 else sum(map(_padded, sizes))
-    _check_places(handle.file, variables, header_bytes, record_bytes)
+    placed = [variable for variable in variables if records != 0 or not variable.per_record]
+    _check_places(handle.file, placed, header_bytes, record_bytes)
     if records is None:
         records = max(handle.size - in_record[0].offset, 0) // record_bytes if in_record else 0
     layouts = {}
@@ -136,9 +137,13 @@ class _Parser:
         shape = tuple(dims[i][1] for i in ids)
         self._require(all(shape[1:]), f"gives {name!r} a record dimension that is not its first")
         attrs, dtype = self._attributes(), self._type()
-        self._count()  # the size in bytes, which overflows for large variables
-        offset = self._integer(self._offset_bytes)
-        return _Declared(name, tuple(dims[i][0] for i in ids), shape, attrs, dtype, offset)
+        declared_bytes, offset = self._count(), self._integer(self._offset_bytes)
+        variable = _Declared(name, tuple(dims[i][0] for i in ids), shape, attrs, dtype, offset)
+        # The size is redundant, so it shows up a damaged length or type. It overflows at 4 GiB.
+        size = _padded(variable.nbytes)
+        agrees = _padded(declared_bytes) in (0, size) or size >= 2**32 - 4
+        self._require(agrees, f"gives {name!r} a size that does not fit its shape")
+        return variable
 
     def _attributes(self) -> dict[str, Any]:
         return dict(self._attribute() for _ in self._list(_ATTRIBUTES))

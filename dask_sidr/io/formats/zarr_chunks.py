@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import google_crc32c
 import numpy as np
@@ -19,9 +19,6 @@ import zarr
 from dask_sidr.io import codecs
 from dask_sidr.io.buffers import Buffers, as_bytes
 from dask_sidr.io.files import File, Handle
-
-_SAMPLED_FILES = 1000
-"""Directory entries of each array that are looked at on opening."""
 
 _ABSENT = 2**64 - 1
 _CHECKSUM_BYTES = 4
@@ -69,6 +66,9 @@ def _walk(folder: str) -> Iterator[os.DirEntry]:
 class ChunkFiles:
     """Where an array's files are, and how they stood when the store was opened."""
 
+    SAMPLED_FILES: ClassVar[int] = 1000
+    """Directory entries of each array that are looked at on opening."""
+
     store: File
     folder: str
     key_format: str
@@ -82,7 +82,8 @@ class ChunkFiles:
         name = ".zarray" if array.metadata.zarr_format == 2 else "zarr.json"
         if not os.path.exists(path := os.path.join(folder, name)):
             raise store.damaged(f"it lists the array {array.path!r}, whose {name} is missing")
-        return cls(store, folder, key_format, File(path).stamped(), survey(folder, _SAMPLED_FILES))
+        metadata = File(path).stamped()
+        return cls(store, folder, key_format, metadata, survey(folder, cls.SAMPLED_FILES))
 
     def path_of(self, index: Sequence[int]) -> str:
         return os.path.join(self.folder, self.key_format.format(*index))
@@ -92,7 +93,7 @@ class ChunkFiles:
             raise self.store.changed()
 
     def check(self, path: str) -> None:
-        """An absent chunk stands for the fill value, unless its folder shows that it was removed."""
+        """An absent chunk is all fill value, unless its folder shows that it was removed."""
         while path != self.folder and not os.path.lexists(path):
             path = os.path.dirname(path)
         self.check_status(os.stat(path))

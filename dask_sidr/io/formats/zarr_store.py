@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import math
 import posixpath
@@ -19,13 +20,21 @@ from xarray.backends import ZarrStore
 from dask_sidr.errors import SidrValueError
 from dask_sidr.io.buffers import Buffers
 from dask_sidr.io.files import File, version_of
-from dask_sidr.io.formats.zarr_chunks import ChunkFiles, ChunkReader, Recipe, recipe_of, survey
+from dask_sidr.io.formats.zarr_chunks import (
+    ChunkFiles,
+    ChunkReader,
+    Recipe,
+    Survey,
+    recipe_of,
+    survey,
+)
 from dask_sidr.io.header import Entry, Header, Request, Scan
 from dask_sidr.io.layout import ChunkWalk, Fill, Layout
 from dask_sidr.io.source import Box
 
-_LISTED_OBJECTS = 100_000
-"""The most remote chunks that are listed to tell whether an array has changed."""
+_LISTED_ON_OPENING = 10_000
+_LISTED_ON_QUERYING = 200_000
+"""The most remote chunks, of a group and of an array, that are listed to notice a change."""
 
 
 @contextmanager
@@ -33,12 +42,29 @@ def scan(file: File, request: Request) -> Iterator[Scan]:
     group = _open_group(file, request.group)
     fill_is_mask = group.metadata.zarr_format == 2
     store = ZarrStore(group, mode="r", use_zarr_fill_value_as_mask=fill_is_mask)
+    arrays = {name: array for name, array in store.arrays() if name not in request.drop_variables}
+    small = sum(array.nchunks for array in arrays.values()) <= _LISTED_ON_OPENING
+    listing = _remote_version(file, group.path, small) if file.remote else None
     entries = {}
-    for name, array in store.arrays():
-        if name not in request.drop_variables:
-            variable = _variable(file, store, name)
-            entries[name] = Entry.like(variable, _layout(file, array, variable.dtype))
+    for name, array in arrays.items():
+        variable = _variable(file, store, name)
+        entries[name] = Entry.like(variable, _layout(file, array, variable.dtype, listing))
     yield Header(file, entries, dict(store.get_attrs())), lambda name: entries[name].load()
+
+
+def _remote_version(file: File, node: str, with_chunks: bool) -> Survey:
+    """A digest of the objects under a group or an array, or else of its metadata alone."""
+    system, root = file.locate()
+    folder = posixpath.join(root, node)
+    system.invalidate_cache()
+    listing = {}
+    if with_chunks and not file.path.startswith("http"):  # a web server has no listings
+        listing = system.find(folder, detail=True)
+    if not listing:
+        paths = (posixpath.join(folder, name) for name in ("zarr.json", ".zarray", ".zmetadata"))
+        listing = {path: system.info(path) for path in paths if system.exists(path)}
+    versions = sorted((path, version_of(info)) for path, info in listing.items())
+    return Survey(hashlib.sha256(repr(versions).encode()).hexdigest(), 0, with_chunks)
 
 
 def _store_of(file: File) -> dict[str, Any]:
@@ -72,11 +98,13 @@ def _variable(file: File, store: ZarrStore, name: str) -> xr.Variable:
         ) from None
 
 
-def _layout(file: File, array: zarr.Array, dtype: np.dtype) -> ZarrLayout:
-    recipe = None if file.remote else recipe_of(array)
-    files = None if file.remote else ChunkFiles.of(file, array)
+def _layout(file: File, array: zarr.Array, dtype: np.dtype, listing: Survey | None) -> ZarrLayout:
+    chunks = tuple(array.chunks)
+    if listing is not None:
+        return ZarrLayout(file, array.path, array.shape, dtype, chunks, listing)
+    files, recipe = ChunkFiles.of(file, array), recipe_of(array)
     stored = recipe.dtype if recipe else dtype
-    return ZarrLayout(file, array.path, array.shape, stored, tuple(array.chunks), files, recipe)
+    return ZarrLayout(file, array.path, array.shape, stored, chunks, files.sample, files, recipe)
 
 
 @dataclass(frozen=True)
@@ -87,32 +115,30 @@ class ZarrLayout(Layout):
     """
 
     chunks: tuple[int, ...]
-    files: ChunkFiles | None
-    recipe: Recipe | None
+    sample: Survey
+    files: ChunkFiles | None = None
+    recipe: Recipe | None = None
 
     @property
     def chunk_shape(self) -> tuple[int, ...]:
         return self.chunks
 
+    @property
+    def decode_bytes(self) -> int:
+        # A recipe has one codec at most, so nothing is held between two.
+        return super().decode_bytes * 2 // 3 if self.recipe else super().decode_bytes
+
     def version(self, thorough: bool) -> tuple:
-        if self.files is not None and (self.files.sample.complete or not thorough):
-            return (self.files.metadata.stamp, self.files.sample.digest)
-        return self._full_version if thorough else (self.shape, self.chunks)
+        digest = self._full_digest if thorough and not self.sample.complete else self.sample.digest
+        return digest, self.files and self.files.metadata.stamp
 
     @cached_property
-    def _full_version(self) -> tuple:
+    def _full_digest(self) -> str:
+        count = math.prod(-(-n // c) for n, c in zip(self.shape, self.chunks, strict=True))
         with self.file.blamed(f"the listing of {self.name!r}"):
             if self.files is not None:
-                return (survey(self.files.folder, limit=None).digest,)
-            system, root = self.file.locate()
-            folder = posixpath.join(root, self.name)
-            system.invalidate_cache(folder)
-            if math.prod(-(-n // c) for n, c in zip(self.shape, self.chunks, strict=True)) <= (
-                _LISTED_OBJECTS
-            ) and (listing := system.find(folder, detail=True)):
-                return tuple((name, version_of(listing[name])) for name in sorted(listing))
-            names = (posixpath.join(folder, name) for name in ("zarr.json", ".zarray"))
-            return tuple(version_of(system.info(name)) for name in names if system.exists(name))
+                return survey(self.files.folder, limit=None).digest
+            return _remote_version(self.file, self.name, count <= _LISTED_ON_QUERYING).digest
 
     @contextmanager
     def open(self, buffers: Buffers) -> Iterator[Fill]:
@@ -127,8 +153,10 @@ class ZarrLayout(Layout):
             raise self.file.changed()
 
         def fill(box: Box, out: np.ndarray) -> None:
-            out[...] = array[box]
-            self._check_files(box, array.shards or array.chunks)
+            try:
+                out[...] = array[box]
+            finally:
+                self._check_files(box, array.shards or array.chunks)
 
         yield fill
 

@@ -1,0 +1,91 @@
+"""Input from an S3-protocol server on loopback."""
+
+import os
+import traceback
+
+import fsspec
+import pytest
+
+import dask_sidr as sidr
+from dask_sidr.io.files import File
+from dask_sidr.io.lazy import input_paths, source_of
+from tests.io.samples import assert_same, loaded, weather, write
+
+SECRET = "dummy-secret-never-shown"
+
+
+@pytest.fixture(scope="module")
+def options():
+    pytest.importorskip("s3fs")
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_CONFIG_FILE", os.devnull)
+        patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
+        patch.setenv("no_proxy", "127.0.0.1")
+        server.start()
+        endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+        options = {"key": "dummy-key", "secret": SECRET, "endpoint_url": endpoint}
+        fsspec.filesystem("s3", **options).mkdir("inputs")
+        yield options
+        server.stop()
+
+
+@pytest.fixture
+def upload(tmp_path, options):
+    def upload(data, name, layout):
+        path = write(data, tmp_path / name, layout)
+        for file in [path] if path.is_file() else filter(os.path.isfile, path.rglob("*")):
+            key = f"inputs/{file.relative_to(tmp_path)}"
+            fsspec.filesystem("s3", **options).pipe(key, file.read_bytes())
+        return f"s3://inputs/{name}"
+
+    return upload
+
+
+@pytest.mark.parametrize("layout", ["classic", "zlib", "v2-blosc", "v3-sharded"])
+def test_values_tokens_and_secrecy(options, upload, layout):
+    url = upload(weather(), layout, layout)
+    dataset = sidr.open(url, storage_options=options)
+    assert_same(dataset, weather())
+    assert input_paths(dataset) == {url}
+    source = source_of(dataset.tas.data)
+    shown = (
+        dataset,
+        dataset.encoding,
+        dataset.tas.encoding,
+        source.parts,
+        dict(dataset.tas.data.dask),
+    )
+    assert SECRET not in repr(shown)
+    before = source.token
+    upload(weather(seed=1), layout, layout)
+    assert source_of(sidr.open(url, storage_options=options).tas.data).token != before
+
+
+def test_glob_and_a_file_replaced_after_opening(options, upload):
+    data = weather()
+    upload(data.isel(time=slice(4, None)), "part-a.nc", "classic")
+    upload(data.isel(time=slice(4)), "part-b.nc", "classic")
+    dataset = sidr.open("s3://inputs/part-*.nc", storage_options=options)
+    assert_same(dataset, data)
+    upload(-data.isel(time=slice(4)), "part-b.nc", "classic")
+    with pytest.raises(sidr.SidrError, match=r"part-b\.nc.*changed"):
+        loaded(dataset)
+
+
+@pytest.mark.parametrize("url", ["s3://inputs/no.zarr", "s3://inputs/no.nc", "s3://absent/*.nc"])
+def test_absent(options, url):
+    with pytest.raises(FileNotFoundError) as refusal:
+        sidr.open(url, storage_options=options)
+    assert isinstance(refusal.value, sidr.SidrError)
+    assert url in str(refusal.value)
+
+
+def test_errors_hide_credentials():
+    url = f"https://me:{SECRET}@127.0.0.1/a.nc?signature={SECRET}"
+    file = File(url, {"client_kwargs": {"aws_secret_access_key": SECRET}})
+    with pytest.raises(sidr.SidrError, match=r"https://127\.0\.0\.1/a\.nc") as refusal:  # noqa: SIM117
+        with file.blamed("the header"):
+            raise RuntimeError(f"{url} refused {SECRET}")
+    assert SECRET not in "".join(traceback.format_exception(refusal.value))

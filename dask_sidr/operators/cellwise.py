@@ -65,10 +65,7 @@ class HitList(Canvas):
         self.values += values
 
     def block(self, drop: tuple[int, ...]) -> np.ndarray:
-        hits = np.concatenate(self.values)
-        if (hits["index"][1:] < hits["index"][:-1]).any():
-            hits = hits[np.argsort(hits["index"], kind="stable")]
-        return hits
+        return np.concatenate(self.values)
 
 
 class Filter(Reducer):
@@ -84,10 +81,6 @@ class Filter(Reducer):
         # Any cell may be a hit, but hits are unpacked in batches.
         self.scratch = Scratch(per_cell=1)
         self.fixed_bytes = _HIT_BATCH * 8 * (len(shape) + 3)
-
-    @property
-    def output_bytes(self) -> int:
-        return self.dtype.itemsize + 8
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> list[np.ndarray]:
         if self.above is None:

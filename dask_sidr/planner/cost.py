@@ -74,6 +74,14 @@ class Estimate:
         self.held_bytes = self._held_bytes()
         self.seconds = self._seconds()
 
+    @property
+    def batch_bytes(self) -> float:
+        """The Dask chunks that must be in memory together, if more than two."""
+        storage = self.problem.storage
+        if storage.direct or prod(cut.split_chunks for cut in self.cuts) <= 2:
+            return 0
+        return prod(cut.split_length for cut in self.cuts) * storage.itemsize
+
     def _fragment_bytes(self, loads: list) -> float:
         """What cut groups weigh on their way from maps to reduces."""
         if self.problem.raw:

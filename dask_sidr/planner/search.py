@@ -46,6 +46,7 @@ def _excess(estimate: Estimate, hold: bool = False) -> float:
     """How far a plan is over its limits, as a sum of logarithms."""
     budget = estimate.problem.budget
     ratios = [size / budget.memory_bytes for size in (estimate.map_bytes, estimate.reduce_bytes)]
+    ratios.append(estimate.batch_bytes / budget.memory_bytes)
     ratios.append(hold * estimate.held_bytes / budget.held_bytes)
     return sum(math.log(ratio) for ratio in ratios if ratio > 1)
 
@@ -107,15 +108,22 @@ class _Descent:
 
     def best(self) -> Estimate:
         """Read each chunk once if that keeps within the limits, and more often if it must."""
-        point, once = self._run(self.start, reread=False, hold=False)
+        point, once = self._run(self.start, _PRESSURES, reread=False, hold=False)
         direct = self.problem.storage.direct
         if not _excess(once, hold=direct):
             return once
         if direct:
-            waves = self._run(point, reread=True, hold=True)[1]
+            waves = self._reread(point, hold=True)
             if not _excess(waves, hold=True) and waves.passes <= MAX_PASSES:
                 return waves
-        return self._run(point, reread=True, hold=False)[1] if _excess(once) else once
+        return self._reread(point, hold=False) if _excess(once) else once
+
+    def _reread(self, point: Point, hold: bool) -> Estimate:
+        """Go on from a plan that nearly fits, both keeping to the limits and easing them first."""
+        found = [
+            self._run(point, stages, True, hold)[1] for stages in (_PRESSURES[-1:], _PRESSURES)
+        ]
+        return min(found, key=lambda estimate: (_excess(estimate, hold), estimate.seconds))
 
     def estimate(self, point: Point) -> Estimate | None:
         cutters, fixed = self.problem.cutters, self.block_shape
@@ -129,9 +137,11 @@ class _Descent:
             self.seen[key] = Estimate(self.problem, valid) if len(valid) == len(cuts) else None
         return self.seen[key]
 
-    def _run(self, point: Point, reread: bool, hold: bool) -> tuple[Point, Estimate]:
+    def _run(
+        self, point: Point, pressures: Sequence[float], reread: bool, hold: bool
+    ) -> tuple[Point, Estimate]:
         last = [len(c.lengths) - 1 if reread else c.chunk_rung for c in self.problem.cutters]
-        for pressure in _PRESSURES:
+        for pressure in pressures:
             point = self._descend(point, last, pressure, hold)
             estimate = self.estimate(point)
             assert estimate is not None

@@ -1,0 +1,112 @@
+"""The benchmark's inputs, generated from a seed on first use."""
+
+import shutil
+from pathlib import Path
+
+import dask.array as da
+import netCDF4
+import numpy as np
+import pandas as pd
+import xarray as xr
+import zarr
+
+NAMES = {"wind": "wind.nc", "daily": "daily.zarr", "hourly": "hourly.nc"}
+VARIANTS = {
+    "packed": "daily-packed.nc",
+    "time-last": "daily-time-last.zarr",
+    "long-chunks": "daily-long-chunks.zarr",
+    "small-files": "daily-small-files",
+}
+
+
+def path_of(name, folder, scale=1.0):
+    """The dataset's path, with ``scale`` times the record's length."""
+    path = Path(folder) / f"x{scale:g}" / {**NAMES, **VARIANTS}[name]
+    if not path.exists():
+        draft = path.with_name("draft-" + path.name)
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        _WRITERS[name](draft, scale)
+        draft.rename(path)
+    return path
+
+
+def _grid(n_lat, n_lon):
+    return {"lat": np.linspace(-89.5, 89.5, n_lat), "lon": np.arange(n_lon) * 360 / n_lon}
+
+
+def _by_step(path, file_format, coords, step, **storage):
+    """Write the variable ``v`` one time step after another."""
+    xr.Dataset(coords=coords).to_netcdf(path, format=file_format, unlimited_dims=["time"])
+    with netCDF4.Dataset(path, "a") as file:
+        variable = file.createVariable("v", "f4", tuple(coords), **storage)
+        for t in range(len(coords["time"])):
+            variable[t] = step(t)
+
+
+def _wind(path, scale):
+    rng = np.random.default_rng(1)
+    time = pd.date_range("2000-01-01", periods=2 * max(round(12 * scale), 1), freq="h")
+    coords = {"time": time, **_grid(360, 720), "lev": np.arange(50)}
+    _by_step(path, "NETCDF3_64BIT", coords, lambda t: rng.standard_normal((360, 720, 50), "f4"))
+
+
+def _hourly(path, scale):
+    rng = np.random.default_rng(3)
+    time = pd.date_range("2000-01-01", periods=round(960 * scale), freq="h")
+    coords = {"time": time, **_grid(361, 720)}
+    lat, lon = np.deg2rad(coords["lat"])[:, None], np.deg2rad(coords["lon"])
+
+    def step(t):
+        smooth = 260 + 35 * np.cos(lat) + 5 * np.sin(lon + 2 * np.pi * t / 24)
+        return np.round((smooth + 0.5 * rng.standard_normal(smooth.shape, "f4")) * 512) / 512
+
+    storage = {"zlib": True, "complevel": 1, "shuffle": True, "chunksizes": (1, 361, 720)}
+    _by_step(path, "NETCDF4", coords, step, **storage)
+
+
+def _daily_values(scale):
+    time = pd.date_range("1991-01-01", periods=round(10958 * scale), freq="D")
+
+    def block(day):
+        noise = np.random.default_rng([2, day[0]]).standard_normal((len(day), 120, 240), "f4")
+        season = (285 + 10 * np.sin(2 * np.pi * day / 365.25)).astype("f4")
+        values = np.round((season[:, None, None] + 3 * noise) * 128) / 128
+        values[:, :30, :60] = np.nan
+        return values
+
+    days = da.arange(len(time), chunks=100)
+    data = days.map_blocks(block, new_axis=(1, 2), chunks=(*days.chunks, 120, 240), dtype="f4")
+    return xr.Dataset({"v": (("time", "lat", "lon"), data)}, {"time": time, **_grid(120, 240)})
+
+
+def _to_zarr(dataset, path):
+    codec = {"v": {"compressors": [zarr.codecs.ZstdCodec()]}}
+    dataset.to_zarr(path, zarr_format=3, consolidated=False, encoding=codec)
+
+
+def _packed(path, scale):
+    packing = {"scale_factor": np.float32(1 / 128), "add_offset": np.float32(285)}
+    storage = {"zlib": True, "complevel": 1, "shuffle": True, "chunksizes": (100, 120, 240)}
+    encoding = {"dtype": "i2", "_FillValue": -32768, **packing, **storage}
+    _daily_values(scale).to_netcdf(path, encoding={"v": encoding})
+
+
+def _small_files(path, scale):
+    path.mkdir()
+    daily = _daily_values(scale).isel(time=slice(round(1000 * scale))).load()
+    for t in range(daily.sizes["time"]):
+        daily.isel(time=[t]).to_netcdf(path / f"{t:05}.nc", unlimited_dims=["time"])
+
+
+_WRITERS = {
+    "wind": _wind,
+    "hourly": _hourly,
+    "daily": lambda path, scale: _to_zarr(_daily_values(scale), path),
+    "packed": _packed,
+    "time-last": lambda path, scale: _to_zarr(_daily_values(scale).transpose(..., "time"), path),
+    "long-chunks": lambda path, scale: _to_zarr(
+        _daily_values(scale).chunk(time=-1, lat=15, lon=20), path
+    ),
+    "small-files": _small_files,
+}

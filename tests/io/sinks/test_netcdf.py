@@ -100,7 +100,6 @@ def monthly(out):
         {
             "time": ("time", edges[:-1], {"bounds": "time_bnds"}),
             "lat": ("lat", [-10.0, 10.0], {"units": "degrees_north", "bounds": "absent"}),
-            "height": ((), 2.0, {"units": "m", "standard_name": "height", "positive": "up"}),
             "lon": ("lon", [0.0, 10.0], {"units": "degrees_east"}),
         },
     )

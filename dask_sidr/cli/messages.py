@@ -1,0 +1,71 @@
+"""Shows mistakes and warnings as one line each, in the command line's own spelling."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from typing import Any
+
+import click
+from distributed import KilledWorker
+
+from dask_sidr.errors import SidrError
+
+_SPELLINGS = {
+    r"\boverwrite=True": "--overwrite",
+    r"\bboundary='(\w+)'": r"--boundary \1",
+    r"\b(memory|keyblocks|group|timeout)=(?=[\s.,;]|$)": r"--\1",
+    r"\b(memory|keyblocks|group|timeout)=(?=['\d])": r"--\1 ",
+}
+
+
+class OneLineGroup(click.Group):
+    """Converts errors below ``main``, since under ``dask sidr`` that method is Dask's."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _one_line_errors():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _one_line_errors(), warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return super().invoke(ctx)
+
+
+def failure(message: object, exit_code: int = 1) -> click.ClickException:
+    error = click.ClickException(_one_line(message))
+    error.exit_code = exit_code
+    return error
+
+
+@contextmanager
+def _one_line_errors() -> Iterator[None]:
+    """Any other exception is a fault of ours, and keeps its traceback."""
+    try:
+        yield
+    except click.exceptions.NoArgsIsHelpError:
+        raise
+    except click.UsageError as error:
+        raise failure(f"{error.format_message()} See --help.", error.exit_code) from None
+    except BrokenPipeError:
+        raise
+    except (SidrError, OSError, KilledWorker) as error:
+        raise failure(error) from None
+    except CancelledError:
+        raise failure("the job was cancelled.") from None
+    except KeyboardInterrupt:
+        raise failure("interrupted.", 130) from None
+
+
+def _show_warning(message: Warning | str, *details: Any, **options: Any) -> None:
+    click.echo(f"Warning: {_one_line(message)}", err=True)
+
+
+def _one_line(message: object) -> str:
+    text = re.sub(r"\s*\n\s*", " ", str(message))
+    for python, shell in _SPELLINGS.items():
+        text = re.sub(python, shell, text)
+    return text

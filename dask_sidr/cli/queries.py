@@ -1,0 +1,136 @@
+"""The commands that take a query: ``run`` and ``explain``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import click
+from distributed import Client
+
+import dask_sidr as sidr
+from dask_sidr.cli.building import OPERATORS, build
+from dask_sidr.cli.messages import failure
+from dask_sidr.cli.regions import labelled, parse_region
+from dask_sidr.cli.steering import connect
+from dask_sidr.cluster.embedded import embedded_client
+
+_SYNTAX = f"""\b
+Rules, for --over DIM=RULE:
+  7, 7/2, 7:offset=-1          tiles: size, size/stride, and a first cell
+  MS, 6h, QS-DEC               calendar bins, at any pandas frequency
+  all                          the whole dimension
+  rolling:31[:center][:wrap]   a window at every position
+  month, season, hour          cycles, each with an optional :WINDOW
+  dayofyear:5[:leap=interpolate]
+  repeat:2                     up-sampling
+
+\b
+Operators, for --op NAME[:VALUES][:KEY=VALUE]:
+  {", ".join(OPERATORS[:9])}
+  quantile:0.1,0.9:method=nearest   histogram:0,10,20   sort   anomaly
+  mean:weights=VARIABLE             filter:above=3      agg:min,max
+"""
+_QUERY_OPTIONS = (
+    click.argument("sources", metavar="SOURCE...", nargs=-1, required=True),
+    click.option(
+        "--var", "variables", metavar="NAME", multiple=True, help="A variable; all by default."
+    ),
+    click.option("--group", metavar="PATH", help="The HDF5, NetCDF or Zarr group to read."),
+    click.option(
+        "--sel", metavar="REGION", multiple=True, help="Read only DIM=LABEL or DIM=START..STOP."
+    ),
+    click.option("--over", metavar="DIM=RULE", multiple=True, help="A rule; repeat for more."),
+    click.option(
+        "--boundary",
+        type=click.Choice(["exact", "trim", "pad"], case_sensitive=False),
+        default="exact",
+        help="For tiles that cross an end; exact by default.",
+    ),
+    click.option(
+        "--op",
+        "ops",
+        metavar="OPERATOR",
+        multiple=True,
+        required=True,
+        help="The statistic. Repeat it, as LABEL=OPERATOR, for several from one read.",
+    ),
+    click.option(
+        "--memory", metavar="SIZE", default="256MiB", show_default=True, help="For one task."
+    ),
+    click.option("--keyblocks", type=int, help="About how many blocks the output should have."),
+)
+
+
+def _query_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_QUERY_OPTIONS):
+        command = option(command)
+    return command
+
+
+@click.command(epilog=_SYNTAX)
+@_query_options
+def explain(**query: Any) -> None:
+    """Print what a query would read, move and hold, without reading data."""
+    click.echo(sidr.explain(build(**query)))
+
+
+@click.command(epilog=_SYNTAX)
+@_query_options
+@click.option("-o", "--output", metavar="PATH", required=True, help="A .zarr store or .nc file.")
+@click.option("--overwrite", is_flag=True, help="Replace whatever is at the output path.")
+@click.option(
+    "--first", metavar="REGION", multiple=True, help="Finish DIM=LABEL or DIM=START..STOP first."
+)
+@click.option("--workers", type=click.IntRange(min=1), help="Local workers; by default all cores.")
+@click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
+@click.option("--timeout", metavar="SECONDS", type=float, help="Fail after this long.")
+def run(
+    output: str,
+    overwrite: bool,
+    first: Sequence[str],
+    workers: int | None,
+    scheduler: str | None,
+    timeout: float | None,
+    **query: Any,
+) -> None:
+    """Compute a query and write its result.
+
+    SOURCE is a file, a Zarr store, a URL or a quoted pattern; several are joined. Running the same
+    command again finishes an interrupted Zarr output.
+    """
+    region = parse_region(first, "--first")
+    result = build(**query)
+    grid = result._grid if isinstance(result, sidr.Hits) else result
+    urgent = labelled(region, grid.indexes) or None
+    with _client(workers, scheduler) as client:
+        job = sidr.submit(
+            result, client, first=urgent, to=output, overwrite=overwrite, timeout=timeout
+        )
+        try:
+            if scheduler and not client.nthreads():
+                click.echo(f"Job {job.id} is waiting for workers.", err=True)
+            with job.result() as written:  # This draws the progress bar.
+                sizes = ", ".join(f"{dim}: {size}" for dim, size in written.sizes.items())
+        except KeyboardInterrupt:
+            job.cancel()
+            raise failure(f"cancelled; {_what_is_left(output)}.", 130) from None
+    click.echo(f"{output} is complete ({sizes or 'a scalar'})")
+
+
+def _client(workers: int | None, scheduler: str | None) -> AbstractContextManager[Client]:
+    if scheduler is None:
+        return nullcontext(embedded_client(workers))  # It ends with the program.
+    if workers is not None:
+        raise click.UsageError("--workers sizes a local cluster, so it cannot go with --scheduler.")
+    return connect(scheduler)
+
+
+def _what_is_left(output: str) -> str:
+    if output.rstrip("/").lower().endswith(".zarr"):
+        return f"run the same command, without --overwrite, to finish {output}"
+    return f"{output} was not written"
+
+
+COMMANDS = (run, explain)

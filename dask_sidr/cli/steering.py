@@ -1,0 +1,125 @@
+"""The commands that watch and steer the jobs of a running cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import click
+from dask.utils import format_time
+from distributed import Client
+
+import dask_sidr as sidr
+from dask_sidr.cli.regions import labelled, parse_region
+from dask_sidr.errors import SidrOSError, SidrValueError
+
+_CONNECT_SECONDS = 10
+
+_scheduler = click.option(
+    "--scheduler",
+    metavar="ADDRESS",
+    envvar="DASK_SCHEDULER_ADDRESS",
+    show_envvar=True,
+    required=True,
+    help="The cluster's scheduler, as in tcp://127.0.0.1:8786.",
+)
+_job_id = click.argument("job_id", metavar="[JOB]", required=False)
+
+
+def connect(address: str) -> Client:
+    try:
+        return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise SidrOSError(
+            f"cannot reach a scheduler at {address!r} ({error}); pass the address that it printed "
+            "at start-up, as in tcp://127.0.0.1:8786."
+        ) from error
+
+
+@click.command()
+@_scheduler
+def jobs(scheduler: str) -> None:
+    """List the jobs on a cluster."""
+    with connect(scheduler) as client:
+        rows = [_row(job) for job in sidr.jobs(client)]
+    table = [("JOB", "STATUS", "KEYBLOCKS", "SPLITS", "WORKERS", "ETA"), *rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+@click.command()
+@_job_id
+@_scheduler
+def pause(job_id: str | None, scheduler: str) -> None:
+    """Start no more of a job's tasks, and wait for the running ones."""
+    with _steered(scheduler, job_id) as job:
+        job.pause()
+
+
+@click.command()
+@_job_id
+@_scheduler
+def resume(job_id: str | None, scheduler: str) -> None:
+    """Continue a paused job."""
+    with _steered(scheduler, job_id) as job:
+        job.resume()
+
+
+@click.command()
+@_job_id
+@_scheduler
+def cancel(job_id: str | None, scheduler: str) -> None:
+    """Stop a job. Blocks already in a Zarr output are kept."""
+    with _steered(scheduler, job_id) as job:
+        job.cancel()
+
+
+@click.command()
+@click.argument("words", metavar="[JOB] REGION...", nargs=-1)
+@click.option("--first", metavar="REGION", multiple=True, help="A REGION, spelt as for run.")
+@_scheduler
+def prioritize(words: Sequence[str], first: Sequence[str], scheduler: str) -> None:
+    """Finish a region of a job's output next: DIM=LABEL or DIM=START..STOP."""
+    job_id, texts = (words[0], words[1:]) if words and "=" not in words[0] else (None, words)
+    if not (region := parse_region([*texts, *first], "prioritize")):
+        raise click.UsageError("prioritize needs a region, as in time=2020.")
+    with _steered(scheduler, job_id) as job:
+        if layout := job._layout():
+            job.prioritize(labelled(region, layout._labels))
+
+
+@contextmanager
+def _steered(address: str, job_id: str | None) -> Iterator[sidr.Job]:
+    """The job whose id starts with ``job_id``, or the only one. Its state is printed after."""
+    with connect(address) as client:
+        active = sidr.jobs(client)
+        matches = [job for job in active if job.id.startswith(job_id or "")]
+        if len(matches) != 1:
+            raise _no_single_job(address, job_id, active, matches)
+        yield matches[0]
+        click.echo(f"{matches[0].id} {matches[0].progress().status}")
+
+
+def _no_single_job(
+    address: str, job_id: str | None, active: list[sidr.Job], matches: list[sidr.Job]
+) -> SidrValueError:
+    fault = f"{len(matches)} unfinished jobs" if matches else "no unfinished job"
+    which = f" matching {job_id!r}" if job_id else ""
+    way_out = f"name one of {', '.join(job.id for job in active)}" if active else "run one first"
+    return SidrValueError(f"{address} has {fault}{which}; {way_out}.")
+
+
+def _row(job: sidr.Job) -> tuple[str, ...]:
+    progress = job.progress()
+    return (
+        job.id,
+        progress.status,
+        f"{progress.keyblocks_done}/{progress.keyblocks_total}",
+        f"{progress.splits_done}/{progress.splits_total}",
+        str(progress.workers),
+        "-" if progress.eta is None else format_time(progress.eta),
+    )
+
+
+COMMANDS = (jobs, pause, resume, prioritize, cancel)

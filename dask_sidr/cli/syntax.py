@@ -1,0 +1,101 @@
+"""The small language of ``--over`` and ``--op``: ``NAME[:VALUES][:KEY=VALUE]``.
+
+Only the spelling is checked here. The library judges the values, as it does for Python callers.
+"""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from xarray.groupers import TimeResampler
+
+from dask_sidr.api.rules import Cycle, Repeat, Rolling, Tiles
+from dask_sidr.errors import SidrValueError
+
+_CYCLES = ("dayofyear", "month", "season", "hour")
+_TRUTH = {"true": True, "yes": True, "false": False, "no": False}
+_FLAGS = ("center", "wrap")
+
+
+@dataclass(frozen=True)
+class Call:
+    """A name with its arguments, and the option and text that it was typed as."""
+
+    name: str
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+    typed: str
+
+    def to(self, function: Callable[..., Any], *leading: Any) -> Any:
+        """Call ``function``, or say what it takes."""
+        signature = inspect.signature(function)
+        try:
+            signature.bind(*leading, *self.args, **self.options)
+        except TypeError as error:
+            takes = ", ".join(list(signature.parameters)[len(leading) :]) or "no arguments"
+            raise SidrValueError(f"{self.typed}: {error}; {self.name} takes {takes}.") from None
+        return function(*leading, *self.args, **self.options)
+
+
+def parse_call(text: str, typed: str) -> Call:
+    name, *parts = (part.strip() for part in text.split(":"))
+    if not name or "" in parts:
+        raise SidrValueError(f"{typed} has an empty part; write NAME[:VALUES][:KEY=VALUE].")
+    parts = [f"{part}=true" if part.lower() in _FLAGS else part for part in parts]
+    args = tuple(parse_value(part) for part in parts if "=" not in part)
+    options = assignments([part for part in parts if "=" in part], typed, "KEY=VALUE")
+    return Call(name, args, {key.lower(): parse_value(v) for key, v in options.items()}, typed)
+
+
+def assignments(texts: Iterable[str], option: str, form: str) -> dict[str, str]:
+    """The ``NAME=TEXT`` values of an option that can be repeated."""
+    found: dict[str, str] = {}
+    for text in texts:
+        name, _, value = (part.strip() for part in text.partition("="))
+        if not name or not value:
+            raise SidrValueError(f"{option} takes {form}, not {text!r}.")
+        if name in found:
+            raise SidrValueError(f"{option} names {name!r} twice; give it once.")
+        found[name] = value
+    return found
+
+
+def parse_rules(texts: Iterable[str]) -> dict[str, Any]:
+    """The rule of each dimension, from the values of ``--over``."""
+    rules = assignments(texts, "--over", "DIM=RULE, as in time=MS or lat=4")
+    return {dim: _rule(parse_call(text, f"--over {dim}={text}")) for dim, text in rules.items()}
+
+
+def _rule(call: Call) -> Any:
+    name = call.name.lower()
+    if "=" in name:
+        raise SidrValueError(f"{call.typed} holds two rules; give each its own --over.")
+    if name in ("all", "..."):
+        return call.to(lambda: ...)
+    if name in ("rolling", "repeat"):
+        return call.to(Rolling if name == "rolling" else Repeat)
+    if name in _CYCLES:
+        return call.to(Cycle, name)
+    if re.fullmatch(r"[-+\d.,\s]+|.*/.*", name):
+        return call.to(Tiles, *map(parse_value, name.split("/", 1)))
+    if call.args:
+        raise SidrValueError(
+            f"{call.typed}: {call.name!r} is no rule that takes a value; those are rolling, "
+            f"repeat, {', '.join(_CYCLES)}."
+        )
+    # Case matters in a frequency: "MS" is months and "ms" milliseconds.
+    return call.to(TimeResampler, call.name) if call.options else call.name
+
+
+def parse_value(text: str) -> Any:
+    if "," in text:
+        return [parse_value(item.strip()) for item in text.strip("[]()").split(",")]
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
+    return _TRUTH.get(text.lower(), text)

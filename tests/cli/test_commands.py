@@ -17,9 +17,12 @@ QUERY = "tas_*.nc --var tas --over time=MS --op max"
 
 
 @pytest.fixture
-def cluster():
+def cluster(request):
+    workers = getattr(request, "param", 1)
     options = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(n_workers=1, threads_per_worker=2, processes=False, **options) as cluster:
+    with LocalCluster(
+        n_workers=workers, threads_per_worker=2, processes=False, **options
+    ) as cluster:
         yield cluster
 
 
@@ -134,24 +137,28 @@ def test_run_on_its_own_cluster(ds):
     assert_monthly_maxima("out.zarr", ds)
 
 
-def _test_a_terminal_gets_a_bar_and_ctrl_c_cancels(ds, cluster, client, on):
+@pytest.mark.parametrize("cluster", [0], indirect=True)
+def test_a_terminal_gets_a_bar_and_ctrl_c_cancels(ds, cluster, client):
     pty, termios = pytest.importorskip("pty"), pytest.importorskip("termios")
-    client.retire_workers(list(client.nthreads()), close_workers=True)
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 200))
     command = [sys.executable, "-m", "dask_sidr", "run", *QUERY.split(), "-o", "out.zarr"]
-    with subprocess.Popen(
+    process = subprocess.Popen(
         [*command, "--scheduler", cluster.scheduler_address],
         stderr=terminal,
         # A background shell starts its children with this signal ignored.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
-        os.close(terminal)
-        shown = read_until(screen, b"waiting for workers: 0/")
+    )
+    os.close(terminal)
+    try:
+        shown = read_until(screen, b"waiting for workers: ")
         process.send_signal(signal.SIGINT)
         shown += read_until(screen, b"to finish out.zarr")
-    os.close(screen)
-    assert process.returncode == 130
+        assert process.wait() == 130
+    finally:
+        process.kill()
+        process.wait()
+        os.close(screen)
     assert b"Traceback" not in shown
     assert not sidr.is_complete("out.zarr")
     assert sidr.jobs(client) == []

@@ -36,6 +36,10 @@ _SEASON_OF_MONTH = np.array([-1, 0, 0, 2, 2, 2, 1, 1, 1, 3, 3, 3, 0])
 
 def bins(obj: Labelled, dim: Hashable, rule: Any) -> Grouping:
     """Groups as ``resample`` makes them."""
+    if isinstance(rule, np.timedelta64):
+        # Months and years have no fixed length, and are refused below as bad frequencies.
+        with suppress(ValueError):
+            rule = pd.Timedelta(rule)
     times, positions = _sorted_times(obj, dim, rule)
     coder = partial(_bin_codes, dim, rule)
     codes, labels = coder(times)
@@ -92,8 +96,7 @@ def _no_dates(dim: Hashable, rule: object, fault: str) -> SidrTypeError:
 
 
 def _bin_codes(dim: Hashable, rule: Any, times: pd.Index) -> tuple[np.ndarray, pd.Index]:
-    frequency = pd.Timedelta(rule) if isinstance(rule, np.timedelta64) else rule
-    resampler = rule.reset() if isinstance(rule, Resampler) else TimeResampler(frequency)
+    resampler = rule.reset() if isinstance(rule, Resampler) else TimeResampler(rule)
     if isinstance(resampler, TimeResampler):
         _check_step(dim, resampler.freq, times)
     try:

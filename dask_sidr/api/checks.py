@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import difflib
+import functools
+import inspect
 import math
 import numbers
 import reprlib
-from collections.abc import Collection, Hashable
-from typing import Any
+from collections.abc import Callable, Collection, Hashable
+from typing import Any, TypeVar
 
 import numpy as np
 import xarray as xr
@@ -17,6 +19,8 @@ from dask_sidr.errors import SidrTypeError, SidrValueError
 
 # Far above any real axis, and low enough that sums of positions stay within int64.
 _LARGEST_WHOLE = 2**60
+
+Class = TypeVar("Class", bound=type)
 
 
 def shown(value: object) -> str:
@@ -110,3 +114,33 @@ def size_bytes(name: str, value: Any) -> int:
     if size < 1 or not any(map(str.isdigit, str(value))):
         raise refusal
     return size
+
+
+def call(name: str, func: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """Call ``func``, or refuse arguments that it does not take."""
+    signature = inspect.signature(func)
+    try:
+        signature.bind(*args, **options)
+    except TypeError as error:
+        takes = [f"{each}=" for each in signature.parameters if each != "self"]
+        raise SidrTypeError(
+            f"{name}: {error}; it takes {', '.join(takes) or 'no arguments'} "
+            "(dimensions and their rules go to query)"
+        ) from None
+    return func(*args, **options)
+
+
+def checked_calls(cls: Class) -> Class:
+    """Make a class's public methods refuse wrong arguments with a SidrError."""
+
+    def guarded(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def wrapper(*args: Any, **options: Any) -> Any:
+            return call(method.__name__, method, *args, **options)
+
+        return wrapper
+
+    for name, method in list(vars(cls).items()):
+        if not name.startswith("_"):
+            setattr(cls, name, guarded(method))
+    return cls

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import numbers
 from collections.abc import Hashable, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,8 +23,8 @@ Labelled = xr.DataArray | xr.Dataset
 _FREQUENCIES = (str, datetime.timedelta, np.timedelta64, pd.DateOffset, Resampler)
 
 
-def merged_rules(shape: object, dims: Mapping[str, object]) -> dict[Hashable, object]:
-    """The rules given as a mapping and those given as keywords."""
+def merged_rules(obj: Labelled, shape: object, dims: Mapping[str, object]) -> dict[Any, object]:
+    """The rules given as a mapping and as keywords, each for a dimension of the object."""
     shape = {} if shape is None else shape
     if not isinstance(shape, Mapping):
         raise SidrTypeError(
@@ -34,12 +35,14 @@ def merged_rules(shape: object, dims: Mapping[str, object]) -> dict[Hashable, ob
         raise SidrValueError(
             f"{checks.listed(twice)} has a rule both in shape and as a keyword; give only one"
         )
+    for dim in (*shape, *dims):
+        _check_dim(obj, dim)
     return {**shape, **dims}
 
 
 def resolve(obj: Labelled, dim: Hashable, rule: object, boundary: str) -> Grouping:
     """The groups that ``rule`` makes of one of the object's dimensions."""
-    length = _length(obj, dim)
+    length = obj.sizes[dim]
     if rule is Ellipsis:
         span = max(length, 1)
         return Grouping(dim, "whole", Regular(length, 1, size=span, stride=span))
@@ -55,6 +58,7 @@ def resolve(obj: Labelled, dim: Hashable, rule: object, boundary: str) -> Groupi
         case Cycle():
             return calendars.cycle(obj, dim, rule)
         case Repeat():
+            checks.whole(f"the length of {dim!r} after {rule}", length * rule.n)
             return Grouping(dim, "repeat", Repeated(length, rule.n))
     raise SidrTypeError(
         f"{checks.shown(rule)} is not a rule for {dim!r}; pass a tile size, a frequency such as "
@@ -62,17 +66,18 @@ def resolve(obj: Labelled, dim: Hashable, rule: object, boundary: str) -> Groupi
     )
 
 
-def _length(obj: Labelled, dim: Hashable) -> int:
+def _check_dim(obj: Labelled, dim: Hashable) -> None:
     if dim in obj.sizes:
-        return obj.sizes[dim]
+        return
     if dim in obj.coords and obj[dim].ndim == 1:
         (along,) = obj[dim].dims
         raise SidrValueError(
             f"{dim!r} is a coordinate along {along!r}, not a dimension; give the rule to "
             f"{along!r}, or call swap_dims({{{along!r}: {dim!r}}}) first"
         )
+    keywords = [*obj.sizes, "boundary", "memory", "keyblocks"]
     raise SidrValueError(
-        f"there is no dimension {dim!r}{checks.suggestion(dim, obj.sizes)}; "
+        f"there is no dimension {dim!r}{checks.suggestion(dim, keywords)}; "
         f"the dimensions are {checks.listed(obj.sizes)}"
     )
 

@@ -22,6 +22,7 @@ from dask_sidr.errors import SidrTypeError, SidrValueError
 T = TypeVar("T", xr.DataArray, xr.Dataset)
 
 
+@checks.checked_calls
 class Query(Generic[T]):
     """An object divided into groups, as `query` returns it.
 

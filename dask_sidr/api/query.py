@@ -63,7 +63,7 @@ def query(
     _check_input(obj)
     boundary = checks.choice("boundary", boundary, ("exact", "trim", "pad"))
     budget = _budget(memory, keyblocks)
-    rules: dict[Hashable, object] = merged_rules(shape, dims)
+    rules: dict[Hashable, object] = merged_rules(obj, shape, dims)
     groupings = {dim: resolve(obj, dim, rule, boundary) for dim, rule in rules.items()}
     return Query(Compilation(obj.copy(deep=False), groupings, budget), rules)
 

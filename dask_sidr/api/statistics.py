@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -188,13 +187,7 @@ _BUILDERS: dict[str, Callable[..., Request]] = {
 def request(name: str, /, *args: Any, **options: Any) -> Request:
     """The request for the operator ``name``, called with these arguments."""
     build = _BUILDERS[checks.choice("the operator", name, _BUILDERS)]
-    signature = inspect.signature(build)
-    try:
-        signature.bind(*args, **options)
-    except TypeError as error:
-        takes = ", ".join(signature.parameters) or "no arguments"
-        raise SidrTypeError(f"{name}: {error}; here it takes {takes}") from None
-    return build(*args, **options)
+    return checks.call(name, build, *args, **options)
 
 
 def agg_request(label: str, spec: object) -> Request:

@@ -79,7 +79,7 @@ def _outer_edges(grouping: Grouping, bounds: np.ndarray) -> np.ndarray:
 
 def _rises(before: np.ndarray, after: np.ndarray) -> bool:
     # By majority, since longitude may cross its seam once.
-    return 2 * np.count_nonzero(after >= before) >= len(before)
+    return 2 * int(np.count_nonzero(after >= before)) >= len(before)
 
 
 def _no_interval(labels: np.ndarray, dtype: np.dtype) -> object:

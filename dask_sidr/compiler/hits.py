@@ -102,5 +102,7 @@ class HitLabels:
 
 
 def _picked(coord: xr.Variable, at: Mapping[Hashable, np.ndarray]) -> xr.Variable:
-    values = load_here(coord)[(*(at[dim] for dim in coord.dims), ...)]
+    values = load_here(coord)
+    if coord.ndim:
+        values = values[tuple(at[dim] for dim in coord.dims)]
     return like(coord, ["hit"] if coord.ndim else [], values)

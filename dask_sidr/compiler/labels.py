@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -15,7 +16,7 @@ from dask_sidr.errors import SidrValueError
 from dask_sidr.planner.axes import Axis
 
 MAX_LABELS = 200_000_000
-"""Limits the labels that Repeat makes along one dimension, since they are held in memory."""
+"""Limits the labels of a dimension that its rule makes longer, since they are held in memory."""
 
 _GATHER_CELLS = 2**22
 _EAST = ("degrees_east", "degree_east", "degrees_e", "degree_e", "degreese", "degreee")
@@ -39,10 +40,10 @@ def relabelled(name: Hashable, variable: xr.Variable, groupings: Sequence[Groupi
 
 
 def _checked_length(grouping: Grouping) -> int:
-    if grouping.kind == "repeat" and grouping.axis.n_out > MAX_LABELS:
+    if grouping.axis.n_out > max(MAX_LABELS, grouping.axis.n_in):
         raise SidrValueError(
-            f"Repeat would give {grouping.dim!r} {grouping.axis.n_out:,} labels, past the limit of "
-            f"{MAX_LABELS:,}; pass a smaller n, or drop the coordinates along it"
+            f"the rule would give {grouping.dim!r} {grouping.axis.n_out:,} labels, past the limit "
+            f"of {MAX_LABELS:,}; ask for fewer positions, or drop the coordinates along it"
         )
     return grouping.axis.n_out
 
@@ -103,7 +104,7 @@ def _subdivided(values: np.ndarray, number: int, axis: Axis) -> np.ndarray:
     return np.moveaxis(rows[..., cell] + shift * np.diff(rows)[..., gap], -1, number)
 
 
-def _of_times(steps: Steps, dtype: np.dtype, origin: object, values: np.ndarray) -> np.ndarray:
+def _of_times(steps: Steps, dtype: np.dtype, origin: Any, values: np.ndarray) -> np.ndarray:
     if origin is not None:
         return to_dates(
             _of_times(steps, np.dtype("m8[us]"), None, to_spans(values, origin)), origin

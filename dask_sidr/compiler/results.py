@@ -90,7 +90,7 @@ class Compilation:
         if dtype.kind in "mM" and any(g.stretch_to for g in touching(variable, self.groupings)):
             return f"holds {held}, which leap='interpolate' does not take"
         for operator in operators:
-            if not supports("mean" if operator == "anomaly" else operator, dtype):
+            if not supports(operator, dtype):
                 return f"holds {held}, which {operator} does not take"
         return None
 

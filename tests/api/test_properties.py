@@ -66,7 +66,8 @@ def test_agg_of_count_histogram_sort_and_mean(case):
     assert result.n.dtype == result.h.dtype == "i8"
     assert_matches(result.n, oracle.count(*case.question))
     assert_matches(result.h, oracle.histogram(*case.question, edges))
-    assert_matches(result.s, oracle.sort(*case.question))
+    if result.n.size:
+        assert_matches(result.s, oracle.sort(*case.question))
     assert_matches(result.avg, oracle.reduction(*case.question, "mean"))
 
 

@@ -63,7 +63,7 @@ def _decode_in_batches(headers: Sequence[Header], name: str, decode_times: Any) 
     pieces: dict[int, np.ndarray] = {}
     for batch in batches.values():
         first, stacked = entries[batch[0]], np.stack([entries[n].load() for n in batch])
-        variable = xr.Variable(("", *first.dims), stacked, coding_of(first.attrs))
+        variable = xr.Variable(("", *first.dims), stacked, coding_of(first.attrs), first.encoding)
         spelt_out = first.layout.dtype == "S1" and len(first.dims) > (name in first.dims)
         try:
             values = decode_cf_variable(

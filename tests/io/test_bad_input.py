@@ -115,6 +115,14 @@ def test_mutated_netcdf3_headers(tmp_path, layout):
     assert 30 < refused < 140
 
 
+def test_netcdf3_dimension_shortened_by_damage(tmp_path):
+    path = write(weather(), tmp_path / "a.nc")
+    entry = b"\1x\0\0\0\0\0\0"
+    path.write_bytes(path.read_bytes().replace(entry + bytes([53]), entry + bytes([49]), 1))
+    with pytest.raises(sidr.SidrError, match=r"a\.nc.*does not fit its shape"):
+        sidr.open(path)
+
+
 @pytest.mark.parametrize("layout", ["v2-blosc", "v3-zstd", "v3-gzip-big-endian", "v3-sharded"])
 def test_mutated_zarr_chunks(tmp_path, layout):
     """Not every codec has a checksum; what is accepted must be what zarr-python reads."""

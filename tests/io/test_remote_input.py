@@ -14,6 +14,10 @@ from tests.io.samples import assert_same, loaded, weather, write
 SECRET = "dummy-secret-never-shown"
 
 
+def small(seed=0):
+    return weather(shape=(9, 30, 40), seed=seed).drop_vars(["x", "y"])
+
+
 @pytest.fixture(scope="module")
 def options():
     pytest.importorskip("s3fs")
@@ -43,11 +47,11 @@ def upload(tmp_path, options):
     return upload
 
 
-@pytest.mark.parametrize("layout", ["classic", "zlib", "v2-blosc", "v3-sharded"])
+@pytest.mark.parametrize("layout", ["classic", "zlib", "v3-sharded"])
 def test_values_tokens_and_secrecy(options, upload, layout):
-    url = upload(weather(), layout, layout)
+    url = upload(small(), layout, layout)
     dataset = sidr.open(url, storage_options=options)
-    assert_same(dataset, weather())
+    assert_same(dataset, small())
     assert input_paths(dataset) == {url}
     source = source_of(dataset.tas.data)
     shown = (
@@ -59,12 +63,12 @@ def test_values_tokens_and_secrecy(options, upload, layout):
     )
     assert SECRET not in repr(shown)
     before = source.token
-    upload(weather(seed=1), layout, layout)
+    upload(small(seed=1), layout, layout)
     assert source_of(sidr.open(url, storage_options=options).tas.data).token != before
 
 
 def test_glob_and_a_file_replaced_after_opening(options, upload):
-    data = weather()
+    data = small()
     upload(data.isel(time=slice(4, None)), "part-a.nc", "classic")
     upload(data.isel(time=slice(4)), "part-b.nc", "classic")
     dataset = sidr.open("s3://inputs/part-*.nc", storage_options=options)

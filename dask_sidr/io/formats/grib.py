@@ -14,6 +14,7 @@ from dask_sidr.io.buffers import Buffers
 from dask_sidr.io.files import File
 from dask_sidr.io.header import Entry, Header, Request, Scan
 from dask_sidr.io.layout import ChunkWalk, Fill, Layout
+from dask_sidr.io.source import Box
 
 _GRID_DIMS = ("latitude", "longitude", "y", "x", "values")
 
@@ -65,10 +66,20 @@ class GribLayout(Layout):
     @contextmanager
     def open(self, buffers: Buffers) -> Iterator[Fill]:
         self.file.check_unchanged()
-        yield ChunkWalk(self.chunk_shape, self.dtype, self._decode, buffers)
+        walk = ChunkWalk(self.chunk_shape, self.dtype, self._decode, buffers)
+
+        def fill(box: Box, out: np.ndarray) -> None:
+            # cfgrib goes through its whole index on each call, so many messages get one call.
+            within = all(n <= most for n, most in zip(out.shape, self.chunk_shape, strict=True))
+            (walk if within else self._fill)(box, out)
+
+        yield fill
 
     def _decode(self, index: tuple[int, ...], out: np.ndarray) -> None:
         box = tuple(slice(i * n, (i + 1) * n) for i, n in zip(index, out.shape, strict=True))
+        self._fill(box, out)
+
+    def _fill(self, box: Box, out: np.ndarray) -> None:
         try:
             out[...] = self.variable[box].values
         finally:

@@ -2,10 +2,9 @@
 
 Hourly values become daily maxima. A base period gives each day of the year its 90th percentile,
 over a 5-day window. The days above it are counted for each year: the index TX90p, in days.
-Writes hot-days.zarr and hot-days.png.
+Writes hourly.nc, hot-days.zarr and hot-days.png.
 """
 
-import dask.array as da
 import matplotlib.pyplot as plt
 import numpy as np
 import xarray as xr
@@ -13,20 +12,21 @@ import xarray as xr
 import dask_sidr as sidr
 
 
-def hourly_temperature():
-    """Stands for ``sidr.open("tas_1hr_*.nc").tas``: seasons, days, weather and a trend."""
+def generate(path):
+    """Thirty years of seasons, days, weather, and a trend that grows northwards."""
     time = xr.date_range("1991-01-01", "2020-12-31T23", freq="h")
     coords = {"time": time, "lat": np.linspace(40, 55, 4), "lon": np.linspace(0, 25, 6)}
-    noise = da.random.default_rng(0).normal(0, 2, (time.size, 4, 6), chunks=(24 * 730, 4, 6))
-    weather = xr.DataArray(noise, coords)
+    weather = xr.DataArray(np.random.default_rng(0).normal(0, 2, (time.size, 4, 6)), coords)
     dates = weather.time.dt
     season = -10 * np.cos(2 * np.pi * dates.dayofyear / 365.25)
     day = -4 * np.cos(2 * np.pi * (dates.hour - 3) / 24)
     trend = 0.001 * (dates.year - 1991) * weather.lat
-    return (weather + (12 + season + day) + trend).rename("tas").assign_attrs(units="degC")
+    tas = (weather + 12 + season + day + trend).astype("f4").assign_attrs(units="degC")
+    tas.rename("tas").to_netcdf(path)
 
 
-tasmax = sidr.query(hourly_temperature(), time="D").max()
+generate("hourly.nc")
+tasmax = sidr.query(sidr.open("hourly.nc").tas, time="D").max()
 
 # These two settings make it xclim's percentile_doy.
 base = tasmax.sel(time=slice("1991", "2005"))

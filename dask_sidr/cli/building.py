@@ -40,7 +40,9 @@ def build(
     names = _names(whole, variables)
     if "weights" in operator.options:
         weights = _variable(whole, str(operator.options["weights"]), "weights")
-        operator = replace(operator, options={**operator.options, "weights": whole[weights]})
+        # Cell areas are often missing over land, and a shell has no way to fill them.
+        filled = whole[weights].fillna(0)
+        operator = replace(operator, options={**operator.options, "weights": filled})
         names = names if variables else [name for name in names if name != weights]
     obj: Any = whole[_only(names)] if operator.name == "filter" else _with_companions(whole, names)
     return operator.to(getattr(sidr.query(obj, rules, **settings), operator.name))

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 from distributed import KilledWorker
@@ -35,10 +35,9 @@ class OneLineGroup(click.Group):
             return super().invoke(ctx)
 
 
-def failure(message: object, exit_code: int = 1) -> click.ClickException:
-    error = click.ClickException(_one_line(message))
-    error.exit_code = exit_code
-    return error
+def fail(message: object, exit_code: int = 1) -> NoReturn:
+    click.echo(f"Error: {_one_line(message)}", err=True)
+    raise click.exceptions.Exit(exit_code)
 
 
 @contextmanager
@@ -49,15 +48,15 @@ def _one_line_errors() -> Iterator[None]:
     except click.exceptions.NoArgsIsHelpError:
         raise
     except click.UsageError as error:
-        raise failure(f"{error.format_message()} See --help.", error.exit_code) from None
+        fail(f"{error.format_message()} See --help.", error.exit_code)
     except BrokenPipeError:
         raise
     except (SidrError, OSError, KilledWorker) as error:
-        raise failure(error) from None
+        fail(error)
     except CancelledError:
-        raise failure("the job was cancelled.") from None
+        fail("the job was cancelled.")
     except KeyboardInterrupt:
-        raise failure("interrupted.", 130) from None
+        fail("interrupted.", 130)
 
 
 def _show_warning(message: Warning | str, *details: Any, **options: Any) -> None:

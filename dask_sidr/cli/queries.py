@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -11,7 +12,7 @@ from distributed import Client
 
 import dask_sidr as sidr
 from dask_sidr.cli.building import OPERATORS, build
-from dask_sidr.cli.messages import failure
+from dask_sidr.cli.messages import fail
 from dask_sidr.cli.regions import labelled, parse_region
 from dask_sidr.cli.steering import connect
 from dask_sidr.cluster.embedded import embedded_client
@@ -115,12 +116,14 @@ def run(
                 sizes = ", ".join(f"{dim}: {size}" for dim, size in written.sizes.items())
         except KeyboardInterrupt:
             job.cancel()
-            raise failure(f"cancelled; {_what_is_left(output)}.", 130) from None
+            fail(f"cancelled; {_what_is_left(output)}.", 130)
     click.echo(f"{output} is complete ({sizes or 'a scalar'})")
 
 
 def _client(workers: int | None, scheduler: str | None) -> AbstractContextManager[Client]:
     if scheduler is None:
+        # The workers share this terminal, and a task's failure is shown once, as the job's.
+        logging.getLogger("distributed.worker").setLevel(logging.CRITICAL)
         return nullcontext(embedded_client(workers))  # It ends with the program.
     if workers is not None:
         raise click.UsageError("--workers sizes a local cluster, so it cannot go with --scheduler.")

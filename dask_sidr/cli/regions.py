@@ -21,7 +21,7 @@ def parse_region(texts: Iterable[str], option: str) -> dict[str, str | slice]:
     return {dim: _span(text) if ".." in text else text for dim, text in region.items()}
 
 
-def labelled(region: Mapping[str, Any], indexes: Mapping[Any, pd.Index]) -> dict[str, Any]:
+def labelled(region: Mapping[str, Any], indexes: Mapping[Any, pd.Index]) -> dict[Any, Any]:
     """``region`` with numbers wherever the dimension has numbers, or no coordinate."""
     return {dim: _label(dim, text, indexes.get(dim)) for dim, text in region.items()}
 

@@ -20,7 +20,7 @@ def ds(tmp_path, monkeypatch):
         {
             "tas": (dims, values, {"grid_mapping": "crs"}),
             "pr": (dims, values**2),
-            "area": ("lat", [1.0, 2, 3, 4]),
+            "area": ("lat", [1.0, 2, np.nan, 4]),
             "lat_bnds": (("lat", "bnds"), np.stack([lat + 10, lat - 10], axis=1)),
             "crs": ((), 0),
         },

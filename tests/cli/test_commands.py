@@ -137,6 +137,16 @@ def test_run_on_its_own_cluster(ds):
     assert_monthly_maxima("out.zarr", ds)
 
 
+def test_a_failing_task_prints_one_line(ds):
+    ds[["pr"]].drop_vars("site").to_zarr("in.zarr", zarr_format=2)
+    Path("in.zarr/pr/0.0.0").write_bytes(b"damaged")
+    line = "-m dask_sidr run in.zarr --over time=MS --op max -o out.nc"
+    done = subprocess.run([sys.executable, *line.split()], capture_output=True, text=True)
+    (message,) = done.stderr.splitlines()
+    assert done.returncode == 1 and "in.zarr" in message
+    assert not list(Path().glob("*out.nc*"))
+
+
 @pytest.mark.parametrize("cluster", [0], indirect=True)
 def test_a_terminal_gets_a_bar_and_ctrl_c_cancels(ds, cluster, client):
     pty, termios = pytest.importorskip("pty"), pytest.importorskip("termios")

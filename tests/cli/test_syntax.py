@@ -47,7 +47,7 @@ VALUES = {
     ),
     "--over time=all --op sort": lambda tas: np.sort(tas.transpose(..., "time")),
     "--over time=all --op anomaly": lambda tas: tas - tas.mean("time"),
-    "--over lat=all --op mean:weights=area": lambda t: np.average(t, 1, weights=[1, 2, 3, 4]),
+    "--over lat=all --op mean:weights=area": lambda t: np.average(t, 1, weights=[1, 2, 0, 4]),
     "--op filter:above=-1:below=-0.9": lambda tas: tas.values[((tas > -1) & (tas < -0.9)).values],
     "--sel time=2004 --over time=all --op max": lambda tas: tas[365:].max("time"),
     "--sel time=..2003-02 --over time=all --op max": lambda tas: tas[:59].max("time"),

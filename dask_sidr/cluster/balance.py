@@ -66,5 +66,5 @@ def _is_slow(run: Run, seconds: float) -> bool:
     kind = run.share.ledger.kind(run.key)
     if seconds < (STRAGGLER_SECONDS if run.worker.name in kind.workers else COLD_SECONDS):
         return False
-    expected = kind.expected_seconds(run.ready.size_bytes)
+    expected = kind.expected_seconds(run.ready.size)
     return expected is not None and seconds > STRAGGLER_FACTOR * expected

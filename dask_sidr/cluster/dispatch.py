@@ -32,6 +32,7 @@ class Dispatcher:
         self.policy = Policy()
         # Tasks never to be rescued: writes, since two must not overlap, and earlier rescues.
         self.unrescuable: set[Key] = set()
+        self._parked: set[Key] = set()
         self._moving: dict[Key, Worker] = {}
         self._stalled: dict[str, float] = {}
 
@@ -60,11 +61,12 @@ class Dispatcher:
     def _forget(self, key: Key) -> None:
         self.gate.keys.discard(key)
         self.unrescuable.discard(key)
+        self._parked.discard(key)
         self._moving.pop(key, None)
         self.policy.forget(key)
 
     def observe(self, key: Key, start: str, finish: str, details: dict) -> None:
-        if (start, finish) == ("processing", "memory"):
+        if (start, finish) == ("processing", "memory") and key not in self._parked:
             self._record(key, details)
         if key not in self.gate.keys:
             return
@@ -88,7 +90,7 @@ class Dispatcher:
         for share in self.policy.shares_of(key):
             share.ledger.finish(key)
             if run:
-                share.ledger.kind(key).record(seconds, run.ready.size_bytes, details["worker"])
+                share.ledger.kind(key).record(seconds, run.ready.size, details["worker"])
 
     def _leave_worker(self, key: Key, finish: str) -> None:
         """Hold the task again, in case it is lost, and keep count of the workers it saw die."""
@@ -140,6 +142,12 @@ class Dispatcher:
         """Whether any admitted task is on these workers, or may be on its way to one."""
         known = (self.policy.workers.get(name) for name in workers)
         return any(w and (w.runs or w in self._moving.values()) for w in known)
+
+    async def park(self, keys: list[Key]) -> None:
+        """Keep results on the scheduler, to be put back on a worker when they are needed."""
+        for key in await self.gate.park(keys):
+            self._parked.add(key)
+            self.gate.restart(key)
 
     def tick(self) -> None:
         now = time.monotonic()

@@ -15,6 +15,9 @@ from dask.utils import parse_timedelta
 
 from dask_sidr.cluster.dispatch import Dispatcher
 
+# The most that the scheduler keeps for the jobs while they have no worker at all.
+PARKED_BYTES = 2**28
+
 
 async def until(condition: Callable[[], object], seconds: float = math.inf) -> None:
     deadline = time.monotonic() + seconds
@@ -53,12 +56,24 @@ class Elasticity:
         )
         self._dispatcher.draining.extend(leaving)
         try:
-            patience = parse_timedelta(dask.config.get("sidr.drain-timeout", "60s"))
-            await until(lambda: not self._dispatcher.is_busy(leaving), patience)
+            await self._drain(leaving)
             return await self._retire(leaving, **options)
         finally:
             for name in leaving:
                 self._dispatcher.draining.remove(name)
+
+    async def _drain(self, leaving: list[str]) -> None:
+        patience = parse_timedelta(dask.config.get("sidr.drain-timeout", "60s"))
+        await until(lambda: not self._dispatcher.is_busy(leaving), patience)
+        await until(lambda: self._has_heir() or not self._gate.results_on(leaving, True), patience)
+        keys = [] if self._has_heir() else self._gate.results_on(leaving, final=False)
+        if keys and sum(map(self._gate.nbytes, keys)) <= PARKED_BYTES:
+            await self._dispatcher.park(keys)
+
+    def _has_heir(self) -> bool:
+        """Whether a worker stays, to which Dask can move the data of those that leave."""
+        draining = self._dispatcher.draining
+        return any(view.running and view.name not in draining for view in self._gate.workers())
 
     def adaptive_target(self, target_duration: float | str | None = None) -> int:
         """The workers that the jobs' remaining work calls for, or other work if that is more."""
@@ -66,6 +81,8 @@ class Elasticity:
             return self._target(target_duration=target_duration)
         default = dask.config.get("distributed.adaptive.target-duration")
         seconds = parse_timedelta(target_duration or default)
+        policy = self._dispatcher.policy
         threads = [view.threads for view in self._gate.workers()] or [1]
-        wanted = self._dispatcher.policy.threads_wanted(seconds) * len(threads) / sum(threads)
-        return max(math.ceil(wanted), self._gate.target_of_other_work(seconds))
+        to_work = math.ceil(policy.threads_wanted(seconds) * len(threads) / sum(threads))
+        to_hold = policy.workers_to_hold() if policy.held_bytes > PARKED_BYTES else 0
+        return max(to_work, to_hold, self._gate.target_of_other_work(seconds))

@@ -5,7 +5,6 @@ once, needs no ``__main__`` guard, and cannot outlive the program.
 """
 
 import atexit
-import logging
 import threading
 
 import dask
@@ -36,7 +35,6 @@ def _start(workers: int | None) -> Client:
             host="127.0.0.1",
             dashboard_address="127.0.0.1:0",
             scheduler_kwargs={"dashboard": False},
-            silence_logs=logging.ERROR,
         )
     client = Client(cluster, set_as_default=False)
     atexit.register(_stop, client, cluster)

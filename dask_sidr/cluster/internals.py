@@ -4,17 +4,20 @@ A task is *held* by a worker restriction that no worker meets, so that it waits 
 ``no-worker`` once its inputs exist. It is admitted by naming a real worker instead.
 """
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import distributed
+from dask.task_spec import Task
 from dask.typing import Key
-from distributed import Scheduler
+from distributed import Scheduler, protocol
 from distributed.scheduler import TaskState, WorkerState
 
 from dask_sidr.cluster.policy import SOURCE_BYTES, Ready
+from dask_sidr.compiler.mapping import Split
 from dask_sidr.errors import SidrRuntimeError
 
 HELD = "held-by-sidr"
@@ -22,11 +25,13 @@ TOPIC = "sidr"
 
 _NEEDED = {
     "Scheduler": "adaptive_target allowed_failures client_releases_keys clients extensions "
-    "get_events handlers log_event no_workers_timeout plugins running set_restrictions tasks "
+    "gather get_events handlers log_event no_workers_timeout plugins running set_restrictions tasks "
     "transitions unrunnable workers workers_to_close",
     "TaskState": "actor dependencies dependents group host_restrictions nbytes prefix priority "
-    "processing_on resource_restrictions run_spec suspicious who_has worker_restrictions",
-    "WorkerState": "address executing last_seen memory_limit metrics name nthreads processing",
+    "processing_on resource_restrictions run_spec suspicious waiters who_has who_wants "
+    "worker_restrictions",
+    "WorkerState": "address executing has_what last_seen memory_limit metrics name nthreads "
+    "processing",
 }
 
 
@@ -40,6 +45,18 @@ class WorkerView(NamedTuple):
 
 def _stimulus() -> str:
     return f"sidr-{time.time()}"
+
+
+def _unpack(frames: list[bytearray]) -> Any:
+    return protocol.loads(frames)[0]
+
+
+def _split_cells(ts: TaskState) -> int | None:
+    """The size of a map, whose input the scheduler does not see when it is read in place."""
+    split = next(iter(getattr(ts.run_spec, "args", ())), None)
+    if isinstance(split, Split):
+        return math.prod(hi - lo for lo, hi in (segment.bounds for segment in split.segments))
+    return None
 
 
 def _is_barrier(ts: TaskState) -> bool:
@@ -126,7 +143,7 @@ class Gate:
                 local[ws.address] += dep.nbytes
         total = sum(dep.nbytes for dep in ts.dependencies)
         home = max(local, key=local.__getitem__, default=None)
-        return Ready(total, home, max(total, SOURCE_BYTES))
+        return Ready(total, home, _split_cells(ts) or max(total, SOURCE_BYTES))
 
     def worker_of(self, key: Key) -> str:
         return self._scheduler.tasks[key].processing_on.address
@@ -214,6 +231,29 @@ class Gate:
     def pin(self, key: Key, worker: str) -> None:
         self._scheduler.set_restrictions({key: worker})
 
+    def results_on(self, workers: Iterable[str], final: bool) -> list[Key]:
+        """The jobs' results on these workers: those a client waits for, or the others."""
+        known = filter(None, map(self._scheduler.workers.get, workers))
+        tasks = {ts for ws in known for ts in ws.has_what if ts.key in self.keys}
+        return [ts.key for ts in tasks if bool(ts.who_wants) == final]
+
+    async def park(self, keys: list[Key]) -> list[Key]:
+        """Fetch results, and turn their tasks into ones that only unpack them again."""
+        values = (await self._scheduler.gather(keys)).get("data", {})
+        parked = [key for key in values if key in self.keys and self.state(key) == "memory"]
+        for key in parked:
+            frames = [bytearray(frame) for frame in protocol.dumps([values[key]])]
+            self._scheduler.tasks[key].run_spec = Task(key, _unpack, frames)
+            self._cut_off_inputs(self._scheduler.tasks[key])
+        return parked
+
+    def _cut_off_inputs(self, ts: TaskState) -> None:
+        inputs, ts.dependencies = ts.dependencies, set()
+        for dep in inputs:
+            dep.dependents.discard(ts)
+        unused = [dep.key for dep in inputs if not dep.dependents and not dep.who_wants]
+        self._scheduler.transitions(dict.fromkeys(unused, "forgotten"), _stimulus())
+
     # Workers
 
     def workers(self) -> Iterator[WorkerView]:
@@ -242,6 +282,8 @@ class Gate:
 
     def target_of_other_work(self, target_seconds: float) -> int:
         """Dask's own adaptive target, with the held tasks out of its sight."""
+        if len(self._scheduler.tasks) == len(self.keys):
+            return 0
         waiting = self._scheduler.unrunnable
         others = {ts: since for ts, since in waiting.items() if ts.key not in self.keys}
         self._scheduler.unrunnable = others

@@ -22,18 +22,18 @@ class Kind:
     workers: set[str] = field(default_factory=set)
     seconds: float | None = None
 
-    def record(self, seconds: float, size_bytes: int, worker: str) -> None:
-        self.samples.append((seconds, size_bytes))
+    def record(self, seconds: float, size: int, worker: str) -> None:
+        self.samples.append((seconds, size))
         self.workers.add(worker)
         # The median ignores the first runs, which import and compile.
         self.seconds = sorted(self.samples)[(len(self.samples) - 1) // 2][0]
 
-    def expected_seconds(self, size_bytes: int) -> float | None:
-        """How long the slower peers would take over this many bytes."""
+    def expected_seconds(self, size: int) -> float | None:
+        """How long the slower peers would take over a task of this size."""
         if len(self.samples) < MIN_PEERS:
             return None
         rates = sorted(seconds / size for seconds, size in self.samples)
-        return rates[(len(rates) - 1) * 3 // 4] * size_bytes
+        return rates[(len(rates) - 1) * 3 // 4] * size
 
 
 class Ledger:

@@ -29,11 +29,14 @@ SUSPECT_DEATHS = 2
 
 
 class Ready(NamedTuple):
-    """A held task whose inputs exist: their size, and the worker that has most of them."""
+    """A held task whose inputs exist, and the worker that has most of them.
+
+    ``size`` measures its work against that of its peers: cells for a map, and otherwise bytes.
+    """
 
     input_bytes: int = 0
     home: str | None = None
-    size_bytes: int = 1
+    size: int = 1
 
     @property
     def source(self) -> bool:
@@ -172,7 +175,7 @@ class Policy:
         if not shares or not self.ready:
             return []
         runs = list(self._admit_cuts(shares, now))
-        full = self._over_budget()
+        full = self.held_bytes > self._budget_bytes()
         queue = [(w.load / w.threads, name) for name, w in self.workers.items() if w.has_room]
         heapify(queue)
         while queue:
@@ -182,9 +185,8 @@ class Policy:
                 heappush(queue, (worker.load / worker.threads, worker.name))
         return runs
 
-    def _over_budget(self) -> bool:
-        limits = [worker.memory_bytes or math.inf for worker in self.workers.values()]
-        return self.held_bytes > HELD_FRACTION * sum(limits)
+    def _budget_bytes(self) -> float:
+        return HELD_FRACTION * sum(w.memory_bytes or math.inf for w in self.workers.values())
 
     def _admit_cuts(self, shares: list[Share], now: float) -> Iterator[Run]:
         """Cuts run out of turn and where their input is, because they free it."""
@@ -238,3 +240,8 @@ class Policy:
             seconds = ledger.seconds_left() or ledger.tasks_left * UNKNOWN_SECONDS
             total += max(1, min(ledger.tasks_left, math.ceil(seconds / target_seconds)))
         return total
+
+    def workers_to_hold(self) -> int:
+        """How many workers of the present size hold the results that are in memory."""
+        used = self.held_bytes / (self._budget_bytes() or math.inf)
+        return max(1, math.ceil(used * len(self.workers)))

@@ -1,0 +1,1 @@
+"""Reference queries and snapshots of their plans. ``python -m graphs`` regenerates them."""

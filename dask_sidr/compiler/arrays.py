@@ -78,7 +78,10 @@ def filter_array(data: Data, above: Any, below: Any, budget: Budget) -> da.Array
     drop = () if data.ndim else (0,)
     source = Input(data if data.ndim else data[None])
     query = _Query(source, [None] * len(source.shape), budget, drop)
-    return query.compile(Filter(source.dtype, source.shape, above, below), ("filter", above, below))
+    return query.compile(
+        Filter(source.dtype, source.shape, above, below, budget.slab_bytes),
+        ("filter", above, below),
+    )
 
 
 def layouts(collection: Any) -> list[Layout]:

@@ -15,6 +15,7 @@ from dask.tokenize import tokenize
 from dask_sidr.errors import SidrValueError
 from dask_sidr.io.lazy import source_of
 from dask_sidr.io.source import Box, Read, Source
+from dask_sidr.kernels import workspace
 from dask_sidr.operators.indexing import as_index, outer
 from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.budget import Storage
@@ -108,7 +109,7 @@ class ChunkGrid:
                 )
             if all(len(along) == 1 for along in routes):
                 return chunk[outer(source)].astype(self.dtype, copy=False)
-            out = np.empty([len(p) for p in positions], self.dtype) if out is None else out
+            out = workspace.empty([len(p) for p in positions], self.dtype) if out is None else out
             out[target] = chunk[outer(source)]
         assert out is not None
         return out

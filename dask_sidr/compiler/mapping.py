@@ -16,6 +16,7 @@ from dask_sidr.compiler.inputs import Feed, SideFeed
 from dask_sidr.compiler.slabs import Part, finish_values, fold_values
 from dask_sidr.compiler.walk import Bundle, Piece, Segment, Step, pieces
 from dask_sidr.errors import SidrRuntimeError
+from dask_sidr.kernels import workspace
 from dask_sidr.operators.indexing import outer, shape_of
 from dask_sidr.operators.reducer import Canvas, Mergeable, Reducer
 
@@ -38,7 +39,7 @@ def map_split(split: Split, *chunks: np.ndarray) -> Shipment:
     if split.side is not None:
         reducer = reducer.with_lookup(split.side.lookup(chunks[n_own:]))
     walk = _Walk(split, reducer)
-    with split.feed.reader(chunks[:n_own]) as read:
+    with split.feed.reader(chunks[:n_own]) as read, workspace.recycling(2 * split.slab_bytes):
         for piece in itertools.product(*walk.pieces):
             values = read(tuple(slice(along.lo, along.hi) for along in piece))
             if values.shape != (shape := tuple(along.hi - along.lo for along in piece)):
@@ -65,7 +66,7 @@ class _Values(_Collector):
 
     def add(self, values: np.ndarray, steps: Sequence[Step]) -> None:
         if not self.tally:
-            self.values = np.empty([len(axis.cover) for axis in self.groups], values.dtype)
+            self.values = workspace.empty([len(axis.cover) for axis in self.groups], values.dtype)
         source, target = zip(*(step.route for step in steps), strict=True)
         self.values[target] = values[outer(source)]
         self.tally += math.prod(step.tally for step in steps)

@@ -13,6 +13,7 @@ import numpy as np
 from dask_sidr.compiler.fragments import Fragment, Position, Shipment
 from dask_sidr.compiler.slabs import Part, finish_values
 from dask_sidr.errors import SidrRuntimeError
+from dask_sidr.kernels import workspace
 from dask_sidr.operators.indexing import locate
 from dask_sidr.operators.reducer import Mergeable, Reducer
 from dask_sidr.planner.axes import Axis
@@ -48,7 +49,8 @@ def reduce_keyblock(block: Keyblock, *shipments: Shipment) -> np.ndarray:
         some = [axis.take(at - axis.outputs[0]) for axis, at in zip(groups, outputs, strict=True)]
         if block.raw:
             parts = [Part(fragment.cells, fragment.payload) for fragment in region]
-            finish_values(reducer, some, parts, canvas, block.slab_bytes)
+            with workspace.recycling(2 * block.slab_bytes):
+                finish_values(reducer, some, parts, canvas, block.slab_bytes)
         else:
             mergeable = cast(Mergeable, reducer)
             canvas.put(outputs, mergeable.finish(_merged(mergeable, region).payload, some))

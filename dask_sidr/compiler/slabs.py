@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dask_sidr.kernels import workspace
 from dask_sidr.operators.indexing import Index, as_index, outer
 from dask_sidr.operators.reducer import Canvas, Mergeable, Reducer, State
 from dask_sidr.planner.budget import Scratch
@@ -31,13 +32,13 @@ def finish_values(
 ) -> None:
     """Finish groups whose cells all lie in ``parts``, onto the canvas."""
     scratch = reducer.needs.scratch
-    values = _view([_Slab(axis, parts, a) for a, axis in enumerate(groups)], parts)
-    copy_bytes = 0 if values is not None else parts[0].values.itemsize
-    slabs: Sequence[Sequence[Groups]] = [[axis] for axis in groups]
+    located = [[_Slab(axis, parts, a)] for a, axis in enumerate(groups)]
+    itemsize = parts[0].values.itemsize
+    in_place = _view([along[0] for along in located], parts) is not None
     sizes = [(len(axis.cover), axis.tally, len(axis)) for axis in groups]
-    if _bytes(sizes, scratch, copy_bytes) > slab_bytes:
-        slabs = _divide(groups, scratch, parts[0].values.itemsize, slab_bytes)
-    located = [[_Slab(slab, parts, a) for slab in along] for a, along in enumerate(slabs)]
+    if _bytes(sizes, scratch, 0 if in_place else itemsize) > slab_bytes:
+        slabs = _divide(groups, scratch, itemsize, slab_bytes)
+        located = [[_Slab(slab, parts, a) for slab in along] for a, along in enumerate(slabs)]
     for slab in itertools.product(*located):
         values = _view(slab, parts)
         values = _gather(slab, parts) if values is None else values
@@ -73,6 +74,8 @@ class _Slab:
 
 
 def _route(have: np.ndarray, want: np.ndarray) -> tuple[Index, Index] | None:
+    if have[-1] - have[0] < len(have) and have[0] <= want[0] and want[-1] <= have[-1]:
+        return as_index(want - have[0]), slice(0, len(want))
     lo, hi = np.searchsorted(want, (have[0], have[-1] + 1))
     source = np.searchsorted(have, want[lo:hi])
     found = have[source] == want[lo:hi]
@@ -89,7 +92,7 @@ def _view(slab: Sequence[_Slab], parts: Sequence[Part]) -> np.ndarray | None:
 
 
 def _gather(slab: Sequence[_Slab], parts: Sequence[Part]) -> np.ndarray:
-    values = np.empty([along.length for along in slab], parts[0].values.dtype)
+    values = workspace.empty([along.length for along in slab], parts[0].values.dtype)
     for p, part in enumerate(parts):
         routes = [route for along in slab if (route := along.routes[p])]
         if len(routes) == len(slab):

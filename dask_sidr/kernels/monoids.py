@@ -12,94 +12,109 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
-from dask_sidr.kernels.compiled import run
+from dask_sidr.kernels.compiled import run, step
 from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
 
 State = tuple[np.ndarray, np.ndarray, np.ndarray]
 
+_SLIDE_LANES = 256
 _NOT_A_TIME = np.iinfo(np.int64).min
 u = np.uint64  # Unsigned indices spare numba its test for negative ones, which blocks SIMD.
 
 
-@register_jitable
+@step
 def _is_number(x: Any) -> bool:
     return x == x
 
 
-@register_jitable
+@step
 def _is_time(x: Any) -> bool:
     return x != _NOT_A_TIME
 
 
-@register_jitable
+@step
 def _add_total(a: Any, b: Any, n: Any, x: Any) -> tuple:
     return a + x, b
 
 
-@register_jitable
+@step
 def _join_total(a: Any, b: Any, n: Any, a2: Any, b2: Any, n2: Any) -> tuple:
     return a + a2, b
 
 
-@register_jitable
+@step
 def _add_least(a: Any, b: Any, n: Any, x: Any) -> tuple:
-    return (x if x < a else a), b
+    return (a if a < x else x), b
 
 
-@register_jitable
+@step
 def _join_least(a: Any, b: Any, n: Any, a2: Any, b2: Any, n2: Any) -> tuple:
-    return (a2 if a2 < a else a), b
+    return _add_least(a, b, n, a2)
 
 
-@register_jitable
+@step
 def _add_most(a: Any, b: Any, n: Any, x: Any) -> tuple:
-    return (x if x > a else a), b
+    return (a if a > x else x), b
 
 
-@register_jitable
+@step
 def _join_most(a: Any, b: Any, n: Any, a2: Any, b2: Any, n2: Any) -> tuple:
-    return (a2 if a2 > a else a), b
+    return _add_most(a, b, n, a2)
 
 
-@register_jitable
+@step
 def _add_spread(mean: Any, squares: Any, n: Any, x: Any) -> tuple:
     moved = mean + (x - mean) / (n + 1.0)
     return moved, squares + ((x - mean) * (x - moved).conjugate()).real
 
 
-@register_jitable
+@step
 def _join_spread(mean: Any, squares: Any, n: Any, mean2: Any, squares2: Any, n2: Any) -> tuple:
     gap, share = mean2 - mean, n2 / max(n + n2 + 0.0, 1.0)
     return mean + gap * share, squares + squares2 + (gap * (n * share) * gap.conjugate()).real
 
 
-@register_jitable
+@step
+def _the_identity(a: Any, identity: Any) -> Any:
+    return identity
+
+
+@step
+def _the_mean(a: Any, identity: Any) -> Any:
+    return a
+
+
+@step
 def _load(array: np.ndarray, i: Any) -> float:
     return array[i]
 
 
-@register_jitable
+@step
 def _store(array: np.ndarray, i: Any, value: float) -> None:
     array[i] = value
 
 
-@register_jitable
+@step
 def _no_load(array: np.ndarray, i: Any) -> float:
     return 0.0
 
 
-@register_jitable
+@step
 def _no_store(array: np.ndarray, i: Any, value: float) -> None:
     pass
 
 
 class Monoid(NamedTuple):
-    """The steps of one statistic. ``load`` and ``store`` reach its second number, if any."""
+    """The steps of one statistic.
+
+    ``neutral`` gives a cell that changes nothing. It stands in for invalid ones, since a loop
+    that skipped them would not vectorise. ``load`` and ``store`` reach the second number, if any.
+    """
 
     add: Callable
     join: Callable
+    neutral: Callable = _the_identity
     load: Callable = _no_load
     store: Callable = _no_store
 
@@ -107,15 +122,23 @@ class Monoid(NamedTuple):
 TOTAL = Monoid(_add_total, _join_total)
 LEAST = Monoid(_add_least, _join_least)
 MOST = Monoid(_add_most, _join_most)
-SPREAD = Monoid(_add_spread, _join_spread, _load, _store)
+SPREAD = Monoid(_add_spread, _join_spread, _the_mean, _load, _store)
 """The mean and the centred squares."""
 
 
 @functools.cache
 def _folder(monoid: Monoid, valid: Callable) -> Callable:
-    add, _, load, store = monoid
+    add, _, neutral, load, store = monoid
 
-    def fold(values: np.ndarray, s: Stencil, A: np.ndarray, B: np.ndarray, N: np.ndarray) -> None:
+    def fold(
+        values: np.ndarray,
+        s: Stencil,
+        A: np.ndarray,
+        B: np.ndarray,
+        N: np.ndarray,
+        identity: np.ndarray,
+    ) -> None:
+        nothing = identity[0]
         first, n_groups, lanes = s.axes[-1, 0], s.axes[-1, 1], s.lanes
         ptr, starts, stops, rows = s.ptr, s.starts, s.stops, s.rows
         for outer in range(s.n_outer):
@@ -142,9 +165,9 @@ def _folder(monoid: Monoid, valid: Callable) -> Callable:
                                 at = u(rows[row] + i * lanes + lo)
                                 for k in range(width):
                                     x, a, b = values[at + k], A[to + k], load(B, to + k)
-                                    new_a, new_b = add(a, b, N[to + k], x)
-                                    A[to + k] = new_a if valid(x) else a
-                                    store(B, to + k, new_b if valid(x) else b)
+                                    y = x if valid(x) else neutral(a, nothing)
+                                    A[to + k], b = add(a, b, N[to + k], y)
+                                    store(B, to + k, b)
                                     N[to + k] += valid(x)
 
     return fold
@@ -152,7 +175,7 @@ def _folder(monoid: Monoid, valid: Callable) -> Callable:
 
 @functools.cache
 def _merger(monoid: Monoid) -> Callable:
-    _, join, load, store = monoid
+    _, join, _, load, store = monoid
 
     def merge(
         A2: np.ndarray, B2: np.ndarray, N2: np.ndarray, A: np.ndarray, B: np.ndarray, N: np.ndarray
@@ -167,7 +190,7 @@ def _merger(monoid: Monoid) -> Callable:
 
 @functools.cache
 def _slider(monoid: Monoid) -> Callable:
-    _, join, load, store = monoid
+    _, join, _, load, store = monoid
 
     def slide(
         runs: np.ndarray,
@@ -182,22 +205,24 @@ def _slider(monoid: Monoid) -> Callable:
         # it. Nothing is ever subtracted, so cells that have left it leave no residue.
         n_outer, length, lanes = shape
         (A1, B1, N1), (A2, B2, N2) = cells, spare
-        block = min(lanes, 64)
-        # Rows of the spare state: 0 stays empty, 1 is the prefix, and the suffixes follow.
+        block = min(lanes, _SLIDE_LANES)
+        # Row 0 of the spare state stays empty. The prefix alternates between rows 1 and 2, since
+        # an update in place would not vectorise. The suffixes follow.
         for outer in range(n_outer):
             for lo in range(0, lanes, block):
                 width = u(min(lanes - lo, block))
-                pivot = reach = -1
+                pivot = reach = prefix = 0
                 for g in range(runs.shape[1]):
                     start, stop = runs[0, g], runs[1, g]
                     rebuild = start >= pivot
                     if rebuild:
-                        pivot = reach = stop
-                    for step in range(stop - start if rebuild else stop - reach):
+                        pivot, reach, prefix = stop, stop, 0
+                    for j in range(stop - start if rebuild else stop - reach):
                         if rebuild:
-                            i, to, before = stop - 1 - step, step + 2, step + 1 if step else 0
+                            i, to, before = stop - 1 - j, j + 3, j + 2 if j else 0
                         else:
-                            i, to, before = reach + step, 1, int(reach + step > pivot)
+                            i, to, before = reach + j, prefix % 2 + 1, prefix
+                            prefix = to
                         i = i if i < length else i % length
                         at = u((outer * length + i) * lanes + lo)
                         p, q = u(to * block), u(before * block)
@@ -206,18 +231,28 @@ def _slider(monoid: Monoid) -> Callable:
                             a, b = A2[q + k], load(B2, q + k)
                             A2[p + k], b = join(a, b, n, A1[at + k], load(B1, at + k), n2)
                             store(B2, p + k, b)
-                            N2[p + k] = n + n2
+                        for k in range(width):
+                            N2[p + k] = N2[q + k] + N1[at + k]
                     reach = stop
-                    p, q = u((pivot - start + 1) * block), u(int(reach > pivot) * block)
+                    p, q = u((pivot - start + 2) * block), u(prefix * block)
                     at = u((outer * runs.shape[1] + g) * lanes + lo)
                     for k in range(width):
                         n, n2 = N2[p + k], N2[q + k]
                         a, b = A2[p + k], load(B2, p + k)
                         A[at + k], b = join(a, b, n, A2[q + k], load(B2, q + k), n2)
                         store(B, at + k, b)
-                        N[at + k] = n + n2
+                    for k in range(width):
+                        N[at + k] = N2[p + k] + N2[q + k]
 
     return slide
+
+
+def identity(monoid: Monoid, dtype: np.dtype) -> Any:
+    """The first number of a state that has seen nothing."""
+    if monoid not in (LEAST, MOST):
+        return 0
+    bounds = (np.iinfo(dtype).max, np.iinfo(dtype).min) if dtype.kind in "iu" else (np.inf, -np.inf)
+    return bounds[monoid is MOST]
 
 
 def _flat(state: State) -> tuple[np.ndarray, ...]:
@@ -229,7 +264,9 @@ def fold(monoid: Monoid, state: State, values: np.ndarray, groups: Sequence[Rang
     dates = values.dtype.kind in "mM"
     flat = np.ascontiguousarray(values).reshape(-1)
     loop = _folder(monoid, _is_time if dates else _is_number)
-    run(loop, flat.view(np.int64) if dates else flat, stencil(values.shape, groups), *_flat(state))
+    flat = flat.view(np.int64) if dates else flat
+    nothing = np.full(1, identity(monoid, flat.dtype), flat.dtype)
+    run(loop, flat, stencil(values.shape, groups), *_flat(state), nothing)
 
 
 def merge(monoid: Monoid, state: State, other: State) -> None:
@@ -252,7 +289,7 @@ def slide(
     before, length, after = state[0].shape[:axis], state[0].shape[axis], state[0].shape[axis + 1 :]
     out = start((*before, len(runs[0]), *after))
     lanes = math.prod(after)
-    spare = start((int((runs[1] - runs[0]).max()) + 2, min(lanes, 64)))
+    spare = start((int((runs[1] - runs[0]).max()) + 3, min(lanes, _SLIDE_LANES)))
     shape = math.prod(before), length, lanes
     run(_slider(monoid), np.stack(runs), shape, *_flat(out), _flat(state), _flat(spare))
     return out

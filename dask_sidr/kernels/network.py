@@ -6,10 +6,10 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
-from numba.extending import register_jitable
 
-from dask_sidr.kernels.compiled import run
+from dask_sidr.kernels.compiled import run, step
 from dask_sidr.kernels.ranks import Wanted, blend, enough, position
+from dask_sidr.kernels.simd import LANES, copy_valid, exchange
 from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
 
 u = np.uint64
@@ -30,7 +30,7 @@ def _comparators(n: int) -> np.ndarray:
     return np.array(pairs, np.int64).reshape(-1, 2)
 
 
-@register_jitable
+@step
 def _finish(
     tile: np.ndarray,
     counts: np.ndarray,
@@ -46,11 +46,9 @@ def _finish(
         depth = max(depth, counts[1, k])
     for c in range(len(pairs)):
         if pairs[c, 1] < depth:
-            p, q = u(pairs[c, 0] * width), u(pairs[c, 1] * width)
-            for k in range(u(filled)):
-                x, y = tile[p + k], tile[q + k]
-                tile[p + k] = x if x < y else y
-                tile[q + k] = y if x < y else x
+            p, q = pairs[c, 0] * width, pairs[c, 1] * width
+            for k in range(0, filled, LANES):
+                exchange(tile, p + k, q + k)
     for j in range(n_q):
         known, low, high, weight = -1, 0, 0, 0.0
         for k in range(filled):
@@ -71,12 +69,11 @@ def _sort_tiles(
     wanted: Wanted,
     tile: np.ndarray,
     counts: np.ndarray,
-    last: np.ndarray,
     out: np.ndarray,
 ) -> None:
     first, n_groups, lanes = s.axes[-1, 0], s.axes[-1, 1], s.lanes
     ptr, starts, stops, rows = s.ptr, s.starts, s.stops, s.rows
-    width, valid, infinity = counts.shape[1], counts[0], last[0]
+    width, valid = counts.shape[1], counts[0]
     filled = done = 0
     for outer in range(s.n_outer):
         n_rows = find_rows(s, outer)
@@ -84,22 +81,25 @@ def _sort_tiles(
             lo = 0
             while lo < lanes:
                 taken, size = min(lanes - lo, width - filled), 0
+                even = taken - taken % LANES
                 for k in range(taken):
                     valid[filled + k] = 0
                 for row in range(n_rows):
                     for r in range(ptr[g], ptr[g + 1]):
                         for i in range(starts[r], stops[r]):
-                            at, to = u(rows[row] + i * lanes + lo), u(size * width + filled)
-                            for k in range(u(taken)):
-                                x = values[at + k]
-                                tile[to + k] = x if x == x else infinity
-                                valid[u(filled) + k] += x == x
+                            at, to = rows[row] + i * lanes + lo, size * width + filled
+                            for k in range(0, even, LANES):
+                                copy_valid(values, at + k, tile, to + k, valid, filled + k)
+                            for k in range(even, taken):
+                                x = values[u(at + k)]
+                                tile[u(to + k)] = x if x == x else np.inf
+                                valid[u(filled + k)] += x == x
                             size += 1
                 for k in range(taken):
                     counts[1, filled + k] = size
                 for place in range(size, len(tile) // width):
                     for k in range(u(taken)):
-                        tile[u(place * width + filled) + k] = infinity
+                        tile[u(place * width + filled) + k] = np.inf
                 lo, filled = lo + taken, filled + taken
                 if filled == width or (done + filled) * len(wanted.q) == len(out):
                     _finish(tile, counts, filled, pairs, wanted, out, done)
@@ -116,8 +116,11 @@ def quantiles(
 ) -> None:
     """Fill the contiguous float64 ``out``, taking at most ``abreast`` groups at a time."""
     width = min(128 if largest <= 64 else 64, abreast, out.size // len(wanted.q))
-    tile, counts = np.empty(largest * width, values.dtype), np.empty((2, width), np.int32)
-    scratch = tile, counts, np.full(1, np.inf, values.dtype)
+    width = -(-width // LANES) * LANES
+    # Vectors that straddle cache lines take twice as long.
+    room = np.zeros(largest * width + 64, values.dtype)
+    tile = room[-room.ctypes.data % 64 // room.itemsize :][: largest * width]
+    scratch = tile, np.empty((2, width), np.int32)
     layout = stencil(values.shape, groups)
     flat = np.ascontiguousarray(values).reshape(-1)
     run(_sort_tiles, flat, layout, _comparators(largest), wanted, *scratch, out.reshape(-1))

@@ -9,9 +9,8 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
-from dask_sidr.kernels.compiled import run
+from dask_sidr.kernels.compiled import run, step
 
 METHODS = (
     "linear",
@@ -45,12 +44,12 @@ class Wanted(NamedTuple):
     skipna: bool
 
 
-@register_jitable
+@step
 def enough(wanted: Wanted, n_valid: int, size: int) -> bool:
     return n_valid >= wanted.min_count and (wanted.skipna or n_valid == size)
 
 
-@register_jitable
+@step
 def position(n: int, q: float, method: int) -> tuple[int, int, float]:
     """Two equal or neighbouring ranks among ``n`` values, and the weight of the second."""
     index = (n - 1) * q
@@ -78,7 +77,7 @@ def position(n: int, q: float, method: int) -> tuple[int, int, float]:
     return min(max(low, 0), n - 1), min(max(high, 0), n - 1), weight
 
 
-@register_jitable
+@step
 def blend(low: float, high: float, weight: float, method: int) -> float:
     a, b = np.float64(low), np.float64(high)
     if method >= _LOWER or (method == _MEDIAN and weight == 0):

@@ -8,9 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from numba.extending import register_jitable
 
-from dask_sidr.kernels.compiled import run
+from dask_sidr.kernels.compiled import run, step
 from dask_sidr.kernels.ranks import Wanted, blend, enough, position
 from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
 
@@ -20,13 +19,13 @@ u = np.uint64
 _LANES = 16
 
 
-@register_jitable
+@step
 def _scatter(i: int, n: int) -> int:
     """A position below ``n`` that no period in the data keeps pace with."""
     return int((i * 0.6180339887498949) % 1.0 * n)
 
 
-@register_jitable
+@step
 def _select(work: np.ndarray, n: int, rank: int) -> float:
     """Put the value of ``rank`` in its place, with none larger before it and none smaller after."""
     lo, hi, draw = 0, n, 0
@@ -56,7 +55,7 @@ def _select(work: np.ndarray, n: int, rank: int) -> float:
     return work[rank]
 
 
-@register_jitable
+@step
 def _pair(cells: np.ndarray, n: int, low: int, high: int, work: np.ndarray) -> tuple[float, float]:
     """The values of two equal or neighbouring ranks among the first ``n`` cells."""
     below, inside = 0, u(0)

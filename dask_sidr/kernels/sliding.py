@@ -6,13 +6,12 @@ Each line is ranked once. A Fenwick tree then counts which ranks are in the wind
 from __future__ import annotations
 
 import numpy as np
-from numba.extending import register_jitable
 
-from dask_sidr.kernels.compiled import run
+from dask_sidr.kernels.compiled import run, step
 from dask_sidr.kernels.ranks import Wanted, blend, enough, position
 
 
-@register_jitable
+@step
 def _mark(tree: np.ndarray, ranks: np.ndarray, cell: int, cross: int, change: int) -> int:
     """Add or remove the valid cells at one step of the line, and give the change in their count."""
     first, marked = cell * cross % len(ranks), 0
@@ -25,14 +24,14 @@ def _mark(tree: np.ndarray, ranks: np.ndarray, cell: int, cross: int, change: in
     return marked
 
 
-@register_jitable
+@step
 def _find(tree: np.ndarray, rank: int) -> int:
-    node, step = 0, len(tree) // 2
-    while step:
-        passed = tree[node + step] <= rank
-        rank -= tree[node + step] * passed
-        node += step * passed
-        step //= 2
+    node, jump = 0, len(tree) // 2
+    while jump:
+        passed = tree[node + jump] <= rank
+        rank -= tree[node + jump] * passed
+        node += jump * passed
+        jump //= 2
     return node
 
 

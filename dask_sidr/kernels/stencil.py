@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from numba.extending import register_jitable
+
+from dask_sidr.kernels.compiled import step
 
 
 class Ranges(Protocol):
@@ -73,7 +74,7 @@ def _untouched(ranges: Ranges, length: int) -> bool:
     return len(ranges.ptr) == length + 1 and ranges.is_identity
 
 
-@register_jitable
+@step
 def find_rows(s: Stencil, outer: int) -> int:
     """Fill ``s.rows`` with the offsets of the rows of one outer group, and count them."""
     s.rows[0] = 0

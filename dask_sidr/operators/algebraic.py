@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_sidr.kernels import monoids
+from dask_sidr.kernels import monoids, workspace
 from dask_sidr.kernels.monoids import LEAST, MOST, SPREAD, TOTAL, Monoid
 from dask_sidr.operators.indexing import full_sizes, shape_of
 from dask_sidr.operators.reducer import (
@@ -107,20 +107,17 @@ class Algebraic(Mergeable):
 
     def _start(self, monoid: Monoid, shape: tuple[int, ...]) -> monoids.State:
         dtype = np.dtype(np.int64) if self.work_dtype.kind in "mM" else self.work_dtype
-        if monoid in (LEAST, MOST):
-            info = np.iinfo(dtype) if dtype.kind in "iu" else None
-            bounds = (info.max, info.min) if info else (np.inf, -np.inf)
-            first = np.full(shape, bounds[monoid is MOST], dtype)
-        else:
-            first = np.zeros(shape, np.float64 if dtype.kind == "f" else dtype)
-        second = np.zeros(shape if monoid is SPREAD else (*shape, 0))
-        return first, second, np.zeros(shape, self.count_dtype)
+        if monoid in (TOTAL, SPREAD) and dtype.kind == "f":
+            dtype = np.dtype(np.float64)
+        first = workspace.full(shape, monoids.identity(monoid, dtype), dtype)
+        second = workspace.full(shape if monoid is SPREAD else (*shape, 0), 0, np.float64)
+        return first, second, workspace.full(shape, 0, self.count_dtype)
 
     def start(self, shape: tuple[int, ...]) -> State:
         return [array for monoid in self._monoids for array in self._start(monoid, shape)]
 
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
-        values = np.ascontiguousarray(values, self.work_dtype)
+        values = workspace.contiguous(values, self.work_dtype)
         for monoid, part in self._parts(state):
             monoids.fold(monoid, part, values, groups)
 
@@ -186,7 +183,7 @@ class Weighted(Algebraic):
 
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
         cells = [axis.origin + np.arange(n) for axis, n in zip(groups, values.shape, strict=True)]
-        pairs = np.empty(values.shape, np.complex128)
+        pairs = workspace.empty(values.shape, np.complex128)
         pairs.imag = self.lookup.at_cells(cells)
         with np.errstate(invalid="ignore"):
             np.multiply(values, pairs.imag, out=pairs.real)

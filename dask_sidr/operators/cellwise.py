@@ -74,13 +74,16 @@ class Filter(Reducer):
     name = "filter"
     canvas = HitList
 
-    def __init__(self, dtype: np.dtype, shape: tuple[int, ...], above: Any, below: Any) -> None:
+    def __init__(
+        self, dtype: np.dtype, shape: tuple[int, ...], above: Any, below: Any, slab_bytes: int
+    ) -> None:
         self.dtype = np.dtype([("index", np.int64), ("value", dtype.newbyteorder("="))])
         self.shape = shape
         self.above, self.below = _limit(above, dtype, -np.inf), _limit(below, dtype, np.inf)
         # Any cell may be a hit, but hits are unpacked in batches.
         self.scratch = Scratch(per_cell=1)
-        self.fixed_bytes = _HIT_BATCH * 8 * (len(shape) + 3)
+        self.fixed_bytes = slab_bytes // 4
+        self.batch = max(self.fixed_bytes // (16 * len(shape) + 24), 1)
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> list[np.ndarray]:
         if self.above is None:
@@ -91,15 +94,12 @@ class Filter(Reducer):
                 inside &= values < self.below
         found = np.flatnonzero(inside)
         hits = np.empty(len(found), self.dtype)
-        for start in range(0, len(found), _HIT_BATCH):
-            local = np.unravel_index(found[start : start + _HIT_BATCH], values.shape)
+        for start in range(0, len(found), self.batch):
+            local = np.unravel_index(found[start : start + self.batch], values.shape)
             cells = [axis.outputs[index] for axis, index in zip(groups, local, strict=True)]
-            hits["index"][start : start + _HIT_BATCH] = np.ravel_multi_index(cells, self.shape)
-            hits["value"][start : start + _HIT_BATCH] = values[local]
+            hits["index"][start : start + self.batch] = np.ravel_multi_index(cells, self.shape)
+            hits["value"][start : start + self.batch] = values[local]
         return [hits]
-
-
-_HIT_BATCH = 512
 
 
 def _limit(limit: Any, dtype: np.dtype, toward: float) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dask_sidr.kernels import bins
+from dask_sidr.kernels import bins, workspace
 from dask_sidr.operators.reducer import Mergeable, Setting, State, cast_bytes, exact_float
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.budget import Scratch
@@ -28,7 +28,7 @@ class Histogram(Mergeable):
         return [np.zeros((*shape, *self.extra), np.int64)]
 
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
-        values = np.ascontiguousarray(values, self.work_dtype)
+        values = workspace.contiguous(values, self.work_dtype)
         bins.count(state[0], values, groups, np.array(self.edges, np.float64))
 
     def join(self, state: State, other: State) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dask_sidr.kernels import network, ranks, selection, sliding
+from dask_sidr.kernels import network, ranks, selection, simd, sliding, workspace
 from dask_sidr.operators.indexing import outer, shape_of, stacks
 from dask_sidr.operators.reducer import Reducer, Setting, cast_bytes, exact_float, float_like
 from dask_sidr.operators.statistic import Statistic
@@ -41,12 +41,16 @@ class Quantile(Reducer):
         elif self.kernel == "sort":
             self.scratch = Scratch(cast, 2 * size + 9, 80 * len(self.q))
         else:
-            self.fixed_bytes = setting.slab_bytes // 2 + 2 * size * (setting.largest + 32)
+            self.fixed_bytes = setting.slab_bytes * 3 // 4 + 2 * size * (setting.largest + 32)
 
     def _choose(self) -> str:
         if self.setting.window >= _SLIDE_FROM_WINDOW:
             return "slide"
-        if self.setting.largest <= _NETWORK_UP_TO_CELLS:
+        tile_bytes = self.setting.largest * simd.LANES * self.work_dtype.itemsize
+        if (
+            self.setting.largest <= _NETWORK_UP_TO_CELLS
+            and 4 * tile_bytes <= self.setting.slab_bytes
+        ):
             return "network"
         return "sort" if len(self.q) >= _SORT_FROM_QUANTILES else "select"
 
@@ -55,8 +59,8 @@ class Quantile(Reducer):
         return ranks.Wanted(np.array(self.q, float), self.method, int(self.min_count), self.skipna)
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
-        values = np.ascontiguousarray(values, self.work_dtype)
-        out = np.empty((*shape_of(groups), len(self.q)))
+        values = workspace.contiguous(values, self.work_dtype)
+        out = workspace.empty((*shape_of(groups), len(self.q)), np.float64)
         if self.kernel == "slide":
             self._slide(values, groups, out)
         elif self.kernel == "sort":

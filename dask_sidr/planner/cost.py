@@ -18,7 +18,7 @@ _THREADS = 4
 _TASK_SECONDS = 3e-3
 _EDGE_SECONDS = 1e-4
 _CHUNK_SECONDS = 1e-4
-_RUN_SECONDS = 4e-6
+_RUN_SECONDS = 2e-5
 _REDUCE_SECONDS_PER_BYTE = 4e-10
 _MOVE_SECONDS_PER_BYTE = 2e-9
 _FIRST_RESULT_WEIGHT = 0.3
@@ -128,13 +128,14 @@ class Estimate:
         return prod(self.piece) * storage.itemsize + storage.decode_bytes
 
     def _slab_bytes(self) -> float:
+        """The slab being worked on, and the freed ones that are kept for reuse."""
         problem = self.problem
         needs, slab = problem.needs, problem.budget.slab_bytes
         if not problem.raw:
-            return 2 * slab + needs.fixed_bytes + needs.fold_scratch.per_output
+            return 3 * slab + needs.fixed_bytes + needs.fold_scratch.per_output
         group = prod(cutter.axis.largest for cutter in problem.cutters)
         least = group * problem.storage.itemsize + needs.scratch.bytes_for(group, group, 1)
-        return max(slab, least) + slab + needs.fixed_bytes
+        return max(slab, least) + 2 * slab + needs.fixed_bytes
 
     def _open_bytes(self) -> float:
         """Whole groups that a map has begun and not finished, as it walks its pieces in order."""

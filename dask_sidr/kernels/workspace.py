@@ -1,0 +1,76 @@
+"""Recycled temporaries.
+
+A Dask worker hands freed memory straight back to the system, and faulting it in again costs
+more than most kernels do.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+_SMALLEST_BYTES = 2**16
+
+
+class _Pool:
+    def __init__(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+        self.idle: list[np.ndarray] = []
+
+    def take(self, n_bytes: int) -> np.ndarray:
+        fits = [i for i, block in enumerate(self.idle) if n_bytes <= block.size <= 1.25 * n_bytes]
+        block = self.idle.pop(fits[-1]) if fits else np.empty(n_bytes, np.uint8)
+        # Every view keeps this array alive, so its end means that the block is unused.
+        lent = np.frombuffer(block.data, np.uint8, n_bytes)
+        weakref.finalize(lent, _give_back, weakref.ref(self), block).atexit = False
+        return lent
+
+
+def _give_back(owner: weakref.ref[_Pool], block: np.ndarray) -> None:
+    if pool := owner():
+        pool.idle.append(block)
+        while sum(idle.size for idle in pool.idle) > pool.limit_bytes:
+            del pool.idle[0]
+
+
+_pool: ContextVar[_Pool | None] = ContextVar("pool", default=None)
+
+
+@contextmanager
+def recycling(limit_bytes: int) -> Iterator[None]:
+    """Within this block, on this thread, keep up to ``limit_bytes`` of freed arrays for reuse."""
+    token = _pool.set(_Pool(limit_bytes))
+    try:
+        yield
+    finally:
+        _pool.reset(token)
+
+
+def empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+    pool, dtype = _pool.get(), np.dtype(dtype)
+    n_bytes = math.prod(shape) * dtype.itemsize
+    if pool is None or not _SMALLEST_BYTES <= n_bytes <= pool.limit_bytes:
+        return np.empty(shape, dtype)
+    return pool.take(n_bytes).view(dtype).reshape(shape)
+
+
+def full(shape: Sequence[int], value: Any, dtype: DTypeLike) -> np.ndarray:
+    array = empty(shape, dtype)
+    array.fill(value)
+    return array
+
+
+def contiguous(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """``values`` in C order and of ``dtype``, copied only if need be."""
+    if values.flags.c_contiguous and values.dtype == dtype:
+        return values
+    array = empty(values.shape, dtype)
+    array[...] = values
+    return array

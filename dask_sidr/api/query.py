@@ -71,7 +71,7 @@ def query(
 def _check_input(obj: object) -> None:
     if not isinstance(obj, xr.DataArray | xr.Dataset):
         raise SidrTypeError(
-            f"query takes a DataArray or Dataset, not {checks.shown(obj)} ({type(obj).__name__}); "
+            f"query takes a DataArray or Dataset, not {checks.shown(obj)}; "
             "open a file with sidr.open, or name an array's dimensions with xr.DataArray"
         )
 

@@ -133,7 +133,7 @@ def _histogram(bins: Any) -> Request:
             "known before reading; pass for example np.linspace(low, high, 11)"
         )
     edges = np.array(_numbers("bins", bins))
-    if len(edges) < 2 or not (edges[1:] > edges[:-1]).all():
+    if len(edges) < 2 or (edges[1:] < edges[:-1]).any():
         raise SidrValueError(f"bins must be two or more increasing edges, not {checks.shown(bins)}")
     with np.errstate(invalid="ignore"):
         centres = xr.Variable("bin", edges[:-1] / 2 + edges[1:] / 2, {"edges": edges})

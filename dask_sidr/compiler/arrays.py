@@ -79,7 +79,7 @@ def filter_array(data: Data, above: Any, below: Any, budget: Budget) -> da.Array
     source = Input(data if data.ndim else data[None])
     query = _Query(source, [None] * len(source.shape), budget, drop)
     return query.compile(
-        Filter(source.dtype, source.shape, above, below, budget.slab_bytes),
+        Filter(source.dtype, source.shape, above, below, budget),
         ("filter", above, below),
     )
 

@@ -167,8 +167,8 @@ def _new_labels(coords: Variables, groupings: Groupings) -> Variables:
             new[name] = relabelled(name, old, along)
     if strings:
         warn(
-            f"dropped from the result: {', '.join(map(repr, strings))}, since strings along a "
-            "queried dimension cannot label its groups"
+            f"dropped from the result: {', '.join(map(repr, strings))}, since strings and other "
+            "objects along a queried dimension cannot label its groups"
         )
     return new
 

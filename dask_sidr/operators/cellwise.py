@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from dask_sidr.operators.reducer import Canvas, Reducer, float_like
 from dask_sidr.planner.axes import Listed
-from dask_sidr.planner.budget import Scratch
+from dask_sidr.planner.budget import Budget, Needs, Scratch
 from dask_sidr.planner.groups import Groups
+
+_SPARSE = 0.002
 
 
 class Anomaly(Reducer):
@@ -75,15 +78,21 @@ class Filter(Reducer):
     canvas = HitList
 
     def __init__(
-        self, dtype: np.dtype, shape: tuple[int, ...], above: Any, below: Any, slab_bytes: int
+        self, dtype: np.dtype, shape: tuple[int, ...], above: Any, below: Any, budget: Budget
     ) -> None:
         self.dtype = np.dtype([("index", np.int64), ("value", dtype.newbyteorder("="))])
         self.shape = shape
         self.above, self.below = _limit(above, dtype, -np.inf), _limit(below, dtype, np.inf)
-        # Any cell may be a hit, but hits are unpacked in batches.
+        self.sized_by_user = budget.keyblocks is not None
         self.scratch = Scratch(per_cell=1)
-        self.fixed_bytes = slab_bytes // 4
+        self.fixed_bytes = budget.slab_bytes // 4
         self.batch = max(self.fixed_bytes // (16 * len(shape) + 24), 1)
+
+    @property
+    def needs(self) -> Needs:
+        """Any cell may be a hit. But a user who sizes the keyblocks knows that few are."""
+        share = _SPARSE if self.sized_by_user else 1
+        return replace(super().needs, output_bytes=self.output_bytes * share)
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> list[np.ndarray]:
         if self.above is None:

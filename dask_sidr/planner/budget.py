@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -17,6 +17,8 @@ class Budget:
     memory_bytes: int
     held_bytes: int
     keyblocks: int | None = None
+    # A Dataset's variables are mostly alike, so they share the plans made under one budget.
+    plans: dict = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
     def slab_bytes(self) -> int:
@@ -90,7 +92,7 @@ class Needs:
         Temporaries that do not shrink with the work.
     """
 
-    output_bytes: int
+    output_bytes: float
     state_bytes: int | None
     takes_values: bool
     scratch: Scratch

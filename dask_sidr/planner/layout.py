@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 from dask.utils import format_bytes
@@ -97,6 +97,17 @@ def plan(
     operator: str, axes: Sequence[Axis], storage: Storage, needs: Needs, budget: Budget
 ) -> Layout:
     """Cut a reduction into splits and keyblocks, or refuse it if it cannot fit."""
+    edges = [edges.tobytes() for edges in storage.edges]
+    rules = [axis.__dask_tokenize__() for axis in axes]
+    key = operator, needs, *rules, *edges, *astuple(replace(storage, edges=()))
+    if key not in budget.plans:
+        budget.plans[key] = _plan(operator, axes, storage, needs, budget)
+    return budget.plans[key]
+
+
+def _plan(
+    operator: str, axes: Sequence[Axis], storage: Storage, needs: Needs, budget: Budget
+) -> Layout:
     cutters = tuple(
         Cutter(axis, edges, storage.sliceable)
         for axis, edges in zip(axes, storage.edges, strict=True)
@@ -176,7 +187,7 @@ def _strategy(estimate: Estimate) -> tuple[str, str]:
     if estimate.passes > 1.01 and problem.storage.direct:
         return "passes", (
             f"Chunks are decoded {estimate.passes:.2g} times, each time for some of the "
-            f"keyblocks, which keeps tasks within memory and intermediate data near {held}."
+            "keyblocks, so that tasks keep within memory and less intermediate data is held."
         )
     far_reaching = [
         cut

@@ -18,6 +18,7 @@ Point = tuple[tuple[int, int], ...]
 # The limits are tightened by stages. Imposed at once, they would drive the walk down whatever
 # path saves memory soonest, however slow the plans at its end.
 _PRESSURES = (0.2, 1.5, 1e6)
+_FINE_RUNG = 9
 _STEPS = ((1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (-1, -1), (2, 0), (-2, 0))
 _FINER = ((1, 0), (1, 1), (0, -1))
 _COARSER = ((-1, 0), (-1, -1), (0, 1))
@@ -109,6 +110,10 @@ class _Descent:
     def best(self) -> Estimate:
         """Read each chunk once if that keeps within the limits, and more often if it must."""
         point, once = self._run(self.start, _PRESSURES, reread=False, hold=False)
+        if _excess(once) and self.estimate(self._fine_start):
+            # Cutting groups costs much at first and little after, which can bar the way down.
+            again = self._run(self._fine_start, _PRESSURES[1:], reread=False, hold=False)
+            point, once = min((point, once), again, key=lambda found: _excess(found[1]))
         direct = self.problem.storage.direct
         if not _excess(once, hold=direct):
             return once
@@ -117,6 +122,11 @@ class _Descent:
             if not _excess(waves, hold=True) and waves.passes <= MAX_PASSES:
                 return waves
         return self._reread(point, hold=False) if _excess(once) else once
+
+    @property
+    def _fine_start(self) -> Point:
+        pairs = zip(self.problem.cutters, self.start, strict=True)
+        return tuple((max(min(c.chunk_rung, _FINE_RUNG), rung), 0) for c, (rung, _) in pairs)
 
     def _reread(self, point: Point, hold: bool) -> Estimate:
         """Go on from a plan that nearly fits, both keeping to the limits and easing them first."""

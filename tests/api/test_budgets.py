@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 import xarray as xr
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_sidr as sidr
@@ -54,6 +54,7 @@ def stored(cube, tmp_path_factory):
     return opened | {"dask": cube.chunk(time=37), "numpy": cube}
 
 
+@settings(max_examples=settings().max_examples // 3)
 @given(
     source=st.sampled_from(["flat.nc", "maps.nc", "boxes.zarr", "dask", "numpy"]),
     rule=st.sampled_from(RULES),

@@ -71,10 +71,10 @@ def test_agg_of_count_histogram_sort_and_mean(case):
     assert_matches(result.avg, oracle.reduction(*case.question, "mean"))
 
 
-@given(cases())
-def test_count_and_histogram_alone(case):
+@given(cases(), st.sampled_from([[0, 1, 2], [-np.inf, 0, 0, 1, 1], [-1, 0.125, np.inf]]))
+def test_count_and_histogram_alone(case, edges):
     assert_matches(case.query().count(), oracle.count(*case.question))
-    assert_matches(case.query().histogram([0, 1, 2]), oracle.histogram(*case.question, [0, 1, 2]))
+    assert_matches(case.query().histogram(edges), oracle.histogram(*case.question, edges))
 
 
 def order_sensitive(group):

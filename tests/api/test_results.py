@@ -229,3 +229,11 @@ def test_results_pickle_and_have_stable_names(ds):
     first, second = (sidr.query(ds, time=9).mean() for _ in range(2))
     assert dask.base.tokenize(first) == dask.base.tokenize(second)
     xr.testing.assert_identical(pickle.loads(pickle.dumps(first)), second)
+
+
+def test_a_dataset_is_the_same_from_other_processes():
+    ds = climate("360_day")
+    results = [sidr.query(each, time="MS", lat=2).median() for each in (ds, ds.chunk(time=17))]
+    xr.testing.assert_identical(
+        results[1].compute(scheduler="processes", num_workers=1), results[0]
+    )

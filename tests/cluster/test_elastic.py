@@ -90,7 +90,7 @@ def test_a_drain_gives_up_on_a_task_that_does_not_end(trial, turnstile):
 
 
 @pytest.mark.parametrize("overlap", [True, False])
-def test_all_workers_can_be_replaced_by_unlike_ones(make_trial, turnstile, overlap):
+def test_all_workers_can_be_replaced_by_unlike_ones(make_trial, overlap):
     """With no overlap there is nowhere to move data to, so the scheduler keeps it meanwhile."""
     trial = make_trial(56, seconds=0.01)
     with local_client() as client:

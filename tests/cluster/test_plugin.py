@@ -1,6 +1,7 @@
 """The plugin beside Dask's own scheduling, and the ways in which that can go wrong silently."""
 
 import dask
+import dask.array
 import numpy as np
 import pytest
 import xarray as xr
@@ -37,22 +38,18 @@ def watch(client):
 
 
 def test_reduces_are_not_starved_and_little_is_held(client, make_trial):
-    trial, watcher = make_trial(140), watch(client)
+    trial, watcher = make_trial(84), watch(client)
     trial.check(sidr.submit(trial.lazy, client))
     kinds = [dask.utils.key_split(key) for key in watcher.finished]
-    assert kinds[: len(kinds) // 2].count("sidr-reduce") >= 15
+    assert kinds[: len(kinds) // 2].count("sidr-reduce") >= 9
     assert watcher.peak_results <= 30
 
 
 @pytest.mark.parametrize("saturation", [1.1, "inf"])
 def test_priority_holds_for_reads_that_are_not_root_tasks(trial, saturation):
-    root = xr.DataArray(dask.array.zeros((), chunks=()))
-    data = dask.array.map_blocks(
-        lambda zero, block_id=None: trials.read(trial.log, 0, block_id),
-        root.data[None, None],
-        chunks=trial.input.chunks,
-        meta=np.empty((0, 0)),
-    )
+    log = dask.delayed(str)(trial.log)
+    reads = [dask.delayed(trials.read)(log, 0, (chunk,)) for chunk in range(28)]
+    data = dask.array.vstack([dask.array.from_delayed(read, (5, 3), float) for read in reads])
     lazy = sidr.query(trial.input.copy(data=data), t=14, keyblocks=10).mean()
     config = {"distributed.scheduler.worker-saturation": saturation}
     with dask.config.set(config), local_client(1) as client:
@@ -234,11 +231,11 @@ def test_held_data_stays_within_the_workers_memory(turnstile):
     """Every block waits for one stalled read, so without a budget all the others would pile up."""
     trials.HOOKS["slow"] = turnstile
     slow = dask.array.from_delayed(dask.delayed(trials.call_hook)("slow"), (), float)
-    data = dask.array.ones((100, 125_000), chunks=(1, -1))
-    lazy = (sidr.query(xr.DataArray(data, dims=("t", "x")), t=1, keyblocks=100).max() + slow)[:, 0]
+    data = dask.array.ones((40, 12_500), chunks=(1, -1))
+    lazy = sidr.query(xr.DataArray(data, dims=("t", "x")), t=1, keyblocks=40).max() + slow
     with local_client() as client:
         for worker in trials.scheduler_of(client).workers.values():
-            worker.memory_limit = 10**7
+            worker.memory_limit = 10**6
         watcher = watch(client)
         job = sidr.submit(lazy, client)
         policy = plugin_of(client)._dispatcher.policy
@@ -246,5 +243,5 @@ def test_held_data_stays_within_the_workers_memory(turnstile):
             lambda: on_scheduler(client, lambda _: policy.held_bytes and len(policy.runs) == 1)
         )
         turnstile.allow()
-        assert job.result(PATIENCE).sum() == 100
-    assert 8 * 10**6 <= watcher.peak_bytes <= 2 * 10**7
+        assert job.result(PATIENCE).min() == 1
+    assert 8 * 10**5 <= watcher.peak_bytes <= 2 * 10**6

@@ -8,8 +8,8 @@ import xarray as xr
 from distributed import KilledWorker, Worker, get_worker
 
 import dask_sidr as sidr
-from dask_sidr.cluster import graph
-from dask_sidr.compiler import stage
+from dask_sidr.compiler.stage import Stage
+from dask_sidr.io.sinks.zarr import ZarrSink
 from tests.cluster import trial as trials
 from tests.cluster.trial import PATIENCE, addresses, kill, wait_for
 
@@ -73,15 +73,15 @@ def test_a_death_in_each_phase_changes_no_bit(fleet, make_trial, tmp_path, monke
     fleet.add(), fleet.add()
     clean = sidr.submit(trial.lazy, fleet.client).result(PATIENCE)
 
-    def hook_into(task_class, name):
-        def make(key, function, *arguments):
-            hooked = key[0].startswith(f"sidr-{name}")
-            return task_class(key, Hooked(function, name) if hooked else function, *arguments)
+    def hooked_writer(sink, variable, original=ZarrSink.writer):
+        return Hooked(original(sink, variable), "write")
 
-        return make
+    def hooked_reduce(*arguments, original=Stage.reduce_task):
+        task = original(*arguments)
+        return type(task)(task.key, Hooked(task.func, "reduce"), *task.args)
 
-    monkeypatch.setattr(graph, "WriteTask", hook_into(graph.WriteTask, "write"))
-    monkeypatch.setattr(stage.Stage, "reduce_task", hooked_reduce(stage.Stage.reduce_task))
+    monkeypatch.setattr(ZarrSink, "writer", hooked_writer)
+    monkeypatch.setattr(Stage, "reduce_task", hooked_reduce)
     trial.on_read(on_call(5, fleet.die))
     trials.HOOKS["before reduce"] = on_call(6, fleet.die)
     trials.HOOKS["before write"] = on_call(10, fleet.die)
@@ -89,14 +89,6 @@ def test_a_death_in_each_phase_changes_no_bit(fleet, make_trial, tmp_path, monke
     job = sidr.submit(trial.lazy, fleet.client, to=tmp_path / "o.zarr")
     np.testing.assert_array_equal(job.result(PATIENCE), clean)
     assert fleet.deaths == 4
-
-
-def hooked_reduce(original):
-    def reduce_task(self, key, block):
-        task = original(self, key, block)
-        return type(task)(key, Hooked(task.func, "reduce"), *task.args)
-
-    return reduce_task
 
 
 @pytest.mark.parametrize("to", [None, "o.zarr", "o.nc"])
@@ -176,14 +168,13 @@ def test_an_unwritable_store_fails_the_job_and_stays_resumable(fleet, trial, tmp
     fleet.add()
     store = tmp_path / "o.zarr"
     job = sidr.submit(trial.lazy, fleet.client, to=store, paused=True)
-    obstacle = store / "v" / "c" / "6"
-    obstacle.parent.mkdir(exist_ok=True)
-    obstacle.write_text("a file where a folder must go")
+    obstacle = store / "v" / "6.0"
+    obstacle.mkdir()  # a folder where the block's file must go
     job.resume()
     with pytest.raises(OSError, match=r"o\.zarr"):
         job.result(PATIENCE)
     assert not sidr.is_complete(store)
-    obstacle.unlink()
+    obstacle.rmdir()
     before = len(trial.reads())
     trial.check(sidr.submit(trial.lazy, fleet.client, to=store))
     assert min(trial.reads()[before:]) > 10

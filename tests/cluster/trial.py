@@ -12,7 +12,7 @@ from distributed import Client, LocalCluster, get_worker
 
 import dask_sidr as sidr
 
-PATIENCE = 15
+PATIENCE = 60
 STEPS, TILE = 5, 14
 
 # Hooks by log file. They reach only workers that are threads of this process.

@@ -1,0 +1,1 @@
+"""The experiments of the SIDR and DELMA papers, repeated on Dask."""

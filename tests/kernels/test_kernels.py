@@ -1,0 +1,91 @@
+"""Each kernel at the sizes that select it, against NumPy."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from dask_sidr.compiler.arrays import reduce_array
+from dask_sidr.kernels import workspace
+from dask_sidr.kernels.ranks import METHODS
+from dask_sidr.operators.statistic import Statistic
+from dask_sidr.planner.axes import Regular, ring
+from dask_sidr.planner.budget import Budget
+from tests.compiler.cases import by_group
+
+
+def computed(values, axes, statistic):
+    [result] = reduce_array(values, axes, [statistic], Budget(2**28, 2**30))
+    return result.compute(scheduler="sync")
+
+
+def awkward(rng, n):
+    """Columns of noise, gaps, ties, order and infinities."""
+    noise = rng.normal(size=(n, 12))
+    noise[rng.random((n, 12)) < np.linspace(0, 1, 12)] = np.nan
+    tails = np.where(rng.random(n) < 0.05, rng.choice([-np.inf, np.inf], n), rng.normal(size=n))
+    ties = [np.zeros(n), rng.integers(0, 2, n), np.maximum(rng.normal(size=n), 0)]
+    return np.column_stack([noise, tails, *ties, np.arange(n), -np.arange(n), np.arange(n) % 7])
+
+
+@pytest.mark.parametrize("method", [method for method in METHODS if method != "median"])
+@pytest.mark.parametrize("q", [(0, 0.25, 0.5, 0.9, 1), tuple(np.linspace(0, 1, 9))])
+def test_quantiles_equal_numpys_to_the_last_bit(method, q):
+    rng = np.random.default_rng(1)
+    for n, dtype in [(1, "f4"), (2, "f8"), (10, "f4"), (33, "f8"), (513, "f4"), (6000, "f8")]:
+        values = awkward(rng, n).astype(dtype)
+        members = [[range(n)], [[k] for k in range(values.shape[1])]]
+        expected = by_group(lambda v: np.nanquantile(v, q, method=method), values, members, [len(q)])
+        statistic, everything = Statistic("quantile", q=q, method=method), Regular(n, 1, n, n)
+        assert_array_equal(computed(values, [everything, None], statistic), expected)
+        across = computed(values.T.copy(), [None, everything], statistic)
+        assert_array_equal(across.swapaxes(0, 1), expected)
+
+
+@pytest.mark.parametrize("wrap", [False, True])
+@pytest.mark.parametrize("name", ["median", "sum", "max", "var"])
+@pytest.mark.parametrize("time_last", [False, True])
+def test_wide_sliding_windows(name, wrap, time_last):
+    values, n, size = awkward(np.random.default_rng(2), 200), 200, 70
+    windows = [range(j - 30, j - 30 + size) for j in range(n)]
+    members = [
+        [[i % n for i in window if wrap or 0 <= i < n] for window in windows],
+        [list(range(k, min(k + 2, 19))) for k in range(0, 19, 2)],
+    ]
+    axes = [ring(n, size, -30) if wrap else Regular(n, n, size, 1, -30), Regular(19, 10, 2, 2)]
+    if time_last:
+        values, members, axes = values.T, members[::-1], axes[::-1]
+    expected = by_group(getattr(np, f"nan{name}"), values, members)
+    assert_allclose(computed(values, axes, Statistic(name)), expected, rtol=1e-10, atol=1e-10)
+
+
+def test_memory_is_recycled_only_when_no_view_is_left():
+    with workspace.recycling(2**20):
+        view = workspace.full((300, 100), 1.0, "f8")[5:]
+        second = workspace.full((300, 100), 2.0, "f8")
+        address = second.ctypes.data
+        del second
+        assert workspace.empty((300, 100), "f8").ctypes.data == address
+        assert (view == 1).all()
+
+
+PROGRAM = """
+import sys
+import numpy as np
+from dask_sidr.kernels import bins
+from dask_sidr.planner.axes import Regular
+counts, values = np.zeros((1, 2), int), np.array([0, 1, 2, 2], sys.argv[1])
+bins.count(counts, values, [Regular(4, 1, 4, 4).groups(0, 1)], np.array([0.0, 1.0, 2.0]))
+print(*counts[0])
+"""
+
+
+def test_processes_can_fill_a_cold_cache_at_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    for dtypes in (["f4", "f8", "f4"], ["f8"]):
+        commands = [[sys.executable, "-c", PROGRAM, dtype] for dtype in dtypes]
+        running = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
+        assert {process.communicate()[0].strip() for process in running} == {b"1 3"}
+    assert len(list(tmp_path.rglob("*.nbi"))) == len(list(tmp_path.rglob("*.nbc"))) == 2

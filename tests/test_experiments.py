@@ -10,11 +10,11 @@ import dask.array as da
 import numpy as np
 import pytest
 
+from benchmarks import runner
 from benchmarks.papers import __main__ as papers
 from benchmarks.papers import barrier
 from benchmarks.report import DOCS
 from benchmarks.trials import __main__ as trials
-from benchmarks.trials import runner
 
 VALUES = np.random.default_rng(0).normal(size=(12, 8, 6))
 

@@ -3,7 +3,7 @@
 import sys
 
 from benchmarks.papers import delma, early, output, partitions
-from benchmarks.trials.runner import main
+from benchmarks.runner import main
 
 EXPERIMENTS = {
     "query-1": early.query_1,

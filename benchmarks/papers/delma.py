@@ -6,12 +6,12 @@ from itertools import pairwise
 import dask
 import numpy as np
 
+from benchmarks.clusters import local_client, replace, resize, retire, wait_for
 from benchmarks.papers import barrier
 from benchmarks.papers.barrier import BARRIER
 from benchmarks.papers.timeline import finished, new_axes
 from benchmarks.report import table
 from benchmarks.trials import runs
-from benchmarks.trials.clusters import local_client, replace, resize, retire, wait_for
 from benchmarks.trials.runs import OURS, STOCK, Run, ideal_seconds, running, warm_up
 from benchmarks.trials.sleeping import TILE, WIDTH, SleepingJob
 

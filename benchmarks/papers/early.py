@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from benchmarks.clusters import local_client
 from benchmarks.papers import barrier
 from benchmarks.papers.barrier import BARRIER
 from benchmarks.papers.timeline import (
@@ -17,8 +18,7 @@ from benchmarks.papers.timeline import (
 )
 from benchmarks.papers.wind import warm_cluster
 from benchmarks.report import table
-from benchmarks.trials.clusters import local_client
-from benchmarks.trials.runner import verdict
+from benchmarks.runner import verdict
 from benchmarks.trials.runs import OURS, STOCK, warm_up
 from benchmarks.trials.sleeping import TILE, SleepingJob
 

@@ -10,9 +10,9 @@ import xarray as xr
 from distributed import get_task_stream
 
 import dask_sidr as sidr
+from benchmarks.clusters import local_client
 from benchmarks.papers.partitions import milliseconds
 from benchmarks.report import table
-from benchmarks.trials.clusters import local_client
 from benchmarks.trials.runs import OURS
 
 # For each number of reducers, the paper's seconds and megabytes with sentinels.

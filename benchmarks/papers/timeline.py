@@ -10,8 +10,8 @@ from distributed import as_completed, get_task_stream
 from matplotlib.figure import Figure
 
 import dask_sidr as sidr
+from benchmarks.clusters import wait_for
 from benchmarks.papers.barrier import merge
-from benchmarks.trials.clusters import wait_for
 
 
 class Stream(NamedTuple):

@@ -9,10 +9,10 @@ import numpy as np
 import xarray as xr
 
 import dask_sidr as sidr
+from benchmarks.clusters import local_client
 from benchmarks.datasets import path_of
 from benchmarks.papers import barrier
 from benchmarks.papers.timeline import barrier_stream, our_stream, record, stock_stream
-from benchmarks.trials.clusters import local_client
 
 PAPER_SHAPE = (7200, 360, 720, 50)
 TILES = {"time": 2, "lat": 36, "lon": 36, "lev": 10}

@@ -2,8 +2,8 @@
 
 import sys
 
+from benchmarks.runner import main
 from benchmarks.trials import elasticity, kills, overhead, steering
-from benchmarks.trials.runner import main
 
 EXPERIMENTS = {
     "steering": steering.steering,

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from benchmarks.clusters import local_client, resize, size, wait_for
 from benchmarks.report import table
-from benchmarks.trials.clusters import local_client, resize, size, wait_for
-from benchmarks.trials.runner import verdict
+from benchmarks.runner import verdict
 from benchmarks.trials.runs import ENGINES, OURS, ideal_seconds, running, warm_up
 from benchmarks.trials.sleeping import SleepingJob
 from benchmarks.trials.steering import HEADER

@@ -14,9 +14,9 @@ import xarray as xr
 from distributed import KilledWorker, WorkerPlugin
 
 import dask_sidr as sidr
+from benchmarks.clusters import PATIENCE_SECONDS, local_client, replace, size, wait_for
 from benchmarks.report import table
-from benchmarks.trials.clusters import PATIENCE_SECONDS, local_client, replace, size, wait_for
-from benchmarks.trials.runner import DASK_SETTINGS, verdict
+from benchmarks.runner import DASK_SETTINGS, verdict
 from benchmarks.trials.runs import OURS, STOCK
 from benchmarks.trials.sleeping import SleepingJob
 from benchmarks.trials.steering import HEADER

@@ -13,9 +13,9 @@ import dask
 from distributed import Client
 
 import dask_sidr as sidr
+from benchmarks.clusters import PATIENCE_SECONDS, local_client, wait_for
 from benchmarks.report import table
-from benchmarks.trials.clusters import PATIENCE_SECONDS, local_client, wait_for
-from benchmarks.trials.runner import DASK_SETTINGS, verdict
+from benchmarks.runner import DASK_SETTINGS, verdict
 from benchmarks.trials.sleeping import SleepingJob
 from dask_sidr.cluster.policy import Policy
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import dask_sidr as sidr
-from benchmarks.trials.clusters import PATIENCE_SECONDS, local_client, wait_for
+from benchmarks.clusters import PATIENCE_SECONDS, local_client, wait_for
 from benchmarks.trials.sleeping import SleepingJob
 
 OURS, STOCK = "dask-sidr", "stock xarray"

@@ -5,9 +5,9 @@ import time
 from distributed import wait
 
 import dask_sidr as sidr
+from benchmarks.clusters import local_client
 from benchmarks.report import table
-from benchmarks.trials.clusters import local_client
-from benchmarks.trials.runner import verdict
+from benchmarks.runner import verdict
 from benchmarks.trials.runs import OURS, STOCK
 from benchmarks.trials.sleeping import SleepingJob
 

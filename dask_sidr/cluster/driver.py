@@ -41,6 +41,7 @@ class Driver:
     def __init__(self, client: Client, store: Store, timeout: float | None) -> None:
         self.id = uuid.uuid4().hex[:12]
         self.client, self.store = client, store
+        self._loop: Any = client.loop
         self.changed = threading.Condition()
         self.done = store.finished()
         self.ended = False
@@ -109,7 +110,7 @@ class Driver:
 
     def _run(self) -> None:
         try:
-            self.client.loop.add_callback(self._watch, list(self._futures.values()))
+            self._loop.add_callback(self._watch, list(self._futures.values()))
             while self._futures:
                 self._step()
             self.store.commit()
@@ -124,7 +125,7 @@ class Driver:
     def _watch(self, futures: list[Future]) -> None:
         # Future.add_done_callback would put our news in one queue with every user's callbacks.
         for future in futures:
-            self.client.loop.add_callback(done_callback, future, self._news.put)
+            self._loop.add_callback(done_callback, future, self._news.put)
 
     def _step(self) -> None:
         batch = self._next_batch()

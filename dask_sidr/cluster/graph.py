@@ -1,7 +1,7 @@
 """The graph that a job sends: the result's own, culled to the missing blocks, plus any writes."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import dask.array as da
 from dask.base import collections_to_expr
@@ -18,7 +18,7 @@ class WriteTask(Task):
     """Stays apart from its input, which may be rescued or shared, while a write may not."""
 
     __slots__ = ()
-    block_fusion = True  # type: ignore[assignment]
+    block_fusion = True
 
 
 class JobGraph:
@@ -54,7 +54,7 @@ class JobGraph:
 
     def send(self, client: Client) -> list[Future]:
         """The lazy layers are culled and materialised on the scheduler."""
-        return client.get(collections_to_expr(self), self.__dask_keys__(), sync=False)
+        return client.get(collections_to_expr(cast(Any, self)), self.__dask_keys__(), sync=False)
 
     def __dask_graph__(self) -> HighLevelGraph:
         return self._graph

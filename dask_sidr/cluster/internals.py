@@ -25,8 +25,8 @@ TOPIC = "sidr"
 
 _NEEDED = {
     "Scheduler": "adaptive_target allowed_failures client_releases_keys clients extensions "
-    "gather get_events handlers log_event no_workers_timeout plugins running set_restrictions tasks "
-    "transitions unrunnable workers workers_to_close",
+    "gather get_events handlers log_event no_workers_timeout plugins running set_restrictions "
+    "tasks transitions unrunnable workers workers_to_close",
     "TaskState": "actor dependencies dependents group host_restrictions nbytes prefix priority "
     "processing_on resource_restrictions run_spec suspicious waiters who_has who_wants "
     "worker_restrictions",

@@ -95,7 +95,8 @@ class Job:
                 "write it like prioritize(time='2020')."
             )
         if layout := self._layout():
-            numbers = layout.find(labels if region is None else region, "the region")
+            chosen: Any = labels if region is None else region
+            numbers = layout.find(chosen, "the region")
             self._steer("prioritize", numbers=numbers)
 
     def _layout(self) -> Layout | None:

@@ -31,7 +31,7 @@ class SidrPlugin(SchedulerPlugin):
     --------
     >>> import dask_sidr as sidr
     >>> from distributed import Client
-    >>> with Client(processes=False, host="127.0.0.1", dashboard_address=None) as client:
+    >>> with Client(processes=False, dashboard_address="127.0.0.1:0") as client:
     ...     client.register_plugin(sidr.SidrPlugin())
     ...     sidr.jobs(client)
     []
@@ -53,7 +53,7 @@ class SidrPlugin(SchedulerPlugin):
         gate.replace_handler(HANDLER, self._handle)
         self._timer = self._loop.call_later(TICK_SECONDS, self._tick)
 
-    def update_graph(  # type: ignore[override]
+    def update_graph(
         self, scheduler: Scheduler, *, client: str, keys: set[Key], tasks: list[Key], **_: Any
     ) -> None:
         """Take charge of a job's graph, or let go of the tasks that another graph needs."""

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -24,6 +25,7 @@ from dask_sidr.planner.groups import Groups, offsets
 # Seconds per byte. They only rank plans.
 _COPY, _DECODE, _UPSTREAM = 2e-10, 1.2e-9, 3e-9
 _UPSTREAM_TASK_SECONDS = 1e-3
+_FILE_RUN_SECONDS, _MEMORY_RUN_SECONDS = 2e-5, 5e-8
 
 
 class InMemory(Source):
@@ -51,19 +53,19 @@ class Input:
     """
 
     def __init__(self, data: np.ndarray | da.Array, direct: bool = True) -> None:
-        self.source: Source | None = None
-        if not isinstance(data, da.Array):
-            self.source = InMemory(np.asarray(data), tokenize(data))
-        elif direct:
-            self.source = source_of(data)
-        self.collection = None if self.source else data
-        origin = self.source or data
+        origin: Source | da.Array
+        if isinstance(data, da.Array):
+            origin = (direct and source_of(data)) or data
+        else:
+            origin = InMemory(np.asarray(data), tokenize(data))
         if math.isnan(sum(origin.shape)):
             raise SidrValueError(
                 "the input's chunk sizes are unknown; call compute_chunk_sizes() on its Dask array"
             )
+        self.source = origin if isinstance(origin, Source) else None
+        self.collection: Any = None if self.source else origin
         self.shape, self.dtype = origin.shape, np.dtype(origin.dtype)
-        self.token = self.source.token if self.source else data.name
+        self.token = origin.token if isinstance(origin, Source) else origin.name
         self.edges = tuple(offsets(np.array(lengths)) for lengths in origin.chunks)
 
     def __getstate__(self) -> dict:
@@ -74,7 +76,8 @@ class Input:
         itemsize, source = self.dtype.itemsize, self.source
         if source:
             cost = _COPY if source.sliceable else _DECODE
-            traits = source.sliceable, source.decode_bytes, cost, source.decoded_ratio
+            run = _MEMORY_RUN_SECONDS if isinstance(source, InMemory) else _FILE_RUN_SECONDS
+            traits = source.sliceable, source.decode_bytes, cost, run, source.decoded_ratio
             return Storage(self.edges, itemsize, True, *traits)
         n_chunks = math.prod(len(edges) - 1 for edges in self.edges)
         seconds = upstream_seconds + n_chunks * _UPSTREAM_TASK_SECONDS
@@ -118,8 +121,8 @@ class ChunkGrid:
 def _routes(axis: np.ndarray, positions: np.ndarray) -> Iterator[tuple]:
     """For each chunk that has some positions: which it is, its length, and from where to where."""
     _, starts, stops = axis
-    firsts, lasts = np.searchsorted(positions, starts), np.searchsorted(positions, stops)
-    for i in np.flatnonzero(lasts > firsts):
+    firsts, lasts = np.searchsorted(positions, axis[1:])
+    for i in np.flatnonzero(lasts > firsts).tolist():
         target = slice(firsts[i], lasts[i])
         yield i, stops[i] - starts[i], as_index(positions[target] - starts[i]), target
 

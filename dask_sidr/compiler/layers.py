@@ -61,7 +61,8 @@ class StageLayer(Layer):
             if key not in tasks:
                 tasks[key] = self[key]
                 due += (needed for needed in tasks[key].dependencies if needed[0] == self.name)
-        dependencies = {key: task.dependencies - tasks.keys() for key, task in tasks.items()}
+        # Once no key is wanted, Dask keeps all earlier layers whole. The name is never a key.
+        dependencies = {k: t.dependencies - tasks.keys() or {self.name} for k, t in tasks.items()}
         return MaterializedLayer(tasks, annotations=self.annotations), dependencies
 
     @property

@@ -12,7 +12,9 @@ import numpy as np
 from numba.extending import register_jitable
 
 # No loop allocates, so none needs to count references, which costs an atomic step per call.
-step = register_jitable(_nrt=False, error_model="numpy")
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
+
+step = register_jitable(**_OPTIONS)
 """Marks a function that compiled loops call."""
 
 
@@ -31,4 +33,4 @@ def _dispatcher(loop: Any, dtypes: str) -> Callable:
     copy = types.FunctionType(loop.__code__, loop.__globals__, closure=loop.__closure__)
     parts = [cell.cell_contents.__name__ for cell in loop.__closure__ or ()]
     copy.__qualname__ = "_".join([loop.__name__, *parts, dtypes.encode().hex()])
-    return numba.njit(copy, nogil=True, cache=True, error_model="numpy", _nrt=False)
+    return numba.njit(copy, nogil=True, cache=True, **_OPTIONS)

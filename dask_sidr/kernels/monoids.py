@@ -271,7 +271,7 @@ def fold(monoid: Monoid, state: State, values: np.ndarray, groups: Sequence[Rang
 
 def merge(monoid: Monoid, state: State, other: State) -> None:
     """Join ``other`` into ``state``, which is contiguous."""
-    rest = (np.require(array, requirements="CW") for array in _flat(other)[1:])
+    rest = (np.require(array, requirements=["C", "W"]) for array in _flat(other)[1:])
     run(_merger(monoid), other[0].reshape(-1), *rest, *_flat(state))
 
 

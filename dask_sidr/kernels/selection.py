@@ -6,6 +6,7 @@ No inner loop branches on the data, since a mispredicted branch costs more than 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from dask_sidr.kernels.compiled import run, step
 from dask_sidr.kernels.ranks import Wanted, blend, enough, position
 from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
 
-u = np.uint64
+u: Any = np.uint64
+signed: Any = np.int64
 
 # The most groups gathered together: one cache line of float32.
 _LANES = 16
@@ -49,9 +51,9 @@ def _select(work: np.ndarray, n: int, rank: int) -> float:
             if u(rank) < edge:
                 break
         if u(rank) < edge:
-            hi = np.int64(edge)
+            hi = signed(edge)
         else:
-            lo = np.int64(edge)
+            lo = signed(edge)
     return work[rank]
 
 
@@ -76,7 +78,7 @@ def _pair(cells: np.ndarray, n: int, low: int, high: int, work: np.ndarray) -> t
             x = cells[i]
             work[inside] = x
             inside += u((x >= least) & (x <= most))
-    kept = np.int64(inside)
+    kept = signed(inside)
     if low < below or high >= below + kept:  # The bracket missed.
         for i in range(n):
             work[i] = cells[i]
@@ -121,7 +123,7 @@ def _select_groups(
                     group, n = cells[k], 0
                     for i in range(size):
                         n += group[i] == group[i]
-                    if 0 < n < np.int64(size):
+                    if 0 < n < signed(size):
                         place = u(0)
                         for i in range(size):
                             x = group[i]
@@ -129,7 +131,7 @@ def _select_groups(
                             place += u(x == x)
                     for q in wanted.q:
                         out[done] = np.nan
-                        if enough(wanted, n, np.int64(size)):
+                        if enough(wanted, n, signed(size)):
                             low, high, weight = position(n, q, wanted.method)
                             a, b = _pair(group, n, low, high, work)
                             out[done] = blend(a, b, weight, wanted.method)

@@ -10,9 +10,12 @@ from typing import Any
 
 from llvmlite import ir
 from numba.core import types
-from numba.extending import intrinsic
+from numba.extending import intrinsic as _intrinsic
 
 LANES = 16
+
+# Callers leave out the first parameter, which no annotation can express.
+intrinsic: Any = _intrinsic
 
 
 class _Vectors:

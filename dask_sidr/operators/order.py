@@ -11,6 +11,7 @@ from dask_sidr.kernels import network, ranks, selection, simd, sliding, workspac
 from dask_sidr.operators.indexing import outer, shape_of, stacks
 from dask_sidr.operators.reducer import Reducer, Setting, cast_bytes, exact_float, float_like
 from dask_sidr.operators.statistic import Statistic
+from dask_sidr.planner.axes import Regular
 from dask_sidr.planner.budget import Scratch
 from dask_sidr.planner.groups import Groups
 
@@ -27,8 +28,8 @@ class Quantile(Reducer):
         self.name, self.setting = statistic.name, setting
         median = statistic.name == "median"
         self.dtype = float_like(setting.dtype.newbyteorder("=")) if median else np.dtype("f8")
-        self.extra = np.shape(statistic.q)
-        self.q = tuple(np.ravel(0.5 if median else statistic.q).tolist())
+        q = np.array(0.5 if median else statistic.q, float)
+        self.extra, self.q = q.shape, tuple(q.ravel().tolist())
         self.method = ranks.METHODS.index("median" if median else statistic.method)
         self.min_count, self.skipna = max(statistic.min_count or 0, 1), bool(statistic.skipna)
         self.work_dtype = exact_float(setting.dtype)
@@ -85,7 +86,7 @@ class Quantile(Reducer):
         a = max(range(n), key=lambda a: groups[a].sliding * int(groups[a].sizes.max()))
         length = values.shape[a]
         runs = groups[a].runs(length)
-        line = Groups(*(np.array(v) for v in ([0], [0, 1], [0], [length], [length])))
+        line = Regular(length, 1, length, length).groups(0, 1)
         for index, cells in stacks(values, [*groups[:a], line, *groups[a + 1 :]]):
             lines = np.moveaxis(cells, n + a, n).reshape(math.prod(cells.shape[:n]), length, -1)
             found = sliding.quantiles(lines, runs, self.wanted)

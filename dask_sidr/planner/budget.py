@@ -40,8 +40,8 @@ class Storage:
         Whether part of a chunk can be read without the rest.
     decode_bytes
         What a reader holds beside the box that it returns.
-    seconds_per_byte
-        The estimated cost of producing it.
+    seconds_per_byte, seconds_per_run
+        The estimated cost of producing it, and of starting each contiguous read of a part.
     decoded_ratio
         Cells decoded for each cell of a chunk.
     """
@@ -52,6 +52,7 @@ class Storage:
     sliceable: bool
     decode_bytes: int
     seconds_per_byte: float
+    seconds_per_run: float = 0.0
     decoded_ratio: float = 1.0
 
 

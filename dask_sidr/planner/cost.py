@@ -18,7 +18,6 @@ _THREADS = 4
 _TASK_SECONDS = 3e-3
 _EDGE_SECONDS = 1e-4
 _CHUNK_SECONDS = 1e-4
-_RUN_SECONDS = 2e-5
 _REDUCE_SECONDS_PER_BYTE = 4e-10
 _MOVE_SECONDS_PER_BYTE = 2e-9
 _FIRST_RESULT_WEIGHT = 0.3
@@ -227,7 +226,7 @@ class Estimate:
             + prod(cut.chunk_reads for cut in cuts) * _CHUNK_SECONDS
         )
         if storage.sliceable:
-            mapping += self.covered_bytes / self._run_bytes() * _RUN_SECONDS
+            mapping += self.covered_bytes / self._run_bytes() * storage.seconds_per_run
         if not storage.direct:
             # Batched Dask chunks meet on one worker, and are all in memory together.
             batch = prod(cut.split_chunks for cut in cuts)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 from dask_sidr.planner.cost import Estimate, Problem
 from dask_sidr.planner.cuts import Cutter
@@ -153,8 +154,7 @@ class _Descent:
         last = [len(c.lengths) - 1 if reread else c.chunk_rung for c in self.problem.cutters]
         for pressure in pressures:
             point = self._descend(point, last, pressure, hold)
-            estimate = self.estimate(point)
-            assert estimate is not None
+            estimate = cast(Estimate, self.estimate(point))
             if not _excess(estimate, hold):
                 break
         return point, estimate

@@ -51,7 +51,7 @@ def test_every_small_tiling(boundary):
         SeasonResampler(["DJF", "MAM", "JJA", "SON"]),
         SeasonResampler(["JJAS", "ON"], drop_incomplete=False),
     ],
-    ids=str,
+    ids=lambda rule: str(rule).partition(" object at")[0],
 )
 def test_bins_are_those_of_resample(calendar, rule):
     data = series(np.arange(220.0), "1999-10-17T12", "3D", calendar)

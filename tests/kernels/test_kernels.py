@@ -37,7 +37,9 @@ def test_quantiles_equal_numpys_to_the_last_bit(method, q):
     for n, dtype in [(1, "f4"), (2, "f8"), (10, "f4"), (33, "f8"), (513, "f4"), (6000, "f8")]:
         values = awkward(rng, n).astype(dtype)
         members = [[range(n)], [[k] for k in range(values.shape[1])]]
-        expected = by_group(lambda v: np.nanquantile(v, q, method=method), values, members, [len(q)])
+        expected = by_group(
+            lambda v: np.nanquantile(v, q, method=method), values, members, [len(q)]
+        )
         statistic, everything = Statistic("quantile", q=q, method=method), Regular(n, 1, n, n)
         assert_array_equal(computed(values, [everything, None], statistic), expected)
         across = computed(values.T.copy(), [None, everything], statistic)

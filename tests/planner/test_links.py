@@ -78,7 +78,9 @@ def test_each_keyblock_depends_on_just_the_splits_that_it_needs(seed):
     keys = set(result.dask.cull(result.__dask_keys__()))
     assert {key[1:] for key in keys if key[0] == data.name} == holding(chunk_edges, everything)
     assert sum(key[0].startswith("sidr") for key in keys) == layout.n_tasks
-    assert all(len(set(lengths[:-1])) <= 1 and lengths[-1] <= lengths[0] for lengths in result.chunks)
+    assert all(
+        len(set(lengths[:-1])) <= 1 and lengths[-1] <= lengths[0] for lengths in result.chunks
+    )
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])

@@ -1,4 +1,4 @@
-"""The command line shared by the trials and the papers' experiments.
+"""The command line shared by the suites.
 
 An experiment is a function from a ``Session`` to Markdown, and owns one section of a page.
 """

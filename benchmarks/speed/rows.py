@@ -162,6 +162,7 @@ ROWS = {
         lambda v: sidr.query(v, time=...).quantile(0.9),
         {
             "rechunked": Peer(lambda v: v.chunk(time=-1, lat=10).quantile(0.9, "time")),
+            "rechunked in time alone": Peer(lambda v: v.chunk(time=-1).quantile(0.9, "time")),
             "rechunked, no accelerators": Peer(
                 lambda v: v.chunk(time=-1, lat=10).quantile(0.9, "time"), options=PLAIN
             ),

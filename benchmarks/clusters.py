@@ -19,14 +19,14 @@ def wait_for(condition):
 
 
 @contextmanager
-def local_client(workers, processes=False):
+def local_client(workers, processes=False, memory_limit=0):
     """Workers of one thread. Unless ``processes``, they are in this one and start at once."""
     with (
         LocalCluster(
             n_workers=workers,
             threads_per_worker=1,
             processes=processes,
-            memory_limit=0,
+            memory_limit=memory_limit,
             protocol="tcp://",
             host="127.0.0.1",
             dashboard_address="127.0.0.1:0",

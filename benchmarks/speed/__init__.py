@@ -1,0 +1,1 @@
+"""Speed and memory beside xarray, xclim, CDO and the decode floor."""

@@ -1,0 +1,19 @@
+"""``python -m benchmarks.speed``: runs the benchmarks, and updates docs/speed.md."""
+
+import sys
+
+from benchmarks.runner import main
+from benchmarks.speed import scale, start, tables
+
+EXPERIMENTS = {
+    "rows": tables.rows,
+    "tenth": tables.tenth,
+    "variants": tables.variants,
+    "growth": scale.growth,
+    "tight-memory": scale.tight_memory,
+    "planning": scale.planning,
+    "cold-start": start.cold_start,
+}
+
+if __name__ == "__main__":
+    sys.exit(main("speed", EXPERIMENTS))

@@ -1,0 +1,112 @@
+"""A longer record, too little memory, and queries far larger than any machine."""
+
+import multiprocessing
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import dask.array as da
+import numpy as np
+import psutil
+import xarray as xr
+from dask.utils import format_bytes
+
+import dask_sidr as sidr
+from benchmarks.clusters import local_client
+from benchmarks.datasets import path_of
+from benchmarks.report import table
+from benchmarks.runner import verdict
+from benchmarks.speed.rows import TILES
+from benchmarks.speed.sides import Sides
+from benchmarks.speed.stopwatch import peak_bytes, timed
+from benchmarks.speed.tables import WORKERS
+
+_STREAMING_ROWS = (2, 3, 4, 7, 9)
+
+
+def growth(session):
+    scales, lines = session.size((0.5, 5), (0.01, 0.1)), []
+    with local_client(WORKERS, processes=True) as client:
+        for number in session.size(_STREAMING_ROWS, [3]):
+            both = [Sides(number, path_of("daily", session.data, scale)) for scale in scales]
+            for sides in both:
+                timed(client, sides.floor)
+            timed(client, partial(both[0].submitted, client))
+            turns = [[_measure(client, sides) for sides in both] for _ in range(3)]
+            (short, low), (long, high) = np.median(turns, axis=0)
+            lines.append(
+                [
+                    *(number, f"{short:.2f} s", f"{long:.2f} s"),
+                    f"{long / short:.1f} ({verdict(long <= 11 * short)})",
+                    *(f"{low / 1e6:.0f} MB", f"{high / 1e6:.0f} MB"),
+                    f"{high / low:.2f} ({verdict(high <= 1.25 * low)})",
+                ]
+            )
+    years = [f"{30 * scale:g} years" for scale in scales]
+    return table(["#", *years, "Time ratio", *years, "Memory ratio"], lines)
+
+
+def _measure(client, sides):
+    run = timed(client, partial(sides.submitted, client))
+    return run.seconds, max(run.peaks)
+
+
+def tight_memory(session):
+    path = path_of("daily", session.data, session.size(1, 0.1))
+    median = sidr.query(sidr.open(path).v, time=..., memory="64MiB").median()
+    with local_client(WORKERS, processes=True, memory_limit="600MiB") as client:
+        before = set(client.nthreads())
+        run = timed(client, lambda: sidr.submit(median, client).result())
+        restarted = len(before - set(client.nthreads()))
+    strip = xr.open_zarr(path, consolidated=False).v[:, 28:32].values
+    np.testing.assert_array_equal(run.value[28:32], np.median(strip, axis=0))
+    line = sidr.explain(median).strategy, f"{run.seconds:.1f} s", format_bytes(max(run.peaks))
+    return table(["Strategy", "Time", "A worker's peak", "Workers restarted"], [[*line, restarted]])
+
+
+def _paper():
+    data = da.zeros((7200, 360, 720, 50), dtype="f4", chunks=(3, -1, -1, -1))
+    return xr.DataArray(data, dims=tuple(TILES))
+
+
+def _petabyte():
+    data = da.zeros((350_640, 18_000, 40_000), dtype="f4", chunks=(240, 500, 500))
+    time = xr.date_range("1981", periods=len(data), freq="h")
+    return xr.DataArray(data, {"time": time}, ("time", "lat", "lon"))
+
+
+_HUGE = {
+    "the paper's Query 1, 528 keyblocks": (
+        _paper,
+        lambda v: sidr.query(v, TILES, keyblocks=528).median(),
+    ),
+    "monthly mean": (_petabyte, lambda v: sidr.query(v, time="MS").mean()),
+    "daily quantile of 10 x 10 tiles": (
+        _petabyte,
+        lambda v: sidr.query(v, time="D", lat=10, lon=10).quantile(0.9),
+    ),
+    "mean by day of year": (_petabyte, lambda v: sidr.query(v, time=sidr.Cycle("dayofyear")).mean()),
+}
+
+
+def _plan(name):
+    make, query = _HUGE[name]
+    sidr.explain(sidr.query(xr.DataArray([1.0]), dim_0=1).median())  # imports
+    array, seconds = make(), []
+    before = psutil.Process().memory_info().rss
+    for _ in range(3):
+        start = time.perf_counter()
+        plan = sidr.explain(query(array))
+        str(plan)
+        seconds.append(time.perf_counter() - start)
+    counts = (f"{n:,}" for n in (plan.n_splits, plan.n_keyblocks, plan.n_edges))
+    cost = f"{statistics.median(seconds):.2f} s", f"{(peak_bytes() - before) / 1e6:.0f} MB"
+    return [name, f"{array.nbytes / 1e12:,.1f} TB", *counts, *cost]
+
+
+def planning(session):
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        lines = list(pool.map(_plan, session.size(_HUGE, [*_HUGE][:1])))
+    return table(["Query", "Input", "Splits", "Keyblocks", "Edges", "Time", "Memory"], lines)

@@ -1,0 +1,153 @@
+"""The ways of answering one row. Each goes from opening the file to the result in the client."""
+
+import importlib.util
+import itertools
+import math
+import multiprocessing
+import shutil
+import subprocess
+import tempfile
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import dask
+import numpy as np
+import xarray as xr
+from distributed import Client
+
+import dask_sidr as sidr
+from benchmarks.speed.rows import ROWS
+from benchmarks.speed.stopwatch import timed
+from dask_sidr.io.lazy import source_of
+
+_FLOOR_TASKS = 8
+_FLOOR_READ_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Sides:
+    """One row on one dataset. ``corner`` narrows it further, for warming up."""
+
+    number: int
+    path: Path
+    corner: tuple = ()
+
+    @property
+    def row(self):
+        return ROWS[self.number]
+
+    def small(self):
+        """Enough to import and compile all that the row needs."""
+        steps = {"wind": 2, "hourly": 48, "daily": 1096}[self.row.dataset]
+        return replace(self, corner=(("time", slice(steps)), ("lon", slice(36))))
+
+    def _narrow(self, dataset):
+        return dataset.v.isel(self.row.select).isel(dict(self.corner))
+
+    def _direct(self):
+        many = self.path.is_dir() and not self.path.suffix
+        return self._narrow(sidr.open(self.path / "*.nc" if many else self.path))
+
+    def _by_xarray(self, chunks):
+        if self.path.suffix == ".zarr":
+            return self._narrow(xr.open_zarr(self.path, chunks=chunks, consolidated=False))
+        if self.path.suffix:
+            return self._narrow(xr.open_dataset(self.path, chunks=chunks))
+        quickest = {"data_vars": "minimal", "coords": "minimal", "compat": "override"}
+        files = sorted(self.path.glob("*.nc"))
+        dataset = xr.open_mfdataset(files, combine="nested", concat_dim="time", **quickest)
+        return self._narrow(dataset.chunk(chunks))
+
+    def lazy(self):
+        return self.row.ours(self._direct())
+
+    def ours(self):
+        return self.lazy().compute()
+
+    def submitted(self, client):
+        return sidr.submit(self.lazy(), client).result()
+
+    def own_object(self):
+        """Our query on xarray's own Dask array."""
+        return self.row.ours(self._by_xarray(self.row.own_chunks)).compute()
+
+    def peer(self, name):
+        peer = self.row.peers[name]
+        with xr.set_options(**peer.options), warnings.catch_warnings(action="ignore"):
+            return peer.query(self._by_xarray(peer.chunks)).compute()
+
+    def floor(self):
+        """Decode the input with our readers, into memory that is reused, and do nothing."""
+        source = source_of(self._direct().data)
+        edges = [np.cumsum((0, *lengths)).tolist() for lengths in source.chunks]
+        if source.sliceable:
+            rows = _FLOOR_READ_BYTES // (math.prod(source.shape[2:]) * source.dtype.itemsize)
+            edges[0] = range(source.shape[0] + 1)
+            edges[1] = [*range(0, source.shape[1], rows), source.shape[1]]
+        boxes = list(itertools.product(*(itertools.pairwise(along) for along in edges)))
+        shares = np.array_split(boxes, _FLOOR_TASKS)
+        return dask.compute(*(dask.delayed(_decode)(source, share) for share in shares))
+
+    def cdo_seconds(self, limit):
+        """CDO's time with two threads, or infinity past ``limit``. None if it is not to be had."""
+        if not (self.row.cdo and shutil.which("cdo")):
+            return None
+        source = self.path if self.path.suffix == ".nc" else _as_netcdf(self.path)
+        with tempfile.TemporaryDirectory() as folder:
+            command = ["cdo", "-s", "-P", "2", *self.row.cdo.split(), source, Path(folder, "o.nc")]
+            start = time.perf_counter()
+            try:
+                subprocess.run(command, check=True, capture_output=True, timeout=limit)
+            except subprocess.TimeoutExpired:
+                return math.inf
+            return time.perf_counter() - start
+
+    def dask_array_seconds(self, client, name, limit):
+        """The peer's time on the dask-array package; infinity past ``limit``, NaN if it fails.
+
+        The package replaces xarray's chunk manager for good, so it gets a process of its own.
+        """
+        if not importlib.util.find_spec("dask_array"):
+            return None
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            run = pool.submit(_on_dask_array, self, client.scheduler.address, name, limit)
+            return math.nan if run.exception() else run.result()
+
+
+def _decode(source, boxes):
+    with source.reader() as read:
+        for box in boxes.tolist():
+            read(tuple(itertools.starmap(slice, box)))
+
+
+def _as_netcdf(store):
+    """The same values for CDO, which cannot read the store: uncompressed, which favours it."""
+    copy = store.with_name(f"{store.stem}-for-cdo.nc")
+    if not copy.exists():
+        draft = copy.with_name(f"draft-{copy.name}")
+        dataset = xr.open_zarr(store, consolidated=False).drop_encoding()
+        encoding = {"v": {"_FillValue": 1e20}, "time": {"dtype": "f8"}}
+        dataset.to_netcdf(draft, unlimited_dims=["time"], encoding=encoding)
+        draft.rename(copy)
+    return copy
+
+
+def _on_dask_array(sides, address, name, limit):
+    from dask_array.xarray import register
+
+    register()
+    with Client(address) as client:
+        sides.small().peer(name)
+        run = timed(client, lambda: sides.peer(name), limit)
+    return run.seconds if run else math.inf
+
+
+def check(ours, theirs):
+    """The peers add up in float32, so they agree with us only to its rounding."""
+    if isinstance(ours, xr.Dataset):
+        np.testing.assert_array_equal(ours.v, theirs)
+    else:
+        np.testing.assert_allclose(ours, theirs.transpose(*ours.dims), rtol=2e-5, atol=1e-6)

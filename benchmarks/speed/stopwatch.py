@@ -1,0 +1,80 @@
+"""Time one run on a cluster, with its workers' peak memory. The memory figures need Linux."""
+
+import ctypes
+import gc
+import re
+import threading
+import time
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import dask
+from distributed import Future
+
+from benchmarks.clusters import wait_for
+
+
+class Timed(NamedTuple):
+    seconds: float
+    peaks: list[int]
+    value: Any
+
+    @property
+    def peak_bytes(self):
+        return sum(self.peaks)
+
+
+def _reset_peak():
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_bytes():
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def _is_idle(dask_worker):
+    return not dask_worker.state.tasks
+
+
+def timed(client, run, limit=None):
+    """Time ``run()``, or give None if it outlasts ``limit`` seconds.
+
+    With no client, it runs on Dask's threaded scheduler, to its end.
+    """
+    everywhere = (lambda step: list(client.run(step).values())) if client else lambda step: [step()]
+    gc.collect()
+    if client:
+        wait_for(lambda: all(everywhere(_is_idle)))
+    everywhere(_reset_peak)
+    with dask.config.set(scheduler=client or "threads"), _cancelling(client, limit):
+        start = time.perf_counter()
+        try:
+            value = run()
+        except CancelledError:
+            return None
+        seconds = time.perf_counter() - start
+    return Timed(seconds, everywhere(peak_bytes), value)
+
+
+@contextmanager
+def _cancelling(client, limit):
+    ended = threading.Event()
+
+    def cancel():
+        # The graph may not have been sent yet when the time is up.
+        seconds = limit
+        while client and not ended.wait(seconds):
+            client.cancel([Future(key, client) for key in list(client.futures)])
+            seconds = 0.5
+
+    thread = threading.Thread(target=cancel)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()

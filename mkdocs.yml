@@ -11,9 +11,15 @@ nav:
       - memory.md
       - steering.md
       - clusters.md
+      - failures.md
+      - alternatives.md
   - Reference:
       - api.md
       - cli.md
+  - Measurements:
+      - speed.md
+      - trials.md
+      - papers.md
   - Inside:
       - architecture.md
       - contributing.md

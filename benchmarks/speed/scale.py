@@ -86,7 +86,10 @@ _HUGE = {
         _petabyte,
         lambda v: sidr.query(v, time="D", lat=10, lon=10).quantile(0.9),
     ),
-    "mean by day of year": (_petabyte, lambda v: sidr.query(v, time=sidr.Cycle("dayofyear")).mean()),
+    "mean by day of year": (
+        _petabyte,
+        lambda v: sidr.query(v, time=sidr.Cycle("dayofyear")).mean(),
+    ),
 }
 
 

@@ -18,7 +18,16 @@ def cold_start(session):
     xr.Dataset({"v": (("time", "y", "x"), values)}, {"time": days}).to_netcdf(source)
 
     def seconds(operator, cache):
-        command = ["run", source, "--over", "time=MS", "--op", operator, "-o", session.path(".zarr")]
+        command = [
+            "run",
+            source,
+            "--over",
+            "time=MS",
+            "--op",
+            operator,
+            "-o",
+            session.path(".zarr"),
+        ]
         start = time.perf_counter()
         environment = {**os.environ, "NUMBA_CACHE_DIR": str(cache)}
         subprocess.run(

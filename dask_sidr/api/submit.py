@@ -70,22 +70,24 @@ def submit(
     """
     _check_timeout(timeout)
     product = _product(result, regular=to is not None)
-    urgent = [] if first is None else product.layout.find(first, "first")
+    regions = [] if first is None else first
+    product.layout.find(regions, "first")  # A bad region must be refused before an output is made.
     client = _connected(client)
     store: Store = MemoryStore(product)
     if to is not None:
         sink = open_sink(
             to,
             product.dataset,
-            fingerprint=product.fingerprint(),
+            identities=product.identities,
             inputs=input_paths(product.dataset),
             overwrite=overwrite,
             storage_options=storage_options,
             sparse=product.sparse,
         )
+        product.cut(sink.chunks)
         store = SinkStore(product, sink)
     driver = Driver(client, store, timeout)
-    driver.start(urgent, bool(paused))
+    driver.start(product.layout.find(regions, "first"), bool(paused))
     return Job(client, driver.id, driver)
 
 

@@ -1,18 +1,17 @@
 """What a job produces: the Dask arrays behind a result, and labels for their finished blocks."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import dask.array as da
 import numpy as np
 import xarray as xr
-from dask.base import tokenize
 
 from dask_sidr.cluster.layout import Layout
 from dask_sidr.compiler.hits import Hits
+from dask_sidr.compiler.identity import identity_of
 from dask_sidr.compiler.variables import load_here
 
 Read = Callable[[int], np.ndarray]
@@ -41,13 +40,11 @@ class Block:
     index: dict[Hashable, slice]
 
 
-def _regular(variable: xr.Variable) -> xr.Variable:
-    """The variable in chunks that a store can have: equal, but for a shorter last one."""
-    chunks = variable.chunks or ()
+def _regular(chunks: tuple[tuple[int, ...], ...]) -> tuple:
+    """Chunks that a store can have: equal, but for a shorter last one."""
     if all(len(set(sizes[:-1])) <= 1 and sizes[-1] <= sizes[0] for sizes in chunks):
-        return variable
-    even = da.rechunk(variable.data, tuple(map(max, chunks)), method="tasks")
-    return variable.copy(data=even)
+        return chunks
+    return tuple(map(max, chunks))
 
 
 def _blank(variable: xr.Variable) -> np.ndarray:
@@ -65,8 +62,16 @@ class Product:
     def __init__(self, result: Any, regular: bool) -> None:
         self._array = result if isinstance(result, xr.DataArray) else None
         self.dataset = result.copy() if self._array is None else self._as_dataset(result)
-        for name in list(self.dataset.data_vars) if regular else ():
-            self.dataset[name] = _regular(self.dataset.variables[name])
+        variables = ((name, self.dataset.variables[name]) for name in self.dataset.data_vars)
+        self._lazy = {name: variable for name, variable in variables if variable.chunks is not None}
+        self.identities = {name: identity_of(old.data) for name, old in self._lazy.items()}
+        self.cut({name: _regular(old.data.chunks) for name, old in self._lazy.items() if regular})
+
+    def cut(self, chunks: Mapping[Hashable, tuple]) -> None:
+        """Make these the blocks of the variables. Only for a job that has not started."""
+        for name, old in self._lazy.items():
+            if name in chunks:
+                self.dataset[name] = old.copy(data=old.data.rechunk(chunks[name], method="tasks"))
         self.layout = Layout(self.dataset)
 
     def _as_dataset(self, array: xr.DataArray) -> xr.Dataset:
@@ -74,9 +79,6 @@ class Product:
         while name in array.coords or name in array.dims:
             name = f"{name}_"
         return array.to_dataset(name=name)
-
-    def fingerprint(self) -> str:
-        return tokenize(self.dataset)
 
     @cached_property
     def block_bytes(self) -> int:
@@ -143,9 +145,6 @@ class SparseProduct(Product):
     def __init__(self, hits: Hits) -> None:
         super().__init__(hits._grid, regular=False)
         self._hits = hits
-
-    def fingerprint(self) -> str:
-        return tokenize(self._hits)
 
     def as_given(self, dataset: xr.Dataset) -> Any:
         return dataset

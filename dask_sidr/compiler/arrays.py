@@ -12,6 +12,7 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.tokenize import tokenize
 
+from dask_sidr.compiler.identity import identified, options_of
 from dask_sidr.compiler.inputs import Input
 from dask_sidr.compiler.layers import ReduceLayer, layers_of
 from dask_sidr.compiler.stage import Side, Stage
@@ -49,7 +50,10 @@ def reduce_array(
         return reduce_array(data[None], [None], statistics, budget, drop=(0,), weights=weights)
     side = None if weights is None else _weights(weights, data.shape)
     query = _Query(Input(data), axes, budget, tuple(drop))
-    return query.reduce(statistics, side)
+    return [
+        query.identify(result, options_of(statistic), side and side.input.identity)
+        for result, statistic in zip(query.reduce(statistics, side), statistics, strict=True)
+    ]
 
 
 def anomaly_array(data: Data, axes: Rules, budget: Budget) -> da.Array:
@@ -62,14 +66,15 @@ def anomaly_array(data: Data, axes: Rules, budget: Budget) -> da.Array:
     mean.dtype = np.dtype(np.float64)
     side = Side(Input(first.compile(mean, "float64 mean")), first.axes)
     second = _Query(source, [None] * data.ndim, budget)
-    return second.compile(Anomaly(source.dtype), "anomaly", side)
+    return first.identify(second.compile(Anomaly(source.dtype), "anomaly", side), "anomaly")
 
 
 def stretch_array(array: da.Array, axis: int, n_out: int, budget: Budget) -> da.Array:
     """Interpolate one axis linearly to ``n_out`` positions, keeping its ends."""
     stretch = Stretch(array.dtype, axis, array.shape[axis], n_out)
     axes = [stretch.rule() if a == axis else None for a in range(array.ndim)]
-    return _Query(Input(array), axes, budget).compile(stretch, "stretch")
+    query = _Query(Input(array), axes, budget)
+    return query.identify(query.compile(stretch, "stretch"), "stretch")
 
 
 def filter_array(data: Data, above: Any, below: Any, budget: Budget) -> da.Array:
@@ -78,10 +83,9 @@ def filter_array(data: Data, above: Any, below: Any, budget: Budget) -> da.Array
     drop = () if data.ndim else (0,)
     source = Input(data if data.ndim else data[None])
     query = _Query(source, [None] * len(source.shape), budget, drop)
-    return query.compile(
-        Filter(source.dtype, source.shape, above, below, budget),
-        ("filter", above, below),
-    )
+    options = "filter", above, below
+    hits = query.compile(Filter(source.dtype, source.shape, above, below, budget), options)
+    return query.identify(hits, options)
 
 
 def layouts(collection: Any) -> list[Layout]:
@@ -111,48 +115,49 @@ class _Query:
             slab_bytes=budget.slab_bytes,
         )
 
+    def identify(self, result: da.Array, *operation: Any) -> da.Array:
+        rules = [axis.__dask_tokenize__() for axis in self.axes], self.setting.queried, self.drop
+        return identified(result, self.input.identity, rules, operation)
+
     def reduce(self, statistics: Sequence[Statistic], side: Side | None) -> list[da.Array]:
         reducer = table.build(statistics, self.setting, weighted=side is not None)
+        options = list(map(options_of, statistics))
         try:
-            array = self.compile(reducer, _identity(statistics), side)
+            array = self.compile(reducer, options, side)
         except SidrMemoryError as refusal:
             if len(statistics) > 1:
                 return [self.reduce([statistic], side)[0] for statistic in statistics]
             if not isinstance(reducer, Quantile):
                 raise
             try:
-                return [self._narrow(reducer, _identity(statistics))]
+                return [self._narrow(reducer, options)]
             except SidrMemoryError as other:
                 raise min(refusal, other, key=lambda error: error.needed_bytes) from None
         return [array] if len(statistics) == 1 else [array[f] for f in array.dtype.names]
 
-    def _narrow(self, quantile: Quantile, identity: Any) -> da.Array:
+    def _narrow(self, quantile: Quantile, options: Any) -> da.Array:
         *earlier, last = narrowing.passes(quantile)
         side = None
         for step in earlier:
-            found = self.compile(step, (identity, step.known_bits, step.digit_bits), side, drop=())
+            found = self.compile(step, (options, step.known_bits, step.digit_bits), side, drop=())
             side = Side(Input(found), self.axes)
-        return self.compile(last, (identity, last.known_bits, last.digit_bits), side)
+        return self.compile(last, (options, last.known_bits, last.digit_bits), side)
 
     def compile(
         self,
         reducer: Reducer,
-        identity: Any,
+        options: Any,
         side: Side | None = None,
         drop: tuple[int, ...] | None = None,
     ) -> da.Array:
-        """``identity`` tells this reducer from any other that could be given."""
+        """``options`` tell this reducer from any other that could be given."""
         data, drop = self.input, self.drop if drop is None else drop
         upstream = layouts(data.collection) if data.collection is not None else []
         storage = data.storage(sum(u.work_seconds + u.n_tasks * 1e-3 for u in upstream))
         layout = plan(reducer.name, self.axes, storage, reducer.needs, self.budget)
         beside = side and (side.input.token, side.axes)
-        token = tokenize(data.token, identity, self.setting.queried, beside, drop, layout)
+        token = tokenize(data.token, options, self.setting.queried, beside, drop, layout)
         return _array(Stage(token, layout, reducer, data, side, drop))
-
-
-def _identity(statistics: Sequence[Statistic]) -> list[dict]:
-    return [vars(statistic) for statistic in statistics]
 
 
 def _weights(weights: Data, shape: tuple[int, ...]) -> Side:

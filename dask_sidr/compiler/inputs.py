@@ -13,6 +13,7 @@ import dask.array as da
 import numpy as np
 from dask.tokenize import tokenize
 
+from dask_sidr.compiler.identity import identity_of
 from dask_sidr.errors import SidrValueError
 from dask_sidr.io.lazy import source_of
 from dask_sidr.io.source import Box, Read, Source
@@ -66,6 +67,7 @@ class Input:
         self.collection: Any = None if self.source else origin
         self.shape, self.dtype = origin.shape, np.dtype(origin.dtype)
         self.token = origin.token if isinstance(origin, Source) else origin.name
+        self.identity = identity_of(origin) if isinstance(origin, da.Array) else self.token
         self.edges = tuple(offsets(np.array(lengths)) for lengths in origin.chunks)
 
     def __getstate__(self) -> dict:

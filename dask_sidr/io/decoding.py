@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -124,7 +124,7 @@ def _unpacking(stored: np.dtype, packing: dict[str, Any]) -> Unpacking:
         fills = [fill for fill in fills if fill not in declared] + flipped.tolist()
         stored = flipped.dtype
     scale, offset = (_scalar(packing.get(name)) for name in ("scale_factor", "add_offset"))
-    return Unpacking(stored, dtype, _matchable(fills, dtype), scale, offset)
+    return Unpacking(stored, dtype, matchable(fills, dtype), scale, offset)
 
 
 def _listed(packing: Mapping[str, Any], name: str) -> list[Any]:
@@ -137,7 +137,7 @@ def _scalar(value: Any) -> Any:
     return np.asarray(value).item() if np.ndim(value) else value
 
 
-def _matchable(fills: list[Any], dtype: np.dtype) -> tuple[Any, ...]:
+def matchable(fills: Iterable[Any], dtype: np.dtype) -> tuple[Any, ...]:
     """The fill values that some value of ``dtype`` equals."""
     with np.errstate(over="ignore"):
         return tuple(sorted({dtype.type(fill) for fill in fills if dtype.type(fill) == fill}))

@@ -20,6 +20,7 @@ from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Alias, DataNode, Task, TaskRef
 
+from dask_sidr.io.adoption import adopted
 from dask_sidr.io.source import Source
 from dask_sidr.io.stored import StoredSource
 
@@ -142,8 +143,10 @@ def _trace(graph: HighLevelGraph, name: str) -> tuple[StoredSource, Chunks] | No
     if isinstance(layer, SourceLayer):
         return layer.source, layer.chunks
     step = {"getitem": _sliced, "transpose": _transposed}.get(name.partition("-")[0])
-    if layer is None or step is None or len(graph.dependencies[name]) != 1:
+    if layer is None or len(graph.dependencies[name]) != 1:
         return None
+    if step is None:
+        return adopted(graph, name)
     (parent,) = graph.dependencies[name]
     found = _trace(graph, parent)
     return found and step(layer, parent, *found)

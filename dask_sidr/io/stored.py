@@ -112,7 +112,10 @@ class StoredSource(Source):
         return self.digest(thorough=True)
 
     def digest(self, thorough: bool) -> str:
-        """Identifies the values. Unless ``thorough``, a huge store is judged by a sample."""
+        """Identifies the values. Unless ``thorough``, a huge store is judged by a sample.
+
+        Unfinished outputs record it, so it must stay the same from release to release.
+        """
         parts = [
             (p.layout.file.path, p.layout.name, p.layout.version(thorough), p.decoding)
             for p in self.parts

@@ -1,6 +1,7 @@
 """Jobs on real processes: command-line clusters, kill -9, batch systems and plain scripts."""
 
 import contextlib
+import gc
 import json
 import os
 import subprocess
@@ -114,6 +115,8 @@ def test_a_local_cluster_of_processes_scales_down_without_repeating_a_read(make_
     assert trial.repeated() == 0
 
 
+# dask-jobqueue never waits for the processes of its local jobs.
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
 def test_a_batch_system_whose_jobs_hold_several_workers(start, make_trial, tmp_path):
     local = pytest.importorskip("dask_jobqueue.local")
     trial = make_trial(84, seconds=0.05)
@@ -137,4 +140,5 @@ def test_a_batch_system_whose_jobs_hold_several_workers(start, make_trial, tmp_p
         wait_for(lambda: not cluster.workers and job.progress().status == "waiting")
         cluster.scale(jobs=1)
         xr.testing.assert_allclose(job.result(PATIENCE).load(), trial.expected)
+    gc.collect()
     assert trial.repeated() == 0

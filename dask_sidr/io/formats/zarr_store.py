@@ -48,7 +48,7 @@ def scan(file: File, request: Request) -> Iterator[Scan]:
     entries = {}
     for name, array in arrays.items():
         variable = _variable(file, store, name)
-        entries[name] = Entry.like(variable, _layout(file, array, variable.dtype, listing))
+        entries[name] = Entry.like(variable, layout_of(file, array, variable.dtype, listing))
     yield Header(file, entries, dict(store.get_attrs())), lambda name: entries[name].load()
 
 
@@ -98,7 +98,7 @@ def _variable(file: File, store: ZarrStore, name: str) -> xr.Variable:
         ) from None
 
 
-def _layout(file: File, array: zarr.Array, dtype: np.dtype, listing: Survey | None) -> ZarrLayout:
+def layout_of(file: File, array: zarr.Array, dtype: np.dtype, listing: Survey | None) -> ZarrLayout:
     chunks = tuple(array.chunks)
     if listing is not None:
         return ZarrLayout(file, array.path, array.shape, dtype, chunks, listing)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import json
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
@@ -12,7 +11,7 @@ import numpy as np
 
 from dask_sidr.errors import SidrOSError
 from dask_sidr.io.sinks.place import Place
-from dask_sidr.io.sinks.record import FINAL, HITS, RECORD, key_of
+from dask_sidr.io.sinks.record import FINAL, HITS, Record, key_of
 from dask_sidr.io.sinks.sink import Grid, Position
 
 RESUME = "once that is fixed, submit the same query again to write what is missing"
@@ -23,7 +22,7 @@ class BlockWriter(ABC):
     """Stores the blocks of one variable. Every put is atomic, so a twin can do no harm."""
 
     place: Place
-    fingerprint: str
+    owner: str
     variable: str
 
     def __call__(self, position: Position, values: np.ndarray) -> None:
@@ -33,7 +32,7 @@ class BlockWriter(ABC):
             self._store(key_of(position), data)
 
     def __dask_tokenize__(self) -> tuple[str, ...]:
-        return type(self).__name__, self.place.name, self.fingerprint, self.variable
+        return type(self).__name__, self.place.name, self.owner, self.variable
 
     @abstractmethod
     def read(self, position: Position) -> np.ndarray: ...
@@ -46,14 +45,13 @@ class BlockWriter(ABC):
 
     def _check_owner(self) -> None:
         """A task can outlive its job, and must not write into the store that replaced its own."""
-        try:
-            owner = json.loads(self.place.get(RECORD))["fingerprint"]
-        except FileNotFoundError:
+        record = Record.load(self.place)
+        if record is None:
             raise SidrOSError(
                 f"output {self.place.name!r} was removed, or this worker cannot see it; "
                 "write to a file system or bucket that the client and all workers share."
-            ) from None
-        if owner != self.fingerprint:
+            )
+        if record.owner != self.owner:
             raise SidrOSError(
                 f"output {self.place.name!r} was overwritten by another query while this one "
                 "ran; give each query its own output."

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import xarray as xr
 
 from dask_sidr.errors import SidrValueError
+from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.sinks.header import encoding_errors, header_of
 from dask_sidr.io.sinks.netcdf import NetCDFSink, is_whole_netcdf
 from dask_sidr.io.sinks.place import Place, locate
@@ -23,7 +24,7 @@ def open_sink(
     to: Any,
     template: xr.Dataset,
     *,
-    fingerprint: str,
+    identities: Mapping[Hashable, str],
     inputs: Iterable[str],
     overwrite: bool,
     storage_options: Mapping[str, Any] | None = None,
@@ -31,8 +32,8 @@ def open_sink(
 ) -> Sink:
     """Refuse the output ``to``, or make it ready for the blocks of ``template``.
 
-    A block is a Dask chunk. ``fingerprint`` identifies the query and its input, and ``inputs``
-    are the paths that it reads. With ``sparse``, ``template`` has the shape of a filter's input.
+    A block is a Dask chunk. ``identities`` tell each lazy variable from any other, and ``inputs``
+    are the paths that they read. With ``sparse``, ``template`` has the shape of a filter's input.
     """
     place = locate(to, storage_options)
     if place.suffix not in (".zarr", *_NETCDF):
@@ -42,16 +43,17 @@ def open_sink(
         )
     _refuse_inputs(place, {*inputs, *_sources(template)})
     grids = grids_of(template)
+    with encoding_errors(place.name):
+        header = header_of(template.drop_vars(template.data_vars) if sparse else template)
+    streamed = [n for n in grids if n not in header.variables or header[n].chunks is not None]
+    stamp = fingerprint(
+        {str(n): identities[n] for n in sorted(streamed, key=str)}, _contents(header)
+    )
     if sparse:
-        header, grids = xr.Dataset(), {name: grids[name] for name in template.data_vars}
-    else:
-        with encoding_errors(place.name):
-            header = header_of(template)
+        header, grids = xr.Dataset(), {name: grids[name] for name in streamed}
     if place.suffix in _NETCDF:
         return NetCDFSink(place, header, grids, overwrite=overwrite, sparse=sparse)
-    return ZarrSink(
-        place, header, grids, fingerprint=fingerprint, overwrite=overwrite, sparse=sparse
-    )
+    return ZarrSink(place, header, grids, fingerprint=stamp, overwrite=overwrite, sparse=sparse)
 
 
 def is_whole(path: Any, storage_options: Mapping[str, Any] | None = None) -> bool:
@@ -62,6 +64,20 @@ def is_whole(path: Any, storage_options: Mapping[str, Any] | None = None) -> boo
     with place.errors("read", "check the path and its permissions"):
         record = Record.load(place)
         return record is not None and record.is_whole(place)
+
+
+def _contents(header: xr.Dataset) -> list:
+    def attributes(holder: Any) -> dict:
+        return {str(key): holder.attrs[key] for key in sorted(holder.attrs, key=str)}
+
+    variables = sorted(header.variables.items(), key=lambda item: str(item[0]))
+    return [
+        attributes(header),
+        *(
+            [name, v.dims, attributes(v), v.shape if v.chunks else v.values]
+            for name, v in variables
+        ),
+    ]
 
 
 def _sources(template: xr.Dataset) -> set[str]:

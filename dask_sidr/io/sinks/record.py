@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass
 from importlib.metadata import version
 
 from dask_sidr.errors import SidrValueError
+from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.sinks.place import Place
 from dask_sidr.io.sinks.sink import Grid, Position
 
@@ -68,6 +69,11 @@ class Record:
             f"output {place.name!r} has checkpoint format {fields['format']!r}, and this release "
             f"reads format {FORMAT}; upgrade dask-sidr, or pass overwrite=True to start again."
         )
+
+    @property
+    def owner(self) -> str:
+        """Equal for two jobs that may write to the same store."""
+        return fingerprint(self.fingerprint, sorted(self.blocks.items()))
 
     def save(self, place: Place) -> None:
         place.put(RECORD, json.dumps(asdict(self)).encode())

@@ -15,6 +15,8 @@ from dask_sidr.errors import SidrRuntimeError
 Position = tuple[int, ...]
 """A block's place in its variable's grid."""
 
+Chunks = tuple[tuple[int, ...], ...]
+
 Writer = Callable[[Position, np.ndarray], None]
 
 
@@ -22,7 +24,7 @@ Writer = Callable[[Position, np.ndarray], None]
 class Grid:
     """How one variable is cut into blocks."""
 
-    chunks: tuple[tuple[int, ...], ...]
+    chunks: Chunks
     dtype: np.dtype
 
     def positions(self) -> Iterator[Position]:
@@ -79,6 +81,11 @@ class Sink(ABC):
         self.name = name
         self._header, self._grids = header, grids
         self._streamed = {n: g for n, g in grids.items() if sparse or header[n].chunks is not None}
+
+    @property
+    def chunks(self) -> dict[Hashable, Chunks]:
+        """The blocks that it takes. A resumed output keeps those with which it was begun."""
+        return {name: grid.chunks for name, grid in self._grids.items()}
 
     def finished(self) -> set[tuple[str, Position]]:
         """The variable and position of every block that needs no writing."""

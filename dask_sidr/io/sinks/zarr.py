@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Hashable
 from contextlib import suppress
+from dataclasses import replace
 
 import numcodecs
 import numpy as np
@@ -50,11 +51,14 @@ class ZarrSink(Sink):
             if overwrite or not self._is_resumable():
                 self._clear()
                 self._create(files)
+            for name, grid in self._streamed.items():
+                chunks = tuple(map(tuple, self._record.blocks[str(name)]))
+                self._grids[name] = self._streamed[name] = replace(grid, chunks=chunks)
             self._writers = {name: self._new_writer(str(name)) for name in self._streamed}
 
     def commit(self, hits: xr.Dataset | None = None) -> None:
         with self._place.errors("finish", RESUME):
-            self._check_same(Record.load(self._place))
+            self._checked(Record.load(self._place), same_blocks=True)
             self._require_all()
             if not is_committed(self._place):
                 if hits is not None:
@@ -85,23 +89,22 @@ class ZarrSink(Sink):
         found = Record.load(self._place)
         if found is None and not self._place.is_file() and self._place.children() <= {FOLDER}:
             return False
-        self._check_same(found)
+        found = self._checked(found, same_blocks=self._record.sparse)
         # This key is written last, so it vouches for the rest of the header.
-        return ".zmetadata" in self._place.children()
+        if resumable := ".zmetadata" in self._place.children():
+            self._record = found
+        return resumable
 
-    def _check_same(self, found: Record | None) -> None:
+    def _checked(self, found: Record | None, same_blocks: bool) -> Record:
         ours = self._record
         if found is None:
             held = "something that dask_sidr did not write"
-        elif (found.fingerprint, found.blocks) == (ours.fingerprint, ours.blocks):
-            return
-        elif found.written_by != ours.written_by:
-            held = (
-                f"a result of dask-sidr {found.written_by} whose query, input or plan differs "
-                "(that release can still finish it)"
-            )
-        else:
+        elif found.fingerprint != ours.fingerprint:
             held = "the result of another query, or of an input that has changed since"
+        elif same_blocks and found.blocks != ours.blocks:
+            held = "this query in other blocks, because memory, keyblocks or the release differ"
+        else:
+            return found
         raise SidrFileExistsError(f"output {self.name!r} already holds {held}; {_START_AGAIN}.")
 
     def _clear(self) -> None:
@@ -124,11 +127,11 @@ class ZarrSink(Sink):
 
     def _new_writer(self, name: str) -> BlockWriter:
         if self._record.sparse:
-            return SparseWriter(self._place, self._record.fingerprint, name)
+            return SparseWriter(self._place, self._record.owner, name)
         # The store's own metadata rules, since an earlier release may have chosen another codec.
         metadata = json.loads(self._place.get(f"{name}/.zarray"))
         grid = self._streamed[name]
-        return DenseWriter(self._place, self._record.fingerprint, name, grid, metadata)
+        return DenseWriter(self._place, self._record.owner, name, grid, metadata)
 
     def _tidy(self) -> None:
         with suppress(OSError):  # A straggler may still be writing its copy of a block.

@@ -18,8 +18,9 @@ def ten_blocks():
     return xr.Dataset({"tas": (("time", "x"), values, {"units": "K"})}, coords).chunk(time=3)
 
 
-def start(to, template, **options):
-    defaults = {"fingerprint": "query-1", "inputs": set(), "overwrite": False}
+def start(to, template, query="query-1", **options):
+    identities = dict.fromkeys(template.variables, query)
+    defaults = {"identities": identities, "inputs": set(), "overwrite": False}
     return open_sink(to, template, **{**defaults, **options})
 
 

@@ -152,9 +152,9 @@ def test_another_query_needs_overwrite(out):
     write(out, ten_blocks())
     other = ten_blocks().rename(tas="pr")
     with pytest.raises(FileExistsError, match="overwrite=True"):
-        start(out, other, fingerprint="query-2")
+        start(out, other, query="query-2")
     xr.testing.assert_identical(load(out), ten_blocks().compute())
-    write(out, other, fingerprint="query-2", overwrite=True)
+    write(out, other, query="query-2", overwrite=True)
     xr.testing.assert_identical(load(out), other.compute())
 
 

@@ -44,9 +44,9 @@ def test_write_resume_and_overwrite(options):
     xr.testing.assert_identical(second.open().compute(), template.compute())
 
     with pytest.raises(FileExistsError):
-        start(url, template, fingerprint="query-2", storage_options=options)
+        start(url, template, query="query-2", storage_options=options)
     other = template.rename(tas="pr").chunk(time=20)
-    write(url, other, fingerprint="query-2", overwrite=True, storage_options=options)
+    write(url, other, query="query-2", overwrite=True, storage_options=options)
     xr.testing.assert_identical(xr.open_zarr(url, storage_options=options).load(), other.load())
 
 

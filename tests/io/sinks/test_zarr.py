@@ -1,6 +1,5 @@
 """Checkpoint and resume."""
 
-import json
 import pickle
 import shutil
 import subprocess
@@ -25,8 +24,6 @@ from tests.io.sinks.driver import (
     values_of,
     write,
 )
-
-FIXTURE = Path(__file__).with_name("half-written-format-1.zarr")
 
 
 @pytest.fixture
@@ -82,19 +79,19 @@ def test_a_lost_chunk_is_noticed(out):
     assert resume(out) == [4]
 
 
-def test_the_store_of_format_1_resumes(out):
-    """The fixture stands for users' stores: never write it again."""
-    shutil.copytree(FIXTURE, out)
-    assert not is_complete(out)
-    assert resume(out) == [6, 7, 8, 9]
+def test_a_resumed_store_keeps_its_blocks(six_written):
+    sink = start(six_written, ten_blocks().chunk(time=5))
+    assert sink.chunks == {"tas": ten_blocks().tas.chunks}
+    assert len(sink.finished()) == 6
 
 
-def test_another_releases_plan_is_refused_by_name(six_written):
-    path = six_written / ".sidr/record.json"
-    path.write_text(json.dumps({**json.loads(path.read_text()), "written_by": "0.0.9"}))
-    with pytest.raises(FileExistsError, match=r"dask-sidr 0\.0\.9"):
-        start(six_written, ten_blocks().chunk(time=5))
-    assert resume(six_written) == [6, 7, 8, 9]
+def test_a_writer_stops_if_its_query_starts_again_in_other_blocks(out):
+    stale = start(out, ten_blocks())
+    write(out, ten_blocks().chunk(time=2), overwrite=True)
+    with pytest.raises(SidrError, match="was overwritten"):
+        stale.writer("tas")((0, 0), ten_blocks().tas.values[:3])
+    with pytest.raises(SidrError, match="in other blocks"):
+        stale.commit()
 
 
 def test_a_newer_format_is_refused(six_written):
@@ -135,7 +132,7 @@ def test_twins_write_the_same_block(out, monkeypatch):
 
 def test_a_straggler_cannot_write_into_a_replaced_store(out):
     straggler = start(out, ten_blocks()).writer("tas")
-    write(out, ten_blocks() + 1, fingerprint="query-2", overwrite=True)
+    write(out, ten_blocks() + 1, query="query-2", overwrite=True)
     with pytest.raises(SidrError, match="overwritten by another query"):
         straggler((0, 0), np.zeros((3, 4)))
     xr.testing.assert_equal(load(out), (ten_blocks() + 1).compute())

@@ -1,0 +1,33 @@
+"""A hash that stays the same from release to release, unlike Dask's tokens.
+
+Users' unfinished stores hold its results, so neither it nor what it is given may change.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from typing import Any
+
+import numpy as np
+
+
+def fingerprint(*parts: Any) -> str:
+    """Of numbers, text, bytes and arrays, in any nesting of sequences and dicts."""
+    return hashlib.sha256(json.dumps(parts, default=_plain).encode()).hexdigest()[:32]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    if not isinstance(value, np.ndarray | np.generic):
+        return str(value)
+    if value.dtype.kind in "mM":
+        # The default resolution of dates depends on the versions of pandas and xarray.
+        coarse = value.astype(f"{value.dtype.kind}8[us]")
+        return [coarse.astype(np.int64), (value - coarse).astype("m8[ns]").astype(np.int64)]
+    return [value.dtype.str, value.shape, value.tobytes()] if _is_bulky(value) else value.tolist()
+
+
+def _is_bulky(value: np.ndarray | np.generic) -> bool:
+    return value.ndim > 0 and value.dtype.kind in "biufc"

@@ -1,0 +1,85 @@
+"""Zarr arrays that xarray opened are read in place, but only while that gives xarray's values."""
+
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+
+import dask_sidr as sidr
+from dask_sidr.io.lazy import source_of
+
+ENCODINGS = {
+    "plain": {},
+    "masked": {"_FillValue": -9.0},
+    "packed": {"dtype": "i2", "scale_factor": 0.01, "add_offset": 3.0, "_FillValue": -32768},
+    "packed as float32": {"dtype": "i2", "scale_factor": np.float32(0.1), "_FillValue": 7},
+    "scaled floats": {"scale_factor": np.float32(0.5), "_FillValue": None},
+    "masked integers": {"dtype": "i1", "_FillValue": -1},
+}
+SELECTIONS = {
+    "whole": lambda v: v.chunk(t=4),
+    "sliced first": lambda v: v[3:17:2, 1].chunk(t=3),
+    "sliced after": lambda v: v.chunk(t=4)[::-1, 2:].T,
+}
+
+
+def write(path, encoding=None, zarr_format=3, steps=20):
+    values = np.random.default_rng(0).normal(0, 9, (steps, 5)).astype("f4")
+    values[4, 1] = np.nan
+    dataset = xr.Dataset({"v": (("t", "x"), values)})
+    options = {"v": {"chunks": (6, 3), **(encoding or {})}}
+    dataset.to_zarr(path, mode="w", zarr_format=zarr_format, consolidated=False, encoding=options)
+    return path
+
+
+def opened(store, **options):
+    return xr.open_zarr(store, consolidated=False, **options).v
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("decoded", [True, False])
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_the_values_are_xarrays_bit_for_bit(tmp_path, encoding, decoded, zarr_format):
+    store = write(tmp_path / "a.zarr", ENCODINGS[encoding], zarr_format)
+    for select in SELECTIONS.values():
+        array = select(opened(store, chunks=None, mask_and_scale=decoded))
+        np.testing.assert_array_equal(source_of(array.data).load(), array.values, strict=True)
+
+
+def test_a_query_has_none_of_xarrays_tasks(tmp_path):
+    array = opened(write(tmp_path / "a.zarr"))
+    result = sidr.query(array, t=5).max()
+    assert all(name.startswith("sidr") for name in result.data.dask.layers)
+    np.testing.assert_array_equal(result, array.coarsen(t=5).max())
+
+
+class OwnStore(zarr.storage.LocalStore):
+    """It could return anything."""
+
+
+def changed_in_memory(store):
+    array = opened(store, chunks=None)
+    array[0, 0] = 99
+    return array.chunk()
+
+
+def rewritten(store):
+    array = opened(store)
+    write(store, steps=30)
+    return array
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda store: opened(OwnStore(store)),
+        lambda store: opened(store, chunks=None)[[3, 1, 2]].chunk(),
+        lambda store: opened(store) + 1,
+        changed_in_memory,
+        rewritten,
+    ],
+)
+def test_anything_else_is_read_through_its_chunks(tmp_path, make):
+    array = make(write(tmp_path / "a.zarr"))
+    assert source_of(array.data) is None
+    np.testing.assert_array_equal(sidr.query(array, t=...).max(), array.max("t"))

@@ -14,6 +14,7 @@ from benchmarks import runner
 from benchmarks.papers import __main__ as papers
 from benchmarks.papers import barrier
 from benchmarks.report import DOCS
+from benchmarks.speed import __main__ as speed
 from benchmarks.trials import __main__ as trials
 
 VALUES = np.random.default_rng(0).normal(size=(12, 8, 6))
@@ -50,7 +51,9 @@ def test_one_reduce_of_the_baseline_waits_for_every_split():
     assert len(read) == 3
 
 
-@pytest.mark.parametrize(("suite", "module"), [("papers", papers), ("trials", trials)])
+@pytest.mark.parametrize(
+    ("suite", "module"), [("papers", papers), ("speed", speed), ("trials", trials)]
+)
 def test_sections_match_the_experiments(suite, module):
     page = (DOCS / f"{suite}.md").read_text(encoding="utf-8")
     assert re.findall(f"<!-- {suite}:(.*) -->", page) == list(module.EXPERIMENTS)

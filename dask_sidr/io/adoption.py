@@ -35,7 +35,7 @@ def adopted(graph: HighLevelGraph, name: str) -> tuple[StoredSource, Any] | None
     if graph.dependencies[name] != {original} or len(slices) != 1:
         return None
     source = _unwrapped(graph.layers[original].get(original))
-    return source and (source, slices[0].chunks)
+    return (source, slices[0].chunks) if source else None
 
 
 def _unwrapped(array: Any) -> StoredSource | None:

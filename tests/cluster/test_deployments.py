@@ -36,6 +36,11 @@ def start(tmp_path, monkeypatch):
         yield start
 
 
+def load_the_kernels():
+    cells = xr.DataArray([[1.0, 2.0]] * 4).chunk(1)
+    sidr.query(cells, dim_0=4).mean().compute(scheduler="sync")
+
+
 def test_six_kills_of_one_of_two_command_line_workers(start, make_trial, tmp_path):
     trial, file = make_trial(280, seconds=0.02), tmp_path / "scheduler.json"
     shared = ["--scheduler-file", file, *LOOPBACK]
@@ -53,6 +58,7 @@ def test_six_kills_of_one_of_two_command_line_workers(start, make_trial, tmp_pat
         job = sidr.submit(trial.lazy, client, to=tmp_path / "o.zarr", paused=True)
         for name in range(1, 7):
             victim = wait_for(lambda: address_of(name))  # noqa: B023
+            client.run(load_the_kernels)  # or the other worker would do the job meanwhile
             job.resume()
             wait_for(lambda: trial.reads_by_worker()[victim] >= 5)  # noqa: B023
             workers[name].kill()

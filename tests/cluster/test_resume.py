@@ -1,6 +1,7 @@
 """A store is finished by the same query, whatever its plan and release, and by no other."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 import dask.array as da
@@ -87,6 +88,15 @@ def test_any_other_result_is_refused(client, tmp_path, other):
     sidr.submit(mean, client, to=tmp_path / "o.zarr").result(PATIENCE)
     with pytest.raises(FileExistsError, match="another query"):
         sidr.submit(other(days()), client, to=tmp_path / "o.zarr")
+
+
+def test_a_lazy_scalar_is_known_by_its_query(client, tmp_path, monkeypatch):
+    total = sidr.query(days(), time=..., x=...).sum()
+    for litter in (1, 2):
+        # What a placeholder holds is arbitrary.
+        monkeypatch.setattr(da, "empty", partial(da.full, fill_value=litter))
+        job = sidr.submit(total, client, to=tmp_path / "o.zarr")
+        assert job.result(PATIENCE) == days().sum()
 
 
 def test_a_filter_needs_its_first_plan(client, tmp_path):

@@ -74,7 +74,7 @@ def _contents(header: xr.Dataset) -> list:
     return [
         attributes(header),
         *(
-            [name, v.dims, attributes(v), v.shape if v.chunks else v.values]
+            [name, v.dims, attributes(v), v.values if v.chunks is None else v.shape]
             for name, v in variables
         ),
     ]

@@ -31,6 +31,6 @@ def _dispatcher(loop: Any, dtypes: str) -> Callable:
     # numba keeps one index file per qualified name, and processes that add different signatures
     # to it at once can mix up their machine code. So each signature gets a name of its own.
     copy = types.FunctionType(loop.__code__, loop.__globals__, closure=loop.__closure__)
-    parts = [cell.cell_contents.__name__ for cell in loop.__closure__ or ()]
+    parts = [c.cell_contents.__name__ for c in loop.__closure__ or () if callable(c.cell_contents)]
     copy.__qualname__ = "_".join([loop.__name__, *parts, dtypes.encode().hex()])
     return numba.njit(copy, nogil=True, cache=True, **_OPTIONS)

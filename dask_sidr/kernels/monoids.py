@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dask_sidr.kernels import workspace
 from dask_sidr.kernels.compiled import run, step
 from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
 
@@ -105,6 +106,16 @@ def _no_store(array: np.ndarray, i: Any, value: float) -> None:
     pass
 
 
+@step
+def _count_of_state(first: np.ndarray, counts: np.ndarray, i: Any) -> int:
+    return counts[i]
+
+
+@step
+def _count_of_number(first: np.ndarray, counts: np.ndarray, i: Any) -> int:
+    return np.int8(_is_number(first[i]))
+
+
 class Monoid(NamedTuple):
     """The steps of one statistic.
 
@@ -189,23 +200,25 @@ def _merger(monoid: Monoid) -> Callable:
 
 
 @functools.cache
-def _slider(monoid: Monoid) -> Callable:
+def _slider(monoid: Monoid, count: Callable) -> Callable:
     _, join, _, load, store = monoid
+    numbers = count is _count_of_number
 
     def slide(
+        A1: np.ndarray,
+        rest: tuple[np.ndarray, np.ndarray],
         runs: np.ndarray,
         shape: tuple[int, int, int],
         A: np.ndarray,
         B: np.ndarray,
         N: np.ndarray,
-        cells: tuple[np.ndarray, np.ndarray, np.ndarray],
         spare: tuple[np.ndarray, np.ndarray, np.ndarray],
     ) -> None:
         # A window is a suffix of the cells before a pivot, joined with a prefix of those after
         # it. Nothing is ever subtracted, so cells that have left it leave no residue.
         n_outer, length, lanes = shape
-        (A1, B1, N1), (A2, B2, N2) = cells, spare
-        block = min(lanes, _SLIDE_LANES)
+        (B1, N1), (A2, B2, N2) = rest, spare
+        block, nothing = min(lanes, _SLIDE_LANES), A2[0]
         # Row 0 of the spare state stays empty. The prefix alternates between rows 1 and 2, since
         # an update in place would not vectorise. The suffixes follow.
         for outer in range(n_outer):
@@ -227,12 +240,15 @@ def _slider(monoid: Monoid) -> Callable:
                         at = u((outer * length + i) * lanes + lo)
                         p, q = u(to * block), u(before * block)
                         for k in range(width):
-                            n, n2 = N2[q + k], N1[at + k]
-                            a, b = A2[q + k], load(B2, q + k)
-                            A2[p + k], b = join(a, b, n, A1[at + k], load(B1, at + k), n2)
+                            x, n2 = A1[at + k], count(A1, N1, at + k)
+                            a, b, n = A2[q + k], load(B2, q + k), N2[q + k]
+                            y = x if n2 else nothing
+                            # A lone number has no spread, unless it is infinite.
+                            b2 = abs(y - y) if numbers else load(B1, at + k)
+                            A2[p + k], b = join(a, b, n, y, b2, n2)
                             store(B2, p + k, b)
                         for k in range(width):
-                            N2[p + k] = N2[q + k] + N1[at + k]
+                            N2[p + k] = N2[q + k] + count(A1, N1, at + k)
                     reach = stop
                     p, q = u((pivot - start + 2) * block), u(prefix * block)
                     at = u((outer * runs.shape[1] + g) * lanes + lo)
@@ -278,18 +294,23 @@ def merge(monoid: Monoid, state: State, other: State) -> None:
 def slide(
     monoid: Monoid,
     start: Callable[[tuple[int, ...]], State],
-    state: State,
+    cells: State | np.ndarray,
     axis: int,
     runs: tuple[np.ndarray, np.ndarray],
 ) -> State:
-    """Join the states in each advancing run along ``axis``, in constant time per cell.
+    """Join the cells in each advancing run along ``axis``, in constant time per cell.
 
-    ``start`` makes empty states of a given shape.
+    A cell is a state or a number. ``start`` makes empty states of a given shape.
     """
-    before, length, after = state[0].shape[:axis], state[0].shape[axis], state[0].shape[axis + 1 :]
-    out = start((*before, len(runs[0]), *after))
-    lanes = math.prod(after)
+    first = cells if isinstance(cells, np.ndarray) else cells[0]
+    before, length, after = first.shape[:axis], first.shape[axis], first.shape[axis + 1 :]
+    lanes, size = math.prod(after), (*before, len(runs[0]), *after)
     spare = start((int((runs[1] - runs[0]).max()) + 3, min(lanes, _SLIDE_LANES)))
-    shape = math.prod(before), length, lanes
-    run(_slider(monoid), np.stack(runs), shape, *_flat(out), _flat(state), _flat(spare))
-    return out
+    a, b, n = (workspace.empty((*size, *like.shape[2:]), like.dtype) for like in spare)
+    if isinstance(cells, np.ndarray):
+        loop, rest = _slider(monoid, _count_of_number), spare
+    else:
+        loop, rest = _slider(monoid, _count_of_state), cells
+    geometry = np.stack(runs), (math.prod(before), length, lanes)
+    run(loop, first.reshape(-1), _flat(rest)[1:], *geometry, *_flat((a, b, n)), _flat(spare))
+    return a, b, n

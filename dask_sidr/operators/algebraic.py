@@ -26,6 +26,7 @@ from dask_sidr.planner.groups import Groups, singles
 
 # Below this overlap, adding each window up afresh is quicker than sliding.
 _SLIDE_FROM = 4
+_COUNT_DTYPES = np.int8, np.int32, np.int64
 
 
 class Recipe(NamedTuple):
@@ -84,14 +85,16 @@ class Algebraic(Mergeable):
         if self.name != "count":
             self.dtype = setting.widened(self.dtype, statistic)
         self.work_dtype = _work_dtype(dtype, recipe.exact)
-        self.count_dtype = np.dtype(np.int32 if setting.largest < 2**31 else np.int64)
+        self.count_dtype = next(t for t in _COUNT_DTYPES if setting.largest <= np.iinfo(t).max)
         self.state_bytes = sum(array.nbytes for array in self.start((1,)))
         cast, in_place = cast_bytes(setting.dtype, self.work_dtype), self.name in ("sum", "mean")
         self.fold_scratch = Scratch(cast, per_output=10 if in_place else 26)
         self.slides = setting.window >= _SLIDE_FROM
+        self.slides_values = sum(setting.queried) == 1 and self.work_dtype.kind not in "mM"
         if self.slides:
-            # The cells' own state, and the slid state or the suffixes of one window.
-            self.scratch = Scratch(per_cell=3 * self.state_bytes + self.fold_scratch.per_cell)
+            # The suffixes of one window; and unless values are slid, the state of two steps.
+            states = 1 if self.slides_values else 3
+            self.scratch = Scratch(per_cell=states * self.state_bytes + cast)
 
     @property
     def empty(self) -> Any:
@@ -127,26 +130,30 @@ class Algebraic(Mergeable):
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
         sliding = [a for a, axis in enumerate(groups) if axis.sliding and self.slides]
-        cells = [singles(values.shape[a]) if a in sliding else g for a, g in enumerate(groups)]
-        state = self.start(shape_of(cells))
-        self.fold(state, values, cells)
+        if not sliding:
+            return super().evaluate(values, groups)
+        cells: list[monoids.State] | list[np.ndarray]
+        if self.slides_values:
+            cells = [workspace.contiguous(values, self.work_dtype)] * len(self._monoids)
+        else:
+            rest = [singles(values.shape[a]) if a in sliding else g for a, g in enumerate(groups)]
+            state = self.start(shape_of(rest))
+            self.fold(state, values, rest)
+            cells = [part for _, part in self._parts(state)]
         for a in sliding:
             runs = groups[a].runs(values.shape[a])
-            state = [
-                array
-                for monoid, part in self._parts(state)
-                for array in monoids.slide(
-                    monoid, functools.partial(self._start, monoid), part, a, runs
-                )
+            cells = [
+                monoids.slide(monoid, functools.partial(self._start, monoid), part, a, runs)
+                for monoid, part in zip(self._monoids, cells, strict=True)
             ]
-        return self.finish(state, groups)
+        return self.finish([array for part in cells for array in part], groups)
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
         recipe, statistic, count = RECIPES[self.name], self.statistic, state[2]
         if self.name == "count":
             return count
         arrays = [a for m, part in self._parts(state) for a in part[: 1 + (m is SPREAD)]]
-        freedom = count - statistic.ddof if statistic.ddof else count
+        freedom = count - np.float64(statistic.ddof) if statistic.ddof else count
         with np.errstate(all="ignore"):
             values = recipe.value(freedom, *arrays)
         if self.work_dtype.kind in "mM":

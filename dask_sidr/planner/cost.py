@@ -20,6 +20,8 @@ _EDGE_SECONDS = 1e-4
 _CHUNK_SECONDS = 1e-4
 _REDUCE_SECONDS_PER_BYTE = 4e-10
 _MOVE_SECONDS_PER_BYTE = 2e-9
+# Fresh pages must be faulted in, and of two equally quick plans the leaner is better.
+_FOOTPRINT_SECONDS_PER_BYTE = 4e-10
 _FIRST_RESULT_WEIGHT = 0.3
 
 _GEOMETRY_BYTES_PER_GROUP = 160
@@ -235,13 +237,16 @@ class Estimate:
             mapping += self.bytes_read * (1 - 1 / batch) * _MOVE_SECONDS_PER_BYTE * crowding**2
         written = prod(cutter.axis.n_out for cutter in problem.cutters) * problem.needs.output_bytes
         reducing = self.bytes_moved * _MOVE_SECONDS_PER_BYTE + written * _REDUCE_SECONDS_PER_BYTE
-        n_tasks = self.n_splits + self.n_blocks + self.separate * self.n_edges
+        n_tasks = self.n_splits + self.n_blocks + self.separate * self.n_edges / 3
         one_map = mapping * prod(cut.split_length / max(cut.covered_cells, 1) for cut in cuts)
+        footprint = self.held_bytes + _THREADS * (self._map_output + written / self.n_blocks)
         first_result = one_map * self.fan_in / _THREADS
         return (
-            (mapping + reducing) / _THREADS
+            mapping / min(max(self.n_splits, 1), _THREADS)
+            + reducing / _THREADS
             + n_tasks * _TASK_SECONDS
             + self.n_edges * _EDGE_SECONDS
+            + footprint * _FOOTPRINT_SECONDS_PER_BYTE
             + one_map
             + reducing / self.n_blocks
             + first_result * _FIRST_RESULT_WEIGHT

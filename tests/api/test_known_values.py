@@ -49,6 +49,11 @@ def test_windows_recover_from_infinity(query):
     assert_array_equal(result, [nan, inf, inf, 1, 1])
 
 
+def test_long_windows_have_no_spread_while_they_hold_infinity(query):
+    rolling = query(line([inf, 1, 1, 1, 1, -inf, 1]), x=sidr.Rolling(4))
+    assert_array_equal(rolling.var(min_count=1), [nan, nan, nan, nan, 0, nan, nan])
+
+
 def test_booleans_sum_as_int64(query):
     result = query(line([True] * 31), x=...).sum().compute()
     assert (result.item(), result.dtype) == (31, "i8")

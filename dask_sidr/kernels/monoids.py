@@ -112,7 +112,7 @@ def _count_of_state(first: np.ndarray, counts: np.ndarray, i: Any) -> int:
 
 
 @step
-def _count_of_number(first: np.ndarray, counts: np.ndarray, i: Any) -> int:
+def _count_of_number(first: np.ndarray, counts: np.ndarray, i: Any) -> np.int8:
     return np.int8(_is_number(first[i]))
 
 

@@ -1,6 +1,6 @@
 """Quantiles of large groups: bracket the rank by a sample, then select within the bracket.
 
-No inner loop branches on the data, since a mispredicted branch costs more than a pass.
+Inner loops seldom branch on the data, since a mispredicted branch costs more than a pass.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from dask_sidr.kernels import simd
 from dask_sidr.kernels.compiled import run, step
 from dask_sidr.kernels.ranks import Wanted, blend, enough, position
 from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
@@ -19,12 +20,13 @@ signed: Any = np.int64
 
 # The most groups gathered together: one cache line of float32.
 _LANES = 16
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
 
 @step
 def _scatter(i: int, n: int) -> int:
     """A position below ``n`` that no period in the data keeps pace with."""
-    return int((i * 0.6180339887498949) % 1.0 * n)
+    return int(signed(u(i) * u(_GOLDEN_RATIO) >> u(12)) * 2.0**-52 * n)
 
 
 @step
@@ -58,9 +60,40 @@ def _select(work: np.ndarray, n: int, rank: int) -> float:
 
 
 @step
+def _keep_between(cells: np.ndarray, n: int, least: float, most: float, work: np.ndarray) -> int:
+    """Copy the cells that are within the bounds to ``work``, and count them."""
+    kept, whole = u(0), n - n % 64
+    for lo in range(0, whole, 64):
+        bits = u(0)
+        for k in range(0, 64, simd.LANES):
+            bits |= simd.between(cells, lo + k, least, most) << u(k)
+        while bits:
+            work[kept] = cells[u(lo) + simd.lowest_bit(bits)]
+            kept, bits = kept + u(1), bits & (bits - u(1))
+    for i in range(whole, n):
+        work[kept] = cells[i]
+        kept += u((cells[i] >= least) & (cells[i] <= most))
+    return signed(kept)
+
+
+@step
+def _gather(values: np.ndarray, rows: np.ndarray, start: int, length: int, to: np.ndarray) -> None:
+    """Put one run of each row end to end, in whole vectors that may write past its end."""
+    last = len(values) - length - simd.LANES
+    for row in range(len(rows)):
+        at, place, i = rows[u(row)] + start, row * length, 0
+        while at <= last and i < length:
+            simd.copy(values, at + i, to, place + i)
+            i += simd.LANES
+        while i < length:
+            to[u(place + i)] = values[u(at + i)]
+            i += 1
+
+
+@step
 def _pair(cells: np.ndarray, n: int, low: int, high: int, work: np.ndarray) -> tuple[float, float]:
     """The values of two equal or neighbouring ranks among the first ``n`` cells."""
-    below, inside = 0, u(0)
+    below = kept = 0
     if n > 256:
         n_sample = int(n ** (2 / 3) / 2)
         for i in range(n_sample):
@@ -70,15 +103,13 @@ def _pair(cells: np.ndarray, n: int, low: int, high: int, work: np.ndarray) -> t
         first, last = int(np.floor(p * n_sample - margin)), int(p * n_sample + margin)
         bounds = work[n_sample : n_sample + 2]
         bounds[0] = _select(work, n_sample, first) if first >= 0 else -np.inf
-        bounds[1] = _select(work, n_sample, last) if last < n_sample else np.inf
+        first = max(first, 0)
+        rest = work[first:n_sample]
+        bounds[1] = _select(rest, len(rest), last - first) if last < n_sample else np.inf
         least, most = bounds[0], bounds[1]
         for i in range(u(n)):
             below += cells[i] < least
-        for i in range(u(n)):
-            x = cells[i]
-            work[inside] = x
-            inside += u((x >= least) & (x <= most))
-    kept = signed(inside)
+        kept = _keep_between(cells, n, least, most, work)
     if low < below or high >= below + kept:  # The bracket missed.
         for i in range(n):
             work[i] = cells[i]
@@ -109,15 +140,15 @@ def _select_groups(
                 taken, size = min(lanes - lo, len(cells)), u(0)
                 for r in range(ptr[g], ptr[g + 1]):
                     length = u(stops[r] - starts[r])
+                    if lanes == 1:
+                        _gather(values, rows[:n_rows], starts[r], signed(length), cells[0, size:])
+                        size += length * u(n_rows)
+                        continue
                     for row in range(n_rows):
                         at = u(rows[u(row)] + starts[r] * lanes + lo)
-                        if lanes == 1:
-                            for i in range(length):
-                                cells[0, size + i] = values[at + i]
-                        else:
-                            for i in range(length):
-                                for k in range(u(taken)):
-                                    cells[k, size + i] = values[at + i * u(lanes) + k]
+                        for i in range(length):
+                            for k in range(u(taken)):
+                                cells[k, size + i] = values[at + i * u(lanes) + k]
                         size += length
                 for k in range(taken):
                     group, n = cells[k], 0
@@ -148,8 +179,9 @@ def quantiles(
 ) -> None:
     """Fill the contiguous float64 ``out``, taking at most ``abreast`` groups at a time."""
     layout = stencil(values.shape, groups)
-    # An odd pitch keeps the groups' rows out of each other's cache sets.
-    cells = np.empty((min(layout.lanes, _LANES, abreast), largest + 17), values.dtype)
+    # An odd pitch keeps the groups' rows out of each other's cache sets, and has room for
+    # a copy's overrun.
+    cells = np.empty((min(layout.lanes, _LANES, abreast), largest + simd.LANES + 1), values.dtype)
     work = np.empty(largest + 1, values.dtype)
     flat = np.ascontiguousarray(values).reshape(-1)
     run(_select_groups, flat, layout, wanted, cells, work, out.reshape(-1))

@@ -47,6 +47,11 @@ def _all(like: Any, value: float) -> Any:
     return ir.Constant(like.type, [value] * LANES)
 
 
+def _spread(builder: Any, like: Any, value: Any) -> Any:
+    first = builder.insert_element(_all(like, 0.0), value, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)([0] * LANES))
+
+
 @intrinsic
 def exchange(typing: Any, tile: Any, p: Any, q: Any) -> tuple:
     """Put the lesser of each pair of lanes at ``p`` and the greater at ``q``. None is NaN."""
@@ -58,6 +63,36 @@ def exchange(typing: Any, tile: Any, p: Any, q: Any) -> tuple:
         at.store(0, 2, builder.select(builder.fcmp_ordered(">", y, x), y, x))
 
     return types.void(tile, types.intp, types.intp), code
+
+
+@intrinsic
+def copy(typing: Any, values: Any, i: Any, tile: Any, j: Any) -> tuple:
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        at = _Vectors(context, builder, signature, args)
+        at.store(2, 3, at.load(0, 1))
+
+    return types.void(values, types.intp, tile, types.intp), code
+
+
+@intrinsic
+def between(typing: Any, values: Any, i: Any, least: Any, most: Any) -> tuple:
+    """A bit for each lane that is within the bounds, the first lane's lowest."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        x = _Vectors(context, builder, signature, args).load(0, 1)
+        low, high = (_spread(builder, x, bound) for bound in args[2:])
+        mask = builder.and_(builder.fcmp_ordered(">=", x, low), builder.fcmp_ordered("<=", x, high))
+        return builder.zext(builder.bitcast(mask, ir.IntType(LANES)), ir.IntType(64))
+
+    return types.uint64(values, types.intp, values.dtype, values.dtype), code
+
+
+@intrinsic
+def lowest_bit(typing: Any, bits: Any) -> tuple:
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(0))
+
+    return types.uint64(types.uint64), code
 
 
 @intrinsic

@@ -132,7 +132,7 @@ class Algebraic(Mergeable):
         sliding = [a for a, axis in enumerate(groups) if axis.sliding and self.slides]
         if not sliding:
             return super().evaluate(values, groups)
-        cells: list[monoids.State] | list[np.ndarray]
+        cells: list[Any]  # for each monoid, its state or the values
         if self.slides_values:
             cells = [workspace.contiguous(values, self.work_dtype)] * len(self._monoids)
         else:

@@ -116,6 +116,25 @@ def test_all_workers_can_be_replaced_by_unlike_ones(make_trial, overlap):
     assert {worker.address for worker in new} <= set(trial.reads_by_worker())
 
 
+def test_a_job_outlasts_the_lifetime_of_every_worker(make_trial, tmp_path):
+    trial, lives = make_trial(112, seconds=0.02), 0
+
+    async def live():
+        worker = await Worker(
+            client.scheduler.address, nthreads=1, host="127.0.0.1", lifetime="700ms"
+        )
+        await worker.finished()
+
+    with local_client(0) as client:
+        job = sidr.submit(trial.lazy, client, to=tmp_path / "o.zarr")
+        while job.progress().keyblocks_done < trial.blocks:
+            client.sync(live)
+            lives += 1
+        trial.check(job)
+    assert lives >= 3
+    assert trial.repeated() == 0
+
+
 def test_an_adaptive_cluster_grows_from_nothing_and_shrinks_for_a_pause_and_at_the_end(make_trial):
     trial = make_trial(280, seconds=0.02)
     with local_client(0) as client:

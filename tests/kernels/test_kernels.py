@@ -46,6 +46,14 @@ def test_quantiles_equal_numpys_to_the_last_bit(method, q):
         assert_array_equal(across.swapaxes(0, 1), expected)
 
 
+@pytest.mark.parametrize("run", [1, 10, 16, 17, 40])
+def test_large_tiles_are_gathered_from_runs_of_any_length(run):
+    values = np.random.default_rng(run).normal(size=(1200, 3 * run)).astype("f4")
+    axes = [Regular(1200, 2, 600, 600), Regular(3 * run, 3, run, run)]
+    expected = np.median(values.reshape(2, 600, 3, run), axis=(1, 3))
+    assert_array_equal(computed(values, axes, Statistic("median")), expected)
+
+
 @pytest.mark.parametrize("wrap", [False, True])
 @pytest.mark.parametrize("name", ["median", "sum", "max", "var"])
 @pytest.mark.parametrize("time_last", [False, True])

@@ -11,28 +11,9 @@ from dask_sidr.io.files import File
 from dask_sidr.io.lazy import input_paths, source_of
 from tests.io.samples import assert_same, loaded, weather, write
 
-SECRET = "dummy-secret-never-shown"
-
 
 def small(seed=0):
     return weather(shape=(9, 30, 40), seed=seed).drop_vars(["x", "y"])
-
-
-@pytest.fixture(scope="module")
-def options():
-    pytest.importorskip("s3fs")
-    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("AWS_CONFIG_FILE", os.devnull)
-        patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
-        patch.setenv("no_proxy", "127.0.0.1")
-        server.start()
-        endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-        options = {"key": "dummy-key", "secret": SECRET, "endpoint_url": endpoint}
-        fsspec.filesystem("s3", **options).mkdir("inputs")
-        yield options
-        server.stop()
 
 
 @pytest.fixture
@@ -61,7 +42,7 @@ def test_values_tokens_and_secrecy(options, upload, layout):
         source.parts,
         dict(dataset.tas.data.dask),
     )
-    assert SECRET not in repr(shown)
+    assert options["secret"] not in repr(shown)
     before = source.token
     upload(small(seed=1), layout, layout)
     assert source_of(sidr.open(url, storage_options=options).tas.data).token != before
@@ -86,10 +67,10 @@ def test_absent(options, url):
     assert url in str(refusal.value)
 
 
-def test_errors_hide_credentials():
-    url = f"https://me:{SECRET}@127.0.0.1/a.nc?signature={SECRET}"
-    file = File(url, {"client_kwargs": {"aws_secret_access_key": SECRET}})
+def test_errors_hide_credentials(options):
+    url = f"https://me:{options['secret']}@127.0.0.1/a.nc?signature={options['secret']}"
+    file = File(url, {"client_kwargs": {"aws_secret_access_key": options["secret"]}})
     with pytest.raises(sidr.SidrError, match=r"https://127\.0\.0\.1/a\.nc") as refusal:  # noqa: SIM117
         with file.blamed("the header"):
-            raise RuntimeError(f"{url} refused {SECRET}")
-    assert SECRET not in "".join(traceback.format_exception(refusal.value))
+            raise RuntimeError(f"{url} refused {options['secret']}")
+    assert options["secret"] not in "".join(traceback.format_exception(refusal.value))

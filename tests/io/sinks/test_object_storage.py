@@ -1,6 +1,5 @@
 """Zarr output on a real S3-protocol server, which the tests start on loopback."""
 
-import os
 import pickle
 
 import fsspec
@@ -10,25 +9,6 @@ import xarray as xr
 from dask_sidr.api.outputs import is_complete
 from dask_sidr.errors import SidrError
 from tests.io.sinks.driver import fill, start, ten_blocks, write
-
-SECRET = "dummy-secret-key"
-
-
-@pytest.fixture(scope="module")
-def options():
-    pytest.importorskip("s3fs")
-    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("AWS_CONFIG_FILE", os.devnull)
-        patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
-        patch.setenv("no_proxy", "127.0.0.1")
-        server.start()
-        endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-        options = {"key": "dummy-key", "secret": SECRET, "endpoint_url": endpoint}
-        fsspec.filesystem("s3", **options).mkdir("results")
-        yield options
-        server.stop()
 
 
 def test_write_resume_and_overwrite(options):
@@ -55,10 +35,10 @@ def test_credentials_stay_out_of_stores_and_messages(options):
     writer = pickle.loads(pickle.dumps(sink.writer("tas")))
     writer((0, 0), ten_blocks().tas.values[:3])
     s3 = fsspec.filesystem("s3", **options)
-    assert SECRET.encode() not in b"".join(s3.cat(s3.find("results/b.zarr")).values())
-    assert SECRET not in repr(writer)
+    assert options["secret"].encode() not in b"".join(s3.cat(s3.find("results/b.zarr")).values())
+    assert options["secret"] not in repr(writer)
     with pytest.raises(SidrError, match="bucket does not exist") as caught:
         start("s3://absent/b.zarr", ten_blocks(), storage_options=options)
-    assert SECRET not in str(caught.value)
+    assert options["secret"] not in str(caught.value)
     with pytest.raises(SidrError, match=r"'s3://results/b\.csv'"):
-        start(f"s3://me:{SECRET}@results/b.csv?token={SECRET}", ten_blocks())
+        start(f"s3://me:{options['secret']}@results/b.csv?token={options['secret']}", ten_blocks())

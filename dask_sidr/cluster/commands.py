@@ -25,8 +25,7 @@ class Commands:
 
     def attach(self, client: str, keys: set[Key], tasks: list[Key]) -> None:
         """Match a graph to the job that announced it. Any other graph is Dask's to schedule."""
-        announced = (job for job in self.jobs.values() if job.owner == client and not job.share)
-        job = next((job for job in announced if job.keys == keys), None)
+        job = next((job for job in self._announced_by(client) if job.keys == keys), None)
         if job is None:
             return self._dispatcher.free(tasks)
         job.share = self._dispatcher.add_job(job.blocks.values())
@@ -35,6 +34,14 @@ class Commands:
             self._dispatcher.unrescuable |= job.keys & self._gate.keys
         while job.early_requests:
             self.on_prioritize(job.id, job.early_requests.pop(0))
+
+    def note_refusal(self, client: str) -> None:
+        """The scheduler could not take a graph, and does not say which: wait for none."""
+        for job in self._announced_by(client):
+            job.refused = True
+
+    def _announced_by(self, client: str) -> list[JobRecord]:
+        return [job for job in self.jobs.values() if job.owner == client and not job.share]
 
     def note_result(self, key: Key) -> None:
         for job in self.jobs.values():
@@ -67,7 +74,7 @@ class Commands:
         return job.progress(len(threads), sum(threads))
 
     async def _graph_of(self, job: JobRecord) -> None:
-        await until(lambda: job.share or job.id not in self.jobs, PATIENCE_SECONDS)
+        await until(lambda: job.share or job.refused or job.id not in self.jobs, PATIENCE_SECONDS)
 
     def on_protocol(self) -> int:
         return PROTOCOL

@@ -34,6 +34,16 @@ QUIET_SECONDS = 5.0
 # The most that is fetched at once, unless one block is larger.
 BATCH_BYTES = 2**26
 
+_running: set["Driver"] = set()
+
+
+@atexit.register
+def cancel_jobs(client: Client | None = None) -> None:
+    """Cancel this process's jobs on one client, or on all, and wait until they have tidied up."""
+    for driver in list(_running):
+        if client in (None, driver.client):
+            driver.cancel_and_wait()
+
 
 class Driver:
     """``done`` lists the final blocks in order of arrival; ``changed`` is notified as it grows."""
@@ -66,7 +76,7 @@ class Driver:
         except BaseException as error:
             self._end("failed", error)
             raise
-        atexit.register(self.cancel_and_wait)
+        _running.add(self)
         self._thread.start()
 
     def _send(self, graph: JobGraph, first: list[int], paused: bool) -> None:
@@ -120,7 +130,7 @@ class Driver:
             self._end("failed", error)
         else:
             self._end("done", None)
-        atexit.unregister(self.cancel_and_wait)
+        _running.discard(self)
 
     def _watch(self, futures: list[Future]) -> None:
         # Future.add_done_callback would put our news in one queue with every user's callbacks.

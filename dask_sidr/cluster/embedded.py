@@ -4,13 +4,14 @@ Its workers are threads of this process, as readers and kernels release the GIL.
 once, needs no ``__main__`` guard, and cannot outlive the program.
 """
 
-import atexit
 import threading
 
 import dask
 from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster
 from distributed.system import MEMORY_LIMIT
+
+from dask_sidr.cluster.driver import cancel_jobs
 
 _clients: dict[int | None, Client] = {}
 _lock = threading.Lock()
@@ -37,10 +38,12 @@ def _start(workers: int | None) -> Client:
             scheduler_kwargs={"dashboard": False},
         )
     client = Client(cluster, set_as_default=False)
-    atexit.register(_stop, client, cluster)
+    # By the time of atexit, Python has shut down the thread pools that the scheduler needs.
+    threading._register_atexit(_stop, client, cluster)  # type: ignore[attr-defined]
     return client
 
 
 def _stop(client: Client, cluster: LocalCluster) -> None:
+    cancel_jobs(client)
     client.close()
     cluster.close()

@@ -78,9 +78,12 @@ class SidrPlugin(SchedulerPlugin):
         self._wake()
 
     def log_event(self, topic: str, msg: Any) -> None:
-        """Notice a worker that starts or resumes running, for which there is no hook."""
-        if isinstance(msg, dict) and msg.get("action") == "worker-status-change":
+        """Notice what has no hook: a worker that starts or resumes, and a graph that fails."""
+        action = msg.get("action") if isinstance(msg, dict) else None
+        if action == "worker-status-change":
             self._wake()
+        elif action == "update-graph" and msg.get("status") != "OK":
+            self._commands.note_refusal(topic)  # one of the event's topics is the client
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
         """End the jobs of a client that has gone."""

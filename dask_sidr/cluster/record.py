@@ -24,6 +24,7 @@ class JobRecord:
     layout: bytes
     share: Share | None = None
     state: str = "running"
+    refused: bool = False
     early_requests: list[list[int]] = field(default_factory=list)
     delivered: set[int] = field(default_factory=set)
     _active_seconds: float = 0.0

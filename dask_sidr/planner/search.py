@@ -134,7 +134,9 @@ class _Descent:
         found = [
             self._run(point, stages, True, hold)[1] for stages in (_PRESSURES[-1:], _PRESSURES)
         ]
-        return min(found, key=lambda estimate: (_excess(estimate, hold), estimate.seconds))
+        return min(
+            found, key=lambda e: (_excess(e, hold), hold and e.passes > MAX_PASSES, e.seconds)
+        )
 
     def estimate(self, point: Point) -> Estimate | None:
         cutters, fixed = self.problem.cutters, self.block_shape

@@ -214,7 +214,7 @@ def test_a_scheduler_that_lacks_what_the_plugin_needs_is_refused(trial):
         trials.scheduler_of(client).allowed_failures = timeout
 
 
-def test_a_graph_that_the_scheduler_cannot_load_fails_the_job(client):
+def test_a_graph_that_the_scheduler_cannot_load_fails_the_job(client, monkeypatch):
     class Unloadable:
         def __call__(self, values):
             return values
@@ -225,6 +225,10 @@ def test_a_graph_that_the_scheduler_cannot_load_fails_the_job(client):
     data = dask.array.ones(4).map_blocks(Unloadable(), meta=np.empty(0), name="unloadable")
     with pytest.raises(RuntimeError, match="deserialization"):
         sidr.submit(xr.DataArray(data), client).result(PATIENCE)
+    monkeypatch.setattr("dask_sidr.cluster.commands.PATIENCE_SECONDS", 3600)
+    job = sidr.submit(xr.DataArray(data), client)
+    job.cancel()  # must not wait for the graph, which will never be taken
+    assert job.progress().status in ("cancelled", "failed")
 
 
 def test_held_data_stays_within_the_workers_memory(turnstile):

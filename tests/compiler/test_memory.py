@@ -92,6 +92,7 @@ def test_tasks_keep_within_the_plan_and_memory_changes_no_result(inputs, query):
         ("dask", "2MiB", "shuffle"),
         ("zarr", "1GiB", "shuffle"),
         ("zarr", "3MiB", "passes"),
+        ("zarr", "1MiB", "passes"),
     ],
 )
 def test_each_strategy_gives_the_exact_median(inputs, source, held, strategy):

@@ -2,7 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(abspath $(VENV))/bin
-# Python compiles what it imports, which is a small part of what pip would compile.
+# Python compiles what it imports, which is a small part of what pip would compile. It must be
+# allowed to keep that, or every process that the tests start would compile it again.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL = "$(BIN)/python" -m pip install --quiet --no-compile --editable
 
 .PHONY: demo test lint docs clean

@@ -65,8 +65,9 @@ def _headline(contests):
 
 def rows(session):
     contests, lines = {}, []
-    with local_client(WORKERS, processes=True) as client:
-        for number in session.size(ROWS, [3]):
+    for number in session.size(ROWS, [3]):
+        # On shared workers, a row would inherit the imports and the heap of those before it.
+        with local_client(WORKERS, processes=True) as client:
             sides = _sides(session, number, session.size(1, 0.1))
             others = "submit", "own object", "floor"
             contest = contests[number] = Contest(client, sides, session.size(3, 1), others)

@@ -1,26 +1,34 @@
-"""Read in place a local Zarr array that xarray opened, where that provably gives the same values.
+"""Read in place a local Zarr or NetCDF array that xarray opened, where that gives the same values.
 
-xarray reads such an array by its path when it is computed, as we do. An open NetCDF file may since
-have lost its path to another, so those are left to xarray. So is anything that is not recognised.
+Anything that is not recognised is left to xarray.
 """
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import psutil
 import zarr
 from dask.array.core import getter
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
 from dask.layers import ArraySliceDep
+from xarray.backends.file_manager import FILE_CACHE, CachingFileManager
+from xarray.backends.netCDF4_ import NetCDF4ArrayWrapper
 from xarray.backends.zarr import ZarrArrayWrapper
 from zarr.storage import LocalStore
 
+from dask_sidr.errors import SidrError
 from dask_sidr.io.decoding import Unpacking, matchable
 from dask_sidr.io.files import File
+from dask_sidr.io.formats.hdf5 import Hdf5Layout
 from dask_sidr.io.formats.zarr_store import layout_of
+from dask_sidr.io.header import Request
+from dask_sidr.io.layout import Layout
+from dask_sidr.io.scanning import read_header
 from dask_sidr.io.stored import Part, StoredSource
 
 _TRANSPARENT = {"ImplicitToExplicitIndexingAdapter", "MemoryCachedArray", "CopyOnWriteArray"}
@@ -41,7 +49,9 @@ def adopted(graph: HighLevelGraph, name: str) -> tuple[StoredSource, Any] | None
 def _unwrapped(array: Any) -> StoredSource | None:
     kind = type(array).__name__ if type(array).__module__.startswith("xarray.") else None
     if type(array) is ZarrArrayWrapper:
-        return _stored(array.get_array())
+        return _undecoded(_zarr_layout(array.get_array()))
+    if type(array) is NetCDF4ArrayWrapper:
+        return _undecoded(_netcdf_layout(array))
     if kind not in (*_TRANSPARENT, "LazilyIndexedArray", "_ElementwiseFunctionArray"):
         return None
     source = _unwrapped(array.array)
@@ -53,7 +63,7 @@ def _unwrapped(array: Any) -> StoredSource | None:
     return source.select(array.key.tuple) if basic else None
 
 
-def _stored(array: zarr.Array) -> StoredSource | None:
+def _zarr_layout(array: zarr.Array) -> Layout | None:
     if type(array.store) is not LocalStore or not array.store.root.is_absolute():
         return None
     try:
@@ -62,10 +72,44 @@ def _stored(array: zarr.Array) -> StoredSource | None:
     except (OSError, ValueError):
         return None
     # The store may have been rewritten since, and then it is for xarray to say what happens.
-    if layout.recipe is None or repr(now.metadata) != repr(array.metadata):
+    return layout if layout.recipe and repr(now.metadata) == repr(array.metadata) else None
+
+
+def _netcdf_layout(array: NetCDF4ArrayWrapper) -> Layout | None:
+    store = array.datastore
+    by_path = type(store._manager) is CachingFileManager and not store.is_remote
+    if not (by_path and store._mode == "r" and array.dtype.kind in "iuf"):
         return None
-    dtype = layout.native_dtype
-    return StoredSource.join([Part(layout, Unpacking(dtype, dtype, (), None, None))], 0, array.ndim)
+    try:
+        with store.lock:
+            variable = array.get_array(needs_lock=False)
+            shape, chunks, group = variable.shape, variable.chunking(), variable.group()
+            path, model = group.filepath(), group.data_model
+        file = File(os.path.abspath(path)).stamped()
+        if shape != array.shape or not _still_named(path):
+            return None
+        if model.startswith("NETCDF3"):
+            return read_header(file, Request(), grids=False).entries[array.variable_name].layout
+    except (OSError, SidrError, psutil.Error):
+        return None
+    # Opening and closing it a second time with the NetCDF library could break xarray's handle.
+    name = f"{group.path}/{array.variable_name}".lstrip("/")
+    chunks = None if chunks == "contiguous" else tuple(chunks)
+    return Hdf5Layout(file, name, shape, array.dtype, chunks, netcdf_c=True)
+
+
+def _still_named(path: str) -> bool:
+    """Whether every file that xarray holds open under this path is the one that has it now."""
+    handles = sum(isinstance(key, list) and key[1] == (path,) for key in FILE_CACHE)
+    now, opened = os.stat(path), psutil.Process().open_files()
+    return 0 < handles <= sum(os.path.samestat(os.fstat(file.fd), now) for file in opened)
+
+
+def _undecoded(layout: Layout | None) -> StoredSource | None:
+    if layout is None:
+        return None
+    part = Part(layout, Unpacking(layout.native_dtype, layout.native_dtype, (), None, None))
+    return StoredSource.join([part], 0, len(layout.shape))
 
 
 def _decoded(source: StoredSource, func: Any) -> StoredSource | None:

@@ -1,4 +1,6 @@
-"""Zarr arrays that xarray opened are read in place, but only while that gives xarray's values."""
+"""Arrays that xarray opened are read in place, but only while that gives xarray's values."""
+
+import contextlib
 
 import numpy as np
 import pytest
@@ -23,10 +25,14 @@ SELECTIONS = {
 }
 
 
-def write(path, encoding=None, zarr_format=3, steps=20):
-    values = np.random.default_rng(0).normal(0, 9, (steps, 5)).astype("f4")
+def sample(steps=20, seed=0):
+    values = np.random.default_rng(seed).normal(0, 9, (steps, 5)).astype("f4")
     values[4, 1] = np.nan
-    dataset = xr.Dataset({"v": (("t", "x"), values)})
+    return xr.Dataset({"v": (("t", "x"), values)})
+
+
+def write(path, encoding=None, zarr_format=3, steps=20):
+    dataset = sample(steps)
     options = {"v": {"chunks": (6, 3), **(encoding or {})}}
     dataset.to_zarr(path, mode="w", zarr_format=zarr_format, consolidated=False, encoding=options)
     return path
@@ -83,3 +89,34 @@ def test_anything_else_is_read_through_its_chunks(tmp_path, make):
     array = make(write(tmp_path / "a.zarr"))
     assert source_of(array.data) is None
     np.testing.assert_array_equal(sidr.query(array, t=...).max(), array.max("t"))
+
+
+NETCDF = {
+    "classic": ({"format": "NETCDF3_64BIT", "unlimited_dims": ["t"]}, {}),
+    "contiguous": ({}, {}),
+    "deflated, in a group": ({"group": "a/b"}, {"zlib": True, "chunksizes": (6, 3)}),
+}
+
+
+@pytest.mark.parametrize("layout", NETCDF)
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_netcdf_values_are_xarrays_bit_for_bit(tmp_path, encoding, layout):
+    path, (options, storage) = tmp_path / "a.nc", NETCDF[layout]
+    sample().to_netcdf(path, encoding={"v": ENCODINGS[encoding] | storage}, **options)
+    with xr.open_dataset(path, group=options.get("group"), cache=False) as dataset:
+        for select in SELECTIONS.values():
+            array = select(dataset.v)
+            np.testing.assert_array_equal(source_of(array.data).load(), array.values, strict=True)
+
+
+@pytest.mark.parametrize("reopened", [False, True])
+@pytest.mark.parametrize("kind", ["NETCDF3_64BIT", "NETCDF4"])
+@pytest.mark.parametrize("fate", ["unlink", "rename"])
+def test_a_netcdf_file_that_lost_its_path_keeps_its_values(tmp_path, fate, kind, reopened):
+    path = tmp_path / "a.nc"
+    sample().to_netcdf(path, format=kind)
+    with xr.open_dataset(path, chunks={}) as old:
+        path.unlink() if fate == "unlink" else path.rename(tmp_path / "old.nc")
+        sample(seed=1).to_netcdf(path, format=kind)
+        with xr.open_dataset(path, chunks={}) if reopened else contextlib.nullcontext():
+            np.testing.assert_array_equal(sidr.query(old.v, t=...).max(), sample().v.max("t"))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import dask.array as da
 import numpy as np
 import xarray as xr
+from dask.tokenize import tokenize
 from distributed import get_worker
 
 import dask_sidr as sidr
@@ -53,7 +54,9 @@ class SleepingJob:
 
     def input(self):
         chunks = (STEPS,) * self.chunks, (WIDTH,)
-        data = da.map_blocks(_read, self, chunks=chunks, meta=np.empty((0, 0)))
+        # Dask's own name for it would depend on which array packages a process has imported.
+        name = f"read-{tokenize(repr(self))}"
+        data = da.map_blocks(_read, self, name=name, chunks=chunks, meta=np.empty((0, 0)))
         return xr.DataArray(data, {"t": np.arange(len(data))}, ("t", "y"), name="v")
 
     def ours(self):

@@ -2,8 +2,6 @@
 
 import time
 
-from distributed import wait
-
 import dask_sidr as sidr
 from benchmarks.clusters import local_client
 from benchmarks.report import table
@@ -66,6 +64,5 @@ def _stock_share(client, job):
     futures = client.compute(list(job.stock().data.to_delayed().ravel()))
     futures[job.keyblocks // 2].result()
     share = job.started() / job.chunks
-    wait(futures)
     job.check([block[0] for block in client.gather(futures)])
     return share

@@ -219,7 +219,7 @@ class Policy:
         return home if home.idle or not asking.idle or ready.input_bytes > BULKY_BYTES else asking
 
     def _start(self, key: Key, share: Share, worker: Worker, now: float) -> Run:
-        weight = worker.threads + 1 if self.is_suspect(key) else self._weight(key, share)
+        weight = worker.threads + 1 if self.is_suspect(key) else self._weight(key, share, worker)
         ready = self.ready.pop(key)
         share.last_turn = next(self._turns)
         ahead = (share.agenda.places[key] < 0) + (weight < 1 or not ready.source)
@@ -228,8 +228,10 @@ class Policy:
         share.agenda.claim(worker.name, key)
         return run
 
-    def _weight(self, key: Key, share: Share) -> float:
-        seconds = share.ledger.kind(key).seconds
+    def _weight(self, key: Key, share: Share, worker: Worker) -> float:
+        kind = share.ledger.kind(key)
+        # A worker's first task of a kind may import and compile, and hold up all behind it.
+        seconds = kind.seconds if worker.name in kind.workers else None
         light = self.ready[key].home and seconds is not None and seconds < LIGHT_SECONDS
         return LIGHT_WEIGHT if light or share.ledger.is_cut(key) else 1.0
 

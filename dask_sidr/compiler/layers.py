@@ -62,7 +62,10 @@ class StageLayer(Layer):
                 tasks[key] = self[key]
                 due += (needed for needed in tasks[key].dependencies if needed[0] == self.name)
         # Once no key is wanted, Dask keeps all earlier layers whole. The name is never a key.
-        dependencies = {k: t.dependencies - tasks.keys() or {self.name} for k, t in tasks.items()}
+        dependencies = {
+            key: {needed for needed in task.dependencies if needed not in tasks} or {self.name}
+            for key, task in tasks.items()
+        }
         return MaterializedLayer(tasks, annotations=self.annotations), dependencies
 
     @property

@@ -263,3 +263,12 @@ def calls_for_a_priority_and_400_decisions(blocks):
 def test_a_decision_costs_the_same_in_a_job_of_100_000_tasks():
     small, large = map(calls_for_a_priority_and_400_decisions, (250, 25_000))
     assert large <= 1.05 * small
+
+
+def test_only_a_worker_that_has_run_a_kind_of_task_takes_many_short_ones():
+    sim = Simulation(1, 1)
+    share = sim.submit(banded(20, width=0))
+    share.ledger.kind(("sidr-reduce-a", 0)).record(0.001, 1, "w0")
+    for key in sim.graph:
+        sim.policy.offer(key, Ready(1, "w0"))
+    assert Counter(run.worker.name for run in sim.admit()) == {"w0": 8, "w1": 2}

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from dask_sidr.compiler.arrays import layouts, reduce_array
+from dask_sidr.compiler.stage import Stage
 from dask_sidr.errors import SidrValueError
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.axes import Regular
@@ -107,3 +108,20 @@ def test_an_absurd_plan_is_refused():
     data = da.zeros((10**6, 16_000, 16_000), dtype="f4", chunks=(100, 500, 500))
     with pytest.raises(SidrValueError, match="the limit is 200,000,000"):
         planned(data, [tiles(10**6, 10**6), None, None], "median")
+
+
+def test_culling_takes_steps_in_proportion_to_the_tasks(monkeypatch):
+    hashes = []
+
+    class Counted(str):
+        def __hash__(self):
+            hashes[-1] += 1
+            return super().__hash__()
+
+    name = Stage.name
+    monkeypatch.setattr(Stage, "name", lambda stage, kind: Counted(name(stage, kind)))
+    for n in 50, 500:
+        hashes.append(0)
+        result, _ = planned(da.ones(2 * n, chunks=2), [tiles(2 * n, 2)], keyblocks=n)
+        result.dask.cull(result.__dask_keys__())
+    assert hashes[0] < hashes[1] < 12 * hashes[0]

@@ -101,8 +101,15 @@ def _netcdf_layout(array: NetCDF4ArrayWrapper) -> Layout | None:
 def _still_named(path: str) -> bool:
     """Whether every file that xarray holds open under this path is the one that has it now."""
     handles = sum(isinstance(key, list) and key[1] == (path,) for key in FILE_CACHE)
-    now, opened = os.stat(path), psutil.Process().open_files()
-    return 0 < handles <= sum(os.path.samestat(os.fstat(file.fd), now) for file in opened)
+    now, process = os.stat(path), psutil.Process()
+    opened = [(file.path, os.fstat(file.fd)) for file in process.open_files()]
+    others = {os.path.basename(name) for name, was in opened if not os.path.samestat(was, now)}
+    if 0 < handles <= sum(os.path.samestat(was, now) for _, was in opened):
+        return True
+    # HDF5 gives several handles one descriptor, so they cannot be counted. But no file is left
+    # behind if this one has not been touched since the process began, nor its folder swapped.
+    untouched = now.st_ctime < process.create_time() and not os.path.islink(path)
+    return untouched and os.path.basename(path) not in others
 
 
 def _undecoded(layout: Layout | None) -> StoredSource | None:

@@ -1,8 +1,10 @@
 """Arrays that xarray opened are read in place, but only while that gives xarray's values."""
 
 import contextlib
+import math
 
 import numpy as np
+import psutil
 import pytest
 import xarray as xr
 import zarr
@@ -119,4 +121,20 @@ def test_a_netcdf_file_that_lost_its_path_keeps_its_values(tmp_path, fate, kind,
         path.unlink() if fate == "unlink" else path.rename(tmp_path / "old.nc")
         sample(seed=1).to_netcdf(path, format=kind)
         with xr.open_dataset(path, chunks={}) if reopened else contextlib.nullcontext():
+            np.testing.assert_array_equal(sidr.query(old.v, t=...).max(), sample().v.max("t"))
+
+
+def test_a_file_that_is_open_twice_is_read_in_place_unless_its_folder_was_swapped(
+    tmp_path, monkeypatch
+):
+    for seed, folder in enumerate(["current", "next"]):
+        (tmp_path / folder).mkdir()
+        sample(seed=seed).to_netcdf(tmp_path / folder / "a.nc")
+    monkeypatch.setattr(psutil.Process, "create_time", lambda _: math.inf)  # the files are older
+    path = tmp_path / "current" / "a.nc"
+    with xr.open_dataset(path, chunks={}) as old, xr.open_dataset(path, chunks={}):
+        assert source_of(old.v.data) is not None
+        path.parent.rename(tmp_path / "previous")
+        (tmp_path / "next").rename(path.parent)
+        with xr.open_dataset(path, chunks={}):
             np.testing.assert_array_equal(sidr.query(old.v, t=...).max(), sample().v.max("t"))

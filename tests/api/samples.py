@@ -102,7 +102,7 @@ def _times(draw, n, rng):
     times = times[np.sort(rng.choice(2 * n, n, replace=False))]
     order = draw(st.sampled_from(["sorted"] * 4 + ["reversed", "shuffled", "missing"]))
     if order == "missing" and calendar == "standard" and n > 1:
-        times[rng.integers(n)] = np.datetime64("NaT")
+        times[rng.integers(n)] = np.datetime64("NaT", "ns")
     return {"reversed": times[::-1], "shuffled": rng.permutation(times)}.get(order, times)
 
 

@@ -104,3 +104,10 @@ def test_a_filter_needs_its_first_plan(client, tmp_path):
     sidr.submit(hits[0], client, to=tmp_path / "o.zarr").result(PATIENCE)
     with pytest.raises(FileExistsError, match="in other blocks"):
         sidr.submit(hits[1], client, to=tmp_path / "o.zarr")
+
+
+@pytest.mark.parametrize("name", ["run#1.zarr", "run?a=1.zarr", "run;1.zarr"])
+def test_a_local_name_is_not_cut_like_a_url(client, tmp_path, name):
+    sums = sidr.query(xr.DataArray([1.0, 2.0, 3.0, 4.0], dims="x", name="v"), x=2).sum()
+    written = sidr.submit(sums, client, to=tmp_path / name).result(PATIENCE)
+    assert written.values.tolist() == sidr.open(tmp_path / name).v.values.tolist() == [3, 7]

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,9 @@ def _remote_version(file: File, node: str, with_chunks: bool) -> Survey:
 
 def _store_of(file: File) -> dict[str, Any]:
     options = dict(file.options) if file.remote and file.options else None
-    return {"store": file.path, "storage_options": options, "mode": "r"}
+    # Zarr takes a string for a URL, and would cut a local name at "?" or "#".
+    store = file.path if file.remote else Path(file.path)
+    return {"store": store, "storage_options": options, "mode": "r"}
 
 
 def _open_group(file: File, path: str) -> zarr.Group:

@@ -10,12 +10,12 @@ from dataclasses import replace
 import numcodecs
 import numpy as np
 import xarray as xr
-from zarr.storage import MemoryStore
+from zarr.storage import LocalStore, MemoryStore
 
 from dask_sidr.errors import SidrFileExistsError, SidrValueError
 from dask_sidr.io.sinks.chunks import RESUME, BlockWriter, DenseWriter, SparseWriter
 from dask_sidr.io.sinks.header import encoding_errors, header_of
-from dask_sidr.io.sinks.place import SCRATCH, Place
+from dask_sidr.io.sinks.place import SCRATCH, LocalPlace, Place
 from dask_sidr.io.sinks.record import COMPLETE, FINAL, FOLDER, RECORD, Record, is_committed
 from dask_sidr.io.sinks.sink import Grid, Position, Sink
 
@@ -70,9 +70,11 @@ class ZarrSink(Sink):
         """Every final block is already on record."""
 
     def open(self) -> xr.Dataset:
-        options = self._place.options or None
+        url, options = self._place.url, self._place.options or None
+        # Zarr takes a string for a URL, and would cut a local name at "?" or "#".
+        store = LocalStore(url, read_only=True) if isinstance(self._place, LocalPlace) else url
         with self._place.errors("open", "check that it is still there"):
-            return xr.open_zarr(self._place.url, storage_options=options, zarr_format=2)
+            return xr.open_zarr(store, storage_options=options, zarr_format=2)
 
     def _written(self) -> set[tuple[str, Position]]:
         with self._place.errors("read", RESUME):

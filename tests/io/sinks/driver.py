@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from zarr.storage import LocalStore
 
 from dask_sidr.io.sinks import open_sink
 
@@ -55,8 +56,9 @@ def write(to, template, **options):
 
 
 def load(path, **options):
-    engine = "zarr" if str(path).endswith(".zarr") else "netcdf4"
-    return xr.load_dataset(path, engine=engine, **options)
+    if str(path).endswith(".zarr"):
+        return xr.load_dataset(LocalStore(path, read_only=True), engine="zarr", **options)
+    return xr.load_dataset(path, engine="netcdf4", **options)
 
 
 def snapshot(folder):

@@ -215,7 +215,8 @@ def by_library(path):
         return xr.Dataset({"image": (("y", "x"), image)})
     if path.suffix.startswith(".grib"):
         pytest.importorskip("cfgrib")
-        return xr.load_dataset(path, engine="cfgrib", indexpath="")
+        dataset = xr.load_dataset(path, engine="cfgrib", indexpath="")
+        return dataset.assign_attrs(history=dataset.history[len("2000-01-01T00:00 ") :])
     if path.suffix == ".hdf":
         return xr.load_dataset(path, engine="h5netcdf", group="dataset1/data1", phony_dims="sort")
     return by_xarray(path)

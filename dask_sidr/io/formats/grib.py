@@ -46,7 +46,10 @@ def scan(file: File, request: Request) -> Iterator[Scan]:
         name: Entry.like(v, GribLayout(file, name, v.shape, v.dtype, v, repr(sorted(keys.items()))))
         for name, v in variables.items()
     }
-    yield Header(file, entries, dict(store.get_attrs())), lambda name: variables[name].values
+    attrs = dict(store.get_attrs())
+    # cfgrib begins this with the time of opening, which would make a job impossible to resume.
+    attrs["history"] = attrs["history"].partition(" ")[2]
+    yield Header(file, entries, attrs), lambda name: variables[name].values
 
 
 @dataclass(frozen=True)

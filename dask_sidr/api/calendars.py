@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import re
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
@@ -108,6 +109,9 @@ def _bin_codes(dim: Hashable, rule: Any, times: pd.Index) -> tuple[np.ndarray, p
 
 def _check_step(dim: Hashable, frequency: Any, times: pd.Index) -> None:
     """Refuse a fixed step that would make endless bins, as 'ms' typed for 'MS' does."""
+    if isinstance(frequency, str) and re.search(r"[a-z]\.[a-z]", frequency):
+        # Older pandas warns of "time.month" before it refuses it.
+        raise _bad_frequency(dim, frequency, ValueError("that names a part of a date"))
     seconds = None
     # What pandas cannot read as a fixed step is judged by the resampler.
     with suppress(ValueError, TypeError, OverflowError):

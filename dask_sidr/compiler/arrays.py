@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import graphlib
 import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.tokenize import tokenize
 
+from dask_sidr.compiler.chaining import stage_to_fold
+from dask_sidr.compiler.folding import Fold, Merge
 from dask_sidr.compiler.identity import identified, options_of
 from dask_sidr.compiler.inputs import Input
 from dask_sidr.compiler.layers import ReduceLayer, layers_of
@@ -20,10 +24,10 @@ from dask_sidr.errors import SidrMemoryError, SidrRuntimeError
 from dask_sidr.operators import narrowing, table
 from dask_sidr.operators.cellwise import Anomaly, Filter, Stretch
 from dask_sidr.operators.order import Quantile
-from dask_sidr.operators.reducer import Reducer, Setting
+from dask_sidr.operators.reducer import Mergeable, Reducer, Setting
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.axes import Axis, Regular
-from dask_sidr.planner.budget import Budget
+from dask_sidr.planner.budget import Budget, Storage
 from dask_sidr.planner.layout import Layout, plan
 
 Data = np.ndarray | da.Array
@@ -104,7 +108,7 @@ class _Query:
     def __init__(
         self, data: Input, axes: Rules, budget: Budget, drop: tuple[int, ...] = ()
     ) -> None:
-        self.input, self.budget, self.drop = data, budget, drop
+        self.input, self.rules, self.budget, self.drop = data, tuple(axes), budget, drop
         self.axes = tuple(axis or Regular(n, n) for axis, n in zip(axes, data.shape, strict=True))
         self.setting = Setting(
             dtype=data.dtype,
@@ -112,7 +116,7 @@ class _Query:
             smallest=math.prod(axis.smallest if axis.n_out else 1 for axis in self.axes),
             largest=math.prod(axis.largest for axis in self.axes),
             window=max(axis.overlap for axis in self.axes),
-            slab_bytes=budget.slab_bytes,
+            kernel_bytes=budget.piece_bytes,
         )
 
     def identify(self, result: da.Array, *operation: Any) -> da.Array:
@@ -123,7 +127,8 @@ class _Query:
         reducer = table.build(statistics, self.setting, weighted=side is not None)
         options = list(map(options_of, statistics))
         try:
-            array = self.compile(reducer, options, side)
+            array = None if side else self._folded(reducer, options)
+            array = self.compile(reducer, options, side) if array is None else array
         except SidrMemoryError as refusal:
             if len(statistics) > 1:
                 return [self.reduce([statistic], side)[0] for statistic in statistics]
@@ -152,12 +157,32 @@ class _Query:
     ) -> da.Array:
         """``options`` tell this reducer from any other that could be given."""
         data, drop = self.input, self.drop if drop is None else drop
-        upstream = layouts(data.collection) if data.collection is not None else []
-        storage = data.storage(sum(u.work_seconds + u.n_tasks * 1e-3 for u in upstream))
-        layout = plan(reducer.name, self.axes, storage, reducer.needs, self.budget)
+        layout = plan(reducer.name, self.axes, _storage(data), reducer.needs, self.budget)
         beside = side and (side.input.token, side.axes)
         token = tokenize(data.token, options, self.setting.queried, beside, drop, layout)
-        return _array(Stage(token, layout, reducer, data, side, drop))
+        # The copy of the budget is without its cache of plans.
+        return _array(Stage(token, replace(self.budget), layout, reducer, data, side, drop))
+
+    def _folded(self, reducer: Reducer, options: Any) -> da.Array | None:
+        """This query inside the tasks of the one that makes its input, where that pays."""
+        fold = Fold(cast(Mergeable, reducer), self.rules, self.budget.slab_bytes)
+        if not (first := stage_to_fold(self.input, fold, self.budget)):
+            return None
+        axes, name = first.layout.axes, first.layout.operator
+        needs = fold.needs(first.reducer.needs)
+        with contextlib.suppress(SidrMemoryError):
+            layout = plan(name, axes, _storage(first.input), needs, self.budget)
+            token = tokenize(first.token, options, self.rules, layout)
+            records = _array(replace(first, token=token, layout=layout, fold=fold))
+            groups = [fold.record_groups(a, at.block_edges) for a, at in enumerate(layout.links)]
+            merging = _Query(Input(records), groups, self.budget, self.drop)
+            return merging.compile(Merge(fold), "merge")
+        return None
+
+
+def _storage(data: Input) -> Storage:
+    upstream = layouts(data.collection) if data.collection is not None else []
+    return data.storage(sum(u.work_seconds + u.n_tasks * 1e-3 for u in upstream))
 
 
 def _weights(weights: Data, shape: tuple[int, ...]) -> Side:
@@ -185,7 +210,6 @@ def _array(stage: Stage) -> da.Array:
         layers[layer.name] = layer
         dependencies[layer.name] = set(names[-2:] if "combine" in names[-1] else names[-1:])
         names.append(layer.name)
-    edges = (links.block_edges for a, links in enumerate(stage.layout.links) if a not in stage.drop)
-    chunks = (*(tuple(np.diff(e).tolist()) for e in edges), *((n,) for n in stage.reducer.extra))
-    meta = np.empty((0,) * len(chunks), stage.reducer.dtype)
+    chunks = stage.chunks
+    meta = np.empty((0,) * len(chunks), stage.dtype)
     return da.Array(HighLevelGraph(layers, dependencies), names[-1], chunks, meta=meta)

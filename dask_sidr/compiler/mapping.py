@@ -18,7 +18,7 @@ from dask_sidr.compiler.walk import Bundle, Piece, Segment, Step, pieces
 from dask_sidr.errors import SidrRuntimeError
 from dask_sidr.kernels import workspace
 from dask_sidr.operators.indexing import outer, shape_of
-from dask_sidr.operators.reducer import Canvas, Mergeable, Reducer
+from dask_sidr.operators.reducer import Canvas, Mergeable, NewCanvas, Reducer
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +29,7 @@ class Split:
     feed: Feed
     side: SideFeed | None
     reducer: Reducer
+    canvas: NewCanvas
     raw: bool
     slab_bytes: int
 
@@ -88,7 +89,7 @@ class _States(_Collector):
         if not self.tally:
             self.state = reducer.start(shape_of(self.groups))
         box, groups = zip(*(step.crop for step in steps), strict=True)
-        fold_values(reducer, self.state, values[box], groups, self.slab_bytes)
+        fold_values(reducer, self.state, values[box], groups, self.slab_bytes, values.dtype)
         self.tally += math.prod(step.tally for step in steps)
 
     def finish(self, canvas: Canvas) -> None:
@@ -151,7 +152,7 @@ class _Walk:
 
     def _canvas(self, block: Position) -> Canvas:
         if block not in self.canvases:
-            self.canvases[block] = self.reducer.canvas(self.reducer, self._outputs(block), False)
+            self.canvases[block] = self.split.canvas(self.reducer, self._outputs(block), False)
         return self.canvases[block]
 
     def shipment(self) -> Shipment:

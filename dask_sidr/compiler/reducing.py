@@ -15,7 +15,7 @@ from dask_sidr.compiler.slabs import Part, finish_values
 from dask_sidr.errors import SidrRuntimeError
 from dask_sidr.kernels import workspace
 from dask_sidr.operators.indexing import locate
-from dask_sidr.operators.reducer import Mergeable, Reducer
+from dask_sidr.operators.reducer import Mergeable, NewCanvas, Reducer
 from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.groups import Groups
 
@@ -28,6 +28,7 @@ class Keyblock:
     axes: tuple[Axis | Groups, ...]
     bounds: tuple[tuple[int, int], ...]
     reducer: Reducer
+    canvas: NewCanvas
     raw: bool
     slab_bytes: int
     drop: tuple[int, ...]
@@ -39,7 +40,7 @@ def reduce_keyblock(block: Keyblock, *shipments: Shipment) -> np.ndarray:
     finished, regions = _sorted_out(block.position, shipments)
     _check_tally(block, groups, [*finished, *(f for region in regions for f in region)])
     has_empty = any((axis.sizes == 0).any() for axis in groups)
-    canvas = reducer.canvas(reducer, [axis.outputs for axis in groups], has_empty)
+    canvas = block.canvas(reducer, [axis.outputs for axis in groups], has_empty)
     if len(finished) == 1 and not regions and not has_empty:
         canvas.values = finished.pop().payload
     for fragment in finished:

@@ -32,44 +32,53 @@ def finish_values(
 ) -> None:
     """Finish groups whose cells all lie in ``parts``, onto the canvas."""
     scratch = reducer.needs.scratch
-    located = [[_Slab(axis, parts, a)] for a, axis in enumerate(groups)]
+    located = [[_Slab(axis, parts, canvas, a)] for a, axis in enumerate(groups)]
     itemsize = parts[0].values.itemsize
     in_place = _view([along[0] for along in located], parts) is not None
     sizes = [(len(axis.cover), axis.tally, len(axis)) for axis in groups]
     if _bytes(sizes, scratch, 0 if in_place else itemsize) > slab_bytes:
         slabs = _divide(groups, scratch, itemsize, slab_bytes)
-        located = [[_Slab(slab, parts, a) for slab in along] for a, along in enumerate(slabs)]
+        located = [
+            [_Slab(slab, parts, canvas, a) for slab in along] for a, along in enumerate(slabs)
+        ]
     for slab in itertools.product(*located):
         values = _view(slab, parts)
         values = _gather(slab, parts) if values is None else values
         result = reducer.evaluate(values, [along.groups.compact for along in slab])
-        canvas.put([along.groups.outputs for along in slab], result)
+        canvas.put_at([along.place for along in slab], result)
 
 
 def fold_values(
-    reducer: Mergeable, state: State, values: np.ndarray, groups: Sequence[Groups], slab_bytes: int
+    reducer: Mergeable,
+    state: State,
+    values: np.ndarray,
+    groups: Sequence[Groups],
+    slab_bytes: int,
+    dtype: np.dtype,
 ) -> None:
-    """Fold ``values`` into ``state``, halving them until the temporaries fit."""
-    scratch = reducer.needs.fold_scratch
+    """Fold ``values``, cast to ``dtype``, into ``state``, halving them until temporaries fit."""
+    scratch, casts = reducer.needs.fold_scratch, values.dtype != dtype
     members = math.prod(axis.tally for axis in groups)
-    copy_bytes = 0 if values.flags.c_contiguous else values.nbytes
+    copy_bytes = values.size * dtype.itemsize * (casts or not values.flags.c_contiguous)
     if scratch.bytes_for(values.size, members, 0) + copy_bytes <= slab_bytes or values.size == 1:
+        with np.errstate(over="ignore"):
+            values = workspace.contiguous(values, dtype) if casts else values
         reducer.fold(state, values, groups)
         return
     a = next(a for a, length in enumerate(values.shape) if length > 1)
     for lo, hi in itertools.pairwise((0, values.shape[a] // 2, values.shape[a])):
         half = [*groups[:a], groups[a].clip(lo, hi), *groups[a + 1 :]]
         if half[a].tally:
-            fold_values(
-                reducer, state, values[(slice(None),) * a + (slice(lo, hi),)], half, slab_bytes
-            )
+            part = values[(slice(None),) * a + (slice(lo, hi),)]
+            fold_values(reducer, state, part, half, slab_bytes, dtype)
 
 
 class _Slab:
     """Some groups of one axis, and for each part where their cells come from and go to."""
 
-    def __init__(self, groups: Groups, parts: Sequence[Part], axis: int) -> None:
+    def __init__(self, groups: Groups, parts: Sequence[Part], canvas: Canvas, axis: int) -> None:
         self.groups, self.length = groups, len(groups.cover)
+        self.place = canvas.place(axis, groups.outputs)
         self.routes = [_route(part.cells[axis], groups.cover) for part in parts]
 
 

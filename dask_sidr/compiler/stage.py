@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from dask.task_spec import Task, TaskRef
 
+from dask_sidr.compiler.folding import Fold
 from dask_sidr.compiler.fragments import Position, share
 from dask_sidr.compiler.inputs import (
     ChunkFeed,
@@ -23,8 +25,9 @@ from dask_sidr.compiler.inputs import (
 from dask_sidr.compiler.mapping import Split, map_split
 from dask_sidr.compiler.reducing import Keyblock, combine, reduce_keyblock
 from dask_sidr.compiler.walk import Segment
-from dask_sidr.operators.reducer import Reducer
+from dask_sidr.operators.reducer import NewCanvas, Reducer
 from dask_sidr.planner.axes import Axis
+from dask_sidr.planner.budget import Budget
 from dask_sidr.planner.layout import Layout
 
 
@@ -58,17 +61,35 @@ class Side:
 
 @dataclass(frozen=True, eq=False)
 class Stage:
+    """With ``fold``, its chunks are a later query's partial state, and not its own result."""
+
     token: str
+    budget: Budget
     layout: Layout
     reducer: Reducer
     input: Input
     side: Side | None
     drop: tuple[int, ...]
+    fold: Fold | None = None
     # Many tasks share each axis's part, so it is worked out once.
-    _parts: dict[tuple, Any] = field(default_factory=dict)
+    _parts: dict[tuple, Any] = field(default_factory=dict, init=False)
 
     def name(self, kind: str) -> str:
         return f"sidr-{kind}-{self.token}"
+
+    @property
+    def dtype(self) -> np.dtype:
+        return (self.fold or self.reducer).dtype
+
+    @property
+    def chunks(self) -> tuple[tuple[int, ...], ...]:
+        """One for each keyblock, less the dropped axes, plus the operator's."""
+        lengths = (
+            self.fold.n_records(a, at.block_edges) if self.fold else np.diff(at.block_edges)
+            for a, at in enumerate(self.layout.links)
+            if a not in self.drop
+        )
+        return (*(tuple(n.tolist()) for n in lengths), *((n,) for n in self.reducer.extra))
 
     def splits_of(self, block: Position) -> list[list[int]]:
         """Along each axis, the splits that a keyblock needs."""
@@ -81,7 +102,9 @@ class Stage:
     def map_task(self, key: tuple, split: Position) -> Task:
         segments = tuple(self._once(self._segment, a, s) for a, s in enumerate(split))
         feed, side = self._feed(split, segments), self._side_feed(split)
-        spec = Split(segments, feed, side, self.reducer, self.layout.raw, self.layout.slab_bytes)
+        canvas = self._canvas(self._once(self._fed, *at) for at in enumerate(split))
+        layout = self.layout
+        spec = Split(segments, feed, side, self.reducer, canvas, layout.raw, layout.slab_bytes)
         keys = [*feed.keys, *(side.grid.keys if side else ())]
         return (_Unfused if keys else _Read)(key, map_split, spec, *map(TaskRef, keys))
 
@@ -98,7 +121,8 @@ class Stage:
         axes, bounds = zip(
             *(self._once(self._side_of, *at) for at in enumerate(block)), strict=True
         )
-        spec = Keyblock(block, axes, bounds, self.reducer, layout.raw, layout.slab_bytes, self.drop)
+        work = self.reducer, self._canvas(bounds), layout.raw, layout.slab_bytes
+        spec = Keyblock(block, axes, bounds, *work, self.drop)
         top = len(self.tree(block)) - 1
         return _Unfused(key, reduce_keyblock, spec, *self._inputs(block, top, 0, layout.arity))
 
@@ -121,6 +145,15 @@ class Stage:
     def _bounds(self, a: int, split: int) -> tuple[int, int]:
         lo, hi = self.layout.links[a].split_edges[split : split + 2].tolist()
         return lo, hi
+
+    def _fed(self, a: int, split: int) -> tuple[int, int]:
+        """The stretch of output that the split's keyblocks span."""
+        links = self.layout.links[a]
+        blocks = links.blocks_of(split)
+        return int(links.block_edges[blocks[0]]), int(links.block_edges[blocks[-1] + 1])
+
+    def _canvas(self, bounds: Iterable[tuple[int, int]]) -> NewCanvas:
+        return self.fold.canvas(bounds) if self.fold else self.reducer.canvas
 
     def _side_of(self, a: int, block: int) -> tuple:
         lo, hi = self.layout.links[a].block_edges[block : block + 2].tolist()

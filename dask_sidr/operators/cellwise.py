@@ -64,7 +64,10 @@ class HitList(Canvas):
     def __init__(self, reducer: Reducer, outputs: Sequence[np.ndarray], blank: bool) -> None:
         self.values = [np.empty(0, reducer.dtype)]
 
-    def put(self, outputs: Sequence[np.ndarray], values: Any) -> None:
+    def place(self, a: int, outputs: np.ndarray) -> None:
+        return None
+
+    def put_at(self, places: Sequence[Any], values: Any) -> None:
         self.values += values
 
     def block(self, drop: tuple[int, ...]) -> np.ndarray:
@@ -85,7 +88,7 @@ class Filter(Reducer):
         self.above, self.below = _limit(above, dtype, -np.inf), _limit(below, dtype, np.inf)
         self.sized_by_user = budget.keyblocks is not None
         self.scratch = Scratch(per_cell=1)
-        self.fixed_bytes = budget.slab_bytes // 4
+        self.fixed_bytes = budget.piece_bytes // 4
         self.batch = max(self.fixed_bytes // (16 * len(shape) + 24), 1)
 
     @property

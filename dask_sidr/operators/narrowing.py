@@ -91,7 +91,7 @@ class Narrowing(Mergeable):
 
 def passes(quantile: Quantile) -> list[Narrowing]:
     """As few passes as keep one group's counts small beside the working memory."""
-    room = quantile.setting.slab_bytes // (16 * len(quantile.q))
+    room = quantile.setting.kernel_bytes // (16 * len(quantile.q))
     digit_bits = next((bits for bits in (16, 8) if 2**bits <= room), 4)
     total_bits = 8 * quantile.work_dtype.itemsize
     return [Narrowing(quantile, known, digit_bits) for known in range(0, total_bits, digit_bits)]

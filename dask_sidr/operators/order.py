@@ -42,7 +42,7 @@ class Quantile(Reducer):
         elif self.kernel == "sort":
             self.scratch = Scratch(cast, 2 * size + 9, 80 * len(self.q))
         else:
-            self.fixed_bytes = setting.slab_bytes * 3 // 4 + 2 * size * (setting.largest + 32)
+            self.fixed_bytes = setting.kernel_bytes * 3 // 4 + 2 * size * (setting.largest + 32)
 
     def _choose(self) -> str:
         if self.setting.window >= _SLIDE_FROM_WINDOW:
@@ -50,7 +50,7 @@ class Quantile(Reducer):
         tile_bytes = self.setting.largest * simd.LANES * self.work_dtype.itemsize
         if (
             self.setting.largest <= _NETWORK_UP_TO_CELLS
-            and 4 * tile_bytes <= self.setting.slab_bytes
+            and 4 * tile_bytes <= self.setting.kernel_bytes
         ):
             return "network"
         return "sort" if len(self.q) >= _SORT_FROM_QUANTILES else "select"
@@ -69,7 +69,7 @@ class Quantile(Reducer):
         else:
             kernel = network if self.kernel == "network" else selection
             largest = math.prod(int(axis.sizes.max()) for axis in groups)
-            abreast = max(self.setting.slab_bytes // 2 // (largest * values.itemsize), 1)
+            abreast = max(self.setting.kernel_bytes // 2 // (largest * values.itemsize), 1)
             kernel.quantiles(values, groups, largest, abreast, self.wanted, out)
         return out.reshape(*out.shape[:-1], *self.extra)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -34,7 +34,7 @@ class Setting:
         The least and the most cells in a group.
     window
         How many sliding groups share a cell, along the axis where that is most.
-    slab_bytes
+    kernel_bytes
         How much a kernel may take for its own work.
     """
 
@@ -43,7 +43,7 @@ class Setting:
     smallest: int
     largest: int
     window: float
-    slab_bytes: int
+    kernel_bytes: int
 
     def widened(self, dtype: np.dtype, statistic: Statistic) -> np.dtype:
         """``dtype``, or float64 if it has no NaN and some output must be NaN."""
@@ -72,14 +72,23 @@ class Canvas:
             self.values[...] = reducer.empty
 
     def put(self, outputs: Sequence[np.ndarray], values: Any) -> None:
-        index = [locate(part, axis) for part, axis in zip(outputs, self.outputs, strict=True)]
+        self.put_at([self.place(a, along) for a, along in enumerate(outputs)], values)
+
+    def place(self, a: int, outputs: np.ndarray) -> Any:
+        """Where some outputs of one axis go. Many slabs share each answer."""
+        return locate(outputs, self.outputs[a])
+
+    def put_at(self, places: Sequence[Any], values: Any) -> None:
         # A result too large for its dtype becomes infinite, as it would in NumPy.
         with np.errstate(over="ignore"):
-            self.values[outer(index)] = values
+            self.values[outer(places)] = values
 
     def block(self, drop: tuple[int, ...]) -> np.ndarray:
         """The Dask chunk, without the axes in ``drop``."""
         return self.values.squeeze(drop)
+
+
+NewCanvas = Callable[["Reducer", Sequence[np.ndarray], bool], Canvas]
 
 
 class Reducer(ABC):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 # Big enough to hide Python's overhead, small enough to stay in cache.
-_SLAB_BYTES = 4 * 2**20
+_PIECE_BYTES, _SLAB_BYTES = 4 * 2**20, 16 * 2**20
 
 
 @dataclass(frozen=True)
@@ -21,9 +23,14 @@ class Budget:
     plans: dict = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
+    def piece_bytes(self) -> int:
+        """How much a task reads at a time, where storage allows."""
+        return max(min(_PIECE_BYTES, self.memory_bytes // 8), 1)
+
+    @property
     def slab_bytes(self) -> int:
-        """How much a task works on at a time."""
-        return max(min(_SLAB_BYTES, self.memory_bytes // 8), 1)
+        """How much a task works on at a time, with the operator's temporaries."""
+        return max(min(_SLAB_BYTES, self.memory_bytes // 16), self.piece_bytes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +98,10 @@ class Needs:
         Its temporaries while it finishes raw values, and while it folds them into state.
     fixed_bytes
         Temporaries that do not shrink with the work.
+    regrouped
+        Set if finished groups are at once folded into larger ones, to which ``output_bytes`` then
+        refers. For each axis where they are: at most how many of those start at a finished
+        group, over a long stretch, and how many there are.
     """
 
     output_bytes: float
@@ -99,3 +110,11 @@ class Needs:
     scratch: Scratch
     fold_scratch: Scratch
     fixed_bytes: int = 0
+    regrouped: tuple[tuple[float, int] | None, ...] = ()
+
+    def finished_bytes(self, lengths: Iterable[tuple[float, float]]) -> float:
+        """The size of finished groups, given along each axis as a number and in how many runs."""
+        size = self.output_bytes
+        for (n, runs), larger in itertools.zip_longest(lengths, self.regrouped):
+            size *= min(n, runs * larger[1], n * larger[0] + 2 * runs) if larger else n
+        return size

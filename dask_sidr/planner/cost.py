@@ -25,7 +25,6 @@ _FOOTPRINT_SECONDS_PER_BYTE = 4e-10
 _FIRST_RESULT_WEIGHT = 0.3
 
 _GEOMETRY_BYTES_PER_GROUP = 160
-_SEPARATE_FRAGMENT_BYTES = 4 * 2**20
 _MAX_ARITY = 32
 
 
@@ -59,15 +58,14 @@ class Estimate:
         self.bytes_moved = self._fragment_bytes([cut.total for cut in cuts])
         self.piece = self._piece_shape()
 
-        finished = prod(cut.per_split.groups.whole for cut in cuts) * needs.output_bytes
-        self._map_fragments = self._fragment_bytes([cut.per_split for cut in cuts])
+        loads = [cut.per_split for cut in cuts]
+        finished = needs.finished_bytes((load.groups.whole, load.links) for load in loads)
+        self._map_fragments = self._fragment_bytes(loads)
         self._map_output = finished + self._map_fragments
         # Dask moves whole keys, so a large output for several keyblocks is taken apart.
-        separate_above = min(_SEPARATE_FRAGMENT_BYTES, problem.budget.slab_bytes)
-        self.separate = self.fan_out > 1 and self._map_output > separate_above
+        self.separate = self.fan_out > 1 and self._map_output > problem.budget.piece_bytes
         work = self._slab_bytes()
         self.map_bytes = self._map_output + self._reader_bytes() + self._open_bytes() + work
-        loads = [cut.per_split for cut in cuts]
         self.map_bytes += self._geometry_bytes(loads, sum(load.groups.all for load in loads))
         self.arity = max(int(self.fan_in), 2)
         self.reduce_bytes = self._reduce_bytes() + work
@@ -102,7 +100,7 @@ class Estimate:
     def _piece_shape(self) -> list[int]:
         """The box that a map reads at a time."""
         problem = self.problem
-        target = problem.budget.slab_bytes / problem.storage.itemsize
+        target = problem.budget.piece_bytes / problem.storage.itemsize
         limits = [cut.split_length for cut in self.cuts]
         piece = []
         for cutter, limit in zip(problem.cutters, limits, strict=True):
@@ -179,9 +177,8 @@ class Estimate:
         problem, cuts = self.problem, self.cuts
         needs = problem.needs
         loads = [cut.per_block for cut in cuts]
-        outputs = prod(cut.block_length for cut in cuts)
-        finished = prod(load.groups.whole for load in loads) * needs.output_bytes
-        fixed = outputs * needs.output_bytes + finished
+        fixed = needs.finished_bytes((cut.block_length, 1) for cut in cuts)
+        fixed += needs.finished_bytes((load.groups.whole, load.links) for load in loads)
         fixed += self._geometry_bytes(loads, sum(cut.block_length for cut in cuts))
         received = self._fragment_bytes(loads)
         foreign = 0 if self.separate or self.fan_out <= 1 else self._map_output
@@ -235,7 +232,8 @@ class Estimate:
             batch_bytes = prod(cut.split_length for cut in cuts) * storage.itemsize
             crowding = max(2 * batch_bytes / problem.budget.memory_bytes, 1)
             mapping += self.bytes_read * (1 - 1 / batch) * _MOVE_SECONDS_PER_BYTE * crowding**2
-        written = prod(cutter.axis.n_out for cutter in problem.cutters) * problem.needs.output_bytes
+        outputs = zip(problem.cutters, cuts, strict=True)
+        written = problem.needs.finished_bytes((c.axis.n_out, cut.n_blocks) for c, cut in outputs)
         reducing = self.bytes_moved * _MOVE_SECONDS_PER_BYTE + written * _REDUCE_SECONDS_PER_BYTE
         n_tasks = self.n_splits + self.n_blocks + self.separate * self.n_edges / 3
         one_map = mapping * prod(cut.split_length / max(cut.covered_cells, 1) for cut in cuts)

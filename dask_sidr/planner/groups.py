@@ -117,6 +117,11 @@ class Groups:
         clipped = self.clip(lo - self.origin, hi - self.origin)
         return clipped.take(np.flatnonzero(clipped.sizes))
 
+    def among(self, positions: np.ndarray) -> Groups:
+        """The groups with cells at ascending positions of the whole axis, as places among them."""
+        starts, stops = np.searchsorted(positions - self.origin, (self.starts, self.stops))
+        return replace(self, starts=starts, stops=stops, origin=0).touching(0, len(positions))
+
     def groups(self, lo: int, hi: int) -> Groups:
         """The groups of the output positions ``[lo, hi)``."""
         return self.take(np.arange(*np.searchsorted(self.outputs, [lo, hi])))

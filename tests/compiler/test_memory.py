@@ -34,6 +34,9 @@ QUERIES = {
     "weights": lambda q: q(y=...).mean(weights=xr.DataArray(np.arange(24.0), dims="y")),
     "up-sampling": lambda q: q(x=sidr.Repeat(2)).max(),
     "filter": lambda q: q().filter(above=-1),
+    "wettest spell": lambda q: q(q(time=sidr.Rolling(5)).sum(), time="YS").max(),
+    "spread of anomalies": lambda q: q(q(time="YS").anomaly(), time=sidr.Cycle("month")).std(),
+    "histogram of medians": lambda q: q(q(x=sidr.Rolling(3)).median(), time=...).histogram([0, 1]),
 }
 
 
@@ -69,7 +72,7 @@ class Peaks(Callback):
 @pytest.mark.parametrize("query", QUERIES)
 def test_tasks_keep_within_the_plan_and_memory_changes_no_result(inputs, query):
     def build(array, memory):
-        return QUERIES[query](lambda **rules: sidr.query(array, memory=memory, **rules))
+        return QUERIES[query](lambda v=array, **rules: sidr.query(v, memory=memory, **rules))
 
     expected = build(inputs["numpy"], "1GiB").compute()
     build(inputs["dask"], MEMORY).compute()  # Compiling is no part of a task's memory.

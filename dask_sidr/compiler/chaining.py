@@ -1,0 +1,57 @@
+"""When a query should be folded into the query that makes its input."""
+
+from __future__ import annotations
+
+import math
+
+from dask_sidr.compiler.folding import Fold
+from dask_sidr.compiler.inputs import Input
+from dask_sidr.compiler.layers import ReduceLayer
+from dask_sidr.compiler.stage import Stage
+from dask_sidr.operators.custom import Apply, UserMergeable
+from dask_sidr.planner.axes import Regular
+from dask_sidr.planner.budget import Budget
+
+# Every task that merges carries the size of each group.
+_MOST_GROUPS = 100_000
+
+
+def stage_to_fold(data: Input, fold: Fold, budget: Budget) -> Stage | None:
+    """The stage whose result is ``data``, if it can take the fold and that pays."""
+    layer = None if data.collection is None else data.collection.dask.layers.get(data.token)
+    # A new plan would lose the annotations, and the keyblocks that a user has asked for.
+    if not isinstance(layer, ReduceLayer) or layer.annotations or budget.keyblocks:
+        return None
+    first = layer.stage
+    fit = first.budget == budget and _can_be_first(first) and _can_be_second(fold)
+    return first if fit and _pays(first, fold) else None
+
+
+def _can_be_first(stage: Stage) -> bool:
+    inputs = [stage.input, *([stage.side.input] if stage.side else [])]
+    return (
+        # Once pickled, a stage no longer knows the graph behind it.
+        all(data.source or data.collection is not None for data in inputs)
+        # If its own result is wanted too, it runs twice, which users' code may not expect.
+        and not isinstance(stage.reducer, Apply | UserMergeable)
+        and not (stage.drop or stage.reducer.extra)
+        # Then each task finishes runs of groups, which bounds the state that it holds.
+        and all(isinstance(axis, Regular) and axis.smallest for axis in stage.layout.axes)
+    )
+
+
+def _can_be_second(fold: Fold) -> bool:
+    """Its state has a fixed form, and each cell goes to one group at most."""
+    return (
+        fold.reducer.needs.state_bytes is not None
+        and not isinstance(fold.reducer, UserMergeable)
+        and all(a.disjoint and a.largest and a.n_out <= _MOST_GROUPS for a in fold.queried)
+    )
+
+
+def _pays(first: Stage, fold: Fold) -> bool:
+    """The first result is about as large as its input, and the state is much smaller."""
+    cells = math.prod(first.layout.out_shape)
+    groups = cells / max(math.prod(axis.n_in / axis.n_out for axis in fold.queried), 1)
+    small = 0 < 2 * groups * fold.dtype.itemsize <= cells * first.dtype.itemsize
+    return small and 2 * cells >= math.prod(first.layout.in_shape)

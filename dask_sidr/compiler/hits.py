@@ -15,7 +15,32 @@ from dask_sidr.compiler.metadata import like
 from dask_sidr.compiler.variables import load_here
 
 
-class Hits(DaskMethodsMixin):
+class _Lists(DaskMethodsMixin):
+    """The chunks of a filter, which are not dense: each lists its hits' flat index and value."""
+
+    __dask_optimize__ = staticmethod(da.Array.__dask_optimize__)
+    __dask_scheduler__ = staticmethod(da.Array.__dask_scheduler__)
+
+    def __init__(self, blocks: da.Array) -> None:
+        self._blocks = blocks
+
+    def __dask_graph__(self) -> Any:
+        return self._blocks.__dask_graph__()
+
+    def __dask_layers__(self) -> Any:
+        return self._blocks.__dask_layers__()
+
+    def __dask_keys__(self) -> Any:
+        return self._blocks.__dask_keys__()
+
+    def __dask_tokenize__(self) -> Any:
+        return "lists", self._blocks.name
+
+    def __dask_postcompute__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return _gathered, (list,)
+
+
+class Hits(_Lists):
     """The cells that pass a filter, as a lazy Dask collection.
 
     ``compute()`` gives a Dataset along ``hit``, in row-major order, with the value and every
@@ -30,12 +55,8 @@ class Hits(DaskMethodsMixin):
     (array([4., 5.]), array([20, 40]))
     """
 
-    __dask_optimize__ = staticmethod(da.Array.__dask_optimize__)
-    __dask_scheduler__ = staticmethod(da.Array.__dask_scheduler__)
-
     def __init__(self, blocks: da.Array, label: HitLabels) -> None:
-        # The chunks of `blocks` are not dense: each lists its hits' flat "index" and "value".
-        self._blocks = blocks
+        super().__init__(blocks)
         self._label = label
 
     @property
@@ -48,14 +69,10 @@ class Hits(DaskMethodsMixin):
         sizes = ", ".join(f"{dim}: {n}" for dim, n in self._label.sizes.items())
         return f"<dask_sidr.Hits of {self._label.name!r} ({sizes}); call compute() for the cells>"
 
-    def __dask_graph__(self) -> Any:
-        return self._blocks.__dask_graph__()
-
-    def __dask_layers__(self) -> Any:
-        return self._blocks.__dask_layers__()
-
-    def __dask_keys__(self) -> Any:
-        return self._blocks.__dask_keys__()
+    def compute(self, **kwargs: Any) -> xr.Dataset:
+        """The hits as a Dataset. The arguments are those of ``dask.compute``."""
+        # Coordinates weigh several times what positions do, so they are added here, not sent.
+        return self._label(_Lists(self._blocks).compute(**kwargs))
 
     def __dask_tokenize__(self) -> Any:
         return self._blocks.name, self._label.__dask_tokenize__()
@@ -67,7 +84,7 @@ class Hits(DaskMethodsMixin):
         return _persisted, (self._label, *self._blocks.__dask_postpersist__())
 
 
-def _gathered(nested: list[Any], label: HitLabels) -> xr.Dataset:
+def _gathered(nested: list[Any], label: Callable[[list], Any]) -> Any:
     return label(list(flatten(nested)))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dask_sidr.kernels import workspace
 from dask_sidr.operators.reducer import Canvas, Reducer, float_like
 from dask_sidr.planner.axes import Listed
 from dask_sidr.planner.budget import Budget, Needs, Scratch
@@ -59,19 +60,21 @@ class Stretch(Reducer):
 
 
 class HitList(Canvas):
-    """A canvas for hits: its values are a list of arrays of them."""
+    """A canvas for hits: its values are one array of them, which grows in place."""
 
     def __init__(self, reducer: Reducer, outputs: Sequence[np.ndarray], blank: bool) -> None:
-        self.values = [np.empty(0, reducer.dtype)]
+        self.values = np.empty(0, reducer.dtype)
 
     def place(self, a: int, outputs: np.ndarray) -> None:
         return None
 
     def put_at(self, places: Sequence[Any], values: Any) -> None:
-        self.values += values
+        n = len(self.values)
+        self.values.resize(n + len(values), refcheck=False)
+        self.values[n:] = values
 
     def block(self, drop: tuple[int, ...]) -> np.ndarray:
-        return np.concatenate(self.values)
+        return self.values
 
 
 class Filter(Reducer):
@@ -87,23 +90,23 @@ class Filter(Reducer):
         self.shape = shape
         self.above, self.below = _limit(above, dtype, -np.inf), _limit(below, dtype, np.inf)
         self.sized_by_user = budget.keyblocks is not None
-        self.scratch = Scratch(per_cell=1)
+        self.scratch = Scratch(per_cell=2)
         self.fixed_bytes = budget.piece_bytes // 4
         self.batch = max(self.fixed_bytes // (16 * len(shape) + 24), 1)
 
     @property
     def needs(self) -> Needs:
         """Any cell may be a hit. But a user who sizes the keyblocks knows that few are."""
-        share = _SPARSE if self.sized_by_user else 1
-        return replace(super().needs, output_bytes=self.output_bytes * share)
+        if self.sized_by_user:
+            return replace(super().needs, output_bytes=self.output_bytes * _SPARSE)
+        return replace(super().needs, likely_share=_SPARSE)
 
-    def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> list[np.ndarray]:
-        if self.above is None:
-            inside = values == values if self.below is None else values < self.below
-        else:
-            inside = values > self.above
-            if self.below is not None:
-                inside &= values < self.below
+    def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+        limits = (np.greater, self.above), (np.less, self.below)
+        tests: list = [test for test in limits if test[1] is not None] or [(np.equal, values)]
+        inside, *other = (test(values, x, workspace.empty(values.shape, bool)) for test, x in tests)
+        for also in other:
+            inside &= also
         found = np.flatnonzero(inside)
         hits = np.empty(len(found), self.dtype)
         for start in range(0, len(found), self.batch):
@@ -111,7 +114,7 @@ class Filter(Reducer):
             cells = [axis.outputs[index] for axis, index in zip(groups, local, strict=True)]
             hits["index"][start : start + self.batch] = np.ravel_multi_index(cells, self.shape)
             hits["value"][start : start + self.batch] = values[local]
-        return [hits]
+        return hits
 
 
 def _limit(limit: Any, dtype: np.dtype, toward: float) -> Any:

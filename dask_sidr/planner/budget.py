@@ -98,6 +98,8 @@ class Needs:
         Its temporaries while it finishes raw values, and while it folds them into state.
     fixed_bytes
         Temporaries that do not shrink with the work.
+    likely_share
+        How much of ``output_bytes`` is used as a rule. It only ranks plans.
     regrouped
         Set if finished groups are at once folded into larger ones, to which ``output_bytes`` then
         refers. For each axis where they are: at most how many of those start at a finished
@@ -110,6 +112,7 @@ class Needs:
     scratch: Scratch
     fold_scratch: Scratch
     fixed_bytes: int = 0
+    likely_share: float = 1
     regrouped: tuple[tuple[float, int] | None, ...] = ()
 
     def finished_bytes(self, lengths: Iterable[tuple[float, float]]) -> float:

@@ -178,7 +178,9 @@ class Estimate:
         needs = problem.needs
         loads = [cut.per_block for cut in cuts]
         fixed = needs.finished_bytes((cut.block_length, 1) for cut in cuts)
-        fixed += needs.finished_bytes((load.groups.whole, load.links) for load in loads)
+        if self.fan_in > 1 or not all(cutter.axis.smallest for cutter in problem.cutters):
+            # Otherwise the one map's output becomes the block, with no copy.
+            fixed += needs.finished_bytes((load.groups.whole, load.links) for load in loads)
         fixed += self._geometry_bytes(loads, sum(cut.block_length for cut in cuts))
         received = self._fragment_bytes(loads)
         foreign = 0 if self.separate or self.fan_out <= 1 else self._map_output
@@ -234,7 +236,9 @@ class Estimate:
             mapping += self.bytes_read * (1 - 1 / batch) * _MOVE_SECONDS_PER_BYTE * crowding**2
         outputs = zip(problem.cutters, cuts, strict=True)
         written = problem.needs.finished_bytes((c.axis.n_out, cut.n_blocks) for c, cut in outputs)
-        reducing = self.bytes_moved * _MOVE_SECONDS_PER_BYTE + written * _REDUCE_SECONDS_PER_BYTE
+        share = problem.needs.likely_share
+        reducing = self.bytes_moved * _MOVE_SECONDS_PER_BYTE
+        reducing += written * share * _REDUCE_SECONDS_PER_BYTE
         n_tasks = self.n_splits + self.n_blocks + self.separate * self.n_edges / 3
         one_map = mapping * prod(cut.split_length / max(cut.covered_cells, 1) for cut in cuts)
         footprint = self.held_bytes + _THREADS * (self._map_output + written / self.n_blocks)
@@ -244,7 +248,7 @@ class Estimate:
             + reducing / _THREADS
             + n_tasks * _TASK_SECONDS
             + self.n_edges * _EDGE_SECONDS
-            + footprint * _FOOTPRINT_SECONDS_PER_BYTE
+            + footprint * share * _FOOTPRINT_SECONDS_PER_BYTE
             + one_map
             + reducing / self.n_blocks
             + first_result * _FIRST_RESULT_WEIGHT

@@ -14,13 +14,13 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.tokenize import tokenize
 
-from dask_sidr.compiler.chaining import stage_to_fold
+from dask_sidr.compiler import chaining
 from dask_sidr.compiler.folding import Fold, Merge
 from dask_sidr.compiler.identity import identified, options_of
 from dask_sidr.compiler.inputs import Input
 from dask_sidr.compiler.layers import ReduceLayer, layers_of
 from dask_sidr.compiler.stage import Side, Stage
-from dask_sidr.errors import SidrMemoryError, SidrRuntimeError
+from dask_sidr.errors import SidrError, SidrMemoryError, SidrRuntimeError
 from dask_sidr.operators import narrowing, table
 from dask_sidr.operators.cellwise import Anomaly, Filter, Stretch
 from dask_sidr.operators.order import Quantile
@@ -166,17 +166,20 @@ class _Query:
     def _folded(self, reducer: Reducer, options: Any) -> da.Array | None:
         """This query inside the tasks of the one that makes its input, where that pays."""
         fold = Fold(cast(Mergeable, reducer), self.rules, self.budget.slab_bytes)
-        if not (first := stage_to_fold(self.input, fold, self.budget)):
+        if not (first := chaining.stage_to_fold(self.input, fold, self.budget)):
             return None
-        axes, name = first.layout.axes, first.layout.operator
+        axes, name = first.layout.axes, f"{reducer.name} of {first.layout.operator}"
         needs = fold.needs(first.reducer.needs)
-        with contextlib.suppress(SidrMemoryError):
+        # Where the folded plan is refused, the plain one may not be.
+        with contextlib.suppress(SidrError):
             layout = plan(name, axes, _storage(first.input), needs, self.budget)
             token = tokenize(first.token, options, self.rules, layout)
-            records = _array(replace(first, token=token, layout=layout, fold=fold))
-            groups = [fold.record_groups(a, at.block_edges) for a, at in enumerate(layout.links)]
-            merging = _Query(Input(records), groups, self.budget, self.drop)
-            return merging.compile(Merge(fold), "merge")
+            folded = replace(first, token=token, layout=layout, fold=fold)
+            if chaining.pays(first, folded):
+                edges = (links.block_edges for links in layout.links)
+                groups = [fold.record_groups(*at) for at in enumerate(edges)]
+                merging = _Query(Input(_array(folded)), groups, self.budget, self.drop)
+                return merging.compile(Merge(fold), "merge")
         return None
 
 

@@ -17,14 +17,14 @@ _MOST_GROUPS = 100_000
 
 
 def stage_to_fold(data: Input, fold: Fold, budget: Budget) -> Stage | None:
-    """The stage whose result is ``data``, if it can take the fold and that pays."""
+    """The stage whose result is ``data``, if it is worth planning anew with the fold."""
     layer = None if data.collection is None else data.collection.dask.layers.get(data.token)
     # A new plan would lose the annotations, and the keyblocks that a user has asked for.
     if not isinstance(layer, ReduceLayer) or layer.annotations or budget.keyblocks:
         return None
     first = layer.stage
     fit = first.budget == budget and _can_be_first(first) and _can_be_second(fold)
-    return first if fit and _pays(first, fold) else None
+    return first if fit and _is_large(first) else None
 
 
 def _can_be_first(stage: Stage) -> bool:
@@ -45,13 +45,17 @@ def _can_be_second(fold: Fold) -> bool:
     return (
         fold.reducer.needs.state_bytes is not None
         and not isinstance(fold.reducer, UserMergeable)
-        and all(a.disjoint and a.largest and a.n_out <= _MOST_GROUPS for a in fold.queried)
+        and all(a.disjoint and a.largest and a.n_out <= _MOST_GROUPS for a in fold.axes if a)
     )
 
 
-def _pays(first: Stage, fold: Fold) -> bool:
-    """The first result is about as large as its input, and the state is much smaller."""
-    cells = math.prod(first.layout.out_shape)
-    groups = cells / max(math.prod(axis.n_in / axis.n_out for axis in fold.queried), 1)
-    small = 0 < 2 * groups * fold.dtype.itemsize <= cells * first.dtype.itemsize
-    return small and 2 * cells >= math.prod(first.layout.in_shape)
+def _is_large(stage: Stage) -> bool:
+    return 2 * math.prod(stage.layout.out_shape) >= math.prod(stage.layout.in_shape)
+
+
+def pays(first: Stage, folded: Stage) -> bool:
+    """Whether the new plan makes far less than the old one, and reads no more."""
+    before, after = (
+        math.prod(map(sum, stage.chunks)) * stage.dtype.itemsize for stage in (first, folded)
+    )
+    return 2 * after <= before and folded.layout.bytes_read <= first.layout.bytes_read

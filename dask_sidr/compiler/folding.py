@@ -34,10 +34,6 @@ class Fold:
     slab_bytes: int
 
     @property
-    def queried(self) -> list[Axis]:
-        return [axis for axis in self.axes if axis]
-
-    @property
     def dtype(self) -> np.dtype:
         """One group's state, as a record."""
         state = enumerate(self.reducer.start((1,)))
@@ -126,7 +122,7 @@ class Merge(Mergeable):
 
     def __init__(self, fold: Fold) -> None:
         second = self.second = fold.reducer
-        self.name, self.dtype, self.extra = second.name, second.dtype, second.extra
+        self.name, self.dtype, self.extra = f"merging {second.name}", second.dtype, second.extra
         self.state_bytes = fold.dtype.itemsize
         finishing = second.needs.fold_scratch.per_output
         self.fold_scratch = Scratch(_COPIES * self.state_bytes, per_output=finishing)

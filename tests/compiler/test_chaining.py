@@ -20,6 +20,7 @@ from dask_sidr.planner.budget import Budget
 from tests.compiler.cases import by_group, random_chunks, random_rule
 from tests.compiler.test_arrays import OPERATORS
 
+DIMS = "time", "y", "x"
 FIRST = OPERATORS[:8]
 SECOND = [*OPERATORS[:7], OPERATORS[9]]
 
@@ -45,7 +46,8 @@ def rule_that(fits, rng, n):
 @pytest.mark.parametrize("seed", range(200))
 def test_a_fold_matches_numpy_however_it_is_cut(seed, monkeypatch):
     # Arrays small enough for the oracle are too small for a fold to pay.
-    monkeypatch.setattr(chaining, "_pays", lambda *_: True)
+    monkeypatch.setattr(chaining, "_is_large", lambda *_: True)
+    monkeypatch.setattr(chaining, "pays", lambda *_: True)
     rng = np.random.default_rng(seed)
     ndim = int(rng.integers(1, 4))
     values = rng.normal(size=rng.integers(1, [0, 200, 24, 9][ndim], ndim)).round(1)
@@ -81,7 +83,7 @@ def rain():
     values = np.random.default_rng(0).gamma(1, 3, (1461, 6, 10)).astype("f4")
     values[400, 2] = np.nan
     time = pd.date_range("2001", periods=1461)
-    return xr.DataArray(values, {"time": time}, ("time", "y", "x"), name="rain").chunk(time=100)
+    return xr.DataArray(values, {"time": time}, DIMS, name="rain").chunk(time=100)
 
 
 def spells(rain, **options):
@@ -148,6 +150,18 @@ def test_these_results_are_taken_as_they_are(rain, make):
     result = wettest(first)
     assert n_folds(result) == 0
     xr.testing.assert_equal(result, first.compute().resample(time="YS").max())
+
+
+def test_state_that_would_outweigh_the_first_result_is_not_made(rain):
+    result = sidr.query(spells(rain), time=sidr.Cycle("dayofyear")).std()
+    assert n_folds(result) == 0
+
+
+def test_a_fold_with_too_many_tasks_gives_way_to_the_plain_plan():
+    data = da.zeros((350_640, 18_000, 40_000), dtype="f4", chunks=(240, 500, 500))
+    hours = xr.DataArray(data, {"time": pd.date_range("1981", periods=len(data), freq="h")}, DIMS)
+    smooth = sidr.query(hours, time=sidr.Rolling(9)).mean()
+    assert n_folds(sidr.query(smooth, time=sidr.Cycle("dayofyear")).mean()) == 0
 
 
 def test_a_slice_of_a_fold(rain):

@@ -50,6 +50,6 @@ class Shipment:
         return sum(sizeof(array) for array in arrays)
 
 
-def share(shipment: Shipment, block: Position) -> Shipment:
+def share(block: Position, shipment: Shipment, *_after: Shipment) -> Shipment:
     """One keyblock's fragments alone. They own their memory, so the rest can be freed."""
     return Shipment({block: shipment.fragments[block]})

@@ -9,10 +9,13 @@ import numpy as np
 
 from dask_sidr.kernels.compiled import run, step
 from dask_sidr.kernels.ranks import Wanted, blend, enough, position
-from dask_sidr.kernels.simd import LANES, copy_valid, exchange
+from dask_sidr.kernels.simd import LANES, copy_valid, network_step
 from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
 
 u = np.uint64
+
+BLOCK = 8
+"""Rows that are sorted or merged in registers. Going to memory for each pair is thrice as slow."""
 
 
 @functools.cache
@@ -30,6 +33,32 @@ def _comparators(n: int) -> np.ndarray:
     return np.array(pairs, np.int64).reshape(-1, 2)
 
 
+def _merging(low: Sequence[int], high: Sequence[int]) -> list[tuple[int, int]]:
+    """Batcher's odd-even merge of two sorted runs of wires, whose length is a power of two."""
+    if len(low) == 1:
+        return [(low[0], high[0])]
+    inner = [*low[1:], *high[:-1]]
+    halves = _merging(low[::2], high[::2]) + _merging(low[1::2], high[1::2])
+    return halves + list(zip(inner[::2], inner[1::2], strict=True))
+
+
+_sort_block = network_step(_comparators(BLOCK).tolist(), 1, BLOCK)
+_merge_blocks = network_step(_merging(range(BLOCK), range(BLOCK, 2 * BLOCK)), 2, BLOCK)
+
+
+@step
+def _sort(tile: np.ndarray, width: int, filled: int, depth: int, pairs: np.ndarray) -> None:
+    """A network still sorts when each wire is a sorted block, and each comparator a merge."""
+    n_blocks, pitch = -(-depth // BLOCK), BLOCK * width
+    for block in range(n_blocks):
+        for k in range(0, filled, LANES):
+            _sort_block(tile, (block * pitch + k,), width)
+    for c in range(len(pairs)):
+        if pairs[c, 1] < n_blocks:
+            for k in range(0, filled, LANES):
+                _merge_blocks(tile, (pairs[c, 0] * pitch + k, pairs[c, 1] * pitch + k), width)
+
+
 @step
 def _finish(
     tile: np.ndarray,
@@ -44,11 +73,7 @@ def _finish(
     width, n_q, depth = counts.shape[1], len(wanted.q), 0
     for k in range(filled):
         depth = max(depth, counts[1, k])
-    for c in range(len(pairs)):
-        if pairs[c, 1] < depth:
-            p, q = pairs[c, 0] * width, pairs[c, 1] * width
-            for k in range(0, filled, LANES):
-                exchange(tile, p + k, q + k)
+    _sort(tile, width, filled, depth, pairs)
     for j in range(n_q):
         known, low, high, weight = -1, 0, 0, 0.0
         for k in range(filled):
@@ -116,11 +141,11 @@ def quantiles(
 ) -> None:
     """Fill the contiguous float64 ``out``, taking at most ``abreast`` groups at a time."""
     width = min(128 if largest <= 64 else 64, abreast, out.size // len(wanted.q))
-    width = -(-width // LANES) * LANES
+    width, n_blocks = -(-width // LANES) * LANES, -(-largest // BLOCK)
     # Vectors that straddle cache lines take twice as long.
-    room = np.zeros(largest * width + 64, values.dtype)
-    tile = room[-room.ctypes.data % 64 // room.itemsize :][: largest * width]
+    room = np.zeros(n_blocks * BLOCK * width + 64, values.dtype)
+    tile = room[-room.ctypes.data % 64 // room.itemsize :][: len(room) - 64]
     scratch = tile, np.empty((2, width), np.int32)
     layout = stencil(values.shape, groups)
     flat = np.ascontiguousarray(values).reshape(-1)
-    run(_sort_tiles, flat, layout, _comparators(largest), wanted, *scratch, out.reshape(-1))
+    run(_sort_tiles, flat, layout, _comparators(n_blocks), wanted, *scratch, out.reshape(-1))

@@ -6,10 +6,11 @@ into masked stores, which are several times slower.
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from llvmlite import ir
-from numba.core import types
+from numba.core import cgutils, types
 from numba.extending import intrinsic as _intrinsic
 
 LANES = 16
@@ -52,17 +53,32 @@ def _spread(builder: Any, like: Any, value: Any) -> Any:
     return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)([0] * LANES))
 
 
-@intrinsic
-def exchange(typing: Any, tile: Any, p: Any, q: Any) -> tuple:
-    """Put the lesser of each pair of lanes at ``p`` and the greater at ``q``. None is NaN."""
+def network_step(pairs: Iterable[Sequence[int]], n_runs: int, run_length: int) -> Any:
+    """A step that applies a comparator network in registers, lane by lane. No value is NaN.
 
-    def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        at = _Vectors(context, builder, signature, args)
-        x, y = at.load(0, 1), at.load(0, 2)
-        at.store(0, 1, builder.select(builder.fcmp_ordered("<", x, y), x, y))
-        at.store(0, 2, builder.select(builder.fcmp_ordered(">", y, x), y, x))
+    Its wires are ``n_runs`` runs of rows of a tile, given by their starts and the rows' pitch.
+    """
 
-    return types.void(tile, types.intp, types.intp), code
+    @intrinsic
+    def apply(typing: Any, tile: Any, starts: Any, pitch: Any) -> tuple:
+        def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            places = [
+                builder.add(start, builder.mul(args[2], args[2].type(row)))
+                for start in cgutils.unpack_tuple(builder, args[1])
+                for row in range(run_length)
+            ]
+            at = _Vectors(context, builder, signature, [args[0], *places])
+            wires = [at.load(0, 1 + i) for i in range(len(places))]
+            for i, j in pairs:
+                x, y = wires[i], wires[j]
+                wires[i] = builder.select(builder.fcmp_ordered("<", x, y), x, y)
+                wires[j] = builder.select(builder.fcmp_ordered(">", y, x), y, x)
+            for i, wire in enumerate(wires):
+                at.store(0, 1 + i, wire)
+
+        return types.void(tile, types.UniTuple(types.intp, n_runs), types.intp), code
+
+    return apply
 
 
 @intrinsic

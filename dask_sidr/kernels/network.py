@@ -9,7 +9,7 @@ import numpy as np
 
 from dask_sidr.kernels.compiled import run, step
 from dask_sidr.kernels.ranks import Wanted, blend, enough, position
-from dask_sidr.kernels.simd import LANES, copy_valid, network_step
+from dask_sidr.kernels.simd import LANES, gather_valid, network_step
 from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
 
 u = np.uint64
@@ -70,21 +70,27 @@ def _finish(
     done: int,
 ) -> None:
     """Sort the tile's first lanes and pick their quantiles. ``counts`` has valid and all cells."""
-    width, n_q, depth = counts.shape[1], len(wanted.q), 0
+    width, n_q, method, depth = counts.shape[1], len(wanted.q), wanted.method, 0
     for k in range(filled):
         depth = max(depth, counts[1, k])
     _sort(tile, width, filled, depth, pairs)
     for j in range(n_q):
-        known, low, high, weight = -1, 0, 0, 0.0
-        for k in range(filled):
-            n, value = counts[0, k], np.nan
-            if enough(wanted, n, counts[1, k]):
-                if n != known:
-                    known = n
-                    low, high, weight = position(n, wanted.q[j], wanted.method)
-                x, y = tile[u(low * width + k)], tile[u(high * width + k)]
-                value = blend(x, y, weight, wanted.method)
-            out[u((done + k) * n_q + j)] = value
+        lo = 0
+        while lo < filled:
+            # Neighbours mostly have as many valid cells, and so the same ranks.
+            n, size, hi = counts[0, lo], counts[1, lo], lo + 1
+            while hi < filled and counts[0, u(hi)] == n and counts[1, u(hi)] == size:
+                hi += 1
+            to = (done + lo) * n_q + j
+            if enough(wanted, n, size):
+                low, high, weight = position(n, wanted.q[j], method)
+                x, y = u(low * width + lo), u(high * width + lo)
+                for k in range(u(hi - lo)):
+                    out[u(to) + k * u(n_q)] = blend(tile[x + k], tile[y + k], weight, method)
+            else:
+                for k in range(hi - lo):
+                    out[u(to + k * n_q)] = np.nan
+            lo = hi
 
 
 def _sort_tiles(
@@ -94,6 +100,7 @@ def _sort_tiles(
     wanted: Wanted,
     tile: np.ndarray,
     counts: np.ndarray,
+    cells: np.ndarray,
     out: np.ndarray,
 ) -> None:
     first, n_groups, lanes = s.axes[-1, 0], s.axes[-1, 1], s.lanes
@@ -103,23 +110,25 @@ def _sort_tiles(
     for outer in range(s.n_outer):
         n_rows = find_rows(s, outer)
         for g in range(first, first + n_groups):
-            lo = 0
+            size = lo = 0
+            for row in range(n_rows):
+                for r in range(ptr[g], ptr[g + 1]):
+                    for i in range(starts[r], stops[r]):
+                        cells[u(size)] = rows[u(row)] + i * lanes
+                        size += 1
             while lo < lanes:
-                taken, size = min(lanes - lo, width - filled), 0
+                taken = min(lanes - lo, width - filled)
                 even = taken - taken % LANES
-                for k in range(taken):
-                    valid[filled + k] = 0
-                for row in range(n_rows):
-                    for r in range(ptr[g], ptr[g + 1]):
-                        for i in range(starts[r], stops[r]):
-                            at, to = rows[row] + i * lanes + lo, size * width + filled
-                            for k in range(0, even, LANES):
-                                copy_valid(values, at + k, tile, to + k, valid, filled + k)
-                            for k in range(even, taken):
-                                x = values[u(at + k)]
-                                tile[u(to + k)] = x if x == x else np.inf
-                                valid[u(filled + k)] += x == x
-                            size += 1
+                for k in range(0, even, LANES):
+                    to = filled + k
+                    gather_valid(values, cells[:size], lo + k, tile[to:], width, valid[to:])
+                for k in range(even, taken):
+                    n = 0
+                    for c in range(size):
+                        x = values[u(cells[u(c)] + lo + k)]
+                        tile[u(c * width + filled + k)] = x if x == x else np.inf
+                        n += x == x
+                    valid[filled + k] = n
                 for k in range(taken):
                     counts[1, filled + k] = size
                 for place in range(size, len(tile) // width):
@@ -140,12 +149,14 @@ def quantiles(
     out: np.ndarray,
 ) -> None:
     """Fill the contiguous float64 ``out``, taking at most ``abreast`` groups at a time."""
+    n_blocks = -(-largest // BLOCK)
+    abreast = max(abreast * largest // (n_blocks * BLOCK), 1)
     width = min(128 if largest <= 64 else 64, abreast, out.size // len(wanted.q))
-    width, n_blocks = -(-width // LANES) * LANES, -(-largest // BLOCK)
+    width = -(-width // LANES) * LANES
     # Vectors that straddle cache lines take twice as long.
     room = np.zeros(n_blocks * BLOCK * width + 64, values.dtype)
     tile = room[-room.ctypes.data % 64 // room.itemsize :][: len(room) - 64]
-    scratch = tile, np.empty((2, width), np.int32)
+    scratch = tile, np.empty((2, width), np.int32), np.empty(largest, np.int64)
     layout = stencil(values.shape, groups)
     flat = np.ascontiguousarray(values).reshape(-1)
     run(_sort_tiles, flat, layout, _comparators(n_blocks), wanted, *scratch, out.reshape(-1))

@@ -25,23 +25,22 @@ class _Vectors:
     def __init__(self, context: Any, builder: Any, signature: Any, args: Any) -> None:
         self.context, self.builder, self.types, self.args = context, builder, signature.args, args
 
-    def _pointer(self, array: int, index: int) -> tuple[Any, int]:
-        kind = self.types[array]
-        data = self.context.make_array(kind)(self.context, self.builder, self.args[array]).data
-        vector = ir.VectorType(self.context.get_data_type(kind.dtype), LANES)
-        cell = self.builder.gep(data, [self.args[index]])
-        return self.builder.bitcast(cell, vector.as_pointer()), kind.dtype.bitwidth // 8
+    def array(self, argument: int) -> Any:
+        make = self.context.make_array(self.types[argument])
+        return make(self.context, self.builder, self.args[argument])
 
-    def load(self, array: int, index: int) -> Any:
-        pointer, align = self._pointer(array, index)
+    def _pointer(self, argument: int, index: Any) -> tuple[Any, int]:
+        dtype = self.types[argument].dtype
+        vector = ir.VectorType(self.context.get_data_type(dtype), LANES)
+        cell = self.builder.gep(self.array(argument).data, [index])
+        return self.builder.bitcast(cell, vector.as_pointer()), dtype.bitwidth // 8
+
+    def load(self, argument: int, index: Any) -> Any:
+        pointer, align = self._pointer(argument, index)
         return self.builder.load(pointer, align=align)
 
-    def store(self, array: int, index: int, value: Any) -> None:
-        self.builder.store(value, *self._pointer(array, index))
-
-    def count(self, array: int, index: int, mask: Any) -> None:
-        counts = self.load(array, index)
-        self.store(array, index, self.builder.add(counts, self.builder.zext(mask, counts.type)))
+    def store(self, argument: int, index: Any, value: Any) -> None:
+        self.builder.store(value, *self._pointer(argument, index))
 
 
 def _all(like: Any, value: float) -> Any:
@@ -67,14 +66,14 @@ def network_step(pairs: Iterable[Sequence[int]], n_runs: int, run_length: int) -
                 for start in cgutils.unpack_tuple(builder, args[1])
                 for row in range(run_length)
             ]
-            at = _Vectors(context, builder, signature, [args[0], *places])
-            wires = [at.load(0, 1 + i) for i in range(len(places))]
+            at = _Vectors(context, builder, signature, args)
+            wires = [at.load(0, place) for place in places]
             for i, j in pairs:
                 x, y = wires[i], wires[j]
                 wires[i] = builder.select(builder.fcmp_ordered("<", x, y), x, y)
                 wires[j] = builder.select(builder.fcmp_ordered(">", y, x), y, x)
-            for i, wire in enumerate(wires):
-                at.store(0, 1 + i, wire)
+            for place, wire in zip(places, wires, strict=True):
+                at.store(0, place, wire)
 
         return types.void(tile, types.UniTuple(types.intp, n_runs), types.intp), code
 
@@ -85,7 +84,7 @@ def network_step(pairs: Iterable[Sequence[int]], n_runs: int, run_length: int) -
 def copy(typing: Any, values: Any, i: Any, tile: Any, j: Any) -> tuple:
     def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
         at = _Vectors(context, builder, signature, args)
-        at.store(2, 3, at.load(0, 1))
+        at.store(2, args[3], at.load(0, args[1]))
 
     return types.void(values, types.intp, tile, types.intp), code
 
@@ -95,7 +94,7 @@ def between(typing: Any, values: Any, i: Any, least: Any, most: Any) -> tuple:
     """A bit for each lane that is within the bounds, the first lane's lowest."""
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        x = _Vectors(context, builder, signature, args).load(0, 1)
+        x = _Vectors(context, builder, signature, args).load(0, args[1])
         low, high = (_spread(builder, x, bound) for bound in args[2:])
         mask = builder.and_(builder.fcmp_ordered(">=", x, low), builder.fcmp_ordered("<=", x, high))
         return builder.zext(builder.bitcast(mask, ir.IntType(LANES)), ir.IntType(64))
@@ -112,14 +111,24 @@ def lowest_bit(typing: Any, bits: Any) -> tuple:
 
 
 @intrinsic
-def copy_valid(typing: Any, values: Any, i: Any, tile: Any, j: Any, counts: Any, k: Any) -> tuple:
-    """Copy lanes with infinity in place of NaN, and count the others."""
+def gather_valid(
+    typing: Any, values: Any, cells: Any, shift: Any, tile: Any, pitch: Any, valid: Any
+) -> tuple:
+    """Copy the lanes at ``cells + shift`` to rows, with infinity for NaN, and count the others."""
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
         at = _Vectors(context, builder, signature, args)
-        x = at.load(0, 1)
-        valid = builder.fcmp_ordered("ord", x, x)
-        at.store(2, 3, builder.select(valid, x, _all(x, float("inf"))))
-        at.count(4, 5, valid)
+        cells, zero = at.array(1), args[2].type(0)
+        total = cgutils.alloca_once_value(builder, ir.VectorType(ir.IntType(32), LANES)(None))
+        with cgutils.for_range(builder, cells.nitems) as loop:
+            x = at.load(
+                0, builder.add(builder.load(builder.gep(cells.data, [loop.index])), args[2])
+            )
+            valid = builder.fcmp_ordered("ord", x, x)
+            row = builder.mul(loop.index, args[4])
+            at.store(3, row, builder.select(valid, x, _all(x, float("inf"))))
+            count = builder.load(total)
+            builder.store(builder.add(count, builder.zext(valid, count.type)), total)
+        at.store(5, zero, builder.load(total))
 
-    return types.void(values, types.intp, tile, types.intp, counts, types.intp), code
+    return types.void(values, cells, types.intp, tile, types.intp, valid), code

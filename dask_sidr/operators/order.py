@@ -16,8 +16,8 @@ from dask_sidr.planner.budget import Scratch
 from dask_sidr.planner.groups import Groups
 
 # Where one kernel overtakes another.
-_NETWORK_UP_TO_CELLS = 512
-_SLIDE_FROM_WINDOW = 64
+_NETWORK_UP_TO_CELLS = 768
+_SLIDE_FROM_WINDOW = 80
 _SORT_FROM_QUANTILES = 6
 
 

@@ -7,7 +7,7 @@ import pytest
 import xarray as xr
 
 import dask_sidr as sidr
-from tests.cluster.trial import PATIENCE, wait_for
+from tests.cluster.trial import PATIENCE, on_scheduler, wait_for
 
 RMS = sidr.Operator(
     partial=lambda v, axis: (np.sum(v**2, axis), np.isfinite(v).sum(axis)),
@@ -164,3 +164,22 @@ def test_a_cancelled_netcdf_job_leaves_no_file(client, trial, tmp_path):
     job.cancel()
     assert not list((tmp_path / "out").iterdir())
     assert job.partial().isnull().all()
+
+
+def test_a_few_large_map_outputs_are_cut_up_where_they_are(client):
+    """Dask would send a root task to any worker, and the map's whole output after it."""
+    values = da.random.default_rng(1).normal(size=(1461, 2000), chunks=(366, -1))
+    array = xr.DataArray(values, {"time": pd.date_range("2001", periods=1461)}, ("time", "x"))
+    cycle = sidr.Cycle("dayofyear")
+    lazy = sidr.query(array, time=cycle, memory="64MiB", keyblocks=4).mean()
+    assert sidr.explain(lazy).n_splits == 4
+    lazy = client.persist(lazy)
+    xr.testing.assert_allclose(
+        client.compute(lazy).result(), array.compute().groupby("time.dayofyear").mean()
+    )
+
+    def roots(scheduler):
+        cuts = [task for task in scheduler.tasks.values() if task.prefix.name == "sidr-cut"]
+        return [scheduler.is_rootish(task) for task in cuts]
+
+    assert on_scheduler(client, roots) == [False] * 16

@@ -34,7 +34,7 @@ def awkward(rng, n):
 @pytest.mark.parametrize("q", [(0, 0.25, 0.5, 0.9, 1), tuple(np.linspace(0, 1, 9))])
 def test_quantiles_equal_numpys_to_the_last_bit(method, q):
     rng = np.random.default_rng(1)
-    for n, dtype in [(1, "f4"), (2, "f8"), (10, "f4"), (33, "f8"), (513, "f4"), (6000, "f8")]:
+    for n, dtype in [(1, "f4"), (2, "f8"), (10, "f4"), (33, "f8"), (769, "f4"), (6000, "f8")]:
         values = awkward(rng, n).astype(dtype)
         members = [[range(n)], [[k] for k in range(values.shape[1])]]
         expected = by_group(
@@ -46,11 +46,22 @@ def test_quantiles_equal_numpys_to_the_last_bit(method, q):
         assert_array_equal(across.swapaxes(0, 1), expected)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("n", [7, 8, 9, 16, 17, 24, 31, 40, 64, 65, 150, 365, 761, 768])
+def test_the_network_sorts_whole_and_part_blocks(n, dtype):
+    rng, q = np.random.default_rng(n), (0.1, 0.3, 0.5, 0.7, 0.95)
+    values = np.hstack([awkward(rng, n + n // 2), rng.normal(size=(n + n // 2, 50))]).astype(dtype)
+    members = [[range(n), range(n, len(values))], [[k] for k in range(values.shape[1])]]
+    expected = by_group(lambda v: np.nanquantile(v, q), values, members, [len(q)])
+    found = computed(values, [Regular(len(values), 2, n, n), None], Statistic("quantile", q=q))
+    assert_array_equal(found, expected)
+
+
 @pytest.mark.parametrize("run", [1, 10, 16, 17, 40])
 def test_large_tiles_are_gathered_from_runs_of_any_length(run):
-    values = np.random.default_rng(run).normal(size=(1200, 3 * run)).astype("f4")
-    axes = [Regular(1200, 2, 600, 600), Regular(3 * run, 3, run, run)]
-    expected = np.median(values.reshape(2, 600, 3, run), axis=(1, 3))
+    values = np.random.default_rng(run).normal(size=(1600, 3 * run)).astype("f4")
+    axes = [Regular(1600, 2, 800, 800), Regular(3 * run, 3, run, run)]
+    expected = np.median(values.reshape(2, 800, 3, run), axis=(1, 3))
     assert_array_equal(computed(values, axes, Statistic("median")), expected)
 
 
@@ -58,7 +69,7 @@ def test_large_tiles_are_gathered_from_runs_of_any_length(run):
 @pytest.mark.parametrize("name", ["median", "sum", "max", "var"])
 @pytest.mark.parametrize("time_last", [False, True])
 def test_wide_sliding_windows(name, wrap, time_last):
-    values, n, size = awkward(np.random.default_rng(2), 200), 200, 70
+    values, n, size = awkward(np.random.default_rng(2), 200), 200, 90
     windows = [range(j - 30, j - 30 + size) for j in range(n)]
     members = [
         [[i % n for i in window if wrap or 0 <= i < n] for window in windows],

@@ -51,5 +51,8 @@ class Shipment:
 
 
 def share(block: Position, shipment: Shipment, *_after: Shipment) -> Shipment:
-    """One keyblock's fragments alone. They own their memory, so the rest can be freed."""
+    """One keyblock's fragments alone. They own their memory, so the rest can be freed.
+
+    ``_after`` only orders tasks.
+    """
     return Shipment({block: shipment.fragments[block]})

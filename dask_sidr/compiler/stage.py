@@ -112,14 +112,15 @@ class Stage:
         return (_Unfused if keys else _Read)(key, map_split, spec, *map(TaskRef, keys))
 
     def cut_task(self, key: tuple, split: Position, block: Position) -> Task:
-        needed = [(self.name("map"), *split)]
+        needed = [TaskRef((self.name("map"), *split))]
         if self.layout.n_splits < _ROOTISH_BELOW:
             # Dask takes many tasks on so few inputs for roots, and sends them to any worker, with
             # all of the map's output. A layer that depends on itself is never taken for roots.
             fed = (links.blocks_of(s) for links, s in zip(self.layout.links, split, strict=True))
             first, last = zip(*((blocks[0], blocks[-1]) for blocks in fed), strict=True)
-            needed += [(self.name("cut"), *split, *first)] * (first != block == last)
-        return _Unfused(key, share, block, *map(TaskRef, needed))
+            if block == last != first:
+                needed.append(TaskRef((self.name("cut"), *split, *first)))
+        return _Unfused(key, share, block, *needed)
 
     def combine_task(self, key: tuple, block: Position, level: int, place: int) -> Task:
         first = place * self.layout.arity

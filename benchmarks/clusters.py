@@ -4,7 +4,7 @@ import logging
 import time
 from contextlib import contextmanager
 
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, Nanny, Worker
 
 PATIENCE_SECONDS = 120
 
@@ -18,6 +18,17 @@ def wait_for(condition):
     return value
 
 
+class _Worker(Worker):
+    # Dask guesses a clock offset from a heartbeat's round trip, which a busy scheduler stretches,
+    # and adds it to every task's times. On one machine the true offset is zero.
+    scheduler_delay = property(lambda self: 0.0, lambda self, guess: None)
+
+
+class _Nanny(Nanny):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, worker_class=_Worker, **kwargs)
+
+
 @contextmanager
 def local_client(workers, processes=False, memory_limit=0):
     """Workers of one thread. Unless ``processes``, they are in this one and start at once."""
@@ -26,6 +37,7 @@ def local_client(workers, processes=False, memory_limit=0):
             n_workers=workers,
             threads_per_worker=1,
             processes=processes,
+            worker_class=_Nanny if processes else _Worker,
             memory_limit=memory_limit,
             protocol="tcp://",
             host="127.0.0.1",

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import dask
@@ -11,8 +12,9 @@ import numpy as np
 import pytest
 
 from benchmarks import runner
+from benchmarks.clusters import local_client
 from benchmarks.papers import __main__ as papers
-from benchmarks.papers import barrier
+from benchmarks.papers import barrier, timeline
 from benchmarks.report import DOCS
 from benchmarks.speed import __main__ as speed
 from benchmarks.trials import __main__ as trials
@@ -49,6 +51,20 @@ def test_one_reduce_of_the_baseline_waits_for_every_split():
     )
     barrier.reduce_tiles(array, (4, 8, 6), np.mean, 3)[0].compute(scheduler="sync")
     assert len(read) == 3
+
+
+@pytest.mark.parametrize("processes", [False, True])
+def test_work_is_timed_on_the_clients_clock(processes):
+    def misjudge_clock(dask_worker):
+        dask_worker.periodic_callbacks["heartbeat"].stop()
+        dask_worker.scheduler_delay = 100
+
+    parts = [dask.delayed(time.time)()]
+    with local_client(1, processes=processes) as client:
+        client.run(misjudge_clock)
+        seen = timeline.record(client, lambda client: timeline.stock_stream(client, parts))
+    assert seen.work_done(0) == 0
+    assert seen.work_at_first == 1
 
 
 @pytest.mark.parametrize(

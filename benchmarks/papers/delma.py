@@ -32,31 +32,45 @@ def _assembled(pairs):
 ENGINES = {**runs.ENGINES, BARRIER: _barrier_engine}
 
 
-def _job(session):
-    return SleepingJob(session.path(".log"), session.size(168, 28), session.size(0.2, 0.02))
+def _job(session, seconds=0.2):
+    return SleepingJob(session.path(".log"), session.size(168, 28), session.size(seconds, 0.02))
 
 
-def _run(session, name, share=0.0, change=lambda client, run: None):
+def _long_job(session):
+    """The shared interpreter stalls for tenths of a second, which would hide a small gain."""
+    return _job(session, 0.8)
+
+
+def _run(job, name, share, change):
     """One run on ``WORKERS`` workers, with a change to the cluster at a share of the reads."""
-    with local_client(WORKERS) as client, running(ENGINES[name], client, _job(session)) as run:
+    with local_client(WORKERS) as client, running(ENGINES[name], client, job) as run:
         run.reach(share)
         change(client, run)
     return run
 
 
 def _grown(session, name, share, more):
-    return _run(session, name, share, lambda client, _: resize(client, WORKERS + more)).seconds
+    job = _long_job(session)
+    return _run(job, name, share, lambda client, _: resize(client, WORKERS + more)).seconds
+
+
+def _fixed(session, name):
+    return _grown(session, name, 0.0, 0)
+
+
+def _saved(seconds, fixed):
+    return f"{1 - seconds / fixed:.0%}"
 
 
 def _restarted(session, share):
     """What a framework without elasticity has to do: stop, and start again on more workers."""
     with local_client(WORKERS) as client:
-        first = Run(_job(session), time.time())
+        first = Run(_long_job(session), time.time())
         future = _barrier_engine(client, first.job)
         first.reach(share)
         future.cancel()
         resize(client, 2 * WORKERS)
-        with running(_barrier_engine, client, _job(session)) as second:
+        with running(_barrier_engine, client, _long_job(session)) as second:
             pass
     return second.start + second.seconds - first.start
 
@@ -65,12 +79,17 @@ def _seconds(times):
     return [f"{seconds:.2f} s" for seconds in times]
 
 
+def _method(fixed):
+    times = ", ".join(f"{name} {fixed[name]:.2f} s" for name in (OURS, STOCK))
+    return f"Time saved is against the same engine on {WORKERS} fixed workers: {times}."
+
+
 def doubling(session):
     warm_up(session)
-    job, shares = _job(session), session.size(list(PAPER_GAINS), [0.5])
-    fixed = _run(session, BARRIER).seconds
+    job, shares = _long_job(session), session.size(list(PAPER_GAINS), [0.5])
+    fixed = {name: _fixed(session, name) for name in (BARRIER, STOCK, OURS)}
     series = {
-        f"fixed cluster, {BARRIER}": [fixed for _ in shares],
+        **{f"fixed cluster, {name}": [fixed[name]] * len(shares) for name in (BARRIER, OURS)},
         f"stop and restart, {BARRIER}": [_restarted(session, share) for share in shares],
         **{name: [_grown(session, name, s, WORKERS) for s in shares] for name in (STOCK, OURS)},
         "ideal": [ideal_seconds(job, WORKERS, share, 2 * WORKERS) for share in shares],
@@ -80,26 +99,30 @@ def doubling(session):
         axes.plot(100 * np.array(shares), times, ":" if name == "ideal" else "o-", label=name)
     rows = [
         *([name, *_seconds(times)] for name, times in series.items()),
-        ["time saved over the fixed cluster", *(f"{1 - t / fixed:.0%}" for t in series[OURS])],
+        *(
+            [f"time saved, {name}", *(_saved(seconds, fixed[name]) for seconds in series[name])]
+            for name in (STOCK, OURS)
+        ),
+        ["time saved, ideal", *(f"{(1 - share) / 2:.0%}" for share in shares)],
         ["the paper's gain", *map(PAPER_GAINS.get, shares)],
     ]
     header = ["Workers doubled at", *map("{:.0%}".format, shares)]
     picture = session.picture(finished(axes), "doubling", "Time by when workers are doubled")
-    scale = f"Simulated: {job}, {WORKERS} workers doubled."
+    scale = f"Simulated: {job}, {WORKERS} workers doubled. {_method(fixed)}"
     return f"{scale}\n\n{table(header, rows)}\n\n{picture}"
 
 
 def additions(session):
     warm_up(session)
-    job, fixed, rows = _job(session), _run(session, BARRIER).seconds, []
+    job, rows = _long_job(session), []
+    fixed = {name: _fixed(session, name) for name in (OURS, STOCK)}
     for share in (0.1, 0.5):
         for more in session.size((1, 3), (1,)):
             ours, stock = (_grown(session, name, share, more) for name in (OURS, STOCK))
             times = _seconds([ours, stock, ideal_seconds(job, WORKERS, share, WORKERS + more)])
-            rows.append([more, f"{share:.0%}", *times, f"{1 - ours / fixed:.0%}"])
-    header = ["Workers added", "At", OURS, STOCK, "Ideal", "Our time saved over the fixed cluster"]
-    scale = f"Simulated: {job}. On {WORKERS} fixed workers the {BARRIER} takes {fixed:.2f} s."
-    return f"{scale}\n\n{table(header, rows)}"
+            rows.append([more, f"{share:.0%}", *times, _saved(ours, fixed[OURS])])
+    header = ["Workers added", "At", OURS, STOCK, "Ideal", "Our time saved"]
+    return f"Simulated: {job}. {_method(fixed)}\n\n{table(header, rows)}"
 
 
 def reconfiguration(session):
@@ -136,7 +159,7 @@ def _each_engine(session, what, share, change, later_workers=WORKERS):
     job, rows = _job(session), []
     ideal = ideal_seconds(job, WORKERS, share, later_workers)
     for name in ENGINES:
-        run = _run(session, name, share, change)
+        run = _run(_job(session), name, share, change)
         rows.append(
             [name, f"{run.seconds:.2f} s", f"{run.seconds / ideal:.2f}", run.job.repeated()]
         )

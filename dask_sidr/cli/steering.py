@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import click
 from dask.utils import format_time
@@ -26,9 +27,23 @@ _scheduler = click.option(
 _job_id = click.argument("job_id", metavar="[JOB]", required=False)
 
 
+class _Client(Client):
+    """Closes itself if it cannot start.
+
+    Dask leaves that to the garbage collector, which deadlocks if another client is starting.
+    """
+
+    def start(self, **kwargs: Any) -> None:
+        try:
+            super().start(**kwargs)
+        except Exception:
+            self.close()
+            raise
+
+
 def connect(address: str) -> Client:
     try:
-        return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        return _Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise SidrOSError(
             f"cannot reach a scheduler at {address!r} ({error}); pass the address that it printed "

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -97,12 +98,19 @@ def test_run_refuses_before_writing(ds, on, options, words):
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
-def test_bad_sources_and_addresses(ds, sh):
+def test_bad_sources_and_commands(ds, sh):
     Path("page.nc").write_text("<html>Not found</html>")
     assert_refused(sh("explain page.nc --over time=MS --op max"), "page.nc")
     assert_refused(sh("explain 'pr_*.nc' --over time=MS --op max"), "pr_*.nc")
-    assert_refused(sh("jobs --scheduler nonsense://127.0.0.1"), "cannot reach a scheduler")
     assert_refused(sh("frobnicate"), "frobnicate")
+
+
+@pytest.mark.parametrize("address", ["nonsense://127.0.0.1", "127.0.0.1", "127.0.0.1:port"])
+def test_a_bad_address_leaves_no_client_open(sh, address):
+    before = set(threading.enumerate())
+    done = sh(f"jobs --scheduler {address}")  # Its traceback keeps the client from being collected.
+    assert_refused(done, "cannot reach a scheduler")
+    assert "IO loop" not in {thread.name for thread in set(threading.enumerate()) - before}
 
 
 def test_steering(ds, client, on):

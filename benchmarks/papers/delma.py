@@ -88,6 +88,7 @@ def doubling(session):
     warm_up(session)
     job, shares = _long_job(session), session.size(list(PAPER_GAINS), [0.5])
     fixed = {name: _fixed(session, name) for name in (BARRIER, STOCK, OURS)}
+    fixed["ideal"] = ideal_seconds(job, WORKERS)
     series = {
         **{f"fixed cluster, {name}": [fixed[name]] * len(shares) for name in (BARRIER, OURS)},
         f"stop and restart, {BARRIER}": [_restarted(session, share) for share in shares],
@@ -101,9 +102,8 @@ def doubling(session):
         *([name, *_seconds(times)] for name, times in series.items()),
         *(
             [f"time saved, {name}", *(_saved(seconds, fixed[name]) for seconds in series[name])]
-            for name in (STOCK, OURS)
+            for name in (STOCK, OURS, "ideal")
         ),
-        ["time saved, ideal", *(f"{(1 - share) / 2:.0%}" for share in shares)],
         ["the paper's gain", *map(PAPER_GAINS.get, shares)],
     ]
     header = ["Workers doubled at", *map("{:.0%}".format, shares)]

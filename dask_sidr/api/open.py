@@ -20,6 +20,8 @@ def open(
     source: PathLike | Iterable[PathLike],
     *,
     group: str | None = None,
+    concat_dim: str | None = None,
+    overlap: Literal["first", "last"] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     drop_variables: str | Iterable[str] | None = None,
     decode_times: bool | xr.coders.CFDatetimeCoder = True,
@@ -34,10 +36,15 @@ def open(
     ----------
     source : path, URL, glob, or a list of them
         NetCDF3, NetCDF4, HDF5, Zarr, GRIB or FITS, told apart by content. Several files are
-        joined in coordinate order along their record dimension, or else along the one
-        dimension whose coordinate differs.
+        joined in coordinate order along the dimensions that they tile, and stacked along
+        a scalar coordinate that differs.
     group : str, optional
-        The path of a group in a NetCDF4, HDF5 or Zarr source.
+        The path of a group in a NetCDF4, HDF5 or Zarr source, or of one Zarr array.
+    concat_dim : str, optional
+        A new dimension to stack the files along: a list in its order, a glob by name.
+    overlap : {"first", "last"}, optional
+        Which file, in coordinate order, supplies a step that two have. By default such files
+        are refused.
     storage_options : mapping, optional
         Passed to fsspec for a URL: credentials, an endpoint and the like.
     drop_variables : str or list of str, optional
@@ -66,6 +73,12 @@ def open(
     (240, 37, 49)
     """
     _check("group", group, str | None, "a path such as 'forecast/surface'")
+    _check("concat_dim", concat_dim, str | None, "the name of a dimension, such as 'member'")
+    _check("overlap", overlap, str | None, "'first' or 'last'")
+    if concat_dim == "":
+        raise SidrValueError("concat_dim='' names no dimension; pass a name such as 'member'")
+    if overlap not in (None, "first", "last"):
+        raise SidrValueError(f"overlap={overlap!r} names no file; pass 'first' or 'last'")
     _check("storage_options", storage_options, Mapping | None, "a dict")
     _check("filter_by_keys", filter_by_keys, Mapping | None, "a dict")
     _check("drop_variables", drop_variables, Iterable | None, "a name or a list of names")
@@ -79,6 +92,8 @@ def open(
         decode_times=decode_times,
         decode_coords=decode_coords,
         filter_by_keys=filter_by_keys or {},
+        concat_dim=concat_dim,
+        overlap=overlap,
     )
     options = dict(storage_options or {})
     files = [file for pattern in _patterns(source) for file in find_files(pattern, options)]

@@ -15,13 +15,15 @@ from dask_sidr.io.layout import Layout, whole_box
 
 @dataclass(frozen=True)
 class Request:
-    """The arguments of ``sidr.open`` that apply to each file."""
+    """The arguments of ``sidr.open`` that say how to read the files and how to join them."""
 
     group: str = ""
     drop_variables: frozenset[str] = frozenset()
     decode_times: Any = True
     decode_coords: Any = True
     filter_by_keys: Mapping[str, Any] = field(default_factory=dict)
+    concat_dim: str | None = None
+    overlap: str | None = None
 
 
 @dataclass

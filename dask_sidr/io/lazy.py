@@ -19,6 +19,7 @@ from dask.array.chunk import getitem
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Alias, DataNode, Task, TaskRef
+from dask.tokenize import tokenize
 
 from dask_sidr.io.adoption import adopted
 from dask_sidr.io.source import Source
@@ -29,10 +30,13 @@ Chunks = tuple[tuple[int, ...], ...]
 _DASK_CHUNK_BYTES = 32 << 20
 
 
-def lazy_array(source: StoredSource) -> da.Array:
-    """A Dask array whose chunks are whole stored chunks, batched to a useful size."""
-    name = f"open-{source.digest(thorough=False)}"
-    layer = SourceLayer(name, source, _dask_chunks(source))
+def lazy_array(source: StoredSource, chunks: Chunks | None = None) -> da.Array:
+    """A Dask array with ``chunks``, or else with whole stored chunks batched to a useful size."""
+    name, usual = f"open-{source.digest(thorough=False)}", _dask_chunks(source)
+    if chunks is not None and chunks != usual:
+        # A key stands for one box, so other chunks need another name.
+        name = f"open-{tokenize(name, chunks)}"
+    layer = SourceLayer(name, source, usual if chunks is None else chunks)
     graph = HighLevelGraph({name: layer}, {name: set()})
     return da.Array(
         graph, name, layer.chunks, meta=np.empty((0,) * len(source.shape), source.dtype)

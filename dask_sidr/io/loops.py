@@ -6,13 +6,12 @@ races when processes compile different signatures of one function. Callers check
 
 from __future__ import annotations
 
-import numba
 import numpy as np
 
-_compiled = numba.njit(cache=True, nogil=True)
+from dask_sidr.jit import jit
 
 
-@_compiled
+@jit
 def unshuffle_2(planes: np.ndarray, out: np.ndarray) -> None:
     n = out.size
     low, high = planes[:n], planes[n:]
@@ -20,7 +19,7 @@ def unshuffle_2(planes: np.ndarray, out: np.ndarray) -> None:
         out[i] = np.uint16(low[i]) | np.uint16(high[i]) << np.uint16(8)
 
 
-@_compiled
+@jit
 def unshuffle_4(planes: np.ndarray, out: np.ndarray) -> None:
     n = out.size
     a, b, c, d = planes[:n], planes[n:], planes[2 * n :], planes[3 * n :]
@@ -29,7 +28,7 @@ def unshuffle_4(planes: np.ndarray, out: np.ndarray) -> None:
         out[i] = low | np.uint32(c[i]) << np.uint32(16) | np.uint32(d[i]) << np.uint32(24)
 
 
-@_compiled
+@jit
 def unshuffle_8(planes: np.ndarray, out: np.ndarray) -> None:
     n = out.size
     a, b, c, d = planes[:n], planes[n:], planes[2 * n :], planes[3 * n :]
@@ -41,7 +40,7 @@ def unshuffle_8(planes: np.ndarray, out: np.ndarray) -> None:
         out[i] = low | high << four
 
 
-@_compiled
+@jit
 def unpack_int16_to_float32(raw: np.ndarray, terms: np.ndarray, out: np.ndarray) -> None:
     scale, offset, fill = terms[0], terms[1], terms[2]
     for i in range(raw.size):
@@ -49,7 +48,7 @@ def unpack_int16_to_float32(raw: np.ndarray, terms: np.ndarray, out: np.ndarray)
         out[i] = np.float32(np.nan) if value == fill else value * scale + offset
 
 
-@_compiled
+@jit
 def unpack_int16_to_float64(raw: np.ndarray, terms: np.ndarray, out: np.ndarray) -> None:
     scale, offset, fill = terms[0], terms[1], terms[2]
     for i in range(raw.size):
@@ -57,7 +56,7 @@ def unpack_int16_to_float64(raw: np.ndarray, terms: np.ndarray, out: np.ndarray)
         out[i] = np.nan if value == fill else value * scale + offset
 
 
-@_compiled
+@jit
 def mask_float32(values: np.ndarray, fill: np.float32) -> None:
     for i in range(values.size):
         value = values[i]

@@ -7,9 +7,10 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 from numba.extending import register_jitable
+
+from dask_sidr.jit import jit
 
 # No loop allocates, so none needs to count references, which costs an atomic step per call.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
@@ -33,4 +34,4 @@ def _dispatcher(loop: Any, dtypes: str) -> Callable:
     copy = types.FunctionType(loop.__code__, loop.__globals__, closure=loop.__closure__)
     parts = [c.cell_contents.__name__ for c in loop.__closure__ or () if callable(c.cell_contents)]
     copy.__qualname__ = "_".join([loop.__name__, *parts, dtypes.encode().hex()])
-    return numba.njit(copy, nogil=True, cache=True, **_OPTIONS)
+    return jit(copy, **_OPTIONS)

@@ -1,4 +1,4 @@
-"""The ``.sidr`` accessor of DataArrays and Datasets."""
+"""The ``.sidr`` accessor of DataArrays, Datasets and DataTrees."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import dask_sidr
 
 @xr.register_dataarray_accessor("sidr")
 @xr.register_dataset_accessor("sidr")
+@xr.register_datatree_accessor("sidr")
 class SidrAccessor:
     """Offers `dask_sidr.query` as a method, for chains of calls.
 

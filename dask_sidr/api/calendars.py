@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from xarray.groupers import Resampler, TimeResampler
+from xarray.groupers import Resampler, SeasonResampler, TimeResampler
 
 from dask_sidr.api import checks
 from dask_sidr.api.rules import Cycle
 from dask_sidr.compiler.bounds import bounds_of
 from dask_sidr.compiler.metadata import warn
 from dask_sidr.compiler.request import Grouping
-from dask_sidr.compiler.variables import load_here
+from dask_sidr.compiler.variables import first_date, load_here
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.planner.axes import Listed
 
@@ -31,6 +31,14 @@ MAX_EMPTY_BINS = 2_000_000
 MAX_WINDOW_CELLS = 100_000_000
 """Limits the cells listed one by one, for a windowed cycle over times that are out of order."""
 
+_UNFIT_FREQUENCY = (
+    ValueError,
+    TypeError,
+    IndexError,
+    AttributeError,
+    OverflowError,
+    NotImplementedError,
+)
 _SEASONS = np.array(["DJF", "JJA", "MAM", "SON"], dtype=object)
 _SEASON_OF_MONTH = np.array([-1, 0, 0, 2, 2, 2, 1, 1, 1, 3, 3, 3, 0])
 
@@ -68,30 +76,38 @@ def _sorted_times(obj: Labelled, dim: Hashable, rule: object) -> tuple[pd.Index,
     """The times that are not missing, in order, and where each is along the dimension."""
     values = obj[dim].to_index() if dim in obj.coords and obj[dim].dims == (dim,) else None
     if values is None or isinstance(values, pd.MultiIndex):
-        raise _no_dates(dim, rule, "has no coordinate of its own")
+        raise _no_dates(obj, dim, rule, "has no coordinate of its own")
     positions = np.flatnonzero(values.notna())
     if not len(positions):
         raise SidrValueError(
             f"{checks.shown(rule)} needs dates, but {dim!r} (length {len(values)}) has none; "
             "check the selection that made this object"
         )
-    times = values if len(positions) == len(values) else _index(values.to_numpy()[positions])
+    times = values if len(positions) == len(values) else _index(values[positions])
     spans = isinstance(times, pd.TimedeltaIndex) and not isinstance(rule, Cycle)
     if not spans and not isinstance(times, pd.DatetimeIndex | xr.CFTimeIndex):
-        raise _no_dates(dim, rule, f"holds {obj[dim].dtype}")
+        raise _no_dates(obj, dim, rule, f"holds {obj[dim].dtype}")
     if times.is_monotonic_increasing:
         return times, positions
     order = times.argsort(kind="stable")
     return times[order], positions[order]
 
 
-def _index(values: np.ndarray) -> pd.Index:
-    return xr.IndexVariable("time", values).to_index()
+def _index(values: Any) -> pd.Index:
+    """An index of the kind that these times have by themselves, with their time zone."""
+    plain = np.asarray(values) if values.dtype == object else values
+    return xr.IndexVariable("time", plain).to_index()
 
 
-def _no_dates(dim: Hashable, rule: object, fault: str) -> SidrTypeError:
+def _no_dates(obj: Labelled, dim: Hashable, rule: object, fault: str) -> SidrTypeError:
+    dated = [
+        name
+        for name, other in obj.coords.variables.items()
+        if name != dim and other.dims == (dim,) and (other.dtype.kind == "M" or first_date(other))
+    ]
+    cure = f"give the rule to {dated[0]!r}" if dated else "decode or assign its times"
     return SidrTypeError(
-        f"{checks.shown(rule)} needs dates, but {dim!r} {fault}; decode or assign its times, "
+        f"{checks.shown(rule)} needs dates, but {dim!r} {fault}; {cure}, "
         "or pass an integer for tiles of that many cells"
     )
 
@@ -100,9 +116,16 @@ def _bin_codes(dim: Hashable, rule: Any, times: pd.Index) -> tuple[np.ndarray, p
     resampler = rule.reset() if isinstance(rule, Resampler) else TimeResampler(rule)
     if isinstance(resampler, TimeResampler):
         _check_step(dim, resampler.freq, times)
+    if isinstance(resampler, SeasonResampler) and isinstance(times, pd.DatetimeIndex) and times.tz:
+        # xarray's seasons know no time zone, and need only the local day.
+        codes, days = _bin_codes(dim, rule, times.tz_localize(None).normalize())
+        first = np.ones(len(days), bool)
+        return codes, pd.DatetimeIndex(days).tz_localize(times.tz, first, "shift_forward")
+    # xarray wants an index to have the name of its dimension.
+    times = times.rename("time")
     try:
         groups = resampler.factorize(xr.DataArray(times, {"time": times}, "time", name="bins"))
-    except (ValueError, TypeError, IndexError, OverflowError, NotImplementedError) as error:
+    except _UNFIT_FREQUENCY as error:
         raise _bad_frequency(dim, rule, error) from error
     return np.asarray(groups.codes), groups.full_index.rename(None)
 
@@ -198,12 +221,14 @@ def _warn_of_end_stamps(
     # Only a step that opens a group can be in the wrong one. A few tell, and bounds may be lazy.
     steps = (np.flatnonzero(np.diff(codes)) + 1)[:3].tolist() or [0]
     edges = load_here(obj[names[0]].variable[positions[steps]])
-    stamps = obj[dim].values[positions]
+    zone = getattr(times, "tz", None)
+    stamps = times.tz_convert(None).to_numpy() if zone else times.to_numpy()  # type: ignore[attr-defined]
     for step, (lower, upper) in zip(steps, edges, strict=True):
         if not pd.isna([lower, upper]).any() and lower < upper <= stamps[step]:
             middle = lower + (upper - lower) / 2
             place = int(np.searchsorted(stamps, middle))
-            trial, _ = coder(_index(np.insert(stamps, place, middle)))
+            more: Any = _index(np.insert(stamps, place, middle))
+            trial, _ = coder(more.tz_localize("UTC").tz_convert(zone) if zone else more)
             if trial[place] != trial[step + 1]:
                 warn(
                     f"the bounds and stamps of {dim!r} fall in different bins: {times[step]} marks "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import difflib
 import functools
 import inspect
@@ -12,9 +13,11 @@ from collections.abc import Callable, Collection, Hashable
 from typing import Any, TypeVar
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from dask.utils import parse_bytes
 
+from dask_sidr.compiler.variables import wrapper_of
 from dask_sidr.errors import SidrTypeError, SidrValueError
 
 # Far above any real axis, and low enough that sums of positions stay within int64.
@@ -58,6 +61,47 @@ def number(name: str, value: Any) -> int | float:
 
 def _is_one_number(value: np.generic | np.ndarray | xr.DataArray) -> bool:
     return value.ndim == 0 and value.dtype.kind in "iuf"
+
+
+def limit(name: str, value: Any, dtype: np.dtype) -> int | float:
+    """A limit for values of ``dtype``. For durations it is counted in their own ticks."""
+    if dtype.kind != "m":
+        return number(name, value)
+    if isinstance(value, xr.DataArray | np.ndarray) and not value.ndim:
+        value = np.asarray(value)[()]
+    refusal = SidrTypeError(
+        f"{name} must be one duration of fixed length, as the values are, not {shown(value)}; "
+        "pass for example np.timedelta64(6, 'h')"
+    )
+    if not isinstance(value, datetime.timedelta | np.timedelta64) or pd.isna(value):
+        raise refusal
+    try:
+        span = pd.Timedelta(value).to_timedelta64()
+    except (ValueError, OverflowError):
+        raise refusal from None
+    ticks, rest = divmod(int(span.astype("i8")) * _tick_ns(span.dtype), _tick_ns(dtype))
+    # A limit between two ticks passes the same values as the tick on its outer side.
+    return ticks + (name == "below" and rest > 0)
+
+
+def _tick_ns(dtype: np.dtype) -> int:
+    return int(np.ones((), dtype).astype("m8[ns]").astype("i8"))
+
+
+def unwrapped(name: str, variable: xr.Variable) -> None:
+    """Refuse an array type whose units, mask or sparsity a result would lose."""
+    if (wrapper := wrapper_of(variable)) is None:
+        return
+    package = wrapper.__module__.partition(".")[0]
+    cure = {
+        "pint": "move its units to attrs first, with pint-xarray's .pint.dequantify()",
+        "sparse": "make it dense first, with .as_numpy() or, for Dask, map_blocks",
+        "numpy": "convert it to floats first, whose masked cells count as NaN",
+    }.get(package, "convert it to a NumPy or Dask array first, as .as_numpy() does")
+    raise SidrTypeError(
+        f"{name} is a {package} {wrapper.__name__} of {variable.dtype}, which a query cannot "
+        f"keep; {cure}"
+    )
 
 
 def whole(name: str, value: object, least: int | None = None) -> int:

@@ -15,12 +15,12 @@ from dask_sidr.compiler.plan import Plan
 from dask_sidr.errors import SidrTypeError, SidrValueError
 
 
-def explain(result: xr.DataArray | xr.Dataset | Hits) -> Plan:
+def explain(result: xr.DataArray | xr.Dataset | xr.DataTree | Hits) -> Plan:
     """Say what computing a query's result will read, move and hold. No data is read.
 
     Parameters
     ----------
-    result : DataArray, Dataset or Hits
+    result : DataArray, Dataset, DataTree or Hits
         What an operator returned. For a lazy object derived from such results, a slice
         included, the plan is that of the whole queries behind it.
 
@@ -37,12 +37,15 @@ def explain(result: xr.DataArray | xr.Dataset | Hits) -> Plan:
     """
     if isinstance(result, Query):
         raise SidrTypeError("explain got a query with no operator; call one, as in .mean(), first")
+    shown = checks.shown(result)
+    if isinstance(result, xr.DataTree):
+        result = _flattened(result)
     if not isinstance(result, xr.DataArray | xr.Dataset) and not dask.is_dask_collection(result):
-        raise SidrTypeError(f"explain takes a query's lazy result, not {checks.shown(result)}")
+        raise SidrTypeError(f"explain takes a query's lazy result, not {shown}")
     stages = layouts(result) if dask.is_dask_collection(result) else []
     if not stages:
         raise SidrValueError(
-            f"explain found no query behind {checks.shown(result)}; pass the result of "
+            f"explain found no query behind {shown}; pass the result of "
             "sidr.query(...) and an operator, before it is computed or persisted"
         )
     names = {
@@ -52,6 +55,19 @@ def explain(result: xr.DataArray | xr.Dataset | Hits) -> Plan:
         for layout in layouts(part)
     }
     return Plan([(names.get(id(layout), ""), layout) for layout in stages])
+
+
+def _flattened(tree: xr.DataTree) -> xr.Dataset:
+    """Every lazy variable under its path, with dimensions of its own, since nodes' may differ."""
+    arrays = {
+        f"{node.path.rstrip('/')}/{name}": variable.data
+        for node in tree.subtree
+        for name, variable in node.to_dataset(inherit=False).variables.items()
+        if variable.chunks is not None
+    }
+    return xr.Dataset(
+        {path: ([f"{path}[{a}]" for a in range(data.ndim)], data) for path, data in arrays.items()}
+    )
 
 
 def _named_parts(result: Any) -> list[tuple[str, Any]]:

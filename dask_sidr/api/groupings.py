@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import numbers
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from xarray.groupers import Resampler
 from dask_sidr.api import calendars, checks
 from dask_sidr.api.rules import Cycle, Repeat, Rolling, Tiles
 from dask_sidr.compiler.request import Grouping
+from dask_sidr.compiler.variables import load_here
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.planner.axes import Regular, Repeated, ring
 
@@ -23,8 +24,8 @@ Labelled = xr.DataArray | xr.Dataset
 _FREQUENCIES = (str, datetime.timedelta, np.timedelta64, pd.DateOffset, Resampler)
 
 
-def merged_rules(obj: Labelled, shape: object, dims: Mapping[str, object]) -> dict[Any, object]:
-    """The rules given as a mapping and as keywords, each for a dimension of the object."""
+def merged_rules(shape: object, dims: Mapping[str, object]) -> dict[Any, object]:
+    """The rules given as a mapping and as keywords."""
     shape = {} if shape is None else shape
     if not isinstance(shape, Mapping):
         raise SidrTypeError(
@@ -35,9 +36,66 @@ def merged_rules(obj: Labelled, shape: object, dims: Mapping[str, object]) -> di
         raise SidrValueError(
             f"{checks.listed(twice)} has a rule both in shape and as a keyword; give only one"
         )
-    for dim in (*shape, *dims):
-        _check_dim(obj, dim)
     return {**shape, **dims}
+
+
+def check_names(objects: Sequence[Labelled], names: Collection[Hashable]) -> None:
+    """Each name must be a dimension of some object, or a coordinate along one dimension."""
+    dims = dict.fromkeys(dim for obj in objects for dim in obj.sizes)
+    for name in names:
+        found = [obj.coords[name] for obj in objects if name in obj.coords]
+        if name in dims or any(coordinate.ndim == 1 for coordinate in found):
+            continue
+        if found and found[0].ndim:
+            raise SidrValueError(
+                f"the coordinate {name!r} spans {checks.listed(found[0].dims)}, and a rule needs "
+                "one dimension; give each of those a rule"
+            )
+        if found:
+            raise SidrValueError(
+                f"{name!r} is a scalar coordinate, and a rule needs a dimension; leave it out, "
+                f"or call expand_dims({name!r}) first"
+            )
+        if any(isinstance(obj, xr.Dataset) and name in obj.data_vars for obj in objects):
+            raise SidrValueError(
+                f"{name!r} is a data variable, and a rule needs a dimension or a coordinate; "
+                f"call set_coords({name!r}) first"
+            )
+        coords = [each for obj in objects for each in obj.coords]
+        keywords = [*coords, *dims, "boundary", "memory", "keyblocks"]
+        raise SidrValueError(
+            f"there is no dimension {name!r}{checks.suggestion(name, keywords)}; "
+            f"the dimensions are {checks.listed(dims)}"
+        )
+
+
+def replaced_dims(obj: Labelled, names: Collection[Hashable]) -> dict[Hashable, Hashable]:
+    """For each dimension whose rule is given to a coordinate along it, that coordinate."""
+    named: dict[Hashable, Hashable] = {}
+    for name in names:
+        dim = name if name in obj.sizes else obj.coords[name].dims[0]
+        if named.setdefault(dim, name) != name:
+            raise SidrValueError(
+                f"{named[dim]!r} and {name!r} both give a rule to the dimension {dim!r}; keep "
+                "one, or query the result of the first"
+            )
+    return {dim: name for dim, name in named.items() if name != dim}
+
+
+def swapped(obj: Labelled, swaps: Mapping[Hashable, Hashable]) -> Labelled:
+    """The object with these coordinates in place of their dimensions, as after ``swap_dims``."""
+    for dim, name in swaps.items():
+        if isinstance(obj.indexes.get(dim), pd.MultiIndex):
+            # A level remembers its MultiIndex even after a reset, so it is made anew.
+            level = obj.coords[name].variable
+            obj = obj.reset_index(dim).assign_coords(
+                {name: (level.dims, level.values, level.attrs)}
+            )
+        coordinate = obj.coords[name].variable
+        if coordinate.chunks is not None:
+            obj = obj.assign_coords({name: coordinate.copy(data=load_here(coordinate))})
+        obj = obj.swap_dims({dim: name})
+    return obj
 
 
 def resolve(obj: Labelled, dim: Hashable, rule: object, boundary: str) -> Grouping:
@@ -63,22 +121,6 @@ def resolve(obj: Labelled, dim: Hashable, rule: object, boundary: str) -> Groupi
     raise SidrTypeError(
         f"{checks.shown(rule)} is not a rule for {dim!r}; pass a tile size, a frequency such as "
         "'MS', ... for the whole dimension, or a Tiles, Rolling, Cycle, Repeat or xarray Resampler"
-    )
-
-
-def _check_dim(obj: Labelled, dim: Hashable) -> None:
-    if dim in obj.sizes:
-        return
-    if dim in obj.coords and obj[dim].ndim == 1:
-        (along,) = obj[dim].dims
-        raise SidrValueError(
-            f"{dim!r} is a coordinate along {along!r}, not a dimension; give the rule to "
-            f"{along!r}, or call swap_dims({{{along!r}: {dim!r}}}) first"
-        )
-    keywords = [*obj.sizes, "boundary", "memory", "keyblocks"]
-    raise SidrValueError(
-        f"there is no dimension {dim!r}{checks.suggestion(dim, keywords)}; "
-        f"the dimensions are {checks.listed(obj.sizes)}"
     )
 
 

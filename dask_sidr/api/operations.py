@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import datetime
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast, overload
 
+import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike, DTypeLike
 
 from dask_sidr.api import checks
+from dask_sidr.api.nodes import Labelled, Node, Tree
 from dask_sidr.api.rules import Cycle
 from dask_sidr.api.statistics import Operator, agg_request, request
-from dask_sidr.api.weights import checked_weights
 from dask_sidr.compiler.arrays import filter_array
 from dask_sidr.compiler.hits import HitLabels, Hits
 from dask_sidr.compiler.request import Request
-from dask_sidr.compiler.results import Compilation
 from dask_sidr.compiler.variables import bare
 from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.operators.table import supports
 
-T = TypeVar("T", xr.DataArray, xr.Dataset)
+Limit = float | datetime.timedelta | np.timedelta64
+T = TypeVar("T", xr.DataArray, xr.Dataset, xr.DataTree)
 
 
 @checks.checked_calls
@@ -38,15 +41,18 @@ class Query(Generic[T]):
     (array([2., 5.]), array([ 2., nan]), array([2, 1]))
     """
 
-    def __init__(self, compilation: Compilation, rules: Mapping[Hashable, object]) -> None:
-        self._compilation = compilation
+    def __init__(self, source: Node | Tree, rules: Mapping[Hashable, object]) -> None:
+        self._source = source
         self._rules = rules
 
     def __repr__(self) -> str:
-        lines = [f"<dask_sidr.Query of a {type(self._compilation.obj).__name__}>"]
-        for dim, grouping in self._compilation.groupings.items():
-            rule = "..." if grouping.kind == "whole" else checks.shown(self._rules[dim])
-            lines.append(f"  {dim}={rule}: {grouping.axis.n_in} -> {grouping.axis.n_out}")
+        lines = [f"<dask_sidr.Query of a {type(self._source.given).__name__}>"]
+        nodes = self._source.nodes if isinstance(self._source, Tree) else {"": self._source}
+        for path, node in nodes.items():
+            for dim, grouping in node.compilation.groupings.items():
+                rule = "..." if grouping.kind == "whole" else checks.shown(self._rules[dim])
+                lengths = f"{grouping.axis.n_in} -> {grouping.axis.n_out}"
+                lines.append(f"  {path and path + ': '}{dim}={rule}: {lengths}")
         return "\n".join(lines)
 
     def count(self) -> T:
@@ -146,7 +152,11 @@ class Query(Generic[T]):
         """
         return self._run(request("sort"))
 
-    def agg(self, /, **statistics: Any) -> xr.Dataset:
+    @overload
+    def agg(self: Query[xr.DataTree], /, **statistics: Any) -> xr.DataTree: ...
+    @overload
+    def agg(self, /, **statistics: Any) -> xr.Dataset: ...
+    def agg(self, /, **statistics: Any) -> xr.Dataset | xr.DataTree:
         """Several statistics from one read of the data.
 
         Parameters
@@ -154,7 +164,7 @@ class Query(Generic[T]):
         **statistics
             For each name an operator: ``"mean"``, a tuple with its arguments such as
             ``("quantile", 0.95)`` or ``("std", {"ddof": 1})``, an `Operator`, or a function to
-            `apply`. For a Dataset, the results are named ``<variable>_<name>``.
+            `apply`. For a Dataset or DataTree, the results are named ``<variable>_<name>``.
 
         Examples
         --------
@@ -168,7 +178,8 @@ class Query(Generic[T]):
         requests = {label: agg_request(label, spec) for label, spec in statistics.items()}
         for each in requests.values():
             self._check_leap(each.statistic.name)
-        return self._compilation.aggregated(requests)
+        results = self._each(lambda node: node.compilation.aggregated(requests))
+        return cast(xr.Dataset | xr.DataTree, results)
 
     def apply(
         self,
@@ -220,30 +231,28 @@ class Query(Generic[T]):
         array([-1.,  1., -2.,  2.])
         """
         self._check_leap("anomaly")
-        for dim, grouping in self._compilation.groupings.items():
-            if not grouping.axis.disjoint:
-                raise SidrValueError(
-                    f"anomaly needs disjoint groups, but those of {dim}={self._rules[dim]!r} "
-                    "overlap; compute the mean and subtract it from the input instead"
-                )
-        return cast(T, self._compilation.anomalies())
+        return self._each(self._anomalies)
 
-    def filter(self, above: float | None = None, below: float | None = None) -> Hits:
+    def filter(self, above: Limit | None = None, below: Limit | None = None) -> Hits:
         """Find the cells with ``value > above`` and ``value < below``.
 
-        It takes a DataArray and no rule; to filter a statistic, query its result.
-        See `Hits` for an example.
+        It takes a DataArray and no rule; to filter a statistic, query its result. The limits of
+        durations are durations. See `Hits` for an example.
         """
-        source, budget = self._filter_input(), self._compilation.budget
+        source, budget = self._filter_input()
         if above is None and below is None:
             raise SidrValueError("filter got no limit; pass above=, below= or both")
-        above = None if above is None else checks.number("above", above)
-        below = None if below is None else checks.number("below", below)
-        blocks = filter_array(bare(source.variable, budget), above, below, budget)
+        low = None if above is None else checks.limit("above", above, source.dtype)
+        high = None if below is None else checks.limit("below", below, source.dtype)
+        blocks = filter_array(bare(source.variable, budget), low, high, budget)
         return Hits(blocks, HitLabels(source))
 
-    def _filter_input(self) -> xr.DataArray:
-        source = self._compilation.obj
+    def _filter_input(self) -> tuple[xr.DataArray, Budget]:
+        if isinstance(self._source, Tree):
+            raise SidrTypeError(
+                "filter takes a DataArray, not a DataTree; query one variable of one node"
+            )
+        source = self._source.compilation.obj
         if isinstance(source, xr.Dataset):
             raise SidrTypeError(
                 "filter takes a DataArray, not a Dataset; "
@@ -254,14 +263,29 @@ class Query(Generic[T]):
                 f"filter takes no rule, but got one for {checks.listed(self._rules)}; to filter a "
                 "statistic, query its result: sidr.query(result).filter(...)"
             )
-        if source.dtype.kind not in "biuf":
-            raise SidrTypeError(f"filter compares real numbers, not {source.dtype}; convert first")
-        return source
+        if not isinstance(source.dtype, np.dtype) or not supports("filter", source.dtype):
+            raise SidrTypeError(
+                f"filter compares NumPy's real numbers and durations, not {source.dtype}; "
+                "convert first"
+            )
+        return source, self._source.compilation.budget
+
+    def _anomalies(self, node: Node) -> Labelled:
+        for dim, grouping in node.compilation.groupings.items():
+            if not grouping.axis.disjoint:
+                raise SidrValueError(
+                    f"anomaly needs disjoint groups, but those of {dim}={self._rules[dim]!r} "
+                    "overlap; compute the mean and subtract it from the input instead"
+                )
+        return node.compilation.anomalies()
 
     def _run(self, statistic: Request, weights: object = None) -> T:
         self._check_leap(statistic.statistic.name)
-        aligned = checked_weights(weights, self._compilation.obj)
-        return cast(T, self._compilation.reduced(statistic, aligned))
+        return self._each(lambda node: node.compilation.reduced(statistic, node.weights(weights)))
+
+    def _each(self, operate: Callable[[Node], Labelled]) -> T:
+        source = self._source
+        return cast(T, source.mapped(operate) if isinstance(source, Tree) else operate(source))
 
     def _check_leap(self, operator: str) -> None:
         cycles = [rule for rule in self._rules.values() if isinstance(rule, Cycle)]

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import dask
 import xarray as xr
 
 from dask_sidr.api import checks
-from dask_sidr.api.groupings import merged_rules, resolve
+from dask_sidr.api.groupings import merged_rules
+from dask_sidr.api.nodes import Node, Tree
 from dask_sidr.api.operations import Query, T
-from dask_sidr.compiler.results import Compilation
 from dask_sidr.errors import SidrTypeError
 from dask_sidr.planner.budget import Budget
 
@@ -31,8 +31,9 @@ def query(
 
     Parameters
     ----------
-    obj : DataArray or Dataset
-        In memory, lazily opened or backed by Dask; another query's result too.
+    obj : DataArray, Dataset or DataTree
+        In memory, lazily opened or backed by Dask; another query's result too. A tree is
+        queried node by node, and nodes without the queried dimensions pass through.
     shape : mapping, optional
         The same as ``**dims``, for names that cannot be keywords.
     boundary : {"exact", "trim", "pad"}, default "exact"
@@ -46,7 +47,8 @@ def query(
     **dims
         A rule for each dimension to group: a tile size, a frequency such as ``"MS"``, an xarray
         ``Resampler``, ``...`` for the whole dimension, or a `Tiles`, `Rolling`, `Cycle` or
-        `Repeat`. Other dimensions are left as they are.
+        `Repeat`. Other dimensions are left as they are. A keyword may name a coordinate, which
+        then takes the place of its dimension, as after ``swap_dims``.
 
     Returns
     -------
@@ -63,15 +65,16 @@ def query(
     _check_input(obj)
     boundary = checks.choice("boundary", boundary, ("exact", "trim", "pad"))
     budget = _budget(memory, keyblocks)
-    rules: dict[Hashable, object] = merged_rules(obj, shape, dims)
-    groupings = {dim: resolve(obj, dim, rule, boundary) for dim, rule in rules.items()}
-    return Query(Compilation(obj.copy(deep=False), groupings, budget), rules)
+    rules = merged_rules(shape, dims)
+    if isinstance(obj, xr.DataTree):
+        return Query(Tree.of(obj, rules, boundary, budget), rules)
+    return Query(Node.of(obj, rules, boundary, budget), rules)
 
 
 def _check_input(obj: object) -> None:
-    if not isinstance(obj, xr.DataArray | xr.Dataset):
+    if not isinstance(obj, xr.DataArray | xr.Dataset | xr.DataTree):
         raise SidrTypeError(
-            f"query takes a DataArray or Dataset, not {checks.shown(obj)}; "
+            f"query takes a DataTree, DataArray or Dataset, not {checks.shown(obj)}; "
             "open a file with sidr.open, or name an array's dimensions with xr.DataArray"
         )
 

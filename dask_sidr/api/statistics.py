@@ -98,8 +98,10 @@ def _spread(name: str) -> Callable[..., Request]:
 
 
 def _numbers(name: str, values: Any) -> tuple[float, ...]:
+    """As floats, except for the integers that a float would round."""
     cells = values.values if isinstance(values, xr.DataArray) else values
-    return tuple(float(checks.number(f"each value in {name}", value)) for value in cells)
+    checked = (checks.number(f"each value in {name}", value) for value in cells)
+    return tuple(float(value) if float(value) == value else value for value in checked)
 
 
 def _is_list(value: object) -> bool:
@@ -132,12 +134,13 @@ def _histogram(bins: Any) -> Request:
             f"bins must list the edges, not {checks.shown(bins)}, since the data's range is not "
             "known before reading; pass for example np.linspace(low, high, 11)"
         )
-    edges = np.array(_numbers("bins", bins))
-    if len(edges) < 2 or (edges[1:] < edges[:-1]).any():
+    exact = _numbers("bins", bins)
+    edges = np.array(exact, float)
+    if len(exact) < 2 or list(exact) != sorted(exact):
         raise SidrValueError(f"bins must be two or more increasing edges, not {checks.shown(bins)}")
     with np.errstate(invalid="ignore"):
         centres = xr.Variable("bin", edges[:-1] / 2 + edges[1:] / 2, {"edges": edges})
-    return Request(Statistic("histogram", edges=tuple(edges.tolist())), ("bin",), {"bin": centres})
+    return Request(Statistic("histogram", edges=exact), ("bin",), {"bin": centres})
 
 
 def _apply(

@@ -2,35 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from dask_sidr.api import checks
+from dask_sidr.api.groupings import swapped
 from dask_sidr.errors import SidrTypeError, SidrValueError
 
+Labelled = xr.DataArray | xr.Dataset
 
-def checked_weights(weights: object, obj: xr.DataArray | xr.Dataset) -> xr.Variable | None:
-    """The weights in the order of the object's labels."""
-    if weights is None:
-        return None
+_ROUNDING = float(np.finfo(np.float32).eps)
+
+
+def checked_weights(
+    weights: object, given: Labelled, obj: Labelled, swaps: Mapping[Hashable, Hashable]
+) -> xr.Variable:
+    """The weights in the order of the labels of ``obj``, which is ``given`` after ``swaps``."""
     if not isinstance(weights, xr.DataArray):
         raise SidrTypeError(
             f"weights must be a DataArray, not {checks.shown(weights)}; "
             "name its dimensions with xr.DataArray(weights, dims=...)"
         )
-    if weights.dtype.kind not in "biuf":
-        raise SidrTypeError(f"weights must be real numbers, not {weights.dtype}; convert them")
-    aligned = weights
-    for dim in weights.dims:
-        aligned = _aligned(aligned, obj, dim)
+    checks.unwrapped("weights", weights.variable)
+    if not isinstance(weights.dtype, np.dtype) or weights.dtype.kind not in "biuf":
+        raise SidrTypeError(
+            f"weights must be NumPy's real numbers, not {weights.dtype}; convert them with astype"
+        )
+    labelled = {
+        dim: name
+        for dim, name in swaps.items()
+        if name in weights.coords and weights.coords[name].dims == (dim,)
+    }
+    aligned = swapped(weights, labelled)
+    assert isinstance(aligned, xr.DataArray)
+    for dim in aligned.dims:
+        aligned = _aligned(aligned, given if dim in swaps else obj, dim)
+    dims = [swaps.get(dim, dim) for dim in aligned.dims]
     if aligned.chunks is None:
-        return xr.Variable(aligned.dims, _without_nan(aligned.values))
-    return xr.Variable(aligned.dims, aligned.data.map_blocks(_without_nan, dtype=aligned.dtype))
+        return xr.Variable(dims, _without_nan(aligned.values))
+    return xr.Variable(dims, aligned.data.map_blocks(_without_nan, dtype=aligned.dtype))
 
 
-def _aligned(weights: xr.DataArray, obj: xr.DataArray | xr.Dataset, dim: Hashable) -> xr.DataArray:
+def _aligned(weights: xr.DataArray, obj: Labelled, dim: Hashable) -> xr.DataArray:
     if dim not in obj.sizes:
         raise SidrValueError(
             f"weights have the dimension {dim!r}, which the data lack; "
@@ -38,7 +54,7 @@ def _aligned(weights: xr.DataArray, obj: xr.DataArray | xr.Dataset, dim: Hashabl
         )
     ours, theirs = obj.indexes.get(dim), weights.indexes.get(dim)
     if ours is not None and theirs is not None and not ours.equals(theirs):
-        positions = theirs.get_indexer(ours) if theirs.is_unique else np.full(len(ours), -1)
+        positions = _positions(ours, theirs) if theirs.is_unique else np.full(len(ours), -1)
         if (positions < 0).any():
             raise SidrValueError(
                 f"weights must have each label of {dim!r} once, which fails at "
@@ -53,7 +69,25 @@ def _aligned(weights: xr.DataArray, obj: xr.DataArray | xr.Dataset, dim: Hashabl
     return weights
 
 
+def _positions(ours: pd.Index, theirs: pd.Index) -> np.ndarray:
+    """Where each of our labels is in theirs, or -1. Numbers need agree only as float32 would."""
+    exact = theirs.get_indexer(ours)
+    kinds = {ours.dtype.kind, theirs.dtype.kind}
+    if (exact >= 0).all() or "f" not in kinds or not kinds <= {*"iuf"} or theirs.empty:
+        return exact
+    wanted, offered = ours.to_numpy("f8"), theirs.to_numpy("f8")
+    order = np.argsort(offered)[: np.count_nonzero(offered == offered)]
+    nearest = order[pd.Index(offered[order]).get_indexer(wanted, method="nearest")]
+    # A label that should be zero has no size of its own, so the grid's step stands in.
+    steps = np.diff(np.unique(wanted))
+    scale = np.maximum(abs(wanted), steps.min() if steps.size else 0)
+    close = abs(offered[nearest] - wanted) <= _ROUNDING * scale
+    # Labels too dense for float32 must not share one weight.
+    shared = pd.Index(nearest).duplicated() & ~ours.duplicated()
+    return np.where(close & ~shared, nearest, -1)
+
+
 def _without_nan(weights: np.ndarray) -> np.ndarray:
-    if np.isnan(weights).any():
+    if np.ma.is_masked(weights) or np.isnan(weights).any():
         raise SidrValueError("weights cannot hold missing values; pass weights.fillna(0)")
     return weights

@@ -33,4 +33,4 @@ def count(
 ) -> None:
     """Add to the contiguous ``counts``. The last bin is closed, and NaN is in none."""
     flat, layout = np.ascontiguousarray(values).reshape(-1), stencil(values.shape, groups)
-    run(_count, flat, layout, edges, counts.reshape(-1, len(edges) - 1))
+    run(_count, flat, layout, edges, counts.reshape(-1, counts.shape[-1]))

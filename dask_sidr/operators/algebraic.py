@@ -176,34 +176,6 @@ class Algebraic(Mergeable):
         return values
 
 
-class Weighted(Algebraic):
-    """A weighted sum or mean, as the complex sum of ``weight * value + 1j * weight``."""
-
-    takes_values = False
-
-    def __init__(self, statistic: Statistic, setting: Setting) -> None:
-        super().__init__(statistic, setting)
-        self.dtype, self.work_dtype = float_like(setting.dtype), np.dtype(np.complex128)
-        self.dtype = self.dtype.newbyteorder("=")
-        self.state_bytes = sum(array.nbytes for array in self.start((1,)))
-        self.fold_scratch = Scratch(per_cell=48, per_output=26)
-
-    def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
-        cells = [axis.origin + np.arange(n) for axis, n in zip(groups, values.shape, strict=True)]
-        pairs = workspace.empty(values.shape, np.complex128)
-        pairs.imag = self.lookup.at_cells(cells)
-        with np.errstate(invalid="ignore"):
-            np.multiply(values, pairs.imag, out=pairs.real)
-        super().fold(state, pairs, groups)
-
-    def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        values, weight = state[0].real, state[0].imag
-        if self.name == "mean":
-            with np.errstate(all="ignore"):
-                values = np.where(weight == 0, np.nan, values / weight)
-        return self._mask(values, state[2], self.statistic.min_count or 0, groups)
-
-
 def _work_dtype(dtype: np.dtype, exact: bool) -> np.dtype:
     """The one of the few types that kernels are compiled for which loses nothing."""
     if dtype.kind in "mM":

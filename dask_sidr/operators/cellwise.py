@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dask_sidr.kernels import workspace
-from dask_sidr.operators.reducer import Canvas, Reducer, float_like
+from dask_sidr.operators.reducer import Canvas, Reducer, as_times, float_like
 from dask_sidr.planner.axes import Listed
 from dask_sidr.planner.budget import Budget, Needs, Scratch
 from dask_sidr.planner.groups import Groups
@@ -24,11 +25,13 @@ class Anomaly(Reducer):
     scratch = Scratch(per_output=40)
 
     def __init__(self, dtype: np.dtype) -> None:
-        self.dtype = float_like(dtype.newbyteorder("="))
+        native = dtype.newbyteorder("=")
+        self.dtype = native if dtype.kind == "m" else float_like(native)
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+        means = self.lookup.at_cells([axis.outputs for axis in groups])
         with np.errstate(invalid="ignore"):
-            return values - self.lookup.at_cells([axis.outputs for axis in groups])
+            return values - (as_times(means, self.dtype) if self.dtype.kind == "m" else means)
 
 
 class Stretch(Reducer):
@@ -118,10 +121,17 @@ class Filter(Reducer):
 
 
 def _limit(limit: Any, dtype: np.dtype, toward: float) -> Any:
-    """A limit that compares with values of ``dtype`` as it would with their float64."""
-    if limit is None or dtype.kind != "f":
+    """A limit in the terms of ``dtype`` that passes the same values, with no rounding of them."""
+    if limit is None:
+        return None
+    if dtype.kind == "m":
+        ticks = np.clip(np.array(limit, object), 1 - 2**63, 2**63 - 1)
+        return np.array(ticks, np.int64).view(dtype.newbyteorder("="))
+    if dtype.kind in "iu" and isinstance(limit, float) and math.isfinite(limit):
+        return math.floor(limit) if toward < 0 else math.ceil(limit)
+    if dtype.kind != "f":
         return limit
     with np.errstate(over="ignore"):
         rounded = dtype.type(limit)
-    overshoots = float(rounded) > float(limit) if toward < 0 else float(rounded) < float(limit)
+    overshoots = float(rounded) > limit if toward < 0 else float(rounded) < limit
     return np.nextafter(rounded, dtype.type(toward)) if overshoots else rounded

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,9 @@ from dask_sidr.operators.reducer import Mergeable, Setting, State, cast_bytes, e
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.budget import Scratch
 from dask_sidr.planner.groups import Groups
+
+# From here on, float64 cannot tell neighbouring integers apart.
+_EXACT_BELOW = 2**53
 
 
 class Histogram(Mergeable):
@@ -23,16 +27,31 @@ class Histogram(Mergeable):
         self.state_bytes = self.output_bytes
         self.work_dtype = exact_float(setting.dtype)
         self.fold_scratch = Scratch(cast_bytes(setting.dtype, self.work_dtype))
+        self.work_edges = np.array(self.edges, np.float64)
+        large = any(_EXACT_BELOW <= abs(edge) < math.inf for edge in self.edges)
+        if large and setting.dtype.kind in "iu" and setting.dtype.itemsize == 8:
+            self.work_dtype = setting.dtype.newbyteorder("=")
+            self.work_edges = _whole_edges(self.edges, self.work_dtype)
 
     def start(self, shape: tuple[int, ...]) -> State:
         return [np.zeros((*shape, *self.extra), np.int64)]
 
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
         values = workspace.contiguous(values, self.work_dtype)
-        bins.count(state[0], values, groups, np.array(self.edges, np.float64))
+        if len(self.work_edges):
+            bins.count(state[0], values, groups, self.work_edges)
 
     def join(self, state: State, other: State) -> None:
         state[0] += other[0]
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
         return state[0]
+
+
+def _whole_edges(edges: Sequence[float], dtype: np.dtype) -> np.ndarray:
+    """Edges of ``dtype`` that bin its values alike, without the last bins that none can reach."""
+    least, most = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    lower = [math.ceil(max(edge, least)) for edge in edges[:-1] if edge <= most]
+    if not lower or edges[-1] < least:
+        return np.empty(0, dtype)
+    return np.array([*lower, math.floor(min(edges[-1], most))], dtype)

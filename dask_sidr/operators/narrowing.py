@@ -1,6 +1,6 @@
 """Exact quantiles of groups too large for memory, a few bits of the answer per pass.
 
-Floats are mapped to integers of the same order. Each pass counts the next digit of the values
+Values are mapped to unsigned integers of the same order. Each pass counts the next digit of those
 that share the digits found so far, which is mergeable state, and so finds one more digit.
 """
 
@@ -69,9 +69,8 @@ class Narrowing(Mergeable):
         found["key"] = found["key"] << self.digit_bits | passed.sum(axis=-1).astype(np.uint64)
         if self.unknown_bits:
             return found
-        values = ranks.from_pairs(
-            self._floats(found["key"]), found["n"], full_sizes(groups), wanted
-        )
+        pairs = self._values(found["key"])
+        values = self.quantile.from_pairs(pairs, found["n"], full_sizes(groups))
         return values.reshape(*found.shape, *self.extra)
 
     @property
@@ -80,10 +79,14 @@ class Narrowing(Mergeable):
 
     def _keys(self, values: np.ndarray) -> np.ndarray:
         bits = values[values == values].astype(self.quantile.work_dtype).view(self.key_dtype)
+        if values.dtype.kind in "mM":
+            return bits ^ self._sign
         return np.where(bits & self._sign, ~bits, bits | self._sign)
 
-    def _floats(self, keys: np.ndarray) -> np.ndarray:
+    def _values(self, keys: np.ndarray) -> np.ndarray:
         keys = keys.astype(self.key_dtype)
+        if self.quantile.work_dtype.kind in "mM":
+            return (keys ^ self._sign).view(self.quantile.work_dtype)
         bits = np.where(keys & self._sign, keys ^ self._sign, ~keys)
         # A group with no valid cell has found no number.
         return np.where(~keys == 0, 0, bits.view(self.quantile.work_dtype))

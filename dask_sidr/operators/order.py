@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,8 @@ _SORT_FROM_QUANTILES = 6
 
 class Quantile(Reducer):
     """Exact quantiles, by the kernel that suits the groups."""
+
+    out_dtype: np.dtype = np.dtype(np.float64)
 
     def __init__(self, statistic: Statistic, setting: Setting) -> None:
         self.name, self.setting = statistic.name, setting
@@ -59,9 +62,13 @@ class Quantile(Reducer):
     def wanted(self) -> ranks.Wanted:
         return ranks.Wanted(np.array(self.q, float), self.method, int(self.min_count), self.skipna)
 
+    def from_pairs(self, pairs: np.ndarray, counts: np.ndarray, sizes: Any) -> np.ndarray:
+        """The quantiles, from the two values that each lies between."""
+        return ranks.from_pairs(pairs, counts, sizes, self.wanted)
+
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
         values = workspace.contiguous(values, self.work_dtype)
-        out = workspace.empty((*shape_of(groups), len(self.q)), np.float64)
+        out = workspace.empty((*shape_of(groups), len(self.q)), self.out_dtype)
         if self.kernel == "slide":
             self._slide(values, groups, out)
         elif self.kernel == "sort":
@@ -79,7 +86,7 @@ class Quantile(Reducer):
             counts = np.count_nonzero(cells == cells, axis=-1)
             places = ranks.positions(counts, self.wanted)[0]
             pairs = np.take_along_axis(cells, places.reshape(*counts.shape, -1), axis=-1)
-            out[outer(index)] = ranks.from_pairs(pairs, counts, cells.shape[-1], self.wanted)
+            out[outer(index)] = self.from_pairs(pairs, counts, cells.shape[-1])
 
     def _slide(self, values: np.ndarray, groups: Sequence[Groups], out: np.ndarray) -> None:
         n = values.ndim

@@ -196,6 +196,20 @@ def missing(dtype: np.dtype) -> Any:
     return np.nan if dtype.kind in "fcO" else np.zeros((), dtype)
 
 
+def as_floats(times: np.ndarray) -> np.ndarray:
+    """The ticks of dates or durations as float64, with NaN for NaT."""
+    ticks = times.astype(np.float64)
+    ticks[np.isnat(times)] = np.nan
+    return ticks
+
+
+def as_times(ticks: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The nearest dates or durations; NaT for NaN, and for what ``dtype`` cannot hold."""
+    held = abs(ticks) < 2.0**63
+    times = np.rint(np.where(held, ticks, 0)).astype(np.int64).view(dtype)
+    return np.where(held, times, missing(dtype))
+
+
 def float_like(dtype: np.dtype) -> np.dtype:
     """The type of a mean."""
     return dtype if dtype.kind in "fc" else np.dtype(np.float64)

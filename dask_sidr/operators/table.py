@@ -7,37 +7,50 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from dask_sidr.errors import SidrTypeError
-from dask_sidr.operators.algebraic import Algebraic, Weighted
+from dask_sidr.operators.algebraic import Algebraic
 from dask_sidr.operators.bundle import Bundle
 from dask_sidr.operators.custom import Apply, UserMergeable
 from dask_sidr.operators.histogram import Histogram
 from dask_sidr.operators.order import Quantile, Sort
 from dask_sidr.operators.reducer import Reducer, Setting
 from dask_sidr.operators.statistic import Statistic
+from dask_sidr.operators.times import TimeQuantile, TimeSpread, TimeTotal
+from dask_sidr.operators.weighted import weighted as weighted_reducer
 
-_REAL, _COMPLEX, _DATES = "biuf", "c", "mM"
+Builder = Callable[[Statistic, Setting], Reducer]
 
-_OPERATORS: dict[str, tuple[Callable[[Statistic, Setting], Reducer], str]] = {
-    "count": (Algebraic, _REAL + _COMPLEX + _DATES),
-    "sum": (Algebraic, _REAL + _COMPLEX),
-    "mean": (Algebraic, _REAL + _COMPLEX),
-    "min": (Algebraic, _REAL + _DATES),
-    "max": (Algebraic, _REAL + _DATES),
-    "ptp": (Algebraic, _REAL),
-    "var": (Algebraic, _REAL + _COMPLEX),
-    "std": (Algebraic, _REAL + _COMPLEX),
-    "median": (Quantile, _REAL),
-    "quantile": (Quantile, _REAL),
-    "histogram": (Histogram, _REAL),
-    "sort": (Sort, _REAL),
-    "apply": (Apply, _REAL + _COMPLEX),
-    "reduce": (UserMergeable, _REAL + _COMPLEX),
+_REAL, _COMPLEX, _DURATIONS, _TIMES = "biuf", "c", "m", "mM"
+
+_OPERATORS: dict[str, dict[str, Builder]] = {
+    "count": {_REAL + _COMPLEX + _TIMES: Algebraic},
+    "sum": {_REAL + _COMPLEX: Algebraic, _DURATIONS: TimeTotal},
+    "mean": {_REAL + _COMPLEX: Algebraic, _TIMES: TimeTotal},
+    "min": {_REAL + _TIMES: Algebraic},
+    "max": {_REAL + _TIMES: Algebraic},
+    "ptp": {_REAL + _DURATIONS: Algebraic},
+    "var": {_REAL + _COMPLEX: Algebraic},
+    "std": {_REAL + _COMPLEX: Algebraic, _DURATIONS: TimeSpread},
+    "median": {_REAL: Quantile, _TIMES: TimeQuantile},
+    "quantile": {_REAL: Quantile, _TIMES: TimeQuantile},
+    "histogram": {_REAL: Histogram},
+    "sort": {_REAL + _TIMES: Sort},
+    "apply": {_REAL + _COMPLEX: Apply},
+    "reduce": {_REAL + _COMPLEX: UserMergeable},
+}
+"""For each operator, the reducer of each set of NumPy's kinds."""
+
+_OTHERS = {
+    "anomaly": _REAL + _DURATIONS,
+    "filter": _REAL + _DURATIONS,
+    "weighted sum": _REAL + _DURATIONS,
+    "weighted mean": _REAL + _TIMES,
 }
 
 
 def supports(name: str, dtype: np.dtype) -> bool:
-    """Whether the operator takes values of this type. Those not in the table take real numbers."""
-    return np.dtype(dtype).kind in (_OPERATORS[name][1] if name in _OPERATORS else _REAL)
+    """Whether the operator takes values of this type. Those not in a table take real numbers."""
+    kinds = "".join(_OPERATORS[name]) if name in _OPERATORS else _OTHERS.get(name, _REAL)
+    return np.dtype(dtype).kind in kinds
 
 
 def require(name: str, dtype: np.dtype) -> None:
@@ -47,12 +60,20 @@ def require(name: str, dtype: np.dtype) -> None:
         raise SidrTypeError(f"{name} is not defined for values of type {dtype}; {way_out}")
 
 
-def build(statistics: Sequence[Statistic], setting: Setting, weighted: bool = False) -> Reducer:
-    """One reducer for all the statistics."""
-    members = []
+def build(
+    statistics: Sequence[Statistic],
+    setting: Setting,
+    weighted: bool = False,
+    weights: np.dtype | None = None,
+) -> Reducer:
+    """One reducer for all the statistics. ``weights`` is their type; by default a float."""
+    members: list[Reducer] = []
     for statistic in statistics:
         require(f"weighted {statistic.name}" if weighted else statistic.name, setting.dtype)
-        members.append(
-            (Weighted if weighted else _OPERATORS[statistic.name][0])(statistic, setting)
-        )
+        if weighted:
+            members.append(weighted_reducer(statistic, setting, weights))
+        else:
+            by_kinds = _OPERATORS[statistic.name].items()
+            builder = next(each for kinds, each in by_kinds if setting.dtype.kind in kinds)
+            members.append(builder(statistic, setting))
     return members[0] if len(members) == 1 else Bundle(members)

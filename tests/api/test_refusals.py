@@ -20,7 +20,10 @@ def monthly():
 
 BAD_VALUES = {
     "no dimension 'tim' .did you mean 'time'.*'lat', 'lon'": lambda: query(TAS, tim=2),
-    "coordinate along 'lat'.*swap_dims": lambda: query(TAS.assign_coords(y=TAS.lat), y=2),
+    "'y' and 'lat' both give a rule": lambda: query(TAS.assign_coords(y=TAS.lat), y=2, lat=2),
+    "'area' spans 'lat', 'lon'": lambda: query(TAS.assign_coords(area=TAS.lat * TAS.lon), area=2),
+    "'height' is a scalar coordinate": lambda: query(TAS, height=2),
+    "'tas' is a data variable.*set_coords": lambda: query(DS, tas=2),
     "did you mean 'boundary'": lambda: query(TAS, time=7, bondary="trim"),
     "length of 'lat' after Repeat.*limit": lambda: query(TAS, lat=Repeat(10**18)),
     "frequency np.timedelta64": lambda: query(TAS, time=np.timedelta64(1, "M")),

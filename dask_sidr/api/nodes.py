@@ -1,0 +1,142 @@
+"""The parts of an input that are queried one by one: the object itself, or a tree's nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import xarray as xr
+
+from dask_sidr.api import checks
+from dask_sidr.api.groupings import check_names, replaced_dims, resolve, swapped
+from dask_sidr.api.weights import checked_weights
+from dask_sidr.compiler.frame import Frame
+from dask_sidr.compiler.metadata import warn
+from dask_sidr.compiler.request import touching
+from dask_sidr.compiler.results import Compilation
+from dask_sidr.compiler.variables import is_text
+from dask_sidr.errors import SidrError, SidrValueError
+from dask_sidr.planner.budget import Budget
+
+Labelled = xr.DataArray | xr.Dataset
+Rules = Mapping[Hashable, object]
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One DataArray or Dataset with its groups.
+
+    Attributes
+    ----------
+    given
+        The object before any coordinate took the place of its dimension.
+    swaps
+        For each such dimension, that coordinate.
+    """
+
+    given: Labelled
+    swaps: Mapping[Hashable, Hashable]
+    compilation: Compilation
+
+    @classmethod
+    def of(cls, obj: Labelled, rules: Rules, boundary: str, budget: Budget) -> Node:
+        check_names([obj], rules)
+        given, swaps = obj.copy(deep=False), replaced_dims(obj, rules)
+        obj = swapped(given, swaps)
+        groupings = {dim: resolve(obj, dim, rule, boundary) for dim, rule in rules.items()}
+        if isinstance(obj, xr.DataArray):
+            checks.unwrapped("the array" if obj.name is None else repr(obj.name), obj.variable)
+        variables = obj.variables if isinstance(obj, xr.Dataset) else obj.coords.variables
+        for name, variable in variables.items():
+            if touching(variable, groupings):
+                checks.unwrapped(repr(name), variable)
+        return cls(given, swaps, Compilation(obj, groupings, budget))
+
+    def weights(self, weights: object) -> xr.Variable | None:
+        """Weights for this node's cells. One that has only coordinates needs none."""
+        if weights is None or (isinstance(self.given, xr.Dataset) and not self.inputs):
+            return None
+        return checked_weights(weights, self.given, self.compilation.obj, self.swaps)
+
+    @property
+    def inputs(self) -> Mapping[Hashable, xr.Variable]:
+        return Frame.unchanged(self.compilation.obj, self.compilation.groupings).inputs
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """A DataTree, with a `Node` for each path whose own variables have a queried dimension."""
+
+    given: xr.DataTree
+    nodes: Mapping[str, Node]
+
+    @classmethod
+    def of(cls, tree: xr.DataTree, rules: Rules, boundary: str, budget: Budget) -> Tree:
+        datasets = {path: _inherited(node, rules) for path, node in tree.subtree_with_keys}
+        check_names(list(datasets.values()), rules)
+        nodes = {}
+        for path, node in tree.subtree_with_keys:
+            ds = datasets[path]
+            own = ds.sizes if node is tree else node.to_dataset(inherit=False).sizes
+            known = {name: rule for name, rule in rules.items() if name in {*ds.sizes, *ds.coords}}
+            # A level that one node has as a dimension can be a scalar in another.
+            known = {name: rule for name, rule in known.items() if ds[name].ndim}
+            if any(dim in own for name in known for dim in ds[name].dims):
+                with _naming(node.path):
+                    nodes[path] = _without_lone_text(Node.of(ds, known, boundary, budget))
+        return cls(tree.copy(deep=False), nodes)
+
+    def mapped(self, operate: Callable[[Node], Labelled]) -> xr.DataTree:
+        """The tree of each node's result, with the other nodes as they are."""
+        results: dict[str, xr.Dataset] = {}
+        for path, node in self.given.subtree_with_keys:
+            if path not in self.nodes:
+                results[path] = node.to_dataset(inherit=node is self.given)
+                continue
+            with _naming(node.path):
+                result = operate(self.nodes[path])
+            assert isinstance(result, xr.Dataset)
+            # The index that a coordinate replaced stays with the ancestor that owns it.
+            own = node.to_dataset(inherit=node is self.given).coords
+            lent = [dim for dim in self.nodes[path].swaps if dim not in own]
+            results[path] = result.drop_vars(lent, errors="ignore")
+        try:
+            return xr.DataTree.from_dict(results, name=self.given.name)
+        except (ValueError, KeyError) as error:
+            cause = str(error).partition("\n")[0].rstrip(":")
+            raise SidrValueError(
+                f"the nodes' results do not fit in one tree ({cause}); query each node's "
+                "to_dataset() by itself"
+            ) from error
+
+
+def _inherited(node: xr.DataTree, rules: Rules) -> xr.Dataset:
+    """A node's Dataset. xarray hands down only indexes, so named coordinates are added here."""
+    ds = node.to_dataset()
+    for parent in node.parents:
+        for name in rules:
+            if name in parent.coords and name not in ds.variables:
+                coordinate = parent.variables[name]
+                if coordinate.ndim == 1 and coordinate.dims[0] in ds.sizes:
+                    ds = ds.assign_coords({name: coordinate})
+    return ds
+
+
+def _without_lone_text(node: Node) -> Node:
+    """A node that holds nothing but names along the queried dimensions must not stop the rest."""
+    if not node.inputs or not all(map(is_text, node.inputs.values())):
+        return node
+    warn(f"dropped from the result: {checks.listed(node.inputs)}, since strings have no statistics")
+    old = node.compilation
+    obj = old.obj.drop_vars(list(node.inputs))
+    return Node(node.given, node.swaps, Compilation(obj, old.groupings, old.budget))
+
+
+@contextmanager
+def _naming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except SidrError as error:
+        error.args = (f"in the node {path!r}: {error}",)
+        raise

@@ -1,0 +1,95 @@
+"""Statistics of dates and durations. Their 64-bit ticks do not fit in a float, and NaT is missing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dask_sidr.kernels import monoids, ranks
+from dask_sidr.kernels.monoids import TOTAL, Monoid
+from dask_sidr.operators.algebraic import Algebraic
+from dask_sidr.operators.order import Quantile
+from dask_sidr.operators.reducer import Setting, State, as_floats, as_times, missing
+from dask_sidr.operators.statistic import Statistic
+from dask_sidr.planner.budget import Scratch
+from dask_sidr.planner.groups import Groups
+
+_HALF = 32
+_LOW = 2**_HALF - 1
+
+
+class TimeTotal(Algebraic):
+    """An exact sum, or a mean rounded down to a tick.
+
+    A few dates in nanoseconds overflow 64 bits, so each half of the ticks is summed by itself.
+    """
+
+    def __init__(self, statistic: Statistic, setting: Setting) -> None:
+        super().__init__(statistic, setting)
+        self.dtype = self.work_dtype
+        self.fold_scratch = Scratch(per_cell=25, per_output=64)
+
+    @property
+    def _monoids(self) -> tuple[Monoid, ...]:
+        return TOTAL, TOTAL
+
+    def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
+        ticks, absent = values.astype(self.work_dtype).view(np.int64), np.isnat(values)
+        for (_, part), half in zip(self._parts(state), (ticks >> _HALF, ticks & _LOW), strict=True):
+            spans = half.view("m8[ns]")
+            spans[absent] = missing(spans.dtype)
+            monoids.fold(TOTAL, part, spans, groups)
+
+    def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
+        high, low, count = state[0] + (state[3] >> _HALF), state[3] & _LOW, state[2]
+        least = self.statistic.min_count or 0
+        if self.name == "mean":
+            n = np.maximum(count.astype(np.int64), 1)
+            whole, rest = np.divmod(high, n)
+            ticks, least = (whole << _HALF) + ((rest << _HALF) + low) // n, max(least, 1)
+            values = ticks.view(self.work_dtype)
+        else:
+            values = ((high << _HALF) + low).view(self.work_dtype)
+            # A sum that the type cannot hold must not wrap round to a plausible duration.
+            values[high != high.astype(np.int32)] = missing(self.work_dtype)
+        # An anomaly asks for its means as floats.
+        values = as_floats(values) if self.dtype.kind == "f" else values
+        return self._mask(values, count, least, groups)
+
+
+class TimeSpread(Algebraic):
+    """The standard deviation of durations, computed in float64 and rounded to a tick."""
+
+    def __init__(self, statistic: Statistic, setting: Setting) -> None:
+        super().__init__(statistic, setting)
+        self.dtype, self.work_dtype = self.work_dtype, np.dtype(np.float64)
+        self.fold_scratch = Scratch(per_cell=17, per_output=48)
+
+    def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
+        super().fold(state, as_floats(values), groups)
+
+    def _mask(self, values: np.ndarray, *rest: Any) -> np.ndarray:  # type: ignore[override]
+        return super()._mask(as_times(values, self.dtype), *rest)
+
+
+class TimeQuantile(Quantile):
+    """Quantiles by sorting. One that lies between two values is rounded to a tick."""
+
+    def __init__(self, statistic: Statistic, setting: Setting) -> None:
+        super().__init__(statistic, setting)
+        self.dtype = self.work_dtype = self.out_dtype = setting.dtype.newbyteorder("=")
+
+    def _choose(self) -> str:
+        return "sort"
+
+    def from_pairs(self, pairs: np.ndarray, counts: np.ndarray, sizes: Any) -> np.ndarray:
+        ticks = pairs.view(np.uint64).reshape(*counts.shape, -1, 2)
+        low, gap = ticks[..., 0], ticks[..., 1] - ticks[..., 0]
+        # Only the step from the lower value passes through a float.
+        ends = np.stack([np.zeros_like(gap), gap], axis=-1)
+        step = ranks.from_pairs(ends, counts, sizes, self.wanted)
+        with np.errstate(invalid="ignore"):
+            ticks = low + np.where(step >= gap, gap, np.rint(step).astype(np.uint64))
+        return np.where(np.isnan(step), missing(self.dtype), ticks.view(self.dtype))

@@ -47,6 +47,14 @@ def adopted(graph: HighLevelGraph, name: str) -> tuple[StoredSource, Any] | None
 
 
 def _unwrapped(array: Any) -> StoredSource | None:
+    """None too if the file no longer has the shape and type that xarray's object remembers."""
+    source = _behind(array)
+    if source is None or source.shape != tuple(array.shape):
+        return None
+    return source if source.dtype == array.dtype.newbyteorder("=") else None
+
+
+def _behind(array: Any) -> StoredSource | None:
     kind = type(array).__name__ if type(array).__module__.startswith("xarray.") else None
     if type(array) is ZarrArrayWrapper:
         return _undecoded(_zarr_layout(array.get_array()))
@@ -84,13 +92,15 @@ def _netcdf_layout(array: NetCDF4ArrayWrapper) -> Layout | None:
         with store.lock:
             variable = array.get_array(needs_lock=False)
             shape, chunks, group = variable.shape, variable.chunking(), variable.group()
-            path, model = group.filepath(), group.data_model
+            path, model, dims = group.filepath(), group.data_model, variable.dimensions
         file = File(os.path.abspath(path)).stamped()
         if shape != array.shape or not _still_named(path):
             return None
         if model.startswith("NETCDF3"):
-            return read_header(file, Request(), grids=False).entries[array.variable_name].layout
-    except (OSError, SidrError, psutil.Error):
+            header = read_header(file, Request(decode_times=False), grids=False)
+            entry = header.entries[array.variable_name]
+            return entry.layout if entry.dims == dims else None
+    except (OSError, KeyError, SidrError, psutil.Error):
         return None
     # Opening and closing it a second time with the NetCDF library could break xarray's handle.
     name = f"{group.path}/{array.variable_name}".lstrip("/")
@@ -116,7 +126,7 @@ def _undecoded(layout: Layout | None) -> StoredSource | None:
     if layout is None:
         return None
     part = Part(layout, Unpacking(layout.native_dtype, layout.native_dtype, (), None, None))
-    return StoredSource.join([part], 0, len(layout.shape))
+    return StoredSource.join([part], len(layout.shape))
 
 
 def _decoded(source: StoredSource, func: Any) -> StoredSource | None:

@@ -15,14 +15,20 @@ from xarray.conventions import decode_cf_variables
 from xarray.core import indexing
 
 from dask_sidr.errors import SidrError, SidrValueError
+from dask_sidr.io.agreement import gained_dims
+from dask_sidr.io.coordinates import decode_each, equal, undecodable
 from dask_sidr.io.decoding import PACKING, Decoding, coding_key, decoding_for
 from dask_sidr.io.files import File
+from dask_sidr.io.grid import Cell, Grid
 from dask_sidr.io.header import Entry, Header, Request
 from dask_sidr.io.layout import Layout
 from dask_sidr.io.lazy import lazy_array
 from dask_sidr.io.scanning import read_header
-from dask_sidr.io.series import arrange, decode_each, same_values, split_by_variable, undecodable
-from dask_sidr.io.stored import Part, StoredSource
+from dask_sidr.io.series import arrange, split_by_variable
+from dask_sidr.io.stored import Join, Part, StoredSource
+
+_BY_DIMENSION = ("chunks", "chunksizes", "shards", "preferred_chunks", "original_shape")
+"""Encodings that have one item for each dimension."""
 
 
 def open_files(files: Sequence[File], request: Request) -> xr.Dataset:
@@ -34,7 +40,7 @@ def _merged(datasets: list[xr.Dataset]) -> xr.Dataset:
     for a, b in itertools.combinations(datasets, 2):
         faults = [dim for dim, size in a.sizes.items() if b.sizes.get(dim, size) != size]
         shared = (name for name in a.coords if name in b.coords and a[name].chunks is None)
-        faults += [name for name in shared if not a.variables[name].equals(b.variables[name])]
+        faults += [name for name in shared if not _agree(a.variables[name], b.variables[name])]
         if faults:
             raise SidrValueError(
                 f"cannot combine {a.encoding['source']!r} and {b.encoding['source']!r}: they hold "
@@ -42,22 +48,25 @@ def _merged(datasets: list[xr.Dataset]) -> xr.Dataset:
             )
     if len(datasets) == 1:
         return datasets[0]
-    return xr.merge(datasets, compat="override", join="exact", combine_attrs="override")
+    return xr.merge(datasets, compat="override", join="override", combine_attrs="override")
+
+
+def _agree(a: xr.Variable, b: xr.Variable) -> bool:
+    rounded = a.ndim > 0 and "since" not in str(a.attrs.get("units"))
+    return a.dims == b.dims and equal(a.values, b.values, rounded, isinstance(a, xr.IndexVariable))
 
 
 def _open_series(headers: list[Header], request: Request) -> xr.Dataset:
-    dim, headers = arrange(headers, request) if len(headers) > 1 else ("", headers)
-    first = _with_every_variable(headers)
+    grid = arrange(headers, request)
+    first = _with_every_variable(grid.headers)
+    gained = gained_dims(grid, first, request)
     templates, attrs, coordinates = _decode(first, request)
     variables = {}
     for name, template in templates.items():
-        holders = headers if dim in template.dims else [first]
-        if len(headers) > 1 and not template.dims and name in coordinates:
-            variables[name] = _scalar_coordinate(headers, name, dim, template, request)
-        else:
-            variables[name] = _joined(holders, name, dim, template, request)
+        dims = tuple(dim for dim in gained[name] if dim in grid.new or name in coordinates)
+        variables[name] = _joined(grid, first, name, dims, template, request)
     coords = {n: v for n, v in variables.items() if n in coordinates or v.dims == (n,)}
-    data_vars = _all_lazy({n: v for n, v in variables.items() if n not in coords}, headers)
+    data_vars = _all_lazy({n: v for n, v in variables.items() if n not in coords}, grid)
     dataset = xr.Dataset(data_vars, coords, attrs)
     dataset.encoding = {"unlimited_dims": set(first.unlimited), "source": first.file.name}
     return dataset
@@ -66,7 +75,7 @@ def _open_series(headers: list[Header], request: Request) -> xr.Dataset:
 def _read_headers(files: Sequence[File], request: Request) -> list[Header]:
     headers: list[Header] = []
     for file in files:
-        headers.append(read_header(file, request, grids=len(files) > 1))
+        headers.append(read_header(file, request, grids=len(files) > 1 or bool(request.concat_dim)))
         _share_grids(headers[0], headers[-1])
     return headers
 
@@ -103,7 +112,7 @@ def _decode(header: Header, request: Request) -> tuple[dict[str, xr.Variable], A
         notes = " ".join(getattr(error, "__notes__", ()))
         for name in header.entries:
             if f"decoding variable {name!r}" in notes:
-                raise undecodable(header, name, error) from error
+                raise undecodable(header.entries[name], name, error) from error
         raise header.file.damaged(f"its CF attributes make no sense ({error})") from error
 
 
@@ -131,41 +140,69 @@ class _StoredArray(BackendArray):
 
 
 def _joined(
-    headers: list[Header], name: str, dim: str, template: xr.Variable, request: Request
+    grid: Grid,
+    first: Header,
+    name: str,
+    gained: tuple[str, ...],
+    template: xr.Variable,
+    request: Request,
 ) -> xr.Variable:
-    entries = [header.entries[name] for header in headers]
-    axis = template.dims.index(dim) if dim in template.dims else 0
+    dims = (*gained, *map(str, template.dims))
+    joined = [dim for dim in dims if dim in grid.edges]
+    cells = grid.cells(joined) if joined else [Cell(first, {}, {})]
+    entries = [cell.header.entries[name] for cell in cells]
     data: Any
     if any(entry.values is None for entry in entries):
-        parts = _parts(headers, name, template.dtype, request)
-        data = lazy_array(StoredSource.join(parts, axis, template.ndim))
-    elif len(headers) > 1:
-        data = np.concatenate(decode_each(headers, name, request), axis)
+        decodings = _decodings(entries, name, template.dtype, request)
+        origins = (_origin(cell, dims[len(gained) :]) for cell in cells)
+        parts = list(map(Part, (entry.layout for entry in entries), decodings, origins))
+        joins = [Join(dims.index(dim), grid.edges[dim]) for dim in joined]
+        data = lazy_array(StoredSource.join(parts, len(dims), joins, len(gained)))
+    elif gained or (joined and len(grid.files) > 1):
+        sizes = {**template.sizes, **{dim: grid.edges[dim][-1] for dim in joined}}
+        data = _assembled(cells, decode_each(entries, name, request), {d: sizes[d] for d in dims})
     else:
-        return _loaded(headers[0], name, template)
-    return xr.Variable(template.dims, data, template.attrs, _shared_encoding(entries, template))
+        return _loaded(entries[0], name, template)
+    encoding = _shared_encoding(entries, template)
+    if gained:
+        encoding = {key: value for key, value in encoding.items() if key not in _BY_DIMENSION}
+    return xr.Variable(dims, data, template.attrs, encoding)
 
 
-def _loaded(header: Header, name: str, template: xr.Variable) -> xr.Variable:
+def _origin(cell: Cell, dims: Sequence[str]) -> tuple[int, ...]:
+    origin = tuple(cell.inside[dim].start if dim in cell.inside else 0 for dim in dims)
+    return origin if any(origin) else ()
+
+
+def _assembled(cells: list[Cell], pieces: list[np.ndarray], sizes: dict[str, int]) -> np.ndarray:
+    """Each piece is repeated along the leading dimensions that it lacks."""
+    out = np.empty(tuple(sizes.values()), np.result_type(*{piece.dtype for piece in pieces}))
+    own = list(sizes)[out.ndim - pieces[0].ndim :]
+    for cell, piece in zip(cells, pieces, strict=True):
+        inside = (cell.inside.get(dim, slice(None)) for dim in own)
+        out[tuple(cell.place.get(dim, slice(None)) for dim in sizes)] = piece[(*inside, ...)]
+    return out
+
+
+def _loaded(entry: Entry, name: str, template: xr.Variable) -> xr.Variable:
     try:
         return template.load()
     except (ValueError, TypeError, OverflowError) as error:
-        raise undecodable(header, name, error) from error
+        raise undecodable(entry, name, error) from error
 
 
-def _parts(headers: list[Header], name: str, like: np.dtype, request: Request) -> list[Part]:
-    decodings: dict[tuple, Decoding] = {}
-    parts = []
-    for header in headers:
-        entry = header.entries[name]
+def _decodings(entries: list[Entry], name: str, like: np.dtype, request: Request) -> list[Decoding]:
+    known: dict[tuple, Decoding] = {}
+    decodings = []
+    for entry in entries:
         stored = entry.layout.native_dtype
-        if (key := coding_key(stored, entry.attrs)) not in decodings:
+        if (key := coding_key(stored, entry.attrs)) not in known:
             try:
-                decodings[key] = decoding_for(stored, entry.attrs, like, request.decode_times)
+                known[key] = decoding_for(stored, entry.attrs, like, request.decode_times)
             except (ValueError, TypeError, OverflowError) as error:
-                raise undecodable(header, name, error) from error
-        parts.append(Part(entry.layout, decodings[key]))
-    return parts
+                raise undecodable(entry, name, error) from error
+        decodings.append(known[key])
+    return decodings
 
 
 def _shared_encoding(entries: list[Entry], template: xr.Variable) -> dict[Any, Any]:
@@ -180,20 +217,7 @@ def _shared_encoding(entries: list[Entry], template: xr.Variable) -> dict[Any, A
     return {name: value for name, value in template.encoding.items() if name not in dropped}
 
 
-def _scalar_coordinate(
-    headers: list[Header], name: str, dim: str, template: xr.Variable, request: Request
-) -> xr.Variable:
-    """One that differs between the files, as a forecast's start does, gains their dimension."""
-    first = next(header for header in headers if name in header.entries)
-    everywhere = all(name in header.entries for header in headers)
-    if not everywhere or all(same_values(first, other, name, request) for other in headers[1:]):
-        return _joined([first], name, dim, template, request)
-    lengths = [header.sizes[dim] for header in headers]
-    values = np.repeat(np.stack(decode_each(headers, name, request)), lengths)
-    return xr.Variable(dim, values, template.attrs, template.encoding)
-
-
-def _all_lazy(variables: dict[str, xr.Variable], headers: list[Header]) -> dict[str, xr.Variable]:
+def _all_lazy(variables: dict[str, xr.Variable], grid: Grid) -> dict[str, xr.Variable]:
     """Chunk bounds and strings like the largest variable, so that ``Dataset.chunks`` works."""
     lengths: dict[Hashable, tuple[int, ...]] = {}
     for variable in sorted(variables.values(), key=lambda variable: variable.size):
@@ -202,14 +226,17 @@ def _all_lazy(variables: dict[str, xr.Variable], headers: list[Header]) -> dict[
     for name, variable in variables.items():
         if variable.chunks is None:
             chunks = [lengths.get(dim, size) for dim, size in variable.sizes.items()]
-            token = tokenize(_identity(variable, name, headers), chunks)
+            token = tokenize(_identity(variable, name, grid), chunks)
             lazy[name] = variable.copy(data=da.from_array(variable.data, chunks, f"open-{token}"))
     return lazy
 
 
-def _identity(variable: xr.Variable, name: str, headers: list[Header]) -> Any:
+def _identity(variable: xr.Variable, name: str, grid: Grid) -> Any:
     """Dates as objects take Dask far longer to hash than the numbers that they came from."""
-    entries = [header.entries[name] for header in headers if name in header.entries]
     if variable.dtype.kind != "O":
         return variable.data
-    return [(entry.values, coding_key(entry.layout.dtype, entry.attrs)) for entry in entries]
+    entries = [header.entries[name] for header in grid.headers if name in header.entries]
+    stored = [(entry.values, coding_key(entry.layout.dtype, entry.attrs)) for entry in entries]
+    series = len(grid.dims) < 2 and not grid.new and not grid.clashes
+    in_full = series and len(grid.owners) == len(grid.headers)
+    return stored if in_full else (stored, variable.dims, grid.edges, sorted(grid.owners.items()))

@@ -24,6 +24,7 @@ class Request:
     filter_by_keys: Mapping[str, Any] = field(default_factory=dict)
     concat_dim: str | None = None
     overlap: str | None = None
+    indexes_only: bool = False
 
 
 @dataclass
@@ -42,6 +43,15 @@ class Entry:
         """The entry for a variable of one of xarray's stores."""
         encoding = {**variable.encoding, "source": layout.file.name}
         return cls(tuple(map(str, variable.dims)), dict(variable.attrs), encoding, layout)
+
+    @property
+    def scalar(self) -> bool:
+        """Whether it is one value, which may be text that is spelt out along a dimension."""
+        return len(self.dims) <= (self.layout.dtype == "S1")
+
+    @property
+    def dated(self) -> bool:
+        return "since" in str(self.attrs.get("units"))
 
     def load(self) -> np.ndarray:
         if self.values is not None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import glob
 import os
+import posixpath
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 from urllib.parse import unquote
@@ -13,17 +15,21 @@ from urllib.parse import unquote
 import numpy as np
 
 from dask_sidr.errors import SidrFileNotFoundError, SidrValueError
-from dask_sidr.io.files import File, is_url
+from dask_sidr.io.files import File, Handle, is_url
 from dask_sidr.io.formats import fits, grib, hdf5, netcdf3, zarr_store
 from dask_sidr.io.header import Header, Request
+from dask_sidr.io.months import in_seconds
 
 _SNIFFED_BYTES = 4104
+_PREAMBLE_BYTES = 1 << 20
+"""How far into a file that is nothing else the first GRIB message is looked for."""
+
 _SIGNATURES = {
     netcdf3: rb"CDF[\x01\x02\x05]",
-    hdf5: rb"(|.{512}|.{1024}|.{2048}|.{4096})\x89HDF\r\n\x1a\n",
     fits: rb"SIMPLE  =",
-    grib: rb".*?GRIB...[\x01\x02]",
 }
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_GRIB_SIGNATURE = re.compile(rb"GRIB...[\x01\x02]", re.DOTALL)
 _LOOKALIKES = {
     rb"\Z": "is empty; fetch or write it again",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)": (
@@ -83,14 +89,41 @@ def read_header(file: File, request: Request, grids: bool) -> Header:
     with file.blamed("the header"):
         file, kind = _identify(file)
         _check_applies(file, kind, request)
-        with kind.scan(file, request) as (header, load):
-            for name in request.drop_variables:
-                header.entries.pop(name, None)
-            for name in _read_on_opening(header, grids):
-                header.entries[name].values = load(name)
+        header = _scan(file, kind, request, grids)
+        _inherit_indexes(header, kind, request)
     if request.decode_times:
         _lend_time_units(header)
+        header.entries = {name: in_seconds(name, entry) for name, entry in header.entries.items()}
     return header
+
+
+def _scan(file: File, kind: ModuleType, request: Request, grids: bool) -> Header:
+    with kind.scan(file, request) as (header, load):
+        for name in request.drop_variables:
+            header.entries.pop(name, None)
+        if request.concat_dim in header.entries and header.entries[request.concat_dim].scalar:
+            header.entries[request.concat_dim].values = load(request.concat_dim)
+        for name in _read_on_opening(header, grids):
+            header.entries[name].values = load(name)
+    return header
+
+
+def _inherit_indexes(header: Header, kind: ModuleType, request: Request) -> None:
+    """A group has the indexes of the groups above it, as in a DataTree, unless they do not fit."""
+    path = request.group
+    while path:
+        path = posixpath.dirname(path)
+        try:
+            parent = _scan(
+                header.file, kind, replace(request, group=path, indexes_only=True), False
+            )
+        except SidrValueError:  # in Zarr, a folder on the way need not be a group
+            continue
+        for dim in parent.indexes:
+            length = parent.sizes[dim]
+            if dim not in header.entries and header.sizes.get(dim, length) == length:
+                header.entries[dim] = parent.entries[dim]
+                header.unlimited |= parent.unlimited & {dim}
 
 
 def _identify(file: File) -> tuple[File, ModuleType]:
@@ -98,17 +131,35 @@ def _identify(file: File) -> tuple[File, ModuleType]:
         return file, zarr_store
     file = file.stamped()
     with file.open() as handle:
-        start = np.empty(min(handle.size, _SNIFFED_BYTES), np.uint8)
-        handle.read_into(start, 0)
-    for kind, signature in _SIGNATURES.items():
-        if re.match(signature, start.data, re.DOTALL):
-            return file, kind
-    faults = (fault for signature, fault in _LOOKALIKES.items() if re.match(signature, start.data))
+        start = _bytes_at(handle, 0, _SNIFFED_BYTES)
+        kind = next((k for k, signature in _SIGNATURES.items() if re.match(signature, start)), None)
+        if kind or _is_hdf5(handle, start):
+            return file, kind or hdf5
+        fault = next(
+            (f for signature, f in _LOOKALIKES.items() if re.match(signature, start)), None
+        )
+        if _GRIB_SIGNATURE.search(start) or (
+            fault is None and _GRIB_SIGNATURE.search(_bytes_at(handle, 0, _PREAMBLE_BYTES))
+        ):
+            return file, grib
     unknown = (
-        f"is not NetCDF, HDF5, Zarr, GRIB or FITS (it starts with {start[:16].tobytes()!r}); "
+        f"is not NetCDF, HDF5, Zarr, GRIB or FITS (it starts with {start[:16]!r}); "
         "check the path, or open it with xarray and pass that to sidr.query"
     )
-    raise SidrValueError(f"{file!r} {next(faults, unknown)}")
+    raise SidrValueError(f"{file!r} {fault or unknown}")
+
+
+def _is_hdf5(handle: Handle, start: bytes) -> bool:
+    """HDF5 begins a file, or follows a user block of 512 bytes times a power of two."""
+    offsets = (1 << n for n in range(9, (handle.size - 1).bit_length()))
+    found = (_bytes_at(handle, offset, len(_HDF5_SIGNATURE)) for offset in offsets)
+    return start.startswith(_HDF5_SIGNATURE) or _HDF5_SIGNATURE in found
+
+
+def _bytes_at(handle: Handle, offset: int, most: int) -> bytes:
+    data = np.empty(min(handle.size - offset, most), np.uint8)
+    handle.read_into(data, offset)
+    return data.tobytes()
 
 
 def _is_folder(file: File) -> bool:
@@ -143,6 +194,6 @@ def _lend_time_units(header: Header) -> None:
     """Bounds are in the units and calendar of their coordinate."""
     for entry in header.entries.values():
         bounds = header.entries.get(str(entry.attrs.get("bounds")))
-        if bounds is not None and "since" in str(entry.attrs.get("units")):
+        if bounds is not None and entry.dated:
             for name in {"units", "calendar"}.intersection(entry.attrs):
                 bounds.attrs.setdefault(name, entry.attrs[name])

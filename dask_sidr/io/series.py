@@ -1,23 +1,18 @@
-"""Decide how several files form one dataset, and refuse by name those that do not."""
+"""Find the dimensions along which several files form one dataset, and each file's place."""
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
-import xarray as xr
-from xarray.conventions import decode_cf_variable
 
 from dask_sidr.errors import SidrValueError
-from dask_sidr.io.decoding import coding_key, coding_of
-from dask_sidr.io.header import Entry, Header, Request
-
-_CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
-_BY_HAND = "open them separately, or combine them with xarray and pass that to sidr.query"
+from dask_sidr.io.agreement import BY_HAND, check_variable, mismatch
+from dask_sidr.io.coordinates import decode_each, rounding, same_values
+from dask_sidr.io.grid import Grid, Placement, listed
+from dask_sidr.io.header import Header, Request
 
 
 def split_by_variable(headers: list[Header]) -> list[list[Header]]:
@@ -29,182 +24,171 @@ def split_by_variable(headers: list[Header]) -> list[list[Header]]:
     return list(series.values()) if disjoint else [headers]
 
 
-def arrange(headers: list[Header], request: Request) -> tuple[str, list[Header]]:
-    """The dimension that the files continue each other along, and their order along it."""
+def arrange(headers: list[Header], request: Request) -> Grid:
+    """The grid that the files fill, with no hole, and no overlap that the request leaves open."""
+    if len(headers) == 1 and request.concat_dim is None:
+        return Grid.of(headers, [], keep_last=False)
     filled = [h for h in headers if all(h.sizes.get(dim, 1) for dim in h.unlimited)]
     headers = filled or headers[:1]
-    dim = _joined_dimension(headers, request)
-    for header in headers[1:]:
-        _check_same_variables(headers[0], header, dim, request)
-        _check_same_grid(headers[0], header, dim, request)
-    if len(headers) == 1 or dim not in headers[0].indexes:
-        _check_distinct(headers)
-        return dim, headers
-    return dim, _in_order(headers, dim, decode_each(headers, dim, request))
+    _check_distinct(headers)
+    if dim := _listed_dimension(headers, request):
+        grid = _as_listed(headers, dim, request)
+    else:
+        grid = _by_coordinates(headers, request)
+    if request.overlap is None:
+        _check_apart(grid)
+    if grid.hole is not None:
+        raise _incomplete(grid)
+    return grid.without_needless_cuts() if grid.clashes else grid
 
 
-def decode_each(headers: Sequence[Header], name: str, request: Request) -> list[np.ndarray]:
-    """A variable's decoded values in each file, all of one kind of date if they are dates."""
-    new = [header for header in headers if header.entries[name].decoded is None]
-    for header, piece in zip(new, _decode_in_batches(new, name, request.decode_times), strict=True):
-        header.entries[name].decoded = piece
-    pieces = [np.asarray(header.entries[name].decoded) for header in headers]
-    if {piece.dtype.kind for piece in pieces} == {"M", "O"}:
-        return _decode_in_batches(headers, name, xr.coders.CFDatetimeCoder(use_cftime=True))
-    return pieces
+def _grid(headers: list[Header], placements: Sequence[Placement], request: Request) -> Grid:
+    return Grid.of(headers, placements, keep_last=request.overlap == "last")
 
 
-def _decode_in_batches(headers: Sequence[Header], name: str, decode_times: Any) -> list[np.ndarray]:
-    """Files that are coded alike are decoded together, since each call to xarray is slow."""
-    entries = [header.entries[name] for header in headers]
-    batches = defaultdict(list)
-    for n, entry in enumerate(entries):
-        batches[coding_key(entry.layout.dtype, entry.attrs), entry.layout.shape].append(n)
-    pieces: dict[int, np.ndarray] = {}
-    for batch in batches.values():
-        first, stacked = entries[batch[0]], np.stack([entries[n].load() for n in batch])
-        variable = xr.Variable(("", *first.dims), stacked, coding_of(first.attrs), first.encoding)
-        spelt_out = first.layout.dtype == "S1" and len(first.dims) > (name in first.dims)
-        try:
-            values = decode_cf_variable(
-                name, variable, decode_times=decode_times, stack_char_dim=spelt_out
-            ).values
-        except (ValueError, OverflowError) as error:
-            raise undecodable(headers[batch[0]], name, error) from error
-        pieces.update((n, values[row, ...]) for row, n in enumerate(batch))
-    return [pieces[n] for n in range(len(entries))]
-
-
-def undecodable(header: Header, name: str, error: Exception) -> SidrValueError:
-    coding = coding_of(header.entries[name].attrs)
-    return SidrValueError(
-        f"cannot decode {name!r} in {header.file!r} by its attributes {coding} "
-        f"({error.__cause__ or error}); pass decode_times=False or drop_variables={name!r}"
-    )
-
-
-def same_values(a: Header, b: Header, name: str, request: Request) -> bool:
-    """Whether a variable that was read on opening has the same meaning in two files."""
-    first, second = a.entries[name], b.entries[name]
-    if first.layout.shape != second.layout.shape:
-        return False
-    if _key(first) == _key(second) and first.load().tobytes() == second.load().tobytes():
-        return True
-    x, y = decode_each([a, b], name, request)
-    return _calendar(first) == _calendar(second) and bool(
-        np.all((x == y) | pd.isna(x) & pd.isna(y))
-    )
-
-
-def _key(entry: Entry) -> tuple:
-    return coding_key(entry.layout.dtype, entry.attrs)
-
-
-def _joined_dimension(headers: list[Header], request: Request) -> str:
-    first = headers[0]
-    records = sorted(first.unlimited.intersection(first.sizes))
-    if len(records) == 1 and records[0] not in first.indexes:
-        return records[0]
-    # The likeliest comes first; the grid check then names any other that differs.
-    for dim in sorted(first.indexes, key=lambda d: (d not in records, not _is_time(first, d))):
-        others = (header for header in headers[1:] if dim in header.indexes)
-        if not all(same_values(first, header, dim, request) for header in others):
-            return dim
-    if len(headers) == 1 or records:
-        return next(iter(records), "")
-    raise SidrValueError(
-        f"{first.file!r} and {headers[1].file!r} overlap: they have no record dimension, and no "
-        f"dimension's coordinate differs to join them along; {_BY_HAND}"
-    )
-
-
-def _is_time(header: Header, name: str) -> bool:
-    return "since" in str(header.entries[name].attrs.get("units"))
-
-
-def _calendar(entry: Entry) -> str:
-    name = str(entry.attrs.get("calendar", "standard")).lower()
-    return _CALENDARS.get(name, name).replace("proleptic_gregorian", "standard")
-
-
-def _mismatch(a: Header, b: Header, fault: str) -> SidrValueError:
-    return SidrValueError(f"cannot join {a.file!r} and {b.file!r}: {fault}; {_BY_HAND}")
-
-
-def _check_same_variables(a: Header, b: Header, dim: str, request: Request) -> None:
-    for name in sorted(a.entries.keys() ^ b.entries.keys()):
-        holder = a if name in a.entries else b
-        if dim in holder.entries[name].dims or name in holder.indexes:
-            raise SidrValueError(
-                f"cannot join {a.file!r} and {b.file!r}: only {holder.file!r} has {name!r}; "
-                f"narrow the pattern, or pass drop_variables={name!r}"
-            )
-    for name, first in a.entries.items():
-        if name in b.entries and (fault := _difference(first, b.entries[name], dim, request)):
-            raise _mismatch(a, b, f"{name!r} has {fault}")
-
-
-def _difference(a: Entry, b: Entry, dim: str, request: Request) -> str | None:
-    """What keeps two files' shares of a variable from being one variable."""
-    spelt_out = a.layout.dtype == "S1" and a.values is not None and len(a.dims) > 1
-    sizes = [
-        [(d, "any" if d == dim else n) for d, n in zip(e.dims, e.layout.shape, strict=True)]
-        for e in (a, b)
-    ]
-    if sizes[0][: -1 if spelt_out else None] != sizes[1][: -1 if spelt_out else None]:
-        return f"different grids, {dict(sizes[0])} and {dict(sizes[1])}"
-    if dim not in a.dims:
-        return None
-    kinds = {a.layout.dtype.kind, b.layout.dtype.kind}
-    widened = kinds <= set("iuf") or (a.values is not None and len(kinds) == 1)
-    if a.layout.native_dtype != b.layout.native_dtype and not widened:
-        return f"different types, {a.layout.dtype} and {b.layout.dtype}"
-    units = [str(entry.attrs.get("units", "")).strip() for entry in (a, b)]
-    dated = ["since" in text for text in units]
-    if all(dated) and _calendar(a) != _calendar(b):
-        return f"different calendars, {_calendar(a)!r} and {_calendar(b)!r}"
-    if units[0] != units[1] and (all(units) or any(dated)):
-        converted = all(dated) and request.decode_times
-        return None if converted else f"different units, {units[0]!r} and {units[1]!r}"
-    return None
-
-
-def _check_same_grid(a: Header, b: Header, dim: str, request: Request) -> None:
-    for name in sorted(a.coordinates.intersection(b.entries)):
-        first, second = a.entries[name], b.entries[name]
-        read = first.values is not None and second.values is not None
-        if read and first.dims and dim not in first.dims and not same_values(a, b, name, request):
-            raise _mismatch(a, b, f"their grids differ in the values of {name!r}")
-
-
-def _check_distinct(headers: list[Header]) -> None:
-    seen = set()
+def _listed_dimension(headers: list[Header], request: Request) -> str | None:
+    """The dimension along which only the order of the list can place the files."""
+    first, dim = headers[0], request.concat_dim
+    if dim is None:
+        records = sorted(first.unlimited.intersection(first.sizes))
+        if len(headers) == 1:
+            return next((dim for dim in records if first.sizes[dim]), None)
+        if not records or records[0] in first.indexes:
+            return None
+        labelled = len(records) > 1 and any(_differing_indexes(headers, request))
+        return None if labelled else records[0]
+    if dim in first.entries and dim not in first.indexes and not first.entries[dim].scalar:
+        raise SidrValueError(
+            f"concat_dim={dim!r} is a variable along {first.entries[dim].dims} in {first.file!r}; "
+            "name a dimension, a scalar coordinate or a new dimension"
+        )
+    if dim not in first.entries:
+        return dim
     for header in headers:
-        if header.file.path in seen:
-            raise SidrValueError(f"{header.file!r} is listed twice and overlaps itself; drop one")
-        seen.add(header.file.path)
+        check_variable(first, header, dim, {dim}, request, joined=True)
+    return None if dim in first.indexes or _differs(headers, dim, request) else dim
 
 
-def _in_order(headers: list[Header], dim: str, labels: list[np.ndarray]) -> list[Header]:
-    files = [(h, values) for h, values in zip(headers, labels, strict=True) if values.size]
-    files = files or [(headers[0], labels[0])]
-    for header, values in files:
-        _check_labels(header, dim, values, (headers[0], labels[0]))
+def _as_listed(headers: list[Header], dim: str, request: Request) -> Grid:
+    """Files with the same coordinates follow each other, so they may tile other dimensions too."""
+    others = [_placed(headers, name, request) for name in _differing_indexes(headers, request)]
+    along = listed(dim, headers, others)
+    if not others or any(positions[:1].any() for positions in along.positions):
+        return _grid(headers, [along, *others], request)
+    # No two files have the same coordinates. If they were to be stacked, that is a mismatch.
+    return _grid(headers, [listed(dim, headers, [])] if request.concat_dim else others, request)
+
+
+def _by_coordinates(headers: list[Header], request: Request) -> Grid:
+    """Take one coordinate after another, the likeliest first, while files still share a place."""
+    chosen = [_placed(headers, request.concat_dim, request)] if request.concat_dim else []
+    grid, incomplete = _grid(headers, chosen, request), None
+    names = _differing(headers, request)
+    while grid.clashes and (name := next(names, None)):
+        if name == request.concat_dim:
+            continue
+        placement = _placed(headers, name, request)
+        if all(placement.same(m, n) for m, n in grid.clashes):
+            continue
+        trial = _grid(headers, [*grid.placements, placement], request)
+        if trial.hole is None:
+            grid = trial
+        elif not all(placement.same(m, n) for m, n in _twins(grid)):
+            incomplete = incomplete or trial
+    # Files in one place that a coordinate tells apart are not repeats, whatever `overlap` says.
+    if incomplete and any(not incomplete.placements[-1].same(m, n) for m, n in _twins(grid)):
+        raise _incomplete(incomplete)
+    return grid
+
+
+def _twins(grid: Grid) -> list[tuple[int, int]]:
+    """The pairs of files that have exactly the same place."""
+    return [(m, n) for m, n in grid.clashes if all(p.same(m, n) for p in grid.placements)]
+
+
+def _differing(headers: list[Header], request: Request) -> Iterator[str]:
+    """The indexes and then the scalar coordinates that are not the same in all files."""
+    yield from _differing_indexes(headers, request)
+    first = headers[0]
+    coordinates = first.coordinates
+    scalars = {n: e for n, e in first.entries.items() if e.scalar and n in coordinates}
+    # A forecast's valid time only repeats what its start and its step say.
+    derived = "valid_time" if {"time", "step"} <= first.entries.keys() else None
+    for name in sorted(scalars, key=lambda n: (n == derived, not scalars[n].dated, n != "time")):
+        everywhere = all(name in h.entries and h.entries[name].scalar for h in headers)
+        if everywhere and _differs(headers, name, request):
+            yield name
+
+
+def _differing_indexes(headers: list[Header], request: Request) -> Iterator[str]:
+    first = headers[0]
+    for dim in sorted(
+        first.indexes, key=lambda d: (d not in first.unlimited, not first.entries[d].dated)
+    ):
+        if any(dim not in h.entries for h in headers) or _differs(headers, dim, request):
+            yield dim
+
+
+def _differs(headers: list[Header], name: str, request: Request) -> bool:
+    first, *others = (header.entries[name] for header in headers)
+    # A lone value has no step to tell a small difference from rounding.
+    rounded = first.load().size > 1
+    return not all(same_values(first, other, name, request, rounded) for other in others)
+
+
+def _placed(headers: list[Header], name: str, request: Request) -> Placement:
+    """The files in the order of a coordinate, or as listed if it is ``concat_dim``."""
+    for header in headers[1:]:
+        check_variable(headers[0], header, name, {name}, request, joined=True)
+    entries = [header.entries[name] for header in headers]
+    pieces = [np.atleast_1d(piece) for piece in decode_each(entries, name, request)]
+    files = [(h, piece) for h, piece in zip(headers, pieces, strict=True) if piece.size]
+    for header, piece in files:
+        _check_labels(header, name, piece, files[0])
+    stepped = not entries[0].dated and any(piece.size > 1 for piece in pieces)
+    labels = np.concatenate(pieces)
+    ranks = _ranks(labels, rounding(pieces, index=True) if stepped else 0)
+    if name == request.concat_dim:
+        ranks = pd.factorize(ranks)[0]
+    elif _falling(files, name):
+        ranks = ranks.max() - ranks
+    lengths = [piece.size for piece in pieces]
+    positions = _with_repeats(ranks, lengths)
+    ordered = np.empty_like(labels)
+    ordered[positions] = labels
+    return Placement(
+        name, name not in entries[0].dims, np.split(positions, np.cumsum(lengths[:-1])), ordered
+    )
+
+
+def _ranks(labels: np.ndarray, slack: float) -> np.ndarray:
+    """Each label's position among the distinct ones. A stable sort is quick on sorted runs."""
+    order = np.argsort(labels, kind="stable")
+    ordered = labels[order]
+    steps = np.diff(ordered) > slack if slack else ordered[1:] != ordered[:-1]
+    ranks = np.zeros(labels.size, np.int64)
+    ranks[order[1:]] = np.cumsum(steps)
+    return ranks
+
+
+def _with_repeats(ranks: np.ndarray, lengths: list[int]) -> np.ndarray:
+    """A label that one file has several times takes as many positions."""
+    if ranks.size == ranks.max(initial=-1) + 1:
+        return ranks
+    files = np.repeat(np.arange(len(lengths)), lengths)
+    repeats = pd.Series(ranks).groupby([files, ranks]).cumcount().to_numpy()
+    return np.unique(ranks * (repeats.max() + 1) + repeats, return_inverse=True)[1]
+
+
+def _falling(files: list[tuple[Header, np.ndarray]], dim: str) -> bool:
     falling = next((bool(v[0] > v[-1]) for _, v in files if v[0:1] != v[-1:]), False)
     for header, values in files:
         if np.any(values[:-1] < values[1:] if falling else values[:-1] > values[1:]):
             raise SidrValueError(
                 f"{dim!r} is not sorted in {header.file!r}, or runs against the other files; "
-                "sort that file, or open it by itself"
+                f"sort that file, or pass concat_dim={dim!r} to join the files as they are listed"
             )
-    files.sort(key=lambda file: file[1][:1].tolist(), reverse=falling)
-    for (a, x), (b, y) in itertools.pairwise(files):
-        if x[-1] <= y[0] if falling else x[-1] >= y[0]:
-            raise SidrValueError(
-                f"{a.file!r} and {b.file!r} overlap: {dim!r} runs from {x[0]} to {x[-1]} in one "
-                f"and from {y[0]} to {y[-1]} in the other; leave one out, or trim it"
-            )
-    return [header for header, _ in files]
+    return falling
 
 
 def _check_labels(
@@ -215,6 +199,51 @@ def _check_labels(
             f"{dim!r} has missing values in {header.file!r}, so the file has no place in the "
             "series; repair it or leave it out"
         )
-    if values.dtype.kind == "O" and first[1].size and type(values[0]) is not type(first[1][0]):
+    if values.dtype.kind == "O" and type(values[0]) is not type(first[1][0]):
         kinds = type(first[1][0]).__name__, type(values[0]).__name__
-        raise _mismatch(first[0], header, f"{dim!r} has different calendars, {kinds}")
+        raise mismatch(first[0], header, f"{dim!r} has different calendars, {kinds}")
+
+
+def _check_distinct(headers: list[Header]) -> None:
+    seen = set()
+    for header in headers:
+        if header.file.path in seen:
+            raise SidrValueError(f"{header.file!r} is listed twice and overlaps itself; drop one")
+        seen.add(header.file.path)
+
+
+def _check_apart(grid: Grid) -> None:
+    """No two files share a step, and none has steps between those of another."""
+    if grid.clashes:
+        raise _overlapping(grid, *grid.clashes[0])
+    for placement in grid.placements:
+        for m, runs in enumerate(placement.runs):
+            if len(runs) > 1:
+                between = (n for n, steps in enumerate(placement.positions) if runs[0][1] in steps)
+                raise _overlapping(grid, m, next(between, m))
+
+
+def _overlapping(grid: Grid, m: int, n: int) -> SidrValueError:
+    files = f"{grid.files[m].file!r} and {grid.files[n].file!r} overlap"
+    for p in grid.placements:
+        if p.labels is not None and not p.same(m, n):
+            x, y = p.labels[p.positions[m]], p.labels[p.positions[n]]
+            return SidrValueError(
+                f"{files}: {p.dim!r} runs from {x[0]} to {x[-1]} in one and from {y[0]} to {y[-1]} "
+                "in the other; leave one out, or pass overlap='first' or 'last' to say which file "
+                "supplies a step that both have"
+            )
+    return SidrValueError(
+        f"{files}: no coordinate tells them apart; pass concat_dim='member' to stack them along "
+        "a new dimension, or overlap='first' or 'last' to use one of them"
+    )
+
+
+def _incomplete(grid: Grid) -> SidrValueError:
+    assert grid.hole is not None
+    corner = ((p, grid.hole[p.dim]) for p in grid.placements)
+    place = ", ".join(f"{p.dim}={n if p.labels is None else p.labels[n]}" for p, n in corner)
+    return SidrValueError(
+        f"the {len(grid.files)} files from {grid.files[0].file!r} to {grid.files[-1].file!r} do "
+        f"not fill their grid along {grid.dims}: none has {place}; add that file, or {BY_HAND}"
+    )

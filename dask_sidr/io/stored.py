@@ -1,4 +1,4 @@
-"""The Source of an opened variable: a selection from files that are joined along one axis."""
+"""The Source of an opened variable: a selection from a grid of files."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,36 +25,47 @@ _SLAB_CELLS = 1 << 18
 
 @dataclass(frozen=True)
 class Part:
-    """One file's share of a variable."""
+    """One file's share of a variable. It starts at ``origin`` there, if not at the corner."""
 
     layout: Layout
     decoding: Decoding
+    origin: tuple[int, ...] = ()
+
+
+class Join(NamedTuple):
+    """The ``i``-th parts along a stored axis hold positions ``edges[i]`` to ``edges[i + 1]``."""
+
+    axis: int
+    edges: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class StoredSource(Source):
-    """``parts[i]`` holds positions ``edges[i]`` to ``edges[i + 1]`` of stored axis ``axis``.
+    """``parts`` lists, in row-major order, a grid that has one axis for each of ``joins``.
 
+    The first ``stacked`` stored axes are not in the files, and the others are the files' own.
     ``ranges`` has the selected positions of each stored axis. ``kept`` lists the stored axes that
     are shown, in their order; the others have one position each.
     """
 
     parts: tuple[Part, ...]
-    axis: int
-    edges: tuple[int, ...]
+    joins: tuple[Join, ...]
+    stacked: int
     dtype: np.dtype
     ranges: tuple[range, ...]
     kept: tuple[int, ...]
 
     @classmethod
-    def join(cls, parts: Sequence[Part], axis: int, ndim: int) -> StoredSource:
+    def join(
+        cls, parts: Sequence[Part], ndim: int, joins: Sequence[Join] = (), stacked: int = 0
+    ) -> StoredSource:
         """``ndim`` leaves out a last stored axis that holds the characters of strings."""
-        lengths = [part.layout.shape[axis] if ndim else 1 for part in parts]
-        edges = tuple(itertools.accumulate(lengths, initial=0))
-        shape = parts[0].layout.shape[:ndim]
-        ranges = tuple(range(edges[-1] if a == axis else n) for a, n in enumerate(shape))
+        shape = ((1,) * stacked + parts[0].layout.shape)[:ndim]
+        joins = tuple(joins) or (Join(0, (0, shape[0] if shape else 1)),)
+        ends = {axis: edges[-1] for axis, edges in joins}
+        ranges = tuple(range(ends.get(axis, length)) for axis, length in enumerate(shape))
         dtype = np.result_type(*{part.decoding.dtype for part in parts})
-        return cls(tuple(parts), axis, edges, dtype, ranges, tuple(range(ndim)))
+        return cls(tuple(parts), joins, stacked, dtype, ranges, tuple(range(ndim)))
 
     def __repr__(self) -> str:
         first = self.parts[0].layout
@@ -91,7 +102,8 @@ class StoredSource(Source):
         layout, decoding = part.layout, part.decoding
         cells = max(min(_SLAB_CELLS, math.prod(layout.shape)), math.prod(layout.chunk_shape or ()))
         unpacked = not decoding.in_place
-        moved = unpacked or decoding.dtype != self.dtype or (self.axis > 0 and len(self.parts) > 1)
+        tiled = len(self.parts) > 1 and self.joins[-1].axis > self.stacked
+        moved = unpacked or decoding.dtype != self.dtype or tiled
         thinned = any(positions.step != 1 for positions in self.ranges)
         return cells * (unpacked * layout.dtype.itemsize + (moved + thinned) * self.dtype.itemsize)
 
@@ -120,17 +132,25 @@ class StoredSource(Source):
             (p.layout.file.path, p.layout.name, p.layout.version(thorough), p.decoding)
             for p in self.parts
         ]
-        text = repr((parts, self.axis, self.edges, self.dtype, self.ranges, self.kept))
+        origins = [part.origin for part in self.parts]
+        series = len(self.joins) == 1 and not self.stacked and not any(origins)
+        grid = self.joins[0] if series else ([*map(tuple, self.joins)], self.stacked, origins)
+        text = repr((parts, *grid, self.dtype, self.ranges, self.kept))
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     def _chunk_edges(self, axis: int) -> np.ndarray:
         """Where stored chunks start along a stored axis, and where the last one ends."""
-        parts = self.parts if axis == self.axis else self.parts[:1]
-        edges = self.edges if axis == self.axis else (0, parts[0].layout.shape[axis])
-        starts = [
-            np.arange(start, stop, (part.layout.chunk_shape or part.layout.shape)[axis] or 1)
-            for part, start, stop in zip(parts, edges, edges[1:], strict=False)
-        ]
+        own = axis - self.stacked
+        edges = dict(self.joins).get(axis) or (0, self.parts[0].layout.shape[own])
+        if own < 0:
+            return np.arange(edges[0], edges[-1] + 1)
+        stride = math.prod(len(join.edges) - 1 for join in self.joins if join.axis > axis)
+        starts = []
+        for part, start, stop in zip(self.parts[::stride], edges, edges[1:], strict=False):
+            length = (part.layout.chunk_shape or part.layout.shape)[own] or 1
+            skipped = part.origin[own] % length if part.origin else 0
+            inside = np.arange(start - skipped, stop, length)
+            starts.append(inside.clip(start) if skipped else inside)
         return np.concatenate([*starts, edges[-1:]])
 
     def crop(self, box: Box) -> StoredSource:
@@ -154,10 +174,22 @@ class StoredSource(Source):
         return tuple(ranges)
 
     def _without_unused_parts(self) -> StoredSource:
-        if len(self.parts) == 1 or not (positions := self.ranges[self.axis]):
+        if len(self.parts) == 1 or not all(self.ranges[join.axis] for join in self.joins):
             return self
-        first, last = sorted(bisect_right(self.edges, positions[end]) - 1 for end in (0, -1))
-        return replace(self, parts=self.parts[first : last + 1], edges=self.edges[first : last + 2])
+        spans, numbers = self._parts_in(_cover([self.ranges[join.axis] for join in self.joins]))
+        joins = tuple(
+            Join(axis, edges[span.start : span.stop + 1])
+            for (axis, edges), span in zip(self.joins, spans, strict=True)
+        )
+        return replace(self, parts=tuple(self.parts[n] for n in numbers), joins=joins)
+
+    def _parts_in(self, box: Box) -> tuple[list[range], list[int]]:
+        """The parts that a box along the joined axes meets: by place in the grid, and by number."""
+        spans, numbers = [], [0]
+        for (_, edges), s in zip(self.joins, box, strict=True):
+            spans.append(range(bisect_right(edges, s.start) - 1, bisect_right(edges, s.stop - 1)))
+            numbers = [n * (len(edges) - 1) + i for n in numbers for i in spans[-1]]
+        return spans, numbers
 
     @contextmanager
     def reader(self) -> Iterator[Read]:
@@ -215,15 +247,20 @@ class _Reader:
             self._fill_stepped(inside, out[(slice(None),) * axis + (half,)])
 
     def _fill(self, box: Box, out: np.ndarray) -> None:
-        parts, axis, edges = self._source.parts, self._source.axis, self._source.edges
+        source = self._source
         if not box:
-            return self._fill_from(parts[0], box, out)
-        start, stop = box[axis].start, box[axis].stop
-        for n in range(bisect_right(edges, start) - 1, bisect_right(edges, stop - 1)):
-            low, high = max(start, edges[n]), min(stop, edges[n + 1])
-            inside = (*box[:axis], slice(low - edges[n], high - edges[n]), *box[axis + 1 :])
-            place = (slice(None),) * axis + (slice(low - start, high - start),)
-            self._fill_from(parts[n], inside, out[place])
+            return self._fill_from(source.parts[0], box, out)
+        spans, numbers = source._parts_in(tuple(box[join.axis] for join in source.joins))
+        for index, n in zip(itertools.product(*spans), numbers, strict=True):
+            inside, place = list(box), [slice(None)] * len(box)
+            for (axis, edges), i in zip(source.joins, index, strict=True):
+                start = box[axis].start
+                low, high = max(start, edges[i]), min(box[axis].stop, edges[i + 1])
+                inside[axis] = slice(low - edges[i], high - edges[i])
+                place[axis] = slice(low - start, high - start)
+            share = out[tuple(place)][(0,) * source.stacked + (...,)]
+            part = source.parts[n]
+            self._fill_from(part, _shifted(tuple(inside[source.stacked :]), part.origin), share)
 
     def _fill_from(self, part: Part, box: Box, out: np.ndarray) -> None:
         layout, decoding = part.layout, part.decoding
@@ -246,11 +283,15 @@ class _Reader:
             out[...] = decoded
 
     def _opened(self, part: Part) -> Fill:
-        if self._current is None or self._current[0] is not part:
+        if self._current is None or self._current[0].layout is not part.layout:
             self._current = None
             self._open_part.close()
             self._current = part, self._open_part.enter_context(part.layout.open(self._buffers))
         return self._current[1]
+
+
+def _shifted(box: Box, origin: tuple[int, ...]) -> Box:
+    return tuple(slice(s.start + n, s.stop + n) for s, n in zip(box, origin, strict=False)) or box
 
 
 def _halves(box: Box, chunk_shape: tuple[int, ...] | None) -> list[tuple[Box, Box]]:

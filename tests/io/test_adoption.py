@@ -138,3 +138,24 @@ def test_a_file_that_is_open_twice_is_read_in_place_unless_its_folder_was_swappe
         (tmp_path / "next").rename(path.parent)
         with xr.open_dataset(path, chunks={}):
             np.testing.assert_array_equal(sidr.query(old.v, t=...).max(), sample().v.max("t"))
+
+
+@pytest.mark.parametrize("select", SELECTIONS)
+def test_a_netcdf3_file_that_grew_gives_the_records_that_xarray_has(tmp_path, select):
+    path, options = tmp_path / "a.nc", {"format": "NETCDF3_64BIT", "unlimited_dims": ["t"]}
+    sample().to_netcdf(path, **options)
+    with xr.open_dataset(path, cache=False) as dataset:
+        array = SELECTIONS[select](dataset.v)
+        path.write_bytes(sample(30).to_netcdf(engine="scipy", **options))
+        expected = SELECTIONS[select](sample().v).values
+        np.testing.assert_array_equal(sidr.query(array, t=1).max(), expected)
+
+
+@pytest.mark.parametrize("through", ["the same object", "another"])
+def test_a_zarr_array_that_grew_gives_the_steps_that_xarray_has(tmp_path, through):
+    store = write(tmp_path / "a.zarr")
+    backend = xr.backends.ZarrStore.open_group(store, mode="r+", consolidated=False)
+    array = xr.open_dataset(backend, engine="store", chunks={}).v
+    stored = backend.members["v"] if through == "the same object" else zarr.open_array(store / "v")
+    stored.append(np.ones((4, 5), "f4"))
+    np.testing.assert_array_equal(sidr.query(array, t=1).max(), sample().v)

@@ -12,6 +12,7 @@ import xarray as xr
 import zarr
 
 import dask_sidr as sidr
+from dask_sidr.io.formats.zarr_chunks import ChunkFiles
 from dask_sidr.io.lazy import source_of
 from tests.io.samples import LAYOUTS, assert_same, by_xarray, loaded, weather, write
 
@@ -160,7 +161,7 @@ def test_not_netcdf(tmp_path, content, cause):
 
 
 def test_undecodable_times_have_a_way_out(tmp_path):
-    data = xr.Dataset(coords={"time": ("time", [0, 1], {"units": "months since 2000-01-01"})})
+    data = xr.Dataset(coords={"time": ("time", [0, 1], {"units": "moons since 2000-01-01"})})
     data.to_netcdf(tmp_path / "a.nc")
     with pytest.raises(sidr.SidrError, match=r"'time' in.*a\.nc.*decode_times=False"):
         sidr.open(tmp_path / "a.nc")
@@ -176,6 +177,8 @@ def test_undecodable_times_have_a_way_out(tmp_path):
         (".", {}, ValueError, "folder"),
         ([], {}, ValueError, "empty list"),
         (3, {}, TypeError, "source"),
+        ("a.nc", {"overlap": "both"}, ValueError, "overlap=.both"),
+        ("a.nc", {"concat_dim": ["m"]}, TypeError, "concat_dim"),
         (xr.Dataset(), {}, TypeError, "sidr.query"),
         ("a.nc", {"group": "g"}, ValueError, "no groups"),
         ("a.nc", {"storage_options": "secret"}, TypeError, "storage_options is of type str"),
@@ -202,3 +205,54 @@ def test_paths_as_users_type_them(tmp_path, monkeypatch):
     monkeypatch.chdir("/")
     for dataset in opened:
         assert_same(dataset, data)
+
+
+def sparse_store(folder, layout):
+    data = weather()
+    data["tas"][8:] = np.nan
+    return write(data, folder / "a.zarr", layout), data
+
+
+def chunk_files(path):
+    return [p for p in (path / "tas").rglob("[0-9]*") if p.is_file()]
+
+
+@pytest.mark.parametrize("sampled", [1000, 3])
+@pytest.mark.parametrize("layout", ["v2-blosc", "v3-sharded", "v3-transposed"])
+def test_links_permissions_and_stray_files_are_no_change(tmp_path, monkeypatch, layout, sampled):
+    monkeypatch.setattr(ChunkFiles, "SAMPLED_FILES", sampled)
+    path, data = sparse_store(tmp_path, layout)
+    dataset = sidr.open(path)
+    let_the_file_clock_tick(tmp_path)
+    for n, chunk in enumerate(chunk_files(path)):
+        os.link(chunk, tmp_path / f"link{n}")
+    for entry in path.rglob("*"):
+        entry.chmod(0o750)
+    if sampled == 1000:
+        for folder in [p for p in path.rglob("*") if p.is_dir()]:
+            (folder / ".DS_Store").write_bytes(b"view")
+    assert_same(dataset, data)
+
+
+@pytest.mark.parametrize("sampled", [1000, 3])
+@pytest.mark.parametrize("change", ["replace, keeping the date", "rewrite", "remove"])
+def test_a_real_change_among_harmless_ones(tmp_path, monkeypatch, change, sampled):
+    monkeypatch.setattr(ChunkFiles, "SAMPLED_FILES", sampled)
+    path, _ = sparse_store(tmp_path, "v2-raw")
+    dataset, victim = sidr.open(path), chunk_files(path)[-1]
+    let_the_file_clock_tick(tmp_path)
+    for chunk in chunk_files(path):
+        chunk.chmod(0o640)
+    loaded(dataset)
+    let_the_file_clock_tick(tmp_path)
+    zeros, status = bytes(victim.stat().st_size), victim.stat()
+    if change == "remove":
+        victim.unlink()
+    elif change == "rewrite":
+        victim.write_bytes(zeros)
+    else:
+        (tmp_path / "new").write_bytes(zeros)
+        os.utime(tmp_path / "new", ns=(status.st_atime_ns, status.st_mtime_ns))
+        (tmp_path / "new").replace(victim)
+    with pytest.raises(sidr.SidrError, match=r"a\.zarr.*changed"):
+        loaded(dataset)

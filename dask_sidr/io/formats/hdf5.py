@@ -43,7 +43,7 @@ def scan(file: File, request: Request) -> Iterator[Scan]:
     with file.open() as handle, _LOCK:
         netcdf_c = _suits_netcdf_c(handle, request.group)
         with _open_store(handle, request.group, netcdf_c) as store:
-            variables = dict(store.get_variables())
+            variables = _indexes(store) if request.indexes_only else dict(store.get_variables())
             entries = {}
             for name, v in variables.items():
                 path, chunks = posixpath.join(request.group, name), v.encoding.get("chunksizes")
@@ -52,6 +52,12 @@ def scan(file: File, request: Request) -> Iterator[Scan]:
             unlimited = frozenset(store.get_encoding()["unlimited_dims"])
             header = Header(file, entries, dict(store.get_attrs()), unlimited)
             yield header, partial(_load, store, variables)
+
+
+def _indexes(store: Any) -> dict[str, xr.Variable]:
+    stored = store.ds.variables
+    names = (name for name in store.ds.dimensions if name in stored)
+    return {name: store.open_store_variable(name, stored[name]) for name in names}
 
 
 def _target(handle: Handle) -> Any:
@@ -145,10 +151,10 @@ class Hdf5Layout(Layout):
         if not self._is_stored_as(dataset) or dataset.id.fileno != root.id.fileno:
             return None
         settings = dataset.id.get_create_plist()
-        filters = [settings.get_filter(n)[0] for n in range(settings.get_nfilters())]
-        if not all(map(h5py.h5z.filter_avail, filters)):
+        filters = [settings.get_filter(n) for n in range(settings.get_nfilters())]
+        if not all(h5py.h5z.filter_avail(code) for code, *_ in filters):
             return None
-        if dataset.chunks is None and _is_contiguous(dataset):
+        if _is_contiguous(dataset, settings):
             strides = c_strides(self.shape, self.dtype.itemsize)
             place = dataset.dtype, dataset.id.get_offset(), strides
             return partial(Strided(self.file, self.name, self.shape, *place).fill, handle, buffers)
@@ -180,7 +186,10 @@ class Hdf5Layout(Layout):
             yield fill
 
 
-def _is_contiguous(dataset: h5py.Dataset) -> bool:
+def _is_contiguous(dataset: h5py.Dataset, settings: h5py.h5p.PropDCID) -> bool:
+    """Whether all its values are at one offset of this file: not compact, virtual or external."""
+    if settings.get_layout() != h5py.h5d.CONTIGUOUS or settings.get_external_count():
+        return False
     allocated = dataset.id.get_storage_size() == dataset.nbytes
     return allocated and dataset.id.get_offset() is not None
 
@@ -188,14 +197,17 @@ def _is_contiguous(dataset: h5py.Dataset) -> bool:
 class _DatasetReader:
     """Reads an open dataset: any box through HDF5, and whole chunks by itself where it can."""
 
-    def __init__(self, dataset: h5py.Dataset, filters: list[int], buffers: Buffers) -> None:
+    def __init__(self, dataset: h5py.Dataset, filters: list[tuple], buffers: Buffers) -> None:
         self._dataset, self._buffers = dataset, buffers
         self._shape, self._chunks = dataset.shape, dataset.chunks or dataset.shape
         self.chunk_bytes = math.prod(self._chunks) * dataset.dtype.itemsize
         shuffle, deflate = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
         undo = {shuffle: codecs.unshuffle(dataset.dtype.itemsize), deflate: codecs.zlib}
-        direct = filters in ([], [shuffle], [deflate], [shuffle, deflate])
-        self._codecs = [undo[code] for code in reversed(filters)] if direct else None
+        codes = [code for code, *_ in filters]
+        widths = {values[:1] for code, _, values, _ in filters if code == shuffle}
+        known = codes in ([], [shuffle], [deflate], [shuffle, deflate])
+        direct = known and widths <= {(dataset.dtype.itemsize,)}
+        self._codecs = [undo[code] for code in reversed(codes)] if direct else None
 
     def fill(self, box: Box, out: np.ndarray, place: Box | None = None) -> None:
         # Without a fill value, HDF5 leaves the memory of unwritten chunks as it finds it.
@@ -221,4 +233,11 @@ class _DatasetReader:
                 skipped_filters, data = self._dataset.id.read_direct_chunk(corner, out=room)
         except (OSError, RuntimeError, ValueError):
             return None
-        return None if skipped_filters else room[: len(data)]
+        if skipped_filters or (len(data) == self.chunk_bytes and self._may_be_unfiltered(corner)):
+            return None
+        return room[: len(data)]
+
+    def _may_be_unfiltered(self, corner: tuple[int, ...]) -> bool:
+        """A dataset may store the chunks at its edges unfiltered, which h5py does not report."""
+        ends = zip(corner, self._chunks, self._shape, strict=True)
+        return bool(self._codecs) and any(start + n > end for start, n, end in ends)

@@ -6,10 +6,12 @@ import hashlib
 import itertools
 import math
 import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
 
 import google_crc32c
@@ -22,6 +24,7 @@ from dask_sidr.io.files import File, Handle
 
 _ABSENT = 2**64 - 1
 _CHECKSUM_BYTES = 4
+_CHUNK_KEY = re.compile(r"[/\\]?(c|\d+)([/\\.]\d+)*")
 _COMPRESSORS = {
     "zstd": codecs.zstd,
     "blosc": codecs.blosc,
@@ -31,27 +34,47 @@ _COMPRESSORS = {
 
 
 class Survey(NamedTuple):
-    """The state of an array's files. Nothing in it had changed after ``newest_ns``."""
+    """The state of an array's files. Nothing in it had changed after ``newest_ns``.
+
+    ``digest`` covers every file that was seen, and ``chunk_digest`` the ``chunk_count`` that are
+    chunks. ``inodes`` also changes when a chunk is replaced by a file of the same size and date.
+    """
 
     digest: str
     newest_ns: int
     complete: bool
+    chunk_digest: str = ""
+    chunk_count: int = 0
+    inodes: int = 0
 
 
-def survey(folder: str, limit: int | None) -> Survey:
-    """Look at the files under ``folder``, or at the first ``limit`` of them."""
-    newest_ns, digest, walk = os.stat(folder).st_ctime_ns, 0, _walk(folder)
+def survey(folder: str, limit: int | None, chunk_limit: int | None = None) -> Survey:
+    """Look at the files under ``folder``, up to ``limit`` entries or ``chunk_limit`` chunks."""
+    newest_ns, walk = os.stat(folder).st_ctime_ns, _walk(folder)
+    digest = chunk_digest = chunk_count = inodes = 0
     for entry in itertools.islice(walk, limit):
+        if chunk_count == chunk_limit:
+            break
         status = entry.stat()
         newest_ns = max(newest_ns, status.st_ctime_ns)
-        if not entry.is_dir():
-            facts = entry.path[len(folder) :], status.st_size, status.st_mtime_ns
-            # A sum does not depend on the order of the listing.
-            digest += int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=16).digest())
-    complete = next(walk, None) is None
-    return Survey(
-        f"{digest:x}", newest_ns if complete else max(newest_ns, time.time_ns()), complete
-    )
+        if entry.is_dir():
+            continue
+        facts = entry.path[len(folder) :], status.st_size, status.st_mtime_ns
+        # A sum does not depend on the order of the listing.
+        term = int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=16).digest())
+        digest += term
+        if _CHUNK_KEY.fullmatch(facts[0]):
+            chunk_digest, chunk_count = chunk_digest + term, chunk_count + 1
+            inodes ^= term ^ (term * status.st_ino)
+    complete = chunk_count != chunk_limit and next(walk, None) is None
+    newest_ns = newest_ns if complete else max(newest_ns, time.time_ns())
+    return Survey(f"{digest:x}", newest_ns, complete, f"{chunk_digest:x}", chunk_count, inodes)
+
+
+@lru_cache(maxsize=64)
+def _confirmations(folder: str, sample: Survey) -> list[int]:
+    """The times up to which this process has found an array's chunks to be those of ``sample``."""
+    return [sample.newest_ns]
 
 
 def _walk(folder: str) -> Iterator[os.DirEntry]:
@@ -77,7 +100,7 @@ class ChunkFiles:
 
     @classmethod
     def of(cls, store: File, array: zarr.Array) -> ChunkFiles:
-        folder = os.path.join(store.path, array.path)
+        folder = os.path.join(store.path, array.path) if array.path else store.path
         key_format = array.metadata.encode_chunk_key((1,) * array.ndim).replace("1", "{}")
         name = ".zarray" if array.metadata.zarr_format == 2 else "zarr.json"
         if not os.path.exists(path := os.path.join(folder, name)):
@@ -96,10 +119,34 @@ class ChunkFiles:
         """An absent chunk is all fill value, unless its folder shows that it was removed."""
         while path != self.folder and not os.path.lexists(path):
             path = os.path.dirname(path)
-        self.check_status(os.stat(path))
+        self.check_status(path, os.stat(path))
 
-    def check_status(self, status: os.stat_result) -> None:
-        if status.st_ctime_ns > self.sample.newest_ns:
+    def check_status(self, path: str, status: os.stat_result) -> None:
+        """Every change moves a file's ``ctime``, but so do links, permissions and stray files."""
+        if status.st_ctime_ns <= self.sample.newest_ns:
+            return
+        # What lies beyond a sample was not recorded, so there any new date counts as a change.
+        if not self.sample.complete:
+            written_ns = max(status.st_mtime_ns, self._replaced_ns(path))
+            if written_ns > self.sample.newest_ns:
+                raise self.store.changed()
+        confirmations = _confirmations(self.folder, self.sample)
+        if status.st_ctime_ns > confirmations[0]:
+            self._check_chunks()
+            confirmations[0] = status.st_ctime_ns
+
+    def _replaced_ns(self, path: str) -> int:
+        """When another file may last have been moved to ``path``, with an old date of its own."""
+        if path == self.folder:
+            return 0
+        parent = os.path.dirname(path)
+        above = self._replaced_ns(parent) if len(parent) > len(self.folder) else 0
+        return max(os.stat(parent).st_mtime_ns, above)
+
+    def _check_chunks(self) -> None:
+        then = self.sample
+        now = survey(self.folder, None, None if then.complete else then.chunk_count)
+        if (now.chunk_digest, now.inodes) != (then.chunk_digest, then.inodes):
             raise self.store.changed()
 
 
@@ -172,7 +219,7 @@ class ChunkReader(ExitStack):
         try:
             self._decode(handle, offset, count, as_bytes(out))
         finally:
-            self._files.check_status(os.fstat(handle.stream.fileno()))
+            self._files.check_status(handle.file.path, os.fstat(handle.stream.fileno()))
 
     def _decode(self, handle: Handle, offset: int, count: int, out: np.ndarray) -> None:
         if offset + count > handle.size:
@@ -193,7 +240,7 @@ class ChunkReader(ExitStack):
             except FileNotFoundError:
                 self._files.check(path)
             else:
-                self._files.check_status(os.fstat(self._handle.stream.fileno()))
+                self._files.check_status(path, os.fstat(self._handle.stream.fileno()))
                 self._places = self._read_places(self._handle).reshape(*self._per_file, 2)
             self._path = path
         return self._handle

@@ -6,9 +6,9 @@ import hashlib
 import itertools
 import math
 import posixpath
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ import numpy as np
 import xarray as xr
 import zarr
 from xarray.backends import ZarrStore
+from zarr.core.group import GroupMetadata
 
 from dask_sidr.errors import SidrValueError
 from dask_sidr.io.buffers import Buffers
@@ -29,6 +30,7 @@ from dask_sidr.io.formats.zarr_chunks import (
     recipe_of,
     survey,
 )
+from dask_sidr.io.formats.zarr_names import ome_levels, stored_dims, with_dims
 from dask_sidr.io.header import Entry, Header, Request, Scan
 from dask_sidr.io.layout import ChunkWalk, Fill, Layout
 from dask_sidr.io.source import Box
@@ -40,17 +42,63 @@ _LISTED_ON_QUERYING = 200_000
 
 @contextmanager
 def scan(file: File, request: Request) -> Iterator[Scan]:
-    group = _open_group(file, request.group)
-    fill_is_mask = group.metadata.zarr_format == 2
-    store = ZarrStore(group, mode="r", use_zarr_fill_value_as_mask=fill_is_mask)
-    arrays = {name: array for name, array in store.arrays() if name not in request.drop_variables}
+    node = _open_node(file, request.group)
+    if isinstance(node, zarr.Group):
+        levels = ome_levels(node.attrs)
+        arrays = {n: a for n, a in node.arrays() if n not in request.drop_variables}
+        arrays = _one_level(arrays, levels)
+        attrs = dict(ZarrStore(node, mode="r", cache_members=False).get_attrs())
+    else:
+        name, axes = _context_of(file, node)
+        arrays, levels, attrs = {name: node}, {name: axes}, {}
+    if request.indexes_only:
+        arrays = {name: a for name, a in arrays.items() if stored_dims(a)[:1] == (name,)}
     small = sum(array.nchunks for array in arrays.values()) <= _LISTED_ON_OPENING
-    listing = _remote_version(file, group.path, small) if file.remote else None
-    entries = {}
-    for name, array in arrays.items():
-        variable = _variable(file, store, name)
+    listed = small and not request.indexes_only
+    listing = _remote_version(file, node.path, listed) if file.remote else None
+    entries: dict[str, Entry] = {}
+    sizes: dict[str, int] = {}
+    for name, array in _unnamed_sorted(arrays):
+        variable = _variable(array, levels.get(name, []), sizes)
         entries[name] = Entry.like(variable, layout_of(file, array, variable.dtype, listing))
-    yield Header(file, entries, dict(store.get_attrs())), lambda name: entries[name].load()
+    yield Header(file, entries, attrs), lambda name: entries[name].load()
+
+
+def _unnamed_sorted(arrays: dict[str, zarr.Array]) -> list[tuple[str, zarr.Array]]:
+    """Zarr lists arrays in no fixed order, on which the names that we make up must not depend."""
+    return sorted(arrays.items(), key=lambda item: "" if stored_dims(item[1]) else item[0])
+
+
+def _one_level(arrays: dict[str, zarr.Array], levels: Mapping[str, Any]) -> dict[str, zarr.Array]:
+    """The levels of an image have axes of one name and different lengths, so the finest stays."""
+    found = {name: arrays[name] for name in levels if name in arrays}
+    finest = next(iter(found.values()), None)
+    coarser = {
+        name
+        for name, array in found.items()
+        if finest is not None
+        and stored_dims(array) == stored_dims(finest)
+        and array.shape != finest.shape
+    }
+    return {name: array for name, array in arrays.items() if name not in coarser}
+
+
+def _context_of(file: File, array: zarr.Array) -> tuple[str, list[str]]:
+    """The name of an array that is opened by itself, and the axes that a group above gives it."""
+    folder, inside = posixpath.join(file.path, array.path).rstrip("/"), ""
+    name = "data"
+    for _ in range(2):  # a level is at "0", or at a path such as "s0/image"
+        folder, last = posixpath.split(folder)
+        last = last.partition("?")[0] if file.remote else last
+        inside = posixpath.join(last, inside).rstrip("/")
+        try:
+            group = zarr.open_group(**_store_of(replace(file, path=folder)))
+        except Exception:  # it need not be Zarr, nor be readable
+            break
+        name = posixpath.basename(inside)
+        if axes := ome_levels(group.attrs).get(inside):
+            return name, axes
+    return name, []
 
 
 def _remote_version(file: File, node: str, with_chunks: bool) -> Survey:
@@ -75,30 +123,53 @@ def _store_of(file: File) -> dict[str, Any]:
     return {"store": store, "storage_options": options, "mode": "r"}
 
 
-def _open_group(file: File, path: str) -> zarr.Group:
-    try:
-        root = zarr.open_group(**_store_of(file))
-    except (zarr.errors.GroupNotFoundError, zarr.errors.ContainsArrayError):
-        if file.remote and not (place := file.locate())[0].exists(place[1]):
-            raise FileNotFoundError from None
-        raise SidrValueError(
-            f"{file!r} is a folder but not a Zarr group; name the top of a store, or match the "
-            "files in a folder with a pattern such as '*.nc'"
-        ) from None
-    if isinstance(group := root.get(path) if path else root, zarr.Group):
-        return group
-    found = sorted(root.group_keys())
+def _open_node(file: File, path: str) -> zarr.Group | zarr.Array:
+    root = _open_root(file)
+    if not path:
+        return root
+    if isinstance(root, zarr.Group) and (node := root.get(path)) is not None:
+        return node
+    found = sorted(root.group_keys()) if isinstance(root, zarr.Group) else []
     raise SidrValueError(f"group={path!r} is not in {file!r}; its top groups are {found}")
 
 
-def _variable(file: File, store: ZarrStore, name: str) -> xr.Variable:
-    try:
-        return store.open_store_variable(name)
-    except KeyError:
-        raise SidrValueError(
-            f"array {name!r} in {file!r} has no dimension names; write it with dimension_names= "
-            "(in Zarr v2, the attribute _ARRAY_DIMENSIONS), or leave it out with drop_variables="
-        ) from None
+def _open_root(file: File) -> zarr.Group | zarr.Array:
+    with suppress(zarr.errors.GroupNotFoundError, zarr.errors.ContainsArrayError):
+        return zarr.open_group(**_store_of(file))
+    with suppress(FileNotFoundError):
+        return zarr.open_array(**_store_of(file))
+    if file.remote and not (place := file.locate())[0].exists(place[1]):
+        raise FileNotFoundError
+    raise SidrValueError(
+        f"{file!r} is a folder but not a Zarr group or array; name the top of a store, or match "
+        "the files in a folder with a pattern such as '*.nc'"
+    )
+
+
+def _variable(array: zarr.Array, axes: list[str], sizes: dict[str, int]) -> xr.Variable:
+    with suppress(KeyError):
+        if all(stored_dims(array)):
+            return _by_xarray(array, fill_is_mask=array.metadata.zarr_format == 2)
+    # Only for xarray does a fill value mean "missing". In an image it is 0, which is black.
+    return _by_xarray(with_dims(array, axes, sizes), fill_is_mask=False)
+
+
+def _by_xarray(array: zarr.Array, fill_is_mask: bool) -> xr.Variable:
+    """xarray opens only the members of a group, so the array is put in one that is in memory."""
+    metadata = GroupMetadata(zarr_format=array.metadata.zarr_format)
+    group = zarr.Group(zarr.AsyncGroup(metadata, array.store_path))
+    options = {"use_zarr_fill_value_as_mask": fill_is_mask, "cache_members": False}
+    store = _OneArrayStore(group, mode="r", **options)  # type: ignore[arg-type]
+    store.array = array
+    return store.open_store_variable("array")
+
+
+class _OneArrayStore(ZarrStore):
+    array: zarr.Array
+
+    @property
+    def members(self) -> dict[str, Any]:
+        return {"array": self.array}
 
 
 def layout_of(file: File, array: zarr.Array, dtype: np.dtype, listing: Survey | None) -> ZarrLayout:

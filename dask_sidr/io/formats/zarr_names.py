@@ -1,0 +1,51 @@
+"""Name the dimensions of Zarr arrays that have none, from OME's metadata or by their numbers."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import zarr
+
+
+def ome_levels(attrs: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The axes of each level that a group lists, by path, from the finest level on.
+
+    OME-Zarr 0.5 keeps ``multiscales`` under ``ome``, and 0.3 lists axes by name alone.
+    """
+    try:
+        return {
+            posixpath.normpath(level["path"]): list(_axis_names(image))
+            for image in attrs.get("ome", attrs)["multiscales"]
+            for level in image["datasets"]
+        }
+    except (KeyError, TypeError):
+        return {}
+
+
+def _axis_names(image: Mapping[str, Any]) -> Iterator[str]:
+    for axis in image.get("axes", "tczyx"):  # the first versions had these five, always
+        yield axis if isinstance(axis, str) else axis["name"]
+
+
+def stored_dims(array: zarr.Array) -> tuple[str | None, ...]:
+    names = getattr(array.metadata, "dimension_names", None)
+    return tuple(names or array.metadata.attributes.get("_ARRAY_DIMENSIONS") or ())  # type: ignore[arg-type]
+
+
+def with_dims(array: zarr.Array, axes: list[str], sizes: dict[str, int]) -> zarr.Array:
+    """The array with a name for each dimension, in memory only. ``sizes`` gains those made up."""
+    dims = []
+    known = stored_dims(array) if len(stored_dims(array)) == array.ndim else [None] * array.ndim
+    for n, (name, length) in enumerate(zip(known, array.shape, strict=True)):
+        name = name or (axes[n] if len(axes) == array.ndim else f"dim_{n}")
+        clashes = not known[n] and sizes.setdefault(name, length) != length
+        dims.append(f"{name}_{length}" if clashes else name)
+    metadata: Any = array.metadata
+    if metadata.zarr_format == 3:
+        metadata = replace(metadata, dimension_names=tuple(dims))
+    else:
+        metadata = metadata.update_attributes({**metadata.attributes, "_ARRAY_DIMENSIONS": dims})
+    return zarr.Array(zarr.AsyncArray(metadata, array.store_path))

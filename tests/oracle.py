@@ -43,10 +43,15 @@ def windows(n, rule):
     return [[cell for cell in span if 0 <= cell < n] for span in spans]
 
 
+def _index(times):
+    return times.to_index().rename("time")
+
+
 def _steps(times):
     """The position of each time that is not missing, in time order."""
-    steps = xr.DataArray(np.arange(times.size), {"time": times.values}, "time")
-    return steps[steps.time.notnull().values].sortby("time")
+    index = _index(times)
+    order = sorted(np.flatnonzero(index.notna()), key=lambda position: index[position])
+    return xr.DataArray(order, {"time": index[order]}, "time")
 
 
 def bins(times, rule):
@@ -60,7 +65,9 @@ def bins(times, rule):
 
 def cycle(times, rule):
     steps = _steps(times)
-    parts = getattr(steps.time.dt, rule.part).values.tolist()
+    index = _index(steps.time)
+    local = xr.DataArray(index.tz_localize(None)) if getattr(index, "tz", None) else steps.time
+    parts = getattr(local.dt, rule.part).values.tolist()
     order, reach = steps.values.tolist(), rule.window // 2
     members = {label: [] for label in sorted(set(parts))}
     for step, label in enumerate(parts):

@@ -89,14 +89,13 @@ def _tick_ns(dtype: np.dtype) -> int:
 
 
 def unwrapped(name: str, variable: xr.Variable) -> None:
-    """Refuse an array type whose units, mask or sparsity a result would lose."""
+    """Refuse an array type whose units or sparsity a result would lose."""
     if (wrapper := wrapper_of(variable)) is None:
         return
     package = wrapper.__module__.partition(".")[0]
     cure = {
         "pint": "move its units to attrs first, with pint-xarray's .pint.dequantify()",
         "sparse": "make it dense first, with .as_numpy() or, for Dask, map_blocks",
-        "numpy": "convert it to floats first, whose masked cells count as NaN",
     }.get(package, "convert it to a NumPy or Dask array first, as .as_numpy() does")
     raise SidrTypeError(
         f"{name} is a {package} {wrapper.__name__} of {variable.dtype}, which a query cannot "

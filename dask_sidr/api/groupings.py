@@ -87,10 +87,8 @@ def swapped(obj: Labelled, swaps: Mapping[Hashable, Hashable]) -> Labelled:
     for dim, name in swaps.items():
         if isinstance(obj.indexes.get(dim), pd.MultiIndex):
             # A level remembers its MultiIndex even after a reset, so it is made anew.
-            level = obj.coords[name].variable
-            obj = obj.reset_index(dim).assign_coords(
-                {name: (level.dims, level.values, level.attrs)}
-            )
+            level = dim, obj.indexes[dim].get_level_values(name), obj.coords[name].attrs
+            obj = obj.reset_index(dim).assign_coords({name: level})
         coordinate = obj.coords[name].variable
         if coordinate.chunks is not None:
             obj = obj.assign_coords({name: coordinate.copy(data=load_here(coordinate))})

@@ -20,6 +20,7 @@ from dask_sidr.compiler.request import Request
 from dask_sidr.compiler.variables import bare
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.operators.table import supports
+from dask_sidr.planner.budget import Budget
 
 Limit = float | datetime.timedelta | np.timedelta64
 T = TypeVar("T", xr.DataArray, xr.Dataset, xr.DataTree)

@@ -88,6 +88,6 @@ def _positions(ours: pd.Index, theirs: pd.Index) -> np.ndarray:
 
 
 def _without_nan(weights: np.ndarray) -> np.ndarray:
-    if np.ma.is_masked(weights) or np.isnan(weights).any():
+    if np.isnan(weights).any():
         raise SidrValueError("weights cannot hold missing values; pass weights.fillna(0)")
     return weights

@@ -13,7 +13,6 @@ import pandas as pd
 import xarray as xr
 from dask.task_spec import TaskRef
 
-from dask_sidr.operators.reducer import missing
 from dask_sidr.planner.budget import Budget
 
 _CHUNK_BYTES = 32 * 2**20
@@ -21,29 +20,16 @@ _CHUNK_BYTES = 32 * 2**20
 
 def bare(variable: xr.Variable, budget: Budget) -> Any:
     """A variable's NumPy or Dask array. One that a backend has yet to read is chunked, unread."""
-    if _is_masked(variable):
-        return da.ma.filled(variable.data, missing(variable.dtype))
     if variable.chunks is not None or variable._in_memory or not variable.size:
         return variable.data
     limit_cells = min(_CHUNK_BYTES, budget.memory_bytes // 8) // max(variable.dtype.itemsize, 1)
     return xr.DataArray(variable).chunk(_slabs(variable, limit_cells)).data
 
 
-def _chunk_type(variable: xr.Variable) -> type:
-    data = variable._data
-    return type(data._meta if isinstance(data, da.Array) else data)
-
-
-def _is_masked(variable: xr.Variable) -> bool:
-    """xarray turns masks into NaN itself, except inside Dask's chunks."""
-    return issubclass(_chunk_type(variable), np.ma.MaskedArray)
-
-
 def wrapper_of(variable: xr.Variable) -> type | None:
     """The type of a variable's array or chunks, if it says more than ``bare`` can hand on."""
-    kind = _chunk_type(variable)
-    if _is_masked(variable):
-        return None if variable.dtype.kind in "fcmM" else kind
+    data = variable._data
+    kind = type(data._meta if isinstance(data, da.Array) else data)
     if issubclass(kind, np.ndarray):
         return kind if hasattr(kind, "unit") or hasattr(kind, "units") else None
     duck = hasattr(kind, "__array_function__") or hasattr(kind, "__array_namespace__")

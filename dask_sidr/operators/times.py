@@ -1,4 +1,4 @@
-"""Statistics of dates and durations. Their 64-bit ticks do not fit in a float, and NaT is missing."""
+"""Statistics of dates and durations. A float cannot hold their 64-bit ticks."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Rules find their dimension whatever it is called, by a coordinate too, and in any kind of time."""
+"""Rules find their dimension under any name, by a coordinate too, and in any kind of time."""
 
 import dask
 import numpy as np
@@ -13,32 +13,27 @@ from tests import oracle
 from tests.api.samples import refuse_to_compute, series
 
 DAILY = series([0.0, 1, 2, 3], "2020-01-30")
-NAMES = [
-    "valid_time",
-    "t",
-    "bins",
-    "month",
-    "season",
-    "quantile",
-    "group",
-    "year",
-    "a b",
-    7,
-    (1, 2),
-]
+NAMES = ["valid_time", "t", "bins", "month", "season", "quantile", "group", "year", "a b"]
 
 
-@pytest.mark.parametrize("name", NAMES, ids=str)
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("calendar", ["standard", "noleap"])
 def test_time_by_another_name(name, calendar):
-    days = series([0.0, 1, 2, 3], "2020-01-30", calendar=calendar)
-    index = xr.Variable([name], days.time.values)
-    days = xr.Dataset({"v": ([name], days.values)}, {name: index}).v
+    days = series([0.0, 1, 2, 3], "2020-01-30", calendar=calendar).rename(time=name)
     seasons = SeasonResampler(["NDJ", "FMA"], drop_incomplete=False)
     for rule in "MS", TimeResampler("ME"), seasons, sidr.Cycle("month"), 2:
         result = sidr.query(days, {name: rule}).mean()
         assert result.dims == ("month" if isinstance(rule, sidr.Cycle) else name,)
         assert_array_equal(result, [0.5, 2.5])
+
+
+@pytest.mark.parametrize("name", [7, (1, 2)], ids=str)
+def test_a_dimension_whose_name_is_no_string(name):
+    cells = xr.Dataset({"v": ([name], [0.0, 1, 2, 3])})
+    for obj in cells, cells.v, xr.DataTree(cells):
+        for rule, means in (2, [0.5, 2.5]), (..., 1.5), (sidr.Rolling(4), [np.nan] * 3 + [1.5]):
+            result = sidr.query(obj, {name: rule}).mean()
+            assert_array_equal(getattr(result, "v", result), means)
 
 
 def wrf():

@@ -1,4 +1,4 @@
-"""Every operator against the oracle, over shapes, chunkings, rules, dtypes, NaN and budgets."""
+"""Every operator against the oracle, over all that `samples.cases` varies."""
 
 from dataclasses import replace
 
@@ -111,7 +111,8 @@ def test_vectorized_apply_and_own_operator(case):
 def test_weights(case, name, data):
     dims = data.draw(st.lists(st.sampled_from(case.array.dims), unique=True))
     shape = [case.array.sizes[dim] for dim in dims]
-    weights = xr.DataArray(np.random.default_rng(0).integers(0, 5, shape) / 2, dims=dims)
+    factors = np.random.default_rng(0).integers(0, 5, shape) * data.draw(st.sampled_from([0.5, 1]))
+    weights = xr.DataArray(factors, dims=dims)
     given_weights = weights.chunk(2) if data.draw(st.booleans()) else weights
     result = getattr(case.query(), name)(weights=given_weights)
     assert_matches(result, oracle.weighted(*case.question, name, weights))
@@ -134,4 +135,4 @@ def test_filter(case, limits):
     passing = (values > (-np.inf if above is None else above)) & (values < (below or np.inf))
     np.testing.assert_array_equal(hits.v, values[passing])
     for dim, positions in zip(case.array.dims, np.nonzero(passing), strict=True):
-        np.testing.assert_array_equal(hits[dim], case.array[dim].values[positions])
+        assert hits[dim].to_index().equals(case.array[dim].to_index()[positions])

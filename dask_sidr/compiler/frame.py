@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
+import pandas as pd
 import xarray as xr
 
 from dask_sidr.compiler.bounds import bounds_of, rebuilt, unlinked
+from dask_sidr.compiler.directions import Directions, is_longitude
+from dask_sidr.compiler.georeferencing import Regridding, spacing_of
 from dask_sidr.compiler.labels import relabelled
-from dask_sidr.compiler.metadata import like, warn
+from dask_sidr.compiler.links import drop_broken_formula, measures_of, relink, unlink
+from dask_sidr.compiler.metadata import like, unfilled, warn
 from dask_sidr.compiler.request import Grouping, Groupings, Request, touching
 from dask_sidr.compiler.variables import is_text
 from dask_sidr.errors import SidrValueError
@@ -34,6 +38,8 @@ class Frame:
         The result's dimensions.
     same
         The names of the input's coordinates that are kept as they are, with their indexes.
+    regridding
+        How the result's grid differs from the input's.
     """
 
     obj: Labelled
@@ -42,6 +48,7 @@ class Frame:
     others: Variables
     dims: frozenset[Hashable]
     same: frozenset[Hashable]
+    regridding: Regridding
 
     @classmethod
     def unchanged(cls, obj: Labelled, groupings: Groupings) -> Frame:
@@ -55,7 +62,9 @@ class Frame:
                 queried = touching(variable, groupings) and name not in bounds
                 (inputs if queried else others)[name] = variable
         coords = dict(obj.coords.variables)
-        return cls(obj, inputs, coords, others, frozenset(obj.sizes), frozenset(coords))
+        widest = max((variable.dims for variable in inputs.values()), key=len, default=())
+        same_grid = Regridding(Directions.of(obj, widest), {}, coords)
+        return cls(obj, inputs, coords, others, frozenset(obj.sizes), frozenset(coords), same_grid)
 
     @classmethod
     def grouped(cls, obj: Labelled, groupings: Groupings) -> Frame:
@@ -63,15 +72,21 @@ class Frame:
         old = cls.unchanged(obj, groupings)
         owners = {name: owner for owner, names in bounds_of(obj).items() for name in names}
         new = _new_labels({n: v for n, v in old.coords.items() if n not in owners}, groupings)
+        for name in measures_of(old.inputs.values()) & new.keys():
+            if new[name] is not old.coords[name]:
+                new[name] = _no_longer_a_measure(new[name])
         for name, owner in owners.items():
             bounds = obj[name].variable
             along = touching(bounds, groupings)
             if not along:
                 new[name] = bounds
             elif owner in new or owner in old.inputs:
-                edges = rebuilt(bounds, along[0])
+                circular = owner in new and new[owner].ndim == 1 and is_longitude(owner, new[owner])
+                longitudes = (old.coords[owner], new[owner]) if circular else ()
+                edges = rebuilt(bounds, along[0], longitudes)
                 new |= {} if edges is None else {name: edges}
         dropped = owners.keys() - new.keys()
+        changed = {d: spacing_of(g) for d, g in groupings.items() if g.kind not in _KEEP_LABELS}
         frame = cls(
             obj,
             {name: unlinked(variable, dropped) for name, variable in old.inputs.items()},
@@ -79,6 +94,7 @@ class Frame:
             {n: new.get(n, v) for n, v in old.others.items() if n not in dropped},
             old.dims - {g.dim for g in groupings.values() if g.kind in ("whole", "cycle")},
             frozenset(name for name in old.coords if new.get(name) is old.coords[name]),
+            replace(old.regridding, changed=changed),
         )
         for grouping in groupings.values():
             if grouping.kind == "cycle" and grouping.labels is not None:
@@ -88,6 +104,11 @@ class Frame:
     @property
     def names(self) -> set[Hashable]:
         return {*self.coords, *self.others}
+
+    @property
+    def gone(self) -> set[Hashable]:
+        """The input's dimensions and coordinates that the result lacks."""
+        return {*self.obj.sizes, *self.obj.coords} - self.dims - self.coords.keys()
 
     def extended(self, requests: Iterable[Request]) -> Frame:
         """With the dimensions and coordinates that these statistics add."""
@@ -114,35 +135,79 @@ class Frame:
                     f"the result needs a new dimension {dim!r}, but that name is taken; "
                     f"call rename({{{dim!r}: ...}}) on the input first"
                 )
-        added = {name: variable for name, variable in coords.items() if name not in taken}
+        added = {name: self._named(name, new) for name, new in coords.items() if name not in taken}
         return replace(
             self, coords=kept | added, dims=self.dims | {*dims}, same=self.same & kept.keys()
         )
 
+    def _named(self, name: Hashable, labels: xr.Variable) -> xr.Variable:
+        """CF wants a name on every variable, so new labels get one if the input has them."""
+        labels = unfilled(labels.copy(deep=False))
+        if any(old.attrs.keys() & {"long_name", "standard_name"} for old in self.inputs.values()):
+            labels.attrs.setdefault("long_name", str(name))
+        return labels
+
     def array(self, variable: xr.Variable) -> xr.DataArray:
         assert isinstance(self.obj, xr.DataArray)
+        variable = self._statistic(variable)
         result = xr.DataArray(variable, self._coordinates(), name=self.obj.name)
         result.name, result.encoding = self.obj.name, variable.encoding
         return result
 
     def dataset(self, results: Mapping[Hashable, Variables]) -> xr.Dataset:
         """The Dataset in which each input is replaced by its results."""
+        results = {
+            source: {name: self._statistic(variable) for name, variable in new.items()}
+            for source, new in results.items()
+        }
         if isinstance(self.obj, xr.DataArray):
             return xr.Dataset(results[self.obj.name], self._coordinates())
         variables: Variables = {}
         for name in self.obj.data_vars:
-            variables |= {name: self.others[name]} if name in self.others else results.get(name, {})
-        result = xr.Dataset(variables, self._coordinates(), dict(self.obj.attrs))
+            kept = {name: self._carried(self.others[name])} if name in self.others else {}
+            variables |= kept or results.get(name, {})
+        attrs = self.regridding.corrected(self.obj.attrs)
+        result = xr.Dataset(variables, self._coordinates(), attrs)
+        for variable in result.variables.values():
+            drop_broken_formula(variable, self.obj.variables.keys() - result.variables.keys())
         if unlimited := set(self.obj.encoding.get("unlimited_dims", ())) & set(result.sizes):
             result.encoding["unlimited_dims"] = unlimited
         return result
+
+    def _statistic(self, variable: xr.Variable) -> xr.Variable:
+        """A new variable, with true attributes about the grid and about other variables."""
+        variable = variable.copy(deep=False)
+        variable.attrs = self.regridding.corrected(variable.attrs)
+        held = self.obj.variables if isinstance(self.obj, xr.Dataset) else self.obj.coords.variables
+        changed = self.regridding.changed.keys()
+        intact = {n for n in self.names & held.keys() if not changed & set(held[n].dims)}
+        relink(variable, held.keys(), self.names, intact, self.regridding)
+        if self.gone.intersection(self.regridding.directions.area):
+            # CF wants both horizontal coordinates of a variable that names a grid mapping.
+            unlink(variable, "grid_mapping")
+        return variable
+
+    def _carried(self, variable: xr.Variable) -> xr.Variable:
+        """A copy of a variable that is no statistic. A scalar may be a grid mapping."""
+        variable = variable.copy(deep=False)
+        if not variable.ndim:
+            variable.attrs = self.regridding.corrected(variable.attrs)
+        return variable
 
     def _coordinates(self) -> xr.Coordinates:
         indexes = {name: index for name, index in self.obj.xindexes.items() if name in self.same}
         fresh = xr.Coordinates({n: v for n, v in self.coords.items() if n not in self.same})
         variables = {name: fresh.variables.get(name, old) for name, old in self.coords.items()}
-        copies = {name: variable.copy(deep=False) for name, variable in variables.items()}
+        copies = {name: self._carried(variable) for name, variable in variables.items()}
         return xr.Coordinates(copies, indexes={**indexes, **fresh.xindexes})
+
+
+def _no_longer_a_measure(labels: xr.Variable) -> xr.Variable:
+    """The mean of the old cells' areas is not the area of a new cell."""
+    name = labels.attrs.pop("standard_name", "cell measure").replace("_", " ")
+    labels.attrs["long_name"] = f"mean of the input's {labels.attrs.get('long_name', name)}"
+    labels.attrs.pop("cell_methods", None)
+    return labels
 
 
 def _extent(request: Request, dim: Hashable) -> object:
@@ -161,7 +226,7 @@ def _new_labels(coords: Variables, groupings: Groupings) -> Variables:
             new[name] = old
         elif old.dims == (name,) and along[0].kind in ("bins", "cycle", "whole"):
             new |= _bin_labels(old, along[0])
-        elif is_text(old):
+        elif is_text(old) and not isinstance(old.dtype, pd.DatetimeTZDtype):
             strings.append(name)
         elif all(grouping.kind in ("tiles", "repeat") for grouping in along):
             new[name] = relabelled(name, old, along)
@@ -176,4 +241,7 @@ def _new_labels(coords: Variables, groupings: Groupings) -> Variables:
 def _bin_labels(old: xr.Variable, grouping: Grouping) -> Variables:
     if grouping.kind != "bins" or grouping.labels is None:
         return {}
-    return {grouping.dim: like(old, old.dims, grouping.labels.data)}
+    labels = grouping.labels.data
+    if isinstance(old.dtype, pd.DatetimeTZDtype):
+        labels = pd.DatetimeIndex(labels)
+    return {grouping.dim: like(old, old.dims, labels)}

@@ -7,11 +7,17 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import xarray as xr
 from dask.base import DaskMethodsMixin, tokenize
 from dask.core import flatten
 
-from dask_sidr.compiler.metadata import like
+from dask_sidr.compiler.directions import Directions
+from dask_sidr.compiler.effects import EFFECTS
+from dask_sidr.compiler.georeferencing import Regridding
+from dask_sidr.compiler.links import relink
+from dask_sidr.compiler.metadata import result_encoding
+from dask_sidr.compiler.quantities import described
 from dask_sidr.compiler.variables import load_here
 
 
@@ -100,7 +106,13 @@ class HitLabels:
         self.name: Hashable = "value" if source.name in taken else source.name
         self.sizes: Mapping[Hashable, int] = dict(source.sizes)
         self.coords = source.coords.to_dataset().coords
-        self.no_value = like(source.variable, ["hit"], np.empty(0, source.dtype.newbyteorder("=")))
+        self._no_grid = Regridding(
+            Directions.of(source, source.dims), dict.fromkeys(source.dims), {}
+        )
+        empty = np.empty(0, source.dtype.newbyteorder("="))
+        self.no_value = self._copied(source.variable, empty)
+        names = set(self.coords)
+        relink(self.no_value, names, names, names, self._no_grid)
 
     def __dask_tokenize__(self) -> str:
         return tokenize(self.name, self.sizes, self.coords.to_dataset(), self.no_value)
@@ -114,12 +126,19 @@ class HitLabels:
         cells = np.unravel_index(index, tuple(self.sizes.values())) if self.sizes else ()
         at = dict(zip(self.sizes, cells, strict=True))
         coords = {dim: xr.Variable("hit", positions) for dim, positions in at.items()}
-        coords |= {name: _picked(old, at) for name, old in self.coords.variables.items()}
-        return xr.Dataset({self.name: like(self.no_value, ["hit"], values)}, coords)
+        for name, old in self.coords.variables.items():
+            coords[name] = self._copied(old, _picked(old, at))
+        value = xr.Variable("hit", values, self.no_value.attrs, self.no_value.encoding)
+        return xr.Dataset({self.name: value}, coords)
+
+    def _copied(self, old: xr.Variable, values: Any) -> xr.Variable:
+        attrs = self._no_grid.corrected(described(old, EFFECTS["filter"], values.dtype))
+        dims = ["hit"] if values.ndim else []
+        return xr.Variable(dims, values, attrs, result_encoding(old, values.dtype))
 
 
-def _picked(coord: xr.Variable, at: Mapping[Hashable, np.ndarray]) -> xr.Variable:
+def _picked(coord: xr.Variable, at: Mapping[Hashable, np.ndarray]) -> Any:
+    if coord.ndim and isinstance(coord.dtype, pd.DatetimeTZDtype):
+        return pd.DatetimeIndex(coord.data)[at[coord.dims[0]]]
     values = load_here(coord)
-    if coord.ndim:
-        values = values[tuple(at[dim] for dim in coord.dims)]
-    return like(coord, ["hit"] if coord.ndim else [], values)
+    return values[tuple(at[dim] for dim in coord.dims)] if coord.ndim else values

@@ -7,8 +7,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
+from dask_sidr.compiler.directions import is_longitude
 from dask_sidr.compiler.metadata import like
 from dask_sidr.compiler.request import Grouping
 from dask_sidr.compiler.variables import first_date, to_dates, to_spans, transformed
@@ -19,7 +21,6 @@ MAX_LABELS = 200_000_000
 """Limits the labels of a dimension that its rule makes longer, since they are held in memory."""
 
 _GATHER_CELLS = 2**22
-_EAST = ("degrees_east", "degree_east", "degrees_e", "degree_e", "degreese", "degreee")
 
 Steps = Sequence[tuple[int, Grouping]]
 """The groupings to apply, each with the number of its axis."""
@@ -27,11 +28,19 @@ Steps = Sequence[tuple[int, Grouping]]
 
 def relabelled(name: Hashable, variable: xr.Variable, groupings: Sequence[Grouping]) -> xr.Variable:
     """A coordinate of numbers or dates, after these tiles and repeats."""
+    if isinstance(variable.dtype, pd.DatetimeTZDtype):
+        # Means are taken in UTC, where no hour is skipped or repeated.
+        utc = pd.DatetimeIndex(variable.data).tz_convert(None).to_numpy()
+        new = relabelled(name, xr.Variable(variable.dims, utc), groupings).values
+        local = pd.DatetimeIndex(new, tz="UTC").tz_convert(variable.dtype.tz)
+        return like(variable, variable.dims, local)
     steps = [(variable.dims.index(grouping.dim), grouping) for grouping in groupings]
     lengths = {grouping.dim: _checked_length(grouping) for grouping in groupings}
     dtype = _label_dtype(variable.dtype, groupings)
-    if variable.ndim > 1 and _is_longitude(name, variable):
+    if variable.ndim > 1 and is_longitude(name, variable):
         func, lengths = partial(_on_circle, steps, dtype), {**variable.sizes, **lengths}
+    elif is_longitude(name, variable):
+        func = partial(_across_seam, steps, dtype)
     elif variable.dtype.kind in "mMO":
         func = partial(_of_times, steps, dtype, first_date(variable))
     else:
@@ -52,13 +61,6 @@ def _label_dtype(dtype: np.dtype, groupings: Sequence[Grouping]) -> np.dtype:
     if dtype.kind in "mM" and any(grouping.kind == "repeat" for grouping in groupings):
         return np.promote_types(dtype, f"{dtype.kind}8[us]")
     return np.dtype("f8") if dtype.kind in "biu" else dtype.newbyteorder("=")
-
-
-def _is_longitude(name: Hashable, variable: xr.Variable) -> bool:
-    units = str(variable.attrs.get("units", "degrees")).lower()
-    named = str(name).lower() in ("lon", "longitude", "nav_lon")
-    named |= str(variable.attrs.get("standard_name")) == "longitude"
-    return variable.dtype.kind in "iuf" and (units in _EAST or (named and units.startswith("deg")))
 
 
 def _of_numbers(steps: Steps, dtype: np.dtype, values: np.ndarray) -> np.ndarray:
@@ -122,7 +124,32 @@ def _of_times(steps: Steps, dtype: np.dtype, origin: Any, values: np.ndarray) ->
 def _on_circle(steps: Steps, dtype: np.dtype, degrees: np.ndarray) -> np.ndarray:
     points = np.exp(1j * np.radians(degrees, dtype="f8"))
     angles = np.angle(_of_numbers(steps, points.dtype, points), deg=True)
-    # Keep the input's convention: from 0, from -180, or from wherever it starts.
+    return _wrapped(angles, degrees).astype(dtype)
+
+
+def _wrapped(angles: np.ndarray, degrees: np.ndarray) -> np.ndarray:
+    """The angles in the convention of ``degrees``: from 0, from -180, or from where it starts."""
     lowest = np.min(degrees, initial=0, where=np.isfinite(degrees))
     west = 0 if lowest == 0 else min(lowest, -180)
-    return ((angles - west).round(10) % 360 + west).astype(dtype)
+    return (angles - west).round(10) % 360 + west
+
+
+def seam_turns(degrees: np.ndarray) -> np.ndarray:
+    """The whole turns to add to each of a line of longitudes, so that the line has no jump."""
+    valid = np.isfinite(degrees)
+    known = degrees[valid].astype("f8")
+    turns = np.zeros(len(degrees))
+    # Numbers that span more than the circle have been unwrapped already, or are not degrees.
+    if known.size and np.ptp(known) <= 360:
+        turns[valid] = -np.cumsum(np.round(np.diff(known, prepend=known[0]) / 360))
+    return np.where(valid, turns, np.nan)
+
+
+def _across_seam(steps: Steps, dtype: np.dtype, degrees: np.ndarray) -> np.ndarray:
+    """Plain labels, as ``coarsen`` gives them, except those drawn from both sides of the seam."""
+    plain, turns = _of_numbers(steps, dtype, degrees), seam_turns(degrees)
+    if not np.nan_to_num(turns).any():
+        return plain
+    crossing = _of_numbers(steps, turns.dtype, turns) % 1 > 0
+    unwrapped = _of_numbers(steps, turns.dtype, degrees + 360 * turns)
+    return np.where(crossing, _wrapped(unwrapped, degrees), plain).astype(dtype)

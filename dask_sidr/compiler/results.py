@@ -13,8 +13,11 @@ import numpy as np
 import xarray as xr
 
 from dask_sidr.compiler import arrays
+from dask_sidr.compiler.cell_methods import recorded
+from dask_sidr.compiler.effects import EFFECTS, Effect, effect_of
 from dask_sidr.compiler.frame import Frame, Variables
-from dask_sidr.compiler.metadata import result_attrs, result_encoding, warn
+from dask_sidr.compiler.metadata import result_encoding, warn
+from dask_sidr.compiler.quantities import described
 from dask_sidr.compiler.request import Groupings, Request, touching
 from dask_sidr.compiler.variables import bare, first_date, is_text, to_dates, to_spans, transformed
 from dask_sidr.errors import SidrTypeError, SidrValueError
@@ -39,12 +42,15 @@ class Compilation:
         """One statistic, as an object of the input's kind."""
         frame = Frame.grouped(self.obj, self.groupings).extended([request])
         return self._each(
-            frame, request.statistic.name, lambda old: self._reduce(old, [request], weights)[0]
+            frame,
+            request.statistic.name,
+            lambda old: self._reduce(frame, old, [request], weights)[0],
         )
 
     def anomalies(self) -> Labelled:
         """Each cell minus the mean of its group."""
-        return self._each(Frame.unchanged(self.obj, self.groupings), "anomaly", self._anomaly)
+        frame = Frame.unchanged(self.obj, self.groupings)
+        return self._each(frame, "anomaly", partial(self._anomaly, frame))
 
     def aggregated(self, requests: Mapping[str, Request]) -> xr.Dataset:
         """Several statistics of each variable, from one read of it."""
@@ -57,7 +63,8 @@ class Compilation:
         for name, old in self._usable(frame.inputs, operators).items():
             prefix = f"{name}_" if isinstance(self.obj, xr.Dataset) else ""
             labels = [_claimed(prefix + label, taken) for label in requests]
-            results[name] = dict(zip(labels, self._reduce(old, [*requests.values()]), strict=True))
+            new = self._reduce(frame, old, [*requests.values()])
+            results[name] = dict(zip(labels, new, strict=True))
         return frame.dataset(results)
 
     def _each(
@@ -97,12 +104,16 @@ class Compilation:
     def _axes(self, variable: xr.Variable) -> tuple[Any, ...]:
         return tuple(self.groupings[d].axis if d in self.groupings else None for d in variable.dims)
 
-    def _anomaly(self, old: xr.Variable) -> xr.Variable:
+    def _anomaly(self, frame: Frame, old: xr.Variable) -> xr.Variable:
         data = arrays.anomaly_array(bare(old, self.budget), self._axes(old), self.budget)
-        return self._described(old, "anomaly", old.dims, data)
+        return self._described(frame, old, EFFECTS["anomaly"], old.dims, data)
 
     def _reduce(
-        self, old: xr.Variable, requests: Sequence[Request], weights: xr.Variable | None = None
+        self,
+        frame: Frame,
+        old: xr.Variable,
+        requests: Sequence[Request],
+        weights: xr.Variable | None = None,
     ) -> list[xr.Variable]:
         data, origin = bare(old, self.budget), first_date(old)
         if origin is not None:
@@ -120,7 +131,9 @@ class Compilation:
         )
         kept = [dim for dim in old.dims if dim not in whole]
         return [
-            self._labelled(old, kept, request, _as_dates(result, origin))
+            self._labelled(
+                frame, old, kept, request, _as_dates(result, origin), weights is not None
+            )
             for request, result in zip(requests, results, strict=True)
         ]
 
@@ -131,20 +144,32 @@ class Compilation:
         return statistic
 
     def _labelled(
-        self, old: xr.Variable, kept: list[Hashable], request: Request, data: da.Array
+        self,
+        frame: Frame,
+        old: xr.Variable,
+        kept: list[Hashable],
+        request: Request,
+        data: da.Array,
+        weighted: bool,
     ) -> xr.Variable:
         for grouping in touching(old, self.groupings):
             if grouping.stretch_to:
                 number = kept.index(grouping.dim)
                 data = arrays.stretch_array(data, number, grouping.stretch_to, self.budget)
         dims = [self.groupings[dim].out_dim if dim in self.groupings else dim for dim in kept]
-        return self._described(old, request.statistic.name, (*dims, *request.new_dims), data)
+        effect = effect_of(request.statistic, weighted)
+        return self._described(frame, old, effect, (*dims, *request.new_dims), data)
 
     def _described(
-        self, old: xr.Variable, operator: str, dims: Sequence[Hashable], data: da.Array
+        self,
+        frame: Frame,
+        old: xr.Variable,
+        effect: Effect,
+        dims: Sequence[Hashable],
+        data: da.Array,
     ) -> xr.Variable:
-        over = [grouping.dim for grouping in touching(old, self.groupings)]
-        attrs = result_attrs(old, operator, over)
+        over, area = touching(old, self.groupings), frame.regridding.directions.area
+        attrs = recorded(described(old, effect, data.dtype), effect, over, frame.gone, area)
         return xr.Variable(dims, data, attrs, result_encoding(old, data.dtype))
 
 

@@ -6,11 +6,13 @@ encoding that could differ from block to block.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import xarray as xr
 from distributed import futures_of
 
@@ -18,6 +20,8 @@ from dask_sidr.errors import SidrError, SidrValueError
 
 # Links between variables, which xarray keeps in the encoding under decode_coords="all".
 _LINKS = ("bounds", "climatology", "grid_mapping", "cell_measures", "formula_terms")
+_RANGES = ("valid_range", "valid_min", "valid_max")
+_TYPED = (*_RANGES, "actual_range", "flag_values")
 _UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
 
@@ -28,18 +32,21 @@ def header_of(template: xr.Dataset) -> xr.Dataset:
     streamed = {n for n, v in template.variables.items() if n not in labels and _is_streamed(v)}
     header = _load(template.drop_vars(streamed))
     variables = {
-        name: _placeholder(variable) if name in streamed else header.variables[name].copy(False)
+        name: _placeholder(variable) if name in streamed else _in_utc(header.variables[name])
         for name, variable in template.variables.items()
     }
     for name, variable in variables.items():
         _clean(variable, template.variables[name], is_label=name in labels)
     _mend_links(variables)
     for name in variables.keys() - streamed - set(bounds.values()):
+        family = [variables[n] for n in (name, bounds.get(name)) if n in variables]
         if _holds_dates(variables[name]):
-            family = [variables[n] for n in (name, bounds.get(name)) if n in variables]
             _encode_dates(family, template.variables[name].encoding)
+        elif len(family) > 1 and all(variable.dtype.kind == "m" for variable in family):
+            _encode_durations(family)
+    attrs = _with_external_variables(dict(template.attrs), variables)
     coords = {name: variables.pop(name) for name in template.coords}
-    return xr.Dataset(variables, coords, dict(template.attrs))
+    return xr.Dataset(variables, coords, attrs)
 
 
 @contextmanager
@@ -66,6 +73,14 @@ def _load(dataset: xr.Dataset) -> xr.Dataset:
     return dataset.compute(scheduler=None if futures_of(dataset) else "threads")
 
 
+def _in_utc(variable: xr.Variable) -> xr.Variable:
+    """A copy of the variable. CF has no named time zones, and reads a plain date as UTC."""
+    if not isinstance(variable.dtype, pd.DatetimeTZDtype):
+        return variable.copy(deep=False)
+    dates = pd.DatetimeIndex(variable.data).tz_convert(None)
+    return xr.Variable(variable.dims, dates.to_numpy(), variable.attrs)
+
+
 def _placeholder(variable: xr.Variable) -> xr.Variable:
     empty = da.empty(variable.shape, dtype=variable.dtype.newbyteorder("="), chunks=-1)
     return xr.Variable(variable.dims, empty, dict(variable.attrs))
@@ -85,6 +100,7 @@ def _clean(variable: xr.Variable, original: xr.Variable, is_label: bool) -> None
         for key in _LINKS
         if key in original.encoding and key not in variable.attrs
     }
+    _match_unpacked_values(variable, original.encoding)
     if is_label and variable.chunks is None and not variable.isnull().any():
         if "_FillValue" not in variable.attrs:
             variable.encoding["_FillValue"] = None  # CF forbids missing values in coordinates.
@@ -92,6 +108,26 @@ def _clean(variable: xr.Variable, original: xr.Variable, is_label: bool) -> None
         unit = _UNITS[np.datetime_data(variable.dtype)[0]]
         since = " since 1970-01-01" if variable.dtype.kind == "M" else ""
         variable.encoding.update(units=unit + since, dtype="i8", _FillValue=np.iinfo("i8").min)
+
+
+def _match_unpacked_values(variable: xr.Variable, encoding: dict) -> None:
+    """Attributes describe the stored numbers, and the output stores the decoded ones."""
+    if encoding.keys() & {"scale_factor", "add_offset", "_Unsigned"}:
+        variable.attrs = {k: v for k, v in variable.attrs.items() if k not in _RANGES}
+    if variable.dtype.kind == "f" and encoding.get("dtype", variable.dtype) != variable.dtype:
+        for key in variable.attrs.keys() & _TYPED:
+            if (value := np.asarray(variable.attrs[key])).dtype.kind in "iuf":
+                variable.attrs[key] = value.astype(variable.dtype)[()]
+
+
+def _with_external_variables(attrs: dict, variables: dict[Hashable, xr.Variable]) -> dict:
+    """CF wants the cell measures that are in other files listed, and a DataArray has no list."""
+    links = (str((v.encoding | v.attrs).get("cell_measures", "")) for v in variables.values())
+    absent = set(re.findall(r":\s*(\S+)", " ".join(links))) - variables.keys()
+    listed = str(attrs.get("external_variables", "")).split()
+    if unlisted := sorted(absent - set(listed)):
+        attrs["external_variables"] = " ".join(listed + unlisted)
+    return attrs
 
 
 def _mend_links(variables: dict[Hashable, xr.Variable]) -> None:
@@ -111,6 +147,14 @@ def _holds_dates(variable: xr.Variable) -> bool:
     if variable.size == 0:
         return False
     return variable.dtype.kind == "M" or hasattr(variable.values.flat[0], "calendar")
+
+
+def _encode_durations(family: list[xr.Variable]) -> None:
+    """Give durations and their bounds the same units, as CF requires."""
+    spans = np.concatenate([variable.values.ravel() for variable in family])
+    units = xr.coders.CFTimedeltaCoder().encode(xr.Variable("span", spans)).attrs["units"]
+    for variable in family:
+        variable.encoding["units"] = units
 
 
 def _encode_dates(family: list[xr.Variable], encoding: dict) -> None:

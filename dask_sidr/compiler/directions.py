@@ -1,0 +1,78 @@
+"""Which dimensions run through time, and which across the ground or the sky."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import xarray as xr
+
+_EAST = ("degrees_east", "degree_east", "degrees_e", "degree_e", "degreese", "degreee")
+_NORTH = tuple(units.replace("east", "north") for units in _EAST[:2])
+_SIGNS = {
+    "X": {"x", "lon", "longitude", "rlon", "grid_longitude", "projection_x_coordinate", *_EAST},
+    "Y": {"y", "lat", "latitude", "rlat", "grid_latitude", "projection_y_coordinate", *_NORTH},
+    "T": {"t", "time", "forecast_period", "forecast_reference_time"},
+}
+
+
+@dataclass(frozen=True)
+class Directions:
+    """The parts that an array's dimensions play.
+
+    Attributes
+    ----------
+    image
+        The dimensions in the order in which image formats count them: columns, rows, the rest.
+    area
+        The two horizontal dimensions, or none if the names and attributes do not tell.
+    """
+
+    times: frozenset[Hashable]
+    image: tuple[Hashable, ...]
+    area: tuple[Hashable, ...]
+
+    @classmethod
+    def of(cls, obj: xr.DataArray | xr.Dataset, dims: Sequence[Hashable]) -> Directions:
+        coords = obj.coords.variables
+        signs = {dim: {_sign(dim, None)} for dim in obj.sizes}
+        for name, variable in coords.items():
+            for dim in variable.dims:
+                sign = _sign(name, variable)
+                signs[dim] |= {sign} if variable.ndim == 1 or sign != "T" else set()
+        times = frozenset(dim for dim, found in signs.items() if "T" in found)
+
+        def rank(dim: Hashable) -> tuple[bool, bool, bool]:
+            own = _sign(dim, coords.get(dim))
+            return dim in times, not signs[dim] & {"X", "Y"}, own == "Y"
+
+        image = tuple(sorted(dims[::-1], key=rank))
+        flat = [dim for dim in image if signs[dim] & {"X", "Y"} and dim not in times]
+        return cls(times, image, tuple(flat) if len(flat) == 2 else ())
+
+
+def _sign(name: Hashable, variable: xr.Variable | None) -> str | None:
+    attrs = {} if variable is None else variable.attrs
+    if variable is not None and (variable.dtype.kind in "mM" or _holds_cftime(variable)):
+        return "T"
+    if " since " in str(attrs.get("units")):
+        return "T"
+    for word in (attrs.get("axis"), attrs.get("standard_name"), attrs.get("units"), name):
+        for sign, words in _SIGNS.items():
+            if str(word).lower() in words:
+                return sign
+    return None
+
+
+def _holds_cftime(variable: xr.Variable) -> bool:
+    if variable.dtype != object or variable.chunks is not None or not variable.size:
+        return False
+    return hasattr(variable.values.flat[0], "calendar")
+
+
+def is_longitude(name: Hashable, variable: xr.Variable) -> bool:
+    units = str(variable.attrs.get("units", "degrees")).lower()
+    standard = str(variable.attrs.get("standard_name"))
+    named = str(name).lower() in ("lon", "longitude", "nav_lon") or standard == "longitude"
+    named |= standard == "grid_longitude" and variable.ndim == 1
+    return variable.dtype.kind in "iuf" and (units in _EAST or (named and units.startswith("deg")))

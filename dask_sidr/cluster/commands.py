@@ -3,6 +3,8 @@
 A command about a job that the plugin does not know is answered with None.
 """
 
+import time
+
 from dask.typing import Key
 
 from dask_sidr.cluster.dispatch import Dispatcher
@@ -10,9 +12,11 @@ from dask_sidr.cluster.elastic import until
 from dask_sidr.cluster.record import JobRecord
 
 # Raise this whenever a command, a reply or the pickled layout changes.
-PROTOCOL = 1
-# How long a command waits for a graph that is on its way, or for writes under way to land.
+PROTOCOL = 2
+# How long a command waits for a graph that is on its way.
 PATIENCE_SECONDS = 60.0
+# How long the end of a job waits for writes under way to land.
+LANDING_SECONDS = 3.0
 
 
 class Commands:
@@ -70,7 +74,7 @@ class Commands:
                 self._dispatcher.policy.shares.remove(job.share)
 
     def _progress(self, job: JobRecord) -> dict:
-        threads = [view.threads for view in self._gate.workers() if view.running]
+        threads = [view.threads for view in self._dispatcher.available()]
         return job.progress(len(threads), sum(threads))
 
     async def _graph_of(self, job: JobRecord) -> None:
@@ -105,7 +109,8 @@ class Commands:
         job.delivered.update(delivered)
         for key in job.keys_of(delivered) if job.share else ():
             job.share.agenda.delivered(key)  # type: ignore[union-attr]
-        return {"progress": self._progress(job), "seconds": job.active_seconds()}
+        losses = self._dispatcher.losses
+        return {"progress": self._progress(job), "seconds": job.active_seconds(), "losses": losses}
 
     def on_prioritize(self, id: str, numbers: list[int]) -> bool | None:
         if not (job := self.jobs.get(id)):
@@ -116,19 +121,34 @@ class Commands:
             job.early_requests.append(numbers)
         return True
 
-    async def on_pause(self, id: str) -> bool | None:
-        """Returns once nothing is running, and the owner has every block that was finished."""
+    async def on_pause(self, id: str, seconds: float) -> dict | None:
+        """Returns once nothing is running, and the owner has every block that was finished.
+
+        After ``seconds`` it returns anyway, with the number of tasks that are still running.
+        """
         if not (job := self.jobs.get(id)):
             return None
         job.set_state("paused")
+        deadline = time.monotonic() + seconds
 
         def overtaken() -> bool:
             return job.state != "paused" or id not in self.jobs
 
-        await until(lambda: overtaken() or not (job.share and job.share.running))
-        finished = job.finished_blocks()
-        await until(lambda: overtaken() or len(job.delivered) >= finished, PATIENCE_SECONDS)
-        return True
+        await until(lambda: overtaken() or not (job.share and job.share.running), seconds)
+        owed = set(job.finished_blocks())
+        await until(
+            lambda: overtaken() or not any(self._can_arrive(job, n) for n in owed - job.delivered),
+            deadline - time.monotonic(),
+        )
+        if overtaken() or not job.share:
+            return {"running": 0}
+        runs = [run for run in self._dispatcher.policy.runs.values() if run.share is job.share]
+        self._dispatcher.take_back([run for run in runs if self._gate.elapsed(run.key) is None])
+        return {"running": job.share.running}
+
+    def _can_arrive(self, job: JobRecord, number: int) -> bool:
+        silent = self._dispatcher.silence.silent
+        return job.written or bool(self._gate.holders(job.blocks[number]) - silent)
 
     def on_resume(self, id: str) -> bool | None:
         return self._set_state(id, "running")
@@ -151,6 +171,6 @@ class Commands:
         if sent:  # a release that overtook the graph would be ignored, and the graph would run
             await self._graph_of(job)
         if job.written:  # a late write could land in whatever replaces the output
-            await until(lambda: job.keys.isdisjoint(self._dispatcher.policy.runs), PATIENCE_SECONDS)
+            await until(lambda: job.keys.isdisjoint(self._dispatcher.policy.runs), LANDING_SECONDS)
         self._drop(job)
         return self._progress(job)

@@ -7,16 +7,21 @@ run between them, and are the only places that cause any.
 import time
 from collections.abc import Collection, Iterable
 
+import dask
 from dask.typing import Key
+from dask.utils import parse_timedelta
 
 from dask_sidr.cluster import balance
-from dask_sidr.cluster.internals import Gate
+from dask_sidr.cluster.internals import Gate, WorkerView
 from dask_sidr.cluster.policy import Policy, Run, Share, Worker
+from dask_sidr.cluster.silence import Silence
 
 # A worker whose task was rescued gets nothing new until that thread returns, or for this long.
 STALLED_SECONDS = 60.0
 # A worker that has refused to give up a task is not asked again sooner.
 RETRY_SECONDS = 0.5
+# Large clusters have slow heartbeats. A worker is not silent until it has missed this many.
+MISSED_HEARTBEATS = 4
 
 
 class Dispatcher:
@@ -25,6 +30,9 @@ class Dispatcher:
     def __init__(self, gate: Gate) -> None:
         self.gate = gate
         self.draining: list[str] = []
+        self.silence = Silence()
+        # How often results were given up. A client then stops waiting for those it asked for.
+        self.losses = 0
         self._freed: list[Key] = []
         self.reset()
 
@@ -119,10 +127,15 @@ class Dispatcher:
         freed, self._freed = self._freed, []
         self.gate.requeue(freed)
 
+    def available(self) -> list[WorkerView]:
+        """The workers that run and answer."""
+        silent = self.silence.silent
+        return [view for view in self.gate.workers() if view.running and view.name not in silent]
+
     def survey(self) -> None:
         """Bring the policy's workers up to date."""
         views = list(self.gate.workers())
-        usable = {view.name for view in views if view.running}.difference(self.draining)
+        usable = {view.name for view in self.available()}.difference(self.draining)
         usable = usable.difference(self._stalled) or usable
         for view in views:
             if view.name not in self.policy.workers:
@@ -139,8 +152,8 @@ class Dispatcher:
                 self.gate.pin(key, thief.name)
 
     def is_busy(self, workers: Collection[str]) -> bool:
-        """Whether any admitted task is on these workers, or may be on its way to one."""
-        known = (self.policy.workers.get(name) for name in workers)
+        """Whether any admitted task is on, or on its way to, one of these workers that answers."""
+        known = (self.policy.workers.get(name) for name in set(workers) - self.silence.silent)
         return any(w and (w.runs or w in self._moving.values()) for w in known)
 
     async def park(self, keys: list[Key]) -> None:
@@ -151,6 +164,13 @@ class Dispatcher:
 
     def tick(self) -> None:
         now = time.monotonic()
+        setting = parse_timedelta(dask.config.get("sidr.silence-timeout", "8s"))
+        limit = max(setting, MISSED_HEARTBEATS * self.gate.heartbeat_seconds())
+        self.silence.look(self.gate.heartbeats(), now, limit)
+        if not self.gate.keys:
+            return self.silence.forget_survivals()
+        for name in self.silence.silent:
+            self._bypass(name)
         self.gate.keep_alive(now)
         self._stalled = {
             name: since
@@ -161,6 +181,24 @@ class Dispatcher:
         for run in balance.stragglers(self.policy, self.gate.elapsed):
             if run.key not in self.unrescuable and run.key not in self._moving:
                 self._rescue(run, now)
+
+    def _bypass(self, name: str) -> None:
+        """Take work from a silent worker, if another can do it or its job is to stand still."""
+        replaceable = bool(self.available()) or name in self.draining
+        worker = self.policy.workers.get(name)
+        runs = [r for r in worker.runs.values() if replaceable or r.share.paused] if worker else []
+        self.take_back(runs)
+        if lost := replaceable and self.gate.give_up_results(name):
+            self.losses += 1
+        if runs or lost:
+            self.silence.bypassed.add(name)
+            self.gate.break_transfers_from(name)
+
+    def take_back(self, runs: list[Run]) -> None:
+        """Hold admitted tasks again. If one does finish on its worker, that is ignored."""
+        for run in runs:
+            if self.policy.runs.get(run.key) is run:
+                self.gate.restart(run.key)
 
     def _rescue(self, run: Run, now: float) -> None:
         """Start a straggler afresh elsewhere. Its thread cannot be stopped, only ignored."""

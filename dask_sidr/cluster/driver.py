@@ -5,6 +5,8 @@ It rests on Dask's futures alone, so a job finishes even if the plugin does not 
 
 import atexit
 import logging
+import math
+import os
 import pickle
 import queue
 import threading
@@ -19,8 +21,9 @@ from dask.typing import Key
 from distributed import Client, Future
 from distributed.client import done_callback
 
+from dask_sidr.cluster import link
+from dask_sidr.cluster.commands import LANDING_SECONDS
 from dask_sidr.cluster.graph import JobGraph
-from dask_sidr.cluster.link import call
 from dask_sidr.cluster.progress import Progress
 from dask_sidr.cluster.store import SinkStore, Store
 from dask_sidr.errors import SidrTimeoutError
@@ -34,15 +37,25 @@ QUIET_SECONDS = 5.0
 # The most that is fetched at once, unless one block is larger.
 BATCH_BYTES = 2**26
 
+# How long the end of a job waits for the scheduler.
+CLOSING_SECONDS = LANDING_SECONDS + 2
+
 _running: set["Driver"] = set()
+
+
+def unfinished(client: Client | None = None) -> list["Driver"]:
+    """The jobs that this process, or the one it was forked from, has on one client or on all."""
+    return [driver for driver in list(_running) if client in (None, driver.client)]
 
 
 @atexit.register
 def cancel_jobs(client: Client | None = None) -> None:
     """Cancel this process's jobs on one client, or on all, and wait until they have tidied up."""
-    for driver in list(_running):
-        if client in (None, driver.client):
-            driver.cancel_and_wait()
+    drivers = [driver for driver in unfinished(client) if driver.process == os.getpid()]
+    for driver in drivers:
+        driver.cancel()
+    for driver in drivers:
+        driver.cancel_and_wait()
 
 
 class Driver:
@@ -50,7 +63,7 @@ class Driver:
 
     def __init__(self, client: Client, store: Store, timeout: float | None) -> None:
         self.id = uuid.uuid4().hex[:12]
-        self.client, self.store = client, store
+        self.client, self.store, self.process = client, store, os.getpid()
         self._loop: Any = client.loop
         self.changed = threading.Condition()
         self.done = store.finished()
@@ -58,7 +71,7 @@ class Driver:
         self.error: BaseException | None = None
         self.progress = Progress("running", len(self.done), len(store.product.layout.addresses))
         self._timeout, self._seconds, self._reported = timeout, 0.0, time.monotonic()
-        self._waiting_seconds = 0.0
+        self._waiting_seconds, self._losses = 0.0, 0
         self._supervised = self._sent = False
         self._numbers: dict[Key, list[int]] = defaultdict(list)
         self._futures: dict[Key, Future] = {}
@@ -69,6 +82,7 @@ class Driver:
         self._thread = threading.Thread(target=self._run, name=f"sidr-{self.id}", daemon=True)
 
     def start(self, first: list[int], paused: bool) -> None:
+        self.progress = replace(self.progress, status="paused" if paused else "running")
         try:
             missing = sorted(set(range(self.progress.keyblocks_total)).difference(self.done))
             if missing:
@@ -85,8 +99,10 @@ class Driver:
         for number, key in graph.keys.items():
             self._numbers[key].append(number)
         self._supervised = True
-        self._call(
+        reply = link.call(
+            self.client,
             "open",
+            id=self.id,
             owner=self.client.id,
             blocks=list(graph.keys.items()),
             total=self.progress.keyblocks_total,
@@ -95,6 +111,7 @@ class Driver:
             paused=paused,
             first=first,
         )
+        self._supervised = reply is not None
         self._futures = {future.key: future for future in graph.send(self.client)}
         self._sent = True
 
@@ -112,11 +129,6 @@ class Driver:
         with self.changed:
             self.changed.wait_for(lambda: self.ended or len(self.done) > count)
             return self.done[count] if len(self.done) > count else None
-
-    def _call(self, command: str, **arguments: Any) -> Any:
-        reply = call(self.client, command, id=self.id, **arguments) if self._supervised else None
-        self._supervised = reply is not None
-        return reply
 
     def _run(self) -> None:
         try:
@@ -187,11 +199,27 @@ class Driver:
         self._lost += [future for future in batch if future.status != "finished"]
         wanted = {future.key: future for future in batch if future.status == "finished"}
         while wanted:
-            reply = self.client.sync(self.client.scheduler.gather, keys=list(wanted))
+            reply = self._gather(list(wanted)) or {"status": "error", "keys": list(wanted)}
             if reply["status"] == "OK":
                 return reply["data"]
             self._lost += [wanted.pop(key) for key in reply["keys"]]
         return {}
+
+    def _gather(self, keys: list[Key]) -> dict | None:
+        """None if the plugin gives up a worker meanwhile, since that one may never answer."""
+        losses = self._losses
+        reply = link.begin(self.client, lambda: self.client.scheduler.gather(keys=keys))
+
+        def attend() -> None:
+            self._check_wanted()
+            self._report()
+            if self._losses != losses:
+                reply.cancel()
+
+        try:
+            return link.answer(self.client, reply, math.inf, attend)
+        finally:
+            reply.cancel()
 
     def _deliver(self, keys: list[Key]) -> None:
         for key in keys:
@@ -203,11 +231,15 @@ class Driver:
             self.changed.notify_all()
 
     def _report(self) -> None:
-        delivered, self._unreported = self._unreported, []
-        reply = self._call("report", delivered=delivered)
+        reply = None
+        if self._supervised:
+            sent = link.send(self.client, "report", id=self.id, delivered=self._unreported)
+            reply = link.answer(self.client, sent, math.inf, self._check_unheard)
+        self._supervised, self._unreported = reply is not None, []
         before, self._reported = self._reported, time.monotonic()
         if reply:
             self.progress, self._seconds = Progress(**reply["progress"]), reply["seconds"]
+            self._losses = reply["losses"]
         else:
             self.progress = replace(self.progress, status="running", eta=None)
             self._seconds += self._reported - before
@@ -215,7 +247,16 @@ class Driver:
         self._retry_lost()
         if self.progress.status == "cancelled":
             raise CancelledError()
-        if self._timeout is not None and self._seconds > self._timeout:
+        self._check_time(self._seconds)
+
+    def _check_unheard(self) -> None:
+        """While the scheduler does not answer, the job is taken to be as it last was."""
+        self._check_wanted()
+        if self.progress.status != "paused":
+            self._check_time(self._seconds + time.monotonic() - self._reported)
+
+    def _check_time(self, seconds: float) -> None:
+        if self._timeout is not None and seconds > self._timeout:
             raise SidrTimeoutError(
                 f"job {self.id} did not finish within timeout={self._timeout:g} seconds "
                 f"({self.progress}); allow it longer, or add workers."
@@ -238,17 +279,30 @@ class Driver:
 
     def _end(self, status: str, error: BaseException | None) -> None:
         try:
-            reply = self._call("close", status=status, delivered=self._unreported, sent=self._sent)
-            self.progress = Progress(**reply) if reply else self.progress
-        except Exception:
-            logger.warning("Could not tell the scheduler that job %s ended", self.id, exc_info=True)
+            self._close(status)
+        except Exception as failure:
+            logger.warning("Could not tell the scheduler that job %s ended: %s", self.id, failure)
         try:
-            while self._futures:
-                self._futures.popitem()[1].release()
             if error:
                 self.store.abort()
         finally:
             self._publish_end(status, error)
+
+    def _close(self, status: str) -> None:
+        if not self._supervised:
+            return self._release()
+        details = {"status": status, "delivered": self._unreported, "sent": self._sent}
+        sent = link.send(self.client, "close", id=self.id, **details)
+        try:
+            reply = link.answer(self.client, sent, CLOSING_SECONDS)
+            self.progress = Progress(**reply) if reply else self.progress
+        finally:
+            # Not before the reply, however late: a release that overtakes the graph is ignored.
+            sent.add_done_callback(lambda _: self._release())
+
+    def _release(self) -> None:
+        while self._futures:
+            self._futures.popitem()[1].release()
 
     def _publish_end(self, status: str, error: BaseException | None) -> None:
         with self.changed:

@@ -68,12 +68,16 @@ class Elasticity:
         await until(lambda: self._has_heir() or not self._gate.results_on(leaving, True), patience)
         keys = [] if self._has_heir() else self._gate.results_on(leaving, final=False)
         if keys and sum(map(self._gate.nbytes, keys)) <= PARKED_BYTES:
-            await self._dispatcher.park(keys)
+            parking = asyncio.ensure_future(self._dispatcher.park(keys))
+            silence = self._dispatcher.silence
+            await until(lambda: parking.done() or silence.silent.intersection(leaving), patience)
+            if not parking.cancel():
+                parking.result()
 
     def _has_heir(self) -> bool:
         """Whether a worker stays, to which Dask can move the data of those that leave."""
         draining = self._dispatcher.draining
-        return any(view.running and view.name not in draining for view in self._gate.workers())
+        return any(view.name not in draining for view in self._dispatcher.available())
 
     def adaptive_target(self, target_duration: float | str | None = None) -> int:
         """The workers that the jobs' remaining work calls for, or other work if that is more."""

@@ -14,7 +14,7 @@ import distributed
 from dask.task_spec import Task
 from dask.typing import Key
 from distributed import Scheduler, protocol
-from distributed.scheduler import TaskState, WorkerState
+from distributed.scheduler import TaskState, WorkerState, heartbeat_interval
 
 from dask_sidr.cluster.policy import SOURCE_BYTES, Ready
 from dask_sidr.compiler.mapping import Split
@@ -25,8 +25,8 @@ TOPIC = "sidr"
 
 _NEEDED = {
     "Scheduler": "adaptive_target allowed_failures client_releases_keys clients extensions "
-    "gather get_events handlers log_event no_workers_timeout plugins running set_restrictions "
-    "tasks transitions unrunnable workers workers_to_close",
+    "gather get_events handlers log_event no_workers_timeout plugins request_remove_replicas "
+    "running set_restrictions tasks transitions unrunnable worker_send workers workers_to_close",
     "TaskState": "actor dependencies dependents group host_restrictions nbytes prefix priority "
     "processing_on resource_restrictions run_spec suspicious waiters who_has who_wants "
     "worker_restrictions",
@@ -261,6 +261,32 @@ class Gate:
         for ws in self._scheduler.workers.values():
             memory = ws.memory_limit or 0
             yield WorkerView(ws.address, ws.nthreads, memory, ws in running, len(ws.processing))
+
+    def heartbeats(self) -> dict[str, float]:
+        return {ws.address: ws.last_seen for ws in self._scheduler.workers.values()}
+
+    def heartbeat_seconds(self) -> float:
+        return heartbeat_interval(len(self._scheduler.workers))
+
+    def holders(self, key: Key) -> set[str]:
+        ts = self._scheduler.tasks.get(key)
+        return {ws.address for ws in (ts and ts.who_has) or ()}
+
+    def give_up_results(self, worker: str) -> bool:
+        """Do without the jobs' results on a worker, as if it had died. False if it has none."""
+        keys = self.results_on([worker], final=False) + self.results_on([worker], final=True)
+        for key in keys:
+            if (holders := self.holders(key)) == {worker}:
+                self.restart(key)
+            elif worker in holders:
+                self._scheduler.request_remove_replicas(worker, [key], stimulus_id=_stimulus())
+        return bool(keys)
+
+    def break_transfers_from(self, worker: str) -> None:
+        """A peer does not compute a key that it is fetching. It can connect again later."""
+        message = {"op": "remove-worker", "worker": worker, "stimulus_id": _stimulus()}
+        for peer in self._scheduler.workers.keys() - {worker}:
+            self._scheduler.worker_send(peer, message)
 
     def is_executing(self, worker: str) -> bool:
         """Whether a thread is in use, if only by a task that has been given up."""

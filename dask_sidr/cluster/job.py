@@ -1,16 +1,20 @@
 """The handle with which a user watches and steers a job."""
 
+import logging
 import math
 import pickle
 import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import dask
+from dask.utils import parse_timedelta
 from distributed import Client
 
-from dask_sidr.cluster import views
+from dask_sidr.cluster import link, views
 from dask_sidr.cluster.driver import Driver
 from dask_sidr.cluster.layout import Layout, Region
 from dask_sidr.cluster.link import call
@@ -19,11 +23,24 @@ from dask_sidr.cluster.progress import ENDED, Progress
 from dask_sidr.cluster.store import MemoryStore
 from dask_sidr.errors import SidrRuntimeError, SidrTimeoutError, SidrValueError
 
+logger = logging.getLogger("dask_sidr")
+
+# After this long without an answer, a job's own handle reports what it last heard.
+PROGRESS_SECONDS = 5.0
+
 
 def _progress(client: Client, id: str, driver: Driver | None) -> Progress:
-    reply = None if driver and driver.ended else call(client, "progress", id=id)
     if driver is None:
+        reply = call(client, "progress", id=id)
         return Progress(**reply) if reply else Progress("cancelled", 0, 0)
+    reply = None
+    if not driver.ended:
+        with suppress(SidrTimeoutError):
+            reply = link.answer(client, link.send(client, "progress", id=id), PROGRESS_SECONDS)
+    return _own_progress(driver, reply)
+
+
+def _own_progress(driver: Driver, reply: dict | None = None) -> Progress:
     if driver.ended:
         return driver.progress
     # The job has not ended until its driver has, whatever the scheduler has heard.
@@ -97,7 +114,7 @@ class Job:
         if layout := self._layout():
             chosen: Any = labels if region is None else region
             numbers = layout.find(chosen, "the region")
-            self._steer("prioritize", numbers=numbers)
+            self._steer("prioritize", 0, numbers=numbers)
 
     def _layout(self) -> Layout | None:
         if self._driver:
@@ -106,8 +123,17 @@ class Job:
         return pickle.loads(pickled) if pickled else None
 
     def pause(self) -> None:
-        """Start nothing more. Returns once the tasks already on workers have finished."""
-        self._steer("pause")
+        """Start nothing more. Returns once the tasks already on workers have finished.
+
+        After the Dask setting ``sidr.pause-timeout``, 30 s by default, it returns with a warning.
+        """
+        seconds = parse_timedelta(dask.config.get("sidr.pause-timeout", "30s"))
+        reply = self._steer("pause", seconds, seconds=seconds)
+        if reply and reply["running"]:
+            logger.warning(
+                "Job %s is paused, but %d of its tasks are still running after %g seconds.",
+                *(self.id, reply["running"], seconds),
+            )
 
     def resume(self) -> None:
         """Go on after :meth:`pause`, or after ``submit(paused=True)``."""
@@ -115,13 +141,17 @@ class Job:
 
     def cancel(self) -> None:
         """End the job. Blocks that are in a Zarr store stay, for the next job to build on."""
-        call(self._client, "cancel", id=self.id)
-        if self._driver:
+        if self._driver is None:
+            call(self._client, "cancel", id=self.id)
+        elif not self._driver.ended:
+            link.send(self._client, "cancel", id=self.id)  # The driver may be busy with a block.
             self._driver.cancel_and_wait()
 
-    def _steer(self, command: str, **arguments: Any) -> None:
-        if call(self._client, command, id=self.id, **arguments):
-            return
+    def _steer(self, command: str, duration: float, **arguments: Any) -> Any:
+        """``duration`` is the time that the scheduler may take on purpose."""
+        sent = link.send(self._client, command, id=self.id, **arguments)
+        if reply := link.answer(self._client, sent, duration + link.patience()):
+            return reply
         if self._driver and not self._wait(1.0) and self._client.status == "running":
             progress = self.progress()
             if progress.status not in ENDED and progress.keyblocks_done < progress.keyblocks_total:
@@ -129,6 +159,7 @@ class Job:
                     f"cannot {command} job {self.id}: the plugin failed or was removed, and Dask "
                     "is running the rest in its own order; wait for it, or cancel and submit again."
                 )
+        return None
 
     def _own(self) -> Driver:
         if self._driver is None:
@@ -136,6 +167,8 @@ class Job:
                 f"the blocks of job {self.id} go to the handle that submit returned; "
                 "a handle from jobs() can only watch and steer."
             )
+        if not self._driver.ended:
+            link.require_own(self._client)
         return self._driver
 
     def _wait(self, seconds: float) -> bool:
@@ -182,10 +215,11 @@ class Job:
         """
         driver = self._own()
         seconds = math.inf if timeout is None else timeout
-        if not views.wait_with_bar(self._wait, self._progress, seconds):
+        last_heard = partial(_own_progress, driver)  # Asking the scheduler could outlast the wait.
+        if not views.wait_with_bar(self._wait, last_heard, seconds):
             raise SidrTimeoutError(
                 f"job {self.id} has not finished after timeout={timeout:g} seconds "
-                f"({self.progress()}); it goes on, so call result() again, or cancel()."
+                f"({last_heard()}); it goes on, so call result() again, or cancel()."
             )
         if driver.error:
             raise driver.error

@@ -114,8 +114,7 @@ class SidrPlugin(SchedulerPlugin):
         if not self._gate.is_registered(self):
             return self._detach()
         self._timer = self._loop.call_later(TICK_SECONDS, self._tick)
-        if self._gate.keys:
-            self._guard(self._dispatcher.tick)
+        self._guard(self._dispatcher.tick)
 
     def _guard(self, step: Callable, *arguments: Any) -> None:
         try:

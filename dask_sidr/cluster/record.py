@@ -46,9 +46,10 @@ class JobRecord:
     def active_seconds(self) -> float:
         return self._active_seconds + (time.monotonic() - self._since) * (self.state == "running")
 
-    def finished_blocks(self) -> int:
-        """How many blocks have been computed, whether or not they have reached the client."""
-        return sum(map(self.share.ledger.has_finished, self.blocks.values())) if self.share else 0
+    def finished_blocks(self) -> list[int]:
+        """The blocks that have been computed, whether or not they have reached the client."""
+        share = self.share
+        return [n for n, key in self.blocks.items() if share and share.ledger.has_finished(key)]
 
     def progress(self, workers: int, threads: int) -> dict:
         ledger = self.share.ledger if self.share else None

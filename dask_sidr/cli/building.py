@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +11,11 @@ import xarray as xr
 
 import dask_sidr as sidr
 from dask_sidr.api import checks
-from dask_sidr.cli.regions import select
+from dask_sidr.cli.regions import check_names, parse_region, select
+from dask_sidr.cli.sources import open_nodes
 from dask_sidr.cli.syntax import Call, parse_call, parse_rules
 from dask_sidr.errors import SidrValueError
+from dask_sidr.io.trees import key_in
 
 OPERATORS = (
     *("count", "sum", "mean", "min", "max", "ptp", "var", "std", "median", "quantile"),
@@ -21,11 +23,17 @@ OPERATORS = (
 )
 _LINKS = ("bounds", "climatology", "grid_mapping")
 
+Nodes = Mapping[str, xr.Dataset]
+# A variable: the path of its node, and its name there.
+Home = tuple[str, Hashable]
+
 
 def build(
     sources: Sequence[str],
     *,
     group: str | None,
+    concat_dim: str | None,
+    overlap: str | None,
     variables: Sequence[str],
     sel: Sequence[str],
     over: Sequence[str],
@@ -36,16 +44,47 @@ def build(
     rules, operator = parse_rules(over), _operator(ops)
     if not rules and operator.name != "filter":
         raise SidrValueError(f"{operator.typed} needs groups; add --over, as in --over time=MS.")
-    whole = select(sidr.open(sources[0] if len(sources) == 1 else list(sources), group=group), sel)
-    names = _names(whole, variables)
+    region = parse_region(sel, "--sel")
+    nodes = open_nodes(sources, group, concat_dim=concat_dim, overlap=overlap)
+    homes = _homes(nodes, variables)
+    check_names(region, nodes.values(), "--sel", "input")
     if "weights" in operator.options:
-        weights = _variable(whole, str(operator.options["weights"]), "weights")
+        path, name = _only(_named(nodes, str(operator.options["weights"]), "weights"), "weights=")
         # Cell areas are often missing over land, and a shell has no way to fill them.
-        filled = whole[weights].fillna(0)
+        filled = select(nodes[path], region)[name].fillna(0)
         operator = replace(operator, options={**operator.options, "weights": filled})
-        names = names if variables else [name for name in names if name != weights]
-    obj: Any = whole[_only(names)] if operator.name == "filter" else _with_companions(whole, names)
+        homes = homes if variables else [home for home in homes if home != (path, name)]
+    used = {path for path, _ in homes}
+    nodes = {
+        path: select(node, region)
+        if path in used or len(nodes) == 1
+        else xr.Dataset(attrs=node.attrs)
+        for path, node in nodes.items()
+    }
+    if operator.name == "filter":
+        path, name = _only(homes, "--var")
+        obj: Any = nodes[path][name]
+    else:
+        obj = _input(nodes, homes)
     return operator.to(getattr(sidr.query(obj, rules, **settings), operator.name))
+
+
+def _input(nodes: Nodes, homes: list[Home]) -> xr.Dataset | xr.DataTree:
+    """The chosen variables, in a tree if the input is one."""
+    chosen = {
+        path: _with_companions(node, [name for at, name in homes if at == path])
+        for path, node in nodes.items()
+        if not path or any(f"{at}/".startswith(f"{path}/") for at, _ in homes)
+    }
+    if len(nodes) == 1:
+        return chosen[""]
+    try:
+        return xr.DataTree.from_dict({f"/{path}": node for path, node in chosen.items()})
+    except ValueError as error:
+        cause = str(error).partition("\n")[0].rstrip(":")
+        raise SidrValueError(
+            f"the input's groups do not fit in one tree ({cause}); name one with --group."
+        ) from error
 
 
 def _operator(texts: Sequence[str]) -> Call:
@@ -80,32 +119,48 @@ def _inline_agg(call: Call) -> Call:
     return replace(call, args=(), options={**{str(name): name for name in names}, **call.options})
 
 
-def _names(dataset: xr.Dataset, typed: Sequence[str]) -> list[Hashable]:
+def _homes(nodes: Nodes, typed: Sequence[str]) -> list[Home]:
     if not typed:
-        companions = _companions(dataset, list(dataset.variables))
-        if not (names := [name for name in dataset.data_vars if name not in companions]):
-            raise SidrValueError("the input has no variables; name an HDF5 group with --group.")
-        return names
-    parts = [part for text in typed for part in ([text] if text in dataset else text.split(","))]
-    return list(dict.fromkeys(_variable(dataset, part.strip(), "--var") for part in parts))
+        homes = [
+            (path, name)
+            for path, node in nodes.items()
+            for companions in [_companions(node, list(node.variables))]
+            for name in node.data_vars
+            if name not in companions
+        ]
+        if not homes:
+            raise SidrValueError("the input has no variables; check SOURCE and --group.")
+        return homes
+    names = {name for node in nodes.values() for name in node.variables}
+    parts = [part for text in typed for part in ([text] if text in names else text.split(","))]
+    return list(dict.fromkeys(at for part in parts for at in _named(nodes, part.strip(), "--var")))
 
 
-def _variable(dataset: xr.Dataset, name: str, option: str) -> str:
-    if name not in (dataset.data_vars if option == "--var" else dataset.variables):
+def _named(nodes: Nodes, typed: str, option: str) -> list[Home]:
+    """The variables of this name in any node, or the one at this path."""
+    homes = [
+        (path, name)
+        for path, node in nodes.items()
+        for name in (node.data_vars if option == "--var" else node.variables)
+        if typed == name or typed.lstrip("/") == key_in(path, name)
+    ]
+    if not homes:
+        known = [key_in(path, name) for path, node in nodes.items() for name in node.data_vars]
         raise SidrValueError(
-            f"{option} names the unknown variable {name!r}"
-            f"{checks.suggestion(name, dataset.data_vars)}; "
-            f"the input has {checks.listed(dataset.data_vars)}."
+            f"{option} names the unknown variable {typed!r}{checks.suggestion(typed, known)}; "
+            f"the input has {checks.listed(known)}."
         )
-    return name
+    return homes
 
 
-def _only(names: list[Hashable]) -> Hashable:
-    if len(names) > 1:
+def _only(homes: list[Home], option: str) -> Home:
+    if len(homes) > 1:
+        taker = "filter" if option == "--var" else "a weighted operator"
+        keys = [key_in(*home) for home in homes]
         raise SidrValueError(
-            f"filter takes one variable; pass --var, one of {checks.listed(names)}."
+            f"{taker} takes one variable; pass {option}, one of {checks.listed(keys)}."
         )
-    return names[0]
+    return homes[0]
 
 
 def _companions(dataset: xr.Dataset, names: list[Hashable]) -> list[Hashable]:

@@ -17,8 +17,10 @@ from dask_sidr.errors import SidrError
 _SPELLINGS = {
     r"\boverwrite=True": "--overwrite",
     r"\bboundary='(\w+)'": r"--boundary \1",
-    r"\b(memory|keyblocks|group|timeout)=(?=[\s.,;]|$)": r"--\1",
-    r"\b(memory|keyblocks|group|timeout)=(?=['\d])": r"--\1 ",
+    r"\b(memory|keyblocks|group|timeout|overlap)=(?=[\s.,;]|$)": r"--\1",
+    r"\b(memory|keyblocks|group|timeout|overlap)=(?=['\"\d])": r"--\1 ",
+    r"\bconcat_dim=(?=[\s.,;]|$)": "--concat-dim",
+    r"\bconcat_dim=": "--concat-dim ",
 }
 
 

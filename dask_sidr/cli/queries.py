@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import click
+import xarray as xr
 from distributed import Client
 
 import dask_sidr as sidr
@@ -16,6 +17,7 @@ from dask_sidr.cli.messages import fail
 from dask_sidr.cli.regions import labelled, parse_region
 from dask_sidr.cli.steering import connect
 from dask_sidr.cluster.embedded import embedded_client
+from dask_sidr.io.trees import nodes_of
 
 _SYNTAX = f"""\b
 Rules, for --over DIM=RULE:
@@ -39,6 +41,12 @@ _QUERY_OPTIONS = (
         "--var", "variables", metavar="NAME", multiple=True, help="A variable; all by default."
     ),
     click.option("--group", metavar="PATH", help="The HDF5, NetCDF or Zarr group to read."),
+    click.option("--concat-dim", metavar="NAME", help="Stack the files along this new dimension."),
+    click.option(
+        "--overlap",
+        type=click.Choice(["first", "last"], case_sensitive=False),
+        help="Which file supplies a step that two have.",
+    ),
     click.option(
         "--sel", metavar="REGION", multiple=True, help="Read only DIM=LABEL or DIM=START..STOP."
     ),
@@ -103,8 +111,7 @@ def run(
     """
     region = parse_region(first, "--first")
     result = build(**query)
-    grid = result._grid if isinstance(result, sidr.Hits) else result
-    urgent = labelled(region, grid.indexes) or None
+    urgent = labelled(region, _datasets(result), "--first") if region else None
     with _client(workers, scheduler) as client:
         job = sidr.submit(
             result, client, first=urgent, to=output, overwrite=overwrite, timeout=timeout
@@ -113,11 +120,23 @@ def run(
             if scheduler and not client.nthreads():
                 click.echo(f"Job {job.id} is waiting for workers.", err=True)
             with job.result() as written:  # This draws the progress bar.
-                sizes = ", ".join(f"{dim}: {size}" for dim, size in written.sizes.items())
+                summary = _summary(written)
         except KeyboardInterrupt:
             job.cancel()
             fail(f"cancelled; {_what_is_left(output)}.", 130)
-    click.echo(f"{output} is complete ({sizes or 'a scalar'})")
+    click.echo(f"{output} is complete ({summary})")
+
+
+def _datasets(result: Any) -> list[xr.Dataset]:
+    if isinstance(result, sidr.Hits):
+        return [xr.Dataset({"<hits>": result._grid})]
+    return [node for node in nodes_of(result, inherit=True).values() if node.data_vars]
+
+
+def _summary(written: Any) -> str:
+    if isinstance(written, xr.DataTree):
+        return f"groups: {len(_datasets(written))}"
+    return ", ".join(f"{dim}: {size}" for dim, size in written.sizes.items()) or "a scalar"
 
 
 def _client(workers: int | None, scheduler: str | None) -> AbstractContextManager[Client]:

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
 from dask_sidr.api import checks
+from dask_sidr.cli import longitudes
 from dask_sidr.cli.syntax import assignments, parse_value
+from dask_sidr.compiler.directions import is_longitude
 from dask_sidr.errors import SidrValueError
+
+Region = Mapping[str, str | slice]
+
+_ZONED = re.compile(r".*[T ]\d[\d:.]* ?(Z|UTC|[+-]\d\d(:?\d\d)?)", re.IGNORECASE)
+_TIME_UNITS = ("days", "hours", "minutes", "seconds")
 
 
 def parse_region(texts: Iterable[str], option: str) -> dict[str, str | slice]:
@@ -21,22 +29,60 @@ def parse_region(texts: Iterable[str], option: str) -> dict[str, str | slice]:
     return {dim: _span(text) if ".." in text else text for dim, text in region.items()}
 
 
-def labelled(region: Mapping[str, Any], indexes: Mapping[Any, pd.Index]) -> dict[Any, Any]:
-    """``region`` with numbers wherever the dimension has numbers, or no coordinate."""
-    return {dim: _label(dim, text, indexes.get(dim)) for dim, text in region.items()}
+def axes(dataset: xr.Dataset) -> list[Any]:
+    """What a region can name: dimensions, and the coordinates that lie along one."""
+    along = [name for name, coordinate in dataset.coords.items() if coordinate.ndim == 1]
+    return list(dict.fromkeys([*dataset.dims, *along]))
 
 
-def select(dataset: xr.Dataset, texts: Iterable[str]) -> xr.Dataset:
-    """Apply ``--sel``."""
-    region = parse_region(texts, "--sel")
-    for dim in region.keys() - set(dataset.dims):
+def check_names(region: Region, datasets: Iterable[xr.Dataset], option: str, owner: str) -> None:
+    known = list(dict.fromkeys(name for dataset in datasets for name in axes(dataset)))
+    for name in region.keys() - set(known):
         raise SidrValueError(
-            f"--sel names the unknown dimension {dim!r}{checks.suggestion(dim, dataset.dims)}; "
-            f"the input has {checks.listed(dataset.dims)}."
+            f"{option} names the unknown dimension {name!r}{checks.suggestion(name, known)}; "
+            f"the {owner} has {checks.listed(known)}."
         )
-    for dim, label in labelled(region, dataset.indexes).items():
-        dataset = _select_along(dataset, dim, label)
+
+
+def select(dataset: xr.Dataset, region: Region) -> xr.Dataset:
+    """Apply those parts of ``--sel`` that name something in this dataset."""
+    for name in [name for name in region if name in axes(dataset)]:
+        if name not in axes(dataset):
+            raise SidrValueError(
+                f"--sel names {name!r}, whose dimension another --sel has cut to one label; "
+                "give only one of them."
+            )
+        cells, shifts = _find(dataset, name, region[name], "--sel")
+        chosen = dataset.isel({dataset[name].dims[0]: _as_slice(cells)})
+        dataset = longitudes.shifted(chosen, name, shifts)
     return dataset
+
+
+def labelled(region: Region, datasets: Collection[xr.Dataset], option: str) -> list[dict]:
+    """``region`` as a job takes it: by dimension and in stored labels, for each node it touches."""
+    check_names(region, datasets, option, "result")
+    found, refusals = [], []
+    for dataset in datasets:
+        try:
+            found.append(_by_dimension(region, dataset, option))
+        except SidrValueError as refusal:
+            refusals.append(refusal)
+    if refusals and not any(found):
+        raise refusals[0]
+    return list(filter(None, found))
+
+
+def _by_dimension(region: Region, dataset: xr.Dataset, option: str) -> dict:
+    found = {}
+    for name in [name for name in region if name in axes(dataset)]:
+        cells, _ = _find(dataset, name, region[name], option)
+        dim = dataset[name].dims[0]
+        index = dataset.indexes.get(dim)
+        if index is None or index.is_unique:
+            found[dim] = (cells if index is None else index[cells.ravel()]).tolist()
+        else:  # xarray looks up no list in such an index.
+            found[dim] = slice(index[cells.min()], index[cells.max()])
+    return found
 
 
 def _span(text: str) -> slice:
@@ -44,40 +90,90 @@ def _span(text: str) -> slice:
     return slice(start.strip() or None, stop.strip() or None)
 
 
-def _label(dim: str, text: Any, index: pd.Index | None) -> Any:
-    if isinstance(text, slice):
-        return slice(_label(dim, text.start, index), _label(dim, text.stop, index))
-    if text is None:
-        return None
-    if isinstance(index, pd.DatetimeIndex | xr.CFTimeIndex):
-        # pandas would guess at the order of day and month.
-        if not re.match(r"\d{4}", text):
-            raise SidrValueError(
-                f"{dim!r} holds dates; write {text!r} as YYYY-MM-DD, YYYY-MM or YYYY."
-            )
-    elif index is None or index.dtype.kind in "iuf":
-        number = parse_value(text)
-        if index is not None and type(number) not in (int, float):
-            raise SidrValueError(
-                f"{dim!r} holds numbers, and {text!r} is not one; write a number or START..STOP."
-            )
-        return number
-    return text
+def _as_slice(cells: np.ndarray) -> Any:
+    """A slice of the input is read in place, while a list goes through Dask's chunks."""
+    if cells.ndim and (np.diff(cells) == 1).all():
+        return slice(int(cells[0]), int(cells[-1]) + 1)
+    return cells
 
 
-def _select_along(dataset: xr.Dataset, dim: str, label: Any) -> xr.Dataset:
-    index = dataset.indexes.get(dim, pd.RangeIndex(dataset.sizes[dim]))
+def _find(dataset: xr.Dataset, name: str, text: Any, option: str) -> tuple[np.ndarray, np.ndarray]:
+    """The positions that match, 0-d for one label, and the degrees to add to longitudes."""
+    coordinate = dataset[name].compute()
+    index = coordinate.to_index()
+    texts = (text.start, text.stop) if isinstance(text, slice) else (text,)
+    ends = [end and _label(name, end, index, coordinate.attrs.get("units")) for end in texts]
+    monotonic = index.is_monotonic_increasing or index.is_monotonic_decreasing
+    shifts = np.zeros(0)
+    if name in dataset.coords and is_longitude(name, coordinate.variable) and None not in ends:
+        grid = monotonic or name in dataset.dims
+        cells, shifts = longitudes.cells_between(coordinate.values, ends[0], ends[-1], grid)
+        cells = cells.squeeze() if len(ends) == 1 else cells
+    elif len(ends) == 2 and not monotonic and name not in dataset.dims:
+        cells = _cells_in_range(index, *ends)
+    else:
+        labels = index if name in dataset.coords else None
+        cells = _cells(len(index), labels, slice(*ends) if len(ends) == 2 else ends[0])
+    if not cells.size:
+        span = f"runs from {index[0]} to {index[-1]}" if len(index) else "is empty"
+        raise SidrValueError(
+            f"{option} {name}={'..'.join(end or '' for end in texts)} matches nothing, since "
+            f"{name!r} {span}; give one of its labels or a range START..STOP."
+        )
+    return cells, shifts
+
+
+def _cells(size: int, index: pd.Index | None, label: Any) -> np.ndarray:
+    axis = xr.DataArray(np.arange(size), None if index is None else {"x": index.rename("x")}, "x")
     ways = [label]
-    if isinstance(label, slice) and index.is_monotonic_decreasing:
+    if isinstance(label, slice) and index is not None and index.is_monotonic_decreasing:
         ways.append(slice(label.stop, label.start))
     for way in ways:
         with suppress(LookupError, ValueError, TypeError):
-            if (chosen := dataset.sel({dim: way})).sizes.get(dim, 1):
-                return chosen
-    span = f"runs from {index[0]} to {index[-1]}" if len(index) else "is empty"
-    ends = (label.start, label.stop) if isinstance(label, slice) else (label,)
-    typed = "..".join("" if end is None else str(end) for end in ends)
+            if (cells := axis.sel(x=way).values).size:
+                return cells
+    return np.zeros(0, int)
+
+
+def _cells_in_range(index: pd.Index, start: Any, stop: Any) -> np.ndarray:
+    """For a coordinate in no order, such as the heights of stations."""
+    known = np.flatnonzero(index.notna())
+    order = known[index[known].argsort()]
+    return np.sort(order[_cells(order.size, index[order], slice(start, stop))])
+
+
+def _label(name: str, text: str, index: pd.Index, units: object) -> Any:
+    if isinstance(index, pd.DatetimeIndex | xr.CFTimeIndex):
+        return _date(name, text)
+    if isinstance(index, pd.TimedeltaIndex):
+        return _duration(name, text)
+    if index.dtype.kind not in "iuf":
+        return text
+    number = parse_value(text)
+    if type(number) in (int, float):
+        return number
+    if str(units) in _TIME_UNITS:
+        return _duration(name, text) / pd.Timedelta(f"1 {units}")
     raise SidrValueError(
-        f"--sel {dim}={typed} matches nothing, since {dim!r} {span}; give one of its labels or a "
-        "range START..STOP."
+        f"{name!r} holds numbers, and {text!r} is not one; write a number or START..STOP."
+    )
+
+
+def _date(name: str, text: str) -> str:
+    with suppress(ValueError):
+        # pandas would guess at the order of day and month.
+        if re.match(r"\d{4}", text):
+            if not _ZONED.fullmatch(text):
+                return text
+            return pd.Timestamp(text.upper()).tz_convert(None).isoformat()  # Files hold UTC.
+    raise SidrValueError(f"{name!r} holds dates; write {text!r} as YYYY-MM-DD, YYYY-MM or YYYY.")
+
+
+def _duration(name: str, text: str) -> pd.Timedelta:
+    # As text, pandas would take "1D" for all of the second day, and "6" for nanoseconds.
+    with suppress(ValueError):
+        if isinstance(number := parse_value(text), str) or number == 0:
+            return pd.Timedelta(re.sub(r"(?<=\d)d\b", "D", text.replace("H", "h")))
+    raise SidrValueError(
+        f"{name!r} holds durations; write {text!r} with its unit, as in 30min, 6h or 1D."
     )

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import click
+import xarray as xr
 from dask.utils import format_time
 from distributed import Client
 
@@ -101,7 +102,12 @@ def prioritize(words: Sequence[str], first: Sequence[str], scheduler: str) -> No
         raise click.UsageError("prioritize needs a region, as in time=2020.")
     with _steered(scheduler, job_id) as job:
         if layout := job._layout():
-            job.prioritize(labelled(region, layout._labels))
+            job.prioritize(labelled(region, list(map(_grid, layout._axes.values())), "prioritize"))
+
+
+def _grid(axes: Mapping[Any, Any]) -> xr.Dataset:
+    """A dataset with these labels. A dimension that has only a length counts from 0."""
+    return xr.Dataset(coords={d: range(a) if isinstance(a, int) else a for d, a in axes.items()})
 
 
 @contextmanager

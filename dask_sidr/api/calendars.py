@@ -222,7 +222,7 @@ def _warn_of_end_stamps(
     steps = (np.flatnonzero(np.diff(codes)) + 1)[:3].tolist() or [0]
     edges = load_here(obj[names[0]].variable[positions[steps]])
     zone = getattr(times, "tz", None)
-    stamps = times.tz_convert(None).to_numpy() if zone else times.to_numpy()  # type: ignore[attr-defined]
+    stamps = times.tz_convert(None).to_numpy() if zone else times.to_numpy()
     for step, (lower, upper) in zip(steps, edges, strict=True):
         if not pd.isna([lower, upper]).any() and lower < upper <= stamps[step]:
             middle = lower + (upper - lower) / 2

@@ -70,7 +70,7 @@ class TimeSpread(Algebraic):
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
         super().fold(state, as_floats(values), groups)
 
-    def _mask(self, values: np.ndarray, *rest: Any) -> np.ndarray:  # type: ignore[override]
+    def _mask(self, values: np.ndarray, *rest: Any) -> np.ndarray:
         return super()._mask(as_times(values, self.dtype), *rest)
 
 

@@ -42,11 +42,11 @@ class Directions:
                 signs[dim] |= {sign} if variable.ndim == 1 or sign != "T" else set()
         times = frozenset(dim for dim, found in signs.items() if "T" in found)
 
-        def rank(dim: Hashable) -> tuple[bool, bool, bool]:
+        def rank(dim: Hashable) -> tuple[bool, bool, bool, int]:
             own = _sign(dim, coords.get(dim))
-            return dim in times, not signs[dim] & {"X", "Y"}, own == "Y"
+            return dim in times, not signs[dim] & {"X", "Y"}, own == "Y", -dims.index(dim)
 
-        image = tuple(sorted(dims[::-1], key=rank))
+        image = tuple(sorted(dims, key=rank))
         flat = [dim for dim in image if signs[dim] & {"X", "Y"} and dim not in times]
         return cls(times, image, tuple(flat) if len(flat) == 2 else ())
 

@@ -72,9 +72,9 @@ class Frame:
         old = cls.unchanged(obj, groupings)
         owners = {name: owner for owner, names in bounds_of(obj).items() for name in names}
         new = _new_labels({n: v for n, v in old.coords.items() if n not in owners}, groupings)
-        for name in measures_of(old.inputs.values()) & new.keys():
-            if new[name] is not old.coords[name]:
-                new[name] = _no_longer_a_measure(new[name])
+        for measure in measures_of(old.inputs.values()) & new.keys():
+            if new[measure] is not old.coords[measure]:
+                new[measure] = _no_longer_a_measure(new[measure])
         for name, owner in owners.items():
             bounds = obj[name].variable
             along = touching(bounds, groupings)
@@ -109,6 +109,10 @@ class Frame:
     def gone(self) -> set[Hashable]:
         """The input's dimensions and coordinates that the result lacks."""
         return {*self.obj.sizes, *self.obj.coords} - self.dims - self.coords.keys()
+
+    @property
+    def _leaves_the_map(self) -> bool:
+        return not self.gone.isdisjoint(self.regridding.directions.area)
 
     def extended(self, requests: Iterable[Request]) -> Frame:
         """With the dimensions and coordinates that these statistics add."""
@@ -182,7 +186,7 @@ class Frame:
         changed = self.regridding.changed.keys()
         intact = {n for n in self.names & held.keys() if not changed & set(held[n].dims)}
         relink(variable, held.keys(), self.names, intact, self.regridding)
-        if self.gone.intersection(self.regridding.directions.area):
+        if self._leaves_the_map:
             # CF wants both horizontal coordinates of a variable that names a grid mapping.
             unlink(variable, "grid_mapping")
         return variable
@@ -192,6 +196,8 @@ class Frame:
         variable = variable.copy(deep=False)
         if not variable.ndim:
             variable.attrs = self.regridding.corrected(variable.attrs)
+        if "grid_mapping_name" in variable.attrs and self._leaves_the_map:
+            variable.attrs.setdefault("long_name", "grid mapping of the input")
         return variable
 
     def _coordinates(self) -> xr.Coordinates:

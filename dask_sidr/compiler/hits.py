@@ -134,7 +134,10 @@ class HitLabels:
     def _copied(self, old: xr.Variable, values: Any) -> xr.Variable:
         attrs = self._no_grid.corrected(described(old, EFFECTS["filter"], values.dtype))
         dims = ["hit"] if values.ndim else []
-        return xr.Variable(dims, values, attrs, result_encoding(old, values.dtype))
+        encoding = result_encoding(old, values.dtype)
+        # Hits carry no bounds, and this link would stop xarray from listing the coordinate.
+        encoding.pop("bounds", None)
+        return xr.Variable(dims, values, attrs, encoding)
 
 
 def _picked(coord: xr.Variable, at: Mapping[Hashable, np.ndarray]) -> Any:

@@ -21,6 +21,7 @@ from dask_sidr.compiler.quantities import described
 from dask_sidr.compiler.request import Groupings, Request, touching
 from dask_sidr.compiler.variables import bare, first_date, is_text, to_dates, to_spans, transformed
 from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.identity import format1
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.operators.table import supports
 from dask_sidr.planner.budget import Budget
@@ -59,21 +60,28 @@ class Compilation:
         frame = Frame.grouped(self.obj, self.groupings).extended(shared)
         operators = [request.statistic.name for request in requests.values()]
         results: dict[Hashable, Variables] = {}
+        made: dict[Hashable, tuple[Hashable, str]] = {}
         taken = {*frame.names, *frame.dims}
         for name, old in self._usable(frame.inputs, operators).items():
             prefix = f"{name}_" if isinstance(self.obj, xr.Dataset) else ""
             labels = [_claimed(prefix + label, taken) for label in requests]
             new = self._reduce(frame, old, [*requests.values()])
             results[name] = dict(zip(labels, new, strict=True))
-        return frame.dataset(results)
+            made |= {label: (name, op) for label, op in zip(labels, operators, strict=True)}
+        return self._noted(frame.dataset(results), made)
 
     def _each(
         self, frame: Frame, operator: str, compute: Callable[[xr.Variable], xr.Variable]
     ) -> Labelled:
         new = {name: compute(old) for name, old in self._usable(frame.inputs, [operator]).items()}
+        made = {name: (name, operator) for name in new}
         if isinstance(self.obj, xr.DataArray):
-            return frame.array(new[self.obj.name])
-        return frame.dataset({name: {name: variable} for name, variable in new.items()})
+            return self._noted(frame.array(new[self.obj.name]), made)
+        return self._noted(frame.dataset({name: {name: v} for name, v in new.items()}), made)
+
+    def _noted(self, result: Any, made: Mapping[Hashable, tuple[Hashable, str]]) -> Any:
+        format1.note_attributes(self.obj, result, made, self.groupings.keys())
+        return result
 
     def _usable(self, inputs: Variables, operators: Sequence[str]) -> Variables:
         """The variables that all these operators can take. A Dataset may lose the others."""

@@ -164,8 +164,8 @@ def test_dates_as_data(calendar, chunked):
 
 def test_a_dataset_loses_only_the_variables_that_the_operator_cannot_take():
     ds = xr.Dataset({"v": series([1, 3]), "seen": ("time", pd.date_range("2000", periods=2))})
-    with pytest.warns(UserWarning, match="'seen' holds dates, which mean does not take"):
-        assert list(sidr.query(ds, time=2).mean()) == ["v"]
+    with pytest.warns(UserWarning, match="'seen' holds dates, which sum does not take"):
+        assert list(sidr.query(ds, time=2).sum()) == ["v"]
 
 
 @pytest.mark.parametrize("dtype", ["?", "u1", "i2", "i8", "f4", "f8"])

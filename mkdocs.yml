@@ -22,6 +22,7 @@ nav:
       - papers.md
   - Inside:
       - architecture.md
+      - checkpoints.md
       - contributing.md
 
 validation:

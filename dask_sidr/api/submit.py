@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -10,6 +10,7 @@ import dask.array as da
 import xarray as xr
 from distributed import Client
 
+from dask_sidr.api import checks
 from dask_sidr.cluster.driver import Driver
 from dask_sidr.cluster.embedded import embedded_client
 from dask_sidr.cluster.job import Job
@@ -19,15 +20,16 @@ from dask_sidr.cluster.product import Product, SparseProduct
 from dask_sidr.cluster.store import MemoryStore, SinkStore, Store
 from dask_sidr.compiler.hits import Hits
 from dask_sidr.errors import SidrTypeError, SidrValueError
-from dask_sidr.io.lazy import input_paths
+from dask_sidr.identity.inputs import input_paths
 from dask_sidr.io.sinks import open_sink
+from dask_sidr.io.trees import nodes_of
 
 
 def submit(
-    result: xr.DataArray | xr.Dataset | Hits,
+    result: xr.DataArray | xr.Dataset | xr.DataTree | Hits,
     client: Client | None = None,
     *,
-    first: Region | list[Region] | None = None,
+    first: Region | Sequence[Region] | None = None,
     to: str | os.PathLike | None = None,
     paused: bool = False,
     overwrite: bool = False,
@@ -38,7 +40,7 @@ def submit(
 
     Parameters
     ----------
-    result : DataArray, Dataset or Hits
+    result : DataArray, Dataset, DataTree or Hits
         A query's result, or a lazy xarray object derived from one.
     client : distributed.Client, optional
         By default the current client. If there is none, a cluster starts inside this process.
@@ -50,7 +52,7 @@ def submit(
     paused : bool
         Start nothing until :meth:`Job.resume`.
     overwrite : bool
-        Replace whatever is at ``to``.
+        Replace whatever is at ``to``, once the new result is whole.
     timeout : float, optional
         Seconds, not counting pauses, after which the job fails with a ``TimeoutError``.
     storage_options : mapping, optional
@@ -69,6 +71,7 @@ def submit(
     array([ 1,  5,  9, 13])
     """
     _check_timeout(timeout)
+    overwrite = checks.flag("overwrite", overwrite or False)
     product = _product(result, regular=to is not None)
     regions = [] if first is None else first
     product.layout.find(regions, "first")  # A bad region must be refused before an output is made.
@@ -78,8 +81,8 @@ def submit(
         sink = open_sink(
             to,
             product.dataset,
-            identities=product.identities,
-            inputs=input_paths(product.dataset),
+            identify=product.identify,
+            inputs=input_paths(product.dataset, guess=overwrite),
             overwrite=overwrite,
             storage_options=storage_options,
             sparse=product.sparse,
@@ -126,12 +129,13 @@ def _check_timeout(timeout: object) -> None:
 def _product(result: object, regular: bool) -> Product:
     if isinstance(result, Hits):
         return SparseProduct(result)
-    if not isinstance(result, xr.DataArray | xr.Dataset):
+    if not isinstance(result, xr.DataArray | xr.Dataset | xr.DataTree):
         raise SidrTypeError(
             f"result is a {type(result).__name__}, but submit takes a query's result, such as "
             "sidr.query(obj, time='MS').mean(), or a lazy xarray object derived from one."
         )
-    arrays = [result] if isinstance(result, xr.DataArray) else result.data_vars.values()
+    nodes = [{"": result}] if isinstance(result, xr.DataArray) else nodes_of(result).values()
+    arrays = [array for node in nodes for array in node.values()]
     lazy = [array.data for array in arrays if array.chunks is not None]
     if not lazy or not all(isinstance(array, da.Array) for array in lazy):
         raise SidrTypeError(

@@ -29,7 +29,7 @@ class JobGraph:
     def __init__(self, product: Product, numbers: Iterable[int]) -> None:
         self._addresses = {number: product.layout.addresses[number] for number in numbers}
         self._variables = {address.variable for address in self._addresses.values()}
-        arrays = {name: product.dataset.variables[name].data for name in self._variables}
+        arrays = {name: product.variables[name].data for name in self._variables}
         self._graph = HighLevelGraph.merge(*(array.dask for array in arrays.values()))
         self._outputs = {layer for array in arrays.values() for layer in array.__dask_layers__()}
         self.keys: dict[int, Key] = {

@@ -4,7 +4,7 @@ import logging
 import math
 import pickle
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -96,7 +96,7 @@ class Job:
         """The job's status, its counts of blocks, splits and workers, and the time left."""
         return self._progress()
 
-    def prioritize(self, region: Region | list[Region] | None = None, /, **labels: Any) -> None:
+    def prioritize(self, region: Region | Sequence[Region] | None = None, /, **labels: Any) -> None:
         """Run the blocks of a region next, ahead of those of any earlier call.
 
         Parameters

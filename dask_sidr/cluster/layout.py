@@ -2,16 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.io.trees import Tree, key_in, nodes_of
 
-Region = Mapping[Hashable, Any]
+Region = Mapping[Any, Any]
 
 
 class Address(NamedTuple):
@@ -24,13 +26,31 @@ class Address(NamedTuple):
 class Layout:
     """The grids and labels of a result, without its graph: enough to steer it from any client."""
 
-    def __init__(self, dataset: xr.Dataset) -> None:
-        self._sizes = dict(dataset.sizes)
-        self._labels = {dim: dataset.indexes[dim] for dim in dataset.dims if dim in dataset.indexes}
+    def __init__(self, tree: Tree) -> None:
+        nodes = nodes_of(tree, inherit=True)
+        # For each node and dimension, its labels, or its length if it has none.
+        self._axes = {
+            path: {dim: node.indexes.get(dim, size) for dim, size in node.sizes.items()}
+            for path, node in nodes.items()
+        }
+        self._labels = {
+            dim: labels
+            for axes in reversed(self._axes.values())
+            for dim, labels in axes.items()
+            if not isinstance(labels, int)
+        }
+        self.homes = {
+            key_in(path, name): (path, name)
+            for path, node in nodes.items()
+            for name in node.data_vars
+            if node.variables[name].chunks is not None
+        }
         self._edges = {
-            name: {dim: np.cumsum([0, *sizes]) for dim, sizes in array.chunksizes.items()}
-            for name in dataset.data_vars
-            if (array := dataset.variables[name]).chunks is not None
+            key: {
+                dim: np.cumsum([0, *sizes])
+                for dim, sizes in nodes[path].variables[name].chunksizes.items()
+            }
+            for key, (path, name) in self.homes.items()
         }
 
     def _shape(self, variable: Hashable) -> list[int]:
@@ -58,9 +78,9 @@ class Layout:
             for (dim, edges), i in zip(self._edges[variable].items(), position, strict=True)
         }
 
-    def find(self, regions: Region | list[Region], argument: str) -> list[int]:
+    def find(self, regions: Region | Sequence[Region], argument: str) -> list[int]:
         """The numbers of the blocks that the regions touch, the first region's first."""
-        listed = regions if isinstance(regions, list | tuple) else [regions]
+        listed: Any = regions if isinstance(regions, list | tuple) else [regions]
         if not all(isinstance(region, Mapping) for region in listed):
             raise SidrTypeError(
                 f"{argument} is {regions!r}, but a region maps dimensions to labels or slices; "
@@ -73,8 +93,9 @@ class Layout:
         cells = {dim: self._cells(dim, label, argument) for dim, label in region.items()}
         numbers = []
         for variable, axes in self._edges.items():
+            path = self.homes[variable][0]
             along = [
-                np.unique(np.searchsorted(edges, cells[dim], "right") - 1).tolist()
+                np.unique(np.searchsorted(edges, cells[dim][path], "right") - 1).tolist()
                 if dim in cells
                 else range(len(edges) - 1)
                 for dim, edges in axes.items()
@@ -82,18 +103,19 @@ class Layout:
             numbers += [self._numbers[Address(variable, p)] for p in itertools.product(*along)]
         return sorted(numbers)
 
-    def _cells(self, dim: Hashable, label: Any, argument: str) -> np.ndarray:
-        if dim not in self._sizes:
+    def _cells(self, dim: Hashable, label: Any, argument: str) -> dict[str, np.ndarray]:
+        """The positions that match, in each node that has the dimension."""
+        axes = {path: axes[dim] for path, axes in self._axes.items() if dim in axes}
+        if not axes:
+            known = dict.fromkeys(itertools.chain(*self._axes.values()))
             raise SidrValueError(
                 f"{argument} names {dim!r}, which is not a dimension of the result; "
-                f"choose from {', '.join(map(repr, self._sizes))}."
+                f"choose from {', '.join(map(repr, known))}."
             )
-        cells = self._select(dim, label)
-        descending = dim in self._labels and self._labels[dim].is_monotonic_decreasing
-        if not cells.size and descending and isinstance(label, slice):
-            cells = self._select(dim, slice(label.stop, label.start, label.step))
-        if not cells.size:
-            labels = self._labels.get(dim, range(self._sizes[dim]))
+        cells = {path: _matching(axis, label) for path, axis in axes.items()}
+        if not any(found.size for found in cells.values()):
+            first = next(iter(axes.values()))
+            labels = range(first) if isinstance(first, int) else first
             span = f"runs from {labels[0]} to {labels[-1]}" if len(labels) else "is empty"
             raise SidrValueError(
                 f"{argument} has {dim}={label!r}, which matches nothing: {dim!r} {span} in the "
@@ -101,11 +123,22 @@ class Layout:
             )
         return cells
 
-    def _select(self, dim: Hashable, label: Any) -> np.ndarray:
-        axis = xr.DataArray(np.arange(self._sizes[dim]), dims=[dim])
-        if dim in self._labels:
-            axis = axis.assign_coords({dim: self._labels[dim]})
-        try:
-            return axis.sel({dim: label}).values.ravel()
-        except (LookupError, TypeError, ValueError):
-            return np.empty(0, int)
+
+def _matching(axis: pd.Index | int, label: Any) -> np.ndarray:
+    cells = _select(axis, label)
+    descending = not isinstance(axis, int) and axis.is_monotonic_decreasing
+    if not cells.size and descending and isinstance(label, slice):
+        return _select(axis, slice(label.stop, label.start, label.step))
+    return cells
+
+
+def _select(axis: pd.Index | int, label: Any) -> np.ndarray:
+    positions = xr.DataArray(np.arange(axis if isinstance(axis, int) else len(axis)), dims="axis")
+    if isinstance(axis, pd.MultiIndex):
+        positions = positions.assign_coords(xr.Coordinates.from_pandas_multiindex(axis, "axis"))
+    elif not isinstance(axis, int):
+        positions = positions.assign_coords(axis=("axis", axis))
+    try:
+        return positions.sel(axis=label).values.ravel()
+    except (LookupError, TypeError, ValueError):
+        return np.empty(0, int)

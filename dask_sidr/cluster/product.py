@@ -11,8 +11,10 @@ import xarray as xr
 
 from dask_sidr.cluster.layout import Layout
 from dask_sidr.compiler.hits import Hits
-from dask_sidr.compiler.identity import identity_of
 from dask_sidr.compiler.variables import load_here
+from dask_sidr.identity import description, format1
+from dask_sidr.io.sinks.place import Place, locate
+from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
 
 Read = Callable[[int], np.ndarray]
 
@@ -24,7 +26,8 @@ class Block:
     Attributes
     ----------
     data : xarray.DataArray
-        The values, loaded and labelled. For a filter, a Dataset of the block's hits.
+        The values, loaded and labelled; in a DataTree, named by their path.
+        For a filter, a Dataset of the block's hits.
     index : dict
         Where the block lies: a slice of integers for each dimension, as ``isel`` takes.
 
@@ -47,6 +50,11 @@ def _regular(chunks: tuple[tuple[int, ...], ...]) -> tuple:
     return tuple(map(max, chunks))
 
 
+def _copied(tree: Tree) -> Any:
+    """With variables of its own, which share their values."""
+    return map_nodes(xr.Dataset.copy, tree)
+
+
 def _blank(variable: xr.Variable) -> np.ndarray:
     """Missing values, in the nearest type that has them."""
     kind = variable.dtype.kind
@@ -55,24 +63,30 @@ def _blank(variable: xr.Variable) -> np.ndarray:
 
 
 class Product:
-    """A lazy DataArray or Dataset. ``regular`` rechunks it, if need be, to suit a store."""
+    """A lazy DataArray, Dataset or DataTree. ``regular`` rechunks it to suit a store."""
 
     sparse = False
 
     def __init__(self, result: Any, regular: bool) -> None:
         self._array = result if isinstance(result, xr.DataArray) else None
-        self.dataset = result.copy() if self._array is None else self._as_dataset(result)
-        variables = ((name, self.dataset.variables[name]) for name in self.dataset.data_vars)
-        self._lazy = {name: variable for name, variable in variables if variable.chunks is not None}
-        self.identities = {name: identity_of(old.data) for name, old in self._lazy.items()}
-        self.cut({name: _regular(old.data.chunks) for name, old in self._lazy.items() if regular})
+        self.dataset = _copied(result if self._array is None else self._as_dataset(result))
+        self.variables = variables_of(self.dataset)
+        self._given = {key: self.variables[key].data for key in Layout(self.dataset).homes}
+        self.cut({key: _regular(array.chunks) for key, array in self._given.items() if regular})
 
     def cut(self, chunks: Mapping[Hashable, tuple]) -> None:
         """Make these the blocks of the variables. Only for a job that has not started."""
-        for name, old in self._lazy.items():
-            if name in chunks:
-                self.dataset[name] = old.copy(data=old.data.rechunk(chunks[name], method="tasks"))
+        for key, array in self._given.items():
+            if key in chunks:
+                self.variables[key].data = array.rechunk(chunks[key], method="tasks")
         self.layout = Layout(self.dataset)
+
+    def identify(self, keys: list[Hashable], header: Tree, format: int, output: Place) -> str:
+        """The fingerprint of an output that holds these variables and this header."""
+        arrays = {key: self._given[key] for key in keys}
+        if format == 1:
+            return format1.identify(arrays, self.dataset, header, output)
+        return description.identify(arrays, header, lambda path: output.overlaps(locate(path)))
 
     def _as_dataset(self, array: xr.DataArray) -> xr.Dataset:
         name = "value" if array.name is None else array.name
@@ -83,20 +97,20 @@ class Product:
     @cached_property
     def block_bytes(self) -> int:
         """The size of the largest block."""
-        arrays = (v.data for v in self.dataset.data_vars.values() if v.chunks is not None)
+        arrays = (self.variables[key].data for key in self._given)
         return max([1, *(math.prod(array.chunksize) * array.itemsize for array in arrays)])
 
     @cached_property
-    def _frame(self) -> xr.Dataset:
-        """The dataset with its coordinates loaded."""
-        frame = self.dataset.copy()
-        for name in frame.coords:
-            if frame.variables[name].chunks is not None:
-                frame.variables[name].data = load_here(frame.variables[name])
+    def _frame(self) -> Tree:
+        """The result with its coordinates loaded."""
+        frame = _copied(self.dataset)
+        for key, variable in variables_of(frame).items():
+            if variable.chunks is not None and key not in self._given:
+                variable.data = load_here(variable)
         return frame
 
-    def as_given(self, dataset: xr.Dataset) -> Any:
-        """A Dataset, or the DataArray in it if that is what was submitted."""
+    def as_given(self, dataset: Any) -> Any:
+        """A Dataset or DataTree, or the DataArray in it if that is what was submitted."""
         if self._array is None:
             return dataset
         (name,) = self.dataset.data_vars
@@ -107,9 +121,11 @@ class Product:
 
     def block(self, number: int, values: np.ndarray) -> Block:
         index = self.layout.index(number)
-        name = self.layout.addresses[number].variable
-        data = self._frame[name].isel(index).copy(data=np.array(values))
-        data.name = name if self._array is None else self._array.name
+        key = self.layout.addresses[number].variable
+        path, name = self.layout.homes[key]
+        data = nodes_of(self._frame, inherit=True)[path][name].isel(index)
+        data = data.copy(data=np.array(values))
+        data.name = key if self._array is None else self._array.name
         return Block(data, index)
 
     def partial(self, numbers: Iterable[int], read: Read) -> Any:
@@ -123,8 +139,8 @@ class Product:
     def _assemble(
         self, numbers: Iterable[int], read: Read, allocate: Callable, moved: Callable | None = None
     ) -> Any:
-        dataset = self._frame.copy()
-        lazy = {name: v for name, v in dataset.variables.items() if v.chunks is not None}
+        dataset = _copied(self._frame)
+        lazy = {name: v for name, v in variables_of(dataset).items() if v.chunks is not None}
         arrays = {name: allocate(variable) for name, variable in lazy.items()}
         for number in numbers:
             array = arrays[self.layout.addresses[number].variable]
@@ -146,7 +162,7 @@ class SparseProduct(Product):
         super().__init__(hits._grid, regular=False)
         self._hits = hits
 
-    def as_given(self, dataset: xr.Dataset) -> Any:
+    def as_given(self, dataset: Any) -> Any:
         return dataset
 
     def block(self, number: int, values: np.ndarray) -> Block:

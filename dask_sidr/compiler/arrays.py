@@ -6,7 +6,7 @@ import contextlib
 import graphlib
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, cast
 
 import dask.array as da
@@ -16,11 +16,12 @@ from dask.tokenize import tokenize
 
 from dask_sidr.compiler import chaining
 from dask_sidr.compiler.folding import Fold, Merge
-from dask_sidr.compiler.identity import identified, options_of
 from dask_sidr.compiler.inputs import Input
 from dask_sidr.compiler.layers import ReduceLayer, layers_of
 from dask_sidr.compiler.stage import Side, Stage
 from dask_sidr.errors import SidrError, SidrMemoryError, SidrRuntimeError
+from dask_sidr.identity import description, format1
+from dask_sidr.identity.marks import mark
 from dask_sidr.operators import narrowing, table
 from dask_sidr.operators.cellwise import Anomaly, Filter, Stretch
 from dask_sidr.operators.order import Quantile
@@ -54,9 +55,10 @@ def reduce_array(
         return reduce_array(data[None], [None], statistics, budget, drop=(0,), weights=weights)
     side = None if weights is None else _weights(weights, data.shape)
     query = _Query(Input(data), axes, budget, tuple(drop))
+    results = query.reduce(statistics, side)
     return [
-        query.identify(result, options_of(statistic), side and side.input.identity)
-        for result, statistic in zip(query.reduce(statistics, side), statistics, strict=True)
+        query.identify(result, options_of(statistic), side)
+        for result, statistic in zip(results, statistics, strict=True)
     ]
 
 
@@ -70,7 +72,9 @@ def anomaly_array(data: Data, axes: Rules, budget: Budget) -> da.Array:
     mean.dtype = np.dtype(np.float64)
     side = Side(Input(first.compile(mean, "float64 mean")), first.axes)
     second = _Query(source, [None] * data.ndim, budget)
-    return first.identify(second.compile(Anomaly(source.dtype), "anomaly", side), "anomaly")
+    return first.identify(
+        second.compile(Anomaly(source.dtype), "anomaly", side), {"name": "anomaly"}
+    )
 
 
 def stretch_array(array: da.Array, axis: int, n_out: int, budget: Budget) -> da.Array:
@@ -78,7 +82,7 @@ def stretch_array(array: da.Array, axis: int, n_out: int, budget: Budget) -> da.
     stretch = Stretch(array.dtype, axis, array.shape[axis], n_out)
     axes = [stretch.rule() if a == axis else None for a in range(array.ndim)]
     query = _Query(Input(array), axes, budget)
-    return query.identify(query.compile(stretch, "stretch"), "stretch")
+    return query.identify(query.compile(stretch, "stretch"), {"name": "stretch"})
 
 
 def filter_array(data: Data, above: Any, below: Any, budget: Budget) -> da.Array:
@@ -89,7 +93,7 @@ def filter_array(data: Data, above: Any, below: Any, budget: Budget) -> da.Array
     query = _Query(source, [None] * len(source.shape), budget, drop)
     options = "filter", above, below
     hits = query.compile(Filter(source.dtype, source.shape, above, below, budget), options)
-    return query.identify(hits, options)
+    return query.identify(hits, {"name": "filter", "above": above, "below": below})
 
 
 def layouts(collection: Any) -> list[Layout]:
@@ -119,13 +123,26 @@ class _Query:
             kernel_bytes=budget.piece_bytes,
         )
 
-    def identify(self, result: da.Array, *operation: Any) -> da.Array:
-        rules = [axis.__dask_tokenize__() for axis in self.axes], self.setting.queried, self.drop
-        return identified(result, self.input.identity, rules, operation)
+    def identify(
+        self, result: da.Array, operator: dict[str, Any], weights: Side | None = None
+    ) -> da.Array:
+        """Note on a result which query made it, for each checkpoint format."""
+        groups = [rule and rule.description() for rule in self.rules]
+        query = {"input": self.input.origin, "groups": groups, "dropped": self.drop}
+        query |= {"operator": operator, **({"weights": weights.input.origin} if weights else {})}
+        former = format1.query_identity(
+            self.input.format1_identity,
+            ([axis.__dask_tokenize__() for axis in self.axes], self.setting.queried, self.drop),
+            operator,
+            weights.input.format1_identity if weights else None,
+        )
+        return mark(mark(result, "query", query), "identity", former)
 
     def reduce(self, statistics: Sequence[Statistic], side: Side | None) -> list[da.Array]:
-        reducer = table.build(statistics, self.setting, weighted=side is not None)
-        options = list(map(options_of, statistics))
+        reducer = table.build(
+            statistics, self.setting, side is not None, side.input.dtype if side else None
+        )
+        options = [description.options_token(options_of(statistic)) for statistic in statistics]
         try:
             array = None if side else self._folded(reducer, options)
             array = self.compile(reducer, options, side) if array is None else array
@@ -181,6 +198,16 @@ class _Query:
                 merging = _Query(Input(_array(folded)), groups, self.budget, self.drop)
                 return merging.compile(Merge(fold), "merge")
         return None
+
+
+def options_of(statistic: Statistic) -> dict[str, Any]:
+    """Only those that are set, so that adding an option changes no identity."""
+    values = ((field, getattr(statistic, field.name)) for field in fields(statistic))
+    return {
+        field.name: value
+        for field, value in values
+        if value is not None and (field.default is None or value != field.default)
+    }
 
 
 def _storage(data: Input) -> Storage:

@@ -13,8 +13,8 @@ import dask.array as da
 import numpy as np
 from dask.tokenize import tokenize
 
-from dask_sidr.compiler.identity import identity_of
 from dask_sidr.errors import SidrValueError
+from dask_sidr.identity import description, format1
 from dask_sidr.io.lazy import source_of
 from dask_sidr.io.source import Box, Read, Source
 from dask_sidr.kernels import workspace
@@ -39,6 +39,9 @@ class InMemory(Source):
         self.array, self.token = array, token
         self.shape, self.dtype = array.shape, array.dtype
         self.chunks = tuple((length,) for length in array.shape)
+
+    def description(self) -> dict[str, Any]:
+        return {"values": self.array}
 
     def crop(self, box: Box) -> InMemory:
         return InMemory(self.array[box], self.token)
@@ -67,7 +70,8 @@ class Input:
         self.collection: Any = None if self.source else origin
         self.shape, self.dtype = origin.shape, np.dtype(origin.dtype)
         self.token = origin.token if isinstance(origin, Source) else origin.name
-        self.identity = identity_of(origin) if isinstance(origin, da.Array) else self.token
+        self.origin = origin if isinstance(origin, Source) else description.origin_of(origin)
+        self.format1_identity = format1.identity_of(origin)
         self.edges = tuple(offsets(np.array(lengths)) for lengths in origin.chunks)
 
     def __getstate__(self) -> dict:

@@ -12,7 +12,6 @@ from dask.task_spec import Task
 
 from dask_sidr.compiler.fragments import Position
 from dask_sidr.compiler.stage import Stage
-from dask_sidr.io.source import Source
 
 
 class StageLayer(Layer):
@@ -80,10 +79,6 @@ class MapLayer(StageLayer):
     """One task for each split that feeds something."""
 
     kind = "map"
-
-    @property
-    def source(self) -> Source | None:
-        return self.stage.input.source
 
     def __len__(self) -> int:
         return self.stage.layout.n_splits

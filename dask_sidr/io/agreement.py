@@ -42,8 +42,8 @@ def gained_dims(grid: Grid, whole: Header, request: Request) -> dict[str, tuple[
         if name in grid.edges:
             gained[name] = (name,) if name in grid.new else ()
         elif name in read or name in labels:
-            gained[name] = _varying_dims(grid, name, entry, request)
-        elif not gained[name] and _is_column(whole, name) and entry.dims[0] not in whole.indexes:
+            gained[name] = _varying_dims(grid, whole, name, request)
+        elif not gained[name] and whole.is_column(name) and entry.dims[0] not in whole.indexes:
             _check_not_reordered(grid, name, entry, request)
     for name in bounds.keys() & whole.entries.keys() - read:
         gained[name] = tuple(dim for dim in gained[bounds[name]] if dim in grid.new)
@@ -61,10 +61,8 @@ def check_variable(
         return
     joined = joined or any(dim in dims for dim in entry.dims)
     if first and second:
-        if (
-            fault := _other_shape(first, second, dims)
-            or (joined
-            and _other_kind(first, second, request))
+        if fault := _other_shape(first, second, dims) or (
+            joined and _other_kind(first, second, request)
         ):
             raise mismatch(a, b, f"{name!r} has {fault}")
     elif joined or name in (a if first else b).indexes:
@@ -87,6 +85,8 @@ def _other_shape(a: Entry, b: Entry, dims: Collection[str]) -> str | None:
 
 def _other_kind(a: Entry, b: Entry, request: Request) -> str | None:
     """What keeps two files' values from being joined in one array."""
+    if a.coding == b.coding:
+        return None
     kinds = {a.layout.dtype.kind, b.layout.dtype.kind}
     widened = kinds <= set("iuf") or (a.values is not None and len(kinds) == 1)
     if a.layout.native_dtype != b.layout.native_dtype and not widened:
@@ -120,20 +120,15 @@ def _grid_mappings(header: Header) -> set[str]:
     }
 
 
-def _is_column(header: Header, name: str) -> bool:
-    """Whether a variable has one value for each row of another variable."""
-    entry = header.entries[name]
-    others = (other for key, other in header.entries.items() if key != name)
-    rows = entry.dims[: -1 if entry.layout.dtype == "S1" and len(entry.dims) == 2 else None]
-    return len(rows) == 1 and any(rows[0] in e.dims and e.layout.dtype != "S1" for e in others)
-
-
 def _labels(header: Header) -> set[str]:
-    """The variables that say what the rows of others are, without being listed as coordinates."""
+    """The variables that say what the rows of others are, without being listed as coordinates.
+
+    Rows that have dates need no other label, so a storm's latitude at each time is data.
+    """
+    dated = {dim for dim in header.indexes if header.entries[dim].dated}
+    entries = {name: header.entries[name] for name in header.quantities if header.is_column(name)}
     return {
-        name
-        for name in header.quantities
-        if _names_rows(name, header.entries[name]) and _is_column(header, name)
+        n for n, entry in entries.items() if entry.dims[0] not in dated and _names_rows(n, entry)
     }
 
 
@@ -147,11 +142,11 @@ def _names_rows(name: str, entry: Entry) -> bool:
     )
 
 
-def _varying_dims(grid: Grid, name: str, entry: Entry, request: Request) -> tuple[str, ...]:
+def _varying_dims(grid: Grid, whole: Header, name: str, request: Request) -> tuple[str, ...]:
     """Only a scalar may differ between files, or dates between stacked ones, as valid times do."""
-    varying = []
+    entry, varying = whole.entries[name], []
     for dim, a, b in _differences(grid, name, entry, request):
-        if not (entry.scalar or (entry.dated and dim in grid.new)):
+        if not (whole.is_scalar(name) or (entry.dated and dim in grid.new)):
             way_out = f"put their rows in one order, or pass drop_variables={name!r}, or {BY_HAND}"
             raise mismatch(a, b, f"their grids differ in the values of {name!r}", way_out)
         varying.append(dim)

@@ -12,7 +12,7 @@ import xarray as xr
 from xarray.conventions import decode_cf_variable
 
 from dask_sidr.errors import SidrValueError
-from dask_sidr.io.decoding import coding_key, coding_of
+from dask_sidr.io.decoding import coding_of
 from dask_sidr.io.header import Entry, Request
 
 _CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
@@ -34,7 +34,7 @@ def _decode_in_batches(entries: Sequence[Entry], name: str, decode_times: Any) -
     """Files that are coded alike are decoded together, since each call to xarray is slow."""
     batches = defaultdict(list)
     for n, entry in enumerate(entries):
-        batches[_key(entry), entry.layout.shape].append(n)
+        batches[entry.coding, entry.layout.shape].append(n)
     pieces: dict[int, np.ndarray] = {}
     for batch in batches.values():
         first, stacked = entries[batch[0]], np.stack([entries[n].load() for n in batch])
@@ -58,10 +58,6 @@ def undecodable(entry: Entry, name: str, error: Exception) -> SidrValueError:
     )
 
 
-def _key(entry: Entry) -> tuple:
-    return coding_key(entry.layout.dtype, entry.attrs)
-
-
 def calendar_of(entry: Entry) -> str:
     name = str(entry.attrs.get("calendar", "standard")).lower()
     return _CALENDARS.get(name, name).replace("proleptic_gregorian", "standard")
@@ -69,7 +65,7 @@ def calendar_of(entry: Entry) -> str:
 
 def stored_alike(a: Entry, b: Entry) -> bool:
     """The quick proof that two files have the same values of a variable."""
-    same_form = a.layout.shape == b.layout.shape and _key(a) == _key(b)
+    same_form = a.layout.shape == b.layout.shape and a.coding == b.coding
     return same_form and a.load().tobytes() == b.load().tobytes()
 
 

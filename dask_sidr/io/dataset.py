@@ -23,6 +23,7 @@ from dask_sidr.io.grid import Cell, Grid
 from dask_sidr.io.header import Entry, Header, Request
 from dask_sidr.io.layout import Layout
 from dask_sidr.io.lazy import lazy_array
+from dask_sidr.io.months import make_writable
 from dask_sidr.io.scanning import read_header
 from dask_sidr.io.series import arrange, split_by_variable
 from dask_sidr.io.stored import Join, Part, StoredSource
@@ -65,6 +66,7 @@ def _open_series(headers: list[Header], request: Request) -> xr.Dataset:
     for name, template in templates.items():
         dims = tuple(dim for dim in gained[name] if dim in grid.new or name in coordinates)
         variables[name] = _joined(grid, first, name, dims, template, request)
+        make_writable(variables[name].encoding)
     coords = {n: v for n, v in variables.items() if n in coordinates or v.dims == (n,)}
     data_vars = _all_lazy({n: v for n, v in variables.items() if n not in coords}, grid)
     dataset = xr.Dataset(data_vars, coords, attrs)
@@ -159,8 +161,8 @@ def _joined(
         joins = [Join(dims.index(dim), grid.edges[dim]) for dim in joined]
         data = lazy_array(StoredSource.join(parts, len(dims), joins, len(gained)))
     elif gained or (joined and len(grid.files) > 1):
-        sizes = {**template.sizes, **{dim: grid.edges[dim][-1] for dim in joined}}
-        data = _assembled(cells, decode_each(entries, name, request), {d: sizes[d] for d in dims})
+        sizes = {d: grid.edges[d][-1] if d in joined else template.sizes[d] for d in dims}
+        data = _assembled(cells, decode_each(entries, name, request), sizes)
     else:
         return _loaded(entries[0], name, template)
     encoding = _shared_encoding(entries, template)
@@ -179,8 +181,8 @@ def _assembled(cells: list[Cell], pieces: list[np.ndarray], sizes: dict[str, int
     out = np.empty(tuple(sizes.values()), np.result_type(*{piece.dtype for piece in pieces}))
     own = list(sizes)[out.ndim - pieces[0].ndim :]
     for cell, piece in zip(cells, pieces, strict=True):
-        inside = (cell.inside.get(dim, slice(None)) for dim in own)
-        out[tuple(cell.place.get(dim, slice(None)) for dim in sizes)] = piece[(*inside, ...)]
+        inside = tuple(cell.inside.get(dim, slice(None)) for dim in own)
+        out[tuple(cell.place.get(dim, slice(None)) for dim in sizes)] = piece[inside]
     return out
 
 
@@ -196,7 +198,7 @@ def _decodings(entries: list[Entry], name: str, like: np.dtype, request: Request
     decodings = []
     for entry in entries:
         stored = entry.layout.native_dtype
-        if (key := coding_key(stored, entry.attrs)) not in known:
+        if (key := entry.coding) not in known:
             try:
                 known[key] = decoding_for(stored, entry.attrs, like, request.decode_times)
             except (ValueError, TypeError, OverflowError) as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,17 @@ class Unpacking:
     fills: tuple[Any, ...]
     scale: Any
     offset: Any
+
+    def __repr__(self) -> str:
+        # Checkpoint format 1 hashes this text.
+        return (
+            f"Unpacking(stored={self.stored!r}, dtype={self.dtype!r}, fills={self.fills!r}, "
+            f"scale={self.scale!r}, offset={self.offset!r})"
+        )
+
+    def description(self) -> dict[str, Any]:
+        terms = {"fills": self.fills, "scale": self.scale, "offset": self.offset}
+        return {"stored": self.stored.name, "dtype": self.dtype.name, **terms}
 
     @property
     def in_place(self) -> bool:
@@ -85,8 +96,15 @@ class LibraryDecoding:
 
     dtype: np.dtype
     attrs: Mapping[str, Any]
-    decode_times: Any = field(repr=False)  # the repr goes into tokens, and dtype says as much
+    decode_times: Any
     in_place = False
+
+    def __repr__(self) -> str:
+        # Checkpoint format 1 hashes this text.
+        return f"LibraryDecoding(dtype={self.dtype!r}, attrs={self.attrs!r})"
+
+    def description(self) -> dict[str, Any]:
+        return {"dtype": self.dtype.name, "attrs": self.attrs}
 
     def __call__(self, raw: np.ndarray, out: np.ndarray) -> None:
         variable = xr.Variable([f"axis_{n}" for n in range(raw.ndim)], raw, dict(self.attrs))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
+import io
 import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import IO, Any
+from urllib.parse import parse_qsl
 
 import fsspec
 import numpy as np
@@ -15,8 +18,20 @@ import numpy as np
 from dask_sidr.errors import SidrError, SidrFileNotFoundError, SidrImportError, SidrOSError
 
 _URL_SECRETS = re.compile(r"(?<=://)[^/@\s]*@|\?[^\s'\"]*=[^\s'\"]*")
+# On these servers a path is relative to the user's home.
+_URL_USER = re.compile(r"(?:ftp|ssh)://([^/@:\s]+)[^/@\s]*@")
+_PATH = str | os.PathLike
 _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "LastModified", "Last-Modified", "mtime")
 _SECRET_OPTION = re.compile("key|secret|token|pass|auth|credential|connection", re.IGNORECASE)
+# What says who is asking or how, and not for which data. The short names are those of signed URLs.
+_ACCESS = re.compile(
+    r"(.*[_-])?(api|access|account|secret)?[_-]?(key|key[_-]?id|key[_-]?pair[_-]?id)"
+    r"|.*(secret|token|passw|passphrase|auth|credential|signature|cookie|block_size|cache).*"
+    r"|x-(amz|goog)-.*|.*access(key)?id|anon|profile|requester_pays|skip_instance_cache"
+    r"|expires|policy|sig|s[eiprstv]|spr|srt|sk[a-z]+",
+    re.IGNORECASE,
+)
+_CONNECTION_SECRETS = re.compile(r"(AccountKey|SharedAccessSignature)=[^;]*", re.IGNORECASE)
 _REMOTE_BLOCK_BYTES = 1 << 20
 
 
@@ -33,12 +48,22 @@ def version_of(info: Mapping[str, Any]) -> tuple[str, ...]:
 class File:
     """A file or store. Show it by ``name``: ``path`` and ``options`` may hold credentials.
 
-    ``stamp`` identifies the version of the file whose header was read.
+    ``stamp`` identifies the version of the file whose header was read. ``selectors`` holds what
+    else decides which data a URL gives: options, a query string, and an archive with its version.
     """
 
     path: str
     options: Mapping[str, Any] = field(default_factory=dict)
     stamp: tuple = ()
+    selectors: Any = None
+
+    def __post_init__(self) -> None:
+        if self.selectors is None:
+            if isinstance(archive := self.options.get("fo"), str | os.PathLike):
+                # Workers may have another working directory.
+                whole = archive if is_url(str(archive)) else os.path.abspath(archive)
+                object.__setattr__(self, "options", {**self.options, "fo": whole})
+            object.__setattr__(self, "selectors", self._current_selectors())
 
     def __repr__(self) -> str:
         return repr(self.name)
@@ -51,15 +76,57 @@ class File:
     def name(self) -> str:
         return _URL_SECRETS.sub("", self.path) if self.remote else self.path
 
+    @property
+    def archives(self) -> list[str]:
+        """The local files within which a URL points, as ``zip://`` does."""
+        inner = [self.path.rpartition("::")[2], *_values_named("fo", self.options)]
+        paths = (getattr(each, "name", None) if hasattr(each, "read") else each for each in inner)
+        local = (os.fspath(p).removeprefix("file://") for p in paths if isinstance(p, _PATH))
+        return [os.path.abspath(path) for path in local if self.remote and os.path.isfile(path)]
+
+    def description(self) -> list:
+        """Plain data that tells this file from any other, and holds no secret."""
+        return [self.name, self.selectors]
+
+    def _current_selectors(self) -> dict[str, Any]:
+        if not self.remote:
+            return {}
+        user = _URL_USER.search(self.path)
+        found = {
+            "options": _selecting(self.options),
+            "query": [
+                [name, value]
+                for query in re.findall(r"\?(.*?)(?=::|$)", self.path)
+                for name, value in parse_qsl(query)
+                if not _ACCESS.fullmatch(name)
+            ],
+            "user": user and user[1],
+            "archives": [[path, *_stamp_of(os.stat(path))] for path in self.archives],
+        }
+        return {name: value for name, value in found.items() if value}
+
+    def listing(self) -> list:
+        """The size and version of the file as it is now, or of each file in the folder."""
+        with self.blamed("the listing"):
+            system, root = self.locate()
+            system.invalidate_cache()
+            # A web server has no listings.
+            found = {} if self.path.startswith("http") else system.find(root, detail=True)
+            return sorted([path[len(root) :], *version_of(info)] for path, info in found.items())
+
     def locate(self) -> tuple[fsspec.AbstractFileSystem, str]:
         """The file system, and the path within it."""
+        if not self.remote:
+            return fsspec.filesystem("file"), self.path
         return fsspec.url_to_fs(self.path, **self.options)
 
     def stamped(self) -> File:
         return replace(self, stamp=self._current_stamp())
 
     def check_unchanged(self) -> None:
-        if self._current_stamp() != self.stamp:
+        archives = self.selectors.get("archives", ())
+        replaced = any([path, *_stamp_of(os.stat(path))] != [path, *was] for path, *was in archives)
+        if replaced or self._current_stamp() != self.stamp:
             raise self.changed()
 
     def _current_stamp(self) -> tuple:
@@ -149,6 +216,33 @@ class Handle:
 
 def _stamp_of(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
+
+
+def _values_named(name: str, options: Mapping[str, Any]) -> Iterator[Any]:
+    for key, value in options.items():
+        if key == name:
+            yield value
+        elif isinstance(value, Mapping):
+            yield from _values_named(name, value)
+
+
+def _selecting(value: Any) -> Any:
+    """An option as plain data, without what only grants access."""
+    if isinstance(value, Mapping):
+        kept = {str(k): _selecting(v) for k, v in value.items() if not _ACCESS.fullmatch(str(k))}
+        return {name: kept[name] for name in sorted(kept) if kept[name] not in (None, {})}
+    if isinstance(value, list | tuple):
+        return [_selecting(item) for item in value]
+    if isinstance(value, _PATH):
+        text = _CONNECTION_SECRETS.sub("", os.fspath(value))
+        return File(text).description() if is_url(text) else text
+    if isinstance(value, io.BytesIO):
+        value = value.getvalue()
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    # Other objects are sessions and the like, or file systems, which have options of their own.
+    options = getattr(value, "storage_options", None)
+    return value if isinstance(value, int | float) else options and _selecting(options)
 
 
 def _secrets(options: Mapping[str, Any]) -> Iterator[str]:

@@ -113,9 +113,9 @@ class Grid:
         """The corner of a cell that no file has."""
         indexes = itertools.product(*(range(len(cuts) - 1) for cuts in self.edges.values()))
         index = next((index for index in indexes if index not in self.owners), None)
-        return index and {
-            d: cuts[i] for i, (d, cuts) in zip(index, self.edges.items(), strict=True)
-        }
+        if index is None:
+            return None
+        return {dim: cuts[i] for i, (dim, cuts) in zip(index, self.edges.items(), strict=True)}
 
     def without_needless_cuts(self) -> Grid:
         """A cut inside a file, where another file's steps were left out, would split its chunks."""

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from dask_sidr.io.decoding import coding_key
 from dask_sidr.io.files import File
 from dask_sidr.io.layout import Layout, whole_box
 
@@ -46,8 +48,13 @@ class Entry:
 
     @property
     def scalar(self) -> bool:
-        """Whether it is one value, which may be text that is spelt out along a dimension."""
+        """Whether it has the form of one value, or of one text that is spelt out."""
         return len(self.dims) <= (self.layout.dtype == "S1")
+
+    @cached_property
+    def coding(self) -> tuple:
+        """Equal for variables that decode alike. It is asked for once the attributes are final."""
+        return coding_key(self.layout.dtype, self.attrs)
 
     @property
     def dated(self) -> bool:
@@ -91,6 +98,17 @@ class Header:
         arrays = frozenset(name for name, entry in self.entries.items() if entry.dims)
         return arrays - self.coordinates - bounds
 
+    def is_column(self, name: str) -> bool:
+        """Whether a variable has one value, or one text, for each row of another variable."""
+        entry = self.entries[name]
+        rows = entry.dims[: -1 if entry.layout.dtype == "S1" and len(entry.dims) == 2 else None]
+        others = (other for key, other in self.entries.items() if key != name)
+        return len(rows) == 1 and any(rows[0] in e.dims and e.layout.dtype != "S1" for e in others)
+
+    def is_scalar(self, name: str) -> bool:
+        """Characters along a dimension are one text, unless numbers lie along it too."""
+        return self.entries[name].scalar and not self.is_column(name)
+
     @property
     def bounds(self) -> dict[str, str]:
         """The bounds variable of each dimension that has one."""
@@ -103,5 +121,5 @@ Scan = tuple[Header, Callable[[str], np.ndarray]]
 
 
 def _is_index(name: str, entry: Entry) -> bool:
-    spelt_out = entry.layout.dtype == "S1" and len(entry.dims) == 2
+    spelt_out = len(entry.dims) == 2 and entry.layout.dtype == "S1"
     return entry.dims[: -1 if spelt_out else None] == (name,)

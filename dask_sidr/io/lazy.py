@@ -52,13 +52,6 @@ def source_of(array: da.Array) -> Source | None:
     return found[0]
 
 
-def input_paths(collection: Any) -> set[str]:
-    """The files and stores that the layers of a Dask collection read through a Source."""
-    layers = getattr(collection.__dask_graph__(), "layers", {})
-    sources = (getattr(layer, "source", None) for layer in layers.values())
-    return {path for source in sources if isinstance(source, Source) for path in source.paths}
-
-
 class SourceLayer(Layer):
     """One read for each Dask chunk, made only when it is asked for."""
 

@@ -56,6 +56,15 @@ def in_seconds(name: str, entry: Entry) -> Entry:
     return Entry(entry.dims, attrs, {**entry.encoding, "dtype": seconds}, layout, values)
 
 
+def make_writable(encoding: dict[Any, Any]) -> None:
+    """xarray reads months and years in calendars where all are equal, but cannot write them."""
+    unit, since, start = str(encoding.get("units", "")).partition(" since ")
+    if since and unit.strip().lower().removesuffix("s") in ("month", "common_year"):
+        for key in PACKING:
+            encoding.pop(key, None)
+        encoding.update(units=f"seconds since {start}", dtype=np.dtype("f8"))
+
+
 def _xarray_decodes(entry: Entry) -> bool:
     coding = {key: entry.attrs[key] for key in ("units", "calendar")}
     try:

@@ -93,7 +93,7 @@ def read_header(file: File, request: Request, grids: bool) -> Header:
         _inherit_indexes(header, kind, request)
     if request.decode_times:
         _lend_time_units(header)
-        header.entries = {name: in_seconds(name, entry) for name, entry in header.entries.items()}
+        header.entries |= {n: in_seconds(n, e) for n, e in header.entries.items() if e.dated}
     return header
 
 

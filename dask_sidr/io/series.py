@@ -57,7 +57,7 @@ def _listed_dimension(headers: list[Header], request: Request) -> str | None:
             return None
         labelled = len(records) > 1 and any(_differing_indexes(headers, request))
         return None if labelled else records[0]
-    if dim in first.entries and dim not in first.indexes and not first.entries[dim].scalar:
+    if dim in first.entries and dim not in first.indexes and not first.is_scalar(dim):
         raise SidrValueError(
             f"concat_dim={dim!r} is a variable along {first.entries[dim].dims} in {first.file!r}; "
             "name a dimension, a scalar coordinate or a new dimension"
@@ -111,7 +111,7 @@ def _differing(headers: list[Header], request: Request) -> Iterator[str]:
     yield from _differing_indexes(headers, request)
     first = headers[0]
     coordinates = first.coordinates
-    scalars = {n: e for n, e in first.entries.items() if e.scalar and n in coordinates}
+    scalars = {n: e for n, e in first.entries.items() if n in coordinates and first.is_scalar(n)}
     # A forecast's valid time only repeats what its start and its step say.
     derived = "valid_time" if {"time", "step"} <= first.entries.keys() else None
     for name in sorted(scalars, key=lambda n: (n == derived, not scalars[n].dated, n != "time")):
@@ -143,10 +143,11 @@ def _placed(headers: list[Header], name: str, request: Request) -> Placement:
     entries = [header.entries[name] for header in headers]
     pieces = [np.atleast_1d(piece) for piece in decode_each(entries, name, request)]
     files = [(h, piece) for h, piece in zip(headers, pieces, strict=True) if piece.size]
-    for header, piece in files:
-        _check_labels(header, name, piece, files[0])
-    stepped = not entries[0].dated and any(piece.size > 1 for piece in pieces)
     labels = np.concatenate(pieces)
+    if labels.dtype.kind == "O" or pd.isna(labels).any():
+        for header, piece in files:
+            _check_labels(header, name, piece, files[0])
+    stepped = not entries[0].dated and any(piece.size > 1 for piece in pieces)
     ranks = _ranks(labels, rounding(pieces, index=True) if stepped else 0)
     if name == request.concat_dim:
         ranks = pd.factorize(ranks)[0]
@@ -183,7 +184,7 @@ def _with_repeats(ranks: np.ndarray, lengths: list[int]) -> np.ndarray:
 def _falling(files: list[tuple[Header, np.ndarray]], dim: str) -> bool:
     falling = next((bool(v[0] > v[-1]) for _, v in files if v[0:1] != v[-1:]), False)
     for header, values in files:
-        if np.any(values[:-1] < values[1:] if falling else values[:-1] > values[1:]):
+        if (values[:-1] < values[1:] if falling else values[:-1] > values[1:]).any():
             raise SidrValueError(
                 f"{dim!r} is not sorted in {header.file!r}, or runs against the other files; "
                 f"sort that file, or pass concat_dim={dim!r} to join the files as they are listed"

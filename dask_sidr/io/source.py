@@ -5,8 +5,11 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
+
+from dask_sidr.io.files import File
 
 Box = tuple[slice, ...]
 """One half-open slice per axis, with explicit bounds and no step."""
@@ -44,9 +47,13 @@ class Source(ABC):
     token: str
 
     @property
-    def paths(self) -> frozenset[str]:
-        """The files and stores that are read: absolute paths, or URLs without credentials."""
-        return frozenset()
+    def files(self) -> list[File]:
+        """The files and stores that are read."""
+        return []
+
+    @abstractmethod
+    def description(self) -> dict[str, Any]:
+        """Plain data that tells these values from any others. Outputs record its hash."""
 
     @abstractmethod
     def crop(self, box: Box) -> Source:

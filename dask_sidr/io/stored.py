@@ -16,6 +16,8 @@ import numpy as np
 
 from dask_sidr.io.buffers import Buffers, borrow_buffers
 from dask_sidr.io.decoding import Decoding
+from dask_sidr.io.files import File
+from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.layout import Fill, Layout, shape_of, whole_box
 from dask_sidr.io.source import Box, Read, Source
 
@@ -82,8 +84,8 @@ class StoredSource(Source):
         return tuple(len(self.ranges[axis]) for axis in self.kept)
 
     @property
-    def paths(self) -> frozenset[str]:
-        return frozenset(part.layout.file.name for part in self.parts)
+    def files(self) -> list[File]:
+        return [part.layout.file for part in self.parts]
 
     @cached_property
     def chunks(self) -> tuple[tuple[int, ...], ...]:  # type: ignore[override]
@@ -123,11 +125,30 @@ class StoredSource(Source):
     def token(self) -> str:  # type: ignore[override]
         return self.digest(thorough=True)
 
-    def digest(self, thorough: bool) -> str:
-        """Identifies the values. Unless ``thorough``, a huge store is judged by a sample.
+    def description(self, thorough: bool = True) -> dict[str, Any]:
+        """Unless ``thorough``, a huge store is judged by a sample."""
+        files = [
+            {
+                "file": part.layout.file.description(),
+                "variable": part.layout.name,
+                "version": part.layout.version(thorough),
+                "decoding": part.decoding.description(),
+                "origin": part.origin,
+            }
+            for part in self.parts
+        ]
+        ranges = [[positions.start, positions.step, len(positions)] for positions in self.ranges]
+        grid = {"joins": self.joins, "stacked": self.stacked}
+        return {"files": files, **grid, "positions": ranges, "axes": self.kept}
 
-        Unfinished outputs record it, so it must stay the same from release to release.
-        """
+    def digest(self, thorough: bool) -> str:
+        """For Dask names. Format 1 knows an expression by those, so they stay where they can."""
+        if any(file.selectors or file.name != file.path for file in self.files):
+            return fingerprint(self.description(thorough))
+        return self.format1_digest(thorough)
+
+    def format1_digest(self, thorough: bool) -> str:
+        """The identity of the values in checkpoint format 1, which must not change."""
         parts = [
             (p.layout.file.path, p.layout.name, p.layout.version(thorough), p.decoding)
             for p in self.parts
@@ -159,7 +180,8 @@ class StoredSource(Source):
     def select(self, index: Sequence[slice | int]) -> StoredSource:
         """As NumPy indexes with one slice or integer for each axis."""
         kept = tuple(a for a, i in zip(self.kept, index, strict=True) if isinstance(i, slice))
-        return replace(self, ranges=self._ranges_of(index), kept=kept)._without_unused_parts()
+        ranges = self._ranges_of(index)
+        return StoredSource(*self._used_by(ranges), self.stacked, self.dtype, ranges, kept)
 
     def transpose(self, order: Sequence[int]) -> StoredSource:
         return replace(self, kept=tuple(self.kept[axis] for axis in order))
@@ -173,15 +195,15 @@ class StoredSource(Source):
             ranges[axis] = chosen if len(chosen) != 1 else range(chosen[0], chosen[0] + 1)
         return tuple(ranges)
 
-    def _without_unused_parts(self) -> StoredSource:
-        if len(self.parts) == 1 or not all(self.ranges[join.axis] for join in self.joins):
-            return self
-        spans, numbers = self._parts_in(_cover([self.ranges[join.axis] for join in self.joins]))
-        joins = tuple(
-            Join(axis, edges[span.start : span.stop + 1])
-            for (axis, edges), span in zip(self.joins, spans, strict=True)
-        )
-        return replace(self, parts=tuple(self.parts[n] for n in numbers), joins=joins)
+    def _used_by(self, ranges: tuple[range, ...]) -> tuple[tuple[Part, ...], tuple[Join, ...]]:
+        """The smallest box of the grid that holds a selection."""
+        joined = [ranges[join.axis] for join in self.joins] if len(self.parts) > 1 else []
+        if not joined or not all(joined):
+            return self.parts, self.joins
+        spans, numbers = self._parts_in(_cover(joined))
+        cuts = zip(self.joins, spans, strict=True)
+        joins = [Join(axis, edges[span.start : span.stop + 1]) for (axis, edges), span in cuts]
+        return tuple([self.parts[n] for n in numbers]), tuple(joins)
 
     def _parts_in(self, box: Box) -> tuple[list[range], list[int]]:
         """The parts that a box along the joined axes meets: by place in the grid, and by number."""
@@ -291,7 +313,9 @@ class _Reader:
 
 
 def _shifted(box: Box, origin: tuple[int, ...]) -> Box:
-    return tuple(slice(s.start + n, s.stop + n) for s, n in zip(box, origin, strict=False)) or box
+    if not origin:
+        return box
+    return tuple(slice(s.start + n, s.stop + n) for s, n in zip(box, origin, strict=True))
 
 
 def _halves(box: Box, chunk_shape: tuple[int, ...] | None) -> list[tuple[Box, Box]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -40,6 +41,10 @@ class Axis(ABC):
 
     @abstractmethod
     def __dask_tokenize__(self) -> tuple: ...
+
+    @abstractmethod
+    def description(self) -> dict[str, Any]:
+        """The groups as plain data. Unfinished outputs hold its hash, so it must not change."""
 
     @abstractmethod
     def groups(self, lo: int, hi: int) -> Groups:
@@ -104,6 +109,10 @@ class Regular(Axis):
 
     def __dask_tokenize__(self) -> tuple:
         return "Regular", self.n_in, self.n_out, self.size, self.stride, self.offset, self.times
+
+    def description(self) -> dict[str, Any]:
+        steps = {"size": self.size, "stride": self.stride, "offset": self.offset}
+        return {"cells": self.n_in, "groups": self.n_out, **steps, "repeats": self.times}
 
     @property
     def density(self) -> float:
@@ -194,6 +203,10 @@ class Listed(Axis):
     def __dask_tokenize__(self) -> tuple:
         arrays = self._all.ptr, self._all.starts, self._all.stops
         return "Listed", self.n_in, self.sliding, *(array.tobytes() for array in arrays)
+
+    def description(self) -> dict[str, Any]:
+        ranges = self._all
+        return {"cells": self.n_in, "ranges": [ranges.ptr, ranges.starts, ranges.stops]}
 
     def groups(self, lo: int, hi: int) -> Groups:
         return self._all.groups(lo, hi)

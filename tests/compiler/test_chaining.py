@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from dask_sidr.compiler.identity import identity_of
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dask_sidr as sidr
 from dask_sidr.compiler import chaining
 from dask_sidr.compiler.arrays import reduce_array
-from dask_sidr.compiler.identity import identity_of
 from dask_sidr.compiler.layers import ReduceLayer
 from dask_sidr.planner.axes import Regular
 from dask_sidr.planner.budget import Budget

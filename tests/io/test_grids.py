@@ -42,6 +42,10 @@ def spans(rng, length, halo=0):
     return [slice(start, stop + halo) for start, stop in itertools.pairwise(cuts)]
 
 
+def paths_of(source):
+    return {part.layout.file.name for part in source.parts}
+
+
 def assert_in_place(dataset, expected, rng):
     assert_same(dataset, expected)
     np.testing.assert_array_equal(read_in_place(dataset.tas), expected.tas)
@@ -91,7 +95,7 @@ def test_quarters_of_a_map_through_time(tmp_path, kind):
     dataset = sidr.open(paths)
     assert_in_place(dataset, whole, np.random.default_rng(0))
     corner = source_of(dataset.tas.data).crop((slice(0, 4), slice(4, 6), slice(0, 2)))
-    assert corner.paths == {str(paths[1]), str(paths[3])}
+    assert {file.name for file in corner.files} == {str(paths[1]), str(paths[3])}
     np.testing.assert_allclose(
         sidr.query(dataset.tas, y=2, x=4).max(), whole.tas.coarsen(y=2, x=4).max()
     )
@@ -110,7 +114,9 @@ def test_one_step_per_file(tmp_path):
     whole.time.encoding["units"] = "days since 2000-01-01"
     dataset = sidr.open(save(tmp_path, [whole.isel(time=n) for n in (2, 0, 3, 1)]))
     assert_same(dataset, whole)
-    assert source_of(dataset.tas[1:2].data).paths == {str(tmp_path / "part3.nc")}
+    assert {file.name for file in source_of(dataset.tas[1:2].data).files} == {
+        str(tmp_path / "part3.nc")
+    }
     dataset.to_zarr(tmp_path / "copy.zarr", consolidated=False)
 
 
@@ -246,3 +252,9 @@ def test_rows_in_another_order_are_refused(tmp_path, name, kind):
 def test_a_column_that_is_no_label_comes_from_the_first_file(tmp_path):
     parts = [stations(day, "count", [day, 7], {}) for day in (1.0, 2.0)]
     np.testing.assert_array_equal(sidr.open(save(tmp_path, parts))["count"], [1, 7])
+
+
+def test_tracks_are_data_though_they_are_latitudes(tmp_path):
+    time = pd.date_range("2000", periods=2, unit="ns")
+    parts = [xr.Dataset({"lat": ("time", [n, 9.0])}, {"time": time}) for n in range(2)]
+    assert_same(sidr.open(save(tmp_path, parts), concat_dim="m"), xr.concat(parts, "m"))

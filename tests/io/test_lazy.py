@@ -12,9 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dask_sidr as sidr
+from dask_sidr.identity.inputs import input_paths
 from dask_sidr.io import lazy
 from dask_sidr.io.formats import zarr_store
-from dask_sidr.io.lazy import input_paths, source_of
+from dask_sidr.io.lazy import source_of
 from tests.io.samples import loaded, read_in_place, weather, write
 
 SHAPE = (22, 37, 53)
@@ -92,8 +93,10 @@ def test_chunks_are_the_stored_ones_and_crops_name_their_files(tmp_path):
     source = source_of(tas[2:14, 29:].data)
     assert source.chunks == ((2, 4, 3, 3), (1, 7), (40, 13))
     assert source.decoded_ratio == pytest.approx(15 / 12 * 37 / 8)
-    assert source.crop((slice(9, 12), slice(0, 8), slice(0, 5))).paths == {str(paths[1])}
-    assert input_paths((tas * 2).mean()) == set(map(str, paths))
+    assert {file.name for file in source.crop((slice(9, 12), slice(0, 8), slice(0, 5))).files} == {
+        str(paths[1])
+    }
+    assert input_paths((tas * 2).mean().to_dataset(), False) == set(map(str, paths))
 
 
 def test_a_huge_store_is_opened_without_listing_its_tasks(tmp_path):

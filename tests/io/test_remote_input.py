@@ -7,8 +7,9 @@ import fsspec
 import pytest
 
 import dask_sidr as sidr
+from dask_sidr.identity.inputs import input_paths
 from dask_sidr.io.files import File
-from dask_sidr.io.lazy import input_paths, source_of
+from dask_sidr.io.lazy import source_of
 from tests.io.samples import assert_same, loaded, weather, write
 
 
@@ -33,7 +34,7 @@ def test_values_tokens_and_secrecy(options, upload, layout):
     url = upload(small(), layout, layout)
     dataset = sidr.open(url, storage_options=options)
     assert_same(dataset, small())
-    assert input_paths(dataset) == {url}
+    assert input_paths(dataset, False) == {url}
     source = source_of(dataset.tas.data)
     shown = (
         dataset,

@@ -102,7 +102,7 @@ def monthly(values, units, calendar="standard"):
 
 
 def dates(array):
-    return array.dt.strftime("%Y-%m-%d %H:%M:%S").values.tolist()
+    return array.compute().dt.strftime("%Y-%m-%d %H:%M:%S").values.tolist()
 
 
 @pytest.mark.parametrize("calendar", ["standard", "noleap", "all_leap", "julian", "360_day"])

@@ -181,7 +181,12 @@ class _Parser:
         return self._integer(self._count_bytes)
 
     def _integer(self, count: int) -> int:
-        return int.from_bytes(self._take(count))
+        # Most of a header is integers, which need no padding and are nearly always at hand.
+        start, end = self.position, self.position + count
+        if end > len(self._data):
+            return int.from_bytes(self._take(count))
+        self.position = end
+        return int.from_bytes(self._data[start:end])
 
     def _take(self, count: int) -> bytes:
         start = self.position

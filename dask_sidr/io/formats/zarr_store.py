@@ -158,8 +158,9 @@ def _by_xarray(array: zarr.Array, fill_is_mask: bool) -> xr.Variable:
     """xarray opens only the members of a group, so the array is put in one that is in memory."""
     metadata = GroupMetadata(zarr_format=array.metadata.zarr_format)
     group = zarr.Group(zarr.AsyncGroup(metadata, array.store_path))
-    options = {"use_zarr_fill_value_as_mask": fill_is_mask, "cache_members": False}
-    store = _OneArrayStore(group, mode="r", **options)  # type: ignore[arg-type]
+    store = _OneArrayStore(
+        group, mode="r", use_zarr_fill_value_as_mask=fill_is_mask, cache_members=False
+    )
     store.array = array
     return store.open_store_variable("array")
 

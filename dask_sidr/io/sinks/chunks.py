@@ -11,7 +11,7 @@ import numpy as np
 
 from dask_sidr.errors import SidrOSError
 from dask_sidr.io.sinks.place import Place
-from dask_sidr.io.sinks.record import FINAL, HITS, Record, key_of
+from dask_sidr.io.sinks.record import FINAL, FOLDER, HITS, Record, key_of
 from dask_sidr.io.sinks.sink import Grid, Position
 
 RESUME = "once that is fixed, submit the same query again to write what is missing"
@@ -28,8 +28,8 @@ class BlockWriter(ABC):
     def __call__(self, position: Position, values: np.ndarray) -> None:
         data = self._encode(position, values)
         with self.place.errors("write", RESUME):
-            self._check_owner()
-            self._store(key_of(position), data)
+            if self._is_wanted():
+                self._store(key_of(position), data)
 
     def __dask_tokenize__(self) -> tuple[str, ...]:
         return type(self).__name__, self.place.name, self.owner, self.variable
@@ -43,7 +43,7 @@ class BlockWriter(ABC):
     @abstractmethod
     def _store(self, key: str, data: bytes) -> None: ...
 
-    def _check_owner(self) -> None:
+    def _is_wanted(self) -> bool:
         """A task can outlive its job, and must not write into the store that replaced its own."""
         record = Record.load(self.place)
         if record is None:
@@ -56,6 +56,8 @@ class BlockWriter(ABC):
                 f"output {self.place.name!r} was overwritten by another query while this one "
                 "ran; give each query its own output."
             )
+        # Another job of the query may have finished the store, and be reading it by now.
+        return "complete" not in self.place.children(FOLDER)
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class DenseWriter(BlockWriter):
         return bytes(self._codec().encode(np.ascontiguousarray(block, self.metadata["dtype"])))
 
     def _store(self, key: str, data: bytes) -> None:
-        self.place.put(f"{self.variable}/{key}", data)
+        self.place.put(f"{self.variable}/{key}", data, self._is_wanted)
         self.place.mark(f"{FINAL}/{self.variable}/{key}")
 
     def _codec(self) -> numcodecs.abc.Codec:
@@ -100,4 +102,4 @@ class SparseWriter(BlockWriter):
         return buffer.getvalue()
 
     def _store(self, key: str, data: bytes) -> None:
-        self.place.put(f"{HITS}/{self.variable}/{key}", data)
+        self.place.put(f"{HITS}/{self.variable}/{key}", data, self._is_wanted)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import json
-import os
-import re
-import uuid
+import shutil
 import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,9 +18,12 @@ from xarray.backends.common import ArrayWriter
 from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK
 
 from dask_sidr.errors import SidrFileExistsError, SidrRuntimeError, SidrValueError
+from dask_sidr.io.sinks import drafts
 from dask_sidr.io.sinks.header import encoding_errors, header_of
 from dask_sidr.io.sinks.place import LocalPlace, Place, publish
+from dask_sidr.io.sinks.reopening import open_netcdf
 from dask_sidr.io.sinks.sink import Grid, Position, Sink, Writer
+from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
 
 _WAY_OUT = "check the path, its permissions and the free space, then run the query again"
 
@@ -38,7 +39,7 @@ class NetCDFSink(Sink):
     def __init__(
         self,
         place: Place,
-        header: xr.Dataset,
+        header: Tree,
         grids: dict[Hashable, Grid],
         *,
         overwrite: bool,
@@ -47,43 +48,47 @@ class NetCDFSink(Sink):
         super().__init__(place.name, header, grids, sparse)
         self._place, self._overwrite, self._sparse = place, overwrite, sparse
         self._path = Path(place.url)
-        self._draft = self._path.with_name(f".{self._path.name}.{uuid.uuid4().hex}.partial")
         self._done: set[tuple[str, Position]] = set()
         self._hits: dict[tuple[str, Position], np.ndarray] = {}
         self._file: Any = None
         self._committed = False
         with place.errors("write", _WAY_OUT):
             self._check_target()
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._draft.touch()
-        weakref.finalize(self, self._draft.unlink, missing_ok=True)
+            with drafts.turn_at(place):
+                folder, self._draft_lock = drafts.new_draft(place)
+        self._draft = Path(folder.url, "draft.nc")
+        self._remove_draft = weakref.finalize(self, shutil.rmtree, folder.url, ignore_errors=True)
         try:
             self._create(header, {} if sparse else self._streamed)
         except BaseException:
             self.abort()
             raise
 
-    def commit(self, hits: xr.Dataset | None = None) -> None:
+    def commit(self, hits: Any = None) -> None:
         if self._committed:
             return
         self._require_all()
         if hits is not None:
-            self._create(header_of(hits), {})
+            self._header = header_of(hits)
+            self._create(self._header, {})
         with self._library():
             self._close()
             self._check_target()
-            publish(self._draft, self._path)
+            publish(self._draft, self._path.resolve())
             self._committed = True
-        self._remove_abandoned_drafts()
+        self.abort()
+        with drafts.turn_at(self._place):
+            drafts.remove_abandoned_drafts(self._place)
 
     def abort(self) -> None:
         with NETCDF4_PYTHON_LOCK, suppress(OSError, RuntimeError):  # A full disk fails this too.
             self._close()
-        self._draft.unlink(missing_ok=True)
+        self._remove_draft()
+        self._draft_lock.release()
 
-    def open(self) -> xr.Dataset:
+    def open(self) -> Tree:
         with self._place.errors("open", "check that it is still there"):
-            return xr.open_dataset(self._path, engine="netcdf4", chunks={})
+            return open_netcdf(self._place.url, self._header)
 
     def _written(self) -> set[tuple[str, Position]]:
         return self._done.copy()
@@ -138,16 +143,18 @@ class NetCDFSink(Sink):
                 "overwrite=True to replace it."
             )
 
-    def _create(self, header: xr.Dataset, grids: dict[Hashable, Grid]) -> None:
-        header = _with_netcdf_attributes(header)
-        for name, grid in grids.items():
-            header.variables[name].encoding["chunksizes"] = tuple(map(max, grid.chunks)) or None
+    def _create(self, header: Tree, grids: dict[Hashable, Grid]) -> None:
+        header = map_nodes(_with_netcdf_attributes, header)
+        for name, variable in variables_of(header).items():
+            if name in grids:
+                variable.encoding["chunksizes"] = tuple(map(max, grids[name].chunks)) or None
         with self._library(), encoding_errors(self.name):
             self._close()
             self._file = netCDF4.Dataset(self._draft, "w")
-            # An ArrayWriter that is never synced leaves the placeholders uncomputed.
-            store = xr.backends.NetCDF4DataStore(self._file, mode="w", lock=False)
-            header.dump_to_store(store, writer=ArrayWriter())
+            for path, node in nodes_of(header).items():
+                store = xr.backends.NetCDF4DataStore(self._file, path or None, "w", lock=False)
+                # An ArrayWriter that is never synced leaves the placeholders uncomputed.
+                node.dump_to_store(store, writer=ArrayWriter())
 
     def _close(self) -> None:
         file, self._file = self._file, None
@@ -166,13 +173,6 @@ class NetCDFSink(Sink):
                     with self._draft.open("ab") as draft:
                         draft.write(bytes(2**20))
                 raise
-
-    def _remove_abandoned_drafts(self) -> None:
-        """Those of killed runs, which nothing can resume."""
-        pattern = re.compile(rf"\.{re.escape(self._path.name)}\.[0-9a-f]{{32}}\.partial")
-        with suppress(OSError):
-            for name in filter(pattern.fullmatch, os.listdir(self._path.parent)):
-                self._path.with_name(name).unlink()
 
 
 def is_whole_netcdf(place: Place) -> bool:

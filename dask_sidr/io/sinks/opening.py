@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import xarray as xr
 
 from dask_sidr.errors import SidrValueError
-from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.sinks.header import encoding_errors, header_of
 from dask_sidr.io.sinks.netcdf import NetCDFSink, is_whole_netcdf
 from dask_sidr.io.sinks.place import Place, locate
 from dask_sidr.io.sinks.record import Record
 from dask_sidr.io.sinks.sink import Sink, grids_of
 from dask_sidr.io.sinks.zarr import ZarrSink
+from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
 
 _NETCDF = (".nc", ".nc4")
+
+Identify = Callable[[list[Hashable], Tree, int, Place], str]
+"""Gives the fingerprint of these lazy variables and this header, in a format and for an output."""
 
 
 def open_sink(
     to: Any,
-    template: xr.Dataset,
+    template: Tree,
     *,
-    identities: Mapping[Hashable, str],
+    identify: Identify,
     inputs: Iterable[str],
     overwrite: bool,
     storage_options: Mapping[str, Any] | None = None,
@@ -32,8 +35,8 @@ def open_sink(
 ) -> Sink:
     """Refuse the output ``to``, or make it ready for the blocks of ``template``.
 
-    A block is a Dask chunk. ``identities`` tell each lazy variable from any other, and ``inputs``
-    are the paths that they read. With ``sparse``, ``template`` has the shape of a filter's input.
+    A block is a Dask chunk, and ``inputs`` are the paths that the blocks read. With ``sparse``,
+    ``template`` has the shape of a filter's input.
     """
     place = locate(to, storage_options)
     if place.suffix not in (".zarr", *_NETCDF):
@@ -44,16 +47,15 @@ def open_sink(
     _refuse_inputs(place, {*inputs, *_sources(template)})
     grids = grids_of(template)
     with encoding_errors(place.name):
-        header = header_of(template.drop_vars(template.data_vars) if sparse else template)
-    streamed = [n for n in grids if n not in header.variables or header[n].chunks is not None]
-    stamp = fingerprint(
-        {str(n): identities[n] for n in sorted(streamed, key=str)}, _contents(header)
-    )
+        header = map_nodes(_coordinates if sparse else header_of, template)
+    written = variables_of(header)
+    streamed = [n for n in grids if n not in written or written[n].chunks is not None]
+    stamp = partial(identify, streamed, header)
     if sparse:
         header, grids = xr.Dataset(), {name: grids[name] for name in streamed}
     if place.suffix in _NETCDF:
         return NetCDFSink(place, header, grids, overwrite=overwrite, sparse=sparse)
-    return ZarrSink(place, header, grids, fingerprint=stamp, overwrite=overwrite, sparse=sparse)
+    return ZarrSink(place, header, grids, identify=stamp, overwrite=overwrite, sparse=sparse)
 
 
 def is_whole(path: Any, storage_options: Mapping[str, Any] | None = None) -> bool:
@@ -66,32 +68,19 @@ def is_whole(path: Any, storage_options: Mapping[str, Any] | None = None) -> boo
         return record is not None and record.is_whole(place)
 
 
-def _contents(header: xr.Dataset) -> list:
-    def attributes(holder: Any) -> dict:
-        return {str(key): holder.attrs[key] for key in sorted(holder.attrs, key=str)}
-
-    variables = sorted(header.variables.items(), key=lambda item: str(item[0]))
-    return [
-        attributes(header),
-        *(
-            [name, v.dims, attributes(v), v.values if v.chunks is None else v.shape]
-            for name, v in variables
-        ),
-    ]
+def _coordinates(template: xr.Dataset) -> xr.Dataset:
+    return header_of(template.drop_vars(template.data_vars))
 
 
-def _sources(template: xr.Dataset) -> set[str]:
+def _sources(template: Tree) -> set[str]:
     """The files that xarray says the variables came from."""
-    encodings = (template.encoding, *(v.encoding for v in template.variables.values()))
-    return {e["source"] for e in encodings if isinstance(e.get("source"), str)}
+    holders: Any = (*nodes_of(template).values(), *variables_of(template).values())
+    return {s for holder in holders if isinstance(s := holder.encoding.get("source"), str)}
 
 
 def _refuse_inputs(output: Place, inputs: set[str]) -> None:
-    spellings = output.spellings()
-    for source in map(locate, sorted(inputs)):
-        for ours, theirs in itertools.product(spellings, source.spellings()):
-            if theirs.is_relative_to(ours) or ours.is_relative_to(theirs):
-                raise SidrValueError(
-                    f"output {output.name!r} overlaps the input {source.name!r}, which is never "
-                    "written to, even with overwrite=True; choose another path."
-                )
+    for source in filter(output.overlaps, map(locate, sorted(inputs))):
+        raise SidrValueError(
+            f"output {output.name!r} overlaps the input {source.name!r}, which is never "
+            "written to, even with overwrite=True; choose another path."
+        )

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+import posixpath
 import re
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import fsspec
+from fsspec.registry import known_implementations
 
 from dask_sidr.errors import (
     SidrError,
@@ -56,7 +59,48 @@ class Place:
 
     def spellings(self) -> set[PurePosixPath]:
         """The forms of this place to compare with another's."""
-        return {PurePosixPath(self.name.rpartition("::")[2])}
+        protocol, _, path = self.name.rpartition("::")[2].rpartition("://")
+        if protocol in ("", "file", "local"):
+            return locate(path).spellings()
+        # Some protocols are other names of one service, as s3a is of s3.
+        service = fsspec.registry.get(protocol) or known_implementations.get(protocol, {})
+        service = service.get("class", protocol) if isinstance(service, dict) else service.__name__
+        return {PurePosixPath(service.rpartition(".")[2], posixpath.normpath(path).lstrip("/"))}
+
+    def overlaps(self, other: Place) -> bool:
+        """Whether one of the two places is the other, or lies within it."""
+        pairs = itertools.product(self.spellings(), other.spellings())
+        return any(a.is_relative_to(b) or b.is_relative_to(a) for a, b in pairs)
+
+    def beside(self, name: str) -> Place:
+        """Another place in the same folder. With no name, that folder."""
+        head, mark, query = self.url.partition("?")
+        folder = head.rpartition("/")[0]
+        return replace(self, url=f"{folder}/{name}".rstrip("/") + mark + query)
+
+    def is_vacant(self) -> bool:
+        return not self.is_file() and not self.children()
+
+    def sizes(self) -> dict[str, int]:
+        """The size of each file beneath, by key."""
+        fs, root = self._resolve()
+        fs.invalidate_cache()
+        found = fs.find(root, detail=True)
+        return {path[len(root) + 1 :]: info["size"] for path, info in found.items()}
+
+    def take_over(self, other: Place) -> None:
+        """Move ``other`` here, in place of whatever is here."""
+        fs, root = self._resolve()
+        source = other._resolve()[1]
+        # The checkpoint goes first and arrives first. So what an interruption leaves is never
+        # taken for a whole output, and once the checkpoint is here it can be resumed.
+        self.remove(".sidr")
+        self.remove("")
+        keys = sorted(other.sizes(), key=lambda key: not key.startswith(".sidr/"))
+        split = sum(key.startswith(".sidr/") for key in keys)
+        for batch in filter(None, (keys[:split], keys[split:])):
+            fs.copy(*([f"{top}/{key}" for key in batch] for top in (source, root)))
+        other.remove("")
 
     def is_file(self) -> bool:
         fs, root = self._resolve()
@@ -66,9 +110,11 @@ class Place:
         fs, root = self._resolve()
         return fs.cat_file(f"{root}/{key}")
 
-    def put(self, key: str, data: bytes) -> None:
+    def put(self, key: str, data: bytes, wanted: Callable[[], bool] = lambda: True) -> None:
+        """``wanted`` is asked as late as possible, since a writer can be held up for long."""
         fs, root = self._resolve()
-        fs.pipe_file(f"{root}/{key}", data)
+        if wanted():
+            fs.pipe_file(f"{root}/{key}", data)
 
     def mark(self, key: str) -> None:
         """Create an empty key, whose loss in a crash would only cost work."""
@@ -125,26 +171,57 @@ class LocalPlace(Place):
     def spellings(self) -> set[PurePosixPath]:
         return {PurePosixPath(path) for path in (self.url, os.path.realpath(self.url))}
 
+    def beside(self, name: str) -> Place:
+        # Beside a link's target, so that a rename stays within one file system.
+        return LocalPlace(str(Path(os.path.realpath(self.url)).parent / name))
+
+    def sizes(self) -> dict[str, int]:
+        found = {}
+        for folder, _, names in os.walk(self.url):
+            prefix = "".join(f"{part}/" for part in Path(folder).relative_to(self.url).parts)
+            for name in names:
+                with suppress(FileNotFoundError):  # Another job of the query is tidying up.
+                    found[prefix + name] = os.stat(os.path.join(folder, name)).st_size
+        return found
+
+    def take_over(self, other: Place) -> None:
+        target, old = Path(os.path.realpath(self.url)), Path(f"{other.url}.old")
+        with suppress(FileNotFoundError):
+            target.rename(old)
+        try:
+            Path(other.url).rename(target)
+        except OSError:
+            old.rename(target)
+            raise
+        LocalPlace(str(old)).remove("")
+
     def is_file(self) -> bool:
         return os.path.isfile(self.url)
 
     def get(self, key: str) -> bytes:
         return Path(self.url, key).read_bytes()
 
-    def put(self, key: str, data: bytes) -> None:
+    def put(self, key: str, data: bytes, wanted: Callable[[], bool] = lambda: True) -> None:
         draft, target = Path(self.url, SCRATCH, uuid.uuid4().hex), Path(self.url, key)
-        draft.parent.mkdir(parents=True, exist_ok=True)
         target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(data)
-            publish(draft, target)
-        finally:
-            draft.unlink(missing_ok=True)
+        for last_try in (False, True):
+            try:
+                draft.parent.mkdir(parents=True, exist_ok=True)
+                draft.write_bytes(data)
+                # If the store is replaced after this question, the draft goes with the old one.
+                return publish(draft, target) if wanted() else None
+            except FileNotFoundError:
+                # Another job of the same query has finished, and removed the scratch folder.
+                if last_try:
+                    raise
+            finally:
+                draft.unlink(missing_ok=True)
 
     def mark(self, key: str) -> None:
         target = Path(self.url, key)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.touch()
+        with suppress(FileNotFoundError):  # Another job has finished, and needs no marks.
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.touch()
 
     def children(self, key: str = "") -> set[str]:
         try:

@@ -1,13 +1,15 @@
 """The checkpoint inside a Zarr output: which query it holds, and which blocks are final.
 
-docs/output.md specifies the format. A change that an older release would misread needs a new
-``FORMAT``, and a way to read the old one.
+docs/checkpoints.md specifies the formats. A change that an older release would misread needs a
+new ``FORMAT``, and a way to read the old ones.
 """
 
 from __future__ import annotations
 
 import itertools
 import json
+import math
+import uuid
 from collections.abc import Hashable
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
@@ -17,12 +19,13 @@ from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.sinks.place import Place
 from dask_sidr.io.sinks.sink import Grid, Position
 
-FORMAT = 1
+FORMAT = 2
 FOLDER = ".sidr"
 RECORD = f"{FOLDER}/record.json"
 FINAL = f"{FOLDER}/final"
 HITS = f"{FOLDER}/hits"
 COMPLETE = f"{FOLDER}/complete"
+REPLACES = f"{FOLDER}/replaces"
 
 
 def key_of(position: Position) -> str:
@@ -56,18 +59,14 @@ class Record:
     def load(cls, place: Place) -> Record | None:
         """The record at ``place``, or None if nothing there is one."""
         try:
-            text = place.get(RECORD)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        try:
-            fields = json.loads(text)
-            if fields["format"] == FORMAT:
+            fields = json.loads(place.get(RECORD))
+            if fields["format"] in range(1, FORMAT + 1):
                 return cls(**{name: fields[name] for name in cls.__dataclass_fields__})
-        except (ValueError, KeyError, TypeError):
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
             return None
         raise SidrValueError(
             f"output {place.name!r} has checkpoint format {fields['format']!r}, and this release "
-            f"reads format {FORMAT}; upgrade dask-sidr, or pass overwrite=True to start again."
+            f"reads up to {FORMAT}; upgrade dask-sidr, or pass overwrite=True to start again."
         )
 
     @property
@@ -78,25 +77,71 @@ class Record:
     def save(self, place: Place) -> None:
         place.put(RECORD, json.dumps(asdict(self)).encode())
 
+    def block_keys(self) -> dict[tuple[str, Position], str]:
+        """Where each block is stored."""
+        folder = f"{HITS}/" if self.sparse else ""
+        return {
+            (name, position): f"{folder}{name}/{key_of(position)}"
+            for name, axes in self.blocks.items()
+            for position in itertools.product(*(range(len(sizes)) for sizes in axes))
+        }
+
     def finished(self, place: Place) -> set[tuple[str, Position]]:
         """The blocks that were recorded as final, and whose data is still there."""
-        committed = is_committed(place)
-        found: set[tuple[str, Position]] = set()
-        for name, axes in self.blocks.items():
-            keys = place.children(f"{HITS}/{name}" if self.sparse else name)
-            if not (self.sparse or committed):
-                keys &= place.children(f"{FINAL}/{name}")
-            found.update((name, p) for p in _positions(axes) if key_of(p) in keys)
-        return found
+        sizes = place.sizes()
+        # Asked for second, since a job that finishes meanwhile seals the store and removes marks.
+        sealed = sealed_sizes(place)
+        return {
+            block
+            for block, key in self.block_keys().items()
+            if sizes.get(key)
+            and (
+                f"{FINAL}/{key}" in sizes
+                or (self.sparse if sealed is None else sealed.get(key, sizes[key]) == sizes[key])
+            )
+        }
 
     def is_whole(self, place: Place) -> bool:
-        total = sum(len(_positions(axes)) for axes in self.blocks.values())
-        return is_committed(place) and len(self.finished(place)) == total
+        """Whether the job finished, and every file that it wrote is still there in full."""
+        if (sealed := sealed_sizes(place)) is None:
+            return False
+        sizes = place.sizes()
+        needed = [*self.block_keys().values(), ".zmetadata", *(sealed or _listed_keys(place))]
+        # Users may edit attributes, which changes the size of the metadata.
+        chunks = (key for key in sealed if not key.rpartition("/")[2].startswith(".z"))
+        return all(map(sizes.get, needed)) and all(sizes[key] == sealed[key] for key in chunks)
+
+    def seal(self, place: Place, header_keys: list[str]) -> None:
+        """Declare the store whole, with what it takes to notice later that it is not."""
+        sizes, keys = place.sizes(), (*header_keys, *self.block_keys().values())
+        seal = {"id": uuid.uuid4().hex, "sizes": {key: sizes[key] for key in keys}}
+        place.put(COMPLETE, json.dumps(seal).encode() if self.format > 1 else b"")
 
 
-def is_committed(place: Place) -> bool:
-    return COMPLETE.rpartition("/")[2] in place.children(FOLDER)
+def sealed_sizes(place: Place) -> dict[str, int] | None:
+    """The size of each file of a finished store, which format 1 lacks. None if unfinished."""
+    try:
+        text = place.get(COMPLETE)
+        return json.loads(text)["sizes"] if text else {}
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
 
 
-def _positions(axes: list[list[int]]) -> list[Position]:
-    return list(itertools.product(*(range(len(sizes)) for sizes in axes)))
+def _listed_keys(place: Place) -> list[str]:
+    """The header's files in format 1, which left out any chunk that was all fill value.
+
+    So only a coordinate of several labels, and its bounds, are known to have had a chunk.
+    """
+    try:
+        metadata = json.loads(place.get(".zmetadata"))["metadata"]
+    except (FileNotFoundError, ValueError, KeyError):
+        return [""]
+    keys = [key for key in metadata if not key.startswith(FOLDER)]
+    for name in (key.removesuffix("/.zarray") for key in metadata if key.endswith("/.zarray")):
+        attrs = metadata.get(f"{name}/.zattrs", {})
+        if attrs.get("_ARRAY_DIMENSIONS") == [name] and metadata[f"{name}/.zarray"]["shape"][0] > 1:
+            for label in (name, attrs.get("bounds")):
+                array = metadata.get(f"{label}/.zarray", {"shape": [0], "chunks": [1]})
+                counts = map(math.ceil, map(int.__truediv__, array["shape"], array["chunks"]))
+                keys += [f"{label}/{key_of(p)}" for p in itertools.product(*map(range, counts))]
+    return keys

@@ -6,11 +6,12 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-import xarray as xr
 
 from dask_sidr.errors import SidrRuntimeError
+from dask_sidr.io.trees import Tree, variables_of
 
 Position = tuple[int, ...]
 """A block's place in its variable's grid."""
@@ -53,11 +54,11 @@ class Grid:
         return np.asarray(stored).astype(self.dtype)
 
 
-def grids_of(dataset: xr.Dataset) -> dict[Hashable, Grid]:
+def grids_of(tree: Tree) -> dict[Hashable, Grid]:
     """The grid of each Dask-backed variable."""
     return {
         name: Grid(variable.chunks, variable.dtype.newbyteorder("="))
-        for name, variable in dataset.variables.items()
+        for name, variable in variables_of(tree).items()
         if variable.chunks is not None
     }
 
@@ -75,12 +76,11 @@ class Sink(ABC):
 
     parallel: bool
 
-    def __init__(
-        self, name: str, header: xr.Dataset, grids: dict[Hashable, Grid], sparse: bool
-    ) -> None:
+    def __init__(self, name: str, header: Tree, grids: dict[Hashable, Grid], sparse: bool) -> None:
         self.name = name
         self._header, self._grids = header, grids
-        self._streamed = {n: g for n, g in grids.items() if sparse or header[n].chunks is not None}
+        written = variables_of(header)
+        self._streamed = {n: g for n, g in grids.items() if sparse or written[n].chunks is not None}
 
     @property
     def chunks(self) -> dict[Hashable, Chunks]:
@@ -99,10 +99,10 @@ class Sink(ABC):
         """The values of a final block, before or after ``commit``."""
         if variable in self._streamed:
             return self._read(variable, position)
-        return self._header.variables[variable][self._grids[variable].box(position)].values
+        return variables_of(self._header)[variable][self._grids[variable].box(position)].values
 
     @abstractmethod
-    def commit(self, hits: xr.Dataset | None = None) -> None:
+    def commit(self, hits: Any = None) -> None:
         """Declare the output whole. A filter passes its labelled result."""
 
     @abstractmethod
@@ -110,7 +110,7 @@ class Sink(ABC):
         """Let go of an unfinished output, keeping whatever can be resumed."""
 
     @abstractmethod
-    def open(self) -> xr.Dataset:
+    def open(self) -> Tree:
         """The committed output, lazily."""
 
     @abstractmethod

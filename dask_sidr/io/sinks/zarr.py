@@ -3,31 +3,38 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
-import numcodecs
 import numpy as np
-import xarray as xr
-from zarr.storage import LocalStore, MemoryStore
 
-from dask_sidr.errors import SidrFileExistsError, SidrValueError
+from dask_sidr.errors import SidrFileExistsError
+from dask_sidr.io.files import File
+from dask_sidr.io.fingerprint import fingerprint
+from dask_sidr.io.sinks import drafts
 from dask_sidr.io.sinks.chunks import RESUME, BlockWriter, DenseWriter, SparseWriter
-from dask_sidr.io.sinks.header import encoding_errors, header_of
-from dask_sidr.io.sinks.place import SCRATCH, LocalPlace, Place
-from dask_sidr.io.sinks.record import COMPLETE, FINAL, FOLDER, RECORD, Record, is_committed
+from dask_sidr.io.sinks.header import header_of
+from dask_sidr.io.sinks.place import SCRATCH, Place
+from dask_sidr.io.sinks.record import COMPLETE, FINAL, FOLDER, FORMAT, REPLACES, Record
+from dask_sidr.io.sinks.reopening import open_store
 from dask_sidr.io.sinks.sink import Grid, Position, Sink
+from dask_sidr.io.sinks.zarr_header import GROUP, encode_header
+from dask_sidr.io.trees import Tree
 
-_COMPRESSOR = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
-_GROUP = b'{"zarr_format": 2}'
 _START_AGAIN = "choose another path, or pass overwrite=True to replace it"
+_OTHER_PLAN = (
+    "this query in other blocks, because memory, keyblocks or the release differ; finish it with "
+    "the settings and the release that began it"
+)
 
 
 class ZarrSink(Sink):
     """A Zarr format 2 store with one chunk per block.
 
-    Format 2 is the one whose specification covers text and consolidated metadata.
+    To replace something, it fills a draft, which takes the output's place only when it is whole.
+    ``identify`` gives the query's fingerprint in a checkpoint format.
     """
 
     parallel = True
@@ -35,46 +42,56 @@ class ZarrSink(Sink):
     def __init__(
         self,
         place: Place,
-        header: xr.Dataset,
+        header: Tree,
         grids: dict[Hashable, Grid],
         *,
-        fingerprint: str,
+        identify: Callable[[int, Place], str],
         overwrite: bool,
         sparse: bool,
     ) -> None:
         super().__init__(place.name, header, grids, sparse)
-        self._place = place
-        self._record = Record.of(fingerprint, sparse, self._streamed)
-        # Encoded first, so that a result that cannot be stored destroys nothing.
-        files = _encode(header, {} if sparse else self._streamed, self.name)
+        self._output = self._place = place
+        self._identify = identify
+        self._record = Record.of(identify(FORMAT, place), sparse, self._streamed)
+        self._draft_lock: drafts.FolderLock | None = None
+        # Encoded first, so that nothing is touched for a result that cannot be stored.
+        self._files = encode_header(header, {} if sparse else self._streamed, self.name)
         with place.errors("write", "check the path, its permissions and the free space"):
-            if overwrite or not self._is_resumable():
-                self._clear()
-                self._create(files)
-            for name, grid in self._streamed.items():
-                chunks = tuple(map(tuple, self._record.blocks[str(name)]))
-                self._grids[name] = self._streamed[name] = replace(grid, chunks=chunks)
-            self._writers = {name: self._new_writer(str(name)) for name in self._streamed}
+            with drafts.turn_at(place):
+                found = None if overwrite else self._find_unfinished_draft() or self._find_store()
+                self._resume(found) if found else self._begin()
+            self._open_writers()
 
-    def commit(self, hits: xr.Dataset | None = None) -> None:
-        with self._place.errors("finish", RESUME):
-            self._checked(Record.load(self._place), same_blocks=True)
+    def commit(self, hits: Any = None) -> None:
+        with self._place.errors("finish", RESUME), drafts.turn_at(self._output):
+            self._check_still_ours()
             self._require_all()
-            if not is_committed(self._place):
+            if hits is not None:
+                self._header = header_of(hits)
+            if not self._record.is_whole(self._place):
                 if hits is not None:
-                    self._put_all(_encode(header_of(hits), {}, self.name))
-                self._place.put(COMPLETE, b"")
+                    self._files = encode_header(self._header, {}, self.name)
+                self._put_header()
+                self._record.seal(self._place, list(self._files))
                 self._tidy()
+            if self._place != self._output:
+                self._output.take_over(self._place)
+                self._place = self._output
+                self._open_writers()
+            self._release_draft()
+            drafts.remove_abandoned_drafts(self._output)
 
     def abort(self) -> None:
-        """Every final block is already on record."""
+        """Every final block is already on record. A draft that has none is of no use."""
+        with suppress(OSError):
+            if self._place != self._output and not self._written():
+                self._place.remove("")
+        self._release_draft()
 
-    def open(self) -> xr.Dataset:
-        url, options = self._place.url, self._place.options or None
-        # Zarr takes a string for a URL, and would cut a local name at "?" or "#".
-        store = LocalStore(url, read_only=True) if isinstance(self._place, LocalPlace) else url
+    def open(self) -> Tree:
         with self._place.errors("open", "check that it is still there"):
-            return xr.open_zarr(store, storage_options=options, zarr_format=2)
+            self._check_still_ours()
+            return open_store(self._place, self._header, self._record.fingerprint)
 
     def _written(self) -> set[tuple[str, Position]]:
         with self._place.errors("read", RESUME):
@@ -86,86 +103,111 @@ class ZarrSink(Sink):
     def _read(self, variable: str, position: Position) -> np.ndarray:
         return self._writers[variable].read(position)
 
-    def _is_resumable(self) -> bool:
-        """Whether this query has begun here. Anything else that is here is refused."""
-        found = Record.load(self._place)
-        if found is None and not self._place.is_file() and self._place.children() <= {FOLDER}:
-            return False
-        found = self._checked(found, same_blocks=self._record.sparse)
-        # This key is written last, so it vouches for the rest of the header.
-        if resumable := ".zmetadata" in self._place.children():
-            self._record = found
-        return resumable
+    def _find_unfinished_draft(self) -> Record | None:
+        """That of an interrupted overwrite by this query, if the output is as it was then."""
+        for draft, lock in drafts.abandoned_drafts(self._output):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                found, replaces = Record.load(draft), draft.get(REPLACES)
+                allowed = self._output.is_vacant() or replaces == self._output_version()
+                if found and allowed and not self._difference(found):
+                    self._place, self._draft_lock = draft, lock
+                    return found
+        return None
 
-    def _checked(self, found: Record | None, same_blocks: bool) -> Record:
-        ours = self._record
+    def _find_store(self) -> Record | None:
+        """The record of this query, if it has begun here. Anything else here is refused."""
+        unused = not self._output.is_file() and self._output.children() <= {FOLDER}
+        found = Record.load(self._output)
+        if (found or not unused) and (held := self._difference(found)):
+            raise self._occupied(held)
+        return found
+
+    def _difference(self, found: Record | None) -> str | None:
         if found is None:
-            held = "something that dask_sidr did not write"
-        elif found.fingerprint != ours.fingerprint:
+            return "something that dask_sidr did not write"
+        current = found.format == self._record.format
+        ours = self._record.fingerprint if current else self._identify(found.format, self._output)
+        if found.fingerprint != ours:
             held = "the result of another query, or of an input that has changed since"
-        elif same_blocks and found.blocks != ours.blocks:
-            held = "this query in other blocks, because memory, keyblocks or the release differ"
-        else:
-            return found
-        raise SidrFileExistsError(f"output {self.name!r} already holds {held}; {_START_AGAIN}.")
+            return held if current else f"{held}, or of a plan that only its own release makes"
+        return _OTHER_PLAN if found.sparse and found.blocks != self._record.blocks else None
 
-    def _clear(self) -> None:
-        if self._place.is_file():
-            self._place.remove("")
-        # The record goes first: a half-removed store must not pass for a result.
-        if FOLDER in self._place.children():
-            self._place.remove(RECORD)
-        for child in self._place.children():
-            self._place.remove(child)
+    def _check_still_ours(self) -> None:
+        found = Record.load(self._place)
+        if found is None or found.owner != self._record.owner:
+            raise self._occupied(self._difference(found) or _OTHER_PLAN)
 
-    def _create(self, files: dict[str, bytes]) -> None:
+    def _occupied(self, held: str) -> SidrFileExistsError:
+        return SidrFileExistsError(f"output {self.name!r} already holds {held}; {_START_AGAIN}.")
+
+    def _output_version(self) -> bytes:
+        return fingerprint(File(self._output.url, self._output.options).listing()).encode()
+
+    def _begin(self) -> None:
+        output = self._output
+        if (
+            output.is_file()
+            or output.children() - {FOLDER}
+            or "record.json" in output.children(FOLDER)
+        ):
+            self._place, self._draft_lock = drafts.new_draft(output)
+            self._place.put(REPLACES, self._output_version())
         self._record.save(self._place)
-        # As a group, the folder draws no warning from readers that list the store.
-        self._put_all({f"{FOLDER}/.zgroup": _GROUP, **files})
+        self._put_header()
 
-    def _put_all(self, files: dict[str, bytes]) -> None:
+    def _resume(self, found: Record) -> None:
+        """Take the store's own blocks, and restore whatever else it lacks."""
+        self._record, place = found, self._place
+        for name, grid in self._streamed.items():
+            chunks = tuple(map(tuple, found.blocks[str(name)]))
+            self._grids[name] = self._streamed[name] = replace(grid, chunks=chunks)
+        if found.is_whole(place):
+            return
+        if "complete" in place.children(FOLDER):
+            keys, intact = found.block_keys(), found.finished(place)
+            for block, key in keys.items():
+                if block not in intact:
+                    place.remove(key)
+                elif not found.sparse:
+                    place.mark(f"{FINAL}/{key}")
+            place.remove(COMPLETE)
+        grids = {} if found.sparse else {n: self._as_stored(n) for n in self._streamed}
+        self._files = encode_header(self._header, grids, self.name)
+        self._put_header()
+
+    def _as_stored(self, name: Hashable) -> Grid:
+        """A variable that was begun as floats stays so, even if this release gives integers."""
+        with suppress(FileNotFoundError, ValueError):
+            if (dtype := np.dtype(self._metadata(name)["dtype"])).kind == "f":
+                return replace(self._streamed[name], dtype=dtype)
+        return self._streamed[name]
+
+    def _metadata(self, name: Hashable) -> Any:
+        return json.loads(self._place.get(f"{name}/.zarray"))
+
+    def _put_header(self) -> None:
+        # As a group, the folder draws no warning from readers that list the store.
+        files = {f"{FOLDER}/.zgroup": GROUP, **self._files}
         for key in sorted(files, key=lambda key: key == ".zmetadata"):
+            with suppress(FileNotFoundError):
+                if self._place.get(key) == files[key]:
+                    continue
             self._place.put(key, files[key])
 
-    def _new_writer(self, name: str) -> BlockWriter:
-        if self._record.sparse:
-            return SparseWriter(self._place, self._record.owner, name)
-        # The store's own metadata rules, since an earlier release may have chosen another codec.
-        metadata = json.loads(self._place.get(f"{name}/.zarray"))
-        grid = self._streamed[name]
-        return DenseWriter(self._place, self._record.owner, name, grid, metadata)
+    def _open_writers(self) -> None:
+        place, owner = self._place, self._record.owner
+        self._writers: dict[Hashable, BlockWriter] = {
+            name: SparseWriter(place, owner, str(name))
+            if self._record.sparse
+            else DenseWriter(place, owner, str(name), grid, self._metadata(name))
+            for name, grid in self._streamed.items()
+        }
 
     def _tidy(self) -> None:
-        with suppress(OSError):  # A straggler may still be writing its copy of a block.
-            self._place.remove(FINAL)
-            self._place.remove(SCRATCH)
+        for key in FINAL, SCRATCH, REPLACES:
+            with suppress(OSError):  # A straggler may still be writing its copy of a block.
+                self._place.remove(key)
 
-
-def _encode(header: xr.Dataset, grids: dict[Hashable, Grid], output: str) -> dict[str, bytes]:
-    """The files of a store that has everything but its blocks."""
-    header = header.copy()
-    for name, variable in header.variables.items():
-        if not isinstance(name, str) or "/" in name or name.startswith("."):
-            raise SidrValueError(
-                f"variable {name!r} cannot be stored in {output!r}: a name in Zarr is text with "
-                "no '/' and no leading '.'; rename it."
-            )
-        variable.encoding["compressors"] = (_COMPRESSOR,)
-        if name in grids:
-            variable.encoding["chunks"] = _chunk_shape(name, grids[name])
-    files: dict = {}
-    with encoding_errors(output):
-        header.to_zarr(
-            MemoryStore(files), zarr_format=2, consolidated=True, compute=False, safe_chunks=False
-        )
-    return {key: buffer.to_bytes() for key, buffer in files.items()}
-
-
-def _chunk_shape(name: str, grid: Grid) -> tuple[int, ...]:
-    for sizes in grid.chunks:
-        if len(set(sizes[:-1])) > 1 or not 0 < sizes[-1] <= sizes[0]:
-            raise SidrValueError(
-                f"variable {name!r} has Dask chunks of {sorted(set(sizes))} along one axis, so two "
-                "writers would share a Zarr chunk; make them equal with .chunk()."
-            )
-    return tuple(sizes[0] for sizes in grid.chunks)
+    def _release_draft(self) -> None:
+        if self._draft_lock:
+            self._draft_lock.release()

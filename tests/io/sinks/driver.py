@@ -20,8 +20,7 @@ def ten_blocks():
 
 
 def start(to, template, query="query-1", **options):
-    identities = dict.fromkeys(template.variables, query)
-    defaults = {"identities": identities, "inputs": set(), "overwrite": False}
+    defaults = {"identify": lambda *_: query, "inputs": set(), "overwrite": False}
     return open_sink(to, template, **{**defaults, **options})
 
 

@@ -61,8 +61,9 @@ def test_a_finished_store_is_left_alone(out):
 
 
 def test_overwrite_starts_the_same_query_again(six_written):
+    before = snapshot(six_written)
     assert not start(six_written, ten_blocks(), overwrite=True).finished()
-    assert load(six_written).tas.isnull().all()
+    assert snapshot(six_written) == before
 
 
 @pytest.mark.parametrize("row", [6, 9])
@@ -95,8 +96,8 @@ def test_a_writer_stops_if_its_query_starts_again_in_other_blocks(out):
 
 
 def test_a_newer_format_is_refused(six_written):
-    (six_written / ".sidr/record.json").write_text('{"format": 2}')
-    with pytest.raises(SidrError, match="checkpoint format 2"):
+    (six_written / ".sidr/record.json").write_text('{"format": 3}')
+    with pytest.raises(SidrError, match="checkpoint format 3"):
         start(six_written, ten_blocks())
 
 

@@ -1,0 +1,45 @@
+"""The paths that a lazy result reads, which its output must keep off."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from dask_sidr.identity.contents import Contents
+from dask_sidr.io.trees import Tree, variables_of
+
+_ZARR_METADATA = ("zarr.json", ".zgroup", ".zarray")
+
+
+def input_paths(result: Tree, guess: bool) -> set[str]:
+    """Absolute paths, and URLs without secrets.
+
+    With ``guess``, also those that a task is merely given as text. Such a task may as well be
+    watching the output, so they count only against an output that would destroy them.
+    """
+    layers: dict = {}
+    others = []
+    for variable in variables_of(result).values():
+        if (graph := variable.__dask_graph__()) is not None:
+            layers.update(getattr(graph, "layers", {id(graph): graph}))
+        elif not variable._in_memory:
+            others.append(variable)
+    contents = Contents([*layers.values(), *others])
+    files = [*contents.files, *(file for source in contents.sources for file in source.files)]
+    paths = {path for file in files for path in (file.name, *file.archives)}
+    return {outer for path in paths for outer in _with_stores(path)} | (
+        contents.mentioned if guess else set()
+    )
+
+
+def _with_stores(path: str) -> Iterator[str]:
+    """A path, and the Zarr groups that it is a member of."""
+    yield path
+    while path != (path := os.path.dirname(path)) and _is_zarr(path):
+        yield path
+
+
+def _is_zarr(path: str) -> bool:
+    if "://" in path:
+        return ".zarr" in path
+    return any(os.path.exists(os.path.join(path, name)) for name in _ZARR_METADATA)

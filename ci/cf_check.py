@@ -99,6 +99,8 @@ def inputs(folder: Path) -> Iterator[tuple[str, xr.Dataset, bool]]:
             # The checker would download the table that this names.
             ds.attrs.pop("standard_name_vocabulary", None)
             ds = ds.drop_vars(companions(ds)[1:])
+            # An input with no names, such as a FITS image, gives its new labels none either.
+            main_variable(ds).attrs.setdefault("long_name", path.stem)
             yield path.name[:12], ds.head(MOST_CELLS).load(), False
 
 
@@ -143,7 +145,7 @@ def results(ds: xr.Dataset, thorough: bool) -> Iterator[tuple[str, Any]]:
             yield f"dataset {rule} mean", query.mean()
     first = {array.dims[-1]: 2}
     query = sidr.query(array, first, boundary="pad")
-    yield "array filter", sidr.query(array).filter(above=float(array.fillna(0).mean()))
+    yield "array filter", sidr.query(array.fillna(1)).filter(above=-1e30)
     if thorough:
         yield "array weighted", query.sum(weights=xr.ones_like(array[array.dims[-1]]))
         yield "array condition", sidr.query(array > array.mean(), first).sum()

@@ -125,7 +125,12 @@ class HitLabels:
             index, values = index[order], values[order]
         cells = np.unravel_index(index, tuple(self.sizes.values())) if self.sizes else ()
         at = dict(zip(self.sizes, cells, strict=True))
-        coords = {dim: xr.Variable("hit", positions) for dim, positions in at.items()}
+        # CF wants a name on every variable, so positions get one if the values have one.
+        named = self.no_value.attrs.keys() & {"long_name", "standard_name"}
+        coords = {
+            dim: xr.Variable("hit", cell, {"long_name": f"position along {dim}"} if named else {})
+            for dim, cell in at.items()
+        }
         for name, old in self.coords.variables.items():
             coords[name] = self._copied(old, _picked(old, at))
         value = xr.Variable("hit", values, self.no_value.attrs, self.no_value.encoding)

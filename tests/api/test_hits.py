@@ -32,6 +32,11 @@ def test_unnamed_values_and_dimensions_without_a_coordinate():
     )
 
 
+def test_positions_of_named_values_are_named():
+    hits = sidr.query(line([5, 1]).assign_attrs(long_name="wind")).filter(above=3).compute()
+    assert hits.x.long_name == "position along x"
+
+
 def test_limits_are_compared_exactly():
     assert sidr.query(line([2**53, 2**53 + 1])).filter(above=2**53).compute().x.values == [1]
     assert sidr.query(line([0.1], "f4")).filter(above=0.1).compute().sizes["hit"] == 1

@@ -5,6 +5,7 @@ nav:
   - index.md
   - Using it:
       - guide.md
+      - results.md
       - translation.md
       - input.md
       - output.md

@@ -76,9 +76,7 @@ def test_a_dimension_without_dates_points_to_the_coordinate_that_has_them():
         sidr.query(wrf(), Time="D")
 
 
-@pytest.mark.parametrize(
-    "rule", ["1D", "24h", np.timedelta64(1, "D"), TimeResampler("1D")], ids=str
-)
+@pytest.mark.parametrize("rule", ["1D", "24h", np.timedelta64(1, "D"), TimeResampler("1D")])
 @pytest.mark.parametrize("unit", ["s", "ns"])
 def test_lead_times(rule, unit):
     step = pd.timedelta_range(0, periods=8, freq="6h").as_unit(unit)

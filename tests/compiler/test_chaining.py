@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from dask_sidr.compiler.identity import identity_of
+from dask_sidr.identity.format1 import identity_of
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dask_sidr as sidr

@@ -12,30 +12,30 @@ if TYPE_CHECKING:
     from dask_sidr.api.operations import Query as Query
     from dask_sidr.api.outputs import is_complete as is_complete
     from dask_sidr.api.query import query as query
-    from dask_sidr.api.rules import Cycle as Cycle
-    from dask_sidr.api.rules import Repeat as Repeat
-    from dask_sidr.api.rules import Rolling as Rolling
-    from dask_sidr.api.rules import Tiles as Tiles
     from dask_sidr.api.statistics import Operator as Operator
     from dask_sidr.api.submit import jobs as jobs
     from dask_sidr.api.submit import submit as submit
-    from dask_sidr.cluster.job import Job as Job
-    from dask_sidr.cluster.plugin import SidrPlugin as SidrPlugin
-    from dask_sidr.compiler.hits import Hits as Hits
-    from dask_sidr.compiler.plan import Plan as Plan
+    from dask_sidr.cluster.client.job import Job as Job
+    from dask_sidr.cluster.scheduler.plugin import SidrPlugin as SidrPlugin
+    from dask_sidr.explanation.plan import Plan as Plan
+    from dask_sidr.labels.hits import Hits as Hits
+    from dask_sidr.rules.definitions import Cycle as Cycle
+    from dask_sidr.rules.definitions import Repeat as Repeat
+    from dask_sidr.rules.definitions import Rolling as Rolling
+    from dask_sidr.rules.definitions import Tiles as Tiles
 
 # Each name is imported on first use, since numba, zarr and distributed take seconds to load.
 _HOMES = {
-    "Cycle": "api.rules",
-    "Hits": "compiler.hits",
-    "Job": "cluster.job",
+    "Cycle": "rules.definitions",
+    "Hits": "labels.hits",
+    "Job": "cluster.client.job",
     "Operator": "api.statistics",
-    "Plan": "compiler.plan",
+    "Plan": "explanation.plan",
     "Query": "api.operations",
-    "Repeat": "api.rules",
-    "Rolling": "api.rules",
-    "SidrPlugin": "cluster.plugin",
-    "Tiles": "api.rules",
+    "Repeat": "rules.definitions",
+    "Rolling": "rules.definitions",
+    "SidrPlugin": "cluster.scheduler.plugin",
+    "Tiles": "rules.definitions",
     "explain": "api.explain",
     "is_complete": "api.outputs",
     "jobs": "api.submit",

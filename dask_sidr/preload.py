@@ -2,7 +2,7 @@
 
 from distributed import Scheduler
 
-from dask_sidr.cluster.plugin import SidrPlugin
+from dask_sidr.cluster.scheduler.plugin import SidrPlugin
 
 
 async def dask_setup(scheduler: Scheduler) -> None:

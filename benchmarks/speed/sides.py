@@ -21,7 +21,7 @@ from distributed import Client
 import dask_sidr as sidr
 from benchmarks.speed.rows import ROWS
 from benchmarks.speed.stopwatch import timed
-from dask_sidr.io.lazy import source_of
+from dask_sidr.io.recognise.lazy import source_of
 
 _FLOOR_TASKS = 8
 _FLOOR_READ_BYTES = 2**20

@@ -20,15 +20,15 @@ def _job(session, seconds):
 def doubling(session):
     warm_up(session)
     rows = []
-    for share in (0.1, 0.5):
+    for scheduled in (0.1, 0.5):
         ratios = []
         for engine in ENGINES.values():
             job = _job(session, session.size(0.15, 0.02))
             with local_client(4) as client, running(engine, client, job) as run:
-                run.reach(share)
+                run.reach(scheduled)
                 resize(client, 8)
-            ratios.append(run.seconds / (ideal := ideal_seconds(job, 4, share, 8)))
-        title = f"Workers doubled from 4 to 8 at {share:.0%}: time over the ideal {ideal:.1f} s"
+            ratios.append(run.seconds / (ideal := ideal_seconds(job, 4, scheduled, 8)))
+        title = f"Workers doubled from 4 to 8 at {scheduled:.0%}: time over the ideal {ideal:.1f} s"
         cells = [f"{ratio:.2f}" for ratio in ratios]
         rows.append([title, "at most 1.10", *cells, verdict(ratios[0] <= 1.10)])
     return f"Simulated: {job}.\n\n{table(HEADER, rows)}"

@@ -53,11 +53,11 @@ def worker_kills(session):
         for write, job in zip(WRITERS.values(), jobs, strict=True)
     ]
     kills, outputs = zip(*outcomes, strict=True)
-    shares = [job.repeated() / job.chunks for job in jobs]
+    jobs = [job.repeated() / job.chunks for job in jobs]
     rows = [
         ["Kills during the job", count, *kills, verdict(kills[0] == count)],
         ["Output", "right", *outputs, verdict(outputs[0] == "right")],
-        ["Reads repeated", "at most 20%", *map("{:.0%}".format, shares), verdict(shares[0] <= 0.2)],
+        ["Reads repeated", "at most 20%", *map("{:.0%}".format, jobs), verdict(jobs[0] <= 0.2)],
     ]
     return f"Simulated reads: {jobs[0]}, 2 worker processes.\n\n{table(HEADER, rows)}"
 
@@ -67,8 +67,8 @@ def _kill_workers(write, job, store, count):
     with local_client(2, processes=True) as client, ThreadPoolExecutor(1) as pool:
         written, kills = pool.submit(write, client, job, store), 0
         while kills < count:
-            share, nanny = (kills + 1) / (count + 1), client.cluster.workers[kills % 2]
-            wait_for(lambda: written.done() or job.share_read() >= share)  # noqa: B023
+            scheduled, nanny = (kills + 1) / (count + 1), client.cluster.workers[kills % 2]
+            wait_for(lambda: written.done() or job.share_read() >= scheduled)  # noqa: B023
             wait_for(lambda: written.done() or _is_up(client, nanny))  # noqa: B023
             if written.done():
                 break
@@ -90,13 +90,13 @@ def _is_up(client, nanny):
 def resuming(session):
     jobs, stores = [_job(session, 0.02) for _ in WRITERS], [session.path(".zarr") for _ in WRITERS]
     complete = list(map(_kill_and_repeat, WRITERS.values(), jobs, stores))
-    shares = [job.repeated() / job.chunks for job in jobs]
-    cells = map("{:.0%}".format, shares)
+    jobs = [job.repeated() / job.chunks for job in jobs]
+    cells = map("{:.0%}".format, jobs)
     between = "yes" if complete[0] else "no"
     rows = [
         ["`is_complete` in between", "no", between, "cannot tell", verdict(not complete[0])],
         ["Output", "right", "right", "right", "met"],
-        ["Reads repeated", "at most 15%", *cells, verdict(shares[0] <= 0.15)],
+        ["Reads repeated", "at most 15%", *cells, verdict(jobs[0] <= 0.15)],
     ]
     return f"Simulated reads: {jobs[0]}, 2 workers.\n\n{table(HEADER, rows)}"
 

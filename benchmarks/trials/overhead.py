@@ -17,7 +17,7 @@ from benchmarks.clusters import PATIENCE_SECONDS, local_client, wait_for
 from benchmarks.report import table
 from benchmarks.runner import DASK_SETTINGS, verdict
 from benchmarks.trials.sleeping import SleepingJob
-from dask_sidr.cluster.policy import Policy
+from dask_sidr.cluster.policy.admission import Policy
 
 MOST_READS = 700
 # Timings of microseconds vary from run to run; a cost that grew with the job would be 100 times.

@@ -63,6 +63,6 @@ def _reads_when(blocks, wanted, job):
 def _stock_share(client, job):
     futures = client.compute(list(job.stock().data.to_delayed().ravel()))
     futures[job.keyblocks // 2].result()
-    share = job.started() / job.chunks
+    scheduled = job.started() / job.chunks
     job.check([block[0] for block in client.gather(futures)])
-    return share
+    return scheduled

@@ -7,12 +7,12 @@ from typing import Any
 import dask
 import xarray as xr
 
-from dask_sidr.api import checks
+from dask_sidr import checks
 from dask_sidr.api.operations import Query
-from dask_sidr.compiler.arrays import layouts
-from dask_sidr.compiler.hits import Hits
-from dask_sidr.compiler.plan import Plan
 from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.explanation.plan import Plan
+from dask_sidr.graph.arrays import stage_plans
+from dask_sidr.labels.hits import Hits
 
 
 def explain(result: xr.DataArray | xr.Dataset | xr.DataTree | Hits) -> Plan:
@@ -42,19 +42,19 @@ def explain(result: xr.DataArray | xr.Dataset | xr.DataTree | Hits) -> Plan:
         result = _flattened(result)
     if not isinstance(result, xr.DataArray | xr.Dataset) and not dask.is_dask_collection(result):
         raise SidrTypeError(f"explain takes a query's lazy result, not {shown}")
-    stages = layouts(result) if dask.is_dask_collection(result) else []
+    stages = stage_plans(result) if dask.is_dask_collection(result) else []
     if not stages:
         raise SidrValueError(
             f"explain found no query behind {shown}; pass the result of "
             "sidr.query(...) and an operator, before it is computed or persisted"
         )
     names = {
-        id(layout): name
+        id(plan): name
         for name, part in reversed(_named_parts(result))
         if dask.is_dask_collection(part)
-        for layout in layouts(part)
+        for plan in stage_plans(part)
     }
-    return Plan([(names.get(id(layout), ""), layout) for layout in stages])
+    return Plan([(names.get(id(plan), ""), plan) for plan in stages])
 
 
 def _flattened(tree: xr.DataTree) -> xr.Dataset:

@@ -8,23 +8,23 @@ from dataclasses import dataclass
 
 import xarray as xr
 
-from dask_sidr.api import checks
-from dask_sidr.api.groupings import check_names, replaced_dims, resolve, swapped
+from dask_sidr import checks
 from dask_sidr.api.weights import checked_weights
-from dask_sidr.compiler.frame import Frame
-from dask_sidr.compiler.metadata import warn
-from dask_sidr.compiler.request import touching
-from dask_sidr.compiler.results import Compilation
-from dask_sidr.compiler.variables import is_text
 from dask_sidr.errors import SidrError, SidrValueError
+from dask_sidr.labels.frame import Frame
+from dask_sidr.labels.metadata import warn
+from dask_sidr.labels.results import Compilation
+from dask_sidr.labels.variables import is_text
 from dask_sidr.planner.budget import Budget
+from dask_sidr.rules.groupings import check_names, replaced_dims, resolve, swapped
+from dask_sidr.rules.request import touching
 
 Labelled = xr.DataArray | xr.Dataset
 Rules = Mapping[Hashable, object]
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class NodeQuery:
     """One DataArray or Dataset with its groups.
 
     Attributes
@@ -40,7 +40,7 @@ class Node:
     compilation: Compilation
 
     @classmethod
-    def of(cls, obj: Labelled, rules: Rules, boundary: str, budget: Budget) -> Node:
+    def of(cls, obj: Labelled, rules: Rules, boundary: str, budget: Budget) -> NodeQuery:
         check_names([obj], rules)
         given, swaps = obj.copy(deep=False), replaced_dims(obj, rules)
         obj = swapped(given, swaps)
@@ -65,14 +65,14 @@ class Node:
 
 
 @dataclass(frozen=True, eq=False)
-class Tree:
+class TreeQuery:
     """A DataTree, with a `Node` for each path whose own variables have a queried dimension."""
 
     given: xr.DataTree
-    nodes: Mapping[str, Node]
+    nodes: Mapping[str, NodeQuery]
 
     @classmethod
-    def of(cls, tree: xr.DataTree, rules: Rules, boundary: str, budget: Budget) -> Tree:
+    def of(cls, tree: xr.DataTree, rules: Rules, boundary: str, budget: Budget) -> TreeQuery:
         datasets = {path: _inherited(node, rules) for path, node in tree.subtree_with_keys}
         check_names(list(datasets.values()), rules)
         nodes = {}
@@ -84,10 +84,10 @@ class Tree:
             known = {name: rule for name, rule in known.items() if ds[name].ndim}
             if any(dim in own for name in known for dim in ds[name].dims):
                 with _naming(node.path):
-                    nodes[path] = _without_lone_text(Node.of(ds, known, boundary, budget))
+                    nodes[path] = _without_lone_text(NodeQuery.of(ds, known, boundary, budget))
         return cls(tree.copy(deep=False), nodes)
 
-    def mapped(self, operate: Callable[[Node], Labelled]) -> xr.DataTree:
+    def mapped(self, operate: Callable[[NodeQuery], Labelled]) -> xr.DataTree:
         """The tree of each node's result, with the other nodes as they are."""
         results: dict[str, xr.Dataset] = {}
         for path, node in self.given.subtree_with_keys:
@@ -123,14 +123,14 @@ def _inherited(node: xr.DataTree, rules: Rules) -> xr.Dataset:
     return ds
 
 
-def _without_lone_text(node: Node) -> Node:
+def _without_lone_text(node: NodeQuery) -> NodeQuery:
     """A node that holds nothing but names along the queried dimensions must not stop the rest."""
     if not node.inputs or not all(map(is_text, node.inputs.values())):
         return node
     warn(f"dropped from the result: {checks.listed(node.inputs)}, since strings have no statistics")
     old = node.compilation
     obj = old.obj.drop_vars(list(node.inputs))
-    return Node(node.given, node.swaps, Compilation(obj, old.groupings, old.budget))
+    return NodeQuery(node.given, node.swaps, Compilation(obj, old.groupings, old.budget))
 
 
 @contextmanager

@@ -9,9 +9,9 @@ from typing import Any, Literal
 import xarray as xr
 
 from dask_sidr.errors import SidrTypeError, SidrValueError
-from dask_sidr.io.dataset import open_files
-from dask_sidr.io.header import Request
-from dask_sidr.io.scanning import find_files
+from dask_sidr.io.formats.scanning import find_files
+from dask_sidr.io.opening.dataset import open_files
+from dask_sidr.io.read.header import OpenRequest
 
 PathLike = str | os.PathLike[str]
 
@@ -86,7 +86,7 @@ def open(
     if decode_coords not in (True, False, "coordinates", "all"):
         raise SidrValueError(f"decode_coords={decode_coords!r} is not True, False or 'all'")
     dropped = [drop_variables] if isinstance(drop_variables, str) else drop_variables or ()
-    request = Request(
+    request = OpenRequest(
         group=(group or "").strip("/"),
         drop_variables=frozenset(dropped),
         decode_times=decode_times,

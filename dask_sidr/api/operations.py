@@ -10,17 +10,17 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike, DTypeLike
 
-from dask_sidr.api import checks
-from dask_sidr.api.nodes import Labelled, Node, Tree
-from dask_sidr.api.rules import Cycle
+from dask_sidr import checks
+from dask_sidr.api.nodes import Labelled, NodeQuery, TreeQuery
 from dask_sidr.api.statistics import Operator, agg_request, request
-from dask_sidr.compiler.arrays import filter_array
-from dask_sidr.compiler.hits import HitLabels, Hits
-from dask_sidr.compiler.request import Request
-from dask_sidr.compiler.variables import bare
 from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.graph.arrays import filter_array
+from dask_sidr.labels.hits import HitLabels, Hits
+from dask_sidr.labels.variables import bare
 from dask_sidr.operators.table import supports
 from dask_sidr.planner.budget import Budget
+from dask_sidr.rules.definitions import Cycle
+from dask_sidr.rules.request import Request
 
 Limit = float | datetime.timedelta | np.timedelta64
 T = TypeVar("T", xr.DataArray, xr.Dataset, xr.DataTree)
@@ -42,13 +42,13 @@ class Query(Generic[T]):
     (array([2., 5.]), array([ 2., nan]), array([2, 1]))
     """
 
-    def __init__(self, source: Node | Tree, rules: Mapping[Hashable, object]) -> None:
+    def __init__(self, source: NodeQuery | TreeQuery, rules: Mapping[Hashable, object]) -> None:
         self._source = source
         self._rules = rules
 
     def __repr__(self) -> str:
         lines = [f"<dask_sidr.Query of a {type(self._source.given).__name__}>"]
-        nodes = self._source.nodes if isinstance(self._source, Tree) else {"": self._source}
+        nodes = self._source.nodes if isinstance(self._source, TreeQuery) else {"": self._source}
         for path, node in nodes.items():
             for dim, grouping in node.compilation.groupings.items():
                 rule = "..." if grouping.kind == "whole" else checks.shown(self._rules[dim])
@@ -249,7 +249,7 @@ class Query(Generic[T]):
         return Hits(blocks, HitLabels(source))
 
     def _filter_input(self) -> tuple[xr.DataArray, Budget]:
-        if isinstance(self._source, Tree):
+        if isinstance(self._source, TreeQuery):
             raise SidrTypeError(
                 "filter takes a DataArray, not a DataTree; query one variable of one node"
             )
@@ -271,7 +271,7 @@ class Query(Generic[T]):
             )
         return source, self._source.compilation.budget
 
-    def _anomalies(self, node: Node) -> Labelled:
+    def _anomalies(self, node: NodeQuery) -> Labelled:
         for dim, grouping in node.compilation.groupings.items():
             if not grouping.axis.disjoint:
                 raise SidrValueError(
@@ -284,9 +284,9 @@ class Query(Generic[T]):
         self._check_leap(statistic.statistic.name)
         return self._each(lambda node: node.compilation.reduced(statistic, node.weights(weights)))
 
-    def _each(self, operate: Callable[[Node], Labelled]) -> T:
+    def _each(self, operate: Callable[[NodeQuery], Labelled]) -> T:
         source = self._source
-        return cast(T, source.mapped(operate) if isinstance(source, Tree) else operate(source))
+        return cast(T, source.mapped(operate) if isinstance(source, TreeQuery) else operate(source))
 
     def _check_leap(self, operator: str) -> None:
         cycles = [rule for rule in self._rules.values() if isinstance(rule, Cycle)]

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from dask_sidr.io.sinks import is_whole
+from dask_sidr.io.write import is_whole
 
 
 def is_complete(

@@ -8,12 +8,12 @@ from typing import Any
 import dask
 import xarray as xr
 
-from dask_sidr.api import checks
-from dask_sidr.api.groupings import merged_rules
-from dask_sidr.api.nodes import Node, Tree
+from dask_sidr import checks
+from dask_sidr.api.nodes import NodeQuery, TreeQuery
 from dask_sidr.api.operations import Query, T
 from dask_sidr.errors import SidrTypeError
 from dask_sidr.planner.budget import Budget
+from dask_sidr.rules.groupings import merged_rules
 
 
 def query(
@@ -67,8 +67,8 @@ def query(
     budget = _budget(memory, keyblocks)
     rules = merged_rules(shape, dims)
     if isinstance(obj, xr.DataTree):
-        return Query(Tree.of(obj, rules, boundary, budget), rules)
-    return Query(Node.of(obj, rules, boundary, budget), rules)
+        return Query(TreeQuery.of(obj, rules, boundary, budget), rules)
+    return Query(NodeQuery.of(obj, rules, boundary, budget), rules)
 
 
 def _check_input(obj: object) -> None:

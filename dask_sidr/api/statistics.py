@@ -10,10 +10,10 @@ import numpy as np
 import xarray as xr
 from numpy.typing import DTypeLike
 
-from dask_sidr.api import checks
-from dask_sidr.compiler.request import Request
+from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.operators.statistic import Statistic
+from dask_sidr.rules.request import Request
 
 QUANTILE_METHODS = (
     "linear",

@@ -10,19 +10,19 @@ import dask.array as da
 import xarray as xr
 from distributed import Client
 
-from dask_sidr.api import checks
-from dask_sidr.cluster.driver import Driver
-from dask_sidr.cluster.embedded import embedded_client
-from dask_sidr.cluster.job import Job
-from dask_sidr.cluster.layout import Region
-from dask_sidr.cluster.link import call, install_plugin
-from dask_sidr.cluster.product import Product, SparseProduct
-from dask_sidr.cluster.store import MemoryStore, SinkStore, Store
-from dask_sidr.compiler.hits import Hits
+from dask_sidr import checks
+from dask_sidr.cluster.client.block_map import Region
+from dask_sidr.cluster.client.connection import call, install_plugin
+from dask_sidr.cluster.client.destinations import Destination, MemoryDestination, SinkDestination
+from dask_sidr.cluster.client.driver import Driver
+from dask_sidr.cluster.client.embedded import embedded_client
+from dask_sidr.cluster.client.job import Job
+from dask_sidr.cluster.client.result import HitsResult, JobResult
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.identity.inputs import input_paths
-from dask_sidr.io.sinks import open_sink
 from dask_sidr.io.trees import nodes_of
+from dask_sidr.io.write import open_sink
+from dask_sidr.labels.hits import Hits
 
 
 def submit(
@@ -72,25 +72,27 @@ def submit(
     """
     _check_timeout(timeout)
     overwrite = checks.flag("overwrite", overwrite or False)
-    product = _product(result, regular=to is not None)
+    job_result = _job_result(result, regular=to is not None)
     regions = [] if first is None else first
-    product.layout.find(regions, "first")  # A bad region must be refused before an output is made.
+    job_result.block_map.find(
+        regions, "first"
+    )  # A bad region must be refused before an output is made.
     client = _connected(client)
-    store: Store = MemoryStore(product)
+    destination: Destination = MemoryDestination(job_result)
     if to is not None:
         sink = open_sink(
             to,
-            product.dataset,
-            identify=product.identify,
-            inputs=input_paths(product.dataset, guess=overwrite),
+            job_result.dataset,
+            identify=job_result.identify,
+            inputs=input_paths(job_result.dataset, guess=overwrite),
             overwrite=overwrite,
             storage_options=storage_options,
-            sparse=product.sparse,
+            sparse=job_result.sparse,
         )
-        product.cut(sink.chunks)
-        store = SinkStore(product, sink)
-    driver = Driver(client, store, timeout)
-    driver.start(product.layout.find(regions, "first"), bool(paused))
+        job_result.cut(sink.chunks)
+        destination = SinkDestination(job_result, sink)
+    driver = Driver(client, destination, timeout)
+    driver.start(job_result.block_map.find(regions, "first"), bool(paused))
     return Job(client, driver.id, driver)
 
 
@@ -126,9 +128,9 @@ def _check_timeout(timeout: object) -> None:
         raise SidrValueError(f"timeout={timeout!r} is not positive; give seconds, or None.")
 
 
-def _product(result: object, regular: bool) -> Product:
+def _job_result(result: object, regular: bool) -> JobResult:
     if isinstance(result, Hits):
-        return SparseProduct(result)
+        return HitsResult(result)
     if not isinstance(result, xr.DataArray | xr.Dataset | xr.DataTree):
         raise SidrTypeError(
             f"result is a {type(result).__name__}, but submit takes a query's result, such as "
@@ -147,7 +149,7 @@ def _product(result: object, regular: bool) -> Product:
             "result has chunks of unknown size, so its blocks have no place; "
             "call compute_chunk_sizes() on its Dask array first."
         )
-    return Product(result, regular)
+    return JobResult(result, regular)
 
 
 def _connected(client: object) -> Client:

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dask_sidr.api import checks
-from dask_sidr.api.groupings import swapped
+from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.rules.groupings import swapped
 
 Labelled = xr.DataArray | xr.Dataset
 

@@ -10,7 +10,7 @@ from typing import Any
 import xarray as xr
 
 import dask_sidr as sidr
-from dask_sidr.api import checks
+from dask_sidr import checks
 from dask_sidr.cli.regions import check_names, parse_region, select
 from dask_sidr.cli.sources import open_nodes
 from dask_sidr.cli.syntax import Call, parse_call, parse_rules

@@ -16,7 +16,7 @@ from dask_sidr.cli.building import OPERATORS, build
 from dask_sidr.cli.messages import fail
 from dask_sidr.cli.regions import labelled, parse_region
 from dask_sidr.cli.steering import connect
-from dask_sidr.cluster.embedded import embedded_client
+from dask_sidr.cluster.client.embedded import embedded_client
 from dask_sidr.io.trees import nodes_of
 
 _SYNTAX = f"""\b

@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dask_sidr.api import checks
+from dask_sidr import checks
 from dask_sidr.cli import longitudes
 from dask_sidr.cli.syntax import assignments, parse_value
-from dask_sidr.compiler.directions import is_longitude
 from dask_sidr.errors import SidrValueError
+from dask_sidr.labels.directions import is_longitude
 
 Region = Mapping[str, str | slice]
 

@@ -11,8 +11,8 @@ import xarray as xr
 import zarr
 
 import dask_sidr as sidr
-from dask_sidr.io.scanning import find_files
-from dask_sidr.io.sinks.record import FOLDER
+from dask_sidr.io.formats.scanning import find_files
+from dask_sidr.io.write.record import FOLDER
 
 
 def open_nodes(sources: Sequence[str], group: str | None, **options: Any) -> dict[str, xr.Dataset]:

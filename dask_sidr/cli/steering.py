@@ -101,8 +101,10 @@ def prioritize(words: Sequence[str], first: Sequence[str], scheduler: str) -> No
     if not (region := parse_region([*texts, *first], "prioritize")):
         raise click.UsageError("prioritize needs a region, as in time=2020.")
     with _steered(scheduler, job_id) as job:
-        if layout := job._layout():
-            job.prioritize(labelled(region, list(map(_grid, layout._axes.values())), "prioritize"))
+        if block_map := job._block_map():
+            job.prioritize(
+                labelled(region, list(map(_grid, block_map._axes.values())), "prioritize")
+            )
 
 
 def _grid(axes: Mapping[Any, Any]) -> xr.Dataset:

@@ -14,8 +14,8 @@ from typing import Any
 
 from xarray.groupers import TimeResampler
 
-from dask_sidr.api.rules import Cycle, Repeat, Rolling, Tiles
 from dask_sidr.errors import SidrValueError
+from dask_sidr.rules.definitions import Cycle, Repeat, Rolling, Tiles
 
 _CYCLES = ("dayofyear", "month", "season", "hour")
 _TRUTH = {"true": True, "yes": True, "false": False, "no": False}

@@ -22,7 +22,7 @@ from zarr.storage import FsspecStore, LocalStore, WrapperStore, ZipStore
 
 from dask_sidr.identity.functions import is_users
 from dask_sidr.io.files import File, is_url
-from dask_sidr.io.source import Source
+from dask_sidr.io.read.source import Source
 
 _DATA_SUFFIXES = (
     *(".zarr", ".nc", ".nc4", ".cdf", ".h5", ".hdf", ".hdf5", ".he5", ".npy", ".npz"),

@@ -20,8 +20,8 @@ from dask_sidr.identity.functions import describe_function
 from dask_sidr.identity.marks import mark_of
 from dask_sidr.io.files import File
 from dask_sidr.io.fingerprint import fingerprint
-from dask_sidr.io.lazy import SourceLayer
-from dask_sidr.io.source import Source
+from dask_sidr.io.read.source import Source
+from dask_sidr.io.recognise.lazy import SourceLayer
 from dask_sidr.io.trees import nodes_of
 
 

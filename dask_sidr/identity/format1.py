@@ -21,10 +21,10 @@ from dask.tokenize import tokenize
 from dask_sidr.identity.contents import layers_behind
 from dask_sidr.identity.marks import mark, mark_of
 from dask_sidr.io.fingerprint import fingerprint
-from dask_sidr.io.lazy import SourceLayer
-from dask_sidr.io.sinks.place import Place
-from dask_sidr.io.source import Source
-from dask_sidr.io.stored import StoredSource
+from dask_sidr.io.read.source import Source
+from dask_sidr.io.read.stored import StoredSource
+from dask_sidr.io.recognise.lazy import SourceLayer
+from dask_sidr.io.write.output_path import OutputPath
 
 Attrs = Mapping[Any, Any]
 Labelled = xr.DataArray | xr.Dataset
@@ -143,7 +143,7 @@ def _undone(attrs: Attrs, change: Change | None) -> Attrs:
     return {key: value for key, value in then.items() if key in ours or key not in now} | users
 
 
-def identify(arrays: Mapping[Hashable, Any], result: Any, header: Any, store: Place) -> str:
+def identify(arrays: Mapping[Hashable, Any], result: Any, header: Any, store: OutputPath) -> str:
     """The hash of an output's lazy variables, and of its labels and attributes."""
     if not isinstance(result, xr.Dataset):
         return ""
@@ -162,7 +162,7 @@ def identify(arrays: Mapping[Hashable, Any], result: Any, header: Any, store: Pl
     return fingerprint(identities, [attributes(None), *contents])
 
 
-def _former_values(name: Hashable, variable: xr.Variable, store: Place) -> Any:
+def _former_values(name: Hashable, variable: xr.Variable, store: OutputPath) -> Any:
     """That release mislabelled the tile on the seam of longitudes, so the store's label counts."""
     if variable.chunks is not None:
         return variable.shape

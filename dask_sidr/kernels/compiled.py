@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numba.extending import register_jitable
 
-from dask_sidr.jit import jit
+from dask_sidr.compat.jit import jit
 
 # No loop allocates, so none needs to count references, which costs an atomic step per call.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}

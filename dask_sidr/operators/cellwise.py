@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dask_sidr.kernels import workspace
-from dask_sidr.operators.reducer import Canvas, Reducer, as_times, float_like
+from dask_sidr.operators.reducer import OutputBuffer, Reducer, as_times, float_like
 from dask_sidr.planner.axes import Listed
 from dask_sidr.planner.budget import Budget, Needs, Scratch
 from dask_sidr.planner.groups import Groups
@@ -62,7 +62,7 @@ class Stretch(Reducer):
             return np.where(low == high, low, low + (high - low) * weight)
 
 
-class HitList(Canvas):
+class HitBuffer(OutputBuffer):
     """A canvas for hits: its values are one array of them, which grows in place."""
 
     def __init__(self, reducer: Reducer, outputs: Sequence[np.ndarray], blank: bool) -> None:
@@ -84,7 +84,7 @@ class Filter(Reducer):
     """The flat position and the value of each cell between two limits."""
 
     name = "filter"
-    canvas = HitList
+    buffer = HitBuffer
 
     def __init__(
         self, dtype: np.dtype, shape: tuple[int, ...], above: Any, below: Any, budget: Budget

@@ -61,7 +61,7 @@ class Lookup(Protocol):
         """Its values for the product of these input cells, broadcastable; NaN where it has none."""
 
 
-class Canvas:
+class OutputBuffer:
     """Finished values for a product of output positions, filled in part by part."""
 
     def __init__(self, reducer: Reducer, outputs: Sequence[np.ndarray], blank: bool) -> None:
@@ -88,7 +88,7 @@ class Canvas:
         return self.values.squeeze(drop)
 
 
-NewCanvas = Callable[["Reducer", Sequence[np.ndarray], bool], Canvas]
+NewOutputBuffer = Callable[["Reducer", Sequence[np.ndarray], bool], OutputBuffer]
 
 
 class Reducer(ABC):
@@ -109,7 +109,7 @@ class Reducer(ABC):
     extra: tuple[int, ...] = ()
     scratch = Scratch()
     fixed_bytes = 0
-    canvas = Canvas
+    buffer = OutputBuffer
     lookup: Lookup
 
     @abstractmethod

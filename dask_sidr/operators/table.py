@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from dask_sidr.errors import SidrTypeError
+from dask_sidr.operators.aggregate import Aggregate
 from dask_sidr.operators.algebraic import Algebraic
-from dask_sidr.operators.bundle import Bundle
 from dask_sidr.operators.custom import Apply, UserMergeable
 from dask_sidr.operators.histogram import Histogram
 from dask_sidr.operators.order import Quantile, Sort
@@ -76,4 +76,4 @@ def build(
             by_kinds = _OPERATORS[statistic.name].items()
             builder = next(each for kinds, each in by_kinds if setting.dtype.kind in kinds)
             members.append(builder(statistic, setting))
-    return members[0] if len(members) == 1 else Bundle(members)
+    return members[0] if len(members) == 1 else Aggregate(members)

@@ -7,8 +7,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import cast
 
-from dask_sidr.planner.cost import Estimate, Problem
+from dask_sidr.planner.cost import Estimate
 from dask_sidr.planner.cuts import Cutter
+from dask_sidr.planner.traffic import Problem
 
 MAX_PASSES = 8
 """Reading the input more often than this is worse than spilling."""

@@ -149,7 +149,7 @@ def assert_nothing_left(client):
     plugin = plugin_of(client)
     wait_for(lambda: not plugin._commands.jobs)
     policy = plugin._dispatcher.policy
-    left = [plugin._gate.keys, policy.shares, policy.ready, policy.runs, policy.deaths]
+    left = [plugin._gate.keys, policy.jobs, policy.ready, policy.runs, policy.deaths]
     assert not any(on_scheduler(client, lambda _: [*left, policy.held_bytes]))
     assert not plugin._dispatcher.unrescuable
 

@@ -20,7 +20,7 @@ from tests.identity.format1_stores import (
     months,
     netcdf,
 )
-from tests.io.sinks.driver import snapshot
+from tests.io.write.driver import snapshot
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the inputs' paths are in /proc")
 ALL = QUERIES | DASK_QUERIES | PLANNED_QUERIES

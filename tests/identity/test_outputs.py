@@ -18,7 +18,7 @@ import zarr
 
 import dask_sidr as sidr
 from tests.cluster.trial import PATIENCE
-from tests.io.sinks.driver import snapshot
+from tests.io.write.driver import snapshot
 
 FAIL_AT = {}
 

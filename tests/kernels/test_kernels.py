@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from dask_sidr.compiler.arrays import reduce_array
+from dask_sidr.graph.arrays import reduce_array
 from dask_sidr.kernels import workspace
 from dask_sidr.kernels.ranks import METHODS
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.axes import Regular, ring
 from dask_sidr.planner.budget import Budget
-from tests.compiler.cases import by_group
+from tests.graph.cases import by_group
 
 
 def computed(values, axes, statistic):

@@ -6,13 +6,13 @@ import dask.array as da
 import numpy as np
 import pytest
 
-from dask_sidr.compiler.arrays import layouts, reduce_array
-from dask_sidr.compiler.stage import Stage
 from dask_sidr.errors import SidrValueError
+from dask_sidr.graph.arrays import layouts, reduce_array
+from dask_sidr.graph.stage import Stage
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.axes import Regular
 from dask_sidr.planner.budget import Budget
-from tests.compiler.cases import random_chunks, random_rule
+from tests.graph.cases import random_chunks, random_rule
 
 
 def tiles(n, size):

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from dask_sidr.errors import SidrImportError, SidrValueError
-from dask_sidr.io.buffers import Buffers
 from dask_sidr.io.files import File, Handle
-from dask_sidr.io.header import Entry, Header, Request, Scan
-from dask_sidr.io.layout import ChunkWalk, Fill, Layout
+from dask_sidr.io.read.buffers import Buffers
+from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
+from dask_sidr.io.read.layout import ChunkWalk, Fill, Layout
 
 _BAND_CELLS = 1 << 18
 _NOT_ATTRIBUTES = {
@@ -32,7 +32,7 @@ _NOT_ATTRIBUTES = {
 
 
 @contextmanager
-def scan(file: File, request: Request) -> Iterator[Scan]:
+def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
     entries: dict[str, Entry] = {}
     with file.open() as handle, _open_units(handle) as units, warnings.catch_warnings():
         warnings.filterwarnings("error", "File may have been truncated|Error validating header")

@@ -10,17 +10,17 @@ import numpy as np
 import xarray as xr
 
 from dask_sidr.errors import SidrImportError, SidrValueError
-from dask_sidr.io.buffers import Buffers
 from dask_sidr.io.files import File
-from dask_sidr.io.header import Entry, Header, Request, Scan
-from dask_sidr.io.layout import ChunkWalk, Fill, Layout
-from dask_sidr.io.source import Box
+from dask_sidr.io.read.buffers import Buffers
+from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
+from dask_sidr.io.read.layout import ChunkWalk, Fill, Layout
+from dask_sidr.io.read.source import Box
 
 _GRID_DIMS = ("latitude", "longitude", "y", "x", "values")
 
 
 @contextmanager
-def scan(file: File, request: Request) -> Iterator[Scan]:
+def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
     try:
         from cfgrib import DatasetBuildError
         from cfgrib.xarray_plugin import CfGribDataStore

@@ -23,12 +23,12 @@ from xarray.backends import H5NetCDFStore, NetCDF4DataStore
 from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK as _LOCK
 
 from dask_sidr.errors import SidrValueError
-from dask_sidr.io import codecs
-from dask_sidr.io.buffers import Buffers, as_bytes
 from dask_sidr.io.files import File, Handle
-from dask_sidr.io.header import Entry, Header, Request, Scan
-from dask_sidr.io.layout import ChunkWalk, Fill, Layout, Strided, c_strides
-from dask_sidr.io.source import Box
+from dask_sidr.io.read import codecs
+from dask_sidr.io.read.buffers import Buffers, as_bytes
+from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
+from dask_sidr.io.read.layout import ChunkWalk, Fill, Layout, Strided, c_strides
+from dask_sidr.io.read.source import Box
 
 _SMALL_CHUNK_BYTES = 16 << 10
 """Below this, HDF5's own loop over chunks is faster than one in Python."""
@@ -39,7 +39,7 @@ T = TypeVar("T")
 
 
 @contextmanager
-def scan(file: File, request: Request) -> Iterator[Scan]:
+def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
     with file.open() as handle, _LOCK:
         netcdf_c = _suits_netcdf_c(handle, request.group)
         with _open_store(handle, request.group, netcdf_c) as store:

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_sidr.io.buffers import Buffers
 from dask_sidr.io.files import File, Handle
-from dask_sidr.io.header import Entry, Header, Request, Scan
-from dask_sidr.io.layout import Strided, c_strides, whole_box
+from dask_sidr.io.read.buffers import Buffers
+from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
+from dask_sidr.io.read.layout import Strided, c_strides, whole_box
 
 _TYPES = dict(enumerate(map(np.dtype, "i1 S1 >i2 >i4 >f4 >f8 u1 >u2 >u4 >i8 >u8".split()), 1))  # noqa: SIM905
 _DIMENSIONS, _VARIABLES, _ATTRIBUTES = 10, 11, 12
@@ -44,7 +44,7 @@ class _Declared(NamedTuple):
 
 
 @contextmanager
-def scan(file: File, request: Request) -> Iterator[Scan]:
+def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
     with file.open() as handle:
         parser = _Parser(handle)
         records, dims, attrs, variables = parser.header()

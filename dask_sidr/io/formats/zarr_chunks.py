@@ -18,9 +18,9 @@ import google_crc32c
 import numpy as np
 import zarr
 
-from dask_sidr.io import codecs
-from dask_sidr.io.buffers import Buffers, as_bytes
 from dask_sidr.io.files import File, Handle
+from dask_sidr.io.read import codecs
+from dask_sidr.io.read.buffers import Buffers, as_bytes
 
 _ABSENT = 2**64 - 1
 _CHECKSUM_BYTES = 4
@@ -33,7 +33,7 @@ _COMPRESSORS = {
 }
 
 
-class Survey(NamedTuple):
+class Listing(NamedTuple):
     """The state of an array's files. Nothing in it had changed after ``newest_ns``.
 
     ``digest`` covers every file that was seen, and ``chunk_digest`` the ``chunk_count`` that are
@@ -48,7 +48,7 @@ class Survey(NamedTuple):
     inodes: int = 0
 
 
-def survey(folder: str, limit: int | None, chunk_limit: int | None = None) -> Survey:
+def list_files(folder: str, limit: int | None, chunk_limit: int | None = None) -> Listing:
     """Look at the files under ``folder``, up to ``limit`` entries or ``chunk_limit`` chunks."""
     newest_ns, walk = os.stat(folder).st_ctime_ns, _walk(folder)
     digest = chunk_digest = chunk_count = inodes = 0
@@ -68,11 +68,11 @@ def survey(folder: str, limit: int | None, chunk_limit: int | None = None) -> Su
             inodes ^= term ^ (term * status.st_ino)
     complete = chunk_count != chunk_limit and next(walk, None) is None
     newest_ns = newest_ns if complete else max(newest_ns, time.time_ns())
-    return Survey(f"{digest:x}", newest_ns, complete, f"{chunk_digest:x}", chunk_count, inodes)
+    return Listing(f"{digest:x}", newest_ns, complete, f"{chunk_digest:x}", chunk_count, inodes)
 
 
 @lru_cache(maxsize=64)
-def _confirmations(folder: str, sample: Survey) -> list[int]:
+def _confirmations(folder: str, sample: Listing) -> list[int]:
     """The times up to which this process has found an array's chunks to be those of ``sample``."""
     return [sample.newest_ns]
 
@@ -96,7 +96,7 @@ class ChunkFiles:
     folder: str
     key_format: str
     metadata: File
-    sample: Survey
+    sample: Listing
 
     @classmethod
     def of(cls, store: File, array: zarr.Array) -> ChunkFiles:
@@ -106,7 +106,7 @@ class ChunkFiles:
         if not os.path.exists(path := os.path.join(folder, name)):
             raise store.damaged(f"it lists the array {array.path!r}, whose {name} is missing")
         metadata = File(path).stamped()
-        return cls(store, folder, key_format, metadata, survey(folder, cls.SAMPLED_FILES))
+        return cls(store, folder, key_format, metadata, list_files(folder, cls.SAMPLED_FILES))
 
     def path_of(self, index: Sequence[int]) -> str:
         return os.path.join(self.folder, self.key_format.format(*index))
@@ -145,13 +145,13 @@ class ChunkFiles:
 
     def _check_chunks(self) -> None:
         then = self.sample
-        now = survey(self.folder, None, None if then.complete else then.chunk_count)
+        now = list_files(self.folder, None, None if then.complete else then.chunk_count)
         if (now.chunk_digest, now.inodes) != (then.chunk_digest, then.inodes):
             raise self.store.changed()
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ChunkFormat:
     """How to decode a chunk. ``per_shard`` counts the chunks of a shard along each axis."""
 
     dtype: np.dtype
@@ -161,21 +161,21 @@ class Recipe:
     index_at_end: bool = True
 
 
-def recipe_of(array: zarr.Array) -> Recipe | None:
+def chunk_format_of(array: zarr.Array) -> ChunkFormat | None:
     """None for the types, orders and codecs that are left to zarr-python."""
     if array.dtype.kind not in "iuf" or not array.ndim:
         return None
     metadata: Any = array.metadata
     fill = 0 if array.fill_value is None else array.fill_value
     if metadata.zarr_format == 3:
-        return _v3_recipe(array, [codec.to_dict() for codec in metadata.codecs], fill)
+        return _v3_chunk_format(array, [codec.to_dict() for codec in metadata.codecs], fill)
     names = [metadata.compressor.codec_id] if metadata.compressor else []
     if metadata.filters or metadata.order != "C" or not set(names) <= _COMPRESSORS.keys():
         return None
-    return Recipe(array.dtype, fill, tuple(_COMPRESSORS[name] for name in names))
+    return ChunkFormat(array.dtype, fill, tuple(_COMPRESSORS[name] for name in names))
 
 
-def _v3_recipe(array: zarr.Array, chain: Sequence[dict], fill: Any) -> Recipe | None:
+def _v3_chunk_format(array: zarr.Array, chain: Sequence[dict], fill: Any) -> ChunkFormat | None:
     per_shard, index_at_end = None, True
     if array.shards and _names(chain) == ["sharding_indexed"]:
         settings = chain[0]["configuration"]
@@ -188,7 +188,7 @@ def _v3_recipe(array: zarr.Array, chain: Sequence[dict], fill: Any) -> Recipe | 
     if first != "bytes" or len(rest) > 1 or not set(rest) <= _COMPRESSORS.keys():
         return None
     dtype = array.dtype.newbyteorder(_byte_order(chain))
-    return Recipe(dtype, fill, tuple(_COMPRESSORS[n] for n in rest), per_shard, index_at_end)
+    return ChunkFormat(dtype, fill, tuple(_COMPRESSORS[n] for n in rest), per_shard, index_at_end)
 
 
 def _names(chain: Sequence[dict]) -> list[str]:
@@ -202,10 +202,10 @@ def _byte_order(chain: Sequence[dict]) -> Any:
 class ChunkReader(ExitStack):
     """Decodes chunks, keeping the last file open since a shard holds many."""
 
-    def __init__(self, files: ChunkFiles, recipe: Recipe, buffers: Buffers) -> None:
+    def __init__(self, files: ChunkFiles, chunk_format: ChunkFormat, buffers: Buffers) -> None:
         super().__init__()
-        self._files, self._recipe, self._buffers = files, recipe, buffers
-        self._per_file = recipe.per_shard or (1,) * files.key_format.count("{}")
+        self._files, self._chunk_format, self._buffers = files, chunk_format, buffers
+        self._per_file = chunk_format.per_shard or (1,) * files.key_format.count("{}")
         self._path: str | None = None
         self._handle: Handle | None = None
 
@@ -214,7 +214,7 @@ class ChunkReader(ExitStack):
         handle = self._open(self._files.path_of(outer))
         offset, count = self._places[inner].tolist() if handle else (_ABSENT, _ABSENT)
         if handle is None or offset == count == _ABSENT:
-            out[...] = self._recipe.fill
+            out[...] = self._chunk_format.fill
             return
         try:
             self._decode(handle, offset, count, as_bytes(out))
@@ -224,12 +224,12 @@ class ChunkReader(ExitStack):
     def _decode(self, handle: Handle, offset: int, count: int, out: np.ndarray) -> None:
         if offset + count > handle.size:
             raise handle.file.damaged("its index points past its end")
-        if not self._recipe.codecs and count == out.size:
+        if not self._chunk_format.codecs and count == out.size:
             return handle.read_into(out, offset)
         data = self._buffers.bytes("stored", count)
         handle.read_into(data, offset)
         with handle.file.blamed("the chunk"):
-            codecs.decode_chunk(self._recipe.codecs, data, out, self._buffers)
+            codecs.decode_chunk(self._chunk_format.codecs, data, out, self._buffers)
 
     def _open(self, path: str) -> Handle | None:
         if path != self._path:
@@ -247,11 +247,11 @@ class ChunkReader(ExitStack):
 
     def _read_places(self, handle: Handle) -> np.ndarray:
         """The offset and length of each chunk in a file."""
-        if self._recipe.per_shard is None:
+        if self._chunk_format.per_shard is None:
             return np.array([0, handle.size], "u8")
         index = np.empty(16 * math.prod(self._per_file) + _CHECKSUM_BYTES, np.uint8)
         handle.read_into(
-            index, max(handle.size - index.size, 0) if self._recipe.index_at_end else 0
+            index, max(handle.size - index.size, 0) if self._chunk_format.index_at_end else 0
         )
         places, checksum = index[:-_CHECKSUM_BYTES], index[-_CHECKSUM_BYTES:].view("<u4")[0]
         if google_crc32c.value(places.tobytes()) != checksum:

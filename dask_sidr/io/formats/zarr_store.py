@@ -20,20 +20,20 @@ from xarray.backends import ZarrStore
 from zarr.core.group import GroupMetadata
 
 from dask_sidr.errors import SidrValueError
-from dask_sidr.io.buffers import Buffers
 from dask_sidr.io.files import File, version_of
 from dask_sidr.io.formats.zarr_chunks import (
     ChunkFiles,
+    ChunkFormat,
     ChunkReader,
-    Recipe,
-    Survey,
-    recipe_of,
-    survey,
+    Listing,
+    chunk_format_of,
+    list_files,
 )
 from dask_sidr.io.formats.zarr_names import ome_levels, stored_dims, with_dims
-from dask_sidr.io.header import Entry, Header, Request, Scan
-from dask_sidr.io.layout import ChunkWalk, Fill, Layout
-from dask_sidr.io.source import Box
+from dask_sidr.io.read.buffers import Buffers
+from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
+from dask_sidr.io.read.layout import ChunkWalk, Fill, Layout
+from dask_sidr.io.read.source import Box
 
 _LISTED_ON_OPENING = 10_000
 _LISTED_ON_QUERYING = 200_000
@@ -41,7 +41,7 @@ _LISTED_ON_QUERYING = 200_000
 
 
 @contextmanager
-def scan(file: File, request: Request) -> Iterator[Scan]:
+def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
     node = _open_node(file, request.group)
     if isinstance(node, zarr.Group):
         levels = ome_levels(node.attrs)
@@ -101,7 +101,7 @@ def _context_of(file: File, array: zarr.Array) -> tuple[str, list[str]]:
     return name, []
 
 
-def _remote_version(file: File, node: str, with_chunks: bool) -> Survey:
+def _remote_version(file: File, node: str, with_chunks: bool) -> Listing:
     """A digest of the objects under a group or an array, or else of its metadata alone."""
     system, root = file.locate()
     folder = posixpath.join(root, node)
@@ -113,7 +113,7 @@ def _remote_version(file: File, node: str, with_chunks: bool) -> Survey:
         paths = (posixpath.join(folder, name) for name in ("zarr.json", ".zarray", ".zmetadata"))
         listing = {path: system.info(path) for path in paths if system.exists(path)}
     versions = sorted((path, version_of(info)) for path, info in listing.items())
-    return Survey(hashlib.sha256(repr(versions).encode()).hexdigest(), 0, with_chunks)
+    return Listing(hashlib.sha256(repr(versions).encode()).hexdigest(), 0, with_chunks)
 
 
 def _store_of(file: File) -> dict[str, Any]:
@@ -173,13 +173,17 @@ class _OneArrayStore(ZarrStore):
         return {"array": self.array}
 
 
-def layout_of(file: File, array: zarr.Array, dtype: np.dtype, listing: Survey | None) -> ZarrLayout:
+def layout_of(
+    file: File, array: zarr.Array, dtype: np.dtype, listing: Listing | None
+) -> ZarrLayout:
     chunks = tuple(array.chunks)
     if listing is not None:
         return ZarrLayout(file, array.path, array.shape, dtype, chunks, listing)
-    files, recipe = ChunkFiles.of(file, array), recipe_of(array)
-    stored = recipe.dtype if recipe else dtype
-    return ZarrLayout(file, array.path, array.shape, stored, chunks, files.sample, files, recipe)
+    files, chunk_format = ChunkFiles.of(file, array), chunk_format_of(array)
+    stored = chunk_format.dtype if chunk_format else dtype
+    return ZarrLayout(
+        file, array.path, array.shape, stored, chunks, files.sample, files, chunk_format
+    )
 
 
 @dataclass(frozen=True)
@@ -190,9 +194,9 @@ class ZarrLayout(Layout):
     """
 
     chunks: tuple[int, ...]
-    sample: Survey
+    sample: Listing
     files: ChunkFiles | None = None
-    recipe: Recipe | None = None
+    chunk_format: ChunkFormat | None = None
 
     @property
     def chunk_shape(self) -> tuple[int, ...]:
@@ -201,7 +205,7 @@ class ZarrLayout(Layout):
     @property
     def decode_bytes(self) -> int:
         # A recipe has one codec at most, so nothing is held between two.
-        return super().decode_bytes * 2 // 3 if self.recipe else super().decode_bytes
+        return super().decode_bytes * 2 // 3 if self.chunk_format else super().decode_bytes
 
     def version(self, thorough: bool) -> tuple:
         digest = self._full_digest if thorough and not self.sample.complete else self.sample.digest
@@ -212,15 +216,15 @@ class ZarrLayout(Layout):
         count = math.prod(-(-n // c) for n, c in zip(self.shape, self.chunks, strict=True))
         with self.file.blamed(f"the listing of {self.name!r}"):
             if self.files is not None:
-                return survey(self.files.folder, limit=None).digest
+                return list_files(self.files.folder, limit=None).digest
             return _remote_version(self.file, self.name, count <= _LISTED_ON_QUERYING).digest
 
     @contextmanager
     def open(self, buffers: Buffers) -> Iterator[Fill]:
         if self.files is not None:
             self.files.check_metadata()
-        if self.files is not None and self.recipe is not None:
-            with ChunkReader(self.files, self.recipe, buffers) as reader:
+        if self.files is not None and self.chunk_format is not None:
+            with ChunkReader(self.files, self.chunk_format, buffers) as reader:
                 yield ChunkWalk(self.chunks, self.dtype, reader.decode, buffers)
             return
         array = zarr.open_array(path=self.name, **_store_of(self.file))

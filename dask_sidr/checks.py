@@ -1,0 +1,189 @@
+"""Checks of single arguments. Each returns the value in the one form that the package uses."""
+
+from __future__ import annotations
+
+import datetime
+import difflib
+import functools
+import inspect
+import math
+import numbers
+import reprlib
+from collections.abc import Callable, Collection, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from dask.utils import parse_bytes
+
+from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.labels.variables import wrapper_of
+
+# Far above any real axis, and low enough that sums of positions stay within int64.
+_LARGEST_WHOLE = 2**60
+
+Class = TypeVar("Class", bound=type)
+
+
+def shown(value: object) -> str:
+    """A value as a message shows it: on one line, and short."""
+    if isinstance(value, xr.DataArray | xr.Dataset | xr.DataTree):
+        return f"a {type(value).__name__}"
+    brief = reprlib.Repr()
+    brief.maxstring = brief.maxother = 60
+    return " ".join(brief.repr(value).split())
+
+
+def listed(names: Collection[Hashable]) -> str:
+    return ", ".join(map(repr, names)) or "none"
+
+
+def suggestion(word: object, known: Collection[Hashable]) -> str:
+    """A question that offers the nearest known word, or nothing."""
+    by_text = {str(name).lower(): name for name in known}
+    close = difflib.get_close_matches(str(word).lower(), by_text, n=1, cutoff=0.5)
+    return f" (did you mean {by_text[close[0]]!r}?)" if close else ""
+
+
+def number(name: str, value: Any) -> int | float:
+    """A real number other than NaN. Integers stay exact."""
+    if isinstance(value, np.generic | np.ndarray | xr.DataArray) and _is_one_number(value):
+        value = value.item()
+    if isinstance(value, bool | np.timedelta64) or not isinstance(value, numbers.Real):
+        raise SidrTypeError(f"{name} must be one number, not {shown(value)}")
+    if isinstance(value, int):
+        return value
+    if math.isnan(value):
+        raise SidrValueError(f"{name} must be a number, not NaN")
+    return float(value)
+
+
+def _is_one_number(value: np.generic | np.ndarray | xr.DataArray) -> bool:
+    return value.ndim == 0 and value.dtype.kind in "iuf"
+
+
+def limit(name: str, value: Any, dtype: np.dtype) -> int | float:
+    """A limit for values of ``dtype``. For durations it is counted in their own ticks."""
+    if dtype.kind != "m":
+        return number(name, value)
+    if isinstance(value, xr.DataArray | np.ndarray) and not value.ndim:
+        value = np.asarray(value)[()]
+    refusal = SidrTypeError(
+        f"{name} must be one duration of fixed length, as the values are, not {shown(value)}; "
+        "pass for example np.timedelta64(6, 'h')"
+    )
+    if not isinstance(value, datetime.timedelta | np.timedelta64) or pd.isna(value):
+        raise refusal
+    try:
+        span = pd.Timedelta(value).to_timedelta64()
+    except (ValueError, OverflowError):
+        raise refusal from None
+    ticks, rest = divmod(int(span.astype("i8")) * _tick_ns(span.dtype), _tick_ns(dtype))
+    # A limit between two ticks passes the same values as the tick on its outer side.
+    return ticks + (name == "below" and rest > 0)
+
+
+def _tick_ns(dtype: np.dtype) -> int:
+    return int(np.ones((), dtype).astype("m8[ns]").astype("i8"))
+
+
+def unwrapped(name: str, variable: xr.Variable) -> None:
+    """Refuse an array type whose units or sparsity a result would lose."""
+    if (wrapper := wrapper_of(variable)) is None:
+        return
+    package = wrapper.__module__.partition(".")[0]
+    cure = {
+        "pint": "move its units to attrs first, with pint-xarray's .pint.dequantify()",
+        "sparse": "make it dense first, with .as_numpy() or, for Dask, map_blocks",
+    }.get(package, "convert it to a NumPy or Dask array first, as .as_numpy() does")
+    raise SidrTypeError(
+        f"{name} is a {package} {wrapper.__name__} of {variable.dtype}, which a query cannot "
+        f"keep; {cure}"
+    )
+
+
+def whole(name: str, value: object, least: int | None = None) -> int:
+    real = number(name, value)
+    if abs(real) > _LARGEST_WHOLE:
+        raise SidrValueError(f"{name} is {shown(real)}, past the limit of 2**60; pass less")
+    if real != int(real):
+        raise SidrValueError(f"{name} must be a whole number, not {real}")
+    if least is not None and real < least:
+        raise SidrValueError(f"{name} must be at least {least}, not {real}")
+    return int(real)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise SidrTypeError(f"{name} must be True or False, not {shown(value)}")
+    return bool(value)
+
+
+def choice(name: str, value: object, options: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise SidrValueError(
+            f"{name} cannot be {shown(value)}{suggestion(value, options)}; "
+            f"pass one of {listed(options)}"
+        )
+    return str(value)
+
+
+def function(name: str, value: object) -> None:
+    if not callable(value):
+        raise SidrTypeError(f"{name} must be a function, not {shown(value)}")
+
+
+def numeric_dtype(name: str, value: Any) -> np.dtype:
+    refusal = SidrTypeError(f"{name} must be a numeric dtype such as 'f8', not {shown(value)}")
+    try:
+        dtype = np.dtype(value)
+    except (TypeError, ValueError):
+        raise refusal from None
+    if dtype.kind not in "biufc":
+        raise refusal
+    return dtype
+
+
+def size_bytes(name: str, value: Any) -> int:
+    refusal = SidrValueError(
+        f"{name} must be a positive size such as '256MiB', or a number of bytes, not {shown(value)}"
+    )
+    try:
+        size = parse_bytes(value if isinstance(value, str) else number(name, value))
+    except (ValueError, OverflowError):
+        raise refusal from None
+    # Dask reads a bare unit, and the empty string, as one of that unit.
+    if size < 1 or not any(map(str.isdigit, str(value))):
+        raise refusal
+    return size
+
+
+def call(name: str, func: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """Call ``func``, or refuse arguments that it does not take."""
+    signature = inspect.signature(func)
+    try:
+        signature.bind(*args, **options)
+    except TypeError as error:
+        takes = [f"{each}=" for each in signature.parameters if each != "self"]
+        raise SidrTypeError(
+            f"{name}: {error}; it takes {', '.join(takes) or 'no arguments'} "
+            "(dimensions and their rules go to query)"
+        ) from None
+    return func(*args, **options)
+
+
+def checked_calls(cls: Class) -> Class:
+    """Make a class's public methods refuse wrong arguments with a SidrError."""
+
+    def guarded(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def wrapper(*args: Any, **options: Any) -> Any:
+            return call(method.__name__, method, *args, **options)
+
+        return wrapper
+
+    for name, method in list(vars(cls).items()):
+        if not name.startswith("_"):
+            setattr(cls, name, guarded(method))
+    return cls

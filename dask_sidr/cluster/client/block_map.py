@@ -1,0 +1,144 @@
+"""Numbers the blocks of a result, and finds those that a region of labels touches."""
+
+import itertools
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.io.trees import Tree, key_in, nodes_of
+
+Region = Mapping[Any, Any]
+
+
+class Address(NamedTuple):
+    """A block: its variable, and its position among that variable's Dask chunks."""
+
+    variable: Hashable
+    position: tuple[int, ...]
+
+
+class BlockMap:
+    """The grids and labels of a result, without its graph: enough to steer it from any client."""
+
+    def __init__(self, tree: Tree) -> None:
+        nodes = nodes_of(tree, inherit=True)
+        # For each node and dimension, its labels, or its length if it has none.
+        self._axes = {
+            path: {dim: node.indexes.get(dim, size) for dim, size in node.sizes.items()}
+            for path, node in nodes.items()
+        }
+        self._labels = {
+            dim: labels
+            for axes in reversed(self._axes.values())
+            for dim, labels in axes.items()
+            if not isinstance(labels, int)
+        }
+        self.homes = {
+            key_in(path, name): (path, name)
+            for path, node in nodes.items()
+            for name in node.data_vars
+            if node.variables[name].chunks is not None
+        }
+        self._edges = {
+            key: {
+                dim: np.cumsum([0, *sizes])
+                for dim, sizes in nodes[path].variables[name].chunksizes.items()
+            }
+            for key, (path, name) in self.homes.items()
+        }
+
+    def _shape(self, variable: Hashable) -> list[int]:
+        return [len(edges) - 1 for edges in self._edges[variable].values()]
+
+    @cached_property
+    def addresses(self) -> list[Address]:
+        """The blocks by number: row-major, and the variables in step, as they may share reads."""
+        progress = [
+            ((i + 1) / math.prod(shape), Address(variable, position))
+            for variable in self._edges
+            for shape in [self._shape(variable)]
+            for i, position in enumerate(itertools.product(*map(range, shape)))
+        ]
+        return [address for _, address in sorted(progress, key=lambda pair: pair[0])]
+
+    @cached_property
+    def _numbers(self) -> dict[Address, int]:
+        return {address: number for number, address in enumerate(self.addresses)}
+
+    def index(self, number: int) -> dict[Hashable, slice]:
+        variable, position = self.addresses[number]
+        return {
+            dim: slice(int(edges[i]), int(edges[i + 1]))
+            for (dim, edges), i in zip(self._edges[variable].items(), position, strict=True)
+        }
+
+    def find(self, regions: Region | Sequence[Region], argument: str) -> list[int]:
+        """The numbers of the blocks that the regions touch, the first region's first."""
+        listed: Any = regions if isinstance(regions, list | tuple) else [regions]
+        if not all(isinstance(region, Mapping) for region in listed):
+            raise SidrTypeError(
+                f"{argument} is {regions!r}, but a region maps dimensions to labels or slices; "
+                "write it like {'time': '2020', 'lat': slice(20, 60)}."
+            )
+        found = (number for region in listed for number in self._touched(region, argument))
+        return list(dict.fromkeys(found))
+
+    def _touched(self, region: Region, argument: str) -> list[int]:
+        cells = {dim: self._cells(dim, label, argument) for dim, label in region.items()}
+        numbers = []
+        for variable, axes in self._edges.items():
+            path = self.homes[variable][0]
+            along = [
+                np.unique(np.searchsorted(edges, cells[dim][path], "right") - 1).tolist()
+                if dim in cells
+                else range(len(edges) - 1)
+                for dim, edges in axes.items()
+            ]
+            numbers += [self._numbers[Address(variable, p)] for p in itertools.product(*along)]
+        return sorted(numbers)
+
+    def _cells(self, dim: Hashable, label: Any, argument: str) -> dict[str, np.ndarray]:
+        """The positions that match, in each node that has the dimension."""
+        axes = {path: axes[dim] for path, axes in self._axes.items() if dim in axes}
+        if not axes:
+            known = dict.fromkeys(itertools.chain(*self._axes.values()))
+            raise SidrValueError(
+                f"{argument} names {dim!r}, which is not a dimension of the result; "
+                f"choose from {', '.join(map(repr, known))}."
+            )
+        cells = {path: _matching(axis, label) for path, axis in axes.items()}
+        if not any(found.size for found in cells.values()):
+            first = next(iter(axes.values()))
+            labels = range(first) if isinstance(first, int) else first
+            span = f"runs from {labels[0]} to {labels[-1]}" if len(labels) else "is empty"
+            raise SidrValueError(
+                f"{argument} has {dim}={label!r}, which matches nothing: {dim!r} {span} in the "
+                "result; give one of its labels, or a slice that covers some."
+            )
+        return cells
+
+
+def _matching(axis: pd.Index | int, label: Any) -> np.ndarray:
+    cells = _select(axis, label)
+    descending = not isinstance(axis, int) and axis.is_monotonic_decreasing
+    if not cells.size and descending and isinstance(label, slice):
+        return _select(axis, slice(label.stop, label.start, label.step))
+    return cells
+
+
+def _select(axis: pd.Index | int, label: Any) -> np.ndarray:
+    positions = xr.DataArray(np.arange(axis if isinstance(axis, int) else len(axis)), dims="axis")
+    if isinstance(axis, pd.MultiIndex):
+        positions = positions.assign_coords(xr.Coordinates.from_pandas_multiindex(axis, "axis"))
+    elif not isinstance(axis, int):
+        positions = positions.assign_coords(axis=("axis", axis))
+    try:
+        return positions.sel(axis=label).values.ravel()
+    except (LookupError, TypeError, ValueError):
+        return np.empty(0, int)

@@ -1,0 +1,102 @@
+"""The cluster that a job gets when the user has none.
+
+Its workers are threads of this process, as readers and kernels release the GIL. So it starts at
+once, needs no ``__main__`` guard, and cannot outlive the program.
+"""
+
+import asyncio
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+import dask
+import dask.threaded
+import distributed.utils
+from dask.system import CPU_COUNT
+from distributed import Client, LocalCluster
+from distributed.system import MEMORY_LIMIT
+
+from dask_sidr.cluster.client.driver import cancel_jobs, unfinished
+from dask_sidr.errors import SidrRuntimeError
+
+# How long the end of the program waits for a task, which may never return.
+EXIT_SECONDS = 3
+
+_clients: dict[int | None, Client] = {}
+_lock = threading.Lock()
+# The clients of the processes that this one was forked from, kept so that none is ever closed.
+_inherited: list[Client] = []
+
+
+def embedded_client(workers: int | None = None) -> Client:
+    """A client that is not Dask's default: of ``workers`` one-thread workers, or of all cores."""
+    with _lock:
+        if workers not in _clients or _clients[workers].status != "running":
+            _clients[workers] = _start(workers)
+        return _clients[workers]
+
+
+def _start(workers: int | None) -> Client:
+    if _inherited and not _clients:
+        _recover_from_fork()
+    with dask.config.set({"distributed.worker.profile.enabled": False}):
+        cluster = LocalCluster(
+            n_workers=workers or 1,
+            threads_per_worker=1 if workers else CPU_COUNT,
+            memory_limit=MEMORY_LIMIT,  # each worker measures the memory of the whole process
+            processes=False,
+            protocol="tcp://",
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+        )
+    client = Client(cluster, set_as_default=False)
+    # By the time of atexit, Python has shut down the thread pools that the scheduler needs.
+    threading._register_atexit(_stop, client, cluster)  # type: ignore[attr-defined]
+    return client
+
+
+def _stop(client: Client, cluster: LocalCluster) -> None:
+    if client in _inherited:
+        return
+    cancel_jobs(client)
+    client.close()
+    if cluster.workers:
+        cluster.sync(_close_workers, cluster)
+    cluster.close()
+
+
+async def _close_workers(cluster: LocalCluster) -> None:
+    await asyncio.gather(*(w.close(timeout=EXIT_SECONDS) for w in cluster.workers.values()))
+
+
+def _disown_clusters() -> None:
+    """In a forked child: leave the parent's clusters, and their folders, alone at exit too."""
+    global _lock
+    _lock = threading.Lock()
+    while _clients:
+        _inherited.append(client := _clients.popitem()[1])
+        cluster: Any = client.cluster
+        cluster.shutdown_on_close = False
+        for server in (cluster.scheduler, *cluster.workers.values()):
+            with suppress(AttributeError):
+                server._workdir._finalizer.detach()
+
+
+def _recover_from_fork() -> None:
+    jobs = [job for client in _inherited for job in unfinished(client)]
+    if any(not job.ended and job.progress.status != "paused" for job in jobs):
+        raise SidrRuntimeError(
+            "this process was forked while a job ran in its parent's threads, whose locks it can "
+            "never take; fork before or after that job, or start the process with "
+            "multiprocessing's 'spawn' method."
+        )
+    # These pools count on threads that a fork does not copy.
+    ThreadPoolExecutor.__init__(distributed.utils._offload_executor, 1, "Dask-Offload")
+    dask.threaded.default_pool = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_clusters)

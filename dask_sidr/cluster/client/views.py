@@ -1,0 +1,70 @@
+"""Ways to watch a job: a bar in a terminal, a live view in a notebook, and a picture."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import xarray as xr
+from tqdm import tqdm
+
+from dask_sidr.cluster.client.progress import ENDED, Progress
+from dask_sidr.errors import SidrImportError
+
+REFRESH_SECONDS = 0.25
+
+
+def wait_with_bar(
+    wait: Callable[[float], bool], progress: Callable[[], Progress], seconds: float
+) -> bool:
+    """Wait for the end of a job. A terminal shows a bar if that takes more than a moment."""
+    deadline = time.monotonic() + seconds
+    if wait(min(seconds, REFRESH_SECONDS)):
+        return True
+    total = progress().keyblocks_total
+    with tqdm(total=total, disable=None, leave=False, bar_format="{bar:20} {desc}") as bar:
+        while (left := deadline - time.monotonic()) > 0:
+            if not bar.disable:
+                bar.n = (now := progress()).keyblocks_done
+                bar.set_description_str(str(now))
+            if wait(min(left, REFRESH_SECONDS)):
+                return True
+    return False
+
+
+def display_live(progress: Callable[[], Progress]) -> None:
+    """Show a job in a notebook, and keep the view current until the job ends."""
+    from IPython import get_ipython
+    from IPython.display import display
+
+    def refresh(view: Any, shown: Progress) -> None:
+        while shown.status not in ENDED:
+            time.sleep(2 * REFRESH_SECONDS)
+            if (now := progress()) != shown:
+                view.update(shown := now)
+
+    view = display(first := progress(), display_id=True)
+    if hasattr(get_ipython(), "kernel"):  # a terminal would print each update anew
+        threading.Thread(target=refresh, args=(view, first), daemon=True).start()
+
+
+def draw(partial: Any, title: str, ax: Any) -> Any:
+    """A line or an image of a result, averaged over any dimensions after its first two."""
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise SidrImportError("plot() needs matplotlib; run pip install matplotlib.") from error
+    ax = ax or pyplot.subplots(block_map="constrained")[1]
+    is_dataset = isinstance(partial, xr.Dataset)
+    array = max(partial.data_vars.values(), key=lambda v: v.size) if is_dataset else partial
+    array = array.squeeze()
+    # xarray cannot put strings or the dates of model calendars on an axis.
+    array = array.drop_vars([dim for dim in array.dims if array[dim].dtype.kind in "OSU"])
+    if array.ndim > 2:
+        array = array.mean(array.dims[2:], keep_attrs=True)
+    if array.ndim == 2 and array.size:
+        array.plot.pcolormesh(ax=ax)
+    elif array.size:
+        (array if array.ndim else array.expand_dims("result")).plot.line(".", ax=ax)
+    ax.set_title(title, fontsize="medium")
+    return ax

@@ -1,0 +1,1 @@
+"""Which task runs next, and where: plain data that needs no cluster."""

@@ -1,0 +1,260 @@
+"""Which task runs next, and where. Plain data: no scheduler, no clock, no I/O.
+
+Every task of a job is held when it becomes ready, and admitted to a short window on one worker.
+That one mechanism gives priority, pause, fair shares, locality, draining and a memory budget.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from heapq import heapify, heappop, heappush
+from typing import NamedTuple
+
+from dask.typing import Key
+
+from dask_sidr.cluster.policy.ready_queue import ReadyQueue
+from dask_sidr.cluster.policy.task_stats import UNKNOWN_SECONDS, TaskStats
+
+# A task with less input than this brings new data into memory rather than consuming any.
+SOURCE_BYTES = 2**16
+# Input that is worth a wait for the worker that holds it.
+BULKY_BYTES = 2**22
+# Tasks shorter than a round trip to the scheduler take a fraction of a place in the window.
+LIGHT_SECONDS, LIGHT_WEIGHT = 0.005, 0.25
+# Dask starts to spill at 0.6; running tasks and copies in transit need the difference.
+HELD_FRACTION = 0.4
+# A task that was on this many dying workers runs alone, so that the next death is its own.
+SUSPECT_DEATHS = 2
+
+
+class Ready(NamedTuple):
+    """A held task whose inputs exist, and the worker that has most of them.
+
+    ``size`` measures its work against that of its peers: cells for a map, and otherwise bytes.
+    """
+
+    input_bytes: int = 0
+    home: str | None = None
+    size: int = 1
+
+    @property
+    def source(self) -> bool:
+        return self.input_bytes < SOURCE_BYTES
+
+
+@dataclass(eq=False)
+class ScheduledJob:
+    """One job, as the policy sees it."""
+
+    ready_queue: ReadyQueue
+    stats: TaskStats
+    paused: bool = False
+    running: int = 0
+    last_turn: int = 0
+    cuts: list[Key] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Worker:
+    """A worker and the admitted tasks on it. Other people's tasks only set ``shared``."""
+
+    name: str
+    threads: int = 1
+    memory_bytes: int = 0
+    open: bool = True
+    shared: bool = False
+    load: float = 0.0
+    runs: dict[Key, "Run"] = field(default_factory=dict)
+
+    @property
+    def idle(self) -> bool:
+        return self.open and self.load < self.threads
+
+    @property
+    def has_room(self) -> bool:
+        # One task in reserve hides the round trip, but would starve other work of its turns.
+        return self.open and self.load < self.threads + (not self.shared)
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    """An admitted task. Workers start those with a lower ``priority`` first."""
+
+    key: Key
+    ready: Ready
+    scheduled: ScheduledJob
+    worker: Worker
+    weight: float
+    priority: tuple[int, int]
+    since: float
+
+
+class Policy:
+    """Admits the ready tasks of all jobs to the workers' windows."""
+
+    def __init__(self) -> None:
+        self.jobs: list[ScheduledJob] = []
+        self.workers: dict[str, Worker] = {}
+        self.ready: dict[Key, Ready] = {}
+        self.runs: dict[Key, Run] = {}
+        self.deaths: dict[Key, int] = {}
+        self.held_bytes = 0
+        self._held: dict[Key, int] = {}
+        self._turns = itertools.count(1)
+
+    def add_job(
+        self, blocks: Iterable[Key], inputs: Callable[[Key], Iterable[Key]], kind: Callable
+    ) -> ScheduledJob:
+        ready_queue = ReadyQueue(blocks, inputs, self.ready)
+        scheduled = ScheduledJob(
+            ready_queue, TaskStats({key: kind(key) for key in ready_queue.places})
+        )
+        self.jobs.append(scheduled)
+        self._offer_again(scheduled, ready_queue.places)
+        return scheduled
+
+    def prioritize(self, scheduled: ScheduledJob, blocks: Iterable[Key]) -> None:
+        self._offer_again(scheduled, scheduled.ready_queue.prioritize(blocks))
+
+    def _offer_again(self, scheduled: ScheduledJob, keys: Iterable[Key]) -> None:
+        for key in keys:
+            if key in self.ready:
+                scheduled.ready_queue.offer(key, self.ready[key].source)
+
+    def jobs_of(self, key: Key) -> list[ScheduledJob]:
+        """Keys are deterministic, so two jobs can need the same task."""
+        return [scheduled for scheduled in self.jobs if key in scheduled.ready_queue.places]
+
+    def remove_worker(self, name: str) -> None:
+        self.workers.pop(name, None)
+        for scheduled in self.jobs:
+            scheduled.ready_queue.unclaim(name)
+
+    def offer(self, key: Key, ready: Ready) -> None:
+        self.ready[key] = ready
+        for scheduled in self.jobs_of(key):
+            scheduled.ready_queue.offer(key, ready.source)
+            if scheduled.stats.is_cut(key):
+                scheduled.cuts.append(key)
+
+    def stop(self, key: Key) -> Run | None:
+        """The task has left its worker, for whatever reason."""
+        if run := self.runs.pop(key, None):
+            del run.worker.runs[key]
+            run.worker.load -= run.weight
+            run.scheduled.running -= 1
+        return run
+
+    def move(self, run: Run, worker: Worker) -> None:
+        self.stop(run.key)
+        run.worker = worker
+        self._enter(run)
+
+    def _enter(self, run: Run) -> None:
+        self.runs[run.key] = run.worker.runs[run.key] = run
+        run.worker.load += run.weight
+        run.scheduled.running += 1
+
+    def hold(self, key: Key, nbytes: int) -> None:
+        """Record the bytes that a task's result now takes on the workers; 0 once it is gone."""
+        self.held_bytes += nbytes - self._held.pop(key, 0)
+        if nbytes:
+            self._held[key] = nbytes
+
+    def forget(self, key: Key) -> None:
+        self.stop(key)
+        self.hold(key, 0)
+        self.ready.pop(key, None)
+        self.deaths.pop(key, None)
+
+    def is_suspect(self, key: Key) -> bool:
+        return self.deaths.get(key, 0) >= SUSPECT_DEATHS
+
+    def admit(self, now: float) -> list[Run]:
+        """Fill the windows, emptiest worker first."""
+        jobs = [scheduled for scheduled in self.jobs if not scheduled.paused]
+        if not jobs or not self.ready:
+            return []
+        runs = list(self._admit_cuts(jobs, now))
+        full = self.held_bytes > self._budget_bytes()
+        queue = [(w.load / w.threads, name) for name, w in self.workers.items() if w.has_room]
+        heapify(queue)
+        while queue:
+            worker = self.workers[heappop(queue)[1]]
+            if worker.has_room and (run := self._admit_one(jobs, worker, full, now)):
+                runs.append(run)
+                heappush(queue, (worker.load / worker.threads, worker.name))
+        return runs
+
+    def _budget_bytes(self) -> float:
+        return HELD_FRACTION * sum(w.memory_bytes or math.inf for w in self.workers.values())
+
+    def _admit_cuts(self, jobs: list[ScheduledJob], now: float) -> Iterator[Run]:
+        """Cuts run out of turn and where their input is, because they free it."""
+        for scheduled in jobs:
+            cuts, scheduled.cuts = scheduled.cuts, []
+            for key in cuts:
+                home = self._home(key) if key in self.ready else None
+                if home and home.open and not self.is_suspect(key):
+                    yield self._start(key, scheduled, home, now)
+
+    def _admit_one(
+        self, jobs: list[ScheduledJob], worker: Worker, full: bool, now: float
+    ) -> Run | None:
+        for scheduled in sorted(
+            jobs, key=lambda scheduled: (scheduled.running, scheduled.last_turn)
+        ):
+            key = scheduled.ready_queue.peek(worker.name, front_only=full)
+            if key is None:
+                continue
+            if self.is_suspect(key):
+                return None if worker.runs else self._start(key, scheduled, worker, now)
+            # A task in reserve would delay the reduce of an urgent block by its whole length.
+            if (
+                worker.idle
+                or not scheduled.ready_queue.front() < 0 <= scheduled.ready_queue.places[key]
+            ):
+                return self._start(key, scheduled, self._place(key, worker), now)
+        return None
+
+    def _home(self, key: Key) -> Worker | None:
+        return self.workers.get(self.ready[key].home or "")
+
+    def _place(self, key: Key, asking: Worker) -> Worker:
+        ready, home = self.ready[key], self._home(key)
+        if ready.source or home is None or not home.has_room:
+            return asking
+        return home if home.idle or not asking.idle or ready.input_bytes > BULKY_BYTES else asking
+
+    def _start(self, key: Key, scheduled: ScheduledJob, worker: Worker, now: float) -> Run:
+        weight = (
+            worker.threads + 1 if self.is_suspect(key) else self._weight(key, scheduled, worker)
+        )
+        ready = self.ready.pop(key)
+        scheduled.last_turn = next(self._turns)
+        ahead = (scheduled.ready_queue.places[key] < 0) + (weight < 1 or not ready.source)
+        run = Run(key, ready, scheduled, worker, weight, (-ahead, scheduled.last_turn), now)
+        self._enter(run)
+        scheduled.ready_queue.claim(worker.name, key)
+        return run
+
+    def _weight(self, key: Key, scheduled: ScheduledJob, worker: Worker) -> float:
+        kind = scheduled.stats.kind(key)
+        # A worker's first task of a kind may import and compile, and hold up all behind it.
+        seconds = kind.seconds if worker.name in kind.workers else None
+        light = self.ready[key].home and seconds is not None and seconds < LIGHT_SECONDS
+        return LIGHT_WEIGHT if light or scheduled.stats.is_cut(key) else 1.0
+
+    def threads_wanted(self, target_seconds: float) -> int:
+        """How many threads would finish the jobs that are not paused in the time given."""
+        total = 0
+        for stats in (scheduled.stats for scheduled in self.jobs if not scheduled.paused):
+            seconds = stats.seconds_left() or stats.tasks_left * UNKNOWN_SECONDS
+            total += max(1, min(stats.tasks_left, math.ceil(seconds / target_seconds)))
+        return total
+
+    def workers_to_hold(self) -> int:
+        """How many workers of the present size hold the results that are in memory."""
+        used = self.held_bytes / (self._budget_bytes() or math.inf)
+        return max(1, math.ceil(used * len(self.workers)))

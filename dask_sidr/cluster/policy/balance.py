@@ -1,0 +1,70 @@
+"""What to do with idle threads: take over tasks that are waiting, and rescue stragglers.
+
+Plain data, like the policy. ``elapsed`` gives the seconds for which a task has been executing, as
+its worker last reported, or None if it has not been seen executing.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from dask.typing import Key
+
+from dask_sidr.cluster.policy.admission import Policy, Run, Worker
+
+Elapsed = Callable[[Key], float | None]
+
+# A task sent to its input is left there for this long before the input is sent after it.
+PATIENCE_SECONDS = 0.25
+# Longer than a heartbeat: a task not seen executing by then is stuck behind something.
+UNSEEN_SECONDS = 1.0
+STRAGGLER_SECONDS, STRAGGLER_FACTOR = 1.5, 4.0
+# A worker's first task of a kind may import libraries and compile kernels.
+COLD_SECONDS = 20.0
+
+
+def spare_threads(policy: Policy, moving: Mapping[Key, Worker]) -> list[Worker]:
+    """Each worker, once for every thread that has nothing to do and nothing on its way."""
+    expected = list(moving.values())
+    return [
+        worker
+        for worker in policy.workers.values()
+        if worker.idle and not worker.shared
+        for _ in range(worker.threads - len(worker.runs) - expected.count(worker))
+    ]
+
+
+def moves(
+    policy: Policy, moving: Mapping[Key, Worker], elapsed: Elapsed, now: float
+) -> Iterator[tuple[Run, Worker]]:
+    """Tasks that seem not to have started, each with a worker that could start it now."""
+    spare = spare_threads(policy, moving)
+    for run in list(policy.runs.values()) if spare else ():
+        if run.key in moving or policy.is_suspect(run.key) or not _is_waiting(run, elapsed, now):
+            continue
+        if thief := next((worker for worker in spare if worker is not run.worker), None):
+            spare.remove(thief)
+            yield run, thief
+
+
+def _is_waiting(run: Run, elapsed: Elapsed, now: float) -> bool:
+    age, worker = now - run.since, run.worker
+    if age < (0 if run.ready.source else PATIENCE_SECONDS) or elapsed(run.key) is not None:
+        return False
+    last = run.key == next(reversed(worker.runs))
+    return age > UNSEEN_SECONDS or (last and worker.load - run.weight >= worker.threads)
+
+
+def stragglers(policy: Policy, elapsed: Elapsed) -> Iterator[Run]:
+    """Tasks far slower per byte than their peers, while another worker could take them."""
+    spare = spare_threads(policy, {})
+    for run in list(policy.runs.values()) if spare else ():
+        slow = not run.scheduled.paused and _is_slow(run, elapsed(run.key) or 0.0)
+        if slow and any(worker is not run.worker for worker in spare):
+            yield run
+
+
+def _is_slow(run: Run, seconds: float) -> bool:
+    kind = run.scheduled.stats.kind(run.key)
+    if seconds < (STRAGGLER_SECONDS if run.worker.name in kind.workers else COLD_SECONDS):
+        return False
+    expected = kind.expected_seconds(run.ready.size)
+    return expected is not None and seconds > STRAGGLER_FACTOR * expected

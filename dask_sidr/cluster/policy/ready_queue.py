@@ -1,0 +1,112 @@
+"""The order in which one job's tasks are due: reduce-first scheduling, as plain data.
+
+Blocks are ranked, and each task takes its *place* from the first block that needs it, after its
+own inputs. Running ready tasks by place therefore finishes blocks one after another, and starts a
+read only because a block that is due needs it.
+"""
+
+from collections.abc import Callable, Container, Iterable
+from heapq import heappop, heappush
+
+from dask.typing import Key
+
+Queue = list[tuple[int, Key]]
+
+# A place is (rank of the block << RANK_SHIFT) + position in its cone. Urgent ranks are negative.
+RANK_SHIFT = 32
+# A cone this small is left to one worker, so that its pieces meet without a transfer.
+LANE_TASKS = 12
+
+
+class ReadyQueue:
+    """The ready tasks of one job, by place.
+
+    Queues are never searched: an entry is skipped once its task has left ``ready`` or has been
+    given another place, so a decision costs the same in a job of any size.
+    """
+
+    def __init__(
+        self, blocks: Iterable[Key], inputs: Callable[[Key], Iterable[Key]], ready: Container[Key]
+    ) -> None:
+        self._inputs, self._ready = inputs, ready
+        self.places: dict[Key, int] = {}
+        self._undelivered = dict.fromkeys(blocks)
+        self._blocks: Queue = []
+        self._sources: Queue = []
+        self._downstream: Queue = []
+        self._lanes: dict[str, Queue] = {}
+        self._small_cones: set[int] = set()
+        self._lowest_rank = 0
+        self._rank(list(self._undelivered), 0)
+
+    def prioritize(self, blocks: Iterable[Key]) -> Iterable[Key]:
+        """Put these blocks ahead of all others; returns the tasks, which must be offered again."""
+        wanted = [block for block in blocks if block in self._undelivered]
+        self._lowest_rank -= len(wanted)
+        return self._rank(wanted, self._lowest_rank)
+
+    def _rank(self, blocks: list[Key], first_rank: int) -> Iterable[Key]:
+        places: dict[Key, int] = {}
+        for rank, block in enumerate(blocks, first_rank):
+            before = len(places)
+            self._place_cone(block, rank << RANK_SHIFT, places)
+            heappush(self._blocks, (places[block], block))
+            if rank >= 0 and len(places) - before <= LANE_TASKS:
+                self._small_cones.add(rank)
+        self.places.update(places)
+        return places
+
+    def _place_cone(self, block: Key, place: int, places: dict[Key, int]) -> None:
+        stack = [] if block in places else [(block, iter(self._inputs(block)))]
+        while stack:
+            for key in stack[-1][1]:
+                if key not in places:
+                    stack.append((key, iter(self._inputs(key))))
+                    break
+            else:
+                places[stack.pop()[0]] = place
+                place += 1
+
+    def delivered(self, block: Key) -> None:
+        self._undelivered.pop(block, None)
+
+    def front(self) -> int:
+        """The place of the first block that is still owed; its whole cone lies at or before it."""
+        while self._blocks and self._blocks[0][1] not in self._undelivered:
+            heappop(self._blocks)
+        return self._blocks[0][0] if self._blocks else 0
+
+    def offer(self, key: Key, source: bool) -> None:
+        heappush(self._sources if source else self._downstream, (self.places[key], key))
+
+    def peek(self, worker: str, front_only: bool) -> Key | None:
+        """The next task for a worker. ``front_only`` withholds the sources of later blocks."""
+        limit = self.front() if front_only else None
+        own = self._heads([self._sources, self._lanes.get(worker, [])], limit)
+        heads = own + self._heads([self._downstream], None)
+        heads = heads or self._heads(self._lanes.values(), limit)
+        return min(heads)[1] if heads else None
+
+    def _heads(self, queues: Iterable[Queue], limit: int | None) -> Queue:
+        heads = (queue[0] for queue in queues if self._prune(queue))
+        return [head for head in heads if limit is None or head[0] <= limit]
+
+    def _prune(self, queue: Queue) -> bool:
+        while queue:
+            place, key = queue[0]
+            if key in self._ready and self.places[key] == place:
+                return True
+            heappop(queue)
+        return False
+
+    def claim(self, worker: str, key: Key) -> None:
+        """Keep the other sources of a small cone for the worker that has started on it."""
+        rank = self.places[key] >> RANK_SHIFT
+        if rank in self._small_cones:
+            lane = self._lanes.setdefault(worker, [])
+            while self._prune(self._sources) and self._sources[0][0] >> RANK_SHIFT == rank:
+                heappush(lane, heappop(self._sources))
+
+    def unclaim(self, worker: str) -> None:
+        for entry in self._lanes.pop(worker, []):
+            heappush(self._sources, entry)

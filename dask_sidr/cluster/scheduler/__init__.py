@@ -1,0 +1,1 @@
+"""The part of a job that runs in Dask's scheduler."""

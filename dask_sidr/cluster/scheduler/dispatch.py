@@ -1,0 +1,210 @@
+"""Keeps the policy in step with the scheduler, and carries out its decisions.
+
+``observe`` runs inside the scheduler's transitions and only takes notes. ``pump`` and ``tick``
+run between them, and are the only places that cause any.
+"""
+
+import time
+from collections.abc import Collection, Iterable
+
+import dask
+from dask.typing import Key
+from dask.utils import parse_timedelta
+
+from dask_sidr.cluster.policy import balance
+from dask_sidr.cluster.policy.admission import Policy, Run, ScheduledJob, Worker
+from dask_sidr.cluster.policy.silence import Silence
+from dask_sidr.cluster.scheduler.gate import Gate, WorkerView
+
+# A worker whose task was rescued gets nothing new until that thread returns, or for this long.
+STALLED_SECONDS = 60.0
+# A worker that has refused to give up a task is not asked again sooner.
+RETRY_SECONDS = 0.5
+# Large clusters have slow heartbeats. A worker is not silent until it has missed this many.
+MISSED_HEARTBEATS = 4
+
+
+class Dispatcher:
+    """Runs the jobs' tasks through the gate."""
+
+    def __init__(self, gate: Gate) -> None:
+        self.gate = gate
+        self.draining: list[str] = []
+        self.silence = Silence()
+        # How often results were given up. A client then stops waiting for those it asked for.
+        self.losses = 0
+        self._freed: list[Key] = []
+        self.reset()
+
+    def reset(self) -> None:
+        self.policy = Policy()
+        # Tasks never to be rescued: writes, since two must not overlap, and earlier rescues.
+        self.unrescuable: set[Key] = set()
+        self._parked: set[Key] = set()
+        self._moving: dict[Key, Worker] = {}
+        self._stalled: dict[str, float] = {}
+
+    def add_job(self, blocks: Iterable[Key]) -> ScheduledJob:
+        scheduled = self.policy.add_job(blocks, self.gate.inputs, self.gate.kind)
+        self.gate.capture(scheduled.ready_queue.places)
+        for key in scheduled.ready_queue.places:
+            if self.gate.state(key) == "memory":
+                self._finished_with_inputs(scheduled, key)
+        return scheduled
+
+    def _finished_with_inputs(self, scheduled: ScheduledJob, key: Key) -> None:
+        stack = [key]
+        while stack:
+            if not scheduled.stats.has_finished(key := stack.pop()):
+                scheduled.stats.finish(key)
+                stack.extend(self.gate.inputs(key))
+
+    def free(self, keys: Iterable[Key]) -> None:
+        """Leave these tasks to Dask from now on."""
+        held = self.gate.keys.intersection(keys)
+        self._freed += self.gate.free(held)
+        for key in held:
+            self._forget(key)
+
+    def _forget(self, key: Key) -> None:
+        self.gate.keys.discard(key)
+        self.unrescuable.discard(key)
+        self._parked.discard(key)
+        self._moving.pop(key, None)
+        self.policy.forget(key)
+
+    def observe(self, key: Key, start: str, finish: str, details: dict) -> None:
+        if (start, finish) == ("processing", "memory") and key not in self._parked:
+            self._record(key, details)
+        if key not in self.gate.keys:
+            return
+        if start == "processing":
+            self._leave_worker(key, finish)
+        elif start == "no-worker":
+            self.policy.ready.pop(key, None)
+        if "memory" in (start, finish):
+            self.policy.hold(key, self.gate.nbytes(key) if finish == "memory" else 0)
+        if finish == "no-worker":
+            self.policy.stop(key)
+            self.gate.hold(key)
+            self.policy.offer(key, self.gate.describe(key))
+        elif finish == "forgotten":
+            self._forget(key)
+
+    def _record(self, key: Key, details: dict) -> None:
+        run = self.policy.runs.get(key)
+        spans = (span for span in details["startstops"] if span["action"] == "compute")
+        seconds = sum(span["stop"] - span["start"] for span in spans)
+        for scheduled in self.policy.jobs_of(key):
+            scheduled.stats.finish(key)
+            if run:
+                scheduled.stats.kind(key).record(seconds, run.ready.size, details["worker"])
+
+    def _leave_worker(self, key: Key, finish: str) -> None:
+        """Hold the task again, in case it is lost, and keep count of the workers it saw die."""
+        self.policy.stop(key)
+        self._moving.pop(key, None)
+        self.gate.hold(key)
+        if finish == "memory":
+            self.policy.deaths.pop(key, None)
+            self.gate.take_suspicion(key)
+        elif not self.policy.is_suspect(key) and self.gate.take_suspicion(key):
+            self.policy.deaths[key] = self.policy.deaths.get(key, 0) + 1
+
+    def pump(self) -> None:
+        now = time.monotonic()
+        self.requeue_freed()
+        self._settle_moves(now)
+        self.survey()
+        for run in self.policy.admit(now):
+            if run.key in self.policy.runs:  # an earlier admission may have failed the job
+                self.gate.admit(run.key, run.worker.name, run.priority)
+        for run, thief in balance.moves(self.policy, self._moving, self.gate.elapsed, now):
+            self._moving[run.key] = thief
+            self.gate.request_move(run.key, thief.name)
+
+    def requeue_freed(self) -> None:
+        freed, self._freed = self._freed, []
+        self.gate.requeue(freed)
+
+    def available(self) -> list[WorkerView]:
+        """The workers that run and answer."""
+        silent = self.silence.silent
+        return [view for view in self.gate.workers() if view.running and view.name not in silent]
+
+    def survey(self) -> None:
+        """Bring the policy's workers up to date."""
+        views = list(self.gate.workers())
+        usable = {view.name for view in self.available()}.difference(self.draining)
+        usable = usable.difference(self._stalled) or usable
+        for view in views:
+            if view.name not in self.policy.workers:
+                self.policy.workers[view.name] = Worker(view.name, view.threads, view.memory_bytes)
+            worker = self.policy.workers[view.name]
+            worker.open, worker.shared = view.name in usable, view.tasks > len(worker.runs)
+
+    def _settle_moves(self, now: float) -> None:
+        for key in [key for key in self._moving if not self.gate.is_moving(key)]:
+            run, thief = self.policy.runs[key], self._moving.pop(key)
+            run.since = now + RETRY_SECONDS
+            if self.gate.worker_of(key) == thief.name:
+                self.policy.move(run, thief)
+                self.gate.pin(key, thief.name)
+
+    def is_busy(self, workers: Collection[str]) -> bool:
+        """Whether any admitted task is on, or on its way to, one of these workers that answers."""
+        known = (self.policy.workers.get(name) for name in set(workers) - self.silence.silent)
+        return any(w and (w.runs or w in self._moving.values()) for w in known)
+
+    async def park(self, keys: list[Key]) -> None:
+        """Keep results on the scheduler, to be put back on a worker when they are needed."""
+        for key in await self.gate.park(keys):
+            self._parked.add(key)
+            self.gate.restart(key)
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        setting = parse_timedelta(dask.config.get("sidr.silence-timeout", "8s"))
+        limit = max(setting, MISSED_HEARTBEATS * self.gate.heartbeat_seconds())
+        self.silence.look(self.gate.heartbeats(), now, limit)
+        if not self.gate.keys:
+            return self.silence.forget_survivals()
+        for name in self.silence.silent:
+            self._bypass(name)
+        self.gate.keep_alive(now)
+        self._stalled = {
+            name: since
+            for name, since in self._stalled.items()
+            if now - since < STALLED_SECONDS and self.gate.is_executing(name)
+        }
+        self.pump()
+        for run in balance.stragglers(self.policy, self.gate.elapsed):
+            if run.key not in self.unrescuable and run.key not in self._moving:
+                self._rescue(run, now)
+
+    def _bypass(self, name: str) -> None:
+        """Take work from a silent worker, if another can do it or its job is to stand still."""
+        replaceable = bool(self.available()) or name in self.draining
+        worker = self.policy.workers.get(name)
+        runs = (
+            [r for r in worker.runs.values() if replaceable or r.scheduled.paused] if worker else []
+        )
+        self.take_back(runs)
+        if lost := replaceable and self.gate.give_up_results(name):
+            self.losses += 1
+        if runs or lost:
+            self.silence.bypassed.add(name)
+            self.gate.break_transfers_from(name)
+
+    def take_back(self, runs: list[Run]) -> None:
+        """Hold admitted tasks again. If one does finish on its worker, that is ignored."""
+        for run in runs:
+            if self.policy.runs.get(run.key) is run:
+                self.gate.restart(run.key)
+
+    def _rescue(self, run: Run, now: float) -> None:
+        """Start a straggler afresh elsewhere. Its thread cannot be stopped, only ignored."""
+        self.unrescuable.add(run.key)
+        self._stalled[run.worker.name] = now
+        run.scheduled.stats.recomputed += 1
+        self.gate.restart(run.key)

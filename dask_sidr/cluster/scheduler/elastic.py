@@ -1,0 +1,92 @@
+"""Clusters that change size: drains workers before they retire, and sizes adaptive clusters.
+
+No plugin hook covers either, so these wrap two of the scheduler's handlers. With no job on the
+cluster they pass every call through.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import dask
+from dask.utils import parse_timedelta
+
+from dask_sidr.cluster.scheduler.dispatch import Dispatcher
+
+# The most that the scheduler keeps for the jobs while they have no worker at all.
+PARKED_BYTES = 2**28
+
+
+async def until(condition: Callable[[], object], seconds: float = math.inf) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(0.005)
+
+
+class Elasticity:
+    """Stands in for the ``retire_workers`` and ``adaptive_target`` handlers."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher, self._gate = dispatcher, dispatcher.gate
+        self._retire = self._gate.handler("retire_workers")
+        self._target = self._gate.handler("adaptive_target")
+        self._gate.replace_handler("retire_workers", self.retire_workers)
+        self._gate.replace_handler("adaptive_target", self.adaptive_target)
+
+    async def retire_workers(
+        self,
+        workers: list | None = None,
+        *,
+        names: list | None = None,
+        close_workers: bool = False,
+        remove: bool = True,
+        stimulus_id: str | None = None,
+        **choice: Any,
+    ) -> dict:
+        """Let running tasks finish first: Dask moves a worker's data, but abandons its tasks."""
+        options = {"close_workers": close_workers, "remove": remove, "stimulus_id": stimulus_id}
+        if not self._gate.keys:
+            return await self._retire(workers, names=names, **options, **choice)
+        # Scaling a cluster down passes names as `workers`, which Dask silently ignores.
+        wanted = workers if workers is not None else names
+        leaving = self._gate.find_workers(
+            self._gate.workers_to_close(**choice) if wanted is None else wanted
+        )
+        self._dispatcher.draining.extend(leaving)
+        try:
+            await self._drain(leaving)
+            return await self._retire(leaving, **options)
+        finally:
+            for name in leaving:
+                self._dispatcher.draining.remove(name)
+
+    async def _drain(self, leaving: list[str]) -> None:
+        patience = parse_timedelta(dask.config.get("sidr.drain-timeout", "60s"))
+        await until(lambda: not self._dispatcher.is_busy(leaving), patience)
+        await until(lambda: self._has_heir() or not self._gate.results_on(leaving, True), patience)
+        keys = [] if self._has_heir() else self._gate.results_on(leaving, final=False)
+        if keys and sum(map(self._gate.nbytes, keys)) <= PARKED_BYTES:
+            parking = asyncio.ensure_future(self._dispatcher.park(keys))
+            silence = self._dispatcher.silence
+            await until(lambda: parking.done() or silence.silent.intersection(leaving), patience)
+            if not parking.cancel():
+                parking.result()
+
+    def _has_heir(self) -> bool:
+        """Whether a worker stays, to which Dask can move the data of those that leave."""
+        draining = self._dispatcher.draining
+        return any(view.name not in draining for view in self._dispatcher.available())
+
+    def adaptive_target(self, target_duration: float | str | None = None) -> int:
+        """The workers that the jobs' remaining work calls for, or other work if that is more."""
+        if not self._gate.keys:
+            return self._target(target_duration=target_duration)
+        default = dask.config.get("distributed.adaptive.target-duration")
+        seconds = parse_timedelta(target_duration or default)
+        policy = self._dispatcher.policy
+        threads = [view.threads for view in self._gate.workers()] or [1]
+        to_work = math.ceil(policy.threads_wanted(seconds) * len(threads) / sum(threads))
+        to_hold = policy.workers_to_hold() if policy.held_bytes > PARKED_BYTES else 0
+        return max(to_work, to_hold, self._gate.target_of_other_work(seconds))

@@ -1,0 +1,135 @@
+"""The scheduler plugin: Dask's hooks, the commands that clients send, and failing open."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from dask.typing import Key
+from distributed import Scheduler, SchedulerPlugin
+
+from dask_sidr.cluster.scheduler.commands import Commands
+from dask_sidr.cluster.scheduler.dispatch import Dispatcher
+from dask_sidr.cluster.scheduler.elastic import Elasticity
+from dask_sidr.cluster.scheduler.gate import Gate
+
+logger = logging.getLogger(__name__)
+
+HANDLER = "sidr"
+TICK_SECONDS = 0.1
+
+
+class SidrPlugin(SchedulerPlugin):
+    """Schedules the jobs of :func:`submit`, and leaves all other work to Dask.
+
+    ``submit`` registers it, as does ``dask scheduler --preload dask_sidr.preload``. It only
+    orders, places and reports: if it fails or is removed, Dask runs what is left of each job, and
+    the results are the same.
+
+    Examples
+    --------
+    >>> import dask_sidr as sidr
+    >>> from distributed import Client
+    >>> with Client(processes=False, dashboard_address="127.0.0.1:0") as client:
+    ...     client.register_plugin(sidr.SidrPlugin())
+    ...     sidr.jobs(client)
+    []
+    """
+
+    name = "sidr"
+    idempotent = True
+
+    async def start(self, scheduler: Scheduler) -> None:
+        """Check the scheduler, and create all state: the plugin itself travels empty."""
+        gate = Gate(scheduler)
+        if previous := gate.handler(HANDLER):
+            previous.__self__._detach()
+        self._gate, self._dispatcher = gate, Dispatcher(gate)
+        self._commands = Commands(self._dispatcher)
+        self._loop = asyncio.get_running_loop()
+        self._pump_due = False
+        Elasticity(self._dispatcher)
+        gate.replace_handler(HANDLER, self._handle)
+        self._timer = self._loop.call_later(TICK_SECONDS, self._tick)
+
+    def update_graph(
+        self, scheduler: Scheduler, *, client: str, keys: set[Key], tasks: list[Key], **_: Any
+    ) -> None:
+        """Take charge of a job's graph, or let go of the tasks that another graph needs."""
+        self._guard(self._commands.attach, client, keys, tasks)
+        self._wake()
+
+    def transition(self, key: Key, start: str, finish: str, *_: Any, **details: Any) -> None:
+        """Take note. Acting on it must wait until the scheduler has finished its transitions."""
+        if self._commands.jobs or self._gate.keys:
+            self._guard(self._dispatcher.observe, key, start, finish, details)
+            if finish == "memory":
+                self._commands.note_result(key)
+            self._wake()
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        """Give the newcomer its share."""
+        self._wake()
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
+        """Offer the splits that were kept for this worker to the others."""
+        self._guard(self._dispatcher.policy.remove_worker, worker)
+        self._wake()
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        """Notice what has no hook: a worker that starts or resumes, and a graph that fails."""
+        action = msg.get("action") if isinstance(msg, dict) else None
+        if action == "worker-status-change":
+            self._wake()
+        elif action == "update-graph" and msg.get("status") != "OK":
+            self._commands.note_refusal(topic)  # one of the event's topics is the client
+
+    def remove_client(self, scheduler: Scheduler, client: str) -> None:
+        """End the jobs of a client that has gone."""
+        self._guard(self._commands.drop_jobs_of, client)
+
+    async def before_close(self) -> None:
+        """Stop the timer."""
+        self._timer.cancel()
+
+    async def _handle(self, command: str, arguments: dict) -> Any:
+        reply = getattr(self._commands, f"on_{command}")(**arguments)
+        self._wake()
+        return await reply if inspect.isawaitable(reply) else reply
+
+    def _wake(self) -> None:
+        if not self._pump_due:
+            self._pump_due = True
+            self._loop.call_soon(self._pump)
+
+    def _pump(self) -> None:
+        self._pump_due = False
+        if self._gate.is_registered(self):
+            self._guard(self._commands.release_written)
+            self._guard(self._dispatcher.pump)
+
+    def _tick(self) -> None:
+        """The timer covers a missed wake-up, and removal, which calls no hook."""
+        if not self._gate.is_registered(self):
+            return self._detach()
+        self._timer = self._loop.call_later(TICK_SECONDS, self._tick)
+        self._guard(self._dispatcher.tick)
+
+    def _guard(self, step: Callable, *arguments: Any) -> None:
+        try:
+            step(*arguments)
+        except Exception:
+            logger.exception("The sidr plugin failed; Dask's own queue takes over its jobs")
+            self._fail_open()
+
+    def _fail_open(self) -> None:
+        self._commands.abandon_jobs()
+        self._loop.call_soon(self._gate.requeue, self._gate.free(list(self._gate.keys)))
+        self._loop.call_soon(self._dispatcher.requeue_freed)
+        self._dispatcher.reset()
+
+    def _detach(self) -> None:
+        self._timer.cancel()
+        self._gate.restore_handlers()
+        self._fail_open()

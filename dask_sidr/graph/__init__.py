@@ -1,0 +1,1 @@
+"""Which Dask tasks exist."""

@@ -1,0 +1,124 @@
+"""Read "months since" and "years since" as calendar months and years, which xarray refuses."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import cftime
+import numpy as np
+import xarray as xr
+from xarray.conventions import decode_cf_variable
+
+from dask_sidr.io.opening.coordinates import undecodable
+from dask_sidr.io.read.buffers import Buffers
+from dask_sidr.io.read.decoding import PACKING
+from dask_sidr.io.read.header import Entry
+from dask_sidr.io.read.layout import Fill, Layout
+from dask_sidr.io.read.source import Box
+
+_UNITS = re.compile(
+    r"\s*(?:calendar[ _])?(?P<unit>month|year|yr)s?\s+since\s+"
+    r"(?P<year>-?\d+)(?:-(?P<month>\d+)(?:-(?P<day>\d+))?)?(?P<clock>([ T].*)?)$",
+    re.IGNORECASE,
+)
+_IN_MONTHS = (*PACKING, "actual_range", "valid_range", "valid_min", "valid_max")
+"""Attributes that describe the stored numbers."""
+
+
+def in_seconds(name: str, entry: Entry) -> Entry:
+    """An entry in months or years as one in seconds, which xarray can decode and write again."""
+    units = _UNITS.match(str(entry.attrs.get("units", "")))
+    if units is None or entry.layout.dtype.kind not in "iuf":
+        return entry
+    calendar = str(entry.attrs.get("calendar", "standard")).lower()
+    if calendar == "360_day" and _xarray_decodes(entry):
+        return entry
+    attrs = {key: value for key, value in entry.attrs.items() if key not in _IN_MONTHS}
+    if calendar == "360":
+        calendar = attrs["calendar"] = "360_day"
+    date = f"{int(units['year']):04}-{units['month'] or 1:0>2}-{units['day'] or 1:0>2}"
+    attrs["units"] = f"seconds since {date}{units['clock']}"
+    stored, seconds = entry.layout, np.dtype("f8")
+    packing = {key: entry.attrs[key] for key in PACKING if key in entry.attrs}
+    months = 1 if units["unit"].lower() == "month" else 12
+    try:
+        start = cftime.num2date(0, f"days since {date}", calendar)
+        layout = MonthsLayout(
+            stored.file, stored.name, stored.shape, seconds, stored, packing, start, months
+        )
+        values = None if entry.values is None else layout.seconds(entry.values)
+    except (ValueError, OverflowError) as error:
+        raise undecodable(entry, name, error) from error
+    return Entry(entry.dims, attrs, {**entry.encoding, "dtype": seconds}, layout, values)
+
+
+def make_writable(encoding: dict[Any, Any]) -> None:
+    """xarray reads months and years in calendars where all are equal, but cannot write them."""
+    unit, since, start = str(encoding.get("units", "")).partition(" since ")
+    if since and unit.strip().lower().removesuffix("s") in ("month", "common_year"):
+        for key in PACKING:
+            encoding.pop(key, None)
+        encoding.update(units=f"seconds since {start}", dtype=np.dtype("f8"))
+
+
+def _xarray_decodes(entry: Entry) -> bool:
+    coding = {key: entry.attrs[key] for key in ("units", "calendar")}
+    try:
+        decode_cf_variable("", xr.Variable("x", [0], coding))
+    except ValueError:
+        return False
+    return True
+
+
+@dataclass(frozen=True)
+class MonthsLayout(Layout):
+    """The seconds since ``start`` of ``stored`` numbers, each unit of which is some ``months``."""
+
+    stored: Layout
+    packing: Mapping[str, Any]
+    start: cftime.datetime
+    months: int
+
+    @property
+    def chunk_shape(self) -> tuple[int, ...] | None:
+        return self.stored.chunk_shape
+
+    def version(self, thorough: bool) -> tuple:
+        return (*self.stored.version(thorough), self.months, repr(self.packing))
+
+    @contextmanager
+    def open(self, buffers: Buffers) -> Iterator[Fill]:
+        with self.stored.open(buffers) as fill_stored:
+
+            def fill(box: Box, out: np.ndarray) -> None:
+                raw = np.empty(out.shape, self.stored.native_dtype)
+                fill_stored(box, raw)
+                out[...] = self.seconds(raw)
+
+            yield fill
+
+    def seconds(self, raw: np.ndarray) -> np.ndarray:
+        """A fraction is that share of the month that it falls in."""
+        numbers = decode_cf_variable("", xr.Variable("x", raw.ravel(), dict(self.packing))).values
+        valid = np.isfinite(numbers)
+        months = numbers[valid].astype(float) * self.months
+        if numbers.dtype.kind == "f":
+            # A twelfth of a year is no exact float, and must not fall just before its month.
+            slack = 2 * np.finfo(numbers.dtype).eps * np.abs(months)
+            months = np.where(np.abs(months - months.round()) <= slack, months.round(), months)
+        whole, which = np.unique(np.floor(months), return_inverse=True)
+        starts, ends = (np.array([self._after(int(n) + k) for n in whole])[which] for k in (0, 1))
+        out = np.full(numbers.shape, np.nan)
+        out[valid] = (starts + months % 1 * (ends - starts)).round()
+        return out.reshape(raw.shape)
+
+    def _after(self, months: int) -> float:
+        """Seconds to the same day of a later month, or to its last day if it is shorter."""
+        years, month = divmod(self.start.month - 1 + months, 12)
+        first = self.start.replace(year=self.start.year + years, month=month + 1, day=1)
+        date = first.replace(day=min(self.start.day, first.daysinmonth))
+        return (date - self.start).total_seconds()

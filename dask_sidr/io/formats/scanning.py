@@ -1,0 +1,199 @@
+"""Find the files that a user means, tell their formats apart, and read their headers."""
+
+from __future__ import annotations
+
+import glob
+import os
+import posixpath
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+
+from dask_sidr.errors import SidrFileNotFoundError, SidrValueError
+from dask_sidr.io.files import File, Handle, is_url
+from dask_sidr.io.formats import fits, grib, hdf5, netcdf3, zarr_store
+from dask_sidr.io.formats.months import in_seconds
+from dask_sidr.io.read.header import Header, OpenRequest
+
+_SNIFFED_BYTES = 4104
+_PREAMBLE_BYTES = 1 << 20
+"""How far into a file that is nothing else the first GRIB message is looked for."""
+
+_SIGNATURES = {
+    netcdf3: rb"CDF[\x01\x02\x05]",
+    fits: rb"SIMPLE  =",
+}
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_GRIB_SIGNATURE = re.compile(rb"GRIB...[\x01\x02]", re.DOTALL)
+_LOOKALIKES = {
+    rb"\Z": "is empty; fetch or write it again",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)": (
+        "is an HTML or XML page, as saved by a download that failed or asked for a login; "
+        "fetch it again"
+    ),
+    rb"version https://git-lfs": "is a Git LFS pointer; run 'git lfs pull'",
+    rb"\x1f\x8b|PK\x03\x04|BZh": "is a compressed archive; unpack it first",
+    rb"\x0e\x03\x13\x01": "is HDF4; convert it to NetCDF or HDF5",
+}
+
+
+def find_files(pattern: str, options: Mapping[str, Any]) -> list[File]:
+    """What a path, URL or glob names, with numbers in names sorted by value."""
+    if pattern.startswith("file://"):
+        pattern = pattern.removeprefix("file://")
+        pattern = pattern if os.path.exists(pattern) else unquote(pattern)
+    if is_url(pattern):
+        paths = _match_remote(File(pattern, options))
+    else:
+        paths = _match_local(os.path.expanduser(pattern))
+    if not paths:
+        raise SidrFileNotFoundError(
+            f"no file matches {File(pattern)!r}; check the path"
+            + ("" if is_url(pattern) else f" (the working folder is {os.getcwd()!r})")
+        )
+    return [File(path, options if is_url(path) else {}) for path in sorted(paths, key=_natural)]
+
+
+def _match_local(pattern: str) -> list[str]:
+    if os.path.exists(pattern):
+        return [os.path.abspath(pattern)]
+    # Brackets are more often part of a folder's name than a set of characters.
+    folder, name = os.path.split(pattern)
+    readings = pattern.replace("[", "[[]"), os.path.join(glob.escape(folder), name), pattern
+    matches = next(filter(None, (glob.glob(r, recursive=True) for r in readings)), [])
+    return [os.path.abspath(path) for path in matches]
+
+
+def _match_remote(file: File) -> list[str]:
+    with file.blamed("the listing"):
+        system, path = file.locate()
+        if not glob.has_magic(file.name.partition("://")[2]) or system.exists(path):
+            return [file.path]
+        system.invalidate_cache()
+        matches = system.glob(path.replace("[", "[[]")) or system.glob(path)
+        head = file.path[: file.path.rfind(path)] if path in file.path else ""
+        return [head + match if head else system.unstrip_protocol(match) for match in matches]
+
+
+def _natural(path: str) -> list[Any]:
+    return [int(p) if n % 2 else p for n, p in enumerate(re.split("([0-9]+)", path))]
+
+
+def read_header(file: File, request: OpenRequest, grids: bool) -> Header:
+    """The header and small coordinates of a file; with ``grids``, its 2-d coordinates too."""
+    with file.blamed("the header"):
+        file, kind = _identify(file)
+        _check_applies(file, kind, request)
+        header = _scan(file, kind, request, grids)
+        _inherit_indexes(header, kind, request)
+    if request.decode_times:
+        _lend_time_units(header)
+        header.entries |= {n: in_seconds(n, e) for n, e in header.entries.items() if e.dated}
+    return header
+
+
+def _scan(file: File, kind: ModuleType, request: OpenRequest, grids: bool) -> Header:
+    with kind.scan(file, request) as (header, load):
+        for name in request.drop_variables:
+            header.entries.pop(name, None)
+        if request.concat_dim in header.entries and header.entries[request.concat_dim].scalar:
+            header.entries[request.concat_dim].values = load(request.concat_dim)
+        for name in _read_on_opening(header, grids):
+            header.entries[name].values = load(name)
+    return header
+
+
+def _inherit_indexes(header: Header, kind: ModuleType, request: OpenRequest) -> None:
+    """A group has the indexes of the groups above it, as in a DataTree, unless they do not fit."""
+    path = request.group
+    while path:
+        path = posixpath.dirname(path)
+        try:
+            parent = _scan(
+                header.file, kind, replace(request, group=path, indexes_only=True), False
+            )
+        except SidrValueError:  # in Zarr, a folder on the way need not be a group
+            continue
+        for dim in parent.indexes:
+            length = parent.sizes[dim]
+            if dim not in header.entries and header.sizes.get(dim, length) == length:
+                header.entries[dim] = parent.entries[dim]
+                header.unlimited |= parent.unlimited & {dim}
+
+
+def _identify(file: File) -> tuple[File, ModuleType]:
+    if _is_folder(file):
+        return file, zarr_store
+    file = file.stamped()
+    with file.open() as handle:
+        start = _bytes_at(handle, 0, _SNIFFED_BYTES)
+        kind = next((k for k, signature in _SIGNATURES.items() if re.match(signature, start)), None)
+        if kind or _is_hdf5(handle, start):
+            return file, kind or hdf5
+        fault = next(
+            (f for signature, f in _LOOKALIKES.items() if re.match(signature, start)), None
+        )
+        if _GRIB_SIGNATURE.search(start) or (
+            fault is None and _GRIB_SIGNATURE.search(_bytes_at(handle, 0, _PREAMBLE_BYTES))
+        ):
+            return file, grib
+    unknown = (
+        f"is not NetCDF, HDF5, Zarr, GRIB or FITS (it starts with {start[:16]!r}); "
+        "check the path, or open it with xarray and pass that to sidr.query"
+    )
+    raise SidrValueError(f"{file!r} {fault or unknown}")
+
+
+def _is_hdf5(handle: Handle, start: bytes) -> bool:
+    """HDF5 begins a file, or follows a user block of 512 bytes times a power of two."""
+    offsets = (1 << n for n in range(9, (handle.size - 1).bit_length()))
+    found = (_bytes_at(handle, offset, len(_HDF5_SIGNATURE)) for offset in offsets)
+    return start.startswith(_HDF5_SIGNATURE) or _HDF5_SIGNATURE in found
+
+
+def _bytes_at(handle: Handle, offset: int, most: int) -> bytes:
+    data = np.empty(min(handle.size - offset, most), np.uint8)
+    handle.read_into(data, offset)
+    return data.tobytes()
+
+
+def _is_folder(file: File) -> bool:
+    if not file.remote:
+        return os.path.isdir(file.path)
+    system, path = file.locate()
+    return file.name.rstrip("/").endswith(".zarr") or not system.isfile(path)
+
+
+def _check_applies(file: File, kind: ModuleType, request: OpenRequest) -> None:
+    if request.group and kind not in (hdf5, zarr_store):
+        raise SidrValueError(
+            f"group={request.group!r} is not in {file!r}, whose format has no groups; leave it out"
+        )
+    if request.filter_by_keys and kind is not grib:
+        raise SidrValueError(f"filter_by_keys= is for GRIB, which {file!r} is not; leave it out")
+
+
+def _read_on_opening(header: Header, grids: bool) -> set[str]:
+    """Coordinates and their bounds, and strings, whose type depends on their values."""
+    names = set(header.bounds.values())
+    coordinates = header.coordinates
+    for name, entry in header.entries.items():
+        ndim = len(entry.dims) - (entry.layout.dtype == "S1")
+        is_grid = grids and ndim == 2 and header.unlimited.isdisjoint(entry.dims)
+        if entry.layout.dtype.kind in "OT" or (name in coordinates and (ndim < 2 or is_grid)):
+            names.add(name)
+    return names
+
+
+def _lend_time_units(header: Header) -> None:
+    """Bounds are in the units and calendar of their coordinate."""
+    for entry in header.entries.values():
+        bounds = header.entries.get(str(entry.attrs.get("bounds")))
+        if bounds is not None and entry.dated:
+            for name in {"units", "calendar"}.intersection(entry.attrs):
+                bounds.attrs.setdefault(name, entry.attrs[name])

@@ -1,0 +1,204 @@
+"""Check that the files of a grid hold the same variables, and say which gain its dimensions."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from dask_sidr.errors import SidrValueError
+from dask_sidr.io.opening.coordinates import calendar_of, decode_each, equal, same_values
+from dask_sidr.io.opening.grid import Cell, FileGrid
+from dask_sidr.io.read.header import Entry, Header, OpenRequest
+
+BY_HAND = "open them separately, or combine them with xarray and pass that to sidr.query"
+
+_LABEL_NAME = re.compile(
+    r"(?i:(^|_)(ids?|(st|stn|station|site)id|names?|wmo|lat|latitude|lon|longitude))$|[a-z]I[Dd]$"
+)
+_LABEL_UNITS = re.compile(r"degrees?_?(north|east|N|E)$")
+
+
+def mismatch(a: Header, b: Header, fault: str, way_out: str = BY_HAND) -> SidrValueError:
+    return SidrValueError(f"cannot join {a.file!r} and {b.file!r}: {fault}; {way_out}")
+
+
+def gained_dims(grid: FileGrid, whole: Header, request: OpenRequest) -> dict[str, tuple[str, ...]]:
+    """The grid's dimensions that each variable lacks in the files, and has in the dataset.
+
+    ``whole`` has every variable of any file. Files that disagree are refused.
+    """
+    coordinates, labels = whole.coordinates, _labels(whole)
+    bounds = {name: owner for owner, e in whole.entries.items() for name in _bounds_of(e)}
+    read = {name for name in coordinates if _read_everywhere(grid, name)}
+    constant = read | labels | bounds.keys() | _grid_mappings(whole) | set(grid.new)
+    gained = {name: () if name in constant else grid.new for name in whole.entries}
+    for header in grid.files[1:]:
+        for name in whole.entries:
+            check_variable(grid.files[0], header, name, grid.edges, request, bool(gained[name]))
+    for name, entry in whole.entries.items():
+        if name in grid.edges:
+            gained[name] = (name,) if name in grid.new else ()
+        elif name in read or name in labels:
+            gained[name] = _varying_dims(grid, whole, name, request)
+        elif not gained[name] and whole.is_column(name) and entry.dims[0] not in whole.indexes:
+            _check_not_reordered(grid, name, entry, request)
+    for name in bounds.keys() & whole.entries.keys() - read:
+        gained[name] = tuple(dim for dim in gained[bounds[name]] if dim in grid.new)
+        for header in grid.files[1:] if gained[name] else ():
+            check_variable(grid.files[0], header, name, grid.edges, request, joined=True)
+    return gained
+
+
+def check_variable(
+    a: Header, b: Header, name: str, dims: Collection[str], request: OpenRequest, joined: bool
+) -> None:
+    """It must have one form in both files. One that is ``joined`` or has ``dims`` is in both."""
+    first, second = a.entries.get(name), b.entries.get(name)
+    if (entry := first or second) is None:
+        return
+    joined = joined or any(dim in dims for dim in entry.dims)
+    if first and second:
+        if fault := _other_shape(first, second, dims) or (
+            joined and _other_kind(first, second, request)
+        ):
+            raise mismatch(a, b, f"{name!r} has {fault}")
+    elif joined or name in (a if first else b).indexes:
+        fault = f"only {(a if first else b).file!r} has {name!r}"
+        raise mismatch(a, b, fault, f"narrow the pattern, or pass drop_variables={name!r}")
+
+
+def _other_shape(a: Entry, b: Entry, dims: Collection[str]) -> str | None:
+    if a.dims == b.dims and a.layout.shape == b.layout.shape:
+        return None
+    spelt_out = a.layout.dtype == "S1" and a.values is not None and (len(a.dims) > 1 or a.scalar)
+    sizes = [
+        [(d, "any" if d in dims else n) for d, n in zip(e.dims, e.layout.shape, strict=True)]
+        for e in (a, b)
+    ]
+    if sizes[0][: -1 if spelt_out else None] != sizes[1][: -1 if spelt_out else None]:
+        return f"different grids, {dict(sizes[0])} and {dict(sizes[1])}"
+    return None
+
+
+def _other_kind(a: Entry, b: Entry, request: OpenRequest) -> str | None:
+    """What keeps two files' values from being joined in one array."""
+    if a.coding == b.coding:
+        return None
+    kinds = {a.layout.dtype.kind, b.layout.dtype.kind}
+    widened = kinds <= set("iuf") or (a.values is not None and len(kinds) == 1)
+    if a.layout.native_dtype != b.layout.native_dtype and not widened:
+        return f"different types, {a.layout.dtype} and {b.layout.dtype}"
+    units = [str(entry.attrs.get("units", "")).strip() for entry in (a, b)]
+    dated = ["since" in text for text in units]
+    if all(dated) and calendar_of(a) != calendar_of(b):
+        return f"different calendars, {calendar_of(a)!r} and {calendar_of(b)!r}"
+    if units[0] != units[1] and (all(units) or any(dated)):
+        converted = all(dated) and request.decode_times
+        return None if converted else f"different units, {units[0]!r} and {units[1]!r}"
+    return None
+
+
+def _read_everywhere(grid: FileGrid, name: str) -> bool:
+    entries = (header.entries[name] for header in grid.files if name in header.entries)
+    return all(entry.values is not None for entry in entries)
+
+
+def _bounds_of(entry: Entry) -> list[str]:
+    return [str(entry.attrs[key]) for key in ("bounds", "climatology") if key in entry.attrs]
+
+
+def _grid_mappings(header: Header) -> set[str]:
+    return {
+        name for name, entry in header.entries.items() if "grid_mapping_name" in entry.attrs
+    } | {
+        word.rstrip(":")
+        for entry in header.entries.values()
+        for word in str(entry.attrs.get("grid_mapping", "")).split()
+    }
+
+
+def _labels(header: Header) -> set[str]:
+    """The variables that say what the rows of others are, without being listed as coordinates.
+
+    Rows that have dates need no other label, so a storm's latitude at each time is data.
+    """
+    dated = {dim for dim in header.indexes if header.entries[dim].dated}
+    entries = {name: header.entries[name] for name in header.quantities if header.is_column(name)}
+    return {
+        n for n, entry in entries.items() if entry.dims[0] not in dated and _names_rows(n, entry)
+    }
+
+
+def _names_rows(name: str, entry: Entry) -> bool:
+    return bool(
+        entry.layout.dtype.kind in "SUOT"
+        or "cf_role" in entry.attrs
+        or _LABEL_NAME.search(name)
+        or _LABEL_NAME.search(str(entry.attrs.get("standard_name", "")))
+        or _LABEL_UNITS.match(str(entry.attrs.get("units", "")))
+    )
+
+
+def _varying_dims(
+    grid: FileGrid, whole: Header, name: str, request: OpenRequest
+) -> tuple[str, ...]:
+    """Only a scalar may differ between files, or dates between stacked ones, as valid times do."""
+    entry, varying = whole.entries[name], []
+    for dim, a, b in _differences(grid, name, entry, request):
+        if not (whole.is_scalar(name) or (entry.dated and dim in grid.new)):
+            way_out = f"put their rows in one order, or pass drop_variables={name!r}, or {BY_HAND}"
+            raise mismatch(a, b, f"their grids differ in the values of {name!r}", way_out)
+        varying.append(dim)
+    everywhere = all(name in header.entries for header in grid.files)
+    return tuple(dim for dim in grid.dims if dim in varying) if everywhere else ()
+
+
+def _check_not_reordered(grid: FileGrid, name: str, entry: Entry, request: OpenRequest) -> None:
+    """Whatever a column is, the same values in another order show that the rows are too."""
+    for _, a, b in _differences(grid, name, entry, request):
+        x, y = decode_each([a.entries[name], b.entries[name]], name, request)
+        if equal(np.sort(x), np.sort(y), rounded=False, index=False):
+            way_out = f"put their rows in one order, or pass drop_variables={name!r}"
+            raise mismatch(a, b, f"{name!r} shows {entry.dims[0]!r} in different orders", way_out)
+
+
+def _differences(
+    grid: FileGrid, name: str, entry: Entry, request: OpenRequest
+) -> Iterator[tuple[str | None, Header, Header]]:
+    """Pairs of files that differ in a variable, and the dimension that it lacks between them."""
+    if all(dim in entry.dims for dim in grid.dims) and grid.dims:
+        return
+    # Entries of their own keep the values, so that the dataset's variable stays lazy.
+    holders = [header for header in grid.files if name in header.entries]
+    entries = {id(header): _with_values(header.entries[name]) for header in holders}
+    tiled = any(dim in grid.edges for dim in entry.dims)
+    if not (tiled or entry.scalar or (entry.dated and grid.new)):
+        for other in holders[1:]:
+            if not same_values(entries[id(holders[0])], entries[id(other)], name, request, True):
+                yield None, holders[0], other
+        return
+    for dim in (dim for dim in grid.dims if dim not in entry.dims):
+        for a, b in grid.pairs(dim):
+            pair = [entries[id(c.header)] for c in (a, b) if id(c.header) in entries]
+            if len(pair) == 2 and not _same_share(pair, [a, b], name, request):
+                yield dim, a.header, b.header
+                if entry.scalar:
+                    break
+
+
+def _with_values(entry: Entry) -> Entry:
+    return entry if entry.values is not None else replace(entry, values=entry.load())
+
+
+def _same_share(entries: list[Entry], cells: list[Cell], name: str, request: OpenRequest) -> bool:
+    first, second = entries
+    spans = [tuple(cell.inside.get(dim, slice(None)) for dim in first.dims) for cell in cells]
+    if spans[0] == spans[1] and same_values(first, second, name, request, not first.scalar):
+        return True
+    x, y = decode_each(entries, name, request)
+    if first.scalar:
+        return False
+    return equal(x[spans[0][: x.ndim]], y[spans[1][: y.ndim]], not first.dated, index=False)

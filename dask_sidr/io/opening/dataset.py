@@ -1,0 +1,248 @@
+"""Build the lazy, decoded Dataset of one file or of a series."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+from dask.tokenize import tokenize
+from xarray.backends import BackendArray
+from xarray.conventions import decode_cf_variables
+from xarray.core import indexing
+
+from dask_sidr.errors import SidrError, SidrValueError
+from dask_sidr.io.files import File
+from dask_sidr.io.formats.months import make_writable
+from dask_sidr.io.formats.scanning import read_header
+from dask_sidr.io.opening.agreement import gained_dims
+from dask_sidr.io.opening.coordinates import decode_each, equal, undecodable
+from dask_sidr.io.opening.grid import Cell, FileGrid
+from dask_sidr.io.opening.series import arrange, split_by_variable
+from dask_sidr.io.read.decoding import PACKING, Decoding, coding_key, decoding_for
+from dask_sidr.io.read.header import Entry, Header, OpenRequest
+from dask_sidr.io.read.layout import Layout
+from dask_sidr.io.read.stored import FilePart, Join, StoredSource
+from dask_sidr.io.recognise.lazy import lazy_array
+
+_BY_DIMENSION = ("chunks", "chunksizes", "shards", "preferred_chunks", "original_shape")
+"""Encodings that have one item for each dimension."""
+
+
+def open_files(files: Sequence[File], request: OpenRequest) -> xr.Dataset:
+    series = split_by_variable(_read_headers(files, request))
+    return _merged([_open_series(headers, request) for headers in series])
+
+
+def _merged(datasets: list[xr.Dataset]) -> xr.Dataset:
+    for a, b in itertools.combinations(datasets, 2):
+        faults = [dim for dim, size in a.sizes.items() if b.sizes.get(dim, size) != size]
+        shared = (name for name in a.coords if name in b.coords and a[name].chunks is None)
+        faults += [name for name in shared if not _agree(a.variables[name], b.variables[name])]
+        if faults:
+            raise SidrValueError(
+                f"cannot combine {a.encoding['source']!r} and {b.encoding['source']!r}: they hold "
+                f"different variables, and differ in {faults[0]!r} too; open them separately"
+            )
+    if len(datasets) == 1:
+        return datasets[0]
+    return xr.merge(datasets, compat="override", join="override", combine_attrs="override")
+
+
+def _agree(a: xr.Variable, b: xr.Variable) -> bool:
+    rounded = a.ndim > 0 and "since" not in str(a.attrs.get("units"))
+    return a.dims == b.dims and equal(a.values, b.values, rounded, isinstance(a, xr.IndexVariable))
+
+
+def _open_series(headers: list[Header], request: OpenRequest) -> xr.Dataset:
+    grid = arrange(headers, request)
+    first = _with_every_variable(grid.headers)
+    gained = gained_dims(grid, first, request)
+    templates, attrs, coordinates = _decode(first, request)
+    variables = {}
+    for name, template in templates.items():
+        dims = tuple(dim for dim in gained[name] if dim in grid.new or name in coordinates)
+        variables[name] = _joined(grid, first, name, dims, template, request)
+        make_writable(variables[name].encoding)
+    coords = {n: v for n, v in variables.items() if n in coordinates or v.dims == (n,)}
+    data_vars = _all_lazy({n: v for n, v in variables.items() if n not in coords}, grid)
+    dataset = xr.Dataset(data_vars, coords, attrs)
+    dataset.encoding = {"unlimited_dims": set(first.unlimited), "source": first.file.name}
+    return dataset
+
+
+def _read_headers(files: Sequence[File], request: OpenRequest) -> list[Header]:
+    headers: list[Header] = []
+    for file in files:
+        headers.append(read_header(file, request, grids=len(files) > 1 or bool(request.concat_dim)))
+        _share_grids(headers[0], headers[-1])
+    return headers
+
+
+def _share_grids(first: Header, header: Header) -> None:
+    """Keep one copy of a 2-d grid in memory, and not one for each file."""
+    for name, entry in header.entries.items():
+        kept = first.entries.get(name, entry).values
+        if kept is not None and entry.values is not None and _same_grid(kept, entry.values):
+            entry.values = kept
+
+
+def _same_grid(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.ndim > 1 and (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
+
+
+def _with_every_variable(headers: list[Header]) -> Header:
+    """The first header, plus the constant variables that only later files have."""
+    first, entries = headers[0], dict(headers[0].entries)
+    for header in headers[1:]:
+        entries.update({name: e for name, e in header.entries.items() if name not in entries})
+    return Header(first.file, entries, first.attrs, first.unlimited)
+
+
+def _decode(
+    header: Header, request: OpenRequest
+) -> tuple[dict[str, xr.Variable], Any, set[Hashable]]:
+    """What xarray makes of one file: lazy variables, attributes and the names of coordinates."""
+    stored: Any = {name: _stored_variable(entry) for name, entry in header.entries.items()}
+    options = {"decode_times": request.decode_times, "decode_coords": request.decode_coords}
+    try:
+        return decode_cf_variables(stored, header.attrs, **options)  # type: ignore[return-value]
+    except (SidrError, Warning):
+        raise
+    except Exception as error:
+        notes = " ".join(getattr(error, "__notes__", ()))
+        for name in header.entries:
+            if f"decoding variable {name!r}" in notes:
+                raise undecodable(header.entries[name], name, error) from error
+        raise header.file.damaged(f"its CF attributes make no sense ({error})") from error
+
+
+def _stored_variable(entry: Entry) -> xr.Variable:
+    lazy = indexing.LazilyIndexedArray(_StoredArray(entry.layout))
+    data = lazy if entry.values is None else entry.values
+    return xr.Variable(entry.dims, data, entry.attrs, entry.encoding)
+
+
+class _StoredArray(BackendArray):
+    """Lets xarray look at the first and last of a variable's dates, to choose their type."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.shape, self.dtype = layout, layout.shape, layout.native_dtype
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
+        support = indexing.IndexingSupport.BASIC
+        return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
+
+    def _read(self, index: tuple[slice | int, ...]) -> np.ndarray:
+        spans = [i if isinstance(i, slice) else slice(i, i + 1 or None) for i in index]
+        box = tuple(slice(*s.indices(n)[:2]) for s, n in zip(spans, self.shape, strict=True))
+        within = tuple(slice(None, None, i.step) if isinstance(i, slice) else 0 for i in index)
+        return self.layout.read(box)[(*within, ...)]
+
+
+def _joined(
+    grid: FileGrid,
+    first: Header,
+    name: str,
+    gained: tuple[str, ...],
+    template: xr.Variable,
+    request: OpenRequest,
+) -> xr.Variable:
+    dims = (*gained, *map(str, template.dims))
+    joined = [dim for dim in dims if dim in grid.edges]
+    cells = grid.cells(joined) if joined else [Cell(first, {}, {})]
+    entries = [cell.header.entries[name] for cell in cells]
+    data: Any
+    if any(entry.values is None for entry in entries):
+        decodings = _decodings(entries, name, template.dtype, request)
+        origins = (_origin(cell, dims[len(gained) :]) for cell in cells)
+        parts = list(map(FilePart, (entry.layout for entry in entries), decodings, origins))
+        joins = [Join(dims.index(dim), grid.edges[dim]) for dim in joined]
+        data = lazy_array(StoredSource.join(parts, len(dims), joins, len(gained)))
+    elif gained or (joined and len(grid.files) > 1):
+        sizes = {d: grid.edges[d][-1] if d in joined else template.sizes[d] for d in dims}
+        data = _assembled(cells, decode_each(entries, name, request), sizes)
+    else:
+        return _loaded(entries[0], name, template)
+    encoding = _shared_encoding(entries, template)
+    if gained:
+        encoding = {key: value for key, value in encoding.items() if key not in _BY_DIMENSION}
+    return xr.Variable(dims, data, template.attrs, encoding)
+
+
+def _origin(cell: Cell, dims: Sequence[str]) -> tuple[int, ...]:
+    origin = tuple(cell.inside[dim].start if dim in cell.inside else 0 for dim in dims)
+    return origin if any(origin) else ()
+
+
+def _assembled(cells: list[Cell], pieces: list[np.ndarray], sizes: dict[str, int]) -> np.ndarray:
+    """Each piece is repeated along the leading dimensions that it lacks."""
+    out = np.empty(tuple(sizes.values()), np.result_type(*{piece.dtype for piece in pieces}))
+    own = list(sizes)[out.ndim - pieces[0].ndim :]
+    for cell, piece in zip(cells, pieces, strict=True):
+        inside = tuple(cell.inside.get(dim, slice(None)) for dim in own)
+        out[tuple(cell.place.get(dim, slice(None)) for dim in sizes)] = piece[inside]
+    return out
+
+
+def _loaded(entry: Entry, name: str, template: xr.Variable) -> xr.Variable:
+    try:
+        return template.load()
+    except (ValueError, TypeError, OverflowError) as error:
+        raise undecodable(entry, name, error) from error
+
+
+def _decodings(
+    entries: list[Entry], name: str, like: np.dtype, request: OpenRequest
+) -> list[Decoding]:
+    known: dict[tuple, Decoding] = {}
+    decodings = []
+    for entry in entries:
+        stored = entry.layout.native_dtype
+        if (key := entry.coding) not in known:
+            try:
+                known[key] = decoding_for(stored, entry.attrs, like, request.decode_times)
+            except (ValueError, TypeError, OverflowError) as error:
+                raise undecodable(entry, name, error) from error
+        decodings.append(known[key])
+    return decodings
+
+
+def _shared_encoding(entries: list[Entry], template: xr.Variable) -> dict[Any, Any]:
+    """Writing with the first file's packing would corrupt values that others packed differently."""
+    packings = {
+        coding_key(
+            entry.layout.native_dtype, {n: entry.attrs[n] for n in PACKING if n in entry.attrs}
+        )
+        for entry in entries
+    }
+    dropped = (*PACKING, "dtype") if len(packings) > 1 else ()
+    return {name: value for name, value in template.encoding.items() if name not in dropped}
+
+
+def _all_lazy(variables: dict[str, xr.Variable], grid: FileGrid) -> dict[str, xr.Variable]:
+    """Chunk bounds and strings like the largest variable, so that ``Dataset.chunks`` works."""
+    lengths: dict[Hashable, tuple[int, ...]] = {}
+    for variable in sorted(variables.values(), key=lambda variable: variable.size):
+        lengths.update(variable.chunksizes)
+    lazy = dict(variables)
+    for name, variable in variables.items():
+        if variable.chunks is None:
+            chunks = [lengths.get(dim, size) for dim, size in variable.sizes.items()]
+            token = tokenize(_identity(variable, name, grid), chunks)
+            lazy[name] = variable.copy(data=da.from_array(variable.data, chunks, f"open-{token}"))
+    return lazy
+
+
+def _identity(variable: xr.Variable, name: str, grid: FileGrid) -> Any:
+    """Dates as objects take Dask far longer to hash than the numbers that they came from."""
+    if variable.dtype.kind != "O":
+        return variable.data
+    entries = [header.entries[name] for header in grid.headers if name in header.entries]
+    stored = [(entry.values, coding_key(entry.layout.dtype, entry.attrs)) for entry in entries]
+    series = len(grid.dims) < 2 and not grid.new and not grid.clashes
+    in_full = series and len(grid.owners) == len(grid.headers)
+    return stored if in_full else (stored, variable.dims, grid.edges, sorted(grid.owners.items()))

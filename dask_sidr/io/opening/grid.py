@@ -1,0 +1,186 @@
+"""Which file supplies which box of a dataset, given each file's positions along some dimensions.
+
+Each dimension is cut wherever a file starts or ends, so a cell of the grid lies in one file::
+
+    time ->   0        4    6         10
+    member 0  | a      : a  | b       |
+    member 1  | c      | d  : d       |
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_sidr.io.read.header import Header
+
+Index = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """The ``positions`` of each file's steps along ``dim``, which the files lack if it is ``new``.
+
+    ``labels`` has the coordinate at each position, if there is one.
+    """
+
+    dim: str
+    new: bool
+    positions: Sequence[np.ndarray]
+    labels: np.ndarray | None = None
+
+    @cached_property
+    def runs(self) -> list[list[tuple[int, int, int]]]:
+        """Each file's stretches of consecutive positions: start, stop, and start in the file."""
+        return [_runs(positions) for positions in self.positions]
+
+    def same(self, m: int, n: int) -> bool:
+        return self.runs[m] == self.runs[n]
+
+
+def _runs(positions: np.ndarray) -> list[tuple[int, int, int]]:
+    breaks = (positions[1:] != positions[:-1] + 1).nonzero()[0] + 1
+    spans = itertools.pairwise([0, *breaks.tolist(), len(positions)])
+    return [(int(positions[a]), int(positions[b - 1]) + 1, a) for a, b in spans if a < b]
+
+
+class Cell(NamedTuple):
+    """A box of one file. By dimension, ``inside`` is where it lies there, ``place`` in all."""
+
+    header: Header
+    inside: dict[str, slice]
+    place: dict[str, slice]
+
+
+@dataclass(frozen=True, eq=False)
+class FileGrid:
+    """``owners`` has each cell's file, by number, and what to subtract to count from its corner.
+
+    ``clashes`` lists pairs of files that have a cell in common.
+    """
+
+    files: Sequence[Header]
+    placements: Sequence[Placement]
+    edges: dict[str, tuple[int, ...]]
+    owners: dict[Index, tuple[int, Index]]
+    clashes: Sequence[tuple[int, int]]
+
+    @classmethod
+    def of(
+        cls, files: Sequence[Header], placements: Sequence[Placement], keep_last: bool
+    ) -> FileGrid:
+        """Of two files with one cell, the one that starts first owns it, or else the last."""
+        edges = {p.dim: _edges(p) for p in placements}
+        numbers = [{edge: n for n, edge in enumerate(cuts)} for cuts in edges.values()]
+        owners: dict[Index, tuple[int, Index]] = {}
+        clashes = []
+        for n in sorted(
+            range(len(files)), key=lambda n: [sorted(p.runs[n])[:1] for p in placements]
+        ):
+            claims = map(_claims, (p.runs[n] for p in placements), numbers)
+            for claim in itertools.product(*claims):
+                index, shifts = tuple(i for i, _ in claim), tuple(shift for _, shift in claim)
+                if index in owners:
+                    clashes.append((owners[index][0], n))
+                if keep_last or index not in owners:
+                    owners[index] = n, shifts
+        return cls(files, placements, edges, owners, clashes)
+
+    @cached_property
+    def new(self) -> tuple[str, ...]:
+        """The dimensions that the files are stacked along, in the order of their coordinates."""
+        order = {name: n for n, name in enumerate(self.files[0].entries)}
+        new = (placement.dim for placement in self.placements if placement.new)
+        return tuple(sorted(new, key=lambda dim: order.get(dim, -1)))
+
+    @cached_property
+    def dims(self) -> tuple[str, ...]:
+        return (*self.new, *(dim for dim in self.edges if dim not in self.new))
+
+    @cached_property
+    def headers(self) -> list[Header]:
+        """The files that supply a cell, from the grid's corner on."""
+        return [
+            self.files[n] for n in dict.fromkeys(n for _, (n, _) in sorted(self.owners.items()))
+        ]
+
+    @cached_property
+    def hole(self) -> dict[str, int] | None:
+        """The corner of a cell that no file has."""
+        indexes = itertools.product(*(range(len(cuts) - 1) for cuts in self.edges.values()))
+        index = next((index for index in indexes if index not in self.owners), None)
+        if index is None:
+            return None
+        return {dim: cuts[i] for i, (dim, cuts) in zip(index, self.edges.items(), strict=True)}
+
+    def without_needless_cuts(self) -> FileGrid:
+        """A cut inside a file, where another file's steps were left out, would split its chunks."""
+        kept: list[set[int]] = [{0} for _ in self.edges]
+        for index, owner in self.owners.items():
+            for axis, i in enumerate(index):
+                if i and self.owners[_moved(index, axis, i - 1)] != owner:
+                    kept[axis].add(i)
+        starts = [sorted(numbers) for numbers in kept]
+        cuts = zip(self.edges.items(), starts, strict=True)
+        edges = {dim: (*(old[i] for i in numbers), old[-1]) for (dim, old), numbers in cuts}
+        indexes = itertools.product(*(range(len(numbers)) for numbers in starts))
+        owners = (self.owners[index] for index in itertools.product(*starts))
+        return replace(self, edges=edges, owners=dict(zip(indexes, owners, strict=True)))
+
+    @cached_property
+    def _cells(self) -> dict[Index, Cell]:
+        cells = {}
+        for index, (n, shifts) in self.owners.items():
+            cells[index] = cell = Cell(self.files[n], {}, {})
+            for (dim, cuts), i, shift in zip(self.edges.items(), index, shifts, strict=True):
+                cell.place[dim] = slice(cuts[i], cuts[i + 1])
+                cell.inside[dim] = slice(cuts[i] - shift, cuts[i + 1] - shift)
+        return cells
+
+    def cells(self, dims: Sequence[str]) -> list[Cell]:
+        """The cells along ``dims``, in row-major order, at the start of the other dimensions."""
+        order = [dims.index(dim) if dim in dims else None for dim in self.edges]
+        indexes = itertools.product(*(range(len(self.edges[dim]) - 1) for dim in dims))
+        return [self._cells[tuple(0 if a is None else i[a] for a in order)] for i in indexes]
+
+    def pairs(self, dim: str) -> Iterator[tuple[Cell, Cell]]:
+        """Each later cell along ``dim``, after the first cell of its line."""
+        axis = list(self.edges).index(dim)
+        for index, cell in self._cells.items():
+            if index[axis]:
+                yield self._cells[_moved(index, axis, 0)], cell
+
+
+def listed(dim: str, headers: Sequence[Header], others: Sequence[Placement]) -> Placement:
+    """Files that ``others`` put in one place follow each other along ``dim``, as listed."""
+    counts: dict[tuple, Iterator[int]] = defaultdict(itertools.count)
+    ranks = [next(counts[tuple(tuple(p.runs[n]) for p in others)]) for n in range(len(headers))]
+    lengths = [header.sizes.get(dim, 1) for header in headers]
+    longest = np.zeros(max(ranks) + 1, int)
+    np.maximum.at(longest, ranks, lengths)
+    starts = np.cumsum(longest) - longest
+    positions = [starts[rank] + np.arange(n) for rank, n in zip(ranks, lengths, strict=True)]
+    return Placement(dim, dim not in headers[0].sizes, positions)
+
+
+def _edges(placement: Placement) -> tuple[int, ...]:
+    return tuple(sorted({end for runs in placement.runs for run in runs for end in run[:2]}))
+
+
+def _claims(runs: list[tuple[int, int, int]], numbers: dict[int, int]) -> list[tuple[int, int]]:
+    """The cells along one dimension that a file has, each with the shift of its positions."""
+    return [
+        (cell, start - inside)
+        for start, stop, inside in runs
+        for cell in range(numbers[start], numbers[stop])
+    ]
+
+
+def _moved(index: Index, axis: int, to: int) -> Index:
+    return (*index[:axis], to, *index[axis + 1 :])

@@ -1,0 +1,250 @@
+"""Find the dimensions along which several files form one dataset, and each file's place."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from dask_sidr.errors import SidrValueError
+from dask_sidr.io.opening.agreement import BY_HAND, check_variable, mismatch
+from dask_sidr.io.opening.coordinates import decode_each, rounding, same_values
+from dask_sidr.io.opening.grid import FileGrid, Placement, listed
+from dask_sidr.io.read.header import Header, OpenRequest
+
+
+def split_by_variable(headers: list[Header]) -> list[list[Header]]:
+    """Several series if the files hold different quantities, such as 'tas' and 'pr'; else one."""
+    series = defaultdict(list)
+    for header in headers:
+        series[header.quantities].append(header)
+    disjoint = all(series) and sum(map(len, series)) == len(frozenset().union(*series))
+    return list(series.values()) if disjoint else [headers]
+
+
+def arrange(headers: list[Header], request: OpenRequest) -> FileGrid:
+    """The grid that the files fill, with no hole, and no overlap that the request leaves open."""
+    if len(headers) == 1 and request.concat_dim is None:
+        return FileGrid.of(headers, [], keep_last=False)
+    filled = [h for h in headers if all(h.sizes.get(dim, 1) for dim in h.unlimited)]
+    headers = filled or headers[:1]
+    _check_distinct(headers)
+    if dim := _listed_dimension(headers, request):
+        grid = _as_listed(headers, dim, request)
+    else:
+        grid = _by_coordinates(headers, request)
+    if request.overlap is None:
+        _check_apart(grid)
+    if grid.hole is not None:
+        raise _incomplete(grid)
+    return grid.without_needless_cuts() if grid.clashes else grid
+
+
+def _grid(headers: list[Header], placements: Sequence[Placement], request: OpenRequest) -> FileGrid:
+    return FileGrid.of(headers, placements, keep_last=request.overlap == "last")
+
+
+def _listed_dimension(headers: list[Header], request: OpenRequest) -> str | None:
+    """The dimension along which only the order of the list can place the files."""
+    first, dim = headers[0], request.concat_dim
+    if dim is None:
+        records = sorted(first.unlimited.intersection(first.sizes))
+        if len(headers) == 1:
+            return next((dim for dim in records if first.sizes[dim]), None)
+        if not records or records[0] in first.indexes:
+            return None
+        labelled = len(records) > 1 and any(_differing_indexes(headers, request))
+        return None if labelled else records[0]
+    if dim in first.entries and dim not in first.indexes and not first.is_scalar(dim):
+        raise SidrValueError(
+            f"concat_dim={dim!r} is a variable along {first.entries[dim].dims} in {first.file!r}; "
+            "name a dimension, a scalar coordinate or a new dimension"
+        )
+    if dim not in first.entries:
+        return dim
+    for header in headers:
+        check_variable(first, header, dim, {dim}, request, joined=True)
+    return None if dim in first.indexes or _differs(headers, dim, request) else dim
+
+
+def _as_listed(headers: list[Header], dim: str, request: OpenRequest) -> FileGrid:
+    """Files with the same coordinates follow each other, so they may tile other dimensions too."""
+    others = [_placed(headers, name, request) for name in _differing_indexes(headers, request)]
+    along = listed(dim, headers, others)
+    if not others or any(positions[:1].any() for positions in along.positions):
+        return _grid(headers, [along, *others], request)
+    # No two files have the same coordinates. If they were to be stacked, that is a mismatch.
+    return _grid(headers, [listed(dim, headers, [])] if request.concat_dim else others, request)
+
+
+def _by_coordinates(headers: list[Header], request: OpenRequest) -> FileGrid:
+    """Take one coordinate after another, the likeliest first, while files still share a place."""
+    chosen = [_placed(headers, request.concat_dim, request)] if request.concat_dim else []
+    grid, incomplete = _grid(headers, chosen, request), None
+    names = _differing(headers, request)
+    while grid.clashes and (name := next(names, None)):
+        if name == request.concat_dim:
+            continue
+        placement = _placed(headers, name, request)
+        if all(placement.same(m, n) for m, n in grid.clashes):
+            continue
+        trial = _grid(headers, [*grid.placements, placement], request)
+        if trial.hole is None:
+            grid = trial
+        elif not all(placement.same(m, n) for m, n in _twins(grid)):
+            incomplete = incomplete or trial
+    # Files in one place that a coordinate tells apart are not repeats, whatever `overlap` says.
+    if incomplete and any(not incomplete.placements[-1].same(m, n) for m, n in _twins(grid)):
+        raise _incomplete(incomplete)
+    return grid
+
+
+def _twins(grid: FileGrid) -> list[tuple[int, int]]:
+    """The pairs of files that have exactly the same place."""
+    return [(m, n) for m, n in grid.clashes if all(p.same(m, n) for p in grid.placements)]
+
+
+def _differing(headers: list[Header], request: OpenRequest) -> Iterator[str]:
+    """The indexes and then the scalar coordinates that are not the same in all files."""
+    yield from _differing_indexes(headers, request)
+    first = headers[0]
+    coordinates = first.coordinates
+    scalars = {n: e for n, e in first.entries.items() if n in coordinates and first.is_scalar(n)}
+    # A forecast's valid time only repeats what its start and its step say.
+    derived = "valid_time" if {"time", "step"} <= first.entries.keys() else None
+    for name in sorted(scalars, key=lambda n: (n == derived, not scalars[n].dated, n != "time")):
+        everywhere = all(name in h.entries and h.entries[name].scalar for h in headers)
+        if everywhere and _differs(headers, name, request):
+            yield name
+
+
+def _differing_indexes(headers: list[Header], request: OpenRequest) -> Iterator[str]:
+    first = headers[0]
+    for dim in sorted(
+        first.indexes, key=lambda d: (d not in first.unlimited, not first.entries[d].dated)
+    ):
+        if any(dim not in h.entries for h in headers) or _differs(headers, dim, request):
+            yield dim
+
+
+def _differs(headers: list[Header], name: str, request: OpenRequest) -> bool:
+    first, *others = (header.entries[name] for header in headers)
+    # A lone value has no step to tell a small difference from rounding.
+    rounded = first.load().size > 1
+    return not all(same_values(first, other, name, request, rounded) for other in others)
+
+
+def _placed(headers: list[Header], name: str, request: OpenRequest) -> Placement:
+    """The files in the order of a coordinate, or as listed if it is ``concat_dim``."""
+    for header in headers[1:]:
+        check_variable(headers[0], header, name, {name}, request, joined=True)
+    entries = [header.entries[name] for header in headers]
+    pieces = [np.atleast_1d(piece) for piece in decode_each(entries, name, request)]
+    files = [(h, piece) for h, piece in zip(headers, pieces, strict=True) if piece.size]
+    labels = np.concatenate(pieces)
+    if labels.dtype.kind == "O" or pd.isna(labels).any():
+        for header, piece in files:
+            _check_labels(header, name, piece, files[0])
+    stepped = not entries[0].dated and any(piece.size > 1 for piece in pieces)
+    ranks = _ranks(labels, rounding(pieces, index=True) if stepped else 0)
+    if name == request.concat_dim:
+        ranks = pd.factorize(ranks)[0]
+    elif _falling(files, name):
+        ranks = ranks.max() - ranks
+    lengths = [piece.size for piece in pieces]
+    positions = _with_repeats(ranks, lengths)
+    ordered = np.empty_like(labels)
+    ordered[positions] = labels
+    return Placement(
+        name, name not in entries[0].dims, np.split(positions, np.cumsum(lengths[:-1])), ordered
+    )
+
+
+def _ranks(labels: np.ndarray, slack: float) -> np.ndarray:
+    """Each label's position among the distinct ones. A stable sort is quick on sorted runs."""
+    order = np.argsort(labels, kind="stable")
+    ordered = labels[order]
+    steps = np.diff(ordered) > slack if slack else ordered[1:] != ordered[:-1]
+    ranks = np.zeros(labels.size, np.int64)
+    ranks[order[1:]] = np.cumsum(steps)
+    return ranks
+
+
+def _with_repeats(ranks: np.ndarray, lengths: list[int]) -> np.ndarray:
+    """A label that one file has several times takes as many positions."""
+    if ranks.size == ranks.max(initial=-1) + 1:
+        return ranks
+    files = np.repeat(np.arange(len(lengths)), lengths)
+    repeats = pd.Series(ranks).groupby([files, ranks]).cumcount().to_numpy()
+    return np.unique(ranks * (repeats.max() + 1) + repeats, return_inverse=True)[1]
+
+
+def _falling(files: list[tuple[Header, np.ndarray]], dim: str) -> bool:
+    falling = next((bool(v[0] > v[-1]) for _, v in files if v[0:1] != v[-1:]), False)
+    for header, values in files:
+        if (values[:-1] < values[1:] if falling else values[:-1] > values[1:]).any():
+            raise SidrValueError(
+                f"{dim!r} is not sorted in {header.file!r}, or runs against the other files; "
+                f"sort that file, or pass concat_dim={dim!r} to join the files as they are listed"
+            )
+    return falling
+
+
+def _check_labels(
+    header: Header, dim: str, values: np.ndarray, first: tuple[Header, np.ndarray]
+) -> None:
+    if pd.isna(values).any():
+        raise SidrValueError(
+            f"{dim!r} has missing values in {header.file!r}, so the file has no place in the "
+            "series; repair it or leave it out"
+        )
+    if values.dtype.kind == "O" and type(values[0]) is not type(first[1][0]):
+        kinds = type(first[1][0]).__name__, type(values[0]).__name__
+        raise mismatch(first[0], header, f"{dim!r} has different calendars, {kinds}")
+
+
+def _check_distinct(headers: list[Header]) -> None:
+    seen = set()
+    for header in headers:
+        if header.file.path in seen:
+            raise SidrValueError(f"{header.file!r} is listed twice and overlaps itself; drop one")
+        seen.add(header.file.path)
+
+
+def _check_apart(grid: FileGrid) -> None:
+    """No two files share a step, and none has steps between those of another."""
+    if grid.clashes:
+        raise _overlapping(grid, *grid.clashes[0])
+    for placement in grid.placements:
+        for m, runs in enumerate(placement.runs):
+            if len(runs) > 1:
+                between = (n for n, steps in enumerate(placement.positions) if runs[0][1] in steps)
+                raise _overlapping(grid, m, next(between, m))
+
+
+def _overlapping(grid: FileGrid, m: int, n: int) -> SidrValueError:
+    files = f"{grid.files[m].file!r} and {grid.files[n].file!r} overlap"
+    for p in grid.placements:
+        if p.labels is not None and not p.same(m, n):
+            x, y = p.labels[p.positions[m]], p.labels[p.positions[n]]
+            return SidrValueError(
+                f"{files}: {p.dim!r} runs from {x[0]} to {x[-1]} in one and from {y[0]} to {y[-1]} "
+                "in the other; leave one out, or pass overlap='first' or 'last' to say which file "
+                "supplies a step that both have"
+            )
+    return SidrValueError(
+        f"{files}: no coordinate tells them apart; pass concat_dim='member' to stack them along "
+        "a new dimension, or overlap='first' or 'last' to use one of them"
+    )
+
+
+def _incomplete(grid: FileGrid) -> SidrValueError:
+    assert grid.hole is not None
+    corner = ((p, grid.hole[p.dim]) for p in grid.placements)
+    place = ", ".join(f"{p.dim}={n if p.labels is None else p.labels[n]}" for p, n in corner)
+    return SidrValueError(
+        f"the {len(grid.files)} files from {grid.files[0].file!r} to {grid.files[-1].file!r} do "
+        f"not fill their grid along {grid.dims}: none has {place}; add that file, or {BY_HAND}"
+    )

@@ -1,0 +1,74 @@
+"""Undo a stored chunk's compression and filters, into memory that the caller provides."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import imagecodecs
+import numcodecs.blosc
+import numpy as np
+
+from dask_sidr.io.read import loops
+from dask_sidr.io.read.buffers import Buffers
+
+Codec = Callable[[np.ndarray, np.ndarray], None]
+"""Fills its second byte array from its first, or raises."""
+
+_BLOSC_HEADER_BYTES = 16
+_UNSHUFFLE = {2: loops.unshuffle_2, 4: loops.unshuffle_4, 8: loops.unshuffle_8}
+
+
+def decode_chunk(
+    codecs: Sequence[Codec], data: np.ndarray, out: np.ndarray, spare: Buffers
+) -> None:
+    """Apply ``codecs`` in order. Only the first may change the length."""
+    for step, codec in enumerate(codecs[:-1]):
+        staged = spare.bytes(f"stage {step % 2}", out.size)
+        codec(data, staged)
+        data = staged
+    (codecs[-1] if codecs else _copy)(data, out)
+
+
+def _decompress(name: str, data: np.ndarray, out: np.ndarray) -> None:
+    # Unlike the usual bindings of these codecs, imagecodecs writes into the memory it is given.
+    _check_length(len(getattr(imagecodecs, f"{name}_decode")(data, out=out)), out)
+
+
+zlib: Codec = partial(_decompress, "deflate")
+gzip: Codec = partial(_decompress, "gzip")
+zstd: Codec = partial(_decompress, "zstd")
+
+
+def blosc(data: np.ndarray, out: np.ndarray) -> None:
+    # Blosc trusts the lengths in its header, and would read past the end of a torn chunk.
+    if data.size < _BLOSC_HEADER_BYTES:
+        raise ValueError("the Blosc header is cut short")
+    _, decoded_bytes, _, stored_bytes = data[:_BLOSC_HEADER_BYTES].view("<u4").tolist()
+    _check_length(decoded_bytes, out)
+    if stored_bytes != data.size:
+        raise ValueError(f"the Blosc header declares {stored_bytes} bytes, not {data.size}")
+    numcodecs.blosc.decompress(data, out)
+
+
+def unshuffle(itemsize: int) -> Codec:
+    return partial(_unshuffle, itemsize)
+
+
+def _unshuffle(itemsize: int, data: np.ndarray, out: np.ndarray) -> None:
+    _check_length(data.size, out)
+    if itemsize in _UNSHUFFLE and sys.byteorder == "little":
+        _UNSHUFFLE[itemsize](data, out.view(f"u{itemsize}"))
+    else:
+        out.reshape(-1, itemsize)[...] = data.reshape(itemsize, -1).T
+
+
+def _copy(data: np.ndarray, out: np.ndarray) -> None:
+    _check_length(data.size, out)
+    out[...] = data
+
+
+def _check_length(count: int, out: np.ndarray) -> None:
+    if count != out.size:
+        raise ValueError(f"it holds {count} bytes where {out.size} are expected")

@@ -1,0 +1,161 @@
+"""Turn stored values into the values that xarray gives, by the CF conventions."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from xarray.conventions import decode_cf_variable
+
+from dask_sidr.io.read import loops
+
+PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+CODING = (*PACKING, "units", "calendar", "dtype", "_Encoding")
+"""The attributes that decide what a stored value means."""
+
+_BLOCK_CELLS = 1 << 15
+_FUSED = {"f": loops.unpack_int16_to_float32, "d": loops.unpack_int16_to_float64}
+
+
+def coding_of(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: attrs[name] for name in CODING if name in attrs}
+
+
+def coding_key(dtype: np.dtype, attrs: Mapping[str, Any]) -> tuple:
+    """Equal for variables that decode alike. Types count: that of the scale sets the dtype."""
+    return dtype.str, *(
+        (name, type(value).__name__, repr(np.asarray(value).tolist()))
+        for name, value in coding_of(attrs).items()
+    )
+
+
+@dataclass(frozen=True)
+class Unpacking:
+    """Numbers: read as ``stored``, cast to ``dtype``, masked, scaled and shifted, in that order."""
+
+    stored: np.dtype
+    dtype: np.dtype
+    fills: tuple[Any, ...]
+    scale: Any
+    offset: Any
+
+    def __repr__(self) -> str:
+        # Checkpoint format 1 hashes this text.
+        return (
+            f"Unpacking(stored={self.stored!r}, dtype={self.dtype!r}, fills={self.fills!r}, "
+            f"scale={self.scale!r}, offset={self.offset!r})"
+        )
+
+    def description(self) -> dict[str, Any]:
+        terms = {"fills": self.fills, "scale": self.scale, "offset": self.offset}
+        return {"stored": self.stored.name, "dtype": self.dtype.name, **terms}
+
+    @property
+    def in_place(self) -> bool:
+        return self.stored == self.dtype
+
+    def __call__(self, raw: np.ndarray, out: np.ndarray) -> None:
+        """Both arrays are C-contiguous, and they are the same array if ``in_place``."""
+        raw, out = raw.reshape(-1).view(self.stored), out.reshape(-1)
+        scaled = self.scale is not None or self.offset is not None
+        if self.in_place and not scaled and not self.fills:
+            return
+        if self.in_place and not scaled and self.dtype == np.float32:
+            for fill in self.fills:
+                loops.mask_float32(out, fill)
+        elif self.stored == np.int16 and self.dtype.char in _FUSED and len(self.fills) < 2:
+            _FUSED[self.dtype.char](raw, self._terms(), out)
+        else:
+            for start in range(0, out.size, _BLOCK_CELLS):
+                block = slice(start, start + _BLOCK_CELLS)
+                self._unpack(raw[block], out[block])
+
+    def _terms(self) -> np.ndarray:
+        scale = 1 if self.scale is None else self.scale
+        offset = -0.0 if self.offset is None else self.offset  # +0.0 would change -0.0
+        return np.array([scale, offset, self.fills[0] if self.fills else np.nan], self.dtype)
+
+    def _unpack(self, raw: np.ndarray, out: np.ndarray) -> None:
+        if not self.in_place:
+            out[...] = raw
+        for fill in self.fills:
+            np.putmask(out, out == fill, np.nan)
+        if self.scale is not None:
+            out *= self.scale
+        if self.offset is not None:
+            out += self.offset
+
+
+@dataclass(frozen=True)
+class LibraryDecoding:
+    """Dates, durations, text and booleans, which xarray's own coders decode box by box."""
+
+    dtype: np.dtype
+    attrs: Mapping[str, Any]
+    decode_times: Any
+    in_place = False
+
+    def __repr__(self) -> str:
+        # Checkpoint format 1 hashes this text.
+        return f"LibraryDecoding(dtype={self.dtype!r}, attrs={self.attrs!r})"
+
+    def description(self) -> dict[str, Any]:
+        return {"dtype": self.dtype.name, "attrs": self.attrs}
+
+    def __call__(self, raw: np.ndarray, out: np.ndarray) -> None:
+        variable = xr.Variable([f"axis_{n}" for n in range(raw.ndim)], raw, dict(self.attrs))
+        out[...] = decode_cf_variable(
+            "values", variable, decode_times=self.decode_times, stack_char_dim=raw.ndim > out.ndim
+        ).values
+
+
+Decoding = Unpacking | LibraryDecoding
+
+
+def decoding_for(
+    stored: np.dtype, attrs: Mapping[str, Any], like: np.dtype, decode_times: Any
+) -> Decoding:
+    """The decoding of a variable that xarray decodes to the same kind of value as ``like``."""
+    coding = coding_of(attrs)
+    if stored.kind in "iuf" and like.kind in "iuf":
+        return _unpacking(stored, {name: coding[name] for name in PACKING if name in coding})
+    if stored.kind in "iuf" and like.kind == "O":
+        decode_times = xr.coders.CFDatetimeCoder(use_cftime=True)
+    return LibraryDecoding(like, coding, decode_times)
+
+
+def _unpacking(stored: np.dtype, packing: dict[str, Any]) -> Unpacking:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", xr.SerializationWarning)  # the dataset has warned once
+        dtype = decode_cf_variable("", xr.Variable("x", np.empty(0, stored), packing)).dtype
+    fills = [fill for name in ("missing_value", "_FillValue") for fill in _listed(packing, name)]
+    sign = {("i", "true"): "u", ("u", "false"): "i"}.get(
+        (stored.kind, packing.get("_Unsigned", ""))
+    )
+    if sign:
+        declared = _listed(packing, "_FillValue")
+        flipped = np.array(declared, stored).view(f"{sign}{stored.itemsize}")
+        fills = [fill for fill in fills if fill not in declared] + flipped.tolist()
+        stored = flipped.dtype
+    scale, offset = (_scalar(packing.get(name)) for name in ("scale_factor", "add_offset"))
+    return Unpacking(stored, dtype, matchable(fills, dtype), scale, offset)
+
+
+def _listed(packing: Mapping[str, Any], name: str) -> list[Any]:
+    """The fill values that an attribute declares, but for text and NaN, which equal no number."""
+    values = np.ravel(packing.get(name, []))
+    return list(values[~np.isnan(values)]) if values.dtype.kind in "iuf" else []
+
+
+def _scalar(value: Any) -> Any:
+    return np.asarray(value).item() if np.ndim(value) else value
+
+
+def matchable(fills: Iterable[Any], dtype: np.dtype) -> tuple[Any, ...]:
+    """The fill values that some value of ``dtype`` equals."""
+    with np.errstate(over="ignore"):
+        return tuple(sorted({dtype.type(fill) for fill in fills if dtype.type(fill) == fill}))

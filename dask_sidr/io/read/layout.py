@@ -1,0 +1,174 @@
+"""How one variable lies in one file, and the two ways of walking it: by strides and by chunks."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from dask_sidr.io.files import File, Handle
+from dask_sidr.io.read.buffers import Buffers, as_bytes, borrow_buffers
+from dask_sidr.io.read.source import Box
+
+Fill = Callable[[Box, np.ndarray], None]
+"""Writes a box's stored values into a C-contiguous array of the layout's native dtype."""
+
+_PIECE_BYTES = 256 << 10
+"""Bytes that are read at once before being reordered: few enough to stay in cache."""
+
+_GAP_BYTES = 16 << 10
+"""Unwanted bytes that are cheaper to read through than to skip with another call."""
+
+_REMOTE_PIECE_BYTES = 8 << 20
+_REMOTE_GAP_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Layout(ABC):
+    """A variable's stored values, before CF decoding. ``dtype`` has the stored byte order."""
+
+    file: File
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def native_dtype(self) -> np.dtype:
+        return self.dtype if self.dtype.isnative else self.dtype.newbyteorder("=")
+
+    @property
+    def chunk_shape(self) -> tuple[int, ...] | None:
+        """The unit of reading, or None if any box can be read by itself."""
+        return None
+
+    @property
+    def decode_bytes(self) -> int:
+        """Room for a chunk as stored, between two codecs, and decoded."""
+        if self.chunk_shape is None:
+            piece_bytes = _REMOTE_PIECE_BYTES if self.file.remote else _PIECE_BYTES
+            return min(piece_bytes, math.prod(self.shape) * self.dtype.itemsize)
+        return 3 * math.prod(self.chunk_shape) * self.dtype.itemsize
+
+    def version(self, thorough: bool) -> tuple:
+        """What changes with the values. Only a ``thorough`` one may take long to find."""
+        return self.file.stamp
+
+    @abstractmethod
+    def open(self, buffers: Buffers) -> AbstractContextManager[Fill]:
+        """Open for a run of reads on one thread."""
+
+    def read(self, box: Box) -> np.ndarray:
+        """A box's stored values, in an array of their own."""
+        out = np.empty(shape_of(box), self.native_dtype)
+        if out.size:
+            blame = self.file.blamed(f"variable {self.name!r}")
+            with blame, borrow_buffers() as buffers, self.open(buffers) as fill:
+                fill(box, out)
+        return out
+
+
+@dataclass(frozen=True)
+class Strided(Layout):
+    """Uncompressed values at fixed byte strides from ``offset``."""
+
+    offset: int
+    strides: tuple[int, ...]
+
+    @contextmanager
+    def open(self, buffers: Buffers) -> Iterator[Fill]:
+        with self.file.open() as handle:
+            yield partial(self.fill, handle, buffers)
+
+    def fill(self, handle: Handle, buffers: Buffers, box: Box, out: np.ndarray) -> None:
+        # A leading axis of length one spares scalars a case of their own.
+        out, strides = out[np.newaxis], (0, *self.strides)
+        corner = self.offset + sum(s.start * n for s, n in zip(box, self.strides, strict=True))
+        axis, batch, span = self._cut(out.shape, strides)
+        as_stored = out.dtype == self.dtype
+        for outer in itertools.product(*map(range, out.shape[:axis])):
+            start = corner + sum(map(int.__mul__, outer, strides))
+            rows = out[outer]
+            for first in range(0, len(rows), batch):
+                piece = rows[first : first + batch]
+                count = span + (len(piece) - 1) * strides[axis]
+                if as_stored and count == piece.nbytes:
+                    handle.read_into(as_bytes(piece), start + first * strides[axis])
+                else:
+                    staged = buffers.bytes("piece", count)
+                    handle.read_into(staged, start + first * strides[axis])
+                    piece[...] = np.ndarray(piece.shape, self.dtype, staged, 0, strides[axis:])
+        handle.check_unchanged()
+
+    def _cut(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int, int]:
+        """The axis to step along, the positions in each read, and the bytes one position spans."""
+        gap_bytes = _REMOTE_GAP_BYTES if self.file.remote else _GAP_BYTES
+        piece_bytes = _REMOTE_PIECE_BYTES if self.file.remote else _PIECE_BYTES
+        span = self.dtype.itemsize
+        for axis in reversed(range(len(shape))):
+            if shape[axis] > 1 and strides[axis] - span > gap_bytes:
+                return axis, 1, span
+            if span + (shape[axis] - 1) * strides[axis] > piece_bytes:
+                return axis, 1 + (piece_bytes - span) // strides[axis], span
+            span += (shape[axis] - 1) * strides[axis]
+        return 0, 1, span
+
+
+class ChunkWalk:
+    """A ``Fill`` over a regular grid of chunks, which remembers the last one that it cut.
+
+    ``decode(index, out)`` fills ``out`` with the whole chunk at that position of the grid.
+    """
+
+    def __init__(
+        self,
+        chunk_shape: tuple[int, ...],
+        dtype: np.dtype,
+        decode: Callable[[tuple[int, ...], np.ndarray], None],
+        buffers: Buffers,
+    ) -> None:
+        self._shape, self._dtype, self._decode, self._buffers = chunk_shape, dtype, decode, buffers
+        self._held: tuple[int, ...] | None = None
+
+    def __call__(self, box: Box, out: np.ndarray) -> None:
+        for overlaps in itertools.product(*map(_overlaps, box, self._shape)):
+            index, inside, place = zip(*overlaps, strict=True) if overlaps else ((), (), ())
+            target = out[(*place, ...)]
+            whole = target.shape == self._shape and target.dtype == self._dtype
+            if whole and target.flags.c_contiguous and index != self._held:
+                self._decode(index, target)
+            else:
+                target[...] = self._hold(index)[inside]
+
+    def _hold(self, index: tuple[int, ...]) -> np.ndarray:
+        if index != self._held:
+            self._held = None
+            self._chunk = self._buffers.array("chunk", self._shape, self._dtype)
+            self._decode(index, self._chunk)
+            self._held = index
+        return self._chunk
+
+
+def _overlaps(span: slice, length: int) -> Iterator[tuple[int, slice, slice]]:
+    """Each chunk that ``span`` meets, with the overlap as the chunk and as the span see it."""
+    for index in range(span.start // length, -(-span.stop // length)):
+        edge = index * length
+        low, high = max(span.start, edge), min(span.stop, edge + length)
+        yield index, slice(low - edge, high - edge), slice(low - span.start, high - span.start)
+
+
+def shape_of(box: Box) -> tuple[int, ...]:
+    return tuple(span.stop - span.start for span in box)
+
+
+def whole_box(shape: tuple[int, ...]) -> Box:
+    return tuple(slice(0, length) for length in shape)
+
+
+def c_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -1,0 +1,63 @@
+"""Compiled loops that turn stored bytes into values in one pass.
+
+Each is called with one set of types only, all writable and contiguous, because numba's disk cache
+races when processes compile different signatures of one function. Callers check the lengths.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dask_sidr.compat.jit import jit
+
+
+@jit
+def unshuffle_2(planes: np.ndarray, out: np.ndarray) -> None:
+    n = out.size
+    low, high = planes[:n], planes[n:]
+    for i in range(n):
+        out[i] = np.uint16(low[i]) | np.uint16(high[i]) << np.uint16(8)
+
+
+@jit
+def unshuffle_4(planes: np.ndarray, out: np.ndarray) -> None:
+    n = out.size
+    a, b, c, d = planes[:n], planes[n:], planes[2 * n :], planes[3 * n :]
+    for i in range(n):
+        low = np.uint32(a[i]) | np.uint32(b[i]) << np.uint32(8)
+        out[i] = low | np.uint32(c[i]) << np.uint32(16) | np.uint32(d[i]) << np.uint32(24)
+
+
+@jit
+def unshuffle_8(planes: np.ndarray, out: np.ndarray) -> None:
+    n = out.size
+    a, b, c, d = planes[:n], planes[n:], planes[2 * n :], planes[3 * n :]
+    e, f, g, h = planes[4 * n :], planes[5 * n :], planes[6 * n :], planes[7 * n :]
+    one, two, four = np.uint64(8), np.uint64(16), np.uint64(32)
+    for i in range(n):
+        low = (a[i] | np.uint64(b[i]) << one) | (c[i] | np.uint64(d[i]) << one) << two
+        high = (e[i] | np.uint64(f[i]) << one) | (g[i] | np.uint64(h[i]) << one) << two
+        out[i] = low | high << four
+
+
+@jit
+def unpack_int16_to_float32(raw: np.ndarray, terms: np.ndarray, out: np.ndarray) -> None:
+    scale, offset, fill = terms[0], terms[1], terms[2]
+    for i in range(raw.size):
+        value = np.float32(raw[i])
+        out[i] = np.float32(np.nan) if value == fill else value * scale + offset
+
+
+@jit
+def unpack_int16_to_float64(raw: np.ndarray, terms: np.ndarray, out: np.ndarray) -> None:
+    scale, offset, fill = terms[0], terms[1], terms[2]
+    for i in range(raw.size):
+        value = np.float64(raw[i])
+        out[i] = np.nan if value == fill else value * scale + offset
+
+
+@jit
+def mask_float32(values: np.ndarray, fill: np.float32) -> None:
+    for i in range(values.size):
+        value = values[i]
+        values[i] = np.float32(np.nan) if value == fill else value

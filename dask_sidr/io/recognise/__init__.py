@@ -1,0 +1,1 @@
+"""Finds the stored data behind a Dask array."""

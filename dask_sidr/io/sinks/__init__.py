@@ -1,6 +1,0 @@
-"""Outputs of jobs: Zarr stores that can be resumed, and NetCDF files that appear when whole."""
-
-from dask_sidr.io.sinks.opening import is_whole, open_sink
-from dask_sidr.io.sinks.sink import Sink
-
-__all__ = ["Sink", "is_whole", "open_sink"]

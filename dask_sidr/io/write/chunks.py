@@ -1,0 +1,107 @@
+"""Writes and reads single blocks of a Zarr output. These objects travel to the workers."""
+
+from __future__ import annotations
+
+import io
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+import numcodecs
+import numpy as np
+
+from dask_sidr.errors import SidrOSError
+from dask_sidr.io.write.output_path import OutputPath
+from dask_sidr.io.write.record import FINAL, FOLDER, HITS, Record, key_of
+from dask_sidr.io.write.sink import BlockGrid, Position
+
+RESUME = "once that is fixed, submit the same query again to write what is missing"
+
+
+@dataclass(frozen=True)
+class BlockWriter(ABC):
+    """Stores the blocks of one variable. Every put is atomic, so a twin can do no harm."""
+
+    location: OutputPath
+    owner: str
+    variable: str
+
+    def __call__(self, position: Position, values: np.ndarray) -> None:
+        data = self._encode(position, values)
+        with self.location.errors("write", RESUME):
+            if self._is_wanted():
+                self._store(key_of(position), data)
+
+    def __dask_tokenize__(self) -> tuple[str, ...]:
+        return type(self).__name__, self.location.name, self.owner, self.variable
+
+    @abstractmethod
+    def read(self, position: Position) -> np.ndarray: ...
+
+    @abstractmethod
+    def _encode(self, position: Position, values: np.ndarray) -> bytes: ...
+
+    @abstractmethod
+    def _store(self, key: str, data: bytes) -> None: ...
+
+    def _is_wanted(self) -> bool:
+        """A task can outlive its job, and must not write into the store that replaced its own."""
+        record = Record.load(self.location)
+        if record is None:
+            raise SidrOSError(
+                f"output {self.location.name!r} was removed, or this worker cannot see it; "
+                "write to a file system or bucket that the client and all workers share."
+            )
+        if record.owner != self.owner:
+            raise SidrOSError(
+                f"output {self.location.name!r} was overwritten by another query while this one "
+                "ran; give each query its own output."
+            )
+        # Another job of the query may have finished the store, and be reading it by now.
+        return "complete" not in self.location.children(FOLDER)
+
+
+@dataclass(frozen=True)
+class DenseWriter(BlockWriter):
+    """One block is one whole Zarr chunk, so whatever was there before is never read."""
+
+    grid: BlockGrid = field(repr=False)
+    metadata: dict = field(repr=False)
+
+    def read(self, position: Position) -> np.ndarray:
+        with self.location.errors("read", "pass overwrite=True to compute it again"):
+            raw = self._codec().decode(self.location.get(f"{self.variable}/{key_of(position)}"))
+            chunk = np.frombuffer(raw, self.metadata["dtype"]).reshape(self.metadata["chunks"])
+        return self.grid.from_stored(chunk[tuple(map(slice, self.grid.shape(position)))])
+
+    def _encode(self, position: Position, values: np.ndarray) -> bytes:
+        block = self.grid.to_stored(position, values)
+        if block.shape != tuple(self.metadata["chunks"]):
+            chunk = np.zeros(self.metadata["chunks"], block.dtype)
+            chunk[tuple(map(slice, block.shape))] = block
+            block = chunk
+        return bytes(self._codec().encode(np.ascontiguousarray(block, self.metadata["dtype"])))
+
+    def _store(self, key: str, data: bytes) -> None:
+        self.location.put(f"{self.variable}/{key}", data, self._is_wanted)
+        self.location.mark(f"{FINAL}/{self.variable}/{key}")
+
+    def _codec(self) -> numcodecs.abc.Codec:
+        return numcodecs.get_codec(self.metadata["compressor"])
+
+
+class SparseWriter(BlockWriter):
+    """A block's hits are one ``.npy`` file, which is its own record."""
+
+    def read(self, position: Position) -> np.ndarray:
+        with self.location.errors("read", "pass overwrite=True to compute it again"):
+            return np.load(
+                io.BytesIO(self.location.get(f"{HITS}/{self.variable}/{key_of(position)}"))
+            )
+
+    def _encode(self, position: Position, values: np.ndarray) -> bytes:
+        buffer = io.BytesIO()
+        np.save(buffer, values, allow_pickle=False)
+        return buffer.getvalue()
+
+    def _store(self, key: str, data: bytes) -> None:
+        self.location.put(f"{HITS}/{self.variable}/{key}", data, self._is_wanted)

@@ -1,0 +1,86 @@
+"""Chooses the sink for a path, and keeps every output off the query's inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import xarray as xr
+
+from dask_sidr.errors import SidrValueError
+from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
+from dask_sidr.io.write.header import encoding_errors, header_of
+from dask_sidr.io.write.netcdf import NetCDFSink, is_whole_netcdf
+from dask_sidr.io.write.output_path import OutputPath, locate
+from dask_sidr.io.write.record import Record
+from dask_sidr.io.write.sink import Sink, grids_of
+from dask_sidr.io.write.zarr import ZarrSink
+
+_NETCDF = (".nc", ".nc4")
+
+Identify = Callable[[list[Hashable], Tree, int, OutputPath], str]
+"""Gives the fingerprint of these lazy variables and this header, in a format and for an output."""
+
+
+def open_sink(
+    to: Any,
+    template: Tree,
+    *,
+    identify: Identify,
+    inputs: Iterable[str],
+    overwrite: bool,
+    storage_options: Mapping[str, Any] | None = None,
+    sparse: bool = False,
+) -> Sink:
+    """Refuse the output ``to``, or make it ready for the blocks of ``template``.
+
+    A block is a Dask chunk, and ``inputs`` are the paths that the blocks read. With ``sparse``,
+    ``template`` has the shape of a filter's input.
+    """
+    location = locate(to, storage_options)
+    if location.suffix not in (".zarr", *_NETCDF):
+        raise SidrValueError(
+            f"output {location.name!r} names no format; end it in .zarr for a Zarr store or .nc "
+            "for a NetCDF file."
+        )
+    _refuse_inputs(location, {*inputs, *_sources(template)})
+    grids = grids_of(template)
+    with encoding_errors(location.name):
+        header = map_nodes(_coordinates if sparse else header_of, template)
+    written = variables_of(header)
+    streamed = [n for n in grids if n not in written or written[n].chunks is not None]
+    stamp = partial(identify, streamed, header)
+    if sparse:
+        header, grids = xr.Dataset(), {name: grids[name] for name in streamed}
+    if location.suffix in _NETCDF:
+        return NetCDFSink(location, header, grids, overwrite=overwrite, sparse=sparse)
+    return ZarrSink(location, header, grids, identify=stamp, overwrite=overwrite, sparse=sparse)
+
+
+def is_whole(path: Any, storage_options: Mapping[str, Any] | None = None) -> bool:
+    """Whether ``path`` holds a committed output."""
+    location = locate(path, storage_options)
+    if location.suffix in _NETCDF:
+        return is_whole_netcdf(location)
+    with location.errors("read", "check the path and its permissions"):
+        record = Record.load(location)
+        return record is not None and record.is_whole(location)
+
+
+def _coordinates(template: xr.Dataset) -> xr.Dataset:
+    return header_of(template.drop_vars(template.data_vars))
+
+
+def _sources(template: Tree) -> set[str]:
+    """The files that xarray says the variables came from."""
+    holders: Any = (*nodes_of(template).values(), *variables_of(template).values())
+    return {s for holder in holders if isinstance(s := holder.encoding.get("source"), str)}
+
+
+def _refuse_inputs(output: OutputPath, inputs: set[str]) -> None:
+    for source in filter(output.overlaps, map(locate, sorted(inputs))):
+        raise SidrValueError(
+            f"output {output.name!r} overlaps the input {source.name!r}, which is never "
+            "written to, even with overwrite=True; choose another path."
+        )

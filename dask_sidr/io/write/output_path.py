@@ -1,0 +1,253 @@
+"""Where an output goes: a local path or an fsspec URL, and safe writes beneath it."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import posixpath
+import re
+import shutil
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import fsspec
+from fsspec.registry import known_implementations
+
+from dask_sidr.errors import (
+    SidrError,
+    SidrImportError,
+    SidrOSError,
+    SidrTypeError,
+    SidrValueError,
+)
+
+SCRATCH = ".sidr/scratch"
+"""Holds local files until they are whole, so that a killed writer leaves none among the chunks."""
+
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]*")
+
+
+def locate(to: Any, storage_options: Mapping[str, Any] | None = None) -> OutputPath:
+    """The place that a user's path or URL names."""
+    if not isinstance(to, str | os.PathLike):
+        raise SidrTypeError(f"an output is a path or URL, not {type(to).__name__}; pass a string.")
+    text = os.fspath(to).removeprefix("file://")
+    if "://" in text:
+        return OutputPath(text.rstrip("/"), dict(storage_options or {}))
+    # Workers may have another working directory.
+    return LocalOutputPath(os.path.abspath(os.path.expanduser(text)))
+
+
+@dataclass(frozen=True)
+class OutputPath:
+    """A tree of keys on object storage, where a put is atomic and durable by itself."""
+
+    url: str = field(repr=False)
+    options: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def name(self) -> str:
+        return _CREDENTIALS.sub("", self.url)
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name).suffix.lower()
+
+    def spellings(self) -> set[PurePosixPath]:
+        """The forms of this place to compare with another's."""
+        protocol, _, path = self.name.rpartition("::")[2].rpartition("://")
+        if protocol in ("", "file", "local"):
+            return locate(path).spellings()
+        # Some protocols are other names of one service, as s3a is of s3.
+        service = fsspec.registry.get(protocol) or known_implementations.get(protocol, {})
+        service = service.get("class", protocol) if isinstance(service, dict) else service.__name__
+        return {PurePosixPath(service.rpartition(".")[2], posixpath.normpath(path).lstrip("/"))}
+
+    def overlaps(self, other: OutputPath) -> bool:
+        """Whether one of the two places is the other, or lies within it."""
+        pairs = itertools.product(self.spellings(), other.spellings())
+        return any(a.is_relative_to(b) or b.is_relative_to(a) for a, b in pairs)
+
+    def beside(self, name: str) -> OutputPath:
+        """Another place in the same folder. With no name, that folder."""
+        head, mark, query = self.url.partition("?")
+        folder = head.rpartition("/")[0]
+        return replace(self, url=f"{folder}/{name}".rstrip("/") + mark + query)
+
+    def is_vacant(self) -> bool:
+        return not self.is_file() and not self.children()
+
+    def sizes(self) -> dict[str, int]:
+        """The size of each file beneath, by key."""
+        fs, root = self._resolve()
+        fs.invalidate_cache()
+        found = fs.find(root, detail=True)
+        return {path[len(root) + 1 :]: info["size"] for path, info in found.items()}
+
+    def take_over(self, other: OutputPath) -> None:
+        """Move ``other`` here, in place of whatever is here."""
+        fs, root = self._resolve()
+        source = other._resolve()[1]
+        # The checkpoint goes first and arrives first. So what an interruption leaves is never
+        # taken for a whole output, and once the checkpoint is here it can be resumed.
+        self.remove(".sidr")
+        self.remove("")
+        keys = sorted(other.sizes(), key=lambda key: not key.startswith(".sidr/"))
+        split = sum(key.startswith(".sidr/") for key in keys)
+        for batch in filter(None, (keys[:split], keys[split:])):
+            fs.copy(*([f"{top}/{key}" for key in batch] for top in (source, root)))
+        other.remove("")
+
+    def is_file(self) -> bool:
+        fs, root = self._resolve()
+        return fs.isfile(root)
+
+    def get(self, key: str) -> bytes:
+        fs, root = self._resolve()
+        return fs.cat_file(f"{root}/{key}")
+
+    def put(self, key: str, data: bytes, wanted: Callable[[], bool] = lambda: True) -> None:
+        """``wanted`` is asked as late as possible, since a writer can be held up for long."""
+        fs, root = self._resolve()
+        if wanted():
+            fs.pipe_file(f"{root}/{key}", data)
+
+    def mark(self, key: str) -> None:
+        """Create an empty key, whose loss in a crash would only cost work."""
+        self.put(key, b"")
+
+    def children(self, key: str = "") -> set[str]:
+        fs, root = self._resolve()
+        folder = f"{root}/{key}".rstrip("/")
+        fs.invalidate_cache()
+        try:
+            paths = {path.rstrip("/") for path in fs.ls(folder, detail=False)}
+        except (FileNotFoundError, NotADirectoryError):
+            return set()
+        return {path.rpartition("/")[2] for path in paths - {folder}}
+
+    def remove(self, key: str) -> None:
+        fs, root = self._resolve()
+        fs.invalidate_cache()
+        with suppress(FileNotFoundError):
+            fs.rm(f"{root}/{key}".rstrip("/"), recursive=True)
+
+    @contextmanager
+    def errors(self, verb: str, way_out: str) -> Iterator[None]:
+        """Report a failure of the storage, whose libraries each have their own classes."""
+        try:
+            yield
+        except SidrError:
+            raise
+        except Exception as error:
+            cause = _CREDENTIALS.sub("", getattr(error, "strerror", None) or str(error))
+            failure = SidrOSError(f"cannot {verb} output {self.name!r}: {cause}; {way_out}.")
+            raise failure from (error if self.name == self.url else None)
+
+    def _resolve(self) -> tuple[fsspec.AbstractFileSystem, str]:
+        protocol = self.url.partition("://")[0]
+        if protocol not in fsspec.available_protocols():
+            raise SidrValueError(
+                f"output {self.name!r} has the unknown protocol {protocol!r}; "
+                "use a local path or a URL such as s3://bucket/out.zarr."
+            )
+        try:
+            return fsspec.url_to_fs(self.url, **self.options)
+        except ImportError as error:
+            raise SidrImportError(f"output {self.name!r} needs a package: {error}.") from None
+
+
+class LocalOutputPath(OutputPath):
+    """A path on a POSIX-like file system, where atomic and durable take a rename and a sync."""
+
+    @property
+    def name(self) -> str:
+        return self.url
+
+    def spellings(self) -> set[PurePosixPath]:
+        return {PurePosixPath(path) for path in (self.url, os.path.realpath(self.url))}
+
+    def beside(self, name: str) -> OutputPath:
+        # Beside a link's target, so that a rename stays within one file system.
+        return LocalOutputPath(str(Path(os.path.realpath(self.url)).parent / name))
+
+    def sizes(self) -> dict[str, int]:
+        found = {}
+        for folder, _, names in os.walk(self.url):
+            prefix = "".join(f"{part}/" for part in Path(folder).relative_to(self.url).parts)
+            for name in names:
+                with suppress(FileNotFoundError):  # Another job of the query is tidying up.
+                    found[prefix + name] = os.stat(os.path.join(folder, name)).st_size
+        return found
+
+    def take_over(self, other: OutputPath) -> None:
+        target, old = Path(os.path.realpath(self.url)), Path(f"{other.url}.old")
+        with suppress(FileNotFoundError):
+            target.rename(old)
+        try:
+            Path(other.url).rename(target)
+        except OSError:
+            old.rename(target)
+            raise
+        LocalOutputPath(str(old)).remove("")
+
+    def is_file(self) -> bool:
+        return os.path.isfile(self.url)
+
+    def get(self, key: str) -> bytes:
+        return Path(self.url, key).read_bytes()
+
+    def put(self, key: str, data: bytes, wanted: Callable[[], bool] = lambda: True) -> None:
+        draft, target = Path(self.url, SCRATCH, uuid.uuid4().hex), Path(self.url, key)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        for last_try in (False, True):
+            try:
+                draft.parent.mkdir(parents=True, exist_ok=True)
+                draft.write_bytes(data)
+                # If the store is replaced after this question, the draft goes with the old one.
+                return publish(draft, target) if wanted() else None
+            except FileNotFoundError:
+                # Another job of the same query has finished, and removed the scratch folder.
+                if last_try:
+                    raise
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def mark(self, key: str) -> None:
+        target = Path(self.url, key)
+        with suppress(FileNotFoundError):  # Another job has finished, and needs no marks.
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.touch()
+
+    def children(self, key: str = "") -> set[str]:
+        try:
+            return set(os.listdir(Path(self.url, key)))
+        except (FileNotFoundError, NotADirectoryError):
+            return set()
+
+    def remove(self, key: str) -> None:
+        target = Path(self.url, key)
+        if target.is_dir() and not target.is_symlink():
+            shutil.rmtree(target)
+        else:
+            target.unlink(missing_ok=True)
+
+
+def publish(draft: Path, target: Path) -> None:
+    """Give a file its final name, such that a power cut leaves the old file or all of the new."""
+    _sync(draft, os.O_RDWR)
+    draft.replace(target)
+    with suppress(OSError):  # Windows and some network file systems cannot sync a folder.
+        _sync(target.parent, os.O_RDONLY)
+
+
+def _sync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,147 @@
+"""The checkpoint inside a Zarr output: which query it holds, and which blocks are final.
+
+docs/checkpoints.md specifies the formats. A change that an older release would misread needs a
+new ``FORMAT``, and a way to read the old ones.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import uuid
+from collections.abc import Hashable
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+
+from dask_sidr.errors import SidrValueError
+from dask_sidr.io.fingerprint import fingerprint
+from dask_sidr.io.write.output_path import OutputPath
+from dask_sidr.io.write.sink import BlockGrid, Position
+
+FORMAT = 2
+FOLDER = ".sidr"
+RECORD = f"{FOLDER}/record.json"
+FINAL = f"{FOLDER}/final"
+HITS = f"{FOLDER}/hits"
+COMPLETE = f"{FOLDER}/complete"
+REPLACES = f"{FOLDER}/replaces"
+
+
+def key_of(position: Position) -> str:
+    """A block's file name, which is also Zarr's name for its chunk."""
+    return ".".join(map(str, position)) or "0"
+
+
+@dataclass(frozen=True)
+class Record:
+    """What a store says of itself. It is written first and never changes.
+
+    ``blocks`` gives each variable's block lengths along each axis, so that a store can be judged
+    without planning its query again.
+    """
+
+    fingerprint: str
+    sparse: bool
+    blocks: dict[str, list[list[int]]]
+    written_by: str
+    format: int = FORMAT
+
+    @classmethod
+    def of(cls, fingerprint: str, sparse: bool, grids: dict[Hashable, BlockGrid]) -> Record:
+        blocks = {
+            str(name): [[int(size) for size in sizes] for sizes in grid.chunks]
+            for name, grid in grids.items()
+        }
+        return cls(fingerprint, sparse, blocks, version("dask-sidr"))
+
+    @classmethod
+    def load(cls, location: OutputPath) -> Record | None:
+        """The record at ``place``, or None if nothing there is one."""
+        try:
+            fields = json.loads(location.get(RECORD))
+            if fields["format"] in range(1, FORMAT + 1):
+                return cls(**{name: fields[name] for name in cls.__dataclass_fields__})
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+            return None
+        raise SidrValueError(
+            f"output {location.name!r} has checkpoint format {fields['format']!r}, and this "
+            f"release reads up to {FORMAT}; upgrade dask-sidr, or pass overwrite=True."
+        )
+
+    @property
+    def owner(self) -> str:
+        """Equal for two jobs that may write to the same store."""
+        return fingerprint(self.fingerprint, sorted(self.blocks.items()))
+
+    def save(self, location: OutputPath) -> None:
+        location.put(RECORD, json.dumps(asdict(self)).encode())
+
+    def block_keys(self) -> dict[tuple[str, Position], str]:
+        """Where each block is stored."""
+        folder = f"{HITS}/" if self.sparse else ""
+        return {
+            (name, position): f"{folder}{name}/{key_of(position)}"
+            for name, axes in self.blocks.items()
+            for position in itertools.product(*(range(len(sizes)) for sizes in axes))
+        }
+
+    def finished(self, location: OutputPath) -> set[tuple[str, Position]]:
+        """The blocks that were recorded as final, and whose data is still there."""
+        sizes = location.sizes()
+        # Asked for second, since a job that finishes meanwhile seals the store and removes marks.
+        sealed = sealed_sizes(location)
+        return {
+            block
+            for block, key in self.block_keys().items()
+            if sizes.get(key)
+            and (
+                f"{FINAL}/{key}" in sizes
+                or (self.sparse if sealed is None else sealed.get(key, sizes[key]) == sizes[key])
+            )
+        }
+
+    def is_whole(self, location: OutputPath) -> bool:
+        """Whether the job finished, and every file that it wrote is still there in full."""
+        if (sealed := sealed_sizes(location)) is None:
+            return False
+        sizes = location.sizes()
+        needed = [*self.block_keys().values(), ".zmetadata", *(sealed or _listed_keys(location))]
+        # Users may edit attributes, which changes the size of the metadata.
+        chunks = (key for key in sealed if not key.rpartition("/")[2].startswith(".z"))
+        return all(map(sizes.get, needed)) and all(sizes[key] == sealed[key] for key in chunks)
+
+    def seal(self, location: OutputPath, header_keys: list[str]) -> None:
+        """Declare the store whole, with what it takes to notice later that it is not."""
+        sizes, keys = location.sizes(), (*header_keys, *self.block_keys().values())
+        seal = {"id": uuid.uuid4().hex, "sizes": {key: sizes[key] for key in keys}}
+        location.put(COMPLETE, json.dumps(seal).encode() if self.format > 1 else b"")
+
+
+def sealed_sizes(location: OutputPath) -> dict[str, int] | None:
+    """The size of each file of a finished store, which format 1 lacks. None if unfinished."""
+    try:
+        text = location.get(COMPLETE)
+        return json.loads(text)["sizes"] if text else {}
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+
+
+def _listed_keys(location: OutputPath) -> list[str]:
+    """The header's files in format 1, which left out any chunk that was all fill value.
+
+    So only a coordinate of several labels, and its bounds, are known to have had a chunk.
+    """
+    try:
+        metadata = json.loads(location.get(".zmetadata"))["metadata"]
+    except (FileNotFoundError, ValueError, KeyError):
+        return [""]
+    keys = [key for key in metadata if not key.startswith(FOLDER)]
+    for name in (key.removesuffix("/.zarray") for key in metadata if key.endswith("/.zarray")):
+        attrs = metadata.get(f"{name}/.zattrs", {})
+        if attrs.get("_ARRAY_DIMENSIONS") == [name] and metadata[f"{name}/.zarray"]["shape"][0] > 1:
+            for label in (name, attrs.get("bounds")):
+                array = metadata.get(f"{label}/.zarray", {"shape": [0], "chunks": [1]})
+                counts = map(math.ceil, map(int.__truediv__, array["shape"], array["chunks"]))
+                keys += [f"{label}/{key_of(p)}" for p in itertools.product(*map(range, counts))]
+    return keys

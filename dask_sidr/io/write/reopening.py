@@ -1,0 +1,95 @@
+"""Opens a finished output lazily, with its values as they were computed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+from dask.array.utils import meta_from_array
+from dask.tokenize import tokenize
+from zarr.storage import LocalStore
+
+from dask_sidr.errors import SidrOSError
+from dask_sidr.io.read.decoding import PACKING
+from dask_sidr.io.read.stored import StoredSource
+from dask_sidr.io.recognise.lazy import lazy_array, source_of
+from dask_sidr.io.trees import Tree, nodes_of
+from dask_sidr.io.write.output_path import LocalOutputPath, OutputPath
+from dask_sidr.io.write.record import COMPLETE, Record
+
+
+def open_netcdf(path: str, header: Tree) -> Tree:
+    """xarray keeps the file open, so the result survives its being replaced."""
+    return _open_nodes(partial(xr.open_dataset, path, engine="netcdf4", chunks={}), header)
+
+
+def open_store(location: OutputPath, header: Tree, fingerprint: str) -> Tree:
+    """Dask must not take it for an earlier store of that name, nor read a later one for it."""
+    # Zarr takes a string for a URL, and would cut a local name at "?" or "#".
+    store = (
+        LocalStore(location.url, read_only=True)
+        if isinstance(location, LocalOutputPath)
+        else location.url
+    )
+    token = tokenize(location.name, fingerprint, location.get(COMPLETE))
+    check = partial(_if_unchanged, location, fingerprint)
+
+    def open_node(group: str | None, **decoding: Any) -> xr.Dataset:
+        options: Any = {"storage_options": location.options or None, "zarr_format": 2}
+        node = xr.open_zarr(store, group, chunks=None, **options, **decoding)
+        node.encoding["source"] = location.name
+        for name in node.variables.keys() - node.xindexes.keys():
+            variable = node.variables[name]
+            chunks = variable.encoding.get("preferred_chunks", {})
+            lazy = xr.Dataset({"": variable}).chunk(chunks, token=tokenize(token, group, name))
+            data = lazy[""].data
+            variable.data = _pinned(data, check) if variable.ndim and variable.size else data
+        return node
+
+    return _open_nodes(open_node, header)
+
+
+def _pinned(array: da.Array, check: Callable) -> da.Array:
+    """The direct readers notice a change by themselves."""
+    if isinstance(source := source_of(array), StoredSource):
+        return lazy_array(source, array.chunks)
+    return array.map_blocks(check, name=f"open-{array.name}", meta=meta_from_array(array))
+
+
+def _if_unchanged(location: OutputPath, fingerprint: str, block: np.ndarray) -> np.ndarray:
+    if (record := Record.load(location)) is None or record.fingerprint != fingerprint:
+        raise SidrOSError(
+            f"output {location.name!r} has changed since it was opened; load a result before you "
+            "overwrite its store"
+        )
+    return block
+
+
+def _open_nodes(open_node: Callable[..., xr.Dataset], header: Tree) -> Tree:
+    nodes = {
+        path: open_node(group=path or None, **_decoding(node))
+        for path, node in nodes_of(header).items()
+    }
+    if isinstance(header, xr.Dataset):
+        return nodes[""]
+    tree = xr.DataTree.from_dict({f"/{path}": n for path, n in nodes.items()}, name=header.name)
+    for path, node in nodes.items():
+        (tree[path] if path else tree).set_close(node.close)
+    return tree
+
+
+def _decoding(node: xr.Dataset) -> dict[str, Any]:
+    """Undo only what writing did. Numbers that the user kept undecoded stay numbers."""
+    variables = node.variables
+    dated = {name: variable.dtype.kind in "MO" for name, variable in variables.items()}
+    return {
+        "decode_times": any(dated.values()) and dated,
+        "decode_timedelta": {name: v.dtype.kind == "m" for name, v in variables.items()},
+        "mask_and_scale": {
+            name: v.attrs.keys().isdisjoint(PACKING) for name, v in variables.items()
+        },
+    }

@@ -1,0 +1,140 @@
+"""What a job needs from its output."""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dask_sidr.errors import SidrRuntimeError
+from dask_sidr.io.trees import Tree, variables_of
+
+Position = tuple[int, ...]
+"""A block's place in its variable's grid."""
+
+Chunks = tuple[tuple[int, ...], ...]
+
+Writer = Callable[[Position, np.ndarray], None]
+
+
+@dataclass(frozen=True)
+class BlockGrid:
+    """How one variable is cut into blocks."""
+
+    chunks: Chunks
+    dtype: np.dtype
+
+    def positions(self) -> Iterator[Position]:
+        return itertools.product(*(range(len(sizes)) for sizes in self.chunks))
+
+    def box(self, position: Position) -> tuple[slice, ...]:
+        return tuple(
+            slice(sum(sizes[:i]), sum(sizes[: i + 1]))
+            for sizes, i in zip(self.chunks, position, strict=True)
+        )
+
+    def shape(self, position: Position) -> tuple[int, ...]:
+        return tuple(sizes[i] for sizes, i in zip(self.chunks, position, strict=True))
+
+    def to_stored(self, position: Position, values: np.ndarray) -> np.ndarray:
+        """A block as plain numbers. A wrong shape must not be broadcast or padded into place."""
+        values = np.asarray(values, self.dtype)
+        if values.shape != self.shape(position):
+            raise SidrRuntimeError(
+                f"block {position} has shape {values.shape}, but its Dask array promises "
+                f"{self.shape(position)}; correct the chunks declared for the result."
+            )
+        return values.view("i8") if self.dtype.kind in "Mm" else values
+
+    def from_stored(self, stored: np.ndarray) -> np.ndarray:
+        return np.asarray(stored).astype(self.dtype)
+
+
+def grids_of(tree: Tree) -> dict[Hashable, BlockGrid]:
+    """The grid of each Dask-backed variable."""
+    return {
+        name: BlockGrid(variable.chunks, variable.dtype.newbyteorder("="))
+        for name, variable in variables_of(tree).items()
+        if variable.chunks is not None
+    }
+
+
+class Sink(ABC):
+    """An output that is filled block by block, and then declared whole.
+
+    Attributes
+    ----------
+    parallel
+        Whether writers can be sent to workers. If not, the client's process calls them.
+    name
+        The path or URL, without credentials.
+    """
+
+    parallel: bool
+
+    def __init__(
+        self, name: str, header: Tree, grids: dict[Hashable, BlockGrid], sparse: bool
+    ) -> None:
+        self.name = name
+        self._header, self._grids = header, grids
+        written = variables_of(header)
+        self._streamed = {n: g for n, g in grids.items() if sparse or written[n].chunks is not None}
+
+    @property
+    def chunks(self) -> dict[Hashable, Chunks]:
+        """The blocks that it takes. A resumed output keeps those with which it was begun."""
+        return {name: grid.chunks for name, grid in self._grids.items()}
+
+    def finished(self) -> set[tuple[str, Position]]:
+        """The variable and position of every block that needs no writing."""
+        return self._written() | self._blocks(self._grids.keys() - self._streamed.keys())
+
+    def writer(self, variable: str) -> Writer:
+        """A function that writes one block and then records it. Calling it twice is harmless."""
+        return self._writer(variable) if variable in self._streamed else _already_written
+
+    def read(self, variable: str, position: Position) -> np.ndarray:
+        """The values of a final block, before or after ``commit``."""
+        if variable in self._streamed:
+            return self._read(variable, position)
+        return variables_of(self._header)[variable][self._grids[variable].box(position)].values
+
+    @abstractmethod
+    def commit(self, hits: Any = None) -> None:
+        """Declare the output whole. A filter passes its labelled result."""
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Let go of an unfinished output, keeping whatever can be resumed."""
+
+    @abstractmethod
+    def open(self) -> Tree:
+        """The committed output, lazily."""
+
+    @abstractmethod
+    def _written(self) -> set[tuple[str, Position]]: ...
+
+    @abstractmethod
+    def _writer(self, variable: str) -> Writer: ...
+
+    @abstractmethod
+    def _read(self, variable: str, position: Position) -> np.ndarray: ...
+
+    def _blocks(self, names: Iterable[Hashable]) -> set[tuple[str, Position]]:
+        return {(str(name), p) for name in names for p in self._grids[name].positions()}
+
+    def _require_all(self) -> None:
+        wanted = self._blocks(self._streamed)
+        if missing := wanted - self._written():
+            raise SidrRuntimeError(
+                f"output {self.name!r} lacks {len(missing)} of its {len(wanted)} blocks, so it "
+                "was not marked whole; submit the query again."
+            )
+
+
+def _already_written(position: Position, values: np.ndarray) -> None:
+    """The writer of a variable whose values went out with the header."""

@@ -1,0 +1,213 @@
+"""Zarr output, which workers fill in parallel and a later job can resume."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dask_sidr.errors import SidrFileExistsError
+from dask_sidr.io.files import File
+from dask_sidr.io.fingerprint import fingerprint
+from dask_sidr.io.trees import Tree
+from dask_sidr.io.write import drafts
+from dask_sidr.io.write.chunks import RESUME, BlockWriter, DenseWriter, SparseWriter
+from dask_sidr.io.write.header import header_of
+from dask_sidr.io.write.output_path import SCRATCH, OutputPath
+from dask_sidr.io.write.record import COMPLETE, FINAL, FOLDER, FORMAT, REPLACES, Record
+from dask_sidr.io.write.reopening import open_store
+from dask_sidr.io.write.sink import BlockGrid, Position, Sink
+from dask_sidr.io.write.zarr_header import GROUP, encode_header
+
+_START_AGAIN = "choose another path, or pass overwrite=True to replace it"
+_OTHER_PLAN = (
+    "this query in other blocks, because memory, keyblocks or the release differ; finish it with "
+    "the settings and the release that began it"
+)
+
+
+class ZarrSink(Sink):
+    """A Zarr format 2 store with one chunk per block.
+
+    To replace something, it fills a draft, which takes the output's place only when it is whole.
+    ``identify`` gives the query's fingerprint in a checkpoint format.
+    """
+
+    parallel = True
+
+    def __init__(
+        self,
+        location: OutputPath,
+        header: Tree,
+        grids: dict[Hashable, BlockGrid],
+        *,
+        identify: Callable[[int, OutputPath], str],
+        overwrite: bool,
+        sparse: bool,
+    ) -> None:
+        super().__init__(location.name, header, grids, sparse)
+        self._output = self._location = location
+        self._identify = identify
+        self._record = Record.of(identify(FORMAT, location), sparse, self._streamed)
+        self._draft_lock: drafts.FolderLock | None = None
+        # Encoded first, so that nothing is touched for a result that cannot be stored.
+        self._files = encode_header(header, {} if sparse else self._streamed, self.name)
+        with location.errors("write", "check the path, its permissions and the free space"):
+            with drafts.turn_at(location):
+                found = None if overwrite else self._find_unfinished_draft() or self._find_store()
+                self._resume(found) if found else self._begin()
+            self._open_writers()
+
+    def commit(self, hits: Any = None) -> None:
+        with self._location.errors("finish", RESUME), drafts.turn_at(self._output):
+            self._check_still_ours()
+            self._require_all()
+            if hits is not None:
+                self._header = header_of(hits)
+            if not self._record.is_whole(self._location):
+                if hits is not None:
+                    self._files = encode_header(self._header, {}, self.name)
+                self._put_header()
+                self._record.seal(self._location, list(self._files))
+                self._tidy()
+            if self._location != self._output:
+                self._output.take_over(self._location)
+                self._location = self._output
+                self._open_writers()
+            self._release_draft()
+            drafts.remove_abandoned_drafts(self._output)
+
+    def abort(self) -> None:
+        """Every final block is already on record. A draft that has none is of no use."""
+        with suppress(OSError):
+            if self._location != self._output and not self._written():
+                self._location.remove("")
+        self._release_draft()
+
+    def open(self) -> Tree:
+        with self._location.errors("open", "check that it is still there"):
+            self._check_still_ours()
+            return open_store(self._location, self._header, self._record.fingerprint)
+
+    def _written(self) -> set[tuple[str, Position]]:
+        with self._location.errors("read", RESUME):
+            return self._record.finished(self._location)
+
+    def _writer(self, variable: str) -> BlockWriter:
+        return self._writers[variable]
+
+    def _read(self, variable: str, position: Position) -> np.ndarray:
+        return self._writers[variable].read(position)
+
+    def _find_unfinished_draft(self) -> Record | None:
+        """That of an interrupted overwrite by this query, if the output is as it was then."""
+        for draft, lock in drafts.abandoned_drafts(self._output):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                found, replaces = Record.load(draft), draft.get(REPLACES)
+                allowed = self._output.is_vacant() or replaces == self._output_version()
+                if found and allowed and not self._difference(found):
+                    self._location, self._draft_lock = draft, lock
+                    return found
+        return None
+
+    def _find_store(self) -> Record | None:
+        """The record of this query, if it has begun here. Anything else here is refused."""
+        unused = not self._output.is_file() and self._output.children() <= {FOLDER}
+        found = Record.load(self._output)
+        if (found or not unused) and (held := self._difference(found)):
+            raise self._occupied(held)
+        return found
+
+    def _difference(self, found: Record | None) -> str | None:
+        if found is None:
+            return "something that dask_sidr did not write"
+        current = found.format == self._record.format
+        ours = self._record.fingerprint if current else self._identify(found.format, self._output)
+        if found.fingerprint != ours:
+            held = "the result of another query, or of an input that has changed since"
+            return held if current else f"{held}, or of a plan that only its own release makes"
+        return _OTHER_PLAN if found.sparse and found.blocks != self._record.blocks else None
+
+    def _check_still_ours(self) -> None:
+        found = Record.load(self._location)
+        if found is None or found.owner != self._record.owner:
+            raise self._occupied(self._difference(found) or _OTHER_PLAN)
+
+    def _occupied(self, held: str) -> SidrFileExistsError:
+        return SidrFileExistsError(f"output {self.name!r} already holds {held}; {_START_AGAIN}.")
+
+    def _output_version(self) -> bytes:
+        return fingerprint(File(self._output.url, self._output.options).listing()).encode()
+
+    def _begin(self) -> None:
+        output = self._output
+        if (
+            output.is_file()
+            or output.children() - {FOLDER}
+            or "record.json" in output.children(FOLDER)
+        ):
+            self._location, self._draft_lock = drafts.new_draft(output)
+            self._location.put(REPLACES, self._output_version())
+        self._record.save(self._location)
+        self._put_header()
+
+    def _resume(self, found: Record) -> None:
+        """Take the store's own blocks, and restore whatever else it lacks."""
+        self._record, location = found, self._location
+        for name, grid in self._streamed.items():
+            chunks = tuple(map(tuple, found.blocks[str(name)]))
+            self._grids[name] = self._streamed[name] = replace(grid, chunks=chunks)
+        if found.is_whole(location):
+            return
+        if "complete" in location.children(FOLDER):
+            keys, intact = found.block_keys(), found.finished(location)
+            for block, key in keys.items():
+                if block not in intact:
+                    location.remove(key)
+                elif not found.sparse:
+                    location.mark(f"{FINAL}/{key}")
+            location.remove(COMPLETE)
+        grids = {} if found.sparse else {n: self._as_stored(n) for n in self._streamed}
+        self._files = encode_header(self._header, grids, self.name)
+        self._put_header()
+
+    def _as_stored(self, name: Hashable) -> BlockGrid:
+        """A variable that was begun as floats stays so, even if this release gives integers."""
+        with suppress(FileNotFoundError, ValueError):
+            if (dtype := np.dtype(self._metadata(name)["dtype"])).kind == "f":
+                return replace(self._streamed[name], dtype=dtype)
+        return self._streamed[name]
+
+    def _metadata(self, name: Hashable) -> Any:
+        return json.loads(self._location.get(f"{name}/.zarray"))
+
+    def _put_header(self) -> None:
+        # As a group, the folder draws no warning from readers that list the store.
+        files = {f"{FOLDER}/.zgroup": GROUP, **self._files}
+        for key in sorted(files, key=lambda key: key == ".zmetadata"):
+            with suppress(FileNotFoundError):
+                if self._location.get(key) == files[key]:
+                    continue
+            self._location.put(key, files[key])
+
+    def _open_writers(self) -> None:
+        location, owner = self._location, self._record.owner
+        self._writers: dict[Hashable, BlockWriter] = {
+            name: SparseWriter(location, owner, str(name))
+            if self._record.sparse
+            else DenseWriter(location, owner, str(name), grid, self._metadata(name))
+            for name, grid in self._streamed.items()
+        }
+
+    def _tidy(self) -> None:
+        for key in FINAL, SCRATCH, REPLACES:
+            with suppress(OSError):  # A straggler may still be writing its copy of a block.
+                self._location.remove(key)
+
+    def _release_draft(self) -> None:
+        if self._draft_lock:
+            self._draft_lock.release()

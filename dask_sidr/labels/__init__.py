@@ -1,0 +1,1 @@
+"""The xarray object around a result's values."""

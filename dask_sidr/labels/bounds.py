@@ -1,0 +1,115 @@
+"""CF bounds variables: finding them, rebuilding them for groups, and unlinking those dropped."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Sequence
+from functools import partial
+
+import numpy as np
+import xarray as xr
+
+from dask_sidr.labels.coordinates import seam_turns
+from dask_sidr.labels.metadata import like
+from dask_sidr.labels.variables import load_here, transformed
+from dask_sidr.rules.request import Grouping
+
+_LINKS = ("bounds", "climatology")
+
+
+def bounds_of(obj: xr.DataArray | xr.Dataset) -> dict[Hashable, list[Hashable]]:
+    """The names of the bounds variables that the object holds, by the variable they bound."""
+    variables = obj.variables if isinstance(obj, xr.Dataset) else obj.coords.variables
+    found = {}
+    for name, variable in variables.items():
+        # Arithmetic can strip a coordinate's attributes, so the customary names count too.
+        candidates = _links(variable)
+        if name in obj.coords:
+            candidates += [f"{name}_bnds", f"{name}_bounds"]
+        found[name] = [
+            other
+            for other in dict.fromkeys(candidates)
+            if other in variables and set(variables[other].dims) > set(variable.dims)
+        ]
+    return {name: list(others) for name, others in found.items() if others}
+
+
+def _links(variable: xr.Variable) -> list[str]:
+    links = (place.get(key) for place in (variable.attrs, variable.encoding) for key in _LINKS)
+    return [link for link in links if isinstance(link, str)]
+
+
+def unlinked(variable: xr.Variable, dropped: Collection[Hashable]) -> xr.Variable:
+    """The variable without its links to dropped bounds."""
+    if not any(link in dropped for link in _links(variable)):
+        return variable
+    variable = variable.copy(deep=False)
+    for place in (variable.attrs, variable.encoding):
+        for key in _LINKS:
+            if isinstance(place.get(key), str) and place[key] in dropped:
+                del place[key]
+    return variable
+
+
+def rebuilt(
+    bounds: xr.Variable, grouping: Grouping, longitudes: Sequence[xr.Variable] = ()
+) -> xr.Variable | None:
+    """Each group's first lower and last upper bound, or None if groups are not intervals.
+
+    Bounds of longitude come with their coordinate, as it was and as it is in the result.
+    """
+    dim = grouping.dim
+    pairs = bounds.ndim == 2 and bounds.transpose(dim, ...).shape[1] == 2
+    if not pairs or grouping.kind not in ("tiles", "bins", "rolling"):
+        return None
+    rows = bounds.transpose(dim, ...)
+    lengths = {dim: grouping.axis.n_out, rows.dims[1]: 2}
+    func = partial(_outer_edges, grouping)
+    if longitudes and np.nan_to_num(seam_turns(old := load_here(longitudes[0]))).any():
+        func = partial(_edges_across_seam, grouping, old, load_here(longitudes[1]))
+    data = transformed(rows, func, lengths, rows.dtype)
+    return like(bounds, rows.dims, data).transpose(*bounds.dims)
+
+
+def _ends(grouping: Grouping, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Which groups have cells, and for those the cells that give their first and second bound."""
+    groups = grouping.axis.groups(0, grouping.axis.n_out)
+    filled = np.asarray(groups.sizes) > 0
+    first = groups.starts[groups.ptr[:-1][filled]]
+    last = groups.stops[groups.ptr[1:][filled] - 1] - 1
+    # Bins list their members in time order. Other rules follow the dimension, which may run
+    # against the order within each pair, as it does after latitude has been flipped.
+    if grouping.kind != "bins" and _rises(bounds[:-1, 0], bounds[1:, 0]) != _rises(*bounds.T):
+        first, last = last, first
+    return filled, first, last
+
+
+def _outer_edges(grouping: Grouping, bounds: np.ndarray) -> np.ndarray:
+    filled, first, last = _ends(grouping, bounds)
+    edges = np.empty((len(filled), 2), bounds.dtype)
+    edges[filled] = np.stack([bounds[first, 0], bounds[last, 1]], axis=-1)
+    if grouping.labels is not None and not filled.all():
+        edges[~filled] = _no_interval(grouping.labels.values[~filled, None], bounds.dtype)
+    return edges
+
+
+def _edges_across_seam(
+    grouping: Grouping, old: np.ndarray, new: np.ndarray, bounds: np.ndarray
+) -> np.ndarray:
+    """A group that crosses the seam gets bounds around its label, even past 180 or 360 degrees."""
+    turns = seam_turns(old)
+    unwrapped = bounds + 360 * np.round(turns[:, None] + (old[:, None] - bounds) / 360)
+    _, first, last = _ends(grouping, unwrapped)
+    plain = np.stack([bounds[first, 0], bounds[last, 1]], axis=-1)
+    edges = np.stack([unwrapped[first, 0], unwrapped[last, 1]], axis=-1)
+    edges += 360 * np.round((new - edges.mean(axis=1)) / 360)[:, None]
+    return np.where((turns[first] != turns[last])[:, None], edges, plain).astype(bounds.dtype)
+
+
+def _rises(before: np.ndarray, after: np.ndarray) -> bool:
+    # By majority, since longitude may cross its seam once.
+    return 2 * int(np.count_nonzero(after >= before)) >= len(before)
+
+
+def _no_interval(labels: np.ndarray, dtype: np.dtype) -> object:
+    # cftime has no missing value that can be written, so an empty bin gets a zero length.
+    return labels if dtype.kind == "O" else np.array("NaT" if dtype.kind in "mM" else np.nan, dtype)

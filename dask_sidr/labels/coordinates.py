@@ -1,0 +1,155 @@
+"""Coordinates along tiled and repeated dimensions: averaged over tiles, subdivided for repeats."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from dask_sidr.errors import SidrValueError
+from dask_sidr.labels.directions import is_longitude
+from dask_sidr.labels.metadata import like
+from dask_sidr.labels.variables import first_date, to_dates, to_spans, transformed
+from dask_sidr.planner.axes import Axis
+from dask_sidr.rules.request import Grouping
+
+MAX_LABELS = 200_000_000
+"""Limits the labels of a dimension that its rule makes longer, since they are held in memory."""
+
+_GATHER_CELLS = 2**22
+
+Steps = Sequence[tuple[int, Grouping]]
+"""The groupings to apply, each with the number of its axis."""
+
+
+def relabelled(name: Hashable, variable: xr.Variable, groupings: Sequence[Grouping]) -> xr.Variable:
+    """A coordinate of numbers or dates, after these tiles and repeats."""
+    if isinstance(variable.dtype, pd.DatetimeTZDtype):
+        # Means are taken in UTC, where no hour is skipped or repeated.
+        utc = pd.DatetimeIndex(variable.data).tz_convert(None).to_numpy()
+        new = relabelled(name, xr.Variable(variable.dims, utc), groupings).values
+        local = pd.DatetimeIndex(new, tz="UTC").tz_convert(variable.dtype.tz)
+        return like(variable, variable.dims, local)
+    steps = [(variable.dims.index(grouping.dim), grouping) for grouping in groupings]
+    lengths = {grouping.dim: _checked_length(grouping) for grouping in groupings}
+    dtype = _label_dtype(variable.dtype, groupings)
+    if variable.ndim > 1 and is_longitude(name, variable):
+        func, lengths = partial(_on_circle, steps, dtype), {**variable.sizes, **lengths}
+    elif is_longitude(name, variable):
+        func = partial(_across_seam, steps, dtype)
+    elif variable.dtype.kind in "mMO":
+        func = partial(_of_times, steps, dtype, first_date(variable))
+    else:
+        func = partial(_of_numbers, steps, dtype)
+    return like(variable, variable.dims, transformed(variable, func, lengths, dtype))
+
+
+def _checked_length(grouping: Grouping) -> int:
+    if grouping.axis.n_out > max(MAX_LABELS, grouping.axis.n_in):
+        raise SidrValueError(
+            f"the rule would give {grouping.dim!r} {grouping.axis.n_out:,} labels, past the limit "
+            f"of {MAX_LABELS:,}; ask for fewer positions, or drop the coordinates along it"
+        )
+    return grouping.axis.n_out
+
+
+def _label_dtype(dtype: np.dtype, groupings: Sequence[Grouping]) -> np.dtype:
+    if dtype.kind in "mM" and any(grouping.kind == "repeat" for grouping in groupings):
+        return np.promote_types(dtype, f"{dtype.kind}8[us]")
+    return np.dtype("f8") if dtype.kind in "biu" else dtype.newbyteorder("=")
+
+
+def _of_numbers(steps: Steps, dtype: np.dtype, values: np.ndarray) -> np.ndarray:
+    # Floats are summed in their own precision, so that labels align with those of coarsen.
+    values = values.astype(dtype)
+    tiles = [(number, grouping.axis) for number, grouping in steps if grouping.kind == "tiles"]
+    if tiles:
+        missing = np.isnan(values)
+        total, count = np.where(missing, 0, values), (~missing).astype(np.int64)
+        for number, axis in tiles:
+            total, count = _tile_sums(total, number, axis), _tile_sums(count, number, axis)
+        with np.errstate(invalid="ignore"):
+            values = total / count
+    for number, grouping in steps:
+        if grouping.kind == "repeat":
+            values = _subdivided(values, number, grouping.axis)
+    return values.astype(dtype, copy=False)
+
+
+def _tile_sums(values: np.ndarray, number: int, axis: Axis) -> np.ndarray:
+    rows = np.moveaxis(values, number, -1)
+    sums = np.zeros((*rows.shape[:-1], axis.n_out), values.dtype)
+    if not sums.size:
+        return np.moveaxis(sums, -1, number)
+    within = np.arange(axis.largest)
+    batch = max(1, _GATHER_CELLS * axis.n_in // (values.size * axis.largest))
+    for lo in range(0, axis.n_out, batch):
+        tiles = axis.groups(lo, min(lo + batch, axis.n_out))
+        cells = rows.take(tiles.starts[:, None] + within, axis=-1, mode="clip")
+        sums[..., lo : lo + batch] = np.where(within < tiles.sizes[:, None], cells, 0).sum(-1)
+    return np.moveaxis(sums, -1, number)
+
+
+def _subdivided(values: np.ndarray, number: int, axis: Axis) -> np.ndarray:
+    """The centres of equal parts of each cell, by linear interpolation between the labels."""
+    if axis.n_in < 2:
+        return np.repeat(values, axis.n_out, axis=number)
+    rows = np.moveaxis(values, number, -1).astype(np.result_type(values, "f8"))
+    times = axis.n_out // axis.n_in
+    cell, part = np.divmod(np.arange(axis.n_out), times)
+    shift = (2 * part + 1 - times) / (2 * times)
+    gap = np.clip(cell - (shift < 0), 0, axis.n_in - 2)
+    return np.moveaxis(rows[..., cell] + shift * np.diff(rows)[..., gap], -1, number)
+
+
+def _of_times(steps: Steps, dtype: np.dtype, origin: Any, values: np.ndarray) -> np.ndarray:
+    if origin is not None:
+        return to_dates(
+            _of_times(steps, np.dtype("m8[us]"), None, to_spans(values, origin)), origin
+        )
+    values = values.astype(dtype)
+    valid = values[~np.isnat(values)]
+    start = valid.min() if valid.size else np.zeros((), dtype)
+    tick = np.timedelta64(1, np.datetime_data(dtype)[0])  # type: ignore[call-overload]
+    ticks = _of_numbers(steps, np.dtype("f8"), (values - start) / tick)
+    # Means are cut to whole ticks, as xarray cuts them.
+    tiled = all(grouping.kind == "tiles" for _, grouping in steps)
+    return start + (ticks if tiled else ticks.round()).astype(tick.dtype)
+
+
+def _on_circle(steps: Steps, dtype: np.dtype, degrees: np.ndarray) -> np.ndarray:
+    points = np.exp(1j * np.radians(degrees, dtype="f8"))
+    angles = np.angle(_of_numbers(steps, points.dtype, points), deg=True)
+    return _wrapped(angles, degrees).astype(dtype)
+
+
+def _wrapped(angles: np.ndarray, degrees: np.ndarray) -> np.ndarray:
+    """The angles in the convention of ``degrees``: from 0, from -180, or from where it starts."""
+    lowest = np.min(degrees, initial=0, where=np.isfinite(degrees))
+    west = 0 if lowest == 0 else min(lowest, -180)
+    return (angles - west).round(10) % 360 + west
+
+
+def seam_turns(degrees: np.ndarray) -> np.ndarray:
+    """The whole turns to add to each of a line of longitudes, so that the line has no jump."""
+    valid = np.isfinite(degrees)
+    known = degrees[valid].astype("f8")
+    turns = np.zeros(len(degrees))
+    # Numbers that span more than the circle have been unwrapped already, or are not degrees.
+    if known.size and np.ptp(known) <= 360:
+        turns[valid] = -np.cumsum(np.round(np.diff(known, prepend=known[0]) / 360))
+    return np.where(valid, turns, np.nan)
+
+
+def _across_seam(steps: Steps, dtype: np.dtype, degrees: np.ndarray) -> np.ndarray:
+    """Plain labels, as ``coarsen`` gives them, except those drawn from both sides of the seam."""
+    plain, turns = _of_numbers(steps, dtype, degrees), seam_turns(degrees)
+    if not np.nan_to_num(turns).any():
+        return plain
+    crossing = _of_numbers(steps, turns.dtype, turns) % 1 > 0
+    unwrapped = _of_numbers(steps, turns.dtype, degrees + 360 * turns)
+    return np.where(crossing, _wrapped(unwrapped, degrees), plain).astype(dtype)

@@ -1,0 +1,253 @@
+"""All of a result but its statistics: coordinates, bounds and variables that pass through."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import pandas as pd
+import xarray as xr
+
+from dask_sidr.errors import SidrValueError
+from dask_sidr.labels.bounds import bounds_of, rebuilt, unlinked
+from dask_sidr.labels.coordinates import relabelled
+from dask_sidr.labels.directions import Directions, is_longitude
+from dask_sidr.labels.georeferencing import Regridding, spacing_of
+from dask_sidr.labels.metadata import like, unfilled, warn
+from dask_sidr.labels.references import drop_broken_formula, measures_of, relink, unlink
+from dask_sidr.labels.variables import is_text
+from dask_sidr.rules.request import Grouping, Groupings, Request, touching
+
+Labelled = xr.DataArray | xr.Dataset
+Variables = dict[Hashable, xr.Variable]
+
+_KEEP_LABELS = ("rolling", "ring")
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """What surrounds the statistics of ``obj``.
+
+    Attributes
+    ----------
+    inputs
+        The variables to compute statistics of.
+    coords, others
+        The result's coordinates, and its data variables that are not statistics.
+    dims
+        The result's dimensions.
+    same
+        The names of the input's coordinates that are kept as they are, with their indexes.
+    regridding
+        How the result's grid differs from the input's.
+    """
+
+    obj: Labelled
+    inputs: Variables
+    coords: Variables
+    others: Variables
+    dims: frozenset[Hashable]
+    same: frozenset[Hashable]
+    regridding: Regridding
+
+    @classmethod
+    def unchanged(cls, obj: Labelled, groupings: Groupings) -> Frame:
+        """The frame of a result on the input's own grid."""
+        inputs: Variables = {obj.name: obj.variable} if isinstance(obj, xr.DataArray) else {}
+        others: Variables = {}
+        if isinstance(obj, xr.Dataset):
+            bounds = {name for names in bounds_of(obj).values() for name in names}
+            for name in obj.data_vars:
+                variable = obj.variables[name]
+                queried = touching(variable, groupings) and name not in bounds
+                (inputs if queried else others)[name] = variable
+        coords = dict(obj.coords.variables)
+        widest = max((variable.dims for variable in inputs.values()), key=len, default=())
+        same_grid = Regridding(Directions.of(obj, widest), {}, coords)
+        return cls(obj, inputs, coords, others, frozenset(obj.sizes), frozenset(coords), same_grid)
+
+    @classmethod
+    def grouped(cls, obj: Labelled, groupings: Groupings) -> Frame:
+        """The frame of a result with one position for each group."""
+        old = cls.unchanged(obj, groupings)
+        owners = {name: owner for owner, names in bounds_of(obj).items() for name in names}
+        new = _new_labels({n: v for n, v in old.coords.items() if n not in owners}, groupings)
+        for measure in measures_of(old.inputs.values()) & new.keys():
+            if new[measure] is not old.coords[measure]:
+                new[measure] = _no_longer_a_measure(new[measure])
+        for name, owner in owners.items():
+            bounds = obj[name].variable
+            along = touching(bounds, groupings)
+            if not along:
+                new[name] = bounds
+            elif owner in new or owner in old.inputs:
+                circular = owner in new and new[owner].ndim == 1 and is_longitude(owner, new[owner])
+                longitudes = (old.coords[owner], new[owner]) if circular else ()
+                edges = rebuilt(bounds, along[0], longitudes)
+                new |= {} if edges is None else {name: edges}
+        dropped = owners.keys() - new.keys()
+        changed = {d: spacing_of(g) for d, g in groupings.items() if g.kind not in _KEEP_LABELS}
+        frame = cls(
+            obj,
+            {name: unlinked(variable, dropped) for name, variable in old.inputs.items()},
+            {name: unlinked(new[name], dropped) for name in old.coords if name in new},
+            {n: new.get(n, v) for n, v in old.others.items() if n not in dropped},
+            old.dims - {g.dim for g in groupings.values() if g.kind in ("whole", "cycle")},
+            frozenset(name for name in old.coords if new.get(name) is old.coords[name]),
+            replace(old.regridding, changed=changed),
+        )
+        for grouping in groupings.values():
+            if grouping.kind == "cycle" and grouping.labels is not None:
+                frame = frame._adding([grouping.out_dim], {grouping.out_dim: grouping.labels})
+        return frame
+
+    @property
+    def names(self) -> set[Hashable]:
+        return {*self.coords, *self.others}
+
+    @property
+    def gone(self) -> set[Hashable]:
+        """The input's dimensions and coordinates that the result lacks."""
+        return {*self.obj.sizes, *self.obj.coords} - self.dims - self.coords.keys()
+
+    @property
+    def _leaves_the_map(self) -> bool:
+        return not self.gone.isdisjoint(self.regridding.directions.area)
+
+    def extended(self, requests: Iterable[Request]) -> Frame:
+        """With the dimensions and coordinates that these statistics add."""
+        dims: dict[Hashable, Request] = {}
+        coords: Variables = {}
+        for request in requests:
+            for dim in request.new_dims:
+                if _extent(dims.setdefault(dim, request), dim) != _extent(request, dim):
+                    raise SidrValueError(
+                        f"two statistics of agg give the dimension {dim!r} different labels or "
+                        "lengths; give them the same, or ask for them in separate queries"
+                    )
+            coords |= request.coords
+        return self._adding(dims, coords)
+
+    def _adding(self, dims: Iterable[Hashable], coords: Variables) -> Frame:
+        # A scalar coordinate, as an earlier quantile leaves, gives way to a new one.
+        kept = {n: v for n, v in self.coords.items() if v.ndim or n not in {*dims, *coords}}
+        taken = {*self.dims, *kept, *self.others}
+        taken |= set(self.inputs) if isinstance(self.obj, xr.Dataset) else set()
+        for dim in dims:
+            if dim in taken:
+                raise SidrValueError(
+                    f"the result needs a new dimension {dim!r}, but that name is taken; "
+                    f"call rename({{{dim!r}: ...}}) on the input first"
+                )
+        added = {name: self._named(name, new) for name, new in coords.items() if name not in taken}
+        return replace(
+            self, coords=kept | added, dims=self.dims | {*dims}, same=self.same & kept.keys()
+        )
+
+    def _named(self, name: Hashable, labels: xr.Variable) -> xr.Variable:
+        """CF wants a name on every variable, so new labels get one if the input has them."""
+        labels = unfilled(labels.copy(deep=False))
+        if any(old.attrs.keys() & {"long_name", "standard_name"} for old in self.inputs.values()):
+            labels.attrs.setdefault("long_name", str(name))
+        return labels
+
+    def array(self, variable: xr.Variable) -> xr.DataArray:
+        assert isinstance(self.obj, xr.DataArray)
+        variable = self._statistic(variable)
+        result = xr.DataArray(variable, self._coordinates(), name=self.obj.name)
+        result.name, result.encoding = self.obj.name, variable.encoding
+        return result
+
+    def dataset(self, results: Mapping[Hashable, Variables]) -> xr.Dataset:
+        """The Dataset in which each input is replaced by its results."""
+        results = {
+            source: {name: self._statistic(variable) for name, variable in new.items()}
+            for source, new in results.items()
+        }
+        if isinstance(self.obj, xr.DataArray):
+            return xr.Dataset(results[self.obj.name], self._coordinates())
+        variables: Variables = {}
+        for name in self.obj.data_vars:
+            kept = {name: self._carried(self.others[name])} if name in self.others else {}
+            variables |= kept or results.get(name, {})
+        attrs = self.regridding.corrected(self.obj.attrs)
+        result = xr.Dataset(variables, self._coordinates(), attrs)
+        for variable in result.variables.values():
+            drop_broken_formula(variable, self.obj.variables.keys() - result.variables.keys())
+        if unlimited := set(self.obj.encoding.get("unlimited_dims", ())) & set(result.sizes):
+            result.encoding["unlimited_dims"] = unlimited
+        return result
+
+    def _statistic(self, variable: xr.Variable) -> xr.Variable:
+        """A new variable, with true attributes about the grid and about other variables."""
+        variable = variable.copy(deep=False)
+        variable.attrs = self.regridding.corrected(variable.attrs)
+        held = self.obj.variables if isinstance(self.obj, xr.Dataset) else self.obj.coords.variables
+        changed = self.regridding.changed.keys()
+        intact = {n for n in self.names & held.keys() if not changed & set(held[n].dims)}
+        relink(variable, held.keys(), self.names, intact, self.regridding)
+        if self._leaves_the_map:
+            # CF wants both horizontal coordinates of a variable that names a grid mapping.
+            unlink(variable, "grid_mapping")
+        return variable
+
+    def _carried(self, variable: xr.Variable) -> xr.Variable:
+        """A copy of a variable that is no statistic. A scalar may be a grid mapping."""
+        variable = variable.copy(deep=False)
+        if not variable.ndim:
+            variable.attrs = self.regridding.corrected(variable.attrs)
+        if "grid_mapping_name" in variable.attrs and self._leaves_the_map:
+            variable.attrs.setdefault("long_name", "grid mapping of the input")
+        return variable
+
+    def _coordinates(self) -> xr.Coordinates:
+        indexes = {name: index for name, index in self.obj.xindexes.items() if name in self.same}
+        fresh = xr.Coordinates({n: v for n, v in self.coords.items() if n not in self.same})
+        variables = {name: fresh.variables.get(name, old) for name, old in self.coords.items()}
+        copies = {name: self._carried(variable) for name, variable in variables.items()}
+        return xr.Coordinates(copies, indexes={**indexes, **fresh.xindexes})
+
+
+def _no_longer_a_measure(labels: xr.Variable) -> xr.Variable:
+    """The mean of the old cells' areas is not the area of a new cell."""
+    name = labels.attrs.pop("standard_name", "cell measure").replace("_", " ")
+    labels.attrs["long_name"] = f"mean of the input's {labels.attrs.get('long_name', name)}"
+    labels.attrs.pop("cell_methods", None)
+    return labels
+
+
+def _extent(request: Request, dim: Hashable) -> object:
+    statistic = request.statistic
+    lengths = dict(zip(request.new_dims, statistic.sizes, strict=False))
+    return statistic.name, statistic.q, statistic.edges, lengths.get(dim)
+
+
+def _new_labels(coords: Variables, groupings: Groupings) -> Variables:
+    """The coordinates that survive the groupings."""
+    new: Variables = {}
+    strings = []
+    for name, old in coords.items():
+        along = [g for g in touching(old, groupings) if g.kind not in _KEEP_LABELS]
+        if not along:
+            new[name] = old
+        elif old.dims == (name,) and along[0].kind in ("bins", "cycle", "whole"):
+            new |= _bin_labels(old, along[0])
+        elif is_text(old) and not isinstance(old.dtype, pd.DatetimeTZDtype):
+            strings.append(name)
+        elif all(grouping.kind in ("tiles", "repeat") for grouping in along):
+            new[name] = relabelled(name, old, along)
+    if strings:
+        warn(
+            f"dropped from the result: {', '.join(map(repr, strings))}, since strings and other "
+            "objects along a queried dimension cannot label its groups"
+        )
+    return new
+
+
+def _bin_labels(old: xr.Variable, grouping: Grouping) -> Variables:
+    if grouping.kind != "bins" or grouping.labels is None:
+        return {}
+    labels = grouping.labels.data
+    if isinstance(old.dtype, pd.DatetimeTZDtype):
+        labels = pd.DatetimeIndex(labels)
+    return {grouping.dim: like(old, old.dims, labels)}

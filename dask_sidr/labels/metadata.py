@@ -1,0 +1,57 @@
+"""The encodings of results, the metadata of new labels, and warnings about what is left out."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dask_sidr.labels.effects import EFFECTS
+from dask_sidr.labels.quantities import described, without
+
+_SPACING = re.compile(r"res|resolution|step|spacing|point_spacing|delta_t|avg_period|frequency")
+# These say what a variable means. The rest of an encoding says how the input was stored.
+_MEANINGS = ("bounds", "climatology", "grid_mapping", "cell_measures", "formula_terms", "source")
+_COARSE_UNITS = ("day", "hour", "minute", "second")
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, however deep in the package the cause is found."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("dask_sidr."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)
+
+
+def result_encoding(variable: xr.Variable, dtype: np.dtype) -> dict[Any, Any]:
+    """What is still true of the variable's encoding once it has new values of ``dtype``."""
+    old = variable.encoding
+    encoding = {key: old[key] for key in _MEANINGS if key in old}
+    # Dates, in either form, and durations do not share units.
+    if dtype.kind in "mMO" and (dtype.kind == "m") == (variable.dtype.kind == "m"):
+        # New times can fall between two whole days; the finest units need all 64 bits.
+        coarse = str(old.get("units")).lower().startswith(_COARSE_UNITS)
+        if coarse or dtype.kind != "m":
+            encoding |= {key: old[key] for key in ("units", "calendar") if key in old}
+        if "units" in encoding:
+            encoding["dtype"] = np.dtype("f8" if coarse else "i8")
+    return encoding
+
+
+def like(variable: xr.Variable, dims: Sequence[Hashable], data: Any) -> xr.Variable:
+    """New labels or bounds that mean what ``variable`` means."""
+    attrs = without(described(variable, EFFECTS["mean"], data.dtype), _SPACING)
+    return unfilled(xr.Variable(dims, data, attrs, result_encoding(variable, data.dtype)))
+
+
+def unfilled(labels: xr.Variable) -> xr.Variable:
+    """Stop xarray from writing new labels with a ``_FillValue``, which CF forbids them."""
+    stored = np.dtype(labels.encoding.get("dtype", "f8" if labels.dtype.kind == "f" else "i8"))
+    if stored.kind == "f" and "_FillValue" not in labels.attrs:
+        labels.encoding["_FillValue"] = None
+    return labels

@@ -1,0 +1,158 @@
+"""The attributes that say what a variable's numbers mean: names, units, packing and ranges."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dask_sidr.labels.effects import NUMBER, UNKNOWN, Effect, Quantity
+
+Attrs = dict[Any, Any]
+
+# Nothing is read, so no range can be vouched for. One may also be in packed units, or be left over
+# from before some arithmetic, and readers mask whatever lies outside it.
+_RANGES = re.compile(
+    r"(unpacked_)?(valid|actual)_(range|min|max)|DATAM(IN|AX)|STATISTICS_\w+|_ChunkSizes"
+)
+_NAMES = re.compile(r"standard_name|positive|GRIB_(paramId|cfName|cfVarName|name|shortName)")
+_UNITS = re.compile(r"units|units_metadata|unit_long|GRIB_units|BUNIT")
+_FLAGS = re.compile(r"flag_\w+")
+_PACKING = re.compile(r"scale_factor|add_offset|_Unsigned|scales|offsets")
+_MARKERS = ("_FillValue", "missing_value", "nodata")
+_EPOCH = re.compile(r"\s+since\s.*", re.IGNORECASE | re.DOTALL)
+_SMALLEST_SENTINEL = 99
+
+
+def without(attrs: Mapping[Any, Any], *patterns: re.Pattern[str]) -> Attrs:
+    """The attributes whose names match none of the patterns."""
+    return {k: v for k, v in attrs.items() if not any(p.fullmatch(str(k)) for p in patterns)}
+
+
+def described(old: xr.Variable, effect: Effect, dtype: np.dtype) -> Attrs:
+    """The attributes of ``old`` that are true of a result of type ``dtype``, corrected."""
+    quantity, subject = _quantity(old, effect)
+    attrs = without(old.attrs, _RANGES)
+    attrs = _with_flags(attrs, quantity, old.dtype, dtype)
+    attrs = _with_markers(attrs, effect.quantity, old.dtype, dtype)
+    attrs = _with_packing(attrs, quantity, dtype)
+    attrs = _with_units(attrs, quantity)
+    if not quantity.named:
+        attrs = without(attrs, _NAMES)
+    name = old.attrs.get("long_name") or str(old.attrs.get("standard_name", "")).replace("_", " ")
+    if name and quantity.offset != "kept":
+        attrs["long_name"] = f"{effect.phrase} of {subject}{name}"
+    return attrs
+
+
+def _quantity(old: xr.Variable, effect: Effect) -> tuple[Quantity, str]:
+    """What the operator makes of this variable, and the words for what it really worked on."""
+    quantity, attrs = effect.quantity, old.attrs
+    if effect.verbatim and old.dtype.kind != "b":
+        return quantity, ""
+    if old.dtype.kind == "b":
+        # A comparison inherits the attributes of what was compared.
+        if quantity.exact and str(attrs.get("standard_name")).endswith("_binary_mask"):
+            return quantity, ""
+        pure = UNKNOWN if quantity.power is None or quantity.exact else NUMBER
+        return replace(pure, exact=quantity.exact), "a condition on "
+    if not quantity.power:
+        return quantity, ""
+    # Operators see stored numbers, which these two put in another order than the true ones.
+    reordered = _number(attrs, "scale_factor", 1) < 0 or _changes_sign(old)
+    shifted = _number(attrs, "add_offset", 0) != 0 or _EPOCH.search(str(attrs.get("units")))
+    if reordered or (shifted and quantity.offset == "adds up"):
+        return UNKNOWN, "the stored numbers of "
+    if not quantity.exact and "flag_meanings" in attrs:
+        return replace(quantity, named=False, offset="cancels"), "the codes of "
+    if quantity.offset != "kept" and _EPOCH.search(str(attrs.get("units"))):
+        return replace(quantity, named=False), ""
+    return quantity, ""
+
+
+def _number(attrs: Mapping[Any, Any], key: str, default: float) -> float:
+    value = np.ravel(attrs.get(key, default))
+    return float(value[0]) if value.size and value.dtype.kind in "iuf" else default
+
+
+def _changes_sign(old: xr.Variable) -> bool:
+    return (str(old.attrs.get("_Unsigned")).lower(), old.dtype.kind) in (
+        ("true", "i"),
+        ("false", "u"),
+    )
+
+
+def _typed(value: Any, dtype: np.dtype) -> Any:
+    """CF wants some attributes in their variable's own type."""
+    array = np.asarray(value)
+    return array.astype(dtype)[()] if array.dtype.kind in "iuf" and dtype.kind == "f" else value
+
+
+def _with_flags(attrs: Attrs, quantity: Quantity, before: np.dtype, dtype: np.dtype) -> Attrs:
+    retyped = dtype.kind != before.kind
+    if not quantity.exact or (retyped and "flag_masks" in attrs):
+        return without(attrs, _FLAGS)
+    if "flag_values" in attrs:
+        return attrs | {"flag_values": _typed(attrs["flag_values"], dtype)}
+    return attrs
+
+
+def _with_markers(attrs: Attrs, quantity: Quantity, before: np.dtype, dtype: np.dtype) -> Attrs:
+    """Keep a marker of missing cells only where a result equal to it must come from such cells."""
+    attrs = dict(attrs)
+    for key in attrs.keys() & _MARKERS:
+        possible = quantity.exact or (quantity.offset == "kept" and _is_remote(attrs[key], before))
+        if possible and before.kind != "b":
+            attrs[key] = _typed(attrs[key], dtype)
+        else:
+            del attrs[key]
+    return attrs
+
+
+def _is_remote(marker: Any, dtype: np.dtype) -> bool:
+    """Whether a marker lies beyond the data, as -9999 does, where no mean of them can fall."""
+    values = np.ravel(marker)
+    if values.dtype.kind not in "iuf":
+        return False
+    small = np.abs(values.astype("f8")) < _SMALLEST_SENTINEL
+    return not (small & ((values != 0) | (dtype.kind != "u"))).any()
+
+
+def _with_packing(attrs: Attrs, quantity: Quantity, dtype: np.dtype) -> Attrs:
+    """The packing that turns a statistic of stored numbers into that of the true ones."""
+    if quantity.offset == "kept" and dtype.kind in "iu":
+        return attrs
+    packing = {}
+    if quantity.power and "scale_factor" in attrs:
+        packing["scale_factor"] = _number(attrs, "scale_factor", 1) ** quantity.power
+    if quantity.offset == "kept" and "add_offset" in attrs:
+        packing["add_offset"] = _number(attrs, "add_offset", 0)
+    real = dtype.type if dtype.kind == "f" else np.float64
+    return without(attrs, _PACKING) | {key: real(value) for key, value in packing.items()}
+
+
+def _with_units(attrs: Attrs, quantity: Quantity) -> Attrs:
+    if quantity.offset == "kept":
+        return attrs
+    units = _EPOCH.sub("", str(attrs.get("units", "")))
+    scale = str(attrs.get("units_metadata", ""))
+    attrs = {key: value for key, value in attrs.items() if key != "calendar"}
+    if quantity.power != 1:
+        attrs = without(attrs, _UNITS)
+        # xarray's note that undecoded numbers are durations.
+        if str(attrs.get("dtype")).startswith("timedelta64"):
+            del attrs["dtype"]
+    if quantity.power == 0:
+        attrs["units"] = "1"
+    elif quantity.power and units:
+        plain = quantity.power == 1 or units == "1"
+        attrs["units"] = units if plain else f"({units})^{quantity.power}"
+        if scale.startswith("temperature") and quantity.offset == "cancels":
+            attrs["units_metadata"] = "temperature: difference"
+        elif scale.startswith("leap_seconds"):
+            attrs.pop("units_metadata", None)
+    return attrs

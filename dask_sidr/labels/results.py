@@ -1,0 +1,203 @@
+"""Builds the lazy, labelled result of a query, variable by variable."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+
+from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.graph import arrays
+from dask_sidr.identity import format1
+from dask_sidr.labels.cell_methods import recorded
+from dask_sidr.labels.effects import EFFECTS, Effect, effect_of
+from dask_sidr.labels.frame import Frame, Variables
+from dask_sidr.labels.metadata import result_encoding, warn
+from dask_sidr.labels.quantities import described
+from dask_sidr.labels.variables import bare, first_date, is_text, to_dates, to_spans, transformed
+from dask_sidr.operators.statistic import Statistic
+from dask_sidr.operators.table import supports
+from dask_sidr.planner.budget import Budget
+from dask_sidr.rules.request import Groupings, Request, touching
+
+Labelled = xr.DataArray | xr.Dataset
+
+_TAKE_MIN_COUNT = ("sum", "mean", "min", "max", "ptp", "var", "std", "median", "quantile")
+
+
+@dataclass(frozen=True, eq=False)
+class Compilation:
+    """An object, its groupings and a budget: all that a result needs beside its operator."""
+
+    obj: Labelled
+    groupings: Groupings
+    budget: Budget
+
+    def reduced(self, request: Request, weights: xr.Variable | None = None) -> Labelled:
+        """One statistic, as an object of the input's kind."""
+        frame = Frame.grouped(self.obj, self.groupings).extended([request])
+        return self._each(
+            frame,
+            request.statistic.name,
+            lambda old: self._reduce(frame, old, [request], weights)[0],
+        )
+
+    def anomalies(self) -> Labelled:
+        """Each cell minus the mean of its group."""
+        frame = Frame.unchanged(self.obj, self.groupings)
+        return self._each(frame, "anomaly", partial(self._anomaly, frame))
+
+    def aggregated(self, requests: Mapping[str, Request]) -> xr.Dataset:
+        """Several statistics of each variable, from one read of it."""
+        # A single quantile belongs to its own variable, so it cannot label the whole Dataset.
+        shared = [request for request in requests.values() if request.new_dims]
+        frame = Frame.grouped(self.obj, self.groupings).extended(shared)
+        operators = [request.statistic.name for request in requests.values()]
+        results: dict[Hashable, Variables] = {}
+        made: dict[Hashable, tuple[Hashable, str]] = {}
+        taken = {*frame.names, *frame.dims}
+        for name, old in self._usable(frame.inputs, operators).items():
+            prefix = f"{name}_" if isinstance(self.obj, xr.Dataset) else ""
+            labels = [_claimed(prefix + label, taken) for label in requests]
+            new = self._reduce(frame, old, [*requests.values()])
+            results[name] = dict(zip(labels, new, strict=True))
+            made |= {label: (name, op) for label, op in zip(labels, operators, strict=True)}
+        return self._noted(frame.dataset(results), made)
+
+    def _each(
+        self, frame: Frame, operator: str, compute: Callable[[xr.Variable], xr.Variable]
+    ) -> Labelled:
+        new = {name: compute(old) for name, old in self._usable(frame.inputs, [operator]).items()}
+        made = {name: (name, operator) for name in new}
+        if isinstance(self.obj, xr.DataArray):
+            return self._noted(frame.array(new[self.obj.name]), made)
+        return self._noted(frame.dataset({name: {name: v} for name, v in new.items()}), made)
+
+    def _noted(self, result: Any, made: Mapping[Hashable, tuple[Hashable, str]]) -> Any:
+        format1.note_attributes(self.obj, result, made, self.groupings.keys())
+        return result
+
+    def _usable(self, inputs: Variables, operators: Sequence[str]) -> Variables:
+        """The variables that all these operators can take. A Dataset may lose the others."""
+        faults = {name: self._fault(variable, operators) for name, variable in inputs.items()}
+        report = "; ".join(
+            f"{'the array' if name is None else repr(name)} {fault}"
+            for name, fault in faults.items()
+            if fault
+        )
+        if report and all(faults.values()):
+            raise SidrTypeError(f"{report}; choose another operator or variable")
+        if report:
+            warn(f"dropped from the result: {report}")
+        return {name: variable for name, variable in inputs.items() if not faults[name]}
+
+    def _fault(self, variable: xr.Variable, operators: Sequence[str]) -> str | None:
+        if is_text(variable):
+            return f"holds strings or other objects ({variable.dtype}), which have no statistics"
+        dtype = np.dtype("M8[us]") if variable.dtype == object else variable.dtype
+        held = "dates" if dtype.kind == "M" else dtype
+        if dtype.kind in "mM" and any(g.stretch_to for g in touching(variable, self.groupings)):
+            return f"holds {held}, which leap='interpolate' does not take"
+        for operator in operators:
+            if not supports(operator, dtype):
+                return f"holds {held}, which {operator} does not take"
+        return None
+
+    def _axes(self, variable: xr.Variable) -> tuple[Any, ...]:
+        return tuple(self.groupings[d].axis if d in self.groupings else None for d in variable.dims)
+
+    def _anomaly(self, frame: Frame, old: xr.Variable) -> xr.Variable:
+        data = arrays.anomaly_array(bare(old, self.budget), self._axes(old), self.budget)
+        return self._described(frame, old, EFFECTS["anomaly"], old.dims, data)
+
+    def _reduce(
+        self,
+        frame: Frame,
+        old: xr.Variable,
+        requests: Sequence[Request],
+        weights: xr.Variable | None = None,
+    ) -> list[xr.Variable]:
+        data, origin = bare(old, self.budget), first_date(old)
+        if origin is not None:
+            data = transformed(old, partial(to_spans, origin=origin), {}, np.dtype("m8[us]"))
+        if weights is not None:
+            old, data = _broadcast(old, data, weights)
+        whole = [g.dim for g in touching(old, self.groupings) if g.kind == "whole"]
+        results = arrays.reduce_array(
+            data,
+            self._axes(old),
+            [self._with_default_count(old, request.statistic) for request in requests],
+            self.budget,
+            drop=old.get_axis_num(whole),
+            weights=None if weights is None else weights.set_dims(old.dims).data,
+        )
+        kept = [dim for dim in old.dims if dim not in whole]
+        return [
+            self._labelled(
+                frame, old, kept, request, _as_dates(result, origin), weights is not None
+            )
+            for request, result in zip(requests, results, strict=True)
+        ]
+
+    def _with_default_count(self, old: xr.Variable, statistic: Statistic) -> Statistic:
+        windows = [g.window_cells for g in touching(old, self.groupings) if g.window_cells]
+        if windows and statistic.min_count is None and statistic.name in _TAKE_MIN_COUNT:
+            return replace(statistic, min_count=math.prod(windows))
+        return statistic
+
+    def _labelled(
+        self,
+        frame: Frame,
+        old: xr.Variable,
+        kept: list[Hashable],
+        request: Request,
+        data: da.Array,
+        weighted: bool,
+    ) -> xr.Variable:
+        for grouping in touching(old, self.groupings):
+            if grouping.stretch_to:
+                number = kept.index(grouping.dim)
+                data = arrays.stretch_array(data, number, grouping.stretch_to, self.budget)
+        dims = [self.groupings[dim].out_dim if dim in self.groupings else dim for dim in kept]
+        effect = effect_of(request.statistic, weighted)
+        return self._described(frame, old, effect, (*dims, *request.new_dims), data)
+
+    def _described(
+        self,
+        frame: Frame,
+        old: xr.Variable,
+        effect: Effect,
+        dims: Sequence[Hashable],
+        data: da.Array,
+    ) -> xr.Variable:
+        over, area = touching(old, self.groupings), frame.regridding.directions.area
+        attrs = recorded(described(old, effect, data.dtype), effect, over, frame.gone, area)
+        return xr.Variable(dims, data, attrs, result_encoding(old, data.dtype))
+
+
+def _claimed(name: str, taken: set[Hashable]) -> str:
+    if name in taken:
+        raise SidrValueError(f"agg would give the result two things named {name!r}; rename one")
+    taken.add(name)
+    return name
+
+
+def _broadcast(old: xr.Variable, data: Any, weights: xr.Variable) -> tuple[xr.Variable, Any]:
+    """Give a Dataset's variable the dimensions that only its weights have, as ``weighted`` does."""
+    missing = {dim: n for dim, n in weights.sizes.items() if dim not in old.dims}
+    if not missing:
+        return old, data
+    wider = old.copy(deep=False, data=data).set_dims({**old.sizes, **missing})
+    return wider, wider.data
+
+
+def _as_dates(result: da.Array, origin: object) -> da.Array:
+    if origin is None or result.dtype.kind != "m":
+        return result
+    return result.map_blocks(to_dates, origin, meta=np.empty((0,) * result.ndim, object))

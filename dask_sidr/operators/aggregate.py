@@ -1,0 +1,73 @@
+"""agg: several operators over one read, with their results as the fields of one array."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dask_sidr.operators.indexing import shape_of
+from dask_sidr.operators.reducer import Mergeable, State
+from dask_sidr.planner.budget import Needs, Scratch
+from dask_sidr.planner.groups import Groups
+
+
+class Aggregate(Mergeable):
+    """It has state only if all its members do. Then that is their arrays, end to end."""
+
+    def __init__(self, members: Sequence[Any]) -> None:
+        self.members = tuple(members)
+        self.name = ", ".join(member.name for member in members)
+        self.dtype = np.dtype([(f"f{i}", m.dtype, m.extra) for i, m in enumerate(members)])
+
+    @property
+    def needs(self) -> Needs:
+        needs = [member.needs for member in self.members]
+        states = [need.state_bytes for need in needs]
+        result = Scratch(per_output=self.output_bytes)
+        return replace(
+            needs[0],
+            output_bytes=self.output_bytes,
+            state_bytes=None if None in states else sum(filter(None, states)),
+            scratch=functools.reduce(operator.or_, (need.scratch for need in needs), result),
+            fold_scratch=functools.reduce(operator.or_, (n.fold_scratch for n in needs), result),
+            fixed_bytes=max(need.fixed_bytes for need in needs),
+        )
+
+    @property
+    def empty(self) -> np.ndarray:
+        return self._pack((), (member.empty for member in self.members))
+
+    def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+        return self._pack(shape_of(groups), (m.evaluate(values, groups) for m in self.members))
+
+    def start(self, shape: tuple[int, ...]) -> State:
+        return [array for member in self.members for array in member.start(shape)]
+
+    def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
+        for member, part in self._parts():
+            member.fold(state[part], values, groups)
+
+    def join(self, state: State, other: State) -> None:
+        for member, part in self._parts():
+            member.join(state[part], other[part])
+
+    def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
+        results = (member.finish(state[part], groups) for member, part in self._parts())
+        return self._pack(shape_of(groups), results)
+
+    def _parts(self) -> Iterator[tuple[Mergeable, slice]]:
+        ends = itertools.accumulate((len(m.start((0,))) for m in self.members), initial=0)
+        slices = itertools.starmap(slice, itertools.pairwise(ends))
+        return zip(self.members, slices, strict=True)
+
+    def _pack(self, shape: tuple[int, ...], results: Iterable) -> np.ndarray:
+        out = np.empty(shape, self.dtype)
+        for field, result in zip(self.dtype.names or (), results, strict=True):
+            out[field] = result
+        return out

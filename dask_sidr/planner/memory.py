@@ -1,0 +1,170 @@
+"""Upper bounds on a plan's memory, which tests hold against measurement.
+
+map    = its output + reading a piece + open groups + working on a slab + index arrays
+reduce = its keyblock + fragments received + merging + working on a slab + index arrays
+held   = the outputs of the maps that the keyblock in progress needs, or that wait for a later one
+"""
+
+import math
+from collections.abc import Sequence
+from math import prod
+
+from dask_sidr.planner.cuts import Amount, Cut, Cutter, Load
+from dask_sidr.planner.traffic import Traffic, cut_share
+
+# Besides the slab in use, a task keeps up to this many freed ones to use again.
+_SPARE_SLABS = 2
+# Twenty int64 arrays describe a set of groups; four more list the cells of raw values.
+_INDEX_BYTES_PER_GROUP, _INDEX_BYTES_PER_CELL, _INDEX_BYTES_PER_ROW = 160, 32, 8
+# The windows that cross a piece's edge reach a span to either side, and so do their neighbours.
+_SPANS_AROUND_EDGE = 4
+# A split that feeds more keyblocks than these three holds finished groups for the later ones too.
+_NEIGHBOURING_BLOCKS = 3
+_MAX_ARITY = 32
+
+
+def map_bytes(traffic: Traffic) -> float:
+    loads = [cut.per_split for cut in traffic.cuts]
+    indexes = _index_bytes(traffic, loads, sum(load.groups.all for load in loads))
+    own = traffic.map_output_bytes + reading_bytes(traffic) + _open_bytes(traffic)
+    return own + working_bytes(traffic) + indexes
+
+
+def batch_bytes(traffic: Traffic) -> float:
+    """The Dask chunks that must be in memory together for one map, if more than two."""
+    storage, cuts = traffic.problem.storage, traffic.cuts
+    if storage.direct or prod(cut.split_chunks for cut in cuts) <= 2:
+        return 0
+    return prod(cut.split_length for cut in cuts) * storage.itemsize
+
+
+def reading_bytes(traffic: Traffic) -> float:
+    """A piece and its decoder's buffers. A piece within one Dask chunk is only a view."""
+    storage = traffic.problem.storage
+    axes = zip(traffic.piece, traffic.problem.cutters, traffic.cuts, strict=True)
+    if not storage.direct and all(
+        length <= cutter.chunk_length and (cut.split_chunks == 1 or cutter.uniform)
+        for length, cutter, cut in axes
+    ):
+        return 0
+    return prod(traffic.piece) * storage.itemsize + storage.decode_bytes
+
+
+def working_bytes(traffic: Traffic) -> float:
+    """The slabs and the operator's temporaries. A slab of raw values holds at least one group."""
+    problem = traffic.problem
+    needs, slab = problem.needs, problem.budget.slab_bytes
+    constant = _SPARE_SLABS * slab + needs.fixed_bytes
+    if not problem.raw:
+        return slab + constant + needs.fold_scratch.per_output
+    cells = prod(cutter.axis.largest for cutter in problem.cutters)
+    one_group = cells * problem.storage.itemsize + needs.scratch.bytes_for(cells, cells, 1)
+    return max(slab, one_group) + constant
+
+
+def _index_bytes(traffic: Traffic, loads: Sequence[Load], groups: float) -> float:
+    """They matter where one axis holds nearly all the cells."""
+    problem = traffic.problem
+    cells = sum(load.cells.all for load in loads) if problem.raw else 0
+    sizes = [cutter.axis.largest for cutter in problem.cutters]
+    while sizes and sizes[-1] == 1:
+        sizes.pop()
+    rows = prod(sizes[:-1] if problem.raw else map(min, sizes[:-1], traffic.piece))
+    per_group = groups * _INDEX_BYTES_PER_GROUP
+    return per_group + cells * _INDEX_BYTES_PER_CELL + rows * _INDEX_BYTES_PER_ROW
+
+
+def _open_bytes(traffic: Traffic) -> float:
+    """Groups that lie wholly in the split, and that the map has begun but not finished.
+
+    Pieces are read in row-major order, and a group is open while it crosses the edge between those
+    read and those to come. With ``#`` for the piece in hand, the open groups lie along the line:
+
+        . . . . . .     Along axis a, they are those across one edge. Along the axes before a they
+        . . .#|_____    are near the piece, and along those after it they are anywhere in the
+        ______|         split. Beside the piece, both of its edges along a are open.
+    """
+    problem, cuts = traffic.problem, traffic.cuts
+    axes = zip(problem.cutters, cuts, traffic.piece, strict=True)
+    across_edge, near_piece, in_split = zip(*(_reach(*at, problem.raw) for at in axes), strict=True)
+    stepped = [n < cut.split_length for n, cut in zip(traffic.piece, cuts, strict=True)]
+    amount = 0.0
+    for a, across in enumerate(across_edge):
+        second_edge = any(stepped[a + 1 :]) * prod(near_piece[a + 1 :])
+        amount += prod(near_piece[:a]) * across * (prod(in_split[a + 1 :]) + second_edge)
+    amount = min(amount, prod(in_split))
+    if problem.raw:
+        return amount * problem.storage.itemsize
+    state_bytes = problem.needs.state_bytes or 0
+    finishing = prod(near_piece) * (state_bytes + problem.needs.fold_scratch.per_output)
+    return amount * state_bytes + finishing
+
+
+def _reach(cutter: Cutter, cut: Cut, piece_length: int, raw: bool) -> tuple[float, float, float]:
+    """Along one axis, the whole groups across one piece's edge, near a piece, and in the split.
+
+    With ``raw`` they are counted by their cells.
+    """
+    axis, load = cutter.axis, cut.per_split
+    per_cell = 1 if raw else axis.density
+    in_split = load.cells.whole if raw else load.groups.whole
+    if piece_length >= cut.split_length or axis.span <= 1:
+        across = 0.0
+    elif axis.scattered:
+        across = in_split
+    elif axis.sliding:
+        across = _SPANS_AROUND_EDGE * math.ceil(axis.span * per_cell)
+        in_split *= 2 if raw else 1  # A cell can be kept for the windows on both sides of an edge.
+    else:
+        across = math.ceil(axis.span * per_cell)
+    near = math.ceil(piece_length * per_cell) + 2 * across
+    return min(across, in_split), min(near, in_split), in_split
+
+
+def reduce_bytes(traffic: Traffic) -> tuple[float, int]:
+    """The bound, and the most inputs that one task may merge to keep within ``memory``."""
+    problem, cuts, fan_in = traffic.problem, traffic.cuts, traffic.fan_in
+    needs, loads = problem.needs, [cut.per_block for cut in cuts]
+    own = needs.finished_bytes((cut.block_length, 1) for cut in cuts)
+    if fan_in > 1 or not all(cutter.axis.smallest for cutter in problem.cutters):
+        own += traffic.finished_bytes(loads)  # A lone map's output becomes the keyblock uncopied.
+    own += _index_bytes(traffic, loads, sum(cut.block_length for cut in cuts))
+    own += working_bytes(traffic)
+    fragments, arity = traffic.fragment_bytes(loads), max(int(fan_in), 2)
+    # Unless it is taken apart, a map's output arrives with the shares of other keyblocks in it.
+    foreign = 0 if traffic.separate or traffic.fan_out <= 1 else traffic.map_output_bytes
+    received = fragments + fan_in * foreign
+    if problem.raw or not fragments:
+        return own + received, arity
+
+    in_block = [
+        Amount(*(min(amount, cut.block_length) for amount in load.groups))
+        for load, cut in zip(loads, cuts, strict=True)
+    ]
+    merged = min(cut_share(in_block) * (needs.state_bytes or 0), fragments)
+    temporaries = merged * max(1, needs.fold_scratch.per_output / (needs.state_bytes or 1))
+    own += merged + temporaries
+    room, one_input = problem.budget.memory_bytes - own, max(merged, foreign)
+    if received > room or fan_in > _MAX_ARITY:
+        arity = int(min(max(room // one_input, 2), _MAX_ARITY))
+    return own + (received if arity >= fan_in else arity * one_input), arity
+
+
+def held_bytes(traffic: Traffic, arity: int) -> float:
+    """Map output alive at once, when keyblocks are finished one by one in row-major order."""
+    cuts, maps = traffic.cuts, traffic.fan_in
+    if arity < maps and traffic.fan_out == 1:
+        maps = min(maps, arity * math.ceil(math.log(maps, arity)))  # one task's inputs per level
+    held = maps * traffic.map_output_bytes
+    a = next((a for a, cut in enumerate(cuts) if cut.per_split.links > 1), None)
+    if a is None:
+        return held
+    # A split that feeds two keyblocks along axis a waits while all later axes are swept.
+    waiting = prod(cut.per_block.links for cut in cuts[:a])
+    waiting *= min(cuts[a].per_block.links, cuts[a].n_splits)
+    later = cuts[a + 1 :]
+    swept = prod(cut.n_splits for cut in later) - prod(cut.per_block.links for cut in later)
+    local = cuts[a].per_split.links <= _NEIGHBOURING_BLOCKS
+    return held + waiting * swept * (
+        traffic.map_fragment_bytes if local else traffic.map_output_bytes
+    )

@@ -1,0 +1,212 @@
+"""The finished plan of one reduction: its cuts, its strategy and its costs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+
+import numpy as np
+from dask.utils import format_bytes
+
+from dask_sidr.errors import SidrMemoryError, SidrValueError
+from dask_sidr.planner.axes import Axis
+from dask_sidr.planner.budget import Budget, Needs, Storage
+from dask_sidr.planner.cost import Estimate
+from dask_sidr.planner.cuts import Cutter
+from dask_sidr.planner.links import Links
+from dask_sidr.planner.search import best_estimate
+from dask_sidr.planner.traffic import Problem
+
+MAX_TASKS = 200_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class StagePlan:
+    """How one array is cut and routed.
+
+    Attributes
+    ----------
+    raw
+        Whether cut groups travel as values rather than as partial state.
+    separate
+        Whether each keyblock's share of a map's output becomes a Dask key of its own.
+    arity
+        The most inputs that one task merges.
+    piece_shape
+        The box that a map reads at a time.
+    """
+
+    operator: str
+    axes: tuple[Axis, ...]
+    links: tuple[Links, ...]
+    raw: bool
+    separate: bool
+    arity: int
+    piece_shape: tuple[int, ...]
+    slab_bytes: int
+    split_shape: tuple[int, ...]
+    keyblock_shape: tuple[int, ...]
+    n_splits: int
+    n_keyblocks: int
+    n_edges: int
+    bytes_read: int
+    bytes_moved: int
+    peak_task_bytes: int
+    peak_held_bytes: int
+    work_seconds: float
+    strategy: str
+    reason: str
+
+    def __dask_tokenize__(self) -> tuple:
+        edges = [links.split_edges.tobytes() for links in self.links]
+        routing = self.raw, self.separate, self.arity, self.piece_shape, self.slab_bytes
+        return [axis.__dask_tokenize__() for axis in self.axes], edges, self.keyblock_shape, routing
+
+    @property
+    def in_shape(self) -> tuple[int, ...]:
+        return tuple(axis.n_in for axis in self.axes)
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return tuple(axis.n_out for axis in self.axes)
+
+    @property
+    def n_combines(self) -> int:
+        histograms = [Counter(links.fan_in.tolist()).items() for links in self.links]
+        return sum(
+            math.prod(count for _, count in case)
+            * sum(self.tree(math.prod(fan_in for fan_in, _ in case))[1:])
+            for case in itertools.product(*histograms)
+        )
+
+    @property
+    def n_tasks(self) -> int:
+        return self.n_splits + self.separate * self.n_edges + self.n_combines + self.n_keyblocks
+
+    def tree(self, fan_in: int) -> list[int]:
+        """The width of each level below a keyblock's reduce, from its splits upward."""
+        widths = [fan_in]
+        while widths[-1] > self.arity:
+            widths.append(math.ceil(widths[-1] / self.arity))
+        return widths
+
+
+def make_plan(
+    operator: str, axes: Sequence[Axis], storage: Storage, needs: Needs, budget: Budget
+) -> StagePlan:
+    """Cut a reduction into splits and keyblocks, or refuse it if it cannot fit."""
+    edges = [edges.tobytes() for edges in storage.edges]
+    rules = [axis.__dask_tokenize__() for axis in axes]
+    key = operator, needs, *rules, *edges, *astuple(replace(storage, edges=()))
+    if key not in budget.plans:
+        budget.plans[key] = _plan(operator, axes, storage, needs, budget)
+    return budget.plans[key]
+
+
+def _plan(
+    operator: str, axes: Sequence[Axis], storage: Storage, needs: Needs, budget: Budget
+) -> StagePlan:
+    cutters = tuple(
+        Cutter(axis, edges, storage.sliceable)
+        for axis, edges in zip(axes, storage.edges, strict=True)
+    )
+    estimate = _cheapest(cutters, storage, needs, budget)
+    if estimate.peak_bytes > budget.memory_bytes:
+        raise _too_large(operator, estimate)
+    if estimate.n_splits + estimate.n_edges > MAX_TASKS:
+        raise SidrValueError(
+            f"{operator} would need {estimate.n_splits + estimate.n_edges:,} tasks and "
+            f"dependencies, and the limit is {MAX_TASKS:,}; raise memory, lower keyblocks, "
+            "use larger chunks or select less"
+        )
+    strategy, reason = _strategy(estimate)
+    return StagePlan(
+        operator=operator,
+        axes=tuple(axes),
+        links=tuple(cut.links for cut in estimate.cuts),
+        raw=estimate.problem.raw,
+        separate=estimate.separate,
+        arity=estimate.arity,
+        piece_shape=tuple(estimate.piece),
+        slab_bytes=budget.slab_bytes,
+        split_shape=tuple(cut.split_length for cut in estimate.cuts),
+        keyblock_shape=tuple(cut.block_length for cut in estimate.cuts),
+        n_splits=estimate.n_splits,
+        n_keyblocks=estimate.n_blocks,
+        n_edges=estimate.n_edges,
+        bytes_read=round(estimate.bytes_read),
+        bytes_moved=round(estimate.bytes_moved),
+        peak_task_bytes=math.ceil(estimate.peak_bytes),
+        peak_held_bytes=math.ceil(estimate.held_bytes),
+        work_seconds=estimate.work_seconds,
+        strategy=strategy,
+        reason=reason,
+    )
+
+
+def _cheapest(
+    cutters: tuple[Cutter, ...], storage: Storage, needs: Needs, budget: Budget
+) -> Estimate:
+    """Send cut groups as state or as values, whichever serves better."""
+    modes = [False] * (needs.state_bytes is not None) + [True] * needs.takes_values
+    if any(cutter.axis.overlap > 3 for cutter in cutters):
+        # Only whole windows can be slid over, in time that does not grow with the window.
+        modes.reverse()
+    found = []
+    for raw in modes:
+        found.append(best_estimate(Problem(cutters, storage, needs, budget, raw)))
+        bulky = not raw and found[-1].bytes_moved > found[-1].covered_bytes
+        if found[-1].peak_bytes <= budget.memory_bytes and not bulky and found[-1].passes < 1.01:
+            break
+    return min(found, key=lambda e: (max(e.peak_bytes, budget.memory_bytes), e.seconds))
+
+
+def _too_large(operator: str, estimate: Estimate) -> SidrMemoryError:
+    problem = estimate.problem
+    group = math.prod(cutter.axis.largest for cutter in problem.cutters)
+    # Slabs and pieces take their share of a larger allowance too.
+    needed = estimate.peak_bytes + min(estimate.peak_bytes, 16 * 2**20) + 4096
+    if problem.raw and group * problem.storage.itemsize > problem.storage.decode_bytes:
+        cause = f"it takes a whole group of {group:,} cells at once"
+    else:
+        cause = "its smallest task does not fit"
+    size = format_bytes(math.ceil(1.02 * needed)).replace(" ", "")
+    error = SidrMemoryError(
+        f"{operator} needs about {size} for one task, because {cause}, but memory is "
+        f"{format_bytes(problem.budget.memory_bytes)}; pass memory='{size}' or more"
+    )
+    error.needed_bytes = needed
+    return error
+
+
+def _strategy(estimate: Estimate) -> tuple[str, str]:
+    problem, cuts = estimate.problem, estimate.cuts
+    held = format_bytes(problem.budget.held_bytes)
+    if estimate.passes > 1.01 and problem.storage.direct:
+        return "passes", (
+            f"Chunks are decoded {estimate.passes:.2g} times, each time for some of the "
+            "keyblocks, so that tasks keep within memory and less intermediate data is held."
+        )
+    far_reaching = [
+        cut
+        for cutter, cut in zip(problem.cutters, cuts, strict=True)
+        if cutter.axis.span > max(cutter.axis.n_in / 2, 1)
+    ]
+    whole = math.prod(cut.total.groups.whole / max(cut.total.groups.all, 1) for cut in cuts)
+    all_to_all = estimate.n_edges > max(estimate.n_splits, estimate.n_blocks)
+    if all_to_all and whole < 0.5 and (far_reaching or estimate.fan_in > 4):
+        spills = estimate.held_bytes > problem.budget.held_bytes
+        return "shuffle", (
+            "Groups reach across many chunks, so each split is read once and sends a fragment "
+            "to each of several keyblocks."
+            + (f" More than {held} is alive at once, which workers may spill." if spills else "")
+        )
+    if far_reaching and estimate.n_splits > 1 and np.isclose(whole, 1):
+        return "window", (
+            "Groups span the record, but storage can be read in parts across it, so each split "
+            "holds whole groups and nothing is moved."
+        )
+    return "route", "Each group lies in a few splits, so the input is read once and little moves."

@@ -1,0 +1,92 @@
+"""What one way of cutting a query reads and moves, from the product of its axes' cuts."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from dask_sidr.planner.budget import Budget, Needs, Storage
+from dask_sidr.planner.cuts import Amount, Cut, Cutter, Load
+
+# A piece of an uncompressed file starts as this share of its size, all in one run of bytes.
+_LEAST_RUN_SHARE = 1 / 256
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """A query to be planned. With ``raw``, cut groups travel as values, otherwise as state."""
+
+    cutters: tuple[Cutter, ...]
+    storage: Storage
+    needs: Needs
+    budget: Budget
+    raw: bool
+
+
+class Traffic:
+    """The tasks and bytes of one way of cutting every axis. Fan-in and fan-out are the widest."""
+
+    def __init__(self, problem: Problem, cuts: Sequence[Cut]) -> None:
+        self.problem, self.cuts = problem, tuple(cuts)
+        storage = problem.storage
+        self.n_splits = prod(cut.n_splits for cut in cuts)
+        self.n_blocks = prod(cut.n_blocks for cut in cuts)
+        self.n_edges = prod(int(cut.total.links) for cut in cuts)
+        self.fan_in = prod(cut.per_block.links for cut in cuts)
+        self.fan_out = prod(cut.per_split.links for cut in cuts)
+        self.covered_bytes = prod(cut.covered_cells for cut in cuts) * storage.itemsize
+        decoded_bytes = prod(cut.decoded_cells for cut in cuts) * storage.itemsize
+        self.bytes_read = decoded_bytes * storage.decoded_ratio
+        self.passes = decoded_bytes / max(self.covered_bytes, 1)
+        self.bytes_moved = self.fragment_bytes([cut.total for cut in cuts])
+        self.piece = self._piece_shape()
+
+        loads = [cut.per_split for cut in cuts]
+        self.map_fragment_bytes = self.fragment_bytes(loads)
+        self.map_output_bytes = self.finished_bytes(loads) + self.map_fragment_bytes
+        # Dask moves whole keys, so a large output for several keyblocks is taken apart.
+        self.separate = self.fan_out > 1 and self.map_output_bytes > problem.budget.piece_bytes
+
+    def finished_bytes(self, loads: Sequence[Load]) -> float:
+        """The size of the results of the groups that lie wholly in a split."""
+        return self.problem.needs.finished_bytes((load.groups.whole, load.links) for load in loads)
+
+    def fragment_bytes(self, loads: Sequence[Load]) -> float:
+        """The size of the cut groups on their way from maps to reduces."""
+        if self.problem.raw:
+            return cut_share([load.cells for load in loads]) * self.problem.storage.itemsize
+        return cut_share([load.groups for load in loads]) * (self.problem.needs.state_bytes or 0)
+
+    def _piece_shape(self) -> list[int]:
+        """The box that a map reads at a time."""
+        problem = self.problem
+        target = problem.budget.piece_bytes / problem.storage.itemsize
+        limits = [cut.split_length for cut in self.cuts]
+        piece = []
+        for cutter, limit in zip(problem.cutters, limits, strict=True):
+            length = 1 if cutter.sliceable else cutter.chunk_length
+            if problem.raw and cutter.axis.sliding:
+                # A window that crosses a piece's edge is gathered twice. In a piece three windows
+                # long, most do not.
+                length *= math.ceil(3 * cutter.axis.span / length)
+            piece.append(min(length, limit))
+        if problem.raw and problem.storage.sliceable:
+            # Long runs of bytes matter most. Then come whole groups, which need no buffer.
+            spans = [min(c.axis.span, n) for c, n in zip(problem.cutters, limits, strict=True)]
+            whole = list(map(max, _grown(piece, limits, target * _LEAST_RUN_SHARE), spans))
+            piece = whole if prod(whole) <= 2 * target else piece
+        return _grown(piece, limits, target)
+
+
+def _grown(shape: list[int], limits: list[int], cells: float) -> list[int]:
+    """The shape multiplied up to ``cells``, along its last axes first."""
+    shape = list(shape)
+    for a in reversed(range(len(shape))):
+        shape[a] = min(shape[a] * max(int(cells / prod(shape)), 1), limits[a])
+    return shape
+
+
+def cut_share(amounts: Sequence[Amount]) -> float:
+    """How much of a product belongs to groups that are cut along some axis."""
+    everything = prod(amount.all for amount in amounts)
+    return everything and everything * (1 - prod(1 - a.cut / a.all for a in amounts))

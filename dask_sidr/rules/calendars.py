@@ -1,0 +1,238 @@
+"""Calendar bins and cycles: groups that come from the dates along a dimension."""
+
+from __future__ import annotations
+
+import datetime
+import re
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from xarray.groupers import Resampler, SeasonResampler, TimeResampler
+
+from dask_sidr import checks
+from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.labels.bounds import bounds_of
+from dask_sidr.labels.metadata import warn
+from dask_sidr.labels.variables import first_date, load_here
+from dask_sidr.planner.axes import Listed
+from dask_sidr.rules.definitions import Cycle
+from dask_sidr.rules.request import Grouping
+
+Labelled = xr.DataArray | xr.Dataset
+Coder = Callable[[pd.Index], tuple[np.ndarray, pd.Index]]
+"""Gives the group of each of some sorted times (-1 for none), and the groups' labels."""
+
+MAX_EMPTY_BINS = 2_000_000
+MAX_WINDOW_CELLS = 100_000_000
+"""Limits the cells listed one by one, for a windowed cycle over times that are out of order."""
+
+_UNFIT_FREQUENCY = (
+    ValueError,
+    TypeError,
+    IndexError,
+    AttributeError,
+    OverflowError,
+    NotImplementedError,
+)
+_SEASONS = np.array(["DJF", "JJA", "MAM", "SON"], dtype=object)
+_SEASON_OF_MONTH = np.array([-1, 0, 0, 2, 2, 2, 1, 1, 1, 3, 3, 3, 0])
+
+
+def bins(obj: Labelled, dim: Hashable, rule: Any) -> Grouping:
+    """Groups as ``resample`` makes them."""
+    if isinstance(rule, np.timedelta64):
+        # Months and years have no fixed length, and are refused below as bad frequencies.
+        with suppress(ValueError):
+            rule = pd.Timedelta(rule)
+    times, positions = _sorted_times(obj, dim, rule)
+    coder = partial(_bin_codes, dim, rule)
+    codes, labels = coder(times)
+    _warn_of_end_stamps(obj, dim, times, positions, codes, coder)
+    axis = _members(obj.sizes[dim], len(labels), codes, positions)
+    return Grouping(dim, "bins", axis, xr.Variable((dim,), labels))
+
+
+def cycle(obj: Labelled, dim: Hashable, rule: Cycle) -> Grouping:
+    """Groups as ``groupby("time.<part>")`` makes them, each member with its window."""
+    times, positions = _sorted_times(obj, dim, rule)
+    coder = partial(_cycle_codes, rule.part)
+    codes, labels = coder(times)
+    _warn_of_end_stamps(obj, dim, times, positions, codes, coder)
+    n_out, stretch_to = len(labels), None
+    if rule.leap == "interpolate" and labels[-1] == 366:
+        days = labels.to_numpy()[codes]
+        codes = np.where(days < 366, days - 1, -1)
+        labels, n_out, stretch_to = pd.Index(np.arange(1, 367)), 365, 366
+    axis = _members(obj.sizes[dim], n_out, codes, positions, reach=rule.window // 2)
+    return Grouping(dim, "cycle", axis, xr.Variable(rule.part, labels), stretch_to=stretch_to)
+
+
+def _sorted_times(obj: Labelled, dim: Hashable, rule: object) -> tuple[pd.Index, np.ndarray]:
+    """The times that are not missing, in order, and where each is along the dimension."""
+    values = obj[dim].to_index() if dim in obj.coords and obj[dim].dims == (dim,) else None
+    if values is None or isinstance(values, pd.MultiIndex):
+        raise _no_dates(obj, dim, rule, "has no coordinate of its own")
+    positions = np.flatnonzero(values.notna())
+    if not len(positions):
+        raise SidrValueError(
+            f"{checks.shown(rule)} needs dates, but {dim!r} (length {len(values)}) has none; "
+            "check the selection that made this object"
+        )
+    times = values if len(positions) == len(values) else _index(values[positions])
+    spans = isinstance(times, pd.TimedeltaIndex) and not isinstance(rule, Cycle)
+    if not spans and not isinstance(times, pd.DatetimeIndex | xr.CFTimeIndex):
+        raise _no_dates(obj, dim, rule, f"holds {obj[dim].dtype}")
+    if times.is_monotonic_increasing:
+        return times, positions
+    order = times.argsort(kind="stable")
+    return times[order], positions[order]
+
+
+def _index(values: Any) -> pd.Index:
+    """An index of the kind that these times have by themselves, with their time zone."""
+    plain = np.asarray(values) if values.dtype == object else values
+    return xr.IndexVariable("time", plain).to_index()
+
+
+def _no_dates(obj: Labelled, dim: Hashable, rule: object, fault: str) -> SidrTypeError:
+    dated = [
+        name
+        for name, other in obj.coords.variables.items()
+        if name != dim and other.dims == (dim,) and (other.dtype.kind == "M" or first_date(other))
+    ]
+    cure = f"give the rule to {dated[0]!r}" if dated else "decode or assign its times"
+    return SidrTypeError(
+        f"{checks.shown(rule)} needs dates, but {dim!r} {fault}; {cure}, "
+        "or pass an integer for tiles of that many cells"
+    )
+
+
+def _bin_codes(dim: Hashable, rule: Any, times: pd.Index) -> tuple[np.ndarray, pd.Index]:
+    resampler = rule.reset() if isinstance(rule, Resampler) else TimeResampler(rule)
+    if isinstance(resampler, TimeResampler):
+        _check_step(dim, resampler.freq, times)
+    if isinstance(resampler, SeasonResampler) and isinstance(times, pd.DatetimeIndex) and times.tz:
+        # xarray's seasons know no time zone, and need only the local day.
+        codes, days = _bin_codes(dim, rule, times.tz_localize(None).normalize())
+        first = np.ones(len(days), bool)
+        return codes, pd.DatetimeIndex(days).tz_localize(times.tz, first, "shift_forward")
+    # xarray wants an index to have the name of its dimension.
+    times = times.rename("time")
+    try:
+        groups = resampler.factorize(xr.DataArray(times, {"time": times}, "time", name="bins"))
+    except _UNFIT_FREQUENCY as error:
+        raise _bad_frequency(dim, rule, error) from error
+    return np.asarray(groups.codes), groups.full_index.rename(None)
+
+
+def _check_step(dim: Hashable, frequency: Any, times: pd.Index) -> None:
+    """Refuse a fixed step that would make endless bins, as 'ms' typed for 'MS' does."""
+    if isinstance(frequency, str) and re.search(r"[a-z]\.[a-z]", frequency):
+        # Older pandas warns of "time.month" before it refuses it.
+        raise _bad_frequency(dim, frequency, ValueError("that names a part of a date"))
+    seconds = None
+    # What pandas cannot read as a fixed step is judged by the resampler.
+    with suppress(ValueError, TypeError, OverflowError):
+        seconds = pd.tseries.frequencies.to_offset(frequency).nanos / 1e9
+    if seconds is None:
+        return
+    if seconds <= 0:
+        raise SidrValueError(f"the frequency of {dim!r} must be positive, not {frequency!r}")
+    count = (times[-1] - times[0]) / datetime.timedelta(seconds=1) / seconds
+    if count > len(times) + MAX_EMPTY_BINS:
+        raise SidrValueError(
+            f"the frequency {frequency!r} makes {count:,.0f} bins of the {len(times):,} steps of "
+            f"{dim!r}, past the limit of {MAX_EMPTY_BINS:,} empty ones; pass a longer one "
+            "('MS' is months, 'ms' milliseconds)"
+        )
+
+
+def _bad_frequency(dim: Hashable, rule: object, error: Exception) -> SidrValueError:
+    part = rule.rpartition(".")[2] if isinstance(rule, str) else None
+    cure = "pass a frequency such as '6h', 'D', '7D', 'MS', 'QS-DEC' or 'YS'"
+    if part in ("dayofyear", "month", "season", "hour"):
+        cure += f", or sidr.Cycle({part!r}) for a climatology"
+    elif part is not None and part.isdigit():
+        cure += f", or the integer {part} for tiles"
+    cause = str(error).partition("\n")[0].partition(". Failed to parse")[0].rstrip(".")
+    return SidrValueError(
+        f"cannot bin {dim!r} by the frequency {checks.shown(rule)} ({cause}); {cure}"
+    )
+
+
+def _cycle_codes(part: str, times: pd.Index) -> tuple[np.ndarray, pd.Index]:
+    # pandas is retiring the spelling "dayofyear", which is the only one in older xarray.
+    days = "day_of_year" if isinstance(times, pd.DatetimeIndex) else "dayofyear"
+    field = {"season": "month", "dayofyear": days}.get(part, part)
+    values = np.asarray(getattr(times, field), dtype=np.int64)
+    if part == "season":
+        present, codes = np.unique(_SEASON_OF_MONTH[values], return_inverse=True)
+        return codes, pd.Index(_SEASONS[present], dtype=object)
+    present, codes = np.unique(values, return_inverse=True)
+    return codes, pd.Index(present)
+
+
+def _members(
+    length: int, n_out: int, codes: np.ndarray, positions: np.ndarray, reach: int = 0
+) -> Listed:
+    """The axis on which each time brings to its group the ``reach`` times on either side."""
+    steps = np.argsort(codes, kind="stable")
+    steps = steps[codes[steps] >= 0]
+    owners = codes[steps]
+    starts, stops = np.maximum(steps - reach, 0), np.minimum(steps + reach + 1, len(codes))
+    if not np.array_equal(positions, np.arange(len(positions))):
+        owners, steps = _cell_by_cell(owners, starts, stops)
+        starts, stops = positions[steps], positions[steps] + 1
+    opens = np.ones(len(starts), bool)
+    opens[1:] = (owners[1:] != owners[:-1]) | (starts[1:] != stops[:-1])
+    ptr = np.searchsorted(owners[opens], np.arange(n_out + 1))
+    return Listed(length, ptr, starts[opens], stops[np.roll(opens, -1)])
+
+
+def _cell_by_cell(
+    owners: np.ndarray, starts: np.ndarray, stops: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    sizes = stops - starts
+    if (total := int(sizes.sum())) > MAX_WINDOW_CELLS:
+        raise SidrValueError(
+            f"the times are out of order or missing, and their groups hold {total:,} steps, past "
+            f"the limit of {MAX_WINDOW_CELLS:,}; call sortby on the time dimension first"
+        )
+    return np.repeat(owners, sizes), np.arange(total) + np.repeat(stops - sizes.cumsum(), sizes)
+
+
+def _warn_of_end_stamps(
+    obj: Labelled,
+    dim: Hashable,
+    times: pd.Index,
+    positions: np.ndarray,
+    codes: np.ndarray,
+    coder: Coder,
+) -> None:
+    """Warn if a step is stamped at the end of its interval and so lands in the next group."""
+    names = [name for name in bounds_of(obj).get(dim, ()) if obj[name].shape[1:] == (2,)]
+    if not names or obj[names[0]].dtype.kind != obj[dim].dtype.kind:
+        return
+    # Only a step that opens a group can be in the wrong one. A few tell, and bounds may be lazy.
+    steps = (np.flatnonzero(np.diff(codes)) + 1)[:3].tolist() or [0]
+    edges = load_here(obj[names[0]].variable[positions[steps]])
+    zone = getattr(times, "tz", None)
+    stamps = times.tz_convert(None).to_numpy() if zone else times.to_numpy()
+    for step, (lower, upper) in zip(steps, edges, strict=True):
+        if not pd.isna([lower, upper]).any() and lower < upper <= stamps[step]:
+            middle = lower + (upper - lower) / 2
+            place = int(np.searchsorted(stamps, middle))
+            more: Any = _index(np.insert(stamps, place, middle))
+            trial, _ = coder(more.tz_localize("UTC").tz_convert(zone) if zone else more)
+            if trial[place] != trial[step + 1]:
+                warn(
+                    f"the bounds and stamps of {dim!r} fall in different bins: {times[step]} marks "
+                    f"the end of its interval in {names[0]!r}. Steps are grouped by their stamps, "
+                    f"as in xarray; to group by interval, assign the bounds' midpoints to {dim!r}"
+                )
+                return

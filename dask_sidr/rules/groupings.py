@@ -1,0 +1,160 @@
+"""From the rule of each dimension to the planner's axis for it."""
+
+from __future__ import annotations
+
+import datetime
+import numbers
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from xarray.groupers import Resampler
+
+from dask_sidr import checks
+from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.labels.variables import load_here
+from dask_sidr.planner.axes import Regular, Repeated, ring
+from dask_sidr.rules import calendars
+from dask_sidr.rules.definitions import Cycle, Repeat, Rolling, Tiles
+from dask_sidr.rules.request import Grouping
+
+Labelled = xr.DataArray | xr.Dataset
+
+_FREQUENCIES = (str, datetime.timedelta, np.timedelta64, pd.DateOffset, Resampler)
+
+
+def merged_rules(shape: object, dims: Mapping[str, object]) -> dict[Any, object]:
+    """The rules given as a mapping and as keywords."""
+    shape = {} if shape is None else shape
+    if not isinstance(shape, Mapping):
+        raise SidrTypeError(
+            "shape must map dimensions to rules, as in {'time': 'MS', 'lat': 4}, "
+            f"not {checks.shown(shape)}"
+        )
+    if twice := [dim for dim in dims if dim in shape]:
+        raise SidrValueError(
+            f"{checks.listed(twice)} has a rule both in shape and as a keyword; give only one"
+        )
+    return {**shape, **dims}
+
+
+def check_names(objects: Sequence[Labelled], names: Collection[Hashable]) -> None:
+    """Each name must be a dimension of some object, or a coordinate along one dimension."""
+    dims = dict.fromkeys(dim for obj in objects for dim in obj.sizes)
+    for name in names:
+        found = [obj.coords[name] for obj in objects if name in obj.coords]
+        if name in dims or any(coordinate.ndim == 1 for coordinate in found):
+            continue
+        if found and found[0].ndim:
+            raise SidrValueError(
+                f"the coordinate {name!r} spans {checks.listed(found[0].dims)}, and a rule needs "
+                "one dimension; give each of those a rule"
+            )
+        if found:
+            raise SidrValueError(
+                f"{name!r} is a scalar coordinate, and a rule needs a dimension; leave it out, "
+                f"or call expand_dims({name!r}) first"
+            )
+        if any(isinstance(obj, xr.Dataset) and name in obj.data_vars for obj in objects):
+            raise SidrValueError(
+                f"{name!r} is a data variable, and a rule needs a dimension or a coordinate; "
+                f"call set_coords({name!r}) first"
+            )
+        coords = [each for obj in objects for each in obj.coords]
+        keywords = [*coords, *dims, "boundary", "memory", "keyblocks"]
+        raise SidrValueError(
+            f"there is no dimension {name!r}{checks.suggestion(name, keywords)}; "
+            f"the dimensions are {checks.listed(dims)}"
+        )
+
+
+def replaced_dims(obj: Labelled, names: Collection[Hashable]) -> dict[Hashable, Hashable]:
+    """For each dimension whose rule is given to a coordinate along it, that coordinate."""
+    named: dict[Hashable, Hashable] = {}
+    for name in names:
+        dim = name if name in obj.sizes else obj.coords[name].dims[0]
+        if named.setdefault(dim, name) != name:
+            raise SidrValueError(
+                f"{named[dim]!r} and {name!r} both give a rule to the dimension {dim!r}; keep "
+                "one, or query the result of the first"
+            )
+    return {dim: name for dim, name in named.items() if name != dim}
+
+
+def swapped(obj: Labelled, swaps: Mapping[Hashable, Hashable]) -> Labelled:
+    """The object with these coordinates in place of their dimensions, as after ``swap_dims``."""
+    for dim, name in swaps.items():
+        if isinstance(obj.indexes.get(dim), pd.MultiIndex):
+            # A level remembers its MultiIndex even after a reset, so it is made anew.
+            level = dim, obj.indexes[dim].get_level_values(name), obj.coords[name].attrs
+            obj = obj.reset_index(dim).assign_coords({name: level})
+        coordinate = obj.coords[name].variable
+        if coordinate.chunks is not None:
+            obj = obj.assign_coords({name: coordinate.copy(data=load_here(coordinate))})
+        obj = obj.swap_dims({dim: name})
+    return obj
+
+
+def resolve(obj: Labelled, dim: Hashable, rule: object, boundary: str) -> Grouping:
+    """The groups that ``rule`` makes of one of the object's dimensions."""
+    length = obj.sizes[dim]
+    if rule is Ellipsis:
+        span = max(length, 1)
+        return Grouping(dim, "whole", Regular(length, 1, size=span, stride=span))
+    if isinstance(rule, _FREQUENCIES):
+        return calendars.bins(obj, dim, rule)
+    if isinstance(rule, numbers.Real):
+        rule = Tiles(checks.whole(f"the tile size of {dim!r}", rule, least=1))
+    match rule:
+        case Tiles():
+            return Grouping(dim, "tiles", _tiles(dim, length, rule, boundary))
+        case Rolling():
+            return _rolling(dim, length, rule)
+        case Cycle():
+            return calendars.cycle(obj, dim, rule)
+        case Repeat():
+            checks.whole(f"the length of {dim!r} after {rule}", length * rule.n)
+            return Grouping(dim, "repeat", Repeated(length, rule.n))
+    raise SidrTypeError(
+        f"{checks.shown(rule)} is not a rule for {dim!r}; pass a tile size, a frequency such as "
+        "'MS', ... for the whole dimension, or a Tiles, Rolling, Cycle, Repeat or xarray Resampler"
+    )
+
+
+def _tiles(dim: Hashable, length: int, rule: Tiles, boundary: str) -> Regular:
+    inside = _starts(rule, 0, length - rule.size)
+    partly = _starts(rule, 1 - rule.size, length - 1) if length else inside
+    if boundary == "exact" and partly and _loses_cells(inside, partly, length - rule.size):
+        plain = rule == Tiles(rule.size)
+        fault = f"tile size {rule.size} does not divide" if plain else f"{rule} does not fit"
+        raise SidrValueError(f"{fault} {dim!r} (length {length}); pass boundary='trim' or 'pad'")
+    kept = partly if boundary == "pad" else inside
+    return Regular(length, len(kept), size=rule.size, stride=rule.stride, offset=kept.start)
+
+
+def _starts(rule: Tiles, lowest: int, highest: int) -> range:
+    """The tiles' first positions, from ``lowest`` to ``highest`` inclusive."""
+    skipped = max(0, -((rule.offset - lowest) // rule.stride))
+    return range(rule.offset + skipped * rule.stride, highest + 1, rule.stride)
+
+
+def _loses_cells(inside: range, partly: range, last_start: int) -> bool:
+    # A tile that crosses an end holds the end cell, so only a tile flush with that end covers it.
+    return (partly[0] < 0 and 0 not in inside) or (
+        partly[-1] > last_start and last_start not in inside
+    )
+
+
+def _rolling(dim: Hashable, length: int, rule: Rolling) -> Grouping:
+    offset = -(rule.size // 2 if rule.center else rule.size - 1)
+    if not rule.wrap:
+        axis = Regular(length, length, size=rule.size, stride=1, offset=offset)
+        return Grouping(dim, "rolling", axis, window_cells=rule.size)
+    if rule.size > length:
+        raise SidrValueError(
+            f"a wrapped window of {rule.size} is longer than {dim!r} (length {length}) and would "
+            "overlap itself; pass a smaller size or wrap=False"
+        )
+    return Grouping(dim, "ring", ring(length, rule.size, offset), window_cells=rule.size)

@@ -1,0 +1,98 @@
+"""The reduce task, which finishes one keyblock, and the combine task that thins its inputs."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+
+from dask_sidr.errors import SidrRuntimeError
+from dask_sidr.kernels import workspace
+from dask_sidr.operators.indexing import locate
+from dask_sidr.operators.reducer import Mergeable, NewOutputBuffer, Reducer
+from dask_sidr.planner.axes import Axis
+from dask_sidr.planner.groups import Groups
+from dask_sidr.tasks.fragments import Fragment, FragmentSet, Position
+from dask_sidr.tasks.slabs import PlacedValues, finish_values
+
+
+@dataclass(frozen=True, eq=False)
+class Keyblock:
+    """A reduce task's own piece of the plan. The axes in ``drop`` are left out of its chunk."""
+
+    position: Position
+    axes: tuple[Axis | Groups, ...]
+    bounds: tuple[tuple[int, int], ...]
+    reducer: Reducer
+    buffer: NewOutputBuffer
+    raw: bool
+    slab_bytes: int
+    drop: tuple[int, ...]
+
+
+def reduce_keyblock(block: Keyblock, *fragment_sets: FragmentSet) -> np.ndarray:
+    reducer = block.reducer
+    groups = [axis.groups(*bounds) for axis, bounds in zip(block.axes, block.bounds, strict=True)]
+    finished, regions = _sorted_out(block.position, fragment_sets)
+    _check_tally(block, groups, [*finished, *(f for region in regions for f in region)])
+    has_empty = any((axis.sizes == 0).any() for axis in groups)
+    buffer = block.buffer(reducer, [axis.outputs for axis in groups], has_empty)
+    if len(finished) == 1 and not regions and not has_empty:
+        buffer.values = finished.pop().payload
+    for fragment in finished:
+        buffer.put(fragment.outputs, fragment.payload)
+    for region in regions:
+        outputs = _outputs(region)
+        some = [axis.take(at - axis.outputs[0]) for axis, at in zip(groups, outputs, strict=True)]
+        if block.raw:
+            parts = [PlacedValues(fragment.cells, fragment.payload) for fragment in region]
+            with workspace.recycling(2 * block.slab_bytes):
+                finish_values(reducer, some, parts, buffer, block.slab_bytes)
+        else:
+            mergeable = cast(Mergeable, reducer)
+            buffer.put(outputs, mergeable.finish(_merged(mergeable, region).payload, some))
+    return buffer.block(block.drop)
+
+
+def combine(reducer: Mergeable, position: Position, *fragment_sets: FragmentSet) -> FragmentSet:
+    """Merge some of a keyblock's partial states, in the order given."""
+    finished, regions = _sorted_out(position, fragment_sets)
+    return FragmentSet({position: [*finished, *(_merged(reducer, region) for region in regions)]})
+
+
+def _sorted_out(
+    position: Position, fragment_sets: Iterable[FragmentSet]
+) -> tuple[list[Fragment], list[list[Fragment]]]:
+    """The finished fragments, and the rest by the axes along which their groups are cut."""
+    regions = defaultdict(list)
+    for fragment_set in fragment_sets:
+        for fragment in fragment_set.fragments.get(position, ()):
+            regions[fragment.cut].append(fragment)
+    return regions.pop((False,) * len(position), []), list(regions.values())
+
+
+def _check_tally(block: Keyblock, groups: Sequence[Groups], fragments: Sequence[Fragment]) -> None:
+    due, received = math.prod(axis.tally for axis in groups), sum(f.tally for f in fragments)
+    if received != due:
+        raise SidrRuntimeError(
+            f"keyblock {block.position} received {received:,} cells where its groups have "
+            f"{due:,}, so no result is given; this is a fault in dask_sidr, please report it"
+        )
+
+
+def _outputs(region: Sequence[Fragment]) -> tuple[np.ndarray, ...]:
+    along = zip(*(fragment.outputs for fragment in region), strict=True)
+    return tuple(np.unique(np.concatenate(positions)) for positions in along)
+
+
+def _merged(reducer: Mergeable, region: Sequence[Fragment]) -> Fragment:
+    outputs = _outputs(region)
+    state = reducer.start(tuple(len(axis) for axis in outputs))
+    for fragment in region:
+        index = [locate(part, axis) for part, axis in zip(fragment.outputs, outputs, strict=True)]
+        reducer.merge(state, index, fragment.payload)
+    return Fragment(outputs, region[0].cut, sum(f.tally for f in region), state)

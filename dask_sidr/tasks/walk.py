@@ -1,0 +1,141 @@
+"""A map's route along one axis of its split: the pieces it reads and the groups each one feeds."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from dask_sidr.operators.indexing import Index, as_index
+from dask_sidr.planner.axes import Axis
+from dask_sidr.planner.groups import Groups, spread
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """One axis of a split, as its task carries it.
+
+    ``chunk_edges`` are the chunks' edges within the split, from its start to its end.
+    """
+
+    groups: Axis | Groups
+    chunk_edges: np.ndarray
+    block_length: int
+    piece_length: int
+    sliceable: bool
+    scattered: bool
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return int(self.chunk_edges[0]), int(self.chunk_edges[-1])
+
+
+@dataclass(frozen=True, eq=False)
+class GroupBatch:
+    """Groups of one keyblock that are all whole or all cut, and are worked on together."""
+
+    groups: Groups
+    block: int
+    cut: bool
+
+
+@dataclass(eq=False)
+class Step:
+    """The part of a bundle that lies in one piece."""
+
+    batch: GroupBatch
+    lo: int
+    hi: int
+
+    @cached_property
+    def _cover(self) -> tuple[int, int]:
+        first, last = np.searchsorted(self.batch.groups.cover, (self.lo, self.hi))
+        return int(first), int(last)
+
+    @cached_property
+    def route(self) -> tuple[Index, Index]:
+        """Where its cells are in the piece, and where among the bundle's cells."""
+        target = slice(*self._cover)
+        return as_index(self.batch.groups.cover[target] - self.lo), target
+
+    @cached_property
+    def crop(self) -> tuple[slice, Groups]:
+        """The stretch of the piece that it touches, and the bundle's groups clipped to that."""
+        groups = self.batch.groups
+        inside = (groups.stops > self.lo) & (groups.starts < self.hi)
+        lo = max(int(groups.starts[inside].min()), self.lo)
+        hi = min(int(groups.stops[inside].max()), self.hi)
+        return slice(lo - self.lo, hi - self.lo), groups.clip(lo, hi)
+
+    @property
+    def tally(self) -> int:
+        return self.crop[1].tally
+
+
+@dataclass(eq=False)
+class Piece:
+    """A stretch that is read at once, counted from the split's start.
+
+    ``small`` has the whole groups, bundled by the pieces that they span so that each bundle can
+    be finished and freed early. ``large`` has all groups, in two bundles per keyblock at most.
+    """
+
+    lo: int
+    hi: int
+    small: list[Step] = field(default_factory=list)
+    large: list[Step] = field(default_factory=list)
+
+
+def pieces(segment: Segment) -> list[Piece]:
+    """The pieces that some group touches, in order."""
+    groups = segment.groups.touching(*segment.bounds)
+    edges = _piece_edges(segment, groups)
+    found = [Piece(int(lo), int(hi)) for lo, hi in itertools.pairwise(edges)]
+    block, cut = groups.outputs // segment.block_length, groups.sizes < groups.full
+    lows, highs = groups.extents()
+    spans = (
+        [] if segment.scattered else [np.searchsorted(edges, e, "right") for e in (lows, highs - 1)]
+    )
+    for kind, keys in (("small", [block, cut, *spans]), ("large", [block, cut])):
+        for index in _alike(keys):
+            if kind == "large" or not cut[index[0]]:
+                batch = GroupBatch(groups.take(index), int(block[index[0]]), bool(cut[index[0]]))
+                for p in touched(batch.groups, edges):
+                    getattr(found[p], kind).append(Step(batch, found[p].lo, found[p].hi))
+    return [piece for piece in found if piece.large]
+
+
+def touched(groups: Groups, edges: np.ndarray) -> np.ndarray:
+    """The intervals between ``edges`` in which some group has a cell."""
+    first = np.searchsorted(edges, groups.starts, "right") - 1
+    return np.unique(spread(first, np.searchsorted(edges, groups.stops) - first))
+
+
+def _alike(keys: list[np.ndarray]) -> list[np.ndarray]:
+    """The ascending positions of each distinct combination of keys."""
+    order = np.lexsort(keys)
+    changes = np.any([key[order[1:]] != key[order[:-1]] for key in keys], axis=0)
+    return np.split(order, np.flatnonzero(changes) + 1)
+
+
+def _piece_edges(segment: Segment, groups: Groups) -> np.ndarray:
+    """Pieces end at chunk edges or, where storage allows, where groups start.
+
+    None holds both a chunk that is needed and one that is not.
+    """
+    chunks = segment.chunk_edges - segment.chunk_edges[0]
+    used = np.zeros(len(chunks) - 1, bool)
+    used[touched(groups, chunks)] = True
+    allowed = np.sort(groups.extents()[0]) if segment.sliceable else chunks
+    edges = [0]
+    for end in chunks[1:][np.append(used[1:] != used[:-1], True)].tolist():
+        while end - edges[-1] > segment.piece_length:
+            reach = edges[-1] + segment.piece_length
+            place = np.searchsorted(allowed, reach, "right") - 1
+            edges.append(
+                int(allowed[place]) if place >= 0 and allowed[place] > edges[-1] else reach
+            )
+        edges.append(end)
+    return np.array(edges)

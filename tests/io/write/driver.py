@@ -1,0 +1,76 @@
+"""Drives a sink by hand, as a job would."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from zarr.storage import LocalStore
+
+from dask_sidr.io.write import open_sink
+
+
+def ten_blocks():
+    """Ten blocks, of which the second is all fill value and the last is short."""
+    values = np.arange(29 * 4, dtype="f4").reshape(29, 4)
+    values[3:6] = np.nan
+    coords = {"time": pd.date_range("2000-01-01", periods=29), "x": [10.0, 20.0, 30.0, 40.0]}
+    return xr.Dataset({"tas": (("time", "x"), values, {"units": "K"})}, coords).chunk(time=3)
+
+
+def start(to, template, query="query-1", **options):
+    defaults = {"identify": lambda *_: query, "inputs": set(), "overwrite": False}
+    return open_sink(to, template, **{**defaults, **options})
+
+
+def blocks(template):
+    return [
+        (name, position)
+        for name, variable in template.variables.items()
+        if variable.chunks is not None
+        for position in np.ndindex(variable.data.numblocks)
+    ]
+
+
+def values_of(template, name, position):
+    array = template[name].data
+    return np.asarray((array.blocks[position] if position else array).compute(scheduler="sync"))
+
+
+def fill(sink, template, limit=None):
+    """Write the first ``limit`` missing blocks, and return them."""
+    finished = sink.finished()
+    missing = [block for block in blocks(template) if block not in finished][:limit]
+    for name, position in missing:
+        sink.writer(name)(position, values_of(template, name, position))
+    return missing
+
+
+def write(to, template, **options):
+    sink = start(to, template, **options)
+    fill(sink, template)
+    sink.commit()
+    return sink
+
+
+def load(path, **options):
+    if str(path).endswith(".zarr"):
+        return xr.load_dataset(LocalStore(path, read_only=True), engine="zarr", **options)
+    return xr.load_dataset(path, engine="netcdf4", **options)
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@contextmanager
+def disk_full(after_bytes):
+    """The kernel fails this process's writes part-way through a file, as on a full disk."""
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (after_bytes, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)

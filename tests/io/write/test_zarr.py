@@ -1,0 +1,202 @@
+"""Checkpoint and resume."""
+
+import pickle
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xarray as xr
+
+from dask_sidr.api.outputs import is_complete
+from dask_sidr.errors import SidrError
+from tests.io.write.driver import (
+    blocks,
+    disk_full,
+    fill,
+    load,
+    snapshot,
+    start,
+    ten_blocks,
+    values_of,
+    write,
+)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.zarr"
+
+
+@pytest.fixture
+def six_written(out):
+    fill(start(out, ten_blocks()), ten_blocks(), 6)
+    return out
+
+
+def resume(out):
+    """Finish the store, check it, and give the rows of blocks that were missing."""
+    sink = start(out, ten_blocks())
+    written = fill(sink, ten_blocks())
+    sink.commit()
+    assert is_complete(out)
+    xr.testing.assert_identical(load(out), ten_blocks().compute())
+    return [position[0] for _, position in written]
+
+
+def test_a_block_of_fill_values_counts(six_written):
+    assert not is_complete(six_written)
+    assert load(six_written).tas[18:].isnull().all()
+    assert resume(six_written) == [6, 7, 8, 9]
+
+
+def test_a_finished_store_is_left_alone(out):
+    write(out, ten_blocks())
+    before = snapshot(out)
+    assert resume(out) == []
+    assert snapshot(out) == before
+
+
+def test_overwrite_starts_the_same_query_again(six_written):
+    before = snapshot(six_written)
+    assert not start(six_written, ten_blocks(), overwrite=True).finished()
+    assert snapshot(six_written) == before
+
+
+@pytest.mark.parametrize("row", [6, 9])
+def test_a_torn_chunk_is_rewritten_unread(six_written, row):
+    whole = (six_written / "tas/0.0").read_bytes()
+    (six_written / f"tas/{row}.0").write_bytes(whole[: len(whole) // 2])
+    assert resume(six_written) == [6, 7, 8, 9]
+
+
+def test_a_lost_chunk_is_noticed(out):
+    write(out, ten_blocks())
+    (out / "tas/4.0").unlink()
+    assert not is_complete(out)
+    assert resume(out) == [4]
+
+
+def test_a_resumed_store_keeps_its_blocks(six_written):
+    sink = start(six_written, ten_blocks().chunk(time=5))
+    assert sink.chunks == {"tas": ten_blocks().tas.chunks}
+    assert len(sink.finished()) == 6
+
+
+def test_a_writer_stops_if_its_query_starts_again_in_other_blocks(out):
+    stale = start(out, ten_blocks())
+    write(out, ten_blocks().chunk(time=2), overwrite=True)
+    with pytest.raises(SidrError, match="was overwritten"):
+        stale.writer("tas")((0, 0), ten_blocks().tas.values[:3])
+    with pytest.raises(SidrError, match="in other blocks"):
+        stale.commit()
+
+
+def test_a_newer_format_is_refused(six_written):
+    (six_written / ".sidr/record.json").write_text('{"format": 3}')
+    with pytest.raises(SidrError, match="checkpoint format 3"):
+        start(six_written, ten_blocks())
+
+
+def test_a_foreign_store_is_refused_before_any_write(out):
+    ten_blocks().chunk(time=5).to_zarr(out, zarr_format=2)
+    before = snapshot(out)
+    assert not is_complete(out)
+    with pytest.raises(FileExistsError, match="did not write"):
+        start(out, ten_blocks())
+    assert snapshot(out) == before
+
+
+def test_irregular_blocks_are_refused(out):
+    with pytest.raises(SidrError, match="share a Zarr chunk"):
+        start(out, ten_blocks().chunk(time=(3, 5, 21)))
+    assert not out.exists()
+
+
+def test_the_checkpoint_is_invisible_to_xarray(six_written):
+    assert list(load(six_written, consolidated=False).data_vars) == ["tas"]
+    assert not xr.open_datatree(six_written, engine="zarr").children
+
+
+def test_twins_write_the_same_block(out, monkeypatch):
+    monkeypatch.chdir(out.parent)
+    writer = pickle.loads(pickle.dumps(start(out.name, ten_blocks()).writer("tas")))
+    monkeypatch.chdir(out)
+    values = values_of(ten_blocks(), "tas", (0, 0))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(writer, [(0, 0)] * 16, [values] * 16))
+    assert resume(out) == list(range(1, 10))
+
+
+def test_a_straggler_cannot_write_into_a_replaced_store(out):
+    straggler = start(out, ten_blocks()).writer("tas")
+    write(out, ten_blocks() + 1, query="query-2", overwrite=True)
+    with pytest.raises(SidrError, match="overwritten by another query"):
+        straggler((0, 0), np.zeros((3, 4)))
+    xr.testing.assert_equal(load(out), (ten_blocks() + 1).compute())
+
+
+def test_a_worker_that_cannot_see_the_store_says_so(out):
+    writer = start(out, ten_blocks()).writer("tas")
+    shutil.rmtree(out)
+    with pytest.raises(SidrError, match="cannot see it"):
+        writer((0, 0), np.zeros((3, 4)))
+
+
+def test_a_full_disk_leaves_the_store_resumable(six_written):
+    sink = start(six_written, ten_blocks())
+    with disk_full(after_bytes=20), pytest.raises(SidrError, match=r"out\.zarr.*File too large"):
+        fill(sink, ten_blocks())
+    assert resume(six_written) == [6, 7, 8, 9]
+
+
+def test_sparse_blocks_resume(out):
+    found = np.array([(1, 2.0)], [("index", "i8"), ("value", "f4")])
+    first = start(out, ten_blocks(), sparse=True)
+    first.writer("tas")((0, 0), found)
+    first.writer("tas")((1, 0), found[:0])
+    second = start(out, ten_blocks(), sparse=True)
+    assert second.finished() == set(blocks(ten_blocks())[:2])
+    np.testing.assert_array_equal(second.read("tas", (0, 0)), found)
+
+
+KILLED_AT_EACH_STEP = """
+import itertools, os, signal, sys
+from tests.io.write.driver import ten_blocks, write
+
+template, folder, steps_left = ten_blocks().isel(time=slice(6)), sys.argv[1], 0
+
+def die_on_time(event, args):
+    global steps_left
+    if event in ("os.rename", "os.utime", "os.rmdir") and str(args[0]).startswith(folder):
+        steps_left -= 1
+        if steps_left == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+write(f"{folder}-warm-up.zarr", template)
+sys.addaudithook(die_on_time)
+for step in itertools.count(1):
+    if os.fork() == 0:
+        steps_left = step
+        write(f"{folder}/{step}.zarr", template)
+        os._exit(0)
+    if os.wait()[1] != signal.SIGKILL:
+        break
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has threads")
+def test_kill_at_every_visible_change(tmp_path):
+    command = [sys.executable, "-c", KILLED_AT_EACH_STEP, tmp_path / "stores"]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[3])
+    template, seen = ten_blocks().isel(time=slice(6)), set()
+    for store in (tmp_path / "stores").iterdir():
+        complete = is_complete(store)
+        sink = start(store, template)
+        seen.add((complete, len(fill(sink, template))))
+        sink.commit()
+        xr.testing.assert_identical(load(store), template.compute())
+    assert seen == {(False, 2), (False, 1), (False, 0), (True, 0)}

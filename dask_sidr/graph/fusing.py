@@ -1,4 +1,4 @@
-"""When a query should be folded into the query that makes its input."""
+"""When a query should be fused with the query that makes its input."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MOST_GROUPS = 100_000
 
 
 def stage_to_fuse(data: Input, fusion: Fusion, budget: Budget) -> Stage | None:
-    """The stage whose result is ``data``, if it is worth planning anew with the fold."""
+    """The stage whose result is ``data``, if it is worth planning anew with the fusion."""
     layer = None if data.collection is None else data.collection.dask.layers.get(data.token)
     # A new plan would lose the annotations, and the keyblocks that a user has asked for.
     if not isinstance(layer, ReduceLayer) or layer.annotations or budget.keyblocks:

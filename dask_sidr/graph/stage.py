@@ -64,7 +64,7 @@ class Side:
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """With ``fold``, its chunks are a later query's partial state, and not its own result."""
+    """With ``fusion``, its chunks are a later query's partial state, and not its own result."""
 
     token: str
     budget: Budget

@@ -63,7 +63,7 @@ class Stretch(Reducer):
 
 
 class HitBuffer(OutputBuffer):
-    """A canvas for hits: its values are one array of them, which grows in place."""
+    """A buffer for hits: its values are one array of them, which grows in place."""
 
     def __init__(self, reducer: Reducer, outputs: Sequence[np.ndarray], blank: bool) -> None:
         self.values = np.empty(0, reducer.dtype)

@@ -101,7 +101,7 @@ class Needs:
     likely_share
         How much of ``output_bytes`` is used as a rule. It only ranks plans.
     regrouped
-        Set if finished groups are at once folded into larger ones, to which ``output_bytes`` then
+        Set if finished groups go at once into a second query's, to which ``output_bytes`` then
         refers. For each axis where they are: at most how many of those start at a finished
         group, over a long stretch, and how many there are.
     """

@@ -56,8 +56,8 @@ class Cut:
 class Cutter:
     """The ways of cutting one axis.
 
-    Split lengths form a ladder from the whole axis down to one cell. They are whole chunks down
-    to rung ``chunk_rung``, and parts of a chunk below it.
+    ``lengths`` lists split lengths by *level*, from the whole axis to one cell. They are whole
+    chunks down to ``chunk_level``, and parts of a chunk below it.
     """
 
     def __init__(self, axis: Axis, edges: np.ndarray, sliceable: bool) -> None:
@@ -67,7 +67,7 @@ class Cutter:
         self.chunk_length = max(int(np.diff(self.edges).max()), 1)
         self._cuts: dict[tuple[int, int, bool], Cut | None] = {}
         self._forced: dict[int, np.ndarray] = {}
-        self.lengths, self.chunk_rung = self._ladder()
+        self.lengths, self.chunk_level = self._split_lengths()
 
     @cached_property
     def uniform(self) -> bool:
@@ -91,7 +91,7 @@ class Cutter:
         """After how many outputs a group and a chunk end together again."""
         return max(round(self._clean_length * self.axis.n_out / max(self.axis.n_in, 1)), 1)
 
-    def _ladder(self) -> tuple[list[int], int]:
+    def _split_lengths(self) -> tuple[list[int], int]:
         n, chunk = max(self.axis.n_in, 1), self.chunk_length
         span = max(self.axis.span, 1) if self.axis.disjoint and not self.axis.scattered else 1
         if self.sliceable:
@@ -103,19 +103,19 @@ class Cutter:
         lengths = coarse | {length for length in fine if length < min(coarse)}
         return sorted(lengths, reverse=True), len(coarse) - 1
 
-    def block_length(self, rung: int, doublings: int) -> int:
-        """The keyblock length that is ``2**doublings`` times the share of a split of this rung."""
-        share = self.lengths[rung] * self.axis.n_out / max(self.axis.n_in, 1)
+    def block_length(self, level: int, doublings: int) -> int:
+        """The keyblock length that is ``2**doublings`` times the share of a split of this level."""
+        share = self.lengths[level] * self.axis.n_out / max(self.axis.n_in, 1)
         return int(min(max(round(share * 2.0**doublings), 1), max(self.axis.n_out, 1)))
 
-    def cut(self, rung: int, block_length: int, follow_blocks: bool) -> Cut | None:
-        """Cut at this rung, or give None if that makes too many parts.
+    def cut(self, level: int, block_length: int, follow_blocks: bool) -> Cut | None:
+        """Cut at this level, or give None if that makes too many parts.
 
         With ``follow_blocks``, chunks that feed different keyblocks are never batched.
         """
-        key = rung, block_length, follow_blocks
+        key = level, block_length, follow_blocks
         if key not in self._cuts:
-            length = self.lengths[rung]
+            length = self.lengths[level]
             n_splits, n_blocks = self.axis.n_in / length, self.axis.n_out / block_length
             reach = min(self.axis.span / length, n_splits) * n_blocks
             if max(n_splits, n_blocks, reach) > MAX_SEGMENTS:

@@ -1,4 +1,4 @@
-"""Choose where to cut: walk downhill in estimated time, within the user's limits."""
+"""Choose where to cut: take the step that saves most time, until none does within the limits."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ MAX_PASSES = 8
 """Reading the input more often than this is worse than spilling."""
 
 Point = tuple[tuple[int, int], ...]
-"""For each axis, the rung of its split length and how often its keyblock length doubles that."""
+"""For each axis, the level of its split length and how often its keyblock length doubles that."""
 
-# The limits are tightened by stages. Imposed at once, they would drive the walk down whatever
-# path saves memory soonest, however slow the plans at its end.
-_PRESSURES = (0.2, 1.5, 1e6)
-_FINE_RUNG = 9
+# How much exceeding a limit counts against time, in successive rounds. With a high penalty from the
+# start, the search takes whatever step saves memory soonest, and ends among slow plans.
+_PENALTIES = (0.2, 1.5, 1e6)
+_FINE_LEVEL = 9
 _STEPS = ((1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (-1, -1), (2, 0), (-2, 0))
 _FINER = ((1, 0), (1, 1), (0, -1))
 _COARSER = ((-1, 0), (-1, -1), (0, 1))
@@ -34,15 +34,17 @@ def best_estimate(problem: Problem) -> Estimate:
     wanted = problem.budget.keyblocks
     n_outputs = math.prod(cutter.axis.n_out for cutter in problem.cutters)
     while wanted:
-        descents = (_Descent(problem, shape) for shape in _block_shapes(problem.cutters, wanted))
-        found = [descent.best() for descent in descents if descent.estimate(descent.start)]
+        searches = (
+            _LocalSearch(problem, shape) for shape in _block_shapes(problem.cutters, wanted)
+        )
+        found = [search.best() for search in searches if search.estimate(search.start)]
         if not found:
             break
         estimate = min(found, key=lambda estimate: _rank(estimate, wanted))
         if estimate.reduce_bytes <= problem.budget.memory_bytes:
             return estimate
         wanted = 2 * wanted if wanted < n_outputs else None
-    return _Descent(problem, None).best()
+    return _LocalSearch(problem, None).best()
 
 
 def _excess(estimate: Estimate, hold: bool = False) -> float:
@@ -88,19 +90,19 @@ def _block_shapes(cutters: Sequence[Cutter], wanted: int) -> list[tuple[int, ...
     return sorted(shape for shape, miss in misses.items() if miss <= nearest + 0.25)
 
 
-class _Descent:
-    """A walk from the largest splits and keyblocks to the best plan near by."""
+class _LocalSearch:
+    """Steps from the largest splits and keyblocks to the best plan that it can reach."""
 
     def __init__(self, problem: Problem, block_shape: tuple[int, ...] | None) -> None:
         self.problem, self.block_shape = problem, block_shape
         self.seen: dict[tuple, Estimate | None] = {}
         self.start: Point = ((0, 0),) * len(problem.cutters)
         if block_shape and (first := self.estimate(self.start)):
-            # The keyblocks have cut the splits already, so the highest rungs are all alike.
+            # The keyblocks have cut the splits already, so the highest levels are all alike.
             self.start = tuple(
                 (
                     max(
-                        sum(n >= cut.split_length for n in cutter.lengths[: cutter.chunk_rung + 1])
+                        sum(n >= cut.split_length for n in cutter.lengths[: cutter.chunk_level + 1])
                         - 1,
                         0,
                     ),
@@ -111,29 +113,30 @@ class _Descent:
 
     def best(self) -> Estimate:
         """Read each chunk once if that keeps within the limits, and more often if it must."""
-        point, once = self._run(self.start, _PRESSURES, reread=False, hold=False)
+        point, once = self._run(self.start, _PENALTIES, reread=False, hold=False)
         if _excess(once) and self.estimate(self._fine_start):
-            # Cutting groups costs much at first and little after, which can bar the way down.
-            again = self._run(self._fine_start, _PRESSURES[1:], reread=False, hold=False)
+            # The first cut through groups costs memory and later ones save it, so a search
+            # from large splits can stop before it. Try again from small ones.
+            again = self._run(self._fine_start, _PENALTIES[1:], reread=False, hold=False)
             point, once = min((point, once), again, key=lambda found: _excess(found[1]))
         direct = self.problem.storage.direct
         if not _excess(once, hold=direct):
             return once
         if direct:
-            waves = self._reread(point, hold=True)
-            if not _excess(waves, hold=True) and waves.passes <= MAX_PASSES:
-                return waves
+            reread = self._reread(point, hold=True)
+            if not _excess(reread, hold=True) and reread.passes <= MAX_PASSES:
+                return reread
         return self._reread(point, hold=False) if _excess(once) else once
 
     @property
     def _fine_start(self) -> Point:
         pairs = zip(self.problem.cutters, self.start, strict=True)
-        return tuple((max(min(c.chunk_rung, _FINE_RUNG), rung), 0) for c, (rung, _) in pairs)
+        return tuple((max(min(c.chunk_level, _FINE_LEVEL), level), 0) for c, (level, _) in pairs)
 
     def _reread(self, point: Point, hold: bool) -> Estimate:
         """Go on from a plan that nearly fits, both keeping to the limits and easing them first."""
         found = [
-            self._run(point, stages, True, hold)[1] for stages in (_PRESSURES[-1:], _PRESSURES)
+            self._run(point, stages, True, hold)[1] for stages in (_PENALTIES[-1:], _PENALTIES)
         ]
         return min(
             found, key=lambda e: (_excess(e, hold), hold and e.passes > MAX_PASSES, e.seconds)
@@ -142,8 +145,8 @@ class _Descent:
     def estimate(self, point: Point) -> Estimate | None:
         cutters, fixed = self.problem.cutters, self.block_shape
         key = tuple(
-            (rung, fixed[a] if fixed else cutters[a].block_length(rung, doublings))
-            for a, (rung, doublings) in enumerate(point)
+            (level, fixed[a] if fixed else cutters[a].block_length(level, doublings))
+            for a, (level, doublings) in enumerate(point)
         )
         if key not in self.seen:
             cuts = [cutter.cut(*at, bool(fixed)) for cutter, at in zip(cutters, key, strict=True)]
@@ -152,26 +155,26 @@ class _Descent:
         return self.seen[key]
 
     def _run(
-        self, point: Point, pressures: Sequence[float], reread: bool, hold: bool
+        self, point: Point, penalties: Sequence[float], reread: bool, hold: bool
     ) -> tuple[Point, Estimate]:
-        last = [len(c.lengths) - 1 if reread else c.chunk_rung for c in self.problem.cutters]
-        for pressure in pressures:
-            point = self._descend(point, last, pressure, hold)
+        last = [len(c.lengths) - 1 if reread else c.chunk_level for c in self.problem.cutters]
+        for penalty in penalties:
+            point = self._improve(point, last, penalty, hold)
             estimate = cast(Estimate, self.estimate(point))
             if not _excess(estimate, hold):
                 break
         return point, estimate
 
-    def _descend(self, point: Point, last_rungs: list[int], pressure: float, hold: bool) -> Point:
-        def height(point: Point) -> float:
-            allowed = all(0 <= r <= last for (r, _), last in zip(point, last_rungs, strict=True))
+    def _improve(self, point: Point, last_levels: list[int], penalty: float, hold: bool) -> Point:
+        def score(point: Point) -> float:
+            allowed = all(0 <= r <= last for (r, _), last in zip(point, last_levels, strict=True))
             found = self.estimate(point) if allowed else None
-            return _excess(found, hold) * pressure + math.log(found.seconds) if found else math.inf
+            return _excess(found, hold) * penalty + math.log(found.seconds) if found else math.inf
 
         while True:
             for moves in (_steps, _swaps):
-                nearby = min(moves(point), key=height, default=point)
-                if height(nearby) < height(point) - 1e-3:
+                nearby = min(moves(point), key=score, default=point)
+                if score(nearby) < score(point) - 1e-3:
                     point = self._normalised(nearby)
                     break
             else:
@@ -180,9 +183,9 @@ class _Descent:
     def _normalised(self, point: Point) -> Point:
         """Without doublings that make no difference, which would take steps to undo."""
         for a, cutter in enumerate(self.problem.cutters):
-            rung, doublings = point[a]
-            step, length = -1 if doublings > 0 else 1, cutter.block_length(rung, doublings)
-            while point[a][1] and cutter.block_length(rung, point[a][1] + step) == length:
+            level, doublings = point[a]
+            step, length = -1 if doublings > 0 else 1, cutter.block_length(level, doublings)
+            while point[a][1] and cutter.block_length(level, point[a][1] + step) == length:
                 point = _moved(point, a, (0, step))
         return point
 
@@ -200,5 +203,5 @@ def _swaps(point: Point) -> Iterator[Point]:
 
 
 def _moved(point: Point, axis: int, step: tuple[int, int]) -> Point:
-    rung, doublings = point[axis]
-    return (*point[:axis], (rung + step[0], doublings + step[1]), *point[axis + 1 :])
+    level, doublings = point[axis]
+    return (*point[:axis], (level + step[0], doublings + step[1]), *point[axis + 1 :])

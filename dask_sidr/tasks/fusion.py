@@ -21,7 +21,7 @@ from dask_sidr.planner.budget import Needs, Scratch
 from dask_sidr.planner.groups import Groups, offsets, singles
 from dask_sidr.tasks.slabs import fold_values
 
-# The most that is alive of a canvas's state: itself, and two copies while it takes in a slab.
+# While a slab is folded, the state exists three times: the buffer's, the slab's, and their merger.
 _COPIES = 3
 
 
@@ -72,7 +72,10 @@ class Fusion:
 
 
 class _StateBuffer(OutputBuffer):
-    """A canvas that keeps only the second query's state. It takes another's state too."""
+    """Stands in for the first query's output, and folds what it is given into the second's state.
+
+    In a reduce task it is also given the state that maps have made, and merges that.
+    """
 
     def __init__(
         self,

@@ -50,7 +50,7 @@ def map_split(split: Split, *chunks: np.ndarray) -> FragmentSet:
 
 
 class _Collector:
-    """Takes in the cells of a product of bundles, as they arrive piece by piece."""
+    """Takes in the cells of a product of batches, as they arrive piece by piece."""
 
     def __init__(self, batches: Sequence[GroupBatch], reducer: Reducer, slab_bytes: int) -> None:
         self.batches, self.reducer, self.slab_bytes = batches, reducer, slab_bytes

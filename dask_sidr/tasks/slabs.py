@@ -30,7 +30,7 @@ def finish_values(
     buffer: OutputBuffer,
     slab_bytes: int,
 ) -> None:
-    """Finish groups whose cells all lie in ``parts``, onto the canvas."""
+    """Finish groups whose cells all lie in ``parts``, onto the output buffer."""
     scratch = reducer.needs.scratch
     located = [[_Slab(axis, parts, buffer, a)] for a, axis in enumerate(groups)]
     itemsize = parts[0].values.itemsize

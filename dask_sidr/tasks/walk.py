@@ -43,7 +43,7 @@ class GroupBatch:
 
 @dataclass(eq=False)
 class Step:
-    """The part of a bundle that lies in one piece."""
+    """The part of a batch that lies in one piece."""
 
     batch: GroupBatch
     lo: int
@@ -56,13 +56,13 @@ class Step:
 
     @cached_property
     def route(self) -> tuple[Index, Index]:
-        """Where its cells are in the piece, and where among the bundle's cells."""
+        """Where its cells are in the piece, and where among the batch's cells."""
         target = slice(*self._cover)
         return as_index(self.batch.groups.cover[target] - self.lo), target
 
     @cached_property
     def crop(self) -> tuple[slice, Groups]:
-        """The stretch of the piece that it touches, and the bundle's groups clipped to that."""
+        """The stretch of the piece that it touches, and the batch's groups clipped to that."""
         groups = self.batch.groups
         inside = (groups.stops > self.lo) & (groups.starts < self.hi)
         lo = max(int(groups.starts[inside].min()), self.lo)
@@ -78,8 +78,8 @@ class Step:
 class Piece:
     """A stretch that is read at once, counted from the split's start.
 
-    ``small`` has the whole groups, bundled by the pieces that they span so that each bundle can
-    be finished and freed early. ``large`` has all groups, in two bundles per keyblock at most.
+    ``small`` has the whole groups, batched by the pieces that they span so that each batch can
+    be finished and freed early. ``large`` has all groups, in two batches per keyblock at most.
     """
 
     lo: int

@@ -116,3 +116,23 @@ def test_a_lost_fragment_fails_the_tally(inputs):
     graph[first] = FragmentSet({})
     with pytest.raises(SidrRuntimeError, match=r"received [\d,]+ cells where its groups have"):
         dask.get(graph, result.__dask_keys__())
+
+
+class Held(Callback):
+    """The most intermediate data that is alive between two tasks."""
+
+    most = 0
+
+    def _pretask(self, key, graph, state):
+        alive = (item for item in state["cache"].values() if isinstance(item, FragmentSet))
+        self.most = max(self.most, sum(map(dask.sizeof.sizeof, alive)))
+
+
+@pytest.mark.parametrize("source", ["numpy", "zarr", "dask"])
+@pytest.mark.parametrize("query", QUERIES)
+def test_intermediate_data_keeps_within_the_plan(inputs, query, source):
+    result = QUERIES[query](lambda v=inputs[source], **rules: sidr.query(v, memory=MEMORY, **rules))
+    with Held() as held:
+        result.compute(scheduler="sync")
+    # The plan counts arrays and not the objects around them, and takes keyblocks strictly in turn.
+    assert 0 < held.most <= 1.02 * sidr.explain(result).peak_held_bytes + 256

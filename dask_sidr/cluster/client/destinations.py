@@ -67,9 +67,7 @@ class SinkDestination:
 
     def commit(self) -> None:
         with self._lock:
-            numbers = range(len(self._addresses))
-            hits = self.job_result.partial(numbers, self.read) if self.job_result.sparse else None
-            self.sink.commit(hits)
+            self.job_result.finish(self.sink, self.read)
 
     def abort(self) -> None:
         with self._lock:

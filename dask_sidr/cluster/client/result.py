@@ -128,6 +128,10 @@ class JobResult:
         data.name = key if self._array is None else self._array.name
         return Block(data, index)
 
+    def finish(self, sink: Any, read: Read) -> None:
+        """Declare an output whole, once every block is in it."""
+        sink.commit()
+
     def partial(self, numbers: Iterable[int], read: Read) -> Any:
         return self._assemble(numbers, read, _blank)
 
@@ -167,6 +171,10 @@ class HitsResult(JobResult):
 
     def block(self, number: int, values: np.ndarray) -> Block:
         return Block(self._hits._label([values]), self.block_map.index(number))
+
+    def finish(self, sink: Any, read: Read) -> None:
+        sink.set_hits(self.partial(range(len(self.block_map.addresses)), read))
+        sink.commit()
 
     def _assemble(
         self, numbers: Iterable[int], read: Read, allocate: Callable, moved: Callable | None = None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from dask_sidr.errors import SidrOSError
 from dask_sidr.io.write.output_path import OutputPath
-from dask_sidr.io.write.record import FINAL, FOLDER, HITS, Record, key_of
+from dask_sidr.io.write.record import FINAL, FOLDER, Record, key_of
 from dask_sidr.io.write.sink import BlockGrid, Position
 
 RESUME = "once that is fixed, submit the same query again to write what is missing"
@@ -87,21 +86,3 @@ class DenseWriter(BlockWriter):
 
     def _codec(self) -> numcodecs.abc.Codec:
         return numcodecs.get_codec(self.metadata["compressor"])
-
-
-class SparseWriter(BlockWriter):
-    """A block's hits are one ``.npy`` file, which is its own record."""
-
-    def read(self, position: Position) -> np.ndarray:
-        with self.location.errors("read", "pass overwrite=True to compute it again"):
-            return np.load(
-                io.BytesIO(self.location.get(f"{HITS}/{self.variable}/{key_of(position)}"))
-            )
-
-    def _encode(self, position: Position, values: np.ndarray) -> bytes:
-        buffer = io.BytesIO()
-        np.save(buffer, values, allow_pickle=False)
-        return buffer.getvalue()
-
-    def _store(self, key: str, data: bytes) -> None:
-        self.location.put(f"{HITS}/{self.variable}/{key}", data, self._is_wanted)

@@ -20,7 +20,7 @@ from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK
 from dask_sidr.errors import SidrFileExistsError, SidrRuntimeError, SidrValueError
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
 from dask_sidr.io.write import drafts
-from dask_sidr.io.write.header import encoding_errors, header_of
+from dask_sidr.io.write.header import encoding_errors
 from dask_sidr.io.write.output_path import LocalOutputPath, OutputPath, publish
 from dask_sidr.io.write.reopening import open_netcdf
 from dask_sidr.io.write.sink import BlockGrid, Position, Sink, Writer
@@ -43,13 +43,11 @@ class NetCDFSink(Sink):
         grids: dict[Hashable, BlockGrid],
         *,
         overwrite: bool,
-        sparse: bool,
     ) -> None:
-        super().__init__(location.name, header, grids, sparse)
-        self._location, self._overwrite, self._sparse = location, overwrite, sparse
+        super().__init__(location.name, header, grids)
+        self._location, self._overwrite = location, overwrite
         self._path = Path(location.url)
-        self._done: set[tuple[str, Position]] = set()
-        self._hits: dict[tuple[str, Position], np.ndarray] = {}
+        self._done: dict[tuple[str, Position], Any] = {}
         self._file: Any = None
         self._committed = False
         with location.errors("write", _WAY_OUT):
@@ -59,18 +57,15 @@ class NetCDFSink(Sink):
         self._draft = Path(folder.url, "draft.nc")
         self._remove_draft = weakref.finalize(self, shutil.rmtree, folder.url, ignore_errors=True)
         try:
-            self._create(header, {} if sparse else self._streamed)
+            self._create(header)
         except BaseException:
             self.abort()
             raise
 
-    def commit(self, hits: Any = None) -> None:
+    def commit(self) -> None:
         if self._committed:
             return
         self._require_all()
-        if hits is not None:
-            self._header = header_of(hits)
-            self._create(self._header, {})
         with self._library():
             self._close()
             self._check_target()
@@ -91,26 +86,22 @@ class NetCDFSink(Sink):
             return open_netcdf(self._location.url, self._header)
 
     def _written(self) -> set[tuple[str, Position]]:
-        return self._done.copy()
+        return set(self._done)
 
     def _writer(self, variable: str) -> Writer:
         return partial(self._write, variable)
 
     def _write(self, variable: str, position: Position, values: np.ndarray) -> None:
-        if self._sparse:
-            self._hits[variable, position] = values
-        elif not self._committed:
+        if not self._committed:
             grid = self._streamed[variable]
             block = grid.to_stored(position, values)
             with self._library():
                 stored = self._variable(self._file, variable)
                 stored[grid.box(position)] = block.astype(stored.dtype, copy=False)
                 _drop_broken_limits(stored, block)
-        self._done.add((variable, position))
+        self._done[variable, position] = True
 
     def _read(self, variable: str, position: Position) -> np.ndarray:
-        if self._sparse:
-            return self._hits[variable, position]
         grid = self._streamed[variable]
         with self._location.errors("read", _WAY_OUT), NETCDF4_PYTHON_LOCK:
             if not self._committed:
@@ -143,11 +134,11 @@ class NetCDFSink(Sink):
                 "overwrite=True to replace it."
             )
 
-    def _create(self, header: Tree, grids: dict[Hashable, BlockGrid]) -> None:
+    def _create(self, header: Tree) -> None:
         header = map_nodes(_with_netcdf_attributes, header)
         for name, variable in variables_of(header).items():
-            if name in grids:
-                variable.encoding["chunksizes"] = tuple(map(max, grids[name].chunks)) or None
+            if grid := self._streamed.get(name) if variable.chunks else None:
+                variable.encoding["chunksizes"] = tuple(map(max, grid.chunks)) or None
         with self._library(), encoding_errors(self.name):
             self._close()
             self._file = netCDF4.Dataset(self._draft, "w")

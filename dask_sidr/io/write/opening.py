@@ -11,10 +11,11 @@ import xarray as xr
 from dask_sidr.errors import SidrValueError
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
 from dask_sidr.io.write.header import encoding_errors, header_of
+from dask_sidr.io.write.hits import HitsNetCDFSink, HitsZarrSink
 from dask_sidr.io.write.netcdf import NetCDFSink, is_whole_netcdf
 from dask_sidr.io.write.output_path import OutputPath, locate
 from dask_sidr.io.write.record import Record
-from dask_sidr.io.write.sink import Sink, grids_of
+from dask_sidr.io.write.sink import Sink, grids_of, streamed_keys
 from dask_sidr.io.write.zarr import ZarrSink
 
 _NETCDF = (".nc", ".nc4")
@@ -48,14 +49,14 @@ def open_sink(
     grids = grids_of(template)
     with encoding_errors(location.name):
         header = map_nodes(_coordinates if sparse else header_of, template)
-    written = variables_of(header)
-    streamed = [n for n in grids if n not in written or written[n].chunks is not None]
-    stamp = partial(identify, streamed, header)
+    stamp = partial(identify, streamed := streamed_keys(header, grids), header)
+    netcdf, zarr = NetCDFSink, ZarrSink
     if sparse:
+        netcdf, zarr = HitsNetCDFSink, HitsZarrSink
         header, grids = xr.Dataset(), {name: grids[name] for name in streamed}
     if location.suffix in _NETCDF:
-        return NetCDFSink(location, header, grids, overwrite=overwrite, sparse=sparse)
-    return ZarrSink(location, header, grids, identify=stamp, overwrite=overwrite, sparse=sparse)
+        return netcdf(location, header, grids, overwrite=overwrite)
+    return zarr(location, header, grids, identify=stamp, overwrite=overwrite)
 
 
 def is_whole(path: Any, storage_options: Mapping[str, Any] | None = None) -> bool:

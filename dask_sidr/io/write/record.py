@@ -117,6 +117,13 @@ class Record:
         seal = {"id": uuid.uuid4().hex, "sizes": {key: sizes[key] for key in keys}}
         location.put(COMPLETE, json.dumps(seal).encode() if self.format > 1 else b"")
 
+    def unseal(self, location: OutputPath) -> None:
+        """Make a finished store that has lost something an unfinished one."""
+        intact = self.finished(location)
+        for block, key in self.block_keys().items():
+            location.mark(f"{FINAL}/{key}") if block in intact else location.remove(key)
+        location.remove(COMPLETE)
+
 
 def sealed_sizes(location: OutputPath) -> dict[str, int] | None:
     """The size of each file of a finished store, which format 1 lacks. None if unfinished."""

@@ -6,7 +6,6 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -63,6 +62,12 @@ def grids_of(tree: Tree) -> dict[Hashable, BlockGrid]:
     }
 
 
+def streamed_keys(header: Tree, keys: Iterable[Hashable]) -> list[Hashable]:
+    """The variables whose values follow block by block, and do not go out with the header."""
+    written = variables_of(header)
+    return [key for key in keys if key not in written or written[key].chunks is not None]
+
+
 class Sink(ABC):
     """An output that is filled block by block, and then declared whole.
 
@@ -76,13 +81,10 @@ class Sink(ABC):
 
     parallel: bool
 
-    def __init__(
-        self, name: str, header: Tree, grids: dict[Hashable, BlockGrid], sparse: bool
-    ) -> None:
+    def __init__(self, name: str, header: Tree, grids: dict[Hashable, BlockGrid]) -> None:
         self.name = name
         self._header, self._grids = header, grids
-        written = variables_of(header)
-        self._streamed = {n: g for n, g in grids.items() if sparse or written[n].chunks is not None}
+        self._streamed = {key: grids[key] for key in streamed_keys(header, grids)}
 
     @property
     def chunks(self) -> dict[Hashable, Chunks]:
@@ -104,8 +106,8 @@ class Sink(ABC):
         return variables_of(self._header)[variable][self._grids[variable].box(position)].values
 
     @abstractmethod
-    def commit(self, hits: Any = None) -> None:
-        """Declare the output whole. A filter passes its labelled result."""
+    def commit(self) -> None:
+        """Declare the output whole."""
 
     @abstractmethod
     def abort(self) -> None:

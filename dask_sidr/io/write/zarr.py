@@ -15,16 +15,15 @@ from dask_sidr.io.files import File
 from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.trees import Tree
 from dask_sidr.io.write import drafts
-from dask_sidr.io.write.chunks import RESUME, BlockWriter, DenseWriter, SparseWriter
-from dask_sidr.io.write.header import header_of
+from dask_sidr.io.write.chunks import RESUME, BlockWriter, DenseWriter
 from dask_sidr.io.write.output_path import SCRATCH, OutputPath
-from dask_sidr.io.write.record import COMPLETE, FINAL, FOLDER, FORMAT, REPLACES, Record
+from dask_sidr.io.write.record import FINAL, FOLDER, FORMAT, REPLACES, Record
 from dask_sidr.io.write.reopening import open_store
 from dask_sidr.io.write.sink import BlockGrid, Position, Sink
 from dask_sidr.io.write.zarr_header import GROUP, encode_header
 
 _START_AGAIN = "choose another path, or pass overwrite=True to replace it"
-_OTHER_PLAN = (
+OTHER_PLAN = (
     "this query in other blocks, because memory, keyblocks or the release differ; finish it with "
     "the settings and the release that began it"
 )
@@ -38,6 +37,7 @@ class ZarrSink(Sink):
     """
 
     parallel = True
+    sparse = False
 
     def __init__(
         self,
@@ -47,30 +47,25 @@ class ZarrSink(Sink):
         *,
         identify: Callable[[int, OutputPath], str],
         overwrite: bool,
-        sparse: bool,
     ) -> None:
-        super().__init__(location.name, header, grids, sparse)
+        super().__init__(location.name, header, grids)
         self._output = self._location = location
         self._identify = identify
-        self._record = Record.of(identify(FORMAT, location), sparse, self._streamed)
+        self._record = Record.of(identify(FORMAT, location), self.sparse, self._streamed)
         self._draft_lock: drafts.FolderLock | None = None
         # Encoded first, so that nothing is touched for a result that cannot be stored.
-        self._files = encode_header(header, {} if sparse else self._streamed, self.name)
+        self._files = encode_header(header, self._streamed, self.name)
         with location.errors("write", "check the path, its permissions and the free space"):
             with drafts.turn_at(location):
                 found = None if overwrite else self._find_unfinished_draft() or self._find_store()
                 self._resume(found) if found else self._begin()
             self._open_writers()
 
-    def commit(self, hits: Any = None) -> None:
+    def commit(self) -> None:
         with self._location.errors("finish", RESUME), drafts.turn_at(self._output):
             self._check_still_ours()
             self._require_all()
-            if hits is not None:
-                self._header = header_of(hits)
             if not self._record.is_whole(self._location):
-                if hits is not None:
-                    self._files = encode_header(self._header, {}, self.name)
                 self._put_header()
                 self._record.seal(self._location, list(self._files))
                 self._tidy()
@@ -130,12 +125,12 @@ class ZarrSink(Sink):
         if found.fingerprint != ours:
             held = "the result of another query, or of an input that has changed since"
             return held if current else f"{held}, or of a plan that only its own release makes"
-        return _OTHER_PLAN if found.sparse and found.blocks != self._record.blocks else None
+        return None
 
     def _check_still_ours(self) -> None:
         found = Record.load(self._location)
         if found is None or found.owner != self._record.owner:
-            raise self._occupied(self._difference(found) or _OTHER_PLAN)
+            raise self._occupied(self._difference(found) or OTHER_PLAN)
 
     def _occupied(self, held: str) -> SidrFileExistsError:
         return SidrFileExistsError(f"output {self.name!r} already holds {held}; {_START_AGAIN}.")
@@ -164,14 +159,8 @@ class ZarrSink(Sink):
         if found.is_whole(location):
             return
         if "complete" in location.children(FOLDER):
-            keys, intact = found.block_keys(), found.finished(location)
-            for block, key in keys.items():
-                if block not in intact:
-                    location.remove(key)
-                elif not found.sparse:
-                    location.mark(f"{FINAL}/{key}")
-            location.remove(COMPLETE)
-        grids = {} if found.sparse else {n: self._as_stored(n) for n in self._streamed}
+            found.unseal(location)
+        grids = {name: self._as_stored(name) for name in self._streamed}
         self._files = encode_header(self._header, grids, self.name)
         self._put_header()
 
@@ -195,13 +184,11 @@ class ZarrSink(Sink):
             self._location.put(key, files[key])
 
     def _open_writers(self) -> None:
-        location, owner = self._location, self._record.owner
-        self._writers: dict[Hashable, BlockWriter] = {
-            name: SparseWriter(location, owner, str(name))
-            if self._record.sparse
-            else DenseWriter(location, owner, str(name), grid, self._metadata(name))
-            for name, grid in self._streamed.items()
-        }
+        self._writers = {name: self._new_writer(name) for name in self._streamed}
+
+    def _new_writer(self, name: Hashable) -> BlockWriter:
+        grid, metadata = self._streamed[name], self._metadata(name)
+        return DenseWriter(self._location, self._record.owner, str(name), grid, metadata)
 
     def _tidy(self) -> None:
         for key in FINAL, SCRATCH, REPLACES:

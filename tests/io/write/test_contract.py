@@ -125,7 +125,8 @@ def test_sparse(out, n_hits):
     hits = xr.Dataset(
         {"tas": ("hit", found["value"])}, {"time": ("hit", template.time.values[:n_hits])}
     )
-    sink.commit(hits)
+    sink.set_hits(hits)
+    sink.commit()
     assert is_complete(out)
     np.testing.assert_array_equal(sink.read("tas", (0, 0)), found)
     xr.testing.assert_identical(load(out), hits)

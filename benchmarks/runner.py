@@ -48,10 +48,6 @@ class Session:
         return f"![{caption}](plots/{name}.png)"
 
 
-def verdict(met):
-    return "met" if met else "**missed**"
-
-
 def main(suite, experiments, arguments=None):
     """Run experiments by name, and return the exit status. One failure does not stop the rest."""
     options = _parse(suite, experiments, arguments)

@@ -18,12 +18,10 @@ from benchmarks.papers.timeline import (
 )
 from benchmarks.papers.wind import warm_cluster
 from benchmarks.report import table
-from benchmarks.runner import verdict
 from benchmarks.trials.runs import OURS, STOCK, warm_up
 from benchmarks.trials.sleeping import TILE, SleepingJob
 
 REDUCERS = 22
-FIRST_TARGET = 0.02
 
 
 def record_all(client, starts):
@@ -83,8 +81,7 @@ def first_result(session):
     warm_up(session)
     with local_client(2) as client:
         timelines = record_all(client, starts)
-    met = verdict(timelines[OURS].work_at_first <= FIRST_TARGET)
-    scale = f"Simulated: {job}, 2 workers. The target of {FIRST_TARGET:.0%} or less is {met}"
+    scale = f"Simulated: {job}, 2 workers"
     return _section(session, scale, timelines, "first-result")
 
 

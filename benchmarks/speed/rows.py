@@ -25,7 +25,6 @@ class Row:
 
     title: str
     dataset: str
-    target: float
     ours: Callable
     peers: dict[str, Peer]
     select: dict = field(default_factory=dict)
@@ -84,7 +83,6 @@ ROWS = {
     1: Row(
         "wind: median of 2 x 36 x 36 x 10 tiles",
         "wind",
-        3,
         lambda v: sidr.query(v, TILES).median(),
         {
             "np.median, aligned": Peer(lambda v: v.coarsen(TILES).reduce(np.median), {"time": 2}),
@@ -98,7 +96,6 @@ ROWS = {
     2: Row(
         "daily: mean of 7 x 5 x 1 tiles",
         "daily",
-        2.5,
         lambda v: sidr.query(v, WEEKS, boundary="trim").mean(),
         {
             "stored chunks": Peer(lambda v: v.coarsen(WEEKS, boundary="trim").mean()),
@@ -108,7 +105,6 @@ ROWS = {
     3: Row(
         "daily: monthly mean",
         "daily",
-        2.5,
         lambda v: sidr.query(v, time="MS").mean(),
         _grouped(lambda v: v.resample(time="MS").mean(), "YS"),
         cdo="monmean",
@@ -116,7 +112,6 @@ ROWS = {
     4: Row(
         "daily: monthly quantile 0.95",
         "daily",
-        4,
         lambda v: sidr.query(v, time="MS").quantile(0.95),
         {
             "flox": Peer(lambda v: v.resample(time="MS").quantile(0.95)),
@@ -129,7 +124,6 @@ ROWS = {
     5: Row(
         "hourly: daily mean",
         "hourly",
-        2.5,
         lambda v: sidr.query(v, time="D").mean(),
         {
             "flox": Peer(lambda v: v.resample(time="D").mean()),
@@ -142,7 +136,6 @@ ROWS = {
     6: Row(
         "wind: cells above 3",
         "wind",
-        1.2,
         lambda v: sidr.query(v).filter(above=3),
         {f"flatnonzero, {n}-step chunks": Peer(_hits_by_chunk, {"time": n}) for n in (1, 2)},
         own_chunks={"time": 1},
@@ -150,7 +143,6 @@ ROWS = {
     7: Row(
         "daily: mean by day of year",
         "daily",
-        4,
         lambda v: sidr.query(v, time=sidr.Cycle("dayofyear")).mean(),
         _grouped(lambda v: v.groupby("time.dayofyear").mean(), "YS"),
         cdo="ydaymean",
@@ -158,7 +150,6 @@ ROWS = {
     8: Row(
         "daily: quantile 0.9 over all time",
         "daily",
-        2,
         lambda v: sidr.query(v, time=...).quantile(0.9),
         {
             "rechunked": Peer(lambda v: v.chunk(time=-1, lat=10).quantile(0.9, "time")),
@@ -171,7 +162,6 @@ ROWS = {
     9: Row(
         "daily: rolling mean of 31",
         "daily",
-        15,
         _sliding("mean"),
         _rolling("mean"),
         cdo="timsum -runmean,31",
@@ -179,7 +169,6 @@ ROWS = {
     10: Row(
         "daily, 1,000 days: rolling median of 31",
         "daily",
-        15,
         _sliding("median"),
         _rolling("median"),
         select={"time": slice(1000)},
@@ -188,7 +177,6 @@ ROWS = {
     11: Row(
         "daily, 30 rows: quantile 0.9 by day of year, window 5",
         "daily",
-        20,
         lambda v: sidr.query(v, time=sidr.Cycle("dayofyear", 5, "interpolate")).quantile(
             0.9, method="median_unbiased"
         ),

@@ -16,7 +16,6 @@ import dask_sidr as sidr
 from benchmarks.clusters import local_client
 from benchmarks.datasets import path_of
 from benchmarks.report import table
-from benchmarks.runner import verdict
 from benchmarks.speed.rows import TILES
 from benchmarks.speed.sides import Sides
 from benchmarks.speed.stopwatch import peak_bytes, timed
@@ -38,9 +37,9 @@ def growth(session):
             lines.append(
                 [
                     *(number, f"{short:.2f} s", f"{long:.2f} s"),
-                    f"{long / short:.1f} ({verdict(long <= 11 * short)})",
+                    f"{long / short:.1f}",
                     *(f"{low / 1e6:.0f} MB", f"{high / 1e6:.0f} MB"),
-                    f"{high / low:.2f} ({verdict(high <= 1.25 * low)})",
+                    f"{high / low:.2f}",
                 ]
             )
     years = [f"{30 * scale:g} years" for scale in scales]

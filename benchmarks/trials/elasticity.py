@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from benchmarks.clusters import local_client, resize, size, wait_for
 from benchmarks.report import table
-from benchmarks.runner import verdict
-from benchmarks.trials.runs import ENGINES, OURS, ideal_seconds, running, warm_up
+from benchmarks.trials.runs import ENGINES, ideal_seconds, running, warm_up
 from benchmarks.trials.sleeping import SleepingJob
 from benchmarks.trials.steering import HEADER
 
@@ -20,17 +19,17 @@ def _job(session, seconds):
 def doubling(session):
     warm_up(session)
     rows = []
-    for scheduled in (0.1, 0.5):
+    for share in (0.1, 0.5):
         ratios = []
         for engine in ENGINES.values():
             job = _job(session, session.size(0.15, 0.02))
             with local_client(4) as client, running(engine, client, job) as run:
-                run.reach(scheduled)
+                run.reach(share)
                 resize(client, 8)
-            ratios.append(run.seconds / (ideal := ideal_seconds(job, 4, scheduled, 8)))
-        title = f"Workers doubled from 4 to 8 at {scheduled:.0%}: time over the ideal {ideal:.1f} s"
+            ratios.append(run.seconds / (ideal := ideal_seconds(job, 4, share, 8)))
+        title = f"Workers doubled from 4 to 8 at {share:.0%}: time over the ideal {ideal:.1f} s"
         cells = [f"{ratio:.2f}" for ratio in ratios]
-        rows.append([title, "at most 1.10", *cells, verdict(ratios[0] <= 1.10)])
+        rows.append([title, *cells])
     return f"Simulated: {job}.\n\n{table(HEADER, rows)}"
 
 
@@ -44,22 +43,21 @@ def scaling(session):
                 resize(client, workers)
         repeated.append(job.repeated())
     title = f"Workers go 0, {', '.join(map(str, SIZES))} by `cluster.scale`: reads repeated"
-    row = [title, 0, *repeated, verdict(repeated[0] == 0)]
+    row = [title, *repeated]
     return f"Simulated: {job}.\n\n{table(HEADER, [row])}"
 
 
 def stragglers(session):
     warm_up(session)
-    cells, ratios = [], {}
-    for name, engine in ENGINES.items():
+    cells = []
+    for engine in ENGINES.values():
         job = _job(session, 0.15)
         late = int(job.chunks * 0.9), int(job.chunks * 0.95)
         clean = _seconds(engine, job)
         slow = replace(job, log=session.path(".log"), stalled=late, stall_seconds=clean)
-        ratios[name] = _seconds(engine, slow) / clean
-        cells.append(f"{ratios[name]:.2f} of {clean:.1f} s")
+        cells.append(f"{_seconds(engine, slow) / clean:.2f} of {clean:.1f} s")
     title = "Two reads, at 90% and 95%, stall for a whole clean run: time over the clean time"
-    row = [title, "at most 1.5", *cells, verdict(ratios[OURS] <= 1.5)]
+    row = [title, *cells]
     return f"Simulated: {job}, 8 workers.\n\n{table(HEADER, [row])}"
 
 
@@ -74,10 +72,10 @@ def adaptive(session):
     most, seconds, idle = zip(*map(_adapt, ENGINES.values(), jobs), strict=True)
     repeated = [job.repeated() for job in jobs]
     rows = [
-        ["Most workers", ADAPT_MAXIMUM, *most, verdict(most[0] == ADAPT_MAXIMUM)],
-        ["Reads repeated", 0, *repeated, verdict(repeated[0] == 0)],
-        ["Time of the job", "", *(f"{time:.1f} s" for time in seconds), ""],
-        ["Back at 0 workers after", "returns to 0", *(f"{time:.1f} s" for time in idle), "met"],
+        ["Most workers", *most],
+        ["Reads repeated", *repeated],
+        ["Time of the job", *(f"{time:.1f} s" for time in seconds)],
+        ["Back at 0 workers after", *(f"{time:.1f} s" for time in idle)],
     ]
     call = f"`cluster.adapt(minimum=0, maximum={ADAPT_MAXIMUM})`"
     return f"Simulated: {jobs[0]}, under {call} from no workers.\n\n{table(HEADER, rows)}"

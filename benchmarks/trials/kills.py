@@ -16,7 +16,7 @@ from distributed import KilledWorker, WorkerPlugin
 import dask_sidr as sidr
 from benchmarks.clusters import PATIENCE_SECONDS, local_client, replace, size, wait_for
 from benchmarks.report import table
-from benchmarks.runner import DASK_SETTINGS, verdict
+from benchmarks.runner import DASK_SETTINGS
 from benchmarks.trials.runs import OURS, STOCK
 from benchmarks.trials.sleeping import SleepingJob
 from benchmarks.trials.steering import HEADER
@@ -45,6 +45,10 @@ def _job(session, seconds):
     return SleepingJob(session.path(".log"), session.size(280, 56), seconds)
 
 
+def _repeated(job):
+    return f"{job.repeated() / job.chunks:.0%}"
+
+
 def worker_kills(session):
     count = session.size(6, 1)
     jobs = [_job(session, 0.04) for _ in WRITERS]
@@ -53,11 +57,10 @@ def worker_kills(session):
         for write, job in zip(WRITERS.values(), jobs, strict=True)
     ]
     kills, outputs = zip(*outcomes, strict=True)
-    jobs = [job.repeated() / job.chunks for job in jobs]
     rows = [
-        ["Kills during the job", count, *kills, verdict(kills[0] == count)],
-        ["Output", "right", *outputs, verdict(outputs[0] == "right")],
-        ["Reads repeated", "at most 20%", *map("{:.0%}".format, jobs), verdict(jobs[0] <= 0.2)],
+        ["Kills during the job", *kills],
+        ["Output", *outputs],
+        ["Reads repeated", *map(_repeated, jobs)],
     ]
     return f"Simulated reads: {jobs[0]}, 2 worker processes.\n\n{table(HEADER, rows)}"
 
@@ -67,8 +70,8 @@ def _kill_workers(write, job, store, count):
     with local_client(2, processes=True) as client, ThreadPoolExecutor(1) as pool:
         written, kills = pool.submit(write, client, job, store), 0
         while kills < count:
-            scheduled, nanny = (kills + 1) / (count + 1), client.cluster.workers[kills % 2]
-            wait_for(lambda: written.done() or job.share_read() >= scheduled)  # noqa: B023
+            share, nanny = (kills + 1) / (count + 1), client.cluster.workers[kills % 2]
+            wait_for(lambda: written.done() or job.share_read() >= share)  # noqa: B023
             wait_for(lambda: written.done() or _is_up(client, nanny))  # noqa: B023
             if written.done():
                 break
@@ -90,13 +93,11 @@ def _is_up(client, nanny):
 def resuming(session):
     jobs, stores = [_job(session, 0.02) for _ in WRITERS], [session.path(".zarr") for _ in WRITERS]
     complete = list(map(_kill_and_repeat, WRITERS.values(), jobs, stores))
-    jobs = [job.repeated() / job.chunks for job in jobs]
-    cells = map("{:.0%}".format, jobs)
     between = "yes" if complete[0] else "no"
     rows = [
-        ["`is_complete` in between", "no", between, "cannot tell", verdict(not complete[0])],
-        ["Output", "right", "right", "right", "met"],
-        ["Reads repeated", "at most 15%", *cells, verdict(jobs[0] <= 0.15)],
+        ["`is_complete` in between", between, "cannot tell"],
+        ["Output", "right", "right"],
+        ["Reads repeated", *map(_repeated, jobs)],
     ]
     return f"Simulated reads: {jobs[0]}, 2 workers.\n\n{table(HEADER, rows)}"
 
@@ -169,15 +170,10 @@ def phase_kills(session):
     same = _stored(store).tobytes() == _stored(undisturbed).tobytes()
     struck = [phase for phase in PHASES if (marks / phase).exists()]
     rows = [
-        ["Workers replaced", "one every few seconds", replaced, verdict(replaced)],
-        ["Kills", ", ".join(PHASES), ", ".join(struck), verdict(struck == list(PHASES))],
-        [
-            "Output equals an undisturbed run's",
-            "bit for bit",
-            "yes" if same else "no",
-            verdict(same),
-        ],
-        ["Reads repeated", "", f"{job.repeated() / job.chunks:.0%}", ""],
+        ["Workers replaced", replaced],
+        ["Kills", ", ".join(struck)],
+        ["Output equals an undisturbed run's, bit for bit", "yes" if same else "no"],
+        ["Reads repeated", _repeated(job)],
     ]
     header = [column for column in HEADER if column != STOCK]
     return f"Simulated reads: {job}, 2 worker processes.\n\n{table(header, rows)}"

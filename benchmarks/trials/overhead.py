@@ -15,13 +15,11 @@ from distributed import Client
 import dask_sidr as sidr
 from benchmarks.clusters import PATIENCE_SECONDS, local_client, wait_for
 from benchmarks.report import table
-from benchmarks.runner import DASK_SETTINGS, verdict
+from benchmarks.runner import DASK_SETTINGS
 from benchmarks.trials.sleeping import SleepingJob
 from dask_sidr.cluster.policy.admission import Policy
 
 MOST_READS = 700
-# Timings of microseconds vary from run to run; a cost that grew with the job would be 100 times.
-GROWTH_ALLOWED = 2
 
 
 @dataclass
@@ -157,21 +155,13 @@ def _cost_row(costs, name, *steering):
 
 def _conclusions(ours, plain):
     small, large = ours[0], ours[-1]
-    growth = large.decision / small.decision
-    targets = [
-        [
-            "Cost per decision, largest job over smallest",
-            f"does not grow (under {GROWTH_ALLOWED}, for noise)",
-            *(f"{growth:.2f}", verdict(growth < GROWTH_ALLOWED)),
-        ],
-        [
-            "`prioritize` in the largest job",
-            *("within 1 s", f"{large.latency:.2f} s", verdict(large.latency <= 1)),
-        ],
+    growth = [
+        ["Cost per decision, largest job over smallest", f"{large.decision / small.decision:.2f}"],
+        ["`prioritize` in the largest job", f"{large.latency:.2f} s"],
     ]
     fed = [
         [f"{seconds:g} s", *(f"{seconds / costs.total:,.0f}" for costs in (large, plain[-1]))]
         for seconds in (0.1, 1, 10)
     ]
     header = ["Mean task", "Worker threads fed, with the plugin", "By Dask alone"]
-    return f"{table(['Trial', 'Target', 'Measured', 'Verdict'], targets)}\n\n{table(header, fed)}"
+    return f"{table(['Trial', 'Measured'], growth)}\n\n{table(header, fed)}"

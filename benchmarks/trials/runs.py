@@ -34,9 +34,9 @@ class Run:
     def elapsed(self):
         return time.time() - self.start
 
-    def reach(self, scheduled):
+    def reach(self, share):
         """Wait until this share of the chunks has been started, and return the time so far."""
-        wait_for(lambda: self.ended or self.job.share_read() >= scheduled)
+        wait_for(lambda: self.ended or self.job.share_read() >= share)
         return self.elapsed
 
 
@@ -70,10 +70,6 @@ def warm_up(session):
                 pass
 
 
-def ideal_seconds(job, workers, scheduled=0.0, later_workers=None):
+def ideal_seconds(job, workers, share=0.0, later_workers=None):
     """The reads' time alone, spread evenly, if the cluster changes size at ``share`` of them."""
-    return (
-        job.chunks
-        * job.seconds
-        * (scheduled / workers + (1 - scheduled) / (later_workers or workers))
-    )
+    return job.chunks * job.seconds * (share / workers + (1 - share) / (later_workers or workers))

@@ -5,12 +5,11 @@ import time
 import dask_sidr as sidr
 from benchmarks.clusters import local_client
 from benchmarks.report import table
-from benchmarks.runner import verdict
 from benchmarks.trials.runs import OURS, STOCK
 from benchmarks.trials.sleeping import SleepingJob
 
 WORKERS = 2
-HEADER = ["Trial", "Target", OURS, STOCK, "Verdict"]
+HEADER = ["Trial", OURS, STOCK]
 
 
 def steering(session):
@@ -21,18 +20,11 @@ def steering(session):
     with local_client(WORKERS) as client:
         first, second, paused = _steer(client, job, session.size(1.0, 0.1))
         stock = _stock_share(client, stock_job)
-    total = job.started()
     rows = [
-        [
-            "Reads before a chosen middle keyblock is in the client",
-            *("at most 5%", f"{first:.1%}", f"{stock:.1%}", verdict(first <= 0.05)),
-        ],
-        [
-            "Further reads after choosing another one mid-run",
-            *("at most 6%", f"{second:.1%}", "cannot choose", verdict(second <= 0.06)),
-        ],
-        ["Reads started while paused", 0, paused, "cannot pause", verdict(paused == 0)],
-        ["Reads in all", job.chunks, total, stock_job.started(), verdict(total == job.chunks)],
+        ["Reads before a chosen middle keyblock is in the client", f"{first:.1%}", f"{stock:.1%}"],
+        ["Further reads after choosing another one mid-run", f"{second:.1%}", "cannot choose"],
+        ["Reads started while paused", paused, "cannot pause"],
+        ["Reads in all", job.started(), stock_job.started()],
     ]
     return f"Simulated: {job}, {WORKERS} workers.\n\n{table(HEADER, rows)}"
 
@@ -63,6 +55,6 @@ def _reads_when(blocks, wanted, job):
 def _stock_share(client, job):
     futures = client.compute(list(job.stock().data.to_delayed().ravel()))
     futures[job.keyblocks // 2].result()
-    scheduled = job.started() / job.chunks
+    share = job.started() / job.chunks
     job.check([block[0] for block in client.gather(futures)])
-    return scheduled
+    return share

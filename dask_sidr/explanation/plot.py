@@ -1,4 +1,4 @@
-"""Draws a plan's dependencies. Those of the whole query are the product of the panels."""
+"""Draws a plan's dependencies. A keyblock needs a split if it does so in every axis's panel."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def draw(plan: StagePlan) -> Figure:
             "plot needs matplotlib; install it with: pip install 'dask-sidr[plot]'"
         ) from error
     count = len(plan.links)
-    figure = pyplot.figure(figsize=(8, 0.7 + 1.5 * count), plan="constrained")
+    figure = pyplot.figure(figsize=(8, 0.7 + 1.5 * count), layout="constrained")
     figure.suptitle(
         f"{plan.operator}, by {plan.strategy}: {plan.n_splits:,} splits, "
         f"{plan.n_keyblocks:,} keyblocks, {plan.n_edges:,} edges"

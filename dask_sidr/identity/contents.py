@@ -6,11 +6,9 @@ library opened a file and whatever was done to the array since.
 
 from __future__ import annotations
 
-import io
 import os
 from collections.abc import Iterable
-from contextlib import suppress
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -20,6 +18,9 @@ from dask.highlevelgraph import HighLevelGraph, Layer
 from xarray.backends import CachingFileManager
 from zarr.storage import FsspecStore, LocalStore, WrapperStore, ZipStore
 
+from dask_sidr.compat.xarray import managed_paths
+from dask_sidr.compat.zarr import wrapped_store
+from dask_sidr.errors import SidrRuntimeError
 from dask_sidr.identity.functions import is_users
 from dask_sidr.io.files import File, is_url
 from dask_sidr.io.read.source import Source
@@ -43,11 +44,6 @@ def layers_behind(graph: Any, name: str) -> list[Layer]:
     return [graph.layers[each] for each in names]
 
 
-class _Discard(io.RawIOBase):
-    def write(self, data: Any) -> int:
-        return memoryview(data).nbytes
-
-
 class Contents(cloudpickle.Pickler):
     """What some objects refer to.
 
@@ -64,16 +60,19 @@ class Contents(cloudpickle.Pickler):
     """
 
     def __init__(self, objects: Iterable[Any]) -> None:
-        super().__init__(_Discard())
+        super().__init__(SimpleNamespace(write=lambda data: None))
         self.sources: list[Source] = []
         self.files: list[File] = []
         self.mentioned: set[str] = set()
         self.code: list[Any] = []
         self._seen: dict[int, Any] = {}
         for each in objects:
-            # What cannot be pickled cannot be sent, which Dask reports when the job starts.
-            with suppress(Exception):
+            try:
                 self.dump(each)
+            except SidrRuntimeError:
+                raise
+            except Exception:
+                continue  # It cannot be sent either, which Dask reports when the job starts.
 
     def persistent_id(self, value: Any) -> bool | None:
         """Pickle calls this for every object, and looks inside only if the answer is None."""
@@ -102,7 +101,7 @@ class Contents(cloudpickle.Pickler):
         elif isinstance(value, zarr.Group | zarr.AsyncGroup):
             pass  # Only the arrays that are read count, so that others may be added beside them.
         elif isinstance(value, CachingFileManager):
-            self.files += [_file(arg) for arg in value._args[:1] if isinstance(arg, str)]
+            self.files += map(_file, managed_paths(value))
             return None
         elif isinstance(value, FunctionType | type) and is_users(value):
             self.code.append(value)
@@ -125,7 +124,7 @@ def _mapped(array: Any) -> list[File]:
 
 def _stored(store: Any, node: str) -> list[File]:
     if isinstance(store, WrapperStore):
-        return _stored(store._store, node)
+        return _stored(wrapped_store(store), node)
     if isinstance(store, LocalStore):
         return [_file(str(store.root / node))]
     if isinstance(store, ZipStore):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
+from dask_sidr.compat.xarray import in_memory
 from dask_sidr.identity.contents import Contents
 from dask_sidr.io.trees import Tree, variables_of
 
@@ -22,7 +23,7 @@ def input_paths(result: Tree, guess: bool) -> set[str]:
     for variable in variables_of(result).values():
         if (graph := variable.__dask_graph__()) is not None:
             layers.update(getattr(graph, "layers", {id(graph): graph}))
-        elif not variable._in_memory:
+        elif not in_memory(variable):
             others.append(variable)
     contents = Contents([*layers.values(), *others])
     files = [*contents.files, *(file for source in contents.sources for file in source.files)]

@@ -5,15 +5,18 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numba.extending import register_jitable
 
-from dask_sidr.compat.jit import jit
+from dask_sidr.compat.numba import NO_REFERENCE_COUNTS, jit, source_digest
 
 # No loop allocates, so none needs to count references, which costs an atomic step per call.
-_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
+_OPTIONS: dict[str, Any] = {**NO_REFERENCE_COUNTS, "error_model": "numpy"}
+# A loop's machine code includes that of its steps, so all steps must be defined in this folder.
+_SOURCES = source_digest(sorted(Path(__file__).parent.glob("[!.]*.py")))
 
 step = register_jitable(**_OPTIONS)
 """Marks a function that compiled loops call."""
@@ -34,4 +37,4 @@ def _dispatcher(loop: Any, dtypes: str) -> Callable:
     copy = types.FunctionType(loop.__code__, loop.__globals__, closure=loop.__closure__)
     parts = [c.cell_contents.__name__ for c in loop.__closure__ or () if callable(c.cell_contents)]
     copy.__qualname__ = "_".join([loop.__name__, *parts, dtypes.encode().hex()])
-    return jit(copy, **_OPTIONS)
+    return jit(copy, _SOURCES, **_OPTIONS)

@@ -1,7 +1,7 @@
 """Mergeable statistics, and the three loops that serve them all: fold, merge and slide.
 
-A state is two numbers and the count of valid cells. ``join`` merges two states; ``add`` takes in
-one valid cell.
+A state has a *main* number (the total, extreme or mean), an *extra* one (the centred squares, if
+any) and the count ``n`` of valid cells. ``join`` merges two states; ``add`` takes in a valid cell.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from dask_sidr.kernels import workspace
 from dask_sidr.kernels.compiled import run, step
 from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
 
-State = tuple[np.ndarray, np.ndarray, np.ndarray]
+Array = np.ndarray
+State = tuple[Array, Array, Array]
 
 _SLIDE_LANES = 256
 _NOT_A_TIME = np.iinfo(np.int64).min
@@ -35,33 +36,33 @@ def _is_time(x: Any) -> bool:
 
 
 @step
-def _add_total(a: Any, b: Any, n: Any, x: Any) -> tuple:
-    return a + x, b
+def _add_total(main: Any, extra: Any, n: Any, x: Any) -> tuple:
+    return main + x, extra
 
 
 @step
-def _join_total(a: Any, b: Any, n: Any, a2: Any, b2: Any, n2: Any) -> tuple:
-    return a + a2, b
+def _join_total(main: Any, extra: Any, n: Any, main2: Any, extra2: Any, n2: Any) -> tuple:
+    return main + main2, extra
 
 
 @step
-def _add_least(a: Any, b: Any, n: Any, x: Any) -> tuple:
-    return (a if a < x else x), b
+def _add_least(main: Any, extra: Any, n: Any, x: Any) -> tuple:
+    return (main if main < x else x), extra
 
 
 @step
-def _join_least(a: Any, b: Any, n: Any, a2: Any, b2: Any, n2: Any) -> tuple:
-    return _add_least(a, b, n, a2)
+def _join_least(main: Any, extra: Any, n: Any, main2: Any, extra2: Any, n2: Any) -> tuple:
+    return _add_least(main, extra, n, main2)
 
 
 @step
-def _add_most(a: Any, b: Any, n: Any, x: Any) -> tuple:
-    return (a if a > x else x), b
+def _add_most(main: Any, extra: Any, n: Any, x: Any) -> tuple:
+    return (main if main > x else x), extra
 
 
 @step
-def _join_most(a: Any, b: Any, n: Any, a2: Any, b2: Any, n2: Any) -> tuple:
-    return _add_most(a, b, n, a2)
+def _join_most(main: Any, extra: Any, n: Any, main2: Any, extra2: Any, n2: Any) -> tuple:
+    return _add_most(main, extra, n, main2)
 
 
 @step
@@ -72,55 +73,55 @@ def _add_spread(mean: Any, squares: Any, n: Any, x: Any) -> tuple:
 
 @step
 def _join_spread(mean: Any, squares: Any, n: Any, mean2: Any, squares2: Any, n2: Any) -> tuple:
-    gap, share = mean2 - mean, n2 / max(n + n2 + 0.0, 1.0)
-    return mean + gap * share, squares + squares2 + (gap * (n * share) * gap.conjugate()).real
+    gap, weight = mean2 - mean, n2 / max(n + n2 + 0.0, 1.0)
+    return mean + gap * weight, squares + squares2 + (gap * (n * weight) * gap.conjugate()).real
 
 
 @step
-def _the_identity(a: Any, identity: Any) -> Any:
+def _the_identity(main: Any, identity: Any) -> Any:
     return identity
 
 
 @step
-def _the_mean(a: Any, identity: Any) -> Any:
-    return a
+def _the_mean(main: Any, identity: Any) -> Any:
+    return main
 
 
 @step
-def _load(array: np.ndarray, i: Any) -> float:
+def _load(array: Array, i: Any) -> float:
     return array[i]
 
 
 @step
-def _store(array: np.ndarray, i: Any, value: float) -> None:
+def _store(array: Array, i: Any, value: float) -> None:
     array[i] = value
 
 
 @step
-def _no_load(array: np.ndarray, i: Any) -> float:
+def _no_load(array: Array, i: Any) -> float:
     return 0.0
 
 
 @step
-def _no_store(array: np.ndarray, i: Any, value: float) -> None:
+def _no_store(array: Array, i: Any, value: float) -> None:
     pass
 
 
 @step
-def _count_of_state(first: np.ndarray, counts: np.ndarray, i: Any) -> int:
+def _count_of_state(mains: Array, counts: Array, i: Any) -> int:
     return counts[i]
 
 
 @step
-def _count_of_number(first: np.ndarray, counts: np.ndarray, i: Any) -> np.int8:
-    return np.int8(_is_number(first[i]))
+def _count_of_number(mains: Array, counts: Array, i: Any) -> np.int8:
+    return np.int8(_is_number(mains[i]))
 
 
 class Monoid(NamedTuple):
     """The steps of one statistic.
 
     ``neutral`` gives a cell that changes nothing. It stands in for invalid ones, since a loop
-    that skipped them would not vectorise. ``load`` and ``store`` reach the second number, if any.
+    that skipped them would not vectorise. ``load`` and ``store`` reach the extra number, if any.
     """
 
     add: Callable
@@ -142,12 +143,7 @@ def _folder(monoid: Monoid, valid: Callable) -> Callable:
     add, _, neutral, load, store = monoid
 
     def fold(
-        values: np.ndarray,
-        s: Stencil,
-        A: np.ndarray,
-        B: np.ndarray,
-        N: np.ndarray,
-        identity: np.ndarray,
+        values: Array, s: Stencil, mains: Array, extras: Array, counts: Array, identity: Array
     ) -> None:
         nothing = identity[0]
         first, n_groups, lanes = s.axes[-1, 0], s.axes[-1, 1], s.lanes
@@ -158,14 +154,14 @@ def _folder(monoid: Monoid, valid: Callable) -> Callable:
                 for row in range(n_rows):
                     for g in range(n_groups):
                         out = u(outer * n_groups + g)
-                        a, b, n = A[out], load(B, out), N[out]
+                        main, extra, n = mains[out], load(extras, out), counts[out]
                         for r in range(ptr[u(first + g)], ptr[u(first + g + 1)]):
                             for i in range(rows[u(row)] + starts[u(r)], rows[u(row)] + stops[u(r)]):
                                 if valid(values[u(i)]):
-                                    a, b = add(a, b, n, values[u(i)])
+                                    main, extra = add(main, extra, n, values[u(i)])
                                     n += 1
-                        A[out], N[out] = a, n
-                        store(B, out, b)
+                        mains[out], counts[out] = main, n
+                        store(extras, out, extra)
                 continue
             for g in range(n_groups):
                 for lo in range(0, lanes, 2048):  # Keeps the state in the nearest cache.
@@ -175,11 +171,12 @@ def _folder(monoid: Monoid, valid: Callable) -> Callable:
                             for i in range(starts[r], stops[r]):
                                 at = u(rows[row] + i * lanes + lo)
                                 for k in range(width):
-                                    x, a, b = values[at + k], A[to + k], load(B, to + k)
-                                    y = x if valid(x) else neutral(a, nothing)
-                                    A[to + k], b = add(a, b, N[to + k], y)
-                                    store(B, to + k, b)
-                                    N[to + k] += valid(x)
+                                    x, out = values[at + k], to + k
+                                    main, extra = mains[out], load(extras, out)
+                                    cell = x if valid(x) else neutral(main, nothing)
+                                    mains[out], extra = add(main, extra, counts[out], cell)
+                                    store(extras, out, extra)
+                                    counts[out] += valid(x)
 
     return fold
 
@@ -189,12 +186,18 @@ def _merger(monoid: Monoid) -> Callable:
     _, join, _, load, store = monoid
 
     def merge(
-        A2: np.ndarray, B2: np.ndarray, N2: np.ndarray, A: np.ndarray, B: np.ndarray, N: np.ndarray
+        new_mains: Array,
+        new_extras: Array,
+        new_counts: Array,
+        mains: Array,
+        extras: Array,
+        counts: Array,
     ) -> None:
-        for i in range(len(A)):
-            A[i], b = join(A[i], load(B, i), N[i], A2[i], load(B2, i), N2[i])
-            store(B, i, b)
-            N[i] += N2[i]
+        for i in range(len(mains)):
+            main, extra, n = mains[i], load(extras, i), counts[i]
+            mains[i], extra = join(main, extra, n, new_mains[i], load(new_extras, i), new_counts[i])
+            store(extras, i, extra)
+            counts[i] += new_counts[i]
 
     return merge
 
@@ -205,20 +208,20 @@ def _slider(monoid: Monoid, count: Callable) -> Callable:
     numbers = count is _count_of_number
 
     def slide(
-        A1: np.ndarray,
-        rest: tuple[np.ndarray, np.ndarray],
-        runs: np.ndarray,
+        in_mains: Array,
+        rest: tuple[Array, Array],
+        runs: Array,
         shape: tuple[int, int, int],
-        A: np.ndarray,
-        B: np.ndarray,
-        N: np.ndarray,
-        spare: tuple[np.ndarray, np.ndarray, np.ndarray],
+        out_mains: Array,
+        out_extras: Array,
+        out_counts: Array,
+        spare: State,
     ) -> None:
         # A window is a suffix of the cells before a pivot, joined with a prefix of those after
         # it. Nothing is ever subtracted, so cells that have left it leave no residue.
         n_outer, length, lanes = shape
-        (B1, N1), (A2, B2, N2) = rest, spare
-        block, nothing = min(lanes, _SLIDE_LANES), A2[0]
+        (in_extras, in_counts), (mains, extras, counts) = rest, spare
+        block, nothing = min(lanes, _SLIDE_LANES), mains[0]
         # Row 0 of the spare state stays empty. The prefix alternates between rows 1 and 2, since
         # an update in place would not vectorise. The suffixes follow.
         for outer in range(n_outer):
@@ -238,44 +241,45 @@ def _slider(monoid: Monoid, count: Callable) -> Callable:
                             prefix = to
                         i = i if i < length else i % length
                         at = u((outer * length + i) * lanes + lo)
-                        p, q = u(to * block), u(before * block)
+                        new, old = u(to * block), u(before * block)
                         for k in range(width):
-                            x, n2 = A1[at + k], count(A1, N1, at + k)
-                            a, b, n = A2[q + k], load(B2, q + k), N2[q + k]
-                            y = x if n2 else nothing
+                            x, n2 = in_mains[at + k], count(in_mains, in_counts, at + k)
+                            main, extra, n = mains[old + k], load(extras, old + k), counts[old + k]
+                            main2 = x if n2 else nothing
                             # A lone number has no spread, unless it is infinite.
-                            b2 = abs(y - y) if numbers else load(B1, at + k)
-                            A2[p + k], b = join(a, b, n, y, b2, n2)
-                            store(B2, p + k, b)
+                            extra2 = abs(main2 - main2) if numbers else load(in_extras, at + k)
+                            mains[new + k], extra = join(main, extra, n, main2, extra2, n2)
+                            store(extras, new + k, extra)
                         for k in range(width):
-                            N2[p + k] = N2[q + k] + count(A1, N1, at + k)
+                            counts[new + k] = counts[old + k] + count(in_mains, in_counts, at + k)
                     reach = stop
-                    p, q = u((pivot - start + 2) * block), u(prefix * block)
+                    left, right = u((pivot - start + 2) * block), u(prefix * block)
                     at = u((outer * runs.shape[1] + g) * lanes + lo)
                     for k in range(width):
-                        n, n2 = N2[p + k], N2[q + k]
-                        a, b = A2[p + k], load(B2, p + k)
-                        A[at + k], b = join(a, b, n, A2[q + k], load(B2, q + k), n2)
-                        store(B, at + k, b)
+                        n, n2 = counts[left + k], counts[right + k]
+                        main, extra = mains[left + k], load(extras, left + k)
+                        main2, extra2 = mains[right + k], load(extras, right + k)
+                        out_mains[at + k], extra = join(main, extra, n, main2, extra2, n2)
+                        store(out_extras, at + k, extra)
                     for k in range(width):
-                        N[at + k] = N2[p + k] + N2[q + k]
+                        out_counts[at + k] = counts[left + k] + counts[right + k]
 
     return slide
 
 
 def identity(monoid: Monoid, dtype: np.dtype) -> Any:
-    """The first number of a state that has seen nothing."""
+    """The main number of a state that has seen nothing."""
     if monoid not in (LEAST, MOST):
         return 0
     bounds = (np.iinfo(dtype).max, np.iinfo(dtype).min) if dtype.kind in "iu" else (np.inf, -np.inf)
     return bounds[monoid is MOST]
 
 
-def _flat(state: State) -> tuple[np.ndarray, ...]:
+def _flat(state: State) -> tuple[Array, ...]:
     return tuple(array.reshape(-1) for array in state)
 
 
-def fold(monoid: Monoid, state: State, values: np.ndarray, groups: Sequence[Ranges]) -> None:
+def fold(monoid: Monoid, state: State, values: Array, groups: Sequence[Ranges]) -> None:
     """Take each group's valid cells into its state, which is contiguous."""
     dates = values.dtype.kind in "mM"
     flat = np.ascontiguousarray(values).reshape(-1)
@@ -294,9 +298,9 @@ def merge(monoid: Monoid, state: State, other: State) -> None:
 def slide(
     monoid: Monoid,
     start: Callable[[tuple[int, ...]], State],
-    cells: State | np.ndarray,
+    cells: State | Array,
     axis: int,
-    runs: tuple[np.ndarray, np.ndarray],
+    runs: tuple[Array, Array],
 ) -> State:
     """Join the cells in each advancing run along ``axis``, in constant time per cell.
 
@@ -306,11 +310,11 @@ def slide(
     before, length, after = first.shape[:axis], first.shape[axis], first.shape[axis + 1 :]
     lanes, size = math.prod(after), (*before, len(runs[0]), *after)
     spare = start((int((runs[1] - runs[0]).max()) + 3, min(lanes, _SLIDE_LANES)))
-    a, b, n = (workspace.empty((*size, *like.shape[2:]), like.dtype) for like in spare)
+    out: Any = tuple(workspace.empty((*size, *like.shape[2:]), like.dtype) for like in spare)
     if isinstance(cells, np.ndarray):
         loop, rest = _slider(monoid, _count_of_number), spare
     else:
         loop, rest = _slider(monoid, _count_of_state), cells
     geometry = np.stack(runs), (math.prod(before), length, lanes)
-    run(loop, first.reshape(-1), _flat(rest)[1:], *geometry, *_flat((a, b, n)), _flat(spare))
-    return a, b, n
+    run(loop, first.reshape(-1), _flat(rest)[1:], *geometry, *_flat(out), _flat(spare))
+    return out

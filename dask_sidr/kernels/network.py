@@ -131,9 +131,9 @@ def _sort_tiles(
                     valid[filled + k] = n
                 for k in range(taken):
                     counts[1, filled + k] = size
-                for place in range(size, len(tile) // width):
+                for wire in range(size, len(tile) // width):
                     for k in range(u(taken)):
-                        tile[u(place * width + filled) + k] = np.inf
+                        tile[u(wire * width + filled) + k] = np.inf
                 lo, filled = lo + taken, filled + taken
                 if filled == width or (done + filled) * len(wanted.q) == len(out):
                     _finish(tile, counts, filled, pairs, wanted, out, done)
@@ -158,5 +158,12 @@ def quantiles(
     tile = room[-room.ctypes.data % 64 // room.itemsize :][: len(room) - 64]
     scratch = tile, np.empty((2, width), np.int32), np.empty(largest, np.int64)
     layout = stencil(values.shape, groups)
-    flat = np.ascontiguousarray(values).reshape(-1)
-    run(_sort_tiles, flat, layout, _comparators(n_blocks), wanted, *scratch, out.reshape(-1))
+    run(
+        _sort_tiles,
+        values.ravel(),
+        layout,
+        _comparators(n_blocks),
+        wanted,
+        *scratch,
+        out.reshape(-1),
+    )

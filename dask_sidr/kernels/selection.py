@@ -31,7 +31,7 @@ def _scatter(i: int, n: int) -> int:
 
 @step
 def _select(work: np.ndarray, n: int, rank: int) -> float:
-    """Put the value of ``rank`` in its place, with none larger before it and none smaller after."""
+    """Put the value of ``rank`` at that index, with none larger before and none smaller after."""
     lo, hi, draw = 0, n, 0
     while hi - lo > 1:
         x = work[lo + _scatter(draw + 1, hi - lo)]
@@ -81,12 +81,12 @@ def _gather(values: np.ndarray, rows: np.ndarray, start: int, length: int, to: n
     """Put one run of each row end to end, in whole vectors that may write past its end."""
     last = len(values) - length - simd.LANES
     for row in range(len(rows)):
-        at, place, i = rows[u(row)] + start, row * length, 0
+        at, slot, i = rows[u(row)] + start, row * length, 0
         while at <= last and i < length:
-            simd.copy(values, at + i, to, place + i)
+            simd.copy(values, at + i, to, slot + i)
             i += simd.LANES
         while i < length:
-            to[u(place + i)] = values[u(at + i)]
+            to[u(slot + i)] = values[u(at + i)]
             i += 1
 
 
@@ -155,11 +155,11 @@ def _select_groups(
                     for i in range(size):
                         n += group[i] == group[i]
                     if 0 < n < signed(size):
-                        place = u(0)
+                        slot = u(0)
                         for i in range(size):
                             x = group[i]
-                            group[place] = x
-                            place += u(x == x)
+                            group[slot] = x
+                            slot += u(x == x)
                     for q in wanted.q:
                         out[done] = np.nan
                         if enough(wanted, n, signed(size)):
@@ -183,5 +183,4 @@ def quantiles(
     # a copy's overrun.
     cells = np.empty((min(layout.lanes, _LANES, abreast), largest + simd.LANES + 1), values.dtype)
     work = np.empty(largest + 1, values.dtype)
-    flat = np.ascontiguousarray(values).reshape(-1)
-    run(_select_groups, flat, layout, wanted, cells, work, out.reshape(-1))
+    run(_select_groups, values.ravel(), layout, wanted, cells, work, out.reshape(-1))

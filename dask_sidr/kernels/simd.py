@@ -10,8 +10,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
 from numba.extending import intrinsic as _intrinsic
+
+from dask_sidr.compat.numba import for_range, stack_variable
 
 LANES = 16
 
@@ -47,7 +49,7 @@ def _all(like: Any, value: float) -> Any:
     return ir.Constant(like.type, [value] * LANES)
 
 
-def _spread(builder: Any, like: Any, value: Any) -> Any:
+def _broadcast(builder: Any, like: Any, value: Any) -> Any:
     first = builder.insert_element(_all(like, 0.0), value, ir.IntType(32)(0))
     return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)([0] * LANES))
 
@@ -61,19 +63,20 @@ def network_step(pairs: Iterable[Sequence[int]], n_runs: int, run_length: int) -
     @intrinsic
     def apply(typing: Any, tile: Any, starts: Any, pitch: Any) -> tuple:
         def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            places = [
+            firsts = [builder.extract_value(args[1], n) for n in range(n_runs)]
+            offsets = [
                 builder.add(start, builder.mul(args[2], args[2].type(row)))
-                for start in cgutils.unpack_tuple(builder, args[1])
+                for start in firsts
                 for row in range(run_length)
             ]
             at = _Vectors(context, builder, signature, args)
-            wires = [at.load(0, place) for place in places]
+            wires = [at.load(0, offset) for offset in offsets]
             for i, j in pairs:
                 x, y = wires[i], wires[j]
                 wires[i] = builder.select(builder.fcmp_ordered("<", x, y), x, y)
                 wires[j] = builder.select(builder.fcmp_ordered(">", y, x), y, x)
-            for place, wire in zip(places, wires, strict=True):
-                at.store(0, place, wire)
+            for offset, wire in zip(offsets, wires, strict=True):
+                at.store(0, offset, wire)
 
         return types.void(tile, types.UniTuple(types.intp, n_runs), types.intp), code
 
@@ -95,7 +98,7 @@ def between(typing: Any, values: Any, i: Any, least: Any, most: Any) -> tuple:
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         x = _Vectors(context, builder, signature, args).load(0, args[1])
-        low, high = (_spread(builder, x, bound) for bound in args[2:])
+        low, high = (_broadcast(builder, x, bound) for bound in args[2:])
         mask = builder.and_(builder.fcmp_ordered(">=", x, low), builder.fcmp_ordered("<=", x, high))
         return builder.zext(builder.bitcast(mask, ir.IntType(LANES)), ir.IntType(64))
 
@@ -119,8 +122,8 @@ def gather_valid(
     def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
         at = _Vectors(context, builder, signature, args)
         cells, zero = at.array(1), args[2].type(0)
-        total = cgutils.alloca_once_value(builder, ir.VectorType(ir.IntType(32), LANES)(None))
-        with cgutils.for_range(builder, cells.nitems) as loop:
+        total = stack_variable(builder, ir.VectorType(ir.IntType(32), LANES)(None))
+        with for_range(builder, cells.nitems) as loop:
             x = at.load(
                 0, builder.add(builder.load(builder.gep(cells.data, [loop.index])), args[2])
             )

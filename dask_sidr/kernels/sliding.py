@@ -46,9 +46,9 @@ def _slide(
     out: np.ndarray,
 ) -> None:
     for line in range(len(lines)):
-        values, places = lines[line], order[line]
-        for rank in range(len(places)):
-            ranks[places[rank]] = rank if values[places[rank]] == values[places[rank]] else -1
+        values, by_rank = lines[line], order[line]
+        for rank in range(len(by_rank)):
+            ranks[by_rank[rank]] = rank if values[by_rank[rank]] == values[by_rank[rank]] else -1
         tree[:] = 0
         lo = hi = n = 0
         for g in range(runs.shape[1]):
@@ -62,8 +62,8 @@ def _slide(
                 out[line, g, j] = np.nan
                 if enough(wanted, n, (stop - start) * cross):
                     low, high, weight = position(n, wanted.q[j], wanted.method)
-                    a = values[places[_find(tree, low)]]
-                    b = values[places[_find(tree, high)]] if high > low else a
+                    a = values[by_rank[_find(tree, low)]]
+                    b = values[by_rank[_find(tree, high)]] if high > low else a
                     out[line, g, j] = blend(a, b, weight, wanted.method)
 
 

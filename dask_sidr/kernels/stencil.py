@@ -86,11 +86,11 @@ def find_rows(s: Stencil, outer: int) -> int:
         for r in range(s.ptr[group], s.ptr[group + 1]):
             size += s.stops[r] - s.starts[r]
         # Copies are laid out backwards, so that the rows being copied are overwritten last.
-        place = size * n_rows
+        slot = size * n_rows
         for r in range(s.ptr[group + 1] - 1, s.ptr[group] - 1, -1):
             for i in range(s.stops[r] - 1, s.starts[r] - 1, -1):
-                place -= n_rows
+                slot -= n_rows
                 for row in range(n_rows):
-                    s.rows[place + row] = s.rows[row] + i * s.axes[a, 2]
+                    s.rows[slot + row] = s.rows[row] + i * s.axes[a, 2]
         n_rows *= size
     return n_rows

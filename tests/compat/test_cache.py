@@ -34,10 +34,10 @@ def run(tmp_path):
     env = {k: v for k, v in os.environ.items() if k not in ("NUMBA_CACHE_DIR", "XDG_CACHE_HOME")}
     env |= {"HOME": str(tmp_path / "home"), "PYTHONPATH": str(tmp_path)}
 
-    def run(before=""):
+    def run(before="", value="518"):
         command = [sys.executable, "-B", "-c", SCRIPT.format(before=before)]
         done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
-        assert (done.stderr, done.stdout[:4]) == ("", "518 ")
+        assert (done.stderr, done.stdout[:4]) == ("", f"{value} ")
         return done.stdout[4] == "1"
 
     return run
@@ -45,7 +45,7 @@ def run(tmp_path):
 
 def test_nowhere_to_cache(run, tmp_path):
     # Permissions do not bind root, but nobody can make a folder where a file is.
-    for folder in (tmp_path, tmp_path / "dask_sidr" / "io"):
+    for folder in (tmp_path, tmp_path / "dask_sidr" / "io" / "read"):
         (folder / "__pycache__").touch()
     assert not run()
 
@@ -66,3 +66,19 @@ def test_damaged_entries_are_compiled_and_stored_again(run, tmp_path):
     assert not run()
     assert index.stat().st_size > 40
     assert run()
+
+
+def test_editing_a_step_recompiles_its_callers(run, tmp_path):
+    step = tmp_path / "dask_sidr" / "kernels" / "factor.py"
+    text = "from dask_sidr.kernels.compiled import step\n@step\ndef factor():\n    return {}\n"
+    step.write_text(text.format(2))
+    (tmp_path / "doubling.py").write_text(
+        "from dask_sidr.kernels.factor import factor\n"
+        "def double(a):\n    return factor() * (a[0] + a[1])\n"
+    )
+    run()
+    assert list(tmp_path.glob("*/doubling*.nbc"))
+    before = step.stat()
+    step.write_text(text.format(3))
+    os.utime(step, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert run(value="777")  # The reader's loop has no steps, and stays cached.

@@ -15,6 +15,7 @@ from distributed import Client
 
 from dask_sidr.cluster.scheduler.commands import PROTOCOL
 from dask_sidr.cluster.scheduler.plugin import SidrPlugin
+from dask_sidr.compat.distributed import all_clients
 from dask_sidr.errors import SidrImportError, SidrRuntimeError, SidrTimeoutError
 
 POLL_SECONDS = 0.1
@@ -22,7 +23,7 @@ POLL_SECONDS = 0.1
 _inherited: weakref.WeakSet[Client] = weakref.WeakSet()
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _inherited.update(Client._instances))
+    os.register_at_fork(after_in_child=lambda: _inherited.update(all_clients()))
 
 
 def require_own(client: Client) -> None:

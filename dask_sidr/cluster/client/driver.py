@@ -19,13 +19,13 @@ from typing import Any
 
 from dask.typing import Key
 from distributed import Client, Future
-from distributed.client import done_callback
 
 from dask_sidr.cluster.client import connection
 from dask_sidr.cluster.client.destinations import Destination, SinkDestination
 from dask_sidr.cluster.client.graph import JobGraph
 from dask_sidr.cluster.client.progress import Progress
 from dask_sidr.cluster.scheduler.commands import LANDING_SECONDS
+from dask_sidr.compat.distributed import done_callback
 from dask_sidr.errors import SidrTimeoutError
 
 logger = logging.getLogger("dask_sidr")
@@ -134,7 +134,7 @@ class Driver:
 
     def _run(self) -> None:
         try:
-            self._loop.add_callback(self._watch, list(self._futures.values()))
+            self._loop.add_callback(self._watch, done_callback(), list(self._futures.values()))
             while self._futures:
                 self._step()
             self.destination.commit()
@@ -146,10 +146,10 @@ class Driver:
             self._end("done", None)
         _running.discard(self)
 
-    def _watch(self, futures: list[Future]) -> None:
+    def _watch(self, when_done: Any, futures: list[Future]) -> None:
         # Future.add_done_callback would put our news in one queue with every user's callbacks.
         for future in futures:
-            self._loop.add_callback(done_callback, future, self._news.put)
+            self._loop.add_callback(when_done, future, self._news.put)
 
     def _step(self) -> None:
         batch = self._next_batch()

@@ -7,18 +7,13 @@ once, needs no ``__main__`` guard, and cannot outlive the program.
 import asyncio
 import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any
 
 import dask
-import dask.threaded
-import distributed.utils
-from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster
-from distributed.system import MEMORY_LIMIT
 
 from dask_sidr.cluster.client.driver import cancel_jobs, unfinished
+from dask_sidr.compat import distributed as compat
 from dask_sidr.errors import SidrRuntimeError
 
 # How long the end of the program waits for a task, which may never return.
@@ -41,11 +36,12 @@ def embedded_client(workers: int | None = None) -> Client:
 def _start(workers: int | None) -> Client:
     if _inherited and not _clients:
         _recover_from_fork()
+    cores, memory_bytes = compat.machine_size()
     with dask.config.set({"distributed.worker.profile.enabled": False}):
         cluster = LocalCluster(
             n_workers=workers or 1,
-            threads_per_worker=1 if workers else CPU_COUNT,
-            memory_limit=MEMORY_LIMIT,  # each worker measures the memory of the whole process
+            threads_per_worker=1 if workers else cores,
+            memory_limit=memory_bytes,  # each worker measures the memory of the whole process
             processes=False,
             protocol="tcp://",
             host="127.0.0.1",
@@ -53,8 +49,7 @@ def _start(workers: int | None) -> Client:
             scheduler_kwargs={"dashboard": False},
         )
     client = Client(cluster, set_as_default=False)
-    # By the time of atexit, Python has shut down the thread pools that the scheduler needs.
-    threading._register_atexit(_stop, client, cluster)  # type: ignore[attr-defined]
+    compat.before_threads_exit(_stop, client, cluster)
     return client
 
 
@@ -81,8 +76,7 @@ def _disown_clusters() -> None:
         cluster: Any = client.cluster
         cluster.shutdown_on_close = False
         for server in (cluster.scheduler, *cluster.workers.values()):
-            with suppress(AttributeError):
-                server._workdir._finalizer.detach()
+            compat.keep_folder_at_exit(server)
 
 
 def _recover_from_fork() -> None:
@@ -93,9 +87,7 @@ def _recover_from_fork() -> None:
             "never take; fork before or after that job, or start the process with "
             "multiprocessing's 'spawn' method."
         )
-    # These pools count on threads that a fork does not copy.
-    ThreadPoolExecutor.__init__(distributed.utils._offload_executor, 1, "Dask-Offload")
-    dask.threaded.default_pool = None
+    compat.renew_thread_pools()
 
 
 if hasattr(os, "register_at_fork"):

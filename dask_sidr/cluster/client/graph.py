@@ -1,16 +1,16 @@
 """The graph that a job sends: the result's own, culled to the missing blocks, plus any writes."""
 
 from collections.abc import Iterable
-from typing import Any, cast
+from typing import Any
 
 import dask.array as da
-from dask.base import collections_to_expr
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 from distributed import Client, Future
 
 from dask_sidr.cluster.client.result import JobResult
+from dask_sidr.compat.dask import collections_to_expr
 from dask_sidr.io.write import Sink
 
 
@@ -22,7 +22,7 @@ class WriteTask(Task):
 
 
 class JobGraph:
-    """A Dask collection of some blocks of a product. ``keys`` has them by block number."""
+    """A Dask collection of some blocks of a result. ``keys`` has them by block number."""
 
     __dask_optimize__ = staticmethod(da.Array.__dask_optimize__)
 
@@ -54,7 +54,7 @@ class JobGraph:
 
     def send(self, client: Client) -> list[Future]:
         """The lazy layers are culled and materialised on the scheduler."""
-        return client.get(collections_to_expr(cast(Any, self)), self.__dask_keys__(), sync=False)
+        return client.get(collections_to_expr(self), self.__dask_keys__(), sync=False)
 
     def __dask_graph__(self) -> HighLevelGraph:
         return self._graph

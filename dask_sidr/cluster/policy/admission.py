@@ -1,7 +1,7 @@
 """Which task runs next, and where. Plain data: no scheduler, no clock, no I/O.
 
 Every task of a job is held when it becomes ready, and admitted to a short window on one worker.
-That one mechanism gives priority, pause, fair shares, locality, draining and a memory budget.
+That one mechanism gives priority, pause, fairness, locality, draining and a memory budget.
 """
 
 import itertools
@@ -20,7 +20,7 @@ from dask_sidr.cluster.policy.task_stats import UNKNOWN_SECONDS, TaskStats
 SOURCE_BYTES = 2**16
 # Input that is worth a wait for the worker that holds it.
 BULKY_BYTES = 2**22
-# Tasks shorter than a round trip to the scheduler take a fraction of a place in the window.
+# Tasks shorter than a round trip to the scheduler take a fraction of a slot in the window.
 LIGHT_SECONDS, LIGHT_WEIGHT = 0.005, 0.25
 # Dask starts to spill at 0.6; running tasks and copies in transit need the difference.
 HELD_FRACTION = 0.4
@@ -83,7 +83,7 @@ class Run:
 
     key: Key
     ready: Ready
-    scheduled: ScheduledJob
+    job: ScheduledJob
     worker: Worker
     weight: float
     priority: tuple[int, int]
@@ -107,43 +107,41 @@ class Policy:
         self, blocks: Iterable[Key], inputs: Callable[[Key], Iterable[Key]], kind: Callable
     ) -> ScheduledJob:
         ready_queue = ReadyQueue(blocks, inputs, self.ready)
-        scheduled = ScheduledJob(
-            ready_queue, TaskStats({key: kind(key) for key in ready_queue.places})
-        )
-        self.jobs.append(scheduled)
-        self._offer_again(scheduled, ready_queue.places)
-        return scheduled
+        job = ScheduledJob(ready_queue, TaskStats({key: kind(key) for key in ready_queue.places}))
+        self.jobs.append(job)
+        self._offer_again(job, ready_queue.places)
+        return job
 
-    def prioritize(self, scheduled: ScheduledJob, blocks: Iterable[Key]) -> None:
-        self._offer_again(scheduled, scheduled.ready_queue.prioritize(blocks))
+    def prioritize(self, job: ScheduledJob, blocks: Iterable[Key]) -> None:
+        self._offer_again(job, job.ready_queue.prioritize(blocks))
 
-    def _offer_again(self, scheduled: ScheduledJob, keys: Iterable[Key]) -> None:
+    def _offer_again(self, job: ScheduledJob, keys: Iterable[Key]) -> None:
         for key in keys:
             if key in self.ready:
-                scheduled.ready_queue.offer(key, self.ready[key].source)
+                job.ready_queue.offer(key, self.ready[key].source)
 
     def jobs_of(self, key: Key) -> list[ScheduledJob]:
         """Keys are deterministic, so two jobs can need the same task."""
-        return [scheduled for scheduled in self.jobs if key in scheduled.ready_queue.places]
+        return [job for job in self.jobs if key in job.ready_queue.places]
 
     def remove_worker(self, name: str) -> None:
         self.workers.pop(name, None)
-        for scheduled in self.jobs:
-            scheduled.ready_queue.unclaim(name)
+        for job in self.jobs:
+            job.ready_queue.unclaim(name)
 
     def offer(self, key: Key, ready: Ready) -> None:
         self.ready[key] = ready
-        for scheduled in self.jobs_of(key):
-            scheduled.ready_queue.offer(key, ready.source)
-            if scheduled.stats.is_cut(key):
-                scheduled.cuts.append(key)
+        for job in self.jobs_of(key):
+            job.ready_queue.offer(key, ready.source)
+            if job.stats.is_cut(key):
+                job.cuts.append(key)
 
     def stop(self, key: Key) -> Run | None:
         """The task has left its worker, for whatever reason."""
         if run := self.runs.pop(key, None):
             del run.worker.runs[key]
             run.worker.load -= run.weight
-            run.scheduled.running -= 1
+            run.job.running -= 1
         return run
 
     def move(self, run: Run, worker: Worker) -> None:
@@ -154,7 +152,7 @@ class Policy:
     def _enter(self, run: Run) -> None:
         self.runs[run.key] = run.worker.runs[run.key] = run
         run.worker.load += run.weight
-        run.scheduled.running += 1
+        run.job.running += 1
 
     def hold(self, key: Key, nbytes: int) -> None:
         """Record the bytes that a task's result now takes on the workers; 0 once it is gone."""
@@ -173,7 +171,7 @@ class Policy:
 
     def admit(self, now: float) -> list[Run]:
         """Fill the windows, emptiest worker first."""
-        jobs = [scheduled for scheduled in self.jobs if not scheduled.paused]
+        jobs = [job for job in self.jobs if not job.paused]
         if not jobs or not self.ready:
             return []
         runs = list(self._admit_cuts(jobs, now))
@@ -192,64 +190,57 @@ class Policy:
 
     def _admit_cuts(self, jobs: list[ScheduledJob], now: float) -> Iterator[Run]:
         """Cuts run out of turn and where their input is, because they free it."""
-        for scheduled in jobs:
-            cuts, scheduled.cuts = scheduled.cuts, []
+        for job in jobs:
+            cuts, job.cuts = job.cuts, []
             for key in cuts:
                 home = self._home(key) if key in self.ready else None
                 if home and home.open and not self.is_suspect(key):
-                    yield self._start(key, scheduled, home, now)
+                    yield self._start(key, job, home, now)
 
     def _admit_one(
         self, jobs: list[ScheduledJob], worker: Worker, full: bool, now: float
     ) -> Run | None:
-        for scheduled in sorted(
-            jobs, key=lambda scheduled: (scheduled.running, scheduled.last_turn)
-        ):
-            key = scheduled.ready_queue.peek(worker.name, front_only=full)
+        for job in sorted(jobs, key=lambda job: (job.running, job.last_turn)):
+            key = job.ready_queue.peek(worker.name, front_only=full)
             if key is None:
                 continue
             if self.is_suspect(key):
-                return None if worker.runs else self._start(key, scheduled, worker, now)
+                return None if worker.runs else self._start(key, job, worker, now)
             # A task in reserve would delay the reduce of an urgent block by its whole length.
-            if (
-                worker.idle
-                or not scheduled.ready_queue.front() < 0 <= scheduled.ready_queue.places[key]
-            ):
-                return self._start(key, scheduled, self._place(key, worker), now)
+            if worker.idle or not job.ready_queue.front() < 0 <= job.ready_queue.places[key]:
+                return self._start(key, job, self._choose_worker(key, worker), now)
         return None
 
     def _home(self, key: Key) -> Worker | None:
         return self.workers.get(self.ready[key].home or "")
 
-    def _place(self, key: Key, asking: Worker) -> Worker:
+    def _choose_worker(self, key: Key, asking: Worker) -> Worker:
         ready, home = self.ready[key], self._home(key)
         if ready.source or home is None or not home.has_room:
             return asking
         return home if home.idle or not asking.idle or ready.input_bytes > BULKY_BYTES else asking
 
-    def _start(self, key: Key, scheduled: ScheduledJob, worker: Worker, now: float) -> Run:
-        weight = (
-            worker.threads + 1 if self.is_suspect(key) else self._weight(key, scheduled, worker)
-        )
+    def _start(self, key: Key, job: ScheduledJob, worker: Worker, now: float) -> Run:
+        weight = worker.threads + 1 if self.is_suspect(key) else self._weight(key, job, worker)
         ready = self.ready.pop(key)
-        scheduled.last_turn = next(self._turns)
-        ahead = (scheduled.ready_queue.places[key] < 0) + (weight < 1 or not ready.source)
-        run = Run(key, ready, scheduled, worker, weight, (-ahead, scheduled.last_turn), now)
+        job.last_turn = next(self._turns)
+        ahead = (job.ready_queue.places[key] < 0) + (weight < 1 or not ready.source)
+        run = Run(key, ready, job, worker, weight, (-ahead, job.last_turn), now)
         self._enter(run)
-        scheduled.ready_queue.claim(worker.name, key)
+        job.ready_queue.claim(worker.name, key)
         return run
 
-    def _weight(self, key: Key, scheduled: ScheduledJob, worker: Worker) -> float:
-        kind = scheduled.stats.kind(key)
+    def _weight(self, key: Key, job: ScheduledJob, worker: Worker) -> float:
+        kind = job.stats.kind(key)
         # A worker's first task of a kind may import and compile, and hold up all behind it.
         seconds = kind.seconds if worker.name in kind.workers else None
         light = self.ready[key].home and seconds is not None and seconds < LIGHT_SECONDS
-        return LIGHT_WEIGHT if light or scheduled.stats.is_cut(key) else 1.0
+        return LIGHT_WEIGHT if light or job.stats.is_cut(key) else 1.0
 
     def threads_wanted(self, target_seconds: float) -> int:
         """How many threads would finish the jobs that are not paused in the time given."""
         total = 0
-        for stats in (scheduled.stats for scheduled in self.jobs if not scheduled.paused):
+        for stats in (job.stats for job in self.jobs if not job.paused):
             seconds = stats.seconds_left() or stats.tasks_left * UNKNOWN_SECONDS
             total += max(1, min(stats.tasks_left, math.ceil(seconds / target_seconds)))
         return total

@@ -57,13 +57,13 @@ def stragglers(policy: Policy, elapsed: Elapsed) -> Iterator[Run]:
     """Tasks far slower per byte than their peers, while another worker could take them."""
     spare = spare_threads(policy, {})
     for run in list(policy.runs.values()) if spare else ():
-        slow = not run.scheduled.paused and _is_slow(run, elapsed(run.key) or 0.0)
+        slow = not run.job.paused and _is_slow(run, elapsed(run.key) or 0.0)
         if slow and any(worker is not run.worker for worker in spare):
             yield run
 
 
 def _is_slow(run: Run, seconds: float) -> bool:
-    kind = run.scheduled.stats.kind(run.key)
+    kind = run.job.stats.kind(run.key)
     if seconds < (STRAGGLER_SECONDS if run.worker.name in kind.workers else COLD_SECONDS):
         return False
     expected = kind.expected_seconds(run.ready.size)

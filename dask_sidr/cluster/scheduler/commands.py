@@ -11,7 +11,7 @@ from dask_sidr.cluster.scheduler.dispatch import Dispatcher
 from dask_sidr.cluster.scheduler.elastic import until
 from dask_sidr.cluster.scheduler.record import JobRecord
 
-# Raise this whenever a command, a reply or the pickled layout changes.
+# Raise this whenever a command, a reply or the pickled block map changes.
 PROTOCOL = 2
 # How long a command waits for a graph that is on its way.
 PATIENCE_SECONDS = 60.0
@@ -37,7 +37,7 @@ class Commands:
         if job.written:
             self._dispatcher.unrescuable |= job.keys & self._gate.keys
         while job.early_requests:
-            self.on_prioritize(job.id, job.early_requests.pop(0))
+            self.on_prioritize(job, job.early_requests.pop(0))
 
     def note_refusal(self, client: str) -> None:
         """The scheduler could not take a graph, and does not say which: wait for none."""
@@ -82,6 +82,12 @@ class Commands:
             lambda: job.scheduled or job.refused or job.id not in self.jobs, PATIENCE_SECONDS
         )
 
+    def handle(self, command: str, arguments: dict) -> object:
+        if "id" in arguments and command not in ("open", "progress"):
+            job = self.jobs.get(arguments.pop("id"))
+            return job and getattr(self, f"on_{command}")(job, **arguments)
+        return getattr(self, f"on_{command}")(**arguments)
+
     def on_protocol(self) -> int:
         return PROTOCOL
 
@@ -95,8 +101,8 @@ class Commands:
     def on_list(self) -> list[str]:
         return [job.id for job in self.jobs.values() if job.state in ("running", "paused")]
 
-    def on_block_map(self, id: str) -> bytes | None:
-        return self.jobs[id].block_map if id in self.jobs else None
+    def on_block_map(self, job: JobRecord) -> bytes:
+        return job.block_map
 
     async def on_progress(self, id: str) -> dict | None:
         if job := self.jobs.get(id):
@@ -104,37 +110,31 @@ class Commands:
             return self._progress(job)
         return next((end["progress"] for end in self._gate.logged() if end["id"] == id), None)
 
-    def on_report(self, id: str, delivered: list[int]) -> dict | None:
+    def on_report(self, job: JobRecord, delivered: list[int]) -> dict:
         """The owner's regular call: it names the blocks that it has, and hears how things stand."""
-        if not (job := self.jobs.get(id)):
-            return None
         job.delivered.update(delivered)
         for key in job.keys_of(delivered) if job.scheduled else ():
             job.scheduled.ready_queue.delivered(key)  # type: ignore[union-attr]
         losses = self._dispatcher.losses
         return {"progress": self._progress(job), "seconds": job.active_seconds(), "losses": losses}
 
-    def on_prioritize(self, id: str, numbers: list[int]) -> bool | None:
-        if not (job := self.jobs.get(id)):
-            return None
+    def on_prioritize(self, job: JobRecord, numbers: list[int]) -> bool:
         if job.scheduled:
             self._dispatcher.policy.prioritize(job.scheduled, job.keys_of(numbers))
         else:
             job.early_requests.append(numbers)
         return True
 
-    async def on_pause(self, id: str, seconds: float) -> dict | None:
+    async def on_pause(self, job: JobRecord, seconds: float) -> dict:
         """Returns once nothing is running, and the owner has every block that was finished.
 
         After ``seconds`` it returns anyway, with the number of tasks that are still running.
         """
-        if not (job := self.jobs.get(id)):
-            return None
         job.set_state("paused")
         deadline = time.monotonic() + seconds
 
         def overtaken() -> bool:
-            return job.state != "paused" or id not in self.jobs
+            return job.state != "paused" or job.id not in self.jobs
 
         await until(lambda: overtaken() or not (job.scheduled and job.scheduled.running), seconds)
         owed = set(job.finished_blocks())
@@ -144,9 +144,7 @@ class Commands:
         )
         if overtaken() or not job.scheduled:
             return {"running": 0}
-        runs = [
-            run for run in self._dispatcher.policy.runs.values() if run.scheduled is job.scheduled
-        ]
+        runs = [run for run in self._dispatcher.policy.runs.values() if run.job is job.scheduled]
         self._dispatcher.take_back([run for run in runs if self._gate.elapsed(run.key) is None])
         return {"running": job.scheduled.running}
 
@@ -154,22 +152,16 @@ class Commands:
         silent = self._dispatcher.silence.silent
         return job.written or bool(self._gate.holders(job.blocks[number]) - silent)
 
-    def on_resume(self, id: str) -> bool | None:
-        return self._set_state(id, "running")
-
-    def on_cancel(self, id: str) -> bool | None:
-        return self._set_state(id, "cancelled")
-
-    def _set_state(self, id: str, state: str) -> bool | None:
-        if not (job := self.jobs.get(id)):
-            return None
-        job.set_state(state)
+    def on_resume(self, job: JobRecord) -> bool:
+        job.set_state("running")
         return True
 
-    async def on_close(self, id: str, status: str, delivered: list[int], sent: bool) -> dict | None:
+    def on_cancel(self, job: JobRecord) -> bool:
+        job.set_state("cancelled")
+        return True
+
+    async def on_close(self, job: JobRecord, status: str, delivered: list[int], sent: bool) -> dict:
         """End a job. ``sent`` says that its graph has arrived or still may."""
-        if not (job := self.jobs.get(id)):
-            return None
         job.set_state(status)
         job.delivered.update(delivered)
         if sent:  # a release that overtook the graph would be ignored, and the graph would run

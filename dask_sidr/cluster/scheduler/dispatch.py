@@ -4,6 +4,7 @@
 run between them, and are the only places that cause any.
 """
 
+import math
 import time
 from collections.abc import Collection, Iterable
 
@@ -12,9 +13,17 @@ from dask.typing import Key
 from dask.utils import parse_timedelta
 
 from dask_sidr.cluster.policy import balance
-from dask_sidr.cluster.policy.admission import Policy, Run, ScheduledJob, Worker
+from dask_sidr.cluster.policy.admission import (
+    SOURCE_BYTES,
+    Policy,
+    Ready,
+    Run,
+    ScheduledJob,
+    Worker,
+)
 from dask_sidr.cluster.policy.silence import Silence
-from dask_sidr.cluster.scheduler.gate import Gate, WorkerView
+from dask_sidr.compat.gate import Gate, WorkerView
+from dask_sidr.tasks.mapping import Split
 
 # A worker whose task was rescued gets nothing new until that thread returns, or for this long.
 STALLED_SECONDS = 60.0
@@ -45,18 +54,18 @@ class Dispatcher:
         self._stalled: dict[str, float] = {}
 
     def add_job(self, blocks: Iterable[Key]) -> ScheduledJob:
-        scheduled = self.policy.add_job(blocks, self.gate.inputs, self.gate.kind)
-        self.gate.capture(scheduled.ready_queue.places)
-        for key in scheduled.ready_queue.places:
+        job = self.policy.add_job(blocks, self.gate.inputs, self.gate.kind)
+        self.gate.capture(job.ready_queue.places)
+        for key in job.ready_queue.places:
             if self.gate.state(key) == "memory":
-                self._finished_with_inputs(scheduled, key)
-        return scheduled
+                self._finished_with_inputs(job, key)
+        return job
 
-    def _finished_with_inputs(self, scheduled: ScheduledJob, key: Key) -> None:
+    def _finished_with_inputs(self, job: ScheduledJob, key: Key) -> None:
         stack = [key]
         while stack:
-            if not scheduled.stats.has_finished(key := stack.pop()):
-                scheduled.stats.finish(key)
+            if not job.stats.has_finished(key := stack.pop()):
+                job.stats.finish(key)
                 stack.extend(self.gate.inputs(key))
 
     def free(self, keys: Iterable[Key]) -> None:
@@ -87,18 +96,27 @@ class Dispatcher:
         if finish == "no-worker":
             self.policy.stop(key)
             self.gate.hold(key)
-            self.policy.offer(key, self.gate.describe(key))
+            self.policy.offer(key, self._ready(key))
         elif finish == "forgotten":
             self._forget(key)
+
+    def _ready(self, key: Key) -> Ready:
+        nbytes, home, split = self.gate.describe(key)
+        # The scheduler does not see the input of a map that reads in place, so cells are counted.
+        bounds = (
+            [segment.bounds for segment in split.segments] if isinstance(split, Split) else None
+        )
+        cells = 0 if bounds is None else math.prod(hi - lo for lo, hi in bounds)
+        return Ready(nbytes, home, cells or max(nbytes, SOURCE_BYTES))
 
     def _record(self, key: Key, details: dict) -> None:
         run = self.policy.runs.get(key)
         spans = (span for span in details["startstops"] if span["action"] == "compute")
         seconds = sum(span["stop"] - span["start"] for span in spans)
-        for scheduled in self.policy.jobs_of(key):
-            scheduled.stats.finish(key)
+        for job in self.policy.jobs_of(key):
+            job.stats.finish(key)
             if run:
-                scheduled.stats.kind(key).record(seconds, run.ready.size, details["worker"])
+                job.stats.kind(key).record(seconds, run.ready.size, details["worker"])
 
     def _leave_worker(self, key: Key, finish: str) -> None:
         """Hold the task again, in case it is lost, and keep count of the workers it saw die."""
@@ -115,7 +133,7 @@ class Dispatcher:
         now = time.monotonic()
         self.requeue_freed()
         self._settle_moves(now)
-        self.survey()
+        self._update_workers()
         for run in self.policy.admit(now):
             if run.key in self.policy.runs:  # an earlier admission may have failed the job
                 self.gate.admit(run.key, run.worker.name, run.priority)
@@ -132,8 +150,7 @@ class Dispatcher:
         silent = self.silence.silent
         return [view for view in self.gate.workers() if view.running and view.name not in silent]
 
-    def survey(self) -> None:
-        """Bring the policy's workers up to date."""
+    def _update_workers(self) -> None:
         views = list(self.gate.workers())
         usable = {view.name for view in self.available()}.difference(self.draining)
         usable = usable.difference(self._stalled) or usable
@@ -186,9 +203,7 @@ class Dispatcher:
         """Take work from a silent worker, if another can do it or its job is to stand still."""
         replaceable = bool(self.available()) or name in self.draining
         worker = self.policy.workers.get(name)
-        runs = (
-            [r for r in worker.runs.values() if replaceable or r.scheduled.paused] if worker else []
-        )
+        runs = [r for r in worker.runs.values() if replaceable or r.job.paused] if worker else []
         self.take_back(runs)
         if lost := replaceable and self.gate.give_up_results(name):
             self.losses += 1
@@ -206,5 +221,5 @@ class Dispatcher:
         """Start a straggler afresh elsewhere. Its thread cannot be stopped, only ignored."""
         self.unrescuable.add(run.key)
         self._stalled[run.worker.name] = now
-        run.scheduled.stats.recomputed += 1
+        run.job.stats.recomputed += 1
         self.gate.restart(run.key)

@@ -12,7 +12,7 @@ from distributed import Scheduler, SchedulerPlugin
 from dask_sidr.cluster.scheduler.commands import Commands
 from dask_sidr.cluster.scheduler.dispatch import Dispatcher
 from dask_sidr.cluster.scheduler.elastic import Elasticity
-from dask_sidr.cluster.scheduler.gate import Gate
+from dask_sidr.compat.gate import Gate
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class SidrPlugin(SchedulerPlugin):
             self._wake()
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        """Give the newcomer its share."""
+        """Give the new worker tasks."""
         self._wake()
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
@@ -94,7 +94,7 @@ class SidrPlugin(SchedulerPlugin):
         self._timer.cancel()
 
     async def _handle(self, command: str, arguments: dict) -> Any:
-        reply = getattr(self._commands, f"on_{command}")(**arguments)
+        reply = self._commands.handle(command, dict(arguments))
         self._wake()
         return await reply if inspect.isawaitable(reply) else reply
 

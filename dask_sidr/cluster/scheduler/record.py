@@ -10,10 +10,10 @@ from dask_sidr.cluster.policy.admission import ScheduledJob
 
 @dataclass(eq=False)
 class JobRecord:
-    """A job is announced before its graph arrives; until then ``share`` is None.
+    """A job is announced before its graph arrives; until then ``scheduled`` is None.
 
     ``blocks`` maps the numbers of the blocks to be computed to their keys, in the default order.
-    ``layout`` is opaque here: other clients fetch it to turn regions into block numbers.
+    ``block_map`` is opaque here: other clients fetch it to turn regions into block numbers.
     """
 
     id: str
@@ -48,10 +48,8 @@ class JobRecord:
 
     def finished_blocks(self) -> list[int]:
         """The blocks that have been computed, whether or not they have reached the client."""
-        scheduled = self.scheduled
-        return [
-            n for n, key in self.blocks.items() if scheduled and scheduled.stats.has_finished(key)
-        ]
+        stats = self.scheduled.stats if self.scheduled else None
+        return [n for n, key in self.blocks.items() if stats and stats.has_finished(key)]
 
     def progress(self, workers: int, threads: int) -> dict:
         stats = self.scheduled.stats if self.scheduled else None

@@ -15,20 +15,11 @@ from dask_sidr.errors import SidrImportError, SidrValueError
 from dask_sidr.io.files import File, Handle
 from dask_sidr.io.read.buffers import Buffers
 from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
-from dask_sidr.io.read.layout import ChunkWalk, Fill, Layout
+from dask_sidr.io.read.layout import ChunkWalk, Fill, Layout, chunk_box
 
 _BAND_CELLS = 1 << 18
-_NOT_ATTRIBUTES = {
-    "",
-    "COMMENT",
-    "HISTORY",
-    "SIMPLE",
-    "EXTEND",
-    "BITPIX",
-    "BSCALE",
-    "BZERO",
-    "BLANK",
-}
+_SCALING = {"BITPIX", "BSCALE", "BZERO", "BLANK"}
+_NOT_ATTRIBUTES = {"", "COMMENT", "HISTORY", "SIMPLE", "EXTEND", *_SCALING}
 
 
 @contextmanager
@@ -90,11 +81,8 @@ class FitsLayout(Layout):
         with self.file.open() as handle, _open_units(handle) as units:
 
             def decode(index: tuple[int, ...], out: np.ndarray) -> None:
-                box = tuple(
-                    slice(i * n, (i + 1) * n) for i, n in zip(index, out.shape, strict=True)
-                )
                 try:
-                    band = units[self.number].section[box]
+                    band = units[self.number].section[chunk_box(index, out.shape)]
                 finally:
                     handle.check_unchanged()
                 out[tuple(map(slice, band.shape))] = band

@@ -13,7 +13,7 @@ from dask_sidr.errors import SidrImportError, SidrValueError
 from dask_sidr.io.files import File
 from dask_sidr.io.read.buffers import Buffers
 from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
-from dask_sidr.io.read.layout import ChunkWalk, Fill, Layout
+from dask_sidr.io.read.layout import ChunkWalk, Fill, Layout, chunk_box
 from dask_sidr.io.read.source import Box
 
 _GRID_DIMS = ("latitude", "longitude", "y", "x", "values")
@@ -79,8 +79,7 @@ class GribLayout(Layout):
         yield fill
 
     def _decode(self, index: tuple[int, ...], out: np.ndarray) -> None:
-        box = tuple(slice(i * n, (i + 1) * n) for i, n in zip(index, out.shape, strict=True))
-        self._fill(box, out)
+        self._fill(chunk_box(index, out.shape), out)
 
     def _fill(self, box: Box, out: np.ndarray) -> None:
         try:

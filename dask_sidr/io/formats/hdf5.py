@@ -20,8 +20,8 @@ import netCDF4
 import numpy as np
 import xarray as xr
 from xarray.backends import H5NetCDFStore, NetCDF4DataStore
-from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK as _LOCK
 
+from dask_sidr.compat.xarray import netcdf_lock
 from dask_sidr.errors import SidrValueError
 from dask_sidr.io.files import File, Handle
 from dask_sidr.io.read import codecs
@@ -40,7 +40,7 @@ T = TypeVar("T")
 
 @contextmanager
 def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
-    with file.open() as handle, _LOCK:
+    with file.open() as handle, netcdf_lock():
         netcdf_c = _suits_netcdf_c(handle, request.group)
         with _open_store(handle, request.group, netcdf_c) as store:
             variables = _indexes(store) if request.indexes_only else dict(store.get_variables())
@@ -108,12 +108,12 @@ def _open_store(handle: Handle, group: str, netcdf_c: bool) -> Iterator[Any]:
 def _locked_ends(make: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:
     """Hold the lock while opening and while closing, but not in between."""
     stack = ExitStack()
-    with _LOCK:
+    with netcdf_lock():
         opened = stack.enter_context(make())
     try:
         yield opened
     finally:
-        with _LOCK:
+        with netcdf_lock():
             stack.close()
 
 
@@ -132,7 +132,7 @@ class Hdf5Layout(Layout):
     def open(self, buffers: Buffers) -> Iterator[Fill]:
         with self.file.open() as handle, ExitStack() as stack:
             root = stack.enter_context(_locked_ends(partial(h5py.File, _target(handle), "r")))
-            with _LOCK:
+            with netcdf_lock():
                 fill = self._hdf5_fill(root, handle, buffers)
             fill = fill or stack.enter_context(self._library_fill(handle))
 
@@ -156,8 +156,8 @@ class Hdf5Layout(Layout):
             return None
         if _is_contiguous(dataset, settings):
             strides = c_strides(self.shape, self.dtype.itemsize)
-            place = dataset.dtype, dataset.id.get_offset(), strides
-            return partial(Strided(self.file, self.name, self.shape, *place).fill, handle, buffers)
+            stored = dataset.dtype, dataset.id.get_offset(), strides
+            return partial(Strided(self.file, self.name, self.shape, *stored).fill, handle, buffers)
         reader = _DatasetReader(dataset, filters, buffers)
         if dataset.chunks is None or reader.chunk_bytes < _SMALL_CHUNK_BYTES:
             return reader.fill
@@ -176,11 +176,11 @@ class Hdf5Layout(Layout):
     def _library_fill(self, handle: Handle) -> Iterator[Fill]:
         group, name = posixpath.split(self.name)
         with _locked_ends(partial(_open_store, handle, group, self.netcdf_c)) as store:
-            with _LOCK:
+            with netcdf_lock():
                 variable = store.open_store_variable(name, store.ds.variables[name])
 
             def fill(box: Box, out: np.ndarray) -> None:
-                with _LOCK:
+                with netcdf_lock():
                     out[...] = variable[box].values
 
             yield fill
@@ -209,11 +209,11 @@ class _DatasetReader:
         direct = known and widths <= {(dataset.dtype.itemsize,)}
         self._codecs = [undo[code] for code in reversed(codes)] if direct else None
 
-    def fill(self, box: Box, out: np.ndarray, place: Box | None = None) -> None:
+    def fill(self, box: Box, out: np.ndarray, in_out: Box | None = None) -> None:
         # Without a fill value, HDF5 leaves the memory of unwritten chunks as it finds it.
         out[...] = 0
-        with _LOCK:
-            self._dataset.read_direct(out, box or None, place)
+        with netcdf_lock():
+            self._dataset.read_direct(out, box or None, in_out)
 
     def decode(self, index: tuple[int, ...], out: np.ndarray) -> None:
         corner = tuple(i * n for i, n in zip(index, self._chunks, strict=True))
@@ -229,7 +229,7 @@ class _DatasetReader:
         """None for a chunk that is unwritten, damaged or unfiltered, which is HDF5's to judge."""
         room = self._buffers.bytes("stored", self.chunk_bytes + self.chunk_bytes // 64 + 64)
         try:
-            with _LOCK:
+            with netcdf_lock():
                 skipped_filters, data = self._dataset.id.read_direct_chunk(corner, out=room)
         except (OSError, RuntimeError, ValueError):
             return None

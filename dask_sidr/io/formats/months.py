@@ -11,8 +11,8 @@ from typing import Any
 import cftime
 import numpy as np
 import xarray as xr
-from xarray.conventions import decode_cf_variable
 
+from dask_sidr.compat.xarray import decode_cf_variable
 from dask_sidr.io.opening.coordinates import undecodable
 from dask_sidr.io.read.buffers import Buffers
 from dask_sidr.io.read.decoding import PACKING
@@ -102,7 +102,7 @@ class MonthsLayout(Layout):
             yield fill
 
     def seconds(self, raw: np.ndarray) -> np.ndarray:
-        """A fraction is that share of the month that it falls in."""
+        """A fraction is that part of the month that it falls in."""
         numbers = decode_cf_variable("", xr.Variable("x", raw.ravel(), dict(self.packing))).values
         valid = np.isfinite(numbers)
         months = numbers[valid].astype(float) * self.months

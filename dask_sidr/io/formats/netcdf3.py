@@ -77,7 +77,7 @@ def _lay_out(
     sizes = [variable.nbytes for variable in in_record]
     record_bytes = sizes[0] if len(sizes) == 1 else sum(map(_padded, sizes))
     placed = [variable for variable in variables if records != 0 or not variable.per_record]
-    _check_places(handle.file, placed, header_bytes, record_bytes)
+    _check_offsets(handle.file, placed, header_bytes, record_bytes)
     if records is None:
         records = max(handle.size - in_record[0].offset, 0) // record_bytes if in_record else 0
     layouts = {}
@@ -94,7 +94,7 @@ def _lay_out(
     return layouts
 
 
-def _check_places(file: File, variables: list[_Declared], end: int, record_bytes: int) -> None:
+def _check_offsets(file: File, variables: list[_Declared], end: int, record_bytes: int) -> None:
     """Variables follow the header and each other, and those in a record lie side by side."""
     record_start = None
     for v in sorted(variables, key=lambda v: v.per_record):

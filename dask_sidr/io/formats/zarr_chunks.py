@@ -168,14 +168,14 @@ def chunk_format_of(array: zarr.Array) -> ChunkFormat | None:
     metadata: Any = array.metadata
     fill = 0 if array.fill_value is None else array.fill_value
     if metadata.zarr_format == 3:
-        return _v3_chunk_format(array, [codec.to_dict() for codec in metadata.codecs], fill)
+        return _from_codec_chain(array, [codec.to_dict() for codec in metadata.codecs], fill)
     names = [metadata.compressor.codec_id] if metadata.compressor else []
     if metadata.filters or metadata.order != "C" or not set(names) <= _COMPRESSORS.keys():
         return None
     return ChunkFormat(array.dtype, fill, tuple(_COMPRESSORS[name] for name in names))
 
 
-def _v3_chunk_format(array: zarr.Array, chain: Sequence[dict], fill: Any) -> ChunkFormat | None:
+def _from_codec_chain(array: zarr.Array, chain: Sequence[dict], fill: Any) -> ChunkFormat | None:
     per_shard, index_at_end = None, True
     if array.shards and _names(chain) == ["sharding_indexed"]:
         settings = chain[0]["configuration"]
@@ -212,7 +212,7 @@ class ChunkReader(ExitStack):
     def decode(self, index: tuple[int, ...], out: np.ndarray) -> None:
         outer, inner = zip(*map(divmod, index, self._per_file), strict=True)
         handle = self._open(self._files.path_of(outer))
-        offset, count = self._places[inner].tolist() if handle else (_ABSENT, _ABSENT)
+        offset, count = self._extents[inner].tolist() if handle else (_ABSENT, _ABSENT)
         if handle is None or offset == count == _ABSENT:
             out[...] = self._chunk_format.fill
             return
@@ -241,11 +241,11 @@ class ChunkReader(ExitStack):
                 self._files.check(path)
             else:
                 self._files.check_status(path, os.fstat(self._handle.stream.fileno()))
-                self._places = self._read_places(self._handle).reshape(*self._per_file, 2)
+                self._extents = self._read_extents(self._handle).reshape(*self._per_file, 2)
             self._path = path
         return self._handle
 
-    def _read_places(self, handle: Handle) -> np.ndarray:
+    def _read_extents(self, handle: Handle) -> np.ndarray:
         """The offset and length of each chunk in a file."""
         if self._chunk_format.per_shard is None:
             return np.array([0, handle.size], "u8")
@@ -253,7 +253,7 @@ class ChunkReader(ExitStack):
         handle.read_into(
             index, max(handle.size - index.size, 0) if self._chunk_format.index_at_end else 0
         )
-        places, checksum = index[:-_CHECKSUM_BYTES], index[-_CHECKSUM_BYTES:].view("<u4")[0]
-        if google_crc32c.value(places.tobytes()) != checksum:
+        extents, checksum = index[:-_CHECKSUM_BYTES], index[-_CHECKSUM_BYTES:].view("<u4")[0]
+        if google_crc32c.value(extents.tobytes()) != checksum:
             raise handle.file.damaged("the shard is truncated, or its index is corrupt")
-        return places.view("<u8")
+        return extents.view("<u8")

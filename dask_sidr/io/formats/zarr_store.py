@@ -17,8 +17,9 @@ import numpy as np
 import xarray as xr
 import zarr
 from xarray.backends import ZarrStore
-from zarr.core.group import GroupMetadata
 
+from dask_sidr.compat.xarray import zarr_variable
+from dask_sidr.compat.zarr import group_at
 from dask_sidr.errors import SidrValueError
 from dask_sidr.io.files import File, version_of
 from dask_sidr.io.formats.zarr_chunks import (
@@ -138,7 +139,7 @@ def _open_root(file: File) -> zarr.Group | zarr.Array:
         return zarr.open_group(**_store_of(file))
     with suppress(FileNotFoundError):
         return zarr.open_array(**_store_of(file))
-    if file.remote and not (place := file.locate())[0].exists(place[1]):
+    if file.remote and not (located := file.locate())[0].exists(located[1]):
         raise FileNotFoundError
     raise SidrValueError(
         f"{file!r} is a folder but not a Zarr group or array; name the top of a store, or match "
@@ -147,30 +148,12 @@ def _open_root(file: File) -> zarr.Group | zarr.Array:
 
 
 def _variable(array: zarr.Array, axes: list[str], sizes: dict[str, int]) -> xr.Variable:
+    group = group_at(array)  # xarray opens only the members of a group.
     with suppress(KeyError):
         if all(stored_dims(array)):
-            return _by_xarray(array, fill_is_mask=array.metadata.zarr_format == 2)
+            return zarr_variable(group, array, fill_is_mask=array.metadata.zarr_format == 2)
     # Only for xarray does a fill value mean "missing". In an image it is 0, which is black.
-    return _by_xarray(with_dims(array, axes, sizes), fill_is_mask=False)
-
-
-def _by_xarray(array: zarr.Array, fill_is_mask: bool) -> xr.Variable:
-    """xarray opens only the members of a group, so the array is put in one that is in memory."""
-    metadata = GroupMetadata(zarr_format=array.metadata.zarr_format)
-    group = zarr.Group(zarr.AsyncGroup(metadata, array.store_path))
-    store = _OneArrayStore(
-        group, mode="r", use_zarr_fill_value_as_mask=fill_is_mask, cache_members=False
-    )
-    store.array = array
-    return store.open_store_variable("array")
-
-
-class _OneArrayStore(ZarrStore):
-    array: zarr.Array
-
-    @property
-    def members(self) -> dict[str, Any]:
-        return {"array": self.array}
+    return zarr_variable(group, with_dims(array, axes, sizes), fill_is_mask=False)
 
 
 def layout_of(
@@ -188,8 +171,9 @@ def layout_of(
 
 @dataclass(frozen=True)
 class ZarrLayout(Layout):
-    """``name`` is the array's path in the store. A local one has ``files``, and most a ``recipe``.
+    """``name`` is the array's path in the store. A local one has ``files``.
 
+    Its chunks are decoded here if it has a ``chunk_format``, and otherwise by zarr-python.
     Remote arrays are left to zarr-python, which fetches a box's chunks concurrently.
     """
 
@@ -204,7 +188,7 @@ class ZarrLayout(Layout):
 
     @property
     def decode_bytes(self) -> int:
-        # A recipe has one codec at most, so nothing is held between two.
+        # A ChunkFormat has one codec at most, so nothing is held between two.
         return super().decode_bytes * 2 // 3 if self.chunk_format else super().decode_bytes
 
     def version(self, thorough: bool) -> tuple:

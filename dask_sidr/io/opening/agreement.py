@@ -183,7 +183,7 @@ def _differences(
     for dim in (dim for dim in grid.dims if dim not in entry.dims):
         for a, b in grid.pairs(dim):
             pair = [entries[id(c.header)] for c in (a, b) if id(c.header) in entries]
-            if len(pair) == 2 and not _same_share(pair, [a, b], name, request):
+            if len(pair) == 2 and not _same_part(pair, [a, b], name, request):
                 yield dim, a.header, b.header
                 if entry.scalar:
                     break
@@ -193,7 +193,7 @@ def _with_values(entry: Entry) -> Entry:
     return entry if entry.values is not None else replace(entry, values=entry.load())
 
 
-def _same_share(entries: list[Entry], cells: list[Cell], name: str, request: OpenRequest) -> bool:
+def _same_part(entries: list[Entry], cells: list[Cell], name: str, request: OpenRequest) -> bool:
     first, second = entries
     spans = [tuple(cell.inside.get(dim, slice(None)) for dim in first.dims) for cell in cells]
     if spans[0] == spans[1] and same_values(first, second, name, request, not first.scalar):

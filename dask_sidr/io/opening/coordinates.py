@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from xarray.conventions import decode_cf_variable
 
+from dask_sidr.compat.xarray import decode_cf_variable
 from dask_sidr.errors import SidrValueError
 from dask_sidr.io.read.decoding import coding_of
 from dask_sidr.io.read.header import Entry, OpenRequest

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import dask.array as da
 import numpy as np
 import xarray as xr
 from dask.tokenize import tokenize
-from xarray.backends import BackendArray
-from xarray.conventions import decode_cf_variables
-from xarray.core import indexing
 
+from dask_sidr.compat.xarray import decode_cf_variables, lazily_read
 from dask_sidr.errors import SidrError, SidrValueError
 from dask_sidr.io.files import File
 from dask_sidr.io.formats.months import make_writable
@@ -78,11 +77,11 @@ def _read_headers(files: Sequence[File], request: OpenRequest) -> list[Header]:
     headers: list[Header] = []
     for file in files:
         headers.append(read_header(file, request, grids=len(files) > 1 or bool(request.concat_dim)))
-        _share_grids(headers[0], headers[-1])
+        _reuse_grids(headers[0], headers[-1])
     return headers
 
 
-def _share_grids(first: Header, header: Header) -> None:
+def _reuse_grids(first: Header, header: Header) -> None:
     """Keep one copy of a 2-d grid in memory, and not one for each file."""
     for name, entry in header.entries.items():
         kept = first.entries.get(name, entry).values
@@ -109,7 +108,7 @@ def _decode(
     stored: Any = {name: _stored_variable(entry) for name, entry in header.entries.items()}
     options = {"decode_times": request.decode_times, "decode_coords": request.decode_coords}
     try:
-        return decode_cf_variables(stored, header.attrs, **options)  # type: ignore[return-value]
+        return decode_cf_variables(stored, header.attrs, **options)
     except (SidrError, Warning):
         raise
     except Exception as error:
@@ -121,26 +120,18 @@ def _decode(
 
 
 def _stored_variable(entry: Entry) -> xr.Variable:
-    lazy = indexing.LazilyIndexedArray(_StoredArray(entry.layout))
-    data = lazy if entry.values is None else entry.values
+    """xarray reads only the first and last of a variable's dates, to choose their type."""
+    data, layout = entry.values, entry.layout
+    if data is None:
+        data = lazily_read(partial(_read, layout), layout.shape, layout.native_dtype)
     return xr.Variable(entry.dims, data, entry.attrs, entry.encoding)
 
 
-class _StoredArray(BackendArray):
-    """Lets xarray look at the first and last of a variable's dates, to choose their type."""
-
-    def __init__(self, layout: Layout) -> None:
-        self.layout, self.shape, self.dtype = layout, layout.shape, layout.native_dtype
-
-    def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
-        support = indexing.IndexingSupport.BASIC
-        return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
-
-    def _read(self, index: tuple[slice | int, ...]) -> np.ndarray:
-        spans = [i if isinstance(i, slice) else slice(i, i + 1 or None) for i in index]
-        box = tuple(slice(*s.indices(n)[:2]) for s, n in zip(spans, self.shape, strict=True))
-        within = tuple(slice(None, None, i.step) if isinstance(i, slice) else 0 for i in index)
-        return self.layout.read(box)[(*within, ...)]
+def _read(layout: Layout, index: tuple[slice | int, ...]) -> np.ndarray:
+    spans = [i if isinstance(i, slice) else slice(i, i + 1 or None) for i in index]
+    box = tuple(slice(*s.indices(n)[:2]) for s, n in zip(spans, layout.shape, strict=True))
+    within = tuple(slice(None, None, i.step) if isinstance(i, slice) else 0 for i in index)
+    return layout.read(box)[(*within, ...)]
 
 
 def _joined(
@@ -184,7 +175,7 @@ def _assembled(cells: list[Cell], pieces: list[np.ndarray], sizes: dict[str, int
     own = list(sizes)[out.ndim - pieces[0].ndim :]
     for cell, piece in zip(cells, pieces, strict=True):
         inside = tuple(cell.inside.get(dim, slice(None)) for dim in own)
-        out[tuple(cell.place.get(dim, slice(None)) for dim in sizes)] = piece[inside]
+        out[tuple(cell.overall.get(dim, slice(None)) for dim in sizes)] = piece[inside]
     return out
 
 

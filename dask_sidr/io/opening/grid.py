@@ -51,11 +51,11 @@ def _runs(positions: np.ndarray) -> list[tuple[int, int, int]]:
 
 
 class Cell(NamedTuple):
-    """A box of one file. By dimension, ``inside`` is where it lies there, ``place`` in all."""
+    """A box of one file. By dimension, it lies at ``inside`` there, and ``overall`` in the grid."""
 
     header: Header
     inside: dict[str, slice]
-    place: dict[str, slice]
+    overall: dict[str, slice]
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,7 +139,7 @@ class FileGrid:
         for index, (n, shifts) in self.owners.items():
             cells[index] = cell = Cell(self.files[n], {}, {})
             for (dim, cuts), i, shift in zip(self.edges.items(), index, shifts, strict=True):
-                cell.place[dim] = slice(cuts[i], cuts[i + 1])
+                cell.overall[dim] = slice(cuts[i], cuts[i + 1])
                 cell.inside[dim] = slice(cuts[i] - shift, cuts[i + 1] - shift)
         return cells
 
@@ -158,7 +158,7 @@ class FileGrid:
 
 
 def listed(dim: str, headers: Sequence[Header], others: Sequence[Placement]) -> Placement:
-    """Files that ``others`` put in one place follow each other along ``dim``, as listed."""
+    """Files that ``others`` put at one position follow each other along ``dim``, as listed."""
     counts: dict[tuple, Iterator[int]] = defaultdict(itertools.count)
     ranks = [next(counts[tuple(tuple(p.runs[n]) for p in others)]) for n in range(len(headers))]
     lengths = [header.sizes.get(dim, 1) for header in headers]

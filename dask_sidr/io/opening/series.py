@@ -1,4 +1,4 @@
-"""Find the dimensions along which several files form one dataset, and each file's place."""
+"""Find the dimensions along which several files form one dataset, and each file's position."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ def _as_listed(headers: list[Header], dim: str, request: OpenRequest) -> FileGri
 
 
 def _by_coordinates(headers: list[Header], request: OpenRequest) -> FileGrid:
-    """Take one coordinate after another, the likeliest first, while files still share a place."""
+    """Take one coordinate after another, the likeliest first, while files still coincide."""
     chosen = [_placed(headers, request.concat_dim, request)] if request.concat_dim else []
     grid, incomplete = _grid(headers, chosen, request), None
     names = _differing(headers, request)
@@ -95,14 +95,14 @@ def _by_coordinates(headers: list[Header], request: OpenRequest) -> FileGrid:
             grid = trial
         elif not all(placement.same(m, n) for m, n in _twins(grid)):
             incomplete = incomplete or trial
-    # Files in one place that a coordinate tells apart are not repeats, whatever `overlap` says.
+    # Files that coincide but differ in a coordinate are not repeats, whatever `overlap` says.
     if incomplete and any(not incomplete.placements[-1].same(m, n) for m, n in _twins(grid)):
         raise _incomplete(incomplete)
     return grid
 
 
 def _twins(grid: FileGrid) -> list[tuple[int, int]]:
-    """The pairs of files that have exactly the same place."""
+    """The pairs of files that have exactly the same position."""
     return [(m, n) for m, n in grid.clashes if all(p.same(m, n) for p in grid.placements)]
 
 
@@ -243,8 +243,8 @@ def _overlapping(grid: FileGrid, m: int, n: int) -> SidrValueError:
 def _incomplete(grid: FileGrid) -> SidrValueError:
     assert grid.hole is not None
     corner = ((p, grid.hole[p.dim]) for p in grid.placements)
-    place = ", ".join(f"{p.dim}={n if p.labels is None else p.labels[n]}" for p, n in corner)
+    where = ", ".join(f"{p.dim}={n if p.labels is None else p.labels[n]}" for p, n in corner)
     return SidrValueError(
         f"the {len(grid.files)} files from {grid.files[0].file!r} to {grid.files[-1].file!r} do "
-        f"not fill their grid along {grid.dims}: none has {place}; add that file, or {BY_HAND}"
+        f"not fill their grid along {grid.dims}: none has {where}; add that file, or {BY_HAND}"
     )

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from xarray.conventions import decode_cf_variable
 
+from dask_sidr.compat.xarray import decode_cf_variable
 from dask_sidr.io.read import loops
 
 PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")

@@ -137,8 +137,8 @@ class ChunkWalk:
 
     def __call__(self, box: Box, out: np.ndarray) -> None:
         for overlaps in itertools.product(*map(_overlaps, box, self._shape)):
-            index, inside, place = zip(*overlaps, strict=True) if overlaps else ((), (), ())
-            target = out[(*place, ...)]
+            index, inside, in_out = zip(*overlaps, strict=True) if overlaps else ((), (), ())
+            target = out[(*in_out, ...)]
             whole = target.shape == self._shape and target.dtype == self._dtype
             if whole and target.flags.c_contiguous and index != self._held:
                 self._decode(index, target)
@@ -164,6 +164,10 @@ def _overlaps(span: slice, length: int) -> Iterator[tuple[int, slice, slice]]:
 
 def shape_of(box: Box) -> tuple[int, ...]:
     return tuple(span.stop - span.start for span in box)
+
+
+def chunk_box(index: tuple[int, ...], shape: tuple[int, ...]) -> Box:
+    return tuple(slice(i * n, (i + 1) * n) for i, n in zip(index, shape, strict=True))
 
 
 def whole_box(shape: tuple[int, ...]) -> Box:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dask_sidr.compat.jit import jit
+from dask_sidr.compat.numba import jit
 
 
 @jit

@@ -15,12 +15,11 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask.array.chunk import getitem
-from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Alias, DataNode, Task, TaskRef
 from dask.tokenize import tokenize
 
+from dask_sidr.compat.dask import getitem, transposed_axes
 from dask_sidr.io.read.source import Source
 from dask_sidr.io.read.stored import StoredSource
 from dask_sidr.io.recognise.xarray_arrays import opened_by_xarray
@@ -152,10 +151,8 @@ def _trace(graph: HighLevelGraph, name: str) -> tuple[StoredSource, Chunks] | No
 def _transposed(
     layer: Layer, parent: str, source: StoredSource, chunks: Chunks
 ) -> tuple[StoredSource, Chunks] | None:
-    if not isinstance(layer, Blockwise) or getattr(layer.task, "func", None) is not np.transpose:
+    if (order := transposed_axes(layer)) is None:
         return None
-    labels = list(layer.indices[0][1] or ())
-    order = [labels.index(label) for label in layer.output_indices]
     return source.transpose(order), tuple(chunks[axis] for axis in order)
 
 

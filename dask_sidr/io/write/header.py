@@ -133,10 +133,10 @@ def _with_external_variables(attrs: dict, variables: dict[Hashable, xr.Variable]
 def _mend_links(variables: dict[Hashable, xr.Variable]) -> None:
     """Keep the links between variables as CF and its tools expect them."""
     for variable in variables.values():
-        for place in (variable.attrs, variable.encoding):
+        for mapping in (variable.attrs, variable.encoding):
             # A DataArray names its bounds, but cannot carry them.
-            if "bounds" in place and str(place["bounds"]) not in variables:
-                del place["bounds"]
+            if "bounds" in mapping and str(mapping["bounds"]) not in variables:
+                del mapping["bounds"]
         links = {**variable.attrs, **variable.encoding}
         for name in {str(links.get(key)) for key in ("bounds", "grid_mapping")} & variables.keys():
             # Or xarray would list the scalar coordinates on it, as if it were data.

@@ -14,9 +14,8 @@ from typing import Any
 import netCDF4
 import numpy as np
 import xarray as xr
-from xarray.backends.common import ArrayWriter
-from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK
 
+from dask_sidr.compat.xarray import array_writer, netcdf_lock
 from dask_sidr.errors import SidrFileExistsError, SidrRuntimeError, SidrValueError
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
 from dask_sidr.io.write import drafts
@@ -76,7 +75,7 @@ class NetCDFSink(Sink):
             drafts.remove_abandoned_drafts(self._location)
 
     def abort(self) -> None:
-        with NETCDF4_PYTHON_LOCK, suppress(OSError, RuntimeError):  # A full disk fails this too.
+        with netcdf_lock(), suppress(OSError, RuntimeError):  # A full disk fails this too.
             self._close()
         self._remove_draft()
         self._draft_lock.release()
@@ -103,7 +102,7 @@ class NetCDFSink(Sink):
 
     def _read(self, variable: str, position: Position) -> np.ndarray:
         grid = self._streamed[variable]
-        with self._location.errors("read", _WAY_OUT), NETCDF4_PYTHON_LOCK:
+        with self._location.errors("read", _WAY_OUT), netcdf_lock():
             if not self._committed:
                 return grid.from_stored(self._variable(self._file, variable)[grid.box(position)])
             with netCDF4.Dataset(self._path) as file:
@@ -144,8 +143,8 @@ class NetCDFSink(Sink):
             self._file = netCDF4.Dataset(self._draft, "w")
             for path, node in nodes_of(header).items():
                 store = xr.backends.NetCDF4DataStore(self._file, path or None, "w", lock=False)
-                # An ArrayWriter that is never synced leaves the placeholders uncomputed.
-                node.dump_to_store(store, writer=ArrayWriter())
+                # A writer that is never synced leaves the placeholders uncomputed.
+                node.dump_to_store(store, writer=array_writer())
 
     def _close(self) -> None:
         file, self._file = self._file, None
@@ -154,7 +153,7 @@ class NetCDFSink(Sink):
 
     @contextmanager
     def _library(self) -> Iterator[None]:
-        with self._location.errors("write", _WAY_OUT), NETCDF4_PYTHON_LOCK:
+        with self._location.errors("write", _WAY_OUT), netcdf_lock():
             try:
                 yield
             except (RuntimeError, PermissionError):
@@ -171,7 +170,7 @@ def is_whole_netcdf(location: OutputPath) -> bool:
     if not isinstance(location, LocalOutputPath):
         return False
     try:
-        with NETCDF4_PYTHON_LOCK, netCDF4.Dataset(location.url) as file:
+        with netcdf_lock(), netCDF4.Dataset(location.url) as file:
             return file.disk_format == "HDF5"
     except OSError:
         return False

@@ -8,8 +8,9 @@ import xarray as xr
 from distributed import Client, SchedulerPlugin
 
 import dask_sidr as sidr
-from dask_sidr.cluster.scheduler import commands, gate
+from dask_sidr.cluster.scheduler import commands
 from dask_sidr.cluster.scheduler.plugin import SidrPlugin
+from dask_sidr.compat import gate
 from tests.cluster import trial as trials
 from tests.cluster.trial import PATIENCE, local_client, on_scheduler, plugin_of, wait_for
 

@@ -1,24 +1,21 @@
-"""The only module that touches the scheduler's state, none of which is a stable interface.
+"""All access to the state of distributed's scheduler, none of which is a stable interface.
 
 A task is *held* by a worker restriction that no worker meets, so that it waits in the state
 ``no-worker`` once its inputs exist. It is admitted by naming a real worker instead.
 """
 
-import math
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
-import distributed
 from dask.task_spec import Task
 from dask.typing import Key
-from distributed import Scheduler, protocol
-from distributed.scheduler import TaskState, WorkerState, heartbeat_interval
+from distributed import Scheduler
 
-from dask_sidr.cluster.policy.admission import SOURCE_BYTES, Ready
-from dask_sidr.errors import SidrRuntimeError
-from dask_sidr.tasks.mapping import Split
+from dask_sidr.compat import lacking, need
+
+TaskState = Any
 
 HELD = "held-by-sidr"
 TOPIC = "sidr"
@@ -48,22 +45,14 @@ def _stimulus() -> str:
 
 
 def _unpack(frames: list[bytearray]) -> Any:
-    return protocol.loads(frames)[0]
-
-
-def _split_cells(ts: TaskState) -> int | None:
-    """The size of a map, whose input the scheduler does not see when it is read in place."""
-    split = next(iter(getattr(ts.run_spec, "args", ())), None)
-    if isinstance(split, Split):
-        return math.prod(hi - lo for lo, hi in (segment.bounds for segment in split.segments))
-    return None
+    return need("distributed.protocol:loads")(frames)[0]
 
 
 def _is_barrier(ts: TaskState) -> bool:
     return isinstance(ts.key, str) and ts.key.startswith("shuffle-barrier-")
 
 
-def _places_itself(ts: TaskState) -> bool:
+def _has_own_worker(ts: TaskState) -> bool:
     """Whether the user or Dask's peer-to-peer shuffle decides where this task runs."""
     restricted = ts.worker_restrictions or ts.host_restrictions or ts.resource_restrictions
     return bool(restricted or ts.actor or any(map(_is_barrier, (ts, *ts.dependencies))))
@@ -75,25 +64,21 @@ class Gate:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler: Any = scheduler
         self._check()
+        self._clock = need("distributed.metrics:monotonic")
+        self._heartbeat_interval = need("distributed.scheduler:heartbeat_interval")
         self._replaced: dict[str, Callable | None] = {}
         self._refreshed = 0.0
         self.keys: set[Key] = set()
 
     def _check(self) -> None:
-        owners = {"Scheduler": self._scheduler, "TaskState": TaskState, "WorkerState": WorkerState}
-        missing = [
-            f"{owner}.{name}"
-            for owner, names in _NEEDED.items()
-            for name in names.split()
-            if not hasattr(owners[owner], name)
-        ]
-        if missing:
-            raise SidrRuntimeError(
-                f"distributed {distributed.__version__} lacks {', '.join(missing)}, which jobs "
-                "need; upgrade dask-sidr, or use .compute(), which needs no plugin."
+        for kind, names in _NEEDED.items():
+            owner = (
+                self._scheduler if kind == "Scheduler" else need(f"distributed.scheduler:{kind}")
             )
+            if missing := [f"{kind}.{name}" for name in names.split() if not hasattr(owner, name)]:
+                raise lacking(f"{', '.join(missing)} of distributed")
 
-    # The plugin's place on the scheduler
+    # The plugin and its handlers
 
     def is_registered(self, plugin: object) -> bool:
         return plugin in self._scheduler.plugins.values()
@@ -135,7 +120,8 @@ class Gate:
     def nbytes(self, key: Key) -> int:
         return max(self._scheduler.tasks[key].nbytes, 0)
 
-    def describe(self, key: Key) -> Ready:
+    def describe(self, key: Key) -> tuple[int, str | None, Any]:
+        """A task's bytes of input, the worker that has most of them, and its first argument."""
         ts = self._scheduler.tasks[key]
         local: Counter[str] = Counter()
         for dep in ts.dependencies:
@@ -143,7 +129,7 @@ class Gate:
                 local[ws.address] += dep.nbytes
         total = sum(dep.nbytes for dep in ts.dependencies)
         home = max(local, key=local.__getitem__, default=None)
-        return Ready(total, home, _split_cells(ts) or max(total, SOURCE_BYTES))
+        return total, home, next(iter(getattr(ts.run_spec, "args", ())), None)
 
     def worker_of(self, key: Key) -> str:
         return self._scheduler.tasks[key].processing_on.address
@@ -171,7 +157,7 @@ class Gate:
             foreign |= found
             stack.extend(found)
         for ts in tasks:
-            if ts not in foreign and not _places_itself(ts):
+            if ts not in foreign and not _has_own_worker(ts):
                 self.keys.add(ts.key)
                 self.hold(ts.key)
 
@@ -179,13 +165,13 @@ class Gate:
         return any(dep.key not in keys and dep.key not in self.keys for dep in ts.dependents)
 
     def hold(self, key: Key) -> None:
-        self._scheduler.set_restrictions({key: HELD})
+        self.pin(key, HELD)
 
     def admit(self, key: Key, worker: str, priority: tuple[int, int]) -> None:
         # The restriction stays on, so that Dask's stealing cannot undo a drain or a placement.
         ts = self._scheduler.tasks[key]
         ts.priority = (ts.priority[0], *priority)
-        self._scheduler.set_restrictions({key: worker})
+        self.pin(key, worker)
         self._scheduler.transitions({key: "processing"}, _stimulus())
 
     def free(self, keys: Iterable[Key]) -> list[Key]:
@@ -216,7 +202,7 @@ class Gate:
             self._refreshed = now
             for ts in [ts for ts in waiting if ts.key in self.keys]:
                 del waiting[ts]  # the scheduler relies on the entries being in order of time
-                waiting[ts] = distributed.metrics.monotonic()
+                waiting[ts] = self._clock()
 
     def request_move(self, key: Key, thief: str) -> None:
         """Ask a worker to give up a task, which it does only if the task has not started."""
@@ -242,7 +228,9 @@ class Gate:
         values = (await self._scheduler.gather(keys)).get("data", {})
         parked = [key for key in values if key in self.keys and self.state(key) == "memory"]
         for key in parked:
-            frames = [bytearray(frame) for frame in protocol.dumps([values[key]])]
+            frames = [
+                bytearray(frame) for frame in need("distributed.protocol:dumps")([values[key]])
+            ]
             self._scheduler.tasks[key].run_spec = Task(key, _unpack, frames)
             self._cut_off_inputs(self._scheduler.tasks[key])
         return parked
@@ -266,7 +254,7 @@ class Gate:
         return {ws.address: ws.last_seen for ws in self._scheduler.workers.values()}
 
     def heartbeat_seconds(self) -> float:
-        return heartbeat_interval(len(self._scheduler.workers))
+        return self._heartbeat_interval(len(self._scheduler.workers))
 
     def holders(self, key: Key) -> set[str]:
         ts = self._scheduler.tasks.get(key)

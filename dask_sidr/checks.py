@@ -9,6 +9,7 @@ import inspect
 import math
 import numbers
 import reprlib
+import warnings
 from collections.abc import Callable, Collection, Hashable
 from typing import Any, TypeVar
 
@@ -18,12 +19,20 @@ import xarray as xr
 from dask.utils import parse_bytes
 
 from dask_sidr.errors import SidrTypeError, SidrValueError
-from dask_sidr.labels.variables import wrapper_of
+from dask_sidr.inspection import wrapper_of
 
 # Far above any real axis, and low enough that sums of positions stay within int64.
 _LARGEST_WHOLE = 2**60
 
 Class = TypeVar("Class", bound=type)
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, however deep in the package the cause is found."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("dask_sidr."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)
 
 
 def shown(value: object) -> str:

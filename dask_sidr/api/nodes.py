@@ -4,69 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import xarray as xr
 
 from dask_sidr import checks
-from dask_sidr.api.weights import checked_weights
 from dask_sidr.errors import SidrError, SidrValueError
-from dask_sidr.labels.frame import Frame
-from dask_sidr.labels.metadata import warn
-from dask_sidr.labels.results import Compilation
+from dask_sidr.inspection import Labelled, named_variables
+from dask_sidr.labels.results import NodeQuery
 from dask_sidr.labels.variables import is_text
 from dask_sidr.planner.budget import Budget
 from dask_sidr.rules.groupings import check_names, replaced_dims, resolve, swapped
-from dask_sidr.rules.request import touching
+from dask_sidr.rules.rule import touching
 
-Labelled = xr.DataArray | xr.Dataset
 Rules = Mapping[Hashable, object]
 
 
-@dataclass(frozen=True, eq=False)
-class NodeQuery:
-    """One DataArray or Dataset with its groups.
-
-    Attributes
-    ----------
-    given
-        The object before any coordinate took the place of its dimension.
-    swaps
-        For each such dimension, that coordinate.
-    """
-
-    given: Labelled
-    swaps: Mapping[Hashable, Hashable]
-    compilation: Compilation
-
-    @classmethod
-    def of(cls, obj: Labelled, rules: Rules, boundary: str, budget: Budget) -> NodeQuery:
-        check_names([obj], rules)
-        given, swaps = obj.copy(deep=False), replaced_dims(obj, rules)
-        obj = swapped(given, swaps)
-        groupings = {dim: resolve(obj, dim, rule, boundary) for dim, rule in rules.items()}
-        if isinstance(obj, xr.DataArray):
-            checks.unwrapped("the array" if obj.name is None else repr(obj.name), obj.variable)
-        variables = obj.variables if isinstance(obj, xr.Dataset) else obj.coords.variables
-        for name, variable in variables.items():
-            if touching(variable, groupings):
-                checks.unwrapped(repr(name), variable)
-        return cls(given, swaps, Compilation(obj, groupings, budget))
-
-    def weights(self, weights: object) -> xr.Variable | None:
-        """Weights for this node's cells. One that has only coordinates needs none."""
-        if weights is None or (isinstance(self.given, xr.Dataset) and not self.inputs):
-            return None
-        return checked_weights(weights, self.given, self.compilation.obj, self.swaps)
-
-    @property
-    def inputs(self) -> Mapping[Hashable, xr.Variable]:
-        return Frame.unchanged(self.compilation.obj, self.compilation.groupings).inputs
+def node_query(obj: Labelled, rules: Rules, boundary: str, budget: Budget) -> NodeQuery:
+    check_names([obj], rules)
+    given, swaps = obj.copy(deep=False), replaced_dims(obj, rules)
+    obj = swapped(given, swaps)
+    groupings = {dim: resolve(obj, dim, rule, boundary) for dim, rule in rules.items()}
+    if isinstance(obj, xr.DataArray):
+        checks.unwrapped("the array" if obj.name is None else repr(obj.name), obj.variable)
+    for name, variable in named_variables(obj).items():
+        if touching(variable, groupings):
+            checks.unwrapped(repr(name), variable)
+    return NodeQuery(obj, groupings, budget, given, swaps)
 
 
 @dataclass(frozen=True, eq=False)
 class TreeQuery:
-    """A DataTree, with a `Node` for each path whose own variables have a queried dimension."""
+    """A DataTree, with a `NodeQuery` for each path whose own variables have a queried dimension."""
 
     given: xr.DataTree
     nodes: Mapping[str, NodeQuery]
@@ -84,7 +53,7 @@ class TreeQuery:
             known = {name: rule for name, rule in known.items() if ds[name].ndim}
             if any(dim in own for name in known for dim in ds[name].dims):
                 with _naming(node.path):
-                    nodes[path] = _without_lone_text(NodeQuery.of(ds, known, boundary, budget))
+                    nodes[path] = _without_lone_text(node_query(ds, known, boundary, budget))
         return cls(tree.copy(deep=False), nodes)
 
     def mapped(self, operate: Callable[[NodeQuery], Labelled]) -> xr.DataTree:
@@ -127,10 +96,9 @@ def _without_lone_text(node: NodeQuery) -> NodeQuery:
     """A node that holds nothing but names along the queried dimensions must not stop the rest."""
     if not node.inputs or not all(map(is_text, node.inputs.values())):
         return node
-    warn(f"dropped from the result: {checks.listed(node.inputs)}, since strings have no statistics")
-    old = node.compilation
-    obj = old.obj.drop_vars(list(node.inputs))
-    return NodeQuery(node.given, node.swaps, Compilation(obj, old.groupings, old.budget))
+    names = checks.listed(node.inputs)
+    checks.warn(f"dropped from the result: {names}, since strings have no statistics")
+    return replace(node, obj=node.obj.drop_vars(list(node.inputs)))
 
 
 @contextmanager

@@ -11,16 +11,18 @@ import xarray as xr
 from numpy.typing import ArrayLike, DTypeLike
 
 from dask_sidr import checks
-from dask_sidr.api.nodes import Labelled, NodeQuery, TreeQuery
-from dask_sidr.api.statistics import Operator, agg_request, request
+from dask_sidr.api.nodes import TreeQuery
+from dask_sidr.api.statistics import agg_statistic
+from dask_sidr.api.weights import checked_weights
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.graph.arrays import filter_array
+from dask_sidr.inspection import Labelled
 from dask_sidr.labels.hits import HitLabels, Hits
+from dask_sidr.labels.results import NodeQuery
 from dask_sidr.labels.variables import bare
-from dask_sidr.operators.table import supports
+from dask_sidr.operators.arguments import Operator
+from dask_sidr.operators.table import OPERATORS, statistic_of
 from dask_sidr.planner.budget import Budget
-from dask_sidr.rules.definitions import Cycle
-from dask_sidr.rules.request import Request
 
 Limit = float | datetime.timedelta | np.timedelta64
 T = TypeVar("T", xr.DataArray, xr.Dataset, xr.DataTree)
@@ -44,21 +46,21 @@ class Query(Generic[T]):
 
     def __init__(self, source: NodeQuery | TreeQuery, rules: Mapping[Hashable, object]) -> None:
         self._source = source
+        self._nodes = source.nodes if isinstance(source, TreeQuery) else {"": source}
         self._rules = rules
 
     def __repr__(self) -> str:
         lines = [f"<dask_sidr.Query of a {type(self._source.given).__name__}>"]
-        nodes = self._source.nodes if isinstance(self._source, TreeQuery) else {"": self._source}
-        for path, node in nodes.items():
-            for dim, grouping in node.compilation.groupings.items():
-                rule = "..." if grouping.kind == "whole" else checks.shown(self._rules[dim])
+        for path, node in self._nodes.items():
+            for dim, grouping in node.groupings.items():
+                rule = "..." if self._rules[dim] is ... else checks.shown(self._rules[dim])
                 lengths = f"{grouping.axis.n_in} -> {grouping.axis.n_out}"
                 lines.append(f"  {path and path + ': '}{dim}={rule}: {lengths}")
         return "\n".join(lines)
 
     def count(self) -> T:
         """The number of valid cells in each group, as int64."""
-        return self._run(request("count"))
+        return self._run("count")
 
     def sum(
         self,
@@ -68,7 +70,7 @@ class Query(Generic[T]):
         weights: xr.DataArray | None = None,
     ) -> T:
         """The sum of each group, with each cell times its weight if ``weights`` is given."""
-        return self._run(request("sum", skipna=skipna, min_count=min_count), weights)
+        return self._run("sum", skipna=skipna, min_count=min_count, weights=weights)
 
     def mean(
         self,
@@ -78,31 +80,31 @@ class Query(Generic[T]):
         weights: xr.DataArray | None = None,
     ) -> T:
         """The mean of each group. ``weights`` act as in xarray's ``weighted``."""
-        return self._run(request("mean", skipna=skipna, min_count=min_count), weights)
+        return self._run("mean", skipna=skipna, min_count=min_count, weights=weights)
 
     def min(self, *, skipna: bool = True, min_count: int | None = None) -> T:
         """The smallest value of each group."""
-        return self._run(request("min", skipna=skipna, min_count=min_count))
+        return self._run("min", skipna=skipna, min_count=min_count)
 
     def max(self, *, skipna: bool = True, min_count: int | None = None) -> T:
         """The largest value of each group."""
-        return self._run(request("max", skipna=skipna, min_count=min_count))
+        return self._run("max", skipna=skipna, min_count=min_count)
 
     def ptp(self, *, skipna: bool = True, min_count: int | None = None) -> T:
         """The range of each group: its largest value minus its smallest."""
-        return self._run(request("ptp", skipna=skipna, min_count=min_count))
+        return self._run("ptp", skipna=skipna, min_count=min_count)
 
     def var(self, ddof: int = 0, *, skipna: bool = True, min_count: int | None = None) -> T:
         """The variance of each group, whose divisor is the count minus ``ddof``."""
-        return self._run(request("var", ddof, skipna=skipna, min_count=min_count))
+        return self._run("var", ddof, skipna=skipna, min_count=min_count)
 
     def std(self, ddof: int = 0, *, skipna: bool = True, min_count: int | None = None) -> T:
         """The standard deviation of each group: the square root of `var`."""
-        return self._run(request("std", ddof, skipna=skipna, min_count=min_count))
+        return self._run("std", ddof, skipna=skipna, min_count=min_count)
 
     def median(self, *, skipna: bool = True, min_count: int | None = None) -> T:
         """The exact median of each group."""
-        return self._run(request("median", skipna=skipna, min_count=min_count))
+        return self._run("median", skipna=skipna, min_count=min_count)
 
     def quantile(
         self,
@@ -128,7 +130,7 @@ class Query(Generic[T]):
         >>> sidr.query(cells, x=...).quantile([0.5, 0.9]).values
         array([5.5, 9.1])
         """
-        return self._run(request("quantile", q, method, skipna=skipna, min_count=min_count))
+        return self._run("quantile", q, method, skipna=skipna, min_count=min_count)
 
     def histogram(self, bins: ArrayLike) -> T:
         """Count each group's values by bin, along a last dimension ``bin``.
@@ -144,14 +146,14 @@ class Query(Generic[T]):
         >>> sidr.query(xr.DataArray([0, 1, 2, 9], dims="x"), x=...).histogram([0, 1, 2]).values
         array([1, 2])
         """
-        return self._run(request("histogram", bins))
+        return self._run("histogram", bins)
 
     def sort(self) -> T:
         """Each group's values in ascending order, along a last dimension ``rank``.
 
         It is as long as the largest group. NaN comes last, and fills shorter groups.
         """
-        return self._run(request("sort"))
+        return self._run("sort")
 
     @overload
     def agg(self: Query[xr.DataTree], /, **statistics: Any) -> xr.DataTree: ...
@@ -176,11 +178,10 @@ class Query(Generic[T]):
         """
         if not statistics:
             raise SidrValueError("agg got no statistic; name at least one, as in agg(avg='mean')")
-        requests = {label: agg_request(label, spec) for label, spec in statistics.items()}
-        for each in requests.values():
-            self._check_leap(each.statistic.name)
-        results = self._each(lambda node: node.compilation.aggregated(requests))
-        return cast(xr.Dataset | xr.DataTree, results)
+        checked = {label: agg_statistic(label, spec) for label, spec in statistics.items()}
+        for each in checked.values():
+            self._check_leap(each.name)
+        return cast(xr.Dataset | xr.DataTree, self._each(lambda node: node.aggregated(checked)))
 
     def apply(
         self,
@@ -211,14 +212,14 @@ class Query(Generic[T]):
         >>> pairs.apply(lambda group: group[-1] - group[0]).values
         array([2., 4.])
         """
-        return self._run(request("apply", func, dtype=dtype, sizes=sizes, vectorized=vectorized))
+        return self._run("apply", func, dtype=dtype, sizes=sizes, vectorized=vectorized)
 
     def reduce(self, operator: Operator) -> T:
         """A mergeable statistic of your own, for which no group is ever held whole.
 
         See `Operator` for an example.
         """
-        return self._run(request("reduce", operator))
+        return self._run("reduce", operator)
 
     def anomaly(self) -> T:
         """Each cell minus the mean of its group, on the input's grid.
@@ -253,7 +254,7 @@ class Query(Generic[T]):
             raise SidrTypeError(
                 "filter takes a DataArray, not a DataTree; query one variable of one node"
             )
-        source = self._source.compilation.obj
+        source = self._source.obj
         if isinstance(source, xr.Dataset):
             raise SidrTypeError(
                 "filter takes a DataArray, not a Dataset; "
@@ -264,34 +265,34 @@ class Query(Generic[T]):
                 f"filter takes no rule, but got one for {checks.listed(self._rules)}; to filter a "
                 "statistic, query its result: sidr.query(result).filter(...)"
             )
-        if not isinstance(source.dtype, np.dtype) or not supports("filter", source.dtype):
+        if not isinstance(source.dtype, np.dtype) or not OPERATORS["filter"].takes(source.dtype):
             raise SidrTypeError(
                 f"filter compares NumPy's real numbers and durations, not {source.dtype}; "
                 "convert first"
             )
-        return source, self._source.compilation.budget
+        return source, self._source.budget
 
     def _anomalies(self, node: NodeQuery) -> Labelled:
-        for dim, grouping in node.compilation.groupings.items():
+        for dim, grouping in node.groupings.items():
             if not grouping.axis.disjoint:
                 raise SidrValueError(
                     f"anomaly needs disjoint groups, but those of {dim}={self._rules[dim]!r} "
                     "overlap; compute the mean and subtract it from the input instead"
                 )
-        return node.compilation.anomalies()
+        return node.anomalies()
 
-    def _run(self, statistic: Request, weights: object = None) -> T:
-        self._check_leap(statistic.statistic.name)
-        return self._each(lambda node: node.compilation.reduced(statistic, node.weights(weights)))
+    def _run(self, name: str, *args: Any, weights: object = None, **options: Any) -> T:
+        statistic = statistic_of(name, *args, **options)
+        self._check_leap(name)
+        return self._each(lambda node: node.reduced(statistic, checked_weights(weights, node)))
 
     def _each(self, operate: Callable[[NodeQuery], Labelled]) -> T:
         source = self._source
         return cast(T, source.mapped(operate) if isinstance(source, TreeQuery) else operate(source))
 
     def _check_leap(self, operator: str) -> None:
-        cycles = [rule for rule in self._rules.values() if isinstance(rule, Cycle)]
-        stretched = any(rule.leap == "interpolate" for rule in cycles)
-        if stretched and operator in ("count", "histogram", "sort", "anomaly"):
+        groupings = (each for node in self._nodes.values() for each in node.groupings.values())
+        if any(each.interpolates for each in groupings) and not OPERATORS[operator].interpolates:
             raise SidrValueError(
                 f"leap='interpolate' has no meaning for {operator}; pass leap='ordinal'"
             )

@@ -9,7 +9,7 @@ import dask
 import xarray as xr
 
 from dask_sidr import checks
-from dask_sidr.api.nodes import NodeQuery, TreeQuery
+from dask_sidr.api.nodes import TreeQuery, node_query
 from dask_sidr.api.operations import Query, T
 from dask_sidr.errors import SidrTypeError
 from dask_sidr.planner.budget import Budget
@@ -68,7 +68,7 @@ def query(
     rules = merged_rules(shape, dims)
     if isinstance(obj, xr.DataTree):
         return Query(TreeQuery.of(obj, rules, boundary, budget), rules)
-    return Query(NodeQuery.of(obj, rules, boundary, budget), rules)
+    return Query(node_query(obj, rules, boundary, budget), rules)
 
 
 def _check_input(obj: object) -> None:

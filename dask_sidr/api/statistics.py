@@ -1,204 +1,22 @@
-"""From the arguments of an operator to a checked request for one statistic."""
+"""The forms in which ``agg`` takes a statistic."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
-import xarray as xr
-from numpy.typing import DTypeLike
+from collections.abc import Mapping
 
 from dask_sidr import checks
-from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.errors import SidrTypeError
+from dask_sidr.operators.arguments import Operator
 from dask_sidr.operators.statistic import Statistic
-from dask_sidr.rules.request import Request
-
-QUANTILE_METHODS = (
-    "linear",
-    "lower",
-    "higher",
-    "midpoint",
-    "nearest",
-    "inverted_cdf",
-    "averaged_inverted_cdf",
-    "closest_observation",
-    "interpolated_inverted_cdf",
-    "hazen",
-    "weibull",
-    "median_unbiased",
-    "normal_unbiased",
-)
+from dask_sidr.operators.table import statistic_of
 
 
-@dataclass(frozen=True)
-class Operator:
-    """A statistic of your own whose partial results can be merged, for ``reduce``.
-
-    Parameters
-    ----------
-    partial : callable
-        ``partial(values, axis)`` gets a NumPy array, NaN included, whose ``axis`` (a tuple) spans
-        a part of each group. It returns the state: a tuple of arrays without those axes.
-    combine : callable
-        ``combine(a, b)`` merges two states, cell by cell. It must be associative and commutative.
-    finish : callable
-        ``finish(state)`` gives the values.
-    dtype : dtype
-        That of the values.
-
-    Examples
-    --------
-    >>> import numpy as np, xarray as xr, dask_sidr as sidr
-    >>> product = sidr.Operator(
-    ...     partial=lambda values, axis: (np.nanprod(values, axis),),
-    ...     combine=lambda a, b: (a[0] * b[0],),
-    ...     finish=lambda state: state[0],
-    ...     dtype="f8",
-    ... )
-    >>> sidr.query(xr.DataArray([1.0, 2, 3, 4], dims="x"), x=2).reduce(product).values
-    array([ 2., 12.])
-    """
-
-    partial: Callable[..., Any]
-    combine: Callable[..., Any]
-    finish: Callable[..., Any]
-    dtype: DTypeLike
-
-    def __post_init__(self) -> None:
-        for name in ("partial", "combine", "finish"):
-            checks.function(f"Operator's {name}", getattr(self, name))
-        object.__setattr__(self, "dtype", checks.numeric_dtype("Operator's dtype", self.dtype))
-
-
-def _reduction(name: str, skipna: object, min_count: object, **fields: Any) -> Statistic:
-    return Statistic(
-        name,
-        # None is xarray's default, and skips NaN.
-        skipna=skipna is None or checks.flag("skipna", skipna),
-        min_count=None if min_count is None else checks.whole("min_count", min_count, least=0),
-        **fields,
-    )
-
-
-def _plain(name: str) -> Callable[..., Request]:
-    def build(*, skipna: object = True, min_count: object = None) -> Request:
-        return Request(_reduction(name, skipna, min_count))
-
-    return build
-
-
-def _spread(name: str) -> Callable[..., Request]:
-    def build(ddof: object = 0, *, skipna: object = True, min_count: object = None) -> Request:
-        degrees = checks.whole("ddof", ddof, least=0)
-        return Request(_reduction(name, skipna, min_count, ddof=degrees))
-
-    return build
-
-
-def _numbers(name: str, values: Any) -> tuple[float, ...]:
-    """As floats, except for the integers that a float would round."""
-    cells = values.values if isinstance(values, xr.DataArray) else values
-    checked = (checks.number(f"each value in {name}", value) for value in cells)
-    return tuple(float(value) if float(value) == value else value for value in checked)
-
-
-def _is_list(value: object) -> bool:
-    return np.iterable(value) and not isinstance(value, str | bytes)
-
-
-def _quantile(
-    q: Any, method: object = "linear", *, skipna: object = True, min_count: object = None
-) -> Request:
-    several = _is_list(q)
-    levels = _numbers("q", q) if several else (float(checks.number("q", q)),)
-    if not levels:
-        raise SidrValueError("q is empty; pass at least one quantile between 0 and 1")
-    for level in levels:
-        if not 0 <= level <= 1:
-            cure = f"; for that percentile pass {level / 100:g}" if 1 < level <= 100 else ""
-            raise SidrValueError(f"the quantile q must be between 0 and 1, not {level:g}{cure}")
-    chosen = levels if several else levels[0]
-    method = checks.choice("method", method, QUANTILE_METHODS)
-    return Request(
-        _reduction("quantile", skipna, min_count, q=chosen, method=method),
-        new_dims=("quantile",) if several else (),
-        coords={"quantile": xr.Variable(("quantile",) if several else (), np.array(chosen))},
-    )
-
-
-def _histogram(bins: Any) -> Request:
-    if not _is_list(bins):
-        raise SidrTypeError(
-            f"bins must list the edges, not {checks.shown(bins)}, since the data's range is not "
-            "known before reading; pass for example np.linspace(low, high, 11)"
-        )
-    exact = _numbers("bins", bins)
-    edges = np.array(exact, float)
-    if len(exact) < 2 or list(exact) != sorted(exact):
-        raise SidrValueError(f"bins must be two or more increasing edges, not {checks.shown(bins)}")
-    with np.errstate(invalid="ignore"):
-        centres = xr.Variable("bin", edges[:-1] / 2 + edges[1:] / 2, {"edges": edges})
-    return Request(Statistic("histogram", edges=exact), ("bin",), {"bin": centres})
-
-
-def _apply(
-    func: Any,
-    *,
-    dtype: Any = None,
-    sizes: Mapping[Hashable, int] | None = None,
-    vectorized: object = False,
-) -> Request:
-    checks.function("apply's func", func)
-    sizes = {} if sizes is None else sizes
-    if not isinstance(sizes, Mapping):
-        raise SidrTypeError(
-            f"sizes must map new dimensions to lengths, as in {{'k': 2}}, not {checks.shown(sizes)}"
-        )
-    statistic = Statistic(
-        "apply",
-        func=func,
-        dtype=None if dtype is None else checks.numeric_dtype("dtype", dtype),
-        sizes=tuple(checks.whole(f"sizes[{dim!r}]", n, least=1) for dim, n in sizes.items()),
-        vectorized=checks.flag("vectorized", vectorized),
-    )
-    return Request(statistic, tuple(sizes))
-
-
-def _reduce(operator: object) -> Request:
-    if not isinstance(operator, Operator):
-        raise SidrTypeError(
-            f"reduce takes a sidr.Operator, not {checks.shown(operator)}; "
-            "for a plain function of each group, use apply"
-        )
-    return Request(Statistic("reduce", mergeable=operator, dtype=np.dtype(operator.dtype)))
-
-
-_BUILDERS: dict[str, Callable[..., Request]] = {
-    "count": lambda: Request(Statistic("count")),
-    **{name: _plain(name) for name in ("sum", "mean", "min", "max", "ptp", "median")},
-    **{name: _spread(name) for name in ("var", "std")},
-    "quantile": _quantile,
-    "histogram": _histogram,
-    "sort": lambda: Request(Statistic("sort"), ("rank",)),
-    "apply": _apply,
-    "reduce": _reduce,
-}
-
-
-def request(name: str, /, *args: Any, **options: Any) -> Request:
-    """The request for the operator ``name``, called with these arguments."""
-    build = _BUILDERS[checks.choice("the operator", name, _BUILDERS)]
-    return checks.call(name, build, *args, **options)
-
-
-def agg_request(label: str, spec: object) -> Request:
-    """The request behind one keyword of ``agg``."""
+def agg_statistic(label: str, spec: object) -> Statistic:
+    """The statistic behind one keyword of ``agg``."""
     if isinstance(spec, Operator):
-        return _reduce(spec)
+        return statistic_of("reduce", spec)
     if callable(spec):
-        return _apply(spec)
+        return statistic_of("apply", spec)
     parts = [spec] if isinstance(spec, str) else spec
     if not isinstance(parts, tuple | list) or not parts:
         raise SidrTypeError(
@@ -207,4 +25,4 @@ def agg_request(label: str, spec: object) -> Request:
         )
     name, *args = parts
     options = args.pop() if args and isinstance(args[-1], Mapping) else {}
-    return request(name, *args, **options)
+    return statistic_of(name, *args, **options)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 
 import numpy as np
 import pandas as pd
@@ -10,17 +10,17 @@ import xarray as xr
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.inspection import Labelled
+from dask_sidr.labels.results import NodeQuery
 from dask_sidr.rules.groupings import swapped
-
-Labelled = xr.DataArray | xr.Dataset
 
 _ROUNDING = float(np.finfo(np.float32).eps)
 
 
-def checked_weights(
-    weights: object, given: Labelled, obj: Labelled, swaps: Mapping[Hashable, Hashable]
-) -> xr.Variable:
-    """The weights in the order of the labels of ``obj``, which is ``given`` after ``swaps``."""
+def checked_weights(weights: object, node: NodeQuery) -> xr.Variable | None:
+    """The weights in the order of the node's labels. One with only coordinates needs none."""
+    if weights is None or (isinstance(node.given, xr.Dataset) and not node.inputs):
+        return None
     if not isinstance(weights, xr.DataArray):
         raise SidrTypeError(
             f"weights must be a DataArray, not {checks.shown(weights)}; "
@@ -33,14 +33,14 @@ def checked_weights(
         )
     labelled = {
         dim: name
-        for dim, name in swaps.items()
+        for dim, name in node.swaps.items()
         if name in weights.coords and weights.coords[name].dims == (dim,)
     }
     aligned = swapped(weights, labelled)
     assert isinstance(aligned, xr.DataArray)
     for dim in aligned.dims:
-        aligned = _aligned(aligned, given if dim in swaps else obj, dim)
-    dims = [swaps.get(dim, dim) for dim in aligned.dims]
+        aligned = _aligned(aligned, node.given if dim in node.swaps else node.obj, dim)
+    dims = [node.swaps.get(dim, dim) for dim in aligned.dims]
     if aligned.chunks is None:
         return xr.Variable(dims, _without_nan(aligned.values))
     return xr.Variable(dims, aligned.data.map_blocks(_without_nan, dtype=aligned.dtype))

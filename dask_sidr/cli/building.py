@@ -16,16 +16,17 @@ from dask_sidr.cli.sources import open_nodes
 from dask_sidr.cli.syntax import Call, parse_call, parse_rules
 from dask_sidr.errors import SidrValueError
 from dask_sidr.io.trees import key_in
+from dask_sidr.operators.table import OPERATORS
 
-OPERATORS = (
-    *("count", "sum", "mean", "min", "max", "ptp", "var", "std", "median", "quantile"),
-    *("histogram", "sort", "anomaly", "filter", "agg"),
-)
+OPERATOR_USAGE = {
+    **{name: spec.usage for name, spec in OPERATORS.items() if spec.usage is not None},
+    "agg": ":min,max",
+}
 _LINKS = ("bounds", "climatology", "grid_mapping")
 
 Nodes = Mapping[str, xr.Dataset]
 # A variable: the path of its node, and its name there.
-Home = tuple[str, Hashable]
+VariablePath = tuple[str, Hashable]
 
 
 def build(
@@ -42,39 +43,41 @@ def build(
 ) -> Any:
     """``settings`` go to ``query`` as they are."""
     rules, operator = parse_rules(over), _operator(ops)
-    if not rules and operator.name != "filter":
+    sparse = operator.name in OPERATORS and OPERATORS[operator.name].sparse
+    if not rules and not sparse:
         raise SidrValueError(f"{operator.typed} needs groups; add --over, as in --over time=MS.")
     region = parse_region(sel, "--sel")
     nodes = open_nodes(sources, group, concat_dim=concat_dim, overlap=overlap)
-    homes = _homes(nodes, variables)
+    wanted = _chosen_variables(nodes, variables)
     check_names(region, nodes.values(), "--sel", "input")
     if "weights" in operator.options:
-        path, name = _only(_named(nodes, str(operator.options["weights"]), "weights"), "weights=")
+        found = _named(nodes, str(operator.options["weights"]), "weights")
+        path, name = _only(found, "a weighted operator", "weights=")
         # Cell areas are often missing over land, and a shell has no way to fill them.
         filled = select(nodes[path], region)[name].fillna(0)
         operator = replace(operator, options={**operator.options, "weights": filled})
-        homes = homes if variables else [home for home in homes if home != (path, name)]
-    used = {path for path, _ in homes}
+        wanted = wanted if variables else [at for at in wanted if at != (path, name)]
+    used = {path for path, _ in wanted}
     nodes = {
         path: select(node, region)
         if path in used or len(nodes) == 1
         else xr.Dataset(attrs=node.attrs)
         for path, node in nodes.items()
     }
-    if operator.name == "filter":
-        path, name = _only(homes, "--var")
+    if sparse:
+        path, name = _only(wanted, operator.name, "--var")
         obj: Any = nodes[path][name]
     else:
-        obj = _input(nodes, homes)
+        obj = _input(nodes, wanted)
     return operator.to(getattr(sidr.query(obj, rules, **settings), operator.name))
 
 
-def _input(nodes: Nodes, homes: list[Home]) -> xr.Dataset | xr.DataTree:
+def _input(nodes: Nodes, wanted: list[VariablePath]) -> xr.Dataset | xr.DataTree:
     """The chosen variables, in a tree if the input is one."""
     chosen = {
-        path: _with_companions(node, [name for at, name in homes if at == path])
+        path: _with_companions(node, [name for at, name in wanted if at == path])
         for path, node in nodes.items()
-        if not path or any(f"{at}/".startswith(f"{path}/") for at, _ in homes)
+        if not path or any(f"{at}/".startswith(f"{path}/") for at, _ in wanted)
     }
     if len(nodes) == 1:
         return chosen[""]
@@ -108,9 +111,9 @@ def _labelled(text: str) -> tuple[str | None, Call]:
     match = re.fullmatch(r"\s*(\w+)\s*=(.*)", text, re.DOTALL)
     label, body = match.groups() if match else (None, text)
     call = parse_call(body, f"--op {text}")
-    if label in OPERATORS and call.name.lower() not in OPERATORS:
+    if label in OPERATOR_USAGE and call.name.lower() not in OPERATOR_USAGE:
         raise SidrValueError(f"{call.typed}: values follow a colon; write {label}:{body}.")
-    return label, replace(call, name=checks.choice("--op", call.name.lower(), OPERATORS))
+    return label, replace(call, name=checks.choice("--op", call.name.lower(), OPERATOR_USAGE))
 
 
 def _inline_agg(call: Call) -> Call:
@@ -119,48 +122,47 @@ def _inline_agg(call: Call) -> Call:
     return replace(call, args=(), options={**{str(name): name for name in names}, **call.options})
 
 
-def _homes(nodes: Nodes, typed: Sequence[str]) -> list[Home]:
+def _chosen_variables(nodes: Nodes, typed: Sequence[str]) -> list[VariablePath]:
     if not typed:
-        homes = [
+        wanted = [
             (path, name)
             for path, node in nodes.items()
             for companions in [_companions(node, list(node.variables))]
             for name in node.data_vars
             if name not in companions
         ]
-        if not homes:
+        if not wanted:
             raise SidrValueError("the input has no variables; check SOURCE and --group.")
-        return homes
+        return wanted
     names = {name for node in nodes.values() for name in node.variables}
     parts = [part for text in typed for part in ([text] if text in names else text.split(","))]
     return list(dict.fromkeys(at for part in parts for at in _named(nodes, part.strip(), "--var")))
 
 
-def _named(nodes: Nodes, typed: str, option: str) -> list[Home]:
+def _named(nodes: Nodes, typed: str, option: str) -> list[VariablePath]:
     """The variables of this name in any node, or the one at this path."""
-    homes = [
+    wanted = [
         (path, name)
         for path, node in nodes.items()
         for name in (node.data_vars if option == "--var" else node.variables)
         if typed == name or typed.lstrip("/") == key_in(path, name)
     ]
-    if not homes:
+    if not wanted:
         known = [key_in(path, name) for path, node in nodes.items() for name in node.data_vars]
         raise SidrValueError(
             f"{option} names the unknown variable {typed!r}{checks.suggestion(typed, known)}; "
             f"the input has {checks.listed(known)}."
         )
-    return homes
+    return wanted
 
 
-def _only(homes: list[Home], option: str) -> Home:
-    if len(homes) > 1:
-        taker = "filter" if option == "--var" else "a weighted operator"
-        keys = [key_in(*home) for home in homes]
+def _only(wanted: list[VariablePath], taker: str, option: str) -> VariablePath:
+    if len(wanted) > 1:
+        keys = [key_in(*at) for at in wanted]
         raise SidrValueError(
             f"{taker} takes one variable; pass {option}, one of {checks.listed(keys)}."
         )
-    return homes[0]
+    return wanted[0]
 
 
 def _companions(dataset: xr.Dataset, names: list[Hashable]) -> list[Hashable]:

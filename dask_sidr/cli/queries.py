@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -12,29 +13,23 @@ import xarray as xr
 from distributed import Client
 
 import dask_sidr as sidr
-from dask_sidr.cli.building import OPERATORS, build
+from dask_sidr.cli.building import OPERATOR_USAGE, build
 from dask_sidr.cli.messages import fail
 from dask_sidr.cli.regions import labelled, parse_region
 from dask_sidr.cli.steering import connect
 from dask_sidr.cluster.client.embedded import embedded_client
 from dask_sidr.io.trees import nodes_of
+from dask_sidr.rules.definitions import RULES
 
-_SYNTAX = f"""\b
-Rules, for --over DIM=RULE:
-  7, 7/2, 7:offset=-1          tiles: size, size/stride, and a first cell
-  MS, 6h, QS-DEC               calendar bins, at any pandas frequency
-  all                          the whole dimension
-  rolling:31[:center][:wrap]   a window at every position
-  month, season, hour          cycles, each with an optional :WINDOW
-  dayofyear:5[:leap=interpolate]
-  repeat:2                     up-sampling
-
-\b
-Operators, for --op NAME[:VALUES][:KEY=VALUE]:
-  {", ".join(OPERATORS[:9])}
-  quantile:0.1,0.9:method=nearest   histogram:0,10,20   sort   anomaly
-  mean:weights=VARIABLE             filter:above=3      agg:min,max
-"""
+_SYNTAX = "\n".join(
+    [
+        "\b\nRules, for --over DIM=RULE:",
+        *(f"  {form:<29}{meaning}".rstrip() for rule in RULES for form, meaning in rule._usage),
+        "\n\b\nOperators, for --op NAME[:VALUES][:KEY=VALUE]:",
+        *textwrap.wrap(", ".join(OPERATOR_USAGE), initial_indent="  ", subsequent_indent="  "),
+        *(f"  {name}{usage}" for name, usage in OPERATOR_USAGE.items() if usage),
+    ]
+)
 _QUERY_OPTIONS = (
     click.argument("sources", metavar="SOURCE...", nargs=-1, required=True),
     click.option(

@@ -6,20 +6,20 @@ Only the spelling is checked here. The library judges the values, as it does for
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from xarray.groupers import TimeResampler
 
 from dask_sidr.errors import SidrValueError
-from dask_sidr.rules.definitions import Cycle, Repeat, Rolling, Tiles
+from dask_sidr.rules.definitions import RULES
 
-_CYCLES = ("dayofyear", "month", "season", "hour")
 _TRUTH = {"true": True, "yes": True, "false": False, "no": False}
-_FLAGS = ("center", "wrap")
+# A rule's options that are False by default may be given by name alone.
+_FLAGS = {name for rule in RULES for name, default in vars(rule).items() if default is False}
 
 
 @dataclass(frozen=True)
@@ -75,18 +75,14 @@ def _rule(call: Call) -> Any:
     name = call.name.lower()
     if "=" in name:
         raise SidrValueError(f"{call.typed} holds two rules; give each its own --over.")
-    if name in ("all", "..."):
-        return call.to(lambda: ...)
-    if name in ("rolling", "repeat"):
-        return call.to(Rolling if name == "rolling" else Repeat)
-    if name in _CYCLES:
-        return call.to(Cycle, name)
-    if re.fullmatch(r"[-+\d.,\s]+|.*/.*", name):
-        return call.to(Tiles, *map(parse_value, name.split("/", 1)))
+    for rule in RULES:
+        if spelt := rule._spelt(name):
+            return call.to(spelt[0], *map(parse_value, spelt[1:]))
     if call.args:
+        words = sorted((rule._words for rule in RULES), key=len)
         raise SidrValueError(
-            f"{call.typed}: {call.name!r} is no rule that takes a value; those are rolling, "
-            f"repeat, {', '.join(_CYCLES)}."
+            f"{call.typed}: {call.name!r} is no rule that takes a value; those are "
+            f"{', '.join(chain(*words))}."
         )
     # Case matters in a frequency: "MS" is months and "ms" milliseconds.
     return call.to(TimeResampler, call.name) if call.options else call.name

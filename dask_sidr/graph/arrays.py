@@ -67,7 +67,6 @@ def anomaly_array(data: Data, axes: Rules, budget: Budget) -> da.Array:
     source = Input(data)
     # The user's keyblocks are those of the result, and the means are not rounded before use.
     first = _Query(source, axes, Budget(budget.memory_bytes, budget.held_bytes))
-    table.require("anomaly", source.dtype)
     mean = table.build([Statistic("mean")], first.setting)
     mean.dtype = np.dtype(np.float64)
     side = Side(Input(first.compile(mean, "float64 mean")), first.axes)
@@ -87,7 +86,6 @@ def stretch_array(array: da.Array, axis: int, n_out: int, budget: Budget) -> da.
 
 def filter_array(data: Data, above: Any, below: Any, budget: Budget) -> da.Array:
     """An array of the data's shape whose chunks are really lists of hits: index and value."""
-    table.require("filter", data.dtype)
     drop = () if data.ndim else (0,)
     source = Input(data if data.ndim else data[None])
     query = _Query(source, [None] * len(source.shape), budget, drop)
@@ -139,9 +137,7 @@ class _Query:
         return mark(mark(result, "query", query), "identity", former)
 
     def reduce(self, statistics: Sequence[Statistic], side: Side | None) -> list[da.Array]:
-        reducer = table.build(
-            statistics, self.setting, side is not None, side.input.dtype if side else None
-        )
+        reducer = table.build(statistics, self.setting, side.input.dtype if side else None)
         options = [description.options_token(options_of(statistic)) for statistic in statistics]
         try:
             array = None if side else self._fused(reducer, options)
@@ -172,12 +168,12 @@ class _Query:
         side: Side | None = None,
         drop: tuple[int, ...] | None = None,
     ) -> da.Array:
-        """``options`` tell this reducer from any other that could be given."""
+        """One stage. ``options`` go into its Dask keys, so they must identify the reducer."""
         data, drop = self.input, self.drop if drop is None else drop
         plan = make_plan(reducer.name, self.axes, _storage(data), reducer.needs, self.budget)
         beside = side and (side.input.token, side.axes)
         token = tokenize(data.token, options, self.setting.queried, beside, drop, plan)
-        # The copy of the budget is without its cache of plans.
+        # The stage is pickled, so it gets a copy of the budget, which has no cache of plans.
         return _array(Stage(token, replace(self.budget), plan, reducer, data, side, drop))
 
     def _fused(self, reducer: Reducer, options: Any) -> da.Array | None:
@@ -187,7 +183,7 @@ class _Query:
             return None
         axes, name = first.plan.axes, f"{reducer.name} of {first.plan.operator}"
         needs = fusion.needs(first.reducer.needs)
-        # Where the folded plan is refused, the plain one may not be.
+        # Where the fused plan is refused, the plain one may not be.
         with contextlib.suppress(SidrError):
             plan = make_plan(name, axes, _storage(first.input), needs, self.budget)
             token = tokenize(first.token, options, self.rules, plan)
@@ -202,7 +198,9 @@ class _Query:
 
 def options_of(statistic: Statistic) -> dict[str, Any]:
     """Only those that are set, so that adding an option changes no identity."""
-    values = ((field, getattr(statistic, field.name)) for field in fields(statistic))
+    values = (
+        (field, getattr(statistic, field.name)) for field in fields(statistic) if field.compare
+    )
     return {
         field.name: value
         for field, value in values

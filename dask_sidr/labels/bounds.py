@@ -1,4 +1,4 @@
-"""CF bounds variables: finding them, rebuilding them for groups, and unlinking those dropped."""
+"""CF bounds variables: rebuilding them for groups, and unlinking those dropped."""
 
 from __future__ import annotations
 
@@ -8,43 +8,20 @@ from functools import partial
 import numpy as np
 import xarray as xr
 
+from dask_sidr.inspection import BOUNDS_KEYS, bounds_links, load_here
 from dask_sidr.labels.coordinates import seam_turns
 from dask_sidr.labels.metadata import like
-from dask_sidr.labels.variables import load_here, transformed
-from dask_sidr.rules.request import Grouping
-
-_LINKS = ("bounds", "climatology")
-
-
-def bounds_of(obj: xr.DataArray | xr.Dataset) -> dict[Hashable, list[Hashable]]:
-    """The names of the bounds variables that the object holds, by the variable they bound."""
-    variables = obj.variables if isinstance(obj, xr.Dataset) else obj.coords.variables
-    found = {}
-    for name, variable in variables.items():
-        # Arithmetic can strip a coordinate's attributes, so the customary names count too.
-        candidates = _links(variable)
-        if name in obj.coords:
-            candidates += [f"{name}_bnds", f"{name}_bounds"]
-        found[name] = [
-            other
-            for other in dict.fromkeys(candidates)
-            if other in variables and set(variables[other].dims) > set(variable.dims)
-        ]
-    return {name: list(others) for name, others in found.items() if others}
-
-
-def _links(variable: xr.Variable) -> list[str]:
-    links = (place.get(key) for place in (variable.attrs, variable.encoding) for key in _LINKS)
-    return [link for link in links if isinstance(link, str)]
+from dask_sidr.labels.variables import transformed
+from dask_sidr.rules.rule import Grouping
 
 
 def unlinked(variable: xr.Variable, dropped: Collection[Hashable]) -> xr.Variable:
     """The variable without its links to dropped bounds."""
-    if not any(link in dropped for link in _links(variable)):
+    if not any(link in dropped for link in bounds_links(variable)):
         return variable
     variable = variable.copy(deep=False)
     for place in (variable.attrs, variable.encoding):
-        for key in _LINKS:
+        for key in BOUNDS_KEYS:
             if isinstance(place.get(key), str) and place[key] in dropped:
                 del place[key]
     return variable
@@ -59,7 +36,7 @@ def rebuilt(
     """
     dim = grouping.dim
     pairs = bounds.ndim == 2 and bounds.transpose(dim, ...).shape[1] == 2
-    if not pairs or grouping.kind not in ("tiles", "bins", "rolling"):
+    if not pairs or grouping.bounds is None:
         return None
     rows = bounds.transpose(dim, ...)
     lengths = {dim: grouping.axis.n_out, rows.dims[1]: 2}
@@ -76,9 +53,9 @@ def _ends(grouping: Grouping, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarra
     filled = np.asarray(groups.sizes) > 0
     first = groups.starts[groups.ptr[:-1][filled]]
     last = groups.stops[groups.ptr[1:][filled] - 1] - 1
-    # Bins list their members in time order. Other rules follow the dimension, which may run
-    # against the order within each pair, as it does after latitude has been flipped.
-    if grouping.kind != "bins" and _rises(bounds[:-1, 0], bounds[1:, 0]) != _rises(*bounds.T):
+    # Positions may run against the order within each pair, as after latitude has been flipped.
+    by_position = grouping.bounds == "by position"
+    if by_position and _rises(bounds[:-1, 0], bounds[1:, 0]) != _rises(*bounds.T):
         first, last = last, first
     return filled, first, last
 

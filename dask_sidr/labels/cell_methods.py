@@ -6,8 +6,8 @@ import re
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
-from dask_sidr.labels.effects import Effect
-from dask_sidr.rules.request import Grouping
+from dask_sidr.operators.spec import OperatorSpec
+from dask_sidr.rules.rule import Grouping
 
 # Some names, then all up to the next name that is outside parentheses.
 _ENTRY = re.compile(r"((?:[^\s:()]+:\s*)+)((?:\([^)]*\)|(?![^\s:()]+:).)*)", re.DOTALL)
@@ -15,7 +15,7 @@ _ENTRY = re.compile(r"((?:[^\s:()]+:\s*)+)((?:\([^)]*\)|(?![^\s:()]+:).)*)", re.
 
 def recorded(
     attrs: dict[Any, Any],
-    effect: Effect,
+    spec: OperatorSpec,
     over: Sequence[Grouping],
     gone: Collection[Hashable],
     area: Collection[Hashable],
@@ -27,43 +27,43 @@ def recorded(
     """
     if not over:
         return attrs
-    entries, unsaid = ([], []) if effect.per_cell else _entries(effect, over, area)
-    # An earlier method would pass for this one's, along a dimension where this one goes unsaid.
+    entries, unsaid = ([], []) if spec.per_cell else _entries(spec, over, area)
+    # Where this operator gets no entry, a reader would take an earlier entry to describe the
+    # result, so earlier entries for those dimensions move to the comment.
     stale = {str(name) for name in (*gone, *unsaid)}
     kept, notes = _without_names(str(attrs.get("cell_methods", "")), stale)
-    if unsaid or effect.per_cell:
+    if unsaid or spec.per_cell:
         dims = unsaid or [grouping.dim for grouping in over]
-        notes.append(f"{effect.phrase} over {', '.join(map(str, dims))}")
+        notes.append(f"{spec.phrase} over {', '.join(map(str, dims))}")
     new = {key: value for key, value in attrs.items() if key != "cell_methods"}
     if methods := " ".join([kept, *entries]).strip():
         new["cell_methods"] = methods
     if notes:
         new["comment"] = "; ".join(filter(None, [str(attrs.get("comment", "")), *notes]))
-    if unsaid and effect.quantity.offset != "kept":
-        # Only its cell method told a sum or a spread from the quantity itself.
+    if unsaid and spec.offset != "kept":
+        # With a standard name and no cell method, a sum or a spread would read as the quantity.
         new.pop("standard_name", None)
     return new
 
 
 def _entries(
-    effect: Effect, over: Sequence[Grouping], area: Collection[Hashable]
+    spec: OperatorSpec, over: Sequence[Grouping], area: Collection[Hashable]
 ) -> tuple[list[str], list[Hashable]]:
     """The new entries of ``cell_methods``, and the dimensions that can have none."""
-    if effect.method is None:
+    if spec.cell_method is None:
         return [], [grouping.dim for grouping in over]
-    dropped = {grouping.dim for grouping in over if grouping.kind == "whole"}
+    dropped = {grouping.dim for grouping in over if grouping.dimension == "dropped"}
     whole_area = set(area) if area and dropped >= set(area) else set()
     names, unsaid = ["area"] if whole_area else [], []
-    remarks = [] if effect.phrase == effect.method.replace("_", " ") else [effect.phrase]
+    remarks = [] if spec.phrase == spec.cell_method.replace("_", " ") else [spec.phrase]
     for grouping in (grouping for grouping in over if grouping.dim not in whole_area):
         if grouping.dim in dropped or not re.fullmatch(r"\w+", str(grouping.out_dim)):
             unsaid.append(grouping.dim)
             continue
         names.append(str(grouping.out_dim))
-        if grouping.kind == "cycle":
-            remarks.append(f"over all times of the same {grouping.out_dim}")
+        remarks += [grouping.remark] if grouping.remark else []
     remark = f" ({', '.join(remarks)})" if remarks else ""
-    return [f"{': '.join(names)}: {effect.method}{remark}"] if names else [], unsaid
+    return [f"{': '.join(names)}: {spec.cell_method}{remark}"] if names else [], unsaid
 
 
 def _without_names(methods: str, stale: Collection[str]) -> tuple[str, list[str]]:

@@ -11,11 +11,12 @@ import pandas as pd
 import xarray as xr
 
 from dask_sidr.errors import SidrValueError
+from dask_sidr.inspection import first_date
 from dask_sidr.labels.directions import is_longitude
 from dask_sidr.labels.metadata import like
-from dask_sidr.labels.variables import first_date, to_dates, to_spans, transformed
+from dask_sidr.labels.variables import to_dates, to_spans, transformed
 from dask_sidr.planner.axes import Axis
-from dask_sidr.rules.request import Grouping
+from dask_sidr.rules.rule import Grouping
 
 MAX_LABELS = 200_000_000
 """Limits the labels of a dimension that its rule makes longer, since they are held in memory."""
@@ -58,7 +59,7 @@ def _checked_length(grouping: Grouping) -> int:
 
 
 def _label_dtype(dtype: np.dtype, groupings: Sequence[Grouping]) -> np.dtype:
-    if dtype.kind in "mM" and any(grouping.kind == "repeat" for grouping in groupings):
+    if dtype.kind in "mM" and any(grouping.coords == "subdivided" for grouping in groupings):
         return np.promote_types(dtype, f"{dtype.kind}8[us]")
     return np.dtype("f8") if dtype.kind in "biu" else dtype.newbyteorder("=")
 
@@ -66,7 +67,7 @@ def _label_dtype(dtype: np.dtype, groupings: Sequence[Grouping]) -> np.dtype:
 def _of_numbers(steps: Steps, dtype: np.dtype, values: np.ndarray) -> np.ndarray:
     # Floats are summed in their own precision, so that labels align with those of coarsen.
     values = values.astype(dtype)
-    tiles = [(number, grouping.axis) for number, grouping in steps if grouping.kind == "tiles"]
+    tiles = [(number, each.axis) for number, each in steps if each.coords == "averaged"]
     if tiles:
         missing = np.isnan(values)
         total, count = np.where(missing, 0, values), (~missing).astype(np.int64)
@@ -75,7 +76,7 @@ def _of_numbers(steps: Steps, dtype: np.dtype, values: np.ndarray) -> np.ndarray
         with np.errstate(invalid="ignore"):
             values = total / count
     for number, grouping in steps:
-        if grouping.kind == "repeat":
+        if grouping.coords == "subdivided":
             values = _subdivided(values, number, grouping.axis)
     return values.astype(dtype, copy=False)
 
@@ -117,7 +118,7 @@ def _of_times(steps: Steps, dtype: np.dtype, origin: Any, values: np.ndarray) ->
     tick = np.timedelta64(1, np.datetime_data(dtype)[0])  # type: ignore[call-overload]
     ticks = _of_numbers(steps, np.dtype("f8"), (values - start) / tick)
     # Means are cut to whole ticks, as xarray cuts them.
-    tiled = all(grouping.kind == "tiles" for _, grouping in steps)
+    tiled = all(grouping.coords == "averaged" for _, grouping in steps)
     return start + (ticks if tiled else ticks.round()).astype(tick.dtype)
 
 

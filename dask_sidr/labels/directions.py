@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 
 import xarray as xr
+
+Dims = tuple[Hashable, ...]
 
 _EAST = ("degrees_east", "degree_east", "degrees_e", "degree_e", "degreese", "degreee")
 _NORTH = tuple(units.replace("east", "north") for units in _EAST[:2])
@@ -16,39 +17,23 @@ _SIGNS = {
 }
 
 
-@dataclass(frozen=True)
-class Directions:
-    """The parts that an array's dimensions play.
+def directions(obj: xr.DataArray | xr.Dataset, dims: Sequence[Hashable]) -> tuple[Dims, Dims, Dims]:
+    """The ``times``, ``image`` and ``area`` of a `Regridding`, for an array with these ``dims``."""
+    coords = obj.coords.variables
+    signs = {dim: {_sign(dim, None)} for dim in obj.sizes}
+    for name, variable in coords.items():
+        for dim in variable.dims:
+            sign = _sign(name, variable)
+            signs[dim] |= {sign} if variable.ndim == 1 or sign != "T" else set()
+    times = tuple(dim for dim, found in signs.items() if "T" in found)
 
-    Attributes
-    ----------
-    image
-        The dimensions in the order in which image formats count them: columns, rows, the rest.
-    area
-        The two horizontal dimensions, or none if the names and attributes do not tell.
-    """
+    def rank(dim: Hashable) -> tuple[bool, bool, bool, int]:
+        own = _sign(dim, coords.get(dim))
+        return dim in times, not signs[dim] & {"X", "Y"}, own == "Y", -dims.index(dim)
 
-    times: frozenset[Hashable]
-    image: tuple[Hashable, ...]
-    area: tuple[Hashable, ...]
-
-    @classmethod
-    def of(cls, obj: xr.DataArray | xr.Dataset, dims: Sequence[Hashable]) -> Directions:
-        coords = obj.coords.variables
-        signs = {dim: {_sign(dim, None)} for dim in obj.sizes}
-        for name, variable in coords.items():
-            for dim in variable.dims:
-                sign = _sign(name, variable)
-                signs[dim] |= {sign} if variable.ndim == 1 or sign != "T" else set()
-        times = frozenset(dim for dim, found in signs.items() if "T" in found)
-
-        def rank(dim: Hashable) -> tuple[bool, bool, bool, int]:
-            own = _sign(dim, coords.get(dim))
-            return dim in times, not signs[dim] & {"X", "Y"}, own == "Y", -dims.index(dim)
-
-        image = tuple(sorted(dims, key=rank))
-        flat = [dim for dim in image if signs[dim] & {"X", "Y"} and dim not in times]
-        return cls(times, image, tuple(flat) if len(flat) == 2 else ())
+    image = tuple(sorted(dims, key=rank))
+    flat = tuple(dim for dim in image if signs[dim] & {"X", "Y"} and dim not in times)
+    return times, image, flat if len(flat) == 2 else ()
 
 
 def _sign(name: Hashable, variable: xr.Variable | None) -> str | None:

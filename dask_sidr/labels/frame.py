@@ -8,20 +8,21 @@ from dataclasses import dataclass, replace
 import pandas as pd
 import xarray as xr
 
+from dask_sidr import checks
 from dask_sidr.errors import SidrValueError
-from dask_sidr.labels.bounds import bounds_of, rebuilt, unlinked
+from dask_sidr.inspection import Labelled, bounds_of, named_variables
+from dask_sidr.labels.bounds import rebuilt, unlinked
 from dask_sidr.labels.coordinates import relabelled
-from dask_sidr.labels.directions import Directions, is_longitude
-from dask_sidr.labels.georeferencing import Regridding, spacing_of
-from dask_sidr.labels.metadata import like, unfilled, warn
+from dask_sidr.labels.directions import directions, is_longitude
+from dask_sidr.labels.georeferencing import Regridding
+from dask_sidr.labels.metadata import like, unfilled
 from dask_sidr.labels.references import drop_broken_formula, measures_of, relink, unlink
 from dask_sidr.labels.variables import is_text
-from dask_sidr.rules.request import Grouping, Groupings, Request, touching
+from dask_sidr.operators.statistic import Statistic
+from dask_sidr.operators.table import OPERATORS
+from dask_sidr.rules.rule import Grouping, Groupings, touching
 
-Labelled = xr.DataArray | xr.Dataset
 Variables = dict[Hashable, xr.Variable]
-
-_KEEP_LABELS = ("rolling", "ring")
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +64,7 @@ class Frame:
                 (inputs if queried else others)[name] = variable
         coords = dict(obj.coords.variables)
         widest = max((variable.dims for variable in inputs.values()), key=len, default=())
-        same_grid = Regridding(Directions.of(obj, widest), {}, coords)
+        same_grid = Regridding(*directions(obj, widest), {}, coords)
         return cls(obj, inputs, coords, others, frozenset(obj.sizes), frozenset(coords), same_grid)
 
     @classmethod
@@ -86,18 +87,18 @@ class Frame:
                 edges = rebuilt(bounds, along[0], longitudes)
                 new |= {} if edges is None else {name: edges}
         dropped = owners.keys() - new.keys()
-        changed = {d: spacing_of(g) for d, g in groupings.items() if g.kind not in _KEEP_LABELS}
+        changed = {d: g.spacing for d, g in groupings.items() if g.coords != "kept"}
         frame = cls(
             obj,
             {name: unlinked(variable, dropped) for name, variable in old.inputs.items()},
             {name: unlinked(new[name], dropped) for name in old.coords if name in new},
             {n: new.get(n, v) for n, v in old.others.items() if n not in dropped},
-            old.dims - {g.dim for g in groupings.values() if g.kind in ("whole", "cycle")},
+            old.dims - {g.dim for g in groupings.values() if g.dimension != "kept"},
             frozenset(name for name in old.coords if new.get(name) is old.coords[name]),
             replace(old.regridding, changed=changed),
         )
         for grouping in groupings.values():
-            if grouping.kind == "cycle" and grouping.labels is not None:
+            if grouping.dimension == "replaced" and grouping.labels is not None:
                 frame = frame._adding([grouping.out_dim], {grouping.out_dim: grouping.labels})
         return frame
 
@@ -111,25 +112,25 @@ class Frame:
         return {*self.obj.sizes, *self.obj.coords} - self.dims - self.coords.keys()
 
     @property
-    def _leaves_the_map(self) -> bool:
-        return not self.gone.isdisjoint(self.regridding.directions.area)
+    def _drops_horizontal_dim(self) -> bool:
+        return not self.gone.isdisjoint(self.regridding.area)
 
-    def extended(self, requests: Iterable[Request]) -> Frame:
+    def extended(self, statistics: Iterable[Statistic]) -> Frame:
         """With the dimensions and coordinates that these statistics add."""
-        dims: dict[Hashable, Request] = {}
+        dims: dict[Hashable, Statistic] = {}
         coords: Variables = {}
-        for request in requests:
-            for dim in request.new_dims:
-                if _extent(dims.setdefault(dim, request), dim) != _extent(request, dim):
+        for statistic in statistics:
+            for dim in statistic.new_dims:
+                if _extent(dims.setdefault(dim, statistic), dim) != _extent(statistic, dim):
                     raise SidrValueError(
                         f"two statistics of agg give the dimension {dim!r} different labels or "
                         "lengths; give them the same, or ask for them in separate queries"
                     )
-            coords |= request.coords
+            coords |= OPERATORS[statistic.name].coords(statistic)
         return self._adding(dims, coords)
 
     def _adding(self, dims: Iterable[Hashable], coords: Variables) -> Frame:
-        # A scalar coordinate, as an earlier quantile leaves, gives way to a new one.
+        # A new coordinate replaces a scalar one of its name, such as an earlier quantile's.
         kept = {n: v for n, v in self.coords.items() if v.ndim or n not in {*dims, *coords}}
         taken = {*self.dims, *kept, *self.others}
         taken |= set(self.inputs) if isinstance(self.obj, xr.Dataset) else set()
@@ -168,7 +169,7 @@ class Frame:
             return xr.Dataset(results[self.obj.name], self._coordinates())
         variables: Variables = {}
         for name in self.obj.data_vars:
-            kept = {name: self._carried(self.others[name])} if name in self.others else {}
+            kept = {name: self._passed_through(self.others[name])} if name in self.others else {}
             variables |= kept or results.get(name, {})
         attrs = self.regridding.corrected(self.obj.attrs)
         result = xr.Dataset(variables, self._coordinates(), attrs)
@@ -182,21 +183,21 @@ class Frame:
         """A new variable, with true attributes about the grid and about other variables."""
         variable = variable.copy(deep=False)
         variable.attrs = self.regridding.corrected(variable.attrs)
-        held = self.obj.variables if isinstance(self.obj, xr.Dataset) else self.obj.coords.variables
+        held = named_variables(self.obj)
         changed = self.regridding.changed.keys()
         intact = {n for n in self.names & held.keys() if not changed & set(held[n].dims)}
         relink(variable, held.keys(), self.names, intact, self.regridding)
-        if self._leaves_the_map:
+        if self._drops_horizontal_dim:
             # CF wants both horizontal coordinates of a variable that names a grid mapping.
             unlink(variable, "grid_mapping")
         return variable
 
-    def _carried(self, variable: xr.Variable) -> xr.Variable:
+    def _passed_through(self, variable: xr.Variable) -> xr.Variable:
         """A copy of a variable that is no statistic. A scalar may be a grid mapping."""
         variable = variable.copy(deep=False)
         if not variable.ndim:
             variable.attrs = self.regridding.corrected(variable.attrs)
-        if "grid_mapping_name" in variable.attrs and self._leaves_the_map:
+        if "grid_mapping_name" in variable.attrs and self._drops_horizontal_dim:
             variable.attrs.setdefault("long_name", "grid mapping of the input")
         return variable
 
@@ -204,7 +205,7 @@ class Frame:
         indexes = {name: index for name, index in self.obj.xindexes.items() if name in self.same}
         fresh = xr.Coordinates({n: v for n, v in self.coords.items() if n not in self.same})
         variables = {name: fresh.variables.get(name, old) for name, old in self.coords.items()}
-        copies = {name: self._carried(variable) for name, variable in variables.items()}
+        copies = {name: self._passed_through(variable) for name, variable in variables.items()}
         return xr.Coordinates(copies, indexes={**indexes, **fresh.xindexes})
 
 
@@ -216,9 +217,8 @@ def _no_longer_a_measure(labels: xr.Variable) -> xr.Variable:
     return labels
 
 
-def _extent(request: Request, dim: Hashable) -> object:
-    statistic = request.statistic
-    lengths = dict(zip(request.new_dims, statistic.sizes, strict=False))
+def _extent(statistic: Statistic, dim: Hashable) -> object:
+    lengths = dict(zip(statistic.new_dims, statistic.sizes, strict=False))
     return statistic.name, statistic.q, statistic.edges, lengths.get(dim)
 
 
@@ -227,25 +227,25 @@ def _new_labels(coords: Variables, groupings: Groupings) -> Variables:
     new: Variables = {}
     strings = []
     for name, old in coords.items():
-        along = [g for g in touching(old, groupings) if g.kind not in _KEEP_LABELS]
+        along = [g for g in touching(old, groupings) if g.coords != "kept"]
         if not along:
             new[name] = old
-        elif old.dims == (name,) and along[0].kind in ("bins", "cycle", "whole"):
-            new |= _bin_labels(old, along[0])
+        elif old.dims == (name,) and along[0].coords == "dropped":
+            new |= _own_labels(old, along[0])
         elif is_text(old) and not isinstance(old.dtype, pd.DatetimeTZDtype):
             strings.append(name)
-        elif all(grouping.kind in ("tiles", "repeat") for grouping in along):
+        elif all(grouping.coords != "dropped" for grouping in along):
             new[name] = relabelled(name, old, along)
     if strings:
-        warn(
+        checks.warn(
             f"dropped from the result: {', '.join(map(repr, strings))}, since strings and other "
             "objects along a queried dimension cannot label its groups"
         )
     return new
 
 
-def _bin_labels(old: xr.Variable, grouping: Grouping) -> Variables:
-    if grouping.kind != "bins" or grouping.labels is None:
+def _own_labels(old: xr.Variable, grouping: Grouping) -> Variables:
+    if grouping.dimension != "kept" or grouping.labels is None:
         return {}
     labels = grouping.labels.data
     if isinstance(old.dtype, pd.DatetimeTZDtype):

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from dask_sidr.labels.directions import Directions
+from dask_sidr.labels.directions import Dims
 from dask_sidr.labels.quantities import Attrs, without
-from dask_sidr.planner.axes import Regular
-from dask_sidr.rules.request import Grouping
+from dask_sidr.rules.rule import Spacing
 
 _OF_TIME = re.compile(
     r"frequency|(time|temporal)_(coverage_\w+|resolution|increment)|(start|stop|end)_(time|date)"
@@ -42,32 +41,23 @@ _AFFINE_ORDER = {
     **{key: [0, 1, 2, 3, 4, 5] for key in ("transform", "spatial:transform", "proj:transform")},
 }
 
-Spacing = tuple[float, float]
-"""Where a new grid starts, and how far apart its cells are, in cells of the old grid."""
-
-
-def spacing_of(grouping: Grouping) -> Spacing | None:
-    """None if the groups are not evenly spaced along the old dimension."""
-    axis = grouping.axis
-    if grouping.kind == "repeat" and axis.n_out:
-        return 0, axis.n_in / axis.n_out
-    if grouping.kind == "tiles" and isinstance(axis, Regular) and axis.smallest == axis.size:
-        return axis.offset + (axis.size - axis.stride) / 2, axis.stride
-    return None
-
 
 @dataclass(frozen=True, eq=False)
 class Regridding:
     """How a result's grid differs from the input's, which has the coordinates ``coords``."""
 
-    directions: Directions
+    # The dimensions of time; all in the order of image formats (columns, rows, the rest); and the
+    # two horizontal ones, or none if names and attributes do not tell.
+    times: Dims
+    image: Dims
+    area: Dims
     changed: Mapping[Hashable, Spacing | None]
     coords: Mapping[Hashable, xr.Variable]
 
     @property
     def plane(self) -> list[Hashable]:
         """The dimensions of columns and rows."""
-        return [dim for dim in self.directions.image[:2] if dim not in self.directions.times]
+        return [dim for dim in self.image[:2] if dim not in self.times]
 
     @property
     def changes_area(self) -> bool:
@@ -75,14 +65,14 @@ class Regridding:
 
     @property
     def changes_space(self) -> bool:
-        return bool(self.changed.keys() - self.directions.times)
+        return bool(self.changed.keys() - self.times)
 
     def corrected(self, attrs: Mapping[Any, Any]) -> Attrs:
         """The attributes of a statistic, a grid mapping or a Dataset, for the new grid."""
         attrs = self._with_wcs(dict(attrs))
-        if self.changed.keys() & self.directions.times:
+        if self.changed.keys() & self.times:
             attrs = without(attrs, _OF_TIME)
-        if self.changed.keys() - self.directions.times - set(self.plane):
+        if self.changed.keys() - self.times - set(self.plane):
             attrs = without(attrs, _OF_HEIGHT)
         if not self.changes_area:
             return attrs
@@ -120,7 +110,7 @@ class Regridding:
         return numbers
 
     def _fits_labels(self, matrix: np.ndarray) -> bool:
-        """Slicing an array leaves its transform as it was, and so already false."""
+        """Whether the transform fits the labels. It may not, since slicing does not update it."""
         for number, dim in enumerate(self.plane):
             labels = self.coords.get(dim)
             if labels is None or labels.dtype.kind not in "iuf" or matrix[number, 1 - number]:
@@ -132,9 +122,9 @@ class Regridding:
         return True
 
     def _with_wcs(self, attrs: Attrs) -> Attrs:
-        """FITS cards. Distortions and alternative systems are not rescaled, so they drop all."""
+        """Rescale FITS cards. With a distortion or a second system, all of them are dropped."""
         cards = [key for key in attrs if _WCS.fullmatch(str(key))]
-        axes = dict(enumerate(self.directions.image, 1))
+        axes = dict(enumerate(self.image, 1))
         changed = {n: self.changed[dim] for n, dim in axes.items() if dim in self.changed}
         if not cards or not changed:
             return attrs

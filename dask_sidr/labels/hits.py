@@ -12,13 +12,13 @@ import xarray as xr
 from dask.base import DaskMethodsMixin, tokenize
 from dask.core import flatten
 
-from dask_sidr.labels.directions import Directions
-from dask_sidr.labels.effects import EFFECTS
+from dask_sidr.inspection import load_here
+from dask_sidr.labels.directions import directions
 from dask_sidr.labels.georeferencing import Regridding
 from dask_sidr.labels.metadata import result_encoding
 from dask_sidr.labels.quantities import described
 from dask_sidr.labels.references import relink
-from dask_sidr.labels.variables import load_here
+from dask_sidr.operators.table import OPERATORS
 
 
 class _Lists(DaskMethodsMixin):
@@ -77,7 +77,7 @@ class Hits(_Lists):
 
     def compute(self, **kwargs: Any) -> xr.Dataset:
         """The hits as a Dataset. The arguments are those of ``dask.compute``."""
-        # Coordinates weigh several times what positions do, so they are added here, not sent.
+        # Coordinates take several times the bytes of positions, so the client adds them itself.
         return self._label(_Lists(self._blocks).compute(**kwargs))
 
     def __dask_tokenize__(self) -> Any:
@@ -106,9 +106,7 @@ class HitLabels:
         self.name: Hashable = "value" if source.name in taken else source.name
         self.sizes: Mapping[Hashable, int] = dict(source.sizes)
         self.coords = source.coords.to_dataset().coords
-        self._no_grid = Regridding(
-            Directions.of(source, source.dims), dict.fromkeys(source.dims), {}
-        )
+        self._no_grid = Regridding(*directions(source, source.dims), dict.fromkeys(source.dims), {})
         empty = np.empty(0, source.dtype.newbyteorder("="))
         self.no_value = self._copied(source.variable, empty)
         names = set(self.coords)
@@ -137,7 +135,7 @@ class HitLabels:
         return xr.Dataset({self.name: value}, coords)
 
     def _copied(self, old: xr.Variable, values: Any) -> xr.Variable:
-        attrs = self._no_grid.corrected(described(old, EFFECTS["filter"], values.dtype))
+        attrs = self._no_grid.corrected(described(old, OPERATORS["filter"], values.dtype))
         dims = ["hit"] if values.ndim else []
         encoding = result_encoding(old, values.dtype)
         # Hits carry no bounds, and this link would stop xarray from listing the coordinate.

@@ -1,31 +1,21 @@
-"""The encodings of results, the metadata of new labels, and warnings about what is left out."""
+"""The encodings of results, and the metadata of new labels."""
 
 from __future__ import annotations
 
-import inspect
 import re
-import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from dask_sidr.labels.effects import EFFECTS
 from dask_sidr.labels.quantities import described, without
+from dask_sidr.operators.table import OPERATORS
 
 _SPACING = re.compile(r"res|resolution|step|spacing|point_spacing|delta_t|avg_period|frequency")
 # These say what a variable means. The rest of an encoding says how the input was stored.
 _MEANINGS = ("bounds", "climatology", "grid_mapping", "cell_measures", "formula_terms", "source")
 _COARSE_UNITS = ("day", "hour", "minute", "second")
-
-
-def warn(message: str) -> None:
-    """Warn at the user's own line, however deep in the package the cause is found."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith("dask_sidr."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, UserWarning, stacklevel=level)
 
 
 def result_encoding(variable: xr.Variable, dtype: np.dtype) -> dict[Any, Any]:
@@ -45,7 +35,7 @@ def result_encoding(variable: xr.Variable, dtype: np.dtype) -> dict[Any, Any]:
 
 def like(variable: xr.Variable, dims: Sequence[Hashable], data: Any) -> xr.Variable:
     """New labels or bounds that mean what ``variable`` means."""
-    attrs = without(described(variable, EFFECTS["mean"], data.dtype), _SPACING)
+    attrs = without(described(variable, OPERATORS["mean"], data.dtype), _SPACING)
     return unfilled(xr.Variable(dims, data, attrs, result_encoding(variable, data.dtype)))
 
 

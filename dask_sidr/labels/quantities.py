@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from dask_sidr.labels.effects import NUMBER, UNKNOWN, Effect, Quantity
+from dask_sidr.operators.spec import OperatorSpec
 
 Attrs = dict[Any, Any]
 
@@ -33,45 +33,46 @@ def without(attrs: Mapping[Any, Any], *patterns: re.Pattern[str]) -> Attrs:
     return {k: v for k, v in attrs.items() if not any(p.fullmatch(str(k)) for p in patterns)}
 
 
-def described(old: xr.Variable, effect: Effect, dtype: np.dtype) -> Attrs:
+def described(old: xr.Variable, spec: OperatorSpec, dtype: np.dtype) -> Attrs:
     """The attributes of ``old`` that are true of a result of type ``dtype``, corrected."""
-    quantity, subject = _quantity(old, effect)
+    applied, subject = _applied(old, spec)
     attrs = without(old.attrs, _RANGES)
-    attrs = _with_flags(attrs, quantity, old.dtype, dtype)
-    attrs = _with_markers(attrs, effect.quantity, old.dtype, dtype)
-    attrs = _with_packing(attrs, quantity, dtype)
-    attrs = _with_units(attrs, quantity)
-    if not quantity.named:
+    attrs = _with_flags(attrs, applied, old.dtype, dtype)
+    attrs = _with_markers(attrs, spec, old.dtype, dtype)
+    attrs = _with_packing(attrs, applied, dtype)
+    attrs = _with_units(attrs, applied)
+    if not applied.named:
         attrs = without(attrs, _NAMES)
     name = old.attrs.get("long_name") or str(old.attrs.get("standard_name", "")).replace("_", " ")
-    if name and quantity.offset != "kept":
-        attrs["long_name"] = f"{effect.phrase} of {subject}{name}"
+    if name and applied.offset != "kept":
+        attrs["long_name"] = f"{spec.phrase} of {subject}{name}"
     return attrs
 
 
-def _quantity(old: xr.Variable, effect: Effect) -> tuple[Quantity, str]:
-    """What the operator makes of this variable, and the words for what it really worked on."""
-    quantity, attrs = effect.quantity, old.attrs
-    if effect.verbatim and old.dtype.kind != "b":
-        return quantity, ""
+def _applied(old: xr.Variable, spec: OperatorSpec) -> tuple[OperatorSpec, str]:
+    """The record, corrected for this variable, and words for what the operator works on."""
+    attrs = old.attrs
+    if spec.sparse and old.dtype.kind != "b":
+        return spec, ""
     if old.dtype.kind == "b":
         # A comparison inherits the attributes of what was compared.
-        if quantity.exact and str(attrs.get("standard_name")).endswith("_binary_mask"):
-            return quantity, ""
-        pure = UNKNOWN if quantity.power is None or quantity.exact else NUMBER
-        return replace(pure, exact=quantity.exact), "a condition on "
-    if not quantity.power:
-        return quantity, ""
-    # Operators see stored numbers, which these two put in another order than the true ones.
+        if spec.picks and str(attrs.get("standard_name")).endswith("_binary_mask"):
+            return spec, ""
+        return spec.unrelated(
+            None if spec.power is None or spec.picks else 0, spec.picks
+        ), "a condition on "
+    if not spec.power:
+        return spec, ""
+    # Operators see stored numbers. A negative scale or a wrong sign changes their order.
     reordered = _number(attrs, "scale_factor", 1) < 0 or _changes_sign(old)
     shifted = _number(attrs, "add_offset", 0) != 0 or _EPOCH.search(str(attrs.get("units")))
-    if reordered or (shifted and quantity.offset == "adds up"):
-        return UNKNOWN, "the stored numbers of "
-    if not quantity.exact and "flag_meanings" in attrs:
-        return replace(quantity, named=False, offset="cancels"), "the codes of "
-    if quantity.offset != "kept" and _EPOCH.search(str(attrs.get("units"))):
-        return replace(quantity, named=False), ""
-    return quantity, ""
+    if reordered or (shifted and spec.offset == "adds up"):
+        return spec.unrelated(None), "the stored numbers of "
+    if not spec.picks and "flag_meanings" in attrs:
+        return replace(spec, named=False, offset="cancels"), "the codes of "
+    if spec.offset != "kept" and _EPOCH.search(str(attrs.get("units"))):
+        return replace(spec, named=False), ""
+    return spec, ""
 
 
 def _number(attrs: Mapping[Any, Any], key: str, default: float) -> float:
@@ -92,20 +93,20 @@ def _typed(value: Any, dtype: np.dtype) -> Any:
     return array.astype(dtype)[()] if array.dtype.kind in "iuf" and dtype.kind == "f" else value
 
 
-def _with_flags(attrs: Attrs, quantity: Quantity, before: np.dtype, dtype: np.dtype) -> Attrs:
+def _with_flags(attrs: Attrs, spec: OperatorSpec, before: np.dtype, dtype: np.dtype) -> Attrs:
     retyped = dtype.kind != before.kind
-    if not quantity.exact or (retyped and "flag_masks" in attrs):
+    if not spec.picks or (retyped and "flag_masks" in attrs):
         return without(attrs, _FLAGS)
     if "flag_values" in attrs:
         return attrs | {"flag_values": _typed(attrs["flag_values"], dtype)}
     return attrs
 
 
-def _with_markers(attrs: Attrs, quantity: Quantity, before: np.dtype, dtype: np.dtype) -> Attrs:
+def _with_markers(attrs: Attrs, spec: OperatorSpec, before: np.dtype, dtype: np.dtype) -> Attrs:
     """Keep a marker of missing cells only where a result equal to it must come from such cells."""
     attrs = dict(attrs)
     for key in attrs.keys() & _MARKERS:
-        possible = quantity.exact or (quantity.offset == "kept" and _is_remote(attrs[key], before))
+        possible = spec.picks or (spec.offset == "kept" and _is_remote(attrs[key], before))
         if possible and before.kind != "b":
             attrs[key] = _typed(attrs[key], dtype)
         else:
@@ -122,36 +123,36 @@ def _is_remote(marker: Any, dtype: np.dtype) -> bool:
     return not (small & ((values != 0) | (dtype.kind != "u"))).any()
 
 
-def _with_packing(attrs: Attrs, quantity: Quantity, dtype: np.dtype) -> Attrs:
+def _with_packing(attrs: Attrs, spec: OperatorSpec, dtype: np.dtype) -> Attrs:
     """The packing that turns a statistic of stored numbers into that of the true ones."""
-    if quantity.offset == "kept" and dtype.kind in "iu":
+    if spec.offset == "kept" and dtype.kind in "iu":
         return attrs
     packing = {}
-    if quantity.power and "scale_factor" in attrs:
-        packing["scale_factor"] = _number(attrs, "scale_factor", 1) ** quantity.power
-    if quantity.offset == "kept" and "add_offset" in attrs:
+    if spec.power and "scale_factor" in attrs:
+        packing["scale_factor"] = _number(attrs, "scale_factor", 1) ** spec.power
+    if spec.offset == "kept" and "add_offset" in attrs:
         packing["add_offset"] = _number(attrs, "add_offset", 0)
     real = dtype.type if dtype.kind == "f" else np.float64
     return without(attrs, _PACKING) | {key: real(value) for key, value in packing.items()}
 
 
-def _with_units(attrs: Attrs, quantity: Quantity) -> Attrs:
-    if quantity.offset == "kept":
+def _with_units(attrs: Attrs, spec: OperatorSpec) -> Attrs:
+    if spec.offset == "kept":
         return attrs
     units = _EPOCH.sub("", str(attrs.get("units", "")))
     scale = str(attrs.get("units_metadata", ""))
     attrs = {key: value for key, value in attrs.items() if key != "calendar"}
-    if quantity.power != 1:
+    if spec.power != 1:
         attrs = without(attrs, _UNITS)
         # xarray's note that undecoded numbers are durations.
         if str(attrs.get("dtype")).startswith("timedelta64"):
             del attrs["dtype"]
-    if quantity.power == 0:
+    if spec.power == 0:
         attrs["units"] = "1"
-    elif quantity.power and units:
-        plain = quantity.power == 1 or units == "1"
-        attrs["units"] = units if plain else f"({units})^{quantity.power}"
-        if scale.startswith("temperature") and quantity.offset == "cancels":
+    elif spec.power and units:
+        plain = spec.power == 1 or units == "1"
+        attrs["units"] = units if plain else f"({units})^{spec.power}"
+        if scale.startswith("temperature") and spec.offset == "cancels":
             attrs["units_metadata"] = "temperature: difference"
         elif scale.startswith("leap_seconds"):
             attrs.pop("units_metadata", None)

@@ -12,40 +12,43 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
+from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.graph import arrays
 from dask_sidr.identity import format1
+from dask_sidr.inspection import Labelled, first_date
 from dask_sidr.labels.cell_methods import recorded
-from dask_sidr.labels.effects import EFFECTS, Effect, effect_of
 from dask_sidr.labels.frame import Frame, Variables
-from dask_sidr.labels.metadata import result_encoding, warn
+from dask_sidr.labels.metadata import result_encoding
 from dask_sidr.labels.quantities import described
-from dask_sidr.labels.variables import bare, first_date, is_text, to_dates, to_spans, transformed
+from dask_sidr.labels.variables import bare, is_text, to_dates, to_spans, transformed
+from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
-from dask_sidr.operators.table import supports
+from dask_sidr.operators.table import OPERATORS
 from dask_sidr.planner.budget import Budget
-from dask_sidr.rules.request import Groupings, Request, touching
-
-Labelled = xr.DataArray | xr.Dataset
-
-_TAKE_MIN_COUNT = ("sum", "mean", "min", "max", "ptp", "var", "std", "median", "quantile")
+from dask_sidr.rules.rule import Grouping, Groupings, touching
 
 
 @dataclass(frozen=True, eq=False)
-class Compilation:
-    """An object, its groupings and a budget: all that a result needs beside its operator."""
+class NodeQuery:
+    """One DataArray or Dataset with its groups: all that a result needs beside its operator."""
 
     obj: Labelled
     groupings: Groupings
     budget: Budget
+    # The object before coordinates took the place of dimensions, and those coordinates.
+    given: Labelled
+    swaps: Mapping[Hashable, Hashable]
 
-    def reduced(self, request: Request, weights: xr.Variable | None = None) -> Labelled:
+    @property
+    def inputs(self) -> Variables:
+        return Frame.unchanged(self.obj, self.groupings).inputs
+
+    def reduced(self, statistic: Statistic, weights: xr.Variable | None = None) -> Labelled:
         """One statistic, as an object of the input's kind."""
-        frame = Frame.grouped(self.obj, self.groupings).extended([request])
+        frame = Frame.grouped(self.obj, self.groupings).extended([statistic])
         return self._each(
-            frame,
-            request.statistic.name,
-            lambda old: self._reduce(frame, old, [request], weights)[0],
+            frame, statistic.name, lambda old: self._reduce(frame, old, [statistic], weights)[0]
         )
 
     def anomalies(self) -> Labelled:
@@ -53,19 +56,19 @@ class Compilation:
         frame = Frame.unchanged(self.obj, self.groupings)
         return self._each(frame, "anomaly", partial(self._anomaly, frame))
 
-    def aggregated(self, requests: Mapping[str, Request]) -> xr.Dataset:
+    def aggregated(self, statistics: Mapping[str, Statistic]) -> xr.Dataset:
         """Several statistics of each variable, from one read of it."""
         # A single quantile belongs to its own variable, so it cannot label the whole Dataset.
-        shared = [request for request in requests.values() if request.new_dims]
+        shared = [statistic for statistic in statistics.values() if statistic.new_dims]
         frame = Frame.grouped(self.obj, self.groupings).extended(shared)
-        operators = [request.statistic.name for request in requests.values()]
+        operators = [statistic.name for statistic in statistics.values()]
         results: dict[Hashable, Variables] = {}
         made: dict[Hashable, tuple[Hashable, str]] = {}
         taken = {*frame.names, *frame.dims}
         for name, old in self._usable(frame.inputs, operators).items():
             prefix = f"{name}_" if isinstance(self.obj, xr.Dataset) else ""
-            labels = [_claimed(prefix + label, taken) for label in requests]
-            new = self._reduce(frame, old, [*requests.values()])
+            labels = [_claimed(prefix + label, taken) for label in statistics]
+            new = self._reduce(frame, old, [*statistics.values()])
             results[name] = dict(zip(labels, new, strict=True))
             made |= {label: (name, op) for label, op in zip(labels, operators, strict=True)}
         return self._noted(frame.dataset(results), made)
@@ -94,7 +97,7 @@ class Compilation:
         if report and all(faults.values()):
             raise SidrTypeError(f"{report}; choose another operator or variable")
         if report:
-            warn(f"dropped from the result: {report}")
+            checks.warn(f"dropped from the result: {report}")
         return {name: variable for name, variable in inputs.items() if not faults[name]}
 
     def _fault(self, variable: xr.Variable, operators: Sequence[str]) -> str | None:
@@ -105,7 +108,7 @@ class Compilation:
         if dtype.kind in "mM" and any(g.stretch_to for g in touching(variable, self.groupings)):
             return f"holds {held}, which leap='interpolate' does not take"
         for operator in operators:
-            if not supports(operator, dtype):
+            if not OPERATORS[operator].takes(dtype):
                 return f"holds {held}, which {operator} does not take"
         return None
 
@@ -114,13 +117,13 @@ class Compilation:
 
     def _anomaly(self, frame: Frame, old: xr.Variable) -> xr.Variable:
         data = arrays.anomaly_array(bare(old, self.budget), self._axes(old), self.budget)
-        return self._described(frame, old, EFFECTS["anomaly"], old.dims, data)
+        return self._described(frame, old, OPERATORS["anomaly"], old.dims, data)
 
     def _reduce(
         self,
         frame: Frame,
         old: xr.Variable,
-        requests: Sequence[Request],
+        statistics: Sequence[Statistic],
         weights: xr.Variable | None = None,
     ) -> list[xr.Variable]:
         data, origin = bare(old, self.budget), first_date(old)
@@ -128,57 +131,46 @@ class Compilation:
             data = transformed(old, partial(to_spans, origin=origin), {}, np.dtype("m8[us]"))
         if weights is not None:
             old, data = _broadcast(old, data, weights)
-        whole = [g.dim for g in touching(old, self.groupings) if g.kind == "whole"]
+        over = touching(old, self.groupings)
+        dropped = [grouping.dim for grouping in over if grouping.dimension == "dropped"]
+        kept = [dim for dim in old.dims if dim not in dropped]
+        dims = [self.groupings[dim].out_dim if dim in self.groupings else dim for dim in kept]
         results = arrays.reduce_array(
             data,
             self._axes(old),
-            [self._with_default_count(old, request.statistic) for request in requests],
+            [_with_default_count(statistic, over) for statistic in statistics],
             self.budget,
-            drop=old.get_axis_num(whole),
+            drop=old.get_axis_num(dropped),
             weights=None if weights is None else weights.set_dims(old.dims).data,
         )
-        kept = [dim for dim in old.dims if dim not in whole]
-        return [
-            self._labelled(
-                frame, old, kept, request, _as_dates(result, origin), weights is not None
-            )
-            for request, result in zip(requests, results, strict=True)
-        ]
-
-    def _with_default_count(self, old: xr.Variable, statistic: Statistic) -> Statistic:
-        windows = [g.window_cells for g in touching(old, self.groupings) if g.window_cells]
-        if windows and statistic.min_count is None and statistic.name in _TAKE_MIN_COUNT:
-            return replace(statistic, min_count=math.prod(windows))
-        return statistic
-
-    def _labelled(
-        self,
-        frame: Frame,
-        old: xr.Variable,
-        kept: list[Hashable],
-        request: Request,
-        data: da.Array,
-        weighted: bool,
-    ) -> xr.Variable:
-        for grouping in touching(old, self.groupings):
-            if grouping.stretch_to:
-                number = kept.index(grouping.dim)
-                data = arrays.stretch_array(data, number, grouping.stretch_to, self.budget)
-        dims = [self.groupings[dim].out_dim if dim in self.groupings else dim for dim in kept]
-        effect = effect_of(request.statistic, weighted)
-        return self._described(frame, old, effect, (*dims, *request.new_dims), data)
+        stretches = {kept.index(g.dim): g.stretch_to for g in over if g.stretch_to}
+        new = []
+        for statistic, result in zip(statistics, results, strict=True):
+            result = _as_dates(result, origin)
+            for number, length in stretches.items():
+                result = arrays.stretch_array(result, number, length, self.budget)
+            spec = OPERATORS[statistic.name].as_called(statistic, weights is not None)
+            new.append(self._described(frame, old, spec, (*dims, *statistic.new_dims), result))
+        return new
 
     def _described(
         self,
         frame: Frame,
         old: xr.Variable,
-        effect: Effect,
+        spec: OperatorSpec,
         dims: Sequence[Hashable],
         data: da.Array,
     ) -> xr.Variable:
-        over, area = touching(old, self.groupings), frame.regridding.directions.area
-        attrs = recorded(described(old, effect, data.dtype), effect, over, frame.gone, area)
+        over, area = touching(old, self.groupings), frame.regridding.area
+        attrs = recorded(described(old, spec, data.dtype), spec, over, frame.gone, area)
         return xr.Variable(dims, data, attrs, result_encoding(old, data.dtype))
+
+
+def _with_default_count(statistic: Statistic, over: Sequence[Grouping]) -> Statistic:
+    windows = [grouping.window_cells for grouping in over if grouping.window_cells]
+    if windows and statistic.min_count is None and OPERATORS[statistic.name].takes_min_count:
+        return replace(statistic, min_count=math.prod(windows))
+    return statistic
 
 
 def _claimed(name: str, taken: set[Hashable]) -> str:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import cftime
-import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
-from dask.task_spec import TaskRef
 
+from dask_sidr.compat.xarray import in_memory
+from dask_sidr.inspection import first_date
+from dask_sidr.inspection import load_here as load_here
 from dask_sidr.planner.budget import Budget
 
 _CHUNK_BYTES = 32 * 2**20
@@ -20,21 +21,10 @@ _CHUNK_BYTES = 32 * 2**20
 
 def bare(variable: xr.Variable, budget: Budget) -> Any:
     """A variable's NumPy or Dask array. One that a backend has yet to read is chunked, unread."""
-    if variable.chunks is not None or variable._in_memory or not variable.size:
+    if variable.chunks is not None or in_memory(variable) or not variable.size:
         return variable.data
     limit_cells = min(_CHUNK_BYTES, budget.memory_bytes // 8) // max(variable.dtype.itemsize, 1)
     return xr.DataArray(variable).chunk(_slabs(variable, limit_cells)).data
-
-
-def wrapper_of(variable: xr.Variable) -> type | None:
-    """The type of a variable's array or chunks, if it says more than ``bare`` can hand on."""
-    data = variable._data
-    kind = type(data._meta if isinstance(data, da.Array) else data)
-    if issubclass(kind, np.ndarray):
-        return kind if hasattr(kind, "unit") or hasattr(kind, "units") else None
-    duck = hasattr(kind, "__array_function__") or hasattr(kind, "__array_namespace__")
-    # xarray's own wrappers hold lazily read arrays, indexes and pandas arrays.
-    return kind if duck and not kind.__module__.startswith("xarray.") else None
 
 
 def _slabs(variable: xr.Variable, limit_cells: int) -> dict[Any, int]:
@@ -45,18 +35,6 @@ def _slabs(variable: xr.Variable, limit_cells: int) -> dict[Any, int]:
         factor = max(1, limit_cells // math.prod(chunks.values()))
         chunks[dim] = min(chunks[dim] * factor, variable.sizes[dim])
     return chunks
-
-
-def load_here(variable: xr.Variable) -> np.ndarray:
-    """The values of a small variable, without waiting on a cluster unless they are held there."""
-    if not isinstance(variable.data, da.Array) or _is_persisted(variable.data):
-        return variable.to_numpy()
-    return np.asarray(variable.data.compute(scheduler="synchronous"))
-
-
-def _is_persisted(array: da.Array) -> bool:
-    layers = (layer for layer in array.dask.layers.values() if layer.is_materialized())
-    return any(isinstance(task, TaskRef) for layer in layers for task in layer.values())
 
 
 def transformed(
@@ -77,20 +55,6 @@ def transformed(
     chunks = [(lengths[dim],) if dim in lengths else kept for dim, kept in old]
     meta = np.empty((0,) * variable.ndim, dtype)
     return joined.map_blocks(func, chunks=tuple(chunks), dtype=dtype, meta=meta)
-
-
-def first_date(variable: xr.Variable) -> cftime.datetime | None:
-    """A date from a variable of cftime dates, and None for any other variable."""
-    if variable.dtype != object or not variable.size:
-        return None
-    if variable.chunks is not None:
-        variable = variable[tuple(slice(chunks[0]) for chunks in variable.chunks)]
-    first = _first_valid(load_here(variable))
-    return first if isinstance(first, cftime.datetime) else None
-
-
-def _first_valid(values: np.ndarray) -> Any:
-    return next((value for value in values.flat if not pd.isna(value)), None)
 
 
 def is_text(variable: xr.Variable) -> bool:

@@ -18,7 +18,7 @@ from dask_sidr.planner.groups import Groups
 
 
 class Aggregate(Mergeable):
-    """It has state only if all its members do. Then that is their arrays, end to end."""
+    """Several reducers as one. If all have state, its own is their lists of arrays, joined."""
 
     def __init__(self, members: Sequence[Any]) -> None:
         self.members = tuple(members)

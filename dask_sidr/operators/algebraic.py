@@ -1,108 +1,71 @@
-"""count, sum, mean, min, max, ptp, var and std: each is some monoids and a last step."""
+"""The reducer of operators that are some monoids and a last step, such as a mean."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from dask_sidr.kernels import monoids, workspace
-from dask_sidr.kernels.monoids import LEAST, MOST, SPREAD, TOTAL, Monoid
+from dask_sidr.kernels.monoids import SPREAD, TOTAL, Monoid
 from dask_sidr.operators.indexing import full_sizes, shape_of
 from dask_sidr.operators.reducer import (
     Mergeable,
     Setting,
     State,
+    as_floats,
+    as_times,
     cast_bytes,
     exact_float,
-    float_like,
     missing,
 )
+from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.budget import Scratch
 from dask_sidr.planner.groups import Groups, singles
 
 # Below this overlap, adding each window up afresh is quicker than sliding.
 _SLIDE_FROM = 4
+# For each cell: itself as float64, one temporary, and what a transform returns.
+_TRANSFORM_BYTES = 24
 _COUNT_DTYPES = np.int8, np.int32, np.int64
 
 
-class Recipe(NamedTuple):
-    """One operator.
-
-    ``value`` gets the count and then the arrays of each monoid's state. ``least`` is the fewest
-    valid cells that give a number. ``exact`` keeps integers as integers.
-    """
-
-    monoids: tuple[Monoid, ...]
-    value: Callable[..., np.ndarray]
-    dtype: Callable[[np.dtype], np.dtype]
-    least: int = 1
-    exact: bool = True
-
-
-def _sum_dtype(dtype: np.dtype) -> np.dtype:
+def sum_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype({"b": np.int64, "i": np.int64, "u": np.uint64}.get(dtype.kind, dtype))
 
 
-def _range_dtype(dtype: np.dtype) -> np.dtype:
-    """A range of signed integers can be twice the largest of them."""
-    if dtype.kind == "i":
-        return np.dtype(np.int64 if dtype.itemsize < 8 else np.uint64)
-    return np.dtype(np.uint8 if dtype.kind == "b" else dtype)
-
-
-def _range(n: np.ndarray, least: np.ndarray, most: np.ndarray) -> np.ndarray:
-    difference = most - least
-    return difference.view(np.uint64) if difference.dtype.kind == "i" else difference
-
-
-def _real_dtype(dtype: np.dtype) -> np.dtype:
-    return np.empty(0, float_like(dtype)).real.dtype
-
-
-RECIPES = {
-    "count": Recipe((TOTAL,), lambda n, total: n, lambda _: np.dtype(np.int64), least=0),
-    "sum": Recipe((TOTAL,), lambda n, total: total, _sum_dtype, least=0),
-    "mean": Recipe((TOTAL,), lambda n, a: np.divide(a, n, out=a), float_like, 0, exact=False),
-    "min": Recipe((LEAST,), lambda n, least: least, np.dtype),
-    "max": Recipe((MOST,), lambda n, most: most, np.dtype),
-    "ptp": Recipe((LEAST, MOST), _range, _range_dtype),
-    "var": Recipe((SPREAD,), lambda n, _, m2: m2 / n, _real_dtype, exact=False),
-    "std": Recipe((SPREAD,), lambda n, _, m2: np.sqrt(m2 / n), _real_dtype, exact=False),
-}
-
-
 class Algebraic(Mergeable):
-    """One of ``RECIPES``. Its state is three arrays for each monoid."""
+    """Its state is three arrays for each monoid."""
 
-    def __init__(self, statistic: Statistic, setting: Setting) -> None:
-        self.name, self.statistic = statistic.name, statistic
-        recipe, dtype = RECIPES[self.name], setting.dtype.newbyteorder("=")
-        self.dtype = recipe.dtype(dtype)
-        if self.name != "count":
+    def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
+        self.name, self.statistic, self.spec = spec.name, statistic, spec
+        dtype = setting.dtype.newbyteorder("=")
+        self.dtype = spec.dtype(dtype)
+        if spec.empty is None:
             self.dtype = setting.widened(self.dtype, statistic)
-        self.work_dtype = _work_dtype(dtype, recipe.exact)
+        self.work_dtype = np.dtype(np.float64) if spec.transform else _work_dtype(dtype, spec.exact)
         self.count_dtype = next(t for t in _COUNT_DTYPES if setting.largest <= np.iinfo(t).max)
         self.state_bytes = sum(array.nbytes for array in self.start((1,)))
-        cast, in_place = cast_bytes(setting.dtype, self.work_dtype), self.name in ("sum", "mean")
-        self.fold_scratch = Scratch(cast, per_output=10 if in_place else 26)
+        cast = _TRANSFORM_BYTES if spec.transform else cast_bytes(setting.dtype, self.work_dtype)
+        self.fold_scratch = Scratch(cast, per_output=10 if spec.in_place else 26)
         self.slides = setting.window >= _SLIDE_FROM
         self.slides_values = sum(setting.queried) == 1 and self.work_dtype.kind not in "mM"
         if self.slides:
-            # The suffixes of one window; and unless values are slid, the state of two steps.
+            # Sliding holds the suffixes of one window. Where it slides over states and not
+            # over values, it also holds the states before and after each axis.
             states = 1 if self.slides_values else 3
             self.scratch = Scratch(per_cell=states * self.state_bytes + cast)
 
     @property
     def empty(self) -> Any:
-        return 0 if self.name == "count" else missing(self.dtype)
+        return missing(self.dtype) if self.spec.empty is None else self.spec.empty
 
     @property
     def _monoids(self) -> tuple[Monoid, ...]:
-        return RECIPES[self.name].monoids
+        return self.spec.monoids
 
     def _parts(self, state: State) -> list[tuple[Monoid, monoids.State]]:
         triples = zip(state[::3], state[1::3], state[2::3], strict=True)
@@ -119,7 +82,19 @@ class Algebraic(Mergeable):
     def start(self, shape: tuple[int, ...]) -> State:
         return [array for monoid in self._monoids for array in self._start(monoid, shape)]
 
+    def _numbers(self, values: np.ndarray) -> np.ndarray:
+        """The numbers that are folded in place of these cells."""
+        if values.dtype.kind in "mM" and self.work_dtype.kind not in "mM":
+            values = as_floats(values)
+        if self.spec.transform is None:
+            return values
+        with np.errstate(all="ignore"):
+            return self.spec.transform(values.astype(np.float64))
+
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
+        self._fold_numbers(state, self._numbers(values), groups)
+
+    def _fold_numbers(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
         values = workspace.contiguous(values, self.work_dtype)
         for monoid, part in self._parts(state):
             monoids.fold(monoid, part, values, groups)
@@ -134,7 +109,9 @@ class Algebraic(Mergeable):
             return super().evaluate(values, groups)
         cells: list[Any]  # for each monoid, its state or the values
         if self.slides_values:
-            cells = [workspace.contiguous(values, self.work_dtype)] * len(self._monoids)
+            cells = [workspace.contiguous(self._numbers(values), self.work_dtype)] * len(
+                self._monoids
+            )
         else:
             rest = [singles(values.shape[a]) if a in sliding else g for a, g in enumerate(groups)]
             state = self.start(shape_of(rest))
@@ -149,16 +126,12 @@ class Algebraic(Mergeable):
         return self.finish([array for part in cells for array in part], groups)
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        recipe, statistic, count = RECIPES[self.name], self.statistic, state[2]
-        if self.name == "count":
-            return count
+        spec, statistic, count = self.spec, self.statistic, state[2]
         arrays = [a for m, part in self._parts(state) for a in part[: 1 + (m is SPREAD)]]
         freedom = count - np.float64(statistic.ddof) if statistic.ddof else count
         with np.errstate(all="ignore"):
-            values = recipe.value(freedom, *arrays)
-        if self.work_dtype.kind in "mM":
-            values = values.view(self.work_dtype)
-        least = max(recipe.least, statistic.min_count or 0)
+            values = spec.value(freedom, *arrays)
+        least = max(spec.least, statistic.min_count or 0)
         if statistic.ddof:
             least = max(least, int(np.floor(statistic.ddof)) + 1)
         return self._mask(values, count, least, groups)
@@ -166,7 +139,10 @@ class Algebraic(Mergeable):
     def _mask(
         self, values: np.ndarray, count: np.ndarray, least: int, groups: Sequence[Groups]
     ) -> np.ndarray:
-        """NaN where a group has too few valid cells."""
+        """The values as dates or durations if those are due, with NaN for too few valid cells."""
+        if self.dtype.kind in "mM":
+            floats = values.dtype.kind == "f"
+            values = as_times(values, self.dtype) if floats else values.view(self.dtype)
         needed = least if self.statistic.skipna else np.maximum(full_sizes(groups), least)
         if not np.any(needed) or self.dtype.kind in "biu":
             return values
@@ -183,5 +159,5 @@ def _work_dtype(dtype: np.dtype, exact: bool) -> np.dtype:
     if dtype.kind == "c":
         return np.dtype(np.complex128)
     if dtype.kind in "biu" and exact:
-        return _sum_dtype(dtype)
+        return sum_dtype(dtype)
     return exact_float(dtype)

@@ -10,6 +10,7 @@ import numpy as np
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.operators.indexing import Index, full_sizes, outer, shape_of, stacks
 from dask_sidr.operators.reducer import Mergeable, Reducer, Setting, State
+from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.budget import Scratch
 from dask_sidr.planner.groups import Groups
@@ -38,10 +39,9 @@ def _checked(what: str, result: object, shape: tuple[int, ...], hint: str) -> np
 class Apply(Reducer):
     """A function of one whole group."""
 
-    name = "apply"
-
-    def __init__(self, statistic: Statistic, setting: Setting) -> None:
-        self.statistic, self.queried, self.extra = statistic, setting.queried, statistic.sizes
+    def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
+        self.name, self.statistic = spec.name, statistic
+        self.queried, self.extra = setting.queried, statistic.sizes
         default = np.complex128 if setting.dtype.kind == "c" else np.float64
         dtype = np.dtype(default if statistic.dtype is None else statistic.dtype)
         self.dtype = setting.widened(dtype, statistic)
@@ -77,11 +77,11 @@ class Apply(Reducer):
 class UserMergeable(Mergeable):
     """A user's Operator. Its state is the cells seen, the valid cells, and then the user's own."""
 
-    name = "reduce"
     state_bytes = 16 + _USER_BYTES
 
-    def __init__(self, statistic: Statistic, setting: Setting) -> None:
-        self.statistic, self.queried, self.user = statistic, setting.queried, statistic.mergeable
+    def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
+        self.name, self.statistic = spec.name, statistic
+        self.queried, self.user = setting.queried, statistic.mergeable
         self.dtype = setting.widened(np.dtype(self.user.dtype), statistic)
         per_member = setting.dtype.itemsize + 9 + _USER_BYTES
         per_member += 4 * self.state_bytes / max(setting.largest, 1) ** 0.5
@@ -99,7 +99,7 @@ class UserMergeable(Mergeable):
 
     def merge(self, state: State, index: Sequence[Index], other: State) -> None:
         n, where = state[0].ndim, outer(index)
-        # The user's state has no identity, so its arrays are made when their types are known.
+        # An Operator has no empty state, so its arrays are made when the first partial arrives.
         state += [np.zeros(state[0].shape + a.shape[n:], a.dtype) for a in other[len(state) :]]
         part = [array[where].copy() for array in state]
         self.join(part, other)

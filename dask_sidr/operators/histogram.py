@@ -9,6 +9,7 @@ import numpy as np
 
 from dask_sidr.kernels import bins, workspace
 from dask_sidr.operators.reducer import Mergeable, Setting, State, cast_bytes, exact_float
+from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.budget import Scratch
 from dask_sidr.planner.groups import Groups
@@ -18,11 +19,10 @@ _EXACT_BELOW = 2**53
 
 
 class Histogram(Mergeable):
-    name = "histogram"
     dtype = np.dtype(np.int64)
 
-    def __init__(self, statistic: Statistic, setting: Setting) -> None:
-        self.edges = tuple(statistic.edges or ())
+    def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
+        self.name, self.edges = spec.name, tuple(statistic.edges or ())
         self.extra = (len(self.edges) - 1,)
         self.state_bytes = self.output_bytes
         self.work_dtype = exact_float(setting.dtype)

@@ -10,13 +10,14 @@ import numpy as np
 
 from dask_sidr.kernels import network, ranks, selection, simd, sliding, workspace
 from dask_sidr.operators.indexing import outer, shape_of, stacks
-from dask_sidr.operators.reducer import Reducer, Setting, cast_bytes, exact_float, float_like
+from dask_sidr.operators.reducer import Reducer, Setting, cast_bytes, exact_float
+from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.axes import Regular
 from dask_sidr.planner.budget import Scratch
 from dask_sidr.planner.groups import Groups
 
-# Where one kernel overtakes another.
+# The sizes at which one kernel becomes quicker than another.
 _NETWORK_UP_TO_CELLS = 768
 _SLIDE_FROM_WINDOW = 80
 _SORT_FROM_QUANTILES = 6
@@ -27,10 +28,10 @@ class Quantile(Reducer):
 
     out_dtype: np.dtype = np.dtype(np.float64)
 
-    def __init__(self, statistic: Statistic, setting: Setting) -> None:
-        self.name, self.setting = statistic.name, setting
-        median = statistic.name == "median"
-        self.dtype = float_like(setting.dtype.newbyteorder("=")) if median else np.dtype("f8")
+    def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
+        self.name, self.setting = spec.name, setting
+        self.dtype = spec.dtype(setting.dtype.newbyteorder("="))
+        median = statistic.q is None
         q = np.array(0.5 if median else statistic.q, float)
         self.extra, self.q = q.shape, tuple(q.ravel().tolist())
         self.method = ranks.METHODS.index("median" if median else statistic.method)
@@ -104,12 +105,10 @@ class Quantile(Reducer):
 class Sort(Reducer):
     """Each group's values in order, with NaN last and as padding."""
 
-    name = "sort"
-
-    def __init__(self, statistic: Statistic, setting: Setting) -> None:
+    def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
         ragged = setting.smallest < setting.largest and setting.dtype.kind in "biu"
         self.dtype = np.dtype(np.float64) if ragged else setting.dtype.newbyteorder("=")
-        self.extra = (setting.largest,)
+        self.name, self.extra = spec.name, (setting.largest,)
         self.scratch = Scratch(0, 2 * setting.dtype.itemsize + 8, self.output_bytes)
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:

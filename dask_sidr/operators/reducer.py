@@ -1,4 +1,4 @@
-"""What the compiler needs from an operator."""
+"""What the planner and the tasks need from an operator."""
 
 from __future__ import annotations
 

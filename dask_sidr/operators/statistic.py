@@ -1,9 +1,9 @@
-"""A checked request for one statistic."""
+"""One call of an operator, with its arguments checked."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -21,6 +21,8 @@ class Statistic:
         Those of ``apply``; ``sizes`` are the lengths of its new axes.
     mergeable
         For ``reduce``: an object with ``partial``, ``combine``, ``finish`` and ``dtype``.
+    new_dims
+        The names of the axes that it adds. They change no value, so are no part of its identity.
     """
 
     name: str
@@ -35,3 +37,4 @@ class Statistic:
     vectorized: bool = False
     dtype: Any = None
     mergeable: Any = None
+    new_dims: tuple[Hashable, ...] = field(default=(), compare=False)

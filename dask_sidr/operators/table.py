@@ -1,79 +1,218 @@
-"""Every operator by name, with the kinds of data that it takes."""
+"""The record of every operator. Nothing outside this table lists or tests their names."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import copyreg
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError
+from dask_sidr.kernels.monoids import LEAST, MOST, SPREAD, TOTAL
+from dask_sidr.operators import arguments
 from dask_sidr.operators.aggregate import Aggregate
-from dask_sidr.operators.algebraic import Algebraic
+from dask_sidr.operators.algebraic import Algebraic, sum_dtype
+from dask_sidr.operators.cellwise import Anomaly, Filter
 from dask_sidr.operators.custom import Apply, UserMergeable
 from dask_sidr.operators.histogram import Histogram
 from dask_sidr.operators.order import Quantile, Sort
-from dask_sidr.operators.reducer import Reducer, Setting
+from dask_sidr.operators.reducer import Reducer, Setting, float_like
+from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
-from dask_sidr.operators.times import TimeQuantile, TimeSpread, TimeTotal
-from dask_sidr.operators.weighted import weighted as weighted_reducer
+from dask_sidr.operators.times import TimeQuantile, TimeTotal, time_spread
+from dask_sidr.operators.weighted import Weighted
 
-Builder = Callable[[Statistic, Setting], Reducer]
+_REAL, _NUMBERS, _DURATIONS, _TIMES = "biuf", "biufc", "m", "mM"
+_QUANTILES = {_REAL: Quantile, _TIMES: TimeQuantile}
 
-_REAL, _COMPLEX, _DURATIONS, _TIMES = "biuf", "c", "m", "mM"
-
-_OPERATORS: dict[str, dict[str, Builder]] = {
-    "count": {_REAL + _COMPLEX + _TIMES: Algebraic},
-    "sum": {_REAL + _COMPLEX: Algebraic, _DURATIONS: TimeTotal},
-    "mean": {_REAL + _COMPLEX: Algebraic, _TIMES: TimeTotal},
-    "min": {_REAL + _TIMES: Algebraic},
-    "max": {_REAL + _TIMES: Algebraic},
-    "ptp": {_REAL + _DURATIONS: Algebraic},
-    "var": {_REAL + _COMPLEX: Algebraic},
-    "std": {_REAL + _COMPLEX: Algebraic, _DURATIONS: TimeSpread},
-    "median": {_REAL: Quantile, _TIMES: TimeQuantile},
-    "quantile": {_REAL: Quantile, _TIMES: TimeQuantile},
-    "histogram": {_REAL: Histogram},
-    "sort": {_REAL + _TIMES: Sort},
-    "apply": {_REAL + _COMPLEX: Apply},
-    "reduce": {_REAL + _COMPLEX: UserMergeable},
+# Fields that several records share: of a result on the input's own scale, of one that is an input
+# value, of an extreme, of a spread, and of a user's own function.
+_LEVEL: dict[str, Any] = {"offset": "kept", "named": True}
+_CELL: dict[str, Any] = _LEVEL | {"picks": True}
+_EXTREME: dict[str, Any] = _CELL | {"dtype": np.dtype, "exact": True}
+_SPREAD: dict[str, Any] = {
+    "check": arguments.spread,
+    "monoids": (SPREAD,),
+    "dtype": lambda dtype: np.empty(0, float_like(dtype)).real.dtype,
 }
-"""For each operator, the reducer of each set of NumPy's kinds."""
-
-_OTHERS = {
-    "anomaly": _REAL + _DURATIONS,
-    "filter": _REAL + _DURATIONS,
-    "weighted sum": _REAL + _DURATIONS,
-    "weighted mean": _REAL + _TIMES,
-}
+_CUSTOM: dict[str, Any] = {"phrase": "custom statistic", "power": None, "usage": None}
 
 
-def supports(name: str, dtype: np.dtype) -> bool:
-    """Whether the operator takes values of this type. Those not in a table take real numbers."""
-    kinds = "".join(_OPERATORS[name]) if name in _OPERATORS else _OTHERS.get(name, _REAL)
-    return np.dtype(dtype).kind in kinds
+def _range_dtype(dtype: np.dtype) -> np.dtype:
+    """A range of signed integers can be twice the largest of them."""
+    if dtype.kind == "i":
+        return np.dtype(np.int64 if dtype.itemsize < 8 else np.uint64)
+    return np.dtype(np.uint8 if dtype.kind == "b" else dtype)
 
 
-def require(name: str, dtype: np.dtype) -> None:
-    if not supports(name, dtype):
-        others = [other for other in _OPERATORS if supports(other, dtype)]
+def _range(n: np.ndarray, least: np.ndarray, most: np.ndarray) -> np.ndarray:
+    difference = most - least
+    return difference.view(np.uint64) if difference.dtype.kind == "i" else difference
+
+
+_SPECS = (
+    OperatorSpec(
+        "count",
+        {_NUMBERS + _TIMES: Algebraic},
+        "number of valid values",
+        "sum",
+        check=arguments.nothing,
+        interpolates=False,
+        dtype=lambda _: np.dtype(np.int64),
+        monoids=(TOTAL,),
+        value=lambda n, total: n,
+        least=0,
+        empty=0,
+        exact=True,
+        power=0,
+    ),
+    OperatorSpec(
+        "sum",
+        {_NUMBERS: Algebraic, _DURATIONS: TimeTotal},
+        "sum",
+        "sum",
+        weighted_kinds=_REAL + _DURATIONS,
+        dtype=sum_dtype,
+        monoids=(TOTAL,),
+        least=0,
+        exact=True,
+        in_place=True,
+        offset="adds up",
+        named=True,
+    ),
+    OperatorSpec(
+        "mean",
+        {_NUMBERS: Algebraic, _TIMES: partial(TimeTotal, mean=True)},
+        "mean",
+        "mean",
+        weighted_kinds=_REAL + _TIMES,
+        usage=":weights=VARIABLE",
+        monoids=(TOTAL,),
+        value=lambda n, total: np.divide(total, n, out=total),
+        least=0,
+        in_place=True,
+        **_LEVEL,
+    ),
+    OperatorSpec(
+        "min", {_REAL + _TIMES: Algebraic}, "minimum", "minimum", monoids=(LEAST,), **_EXTREME
+    ),
+    OperatorSpec(
+        "max", {_REAL + _TIMES: Algebraic}, "maximum", "maximum", monoids=(MOST,), **_EXTREME
+    ),
+    OperatorSpec(
+        "ptp",
+        {_REAL + _DURATIONS: Algebraic},
+        "range",
+        "range",
+        dtype=_range_dtype,
+        monoids=(LEAST, MOST),
+        value=_range,
+        exact=True,
+        named=True,
+    ),
+    OperatorSpec(
+        "var",
+        {_NUMBERS: Algebraic},
+        "variance",
+        "variance",
+        value=lambda n, mean, squares: squares / n,
+        power=2,
+        **_SPREAD,
+    ),
+    OperatorSpec(
+        "std",
+        {_NUMBERS: Algebraic, _DURATIONS: time_spread},
+        "standard deviation",
+        "standard_deviation",
+        value=lambda n, mean, squares: np.sqrt(squares / n),
+        named=True,
+        **_SPREAD,
+    ),
+    OperatorSpec("median", _QUANTILES, "median", "median", **_LEVEL),
+    OperatorSpec(
+        "quantile",
+        _QUANTILES,
+        "quantile {q}",
+        check=arguments.quantile,
+        usage=":0.1,0.9:method=nearest",
+        dtype=lambda _: np.dtype(np.float64),
+        coords=arguments.quantile_labels,
+        **_LEVEL,
+    ),
+    OperatorSpec(
+        "histogram",
+        {_REAL: Histogram},
+        "number in each bin of the values",
+        "sum",
+        check=arguments.histogram,
+        interpolates=False,
+        usage=":0,10,20",
+        coords=arguments.bin_centres,
+        power=0,
+    ),
+    OperatorSpec(
+        "sort",
+        {_REAL + _TIMES: Sort},
+        "sorted values",
+        check=lambda: {"new_dims": ("rank",)},
+        interpolates=False,
+        **_CELL,
+    ),
+    OperatorSpec("apply", {_NUMBERS: Apply}, check=arguments.apply, **_CUSTOM),
+    OperatorSpec("reduce", {_NUMBERS: UserMergeable}, check=arguments.reduce, **_CUSTOM),
+    OperatorSpec(
+        "anomaly", {_REAL + _DURATIONS: Anomaly}, "anomaly", interpolates=False, per_cell=True
+    ),
+    OperatorSpec(
+        "filter",
+        {_REAL + _DURATIONS: Filter},
+        "selected values",
+        usage=":above=3",
+        per_cell=True,
+        sparse=True,
+        **_CELL,
+    ),
+)
+OPERATORS = {spec.name: spec for spec in _SPECS}
+_OF_GROUPS = [spec.name for spec in _SPECS if not spec.per_cell]
+
+
+def _named(name: str) -> OperatorSpec:
+    return OPERATORS[name]
+
+
+# Reducers hold their record, so it is sent to workers by name, which keeps tasks small.
+copyreg.pickle(OperatorSpec, lambda spec: (_named, (spec.name,)))
+
+
+def statistic_of(name: str, /, *args: Any, **options: Any) -> Statistic:
+    """The operator ``name``, which gives one result for each group, with these arguments."""
+    spec = OPERATORS[checks.choice("the operator", name, _OF_GROUPS)]
+    return Statistic(spec.name, **checks.call(name, spec.check, *args, **options))
+
+
+def _require(name: str, dtype: np.dtype, weighted: bool) -> None:
+    if not OPERATORS[name].takes(dtype, weighted):
+        others = [other for other in _OF_GROUPS if OPERATORS[other].takes(dtype)]
         way_out = f"they have {', '.join(others)}" if others else "convert them to numbers"
+        name = f"weighted {name}" if weighted else name
         raise SidrTypeError(f"{name} is not defined for values of type {dtype}; {way_out}")
 
 
 def build(
-    statistics: Sequence[Statistic],
-    setting: Setting,
-    weighted: bool = False,
-    weights: np.dtype | None = None,
+    statistics: Sequence[Statistic], setting: Setting, weights: np.dtype | None = None
 ) -> Reducer:
-    """One reducer for all the statistics. ``weights`` is their type; by default a float."""
+    """One reducer for all the statistics. ``weights`` is the type of the weights, if any."""
     members: list[Reducer] = []
     for statistic in statistics:
-        require(f"weighted {statistic.name}" if weighted else statistic.name, setting.dtype)
-        if weighted:
-            members.append(weighted_reducer(statistic, setting, weights))
+        _require(statistic.name, setting.dtype, weights is not None)
+        spec = OPERATORS[statistic.name]
+        if weights is not None:
+            members.append(Weighted(spec, statistic, setting, weights))
         else:
-            by_kinds = _OPERATORS[statistic.name].items()
-            builder = next(each for kinds, each in by_kinds if setting.dtype.kind in kinds)
-            members.append(builder(statistic, setting))
+            kinds = next(kinds for kinds in spec.reducers if setting.dtype.kind in kinds)
+            members.append(spec.reducers[kinds](spec, statistic, setting))
     return members[0] if len(members) == 1 else Aggregate(members)

@@ -11,7 +11,8 @@ from dask_sidr.kernels import monoids, ranks
 from dask_sidr.kernels.monoids import TOTAL, Monoid
 from dask_sidr.operators.algebraic import Algebraic
 from dask_sidr.operators.order import Quantile
-from dask_sidr.operators.reducer import Setting, State, as_floats, as_times, missing
+from dask_sidr.operators.reducer import Setting, State, as_floats, missing
+from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.budget import Scratch
 from dask_sidr.planner.groups import Groups
@@ -26,9 +27,9 @@ class TimeTotal(Algebraic):
     A few dates in nanoseconds overflow 64 bits, so each half of the ticks is summed by itself.
     """
 
-    def __init__(self, statistic: Statistic, setting: Setting) -> None:
-        super().__init__(statistic, setting)
-        self.dtype = self.work_dtype
+    def __init__(self, *args: Any, mean: bool = False) -> None:
+        super().__init__(*args)
+        self.dtype, self.mean = self.work_dtype, mean
         self.fold_scratch = Scratch(per_cell=25, per_output=64)
 
     @property
@@ -45,7 +46,7 @@ class TimeTotal(Algebraic):
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
         high, low, count = state[0] + (state[3] >> _HALF), state[3] & _LOW, state[2]
         least = self.statistic.min_count or 0
-        if self.name == "mean":
+        if self.mean:
             n = np.maximum(count.astype(np.int64), 1)
             whole, rest = np.divmod(high, n)
             ticks, least = (whole << _HALF) + ((rest << _HALF) + low) // n, max(least, 1)
@@ -59,26 +60,19 @@ class TimeTotal(Algebraic):
         return self._mask(values, count, least, groups)
 
 
-class TimeSpread(Algebraic):
+def time_spread(spec: OperatorSpec, statistic: Statistic, setting: Setting) -> Algebraic:
     """The standard deviation of durations, computed in float64 and rounded to a tick."""
-
-    def __init__(self, statistic: Statistic, setting: Setting) -> None:
-        super().__init__(statistic, setting)
-        self.dtype, self.work_dtype = self.work_dtype, np.dtype(np.float64)
-        self.fold_scratch = Scratch(per_cell=17, per_output=48)
-
-    def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
-        super().fold(state, as_floats(values), groups)
-
-    def _mask(self, values: np.ndarray, *rest: Any) -> np.ndarray:
-        return super()._mask(as_times(values, self.dtype), *rest)
+    reducer = Algebraic(spec, statistic, setting)
+    reducer.dtype, reducer.work_dtype = reducer.work_dtype, np.dtype(np.float64)
+    reducer.fold_scratch = Scratch(per_cell=17, per_output=48)
+    return reducer
 
 
 class TimeQuantile(Quantile):
     """Quantiles by sorting. One that lies between two values is rounded to a tick."""
 
-    def __init__(self, statistic: Statistic, setting: Setting) -> None:
-        super().__init__(statistic, setting)
+    def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
+        super().__init__(spec, statistic, setting)
         self.dtype = self.work_dtype = self.out_dtype = setting.dtype.newbyteorder("=")
 
     def _choose(self) -> str:
@@ -87,7 +81,7 @@ class TimeQuantile(Quantile):
     def from_pairs(self, pairs: np.ndarray, counts: np.ndarray, sizes: Any) -> np.ndarray:
         ticks = pairs.view(np.uint64).reshape(*counts.shape, -1, 2)
         low, gap = ticks[..., 0], ticks[..., 1] - ticks[..., 0]
-        # Only the step from the lower value passes through a float.
+        # A float would round the ticks, so only the distance from the lower value is a float.
         ends = np.stack([np.zeros_like(gap), gap], axis=-1)
         step = ranks.from_pairs(ends, counts, sizes, self.wanted)
         with np.errstate(invalid="ignore"):

@@ -8,70 +8,53 @@ import numpy as np
 
 from dask_sidr.kernels import workspace
 from dask_sidr.operators.algebraic import Algebraic
-from dask_sidr.operators.reducer import Setting, State, as_floats, as_times, float_like
+from dask_sidr.operators.reducer import Setting, State, float_like
+from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.budget import Scratch
 from dask_sidr.planner.groups import Groups
 
 
-def weighted(statistic: Statistic, setting: Setting, weights: np.dtype | None) -> Algebraic:
-    """The reducer for weights of this type. Whole numbers are summed exactly."""
-    if statistic.name == "sum" and weights is not None and setting.dtype.kind in "biu":
-        product = np.result_type(setting.dtype, weights)
-        if product.kind in "biu":
-            return WholeWeighted(statistic, setting, product)
-    return Weighted(statistic, setting)
-
-
 class Weighted(Algebraic):
-    """A weighted sum or mean, as the complex sum of ``weight * value + 1j * weight``."""
+    """A weighted sum or mean, as the complex sum of ``weight * value + 1j * weight``.
+
+    A sum of integers with integer weights is an exact sum of their products. It states the larger
+    costs of the complex sum, so that the plan does not depend on the weights.
+    """
 
     takes_values = False
 
-    def __init__(self, statistic: Statistic, setting: Setting) -> None:
-        super().__init__(statistic, setting)
+    def __init__(
+        self, spec: OperatorSpec, statistic: Statistic, setting: Setting, weights: np.dtype
+    ) -> None:
+        super().__init__(spec, statistic, setting)
         dtype = setting.dtype.newbyteorder("=")
         self.dtype = dtype if dtype.kind in "mM" else float_like(dtype)
         self.work_dtype = np.dtype(np.complex128)
         self.state_bytes = sum(array.nbytes for array in self.start((1,)))
         self.fold_scratch = Scratch(per_cell=48, per_output=26)
+        product = np.result_type(dtype, weights) if dtype.kind in "biu" else dtype
+        self.whole = spec.exact and product.kind in "biu"
+        if self.whole:
+            self.work_dtype = np.dtype(np.uint64 if product == np.uint64 else np.int64)
+            self.dtype = setting.widened(self.work_dtype, statistic)
 
-    def _weights(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+    def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
         cells = [axis.origin + np.arange(n) for axis, n in zip(groups, values.shape, strict=True)]
-        return self.lookup.at_cells(cells)
-
-    def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
-        values = as_floats(values) if values.dtype.kind in "mM" else values
-        pairs = workspace.empty(values.shape, np.complex128)
-        pairs.imag = self._weights(values, groups)
-        with np.errstate(invalid="ignore"):
-            np.multiply(values, pairs.imag, out=pairs.real)
-        super().fold(state, pairs, groups)
+        terms = workspace.empty(values.shape, self.work_dtype)
+        if self.whole:
+            np.multiply(values, self.lookup.at_cells(cells), out=terms, dtype=self.work_dtype)
+        else:
+            terms.imag = self.lookup.at_cells(cells)
+            with np.errstate(invalid="ignore"):
+                np.multiply(self._numbers(values), terms.imag, out=terms.real)
+        self._fold_numbers(state, terms, groups)
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        values, weight = state[0].real, state[0].imag
-        if self.name == "mean":
-            with np.errstate(all="ignore"):
-                values = np.where(weight == 0, np.nan, values / weight)
-        values = as_times(values, self.dtype) if self.dtype.kind in "mM" else values
+        if self.whole:
+            return super().finish(state, groups)
+        # The sum of the weights takes the place of the count.
+        total, weight = state[0].real, state[0].imag
+        with np.errstate(all="ignore"):
+            values = self.spec.value(np.where(weight == 0, np.nan, weight), total)
         return self._mask(values, state[2], self.statistic.min_count or 0, groups)
-
-
-class WholeWeighted(Weighted):
-    """A sum of integers with integer weights.
-
-    It keeps the costs of `Weighted`, which are larger, so the plan does not depend on the weights.
-    """
-
-    def __init__(self, statistic: Statistic, setting: Setting, product: np.dtype) -> None:
-        super().__init__(statistic, setting)
-        self.work_dtype = np.dtype(np.uint64 if product == np.uint64 else np.int64)
-        self.dtype = setting.widened(self.work_dtype, statistic)
-
-    def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
-        products = workspace.empty(values.shape, self.work_dtype)
-        np.multiply(values, self._weights(values, groups), out=products, dtype=self.work_dtype)
-        Algebraic.fold(self, state, products, groups)
-
-    def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        return Algebraic.finish(self, state, groups)

@@ -6,7 +6,6 @@ import datetime
 import re
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,14 +15,9 @@ from xarray.groupers import Resampler, SeasonResampler, TimeResampler
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
-from dask_sidr.labels.bounds import bounds_of
-from dask_sidr.labels.metadata import warn
-from dask_sidr.labels.variables import first_date, load_here
+from dask_sidr.inspection import Labelled, bounds_of, first_date, load_here
 from dask_sidr.planner.axes import Listed
-from dask_sidr.rules.definitions import Cycle
-from dask_sidr.rules.request import Grouping
 
-Labelled = xr.DataArray | xr.Dataset
 Coder = Callable[[pd.Index], tuple[np.ndarray, pd.Index]]
 """Gives the group of each of some sorted times (-1 for none), and the groups' labels."""
 
@@ -43,36 +37,19 @@ _SEASONS = np.array(["DJF", "JJA", "MAM", "SON"], dtype=object)
 _SEASON_OF_MONTH = np.array([-1, 0, 0, 2, 2, 2, 1, 1, 1, 3, 3, 3, 0])
 
 
-def bins(obj: Labelled, dim: Hashable, rule: Any) -> Grouping:
-    """Groups as ``resample`` makes them."""
-    if isinstance(rule, np.timedelta64):
-        # Months and years have no fixed length, and are refused below as bad frequencies.
-        with suppress(ValueError):
-            rule = pd.Timedelta(rule)
-    times, positions = _sorted_times(obj, dim, rule)
-    coder = partial(_bin_codes, dim, rule)
+def coded(
+    obj: Labelled, dim: Hashable, rule: object, coder: Coder, durations: bool = False
+) -> tuple[np.ndarray, pd.Index, np.ndarray]:
+    """What ``coder`` makes of a dimension's sorted times, and where each of those times is."""
+    times, positions = _sorted_times(obj, dim, rule, durations)
     codes, labels = coder(times)
     _warn_of_end_stamps(obj, dim, times, positions, codes, coder)
-    axis = _members(obj.sizes[dim], len(labels), codes, positions)
-    return Grouping(dim, "bins", axis, xr.Variable((dim,), labels))
+    return codes, labels, positions
 
 
-def cycle(obj: Labelled, dim: Hashable, rule: Cycle) -> Grouping:
-    """Groups as ``groupby("time.<part>")`` makes them, each member with its window."""
-    times, positions = _sorted_times(obj, dim, rule)
-    coder = partial(_cycle_codes, rule.part)
-    codes, labels = coder(times)
-    _warn_of_end_stamps(obj, dim, times, positions, codes, coder)
-    n_out, stretch_to = len(labels), None
-    if rule.leap == "interpolate" and labels[-1] == 366:
-        days = labels.to_numpy()[codes]
-        codes = np.where(days < 366, days - 1, -1)
-        labels, n_out, stretch_to = pd.Index(np.arange(1, 367)), 365, 366
-    axis = _members(obj.sizes[dim], n_out, codes, positions, reach=rule.window // 2)
-    return Grouping(dim, "cycle", axis, xr.Variable(rule.part, labels), stretch_to=stretch_to)
-
-
-def _sorted_times(obj: Labelled, dim: Hashable, rule: object) -> tuple[pd.Index, np.ndarray]:
+def _sorted_times(
+    obj: Labelled, dim: Hashable, rule: object, durations: bool
+) -> tuple[pd.Index, np.ndarray]:
     """The times that are not missing, in order, and where each is along the dimension."""
     values = obj[dim].to_index() if dim in obj.coords and obj[dim].dims == (dim,) else None
     if values is None or isinstance(values, pd.MultiIndex):
@@ -84,7 +61,7 @@ def _sorted_times(obj: Labelled, dim: Hashable, rule: object) -> tuple[pd.Index,
             "check the selection that made this object"
         )
     times = values if len(positions) == len(values) else _index(values[positions])
-    spans = isinstance(times, pd.TimedeltaIndex) and not isinstance(rule, Cycle)
+    spans = isinstance(times, pd.TimedeltaIndex) and durations
     if not spans and not isinstance(times, pd.DatetimeIndex | xr.CFTimeIndex):
         raise _no_dates(obj, dim, rule, f"holds {obj[dim].dtype}")
     if times.is_monotonic_increasing:
@@ -112,13 +89,13 @@ def _no_dates(obj: Labelled, dim: Hashable, rule: object, fault: str) -> SidrTyp
     )
 
 
-def _bin_codes(dim: Hashable, rule: Any, times: pd.Index) -> tuple[np.ndarray, pd.Index]:
+def bin_codes(dim: Hashable, rule: Any, times: pd.Index) -> tuple[np.ndarray, pd.Index]:
     resampler = rule.reset() if isinstance(rule, Resampler) else TimeResampler(rule)
     if isinstance(resampler, TimeResampler):
         _check_step(dim, resampler.freq, times)
     if isinstance(resampler, SeasonResampler) and isinstance(times, pd.DatetimeIndex) and times.tz:
         # xarray's seasons know no time zone, and need only the local day.
-        codes, days = _bin_codes(dim, rule, times.tz_localize(None).normalize())
+        codes, days = bin_codes(dim, rule, times.tz_localize(None).normalize())
         first = np.ones(len(days), bool)
         return codes, pd.DatetimeIndex(days).tz_localize(times.tz, first, "shift_forward")
     # xarray wants an index to have the name of its dimension.
@@ -165,7 +142,7 @@ def _bad_frequency(dim: Hashable, rule: object, error: Exception) -> SidrValueEr
     )
 
 
-def _cycle_codes(part: str, times: pd.Index) -> tuple[np.ndarray, pd.Index]:
+def cycle_codes(part: str, times: pd.Index) -> tuple[np.ndarray, pd.Index]:
     # pandas is retiring the spelling "dayofyear", which is the only one in older xarray.
     days = "day_of_year" if isinstance(times, pd.DatetimeIndex) else "dayofyear"
     field = {"season": "month", "dayofyear": days}.get(part, part)
@@ -177,7 +154,7 @@ def _cycle_codes(part: str, times: pd.Index) -> tuple[np.ndarray, pd.Index]:
     return codes, pd.Index(present)
 
 
-def _members(
+def members(
     length: int, n_out: int, codes: np.ndarray, positions: np.ndarray, reach: int = 0
 ) -> Listed:
     """The axis on which each time brings to its group the ``reach`` times on either side."""
@@ -218,7 +195,7 @@ def _warn_of_end_stamps(
     names = [name for name in bounds_of(obj).get(dim, ()) if obj[name].shape[1:] == (2,)]
     if not names or obj[names[0]].dtype.kind != obj[dim].dtype.kind:
         return
-    # Only a step that opens a group can be in the wrong one. A few tell, and bounds may be lazy.
+    # Only the first step of a group can be in the wrong one. Bounds may be lazy, so read three.
     steps = (np.flatnonzero(np.diff(codes)) + 1)[:3].tolist() or [0]
     edges = load_here(obj[names[0]].variable[positions[steps]])
     zone = getattr(times, "tz", None)
@@ -230,7 +207,7 @@ def _warn_of_end_stamps(
             more: Any = _index(np.insert(stamps, place, middle))
             trial, _ = coder(more.tz_localize("UTC").tz_convert(zone) if zone else more)
             if trial[place] != trial[step + 1]:
-                warn(
+                checks.warn(
                     f"the bounds and stamps of {dim!r} fall in different bins: {times[step]} marks "
                     f"the end of its interval in {names[0]!r}. Steps are grouped by their stamps, "
                     f"as in xarray; to group by interval, assign the bounds' midpoints to {dim!r}"

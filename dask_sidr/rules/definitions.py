@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrValueError
-
-
-def _store(rule: object, **fields: object) -> None:
-    for name, value in fields.items():
-        object.__setattr__(rule, name, value)
+from dask_sidr.inspection import Labelled
+from dask_sidr.planner.axes import Regular, Repeated, ring
+from dask_sidr.rules import calendars
+from dask_sidr.rules.rule import Grouping, Rule
 
 
 @dataclass(frozen=True, init=False)
-class Tiles:
+class Tiles(Rule):
     """Groups of ``size`` cells, of which the j-th starts at ``offset + j * stride``.
 
     A plain integer in a query stands for ``Tiles(size)``. Each tile is labelled with the mean of
@@ -43,17 +51,81 @@ class Tiles:
     stride: int
     offset: int
 
+    _usage = (("7, 7/2, 7:offset=-1", "tiles: size, size/stride, and a first cell"),)
+
     def __init__(self, size: int, stride: int | None = None, offset: int = 0) -> None:
-        _store(
-            self,
+        self._store(
             size=checks.whole("the tile size", size, least=1),
             stride=checks.whole("the tile stride", size if stride is None else stride, least=1),
             offset=checks.whole("the tile offset", offset),
         )
 
+    @classmethod
+    def _spelt(cls, word: str) -> tuple[Any, ...] | None:
+        return (cls, *word.split("/", 1)) if re.fullmatch(r"[-+\d.,\s]+|.*/.*", word) else None
+
+    def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
+        length = obj.sizes[dim]
+        last = length - self.size
+        inside = self._starts(0, last)
+        partly = self._starts(1 - self.size, length - 1) if length else inside
+        # A tile that crosses an end holds the end cell, which is lost unless a tile is flush there.
+        loses_first = partly and partly[0] < 0 and 0 not in inside
+        loses_last = partly and partly[-1] > last and last not in inside
+        if boundary == "exact" and (loses_first or loses_last):
+            plain = self == Tiles(self.size)
+            fault = f"tile size {self.size} does not divide" if plain else f"{self} does not fit"
+            raise SidrValueError(
+                f"{fault} {dim!r} (length {length}); pass boundary='trim' or 'pad'"
+            )
+        kept = partly if boundary == "pad" else inside
+        axis = Regular(length, len(kept), size=self.size, stride=self.stride, offset=kept.start)
+        start = axis.offset + (axis.size - axis.stride) / 2
+        spacing = (start, axis.stride) if axis.smallest == axis.size else None
+        return Grouping(dim, axis, coords="averaged", bounds="by position", spacing=spacing)
+
+    def _starts(self, lowest: int, highest: int) -> range:
+        """The tiles' first positions, from ``lowest`` to ``highest`` inclusive."""
+        skipped = max(0, -((self.offset - lowest) // self.stride))
+        return range(self.offset + skipped * self.stride, highest + 1, self.stride)
+
 
 @dataclass(frozen=True)
-class Rolling:
+class Bins(Rule):
+    """Calendar bins, as ``resample`` makes them. A frequency in a query stands for this."""
+
+    frequency: Any
+
+    _usage = (("MS, 6h, QS-DEC", "calendar bins, at any pandas frequency"),)
+
+    def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
+        frequency = self.frequency
+        if isinstance(frequency, np.timedelta64):
+            # Months and years have no fixed length, and are refused later as bad frequencies.
+            with suppress(ValueError):
+                frequency = pd.Timedelta(frequency)
+        coder = partial(calendars.bin_codes, dim, frequency)
+        codes, labels, positions = calendars.coded(obj, dim, frequency, coder, durations=True)
+        axis = calendars.members(obj.sizes[dim], len(labels), codes, positions)
+        return Grouping(dim, axis, labels=xr.Variable((dim,), labels), bounds="by value")
+
+
+class Whole(Rule):
+    """One group of the whole dimension. ``...`` in a query stands for this."""
+
+    _usage = (("all", "the whole dimension"),)
+
+    @classmethod
+    def _spelt(cls, word: str) -> tuple[Any, ...] | None:
+        return (lambda: ...,) if word in ("all", "...") else None
+
+    def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
+        span = max(obj.sizes[dim], 1)
+        return Grouping(dim, Regular(obj.sizes[dim], 1, size=span, stride=span), "dropped")
+
+
+@dataclass(frozen=True)
+class Rolling(Rule):
     """A window of ``size`` cells at every position, as xarray's ``rolling``.
 
     A window with fewer than ``size`` valid cells gives NaN, unless the reduction is given a lower
@@ -80,17 +152,32 @@ class Rolling:
     center: bool = False
     wrap: bool = False
 
+    _words = ("rolling",)
+    _usage = (("rolling:31[:center][:wrap]", "a window at every position"),)
+
     def __post_init__(self) -> None:
-        _store(
-            self,
+        self._store(
             size=checks.whole("Rolling's size", self.size, least=1),
             center=checks.flag("Rolling's center", self.center),
             wrap=checks.flag("Rolling's wrap", self.wrap),
         )
 
+    def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
+        length, size = obj.sizes[dim], self.size
+        offset = -(size // 2 if self.center else size - 1)
+        if not self.wrap:
+            axis = Regular(length, length, size=size, stride=1, offset=offset)
+            return Grouping(dim, axis, coords="kept", bounds="by position", window_cells=size)
+        if size > length:
+            raise SidrValueError(
+                f"a wrapped window of {size} is longer than {dim!r} (length {length}) and would "
+                "overlap itself; pass a smaller size or wrap=False"
+            )
+        return Grouping(dim, ring(length, size, offset), coords="kept", window_cells=size)
+
 
 @dataclass(frozen=True)
-class Cycle:
+class Cycle(Rule):
     """One group for each value of a part of the date, as ``groupby("time.<part>")``.
 
     The dimension ``<part>`` takes the place of time.
@@ -119,11 +206,15 @@ class Cycle:
     window: int = 1
     leap: str = "ordinal"
 
+    _words = ("dayofyear", "month", "season", "hour")
+    _usage = (
+        ("month, season, hour", "cycles, each with an optional :WINDOW"),
+        ("dayofyear:5[:leap=interpolate]", ""),
+    )
+
     def __post_init__(self) -> None:
-        parts = ("dayofyear", "month", "season", "hour")
-        _store(
-            self,
-            part=checks.choice("Cycle's part", self.part, parts),
+        self._store(
+            part=checks.choice("Cycle's part", self.part, self._words),
             window=checks.whole("Cycle's window", self.window, least=1),
             leap=checks.choice("Cycle's leap", self.leap, ("ordinal", "interpolate")),
         )
@@ -137,9 +228,31 @@ class Cycle:
                 f"leap='interpolate' applies to 'dayofyear' only, not {self.part!r}; leave it out"
             )
 
+    @classmethod
+    def _spelt(cls, word: str) -> tuple[Any, ...] | None:
+        return (cls, word) if word in cls._words else None
+
+    def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
+        coder = partial(calendars.cycle_codes, self.part)
+        codes, labels, positions = calendars.coded(obj, dim, self, coder)
+        interpolates, n_out, stretch_to = self.leap == "interpolate", len(labels), None
+        if interpolates and labels[-1] == 366:
+            days = labels.to_numpy()[codes]
+            codes = np.where(days < 366, days - 1, -1)
+            labels, n_out, stretch_to = pd.Index(np.arange(1, 367)), 365, 366
+        return Grouping(
+            dim,
+            calendars.members(obj.sizes[dim], n_out, codes, positions, reach=self.window // 2),
+            "replaced",
+            labels=xr.Variable(self.part, labels),
+            remark=f"over all times of the same {self.part}",
+            interpolates=interpolates,
+            stretch_to=stretch_to,
+        )
+
 
 @dataclass(frozen=True)
-class Repeat:
+class Repeat(Rule):
     """Up-sampling: every cell becomes ``n`` cells, whose labels subdivide its own evenly.
 
     Parameters
@@ -158,5 +271,17 @@ class Repeat:
 
     n: int
 
+    _words = ("repeat",)
+    _usage = (("repeat:2", "up-sampling"),)
+
     def __post_init__(self) -> None:
-        _store(self, n=checks.whole("Repeat's n", self.n, least=1))
+        self._store(n=checks.whole("Repeat's n", self.n, least=1))
+
+    def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
+        length = obj.sizes[dim]
+        n_out = checks.whole(f"the length of {dim!r} after {self}", length * self.n)
+        spacing = (0, length / n_out) if n_out else None
+        return Grouping(dim, Repeated(length, self.n), coords="subdivided", spacing=spacing)
+
+
+RULES = (Tiles, Bins, Whole, Rolling, Cycle, Repeat)

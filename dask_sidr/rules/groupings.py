@@ -1,4 +1,4 @@
-"""From the rule of each dimension to the planner's axis for it."""
+"""Matches the rules of a query to an object's dimensions."""
 
 from __future__ import annotations
 
@@ -14,13 +14,9 @@ from xarray.groupers import Resampler
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
-from dask_sidr.labels.variables import load_here
-from dask_sidr.planner.axes import Regular, Repeated, ring
-from dask_sidr.rules import calendars
-from dask_sidr.rules.definitions import Cycle, Repeat, Rolling, Tiles
-from dask_sidr.rules.request import Grouping
-
-Labelled = xr.DataArray | xr.Dataset
+from dask_sidr.inspection import Labelled, load_here
+from dask_sidr.rules.definitions import RULES, Bins, Tiles, Whole
+from dask_sidr.rules.rule import Grouping, Rule
 
 _FREQUENCIES = (str, datetime.timedelta, np.timedelta64, pd.DateOffset, Resampler)
 
@@ -99,62 +95,16 @@ def swapped(obj: Labelled, swaps: Mapping[Hashable, Hashable]) -> Labelled:
 
 def resolve(obj: Labelled, dim: Hashable, rule: object, boundary: str) -> Grouping:
     """The groups that ``rule`` makes of one of the object's dimensions."""
-    length = obj.sizes[dim]
     if rule is Ellipsis:
-        span = max(length, 1)
-        return Grouping(dim, "whole", Regular(length, 1, size=span, stride=span))
-    if isinstance(rule, _FREQUENCIES):
-        return calendars.bins(obj, dim, rule)
-    if isinstance(rule, numbers.Real):
+        rule = Whole()
+    elif isinstance(rule, _FREQUENCIES):
+        rule = Bins(rule)
+    elif isinstance(rule, numbers.Real):
         rule = Tiles(checks.whole(f"the tile size of {dim!r}", rule, least=1))
-    match rule:
-        case Tiles():
-            return Grouping(dim, "tiles", _tiles(dim, length, rule, boundary))
-        case Rolling():
-            return _rolling(dim, length, rule)
-        case Cycle():
-            return calendars.cycle(obj, dim, rule)
-        case Repeat():
-            checks.whole(f"the length of {dim!r} after {rule}", length * rule.n)
-            return Grouping(dim, "repeat", Repeated(length, rule.n))
+    if isinstance(rule, Rule):
+        return rule._grouping(obj, dim, boundary)
+    public = ", ".join(each.__name__ for each in RULES if each not in (Bins, Whole))
     raise SidrTypeError(
         f"{checks.shown(rule)} is not a rule for {dim!r}; pass a tile size, a frequency such as "
-        "'MS', ... for the whole dimension, or a Tiles, Rolling, Cycle, Repeat or xarray Resampler"
+        f"'MS', ... for the whole dimension, or a {public} or xarray Resampler"
     )
-
-
-def _tiles(dim: Hashable, length: int, rule: Tiles, boundary: str) -> Regular:
-    inside = _starts(rule, 0, length - rule.size)
-    partly = _starts(rule, 1 - rule.size, length - 1) if length else inside
-    if boundary == "exact" and partly and _loses_cells(inside, partly, length - rule.size):
-        plain = rule == Tiles(rule.size)
-        fault = f"tile size {rule.size} does not divide" if plain else f"{rule} does not fit"
-        raise SidrValueError(f"{fault} {dim!r} (length {length}); pass boundary='trim' or 'pad'")
-    kept = partly if boundary == "pad" else inside
-    return Regular(length, len(kept), size=rule.size, stride=rule.stride, offset=kept.start)
-
-
-def _starts(rule: Tiles, lowest: int, highest: int) -> range:
-    """The tiles' first positions, from ``lowest`` to ``highest`` inclusive."""
-    skipped = max(0, -((rule.offset - lowest) // rule.stride))
-    return range(rule.offset + skipped * rule.stride, highest + 1, rule.stride)
-
-
-def _loses_cells(inside: range, partly: range, last_start: int) -> bool:
-    # A tile that crosses an end holds the end cell, so only a tile flush with that end covers it.
-    return (partly[0] < 0 and 0 not in inside) or (
-        partly[-1] > last_start and last_start not in inside
-    )
-
-
-def _rolling(dim: Hashable, length: int, rule: Rolling) -> Grouping:
-    offset = -(rule.size // 2 if rule.center else rule.size - 1)
-    if not rule.wrap:
-        axis = Regular(length, length, size=rule.size, stride=1, offset=offset)
-        return Grouping(dim, "rolling", axis, window_cells=rule.size)
-    if rule.size > length:
-        raise SidrValueError(
-            f"a wrapped window of {rule.size} is longer than {dim!r} (length {length}) and would "
-            "overlap itself; pass a smaller size or wrap=False"
-        )
-    return Grouping(dim, "ring", ring(length, rule.size, offset), window_cells=rule.size)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dask_sidr as sidr
-from dask_sidr.api.statistics import QUANTILE_METHODS
+from dask_sidr.operators.arguments import QUANTILE_METHODS
 from tests import oracle
 from tests.api.samples import cases
 

@@ -9,7 +9,7 @@ from distributed import Client
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dask_sidr as sidr
-from dask_sidr.labels.effects import EFFECTS
+from dask_sidr.operators.table import OPERATORS
 from tests import oracle
 from tests.api.samples import climate, line, series
 
@@ -24,7 +24,7 @@ def reread(result, folder, **options):
 
 
 def test_every_operator_has_an_effect():
-    assert {name for name in dir(sidr.Query) if name[0] != "_"} - {"agg"} == set(EFFECTS)
+    assert {name for name in dir(sidr.Query) if name[0] != "_"} - {"agg"} == set(OPERATORS)
 
 
 def test_ranges_mask_nothing(tmp_path):

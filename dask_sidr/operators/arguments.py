@@ -1,0 +1,174 @@
+"""Checks of operators' arguments, which return fields of a Statistic, and labels from them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import DTypeLike
+
+from dask_sidr import checks
+from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.operators.statistic import Statistic
+
+Fields = dict[str, Any]
+
+QUANTILE_METHODS = (
+    "linear",
+    "lower",
+    "higher",
+    "midpoint",
+    "nearest",
+    "inverted_cdf",
+    "averaged_inverted_cdf",
+    "closest_observation",
+    "interpolated_inverted_cdf",
+    "hazen",
+    "weibull",
+    "median_unbiased",
+    "normal_unbiased",
+)
+
+
+@dataclass(frozen=True)
+class Operator:
+    """A statistic of your own whose partial results can be merged, for ``reduce``.
+
+    Parameters
+    ----------
+    partial : callable
+        ``partial(values, axis)`` gets a NumPy array, NaN included, whose ``axis`` (a tuple) spans
+        a part of each group. It returns the state: a tuple of arrays without those axes.
+    combine : callable
+        ``combine(a, b)`` merges two states, cell by cell. It must be associative and commutative.
+    finish : callable
+        ``finish(state)`` gives the values.
+    dtype : dtype
+        That of the values.
+
+    Examples
+    --------
+    >>> import numpy as np, xarray as xr, dask_sidr as sidr
+    >>> product = sidr.Operator(
+    ...     partial=lambda values, axis: (np.nanprod(values, axis),),
+    ...     combine=lambda a, b: (a[0] * b[0],),
+    ...     finish=lambda state: state[0],
+    ...     dtype="f8",
+    ... )
+    >>> sidr.query(xr.DataArray([1.0, 2, 3, 4], dims="x"), x=2).reduce(product).values
+    array([ 2., 12.])
+    """
+
+    partial: Callable[..., Any]
+    combine: Callable[..., Any]
+    finish: Callable[..., Any]
+    dtype: DTypeLike
+
+    def __post_init__(self) -> None:
+        for name in ("partial", "combine", "finish"):
+            checks.function(f"Operator's {name}", getattr(self, name))
+        object.__setattr__(self, "dtype", checks.numeric_dtype("Operator's dtype", self.dtype))
+
+
+# Checkpoints of format 1 hash the name under which this class is pickled.
+Operator.__module__ = "dask_sidr.api.statistics"
+
+
+def nothing() -> Fields:
+    return {}
+
+
+def reduction(*, skipna: object = True, min_count: object = None) -> Fields:
+    return {
+        # None is xarray's default, and skips NaN.
+        "skipna": skipna is None or checks.flag("skipna", skipna),
+        "min_count": None if min_count is None else checks.whole("min_count", min_count, least=0),
+    }
+
+
+def spread(ddof: object = 0, *, skipna: object = True, min_count: object = None) -> Fields:
+    degrees = checks.whole("ddof", ddof, least=0)
+    return reduction(skipna=skipna, min_count=min_count) | {"ddof": degrees}
+
+
+def _numbers(name: str, values: Any) -> tuple[float, ...]:
+    """As floats, except for the integers that a float would round."""
+    cells = values.values if isinstance(values, xr.DataArray) else values
+    checked = (checks.number(f"each value in {name}", value) for value in cells)
+    return tuple(float(value) if float(value) == value else value for value in checked)
+
+
+def _is_list(value: object) -> bool:
+    return np.iterable(value) and not isinstance(value, str | bytes)
+
+
+def quantile(
+    q: Any, method: object = "linear", *, skipna: object = True, min_count: object = None
+) -> Fields:
+    several = _is_list(q)
+    levels = _numbers("q", q) if several else (float(checks.number("q", q)),)
+    if not levels:
+        raise SidrValueError("q is empty; pass at least one quantile between 0 and 1")
+    for level in levels:
+        if not 0 <= level <= 1:
+            cure = f"; for that percentile pass {level / 100:g}" if 1 < level <= 100 else ""
+            raise SidrValueError(f"the quantile q must be between 0 and 1, not {level:g}{cure}")
+    method = checks.choice("method", method, QUANTILE_METHODS)
+    fields = {"q": levels, "new_dims": ("quantile",)} if several else {"q": levels[0]}
+    return reduction(skipna=skipna, min_count=min_count) | fields | {"method": method}
+
+
+def quantile_labels(statistic: Statistic) -> dict[Hashable, xr.Variable]:
+    return {"quantile": xr.Variable(statistic.new_dims, np.array(statistic.q))}
+
+
+def histogram(bins: Any) -> Fields:
+    if not _is_list(bins):
+        raise SidrTypeError(
+            f"bins must list the edges, not {checks.shown(bins)}, since the data's range is not "
+            "known before reading; pass for example np.linspace(low, high, 11)"
+        )
+    exact = _numbers("bins", bins)
+    if len(exact) < 2 or list(exact) != sorted(exact):
+        raise SidrValueError(f"bins must be two or more increasing edges, not {checks.shown(bins)}")
+    return {"edges": exact, "new_dims": ("bin",)}
+
+
+def bin_centres(statistic: Statistic) -> dict[Hashable, xr.Variable]:
+    edges = np.array(statistic.edges, float)
+    with np.errstate(invalid="ignore"):
+        return {"bin": xr.Variable("bin", edges[:-1] / 2 + edges[1:] / 2, {"edges": edges})}
+
+
+def apply(
+    func: Any,
+    *,
+    dtype: Any = None,
+    sizes: Mapping[Hashable, int] | None = None,
+    vectorized: object = False,
+) -> Fields:
+    checks.function("apply's func", func)
+    sizes = {} if sizes is None else sizes
+    if not isinstance(sizes, Mapping):
+        raise SidrTypeError(
+            f"sizes must map new dimensions to lengths, as in {{'k': 2}}, not {checks.shown(sizes)}"
+        )
+    return {
+        "func": func,
+        "dtype": None if dtype is None else checks.numeric_dtype("dtype", dtype),
+        "sizes": tuple(checks.whole(f"sizes[{dim!r}]", n, least=1) for dim, n in sizes.items()),
+        "vectorized": checks.flag("vectorized", vectorized),
+        "new_dims": tuple(sizes),
+    }
+
+
+def reduce(operator: object) -> Fields:
+    if not isinstance(operator, Operator):
+        raise SidrTypeError(
+            f"reduce takes a sidr.Operator, not {checks.shown(operator)}; "
+            "for a plain function of each group, use apply"
+        )
+    return {"mergeable": operator, "dtype": np.dtype(operator.dtype)}

@@ -1,0 +1,82 @@
+"""The record that holds all that the package knows about one operator."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from dask_sidr.kernels.monoids import Monoid
+from dask_sidr.operators import arguments
+from dask_sidr.operators.reducer import Reducer, float_like
+from dask_sidr.operators.statistic import Statistic
+
+
+@dataclass(frozen=True, eq=False)
+class OperatorSpec:
+    """One row of ``table.OPERATORS``."""
+
+    name: str
+    # For each set of NumPy's kinds that it takes, what computes it.
+    reducers: Mapping[str, Callable[..., Reducer]]
+    # Its name in words, with fields of the statistic in braces, and in CF's ``cell_methods``.
+    phrase: str
+    cell_method: str | None = None
+
+    # Takes the user's arguments, and returns fields of a Statistic.
+    check: Callable[..., dict[str, Any]] = arguments.reduction
+    # The kinds of data that it takes with weights, and whether it takes leap="interpolate".
+    weighted_kinds: str = ""
+    interpolates: bool = True
+    # What follows its name in the command line's help. None keeps it off the command line.
+    usage: str | None = ""
+
+    # The type of the result, from that of the input, and the coordinates that it adds.
+    dtype: Callable[[np.dtype], np.dtype] = float_like
+    coords: Callable[[Statistic], dict[Hashable, Any]] = lambda statistic: {}
+    # Whether each value stands for one input cell, and whether the result lists copies of some.
+    per_cell: bool = False
+    sparse: bool = False
+
+    # For Algebraic. Cells pass through ``transform`` as float64, and are missing if it gives NaN.
+    # They are folded into ``monoids``. ``value`` gets the count, then each monoid's arrays.
+    transform: Callable[[np.ndarray], np.ndarray] | None = None
+    monoids: tuple[Monoid, ...] = ()
+    value: Callable[..., np.ndarray] = lambda n, first: first
+    # The fewest valid cells that give a number, and the result of no cells if that is not NaN.
+    least: int = 1
+    empty: int | None = None
+    # Whether integers are folded as integers, and whether ``value`` needs no new array.
+    exact: bool = False
+    in_place: bool = False
+
+    # The power of the input's units that the result has: 0 for a pure number, None if unknown.
+    power: int | None = 1
+    # What becomes of a constant added to every cell, such as ``add_offset`` or a date's epoch.
+    offset: Literal["kept", "cancels", "adds up"] = "cancels"
+    # Whether CF lets the input's ``standard_name`` stand.
+    named: bool = False
+    # Whether each result is one of the input's values, so that flags keep their meanings.
+    picks: bool = False
+
+    @property
+    def takes_min_count(self) -> bool:
+        return "min_count" in inspect.signature(self.check).parameters
+
+    def takes(self, dtype: np.dtype, weighted: bool = False) -> bool:
+        return dtype.kind in (self.weighted_kinds if weighted else "".join(self.reducers))
+
+    def as_called(self, statistic: Statistic, weighted: bool) -> OperatorSpec:
+        """The record that describes the result of one call."""
+        spec = replace(
+            self, phrase="weighted " * weighted + self.phrase.format_map(vars(statistic))
+        )
+        # A total is multiplied by the units of its weights, which are not known.
+        return spec.unrelated(None) if weighted and self.offset == "adds up" else spec
+
+    def unrelated(self, power: int | None, picks: bool = False) -> OperatorSpec:
+        """The record of a result that has neither the input's name nor its offset."""
+        return replace(self, power=power, offset="cancels", named=False, picks=picks)

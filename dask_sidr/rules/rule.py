@@ -1,0 +1,71 @@
+"""What every rule provides, and the groups that it makes of one dimension."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import xarray as xr
+
+from dask_sidr.inspection import Labelled
+from dask_sidr.planner.axes import Axis
+
+Spacing = tuple[float, float]
+"""Where a new grid starts, and how far apart its cells are, in cells of the old grid."""
+
+
+@dataclass(frozen=True, eq=False)
+class Grouping:
+    """The groups of one dimension, and how the result is labelled along it."""
+
+    dim: Hashable
+    axis: Axis
+    # What becomes of the dimension. One that is replaced gives way to that of ``labels``.
+    dimension: Literal["kept", "dropped", "replaced"] = "kept"
+    # What becomes of the coordinates along it, and the new one if the rule makes its own.
+    coords: Literal["kept", "averaged", "subdivided", "dropped"] = "dropped"
+    labels: xr.Variable | None = None
+    # If groups are intervals, the order in which each lists its cells. Others lose their bounds.
+    bounds: Literal["by position", "by value"] | None = None
+    # With even spacing, a geotransform or a WCS is corrected. Without, it is dropped.
+    spacing: Spacing | None = None
+    # Words to add in parentheses to the entry in ``cell_methods``.
+    remark: str = ""
+    # The cells in a full window, which is the default of ``min_count``.
+    window_cells: int | None = None
+    # Whether the rule asks to interpolate a leap day, and to what length if the dates have one.
+    interpolates: bool = False
+    stretch_to: int | None = None
+
+    @property
+    def out_dim(self) -> Hashable:
+        return self.dim if self.labels is None else self.labels.dims[0]
+
+
+Groupings = Mapping[Hashable, Grouping]
+
+
+class Rule:
+    """A way to group a dimension. Members are private, since users see the subclasses."""
+
+    # Its names after ``--over DIM=``, and its lines in the command line's help.
+    _words: ClassVar[tuple[str, ...]] = ()
+    _usage: ClassVar[tuple[tuple[str, str], ...]] = ()
+
+    def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
+        raise NotImplementedError
+
+    @classmethod
+    def _spelt(cls, word: str) -> tuple[Any, ...] | None:
+        """If ``--over DIM=word`` means this rule: what makes it, then first arguments as text."""
+        return (cls,) if word in cls._words else None
+
+    def _store(self, **checked: object) -> None:
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+
+def touching(variable: xr.Variable, groupings: Groupings) -> list[Grouping]:
+    """The groupings of a variable's dimensions, in its own order."""
+    return [groupings[dim] for dim in variable.dims if dim in groupings]

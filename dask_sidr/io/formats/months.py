@@ -13,10 +13,9 @@ import numpy as np
 import xarray as xr
 
 from dask_sidr.compat.xarray import decode_cf_variable
-from dask_sidr.io.opening.coordinates import undecodable
 from dask_sidr.io.read.buffers import Buffers
 from dask_sidr.io.read.decoding import PACKING
-from dask_sidr.io.read.header import Entry
+from dask_sidr.io.read.header import Entry, undecodable
 from dask_sidr.io.read.layout import Fill, Layout
 from dask_sidr.io.read.source import Box
 

@@ -11,9 +11,8 @@ import pandas as pd
 import xarray as xr
 
 from dask_sidr.compat.xarray import decode_cf_variable
-from dask_sidr.errors import SidrValueError
 from dask_sidr.io.read.decoding import coding_of
-from dask_sidr.io.read.header import Entry, OpenRequest
+from dask_sidr.io.read.header import Entry, OpenRequest, undecodable
 
 _CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
 _ROUNDING = 2 * float(np.finfo(np.float32).eps)
@@ -48,14 +47,6 @@ def _decode_in_batches(entries: Sequence[Entry], name: str, decode_times: Any) -
             raise undecodable(first, name, error) from error
         pieces.update((n, values[row, ...]) for row, n in enumerate(batch))
     return [pieces[n] for n in range(len(entries))]
-
-
-def undecodable(entry: Entry, name: str, error: Exception) -> SidrValueError:
-    return SidrValueError(
-        f"cannot decode {name!r} in {entry.layout.file!r} by its attributes "
-        f"{coding_of(entry.attrs)} ({error.__cause__ or error}); "
-        f"pass decode_times=False or drop_variables={name!r}"
-    )
 
 
 def calendar_of(entry: Entry) -> str:

@@ -18,11 +18,11 @@ from dask_sidr.io.files import File
 from dask_sidr.io.formats.months import make_writable
 from dask_sidr.io.formats.scanning import read_header
 from dask_sidr.io.opening.agreement import gained_dims
-from dask_sidr.io.opening.coordinates import decode_each, equal, undecodable
+from dask_sidr.io.opening.coordinates import decode_each, equal
 from dask_sidr.io.opening.grid import Cell, FileGrid
 from dask_sidr.io.opening.series import arrange, split_by_variable
 from dask_sidr.io.read.decoding import PACKING, Decoding, coding_key, decoding_for
-from dask_sidr.io.read.header import Entry, Header, OpenRequest
+from dask_sidr.io.read.header import Entry, Header, OpenRequest, undecodable
 from dask_sidr.io.read.layout import Layout
 from dask_sidr.io.read.stored import FilePart, Join, StoredSource
 from dask_sidr.io.recognise.lazy import lazy_array

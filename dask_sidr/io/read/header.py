@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from dask_sidr.errors import SidrValueError
 from dask_sidr.io.files import File
-from dask_sidr.io.read.decoding import coding_key
+from dask_sidr.io.read.decoding import coding_key, coding_of
 from dask_sidr.io.read.layout import Layout, whole_box
 
 
@@ -118,6 +119,14 @@ class Header:
 
 Scan = tuple[Header, Callable[[str], np.ndarray]]
 """A header, and a way to get a variable's stored values while the file is still open."""
+
+
+def undecodable(entry: Entry, name: str, error: Exception) -> SidrValueError:
+    return SidrValueError(
+        f"cannot decode {name!r} in {entry.layout.file!r} by its attributes "
+        f"{coding_of(entry.attrs)} ({error.__cause__ or error}); "
+        f"pass decode_times=False or drop_variables={name!r}"
+    )
 
 
 def _is_index(name: str, entry: Entry) -> bool:

@@ -46,7 +46,7 @@ def _unwrapped(array: Any) -> StoredSource | None:
 
 
 def _behind(array: Any) -> StoredSource | None:
-    kind, inner, details = unwrap(array) or (None, None, None)
+    kind, inner, details = unwrap(array) or (None, array, {})
     if kind in ("zarr", "netcdf"):
         return _undecoded(_zarr_layout(inner) if kind == "zarr" else _netcdf_layout(inner))
     source = _unwrapped(inner) if kind else None

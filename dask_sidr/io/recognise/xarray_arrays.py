@@ -27,6 +27,8 @@ from dask_sidr.io.read.header import OpenRequest
 from dask_sidr.io.read.layout import Layout
 from dask_sidr.io.read.stored import FilePart, StoredSource
 
+_UNKNOWN: Any = (None, None, None)
+
 
 def opened_by_xarray(graph: HighLevelGraph, name: str) -> tuple[StoredSource, Any] | None:
     """The Source behind a layer that ``from_array`` made for xarray, and the layer's chunks."""
@@ -46,7 +48,7 @@ def _unwrapped(array: Any) -> StoredSource | None:
 
 
 def _behind(array: Any) -> StoredSource | None:
-    kind, inner, details = unwrap(array) or (None, array, {})
+    kind, inner, details = unwrap(array) or _UNKNOWN
     if kind in ("zarr", "netcdf"):
         return _undecoded(_zarr_layout(inner) if kind == "zarr" else _netcdf_layout(inner))
     source = _unwrapped(inner) if kind else None

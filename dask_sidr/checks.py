@@ -1,7 +1,5 @@
 """Checks of single arguments. Each returns the value in the one form that the package uses."""
 
-from __future__ import annotations
-
 import datetime
 import difflib
 import functools

@@ -1,7 +1,5 @@
 """Questions about xarray objects that rules, checks and labels all ask."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Mapping
 
 import cftime

@@ -1,7 +1,5 @@
 """``explain``: what a result will cost, before any of it is read."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import dask

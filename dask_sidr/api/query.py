@@ -1,7 +1,5 @@
 """``query``: gives dimensions their rules, and returns the object that offers the operators."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The forms in which ``agg`` takes a statistic."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from dask_sidr import checks

@@ -1,7 +1,5 @@
 """Checks the weights of a sum or mean, and lines them up with the data."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Finds longitudes on the circle, whichever of its conventions a file and a user follow."""
 
-from __future__ import annotations
-
 import numpy as np
 import pandas as pd
 import xarray as xr

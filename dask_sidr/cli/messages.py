@@ -1,7 +1,5 @@
 """Shows mistakes and warnings as one line each, in the command line's own spelling."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Reads ``DIM=LABEL`` and ``DIM=START..STOP``, whose meaning depends on the coordinate."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress

@@ -3,8 +3,6 @@
 Only the spelling is checked here. The library judges the values, as it does for Python callers.
 """
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterable
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """A plan as text and as HTML. Both show the same titled tables."""
 
-from __future__ import annotations
-
 import html
 import textwrap
 from collections.abc import Sequence

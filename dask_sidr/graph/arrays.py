@@ -1,7 +1,5 @@
 """Compile queries on bare arrays into lazy Dask arrays."""
 
-from __future__ import annotations
-
 import contextlib
 import graphlib
 import math

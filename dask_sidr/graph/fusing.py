@@ -1,7 +1,5 @@
 """When a query should be fused with the query that makes its input."""
 
-from __future__ import annotations
-
 import math
 
 from dask_sidr.graph.layers import ReduceLayer

@@ -1,7 +1,5 @@
 """A stage as lazy HighLevelGraph layers, which make only the tasks that a result needs."""
 
-from __future__ import annotations
-
 import itertools
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Set

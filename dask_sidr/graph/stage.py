@@ -1,7 +1,5 @@
 """One planned reduction, as tasks. Each is made on demand and carries only its own part."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable

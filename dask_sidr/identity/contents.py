@@ -4,8 +4,6 @@ It follows the objects as pickle does, so it sees all that a worker would be sen
 library opened a file and whatever was done to the array since.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 from types import FunctionType, SimpleNamespace

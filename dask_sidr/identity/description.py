@@ -4,8 +4,6 @@ Users' unfinished stores hold its hash, so nothing here may change what it gives
 could be written before. No name of a class or module of this package goes into it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any

@@ -5,8 +5,6 @@ more exact, so each result notes both, and ``identify`` undoes the difference. N
 change what it gives.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import suppress

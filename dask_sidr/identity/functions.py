@@ -1,7 +1,5 @@
 """Describes a user's function by its code, since its name stays the same when it is edited."""
 
-from __future__ import annotations
-
 import ast
 import dis
 import functools

@@ -1,7 +1,5 @@
 """The paths that a lazy result reads, which its output must keep off."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 

@@ -4,8 +4,6 @@ Dask names must differ from plan to plan. These notes do not, so an output that 
 one plan can be finished under another.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import dask.array as da

@@ -3,8 +3,6 @@
 Users' unfinished stores hold its results, so neither it nor what it is given may change.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 from typing import Any

@@ -1,7 +1,5 @@
 """Treats a Dataset as a DataTree of one node, so that jobs and outputs serve both alike."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """CF bounds variables: rebuilding them for groups, and unlinking those dropped."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Hashable, Sequence
 from functools import partial
 

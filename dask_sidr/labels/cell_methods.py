@@ -1,7 +1,5 @@
 """Records an operator in ``cell_methods``, and in ``comment`` what CF has no way to say there."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Coordinates along tiled and repeated dimensions: averaged over tiles, subdivided for repeats."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Which dimensions run through time, and which across the ground or the sky."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 
 import xarray as xr

@@ -1,7 +1,5 @@
 """Attributes that describe the grid in space and time: corrected for a new grid, or dropped."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The encodings of results, and the metadata of new labels."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Hashable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The attributes that say what a variable's numbers mean: names, units, packing and ranges."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import replace

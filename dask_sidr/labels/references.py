@@ -1,7 +1,5 @@
 """Attributes that name other variables, kept only where those still are what the link says."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Hashable, Iterable
 

@@ -1,7 +1,5 @@
 """Builds the lazy, labelled result of a query, variable by variable."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Between xarray variables, however they are stored, and the bare arrays of the engine."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,7 +11,6 @@ import xarray as xr
 
 from dask_sidr.compat.xarray import in_memory
 from dask_sidr.inspection import first_date
-from dask_sidr.inspection import load_here as load_here
 from dask_sidr.planner.budget import Budget
 
 _CHUNK_BYTES = 32 * 2**20

@@ -1,7 +1,5 @@
 """agg: several operators over one read, with their results as the fields of one array."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import operator

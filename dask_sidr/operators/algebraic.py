@@ -1,7 +1,5 @@
 """The reducer of operators that are some monoids and a last step, such as a mean."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

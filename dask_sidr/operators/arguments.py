@@ -1,7 +1,5 @@
 """Checks of operators' arguments, which return fields of a Statistic, and labels from them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Operators that keep the grid: anomaly, the sparse filter, and the stretch of a cycle."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

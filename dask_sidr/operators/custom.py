@@ -1,7 +1,5 @@
 """apply and reduce: operators made of a user's own functions."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """histogram: counts per bin, which simply add up."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

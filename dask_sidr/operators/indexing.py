@@ -1,7 +1,5 @@
 """Take and put products of per-axis positions, with views wherever they will do."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Sequence

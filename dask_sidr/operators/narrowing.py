@@ -4,8 +4,6 @@ Values are mapped to unsigned integers of the same order. Each pass counts the n
 that share the digits found so far, which is mergeable state, and so finds one more digit.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 

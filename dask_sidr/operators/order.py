@@ -1,7 +1,5 @@
 """median, quantile and sort: operators that need every value of a group."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """One call of an operator, with its arguments checked."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any

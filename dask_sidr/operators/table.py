@@ -1,7 +1,5 @@
 """The record of every operator. Nothing outside this table lists or tests their names."""
 
-from __future__ import annotations
-
 import copyreg
 from collections.abc import Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """Statistics of dates and durations. A float cannot hold their 64-bit ticks."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Sums and means in which each cell has a weight."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Where one axis may be cut into splits and keyblocks, and what each way of cutting it costs."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,7 +1,5 @@
 """The dependencies along one axis. Those of a query are their product."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 

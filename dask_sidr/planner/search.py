@@ -1,7 +1,5 @@
 """Choose where to cut: take the step that saves most time, until none does within the limits."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """The finished plan of one reduction: its cuts, its strategy and its costs."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import Counter

@@ -1,7 +1,5 @@
 """Calendar bins and cycles: groups that come from the dates along a dimension."""
 
-from __future__ import annotations
-
 import datetime
 import re
 from collections.abc import Callable, Hashable

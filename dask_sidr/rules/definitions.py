@@ -1,7 +1,5 @@
 """The rules that a query can give a dimension. They are checked when they are made."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Hashable
 from contextlib import suppress

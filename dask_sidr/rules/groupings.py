@@ -1,7 +1,5 @@
 """Matches the rules of a query to an object's dimensions."""
 
-from __future__ import annotations
-
 import datetime
 import numbers
 from collections.abc import Collection, Hashable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """What every rule provides, and the groups that it makes of one dimension."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal

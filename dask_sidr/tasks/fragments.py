@@ -1,7 +1,5 @@
 """What maps send to reduces."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

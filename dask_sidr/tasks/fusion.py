@@ -4,8 +4,6 @@ The first query folds each slab of its result, while that is still in cache, int
 the second. Its chunks are then records of state, which a small second stage merges.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace

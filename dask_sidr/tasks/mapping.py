@@ -1,7 +1,5 @@
 """The map task: stream through one split, finish its whole groups and pack up the cut ones."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """The reduce task, which finishes one keyblock, and the combine task that thins its inputs."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

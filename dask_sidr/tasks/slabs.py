@@ -1,7 +1,5 @@
 """Hand an operator its work in slabs, so that its temporaries stay small and in cache."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence

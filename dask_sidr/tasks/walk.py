@@ -1,7 +1,5 @@
 """A map's route along one axis of its split: the pieces it reads and the groups each one feeds."""
 
-from __future__ import annotations
-
 import itertools
 from dataclasses import dataclass, field
 from functools import cached_property

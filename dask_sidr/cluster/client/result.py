@@ -11,10 +11,10 @@ import xarray as xr
 
 from dask_sidr.cluster.client.block_map import BlockMap
 from dask_sidr.identity import description, format1
+from dask_sidr.inspection import load_here
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
 from dask_sidr.io.write.output_path import OutputPath, locate
 from dask_sidr.labels.hits import Hits
-from dask_sidr.labels.variables import load_here
 
 Read = Callable[[int], np.ndarray]
 

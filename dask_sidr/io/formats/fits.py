@@ -1,7 +1,5 @@
 """FITS images, read and scaled by astropy."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Iterator

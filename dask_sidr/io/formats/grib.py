@@ -1,7 +1,5 @@
 """GRIB 1 and 2, read by cfgrib."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ HDF5 finds the bytes. Contiguous data and deflated, shuffled chunks are then dec
 the lock that every call into the libraries must hold.
 """
 
-from __future__ import annotations
-
 import math
 import posixpath
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Read "months since" and "years since" as calendar months and years, which xarray refuses."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

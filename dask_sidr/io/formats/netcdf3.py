@@ -4,8 +4,6 @@ The header is parsed here because no library tells where a variable's bytes are,
 libraries make up zeros for the part of a file that is missing.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager

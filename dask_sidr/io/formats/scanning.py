@@ -1,7 +1,5 @@
 """Find the files that a user means, tell their formats apart, and read their headers."""
 
-from __future__ import annotations
-
 import glob
 import os
 import posixpath

@@ -1,7 +1,5 @@
 """Name the dimensions of Zarr arrays that have none, from OME's metadata or by their numbers."""
 
-from __future__ import annotations
-
 import posixpath
 from collections.abc import Iterator, Mapping
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Check that the files of a grid hold the same variables, and say which gain its dimensions."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace

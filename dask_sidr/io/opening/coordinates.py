@@ -1,7 +1,5 @@
 """Decode the coordinates of many files, and compare them."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Build the lazy, decoded Dataset of one file or of a series."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Hashable, Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """Find the dimensions along which several files form one dataset, and each file's position."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """Undo a stored chunk's compression and filters, into memory that the caller provides."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """Turn stored values into the values that xarray gives, by the CF conventions."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

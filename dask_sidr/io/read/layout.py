@@ -1,7 +1,5 @@
 """How one variable lies in one file, and the two ways of walking it: by strides and by chunks."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from abc import ABC, abstractmethod

@@ -4,8 +4,6 @@ Each is called with one set of types only, all writable and contiguous, because 
 races when processes compile different signatures of one function. Callers check the lengths.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from dask_sidr.compat.numba import jit

@@ -4,8 +4,6 @@ The arrays are not of a subclass, since xarray refuses to compute two array type
 selection is recognised afterwards, from the tasks that Dask made for it.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import operator

@@ -3,8 +3,6 @@
 Anything that is not recognised is left to xarray.
 """
 
-from __future__ import annotations
-
 import os
 from dataclasses import replace
 from typing import Any

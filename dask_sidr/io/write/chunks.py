@@ -1,7 +1,5 @@
 """Writes and reads single blocks of a Zarr output. These objects travel to the workers."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 

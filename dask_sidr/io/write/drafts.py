@@ -1,7 +1,5 @@
 """Hidden folders beside an output, in which its replacement is written until it is whole."""
 
-from __future__ import annotations
-
 import os
 import re
 import time

@@ -4,8 +4,6 @@ xarray encodes the header. The blocks that follow are plain numbers, so that wri
 encoding that could differ from block to block.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager

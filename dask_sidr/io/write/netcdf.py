@@ -1,7 +1,5 @@
 """NetCDF output: one writer fills a hidden draft, which takes the output's name when whole."""
 
-from __future__ import annotations
-
 import json
 import shutil
 import weakref

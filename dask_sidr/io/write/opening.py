@@ -1,7 +1,5 @@
 """Chooses the sink for a path, and keeps every output off the query's inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Opens a finished output lazily, with its values as they were computed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Zarr output, which workers fill in parallel and a later job can resume."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Hashable
 from contextlib import suppress

@@ -3,8 +3,6 @@
 It is in Zarr format 2, the one whose specification covers text and consolidated metadata.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 
 import numcodecs

@@ -54,7 +54,7 @@ def draw(partial: Any, title: str, ax: Any) -> Any:
         from matplotlib import pyplot
     except ImportError as error:
         raise SidrImportError("plot() needs matplotlib; run pip install matplotlib.") from error
-    ax = ax or pyplot.subplots(block_map="constrained")[1]
+    ax = ax or pyplot.subplots(layout="constrained")[1]
     is_dataset = isinstance(partial, xr.Dataset)
     array = max(partial.data_vars.values(), key=lambda v: v.size) if is_dataset else partial
     array = array.squeeze()

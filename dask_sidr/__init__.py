@@ -25,27 +25,24 @@ if TYPE_CHECKING:
     from dask_sidr.rules.definitions import Tiles as Tiles
 
 # Each name is imported on first use, since numba, zarr and distributed take seconds to load.
-_HOMES = {
-    "Cycle": "rules.definitions",
-    "Hits": "labels.hits",
-    "Job": "cluster.client.job",
-    "Operator": "api.statistics",
-    "Plan": "explanation.plan",
-    "Query": "api.operations",
-    "Repeat": "rules.definitions",
-    "Rolling": "rules.definitions",
-    "SidrPlugin": "cluster.scheduler.plugin",
-    "Tiles": "rules.definitions",
-    "explain": "api.explain",
-    "is_complete": "api.outputs",
-    "jobs": "api.submit",
-    "open": "api.open",
-    "query": "api.query",
-    "submit": "api.submit",
+_EXPORTS = {
+    "api.explain": ["explain"],
+    "api.open": ["open"],
+    "api.operations": ["Query"],
+    "api.outputs": ["is_complete"],
+    "api.query": ["query"],
+    "api.statistics": ["Operator"],
+    "api.submit": ["jobs", "submit"],
+    "cluster.client.job": ["Job"],
+    "cluster.scheduler.plugin": ["SidrPlugin"],
+    "explanation.plan": ["Plan"],
+    "labels.hits": ["Hits"],
+    "rules.definitions": ["Cycle", "Repeat", "Rolling", "Tiles"],
 }
+_HOMES = {name: home for home, names in _EXPORTS.items() for name in names}
 
 __all__ = ["SidrError"]
-__all__ += _HOMES
+__all__ += sorted(_HOMES)
 
 
 def __getattr__(name: str) -> object:

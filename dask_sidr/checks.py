@@ -55,7 +55,8 @@ def suggestion(word: object, known: Collection[Hashable]) -> str:
 
 def number(name: str, value: Any) -> int | float:
     """A real number other than NaN. Integers stay exact."""
-    if isinstance(value, np.generic | np.ndarray | xr.DataArray) and _is_one_number(value):
+    is_array = isinstance(value, np.generic | np.ndarray | xr.DataArray)
+    if is_array and value.ndim == 0 and value.dtype.kind in "iuf":
         value = value.item()
     if isinstance(value, bool | np.timedelta64) or not isinstance(value, numbers.Real):
         raise SidrTypeError(f"{name} must be one number, not {shown(value)}")
@@ -64,10 +65,6 @@ def number(name: str, value: Any) -> int | float:
     if math.isnan(value):
         raise SidrValueError(f"{name} must be a number, not NaN")
     return float(value)
-
-
-def _is_one_number(value: np.generic | np.ndarray | xr.DataArray) -> bool:
-    return value.ndim == 0 and value.dtype.kind in "iuf"
 
 
 def limit(name: str, value: Any, dtype: np.dtype) -> int | float:

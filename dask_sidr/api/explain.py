@@ -70,10 +70,7 @@ def _flattened(tree: xr.DataTree) -> xr.Dataset:
 
 def _named_parts(result: Any) -> list[tuple[str, Any]]:
     if isinstance(result, xr.Dataset):
-        return [(str(name), result.variables[name].data) for name in _lazy_names(result)]
+        variables = {name: result.variables[name] for name in result.data_vars}
+        return [(str(name), v.data) for name, v in variables.items() if v.chunks is not None]
     name = result._label.name if isinstance(result, Hits) else getattr(result, "name", None)
     return [("" if name is None else str(name), result)]
-
-
-def _lazy_names(result: xr.Dataset) -> list[Any]:
-    return [name for name in result.data_vars if result.variables[name].chunks is not None]

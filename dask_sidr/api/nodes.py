@@ -1,10 +1,9 @@
 """The parts of an input that are queried one by one: the object itself, or a tree's nodes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Self
 
 import xarray as xr
 
@@ -41,7 +40,7 @@ class TreeQuery:
     nodes: Mapping[str, NodeQuery]
 
     @classmethod
-    def of(cls, tree: xr.DataTree, rules: Rules, boundary: str, budget: Budget) -> TreeQuery:
+    def of(cls, tree: xr.DataTree, rules: Rules, boundary: str, budget: Budget) -> Self:
         datasets = {path: _inherited(node, rules) for path, node in tree.subtree_with_keys}
         check_names(list(datasets.values()), rules)
         nodes = {}

@@ -1,7 +1,5 @@
 """``sidr.open``: check its arguments, and open files for reading in place."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal

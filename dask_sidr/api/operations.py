@@ -1,7 +1,5 @@
 """The operators that a query offers."""
 
-from __future__ import annotations
-
 import datetime
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Generic, TypeVar, cast, overload
@@ -9,6 +7,7 @@ from typing import Any, Generic, TypeVar, cast, overload
 import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike, DTypeLike
+from xarray import DataArray
 
 from dask_sidr import checks
 from dask_sidr.api.nodes import TreeQuery
@@ -63,21 +62,13 @@ class Query(Generic[T]):
         return self._run("count")
 
     def sum(
-        self,
-        *,
-        skipna: bool = True,
-        min_count: int | None = None,
-        weights: xr.DataArray | None = None,
+        self, *, skipna: bool = True, min_count: int | None = None, weights: DataArray | None = None
     ) -> T:
         """The sum of each group, with each cell times its weight if ``weights`` is given."""
         return self._run("sum", skipna=skipna, min_count=min_count, weights=weights)
 
     def mean(
-        self,
-        *,
-        skipna: bool = True,
-        min_count: int | None = None,
-        weights: xr.DataArray | None = None,
+        self, *, skipna: bool = True, min_count: int | None = None, weights: DataArray | None = None
     ) -> T:
         """The mean of each group. ``weights`` act as in xarray's ``weighted``."""
         return self._run("mean", skipna=skipna, min_count=min_count, weights=weights)
@@ -156,7 +147,7 @@ class Query(Generic[T]):
         return self._run("sort")
 
     @overload
-    def agg(self: Query[xr.DataTree], /, **statistics: Any) -> xr.DataTree: ...
+    def agg(self: "Query[xr.DataTree]", /, **statistics: Any) -> xr.DataTree: ...
     @overload
     def agg(self, /, **statistics: Any) -> xr.Dataset: ...
     def agg(self, /, **statistics: Any) -> xr.Dataset | xr.DataTree:

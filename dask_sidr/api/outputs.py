@@ -1,7 +1,5 @@
 """Questions about an output that a job wrote."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from typing import Any

@@ -60,21 +60,17 @@ def query(
     >>> sidr.query(tas, time="MS").median().values
     array([15. , 44.5, 74. ])
     """
-    _check_input(obj)
+    if not isinstance(obj, xr.DataArray | xr.Dataset | xr.DataTree):
+        raise SidrTypeError(
+            f"query takes a DataTree, DataArray or Dataset, not {checks.shown(obj)}; "
+            "open a file with sidr.open, or name an array's dimensions with xr.DataArray"
+        )
     boundary = checks.choice("boundary", boundary, ("exact", "trim", "pad"))
     budget = _budget(memory, keyblocks)
     rules = merged_rules(shape, dims)
     if isinstance(obj, xr.DataTree):
         return Query(TreeQuery.of(obj, rules, boundary, budget), rules)
     return Query(node_query(obj, rules, boundary, budget), rules)
-
-
-def _check_input(obj: object) -> None:
-    if not isinstance(obj, xr.DataArray | xr.Dataset | xr.DataTree):
-        raise SidrTypeError(
-            f"query takes a DataTree, DataArray or Dataset, not {checks.shown(obj)}; "
-            "open a file with sidr.open, or name an array's dimensions with xr.DataArray"
-        )
 
 
 def _budget(memory: object, keyblocks: object) -> Budget:

@@ -74,9 +74,8 @@ def submit(
     overwrite = checks.flag("overwrite", overwrite or False)
     job_result = _job_result(result, regular=to is not None)
     regions = [] if first is None else first
-    job_result.block_map.find(
-        regions, "first"
-    )  # A bad region must be refused before an output is made.
+    # A bad region must be refused before an output is made.
+    job_result.block_map.find(regions, "first")
     client = _connected(client)
     destination: Destination = MemoryDestination(job_result)
     if to is not None:

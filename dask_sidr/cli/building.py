@@ -1,7 +1,5 @@
 """Builds the lazy result that the options of ``run`` and ``explain`` describe."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -57,11 +55,9 @@ def build(
         filled = select(nodes[path], region)[name].fillna(0)
         operator = replace(operator, options={**operator.options, "weights": filled})
         wanted = wanted if variables else [at for at in wanted if at != (path, name)]
-    used = {path for path, _ in wanted}
+    used = set(nodes) if len(nodes) == 1 else {path for path, _ in wanted}
     nodes = {
-        path: select(node, region)
-        if path in used or len(nodes) == 1
-        else xr.Dataset(attrs=node.attrs)
+        path: select(node, region) if path in used else xr.Dataset(attrs=node.attrs)
         for path, node in nodes.items()
     }
     if sparse:

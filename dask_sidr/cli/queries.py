@@ -1,7 +1,5 @@
 """The commands that take a query: ``run`` and ``explain``."""
 
-from __future__ import annotations
-
 import logging
 import textwrap
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Opens the input: one group, or every group below one that has no variables of its own."""
 
-from __future__ import annotations
-
 import posixpath
 from collections.abc import Sequence
 from typing import Any

@@ -102,9 +102,8 @@ def prioritize(words: Sequence[str], first: Sequence[str], scheduler: str) -> No
         raise click.UsageError("prioritize needs a region, as in time=2020.")
     with _steered(scheduler, job_id) as job:
         if block_map := job._block_map():
-            job.prioritize(
-                labelled(region, list(map(_grid, block_map._axes.values())), "prioritize")
-            )
+            grids = [_grid(axes) for axes in block_map._axes.values()]
+            job.prioritize(labelled(region, grids, "prioritize"))
 
 
 def _grid(axes: Mapping[Any, Any]) -> xr.Dataset:

@@ -30,9 +30,8 @@ class _CheckedFile(_CacheFile):
 
     def load(self, key: Any) -> Any:
         checksum, pickled = super().load(key) or (None, b"")
-        return (
-            pickle.loads(pickled) if checksum == zlib.crc32(self._source_stamp + pickled) else None
-        )
+        intact = checksum == zlib.crc32(self._source_stamp + pickled)
+        return pickle.loads(pickled) if intact else None
 
 
 class _OptionalCache(_Cache):

@@ -53,9 +53,7 @@ def managed_paths(manager: CachingFileManager) -> list[str]:
 
 def zarr_variable(group: Any, array: Any, fill_is_mask: bool) -> xr.Variable:
     """What xarray makes of a Zarr array, if it were the one member of ``group``."""
-    store: Any = ZarrStore(
-        group, mode="r", use_zarr_fill_value_as_mask=fill_is_mask, cache_members=False
-    )
+    store = ZarrStore(group, "r", use_zarr_fill_value_as_mask=fill_is_mask, cache_members=False)
     for name, value in {"_cache_members": True, "_members": {"array": array}}.items():
         need_attribute(store, name)
         setattr(store, name, value)

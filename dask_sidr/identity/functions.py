@@ -114,9 +114,7 @@ class _FunctionWalk:
     def _code(self, code: CodeType) -> list:
         """The instructions with their arguments, so without comments, docstring or line numbers."""
         steps = (step for step in dis.get_instructions(code) if step.opname != "NOP")
-        return [
-            [step.opname, self.value(step.argval), type(step.argval).__name__] for step in steps
-        ]
+        return [[s.opname, self.value(s.argval), type(s.argval).__name__] for s in steps]
 
 
 def _library_name(value: Any) -> list[str]:
@@ -168,9 +166,8 @@ def _changed_names(function: FunctionType) -> set[str]:
         if isinstance(node, ast.Global | ast.Nonlocal):
             changed.update(node.names)
         elif isinstance(node, ast.Subscript | ast.Attribute) and isinstance(node.value, ast.Name):
-            is_container = isinstance(
-                function.__globals__.get(node.value.id, []), list | dict | set
-            )
+            target = function.__globals__.get(node.value.id, [])
+            is_container = isinstance(target, list | dict | set)
             mutates = is_container and getattr(node, "attr", "") in _MUTATORS
             if mutates or isinstance(node.ctx, ast.Store):
                 changed.add(node.value.id)

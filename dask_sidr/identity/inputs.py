@@ -26,9 +26,8 @@ def input_paths(result: Tree, guess: bool) -> set[str]:
     contents = Contents([*layers.values(), *others])
     files = [*contents.files, *(file for source in contents.sources for file in source.files)]
     paths = {path for file in files for path in (file.name, *file.archives)}
-    return {outer for path in paths for outer in _with_stores(path)} | (
-        contents.mentioned if guess else set()
-    )
+    read = {outer for path in paths for outer in _with_stores(path)}
+    return read | contents.mentioned if guess else read
 
 
 def _with_stores(path: str) -> Iterator[str]:

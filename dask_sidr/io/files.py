@@ -1,7 +1,5 @@
 """Name a local or remote file, read its bytes, and notice when it has changed."""
 
-from __future__ import annotations
-
 import hashlib
 import io
 import os
@@ -9,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import IO, Any
+from typing import IO, Any, Self
 from urllib.parse import parse_qsl
 
 import fsspec
@@ -120,7 +118,7 @@ class File:
             return fsspec.filesystem("file"), self.path
         return fsspec.url_to_fs(self.path, **self.options)
 
-    def stamped(self) -> File:
+    def stamped(self) -> Self:
         return replace(self, stamp=self._current_stamp())
 
     def check_unchanged(self) -> None:
@@ -137,7 +135,7 @@ class File:
         return version_of(system.info(path))
 
     @contextmanager
-    def open(self) -> Iterator[Handle]:
+    def open(self) -> Iterator["Handle"]:
         """The file's bytes, provided that it is still the stamped version."""
         if self.remote:
             self.check_unchanged()

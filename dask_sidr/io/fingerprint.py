@@ -24,8 +24,5 @@ def _plain(value: Any) -> Any:
         # The default resolution of dates depends on the versions of pandas and xarray.
         coarse = value.astype(f"{value.dtype.kind}8[us]")
         return [coarse.astype(np.int64), (value - coarse).astype("m8[ns]").astype(np.int64)]
-    return [value.dtype.str, value.shape, value.tobytes()] if _is_bulky(value) else value.tolist()
-
-
-def _is_bulky(value: np.ndarray | np.generic) -> bool:
-    return value.ndim > 0 and value.dtype.kind in "biufc"
+    bulky = value.ndim > 0 and value.dtype.kind in "biufc"
+    return [value.dtype.str, value.shape, value.tobytes()] if bulky else value.tolist()

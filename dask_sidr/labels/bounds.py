@@ -63,7 +63,10 @@ def _outer_edges(grouping: Grouping, bounds: np.ndarray) -> np.ndarray:
     edges = np.empty((len(filled), 2), bounds.dtype)
     edges[filled] = np.stack([bounds[first, 0], bounds[last, 1]], axis=-1)
     if grouping.labels is not None and not filled.all():
-        edges[~filled] = _no_interval(grouping.labels.values[~filled, None], bounds.dtype)
+        # cftime has no missing value that can be written, so an empty bin gets a zero length.
+        labels = grouping.labels.values[~filled, None]
+        blank = "NaT" if bounds.dtype.kind in "mM" else np.nan
+        edges[~filled] = labels if bounds.dtype.kind == "O" else np.array(blank, bounds.dtype)
     return edges
 
 
@@ -83,8 +86,3 @@ def _edges_across_seam(
 def _rises(before: np.ndarray, after: np.ndarray) -> bool:
     # By majority, since longitude may cross its seam once.
     return 2 * int(np.count_nonzero(after >= before)) >= len(before)
-
-
-def _no_interval(labels: np.ndarray, dtype: np.dtype) -> object:
-    # cftime has no missing value that can be written, so an empty bin gets a zero length.
-    return labels if dtype.kind == "O" else np.array("NaT" if dtype.kind in "mM" else np.nan, dtype)

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Collection, Hashable, Sequence
-from typing import Any
 
+from dask_sidr.labels.quantities import Attrs
+from dask_sidr.labels.references import Names
 from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.rules.rule import Grouping
 
@@ -12,12 +13,8 @@ _ENTRY = re.compile(r"((?:[^\s:()]+:\s*)+)((?:\([^)]*\)|(?![^\s:()]+:).)*)", re.
 
 
 def recorded(
-    attrs: dict[Any, Any],
-    spec: OperatorSpec,
-    over: Sequence[Grouping],
-    gone: Collection[Hashable],
-    area: Collection[Hashable],
-) -> dict[Any, Any]:
+    attrs: Attrs, spec: OperatorSpec, over: Sequence[Grouping], gone: Names, area: Names
+) -> Attrs:
     """The attributes with the operator added.
 
     ``gone`` has the input's dimensions and coordinates that the result lacks, and ``area`` the two
@@ -45,7 +42,7 @@ def recorded(
 
 
 def _entries(
-    spec: OperatorSpec, over: Sequence[Grouping], area: Collection[Hashable]
+    spec: OperatorSpec, over: Sequence[Grouping], area: Names
 ) -> tuple[list[str], list[Hashable]]:
     """The new entries of ``cell_methods``, and the dimensions that can have none."""
     if spec.cell_method is None:

@@ -107,9 +107,8 @@ def _subdivided(values: np.ndarray, number: int, axis: Axis) -> np.ndarray:
 
 def _of_times(steps: Steps, dtype: np.dtype, origin: Any, values: np.ndarray) -> np.ndarray:
     if origin is not None:
-        return to_dates(
-            _of_times(steps, np.dtype("m8[us]"), None, to_spans(values, origin)), origin
-        )
+        spans = _of_times(steps, np.dtype("m8[us]"), None, to_spans(values, origin))
+        return to_dates(spans, origin)
     values = values.astype(dtype)
     valid = values[~np.isnat(values)]
     start = valid.min() if valid.size else np.zeros((), dtype)

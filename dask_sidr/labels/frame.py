@@ -1,9 +1,8 @@
 """All of a result but its statistics: coordinates, bounds and variables that pass through."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Self
 
 import pandas as pd
 import xarray as xr
@@ -27,32 +26,23 @@ Variables = dict[Hashable, xr.Variable]
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """What surrounds the statistics of ``obj``.
-
-    Attributes
-    ----------
-    inputs
-        The variables to compute statistics of.
-    coords, others
-        The result's coordinates, and its data variables that are not statistics.
-    dims
-        The result's dimensions.
-    same
-        The names of the input's coordinates that are kept as they are, with their indexes.
-    regridding
-        How the result's grid differs from the input's.
-    """
+    """What surrounds the statistics of ``obj``."""
 
     obj: Labelled
+    # The variables to compute statistics of.
     inputs: Variables
+    # The result's coordinates, and its data variables that are not statistics.
     coords: Variables
     others: Variables
+    # The result's dimensions.
     dims: frozenset[Hashable]
+    # The names of the input's coordinates that are kept as they are, with their indexes.
     same: frozenset[Hashable]
+    # How the result's grid differs from the input's.
     regridding: Regridding
 
     @classmethod
-    def unchanged(cls, obj: Labelled, groupings: Groupings) -> Frame:
+    def unchanged(cls, obj: Labelled, groupings: Groupings) -> Self:
         """The frame of a result on the input's own grid."""
         inputs: Variables = {obj.name: obj.variable} if isinstance(obj, xr.DataArray) else {}
         others: Variables = {}
@@ -68,7 +58,7 @@ class Frame:
         return cls(obj, inputs, coords, others, frozenset(obj.sizes), frozenset(coords), same_grid)
 
     @classmethod
-    def grouped(cls, obj: Labelled, groupings: Groupings) -> Frame:
+    def grouped(cls, obj: Labelled, groupings: Groupings) -> Self:
         """The frame of a result with one position for each group."""
         old = cls.unchanged(obj, groupings)
         owners = {name: owner for owner, names in bounds_of(obj).items() for name in names}
@@ -115,7 +105,7 @@ class Frame:
     def _drops_horizontal_dim(self) -> bool:
         return not self.gone.isdisjoint(self.regridding.area)
 
-    def extended(self, statistics: Iterable[Statistic]) -> Frame:
+    def extended(self, statistics: Iterable[Statistic]) -> Self:
         """With the dimensions and coordinates that these statistics add."""
         dims: dict[Hashable, Statistic] = {}
         coords: Variables = {}
@@ -129,7 +119,7 @@ class Frame:
             coords |= OPERATORS[statistic.name].coords(statistic)
         return self._adding(dims, coords)
 
-    def _adding(self, dims: Iterable[Hashable], coords: Variables) -> Frame:
+    def _adding(self, dims: Iterable[Hashable], coords: Variables) -> Self:
         # A new coordinate replaces a scalar one of its name, such as an earlier quantile's.
         kept = {n: v for n, v in self.coords.items() if v.ndim or n not in {*dims, *coords}}
         taken = {*self.dims, *kept, *self.others}
@@ -141,9 +131,8 @@ class Frame:
                     f"call rename({{{dim!r}: ...}}) on the input first"
                 )
         added = {name: self._named(name, new) for name, new in coords.items() if name not in taken}
-        return replace(
-            self, coords=kept | added, dims=self.dims | {*dims}, same=self.same & kept.keys()
-        )
+        same = self.same & kept.keys()
+        return replace(self, coords=kept | added, dims=self.dims | {*dims}, same=same)
 
     def _named(self, name: Hashable, labels: xr.Variable) -> xr.Variable:
         """CF wants a name on every variable, so new labels get one if the input has them."""

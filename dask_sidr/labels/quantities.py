@@ -56,9 +56,8 @@ def _applied(old: xr.Variable, spec: OperatorSpec) -> tuple[OperatorSpec, str]:
         # A comparison inherits the attributes of what was compared.
         if spec.picks and str(attrs.get("standard_name")).endswith("_binary_mask"):
             return spec, ""
-        return spec.unrelated(
-            None if spec.power is None or spec.picks else 0, spec.picks
-        ), "a condition on "
+        power = None if spec.power is None or spec.picks else 0
+        return spec.unrelated(power, spec.picks), "a condition on "
     if not spec.power:
         return spec, ""
     # Operators see stored numbers. A negative scale or a wrong sign changes their order.
@@ -79,10 +78,8 @@ def _number(attrs: Mapping[Any, Any], key: str, default: float) -> float:
 
 
 def _changes_sign(old: xr.Variable) -> bool:
-    return (str(old.attrs.get("_Unsigned")).lower(), old.dtype.kind) in (
-        ("true", "i"),
-        ("false", "u"),
-    )
+    unsigned = str(old.attrs.get("_Unsigned")).lower()
+    return (unsigned, old.dtype.kind) in (("true", "i"), ("false", "u"))
 
 
 def _typed(value: Any, dtype: np.dtype) -> Any:

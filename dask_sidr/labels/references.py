@@ -7,6 +7,7 @@ import xarray as xr
 
 from dask_sidr.labels.georeferencing import Regridding
 
+Names = Collection[Hashable]
 _TERM = re.compile(r"(\w+):\s*(\S+)")
 
 
@@ -33,11 +34,7 @@ def unlink(variable: xr.Variable, key: str) -> None:
 
 
 def relink(
-    statistic: xr.Variable,
-    held: Collection[Hashable],
-    labels: Collection[Hashable],
-    intact: Collection[Hashable],
-    regridding: Regridding,
+    statistic: xr.Variable, held: Names, labels: Names, intact: Names, regridding: Regridding
 ) -> None:
     """Correct a new variable's links, in place.
 
@@ -55,7 +52,7 @@ def relink(
     _set(statistic, "cell_measures", measures)
 
 
-def drop_broken_formula(variable: xr.Variable, lost: Collection[Hashable]) -> None:
+def drop_broken_formula(variable: xr.Variable, lost: Names) -> None:
     """A parametric coordinate that has lost a term is a plain one. This works in place."""
     if any(name in lost for _, name in _terms(variable, "formula_terms")):
         unlink(variable, "formula_terms")

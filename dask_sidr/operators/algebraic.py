@@ -8,17 +8,9 @@ import numpy as np
 
 from dask_sidr.kernels import monoids, workspace
 from dask_sidr.kernels.monoids import SPREAD, TOTAL, Monoid
+from dask_sidr.operators import reducer
 from dask_sidr.operators.indexing import full_sizes, shape_of
-from dask_sidr.operators.reducer import (
-    Mergeable,
-    Setting,
-    State,
-    as_floats,
-    as_times,
-    cast_bytes,
-    exact_float,
-    missing,
-)
+from dask_sidr.operators.reducer import Mergeable, Setting, State, cast_bytes, missing
 from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.budget import Scratch
@@ -83,7 +75,7 @@ class Algebraic(Mergeable):
     def _numbers(self, values: np.ndarray) -> np.ndarray:
         """The numbers that are folded in place of these cells."""
         if values.dtype.kind in "mM" and self.work_dtype.kind not in "mM":
-            values = as_floats(values)
+            values = reducer.as_floats(values)
         if self.spec.transform is None:
             return values
         with np.errstate(all="ignore"):
@@ -107,9 +99,8 @@ class Algebraic(Mergeable):
             return super().evaluate(values, groups)
         cells: list[Any]  # for each monoid, its state or the values
         if self.slides_values:
-            cells = [workspace.contiguous(self._numbers(values), self.work_dtype)] * len(
-                self._monoids
-            )
+            numbers = workspace.contiguous(self._numbers(values), self.work_dtype)
+            cells = [numbers] * len(self._monoids)
         else:
             rest = [singles(values.shape[a]) if a in sliding else g for a, g in enumerate(groups)]
             state = self.start(shape_of(rest))
@@ -140,7 +131,7 @@ class Algebraic(Mergeable):
         """The values as dates or durations if those are due, with NaN for too few valid cells."""
         if self.dtype.kind in "mM":
             floats = values.dtype.kind == "f"
-            values = as_times(values, self.dtype) if floats else values.view(self.dtype)
+            values = reducer.as_times(values, self.dtype) if floats else values.view(self.dtype)
         needed = least if self.statistic.skipna else np.maximum(full_sizes(groups), least)
         if not np.any(needed) or self.dtype.kind in "biu":
             return values
@@ -158,4 +149,4 @@ def _work_dtype(dtype: np.dtype, exact: bool) -> np.dtype:
         return np.dtype(np.complex128)
     if dtype.kind in "biu" and exact:
         return sum_dtype(dtype)
-    return exact_float(dtype)
+    return reducer.exact_float(dtype)

@@ -75,10 +75,6 @@ class Operator:
 Operator.__module__ = "dask_sidr.api.statistics"
 
 
-def nothing() -> Fields:
-    return {}
-
-
 def reduction(*, skipna: object = True, min_count: object = None) -> Fields:
     return {
         # None is xarray's default, and skips NaN.
@@ -142,11 +138,7 @@ def bin_centres(statistic: Statistic) -> dict[Hashable, xr.Variable]:
 
 
 def apply(
-    func: Any,
-    *,
-    dtype: Any = None,
-    sizes: Mapping[Hashable, int] | None = None,
-    vectorized: object = False,
+    func: Any, *, dtype: Any = None, sizes: object = None, vectorized: object = False
 ) -> Fields:
     checks.function("apply's func", func)
     sizes = {} if sizes is None else sizes

@@ -58,14 +58,10 @@ def stacks(
     n = len(groups)
     for classes in itertools.product(*(_size_classes(axis) for axis in groups)):
         mesh = tuple(
-            members.reshape([len(members) if b == a else 1 for b in range(n)] + _along(a, n))
+            np.expand_dims(members, [b for b in range(2 * n) if b not in (a, n + a)])
             for a, (_, members) in enumerate(classes)
         )
         yield [as_index(index) for index, _ in classes], values[mesh]
-
-
-def _along(axis: int, ndim: int) -> list[int]:
-    return [-1 if a == axis else 1 for a in range(ndim)]
 
 
 def _size_classes(groups: Groups) -> list[tuple[np.ndarray, np.ndarray]]:

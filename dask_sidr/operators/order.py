@@ -50,10 +50,8 @@ class Quantile(Reducer):
         if self.setting.window >= _SLIDE_FROM_WINDOW:
             return "slide"
         tile_bytes = self.setting.largest * simd.LANES * self.work_dtype.itemsize
-        if (
-            self.setting.largest <= _NETWORK_UP_TO_CELLS
-            and 4 * tile_bytes <= self.setting.kernel_bytes
-        ):
+        fits = 4 * tile_bytes <= self.setting.kernel_bytes
+        if fits and self.setting.largest <= _NETWORK_UP_TO_CELLS:
             return "network"
         return "sort" if len(self.q) >= _SORT_FROM_QUANTILES else "select"
 

@@ -1,7 +1,5 @@
 """What the planner and the tasks need from an operator."""
 
-from __future__ import annotations
-
 import copy
 import math
 from abc import ABC, abstractmethod
@@ -22,27 +20,18 @@ State = list[np.ndarray]
 
 @dataclass(frozen=True)
 class Setting:
-    """What an operator is applied to.
+    """What an operator is applied to."""
 
-    Attributes
-    ----------
-    dtype
-        The input's.
-    queried
-        Whether each axis has a rule.
-    smallest, largest
-        The least and the most cells in a group.
-    window
-        How many sliding groups share a cell, along the axis where that is most.
-    kernel_bytes
-        How much a kernel may take for its own work.
-    """
-
+    # The input's type.
     dtype: np.dtype
+    # Whether each axis has a rule.
     queried: tuple[bool, ...]
+    # The least and the most cells in a group.
     smallest: int
     largest: int
+    # How many sliding groups share a cell, along the axis where that is most.
     window: float
+    # How much a kernel may take for its own work.
     kernel_bytes: int
 
     def widened(self, dtype: np.dtype, statistic: Statistic) -> np.dtype:
@@ -64,7 +53,7 @@ class Lookup(Protocol):
 class OutputBuffer:
     """Finished values for a product of output positions, filled in part by part."""
 
-    def __init__(self, reducer: Reducer, outputs: Sequence[np.ndarray], blank: bool) -> None:
+    def __init__(self, reducer: "Reducer", outputs: Sequence[np.ndarray], blank: bool) -> None:
         self.outputs = outputs
         shape = (*(len(axis) for axis in outputs), *reducer.extra)
         self.values: Any = np.empty(shape, reducer.dtype)
@@ -92,24 +81,17 @@ NewOutputBuffer = Callable[["Reducer", Sequence[np.ndarray], bool], OutputBuffer
 
 
 class Reducer(ABC):
-    """An operator, set up for one input.
-
-    Attributes
-    ----------
-    dtype, extra
-        The type of one group's result, and its shape.
-    scratch, fixed_bytes
-        The temporaries of ``evaluate``, its result among them.
-    lookup
-        Set inside a map task, for operators that need one.
-    """
+    """An operator, set up for one input."""
 
     name: str
+    # The type of one group's result, and its shape.
     dtype: np.dtype
     extra: tuple[int, ...] = ()
+    # The temporaries of ``evaluate``, its result among them.
     scratch = Scratch()
     fixed_bytes = 0
     buffer = OutputBuffer
+    # Set inside a map task, for operators that need one.
     lookup: Lookup
 
     @abstractmethod
@@ -136,20 +118,13 @@ class Reducer(ABC):
 
 
 class Mergeable(Reducer):
-    """An operator with partial state, so that a group need never be in one place.
+    """An operator with partial state, so that a group need never be in one place."""
 
-    Attributes
-    ----------
-    state_bytes
-        The size of one group's state.
-    fold_scratch
-        The temporaries of ``fold`` for each cell, and those of ``finish`` for each output.
-    takes_values
-        False if ``fold`` must know where its cells are, and so must run in the map.
-    """
-
+    # The size of one group's state.
     state_bytes: int
+    # The temporaries of ``fold`` for each cell, and those of ``finish`` for each output.
     fold_scratch = Scratch()
+    # False if ``fold`` must know where its cells are, and so must run in the map.
     takes_values = True
 
     @abstractmethod

@@ -1,11 +1,9 @@
 """The record that holds all that the package knows about one operator."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -69,14 +67,13 @@ class OperatorSpec:
     def takes(self, dtype: np.dtype, weighted: bool = False) -> bool:
         return dtype.kind in (self.weighted_kinds if weighted else "".join(self.reducers))
 
-    def as_called(self, statistic: Statistic, weighted: bool) -> OperatorSpec:
+    def as_called(self, statistic: Statistic, weighted: bool) -> Self:
         """The record that describes the result of one call."""
-        spec = replace(
-            self, phrase="weighted " * weighted + self.phrase.format_map(vars(statistic))
-        )
+        phrase = "weighted " * weighted + self.phrase.format_map(vars(statistic))
+        spec = replace(self, phrase=phrase)
         # A total is multiplied by the units of its weights, which are not known.
         return spec.unrelated(None) if weighted and self.offset == "adds up" else spec
 
-    def unrelated(self, power: int | None, picks: bool = False) -> OperatorSpec:
+    def unrelated(self, power: int | None, picks: bool = False) -> Self:
         """The record of a result that has neither the input's name nor its offset."""
         return replace(self, power=power, offset="cancels", named=False, picks=picks)

@@ -7,32 +7,23 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Statistic:
-    """An operator's name and options. Each operator reads only its own.
-
-    Attributes
-    ----------
-    q
-        One quantile, or a tuple of them, which adds a last axis.
-    edges
-        A histogram's.
-    func, sizes, vectorized, dtype
-        Those of ``apply``; ``sizes`` are the lengths of its new axes.
-    mergeable
-        For ``reduce``: an object with ``partial``, ``combine``, ``finish`` and ``dtype``.
-    new_dims
-        The names of the axes that it adds. They change no value, so are no part of its identity.
-    """
+    """An operator's name and options. Each operator reads only its own."""
 
     name: str
     skipna: bool = True
     min_count: int | None = None
     ddof: float = 0
+    # One quantile, or a tuple of them, which adds a last axis.
     q: float | tuple[float, ...] | None = None
     method: str = "linear"
+    # A histogram's bin edges.
     edges: tuple[float, ...] | None = None
+    # The next four are ``apply``'s; ``sizes`` are the lengths of its new axes.
     func: Callable | None = None
     sizes: tuple[int, ...] = ()
     vectorized: bool = False
     dtype: Any = None
+    # For ``reduce``: an object with ``partial``, ``combine``, ``finish`` and ``dtype``.
     mergeable: Any = None
+    # The names of the axes that it adds. They change no value, so are no part of its identity.
     new_dims: tuple[Hashable, ...] = field(default=(), compare=False)

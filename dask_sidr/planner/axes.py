@@ -14,29 +14,20 @@ from dask_sidr.planner.links import Links, even_edges
 
 
 class Axis(ABC):
-    """How one output axis draws on one input axis.
-
-    Attributes
-    ----------
-    smallest, largest
-        The least and the most cells in a group.
-    span
-        The longest stretch of input that a group spreads over; on a ring, the window.
-    disjoint
-        Whether no cell is in two groups.
-    sliding
-        Whether the groups are overlapping runs that advance along the axis.
-    scattered
-        Whether groups interleave, as the days of the year do.
-    """
+    """How one output axis draws on one input axis."""
 
     n_in: int
     n_out: int
+    # The least and the most cells in a group.
     smallest: int
     largest: int
+    # The longest stretch of input that a group spreads over; on a ring, the window.
     span: int
+    # Whether no cell is in two groups.
     disjoint: bool
+    # Whether the groups are overlapping runs that advance along the axis.
     sliding: bool = False
+    # Whether groups interleave, as the days of the year do.
     scattered: bool = False
 
     @abstractmethod
@@ -164,9 +155,8 @@ class Regular(Axis):
         cut_cells = np.minimum(cells(first, begin) + cells(end, last), hi - lo)
         block_edges = even_edges(self.n_out, block_length)
         whole, cut = end - begin, last - first - (end - begin)
-        return Links(
-            split_edges, block_edges, split, block, whole, cut, cells(begin, end), cut_cells
-        )
+        counts = whole, cut, cells(begin, end), cut_cells
+        return Links(split_edges, block_edges, split, block, *counts)
 
 
 class Repeated(Regular):

@@ -1,9 +1,8 @@
 """Some groups of one axis, spelt out as ranges: the geometry that a task works with."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -21,26 +20,18 @@ def offsets(lengths: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Groups:
-    """Group ``g`` holds the half-open ranges ``ptr[g]`` to ``ptr[g + 1]`` of ``starts, stops``.
+    """Group ``g`` holds the half-open ranges ``ptr[g]`` to ``ptr[g + 1]`` of ``starts, stops``."""
 
-    Attributes
-    ----------
-    outputs
-        The output position of each group, ascending.
-    full
-        The size of each group on the whole axis. Clipping leaves it alone.
-    origin
-        Where position 0 of the ranges lies on the whole axis.
-    sliding
-        Whether the groups are overlapping runs that advance along the axis, or round a ring.
-    """
-
+    # The output position of each group, ascending.
     outputs: np.ndarray
     ptr: np.ndarray
     starts: np.ndarray
     stops: np.ndarray
+    # The size of each group on the whole axis. Clipping leaves it alone.
     full: np.ndarray
+    # Where position 0 of the ranges lies on the whole axis.
     origin: int = 0
+    # Whether the groups are overlapping runs that advance along the axis, or round a ring.
     sliding: bool = False
 
     def __len__(self) -> int:
@@ -75,7 +66,7 @@ class Groups:
         )
 
     @cached_property
-    def compact(self) -> Groups:
+    def compact(self) -> Self:
         """The same groups, as positions in ``cover``."""
         starts = np.searchsorted(self.cover, self.starts)
         return replace(self, starts=starts, stops=starts + self.stops - self.starts)
@@ -85,7 +76,7 @@ class Groups:
         first = self.ptr[:-1]
         return np.minimum.reduceat(self.starts, first), np.maximum.reduceat(self.stops, first)
 
-    def take(self, index: np.ndarray) -> Groups:
+    def take(self, index: np.ndarray) -> Self:
         """The groups at the ascending ``index``."""
         if len(index) == len(self):
             return self
@@ -100,29 +91,24 @@ class Groups:
             full=self.full[index],
         )
 
-    def clip(self, lo: int, hi: int) -> Groups:
+    def clip(self, lo: int, hi: int) -> Self:
         """Each group's part in ``[lo, hi)``, counted from ``lo``. Groups may become empty."""
         starts, stops = np.maximum(self.starts, lo) - lo, np.minimum(self.stops, hi) - lo
         kept = stops > starts
-        return replace(
-            self,
-            ptr=offsets(kept)[self.ptr],
-            starts=starts[kept],
-            stops=stops[kept],
-            origin=self.origin + lo,
-        )
+        ptr, origin = offsets(kept)[self.ptr], self.origin + lo
+        return replace(self, ptr=ptr, starts=starts[kept], stops=stops[kept], origin=origin)
 
-    def touching(self, lo: int, hi: int) -> Groups:
+    def touching(self, lo: int, hi: int) -> Self:
         """The groups with cells in ``[lo, hi)`` of the whole axis, clipped to it."""
         clipped = self.clip(lo - self.origin, hi - self.origin)
         return clipped.take(np.flatnonzero(clipped.sizes))
 
-    def among(self, positions: np.ndarray) -> Groups:
+    def among(self, positions: np.ndarray) -> Self:
         """The groups with cells at ascending positions of the whole axis, as places among them."""
         starts, stops = np.searchsorted(positions - self.origin, (self.starts, self.stops))
         return replace(self, starts=starts, stops=stops, origin=0).touching(0, len(positions))
 
-    def groups(self, lo: int, hi: int) -> Groups:
+    def groups(self, lo: int, hi: int) -> Self:
         """The groups of the output positions ``[lo, hi)``."""
         return self.take(np.arange(*np.searchsorted(self.outputs, [lo, hi])))
 

@@ -11,25 +11,18 @@ class Links:
     """One row for each split that feeds a keyblock, ordered by split and then keyblock.
 
     A group is *whole* when it lies in one split, and *cut* otherwise.
-
-    Attributes
-    ----------
-    split_edges, block_edges
-        Where the input and the output are cut. A split that feeds nothing has no row.
-    split, block
-        The two ends of each dependency.
-    whole, cut
-        How many of the keyblock's groups of each kind have cells in the split.
-    whole_cells, cut_cells
-        At most how many of the split's cells lie in those groups.
     """
 
+    # Where the input and the output are cut. A split that feeds nothing has no row.
     split_edges: np.ndarray
     block_edges: np.ndarray
+    # The two ends of each dependency.
     split: np.ndarray
     block: np.ndarray
+    # How many of the keyblock's groups of each kind have cells in the split.
     whole: np.ndarray
     cut: np.ndarray
+    # At most how many of the split's cells lie in those groups.
     whole_cells: np.ndarray
     cut_cells: np.ndarray
 

@@ -32,9 +32,8 @@ def best_estimate(problem: Problem) -> Estimate:
     wanted = problem.budget.keyblocks
     n_outputs = math.prod(cutter.axis.n_out for cutter in problem.cutters)
     while wanted:
-        searches = (
-            _LocalSearch(problem, shape) for shape in _block_shapes(problem.cutters, wanted)
-        )
+        shapes = _block_shapes(problem.cutters, wanted)
+        searches = (_LocalSearch(problem, shape) for shape in shapes)
         found = [search.best() for search in searches if search.estimate(search.start)]
         if not found:
             break
@@ -48,8 +47,8 @@ def best_estimate(problem: Problem) -> Estimate:
 def _excess(estimate: Estimate, hold: bool = False) -> float:
     """How far a plan is over its limits, as a sum of logarithms."""
     budget = estimate.problem.budget
-    ratios = [size / budget.memory_bytes for size in (estimate.map_bytes, estimate.reduce_bytes)]
-    ratios.append(estimate.batch_bytes / budget.memory_bytes)
+    sizes = estimate.map_bytes, estimate.reduce_bytes, estimate.batch_bytes
+    ratios = [size / budget.memory_bytes for size in sizes]
     ratios.append(hold * estimate.held_bytes / budget.held_bytes)
     return sum(math.log(ratio) for ratio in ratios if ratio > 1)
 
@@ -97,17 +96,11 @@ class _LocalSearch:
         self.start: Point = ((0, 0),) * len(problem.cutters)
         if block_shape and (first := self.estimate(self.start)):
             # The keyblocks have cut the splits already, so the highest levels are all alike.
-            self.start = tuple(
-                (
-                    max(
-                        sum(n >= cut.split_length for n in cutter.lengths[: cutter.chunk_level + 1])
-                        - 1,
-                        0,
-                    ),
-                    0,
-                )
+            alike = (
+                sum(n >= cut.split_length for n in cutter.lengths[: cutter.chunk_level + 1])
                 for cutter, cut in zip(problem.cutters, first.cuts, strict=True)
             )
+            self.start = tuple((max(count - 1, 0), 0) for count in alike)
 
     def best(self) -> Estimate:
         """Read each chunk once if that keeps within the limits, and more often if it must."""
@@ -133,9 +126,8 @@ class _LocalSearch:
 
     def _reread(self, point: Point, hold: bool) -> Estimate:
         """Go on from a plan that nearly fits, both keeping to the limits and easing them first."""
-        found = [
-            self._run(point, stages, True, hold)[1] for stages in (_PENALTIES[-1:], _PENALTIES)
-        ]
+        schedules = _PENALTIES[-1:], _PENALTIES
+        found = [self._run(point, penalties, True, hold)[1] for penalties in schedules]
         return min(
             found, key=lambda e: (_excess(e, hold), hold and e.passes > MAX_PASSES, e.seconds)
         )

@@ -3,7 +3,6 @@
 import datetime
 import re
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -23,14 +22,8 @@ MAX_EMPTY_BINS = 2_000_000
 MAX_WINDOW_CELLS = 100_000_000
 """Limits the cells listed one by one, for a windowed cycle over times that are out of order."""
 
-_UNFIT_FREQUENCY = (
-    ValueError,
-    TypeError,
-    IndexError,
-    AttributeError,
-    OverflowError,
-    NotImplementedError,
-)
+# What pandas and xarray raise for a frequency that they cannot use.
+_REFUSALS = (ValueError, TypeError, IndexError, AttributeError, OverflowError, NotImplementedError)
 _SEASONS = np.array(["DJF", "JJA", "MAM", "SON"], dtype=object)
 _SEASON_OF_MONTH = np.array([-1, 0, 0, 2, 2, 2, 1, 1, 1, 3, 3, 3, 0])
 
@@ -100,7 +93,7 @@ def bin_codes(dim: Hashable, rule: Any, times: pd.Index) -> tuple[np.ndarray, pd
     times = times.rename("time")
     try:
         groups = resampler.factorize(xr.DataArray(times, {"time": times}, "time", name="bins"))
-    except _UNFIT_FREQUENCY as error:
+    except _REFUSALS as error:
         raise _bad_frequency(dim, rule, error) from error
     return np.asarray(groups.codes), groups.full_index.rename(None)
 
@@ -110,11 +103,10 @@ def _check_step(dim: Hashable, frequency: Any, times: pd.Index) -> None:
     if isinstance(frequency, str) and re.search(r"[a-z]\.[a-z]", frequency):
         # Older pandas warns of "time.month" before it refuses it.
         raise _bad_frequency(dim, frequency, ValueError("that names a part of a date"))
-    seconds = None
     # What pandas cannot read as a fixed step is judged by the resampler.
-    with suppress(ValueError, TypeError, OverflowError):
+    try:
         seconds = pd.tseries.frequencies.to_offset(frequency).nanos / 1e9
-    if seconds is None:
+    except (ValueError, TypeError, OverflowError):
         return
     if seconds <= 0:
         raise SidrValueError(f"the frequency of {dim!r} must be positive, not {frequency!r}")

@@ -14,6 +14,7 @@ import time
 import uuid
 from collections import defaultdict
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -69,9 +70,8 @@ class Driver:
         self.done = destination.finished()
         self.ended = False
         self.error: BaseException | None = None
-        self.progress = Progress(
-            "running", len(self.done), len(destination.job_result.block_map.addresses)
-        )
+        total = len(destination.job_result.block_map.addresses)
+        self.progress = Progress("running", len(self.done), total)
         self._timeout, self._seconds, self._reported = timeout, 0.0, time.monotonic()
         self._waiting_seconds, self._losses = 0.0, 0
         self._supervised = self._sent = False
@@ -171,16 +171,11 @@ class Driver:
     def _next_batch(self) -> list[Future]:
         batch: list[Future] = []
         seconds = REPORT_SECONDS / 5 if self._unreported else REPORT_SECONDS
-        try:
-            while len(batch) < self._batch_size and (future := self._news.get(not batch, seconds)):
+        size = max(1, BATCH_BYTES // self.destination.job_result.block_bytes)
+        with suppress(queue.Empty):
+            while len(batch) < size and (future := self._news.get(not batch, seconds)):
                 batch.append(future)
-        except queue.Empty:
-            pass
         return batch
-
-    @property
-    def _batch_size(self) -> int:
-        return max(1, BATCH_BYTES // self.destination.job_result.block_bytes)
 
     def _collect(self, batch: list[Future]) -> None:
         for future in batch:

@@ -36,9 +36,8 @@ def _progress(client: Client, id: str, driver: Driver | None) -> Progress:
     reply = None
     if not driver.ended:
         with suppress(SidrTimeoutError):
-            reply = connection.answer(
-                client, connection.send(client, "progress", id=id), PROGRESS_SECONDS
-            )
+            sent = connection.send(client, "progress", id=id)
+            reply = connection.answer(client, sent, PROGRESS_SECONDS)
     return _own_progress(driver, reply)
 
 
@@ -146,9 +145,8 @@ class Job:
         if self._driver is None:
             call(self._client, "cancel", id=self.id)
         elif not self._driver.ended:
-            connection.send(
-                self._client, "cancel", id=self.id
-            )  # The driver may be busy with a block.
+            # The driver may be busy with a block.
+            connection.send(self._client, "cancel", id=self.id)
             self._driver.cancel_and_wait()
 
     def _steer(self, command: str, duration: float, **arguments: Any) -> Any:

@@ -12,15 +12,8 @@ import dask
 from dask.typing import Key
 from dask.utils import parse_timedelta
 
-from dask_sidr.cluster.policy import balance
-from dask_sidr.cluster.policy.admission import (
-    SOURCE_BYTES,
-    Policy,
-    Ready,
-    Run,
-    ScheduledJob,
-    Worker,
-)
+from dask_sidr.cluster.policy import admission, balance
+from dask_sidr.cluster.policy.admission import Policy, Ready, Run, ScheduledJob, Worker
 from dask_sidr.cluster.policy.silence import Silence
 from dask_sidr.compat.gate import Gate, WorkerView
 from dask_sidr.tasks.mapping import Split
@@ -103,11 +96,10 @@ class Dispatcher:
     def _ready(self, key: Key) -> Ready:
         nbytes, home, split = self.gate.describe(key)
         # The scheduler does not see the input of a map that reads in place, so cells are counted.
-        bounds = (
-            [segment.bounds for segment in split.segments] if isinstance(split, Split) else None
-        )
-        cells = 0 if bounds is None else math.prod(hi - lo for lo, hi in bounds)
-        return Ready(nbytes, home, cells or max(nbytes, SOURCE_BYTES))
+        cells = 0
+        if isinstance(split, Split):
+            cells = math.prod(hi - lo for lo, hi in (part.bounds for part in split.segments))
+        return Ready(nbytes, home, cells or max(nbytes, admission.SOURCE_BYTES))
 
     def _record(self, key: Key, details: dict) -> None:
         run = self.policy.runs.get(key)

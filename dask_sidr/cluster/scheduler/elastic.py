@@ -51,9 +51,8 @@ class Elasticity:
             return await self._retire(workers, names=names, **options, **choice)
         # Scaling a cluster down passes names as `workers`, which Dask silently ignores.
         wanted = workers if workers is not None else names
-        leaving = self._gate.find_workers(
-            self._gate.workers_to_close(**choice) if wanted is None else wanted
-        )
+        wanted = self._gate.workers_to_close(**choice) if wanted is None else wanted
+        leaving = self._gate.find_workers(wanted)
         self._dispatcher.draining.extend(leaving)
         try:
             await self._drain(leaving)

@@ -51,13 +51,12 @@ def _entry(file: File, name: str, number: int, unit: Any, earlier: dict[str, Ent
     if earlier and next(iter(earlier.values())).layout.shape != shape:
         dims = tuple(f"{name}_{dim}" for dim in dims)
     attrs = {
-        key: value
+        key: int(value) if isinstance(value, bool) else value
         for key, value in unit.header.items()
         if key not in _NOT_ATTRIBUTES
         and not key.startswith("NAXIS")
         and isinstance(value, str | int | float)
     }
-    attrs = {key: int(value) if isinstance(value, bool) else value for key, value in attrs.items()}
     dtype = unit.section[(slice(0, 1),) * len(shape)].dtype.newbyteorder("=")
     return Entry(dims, attrs, {"source": file.name}, FitsLayout(file, name, shape, dtype, number))
 

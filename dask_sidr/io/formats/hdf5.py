@@ -200,7 +200,8 @@ class _DatasetReader:
         self._shape, self._chunks = dataset.shape, dataset.chunks or dataset.shape
         self.chunk_bytes = math.prod(self._chunks) * dataset.dtype.itemsize
         shuffle, deflate = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
-        undo = {shuffle: codecs.unshuffle(dataset.dtype.itemsize), deflate: codecs.zlib}
+        unshuffle: codecs.Codec = partial(codecs.unshuffle, dataset.dtype.itemsize)
+        undo = {shuffle: unshuffle, deflate: codecs.zlib}
         codes = [code for code, *_ in filters]
         widths = {values[:1] for code, _, values, _ in filters if code == shuffle}
         known = codes in ([], [shuffle], [deflate], [shuffle, deflate])
@@ -217,9 +218,8 @@ class _DatasetReader:
         corner = tuple(i * n for i, n in zip(index, self._chunks, strict=True))
         if self._codecs is not None and (data := self._stored_chunk(corner)) is not None:
             return codecs.decode_chunk(self._codecs, data, as_bytes(out), self._buffers)
-        sizes = [
-            min(n, end - c) for c, n, end in zip(corner, self._chunks, self._shape, strict=True)
-        ]
+        ends = zip(corner, self._chunks, self._shape, strict=True)
+        sizes = [min(n, end - start) for start, n, end in ends]
         box = tuple(slice(c, c + n) for c, n in zip(corner, sizes, strict=True))
         self.fill(box, out, tuple(slice(0, n) for n in sizes))
 

@@ -44,9 +44,8 @@ def in_seconds(name: str, entry: Entry) -> Entry:
     months = 1 if units["unit"].lower() == "month" else 12
     try:
         start = cftime.num2date(0, f"days since {date}", calendar)
-        layout = MonthsLayout(
-            stored.file, stored.name, stored.shape, seconds, stored, packing, start, months
-        )
+        place = stored.file, stored.name, stored.shape
+        layout = MonthsLayout(*place, seconds, stored, packing, start, months)
         values = None if entry.values is None else layout.seconds(entry.values)
     except (ValueError, OverflowError) as error:
         raise undecodable(entry, name, error) from error

@@ -53,11 +53,8 @@ def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
 
 
 def _entry(variable: _Declared, layout: Strided) -> Entry:
-    encoding = {
-        "dtype": layout.native_dtype,
-        "source": layout.file.name,
-        "original_shape": layout.shape,
-    }
+    dtype, source = layout.native_dtype, layout.file.name
+    encoding = {"dtype": dtype, "source": source, "original_shape": layout.shape}
     return Entry(variable.dims, variable.attrs, encoding, layout)
 
 

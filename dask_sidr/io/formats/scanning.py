@@ -22,10 +22,7 @@ _SNIFFED_BYTES = 4104
 _PREAMBLE_BYTES = 1 << 20
 """How far into a file that is nothing else the first GRIB message is looked for."""
 
-_SIGNATURES = {
-    netcdf3: rb"CDF[\x01\x02\x05]",
-    fits: rb"SIMPLE  =",
-}
+_SIGNATURES = {netcdf3: rb"CDF[\x01\x02\x05]", fits: rb"SIMPLE  ="}
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _GRIB_SIGNATURE = re.compile(rb"GRIB...[\x01\x02]", re.DOTALL)
 _LOOKALIKES = {
@@ -111,10 +108,9 @@ def _inherit_indexes(header: Header, kind: ModuleType, request: OpenRequest) -> 
     path = request.group
     while path:
         path = posixpath.dirname(path)
+        above = replace(request, group=path, indexes_only=True)
         try:
-            parent = _scan(
-                header.file, kind, replace(request, group=path, indexes_only=True), False
-            )
+            parent = _scan(header.file, kind, above, grids=False)
         except SidrValueError:  # in Zarr, a folder on the way need not be a group
             continue
         for dim in parent.indexes:
@@ -133,9 +129,7 @@ def _identify(file: File) -> tuple[File, ModuleType]:
         kind = next((k for k, signature in _SIGNATURES.items() if re.match(signature, start)), None)
         if kind or _is_hdf5(handle, start):
             return file, kind or hdf5
-        fault = next(
-            (f for signature, f in _LOOKALIKES.items() if re.match(signature, start)), None
-        )
+        fault = next((f for pattern, f in _LOOKALIKES.items() if re.match(pattern, start)), None)
         if _GRIB_SIGNATURE.search(start) or (
             fault is None and _GRIB_SIGNATURE.search(_bytes_at(handle, 0, _PREAMBLE_BYTES))
         ):

@@ -1,7 +1,5 @@
 """Read the chunk files of a local Zarr array directly, and notice when they change."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import math
@@ -12,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import google_crc32c
 import numpy as np
@@ -25,12 +23,7 @@ from dask_sidr.io.read.buffers import Buffers, as_bytes
 _ABSENT = 2**64 - 1
 _CHECKSUM_BYTES = 4
 _CHUNK_KEY = re.compile(r"[/\\]?(c|\d+)([/\\.]\d+)*")
-_COMPRESSORS = {
-    "zstd": codecs.zstd,
-    "blosc": codecs.blosc,
-    "gzip": codecs.gzip,
-    "zlib": codecs.zlib,
-}
+_CODECS = {"zstd": codecs.zstd, "blosc": codecs.blosc, "gzip": codecs.gzip, "zlib": codecs.zlib}
 
 
 class Listing(NamedTuple):
@@ -99,7 +92,7 @@ class ChunkFiles:
     sample: Listing
 
     @classmethod
-    def of(cls, store: File, array: zarr.Array) -> ChunkFiles:
+    def of(cls, store: File, array: zarr.Array) -> Self:
         folder = os.path.join(store.path, array.path) if array.path else store.path
         key_format = array.metadata.encode_chunk_key((1,) * array.ndim).replace("1", "{}")
         name = ".zarray" if array.metadata.zarr_format == 2 else "zarr.json"
@@ -132,7 +125,10 @@ class ChunkFiles:
                 raise self.store.changed()
         confirmations = _confirmations(self.folder, self.sample)
         if status.st_ctime_ns > confirmations[0]:
-            self._check_chunks()
+            limit = None if self.sample.complete else self.sample.chunk_count
+            now = list_files(self.folder, None, limit)
+            if (now.chunk_digest, now.inodes) != (self.sample.chunk_digest, self.sample.inodes):
+                raise self.store.changed()
             confirmations[0] = status.st_ctime_ns
 
     def _replaced_ns(self, path: str) -> int:
@@ -142,12 +138,6 @@ class ChunkFiles:
         parent = os.path.dirname(path)
         above = self._replaced_ns(parent) if len(parent) > len(self.folder) else 0
         return max(os.stat(parent).st_mtime_ns, above)
-
-    def _check_chunks(self) -> None:
-        then = self.sample
-        now = list_files(self.folder, None, None if then.complete else then.chunk_count)
-        if (now.chunk_digest, now.inodes) != (then.chunk_digest, then.inodes):
-            raise self.store.changed()
 
 
 @dataclass(frozen=True)
@@ -170,9 +160,9 @@ def chunk_format_of(array: zarr.Array) -> ChunkFormat | None:
     if metadata.zarr_format == 3:
         return _from_codec_chain(array, [codec.to_dict() for codec in metadata.codecs], fill)
     names = [metadata.compressor.codec_id] if metadata.compressor else []
-    if metadata.filters or metadata.order != "C" or not set(names) <= _COMPRESSORS.keys():
+    if metadata.filters or metadata.order != "C" or not set(names) <= _CODECS.keys():
         return None
-    return ChunkFormat(array.dtype, fill, tuple(_COMPRESSORS[name] for name in names))
+    return ChunkFormat(array.dtype, fill, tuple(_CODECS[name] for name in names))
 
 
 def _from_codec_chain(array: zarr.Array, chain: Sequence[dict], fill: Any) -> ChunkFormat | None:
@@ -185,10 +175,10 @@ def _from_codec_chain(array: zarr.Array, chain: Sequence[dict], fill: Any) -> Ch
         per_shard = tuple(s // c for s, c in zip(array.shards, array.chunks, strict=True))
         chain, index_at_end = settings["codecs"], settings["index_location"] == "end"
     first, *rest = _names(chain)
-    if first != "bytes" or len(rest) > 1 or not set(rest) <= _COMPRESSORS.keys():
+    if first != "bytes" or len(rest) > 1 or not set(rest) <= _CODECS.keys():
         return None
     dtype = array.dtype.newbyteorder(_byte_order(chain))
-    return ChunkFormat(dtype, fill, tuple(_COMPRESSORS[n] for n in rest), per_shard, index_at_end)
+    return ChunkFormat(dtype, fill, tuple(_CODECS[n] for n in rest), per_shard, index_at_end)
 
 
 def _names(chain: Sequence[dict]) -> list[str]:
@@ -250,9 +240,8 @@ class ChunkReader(ExitStack):
         if self._chunk_format.per_shard is None:
             return np.array([0, handle.size], "u8")
         index = np.empty(16 * math.prod(self._per_file) + _CHECKSUM_BYTES, np.uint8)
-        handle.read_into(
-            index, max(handle.size - index.size, 0) if self._chunk_format.index_at_end else 0
-        )
+        offset = max(handle.size - index.size, 0) if self._chunk_format.index_at_end else 0
+        handle.read_into(index, offset)
         extents, checksum = index[:-_CHECKSUM_BYTES], index[-_CHECKSUM_BYTES:].view("<u4")[0]
         if google_crc32c.value(extents.tobytes()) != checksum:
             raise handle.file.damaged("the shard is truncated, or its index is corrupt")

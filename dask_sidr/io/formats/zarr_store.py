@@ -1,7 +1,5 @@
 """Zarr v2 and v3: the header of a store, and its arrays as zarr-python reads them."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import math
@@ -22,14 +20,8 @@ from dask_sidr.compat.xarray import zarr_variable
 from dask_sidr.compat.zarr import group_at
 from dask_sidr.errors import SidrValueError
 from dask_sidr.io.files import File, version_of
-from dask_sidr.io.formats.zarr_chunks import (
-    ChunkFiles,
-    ChunkFormat,
-    ChunkReader,
-    Listing,
-    chunk_format_of,
-    list_files,
-)
+from dask_sidr.io.formats import zarr_chunks
+from dask_sidr.io.formats.zarr_chunks import ChunkFiles, ChunkFormat, ChunkReader, Listing
 from dask_sidr.io.formats.zarr_names import ome_levels, stored_dims, with_dims
 from dask_sidr.io.read.buffers import Buffers
 from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
@@ -73,14 +65,10 @@ def _unnamed_sorted(arrays: dict[str, zarr.Array]) -> list[tuple[str, zarr.Array
 def _one_level(arrays: dict[str, zarr.Array], levels: Mapping[str, Any]) -> dict[str, zarr.Array]:
     """The levels of an image have axes of one name and different lengths, so the finest stays."""
     found = {name: arrays[name] for name in levels if name in arrays}
-    finest = next(iter(found.values()), None)
-    coarser = {
-        name
-        for name, array in found.items()
-        if finest is not None
-        and stored_dims(array) == stored_dims(finest)
-        and array.shape != finest.shape
-    }
+    if (finest := next(iter(found.values()), None)) is None:
+        return arrays
+    alike = (name for name, array in found.items() if stored_dims(array) == stored_dims(finest))
+    coarser = {name for name in alike if found[name].shape != finest.shape}
     return {name: array for name, array in arrays.items() if name not in coarser}
 
 
@@ -158,15 +146,13 @@ def _variable(array: zarr.Array, axes: list[str], sizes: dict[str, int]) -> xr.V
 
 def layout_of(
     file: File, array: zarr.Array, dtype: np.dtype, listing: Listing | None
-) -> ZarrLayout:
-    chunks = tuple(array.chunks)
+) -> "ZarrLayout":
+    place, chunks = (file, array.path, array.shape), tuple(array.chunks)
     if listing is not None:
-        return ZarrLayout(file, array.path, array.shape, dtype, chunks, listing)
-    files, chunk_format = ChunkFiles.of(file, array), chunk_format_of(array)
+        return ZarrLayout(*place, dtype, chunks, listing)
+    files, chunk_format = ChunkFiles.of(file, array), zarr_chunks.chunk_format_of(array)
     stored = chunk_format.dtype if chunk_format else dtype
-    return ZarrLayout(
-        file, array.path, array.shape, stored, chunks, files.sample, files, chunk_format
-    )
+    return ZarrLayout(*place, stored, chunks, files.sample, files, chunk_format)
 
 
 @dataclass(frozen=True)
@@ -200,7 +186,7 @@ class ZarrLayout(Layout):
         count = math.prod(-(-n // c) for n, c in zip(self.shape, self.chunks, strict=True))
         with self.file.blamed(f"the listing of {self.name!r}"):
             if self.files is not None:
-                return list_files(self.files.folder, limit=None).digest
+                return zarr_chunks.list_files(self.files.folder, limit=None).digest
             return _remote_version(self.file, self.name, count <= _LISTED_ON_QUERYING).digest
 
     @contextmanager

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from dask_sidr.errors import SidrValueError
+from dask_sidr.inspection import BOUNDS_KEYS
 from dask_sidr.io.opening.coordinates import calendar_of, decode_each, equal, same_values
 from dask_sidr.io.opening.grid import Cell, FileGrid
 from dask_sidr.io.read.header import Entry, Header, OpenRequest
@@ -29,7 +30,8 @@ def gained_dims(grid: FileGrid, whole: Header, request: OpenRequest) -> dict[str
     ``whole`` has every variable of any file. Files that disagree are refused.
     """
     coordinates, labels = whole.coordinates, _labels(whole)
-    bounds = {name: owner for owner, e in whole.entries.items() for name in _bounds_of(e)}
+    links = ((owner, e.attrs, key) for owner, e in whole.entries.items() for key in BOUNDS_KEYS)
+    bounds = {str(attrs[key]): owner for owner, attrs, key in links if key in attrs}
     read = {name for name in coordinates if _read_everywhere(grid, name)}
     constant = read | labels | bounds.keys() | _grid_mappings(whole) | set(grid.new)
     gained = {name: () if name in constant else grid.new for name in whole.entries}
@@ -59,9 +61,8 @@ def check_variable(
         return
     joined = joined or any(dim in dims for dim in entry.dims)
     if first and second:
-        if fault := _other_shape(first, second, dims) or (
-            joined and _other_kind(first, second, request)
-        ):
+        shape_fault = _other_shape(first, second, dims)
+        if fault := shape_fault or (joined and _other_kind(first, second, request)):
             raise mismatch(a, b, f"{name!r} has {fault}")
     elif joined or name in (a if first else b).indexes:
         fault = f"only {(a if first else b).file!r} has {name!r}"
@@ -104,18 +105,10 @@ def _read_everywhere(grid: FileGrid, name: str) -> bool:
     return all(entry.values is not None for entry in entries)
 
 
-def _bounds_of(entry: Entry) -> list[str]:
-    return [str(entry.attrs[key]) for key in ("bounds", "climatology") if key in entry.attrs]
-
-
 def _grid_mappings(header: Header) -> set[str]:
-    return {
-        name for name, entry in header.entries.items() if "grid_mapping_name" in entry.attrs
-    } | {
-        word.rstrip(":")
-        for entry in header.entries.values()
-        for word in str(entry.attrs.get("grid_mapping", "")).split()
-    }
+    marked = {name for name, entry in header.entries.items() if "grid_mapping_name" in entry.attrs}
+    links = " ".join(str(entry.attrs.get("grid_mapping", "")) for entry in header.entries.values())
+    return marked | {word.rstrip(":") for word in links.split()}
 
 
 def _labels(header: Header) -> set[str]:
@@ -125,9 +118,7 @@ def _labels(header: Header) -> set[str]:
     """
     dated = {dim for dim in header.indexes if header.entries[dim].dated}
     entries = {name: header.entries[name] for name in header.quantities if header.is_column(name)}
-    return {
-        n for n, entry in entries.items() if entry.dims[0] not in dated and _names_rows(n, entry)
-    }
+    return {n for n, e in entries.items() if e.dims[0] not in dated and _names_rows(n, e)}
 
 
 def _names_rows(name: str, entry: Entry) -> bool:

@@ -82,13 +82,11 @@ def _read_headers(files: Sequence[File], request: OpenRequest) -> list[Header]:
 def _reuse_grids(first: Header, header: Header) -> None:
     """Keep one copy of a 2-d grid in memory, and not one for each file."""
     for name, entry in header.entries.items():
-        kept = first.entries.get(name, entry).values
-        if kept is not None and entry.values is not None and _same_grid(kept, entry.values):
+        kept, own = first.entries.get(name, entry).values, entry.values
+        if kept is None or own is None or kept.ndim < 2:
+            continue
+        if (kept.shape, kept.dtype, kept.tobytes()) == (own.shape, own.dtype, own.tobytes()):
             entry.values = kept
-
-
-def _same_grid(a: np.ndarray, b: np.ndarray) -> bool:
-    return a.ndim > 1 and (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
 
 
 def _with_every_variable(headers: list[Header]) -> Header:
@@ -203,10 +201,8 @@ def _decodings(
 def _shared_encoding(entries: list[Entry], template: xr.Variable) -> dict[Any, Any]:
     """Writing with the first file's packing would corrupt values that others packed differently."""
     packings = {
-        coding_key(
-            entry.layout.native_dtype, {n: entry.attrs[n] for n in PACKING if n in entry.attrs}
-        )
-        for entry in entries
+        coding_key(e.layout.native_dtype, {n: e.attrs[n] for n in PACKING if n in e.attrs})
+        for e in entries
     }
     dropped = (*PACKING, "dtype") if len(packings) > 1 else ()
     return {name: value for name, value in template.encoding.items() if name not in dropped}

@@ -7,14 +7,12 @@ Each dimension is cut wherever a file starts or ends, so a cell of the grid lies
     member 1  | c      | d  : d       |
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -39,6 +37,10 @@ class Placement:
     def runs(self) -> list[list[tuple[int, int, int]]]:
         """Each file's stretches of consecutive positions: start, stop, and start in the file."""
         return [_runs(positions) for positions in self.positions]
+
+    @property
+    def edges(self) -> tuple[int, ...]:
+        return tuple(sorted({end for runs in self.runs for run in runs for end in run[:2]}))
 
     def same(self, m: int, n: int) -> bool:
         return self.runs[m] == self.runs[n]
@@ -72,17 +74,14 @@ class FileGrid:
     clashes: Sequence[tuple[int, int]]
 
     @classmethod
-    def of(
-        cls, files: Sequence[Header], placements: Sequence[Placement], keep_last: bool
-    ) -> FileGrid:
+    def of(cls, files: Sequence[Header], placements: Sequence[Placement], keep_last: bool) -> Self:
         """Of two files with one cell, the one that starts first owns it, or else the last."""
-        edges = {p.dim: _edges(p) for p in placements}
+        edges = {p.dim: p.edges for p in placements}
         numbers = [{edge: n for n, edge in enumerate(cuts)} for cuts in edges.values()]
         owners: dict[Index, tuple[int, Index]] = {}
         clashes = []
-        for n in sorted(
-            range(len(files)), key=lambda n: [sorted(p.runs[n])[:1] for p in placements]
-        ):
+        starts = [[sorted(p.runs[n])[:1] for p in placements] for n in range(len(files))]
+        for n in sorted(range(len(files)), key=starts.__getitem__):
             claims = map(_claims, (p.runs[n] for p in placements), numbers)
             for claim in itertools.product(*claims):
                 index, shifts = tuple(i for i, _ in claim), tuple(shift for _, shift in claim)
@@ -106,9 +105,8 @@ class FileGrid:
     @cached_property
     def headers(self) -> list[Header]:
         """The files that supply a cell, from the grid's corner on."""
-        return [
-            self.files[n] for n in dict.fromkeys(n for _, (n, _) in sorted(self.owners.items()))
-        ]
+        numbers = dict.fromkeys(n for _, (n, _) in sorted(self.owners.items()))
+        return [self.files[n] for n in numbers]
 
     @cached_property
     def hole(self) -> dict[str, int] | None:
@@ -119,7 +117,7 @@ class FileGrid:
             return None
         return {dim: cuts[i] for i, (dim, cuts) in zip(index, self.edges.items(), strict=True)}
 
-    def without_needless_cuts(self) -> FileGrid:
+    def without_needless_cuts(self) -> Self:
         """A cut inside a file, where another file's steps were left out, would split its chunks."""
         kept: list[set[int]] = [{0} for _ in self.edges]
         for index, owner in self.owners.items():
@@ -167,10 +165,6 @@ def listed(dim: str, headers: Sequence[Header], others: Sequence[Placement]) -> 
     starts = np.cumsum(longest) - longest
     positions = [starts[rank] + np.arange(n) for rank, n in zip(ranks, lengths, strict=True)]
     return Placement(dim, dim not in headers[0].sizes, positions)
-
-
-def _edges(placement: Placement) -> tuple[int, ...]:
-    return tuple(sorted({end for runs in placement.runs for run in runs for end in run[:2]}))
 
 
 def _claims(runs: list[tuple[int, int, int]], numbers: dict[int, int]) -> list[tuple[int, int]]:

@@ -120,9 +120,8 @@ def _differing(headers: list[Header], request: OpenRequest) -> Iterator[str]:
 
 def _differing_indexes(headers: list[Header], request: OpenRequest) -> Iterator[str]:
     first = headers[0]
-    for dim in sorted(
-        first.indexes, key=lambda d: (d not in first.unlimited, not first.entries[d].dated)
-    ):
+    rank = {d: (d not in first.unlimited, not first.entries[d].dated) for d in first.indexes}
+    for dim in sorted(rank, key=rank.__getitem__):
         if any(dim not in h.entries for h in headers) or _differs(headers, dim, request):
             yield dim
 
@@ -155,9 +154,8 @@ def _placed(headers: list[Header], name: str, request: OpenRequest) -> Placement
     positions = _with_repeats(ranks, lengths)
     ordered = np.empty_like(labels)
     ordered[positions] = labels
-    return Placement(
-        name, name not in entries[0].dims, np.split(positions, np.cumsum(lengths[:-1])), ordered
-    )
+    by_file = np.split(positions, np.cumsum(lengths[:-1]))
+    return Placement(name, name not in entries[0].dims, by_file, ordered)
 
 
 def _ranks(labels: np.ndarray, slack: float) -> np.ndarray:

@@ -1,7 +1,5 @@
 """Reusable memory for readers: a fresh large array costs as much in page faults as filling it."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -12,8 +10,6 @@ from numpy.typing import DTypeLike
 
 _KEPT_BYTES = 48 << 20
 """The most that one reader leaves allocated for the next."""
-
-_idle: deque[Buffers] = deque()
 
 
 class Buffers:
@@ -38,6 +34,9 @@ class Buffers:
         if dtype.hasobject or not dtype.itemsize:
             return np.empty(shape, dtype)
         return np.ndarray(shape, dtype, self.bytes(role, math.prod(shape) * dtype.itemsize))
+
+
+_idle: deque[Buffers] = deque()
 
 
 @contextmanager

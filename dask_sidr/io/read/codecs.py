@@ -50,11 +50,7 @@ def blosc(data: np.ndarray, out: np.ndarray) -> None:
     numcodecs.blosc.decompress(data, out)
 
 
-def unshuffle(itemsize: int) -> Codec:
-    return partial(_unshuffle, itemsize)
-
-
-def _unshuffle(itemsize: int, data: np.ndarray, out: np.ndarray) -> None:
+def unshuffle(itemsize: int, data: np.ndarray, out: np.ndarray) -> None:
     _check_length(data.size, out)
     if itemsize in _UNSHUFFLE and sys.byteorder == "little":
         _UNSHUFFLE[itemsize](data, out.view(f"u{itemsize}"))

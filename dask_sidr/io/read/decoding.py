@@ -106,9 +106,8 @@ class LibraryDecoding:
 
     def __call__(self, raw: np.ndarray, out: np.ndarray) -> None:
         variable = xr.Variable([f"axis_{n}" for n in range(raw.ndim)], raw, dict(self.attrs))
-        out[...] = decode_cf_variable(
-            "values", variable, decode_times=self.decode_times, stack_char_dim=raw.ndim > out.ndim
-        ).values
+        options = {"decode_times": self.decode_times, "stack_char_dim": raw.ndim > out.ndim}
+        out[...] = decode_cf_variable("values", variable, **options).values
 
 
 Decoding = Unpacking | LibraryDecoding
@@ -131,15 +130,14 @@ def _unpacking(stored: np.dtype, packing: dict[str, Any]) -> Unpacking:
         warnings.simplefilter("ignore", xr.SerializationWarning)  # the dataset has warned once
         dtype = decode_cf_variable("", xr.Variable("x", np.empty(0, stored), packing)).dtype
     fills = [fill for name in ("missing_value", "_FillValue") for fill in _listed(packing, name)]
-    sign = {("i", "true"): "u", ("u", "false"): "i"}.get(
-        (stored.kind, packing.get("_Unsigned", ""))
-    )
-    if sign:
+    flips = {("i", "true"): "u", ("u", "false"): "i"}
+    if sign := flips.get((stored.kind, packing.get("_Unsigned", ""))):
         declared = _listed(packing, "_FillValue")
         flipped = np.array(declared, stored).view(f"{sign}{stored.itemsize}")
         fills = [fill for fill in fills if fill not in declared] + flipped.tolist()
         stored = flipped.dtype
-    scale, offset = (_scalar(packing.get(name)) for name in ("scale_factor", "add_offset"))
+    terms: Any = packing.get("scale_factor"), packing.get("add_offset")
+    scale, offset = (np.asarray(term).item() if np.ndim(term) else term for term in terms)
     return Unpacking(stored, dtype, matchable(fills, dtype), scale, offset)
 
 
@@ -147,10 +145,6 @@ def _listed(packing: Mapping[str, Any], name: str) -> list[Any]:
     """The fill values that an attribute declares, but for text and NaN, which equal no number."""
     values = np.ravel(packing.get(name, []))
     return list(values[~np.isnan(values)]) if values.dtype.kind in "iuf" else []
-
-
-def _scalar(value: Any) -> Any:
-    return np.asarray(value).item() if np.ndim(value) else value
 
 
 def matchable(fills: Iterable[Any], dtype: np.dtype) -> tuple[Any, ...]:

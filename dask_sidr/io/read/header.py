@@ -1,11 +1,9 @@
 """What every format tells about one file, before any CF decoding."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import xarray as xr
@@ -42,7 +40,7 @@ class Entry:
     decoded: np.ndarray | None = None
 
     @classmethod
-    def like(cls, variable: xr.Variable, layout: Layout) -> Entry:
+    def like(cls, variable: xr.Variable, layout: Layout) -> Self:
         """The entry for a variable of one of xarray's stores."""
         encoding = {**variable.encoding, "source": layout.file.name}
         return cls(tuple(map(str, variable.dims)), dict(variable.attrs), encoding, layout)

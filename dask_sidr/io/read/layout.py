@@ -17,6 +17,9 @@ from dask_sidr.io.read.source import Box
 Fill = Callable[[Box, np.ndarray], None]
 """Writes a box's stored values into a C-contiguous array of the layout's native dtype."""
 
+Decode = Callable[[tuple[int, ...], np.ndarray], None]
+"""Fills an array with the whole chunk at a position of the grid."""
+
 _PIECE_BYTES = 256 << 10
 """Bytes that are read at once before being reordered: few enough to stay in cache."""
 
@@ -118,17 +121,10 @@ class Strided(Layout):
 
 
 class ChunkWalk:
-    """A ``Fill`` over a regular grid of chunks, which remembers the last one that it cut.
-
-    ``decode(index, out)`` fills ``out`` with the whole chunk at that position of the grid.
-    """
+    """A ``Fill`` over a regular grid of chunks, which remembers the last one that it cut."""
 
     def __init__(
-        self,
-        chunk_shape: tuple[int, ...],
-        dtype: np.dtype,
-        decode: Callable[[tuple[int, ...], np.ndarray], None],
-        buffers: Buffers,
+        self, chunk_shape: tuple[int, ...], dtype: np.dtype, decode: Decode, buffers: Buffers
     ) -> None:
         self._shape, self._dtype, self._decode, self._buffers = chunk_shape, dtype, decode, buffers
         self._held: tuple[int, ...] | None = None

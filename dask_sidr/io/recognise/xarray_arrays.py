@@ -117,13 +117,9 @@ def _decoded(source: StoredSource, kind: str | None, options: dict) -> StoredSou
     if dtype.kind != "f" or before.scale is not None or before.offset is not None:
         return None
     untouched = before.in_place and not before.fills
-    if kind == "mask" and untouched:
-        if not np.isnan(options["decoded_fill_value"]):
-            return None
+    if kind == "mask" and untouched and np.isnan(options["decoded_fill_value"]):
         after = replace(before, fills=matchable(options["encoded_fill_values"], dtype))
-    elif kind == "scale":
-        if not untouched and before.dtype != dtype:
-            return None
+    elif kind == "scale" and (untouched or before.dtype == dtype):
         after = replace(before, scale=options["scale_factor"], offset=options["add_offset"])
     else:
         return None

@@ -28,7 +28,9 @@ def header_of(template: xr.Dataset) -> xr.Dataset:
     bounds = _bounds_of(template)
     labels = {*template.coords, *bounds.values()}
     streamed = {n for n, v in template.variables.items() if n not in labels and _is_streamed(v)}
-    header = _load(template.drop_vars(streamed))
+    header = template.drop_vars(streamed)
+    # The cluster may have no workers yet, so it is asked only for what it alone holds.
+    header = header.compute(scheduler=None if futures_of(header) else "threads")
     variables = {
         name: _placeholder(variable) if name in streamed else _in_utc(header.variables[name])
         for name, variable in template.variables.items()
@@ -66,11 +68,6 @@ def _is_streamed(variable: xr.Variable) -> bool:
     return variable.chunks is not None and variable.size > 0 and variable.dtype.kind in "biufcMm"
 
 
-def _load(dataset: xr.Dataset) -> xr.Dataset:
-    # The cluster may have no workers yet, so it is asked only for what it alone holds.
-    return dataset.compute(scheduler=None if futures_of(dataset) else "threads")
-
-
 def _in_utc(variable: xr.Variable) -> xr.Variable:
     """A copy of the variable. CF has no named time zones, and reads a plain date as UTC."""
     if not isinstance(variable.dtype, pd.DatetimeTZDtype):
@@ -85,9 +82,7 @@ def _placeholder(variable: xr.Variable) -> xr.Variable:
 
 
 def _bounds_of(dataset: xr.Dataset) -> dict[Hashable, Hashable]:
-    named = {
-        n: v.attrs.get("bounds", v.encoding.get("bounds")) for n, v in dataset.variables.items()
-    }
+    named = {n: (v.encoding | v.attrs).get("bounds") for n, v in dataset.variables.items()}
     return {n: b for n, b in named.items() if isinstance(b, str) and b in dataset.variables}
 
 

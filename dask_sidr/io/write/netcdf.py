@@ -3,7 +3,7 @@
 import json
 import shutil
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from dask_sidr.io.write import drafts
 from dask_sidr.io.write.header import encoding_errors
 from dask_sidr.io.write.output_path import LocalOutputPath, OutputPath, publish
 from dask_sidr.io.write.reopening import open_netcdf
-from dask_sidr.io.write.sink import BlockGrid, Position, Sink, Writer
+from dask_sidr.io.write.sink import Grids, Position, Sink, Writer
 
 _WAY_OUT = "check the path, its permissions and the free space, then run the query again"
 
@@ -34,12 +34,7 @@ class NetCDFSink(Sink):
     parallel = False
 
     def __init__(
-        self,
-        location: OutputPath,
-        header: Tree,
-        grids: dict[Hashable, BlockGrid],
-        *,
-        overwrite: bool,
+        self, location: OutputPath, header: Tree, grids: Grids, *, overwrite: bool
     ) -> None:
         super().__init__(location.name, header, grids)
         self._location, self._overwrite = location, overwrite

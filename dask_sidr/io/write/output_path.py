@@ -17,13 +17,7 @@ from typing import Any
 import fsspec
 from fsspec.registry import known_implementations
 
-from dask_sidr.errors import (
-    SidrError,
-    SidrImportError,
-    SidrOSError,
-    SidrTypeError,
-    SidrValueError,
-)
+from dask_sidr.errors import SidrError, SidrImportError, SidrOSError, SidrTypeError, SidrValueError
 
 SCRATCH = ".sidr/scratch"
 """Holds local files until they are whole, so that a killed writer leaves none among the chunks."""

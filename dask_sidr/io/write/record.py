@@ -4,20 +4,18 @@ docs/checkpoints.md specifies the formats. A change that an older release would 
 new ``FORMAT``, and a way to read the old ones.
 """
 
-from __future__ import annotations
-
 import itertools
 import json
 import math
 import uuid
-from collections.abc import Hashable
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
+from typing import Self
 
 from dask_sidr.errors import SidrValueError
 from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.write.output_path import OutputPath
-from dask_sidr.io.write.sink import BlockGrid, Position
+from dask_sidr.io.write.sink import Grids, Position
 
 FORMAT = 2
 FOLDER = ".sidr"
@@ -48,16 +46,13 @@ class Record:
     format: int = FORMAT
 
     @classmethod
-    def of(cls, fingerprint: str, sparse: bool, grids: dict[Hashable, BlockGrid]) -> Record:
-        blocks = {
-            str(name): [[int(size) for size in sizes] for sizes in grid.chunks]
-            for name, grid in grids.items()
-        }
+    def of(cls, fingerprint: str, sparse: bool, grids: Grids) -> Self:
+        blocks = {str(n): [list(map(int, sizes)) for sizes in g.chunks] for n, g in grids.items()}
         return cls(fingerprint, sparse, blocks, version("dask-sidr"))
 
     @classmethod
-    def load(cls, location: OutputPath) -> Record | None:
-        """The record at ``place``, or None if nothing there is one."""
+    def load(cls, location: OutputPath) -> Self | None:
+        """The record at ``location``, or None if nothing there is one."""
         try:
             fields = json.loads(location.get(RECORD))
             if fields["format"] in range(1, FORMAT + 1):

@@ -28,11 +28,8 @@ def open_netcdf(path: str, header: Tree) -> Tree:
 def open_store(location: OutputPath, header: Tree, fingerprint: str) -> Tree:
     """Dask must not take it for an earlier store of that name, nor read a later one for it."""
     # Zarr takes a string for a URL, and would cut a local name at "?" or "#".
-    store = (
-        LocalStore(location.url, read_only=True)
-        if isinstance(location, LocalOutputPath)
-        else location.url
-    )
+    local = isinstance(location, LocalOutputPath)
+    store = LocalStore(location.url, read_only=True) if local else location.url
     token = tokenize(location.name, fingerprint, location.get(COMPLETE))
     check = partial(_if_unchanged, location, fingerprint)
 
@@ -68,10 +65,8 @@ def _if_unchanged(location: OutputPath, fingerprint: str, block: np.ndarray) -> 
 
 
 def _open_nodes(open_node: Callable[..., xr.Dataset], header: Tree) -> Tree:
-    nodes = {
-        path: open_node(group=path or None, **_decoding(node))
-        for path, node in nodes_of(header).items()
-    }
+    headers = nodes_of(header).items()
+    nodes = {path: open_node(group=path or None, **_decoding(node)) for path, node in headers}
     if isinstance(header, xr.Dataset):
         return nodes[""]
     tree = xr.DataTree.from_dict({f"/{path}": n for path, n in nodes.items()}, name=header.name)
@@ -87,7 +82,5 @@ def _decoding(node: xr.Dataset) -> dict[str, Any]:
     return {
         "decode_times": any(dated.values()) and dated,
         "decode_timedelta": {name: v.dtype.kind == "m" for name, v in variables.items()},
-        "mask_and_scale": {
-            name: v.attrs.keys().isdisjoint(PACKING) for name, v in variables.items()
-        },
+        "mask_and_scale": {n: v.attrs.keys().isdisjoint(PACKING) for n, v in variables.items()},
     }

@@ -15,6 +15,7 @@ Position = tuple[int, ...]
 
 Chunks = tuple[tuple[int, ...], ...]
 
+Grids = dict[Hashable, "BlockGrid"]
 Writer = Callable[[Position, np.ndarray], None]
 
 
@@ -29,10 +30,8 @@ class BlockGrid:
         return itertools.product(*(range(len(sizes)) for sizes in self.chunks))
 
     def box(self, position: Position) -> tuple[slice, ...]:
-        return tuple(
-            slice(sum(sizes[:i]), sum(sizes[: i + 1]))
-            for sizes, i in zip(self.chunks, position, strict=True)
-        )
+        axes = zip(self.chunks, position, strict=True)
+        return tuple(slice(sum(sizes[:i]), sum(sizes[: i + 1])) for sizes, i in axes)
 
     def shape(self, position: Position) -> tuple[int, ...]:
         return tuple(sizes[i] for sizes, i in zip(self.chunks, position, strict=True))
@@ -51,7 +50,7 @@ class BlockGrid:
         return np.asarray(stored).astype(self.dtype)
 
 
-def grids_of(tree: Tree) -> dict[Hashable, BlockGrid]:
+def grids_of(tree: Tree) -> Grids:
     """The grid of each Dask-backed variable."""
     return {
         name: BlockGrid(variable.chunks, variable.dtype.newbyteorder("="))
@@ -67,19 +66,13 @@ def streamed_keys(header: Tree, keys: Iterable[Hashable]) -> list[Hashable]:
 
 
 class Sink(ABC):
-    """An output that is filled block by block, and then declared whole.
+    """An output that is filled block by block, and then declared whole."""
 
-    Attributes
-    ----------
-    parallel
-        Whether writers can be sent to workers. If not, the client's process calls them.
-    name
-        The path or URL, without credentials.
-    """
-
+    # Whether writers can be sent to workers. If not, the client's process calls them.
     parallel: bool
 
-    def __init__(self, name: str, header: Tree, grids: dict[Hashable, BlockGrid]) -> None:
+    def __init__(self, name: str, header: Tree, grids: Grids) -> None:
+        # The path or URL, without credentials.
         self.name = name
         self._header, self._grids = header, grids
         self._streamed = {key: grids[key] for key in streamed_keys(header, grids)}

@@ -17,7 +17,7 @@ from dask_sidr.io.write.chunks import RESUME, BlockWriter, DenseWriter
 from dask_sidr.io.write.output_path import SCRATCH, OutputPath
 from dask_sidr.io.write.record import FINAL, FOLDER, FORMAT, REPLACES, Record
 from dask_sidr.io.write.reopening import open_store
-from dask_sidr.io.write.sink import BlockGrid, Position, Sink
+from dask_sidr.io.write.sink import BlockGrid, Grids, Position, Sink
 from dask_sidr.io.write.zarr_header import GROUP, encode_header
 
 _START_AGAIN = "choose another path, or pass overwrite=True to replace it"
@@ -41,7 +41,7 @@ class ZarrSink(Sink):
         self,
         location: OutputPath,
         header: Tree,
-        grids: dict[Hashable, BlockGrid],
+        grids: Grids,
         *,
         identify: Callable[[int, OutputPath], str],
         overwrite: bool,
@@ -66,7 +66,9 @@ class ZarrSink(Sink):
             if not self._record.is_whole(self._location):
                 self._put_header()
                 self._record.seal(self._location, list(self._files))
-                self._tidy()
+                for key in FINAL, SCRATCH, REPLACES:
+                    with suppress(OSError):  # A straggler may still be writing its copy of a block.
+                        self._location.remove(key)
             if self._location != self._output:
                 self._output.take_over(self._location)
                 self._location = self._output
@@ -138,11 +140,8 @@ class ZarrSink(Sink):
 
     def _begin(self) -> None:
         output = self._output
-        if (
-            output.is_file()
-            or output.children() - {FOLDER}
-            or "record.json" in output.children(FOLDER)
-        ):
+        holds_data = output.is_file() or output.children() - {FOLDER}
+        if holds_data or "record.json" in output.children(FOLDER):
             self._location, self._draft_lock = drafts.new_draft(output)
             self._location.put(REPLACES, self._output_version())
         self._record.save(self._location)
@@ -187,11 +186,6 @@ class ZarrSink(Sink):
     def _new_writer(self, name: Hashable) -> BlockWriter:
         grid, metadata = self._streamed[name], self._metadata(name)
         return DenseWriter(self._location, self._record.owner, str(name), grid, metadata)
-
-    def _tidy(self) -> None:
-        for key in FINAL, SCRATCH, REPLACES:
-            with suppress(OSError):  # A straggler may still be writing its copy of a block.
-                self._location.remove(key)
 
     def _release_draft(self) -> None:
         if self._draft_lock:

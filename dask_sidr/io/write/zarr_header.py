@@ -12,14 +12,14 @@ from zarr.storage import MemoryStore
 from dask_sidr.errors import SidrValueError
 from dask_sidr.io.trees import Tree, key_in, nodes_of
 from dask_sidr.io.write.header import encoding_errors
-from dask_sidr.io.write.sink import BlockGrid
+from dask_sidr.io.write.sink import BlockGrid, Grids
 
 GROUP = b'{"zarr_format": 2}'
 _COMPRESSOR = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
 _NAME_BYTES = 255
 
 
-def encode_header(header: Tree, grids: dict[Hashable, BlockGrid], output: str) -> dict[str, bytes]:
+def encode_header(header: Tree, grids: Grids, output: str) -> dict[str, bytes]:
     """The store's files by key. ``grids`` has the variables whose blocks are to follow."""
     files: dict = {}
     store = MemoryStore(files)

@@ -1,7 +1,5 @@
 """The commands that watch and steer the jobs of a running cluster."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any

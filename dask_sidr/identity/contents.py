@@ -43,24 +43,14 @@ def layers_behind(graph: Any, name: str) -> list[Layer]:
 
 
 class Contents(cloudpickle.Pickler):
-    """What some objects refer to.
-
-    Attributes
-    ----------
-    sources
-        Arrays that are read in place, whose versions are in the names of the graph already.
-    files
-        Files and stores that another library has opened.
-    mentioned
-        Local data files whose paths appear as text, and so may be opened by a task.
-    code
-        The user's own functions and classes.
-    """
+    """What some objects refer to."""
 
     def __init__(self, objects: Iterable[Any]) -> None:
         super().__init__(SimpleNamespace(write=lambda data: None))
+        # Arrays that are read in place, and files and stores that another library has opened.
         self.sources: list[Source] = []
         self.files: list[File] = []
+        # Local data files whose paths appear as text, and the user's own functions and classes.
         self.mentioned: set[str] = set()
         self.code: list[Any] = []
         self._seen: dict[int, Any] = {}

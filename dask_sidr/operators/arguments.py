@@ -75,6 +75,10 @@ class Operator:
 Operator.__module__ = "dask_sidr.api.statistics"
 
 
+def nothing() -> Fields:
+    return {}
+
+
 def reduction(*, skipna: object = True, min_count: object = None) -> Fields:
     return {
         # None is xarray's default, and skips NaN.

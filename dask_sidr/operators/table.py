@@ -57,7 +57,7 @@ _SPECS = (
         {_NUMBERS + _TIMES: Algebraic},
         "number of valid values",
         "sum",
-        check=dict,
+        check=arguments.nothing,
         interpolates=False,
         dtype=lambda _: np.dtype(np.int64),
         monoids=(TOTAL,),

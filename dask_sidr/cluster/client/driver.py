@@ -117,6 +117,11 @@ class Driver:
         self._futures = {future.key: future for future in graph.send(self.client)}
         self._sent = True
 
+    @property
+    def keys(self) -> set[Key]:
+        """The keys of the blocks that are not final yet."""
+        return set(self._futures.copy())
+
     def cancel(self) -> None:
         """Safe to call from a finalizer: it takes no lock and waits for nothing."""
         self._cancelled = True

@@ -7,12 +7,13 @@ once, needs no ``__main__`` guard, and cannot outlive the program.
 import asyncio
 import os
 import threading
+import time
 from typing import Any
 
 import dask
 from distributed import Client, LocalCluster
 
-from dask_sidr.cluster.client.driver import cancel_jobs, unfinished
+from dask_sidr.cluster.client.driver import Driver, cancel_jobs, unfinished
 from dask_sidr.compat import distributed as compat
 from dask_sidr.errors import SidrRuntimeError
 
@@ -67,6 +68,18 @@ async def _close_workers(cluster: LocalCluster) -> None:
     await asyncio.gather(*(w.close(timeout=EXIT_SECONDS) for w in cluster.workers.values()))
 
 
+def _is_arriving(job: Driver) -> bool:
+    """Whether the scheduler may still be taking in the job's graph, which it does under locks."""
+    return not job.ended and not job.keys <= job.client.cluster.scheduler.tasks.keys()
+
+
+def _await_paused_jobs() -> None:
+    deadline = time.monotonic() + EXIT_SECONDS
+    for job in (job for client in [*_clients.values()] for job in unfinished(client)):
+        while job.progress.status == "paused" and _is_arriving(job) and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+
 def _disown_clusters() -> None:
     """In a forked child: leave the parent's clusters, and their folders, alone at exit too."""
     global _lock
@@ -80,8 +93,8 @@ def _disown_clusters() -> None:
 
 
 def _recover_from_fork() -> None:
-    jobs = [job for client in _inherited for job in unfinished(client)]
-    if any(not job.ended and job.progress.status != "paused" for job in jobs):
+    jobs = [job for client in _inherited for job in unfinished(client) if not job.ended]
+    if any(job.progress.status != "paused" or _is_arriving(job) for job in jobs):
         raise SidrRuntimeError(
             "this process was forked while a job ran in its parent's threads, whose locks it can "
             "never take; fork before or after that job, or start the process with "
@@ -91,4 +104,4 @@ def _recover_from_fork() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_clusters)
+    os.register_at_fork(before=_await_paused_jobs, after_in_child=_disown_clusters)

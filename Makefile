@@ -7,13 +7,23 @@ BIN = $(abspath $(VENV))/bin
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL = "$(BIN)/python" -m pip install --quiet --no-compile --editable
 
-.PHONY: demo test lint docs clean
+.PHONY: demo test test-all quick lint docs clean
 
 demo: $(VENV)/has-demo
 	"$(BIN)/python" examples/demo.py
 
 test: $(VENV)/has-test
+	PATH="$(BIN):$$PATH" ci/test.sh -m "not slow" $(ARGS)
+
+test-all: $(VENV)/has-test
 	PATH="$(BIN):$$PATH" ci/test.sh $(ARGS)
+
+# Rules, plans, labels and refusals: what needs no cluster and few compiled kernels.
+QUICK = tests/planner tests/rules tests/explanation tests/compat/test_contracts.py \
+	tests/api/test_refusals.py tests/cli/test_syntax.py tests/labels/test_attributes.py \
+	tests/operators/test_known_values.py
+quick: $(VENV)/has-test
+	PATH="$(BIN):$$PATH" ci/test.sh $(QUICK) $(ARGS)
 
 lint: $(VENV)/has-lint
 	PATH="$(BIN):$$PATH" ci/lint.sh

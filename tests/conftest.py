@@ -1,5 +1,6 @@
 """Fixtures and settings for the whole suite."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -21,6 +22,12 @@ settings.register_profile(
     "thorough", settings.get_profile("seeded"), derandomize=False, max_examples=1000
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # The libraries' objects live to the end, and compiling makes millions of short-lived ones.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")

@@ -89,6 +89,7 @@ def test_an_experiment_rewrites_its_own_section_even_if_another_fails(tmp_path, 
 @pytest.mark.parametrize(
     ("suite", "names"), [("papers", ["first-result", "connections"]), ("trials", ["scaling"])]
 )
+@pytest.mark.slow
 def test_quick_run(suite, names):
     command = [sys.executable, "-m", f"benchmarks.{suite}", "--quick", *names]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)

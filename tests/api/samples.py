@@ -1,5 +1,6 @@
 """Small inputs for the tests: hand-made ones, and Hypothesis strategies for the rest."""
 
+import atexit
 import tempfile
 import uuid
 from dataclasses import dataclass
@@ -85,6 +86,7 @@ ATTRS = (
     {"units": 1, "grid_mapping": "absent", "bounds": "absent", "flags": ["a", "b"]},
 )
 _FOLDER = tempfile.TemporaryDirectory(prefix="sidr-cases-")
+atexit.register(_FOLDER.cleanup)
 
 tile_rules = st.builds(
     sidr.Tiles, st.integers(1, 7), st.none() | st.integers(1, 7), st.integers(-4, 4)

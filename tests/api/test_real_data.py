@@ -83,6 +83,7 @@ def check(inputs, expected, rules, operator, *args):
 
 
 @pytest.mark.parametrize("operator", ["mean", "median"])
+@pytest.mark.slow
 def test_tiles(real, operator):
     plain, inputs, tiles, _ = real
     with oracle.plain_xarray():
@@ -90,6 +91,7 @@ def test_tiles(real, operator):
     check(inputs, expected, tiles, operator)
 
 
+@pytest.mark.slow
 def test_the_whole_of_a_dimension(real):
     plain, inputs, tiles, _ = real
     dim = next(iter(tiles))
@@ -97,6 +99,7 @@ def test_the_whole_of_a_dimension(real):
         check(inputs, plain.std(dim), {dim: ...}, "std")
 
 
+@pytest.mark.slow
 def test_calendar_rules(real):
     plain, inputs, _, frequency = real
     if frequency is None:
@@ -111,6 +114,7 @@ def test_calendar_rules(real):
         )
 
 
+@pytest.mark.slow
 def test_monthly_quantile_of_a_series(data_dir):
     with open_plainly(data_dir, "mrsos_day_series/*.nc") as plain, oracle.plain_xarray():
         expected = plain.mrsos.load().astype("f8").resample(time="MS").quantile(0.95)
@@ -119,6 +123,7 @@ def test_monthly_quantile_of_a_series(data_dir):
     assert [str(edge)[:10] for edge in result.time_bnds.values[0]] == ["2005-12-01", "2006-01-01"]
 
 
+@pytest.mark.slow
 def test_an_ocean_grid_across_the_seam(data_dir):
     ds = sidr.open(data_dir / ICE)
     result = sidr.query(ds, i=4).mean()
@@ -131,6 +136,7 @@ def test_an_ocean_grid_across_the_seam(data_dir):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("name", "variable"), [(CITIES, "tas"), (SNOW, "snw")])
+@pytest.mark.slow
 def test_xclims_percentile_doy(data_dir, name, variable):
     calendar = pytest.importorskip("xclim.core.calendar")
     with xr.open_dataset(data_dir / name) as plain:

@@ -131,6 +131,7 @@ def test_steering(ds, client, on):
     np.testing.assert_array_equal(one.result(), ds.tas.resample(time="MS").max())
 
 
+@pytest.mark.slow
 def test_every_entry_point_reaches_the_commands(ds):
     scripts = Path(sys.executable).parent
     for program in ([scripts / "dask-sidr"], [scripts / "dask", "sidr"]):
@@ -145,6 +146,7 @@ def test_run_on_its_own_cluster(ds):
     assert_monthly_maxima("out.zarr", ds)
 
 
+@pytest.mark.slow
 def test_a_failing_task_prints_one_line(ds):
     ds[["pr"]].drop_vars("site").to_zarr("in.zarr", zarr_format=2)
     Path("in.zarr/pr/0.0.0").write_bytes(b"damaged")
@@ -156,6 +158,7 @@ def test_a_failing_task_prints_one_line(ds):
 
 
 @pytest.mark.parametrize("cluster", [0], indirect=True)
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_ctrl_c_cancels(ds, cluster, client):
     pty, termios = pytest.importorskip("pty"), pytest.importorskip("termios")
     screen, terminal = pty.openpty()

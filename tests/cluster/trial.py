@@ -1,6 +1,7 @@
 """A query whose reads log themselves and can be held, and clusters to run it on."""
 
 import contextlib
+import gc
 import threading
 import time
 from collections import Counter
@@ -145,6 +146,8 @@ def kill(client, address):
 
 
 def assert_nothing_left(client):
+    if scheduler_of(client).tasks:
+        gc.collect()  # A caught exception can keep a test's futures alive in a cycle.
     wait_for(lambda: not scheduler_of(client).tasks)
     plugin = plugin_of(client)
     wait_for(lambda: not plugin._commands.jobs)

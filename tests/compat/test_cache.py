@@ -43,6 +43,7 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_nowhere_to_cache(run, tmp_path):
     # Permissions do not bind root, but nobody can make a folder where a file is.
     for folder in (tmp_path, tmp_path / "dask_sidr" / "io" / "read"):
@@ -50,12 +51,14 @@ def test_nowhere_to_cache(run, tmp_path):
     assert not run()
 
 
+@pytest.mark.slow
 def test_a_full_disk(run, tmp_path):
     pytest.importorskip("resource")
     assert not run("import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))")
     assert not list(tmp_path.rglob("*.nb[ic]*"))
 
 
+@pytest.mark.slow
 def test_damaged_entries_are_compiled_and_stored_again(run, tmp_path):
     assert not run()
     (index,), (code,) = tmp_path.glob("*/doubling*.nbi"), tmp_path.rglob("*unshuffle*.nbc")
@@ -68,6 +71,7 @@ def test_damaged_entries_are_compiled_and_stored_again(run, tmp_path):
     assert run()
 
 
+@pytest.mark.slow
 def test_editing_a_step_recompiles_its_callers(run, tmp_path):
     step = tmp_path / "dask_sidr" / "kernels" / "factor.py"
     text = "from dask_sidr.kernels.compiled import step\n@step\ndef factor():\n    return {}\n"

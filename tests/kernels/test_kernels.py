@@ -103,6 +103,7 @@ print(*counts[0])
 """
 
 
+@pytest.mark.slow
 def test_processes_can_fill_a_cold_cache_at_once(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     for dtypes in (["f4", "f8", "f4"], ["f8"]):

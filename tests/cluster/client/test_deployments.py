@@ -41,6 +41,7 @@ def load_the_kernels():
     sidr.query(cells, dim_0=4).mean().compute(scheduler="sync")
 
 
+@pytest.mark.slow
 def test_six_kills_of_one_of_two_command_line_workers(start, make_trial, tmp_path):
     trial, file = make_trial(280, seconds=0.02), tmp_path / "scheduler.json"
     shared = ["--scheduler-file", file, *LOOPBACK]
@@ -71,6 +72,7 @@ def test_six_kills_of_one_of_two_command_line_workers(start, make_trial, tmp_pat
     assert 0 < trial.repeated() <= 0.2 * 280
 
 
+@pytest.mark.slow
 def test_client_and_cluster_killed_at_60_percent(start, client, tmp_path):
     script = """
         import pathlib, threading, dask_sidr as sidr
@@ -111,6 +113,7 @@ def test_a_script_with_no_client_and_no_main_guard(start, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["script.py"]
 
 
+@pytest.mark.slow
 def test_a_local_cluster_of_processes_scales_down_without_repeating_a_read(make_trial):
     trial = make_trial(56, seconds=0.05)
     with local_client(2, processes=True) as client:
@@ -123,6 +126,7 @@ def test_a_local_cluster_of_processes_scales_down_without_repeating_a_read(make_
 
 # dask-jobqueue never waits for the processes of its local jobs.
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.slow
 def test_a_batch_system_whose_jobs_hold_several_workers(start, make_trial, tmp_path):
     local = pytest.importorskip("dask_jobqueue.local")
     trial = make_trial(84, seconds=0.05)

@@ -51,6 +51,7 @@ def run(start):  # noqa: F811
     return run
 
 
+@pytest.mark.slow
 def test_a_child_gets_its_own_embedded_cluster_and_spares_its_parents_jobs(run):
     lines = run("""
         compute(to="first.zarr")
@@ -66,6 +67,7 @@ def test_a_child_gets_its_own_embedded_cluster_and_spares_its_parents_jobs(run):
     assert lines == ["[1 5 9]", *["refused"] * 3, "[1 5 9]", "[1 5 9]"]
 
 
+@pytest.mark.slow
 def test_a_fork_in_the_middle_of_a_job_is_refused(run):
     lines = run("""
         def wait(values):
@@ -81,6 +83,7 @@ def test_a_fork_in_the_middle_of_a_job_is_refused(run):
     assert lines == ["refused", "[1 5 9]"]
 
 
+@pytest.mark.slow
 def test_an_inherited_client_is_refused_and_a_new_one_works(run):
     lines = run("""
         def with_new_client():

@@ -160,6 +160,7 @@ def test_a_task_that_silences_each_worker_in_turn_still_finishes(processes, tmp_
     assert len(processes.nthreads()) == 2
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_can_be_retired_even_if_it_is_the_last(make_trial):
     with dask.config.set({"sidr.silence-timeout": "2s"}), local_client(processes=True) as client:
         client.run(load_the_kernels)
@@ -202,6 +203,7 @@ def test_pause_and_cancel_with_a_task_that_never_returns(trial, turnstile, tmp_p
         turnstile.allow()
 
 
+@pytest.mark.slow
 def test_a_program_ends_beside_a_task_that_never_returns(start):  # noqa: F811
     script = """if True:
         import pathlib, threading, dask_sidr as sidr
@@ -217,6 +219,7 @@ def test_a_program_ends_beside_a_task_that_never_returns(start):  # noqa: F811
     assert process.wait(SOON) == 0
 
 
+@pytest.mark.slow
 def test_a_frozen_scheduler(start, trial, tmp_path, monkeypatch):  # noqa: F811
     monkeypatch.setattr("dask_sidr.cluster.client.job.PROGRESS_SECONDS", 0.3)
     monkeypatch.setattr("dask_sidr.cluster.client.driver.CLOSING_SECONDS", 0.3)

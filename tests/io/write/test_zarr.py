@@ -189,6 +189,7 @@ for step in itertools.count(1):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has threads")
+@pytest.mark.slow
 def test_kill_at_every_visible_change(tmp_path):
     command = [sys.executable, "-c", KILLED_AT_EACH_STEP, tmp_path / "stores"]
     subprocess.run(command, check=True, cwd=Path(__file__).parents[3])

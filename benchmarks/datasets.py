@@ -1,6 +1,7 @@
 """The benchmark's inputs, generated from a seed on first use."""
 
 import shutil
+from functools import cache
 from pathlib import Path
 
 import dask.array as da
@@ -10,7 +11,7 @@ import pandas as pd
 import xarray as xr
 import zarr
 
-NAMES = {"wind": "wind.nc", "daily": "daily.zarr", "hourly": "hourly.nc"}
+NAMES = {"wind": "wind.nc", "daily": "daily.zarr", "hourly": "hourly.nc", "flow": "flow.zarr"}
 VARIANTS = {
     "packed": "daily-packed.nc",
     "time-last": "daily-time-last.zarr",
@@ -65,6 +66,39 @@ def _hourly(path, scale):
     _by_step(path, "NETCDF4", coords, step, **storage)
 
 
+def _flow(path, scale):
+    time = pd.date_range("2000-01-01", periods=round(480 * scale), freq="h")
+    coords = {"time": time, **_grid(361, 720)}
+    lat, lon = np.deg2rad(coords["lat"])[:, None], np.deg2rad(coords["lon"])
+
+    def step(hour, seed):
+        smooth = 8 * np.cos(2 * lat + seed) + 4 * np.sin(3 * lon + 2 * np.pi * hour[0] / 96)
+        noise = np.random.default_rng([seed, hour[0]]).standard_normal(smooth.shape, "f4")
+        return (np.round((smooth + noise) * 64) / 64).astype("f4")[None]
+
+    hours, shape = da.arange(len(time), chunks=1), {"new_axis": (1, 2), "chunks": (1, 361, 720)}
+    fields = {
+        name: (tuple(coords), hours.map_blocks(step, seed, dtype="f4", **shape))
+        for name, seed in {"u": 4, "v": 5}.items()
+    }
+    _to_zarr(xr.Dataset(fields, coords), path)
+
+
+def regions_of(daily):
+    """A map of 200 patches, with NaN in the daily data's corner, on the cells of ``daily``."""
+    return _regions().sel(lat=daily.lat, lon=daily.lon)
+
+
+@cache
+def _regions():
+    rows, columns = np.indices((120, 240))
+    centres = np.random.default_rng(6).random((2, 200)) * [[120], [240]]
+    distances = np.hypot(rows[..., None] - centres[0], columns[..., None] - centres[1])
+    patches = distances.argmin(-1).astype("f8")
+    patches[:30, :60] = np.nan
+    return xr.DataArray(patches, _grid(120, 240))
+
+
 def _daily_values(scale):
     time = pd.date_range("1991-01-01", periods=round(10958 * scale), freq="D")
 
@@ -81,7 +115,7 @@ def _daily_values(scale):
 
 
 def _to_zarr(dataset, path):
-    codec = {"v": {"compressors": [zarr.codecs.ZstdCodec()]}}
+    codec = {name: {"compressors": [zarr.codecs.ZstdCodec()]} for name in dataset}
     dataset.to_zarr(path, zarr_format=3, consolidated=False, encoding=codec)
 
 
@@ -102,6 +136,7 @@ def _small_files(path, scale):
 _WRITERS = {
     "wind": _wind,
     "hourly": _hourly,
+    "flow": _flow,
     "daily": lambda path, scale: _to_zarr(_daily_values(scale), path),
     "packed": _packed,
     "time-last": lambda path, scale: _to_zarr(_daily_values(scale).transpose(..., "time"), path),

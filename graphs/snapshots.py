@@ -1,6 +1,7 @@
 """Turns a reference query into the text and the picture that are kept beside it."""
 
 from pathlib import Path
+from unittest import mock
 
 import dask
 from matplotlib import pyplot
@@ -11,8 +12,9 @@ PLANS = Path(__file__).parent / "plans"
 
 
 def plan_of(reference):
-    # The user's own Dask settings must not reach a snapshot.
-    with dask.config.set(sidr={}), reference.grid.opened() as array:
+    # The user's own Dask settings and the size of the machine must not reach a snapshot.
+    no_memory = mock.patch("dask_sidr.api.limits._available_bytes", return_value=0)
+    with dask.config.set(sidr={}), no_memory, reference.grid.opened() as array:
         return sidr.explain(reference.query(array))
 
 

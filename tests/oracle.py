@@ -165,15 +165,22 @@ def weighted(array, rules, boundary, name, weights):
     return each_group(array, rules, boundary, func, (), spread)
 
 
+def _own_members(array, rules, boundary):
+    """A cycle's window brings cells to a mean, but each is compared with its own day's."""
+    plain = {dim: Cycle(r.part) if isinstance(r, Cycle) else r for dim, r in rules.items()}
+    return _members(array, plain, boundary)
+
+
 def anomaly(array, rules, boundary):
     values = np.asarray(array.values, "f8")
     result = np.full(values.shape, np.nan)
+    owns, alls = (itertools.product(*f(array, rules, boundary)) for f in (_own_members, _members))
     with plain_xarray():
-        for box in map(_box, itertools.product(*_members(array, rules, boundary))):
-            result[box] = values[box] - np.nanmean(values[box])
+        for own, box in zip(map(_box, owns), map(_box, alls), strict=True):
+            result[own] = values[own] - np.nanmean(values[box])
     return result
 
 
 def is_disjoint(array, rules, boundary):
-    cells = [list(itertools.chain(*along)) for along in _members(array, rules, boundary)]
+    cells = [list(itertools.chain(*along)) for along in _own_members(array, rules, boundary)]
     return all(len(along) == len(set(along)) for along in cells)

@@ -7,6 +7,8 @@ from benchmarks.speed import scale, start, tables
 
 EXPERIMENTS = {
     "rows": tables.rows,
+    "analyses": tables.analyses,
+    "hot-days": scale.hot_days,
     "tenth": tables.tenth,
     "variants": tables.variants,
     "growth": scale.growth,

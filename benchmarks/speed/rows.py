@@ -38,17 +38,17 @@ TILES = {"time": 2, "lat": 36, "lon": 36, "lev": 10}
 WEEKS = {"time": 7, "lat": 5}
 
 
-def _by(frequency, array):
+def by_period(frequency, array):
     return array.chunk(time=xr.groupers.TimeResampler(frequency))
 
 
-def _grouped(query, frequency):
+def grouped(query, frequency):
     """With and without flox, on the stored chunks and on chunks aligned by hand."""
     return {
         "flox": Peer(query),
-        "flox, aligned": Peer(lambda v: query(_by(frequency, v))),
+        "flox, aligned": Peer(lambda v: query(by_period(frequency, v))),
         "no flox": Peer(query, options=NO_FLOX),
-        "no flox, aligned": Peer(lambda v: query(_by(frequency, v)), options=NO_FLOX),
+        "no flox, aligned": Peer(lambda v: query(by_period(frequency, v)), options=NO_FLOX),
     }
 
 
@@ -106,7 +106,7 @@ ROWS = {
         "daily: monthly mean",
         "daily",
         lambda v: sidr.query(v, time="MS").mean(),
-        _grouped(lambda v: v.resample(time="MS").mean(), "YS"),
+        grouped(lambda v: v.resample(time="MS").mean(), "YS"),
         cdo="monmean",
     ),
     4: Row(
@@ -115,9 +115,9 @@ ROWS = {
         lambda v: sidr.query(v, time="MS").quantile(0.95),
         {
             "flox": Peer(lambda v: v.resample(time="MS").quantile(0.95)),
-            "flox, aligned": Peer(lambda v: _by("QS", v).resample(time="MS").quantile(0.95)),
+            "flox, aligned": Peer(lambda v: by_period("QS", v).resample(time="MS").quantile(0.95)),
             "no flox, aligned": Peer(
-                lambda v: _by("MS", v).resample(time="MS").quantile(0.95), options=NO_FLOX
+                lambda v: by_period("MS", v).resample(time="MS").quantile(0.95), options=NO_FLOX
             ),
         },
     ),
@@ -144,7 +144,7 @@ ROWS = {
         "daily: mean by day of year",
         "daily",
         lambda v: sidr.query(v, time=sidr.Cycle("dayofyear")).mean(),
-        _grouped(lambda v: v.groupby("time.dayofyear").mean(), "YS"),
+        grouped(lambda v: v.groupby("time.dayofyear").mean(), "YS"),
         cdo="ydaymean",
     ),
     8: Row(

@@ -16,6 +16,7 @@ import dask_sidr as sidr
 from benchmarks.clusters import local_client
 from benchmarks.datasets import path_of
 from benchmarks.report import table
+from benchmarks.speed.analyses import tx90p, xclims_tx90p
 from benchmarks.speed.rows import TILES
 from benchmarks.speed.sides import Sides
 from benchmarks.speed.stopwatch import peak_bytes, timed
@@ -49,6 +50,26 @@ def growth(session):
 def _measure(client, sides):
     run = timed(client, partial(sides.submitted, client))
     return run.seconds, max(run.peaks)
+
+
+def hot_days(session):
+    lines = []
+    for scale in session.size((1, 10), (0.1,)):
+        path = path_of("daily", session.data, scale)
+        with local_client(WORKERS, processes=True, memory_limit="1GiB") as client:
+            before = set(client.nthreads())
+            with client.as_current():  # The plan follows the cluster's memory.
+                small, days = tx90p(sidr.open(path).v[:1096, :, :36]), tx90p(sidr.open(path).v)
+            sidr.submit(small, client).result()
+            store = session.path(".zarr")
+            run = timed(client, lambda: sidr.submit(days, client, to=store).result())  # noqa: B023
+            restarted = len(before - set(client.nthreads()))
+        cells = {"lat": slice(29, 31), "lon": slice(58, 62)}
+        expected = xclims_tx90p(xr.open_zarr(path, consolidated=False).v.isel(cells).load())
+        np.testing.assert_array_equal(run.value.isel(cells), expected.transpose(*days.dims))
+        cost = f"{run.seconds:.1f} s", format_bytes(max(run.peaks)), restarted
+        lines.append([f"{30 * scale:g} years", *cost])
+    return table(["Record", "Time", "A worker's peak", "Workers restarted"], lines)
 
 
 def tight_memory(session):

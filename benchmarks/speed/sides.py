@@ -19,9 +19,10 @@ import xarray as xr
 from distributed import Client
 
 import dask_sidr as sidr
+from benchmarks.speed.analyses import ANALYSES
 from benchmarks.speed.rows import ROWS
 from benchmarks.speed.stopwatch import timed
-from dask_sidr.io.recognise.lazy import source_of
+from dask_sidr.identity.format1_inputs import source_of
 
 _FLOOR_TASKS = 8
 _FLOOR_READ_BYTES = 2**20
@@ -37,15 +38,16 @@ class Sides:
 
     @property
     def row(self):
-        return ROWS[self.number]
+        return (ROWS | ANALYSES)[self.number]
 
     def small(self):
         """Enough to import and compile all that the row needs."""
-        steps = {"wind": 2, "hourly": 48, "daily": 1096}[self.row.dataset]
+        steps = {"wind": 2, "hourly": 48, "flow": 48, "daily": 1096}[self.row.dataset]
         return replace(self, corner=(("time", slice(steps)), ("lon", slice(36))))
 
     def _narrow(self, dataset):
-        return dataset.v.isel(self.row.select).isel(dict(self.corner))
+        whole = dataset if self.row.dataset == "flow" else dataset.v
+        return whole.isel(self.row.select).isel(dict(self.corner))
 
     def _direct(self):
         many = self.path.is_dir() and not self.path.suffix
@@ -81,15 +83,9 @@ class Sides:
 
     def floor(self):
         """Decode the input with our readers, into memory that is reused, and do nothing."""
-        source = source_of(self._direct().data)
-        edges = [np.cumsum((0, *lengths)).tolist() for lengths in source.chunks]
-        if source.sliceable:
-            rows = _FLOOR_READ_BYTES // (math.prod(source.shape[2:]) * source.dtype.itemsize)
-            edges[0] = range(source.shape[0] + 1)
-            edges[1] = [*range(0, source.shape[1], rows), source.shape[1]]
-        boxes = list(itertools.product(*(itertools.pairwise(along) for along in edges)))
-        shares = np.array_split(boxes, _FLOOR_TASKS)
-        return dask.compute(*(dask.delayed(_decode)(source, share) for share in shares))
+        narrowed = self._direct()
+        arrays = narrowed.values() if isinstance(narrowed, xr.Dataset) else [narrowed]
+        return dask.compute([_decoding_tasks(source_of(array.data)) for array in arrays])
 
     def cdo_seconds(self, limit):
         """CDO's time with two threads, or infinity past ``limit``. None if it is not to be had."""
@@ -115,6 +111,16 @@ class Sides:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             run = pool.submit(_on_dask_array, self, client.scheduler.address, name, limit)
             return math.nan if run.exception() else run.result()
+
+
+def _decoding_tasks(source):
+    edges = [np.cumsum((0, *lengths)).tolist() for lengths in source.chunks]
+    if source.sliceable:
+        rows = _FLOOR_READ_BYTES // (math.prod(source.shape[2:]) * source.dtype.itemsize)
+        edges[0] = range(source.shape[0] + 1)
+        edges[1] = [*range(0, source.shape[1], rows), source.shape[1]]
+    boxes = list(itertools.product(*(itertools.pairwise(along) for along in edges)))
+    return [dask.delayed(_decode)(source, share) for share in np.array_split(boxes, _FLOOR_TASKS)]
 
 
 def _decode(source, boxes):
@@ -147,7 +153,10 @@ def _on_dask_array(sides, address, name, limit):
 
 def check(ours, theirs):
     """The peers add up in float32, so they agree with us only to its rounding."""
-    if isinstance(ours, xr.Dataset):
+    if isinstance(theirs, xr.Dataset):
+        for name in theirs:
+            check(ours[name], theirs[name])
+    elif isinstance(ours, xr.Dataset):
         np.testing.assert_array_equal(ours.v, theirs)
     else:
         np.testing.assert_allclose(ours, theirs.transpose(*ours.dims), rtol=2e-5, atol=1e-6)

@@ -1,4 +1,4 @@
-"""Time one run on a cluster, with its workers' peak memory. The memory figures need Linux."""
+"""Time one run on a cluster, with its workers' peak memory and reads. Those need Linux."""
 
 import ctypes
 import gc
@@ -19,6 +19,7 @@ from benchmarks.clusters import wait_for
 class Timed(NamedTuple):
     seconds: float
     peaks: list[int]
+    bytes_read: int
     value: Any
 
     @property
@@ -36,6 +37,11 @@ def peak_bytes():
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+def _bytes_read():
+    """What the kernel has handed this process from files, which leaves out its sockets."""
+    return int(re.search(r"rchar:\s*(\d+)", Path("/proc/self/io").read_text())[1])
+
+
 def _is_idle(dask_worker):
     return not dask_worker.state.tasks
 
@@ -50,6 +56,7 @@ def timed(client, run, limit=None):
     if client:
         wait_for(lambda: all(everywhere(_is_idle)))
     everywhere(_reset_peak)
+    before = sum(everywhere(_bytes_read))
     with dask.config.set(scheduler=client or "threads"), _cancelling(client, limit):
         start = time.perf_counter()
         try:
@@ -57,7 +64,7 @@ def timed(client, run, limit=None):
         except CancelledError:
             return None
         seconds = time.perf_counter() - start
-    return Timed(seconds, everywhere(peak_bytes), value)
+    return Timed(seconds, everywhere(peak_bytes), sum(everywhere(_bytes_read)) - before, value)
 
 
 @contextmanager

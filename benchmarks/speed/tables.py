@@ -1,4 +1,4 @@
-"""The eleven rows, at full and at a tenth of the length, and some of them on other layouts."""
+"""The eleven rows, also at a tenth of the length and on other layouts, and whole analyses."""
 
 import math
 import statistics
@@ -6,6 +6,7 @@ import statistics
 from benchmarks.clusters import local_client
 from benchmarks.datasets import path_of
 from benchmarks.report import table
+from benchmarks.speed.analyses import ANALYSES
 from benchmarks.speed.contest import Contest
 from benchmarks.speed.rows import ROWS
 from benchmarks.speed.sides import Sides
@@ -23,7 +24,8 @@ _VARIANT_ROWS = (2, 3, 4, 7, 8)
 
 
 def _sides(session, number, scale, dataset=None):
-    return Sides(number, path_of(dataset or ROWS[number].dataset, session.data, scale))
+    dataset = dataset or (ROWS | ANALYSES)[number].dataset
+    return Sides(number, path_of(dataset, session.data, scale))
 
 
 def _cost(contest, name):
@@ -79,6 +81,24 @@ def _plain(contest):
 
 
 _PLAIN_HEADER = ["#", "Fastest peer", "Peer", "dask-sidr", "Speed-up"]
+
+
+def analyses(session):
+    lines = []
+    for number in session.size(ANALYSES, [12]):
+        sides = _sides(session, number, session.size(1, 0.1))
+        stored = sum(file.stat().st_size for file in sides.path.rglob("*") if file.is_file())
+        with local_client(WORKERS, processes=True) as client:
+            contest = Contest(client, sides, session.size(3, 1), ["floor"])
+        reads = (contest.runs[name][-1].bytes_read / stored for name in ("peer", "ours"))
+        lines.append(
+            [
+                *(number, sides.row.title, *_plain(contest)),
+                *(f"{contest.seconds('floor'):.2f} s", f"{contest.ratio('ours', 'floor'):.2f}"),
+                ", ".join(f"{share:.2f}" for share in reads),
+            ]
+        )
+    return table(["#", "Analysis", *_PLAIN_HEADER[1:], "Floor", "Ours / floor", "Reads"], lines)
 
 
 def tenth(session):

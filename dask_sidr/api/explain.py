@@ -9,7 +9,9 @@ from dask_sidr import checks
 from dask_sidr.api.operations import Query
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.explanation.plan import Plan
-from dask_sidr.graph.arrays import stage_plans
+from dask_sidr.explanation.reads import decoded_bytes
+from dask_sidr.graph.arrays import stages_of
+from dask_sidr.graph.sharing import share_reads
 from dask_sidr.labels.hits import Hits
 
 
@@ -19,8 +21,8 @@ def explain(result: xr.DataArray | xr.Dataset | xr.DataTree | Hits) -> Plan:
     Parameters
     ----------
     result : DataArray, Dataset, DataTree or Hits
-        What an operator returned. For a lazy object derived from such results, a slice
-        included, the plan is that of the whole queries behind it.
+        What an operator returned. For a lazy object derived from such results, the plan is
+        that of the whole queries behind it, but ``bytes_read`` is what that object needs.
 
     Returns
     -------
@@ -40,19 +42,21 @@ def explain(result: xr.DataArray | xr.Dataset | xr.DataTree | Hits) -> Plan:
         result = _flattened(result)
     if not isinstance(result, xr.DataArray | xr.Dataset) and not dask.is_dask_collection(result):
         raise SidrTypeError(f"explain takes a query's lazy result, not {shown}")
-    stages = stage_plans(result) if dask.is_dask_collection(result) else []
+    graph: Any = share_reads(result.__dask_graph__()) if dask.is_dask_collection(result) else None
+    stages = stages_of(graph)
     if not stages:
         raise SidrValueError(
             f"explain found no query behind {shown}; pass the result of "
             "sidr.query(...) and an operator, before it is computed or persisted"
         )
     names = {
-        id(plan): name
+        stage.token: name
         for name, part in reversed(_named_parts(result))
         if dask.is_dask_collection(part)
-        for plan in stage_plans(part)
+        for stage in stages_of(part.__dask_graph__())
     }
-    return Plan([(names.get(id(plan), ""), plan) for plan in stages])
+    named = [(names.get(stage.token, ""), stage) for stage in stages]
+    return Plan(named, decoded_bytes(graph, result.__dask_keys__()))
 
 
 def _flattened(tree: xr.DataTree) -> xr.Dataset:

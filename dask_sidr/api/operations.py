@@ -16,6 +16,7 @@ from dask_sidr.api.weights import checked_weights
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.graph.arrays import filter_array
 from dask_sidr.inspection import Labelled
+from dask_sidr.labels.expansion import expanded
 from dask_sidr.labels.hits import HitLabels, Hits
 from dask_sidr.labels.results import NodeQuery
 from dask_sidr.labels.variables import bare
@@ -212,10 +213,18 @@ class Query(Generic[T]):
         """
         return self._run("reduce", operator)
 
-    def anomaly(self) -> T:
+    def anomaly(self, baseline: Mapping[Any, Any] | None = None, standardize: bool = False) -> T:
         """Each cell minus the mean of its group, on the input's grid.
 
-        Groups must not overlap. A cell in no group gives NaN.
+        Groups must not overlap, unless they are those of a windowed `Cycle`, where each step takes
+        the mean of its own day. A cell in no group gives NaN.
+
+        Parameters
+        ----------
+        baseline : mapping, optional
+            The region over which the mean is taken, such as ``{"time": slice("1961", "1990")}``.
+        standardize : bool, default False
+            Divide by the standard deviation over the same cells.
 
         Examples
         --------
@@ -224,7 +233,37 @@ class Query(Generic[T]):
         array([-1.,  1., -2.,  2.])
         """
         self._check_leap("anomaly")
-        return self._each(self._anomalies)
+        self._check_owners("anomaly", "compute the mean and subtract it from the input instead")
+        scaled = checks.flag("standardize", standardize)
+        return self._each(lambda node: node.anomalies(baseline, scaled))
+
+    def expand(self, stat: Any) -> Any:
+        """The way back: on the input's grid, each cell has its own group's value of ``stat``.
+
+        A query on an expression with the result looks the values up as it goes, so nothing of the
+        input's size is built. Groups must not overlap, unless they are those of a windowed `Cycle`.
+
+        Parameters
+        ----------
+        stat : DataArray, Dataset or DataTree
+            One value for each group: lazy, loaded or from elsewhere. It is matched by label, and a
+            cell that it has no value for gives NaN. Any further dimensions come last.
+
+        Examples
+        --------
+        >>> import xarray as xr, dask_sidr as sidr
+        >>> pairs = sidr.query(xr.DataArray([1, 3, 5, 9], dims="x"), x=2)
+        >>> pairs.expand(pairs.max()).values
+        array([3, 3, 9, 9])
+        """
+        self._check_owners("expand", "use a rule in which each cell has one group")
+        paths = {id(node): path for path, node in self._nodes.items()}
+
+        def of_node(node: NodeQuery) -> Labelled:
+            own = _node_of(stat, paths[id(node)]) if isinstance(self._source, TreeQuery) else stat
+            return expanded(node.obj, node.groupings, own, node.budget)
+
+        return self._each(of_node)
 
     def filter(self, above: Limit | None = None, below: Limit | None = None) -> Hits:
         """Find the cells with ``value > above`` and ``value < below``.
@@ -263,14 +302,13 @@ class Query(Generic[T]):
             )
         return source, self._source.budget
 
-    def _anomalies(self, node: NodeQuery) -> Labelled:
-        for dim, grouping in node.groupings.items():
-            if not grouping.axis.disjoint:
+    def _check_owners(self, operator: str, way_out: str) -> None:
+        for node in self._nodes.values():
+            for dim in (dim for dim, grouping in node.groupings.items() if not grouping.has_owners):
                 raise SidrValueError(
-                    f"anomaly needs disjoint groups, but those of {dim}={self._rules[dim]!r} "
-                    "overlap; compute the mean and subtract it from the input instead"
+                    f"{operator} needs disjoint groups, but those of {dim}={self._rules[dim]!r} "
+                    f"overlap; {way_out}"
                 )
-        return node.anomalies()
 
     def _run(self, name: str, *args: Any, weights: object = None, **options: Any) -> T:
         statistic = statistic_of(name, *args, **options)
@@ -287,3 +325,11 @@ class Query(Generic[T]):
             raise SidrValueError(
                 f"leap='interpolate' has no meaning for {operator}; pass leap='ordinal'"
             )
+
+
+def _node_of(stat: object, path: str) -> xr.Dataset:
+    if not isinstance(stat, xr.DataTree) or path not in dict(stat.subtree_with_keys):
+        raise SidrTypeError(
+            f"expand of a DataTree takes a DataTree with the same nodes, not {checks.shown(stat)}"
+        )
+    return dict(stat.subtree_with_keys)[path].to_dataset()

@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-import dask
 import xarray as xr
 
 from dask_sidr import checks
+from dask_sidr.api.limits import budget_of
 from dask_sidr.api.nodes import TreeQuery, node_query
 from dask_sidr.api.operations import Query, T
 from dask_sidr.errors import SidrTypeError
-from dask_sidr.planner.budget import Budget
 from dask_sidr.rules.groupings import merged_rules
 
 
@@ -19,7 +18,7 @@ def query(
     shape: Mapping[Any, Any] | None = None,
     *,
     boundary: str = "exact",
-    memory: str | int = "256MiB",
+    memory: str | int | None = None,
     keyblocks: int | None = None,
     **dims: Any,
 ) -> Query[T]:
@@ -37,9 +36,10 @@ def query(
     boundary : {"exact", "trim", "pad"}, default "exact"
         What to do with tiles that cross an end of their dimension. "trim" drops them, "pad"
         reduces them over their real cells, and "exact" refuses to lose cells by dropping them.
-    memory : str or int, default "256MiB"
-        The most working memory that one task may use. The Dask setting ``sidr.held-memory``,
-        four times this by default, caps the intermediate data that is alive at once.
+    memory : str or int, optional
+        The most working memory that one task may use; 256 MiB by default. The Dask setting
+        ``sidr.held-memory`` caps the intermediate data that is alive at once. Its default is four
+        times a ``memory`` that is given, and else a share of the cluster's or the machine's memory.
     keyblocks : int, optional
         About how many blocks the result should have. More blocks give earlier results.
     **dims
@@ -66,18 +66,8 @@ def query(
             "open a file with sidr.open, or name an array's dimensions with xr.DataArray"
         )
     boundary = checks.choice("boundary", boundary, ("exact", "trim", "pad"))
-    budget = _budget(memory, keyblocks)
+    budget = budget_of(memory, keyblocks)
     rules = merged_rules(shape, dims)
     if isinstance(obj, xr.DataTree):
         return Query(TreeQuery.of(obj, rules, boundary, budget), rules)
     return Query(node_query(obj, rules, boundary, budget), rules)
-
-
-def _budget(memory: object, keyblocks: object) -> Budget:
-    memory_bytes = checks.size_bytes("memory", memory)
-    held = dask.config.get("sidr.held-memory", None)
-    return Budget(
-        memory_bytes,
-        4 * memory_bytes if held is None else checks.size_bytes("sidr.held-memory", held),
-        None if keyblocks is None else checks.whole("keyblocks", keyblocks, least=1),
-    )

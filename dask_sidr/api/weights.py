@@ -3,16 +3,14 @@
 from collections.abc import Hashable
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.inspection import Labelled
+from dask_sidr.labels.matching import positions_in
 from dask_sidr.labels.results import NodeQuery
 from dask_sidr.rules.groupings import swapped
-
-_ROUNDING = float(np.finfo(np.float32).eps)
 
 
 def checked_weights(weights: object, node: NodeQuery) -> xr.Variable | None:
@@ -52,7 +50,7 @@ def _aligned(weights: xr.DataArray, obj: Labelled, dim: Hashable) -> xr.DataArra
         )
     ours, theirs = obj.indexes.get(dim), weights.indexes.get(dim)
     if ours is not None and theirs is not None and not ours.equals(theirs):
-        positions = _positions(ours, theirs) if theirs.is_unique else np.full(len(ours), -1)
+        positions = positions_in(ours, theirs) if theirs.is_unique else np.full(len(ours), -1)
         if (positions < 0).any():
             raise SidrValueError(
                 f"weights must have each label of {dim!r} once, which fails at "
@@ -67,25 +65,11 @@ def _aligned(weights: xr.DataArray, obj: Labelled, dim: Hashable) -> xr.DataArra
     return weights
 
 
-def _positions(ours: pd.Index, theirs: pd.Index) -> np.ndarray:
-    """Where each of our labels is in theirs, or -1. Numbers need agree only as float32 would."""
-    exact = theirs.get_indexer(ours)
-    kinds = {ours.dtype.kind, theirs.dtype.kind}
-    if (exact >= 0).all() or "f" not in kinds or not kinds <= {*"iuf"} or theirs.empty:
-        return exact
-    wanted, offered = ours.to_numpy("f8"), theirs.to_numpy("f8")
-    order = np.argsort(offered)[: np.count_nonzero(offered == offered)]
-    nearest = order[pd.Index(offered[order]).get_indexer(wanted, method="nearest")]
-    # A label that should be zero has no size of its own, so the grid's step stands in.
-    steps = np.diff(np.unique(wanted))
-    scale = np.maximum(abs(wanted), steps.min() if steps.size else 0)
-    close = abs(offered[nearest] - wanted) <= _ROUNDING * scale
-    # Labels too dense for float32 must not share one weight.
-    shared = pd.Index(nearest).duplicated() & ~ours.duplicated()
-    return np.where(close & ~shared, nearest, -1)
-
-
 def _without_nan(weights: np.ndarray) -> np.ndarray:
     if np.isnan(weights).any():
         raise SidrValueError("weights cannot hold missing values; pass weights.fillna(0)")
     return weights
+
+
+# So lazy weights are traced, and read in place.
+_without_nan.is_cellwise = True  # type: ignore[attr-defined]

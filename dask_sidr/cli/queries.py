@@ -58,9 +58,7 @@ _QUERY_OPTIONS = (
         required=True,
         help="The statistic. Repeat it, as LABEL=OPERATOR, for several from one read.",
     ),
-    click.option(
-        "--memory", metavar="SIZE", default="256MiB", show_default=True, help="For one task."
-    ),
+    click.option("--memory", metavar="SIZE", help="For one task; 256MiB by default."),
     click.option("--keyblocks", type=int, help="About how many blocks the output should have."),
 )
 
@@ -103,9 +101,13 @@ def run(
     command again finishes an interrupted Zarr output.
     """
     region = parse_region(first, "--first")
-    result = build(**query)
-    urgent = labelled(region, _datasets(result), "--first") if region else None
+    # A query is planned for the memory of its cluster. A local one starts once the query is valid.
+    result = None if scheduler else build(**query)
     with _client(workers, scheduler) as client:
+        if result is None:
+            with client.as_current():
+                result = build(**query)
+        urgent = labelled(region, _datasets(result), "--first") if region else None
         job = sidr.submit(
             result, client, first=urgent, to=output, overwrite=overwrite, timeout=timeout
         )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from dask_sidr.explanation import plot, text
-from dask_sidr.planner.stage_plan import StagePlan
+from dask_sidr.graph.stage import Stage
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -16,7 +16,8 @@ class Plan:
     """What computing a result will read, move and hold, as `explain` returns it.
 
     Print it, show it in a notebook, or call `plot`. Over several variables or chained queries,
-    counts and totals add up, and ``peak_task_bytes`` and ``strategy`` are the costliest one's.
+    counts and totals add up, shared reads count once, and
+    ``peak_task_bytes`` and ``strategy`` are the costliest one's.
 
     Attributes
     ----------
@@ -29,7 +30,7 @@ class Plan:
     n_tasks : int
         The query's own tasks, without those that make a Dask-backed input.
     bytes_read : int
-        Input, as decoded.
+        What is decoded of the input. One query's result is not counted when the next reads it.
     bytes_moved : int
         Intermediate data that goes from splits to keyblocks.
     peak_task_bytes : int
@@ -38,6 +39,8 @@ class Plan:
         The most intermediate data that is alive at once.
     strategy : {"route", "window", "shuffle", "passes"}
         How groups are brought together. The printed plan says why.
+    direct : bool
+        Whether every stored input is read in place. If not, the printed plan names the step.
 
     Examples
     --------
@@ -48,15 +51,19 @@ class Plan:
     (10, 8000, 'route')
     """
 
-    def __init__(self, stages: Sequence[tuple[str, StagePlan]]) -> None:
+    def __init__(self, stages: Sequence[tuple[str, Stage]], bytes_read: int) -> None:
         self._stages = stages
-        stage_plans = [plan for _, plan in stages]
+        stage_plans = [stage.plan for _, stage in stages]
         self._costliest = max(stage_plans, key=lambda plan: plan.peak_task_bytes)
-        self.n_splits = sum(int(plan.n_splits) for plan in stage_plans)
+        maps = {s.name("map"): len(s.shared[0]) if s.shared else s.plan.n_splits for _, s in stages}
+        self.n_splits = int(sum(maps.values()))
+        self.direct = not any(stage.obstacles for _, stage in stages)
         self.n_keyblocks = sum(int(plan.n_keyblocks) for plan in stage_plans)
         self.n_edges = sum(int(plan.n_edges) for plan in stage_plans)
-        self.n_tasks = sum(int(plan.n_tasks) for plan in stage_plans)
-        self.bytes_read = sum(int(plan.bytes_read) for plan in stage_plans)
+        self.n_tasks = self.n_splits + sum(
+            int(plan.n_tasks - plan.n_splits) for plan in stage_plans
+        )
+        self.bytes_read = bytes_read
         self.bytes_moved = sum(int(plan.bytes_moved) for plan in stage_plans)
         self.peak_held_bytes = sum(int(plan.peak_held_bytes) for plan in stage_plans)
         self.peak_task_bytes = int(self._costliest.peak_task_bytes)

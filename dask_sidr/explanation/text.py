@@ -8,6 +8,7 @@ from typing import Any
 from dask.utils import format_bytes
 
 from dask_sidr.compat import MISSING
+from dask_sidr.graph.stage import Stage
 from dask_sidr.planner.stage_plan import StagePlan
 
 Rows = tuple[tuple[str, str], ...]
@@ -17,11 +18,12 @@ _WIDTH = 88
 _INDENT = 16
 
 
-def tables(totals: Any, stages: Sequence[tuple[str, StagePlan]]) -> Tables:
+def tables(totals: Any, stages: Sequence[tuple[str, Stage]]) -> Tables:
     """One table for each distinct stage, and the totals if there are several stages."""
     alike: dict[tuple[str, Rows], list[str]] = {}
-    for name, plan in stages:
-        rows = _geometry(plan) + _costs(plan)
+    for name, stage in stages:
+        plan = stage.plan
+        rows = _geometry(plan) + _reading(stage) + _costs(plan if len(stages) > 1 else totals)
         alike.setdefault((plan.operator, rows), []).append(name)
     found = [(_title(operator, names), rows) for (operator, rows), names in alike.items()]
     if len(stages) > 1:
@@ -51,6 +53,15 @@ def _geometry(plan: StagePlan) -> Rows:
         ("splits", f"{plan.n_splits:,} of up to {shape_text(plan.split_shape)}"),
         ("keyblocks", f"{plan.n_keyblocks:,} of up to {shape_text(plan.keyblock_shape)}"),
     )
+
+
+def _reading(stage: Stage) -> Rows:
+    rows: Rows = ()
+    if steps := ", ".join(map(repr, stage.obstacles)):
+        rows = (("input", f"through Dask's chunks, since the step {steps} cannot be traced"),)
+    if stage.shared:
+        rows += (("shared", f"{len(stage.shared[0].stages)} stages use the same reads"),)
+    return rows
 
 
 def _costs(costs: Any) -> Rows:

@@ -2,13 +2,13 @@
 
 import math
 
+from dask_sidr.graph.inputs import Input
 from dask_sidr.graph.layers import ReduceLayer
 from dask_sidr.graph.stage import Stage
 from dask_sidr.operators.custom import Apply, UserMergeable
 from dask_sidr.planner.axes import Regular
 from dask_sidr.planner.budget import Budget
 from dask_sidr.tasks.fusion import Fusion
-from dask_sidr.tasks.inputs import Input
 
 # Every task that merges carries the size of each group.
 _MOST_GROUPS = 100_000
@@ -16,7 +16,7 @@ _MOST_GROUPS = 100_000
 
 def stage_to_fuse(data: Input, fusion: Fusion, budget: Budget) -> Stage | None:
     """The stage whose result is ``data``, if it is worth planning anew with the fusion."""
-    layer = None if data.collection is None else data.collection.dask.layers.get(data.token)
+    layer = data.graph.layers.get(data.tree.token) if data.graph else None
     # A new plan would lose the annotations, and the keyblocks that a user has asked for.
     if not isinstance(layer, ReduceLayer) or layer.annotations or budget.keyblocks:
         return None
@@ -26,10 +26,9 @@ def stage_to_fuse(data: Input, fusion: Fusion, budget: Budget) -> Stage | None:
 
 
 def _can_be_first(stage: Stage) -> bool:
-    inputs = [stage.input, *([stage.side.input] if stage.side else [])]
     return (
         # Once pickled, a stage no longer knows the graph behind it.
-        all(data.source or data.collection is not None for data in inputs)
+        all(data.graph is not None for data in stage.all_inputs)
         # If its own result is wanted too, it runs twice, which users' code may not expect.
         and not isinstance(stage.reducer, Apply | UserMergeable)
         and not (stage.drop or stage.reducer.extra)

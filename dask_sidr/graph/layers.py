@@ -5,22 +5,24 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Set
 from typing import Any
 
-from dask.highlevelgraph import Layer, MaterializedLayer
+from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Task
 
-from dask_sidr.graph.stage import Stage
+from dask_sidr.expression.nodes import Node, View
+from dask_sidr.expression.sources import DaskChunks
+from dask_sidr.graph.stage import Stage, map_task
+from dask_sidr.operators.cellwise import Copy
 from dask_sidr.tasks.fragments import Position
 
 
-class StageLayer(Layer):
+class LazyLayer(Layer):
     """Tasks whose keys are the layer's name followed by an index."""
 
-    kind: str
     has_legacy_tasks = False
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, name: str) -> None:
         super().__init__()
-        self.stage, self.name = stage, stage.name(self.kind)
+        self.name = name
 
     @abstractmethod
     def _indexes(self) -> Iterable[Position]: ...
@@ -65,6 +67,16 @@ class StageLayer(Layer):
         }
         return MaterializedLayer(tasks, annotations=self.annotations), dependencies
 
+
+class StageLayer(LazyLayer):
+    """One kind of a stage's tasks."""
+
+    kind: str
+
+    def __init__(self, stage: Stage) -> None:
+        super().__init__(stage.name(self.kind))
+        self.stage = stage
+
     @property
     def _grid(self) -> tuple[int, ...]:
         return tuple(len(links.block_edges) - 1 for links in self.stage.plan.links)
@@ -90,7 +102,7 @@ class MapLayer(StageLayer):
         return len(index) == len(links) and all(along.blocks_of(s) for along, s in pairs)
 
     def _task(self, key: tuple, index: Position) -> Task:
-        return self.stage.map_task(key, index)
+        return map_task(key, [self.stage.split(index)])
 
 
 class CutLayer(StageLayer):
@@ -143,6 +155,15 @@ class ReduceLayer(StageLayer):
     kind = "reduce"
 
     @property
+    def traced(self) -> tuple[Node, tuple[tuple[int, ...], ...]]:
+        """What a later query reads in this array's place, and the array's Dask chunks."""
+        stage, chunks = self.stage, self.stage.chunks
+        if isinstance(stage.reducer, Copy) and not stage.fusion:
+            kept = [a for a in range(len(stage.input.shape)) if a not in stage.drop]
+            return stage.input.tree.arrange(kept), chunks
+        return View.of(DaskChunks.of(self.name, stage.dtype, chunks, None)), chunks
+
+    @property
     def _chunk_grid(self) -> tuple[int, ...]:
         kept = (n for a, n in enumerate(self._grid) if a not in self.stage.drop)
         return (*kept, *(1 for _ in self.stage.reducer.extra))
@@ -162,11 +183,24 @@ class ReduceLayer(StageLayer):
         return self.stage.reduce_task(key, block)
 
 
-def layers_of(stage: Stage) -> list[StageLayer]:
-    """The stage's layers, upstream first."""
-    cuts = [CutLayer(stage)] * stage.plan.separate
-    combines = [CombineLayer(stage)] * bool(stage.plan.n_combines)
-    return [MapLayer(stage), *cuts, *combines, ReduceLayer(stage)]
+def with_stage(graph: HighLevelGraph, stage: Stage) -> HighLevelGraph:
+    """A graph that has what a stage needs, with the stage's own layers added."""
+    layers, dependencies = dict(graph.layers), dict(graph.dependencies)
+    if not stage.shared:
+        layers[stage.name("map")] = MapLayer(stage)
+        dependencies[stage.name("map")] = stage.dask_names
+    needed = {stage.name("map")}
+    for kind, wanted in (
+        (CutLayer, stage.plan.separate),
+        (CombineLayer, stage.plan.n_combines),
+        (ReduceLayer, True),
+    ):
+        if wanted:
+            layer = layers[stage.name(kind.kind)] = kind(stage)
+            dependencies[layer.name] = needed
+            # Keyblocks with few splits need no tree, so their reduce reaches past the combines.
+            needed = {layer.name} | (needed if kind is CombineLayer else set())
+    return HighLevelGraph(layers, dependencies)
 
 
 def _within(index: Position, grid: tuple[int, ...]) -> bool:

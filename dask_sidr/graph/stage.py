@@ -2,29 +2,24 @@
 
 import itertools
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import DataNode, Task, TaskRef
 
+from dask_sidr.expression.nodes import Node
+from dask_sidr.expression.positions import normalised, shifted
+from dask_sidr.expression.reading import cropped, dask_keys
+from dask_sidr.graph.inputs import Input
 from dask_sidr.operators.reducer import NewOutputBuffer, Reducer
-from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.budget import Budget
+from dask_sidr.planner.groups import spread
 from dask_sidr.planner.stage_plan import StagePlan
 from dask_sidr.tasks.fragments import Position, share
 from dask_sidr.tasks.fusion import Fusion
-from dask_sidr.tasks.inputs import (
-    ChunkFeed,
-    ChunkGrid,
-    Feed,
-    Input,
-    SideFeed,
-    SourceFeed,
-    chunks_along,
-)
-from dask_sidr.tasks.mapping import Split, map_split
+from dask_sidr.tasks.mapping import Split, map_splits, reads_in_place
 from dask_sidr.tasks.reducing import Keyblock, combine, reduce_keyblock
 from dask_sidr.tasks.walk import Segment
 
@@ -53,30 +48,56 @@ class _Read(_Unfused):
 
 
 @dataclass(frozen=True, eq=False)
-class Side:
-    """A second Dask array that maps consult, with the axes that group the input's cells onto it."""
-
-    input: Input
-    axes: tuple[Axis, ...]
-
-
-@dataclass(frozen=True, eq=False)
 class Stage:
-    """With ``fusion``, its chunks are a later query's partial state, and not its own result."""
+    """One pass over an input.
+
+    Attributes
+    ----------
+    inputs
+        The values, and then the operator's further inputs, which broadcast against them.
+    earlier
+        For an operator that goes in passes, the result of the pass before.
+    fusion
+        If set, the stage's chunks are a later query's partial state, and not its own result.
+    shared
+        If other stages share its maps: their layer, and this stage's number among them.
+    """
 
     token: str
     budget: Budget
     plan: StagePlan
     reducer: Reducer
-    input: Input
-    side: Side | None
+    inputs: tuple[Input, ...]
+    earlier: Input | None
     drop: tuple[int, ...]
     fusion: Fusion | None = None
+    shared: tuple[Any, int] | None = None
     # Many tasks share each axis's part, so it is worked out once.
     _parts: dict[tuple, Any] = field(default_factory=dict, init=False)
 
     def name(self, kind: str) -> str:
+        if self.shared and kind != "reduce":
+            layer, member = self.shared
+            return layer.name if kind == "map" else f"{layer.name.replace('map', kind)}{member:x}"
         return f"sidr-{kind}-{self.token}"
+
+    @property
+    def input(self) -> Input:
+        return self.inputs[0]
+
+    @property
+    def all_inputs(self) -> tuple[Input, ...]:
+        return (*self.inputs, self.earlier) if self.earlier else self.inputs
+
+    @property
+    def obstacles(self) -> list[str]:
+        """The steps that keep stored data from being read in place."""
+        sources = (view.source for each in self.inputs for view in each.tree.views())
+        return sorted({name for source in sources if (name := getattr(source, "obstacle", None))})
+
+    @property
+    def dask_names(self) -> set[str]:
+        return {name for each in self.all_inputs for name in each.dask_names}
 
     @property
     def dtype(self) -> np.dtype:
@@ -100,17 +121,38 @@ class Stage:
         fan_ins = (int(links.fan_in[b]) for links, b in zip(self.plan.links, block, strict=True))
         return self.plan.tree(math.prod(fan_ins))
 
-    def map_task(self, key: tuple, split: Position) -> Task:
-        segments = tuple(self._once(self._segment, a, s) for a, s in enumerate(split))
-        feed, side = self._feed(split, segments), self._side_feed(split)
-        buffer = self._buffer(self._once(self._fed, *at) for at in enumerate(split))
-        plan = self.plan
-        spec = Split(segments, feed, side, self.reducer, buffer, plan.raw, plan.slab_bytes)
-        keys = [*feed.keys, *(side.grid.keys if side else ())]
-        return (_Unfused if keys else _Read)(key, map_split, spec, *map(TaskRef, keys))
+    def split(self, index: Position) -> Split:
+        segments = tuple(self._once(self._segment, *at) for at in enumerate(index))
+        cells = [shifted(segment.used, segment.bounds[0]) for segment in segments]
+        values, *others = (each.tree for each in self.inputs)
+        trees = values.select(cells), *(tree.select_within(cells) for tree in others)
+        buffer = self._buffer(self._once(self._fed, *at) for at in enumerate(index))
+        sizes = (
+            self.plan.raw,
+            self.plan.slab_bytes,
+            self.budget.piece_bytes,
+            self.plan.storage.direct,
+        )
+        split = Split(segments, trees, self._earlier(segments), self.reducer, buffer, *sizes)
+        if not self.shared:
+            return split
+        common, member = self.shared[0].splits, self.shared[1]
+        at = common.footprints[member]
+        return replace(split, member=(member,), axes=at.axes, corner=at.corner(common.piece_edges))
+
+    def _earlier(self, segments: Sequence[Segment]) -> tuple[Node, Position] | None:
+        if self.earlier is None:
+            return None
+        outputs = [segment.groups.touching(*segment.bounds).outputs for segment in segments]
+        box = [range(int(along[0]), int(along[-1]) + 1) for along in outputs]
+        return self.earlier.tree.select(box), tuple(along.start for along in box)
 
     def cut_task(self, key: tuple, split: Position, block: Position) -> Task:
-        needed = [TaskRef((self.name("map"), *split))]
+        member: Position = ()
+        source: tuple = (self.name("map"), *split)
+        if self.shared:
+            member, source = self.shared[1:], self.shared[0].key_for(self.shared[1], split)
+        needed = [TaskRef(source)]
         if self.plan.n_splits < _ROOTISH_BELOW:
             # Dask takes many tasks on so few inputs for roots, and sends them to any worker, with
             # all of the map's output. A layer that depends on itself is never taken for roots.
@@ -118,7 +160,7 @@ class Stage:
             first, last = zip(*((blocks[0], blocks[-1]) for blocks in fed), strict=True)
             if block == last != first:
                 needed.append(TaskRef((self.name("cut"), *split, *first)))
-        return _Unfused(key, share, block, *needed)
+        return _Unfused(key, share, block, member, *needed)
 
     def combine_task(self, key: tuple, block: Position, level: int, place: int) -> Task:
         first = place * self.plan.arity
@@ -169,43 +211,49 @@ class Stage:
         return self.plan.axes[a].for_outputs(lo, hi), (lo, hi)
 
     def _segment(self, a: int, split: int) -> Segment:
-        plan, source, (lo, hi) = self.plan, self.input.source, self._bounds(a, split)
-        edges = self.input.edges[a]
+        plan, (lo, hi) = self.plan, self._bounds(a, split)
+        edges = plan.storage.edges[a]
         inner = edges[np.searchsorted(edges, lo) : np.searchsorted(edges, hi)]
+        chunk_edges = np.union1d(inner, [lo, hi])
+        chunks = np.searchsorted(edges, chunk_edges[:-1], "right") - 1
+        is_used = self._once(self._used_chunks, a, 0)[chunks]
+        starts, lengths = chunk_edges[:-1][is_used] - lo, np.diff(chunk_edges)[is_used]
         return Segment(
             groups=plan.axes[a].for_inputs(lo, hi),
-            chunk_edges=np.union1d(inner, [lo, hi]),
+            chunk_edges=chunk_edges,
             block_length=plan.keyblock_shape[a],
             piece_length=plan.piece_shape[a],
-            sliceable=bool(source and source.sliceable),
+            sliceable=plan.storage.sliceable,
             scattered=plan.axes[a].scattered,
+            used=range(hi - lo) if is_used.all() else normalised(spread(starts, lengths)),
+            common_pieces=self._common_pieces(a, lo, hi),
         )
 
-    def _feed(self, split: Position, segments: tuple[Segment, ...]) -> Feed:
-        if self.input.source:
-            return SourceFeed(self.input.source.crop(tuple(slice(*s.bounds) for s in segments)))
-        axes = tuple(self._once(self._chunks, *at) for at in enumerate(split))
-        grid = ChunkGrid(self.input.token, self.input.dtype, axes)
-        return ChunkFeed(grid, tuple(segment.bounds[0] for segment in segments))
-
-    def _chunks(self, a: int, split: int) -> np.ndarray:
-        """The Dask chunks in which the split's groups have cells."""
-        edges, (lo, hi) = self.input.edges[a], self._bounds(a, split)
-        limits = np.searchsorted(edges, lo, "right") - 1, np.searchsorted(edges, hi)
-        used = self._once(self._used_chunks, a, 0)
-        return chunks_along(edges, used[slice(*np.searchsorted(used, limits))])
-
     def _used_chunks(self, a: int, _: int) -> np.ndarray:
-        return self.plan.axes[a].used(self.input.edges[a])
+        edges = self.plan.storage.edges[a]
+        return np.isin(np.arange(len(edges) - 1), self.plan.axes[a].used(edges))
 
-    def _side_feed(self, split: Position) -> SideFeed | None:
-        if self.side is None:
+    def _common_pieces(self, a: int, lo: int, hi: int) -> tuple[np.ndarray, np.ndarray] | None:
+        if not self.shared:
             return None
-        axes, chunks = zip(*(self._once(self._beside, *at) for at in enumerate(split)), strict=True)
-        return SideFeed(ChunkGrid(self.side.input.token, self.side.input.dtype, chunks), axes)
+        edges, numbers = self._once(self._all_common_pieces, a, 0)
+        first, last = np.searchsorted(edges, [lo, hi])
+        return edges[first : last + 1] - lo, numbers[first:last]
 
-    def _beside(self, a: int, split: int) -> tuple:
-        assert self.side is not None
-        axis, edges, bounds = self.side.axes[a], self.side.input.edges[a], self._bounds(a, split)
-        numbers = np.searchsorted(edges, axis.touching(*bounds).outputs, "right") - 1
-        return axis.for_inputs(*bounds), chunks_along(edges, np.unique(numbers))
+    def _all_common_pieces(self, a: int, _: int) -> tuple[np.ndarray, np.ndarray]:
+        assert self.shared
+        common = self.shared[0].splits
+        return common.footprints[self.shared[1]].cut(a, common.piece_edges)
+
+
+def map_task(key: tuple, splits: Sequence[Split]) -> Task:
+    """The task that maps these splits. It carries only its own part of each source."""
+    groups = [[*split.trees, *(split.earlier or ())[:1]] for split in splits]
+    trees = cropped([tree for group in groups for tree in group])
+    keys, rest, carried = dask_keys(trees), iter(trees), []
+    for split in splits:
+        own = tuple(itertools.islice(rest, len(split.trees)))
+        earlier = split.earlier and (next(rest), split.earlier[1])
+        carried.append(replace(split, trees=own, earlier=earlier))
+    kind = _Read if reads_in_place(carried) else _Unfused
+    return kind(key, map_splits, DataNode(None, carried), DataNode(None, keys), *map(TaskRef, keys))

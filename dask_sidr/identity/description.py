@@ -13,30 +13,43 @@ import numpy as np
 import xarray as xr
 from dask.tokenize import tokenize
 
+from dask_sidr.expression.nodes import Node
+from dask_sidr.expression.sources import DaskChunks
+from dask_sidr.expression.tracing import trace
 from dask_sidr.identity.contents import Contents, layers_behind
 from dask_sidr.identity.functions import describe_function
 from dask_sidr.identity.marks import mark_of
 from dask_sidr.io.files import File
 from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.read.source import Source
-from dask_sidr.io.recognise.lazy import SourceLayer
 from dask_sidr.io.trees import nodes_of
 
 
 @dataclass(frozen=True)
 class DaskName:
-    """In a query's description: an array of the same graph that no query made."""
+    """In a query's description: an array of the same graph that is neither a result nor traced."""
 
     name: str
 
 
-def origin_of(array: da.Array) -> Any:
-    """The description of the query that made an array, or else the name that it is known by.
+def origin_of(array: da.Array, tree: Node | None = None) -> Any:
+    """The description of the query that made an array, or else of its tree.
 
     Sources, names and functions stay as they are in it until an output asks for its hash.
     """
-    layer = array.dask.layers.get(array.name)
-    return mark_of(layer, "query") or DaskName(array.name)
+    return _origin(array.dask, DaskChunks.of(array.name, array.dtype, array.chunks, None), tree)
+
+
+def tree_origin(tree: Node, graph: Any) -> Any:
+    return tree.description(lambda s: _origin(graph, s) if isinstance(s, DaskChunks) else s)
+
+
+def _origin(graph: Any, array: DaskChunks, tree: Node | None = None) -> Any:
+    if query := mark_of(getattr(graph, "layers", {}).get(array.token), "query"):
+        return query
+    chunks = tuple(tuple(np.diff(edges).tolist()) for edges in array.edges)
+    tree = tree or trace(graph, array.token, array.dtype, chunks)
+    return DaskName(array.token) if tree.token == array.token else tree_origin(tree, graph)
 
 
 def options_token(options: dict[str, Any]) -> dict[str, Any]:
@@ -78,8 +91,6 @@ def _plain(part: Any, graph: Any, is_output: Callable[[str], bool]) -> Any:
 
 def _graph(name: str, graph: Any, is_output: Callable[[str], bool]) -> dict:
     """Dask's names cover neither the contents of files nor the code of imported functions."""
-    if isinstance(layer := graph.layers.get(name), SourceLayer):
-        return layer.source.description()
     contents = Contents(layers_behind(graph, name))
     mentioned = [File(path) for path in contents.mentioned if not is_output(path)]
     files = {fingerprint(f.description(), f.listing()) for f in (*contents.files, *mentioned)}

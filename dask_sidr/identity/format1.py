@@ -56,6 +56,8 @@ def query_identity(input: str, rules: tuple, operator: dict[str, Any], weights: 
     name, operation = operator["name"], list[Any]()
     if name == "filter":
         operation = [[name, operator["above"], operator["below"]]]
+    elif (name in ("anomaly", "stretch") and len(operator) > 1) or name == "expand":
+        return ""  # That release had no such query.
     elif name in ("anomaly", "stretch"):
         operation = [name]
     else:

@@ -12,6 +12,7 @@ import xarray as xr
 from dask.base import DaskMethodsMixin, tokenize
 from dask.core import flatten
 
+from dask_sidr.graph.sharing import optimise
 from dask_sidr.inspection import load_here
 from dask_sidr.labels.directions import directions
 from dask_sidr.labels.georeferencing import Regridding
@@ -24,7 +25,7 @@ from dask_sidr.operators.table import OPERATORS
 class _Lists(DaskMethodsMixin):
     """The chunks of a filter, which are not dense: each lists its hits' flat index and value."""
 
-    __dask_optimize__ = staticmethod(da.Array.__dask_optimize__)
+    __dask_optimize__ = staticmethod(optimise)
     __dask_scheduler__ = staticmethod(da.Array.__dask_scheduler__)
 
     def __init__(self, blocks: da.Array) -> None:

@@ -8,14 +8,17 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.graph import arrays
+from dask_sidr.graph.lookups import Lookup, anomaly_array
 from dask_sidr.identity import format1
 from dask_sidr.inspection import Labelled, first_date
 from dask_sidr.labels.cell_methods import recorded
+from dask_sidr.labels.expansion import baseline_cells
 from dask_sidr.labels.frame import Frame, Variables
 from dask_sidr.labels.metadata import result_encoding
 from dask_sidr.labels.quantities import described
@@ -49,10 +52,11 @@ class NodeQuery:
             frame, statistic.name, lambda old: self._reduce(frame, old, [statistic], weights)[0]
         )
 
-    def anomalies(self) -> Labelled:
+    def anomalies(self, baseline: object, standardize: bool) -> Labelled:
         """Each cell minus the mean of its group."""
         frame = Frame.unchanged(self.obj, self.groupings)
-        return self._each(frame, "anomaly", partial(self._anomaly, frame))
+        cells = baseline_cells(self.obj, baseline)
+        return self._each(frame, "anomaly", partial(self._anomaly, frame, cells, standardize))
 
     def aggregated(self, statistics: Mapping[str, Statistic]) -> xr.Dataset:
         """Several statistics of each variable, from one read of it."""
@@ -113,9 +117,29 @@ class NodeQuery:
     def _axes(self, variable: xr.Variable) -> tuple[Any, ...]:
         return tuple(self.groupings[d].axis if d in self.groupings else None for d in variable.dims)
 
-    def _anomaly(self, frame: Frame, old: xr.Variable) -> xr.Variable:
-        data = arrays.anomaly_array(bare(old, self.budget), self._axes(old), self.budget)
-        return self._described(frame, old, OPERATORS["anomaly"], old.dims, data)
+    def _anomaly(
+        self,
+        frame: Frame,
+        cells: Mapping[Hashable, np.ndarray],
+        standardize: bool,
+        old: xr.Variable,
+    ) -> xr.Variable:
+        axes, lookups = list(self._axes(old)), []
+        for a, (dim, length) in enumerate(old.sizes.items()):
+            grouping, chosen, positions = self.groupings.get(dim), cells.get(dim), None
+            if grouping:
+                axes[a] = grouping.axis if chosen is None else grouping.among(chosen)
+                positions = grouping.owners()
+            elif chosen is not None:
+                positions = pd.Index(chosen).get_indexer(range(length))
+            lookups.append(Lookup(length, a, positions))
+        baseline = [cells.get(dim) for dim in old.dims]
+        data = anomaly_array(
+            bare(old, self.budget), axes, lookups, baseline, standardize, self.budget
+        )
+        spec = OPERATORS["anomaly"]
+        spec = replace(spec, phrase="standardised anomaly", power=0) if standardize else spec
+        return self._described(frame, old, spec, old.dims, data)
 
     def _reduce(
         self,

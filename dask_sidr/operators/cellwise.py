@@ -1,4 +1,4 @@
-"""Operators that keep the grid: anomaly, the sparse filter, and the stretch of a cycle."""
+"""Operators that keep the grid: a copy, the sparse filter, and the stretch of a cycle."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dask_sidr.kernels import workspace
-from dask_sidr.operators.reducer import OutputBuffer, Reducer, as_times, float_like
+from dask_sidr.operators.reducer import OutputBuffer, Reducer, float_like
 from dask_sidr.planner.axes import Listed
 from dask_sidr.planner.budget import Budget, Needs, Scratch
 from dask_sidr.planner.groups import Groups
@@ -16,20 +16,14 @@ from dask_sidr.planner.groups import Groups
 _SPARSE = 0.002
 
 
-class Anomaly(Reducer):
-    """Each cell minus the mean that it looks up."""
+class Copy(Reducer):
+    """Each cell as it is, for a result that is all in its input's tree."""
 
-    name = "anomaly"
-    scratch = Scratch(per_output=40)
-
-    def __init__(self, dtype: np.dtype) -> None:
-        native = dtype.newbyteorder("=")
-        self.dtype = native if dtype.kind == "m" else float_like(native)
+    def __init__(self, name: str, dtype: np.dtype) -> None:
+        self.name, self.dtype = name, dtype
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
-        means = self.lookup.at_cells([axis.outputs for axis in groups])
-        with np.errstate(invalid="ignore"):
-            return values - (as_times(means, self.dtype) if self.dtype.kind == "m" else means)
+        return values
 
 
 class Stretch(Reducer):

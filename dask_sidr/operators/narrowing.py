@@ -42,7 +42,10 @@ class Narrowing(Mergeable):
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
         counts, found = state
         if self.known_bits:
-            found[...] = self.lookup.at_outputs([axis.outputs for axis in groups])
+            result, corner = self.earlier
+            found[...] = result[
+                np.ix_(*map(np.subtract, (axis.outputs for axis in groups), corner))
+            ]
         for index in itertools.product(*(np.flatnonzero(axis.sizes) for axis in groups)):
             members = [g.take(np.array([i])).members() for g, i in zip(groups, index, strict=True)]
             keys = self._keys(values[np.ix_(*members)]) >> self.key_dtype.type(self.unknown_bits)

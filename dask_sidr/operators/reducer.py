@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -38,16 +38,6 @@ class Setting:
         """``dtype``, or float64 if it has no NaN and some output must be NaN."""
         short = self.smallest < max(statistic.min_count or 0, 1)
         return np.dtype(np.float64 if short and dtype.kind in "biu" else dtype)
-
-
-class Lookup(Protocol):
-    """A second array that a map consults, such as weights."""
-
-    def at_outputs(self, positions: Sequence[np.ndarray]) -> np.ndarray:
-        """Its values at the product of its own ascending positions."""
-
-    def at_cells(self, positions: Sequence[np.ndarray]) -> np.ndarray:
-        """Its values for the product of these input cells, broadcastable; NaN where it has none."""
 
 
 class OutputBuffer:
@@ -91,8 +81,8 @@ class Reducer(ABC):
     scratch = Scratch()
     fixed_bytes = 0
     buffer = OutputBuffer
-    # Set inside a map task, for operators that need one.
-    lookup: Lookup
+    # For an operator that goes in passes: part of the last pass's result, and its corner.
+    earlier: tuple[np.ndarray, tuple[int, ...]]
 
     @abstractmethod
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> Any:
@@ -111,9 +101,9 @@ class Reducer(ABC):
     def needs(self) -> Needs:
         return Needs(self.output_bytes, None, True, self.scratch, Scratch(), self.fixed_bytes)
 
-    def with_lookup(self, lookup: Lookup) -> Self:
+    def after(self, result: np.ndarray, corner: tuple[int, ...]) -> Self:
         bound = copy.copy(self)
-        bound.lookup = lookup
+        bound.earlier = result, corner
         return bound
 
 
@@ -133,7 +123,10 @@ class Mergeable(Reducer):
 
     @abstractmethod
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
-        """Take in the cells that each group has in ``values``, which may be none."""
+        """Take in the cells that each group has in ``values``, which may be none.
+
+        An operator with further inputs, such as weights, gets them as further arguments.
+        """
 
     @abstractmethod
     def join(self, state: State, other: State) -> None:

@@ -13,7 +13,7 @@ from dask_sidr.kernels.monoids import LEAST, MOST, SPREAD, TOTAL
 from dask_sidr.operators import arguments
 from dask_sidr.operators.aggregate import Aggregate
 from dask_sidr.operators.algebraic import Algebraic, sum_dtype
-from dask_sidr.operators.cellwise import Anomaly, Filter
+from dask_sidr.operators.cellwise import Copy, Filter
 from dask_sidr.operators.custom import Apply, UserMergeable
 from dask_sidr.operators.histogram import Histogram
 from dask_sidr.operators.order import Quantile, Sort
@@ -162,7 +162,7 @@ _SPECS = (
     OperatorSpec("apply", {_NUMBERS: Apply}, check=arguments.apply, **_CUSTOM),
     OperatorSpec("reduce", {_NUMBERS: UserMergeable}, check=arguments.reduce, **_CUSTOM),
     OperatorSpec(
-        "anomaly", {_REAL + _DURATIONS: Anomaly}, "anomaly", interpolates=False, per_cell=True
+        "anomaly", {_REAL + _DURATIONS: Copy}, "anomaly", interpolates=False, per_cell=True
     ),
     OperatorSpec(
         "filter",
@@ -192,7 +192,7 @@ def statistic_of(name: str, /, *args: Any, **options: Any) -> Statistic:
     return Statistic(spec.name, **checks.call(name, spec.check, *args, **options))
 
 
-def _require(name: str, dtype: np.dtype, weighted: bool) -> None:
+def require(name: str, dtype: np.dtype, weighted: bool = False) -> None:
     if not OPERATORS[name].takes(dtype, weighted):
         others = [other for other in _OF_GROUPS if OPERATORS[other].takes(dtype)]
         way_out = f"they have {', '.join(others)}" if others else "convert them to numbers"
@@ -206,7 +206,7 @@ def build(
     """One reducer for all the statistics. ``weights`` is the type of the weights, if any."""
     members: list[Reducer] = []
     for statistic in statistics:
-        _require(statistic.name, setting.dtype, weights is not None)
+        require(statistic.name, setting.dtype, weights is not None)
         spec = OPERATORS[statistic.name]
         if weights is not None:
             members.append(Weighted(spec, statistic, setting, weights))

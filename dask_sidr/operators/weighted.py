@@ -37,13 +37,14 @@ class Weighted(Algebraic):
             self.work_dtype = np.dtype(np.uint64 if product == np.uint64 else np.int64)
             self.dtype = setting.widened(self.work_dtype, statistic)
 
-    def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
-        cells = [axis.origin + np.arange(n) for axis, n in zip(groups, values.shape, strict=True)]
+    def fold(
+        self, state: State, values: np.ndarray, groups: Sequence[Groups], *weights: np.ndarray
+    ) -> None:
         terms = workspace.empty(values.shape, self.work_dtype)
         if self.whole:
-            np.multiply(values, self.lookup.at_cells(cells), out=terms, dtype=self.work_dtype)
+            np.multiply(values, weights[0], out=terms, dtype=self.work_dtype)
         else:
-            terms.imag = self.lookup.at_cells(cells)
+            terms.imag = weights[0]
             with np.errstate(invalid="ignore"):
                 np.multiply(self._numbers(values), terms.imag, out=terms.real)
         self._fold_numbers(state, terms, groups)

@@ -50,7 +50,9 @@ class Storage:
     seconds_per_byte, seconds_per_run
         The estimated cost of producing it, and of starting each contiguous read of a part.
     decoded_ratio
-        Cells decoded for each cell of a chunk.
+        Bytes decoded for each byte of a chunk.
+    operand_bytes
+        What is read for each cell of a piece, where its value is computed from other arrays.
     """
 
     edges: tuple[np.ndarray, ...]
@@ -61,6 +63,7 @@ class Storage:
     seconds_per_byte: float
     seconds_per_run: float = 0.0
     decoded_ratio: float = 1.0
+    operand_bytes: int = 0
 
 
 @dataclass(frozen=True)

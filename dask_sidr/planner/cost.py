@@ -19,8 +19,8 @@ _FIRST_RESULT_WEIGHT = 0.3
 class Estimate(Traffic):
     """The costs of one way of cutting every axis."""
 
-    def __init__(self, problem: Problem, cuts: Sequence[Cut]) -> None:
-        super().__init__(problem, cuts)
+    def __init__(self, problem: Problem, cuts: Sequence[Cut], piece: Sequence[int] = ()) -> None:
+        super().__init__(problem, cuts, piece)
         self.map_bytes, self.batch_bytes = memory.map_bytes(self), memory.batch_bytes(self)
         self.reduce_bytes, self.arity = memory.reduce_bytes(self)
         self.peak_bytes = max(self.map_bytes, self.reduce_bytes)

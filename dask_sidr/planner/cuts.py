@@ -120,8 +120,7 @@ class Cutter:
                 self._cuts[key] = None
             else:
                 base = self._block_borders(block_length) if follow_blocks else self.edges[[0, -1]]
-                links = self.axis.links(self._subdivide(base, length), block_length)
-                self._cuts[key] = self._sum_up(links, block_length)
+                self._cuts[key] = self.cut_at(self._subdivide(base, length), block_length)
         return self._cuts[key]
 
     def _block_borders(self, block_length: int) -> np.ndarray:
@@ -166,7 +165,8 @@ class Cutter:
         cells = np.diff(self.edges) * self.used_chunks
         return np.append(0, np.cumsum(self.used_chunks)), np.append(0, np.cumsum(cells))
 
-    def _sum_up(self, links: Links, block_length: int) -> Cut:
+    def cut_at(self, split_edges: np.ndarray, block_length: int) -> Cut:
+        links = self.axis.links(split_edges, block_length)
         lo, hi = links.split_edges[links.used], links.split_edges[links.used + 1]
         first = np.searchsorted(self.edges, lo, "right") - 1
         last = np.searchsorted(self.edges, hi)

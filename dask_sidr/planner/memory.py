@@ -35,19 +35,19 @@ def batch_bytes(traffic: Traffic) -> float:
     storage, cuts = traffic.problem.storage, traffic.cuts
     if storage.direct or prod(cut.split_chunks for cut in cuts) <= 2:
         return 0
-    return prod(cut.split_length for cut in cuts) * storage.itemsize
+    return prod(cut.split_length for cut in cuts) * max(storage.itemsize, storage.operand_bytes)
 
 
 def reading_bytes(traffic: Traffic) -> float:
     """A piece and its decoder's buffers. A piece within one Dask chunk is only a view."""
     storage = traffic.problem.storage
     axes = zip(traffic.piece, traffic.problem.cutters, traffic.cuts, strict=True)
-    if not storage.direct and all(
+    if not (storage.direct or storage.decode_bytes) and all(
         length <= cutter.chunk_length and (cut.split_chunks == 1 or cutter.uniform)
         for length, cutter, cut in axes
     ):
         return 0
-    return prod(traffic.piece) * storage.itemsize + storage.decode_bytes
+    return prod(traffic.piece) * (storage.itemsize + storage.operand_bytes) + storage.decode_bytes
 
 
 def working_bytes(traffic: Traffic) -> float:

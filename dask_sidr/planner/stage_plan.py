@@ -39,6 +39,8 @@ class StagePlan:
 
     operator: str
     axes: tuple[Axis, ...]
+    storage: Storage
+    needs: Needs
     links: tuple[Links, ...]
     raw: bool
     separate: bool
@@ -107,11 +109,7 @@ def make_plan(
 def _plan(
     operator: str, axes: Sequence[Axis], storage: Storage, needs: Needs, budget: Budget
 ) -> StagePlan:
-    cutters = tuple(
-        Cutter(axis, edges, storage.sliceable)
-        for axis, edges in zip(axes, storage.edges, strict=True)
-    )
-    estimate = _cheapest(cutters, storage, needs, budget)
+    estimate = _cheapest(_cutters(axes, storage), storage, needs, budget)
     if estimate.peak_bytes > budget.memory_bytes:
         raise _too_large(operator, estimate)
     if estimate.n_splits + estimate.n_edges > MAX_TASKS:
@@ -120,16 +118,36 @@ def _plan(
             f"dependencies, and the limit is {MAX_TASKS:,}; raise memory, lower keyblocks, "
             "use larger chunks or select less"
         )
-    strategy, reason = _strategy(estimate)
+    return plan_from(operator, estimate)
+
+
+def estimate_at(
+    plan: StagePlan, budget: Budget, split_edges: Sequence[np.ndarray], piece: Sequence[int]
+) -> Estimate:
+    """The costs of a plan's keyblocks with other splits, which it shares with other stages."""
+    cutters = _cutters(plan.axes, plan.storage)
+    cuts = list(map(Cutter.cut_at, cutters, split_edges, plan.keyblock_shape))
+    return Estimate(Problem(cutters, plan.storage, plan.needs, budget, plan.raw), cuts, piece)
+
+
+def _cutters(axes: Sequence[Axis], storage: Storage) -> tuple[Cutter, ...]:
+    pairs = zip(axes, storage.edges, strict=True)
+    return tuple(Cutter(axis, edges, storage.sliceable) for axis, edges in pairs)
+
+
+def plan_from(operator: str, estimate: Estimate, shared_map_bytes: float = 0) -> StagePlan:
+    problem, (strategy, reason) = estimate.problem, _strategy(estimate)
     return StagePlan(
         operator=operator,
-        axes=tuple(axes),
+        axes=tuple(cutter.axis for cutter in problem.cutters),
+        storage=problem.storage,
+        needs=problem.needs,
         links=tuple(cut.links for cut in estimate.cuts),
         raw=estimate.problem.raw,
         separate=estimate.separate,
         arity=estimate.arity,
         piece_shape=tuple(estimate.piece),
-        slab_bytes=budget.slab_bytes,
+        slab_bytes=problem.budget.slab_bytes,
         split_shape=tuple(cut.split_length for cut in estimate.cuts),
         keyblock_shape=tuple(cut.block_length for cut in estimate.cuts),
         n_splits=estimate.n_splits,
@@ -137,7 +155,7 @@ def _plan(
         n_edges=estimate.n_edges,
         bytes_read=round(estimate.bytes_read),
         bytes_moved=round(estimate.bytes_moved),
-        peak_task_bytes=math.ceil(estimate.peak_bytes),
+        peak_task_bytes=math.ceil(max(estimate.peak_bytes, shared_map_bytes)),
         peak_held_bytes=math.ceil(estimate.held_bytes),
         work_seconds=estimate.work_seconds,
         strategy=strategy,

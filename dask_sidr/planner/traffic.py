@@ -26,7 +26,8 @@ class Problem:
 class Traffic:
     """The tasks and bytes of one way of cutting every axis. Fan-in and fan-out are the widest."""
 
-    def __init__(self, problem: Problem, cuts: Sequence[Cut]) -> None:
+    def __init__(self, problem: Problem, cuts: Sequence[Cut], piece: Sequence[int] = ()) -> None:
+        """``piece`` is given where the maps are shared with other stages."""
         self.problem, self.cuts = problem, tuple(cuts)
         storage = problem.storage
         self.n_splits = prod(cut.n_splits for cut in cuts)
@@ -39,13 +40,14 @@ class Traffic:
         self.bytes_read = decoded_bytes * storage.decoded_ratio
         self.passes = decoded_bytes / max(self.covered_bytes, 1)
         self.bytes_moved = self.fragment_bytes([cut.total for cut in cuts])
-        self.piece = self._piece_shape()
+        self.piece = list(piece) or self._piece_shape()
 
         loads = [cut.per_split for cut in cuts]
         self.map_fragment_bytes = self.fragment_bytes(loads)
         self.map_output_bytes = self.finished_bytes(loads) + self.map_fragment_bytes
         # Dask moves whole keys, so a large output for several keyblocks is taken apart.
-        self.separate = self.fan_out > 1 and self.map_output_bytes > problem.budget.piece_bytes
+        bulky = self.fan_out > 1 and self.map_output_bytes > problem.budget.piece_bytes
+        self.separate = bulky or bool(piece)
 
     def finished_bytes(self, loads: Sequence[Load]) -> float:
         """The size of the results of the groups that lie wholly in a split."""
@@ -60,7 +62,8 @@ class Traffic:
     def _piece_shape(self) -> list[int]:
         """The box that a map reads at a time."""
         problem = self.problem
-        target = problem.budget.piece_bytes / problem.storage.itemsize
+        storage = problem.storage
+        target = problem.budget.piece_bytes / max(storage.itemsize, storage.operand_bytes)
         limits = [cut.split_length for cut in self.cuts]
         piece = []
         for cutter, limit in zip(problem.cutters, limits, strict=True):

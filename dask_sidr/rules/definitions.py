@@ -234,9 +234,10 @@ class Cycle(Rule):
         coder = partial(calendars.cycle_codes, self.part)
         codes, labels, positions = calendars.coded(obj, dim, self, coder)
         interpolates, n_out, stretch_to = self.leap == "interpolate", len(labels), None
+        own = codes
         if interpolates and labels[-1] == 366:
-            days = labels.to_numpy()[codes]
-            codes = np.where(days < 366, days - 1, -1)
+            own = labels.to_numpy()[codes] - 1
+            codes = np.where(own < 365, own, -1)
             labels, n_out, stretch_to = pd.Index(np.arange(1, 367)), 365, 366
         return Grouping(
             dim,
@@ -246,6 +247,7 @@ class Cycle(Rule):
             remark=f"over all times of the same {self.part}",
             interpolates=interpolates,
             stretch_to=stretch_to,
+            members=(own, positions, self.window // 2),
         )
 
 

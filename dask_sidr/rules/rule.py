@@ -4,10 +4,12 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 import xarray as xr
 
 from dask_sidr.inspection import Labelled
 from dask_sidr.planner.axes import Axis
+from dask_sidr.rules import calendars
 
 Spacing = tuple[float, float]
 """Where a new grid starts, and how far apart its cells are, in cells of the old grid."""
@@ -35,10 +37,34 @@ class Grouping:
     # Whether the rule asks to interpolate a leap day, and to what length if the dates have one.
     interpolates: bool = False
     stretch_to: int | None = None
+    # For a cycle: each time's own group and its position, in order of time, and its window's reach.
+    members: tuple[np.ndarray, np.ndarray, int] | None = None
 
     @property
     def out_dim(self) -> Hashable:
         return self.dim if self.labels is None else self.labels.dims[0]
+
+    @property
+    def has_owners(self) -> bool:
+        """Whether each cell has at most one group of its own."""
+        return self.axis.disjoint or self.members is not None
+
+    def owners(self) -> np.ndarray:
+        """Each cell's own group, or -1."""
+        owners = np.full(self.axis.n_in, -1)
+        if self.members:
+            owners[self.members[1]] = self.members[0]
+        else:
+            groups = self.axis.groups(0, self.axis.n_out)
+            owners[groups.members()] = np.repeat(groups.outputs, groups.sizes)
+        return owners
+
+    def among(self, cells: np.ndarray) -> Axis:
+        """The same groups, of the cells at these ascending positions alone."""
+        codes, positions, reach = self.members or (self.owners(), np.arange(self.axis.n_in), 0)
+        kept = np.isin(positions, cells)
+        places = np.searchsorted(cells, positions[kept])
+        return calendars.members(len(cells), self.axis.n_out, codes[kept], places, reach)
 
 
 Groupings = Mapping[Hashable, Grouping]

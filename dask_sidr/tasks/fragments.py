@@ -48,9 +48,11 @@ class FragmentSet:
         return sum(sizeof(array) for array in arrays)
 
 
-def share(block: Position, fragment_set: FragmentSet, *_after: FragmentSet) -> FragmentSet:
+def share(
+    block: Position, member: Position, fragment_set: FragmentSet, *_after: FragmentSet
+) -> FragmentSet:
     """One keyblock's fragments alone. They own their memory, so the rest can be freed.
 
-    ``_after`` only orders tasks.
+    ``member`` tells its stage from others that share the map. ``_after`` only orders tasks.
     """
-    return FragmentSet({block: fragment_set.fragments[block]})
+    return FragmentSet({block: fragment_set.fragments[*member, *block]})

@@ -3,48 +3,103 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
-from dask_sidr.errors import SidrRuntimeError
+from dask_sidr.expression.nodes import Node
+from dask_sidr.expression.positions import located
+from dask_sidr.expression.reading import TreeReader
 from dask_sidr.kernels import workspace
 from dask_sidr.operators.indexing import outer, shape_of
 from dask_sidr.operators.reducer import Mergeable, NewOutputBuffer, OutputBuffer, Reducer
 from dask_sidr.tasks.fragments import Fragment, FragmentSet, Position
-from dask_sidr.tasks.inputs import Feed, SideFeed
-from dask_sidr.tasks.slabs import PlacedValues, finish_values, fold_values
-from dask_sidr.tasks.walk import GroupBatch, Piece, Segment, Step, pieces
+from dask_sidr.tasks.slabs import PlacedValues, finish_values, fold_values, part_of
+from dask_sidr.tasks.walk import GroupBatch, Piece, Segment, Visit, pieces
 
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """A map task's own piece of the plan."""
+    """One stage's part of a map task.
+
+    Attributes
+    ----------
+    trees
+        The values, and then the operator's further inputs, on the cells that the segments use.
+    earlier
+        For an operator that goes in passes: the result of the pass before, and its corner.
+    member, axes, corner
+        If stages share the task: this one's number, which of their common axes each of its own
+        is, and the number of its first piece along each common axis.
+    """
 
     segments: tuple[Segment, ...]
-    feed: Feed
-    side: SideFeed | None
+    trees: tuple[Node, ...]
+    earlier: tuple[Node, Position] | None
     reducer: Reducer
     buffer: NewOutputBuffer
     raw: bool
     slab_bytes: int
+    piece_bytes: int
+    direct: bool
+    member: Position = ()
+    axes: tuple[int | None, ...] = ()
+    corner: Position = ()
 
 
-def map_split(split: Split, *chunks: np.ndarray) -> FragmentSet:
-    """``chunks`` are the Dask chunks of the split's feed, and then those of its side feed."""
-    reducer, n_own = split.reducer, len(split.feed.keys)
-    if split.side is not None:
-        reducer = reducer.with_lookup(split.side.lookup(chunks[n_own:]))
-    walk = _Walk(split, reducer)
-    with split.feed.reader(chunks[:n_own]) as read, workspace.recycling(2 * split.slab_bytes):
-        for piece in itertools.product(*walk.pieces):
-            values = read(tuple(slice(along.lo, along.hi) for along in piece))
-            if values.shape != (shape := tuple(along.hi - along.lo for along in piece)):
-                raise SidrRuntimeError(f"a read of shape {shape} returned shape {values.shape}")
-            walk.take(values, piece)
-    return walk.fragment_set()
+def map_splits(splits: Sequence[Split], keys: Sequence[tuple], *chunks: Any) -> FragmentSet:
+    """``chunks`` are the Dask chunks that have these keys."""
+    first = splits[0]
+    reader = TreeReader(dict(zip(keys, chunks, strict=True)), first.piece_bytes)
+    with reader, workspace.recycling(2 * first.slab_bytes):
+        walks = [_Walk(split, _reducer_of(split, reader)) for split in splits]
+        for due in schedule(splits, [walk.pieces for walk in walks]):
+            reader.fetch([tree for _, _, trees in due for tree in trees])
+            for number, piece, trees in due:
+                walks[number].take(reader.evaluate(trees), piece)
+    return FragmentSet({key: some for walk in walks for key, some in walk.fragments().items()})
+
+
+def reads_in_place(splits: Sequence[Split]) -> bool:
+    return any(split.direct for split in splits)
+
+
+def _reducer_of(split: Split, reader: TreeReader) -> Reducer:
+    if split.earlier is None:
+        return split.reducer
+    tree, corner = split.earlier
+    reader.fetch([tree])
+    return split.reducer.after(reader.evaluate([tree])[0].copy(), corner)
+
+
+def schedule(
+    splits: Sequence[Split], routes: Sequence[Sequence[list[Piece]]]
+) -> Iterator[list[tuple[int, Sequence[Piece], list[Node]]]]:
+    """Each read in turn: the splits that it serves, with their piece and their trees on it."""
+    turns: dict[Position, list[tuple[int, Sequence[Piece]]]] = defaultdict(list)
+    for number, (split, route) in enumerate(zip(splits, routes, strict=True)):
+        for place, piece in enumerate(itertools.product(*route)):
+            turns[_common_turn(split, piece) if split.member else (place,)].append((number, piece))
+    for turn in sorted(turns):
+        yield [(number, piece, _trees_on(splits[number], piece)) for number, piece in turns[turn]]
+
+
+def _common_turn(split: Split, piece: Sequence[Piece]) -> Position:
+    turn = list(split.corner)
+    for common, segment, along in zip(split.axes, split.segments, piece, strict=True):
+        if common is not None and segment.common_pieces:
+            edges, numbers = segment.common_pieces
+            turn[common] = int(numbers[np.searchsorted(edges, along.lo, "right") - 1])
+    return tuple(turn)
+
+
+def _trees_on(split: Split, piece: Sequence[Piece]) -> list[Node]:
+    pairs = zip(piece, split.segments, strict=True)
+    index = [located(range(along.lo, along.hi), segment.used) for along, segment in pairs]
+    values, *others = split.trees
+    return [values.select(index), *(tree.select_within(index) for tree in others)]
 
 
 class _Collector:
@@ -63,12 +118,13 @@ class _Values(_Collector):
 
     values: np.ndarray
 
-    def add(self, values: np.ndarray, steps: Sequence[Step]) -> None:
+    def add(self, arrays: Sequence[np.ndarray], visits: Sequence[Visit]) -> None:
+        (values,) = arrays
         if not self.tally:
             self.values = workspace.empty([len(axis.cover) for axis in self.groups], values.dtype)
-        source, target = zip(*(step.route for step in steps), strict=True)
+        source, target = zip(*(visit.route for visit in visits), strict=True)
         self.values[target] = values[outer(source)]
-        self.tally += math.prod(step.tally for step in steps)
+        self.tally += math.prod(visit.tally for visit in visits)
 
     def finish(self, buffer: OutputBuffer) -> None:
         part = PlacedValues([axis.cover for axis in self.groups], self.values)
@@ -82,13 +138,14 @@ class _Values(_Collector):
 class _States(_Collector):
     """Folds the cells into partial state."""
 
-    def add(self, values: np.ndarray, steps: Sequence[Step]) -> None:
+    def add(self, arrays: Sequence[np.ndarray], visits: Sequence[Visit]) -> None:
         reducer = cast(Mergeable, self.reducer)
         if not self.tally:
             self.state = reducer.start(shape_of(self.groups))
-        box, groups = zip(*(step.crop for step in steps), strict=True)
-        fold_values(reducer, self.state, values[box], groups, self.slab_bytes, values.dtype)
-        self.tally += math.prod(step.tally for step in steps)
+        box, groups = zip(*(visit.crop for visit in visits), strict=True)
+        values, *others = (part_of(array, box) for array in arrays)
+        fold_values(reducer, self.state, values, groups, self.slab_bytes, values.dtype, others)
+        self.tally += math.prod(visit.tally for visit in visits)
 
     def finish(self, buffer: OutputBuffer) -> None:
         buffer.put(self.outputs, cast(Mergeable, self.reducer).finish(self.state, self.groups))
@@ -116,30 +173,30 @@ class _Walk:
             for along in self.pieces
         ]
 
-    def take(self, values: np.ndarray, piece: Sequence[Piece]) -> None:
-        for steps in itertools.product(*(along.small for along in piece)):
-            self._take_whole(values, steps)
-        for steps in itertools.product(*(along.large for along in piece)):
-            if any(step.batch.cut for step in steps):
-                self._collector(steps).add(values, steps)
+    def take(self, arrays: Sequence[np.ndarray], piece: Sequence[Piece]) -> None:
+        for visits in itertools.product(*(along.small for along in piece)):
+            self._take_whole(arrays, visits)
+        for visits in itertools.product(*(along.large for along in piece)):
+            if any(visit.batch.cut for visit in visits):
+                self._collector(visits).add(arrays, visits)
 
-    def _take_whole(self, values: np.ndarray, steps: Sequence[Step]) -> None:
-        collector = self._collector(steps)
-        block = tuple(step.batch.block for step in steps)
-        if self.split.raw and math.prod(step.tally for step in steps) == collector.due:
-            part = PlacedValues([np.arange(step.lo, step.hi) for step in steps], values)
+    def _take_whole(self, arrays: Sequence[np.ndarray], visits: Sequence[Visit]) -> None:
+        collector = self._collector(visits)
+        block = tuple(visit.batch.block for visit in visits)
+        if self.split.raw and math.prod(visit.tally for visit in visits) == collector.due:
+            part = PlacedValues([np.arange(visit.lo, visit.hi) for visit in visits], arrays[0])
             buffer = self._buffer(block)
             finish_values(self.reducer, collector.groups, [part], buffer, self.split.slab_bytes)
         else:
-            collector.add(values, steps)
+            collector.add(arrays, visits)
             if collector.tally < collector.due:
                 return
             collector.finish(self._buffer(block))
         self.tallies[block] += collector.due
         del self.open[tuple(collector.batches)]
 
-    def _collector(self, steps: Sequence[Step]) -> _Values | _States:
-        batches = tuple(step.batch for step in steps)
+    def _collector(self, visits: Sequence[Visit]) -> _Values | _States:
+        batches = tuple(visit.batch for visit in visits)
         if batches not in self.open:
             kind = _Values if self.split.raw else _States
             self.open[batches] = kind(batches, self.reducer, self.split.slab_bytes)
@@ -153,7 +210,7 @@ class _Walk:
             self.buffers[block] = self.split.buffer(self.reducer, self._outputs(block), False)
         return self.buffers[block]
 
-    def fragment_set(self) -> FragmentSet:
+    def fragments(self) -> dict[Position, list[Fragment]]:
         fragments = defaultdict(list)
         for block, buffer in self.buffers.items():
             whole = (False,) * len(block)
@@ -162,4 +219,4 @@ class _Walk:
         for batches, collector in self.open.items():
             if any(collector.cut):
                 fragments[tuple(batch.block for batch in batches)].append(collector.fragment())
-        return FragmentSet(dict(fragments))
+        return {(*self.split.member, *block): some for block, some in fragments.items()}

@@ -53,22 +53,32 @@ def fold_values(
     groups: Sequence[Groups],
     slab_bytes: int,
     dtype: np.dtype,
+    others: Sequence[np.ndarray] = (),
 ) -> None:
-    """Fold ``values``, cast to ``dtype``, into ``state``, halving them until temporaries fit."""
+    """Fold ``values``, cast to ``dtype``, into ``state``, halving them until temporaries fit.
+
+    ``others`` are the operator's further inputs, which broadcast against the values.
+    """
     scratch, casts = reducer.needs.fold_scratch, values.dtype != dtype
     members = math.prod(axis.tally for axis in groups)
     copy_bytes = values.size * dtype.itemsize * (casts or not values.flags.c_contiguous)
     if scratch.bytes_for(values.size, members, 0) + copy_bytes <= slab_bytes or values.size == 1:
         with np.errstate(over="ignore"):
             values = workspace.contiguous(values, dtype) if casts else values
-        reducer.fold(state, values, groups)
+        reducer.fold(state, values, groups, *others)
         return
     a = next(a for a, length in enumerate(values.shape) if length > 1)
     for lo, hi in itertools.pairwise((0, values.shape[a] // 2, values.shape[a])):
         half = [*groups[:a], groups[a].clip(lo, hi), *groups[a + 1 :]]
         if half[a].tally:
-            part = values[(slice(None),) * a + (slice(lo, hi),)]
-            fold_values(reducer, state, part, half, slab_bytes, dtype)
+            box = (*[slice(None)] * a, slice(lo, hi))
+            parts = [part_of(other, box) for other in others]
+            fold_values(reducer, state, values[box], half, slab_bytes, dtype, parts)
+
+
+def part_of(array: np.ndarray, box: Sequence[slice]) -> np.ndarray:
+    """``array[box]``, but whole along the axes over which it is broadcast."""
+    return array[tuple(s if n > 1 else slice(None) for s, n in zip(box, array.shape, strict=False))]
 
 
 class _Slab:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from dask_sidr.expression.positions import Positions
 from dask_sidr.operators.indexing import Index, as_index
 from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.groups import Groups, spread
@@ -15,7 +16,15 @@ from dask_sidr.planner.groups import Groups, spread
 class Segment:
     """One axis of a split, as its task carries it.
 
-    ``chunk_edges`` are the chunks' edges within the split, from its start to its end.
+    Attributes
+    ----------
+    chunk_edges
+        The chunks' edges within the split, from its start to its end.
+    used
+        The cells of the chunks that some group touches, counted from the split's start.
+    common_pieces
+        If other stages share the task: the edges of the pieces, counted likewise, and the number
+        by which all the stages know each piece.
     """
 
     groups: Axis | Groups
@@ -24,6 +33,8 @@ class Segment:
     piece_length: int
     sliceable: bool
     scattered: bool
+    used: Positions
+    common_pieces: tuple[np.ndarray, np.ndarray] | None = None
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -40,7 +51,7 @@ class GroupBatch:
 
 
 @dataclass(eq=False)
-class Step:
+class Visit:
     """The part of a batch that lies in one piece."""
 
     batch: GroupBatch
@@ -82,8 +93,8 @@ class Piece:
 
     lo: int
     hi: int
-    small: list[Step] = field(default_factory=list)
-    large: list[Step] = field(default_factory=list)
+    small: list[Visit] = field(default_factory=list)
+    large: list[Visit] = field(default_factory=list)
 
 
 def pieces(segment: Segment) -> list[Piece]:
@@ -101,7 +112,7 @@ def pieces(segment: Segment) -> list[Piece]:
             if kind == "large" or not cut[index[0]]:
                 batch = GroupBatch(groups.take(index), int(block[index[0]]), bool(cut[index[0]]))
                 for p in touched(batch.groups, edges):
-                    getattr(found[p], kind).append(Step(batch, found[p].lo, found[p].hi))
+                    getattr(found[p], kind).append(Visit(batch, found[p].lo, found[p].hi))
     return [piece for piece in found if piece.large]
 
 
@@ -127,8 +138,11 @@ def _piece_edges(segment: Segment, groups: Groups) -> np.ndarray:
     used = np.zeros(len(chunks) - 1, bool)
     used[touched(groups, chunks)] = True
     allowed = np.sort(groups.extents()[0]) if segment.sliceable else chunks
+    ends = chunks[1:][np.append(used[1:] != used[:-1], True)]
+    if segment.common_pieces:
+        return np.union1d(segment.common_pieces[0], ends)
     edges = [0]
-    for end in chunks[1:][np.append(used[1:] != used[:-1], True)].tolist():
+    for end in ends.tolist():
         while end - edges[-1] > segment.piece_length:
             reach = edges[-1] + segment.piece_length
             place = np.searchsorted(allowed, reach, "right") - 1

@@ -9,7 +9,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from dask_sidr.errors import SidrMemoryError
-from dask_sidr.graph.arrays import anomaly_array, filter_array, reduce_array, stage_plans
+from dask_sidr.graph.arrays import filter_array, reduce_array, stages_of
+from dask_sidr.graph.lookups import Lookup, anomaly_array
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.axes import Regular
 from dask_sidr.planner.budget import Budget
@@ -97,7 +98,16 @@ def test_weights_anomaly_and_filter(seed):
         for index in np.ndindex(means.shape):
             cells = np.ix_(*(np.array(m[j], int) for m, j in zip(members, index, strict=True)))
             expected[cells] = values[cells] - means[index]
-        assert_allclose(anomaly_array(data, axes, budget).compute(), expected, atol=1e-12)
+        lookups = list(map(lookup, range(values.ndim), values.shape, members))
+        found = anomaly_array(data, axes, lookups, [None] * values.ndim, False, budget)
+        assert_allclose(found.compute(), expected, atol=1e-12)
+
+
+def lookup(axis, length, members):
+    positions = np.full(length, -1)
+    for group, cells in enumerate(members):
+        positions[list(cells)] = group
+    return Lookup(length, axis, positions)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i2"])
@@ -110,7 +120,7 @@ def test_a_group_larger_than_memory_gets_its_exact_quantile(dtype, lazy):
     axes, q = [Regular(40_000, 1, 40_000, 40_000), None], (0.0, 0.37, 1.0)
     [result] = reduce_array(data, axes, [Statistic("quantile", q=q)], Budget(2**17, 2**19))
     members = [[range(40_000)], [[0], [1], [2]]]
-    assert len(stage_plans(result)) > 1
+    assert len(stages_of(result.dask)) > 1
     assert_array_equal(result, by_group(lambda v: np.nanquantile(v, q), values, members, (3,)))
 
 

@@ -17,7 +17,7 @@ import xarray as xr
 import zarr
 
 import dask_sidr as sidr
-from tests.cluster.trial import PATIENCE
+from tests.cluster.trial import PATIENCE, wait_for
 from tests.io.write.driver import snapshot
 
 FAIL_AT = {}
@@ -203,6 +203,16 @@ def test_results_before_and_after_an_overwrite_differ(client, tmp_path, suffix):
                     before.compute(scheduler="sync")
 
 
+def test_a_job_never_gives_the_blocks_of_a_query_that_replaced_its_store(client, tmp_path):
+    jobs = []
+    for shift in 0, 100:
+        lazy = pairs(sample(shift).t2m).mean()
+        jobs.append(sidr.submit(lazy, client, to=tmp_path / "o.zarr", overwrite=True))
+        jobs[-1].result(PATIENCE)
+    with pytest.raises(FileExistsError, match="another query"):
+        next(jobs[0].as_completed())
+
+
 @pytest.mark.parametrize("lost", ["step/0", "t2m/.zarray", "t2m/1.0", ".zmetadata", ".zgroup"])
 @pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 0)])
 def test_a_store_that_lost_anything_is_incomplete_and_restored(client, tmp_path, lost, damage):
@@ -235,10 +245,11 @@ def test_two_writers_both_finish(client, tmp_path, name, overwrite):
         lazy = sidr.query(sample().t2m, step=2, keyblocks=keyblocks).mean()
         start.wait(PATIENCE)
         job = sidr.submit(lazy, client, to=tmp_path / name, overwrite=overwrite)
-        return len(list(job.as_completed()))
+        wait_for(lambda: job.progress().status in ("done", "failed", "cancelled"))
+        return job.progress().status
 
     with ThreadPoolExecutor(3) as pool:
-        assert all(pool.map(write, [4, 4, 2]))
+        assert set(pool.map(write, [4, 4, 2])) == {"done"}
     assert sidr.is_complete(tmp_path / name)
     assert os.listdir(tmp_path) == [name]
     xr.testing.assert_equal(sidr.open(tmp_path / name).t2m.compute(scheduler="sync"), expected())

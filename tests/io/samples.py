@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 from zarr.codecs import BloscCodec, BytesCodec, GzipCodec, TransposeCodec
 
-from dask_sidr.io.recognise.lazy import source_of
+from dask_sidr.identity.format1_inputs import source_of
 
 ZLIB = {"zlib": True, "shuffle": True}
 CHUNKS = (4, 30, 40)

@@ -24,7 +24,8 @@ def reread(result, folder, **options):
 
 
 def test_every_operator_has_an_effect():
-    assert {name for name in dir(sidr.Query) if name[0] != "_"} - {"agg"} == set(OPERATORS)
+    methods = {name for name in dir(sidr.Query) if name[0] != "_"}
+    assert methods - {"agg", "expand"} == set(OPERATORS)
 
 
 def test_ranges_mask_nothing(tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dask_sidr.errors import SidrValueError
-from dask_sidr.graph.arrays import reduce_array, stage_plans
+from dask_sidr.graph.arrays import reduce_array, stages_of
 from dask_sidr.graph.stage import Stage
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.axes import Regular
@@ -21,7 +21,7 @@ def tiles(n, size):
 
 def planned(data, axes, name="mean", memory=2**28, keyblocks=None):
     [result] = reduce_array(data, axes, [Statistic(name)], Budget(memory, 4 * memory, keyblocks))
-    return result, stage_plans(result)[-1]
+    return result, stages_of(result.dask)[-1].plan
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -16,6 +16,7 @@ from dask_sidr.io.read import buffers
 from dask_sidr.tasks.fragments import FragmentSet
 
 MEMORY = "4MiB"
+SOURCES = ["zarr", *(pytest.param(name, marks=pytest.mark.slow) for name in ("numpy", "dask"))]
 QUERIES = {
     "monthly mean": lambda q: q(time="MS").mean(),
     "monthly quantile": lambda q: q(time="MS").quantile([0.1, 0.9]),
@@ -33,6 +34,11 @@ QUERIES = {
     "anomaly": lambda q: q(time=sidr.Cycle("month")).anomaly(),
     "weights": lambda q: q(y=...).mean(weights=xr.DataArray(np.arange(24.0), dims="y")),
     "up-sampling": lambda q: q(x=sidr.Repeat(2)).max(),
+    "expression": lambda q: q(
+        of=lambda v: np.hypot(v, v[::-1].data).where(v[0] > 0), time="MS"
+    ).max(),
+    "selection": lambda q: q(of=lambda v: v.roll(x=3)[np.arange(1461) % 9 < 4], time="YS").median(),
+    "standardised": lambda q: q(time=sidr.Cycle("month")).anomaly({"time": "2002"}, True),
     "filter": lambda q: q().filter(above=-1),
     "wettest spell": lambda q: q(q(time=sidr.Rolling(5)).sum(), time="YS").max(),
     "spread of anomalies": lambda q: q(q(time="YS").anomaly(), time=sidr.Cycle("month")).std(),
@@ -71,23 +77,29 @@ class Peaks(Callback):
             self.most = max(self.most, used)
 
 
+def measured_peak(result):
+    tracemalloc.start()
+    try:
+        with Peaks() as peaks:
+            return result.compute(scheduler="sync"), peaks.most
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("query", QUERIES)
-def test_tasks_keep_within_the_plan_and_memory_changes_no_result(inputs, query):
+def test_tasks_keep_within_the_plan_and_memory_changes_no_result(inputs, query, source):
     def build(array, memory):
-        return QUERIES[query](lambda v=array, **rules: sidr.query(v, memory=memory, **rules))
+        return QUERIES[query](
+            lambda v=array, of=lambda v: v, **rules: sidr.query(of(v), memory=memory, **rules)
+        )
 
     expected = build(inputs["numpy"], "1GiB").compute()
-    build(inputs["dask"], MEMORY).compute()  # Compiling is no part of a task's memory.
-    for array in inputs.values():
-        result = build(array, MEMORY)
-        tracemalloc.start()
-        try:
-            with Peaks() as peaks:
-                computed = result.compute(scheduler="sync")
-        finally:
-            tracemalloc.stop()
-        assert 0 < peaks.most <= sidr.explain(result).peak_task_bytes <= 4 * 2**20
-        xr.testing.assert_allclose(computed, expected, rtol=1e-6)
+    result = build(inputs[source], MEMORY)
+    result.compute(scheduler="sync")  # Compiling is no part of a task's memory.
+    computed, peak = measured_peak(result)
+    assert 0 < peak <= sidr.explain(result).peak_task_bytes <= 4 * 2**20
+    xr.testing.assert_allclose(computed, expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -125,13 +137,17 @@ class Held(Callback):
 
     def _pretask(self, key, graph, state):
         alive = (item for item in state["cache"].values() if isinstance(item, FragmentSet))
-        self.most = max(self.most, sum(map(dask.sizeof.sizeof, alive)))
+        # A map's output and the parts cut from it hold the same fragments.
+        distinct = {id(f): f for item in alive for some in item.fragments.values() for f in some}
+        self.most = max(self.most, dask.sizeof.sizeof(FragmentSet({(): [*distinct.values()]})))
 
 
-@pytest.mark.parametrize("source", ["numpy", "zarr", "dask"])
+@pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("query", QUERIES)
 def test_intermediate_data_keeps_within_the_plan(inputs, query, source):
-    result = QUERIES[query](lambda v=inputs[source], **rules: sidr.query(v, memory=MEMORY, **rules))
+    result = QUERIES[query](
+        lambda v=inputs[source], of=lambda v: v, **rules: sidr.query(of(v), memory=MEMORY, **rules)
+    )
     with Held() as held:
         result.compute(scheduler="sync")
     # The plan counts arrays and not the objects around them, and takes keyblocks strictly in turn.

@@ -7,11 +7,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
-import xarray as xr
 
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.io.trees import Tree, key_in, nodes_of
+from dask_sidr.labels.matching import in_region, no_match
 
 Region = Mapping[Any, Any]
 
@@ -112,33 +111,7 @@ class BlockMap:
                 f"{argument} names {dim!r}, which is not a dimension of the result; "
                 f"choose from {', '.join(map(repr, known))}."
             )
-        cells = {path: _matching(axis, label) for path, axis in axes.items()}
+        cells = {path: in_region(axis, label) for path, axis in axes.items()}
         if not any(found.size for found in cells.values()):
-            first = next(iter(axes.values()))
-            labels = range(first) if isinstance(first, int) else first
-            span = f"runs from {labels[0]} to {labels[-1]}" if len(labels) else "is empty"
-            raise SidrValueError(
-                f"{argument} has {dim}={label!r}, which matches nothing: {dim!r} {span} in the "
-                "result; give one of its labels, or a slice that covers some."
-            )
+            raise no_match(argument, dim, label, next(iter(axes.values())), "result")
         return cells
-
-
-def _matching(axis: pd.Index | int, label: Any) -> np.ndarray:
-    cells = _select(axis, label)
-    descending = not isinstance(axis, int) and axis.is_monotonic_decreasing
-    if not cells.size and descending and isinstance(label, slice):
-        return _select(axis, slice(label.stop, label.start, label.step))
-    return cells
-
-
-def _select(axis: pd.Index | int, label: Any) -> np.ndarray:
-    positions = xr.DataArray(np.arange(axis if isinstance(axis, int) else len(axis)), dims="axis")
-    if isinstance(axis, pd.MultiIndex):
-        positions = positions.assign_coords(xr.Coordinates.from_pandas_multiindex(axis, "axis"))
-    elif not isinstance(axis, int):
-        positions = positions.assign_coords(axis=("axis", axis))
-    try:
-        return positions.sel(axis=label).values.ravel()
-    except (LookupError, TypeError, ValueError):
-        return np.empty(0, int)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import dask.array as da
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
@@ -11,6 +10,7 @@ from distributed import Client, Future
 
 from dask_sidr.cluster.client.result import JobResult
 from dask_sidr.compat.dask import collections_to_expr
+from dask_sidr.graph.sharing import optimise
 from dask_sidr.io.write import Sink
 
 
@@ -24,7 +24,7 @@ class WriteTask(Task):
 class JobGraph:
     """A Dask collection of some blocks of a result. ``keys`` has them by block number."""
 
-    __dask_optimize__ = staticmethod(da.Array.__dask_optimize__)
+    __dask_optimize__ = staticmethod(optimise)
 
     def __init__(self, job_result: JobResult, numbers: Iterable[int]) -> None:
         self._addresses = {number: job_result.block_map.addresses[number] for number in numbers}

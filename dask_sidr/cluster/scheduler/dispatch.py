@@ -4,7 +4,6 @@
 run between them, and are the only places that cause any.
 """
 
-import math
 import time
 from collections.abc import Collection, Iterable
 
@@ -16,7 +15,7 @@ from dask_sidr.cluster.policy import admission, balance
 from dask_sidr.cluster.policy.admission import Policy, Ready, Run, ScheduledJob, Worker
 from dask_sidr.cluster.policy.silence import Silence
 from dask_sidr.compat.gate import Gate, WorkerView
-from dask_sidr.tasks.mapping import Split
+from dask_sidr.tasks.mapping import Split, reads_in_place
 
 # A worker whose task was rescued gets nothing new until that thread returns, or for this long.
 STALLED_SECONDS = 60.0
@@ -94,12 +93,14 @@ class Dispatcher:
             self._forget(key)
 
     def _ready(self, key: Key) -> Ready:
-        nbytes, home, split = self.gate.describe(key)
-        # The scheduler does not see the input of a map that reads in place, so cells are counted.
-        cells = 0
-        if isinstance(split, Split):
-            cells = math.prod(hi - lo for lo, hi in (part.bounds for part in split.segments))
-        return Ready(nbytes, home, cells or max(nbytes, admission.SOURCE_BYTES))
+        nbytes, home, first = self.gate.describe(key)
+        splits = getattr(first, "value", None)
+        if not (isinstance(splits, list) and splits and isinstance(splits[0], Split)):
+            return Ready(nbytes, home, max(nbytes, admission.SOURCE_BYTES))
+        # The scheduler does not see what a map reads in place, so its cells are counted. Such a map
+        # brings new data in, whatever it looks up.
+        cells = sum(split.trees[0].size for split in splits)
+        return Ready(size=cells) if reads_in_place(splits) else Ready(nbytes, home, cells)
 
     def _record(self, key: Key, details: dict) -> None:
         run = self.policy.runs.get(key)

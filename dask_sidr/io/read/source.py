@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,8 +14,10 @@ from dask_sidr.io.files import File
 Box = tuple[slice, ...]
 """One half-open slice per axis, with explicit bounds and no step."""
 
-Read = Callable[[Box], np.ndarray]
-"""Gives a box's decoded values. They are read-only, and valid until the next call."""
+Read = Callable[[Sequence[slice | np.ndarray]], np.ndarray]
+"""Gives the decoded values at a product of ascending positions.
+
+ They are read-only, and valid until the next call."""
 
 
 class Source(ABC):
@@ -34,6 +36,8 @@ class Source(ABC):
         The most that a reader allocates beside the box that it returns.
     decoded_ratio
         Cells decoded for each cell of ``chunks``: above 1 where a selection crops stored chunks.
+    decoded_lengths
+        Along each axis, what each of ``chunks`` adds to the product of cells that are decoded.
     token
         Changes whenever the values may have.
     """
@@ -44,6 +48,7 @@ class Source(ABC):
     sliceable: bool
     decode_bytes: int
     decoded_ratio: float = 1.0
+    decoded_lengths: Sequence[np.ndarray]
     token: str
 
     @property

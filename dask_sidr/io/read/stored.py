@@ -23,6 +23,8 @@ from dask_sidr.io.read.source import Box, Read, Source
 
 _SLAB_CELLS = 1 << 18
 """The most cells that are staged at once to be unpacked or thinned, unless a chunk is larger."""
+_GAP_CELLS = 1 << 12
+"""In an uncompressed file, a gap this long in a list of positions is skipped and not read."""
 
 
 @dataclass(frozen=True)
@@ -113,13 +115,21 @@ class StoredSource(Source):
     def decoded_ratio(self) -> float:  # type: ignore[override]
         if self.sliceable or not all(self.ranges):
             return 1.0
-        ratio = 1.0
-        for axis, positions in enumerate(self.ranges):
-            edges = self._chunk_edges(axis)
-            firsts = positions.start + positions.step * _cuts(positions, edges)[:-1]
-            touched = np.searchsorted(edges, firsts, side="right") - 1
-            ratio *= int(np.diff(edges)[touched].sum()) / len(positions)
-        return ratio
+        return math.prod(int(self._decoded(a).sum()) / len(at) for a, at in enumerate(self.ranges))
+
+    @cached_property
+    def decoded_lengths(self) -> list[np.ndarray]:  # type: ignore[override]
+        lengths = list(map(self._decoded, self.kept))
+        dropped = (a for a in range(len(self.ranges)) if a not in self.kept)
+        return [
+            n * math.prod(int(self._decoded(a)[0]) for a in dropped) for n in lengths[:1]
+        ] + lengths[1:]
+
+    def _decoded(self, axis: int) -> np.ndarray:
+        """The whole length of each stored chunk that the selection meets along a stored axis."""
+        positions, edges = self.ranges[axis], self._chunk_edges(axis)
+        firsts = positions.start + positions.step * _cuts(positions, edges)[:-1]
+        return np.diff(edges)[np.searchsorted(edges, firsts, side="right") - 1]
 
     @cached_property
     def token(self) -> str:  # type: ignore[override]
@@ -186,9 +196,12 @@ class StoredSource(Source):
     def transpose(self, order: Sequence[int]) -> StoredSource:
         return replace(self, kept=tuple(self.kept[axis] for axis in order))
 
-    def _ranges_of(self, index: Sequence[slice | int]) -> tuple[range, ...]:
-        ranges = list(self.ranges)
+    def _ranges_of(self, index: Sequence[Any]) -> tuple[Any, ...]:
+        ranges: list[Any] = list(self.ranges)
         for axis, item in zip(self.kept, index, strict=True):
+            if isinstance(item, np.ndarray):
+                ranges[axis] = ranges[axis].start + ranges[axis].step * item
+                continue
             chosen = ranges[axis][item]
             if isinstance(chosen, int):
                 chosen = range(chosen, chosen + 1)
@@ -232,14 +245,14 @@ class _Reader:
         self._source, self._buffers, self._open_part = source, buffers, open_part
         self._current: tuple[FilePart, Fill] | None = None
 
-    def read(self, box: Box) -> np.ndarray:
-        ranges = self._source._ranges_of(box)
+    def read(self, index: Sequence[slice | np.ndarray]) -> np.ndarray:
+        ranges = self._source._ranges_of(index)
         out = self._buffers.array("box", tuple(map(len, ranges)), self._source.dtype)
         return self.gather(ranges, out)
 
     def gather(self, ranges: tuple[range, ...], out: np.ndarray) -> np.ndarray:
         """Fill ``out``, which has the stored axes, and give the view with the kept ones."""
-        if out.size and all(positions.step == 1 for positions in ranges):
+        if out.size and all(map(_is_run, ranges)):
             self._fill(_cover(ranges), out)
         elif out.size:
             for place in itertools.product(*map(self._chunk_spans, range(out.ndim), ranges)):
@@ -251,16 +264,31 @@ class _Reader:
         dropped = [axis for axis in range(out.ndim) if axis not in kept]
         return out.transpose(*dropped, *kept)[(0,) * len(dropped) + (...,)] if out.ndim else out
 
-    def _chunk_spans(self, axis: int, positions: range) -> list[slice]:
-        cuts = _cuts(positions, self._source._chunk_edges(axis)).tolist()
-        return list(itertools.starmap(slice, itertools.pairwise(cuts)))
+    def _chunk_spans(self, axis: int, positions: Any) -> list[slice]:
+        source = self._source
+        cuts = _cuts(positions, source._chunk_edges(axis))
+        if source.sliceable and not isinstance(positions, range):
+            row_cells = math.prod(map(len, source.ranges[axis + 1 :]))
+            wide = (abs(np.diff(positions)) - 1) * row_cells >= _GAP_CELLS
+            cuts = np.union1d(cuts, np.flatnonzero(wide) + 1)
+        return list(itertools.starmap(slice, itertools.pairwise(cuts.tolist())))
 
     def _fill_stepped(self, ranges: tuple[range, ...], out: np.ndarray) -> None:
         box = _cover(ranges)
+        if all(map(_is_run, ranges)):
+            return self._fill(box, out)
         if math.prod(shape_of(box)) <= _SLAB_CELLS:
             cover = self._buffers.array("cover", shape_of(box), out.dtype)
             self._fill(box, cover)
-            out[...] = cover[tuple(slice(None, None, positions.step) for positions in ranges)]
+            for axis, (positions, span) in enumerate(zip(ranges, box, strict=True)):
+                listed = not isinstance(positions, range)
+                along = (
+                    np.subtract(positions, span.start)
+                    if listed
+                    else slice(None, None, positions.step)
+                )
+                cover = cover[(*[slice(None)] * axis, along)]
+            out[...] = cover
             return
         axis = next(axis for axis, positions in enumerate(ranges) if len(positions) > 1)
         middle = len(ranges[axis]) // 2
@@ -332,11 +360,18 @@ def _halves(box: Box, chunk_shape: tuple[int, ...] | None) -> list[tuple[Box, Bo
     return []
 
 
+def _is_run(positions: Any) -> bool:
+    return positions[-1] - positions[0] == len(positions) - 1
+
+
 def _cover(ranges: Sequence[range]) -> Box:
-    return tuple(slice(min(r[0], r[-1]), max(r[0], r[-1]) + 1) for r in ranges)
+    return tuple(slice(int(min(r[0], r[-1])), int(max(r[0], r[-1])) + 1) for r in ranges)
 
 
-def _cuts(positions: range, edges: np.ndarray) -> np.ndarray:
+def _cuts(positions: Any, edges: np.ndarray) -> np.ndarray:
     """The indexes into ``positions`` at which it enters another chunk, with both its ends."""
+    if not isinstance(positions, range):
+        changes = np.flatnonzero(np.diff(np.searchsorted(edges, positions, "right"))) + 1
+        return np.concatenate(([0], changes, [len(positions)]))
     beyond = edges - positions.start if positions.step > 0 else positions.start + 1 - edges
     return np.unique(np.clip(-(-beyond // abs(positions.step)), 0, len(positions)))

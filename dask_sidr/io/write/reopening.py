@@ -13,8 +13,7 @@ from zarr.storage import LocalStore
 
 from dask_sidr.errors import SidrOSError
 from dask_sidr.io.read.decoding import PACKING
-from dask_sidr.io.read.stored import StoredSource
-from dask_sidr.io.recognise.lazy import lazy_array, source_of
+from dask_sidr.io.recognise.lazy import lazy_array, stored_layer
 from dask_sidr.io.trees import Tree, nodes_of
 from dask_sidr.io.write.output_path import LocalOutputPath, OutputPath
 from dask_sidr.io.write.record import COMPLETE, Record
@@ -50,8 +49,8 @@ def open_store(location: OutputPath, header: Tree, fingerprint: str) -> Tree:
 
 def _pinned(array: da.Array, check: Callable) -> da.Array:
     """The direct readers notice a change by themselves."""
-    if isinstance(source := source_of(array), StoredSource):
-        return lazy_array(source, array.chunks)
+    if stored := stored_layer(array.dask, array.name):
+        return lazy_array(*stored)
     return array.map_blocks(check, name=f"open-{array.name}", meta=meta_from_array(array))
 
 

@@ -96,7 +96,12 @@ class ZarrSink(Sink):
         return self._writers[variable]
 
     def _read(self, variable: str, position: Position) -> np.ndarray:
-        return self._writers[variable].read(position)
+        try:
+            return self._writers[variable].read(position)
+        finally:
+            # Afterwards, so that no block of a store that has replaced this one is passed off.
+            with self._location.errors("read", "check that it is still there"):
+                self._check_still_ours()
 
     def _find_unfinished_draft(self) -> Record | None:
         """That of an interrupted overwrite by this query, if the output is as it was then."""

@@ -12,8 +12,8 @@ import xarray as xr
 import zarr
 
 import dask_sidr as sidr
+from dask_sidr.identity.format1_inputs import source_of
 from dask_sidr.io.read import codecs
-from dask_sidr.io.recognise.lazy import source_of
 from tests.io.samples import LAYOUTS, assert_same, by_xarray, loaded, read_in_place, weather, write
 
 PACKED = {"dtype": "i2", "scale_factor": np.float32(0.01), "add_offset": np.float32(280)}

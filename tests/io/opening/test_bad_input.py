@@ -12,8 +12,8 @@ import xarray as xr
 import zarr
 
 import dask_sidr as sidr
+from dask_sidr.identity.format1_inputs import source_of
 from dask_sidr.io.formats.zarr_chunks import ChunkFiles
-from dask_sidr.io.recognise.lazy import source_of
 from tests.io.samples import LAYOUTS, assert_same, by_xarray, loaded, weather, write
 
 

@@ -7,9 +7,9 @@ import fsspec
 import pytest
 
 import dask_sidr as sidr
+from dask_sidr.identity.format1_inputs import source_of
 from dask_sidr.identity.inputs import input_paths
 from dask_sidr.io.files import File
-from dask_sidr.io.recognise.lazy import source_of
 from tests.io.samples import assert_same, loaded, weather, write
 
 

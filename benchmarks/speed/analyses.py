@@ -1,0 +1,116 @@
+"""Whole analyses: expressions, climatologies and several indices at once, with their peers."""
+
+import numpy as np
+import xarray as xr
+
+import dask_sidr as sidr
+from benchmarks.datasets import regions_of
+from benchmarks.speed.rows import NO_FLOX, Peer, Row, by_period, grouped
+
+BASELINE = {"time": slice("1991", "2010")}
+_DAYS = sidr.Cycle("dayofyear", 5, "interpolate")
+
+
+def _cold_on_land(v):
+    return (v - 273.15 < 10).where(regions_of(v) % 3 > 0)
+
+
+def _speed(flow):
+    return np.hypot(flow.u, flow.v)
+
+
+def tx90p(v):
+    p90 = sidr.query(v.sel(BASELINE), time=_DAYS).quantile(0.9, method="median_unbiased")
+    return sidr.query(v > sidr.query(v, time=_DAYS).expand(p90), time="YS").sum()
+
+
+def xclims_tx90p(v):
+    from xclim.core.calendar import percentile_doy
+    from xclim.indicators.atmos import tx90p
+
+    v = v.assign_attrs(units="K")
+    p90 = percentile_doy(v.sel(BASELINE), window=5, per=90).sel(percentiles=90)
+    # The bare computation, without the indicator's checks and its mask of missing values.
+    return tx90p.compute(v, p90, freq="YS")
+
+
+def _largest_anomaly(v):
+    anomalies = sidr.query(v, time=sidr.Cycle("month")).anomaly(BASELINE, standardize=True)
+    return sidr.query(anomalies, time="YS").max()
+
+
+def _xarrays_largest_anomaly(v):
+    months, month = v.sel(BASELINE).groupby("time.month"), v.time.dt.month
+    anomalies = (v - months.mean().sel(month=month)) / months.std().sel(month=month)
+    return anomalies.resample(time="YS").max()
+
+
+def _xarrays_grouped_anomaly(v):
+    months = v.sel(BASELINE).groupby("time.month")
+    anomalies = (v.groupby("time.month") - months.mean()).groupby("time.month") / months.std()
+    return anomalies.resample(time="YS").max()
+
+
+def _indices(years):
+    def query(v):
+        return xr.Dataset(
+            {
+                "average": years(v).mean(),
+                "highest": years(v).max(),
+                "spread": years(v).std(),
+                "p90": years(v).quantile(0.9).drop_vars("quantile"),
+                "frost_days": years(v < 273.15).sum(),
+                "degree_days": years((v - 283.15).clip(min=0)).sum(),
+            }
+        )
+
+    return query
+
+
+_xarrays_indices = _indices(lambda v: v.resample(time="YS"))
+
+ANALYSES = {
+    12: Row(
+        "daily: cold days a year on land",
+        "daily",
+        lambda v: sidr.query(_cold_on_land(v), time="YS").sum(),
+        grouped(lambda v: _cold_on_land(v).resample(time="YS").sum(), "YS"),
+    ),
+    13: Row(
+        "flow: daily maximum of `hypot(u, v)`",
+        "flow",
+        lambda flow: sidr.query(_speed(flow), time="D").max(),
+        {
+            name: Peer(lambda flow: _speed(flow).resample(time="D").max(), {"time": 24}, options)
+            for name, options in {"flox, aligned": {}, "no flox, aligned": NO_FLOX}.items()
+        },
+        own_chunks={"time": 24},
+    ),
+    14: Row(
+        "daily, 30 rows: days a year above the baseline's row 11 (TX90p)",
+        "daily",
+        tx90p,
+        {"xclim": Peer(xclims_tx90p)},
+        select={"lat": slice(45, 75)},
+    ),
+    15: Row(
+        "daily: yearly maximum of standardised anomalies",
+        "daily",
+        _largest_anomaly,
+        {
+            "sel, aligned": Peer(lambda v: _xarrays_largest_anomaly(by_period("YS", v))),
+            "groupby, aligned": Peer(lambda v: _xarrays_grouped_anomaly(by_period("YS", v))),
+        },
+    ),
+    20: Row(
+        "daily: six yearly indices in one Dataset",
+        "daily",
+        _indices(lambda v: sidr.query(v, time="YS")),
+        {
+            "flox, aligned": Peer(lambda v: _xarrays_indices(by_period("YS", v))),
+            "no flox, aligned": Peer(
+                lambda v: _xarrays_indices(by_period("YS", v)), options=NO_FLOX
+            ),
+        },
+    ),
+}

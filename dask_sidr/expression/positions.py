@@ -1,0 +1,84 @@
+"""Positions along one axis: a range where they are evenly spaced, and else an array."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+Positions = range | np.ndarray
+
+
+def normalised(positions: Positions) -> Positions:
+    """One form for equal positions, so that they compare and hash alike."""
+    if len(positions) < 2:
+        return range(int(positions[0]), int(positions[0]) + 1) if len(positions) else range(0)
+    first, step = int(positions[0]), int(positions[1]) - int(positions[0])
+    if isinstance(positions, range) or (step and (np.diff(positions) == step).all()):
+        return range(first, first + step * len(positions), step)
+    return np.asarray(positions, np.int64)
+
+
+def equal(a: Positions, b: Positions) -> bool:
+    """Whether two normalised positions are the same."""
+    return type(a) is type(b) and (a == b if isinstance(a, range) else np.array_equal(a, b))
+
+
+def as_array(positions: Positions) -> np.ndarray:
+    if isinstance(positions, range):
+        return np.arange(positions.start, positions.stop, positions.step)
+    return positions
+
+
+def as_indexer(positions: Positions) -> slice | np.ndarray:
+    """What NumPy takes them with."""
+    if not isinstance(positions, range):
+        return positions
+    stop = positions.start + len(positions) * positions.step
+    return slice(positions.start, stop if stop >= 0 else None, positions.step)
+
+
+def picked(positions: Positions, index: Positions) -> Positions:
+    """The positions at ``index``."""
+    if isinstance(positions, range) and not isinstance(index, range):
+        return normalised(positions.start + positions.step * index)
+    chosen: Any = as_indexer(index)
+    return normalised(positions[chosen])
+
+
+def shifted(positions: Positions, by: int) -> Positions:
+    if isinstance(positions, range):
+        return range(positions.start + by, positions.stop + by, positions.step)
+    return positions + by
+
+
+def union(several: Sequence[Positions]) -> Positions:
+    """The distinct positions, ascending."""
+    first = several[0]
+    if isinstance(first, range) and all(isinstance(p, range) and p == first for p in several):
+        return normalised(first if first.step > 0 else first[::-1])
+    return normalised(np.unique(np.concatenate([as_array(each) for each in several])))
+
+
+def located(positions: Positions, within: Positions) -> Positions:
+    """Where positions lie in the ascending ``within``, which has them all."""
+    if isinstance(within, range) and within.step == 1:
+        return shifted(positions, -within.start)
+    return normalised(np.searchsorted(as_array(within), as_array(positions)))
+
+
+def chunk_runs(positions: Positions, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where the positions pass from one chunk to another, ends included, and each run's chunk."""
+    if isinstance(positions, range):
+        start, step = positions.start, positions.step
+        beyond = edges - start if step > 0 else start + 1 - edges
+        cuts = np.unique(np.clip(-(-beyond // abs(step)), 0, len(positions)))
+        return cuts, np.searchsorted(edges, start + step * cuts[:-1], "right") - 1
+    chunks = np.searchsorted(edges, positions, "right") - 1
+    cuts = np.concatenate(([0], np.flatnonzero(np.diff(chunks)) + 1, [len(chunks)]))
+    return cuts, chunks[cuts[:-1]]
+
+
+def description(positions: Positions) -> list[int] | np.ndarray:
+    if isinstance(positions, range):
+        return [positions.start, positions.step, len(positions)]
+    return positions

@@ -1,0 +1,189 @@
+"""Works out which cells a layer takes, where Dask made it only to select, join or cut chunks.
+
+Such a layer's tasks are run on descriptions of chunks in place of their values. Dask treats each
+axis on its own there, so one line of chunks along each axis says what the whole layer does.
+"""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.task_spec import Alias, DataNode, List, Task, TaskRef
+
+from dask_sidr.compat import dask as names
+from dask_sidr.expression.positions import Positions, as_array, equal, normalised, picked
+
+Chunks = tuple[tuple[int, ...], ...]
+
+
+class Untraceable(Exception):
+    """A layer does something that is not known for certain."""
+
+
+class Selection(NamedTuple):
+    """``positions`` of the array ``name``, with its axes arranged, broadcast to ``shape``."""
+
+    name: str
+    positions: tuple[Positions, ...]
+    axes: tuple[int | None, ...]
+    shape: tuple[int, ...]
+
+
+def require(holds: object) -> None:
+    if not holds:
+        raise Untraceable
+
+
+def grid_of(name: str, layer: Mapping) -> tuple[int, ...]:
+    """How many chunks a layer makes along each axis."""
+    indexes = [key[1:] for key in layer if isinstance(key, tuple) and key[0] == name]
+    require(indexes)
+    return tuple(int(i) + 1 for i in max(indexes))
+
+
+def line(corner: Sequence[int], axis: int, count: int) -> list[tuple[int, ...]]:
+    return [(*corner[:axis], corner[axis] + i, *corner[axis + 1 :]) for i in range(count)]
+
+
+def selections(
+    name: str, layer: Mapping, edges_of: Callable[[str], Sequence[np.ndarray]]
+) -> tuple[list[Selection], int, Chunks]:
+    """What the layer takes from each array in turn, the axis that joins those, and its chunks."""
+    grid, known = grid_of(name, layer), dict[tuple, Selection]()
+    corner = (0,) * len(grid)
+
+    def block(index: tuple[int, ...]) -> Selection:
+        if index not in known:
+            known[index] = _run(layer[name, *index], layer, edges_of)
+        return known[index]
+
+    lines = [list(map(block, line(corner, a, n))) for a, n in enumerate(grid)]
+    chunks = tuple(tuple(each.shape[a] for each in along) for a, along in enumerate(lines))
+    mixed = [a for a, along in enumerate(lines) if len({each.name for each in along}) > 1]
+    if not mixed:
+        return [_joined(block, corner, grid)], 0, chunks
+    require(len(mixed) == 1)
+    axis, parts, start = mixed[0], [], 0
+    for end, each in enumerate([*lines[axis][1:], None], start=1):
+        if each is None or each.name != lines[axis][start].name:
+            first = (*corner[:axis], start, *corner[axis + 1 :])
+            parts.append(_joined(block, first, (*grid[:axis], end - start, *grid[axis + 1 :])))
+            start = end
+    return parts, axis, chunks
+
+
+def _joined(block: Callable, corner: tuple[int, ...], grid: Sequence[int]) -> Selection:
+    """The one selection that a grid of them makes up."""
+    first: Selection = block(corner)
+    positions, shape = list(first.positions), list(first.shape)
+    for a, own in enumerate(first.axes):
+        along = list(map(block, line(corner, a, grid[a])))
+        for each in along[1:]:
+            require(each.name == first.name and each.axes == first.axes)
+            pairs = enumerate(zip(each.positions, first.positions, strict=True))
+            require(all(b == own or equal(*pair) for b, pair in pairs))
+        shape[a] = sum(each.shape[a] for each in along)
+        if own is not None:
+            positions[own] = _end_to_end([each.positions[own] for each in along])
+    return Selection(first.name, tuple(positions), first.axes, tuple(shape))
+
+
+def _end_to_end(several: Sequence[Positions]) -> Positions:
+    """Ranges that continue each other stay a range, since an axis may be of any length."""
+    filled = [each for each in several if len(each)] or several[:1]
+    if len(filled) == 1:
+        return filled[0]
+    start, second = filled[0][0], filled[0][1] if len(filled[0]) > 1 else filled[1][0]
+    whole, done = range(0), 0
+    if step := int(second - start):
+        whole = range(start, start + step * sum(map(len, filled)), step)
+    for each in filled:
+        if not isinstance(each, range) or each != whole[done : done + len(each)]:
+            return normalised(np.concatenate(list(map(as_array, filled))))
+        done += len(each)
+    return whole
+
+
+def _run(task: Any, layer: Mapping, edges_of: Callable) -> Any:
+    """A task's result: a selection in place of each chunk, and other values as they are."""
+    if isinstance(task, TaskRef | Alias):
+        key: Any = task.target if isinstance(task, Alias) else task.key
+        return _run(layer[key], layer, edges_of) if key in layer else _chunk(key, edges_of)
+    if isinstance(task, DataNode):
+        return task.value
+    if isinstance(task, List):
+        return [_run(each, layer, edges_of) for each in task.args]
+    if isinstance(task, Task):
+        require(not task.kwargs)
+        task = (task.func, *task.args)
+    if not isinstance(task, tuple) or not task:
+        return task
+    if isinstance(task[0], str):
+        return _run(TaskRef(task), layer, edges_of)
+    if not callable(task[0]):
+        return task
+    return _call(task[0], [_run(each, layer, edges_of) for each in task[1:]])
+
+
+def _chunk(key: tuple, edges_of: Callable) -> Selection:
+    edges = edges_of(key[0])
+    box = tuple(normalised(range(e[i], e[i + 1])) for e, i in zip(edges, key[1:], strict=True))
+    return Selection(key[0], box, tuple(range(len(box))), tuple(map(len, box)))
+
+
+def _call(function: Callable, arguments: list[Any]) -> Any:
+    if isinstance(function, names.LITERAL):
+        return function()
+    first, *rest = arguments
+    if function in (operator.getitem, names.getitem):
+        return _indexed(first, rest[0])
+    if function is names.take_from_chunk:
+        return _indexed(first, rest[0][1])
+    if function is np.broadcast_to:
+        return _broadcast(first, tuple(rest[0]))
+    if function is names.concatenate_shaped:
+        grid = tuple(rest[0])
+        return _joined(lambda i: first[np.ravel_multi_index(i, grid)], (0,) * len(grid), grid)
+    require(function is names.concatenate_and_sort)
+    (_, sorter), axis = rest
+    grid = tuple(len(first) if a == axis else 1 for a in range(len(first[0].shape)))
+    joined = _joined(lambda i: first[i[axis]], (0,) * len(grid), grid)
+    return _indexed(joined, (*[slice(None)] * axis, np.argsort(sorter)))
+
+
+def _indexed(chunk: Selection, index: Any) -> Selection:
+    """As NumPy would, with at most one list and then no integer, which would move the axes."""
+    require(isinstance(chunk, Selection) and isinstance(index, tuple))
+    n_lists = sum(isinstance(item, np.ndarray) for item in index)
+    require(n_lists + bool(n_lists and any(isinstance(i, int | np.integer) for i in index)) <= 1)
+    index += (slice(None),) * (len(chunk.shape) - sum(item is not None for item in index))
+    positions, old = list(chunk.positions), zip(chunk.axes, chunk.shape, strict=True)
+    shown: list[tuple[int | None, int]] = []
+    for item in index:
+        if item is None:
+            shown.append((None, 1))
+            continue
+        own, length = next(old)
+        if isinstance(item, np.ndarray):
+            require(item.ndim == 1 and item.dtype.kind in "iu" and (item >= 0).all())
+            chosen: Any = item.astype(np.int64)
+        else:
+            require(isinstance(item, slice | int | np.integer) and not isinstance(item, bool))
+            chosen = range(length)[item]
+        if isinstance(chosen, int):
+            chosen = range(chosen, chosen + 1)
+        else:
+            shown.append((own, len(chosen)))
+        if own is not None:
+            positions[own] = picked(positions[own], normalised(chosen))
+    axes, shape = zip(*shown, strict=True) if shown else ((), ())
+    return Selection(chunk.name, tuple(positions), axes, shape)
+
+
+def _broadcast(chunk: Selection, shape: tuple[int, ...]) -> Selection:
+    added, positions = len(shape) - len(chunk.shape), list(chunk.positions)
+    for own, old, new in zip(chunk.axes, chunk.shape, shape[added:], strict=True):
+        if own is not None and old != new:
+            positions[own] = picked(positions[own], np.zeros(new, np.int64))
+    return Selection(chunk.name, tuple(positions), (*[None] * added, *chunk.axes), shape)

@@ -1,0 +1,144 @@
+"""The sources that are not files: a NumPy array, and the chunks of a Dask array."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, Self
+
+import numpy as np
+from dask.tokenize import tokenize
+
+from dask_sidr.errors import SidrValueError
+from dask_sidr.expression.positions import Positions, as_indexer, chunk_runs, shifted
+from dask_sidr.io.read.source import Box, Read, Source
+from dask_sidr.kernels import workspace
+from dask_sidr.operators.indexing import outer
+
+
+class InMemory(Source):
+    """A NumPy array."""
+
+    sliceable = True
+    decode_bytes = 0
+
+    def __init__(self, array: np.ndarray, token: str | None = None) -> None:
+        self.array, self.token = array, token or tokenize(array)
+        self.shape, self.dtype = array.shape, array.dtype
+        self.chunks = tuple((length,) for length in array.shape)
+
+    def description(self) -> dict[str, Any]:
+        return {"values": self.array}
+
+    def crop(self, box: Box) -> "InMemory":
+        return InMemory(part(self.array, box), self.token)
+
+    def reader(self) -> AbstractContextManager[Read]:
+        return nullcontext(lambda index: self.array[(*outer(_explicit(index, self.shape)), ...)])
+
+
+def part(array: Any, box: Sequence[slice]) -> np.ndarray:
+    """``array[box]``, as an array even if it has no axes."""
+    return array[(*box, ...)]
+
+
+def _explicit(index: Sequence[Any], shape: Sequence[int]) -> list[Any]:
+    """``outer`` takes slices without a step."""
+    pairs = zip(index, shape, strict=True)
+    return [
+        np.arange(*i.indices(n)) if getattr(i, "step", 1) not in (1, None) else i for i, n in pairs
+    ]
+
+
+@dataclass(frozen=True, eq=False)
+class DaskChunks:
+    """Chunks of a Dask array, which a task is given.
+
+    Attributes
+    ----------
+    token
+        The Dask array's name.
+    edges, first
+        Along each axis, the edges of consecutive chunks, and the number of the first.
+    obstacle
+        The step that keeps it from being read in place. None for a query's result or a constant.
+    """
+
+    token: str
+    dtype: np.dtype
+    edges: tuple[np.ndarray, ...]
+    obstacle: str | None = None
+    first: tuple[int, ...] = field(default=())
+    sliceable = False
+    decode_bytes = 0
+
+    @classmethod
+    def of(
+        cls, name: str, dtype: Any, chunks: Sequence[Sequence[int]], obstacle: str | None
+    ) -> Self:
+        edges = tuple(np.cumsum([0, *lengths]) for lengths in chunks)
+        return cls(name, np.dtype(dtype), edges, obstacle, (0,) * len(edges))
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(int(edges[-1]) for edges in self.edges)
+
+    def crop(self, box: Box) -> Self:
+        """The chunks that meet ``box``, counted from its corner."""
+        edges, first = [], []
+        for along, span, number in zip(self.edges, box, self.first, strict=True):
+            low = int(np.searchsorted(along, span.start, "right")) - 1
+            edges.append(along[low : np.searchsorted(along, span.stop) + 1] - span.start)
+            first.append(number + low)
+        return replace(self, edges=tuple(edges), first=tuple(first))
+
+    def keys(self, positions: Sequence[Positions]) -> Iterator[tuple]:
+        """Those of the chunks in which these positions lie."""
+        axes = zip(positions, self.edges, self.first, strict=True)
+        numbers = [(np.unique(chunk_runs(p, edges)[1]) + n).tolist() for p, edges, n in axes]
+        return itertools.product([self.token], *numbers)
+
+    def reader(self, given: Mapping[tuple, Any]) -> AbstractContextManager[Read]:
+        return nullcontext(partial(self._take, given))
+
+    def _take(self, given: Mapping[tuple, Any], index: Sequence[Any]) -> np.ndarray:
+        """The product of ascending positions: a view if it is a box in one chunk."""
+        positions = [range(i.start, i.stop, i.step) if isinstance(i, slice) else i for i in index]
+        routes = [
+            list(_routes(*axis)) for axis in zip(positions, self.edges, self.first, strict=True)
+        ]
+        out = None
+        for route in itertools.product(*routes):
+            number, shape, source, target = zip(*route, strict=True) if route else [()] * 4
+            chunk = np.asarray(given[self.token, *number])
+            if chunk.shape != shape:
+                raise SidrValueError(
+                    f"a chunk of the Dask array {self.token} has shape {chunk.shape} where its "
+                    f"chunks say {shape}; give the function that makes it the right chunks"
+                )
+            cells = chunk[(*outer(_explicit(source, shape)), ...)]
+            if all(len(along) == 1 for along in routes):
+                return cells.astype(self.dtype, copy=False)
+            out = workspace.empty(list(map(len, positions)), self.dtype) if out is None else out
+            out[target] = cells
+        assert out is not None
+        return out
+
+
+def _routes(positions: Positions, edges: np.ndarray, first: int) -> Iterator[tuple]:
+    """For each chunk that has some positions: its number and length, and from where to where."""
+    cuts, chunks = chunk_runs(positions, edges)
+    for i, low, high in zip(chunks.tolist(), cuts.tolist(), cuts[1:].tolist(), strict=False):
+        inside = shifted(positions[low:high], -int(edges[i]))
+        yield first + i, int(edges[i + 1] - edges[i]), as_indexer(inside), slice(low, high)
+
+
+AnySource = Source | DaskChunks
+
+
+def edges_of(source: AnySource) -> tuple[np.ndarray, ...]:
+    """The edges of a source's chunks along each axis."""
+    if isinstance(source, DaskChunks):
+        return source.edges
+    return tuple(np.cumsum([0, *lengths]) for lengths in source.chunks)

@@ -1,0 +1,105 @@
+"""One cell-wise step, and how it runs on a slab without allocating.
+
+Every step gives the bits that NumPy gives. A ufunc is NumPy's own loop, told where to write.
+"""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+# The power operator is missing, since for some exponents it calls another ufunc than np.power.
+_UFUNC_NAMES = {
+    "add": "add",
+    "sub": "subtract",
+    "mul": "multiply",
+    "truediv": "divide",
+    "mod": "remainder",
+    "floordiv": "floor_divide",
+    "neg": "negative",
+    "abs": "absolute",
+    "invert": "invert",
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+    "eq": "equal",
+    "ne": "not_equal",
+    "and_": "bitwise_and",
+    "or_": "bitwise_or",
+    "xor": "bitwise_xor",
+}
+_UFUNCS = {getattr(operator, name): getattr(np, ufunc) for name, ufunc in _UFUNC_NAMES.items()}
+
+
+def cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return values.astype(dtype)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Among a step's arguments: the value of an operand, or of an earlier step."""
+
+    number: int
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """``function`` of slots and scalars, which gives values of ``dtype``."""
+
+    function: Callable
+    arguments: tuple[Any, ...]
+    options: Mapping[str, Any]
+    dtype: np.dtype
+
+    @classmethod
+    def of(
+        cls, function: Callable, arguments: Sequence, options: Mapping, dtypes: Sequence[np.dtype]
+    ) -> Self:
+        """Its dtype is found by trying it on one cell, which may raise."""
+        cells = [np.ones(1, dtypes[a.number]) if isinstance(a, Slot) else a for a in arguments]
+        with np.errstate(all="ignore"):
+            dtype = np.asarray(function(*cells, **options)).dtype
+        return cls(_UFUNCS.get(function, function), tuple(arguments), dict(options), dtype)
+
+    def renumbered(self, slots: Sequence[Slot]) -> Self:
+        arguments = (slots[a.number] if isinstance(a, Slot) else a for a in self.arguments)
+        return replace(self, arguments=tuple(arguments))
+
+    def description(self) -> dict[str, Any]:
+        options = {name: _literal(self.options[name]) for name in sorted(self.options)}
+        arguments = [a.number if isinstance(a, Slot) else _literal(a) for a in self.arguments]
+        return {"function": self.function.__name__, "arguments": arguments, "options": options}
+
+    def run(self, values: Sequence[np.ndarray], out: np.ndarray) -> None:
+        """Fill ``out``, which has the shape of the arguments broadcast together."""
+        arguments = [values[a.number] if isinstance(a, Slot) else a for a in self.arguments]
+        if isinstance(self.function, np.ufunc):
+            self.function(*arguments, out=out, **self.options)
+        elif self.function is cast:
+            np.copyto(out, arguments[0], casting="unsafe")
+        elif self.function is np.where and out.itemsize <= 8:
+            _choose(out, *arguments)
+        else:
+            out[...] = self.function(*arguments, **self.options)
+
+
+def _literal(value: Any) -> list[str]:
+    """The type counts: float32 plus a Python float is float32, and plus a NumPy float64 is not."""
+    if isinstance(value, np.ndarray | np.generic):
+        return [value.dtype.name, value.tobytes().hex()]
+    return (
+        ["dtype", value.str] if isinstance(value, np.dtype) else [type(value).__name__, repr(value)]
+    )
+
+
+def _choose(out: np.ndarray, condition: Any, a: Any, b: Any) -> None:
+    """``np.where`` as ``b ^ (a ^ b) * condition`` on the bits, with no branch to mispredict."""
+    unsigned = np.dtype(f"u{out.itemsize}")
+    a, b = (np.asarray(each).astype(out.dtype, copy=False).view(unsigned) for each in (a, b))
+    bits = out.view(unsigned)
+    np.bitwise_xor(a, b, out=bits)
+    np.multiply(bits, np.asarray(condition).astype(bool, copy=False), out=bits)
+    np.bitwise_xor(bits, b, out=bits)

@@ -1,0 +1,63 @@
+"""Finds labels along one dimension: those of a region, and those of another array."""
+
+from collections.abc import Hashable
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from dask_sidr.errors import SidrValueError
+
+Labels: TypeAlias = pd.Index | int
+"""A dimension's labels, or its length if it has none."""
+
+_ROUNDING = float(np.finfo(np.float32).eps)
+
+
+def in_region(axis: Labels, label: Any) -> np.ndarray:
+    """As ``sel`` finds them, but a slice matches either way on descending labels."""
+    cells = _select(axis, label)
+    descending = not isinstance(axis, int) and axis.is_monotonic_decreasing
+    if not cells.size and descending and isinstance(label, slice):
+        return _select(axis, slice(label.stop, label.start, label.step))
+    return cells
+
+
+def _select(axis: Labels, label: Any) -> np.ndarray:
+    positions = xr.DataArray(np.arange(axis if isinstance(axis, int) else len(axis)), dims="axis")
+    if isinstance(axis, pd.MultiIndex):
+        positions = positions.assign_coords(xr.Coordinates.from_pandas_multiindex(axis, "axis"))
+    elif not isinstance(axis, int):
+        positions = positions.assign_coords(axis=("axis", axis))
+    try:
+        return positions.sel(axis=label).values.ravel()
+    except (LookupError, TypeError, ValueError):
+        return np.empty(0, int)
+
+
+def no_match(argument: str, dim: Hashable, label: Any, axis: Labels, whose: str) -> SidrValueError:
+    labels = range(axis) if isinstance(axis, int) else axis
+    span = f"runs from {labels[0]} to {labels[-1]}" if len(labels) else "is empty"
+    return SidrValueError(
+        f"{argument} has {dim}={label!r}, which matches nothing: {dim!r} {span} in the "
+        f"{whose}; give one of its labels, or a slice that covers some."
+    )
+
+
+def positions_in(ours: pd.Index, theirs: pd.Index) -> np.ndarray:
+    """Where each of our labels is in theirs, or -1. Numbers need agree only as float32 would."""
+    exact = theirs.get_indexer(ours)
+    kinds = {ours.dtype.kind, theirs.dtype.kind}
+    if (exact >= 0).all() or "f" not in kinds or not kinds <= {*"iuf"} or theirs.empty:
+        return exact
+    wanted, offered = ours.to_numpy("f8"), theirs.to_numpy("f8")
+    order = np.argsort(offered)[: np.count_nonzero(offered == offered)]
+    nearest = order[pd.Index(offered[order]).get_indexer(wanted, method="nearest")]
+    # A label that should be zero has no size of its own, so the grid's step stands in.
+    steps = np.diff(np.unique(wanted))
+    scale = np.maximum(abs(wanted), steps.min() if steps.size else 0)
+    close = abs(offered[nearest] - wanted) <= _ROUNDING * scale
+    # Labels too dense for float32 must not share one match.
+    shared = pd.Index(nearest).duplicated() & ~ours.duplicated()
+    return np.where(close & ~shared, nearest, -1)

@@ -1,0 +1,96 @@
+"""What users write around an input is read in place, and gives the bits that NumPy gives."""
+
+import warnings
+
+import dask.array as da
+import numpy as np
+import pytest
+import xarray as xr
+
+import dask_sidr as sidr
+from tests import oracle
+from tests.expression import trees
+
+OPENERS = ["zarr", "netcdf3", "series", "open_zarr", "open_mfdataset", "chunked"]
+
+
+@pytest.fixture(scope="module")
+def opened(tmp_path_factory):
+    with warnings.catch_warnings(action="ignore"):
+        found = trees.openers(tmp_path_factory.mktemp("expressions"))
+    yield found
+    found["open_mfdataset"].close()
+
+
+def unchanged(array, **options):
+    """The array's own values, by way of a query."""
+    return sidr.query(array, {array.dims[0]: 1}, **options).max()
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_random_trees(opened, seed):
+    rng = np.random.default_rng(seed)
+    evaluate, opener = trees.expression(rng), OPENERS[seed % len(OPENERS)]
+    with oracle.plain_xarray():
+        expected, lazy = evaluate(trees.dataset()), evaluate(opened[opener])
+    options = {
+        "memory": str(rng.choice(["256MiB", "96KiB"])),
+        "keyblocks": [None, 5][seed % 5 == 0],
+    }
+    result = unchanged(lazy, **options)
+    assert sidr.explain(result).direct
+    np.testing.assert_array_equal(result.values, expected.transpose(*lazy.dims).values, strict=True)
+
+
+LOOKALIKES = {
+    "cumsum": lambda a: a.copy(data=a.data.map_blocks(np.cumsum, axis=0)),
+    "sort": lambda a: a.copy(data=a.data.map_blocks(np.sort)),
+    "lambda": lambda a: a.copy(data=a.data.map_blocks(lambda x: x - np.nanmean(x))),
+    "add": lambda a: a.copy(data=da.map_blocks(np.add, a.data, np.arange(7.0), dtype="f8")),
+    "matmul": lambda a: a.copy(data=da.map_blocks(np.matmul, a.data, np.eye(7)[::-1], dtype="f8")),
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_what_only_looks_cellwise_goes_through_dask_and_is_named(opened, name):
+    lazy = (LOOKALIKES[name](opened["zarr"].u) * 2 + opened["zarr"].n).isel(day=[3, 9, 8])
+    result = unchanged(lazy)
+    plan = sidr.explain(result)
+    assert not plan.direct
+    assert f"the step '{name}'" in " ".join(str(plan).split())
+    np.testing.assert_array_equal(result, lazy.compute())
+
+
+def test_scalars_of_other_queries_and_dasks_own_are_operands(opened):
+    u, loaded = opened["zarr"].u, trees.dataset().u
+    ours = unchanged(u - sidr.query(u, day=..., row=..., col=...).max())
+    theirs = unchanged(u - u.max("day"))
+    assert (sidr.explain(ours).direct, sidr.explain(theirs).direct) == (True, False)
+    np.testing.assert_array_equal(ours, loaded - loaded.max(), strict=True)
+    np.testing.assert_array_equal(theirs, loaded - loaded.max("day"))
+
+
+def test_one_cell_is_an_operand(opened):
+    n, loaded = opened["zarr"].n, trees.dataset().n
+    result = unchanged(n - n[9, 3, 5])
+    assert sidr.explain(result).direct
+    np.testing.assert_array_equal(result, loaded - loaded[9, 3, 5], strict=True)
+
+
+def test_where_keeps_every_bit():
+    special = np.array([np.nan, -0.0, np.inf, 5e-324, 1.5, -np.nan])
+    a = xr.DataArray(special, dims="x").chunk(4)
+    for dtype in "f8", "f4", "f2":
+        lazy = xr.where(a.notnull() & (a != 1.5), a.astype(dtype), -a.astype(dtype))
+        found = sidr.query(lazy, x=1).apply(
+            lambda cell: cell.view(f"u{cell.itemsize}")[0], dtype="u8"
+        )
+        np.testing.assert_array_equal(found, lazy.values.view(f"u{lazy.dtype.itemsize}"))
+
+
+def test_lazy_weights_are_read_in_place(opened):
+    data, loaded = opened["zarr"], trees.dataset()
+    result = sidr.query(data.u + 1, row=..., col=...).mean(weights=data.land * 0.5)
+    assert sidr.explain(result).direct
+    expected = (loaded.u + 1).astype("f8").weighted(loaded.land * 0.5).mean(["row", "col"])
+    np.testing.assert_allclose(result, expected, rtol=1e-6)

@@ -26,9 +26,12 @@ from dask_sidr.io.read.buffers import borrow_buffers
 from dask_sidr.io.read.source import Box, Read
 
 
-def slab_cells(piece_bytes: int) -> int:
-    """How many cells the steps run on at a time: few enough for their results to stay in cache."""
-    return max(piece_bytes // 64, 1)
+def slab_size(node: Cellwise, piece_bytes: int) -> tuple[int, int]:
+    """How many cells the steps run on at a time, so as to stay in cache, and the bytes needed."""
+    # A step that is no ufunc makes its result once more, and so does a selection by a list.
+    per_cell = 2 * sum(each.dtype.itemsize for each in (*node.operands, *node.steps))
+    cells = max(piece_bytes // max(per_cell, 32), 1)
+    return cells, cells * per_cell
 
 
 def cropped(trees: Sequence[Node]) -> list[Node]:
@@ -93,7 +96,7 @@ class TreeReader(ExitStack):
 
     def __init__(self, given: Mapping[tuple, Any], piece_bytes: int) -> None:
         super().__init__()
-        self._given, self._slab_cells = given, slab_cells(piece_bytes)
+        self._given, self._piece_bytes = given, piece_bytes
         self._readers: dict[tuple[int, int], tuple[Read, ExitStack]] = {}
         self._latest: dict[tuple[int, int], tuple[list[Positions], np.ndarray]] = {}
         self._fetched: dict[int, tuple[np.ndarray, list[Positions]]] = {}
@@ -179,7 +182,8 @@ class TreeReader(ExitStack):
     def _run(self, node: Cellwise, out: np.ndarray) -> None:
         """A slab at a time. What is broadcast over the slabs is computed for the first alone."""
         whole = [None if isinstance(o, View) else self._values(o) for o in node.operands]
-        cells, n_operands = min(self._slab_cells, node.size), len(node.operands)
+        cells = min(slab_size(node, self._piece_bytes)[0], node.size)
+        n_operands = len(node.operands)
         buffers = [self._empty((cells,), step.dtype) for step in node.steps]
         values: list[Any] = [None] * (n_operands + len(node.steps))
         boxes: list[Box | None] = [None] * n_operands

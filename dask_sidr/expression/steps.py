@@ -3,12 +3,15 @@
 Every step gives the bits that NumPy gives. A ufunc is NumPy's own loop, told where to write.
 """
 
+import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+
+from dask_sidr.kernels import masking
 
 # The power operator is missing, since for some exponents it calls another ufunc than np.power.
 _UFUNC_NAMES = {
@@ -96,10 +99,25 @@ def _literal(value: Any) -> list[str]:
 
 
 def _choose(out: np.ndarray, condition: Any, a: Any, b: Any) -> None:
-    """``np.where`` as ``b ^ (a ^ b) * condition`` on the bits, with no branch to mispredict."""
+    """``np.where`` into ``out``, with no branch to mispredict."""
+    condition, a, b = np.asarray(condition).astype(bool, copy=False), np.asarray(a), np.asarray(b)
+    if _is_masking(out, condition, a, b):
+        return masking.mask(a, condition, b, out)
+    # On the bits, the choice is b ^ (a ^ b) * condition.
     unsigned = np.dtype(f"u{out.itemsize}")
-    a, b = (np.asarray(each).astype(out.dtype, copy=False).view(unsigned) for each in (a, b))
+    a, b = (each.astype(out.dtype, copy=False).view(unsigned) for each in (a, b))
     bits = out.view(unsigned)
     np.bitwise_xor(a, b, out=bits)
-    np.multiply(bits, np.asarray(condition).astype(bool, copy=False), out=bits)
+    np.multiply(bits, condition, out=bits)
     np.bitwise_xor(bits, b, out=bits)
+
+
+def _is_masking(out: np.ndarray, condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether it puts one float wherever a condition on the last axes fails."""
+    spanned = tuple(itertools.dropwhile(lambda n: n == 1, condition.shape))
+    return (
+        out.dtype in (np.float32, np.float64)
+        and a.dtype in (bool, out.dtype)
+        and (a.shape, b.size, out.flags.c_contiguous) == (out.shape, 1, True)
+        and spanned == out.shape[out.ndim - len(spanned) :]
+    )

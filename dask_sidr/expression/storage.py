@@ -8,7 +8,7 @@ import numpy as np
 
 from dask_sidr.expression.nodes import Cellwise, Concat, Node, View
 from dask_sidr.expression.positions import chunk_runs, union
-from dask_sidr.expression.reading import reads, slab_cells
+from dask_sidr.expression.reading import reads, slab_size
 from dask_sidr.expression.sources import DaskChunks, InMemory, edges_of
 from dask_sidr.planner.budget import Budget, Storage
 
@@ -92,9 +92,7 @@ def _memory(trees: Sequence[Node], budget: Budget) -> tuple[int, int]:
         constant += source.decode_bytes + small * needed
         per_cell += (not small) * len(views) * source.dtype.itemsize
     nodes = [node for each in trees for node in _nodes(_one_of_each_part(each))]
-    slots = sum(each.dtype.itemsize for n in nodes for each in (n, *getattr(n, "steps", ())))
-    # A step that is no ufunc makes its result once more, and so does a selection by a list.
-    constant += 2 * slots * slab_cells(budget.piece_bytes)
+    constant += sum(slab_size(n, budget.piece_bytes)[1] for n in nodes if isinstance(n, Cellwise))
     joined = [node for each in trees for node in _nodes(each) if isinstance(node, Concat)]
     per_cell += 2 * sum(node.dtype.itemsize for node in joined)
     return constant, per_cell + sum(each.dtype.itemsize for each in trees[1:])

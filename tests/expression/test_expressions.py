@@ -70,6 +70,14 @@ def test_scalars_of_other_queries_and_dasks_own_are_operands(opened):
     np.testing.assert_array_equal(theirs, loaded - loaded.max("day"))
 
 
+@pytest.mark.parametrize("other", [np.nan, -7, np.float64(0.1)])
+@pytest.mark.parametrize("dtype", ["f4", "i2", "?"])
+def test_a_mask_on_the_last_axis(dtype, other):
+    cells = xr.DataArray(np.arange(600).reshape(3, 200) % 7, dims=("t", "x")).astype(dtype).chunk()
+    lazy = cells.copy(data=da.where(np.arange(200) // 50 == 1, cells.data, other))
+    np.testing.assert_array_equal(unchanged(lazy).values, lazy.values, strict=True)
+
+
 def test_one_cell_is_an_operand(opened):
     n, loaded = opened["zarr"].n, trees.dataset().n
     result = unchanged(n - n[9, 3, 5])

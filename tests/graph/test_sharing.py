@@ -183,9 +183,8 @@ def test_shared_tasks_keep_within_memory(t):
     lazy = indices(t, memory="512KiB")
     lazy.compute(scheduler="sync")  # Compiling is no part of a task's memory.
     # At this size, one growth of a table of the interpreter would count as a task's.
-    assert (
-        min(measured_peak(lazy)[1] for _ in range(2)) <= sidr.explain(lazy).peak_task_bytes <= 2**19
-    )
+    peak = min(measured_peak(lazy)[1] for _ in range(2))
+    assert peak <= sidr.explain(lazy).peak_task_bytes <= 2**19
 
 
 def test_graphs_without_a_query_need_nothing_of_ours_on_the_scheduler(t):

@@ -24,14 +24,14 @@ def tx90p(v):
     return sidr.query(v > sidr.query(v, time=_DAYS).expand(p90), time="YS").sum()
 
 
-def xclims_tx90p(v):
+def xclims_tx90p(v, margin=0):
     from xclim.core.calendar import percentile_doy
     from xclim.indicators.atmos import tx90p
 
     v = v.assign_attrs(units="K")
     p90 = percentile_doy(v.sel(BASELINE), window=5, per=90).sel(percentiles=90)
     # The bare computation, without the indicator's checks and its mask of missing values.
-    return tx90p.compute(v, p90, freq="YS")
+    return tx90p.compute(v, p90.copy(data=p90.data + margin) if margin else p90, freq="YS")
 
 
 def _largest_anomaly(v):
@@ -101,6 +101,7 @@ ANALYSES = {
             "sel, aligned": Peer(lambda v: _xarrays_largest_anomaly(by_period("YS", v))),
             "groupby, aligned": Peer(lambda v: _xarrays_grouped_anomaly(by_period("YS", v))),
         },
+        atol=1e-3,
     ),
     20: Row(
         "daily: six yearly indices in one Dataset",
@@ -112,5 +113,6 @@ ANALYSES = {
                 lambda v: _xarrays_indices(by_period("YS", v)), options=NO_FLOX
             ),
         },
+        atol=1e-3,
     ),
 }

@@ -33,7 +33,7 @@ class Contest:
             for name, way in ways.items():
                 run = timed(client, partial(way, sides))
                 if name != "floor":
-                    check(run.value, first.value)
+                    check(run.value, first.value, sides.row.atol)
                 self._keep(name, run)
         times = ", ".join(f"{name} {self.seconds(name):.2f} s" for name in self.runs)
         print(f"row {sides.number} on {sides.path.name}: {times}", file=sys.stderr, flush=True)

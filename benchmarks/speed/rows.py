@@ -30,6 +30,8 @@ class Row:
     select: dict = field(default_factory=dict)
     cdo: str = ""
     own_chunks: dict = field(default_factory=dict)
+    # A difference of two float32 numbers near 285 is no more exact than they are.
+    atol: float = 1e-6
 
 
 NO_FLOX = {"use_flox": False}

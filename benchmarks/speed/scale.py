@@ -65,8 +65,10 @@ def hot_days(session):
             run = timed(client, lambda: sidr.submit(days, client, to=store).result())  # noqa: B023
             restarted = len(before - set(client.nthreads()))
         cells = {"lat": slice(29, 31), "lon": slice(58, 62)}
-        expected = xclims_tx90p(xr.open_zarr(path, consolidated=False).v.isel(cells).load())
-        np.testing.assert_array_equal(run.value.isel(cells), expected.transpose(*days.dims))
+        strip = xr.open_zarr(path, consolidated=False).v.isel(cells).load()
+        # xclim's thresholds are float32, so a day that equals one may fall on either side.
+        least, most = (xclims_tx90p(strip, margin) for margin in (1e-4, -1e-4))
+        assert ((least <= run.value.isel(cells)) & (run.value.isel(cells) <= most)).all()
         cost = f"{run.seconds:.1f} s", format_bytes(max(run.peaks)), restarted
         lines.append([f"{30 * scale:g} years", *cost])
     return table(["Record", "Time", "A worker's peak", "Workers restarted"], lines)

@@ -151,12 +151,16 @@ def _on_dask_array(sides, address, name, limit):
     return run.seconds if run else math.inf
 
 
-def check(ours, theirs):
+def check(ours, theirs, atol):
     """The peers add up in float32, so they agree with us only to its rounding."""
     if isinstance(theirs, xr.Dataset):
         for name in theirs:
-            check(ours[name], theirs[name])
+            check(ours[name], theirs[name], atol)
     elif isinstance(ours, xr.Dataset):
         np.testing.assert_array_equal(ours.v, theirs)
+    elif ours.dtype.kind == "i":
+        # A day that equals its threshold, but for that rounding, is counted by one side alone.
+        gaps = abs(ours.values - theirs.transpose(*ours.dims).values)
+        assert gaps.max() <= 2 and np.mean(gaps > 0) < 1e-3
     else:
-        np.testing.assert_allclose(ours, theirs.transpose(*ours.dims), rtol=2e-5, atol=1e-6)
+        np.testing.assert_allclose(ours, theirs.transpose(*ours.dims), rtol=2e-5, atol=atol)

@@ -7,6 +7,7 @@ nav:
       - guide.md
       - results.md
       - translation.md
+      - recipes.md
       - input.md
       - output.md
       - memory.md

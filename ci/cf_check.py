@@ -34,7 +34,7 @@ MOST_CELLS = 12
 TOTAL = sidr.Operator(lambda v, axis: (np.nansum(v, axis),), lambda a, b: (a[0] + b[0],), sum, "f8")
 STATISTICS: dict[str, Any] = {
     **{name: name for name in ("count", "sum", "mean", "min", "max", "ptp", "var", "std")},
-    **{name: name for name in ("median", "sort")},
+    **{name: name for name in ("median", "sort", "mode", "any", "all")},
     "quantile": ("quantile", [0.1, 0.9]),
     "histogram": ("histogram", [0, 280, 400]),
     "apply": np.max,
@@ -150,6 +150,11 @@ def results(ds: xr.Dataset, thorough: bool) -> Iterator[tuple[str, Any]]:
         yield "array weighted", query.sum(weights=xr.ones_like(array[array.dims[-1]]))
         yield "array condition", sidr.query(array > array.mean(), first).sum()
         yield "array chained", sidr.query(query.var(), {array.dims[0]: ...}).max()
+        years, regions = sidr.query(ds, time="MS"), (array[0] > 280).astype("i1")
+        yield "dataset ends", years.agg(xfirst="first", xidxmax="idxmax", xslope="slope")
+        yield "array runs", sidr.query(array > 280, time="MS").runs("longest")
+        yield "array cov", sidr.query(array, time=...).cov(array)
+        yield "array regions", sidr.query(array, region=regions.drop_attrs()).mean()
         yield "array season", sidr.query(array, time=sidr.Cycle("season")).mean()
 
 
@@ -185,7 +190,7 @@ def errors(checker: str, paths: list[Path], report: Path) -> dict[Path, set[str]
 
 def _plain(message: str) -> str:
     """The message as it would be for the variable that ``agg`` drew on."""
-    return re.sub(rf"_x({'|'.join(STATISTICS)})\b", "", message)
+    return re.sub(rf"_x({'|'.join(STATISTICS)}|first|idxmax|slope)\b", "", message)
 
 
 def main(checker: str, *words: str) -> int:

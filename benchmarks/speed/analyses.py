@@ -51,6 +51,43 @@ def _xarrays_grouped_anomaly(v):
     return anomalies.resample(time="YS").max()
 
 
+def _eddy_flux(flow):
+    return sidr.query(sidr.query(flow.u, lon=...).cov(flow.v, ddof=0), time="D").mean()
+
+
+def _xarrays_eddy_flux(flow):
+    deviations = flow - flow.mean("lon")
+    return (deviations.u * deviations.v).mean("lon").resample(time="D").mean()
+
+
+def _xclims_warm_spell(v):
+    from xclim import set_options
+    from xclim.indicators.atmos import maximum_consecutive_warm_days
+
+    with set_options(check_missing="skip", as_dataset=True):
+        found = maximum_consecutive_warm_days(v.assign_attrs(units="K"), thresh="293 K", freq="YS")
+    return next(iter(found.values()))
+
+
+def _area(v):
+    return np.cos(np.deg2rad(v.lat))
+
+
+def _floxs_regions(v):
+    from flox.xarray import xarray_reduce
+
+    regions, area = regions_of(v).rename("region"), _area(v).astype("f4")
+    parts = xr.Dataset({"total": v * area, "area": v.notnull() * area})
+    sums = xarray_reduce(parts, regions, func="nansum")
+    return sums.total / sums.area
+
+
+def _trend_by_dot(v):
+    days = (v.time - v.time[0]) / np.timedelta64(1, "D")
+    days = days - days.mean()
+    return xr.dot(v, days) / (days**2).sum()
+
+
 def _indices(years):
     def query(v):
         return xr.Dataset(
@@ -102,6 +139,32 @@ ANALYSES = {
             "groupby, aligned": Peer(lambda v: _xarrays_grouped_anomaly(by_period("YS", v))),
         },
         atol=1e-3,
+    ),
+    16: Row(
+        "flow: daily mean of the covariance along longitude",
+        "flow",
+        _eddy_flux,
+        {"product of deviations": Peer(_xarrays_eddy_flux, {"time": 24})},
+        own_chunks={"time": 24},
+        atol=1e-3,
+    ),
+    17: Row(
+        "daily: each year's longest run above 293",
+        "daily",
+        lambda v: sidr.query(v > 293, time="YS").runs("longest"),
+        {"xclim": Peer(_xclims_warm_spell)},
+    ),
+    18: Row(
+        "daily: mean of each region, weighted by area",
+        "daily",
+        lambda v: sidr.query(v, region=regions_of(v)).mean(weights=_area(v)),
+        {"flox": Peer(_floxs_regions)},
+    ),
+    19: Row(
+        "daily: each cell's trend",
+        "daily",
+        lambda v: sidr.query(v, time=...).slope(),
+        {"`xr.dot`, which skips no gaps": Peer(_trend_by_dot)},
     ),
     20: Row(
         "daily: six yearly indices in one Dataset",

@@ -98,7 +98,20 @@ def _petabyte():
     return xr.DataArray(data, {"time": time}, ("time", "lat", "lon"))
 
 
+def _mapped():
+    data = da.zeros((3650, 3600, 7200), dtype="f4", chunks=(1, 900, 1800))
+    rows, columns = np.ogrid[:3600, :7200]
+    # Wavy borders, so that no two rows of the map are alike.
+    rows, columns = rows + columns // 7 % 5, columns + rows % 6
+    regions = (rows // 18 % 200 * 250 + columns * 250 // 7200 % 250).astype("f4")
+    return xr.DataArray(data, {"region": (("y", "x"), regions)}, ("time", "y", "x"))
+
+
 _HUGE = {
+    "mean of 50,000 regions of a 3,600 x 7,200 map": (
+        _mapped,
+        lambda v: sidr.query(v, region=v.region).mean(),
+    ),
     "the paper's Query 1, 528 keyblocks": (
         _paper,
         lambda v: sidr.query(v, TILES, keyblocks=528).median(),
@@ -133,5 +146,5 @@ def _plan(name):
 def planning(session):
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        lines = list(pool.map(_plan, session.size(_HUGE, [*_HUGE][:1])))
+        lines = list(pool.map(_plan, session.size(_HUGE, [*_HUGE][1:2])))
     return table(["Query", "Input", "Splits", "Keyblocks", "Edges", "Time", "Memory"], lines)

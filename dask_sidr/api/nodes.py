@@ -14,12 +14,14 @@ from dask_sidr.labels.results import NodeQuery
 from dask_sidr.labels.variables import is_text
 from dask_sidr.planner.budget import Budget
 from dask_sidr.rules.groupings import check_names, replaced_dims, resolve, swapped
+from dask_sidr.rules.maps import by_dimension, is_map, mapped_dims
 from dask_sidr.rules.rule import touching
 
 Rules = Mapping[Hashable, object]
 
 
 def node_query(obj: Labelled, rules: Rules, boundary: str, budget: Budget) -> NodeQuery:
+    obj, rules = by_dimension(obj, rules)
     check_names([obj], rules)
     given, swaps = obj.copy(deep=False), replaced_dims(obj, rules)
     obj = swapped(given, swaps)
@@ -42,15 +44,20 @@ class TreeQuery:
     @classmethod
     def of(cls, tree: xr.DataTree, rules: Rules, boundary: str, budget: Budget) -> Self:
         datasets = {path: _inherited(node, rules) for path, node in tree.subtree_with_keys}
-        check_names(list(datasets.values()), rules)
+        check_names(list(datasets.values()), [name for name in rules if not is_map(rules[name])])
+        for name, rule in rules.items():
+            if is_map(rule) and not any(mapped_dims(ds, name, rule) for ds in datasets.values()):
+                raise SidrValueError(
+                    f"no node has all that the groups of {name!r} need; give labels on the grid "
+                    "of some node, or name one of its variables"
+                )
         nodes = {}
         for path, node in tree.subtree_with_keys:
             ds = datasets[path]
             own = ds.sizes if node is tree else node.to_dataset(inherit=False).sizes
-            known = {name: rule for name, rule in rules.items() if name in {*ds.sizes, *ds.coords}}
-            # A level that one node has as a dimension can be a scalar in another.
-            known = {name: rule for name, rule in known.items() if ds[name].ndim}
-            if any(dim in own for name in known for dim in ds[name].dims):
+            dims = {name: _dims_of(ds, name, rule) for name, rule in rules.items()}
+            known = {name: rule for name, rule in rules.items() if dims[name]}
+            if any(dim in own for name in known for dim in dims[name]):
                 with _naming(node.path):
                     nodes[path] = _without_lone_text(node_query(ds, known, boundary, budget))
         return cls(tree.copy(deep=False), nodes)
@@ -77,6 +84,13 @@ class TreeQuery:
                 f"the nodes' results do not fit in one tree ({cause}); query each node's "
                 "to_dataset() by itself"
             ) from error
+
+
+def _dims_of(ds: xr.Dataset, name: Hashable, rule: object) -> tuple[Hashable, ...]:
+    """A level that one node has as a dimension can be a scalar in another, which gives none."""
+    if is_map(rule):
+        return mapped_dims(ds, name, rule)
+    return ds[name].dims if name in {*ds.sizes, *ds.coords} else ()
 
 
 def _inherited(node: xr.DataTree, rules: Rules) -> xr.Dataset:

@@ -11,8 +11,8 @@ from xarray import DataArray
 
 from dask_sidr import checks
 from dask_sidr.api.nodes import TreeQuery
+from dask_sidr.api.operands import with_operand
 from dask_sidr.api.statistics import agg_statistic
-from dask_sidr.api.weights import checked_weights
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.graph.arrays import filter_array
 from dask_sidr.inspection import Labelled
@@ -53,7 +53,8 @@ class Query(Generic[T]):
         lines = [f"<dask_sidr.Query of a {type(self._source.given).__name__}>"]
         for path, node in self._nodes.items():
             for dim, grouping in node.groupings.items():
-                rule = "..." if self._rules[dim] is ... else checks.shown(self._rules[dim])
+                given = self._rules.get(dim, grouping.out_dim)
+                rule = "..." if given is ... else checks.shown(given)
                 lengths = f"{grouping.axis.n_in} -> {grouping.axis.n_out}"
                 lines.append(f"  {path and path + ': '}{dim}={rule}: {lengths}")
         return "\n".join(lines)
@@ -86,13 +87,101 @@ class Query(Generic[T]):
         """The range of each group: its largest value minus its smallest."""
         return self._run("ptp", skipna=skipna, min_count=min_count)
 
-    def var(self, ddof: int = 0, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """The variance of each group, whose divisor is the count minus ``ddof``."""
-        return self._run("var", ddof, skipna=skipna, min_count=min_count)
+    def var(
+        self,
+        ddof: int = 0,
+        *,
+        skipna: bool = True,
+        min_count: int | None = None,
+        weights: DataArray | None = None,
+    ) -> T:
+        """The variance of each group, over the count minus ``ddof`` or over the weights' sum."""
+        return self._run("var", ddof, skipna=skipna, min_count=min_count, weights=weights)
 
-    def std(self, ddof: int = 0, *, skipna: bool = True, min_count: int | None = None) -> T:
+    def std(
+        self,
+        ddof: int = 0,
+        *,
+        skipna: bool = True,
+        min_count: int | None = None,
+        weights: DataArray | None = None,
+    ) -> T:
         """The standard deviation of each group: the square root of `var`."""
-        return self._run("std", ddof, skipna=skipna, min_count=min_count)
+        return self._run("std", ddof, skipna=skipna, min_count=min_count, weights=weights)
+
+    def any(self, *, skipna: bool = True, min_count: int | None = None) -> T:
+        """Whether some valid cell of each group is not zero. With ``skipna=False``, NaN is true."""
+        return self._run("any", skipna=skipna, min_count=min_count)
+
+    def all(self, *, skipna: bool = True, min_count: int | None = None) -> T:
+        """Whether no cell of each group is zero. A ``min_count`` makes it 0, 1 or NaN."""
+        return self._run("all", skipna=skipna, min_count=min_count)
+
+    def mode(self, *, skipna: bool = True, min_count: int | None = None) -> T:
+        """The commonest valid value of each group, and the least of those that tie."""
+        return self._run("mode", skipna=skipna, min_count=min_count)
+
+    def first(self, *, skipna: bool = True, min_count: int | None = None) -> T:
+        """Each group's first valid value or, with ``skipna=False``, its first cell."""
+        return self._run("first", skipna=skipna, min_count=min_count)
+
+    def last(self, *, skipna: bool = True, min_count: int | None = None) -> T:
+        """Each group's last valid value or, with ``skipna=False``, its last cell."""
+        return self._run("last", skipna=skipna, min_count=min_count)
+
+    def idxmin(self, *, skipna: bool = True, min_count: int | None = None) -> T:
+        """The coordinate of each group's first minimum, along the one queried dimension."""
+        return self._run("idxmin", skipna=skipna, min_count=min_count)
+
+    def idxmax(self, *, skipna: bool = True, min_count: int | None = None) -> T:
+        """The coordinate of each group's first maximum, along the one queried dimension."""
+        return self._run("idxmax", skipna=skipna, min_count=min_count)
+
+    def runs(self, stat: str, min_length: int = 1) -> T:
+        """A measure of the runs of true cells along the one queried dimension, as int64.
+
+        True is neither zero nor NaN. A run ends where its group does, or skips a cell.
+
+        Parameters
+        ----------
+        stat : {"longest", "count", "total"}
+            The length of the longest run, the number of runs, or the sum of their lengths.
+        min_length : int, default 1
+            Shorter runs are ignored.
+
+        Examples
+        --------
+        >>> import xarray as xr, dask_sidr as sidr
+        >>> dry = xr.DataArray([1, 1, 0, 1, 0, 1, 1, 1], dims="day")
+        >>> sidr.query(dry, day=...).runs("total", min_length=2).values
+        array(5)
+        """
+        return self._run("runs", stat, min_length)
+
+    def cov(
+        self, other: DataArray, ddof: int = 1, *, skipna: bool = True, min_count: int | None = None
+    ) -> T:
+        """The covariance with ``other``, over the cells that are valid in both."""
+        return self._run("cov", other, ddof, skipna=skipna, min_count=min_count)
+
+    def corr(self, other: DataArray, *, skipna: bool = True, min_count: int | None = None) -> T:
+        """Pearson's correlation with ``other``, over the cells that are valid in both."""
+        return self._run("corr", other, skipna=skipna, min_count=min_count)
+
+    def slope(
+        self, other: DataArray | None = None, *, skipna: bool = True, min_count: int | None = None
+    ) -> T:
+        """The least-squares slope against ``other`` or the queried coordinate, with dates in days.
+
+        Examples
+        --------
+        >>> import xarray as xr, dask_sidr as sidr
+        >>> days = xr.date_range("2000", periods=3, freq="2D")
+        >>> series = xr.DataArray([1.0, 2, 3], {"time": days})
+        >>> sidr.query(series, time=...).slope().values
+        array(0.5)
+        """
+        return self._run("slope", other, skipna=skipna, min_count=min_count)
 
     def median(self, *, skipna: bool = True, min_count: int | None = None) -> T:
         """The exact median of each group."""
@@ -173,7 +262,11 @@ class Query(Generic[T]):
         checked = {label: agg_statistic(label, spec) for label, spec in statistics.items()}
         for each in checked.values():
             self._check_leap(each.name)
-        return cast(xr.Dataset | xr.DataTree, self._each(lambda node: node.aggregated(checked)))
+
+        def of_node(node: NodeQuery) -> xr.Dataset:
+            return node.aggregated({name: with_operand(s, node) for name, s in checked.items()})
+
+        return cast(xr.Dataset | xr.DataTree, self._each(of_node))
 
     def apply(
         self,
@@ -304,16 +397,15 @@ class Query(Generic[T]):
 
     def _check_owners(self, operator: str, way_out: str) -> None:
         for node in self._nodes.values():
-            for dim in (dim for dim, grouping in node.groupings.items() if not grouping.has_owners):
+            for dim in (dim for dim, each in node.groupings.items() if not each.has_owners):
                 raise SidrValueError(
-                    f"{operator} needs disjoint groups, but those of {dim}={self._rules[dim]!r} "
-                    f"overlap; {way_out}"
+                    f"{operator} needs disjoint groups, but those of {dim!r} overlap; {way_out}"
                 )
 
-    def _run(self, name: str, *args: Any, weights: object = None, **options: Any) -> T:
+    def _run(self, name: str, *args: Any, **options: Any) -> T:
         statistic = statistic_of(name, *args, **options)
         self._check_leap(name)
-        return self._each(lambda node: node.reduced(statistic, checked_weights(weights, node)))
+        return self._each(lambda node: node.reduced(with_operand(statistic, node)))
 
     def _each(self, operate: Callable[[NodeQuery], Labelled]) -> T:
         source = self._source

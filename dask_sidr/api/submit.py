@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from numbers import Real
 from typing import Any
 
@@ -22,7 +23,11 @@ from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.identity.inputs import input_paths
 from dask_sidr.io.trees import nodes_of
 from dask_sidr.io.write import open_sink
+from dask_sidr.io.write.encoding import WriteOptions
 from dask_sidr.labels.hits import Hits
+
+COMMAND: ContextVar[str | None] = ContextVar("command", default=None)
+"""The command line that is being run, which outputs record in their ``history``."""
 
 
 def submit(
@@ -35,6 +40,7 @@ def submit(
     overwrite: bool = False,
     timeout: float | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    encoding: Mapping[Any, Mapping[str, Any]] | None = None,
 ) -> Job:
     """Start computing a result, block by block, and return a handle at once.
 
@@ -57,6 +63,8 @@ def submit(
         Seconds, not counting pauses, after which the job fails with a ``TimeoutError``.
     storage_options : mapping, optional
         Options of the fsspec file system that holds ``to``.
+    encoding : mapping, optional
+        Compression and packing for each variable of ``to``, as in xarray's writers.
 
     Returns
     -------
@@ -72,7 +80,11 @@ def submit(
     """
     _check_timeout(timeout)
     overwrite = checks.flag("overwrite", overwrite or False)
+    if encoding is not None and to is None:
+        raise SidrValueError("encoding applies to an output; pass to= as well, or leave it out.")
+    options = WriteOptions.of(encoding, COMMAND.get())
     job_result = _job_result(result, regular=to is not None)
+    job_result.cut(options.blocks(job_result.variables))
     regions = [] if first is None else first
     # A bad region must be refused before an output is made.
     job_result.block_map.find(regions, "first")
@@ -87,6 +99,7 @@ def submit(
             overwrite=overwrite,
             storage_options=storage_options,
             sparse=job_result.sparse,
+            options=options,
         )
         job_result.cut(sink.chunks)
         destination = SinkDestination(job_result, sink)

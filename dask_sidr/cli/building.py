@@ -9,11 +9,12 @@ import xarray as xr
 
 import dask_sidr as sidr
 from dask_sidr import checks
+from dask_sidr.cli.expressions import derived
 from dask_sidr.cli.regions import check_names, parse_region, select
 from dask_sidr.cli.sources import open_nodes
-from dask_sidr.cli.syntax import Call, parse_call, parse_rules
+from dask_sidr.cli.syntax import THEN, Call, assignments, parse_call, parse_rules
 from dask_sidr.errors import SidrValueError
-from dask_sidr.io.trees import key_in
+from dask_sidr.io.trees import key_in, nodes_of
 from dask_sidr.operators.table import OPERATORS
 
 OPERATOR_USAGE = {
@@ -35,37 +36,107 @@ def build(
     overlap: str | None,
     variables: Sequence[str],
     sel: Sequence[str],
+    exprs: Sequence[str],
     over: Sequence[str],
+    by: Sequence[str],
     ops: Sequence[str],
     **settings: Any,
 ) -> Any:
-    """``settings`` go to ``query`` as they are."""
-    rules, operator = parse_rules(over), _operator(ops)
-    sparse = operator.name in OPERATORS and OPERATORS[operator.name].sparse
-    if not rules and not sparse:
-        raise SidrValueError(f"{operator.typed} needs groups; add --over, as in --over time=MS.")
-    region = parse_region(sel, "--sel")
+    """``THEN`` parts the values of each query from the next one's. ``settings`` go to ``query``."""
+    steps = [_step(*parts) for parts in zip(*map(_parted, (over, by, ops)), strict=True)]
+    if any(_is_sparse(operator) for _, operator in steps[:-1]):
+        raise SidrValueError("--then cannot follow filter, which gives a list; put filter last.")
+    region, formulas = parse_region(sel, "--sel"), assignments(exprs, "--expr", "NAME=EXPRESSION")
     nodes = open_nodes(sources, group, concat_dim=concat_dim, overlap=overlap)
-    wanted = _chosen_variables(nodes, variables)
+    if formulas and len(nodes) > 1:
+        raise SidrValueError("--expr takes the variables of one group; name one with --group.")
+    for name, text in formulas.items():
+        nodes = {
+            path: node.assign({name: derived(node, name, text)}) for path, node in nodes.items()
+        }
+    wanted = _chosen_variables(nodes, variables or list(formulas))
     check_names(region, nodes.values(), "--sel", "input")
-    if "weights" in operator.options:
-        found = _named(nodes, str(operator.options["weights"]), "weights")
-        path, name = _only(found, "a weighted operator", "weights=")
-        # Cell areas are often missing over land, and a shell has no way to fill them.
-        filled = select(nodes[path], region)[name].fillna(0)
-        operator = replace(operator, options={**operator.options, "weights": filled})
-        wanted = wanted if variables else [at for at in wanted if at != (path, name)]
+    for number, (rules, operator) in enumerate(steps):
+        operator, operands = _with_operands(operator, nodes, region)
+        steps[number] = rules, operator
+        wanted = wanted if variables else [at for at in wanted if at not in operands] or wanted
     used = set(nodes) if len(nodes) == 1 else {path for path, _ in wanted}
     nodes = {
         path: select(node, region) if path in used else xr.Dataset(attrs=node.attrs)
         for path, node in nodes.items()
     }
-    if sparse:
-        path, name = _only(wanted, operator.name, "--var")
-        obj: Any = nodes[path][name]
-    else:
-        obj = _input(nodes, wanted)
-    return operator.to(getattr(sidr.query(obj, rules, **settings), operator.name))
+    obj: Any = None
+    for rules, operator in steps:
+        if _is_sparse(operator):
+            if obj is not None:
+                nodes = nodes_of(obj, inherit=True)
+                wanted = _chosen_variables(nodes, ())
+            path, variable = _only(wanted, operator.name, "--var")
+            obj = nodes[path][variable]
+        elif obj is None:
+            obj = _input(nodes, wanted)
+        obj = operator.to(getattr(sidr.query(obj, rules, **settings), operator.name))
+    return obj
+
+
+def _parted(values: Sequence[str]) -> list[list[str]]:
+    parts: list[list[str]] = [[]]
+    for value in values:
+        parts.append([]) if value == THEN else parts[-1].append(value)
+    return parts
+
+
+def _step(over: Sequence[str], by: Sequence[str], ops: Sequence[str]) -> tuple[dict, Call]:
+    if not ops:
+        raise SidrValueError("each query before and after --then needs its own --op; add one.")
+    rules, operator = parse_rules(over), _operator(ops)
+    for name, text in assignments(by, "--by", "NAME=FILE:VARIABLE").items():
+        if name in rules:
+            raise SidrValueError(f"--by and --over both name {name!r}; rename the map.")
+        rules[name] = _label_map(text)
+    if not rules and not _is_sparse(operator):
+        raise SidrValueError(f"{operator.typed} needs groups; add --over, as in --over time=MS.")
+    return rules, operator
+
+
+def _is_sparse(operator: Call) -> bool:
+    return operator.name in OPERATORS and OPERATORS[operator.name].sparse
+
+
+def _label_map(text: str) -> xr.DataArray:
+    source, _, variable = text.rpartition(":")
+    if not source or not variable or "//" in variable or "\\" in variable:
+        raise SidrValueError(f"--by takes NAME=FILE:VARIABLE, and {text!r} names no variable.")
+    nodes = open_nodes([source], None, concat_dim=None, overlap=None)
+    path, name = _only(_named(nodes, variable, "--by"), "--by", "its path")
+    return nodes[path][name]
+
+
+def _with_operands(operator: Call, nodes: Nodes, region: Any) -> tuple[Call, list[VariablePath]]:
+    """With the input's variables in place of their names, and which those were."""
+    used = []
+
+    def resolved(name: str, args: Sequence[Any], options: dict[str, Any]) -> tuple[tuple, dict]:
+        key = str(OPERATORS[name].operand) if name in OPERATORS else ""
+        if key == "other" and args and key not in options:
+            args, options = args[1:], {**options, key: args[0]}
+        if key not in options:
+            return tuple(args), options
+        found = _named(nodes, str(options[key]), key)
+        used.append(_only(found, name, f"{key}="))
+        array = select(nodes[used[-1][0]], region)[used[-1][1]]
+        # Cell areas are often missing over land, and a shell has no way to fill them.
+        return tuple(args), {**options, key: array.fillna(0) if key == "weights" else array}
+
+    if operator.name != "agg":
+        args, options = resolved(operator.name, operator.args, operator.options)
+        return replace(operator, args=args, options=options), used
+    statistics = dict(operator.options)
+    for label, spec in statistics.items():
+        if isinstance(spec, tuple):
+            args, options = resolved(spec[0], spec[1:-1], spec[-1])
+            statistics[label] = (spec[0], *args, options)
+    return replace(operator, options=statistics), used
 
 
 def _input(nodes: Nodes, wanted: list[VariablePath]) -> xr.Dataset | xr.DataTree:

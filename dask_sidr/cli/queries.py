@@ -1,22 +1,29 @@
 """The commands that take a query: ``run`` and ``explain``."""
 
+import contextvars
 import logging
+import shlex
 import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import click
+import numcodecs
 import xarray as xr
 from distributed import Client
 
 import dask_sidr as sidr
+from dask_sidr.api.submit import COMMAND
 from dask_sidr.cli.building import OPERATOR_USAGE, build
 from dask_sidr.cli.messages import fail
 from dask_sidr.cli.regions import labelled, parse_region
 from dask_sidr.cli.steering import connect
+from dask_sidr.cli.syntax import THEN
 from dask_sidr.cluster.client.embedded import embedded_client
-from dask_sidr.io.trees import nodes_of
+from dask_sidr.io.files import without_credentials
+from dask_sidr.io.trees import nodes_of, variables_of
+from dask_sidr.io.write.output_path import locate
 from dask_sidr.rules.definitions import RULES
 
 _SYNTAX = "\n".join(
@@ -43,6 +50,14 @@ _QUERY_OPTIONS = (
     click.option(
         "--sel", metavar="REGION", multiple=True, help="Read only DIM=LABEL or DIM=START..STOP."
     ),
+    click.option(
+        "--expr",
+        "exprs",
+        metavar="NAME=EXPRESSION",
+        multiple=True,
+        help="Derive a variable first, as in 'speed=hypot(u, v)'.",
+    ),
+    click.option("--by", metavar="NAME=FILE:VARIABLE", multiple=True, help="Group by a map."),
     click.option("--over", metavar="DIM=RULE", multiple=True, help="A rule; repeat for more."),
     click.option(
         "--boundary",
@@ -58,9 +73,22 @@ _QUERY_OPTIONS = (
         required=True,
         help="The statistic. Repeat it, as LABEL=OPERATOR, for several from one read.",
     ),
+    click.option("--then", is_flag=True, expose_value=False, help="Query the result so far."),
     click.option("--memory", metavar="SIZE", help="For one task; 256MiB by default."),
     click.option("--keyblocks", type=int, help="About how many blocks the output should have."),
 )
+
+
+class _QueryCommand(click.Command):
+    """Click forgets the order between options, so ``--then`` leaves a mark among their values."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        marks = [f"{option}={THEN}" for option in ("--over", "--by", "--op")]
+        marked = [each for arg in args for each in (marks if arg == "--then" else [arg])]
+        ctx.meta["typed"] = shlex.join(
+            ["dask-sidr", str(self.name), *map(without_credentials, args)]
+        )
+        return super().parse_args(ctx, marked)
 
 
 def _query_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -69,19 +97,27 @@ def _query_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-@click.command(epilog=_SYNTAX)
+@click.command(cls=_QueryCommand, epilog=_SYNTAX)
 @_query_options
 def explain(**query: Any) -> None:
     """Print what a query would read, move and hold, without reading data."""
     click.echo(sidr.explain(build(**query)))
 
 
-@click.command(epilog=_SYNTAX)
+@click.command(cls=_QueryCommand, epilog=_SYNTAX)
 @_query_options
 @click.option("-o", "--output", metavar="PATH", required=True, help="A .zarr store or .nc file.")
 @click.option("--overwrite", is_flag=True, help="Replace whatever is at the output path.")
 @click.option(
     "--first", metavar="REGION", multiple=True, help="Finish DIM=LABEL or DIM=START..STOP first."
+)
+@click.option(
+    "--compress",
+    metavar="[LEVEL]",
+    type=click.IntRange(1, 9),
+    is_flag=False,
+    flag_value=4,
+    help="Compress the output harder, at level 1 to 9; 4 by default.",
 )
 @click.option("--workers", type=click.IntRange(min=1), help="Local workers; by default all cores.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
@@ -90,6 +126,7 @@ def run(
     output: str,
     overwrite: bool,
     first: Sequence[str],
+    compress: int | None,
     workers: int | None,
     scheduler: str | None,
     timeout: float | None,
@@ -108,9 +145,12 @@ def run(
             with client.as_current():
                 result = build(**query)
         urgent = labelled(region, _datasets(result), "--first") if region else None
-        job = sidr.submit(
-            result, client, first=urgent, to=output, overwrite=overwrite, timeout=timeout
-        )
+        options: dict[str, Any] = {"overwrite": overwrite, "timeout": timeout}
+        if compress:
+            options["encoding"] = _compression(result, output, compress)
+        context = contextvars.copy_context()
+        context.run(COMMAND.set, click.get_current_context().meta["typed"])
+        job = context.run(sidr.submit, result, client, first=urgent, to=output, **options)
         try:
             if scheduler and not client.nthreads():
                 click.echo(f"Job {job.id} is waiting for workers.", err=True)
@@ -120,6 +160,21 @@ def run(
             job.cancel()
             fail(f"cancelled; {_what_is_left(output)}.", 130)
     click.echo(f"{output} is complete ({summary})")
+
+
+def _compression(result: Any, output: str, level: int) -> dict[Any, dict]:
+    """Zstandard for Zarr, and for NetCDF zlib, which every reader of it has."""
+    chosen: dict = {"zlib": True, "complevel": level, "shuffle": True}
+    if _is_zarr(output):
+        chosen = {"compressors": [numcodecs.Blosc("zstd", level, numcodecs.Blosc.SHUFFLE)]}
+    if isinstance(result, sidr.Hits):
+        return {result._label.name: chosen}
+    variables = variables_of(result).items()
+    return {key: chosen for key, v in variables if v.chunks and v.dtype.kind in "biufmM"}
+
+
+def _is_zarr(output: str) -> bool:
+    return locate(output).suffix == ".zarr"
 
 
 def _datasets(result: Any) -> list[xr.Dataset]:
@@ -145,7 +200,7 @@ def _client(workers: int | None, scheduler: str | None) -> AbstractContextManage
 
 
 def _what_is_left(output: str) -> str:
-    if output.rstrip("/").lower().endswith(".zarr"):
+    if _is_zarr(output):
         return f"run the same command, without --overwrite, to finish {output}"
     return f"{output} was not written"
 

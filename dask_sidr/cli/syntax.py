@@ -15,6 +15,8 @@ from xarray.groupers import TimeResampler
 from dask_sidr.errors import SidrValueError
 from dask_sidr.rules.definitions import RULES
 
+# Stands for --then among the values of an option. No argument of a command can hold it.
+THEN = "\0"
 _TRUTH = {"true": True, "yes": True, "false": False, "no": False}
 # A rule's options that are False by default may be given by name alone.
 _FLAGS = {name for rule in RULES for name, default in vars(rule).items() if default is False}

@@ -12,6 +12,7 @@ from xarray.backends import BackendArray, CachingFileManager, ZarrStore
 from dask_sidr.compat import need, need_attribute, needed_function, optional, optional_attributes
 
 decode_cf_variable = needed_function("xarray.conventions:decode_cf_variable")
+encode_cf_variable = needed_function("xarray.conventions:encode_cf_variable")
 decode_cf_variables = needed_function("xarray.conventions:decode_cf_variables")
 array_writer = needed_function("xarray.backends.common:ArrayWriter")
 

@@ -1,4 +1,4 @@
-"""The three kinds of node: a view of a source, a cell-wise program, and a concatenation.
+"""The kinds of node: a view of a source, a cell-wise program, a concatenation, a flattening.
 
 Selecting from a node or rearranging its axes gives a node of the same kinds, since both are pushed
 down to the views. So a view always says which cells of its source are needed, and no others.
@@ -196,6 +196,54 @@ class Concat(Node):
 
     def description(self, of_source: Callable[[AnySource], Any]) -> Any:
         return {"parts": [part.description(of_source) for part in self.parts], "axis": self.axis}
+
+
+@dataclass(frozen=True, eq=False)
+class Flat(Node):
+    """The cells at ``positions`` of ``count`` axes of one part, laid end to end from ``axis``."""
+
+    parts: tuple[Node]
+    axis: int
+    count: int
+    positions: Positions
+
+    @property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        whole = self.parts[0].shape
+        return (*whole[: self.axis], len(self.positions), *whole[self.axis + self.count :])
+
+    @property
+    def dtype(self) -> np.dtype:  # type: ignore[override]
+        return self.parts[0].dtype
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return self.parts[0].shape[self.axis + 1 : self.axis + self.count]
+
+    def select(self, index: Sequence[Positions]) -> Node:
+        chosen, row = picked(self.positions, index[self.axis]), math.prod(self.row_shape)
+        span = axis_positions.span([chosen])
+        rows = range(span.start // row, -(-span.stop // row))
+        part = self.parts[0].select(
+            [*index[: self.axis], rows, *map(range, self.row_shape), *index[self.axis + 1 :]]
+        )
+        return replace(self, parts=(part,), positions=shifted(chosen, -rows.start * row))
+
+    def arrange(self, axes: Axes) -> Node:
+        place, extra = list(axes).index(self.axis), self.count - 1
+        own = [a if a is None or a <= self.axis else a + extra for a in axes]
+        own[place : place + 1] = range(self.axis, self.axis + self.count)
+        return replace(self, parts=(self.parts[0].arrange(own),), axis=place)
+
+    def views(self) -> Iterator[View]:
+        return self.parts[0].views()
+
+    def with_views(self, change: Callable[[View], Node]) -> Node:
+        return replace(self, parts=(self.parts[0].with_views(change),))
+
+    def description(self, of_source: Callable[[AnySource], Any]) -> Any:
+        cells = self.axis, self.count, axis_positions.description(self.positions)
+        return {"flat": self.parts[0].description(of_source), "cells": cells}
 
 
 def broadcast(node: Node, shape: tuple[int, ...]) -> Node:

@@ -59,6 +59,12 @@ def union(several: Sequence[Positions]) -> Positions:
     return normalised(np.unique(np.concatenate([as_array(each) for each in several])))
 
 
+def span(several: Sequence[Positions]) -> slice:
+    """The shortest stretch that has them all."""
+    ends = [(p[0], p[-1]) if isinstance(p, range) else (p.min(), p.max()) for p in several]
+    return slice(int(min(map(min, ends))), int(max(map(max, ends))) + 1)
+
+
 def located(positions: Positions, within: Positions) -> Positions:
     """Where positions lie in the ascending ``within``, which has them all."""
     if isinstance(within, range) and within.step == 1:

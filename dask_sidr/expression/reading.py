@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dask_sidr.errors import SidrRuntimeError
-from dask_sidr.expression.nodes import Cellwise, Concat, Node, View
+from dask_sidr.expression.nodes import Cellwise, Concat, Flat, Node, View
 from dask_sidr.expression.positions import (
     Positions,
     as_indexer,
@@ -18,6 +18,7 @@ from dask_sidr.expression.positions import (
     located,
     picked,
     shifted,
+    span,
     union,
 )
 from dask_sidr.expression.sources import AnySource, DaskChunks, part
@@ -29,7 +30,8 @@ from dask_sidr.io.read.source import Box, Read
 def slab_size(node: Cellwise, piece_bytes: int) -> tuple[int, int]:
     """How many cells the steps run on at a time, so as to stay in cache, and the bytes needed."""
     # A step that is no ufunc makes its result once more, and so does a selection by a list.
-    per_cell = 2 * sum(each.dtype.itemsize for each in (*node.operands, *node.steps))
+    dtypes = [each.dtype for each in node.operands] + [step.dtype for step in node.steps]
+    per_cell = 2 * sum(dtype.itemsize for dtype in dtypes)
     cells = max(piece_bytes // max(per_cell, 32), 1)
     return cells, cells * per_cell
 
@@ -38,20 +40,15 @@ def cropped(trees: Sequence[Node]) -> list[Node]:
     """The same trees on the least of each source, which they share. A task carries these."""
     sources = {}
     for token, views in _by_source(trees).items():
-        box = tuple(map(_span, zip(*(view.positions for view in views), strict=True)))
+        box = tuple(map(span, zip(*(view.positions for view in views), strict=True)))
         sources[token] = views[0].source.crop(box), box
 
     def moved(view: View) -> View:
         source, box = sources[view.source.token]
         pairs = zip(view.positions, box, strict=True)
-        return View(source, tuple(shifted(p, -span.start) for p, span in pairs), view.axes)
+        return View(source, tuple(shifted(p, -at.start) for p, at in pairs), view.axes)
 
     return [tree.with_views(moved) for tree in trees]
-
-
-def _span(several: Sequence[Positions]) -> slice:
-    ends = [(p[0], p[-1]) if isinstance(p, range) else (p.min(), p.max()) for p in several]
-    return slice(int(min(map(min, ends))), int(max(map(max, ends))) + 1)
 
 
 def _by_source(trees: Sequence[Node]) -> dict[str, list[View]]:
@@ -147,6 +144,10 @@ class TreeReader(ExitStack):
         if isinstance(node, View):
             values = self._of_view(node, tuple(slice(0, n) for n in node.shape))
             return values if values.shape == node.shape else np.broadcast_to(values, node.shape)
+        if isinstance(node, Flat):
+            shape = (*node.shape[: node.axis], -1, *node.shape[node.axis + 1 :])
+            index: Any = (*[slice(None)] * node.axis, as_indexer(node.positions))
+            return self._values(node.parts[0]).reshape(shape)[index]
         return self._fill(node, self._empty(node.shape, node.dtype))
 
     def _fill(self, node: Node, out: np.ndarray) -> np.ndarray:
@@ -166,9 +167,9 @@ class TreeReader(ExitStack):
         """Part of a view. It has length 1 along an axis where it repeats one position."""
         values, positions = self._fetched[id(view)]
         index: list[Any] = [as_indexer(along) for along in positions]
-        for a, span in zip(view.axes, box, strict=True):
+        for a, at in zip(view.axes, box, strict=True):
             if a is not None:
-                along = picked(positions[a], range(span.start, span.stop))
+                along = picked(positions[a], range(at.start, at.stop))
                 repeats = not isinstance(along, range) and along.min() == along.max()
                 index[a] = as_indexer(range(along[0], along[0] + 1) if repeats else along)
         values = part(values, [i if isinstance(i, slice) else slice(None) for i in index])

@@ -3,10 +3,11 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from dask_sidr.expression.nodes import Cellwise, Concat, Node, View
+from dask_sidr.expression.nodes import Cellwise, Concat, Flat, Node, View
 from dask_sidr.expression.positions import chunk_runs, union
 from dask_sidr.expression.reading import reads, slab_size
 from dask_sidr.expression.sources import DaskChunks, InMemory, edges_of
@@ -28,7 +29,7 @@ def distinct_cells(node: Node) -> int:
         return math.prod(len(union([along])) for along in node.positions)
     if isinstance(node, Concat):
         return sum(map(distinct_cells, node.parts))
-    return max(map(distinct_cells, node.operands))  # type: ignore[attr-defined]
+    return max(map(distinct_cells, _children(node)))
 
 
 def main_views(tree: Node) -> list[View]:
@@ -83,6 +84,8 @@ def _decoded_bytes(view: View) -> float:
 def _memory(trees: Sequence[Node], budget: Budget) -> tuple[int, int]:
     """What reading takes beside a piece of the first tree: a constant, and bytes for each cell."""
     tree = trees[0]
+    while isinstance(tree, Flat) and _in_stored_order(tree.parts[0]):
+        tree = tree.parts[0]
     if len(trees) == 1 and isinstance(tree, View) and _is_ascending(tree):
         return tree.source.decode_bytes, 0
     constant, per_cell = 0, 0
@@ -98,6 +101,12 @@ def _memory(trees: Sequence[Node], budget: Budget) -> tuple[int, int]:
     return constant, per_cell + sum(each.dtype.itemsize for each in trees[1:])
 
 
+def _in_stored_order(node: Node) -> bool:
+    """Whether its cells are read as they lie, so that laying axes end to end copies nothing."""
+    axes = [a for a in node.axes if a is not None] if isinstance(node, View) else None
+    return axes is not None and axes == sorted(axes)
+
+
 def _is_ascending(view: View) -> bool:
     return all(isinstance(p, range) or (np.diff(p) > 0).all() for p in view.positions)
 
@@ -108,6 +117,8 @@ def _one_of_each_part(node: Node) -> Node:
         return _one_of_each_part(max(node.parts, key=lambda part: part.size))
     if isinstance(node, Cellwise):
         return Cellwise(tuple(map(_one_of_each_part, node.operands)), node.steps, node.shape)
+    if isinstance(node, Flat):
+        return replace(node, parts=(_one_of_each_part(node.parts[0]),))
     return node
 
 
@@ -149,6 +160,10 @@ def _edges_along(node: Node, axis: int, deciding: set[int]) -> list[np.ndarray]:
     if isinstance(node, Concat) and node.axis == axis:
         parts = [_coarsest(_edges_along(p, axis, deciding), p.shape[axis]) for p in node.parts]
         return [np.unique(np.concatenate(list(map(np.add, parts, node.edges))))]
+    if isinstance(node, Flat):
+        inner = axis + (axis > node.axis) * (node.count - 1)
+        row = math.prod(node.row_shape) if axis == node.axis else 1
+        return [edges * row for edges in _edges_along(node.parts[0], inner, deciding)]
     spanning = (child for child in _children(node) if child.shape[axis] == node.shape[axis])
     return [edges for child in spanning for edges in _edges_along(child, axis, deciding)]
 

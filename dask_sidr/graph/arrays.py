@@ -3,7 +3,7 @@
 import contextlib
 import graphlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, cast
 
@@ -15,6 +15,7 @@ from dask.tokenize import tokenize
 from dask_sidr.errors import SidrError, SidrMemoryError, SidrRuntimeError
 from dask_sidr.expression.storage import storage_of
 from dask_sidr.graph import fusing
+from dask_sidr.graph.flattening import MOST_STRIPS_ALONG, by_strips, flattened
 from dask_sidr.graph.inputs import Input
 from dask_sidr.graph.layers import ReduceLayer, with_stage
 from dask_sidr.graph.stage import Stage
@@ -43,22 +44,48 @@ def reduce_array(
     *,
     drop: tuple[int, ...] = (),
     weights: Data | None = None,
+    maps: Mapping[int, int] | None = None,
 ) -> list[da.Array]:
     """One array for each statistic, from one read.
 
-    The axes in ``drop`` have one group and are left out. ``weights`` has length 1 on the axes
-    over which it is broadcast.
+    The axes in ``drop`` have one group and are left out. ``weights`` is the operator's further
+    array, of any kind. It has length 1 on the axes over which it is broadcast. ``maps`` has the
+    ``axes`` that cover several of the data's, end to end, with how many.
     """
     if not data.ndim:
         weights = None if weights is None else weights[None]
         return reduce_array(data[None], [None], statistics, budget, drop=(0,), weights=weights)
     others = [] if weights is None else [Input.of(da.asarray(weights), data.size)]
-    query = ArrayQuery(Input.of(data), axes, budget, tuple(drop), *others)
-    results = query.reduce(statistics)
+    inputs, maps = [Input.of(data), *others], maps or {}
+    query = planned = _flat_query(inputs, axes, budget, drop, maps, by_chunks=False)
+    # A user's function sees the order of a group's cells, which must not depend on the chunks.
+    if maps and not any(statistic.func for statistic in statistics):
+        planned = _flat_query(inputs, axes, budget, drop, maps, by_chunks=True)
+    results = planned.reduce(statistics)
     return [
         query.identify(result, options_of(statistic))
         for result, statistic in zip(results, statistics, strict=True)
     ]
+
+
+def _flat_query(
+    inputs: Sequence[Input],
+    axes: Rules,
+    budget: Budget,
+    drop: tuple[int, ...],
+    maps: Mapping[int, int],
+    by_chunks: bool,
+) -> "ArrayQuery":
+    rules: list[Any] = list(axes)
+    for a, count in sorted(maps.items()):
+        shape = inputs[0].shape[a : a + count]
+        strips = [np.array([0, length]) for length in shape[1:]]
+        if by_chunks and inputs[0].tree.size:
+            edges = storage_of([inputs[0].tree], budget, 0).edges[a + 1 : a + count]
+            strips = [np.union1d(e[:: len(e) // MOST_STRIPS_ALONG + 1], e[-1:]) for e in edges]
+        inputs = [flattened(each, a, shape, strips) for each in inputs]
+        rules[a] = by_strips(rules[a], shape, strips)
+    return ArrayQuery(inputs[0], rules, budget, tuple(drop), *inputs[1:])
 
 
 def stretch_array(array: da.Array, axis: int, n_out: int, budget: Budget) -> da.Array:
@@ -96,7 +123,7 @@ class ArrayQuery:
     def __init__(
         self, data: Input, axes: Rules, budget: Budget, drop: tuple[int, ...] = (), *others: Input
     ) -> None:
-        """``others`` are the operator's further inputs: its weights."""
+        """``others`` are the operator's further inputs, such as weights."""
         self.others = others
         self.input, self.rules, self.budget, self.drop = data, tuple(axes), budget, drop
         self.axes = tuple(axis or Regular(n, n) for axis, n in zip(axes, data.shape, strict=True))
@@ -125,6 +152,9 @@ class ArrayQuery:
 
     def reduce(self, statistics: Sequence[Statistic]) -> list[da.Array]:
         reducer = table.build(statistics, self.setting, *(each.dtype for each in self.others))
+        if reducer.needs.state_bytes is None and not reducer.needs.takes_values:
+            # One needs whole groups and another their places. The stages still share their reads.
+            return [self.reduce([statistic])[0] for statistic in statistics]
         options = [description.options_token(options_of(statistic)) for statistic in statistics]
         try:
             array = None if self.others else self._fused(reducer, options)

@@ -15,7 +15,7 @@ from dask_sidr.expression.reading import cropped, dask_keys
 from dask_sidr.graph.inputs import Input
 from dask_sidr.operators.reducer import NewOutputBuffer, Reducer
 from dask_sidr.planner.budget import Budget
-from dask_sidr.planner.groups import spread
+from dask_sidr.planner.groups import Groups, spread
 from dask_sidr.planner.stage_plan import StagePlan
 from dask_sidr.tasks.fragments import Position, share
 from dask_sidr.tasks.fusion import Fusion
@@ -208,7 +208,10 @@ class Stage:
 
     def _side_of(self, a: int, block: int) -> tuple:
         lo, hi = self.plan.links[a].block_edges[block : block + 2].tolist()
-        return self.plan.axes[a].for_outputs(lo, hi), (lo, hi)
+        groups = self.plan.axes[a].for_outputs(lo, hi)
+        if isinstance(groups, Groups) and not self.plan.raw:
+            groups = groups.sized()
+        return groups, (lo, hi)
 
     def _segment(self, a: int, split: int) -> Segment:
         plan, (lo, hi) = self.plan, self._bounds(a, split)

@@ -37,6 +37,11 @@ def is_url(path: str) -> bool:
     return "://" in path
 
 
+def without_credentials(text: str) -> str:
+    """Text in which URLs have lost their user, password and query string."""
+    return _URL_SECRETS.sub("", text) if is_url(text) else text
+
+
 def version_of(info: Mapping[str, Any]) -> tuple[str, ...]:
     """The parts of an fsspec listing that change when the object is rewritten."""
     return tuple(str(info[name]) for name in _VERSION_FIELDS if name in info)
@@ -72,7 +77,7 @@ class File:
 
     @property
     def name(self) -> str:
-        return _URL_SECRETS.sub("", self.path) if self.remote else self.path
+        return without_credentials(self.path)
 
     @property
     def archives(self) -> list[str]:

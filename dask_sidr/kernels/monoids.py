@@ -26,12 +26,12 @@ u = np.uint64  # Unsigned indices spare numba its test for negative ones, which 
 
 
 @step
-def _is_number(x: Any) -> bool:
+def is_number(x: Any) -> bool:
     return x == x
 
 
 @step
-def _is_time(x: Any) -> bool:
+def is_time(x: Any) -> bool:
     return x != _NOT_A_TIME
 
 
@@ -114,7 +114,7 @@ def _count_of_state(mains: Array, counts: Array, i: Any) -> int:
 
 @step
 def _count_of_number(mains: Array, counts: Array, i: Any) -> np.int8:
-    return np.int8(_is_number(mains[i]))
+    return np.int8(is_number(mains[i]))
 
 
 class Monoid(NamedTuple):
@@ -283,7 +283,7 @@ def fold(monoid: Monoid, state: State, values: Array, groups: Sequence[Ranges]) 
     """Take each group's valid cells into its state, which is contiguous."""
     dates = values.dtype.kind in "mM"
     flat = np.ascontiguousarray(values).reshape(-1)
-    loop = _folder(monoid, _is_time if dates else _is_number)
+    loop = _folder(monoid, is_time if dates else is_number)
     flat = flat.view(np.int64) if dates else flat
     nothing = np.full(1, identity(monoid, flat.dtype), flat.dtype)
     run(loop, flat, stencil(values.shape, groups), *_flat(state), nothing)

@@ -47,7 +47,9 @@ def _entries(
     """The new entries of ``cell_methods``, and the dimensions that can have none."""
     if spec.cell_method is None:
         return [], [grouping.dim for grouping in over]
-    dropped = {grouping.dim for grouping in over if grouping.dimension == "dropped"}
+    dropped = {
+        grouping.dim for grouping in over if grouping.dimension == "dropped" or grouping.merged
+    }
     whole_area = set(area) if area and dropped >= set(area) else set()
     names, unsaid = ["area"] if whole_area else [], []
     remarks = [] if spec.phrase == spec.cell_method.replace("_", " ") else [spec.phrase]
@@ -55,7 +57,7 @@ def _entries(
         if grouping.dim in dropped or not re.fullmatch(r"\w+", str(grouping.out_dim)):
             unsaid.append(grouping.dim)
             continue
-        names.append(str(grouping.out_dim))
+        names += map(str, grouping.all_labels or [grouping.dim])
         remarks += [grouping.remark] if grouping.remark else []
     remark = f" ({', '.join(remarks)})" if remarks else ""
     return [f"{': '.join(names)}: {spec.cell_method}{remark}"] if names else [], unsaid

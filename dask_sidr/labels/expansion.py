@@ -11,11 +11,13 @@ from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.graph.lookups import Lookup, expand_array
 from dask_sidr.inspection import Labelled
 from dask_sidr.labels.frame import Frame
-from dask_sidr.labels.matching import in_region, no_match, positions_in
+from dask_sidr.labels.matching import in_region, no_match
 from dask_sidr.labels.metadata import result_encoding
+from dask_sidr.labels.reshaping import joined, unmerged
 from dask_sidr.labels.variables import bare
 from dask_sidr.planner.budget import Budget
-from dask_sidr.rules.rule import Groupings
+from dask_sidr.rules.alignment import positions_in
+from dask_sidr.rules.rule import Grouping, Groupings
 
 
 def expanded(obj: Labelled, groupings: Groupings, stat: object, budget: Budget) -> Labelled:
@@ -62,7 +64,13 @@ def _expanded(
         raise SidrTypeError(
             f"expand takes numbers, dates or durations, not {stat.dtype}; convert them"
         )
-    lookups = [_lookup(obj, dim, groupings, labels, stat) for dim in dims]
+    for grouping in groupings.values():
+        if grouping.inner_labels is not None:
+            stat = _with_parts_joined(stat, grouping)
+    inner = {dim for grouping in groupings.values() for dim in grouping.merged}
+    outer = [g.dim for g in groupings.values() if not set(g.merged).isdisjoint(dims)]
+    flat = list(dict.fromkeys(dim for dim in (*dims, *outer) if dim not in inner))
+    lookups = [_lookup(obj, dim, groupings, labels, stat) for dim in flat]
     matched = {stat.dims[each.axis] for each in lookups if each.axis is not None}
     added = [dim for dim in stat.dims if dim not in matched]
     for dim in (dim for dim in added if dim in dims or (dim in obj.coords and obj[dim].ndim)):
@@ -72,16 +80,29 @@ def _expanded(
         )
     lookups += [Lookup(stat.sizes[dim], stat.dims.index(dim)) for dim in added]
     data = expand_array(bare(stat.variable, budget), lookups, budget)
-    variable = xr.Variable(
-        [*dims, *added], data, stat.attrs, result_encoding(stat.variable, data.dtype)
-    )
+    variable = unmerged(xr.Variable([*flat, *added], data), groupings, obj.sizes)
+    variable = variable.transpose(*dims, ...)
+    variable.attrs, variable.encoding = stat.attrs, result_encoding(stat.variable, data.dtype)
     grid = obj.coords.to_dataset()
-    grid = grid.drop_dims([dim for dim in grid.dims if dim not in dims])
+    grid = grid.drop_dims([dim for dim in grid.dims if dim in added or dim not in variable.dims])
     extra = {n: c.variable for n, c in stat.coords.items() if c.dims and set(c.dims) <= set(added)}
     coords = grid.drop_vars([*extra, *added], errors="ignore").assign_coords(extra).coords
     result = xr.DataArray(variable, coords)
     result.name, result.encoding = stat.name, variable.encoding
     return result
+
+
+def _with_parts_joined(stat: xr.DataArray, grouping: Grouping) -> xr.DataArray:
+    """The statistic of a cycle of two parts, with one value for each group along the first."""
+    parts = tuple(grouping.all_labels)
+    if not set(parts) <= set(stat.indexes):
+        raise SidrValueError(
+            f"the statistic needs labelled dimensions {checks.listed(parts)}, along which the "
+            f"groups of {grouping.dim!r} lie; compute it with the same rule"
+        )
+    stat = stat.reindex({dim: labels.values for dim, labels in grouping.all_labels.items()})
+    coords = {n: c.variable for n, c in stat.coords.items() if set(c.dims).isdisjoint(parts)}
+    return xr.DataArray(joined(stat.variable, parts), coords, name=stat.name, attrs=stat.attrs)
 
 
 def _lookup(
@@ -109,7 +130,7 @@ def _lookup(
     found = _matched(own, grouping.stretch_to or grouping.axis.n_out, stat, name)
     if found is not None:
         owners = np.append(found, -1)[owners]
-    return Lookup(length, stat.dims.index(name), owners)
+    return Lookup(len(owners), stat.dims.index(name), owners)
 
 
 def _matched(ours: Any, length: int, stat: xr.DataArray, dim: Hashable) -> np.ndarray | None:

@@ -1,6 +1,6 @@
 """All of a result but its statistics: coordinates, bounds and variables that pass through."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -88,8 +88,8 @@ class Frame:
             replace(old.regridding, changed=changed),
         )
         for grouping in groupings.values():
-            if grouping.dimension == "replaced" and grouping.labels is not None:
-                frame = frame._adding([grouping.out_dim], {grouping.out_dim: grouping.labels})
+            if grouping.dimension == "replaced":
+                frame = frame._adding(grouping.all_labels, grouping.all_labels)
         return frame
 
     @property
@@ -105,7 +105,7 @@ class Frame:
     def _drops_horizontal_dim(self) -> bool:
         return not self.gone.isdisjoint(self.regridding.area)
 
-    def extended(self, statistics: Iterable[Statistic]) -> Self:
+    def extended(self, statistics: Sequence[Statistic]) -> Self:
         """With the dimensions and coordinates that these statistics add."""
         dims: dict[Hashable, Statistic] = {}
         coords: Variables = {}
@@ -117,7 +117,12 @@ class Frame:
                         "lengths; give them the same, or ask for them in separate queries"
                     )
             coords |= OPERATORS[statistic.name].coords(statistic)
-        return self._adding(dims, coords)
+        frame = self._adding(dims, coords)
+        for operand in (each.operand for each in statistics if each.operand is not None):
+            known = {*self.obj.sizes, *(frame.dims - self.dims - dims.keys())}
+            further = [dim for dim in operand.dims if dim not in known]
+            frame = frame._adding(further, dict(operand.coords.variables))
+        return frame
 
     def _adding(self, dims: Iterable[Hashable], coords: Variables) -> Self:
         # A new coordinate replaces a scalar one of its name, such as an earlier quantile's.

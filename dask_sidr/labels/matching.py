@@ -1,4 +1,4 @@
-"""Finds labels along one dimension: those of a region, and those of another array."""
+"""Finds labels of a region along one dimension."""
 
 from collections.abc import Hashable
 from typing import Any, TypeAlias
@@ -11,8 +11,6 @@ from dask_sidr.errors import SidrValueError
 
 Labels: TypeAlias = pd.Index | int
 """A dimension's labels, or its length if it has none."""
-
-_ROUNDING = float(np.finfo(np.float32).eps)
 
 
 def in_region(axis: Labels, label: Any) -> np.ndarray:
@@ -43,21 +41,3 @@ def no_match(argument: str, dim: Hashable, label: Any, axis: Labels, whose: str)
         f"{argument} has {dim}={label!r}, which matches nothing: {dim!r} {span} in the "
         f"{whose}; give one of its labels, or a slice that covers some."
     )
-
-
-def positions_in(ours: pd.Index, theirs: pd.Index) -> np.ndarray:
-    """Where each of our labels is in theirs, or -1. Numbers need agree only as float32 would."""
-    exact = theirs.get_indexer(ours)
-    kinds = {ours.dtype.kind, theirs.dtype.kind}
-    if (exact >= 0).all() or "f" not in kinds or not kinds <= {*"iuf"} or theirs.empty:
-        return exact
-    wanted, offered = ours.to_numpy("f8"), theirs.to_numpy("f8")
-    order = np.argsort(offered)[: np.count_nonzero(offered == offered)]
-    nearest = order[pd.Index(offered[order]).get_indexer(wanted, method="nearest")]
-    # A label that should be zero has no size of its own, so the grid's step stands in.
-    steps = np.diff(np.unique(wanted))
-    scale = np.maximum(abs(wanted), steps.min() if steps.size else 0)
-    close = abs(offered[nearest] - wanted) <= _ROUNDING * scale
-    # Labels too dense for float32 must not share one match.
-    shared = pd.Index(nearest).duplicated() & ~ours.duplicated()
-    return np.where(close & ~shared, nearest, -1)

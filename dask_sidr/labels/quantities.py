@@ -47,6 +47,17 @@ def described(old: xr.Variable, spec: OperatorSpec, dtype: np.dtype) -> Attrs:
     return attrs
 
 
+def with_operand_units(attrs: Attrs, spec: OperatorSpec, old: Attrs, operand: Attrs) -> Attrs:
+    """With the units that follow from those of the input and of the operand, if both are plain."""
+    if spec.operand == "labels":
+        return attrs | {key: operand[key] for key in ("units", "calendar") if key in operand}
+    if not spec.units:
+        return attrs
+    units = [_EPOCH.sub("", str(each.get("units", ""))) for each in (old, operand)]
+    packed = "scale_factor" in old or "scale_factor" in operand
+    return attrs | {"units": spec.units.format(*units)} if all(units) and not packed else attrs
+
+
 def _applied(old: xr.Variable, spec: OperatorSpec) -> tuple[OperatorSpec, str]:
     """The record, corrected for this variable, and words for what the operator works on."""
     attrs = old.attrs

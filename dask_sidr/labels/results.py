@@ -21,7 +21,8 @@ from dask_sidr.labels.cell_methods import recorded
 from dask_sidr.labels.expansion import baseline_cells
 from dask_sidr.labels.frame import Frame, Variables
 from dask_sidr.labels.metadata import result_encoding
-from dask_sidr.labels.quantities import described
+from dask_sidr.labels.quantities import described, with_operand_units
+from dask_sidr.labels.reshaping import merged, parted, together, unmerged
 from dask_sidr.labels.variables import bare, is_text, to_dates, to_spans, transformed
 from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
@@ -45,23 +46,33 @@ class NodeQuery:
     def inputs(self) -> Variables:
         return Frame.unchanged(self.obj, self.groupings).inputs
 
-    def reduced(self, statistic: Statistic, weights: xr.Variable | None = None) -> Labelled:
+    def reduced(self, statistic: Statistic) -> Labelled:
         """One statistic, as an object of the input's kind."""
         frame = Frame.grouped(self.obj, self.groupings).extended([statistic])
         return self._each(
-            frame, statistic.name, lambda old: self._reduce(frame, old, [statistic], weights)[0]
+            frame, statistic.name, lambda old: self._reduce(frame, old, [statistic])[0]
         )
 
     def anomalies(self, baseline: object, standardize: bool) -> Labelled:
         """Each cell minus the mean of its group."""
         frame = Frame.unchanged(self.obj, self.groupings)
         cells = baseline_cells(self.obj, baseline)
+        for each in self.groupings.values():
+            if each.merged and not cells.keys().isdisjoint((each.dim, *each.merged)):
+                raise SidrValueError(
+                    f"baseline names a dimension that the labels of {each.out_dim!r} span; mask "
+                    "the input with where, and expand its mean"
+                )
         return self._each(frame, "anomaly", partial(self._anomaly, frame, cells, standardize))
 
     def aggregated(self, statistics: Mapping[str, Statistic]) -> xr.Dataset:
         """Several statistics of each variable, from one read of it."""
         # A single quantile belongs to its own variable, so it cannot label the whole Dataset.
-        shared = [statistic for statistic in statistics.values() if statistic.new_dims]
+        shared = [
+            statistic
+            for statistic in statistics.values()
+            if statistic.new_dims or statistic.operand is not None
+        ]
         frame = Frame.grouped(self.obj, self.groupings).extended(shared)
         operators = [statistic.name for statistic in statistics.values()]
         results: dict[Hashable, Variables] = {}
@@ -70,7 +81,13 @@ class NodeQuery:
         for name, old in self._usable(frame.inputs, operators).items():
             prefix = f"{name}_" if isinstance(self.obj, xr.Dataset) else ""
             labels = [_claimed(prefix + label, taken) for label in statistics]
-            new = self._reduce(frame, old, [*statistics.values()])
+            # One with an operand has a stage of its own, which shares its reads with the others.
+            plain = [each for each in statistics.values() if each.operand is None]
+            together = iter(self._reduce(frame, old, plain) if plain else ())
+            new = [
+                next(together) if each.operand is None else self._reduce(frame, old, [each])[0]
+                for each in statistics.values()
+            ]
             results[name] = dict(zip(labels, new, strict=True))
             made |= {label: (name, op) for label, op in zip(labels, operators, strict=True)}
         return self._noted(frame.dataset(results), made)
@@ -114,8 +131,8 @@ class NodeQuery:
                 return f"holds {held}, which {operator} does not take"
         return None
 
-    def _axes(self, variable: xr.Variable) -> tuple[Any, ...]:
-        return tuple(self.groupings[d].axis if d in self.groupings else None for d in variable.dims)
+    def _axes(self, dims: Sequence[Hashable]) -> tuple[Any, ...]:
+        return tuple(self.groupings[d].axis if d in self.groupings else None for d in dims)
 
     def _anomaly(
         self,
@@ -124,8 +141,9 @@ class NodeQuery:
         standardize: bool,
         old: xr.Variable,
     ) -> xr.Variable:
-        axes, lookups = list(self._axes(old)), []
-        for a, (dim, length) in enumerate(old.sizes.items()):
+        flat = merged(xr.Variable(old.dims, bare(old, self.budget)), self.groupings, self.obj.sizes)
+        axes, lookups = list(self._axes(flat.dims)), []
+        for a, (dim, length) in enumerate(flat.sizes.items()):
             grouping, chosen, positions = self.groupings.get(dim), cells.get(dim), None
             if grouping:
                 axes[a] = grouping.axis if chosen is None else grouping.among(chosen)
@@ -133,37 +151,40 @@ class NodeQuery:
             elif chosen is not None:
                 positions = pd.Index(chosen).get_indexer(range(length))
             lookups.append(Lookup(length, a, positions))
-        baseline = [cells.get(dim) for dim in old.dims]
-        data = anomaly_array(
-            bare(old, self.budget), axes, lookups, baseline, standardize, self.budget
-        )
+        baseline = [cells.get(dim) for dim in flat.dims]
+        data = anomaly_array(flat.data, axes, lookups, baseline, standardize, self.budget)
+        new = unmerged(xr.Variable(flat.dims, data), self.groupings, self.obj.sizes)
+        new = new.transpose(*old.dims, ...)
         spec = OPERATORS["anomaly"]
         spec = replace(spec, phrase="standardised anomaly", power=0) if standardize else spec
-        return self._described(frame, old, spec, old.dims, data)
+        return self._described(frame, old, spec, new)
 
     def _reduce(
-        self,
-        frame: Frame,
-        old: xr.Variable,
-        statistics: Sequence[Statistic],
-        weights: xr.Variable | None = None,
+        self, frame: Frame, old: xr.Variable, statistics: Sequence[Statistic]
     ) -> list[xr.Variable]:
-        data, origin = bare(old, self.budget), first_date(old)
-        if origin is not None:
-            data = transformed(old, partial(to_spans, origin=origin), {}, np.dtype("m8[us]"))
-        if weights is not None:
-            old, data = _broadcast(old, data, weights)
-        over = touching(old, self.groupings)
+        """One stage. Only a statistic that is alone may have an operand."""
+        values, origin = self._numbers(old)
+        given, operand = statistics[0].operand, None
+        if given is not None:
+            operand, operand_origin = self._numbers(given.variable)
+            origin = operand_origin if OPERATORS[statistics[0].name].operand == "labels" else origin
+            # As in xarray's weighted, the values gain the dimensions that only the operand has.
+            values = values.set_dims({**values.sizes, **operand.sizes})
+        values = together(values, self.groupings, self.obj.sizes)
+        inner = {dim for grouping in self.groupings.values() for dim in grouping.merged}
+        flat = [dim for dim in values.dims if dim not in inner]
+        over = [self.groupings[dim] for dim in flat if dim in self.groupings]
         dropped = [grouping.dim for grouping in over if grouping.dimension == "dropped"]
-        kept = [dim for dim in old.dims if dim not in dropped]
+        kept = [dim for dim in flat if dim not in dropped]
         dims = [self.groupings[dim].out_dim if dim in self.groupings else dim for dim in kept]
         results = arrays.reduce_array(
-            data,
-            self._axes(old),
-            [_with_default_count(statistic, over) for statistic in statistics],
+            values.data,
+            self._axes(flat),
+            [_with_default_count(replace(each, operand=None), over) for each in statistics],
             self.budget,
-            drop=old.get_axis_num(dropped),
-            weights=None if weights is None else weights.set_dims(old.dims).data,
+            drop=tuple(map(flat.index, dropped)),
+            weights=None if operand is None else operand.set_dims(values.dims).data,
+            maps={flat.index(g.dim): 1 + len(g.merged) for g in over if g.merged},
         )
         stretches = {kept.index(g.dim): g.stretch_to for g in over if g.stretch_to}
         new = []
@@ -171,21 +192,35 @@ class NodeQuery:
             result = _as_dates(result, origin)
             for number, length in stretches.items():
                 result = arrays.stretch_array(result, number, length, self.budget)
-            spec = OPERATORS[statistic.name].as_called(statistic, weights is not None)
-            new.append(self._described(frame, old, spec, (*dims, *statistic.new_dims), result))
+            variable = xr.Variable((*dims, *statistic.new_dims), result)
+            for grouping in (each for each in over if each.inner_labels is not None):
+                variable = parted(variable, {d: v.size for d, v in grouping.all_labels.items()})
+            spec = OPERATORS[statistic.name].as_called(statistic)
+            new.append(self._described(frame, old, spec, variable, given))
         return new
+
+    def _numbers(self, variable: xr.Variable) -> tuple[xr.Variable, object]:
+        """Its bare values. cftime dates become durations, and come with their origin."""
+        data, origin = bare(variable, self.budget), first_date(variable)
+        if origin is not None:
+            data = transformed(variable, partial(to_spans, origin=origin), {}, np.dtype("m8[us]"))
+        return xr.Variable(variable.dims, data), origin
 
     def _described(
         self,
         frame: Frame,
         old: xr.Variable,
         spec: OperatorSpec,
-        dims: Sequence[Hashable],
-        data: da.Array,
+        new: xr.Variable,
+        operand: xr.DataArray | None = None,
     ) -> xr.Variable:
-        over, area = touching(old, self.groupings), frame.regridding.area
-        attrs = recorded(described(old, spec, data.dtype), spec, over, frame.gone, area)
-        return xr.Variable(dims, data, attrs, result_encoding(old, data.dtype))
+        dims = dict.fromkeys([*old.dims, *(() if operand is None else operand.dims)])
+        over = [self.groupings[dim] for dim in dims if dim in self.groupings]
+        attrs = described(old, spec, new.dtype)
+        if operand is not None:
+            attrs = with_operand_units(attrs, spec, old.attrs, operand.attrs)
+        attrs = recorded(attrs, spec, over, frame.gone, frame.regridding.area)
+        return xr.Variable(new.dims, new.data, attrs, result_encoding(old, new.dtype))
 
 
 def _with_default_count(statistic: Statistic, over: Sequence[Grouping]) -> Statistic:
@@ -200,15 +235,6 @@ def _claimed(name: str, taken: set[Hashable]) -> str:
         raise SidrValueError(f"agg would give the result two things named {name!r}; rename one")
     taken.add(name)
     return name
-
-
-def _broadcast(old: xr.Variable, data: Any, weights: xr.Variable) -> tuple[xr.Variable, Any]:
-    """Give a Dataset's variable the dimensions that only its weights have, as ``weighted`` does."""
-    missing = {dim: n for dim, n in weights.sizes.items() if dim not in old.dims}
-    if not missing:
-        return old, data
-    wider = old.copy(deep=False, data=data).set_dims({**old.sizes, **missing})
-    return wider, wider.data
 
 
 def _as_dates(result: da.Array, origin: object) -> da.Array:

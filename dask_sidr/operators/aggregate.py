@@ -32,6 +32,7 @@ class Aggregate(Mergeable):
             needs[0],
             output_bytes=self.output_bytes,
             state_bytes=None if None in states else sum(filter(None, states)),
+            takes_values=all(need.takes_values for need in needs),
             scratch=functools.reduce(operator.or_, (need.scratch for need in needs), result),
             fold_scratch=functools.reduce(operator.or_, (n.fold_scratch for n in needs), result),
             fixed_bytes=max(need.fixed_bytes for need in needs),

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ class Algebraic(Mergeable):
         self.dtype = spec.dtype(dtype)
         if spec.empty is None:
             self.dtype = setting.widened(self.dtype, statistic)
-        self.work_dtype = np.dtype(np.float64) if spec.transform else _work_dtype(dtype, spec.exact)
+        self.work_dtype = np.dtype(np.float64) if spec.transform else work_dtype(dtype, spec.exact)
         self.count_dtype = next(t for t in _COUNT_DTYPES if setting.largest <= np.iinfo(t).max)
         self.state_bytes = sum(array.nbytes for array in self.start((1,)))
         cast = _TRANSFORM_BYTES if spec.transform else cast_bytes(setting.dtype, self.work_dtype)
@@ -141,7 +142,29 @@ class Algebraic(Mergeable):
         return values
 
 
-def _work_dtype(dtype: np.dtype, exact: bool) -> np.dtype:
+class Truth(Algebraic):
+    """any or all: whether the largest or the smallest magnitude of a group is above zero."""
+
+    def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
+        numbers = setting.dtype if setting.dtype.kind == "f" else np.dtype(np.float32)
+        super().__init__(spec, statistic, replace(setting, dtype=numbers))
+        self.dtype = np.dtype(np.float64 if statistic.min_count else bool)
+        self.scratch = Scratch(self.scratch.per_cell + 16)
+        self.fold_scratch = Scratch(16, per_output=26)
+
+    @property
+    def empty(self) -> Any:
+        return np.nan if self.statistic.min_count else self.spec.empty
+
+    def _numbers(self, values: np.ndarray) -> np.ndarray:
+        return abs(values) if values.dtype.kind == "f" and self.statistic.skipna else values != 0
+
+    def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
+        least = self.statistic.min_count
+        return np.where(state[2] < least, np.nan, state[0] > 0) if least else state[0] > 0
+
+
+def work_dtype(dtype: np.dtype, exact: bool) -> np.dtype:
     """The one of the few types that kernels are compiled for which loses nothing."""
     if dtype.kind in "mM":
         return dtype

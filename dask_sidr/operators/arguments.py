@@ -87,9 +87,41 @@ def reduction(*, skipna: object = True, min_count: object = None) -> Fields:
     }
 
 
-def spread(ddof: object = 0, *, skipna: object = True, min_count: object = None) -> Fields:
+def weighted(*, skipna: object = True, min_count: object = None, weights: object = None) -> Fields:
+    return reduction(skipna=skipna, min_count=min_count) | {"operand": weights}
+
+
+def spread(
+    ddof: object = 0, *, skipna: object = True, min_count: object = None, weights: object = None
+) -> Fields:
     degrees = checks.whole("ddof", ddof, least=0)
-    return reduction(skipna=skipna, min_count=min_count) | {"ddof": degrees}
+    if degrees and weights is not None:
+        raise SidrValueError(f"ddof={degrees} has no meaning with weights; leave one of them out")
+    return weighted(skipna=skipna, min_count=min_count, weights=weights) | {"ddof": degrees}
+
+
+def slope(other: object = None, *, skipna: object = True, min_count: object = None) -> Fields:
+    return reduction(skipna=skipna, min_count=min_count) | {"operand": other}
+
+
+def paired(other: object, *, skipna: object = True, min_count: object = None) -> Fields:
+    if other is None:
+        raise SidrTypeError("other is None; pass the second variable, as a DataArray")
+    return slope(other, skipna=skipna, min_count=min_count)
+
+
+def covariance(
+    other: object, ddof: object = 1, *, skipna: object = True, min_count: object = None
+) -> Fields:
+    degrees = checks.whole("ddof", ddof, least=0)
+    return paired(other, skipna=skipna, min_count=min_count) | {"ddof": degrees}
+
+
+def runs(stat: object, min_length: object = 1) -> Fields:
+    return {
+        "measure": checks.choice("runs' stat", stat, ("longest", "count", "total")),
+        "min_length": checks.whole("min_length", min_length, least=1),
+    }
 
 
 def _numbers(name: str, values: Any) -> tuple[float, ...]:

@@ -1,4 +1,4 @@
-"""median, quantile and sort: operators that need every value of a group."""
+"""median, quantile, sort and mode: operators that need every value of a group."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_sidr.kernels import network, ranks, selection, simd, sliding, workspace
+from dask_sidr.kernels import network, ordered, ranks, selection, simd, sliding, workspace
 from dask_sidr.operators.indexing import outer, shape_of, stacks
 from dask_sidr.operators.reducer import Reducer, Setting, cast_bytes, exact_float
 from dask_sidr.operators.spec import OperatorSpec
@@ -112,6 +112,29 @@ class Sort(Reducer):
         for index, cells in stacks(values, groups):
             cells = _sorted(cells, values.ndim)
             out[(*outer(index), slice(cells.shape[-1]))] = cells
+        return out
+
+
+class Mode(Reducer):
+    """The commonest valid value, and the least of those that tie."""
+
+    def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
+        self.name, self.statistic = spec.name, statistic
+        self.dtype = setting.widened(setting.dtype.newbyteorder("="), statistic)
+        self.scratch = Scratch(0, 2 * setting.dtype.itemsize + 10, 48)
+
+    def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+        out = np.full(shape_of(groups), self.empty, self.dtype)
+        for index, cells in stacks(values, groups):
+            cells = _sorted(cells, values.ndim)
+            found = np.take_along_axis(cells, ordered.commonest(cells)[..., None], -1)[..., 0]
+            needed = max(
+                self.statistic.min_count or 0, 0 if self.statistic.skipna else cells.shape[-1]
+            )
+            if needed:
+                enough = np.count_nonzero(cells == cells, axis=-1) >= needed
+                found = np.where(enough, found.astype(self.dtype), self.empty)
+            out[outer(index)] = found
         return out
 
 

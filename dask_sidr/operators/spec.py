@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -26,8 +26,12 @@ class OperatorSpec:
 
     # Takes the user's arguments, and returns fields of a Statistic.
     check: Callable[..., dict[str, Any]] = arguments.reduction
-    # The kinds of data that it takes with weights, and whether it takes leap="interpolate".
-    weighted_kinds: str = ""
+    # The further array that it takes, if any, and what computes it in place of ``reducers`` then.
+    # "labels" is the coordinate of the queried dimension, which also stands in for "other".
+    operand: Literal["weights", "other", "labels"] | None = None
+    with_operand: Mapping[str, Callable[..., Reducer]] = field(default_factory=dict)
+    # Whether it follows the order of one dimension, and whether it takes leap="interpolate".
+    ordered: bool = False
     interpolates: bool = True
     # What follows its name in the command line's help. None keeps it off the command line.
     usage: str | None = ""
@@ -53,6 +57,8 @@ class OperatorSpec:
 
     # The power of the input's units that the result has: 0 for a pure number, None if unknown.
     power: int | None = 1
+    # If not known from that, its units from the input's and the operand's, as a format.
+    units: str | None = None
     # What becomes of a constant added to every cell, such as ``add_offset`` or a date's epoch.
     offset: Literal["kept", "cancels", "adds up"] = "cancels"
     # Whether CF lets the input's ``standard_name`` stand.
@@ -64,11 +70,13 @@ class OperatorSpec:
     def takes_min_count(self) -> bool:
         return "min_count" in inspect.signature(self.check).parameters
 
-    def takes(self, dtype: np.dtype, weighted: bool = False) -> bool:
-        return dtype.kind in (self.weighted_kinds if weighted else "".join(self.reducers))
+    def takes(self, dtype: np.dtype, with_operand: bool = False) -> bool:
+        reducers = self.with_operand if with_operand or not self.reducers else self.reducers
+        return dtype.kind in "".join(reducers)
 
-    def as_called(self, statistic: Statistic, weighted: bool) -> Self:
+    def as_called(self, statistic: Statistic) -> Self:
         """The record that describes the result of one call."""
+        weighted = self.operand == "weights" and statistic.operand is not None
         phrase = "weighted " * weighted + self.phrase.format_map(vars(statistic))
         spec = replace(self, phrase=phrase)
         # A total is multiplied by the units of its weights, which are not known.

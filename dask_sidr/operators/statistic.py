@@ -25,5 +25,10 @@ class Statistic:
     dtype: Any = None
     # For ``reduce``: an object with ``partial``, ``combine``, ``finish`` and ``dtype``.
     mergeable: Any = None
+    # What ``runs`` gives of the runs that have at least ``min_length`` cells.
+    measure: str | None = None
+    min_length: int = 1
+    # The user's weights or second variable. An identity describes it as an array, like the input.
+    operand: Any = field(default=None, compare=False)
     # The names of the axes that it adds. They change no value, so are no part of its identity.
     new_dims: tuple[Hashable, ...] = field(default=(), compare=False)

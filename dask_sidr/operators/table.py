@@ -12,11 +12,13 @@ from dask_sidr.errors import SidrTypeError
 from dask_sidr.kernels.monoids import LEAST, MOST, SPREAD, TOTAL
 from dask_sidr.operators import arguments
 from dask_sidr.operators.aggregate import Aggregate
-from dask_sidr.operators.algebraic import Algebraic, sum_dtype
+from dask_sidr.operators.algebraic import Algebraic, Truth, sum_dtype
 from dask_sidr.operators.cellwise import Copy, Filter
 from dask_sidr.operators.custom import Apply, UserMergeable
 from dask_sidr.operators.histogram import Histogram
-from dask_sidr.operators.order import Quantile, Sort
+from dask_sidr.operators.moments import Moments
+from dask_sidr.operators.order import Mode, Quantile, Sort
+from dask_sidr.operators.ordered import Choice, Runs
 from dask_sidr.operators.reducer import Reducer, Setting, float_like
 from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
@@ -33,10 +35,25 @@ _CELL: dict[str, Any] = _LEVEL | {"picks": True}
 _EXTREME: dict[str, Any] = _CELL | {"dtype": np.dtype, "exact": True}
 _SPREAD: dict[str, Any] = {
     "check": arguments.spread,
+    "operand": "weights",
+    "with_operand": {_REAL: Moments},
     "monoids": (SPREAD,),
     "dtype": lambda dtype: np.empty(0, float_like(dtype)).real.dtype,
 }
+_TRUTH: dict[str, Any] = {"interpolates": False, "power": 0}
+_END: dict[str, Any] = _CELL | {"ordered": True}
+_LABEL: dict[str, Any] = {
+    "operand": "labels",
+    "ordered": True,
+    "interpolates": False,
+    "power": None,
+}
+_PAIRED: dict[str, Any] = {"operand": "other", "with_operand": {_REAL: Moments}}
 _CUSTOM: dict[str, Any] = {"phrase": "custom statistic", "power": None, "usage": None}
+
+
+def _choice(beats: str) -> dict[str, Any]:
+    return {_REAL + _TIMES: partial(Choice, beats=beats)}
 
 
 def _range_dtype(dtype: np.dtype) -> np.dtype:
@@ -72,7 +89,9 @@ _SPECS = (
         {_NUMBERS: Algebraic, _DURATIONS: TimeTotal},
         "sum",
         "sum",
-        weighted_kinds=_REAL + _DURATIONS,
+        check=arguments.weighted,
+        operand="weights",
+        with_operand={_REAL + _DURATIONS: Weighted},
         dtype=sum_dtype,
         monoids=(TOTAL,),
         least=0,
@@ -86,7 +105,9 @@ _SPECS = (
         {_NUMBERS: Algebraic, _TIMES: partial(TimeTotal, mean=True)},
         "mean",
         "mean",
-        weighted_kinds=_REAL + _TIMES,
+        check=arguments.weighted,
+        operand="weights",
+        with_operand={_REAL + _TIMES: Weighted},
         usage=":weights=VARIABLE",
         monoids=(TOTAL,),
         value=lambda n, total: np.divide(total, n, out=total),
@@ -159,6 +180,55 @@ _SPECS = (
         interpolates=False,
         **_CELL,
     ),
+    OperatorSpec("any", {_REAL: Truth}, "truth of any", monoids=(MOST,), empty=False, **_TRUTH),
+    OperatorSpec("all", {_REAL: Truth}, "truth of all", monoids=(LEAST,), empty=True, **_TRUTH),
+    OperatorSpec("mode", {_REAL + _TIMES: Mode}, "mode", "mode", interpolates=False, **_CELL),
+    OperatorSpec("first", _choice("earliest"), "first value", **_END),
+    OperatorSpec("last", _choice("latest"), "last value", **_END),
+    OperatorSpec(
+        "idxmin", {}, "coordinate of the minimum", with_operand=_choice("least"), **_LABEL
+    ),
+    OperatorSpec("idxmax", {}, "coordinate of the maximum", with_operand=_choice("most"), **_LABEL),
+    OperatorSpec(
+        "runs",
+        {_REAL: Runs},
+        "runs of {min_length} or more ({measure})",
+        check=arguments.runs,
+        ordered=True,
+        interpolates=False,
+        usage=":longest:min_length=6",
+        power=0,
+    ),
+    OperatorSpec(
+        "cov",
+        {},
+        "covariance",
+        check=arguments.covariance,
+        usage=":other=VARIABLE",
+        value=lambda n, xx, yy, xy: xy / n,
+        units="({0}) ({1})",
+        power=None,
+        **_PAIRED,
+    ),
+    OperatorSpec(
+        "corr",
+        {},
+        "correlation",
+        check=arguments.paired,
+        value=lambda n, xx, yy, xy: (xy / np.sqrt(xx) / np.sqrt(yy)).clip(-1, 1),
+        power=0,
+        **_PAIRED,
+    ),
+    OperatorSpec(
+        "slope",
+        {},
+        "least-squares slope",
+        check=arguments.slope,
+        value=lambda n, xx, yy, xy: xy / yy,
+        units="({0})/({1})",
+        power=None,
+        **_PAIRED,
+    ),
     OperatorSpec("apply", {_NUMBERS: Apply}, check=arguments.apply, **_CUSTOM),
     OperatorSpec("reduce", {_NUMBERS: UserMergeable}, check=arguments.reduce, **_CUSTOM),
     OperatorSpec(
@@ -192,25 +262,21 @@ def statistic_of(name: str, /, *args: Any, **options: Any) -> Statistic:
     return Statistic(spec.name, **checks.call(name, spec.check, *args, **options))
 
 
-def require(name: str, dtype: np.dtype, weighted: bool = False) -> None:
-    if not OPERATORS[name].takes(dtype, weighted):
+def require(name: str, dtype: np.dtype, with_operand: bool = False) -> None:
+    if not OPERATORS[name].takes(dtype, with_operand):
         others = [other for other in _OF_GROUPS if OPERATORS[other].takes(dtype)]
         way_out = f"they have {', '.join(others)}" if others else "convert them to numbers"
-        name = f"weighted {name}" if weighted else name
+        name = f"weighted {name}" if with_operand and OPERATORS[name].reducers else name
         raise SidrTypeError(f"{name} is not defined for values of type {dtype}; {way_out}")
 
 
-def build(
-    statistics: Sequence[Statistic], setting: Setting, weights: np.dtype | None = None
-) -> Reducer:
-    """One reducer for all the statistics. ``weights`` is the type of the weights, if any."""
+def build(statistics: Sequence[Statistic], setting: Setting, *operand: np.dtype) -> Reducer:
+    """One reducer for all the statistics. ``operand`` is the type of any further array."""
     members: list[Reducer] = []
     for statistic in statistics:
-        require(statistic.name, setting.dtype, weights is not None)
+        require(statistic.name, setting.dtype, bool(operand))
         spec = OPERATORS[statistic.name]
-        if weights is not None:
-            members.append(Weighted(spec, statistic, setting, weights))
-        else:
-            kinds = next(kinds for kinds in spec.reducers if setting.dtype.kind in kinds)
-            members.append(spec.reducers[kinds](spec, statistic, setting))
+        reducers = spec.with_operand if operand else spec.reducers
+        kinds = next(kinds for kinds in reducers if setting.dtype.kind in kinds)
+        members.append(reducers[kinds](spec, statistic, setting, *operand))
     return members[0] if len(members) == 1 else Aggregate(members)

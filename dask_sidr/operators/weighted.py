@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dask_sidr.kernels import workspace
+from dask_sidr.kernels import weighted, workspace
 from dask_sidr.operators.algebraic import Algebraic
-from dask_sidr.operators.reducer import Setting, State, float_like
+from dask_sidr.operators.reducer import Setting, State, cast_bytes, exact_float, float_like
 from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.budget import Scratch
@@ -30,7 +30,8 @@ class Weighted(Algebraic):
         self.dtype = dtype if dtype.kind in "mM" else float_like(dtype)
         self.work_dtype = np.dtype(np.complex128)
         self.state_bytes = sum(array.nbytes for array in self.start((1,)))
-        self.fold_scratch = Scratch(per_cell=48, per_output=26)
+        cast = cast_bytes(setting.dtype, exact_float(dtype)) + (dtype.kind in "mM")
+        self.fold_scratch = Scratch(per_cell=8 + cast, per_output=26)
         product = np.result_type(dtype, weights) if dtype.kind in "biu" else dtype
         self.whole = spec.exact and product.kind in "biu"
         if self.whole:
@@ -40,14 +41,13 @@ class Weighted(Algebraic):
     def fold(
         self, state: State, values: np.ndarray, groups: Sequence[Groups], *weights: np.ndarray
     ) -> None:
-        terms = workspace.empty(values.shape, self.work_dtype)
         if self.whole:
+            terms = workspace.empty(values.shape, self.work_dtype)
             np.multiply(values, weights[0], out=terms, dtype=self.work_dtype)
-        else:
-            terms.imag = weights[0]
-            with np.errstate(invalid="ignore"):
-                np.multiply(self._numbers(values), terms.imag, out=terms.real)
-        self._fold_numbers(state, terms, groups)
+            return self._fold_numbers(state, terms, groups)
+        numbers = self._numbers(values)
+        numbers = workspace.contiguous(numbers, exact_float(numbers.dtype))
+        weighted.fold(state[0], state[2], numbers, weights[0], groups)
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
         if self.whole:

@@ -12,6 +12,8 @@ import numpy as np
 from dask_sidr.planner.groups import Groups, offsets, spread
 from dask_sidr.planner.links import Links, even_edges
 
+_CACHED_CUTS = 16
+
 
 class Axis(ABC):
     """How one output axis draws on one input axis."""
@@ -29,6 +31,10 @@ class Axis(ABC):
     sliding: bool = False
     # Whether groups interleave, as the days of the year do.
     scattered: bool = False
+    # Whether each group lists its cells once, in the order of the axis.
+    ascending: bool = True
+    # How many ranges there are for each cell, beyond one for each group.
+    range_density: float = 0.0
 
     @abstractmethod
     def __dask_tokenize__(self) -> tuple: ...
@@ -184,15 +190,22 @@ class Listed(Axis):
         self._all = replace(listed, full=listed.sizes)
         sizes = listed.sizes if self.n_out else np.zeros(1, np.int64)
         self.smallest, self.largest = int(sizes.min()), int(sizes.max())
-        self.disjoint = listed.tally == len(listed.cover)
+        self.disjoint = bool((np.sort(listed.starts)[1:] >= np.sort(listed.stops)[:-1]).all())
+        self.range_density = max(len(listed.starts) - self.n_out, 0) / max(self.n_in, 1)
+        self._shard_cache: dict[bytes, tuple[np.ndarray, ...]] = {}
         lows, highs = self._all.touching(0, n_in).extents()
         self._lows = np.unique(np.append(lows, 0))
         self.span = self.largest if sliding else int((highs - lows).max(initial=0))
         self.scattered = not sliding and bool((lows[1:] < highs[:-1]).any())
+        backwards = np.flatnonzero(listed.starts[1:] < listed.stops[:-1]) + 1
+        self.ascending = bool(np.isin(backwards, listed.ptr).all())
 
     def __dask_tokenize__(self) -> tuple:
         arrays = self._all.ptr, self._all.starts, self._all.stops
         return "Listed", self.n_in, self.sliding, *(array.tobytes() for array in arrays)
+
+    def __getstate__(self) -> dict:
+        return {**vars(self), "_shard_cache": {}}
 
     def description(self) -> dict[str, Any]:
         ranges = self._all
@@ -216,7 +229,11 @@ class Listed(Axis):
     def links(self, split_edges: np.ndarray, block_length: int) -> Links:
         block_edges = even_edges(self.n_out, block_length)
         n_blocks = len(block_edges) - 1
-        split, output, lo, hi = self._shards(split_edges)
+        if (key := split_edges.tobytes()) not in self._shard_cache:
+            while len(self._shard_cache) >= _CACHED_CUTS:
+                self._shard_cache.popitem()
+            self._shard_cache[key] = self._shards(split_edges)
+        split, output, lo, hi = self._shard_cache[key]
         pairs, pair = np.unique(split * self.n_out + output, return_inverse=True)
         is_cut = np.bincount(pairs % max(self.n_out, 1), minlength=self.n_out) > 1
         rows, row = np.unique(split * n_blocks + output // block_length, return_inverse=True)
@@ -228,14 +245,21 @@ class Listed(Axis):
         return Links(split_edges, block_edges, rows // n_blocks, rows % n_blocks, *counts)
 
     def _shards(self, edges: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Every range, cut at the edges: its split, output, start and stop."""
+        """Every range, cut at the edges: its split, output, start and stop.
+
+        A map has millions. Where only their lengths matter, neighbours of one group are added up.
+        """
         starts, stops = self._all.starts, self._all.stops
         first = np.searchsorted(edges, starts, "right") - 1
         counts = np.searchsorted(edges, stops) - first
         split, source = spread(first, counts), np.repeat(np.arange(len(starts)), counts)
         lo = np.maximum(starts[source], edges[split])
         hi = np.minimum(stops[source], edges[split + 1])
-        return split, self._owners[source], lo, hi
+        output = self._owners[source]
+        if not (self.disjoint and len(split)):
+            return split, output, lo, hi
+        opens = np.flatnonzero(np.append(True, (np.diff(split) != 0) | (np.diff(output) != 0)))
+        return split[opens], output[opens], np.zeros_like(opens), np.add.reduceat(hi - lo, opens)
 
     def _union_lengths(self, key: np.ndarray, lo: np.ndarray, hi: np.ndarray, n: int) -> np.ndarray:
         """How many cells the ranges of each key cover."""

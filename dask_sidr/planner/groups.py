@@ -112,6 +112,11 @@ class Groups:
         """The groups of the output positions ``[lo, hi)``."""
         return self.take(np.arange(*np.searchsorted(self.outputs, [lo, hi])))
 
+    def sized(self) -> Self:
+        """Groups of the same sizes with one range each, which is all that finishing state needs."""
+        ptr = np.arange(len(self) + 1)
+        return replace(self, ptr=ptr, starts=np.zeros_like(self.sizes), stops=self.sizes)
+
     def members(self) -> np.ndarray:
         """The positions of each group in turn."""
         return spread(self.starts, self.stops - self.starts)

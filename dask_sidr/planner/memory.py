@@ -16,6 +16,8 @@ from dask_sidr.planner.traffic import Traffic, cut_share
 _SPARE_SLABS = 2
 # Twenty int64 arrays describe a set of groups; four more list the cells of raw values.
 _INDEX_BYTES_PER_GROUP, _INDEX_BYTES_PER_CELL, _INDEX_BYTES_PER_ROW = 160, 32, 8
+# A group of a map has many ranges, which are clipped to each piece and each slab.
+_INDEX_BYTES_PER_RANGE = 112
 # The windows that cross a piece's edge reach a span to either side, and so do their neighbours.
 _SPANS_AROUND_EDGE = 4
 # A split that feeds more keyblocks than these three holds finished groups for the later ones too.
@@ -25,7 +27,7 @@ _MAX_ARITY = 32
 
 def map_bytes(traffic: Traffic) -> float:
     loads = [cut.per_split for cut in traffic.cuts]
-    indexes = _index_bytes(traffic, loads, sum(load.groups.all for load in loads))
+    indexes = _index_bytes(traffic, loads, sum(load.groups.all for load in loads), True)
     own = traffic.map_output_bytes + reading_bytes(traffic) + _open_bytes(traffic)
     return own + working_bytes(traffic) + indexes
 
@@ -62,15 +64,17 @@ def working_bytes(traffic: Traffic) -> float:
     return max(slab, one_group) + constant
 
 
-def _index_bytes(traffic: Traffic, loads: Sequence[Load], groups: float) -> float:
-    """They matter where one axis holds nearly all the cells."""
+def _index_bytes(traffic: Traffic, loads: Sequence[Load], groups: float, listed: bool) -> float:
+    """They matter where one axis holds nearly all the cells. ``listed`` counts its ranges too."""
     problem = traffic.problem
     cells = sum(load.cells.all for load in loads) if problem.raw else 0
     sizes = [cutter.axis.largest for cutter in problem.cutters]
     while sizes and sizes[-1] == 1:
         sizes.pop()
     rows = prod(sizes[:-1] if problem.raw else map(min, sizes[:-1], traffic.piece))
-    per_group = groups * _INDEX_BYTES_PER_GROUP
+    pairs = zip(problem.cutters, loads, strict=True)
+    ranges = sum(cutter.axis.range_density * load.cells.all for cutter, load in pairs) * listed
+    per_group = groups * _INDEX_BYTES_PER_GROUP + ranges * _INDEX_BYTES_PER_RANGE
     return per_group + cells * _INDEX_BYTES_PER_CELL + rows * _INDEX_BYTES_PER_ROW
 
 
@@ -128,7 +132,7 @@ def reduce_bytes(traffic: Traffic) -> tuple[float, int]:
     own = needs.finished_bytes((cut.block_length, 1) for cut in cuts)
     if fan_in > 1 or not all(cutter.axis.smallest for cutter in problem.cutters):
         own += traffic.finished_bytes(loads)  # A lone map's output becomes the keyblock uncopied.
-    own += _index_bytes(traffic, loads, sum(cut.block_length for cut in cuts))
+    own += _index_bytes(traffic, loads, sum(cut.block_length for cut in cuts), problem.raw)
     own += working_bytes(traffic)
     fragments, arity = traffic.fragment_bytes(loads), max(int(fan_in), 2)
     # Unless it is taken apart, a map's output arrives with the shares of other keyblocks in it.

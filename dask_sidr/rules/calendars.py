@@ -1,6 +1,7 @@
 """Calendar bins and cycles: groups that come from the dates along a dimension."""
 
 import datetime
+import math
 import re
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -25,6 +26,7 @@ MAX_WINDOW_CELLS = 100_000_000
 # What pandas and xarray raise for a frequency that they cannot use.
 _REFUSALS = (ValueError, TypeError, IndexError, AttributeError, OverflowError, NotImplementedError)
 _SEASONS = np.array(["DJF", "JJA", "MAM", "SON"], dtype=object)
+_DAYS_BEFORE_MONTH = np.cumsum([0, 31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30])
 _SEASON_OF_MONTH = np.array([-1, 0, 0, 2, 2, 2, 1, 1, 1, 3, 3, 3, 0])
 
 
@@ -132,16 +134,61 @@ def _bad_frequency(dim: Hashable, rule: object, error: Exception) -> SidrValueEr
     )
 
 
-def cycle_codes(part: str, times: pd.Index) -> tuple[np.ndarray, pd.Index]:
+def cycle_codes(part: str, by_date: bool, times: pd.Index) -> tuple[np.ndarray, pd.Index]:
     # pandas is retiring the spelling "dayofyear", which is the only one in older xarray.
     days = "day_of_year" if isinstance(times, pd.DatetimeIndex) else "dayofyear"
     field = {"season": "month", "dayofyear": days}.get(part, part)
     values = np.asarray(getattr(times, field), dtype=np.int64)
+    # A year of 360 days has dates that no leap year has, and all its years are alike.
+    if part == "dayofyear" and by_date and getattr(times, "calendar", None) != "360_day":
+        dates: Any = times
+        values = _DAYS_BEFORE_MONTH[np.asarray(dates.month) - 1] + np.asarray(dates.day)
     if part == "season":
         present, codes = np.unique(_SEASON_OF_MONTH[values], return_inverse=True)
         return codes, pd.Index(_SEASONS[present], dtype=object)
     present, codes = np.unique(values, return_inverse=True)
     return codes, pd.Index(present)
+
+
+def window_size(size: object) -> int | pd.Timedelta:
+    """A number of cells, or a duration."""
+    is_text = isinstance(size, str) and re.search("[A-Za-z]", size)
+    if not is_text and not isinstance(size, datetime.timedelta | np.timedelta64):
+        return checks.whole("Rolling's size", size, least=1)
+    try:
+        duration = pd.Timedelta(pd.tseries.frequencies.to_offset(size).nanos if is_text else size)
+    except _REFUSALS:
+        duration = pd.NaT
+    if not duration > pd.Timedelta(0):
+        raise SidrValueError(
+            f"Rolling's size must be a whole number or a fixed, positive duration, not "
+            f"{checks.shown(size)}; pass for example 31, '24h' or '30D'"
+        )
+    return duration
+
+
+def windows(obj: Labelled, dim: Hashable, rule: object, span: pd.Timedelta, center: bool) -> Listed:
+    """At each step, those in the ``span`` that ends there or is centred there, less its start."""
+    times, positions = _sorted_times(obj, dim, rule, durations=True)
+    length = obj.sizes[dim]
+    if not np.array_equal(positions, np.arange(length)):
+        raise SidrValueError(
+            f"{checks.shown(rule)} needs the times of {dim!r} in order and none missing; call "
+            "sortby, or drop those steps"
+        )
+    ticks = pd.TimedeltaIndex(times - times[0]).to_numpy()
+    unit = np.ones((), ticks.dtype)
+    ticks, reach = ticks.view(np.int64), span.to_timedelta64() / unit
+    before, after = (reach / 2, reach / 2) if center else (reach, None)
+    starts = np.searchsorted(ticks, ticks - math.ceil(before), "right")
+    stops = (
+        np.arange(1, length + 1)
+        if after is None
+        else np.searchsorted(ticks, ticks + math.floor(after), "right")
+    )
+    return Listed(
+        length, np.arange(length + 1), starts, stops, sliding=bool((stops - starts > 1).any())
+    )
 
 
 def members(

@@ -131,8 +131,9 @@ class Rolling(Rule):
 
     Parameters
     ----------
-    size : int
-        Cells in the window.
+    size : int, str or timedelta
+        Cells in the window, or its duration, such as ``"24h"``. That takes the steps within it, as
+        pandas's ``rolling`` does, and one valid cell is then enough.
     center : bool, default False
         Centre the window on its position, where by default it ends there.
     wrap : bool, default False
@@ -146,22 +147,30 @@ class Rolling(Rule):
     array([7, 6, 9, 8])
     """
 
-    size: int
+    size: Any
     center: bool = False
     wrap: bool = False
 
     _words = ("rolling",)
-    _usage = (("rolling:31[:center][:wrap]", "a window at every position"),)
+    _usage = (
+        ("rolling:31[:center][:wrap]", "a window at every position"),
+        ("rolling:24h", "one of a duration"),
+    )
 
     def __post_init__(self) -> None:
         self._store(
-            size=checks.whole("Rolling's size", self.size, least=1),
+            size=calendars.window_size(self.size),
             center=checks.flag("Rolling's center", self.center),
             wrap=checks.flag("Rolling's wrap", self.wrap),
         )
+        if self.wrap and not isinstance(self.size, int):
+            raise SidrValueError("a window of a duration cannot wrap; pass a number of cells")
 
     def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
         length, size = obj.sizes[dim], self.size
+        if not isinstance(size, int):
+            timed = calendars.windows(obj, dim, self, size, self.center)
+            return Grouping(dim, timed, coords="kept", bounds="by position", window_cells=1)
         offset = -(size // 2 if self.center else size - 1)
         if not self.wrap:
             axis = Regular(length, length, size=size, stride=1, offset=offset)
@@ -182,14 +191,15 @@ class Cycle(Rule):
 
     Parameters
     ----------
-    part : {"dayofyear", "month", "season", "hour"}
+    part : {"dayofyear", "month", "season", "hour"}, or a pair of them
+        A pair, such as ``("month", "hour")``, gives a dimension for each.
     window : int, default 1
         Each member brings this odd number of steps, centred on it and cut off at the record's
         ends. A cell that is brought twice counts twice.
-    leap : {"ordinal", "interpolate"}, default "ordinal"
+    leap : {"ordinal", "interpolate", "date"}, default "ordinal"
         With "ordinal", day 366 holds the last day of each leap year. "interpolate" computes days
         1 to 365 and stretches them over 1 to 366 if the record has a day 366, as xclim's
-        ``percentile_doy`` does.
+        ``percentile_doy`` does. "date" matches days by month and day, numbered as in a leap year.
 
     Examples
     --------
@@ -200,7 +210,7 @@ class Cycle(Rule):
     array(6.)
     """
 
-    part: str
+    part: Any
     window: int = 1
     leap: str = "ordinal"
 
@@ -208,32 +218,46 @@ class Cycle(Rule):
     _usage = (
         ("month, season, hour", "cycles, each with an optional :WINDOW"),
         ("dayofyear:5[:leap=interpolate]", ""),
+        ("month,hour", "two cycles at once"),
     )
 
     def __post_init__(self) -> None:
+        given = self.part if isinstance(self.part, tuple | list) else [self.part]
+        parts = tuple(checks.choice("Cycle's part", part, self._words) for part in given)
+        if len(parts) not in (1, 2) or len(set(parts)) < len(parts):
+            raise SidrValueError(
+                f"Cycle takes one part or two different ones, not {checks.shown(self.part)}; "
+                "pass for example ('month', 'hour')"
+            )
         self._store(
-            part=checks.choice("Cycle's part", self.part, self._words),
+            part=parts if len(parts) > 1 else parts[0],
             window=checks.whole("Cycle's window", self.window, least=1),
-            leap=checks.choice("Cycle's leap", self.leap, ("ordinal", "interpolate")),
+            leap=checks.choice("Cycle's leap", self.leap, ("ordinal", "interpolate", "date")),
         )
         if self.window % 2 == 0:
             raise SidrValueError(
                 f"Cycle's window must be odd, to be centred on a step, not {self.window}; "
                 f"pass {self.window - 1} or {self.window + 1}"
             )
-        if self.leap == "interpolate" and self.part != "dayofyear":
+        applies = self.part == "dayofyear" or (self.leap == "date" and "dayofyear" in parts)
+        if self.leap != "ordinal" and not applies:
             raise SidrValueError(
-                f"leap='interpolate' applies to 'dayofyear' only, not {self.part!r}; leave it out"
+                f"leap={self.leap!r} applies to 'dayofyear' only, not {self.part!r}; leave it out"
             )
 
     @classmethod
     def _spelt(cls, word: str) -> tuple[Any, ...] | None:
-        return (cls, word) if word in cls._words else None
+        return (cls, word) if word.partition(",")[0] in cls._words else None
 
     def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
-        coder = partial(calendars.cycle_codes, self.part)
-        codes, labels, positions = calendars.coded(obj, dim, self, coder)
+        parts = self.part if isinstance(self.part, tuple) else (self.part,)
+        coders = (partial(calendars.cycle_codes, part, self.leap == "date") for part in parts)
+        (codes, labels, positions), *second = (calendars.coded(obj, dim, self, c) for c in coders)
         interpolates, n_out, stretch_to = self.leap == "interpolate", len(labels), None
+        inner = None
+        for more_codes, more_labels, _ in second:
+            codes, n_out = codes * len(more_labels) + more_codes, n_out * len(more_labels)
+            inner = xr.Variable(parts[1], more_labels)
         own = codes
         if interpolates and labels[-1] == 366:
             own = labels.to_numpy()[codes] - 1
@@ -243,8 +267,9 @@ class Cycle(Rule):
             dim,
             calendars.members(obj.sizes[dim], n_out, codes, positions, reach=self.window // 2),
             "replaced",
-            labels=xr.Variable(self.part, labels),
-            remark=f"over all times of the same {self.part}",
+            labels=xr.Variable(parts[0], labels),
+            inner_labels=inner,
+            remark=f"over all times of the same {' and '.join(parts)}",
             interpolates=interpolates,
             stretch_to=stretch_to,
             members=(own, positions, self.window // 2),

@@ -104,5 +104,6 @@ def resolve(obj: Labelled, dim: Hashable, rule: object, boundary: str) -> Groupi
     public = ", ".join(each.__name__ for each in RULES if each not in (Bins, Whole))
     raise SidrTypeError(
         f"{checks.shown(rule)} is not a rule for {dim!r}; pass a tile size, a frequency such as "
-        f"'MS', ... for the whole dimension, or a {public} or xarray Resampler"
+        f"'MS', ... for the whole dimension, a DataArray of labels, or a {public} or "
+        "xarray Grouper"
     )

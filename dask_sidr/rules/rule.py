@@ -26,6 +26,10 @@ class Grouping:
     # What becomes of the coordinates along it, and the new one if the rule makes its own.
     coords: Literal["kept", "averaged", "subdivided", "dropped"] = "dropped"
     labels: xr.Variable | None = None
+    # The further dimensions whose cells ``axis`` covers too, laid end to end after this one's.
+    merged: tuple[Hashable, ...] = ()
+    # Those of a second new dimension, if the groups are a product of two. It varies faster.
+    inner_labels: xr.Variable | None = None
     # If groups are intervals, the order in which each lists its cells. Others lose their bounds.
     bounds: Literal["by position", "by value"] | None = None
     # With even spacing, a geotransform or a WCS is corrected. Without, it is dropped.
@@ -43,6 +47,12 @@ class Grouping:
     @property
     def out_dim(self) -> Hashable:
         return self.dim if self.labels is None else self.labels.dims[0]
+
+    @property
+    def all_labels(self) -> dict[Hashable, xr.Variable]:
+        """The labels that the rule makes, by dimension."""
+        both = self.labels, self.inner_labels
+        return {labels.dims[0]: labels for labels in both if labels is not None}
 
     @property
     def has_owners(self) -> bool:

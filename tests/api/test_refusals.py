@@ -70,7 +70,6 @@ BAD_VALUES = {
     "weights.fillna": lambda: monthly().mean(weights=TAS.lat.where(TAS.lat > 0)),
     "label of 'lat'.*0.0": lambda: monthly().mean(weights=TAS.lat[:3]),
     "length 2 along 'lat'": lambda: monthly().mean(weights=xr.DataArray([1, 2], dims="lat")),
-    "dimension 'x', which the data lack": lambda: monthly().mean(weights=line([1])),
     "filter takes no rule": lambda: monthly().filter(above=0),
     "filter got no limit": lambda: query(TAS).filter(),
     "no query behind": lambda: explain(TAS),

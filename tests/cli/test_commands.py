@@ -190,3 +190,18 @@ def read_until(screen, text):
     while text not in shown:
         shown += os.read(screen, 4096)
     return shown
+
+
+@pytest.mark.parametrize("output", ["out.nc", "out.zarr"])
+@pytest.mark.parametrize("query", ["--over time=MS --op max", "--op filter:above=1"])
+def test_compression_and_history(ds, sh, output, query):
+    line = f"run 'tas_*.nc' --var tas {query} -o {output} --compress"
+    assert sh(line).exit_code == 0
+    written = xr.load_dataset(output)
+    assert written.history.endswith(f"Z: dask-sidr {line}")
+    if output.endswith(".nc"):
+        assert written.tas.encoding["zlib"]
+    else:
+        assert written.tas.encoding["compressors"][0].cname == "zstd"
+        assert sh(f"{line} --workers 1").exit_code == 0
+        assert xr.open_zarr(output).history == written.history

@@ -45,6 +45,13 @@ VALUES = {
     "--over time=all --op histogram:-inf,0,inf": lambda tas: np.stack(
         [(tas < 0).sum("time"), (tas >= 0).sum("time")], axis=-1
     ),
+    "--over time=MS --op max --then --over time=all --op mean": lambda tas: (
+        tas.resample(time="MS").max().mean("time")
+    ),
+    "--over time=all --op runs:total:min_length=1": lambda tas: (tas != 0).sum("time"),
+    "--over time=all --op cov:other=tas": lambda tas: tas.var("time", ddof=1),
+    "--over time=rolling:3D --op sum": lambda tas: tas.rolling(time=3, min_periods=1).sum(),
+    "--by size=tas_2003.nc:area --op max": lambda tas: tas.values[:, [0, 1, 3]],
     "--over time=all --op sort": lambda tas: np.sort(tas.transpose(..., "time")),
     "--over time=all --op anomaly": lambda tas: tas - tas.mean("time"),
     "--over lat=all --op mean:weights=area": lambda t: np.average(t, 1, weights=[1, 2, 0, 4]),

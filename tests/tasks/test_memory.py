@@ -17,6 +17,7 @@ from dask_sidr.tasks.fragments import FragmentSet
 
 MEMORY = "4MiB"
 SOURCES = ["zarr", *(pytest.param(name, marks=pytest.mark.slow) for name in ("numpy", "dask"))]
+REGIONS = xr.DataArray(np.random.default_rng(0).integers(0, 9, (24, 40)), dims=("y", "x"))
 QUERIES = {
     "monthly mean": lambda q: q(time="MS").mean(),
     "monthly quantile": lambda q: q(time="MS").quantile([0.1, 0.9]),
@@ -33,6 +34,9 @@ QUERIES = {
     "apply": lambda q: q(time=5, boundary="trim").apply(np.max, vectorized=True),
     "anomaly": lambda q: q(time=sidr.Cycle("month")).anomaly(),
     "weights": lambda q: q(y=...).mean(weights=xr.DataArray(np.arange(24.0), dims="y")),
+    "regions": lambda q: q(region=REGIONS, time="YS").mean(weights=REGIONS),
+    "order": lambda q: q(time="YS").agg(a=("runs", "total"), b="idxmax", c="slope", d="any"),
+    "mode": lambda q: q(y=2, x=2).mode(),
     "up-sampling": lambda q: q(x=sidr.Repeat(2)).max(),
     "expression": lambda q: q(
         of=lambda v: np.hypot(v, v[::-1].data).where(v[0] > 0), time="MS"

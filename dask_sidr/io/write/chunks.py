@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numcodecs
 import numpy as np
+from numcodecs.compat import ensure_bytes
 
 from dask_sidr.errors import SidrOSError
 from dask_sidr.io.write.output_path import OutputPath
@@ -66,7 +67,9 @@ class DenseWriter(BlockWriter):
 
     def read(self, position: Position) -> np.ndarray:
         with self.location.errors("read", "pass overwrite=True to compute it again"):
-            raw = self._codec().decode(self.location.get(f"{self.variable}/{key_of(position)}"))
+            raw = self.location.get(f"{self.variable}/{key_of(position)}")
+            for codec in reversed(self._codecs()):
+                raw = codec.decode(raw)
             chunk = np.frombuffer(raw, self.metadata["dtype"]).reshape(self.metadata["chunks"])
         return self.grid.from_stored(chunk[tuple(map(slice, self.grid.shape(position)))])
 
@@ -76,11 +79,15 @@ class DenseWriter(BlockWriter):
             chunk = np.zeros(self.metadata["chunks"], block.dtype)
             chunk[tuple(map(slice, block.shape))] = block
             block = chunk
-        return bytes(self._codec().encode(np.ascontiguousarray(block, self.metadata["dtype"])))
+        data = np.ascontiguousarray(block, self.metadata["dtype"])
+        for codec in self._codecs():
+            data = codec.encode(data)
+        return ensure_bytes(data)
 
     def _store(self, key: str, data: bytes) -> None:
         self.location.put(f"{self.variable}/{key}", data, self._is_wanted)
         self.location.mark(f"{FINAL}/{self.variable}/{key}")
 
-    def _codec(self) -> numcodecs.abc.Codec:
-        return numcodecs.get_codec(self.metadata["compressor"])
+    def _codecs(self) -> list[numcodecs.abc.Codec]:
+        steps = (*(self.metadata["filters"] or ()), self.metadata["compressor"])
+        return [numcodecs.get_codec(step) for step in steps if step]

@@ -4,7 +4,8 @@ So each block's hits are kept as a list, and the output is written from all of t
 """
 
 import io
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -39,9 +40,10 @@ class HitsZarrSink(ZarrSink):
     """Keeps the lists in the checkpoint. They cannot be cut anew, so they need their first plan."""
 
     sparse = True
+    describe: Callable[[xr.Dataset], Any]
 
     def set_hits(self, hits: xr.Dataset) -> None:
-        self._header = header_of(hits)
+        self._header = self.describe(header_of(hits))
         self._files = encode_header(self._header, {}, self.name)
 
     def _difference(self, found: Record | None) -> str | None:
@@ -55,8 +57,10 @@ class HitsZarrSink(ZarrSink):
 class HitsNetCDFSink(NetCDFSink):
     """Keeps the lists in memory."""
 
+    describe: Callable[[xr.Dataset], Any]
+
     def set_hits(self, hits: xr.Dataset) -> None:
-        self._header = header_of(hits)
+        self._header = self.describe(header_of(hits))
         self._create(self._header)
 
     def _write(self, variable: str, position: Position, values: np.ndarray) -> None:

@@ -130,7 +130,7 @@ class NetCDFSink(Sink):
         header = map_nodes(_with_netcdf_attributes, header)
         for name, variable in variables_of(header).items():
             if grid := self._streamed.get(name) if variable.chunks else None:
-                variable.encoding["chunksizes"] = tuple(map(max, grid.chunks)) or None
+                variable.encoding.setdefault("chunksizes", tuple(map(max, grid.chunks)) or None)
         with self._library(), encoding_errors(self.name):
             self._close()
             self._file = netCDF4.Dataset(self._draft, "w")

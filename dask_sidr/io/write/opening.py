@@ -8,6 +8,7 @@ import xarray as xr
 
 from dask_sidr.errors import SidrValueError
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
+from dask_sidr.io.write.encoding import WriteOptions
 from dask_sidr.io.write.header import encoding_errors, header_of
 from dask_sidr.io.write.hits import HitsNetCDFSink, HitsZarrSink
 from dask_sidr.io.write.netcdf import NetCDFSink, is_whole_netcdf
@@ -31,6 +32,7 @@ def open_sink(
     overwrite: bool,
     storage_options: Mapping[str, Any] | None = None,
     sparse: bool = False,
+    options: WriteOptions | None = None,
 ) -> Sink:
     """Refuse the output ``to``, or make it ready for the blocks of ``template``.
 
@@ -48,13 +50,21 @@ def open_sink(
     with encoding_errors(location.name):
         header = map_nodes(_coordinates if sparse else header_of, template)
     stamp = partial(identify, streamed := streamed_keys(header, grids), header)
+    options = options or WriteOptions()
     netcdf, zarr = NetCDFSink, ZarrSink
     if sparse:
         netcdf, zarr = HitsNetCDFSink, HitsZarrSink
         header, grids = xr.Dataset(), {name: grids[name] for name in streamed}
+    else:
+        header = options.applied(header, location)
+    sink: Sink
     if location.suffix in _NETCDF:
-        return netcdf(location, header, grids, overwrite=overwrite)
-    return zarr(location, header, grids, identify=stamp, overwrite=overwrite)
+        sink = netcdf(location, header, grids, overwrite=overwrite)
+    else:
+        sink = zarr(location, header, grids, identify=options.marking(stamp), overwrite=overwrite)
+    if isinstance(sink, HitsNetCDFSink | HitsZarrSink):
+        sink.describe = partial(options.applied, location=location)
+    return sink
 
 
 def is_whole(path: Any, storage_options: Mapping[str, Any] | None = None) -> bool:

@@ -3,12 +3,13 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dask_sidr.errors import SidrRuntimeError
 from dask_sidr.io.trees import Tree, variables_of
+from dask_sidr.io.write.encoding import Packing
 
 Position = tuple[int, ...]
 """A block's place in its variable's grid."""
@@ -25,6 +26,7 @@ class BlockGrid:
 
     chunks: Chunks
     dtype: np.dtype
+    packing: Packing | None = None
 
     def positions(self) -> Iterator[Position]:
         return itertools.product(*(range(len(sizes)) for sizes in self.chunks))
@@ -44,10 +46,13 @@ class BlockGrid:
                 f"block {position} has shape {values.shape}, but its Dask array promises "
                 f"{self.shape(position)}; correct the chunks declared for the result."
             )
+        if self.packing:
+            return self.packing.pack(values)
         return values.view("i8") if self.dtype.kind in "Mm" else values
 
     def from_stored(self, stored: np.ndarray) -> np.ndarray:
-        return np.asarray(stored).astype(self.dtype)
+        stored = np.asarray(stored)
+        return (self.packing.unpack(stored) if self.packing else stored).astype(self.dtype)
 
 
 def grids_of(tree: Tree) -> Grids:
@@ -74,6 +79,9 @@ class Sink(ABC):
     def __init__(self, name: str, header: Tree, grids: Grids) -> None:
         # The path or URL, without credentials.
         self.name = name
+        written = variables_of(header)
+        for key in written.keys() & grids.keys():
+            grids[key] = replace(grids[key], packing=Packing.of(key, written[key]))
         self._header, self._grids = header, grids
         self._streamed = {key: grids[key] for key in streamed_keys(header, grids)}
 

@@ -169,7 +169,8 @@ class ZarrSink(Sink):
     def _as_stored(self, name: Hashable) -> BlockGrid:
         """A variable that was begun as floats stays so, even if this release gives integers."""
         with suppress(FileNotFoundError, ValueError):
-            if (dtype := np.dtype(self._metadata(name)["dtype"])).kind == "f":
+            dtype = np.dtype(self._metadata(name)["dtype"])
+            if dtype.kind == "f" and not self._streamed[name].packing:
                 return replace(self._streamed[name], dtype=dtype)
         return self._streamed[name]
 

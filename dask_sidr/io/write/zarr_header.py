@@ -30,7 +30,7 @@ def encode_header(header: Tree, grids: Grids, output: str) -> dict[str, bytes]:
             _check_name(group, "group", output)
         for name, variable in node.variables.items():
             _check_name(name, "variable", output)
-            variable.encoding["compressors"] = (_COMPRESSOR,)
+            variable.encoding.setdefault("compressors", (_COMPRESSOR,))
             if grid := grids.get(key_in(path, name)):
                 variable.data = variable.data.astype(grid.dtype)
                 variable.encoding["chunks"] = _chunk_shape(name, grid)

@@ -1,0 +1,142 @@
+"""Checks an operator's further array, such as weights, and lines it up with the data."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from dask_sidr import checks
+from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.inspection import first_date
+from dask_sidr.labels.results import NodeQuery
+from dask_sidr.labels.variables import is_text, to_spans
+from dask_sidr.operators.statistic import Statistic
+from dask_sidr.operators.table import OPERATORS
+from dask_sidr.rules.alignment import aligned
+from dask_sidr.rules.groupings import swapped
+from dask_sidr.rules.rule import Grouping
+
+
+def with_operand(statistic: Statistic, node: NodeQuery) -> Statistic:
+    """With its operand as a DataArray in the order of the node's labels."""
+    spec, given = OPERATORS[statistic.name], statistic.operand
+    if isinstance(node.given, xr.Dataset) and not node.inputs:
+        return replace(statistic, operand=None)
+    if spec.ordered:
+        _check_order(spec.name, _only_grouping(spec.name, node))
+    if given is None and spec.operand in (None, "weights"):
+        return statistic
+    if given is None:
+        operand = _coordinate(spec.name, node, _only_grouping(spec.name, node).dim)
+    else:
+        operand = _lined_up(str(spec.operand), given, node)
+    if spec.operand == "other":
+        operand = _in_days(operand)
+    if spec.operand != "labels":
+        _check_numbers(str(spec.operand), operand)
+    if spec.operand == "weights":
+        operand = _checked(operand, _without_nan if spec.in_place else _not_negative)
+    return replace(statistic, operand=operand)
+
+
+def _only_grouping(operator: str, node: NodeQuery) -> Grouping:
+    if len(node.groupings) != 1:
+        raise SidrValueError(
+            f"{operator} works along one dimension, but the query has rules for "
+            f"{checks.listed(node.groupings) if node.groupings else 'none'}; give one a rule, "
+            "and query the result for any other"
+        )
+    return next(iter(node.groupings.values()))
+
+
+def _check_order(operator: str, grouping: Grouping) -> None:
+    if not grouping.axis.ascending:
+        raise SidrValueError(
+            f"{operator} follows the order of {grouping.dim!r}, but a group takes its cells in "
+            "another order, or twice; call sortby on that dimension first, and use no window "
+            "that wraps or meets its own group again"
+        )
+
+
+def _coordinate(operator: str, node: NodeQuery, dim: Hashable) -> xr.DataArray:
+    """Positions stand in for a missing one. Times with a zone are taken in UTC."""
+    labels = node.obj[dim].variable
+    values = labels.to_index()
+    if isinstance(values, pd.DatetimeIndex) and values.tz:
+        return xr.DataArray(values.tz_convert(None).to_numpy(), dims=[dim])
+    if is_text(labels) or labels.dtype.kind == "c":
+        raise SidrTypeError(
+            f"{operator} needs numbers or times along {dim!r}, which holds {labels.dtype}; "
+            f"call drop_vars({dim!r}) to use positions"
+        )
+    return xr.DataArray(labels.values, dims=[dim], attrs=labels.attrs)
+
+
+def _lined_up(what: str, given: object, node: NodeQuery) -> xr.DataArray:
+    if not isinstance(given, xr.DataArray):
+        raise SidrTypeError(
+            f"{what} must be a DataArray, not {checks.shown(given)}; "
+            f"name its dimensions with xr.DataArray({what}, dims=...)"
+        )
+    checks.unwrapped(what, given.variable)
+    labelled = {
+        dim: name
+        for dim, name in node.swaps.items()
+        if name in given.coords and given.coords[name].dims == (dim,)
+    }
+    array = swapped(given, labelled)
+    assert isinstance(array, xr.DataArray)
+    for dim in array.dims:
+        obj = node.given if dim in node.swaps else node.obj
+        if dim in obj.sizes:
+            array = aligned("weights" if what == "weights" else "other's values", array, obj, dim)
+    dims = [node.swaps.get(dim, dim) for dim in array.dims]
+    added = {dim for dim in dims if dim not in node.obj.sizes}
+    coords = {n: c.variable for n, c in array.coords.items() if c.dims and set(c.dims) <= added}
+    return xr.DataArray(array.data, coords, dims, attrs=array.attrs)
+
+
+def _in_days(array: xr.DataArray) -> xr.DataArray:
+    """Dates and durations as numbers. Where they are counted from changes no statistic."""
+    if (origin := first_date(array.variable)) is not None:
+        array = array.copy(data=to_spans(array.values, origin))
+    if not isinstance(array.dtype, np.dtype) or array.dtype.kind not in "mM":
+        return array
+    if array.dtype.kind == "M":
+        # Counted from a date among them, days keep small steps exact.
+        dates = array.values[~np.isnat(array.values)] if array.chunks is None else []
+        array = array.copy(data=array.data - (dates[0] if len(dates) else np.datetime64(0, "s")))
+    return xr.DataArray(
+        array.data / np.timedelta64(1, "D"), array.coords, array.dims, attrs={"units": "day"}
+    )
+
+
+def _check_numbers(what: str, array: xr.DataArray) -> None:
+    if not isinstance(array.dtype, np.dtype) or array.dtype.kind not in "biuf":
+        raise SidrTypeError(
+            f"{what} must be NumPy's real numbers, not {array.dtype}; convert them with astype"
+        )
+
+
+def _checked(weights: xr.DataArray, check: Callable) -> xr.DataArray:
+    if weights.chunks is None:
+        return weights.copy(data=check(weights.values))
+    return weights.copy(data=weights.data.map_blocks(check, dtype=weights.dtype))
+
+
+def _without_nan(weights: np.ndarray) -> np.ndarray:
+    if np.isnan(weights).any():
+        raise SidrValueError("weights cannot hold missing values; pass weights.fillna(0)")
+    return weights
+
+
+def _not_negative(weights: np.ndarray) -> np.ndarray:
+    if (_without_nan(weights) < 0).any():
+        raise SidrValueError("the weights of a spread cannot be negative; pass weights.clip(min=0)")
+    return weights
+
+
+# So lazy weights are traced, and read in place.
+_without_nan.is_cellwise = _not_negative.is_cellwise = True  # type: ignore[attr-defined]

@@ -1,0 +1,70 @@
+"""Lays the axes of a map of labels end to end, so that the map is a rule of one axis.
+
+In row-major order each chunk would be scattered along that axis. So the cells go strip by strip,
+where a strip is one chunk wide along all the map's axes but the first. Each chunk is then one
+stretch, and one that holds no labelled cell is never read.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from dask_sidr.expression.nodes import Concat, Flat, Node, broadcast
+from dask_sidr.graph.inputs import Input
+from dask_sidr.planner.axes import Axis, Listed
+from dask_sidr.planner.groups import offsets, spread
+
+Strips = Sequence[np.ndarray]
+"""The strips' edges along each of the map's axes but the first."""
+MOST_STRIPS_ALONG = 128
+
+
+def flattened(data: Input, axis: int, shape: Sequence[int], strips: Strips) -> Input:
+    """With the axes from ``axis`` on, which have this shape or are broadcast to it, as one."""
+    tree, end = data.tree, axis + len(shape)
+    if math.prod(tree.shape[axis:end]) == 1:
+        flat = tree.arrange([*range(axis + 1), *range(end, len(tree.shape))])
+    else:
+        tree = broadcast(tree, (*tree.shape[:axis], *shape, *tree.shape[end:]))
+        boxes = itertools.product(*(itertools.pairwise(edges.tolist()) for edges in strips))
+        parts = tuple(_strip(tree, axis, box) for box in boxes)
+        flat = Concat(parts, axis) if len(parts) > 1 else parts[0]
+    return replace(data, tree=flat, token=f"{data.token}-{flat.token}")
+
+
+def _strip(tree: Node, axis: int, box: Sequence[tuple[int, int]]) -> Flat:
+    index = list(map(range, tree.shape))
+    index[axis + 1 : axis + 1 + len(box)] = itertools.starmap(range, box)
+    part = tree.select(index) if tree.size else tree
+    return Flat((part,), axis, len(box) + 1, range(math.prod(part.shape[axis:][: len(box) + 1])))
+
+
+def by_strips(groups: Axis, shape: Sequence[int], strips: Strips) -> Axis:
+    """The same groups, of cells that are numbered strip by strip and not row by row."""
+    if all(len(edges) == 2 for edges in strips):
+        return groups
+    ranges = groups.groups(0, groups.n_out)
+    rows = np.arange(0, groups.n_in, shape[-1])
+    edges = np.append(rows[:, None] + strips[-1][:-1], groups.n_in)
+    first = np.searchsorted(edges, ranges.starts, "right") - 1
+    counts = np.searchsorted(edges, ranges.stops) - first
+    parts = spread(first, counts)
+    starts = np.maximum(np.repeat(ranges.starts, counts), edges[parts])
+    lengths = np.minimum(np.repeat(ranges.stops, counts), edges[parts + 1]) - starts
+    starts, ptr = _renumbered(starts, shape, strips), offsets(counts)[ranges.ptr]
+    order = np.argsort(starts + np.repeat(ranges.outputs * groups.n_in, np.diff(ptr)), stable=True)
+    return Listed(groups.n_in, ptr, starts[order], (starts + lengths)[order])
+
+
+def _renumbered(cells: np.ndarray, shape: Sequence[int], strips: Strips) -> np.ndarray:
+    inside, *places = np.unravel_index(cells, shape)
+    strip = np.zeros_like(cells)
+    for place, edges in zip(places, strips, strict=True):
+        number = np.searchsorted(edges, place, "right") - 1
+        strip = strip * (len(edges) - 1) + number
+        inside = inside * np.diff(edges)[number] + place - edges[number]
+    sizes = shape[0] * math.prod(np.ix_(*map(np.diff, strips)), start=np.ones((), np.int64))
+    return offsets(sizes.ravel())[strip] + inside

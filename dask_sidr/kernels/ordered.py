@@ -1,0 +1,198 @@
+"""Loops that follow the order of one axis. They see an array as outer x cells x lanes.
+
+A state is outer x groups x lanes. ``origin`` is the position of the first cell on the whole axis.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dask_sidr.kernels.compiled import run, step
+from dask_sidr.kernels.monoids import is_number, is_time
+from dask_sidr.kernels.stencil import Ranges
+
+Array = np.ndarray
+_LANES = 512
+SPARE_BYTES = 3 * 8 * _LANES
+u = np.uint64  # Unsigned indices spare numba its test for negative ones, which blocks SIMD.
+
+
+@step
+def earliest(x: Any, at: Any, best: Any, best_at: Any) -> bool:
+    return at < best_at
+
+
+@step
+def latest(x: Any, at: Any, best: Any, best_at: Any) -> bool:
+    return at > best_at
+
+
+@step
+def least(x: Any, at: Any, best: Any, best_at: Any) -> bool:
+    return (x < best) | ((x == best) & (at < best_at))
+
+
+@step
+def most(x: Any, at: Any, best: Any, best_at: Any) -> bool:
+    return (x > best) | ((x == best) & (at < best_at))
+
+
+@functools.cache
+def _chooser(beats: Callable, valid: Callable) -> Callable:
+    def choose(
+        values: Array,
+        labels: Array,
+        geometry: tuple,
+        skipna: bool,
+        bests: Array,
+        places: Array,
+        marks: Array,
+        counts: Array,
+    ) -> None:
+        ptr, starts, stops, n_outer, length, lanes, origin = geometry
+        for outer in range(n_outer):
+            for g in range(len(ptr) - 1):
+                to = u((outer * (len(ptr) - 1) + g) * lanes)
+                for r in range(ptr[g], ptr[g + 1]):
+                    for i in range(starts[r], stops[r]):
+                        at, place, label = u((outer * length + i) * lanes), origin + i, labels[i]
+                        for k in range(u(lanes)):
+                            x, out = values[at + k], to + k
+                            wins = (places[out] < 0) | beats(x, place, bests[out], places[out])
+                            wins &= valid(x) | (not skipna)
+                            bests[out] = x if wins else bests[out]
+                            places[out] = place if wins else places[out]
+                            marks[out] = label if wins else marks[out]
+                            counts[out] += valid(x)
+
+    return choose
+
+
+def _geometry(shape: tuple[int, ...], axis: int, groups: Ranges, origin: int) -> tuple:
+    ranges = (np.array(each, np.int64) for each in (groups.ptr, groups.starts, groups.stops))
+    return *ranges, math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]), int(origin)
+
+
+def choose(
+    beats: Callable,
+    state: Sequence[Array],
+    values: Array,
+    labels: Array,
+    where: tuple[int, Ranges, int],
+    skipna: bool,
+) -> None:
+    """Keep each group's winning cell: its value, position (-1 for none) and label, and a count.
+
+    ``where`` is the axis, its groups and their origin.
+    """
+    dates, geometry = values.dtype.kind in "mM", _geometry(values.shape, *where)
+    flat = values.reshape(-1).view(np.int64) if dates else values.reshape(-1)
+    loop = _chooser(beats, is_time if dates else is_number)
+    run(loop, flat, labels, geometry, skipna, *(array.reshape(-1) for array in state))
+
+
+# The runs in a stretch of a group, as the last axis of a state. The stretch is [LOW, HIGH), and
+# empty if HIGH is 0. LEAD and TRAIL are the runs at its ends, and SCORE is that of all the others.
+# A stretch that is one run from end to end has it as both.
+LOW, HIGH, LEAD, TRAIL, SCORE = range(5)
+RUN_FIELDS = 5
+
+
+@step
+def _add(score: Any, more: Any, rule: tuple) -> Any:
+    return max(score, more) if rule[2] else score + more
+
+
+@step
+def _worth(length: Any, rule: tuple) -> Any:
+    """What a run adds: 1 where runs are counted, and else its length."""
+    shortest, counted, _ = rule
+    return (1 if counted else length) if length >= shortest else 0
+
+
+@step
+def _joined(a: tuple, b: tuple, rule: tuple) -> tuple:
+    if a[HIGH] == 0 or b[HIGH] == 0:
+        return a if b[HIGH] == 0 else b
+    if b[LOW] < a[LOW]:
+        a, b = b, a
+    a_whole, b_whole = a[LEAD] == a[HIGH] - a[LOW], b[LEAD] == b[HIGH] - b[LOW]
+    lead, trail, score = a[LEAD], b[TRAIL], _add(a[SCORE], b[SCORE], rule)
+    if a[HIGH] == b[LOW]:
+        middle = a[TRAIL] + b[LEAD]
+        lead, trail = middle if a_whole else lead, middle if b_whole else trail
+        score = _add(score, 0 if a_whole or b_whole else _worth(middle, rule), rule)
+    else:
+        score = _add(score, 0 if a_whole else _worth(a[TRAIL], rule), rule)
+        score = _add(score, 0 if b_whole else _worth(b[LEAD], rule), rule)
+    return a[LOW], b[HIGH], lead, trail, score
+
+
+@step
+def _take(state: Array, out: Any, b: tuple, rule: tuple) -> None:
+    a = state[out, 0], state[out, 1], state[out, 2], state[out, 3], state[out, 4]
+    for field, value in enumerate(_joined(a, b, rule)):
+        state[out, field] = value
+
+
+def _fold_runs(truths: Array, geometry: tuple, rule: tuple, spare: Array, state: Array) -> None:
+    ptr, starts, stops, n_outer, length, lanes, origin = geometry
+    leads, trails, scores = spare[0], spare[1], spare[2]
+    for outer in range(n_outer):
+        for g in range(len(ptr) - 1):
+            for lo in range(0, lanes, _LANES):
+                to, width = (outer * (len(ptr) - 1) + g) * lanes + lo, min(lanes - lo, _LANES)
+                for r in range(ptr[g], ptr[g + 1]):
+                    for k in range(u(width)):
+                        leads[k] = trails[k] = scores[k] = 0
+                    for i in range(starts[r], stops[r]):
+                        at, seen = u((outer * length + i) * lanes + lo), i - starts[r]
+                        for k in range(u(width)):
+                            true, trail = truths[at + k] != 0, trails[k]
+                            leading = trail == seen
+                            ended = 0 if true | leading else _worth(trail, rule)
+                            scores[k] = _add(scores[k], ended, rule)
+                            leads[k] += true & leading
+                            trails[k] = trail + 1 if true else 0
+                    low, high = origin + starts[r], origin + stops[r]
+                    for k in range(width):
+                        _take(state, to + k, (low, high, leads[k], trails[k], scores[k]), rule)
+
+
+def _merge_runs(new: Array, rule: tuple, state: Array) -> None:
+    for i in range(len(state)):
+        _take(state, i, (new[i, 0], new[i, 1], new[i, 2], new[i, 3], new[i, 4]), rule)
+
+
+def fold_runs(rule: tuple, state: Array, truths: Array, where: tuple[int, Ranges, int]) -> None:
+    """``rule`` is the shortest run that counts, whether each counts as 1, and whether the score is
+    their maximum and not their sum.
+    """
+    geometry, spare = _geometry(truths.shape, *where), np.empty((3, _LANES), np.int64)
+    flat = truths.reshape(-1).view(np.uint8)
+    run(_fold_runs, flat, geometry, rule, spare, state.reshape(-1, RUN_FIELDS))
+
+
+def merge_runs(rule: tuple, state: Array, other: Array) -> None:
+    """Each stretch of ``other`` is the next of its group, before or after that of ``state``."""
+    run(_merge_runs, other.reshape(-1, RUN_FIELDS), rule, state.reshape(-1, RUN_FIELDS))
+
+
+def _longest_repeats(repeats: Array, out: Array) -> None:
+    for row in range(len(out)):
+        best = length = out[row] = 0
+        for i in range(repeats.shape[1]):
+            length = length + 1 if repeats[row, i] else 0
+            if length > best:
+                best, out[row] = length, i
+
+
+def commonest(cells: Array) -> Array:
+    """Where in each sorted row the first of its commonest values is."""
+    repeats = cells[..., 1:] == cells[..., :-1]
+    out = np.empty(cells.shape[:-1], np.int64)
+    run(_longest_repeats, repeats.reshape(out.size, cells.shape[-1] - 1), out.reshape(-1))
+    return out

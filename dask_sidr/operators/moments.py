@@ -1,0 +1,69 @@
+"""cov, corr, slope, and var and std with weights: statistics of centred moments."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dask_sidr.kernels import moments, workspace
+from dask_sidr.kernels.moments import COUNT, FIELDS, WEIGHT, XX, XY, YY
+from dask_sidr.operators.indexing import full_sizes
+from dask_sidr.operators.reducer import Mergeable, Setting, State, exact_float, float_like
+from dask_sidr.operators.spec import OperatorSpec
+from dask_sidr.operators.statistic import Statistic
+from dask_sidr.planner.budget import Scratch
+from dask_sidr.planner.groups import Groups
+
+
+class Moments(Mergeable):
+    """The spec's ``value`` gets the divisor, and the centred sums of xx, yy and xy."""
+
+    takes_values = False
+    state_bytes = 8 * FIELDS
+    fixed_bytes = moments.SPARE_BYTES
+    fold_scratch = Scratch(per_cell=16, per_output=56)
+
+    def __init__(
+        self, spec: OperatorSpec, statistic: Statistic, setting: Setting, operand: np.dtype
+    ) -> None:
+        self.name, self.spec, self.statistic = spec.name, spec, statistic
+        self.work_dtype, self.operand_dtype = exact_float(setting.dtype), exact_float(operand)
+        self.weighted = spec.operand == "weights"
+        dtypes = [setting.dtype] if self.weighted else [setting.dtype, operand]
+        self.dtype = np.result_type(*(float_like(dtype.newbyteorder("=")) for dtype in dtypes))
+
+    def start(self, shape: tuple[int, ...]) -> State:
+        return [workspace.full((*shape, FIELDS), 0, np.float64)]
+
+    def fold(
+        self, state: State, values: np.ndarray, groups: Sequence[Groups], *operand: np.ndarray
+    ) -> None:
+        others = (
+            operand[0]
+            if operand[0].shape == values.shape
+            else np.broadcast_to(operand[0], values.shape)
+        )
+        moments.fold(
+            moments.weighted if self.weighted else moments.paired,
+            state[0],
+            workspace.contiguous(values, self.work_dtype),
+            workspace.contiguous(others, self.operand_dtype),
+            groups,
+        )
+
+    def join(self, state: State, other: State) -> None:
+        moments.merge(state[0], other[0])
+
+    def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
+        count, weight, xx, yy, xy = (state[0][..., f] for f in (COUNT, WEIGHT, XX, YY, XY))
+        statistic, divisor = self.statistic, weight - self.statistic.ddof
+        with np.errstate(all="ignore"):
+            # Rounding can take a sum of squares just below zero.
+            xx, yy = np.maximum(xx, 0), np.maximum(yy, 0)
+            values = (
+                self.spec.value(divisor, xx, yy, xy)
+                if not self.weighted
+                else self.spec.value(divisor, None, xx)
+            )
+        needed = statistic.min_count or 0
+        needed = needed if statistic.skipna else np.maximum(full_sizes(groups), needed)
+        return np.where((divisor > 0) & (count >= needed), values, np.nan)

@@ -180,9 +180,14 @@ class TreeReader(ExitStack):
         lengths = iter(values.shape)
         return values.reshape([1 if a is None else next(lengths) for a in view.axes])
 
+    def _is_gathered(self, node: Node) -> bool:
+        """Whether it is a selection by a list, which is a copy and so is taken slab by slab."""
+        positions = self._fetched[id(node)][1] if isinstance(node, View) else ()
+        return not all(isinstance(along, range) for along in positions)
+
     def _run(self, node: Cellwise, out: np.ndarray) -> None:
         """A slab at a time. What is broadcast over the slabs is computed for the first alone."""
-        whole = [None if isinstance(o, View) else self._values(o) for o in node.operands]
+        whole = [None if self._is_gathered(o) else self._values(o) for o in node.operands]
         cells = min(slab_size(node, self._piece_bytes)[0], node.size)
         n_operands = len(node.operands)
         buffers = [self._empty((cells,), step.dtype) for step in node.steps]

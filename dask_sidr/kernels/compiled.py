@@ -20,6 +20,8 @@ _SOURCES = source_digest(sorted(Path(__file__).parent.glob("[!.]*.py")))
 
 step = register_jitable(**_OPTIONS)
 """Marks a function that compiled loops call."""
+inlined_step = register_jitable(forceinline=True, **_OPTIONS)
+"""Marks one that LLVM would not inline, though passing its arrays costs more than its work."""
 
 
 def run(loop: Callable, source: np.ndarray, *args: Any) -> Any:

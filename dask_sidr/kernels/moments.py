@@ -10,15 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from dask_sidr.kernels.compiled import run, step
+from dask_sidr.kernels import workspace
+from dask_sidr.kernels.compiled import inlined_step, run, step
 from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
 
 Array = np.ndarray
 COUNT, WEIGHT, MEAN_X, MEAN_Y, XX, YY, XY = range(7)
 FIELDS = 7
-_SUMS, _LANES = 9, 256
+_SUMS, _LANES, _DEALT = 9, 264, 32
 SPARE_BYTES = 8 * _SUMS * _LANES
 u = np.uint64  # Unsigned indices spare numba its test for negative ones, which blocks SIMD.
+# Where each lane's sums are, after its count: its weight, its origin, and distances from that.
+_W, _X0, _Y0, _X, _Y, _XX, _YY, _XY = (u(n * _LANES) for n in range(1, _SUMS))
 
 
 @step
@@ -49,87 +52,80 @@ def _join(state: Array, out: Any, new: tuple) -> None:
 
 
 @step
-def _join_sums(state: Array, out: Any, sums: tuple) -> None:
-    n, w, x0, y0, x, y, xx, yy, xy = sums
+def _join_lane(state: Array, out: Any, spare: Array, k: Any) -> None:
+    w, x, y = spare[_W + k], spare[_X + k], spare[_Y + k]
     dx, dy = x / w, y / w
-    _join(state, out, (n, w, x0 + dx, y0 + dy, xx - x * dx, yy - y * dy, xy - x * dy))
+    squares = spare[_XX + k] - x * dx, spare[_YY + k] - y * dy, spare[_XY + k] - x * dy
+    _join(state, out, (spare[k], w, spare[_X0 + k] + dx, spare[_Y0 + k] + dy, *squares))
 
 
 @step
-def _added(sums: tuple, cell: Any, other: Any, weight: Any, second: Any) -> tuple:
-    n, w, x0, y0, x, y, xx, yy, xy = sums
-    valid = (cell == cell) & (other == other)
-    counts = valid & (weight > 0)
-    first = counts & (w == 0)
-    x0, y0 = cell + 0.0 if first else x0, second + 0.0 if first else y0
-    a, b = cell - x0 if counts else 0.0, second - y0 if counts else 0.0
-    k = weight + 0.0 if counts else 0.0
-    ka, kb = k * a, k * b
-    return n + valid, w + k, x0, y0, x + ka, y + kb, xx + ka * a, yy + kb * b, xy + ka * b
+def _counts(x: Any, other: Any, weight: Any) -> bool:
+    return (x == x) & (other == other) & (weight > 0)
 
 
 @step
-def _load(spare: Array, k: Any) -> tuple:
-    n = u(_LANES)
-    return (
-        spare[k],
-        spare[n + k],
-        spare[u(2) * n + k],
-        spare[u(3) * n + k],
-        spare[u(4) * n + k],
-        spare[u(5) * n + k],
-        spare[u(6) * n + k],
-        spare[u(7) * n + k],
-        spare[u(8) * n + k],
-    )
+def _of_cell(others: Array, at: Any, k: Any) -> Any:
+    return others[at + k]
 
 
 @step
-def _store(spare: Array, k: Any, sums: tuple) -> None:
-    n = u(_LANES)
-    spare[k], spare[n + k], spare[u(2) * n + k] = sums[0], sums[1], sums[2]
-    spare[u(3) * n + k], spare[u(4) * n + k], spare[u(5) * n + k] = sums[3], sums[4], sums[5]
-    spare[u(6) * n + k], spare[u(7) * n + k], spare[u(8) * n + k] = sums[6], sums[7], sums[8]
+def _of_row(others: Array, at: Any, k: Any) -> Any:
+    return others[at]
+
+
+@step
+def _clear(spare: Array, width: int) -> None:
+    for field in range(_SUMS):
+        for k in range(u(width)):
+            spare[u(field * _LANES) + k] = 0.0
 
 
 @functools.cache
-def _folder(kind: Callable) -> Callable:
+def _folder(kind: Callable, pick: Callable) -> Callable:
+    by_row = pick is _of_row
+
+    @inlined_step
+    def add(values: Array, at: Any, others: Array, beside: Any, width: Any, spare: Array) -> None:
+        """One cell of each lane. A lane's origin follows its cells until one of them counts."""
+        for k in range(width):
+            x, other = values[at + k], pick(others, beside, k)
+            weight, y = kind(x, other)
+            counts, fresh = _counts(x, other, weight), spare[_W + k] == 0
+            x0 = x + 0.0 if fresh else spare[_X0 + k]
+            y0 = y + 0.0 if fresh else spare[_Y0 + k]
+            w, a, b = weight + 0.0 if counts else 0.0, x - x0, y - y0
+            a, b = a if counts else 0.0, b if counts else 0.0
+            spare[_X0 + k], spare[_Y0 + k] = x0, y0
+            spare[k] += 1.0 if (x == x) & (other == other) else 0.0
+            spare[_W + k] += w
+            spare[_X + k] += w * a
+            spare[_Y + k] += w * b
+            spare[_XX + k] += w * a * a
+            spare[_YY + k] += w * b * b
+            spare[_XY + k] += w * a * b
+
     def fold(values: Array, others: Array, s: Stencil, spare: Array, state: Array) -> None:
         first, n_groups, lanes = s.axes[-1, 0], s.axes[-1, 1], s.lanes
         ptr, starts, stops, rows = s.ptr, s.starts, s.stops, s.rows
-        nothing = 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
+        # Where cells have no lanes, each group's are dealt out to a few, and joined at the end.
+        dealt, own = lanes == 1, lanes if by_row else 1
         for outer in range(s.n_outer):
             n_rows = find_rows(s, outer)
-            for g in range(n_groups):
-                to = (outer * n_groups + g) * lanes
-                if lanes == 1:
-                    sums = nothing
+            for g in range(first, first + n_groups):
+                to = (outer * n_groups + g - first) * lanes
+                for lo in range(0, lanes * (n_rows > 0 and ptr[g + 1] > ptr[g]), _LANES):
+                    width = 0
                     for row in range(n_rows):
-                        for r in range(ptr[first + g], ptr[first + g + 1]):
-                            for i in range(rows[row] + starts[r], rows[row] + stops[r]):
-                                x, other = values[u(i)], others[u(i)]
-                                weight, second = kind(x, other)
-                                sums = _added(sums, x, other, weight, second)
-                    _join_sums(state, to, sums)
-                    continue
-                for lo in range(
-                    0, lanes * (n_rows > 0 and ptr[first + g + 1] > ptr[first + g]), _LANES
-                ):
-                    width = u(min(lanes - lo, _LANES))
+                        for r in range(ptr[g], ptr[g + 1]):
+                            for i in range(starts[r], stops[r], _DEALT if dealt else 1):
+                                at = rows[row] + i * lanes + lo
+                                n = min(stops[r] - i, _DEALT) if dealt else min(lanes - lo, _LANES)
+                                add(values, u(at), others, u(at // own), u(n), spare)
+                                width = max(width, n)
                     for k in range(width):
-                        _store(spare, k, nothing)
-                    for row in range(n_rows):
-                        for r in range(ptr[first + g], ptr[first + g + 1]):
-                            for i in range(starts[r], stops[r]):
-                                at = u(rows[row] + i * lanes + lo)
-                                for k in range(width):
-                                    x, other = values[at + k], others[at + k]
-                                    weight, second = kind(x, other)
-                                    _store(
-                                        spare, k, _added(_load(spare, k), x, other, weight, second)
-                                    )
-                    for k in range(width):
-                        _join_sums(state, u(to + lo) + k, _load(spare, k))
+                        _join_lane(state, to if dealt else to + lo + k, spare, u(k))
+                    _clear(spare, width)
 
     return fold
 
@@ -144,11 +140,16 @@ def _merge(new: Array, state: Array) -> None:
 def fold(
     kind: Callable, state: Array, values: Array, others: Array, groups: Sequence[Ranges]
 ) -> None:
-    """Take in the cells that are valid in both arrays, which are contiguous and of one shape."""
-    others = others.reshape(-1).view()
+    """Take in the cells that are valid in both. ``others`` broadcasts against ``values``."""
+    where, spare = stencil(values.shape, groups), workspace.aligned(_SUMS * _LANES, np.float64)
+    # An operand that is the same in all lanes, as time is in a map of trends, is not copied out.
+    n_axes = len(where.axes)
+    by_row = where.lanes > 1 and others.shape[n_axes:] == (1,) * (others.ndim - n_axes)
+    shape = (*values.shape[:n_axes], *others.shape[n_axes:]) if by_row else values.shape
+    others = workspace.contiguous(np.broadcast_to(others, shape), others.dtype).reshape(-1).view()
     others.flags.writeable = False
-    where, spare = stencil(values.shape, groups), np.empty(_SUMS * _LANES)
-    run(_folder(kind), values.reshape(-1), others, where, spare, state.reshape(-1, FIELDS))
+    loop = _folder(kind, _of_row if by_row else _of_cell)
+    run(loop, values.reshape(-1), others, where, spare, state.reshape(-1, FIELDS))
 
 
 def merge(state: Array, other: Array) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dask_sidr.kernels import workspace
 from dask_sidr.kernels.compiled import run, step
 from dask_sidr.kernels.ranks import Wanted, blend, enough, position
 from dask_sidr.kernels.simd import LANES, gather_valid, network_step
@@ -153,9 +154,7 @@ def quantiles(
     abreast = max(abreast * largest // (n_blocks * BLOCK), 1)
     width = min(128 if largest <= 64 else 64, abreast, out.size // len(wanted.q))
     width = -(-width // LANES) * LANES
-    # Vectors that straddle cache lines take twice as long.
-    room = np.zeros(n_blocks * BLOCK * width + 64, values.dtype)
-    tile = room[-room.ctypes.data % 64 // room.itemsize :][: len(room) - 64]
+    tile = workspace.aligned(n_blocks * BLOCK * width, values.dtype)
     scratch = tile, np.empty((2, width), np.int32), np.empty(largest, np.int64)
     layout = stencil(values.shape, groups)
     run(

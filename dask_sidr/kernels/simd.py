@@ -135,3 +135,47 @@ def gather_valid(
         at.store(5, zero, builder.load(total))
 
     return types.void(values, cells, types.intp, tile, types.intp, valid), code
+
+
+@intrinsic
+def add_weighted(
+    typing: Any, values: Any, i: Any, weights: Any, j: Any, n: Any, sums: Any
+) -> tuple:
+    """For the first ``n`` lanes whose product is a number, add it, its weight and 1 to ``sums``.
+
+    That has three float64 vectors. All lanes are loaded, so they must exist.
+    """
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        at = _Vectors(context, builder, signature, args)
+        x, weight = at.load(0, args[1]), at.load(2, args[3])
+        term = builder.fmul(x if x.type == weight.type else builder.fpext(x, weight.type), weight)
+        wanted = _broadcast(builder, weight, builder.sitofp(args[4], ir.DoubleType()))
+        lanes = ir.Constant(weight.type, [float(lane) for lane in range(LANES)])
+        valid = builder.fcmp_ordered("ord", term, term)
+        valid = builder.and_(valid, builder.fcmp_ordered("<", lanes, wanted))
+        for row, more in enumerate((term, weight, _all(weight, 1.0))):
+            place = args[1].type(row * LANES)
+            more = builder.select(valid, more, _all(weight, 0.0))
+            at.store(5, place, builder.fadd(at.load(5, place), more))
+
+    return types.void(values, types.intp, weights, types.intp, types.intp, sums), code
+
+
+@intrinsic
+def take_sum(typing: Any, sums: Any, i: Any) -> tuple:
+    """The sum of one vector, added up by halves, which leaves it zero."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        at, lanes = (
+            _Vectors(context, builder, signature, args),
+            ir.VectorType(ir.IntType(32), LANES),
+        )
+        x, half = at.load(0, args[1]), LANES
+        at.store(0, args[1], _all(x, 0.0))
+        while half := half // 2:
+            partner = lanes([lane ^ half for lane in range(LANES)])
+            x = builder.fadd(x, builder.shuffle_vector(x, x, partner))
+        return builder.extract_element(x, ir.IntType(32)(0))
+
+    return sums.dtype(sums, types.intp), code

@@ -5,40 +5,55 @@ from collections.abc import Sequence
 import numpy as np
 
 from dask_sidr.kernels import workspace
-from dask_sidr.kernels.compiled import run
+from dask_sidr.kernels.compiled import inlined_step, run
+from dask_sidr.kernels.simd import LANES, add_weighted, take_sum
 from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
 
 Array = np.ndarray
 u = np.uint64  # Unsigned indices spare numba its test for negative ones, which blocks SIMD.
 
 
-def _fold(values: Array, weights: Array, s: Stencil, sums: Array, counts: Array) -> None:
+@inlined_step
+def _add_run(values: Array, at: int, weights: Array, within: int, n: int, spare: Array) -> None:
+    """The runs of a map are short, so a loop over single cells would mostly be mispredicted."""
+    room, i = min(len(values) - at, len(weights) - within) - LANES, 0
+    while i < n and i <= room:
+        add_weighted(values, at + i, weights, within + i, n - i, spare)
+        i += LANES
+    for k in range(i, n):
+        term = values[at + k] * weights[within + k]
+        if term == term:
+            spare[0] += term
+            spare[LANES] += weights[within + k]
+            spare[2 * LANES] += 1
+
+
+def _fold(
+    values: Array, weights: Array, s: Stencil, spare: Array, sums: Array, counts: Array
+) -> None:
     first, n_groups, lanes = s.axes[-1, 0], s.axes[-1, 1], s.lanes
     ptr, starts, stops = s.ptr, s.starts, s.stops
     for outer in range(s.n_outer):
         for row in range(find_rows(s, outer)):
-            at, within = u(s.rows[row]), u(s.rows[row] % len(weights))
+            at, within = s.rows[row], s.rows[row] % len(weights)
             for g in range(n_groups):
                 to = u((outer * n_groups + g) * lanes)
-                if lanes == 1:
-                    total, weight, n = 0.0, 0.0, 0
-                    for r in range(u(ptr[first + g]), u(ptr[first + g + 1])):
-                        for i in range(u(starts[r]), u(stops[r])):
-                            term = values[at + i] * weights[within + i]
-                            if term == term:
-                                total, weight, n = total + term, weight + weights[within + i], n + 1
-                    sums[to + to] += total
-                    sums[to + to + u(1)] += weight
-                    counts[to] += n
-                    continue
-                for r in range(ptr[first + g], ptr[first + g + 1]):
-                    for i in range(starts[r], stops[r]):
+                for r in range(u(ptr[first + g]), u(ptr[first + g + 1])):
+                    start, stop = starts[r], stops[r]
+                    if lanes == 1:
+                        _add_run(values, at + start, weights, within + start, stop - start, spare)
+                        continue
+                    for i in range(start, stop):
+                        cell, other = u(at + i * lanes), u(within + i * lanes)
                         for k in range(u(lanes)):
-                            cell, out = u(i * lanes) + k, to + k
-                            term = values[at + cell] * weights[within + cell]
+                            term, out = values[cell + k] * weights[other + k], to + k
                             sums[out + out] += term if term == term else 0.0
-                            sums[out + out + u(1)] += weights[within + cell] * (term == term)
+                            sums[out + out + u(1)] += weights[other + k] if term == term else 0.0
                             counts[out] += term == term
+                if lanes == 1:
+                    sums[to + to] += take_sum(spare, 0)
+                    sums[to + to + u(1)] += take_sum(spare, LANES)
+                    counts[to] += int(take_sum(spare, 2 * LANES))
 
 
 def fold(
@@ -51,4 +66,5 @@ def fold(
     period = np.broadcast_to(weights[(0,) * lead], values.shape[lead:])
     period = workspace.contiguous(period, np.float64).reshape(-1).view()
     period.flags.writeable = False
-    run(_fold, values.reshape(-1), period, where, sums.reshape(-1).view("f8"), counts.reshape(-1))
+    state = sums.reshape(-1).view(np.float64), counts.reshape(-1)
+    run(_fold, values.reshape(-1), period, where, workspace.aligned(3 * LANES, "f8"), *state)

@@ -74,3 +74,9 @@ def contiguous(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     array = empty(values.shape, dtype)
     array[...] = values
     return array
+
+
+def aligned(length: int, dtype: DTypeLike) -> np.ndarray:
+    """Zeros that start at a cache line, since vectors that straddle two take twice as long."""
+    room = np.zeros(length + 64, dtype)
+    return room[-room.ctypes.data % 64 // room.itemsize :][:length]

@@ -7,7 +7,14 @@ import numpy as np
 from dask_sidr.kernels import moments, workspace
 from dask_sidr.kernels.moments import COUNT, FIELDS, WEIGHT, XX, XY, YY
 from dask_sidr.operators.indexing import full_sizes
-from dask_sidr.operators.reducer import Mergeable, Setting, State, exact_float, float_like
+from dask_sidr.operators.reducer import (
+    Mergeable,
+    Setting,
+    State,
+    cast_bytes,
+    exact_float,
+    float_like,
+)
 from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.budget import Scratch
@@ -20,13 +27,14 @@ class Moments(Mergeable):
     takes_values = False
     state_bytes = 8 * FIELDS
     fixed_bytes = moments.SPARE_BYTES
-    fold_scratch = Scratch(per_cell=16, per_output=56)
 
     def __init__(
         self, spec: OperatorSpec, statistic: Statistic, setting: Setting, operand: np.dtype
     ) -> None:
         self.name, self.spec, self.statistic = spec.name, spec, statistic
         self.work_dtype, self.operand_dtype = exact_float(setting.dtype), exact_float(operand)
+        copies = cast_bytes(setting.dtype, self.work_dtype) + 2 * self.operand_dtype.itemsize
+        self.fold_scratch = Scratch(per_cell=copies, per_output=56)
         self.weighted = spec.operand == "weights"
         dtypes = [setting.dtype] if self.weighted else [setting.dtype, operand]
         self.dtype = np.result_type(*(float_like(dtype.newbyteorder("=")) for dtype in dtypes))
@@ -37,16 +45,11 @@ class Moments(Mergeable):
     def fold(
         self, state: State, values: np.ndarray, groups: Sequence[Groups], *operand: np.ndarray
     ) -> None:
-        others = (
-            operand[0]
-            if operand[0].shape == values.shape
-            else np.broadcast_to(operand[0], values.shape)
-        )
         moments.fold(
             moments.weighted if self.weighted else moments.paired,
             state[0],
             workspace.contiguous(values, self.work_dtype),
-            workspace.contiguous(others, self.operand_dtype),
+            operand[0].astype(self.operand_dtype, copy=False),
             groups,
         )
 

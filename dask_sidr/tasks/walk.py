@@ -76,6 +76,9 @@ class Visit:
         inside = (groups.stops > self.lo) & (groups.starts < self.hi)
         lo = max(int(groups.starts[inside].min()), self.lo)
         hi = min(int(groups.stops[inside].max()), self.hi)
+        if len(groups.starts) > len(groups) and 2 * (hi - lo) > self.hi - self.lo:
+            # Cropping would cost a copy, and such groups skip cells anyway.
+            lo, hi = self.lo, self.hi
         return slice(lo - self.lo, hi - self.lo), groups.clip(lo, hi)
 
     @property

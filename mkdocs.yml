@@ -5,6 +5,7 @@ nav:
   - index.md
   - Using it:
       - guide.md
+      - accelerate.md
       - results.md
       - translation.md
       - recipes.md

@@ -3,10 +3,11 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from dask_sidr import accessor as _accessor  # noqa: F401  (registers ``.sidr``)
+from dask_sidr.compat.imports import AfterImport as _AfterImport
 from dask_sidr.errors import SidrError
 
 if TYPE_CHECKING:
+    from dask_sidr.acceleration.session import accelerate as accelerate
     from dask_sidr.api.explain import explain as explain
     from dask_sidr.api.open import open as open
     from dask_sidr.api.operations import Query as Query
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use, since numba, zarr and distributed take seconds to load.
 _EXPORTS = {
+    "acceleration.session": ["accelerate"],
     "api.explain": ["explain"],
     "api.open": ["open"],
     "api.operations": ["Query"],
@@ -43,6 +45,9 @@ _HOMES = {name: home for home, names in _EXPORTS.items() for name in names}
 
 __all__ = ["SidrError"]
 __all__ += sorted(_HOMES)
+
+# This registers ``.sidr``. The command line's help and a scheduler have no use for xarray.
+_AfterImport("xarray", lambda: _import_module(f"{__name__}.accessor"))
 
 
 def __getattr__(name: str) -> object:

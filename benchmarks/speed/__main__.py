@@ -3,11 +3,12 @@
 import sys
 
 from benchmarks.runner import main
-from benchmarks.speed import scale, start, tables
+from benchmarks.speed import scale, start, tables, unchanged
 
 EXPERIMENTS = {
     "rows": tables.rows,
     "analyses": tables.analyses,
+    "unchanged": unchanged.unchanged,
     "hot-days": scale.hot_days,
     "tenth": tables.tenth,
     "variants": tables.variants,

@@ -60,7 +60,7 @@ def _xarrays_eddy_flux(flow):
     return (deviations.u * deviations.v).mean("lon").resample(time="D").mean()
 
 
-def _xclims_warm_spell(v):
+def xclims_warm_spell(v):
     from xclim import set_options
     from xclim.indicators.atmos import maximum_consecutive_warm_days
 
@@ -152,7 +152,7 @@ ANALYSES = {
         "daily: each year's longest run above 293",
         "daily",
         lambda v: sidr.query(v > 293, time="YS").runs("longest"),
-        {"xclim": Peer(_xclims_warm_spell)},
+        {"xclim": Peer(xclims_warm_spell)},
     ),
     18: Row(
         "daily: mean of each region, weighted by area",

@@ -1,14 +1,49 @@
 """The command line: ``dask-sidr``, ``dask sidr`` and ``python -m dask_sidr``."""
 
+import pkgutil
+from typing import Any
+
 import click
 
-from dask_sidr.cli import queries, steering
-from dask_sidr.cli.messages import OneLineGroup
+from dask_sidr.cli.messages import one_line_errors
 
 __all__ = ["main"]
 
+# Each command's module and summary. The module is imported only to run it, which takes seconds.
+_COMMANDS = {
+    "run": ("queries", "Compute a query and write its result."),
+    "explain": ("queries", "Print what a query would read, move and hold."),
+    "accelerate": ("scripts", "Run a script with its xarray and xclim calls sped up."),
+    "jobs": ("steering", "List the jobs on a cluster."),
+    "pause": ("steering", "Start no more of a job's tasks."),
+    "resume": ("steering", "Continue a paused job."),
+    "prioritize": ("steering", "Finish a region of a job's output next."),
+    "cancel": ("steering", "Stop a job."),
+}
 
-@click.group("sidr", cls=OneLineGroup, context_settings={"help_option_names": ["-h", "--help"]})
+
+class _Group(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        home = _COMMANDS.get(cmd_name)
+        return pkgutil.resolve_name(f"{__name__}.{home[0]}:{cmd_name}") if home else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with one_line_errors():
+            return super().parse_args(ctx, args)
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        with one_line_errors():
+            return super().resolve_command(ctx, args)
+
+
+@click.group("sidr", cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="dask-sidr", prog_name="dask-sidr")
 def main() -> None:
     """Exact tile, calendar and rolling statistics of huge arrays.
@@ -16,7 +51,3 @@ def main() -> None:
     \b
     dask-sidr run 'tas_*.nc' --var tas --over time=MS --op quantile:0.95 -o hot.zarr
     """
-
-
-for _command in (*queries.COMMANDS, *steering.COMMANDS):
-    main.add_command(_command)

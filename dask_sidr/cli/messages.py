@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import click
-from distributed import KilledWorker
 
 from dask_sidr.errors import SidrError
 
@@ -22,15 +21,15 @@ _SPELLINGS = {
 }
 
 
-class OneLineGroup(click.Group):
+class OneLineCommand(click.Command):
     """Converts errors below ``main``, since under ``dask sidr`` that method is Dask's."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with _one_line_errors():
+        with one_line_errors():
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _one_line_errors(), warnings.catch_warnings():
+        with one_line_errors(), warnings.catch_warnings():
             warnings.showwarning = _show_warning
             return super().invoke(ctx)
 
@@ -41,7 +40,7 @@ def fail(message: object, exit_code: int = 1) -> NoReturn:
 
 
 @contextmanager
-def _one_line_errors() -> Iterator[None]:
+def one_line_errors() -> Iterator[None]:
     """Any other exception is a fault of ours, and keeps its traceback."""
     try:
         yield
@@ -51,7 +50,7 @@ def _one_line_errors() -> Iterator[None]:
         fail(f"{error.format_message()} See --help.", error.exit_code)
     except BrokenPipeError:
         raise
-    except (SidrError, OSError, KilledWorker) as error:
+    except (SidrError, OSError) as error:
         fail(error)
     except CancelledError:
         fail("the job was cancelled.")

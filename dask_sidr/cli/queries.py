@@ -11,12 +11,12 @@ from typing import Any
 import click
 import numcodecs
 import xarray as xr
-from distributed import Client
+from distributed import Client, KilledWorker
 
 import dask_sidr as sidr
 from dask_sidr.api.submit import COMMAND
 from dask_sidr.cli.building import OPERATOR_USAGE, build
-from dask_sidr.cli.messages import fail
+from dask_sidr.cli.messages import OneLineCommand, fail
 from dask_sidr.cli.regions import labelled, parse_region
 from dask_sidr.cli.steering import connect
 from dask_sidr.cli.syntax import THEN
@@ -79,7 +79,7 @@ _QUERY_OPTIONS = (
 )
 
 
-class _QueryCommand(click.Command):
+class _QueryCommand(OneLineCommand):
     """Click forgets the order between options, so ``--then`` leaves a mark among their values."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -156,6 +156,8 @@ def run(
                 click.echo(f"Job {job.id} is waiting for workers.", err=True)
             with job.result() as written:  # This draws the progress bar.
                 summary = _summary(written)
+        except KilledWorker as error:
+            fail(error)
         except KeyboardInterrupt:
             job.cancel()
             fail(f"cancelled; {_what_is_left(output)}.", 130)
@@ -203,6 +205,3 @@ def _what_is_left(output: str) -> str:
     if _is_zarr(output):
         return f"run the same command, without --overwrite, to finish {output}"
     return f"{output} was not written"
-
-
-COMMANDS = (run, explain)

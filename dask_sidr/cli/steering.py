@@ -10,6 +10,7 @@ from dask.utils import format_time
 from distributed import Client
 
 import dask_sidr as sidr
+from dask_sidr.cli.messages import OneLineCommand
 from dask_sidr.cli.regions import labelled, parse_region
 from dask_sidr.errors import SidrOSError, SidrValueError
 
@@ -50,7 +51,7 @@ def connect(address: str) -> Client:
         ) from error
 
 
-@click.command()
+@click.command(cls=OneLineCommand)
 @_scheduler
 def jobs(scheduler: str) -> None:
     """List the jobs on a cluster."""
@@ -62,7 +63,7 @@ def jobs(scheduler: str) -> None:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-@click.command()
+@click.command(cls=OneLineCommand)
 @_job_id
 @_scheduler
 def pause(job_id: str | None, scheduler: str) -> None:
@@ -71,7 +72,7 @@ def pause(job_id: str | None, scheduler: str) -> None:
         job.pause()
 
 
-@click.command()
+@click.command(cls=OneLineCommand)
 @_job_id
 @_scheduler
 def resume(job_id: str | None, scheduler: str) -> None:
@@ -80,7 +81,7 @@ def resume(job_id: str | None, scheduler: str) -> None:
         job.resume()
 
 
-@click.command()
+@click.command(cls=OneLineCommand)
 @_job_id
 @_scheduler
 def cancel(job_id: str | None, scheduler: str) -> None:
@@ -89,7 +90,7 @@ def cancel(job_id: str | None, scheduler: str) -> None:
         job.cancel()
 
 
-@click.command()
+@click.command(cls=OneLineCommand)
 @click.argument("words", metavar="[JOB] REGION...", nargs=-1)
 @click.option("--first", metavar="REGION", multiple=True, help="A REGION, spelt as for run.")
 @_scheduler
@@ -140,6 +141,3 @@ def _row(job: sidr.Job) -> tuple[str, ...]:
         str(progress.workers),
         "-" if progress.eta is None else format_time(progress.eta),
     )
-
-
-COMMANDS = (jobs, pause, resume, prioritize, cancel)

@@ -54,6 +54,10 @@ def empty_chunk(array: Any) -> Any:
     return need_attribute(array, "_meta")
 
 
+def has_numpy_chunks(array: Any) -> bool:
+    return isinstance(array, da.Array) and type(array._meta) is np.ndarray
+
+
 @optional_attributes
 def blockwise_call(layer: Any) -> tuple[Callable, list, dict, tuple] | None:
     """If a layer calls one function on whole blocks: that, its arguments, keywords and labels.

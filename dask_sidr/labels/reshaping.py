@@ -16,11 +16,11 @@ def together(variable: xr.Variable, groupings: Groupings, sizes: Sizes) -> xr.Va
         dims = (grouping.dim, *grouping.merged)
         if grouping.merged and not set(dims).isdisjoint(variable.dims):
             variable = variable.set_dims({**variable.sizes, **{dim: sizes[dim] for dim in dims}})
-            variable = _side_by_side(variable, dims)
+            variable = side_by_side(variable, dims)
     return variable
 
 
-def _side_by_side(variable: xr.Variable, dims: tuple[Hashable, ...]) -> xr.Variable:
+def side_by_side(variable: xr.Variable, dims: tuple[Hashable, ...]) -> xr.Variable:
     place = min(variable.get_axis_num(dims))
     rest = [dim for dim in variable.dims if dim not in dims]
     return variable.transpose(*rest[:place], *dims, *rest[place:])
@@ -37,7 +37,7 @@ def merged(variable: xr.Variable, groupings: Groupings, sizes: Sizes) -> xr.Vari
 
 def joined(variable: xr.Variable, dims: tuple[Hashable, ...]) -> xr.Variable:
     """With ``dims`` end to end, under the name of the first and in the place of the earliest."""
-    variable = _side_by_side(variable, dims)
+    variable = side_by_side(variable, dims)
     sizes = {dim: n for dim, n in variable.sizes.items() if dim not in dims[1:]}
     sizes[dims[0]] = math.prod(variable.sizes[dim] for dim in dims)
     return xr.Variable(list(sizes), variable.data.reshape(list(sizes.values())))

@@ -83,7 +83,7 @@ def _label_map(obj: Labelled, name: Hashable, rule: Any) -> LabelMap:
         new = xr.Variable([name], labels, _label_attrs(rule.attrs))
     else:
         codes, new = _grouper_codes(name, rule, obj[name].transpose(*dims))
-    return LabelMap(dims, _listed(np.atleast_2d(codes), new.size), new)
+    return LabelMap(dims, listed_axis(np.atleast_2d(codes), new.size), new)
 
 
 def _no_dimensions(obj: Labelled, name: Hashable, rule: Any) -> SidrValueError:
@@ -130,8 +130,11 @@ def _grouper_codes(name: Hashable, grouper: Any, array: xr.DataArray) -> tuple[A
     return np.asarray(groups.codes).reshape(-1, array.size), labels
 
 
-def _listed(codes: np.ndarray, n_out: int) -> Listed:
-    """A map has far fewer runs of equal labels than cells, so only those are sorted."""
+def listed_axis(codes: np.ndarray, n_out: int) -> Listed:
+    """The axis on which each row of ``codes`` gives each cell's group, or -1.
+
+    A map has far fewer runs of equal labels than cells, so only those are sorted.
+    """
     length = codes.shape[1]
     opens = np.ones(codes.shape, bool)
     opens[:, 1:] = codes[:, 1:] != codes[:, :-1]

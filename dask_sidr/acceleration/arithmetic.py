@@ -1,0 +1,43 @@
+"""Arithmetic against a grouped statistic, as in ``grouped - grouped.mean()``."""
+
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dask_sidr.acceleration.calls import Call, Decline, is_plain, variables_of
+from dask_sidr.acceleration.engine import expanded
+from dask_sidr.acceleration.templates import filled, require_aligned, stand_in, template_of
+from dask_sidr.compat import hooks
+
+
+def take(call: Call) -> Any:
+    receiver, other, function, reflexive = call.arguments.values()
+    groups, *more = hooks.groups_of(receiver)
+    if more or groups.codes.chunks is not None or groups.codes.ndim != 1:
+        raise Decline("its groups are lazy, or span several dimensions or variables")
+    stats, codes, (dim,) = variables_of(other), groups.codes.values, groups.codes.dims
+    if not np.array_equal(np.unique(codes), np.arange(len(groups.labels))):
+        raise Decline("some of its groups are empty, or some cells are in none")
+    if groups.name not in other.indexes or (dim != groups.name and dim in other.dims):
+        raise Decline("its other operand does not have one labelled value for each group")
+    require_aligned(call.obj, other, set(other.dims) - {groups.name})
+    numbers = [name for name, stat in stats.items() if is_plain(stat)]
+    ours = hooks.with_operand(call.kind, receiver, partial(stand_in, names=call.variables))
+    template = template_of(
+        lambda: call.original(ours, stand_in(other, numbers), function, reflexive)
+    )
+    positions = other.indexes[groups.name].get_indexer(groups.labels)[codes]
+    cells = variables_of(call.obj)
+
+    def values(name: Hashable) -> xr.Variable:
+        left, right = (each[... if ... in each else name] for each in (cells, stats))
+        if not is_plain(right) or ((positions < 0).any() and right.dtype.kind != "f"):
+            raise Decline(f"it would have to fill gaps in values of {right.dtype}")
+        if groups.name in right.dims:
+            right = expanded(right, groups.name, dim, positions)
+        return function(right, left) if reflexive else function(left, right)
+
+    return filled(template, values)

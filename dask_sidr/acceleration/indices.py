@@ -1,0 +1,119 @@
+"""The three steps of xclim's indices that are no reductions of xarray."""
+
+import inspect
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from dask_sidr.acceleration.calls import Call, Decline, is_plain
+from dask_sidr.acceleration.engine import Along, expanded, reduced
+from dask_sidr.acceleration.templates import filled, stand_in, template_of
+from dask_sidr.compat import hooks
+from dask_sidr.expression.nodes import Cellwise
+from dask_sidr.expression.steps import cast
+from dask_sidr.graph.inputs import Input
+from dask_sidr.operators.table import statistic_of
+from dask_sidr.rules import calendars
+from dask_sidr.rules.groupings import resolve
+
+# NumPy's names for Hyndman and Fan's alpha and beta.
+_METHODS = {
+    (1, 1): "linear",
+    (1 / 3, 1 / 3): "median_unbiased",
+    (3 / 8, 3 / 8): "normal_unbiased",
+    (0.5, 0.5): "hazen",
+    (0, 0): "weibull",
+    (0, 1): "interpolated_inverted_cdf",
+}
+_MEASURES = {
+    "longest_run": "longest",
+    "windowed_run_count": "total",
+    "windowed_run_events": "count",
+    "max": "longest",
+    "sum": "total",
+    "count": "count",
+}
+
+
+def take(call: Call) -> Any:
+    if not isinstance(call.obj, xr.DataArray):
+        raise Decline("it takes a Dataset")
+    return _STEPS[call.name](call)
+
+
+def _template(call: Call, **chunks: Any) -> Any:
+    """The call's result on a stand-in for its first argument."""
+    name, first = next(iter(call.arguments.items()))
+    first = stand_in(first, [...]).chunk(chunks)
+    args, kwargs = call.args, dict(call.kwargs)
+    if args:
+        args = (first, *args[1:])
+    else:
+        kwargs[name] = first
+    return template_of(lambda: call.original(*args, **kwargs))
+
+
+def _percentiles(call: Call) -> xr.DataArray:
+    given, array = call.arguments, call.obj
+    method = _METHODS.get((given["alpha"], given["beta"]))
+    if method is None or given["window"] % 2 == 0 or array.dtype.kind != "f":
+        raise Decline("its window is even, its data has no NaN, or NumPy lacks its alpha and beta")
+    template = _template(call)
+    days, codes = np.unique(array.time.dt.dayofyear.values, return_inverse=True)
+    # xclim leaves out day 366, and then stretches the others over it.
+    kept = days[days < 366]
+    codes[codes == len(kept)] = -1
+    steps = np.arange(len(codes))
+    axis = calendars.members(len(codes), len(kept), codes, steps, given["window"] // 2)
+    statistic = statistic_of("quantile", template["percentiles"].values / 100, method)
+    values = reduced(array.variable, [Along(("time",), axis, ("dayofyear",))], statistic)
+    found = xr.DataArray(values, {"dayofyear": kept}).rename(quantile="percentiles")
+    if len(kept) < len(days):
+        found = hooks.xclim_calendar().adjust_doy_calendar(found, array)
+    return filled(template, lambda _: found.variable)
+
+
+def _by_step(call: Call) -> xr.DataArray:
+    by_day, array = list(call.arguments.values())[:2]
+    if not isinstance(by_day, xr.DataArray) or not is_plain(by_day.variable):
+        raise Decline("its thresholds are not NumPy's real numbers")
+    template = _template(call)
+    by_day = hooks.xclim_calendar().adjust_doy_calendar(by_day, array)
+    positions = by_day.indexes["dayofyear"].get_indexer(array.time.dt.dayofyear.values)
+    return filled(template, lambda _: expanded(by_day.variable, "dayofyear", "time", positions))
+
+
+def _runs(call: Call) -> xr.DataArray:
+    given = dict(call.arguments)
+    array, before, compute, args, freq, dim = map(
+        given.pop, ("da", "resample_before_rl", "compute", "args", "freq", "dim")
+    )
+    options = template_of(lambda: inspect.signature(compute).bind(array, *args, **given).arguments)
+    name = compute.__name__ if compute.__module__.startswith("xclim.") else None
+    if name == "rle_statistics":
+        name = options.get("statistic", options.get("reducer"))
+    if name not in _MEASURES or not before or freq is None:
+        raise Decline("it is not the longest, the number or the total of each period's runs")
+    if not _is_truth(array):
+        raise Decline("its condition may hold NaN, which xclim's runs treat in their own way")
+    axis = resolve(array, dim, freq, "exact").axis
+    if not axis.smallest:
+        raise Decline("some of its periods are empty")
+    # xclim's dtype depends on whether a period lies in one chunk.
+    template = _template(call, **{dim: array.chunksizes[dim]})
+    statistic = statistic_of("runs", _MEASURES[name], options.get("window", 1))
+    rules = [Along((dim,), axis, (dim,))]
+    return filled(template, lambda _: reduced(array.variable, rules, statistic))
+
+
+def _is_truth(array: xr.DataArray) -> bool:
+    """Whether it is boolean, or was just cast from that."""
+    tree = Input.of(array.data).tree
+    if not isinstance(tree, Cellwise) or not tree.steps or tree.steps[-1].function is not cast:
+        return array.dtype == bool
+    slots: Any = (*tree.operands, *tree.steps)
+    return slots[tree.steps[-1].arguments[0].number].dtype == bool
+
+
+_STEPS = {"percentile_doy": _percentiles, "resample_doy": _by_step, "resample_and_rl": _runs}

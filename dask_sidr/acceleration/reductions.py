@@ -1,0 +1,203 @@
+"""xarray's reductions as queries. Where the two could differ in a value, the call is declined."""
+
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+
+from dask_sidr.acceleration.calls import Call, Decline, is_plain, variables_of
+from dask_sidr.acceleration.engine import Along, reduced, whole
+from dask_sidr.acceleration.templates import (
+    filled,
+    require_aligned,
+    stand_in,
+    template_of,
+    with_data,
+)
+from dask_sidr.compat import hooks
+from dask_sidr.operators.statistic import Statistic
+from dask_sidr.operators.table import statistic_of
+from dask_sidr.planner.axes import Regular
+from dask_sidr.rules.maps import listed_axis
+
+Values = Callable[[], xr.Variable]
+"""Plans one variable's result, once the library has accepted the call."""
+# Options that change no value, and those that are passed on.
+_HARMLESS = ("self", "keep_attrs", "numeric_only")
+_OF_GROUPS = ("dim", "skipna", "min_count", "ddof", "q", "method")
+# Of these, truths are taken for booleans alone, and the others for numbers alone.
+_BY_KIND = ("any", "all", "quantile", "median", "first", "last")
+_KNOWN = {"rolling": ("skipna",), "coarsen": (), "weighted": ("dim", "skipna")}
+
+
+def take(call: Call) -> Any:
+    known = (*_HARMLESS, *_KNOWN.get(call.kind, _OF_GROUPS))
+    for option, value in call.arguments.items():
+        if option not in known and (option, value) != ("interpolation", None):
+            raise Decline(f"it has the option {option}")
+    plans = {name: _PLANNERS[call.kind](call, name, v) for name, v in call.variables.items()}
+    chosen = {name: plan for name, plan in plans.items() if plan}
+    if not chosen:
+        raise Decline("no large variable has the dimensions that it reduces")
+    template = _run(call, partial(stand_in, names=chosen))
+    if call.kind in ("groupby", "resample"):
+        (groups,) = hooks.groups_of(call.args[0])
+        if groups.dim in template.indexes and not template.indexes[groups.dim].equals(
+            groups.labels
+        ):
+            raise Decline("its groups come in an unusual order")
+    return filled(template, lambda name: chosen[name]())
+
+
+def _run(call: Call, change: Callable[[Any], Any]) -> Any:
+    receiver = hooks.with_operand(call.kind, call.args[0], change)
+    return template_of(lambda: call.original(receiver, *call.args[1:], **call.kwargs))
+
+
+def _statistic(call: Call, values: xr.Variable) -> Statistic:
+    given, name, floats = call.arguments, call.name, values.dtype.kind == "f"
+    options: dict[str, Any] = {} if name == "count" else {"skipna": given.get("skipna")}
+    if given.get("min_count") is not None:
+        if name != "sum" or not floats or options["skipna"] is False:
+            raise Decline("min_count means different things with and without flox there")
+        options["min_count"] = given["min_count"]
+    if "ddof" in given:
+        if given["ddof"] not in (0, 1):
+            raise Decline("its ddof is neither 0 nor 1")
+        options["ddof"] = given["ddof"]
+    if "method" in given and name != "quantile":
+        raise Decline("it has the option method")
+    if name == "quantile":
+        options |= {"q": given["q"], "method": given["method"]}
+    if (name in ("any", "all")) != (values.dtype.kind == "b") and name in _BY_KIND:
+        raise Decline(f"{name} of {values.dtype} differs between xarray's own paths")
+    return statistic_of(name, **options)
+
+
+def _dims(call: Call, default: Iterable[Hashable], every: Iterable[Hashable]) -> list[Hashable]:
+    dim = call.arguments.get("dim")
+    if dim is None or dim is ...:
+        return list(default if dim is None else every)
+    if isinstance(dim, tuple) and dim in every:
+        raise Decline("its dimension is named by a tuple")
+    return list(dim) if isinstance(dim, list | tuple | set) else [dim]
+
+
+def _of_whole(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
+    dims = _dims(call, values.dims, values.dims)
+    rules = whole({dim: n for dim, n in values.sizes.items() if dim in dims})
+    return partial(reduced, values, rules, _statistic(call, values)) if rules else None
+
+
+def _of_groups(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
+    groups, *others = hooks.groups_of(call.args[0])
+    codes = groups.codes
+    if others or codes.chunks is not None or not set(codes.dims) <= set(call.obj.dims):
+        raise Decline("its groups are lazy, overlap, or come from several variables")
+    dims = _dims(call, codes.dims, call.obj.dims)
+    if not set(codes.dims) <= set(dims):
+        raise Decline("it does not reduce along its groups")
+    if not set(codes.dims) <= set(values.dims):
+        return None
+    own = tuple(dim for dim in values.dims if dim in codes.dims)
+    axis = listed_axis(codes.transpose(*own).values.reshape(1, -1), len(groups.labels))
+    rest = whole({dim: n for dim, n in values.sizes.items() if dim in dims and dim not in own})
+    statistic = _statistic(call, values)
+    if call.name in ("first", "last") and len(own) > 1:
+        raise Decline("its groups have no one order")
+    totals = call.name in ("sum", "count")
+    if not (axis.smallest or totals or values.dtype.kind == "f"):
+        raise Decline("some of its groups are empty, and its data has no NaN to show that")
+    plan = partial(reduced, values, [Along(own, axis, (groups.dim,)), *rest], statistic)
+    if axis.smallest or not totals:
+        return plan
+    empty = xr.Variable([groups.dim], axis.groups(0, axis.n_out).sizes == 0)
+    return lambda: _with_blanks(call, name, plan(), empty, codes.dims)
+
+
+def _with_blanks(
+    call: Call, name: Hashable, ours: xr.Variable, empty: xr.Variable, dims: tuple
+) -> xr.Variable:
+    """Once a group is empty, a sum or count of nothing is 0 or NaN, by version and by flox.
+
+    So xarray is asked, on one line of missing values.
+    """
+
+    def blank(obj: Any) -> Any:
+        obj = obj if name is ... else obj[[name]]
+        line = obj.isel({dim: [0] for dim in obj.dims if dim in call.obj.dims and dim not in dims})
+        like = variables_of(line)[name]
+        nothing = np.full(like.shape, np.nan if like.dtype.kind == "f" else 0, like.dtype)
+        return with_data(line, {name: da.from_array(nothing, -1)})
+
+    answer = variables_of(_run(call, blank))[name].compute(scheduler="synchronous")
+    answer = answer.squeeze([dim for dim in answer.dims if dim not in empty.dims])
+    if call.name == "count":
+        return ours.where((ours > 0) | answer.notnull()) if answer.isnull().any() else ours
+    if ours.dtype.kind == "f" and answer.dtype.kind != "f":
+        return ours.fillna(0).astype(answer.dtype)
+    return ours.where(~empty, answer)
+
+
+def _of_windows(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
+    windows, least = hooks.windows_of(call.args[0], name)
+    # xarray fills the gaps before it adds or compares, so there skipna has no effect.
+    if call.arguments.get("skipna") is False and call.name in ("var", "std", "median"):
+        raise Decline("skipna=False means different things with and without bottleneck there")
+    if values.dtype.kind == "b" and call.name not in ("sum", "count"):
+        raise Decline(f"{call.name} of bool differs between xarray's own paths")
+    rules = [
+        Along((dim,), Regular(n, n, size, 1, -(size // 2 if center else size - 1)), (dim,))
+        for dim, (size, center) in windows.items()
+        for n in [values.sizes[dim]]
+    ]
+
+    def result() -> xr.Variable:
+        if call.name != "count":
+            return reduced(values, rules, statistic_of(call.name, min_count=least))
+        count = reduced(values, rules, statistic_of("count"))
+        return count.where(count >= least)
+
+    return result if rules else None
+
+
+def _of_tiles(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
+    rules = []
+    for dim, (size, boundary, side) in hooks.tiles_of(call.args[0]).items():
+        if dim in values.dims:
+            if not isinstance(size, int | np.integer) or not 0 < size <= values.sizes[dim]:
+                raise Decline(f"its window does not fit {dim!r}")
+            length = values.sizes[dim]
+            n_out = -(-length // size) if boundary == "pad" else length // size
+            offset = 0 if side == "left" else length - n_out * size
+            rules.append(Along((dim,), Regular(length, n_out, size, size, offset), (dim,)))
+    return partial(reduced, values, rules, _statistic(call, values)) if rules else None
+
+
+def _of_weights(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
+    array = call.args[0].weights
+    require_aligned(call.obj, array, array.dims)
+    weights, sizes = array.variable, {**values.sizes, **array.sizes}
+    if not is_plain(weights):
+        raise Decline("its weights are not NumPy's real numbers")
+    if call.name in ("var", "std") and (weights.chunks is not None or (weights < 0).any()):
+        raise Decline("the weights of its spread may be negative")
+    dims = _dims(call, sizes, sizes)
+    if not dims or not set(dims) <= sizes.keys():
+        return None
+    statistic = _statistic(call, values)
+    rules = whole({dim: sizes[dim] for dim in dims})
+    return partial(reduced, values.set_dims(sizes), rules, statistic, weights)
+
+
+_PLANNERS = {
+    "whole": _of_whole,
+    "groupby": _of_groups,
+    "resample": _of_groups,
+    "rolling": _of_windows,
+    "coarsen": _of_tiles,
+    "weighted": _of_weights,
+}

@@ -1,0 +1,182 @@
+"""``accelerate``: installs the hooks, sends each call one way or the other, and reports."""
+
+import functools
+import inspect
+import os
+import pkgutil
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Self
+
+from dask_sidr.acceleration.calls import Call, Decline
+from dask_sidr.compat import hooks
+from dask_sidr.compat.imports import AfterImport
+from dask_sidr.errors import SidrError, SidrTypeError
+
+# By kind of call, what takes it. These import the engine, which a declined call never needs.
+_TAKERS = {"arithmetic": "arithmetic:take", "xclim": "indices:take"}
+# A loop of small calls must not fill the memory.
+_MOST_LISTED = 10_000
+_MOST_SHOWN = 10
+_LIBRARIES = ("dask_sidr.", "xarray.", "xclim.")
+
+
+class Declined(NamedTuple):
+    """A call that went to its own library."""
+
+    call: str
+    reason: str
+
+
+class Report:
+    """What :func:`accelerate` has done. As a context manager, it turns that off at the end.
+
+    Attributes
+    ----------
+    taken : list of str
+        The calls that run on this engine, each with the line that made it.
+    declined : list of (call, reason)
+        Those that were left to their own library. Each list keeps its first 10,000.
+    """
+
+    def __init__(self, force: bool) -> None:
+        self.taken: list[str] = []
+        self.declined: list[Declined] = []
+        self._force = force
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _own.set(tuple(each for each in _own.get() if each is not self))
+        with _lock:
+            if self in _active:
+                _active.remove(self)
+            if not _active:
+                _undo.close()
+
+    def __repr__(self) -> str:
+        lines = [f"dask-sidr took {len(self.taken)} calls and declined {len(self.declined)}."]
+        declined = (f"{call}: {reason}" for call, reason in self.declined)
+        for verb, calls in ("took", self.taken), ("declined", declined):
+            for call, count in Counter(calls).most_common(_MOST_SHOWN):
+                lines.append(f"  {verb} {call}" + (f" ({count} times)" if count > 1 else ""))
+        return "\n".join(lines)
+
+
+_lock = threading.RLock()
+_undo = ExitStack()
+_active: list[Report] = []
+_warned: set[str] = set()
+# The reports that this thread began. A thread that began none follows all the others.
+_own: ContextVar[tuple[Report, ...]] = ContextVar("own", default=())
+# xarray's methods call each other, and only the outermost call is the user's.
+_inside: ContextVar[bool] = ContextVar("inside", default=False)
+
+
+def accelerate(*, force: bool = False) -> Report:
+    """Make xarray's and xclim's own grouped calls run on this engine, from now on.
+
+    It covers the reductions of ``resample``, ``groupby``, ``rolling``, ``coarsen`` and
+    ``weighted``, grouped arithmetic, ``quantile`` and ``median``, where their data is backed by
+    Dask. Results are xarray's but for rounding and chunks. Any other call is left to xarray.
+
+    Parameters
+    ----------
+    force : bool, default False
+        Take even the calls that are too small to gain.
+
+    Returns
+    -------
+    Report
+        Its ``taken`` and ``declined`` list the calls. In a ``with``, all ends with the block.
+
+    Examples
+    --------
+    >>> import numpy as np, xarray as xr, dask_sidr as sidr
+    >>> cells = xr.DataArray(np.arange(6.0), dims="x").chunk(2)
+    >>> with sidr.accelerate(force=True) as report:
+    ...     means = cells.coarsen(x=3).mean()
+    >>> means.values, len(report.taken)
+    (array([1., 4.]), 1)
+    """
+    if not isinstance(force, bool):
+        raise SidrTypeError(f"force must be True or False, not {force!r}")
+    with _lock:
+        if not _active:
+            _note_changes(hooks.hook_xarray(_hook, _undo))
+            waiting = AfterImport("xclim", lambda: _note_changes(hooks.hook_xclim(_hook, _undo)))
+            _undo.callback(waiting.cancel)
+        _active.append(report := Report(force))
+    _own.set((*_own.get(), report))
+    return report
+
+
+def _note_changes(names: Iterable[str]) -> None:
+    for name in list(names)[:1]:
+        if (library := "xclim" if "xclim" in name else "xarray") not in _warned:
+            _warned.add(library)
+            warnings.warn(
+                f"this {library} differs from those that dask-sidr knows ({name} is missing), so "
+                "some calls are not accelerated; upgrade dask-sidr",
+                stacklevel=_callers_frame()[0],
+            )
+
+
+def _hook(kind: str, name: str, original: Callable) -> Callable:
+    @functools.wraps(original)
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        reports = [each for each in _own.get() if each in _active] or list(_active)
+        if not reports or _inside.get():
+            return original(*args, **kwargs)
+        call = Call(kind, name, original, args, kwargs, reports[-1]._force)
+        token = _inside.set(True)
+        try:
+            result, reason = _attempt(call)
+            _record(reports, call, reason)
+            # A declined call of xclim is made of xarray's, which may still be taken.
+            _inside.set(kind != "xclim")
+            return original(*args, **kwargs) if reason else result
+        finally:
+            _inside.reset(token)
+
+    return hook
+
+
+def _attempt(call: Call) -> tuple[Any, str | None]:
+    """The result, or else why there is none. Nothing that goes wrong here may stop the script."""
+    try:
+        _ = call.variables
+        taker = _TAKERS.get(call.kind, "reductions:take")
+        return pkgutil.resolve_name(f"{__package__}.{taker}")(call), None
+    except (Decline, SidrError) as error:
+        return None, str(error)
+    except AttributeError as error:
+        missing = f"{getattr(error.obj, '__name__', type(error.obj).__name__)}.{error.name}"
+        _note_changes([missing])
+        return None, f"its library has changed, and lacks {missing}"
+    except Exception as error:
+        return None, f"dask-sidr failed on it ({type(error).__name__}: {error})"
+
+
+def _record(reports: list[Report], call: Call, reason: str | None) -> None:
+    frame = _callers_frame()[1]
+    text = f"{call} at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    for report in reports:
+        if reason is None and len(report.taken) < _MOST_LISTED:
+            report.taken.append(text)
+        elif reason and len(report.declined) < _MOST_LISTED:
+            report.declined.append(Declined(text, reason))
+
+
+def _callers_frame() -> tuple[int, Any]:
+    """The user's own frame, and how far above this function's caller it is."""
+    frame: Any = inspect.currentframe()
+    level = 0
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
+        frame, level = frame.f_back, level + 1
+    return level, frame

@@ -1,0 +1,139 @@
+"""Where calls of xarray and xclim are intercepted, and what their grouping objects hold.
+
+Neither library has a hook for this. A function here raises AttributeError if they have changed.
+"""
+
+import copy
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from dask_sidr.compat import need
+from dask_sidr.errors import SidrError
+
+Wrap = Callable[[str, str, Callable], Callable]
+"""Gives the hook for a kind of call, a name and the original function."""
+_SPREADS = ("sum", "mean", "var", "std")
+_BASIC = (*_SPREADS, "count", "min", "max", "median")
+_GROUPED = (*_BASIC, "quantile", "any", "all", "first", "last")
+_METHODS = {
+    "groupby": ("xarray.core.groupby:{}GroupBy", _GROUPED),
+    "resample": ("xarray.core.resample:{}Resample", _GROUPED),
+    "rolling": ("xarray.computation.rolling:{}Rolling", _BASIC),
+    "coarsen": ("xarray.computation.rolling:{}Coarsen", _BASIC),
+    "weighted": ("xarray.computation.weighted:{}Weighted", _SPREADS),
+    "whole": ("xarray:{}", ("median", "quantile")),
+}
+_ARITHMETIC = "xarray.core.groupby:{}GroupBy", "xarray.core.resample:{}Resample"
+_RUN_LENGTHS = "xclim.compute.run_length", "xclim.indices.run_length"
+
+
+def hook_xarray(wrap: Wrap, undo: ExitStack) -> Iterator[str]:
+    """Install the hooks, and yield the name of whatever was not found."""
+    places = [(kind, path, name) for kind, (path, names) in _METHODS.items() for name in names]
+    places += [("arithmetic", path, "_binary_op") for path in _ARITHMETIC]
+    for kind, path, name in places:
+        for each in map(path.format, ("DataArray", "Dataset")):
+            try:
+                _replace(need(each), name, wrap(kind, name, getattr(need(each), name)), undo)
+            except (SidrError, AttributeError):
+                yield f"{each.replace(':', '.')}.{name}"
+
+
+def hook_xclim(wrap: Wrap, undo: ExitStack) -> Iterator[str]:
+    """The same for xclim, which has been imported."""
+    modules = [module for name, module in [*sys.modules.items()] if name.startswith("xclim.")]
+    if not str(getattr(sys.modules["xclim"], "__version__", "")).startswith(("0.", "1.")):
+        yield "a version of xclim below 2"
+        return
+    for name in "percentile_doy", "resample_doy", "resample_and_rl":
+        homes = (sys.modules.get(home) for home in ("xclim.core.calendar", *_RUN_LENGTHS))
+        function = next((vars(home)[name] for home in homes if home and name in vars(home)), None)
+        inner = getattr(function, "__wrapped__", None)
+        cells = [
+            c for c in getattr(function, "__closure__", None) or () if c.cell_contents is inner
+        ]
+        if function is None:
+            yield f"xclim's {name}"
+        elif cells:
+            # Scripts import it by name, so the hook goes inside its decorator, where all see it.
+            undo.callback(setattr, cells[0], "cell_contents", inner)
+            cells[0].cell_contents = wrap("xclim", name, cells[0].cell_contents)
+        else:
+            hook = wrap("xclim", name, function)
+            for module in (module for module in modules if vars(module).get(name) is function):
+                _replace(module, name, hook, undo)
+
+
+def _replace(owner: Any, name: str, new: Callable, undo: ExitStack) -> None:
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        undo.callback(delattr, owner, name)
+    setattr(owner, name, new)
+
+
+def xclim_calendar() -> Any:
+    return sys.modules["xclim.core.calendar"]
+
+
+def operand_of(kind: str, receiver: Any) -> Any:
+    """The DataArray or Dataset that a method's ``self`` works on."""
+    if kind in ("groupby", "resample", "arithmetic"):
+        return receiver._original_obj
+    return receiver.obj if kind in ("rolling", "coarsen", "weighted") else receiver
+
+
+def with_operand(kind: str, receiver: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of a method's ``self`` that works on ``change`` of its object."""
+    if kind == "whole":
+        return change(receiver)
+    receiver = copy.copy(receiver)
+    if kind in ("rolling", "coarsen", "weighted"):
+        receiver.obj = change(receiver.obj)
+    else:
+        receiver._original_obj, receiver._obj = map(change, (receiver._original_obj, receiver._obj))
+    if hasattr(receiver, "rollings"):
+        receiver.rollings = {
+            name: with_operand(kind, each, lambda array: receiver.obj[array.name])
+            for name, each in receiver.rollings.items()
+        }
+    return receiver
+
+
+class Groups(NamedTuple):
+    """Each cell's place among ``labels`` or -1, as a Variable, and the labels' dimension."""
+
+    codes: Any
+    labels: Any
+    dim: Hashable
+    # What the dimension is called in an operand of arithmetic.
+    name: Hashable
+
+
+def groups_of(receiver: Any) -> list[Groups]:
+    """Those of each grouper of a ``groupby`` or a ``resample``."""
+    resampled = hasattr(receiver, "asfreq")
+    return [
+        Groups(g.codes.variable, g.full_index, receiver._dim if resampled else g.name, g.name)
+        for g in receiver.groupers
+    ]
+
+
+def windows_of(receiver: Any, name: Hashable) -> tuple[dict[Hashable, tuple[int, bool]], int]:
+    """For one variable of a ``rolling``: each window's size and centring, and ``min_periods``."""
+    own = receiver.rollings.get(name) if hasattr(receiver, "rollings") else receiver
+    if own is None:
+        return {}, 0
+    windows = zip(own.window, own.center, strict=True)
+    return dict(zip(own.dim, windows, strict=True)), own.min_periods
+
+
+def tiles_of(receiver: Any) -> dict[Hashable, tuple[int, str, str]]:
+    """For each dimension of a ``coarsen``: the size, the boundary and the side."""
+    settings = receiver.boundary, receiver.side
+    return {
+        dim: (size, *(each if isinstance(each, str) else each[dim] for each in settings))
+        for dim, size in receiver.windows.items()
+    }

@@ -3,12 +3,13 @@
 import sys
 
 from benchmarks.runner import main
-from benchmarks.speed import scale, start, tables, unchanged
+from benchmarks.speed import remote, scale, start, tables, unchanged
 
 EXPERIMENTS = {
     "rows": tables.rows,
     "analyses": tables.analyses,
     "unchanged": unchanged.unchanged,
+    "remote": remote.remote,
     "hot-days": scale.hot_days,
     "tenth": tables.tenth,
     "variants": tables.variants,

@@ -5,17 +5,19 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import xarray as xr
+from zarr.abc.store import Store
 
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.io.formats.scanning import find_files
 from dask_sidr.io.opening.dataset import open_files
 from dask_sidr.io.read.header import OpenRequest
+from dask_sidr.io.stores import file_of
 
 PathLike = str | os.PathLike[str]
 
 
 def open(
-    source: PathLike | Iterable[PathLike],
+    source: PathLike | Store | Iterable[PathLike | Store],
     *,
     group: str | None = None,
     concat_dim: str | None = None,
@@ -32,8 +34,9 @@ def open(
 
     Parameters
     ----------
-    source : path, URL, glob, or a list of them
-        NetCDF3, NetCDF4, HDF5, Zarr, GRIB or FITS, told apart by content. Several files are
+    source : path, URL, glob, Zarr store, or a list of them
+        NetCDF3, NetCDF4, HDF5, Zarr, GRIB, FITS or kerchunk's references, told apart by content.
+        A store may be that of a read-only Icechunk session. Several files are
         joined in coordinate order along the dimensions that they tile, and stacked along
         a scalar coordinate that differs.
     group : str, optional
@@ -94,7 +97,11 @@ def open(
         overlap=overlap,
     )
     options = dict(storage_options or {})
-    files = [file for pattern in _patterns(source) for file in find_files(pattern, options)]
+    files = [
+        file
+        for item in _patterns(source)
+        for file in ([file_of(item)] if isinstance(item, Store) else find_files(item, options))
+    ]
     return open_files(files, request)
 
 
@@ -104,7 +111,7 @@ def _check(name: str, value: object, kind: Any, wanted: str) -> None:
         raise SidrTypeError(f"{name} is of type {type(value).__name__}; pass {wanted}")
 
 
-def _patterns(source: Any) -> list[str]:
+def _patterns(source: Any) -> list[str | Store]:
     if isinstance(source, xr.Dataset | xr.DataArray):
         raise SidrTypeError("source is an xarray object already; pass it straight to sidr.query")
     several = isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping)
@@ -112,5 +119,5 @@ def _patterns(source: Any) -> list[str]:
     if not items:
         raise SidrValueError("source is an empty list; pass at least one path, URL or glob")
     for item in items:
-        _check("source", item, str | os.PathLike, "a path, URL or glob, or a list of them")
-    return [os.fsdecode(item) for item in items]
+        _check("source", item, str | os.PathLike | Store, "a path, URL, glob or store, or a list")
+    return [item if isinstance(item, Store) else os.fsdecode(item) for item in items]

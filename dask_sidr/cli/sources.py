@@ -6,10 +6,10 @@ from typing import Any
 
 import h5py
 import xarray as xr
-import zarr
 
 import dask_sidr as sidr
 from dask_sidr.io.formats.scanning import find_files
+from dask_sidr.io.formats.zarr_store import group_paths
 from dask_sidr.io.write.record import FOLDER
 
 
@@ -27,14 +27,11 @@ def open_nodes(sources: Sequence[str], group: str | None, **options: Any) -> dic
 def _groups_below(source: str, top: str) -> list[str]:
     file = find_files(source, {})[0]
     system, path = file.locate()
-    if not system.isfile(path):
-        store = file.path if file.remote else zarr.storage.LocalStore(path, read_only=True)
-        members = zarr.open_group(store, path=top, mode="r").members(max_depth=None)
-        groups = (name for name, member in members if isinstance(member, zarr.Group))
-        return sorted(name for name in groups if name != FOLDER)
-    with system.open(path, "rb") as stream:
+    if file.name.rstrip("/").endswith(".zarr") or not system.isfile(path):
+        return sorted(name for name in group_paths(file, top) if name != FOLDER)
+    with file.blamed("the groups"), file.stamped().open() as handle:
         try:
-            root = h5py.File(stream, "r")
+            root = h5py.File(handle.stream, "r")
         except OSError:  # No other format has groups.
             return []
         with root:

@@ -15,3 +15,15 @@ def group_at(array: zarr.Array) -> zarr.Group:
 
 def wrapped_store(wrapper: Any) -> Any:
     return need_attribute(wrapper, "_store")
+
+
+def get_bytes(store: Any, key: str, part: Any) -> Any:
+    """An object of a store, or None. Stores are bound to the event loop that Zarr runs."""
+    prototype = need("zarr.core.buffer:default_buffer_prototype")()
+    buffer = need("zarr.core.sync:sync")(store.get(key, prototype, part))
+    return None if buffer is None else buffer.as_numpy_array()
+
+
+def memory_contents(store: Any) -> list:
+    held = need_attribute(store, "_store_dict")
+    return [[key, held[key].to_bytes()] for key in sorted(held)]

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -25,6 +25,9 @@ from dask_sidr.expression.sources import AnySource, DaskChunks, part
 from dask_sidr.expression.steps import Slot
 from dask_sidr.io.read.buffers import borrow_buffers
 from dask_sidr.io.read.source import Box, Read
+
+Reads = dict[tuple[int, int], tuple[AnySource, list[Positions], list[View]]]
+"""The reads of one turn, each under its source and its number among that source's."""
 
 
 def slab_size(node: Cellwise, piece_bytes: int) -> tuple[int, int]:
@@ -81,6 +84,11 @@ def reads(trees: Sequence[Node]) -> Iterator[tuple[AnySource, list[Positions], l
             yield from ((view.source, _covering([view]), [view]) for view in views)
 
 
+def _numbered_reads(trees: Sequence[Node]) -> Reads:
+    counts = defaultdict[int, Iterator[int]](itertools.count)
+    return {(id(read[0]), next(counts[id(read[0])])): read for read in reads(trees)}
+
+
 def _covering(views: Sequence[View]) -> list[Positions]:
     return [union(along) for along in zip(*(view.positions for view in views), strict=True)]
 
@@ -99,12 +107,18 @@ class TreeReader(ExitStack):
         self._fetched: dict[int, tuple[np.ndarray, list[Positions]]] = {}
         self._buffers = self.enter_context(borrow_buffers())
         self._roles = itertools.count()
+        self._expected: deque[Reads] = deque()
+        self._ahead_bytes = 0
+
+    def expect(self, turns: Sequence[Sequence[Node]], ahead_bytes: int) -> None:
+        """Say which trees the next calls of ``fetch`` get, so that their bytes are asked for."""
+        self._expected.extend(map(_numbered_reads, turns))
+        remote = (sum(read[0].fetched for read in turn.values()) for turn in self._expected)
+        self._ahead_bytes = ahead_bytes // max(1, *remote)
 
     def fetch(self, trees: Sequence[Node]) -> None:
         self._fetched.clear()
-        wanted, counts = {}, defaultdict[int, Iterator[int]](itertools.count)
-        for read in reads(trees):
-            wanted[id(read[0]), next(counts[id(read[0])])] = read
+        wanted = self._expected[0] if self._expected else _numbered_reads(trees)
         # Of a long concatenation, only the files in use are open.
         for key in self._readers.keys() - wanted.keys():
             self._readers.pop(key)[1].close()
@@ -113,6 +127,8 @@ class TreeReader(ExitStack):
             values = self._read(key, source, positions)
             for view in views:
                 self._fetched[id(view)] = values, list(map(located, view.positions, positions))
+        if self._expected:
+            self._expected.popleft()
 
     def _read(
         self, key: tuple[int, int], source: AnySource, positions: list[Positions]
@@ -120,7 +136,9 @@ class TreeReader(ExitStack):
         if key not in self._readers:
             stack = self.enter_context(ExitStack())
             opening = (
-                source.reader(self._given) if isinstance(source, DaskChunks) else source.reader()
+                source.reader(self._given)
+                if isinstance(source, DaskChunks)
+                else source.reader(*self._to_come(key) if source.fetched else ())
             )
             self._readers[key] = stack.enter_context(opening), stack
         # A mask is the same for piece after piece.
@@ -131,6 +149,16 @@ class TreeReader(ExitStack):
                 raise SidrRuntimeError(f"a read of shape {shape} returned shape {values.shape}")
             self._latest[key] = positions, values
         return self._latest[key][1]
+
+    def _to_come(self, key: tuple[int, int]) -> tuple:
+        """The reads of a reader that is being opened, until it is closed, and its allowance."""
+        coming: list[list[Positions]] = []
+        for turn in itertools.takewhile(lambda turn: key in turn, self._expected):
+            if not (coming and all(map(equal, coming[-1], turn[key][1]))):
+                coming.append(turn[key][1])
+        return (
+            ([tuple(map(as_indexer, each)) for each in coming], self._ahead_bytes) if coming else ()
+        )
 
     def evaluate(self, trees: Sequence[Node]) -> list[np.ndarray]:
         self._roles = itertools.count()

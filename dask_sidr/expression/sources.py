@@ -34,7 +34,7 @@ class InMemory(Source):
     def crop(self, box: Box) -> "InMemory":
         return InMemory(part(self.array, box), self.token)
 
-    def reader(self) -> AbstractContextManager[Read]:
+    def reader(self, *ahead: Any) -> AbstractContextManager[Read]:
         return nullcontext(lambda index: self.array[(*outer(_explicit(index, self.shape)), ...)])
 
 
@@ -70,7 +70,7 @@ class DaskChunks:
     edges: tuple[np.ndarray, ...]
     obstacle: str | None = None
     first: tuple[int, ...] = field(default=())
-    sliceable = False
+    sliceable = fetched = False
     decode_bytes = 0
 
     @classmethod

@@ -11,11 +11,11 @@ from dask_sidr.expression.nodes import Cellwise, Concat, Flat, Node, View
 from dask_sidr.expression.positions import chunk_runs, union
 from dask_sidr.expression.reading import reads, slab_size
 from dask_sidr.expression.sources import DaskChunks, InMemory, edges_of
-from dask_sidr.planner.budget import Budget, Storage
+from dask_sidr.planner.budget import AHEAD_SLABS, Budget, Storage
 
 # Seconds per byte. They only rank plans.
 _COPY, _DECODE, _UPSTREAM = 2e-10, 1.2e-9, 3e-9
-_UPSTREAM_TASK_SECONDS = 1e-3
+_UPSTREAM_TASK_SECONDS, _REQUEST_SECONDS = 1e-3, 0.05
 _FILE_RUN_SECONDS, _MEMORY_RUN_SECONDS = 2e-5, 5e-8
 # An operand that is broadcast this many times, such as a mask, has no say in where to cut.
 _MINOR_FROM = 4
@@ -58,6 +58,9 @@ def storage_of(trees: Sequence[Node], budget: Budget, upstream_seconds: float) -
     chunked = [view for view in main if not view.source.sliceable]
     edges = _edges([t for t in trees if t.shape == tree.shape], chunked or main, budget)
     itemsize, memory = tree.dtype.itemsize, _memory(trees, budget)
+    if any(view.source.fetched for each in trees for view in each.views()):
+        # A request that was merged is freed with its last range, and one in transit is copied.
+        memory = memory[0] + AHEAD_SLABS * budget.slab_bytes * 3 // 2, memory[1]
     if any(isinstance(view.source, DaskChunks) for view in main):
         n_chunks = math.prod(len(along) - 1 for along in edges)
         seconds = upstream_seconds + n_chunks * _UPSTREAM_TASK_SECONDS
@@ -67,7 +70,8 @@ def storage_of(trees: Sequence[Node], budget: Budget, upstream_seconds: float) -
     run = _MEMORY_RUN_SECONDS if in_memory else _FILE_RUN_SECONDS
     ratio = sum(map(_decoded_bytes, main)) / (tree.size * itemsize) if main and tree.size else 1.0
     cost = _DECODE if chunked else _COPY
-    return Storage(edges, itemsize, True, not chunked, memory[0], cost, run, ratio, memory[1])
+    wait = _REQUEST_SECONDS * any(view.source.fetched for view in main)
+    return Storage(edges, itemsize, True, not chunked, memory[0], cost, run, ratio, memory[1], wait)
 
 
 def _decoded_bytes(view: View) -> float:

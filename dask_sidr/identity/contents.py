@@ -14,14 +14,13 @@ import numpy as np
 import zarr
 from dask.highlevelgraph import HighLevelGraph, Layer
 from xarray.backends import CachingFileManager
-from zarr.storage import FsspecStore, LocalStore, WrapperStore, ZipStore
 
 from dask_sidr.compat.xarray import managed_paths
-from dask_sidr.compat.zarr import wrapped_store
 from dask_sidr.errors import SidrRuntimeError
 from dask_sidr.identity.functions import is_users
 from dask_sidr.io.files import File, is_url
 from dask_sidr.io.read.source import Source
+from dask_sidr.io.stores import file_behind
 
 _DATA_SUFFIXES = (
     *(".zarr", ".nc", ".nc4", ".cdf", ".h5", ".hdf", ".hdf5", ".he5", ".npy", ".npz"),
@@ -85,7 +84,7 @@ class Contents(cloudpickle.Pickler):
         elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
             self.files += _mapped(value)
         elif isinstance(value, zarr.Array | zarr.AsyncArray):
-            self.files += _stored(value.store, value.path)
+            self.files += filter(None, [file_behind(value.store, value.path)])
         elif isinstance(value, zarr.Group | zarr.AsyncGroup):
             pass  # Only the arrays that are read count, so that others may be added beside them.
         elif isinstance(value, CachingFileManager):
@@ -108,18 +107,3 @@ def _mapped(array: Any) -> list[File]:
         array = array.base
     path = getattr(array, "filename", None)
     return [_file(os.fsdecode(path))] if path else []
-
-
-def _stored(store: Any, node: str) -> list[File]:
-    if isinstance(store, WrapperStore):
-        return _stored(wrapped_store(store), node)
-    if isinstance(store, LocalStore):
-        return [_file(str(store.root / node))]
-    if isinstance(store, ZipStore):
-        return [_file(str(store.path))]
-    if isinstance(store, FsspecStore):
-        system = getattr(store.fs, "sync_fs", store.fs)
-        url = system.unstrip_protocol(f"{store.path}/{node}".rstrip("/"))
-        options = {k: v for k, v in system.storage_options.items() if k != "asynchronous"}
-        return [_file(url.removeprefix("file://")) if url[:5] == "file:" else File(url, options)]
-    return []

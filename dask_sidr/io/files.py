@@ -14,13 +14,18 @@ import fsspec
 import numpy as np
 
 from dask_sidr.errors import SidrError, SidrFileNotFoundError, SidrImportError, SidrOSError
+from dask_sidr.io.remote import stream as blocks
+from dask_sidr.io.remote.faults import cause_of, is_transient, retried, status_of
+from dask_sidr.io.remote.requests import Info, Url, connect, is_concurrent
 
 _URL_SECRETS = re.compile(r"(?<=://)[^/@\s]*@|\?[^\s'\"]*=[^\s'\"]*")
 # On these servers a path is relative to the user's home.
 _URL_USER = re.compile(r"(?:ftp|ssh)://([^/@:\s]+)[^/@\s]*@")
 _PATH = str | os.PathLike
 _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "LastModified", "Last-Modified", "mtime")
-_SECRET_OPTION = re.compile("key|secret|token|pass|auth|credential|connection", re.IGNORECASE)
+_SECRET_OPTION = re.compile(
+    "key|secret|token|pass|auth|credential|connection|cookie", re.IGNORECASE
+)
 # What says who is asking or how, and not for which data. The short names are those of signed URLs.
 _ACCESS = re.compile(
     r"(.*[_-])?(api|access|account|secret)?[_-]?(key|key[_-]?id|key[_-]?pair[_-]?id)"
@@ -85,7 +90,8 @@ class File:
         inner = [self.path.rpartition("::")[2], *_values_named("fo", self.options)]
         paths = (getattr(each, "name", None) if hasattr(each, "read") else each for each in inner)
         local = (os.fspath(p).removeprefix("file://") for p in paths if isinstance(p, _PATH))
-        return [os.path.abspath(path) for path in local if self.remote and os.path.isfile(path)]
+        exists = os.path.exists if "store" in self.options else os.path.isfile
+        return [os.path.abspath(path) for path in local if self.remote and exists(path)]
 
     def description(self) -> list:
         """Plain data that tells this file from any other, and holds no secret."""
@@ -114,17 +120,46 @@ class File:
             system, root = self.locate()
             system.invalidate_cache()
             # A web server has no listings.
-            found = {} if self.path.startswith("http") else system.find(root, detail=True)
+            found = {} if self.path.startswith("http") else retried(system.find, root, detail=True)
             return sorted([path[len(root) :], *version_of(info)] for path, info in found.items())
 
     def locate(self) -> tuple[fsspec.AbstractFileSystem, str]:
         """The file system, and the path within it."""
         if not self.remote:
             return fsspec.filesystem("file"), self.path
-        return fsspec.url_to_fs(self.path, **self.options)
+        # That option is for the files that references point to.
+        return connect(self.path, {k: v for k, v in self.options.items() if k != "remote_options"})
+
+    @property
+    def url(self) -> Url | None:
+        """The file as the target of requests, if many can be made of it at once."""
+        url = Url(*self.locate()) if self.remote else None
+        return url if url and is_concurrent(url.system) else None
 
     def stamped(self) -> Self:
-        return replace(self, stamp=self._current_stamp())
+        if not (url := self.url):
+            return replace(self, stamp=self._current_stamp())
+        # Every format starts with its header, so one request gets both.
+        try:
+            data, info = url.fetch(0, blocks.BLOCK_BYTES).result()
+        except OSError as error:
+            if status_of(error) != 416:  # It is empty.
+                raise
+            data, info = url.head().result()
+        stamped = replace(self, stamp=version_of(info))
+        blocks.remember(stamped._cached_as, 0, data)
+        return stamped
+
+    @property
+    def _cached_as(self) -> tuple:
+        # Without a date or a tag, a new version could pass for the old one.
+        return self.path, repr(self.selectors), self.stamp, len(self.stamp) < 2 and id(self.stamp)
+
+    def _check_reply(self, info: Info) -> None:
+        """Mirrors may differ in an object's date, so an ETag alone decides."""
+        known = 2 if "ETag" in info else None
+        if version_of(info)[:known] != self.stamp[:known]:
+            raise self.changed()
 
     def check_unchanged(self) -> None:
         archives = self.selectors.get("archives", ())
@@ -137,12 +172,16 @@ class File:
             return _stamp_of(os.stat(self.path))
         system, path = self.locate()
         system.invalidate_cache(path)
-        return version_of(system.info(path))
+        return version_of(retried(system.info, path))
 
     @contextmanager
     def open(self) -> Iterator["Handle"]:
         """The file's bytes, provided that it is still the stamped version."""
-        if self.remote:
+        stream: Any
+        if url := self.url:
+            size = int(self.stamp[0])
+            stream = blocks.RemoteStream(url, self._cached_as, size, self._check_reply)
+        elif self.remote:
             self.check_unchanged()
             system, path = self.locate()
             stream = system.open(path, "rb", block_size=_REMOTE_BLOCK_BYTES)
@@ -151,7 +190,11 @@ class File:
         with stream:
             handle = Handle(self, stream)
             handle.check_unchanged()
-            yield handle
+            try:
+                yield handle
+            finally:
+                with self.blamed("a part"):
+                    handle.check_requests()
 
     def changed(self) -> SidrOSError:
         return SidrOSError(
@@ -174,17 +217,22 @@ class File:
             raise self._refusal(what, error) from (None if self.remote else error)
 
     def _refusal(self, what: str, error: Exception) -> SidrError:
-        cause = f"{type(error).__name__}: {self._redact(str(error))}"
+        text = cause_of(error) if self.remote else str(error)
+        cause = ("" if status_of(error) else f"{type(error).__name__}: ") + self.redact(text)
         if isinstance(error, FileNotFoundError):
-            return SidrFileNotFoundError(f"{self!r} does not exist or was removed; check the path")
+            status = " (status 404)" * self.path.startswith("http")
+            return SidrFileNotFoundError(
+                f"{self!r} does not exist or was removed{status}; check the path"
+            )
         if isinstance(error, ImportError):
             return SidrImportError(f"cannot read {self!r} ({cause}); install what is missing")
         if self.remote or isinstance(error, PermissionError):
             advice = "the address and storage_options" if self.remote else "its permissions"
+            advice = "the service, and try again" if is_transient(error) else advice
             return SidrOSError(f"cannot read {what} of {self!r} ({cause}); check {advice}")
         return self.damaged(f"{what} is damaged or truncated ({cause})")
 
-    def _redact(self, text: str) -> str:
+    def redact(self, text: str) -> str:
         for secret in _secrets(self.options):
             text = text.replace(secret, "***")
         return " ".join(_URL_SECRETS.sub("", text).split())
@@ -210,7 +258,12 @@ class Handle:
             self.check_unchanged()
             raise self.file.damaged(f"it is truncated, and ends before byte {end:,}")
 
+    def check_requests(self) -> None:
+        if failure := getattr(self.stream, "failure", None):
+            raise failure
+
     def check_unchanged(self) -> None:
+        self.check_requests()
         if self.file.remote or not self.file.stamp:
             return
         if _stamp_of(os.fstat(self.stream.fileno())) != self.file.stamp:

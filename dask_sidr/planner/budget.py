@@ -10,6 +10,8 @@ import numpy as np
 
 # Big enough to hide Python's overhead, small enough to stay in cache.
 _PIECE_BYTES, _SLAB_BYTES = 4 * 2**20, 16 * 2**20
+AHEAD_SLABS = 2
+"""How much a task fetches of remote input before it is needed, in slabs."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class Storage:
         Bytes decoded for each byte of a chunk.
     operand_bytes
         What is read for each cell of a piece, where its value is computed from other arrays.
+    request_seconds
+        How long a request takes to be answered, if it is read by requests.
     """
 
     edges: tuple[np.ndarray, ...]
@@ -64,6 +68,7 @@ class Storage:
     seconds_per_run: float = 0.0
     decoded_ratio: float = 1.0
     operand_bytes: int = 0
+    request_seconds: float = 0.0
 
 
 @dataclass(frozen=True)

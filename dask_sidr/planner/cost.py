@@ -14,6 +14,8 @@ _REDUCE_SECONDS_PER_BYTE, _MOVE_SECONDS_PER_BYTE = 4e-10, 2e-9
 # Fresh pages must be faulted in, and of two equally quick plans the leaner is better.
 _FOOTPRINT_SECONDS_PER_BYTE = 4e-10
 _FIRST_RESULT_WEIGHT = 0.3
+# A remote map waits for a header, an index and its first data in turn. Its other requests overlap.
+_FIRST_REQUESTS, _REQUESTS_AT_ONCE = 3, 32
 
 
 class Estimate(Traffic):
@@ -35,8 +37,12 @@ class Estimate(Traffic):
             + self.covered_bytes * _REDUCE_SECONDS_PER_BYTE
             + prod(cut.chunk_reads for cut in cuts) * _CHUNK_SECONDS
         )
+        requests = prod(cut.chunk_reads for cut in cuts)
         if storage.sliceable:
-            mapping += self.covered_bytes / self._run_bytes() * storage.seconds_per_run
+            requests = self.covered_bytes / self._run_bytes()
+            mapping += requests * storage.seconds_per_run
+        waits = self.n_splits * _FIRST_REQUESTS + requests / _REQUESTS_AT_ONCE
+        mapping += waits * storage.request_seconds
         if not storage.direct:
             # Batched Dask chunks meet on one worker, and are all in memory together.
             batch = prod(cut.split_chunks for cut in cuts)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -15,6 +15,7 @@ from dask_sidr.expression.reading import TreeReader
 from dask_sidr.kernels import workspace
 from dask_sidr.operators.indexing import outer, shape_of
 from dask_sidr.operators.reducer import Mergeable, NewOutputBuffer, OutputBuffer, Reducer
+from dask_sidr.planner.budget import AHEAD_SLABS
 from dask_sidr.tasks.fragments import Fragment, FragmentSet, Position
 from dask_sidr.tasks.slabs import PlacedValues, finish_values, fold_values, part_of
 from dask_sidr.tasks.walk import GroupBatch, Piece, Segment, Visit, pieces
@@ -55,7 +56,12 @@ def map_splits(splits: Sequence[Split], keys: Sequence[tuple], *chunks: Any) -> 
     reader = TreeReader(dict(zip(keys, chunks, strict=True)), first.piece_bytes)
     with reader, workspace.recycling(2 * first.slab_bytes):
         walks = [_Walk(split, _reducer_of(split, reader)) for split in splits]
-        for due in schedule(splits, [walk.pieces for walk in walks]):
+        turns: Iterable = schedule(splits, [walk.pieces for walk in walks])
+        if any(view.source.fetched for split in splits for t in split.trees for view in t.views()):
+            turns = list(turns)
+            wanted = [[tree for _, _, trees in due for tree in trees] for due in turns]
+            reader.expect(wanted, AHEAD_SLABS * first.slab_bytes)
+        for due in turns:
             reader.fetch([tree for _, _, trees in due for tree in trees])
             for number, piece, trees in due:
                 walks[number].take(reader.evaluate(trees), piece)

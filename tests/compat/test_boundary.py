@@ -11,7 +11,8 @@ PACKAGE = Path(dask_sidr.__file__).parent
 LIBRARIES = {"xarray", "dask", "distributed", "zarr", "numba"}
 ALLOWED_MODULES = """
     dask.array dask.base dask.highlevelgraph dask.sizeof dask.task_spec dask.tokenize dask.typing
-    dask.utils numba.extending xarray.backends xarray.groupers zarr.errors zarr.storage
+    dask.utils numba.extending xarray.backends xarray.groupers zarr.abc.store zarr.errors
+    zarr.storage
 """
 ALLOWED_NAMES = {"dask.core.flatten", "dask.array.utils.meta_from_array"}
 PRIVATE_NAMES = """

@@ -6,8 +6,8 @@ the lock that every call into the libraries must hold.
 
 import math
 import posixpath
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -22,11 +22,14 @@ from xarray.backends import H5NetCDFStore, NetCDF4DataStore
 from dask_sidr.compat.xarray import netcdf_lock
 from dask_sidr.errors import SidrValueError
 from dask_sidr.io.files import File, Handle
+from dask_sidr.io.formats.hdf5_remote import chunk_ranges, fetch_header, find_dataset
 from dask_sidr.io.read import codecs
 from dask_sidr.io.read.buffers import Buffers, as_bytes
 from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
-from dask_sidr.io.read.layout import ChunkWalk, Fill, Layout, Strided, c_strides
+from dask_sidr.io.read.layout import ChunkWalk, Fill, Layout, Strided, c_strides, chunks_in
 from dask_sidr.io.read.source import Box
+from dask_sidr.io.remote.requests import Range
+from dask_sidr.io.remote.stream import RemoteStream
 
 _SMALL_CHUNK_BYTES = 16 << 10
 """Below this, HDF5's own loop over chunks is faster than one in Python."""
@@ -38,18 +41,31 @@ T = TypeVar("T")
 
 @contextmanager
 def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
-    with file.open() as handle, netcdf_lock():
+    with file.open() as handle, _header_at_hand(handle, request.group), netcdf_lock():
         netcdf_c = _suits_netcdf_c(handle, request.group)
         with _open_store(handle, request.group, netcdf_c) as store:
             variables = _indexes(store) if request.indexes_only else dict(store.get_variables())
             entries = {}
             for name, v in variables.items():
                 path, chunks = posixpath.join(request.group, name), v.encoding.get("chunksizes")
-                layout = Hdf5Layout(file, path, v.shape, v.dtype, chunks, netcdf_c)
+                layout = Hdf5Layout(
+                    file, path, v.shape, v.dtype, chunks, netcdf_c and not file.remote
+                )
                 entries[name] = Entry.like(v, layout)
             unlimited = frozenset(store.get_encoding()["unlimited_dims"])
             header = Header(file, entries, dict(store.get_attrs()), unlimited)
             yield header, partial(_load, store, variables)
+
+
+def _header_at_hand(handle: Handle, group: str) -> AbstractContextManager:
+    if isinstance(handle.stream, RemoteStream) and not _contents(handle):
+        fetch_header(handle.stream, group)
+    return nullcontext()
+
+
+def _contents(handle: Handle) -> bytes | None:
+    """A remote file that is so small that all of it came with its header."""
+    return handle.stream.whole() if isinstance(handle.stream, RemoteStream) else None
 
 
 def _indexes(store: Any) -> dict[str, xr.Variable]:
@@ -72,12 +88,17 @@ def _find_group(file: File, root: h5py.File, path: str) -> h5py.Group:
 
 def _suits_netcdf_c(handle: Handle, path: str) -> bool:
     """The NetCDF library is the faster one, but it skips what NetCDF cannot express."""
-    if not (path or handle.file.remote) and b"_NCProperties" in handle.stream.read(_PEEK_BYTES):
+    if handle.file.remote and not _contents(handle):
+        if path:
+            with h5py.File(handle.stream, "r") as root:
+                _find_group(handle.file, root, path)
+        return False
+    handle.stream.seek(0)
+    if not path and b"_NCProperties" in handle.stream.read(_PEEK_BYTES):
         return True
     with h5py.File(_target(handle), "r") as root:
         members = [m for m in _find_group(handle.file, root, path).values() if m is not None]
-        marked = "_NCProperties" in root.attrs or any("DIMENSION_LIST" in m.attrs for m in members)
-    return marked and not handle.file.remote
+        return "_NCProperties" in root.attrs or any("DIMENSION_LIST" in m.attrs for m in members)
 
 
 def _load(store: Any, variables: dict[str, xr.Variable], name: str) -> np.ndarray:
@@ -94,7 +115,8 @@ def _load(store: Any, variables: dict[str, xr.Variable], name: str) -> np.ndarra
 def _open_store(handle: Handle, group: str, netcdf_c: bool) -> Iterator[Any]:
     """xarray's view of a group. The caller holds the lock."""
     if netcdf_c:
-        with netCDF4.Dataset(handle.file.path) as root:
+        name = "in memory" if handle.file.remote else handle.file.path
+        with netCDF4.Dataset(name, memory=_contents(handle)) as root:
             yield NetCDF4DataStore(root, group=group or None, mode="r", lock=False)
     else:
         options = {"phony_dims": "sort", "decode_vlen_strings": True}
@@ -144,8 +166,7 @@ class Hdf5Layout(Layout):
 
     def _hdf5_fill(self, root: h5py.File, handle: Handle, buffers: Buffers) -> Fill | None:
         """None where the HDF5 dataset is not simply the variable, or h5py lacks its filters."""
-        group, name = posixpath.split(self.name)
-        dataset = root.get(posixpath.join(group, f"_nc4_non_coord_{name}")) or root.get(self.name)
+        dataset: Any = find_dataset(root, self.name)
         if not self._is_stored_as(dataset) or dataset.id.fileno != root.id.fileno:
             return None
         settings = dataset.id.get_create_plist()
@@ -153,13 +174,33 @@ class Hdf5Layout(Layout):
         if not all(h5py.h5z.filter_avail(code) for code, *_ in filters):
             return None
         if _is_contiguous(dataset, settings):
-            strides = c_strides(self.shape, self.dtype.itemsize)
-            stored = dataset.dtype, dataset.id.get_offset(), strides
-            return partial(Strided(self.file, self.name, self.shape, *stored).fill, handle, buffers)
+            return partial(self._strided(dataset).fill, handle, buffers)
         reader = _DatasetReader(dataset, filters, buffers)
         if dataset.chunks is None or reader.chunk_bytes < _SMALL_CHUNK_BYTES:
             return reader.fill
         return ChunkWalk(dataset.chunks, dataset.dtype, reader.decode, buffers)
+
+    def _strided(self, dataset: h5py.Dataset) -> Strided:
+        stored = dataset.dtype, dataset.id.get_offset(), c_strides(self.shape, self.dtype.itemsize)
+        return Strided(self.file, self.name, self.shape, *stored)
+
+    def ranges(self, boxes: Sequence[Box]) -> list[Range]:
+        def locate() -> list[Range]:
+            with netcdf_lock(), h5py.File(handle.stream, "r") as root:
+                if not self._is_stored_as(dataset := find_dataset(root, self.name)):
+                    return []
+                if self.chunks:
+                    corners = (
+                        tuple(np.multiply(at, self.chunks)) for at in chunks_in(boxes, self.chunks)
+                    )
+                    return chunk_ranges(handle.stream, dataset, corners)
+                contiguous = _is_contiguous(dataset, dataset.id.get_create_plist())
+                return self._strided(dataset).ranges(boxes) if contiguous else []
+
+        if not self.file.url:
+            return []
+        with self.file.open() as handle:
+            return handle.stream.without_waiting(locate)
 
     def _is_stored_as(self, dataset: Any) -> bool:
         return (

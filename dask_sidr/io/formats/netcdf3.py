@@ -59,6 +59,8 @@ def _entry(variable: _Declared, layout: Strided) -> Entry:
 
 
 def _load(handle: Handle, layout: Strided) -> np.ndarray:
+    if layout.fetched and layout.strides[:1] != c_strides(layout.shape, layout.dtype.itemsize)[:1]:
+        return layout.read(whole_box(layout.shape))  # It asks for all records at once.
     out = np.empty(layout.shape, layout.native_dtype)
     if out.size:
         layout.fill(handle, Buffers(), whole_box(layout.shape), out)

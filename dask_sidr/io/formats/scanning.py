@@ -1,10 +1,12 @@
 """Find the files that a user means, tell their formats apart, and read their headers."""
 
+import fnmatch
 import glob
 import os
 import posixpath
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -14,15 +16,22 @@ import numpy as np
 
 from dask_sidr.errors import SidrFileNotFoundError, SidrValueError
 from dask_sidr.io.files import File, Handle, is_url
-from dask_sidr.io.formats import fits, grib, hdf5, netcdf3, zarr_store
+from dask_sidr.io.formats import fits, grib, hdf5, netcdf3, references, zarr_store
 from dask_sidr.io.formats.months import in_seconds
+from dask_sidr.io.formats.zarr_objects import UrlObjects
 from dask_sidr.io.read.header import Header, OpenRequest
+from dask_sidr.io.remote.faults import retried, status_of
+from dask_sidr.io.remote.requests import concurrently, is_http
 
 _SNIFFED_BYTES = 4104
 _PREAMBLE_BYTES = 1 << 20
 """How far into a file that is nothing else the first GRIB message is looked for."""
 
-_SIGNATURES = {netcdf3: rb"CDF[\x01\x02\x05]", fits: rb"SIMPLE  ="}
+_SIGNATURES = {
+    netcdf3: rb"CDF[\x01\x02\x05]",
+    fits: rb"SIMPLE  =",
+    references: references.SIGNATURE,
+}
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _GRIB_SIGNATURE = re.compile(rb"GRIB...[\x01\x02]", re.DOTALL)
 _LOOKALIKES = {
@@ -51,7 +60,7 @@ def find_files(pattern: str, options: Mapping[str, Any]) -> list[File]:
             f"no file matches {File(pattern)!r}; check the path"
             + ("" if is_url(pattern) else f" (the working folder is {os.getcwd()!r})")
         )
-    return [File(path, options if is_url(path) else {}) for path in sorted(paths, key=_natural)]
+    return [File(path, options) for path in sorted(paths, key=_natural)]
 
 
 def _match_local(pattern: str) -> list[str]:
@@ -67,12 +76,24 @@ def _match_local(pattern: str) -> list[str]:
 def _match_remote(file: File) -> list[str]:
     with file.blamed("the listing"):
         system, path = file.locate()
-        if not glob.has_magic(file.name.partition("://")[2]) or system.exists(path):
+        if not glob.has_magic(file.name.partition("://")[2]):
             return [file.path]
+        with suppress(FileNotFoundError):
+            if "*" not in path and retried(system.info, path):
+                return [file.path]
         system.invalidate_cache()
-        matches = system.glob(path.replace("[", "[[]")) or system.glob(path)
+        matches = _glob(system, path.replace("[", "[[]")) or _glob(system, path)
         head = file.path[: file.path.rfind(path)] if path in file.path else ""
         return [head + match if head else system.unstrip_protocol(match) for match in matches]
+
+
+def _glob(system: Any, pattern: str) -> list[str]:
+    folder, _, name = pattern.rpartition("/")
+    if not is_http(system) or glob.has_magic(folder) or "**" in name:
+        return retried(system.glob, pattern)
+    # fsspec's own search would take a folder that cannot be fetched for an empty one.
+    paths = retried(system.ls, f"{folder}/", detail=False)
+    return [path for path in paths if fnmatch.fnmatchcase(path.rpartition("/")[2], name)]
 
 
 def _natural(path: str) -> list[Any]:
@@ -98,8 +119,10 @@ def _scan(file: File, kind: ModuleType, request: OpenRequest, grids: bool) -> He
             header.entries.pop(name, None)
         if request.concat_dim in header.entries and header.entries[request.concat_dim].scalar:
             header.entries[request.concat_dim].values = load(request.concat_dim)
-        for name in _read_on_opening(header, grids):
-            header.entries[name].values = load(name)
+        names = list(_read_on_opening(header, grids))
+        each = concurrently if file.remote and kind in (zarr_store, references) else map
+        for name, values in zip(names, each(load, names), strict=True):
+            header.entries[name].values = values
     return header
 
 
@@ -121,14 +144,16 @@ def _inherit_indexes(header: Header, kind: ModuleType, request: OpenRequest) -> 
 
 
 def _identify(file: File) -> tuple[File, ModuleType]:
-    if _is_folder(file):
-        return file, zarr_store
-    file = file.stamped()
+    if not (stamped := _unless_folder(file)):
+        return file, references if references.is_parquet(file) else zarr_store
+    file = stamped
     with file.open() as handle:
         start = _bytes_at(handle, 0, _SNIFFED_BYTES)
         kind = next((k for k, signature in _SIGNATURES.items() if re.match(signature, start)), None)
         if kind or _is_hdf5(handle, start):
             return file, kind or hdf5
+        if file.remote and _has_zarr_metadata(file):  # The page lists its folder.
+            return replace(file, stamp=()), zarr_store
         fault = next((f for pattern, f in _LOOKALIKES.items() if re.match(pattern, start)), None)
         if _GRIB_SIGNATURE.search(start) or (
             fault is None and _GRIB_SIGNATURE.search(_bytes_at(handle, 0, _PREAMBLE_BYTES))
@@ -154,15 +179,33 @@ def _bytes_at(handle: Handle, offset: int, most: int) -> bytes:
     return data.tobytes()
 
 
-def _is_folder(file: File) -> bool:
+def _unless_folder(file: File) -> File | None:
+    """The file with its version."""
     if not file.remote:
-        return os.path.isdir(file.path)
-    system, path = file.locate()
-    return file.name.rstrip("/").endswith(".zarr") or not system.isfile(path)
+        return None if os.path.isdir(file.path) else file.stamped()
+    if "store" in file.options or file.name.rstrip("/").endswith((".zarr", ".parq", ".parquet")):
+        return None
+    if not file.url:
+        system, path = file.locate()
+        return file.stamped() if system.isfile(path) else None
+    try:
+        return None if file.name.endswith("/") else file.stamped()
+    except OSError as error:
+        absent = isinstance(error, FileNotFoundError | IsADirectoryError)
+        # A web server may refuse to list a folder.
+        if absent or (status_of(error) == 403 and _has_zarr_metadata(file)):
+            return None
+        raise
+
+
+def _has_zarr_metadata(file: File) -> bool:
+    with suppress(OSError):
+        return any(UrlObjects(file).versions(["zarr.json", ".zgroup", ".zarray"]).values())
+    return False
 
 
 def _check_applies(file: File, kind: ModuleType, request: OpenRequest) -> None:
-    if request.group and kind not in (hdf5, zarr_store):
+    if request.group and kind not in (hdf5, zarr_store, references):
         raise SidrValueError(
             f"group={request.group!r} is not in {file!r}, whose format has no groups; leave it out"
         )

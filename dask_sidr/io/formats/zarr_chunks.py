@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import google_crc32c
@@ -20,7 +20,7 @@ from dask_sidr.io.files import File, Handle
 from dask_sidr.io.read import codecs
 from dask_sidr.io.read.buffers import Buffers, as_bytes
 
-_ABSENT = 2**64 - 1
+ABSENT = 2**64 - 1
 _CHECKSUM_BYTES = 4
 _CHUNK_KEY = re.compile(r"[/\\]?(c|\d+)([/\\.]\d+)*")
 _CODECS = {"zstd": codecs.zstd, "blosc": codecs.blosc, "gzip": codecs.gzip, "zlib": codecs.zlib}
@@ -78,6 +78,11 @@ def _walk(folder: str) -> Iterator[os.DirEntry]:
                 yield from _walk(entry.path)
 
 
+def key_format_of(array: zarr.Array) -> str:
+    """A chunk's key within its array, with ``{}`` for each number."""
+    return array.metadata.encode_chunk_key((1,) * array.ndim).replace("1", "{}")
+
+
 @dataclass(frozen=True)
 class ChunkFiles:
     """Where an array's files are, and how they stood when the store was opened."""
@@ -94,7 +99,7 @@ class ChunkFiles:
     @classmethod
     def of(cls, store: File, array: zarr.Array) -> Self:
         folder = os.path.join(store.path, array.path) if array.path else store.path
-        key_format = array.metadata.encode_chunk_key((1,) * array.ndim).replace("1", "{}")
+        key_format = key_format_of(array)
         name = ".zarray" if array.metadata.zarr_format == 2 else "zarr.json"
         if not os.path.exists(path := os.path.join(folder, name)):
             raise store.damaged(f"it lists the array {array.path!r}, whose {name} is missing")
@@ -150,6 +155,19 @@ class ChunkFormat:
     per_shard: tuple[int, ...] | None = None
     index_at_end: bool = True
 
+    @property
+    def index_span(self) -> tuple[int, int | None]:
+        """Where a shard has its index, as the ends of a slice."""
+        size = 16 * math.prod(self.per_shard or ()) + _CHECKSUM_BYTES
+        return (-size, None) if self.index_at_end else (0, size)
+
+    def extents(self, index: Any, file: File) -> np.ndarray:
+        """The offset and length of each chunk of a shard, from the bytes of its index."""
+        table, checksum = bytes(index[:-_CHECKSUM_BYTES]), bytes(index[-_CHECKSUM_BYTES:])
+        if google_crc32c.value(table).to_bytes(_CHECKSUM_BYTES, "little") != checksum:
+            raise file.damaged("a shard is truncated, or its index is corrupt")
+        return np.frombuffer(table, "<u8").reshape(*self.per_shard or (), 2)
+
 
 def chunk_format_of(array: zarr.Array) -> ChunkFormat | None:
     """None for the types, orders and codecs that are left to zarr-python."""
@@ -159,10 +177,20 @@ def chunk_format_of(array: zarr.Array) -> ChunkFormat | None:
     fill = 0 if array.fill_value is None else array.fill_value
     if metadata.zarr_format == 3:
         return _from_codec_chain(array, [codec.to_dict() for codec in metadata.codecs], fill)
-    names = [metadata.compressor.codec_id] if metadata.compressor else []
-    if metadata.filters or metadata.order != "C" or not set(names) <= _CODECS.keys():
-        return None
-    return ChunkFormat(array.dtype, fill, tuple(_CODECS[name] for name in names))
+    steps = (
+        codec.get_config() for codec in (*(metadata.filters or ()), metadata.compressor) if codec
+    )
+    undo = _undoing([{"name": step["id"], "configuration": step} for step in steps], array.dtype)
+    return None if undo is None or metadata.order != "C" else ChunkFormat(array.dtype, fill, undo)
+
+
+def _undoing(chain: Sequence[dict], dtype: np.dtype) -> tuple[codecs.Codec, ...] | None:
+    """For one compressor at most, after a shuffle or none, as in references to NetCDF4."""
+    names, last = _names(chain), list[codecs.Codec]()
+    if names[:1] == ["shuffle"] and chain[0]["configuration"].get("elementsize") == dtype.itemsize:
+        names, last = names[1:], [partial(codecs.unshuffle, dtype.itemsize)]
+    known = len(names) < 2 and set(names) <= _CODECS.keys()
+    return (*(_CODECS[name] for name in names), *last) if known else None
 
 
 def _from_codec_chain(array: zarr.Array, chain: Sequence[dict], fill: Any) -> ChunkFormat | None:
@@ -174,11 +202,10 @@ def _from_codec_chain(array: zarr.Array, chain: Sequence[dict], fill: Any) -> Ch
             return None
         per_shard = tuple(s // c for s, c in zip(array.shards, array.chunks, strict=True))
         chain, index_at_end = settings["codecs"], settings["index_location"] == "end"
-    first, *rest = _names(chain)
-    if first != "bytes" or len(rest) > 1 or not set(rest) <= _CODECS.keys():
+    if _names(chain)[0] != "bytes" or (undo := _undoing(chain[1:], array.dtype)) is None:
         return None
     dtype = array.dtype.newbyteorder(_byte_order(chain))
-    return ChunkFormat(dtype, fill, tuple(_CODECS[n] for n in rest), per_shard, index_at_end)
+    return ChunkFormat(dtype, fill, undo, per_shard, index_at_end)
 
 
 def _names(chain: Sequence[dict]) -> list[str]:
@@ -202,8 +229,8 @@ class ChunkReader(ExitStack):
     def decode(self, index: tuple[int, ...], out: np.ndarray) -> None:
         outer, inner = zip(*map(divmod, index, self._per_file), strict=True)
         handle = self._open(self._files.path_of(outer))
-        offset, count = self._extents[inner].tolist() if handle else (_ABSENT, _ABSENT)
-        if handle is None or offset == count == _ABSENT:
+        offset, count = self._extents[inner].tolist() if handle else (ABSENT, ABSENT)
+        if handle is None or offset == count == ABSENT:
             out[...] = self._chunk_format.fill
             return
         try:
@@ -239,10 +266,7 @@ class ChunkReader(ExitStack):
         """The offset and length of each chunk in a file."""
         if self._chunk_format.per_shard is None:
             return np.array([0, handle.size], "u8")
-        index = np.empty(16 * math.prod(self._per_file) + _CHECKSUM_BYTES, np.uint8)
-        offset = max(handle.size - index.size, 0) if self._chunk_format.index_at_end else 0
-        handle.read_into(index, offset)
-        extents, checksum = index[:-_CHECKSUM_BYTES], index[-_CHECKSUM_BYTES:].view("<u4")[0]
-        if google_crc32c.value(extents.tobytes()) != checksum:
-            raise handle.file.damaged("the shard is truncated, or its index is corrupt")
-        return extents.view("<u8")
+        start, stop = self._chunk_format.index_span
+        index = np.empty(stop or -start, np.uint8)
+        handle.read_into(index, max(handle.size + start, 0) if start else 0)
+        return self._chunk_format.extents(index, handle.file)

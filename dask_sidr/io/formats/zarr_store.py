@@ -1,7 +1,5 @@
 """Zarr v2 and v3: the header of a store, and its arrays as zarr-python reads them."""
 
-import hashlib
-import itertools
 import math
 import posixpath
 from collections.abc import Iterator, Mapping
@@ -19,23 +17,22 @@ from xarray.backends import ZarrStore
 from dask_sidr.compat.xarray import zarr_variable
 from dask_sidr.compat.zarr import group_at
 from dask_sidr.errors import SidrValueError
-from dask_sidr.io.files import File, version_of
+from dask_sidr.io.files import File
 from dask_sidr.io.formats import zarr_chunks
-from dask_sidr.io.formats.zarr_chunks import ChunkFiles, ChunkFormat, ChunkReader, Listing
+from dask_sidr.io.formats.zarr_chunks import ChunkFiles, ChunkFormat, ChunkReader
 from dask_sidr.io.formats.zarr_names import ome_levels, stored_dims, with_dims
+from dask_sidr.io.formats.zarr_objects import Objects, StoreObjects, UrlObjects
+from dask_sidr.io.formats.zarr_remote import Opened, RemoteZarrLayout
 from dask_sidr.io.read.buffers import Buffers
 from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
-from dask_sidr.io.read.layout import ChunkWalk, Fill, Layout
+from dask_sidr.io.read.layout import ChunkWalk, Fill, Layout, chunks_in
 from dask_sidr.io.read.source import Box
-
-_LISTED_ON_OPENING = 10_000
-_LISTED_ON_QUERYING = 200_000
-"""The most remote chunks, of a group and of an array, that are listed to notice a change."""
 
 
 @contextmanager
-def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
-    node = _open_node(file, request.group)
+def scan(file: File, request: OpenRequest, objects: Objects | None = None) -> Iterator[Scan]:
+    objects = objects or _objects_of(file)
+    node = _open_node(file, objects, request.group)
     if isinstance(node, zarr.Group):
         levels = ome_levels(node.attrs)
         arrays = {n: a for n, a in node.arrays() if n not in request.drop_variables}
@@ -46,14 +43,18 @@ def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
         arrays, levels, attrs = {name: node}, {name: axes}, {}
     if request.indexes_only:
         arrays = {name: a for name, a in arrays.items() if stored_dims(a)[:1] == (name,)}
-    small = sum(array.nchunks for array in arrays.values()) <= _LISTED_ON_OPENING
-    listed = small and not request.indexes_only
-    listing = _remote_version(file, node.path, listed) if file.remote else None
+    n_chunks = math.inf if request.indexes_only else sum(a.nchunks for a in arrays.values())
+    opened = objects and Opened.of(objects, node.path, n_chunks)
     entries: dict[str, Entry] = {}
     sizes: dict[str, int] = {}
     for name, array in _unnamed_sorted(arrays):
         variable = _variable(array, levels.get(name, []), sizes)
-        entries[name] = Entry.like(variable, layout_of(file, array, variable.dtype, listing))
+        layout: Layout
+        if objects and opened:
+            layout = RemoteZarrLayout.of(objects, array, variable.dtype, opened)
+        else:
+            layout = layout_of(file, array, variable.dtype)
+        entries[name] = Entry.like(variable, layout)
     yield Header(file, entries, attrs), lambda name: entries[name].load()
 
 
@@ -74,6 +75,8 @@ def _one_level(arrays: dict[str, zarr.Array], levels: Mapping[str, Any]) -> dict
 
 def _context_of(file: File, array: zarr.Array) -> tuple[str, list[str]]:
     """The name of an array that is opened by itself, and the axes that a group above gives it."""
+    if "store" in file.options or file.stamp:
+        return posixpath.basename(array.path) or "data", []
     folder, inside = posixpath.join(file.path, array.path).rstrip("/"), ""
     name = "data"
     for _ in range(2):  # a level is at "0", or at a path such as "s0/image"
@@ -81,7 +84,7 @@ def _context_of(file: File, array: zarr.Array) -> tuple[str, list[str]]:
         last = last.partition("?")[0] if file.remote else last
         inside = posixpath.join(last, inside).rstrip("/")
         try:
-            group = zarr.open_group(**_store_of(replace(file, path=folder)))
+            group = zarr.open_group(_store_of(replace(file, path=folder)), mode="r")
         except Exception:  # it need not be Zarr, nor be readable
             break
         name = posixpath.basename(inside)
@@ -90,30 +93,27 @@ def _context_of(file: File, array: zarr.Array) -> tuple[str, list[str]]:
     return name, []
 
 
-def _remote_version(file: File, node: str, with_chunks: bool) -> Listing:
-    """A digest of the objects under a group or an array, or else of its metadata alone."""
-    system, root = file.locate()
-    folder = posixpath.join(root, node)
-    system.invalidate_cache()
-    listing = {}
-    if with_chunks and not file.path.startswith("http"):  # a web server has no listings
-        listing = system.find(folder, detail=True)
-    if not listing:
-        paths = (posixpath.join(folder, name) for name in ("zarr.json", ".zarray", ".zmetadata"))
-        listing = {path: system.info(path) for path in paths if system.exists(path)}
-    versions = sorted((path, version_of(info)) for path, info in listing.items())
-    return Listing(hashlib.sha256(repr(versions).encode()).hexdigest(), 0, with_chunks)
+def _objects_of(file: File) -> Objects | None:
+    """None for a local folder."""
+    if not file.remote:
+        return None
+    return StoreObjects(file) if "store" in file.options else UrlObjects(file)
 
 
-def _store_of(file: File) -> dict[str, Any]:
-    options = dict(file.options) if file.remote and file.options else None
+def _store_of(file: File, objects: Objects | None = None) -> Any:
     # Zarr takes a string for a URL, and would cut a local name at "?" or "#".
-    store = file.path if file.remote else Path(file.path)
-    return {"store": store, "storage_options": options, "mode": "r"}
+    objects = objects or _objects_of(file)
+    return objects.store() if objects else Path(file.path)
 
 
-def _open_node(file: File, path: str) -> zarr.Group | zarr.Array:
-    root = _open_root(file)
+def group_paths(file: File, top: str) -> list[str]:
+    """The groups below one, by their paths from it."""
+    members = zarr.open_group(_store_of(file), path=top, mode="r").members(max_depth=None)
+    return [name for name, member in members if isinstance(member, zarr.Group)]
+
+
+def _open_node(file: File, objects: Objects | None, path: str) -> zarr.Group | zarr.Array:
+    root = _open_root(file, _store_of(file, objects))
     if not path:
         return root
     if isinstance(root, zarr.Group) and (node := root.get(path)) is not None:
@@ -122,12 +122,13 @@ def _open_node(file: File, path: str) -> zarr.Group | zarr.Array:
     raise SidrValueError(f"group={path!r} is not in {file!r}; its top groups are {found}")
 
 
-def _open_root(file: File) -> zarr.Group | zarr.Array:
+def _open_root(file: File, store: Any) -> zarr.Group | zarr.Array:
     with suppress(zarr.errors.GroupNotFoundError, zarr.errors.ContainsArrayError):
-        return zarr.open_group(**_store_of(file))
+        return zarr.open_group(store, mode="r")
     with suppress(FileNotFoundError):
-        return zarr.open_array(**_store_of(file))
-    if file.remote and not (located := file.locate())[0].exists(located[1]):
+        return zarr.open_array(store, mode="r")
+    objects = _objects_of(file)
+    if isinstance(objects, UrlObjects) and not (objects.can_list and objects.names("")):
         raise FileNotFoundError
     raise SidrValueError(
         f"{file!r} is a folder but not a Zarr group or array; name the top of a store, or match "
@@ -144,29 +145,22 @@ def _variable(array: zarr.Array, axes: list[str], sizes: dict[str, int]) -> xr.V
     return zarr_variable(group, with_dims(array, axes, sizes), fill_is_mask=False)
 
 
-def layout_of(
-    file: File, array: zarr.Array, dtype: np.dtype, listing: Listing | None
-) -> "ZarrLayout":
-    place, chunks = (file, array.path, array.shape), tuple(array.chunks)
-    if listing is not None:
-        return ZarrLayout(*place, dtype, chunks, listing)
+def layout_of(file: File, array: zarr.Array, dtype: np.dtype) -> "ZarrLayout":
     files, chunk_format = ChunkFiles.of(file, array), zarr_chunks.chunk_format_of(array)
     stored = chunk_format.dtype if chunk_format else dtype
-    return ZarrLayout(*place, stored, chunks, files.sample, files, chunk_format)
+    return ZarrLayout(file, array.path, array.shape, stored, array.chunks, files, chunk_format)
 
 
 @dataclass(frozen=True)
 class ZarrLayout(Layout):
-    """``name`` is the array's path in the store. A local one has ``files``.
+    """An array of a local store. ``name`` is its path there.
 
     Its chunks are decoded here if it has a ``chunk_format``, and otherwise by zarr-python.
-    Remote arrays are left to zarr-python, which fetches a box's chunks concurrently.
     """
 
     chunks: tuple[int, ...]
-    sample: Listing
-    files: ChunkFiles | None = None
-    chunk_format: ChunkFormat | None = None
+    chunk_files: ChunkFiles
+    chunk_format: ChunkFormat | None
 
     @property
     def chunk_shape(self) -> tuple[int, ...]:
@@ -174,30 +168,29 @@ class ZarrLayout(Layout):
 
     @property
     def decode_bytes(self) -> int:
-        # A ChunkFormat has one codec at most, so nothing is held between two.
-        return super().decode_bytes * 2 // 3 if self.chunk_format else super().decode_bytes
+        # With one codec, nothing is held between two.
+        single = self.chunk_format and len(self.chunk_format.codecs) < 2
+        return super().decode_bytes * 2 // 3 if single else super().decode_bytes
 
     def version(self, thorough: bool) -> tuple:
-        digest = self._full_digest if thorough and not self.sample.complete else self.sample.digest
-        return digest, self.files and self.files.metadata.stamp
+        sample = self.chunk_files.sample
+        digest = self._full_digest if thorough and not sample.complete else sample.digest
+        return digest, self.chunk_files.metadata.stamp
 
     @cached_property
     def _full_digest(self) -> str:
-        count = math.prod(-(-n // c) for n, c in zip(self.shape, self.chunks, strict=True))
         with self.file.blamed(f"the listing of {self.name!r}"):
-            if self.files is not None:
-                return zarr_chunks.list_files(self.files.folder, limit=None).digest
-            return _remote_version(self.file, self.name, count <= _LISTED_ON_QUERYING).digest
+            return zarr_chunks.list_files(self.chunk_files.folder, limit=None).digest
 
     @contextmanager
     def open(self, buffers: Buffers) -> Iterator[Fill]:
-        if self.files is not None:
-            self.files.check_metadata()
-        if self.files is not None and self.chunk_format is not None:
-            with ChunkReader(self.files, self.chunk_format, buffers) as reader:
+        files = self.chunk_files
+        files.check_metadata()
+        if self.chunk_format is not None:
+            with ChunkReader(files, self.chunk_format, buffers) as reader:
                 yield ChunkWalk(self.chunks, self.dtype, reader.decode, buffers)
             return
-        array = zarr.open_array(path=self.name, **_store_of(self.file))
+        array = zarr.open_array(Path(self.file.path), path=self.name, mode="r")
         if array.shape != self.shape:
             raise self.file.changed()
 
@@ -205,12 +198,7 @@ class ZarrLayout(Layout):
             try:
                 out[...] = array[box]
             finally:
-                self._check_files(box, array.shards or array.chunks)
+                for index in chunks_in([box], array.shards or array.chunks):
+                    files.check(files.path_of(index))
 
         yield fill
-
-    def _check_files(self, box: Box, unit: tuple[int, ...]) -> None:
-        if self.files is not None:
-            spans = (range(s.start // n, -(-s.stop // n)) for s, n in zip(box, unit, strict=True))
-            for index in itertools.product(*spans):
-                self.files.check(self.files.path_of(index))

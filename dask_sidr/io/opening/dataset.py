@@ -24,6 +24,7 @@ from dask_sidr.io.read.header import Entry, Header, OpenRequest, undecodable
 from dask_sidr.io.read.layout import Layout
 from dask_sidr.io.read.stored import FilePart, Join, StoredSource
 from dask_sidr.io.recognise.lazy import lazy_array
+from dask_sidr.io.remote.requests import concurrently
 
 _BY_DIMENSION = ("chunks", "chunksizes", "shards", "preferred_chunks", "original_shape")
 """Encodings that have one item for each dimension."""
@@ -72,11 +73,19 @@ def _open_series(headers: list[Header], request: OpenRequest) -> xr.Dataset:
 
 
 def _read_headers(files: Sequence[File], request: OpenRequest) -> list[Header]:
-    headers: list[Header] = []
-    for file in files:
-        headers.append(read_header(file, request, grids=len(files) > 1 or bool(request.concat_dim)))
-        _reuse_grids(headers[0], headers[-1])
-    return headers
+    grids = len(files) > 1 or bool(request.concat_dim)
+    first = read_header(files[0], request, grids)
+
+    def read(file: File) -> Header:
+        _reuse_grids(first, header := read_header(file, request, grids))
+        return header
+
+    each = (
+        concurrently
+        if all(file.remote and "store" not in file.options and file.url for file in files)
+        else map
+    )
+    return [first, *each(read, files[1:])]
 
 
 def _reuse_grids(first: Header, header: Header) -> None:

@@ -204,9 +204,9 @@ def _check_labels(
 def _check_distinct(headers: list[Header]) -> None:
     seen = set()
     for header in headers:
-        if header.file.path in seen:
+        if (name := (header.file.path, repr(header.file.selectors))) in seen:
             raise SidrValueError(f"{header.file!r} is listed twice and overlaps itself; drop one")
-        seen.add(header.file.path)
+        seen.add(name)
 
 
 def _check_apart(grid: FileGrid) -> None:

@@ -3,8 +3,8 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +13,8 @@ import numpy as np
 from dask_sidr.io.files import File, Handle
 from dask_sidr.io.read.buffers import Buffers, as_bytes, borrow_buffers
 from dask_sidr.io.read.source import Box
+from dask_sidr.io.remote.ahead import WINDOW_BYTES, ReadAhead
+from dask_sidr.io.remote.requests import Range
 
 Fill = Callable[[Box, np.ndarray], None]
 """Writes a box's stored values into a C-contiguous array of the layout's native dtype."""
@@ -26,8 +28,9 @@ _PIECE_BYTES = 256 << 10
 _GAP_BYTES = 16 << 10
 """Unwanted bytes that are cheaper to read through than to skip with another call."""
 
-_REMOTE_PIECE_BYTES = 8 << 20
-_REMOTE_GAP_BYTES = 1 << 20
+_REMOTE_GAP_BYTES = 64 << 10
+# One value of each record, such as its time, is asked for by itself unless the records are tiny.
+_LONE_VALUE_BYTES, _LONE_GAP_BYTES = 64, 2 << 10
 
 
 @dataclass(frozen=True)
@@ -52,13 +55,32 @@ class Layout(ABC):
     def decode_bytes(self) -> int:
         """Room for a chunk as stored, between two codecs, and decoded."""
         if self.chunk_shape is None:
-            piece_bytes = _REMOTE_PIECE_BYTES if self.file.remote else _PIECE_BYTES
-            return min(piece_bytes, math.prod(self.shape) * self.dtype.itemsize)
+            return min(_PIECE_BYTES, math.prod(self.shape) * self.dtype.itemsize)
         return 3 * math.prod(self.chunk_shape) * self.dtype.itemsize
 
     def version(self, thorough: bool) -> tuple:
         """What changes with the values. Only a ``thorough`` one may take long to find."""
         return self.file.stamp
+
+    def contents(self, in_full: bool) -> str | None:
+        """What else changes with the values, where checkpoint format 1 did not know it.
+
+        From then on, reads refuse any other. Only ``in_full`` may it take very long to find.
+        """
+        return None
+
+    @property
+    def files(self) -> list[File]:
+        return [self.file]
+
+    @property
+    def fetched(self) -> bool:
+        """Whether it is read by requests, which are best made ahead of time."""
+        return self.file.remote
+
+    def ranges(self, boxes: Sequence[Box]) -> list[Range]:
+        """The bytes that a ``Fill`` will ask for, given these boxes in turn, as far as is known."""
+        return []
 
     @abstractmethod
     def open(self, buffers: Buffers) -> AbstractContextManager[Fill]:
@@ -69,8 +91,12 @@ class Layout(ABC):
         out = np.empty(shape_of(box), self.native_dtype)
         if out.size:
             blame = self.file.blamed(f"variable {self.name!r}")
-            with blame, borrow_buffers() as buffers, self.open(buffers) as fill:
-                fill(box, out)
+            with blame, borrow_buffers() as buffers, ExitStack() as stack:
+                if self.fetched:
+                    ahead = stack.enter_context(closing(ReadAhead(WINDOW_BYTES)))
+                    ahead.announce(partial(self.ranges, [box]), 1)
+                    stack.enter_context(ahead.serving())
+                stack.enter_context(self.open(buffers))(box, out)
         return out
 
 
@@ -87,35 +113,46 @@ class Strided(Layout):
             yield partial(self.fill, handle, buffers)
 
     def fill(self, handle: Handle, buffers: Buffers, box: Box, out: np.ndarray) -> None:
-        # A leading axis of length one spares scalars a case of their own.
-        out, strides = out[np.newaxis], (0, *self.strides)
-        corner = self.offset + sum(s.start * n for s, n in zip(box, self.strides, strict=True))
-        axis, batch, span = self._cut(out.shape, strides)
-        as_stored = out.dtype == self.dtype
-        for outer in itertools.product(*map(range, out.shape[:axis])):
-            start = corner + sum(map(int.__mul__, outer, strides))
-            rows = out[outer]
-            for first in range(0, len(rows), batch):
-                piece = rows[first : first + batch]
-                count = span + (len(piece) - 1) * strides[axis]
-                if as_stored and count == piece.nbytes:
-                    handle.read_into(as_bytes(piece), start + first * strides[axis])
-                else:
-                    staged = buffers.bytes("piece", count)
-                    handle.read_into(staged, start + first * strides[axis])
-                    piece[...] = np.ndarray(piece.shape, self.dtype, staged, 0, strides[axis:])
+        out, as_stored = out[np.newaxis], out.dtype == self.dtype
+        for place, start, count, strides in self._reads(box):
+            piece = out[place]
+            if as_stored and count == piece.nbytes:
+                handle.read_into(as_bytes(piece), start)
+            else:
+                staged = buffers.bytes("piece", count)
+                handle.read_into(staged, start)
+                piece[...] = np.ndarray(piece.shape, self.dtype, staged, 0, strides)
         handle.check_unchanged()
+
+    def ranges(self, boxes: Sequence[Box]) -> list[Range]:
+        url = self.file.url
+        reads = (read for box in boxes for read in self._reads(box))
+        return [Range(url, start, start + n, n) for _, start, n, _ in reads] if url else []
+
+    def _reads(self, box: Box) -> Iterator[tuple[tuple, int, int, tuple[int, ...]]]:
+        """Each read's place in the box, its first byte, its length and its strides."""
+        # A leading axis of length one spares scalars a case of their own.
+        shape, strides = (1, *shape_of(box)), (0, *self.strides)
+        corner = self.offset + sum(s.start * n for s, n in zip(box, self.strides, strict=True))
+        axis, batch, span = self._cut(shape, strides)
+        for outer in itertools.product(*map(range, shape[:axis])):
+            start = corner + sum(map(int.__mul__, outer, strides))
+            for first in range(0, shape[axis], batch):
+                count = span + (min(batch, shape[axis] - first) - 1) * strides[axis]
+                place = (*outer, slice(first, first + batch))
+                yield place, start + first * strides[axis], count, strides[axis:]
 
     def _cut(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int, int]:
         """The axis to step along, the positions in each read, and the bytes one position spans."""
         gap_bytes = _REMOTE_GAP_BYTES if self.file.remote else _GAP_BYTES
-        piece_bytes = _REMOTE_PIECE_BYTES if self.file.remote else _PIECE_BYTES
         span = self.dtype.itemsize
         for axis in reversed(range(len(shape))):
+            if self.file.remote and axis == 1 and span <= _LONE_VALUE_BYTES:
+                gap_bytes = _LONE_GAP_BYTES
             if shape[axis] > 1 and strides[axis] - span > gap_bytes:
                 return axis, 1, span
-            if span + (shape[axis] - 1) * strides[axis] > piece_bytes:
-                return axis, 1 + (piece_bytes - span) // strides[axis], span
+            if span + (shape[axis] - 1) * strides[axis] > _PIECE_BYTES:
+                return axis, 1 + (_PIECE_BYTES - span) // strides[axis], span
             span += (shape[axis] - 1) * strides[axis]
         return 0, 1, span
 
@@ -146,6 +183,16 @@ class ChunkWalk:
             self._decode(index, self._chunk)
             self._held = index
         return self._chunk
+
+
+def chunks_in(boxes: Sequence[Box], chunk_shape: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    """The chunks that a ``ChunkWalk`` decodes for these boxes, in order."""
+    spans = (
+        [range(s.start // n, -(-s.stop // n)) for s, n in zip(box, chunk_shape, strict=True)]
+        for box in boxes
+    )
+    met = itertools.chain.from_iterable(itertools.starmap(itertools.product, spans))
+    return (index for index, _ in itertools.groupby(met))
 
 
 def _overlaps(span: slice, length: int) -> Iterator[tuple[int, slice, slice]]:

@@ -38,6 +38,9 @@ class Source(ABC):
         Cells decoded for each cell of ``chunks``: above 1 where a selection crops stored chunks.
     decoded_lengths
         Along each axis, what each of ``chunks`` adds to the product of cells that are decoded.
+    fetched
+        Whether it is read by requests. Its ``reader`` then takes the reads to come, and how many
+        bytes of them it may fetch ahead.
     token
         Changes whenever the values may have.
     """
@@ -49,6 +52,7 @@ class Source(ABC):
     decode_bytes: int
     decoded_ratio: float = 1.0
     decoded_lengths: Sequence[np.ndarray]
+    fetched: bool = False
     token: str
 
     @property
@@ -65,5 +69,5 @@ class Source(ABC):
         """The part inside ``box``, counted from its corner. It names only the files it needs."""
 
     @abstractmethod
-    def reader(self) -> AbstractContextManager[Read]:
+    def reader(self, *ahead: Any) -> AbstractContextManager[Read]:
         """Open for a run of reads on one thread, which share file handles and buffers."""

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,15 +15,10 @@ import numpy as np
 
 from dask_sidr.io.files import File
 from dask_sidr.io.fingerprint import fingerprint
-from dask_sidr.io.read.buffers import Buffers, borrow_buffers
 from dask_sidr.io.read.decoding import Decoding
-from dask_sidr.io.read.layout import Fill, Layout, shape_of, whole_box
+from dask_sidr.io.read.layout import Layout
+from dask_sidr.io.read.reader import SLAB_CELLS, Reader, cover, cuts_of
 from dask_sidr.io.read.source import Box, Read, Source
-
-_SLAB_CELLS = 1 << 18
-"""The most cells that are staged at once to be unpacked or thinned, unless a chunk is larger."""
-_GAP_CELLS = 1 << 12
-"""In an uncompressed file, a gap this long in a list of positions is skipped and not read."""
 
 
 @dataclass(frozen=True)
@@ -87,11 +81,15 @@ class StoredSource(Source):
 
     @property
     def files(self) -> list[File]:
-        return [part.layout.file for part in self.parts]
+        return [file for part in self.parts for file in part.layout.files]
+
+    @property
+    def fetched(self) -> bool:  # type: ignore[override]
+        return any(part.layout.fetched for part in self.parts)
 
     @cached_property
     def chunks(self) -> tuple[tuple[int, ...], ...]:  # type: ignore[override]
-        counts = (np.diff(_cuts(self.ranges[a], self._chunk_edges(a))) for a in self.kept)
+        counts = (np.diff(cuts_of(self.ranges[a], self.chunk_edges(a))) for a in self.kept)
         return tuple(tuple(count.tolist()) or (0,) for count in counts)
 
     @cached_property
@@ -104,7 +102,7 @@ class StoredSource(Source):
 
     def _staged_bytes(self, part: FilePart) -> int:
         layout, decoding = part.layout, part.decoding
-        cells = max(min(_SLAB_CELLS, math.prod(layout.shape)), math.prod(layout.chunk_shape or ()))
+        cells = max(min(SLAB_CELLS, math.prod(layout.shape)), math.prod(layout.chunk_shape or ()))
         unpacked = not decoding.in_place
         tiled = len(self.parts) > 1 and self.joins[-1].axis > self.stacked
         moved = unpacked or decoding.dtype != self.dtype or tiled
@@ -127,15 +125,23 @@ class StoredSource(Source):
 
     def _decoded(self, axis: int) -> np.ndarray:
         """The whole length of each stored chunk that the selection meets along a stored axis."""
-        positions, edges = self.ranges[axis], self._chunk_edges(axis)
-        firsts = positions.start + positions.step * _cuts(positions, edges)[:-1]
+        positions, edges = self.ranges[axis], self.chunk_edges(axis)
+        firsts = positions.start + positions.step * cuts_of(positions, edges)[:-1]
         return np.diff(edges)[np.searchsorted(edges, firsts, side="right") - 1]
 
     @cached_property
     def token(self) -> str:  # type: ignore[override]
-        return self.digest(thorough=True)
+        contents = self._contents(in_full=False)
+        return fingerprint(self.digest(True), contents) if contents else self.digest(True)
 
-    def description(self, thorough: bool = True) -> dict[str, Any]:
+    def _contents(self, in_full: bool) -> list[str]:
+        return [found for part in self.parts if (found := part.layout.contents(in_full))]
+
+    def description(self) -> dict[str, Any]:
+        contents = self._contents(in_full=True)
+        return self._description(thorough=True) | ({"contents": contents} if contents else {})
+
+    def _description(self, thorough: bool) -> dict[str, Any]:
         """Unless ``thorough``, a huge store is judged by a sample."""
         files = [
             {
@@ -153,8 +159,9 @@ class StoredSource(Source):
 
     def digest(self, thorough: bool) -> str:
         """For Dask names. Format 1 knows an expression by those, so they stay where they can."""
-        if any(file.selectors or file.name != file.path for file in self.files):
-            return fingerprint(self.description(thorough))
+        files = (part.layout.file for part in self.parts)
+        if any(file.selectors or file.name != file.path for file in files):
+            return fingerprint(self._description(thorough))
         return self.format1_digest(thorough)
 
     def format1_digest(self, thorough: bool) -> str:
@@ -169,7 +176,7 @@ class StoredSource(Source):
         text = repr((parts, *grid, self.dtype, self.ranges, self.kept))
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
-    def _chunk_edges(self, axis: int) -> np.ndarray:
+    def chunk_edges(self, axis: int) -> np.ndarray:
         """Where stored chunks start along a stored axis, and where the last one ends."""
         own = axis - self.stacked
         edges = dict(self.joins).get(axis) or (0, self.parts[0].layout.shape[own])
@@ -190,13 +197,13 @@ class StoredSource(Source):
     def select(self, index: Sequence[slice | int]) -> StoredSource:
         """As NumPy indexes with one slice or integer for each axis."""
         kept = tuple(a for a, i in zip(self.kept, index, strict=True) if isinstance(i, slice))
-        ranges = self._ranges_of(index)
+        ranges = self.ranges_of(index)
         return StoredSource(*self._used_by(ranges), self.stacked, self.dtype, ranges, kept)
 
     def transpose(self, order: Sequence[int]) -> StoredSource:
         return replace(self, kept=tuple(self.kept[axis] for axis in order))
 
-    def _ranges_of(self, index: Sequence[Any]) -> tuple[Any, ...]:
+    def ranges_of(self, index: Sequence[Any]) -> tuple[Any, ...]:
         ranges: list[Any] = list(self.ranges)
         for axis, item in zip(self.kept, index, strict=True):
             if isinstance(item, np.ndarray):
@@ -213,12 +220,12 @@ class StoredSource(Source):
         joined = [ranges[join.axis] for join in self.joins] if len(self.parts) > 1 else []
         if not joined or not all(joined):
             return self.parts, self.joins
-        spans, numbers = self._parts_in(_cover(joined))
+        spans, numbers = self.parts_in(cover(joined))
         cuts = zip(self.joins, spans, strict=True)
         joins = [Join(axis, edges[span.start : span.stop + 1]) for (axis, edges), span in cuts]
         return tuple([self.parts[n] for n in numbers]), tuple(joins)
 
-    def _parts_in(self, box: Box) -> tuple[list[range], list[int]]:
+    def parts_in(self, box: Box) -> tuple[list[range], list[int]]:
         """The parts that a box along the joined axes meets: by place in the grid, and by number."""
         spans, numbers = [], [0]
         for (_, edges), s in zip(self.joins, box, strict=True):
@@ -227,151 +234,12 @@ class StoredSource(Source):
         return spans, numbers
 
     @contextmanager
-    def reader(self) -> Iterator[Read]:
-        with borrow_buffers() as buffers, ExitStack() as open_part:
-            yield _Reader(self, buffers, open_part).read
+    def reader(self, *ahead: Any) -> Iterator[Read]:
+        with Reader(self, *ahead) as reader:
+            yield reader.read
 
     def load(self) -> np.ndarray:
         """All the values, in an array of their own."""
         out = np.empty([len(positions) for positions in self.ranges], self.dtype)
-        with borrow_buffers() as buffers, ExitStack() as open_part:
-            return _Reader(self, buffers, open_part).gather(self.ranges, out)
-
-
-class _Reader:
-    """A run of reads. It keeps one file open at a time, so a long series needs few handles."""
-
-    def __init__(self, source: StoredSource, buffers: Buffers, open_part: ExitStack) -> None:
-        self._source, self._buffers, self._open_part = source, buffers, open_part
-        self._current: tuple[FilePart, Fill] | None = None
-
-    def read(self, index: Sequence[slice | np.ndarray]) -> np.ndarray:
-        ranges = self._source._ranges_of(index)
-        out = self._buffers.array("box", tuple(map(len, ranges)), self._source.dtype)
-        return self.gather(ranges, out)
-
-    def gather(self, ranges: tuple[range, ...], out: np.ndarray) -> np.ndarray:
-        """Fill ``out``, which has the stored axes, and give the view with the kept ones."""
-        if out.size and all(map(_is_run, ranges)):
-            self._fill(_cover(ranges), out)
-        elif out.size:
-            for place in itertools.product(*map(self._chunk_spans, range(out.ndim), ranges)):
-                inside = tuple(
-                    positions[span] for positions, span in zip(ranges, place, strict=True)
-                )
-                self._fill_stepped(inside, out[place])
-        kept = self._source.kept
-        dropped = [axis for axis in range(out.ndim) if axis not in kept]
-        return out.transpose(*dropped, *kept)[(0,) * len(dropped) + (...,)] if out.ndim else out
-
-    def _chunk_spans(self, axis: int, positions: Any) -> list[slice]:
-        source = self._source
-        cuts = _cuts(positions, source._chunk_edges(axis))
-        if source.sliceable and not isinstance(positions, range):
-            row_cells = math.prod(map(len, source.ranges[axis + 1 :]))
-            wide = (abs(np.diff(positions)) - 1) * row_cells >= _GAP_CELLS
-            cuts = np.union1d(cuts, np.flatnonzero(wide) + 1)
-        return list(itertools.starmap(slice, itertools.pairwise(cuts.tolist())))
-
-    def _fill_stepped(self, ranges: tuple[range, ...], out: np.ndarray) -> None:
-        box = _cover(ranges)
-        if all(map(_is_run, ranges)):
-            return self._fill(box, out)
-        if math.prod(shape_of(box)) <= _SLAB_CELLS:
-            cover = self._buffers.array("cover", shape_of(box), out.dtype)
-            self._fill(box, cover)
-            for axis, (positions, span) in enumerate(zip(ranges, box, strict=True)):
-                listed = not isinstance(positions, range)
-                along = (
-                    np.subtract(positions, span.start)
-                    if listed
-                    else slice(None, None, positions.step)
-                )
-                cover = cover[(*[slice(None)] * axis, along)]
-            out[...] = cover
-            return
-        axis = next(axis for axis, positions in enumerate(ranges) if len(positions) > 1)
-        middle = len(ranges[axis]) // 2
-        for half in slice(middle), slice(middle, None):
-            inside = (*ranges[:axis], ranges[axis][half], *ranges[axis + 1 :])
-            self._fill_stepped(inside, out[(slice(None),) * axis + (half,)])
-
-    def _fill(self, box: Box, out: np.ndarray) -> None:
-        source = self._source
-        if not box:
-            return self._fill_from(source.parts[0], box, out)
-        spans, numbers = source._parts_in(tuple(box[join.axis] for join in source.joins))
-        for index, n in zip(itertools.product(*spans), numbers, strict=True):
-            inside, place = list(box), [slice(None)] * len(box)
-            for (axis, edges), i in zip(source.joins, index, strict=True):
-                start = box[axis].start
-                low, high = max(start, edges[i]), min(box[axis].stop, edges[i + 1])
-                inside[axis] = slice(low - edges[i], high - edges[i])
-                place[axis] = slice(low - start, high - start)
-            share = out[tuple(place)][(0,) * source.stacked + (...,)]
-            part = source.parts[n]
-            self._fill_from(part, _shifted(tuple(inside[source.stacked :]), part.origin), share)
-
-    def _fill_from(self, part: FilePart, box: Box, out: np.ndarray) -> None:
-        layout, decoding = part.layout, part.decoding
-        direct = out.flags.c_contiguous and out.dtype == decoding.dtype
-        staged = not (direct and decoding.in_place)
-        if staged and out.size > _SLAB_CELLS and (halves := _halves(box, layout.chunk_shape)):
-            for inside, place in halves:
-                self._fill_from(part, inside, out[place])
-            return
-        box += whole_box(layout.shape[len(box) :])
-        decoded = out if direct else self._buffers.array("part", out.shape, decoding.dtype)
-        if decoding.in_place:
-            raw = decoded.view(layout.native_dtype)
-        else:
-            raw = self._buffers.array("raw", shape_of(box), layout.native_dtype)
-        with layout.file.blamed(f"variable {layout.name!r}"):
-            self._opened(part)(box, raw)
-            decoding(raw, decoded)
-        if not direct:
-            out[...] = decoded
-
-    def _opened(self, part: FilePart) -> Fill:
-        if self._current is None or self._current[0].layout is not part.layout:
-            self._current = None
-            self._open_part.close()
-            self._current = part, self._open_part.enter_context(part.layout.open(self._buffers))
-        return self._current[1]
-
-
-def _shifted(box: Box, origin: tuple[int, ...]) -> Box:
-    if not origin:
-        return box
-    return tuple(slice(s.start + n, s.stop + n) for s, n in zip(box, origin, strict=True))
-
-
-def _halves(box: Box, chunk_shape: tuple[int, ...] | None) -> list[tuple[Box, Box]]:
-    """A box cut in two between chunks, with each half's place in it; nothing if it is in one."""
-    for axis, (span, length) in enumerate(zip(box, chunk_shape or (1,) * len(box), strict=False)):
-        first, last = span.start // length, (span.stop - 1) // length
-        if first < last:
-            cut = (first + last + 1) // 2 * length
-            before, after, whole = box[:axis], box[axis + 1 :], (slice(None),) * axis
-            return [
-                ((*before, slice(span.start, cut), *after), (*whole, slice(cut - span.start))),
-                ((*before, slice(cut, span.stop), *after), (*whole, slice(cut - span.start, None))),
-            ]
-    return []
-
-
-def _is_run(positions: Any) -> bool:
-    return positions[-1] - positions[0] == len(positions) - 1
-
-
-def _cover(ranges: Sequence[range]) -> Box:
-    return tuple(slice(int(min(r[0], r[-1])), int(max(r[0], r[-1])) + 1) for r in ranges)
-
-
-def _cuts(positions: Any, edges: np.ndarray) -> np.ndarray:
-    """The indexes into ``positions`` at which it enters another chunk, with both its ends."""
-    if not isinstance(positions, range):
-        changes = np.flatnonzero(np.diff(np.searchsorted(edges, positions, "right"))) + 1
-        return np.concatenate(([0], changes, [len(positions)]))
-    beyond = edges - positions.start if positions.step > 0 else positions.start + 1 - edges
-    return np.unique(np.clip(-(-beyond // abs(positions.step)), 0, len(positions)))
+        with Reader(self) as reader:
+            return reader.gather(self.ranges, out)

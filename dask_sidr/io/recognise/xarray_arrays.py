@@ -62,7 +62,7 @@ def _zarr_layout(array: zarr.Array) -> Layout | None:
         return None
     try:
         now = zarr.open_array(array.store, path=array.path, mode="r")
-        layout = layout_of(File(str(array.store.root)), array, array.dtype, None)
+        layout = layout_of(File(str(array.store.root)), array, array.dtype)
     except (OSError, ValueError):
         return None
     # The store may have been rewritten since, and then it is for xarray to say what happens.

@@ -7,6 +7,7 @@ from typing import Any
 import xarray as xr
 
 from dask_sidr.errors import SidrValueError
+from dask_sidr.io.stores import ICECHUNK
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
 from dask_sidr.io.write.encoding import WriteOptions
 from dask_sidr.io.write.header import encoding_errors, header_of
@@ -88,6 +89,11 @@ def _sources(template: Tree) -> set[str]:
 
 
 def _refuse_inputs(output: OutputPath, inputs: set[str]) -> None:
+    snapshots = {name for name in inputs if name.startswith(ICECHUNK)}
+    with output.errors("read", "check the path and its permissions"):
+        # A session does not say where its repository is, but a repository lists its snapshots.
+        if snapshots and snapshots & {ICECHUNK + name for name in output.children("snapshots")}:
+            inputs = {output.url}
     for source in filter(output.overlaps, map(locate, sorted(inputs))):
         raise SidrValueError(
             f"output {output.name!r} overlaps the input {source.name!r}, which is never "

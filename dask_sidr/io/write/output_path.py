@@ -18,6 +18,9 @@ import fsspec
 from fsspec.registry import known_implementations
 
 from dask_sidr.errors import SidrError, SidrImportError, SidrOSError, SidrTypeError, SidrValueError
+from dask_sidr.io.files import File
+from dask_sidr.io.remote.faults import cause_of, retried
+from dask_sidr.io.remote.requests import concurrently, connect
 
 SCRATCH = ".sidr/scratch"
 """Holds local files until they are whole, so that a killed writer leaves none among the chunks."""
@@ -79,7 +82,7 @@ class OutputPath:
         """The size of each file beneath, by key."""
         fs, root = self._resolve()
         fs.invalidate_cache()
-        found = fs.find(root, detail=True)
+        found = retried(fs.find, root, detail=True)
         return {path[len(root) + 1 :]: info["size"] for path, info in found.items()}
 
     def take_over(self, other: OutputPath) -> None:
@@ -93,22 +96,25 @@ class OutputPath:
         keys = sorted(other.sizes(), key=lambda key: not key.startswith(".sidr/"))
         split = sum(key.startswith(".sidr/") for key in keys)
         for batch in filter(None, (keys[:split], keys[split:])):
-            fs.copy(*([f"{top}/{key}" for key in batch] for top in (source, root)))
+            concurrently(lambda k: retried(fs.cp_file, f"{source}/{k}", f"{root}/{k}"), batch)
         other.remove("")
 
     def is_file(self) -> bool:
         fs, root = self._resolve()
-        return fs.isfile(root)
+        fs.invalidate_cache()
+        try:  # fsspec's own test says no for any failure.
+            return retried(fs.info, root)["type"] == "file"
+        except FileNotFoundError:
+            return False
 
     def get(self, key: str) -> bytes:
         fs, root = self._resolve()
-        return fs.cat_file(f"{root}/{key}")
+        return retried(fs.cat_file, f"{root}/{key}")
 
     def put(self, key: str, data: bytes, wanted: Callable[[], bool] = lambda: True) -> None:
         """``wanted`` is asked as late as possible, since a writer can be held up for long."""
         fs, root = self._resolve()
-        if wanted():
-            fs.pipe_file(f"{root}/{key}", data)
+        retried(lambda: wanted() and fs.pipe_file(f"{root}/{key}", data))
 
     def mark(self, key: str) -> None:
         """Create an empty key, whose loss in a crash would only cost work."""
@@ -119,16 +125,20 @@ class OutputPath:
         folder = f"{root}/{key}".rstrip("/")
         fs.invalidate_cache()
         try:
-            paths = {path.rstrip("/") for path in fs.ls(folder, detail=False)}
+            paths = {path.rstrip("/") for path in retried(fs.ls, folder, detail=False)}
         except (FileNotFoundError, NotADirectoryError):
             return set()
         return {path.rpartition("/")[2] for path in paths - {folder}}
 
     def remove(self, key: str) -> None:
         fs, root = self._resolve()
-        fs.invalidate_cache()
-        with suppress(FileNotFoundError):
+
+        def remove() -> None:
+            fs.invalidate_cache()
             fs.rm(f"{root}/{key}".rstrip("/"), recursive=True)
+
+        with suppress(FileNotFoundError):
+            retried(remove)
 
     @contextmanager
     def errors(self, verb: str, way_out: str) -> Iterator[None]:
@@ -138,9 +148,9 @@ class OutputPath:
         except SidrError:
             raise
         except Exception as error:
-            cause = _CREDENTIALS.sub("", getattr(error, "strerror", None) or str(error))
+            cause = File(self.url, self.options, selectors={}).redact(cause_of(error))
             failure = SidrOSError(f"cannot {verb} output {self.name!r}: {cause}; {way_out}.")
-            raise failure from (error if self.name == self.url else None)
+            raise failure from (None if "://" in self.url else error)
 
     def _resolve(self) -> tuple[fsspec.AbstractFileSystem, str]:
         protocol = self.url.partition("://")[0]
@@ -150,7 +160,7 @@ class OutputPath:
                 "use a local path or a URL such as s3://bucket/out.zarr."
             )
         try:
-            return fsspec.url_to_fs(self.url, **self.options)
+            return connect(self.url, self.options)
         except ImportError as error:
             raise SidrImportError(f"output {self.name!r} needs a package: {error}.") from None
 

@@ -12,6 +12,8 @@ from dask.tokenize import tokenize
 from zarr.storage import LocalStore
 
 from dask_sidr.errors import SidrOSError
+from dask_sidr.io.files import File
+from dask_sidr.io.formats.zarr_objects import UrlObjects
 from dask_sidr.io.read.decoding import PACKING
 from dask_sidr.io.recognise.lazy import lazy_array, stored_layer
 from dask_sidr.io.trees import Tree, nodes_of
@@ -27,14 +29,13 @@ def open_netcdf(path: str, header: Tree) -> Tree:
 def open_store(location: OutputPath, header: Tree, fingerprint: str) -> Tree:
     """Dask must not take it for an earlier store of that name, nor read a later one for it."""
     # Zarr takes a string for a URL, and would cut a local name at "?" or "#".
-    local = isinstance(location, LocalOutputPath)
-    store = LocalStore(location.url, read_only=True) if local else location.url
+    local, file = isinstance(location, LocalOutputPath), File(location.url, location.options)
+    store = LocalStore(location.url, read_only=True) if local else UrlObjects(file).store()
     token = tokenize(location.name, fingerprint, location.get(COMPLETE))
     check = partial(_if_unchanged, location, fingerprint)
 
     def open_node(group: str | None, **decoding: Any) -> xr.Dataset:
-        options: Any = {"storage_options": location.options or None, "zarr_format": 2}
-        node = xr.open_zarr(store, group, chunks=None, **options, **decoding)
+        node = xr.open_zarr(store, group, chunks=None, zarr_format=2, **decoding)
         node.encoding["source"] = location.name
         for name in node.variables.keys() - node.xindexes.keys():
             variable = node.variables[name]

@@ -1,0 +1,166 @@
+"""Fetches the byte ranges of a run of reads before the decoder needs them."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from dask_sidr.io.remote.requests import CONCURRENCY, Range, Reply, Target
+
+WINDOW_BYTES = 32 << 20
+"""How much is fetched ahead where no plan says."""
+# The window is refilled in this many parts, within each of which neighbours are merged.
+_BATCHES = 4
+# However small a range is, it counts as this share of the window, which bounds their number.
+_MOST_RANGES = 256
+_GAP_BYTES, _GAP_SHARE = 4 << 10, 16
+_LOCATED_AHEAD = CONCURRENCY // 2
+
+
+class _Sent(NamedTuple):
+    """A range, and the request that has it from ``offset`` on."""
+
+    range: Range
+    request: "Future[Reply]"
+    offset: int
+
+
+class ReadAhead:
+    """Told of the reads to come, it keeps about ``window_bytes`` of their ranges on the way.
+
+    It is only a cache: a range that it does not have is fetched by whoever wants it.
+    """
+
+    def __init__(self, window_bytes: int) -> None:
+        self._window_bytes = window_bytes
+        self._pool = ThreadPoolExecutor(_LOCATED_AHEAD, "sidr-locate")
+        # Runs of reads, on their way from being announced to having their ranges known.
+        self._announced: deque[tuple[Callable[[], list[Range]], int]] = deque()
+        self._locating: deque[tuple[Future, int]] = deque()
+        self._waiting: deque[Range] = deque()
+        self._sent: deque[_Sent] = deque()
+        self._sent_bytes = 0
+        # The reads still to be made: all of them, and those whose ranges are known.
+        self.reads_due = self._reads_located = 0
+
+    def announce(self, locate: Callable[[], list[Range]], n_reads: int) -> None:
+        """``locate`` gives the ranges of so many reads, in order. It may make requests itself."""
+        self._announced.append((locate, n_reads))
+        self.reads_due += n_reads
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """Around each read. It waits for the read's ranges now, while it holds no lock."""
+        if self.reads_due:
+            self._advance(wait=not self._reads_located)
+            self.reads_due, self._reads_located = self.reads_due - 1, self._reads_located - 1
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        for sent in self._sent:
+            sent.request.cancel()
+
+    def _advance(self, wait: bool = False) -> None:
+        while self._announced and len(self._locating) < _LOCATED_AHEAD:
+            locate, n_reads = self._announced.popleft()
+            self._locating.append((self._pool.submit(locate), n_reads))
+        while self._locating and (wait or len(self._waiting) < _MOST_RANGES):
+            future, n_reads = self._locating[0]
+            # A failure waits for its own read, which names the right file.
+            if not wait and (not future.done() or future.exception()):
+                break
+            self._waiting += future.result()
+            self._reads_located, wait = self._reads_located + n_reads, False
+            self._locating.popleft()
+        while self._waiting and (not self._sent or self._has_room()):
+            self._send(self._next_batch())
+
+    def _cost(self, each: Range) -> int:
+        return max(each.size, self._window_bytes // _MOST_RANGES)
+
+    def _has_room(self) -> bool:
+        batch_bytes = max(self._window_bytes // _BATCHES, self._cost(self._waiting[0]))
+        return self._sent_bytes + batch_bytes <= self._window_bytes
+
+    def _next_batch(self) -> list[Range]:
+        batch = [self._waiting.popleft()]
+        room = self._window_bytes // _BATCHES - self._cost(batch[0])
+        while self._waiting and (room := room - self._cost(self._waiting[0])) >= 0:
+            batch.append(self._waiting.popleft())
+        return batch
+
+    def _send(self, batch: list[Range]) -> None:
+        sent: dict[int, _Sent] = {}
+        for run in _neighbours(batch):
+            first, request = run[0], Future[Reply]()
+            if first.reply:
+                request.set_result(first.reply)
+            else:
+                stop = first.stop and max(each.stop or 0 for each in run)
+                request = first.target.fetch(first.start, stop)
+            sent |= {id(each): _Sent(each, request, first.start) for each in run}
+        self._sent += (sent[id(each)] for each in batch)
+        self._sent_bytes += sum(map(self._cost, batch))
+
+    def take(self, path: str, start: int, stop: int | None) -> Reply | None:
+        """The bytes, if they were announced. Those announced before them are let go."""
+        near = itertools.chain((sent.range for sent in self._sent), self._waiting)
+        for place, each in enumerate(itertools.islice(near, 2 * _MOST_RANGES)):
+            if each.target.path == path and _covers(each, start, stop):
+                self._skip(place)
+                self._advance()
+                reply, offset = self._sent[0].request.result(), self._sent[0].offset
+                part = slice(start - offset, None if stop is None else stop - offset)
+                return Reply(memoryview(reply.data)[part], reply.info)
+        return None
+
+    def _skip(self, count: int) -> None:
+        for _ in range(count):
+            if self._sent:
+                self._sent_bytes -= self._cost(self._sent.popleft().range)
+            else:
+                self._waiting.popleft()
+
+
+_current: ContextVar[ReadAhead | None] = ContextVar("read ahead", default=None)
+
+
+def announced(path: str, start: int, stop: int | None) -> Reply | None:
+    """Bytes that were fetched ahead for the read that this thread is making."""
+    ahead = _current.get()
+    return ahead and ahead.take(path, start, stop)
+
+
+def read(target: Target, start: int, stop: int | None) -> Reply:
+    return announced(target.path, start, stop) or target.fetch(start, stop).result()
+
+
+def _covers(each: Range, start: int, stop: int | None) -> bool:
+    if each.stop is None or stop is None:
+        return (each.start, each.stop) == (start, stop)
+    return each.start <= start and stop <= each.stop
+
+
+def _neighbours(batch: Sequence[Range]) -> Iterator[list[Range]]:
+    """The ranges, in runs that are each worth one request."""
+    run: list[Range] = []
+    for each in sorted(batch, key=lambda each: (each.target.path, each.start)):
+        if run and not _adjoins(run[-1], each):
+            yield run
+            run = []
+        run.append(each)
+    yield run
+
+
+def _adjoins(a: Range, b: Range) -> bool:
+    if a.target.path != b.target.path or a.stop is None or b.stop is None or a.reply or b.reply:
+        return False
+    return b.start - a.stop <= max(_GAP_BYTES, b.size // _GAP_SHARE)

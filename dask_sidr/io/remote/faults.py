@@ -1,0 +1,93 @@
+"""Which failures of a request are worth another try, and how long to go on trying."""
+
+import ssl
+from collections.abc import Callable, Iterator
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+import dask
+import tenacity
+
+T = TypeVar("T")
+# The statuses that the guides of S3, Google Cloud Storage and Azure call transient.
+_TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
+# Broken connections in aiohttp and botocore, by name, since neither may be installed or loaded.
+_TRANSIENT_CLASSES = {
+    *("ClientConnectionError", "ClientPayloadError", "ConnectionError", "TimeoutError"),
+    *("HTTPClientError", "IncompleteReadError"),
+}
+_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.05, 20
+# A library that retries by itself makes each try long, so time is limited too.
+_PATIENCE_SECONDS, _LEAST_TRIES = 30, 3
+
+
+class Refused(OSError):
+    """A server's answer that is no data."""
+
+    def __init__(self, status: int, retry_after: str = "") -> None:
+        super().__init__("the request was refused")
+        self.status, self.wait_seconds = status, int(retry_after) if retry_after.isdigit() else 0
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def status_of(error: BaseException) -> int | None:
+    """The HTTP status behind an error of any of fsspec's libraries."""
+    for each in _chain(error):
+        response: Any = getattr(each, "response", None)
+        boto = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
+        own = (getattr(each, name, None) for name in ("status", "status_code"))
+        google = getattr(each, "code", None) if type(each).__name__ == "HttpError" else None
+        for status in boto.get("HTTPStatusCode"), google, *own:
+            if isinstance(status, int) and 400 <= status < 600:
+                return status
+    return None
+
+
+def cause_of(error: BaseException) -> str:
+    """In words, with the real status. It may hold secrets."""
+    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    if (status := status_of(error)) is None:
+        return text
+    phrase = {each.value: each.phrase for each in HTTPStatus}.get(status, "")
+    return f"status {status} {phrase}".strip() + ("" if isinstance(error, Refused) else f": {text}")
+
+
+def is_transient(error: BaseException) -> bool:
+    if any(isinstance(each, ssl.SSLCertVerificationError) for each in _chain(error)):
+        return False
+    if (status := status_of(error)) is not None:
+        # S3 reports an idle upload as a bad request.
+        return status in _TRANSIENT_STATUSES or "RequestTimeout" in str(error.__cause__)
+    names = {kind.__name__ for each in _chain(error) for kind in type(each).__mro__}
+    return not names.isdisjoint(_TRANSIENT_CLASSES) and "ClientConnectorDNSError" not in names
+
+
+_back_off = tenacity.wait_random_exponential(_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS)
+
+
+def _wait(state: Any) -> float:
+    asked = getattr(state.outcome.exception(), "wait_seconds", 0)
+    return max(_back_off(state), min(asked, _LONGEST_WAIT_SECONDS))
+
+
+def _stop(state: Any) -> bool:
+    slow = state.seconds_since_start > _PATIENCE_SECONDS and state.attempt_number >= _LEAST_TRIES
+    return slow or state.attempt_number > dask.config.get("sidr.retries", 8)
+
+
+RETRY: dict[str, Any] = {
+    "retry": tenacity.retry_if_exception(is_transient),
+    "wait": _wait,
+    "stop": _stop,
+    "reraise": True,
+}
+
+
+def retried(request: Callable[..., T], *args: Any, **options: Any) -> T:
+    """The result of a request that can safely be repeated."""
+    return tenacity.Retrying(**RETRY)(request, *args, **options)

@@ -1,0 +1,205 @@
+"""Asks for a range of an object's bytes, and gets the object's version in the same answer.
+
+fsspec supplies the connections, and so gives meaning to users' ``storage_options``. Its own reads
+do not say which version they got, so HTTP and S3 are asked through its sessions.
+"""
+
+import asyncio
+import functools
+import os
+import re
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import fsspec
+import tenacity
+from fsspec.asyn import AsyncFileSystem
+
+from dask_sidr.compat import fsspec as internals
+from dask_sidr.io.remote.faults import RETRY, Refused, retried
+
+T = TypeVar("T")
+Info = Mapping[str, Any]
+"""An object's size and version, under fsspec's names."""
+CONCURRENCY = 64
+"""The most requests that one process has under way."""
+# From a server that ignores ranges, no larger object is fetched whole.
+_MOST_UNRANGED_BYTES = 16 << 20
+_SILENT_SECONDS = 60
+
+
+class Reply(NamedTuple):
+    data: Any
+    info: Info
+
+
+class Target(Protocol):
+    """An object that ranges are read from. ``path`` tells it from others, and may be secret."""
+
+    @property
+    def path(self) -> str: ...
+
+    def fetch(self, start: int, stop: int | None) -> "Future[Reply]":
+        """``[start:stop]`` of it, where a negative ``start`` counts from its end."""
+
+
+class Range(NamedTuple):
+    """Bytes that will be needed. ``size`` may be a guess, and ``reply`` is set if they are here."""
+
+    target: Target
+    start: int
+    stop: int | None
+    size: int
+    reply: Reply | None = None
+
+
+def connect(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+    """A URL's file system, and its path there."""
+    if url.startswith(("s3://", "s3a://")):
+        # botocore has ten connections, and would repeat each of our tries after long waits.
+        tuned = {"max_pool_connections": CONCURRENCY, "retries": {"total_max_attempts": 1}}
+        options = {**options, "config_kwargs": tuned | dict(options.get("config_kwargs") or {})}
+    return fsspec.url_to_fs(url, **options)
+
+
+def is_concurrent(system: Any) -> bool:
+    """Archives, caches and sessions such as SFTP's serve one request at a time."""
+    return isinstance(system, AsyncFileSystem) and not hasattr(system, "references")
+
+
+def is_http(system: Any) -> bool:
+    return is_concurrent(system) and "http" in system.protocol
+
+
+def concurrently(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+    """The results in order. The first error drops the calls that have not begun."""
+    pool = ThreadPoolExecutor(CONCURRENCY // 2, "sidr-request")
+    try:
+        return list(pool.map(function, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@functools.cache
+def _shared(process: int) -> tuple[ThreadPoolExecutor, asyncio.Semaphore, threading.Lock]:
+    """A forked process gets its own."""
+    pool = ThreadPoolExecutor(CONCURRENCY // 2, "sidr-request")
+    return pool, asyncio.Semaphore(CONCURRENCY), threading.Lock()
+
+
+def in_background(function: Callable[..., T], *args: Any) -> "Future[T]":
+    """For a request that blocks. It must not wait for another that was made here."""
+    return _shared(os.getpid())[0].submit(function, *args)
+
+
+@dataclass(frozen=True, repr=False)
+class Url:
+    """An object of an fsspec file system."""
+
+    system: Any
+    path: str
+
+    def fetch(self, start: int, stop: int | None) -> "Future[Reply]":
+        return self._ask((start, stop))
+
+    def head(self) -> "Future[Reply]":
+        """Its version alone."""
+        return self._ask(None)
+
+    def _ask(self, span: tuple[int, int | None] | None) -> "Future[Reply]":
+        if is_http(self.system) or (is_concurrent(self.system) and "s3" in self.system.protocol):
+            request = self._over_http if is_http(self.system) else self._from_s3
+            return asyncio.run_coroutine_threadsafe(_in_turn(request, span), self.system.loop)
+        return in_background(retried, self._from_any, span)
+
+    def _from_any(self, span: tuple[int, int | None] | None) -> Reply:
+        lock = threading.Lock() if is_concurrent(self.system) else _shared(os.getpid())[2]
+        with lock:
+            data = self.system.cat_file(self.path, span[0] or None, span[1]) if span else b""
+            # Asked for second, so that it shows any change that the data may have.
+            self.system.invalidate_cache(self.path)
+            if (info := self.system.info(self.path))["type"] == "directory":
+                raise FileNotFoundError
+            return Reply(data, info)
+
+    async def _over_http(self, span: tuple[int, int | None] | None) -> Reply:
+        import aiohttp
+
+        session, options = await self.system.set_session(), dict(self.system.kwargs)
+        headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
+        headers |= {"Range": wanted} if (wanted := span and _range_header(*span)) else {}
+        if "timeout" not in self.system.client_kwargs:
+            silent = aiohttp.ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
+            options.setdefault("timeout", silent)
+        url, method = self.system.encode_url(self.path), "GET" if span else "HEAD"
+        async with session.request(method, url, headers=headers, **options) as response:
+            status, given = response.status, response.headers
+            if not span and status in (403, 405, 501):  # A signed URL is good for GET alone.
+                return await self._over_http((0, 1))
+            if status == 404:
+                raise FileNotFoundError
+            if status not in (200, 206, 416):
+                raise Refused(status, given.get("Retry-After", ""))
+            info: dict = {k: given[k] for k in ("ETag", "Last-Modified", "Date") if k in given}
+            if status != 200:
+                data = await response.read() if status == 206 else b""
+                return _ranged(data, span or (0, None), given.get("Content-Range", ""), info)
+            if not span:
+                return Reply(b"", {"size": response.content_length, **info})
+            data = await _whole(response.content) if wanted else await response.read()
+            return Reply(data[slice(*span)], {"size": len(data), **info})
+
+    async def _from_s3(self, span: tuple[int, int | None] | None) -> Reply:
+        wanted = span and _range_header(*span)
+        answer = await internals.ask_s3(self.system, self.path, bool(span), wanted)
+        info = {k: answer[k] for k in ("ETag", "LastModified") if k in answer}
+        data = b""
+        if span:
+            try:
+                data = await answer["Body"].read()
+            finally:
+                answer["Body"].close()
+        if span and "ContentRange" in answer:
+            return _ranged(data, span, answer["ContentRange"], info)
+        return Reply(data[slice(*span or (0, 0))], {"size": answer["ContentLength"], **info})
+
+
+async def _in_turn(request: Callable, span: Any) -> Reply:
+    async def once() -> Reply:
+        async with _shared(os.getpid())[1]:
+            return await request(span)
+
+    return await tenacity.AsyncRetrying(**RETRY)(once)
+
+
+def _range_header(start: int, stop: int | None) -> str | None:
+    if stop is not None:
+        return f"bytes={start}-{stop - 1}"
+    return None if not start else f"bytes={start}" + "-" * (start > 0)
+
+
+def _ranged(data: bytes, span: tuple[int, int | None], header: str, info: Info) -> Reply:
+    """A part of an object, provided that it is the part that was asked for."""
+    if not (found := re.fullmatch(r"bytes (?:(\d+)-\d+|\*)/(\d+)", header.strip())):
+        raise OSError("the server does not say which bytes it sent, so it cannot be read in parts")
+    due = range(int(found[2]))[slice(*span)]
+    if due and (found[1] is None or int(found[1]) != due.start or len(data) > len(due)):
+        raise OSError("the server sent other bytes than those asked for")
+    if len(data) < len(due):
+        raise ConnectionError(f"the answer ended after {len(data):,} of {len(due):,} bytes")
+    return Reply(data, {"size": int(found[2]), **info})
+
+
+async def _whole(content: Any) -> bytes:
+    data = bytearray()
+    async for part in content.iter_any():
+        data += part
+        if len(data) > _MOST_UNRANGED_BYTES:
+            raise OSError(
+                "the server ignores requests for byte ranges, and the file is too large to fetch "
+                "whole for each read, so download it"
+            )
+    return bytes(data)

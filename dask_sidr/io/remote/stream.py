@@ -1,0 +1,136 @@
+"""A remote file as a stream for the libraries that parse headers, with a cache of its blocks."""
+
+import io
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from dask_sidr.io.remote import ahead
+from dask_sidr.io.remote.requests import Reply, Target
+
+T = TypeVar("T")
+BLOCK_BYTES = 32 << 10
+_CACHED_BLOCKS = 512
+# Longer reads are of data, which is not read twice.
+_MOST_CACHED_READ_BYTES = 8 * BLOCK_BYTES
+_MOST_ROUNDS = 16
+
+_cache: OrderedDict[tuple, bytes] = OrderedDict()
+_lock = threading.Lock()
+
+
+def remember(name: tuple, number: int, block: bytes) -> None:
+    """``name`` must stand for one version of one file."""
+    with _lock:
+        _cache[name, number] = block
+        while len(_cache) > _CACHED_BLOCKS:
+            _cache.popitem(last=False)
+
+
+class Missed(OSError):
+    """A read would have had to wait."""
+
+
+class RemoteStream(io.RawIOBase):
+    """``check`` raises if a reply is of another version than the one that ``name`` stands for.
+
+    Libraries may swallow an error of their stream, so the first stays in ``failure``.
+    """
+
+    mode = "rb"
+
+    def __init__(self, target: Target, name: tuple, size: int, check: Callable) -> None:
+        self.target, self._name, self.size, self._check = target, name, size, check
+        self.failure: Exception | None = None
+        self._position = 0
+        self._blocks: dict[int, bytes] = {}
+        self._missed: set[int] | None = None
+        # A read into this array's memory is not made, and its range is noted in ``spotted``.
+        self.decoy: np.ndarray | None = None
+        self.spotted: tuple[int, int] | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        out = np.frombuffer(buffer, np.uint8)[: max(self.size - self._position, 0)]
+        start, stop = self._position, self._position + out.size
+        if self.decoy is not None and out.ctypes.data == self.decoy.ctypes.data:
+            self.spotted = start, stop
+        elif out.size:
+            try:
+                out[...] = np.frombuffer(self._read(start, stop), np.uint8)
+            except Exception as error:
+                self.failure = self.failure or (None if isinstance(error, Missed) else error)
+                raise
+        self._position = stop
+        return out.size
+
+    def _read(self, start: int, stop: int) -> Any:
+        if reply := ahead.announced(self.target.path, start, stop):
+            return self._checked(reply)
+        if stop - start > _MOST_CACHED_READ_BYTES and self._missed is None:
+            return self._checked(self.target.fetch(start, stop).result())
+        numbers = range(start // BLOCK_BYTES, -(-stop // BLOCK_BYTES))
+        lacking = [number for number in numbers if not self._has(number)]
+        if lacking and self._missed is not None:
+            self._missed.update(lacking)
+            raise Missed
+        self._fetch(lacking)
+        data = b"".join(self._blocks[number] for number in numbers)
+        if len(self._blocks) > _CACHED_BLOCKS and self._missed is None:
+            self._blocks.clear()
+        return memoryview(data)[start % BLOCK_BYTES :][: stop - start]
+
+    def _has(self, number: int) -> bool:
+        if number not in self._blocks and (block := _cache.get((self._name, number))):
+            self._blocks[number] = block
+        return number in self._blocks
+
+    def _checked(self, reply: Reply) -> Any:
+        self._check(reply.info)
+        return reply.data
+
+    def _fetch(self, numbers: Iterable[int]) -> None:
+        requests = {n: self.target.fetch(n * BLOCK_BYTES, (n + 1) * BLOCK_BYTES) for n in numbers}
+        for number, request in requests.items():
+            self._blocks[number] = self._checked(request.result())
+            remember(self._name, number, self._blocks[number])
+
+    def whole(self) -> bytes | None:
+        """All of the file, if that is here already."""
+        numbers = range(-(-self.size // BLOCK_BYTES))
+        return (
+            b"".join(map(self._blocks.__getitem__, numbers))
+            if all(map(self._has, numbers))
+            else None
+        )
+
+    def without_waiting(self, parse: Callable[[], T]) -> T:
+        """The result of ``parse``, which holds a lock and so must not wait for the network.
+
+        It is stopped at a block that is not here, and run again when all that it missed are.
+        """
+        for _ in range(_MOST_ROUNDS):
+            self._missed = missed = set()
+            try:
+                result = parse()
+                if not missed:
+                    return result
+            except Exception:
+                if not missed:
+                    raise
+            finally:
+                self._missed = None
+            self._fetch(missed)
+        return parse()

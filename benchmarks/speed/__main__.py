@@ -8,9 +8,9 @@ from benchmarks.speed import remote, scale, start, tables, unchanged
 EXPERIMENTS = {
     "rows": tables.rows,
     "analyses": tables.analyses,
+    "hot-days": scale.hot_days,
     "unchanged": unchanged.unchanged,
     "remote": remote.remote,
-    "hot-days": scale.hot_days,
     "tenth": tables.tenth,
     "variants": tables.variants,
     "growth": scale.growth,

@@ -3,7 +3,7 @@
 import sys
 
 from benchmarks.runner import main
-from benchmarks.trials import elasticity, kills, overhead, steering
+from benchmarks.trials import elasticity, kills, overhead, steering, watching
 
 EXPERIMENTS = {
     "steering": steering.steering,
@@ -15,6 +15,7 @@ EXPERIMENTS = {
     "resuming": kills.resuming,
     "phase-kills": kills.phase_kills,
     "scheduler": overhead.scheduler,
+    "watched": watching.watched,
 }
 
 if __name__ == "__main__":

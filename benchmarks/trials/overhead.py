@@ -71,7 +71,7 @@ def _serve(pipe):
 
 
 @contextmanager
-def _remote_client():
+def remote_client():
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(theirs,))
@@ -129,7 +129,7 @@ def _job_of(session, tasks):
 
 def scheduler(session):
     sizes = session.size((1_000, 10_000, 100_000), (300, 600))
-    with _remote_client() as client:
+    with remote_client() as client:
         _without_plugin(client, _job_of(session, 200))  # the workers import and compile
         plain = [_without_plugin(client, _job_of(session, tasks)) for tasks in sizes]
         ours = [_with_plugin(client, _job_of(session, tasks)) for tasks in sizes]

@@ -15,8 +15,9 @@ from dask_sidr import checks
 from dask_sidr.cluster.client.block_map import Region
 from dask_sidr.cluster.client.connection import call, install_plugin
 from dask_sidr.cluster.client.destinations import Destination, MemoryDestination, SinkDestination
-from dask_sidr.cluster.client.driver import Driver
-from dask_sidr.cluster.client.embedded import embedded_client
+from dask_sidr.cluster.client.driver import Driver, new_id
+from dask_sidr.cluster.client.embedded import embedded_client, is_embedded
+from dask_sidr.cluster.client.follower import start_detached
 from dask_sidr.cluster.client.job import Job
 from dask_sidr.cluster.client.result import HitsResult, JobResult
 from dask_sidr.errors import SidrTypeError, SidrValueError
@@ -24,6 +25,7 @@ from dask_sidr.identity.inputs import input_paths
 from dask_sidr.io.trees import nodes_of
 from dask_sidr.io.write import open_sink
 from dask_sidr.io.write.encoding import WriteOptions
+from dask_sidr.io.write.output_path import locate
 from dask_sidr.labels.hits import Hits
 
 COMMAND: ContextVar[str | None] = ContextVar("command", default=None)
@@ -41,6 +43,8 @@ def submit(
     timeout: float | None = None,
     storage_options: Mapping[str, Any] | None = None,
     encoding: Mapping[Any, Mapping[str, Any]] | None = None,
+    detach: bool = False,
+    update: bool = False,
 ) -> Job:
     """Start computing a result, block by block, and return a handle at once.
 
@@ -65,6 +69,11 @@ def submit(
         Options of the fsspec file system that holds ``to``.
     encoding : mapping, optional
         Compression and packing for each variable of ``to``, as in xarray's writers.
+    detach : bool
+        Let the job outlive its client. It needs a Zarr ``to``, and a cluster of your own.
+    update : bool
+        Bring a Zarr store of the same query up to date with an input that has grown or changed.
+        Only the blocks that depend on the change are computed.
 
     Returns
     -------
@@ -80,6 +89,9 @@ def submit(
     """
     _check_timeout(timeout)
     overwrite = checks.flag("overwrite", overwrite or False)
+    detach, update = _needs_store("detach", detach, to), _needs_store("update", update, to)
+    if update and overwrite:
+        raise SidrValueError("update=True keeps a store and overwrite=True replaces it; pass one.")
     if encoding is not None and to is None:
         raise SidrValueError("encoding applies to an output; pass to= as well, or leave it out.")
     options = WriteOptions.of(encoding, COMMAND.get())
@@ -89,6 +101,11 @@ def submit(
     # A bad region must be refused before an output is made.
     job_result.block_map.find(regions, "first")
     client = _connected(client)
+    if detach and is_embedded(client):
+        raise SidrValueError(
+            "detach=True needs a cluster that outlives this process, and the embedded one ends "
+            "with it; start one with 'dask scheduler' and 'dask worker', and connect to that."
+        )
     destination: Destination = MemoryDestination(job_result)
     if to is not None:
         sink = open_sink(
@@ -100,15 +117,22 @@ def submit(
             storage_options=storage_options,
             sparse=job_result.sparse,
             options=options,
+            ancestry=job_result,
+            update=update,
         )
         job_result.cut(sink.chunks)
         destination = SinkDestination(job_result, sink)
+    urgent = job_result.block_map.find(regions, "first")
+    if detach and isinstance(destination, SinkDestination):
+        details = {"first": urgent, "paused": bool(paused), "timeout": timeout and float(timeout)}
+        start_detached(client, id := new_id(), destination, **details)
+        return Job(client, id)
     driver = Driver(client, destination, timeout)
-    driver.start(job_result.block_map.find(regions, "first"), bool(paused))
+    driver.start(urgent, bool(paused))
     return Job(client, driver.id, driver)
 
 
-def jobs(client: Client | None = None) -> list[Job]:
+def jobs(client: Client | None = None, *, ended: bool = False) -> list[Job]:
     """Handles to a cluster's unfinished jobs, oldest first, whoever submitted them.
 
     They can watch and steer: see :class:`Job`. Dropping one cancels nothing.
@@ -117,6 +141,8 @@ def jobs(client: Client | None = None) -> list[Job]:
     ----------
     client : distributed.Client, optional
         By default the client that :func:`submit` would use.
+    ended : bool
+        Add the last 100 detached jobs that have ended.
 
     Examples
     --------
@@ -128,7 +154,13 @@ def jobs(client: Client | None = None) -> list[Job]:
     >>> job.cancel()
     """
     client = _connected(client)
-    return [Job(client, id) for id in call(client, "list") or ()]
+    return [Job(client, id) for id in call(client, "list", ended=checks.flag("ended", ended)) or ()]
+
+
+def _needs_store(name: str, value: object, to: object) -> bool:
+    if (wanted := checks.flag(name, value)) and (to is None or locate(to).suffix != ".zarr"):
+        raise SidrValueError(f"{name}=True needs a Zarr store as its output; end that in .zarr.")
+    return wanted
 
 
 def _check_timeout(timeout: object) -> None:

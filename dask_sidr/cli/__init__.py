@@ -15,6 +15,7 @@ _COMMANDS = {
     "explain": ("queries", "Print what a query would read, move and hold."),
     "accelerate": ("scripts", "Run a script with its xarray and xclim calls sped up."),
     "jobs": ("steering", "List the jobs on a cluster."),
+    "wait": ("steering", "Wait for a job to end."),
     "pause": ("steering", "Start no more of a job's tasks."),
     "resume": ("steering", "Continue a paused job."),
     "prioritize": ("steering", "Finish a region of a job's output next."),

@@ -12,7 +12,7 @@ import click
 from dask_sidr.errors import SidrError
 
 _SPELLINGS = {
-    r"\boverwrite=True": "--overwrite",
+    r"\b(overwrite|update|detach)=True": r"--\1",
     r"\bboundary='(\w+)'": r"--boundary \1",
     r"\b(memory|keyblocks|group|timeout|overlap)=(?=[\s.,;]|$)": r"--\1",
     r"\b(memory|keyblocks|group|timeout|overlap)=(?=['\"\d])": r"--\1 ",

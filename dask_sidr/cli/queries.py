@@ -3,6 +3,7 @@
 import contextvars
 import logging
 import shlex
+import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -119,6 +120,8 @@ def explain(**query: Any) -> None:
     flag_value=4,
     help="Compress the output harder, at level 1 to 9; 4 by default.",
 )
+@click.option("--update", is_flag=True, help="Bring a Zarr output up to date with its input.")
+@click.option("--detach", is_flag=True, help="Return at once, and leave the job to --scheduler.")
 @click.option("--workers", type=click.IntRange(min=1), help="Local workers; by default all cores.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
 @click.option("--timeout", metavar="SECONDS", type=float, help="Fail after this long.")
@@ -127,6 +130,8 @@ def run(
     overwrite: bool,
     first: Sequence[str],
     compress: int | None,
+    update: bool,
+    detach: bool,
     workers: int | None,
     scheduler: str | None,
     timeout: float | None,
@@ -138,6 +143,10 @@ def run(
     command again finishes an interrupted Zarr output.
     """
     region = parse_region(first, "--first")
+    if detach and not scheduler:
+        raise click.UsageError(
+            "--detach needs --scheduler, since a local cluster ends with this command."
+        )
     # A query is planned for the memory of its cluster. A local one starts once the query is valid.
     result = None if scheduler else build(**query)
     with _client(workers, scheduler) as client:
@@ -146,12 +155,18 @@ def run(
                 result = build(**query)
         urgent = labelled(region, _datasets(result), "--first") if region else None
         options: dict[str, Any] = {"overwrite": overwrite, "timeout": timeout}
+        options |= {"update": update, "detach": detach}
         if compress:
             options["encoding"] = _compression(result, output, compress)
         context = contextvars.copy_context()
         context.run(COMMAND.set, click.get_current_context().meta["typed"])
         job = context.run(sidr.submit, result, client, first=urgent, to=output, **options)
+        if detach:
+            click.echo(f"{job.id} {job.url}")
+            return
         try:
+            if sys.stderr.isatty():  # The address has a token, which no log should keep.
+                click.echo(f"Watch and steer it at {job.url}", err=True)
             if scheduler and not client.nthreads():
                 click.echo(f"Job {job.id} is waiting for workers.", err=True)
             with job.result() as written:  # This draws the progress bar.

@@ -1,5 +1,7 @@
 """The commands that watch and steer the jobs of a running cluster."""
 
+import math
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,8 +12,11 @@ from dask.utils import format_time
 from distributed import Client
 
 import dask_sidr as sidr
-from dask_sidr.cli.messages import OneLineCommand
+from dask_sidr.cli.messages import OneLineCommand, fail
 from dask_sidr.cli.regions import labelled, parse_region
+from dask_sidr.cluster.client.connection import call
+from dask_sidr.cluster.client.progress import ENDED
+from dask_sidr.cluster.client.views import wait_with_bar
 from dask_sidr.errors import SidrOSError, SidrValueError
 
 _CONNECT_SECONDS = 10
@@ -53,14 +58,34 @@ def connect(address: str) -> Client:
 
 @click.command(cls=OneLineCommand)
 @_scheduler
-def jobs(scheduler: str) -> None:
-    """List the jobs on a cluster."""
+@click.option("--ended", is_flag=True, help="Add the last 100 detached jobs that have ended.")
+def jobs(scheduler: str, ended: bool) -> None:
+    """List the jobs on a cluster, with the addresses of their live pages."""
     with connect(scheduler) as client:
-        rows = [_row(job) for job in sidr.jobs(client)]
-    table = [("JOB", "STATUS", "KEYBLOCKS", "SPLITS", "WORKERS", "ETA"), *rows]
+        rows = [_row(job) for job in sidr.jobs(client, ended=ended)]
+    table = [("JOB", "STATUS", "KEYBLOCKS", "SPLITS", "WORKERS", "ETA", "PAGE"), *rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+@click.command(cls=OneLineCommand)
+@_job_id
+@_scheduler
+def wait(job_id: str | None, scheduler: str) -> None:
+    """Wait for a job to end, and fail if it did. Without JOB: the unfinished one, or the last."""
+    with _steered(scheduler, job_id, ended=True) as job:
+
+        def has_ended(seconds: float) -> bool:
+            if not (over := job.progress().status in ENDED):
+                time.sleep(seconds)
+            return over
+
+        wait_with_bar(has_ended, job.progress, math.inf)
+        if (status := job.progress().status) != "done":
+            news = call(job._client, "news", id=job.id, seen=job.progress().keyblocks_total) or {}
+            ending = "failed" if status == "failed" else "was cancelled"
+            fail(f"job {job.id} {ending}. {news.get('reason', '')}".strip())
 
 
 @click.command(cls=OneLineCommand)
@@ -111,10 +136,11 @@ def _grid(axes: Mapping[Any, Any]) -> xr.Dataset:
 
 
 @contextmanager
-def _steered(address: str, job_id: str | None) -> Iterator[sidr.Job]:
+def _steered(address: str, job_id: str | None, ended: bool = False) -> Iterator[sidr.Job]:
     """The job whose id starts with ``job_id``, or the only one. Its state is printed after."""
     with connect(address) as client:
-        active = sidr.jobs(client)
+        active = sidr.jobs(client, ended=ended and bool(job_id))
+        active = active or (sidr.jobs(client, ended=True)[-1:] if ended else [])
         matches = [job for job in active if job.id.startswith(job_id or "")]
         if len(matches) != 1:
             raise _no_single_job(address, job_id, active, matches)
@@ -140,4 +166,5 @@ def _row(job: sidr.Job) -> tuple[str, ...]:
         f"{progress.splits_done}/{progress.splits_total}",
         str(progress.workers),
         "-" if progress.eta is None else format_time(progress.eta),
+        job.url,
     )

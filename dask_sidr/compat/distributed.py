@@ -33,3 +33,6 @@ def renew_thread_pools() -> None:
     """Dask's global pools count on threads that a fork does not copy."""
     ThreadPoolExecutor.__init__(need("distributed.utils:_offload_executor"), 1, "Dask-Offload")
     need("dask.threaded").default_pool = None
+
+
+deserialize_bytes = needed_function("distributed.protocol:deserialize_bytes")

@@ -4,9 +4,13 @@ A task is *held* by a worker restriction that no worker meets, so that it waits 
 ``no-worker`` once its inputs exist. It is admitted by naming a real worker instead.
 """
 
+import pickle
+import pkgutil
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from dask.task_spec import Task
@@ -21,10 +25,12 @@ HELD = "held-by-sidr"
 TOPIC = "sidr"
 
 _NEEDED = {
-    "Scheduler": "adaptive_target allowed_failures client_releases_keys clients extensions "
+    "Scheduler": "adaptive_target allowed_failures broadcast client_desires_keys "
+    "client_releases_keys clients extensions http_application remove_client "
     "gather get_events handlers log_event no_workers_timeout plugins request_remove_replicas "
     "running set_restrictions tasks transitions unrunnable worker_send workers workers_to_close",
     "TaskState": "actor dependencies dependents group host_restrictions nbytes prefix priority "
+    "exception exception_blame exception_text "
     "processing_on resource_restrictions run_spec suspicious waiters who_has who_wants "
     "worker_restrictions",
     "WorkerState": "address executing has_what last_seen memory_limit metrics name nthreads "
@@ -38,6 +44,13 @@ class WorkerView(NamedTuple):
     memory_bytes: int
     running: bool
     tasks: int
+
+
+class _ByName(str):
+    """Unpickles as the object that it names."""
+
+    def __reduce__(self) -> tuple:
+        return pkgutil.resolve_name, (str(self),)
 
 
 def _stimulus() -> str:
@@ -67,6 +80,7 @@ class Gate:
         self._clock = need("distributed.metrics:monotonic")
         self._heartbeat_interval = need("distributed.scheduler:heartbeat_interval")
         self._replaced: dict[str, Callable | None] = {}
+        self._served = ExitStack()
         self._refreshed = 0.0
         self.keys: set[Key] = set()
 
@@ -90,7 +104,18 @@ class Gate:
         self._replaced[name] = self.handler(name)
         self._scheduler.handlers[name] = handler
 
+    def serve(self, application: Any, name: str) -> None:
+        """Add pages to the dashboard's port and, if the dashboard runs, their name to its menu."""
+        lists = [(self._scheduler.http_application.applications, application)]
+        if dashboard := sys.modules.get("distributed.dashboard.scheduler"):
+            with suppress(AttributeError, KeyError):
+                lists.append((dashboard.template_variables(self._scheduler)["pages"], name))
+        for members, member in lists:
+            members.append(member)
+            self._served.callback(members.remove, member)
+
     def restore_handlers(self) -> None:
+        self._served.close()
         while self._replaced:
             name, handler = self._replaced.popitem()
             self._scheduler.handlers.pop(name)
@@ -99,6 +124,12 @@ class Gate:
 
     def log(self, record: dict) -> None:
         self._scheduler.log_event(TOPIC, record)
+
+    def publish(self, topic: str, message: dict) -> None:
+        """To the clients that subscribe. The scheduler would otherwise keep the last thousand."""
+        self._scheduler.log_event(topic, message)
+        with suppress(AttributeError):
+            self._scheduler._broker.truncate(topic)
 
     def logged(self) -> list[dict]:
         return [record for _, record in self._scheduler.get_events(TOPIC)]
@@ -194,6 +225,38 @@ class Gate:
     def release(self, keys: list[Key], client: str) -> None:
         if client in self._scheduler.clients:
             self._scheduler.client_releases_keys(keys, client, _stimulus())
+
+    def want(self, keys: Collection[Key], client: str) -> None:
+        """Keep tasks alive in the name of a client that has no connection."""
+        self._scheduler.client_desires_keys(keys, client)
+
+    def dismiss(self, client: str) -> None:
+        self._scheduler.remove_client(client, _stimulus())
+
+    def has_client(self, client: str) -> bool:
+        return client in self._scheduler.clients
+
+    def failure(self, key: Key) -> tuple[str, bytes] | None:
+        """If a task has failed: the exception that is to blame, as text and packed."""
+        ts = self._scheduler.tasks.get(key)
+        if not (blamed := ts and ts.state == "erred" and (ts.exception_blame or ts)):
+            return None
+        packed = need("distributed.protocol:serialize_bytes")(blamed.exception)
+        return blamed.exception_text or repr(blamed.exception), packed
+
+    async def run_on(self, worker: str, function: str, *args: Any) -> Any:
+        """The result of the coroutine function at ``module:name``, out of turn, or else None."""
+        message = {
+            "op": "run",
+            "function": pickle.dumps(_ByName(function)),
+            "args": pickle.dumps(args),
+        }
+        replies = await self._scheduler.broadcast(msg=message, workers=[worker], on_error="ignore")
+        result = replies.get(worker, {}).get("result")
+        # The scheduler leaves what workers send as it came: as frames, or in a wrapper.
+        if hasattr(result, "frames"):
+            return need("distributed.protocol:deserialize")(result.header, result.frames)
+        return getattr(result, "data", result)
 
     def keep_alive(self, now: float) -> None:
         """Stop ``no-workers-timeout`` from failing held tasks."""

@@ -134,6 +134,6 @@ def tiles_of(receiver: Any) -> dict[Hashable, tuple[int, str, str]]:
     """For each dimension of a ``coarsen``: the size, the boundary and the side."""
     settings = receiver.boundary, receiver.side
     return {
-        dim: (size, *(each if isinstance(each, str) else each[dim] for each in settings))
+        dim: (size, *(each if isinstance(each, str) else each[dim] for each in settings))  # type: ignore[misc]
         for dim, size in receiver.windows.items()
     }

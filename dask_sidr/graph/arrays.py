@@ -20,6 +20,7 @@ from dask_sidr.graph.inputs import Input
 from dask_sidr.graph.layers import ReduceLayer, with_stage
 from dask_sidr.graph.stage import Stage
 from dask_sidr.identity import description, format1
+from dask_sidr.identity.lineage import Derivation
 from dask_sidr.identity.marks import mark
 from dask_sidr.operators import narrowing, table
 from dask_sidr.operators.cellwise import Filter, Stretch
@@ -148,6 +149,11 @@ class ArrayQuery:
             operator,
             weights.format1_identity if weights else None,
         )
+        if operator["name"] not in ("anomaly", "expand"):  # Those are traced.
+            inputs = self.input, *self.others
+            behind = {token: d for each in inputs for token, d in each.derivations.items()}
+            trees = tuple(each.tree for each in inputs)
+            mark(result, "derivation", Derivation(trees, behind, self.rules, self.drop, operator))
         return mark(mark(result, "query", query), "identity", former)
 
     def reduce(self, statistics: Sequence[Statistic]) -> list[da.Array]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import dask.array as da
@@ -15,6 +16,7 @@ from dask_sidr.expression.storage import distinct_cells, main_views
 from dask_sidr.expression.tracing import trace
 from dask_sidr.identity import description, format1
 from dask_sidr.identity.format1_inputs import source_of
+from dask_sidr.identity.lineage import Derivation, derivations_behind
 
 # A larger constant is sent once, as Dask chunks, and not inside each of the tasks that use it.
 _CARRIED_BYTES = 2**16
@@ -94,6 +96,11 @@ class Input:
     def dask_names(self) -> set[str]:
         sources = (view.source for view in self.tree.views())
         return {source.token for source in sources if isinstance(source, DaskChunks)}
+
+    @cached_property
+    def derivations(self) -> dict[str, Derivation]:
+        """Those of the Dask arrays among its leaves."""
+        return derivations_behind(self.tree, self.graph)
 
     def upstream(self) -> HighLevelGraph:
         """The layers that the tree needs, without those that it stands in for."""

@@ -55,7 +55,7 @@ def _origin(graph: Any, array: DaskChunks, tree: Node | None = None) -> Any:
 def options_token(options: dict[str, Any]) -> dict[str, Any]:
     """An operator's options for a Dask name, which must change when a function is edited."""
     return {
-        key: [tokenize(value), fingerprint(_plain(value, None, bool))] if _is_code(value) else value
+        key: [tokenize(value), fingerprint(plain(value, None, bool))] if _is_code(value) else value
         for key, value in options.items()
     }
 
@@ -69,17 +69,17 @@ def identify(
 ) -> str:
     """The hash of an output's lazy variables, and of its labels and attributes."""
     values = {
-        str(name): _plain(origin_of(array), array.dask, is_output) for name, array in arrays.items()
+        str(name): plain(origin_of(array), array.dask, is_output) for name, array in arrays.items()
     }
     nodes = {path: _header(node) for path, node in nodes_of(header).items()}
     return fingerprint(_ordered({"values": values, "header": nodes}))
 
 
-def _plain(part: Any, graph: Any, is_output: Callable[[str], bool]) -> Any:
+def plain(part: Any, graph: Any, is_output: Callable[[str], bool]) -> Any:
     if isinstance(part, dict):
-        return {key: _plain(value, graph, is_output) for key, value in part.items()}
+        return {key: plain(value, graph, is_output) for key, value in part.items()}
     if isinstance(part, list | tuple):
-        return [_plain(item, graph, is_output) for item in part]
+        return [plain(item, graph, is_output) for item in part]
     if isinstance(part, Source):
         return part.description()
     if isinstance(part, DaskName):

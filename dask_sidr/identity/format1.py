@@ -143,6 +143,15 @@ def _undone(attrs: Attrs, change: Change | None) -> Attrs:
     return {key: value for key, value in then.items() if key in ours or key not in now} | users
 
 
+def cell_methods(arrays: Mapping[Hashable, Any], result: Any) -> dict[Hashable, Any]:
+    """Those that these variables of a result would have had."""
+    if not isinstance(result, xr.Dataset):
+        return {}
+    given = {name: result[name].variable.copy(data=array) for name, array in arrays.items()}
+    former = _former_attributes(result.assign(given))
+    return {name: former[name].get("cell_methods") for name in arrays}
+
+
 def identify(arrays: Mapping[Hashable, Any], result: Any, header: Any, store: OutputPath) -> str:
     """The hash of an output's lazy variables, and of its labels and attributes."""
     if not isinstance(result, xr.Dataset):

@@ -35,6 +35,8 @@ class Axis(ABC):
     ascending: bool = True
     # How many ranges there are for each cell, beyond one for each group.
     range_density: float = 0.0
+    # The rule as the user gave it, which stays the same when the axis grows.
+    spelling: str = ""
 
     @abstractmethod
     def __dask_tokenize__(self) -> tuple: ...

@@ -100,7 +100,9 @@ def resolve(obj: Labelled, dim: Hashable, rule: object, boundary: str) -> Groupi
     elif isinstance(rule, numbers.Real):
         rule = Tiles(checks.whole(f"the tile size of {dim!r}", rule, least=1))
     if isinstance(rule, Rule):
-        return rule._grouping(obj, dim, boundary)
+        grouping = rule._grouping(obj, dim, boundary)
+        grouping.axis.spelling = rule._spelling(boundary)
+        return grouping
     public = ", ".join(each.__name__ for each in RULES if each not in (Bins, Whole))
     raise SidrTypeError(
         f"{checks.shown(rule)} is not a rule for {dim!r}; pass a tile size, a frequency such as "

@@ -25,6 +25,9 @@ class LabelMap(Rule):
     axis: Listed
     labels: xr.Variable
 
+    def _spelling(self, boundary: str) -> str:
+        return "labels"
+
     def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
         if dim != self.dims[0]:
             span = max(obj.sizes[dim], 1)

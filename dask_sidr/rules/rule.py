@@ -95,6 +95,10 @@ class Rule:
         """If ``--over DIM=word`` means this rule: what makes it, then first arguments as text."""
         return (cls,) if word in cls._words else None
 
+    def _spelling(self, boundary: str) -> str:
+        """Stores hold its hash. Under "exact", tiles are those of "trim"."""
+        return f"{sorted(vars(self).items())} {boundary == 'pad'}"
+
     def _store(self, **checked: object) -> None:
         for name, value in checked.items():
             object.__setattr__(self, name, value)

@@ -66,7 +66,7 @@ BAD_VALUES = {
     "'quantile' different": lambda: monthly().agg(a=("quantile", [0]), b=("quantile", [1])),
     "new dimension 'rank'": lambda: query(TAS.rename(lat="rank"), time="MS").sort(),
     "new dimension 'month'": lambda: query(TAS.rename(lat="month"), time=Cycle("month")).sum(),
-    "disjoint.*Rolling": lambda: query(TAS, time=Rolling(3)).anomaly(),
+    "disjoint.*'time' overlap": lambda: query(TAS, time=Rolling(3)).anomaly(),
     "weights.fillna": lambda: monthly().mean(weights=TAS.lat.where(TAS.lat > 0)),
     "label of 'lat'.*0.0": lambda: monthly().mean(weights=TAS.lat[:3]),
     "length 2 along 'lat'": lambda: monthly().mean(weights=xr.DataArray([1, 2], dims="lat")),

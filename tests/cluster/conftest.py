@@ -1,5 +1,10 @@
+import contextlib
 import itertools
 import logging
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import dask
 import pytest
@@ -57,3 +62,19 @@ def turnstile():
     turnstile = trials.Turnstile()
     yield turnstile
     turnstile.allow()
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Starts Python processes that can import the tests, and kills them afterwards."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).resolve().parents[2]), prepend=os.pathsep)
+    monkeypatch.chdir(tmp_path)
+    with contextlib.ExitStack() as stack:
+
+        def start(*arguments, **options):
+            process = subprocess.Popen([sys.executable, *map(str, arguments)], **options)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        yield start

@@ -14,7 +14,12 @@ ALLOWED_MODULES = """
     dask.utils numba.extending xarray.backends xarray.groupers zarr.abc.store zarr.errors
     zarr.storage
 """
-ALLOWED_NAMES = {"dask.core.flatten", "dask.array.utils.meta_from_array"}
+ALLOWED_NAMES = {
+    "dask.array.core.normalize_chunks",
+    "dask.array.utils.meta_from_array",
+    "dask.core.flatten",
+    "dask.optimization.cull",
+}
 PRIVATE_NAMES = """
     _args _cache _cache_members _data _finalizer _in_memory _instances _manager _members _meta _mode
     _nrt _offload_executor _register_atexit _store _workdir collections_to_expr core conventions

@@ -84,3 +84,18 @@ def test_a_lost_label_or_header_is_noticed_and_restored(client, lost):
     sidr.submit(lazy, client, to=store).result(PATIENCE)
     assert sidr.is_complete(store)
     xr.testing.assert_equal(xr.open_zarr(store).load(), lazy.compute(scheduler="sync"))
+
+
+@pytest.mark.parametrize("state", ["finished", "unfinished"])
+def test_it_is_updated_in_full_and_only_by_its_own_query(client, state):
+    store = f"{state}/series.zarr"
+    part = sorted(Path("inputs").glob("part*.nc"))[0]
+    corrected = xr.load_dataset(part)
+    corrected["tas"] = corrected.tas.copy(data=corrected.tas.values + 1)
+    corrected.to_netcdf(part)
+    with pytest.raises(FileExistsError, match="another query"):
+        sidr.submit(months(sidr.open("inputs/part*.nc").tas).max(), client, to=store, update=True)
+    lazy = QUERIES["series"]()
+    job = sidr.submit(lazy, client, to=store, update=True)
+    xr.testing.assert_allclose(job.result(PATIENCE).load(), lazy.compute(scheduler="sync"))
+    assert sidr.is_complete(store)

@@ -32,12 +32,6 @@ class BlockMap:
             path: {dim: node.indexes.get(dim, size) for dim, size in node.sizes.items()}
             for path, node in nodes.items()
         }
-        self._labels = {
-            dim: labels
-            for axes in reversed(self._axes.values())
-            for dim, labels in axes.items()
-            if not isinstance(labels, int)
-        }
         self.homes = {
             key_in(path, name): (path, name)
             for path, node in nodes.items()
@@ -52,23 +46,47 @@ class BlockMap:
             for key, (path, name) in self.homes.items()
         }
 
+        self.captions = {
+            key: {"title": str(attrs.get("long_name", key)), "units": str(attrs.get("units", ""))}
+            for key, (path, name) in self.homes.items()
+            for attrs in [nodes[path].variables[name].attrs]
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("_axes", "homes", "_edges", "captions")}
+
+    def edges(self, variable: Hashable) -> dict[Hashable, np.ndarray]:
+        """Those of the variable's blocks, by dimension."""
+        return self._edges[variable]
+
+    def labels(self, variable: Hashable, dim: Hashable) -> Any:
+        return self._axes[self.homes[variable][0]][dim]
+
+    def numbers(self, variable: Hashable) -> np.ndarray:
+        """Those of the variable's blocks, in their grid."""
+        return self._numbers[variable]
+
     def _shape(self, variable: Hashable) -> list[int]:
         return [len(edges) - 1 for edges in self._edges[variable].values()]
 
     @cached_property
-    def addresses(self) -> list[Address]:
-        """The blocks by number: row-major, and the variables in step, as they may share reads."""
-        progress = [
-            ((i + 1) / math.prod(shape), Address(variable, position))
-            for variable in self._edges
-            for shape in [self._shape(variable)]
-            for i, position in enumerate(itertools.product(*map(range, shape)))
-        ]
-        return [address for _, address in sorted(progress, key=lambda pair: pair[0])]
+    def _numbers(self) -> dict[Hashable, np.ndarray]:
+        """Row-major, and the variables in step, as they may share reads."""
+        counts = [math.prod(self._shape(variable)) for variable in self._edges]
+        progress = np.concatenate([np.arange(1, count + 1) / count for count in [0, *counts]])
+        numbers = np.split(np.argsort(np.argsort(progress, stable=True)), np.cumsum(counts))
+        return {
+            v: own.reshape(self._shape(v)) for v, own in zip(self._edges, numbers, strict=False)
+        }
 
     @cached_property
-    def _numbers(self) -> dict[Address, int]:
-        return {address: number for number, address in enumerate(self.addresses)}
+    def addresses(self) -> list[Address]:
+        """The blocks by number."""
+        found: dict[int, Address] = {}
+        for variable, numbers in self._numbers.items():
+            blocks = (Address(variable, at) for at in itertools.product(*map(range, numbers.shape)))
+            found.update(zip(numbers.ravel().tolist(), blocks, strict=True))
+        return [found[number] for number in range(len(found))]
 
     def index(self, number: int) -> dict[Hashable, slice]:
         variable, position = self.addresses[number]
@@ -99,7 +117,7 @@ class BlockMap:
                 else range(len(edges) - 1)
                 for dim, edges in axes.items()
             ]
-            numbers += [self._numbers[Address(variable, p)] for p in itertools.product(*along)]
+            numbers += [int(self._numbers[variable][p]) for p in itertools.product(*along)]
         return sorted(numbers)
 
     def _cells(self, dim: Hashable, label: Any, argument: str) -> dict[str, np.ndarray]:

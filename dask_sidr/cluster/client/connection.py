@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import pickle
 import time
 import weakref
 from collections.abc import Awaitable, Callable
@@ -106,3 +107,13 @@ def _arrives(reply: futures.Future) -> bool:
     with suppress(TimeoutError, futures.CancelledError):
         reply.exception(POLL_SECONDS)
     return reply.done()
+
+
+def announce(
+    client: Client, id: str, graph: Any, destination: Any, packed: bytes, **details: Any
+) -> bool:
+    """Tell the plugin of a job whose graph is about to be sent. False if it is not there."""
+    block_map = destination.job_result.block_map
+    record = {"id": id, "owner": client.id, "blocks": list(graph.keys.items()), "packed": packed}
+    record |= {"total": len(block_map.addresses), "block_map": pickle.dumps(block_map)}
+    return call(client, "open", **record, **details) is not None

@@ -3,6 +3,7 @@
 import threading
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from dask_sidr.cluster.client.result import JobResult
@@ -51,6 +52,13 @@ class SinkDestination:
         self.written = self.durable = sink.parallel
         self._addresses = [(str(name), at) for name, at in job_result.block_map.addresses]
         self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple:
+        return SinkDestination, (self.job_result.without_graph(), self.sink)
+
+    def packed(self) -> bytes:
+        """With this, any process can read the blocks of a Zarr store, and finish it."""
+        return cloudpickle.dumps(self)
 
     def finished(self) -> list[int]:
         final = self.sink.finished()

@@ -7,7 +7,6 @@ import atexit
 import logging
 import math
 import os
-import pickle
 import queue
 import threading
 import time
@@ -21,7 +20,7 @@ from typing import Any
 from dask.typing import Key
 from distributed import Client, Future
 
-from dask_sidr.cluster.client import connection
+from dask_sidr.cluster.client import connection, previews
 from dask_sidr.cluster.client.destinations import Destination, SinkDestination
 from dask_sidr.cluster.client.graph import JobGraph
 from dask_sidr.cluster.client.progress import Progress
@@ -44,6 +43,10 @@ CLOSING_SECONDS = LANDING_SECONDS + 2
 _running: set["Driver"] = set()
 
 
+def new_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
 def unfinished(client: Client | None = None) -> list["Driver"]:
     """The jobs that this process, or the one it was forked from, has on one client or on all."""
     return [driver for driver in list(_running) if client in (None, driver.client)]
@@ -63,7 +66,7 @@ class Driver:
     """``done`` lists the final blocks in order of arrival; ``changed`` is notified as it grows."""
 
     def __init__(self, client: Client, destination: Destination, timeout: float | None) -> None:
-        self.id = uuid.uuid4().hex[:12]
+        self.id = new_id()
         self.client, self.destination, self.process = client, destination, os.getpid()
         self._loop: Any = client.loop
         self.changed = threading.Condition()
@@ -96,24 +99,18 @@ class Driver:
         self._thread.start()
 
     def _send(self, graph: JobGraph, first: list[int], paused: bool) -> None:
+        packed = b""
         if isinstance(self.destination, SinkDestination) and self.destination.written:
             graph.write_to(self.destination.sink, self.id)
+            packed = self.destination.packed()
+        else:
+            previews.offer(self.client, self.id, self.destination)
         for number, key in graph.keys.items():
             self._numbers[key].append(number)
         self._supervised = True
-        reply = connection.call(
-            self.client,
-            "open",
-            id=self.id,
-            owner=self.client.id,
-            blocks=list(graph.keys.items()),
-            total=self.progress.keyblocks_total,
-            written=self.destination.written,
-            block_map=pickle.dumps(self.destination.job_result.block_map),
-            paused=paused,
-            first=first,
+        self._supervised = connection.announce(
+            self.client, self.id, graph, self.destination, packed, paused=paused, first=first
         )
-        self._supervised = reply is not None
         self._futures = {future.key: future for future in graph.send(self.client)}
         self._sent = True
 
@@ -130,6 +127,14 @@ class Driver:
     def cancel_and_wait(self) -> None:
         self.cancel()
         self._thread.join()
+
+    def final_blocks(self) -> list[int]:
+        return list(self.done)
+
+    def wait(self, seconds: float) -> bool:
+        """Whether the job has ended, after so long at most."""
+        with self.changed:
+            return self.changed.wait_for(lambda: self.ended, seconds)
 
     def wait_for_block(self, count: int) -> int | None:
         """The block that arrives after ``count`` others, or None if the job ends without one."""
@@ -281,7 +286,7 @@ class Driver:
 
     def _end(self, status: str, error: BaseException | None) -> None:
         try:
-            self._close(status)
+            self._close(status, f"{type(error).__name__}: {error}" if status == "failed" else "")
         except Exception as failure:
             logger.warning("Could not tell the scheduler that job %s ended: %s", self.id, failure)
         try:
@@ -290,11 +295,11 @@ class Driver:
         finally:
             self._publish_end(status, error)
 
-    def _close(self, status: str) -> None:
+    def _close(self, status: str, reason: str) -> None:
         if not self._supervised:
             return self._release()
         details = {"status": status, "delivered": self._unreported, "sent": self._sent}
-        sent = connection.send(self.client, "close", id=self.id, **details)
+        sent = connection.send(self.client, "close", id=self.id, reason=reason, **details)
         try:
             reply = connection.answer(self.client, sent, CLOSING_SECONDS)
             self.progress = Progress(**reply) if reply else self.progress

@@ -34,6 +34,10 @@ def embedded_client(workers: int | None = None) -> Client:
         return _clients[workers]
 
 
+def is_embedded(client: Client) -> bool:
+    return client in _clients.values()
+
+
 def _start(workers: int | None) -> Client:
     if _inherited and not _clients:
         _recover_from_fork()

@@ -32,6 +32,7 @@ class JobGraph:
         arrays = {name: job_result.variables[name].data for name in self._variables}
         self._graph = HighLevelGraph.merge(*(array.dask for array in arrays.values()))
         self._outputs = {layer for array in arrays.values() for layer in array.__dask_layers__()}
+        self._added: list[Key] = []
         self.keys: dict[int, Key] = {
             number: (arrays[variable].name, *position)
             for number, (variable, position) in self._addresses.items()
@@ -52,6 +53,13 @@ class JobGraph:
         )
         self._outputs = {name}
 
+    def add(self, task: Any) -> Key:
+        """Send a further task that depends on nothing, and is no block."""
+        layers = {**self._graph.layers, task.key[0]: MaterializedLayer({task.key: task})}
+        self._graph = HighLevelGraph(layers, {**self._graph.dependencies, task.key[0]: set()})
+        self._added.append(task.key)
+        return task.key
+
     def send(self, client: Client) -> list[Future]:
         """The lazy layers are culled and materialised on the scheduler."""
         return client.get(collections_to_expr(self), self.__dask_keys__(), sync=False)
@@ -60,7 +68,7 @@ class JobGraph:
         return self._graph
 
     def __dask_keys__(self) -> list[Key]:
-        return list(dict.fromkeys(self.keys.values()))
+        return [*dict.fromkeys(self.keys.values()), *self._added]
 
     def __dask_postcompute__(self) -> tuple[Any, tuple]:
         return list, ()

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from urllib.parse import urljoin
 
 import dask
 from dask.utils import parse_timedelta
@@ -19,6 +20,7 @@ from dask_sidr.cluster.client.block_map import BlockMap, Region
 from dask_sidr.cluster.client.connection import call
 from dask_sidr.cluster.client.destinations import MemoryDestination
 from dask_sidr.cluster.client.driver import Driver
+from dask_sidr.cluster.client.follower import Follower
 from dask_sidr.cluster.client.progress import ENDED, Progress
 from dask_sidr.cluster.client.result import Block
 from dask_sidr.errors import SidrRuntimeError, SidrTimeoutError, SidrValueError
@@ -53,8 +55,9 @@ def _own_progress(driver: Driver, reply: dict | None = None) -> Progress:
 class Job:
     """A query that is running on a cluster. Made by :func:`submit` and :func:`jobs`.
 
-    A handle from ``jobs`` can watch and steer. The blocks go only to the handle that ``submit``
-    returned, so ``as_completed``, ``partial``, ``plot`` and ``result`` need that one.
+    A handle from ``jobs`` can watch and steer. Unless the job is detached, the blocks go only to
+    the handle that ``submit`` returned, so ``as_completed``, ``partial``, ``plot`` and ``result``
+    need that one.
 
     Attributes
     ----------
@@ -79,6 +82,7 @@ class Job:
     def __init__(self, client: Client, id: str, driver: Driver | None = None) -> None:
         self.id = id
         self._client, self._driver = client, driver
+        self._follower: Follower | None = None
         # Views hold this and not the handle, whose loss cancels a job that has no output.
         self._progress = partial(_progress, client, id, driver)
         if driver and isinstance(driver.destination, MemoryDestination):
@@ -88,10 +92,17 @@ class Job:
         return f"<dask_sidr.Job {self.id}, {self.progress()}>"
 
     def _repr_html_(self) -> str:
-        return self.progress()._repr_html_()
+        return views.JobView(self.progress(), self.url)._repr_html_()
 
     def _ipython_display_(self) -> None:
-        views.display_live(self._progress)
+        views.display_live(self._progress, self.url)
+
+    @property
+    def url(self) -> str:
+        """The job's live page. Whoever has this address can see the job's values and steer it."""
+        token = call(self._client, "token", id=self.id)
+        page = f"sidr/jobs/{self.id}?token={token}" if token else "sidr/jobs/"
+        return urljoin(self._client.dashboard_link or "", page)
 
     def progress(self) -> Progress:
         """The job's status, its counts of blocks, splits and workers, and the time left."""
@@ -154,7 +165,7 @@ class Job:
         sent = connection.send(self._client, command, id=self.id, **arguments)
         if reply := connection.answer(self._client, sent, duration + connection.patience()):
             return reply
-        if self._driver and not self._wait(1.0) and self._client.status == "running":
+        if self._driver and not self._own().wait(1.0) and self._client.status == "running":
             progress = self.progress()
             if progress.status not in ENDED and progress.keyblocks_done < progress.keyblocks_total:
                 raise SidrRuntimeError(
@@ -163,20 +174,19 @@ class Job:
                 )
         return None
 
-    def _own(self) -> Driver:
-        if self._driver is None:
-            raise SidrRuntimeError(
-                f"the blocks of job {self.id} go to the handle that submit returned; "
-                "a handle from jobs() can only watch and steer."
-            )
-        if not self._driver.ended:
-            connection.require_own(self._client)
-        return self._driver
-
-    def _wait(self, seconds: float) -> bool:
-        driver = self._own()
-        with driver.changed:
-            return driver.changed.wait_for(lambda: driver.ended, seconds)
+    def _own(self) -> Driver | Follower:
+        if self._driver:
+            if not self._driver.ended:
+                connection.require_own(self._client)
+            return self._driver
+        if self._follower is None:
+            if not (packed := call(self._client, "follow", id=self.id)):
+                raise SidrRuntimeError(
+                    f"the blocks of job {self.id} go to the handle that submit returned; "
+                    "a handle from jobs() can only watch and steer, unless the job is detached."
+                )
+            self._follower = Follower(self._client, self.id, packed)
+        return self._follower
 
     def as_completed(self) -> Iterator[Block]:
         """Yield each block once, as it becomes final, starting with those that already are.
@@ -185,7 +195,7 @@ class Job:
         """
         return self._stream(self._own())
 
-    def _stream(self, driver: Driver) -> Iterator[Block]:
+    def _stream(self, driver: Driver | Follower) -> Iterator[Block]:
         count = 0
         while (number := driver.wait_for_block(count)) is not None:
             yield driver.destination.job_result.block(number, driver.destination.read(number))
@@ -196,7 +206,7 @@ class Job:
     def partial(self) -> Any:
         """The result so far, with NaN where it is not final. For a filter, the hits so far."""
         driver = self._own()
-        return driver.destination.job_result.partial(list(driver.done), driver.destination.read)
+        return driver.destination.job_result.partial(driver.final_blocks(), driver.destination.read)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the result so far, on the matplotlib axes given or on new ones, and return them."""
@@ -217,8 +227,11 @@ class Job:
         """
         driver = self._own()
         seconds = math.inf if timeout is None else timeout
-        last_heard = partial(_own_progress, driver)  # Asking the scheduler could outlast the wait.
-        if not views.wait_with_bar(self._wait, last_heard, seconds):
+
+        def last_heard() -> Progress:  # Asking the scheduler could outlast the wait.
+            return _own_progress(driver) if isinstance(driver, Driver) else driver.progress
+
+        if not views.wait_with_bar(driver.wait, last_heard, seconds):
             raise SidrTimeoutError(
                 f"job {self.id} has not finished after timeout={timeout:g} seconds "
                 f"({last_heard()}); it goes on, so call result() again, or cancel()."

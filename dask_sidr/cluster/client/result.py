@@ -1,16 +1,19 @@
 """What a job produces: the Dask arrays behind a result, and labels for their finished blocks."""
 
+import copy
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
+import dask.array as da
 import numpy as np
 import xarray as xr
 
 from dask_sidr.cluster.client.block_map import BlockMap
 from dask_sidr.identity import description, format1
+from dask_sidr.identity.lineage import Lineage
 from dask_sidr.inspection import load_here
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
 from dask_sidr.io.write.output_path import OutputPath, locate
@@ -83,10 +86,33 @@ class JobResult:
 
     def identify(self, keys: list[Hashable], header: Tree, format: int, output: OutputPath) -> str:
         """The fingerprint of an output that holds these variables and this header."""
-        arrays = {key: self._given[key] for key in keys}
+        arrays = self._arrays(keys)
         if format == 1:
             return format1.identify(arrays, self.dataset, header, output)
         return description.identify(arrays, header, lambda path: output.overlaps(locate(path)))
+
+    def lineage(self, keys: list[Hashable], output: OutputPath) -> Lineage:
+        return Lineage(self._arrays(keys), lambda path: output.overlaps(locate(path)))
+
+    def cell_methods(self, keys: list[Hashable]) -> dict[str, tuple]:
+        """For each variable, its own and those that a store of format 1 would have."""
+        former = format1.cell_methods(self._arrays(keys), self.dataset)
+        return {str(k): (self.variables[k].attrs.get("cell_methods"), former.get(k)) for k in keys}
+
+    def _arrays(self, keys: list[Hashable]) -> dict[Hashable, Any]:
+        return {key: self._given[key] for key in keys}
+
+    def without_graph(self) -> Self:
+        """A copy that can label blocks and finish an output, and is small to send."""
+        bare = copy.copy(self)
+        bare.dataset = bare._frame = _copied(self._frame)
+        bare.variables = variables_of(bare.dataset)
+        for key in self._given:
+            like = self.variables[key].data
+            bare.variables[key].data = da.empty(like.shape, dtype=like.dtype, chunks=like.chunks)
+        bare._given = {key: bare.variables[key].data for key in self._given}
+        bare._array = None if self._array is None else xr.DataArray(0, name=self._array.name)
+        return bare
 
     def _as_dataset(self, array: xr.DataArray) -> xr.Dataset:
         name = "value" if array.name is None else array.name
@@ -164,13 +190,13 @@ class HitsResult(JobResult):
 
     def __init__(self, hits: Hits) -> None:
         super().__init__(hits._grid, regular=False)
-        self._hits = hits
+        self._label = hits._label
 
     def as_given(self, dataset: Any) -> Any:
         return dataset
 
     def block(self, number: int, values: np.ndarray) -> Block:
-        return Block(self._hits._label([values]), self.block_map.index(number))
+        return Block(self._label([values]), self.block_map.index(number))
 
     def finish(self, sink: Any, read: Read) -> None:
         sink.set_hits(self.partial(range(len(self.block_map.addresses)), read))
@@ -179,4 +205,4 @@ class HitsResult(JobResult):
     def _assemble(
         self, numbers: Iterable[int], read: Read, allocate: Callable, moved: Callable | None = None
     ) -> Any:
-        return self._hits._label([read(number) for number in sorted(numbers)])
+        return self._label([read(number) for number in sorted(numbers)])

@@ -1,8 +1,10 @@
 """Ways to watch a job: a bar in a terminal, a live view in a notebook, and a picture."""
 
+import html
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import xarray as xr
@@ -32,7 +34,22 @@ def wait_with_bar(
     return False
 
 
-def display_live(progress: Callable[[], Progress]) -> None:
+@dataclass(frozen=True)
+class JobView:
+    """A job's progress, with a link to its page."""
+
+    progress: Progress
+    url: str
+
+    def __repr__(self) -> str:
+        return str(self.progress)
+
+    def _repr_html_(self) -> str:
+        link = f'<a href="{html.escape(self.url)}" target="_blank">live page</a>'
+        return f"{self.progress._repr_html_()}{link}"
+
+
+def display_live(progress: Callable[[], Progress], url: str) -> None:
     """Show a job in a notebook, and keep the view current until the job ends."""
     from IPython import get_ipython
     from IPython.display import display
@@ -41,9 +58,9 @@ def display_live(progress: Callable[[], Progress]) -> None:
         while shown.status not in ENDED:
             time.sleep(2 * REFRESH_SECONDS)
             if (now := progress()) != shown:
-                view.update(shown := now)
+                view.update(JobView(shown := now, url))
 
-    view = display(first := progress(), display_id=True)
+    view = display(JobView(first := progress(), url), display_id=True)
     if hasattr(get_ipython(), "kernel"):  # a terminal would print each update anew
         threading.Thread(target=refresh, args=(view, first), daemon=True).start()
 

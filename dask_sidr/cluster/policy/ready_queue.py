@@ -37,6 +37,7 @@ class ReadyQueue:
         self._lanes: dict[str, Queue] = {}
         self._small_cones: set[int] = set()
         self._lowest_rank = 0
+        self._ranked: dict[int, Key] = {}
         self._rank(list(self._undelivered), 0)
 
     def prioritize(self, blocks: Iterable[Key]) -> Iterable[Key]:
@@ -48,7 +49,7 @@ class ReadyQueue:
     def _rank(self, blocks: list[Key], first_rank: int) -> Iterable[Key]:
         places: dict[Key, int] = {}
         for rank, block in enumerate(blocks, first_rank):
-            before = len(places)
+            before, self._ranked[rank] = len(places), block
             self._place_cone(block, rank << RANK_SHIFT, places)
             heappush(self._blocks, (places[block], block))
             if rank >= 0 and len(places) - before <= LANE_TASKS:
@@ -66,6 +67,10 @@ class ReadyQueue:
             else:
                 places[stack.pop()[0]] = place
                 place += 1
+
+    def block_of(self, key: Key) -> Key:
+        """The block that gave a task its place."""
+        return self._ranked[self.places[key] >> RANK_SHIFT]
 
     def delivered(self, block: Key) -> None:
         self._undelivered.pop(block, None)

@@ -15,7 +15,6 @@ from dask_sidr.cluster.policy import admission, balance
 from dask_sidr.cluster.policy.admission import Policy, Ready, Run, ScheduledJob, Worker
 from dask_sidr.cluster.policy.silence import Silence
 from dask_sidr.compat.gate import Gate, WorkerView
-from dask_sidr.tasks.mapping import Split, reads_in_place
 
 # A worker whose task was rescued gets nothing new until that thread returns, or for this long.
 STALLED_SECONDS = 60.0
@@ -41,6 +40,8 @@ class Dispatcher:
         self.policy = Policy()
         # Tasks never to be rescued: writes, since two must not overlap, and earlier rescues.
         self.unrescuable: set[Key] = set()
+        # Tasks that are ready for Dask, and must wait for something that it does not know of.
+        self.withheld: set[Key] = set()
         self._parked: set[Key] = set()
         self._moving: dict[Key, Worker] = {}
         self._stalled: dict[str, float] = {}
@@ -70,6 +71,7 @@ class Dispatcher:
     def _forget(self, key: Key) -> None:
         self.gate.keys.discard(key)
         self.unrescuable.discard(key)
+        self.withheld.discard(key)
         self._parked.discard(key)
         self._moving.pop(key, None)
         self.policy.forget(key)
@@ -88,19 +90,30 @@ class Dispatcher:
         if finish == "no-worker":
             self.policy.stop(key)
             self.gate.hold(key)
-            self.policy.offer(key, self._ready(key))
+            if key not in self.withheld:
+                self.policy.offer(key, self._ready(key))
         elif finish == "forgotten":
             self._forget(key)
+
+    def let_go(self, key: Key) -> None:
+        """Run a withheld task."""
+        if key in self.withheld:
+            self.withheld.remove(key)
+            self.policy.offer(key, self._ready(key))
 
     def _ready(self, key: Key) -> Ready:
         nbytes, home, first = self.gate.describe(key)
         splits = getattr(first, "value", None)
-        if not (isinstance(splits, list) and splits and isinstance(splits[0], Split)):
+        if not (isinstance(splits, list) and splits and hasattr(splits[0], "trees")):
             return Ready(nbytes, home, max(nbytes, admission.SOURCE_BYTES))
         # The scheduler does not see what a map reads in place, so its cells are counted. Such a map
         # brings new data in, whatever it looks up.
         cells = sum(split.trees[0].size for split in splits)
-        return Ready(size=cells) if reads_in_place(splits) else Ready(nbytes, home, cells)
+        return (
+            Ready(size=cells)
+            if any(split.direct for split in splits)
+            else Ready(nbytes, home, cells)
+        )
 
     def _record(self, key: Key, details: dict) -> None:
         run = self.policy.runs.get(key)

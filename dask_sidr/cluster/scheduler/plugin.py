@@ -9,6 +9,7 @@ from typing import Any
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
 
+from dask_sidr.cluster.page.server import Page
 from dask_sidr.cluster.scheduler.commands import Commands
 from dask_sidr.cluster.scheduler.dispatch import Dispatcher
 from dask_sidr.cluster.scheduler.elastic import Elasticity
@@ -51,6 +52,7 @@ class SidrPlugin(SchedulerPlugin):
         self._pump_due = False
         Elasticity(self._dispatcher)
         gate.replace_handler(HANDLER, self._handle)
+        gate.serve(Page(self._commands, self._wake), "sidr")
         self._timer = self._loop.call_later(TICK_SECONDS, self._tick)
 
     def update_graph(
@@ -64,8 +66,8 @@ class SidrPlugin(SchedulerPlugin):
         """Take note. Acting on it must wait until the scheduler has finished its transitions."""
         if self._commands.jobs or self._gate.keys:
             self._guard(self._dispatcher.observe, key, start, finish, details)
-            if finish == "memory":
-                self._commands.note_result(key)
+            if finish in ("memory", "erred"):
+                self._commands.note_result(key, failed=finish == "erred")
             self._wake()
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
@@ -106,7 +108,7 @@ class SidrPlugin(SchedulerPlugin):
     def _pump(self) -> None:
         self._pump_due = False
         if self._gate.is_registered(self):
-            self._guard(self._commands.release_written)
+            self._guard(self._commands.settle)
             self._guard(self._dispatcher.pump)
 
     def _tick(self) -> None:
@@ -114,6 +116,7 @@ class SidrPlugin(SchedulerPlugin):
         if not self._gate.is_registered(self):
             return self._detach()
         self._timer = self._loop.call_later(TICK_SECONDS, self._tick)
+        self._guard(self._commands.settle)
         self._guard(self._dispatcher.tick)
 
     def _guard(self, step: Callable, *arguments: Any) -> None:
@@ -124,7 +127,8 @@ class SidrPlugin(SchedulerPlugin):
             self._fail_open()
 
     def _fail_open(self) -> None:
-        self._commands.abandon_jobs()
+        for owner in self._commands.abandon_jobs():
+            self._loop.call_soon(self._gate.dismiss, owner)
         self._loop.call_soon(self._gate.requeue, self._gate.free(list(self._gate.keys)))
         self._loop.call_soon(self._dispatcher.requeue_freed)
         self._dispatcher.reset()

@@ -56,7 +56,8 @@ def chunk_ranges(
     Asked outright, HDF5 would walk its index from the start for each. So it is told to read each
     chunk, and the stream notes the range and reads nothing.
     """
-    ranges, room = [], dataset.dtype.itemsize * int(np.prod(dataset.chunks))
+    ranges: list[Range] = []
+    room = dataset.dtype.itemsize * int(np.prod(dataset.chunks))
     stream.decoy = np.empty(2 * room + 1024, np.uint8)
     try:
         for corner in corners:

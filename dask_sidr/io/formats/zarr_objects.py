@@ -259,4 +259,4 @@ class _ObjectStore(Store):
     def _unsupported(self, *args: Any) -> Any:
         raise NotImplementedError("the store is only read, and by name")
 
-    exists = set = delete = list = list_prefix = _unsupported
+    exists = set = delete = list = list_prefix = _unsupported  # type: ignore[assignment]

@@ -145,6 +145,13 @@ class RemoteZarrLayout(Layout):
         self._look(_MOST_LISTED if in_full else MOST_PINNED)
         return pins.digest if (pins := self.learnt.get("pins")) else None
 
+    def chunk_versions(self) -> tuple[tuple[int, ...], list] | None:
+        if not (isinstance(self.objects, UrlObjects) and self.chunk_format and self.contents(True)):
+            return None
+        versions = self.learnt.get("versions", {}).values()
+        tags = [tag_of(info) or repr(self.chunk_format.fill) for info in versions]
+        return (self.unit, tags) if tags else None
+
     @property
     def _pins(self) -> Pins | None:
         """An object that is newer than the opening has changed, even if it was never pinned."""

@@ -25,7 +25,7 @@ from dask_sidr.io.formats.zarr_objects import Objects, StoreObjects, UrlObjects
 from dask_sidr.io.formats.zarr_remote import Opened, RemoteZarrLayout
 from dask_sidr.io.read.buffers import Buffers
 from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
-from dask_sidr.io.read.layout import ChunkWalk, Fill, Layout, chunks_in
+from dask_sidr.io.read.layout import ChunkWalk, Fill, Layout, chunks_in, whole_box
 from dask_sidr.io.read.source import Box
 
 
@@ -182,6 +182,13 @@ class ZarrLayout(Layout):
         with self.file.blamed(f"the listing of {self.name!r}"):
             return zarr_chunks.list_files(self.chunk_files.folder, limit=None).digest
 
+    def chunk_versions(self) -> tuple[tuple[int, ...], list] | None:
+        if not (form := self.chunk_format):
+            return None
+        unit = tuple(np.multiply(self.chunks, form.per_shard or 1).tolist())
+        paths = map(self.chunk_files.path_of, chunks_in([whole_box(self.shape)], unit))
+        return unit, [_version_of_file(path) or repr(form.fill) for path in paths]
+
     @contextmanager
     def open(self, buffers: Buffers) -> Iterator[Fill]:
         files = self.chunk_files
@@ -202,3 +209,9 @@ class ZarrLayout(Layout):
                     files.check(files.path_of(index))
 
         yield fill
+
+
+def _version_of_file(path: str) -> tuple | None:
+    with suppress(FileNotFoundError):
+        return File(path).stamped().stamp
+    return None

@@ -69,6 +69,10 @@ class Layout(ABC):
         """
         return None
 
+    def chunk_versions(self) -> tuple[tuple[int, ...], list] | None:
+        """If its parts change one by one: their shape, and their versions, row by row."""
+        return None
+
     @property
     def files(self) -> list[File]:
         return [self.file]

@@ -52,7 +52,7 @@ class Reader(ExitStack):
 
     def _announce(self, ahead: ReadAhead, reads: Any, out: np.ndarray | None = None) -> None:
         """Go through the reads without any data, to see which boxes of which files they take."""
-        self._rehearsed = rehearsed = []
+        self._rehearsed = rehearsed = list[Any]()
         with np.errstate(all="ignore"):
             for ranges in reads:
                 self._gather(ranges, self._box(ranges) if out is None else out)

@@ -176,6 +176,23 @@ class StoredSource(Source):
         text = repr((parts, *grid, self.dtype, self.ranges, self.kept))
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
+    def versions(self) -> tuple[list[np.ndarray], np.ndarray]:
+        """A grid over the stored axes, and for each box a number that changes with its values."""
+        (first, *others), ndim = self.parts, len(self.ranges)
+        alone = not (others or self.stacked or first.origin) and len(first.layout.shape) == ndim
+        if alone and (found := first.layout.chunk_versions()):
+            shape, name = first.layout.shape, fingerprint(_name_of(first), found[0])
+            edges = [np.append(np.arange(0, n, k), n) for n, k in zip(shape, found[0], strict=True)]
+            places = np.ndindex(*(len(along) - 1 for along in edges))
+            texts = [f"{name}{at}{version}" for at, version in zip(places, found[1], strict=True)]
+        else:
+            joined = dict(self.joins)
+            edges = [np.array(joined.get(a) or self.chunk_edges(a)[[0, -1]]) for a in range(ndim)]
+            states = ((p, p.layout.version(True), p.layout.contents(True)) for p in self.parts)
+            texts = [fingerprint(_name_of(part), *state) for part, *state in states]
+        numbers = b"".join(hashlib.sha256(text.encode()).digest()[:8] for text in texts)
+        return edges, np.frombuffer(numbers, "<u8").reshape([len(along) - 1 for along in edges])
+
     def chunk_edges(self, axis: int) -> np.ndarray:
         """Where stored chunks start along a stored axis, and where the last one ends."""
         own = axis - self.stacked
@@ -243,3 +260,8 @@ class StoredSource(Source):
         out = np.empty([len(positions) for positions in self.ranges], self.dtype)
         with Reader(self) as reader:
             return reader.gather(self.ranges, out)
+
+
+def _name_of(part: FilePart) -> list:
+    layout = part.layout
+    return [layout.file.description(), layout.name, part.decoding.description(), part.origin]

@@ -136,7 +136,7 @@ _current: ContextVar[ReadAhead | None] = ContextVar("read ahead", default=None)
 def announced(path: str, start: int, stop: int | None) -> Reply | None:
     """Bytes that were fetched ahead for the read that this thread is making."""
     ahead = _current.get()
-    return ahead and ahead.take(path, start, stop)
+    return ahead.take(path, start, stop) if ahead else None
 
 
 def read(target: Target, start: int, stop: int | None) -> Reply:

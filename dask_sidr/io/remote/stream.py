@@ -122,7 +122,7 @@ class RemoteStream(io.RawIOBase):
         It is stopped at a block that is not here, and run again when all that it missed are.
         """
         for _ in range(_MOST_ROUNDS):
-            self._missed = missed = set()
+            self._missed = missed = set[int]()
             try:
                 result = parse()
                 if not missed:

@@ -16,6 +16,7 @@ from dask_sidr.io.write.netcdf import NetCDFSink, is_whole_netcdf
 from dask_sidr.io.write.output_path import OutputPath, locate
 from dask_sidr.io.write.record import Record
 from dask_sidr.io.write.sink import Sink, grids_of, streamed_keys
+from dask_sidr.io.write.updating import Updates
 from dask_sidr.io.write.zarr import ZarrSink
 
 _NETCDF = (".nc", ".nc4")
@@ -34,11 +35,14 @@ def open_sink(
     storage_options: Mapping[str, Any] | None = None,
     sparse: bool = False,
     options: WriteOptions | None = None,
+    ancestry: Any = None,
+    update: bool = False,
 ) -> Sink:
     """Refuse the output ``to``, or make it ready for the blocks of ``template``.
 
     A block is a Dask chunk, and ``inputs`` are the paths that the blocks read. With ``sparse``,
-    ``template`` has the shape of a filter's input.
+    ``template`` has the shape of a filter's input. ``ancestry`` gives what an update needs:
+    the ``lineage`` and the ``cell_methods`` of some variables.
     """
     location = locate(to, storage_options)
     if location.suffix not in (".zarr", *_NETCDF):
@@ -59,10 +63,23 @@ def open_sink(
     else:
         header = options.applied(header, location)
     sink: Sink
+    updates = ancestry and Updates(
+        partial(ancestry.lineage, streamed, location),
+        partial(ancestry.cell_methods, streamed),
+        options.marking(str)(),
+        update,
+    )
     if location.suffix in _NETCDF:
         sink = netcdf(location, header, grids, overwrite=overwrite)
     else:
-        sink = zarr(location, header, grids, identify=options.marking(stamp), overwrite=overwrite)
+        sink = zarr(
+            location,
+            header,
+            grids,
+            identify=options.marking(stamp),
+            overwrite=overwrite,
+            updates=updates,
+        )
     if isinstance(sink, HitsNetCDFSink | HitsZarrSink):
         sink.describe = partial(options.applied, location=location)
     return sink

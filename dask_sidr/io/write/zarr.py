@@ -12,7 +12,7 @@ from dask_sidr.errors import SidrFileExistsError
 from dask_sidr.io.files import File
 from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.trees import Tree
-from dask_sidr.io.write import drafts
+from dask_sidr.io.write import drafts, updating
 from dask_sidr.io.write.chunks import RESUME, BlockWriter, DenseWriter
 from dask_sidr.io.write.output_path import SCRATCH, OutputPath
 from dask_sidr.io.write.record import FINAL, FOLDER, FORMAT, REPLACES, Record
@@ -45,10 +45,11 @@ class ZarrSink(Sink):
         *,
         identify: Callable[[int, OutputPath], str],
         overwrite: bool,
+        updates: updating.Updates | None = None,
     ) -> None:
         super().__init__(location.name, header, grids)
         self._output = self._location = location
-        self._identify = identify
+        self._identify, self._updates = identify, updates
         self._record = Record.of(identify(FORMAT, location), self.sparse, self._streamed)
         self._draft_lock: drafts.FolderLock | None = None
         # Encoded first, so that nothing is touched for a result that cannot be stored.
@@ -58,6 +59,10 @@ class ZarrSink(Sink):
                 found = None if overwrite else self._find_unfinished_draft() or self._find_store()
                 self._resume(found) if found else self._begin()
             self._open_writers()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy can read and commit, in any process. It has none of the query's graph."""
+        return {**vars(self), "_identify": _unknown, "_updates": None, "_draft_lock": None}
 
     def commit(self) -> None:
         with self._location.errors("finish", RESUME), drafts.turn_at(self._output):
@@ -98,6 +103,10 @@ class ZarrSink(Sink):
     def _read(self, variable: str, position: Position) -> np.ndarray:
         try:
             return self._writers[variable].read(position)
+        except OSError:
+            if not self._follow_draft():
+                raise
+            return self._writers[variable].read(position)
         finally:
             # Afterwards, so that no block of a store that has replaced this one is passed off.
             with self._location.errors("read", "check that it is still there"):
@@ -119,8 +128,31 @@ class ZarrSink(Sink):
         unused = not self._output.is_file() and self._output.children() <= {FOLDER}
         found = Record.load(self._output)
         if (found or not unused) and (held := self._difference(found)):
+            if found and self._updates and self._updates.wanted:
+                return self._update(found, self._updates)
             raise self._occupied(held)
         return found
+
+    def _update(self, found: Record, updates: updating.Updates) -> Record:
+        """Make the store an unfinished one of this query, with the blocks that are up to date."""
+        location, lineage = self._output, updates.lineage()
+        if old := updating.load_lineage(location, found):
+            held = updating.query_difference(old, lineage, updates.settings)
+        else:
+            held = updating.header_difference(location, found, self._files, updates.cell_methods())
+        if held:
+            raise self._occupied(held)
+        blocks, clean = updating.reusable(location, found, old or {}, self._streamed, lineage)
+        grids = {n: replace(g, chunks=blocks.get(n, g.chunks)) for n, g in self._streamed.items()}
+        record = Record.of(self._record.fingerprint, self.sparse, grids)
+        if not old:  # Its header is about to go, and with it the proof of whose store it is.
+            updating.save_lineage(location, replace(found, blocks={}), lineage, updates.settings)
+        updating.save_lineage(location, record, lineage, updates.settings)
+        updating.discard_all_but(location, found, clean)
+        record.save(location)
+        location.remove(f"{updating.LINEAGE}/{found.fingerprint}.json")
+        self._record = record
+        return record
 
     def _difference(self, found: Record | None) -> str | None:
         if found is None:
@@ -129,13 +161,26 @@ class ZarrSink(Sink):
         ours = self._record.fingerprint if current else self._identify(found.format, self._output)
         if found.fingerprint != ours:
             held = "the result of another query, or of an input that has changed since"
+            held += " (which update=True brings up to date)"
             return held if current else f"{held}, or of a plan that only its own release makes"
         return None
 
     def _check_still_ours(self) -> None:
         found = Record.load(self._location)
+        if found is None and self._follow_draft():
+            return
         if found is None or found.owner != self._record.owner:
             raise self._occupied(self._difference(found) or OTHER_PLAN)
+
+    def _follow_draft(self) -> bool:
+        """Whether another copy of this sink has moved the draft into place, where it is now."""
+        if self._location == self._output or Record.load(self._location):
+            return False
+        found = Record.load(self._output)
+        if moved := found is not None and found.owner == self._record.owner:
+            self._location = self._output
+            self._open_writers()
+        return moved
 
     def _occupied(self, held: str) -> SidrFileExistsError:
         return SidrFileExistsError(f"output {self.name!r} already holds {held}; {_START_AGAIN}.")
@@ -149,6 +194,8 @@ class ZarrSink(Sink):
         if holds_data or "record.json" in output.children(FOLDER):
             self._location, self._draft_lock = drafts.new_draft(output)
             self._location.put(REPLACES, self._output_version())
+        if updates := self._updates:
+            updating.save_lineage(self._location, self._record, updates.lineage(), updates.settings)
         self._record.save(self._location)
         self._put_header()
 
@@ -196,3 +243,7 @@ class ZarrSink(Sink):
     def _release_draft(self) -> None:
         if self._draft_lock:
             self._draft_lock.release()
+
+
+def _unknown(format: int, output: OutputPath) -> str:
+    return ""

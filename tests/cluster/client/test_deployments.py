@@ -1,11 +1,8 @@
 """Jobs on real processes: command-line clusters, kill -9, batch systems and plain scripts."""
 
-import contextlib
 import gc
 import json
-import os
 import subprocess
-import sys
 import textwrap
 from pathlib import Path
 
@@ -18,22 +15,6 @@ from tests.cluster.trial import PATIENCE, Trial, local_client, wait_for
 
 ROOT = Path(__file__).resolve().parents[3]
 LOOPBACK = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
-
-
-@pytest.fixture
-def start(tmp_path, monkeypatch):
-    """Starts Python processes that can import the tests, and kills them afterwards."""
-    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-    monkeypatch.chdir(tmp_path)
-    with contextlib.ExitStack() as stack:
-
-        def start(*arguments, **options):
-            process = subprocess.Popen([sys.executable, *map(str, arguments)], **options)
-            stack.enter_context(process)
-            stack.callback(process.kill)
-            return process
-
-        yield start
 
 
 def load_the_kernels():

@@ -6,7 +6,6 @@ import textwrap
 
 import pytest
 
-from tests.cluster.client.test_deployments import start  # noqa: F401
 from tests.cluster.trial import PATIENCE
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -40,7 +39,7 @@ def compute(client=None, **options):
 
 
 @pytest.fixture
-def run(start):  # noqa: F811
+def run(start):
     def run(script):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         process = start("-c", PRELUDE + textwrap.dedent(script), **pipes)

@@ -18,7 +18,7 @@ from distributed import Client, get_worker
 import dask_sidr as sidr
 from dask_sidr.cluster.policy.silence import Silence
 from dask_sidr.errors import SidrTimeoutError
-from tests.cluster.client.test_deployments import LOOPBACK, load_the_kernels, start  # noqa: F401
+from tests.cluster.client.test_deployments import LOOPBACK, load_the_kernels
 from tests.cluster.trial import PATIENCE, local_client, wait_for
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs SIGSTOP")
@@ -204,7 +204,7 @@ def test_pause_and_cancel_with_a_task_that_never_returns(trial, turnstile, tmp_p
 
 
 @pytest.mark.slow
-def test_a_program_ends_beside_a_task_that_never_returns(start):  # noqa: F811
+def test_a_program_ends_beside_a_task_that_never_returns(start):
     script = """if True:
         import pathlib, threading, dask_sidr as sidr
         from tests.cluster.trial import Trial, wait_for
@@ -220,7 +220,7 @@ def test_a_program_ends_beside_a_task_that_never_returns(start):  # noqa: F811
 
 
 @pytest.mark.slow
-def test_a_frozen_scheduler(start, trial, tmp_path, monkeypatch):  # noqa: F811
+def test_a_frozen_scheduler(start, trial, tmp_path, monkeypatch):
     monkeypatch.setattr("dask_sidr.cluster.client.job.PROGRESS_SECONDS", 0.3)
     monkeypatch.setattr("dask_sidr.cluster.client.driver.CLOSING_SECONDS", 0.3)
     file = tmp_path / "scheduler.json"

@@ -1,0 +1,96 @@
+"""Small samples of final blocks, for the live page. They are made where the blocks are at hand.
+
+Workers read those of a Zarr store. Any others are with the job's own client.
+"""
+
+import asyncio
+import functools
+import math
+import pickle
+import time
+import weakref
+from typing import Any
+
+import numpy as np
+from distributed import Client
+
+from dask_sidr.cluster.client.destinations import Destination
+
+_destinations: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_subscribed: weakref.WeakSet[Client] = weakref.WeakSet()
+
+
+def samples(destination: Destination, request: dict[str, Any]) -> dict[str, Any]:
+    """For as many of the ``blocks`` as ``seconds`` allow, their values at the positions wanted.
+
+    ``picks`` has, for each axis, ascending positions in the whole variable.
+    """
+    start, found = time.perf_counter(), []
+    block_map, picks = destination.job_result.block_map, list(map(np.asarray, request["picks"]))
+    for number in request["blocks"]:
+        box = block_map.index(number).values()
+        inside = [p[(s.start <= p) & (p < s.stop)] for p, s in zip(picks, box, strict=True)]
+        values = destination.read(number)
+        if destination.job_result.sparse:
+            edges = block_map.edges(block_map.addresses[number].variable).values()
+            values = _hits_at(values, tuple(along[-1] for along in edges), inside)
+        else:
+            values = values[np.ix_(*(p - s.start for p, s in zip(inside, box, strict=True)))]
+        found.append([number, _numbers(values)])
+        if time.perf_counter() - start > request["seconds"]:
+            break
+    return {"blocks": found, "seconds": time.perf_counter() - start}
+
+
+def _hits_at(hits: np.ndarray, shape: tuple[int, ...], positions: list[np.ndarray]) -> np.ndarray:
+    """A filter's values at a product of positions, with NaN where it has no hit."""
+    cells = np.ravel(np.ravel_multi_index(np.ix_(*positions), shape))
+    hits = hits[np.isin(hits["index"], cells)]
+    values = np.full(len(cells), np.nan)
+    values[np.searchsorted(cells, hits["index"])] = hits["value"].astype(float)
+    return values
+
+
+def _numbers(values: np.ndarray) -> list[float | None]:
+    """Dates and durations are shown in days, and text not at all. JSON has no NaN."""
+    values = np.ravel(values)
+    if values.dtype.kind in "mM":
+        values = (values - np.zeros((), values.dtype)) / np.timedelta64(1, "D")
+    values = abs(values) if values.dtype.kind == "c" else values
+    numbers = (
+        values.astype(float).tolist() if values.dtype.kind in "biuf" else [math.nan] * values.size
+    )
+    return [number if math.isfinite(number) else None for number in numbers]
+
+
+_unpacked = functools.lru_cache(maxsize=2)(pickle.loads)
+
+
+async def on_worker(packed: bytes, request: dict[str, Any]) -> dict[str, Any] | None:
+    """Beside the worker's tasks, and off its event loop."""
+    return await asyncio.to_thread(_attempt, lambda: _unpacked(packed), request)
+
+
+def _attempt(destination: Any, request: dict[str, Any]) -> dict[str, Any] | None:
+    try:
+        return samples(destination(), request)
+    except Exception:  # The output is gone, or was replaced. The page says that it has no values.
+        return None
+
+
+def offer(client: Client, id: str, destination: Destination) -> None:
+    """Answer the scheduler's requests for a job's previews, for as long as its handle lives."""
+    _destinations[id] = destination
+    if client not in _subscribed:
+        _subscribed.add(client)
+        client.subscribe_topic(
+            f"sidr-previews-{client.id}", functools.partial(_answer, weakref.ref(client))
+        )
+
+
+async def _answer(client: weakref.ref[Client], event: tuple[float, dict]) -> None:
+    request = event[1]
+    reply = await asyncio.to_thread(_attempt, lambda: _destinations[request["job"]], request)
+    if own := client():
+        arguments = {"ticket": request["ticket"], "reply": reply}
+        await own.scheduler.sidr(command="previewed", arguments=arguments)

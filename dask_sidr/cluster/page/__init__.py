@@ -1,0 +1,1 @@
+"""The live page, on the port of the scheduler's dashboard."""

@@ -1,0 +1,123 @@
+"""The page's web handlers. Anyone may see progress, and all else needs the job's token.
+
+Paths are relative and any prefix is accepted, so the page works behind a proxy.
+"""
+
+import hmac
+import json
+from importlib.resources import files
+from typing import Any
+from urllib.parse import urlsplit
+
+from tornado import web
+
+from dask_sidr.cluster.page.plane import Plane, variables_of
+
+_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; frame-ancestors 'self'; base-uri 'none'",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+# How long one round of previews may take, while its job runs and afterwards.
+_PREVIEW_SECONDS = {True: 0.025, False: 0.5}
+
+
+class Page(web.Application):
+    """``commands`` are the plugin's, and ``wake`` lets it act on one."""
+
+    def __init__(self, commands: Any, wake: Any) -> None:
+        root, given = r"(?:/.*)?/sidr", {"commands": commands, "wake": wake}
+        routes = [
+            (rf"{root}(/jobs|/|)", _Redirect),
+            (rf"{root}/jobs/(\w+\.(?:js|css))", _File),
+            (rf"{root}/jobs/list\.json", _List, given),
+            (rf"{root}/jobs/[0-9a-f]*()", _File),
+            (rf"{root}/jobs/([0-9a-f]+)/(\w+)", _Job, given),
+        ]
+        super().__init__(routes)  # type: ignore[arg-type]
+
+    def log_request(self, handler: web.RequestHandler) -> None:
+        """The page's address has the token in it."""
+
+
+class _Handler(web.RequestHandler):
+    def initialize(self, commands: Any = None, wake: Any = None) -> None:
+        self.commands, self.wake = commands, wake
+
+    def set_default_headers(self) -> None:
+        for name, value in _HEADERS.items():
+            self.set_header(name, value)
+
+
+class _Redirect(_Handler):
+    def get(self, tail: str) -> None:
+        self.redirect("jobs/" if tail else "sidr/jobs/")
+
+
+class _File(_Handler):
+    def get(self, name: str) -> None:
+        file = files(__package__) / "static" / (name or "page.html")
+        if not file.is_file():
+            raise web.HTTPError(404)
+        self.set_header("Content-Type", f"{_TYPES[file.name.rpartition('.')[2]]}; charset=utf-8")
+        self.write(file.read_bytes())
+
+
+class _List(_Handler):
+    def get(self) -> None:
+        jobs = reversed(self.commands.known_jobs())
+        self.write({"jobs": [{"id": job.id, **self.commands.progress_of(job)} for job in jobs]})
+
+
+class _Job(_Handler):
+    def _job(self, id: str) -> Any:
+        if (job := self.commands.find(id)) is None:
+            raise web.HTTPError(404)
+        return job
+
+    def get(self, id: str, action: str) -> None:
+        if action != "progress":
+            raise web.HTTPError(405)
+        self.write(self.commands.progress_of(self._job(id)))
+
+    async def post(self, id: str, action: str) -> None:
+        job, token = self._job(id), self.request.headers.get("X-Sidr-Token", "")
+        if not self._is_same_origin() or not hmac.compare_digest(
+            token.encode(), job.token.encode()
+        ):
+            raise web.HTTPError(403)
+        try:
+            self.write(await self._act(job, action, json.loads(self.request.body or b"{}")))
+        except (ValueError, KeyError, IndexError, TypeError, OverflowError):
+            raise web.HTTPError(400) from None
+        self.wake()
+
+    def _is_same_origin(self) -> bool:
+        headers = self.request.headers
+        if site := headers.get("Sec-Fetch-Site"):  # Unlike the host, no proxy changes this.
+            return site == "same-origin"
+        origin = headers.get("Origin")
+        hosts = self.request.host, headers.get("X-Forwarded-Host")
+        return origin is None or urlsplit(origin).netloc in hosts
+
+    async def _act(self, job: Any, action: str, body: Any) -> dict[str, Any]:
+        commands, running = self.commands, job.id in self.commands.jobs
+        if action == "variables":
+            return {"variables": variables_of(job)}
+        if action in ("pause", "resume", "cancel"):
+            commands.steer(job, action)
+            return {}
+        plane = Plane(job, **body["plane"])
+        if action == "plane":
+            return plane.description()
+        if action == "states":
+            states = plane.states(commands.running_blocks(job))
+            return {"states": states, "progress": commands.progress_of(job), "reason": job.reason}
+        if action == "prioritize":
+            return {"sent": running and commands.on_prioritize(job, plane.blocks_in(body["spans"]))}
+        if action == "previews":
+            request = plane.request(body["blocks"], _PREVIEW_SECONDS[running])
+            return await commands.previews.fetch(job, request) or {"blocks": None}
+        raise web.HTTPError(404)

@@ -118,6 +118,15 @@ def test_so_do_other_rules_selections_and_orders_in_one_compute(t):
         xr.testing.assert_allclose(found, result.compute(scheduler="sync"))
 
 
+# This comes before the module's cluster starts, whose threads' allocations would be counted too.
+def test_shared_tasks_keep_within_memory(t):
+    lazy = indices(t, memory="512KiB")
+    lazy.compute(scheduler="sync")  # Compiling is no part of a task's memory.
+    # At this size, one growth of a table of the interpreter would count as a task's.
+    peak = min(measured_peak(lazy)[1] for _ in range(2))
+    assert peak <= sidr.explain(lazy).peak_task_bytes <= 2**19
+
+
 def test_a_job_shares_its_reads_and_delivers_a_region_first(t, client):  # noqa: F811
     job = sidr.submit(indices(t, keyblocks=4), client, first={"date": "2003"}, paused=True)
     _, opened = counted(lambda: (job.resume(), job.result(PATIENCE)))
@@ -177,14 +186,6 @@ def test_a_record_against_its_own_climatology(t):
     assert opened.total() <= 1.52 * 147 * 2
     assert sidr.explain(lazy).direct
     assert_truthful(lazy, opened)
-
-
-def test_shared_tasks_keep_within_memory(t):
-    lazy = indices(t, memory="512KiB")
-    lazy.compute(scheduler="sync")  # Compiling is no part of a task's memory.
-    # At this size, one growth of a table of the interpreter would count as a task's.
-    peak = min(measured_peak(lazy)[1] for _ in range(2))
-    assert peak <= sidr.explain(lazy).peak_task_bytes <= 2**19
 
 
 def test_graphs_without_a_query_need_nothing_of_ours_on_the_scheduler(t):

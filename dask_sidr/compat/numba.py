@@ -43,7 +43,10 @@ class _OptionalCache(_Cache):
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:
-            return super().load_overload(sig, target_context)
+            # The usual way first imports all of the compiler, which takes half a second. Only
+            # its runtime for reference counts would be needed, and the kernels do not use that.
+            direct = NO_REFERENCE_COUNTS and getattr(self, "_load_overload", None)
+            return (direct or super().load_overload)(sig, target_context)
         except Exception:
             with suppress(OSError):
                 self.flush()  # An index that cannot be read cannot be added to.
@@ -52,6 +55,12 @@ class _OptionalCache(_Cache):
     def save_overload(self, sig: Any, data: Any) -> None:
         with suppress(Exception):
             super().save_overload(sig, data)
+
+
+@optional_attributes
+def compiles_for(context: Any, feature: str) -> bool:
+    """Whether the code being made may use a feature of the processor. Caches are keyed on it."""
+    return f"+{feature}" in context.codegen().magic_tuple()[2].split(",")
 
 
 def source_digest(paths: Iterable[str | Path]) -> bytes:

@@ -1,4 +1,7 @@
-"""Quantiles of small groups: a sorting network that orders many groups side by side."""
+"""Quantiles of small groups, many side by side.
+
+A sorting network orders them. Windows that move by little are kept in order instead.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +13,15 @@ import numpy as np
 from dask_sidr.kernels import workspace
 from dask_sidr.kernels.compiled import run, step
 from dask_sidr.kernels.ranks import Wanted, blend, enough, position
-from dask_sidr.kernels.simd import LANES, gather_valid, network_step
+from dask_sidr.kernels.simd import LANES, exchange, gather_valid, network_step
 from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
 
 u = np.uint64
 
 BLOCK = 8
 """Rows that are sorted or merged in registers. Going to memory for each pair is thrice as slow."""
+# With more exchanges than this for each window, sorting it afresh is quicker.
+_MOST_EXCHANGES = 4
 
 
 @functools.cache
@@ -61,20 +66,11 @@ def _sort(tile: np.ndarray, width: int, filled: int, depth: int, pairs: np.ndarr
 
 
 @step
-def _finish(
-    tile: np.ndarray,
-    counts: np.ndarray,
-    filled: int,
-    pairs: np.ndarray,
-    wanted: Wanted,
-    out: np.ndarray,
-    done: int,
+def _pick(
+    tile: np.ndarray, counts: np.ndarray, filled: int, wanted: Wanted, out: np.ndarray, done: int
 ) -> None:
-    """Sort the tile's first lanes and pick their quantiles. ``counts`` has valid and all cells."""
-    width, n_q, method, depth = counts.shape[1], len(wanted.q), wanted.method, 0
-    for k in range(filled):
-        depth = max(depth, counts[1, k])
-    _sort(tile, width, filled, depth, pairs)
+    """The quantiles of the tile's first lanes, which are sorted. ``counts`` has valid and all."""
+    width, n_q, method = counts.shape[1], len(wanted.q), wanted.method
     for j in range(n_q):
         lo = 0
         while lo < filled:
@@ -137,8 +133,88 @@ def _sort_tiles(
                         tile[u(wire * width + filled) + k] = np.inf
                 lo, filled = lo + taken, filled + taken
                 if filled == width or (done + filled) * len(wanted.q) == len(out):
-                    _finish(tile, counts, filled, pairs, wanted, out, done)
+                    depth = 0
+                    for k in range(filled):
+                        depth = max(depth, counts[1, k])
+                    _sort(tile, width, filled, depth, pairs)
+                    _pick(tile, counts, filled, wanted, out, done)
                     filled, done = 0, done + filled
+
+
+@step
+def _take_row(
+    values: np.ndarray, at: int, taken: int, to: np.ndarray, valid: np.ndarray, sign: int
+) -> None:
+    """Copy lanes with infinity for NaN, and count the others. A ``sign`` of 0 copies no cell."""
+    if not sign:
+        for k in range(u(taken)):
+            to[k] = np.inf
+        return
+    for k in range(u(taken)):
+        x = values[u(at) + k]
+        to[k] = x if x == x else np.inf
+        valid[k] += sign * (x == x)
+
+
+def _slide_tiles(
+    values: np.ndarray,
+    s: Stencil,
+    wanted: Wanted,
+    tile: np.ndarray,
+    counts: np.ndarray,
+    ends: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    first, n_groups, lanes = s.axes[-1, 0], s.axes[-1, 1], s.lanes
+    width, valid, entering = counts.shape[1], counts[0], ends[counts.shape[1] :]
+    for outer in range(s.n_outer):
+        find_rows(s, outer)
+        for lane in range(0, lanes, width):
+            taken, at = min(lanes - lane, width), s.rows[0] + lane
+            for i in range(u(len(tile))):
+                tile[i] = np.inf
+            for k in range(width):
+                valid[k] = 0
+            lo = hi = s.starts[s.ptr[first]]
+            for g in range(n_groups):
+                start, stop = s.starts[s.ptr[first + g]], s.stops[s.ptr[first + g]]
+                while lo < start or hi < stop:
+                    leaves, enters = int(lo < start), int(hi < stop)
+                    _take_row(values, at + lo * lanes, taken, ends, valid, -leaves)
+                    _take_row(values, at + hi * lanes, taken, entering, valid, enters)
+                    depth = hi - lo + (enters > leaves)
+                    for k in range(0, taken, LANES):
+                        exchange(tile, k, width, depth, ends)
+                    lo, hi = lo + leaves, hi + enters
+                for k in range(u(taken)):
+                    counts[1, k] = hi - lo
+                _pick(tile, counts, taken, wanted, out, (outer * n_groups + g) * lanes + lane)
+
+
+def slides(shape: tuple[int, ...], groups: Sequence[Ranges]) -> bool:
+    """Whether the groups are single runs along one axis, each of which moves on by little."""
+    s = stencil(shape, groups)
+    along = groups[len(s.axes) - 1]
+    n_groups, starts, stops = len(along.ptr) - 1, along.starts, along.stops
+    if len(s.rows) > 1 or s.lanes < LANES // 2 or len(starts) != n_groups:
+        return False
+    onwards = (np.diff(starts) >= 0) & (np.diff(stops) >= 0) & (starts[1:] < stops[:-1])
+    return bool(onwards.all() and stops[-1] - starts[0] <= _MOST_EXCHANGES * n_groups)
+
+
+def sliding_quantiles(
+    values: np.ndarray,
+    groups: Sequence[Ranges],
+    largest: int,
+    abreast: int,
+    wanted: Wanted,
+    out: np.ndarray,
+) -> None:
+    """As ``quantiles``, for groups of which ``slides`` is true."""
+    width = -(-min(128 if largest <= 64 else 32, abreast) // LANES) * LANES
+    tile, ends = (workspace.aligned(rows * width, values.dtype) for rows in (largest + 1, 2))
+    layout, counts = stencil(values.shape, groups), np.empty((2, width), np.int32)
+    run(_slide_tiles, values.ravel(), layout, wanted, tile, counts, ends, out.reshape(-1))
 
 
 def quantiles(

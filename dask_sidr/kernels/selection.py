@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dask_sidr.kernels import simd
-from dask_sidr.kernels.compiled import run, step
+from dask_sidr.kernels.compiled import inlined_step, run, step
 from dask_sidr.kernels.ranks import Wanted, blend, enough, position
 from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
 
@@ -29,51 +29,52 @@ def _scatter(i: int, n: int) -> int:
     return int(signed(u(i) * u(_GOLDEN_RATIO) >> u(12)) * 2.0**-52 * n)
 
 
-@step
-def _select(work: np.ndarray, n: int, rank: int) -> float:
-    """Put the value of ``rank`` at that index, with none larger before and none smaller after."""
-    lo, hi, draw = 0, n, 0
-    while hi - lo > 1:
-        x = work[lo + _scatter(draw + 1, hi - lo)]
-        y = work[lo + _scatter(draw + 2, hi - lo)]
-        z = work[lo + _scatter(draw + 3, hi - lo)]
-        pivot, draw = max(min(x, y), min(max(x, y), z)), draw + 3
-        edge = u(lo)
-        for i in range(u(lo), u(hi)):
-            x = work[i]
-            work[i] = work[edge]
-            work[edge] = x
-            edge += u(x < pivot)
-        if edge == u(lo):  # The pivot is the least, so set aside all that equal it.
-            for i in range(u(lo), u(hi)):
-                x = work[i]
-                work[i] = work[edge]
-                work[edge] = x
-                edge += u(x <= pivot)
-            if u(rank) < edge:
-                break
-        if u(rank) < edge:
-            hi = signed(edge)
-        else:
-            lo = signed(edge)
-    return work[rank]
+@inlined_step
+def _present(left: int) -> int:
+    """A bit for each lane of a vector that starts ``left`` cells before the end."""
+    return (1 << min(left, simd.LANES)) - 1
 
 
 @step
-def _keep_between(cells: np.ndarray, n: int, least: float, most: float, work: np.ndarray) -> int:
-    """Copy the cells that are within the bounds to ``work``, and count them."""
-    kept, whole = u(0), n - n % 64
-    for lo in range(0, whole, 64):
-        bits = u(0)
-        for k in range(0, 64, simd.LANES):
-            bits |= simd.between(cells, lo + k, least, most) << u(k)
-        while bits:
-            work[kept] = cells[u(lo) + simd.lowest_bit(bits)]
-            kept, bits = kept + u(1), bits & (bits - u(1))
-    for i in range(whole, n):
-        work[kept] = cells[i]
-        kept += u((cells[i] >= least) & (cells[i] <= most))
-    return signed(kept)
+def _select(work: np.ndarray, n: int, low: int, high: int) -> tuple[float, float]:
+    """The values of two equal or neighbouring ranks. It keeps ever fewer cells, in place."""
+    draw = 0
+    while True:
+        x, y = work[_scatter(draw + 1, n)], work[_scatter(draw + 2, n)]
+        pivot, draw = max(min(x, y), min(max(x, y), work[_scatter(draw + 3, n)])), draw + 3
+        below = above = kept = 0
+        for i in range(0, n, simd.LANES):
+            below += simd.count_bits(simd.less(work, i, pivot) & _present(n - i))
+            above += simd.count_bits(simd.greater(work, i, pivot) & _present(n - i))
+        if high >= below and low < n - above:
+            break
+        for i in range(0, n, simd.LANES):
+            side = simd.less(work, i, pivot) if high < below else simd.greater(work, i, pivot)
+            simd.pack(work, i, side & _present(n - i), work, kept)
+            kept += simd.count_bits(side & _present(n - i))
+        if high >= below:
+            low, high = low - (n - above), high - (n - above)
+        n = kept
+    before, after = -np.inf, np.inf
+    if low < below or high >= n - above:  # One of the two is the pivot's neighbour.
+        for i in range(n):
+            before = max(before, work[u(i)] if work[u(i)] < pivot else -np.inf)
+            after = min(after, work[u(i)] if work[u(i)] > pivot else np.inf)
+    return before if low < below else pivot, after if high >= n - above else pivot
+
+
+@step
+def _keep_between(
+    cells: np.ndarray, n: int, least: float, most: float, work: np.ndarray
+) -> tuple[int, int]:
+    """Copy the cells that are within the bounds to ``work``. Count those below, and those."""
+    below = kept = 0
+    for i in range(0, n, simd.LANES):
+        under = simd.less(cells, i, least) & _present(n - i)
+        within = _present(n - i) & ~(under | simd.greater(cells, i, most))
+        simd.pack(cells, i, within, work, kept)
+        below, kept = below + simd.count_bits(under), kept + simd.count_bits(within)
+    return below, kept
 
 
 @step
@@ -96,30 +97,18 @@ def _pair(cells: np.ndarray, n: int, low: int, high: int, work: np.ndarray) -> t
     below = kept = 0
     if n > 256:
         n_sample = int(n ** (2 / 3) / 2)
+        second = work[n_sample + simd.LANES :]
         for i in range(n_sample):
-            work[i] = cells[_scatter(i + 1, n)]
+            work[i] = second[i] = cells[_scatter(i + 1, n)]
         p = low / n
         margin = 2.5 * np.sqrt(n_sample * p * (1 - p)) + 2
         first, last = int(np.floor(p * n_sample - margin)), int(p * n_sample + margin)
-        bounds = work[n_sample : n_sample + 2]
-        bounds[0] = _select(work, n_sample, first) if first >= 0 else -np.inf
-        first = max(first, 0)
-        rest = work[first:n_sample]
-        bounds[1] = _select(rest, len(rest), last - first) if last < n_sample else np.inf
-        least, most = bounds[0], bounds[1]
-        for i in range(u(n)):
-            below += cells[i] < least
-        kept = _keep_between(cells, n, least, most, work)
+        least = _select(work, n_sample, first, first)[0] if first >= 0 else -np.inf
+        most = _select(second, n_sample, last, last)[0] if last < n_sample else np.inf
+        below, kept = _keep_between(cells, n, least, most, work)
     if low < below or high >= below + kept:  # The bracket missed.
-        for i in range(n):
-            work[i] = cells[i]
-        below, kept = 0, n
-    a = b = _select(work, kept, low - below)
-    if high > low:
-        b = work[high - below]
-        for i in range(high - below, kept):
-            b = min(b, work[i])
-    return a, b
+        below, kept = _keep_between(cells, n, -np.inf, np.inf, work)
+    return _select(work, kept, low - below, high - below)
 
 
 def _select_groups(
@@ -180,7 +169,7 @@ def quantiles(
     """Fill the contiguous float64 ``out``, taking at most ``abreast`` groups at a time."""
     layout = stencil(values.shape, groups)
     # An odd pitch keeps the groups' rows out of each other's cache sets, and has room for
-    # a copy's overrun.
+    # a vector's overrun.
     cells = np.empty((min(layout.lanes, _LANES, abreast), largest + simd.LANES + 1), values.dtype)
-    work = np.empty(largest + 1, values.dtype)
+    work = np.empty(largest + simd.LANES, values.dtype)
     run(_select_groups, values.ravel(), layout, wanted, cells, work, out.reshape(-1))

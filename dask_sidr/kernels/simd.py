@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic as _intrinsic
 
-from dask_sidr.compat.numba import for_range, stack_variable
+from dask_sidr.compat.numba import compiles_for, for_range, stack_variable
 
 LANES = 16
 
@@ -92,25 +92,80 @@ def copy(typing: Any, values: Any, i: Any, tile: Any, j: Any) -> tuple:
     return types.void(values, types.intp, tile, types.intp), code
 
 
+def _comparison(operator: str) -> Any:
+    """A step that gives a bit for each lane that passes, the first lane's lowest."""
+
+    @intrinsic
+    def compare(typing: Any, values: Any, i: Any, bound: Any) -> tuple:
+        def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            x = _Vectors(context, builder, signature, args).load(0, args[1])
+            mask = builder.fcmp_ordered(operator, x, _broadcast(builder, x, args[2]))
+            return builder.zext(builder.bitcast(mask, ir.IntType(LANES)), ir.IntType(64))
+
+        return types.int64(values, types.intp, values.dtype), code
+
+    return compare
+
+
+less, greater = _comparison("<"), _comparison(">")
+
+
 @intrinsic
-def between(typing: Any, values: Any, i: Any, least: Any, most: Any) -> tuple:
-    """A bit for each lane that is within the bounds, the first lane's lowest."""
-
-    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        x = _Vectors(context, builder, signature, args).load(0, args[1])
-        low, high = (_broadcast(builder, x, bound) for bound in args[2:])
-        mask = builder.and_(builder.fcmp_ordered(">=", x, low), builder.fcmp_ordered("<=", x, high))
-        return builder.zext(builder.bitcast(mask, ir.IntType(LANES)), ir.IntType(64))
-
-    return types.uint64(values, types.intp, values.dtype, values.dtype), code
+def count_bits(typing: Any, bits: Any) -> tuple:
+    return types.int64(types.int64), lambda context, builder, _, args: builder.ctpop(args[0])
 
 
 @intrinsic
-def lowest_bit(typing: Any, bits: Any) -> tuple:
-    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.cttz(args[0], ir.IntType(1)(0))
+def pack(typing: Any, values: Any, i: Any, bits: Any, to: Any, j: Any) -> tuple:
+    """Put the lanes whose bits are set side by side. A whole vector at ``j`` may be overwritten."""
 
-    return types.uint64(types.uint64), code
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        at = _Vectors(context, builder, signature, args)
+        x, place, width = at.load(0, args[1]), args[4], values.dtype.bitwidth
+        # LLVM's portable forms of this branch on every lane, or crash on vectors that it splits.
+        n = 512 // width if compiles_for(context, "avx512f") else 1
+        for first in range(0, LANES, n):
+            bits = builder.trunc(builder.lshr(args[2], args[2].type(first)), ir.IntType(n))
+            lanes = ir.VectorType(ir.IntType(32), n)(list(range(first, first + n)))
+            part = builder.shuffle_vector(x, x, lanes)
+            if n > 1:
+                mask = builder.bitcast(bits, ir.VectorType(ir.IntType(1), n))
+                name = f"llvm.x86.avx512.mask.compress.v{n}f{width}"
+                kind = ir.FunctionType(part.type, [part.type, part.type, mask.type])
+                call = builder.module.globals.get(name) or ir.Function(builder.module, kind, name)
+                part = builder.call(call, [part, part, mask])
+            cell = builder.gep(at.array(3).data, [place])
+            builder.store(part, builder.bitcast(cell, part.type.as_pointer()), width // 8)
+            place = builder.add(place, builder.ctpop(builder.zext(bits, place.type)))
+
+    return types.void(values, types.intp, types.int64, to, types.intp), code
+
+
+@intrinsic
+def exchange(typing: Any, tile: Any, k: Any, pitch: Any, depth: Any, ends: Any) -> tuple:
+    """In sorted lanes, replace the value in the first row of ``ends`` by that in the second.
+
+    The tile has a row of infinities after its ``depth`` rows. No value is NaN.
+    """
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def least(x: Any, y: Any) -> Any:
+            return builder.select(builder.fcmp_ordered("<", x, y), x, y)
+
+        at, (k, pitch, depth) = _Vectors(context, builder, signature, args), args[1:4]
+        leaving, entering = at.load(4, k), at.load(4, builder.add(k, pitch))
+        # The larger of the entering value and the row above, which is the next to be placed.
+        carried = stack_variable(builder, entering)
+        with for_range(builder, depth) as loop:
+            row = builder.add(k, builder.mul(loop.index, pitch))
+            own, below = at.load(0, row), at.load(0, builder.add(row, pitch))
+            x = builder.select(builder.fcmp_ordered("<", own, leaving), own, below)
+            at.store(0, row, least(builder.load(carried), x))
+            builder.store(
+                builder.select(builder.fcmp_ordered(">", x, entering), x, entering), carried
+            )
+
+    return types.void(tile, types.intp, types.intp, types.intp, ends), code
 
 
 @intrinsic

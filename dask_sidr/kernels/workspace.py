@@ -23,10 +23,15 @@ class _Pool:
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
         self.idle: list[np.ndarray] = []
+        # One block beyond the limit. It goes before any other array of such a size is made.
+        self.large: list[np.ndarray] = []
 
     def take(self, n_bytes: int) -> np.ndarray:
-        fits = [i for i, block in enumerate(self.idle) if n_bytes <= block.size <= 1.25 * n_bytes]
-        block = self.idle.pop(fits[-1]) if fits else np.empty(n_bytes, np.uint8)
+        idle = self.idle if n_bytes <= self.limit_bytes else self.large
+        fits = [i for i, block in enumerate(idle) if n_bytes <= block.size <= 1.25 * n_bytes]
+        if not fits and idle is self.large:
+            idle.clear()
+        block = idle.pop(fits[-1]) if fits else np.empty(n_bytes, np.uint8)
         # Every view keeps this array alive, so its end means that the block is unused.
         lent = np.frombuffer(block.data, np.uint8, n_bytes)
         weakref.finalize(lent, _give_back, weakref.ref(self), block).atexit = False
@@ -34,7 +39,9 @@ class _Pool:
 
 
 def _give_back(owner: weakref.ref[_Pool], block: np.ndarray) -> None:
-    if pool := owner():
+    if (pool := owner()) and block.size > pool.limit_bytes:
+        pool.large[:] = [block]
+    elif pool:
         pool.idle.append(block)
         while sum(idle.size for idle in pool.idle) > pool.limit_bytes:
             del pool.idle[0]
@@ -56,7 +63,7 @@ def recycling(limit_bytes: int) -> Iterator[None]:
 def empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     pool, dtype = _pool.get(), np.dtype(dtype)
     n_bytes = math.prod(shape) * dtype.itemsize
-    if pool is None or not _SMALLEST_BYTES <= n_bytes <= pool.limit_bytes:
+    if pool is None or n_bytes < _SMALLEST_BYTES or dtype.hasobject:
         return np.empty(shape, dtype)
     return pool.take(n_bytes).view(dtype).reshape(shape)
 

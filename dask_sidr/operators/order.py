@@ -16,7 +16,7 @@ from dask_sidr.planner.budget import Scratch
 from dask_sidr.planner.groups import Groups
 
 # The sizes at which one kernel becomes quicker than another.
-_NETWORK_UP_TO_CELLS = 768
+_TILE_UP_TO_CELLS = 768
 _SLIDE_FROM_WINDOW = 80
 _SORT_FROM_QUANTILES = 6
 
@@ -35,6 +35,8 @@ class Quantile(Reducer):
         self.method = ranks.METHODS.index("median" if median else statistic.method)
         self.min_count, self.skipna = max(statistic.min_count or 0, 1), bool(statistic.skipna)
         self.work_dtype = exact_float(setting.dtype)
+        tile_bytes = setting.largest * simd.LANES * self.work_dtype.itemsize
+        self.tiled = 4 * tile_bytes <= setting.kernel_bytes and setting.largest <= _TILE_UP_TO_CELLS
         self.kernel = self._choose()
         cast, size = cast_bytes(setting.dtype, self.work_dtype), self.work_dtype.itemsize
         self.scratch = Scratch(cast, per_output=8 * len(self.q))
@@ -43,15 +45,13 @@ class Quantile(Reducer):
             self.scratch = Scratch(cast + cross * (2 * size + 32), per_output=16 * len(self.q))
         elif self.kernel == "sort":
             self.scratch = Scratch(cast, 2 * size + 9, 80 * len(self.q))
-        else:
+        if self.tiled or self.kernel == "select":
             self.fixed_bytes = setting.kernel_bytes * 3 // 4 + 2 * size * (setting.largest + 32)
 
     def _choose(self) -> str:
         if self.setting.window >= _SLIDE_FROM_WINDOW:
             return "slide"
-        tile_bytes = self.setting.largest * simd.LANES * self.work_dtype.itemsize
-        fits = 4 * tile_bytes <= self.setting.kernel_bytes
-        if fits and self.setting.largest <= _NETWORK_UP_TO_CELLS:
+        if self.tiled:
             return "network"
         return "sort" if len(self.q) >= _SORT_FROM_QUANTILES else "select"
 
@@ -66,14 +66,16 @@ class Quantile(Reducer):
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
         values = workspace.contiguous(values, self.work_dtype)
         out = workspace.empty((*shape_of(groups), len(self.q)), self.out_dtype)
-        if self.kernel == "slide":
+        largest = math.prod(int(axis.sizes.max()) for axis in groups)
+        abreast = max(self.setting.kernel_bytes // 2 // (largest * values.itemsize), 1)
+        if self.tiled and self.setting.window > 1 and network.slides(values.shape, groups):
+            network.sliding_quantiles(values, groups, largest, abreast, self.wanted, out)
+        elif self.kernel == "slide":
             self._slide(values, groups, out)
         elif self.kernel == "sort":
             self._sort(values, groups, out)
         else:
             kernel = network if self.kernel == "network" else selection
-            largest = math.prod(int(axis.sizes.max()) for axis in groups)
-            abreast = max(self.setting.kernel_bytes // 2 // (largest * values.itemsize), 1)
             kernel.quantiles(values, groups, largest, abreast, self.wanted, out)
         return out.reshape(*out.shape[:-1], *self.extra)
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -80,6 +81,28 @@ def test_wide_sliding_windows(name, wrap, time_last):
         values, members, axes = values.T, members[::-1], axes[::-1]
     expected = by_group(getattr(np, f"nan{name}"), values, members)
     assert_allclose(computed(values, axes, Statistic(name)), expected, rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(("size", "stride"), [(2, 1), (5, 3), (31, 1), (31, 4), (100, 2)])
+def test_windows_that_are_kept_in_order(size, stride, dtype):
+    rng, n, q, start = np.random.default_rng(size), 120, (0, 0.5, 0.9, 1), -(size // 3)
+    values = np.hstack([awkward(rng, n), rng.normal(size=(n, 14))]).astype(dtype)
+    windows = [range(max(lo, 0), min(lo + size, n)) for lo in range(start, start + n, stride)]
+    members = [windows, [[k] for k in range(values.shape[1])]]
+    axes = [Regular(n, len(windows), size, stride, start), None]
+    for skipna, oracle in [(True, np.nanquantile), (False, np.quantile)]:
+        expected = by_group(partial(oracle, q=q), values, members, [len(q)])
+        found = computed(values, axes, Statistic("quantile", q=q, skipna=skipna))
+        assert_array_equal(found, expected)
+
+
+@pytest.mark.slow
+def test_selection_on_a_processor_without_wide_vectors(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    command = [sys.executable, "-m", "pytest", __file__, "-k", "large_tiles or q0-linear"]
+    assert subprocess.run(command).returncode == 0
 
 
 def test_memory_is_recycled_only_when_no_view_is_left():

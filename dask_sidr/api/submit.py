@@ -1,35 +1,24 @@
 """Starts jobs, and finds those that are running."""
 
-import math
 import os
 from collections.abc import Mapping, Sequence
-from contextvars import ContextVar
 from numbers import Real
 from typing import Any
 
-import dask.array as da
 import xarray as xr
 from distributed import Client
 
 from dask_sidr import checks
+from dask_sidr.api.request import Request, needs_store
 from dask_sidr.cluster.client.block_map import Region
 from dask_sidr.cluster.client.connection import call, install_plugin
-from dask_sidr.cluster.client.destinations import Destination, MemoryDestination, SinkDestination
+from dask_sidr.cluster.client.destinations import SinkDestination
 from dask_sidr.cluster.client.driver import Driver, new_id
 from dask_sidr.cluster.client.embedded import embedded_client, is_embedded
 from dask_sidr.cluster.client.follower import start_detached
 from dask_sidr.cluster.client.job import Job
-from dask_sidr.cluster.client.result import HitsResult, JobResult
 from dask_sidr.errors import SidrTypeError, SidrValueError
-from dask_sidr.identity.inputs import input_paths
-from dask_sidr.io.trees import nodes_of
-from dask_sidr.io.write import open_sink
-from dask_sidr.io.write.encoding import WriteOptions
-from dask_sidr.io.write.output_path import locate
 from dask_sidr.labels.hits import Hits
-
-COMMAND: ContextVar[str | None] = ContextVar("command", default=None)
-"""The command line that is being run, which outputs record in their ``history``."""
 
 
 def submit(
@@ -88,41 +77,15 @@ def submit(
     array([ 1,  5,  9, 13])
     """
     _check_timeout(timeout)
-    overwrite = checks.flag("overwrite", overwrite or False)
-    detach, update = _needs_store("detach", detach, to), _needs_store("update", update, to)
-    if update and overwrite:
-        raise SidrValueError("update=True keeps a store and overwrite=True replaces it; pass one.")
-    if encoding is not None and to is None:
-        raise SidrValueError("encoding applies to an output; pass to= as well, or leave it out.")
-    options = WriteOptions.of(encoding, COMMAND.get())
-    job_result = _job_result(result, regular=to is not None)
-    job_result.cut(options.blocks(job_result.variables))
-    regions = [] if first is None else first
-    # A bad region must be refused before an output is made.
-    job_result.block_map.find(regions, "first")
+    detach = needs_store("detach", detach, to)
+    request = Request(result, to, first, overwrite, update, encoding, storage_options)
     client = _connected(client)
     if detach and is_embedded(client):
         raise SidrValueError(
             "detach=True needs a cluster that outlives this process, and the embedded one ends "
             "with it; start one with 'dask scheduler' and 'dask worker', and connect to that."
         )
-    destination: Destination = MemoryDestination(job_result)
-    if to is not None:
-        sink = open_sink(
-            to,
-            job_result.dataset,
-            identify=job_result.identify,
-            inputs=input_paths(job_result.dataset, guess=overwrite),
-            overwrite=overwrite,
-            storage_options=storage_options,
-            sparse=job_result.sparse,
-            options=options,
-            ancestry=job_result,
-            update=update,
-        )
-        job_result.cut(sink.chunks)
-        destination = SinkDestination(job_result, sink)
-    urgent = job_result.block_map.find(regions, "first")
+    destination, urgent = request.open()
     if detach and isinstance(destination, SinkDestination):
         details = {"first": urgent, "paused": bool(paused), "timeout": timeout and float(timeout)}
         start_detached(client, id := new_id(), destination, **details)
@@ -157,12 +120,6 @@ def jobs(client: Client | None = None, *, ended: bool = False) -> list[Job]:
     return [Job(client, id) for id in call(client, "list", ended=checks.flag("ended", ended)) or ()]
 
 
-def _needs_store(name: str, value: object, to: object) -> bool:
-    if (wanted := checks.flag(name, value)) and (to is None or locate(to).suffix != ".zarr"):
-        raise SidrValueError(f"{name}=True needs a Zarr store as its output; end that in .zarr.")
-    return wanted
-
-
 def _check_timeout(timeout: object) -> None:
     if timeout is None:
         return
@@ -170,30 +127,6 @@ def _check_timeout(timeout: object) -> None:
         raise SidrTypeError(f"timeout={timeout!r} is not a number; give seconds, or None.")
     if not float(timeout) > 0:
         raise SidrValueError(f"timeout={timeout!r} is not positive; give seconds, or None.")
-
-
-def _job_result(result: object, regular: bool) -> JobResult:
-    if isinstance(result, Hits):
-        return HitsResult(result)
-    if not isinstance(result, xr.DataArray | xr.Dataset | xr.DataTree):
-        raise SidrTypeError(
-            f"result is a {type(result).__name__}, but submit takes a query's result, such as "
-            "sidr.query(obj, time='MS').mean(), or a lazy xarray object derived from one."
-        )
-    nodes = [{"": result}] if isinstance(result, xr.DataArray) else nodes_of(result).values()
-    arrays = [array for node in nodes for array in node.values()]
-    lazy = [array.data for array in arrays if array.chunks is not None]
-    if not lazy or not all(isinstance(array, da.Array) for array in lazy):
-        raise SidrTypeError(
-            f"result is a {type(result).__name__} that is not backed by Dask, so there is nothing "
-            "to run; submit a query's result before computing or loading it."
-        )
-    if any(math.isnan(array.size) for array in lazy):
-        raise SidrValueError(
-            "result has chunks of unknown size, so its blocks have no place; "
-            "call compute_chunk_sizes() on its Dask array first."
-        )
-    return JobResult(result, regular)
 
 
 def _connected(client: object) -> Client:

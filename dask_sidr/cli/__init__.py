@@ -1,6 +1,8 @@
 """The command line: ``dask-sidr``, ``dask sidr`` and ``python -m dask_sidr``."""
 
-import pkgutil
+import gc
+import importlib
+import sys
 from typing import Any
 
 import click
@@ -23,13 +25,25 @@ _COMMANDS = {
 }
 
 
+def _imported(name: str) -> Any:
+    """The libraries' objects live to the end, so the collector need never look at them."""
+    if name not in sys.modules and gc.isenabled():
+        gc.disable()
+        try:
+            importlib.import_module(name)
+        finally:
+            gc.freeze()
+            gc.enable()
+    return importlib.import_module(name)
+
+
 class _Group(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         home = _COMMANDS.get(cmd_name)
-        return pkgutil.resolve_name(f"{__name__}.{home[0]}:{cmd_name}") if home else None
+        return getattr(_imported(f"{__name__}.{home[0]}"), cmd_name) if home else None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

@@ -12,21 +12,21 @@ from typing import Any
 import click
 import numcodecs
 import xarray as xr
-from distributed import Client, KilledWorker
 
 import dask_sidr as sidr
-from dask_sidr.api.submit import COMMAND
+from dask_sidr.api.request import COMMAND, Request
 from dask_sidr.cli.building import OPERATOR_USAGE, build
 from dask_sidr.cli.messages import OneLineCommand, fail
 from dask_sidr.cli.regions import labelled, parse_region
-from dask_sidr.cli.steering import connect
 from dask_sidr.cli.syntax import THEN
-from dask_sidr.cluster.client.embedded import embedded_client
+from dask_sidr.cluster.client.threads import run_on_threads
 from dask_sidr.io.files import without_credentials
 from dask_sidr.io.trees import nodes_of, variables_of
 from dask_sidr.io.write.output_path import locate
 from dask_sidr.rules.definitions import RULES
 
+# Such a job takes about a second. It runs without distributed, which is imported only on demand.
+_SMALL_BYTES, _SMALL_TASKS = 2**28, 500
 _SYNTAX = "\n".join(
     [
         "\b\nRules, for --over DIM=RULE:",
@@ -148,35 +148,49 @@ def run(
             "--detach needs --scheduler, since a local cluster ends with this command."
         )
     # A query is planned for the memory of its cluster. A local one starts once the query is valid.
-    result = None if scheduler else build(**query)
-    with _client(workers, scheduler) as client:
-        if result is None:
-            with client.as_current():
-                result = build(**query)
+    with _connection(workers, scheduler) as client:
+        with client.as_current() if client else nullcontext():
+            result = build(**query)
         urgent = labelled(region, _datasets(result), "--first") if region else None
-        options: dict[str, Any] = {"overwrite": overwrite, "timeout": timeout}
-        options |= {"update": update, "detach": detach}
+        options: dict[str, Any] = {"first": urgent, "overwrite": overwrite, "update": update}
         if compress:
             options["encoding"] = _compression(result, output, compress)
         context = contextvars.copy_context()
         context.run(COMMAND.set, click.get_current_context().meta["typed"])
-        job = context.run(sidr.submit, result, client, first=urgent, to=output, **options)
-        if detach:
-            click.echo(f"{job.id} {job.url}")
-            return
-        try:
-            if sys.stderr.isatty():  # The address has a token, which no log should keep.
-                click.echo(f"Watch and steer it at {job.url}", err=True)
-            if scheduler and not client.nthreads():
+        if not (client or workers) and timeout is None and _is_small(result):
+            destination, _ = context.run(Request, result, output, **options).open()
+            run_on_threads(destination)
+            written = destination.result()
+        else:
+            options |= {"to": output, "timeout": timeout, "detach": detach}
+            job = context.run(sidr.submit, result, client or _local_client(workers), **options)
+            if detach:
+                return click.echo(f"{job.id} {job.url}")
+            if client and not client.nthreads():
                 click.echo(f"Job {job.id} is waiting for workers.", err=True)
-            with job.result() as written:  # This draws the progress bar.
-                summary = _summary(written)
-        except KilledWorker as error:
-            fail(error)
-        except KeyboardInterrupt:
-            job.cancel()
-            fail(f"cancelled; {_what_is_left(output)}.", 130)
-    click.echo(f"{output} is complete ({summary})")
+            written = _awaited(job, output)
+        with written:
+            click.echo(f"{output} is complete ({_summary(written)})")
+
+
+def _is_small(result: Any) -> bool:
+    plan = sidr.explain(result)
+    most = max(plan.bytes_read, getattr(result, "nbytes", 0))
+    return plan.direct and most <= _SMALL_BYTES and plan.n_tasks <= _SMALL_TASKS
+
+
+def _awaited(job: "sidr.Job", output: str) -> Any:
+    from distributed import KilledWorker
+
+    try:
+        if sys.stderr.isatty():  # The address has a token, which no log should keep.
+            click.echo(f"Watch and steer it at {job.url}", err=True)
+        return job.result()  # This draws the progress bar.
+    except KilledWorker as error:
+        fail(error)
+    except KeyboardInterrupt:
+        job.cancel()
+        fail(f"cancelled; {_what_is_left(output)}.", 130)
 
 
 def _compression(result: Any, output: str, level: int) -> dict[Any, dict]:
@@ -206,14 +220,23 @@ def _summary(written: Any) -> str:
     return ", ".join(f"{dim}: {size}" for dim, size in written.sizes.items()) or "a scalar"
 
 
-def _client(workers: int | None, scheduler: str | None) -> AbstractContextManager[Client]:
+def _connection(workers: int | None, scheduler: str | None) -> AbstractContextManager[Any]:
     if scheduler is None:
-        # The workers share this terminal, and a task's failure is shown once, as the job's.
-        logging.getLogger("distributed.worker").setLevel(logging.CRITICAL)
-        return nullcontext(embedded_client(workers))  # It ends with the program.
+        return nullcontext()
     if workers is not None:
         raise click.UsageError("--workers sizes a local cluster, so it cannot go with --scheduler.")
+    from dask_sidr.cli.steering import connect
+
     return connect(scheduler)
+
+
+def _local_client(workers: int | None) -> Any:
+    """It ends with the program."""
+    from dask_sidr.cluster.client.embedded import embedded_client
+
+    # The workers share this terminal, and a task's failure is shown once, as the job's.
+    logging.getLogger("distributed.worker").setLevel(logging.CRITICAL)
+    return embedded_client(workers)
 
 
 def _what_is_left(output: str) -> str:

@@ -139,6 +139,20 @@ def test_every_entry_point_reaches_the_commands(ds):
         assert (done.returncode, done.stderr) == (2, "Error: Missing option '--op'. See --help.\n")
 
 
+def test_a_small_job_runs_and_resumes_without_a_cluster(ds, sh):
+    line = f"run {QUERY} --keyblocks 4 -o out.zarr"
+    command = [sys.executable, "-X", "importtime", "-m", "dask_sidr", *line.split()]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "dask_sidr.graph" in done.stderr and "dask_sidr.cluster.client.driver" not in done.stderr
+    lost, *kept = Path("out.zarr/tas").glob("[0-9]*")
+    lost.unlink()
+    inodes = [chunk.stat().st_ino for chunk in kept]
+    assert sh(line).exit_code == 0
+    assert kept and [chunk.stat().st_ino for chunk in kept] == inodes
+    assert_monthly_maxima("out.zarr", ds)
+
+
+@pytest.mark.slow
 def test_run_on_its_own_cluster(ds):
     command = [sys.executable, "-m", "dask_sidr", "run", *QUERY.split(), "-o", "out.zarr"]
     done = subprocess.run([*command, "--workers", "1"], capture_output=True, text=True)

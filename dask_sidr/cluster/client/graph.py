@@ -1,17 +1,19 @@
 """The graph that a job sends: the result's own, culled to the missing blocks, plus any writes."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
-from distributed import Client, Future
 
 from dask_sidr.cluster.client.result import JobResult
 from dask_sidr.compat.dask import collections_to_expr
 from dask_sidr.graph.sharing import optimise
 from dask_sidr.io.write import Sink
+
+if TYPE_CHECKING:
+    from distributed import Client, Future
 
 
 class WriteTask(Task):
@@ -60,7 +62,7 @@ class JobGraph:
         self._added.append(task.key)
         return task.key
 
-    def send(self, client: Client) -> list[Future]:
+    def send(self, client: "Client") -> list["Future"]:
         """The lazy layers are culled and materialised on the scheduler."""
         return client.get(collections_to_expr(self), self.__dask_keys__(), sync=False)
 

@@ -1,0 +1,106 @@
+"""What a job is to compute and where that goes, checked before any cluster is needed."""
+
+import math
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import dask.array as da
+import xarray as xr
+
+from dask_sidr import checks
+from dask_sidr.cluster.client.destinations import Destination, MemoryDestination, SinkDestination
+from dask_sidr.cluster.client.result import HitsResult, JobResult
+from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.identity.inputs import input_paths
+from dask_sidr.io.trees import nodes_of
+from dask_sidr.io.write import open_sink
+from dask_sidr.io.write.encoding import WriteOptions
+from dask_sidr.io.write.output_path import locate
+from dask_sidr.labels.hits import Hits
+
+COMMAND: ContextVar[str | None] = ContextVar("command", default=None)
+"""The command line that is being run, which outputs record in their ``history``."""
+
+
+class Request:
+    """The arguments are those of ``submit``. Nothing is touched before ``open``."""
+
+    def __init__(
+        self,
+        result: object,
+        to: Any,
+        first: Any = None,
+        overwrite: bool = False,
+        update: bool = False,
+        encoding: Mapping[Any, Mapping[str, Any]] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._overwrite = checks.flag("overwrite", overwrite or False)
+        self._update = needs_store("update", update, to)
+        if self._update and self._overwrite:
+            raise SidrValueError(
+                "update=True keeps a store and overwrite=True replaces it; pass one."
+            )
+        if encoding is not None and to is None:
+            raise SidrValueError(
+                "encoding applies to an output; pass to= as well, or leave it out."
+            )
+        self._to, self._storage_options = to, storage_options
+        self._options = WriteOptions.of(encoding, COMMAND.get())
+        self._result = _job_result(result, regular=to is not None)
+        self._result.cut(self._options.blocks(self._result.variables))
+        self._regions = [] if first is None else first
+        # A bad region must be refused before an output is made.
+        self._result.block_map.find(self._regions, "first")
+
+    def open(self) -> tuple[Destination, list[int]]:
+        """Where the blocks go, and the numbers of those that are wanted first."""
+        job_result = self._result
+        destination: Destination = MemoryDestination(job_result)
+        if self._to is not None:
+            sink = open_sink(
+                self._to,
+                job_result.dataset,
+                identify=job_result.identify,
+                inputs=input_paths(job_result.dataset, guess=self._overwrite),
+                overwrite=self._overwrite,
+                storage_options=self._storage_options,
+                sparse=job_result.sparse,
+                options=self._options,
+                ancestry=job_result,
+                update=self._update,
+            )
+            job_result.cut(sink.chunks)
+            destination = SinkDestination(job_result, sink)
+        return destination, job_result.block_map.find(self._regions, "first")
+
+
+def needs_store(name: str, value: object, to: object) -> bool:
+    if (wanted := checks.flag(name, value)) and (to is None or locate(to).suffix != ".zarr"):
+        raise SidrValueError(f"{name}=True needs a Zarr store as its output; end that in .zarr.")
+    return wanted
+
+
+def _job_result(result: object, regular: bool) -> JobResult:
+    if isinstance(result, Hits):
+        return HitsResult(result)
+    if not isinstance(result, xr.DataArray | xr.Dataset | xr.DataTree):
+        raise SidrTypeError(
+            f"result is a {type(result).__name__}, but submit takes a query's result, such as "
+            "sidr.query(obj, time='MS').mean(), or a lazy xarray object derived from one."
+        )
+    nodes = [{"": result}] if isinstance(result, xr.DataArray) else nodes_of(result).values()
+    arrays = [array for node in nodes for array in node.values()]
+    lazy = [array.data for array in arrays if array.chunks is not None]
+    if not lazy or not all(isinstance(array, da.Array) for array in lazy):
+        raise SidrTypeError(
+            f"result is a {type(result).__name__} that is not backed by Dask, so there is nothing "
+            "to run; submit a query's result before computing or loading it."
+        )
+    if any(math.isnan(array.size) for array in lazy):
+        raise SidrValueError(
+            "result has chunks of unknown size, so its blocks have no place; "
+            "call compute_chunk_sizes() on its Dask array first."
+        )
+    return JobResult(result, regular)

@@ -151,8 +151,8 @@ class Gate:
     def nbytes(self, key: Key) -> int:
         return max(self._scheduler.tasks[key].nbytes, 0)
 
-    def describe(self, key: Key) -> tuple[int, str | None, Any]:
-        """A task's bytes of input, the worker that has most of them, and its first argument."""
+    def describe(self, key: Key) -> tuple[int, str | None]:
+        """A task's bytes of input, and the worker that has most of them."""
         ts = self._scheduler.tasks[key]
         local: Counter[str] = Counter()
         for dep in ts.dependencies:
@@ -160,7 +160,10 @@ class Gate:
                 local[ws.address] += dep.nbytes
         total = sum(dep.nbytes for dep in ts.dependencies)
         home = max(local, key=local.__getitem__, default=None)
-        return total, home, next(iter(getattr(ts.run_spec, "args", ())), None)
+        return total, home
+
+    def first_argument(self, key: Key) -> Any:
+        return next(iter(getattr(self._scheduler.tasks[key].run_spec, "args", ())), None)
 
     def worker_of(self, key: Key) -> str:
         return self._scheduler.tasks[key].processing_on.address

@@ -178,9 +178,31 @@ class ReduceLayer(StageLayer):
         return _within(index, self._chunk_grid)
 
     def _task(self, key: tuple, index: Position) -> Task:
+        return self.stage.reduce_task(key, self._block(index))
+
+    def _block(self, index: Position) -> Position:
         kept = iter(index)
-        block = tuple(0 if a in self.stage.drop else next(kept) for a in range(len(self._grid)))
-        return self.stage.reduce_task(key, block)
+        return tuple(0 if a in self.stage.drop else next(kept) for a in range(len(self._grid)))
+
+
+class WholeLayer(ReduceLayer):
+    """Keyblocks that map their own splits."""
+
+    def _task(self, key: tuple, index: Position) -> Task:
+        return self.stage.whole_task(key, self._block(index))
+
+
+def merge_maps(graph: Any) -> Any:
+    """The graph with one task for a map and a reduce, where neither has anything else to do."""
+    if not isinstance(graph, HighLevelGraph):
+        return graph
+    layers, dependencies = dict(graph.layers), dict(graph.dependencies)
+    for name, layer in graph.layers.items():
+        if type(layer) is ReduceLayer and not layer.annotations and layer.stage.is_one_to_one:
+            maps = layer.stage.name("map")
+            if dependencies[name] == {maps} and layers.pop(maps, None) is not None:
+                layers[name], dependencies[name] = WholeLayer(layer.stage), dependencies.pop(maps)
+    return graph if len(layers) == len(graph.layers) else HighLevelGraph(layers, dependencies)
 
 
 def with_stage(graph: HighLevelGraph, stage: Stage) -> HighLevelGraph:

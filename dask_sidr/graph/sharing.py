@@ -18,7 +18,7 @@ from dask.tokenize import tokenize
 
 from dask_sidr.compat.dask import before_array_optimisation
 from dask_sidr.graph.common_splits import CommonSplits, common_splits, stored_tokens
-from dask_sidr.graph.layers import LazyLayer, ReduceLayer, with_stage
+from dask_sidr.graph.layers import LazyLayer, ReduceLayer, merge_maps, with_stage
 from dask_sidr.graph.stage import Stage, map_task
 from dask_sidr.tasks.fragments import Position
 
@@ -142,5 +142,9 @@ class SharedMapLayer(LazyLayer):
         return map_task(key, splits)
 
 
-optimise: Callable = before_array_optimisation(share_reads)
+def rewrite(graph: Any, keys: Any = ()) -> Any:
+    return merge_maps(share_reads(graph, keys))
+
+
+optimise: Callable = before_array_optimisation(rewrite)
 """How Dask optimises arrays from now on."""

@@ -20,7 +20,7 @@ from dask_sidr.planner.stage_plan import StagePlan
 from dask_sidr.tasks.fragments import Position, share
 from dask_sidr.tasks.fusion import Fusion
 from dask_sidr.tasks.mapping import Split, map_splits, reads_in_place
-from dask_sidr.tasks.reducing import Keyblock, combine, reduce_keyblock
+from dask_sidr.tasks.reducing import Keyblock, combine, map_and_reduce, reduce_keyblock
 from dask_sidr.tasks.walk import Segment
 
 # The default of distributed.scheduler.rootish-taskgroup-dependencies.
@@ -167,15 +167,31 @@ class Stage:
         below = self._inputs(block, level - 1, first, first + self.plan.arity)
         return _Unfused(key, combine, self.reducer, block, *below)
 
+    @property
+    def is_one_to_one(self) -> bool:
+        """Whether each keyblock has one split, which no other task needs."""
+        plan = self.plan
+        paired = plan.n_splits == plan.n_edges == plan.n_keyblocks
+        return (
+            paired and not self.shared and all(at.fan_in.max(initial=0) == 1 for at in plan.links)
+        )
+
+    def whole_task(self, key: tuple, block: Position) -> Task:
+        """The map and the reduce of a keyblock in one, for a stage that ``is_one_to_one``."""
+        split = self.split(tuple(splits[0] for splits in self.splits_of(block)))
+        return map_task(key, [split], self._keyblock(block))
+
     def reduce_task(self, key: tuple, block: Position) -> Task:
+        needed = self._inputs(block, len(self.tree(block)) - 1, 0, self.plan.arity)
+        return _Unfused(key, reduce_keyblock, self._keyblock(block), *needed)
+
+    def _keyblock(self, block: Position) -> Keyblock:
         plan = self.plan
         axes, bounds = zip(
             *(self._once(self._side_of, *at) for at in enumerate(block)), strict=True
         )
         work = self.reducer, self._buffer(bounds), plan.raw, plan.slab_bytes
-        spec = Keyblock(block, axes, bounds, *work, self.drop)
-        top = len(self.tree(block)) - 1
-        return _Unfused(key, reduce_keyblock, spec, *self._inputs(block, top, 0, plan.arity))
+        return Keyblock(block, axes, bounds, *work, self.drop)
 
     def _inputs(self, block: Position, level: int, lo: int, hi: int) -> list[TaskRef]:
         """Some of the tasks at one level of a keyblock's tree; level 0 has its splits."""
@@ -249,8 +265,8 @@ class Stage:
         return common.footprints[self.shared[1]].cut(a, common.piece_edges)
 
 
-def map_task(key: tuple, splits: Sequence[Split]) -> Task:
-    """The task that maps these splits. It carries only its own part of each source."""
+def map_task(key: tuple, splits: Sequence[Split], block: Keyblock | None = None) -> Task:
+    """The task that maps these splits, and may finish a block. It has its part of each source."""
     groups = [[*split.trees, *(split.earlier or ())[:1]] for split in splits]
     trees = cropped([tree for group in groups for tree in group])
     keys, rest, carried = dask_keys(trees), iter(trees), []
@@ -259,4 +275,7 @@ def map_task(key: tuple, splits: Sequence[Split]) -> Task:
         earlier = split.earlier and (next(rest), split.earlier[1])
         carried.append(replace(split, trees=own, earlier=earlier))
     kind = _Read if reads_in_place(carried) else _Unfused
-    return kind(key, map_splits, DataNode(None, carried), DataNode(None, keys), *map(TaskRef, keys))
+    given = DataNode(None, carried), DataNode(None, keys)
+    if block:
+        return kind(key, map_and_reduce, *given, block, *map(TaskRef, keys))
+    return kind(key, map_splits, *given, *map(TaskRef, keys))

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from dask_sidr.operators.reducer import Mergeable, NewOutputBuffer, Reducer
 from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.groups import Groups
 from dask_sidr.tasks.fragments import Fragment, FragmentSet, Position
+from dask_sidr.tasks.mapping import Split, map_splits
 from dask_sidr.tasks.slabs import PlacedValues, finish_values
 
 
@@ -54,6 +55,12 @@ def reduce_keyblock(block: Keyblock, *fragment_sets: FragmentSet) -> np.ndarray:
             mergeable = cast(Mergeable, reducer)
             buffer.put(outputs, mergeable.finish(_merged(mergeable, region).payload, some))
     return buffer.block(block.drop)
+
+
+def map_and_reduce(
+    splits: Sequence[Split], keys: Sequence[tuple], block: Keyblock, *chunks: Any
+) -> np.ndarray:
+    return reduce_keyblock(block, map_splits(splits, keys, *chunks))
 
 
 def combine(reducer: Mergeable, position: Position, *fragment_sets: FragmentSet) -> FragmentSet:

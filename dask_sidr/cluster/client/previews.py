@@ -63,12 +63,20 @@ def _numbers(values: np.ndarray) -> list[float | None]:
     return [number if math.isfinite(number) else None for number in numbers]
 
 
-_unpacked = functools.lru_cache(maxsize=2)(pickle.loads)
+# The job that this worker last made previews for. A large job is slow to send and to unpack.
+_latest: dict[str, Destination] = {}
 
 
-async def on_worker(packed: bytes, request: dict[str, Any]) -> dict[str, Any] | None:
-    """Beside the worker's tasks, and off its event loop."""
-    return await asyncio.to_thread(_attempt, lambda: _unpacked(packed), request)
+async def on_worker(id: str, packed: bytes | None, request: dict[str, Any]) -> dict | None:
+    """Beside the worker's tasks, and off its event loop. None if it needs ``packed``."""
+
+    def destination() -> Destination:
+        if packed is not None:
+            _latest.clear()
+            _latest[id] = pickle.loads(packed)
+        return _latest[id]
+
+    return await asyncio.to_thread(_attempt, destination, request)
 
 
 def _attempt(destination: Any, request: dict[str, Any]) -> dict[str, Any] | None:

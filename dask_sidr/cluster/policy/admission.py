@@ -22,6 +22,8 @@ SOURCE_BYTES = 2**16
 BULKY_BYTES = 2**22
 # Tasks shorter than a round trip to the scheduler take a fraction of a slot in the window.
 LIGHT_SECONDS, LIGHT_WEIGHT = 0.005, 0.25
+# Short maps fill a slot with about this much work, which lasts through a busy round trip.
+SLOT_SECONDS = 0.02
 # Dask starts to spill at 0.6; running tasks and copies in transit need the difference.
 HELD_FRACTION = 0.4
 # A task that was on this many dying workers runs alone, so that the next death is its own.
@@ -32,11 +34,13 @@ class Ready(NamedTuple):
     """A held task whose inputs exist, and the worker that has most of them.
 
     ``size`` measures its work against that of its peers: cells for a map, and otherwise bytes.
+    A ``direct`` one is a map that reads for itself.
     """
 
     input_bytes: int = 0
     home: str | None = None
     size: int = 1
+    direct: bool = False
 
     @property
     def source(self) -> bool:
@@ -224,7 +228,9 @@ class Policy:
         weight = worker.threads + 1 if self.is_suspect(key) else self._weight(key, job, worker)
         ready = self.ready.pop(key)
         job.last_turn = next(self._turns)
-        ahead = (job.ready_queue.places[key] < 0) + (weight < 1 or not ready.source)
+        ahead = (job.ready_queue.places[key] < 0) + (
+            (weight < 1 and not ready.direct) or not ready.source
+        )
         run = Run(key, ready, job, worker, weight, (-ahead, job.last_turn), now)
         self._enter(run)
         job.ready_queue.claim(worker.name, key)
@@ -234,6 +240,8 @@ class Policy:
         kind = job.stats.kind(key)
         # A worker's first task of a kind may import and compile, and hold up all behind it.
         seconds = kind.seconds if worker.name in kind.workers else None
+        if self.ready[key].direct and seconds is not None:
+            return min(max(math.ceil(seconds / SLOT_SECONDS / LIGHT_WEIGHT), 1) * LIGHT_WEIGHT, 1.0)
         light = self.ready[key].home and seconds is not None and seconds < LIGHT_SECONDS
         return LIGHT_WEIGHT if light or job.stats.is_cut(key) else 1.0
 

@@ -14,6 +14,7 @@ from dask.utils import parse_timedelta
 from dask_sidr.cluster.policy import admission, balance
 from dask_sidr.cluster.policy.admission import Policy, Ready, Run, ScheduledJob, Worker
 from dask_sidr.cluster.policy.silence import Silence
+from dask_sidr.cluster.policy.task_stats import SPLIT
 from dask_sidr.compat.gate import Gate, WorkerView
 
 # A worker whose task was rescued gets nothing new until that thread returns, or for this long.
@@ -47,7 +48,7 @@ class Dispatcher:
         self._stalled: dict[str, float] = {}
 
     def add_job(self, blocks: Iterable[Key]) -> ScheduledJob:
-        job = self.policy.add_job(blocks, self.gate.inputs, self.gate.kind)
+        job = self.policy.add_job(blocks, self.gate.inputs, self._kind)
         self.gate.capture(job.ready_queue.places)
         for key in job.ready_queue.places:
             if self.gate.state(key) == "memory":
@@ -101,16 +102,24 @@ class Dispatcher:
             self.withheld.remove(key)
             self.policy.offer(key, self._ready(key))
 
+    def _splits(self, key: Key) -> list:
+        """What a task maps, if anything."""
+        splits = getattr(self.gate.first_argument(key), "value", None)
+        return splits if isinstance(splits, list) and splits and hasattr(splits[0], "trees") else []
+
+    def _kind(self, key: Key) -> str:
+        """A keyblock's task counts as a map if it maps its own split."""
+        return SPLIT * bool(self._splits(key)) + self.gate.kind(key)
+
     def _ready(self, key: Key) -> Ready:
-        nbytes, home, first = self.gate.describe(key)
-        splits = getattr(first, "value", None)
-        if not (isinstance(splits, list) and splits and hasattr(splits[0], "trees")):
+        nbytes, home = self.gate.describe(key)
+        if not (splits := self._splits(key)):
             return Ready(nbytes, home, max(nbytes, admission.SOURCE_BYTES))
         # The scheduler does not see what a map reads in place, so its cells are counted. Such a map
         # brings new data in, whatever it looks up.
         cells = sum(split.trees[0].size for split in splits)
         return (
-            Ready(size=cells)
+            Ready(size=cells, direct=True)
             if any(split.direct for split in splits)
             else Ready(nbytes, home, cells)
         )

@@ -1,6 +1,7 @@
 """Passes the page's requests for previews to whoever can read the blocks, and keeps nothing."""
 
 import asyncio
+import functools
 import itertools
 from contextlib import suppress
 from typing import Any
@@ -27,8 +28,9 @@ class Previews:
                 if not job.packed:
                     return await self._from_client(job, ticket, request)
                 if workers := self._dispatcher.available():
-                    worker = workers[ticket % len(workers)].name
-                    return await self._gate.run_on(worker, _ON_WORKER, job.packed, request)
+                    name = workers[hash(job.id) % len(workers)].name
+                    ask = functools.partial(self._gate.run_on, name, _ON_WORKER, job.id)
+                    return await ask(None, request) or await ask(job.packed, request)
         return None
 
     async def _from_client(self, job: JobRecord, ticket: int, request: dict) -> dict | None:

@@ -14,6 +14,7 @@ from dask_sidr.compat import needed_function, optional, optional_attributes
 
 for_range = needed_function("numba.core.cgutils:for_range")
 stack_variable = needed_function("numba.core.cgutils:alloca_once_value")
+# No loop allocates, so none needs to count references, which costs an atomic step per call.
 NO_REFERENCE_COUNTS = {"_nrt": False} if optional("numba.core.options:DefaultOptions._nrt") else {}
 
 _Cache: Any = optional("numba.core.caching:FunctionCache") or object
@@ -44,7 +45,7 @@ class _OptionalCache(_Cache):
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:
             # The usual way first imports all of the compiler, which takes half a second. Only
-            # its runtime for reference counts would be needed, and the kernels do not use that.
+            # its runtime for reference counts would be needed, and `jit` turns those off.
             direct = NO_REFERENCE_COUNTS and getattr(self, "_load_overload", None)
             return (direct or super().load_overload)(sig, target_context)
         except Exception:
@@ -68,11 +69,11 @@ def source_digest(paths: Iterable[str | Path]) -> bytes:
 
 
 def jit(function: Callable, sources: bytes = b"", **options: Any) -> Callable:
-    """``function`` compiled at its first call, to run without the GIL.
+    """``function`` compiled at its first call, to run without the GIL. It must not allocate.
 
     Its cached code is good for the text of its own file, and for the ``sources`` digest of others.
     """
-    dispatcher = numba.njit(function, nogil=True, **options)
+    dispatcher = numba.njit(function, nogil=True, **NO_REFERENCE_COUNTS, **options)
     if _dumps and object not in (_Cache, _CacheFile):
         with suppress(RuntimeError, OSError):  # There is no source, or no folder to write to.
             own = source_digest([__file__, function.__code__.co_filename])

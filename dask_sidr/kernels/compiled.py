@@ -13,7 +13,6 @@ from numba.extending import register_jitable
 
 from dask_sidr.compat.numba import NO_REFERENCE_COUNTS, jit, source_digest
 
-# No loop allocates, so none needs to count references, which costs an atomic step per call.
 _OPTIONS: dict[str, Any] = {**NO_REFERENCE_COUNTS, "error_model": "numpy"}
 # A loop's machine code includes that of its steps, so all steps must be defined in this folder.
 _SOURCES = source_digest(sorted(Path(__file__).parent.glob("[!.]*.py")))
@@ -39,4 +38,4 @@ def _dispatcher(loop: Any, dtypes: str) -> Callable:
     copy = types.FunctionType(loop.__code__, loop.__globals__, closure=loop.__closure__)
     parts = [c.cell_contents.__name__ for c in loop.__closure__ or () if callable(c.cell_contents)]
     copy.__qualname__ = "_".join([loop.__name__, *parts, dtypes.encode().hex()])
-    return jit(copy, _SOURCES, **_OPTIONS)
+    return jit(copy, _SOURCES, error_model="numpy")

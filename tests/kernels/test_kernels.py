@@ -115,6 +115,21 @@ def test_memory_is_recycled_only_when_no_view_is_left():
         assert (view == 1).all()
 
 
+LOOPS = """
+import numpy as np
+from dask_sidr.io.read import loops
+out = np.empty(2, "u2")
+loops.unshuffle_2(np.array([1, 2, 0, 1], "u1"), out)
+print(*out, sum(loops.unshuffle_2.stats.cache_hits.values()))
+"""
+
+
+def test_a_loop_runs_from_the_cache_in_a_process_that_compiles_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    printed = [subprocess.check_output([sys.executable, "-c", LOOPS]).split() for _ in range(2)]
+    assert printed == [[b"1", b"258", b"0"], [b"1", b"258", b"1"]]
+
+
 PROGRAM = """
 import sys
 import numpy as np

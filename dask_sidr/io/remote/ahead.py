@@ -92,7 +92,9 @@ class ReadAhead:
 
     def _next_batch(self) -> list[Range]:
         batch = [self._waiting.popleft()]
-        room = self._window_bytes // _BATCHES - self._cost(batch[0])
+        # The decoder is waiting for the first, which is kept short.
+        share = _BATCHES if self._sent else 4 * _BATCHES
+        room = self._window_bytes // share - self._cost(batch[0])
         while self._waiting and (room := room - self._cost(self._waiting[0])) >= 0:
             batch.append(self._waiting.popleft())
         return batch

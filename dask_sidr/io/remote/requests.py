@@ -19,13 +19,14 @@ import tenacity
 from fsspec.asyn import AsyncFileSystem
 
 from dask_sidr.compat import fsspec as internals
+from dask_sidr.io.remote.bodies import body_of
 from dask_sidr.io.remote.faults import RETRY, Refused, retried
 
 T = TypeVar("T")
 Info = Mapping[str, Any]
 """An object's size and version, under fsspec's names."""
-CONCURRENCY = 64
-"""The most requests that one process has under way."""
+CONCURRENCY = 100
+"""The most requests that one process has under way. It is aiohttp's limit on connections."""
 # From a server that ignores ranges, no larger object is fetched whole.
 _MOST_UNRANGED_BYTES = 16 << 20
 _SILENT_SECONDS = 60
@@ -145,11 +146,11 @@ class Url:
                 raise Refused(status, given.get("Retry-After", ""))
             info: dict = {k: given[k] for k in ("ETag", "Last-Modified", "Date") if k in given}
             if status != 200:
-                data = await response.read() if status == 206 else b""
+                data = await body_of(response) if status == 206 else b""
                 return _ranged(data, span or (0, None), given.get("Content-Range", ""), info)
             if not span:
                 return Reply(b"", {"size": response.content_length, **info})
-            data = await _whole(response.content) if wanted else await response.read()
+            data = await _whole(response.content) if wanted else await body_of(response)
             return Reply(data[slice(*span)], {"size": len(data), **info})
 
     async def _from_s3(self, span: tuple[int, int | None] | None) -> Reply:

@@ -10,6 +10,8 @@ import numpy as np
 
 # Big enough to hide Python's overhead, small enough to stay in cache.
 _PIECE_BYTES, _SLAB_BYTES = 4 * 2**20, 16 * 2**20
+THREADS = 4
+"""Workers come and go without changing a plan, so it is made for a cluster of this size."""
 AHEAD_SLABS = 2
 """How much a task fetches of remote input before it is needed, in slabs."""
 

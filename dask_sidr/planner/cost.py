@@ -1,21 +1,23 @@
 """A plan's memory and time together. The time only ranks plans, so its constants are rough."""
 
 from collections.abc import Sequence
-from math import prod
+from math import log2, prod
 
 from dask_sidr.planner import memory
+from dask_sidr.planner.budget import THREADS
 from dask_sidr.planner.cuts import Cut
 from dask_sidr.planner.traffic import Problem, Traffic
 
-# Workers come and go without changing a plan, so it is timed for a nominal cluster.
-_THREADS = 4
 _TASK_SECONDS, _EDGE_SECONDS, _CHUNK_SECONDS = 3e-3, 1e-4, 1e-4
 _REDUCE_SECONDS_PER_BYTE, _MOVE_SECONDS_PER_BYTE = 4e-10, 2e-9
 # Fresh pages must be faulted in, and of two equally quick plans the leaner is better.
 _FOOTPRINT_SECONDS_PER_BYTE = 4e-10
+# Large keyblocks spare tasks, and that saving grows with the record. So that the best size does
+# not, each doubling beyond a lean one must save a share of the time.
+_LEAN_BLOCK_BYTES, _DOUBLING_SHARE = 8 * 2**20, 0.06
 _FIRST_RESULT_WEIGHT = 0.3
-# A remote map waits for a header, an index and its first data in turn. Its other requests overlap.
-_FIRST_REQUESTS, _REQUESTS_AT_ONCE = 3, 32
+# A remote map may wait for an index and then for its first data. Its other requests overlap.
+_FIRST_REQUESTS, _REQUESTS_AT_ONCE = 2, 32
 
 
 class Estimate(Traffic):
@@ -56,11 +58,13 @@ class Estimate(Traffic):
         reducing += written * share * _REDUCE_SECONDS_PER_BYTE
         n_tasks = self.n_splits + self.n_blocks + self.separate * self.n_edges / 3
         one_map = mapping * prod(cut.split_length / max(cut.covered_cells, 1) for cut in cuts)
-        footprint = self.held_bytes + _THREADS * (self.map_output_bytes + written / self.n_blocks)
-        first_result = one_map * self.fan_in / _THREADS
+        block_bytes = written / self.n_blocks
+        footprint = self.held_bytes + THREADS * (self.map_output_bytes + block_bytes)
+        bulk = _DOUBLING_SHARE * log2(max(block_bytes * share / _LEAN_BLOCK_BYTES, 1))
+        first_result = one_map * self.fan_in / THREADS
         return (
-            mapping / min(max(self.n_splits, 1), _THREADS)
-            + reducing / _THREADS
+            (1 + bulk) * mapping / min(max(self.n_splits, 1), THREADS)
+            + reducing / THREADS
             + n_tasks * _TASK_SECONDS
             + self.n_edges * _EDGE_SECONDS
             + footprint * share * _FOOTPRINT_SECONDS_PER_BYTE

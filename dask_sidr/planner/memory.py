@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from math import prod
 
+from dask_sidr.planner.budget import THREADS
 from dask_sidr.planner.cuts import Amount, Cut, Cutter, Load
 from dask_sidr.planner.traffic import Traffic, cut_share
 
@@ -151,6 +152,11 @@ def reduce_bytes(traffic: Traffic) -> tuple[float, int]:
     room, one_input = problem.budget.memory_bytes - own, max(merged, foreign)
     if received > room or fan_in > _MAX_ARITY:
         arity = int(min(max(room // one_input, 2), _MAX_ARITY))
+    if fan_in > THREADS:
+        # A map's states are alive until a merge has all its inputs. Large ones are merged soon,
+        # so that a longer record, with more splits, holds hardly more.
+        waiting = problem.budget.memory_bytes // max(traffic.map_fragment_bytes, 1)
+        arity = int(min(arity, max(waiting, 2)))
     return own + (received if arity >= fan_in else arity * one_input), arity
 
 

@@ -77,6 +77,9 @@ class Traffic:
             # Long runs of bytes matter most. Then come whole groups, which need no buffer.
             spans = [min(c.axis.span, n) for c, n in zip(problem.cutters, limits, strict=True)]
             whole = list(map(max, _grown(piece, limits, target * _LEAST_RUN_SHARE), spans))
+            if prod(whole) <= 2 * target and whole[0] > 1:
+                # Whole groups break the runs up, and a larger piece makes up for that.
+                target *= max(problem.budget.slab_bytes / problem.budget.piece_bytes / 2, 1)
             piece = whole if prod(whole) <= 2 * target else piece
         return _grown(piece, limits, target)
 

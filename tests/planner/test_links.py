@@ -10,7 +10,7 @@ from dask_sidr.errors import SidrValueError
 from dask_sidr.graph.arrays import reduce_array, stages_of
 from dask_sidr.graph.stage import Stage
 from dask_sidr.operators.statistic import Statistic
-from dask_sidr.planner.axes import Regular
+from dask_sidr.planner.axes import Listed, Regular
 from dask_sidr.planner.budget import Budget
 from tests.graph.cases import random_chunks, random_rule
 
@@ -98,10 +98,24 @@ def test_the_papers_query_1_at_full_size(dtype, keyblocks):
 
 def test_a_wide_fan_in_is_combined_in_a_tree():
     data = da.arange(3000.0, chunks=1)[:, None] * da.ones(600)
-    result, layout = planned(data[:300], [tiles(300, 300), None], memory=2**18, keyblocks=1)
+    result, layout = planned(data[:600], [tiles(600, 600), None], memory=2**18, keyblocks=1)
     assert layout.n_combines > 0
     assert max(len(task.dependencies) for task in result.dask.layers[result.name].values()) <= 32
-    np.testing.assert_array_equal(result.compute(scheduler="sync"), np.full((1, 600), 149.5))
+    np.testing.assert_array_equal(result.compute(scheduler="sync"), np.full((1, 600), 299.5))
+
+
+def test_a_longer_record_gets_hardly_larger_keyblocks_and_merges_large_states_in_pairs():
+    def plan(years, rule, operator):
+        data = da.zeros((365 * years, 120, 240), dtype="f4", chunks=(100, -1, -1))
+        return planned(data, [rule(len(data)), None, None], operator)[1]
+
+    def days_of_the_year(n):
+        cells = np.arange(n).reshape(-1, 365).T.ravel()
+        return Listed(n, np.arange(0, n + 1, n // 365), cells, cells + 1)
+
+    months = plan(1500, lambda n: tiles(n, 30), "median")
+    assert months.keyblock_shape[0] * 120 * 240 * 4 <= 2**24
+    assert plan(1500, days_of_the_year, "mean").arity == 2
 
 
 def test_an_absurd_plan_is_refused():

@@ -56,7 +56,7 @@ class ScheduledJob:
     paused: bool = False
     running: int = 0
     last_turn: int = 0
-    cuts: list[Key] = field(default_factory=list)
+    freeing: list[Key] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -137,8 +137,9 @@ class Policy:
         self.ready[key] = ready
         for job in self.jobs_of(key):
             job.ready_queue.offer(key, ready.source)
-            if job.stats.is_cut(key):
-                job.cuts.append(key)
+            bulky = ready.input_bytes > BULKY_BYTES
+            if job.stats.is_cut(key) or (bulky and job.stats.is_combine(key)):
+                job.freeing.append(key)
 
     def stop(self, key: Key) -> Run | None:
         """The task has left its worker, for whatever reason."""
@@ -178,7 +179,7 @@ class Policy:
         jobs = [job for job in self.jobs if not job.paused]
         if not jobs or not self.ready:
             return []
-        runs = list(self._admit_cuts(jobs, now))
+        runs = list(self._admit_freeing(jobs, now))
         full = self.held_bytes > self._budget_bytes()
         queue = [(w.load / w.threads, name) for name, w in self.workers.items() if w.has_room]
         heapify(queue)
@@ -192,11 +193,11 @@ class Policy:
     def _budget_bytes(self) -> float:
         return HELD_FRACTION * sum(w.memory_bytes or math.inf for w in self.workers.values())
 
-    def _admit_cuts(self, jobs: list[ScheduledJob], now: float) -> Iterator[Run]:
-        """Cuts run out of turn and where their input is, because they free it."""
+    def _admit_freeing(self, jobs: list[ScheduledJob], now: float) -> Iterator[Run]:
+        """Cuts and large merges run out of turn and where their input is, because they free it."""
         for job in jobs:
-            cuts, job.cuts = job.cuts, []
-            for key in cuts:
+            keys, job.freeing = job.freeing, []
+            for key in keys:
                 home = self._home(key) if key in self.ready else None
                 if home and home.open and not self.is_suspect(key):
                     yield self._start(key, job, home, now)

@@ -7,6 +7,7 @@ from dask.typing import Key
 
 SPLIT = "sidr-map"
 CUT = "sidr-cut"
+COMBINE = "sidr-combine"
 
 # Assumed until a task has been timed, as Dask does.
 UNKNOWN_SECONDS = 0.5
@@ -63,6 +64,9 @@ class TaskStats:
 
     def is_cut(self, key: Key) -> bool:
         return self._names[key].startswith(CUT)
+
+    def is_combine(self, key: Key) -> bool:
+        return self._names[key].startswith(COMBINE)
 
     def has_finished(self, key: Key) -> bool:
         return key in self._finished

@@ -148,6 +148,17 @@ def test_a_cut_runs_at_once_beside_its_map_even_for_a_late_block():
     assert {sim.policy.runs[cut].worker.name for cut in cuts} == {sim.where["sidr-map-a", 0]}
 
 
+@pytest.mark.parametrize(("inputs", "at_once"), [(2, False), (5, True)])
+def test_a_large_merge_for_a_late_block_does_not_wait_its_turn(inputs, at_once):
+    graph, merge = banded(10, width=9, step=9), ("sidr-combine-a", 9)
+    graph[merge] = [("sidr-map-a", n) for n in range(inputs)]
+    graph["sidr-reduce-a", 9].append(merge)
+    sim = Simulation(1)
+    sim.submit(graph)
+    sim.run(until=("sidr-reduce-a", 0))
+    assert (merge in sim.where) == at_once
+
+
 @pytest.mark.parametrize(("memory", "most"), [(10 * MB, 12 * MB), (0, 51 * MB)])
 def test_a_stalled_split_that_all_blocks_need_cannot_fill_memory(memory, most):
     graph, slow = banded(50, 1, 1), ("sidr-map-a", -1)

@@ -73,7 +73,8 @@ def jit(function: Callable, sources: bytes = b"", **options: Any) -> Callable:
 
     Its cached code is good for the text of its own file, and for the ``sources`` digest of others.
     """
-    dispatcher = numba.njit(function, nogil=True, **NO_REFERENCE_COUNTS, **options)
+    options |= NO_REFERENCE_COUNTS
+    dispatcher = numba.njit(function, nogil=True, **options)
     if _dumps and object not in (_Cache, _CacheFile):
         with suppress(RuntimeError, OSError):  # There is no source, or no folder to write to.
             own = source_digest([__file__, function.__code__.co_filename])

@@ -79,7 +79,7 @@ class Step:
     def run(self, values: Sequence[np.ndarray], out: np.ndarray) -> None:
         """Fill ``out``, which has the shape of the arguments broadcast together."""
         arguments = [values[a.number] if isinstance(a, Slot) else a for a in self.arguments]
-        if isinstance(self.function, np.ufunc):
+        if isinstance(self.function, np.ufunc) or self.function is np.clip:
             self.function(*arguments, out=out, **self.options)
         elif self.function is cast:
             np.copyto(out, arguments[0], casting="unsafe")

@@ -19,7 +19,7 @@ u: Any = np.uint64
 signed: Any = np.int64
 
 # The most groups gathered together: one cache line of float32.
-_LANES = 16
+_LANES = simd.LANES
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
 
@@ -135,7 +135,11 @@ def _select_groups(
                         continue
                     for row in range(n_rows):
                         at = u(rows[u(row)] + starts[r] * lanes + lo)
-                        for i in range(length):
+                        squares = length // u(_LANES) * u(_LANES if taken == _LANES else 0)
+                        for i in range(u(0), squares, u(_LANES)):
+                            source, to = signed(at + i * u(lanes)), signed(size + i)
+                            simd.transpose(values, source, lanes, cells, to, cells.shape[1])
+                        for i in range(squares, length):
                             for k in range(u(taken)):
                                 cells[k, size + i] = values[at + i * u(lanes) + k]
                         size += length

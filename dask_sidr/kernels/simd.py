@@ -92,6 +92,28 @@ def copy(typing: Any, values: Any, i: Any, tile: Any, j: Any) -> tuple:
     return types.void(values, types.intp, tile, types.intp), code
 
 
+@intrinsic
+def transpose(typing: Any, values: Any, i: Any, step: Any, to: Any, j: Any, pitch: Any) -> tuple:
+    """Turn a square of cells whose rows are ``step`` apart into rows that are ``pitch`` apart."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def offsets(first: Any, gap: Any) -> list:
+            return [builder.add(first, builder.mul(gap, gap.type(n))) for n in range(LANES)]
+
+        at, half = _Vectors(context, builder, signature, args), LANES // 2
+        rows = [at.load(0, offset) for offset in offsets(*args[1:3])]
+        mask = ir.VectorType(ir.IntType(32), LANES)
+        masks = [mask([lo + n // 2 + n % 2 * LANES for n in range(LANES)]) for lo in (0, half)]
+        # Each round of interleaving moves one bit of a cell's column into its row's number.
+        for _ in range(half.bit_length()):
+            pairs = zip(rows[:half], rows[half:], strict=True)
+            rows = [builder.shuffle_vector(x, y, each) for x, y in pairs for each in masks]
+        for offset, row in zip(offsets(*args[4:6]), rows, strict=True):
+            at.store(3, offset, row)
+
+    return types.void(values, types.intp, types.intp, to, types.intp, types.intp), code
+
+
 def _comparison(operator: str) -> Any:
     """A step that gives a bit for each lane that passes, the first lane's lowest."""
 

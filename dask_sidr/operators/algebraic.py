@@ -21,7 +21,7 @@ from dask_sidr.planner.groups import Groups, singles
 _SLIDE_FROM = 4
 # For each cell: itself as float64, one temporary, and what a transform returns.
 _TRANSFORM_BYTES = 24
-_COUNT_DTYPES = np.int8, np.int32, np.int64
+_COUNT_DTYPES = np.int8, np.int16, np.int32, np.int64
 
 
 def sum_dtype(dtype: np.dtype) -> np.dtype:
@@ -86,7 +86,10 @@ class Algebraic(Mergeable):
         self._fold_numbers(state, self._numbers(values), groups)
 
     def _fold_numbers(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
-        values = workspace.contiguous(values, self.work_dtype)
+        if values.dtype.kind == "b" and self._monoids == (TOTAL,):
+            values = workspace.contiguous(values, bool).view(np.uint8)  # Counted without widening.
+        else:
+            values = workspace.contiguous(values, self.work_dtype)
         for monoid, part in self._parts(state):
             monoids.fold(monoid, part, values, groups)
 
@@ -138,7 +141,8 @@ class Algebraic(Mergeable):
             return values
         if values.dtype.kind in "iu":
             values = values.astype(self.dtype)
-        np.copyto(values, missing(self.dtype), where=count < needed)
+        if (few := count < needed).any():
+            np.copyto(values, missing(self.dtype), where=few)
         return values
 
 

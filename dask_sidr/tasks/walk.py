@@ -106,6 +106,12 @@ def pieces(segment: Segment) -> list[Piece]:
     edges = _piece_edges(segment, groups)
     found = [Piece(int(lo), int(hi)) for lo, hi in itertools.pairwise(edges)]
     block, cut = groups.outputs // segment.block_length, groups.sizes < groups.full
+    if len(found) == 1:  # The usual case along most axes, in which both kinds of batch are alike.
+        for index in _alike([block, cut]):
+            batch = GroupBatch(groups.take(index), int(block[index[0]]), bool(cut[index[0]]))
+            found[0].large.append(Visit(batch, found[0].lo, found[0].hi))
+        found[0].small = [visit for visit in found[0].large if not visit.batch.cut]
+        return found
     lows, highs = groups.extents()
     spans = (
         [] if segment.scattered else [np.searchsorted(edges, e, "right") for e in (lows, highs - 1)]
@@ -127,6 +133,8 @@ def touched(groups: Groups, edges: np.ndarray) -> np.ndarray:
 
 def _alike(keys: list[np.ndarray]) -> list[np.ndarray]:
     """The ascending positions of each distinct combination of keys."""
+    if all((key == key[0]).all() for key in keys):
+        return [np.arange(len(keys[0]))]
     order = np.lexsort(keys)
     changes = np.any([key[order[1:]] != key[order[:-1]] for key in keys], axis=0)
     return np.split(order, np.flatnonzero(changes) + 1)
@@ -138,6 +146,8 @@ def _piece_edges(segment: Segment, groups: Groups) -> np.ndarray:
     None holds both a chunk that is needed and one that is not.
     """
     chunks = segment.chunk_edges - segment.chunk_edges[0]
+    if len(chunks) == 2 and chunks[1] <= segment.piece_length and not segment.common_pieces:
+        return chunks
     used = np.zeros(len(chunks) - 1, bool)
     used[touched(groups, chunks)] = True
     allowed = np.sort(groups.extents()[0]) if segment.sliceable else chunks

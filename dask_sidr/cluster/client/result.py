@@ -145,12 +145,17 @@ class JobResult:
         array.set_close(dataset.close)
         return array
 
+    @cached_property
+    def _outlines(self) -> dict[Hashable, xr.DataArray]:
+        """Each variable's labels, around one repeated value. Slicing a Dask array takes longer."""
+        nodes, homes = nodes_of(self._frame, inherit=True), self.block_map.homes
+        arrays = {key: nodes[path][name] for key, (path, name) in homes.items()}
+        return {k: a.copy(False, np.broadcast_to(False, a.shape)) for k, a in arrays.items()}
+
     def block(self, number: int, values: np.ndarray) -> Block:
         index = self.block_map.index(number)
         key = self.block_map.addresses[number].variable
-        path, name = self.block_map.homes[key]
-        data = nodes_of(self._frame, inherit=True)[path][name].isel(index)
-        data = data.copy(data=np.array(values))
+        data = self._outlines[key].isel(index).copy(data=np.array(values))
         data.name = key if self._array is None else self._array.name
         return Block(data, index)
 

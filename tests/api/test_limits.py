@@ -12,6 +12,7 @@ def yearly_quantile(path, **options):
     return sidr.query(sidr.open(path).v, day=..., **options).quantile(0.9)
 
 
+@pytest.mark.slow
 def test_a_larger_cluster_reads_less_often(tmp_path):
     path, chunks = tmp_path / "v.zarr", {"day": 10, "y": -1, "x": -1}
     empty = xr.DataArray(np.float32(0)).chunk().expand_dims(day=3650, y=500, x=500).chunk(chunks)

@@ -118,13 +118,17 @@ def test_so_do_other_rules_selections_and_orders_in_one_compute(t):
         xr.testing.assert_allclose(found, result.compute(scheduler="sync"))
 
 
-# This comes before the module's cluster starts, whose threads' allocations would be counted too.
-def test_shared_tasks_keep_within_memory(t):
-    lazy = indices(t, memory="512KiB")
+def test_shared_tasks_keep_within_memory(tmp_path):
+    # Large enough that the interpreter's own allocations, some 100 kB, do not decide it.
+    values = np.random.default_rng(0).normal(280, 9, (DAYS, 24, 64)).astype("f4")
+    dataset = xr.Dataset(
+        {"t": (("date", "y", "x"), values)}, {"date": xr.date_range("2001", periods=DAYS)}
+    )
+    dataset.chunk(date=20, x=32).to_zarr(tmp_path / "large.zarr", consolidated=False)
+    lazy = indices(sidr.open(tmp_path / "large.zarr").t, memory="4MiB")
     lazy.compute(scheduler="sync")  # Compiling is no part of a task's memory.
-    # At this size, one growth of a table of the interpreter would count as a task's.
-    peak = min(measured_peak(lazy)[1] for _ in range(2))
-    assert peak <= sidr.explain(lazy).peak_task_bytes <= 2**19
+    peak = measured_peak(lazy)[1]
+    assert peak <= sidr.explain(lazy).peak_task_bytes <= 2**22
 
 
 def test_a_job_shares_its_reads_and_delivers_a_region_first(t, client):  # noqa: F811

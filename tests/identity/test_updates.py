@@ -102,7 +102,13 @@ QUERIES = {
 }
 
 
-@pytest.mark.parametrize("name", QUERIES)
+ALWAYS = "unfinished bin", "centred window", "cycle", "filter"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name not in ALWAYS)) for name in QUERIES],
+)
 def test_an_update_equals_a_fresh_run(client, name):
     query, kept = QUERIES[name]
     save(range(14))
@@ -125,8 +131,8 @@ def test_an_update_equals_a_fresh_run(client, name):
 
 
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
-@pytest.mark.parametrize("opener", [sidr.open, xr.open_zarr])
-@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("opener", [sidr.open, pytest.param(xr.open_zarr, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("zarr_format", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_a_zarr_store_that_grows_and_is_corrected(client, opener, zarr_format):
     whole = record(42).to_dataset()
     whole.isel(day=slice(1200)).to_zarr(
@@ -175,6 +181,7 @@ def test_a_changed_query_is_refused(client, other):
     assert sidr.is_complete(STORE)
 
 
+@pytest.mark.slow
 def test_an_update_that_is_killed_at_any_step_can_be_run_again(client, monkeypatch):
     class Killed(BaseException):
         pass

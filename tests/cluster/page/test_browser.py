@@ -133,7 +133,14 @@ def test_each_button(page, client, trial, turnstile):
         job.result(PATIENCE)
 
 
-@pytest.mark.parametrize("to", [None, "o.zarr", "o.nc", "detached.zarr"])
+@pytest.mark.parametrize(
+    "to",
+    [
+        None,
+        "detached.zarr",
+        *(pytest.param(to, marks=pytest.mark.slow) for to in ("o.zarr", "o.nc")),
+    ],
+)
 def test_values_are_where_their_labels_say(page, client, tmp_path, to):
     result = xr.Dataset({"depth": field(), "<img src=x onerror=alert(1)>": -field().T})
     if to:

@@ -116,6 +116,7 @@ def test_all_workers_can_be_replaced_by_unlike_ones(make_trial, overlap):
     assert {worker.address for worker in new} <= set(trial.reads_by_worker())
 
 
+@pytest.mark.slow
 def test_a_job_outlasts_the_lifetime_of_every_worker(make_trial, tmp_path):
     trial, lives = make_trial(112, seconds=0.02), 0
 

@@ -145,7 +145,9 @@ def results(ds: xr.Dataset, thorough: bool) -> Iterator[tuple[str, Any]]:
             yield f"dataset {rule} mean", query.mean()
     first = {array.dims[-1]: 2}
     query = sidr.query(array, first, boundary="pad")
-    yield "array filter", sidr.query(array.fillna(1)).filter(above=-1e30)
+    # On its own, fillna drops the encoding, and with it the link to the grid mapping.
+    filled = array.copy(data=array.fillna(1).data)
+    yield "array filter", sidr.query(filled).filter(above=-1e30)
     if thorough:
         yield "array weighted", query.sum(weights=xr.ones_like(array[array.dims[-1]]))
         yield "array condition", sidr.query(array > array.mean(), first).sum()

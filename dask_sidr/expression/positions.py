@@ -84,6 +84,15 @@ def chunk_runs(positions: Positions, edges: np.ndarray) -> tuple[np.ndarray, np.
     return cuts, chunks[cuts[:-1]]
 
 
+def chunks_holding(positions: Positions, edges: np.ndarray) -> list[int]:
+    """The numbers of the chunks that hold any of the positions, ascending."""
+    # Every map task asks this for each axis, and nearly always of a stretch without gaps.
+    if isinstance(positions, range) and positions.step == 1 and positions:
+        low, high = edges.searchsorted((positions[0], positions[-1]), "right").tolist()
+        return [i for i in range(low - 1, high) if edges[i] < edges[i + 1]]
+    return np.unique(chunk_runs(positions, edges)[1]).tolist()
+
+
 def description(positions: Positions) -> list[int] | np.ndarray:
     if isinstance(positions, range):
         return [positions.start, positions.step, len(positions)]

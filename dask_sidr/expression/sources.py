@@ -11,7 +11,13 @@ import numpy as np
 from dask.tokenize import tokenize
 
 from dask_sidr.errors import SidrValueError
-from dask_sidr.expression.positions import Positions, as_indexer, chunk_runs, shifted
+from dask_sidr.expression.positions import (
+    Positions,
+    as_indexer,
+    chunk_runs,
+    chunks_holding,
+    shifted,
+)
 from dask_sidr.io.read.source import Box, Read, Source
 from dask_sidr.kernels import workspace
 from dask_sidr.operators.indexing import outer
@@ -88,15 +94,15 @@ class DaskChunks:
         """The chunks that meet ``box``, counted from its corner."""
         edges, first = [], []
         for along, span, number in zip(self.edges, box, self.first, strict=True):
-            low = int(np.searchsorted(along, span.start, "right")) - 1
-            edges.append(along[low : np.searchsorted(along, span.stop) + 1] - span.start)
+            low = int(along.searchsorted(span.start, "right")) - 1
+            edges.append(along[low : along.searchsorted(span.stop) + 1] - span.start)
             first.append(number + low)
         return replace(self, edges=tuple(edges), first=tuple(first))
 
     def keys(self, positions: Sequence[Positions]) -> Iterator[tuple]:
         """Those of the chunks in which these positions lie."""
         axes = zip(positions, self.edges, self.first, strict=True)
-        numbers = [(np.unique(chunk_runs(p, edges)[1]) + n).tolist() for p, edges, n in axes]
+        numbers = [[n + i for i in chunks_holding(p, edges)] for p, edges, n in axes]
         return itertools.product([self.token], *numbers)
 
     def reader(self, given: Mapping[tuple, Any]) -> AbstractContextManager[Read]:

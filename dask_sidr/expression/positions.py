@@ -84,13 +84,13 @@ def chunk_runs(positions: Positions, edges: np.ndarray) -> tuple[np.ndarray, np.
     return cuts, chunks[cuts[:-1]]
 
 
-def chunks_holding(positions: Positions, edges: np.ndarray) -> list[int]:
+def chunks_holding(positions: Positions, edges: np.ndarray) -> np.ndarray:
     """The numbers of the chunks that hold any of the positions, ascending."""
     # Every map task asks this for each axis, and nearly always of a stretch without gaps.
     if isinstance(positions, range) and positions.step == 1 and positions:
         low, high = edges.searchsorted((positions[0], positions[-1]), "right").tolist()
-        return [i for i in range(low - 1, high) if edges[i] < edges[i + 1]]
-    return np.unique(chunk_runs(positions, edges)[1]).tolist()
+        return (edges[low - 1 : high] < edges[low : high + 1]).nonzero()[0] + (low - 1)
+    return np.unique(chunk_runs(positions, edges)[1])
 
 
 def description(positions: Positions) -> list[int] | np.ndarray:

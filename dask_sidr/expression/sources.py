@@ -102,7 +102,7 @@ class DaskChunks:
     def keys(self, positions: Sequence[Positions]) -> Iterator[tuple]:
         """Those of the chunks in which these positions lie."""
         axes = zip(positions, self.edges, self.first, strict=True)
-        numbers = [[n + i for i in chunks_holding(p, edges)] for p, edges, n in axes]
+        numbers = [(chunks_holding(p, edges) + n).tolist() for p, edges, n in axes]
         return itertools.product([self.token], *numbers)
 
     def reader(self, given: Mapping[tuple, Any]) -> AbstractContextManager[Read]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from dask_sidr.expression.nodes import Cellwise, Concat, Flat, Node, View
-from dask_sidr.expression.positions import chunk_runs, union
+from dask_sidr.expression.positions import chunk_runs, chunks_holding, union
 from dask_sidr.expression.reading import reads, slab_size
 from dask_sidr.expression.sources import DaskChunks, InMemory, edges_of
 from dask_sidr.planner.budget import AHEAD_SLABS, Budget, Storage
@@ -79,9 +79,7 @@ def _decoded_bytes(view: View) -> float:
     if source.sliceable:
         return view.size * view.dtype.itemsize
     axes = zip(view.positions, edges_of(source), strict=True)
-    lengths = [
-        np.diff(edges)[np.unique(chunk_runs(along, edges)[1])].sum() for along, edges in axes
-    ]
+    lengths = [np.diff(edges)[chunks_holding(along, edges)].sum() for along, edges in axes]
     return math.prod(map(int, lengths)) * view.dtype.itemsize * getattr(source, "decoded_ratio", 1)
 
 

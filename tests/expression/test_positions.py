@@ -13,4 +13,5 @@ def test_chunks_holding_agrees_with_a_lookup_of_each_position():
         low, high = sorted(rng.integers(0, len(owners), 2).tolist())
         stretch = range(low, high + 1)
         for positions in stretch, stretch[::2], stretch[::-1], rng.choice(stretch, 3):
-            assert chunks_holding(positions, edges) == sorted({owners[p] for p in positions})
+            found = chunks_holding(positions, edges).tolist()
+            assert found == sorted({owners[p] for p in positions})

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from dask_sidr.io.read.reader import cuts_of
+
 Positions = range | np.ndarray
 
 
@@ -74,14 +76,12 @@ def located(positions: Positions, within: Positions) -> Positions:
 
 def chunk_runs(positions: Positions, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Where the positions pass from one chunk to another, ends included, and each run's chunk."""
+    cuts = cuts_of(positions, edges)
     if isinstance(positions, range):
-        start, step = positions.start, positions.step
-        beyond = edges - start if step > 0 else start + 1 - edges
-        cuts = np.unique(np.clip(-(-beyond // abs(step)), 0, len(positions)))
-        return cuts, np.searchsorted(edges, start + step * cuts[:-1], "right") - 1
-    chunks = np.searchsorted(edges, positions, "right") - 1
-    cuts = np.concatenate(([0], np.flatnonzero(np.diff(chunks)) + 1, [len(chunks)]))
-    return cuts, chunks[cuts[:-1]]
+        firsts = positions.start + positions.step * cuts[:-1]
+    else:
+        firsts = positions[cuts[:-1]]
+    return cuts, np.searchsorted(edges, firsts, "right") - 1
 
 
 def chunks_holding(positions: Positions, edges: np.ndarray) -> np.ndarray:

@@ -39,8 +39,10 @@ class Dispatcher:
 
     def reset(self) -> None:
         self.policy = Policy()
-        # Tasks never to be rescued: writes, since two must not overlap, and earlier rescues.
+        # Tasks never to be rescued: writes, since two must not overlap.
         self.unrescuable: set[Key] = set()
+        # For each task that has been rescued, the worker on which it stalled.
+        self.rescued_from: dict[Key, str] = {}
         # Tasks that are ready for Dask, and must wait for something that it does not know of.
         self.withheld: set[Key] = set()
         self._parked: set[Key] = set()
@@ -72,6 +74,7 @@ class Dispatcher:
     def _forget(self, key: Key) -> None:
         self.gate.keys.discard(key)
         self.unrescuable.discard(key)
+        self.rescued_from.pop(key, None)
         self.withheld.discard(key)
         self._parked.discard(key)
         self._moving.pop(key, None)
@@ -211,7 +214,10 @@ class Dispatcher:
         }
         self.pump()
         for run in balance.stragglers(self.policy, self.gate.elapsed):
-            if run.key not in self.unrescuable and run.key not in self._moving:
+            # A task that is slow on a second worker is left there. But one that is back on the
+            # first, because no other was left, is waiting for the same stalled thread.
+            first_try = self.rescued_from.get(run.key, run.worker.name) == run.worker.name
+            if first_try and run.key not in self.unrescuable and run.key not in self._moving:
                 self._rescue(run, now)
 
     def _bypass(self, name: str) -> None:
@@ -234,7 +240,7 @@ class Dispatcher:
 
     def _rescue(self, run: Run, now: float) -> None:
         """Start a straggler afresh elsewhere. Its thread cannot be stopped, only ignored."""
-        self.unrescuable.add(run.key)
+        self.rescued_from[run.key] = run.worker.name
         self._stalled[run.worker.name] = now
         run.job.stats.recomputed += 1
         self.gate.restart(run.key)

@@ -147,6 +147,32 @@ def test_a_death_during_a_rescue(fleet, trial, turnstile, monkeypatch):
     trial.check(job)
 
 
+def test_a_straggler_that_returns_to_its_stalled_worker_is_rescued_again(
+    fleet, trial, turnstile, monkeypatch
+):
+    monkeypatch.setattr("dask_sidr.cluster.policy.balance.COLD_SECONDS", 1.5)
+    scheduler, lost = trials.scheduler_of(fleet.client), []
+
+    def die_unreplaced():
+        address = get_worker().address
+        lost.append(scheduler.tasks[get_worker().get_current_task()])
+        threading.Thread(target=kill, args=(fleet.client, address)).start()
+        wait_for(lambda: address not in scheduler.workers)
+        raise InterruptedError
+
+    tries = iter([turnstile, die_unreplaced, int])
+    trial.on_read(lambda chunk: chunk == 25 and next(tries)())
+    # A second thread leaves the stalled worker room to take the task back.
+    fleet.add(2), fleet.add(2)
+    job = sidr.submit(trial.lazy, fleet.client)
+    wait_for(lambda: lost and len(scheduler.workers) == 1 and lost[0].processing_on)
+    fleet.add()
+    wait_for(lambda: trial.reads().count(25) == 3)
+    assert turnstile.waiting == 1
+    turnstile.allow()
+    trial.check(job)
+
+
 def test_a_block_lost_before_it_was_fetched_is_made_again(fleet, trial, monkeypatch):
     handlers = trials.scheduler_of(fleet.client).handlers
     gather = handlers["gather"]

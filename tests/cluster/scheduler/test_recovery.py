@@ -152,6 +152,13 @@ def test_a_straggler_that_returns_to_its_stalled_worker_is_rescued_again(
 ):
     monkeypatch.setattr("dask_sidr.cluster.policy.balance.COLD_SECONDS", 1.5)
     scheduler, lost = trials.scheduler_of(fleet.client), []
+    stall_ended = threading.Event()
+
+    def stall():
+        try:
+            turnstile()
+        finally:
+            stall_ended.set()
 
     def die_unreplaced():
         address = get_worker().address
@@ -160,7 +167,7 @@ def test_a_straggler_that_returns_to_its_stalled_worker_is_rescued_again(
         wait_for(lambda: address not in scheduler.workers)
         raise InterruptedError
 
-    tries = iter([turnstile, die_unreplaced, int])
+    tries = iter([stall, die_unreplaced, int])
     trial.on_read(lambda chunk: chunk == 25 and next(tries)())
     # A second thread leaves the stalled worker room to take the task back.
     fleet.add(2), fleet.add(2)
@@ -168,7 +175,7 @@ def test_a_straggler_that_returns_to_its_stalled_worker_is_rescued_again(
     wait_for(lambda: lost and len(scheduler.workers) == 1 and lost[0].processing_on)
     fleet.add()
     wait_for(lambda: trial.reads().count(25) == 3)
-    assert turnstile.waiting == 1
+    assert not stall_ended.is_set()
     turnstile.allow()
     trial.check(job)
 

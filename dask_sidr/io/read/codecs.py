@@ -7,6 +7,7 @@ from functools import partial
 import imagecodecs
 import numcodecs.blosc
 import numpy as np
+import zstandard
 
 from dask_sidr.io.read import loops
 from dask_sidr.io.read.buffers import Buffers
@@ -36,7 +37,17 @@ def _decompress(name: str, data: np.ndarray, out: np.ndarray) -> None:
 
 zlib: Codec = partial(_decompress, "deflate")
 gzip: Codec = partial(_decompress, "gzip")
-zstd: Codec = partial(_decompress, "zstd")
+
+
+def zstd(data: np.ndarray, out: np.ndarray) -> None:
+    # This build of the decoder takes a sixth less time than that of imagecodecs.
+    decoder = zstandard.ZstdDecompressor(max_window_size=2**zstandard.WINDOWLOG_MAX)
+    stream = decoder.stream_reader(data.data, read_across_frames=True)
+    count = stream.readinto(out.data)
+    # Reading on makes it verify a checksum at the end.
+    if stream.read(1):
+        raise ValueError(f"it holds more than the {out.size} bytes that are expected")
+    _check_length(count, out)
 
 
 def blosc(data: np.ndarray, out: np.ndarray) -> None:

@@ -198,7 +198,7 @@ class ArrayQuery:
         beside = [each.token for each in (*self.others, earlier) if each] or None
         token = tokenize(self.input.token, options, self.setting.queried, beside, drop, plan)
         # The stage is pickled, so it gets a copy of the budget, which has no cache of plans.
-        return _array(Stage(token, replace(self.budget), plan, reducer, inputs, earlier, drop))
+        return array_of(Stage(token, replace(self.budget), plan, reducer, inputs, earlier, drop))
 
     def _fused(self, reducer: Reducer, options: Any) -> da.Array | None:
         """This query inside the tasks of the one that makes its input, where that pays."""
@@ -215,7 +215,7 @@ class ArrayQuery:
             if fusing.pays(first, fused):
                 edges = (links.block_edges for links in plan.links)
                 groups = [fusion.record_groups(*at) for at in enumerate(edges)]
-                merging = ArrayQuery(Input.of(_array(fused)), groups, self.budget, self.drop)
+                merging = ArrayQuery(Input.of(array_of(fused)), groups, self.budget, self.drop)
                 return merging.compile(Merge(fusion), "merge")
         return None
 
@@ -238,7 +238,7 @@ def _storage(inputs: Sequence[Input], budget: Budget) -> Storage:
     return storage_of([each.tree for each in inputs], budget, seconds)
 
 
-def _array(stage: Stage) -> da.Array:
+def array_of(stage: Stage) -> da.Array:
     """The one place where a Dask array is made."""
     if da.array_expr_enabled():
         raise SidrRuntimeError(

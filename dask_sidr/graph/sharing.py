@@ -47,8 +47,9 @@ def _independent(graph: HighLevelGraph, layers: dict[str, ReduceLayer]) -> Itera
     for name in reversed([*graphlib.TopologicalSorter(graph.dependencies).static_order()]):
         layer = layers.get(name)
         reads = layer is not None and bool(stored_tokens(layer.stage))
-        if layer is not None and reads and not (layer.stage.shared or layer.annotations):
-            found[following[name]].append(layer.stage)
+        stage = layer.stage if layer is not None and reads and not layer.annotations else None
+        if stage and not (stage.shared or stage.planned_splits):
+            found[following[name]].append(stage)
         for needed in graph.dependencies.get(name, ()):
             following[needed] = max(following[needed], following[name] + reads)
     return (sorted(stages, key=lambda stage: stage.token) for stages in found.values())

@@ -4,10 +4,12 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
+from dask.tokenize import tokenize
 
 from dask_sidr.expression.nodes import Node
 from dask_sidr.expression.positions import normalised, shifted
@@ -61,6 +63,8 @@ class Stage:
         If set, the stage's chunks are a later query's partial state, and not its own result.
     shared
         If other stages share its maps: their layer, and this stage's number among them.
+    planned_splits
+        If its keyblocks are bundles: along each axis, where the splits of their members start.
     """
 
     token: str
@@ -72,6 +76,7 @@ class Stage:
     drop: tuple[int, ...]
     fusion: Fusion | None = None
     shared: tuple[Any, int] | None = None
+    planned_splits: tuple[np.ndarray, ...] = ()
     # Many tasks share each axis's part, so it is worked out once.
     _parts: dict[tuple, Any] = field(default_factory=dict, init=False)
 
@@ -79,7 +84,12 @@ class Stage:
         if self.shared and kind != "reduce":
             layer, member = self.shared
             return layer.name if kind == "map" else f"{layer.name.replace('map', kind)}{member:x}"
-        return f"sidr-{kind}-{self.token}"
+        return f"sidr-{kind}-{self.token if kind == 'reduce' else self._work_token}"
+
+    @cached_property
+    def _work_token(self) -> str:
+        """One result can be tuned in two ways, whose maps must not be taken for each other."""
+        return tokenize(self.token, self.plan.signature) if self.plan.untuned else self.token
 
     @property
     def input(self) -> Input:
@@ -134,6 +144,10 @@ class Stage:
             self.plan.storage.direct,
         )
         split = Split(segments, trees, self._earlier(segments), self.reducer, buffer, *sizes)
+        if self.planned_splits:
+            pairs = zip(self.planned_splits, segments, strict=True)
+            count = math.prod(int(np.ptp(np.searchsorted(at, s.bounds))) for at, s in pairs)
+            return replace(split, count=count)
         if not self.shared:
             return split
         common, member = self.shared[0].splits, self.shared[1]
@@ -170,11 +184,7 @@ class Stage:
     @property
     def is_one_to_one(self) -> bool:
         """Whether each keyblock has one split, which no other task needs."""
-        plan = self.plan
-        paired = plan.n_splits == plan.n_edges == plan.n_keyblocks
-        return (
-            paired and not self.shared and all(at.fan_in.max(initial=0) == 1 for at in plan.links)
-        )
+        return self.plan.is_one_to_one and not self.shared
 
     def whole_task(self, key: tuple, block: Position) -> Task:
         """The map and the reduce of a keyblock in one, for a stage that ``is_one_to_one``."""

@@ -1,6 +1,7 @@
 """Quantiles of small groups, many side by side.
 
-A sorting network orders them. Windows that move by little are kept in order instead.
+A sorting network orders them, or only the end that has the wanted ranks. Windows that move by
+little are kept in order instead.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import numpy as np
 
 from dask_sidr.kernels import workspace
 from dask_sidr.kernels.compiled import run, step
-from dask_sidr.kernels.ranks import Wanted, blend, enough, position
+from dask_sidr.kernels.ranks import Wanted, blend, enough, mirrored, position, tail
 from dask_sidr.kernels.simd import LANES, exchange, gather_valid, network_step
 from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
 
@@ -37,6 +38,16 @@ def _comparators(n: int) -> np.ndarray:
             d, q, r = q - p, q // 2, p
         p //= 2
     return np.array(pairs, np.int64).reshape(-1, 2)
+
+
+@functools.cache
+def _selecting(n: int, least: int) -> np.ndarray:
+    """Comparators that bring the ``least`` of ``n`` values to the front, in order."""
+    inserting = []
+    for new in range(1, n):
+        last = min(new, least) - 1
+        inserting += [(last, new), *((i - 1, i) for i in range(last, 0, -1))]
+    return min(_comparators(n), np.array(inserting, np.int64).reshape(-1, 2), key=len)
 
 
 def _merging(low: Sequence[int], high: Sequence[int]) -> list[tuple[int, int]]:
@@ -67,23 +78,37 @@ def _sort(tile: np.ndarray, width: int, filled: int, depth: int, pairs: np.ndarr
 
 @step
 def _pick(
-    tile: np.ndarray, counts: np.ndarray, filled: int, wanted: Wanted, out: np.ndarray, done: int
+    tile: np.ndarray,
+    counts: np.ndarray,
+    filled: int,
+    wanted: Wanted,
+    sign: int,
+    out: np.ndarray,
+    done: int,
 ) -> None:
-    """The quantiles of the tile's first lanes, which are sorted. ``counts`` has valid and all."""
+    """The quantiles of the tile's first lanes, which have their values times ``sign`` in order.
+
+    ``counts`` has the valid cells and all cells.
+    """
     width, n_q, method = counts.shape[1], len(wanted.q), wanted.method
     for j in range(n_q):
         lo = 0
         while lo < filled:
             # Neighbours mostly have as many valid cells, and so the same ranks.
-            n, size, hi = counts[0, lo], counts[1, lo], lo + 1
+            n, size, hi, unlike = counts[0, lo], counts[1, lo], lo + 1, False
+            for k in range(u(filled if lo == 0 else 0)):
+                unlike |= (counts[0, k] != n) | (counts[1, k] != size)
+            hi = filled if lo == 0 and not unlike else hi
             while hi < filled and counts[0, u(hi)] == n and counts[1, u(hi)] == size:
                 hi += 1
             to = (done + lo) * n_q + j
             if enough(wanted, n, size):
                 low, high, weight = position(n, wanted.q[j], method)
-                x, y = u(low * width + lo), u(high * width + lo)
+                x = u(mirrored(low, n, sign) * width + lo)
+                y = u(mirrored(high, n, sign) * width + lo)
                 for k in range(u(hi - lo)):
-                    out[u(to) + k * u(n_q)] = blend(tile[x + k], tile[y + k], weight, method)
+                    a, b = tile[x + k] * np.float32(sign), tile[y + k] * np.float32(sign)
+                    out[u(to) + k * u(n_q)] = blend(a, b, weight, method)
             else:
                 for k in range(hi - lo):
                     out[u(to + k * n_q)] = np.nan
@@ -95,6 +120,7 @@ def _sort_tiles(
     s: Stencil,
     pairs: np.ndarray,
     wanted: Wanted,
+    sign: int,
     tile: np.ndarray,
     counts: np.ndarray,
     cells: np.ndarray,
@@ -118,12 +144,12 @@ def _sort_tiles(
                 even = taken - taken % LANES
                 for k in range(0, even, LANES):
                     to = filled + k
-                    gather_valid(values, cells[:size], lo + k, tile[to:], width, valid[to:])
+                    gather_valid(values, cells[:size], lo + k, tile[to:], width, valid[to:], sign)
                 for k in range(even, taken):
                     n = 0
                     for c in range(size):
                         x = values[u(cells[u(c)] + lo + k)]
-                        tile[u(c * width + filled + k)] = x if x == x else np.inf
+                        tile[u(c * width + filled + k)] = x * sign if x == x else np.inf
                         n += x == x
                     valid[filled + k] = n
                 for k in range(taken):
@@ -137,7 +163,7 @@ def _sort_tiles(
                     for k in range(filled):
                         depth = max(depth, counts[1, k])
                     _sort(tile, width, filled, depth, pairs)
-                    _pick(tile, counts, filled, wanted, out, done)
+                    _pick(tile, counts, filled, wanted, sign, out, done)
                     filled, done = 0, done + filled
 
 
@@ -171,13 +197,15 @@ def _slide_tiles(
         find_rows(s, outer)
         for lane in range(0, lanes, width):
             taken, at = min(lanes - lane, width), s.rows[0] + lane
-            for i in range(u(len(tile))):
-                tile[i] = np.inf
-            for k in range(width):
-                valid[k] = 0
-            lo = hi = s.starts[s.ptr[first]]
+            lo = hi = 0
             for g in range(n_groups):
                 start, stop = s.starts[s.ptr[first + g]], s.stops[s.ptr[first + g]]
+                if start >= hi:  # It shares no cell with the window before.
+                    lo = hi = start
+                    for i in range(u(len(tile))):
+                        tile[i] = np.inf
+                    for k in range(width):
+                        valid[k] = 0
                 while lo < start or hi < stop:
                     leaves, enters = int(lo < start), int(hi < stop)
                     _take_row(values, at + lo * lanes, taken, ends, valid, -leaves)
@@ -188,7 +216,7 @@ def _slide_tiles(
                     lo, hi = lo + leaves, hi + enters
                 for k in range(u(taken)):
                     counts[1, k] = hi - lo
-                _pick(tile, counts, taken, wanted, out, (outer * n_groups + g) * lanes + lane)
+                _pick(tile, counts, taken, wanted, 1, out, (outer * n_groups + g) * lanes + lane)
 
 
 def slides(shape: tuple[int, ...], groups: Sequence[Ranges]) -> bool:
@@ -198,8 +226,9 @@ def slides(shape: tuple[int, ...], groups: Sequence[Ranges]) -> bool:
     n_groups, starts, stops = len(along.ptr) - 1, along.starts, along.stops
     if len(s.rows) > 1 or s.lanes < LANES // 2 or len(starts) != n_groups:
         return False
-    onwards = (np.diff(starts) >= 0) & (np.diff(stops) >= 0) & (starts[1:] < stops[:-1])
-    return bool(onwards.all() and stops[-1] - starts[0] <= _MOST_EXCHANGES * n_groups)
+    onwards = (np.diff(starts) >= 0) & (np.diff(stops) >= 0)
+    entering = stops - np.maximum(starts, np.append(0, stops[:-1]))
+    return bool(onwards.all() and entering.sum() <= _MOST_EXCHANGES * n_groups)
 
 
 def sliding_quantiles(
@@ -225,20 +254,13 @@ def quantiles(
     wanted: Wanted,
     out: np.ndarray,
 ) -> None:
-    """Fill the contiguous float64 ``out``, taking at most ``abreast`` groups at a time."""
+    """Fill the contiguous ``out``, taking at most ``abreast`` groups at a time."""
     n_blocks = -(-largest // BLOCK)
     abreast = max(abreast * largest // (n_blocks * BLOCK), 1)
     width = min(128 if largest <= 64 else 64, abreast, out.size // len(wanted.q))
     width = -(-width // LANES) * LANES
     tile = workspace.aligned(n_blocks * BLOCK * width, values.dtype)
     scratch = tile, np.empty((2, width), np.int32), np.empty(largest, np.int64)
-    layout = stencil(values.shape, groups)
-    run(
-        _sort_tiles,
-        values.ravel(),
-        layout,
-        _comparators(n_blocks),
-        wanted,
-        *scratch,
-        out.reshape(-1),
-    )
+    layout, (sign, length) = stencil(values.shape, groups), tail(largest, wanted)
+    pairs = _selecting(n_blocks, -(-length // BLOCK))
+    run(_sort_tiles, values.ravel(), layout, pairs, wanted, sign, *scratch, out.reshape(-1))

@@ -6,7 +6,7 @@ The arithmetic follows NumPy's step by step, so that results are equal to the la
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -85,6 +85,27 @@ def blend(low: float, high: float, weight: float, method: int) -> float:
     if method == _MEDIAN:
         return (a + b) / 2
     return b - (b - a) * (1 - weight) if weight >= 0.5 else a + (b - a) * weight
+
+
+class Tail(NamedTuple):
+    """The wanted ranks are among the ``length`` least values, once multiplied by ``sign``."""
+
+    sign: int
+    length: int
+
+
+def tail(largest: int, wanted: Wanted) -> Tail:
+    """The shorter end that holds the quantiles of any group of up to ``largest`` cells."""
+    # One more cell moves a rank by one at most, so no smaller group reaches further in.
+    low = position(largest, float(wanted.q.min()), wanted.method)[0]
+    high = position(largest, float(wanted.q.max()), wanted.method)[1]
+    return min(Tail(1, high + 1), Tail(-1, largest - low), key=lambda end: end.length)
+
+
+@step
+def mirrored(rank: Any, n: Any, sign: int) -> Any:
+    """A value's rank among ``n``, once all are multiplied by ``sign``."""
+    return rank if sign > 0 else n - 1 - rank
 
 
 def _positions(counts: np.ndarray, wanted: Wanted, ranks: np.ndarray, weights: np.ndarray) -> None:

@@ -20,6 +20,7 @@ signed: Any = np.int64
 
 # The most groups gathered together: one cache line of float32.
 _LANES = simd.LANES
+_ROWS_IN_TURN = 64
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
 
@@ -36,7 +37,7 @@ def _present(left: int) -> int:
 
 
 @step
-def _select(work: np.ndarray, n: int, low: int, high: int) -> tuple[float, float]:
+def select(work: np.ndarray, n: int, low: int, high: int) -> tuple[float, float]:
     """The values of two equal or neighbouring ranks. It keeps ever fewer cells, in place."""
     draw = 0
     while True:
@@ -78,6 +79,19 @@ def _keep_between(
 
 
 @step
+def _drop_nan(cells: np.ndarray, size: int) -> int:
+    """Move the valid cells to the front, and count them."""
+    n = kept = 0
+    for i in range(0, size, simd.LANES):
+        n += simd.count_bits(simd.at_most(cells, i, np.inf) & _present(size - i))
+    for i in range(0, size if 0 < n < size else 0, simd.LANES):
+        valid = simd.at_most(cells, i, np.inf) & _present(size - i)
+        simd.pack(cells, i, valid, cells, kept)
+        kept += simd.count_bits(valid)
+    return n
+
+
+@inlined_step
 def _gather(values: np.ndarray, rows: np.ndarray, start: int, length: int, to: np.ndarray) -> None:
     """Put one run of each row end to end, in whole vectors that may write past its end."""
     last = len(values) - length - simd.LANES
@@ -103,12 +117,52 @@ def _pair(cells: np.ndarray, n: int, low: int, high: int, work: np.ndarray) -> t
         p = low / n
         margin = 2.5 * np.sqrt(n_sample * p * (1 - p)) + 2
         first, last = int(np.floor(p * n_sample - margin)), int(p * n_sample + margin)
-        least = _select(work, n_sample, first, first)[0] if first >= 0 else -np.inf
-        most = _select(second, n_sample, last, last)[0] if last < n_sample else np.inf
+        least = select(work, n_sample, first, first)[0] if first >= 0 else -np.inf
+        most = select(second, n_sample, last, last)[0] if last < n_sample else np.inf
         below, kept = _keep_between(cells, n, least, most, work)
     if low < below or high >= below + kept:  # The bracket missed.
         below, kept = _keep_between(cells, n, -np.inf, np.inf, work)
-    return _select(work, kept, low - below, high - below)
+    return select(work, kept, low - below, high - below)
+
+
+@step
+def _gather_runs(
+    values: np.ndarray, s: Stencil, n_rows: int, g: int, cells: np.ndarray, sizes: np.ndarray
+) -> None:
+    """Give each of ``sizes`` the next group's cells. They share cache lines, so take turns."""
+    sizes[:] = 0
+    for row in range(0, n_rows, _ROWS_IN_TURN):
+        rows = s.rows[row : min(row + _ROWS_IN_TURN, n_rows)]
+        for k in range(len(sizes)):
+            for r in range(s.ptr[g + k], s.ptr[g + k + 1]):
+                length = s.stops[r] - s.starts[r]
+                _gather(values, rows, s.starts[r], length, cells[k, sizes[k] :])
+                sizes[k] += length * len(rows)
+
+
+@step
+def _gather_lanes(
+    values: np.ndarray, s: Stencil, n_rows: int, g: int, cells: np.ndarray, sizes: np.ndarray
+) -> None:
+    """Give each of ``sizes`` the cells that a group has in the next lane of ``values``."""
+    lanes, taken, size = s.lanes, len(sizes), u(0)
+    for r in range(s.ptr[g], s.ptr[g + 1]):
+        length = u(s.stops[r] - s.starts[r])
+        squares = length // u(_LANES) * u(_LANES if taken == _LANES else 0)
+        for row in range(n_rows):
+            at = u(s.rows[u(row)] + s.starts[r] * lanes)
+            for i in range(u(0), squares, u(_LANES)):
+                source = signed(at + i * u(lanes))
+                for ahead in range(2 * _LANES, 3 * _LANES):
+                    simd.prefetch(values, source + ahead * lanes)
+                    simd.prefetch(values, source + ahead * lanes + _LANES - 1)
+                simd.transpose(values, source, lanes, cells, signed(size + i), cells.shape[1])
+            for i in range(squares, length):
+                for k in range(u(taken)):
+                    cells[k, size + i] = values[at + i * u(lanes) + k]
+            size += length
+    for k in range(taken):
+        sizes[k] = size
 
 
 def _select_groups(
@@ -116,48 +170,27 @@ def _select_groups(
     s: Stencil,
     wanted: Wanted,
     cells: np.ndarray,
+    sizes: np.ndarray,
     work: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    first, n_groups, lanes = s.axes[-1, 0], s.axes[-1, 1], s.lanes
-    ptr, starts, stops, rows = s.ptr, s.starts, s.stops, s.rows
-    done = 0
+    first, end, abreast, done = s.axes[-1, 0], s.axes[-1, 0] + s.axes[-1, 1], len(cells), 0
     for outer in range(s.n_outer):
         n_rows = find_rows(s, outer)
-        for g in range(first, first + n_groups):
-            for lo in range(0, lanes, len(cells)):
-                taken, size = min(lanes - lo, len(cells)), u(0)
-                for r in range(ptr[g], ptr[g + 1]):
-                    length = u(stops[r] - starts[r])
-                    if lanes == 1:
-                        _gather(values, rows[:n_rows], starts[r], signed(length), cells[0, size:])
-                        size += length * u(n_rows)
-                        continue
-                    for row in range(n_rows):
-                        at = u(rows[u(row)] + starts[r] * lanes + lo)
-                        squares = length // u(_LANES) * u(_LANES if taken == _LANES else 0)
-                        for i in range(u(0), squares, u(_LANES)):
-                            source, to = signed(at + i * u(lanes)), signed(size + i)
-                            simd.transpose(values, source, lanes, cells, to, cells.shape[1])
-                        for i in range(squares, length):
-                            for k in range(u(taken)):
-                                cells[k, size + i] = values[at + i * u(lanes) + k]
-                        size += length
+        for g in range(first, end, abreast if s.lanes == 1 else 1):
+            for lo in range(0, s.lanes, abreast):
+                taken = min(end - g if s.lanes == 1 else s.lanes - lo, abreast)
+                if s.lanes == 1:
+                    _gather_runs(values, s, n_rows, g, cells, sizes[:taken])
+                else:
+                    _gather_lanes(values[lo:], s, n_rows, g, cells, sizes[:taken])
                 for k in range(taken):
-                    group, n = cells[k], 0
-                    for i in range(size):
-                        n += group[i] == group[i]
-                    if 0 < n < signed(size):
-                        slot = u(0)
-                        for i in range(size):
-                            x = group[i]
-                            group[slot] = x
-                            slot += u(x == x)
+                    n = _drop_nan(cells[k], sizes[k])
                     for q in wanted.q:
                         out[done] = np.nan
-                        if enough(wanted, n, signed(size)):
+                        if enough(wanted, n, sizes[k]):
                             low, high, weight = position(n, q, wanted.method)
-                            a, b = _pair(group, n, low, high, work)
+                            a, b = _pair(cells[k], n, low, high, work)
                             out[done] = blend(a, b, weight, wanted.method)
                         done += 1
 
@@ -170,10 +203,11 @@ def quantiles(
     wanted: Wanted,
     out: np.ndarray,
 ) -> None:
-    """Fill the contiguous float64 ``out``, taking at most ``abreast`` groups at a time."""
+    """Fill the contiguous ``out``, taking at most ``abreast`` groups at a time."""
     layout = stencil(values.shape, groups)
+    abreast = min(abreast, _LANES, layout.lanes if layout.lanes > 1 else layout.axes[-1, 1])
     # An odd pitch keeps the groups' rows out of each other's cache sets, and has room for
     # a vector's overrun.
-    cells = np.empty((min(layout.lanes, _LANES, abreast), largest + simd.LANES + 1), values.dtype)
-    work = np.empty(largest + simd.LANES, values.dtype)
-    run(_select_groups, values.ravel(), layout, wanted, cells, work, out.reshape(-1))
+    cells = np.empty((abreast, largest + simd.LANES + 1), values.dtype)
+    scratch = cells, np.empty(abreast, np.int64), np.empty(largest + simd.LANES, values.dtype)
+    run(_select_groups, values.ravel(), layout, wanted, *scratch, out.reshape(-1))

@@ -6,6 +6,7 @@ into masked stores, which are several times slower.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -22,10 +23,13 @@ intrinsic: Any = _intrinsic
 
 
 class _Vectors:
-    """Loads and stores of ``LANES`` cells of flat arrays, inside one intrinsic."""
+    """Loads and stores of so many cells of flat arrays, inside one intrinsic."""
 
-    def __init__(self, context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def __init__(
+        self, context: Any, builder: Any, signature: Any, args: Any, lanes: int = LANES
+    ) -> None:
         self.context, self.builder, self.types, self.args = context, builder, signature.args, args
+        self.lanes = lanes
 
     def array(self, argument: int) -> Any:
         make = self.context.make_array(self.types[argument])
@@ -33,7 +37,7 @@ class _Vectors:
 
     def _pointer(self, argument: int, index: Any) -> tuple[Any, int]:
         dtype = self.types[argument].dtype
-        vector = ir.VectorType(self.context.get_data_type(dtype), LANES)
+        vector = ir.VectorType(self.context.get_data_type(dtype), self.lanes)
         cell = self.builder.gep(self.array(argument).data, [index])
         return self.builder.bitcast(cell, vector.as_pointer()), dtype.bitwidth // 8
 
@@ -43,6 +47,21 @@ class _Vectors:
 
     def store(self, argument: int, index: Any, value: Any) -> None:
         self.builder.store(value, *self._pointer(argument, index))
+
+
+def _call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
+    """One of LLVM's own instructions, with the type of its result."""
+    kind = ir.FunctionType(result, [operand.type for operand in operands])
+    function = builder.module.globals.get(name) or ir.Function(builder.module, kind, name)
+    return builder.call(function, operands)
+
+
+def _register_lanes(context: Any, dtype: Any) -> int:
+    """How many cells fit in one of the processor's vector registers."""
+    bits = (
+        512 if compiles_for(context, "avx512f") else 256 if compiles_for(context, "avx2") else 128
+    )
+    return bits // dtype.bitwidth
 
 
 def _all(like: Any, value: float) -> Any:
@@ -64,19 +83,23 @@ def network_step(pairs: Iterable[Sequence[int]], n_runs: int, run_length: int) -
     def apply(typing: Any, tile: Any, starts: Any, pitch: Any) -> tuple:
         def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
             firsts = [builder.extract_value(args[1], n) for n in range(n_runs)]
-            offsets = [
+            rows = [
                 builder.add(start, builder.mul(args[2], args[2].type(row)))
                 for start in firsts
                 for row in range(run_length)
             ]
-            at = _Vectors(context, builder, signature, args)
-            wires = [at.load(0, offset) for offset in offsets]
-            for i, j in pairs:
-                x, y = wires[i], wires[j]
-                wires[i] = builder.select(builder.fcmp_ordered("<", x, y), x, y)
-                wires[j] = builder.select(builder.fcmp_ordered(">", y, x), y, x)
-            for offset, wire in zip(offsets, wires, strict=True):
-                at.store(0, offset, wire)
+            # A register's lanes at a time, or the wires would not all fit in registers.
+            at = _Vectors(context, builder, signature, args, _register_lanes(context, tile.dtype))
+            with for_range(builder, args[2].type(LANES // at.lanes)) as loop:
+                lane = builder.mul(loop.index, args[2].type(at.lanes))
+                offsets = [builder.add(row, lane) for row in rows]
+                wires = [at.load(0, offset) for offset in offsets]
+                for i, j in pairs:
+                    x, y = wires[i], wires[j]
+                    wires[i] = builder.select(builder.fcmp_ordered("<", x, y), x, y)
+                    wires[j] = builder.select(builder.fcmp_ordered(">", y, x), y, x)
+                for offset, wire in zip(offsets, wires, strict=True):
+                    at.store(0, offset, wire)
 
         return types.void(tile, types.UniTuple(types.intp, n_runs), types.intp), code
 
@@ -97,21 +120,38 @@ def transpose(typing: Any, values: Any, i: Any, step: Any, to: Any, j: Any, pitc
     """Turn a square of cells whose rows are ``step`` apart into rows that are ``pitch`` apart."""
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def offsets(first: Any, gap: Any) -> list:
-            return [builder.add(first, builder.mul(gap, gap.type(n))) for n in range(LANES)]
+        def offset(first: Any, gap: Any, row: int, column: int) -> Any:
+            return builder.add(
+                builder.add(first, builder.mul(gap, gap.type(row))), gap.type(column)
+            )
 
-        at, half = _Vectors(context, builder, signature, args), LANES // 2
-        rows = [at.load(0, offset) for offset in offsets(*args[1:3])]
-        mask = ir.VectorType(ir.IntType(32), LANES)
-        masks = [mask([lo + n // 2 + n % 2 * LANES for n in range(LANES)]) for lo in (0, half)]
-        # Each round of interleaving moves one bit of a cell's column into its row's number.
-        for _ in range(half.bit_length()):
-            pairs = zip(rows[:half], rows[half:], strict=True)
-            rows = [builder.shuffle_vector(x, y, each) for x, y in pairs for each in masks]
-        for offset, row in zip(offsets(*args[4:6]), rows, strict=True):
-            at.store(3, offset, row)
+        n = _register_lanes(context, values.dtype)
+        at, half = _Vectors(context, builder, signature, args, n), n // 2
+        mask = ir.VectorType(ir.IntType(32), n)
+        masks = [mask([lo + k // 2 + k % 2 * n for k in range(n)]) for lo in (0, half)]
+        for left, top in itertools.product(range(0, LANES, n), repeat=2):
+            rows = [at.load(0, offset(args[1], args[2], top + k, left)) for k in range(n)]
+            # Each round of interleaving moves one bit of a cell's column into its row's number.
+            for _ in range(half.bit_length()):
+                pairs = zip(rows[:half], rows[half:], strict=True)
+                rows = [builder.shuffle_vector(x, y, each) for x, y in pairs for each in masks]
+            for k, row in enumerate(rows):
+                at.store(3, offset(args[4], args[5], left + k, top), row)
 
     return types.void(values, types.intp, types.intp, to, types.intp, types.intp), code
+
+
+@intrinsic
+def prefetch(typing: Any, values: Any, i: Any) -> tuple:
+    """Ask for a cell to be brought into cache. It need not exist."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cell = builder.gep(_Vectors(context, builder, signature, args).array(0).data, [args[1]])
+        byte, word = builder.bitcast(cell, ir.IntType(8).as_pointer()), ir.IntType(32)
+        # For reading, into the nearest cache, as data.
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), byte, word(0), word(3), word(1))
+
+    return types.void(values, types.intp), code
 
 
 def _comparison(operator: str) -> Any:
@@ -129,7 +169,7 @@ def _comparison(operator: str) -> Any:
     return compare
 
 
-less, greater = _comparison("<"), _comparison(">")
+less, at_most, greater = _comparison("<"), _comparison("<="), _comparison(">")
 
 
 @intrinsic
@@ -137,27 +177,40 @@ def count_bits(typing: Any, bits: Any) -> tuple:
     return types.int64(types.int64), lambda context, builder, _, args: builder.ctpop(args[0])
 
 
+def _compressed(builder: Any, x: Any, bits: Any) -> Any:
+    n = x.type.count
+    mask = builder.bitcast(bits, ir.VectorType(ir.IntType(1), n))
+    return _call(builder, f"llvm.x86.avx512.mask.compress.v{n}f{512 // n}", x.type, x, x, mask)
+
+
+def _permuted(context: Any, builder: Any, x: Any, bits: Any) -> Any:
+    """AVX2 can only permute eight words, so a table has the permutation for each set of bits."""
+    n, words = x.type.count, ir.VectorType(ir.IntType(32), 8)
+    orders = (sorted(range(8), key=lambda w: not m >> w * n // 8 & 1) for m in range(2**n))
+    table = context.insert_const_bytes(builder.module, b"".join(map(bytes, orders)))
+    rows = builder.bitcast(table, ir.VectorType(ir.IntType(8), 8).as_pointer())
+    order = builder.load(builder.gep(rows, [builder.zext(bits, ir.IntType(64))]), align=1)
+    operands = builder.bitcast(x, words), builder.zext(order, words)
+    return builder.bitcast(_call(builder, "llvm.x86.avx2.permd", words, *operands), x.type)
+
+
 @intrinsic
 def pack(typing: Any, values: Any, i: Any, bits: Any, to: Any, j: Any) -> tuple:
     """Put the lanes whose bits are set side by side. A whole vector at ``j`` may be overwritten."""
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        at = _Vectors(context, builder, signature, args)
-        x, place, width = at.load(0, args[1]), args[4], values.dtype.bitwidth
         # LLVM's portable forms of this branch on every lane, or crash on vectors that it splits.
-        n = 512 // width if compiles_for(context, "avx512f") else 1
-        for first in range(0, LANES, n):
-            bits = builder.trunc(builder.lshr(args[2], args[2].type(first)), ir.IntType(n))
-            lanes = ir.VectorType(ir.IntType(32), n)(list(range(first, first + n)))
-            part = builder.shuffle_vector(x, x, lanes)
-            if n > 1:
-                mask = builder.bitcast(bits, ir.VectorType(ir.IntType(1), n))
-                name = f"llvm.x86.avx512.mask.compress.v{n}f{width}"
-                kind = ir.FunctionType(part.type, [part.type, part.type, mask.type])
-                call = builder.module.globals.get(name) or ir.Function(builder.module, kind, name)
-                part = builder.call(call, [part, part, mask])
-            cell = builder.gep(at.array(3).data, [place])
-            builder.store(part, builder.bitcast(cell, part.type.as_pointer()), width // 8)
+        n = _register_lanes(context, values.dtype) if compiles_for(context, "avx2") else 1
+        at, place = _Vectors(context, builder, signature, args, n), args[4]
+        firsts = [args[1].type(first) for first in range(0, LANES, n)]
+        parts = [at.load(0, builder.add(args[1], first)) for first in firsts]
+        for first, part in zip(firsts, parts, strict=True):
+            bits = builder.trunc(builder.lshr(args[2], first), ir.IntType(n))
+            if compiles_for(context, "avx512f"):
+                part = _compressed(builder, part, bits)
+            elif n > 1:
+                part = _permuted(context, builder, part, bits)
+            at.store(3, place, part)
             place = builder.add(place, builder.ctpop(builder.zext(bits, place.type)))
 
     return types.void(values, types.intp, types.int64, to, types.intp), code
@@ -177,10 +230,11 @@ def exchange(typing: Any, tile: Any, k: Any, pitch: Any, depth: Any, ends: Any) 
         at, (k, pitch, depth) = _Vectors(context, builder, signature, args), args[1:4]
         leaving, entering = at.load(4, k), at.load(4, builder.add(k, pitch))
         # The larger of the entering value and the row above, which is the next to be placed.
-        carried = stack_variable(builder, entering)
+        carried, current = stack_variable(builder, entering), stack_variable(builder, at.load(0, k))
         with for_range(builder, depth) as loop:
             row = builder.add(k, builder.mul(loop.index, pitch))
-            own, below = at.load(0, row), at.load(0, builder.add(row, pitch))
+            own, below = builder.load(current), at.load(0, builder.add(row, pitch))
+            builder.store(below, current)
             x = builder.select(builder.fcmp_ordered("<", own, leaving), own, below)
             at.store(0, row, least(builder.load(carried), x))
             builder.store(
@@ -192,9 +246,12 @@ def exchange(typing: Any, tile: Any, k: Any, pitch: Any, depth: Any, ends: Any) 
 
 @intrinsic
 def gather_valid(
-    typing: Any, values: Any, cells: Any, shift: Any, tile: Any, pitch: Any, valid: Any
+    typing: Any, values: Any, cells: Any, shift: Any, tile: Any, pitch: Any, valid: Any, sign: Any
 ) -> tuple:
-    """Copy the lanes at ``cells + shift`` to rows, with infinity for NaN, and count the others."""
+    """Copy the lanes at ``cells + shift``, times ``sign``, to rows, and count the valid ones.
+
+    NaN becomes infinity.
+    """
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
         at = _Vectors(context, builder, signature, args)
@@ -204,6 +261,7 @@ def gather_valid(
             x = at.load(
                 0, builder.add(builder.load(builder.gep(cells.data, [loop.index])), args[2])
             )
+            x = builder.fmul(x, _broadcast(builder, x, args[6]))
             valid = builder.fcmp_ordered("ord", x, x)
             row = builder.mul(loop.index, args[4])
             at.store(3, row, builder.select(valid, x, _all(x, float("inf"))))
@@ -211,7 +269,7 @@ def gather_valid(
             builder.store(builder.add(count, builder.zext(valid, count.type)), total)
         at.store(5, zero, builder.load(total))
 
-    return types.void(values, cells, types.intp, tile, types.intp, valid), code
+    return types.void(values, cells, types.intp, tile, types.intp, valid, values.dtype), code
 
 
 @intrinsic

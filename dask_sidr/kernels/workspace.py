@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,6 +18,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 _SMALLEST_BYTES = 2**16
+# Each request searches the idle blocks.
+_MOST_BLOCKS = 32
 
 
 class _Pool:
@@ -37,27 +40,40 @@ class _Pool:
         weakref.finalize(lent, _give_back, weakref.ref(self), block).atexit = False
         return lent
 
+    def keep(self, block: np.ndarray) -> None:
+        if block.size > self.limit_bytes:
+            self.large[:] = [block]
+            return
+        self.idle.append(block)
+        del self.idle[:-_MOST_BLOCKS]
+        while sum(idle.size for idle in self.idle) > self.limit_bytes:
+            del self.idle[0]
+
 
 def _give_back(owner: weakref.ref[_Pool], block: np.ndarray) -> None:
-    if (pool := owner()) and block.size > pool.limit_bytes:
-        pool.large[:] = [block]
-    elif pool:
-        pool.idle.append(block)
-        while sum(idle.size for idle in pool.idle) > pool.limit_bytes:
-            del pool.idle[0]
+    if pool := owner():
+        pool.keep(block)
 
 
 _pool: ContextVar[_Pool | None] = ContextVar("pool", default=None)
+# The idle blocks that tasks have left for later ones: no more lists than tasks have run at once.
+_left: deque[list[np.ndarray]] = deque()
 
 
 @contextmanager
 def recycling(limit_bytes: int) -> Iterator[None]:
     """Within this block, on this thread, keep up to ``limit_bytes`` of freed arrays for reuse."""
-    token = _pool.set(_Pool(limit_bytes))
+    pool = _Pool(limit_bytes)
+    with suppress(IndexError):
+        for block in [block for block in _left.pop() if block.size <= limit_bytes]:
+            pool.keep(block)
+    token = _pool.set(pool)
     try:
         yield
     finally:
         _pool.reset(token)
+        _left.append(pool.idle)
+        pool.idle = []
 
 
 def empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:

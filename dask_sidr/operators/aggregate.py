@@ -36,6 +36,8 @@ class Aggregate(Mergeable):
             scratch=functools.reduce(operator.or_, (need.scratch for need in needs), result),
             fold_scratch=functools.reduce(operator.or_, (n.fold_scratch for n in needs), result),
             fixed_bytes=max(need.fixed_bytes for need in needs),
+            raw_fixed_bytes=max(need.raw_fixed_bytes for need in needs),
+            fold_seconds_per_byte=sum(need.fold_seconds_per_byte for need in needs),
         )
 
     @property

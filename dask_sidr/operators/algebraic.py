@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_sidr.kernels import monoids, workspace
+from dask_sidr.kernels import masking, monoids, workspace
 from dask_sidr.kernels.monoids import SPREAD, TOTAL, Monoid
 from dask_sidr.operators import reducer
 from dask_sidr.operators.indexing import full_sizes, shape_of
@@ -26,6 +26,10 @@ _COUNT_DTYPES = np.int8, np.int16, np.int32, np.int64
 
 def sum_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype({"b": np.int64, "i": np.int64, "u": np.uint64}.get(dtype.kind, dtype))
+
+
+def mean(n: np.ndarray, total: np.ndarray) -> np.ndarray:
+    return np.divide(total, n, out=total)
 
 
 class Algebraic(Mergeable):
@@ -121,13 +125,24 @@ class Algebraic(Mergeable):
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
         spec, statistic, count = self.spec, self.statistic, state[2]
         arrays = [a for m, part in self._parts(state) for a in part[: 1 + (m is SPREAD)]]
-        freedom = count - np.float64(statistic.ddof) if statistic.ddof else count
-        with np.errstate(all="ignore"):
-            values = spec.value(freedom, *arrays)
         least = max(spec.least, statistic.min_count or 0)
         if statistic.ddof:
             least = max(least, int(np.floor(statistic.ddof)) + 1)
+        if spec.value is mean and self._masks_in_one_pass(arrays[0]):
+            return self._masked(arrays[0], count, least, divided=True)
+        freedom = count - np.float64(statistic.ddof) if statistic.ddof else count
+        with np.errstate(all="ignore"):
+            values = spec.value(freedom, *arrays)
         return self._mask(values, count, least, groups)
+
+    def _masks_in_one_pass(self, values: np.ndarray) -> bool:
+        floats = values.dtype.char in "fd" and self.dtype.char in "fd"
+        return floats and bool(self.statistic.skipna)
+
+    def _masked(self, values: np.ndarray, count: np.ndarray, least: int, divided: bool) -> Any:
+        out = workspace.empty(values.shape, self.dtype)
+        masking.mask_few(values, count, least, divided, out)
+        return out
 
     def _mask(
         self, values: np.ndarray, count: np.ndarray, least: int, groups: Sequence[Groups]
@@ -139,6 +154,8 @@ class Algebraic(Mergeable):
         needed = least if self.statistic.skipna else np.maximum(full_sizes(groups), least)
         if not np.any(needed) or self.dtype.kind in "biu":
             return values
+        if values.dtype != self.dtype and self._masks_in_one_pass(values):
+            return self._masked(values, count, least, divided=False)
         if values.dtype.kind in "iu":
             values = values.astype(self.dtype)
         if (few := count < needed).any():

@@ -24,11 +24,10 @@ _SORT_FROM_QUANTILES = 6
 class Quantile(Reducer):
     """Exact quantiles, by the kernel that suits the groups."""
 
-    out_dtype: np.dtype = np.dtype(np.float64)
-
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
         self.name, self.setting = spec.name, setting
         self.dtype = spec.dtype(setting.dtype.newbyteorder("="))
+        self.out_dtype = np.dtype(np.float32 if self.dtype == np.float32 else np.float64)
         median = statistic.q is None
         q = np.array(0.5 if median else statistic.q, float)
         self.extra, self.q = q.shape, tuple(q.ravel().tolist())

@@ -5,6 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -44,11 +45,16 @@ class OutputBuffer:
     """Finished values for a product of output positions, filled in part by part."""
 
     def __init__(self, reducer: "Reducer", outputs: Sequence[np.ndarray], blank: bool) -> None:
-        self.outputs = outputs
-        shape = (*(len(axis) for axis in outputs), *reducer.extra)
-        self.values: Any = np.empty(shape, reducer.dtype)
-        if blank:
-            self.values[...] = reducer.empty
+        self.outputs, self._reducer, self._blank = outputs, reducer, blank
+
+    @cached_property
+    def values(self) -> Any:
+        """Made on first use, since a lone map's output may take its place."""
+        shape = (*(len(axis) for axis in self.outputs), *self._reducer.extra)
+        values = np.empty(shape, self._reducer.dtype)
+        if self._blank:
+            values[...] = self._reducer.empty
+        return values
 
     def put(self, outputs: Sequence[np.ndarray], values: Any) -> None:
         self.put_at([self.place(a, along) for a, along in enumerate(outputs)], values)

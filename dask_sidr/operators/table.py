@@ -12,21 +12,22 @@ from dask_sidr.errors import SidrTypeError
 from dask_sidr.kernels.monoids import LEAST, MOST, SPREAD, TOTAL
 from dask_sidr.operators import arguments
 from dask_sidr.operators.aggregate import Aggregate
-from dask_sidr.operators.algebraic import Algebraic, Truth, sum_dtype
+from dask_sidr.operators.algebraic import Algebraic, Truth, mean, sum_dtype
 from dask_sidr.operators.cellwise import Copy, Filter
 from dask_sidr.operators.custom import Apply, UserMergeable
 from dask_sidr.operators.histogram import Histogram
 from dask_sidr.operators.moments import Moments
-from dask_sidr.operators.order import Mode, Quantile, Sort
+from dask_sidr.operators.order import Mode, Sort
 from dask_sidr.operators.ordered import Choice, Runs
 from dask_sidr.operators.reducer import Reducer, Setting, float_like
 from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
+from dask_sidr.operators.tails import quantile
 from dask_sidr.operators.times import TimeQuantile, TimeTotal, time_spread
 from dask_sidr.operators.weighted import Weighted
 
 _REAL, _NUMBERS, _DURATIONS, _TIMES = "biuf", "biufc", "m", "mM"
-_QUANTILES = {_REAL: Quantile, _TIMES: TimeQuantile}
+_QUANTILES = {_REAL: quantile, _TIMES: TimeQuantile}
 
 # Fields that several records share: of a result on the input's own scale, of one that is an input
 # value, of an extreme, of a spread, and of a user's own function.
@@ -110,7 +111,7 @@ _SPECS = (
         with_operand={_REAL + _TIMES: Weighted},
         usage=":weights=VARIABLE",
         monoids=(TOTAL,),
-        value=lambda n, total: np.divide(total, n, out=total),
+        value=mean,
         least=0,
         in_place=True,
         **_LEVEL,

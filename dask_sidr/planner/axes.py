@@ -15,6 +15,11 @@ from dask_sidr.planner.links import Links, even_edges
 _CACHED_CUTS = 16
 
 
+def _within(values: Any, least: Any, most: Any) -> np.ndarray:
+    # On the short arrays of planning, np.clip takes five times as long.
+    return np.minimum(np.maximum(values, least), most)
+
+
 class Axis(ABC):
     """How one output axis draws on one input axis."""
 
@@ -119,14 +124,14 @@ class Regular(Axis):
 
     def _start(self, outputs: np.ndarray, shift: int = 0) -> np.ndarray:
         start = self.offset + shift + outputs // self.times * self.stride
-        return np.minimum(np.maximum(start, 0), self.n_in)
+        return _within(start, 0, self.n_in)
 
     def _stop(self, outputs: np.ndarray) -> np.ndarray:
         return self._start(outputs, self.size)
 
     def _starting_before(self, position: np.ndarray | int) -> np.ndarray:
         count = -((self.offset - position) // self.stride) * self.times
-        return np.minimum(np.maximum(count, 0), self.n_out)
+        return _within(count, 0, self.n_out)
 
     def _ending_by(self, position: np.ndarray | int) -> np.ndarray:
         return self._starting_before(position - self.size + 1)
@@ -153,8 +158,8 @@ class Regular(Axis):
         first = np.maximum(first[split], block * block_length)
         last = np.minimum(last[split], (block + 1) * block_length)
         # Groups that hang over the axis's own ends are still whole.
-        begin = np.where(lo == 0, first, np.clip(self._starting_before(lo), first, last))
-        end = np.where(hi == self.n_in, last, np.clip(self._ending_by(hi), begin, last))
+        begin = np.where(lo == 0, first, _within(self._starting_before(lo), first, last))
+        end = np.where(hi == self.n_in, last, _within(self._ending_by(hi), begin, last))
 
         def cells(a: np.ndarray, b: np.ndarray) -> np.ndarray:
             extent = np.minimum(self._stop(b - 1), hi) - np.maximum(self._start(a), lo)

@@ -106,8 +106,10 @@ class Needs:
         Whether it can finish groups from their raw values.
     scratch, fold_scratch
         Its temporaries while it finishes raw values, and while it folds them into state.
-    fixed_bytes
-        Temporaries that do not shrink with the work.
+    fixed_bytes, raw_fixed_bytes
+        Temporaries that do not shrink with the work: at all times, and only with raw values.
+    fold_seconds_per_byte
+        How much longer it takes to fold values into state than to finish them as they are.
     likely_share
         How much of ``output_bytes`` is used as a rule. It only ranks plans.
     regrouped
@@ -124,6 +126,8 @@ class Needs:
     fixed_bytes: int = 0
     likely_share: float = 1
     regrouped: tuple[tuple[float, int] | None, ...] = ()
+    raw_fixed_bytes: int = 0
+    fold_seconds_per_byte: float = 0
 
     def finished_bytes(self, lengths: Iterable[tuple[float, float]]) -> float:
         """The size of finished groups, given along each axis as a number and in how many runs."""

@@ -1,6 +1,7 @@
 """A plan's memory and time together. The time only ranks plans, so its constants are rough."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from math import log2, prod
 
 from dask_sidr.planner import memory
@@ -9,6 +10,8 @@ from dask_sidr.planner.cuts import Cut
 from dask_sidr.planner.traffic import Problem, Traffic
 
 _TASK_SECONDS, _EDGE_SECONDS, _CHUNK_SECONDS = 3e-3, 1e-4, 1e-4
+# Beyond what any task costs, a map opens its input, lays out its groups and faults in its output.
+_MAP_SECONDS = 5e-3
 _REDUCE_SECONDS_PER_BYTE, _MOVE_SECONDS_PER_BYTE = 4e-10, 2e-9
 # Fresh pages must be faulted in, and of two equally quick plans the leaner is better.
 _FOOTPRINT_SECONDS_PER_BYTE = 4e-10
@@ -25,18 +28,31 @@ class Estimate(Traffic):
 
     def __init__(self, problem: Problem, cuts: Sequence[Cut], piece: Sequence[int] = ()) -> None:
         super().__init__(problem, cuts, piece)
-        self.map_bytes, self.batch_bytes = memory.map_bytes(self), memory.batch_bytes(self)
         self.reduce_bytes, self.arity = memory.reduce_bytes(self)
-        self.peak_bytes = max(self.map_bytes, self.reduce_bytes)
         self.held_bytes = memory.held_bytes(self, self.arity)
         self.seconds = self._seconds()
+
+    # Most plans lose on time alone, and never need these.
+
+    @cached_property
+    def map_bytes(self) -> float:
+        return memory.map_bytes(self)
+
+    @cached_property
+    def batch_bytes(self) -> float:
+        return memory.batch_bytes(self)
+
+    @property
+    def peak_bytes(self) -> float:
+        return max(self.map_bytes, self.reduce_bytes)
 
     def _seconds(self) -> float:
         problem, cuts = self.problem, self.cuts
         storage = problem.storage
+        folding = 0 if problem.raw else problem.needs.fold_seconds_per_byte
         self.work_seconds = mapping = (
             self.bytes_read * storage.seconds_per_byte
-            + self.covered_bytes * _REDUCE_SECONDS_PER_BYTE
+            + self.covered_bytes * (_REDUCE_SECONDS_PER_BYTE + folding)
             + prod(cut.chunk_reads for cut in cuts) * _CHUNK_SECONDS
         )
         requests = prod(cut.chunk_reads for cut in cuts)
@@ -66,6 +82,7 @@ class Estimate(Traffic):
             (1 + bulk) * mapping / min(max(self.n_splits, 1), THREADS)
             + reducing / THREADS
             + n_tasks * _TASK_SECONDS
+            + self.n_splits * _MAP_SECONDS * problem.tuning
             + self.n_edges * _EDGE_SECONDS
             + footprint * share * _FOOTPRINT_SECONDS_PER_BYTE
             + one_map

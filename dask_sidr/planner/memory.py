@@ -62,7 +62,7 @@ def working_bytes(traffic: Traffic) -> float:
         return slab + constant + needs.fold_scratch.per_output
     cells = prod(cutter.axis.largest for cutter in problem.cutters)
     one_group = cells * problem.storage.itemsize + needs.scratch.bytes_for(cells, cells, 1)
-    return max(slab, one_group) + constant
+    return max(slab, one_group) + constant + needs.raw_fixed_bytes
 
 
 def _index_bytes(traffic: Traffic, loads: Sequence[Load], groups: float, listed: bool) -> float:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import cast
 
 from dask_sidr.planner.cost import Estimate
@@ -42,6 +43,30 @@ def best_estimate(problem: Problem) -> Estimate:
             return estimate
         wanted = 2 * wanted if wanted < n_outputs else None
     return _LocalSearch(problem, None).best()
+
+
+def tuned(first: Estimate) -> Estimate:
+    """The same keyblocks from larger splits and pieces, where those are quicker and fit.
+
+    Unfinished stores of checkpoint format 1 know some results by the plan of the first step. So
+    that step stays as it is, and better estimates of a map's cost belong in this one.
+    """
+    problem = replace(first.problem, tuning=True)
+    if not problem.storage.direct or first.passes > 1.01:
+        return first
+    shape = tuple(cut.block_length for cut in first.cuts)
+    search = _LocalSearch(problem, shape, follow_blocks=bool(problem.budget.keyblocks))
+    found = search.coarsened(_levels_of(first))
+    return found if found and not _excess(found, hold=True) and found.passes <= 1.01 else first
+
+
+def _levels_of(estimate: Estimate) -> Point:
+    """The finest levels of whole chunks whose splits are as long as this plan's."""
+    alike = (
+        sum(n >= cut.split_length for n in cutter.lengths[: cutter.chunk_level + 1])
+        for cutter, cut in zip(estimate.problem.cutters, estimate.cuts, strict=True)
+    )
+    return tuple((max(count - 1, 0), 0) for count in alike)
 
 
 def _excess(estimate: Estimate, hold: bool = False) -> float:
@@ -90,17 +115,22 @@ def _block_shapes(cutters: Sequence[Cutter], wanted: int) -> list[tuple[int, ...
 class _LocalSearch:
     """Steps from the largest splits and keyblocks to the best plan that it can reach."""
 
-    def __init__(self, problem: Problem, block_shape: tuple[int, ...] | None) -> None:
+    def __init__(
+        self, problem: Problem, block_shape: tuple[int, ...] | None, follow_blocks: bool = True
+    ) -> None:
         self.problem, self.block_shape = problem, block_shape
+        self.follow_blocks = follow_blocks and bool(block_shape)
         self.seen: dict[tuple, Estimate | None] = {}
         self.start: Point = ((0, 0),) * len(problem.cutters)
-        if block_shape and (first := self.estimate(self.start)):
+        if self.follow_blocks and (first := self.estimate(self.start)):
             # The keyblocks have cut the splits already, so the highest levels are all alike.
-            alike = (
-                sum(n >= cut.split_length for n in cutter.lengths[: cutter.chunk_level + 1])
-                for cutter, cut in zip(problem.cutters, first.cuts, strict=True)
-            )
-            self.start = tuple((max(count - 1, 0), 0) for count in alike)
+            self.start = _levels_of(first)
+
+    def coarsened(self, point: Point) -> Estimate | None:
+        if not self.estimate(point):
+            return None
+        finest = [level for level, _ in point]
+        return self.estimate(self._improve(point, finest, _PENALTIES[-1], hold=True))
 
     def best(self) -> Estimate:
         """Read each chunk once if that keeps within the limits, and more often if it must."""
@@ -139,7 +169,8 @@ class _LocalSearch:
             for a, (level, doublings) in enumerate(point)
         )
         if key not in self.seen:
-            cuts = [cutter.cut(*at, bool(fixed)) for cutter, at in zip(cutters, key, strict=True)]
+            pairs = zip(cutters, key, strict=True)
+            cuts = [cutter.cut(*at, self.follow_blocks) for cutter, at in pairs]
             valid = [cut for cut in cuts if cut]
             self.seen[key] = Estimate(self.problem, valid) if len(valid) == len(cuts) else None
         return self.seen[key]
@@ -156,15 +187,21 @@ class _LocalSearch:
         return point, estimate
 
     def _improve(self, point: Point, last_levels: list[int], penalty: float, hold: bool) -> Point:
-        def score(point: Point) -> float:
+        def score(point: Point, best: float = math.inf) -> float:
+            """Anything at least ``best``, for a plan that cannot beat that."""
             allowed = all(0 <= r <= last for (r, _), last in zip(point, last_levels, strict=True))
             found = self.estimate(point) if allowed else None
-            return _excess(found, hold) * penalty + math.log(found.seconds) if found else math.inf
+            if not found or (time := math.log(found.seconds)) >= best:
+                return math.inf
+            return _excess(found, hold) * penalty + time
 
         while True:
             for moves in (_steps, _swaps):
-                nearby = min(moves(point), key=score, default=point)
-                if score(nearby) < score(point) - 1e-3:
+                best, nearby = score(point) - 1e-3, None
+                for moved in moves(point):
+                    if (its := score(moved, best)) < best:
+                        best, nearby = its, moved
+                if nearby:
                     point = self._normalised(nearby)
                     break
             else:

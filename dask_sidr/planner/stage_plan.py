@@ -15,10 +15,11 @@ from dask_sidr.planner.budget import Budget, Needs, Storage
 from dask_sidr.planner.cost import Estimate
 from dask_sidr.planner.cuts import Cutter
 from dask_sidr.planner.links import Links
-from dask_sidr.planner.search import best_estimate
+from dask_sidr.planner.search import best_estimate, tuned
 from dask_sidr.planner.traffic import Problem
 
 MAX_TASKS = 200_000_000
+_LITTLE_MOVED = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,8 @@ class StagePlan:
         The most inputs that one task merges.
     piece_shape
         The box that a map reads at a time.
+    untuned
+        The signature of the first step's plan, by which the result is named.
     """
 
     operator: str
@@ -59,8 +62,14 @@ class StagePlan:
     work_seconds: float
     strategy: str
     reason: str
+    untuned: tuple = ()
 
     def __dask_tokenize__(self) -> tuple:
+        return self.untuned or self.signature
+
+    @property
+    def signature(self) -> tuple:
+        """All that decides what its tasks do."""
         edges = [links.split_edges.tobytes() for links in self.links]
         routing = self.raw, self.separate, self.arity, self.piece_shape, self.slab_bytes
         return [axis.__dask_tokenize__() for axis in self.axes], edges, self.keyblock_shape, routing
@@ -85,6 +94,12 @@ class StagePlan:
     @property
     def n_tasks(self) -> int:
         return self.n_splits + self.separate * self.n_edges + self.n_combines + self.n_keyblocks
+
+    @property
+    def is_one_to_one(self) -> bool:
+        """Whether each keyblock has one split, which no other needs."""
+        paired = self.n_splits == self.n_edges == self.n_keyblocks
+        return paired and all(links.fan_in.max(initial=0) == 1 for links in self.links)
 
     def tree(self, fan_in: int) -> list[int]:
         """The width of each level below a keyblock's reduce, from its splits upward."""
@@ -118,16 +133,22 @@ def _plan(
             f"dependencies, and the limit is {MAX_TASKS:,}; raise memory, lower keyblocks, "
             "use larger chunks or select less"
         )
-    return plan_from(operator, estimate)
+    first, plan = plan_from(operator, estimate), plan_from(operator, tuned(estimate))
+    return plan if plan.signature == first.signature else replace(plan, untuned=first.signature)
 
 
 def estimate_at(
-    plan: StagePlan, budget: Budget, split_edges: Sequence[np.ndarray], piece: Sequence[int]
+    plan: StagePlan,
+    budget: Budget,
+    split_edges: Sequence[np.ndarray],
+    piece: Sequence[int] = (),
+    keyblock_shape: Sequence[int] = (),
 ) -> Estimate:
-    """The costs of a plan's keyblocks with other splits, which it shares with other stages."""
+    """A plan's costs with other splits: shared with other stages, or for other keyblocks."""
     cutters = _cutters(plan.axes, plan.storage)
-    cuts = list(map(Cutter.cut_at, cutters, split_edges, plan.keyblock_shape))
-    return Estimate(Problem(cutters, plan.storage, plan.needs, budget, plan.raw), cuts, piece)
+    cuts = list(map(Cutter.cut_at, cutters, split_edges, keyblock_shape or plan.keyblock_shape))
+    problem = Problem(cutters, plan.storage, plan.needs, budget, plan.raw, tuning=not piece)
+    return Estimate(problem, cuts, piece)
 
 
 def _cutters(axes: Sequence[Axis], storage: Storage) -> tuple[Cutter, ...]:
@@ -168,14 +189,16 @@ def _cheapest(
 ) -> Estimate:
     """Send cut groups as state or as values, whichever serves better."""
     modes = [False] * (needs.state_bytes is not None) + [True] * needs.takes_values
-    if any(cutter.axis.overlap > 3 for cutter in cutters):
-        # Only whole windows can be slid over, in time that does not grow with the window.
+    # Only whole windows can be slid over, in time that does not grow with the window.
+    if needs.fold_seconds_per_byte or any(cutter.axis.overlap > 3 for cutter in cutters):
         modes.reverse()
     found = []
     for raw in modes:
-        found.append(best_estimate(Problem(cutters, storage, needs, budget, raw)))
-        bulky = not raw and found[-1].bytes_moved > found[-1].covered_bytes
-        if found[-1].peak_bytes <= budget.memory_bytes and not bulky and found[-1].passes < 1.01:
+        found.append(last := best_estimate(Problem(cutters, storage, needs, budget, raw)))
+        # State that is slow to fold pays only where it spares moving many values.
+        little = _LITTLE_MOVED if needs.fold_seconds_per_byte else math.inf if raw else 1
+        bulky = last.bytes_moved > little * last.covered_bytes
+        if last.peak_bytes <= budget.memory_bytes and not bulky and last.passes < 1.01:
             break
     return min(found, key=lambda e: (max(e.peak_bytes, budget.memory_bytes), e.seconds))
 

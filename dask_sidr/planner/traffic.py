@@ -14,13 +14,17 @@ _LEAST_RUN_SHARE = 1 / 256
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """A query to be planned. With ``raw``, cut groups travel as values, otherwise as state."""
+    """A query to be planned. With ``raw``, cut groups travel as values, otherwise as state.
+
+    ``tuning`` marks the second step, in which the keyblocks are settled: see ``search.tuned``.
+    """
 
     cutters: tuple[Cutter, ...]
     storage: Storage
     needs: Needs
     budget: Budget
     raw: bool
+    tuning: bool = False
 
 
 class Traffic:
@@ -69,9 +73,9 @@ class Traffic:
         for cutter, limit in zip(problem.cutters, limits, strict=True):
             length = 1 if cutter.sliceable else cutter.chunk_length
             if problem.raw and cutter.axis.sliding:
-                # A window that crosses a piece's edge is gathered twice. In a piece three windows
-                # long, most do not.
-                length *= math.ceil(3 * cutter.axis.span / length)
+                # A window that crosses a piece's edge is gathered twice. In a piece several
+                # windows long, most do not.
+                length *= math.ceil((6 if problem.tuning else 3) * cutter.axis.span / length)
             piece.append(min(length, limit))
         if problem.raw and problem.storage.sliceable:
             # Long runs of bytes matter most. Then come whole groups, which need no buffer.
@@ -81,7 +85,10 @@ class Traffic:
                 # Whole groups break the runs up, and a larger piece makes up for that.
                 target *= max(problem.budget.slab_bytes / problem.budget.piece_bytes / 2, 1)
             piece = whole if prod(whole) <= 2 * target else piece
-        return _grown(piece, limits, target)
+        piece = _grown(piece, limits, target)
+        if problem.tuning:  # A small remainder would be a piece of its own, in short runs of bytes.
+            piece = [end if 3 * end <= 4 * n else n for n, end in zip(piece, limits, strict=True)]
+        return piece
 
 
 def _grown(shape: list[int], limits: list[int], cells: float) -> list[int]:

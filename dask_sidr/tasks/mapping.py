@@ -34,6 +34,8 @@ class Split:
     member, axes, corner
         If stages share the task: this one's number, which of their common axes each of its own
         is, and the number of its first piece along each common axis.
+    count
+        How many of the splits that ``explain`` shows it stands for.
     """
 
     segments: tuple[Segment, ...]
@@ -48,6 +50,7 @@ class Split:
     member: Position = ()
     axes: tuple[int | None, ...] = ()
     corner: Position = ()
+    count: int = 1
 
 
 def map_splits(splits: Sequence[Split], keys: Sequence[tuple], *chunks: Any) -> FragmentSet:

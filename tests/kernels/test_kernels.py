@@ -9,11 +9,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from dask_sidr.graph.arrays import reduce_array
-from dask_sidr.kernels import workspace
+from dask_sidr.kernels import network, ranks, workspace
 from dask_sidr.kernels.ranks import METHODS
 from dask_sidr.operators.statistic import Statistic
-from dask_sidr.planner.axes import Regular, ring
+from dask_sidr.planner.axes import Listed, Regular, ring
 from dask_sidr.planner.budget import Budget
+from dask_sidr.planner.groups import singles
 from tests.graph.cases import by_group
 
 
@@ -58,6 +59,31 @@ def test_the_network_sorts_whole_and_part_blocks(n, dtype):
     assert_array_equal(found, expected)
 
 
+@pytest.mark.parametrize("method", [method for method in METHODS if method != "median"])
+@pytest.mark.parametrize("q", [(0.0,), (0.03, 0.1), (0.9,), (0.95, 1)])
+def test_the_network_may_order_one_end_only(method, q):
+    rng = np.random.default_rng(3)
+    for n, dtype in [(9, "f8"), (31, "f4"), (80, "f8"), (150, "f4"), (161, "f4")]:
+        values = np.hstack([awkward(rng, n + n // 2), rng.normal(size=(n + n // 2, 14))])
+        values = values.astype(dtype)
+        members = [[range(n), range(n, len(values))], [[k] for k in range(values.shape[1])]]
+        expected = by_group(partial(np.nanquantile, q=q, method=method), values, members, [len(q)])
+        statistic = Statistic("quantile", q=q, method=method)
+        found = computed(values, [Regular(len(values), 2, n, n), None], statistic)
+        assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("method", range(len(METHODS)))
+def test_a_tail_holds_the_ranks_of_every_smaller_group(method):
+    for q in (0, 0.001, 0.05, 1 / 3, 0.5, 0.75, 0.9, 0.999, 1):
+        top = bottom = 0
+        for n in range(1, 400):
+            low, high, _ = ranks.position(n, q, method)
+            top, bottom = max(top, n - low), max(bottom, high + 1)
+            sign, length = ranks.tail(n, ranks.Wanted(np.array([q], float), method, 1, True))
+            assert length == (bottom if sign > 0 else top) == min(top, bottom)
+
+
 @pytest.mark.parametrize("run", [1, 10, 16, 17, 40])
 def test_large_tiles_are_gathered_from_runs_of_any_length(run):
     values = np.random.default_rng(run).normal(size=(1600, 3 * run)).astype("f4")
@@ -97,6 +123,16 @@ def test_windows_that_are_kept_in_order(size, stride, dtype):
         assert_array_equal(found, expected)
 
 
+def test_windows_that_are_kept_in_order_start_afresh_after_a_gap():
+    values = np.hstack([awkward(np.random.default_rng(4), 120)] * 2)
+    starts = np.r_[0:20, 60:80, 88:110]
+    windows = Listed(120, np.arange(len(starts) + 1), starts, starts + 9, sliding=True)
+    assert network.slides(values.shape, [windows.groups(0, len(starts)), singles(38)])
+    members = [[range(lo, lo + 9) for lo in starts], [[k] for k in range(38)]]
+    found = computed(values, [windows, None], Statistic("median"))
+    assert_array_equal(found, by_group(np.nanmedian, values, members))
+
+
 @pytest.mark.slow
 def test_selection_on_a_processor_without_wide_vectors(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
@@ -113,6 +149,16 @@ def test_memory_is_recycled_only_when_no_view_is_left():
         del second
         assert workspace.empty((300, 100), "f8").ctypes.data == address
         assert (view == 1).all()
+
+
+def test_idle_memory_passes_to_the_next_task_and_memory_in_use_does_not():
+    with workspace.recycling(2**20):
+        result = workspace.full((300, 100), 1.0, "f8")
+        address = workspace.empty((300, 100), "f8").ctypes.data
+    with workspace.recycling(2**20):
+        arrays = [workspace.full((300, 100), 2.0, "f8") for _ in range(3)]
+    assert address in [array.ctypes.data for array in arrays]
+    assert (result == 1).all()
 
 
 LOOPS = """

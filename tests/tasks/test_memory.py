@@ -13,6 +13,7 @@ from dask.callbacks import Callback
 import dask_sidr as sidr
 from dask_sidr.errors import SidrRuntimeError
 from dask_sidr.io.read import buffers
+from dask_sidr.kernels import workspace
 from dask_sidr.tasks.fragments import FragmentSet
 
 MEMORY = "4MiB"
@@ -23,6 +24,8 @@ QUERIES = {
     "monthly quantile": lambda q: q(time="MS").quantile([0.1, 0.9]),
     "tile spread": lambda q: q(time=7, y=4, boundary="pad").std(),
     "record median": lambda q: q(time=...).median(),
+    "record extremes": lambda q: q(time=...).quantile([0.98, 0.99]),
+    "lowest of everything": lambda q: q(time=..., y=..., x=...).quantile(0.01),
     "median of everything": lambda q: q(time=..., y=..., x=...).median(),
     "climatology": lambda q: q(time=sidr.Cycle("dayofyear")).mean(),
     "windowed cycle": lambda q: q(time=sidr.Cycle("dayofyear", 5)).quantile(0.9),
@@ -38,6 +41,8 @@ QUERIES = {
     "order": lambda q: q(time="YS").agg(a=("runs", "total"), b="idxmax", c="slope", d="any"),
     "mode": lambda q: q(y=2, x=2).mode(),
     "up-sampling": lambda q: q(x=sidr.Repeat(2)).max(),
+    "up-sampled mean": lambda q: q(x=sidr.Repeat(2)).mean(),
+    "up-sampled doubles": lambda q: q(of=lambda v: v.astype("f8"), x=sidr.Repeat(2)).mean(),
     "expression": lambda q: q(
         of=lambda v: np.hypot(v, v[::-1].data).where(v[0] > 0), time="MS"
     ).max(),
@@ -68,6 +73,7 @@ class Peaks(Callback):
 
     def _pretask(self, key, graph, state):
         buffers._idle.clear()
+        workspace._left.clear()
         given = (state["cache"][needed] for needed in state["dependencies"][key])
         self.given = sum(
             dask.sizeof.sizeof(item) for item in given if isinstance(item, FragmentSet)

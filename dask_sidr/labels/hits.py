@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
+from functools import cached_property
 from typing import Any
 
 import dask.array as da
@@ -130,10 +131,22 @@ class HitLabels:
             dim: xr.Variable("hit", cell, {"long_name": f"position along {dim}"} if named else {})
             for dim, cell in at.items()
         }
-        for name, old in self.coords.variables.items():
-            coords[name] = self._copied(old, _picked(old, at))
+        for name, (dims, source, like) in self._sources.items():
+            picked = _picked(source, [at[dim] for dim in dims])
+            coords[name] = xr.Variable(["hit"] if dims else [], picked, like.attrs, like.encoding)
         value = xr.Variable("hit", values, self.no_value.attrs, self.no_value.encoding)
         return xr.Dataset({self.name: value}, coords)
+
+    @cached_property
+    def _sources(self) -> dict[Hashable, tuple[tuple, Any, xr.Variable]]:
+        """Each coordinate's dimensions and values, and a variable with the hits' metadata."""
+        found = {}
+        for name, old in self.coords.variables.items():
+            zoned = old.ndim and isinstance(old.dtype, pd.DatetimeTZDtype)
+            values = pd.DatetimeIndex(old.data) if zoned else load_here(old)
+            none = _picked(values, [np.empty(0, np.int64)] * old.ndim)
+            found[name] = old.dims, values, self._copied(old, none)
+        return found
 
     def _copied(self, old: xr.Variable, values: Any) -> xr.Variable:
         attrs = self._no_grid.corrected(described(old, OPERATORS["filter"], values.dtype))
@@ -144,8 +157,6 @@ class HitLabels:
         return xr.Variable(dims, values, attrs, encoding)
 
 
-def _picked(coord: xr.Variable, at: Mapping[Hashable, np.ndarray]) -> Any:
-    if coord.ndim and isinstance(coord.dtype, pd.DatetimeTZDtype):
-        return pd.DatetimeIndex(coord.data)[at[coord.dims[0]]]
-    values = load_here(coord)
-    return values[tuple(at[dim] for dim in coord.dims)] if coord.ndim else values
+def _picked(values: Any, cells: list[np.ndarray]) -> Any:
+    # An index of pandas takes no tuple.
+    return values[cells[0] if len(cells) == 1 else tuple(cells)] if cells else values.copy()

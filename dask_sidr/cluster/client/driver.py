@@ -11,7 +11,6 @@ import queue
 import threading
 import time
 import uuid
-from collections import defaultdict
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import replace
@@ -22,7 +21,7 @@ from distributed import Client, Future
 
 from dask_sidr.cluster.client import connection, previews
 from dask_sidr.cluster.client.destinations import Destination, SinkDestination
-from dask_sidr.cluster.client.graph import JobGraph
+from dask_sidr.cluster.client.graph import Contents, JobGraph
 from dask_sidr.cluster.client.progress import Progress
 from dask_sidr.cluster.scheduler.commands import LANDING_SECONDS
 from dask_sidr.compat.distributed import done_callback
@@ -78,7 +77,8 @@ class Driver:
         self._timeout, self._seconds, self._reported = timeout, 0.0, time.monotonic()
         self._waiting_seconds, self._losses = 0.0, 0
         self._supervised = self._sent = False
-        self._numbers: dict[Key, list[int]] = defaultdict(list)
+        self._contents: dict[Key, Contents] = {}
+        self._batch_size = 1
         self._futures: dict[Key, Future] = {}
         self._lost: list[Future] = []
         self._unreported: list[int] = []
@@ -100,13 +100,16 @@ class Driver:
 
     def _send(self, graph: JobGraph, first: list[int], paused: bool) -> None:
         packed = b""
+        if not paused:  # Whoever starts a job paused means to steer it, block by block.
+            graph.bundle(first)
         if isinstance(self.destination, SinkDestination) and self.destination.written:
             graph.write_to(self.destination.sink, self.id)
             packed = self.destination.packed()
         else:
             previews.offer(self.client, self.id, self.destination)
-        for number, key in graph.keys.items():
-            self._numbers[key].append(number)
+        self._contents = graph.contents()
+        most = max(len(contents.numbers) for contents in self._contents.values())
+        self._batch_size = max(1, BATCH_BYTES // (most * self.destination.job_result.block_bytes))
         self._supervised = True
         self._supervised = connection.announce(
             self.client, self.id, graph, self.destination, packed, paused=paused, first=first
@@ -181,9 +184,8 @@ class Driver:
     def _next_batch(self) -> list[Future]:
         batch: list[Future] = []
         seconds = REPORT_SECONDS / 5 if self._unreported else REPORT_SECONDS
-        size = max(1, BATCH_BYTES // self.destination.job_result.block_bytes)
         with suppress(queue.Empty):
-            while len(batch) < size and (future := self._news.get(not batch, seconds)):
+            while len(batch) < self._batch_size and (future := self._news.get(not batch, seconds)):
                 batch.append(future)
         return batch
 
@@ -196,8 +198,8 @@ class Driver:
         if self.destination.written:  # a write that has been lost since has still been made
             return self._deliver([future.key for future in batch])
         values = self._fetch(batch)
-        for key, block in values.items():
-            for number in self._numbers[key]:
+        for key, value in values.items():
+            for number, block in self._contents[key].blocks(value):
                 self.destination.put(number, block)
         self._deliver(list(values))
 
@@ -231,7 +233,7 @@ class Driver:
     def _deliver(self, keys: list[Key]) -> None:
         for key in keys:
             self._futures.pop(key).release()
-        numbers = [number for key in keys for number in self._numbers[key]]
+        numbers = [number for key in keys for number in self._contents[key].numbers]
         self._unreported += numbers
         with self.changed:
             self.done += numbers

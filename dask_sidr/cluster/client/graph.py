@@ -1,14 +1,18 @@
 """The graph that a job sends: the result's own, culled to the missing blocks, plus any writes."""
 
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
 from dask_sidr.cluster.client.result import JobResult
 from dask_sidr.compat.dask import collections_to_expr
+from dask_sidr.graph.bundles import Bundle, bundling
 from dask_sidr.graph.sharing import optimise
 from dask_sidr.io.write import Sink
 
@@ -23,32 +27,81 @@ class WriteTask(Task):
     block_fusion = True
 
 
+@dataclass(frozen=True)
+class Contents:
+    """The numbers of the blocks that one key has: those of a bundle, or all with its value."""
+
+    numbers: list[int]
+    bundle: Bundle | None = None
+
+    def blocks(self, value: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        values = self.bundle.blocks(value) if self.bundle else [value] * len(self.numbers)
+        return zip(self.numbers, values, strict=True)
+
+
+def _write_bundle(writer: Callable, bundle: Bundle, chunk: np.ndarray) -> None:
+    for position, values in zip(bundle.positions, bundle.blocks(chunk), strict=True):
+        writer(position, values)
+
+
 class JobGraph:
     """A Dask collection of some blocks of a result. ``keys`` has them by block number."""
 
     __dask_optimize__ = staticmethod(optimise)
 
     def __init__(self, job_result: JobResult, numbers: Iterable[int]) -> None:
+        self._block_map = job_result.block_map
         self._addresses = {number: job_result.block_map.addresses[number] for number in numbers}
-        self._variables = {address.variable for address in self._addresses.values()}
-        arrays = {name: job_result.variables[name].data for name in self._variables}
-        self._graph = HighLevelGraph.merge(*(array.dask for array in arrays.values()))
-        self._outputs = {layer for array in arrays.values() for layer in array.__dask_layers__()}
+        variables = {address.variable for address in self._addresses.values()}
+        self._arrays = {name: job_result.variables[name].data for name in variables}
+        self._graph = HighLevelGraph.merge(*(array.dask for array in self._arrays.values()))
+        self._outputs = {name for a in self._arrays.values() for name in a.__dask_layers__()}
         self._added: list[Key] = []
+        self._bundles: dict[Key, Bundle] = {}
         self.keys: dict[int, Key] = {
-            number: (arrays[variable].name, *position)
+            number: (self._arrays[variable].name, *position)
             for number, (variable, position) in self._addresses.items()
         }
 
+    def bundle(self, first: Iterable[int]) -> None:
+        """Compute small blocks a box at a time, where all in it are wanted and none ``first``."""
+        urgent, graph = set(first), self._graph
+        names = Counter(array.name for array in self._arrays.values())
+        for variable, array in self._arrays.items():
+            if names[array.name] > 1 or not (found := bundling(array, graph)):
+                continue
+            grid = self._block_map.numbers(variable)
+            members = {bundle: [int(grid[at]) for at in bundle.positions] for bundle in found}
+            whole = {
+                bundle: numbers
+                for bundle, numbers in members.items()
+                if all(n in self.keys and n not in urgent for n in numbers)
+            }
+            if found.separable or len(whole) == len(members):
+                self._graph = HighLevelGraph.merge(self._graph, found.array.dask)
+                self._outputs.add(found.array.name)
+                for bundle, numbers in whole.items():
+                    self._bundles[bundle.key] = bundle
+                    self.keys.update(dict.fromkeys(numbers, bundle.key))
+
+    def contents(self) -> dict[Key, Contents]:
+        numbers = defaultdict(list)
+        for number, key in sorted(self.keys.items(), key=lambda item: item[0]):
+            numbers[key].append(number)
+        return {key: Contents(own, self._bundles.get(key)) for key, own in numbers.items()}
+
     def write_to(self, sink: Sink, job_id: str) -> None:
         """Make each block's last task its write, under a key that no other job has."""
-        name = f"sidr-write-{job_id}"
-        writers = {variable: sink.writer(str(variable)) for variable in self._variables}
-        tasks = {
-            (name, n): WriteTask((name, n), writers[variable], position, TaskRef(self.keys[n]))
-            for n, (variable, position) in self._addresses.items()
-        }
-        self.keys = {number: (name, number) for number in self.keys}
+        name, tasks = f"sidr-write-{job_id}", {}
+        writers = {variable: sink.writer(str(variable)) for variable in self._arrays}
+        for key, contents in self.contents().items():
+            bundle = contents.bundle
+            for numbers in [contents.numbers] if bundle else ([n] for n in contents.numbers):
+                variable, position = self._addresses[numbers[0]]
+                writer, own = writers[variable], (name, numbers[0])
+                call: Any = (_write_bundle, writer, bundle) if bundle else (writer, position)
+                tasks[own] = WriteTask(own, *call, TaskRef(key))
+                self.keys.update(dict.fromkeys(numbers, own))
         self._graph = HighLevelGraph(
             {**self._graph.layers, name: MaterializedLayer(tasks)},
             {**self._graph.dependencies, name: self._outputs},

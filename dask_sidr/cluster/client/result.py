@@ -155,7 +155,11 @@ class JobResult:
     def block(self, number: int, values: np.ndarray) -> Block:
         index = self.block_map.index(number)
         key = self.block_map.addresses[number].variable
-        data = self._outlines[key].isel(index).copy(data=np.array(values))
+        data = self._outlines[key].isel(index)
+        # Indexes cannot be changed, so only other coordinates make a slow copy necessary.
+        if len(data.coords) > len(data.xindexes):
+            data = data.copy(data=values)
+        data.data = np.array(values)
         data.name = key if self._array is None else self._array.name
         return Block(data, index)
 

@@ -45,15 +45,13 @@ class TaskStats:
         self._todo = Counter(kinds.values())
         self._kinds = {name: Timings() for name in self._todo}
         self._finished: set[Key] = set()
-        self.splits_total = self._splits_left()
-        self.recomputed = 0
+        self._splits = {key: 1 for key, name in kinds.items() if name.startswith(SPLIT)}
+        self.splits_total, self.splits_done, self.recomputed = len(self._splits), 0, 0
 
-    def _splits_left(self) -> int:
-        return sum(count for name, count in self._todo.items() if name.startswith(SPLIT))
-
-    @property
-    def splits_done(self) -> int:
-        return self.splits_total - self._splits_left()
+    def count_as(self, key: Key, splits: int) -> None:
+        """A map that has not finished stands for so many of the plan's splits."""
+        self.splits_total += splits - self._splits[key]
+        self._splits[key] = splits
 
     @property
     def tasks_left(self) -> int:
@@ -76,6 +74,7 @@ class TaskStats:
             self.recomputed += 1
         else:
             self._finished.add(key)
+            self.splits_done += self._splits.get(key, 0)
             self._todo[self._names[key]] -= 1
 
     def seconds_left(self) -> float | None:

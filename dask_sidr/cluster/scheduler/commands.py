@@ -16,7 +16,7 @@ from dask_sidr.cluster.scheduler.previews import Previews
 from dask_sidr.cluster.scheduler.record import JobRecord
 
 # Raise this whenever a command, a reply or the pickled block map changes.
-PROTOCOL = 3
+PROTOCOL = 4
 # How long a command waits for a graph that is on its way.
 PATIENCE_SECONDS = 60.0
 # How long the end of a job waits for writes under way to land.
@@ -117,7 +117,8 @@ class Commands:
     def running_blocks(self, job: JobRecord) -> set[int]:
         """Those for whose sake a task is on a worker."""
         runs = [run for run in self._dispatcher.policy.runs.values() if run.job is job.scheduled]
-        return {job.numbers.get(run.job.ready_queue.block_of(run.key), -1) for run in runs}
+        keys = (run.job.ready_queue.block_of(run.key) for run in runs)
+        return {number for key in keys for number in job.numbers.get(key, ())}
 
     def steer(self, job: JobRecord, action: str) -> None:
         """Pause, resume or cancel, without waiting for the effect."""

@@ -23,7 +23,7 @@ def advance(job: JobRecord, settled: list[Key], dispatcher: Dispatcher) -> None:
             return _fail(job, *failure)
         if key == job.commit:
             return job.set_state("done")
-        job.deliver([job.numbers[key]])
+        job.deliver(job.numbers[key])
     if job.scheduled and len(job.delivered) == len(job.blocks):
         dispatcher.let_go(job.commit)
     if job.timeout is not None and job.active_seconds() > job.timeout:

@@ -53,6 +53,9 @@ class Dispatcher:
         job = self.policy.add_job(blocks, self.gate.inputs, self._kind)
         self.gate.capture(job.ready_queue.places)
         for key in job.ready_queue.places:
+            for split in self._splits(key)[:1]:
+                job.stats.count_as(key, split.count)
+        for key in job.ready_queue.places:
             if self.gate.state(key) == "memory":
                 self._finished_with_inputs(job, key)
         return job

@@ -51,8 +51,12 @@ class JobRecord:
         self.earlier = np.flatnonzero(self._final)
 
     @cached_property
-    def numbers(self) -> dict[Key, int]:
-        return {key: number for number, key in self.blocks.items()}
+    def numbers(self) -> dict[Key, list[int]]:
+        """The blocks that each key has."""
+        numbers: dict[Key, list[int]] = {}
+        for number, key in self.blocks.items():
+            numbers.setdefault(key, []).append(number)
+        return numbers
 
     def deliver(self, numbers: list[int]) -> None:
         self.delivered.update(dict.fromkeys(numbers))

@@ -1,0 +1,114 @@
+"""Many small blocks are computed a box at a time, and arrive as if each had a task."""
+
+import numpy as np
+import pytest
+import xarray as xr
+from distributed import get_task_stream
+from numpy.testing import assert_array_equal
+
+import dask_sidr as sidr
+from dask_sidr.api.request import Request
+from dask_sidr.cluster.client.graph import JobGraph
+from tests.cluster.trial import PATIENCE
+
+VALUES = np.random.default_rng(0).normal(size=(46, 38, 12)).astype("f4")
+TILES = {"band": 2, "day": 2}
+PEAKS = VALUES.reshape(23, 2, 19, 2, 12).max(axis=(1, 3))
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bundles")
+    coords = {"band": np.arange(46.0), "height": ("day", np.arange(38) * 2.0)}
+    array = xr.DataArray(VALUES, coords, ("band", "day", "probe"), name="flux")
+    array.to_netcdf(folder / "plain.nc", format="NETCDF3_64BIT")
+    array.chunk(band=5).to_zarr(folder / "chunked.zarr", consolidated=False)
+    return {path.stem: sidr.open(path).flux for path in folder.iterdir()}
+
+
+def peaks(array):
+    return sidr.query(array, TILES, keyblocks=300).max()
+
+
+def n_keys(lazy, first=(), missing=slice(None)):
+    result = Request(lazy, None).open()[0].job_result
+    graph = JobGraph(result, range(len(result.block_map.addresses))[missing])
+    graph.bundle(first)
+    return len(graph.contents())
+
+
+@pytest.mark.parametrize("name", ["plain", "chunked"])
+def test_each_block_arrives_once_from_far_fewer_tasks(client, files, name):
+    lazy = peaks(files[name])
+    plan, seen = sidr.explain(lazy), np.zeros(PEAKS.shape, int)
+    with get_task_stream(client) as stream:
+        job = sidr.submit(lazy, client)
+        blocks = list(job.as_completed())
+    for block in blocks:
+        box = tuple(block.index.values())
+        assert_array_equal(block.data, PEAKS[box])
+        assert_array_equal(block.data.band, lazy.band[box[0]])
+        seen[box] += 1
+    assert len(blocks) == plan.n_keyblocks and (seen == 1).all()
+    assert 0 < len(stream.data) < plan.n_keyblocks / 3
+    assert job.progress().splits_done == job.progress().splits_total == plan.n_splits
+    assert_array_equal(job.result(), PEAKS)
+
+
+def test_extra_and_dropped_dimensions(client, files):
+    lazy = sidr.query(files["plain"], day=..., keyblocks=200).quantile([0.2, 0.7])
+    assert n_keys(lazy) < lazy.data.npartitions / 2
+    found = sidr.submit(lazy, client).result(PATIENCE).transpose("quantile", ...)
+    assert_array_equal(found, np.quantile(VALUES.astype("f8"), [0.2, 0.7], axis=1))
+
+
+@pytest.mark.parametrize("keyblocks", [100, 700])
+def test_hits_go_to_their_own_blocks(client, files, keyblocks):
+    lazy = sidr.query(files["plain"], keyblocks=keyblocks).filter(above=2)
+    assert n_keys(lazy) < 64
+    job = sidr.submit(lazy, client)
+    for block in job.as_completed():
+        inside = VALUES[tuple(block.index.values())]
+        assert_array_equal(block.data.flux, inside[inside > 2])
+    assert_array_equal(job.result().flux, VALUES[VALUES > 2])
+
+
+@pytest.mark.parametrize(
+    "options", [{"to": "o.zarr"}, {"to": "o.zarr", "detach": True}, {"to": "o.nc"}]
+)
+def test_outputs_get_every_block(client, files, tmp_path, options):
+    lazy = peaks(files["plain"])
+    job = sidr.submit(lazy, client, **options | {"to": tmp_path / options["to"]})
+    with job.result(PATIENCE) as found:
+        assert_array_equal(found, PEAKS)
+    assert job.progress().keyblocks_done == lazy.data.npartitions
+
+
+def test_urgent_and_missing_blocks_keep_their_own_tasks(client, files):
+    lazy = peaks(files["plain"])
+    assert n_keys(lazy) < n_keys(lazy, first=[7]) < lazy.data.npartitions / 2
+    assert n_keys(lazy) < n_keys(lazy, missing=slice(1, None)) < lazy.data.npartitions / 2
+    job = sidr.submit(lazy, client, first={"band": slice(20, 21)})
+    assert_array_equal(job.result(PATIENCE), PEAKS)
+    assert job.progress().splits_total == sidr.explain(lazy).n_splits
+
+
+def test_nothing_is_bundled_that_would_be_read_twice_or_whose_cost_is_unknown(files):
+    query = sidr.query(files["plain"], TILES, keyblocks=300)
+    for lazy in query.apply(np.max), xr.Dataset({"a": query.max(), "b": query.min()}):
+        assert n_keys(lazy) == sidr.explain(lazy).n_keyblocks
+    lazy = peaks(files["chunked"])
+    assert n_keys(lazy, first=[7]) == lazy.data.npartitions
+
+
+def test_changing_a_block_leaves_the_result_alone(client, files):
+    for array in files["plain"], files["plain"].drop_vars("height"):
+        lazy = sidr.query(array, band=2, keyblocks=4).max()
+        job = sidr.submit(lazy, client)
+        for block in job.as_completed():
+            block.data.values[...] = 0
+            block.data.attrs["note"] = block.data.band.attrs["note"] = "mine"
+            if "height" in block.data.coords:
+                block.data.height.values[...] = 0
+        xr.testing.assert_identical(job.result(), lazy.compute(scheduler="sync"))
+        assert not any("note" in b.data.attrs | b.data.band.attrs for b in job.as_completed())

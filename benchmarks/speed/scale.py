@@ -17,19 +17,21 @@ from benchmarks.clusters import local_client
 from benchmarks.datasets import path_of
 from benchmarks.report import table
 from benchmarks.speed.analyses import tx90p, xclims_tx90p
-from benchmarks.speed.rows import TILES
+from benchmarks.speed.rows import ROWS, TILES
 from benchmarks.speed.sides import Sides
 from benchmarks.speed.stopwatch import peak_bytes, timed
 from benchmarks.speed.tables import WORKERS
 
-_STREAMING_ROWS = (2, 3, 4, 7, 9)
+# The others hold every value of a record, or of a fixed part of it.
+_STREAMING_ROWS = (1, 2, 3, 4, 5, 6, 7, 9)
 
 
 def growth(session):
     scales, lines = session.size((0.5, 5), (0.01, 0.1)), []
-    with local_client(WORKERS, processes=True) as client:
-        for number in session.size(_STREAMING_ROWS, [3]):
-            both = [Sides(number, path_of("daily", session.data, scale)) for scale in scales]
+    for number in session.size(_STREAMING_ROWS, [3]):
+        paths = (path_of(ROWS[number].dataset, session.data, scale) for scale in scales)
+        both = [Sides(number, path) for path in paths]
+        with local_client(WORKERS, processes=True) as client:
             for sides in both:
                 timed(client, sides.floor)
             timed(client, partial(both[0].submitted, client))
@@ -43,8 +45,8 @@ def growth(session):
                     f"{high / low:.2f}",
                 ]
             )
-    years = [f"{30 * scale:g} years" for scale in scales]
-    return table(["#", *years, "Time ratio", *years, "Memory ratio"], lines)
+    sizes = [f"{scale:g} x the record" for scale in scales]
+    return table(["#", *sizes, "Time ratio", *sizes, "Memory ratio"], lines)
 
 
 def _measure(client, sides):

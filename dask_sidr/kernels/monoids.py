@@ -168,7 +168,21 @@ def _folder(monoid: Monoid, valid: Callable) -> Callable:
                     to, width = u((outer * n_groups + g) * lanes + lo), u(min(lanes - lo, 2048))
                     for row in range(n_rows):
                         for r in range(ptr[first + g], ptr[first + g + 1]):
-                            for i in range(starts[r], stops[r]):
+                            # Four cells at a time spare three loads and stores of the state.
+                            fours = stops[r] - (stops[r] - starts[r]) % 4
+                            for i in range(starts[r], fours, 4):
+                                at = u(rows[row] + i * lanes + lo)
+                                for k in range(width):
+                                    out = to + k
+                                    main, extra, n = mains[out], load(extras, out), counts[out]
+                                    for j in range(4):
+                                        x = values[at + u(j * lanes) + k]
+                                        cell = x if valid(x) else neutral(main, nothing)
+                                        main, extra = add(main, extra, n, cell)
+                                        n += valid(x)
+                                    mains[out], counts[out] = main, n
+                                    store(extras, out, extra)
+                            for i in range(fours, stops[r]):
                                 at = u(rows[row] + i * lanes + lo)
                                 for k in range(width):
                                     x, out = values[at + k], to + k

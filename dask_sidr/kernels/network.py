@@ -23,6 +23,8 @@ BLOCK = 8
 """Rows that are sorted or merged in registers. Going to memory for each pair is thrice as slow."""
 # With more exchanges than this for each window, sorting it afresh is quicker.
 _MOST_EXCHANGES = 4
+# Each step along the axis has a fixed cost, so a tile is as wide as the nearest cache allows.
+_SLIDING_TILE_BYTES = 28 << 10
 
 
 @functools.cache
@@ -240,7 +242,8 @@ def sliding_quantiles(
     out: np.ndarray,
 ) -> None:
     """As ``quantiles``, for groups of which ``slides`` is true."""
-    width = -(-min(128 if largest <= 64 else 32, abreast) // LANES) * LANES
+    fitting = _SLIDING_TILE_BYTES // ((largest + 1) * values.itemsize)
+    width = -(-min(max(fitting, 2 * LANES), 16 * LANES, abreast) // LANES) * LANES
     tile, ends = (workspace.aligned(rows * width, values.dtype) for rows in (largest + 1, 2))
     layout, counts = stencil(values.shape, groups), np.empty((2, width), np.int32)
     run(_slide_tiles, values.ravel(), layout, wanted, tile, counts, ends, out.reshape(-1))

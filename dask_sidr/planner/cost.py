@@ -10,8 +10,9 @@ from dask_sidr.planner.cuts import Cut
 from dask_sidr.planner.traffic import Problem, Traffic
 
 _TASK_SECONDS, _EDGE_SECONDS, _CHUNK_SECONDS = 3e-3, 1e-4, 1e-4
-# Beyond what any task costs, a map opens its input, lays out its groups and faults in its output.
-_MAP_SECONDS = 5e-3
+# Added in tuning. A map also opens its input, lays out its groups and faults in its output, and
+# a cut's result is one more key to move.
+_MAP_SECONDS, _CUT_SECONDS = 5e-3, 2e-3
 _REDUCE_SECONDS_PER_BYTE, _MOVE_SECONDS_PER_BYTE = 4e-10, 2e-9
 # Fresh pages must be faulted in, and of two equally quick plans the leaner is better.
 _FOOTPRINT_SECONDS_PER_BYTE = 4e-10
@@ -72,7 +73,8 @@ class Estimate(Traffic):
         share = problem.needs.likely_share
         reducing = self.bytes_moved * _MOVE_SECONDS_PER_BYTE
         reducing += written * share * _REDUCE_SECONDS_PER_BYTE
-        n_tasks = self.n_splits + self.n_blocks + self.separate * self.n_edges / 3
+        n_cuts = self.separate * self.n_edges
+        n_tasks = self.n_splits + self.n_blocks + n_cuts / 3
         one_map = mapping * prod(cut.split_length / max(cut.covered_cells, 1) for cut in cuts)
         block_bytes = written / self.n_blocks
         footprint = self.held_bytes + THREADS * (self.map_output_bytes + block_bytes)
@@ -82,7 +84,7 @@ class Estimate(Traffic):
             (1 + bulk) * mapping / min(max(self.n_splits, 1), THREADS)
             + reducing / THREADS
             + n_tasks * _TASK_SECONDS
-            + self.n_splits * _MAP_SECONDS * problem.tuning
+            + (self.n_splits * _MAP_SECONDS + n_cuts * _CUT_SECONDS) * problem.tuning
             + self.n_edges * _EDGE_SECONDS
             + footprint * share * _FOOTPRINT_SECONDS_PER_BYTE
             + one_map

@@ -1,6 +1,7 @@
 """Undo a stored chunk's compression and filters, into memory that the caller provides."""
 
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -39,10 +40,19 @@ zlib: Codec = partial(_decompress, "deflate")
 gzip: Codec = partial(_decompress, "gzip")
 
 
+class _Decoders(threading.local):
+    """One for each thread, since faulting in a new one's tables is slow beside a small chunk."""
+
+    def __init__(self) -> None:
+        self.zstd = zstandard.ZstdDecompressor(max_window_size=2**zstandard.WINDOWLOG_MAX)
+
+
+_decoders = _Decoders()
+
+
 def zstd(data: np.ndarray, out: np.ndarray) -> None:
     # This build of the decoder takes a sixth less time than that of imagecodecs.
-    decoder = zstandard.ZstdDecompressor(max_window_size=2**zstandard.WINDOWLOG_MAX)
-    stream = decoder.stream_reader(data.data, read_across_frames=True)
+    stream = _decoders.zstd.stream_reader(data.data, read_across_frames=True)
     count = stream.readinto(out.data)
     # Reading on makes it verify a checksum at the end.
     if stream.read(1):

@@ -39,3 +39,4 @@ def test_frames_with_a_checksum_with_no_length_and_in_parts():
 def test_damage_is_an_error(data):
     with pytest.raises((ValueError, zstandard.ZstdError)):
         decoded(data)
+    assert decoded(CHECKED) == PLAIN

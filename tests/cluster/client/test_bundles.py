@@ -112,3 +112,27 @@ def test_changing_a_block_leaves_the_result_alone(client, files):
                 block.data.height.values[...] = 0
         xr.testing.assert_identical(job.result(), lazy.compute(scheduler="sync"))
         assert not any("note" in b.data.attrs | b.data.band.attrs for b in job.as_completed())
+
+
+def test_hits_are_stored_by_block(client, files, tmp_path):
+    lazy = sidr.query(files["plain"], keyblocks=300).filter(below=-2)
+    with sidr.submit(lazy, client, to=tmp_path / "o.zarr").result(PATIENCE) as found:
+        assert_array_equal(found.flux, VALUES[VALUES < -2])
+
+
+def test_a_store_resumes_with_just_its_missing_blocks(client, files, tmp_path):
+    lazy, store = peaks(files["plain"]), tmp_path / "o.zarr"
+    sidr.submit(lazy, client, to=store).result(PATIENCE).close()
+    (store / ".sidr/complete").unlink()
+    chunks = sorted((store / "flux").glob("[0-9]*"))
+    for chunk in chunks[5:]:
+        chunk.unlink()
+    kept = [chunk.stat().st_mtime_ns for chunk in chunks[:5]]
+    (store / ".sidr/final/flux").mkdir(parents=True, exist_ok=True)
+    for chunk in chunks[:5]:
+        (store / ".sidr/final/flux" / chunk.name).touch()
+    job = sidr.submit(lazy, client, to=store)
+    with job.result(PATIENCE) as found:
+        assert_array_equal(found, PEAKS)
+    assert job.progress().splits_total == len(chunks) - 5
+    assert kept == [chunk.stat().st_mtime_ns for chunk in chunks[:5]]

@@ -51,10 +51,12 @@ _decoders = _Decoders()
 
 
 def zstd(data: np.ndarray, out: np.ndarray) -> None:
+    if zstandard.get_frame_parameters(data.data).has_checksum:
+        # The stream below would accept a frame whose checksum is cut off.
+        return _decompress("zstd", data, out)
     # This build of the decoder takes a sixth less time than that of imagecodecs.
     stream = _decoders.zstd.stream_reader(data.data, read_across_frames=True)
     count = stream.readinto(out.data)
-    # Reading on makes it verify a checksum at the end.
     if stream.read(1):
         raise ValueError(f"it holds more than the {out.size} bytes that are expected")
     _check_length(count, out)

@@ -1,5 +1,6 @@
 """Zstandard frames as other writers make them, and damaged ones."""
 
+import imagecodecs
 import numcodecs
 import numpy as np
 import pytest
@@ -29,14 +30,25 @@ def test_frames_with_a_checksum_with_no_length_and_in_parts():
     [
         b"",
         CHECKED[:-100],
+        CHECKED[:-2],
+        zstandard.compress(PLAIN)[:-2],
         CHECKED[:-1] + bytes([CHECKED[-1] ^ 1]),
         CHECKED + b"stray bytes",
         zstandard.compress(PLAIN[:-1]),
         zstandard.compress(PLAIN + b"0"),
     ],
-    ids=["empty", "cut", "checksum", "stray", "short", "long"],
+    ids=[
+        "empty",
+        "cut",
+        "cut in the checksum",
+        "cut with none",
+        "checksum",
+        "stray",
+        "short",
+        "long",
+    ],
 )
 def test_damage_is_an_error(data):
-    with pytest.raises((ValueError, zstandard.ZstdError)):
+    with pytest.raises((ValueError, zstandard.ZstdError, imagecodecs.ZstdError)):
         decoded(data)
-    assert decoded(CHECKED) == PLAIN
+    assert decoded(CHECKED) == decoded(zstandard.compress(PLAIN)) == PLAIN

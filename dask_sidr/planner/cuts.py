@@ -203,10 +203,7 @@ def _multiples(length: int, unit: int) -> set[int]:
 
 
 def _heaviest(owner: np.ndarray, columns: np.ndarray) -> Load:
-    size = int(owner.max(initial=0)) + 1
-    places = owner + np.arange(len(columns))[:, None] * size
-    sums = np.bincount(places.ravel(), columns.ravel(), len(columns) * size)
-    return _load(sums.reshape(-1, size).max(axis=1).tolist())
+    return _load([float(np.bincount(owner, column, 1).max()) for column in columns])
 
 
 def _load(values: list[float]) -> Load:

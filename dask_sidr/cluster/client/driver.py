@@ -100,8 +100,7 @@ class Driver:
 
     def _send(self, graph: JobGraph, first: list[int], paused: bool) -> None:
         packed = b""
-        if not paused:  # Whoever starts a job paused means to steer it, block by block.
-            graph.bundle(first)
+        graph.bundle(first, paused)
         if isinstance(self.destination, SinkDestination) and self.destination.written:
             graph.write_to(self.destination.sink, self.id)
             packed = self.destination.packed()

@@ -23,8 +23,7 @@ def start_detached(client: Client, id: str, destination: SinkDestination, **deta
     job_result, packed = destination.job_result, destination.packed()
     missing = set(range(len(job_result.block_map.addresses))).difference(destination.finished())
     graph = JobGraph(job_result, sorted(missing))
-    if not details["paused"]:
-        graph.bundle(details["first"])
+    graph.bundle(details["first"], details["paused"])
     graph.write_to(destination.sink, id)
     commit = graph.add(Task((f"sidr-commit-{id}", 0), _commit, packed))
     if not connection.announce(client, id, graph, destination, packed, commit=commit, **details):

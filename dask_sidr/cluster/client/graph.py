@@ -63,8 +63,10 @@ class JobGraph:
             for number, (variable, position) in self._addresses.items()
         }
 
-    def bundle(self, first: Iterable[int]) -> None:
+    def bundle(self, first: Iterable[int], paused: bool = False) -> None:
         """Compute small blocks a box at a time, where all in it are wanted and none ``first``."""
+        if paused:  # Whoever starts a job paused means to steer it, block by block.
+            return
         urgent, graph = set(first), self._graph
         names = Counter(array.name for array in self._arrays.values())
         for variable, array in self._arrays.items():
@@ -86,7 +88,7 @@ class JobGraph:
 
     def contents(self) -> dict[Key, Contents]:
         numbers = defaultdict(list)
-        for number, key in sorted(self.keys.items(), key=lambda item: item[0]):
+        for number, key in sorted(self.keys.items()):
             numbers[key].append(number)
         return {key: Contents(own, self._bundles.get(key)) for key, own in numbers.items()}
 

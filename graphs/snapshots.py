@@ -13,8 +13,8 @@ PLANS = Path(__file__).parent / "plans"
 
 def plan_of(reference):
     # The user's own Dask settings and the size of the machine must not reach a snapshot.
-    no_memory = mock.patch("dask_sidr.api.limits._available_bytes", return_value=0)
-    with dask.config.set(sidr={}), no_memory, reference.grid.opened() as array:
+    no_cluster = mock.patch("dask_sidr.api.limits._cluster_size", return_value=(0, 0))
+    with dask.config.set(sidr={}), no_cluster, reference.grid.opened() as array:
         return sidr.explain(reference.query(array))
 
 

@@ -158,7 +158,7 @@ class ArrayQuery:
 
     def reduce(self, statistics: Sequence[Statistic]) -> list[da.Array]:
         reducer = table.build(statistics, self.setting, *(each.dtype for each in self.others))
-        if reducer.needs.state_bytes is None and not reducer.needs.takes_values:
+        if not (reducer.needs.folds_quickly or reducer.needs.takes_values):
             # One needs whole groups and another their places. The stages still share their reads.
             return [self.reduce([statistic])[0] for statistic in statistics]
         options = [description.options_token(options_of(statistic)) for statistic in statistics]

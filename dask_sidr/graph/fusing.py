@@ -40,7 +40,7 @@ def _can_be_first(stage: Stage) -> bool:
 def _can_be_second(fusion: Fusion) -> bool:
     """Its state has a fixed form, and each cell goes to one group at most."""
     return (
-        fusion.reducer.needs.state_bytes is not None
+        fusion.reducer.needs.folds_quickly
         and fusion.reducer.needs.takes_values
         and not isinstance(fusion.reducer, UserMergeable)
         and all(a.disjoint and a.largest and a.n_out <= _MOST_GROUPS for a in fusion.axes if a)

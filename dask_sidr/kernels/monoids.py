@@ -15,7 +15,7 @@ import numpy as np
 
 from dask_sidr.kernels import workspace
 from dask_sidr.kernels.compiled import run, step
-from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
+from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, flattened, laid_out
 
 Array = np.ndarray
 State = tuple[Array, Array, Array]
@@ -146,7 +146,7 @@ def _folder(monoid: Monoid, valid: Callable) -> Callable:
         values: Array, s: Stencil, mains: Array, extras: Array, counts: Array, identity: Array
     ) -> None:
         nothing = identity[0]
-        first, n_groups, lanes = s.axes[-1, 0], s.axes[-1, 1], s.lanes
+        first, n_groups, pitch, lanes = s.axes[-1, 0], s.axes[-1, 1], s.axes[-1, 2], s.lanes
         ptr, starts, stops, rows = s.ptr, s.starts, s.stops, s.rows
         for outer in range(s.n_outer):
             n_rows = find_rows(s, outer)
@@ -171,19 +171,19 @@ def _folder(monoid: Monoid, valid: Callable) -> Callable:
                             # Four cells at a time spare three loads and stores of the state.
                             fours = stops[r] - (stops[r] - starts[r]) % 4
                             for i in range(starts[r], fours, 4):
-                                at = u(rows[row] + i * lanes + lo)
+                                at = u(rows[row] + i * pitch + lo)
                                 for k in range(width):
                                     out = to + k
                                     main, extra, n = mains[out], load(extras, out), counts[out]
                                     for j in range(4):
-                                        x = values[at + u(j * lanes) + k]
+                                        x = values[at + u(j * pitch) + k]
                                         cell = x if valid(x) else neutral(main, nothing)
                                         main, extra = add(main, extra, n, cell)
                                         n += valid(x)
                                     mains[out], counts[out] = main, n
                                     store(extras, out, extra)
                             for i in range(fours, stops[r]):
-                                at = u(rows[row] + i * lanes + lo)
+                                at = u(rows[row] + i * pitch + lo)
                                 for k in range(width):
                                     x, out = values[at + k], to + k
                                     main, extra = mains[out], load(extras, out)
@@ -226,6 +226,7 @@ def _slider(monoid: Monoid, count: Callable) -> Callable:
         rest: tuple[Array, Array],
         runs: Array,
         shape: tuple[int, int, int],
+        strides: tuple[int, int],
         out_mains: Array,
         out_extras: Array,
         out_counts: Array,
@@ -254,7 +255,7 @@ def _slider(monoid: Monoid, count: Callable) -> Callable:
                             i, to, before = reach + j, prefix % 2 + 1, prefix
                             prefix = to
                         i = i if i < length else i % length
-                        at = u((outer * length + i) * lanes + lo)
+                        at = u(outer * strides[0] + i * strides[1] + lo)
                         new, old = u(to * block), u(before * block)
                         for k in range(width):
                             x, n2 = in_mains[at + k], count(in_mains, in_counts, at + k)
@@ -296,11 +297,10 @@ def _flat(state: State) -> tuple[Array, ...]:
 def fold(monoid: Monoid, state: State, values: Array, groups: Sequence[Ranges]) -> None:
     """Take each group's valid cells into its state, which is contiguous."""
     dates = values.dtype.kind in "mM"
-    flat = np.ascontiguousarray(values).reshape(-1)
+    flat, layout = laid_out(values.view(np.int64) if dates else values, groups)
     loop = _folder(monoid, is_time if dates else is_number)
-    flat = flat.view(np.int64) if dates else flat
     nothing = np.full(1, identity(monoid, flat.dtype), flat.dtype)
-    run(loop, flat, stencil(values.shape, groups), *_flat(state), nothing)
+    run(loop, flat, layout, *_flat(state), nothing)
 
 
 def merge(monoid: Monoid, state: State, other: State) -> None:
@@ -325,10 +325,12 @@ def slide(
     lanes, size = math.prod(after), (*before, len(runs[0]), *after)
     spare = start((int((runs[1] - runs[0]).max()) + 3, min(lanes, _SLIDE_LANES)))
     out: Any = tuple(workspace.empty((*size, *like.shape[2:]), like.dtype) for like in spare)
+    shape = math.prod(before), length, lanes
     if isinstance(cells, np.ndarray):
         loop, rest = _slider(monoid, _count_of_number), spare
     else:
         loop, rest = _slider(monoid, _count_of_state), cells
-    geometry = np.stack(runs), (math.prod(before), length, lanes)
-    run(loop, first.reshape(-1), _flat(rest)[1:], *geometry, *_flat(out), _flat(spare))
+    flat, strides = flattened(first.reshape(shape))
+    geometry = np.stack(runs), shape, tuple(strides[:2])
+    run(loop, flat, _flat(rest)[1:], *geometry, *_flat(out), _flat(spare))
     return out

@@ -15,7 +15,7 @@ from dask_sidr.kernels import workspace
 from dask_sidr.kernels.compiled import run, step
 from dask_sidr.kernels.ranks import Wanted, blend, enough, mirrored, position, tail
 from dask_sidr.kernels.simd import LANES, exchange, gather_valid, network_step
-from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
+from dask_sidr.kernels.stencil import Ranges, Stencil, find_cells, find_rows
 
 u = np.uint64
 
@@ -128,19 +128,12 @@ def _sort_tiles(
     cells: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    first, n_groups, lanes = s.axes[-1, 0], s.axes[-1, 1], s.lanes
-    ptr, starts, stops, rows = s.ptr, s.starts, s.stops, s.rows
-    width, valid = counts.shape[1], counts[0]
+    lanes, width, valid = s.lanes, counts.shape[1], counts[0]
     filled = done = 0
     for outer in range(s.n_outer):
         n_rows = find_rows(s, outer)
-        for g in range(first, first + n_groups):
-            size = lo = 0
-            for row in range(n_rows):
-                for r in range(ptr[g], ptr[g + 1]):
-                    for i in range(starts[r], stops[r]):
-                        cells[u(size)] = rows[u(row)] + i * lanes
-                        size += 1
+        for g in range(s.axes[-1, 1]):
+            size, lo = find_cells(s, n_rows, g, cells), 0
             while lo < lanes:
                 taken = min(lanes - lo, width - filled)
                 even = taken - taken % LANES
@@ -193,7 +186,7 @@ def _slide_tiles(
     ends: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    first, n_groups, lanes = s.axes[-1, 0], s.axes[-1, 1], s.lanes
+    first, n_groups, pitch, lanes = s.axes[-1, 0], s.axes[-1, 1], s.axes[-1, 2], s.lanes
     width, valid, entering = counts.shape[1], counts[0], ends[counts.shape[1] :]
     for outer in range(s.n_outer):
         find_rows(s, outer)
@@ -210,8 +203,8 @@ def _slide_tiles(
                         valid[k] = 0
                 while lo < start or hi < stop:
                     leaves, enters = int(lo < start), int(hi < stop)
-                    _take_row(values, at + lo * lanes, taken, ends, valid, -leaves)
-                    _take_row(values, at + hi * lanes, taken, entering, valid, enters)
+                    _take_row(values, at + lo * pitch, taken, ends, valid, -leaves)
+                    _take_row(values, at + hi * pitch, taken, entering, valid, enters)
                     depth = hi - lo + (enters > leaves)
                     for k in range(0, taken, LANES):
                         exchange(tile, k, width, depth, ends)
@@ -221,9 +214,8 @@ def _slide_tiles(
                 _pick(tile, counts, taken, wanted, 1, out, (outer * n_groups + g) * lanes + lane)
 
 
-def slides(shape: tuple[int, ...], groups: Sequence[Ranges]) -> bool:
+def slides(s: Stencil, groups: Sequence[Ranges]) -> bool:
     """Whether the groups are single runs along one axis, each of which moves on by little."""
-    s = stencil(shape, groups)
     along = groups[len(s.axes) - 1]
     n_groups, starts, stops = len(along.ptr) - 1, along.starts, along.stops
     if len(s.rows) > 1 or s.lanes < LANES // 2 or len(starts) != n_groups:
@@ -235,7 +227,7 @@ def slides(shape: tuple[int, ...], groups: Sequence[Ranges]) -> bool:
 
 def sliding_quantiles(
     values: np.ndarray,
-    groups: Sequence[Ranges],
+    layout: Stencil,
     largest: int,
     abreast: int,
     wanted: Wanted,
@@ -245,13 +237,13 @@ def sliding_quantiles(
     fitting = _SLIDING_TILE_BYTES // ((largest + 1) * values.itemsize)
     width = -(-min(max(fitting, 2 * LANES), 16 * LANES, abreast) // LANES) * LANES
     tile, ends = (workspace.aligned(rows * width, values.dtype) for rows in (largest + 1, 2))
-    layout, counts = stencil(values.shape, groups), np.empty((2, width), np.int32)
-    run(_slide_tiles, values.ravel(), layout, wanted, tile, counts, ends, out.reshape(-1))
+    counts = np.empty((2, width), np.int32)
+    run(_slide_tiles, values, layout, wanted, tile, counts, ends, out.reshape(-1))
 
 
 def quantiles(
     values: np.ndarray,
-    groups: Sequence[Ranges],
+    layout: Stencil,
     largest: int,
     abreast: int,
     wanted: Wanted,
@@ -264,6 +256,6 @@ def quantiles(
     width = -(-width // LANES) * LANES
     tile = workspace.aligned(n_blocks * BLOCK * width, values.dtype)
     scratch = tile, np.empty((2, width), np.int32), np.empty(largest, np.int64)
-    layout, (sign, length) = stencil(values.shape, groups), tail(largest, wanted)
+    sign, length = tail(largest, wanted)
     pairs = _selecting(n_blocks, -(-length // BLOCK))
-    run(_sort_tiles, values.ravel(), layout, pairs, wanted, sign, *scratch, out.reshape(-1))
+    run(_sort_tiles, values, layout, pairs, wanted, sign, *scratch, out.reshape(-1))

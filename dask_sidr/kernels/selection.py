@@ -5,7 +5,6 @@ Inner loops seldom branch on the data, since a mispredicted branch costs more th
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,12 @@ import numpy as np
 from dask_sidr.kernels import simd
 from dask_sidr.kernels.compiled import inlined_step, run, step
 from dask_sidr.kernels.ranks import Wanted, blend, enough, position
-from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
+from dask_sidr.kernels.rows import Rows, gather, rows_for
+from dask_sidr.kernels.stencil import Stencil, find_rows
 
 u: Any = np.uint64
 signed: Any = np.int64
 
-# The most groups gathered together: one cache line of float32.
-_LANES = simd.LANES
-_ROWS_IN_TURN = 64
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
 
@@ -31,7 +28,7 @@ def _scatter(i: int, n: int) -> int:
 
 
 @inlined_step
-def _present(left: int) -> int:
+def present(left: int) -> int:
     """A bit for each lane of a vector that starts ``left`` cells before the end."""
     return (1 << min(left, simd.LANES)) - 1
 
@@ -45,14 +42,14 @@ def select(work: np.ndarray, n: int, low: int, high: int) -> tuple[float, float]
         pivot, draw = max(min(x, y), min(max(x, y), work[_scatter(draw + 3, n)])), draw + 3
         below = above = kept = 0
         for i in range(0, n, simd.LANES):
-            below += simd.count_bits(simd.less(work, i, pivot) & _present(n - i))
-            above += simd.count_bits(simd.greater(work, i, pivot) & _present(n - i))
+            below += simd.count_bits(simd.less(work, i, pivot) & present(n - i))
+            above += simd.count_bits(simd.greater(work, i, pivot) & present(n - i))
         if high >= below and low < n - above:
             break
         for i in range(0, n, simd.LANES):
             side = simd.less(work, i, pivot) if high < below else simd.greater(work, i, pivot)
-            simd.pack(work, i, side & _present(n - i), work, kept)
-            kept += simd.count_bits(side & _present(n - i))
+            simd.pack(work, i, side & present(n - i), work, kept)
+            kept += simd.count_bits(side & present(n - i))
         if high >= below:
             low, high = low - (n - above), high - (n - above)
         n = kept
@@ -71,8 +68,8 @@ def _keep_between(
     """Copy the cells that are within the bounds to ``work``. Count those below, and those."""
     below = kept = 0
     for i in range(0, n, simd.LANES):
-        under = simd.less(cells, i, least) & _present(n - i)
-        within = _present(n - i) & ~(under | simd.greater(cells, i, most))
+        under = simd.less(cells, i, least) & present(n - i)
+        within = present(n - i) & ~(under | simd.greater(cells, i, most))
         simd.pack(cells, i, within, work, kept)
         below, kept = below + simd.count_bits(under), kept + simd.count_bits(within)
     return below, kept
@@ -83,30 +80,16 @@ def _drop_nan(cells: np.ndarray, size: int) -> int:
     """Move the valid cells to the front, and count them."""
     n = kept = 0
     for i in range(0, size, simd.LANES):
-        n += simd.count_bits(simd.at_most(cells, i, np.inf) & _present(size - i))
+        n += simd.count_bits(simd.at_most(cells, i, np.inf) & present(size - i))
     for i in range(0, size if 0 < n < size else 0, simd.LANES):
-        valid = simd.at_most(cells, i, np.inf) & _present(size - i)
+        valid = simd.at_most(cells, i, np.inf) & present(size - i)
         simd.pack(cells, i, valid, cells, kept)
         kept += simd.count_bits(valid)
     return n
 
 
-@inlined_step
-def _gather(values: np.ndarray, rows: np.ndarray, start: int, length: int, to: np.ndarray) -> None:
-    """Put one run of each row end to end, in whole vectors that may write past its end."""
-    last = len(values) - length - simd.LANES
-    for row in range(len(rows)):
-        at, slot, i = rows[u(row)] + start, row * length, 0
-        while at <= last and i < length:
-            simd.copy(values, at + i, to, slot + i)
-            i += simd.LANES
-        while i < length:
-            to[u(slot + i)] = values[u(at + i)]
-            i += 1
-
-
 @step
-def _pair(cells: np.ndarray, n: int, low: int, high: int, work: np.ndarray) -> tuple[float, float]:
+def pair(cells: np.ndarray, n: int, low: int, high: int, work: np.ndarray) -> tuple[float, float]:
     """The values of two equal or neighbouring ranks among the first ``n`` cells."""
     below = kept = 0
     if n > 256:
@@ -125,89 +108,42 @@ def _pair(cells: np.ndarray, n: int, low: int, high: int, work: np.ndarray) -> t
     return select(work, kept, low - below, high - below)
 
 
-@step
-def _gather_runs(
-    values: np.ndarray, s: Stencil, n_rows: int, g: int, cells: np.ndarray, sizes: np.ndarray
-) -> None:
-    """Give each of ``sizes`` the next group's cells. They share cache lines, so take turns."""
-    sizes[:] = 0
-    for row in range(0, n_rows, _ROWS_IN_TURN):
-        rows = s.rows[row : min(row + _ROWS_IN_TURN, n_rows)]
-        for k in range(len(sizes)):
-            for r in range(s.ptr[g + k], s.ptr[g + k + 1]):
-                length = s.stops[r] - s.starts[r]
-                _gather(values, rows, s.starts[r], length, cells[k, sizes[k] :])
-                sizes[k] += length * len(rows)
-
-
-@step
-def _gather_lanes(
-    values: np.ndarray, s: Stencil, n_rows: int, g: int, cells: np.ndarray, sizes: np.ndarray
-) -> None:
-    """Give each of ``sizes`` the cells that a group has in the next lane of ``values``."""
-    lanes, taken, size = s.lanes, len(sizes), u(0)
-    for r in range(s.ptr[g], s.ptr[g + 1]):
-        length = u(s.stops[r] - s.starts[r])
-        squares = length // u(_LANES) * u(_LANES if taken == _LANES else 0)
-        for row in range(n_rows):
-            at = u(s.rows[u(row)] + s.starts[r] * lanes)
-            for i in range(u(0), squares, u(_LANES)):
-                source = signed(at + i * u(lanes))
-                for ahead in range(2 * _LANES, 3 * _LANES):
-                    simd.prefetch(values, source + ahead * lanes)
-                    simd.prefetch(values, source + ahead * lanes + _LANES - 1)
-                simd.transpose(values, source, lanes, cells, signed(size + i), cells.shape[1])
-            for i in range(squares, length):
-                for k in range(u(taken)):
-                    cells[k, size + i] = values[at + i * u(lanes) + k]
-            size += length
-    for k in range(taken):
-        sizes[k] = size
-
-
 def _select_groups(
     values: np.ndarray,
     s: Stencil,
     wanted: Wanted,
-    cells: np.ndarray,
-    sizes: np.ndarray,
+    rows: Rows,
     work: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    first, end, abreast, done = s.axes[-1, 0], s.axes[-1, 0] + s.axes[-1, 1], len(cells), 0
+    cells, sizes, done = rows.cells, rows.sizes, 0
     for outer in range(s.n_outer):
-        n_rows = find_rows(s, outer)
-        for g in range(first, end, abreast if s.lanes == 1 else 1):
-            for lo in range(0, s.lanes, abreast):
-                taken = min(end - g if s.lanes == 1 else s.lanes - lo, abreast)
-                if s.lanes == 1:
-                    _gather_runs(values, s, n_rows, g, cells, sizes[:taken])
-                else:
-                    _gather_lanes(values[lo:], s, n_rows, g, cells, sizes[:taken])
-                for k in range(taken):
-                    n = _drop_nan(cells[k], sizes[k])
-                    for q in wanted.q:
-                        out[done] = np.nan
-                        if enough(wanted, n, sizes[k]):
-                            low, high, weight = position(n, q, wanted.method)
-                            a, b = _pair(cells[k], n, low, high, work)
-                            out[done] = blend(a, b, weight, wanted.method)
-                        done += 1
+        n_rows, here = find_rows(s, outer), 0
+        while here < s.axes[-1, 1] * s.lanes:
+            taken = gather(values, s, n_rows, here, rows)
+            here += taken
+            for k in range(taken):
+                n = _drop_nan(cells[k], sizes[k])
+                for q in wanted.q:
+                    out[done] = np.nan
+                    if enough(wanted, n, sizes[k]):
+                        low, high, weight = position(n, q, wanted.method)
+                        a, b = pair(cells[k], n, low, high, work)
+                        out[done] = blend(a, b, weight, wanted.method)
+                    done += 1
 
 
 def quantiles(
     values: np.ndarray,
-    groups: Sequence[Ranges],
+    layout: Stencil,
     largest: int,
     abreast: int,
     wanted: Wanted,
     out: np.ndarray,
 ) -> None:
     """Fill the contiguous ``out``, taking at most ``abreast`` groups at a time."""
-    layout = stencil(values.shape, groups)
-    abreast = min(abreast, _LANES, layout.lanes if layout.lanes > 1 else layout.axes[-1, 1])
-    # An odd pitch keeps the groups' rows out of each other's cache sets, and has room for
-    # a vector's overrun.
-    cells = np.empty((abreast, largest + simd.LANES + 1), values.dtype)
-    scratch = cells, np.empty(abreast, np.int64), np.empty(largest + simd.LANES, values.dtype)
-    run(_select_groups, values.ravel(), layout, wanted, *scratch, out.reshape(-1))
+    scratch = (
+        rows_for(layout, largest, abreast, values.dtype),
+        np.empty(largest + simd.LANES, values.dtype),
+    )
+    run(_select_groups, values, layout, wanted, *scratch, out.reshape(-1))

@@ -116,29 +116,33 @@ def copy(typing: Any, values: Any, i: Any, tile: Any, j: Any) -> tuple:
 
 
 @intrinsic
-def transpose(typing: Any, values: Any, i: Any, step: Any, to: Any, j: Any, pitch: Any) -> tuple:
-    """Turn a square of cells whose rows are ``step`` apart into rows that are ``pitch`` apart."""
+def transpose(typing: Any, values: Any, starts: Any, to: Any, j: Any, pitch: Any) -> tuple:
+    """Turn a square of cells whose rows are at ``starts`` into rows that are ``pitch`` apart."""
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def offset(first: Any, gap: Any, row: int, column: int) -> Any:
-            return builder.add(
-                builder.add(first, builder.mul(gap, gap.type(row))), gap.type(column)
-            )
+        word = args[3].type
+
+        def source(row: int, column: int) -> Any:
+            start = builder.load(builder.gep(at.array(1).data, [word(row)]))
+            return builder.add(start, word(column))
+
+        def target(row: int, column: int) -> Any:
+            return builder.add(builder.add(args[3], builder.mul(args[4], word(row))), word(column))
 
         n = _register_lanes(context, values.dtype)
         at, half = _Vectors(context, builder, signature, args, n), n // 2
         mask = ir.VectorType(ir.IntType(32), n)
         masks = [mask([lo + k // 2 + k % 2 * n for k in range(n)]) for lo in (0, half)]
         for left, top in itertools.product(range(0, LANES, n), repeat=2):
-            rows = [at.load(0, offset(args[1], args[2], top + k, left)) for k in range(n)]
+            rows = [at.load(0, source(top + k, left)) for k in range(n)]
             # Each round of interleaving moves one bit of a cell's column into its row's number.
             for _ in range(half.bit_length()):
                 pairs = zip(rows[:half], rows[half:], strict=True)
                 rows = [builder.shuffle_vector(x, y, each) for x, y in pairs for each in masks]
             for k, row in enumerate(rows):
-                at.store(3, offset(args[4], args[5], left + k, top), row)
+                at.store(2, target(left + k, top), row)
 
-    return types.void(values, types.intp, types.intp, to, types.intp, types.intp), code
+    return types.void(values, starts, to, types.intp, types.intp), code
 
 
 @intrinsic

@@ -2,7 +2,7 @@
 
 The array is seen as rows x middle x lanes. The middle is the last axis that has real groups, the
 lanes are the untouched axes after it, which lie side by side in memory and so vectorise, and the
-rows are all the axes before it.
+rows are all the axes before it. An untouched axis that has gaps in memory counts as having groups.
 """
 
 from __future__ import annotations
@@ -12,8 +12,13 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
+from dask_sidr.kernels import workspace
 from dask_sidr.kernels.compiled import step
+
+# Shorter stretches of memory cost more to visit than to copy together.
+_SHORTEST_STRETCH = 64
 
 
 class Ranges(Protocol):
@@ -47,15 +52,48 @@ class Stencil(NamedTuple):
     lanes: int
 
 
-def stencil(shape: tuple[int, ...], groups: Sequence[Ranges]) -> Stencil:
-    """Lay out ``groups`` for a C-contiguous array of ``shape``."""
-    n_axes = len(shape)
-    while n_axes > 1 and _untouched(groups[n_axes - 1], shape[n_axes - 1]):
-        n_axes -= 1
+def flattened(values: np.ndarray) -> tuple[np.ndarray, list[int]]:
+    """The memory that an array spans, and its strides in cells.
+
+    A box within a larger array stays where it is, so loops read a piece as it was decoded.
+    """
+    size, strides, stretch = values.itemsize, _strides(values.shape), 1
+    steps = list(zip(values.shape, values.strides, strict=True))
+    for length, stride in reversed(steps):
+        if length > 1 and stride != stretch * size:
+            break
+        stretch *= length
+    regular = values.flags.aligned and all(n == 1 or (s > 0 and s % size == 0) for n, s in steps)
+    if values.flags.c_contiguous or stretch < _SHORTEST_STRETCH or not regular:
+        return workspace.contiguous(values, values.dtype).reshape(-1), strides
+    for a in reversed(range(values.ndim - 1)):
+        length, stride = steps[a]
+        strides[a] = stride // size if length > 1 else strides[a + 1] * values.shape[a + 1]
+    span = 1 + sum((n - 1) * stride for n, stride in zip(values.shape, strides, strict=True))
+    return as_strided(values, (span,), (size,), writeable=False), strides
+
+
+def _strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[a + 1 :]) for a in range(len(shape))]
+
+
+def laid_out(values: np.ndarray, groups: Sequence[Ranges]) -> tuple[np.ndarray, Stencil]:
+    """What a loop takes that heeds the middle's stride."""
+    flat, strides = flattened(values)
+    return flat, stencil(values.shape, groups, strides)
+
+
+def stencil(
+    shape: tuple[int, ...], groups: Sequence[Ranges], strides: Sequence[int] = ()
+) -> Stencil:
+    """Lay out ``groups`` for an array of ``shape``, which without ``strides`` is C-contiguous."""
+    n_axes, lanes, strides = len(shape), 1, strides or _strides(shape)
+    while n_axes > 1 and _untouched(groups[a := n_axes - 1], shape[a]) and strides[a] == lanes:
+        n_axes, lanes = a, lanes * shape[a]
     groups = groups[:n_axes]
     axes, ptrs, n_ranges, n_entries = [], [], 0, 0
     for a, ranges in enumerate(groups):
-        axes.append((n_entries, len(ranges.ptr) - 1, math.prod(shape[a + 1 :])))
+        axes.append((n_entries, len(ranges.ptr) - 1, strides[a]))
         ptrs.append(ranges.ptr + n_ranges)
         n_entries, n_ranges = n_entries + len(ranges.ptr), n_ranges + len(ranges.starts)
     most_rows = math.prod(int(ranges.sizes.max(initial=1)) for ranges in groups[:-1])
@@ -66,7 +104,7 @@ def stencil(shape: tuple[int, ...], groups: Sequence[Ranges]) -> Stencil:
         np.concatenate([ranges.stops for ranges in groups]),
         np.empty(most_rows, np.int64),
         math.prod(n_groups for _, n_groups, _ in axes[:-1]),
-        axes[-1][2],
+        lanes,
     )
 
 
@@ -94,3 +132,18 @@ def find_rows(s: Stencil, outer: int) -> int:
                     s.rows[slot + row] = s.rows[row] + i * s.axes[a, 2]
         n_rows *= size
     return n_rows
+
+
+@step
+def find_cells(s: Stencil, n_rows: int, g: int, cells: np.ndarray) -> int:
+    """Fill ``cells`` with the offsets of one group's first lane, and count them.
+
+    The group is number ``g`` along the middle, in the rows that ``find_rows`` found last.
+    """
+    size, group, pitch = 0, s.axes[-1, 0] + g, s.axes[-1, 2]
+    for row in range(n_rows):
+        for r in range(s.ptr[group], s.ptr[group + 1]):
+            for i in range(s.starts[r], s.stops[r]):
+                cells[np.uint64(size)] = s.rows[np.uint64(row)] + i * pitch
+                size += 1
+    return size

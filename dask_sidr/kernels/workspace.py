@@ -99,6 +99,11 @@ def contiguous(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     return array
 
 
+def cast(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """``values`` themselves, wherever they lie, if they are of ``dtype``."""
+    return values if values.dtype == dtype else contiguous(values, dtype)
+
+
 def aligned(length: int, dtype: DTypeLike) -> np.ndarray:
     """Zeros that start at a cache line, since vectors that straddle two take twice as long."""
     room = np.zeros(length + 64, dtype)

@@ -91,9 +91,9 @@ class Algebraic(Mergeable):
 
     def _fold_numbers(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
         if values.dtype.kind == "b" and self._monoids == (TOTAL,):
-            values = workspace.contiguous(values, bool).view(np.uint8)  # Counted without widening.
+            values = values.view(np.uint8)  # Counted without widening.
         else:
-            values = workspace.contiguous(values, self.work_dtype)
+            values = workspace.cast(values, self.work_dtype)
         for monoid, part in self._parts(state):
             monoids.fold(monoid, part, values, groups)
 
@@ -107,7 +107,7 @@ class Algebraic(Mergeable):
             return super().evaluate(values, groups)
         cells: list[Any]  # for each monoid, its state or the values
         if self.slides_values:
-            numbers = workspace.contiguous(self._numbers(values), self.work_dtype)
+            numbers = workspace.cast(self._numbers(values), self.work_dtype)
             cells = [numbers] * len(self._monoids)
         else:
             rest = [singles(values.shape[a]) if a in sliding else g for a, g in enumerate(groups)]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dask_sidr.kernels import network, ordered, ranks, selection, simd, sliding, workspace
+from dask_sidr.kernels.stencil import laid_out
 from dask_sidr.operators.indexing import outer, shape_of, stacks
 from dask_sidr.operators.reducer import Reducer, Setting, cast_bytes, exact_float
 from dask_sidr.operators.spec import OperatorSpec
@@ -63,20 +64,27 @@ class Quantile(Reducer):
         return ranks.from_pairs(pairs, counts, sizes, self.wanted)
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
-        values = workspace.contiguous(values, self.work_dtype)
+        values = workspace.cast(values, self.work_dtype)
         out = workspace.empty((*shape_of(groups), len(self.q)), self.out_dtype)
-        largest = math.prod(int(axis.sizes.max()) for axis in groups)
-        abreast = max(self.setting.kernel_bytes // 2 // (largest * values.itemsize), 1)
-        if self.tiled and self.setting.window > 1 and network.slides(values.shape, groups):
-            network.sliding_quantiles(values, groups, largest, abreast, self.wanted, out)
-        elif self.kernel == "slide":
+        if self.kernel == "slide" and not self.tiled:
             self._slide(values, groups, out)
         elif self.kernel == "sort":
             self._sort(values, groups, out)
         else:
-            kernel = network if self.kernel == "network" else selection
-            kernel.quantiles(values, groups, largest, abreast, self.wanted, out)
+            self._by_stencil(values, groups, out)
         return out.reshape(*out.shape[:-1], *self.extra)
+
+    def _by_stencil(self, values: np.ndarray, groups: Sequence[Groups], out: np.ndarray) -> None:
+        largest = math.prod(int(axis.sizes.max()) for axis in groups)
+        abreast = max(self.setting.kernel_bytes // 2 // (largest * values.itemsize), 1)
+        flat, layout = laid_out(values, groups)
+        if self.tiled and self.setting.window > 1 and network.slides(layout, groups):
+            network.sliding_quantiles(flat, layout, largest, abreast, self.wanted, out)
+        elif self.kernel == "slide":
+            self._slide(values, groups, out)
+        else:
+            kernel = network if self.kernel == "network" else selection
+            kernel.quantiles(flat, layout, largest, abreast, self.wanted, out)
 
     def _sort(self, values: np.ndarray, groups: Sequence[Groups], out: np.ndarray) -> None:
         for index, cells in stacks(values, groups):

@@ -239,15 +239,16 @@ class Listed(Axis):
         if (key := split_edges.tobytes()) not in self._shard_cache:
             while len(self._shard_cache) >= _CACHED_CUTS:
                 self._shard_cache.popitem()
-            self._shard_cache[key] = self._shards(split_edges)
-        split, output, lo, hi = self._shard_cache[key]
-        pairs, pair = np.unique(split * self.n_out + output, return_inverse=True)
-        is_cut = np.bincount(pairs % max(self.n_out, 1), minlength=self.n_out) > 1
+            split, output, lo, hi = self._shards(split_edges)
+            pairs, pair = np.unique(split * self.n_out + output, return_inverse=True)
+            self._shard_cache[key] = *np.divmod(pairs, max(self.n_out, 1)), pair, lo, hi
+        # Each pair of a split and a group that meet, and the pair that each range belongs to.
+        split, output, pair, lo, hi = self._shard_cache[key]
+        is_cut = np.bincount(output, minlength=self.n_out) > 1
         rows, row = np.unique(split * n_blocks + output // block_length, return_inverse=True)
-        pair_row, pair_cut = np.empty_like(pairs), is_cut[pairs % max(self.n_out, 1)]
-        pair_row[pair] = row
-        kinds = np.bincount(2 * pair_row + pair_cut, minlength=2 * len(rows))
-        cells = self._union_lengths(2 * row + is_cut[output], lo, hi, 2 * len(rows))
+        kind = 2 * row + is_cut[output]
+        kinds = np.bincount(kind, minlength=2 * len(rows))
+        cells = self._union_lengths(kind[pair], lo, hi, 2 * len(rows))
         counts = kinds[::2], kinds[1::2], cells[::2], cells[1::2]
         return Links(split_edges, block_edges, rows // n_blocks, rows % n_blocks, *counts)
 

@@ -11,18 +11,22 @@ import numpy as np
 # Big enough to hide Python's overhead, small enough to stay in cache.
 _PIECE_BYTES, _SLAB_BYTES = 4 * 2**20, 16 * 2**20
 THREADS = 4
-"""Workers come and go without changing a plan, so it is made for a cluster of this size."""
+"""Workers come and go without changing a plan, so as a rule it is made for so many threads."""
 AHEAD_SLABS = 2
 """How much a task fetches of remote input before it is needed, in slabs."""
 
 
 @dataclass(frozen=True)
 class Budget:
-    """The user's limits on one task, on all intermediate data, and on the number of keyblocks."""
+    """The user's limits on one task, on all intermediate data, and on the number of keyblocks.
+
+    ``threads`` is the size of the present cluster, where that is less than ``THREADS``.
+    """
 
     memory_bytes: int
     held_bytes: int
     keyblocks: int | None = None
+    threads: int = THREADS
     # A Dataset's variables are mostly alike, so they share the plans made under one budget.
     plans: dict = field(default_factory=dict, init=False, compare=False, repr=False)
 
@@ -128,6 +132,11 @@ class Needs:
     regrouped: tuple[tuple[float, int] | None, ...] = ()
     raw_fixed_bytes: int = 0
     fold_seconds_per_byte: float = 0
+
+    @property
+    def folds_quickly(self) -> bool:
+        """Whether it has state that is worth using wherever it fits."""
+        return self.state_bytes is not None and not self.fold_seconds_per_byte
 
     def finished_bytes(self, lengths: Iterable[tuple[float, float]]) -> float:
         """The size of finished groups, given along each axis as a number and in how many runs."""

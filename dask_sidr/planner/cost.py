@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from math import log2, prod
+from math import ceil, log2, prod
 
 from dask_sidr.planner import memory
 from dask_sidr.planner.budget import THREADS
@@ -20,6 +20,8 @@ _FOOTPRINT_SECONDS_PER_BYTE = 4e-10
 # not, each doubling beyond a lean one must save a share of the time.
 _LEAN_BLOCK_BYTES, _DOUBLING_SHARE = 8 * 2**20, 0.06
 _FIRST_RESULT_WEIGHT = 0.3
+# By so much of their time, maps of one size differ.
+_UNEVEN_SHARE = 0.15
 # A remote map may wait for an index and then for its first data. Its other requests overlap.
 _FIRST_REQUESTS, _REQUESTS_AT_ONCE = 2, 32
 
@@ -77,17 +79,22 @@ class Estimate(Traffic):
         n_tasks = self.n_splits + self.n_blocks + n_cuts / 3
         one_map = mapping * prod(cut.split_length / max(cut.covered_cells, 1) for cut in cuts)
         block_bytes = written / self.n_blocks
-        footprint = self.held_bytes + THREADS * (self.map_output_bytes + block_bytes)
+        threads = problem.threads
+        footprint = self.held_bytes + threads * (self.map_output_bytes + block_bytes)
         bulk = _DOUBLING_SHARE * log2(max(block_bytes * share / _LEAN_BLOCK_BYTES, 1))
-        first_result = one_map * self.fan_in / THREADS
+        first_result = one_map * self.fan_in / threads
+        spread = mapping / min(max(self.n_splits, 1), threads)
+        # The last maps leave threads idle. For how long is known only if their number is.
+        last_turn = max(ceil(self.n_splits / threads) * one_map - spread, 0)
+        idle = one_map if threads == THREADS else last_turn + _UNEVEN_SHARE * one_map
         return (
-            (1 + bulk) * mapping / min(max(self.n_splits, 1), THREADS)
-            + reducing / THREADS
+            (1 + bulk) * spread
+            + reducing / threads
             + n_tasks * _TASK_SECONDS
             + (self.n_splits * _MAP_SECONDS + n_cuts * _CUT_SECONDS) * problem.tuning
             + self.n_edges * _EDGE_SECONDS
             + footprint * share * _FOOTPRINT_SECONDS_PER_BYTE
-            + one_map
+            + idle
             + reducing / self.n_blocks
             + first_result * _FIRST_RESULT_WEIGHT
         )

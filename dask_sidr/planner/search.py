@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import cast
 
+from dask_sidr.planner.budget import THREADS
 from dask_sidr.planner.cost import Estimate
 from dask_sidr.planner.cuts import Cutter
 from dask_sidr.planner.traffic import Problem
@@ -20,6 +21,8 @@ Point = tuple[tuple[int, int], ...]
 # start, the search takes whatever step saves memory soonest, and ends among slow plans.
 _PENALTIES = (0.2, 1.5, 1e6)
 _FINE_LEVEL = 9
+# A job that takes no longer is over before a new worker could start and help.
+_BRIEF_SECONDS = 5
 _STEPS = ((1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (-1, -1), (2, 0), (-2, 0))
 _FINER = ((1, 0), (1, 1), (0, -1))
 _COARSER = ((-1, 0), (-1, -1), (0, 1))
@@ -46,18 +49,33 @@ def best_estimate(problem: Problem) -> Estimate:
 
 
 def tuned(first: Estimate) -> Estimate:
-    """The same keyblocks from larger splits and pieces, where those are quicker and fit.
+    """The same keyblocks by a quicker way: larger splits and pieces, or state in place of values.
 
     Unfinished stores of checkpoint format 1 know some results by the plan of the first step. So
     that step stays as it is, and better estimates of a map's cost belong in this one.
     """
-    problem = replace(first.problem, tuning=True)
-    if not problem.storage.direct or first.passes > 1.01:
-        return first
+    budget = first.problem.budget
+    brief = first.work_seconds < _BRIEF_SECONDS * budget.threads
+    problem = replace(first.problem, tuning=True, threads=budget.threads if brief else THREADS)
+    found = first
+    if problem.storage.direct and first.passes <= 1.01:
+        found = _coarsened(problem, first) or first
+    if not (problem.raw and problem.needs.fold_seconds_per_byte):
+        return found
+    sending = Estimate(problem, found.cuts)
+    if not (sending.bytes_moved or sending.passes > 1.01):
+        return found
+    merging = _coarsened(replace(problem, raw=False), first)
+    better = merging and (merging.seconds < sending.seconds or _excess(sending, hold=True))
+    return merging if merging and better else found
+
+
+def _coarsened(problem: Problem, first: Estimate) -> Estimate | None:
+    """The best plan with splits no smaller than these, if it fits and decodes each chunk once."""
     shape = tuple(cut.block_length for cut in first.cuts)
     search = _LocalSearch(problem, shape, follow_blocks=bool(problem.budget.keyblocks))
     found = search.coarsened(_levels_of(first))
-    return found if found and not _excess(found, hold=True) and found.passes <= 1.01 else first
+    return found if found and not _excess(found, hold=True) and found.passes <= 1.01 else None
 
 
 def _levels_of(estimate: Estimate) -> Point:

@@ -19,7 +19,6 @@ from dask_sidr.planner.search import best_estimate, tuned
 from dask_sidr.planner.traffic import Problem
 
 MAX_TASKS = 200_000_000
-_LITTLE_MOVED = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,10 +194,10 @@ def _cheapest(
     found = []
     for raw in modes:
         found.append(last := best_estimate(Problem(cutters, storage, needs, budget, raw)))
-        # State that is slow to fold pays only where it spares moving many values.
-        little = _LITTLE_MOVED if needs.fold_seconds_per_byte else math.inf if raw else 1
-        bulky = last.bytes_moved > little * last.covered_bytes
-        if last.peak_bytes <= budget.memory_bytes and not bulky and last.passes < 1.01:
+        bulky = not raw and last.bytes_moved > last.covered_bytes
+        # State that is slow to fold is left to the second step, unless values do not fit.
+        settled = needs.fold_seconds_per_byte or (not bulky and last.passes < 1.01)
+        if last.peak_bytes <= budget.memory_bytes and settled:
             break
     return min(found, key=lambda e: (max(e.peak_bytes, budget.memory_bytes), e.seconds))
 

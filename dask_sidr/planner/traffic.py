@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from dask_sidr.planner.budget import Budget, Needs, Storage
+from dask_sidr.planner.budget import THREADS, Budget, Needs, Storage
 from dask_sidr.planner.cuts import Amount, Cut, Cutter, Load
 
 # A piece of an uncompressed file starts as this share of its size, all in one run of bytes.
@@ -25,6 +25,7 @@ class Problem:
     budget: Budget
     raw: bool
     tuning: bool = False
+    threads: int = THREADS
 
 
 class Traffic:

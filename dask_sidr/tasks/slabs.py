@@ -32,7 +32,8 @@ def finish_values(
     scratch = reducer.needs.scratch
     located = [[_Slab(axis, parts, buffer, a)] for a, axis in enumerate(groups)]
     itemsize = parts[0].values.itemsize
-    in_place = _view([along[0] for along in located], parts) is not None
+    whole = _view([along[0] for along in located], parts)
+    in_place = whole is not None and whole.flags.c_contiguous
     sizes = [(len(axis.cover), axis.tally, len(axis)) for axis in groups]
     if _bytes(sizes, scratch, 0 if in_place else itemsize) > slab_bytes:
         slabs = _divide(groups, scratch, itemsize, slab_bytes)
@@ -102,12 +103,15 @@ def _route(have: np.ndarray, want: np.ndarray) -> tuple[Index, Index] | None:
 
 
 def _view(slab: Sequence[_Slab], parts: Sequence[PlacedValues]) -> np.ndarray | None:
-    """The slab's cells without a copy, if they lie together in the only part."""
+    """The slab's cells without a copy, if they are a box of the only part.
+
+    It may have gaps along its first axis alone, which leaves kernels their longest vectors.
+    """
     index = tuple(route and route[0] for route in (along.routes[0] for along in slab))
     if len(parts) > 1 or not all(isinstance(along, slice) for along in index):
         return None
     values = parts[0].values[index]
-    return values if values.flags.c_contiguous else None
+    return values if values[:1].flags.c_contiguous else None
 
 
 def _gather(slab: Sequence[_Slab], parts: Sequence[PlacedValues]) -> np.ndarray:

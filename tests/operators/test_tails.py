@@ -89,3 +89,22 @@ def test_a_group_larger_than_memory_is_read_once(tmp_path):
     query = sidr.query(sidr.open(tmp_path / "v.zarr").v, step=..., site=..., memory="4MiB")
     assert sidr.explain(query.quantile(0.999)).bytes_read == values.nbytes
     assert merged(query.quantile(0.999)) == np.quantile(values, 0.999)
+
+
+@pytest.mark.parametrize("q", [0.1, 0.9, [0.88, 0.95]])
+def test_a_tenth_is_merged_where_two_splits_keep_the_threads_busy(tmp_path, monkeypatch, q):
+    rng = np.random.default_rng(8)
+    rain = rng.gamma(0.2, size=(STEPS, 500)) * (rng.random((STEPS, 500)) < 0.4)
+    trend = rng.normal(size=(STEPS, 500)) + np.linspace(0, 9, STEPS)[:, None]
+    values = np.hstack([awkward(rng, STEPS), rain, trend, -trend, trend.round()]).astype("f4")
+    chunked(values).chunk(step=100).rename("v").to_zarr(tmp_path / "v.zarr", consolidated=False)
+    lazy = {}
+    for threads in 2, 16:
+        monkeypatch.setattr("dask_sidr.api.limits.machine_size", lambda n=threads: (n, 2**34))
+        query = sidr.query(sidr.open(tmp_path / "v.zarr").v, step=..., memory="24MiB")
+        lazy[threads] = query.quantile(q)
+    assert sidr.explain(lazy[2]).n_splits == 2 < sidr.explain(lazy[16]).n_splits
+    assert lazy[2].data.name == lazy[16].data.name
+    expected = numpys(np.nanquantile, values, q, axis=0)
+    assert_array_equal(merged(lazy[2]).transpose(..., "site"), expected)
+    assert_array_equal(lazy[16].transpose(..., "site").compute(scheduler="sync"), expected)

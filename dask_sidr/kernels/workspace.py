@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-_SMALLEST_BYTES = 2**16
+_SMALLEST_BYTES, _LINE_BYTES = 2**16, 64
 # Each request searches the idle blocks.
 _MOST_BLOCKS = 32
 
@@ -34,7 +34,7 @@ class _Pool:
         fits = [i for i, block in enumerate(idle) if n_bytes <= block.size <= 1.25 * n_bytes]
         if not fits and idle is self.large:
             idle.clear()
-        block = idle.pop(fits[-1]) if fits else np.empty(n_bytes, np.uint8)
+        block = idle.pop(fits[-1]) if fits else _from_line(np.empty(n_bytes + _LINE_BYTES, np.uint8), n_bytes)
         # Every view keeps this array alive, so its end means that the block is unused.
         lent = np.frombuffer(block.data, np.uint8, n_bytes)
         weakref.finalize(lent, _give_back, weakref.ref(self), block).atexit = False
@@ -105,6 +105,10 @@ def cast(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
 
 
 def aligned(length: int, dtype: DTypeLike) -> np.ndarray:
-    """Zeros that start at a cache line, since vectors that straddle two take twice as long."""
-    room = np.zeros(length + 64, dtype)
-    return room[-room.ctypes.data % 64 // room.itemsize :][:length]
+    """Zeros that start at a cache line."""
+    return _from_line(np.zeros(length + _LINE_BYTES, dtype), length)
+
+
+def _from_line(room: np.ndarray, length: int) -> np.ndarray:
+    """Vectors that straddle two cache lines take twice as long."""
+    return room[-room.ctypes.data % _LINE_BYTES // room.itemsize :][:length]

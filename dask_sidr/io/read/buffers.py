@@ -10,6 +10,9 @@ from numpy.typing import DTypeLike
 
 _KEPT_BYTES = 48 << 20
 """The most that one reader leaves allocated for the next."""
+_LINE_BYTES = 64
+"""Buffers start at a cache line. A large allocation starts 16 bytes into a page, and on AMD's
+Zen 3 the system takes four times as long to copy a file's pages to such a place."""
 
 
 class Buffers:
@@ -26,7 +29,8 @@ class Buffers:
         if role not in self._blocks or self._blocks[role].size < count:
             self._blocks.pop(role, None)
             # Compressed sizes vary a little, and pages never touched cost nothing.
-            self._blocks[role] = np.empty(count + count // 32, np.uint8)
+            block = np.empty(count + count // 32 + _LINE_BYTES, np.uint8)
+            self._blocks[role] = block[-block.ctypes.data % _LINE_BYTES :]
         return self._blocks[role][:count]
 
     def array(self, role: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:

@@ -169,6 +169,7 @@ def _folder(monoid: Monoid, valid: Callable) -> Callable:
                     for row in range(n_rows):
                         for r in range(ptr[first + g], ptr[first + g + 1]):
                             # Four cells at a time spare three loads and stores of the state.
+                            # A step shared with the loop for the rest does not vectorise.
                             fours = stops[r] - (stops[r] - starts[r]) % 4
                             for i in range(starts[r], fours, 4):
                                 at = u(rows[row] + i * pitch + lo)

@@ -46,12 +46,17 @@ class Stretch(Reducer):
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
         along = groups[self.axis]
         low, high = (
-            values.take(cells, self.axis).astype(np.result_type(self.dtype, np.float64))
+            values.take(cells, self.axis).astype(np.result_type(self.dtype, "f8"), copy=False)
             for cells in (along.starts, along.stops - 1)
         )
         weight = (self._places(along.outputs) % 1).reshape(-1, *[1] * (low.ndim - self.axis - 1))
+        level = low == high  # Two infinities have no difference.
         with np.errstate(invalid="ignore"):
-            return np.where(low == high, low, low + (high - low) * weight)
+            high -= low
+            high *= weight
+            high += low
+        np.copyto(high, low, where=level)
+        return high
 
 
 class HitBuffer(OutputBuffer):

@@ -54,20 +54,29 @@ def tuned(first: Estimate) -> Estimate:
     Unfinished stores of checkpoint format 1 know some results by the plan of the first step. So
     that step stays as it is, and better estimates of a map's cost belong in this one.
     """
-    budget = first.problem.budget
-    brief = first.work_seconds < _BRIEF_SECONDS * budget.threads
-    problem = replace(first.problem, tuning=True, threads=budget.threads if brief else THREADS)
+    problem = replace(first.problem, tuning=True, threads=_threads_for(first))
     found = first
     if problem.storage.direct and first.passes <= 1.01:
         found = _coarsened(problem, first) or first
     if not (problem.raw and problem.needs.fold_seconds_per_byte):
         return found
     sending = Estimate(problem, found.cuts)
-    if not (sending.bytes_moved or sending.passes > 1.01):
-        return found
-    merging = _coarsened(replace(problem, raw=False), first)
-    better = merging and (merging.seconds < sending.seconds or _excess(sending, hold=True))
-    return merging if merging and better else found
+    reread = sending.passes > 1.01
+    merging = (sending.bytes_moved or reread) and _coarsened(replace(problem, raw=False), first)
+    if merging and (merging.seconds < sending.seconds or _excess(sending, hold=True)):
+        return merging
+    return found
+
+
+def _threads_for(first: Estimate) -> int:
+    """The threads that there are, for a brief job on values, and otherwise the nominal ones.
+
+    A worker holds a state for each of its splits. With fewer splits for a short record than for
+    a long one, its memory would grow with the record.
+    """
+    threads = first.problem.budget.threads
+    brief = first.work_seconds < _BRIEF_SECONDS * threads
+    return threads if brief and first.problem.raw else THREADS
 
 
 def _coarsened(problem: Problem, first: Estimate) -> Estimate | None:

@@ -28,7 +28,7 @@ from dask_sidr.operators.order import Quantile
 from dask_sidr.operators.reducer import Mergeable, Reducer, Setting
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.axes import Axis, Regular
-from dask_sidr.planner.budget import Budget, Storage
+from dask_sidr.planner.budget import THREADS, Budget, Storage
 from dask_sidr.planner.stage_plan import make_plan
 from dask_sidr.tasks.fusion import Fusion, Merge
 
@@ -102,7 +102,8 @@ def filter_array(data: Data, above: Any, below: Any, budget: Budget) -> da.Array
     drop = () if data.ndim else (0,)
     source = Input.of(data if data.ndim else data[None])
     # Its lists cannot be cut anew, so its plan must not depend on the cluster.
-    budget = replace(budget, held_bytes=min(budget.held_bytes, 4 * budget.memory_bytes))
+    held_bytes = min(budget.held_bytes, 4 * budget.memory_bytes)
+    budget = replace(budget, held_bytes=held_bytes, threads=THREADS)
     query = ArrayQuery(source, [None] * len(source.shape), budget, drop)
     options = "filter", above, below
     hits = query.compile(Filter(source.dtype, source.shape, above, below, budget), options)
@@ -233,8 +234,7 @@ def options_of(statistic: Statistic) -> dict[str, Any]:
 
 
 def _storage(inputs: Sequence[Input], budget: Budget) -> Storage:
-    upstream = [stage.plan for stage in stages_of(inputs[0].upstream())]
-    seconds = sum(plan.work_seconds + plan.n_tasks * 1e-3 for plan in upstream)
+    seconds = sum(stage.plan.making_seconds for stage in stages_of(inputs[0].upstream()))
     return storage_of([each.tree for each in inputs], budget, seconds)
 
 

@@ -71,7 +71,8 @@ def _plans(stages: list[Stage]) -> Iterator[tuple[list[Stage], CommonSplits]]:
     """Common splits for all the stages or, if there are none, for smaller groups of them."""
     if len(stages) < 2:
         return
-    if splits := common_splits(stages):
+    sending = list(map(_sending_values, stages))
+    if splits := common_splits(stages) or (sending != stages and common_splits(sending)):
         yield stages, splits
         return
     # Those that cut their input alike are the likeliest to go together.
@@ -82,6 +83,15 @@ def _plans(stages: list[Stage]) -> Iterator[tuple[list[Stage], CommonSplits]]:
     for part in alike.values() if len(alike) > 1 else halves:
         for group in _linked(part):
             yield from _plans(group)
+
+
+def _sending_values(stage: Stage) -> Stage:
+    """State that was chosen for a stage alone may leave no room in its maps for others."""
+    first = stage.plan.untuned
+    chosen = (
+        first and first.raw and not stage.plan.raw and first.bytes_read == stage.plan.bytes_read
+    )
+    return replace(stage, plan=first) if first and chosen else stage
 
 
 def _rewritten(

@@ -61,7 +61,7 @@ def _pack_beyond(
 def _pair_among(kept: Kept, g: int, low: int, high: int, work: np.ndarray) -> tuple[float, float]:
     """The values of two equal or neighbouring ranks among the kept ones, or just outside them."""
     n = kept.filled[g]
-    a = b = np.float64(kept.bounds[g])
+    a = b = float(kept.bounds[g])
     if high >= 0 and low < n and n:
         x, y = pair(kept.rooms[g], n, max(low, 0), min(high, n - 1), work)
         a, b = x if low >= 0 else a, y if high < n else b

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-_SMALLEST_BYTES, _LINE_BYTES = 2**16, 64
+_SMALLEST_BYTES = 2**16
+_LINE_BYTES = 64
 # Each request searches the idle blocks.
 _MOST_BLOCKS = 32
 
@@ -34,7 +35,7 @@ class _Pool:
         fits = [i for i, block in enumerate(idle) if n_bytes <= block.size <= 1.25 * n_bytes]
         if not fits and idle is self.large:
             idle.clear()
-        block = idle.pop(fits[-1]) if fits else _from_line(np.empty(n_bytes + _LINE_BYTES, np.uint8), n_bytes)
+        block = idle.pop(fits[-1]) if fits else _from_line(np.empty, n_bytes, np.uint8)
         # Every view keeps this array alive, so its end means that the block is unused.
         lent = np.frombuffer(block.data, np.uint8, n_bytes)
         weakref.finalize(lent, _give_back, weakref.ref(self), block).atexit = False
@@ -106,9 +107,10 @@ def cast(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
 
 def aligned(length: int, dtype: DTypeLike) -> np.ndarray:
     """Zeros that start at a cache line."""
-    return _from_line(np.zeros(length + _LINE_BYTES, dtype), length)
+    return _from_line(np.zeros, length, dtype)
 
 
-def _from_line(room: np.ndarray, length: int) -> np.ndarray:
+def _from_line(make: Callable, length: int, dtype: DTypeLike) -> np.ndarray:
     """Vectors that straddle two cache lines take twice as long."""
+    room = make(length + _LINE_BYTES, dtype)
     return room[-room.ctypes.data % _LINE_BYTES // room.itemsize :][:length]

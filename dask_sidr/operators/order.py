@@ -66,15 +66,13 @@ class Quantile(Reducer):
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
         values = workspace.cast(values, self.work_dtype)
         out = workspace.empty((*shape_of(groups), len(self.q)), self.out_dtype)
-        if self.kernel == "slide" and not self.tiled:
-            self._slide(values, groups, out)
-        elif self.kernel == "sort":
+        if self.kernel == "sort":
             self._sort(values, groups, out)
         else:
-            self._by_stencil(values, groups, out)
+            self._select(values, groups, out)
         return out.reshape(*out.shape[:-1], *self.extra)
 
-    def _by_stencil(self, values: np.ndarray, groups: Sequence[Groups], out: np.ndarray) -> None:
+    def _select(self, values: np.ndarray, groups: Sequence[Groups], out: np.ndarray) -> None:
         largest = math.prod(int(axis.sizes.max()) for axis in groups)
         abreast = max(self.setting.kernel_bytes // 2 // (largest * values.itemsize), 1)
         flat, layout = laid_out(values, groups)

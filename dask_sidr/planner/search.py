@@ -61,8 +61,9 @@ def tuned(first: Estimate) -> Estimate:
     if not (problem.raw and problem.needs.fold_seconds_per_byte):
         return found
     sending = Estimate(problem, found.cuts)
-    reread = sending.passes > 1.01
-    merging = (sending.bytes_moved or reread) and _coarsened(replace(problem, raw=False), first)
+    if not sending.bytes_moved and sending.passes <= 1.01:
+        return found
+    merging = _coarsened(replace(problem, raw=False), first)
     if merging and (merging.seconds < sending.seconds or _excess(sending, hold=True)):
         return merging
     return found

@@ -36,7 +36,7 @@ class StagePlan:
     piece_shape
         The box that a map reads at a time.
     untuned
-        The signature of the first step's plan, by which the result is named.
+        The first step's plan, if the second changed it. The result is named by that one.
     """
 
     operator: str
@@ -61,10 +61,10 @@ class StagePlan:
     work_seconds: float
     strategy: str
     reason: str
-    untuned: tuple = ()
+    untuned: "StagePlan | None" = None
 
     def __dask_tokenize__(self) -> tuple:
-        return self.untuned or self.signature
+        return (self.untuned or self).signature
 
     @property
     def signature(self) -> tuple:
@@ -93,6 +93,12 @@ class StagePlan:
     @property
     def n_tasks(self) -> int:
         return self.n_splits + self.separate * self.n_edges + self.n_combines + self.n_keyblocks
+
+    @property
+    def making_seconds(self) -> float:
+        """What its result costs, for the stages that use it. Tuning must not rename those."""
+        plan = self.untuned or self
+        return plan.work_seconds + plan.n_tasks * 1e-3
 
     @property
     def is_one_to_one(self) -> bool:
@@ -133,7 +139,7 @@ def _plan(
             "use larger chunks or select less"
         )
     first, plan = plan_from(operator, estimate), plan_from(operator, tuned(estimate))
-    return plan if plan.signature == first.signature else replace(plan, untuned=first.signature)
+    return first if plan.signature == first.signature else replace(plan, untuned=first)
 
 
 def estimate_at(

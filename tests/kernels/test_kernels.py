@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -139,7 +140,8 @@ def test_windows_that_are_kept_in_order_start_afresh_after_a_gap():
 def test_selection_on_a_processor_without_wide_vectors(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
-    command = [sys.executable, "-m", "pytest", __file__, "-k", "large_tiles or q0-linear"]
+    files = __file__, Path(__file__).parents[1] / "operators" / "test_tails.py"
+    command = [sys.executable, "-m", "pytest", *files, "-k", "large_tiles or q0-linear"]
     assert subprocess.run(command).returncode == 0
 
 

@@ -108,3 +108,15 @@ def test_a_tenth_is_merged_where_two_splits_keep_the_threads_busy(tmp_path, monk
     expected = numpys(np.nanquantile, values, q, axis=0)
     assert_array_equal(merged(lazy[2]).transpose(..., "site"), expected)
     assert_array_equal(lazy[16].transpose(..., "site").compute(scheduler="sync"), expected)
+
+
+def test_ends_that_do_not_fit_in_one_task_together_still_share_their_read(tmp_path, monkeypatch):
+    values = np.random.default_rng(9).normal(size=(STEPS, 2000)).astype("f4")
+    chunked(values).chunk(step=100).rename("v").to_zarr(tmp_path / "v.zarr", consolidated=False)
+    monkeypatch.setattr("dask_sidr.api.limits.machine_size", lambda: (2, 2**34))
+    query = sidr.query(sidr.open(tmp_path / "v.zarr").v, step=..., memory="20MiB")
+    ends = {f"p{q}": query.quantile(q).drop_vars("quantile") for q in (0.1, 0.9, 0.91)}
+    assert not any(stages_of(end.data.dask)[0].plan.raw for end in ends.values())
+    assert sidr.explain(xr.Dataset(ends)).bytes_read == values.nbytes
+    found = xr.Dataset(ends).compute(scheduler="sync").to_array()
+    assert_array_equal(found, numpys(np.quantile, values, [0.1, 0.9, 0.91], axis=0))

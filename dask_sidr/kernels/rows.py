@@ -26,10 +26,23 @@ class Rows(NamedTuple):
 
 
 @inlined_step
+def _can_overrun(values: np.ndarray, starts: np.ndarray) -> bool:
+    """Whether a whole vector can be read at each of ``starts``."""
+    last = 0
+    for i in range(u(len(starts))):
+        last = max(last, starts[i])
+    return last + LANES <= len(values)
+
+
+@inlined_step
 def _copy_runs(
     values: np.ndarray, rows: np.ndarray, start: int, length: int, to: np.ndarray
 ) -> None:
     """Put one run of each row end to end, in whole vectors that may write past its end."""
+    if length <= LANES and _can_overrun(values[start:], rows):
+        for row in range(len(rows)):
+            simd.copy(values, rows[u(row)] + start, to, row * length)
+        return
     last = len(values) - length - LANES
     for row in range(len(rows)):
         at, slot, i = rows[u(row)] + start, row * length, 0
@@ -78,14 +91,6 @@ def _gather_squares(values: np.ndarray, starts: np.ndarray, cells: np.ndarray) -
             simd.prefetch(values, starts[u(ahead)])
             simd.prefetch(values, starts[u(ahead)] + LANES - 1)
         simd.transpose(values, starts[i:], cells, i, cells.shape[1])
-
-
-@step
-def _can_overrun(values: np.ndarray, starts: np.ndarray) -> bool:
-    last = 0
-    for i in range(u(len(starts))):
-        last = max(last, starts[i])
-    return last + LANES <= len(values)
 
 
 @step

@@ -87,11 +87,10 @@ def _plans(stages: list[Stage]) -> Iterator[tuple[list[Stage], CommonSplits]]:
 
 def _sending_values(stage: Stage) -> Stage:
     """State that was chosen for a stage alone may leave no room in its maps for others."""
-    first = stage.plan.untuned
-    chosen = (
-        first and first.raw and not stage.plan.raw and first.bytes_read == stage.plan.bytes_read
-    )
-    return replace(stage, plan=first) if first and chosen else stage
+    plan, first = stage.plan, stage.plan.untuned
+    if first and first.raw and not plan.raw and first.bytes_read == plan.bytes_read:
+        return replace(stage, plan=first)
+    return stage
 
 
 def _rewritten(

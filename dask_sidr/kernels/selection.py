@@ -34,7 +34,7 @@ def present(left: int) -> int:
 
 
 @step
-def select(work: np.ndarray, n: int, low: int, high: int) -> tuple[float, float]:
+def _select(work: np.ndarray, n: int, low: int, high: int) -> tuple[float, float]:
     """The values of two equal or neighbouring ranks. It keeps ever fewer cells, in place."""
     draw = 0
     while True:
@@ -100,12 +100,12 @@ def pair(cells: np.ndarray, n: int, low: int, high: int, work: np.ndarray) -> tu
         p = low / n
         margin = 2.5 * np.sqrt(n_sample * p * (1 - p)) + 2
         first, last = int(np.floor(p * n_sample - margin)), int(p * n_sample + margin)
-        least = select(work, n_sample, first, first)[0] if first >= 0 else -np.inf
-        most = select(second, n_sample, last, last)[0] if last < n_sample else np.inf
+        least = _select(work, n_sample, first, first)[0] if first >= 0 else -np.inf
+        most = _select(second, n_sample, last, last)[0] if last < n_sample else np.inf
         below, kept = _keep_between(cells, n, least, most, work)
     if low < below or high >= below + kept:  # The bracket missed.
         below, kept = _keep_between(cells, n, -np.inf, np.inf, work)
-    return select(work, kept, low - below, high - below)
+    return _select(work, kept, low - below, high - below)
 
 
 def _select_groups(

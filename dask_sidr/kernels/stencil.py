@@ -57,20 +57,26 @@ def flattened(values: np.ndarray) -> tuple[np.ndarray, list[int]]:
 
     A box within a larger array stays where it is, so loops read a piece as it was decoded.
     """
-    size, strides, stretch = values.itemsize, _strides(values.shape), 1
-    steps = list(zip(values.shape, values.strides, strict=True))
-    for length, stride in reversed(steps):
-        if length > 1 and stride != stretch * size:
-            break
-        stretch *= length
-    regular = values.flags.aligned and all(n == 1 or (s > 0 and s % size == 0) for n, s in steps)
-    if values.flags.c_contiguous or stretch < _SHORTEST_STRETCH or not regular:
+    size, strides = values.itemsize, _strides(values.shape)
+    if values.flags.c_contiguous or not _has_long_stretches(values):
         return workspace.contiguous(values, values.dtype).reshape(-1), strides
     for a in reversed(range(values.ndim - 1)):
-        length, stride = steps[a]
+        length, stride = values.shape[a], values.strides[a]
         strides[a] = stride // size if length > 1 else strides[a + 1] * values.shape[a + 1]
     span = 1 + sum((n - 1) * stride for n, stride in zip(values.shape, strides, strict=True))
     return as_strided(values, (span,), (size,), writeable=False), strides
+
+
+def _has_long_stretches(values: np.ndarray) -> bool:
+    """Whether its cells lie in long runs of memory, at whole numbers of cells after each other."""
+    size, stretch = values.itemsize, 1
+    steps = [step for step in zip(values.shape, values.strides, strict=True) if step[0] > 1]
+    for length, stride in reversed(steps):
+        if stride != stretch * size:
+            break
+        stretch *= length
+    regular = values.flags.aligned and all(s > 0 and s % size == 0 for _, s in steps)
+    return regular and stretch >= _SHORTEST_STRETCH
 
 
 def _strides(shape: Sequence[int]) -> list[int]:

@@ -15,7 +15,6 @@ from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.graph import arrays
 from dask_sidr.graph.lookups import Lookup, anomaly_array
-from dask_sidr.identity import format1
 from dask_sidr.inspection import Labelled, first_date
 from dask_sidr.labels.cell_methods import recorded
 from dask_sidr.labels.expansion import baseline_cells
@@ -76,7 +75,6 @@ class NodeQuery:
         frame = Frame.grouped(self.obj, self.groupings).extended(shared)
         operators = [statistic.name for statistic in statistics.values()]
         results: dict[Hashable, Variables] = {}
-        made: dict[Hashable, tuple[Hashable, str]] = {}
         taken = {*frame.names, *frame.dims}
         for name, old in self._usable(frame.inputs, operators).items():
             prefix = f"{name}_" if isinstance(self.obj, xr.Dataset) else ""
@@ -89,21 +87,15 @@ class NodeQuery:
                 for each in statistics.values()
             ]
             results[name] = dict(zip(labels, new, strict=True))
-            made |= {label: (name, op) for label, op in zip(labels, operators, strict=True)}
-        return self._noted(frame.dataset(results), made)
+        return frame.dataset(results)
 
     def _each(
         self, frame: Frame, operator: str, compute: Callable[[xr.Variable], xr.Variable]
     ) -> Labelled:
         new = {name: compute(old) for name, old in self._usable(frame.inputs, [operator]).items()}
-        made = {name: (name, operator) for name in new}
         if isinstance(self.obj, xr.DataArray):
-            return self._noted(frame.array(new[self.obj.name]), made)
-        return self._noted(frame.dataset({name: {name: v} for name, v in new.items()}), made)
-
-    def _noted(self, result: Any, made: Mapping[Hashable, tuple[Hashable, str]]) -> Any:
-        format1.note_attributes(self.obj, result, made, self.groupings.keys())
-        return result
+            return frame.array(new[self.obj.name])
+        return frame.dataset({name: {name: v} for name, v in new.items()})
 
     def _usable(self, inputs: Variables, operators: Sequence[str]) -> Variables:
         """The variables that all these operators can take. A Dataset may lose the others."""

@@ -13,7 +13,7 @@ import xarray as xr
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrValueError
-from dask_sidr.inspection import Labelled
+from dask_sidr.inspection import Labelled, first_date
 from dask_sidr.planner.axes import Regular, Repeated, ring
 from dask_sidr.rules import calendars
 from dask_sidr.rules.rule import Grouping, Rule
@@ -257,7 +257,7 @@ class Cycle(Rule):
         inner = None
         for more_codes, more_labels, _ in second:
             codes, n_out = codes * len(more_labels) + more_codes, n_out * len(more_labels)
-            inner = xr.Variable(parts[1], more_labels)
+            inner = self._labels(parts[1], more_labels, obj[dim].variable)
         own = codes
         if interpolates and labels[-1] == 366:
             own = labels.to_numpy()[codes] - 1
@@ -267,13 +267,21 @@ class Cycle(Rule):
             dim,
             calendars.members(obj.sizes[dim], n_out, codes, positions, reach=self.window // 2),
             "replaced",
-            labels=xr.Variable(parts[0], labels),
+            labels=self._labels(parts[0], labels, obj[dim].variable),
             inner_labels=inner,
             remark=f"over all times of the same {' and '.join(parts)}",
             interpolates=interpolates,
             stretch_to=stretch_to,
             members=(own, positions, self.window // 2),
         )
+
+    def _labels(self, part: str, values: pd.Index, times: xr.Variable) -> xr.Variable:
+        """Return the coordinate of one part. Days of the year record how they were numbered."""
+        if part != "dayofyear":
+            return xr.Variable(part, values)
+        date = first_date(times)
+        calendar = "proleptic_gregorian" if date is None else date.calendar
+        return xr.Variable(part, values, {"cycle_calendar": calendar, "cycle_leap": self.leap})
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import IO, Any, Self
 from urllib.parse import parse_qsl
 
@@ -17,14 +18,19 @@ from dask_sidr.errors import SidrError, SidrFileNotFoundError, SidrImportError, 
 from dask_sidr.io.remote import stream as blocks
 from dask_sidr.io.remote.faults import cause_of, is_transient, retried, status_of
 from dask_sidr.io.remote.requests import Info, Url, connect, is_concurrent
+from dask_sidr.io.remote.secrets import redacted, without_credentials
 
-_URL_SECRETS = re.compile(r"(?<=://)[^/@\s]*@|\?[^\s'\"]*=[^\s'\"]*")
+# A login, and a query string of named fields. The fields that choose data are kept as selectors.
+_LOGIN_AND_FIELDS = re.compile(r"(?<=://)[^/\s]*@|\?.*=.*")
 # On these servers a path is relative to the user's home.
 _URL_USER = re.compile(r"(?:ftp|ssh)://([^/@:\s]+)[^/@\s]*@")
 _PATH = str | os.PathLike
 _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "LastModified", "Last-Modified", "mtime")
-_SECRET_OPTION = re.compile(
-    "key|secret|token|pass|auth|credential|connection|cookie", re.IGNORECASE
+# Where a listing has none of those but the size, the first of these that it has is the version.
+_OTHER_VERSION_FIELDS = (
+    *("e_tag", "md5Hash", "crc32c", "CRC", "Content-MD5", "Digest", "sha", "hex", "blob_id"),
+    *("version_id", "snapshot", "updated", "last_modified", "modified", "modify"),
+    *("modificationTime", "modification_time", "created"),
 )
 # What says who is asking or how, and not for which data. The short names are those of signed URLs.
 _ACCESS = re.compile(
@@ -42,14 +48,24 @@ def is_url(path: str) -> bool:
     return "://" in path
 
 
-def without_credentials(text: str) -> str:
-    """Text in which URLs have lost their user, password and query string."""
-    return _URL_SECRETS.sub("", text) if is_url(text) else text
+def version_of(info: Info) -> tuple[str, ...]:
+    """Return the parts of an fsspec listing that change when the object is rewritten.
+
+    Checkpoints hold hashes of the result, so a version that tells objects apart must not change.
+    """
+    version = tuple(str(info[name]) for name in _VERSION_FIELDS if name in info)
+    if is_version(version):
+        return version
+    found = (info[name] for name in _OTHER_VERSION_FIELDS if info.get(name) not in (None, ""))
+    if (other := next(found, None)) is None:
+        return version
+    # One file system gives a time as a date when asked for one file, and as seconds in a listing.
+    return *version, str(other.timestamp() if isinstance(other, datetime) else other)
 
 
-def version_of(info: Mapping[str, Any]) -> tuple[str, ...]:
-    """The parts of an fsspec listing that change when the object is rewritten."""
-    return tuple(str(info[name]) for name in _VERSION_FIELDS if name in info)
+def is_version(stamp: tuple[object, ...]) -> bool:
+    """Return whether a stamp holds more than a size, so that it changes with the contents."""
+    return any(part not in ("None", "") for part in stamp[1:])
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,6 +101,25 @@ class File:
         return without_credentials(self.path)
 
     @property
+    def has_version(self) -> bool:
+        """Whether the stamp holds an ETag, checksum, generation or snapshot, or a size and time.
+
+        A member of a local zip archive has the archive's size and time.
+        """
+        return is_version(self.stamp) or self._in_local_zip
+
+    @property
+    def _in_local_zip(self) -> bool:
+        return "zip://" in self.path and "archives" in self.selectors
+
+    def recorded_version(self, info: Info) -> tuple[str, ...]:
+        """Return the version that checkpoints record for this file, or for an object beneath it.
+
+        A local zip archive's own version is among the selectors, so its members add only a size.
+        """
+        return version_of(info)[: 1 if self._in_local_zip else None]
+
+    @property
     def archives(self) -> list[str]:
         """The local files within which a URL points, as ``zip://`` does."""
         inner = [self.path.rpartition("::")[2], *_values_named("fo", self.options)]
@@ -94,8 +129,11 @@ class File:
         return [os.path.abspath(path) for path in local if self.remote and exists(path)]
 
     def description(self) -> list:
-        """Plain data that tells this file from any other, and holds no secret."""
-        return [self.name, self.selectors]
+        """Return plain data that tells this file from any other, whoever asks for it.
+
+        Any part of a query string that may choose the data is kept, so show only a hash of this.
+        """
+        return [_LOGIN_AND_FIELDS.sub("", self.path) if self.remote else self.path, self.selectors]
 
     def _current_selectors(self) -> dict[str, Any]:
         if not self.remote:
@@ -121,7 +159,7 @@ class File:
             system.invalidate_cache()
             # A web server has no listings.
             found = {} if self.path.startswith("http") else retried(system.find, root, detail=True)
-            return sorted([path[len(root) :], *version_of(info)] for path, info in found.items())
+            return sorted([p[len(root) :], *self.recorded_version(i)] for p, i in found.items())
 
     def locate(self) -> tuple[fsspec.AbstractFileSystem, str]:
         """The file system, and the path within it."""
@@ -153,7 +191,7 @@ class File:
     @property
     def _cached_as(self) -> tuple:
         # Without a date or a tag, a new version could pass for the old one.
-        return self.path, repr(self.selectors), self.stamp, len(self.stamp) < 2 and id(self.stamp)
+        return self.path, repr(self.selectors), self.stamp, self.has_version or id(self.stamp)
 
     def _check_reply(self, info: Info) -> None:
         """Mirrors may differ in an object's date, so an ETag alone decides."""
@@ -172,7 +210,7 @@ class File:
             return _stamp_of(os.stat(self.path))
         system, path = self.locate()
         system.invalidate_cache(path)
-        return version_of(retried(system.info, path))
+        return self.recorded_version(retried(system.info, path))
 
     @contextmanager
     def open(self) -> Iterator["Handle"]:
@@ -233,9 +271,7 @@ class File:
         return self.damaged(f"{what} is damaged or truncated ({cause})")
 
     def redact(self, text: str) -> str:
-        for secret in _secrets(self.options):
-            text = text.replace(secret, "***")
-        return " ".join(_URL_SECRETS.sub("", text).split())
+        return redacted(text, self.path, self.options)
 
 
 class Handle:
@@ -299,11 +335,3 @@ def _selecting(value: Any) -> Any:
     # Other objects are sessions and the like, or file systems, which have options of their own.
     options = getattr(value, "storage_options", None)
     return value if isinstance(value, int | float) else options and _selecting(options)
-
-
-def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            yield from _secrets(value)
-        elif isinstance(value, str) and value and _SECRET_OPTION.search(str(name)):
-            yield value

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import os
 import posixpath
-import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -18,14 +17,12 @@ import fsspec
 from fsspec.registry import known_implementations
 
 from dask_sidr.errors import SidrError, SidrImportError, SidrOSError, SidrTypeError, SidrValueError
-from dask_sidr.io.files import File
 from dask_sidr.io.remote.faults import cause_of, retried
 from dask_sidr.io.remote.requests import concurrently, connect
+from dask_sidr.io.remote.secrets import redacted, without_credentials
 
 SCRATCH = ".sidr/scratch"
 """Holds local files until they are whole, so that a killed writer leaves none among the chunks."""
-
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]*")
 
 
 def locate(to: Any, storage_options: Mapping[str, Any] | None = None) -> OutputPath:
@@ -48,7 +45,7 @@ class OutputPath:
 
     @property
     def name(self) -> str:
-        return _CREDENTIALS.sub("", self.url)
+        return without_credentials(self.url)
 
     @property
     def suffix(self) -> str:
@@ -148,7 +145,7 @@ class OutputPath:
         except SidrError:
             raise
         except Exception as error:
-            cause = File(self.url, self.options, selectors={}).redact(cause_of(error))
+            cause = redacted(cause_of(error), self.url, self.options)
             failure = SidrOSError(f"cannot {verb} output {self.name!r}: {cause}; {way_out}.")
             raise failure from (None if "://" in self.url else error)
 

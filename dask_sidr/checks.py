@@ -11,12 +11,15 @@ import warnings
 from collections.abc import Callable, Collection, Hashable
 from typing import Any, TypeVar
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
 from dask.utils import parse_bytes
 
-from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.compat.dask import dask_array_package_is_registered, is_dask_array_package
+from dask_sidr.compat.xarray import unread_data
+from dask_sidr.errors import SidrRuntimeError, SidrTypeError, SidrValueError
 from dask_sidr.inspection import wrapper_of
 
 # Far above any real axis, and low enough that sums of positions stay within int64.
@@ -92,8 +95,27 @@ def _tick_ns(dtype: np.dtype) -> int:
     return int(np.ones((), dtype).astype("m8[ns]").astype("i8"))
 
 
+def no_query_planning(*variables: xr.Variable) -> None:
+    """Refuse Dask arrays that are built as expressions, in this process or in these variables.
+
+    Queries read and write Dask's layered task graphs, which such arrays do not have.
+    """
+    if da.array_expr_enabled():
+        raise SidrRuntimeError(
+            "dask-sidr does not work with Dask's array.query-planning setting, which is on; "
+            "turn that setting off and start Python again"
+        )
+    arrays = map(unread_data, variables)
+    if dask_array_package_is_registered() or any(map(is_dask_array_package, arrays)):
+        raise SidrRuntimeError(
+            "dask-sidr does not work with the query-planning arrays of the dask-array package; "
+            "make the data with dask.array, and do not call dask_array.xarray.register()"
+        )
+
+
 def unwrapped(name: str, variable: xr.Variable) -> None:
-    """Refuse an array type whose units or sparsity a result would lose."""
+    """Refuse an array type that a query cannot read, or whose units or sparsity it would lose."""
+    no_query_planning(variable)
     if (wrapper := wrapper_of(variable)) is None:
         return
     package = wrapper.__module__.partition(".")[0]

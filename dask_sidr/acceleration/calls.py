@@ -61,6 +61,10 @@ class Call:
         found = variables_of(self.obj)
         if not (found := {n: v for n, v in found.items() if v.chunks is not None}):
             raise Decline("its data is not backed by Dask")
+        # This imports Dask's arrays, which a script on NumPy data must not pay for.
+        from dask_sidr.checks import no_query_planning
+
+        no_query_planning(*found.values())
         if not (found := {n: v for n, v in found.items() if is_plain(v)}):
             raise Decline("its data is empty, or not NumPy's real numbers")
         costly = self.kind in ("rolling", "xclim") or self.name in ("median", "quantile")

@@ -1,5 +1,6 @@
 """Dask's undocumented names, and the insides of its layers."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -56,6 +57,26 @@ def empty_chunk(array: Any) -> Any:
 
 def has_numpy_chunks(array: Any) -> bool:
     return isinstance(array, da.Array) and type(array._meta) is np.ndarray
+
+
+def is_dask_array_package(array: object) -> bool:
+    """Return whether an array comes from dask-array, a package that is separate from Dask."""
+    return type(array).__module__.partition(".")[0] == "dask_array"
+
+
+def dask_array_package_is_registered() -> bool:
+    """Return whether xarray has been told to make its chunked arrays with dask-array."""
+    controls = sys.modules.get("dask_array.xarray")
+    return controls is not None and controls.isactive()
+
+
+@optional_attributes
+def dtype_before_cast(array: da.Array) -> np.dtype | None:
+    """Return the dtype that an array had before ``astype``, or None if that is not its last step."""
+    if not _applies(array.dask.layers[array.name], astype):
+        return None
+    (before,) = array.dask.dependencies[array.name]
+    return (array.dask.layers[before].collection_annotations or {}).get("dtype")
 
 
 @optional_attributes

@@ -21,9 +21,9 @@ def _add_run(values: Array, at: int, weights: Array, within: int, n: int, spare:
         add_weighted(values, at + i, weights, within + i, n - i, spare)
         i += LANES
     for k in range(i, n):
-        term = values[at + k] * weights[within + k]
-        if term == term:
-            spare[0] += term
+        value = values[at + k]
+        if value == value:
+            spare[0] += value * weights[within + k]
             spare[LANES] += weights[within + k]
             spare[2 * LANES] += 1
 
@@ -46,10 +46,11 @@ def _fold(
                     for i in range(start, stop):
                         cell, other = u(at + i * lanes), u(within + i * lanes)
                         for k in range(u(lanes)):
-                            term, out = values[cell + k] * weights[other + k], to + k
-                            sums[out + out] += term if term == term else 0.0
-                            sums[out + out + u(1)] += weights[other + k] if term == term else 0.0
-                            counts[out] += term == term
+                            value, weight, out = values[cell + k], weights[other + k], to + k
+                            valid = value == value
+                            sums[out + out] += value * weight if valid else 0.0
+                            sums[out + out + u(1)] += weight if valid else 0.0
+                            counts[out] += valid
                 if lanes == 1:
                     sums[to + to] += take_sum(spare, 0)
                     sums[to + to + u(1)] += take_sum(spare, LANES)
@@ -59,7 +60,10 @@ def _fold(
 def fold(
     sums: Array, counts: Array, values: Array, weights: Array, groups: Sequence[Ranges]
 ) -> None:
-    """Add to the complex ``sums`` each valid cell's ``weight * value + 1j * weight``."""
+    """Add to the complex ``sums`` each valid cell's ``weight * value + 1j * weight``.
+
+    An infinite cell is valid, so with a weight of zero it makes the sum NaN, as in xarray.
+    """
     where = stencil(values.shape, groups)
     # Weights that repeat along the first axes are not copied out along them.
     lead = min([len(where.axes) - 1, *(a for a, n in enumerate(weights.shape) if n > 1)])

@@ -17,7 +17,8 @@ class Weighted(Algebraic):
     """A weighted sum or mean, as the complex sum of ``weight * value + 1j * weight``.
 
     A sum of integers with integer weights is an exact sum of their products. It states the larger
-    costs of the complex sum, so that the plan does not depend on the weights.
+    costs of the complex sum, so that the plan does not depend on the weights. A result in floating
+    point has the statistic's ``dtype`` if it has one, and otherwise follows the values.
     """
 
     takes_values = False
@@ -28,6 +29,8 @@ class Weighted(Algebraic):
         super().__init__(spec, statistic, setting)
         dtype = setting.dtype.newbyteorder("=")
         self.dtype = dtype if dtype.kind in "mM" else float_like(dtype)
+        if statistic.dtype is not None:
+            self.dtype = np.dtype(statistic.dtype)
         self.work_dtype = np.dtype(np.complex128)
         self.state_bytes = sum(array.nbytes for array in self.start((1,)))
         cast = cast_bytes(setting.dtype, exact_float(dtype)) + (dtype.kind in "mM")

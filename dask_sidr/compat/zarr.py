@@ -3,6 +3,8 @@
 from typing import Any
 
 import zarr
+from zarr.abc.buffer import Buffer
+from zarr.storage import MemoryStore
 
 from dask_sidr.compat import need, need_attribute
 
@@ -24,6 +26,5 @@ def get_bytes(store: Any, key: str, part: Any) -> Any:
     return None if buffer is None else buffer.as_numpy_array()
 
 
-def memory_contents(store: Any) -> list:
-    held = need_attribute(store, "_store_dict")
-    return [[key, held[key].to_bytes()] for key in sorted(held)]
+def memory_contents(store: MemoryStore) -> dict[str, Buffer]:
+    return need_attribute(store, "_store_dict")

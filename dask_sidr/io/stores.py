@@ -1,24 +1,39 @@
 """Names a Zarr store object as a File, so that it has an identity and outputs keep off it."""
 
 import os
-import uuid
-from typing import Any
+from dataclasses import dataclass
 
 from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, WrapperStore, ZipStore
 
+from dask_sidr.compat.icechunk import Session, repository_of
 from dask_sidr.compat.zarr import memory_contents, wrapped_store
 from dask_sidr.errors import SidrValueError
-from dask_sidr.io.files import File
+from dask_sidr.io.files import File, is_version
 from dask_sidr.io.fingerprint import fingerprint
 
 ICECHUNK = "icechunk://"
 
 
-def file_behind(store: Any, node: str = "") -> File | None:
-    """The folder, archive or URL that holds a node of a store, if that is known."""
+@dataclass(frozen=True)
+class Backing:
+    """What is known of the data behind a store object. Its File has this as an option.
+
+    ``place`` is the folder, archive, URL or repository, if there is one. With ``can_change``, the
+    store's objects may be rewritten there while they are read.
+    """
+
+    place: File | None
+    has_version: bool
+    can_change: bool = False
+
+
+def file_behind(store: Store, node: str = "") -> File | None:
+    """Return the folder, archive, URL or repository that holds a node of a store, if known."""
     if isinstance(store, WrapperStore):
         return file_behind(wrapped_store(store), node)
+    if session := session_of(store):
+        return File(path) if (path := repository_of(session)) else None
     if isinstance(store, LocalStore | ZipStore):
         return File(
             os.path.abspath(store.root / node if isinstance(store, LocalStore) else store.path)
@@ -32,27 +47,51 @@ def file_behind(store: Any, node: str = "") -> File | None:
 
 
 def file_of(store: Store) -> File:
-    """Zarr's own stores of folders and URLs are read as those. Any other is read through itself."""
+    """Return the File that stands for a store object.
+
+    Zarr's own stores of folders and URLs are read as those. Any other is read through itself.
+    """
     behind = file_behind(store)
     if behind and type(store) in (LocalStore, FsspecStore):
         return behind
-    if hasattr(session := getattr(store, "session", None), "snapshot_id"):
-        return _of_session(store, session)
+    if session := session_of(store):
+        if not session.read_only:
+            raise SidrValueError(
+                "source is the store of a writable Icechunk session, whose values can still "
+                "change; commit it, and pass repo.readonly_session(...).store"
+            )
+        options = {"store": store, "backing": Backing(behind, has_version=True)}
+        return File(f"{ICECHUNK}{session.snapshot_id}", options, selectors={})
+    version: object = None
+    backing = Backing(None, has_version=False)
     if behind:
-        version: Any = [behind.description(), behind.listing()]
-    else:
-        # Where nothing can show that two stores are the same, they are taken to differ.
-        version = memory_contents(store) if isinstance(store, MemoryStore) else uuid.uuid4().hex
-    options = {"store": store, "fo": behind and behind.path}
+        listing = behind.listing()
+        version = [behind.description(), listing]
+        versioned = bool(listing) and all(is_version(tuple(stamp)) for _, *stamp in listing)
+        is_archive = not behind.remote and os.path.isfile(behind.path)
+        backing = Backing(behind.stamped() if is_archive else behind, versioned, can_change=True)
+    elif isinstance(store, MemoryStore):
+        held = memory_contents(store)
+        version = [[key, held[key].to_bytes()] for key in sorted(held)]
+        backing = Backing(None, has_version=type(store) is MemoryStore)
+        # The copy shares the bytes, and is not touched by later writes to the user's store.
+        store = MemoryStore(dict(held), read_only=True) if backing.has_version else store
+    options = {"store": store, "backing": backing}
     return File(
         f"zarr://{type(store).__name__}", options, selectors={"version": fingerprint(version)}
     )
 
 
-def _of_session(store: Store, session: Any) -> File:
-    if not session.read_only:
-        raise SidrValueError(
-            "source is the store of a writable Icechunk session, whose values can still change; "
-            "commit it, and pass repo.readonly_session(...).store"
-        )
-    return File(f"{ICECHUNK}{session.snapshot_id}", {"store": store}, selectors={})
+def lasting_name(file: File) -> str:
+    """Return a name without secrets that stays the same when a file's contents are updated.
+
+    For a store object, that is the name of the folder, archive, URL or repository behind it.
+    """
+    backing = file.options.get("backing")
+    return ((backing and backing.place) or file).name
+
+
+def session_of(store: Store) -> Session | None:
+    """Return the Icechunk session that a store belongs to, if it is such a store."""
+    session = getattr(store, "session", None)
+    return session if hasattr(session, "snapshot_id") else None

@@ -86,6 +86,10 @@ class MonthsLayout(Layout):
     def version(self, thorough: bool) -> tuple:
         return (*self.stored.version(thorough), self.months, repr(self.packing))
 
+    @property
+    def has_version(self) -> bool:
+        return self.stored.has_version
+
     @contextmanager
     def open(self, buffers: Buffers) -> Iterator[Fill]:
         with self.stored.open(buffers) as fill_stored:

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 import zarr
 
-from dask_sidr.io.files import File
+from dask_sidr.io.files import File, is_version, version_of
 from dask_sidr.io.formats.zarr_chunks import ABSENT, ChunkFormat, chunk_format_of, key_format_of
 from dask_sidr.io.formats.zarr_objects import (
     MOST_PINNED,
@@ -101,7 +101,17 @@ class RemoteZarrLayout(Layout):
 
     @property
     def files(self) -> list[File]:
-        return [self.file, *getattr(self.objects, "local_files", ())]
+        backing = self.file.options.get("backing")
+        behind = [backing.place] if backing and backing.place else []
+        return [self.file, *behind, *getattr(self.objects, "local_files", ())]
+
+    @property
+    def has_version(self) -> bool:
+        if backing := self.file.options.get("backing"):
+            return backing.has_version
+        self.contents(in_full=False)
+        infos = filter(None, self.learnt.get("versions", {}).values())
+        return all(is_version(version_of(info)) for info in infos)
 
     @property
     def _grid(self) -> list[range]:

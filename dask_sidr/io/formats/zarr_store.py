@@ -177,6 +177,10 @@ class ZarrLayout(Layout):
         digest = self._full_digest if thorough and not sample.complete else sample.digest
         return digest, self.chunk_files.metadata.stamp
 
+    @property
+    def has_version(self) -> bool:
+        return True
+
     @cached_property
     def _full_digest(self) -> str:
         with self.file.blamed(f"the listing of {self.name!r}"):

@@ -74,6 +74,11 @@ class Layout(ABC):
         return None
 
     @property
+    def has_version(self) -> bool:
+        """Whether every object that it reads has a version, which shows when it is rewritten."""
+        return self.file.has_version
+
+    @property
     def files(self) -> list[File]:
         return [self.file]
 

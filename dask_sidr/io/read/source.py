@@ -14,6 +14,9 @@ from dask_sidr.io.files import File
 Box = tuple[slice, ...]
 """One half-open slice per axis, with explicit bounds and no step."""
 
+Positions = range | np.ndarray
+"""The positions that are selected along one axis."""
+
 Read = Callable[[Sequence[slice | np.ndarray]], np.ndarray]
 """Gives the decoded values at a product of ascending positions.
 

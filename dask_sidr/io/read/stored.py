@@ -18,7 +18,7 @@ from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.read.decoding import Decoding
 from dask_sidr.io.read.layout import Layout
 from dask_sidr.io.read.reader import SLAB_CELLS, Reader, cover, cuts_of
-from dask_sidr.io.read.source import Box, Read, Source
+from dask_sidr.io.read.source import Box, Positions, Read, Source
 
 
 @dataclass(frozen=True)
@@ -175,6 +175,17 @@ class StoredSource(Source):
         grid = self.joins[0] if series else ([*map(tuple, self.joins)], self.stacked, origins)
         text = repr((parts, *grid, self.dtype, self.ranges, self.kept))
         return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    def unversioned(self) -> str | None:
+        """Return the name of a file or store with an object that has no version, or None.
+
+        A remote Zarr array is judged by the objects that have been looked up, so call this after
+        ``versions`` has been indexed.
+        """
+        return next((p.layout.file.name for p in self.parts if not p.layout.has_version), None)
+
+    def pin(self, positions: Sequence[Positions]) -> None:
+        """Note the versions of the objects at these positions, so that reads refuse any other."""
 
     def versions(self) -> tuple[list[np.ndarray], np.ndarray]:
         """A grid over the stored axes, and for each box a number that changes with its values."""

@@ -23,6 +23,9 @@ from dask_sidr.expression.steps import Slot, Step
 Axes = Sequence[int | None]
 """For each new axis, the old one that it is, or None for one of length 1."""
 
+OfSource = Callable[[AnySource], object]
+OfStep = Callable[[Step], object]
+
 
 class Node(ABC):
     """A lazy array."""
@@ -47,12 +50,12 @@ class Node(ABC):
         """The same tree, with each leaf replaced."""
 
     @abstractmethod
-    def description(self, of_source: Callable[[AnySource], Any]) -> Any:
+    def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> Any:
         """Plain data that depends on no chunking. Unfinished outputs hold its hash."""
 
     @cached_property
     def token(self) -> str:
-        described = self.description(lambda source: source.token)
+        described = self.description(lambda source: source.token, Step.identity)
         return described if isinstance(described, str) else tokenize(described)
 
     @property
@@ -111,7 +114,7 @@ class View(Node):
     def with_views(self, change: Callable[["View"], Node]) -> Node:
         return change(self)
 
-    def description(self, of_source: Callable[[AnySource], Any]) -> Any:
+    def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> Any:
         if self.is_whole:
             return of_source(self.source)
         positions = list(map(axis_positions.description, self.positions))
@@ -149,9 +152,9 @@ class Cellwise(Node):
     def with_views(self, change: Callable[[View], Node]) -> Node:
         return replace(self, operands=tuple(each.with_views(change) for each in self.operands))
 
-    def description(self, of_source: Callable[[AnySource], Any]) -> Any:
-        operands = [operand.description(of_source) for operand in self.operands]
-        steps = [step.description() for step in self.steps]
+    def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> Any:
+        operands = [operand.description(of_source, of_step) for operand in self.operands]
+        steps = list(map(of_step, self.steps))
         return {"operands": operands, "steps": steps, "shape": self.shape}
 
 
@@ -194,8 +197,11 @@ class Concat(Node):
     def with_views(self, change: Callable[[View], Node]) -> Node:
         return replace(self, parts=tuple(part.with_views(change) for part in self.parts))
 
-    def description(self, of_source: Callable[[AnySource], Any]) -> Any:
-        return {"parts": [part.description(of_source) for part in self.parts], "axis": self.axis}
+    def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> Any:
+        return {
+            "parts": [part.description(of_source, of_step) for part in self.parts],
+            "axis": self.axis,
+        }
 
 
 @dataclass(frozen=True, eq=False)
@@ -241,9 +247,9 @@ class Flat(Node):
     def with_views(self, change: Callable[[View], Node]) -> Node:
         return replace(self, parts=(self.parts[0].with_views(change),))
 
-    def description(self, of_source: Callable[[AnySource], Any]) -> Any:
+    def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> Any:
         cells = self.axis, self.count, axis_positions.description(self.positions)
-        return {"flat": self.parts[0].description(of_source), "cells": cells}
+        return {"flat": self.parts[0].description(of_source, of_step), "cells": cells}
 
 
 def broadcast(node: Node, shape: tuple[int, ...]) -> Node:
@@ -271,7 +277,7 @@ def cellwise(function: Callable, *arguments: Any, **options: Any) -> Node:
     steps: list[Step] = []
 
     def slot_of(step: Step) -> Slot:
-        if (token := tokenize(step.description())) not in slots:
+        if (token := tokenize(step.identity())) not in slots:
             slots[token] = Slot(len(slots))
             steps.append(step)
         return slots[token]
@@ -321,7 +327,7 @@ def _one_program(parts: Sequence[Any], axis: int) -> Cellwise | None:
     if not all(isinstance(part, Cellwise) for part in parts):
         return None
     programs = {
-        tokenize([step.description() for step in part.steps], [o.dtype for o in part.operands])
+        tokenize([step.identity() for step in part.steps], [o.dtype for o in part.operands])
         for part in parts
     }
     if len(programs) > 1:

@@ -5,6 +5,8 @@ Every step gives the bits that NumPy gives. A ufunc is NumPy's own loop, told wh
 
 import itertools
 import operator
+import sys
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -35,6 +37,10 @@ _UFUNC_NAMES = {
     "xor": "bitwise_xor",
 }
 _UFUNCS = {getattr(operator, name): getattr(np, ufunc) for name, ufunc in _UFUNC_NAMES.items()}
+
+
+# Holding each function keeps its address from passing to another.
+_FUNCTION_TOKENS: dict[Callable, str] = {}
 
 
 def cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -76,6 +82,26 @@ class Step:
         arguments = [a.number if isinstance(a, Slot) else _literal(a) for a in self.arguments]
         return {"function": self.function.__name__, "arguments": arguments, "options": options}
 
+    @property
+    def is_known(self) -> bool:
+        """Whether the function is Python's, NumPy's, SciPy's or this package's, not a user's."""
+        return self._is_builtin or _belongs_to(self.function, "scipy.special")
+
+    @property
+    def _is_builtin(self) -> bool:
+        home = str(getattr(self.function, "__module__", None))
+        own = [home] if home.startswith("dask_sidr.") else []
+        return any(_belongs_to(self.function, module) for module in ("numpy", "operator", *own))
+
+    def identity(self) -> dict[str, object]:
+        """Return the description, with a token for any function whose name another may share."""
+        if self._is_builtin:
+            return self.description()
+        if self.is_known:
+            return self.description() | {"from": "scipy"}
+        token = _FUNCTION_TOKENS.setdefault(self.function, uuid.uuid4().hex)
+        return self.description() | {"from": token}
+
     def run(self, values: Sequence[np.ndarray], out: np.ndarray) -> None:
         """Fill ``out``, which has the shape of the arguments broadcast together."""
         arguments = [values[a.number] if isinstance(a, Slot) else a for a in self.arguments]
@@ -87,6 +113,11 @@ class Step:
             _choose(out, *arguments)
         else:
             out[...] = self.function(*arguments, **self.options)
+
+
+def _belongs_to(function: Callable, module: str) -> bool:
+    """Return whether the module holds this very function under the function's name."""
+    return getattr(sys.modules.get(module), function.__name__, None) is function
 
 
 def _literal(value: Any) -> list[str]:

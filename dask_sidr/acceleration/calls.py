@@ -55,6 +55,13 @@ class Call:
         values = list(self.arguments.values())
         return hooks.operand_of(self.kind, values[self.name == "resample_doy"])
 
+    @property
+    def is_on_labels(self) -> bool:
+        """Whether it is a call of xarray on one loaded line of values, such as a time axis."""
+        obj = vars(self).get("obj")  # It is absent if the call's arguments could not be read.
+        is_line = isinstance(obj, xr.DataArray) and obj.ndim <= 1 and obj.chunks is None
+        return is_line and self.kind != "xclim"
+
     @cached_property
     def variables(self) -> dict[Hashable, xr.Variable]:
         """Those that are worth taking. A DataArray's one is called ``...``."""

@@ -7,15 +7,14 @@ import numpy as np
 import xarray as xr
 
 from dask_sidr.acceleration.calls import Call, Decline, is_plain
+from dask_sidr.acceleration.chunks import Dims, rechunked
 from dask_sidr.acceleration.engine import Along, expanded, reduced
 from dask_sidr.acceleration.templates import filled, stand_in, template_of
 from dask_sidr.compat import hooks
-from dask_sidr.expression.nodes import Cellwise
-from dask_sidr.expression.steps import cast
-from dask_sidr.graph.inputs import Input
+from dask_sidr.compat.dask import dtype_before_cast
 from dask_sidr.operators.table import statistic_of
 from dask_sidr.rules import calendars
-from dask_sidr.rules.groupings import resolve
+from dask_sidr.rules.maps import listed_axis
 
 # NumPy's names for Hyndman and Fan's alpha and beta.
 _METHODS = {
@@ -42,10 +41,10 @@ def take(call: Call) -> Any:
     return _STEPS[call.name](call)
 
 
-def _template(call: Call, **chunks: Any) -> Any:
+def _template(call: Call, joined: Dims | None = None) -> xr.DataArray:
     """The call's result on a stand-in for its first argument."""
     name, first = next(iter(call.arguments.items()))
-    first = stand_in(first, [...]).chunk(chunks)
+    first = stand_in(first, [...], joined)
     args, kwargs = call.args, dict(call.kwargs)
     if args:
         args = (first, *args[1:])
@@ -71,7 +70,8 @@ def _percentiles(call: Call) -> xr.DataArray:
     found = xr.DataArray(values, {"dayofyear": kept}).rename(quantile="percentiles")
     if len(kept) < len(days):
         found = hooks.xclim_calendar().adjust_doy_calendar(found, array)
-    return filled(template, lambda _: found.variable)
+    ours = rechunked(found.variable, [array.variable], lambda dims: _template(call, dims).variable)
+    return filled(template, lambda _: ours)
 
 
 def _by_step(call: Call) -> xr.DataArray:
@@ -81,7 +81,10 @@ def _by_step(call: Call) -> xr.DataArray:
     template = _template(call)
     by_day = hooks.xclim_calendar().adjust_doy_calendar(by_day, array)
     positions = by_day.indexes["dayofyear"].get_indexer(array.time.dt.dayofyear.values)
-    return filled(template, lambda _: expanded(by_day.variable, "dayofyear", "time", positions))
+    ours = expanded(by_day.variable, "dayofyear", "time", positions)
+    # xclim takes its chunks from lazy thresholds, and loaded ones must not cut the data later.
+    steps = array.variable[{dim: 0 for dim in array.dims if by_day.chunks and dim != "time"}]
+    return filled(template, lambda _: rechunked(ours, [steps, by_day.variable]))
 
 
 def _runs(call: Call) -> xr.DataArray:
@@ -95,25 +98,18 @@ def _runs(call: Call) -> xr.DataArray:
         name = options.get("statistic", options.get("reducer"))
     if name not in _MEASURES or not before or freq is None:
         raise Decline("it is not the longest, the number or the total of each period's runs")
-    if not _is_truth(array):
+    if not any(dtype == np.bool_ for dtype in (array.dtype, dtype_before_cast(array.data))):
         raise Decline("its condition may hold NaN, which xclim's runs treat in their own way")
-    axis = resolve(array, dim, freq, "exact").axis
+    # These are xarray's periods. A query's own would follow the bounds, and end at gaps in time.
+    (periods,) = hooks.groups_of(template_of(lambda: array.resample({dim: freq})))
+    axis = listed_axis(periods.codes.values.reshape(1, -1), len(periods.labels))
     if not axis.smallest:
         raise Decline("some of its periods are empty")
     # xclim's dtype depends on whether a period lies in one chunk.
-    template = _template(call, **{dim: array.chunksizes[dim]})
+    template = _template(call, Dims(array.dims) - {dim})
     statistic = statistic_of("runs", _MEASURES[name], options.get("window", 1))
-    rules = [Along((dim,), axis, (dim,))]
-    return filled(template, lambda _: reduced(array.variable, rules, statistic))
-
-
-def _is_truth(array: xr.DataArray) -> bool:
-    """Whether it is boolean, or was just cast from that."""
-    tree = Input.of(array.data).tree
-    if not isinstance(tree, Cellwise) or not tree.steps or tree.steps[-1].function is not cast:
-        return array.dtype == bool
-    slots: Any = (*tree.operands, *tree.steps)
-    return slots[tree.steps[-1].arguments[0].number].dtype == bool
+    ours = reduced(array.variable, [Along((dim,), axis, (dim,))], statistic)
+    return filled(template, lambda _: rechunked(ours, [array.variable]))
 
 
 _STEPS = {"percentile_doy": _percentiles, "resample_doy": _by_step, "resample_and_rl": _runs}

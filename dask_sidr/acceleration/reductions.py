@@ -1,7 +1,8 @@
 """xarray's reductions as queries. Where the two could differ in a value, the call is declined."""
 
 from collections.abc import Callable, Hashable, Iterable
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import dask.array as da
@@ -9,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from dask_sidr.acceleration.calls import Call, Decline, is_plain, variables_of
+from dask_sidr.acceleration.chunks import Dims, rechunked
 from dask_sidr.acceleration.engine import Along, reduced, whole
 from dask_sidr.acceleration.templates import (
     filled,
@@ -49,7 +51,17 @@ def take(call: Call) -> Any:
             groups.labels
         ):
             raise Decline("its groups come in an unusual order")
-    return filled(template, lambda name: chosen[name]())
+    weights = [call.args[0].weights.variable] if call.kind == "weighted" else []
+
+    @cache
+    def rehearsed(joined: Dims) -> dict[Hashable, xr.Variable]:
+        return variables_of(_run(call, partial(stand_in, names=chosen, joined=joined)))
+
+    def values(name: Hashable) -> xr.Variable:
+        operands = [call.variables[name], *weights]
+        return rechunked(chosen[name](), operands, lambda joined: rehearsed(joined)[name])
+
+    return filled(template, values)
 
 
 def _run(call: Call, change: Callable[[Any], Any]) -> Any:
@@ -183,14 +195,31 @@ def _of_weights(call: Call, name: Hashable, values: xr.Variable) -> Values | Non
     weights, sizes = array.variable, {**values.sizes, **array.sizes}
     if not is_plain(weights):
         raise Decline("its weights are not NumPy's real numbers")
-    if call.name in ("var", "std") and (weights.chunks is not None or (weights < 0).any()):
-        raise Decline("the weights of its spread may be negative")
+    if weights.chunks is None and not np.isfinite(weights.values).all():
+        raise Decline("some of its weights are infinite")
+    if values.dtype.kind == weights.dtype.kind == "b":
+        raise Decline("xarray adds booleans with boolean weights as a logical or")
     dims = _dims(call, sizes, sizes)
     if not dims or not set(dims) <= sizes.keys():
         return None
-    statistic = _statistic(call, values)
-    rules = whole({dim: sizes[dim] for dim in dims})
-    return partial(reduced, values.set_dims(sizes), rules, statistic, weights)
+    cells, rules = values.set_dims(sizes), whole({dim: sizes[dim] for dim in dims})
+    skipna = call.arguments["skipna"]
+
+    def weighted(name: str, terms: xr.Variable, skipna: bool | None = None) -> xr.Variable:
+        statistic = statistic_of(name, skipna=skipna)
+        # A query's result has the precision of its data, and xarray's that of the weights too.
+        if terms.dtype.kind == "f":
+            statistic = replace(statistic, dtype=np.result_type(terms.dtype, weights.dtype))
+        return reduced(terms, rules, statistic, weights)
+
+    def spread() -> xr.Variable:
+        """Take xarray's own steps, which decide what infinite cells and negative weights give."""
+        squares = weighted("sum", (cells - weighted("mean", cells)) ** 2, skipna)
+        total = weighted("sum", cells.notnull().astype(np.float32))
+        variance = squares / total.where(total != 0)
+        return variance if call.name == "var" else variance**0.5
+
+    return spread if call.name in ("var", "std") else partial(weighted, call.name, cells, skipna)
 
 
 _PLANNERS = {

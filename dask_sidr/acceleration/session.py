@@ -1,8 +1,6 @@
 """``accelerate``: installs the hooks, sends each call one way or the other, and reports."""
 
 import functools
-import inspect
-import os
 import pkgutil
 import threading
 import warnings
@@ -12,6 +10,7 @@ from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
+from dask_sidr.acceleration.callers import calling_package, users_line
 from dask_sidr.acceleration.calls import Call, Decline
 from dask_sidr.compat import hooks
 from dask_sidr.compat.imports import AfterImport
@@ -21,8 +20,6 @@ from dask_sidr.errors import SidrError, SidrTypeError
 _TAKERS = {"arithmetic": "arithmetic:take", "xclim": "indices:take"}
 # A loop of small calls must not fill the memory.
 _MOST_LISTED = 10_000
-_MOST_SHOWN = 10
-_LIBRARIES = ("dask_sidr.", "xarray.", "xclim.")
 
 
 class Declined(NamedTuple):
@@ -41,12 +38,25 @@ class Report:
         The calls that run on this engine, each with the line that made it.
     declined : list of (call, reason)
         Those that were left to their own library. Each list keeps its first 10,000.
+        The printed report counts every call.
     """
 
     def __init__(self, force: bool) -> None:
         self.taken: list[str] = []
         self.declined: list[Declined] = []
         self._force = force
+        self._package = calling_package()
+        self._taken, self._declined = Counter[str](), Counter[str]()
+
+    def _add(self, call: str, reason: str | None) -> None:
+        if reason is None:
+            self._taken[call] += 1
+            if len(self.taken) < _MOST_LISTED:
+                self.taken.append(call)
+        else:
+            self._declined[f"{call}: {reason}"] += 1
+            if len(self.declined) < _MOST_LISTED:
+                self.declined.append(Declined(call, reason))
 
     def __enter__(self) -> Self:
         return self
@@ -60,10 +70,11 @@ class Report:
                 _undo.close()
 
     def __repr__(self) -> str:
-        lines = [f"dask-sidr took {len(self.taken)} calls and declined {len(self.declined)}."]
-        declined = (f"{call}: {reason}" for call, reason in self.declined)
-        for verb, calls in ("took", self.taken), ("declined", declined):
-            for call, count in Counter(calls).most_common(_MOST_SHOWN):
+        lines = [
+            f"dask-sidr took {self._taken.total()} calls and declined {self._declined.total()}."
+        ]
+        for verb, calls in ("took", self._taken), ("declined", self._declined):
+            for call, count in calls.items():
                 lines.append(f"  {verb} {call}" + (f" ({count} times)" if count > 1 else ""))
         return "\n".join(lines)
 
@@ -83,7 +94,8 @@ def accelerate(*, force: bool = False) -> Report:
 
     It covers the reductions of ``resample``, ``groupby``, ``rolling``, ``coarsen`` and
     ``weighted``, grouped arithmetic, ``quantile`` and ``median``, where their data is backed by
-    Dask. Results are xarray's but for rounding and chunks. Any other call is left to xarray.
+    Dask. Results are xarray's but for rounding and chunks, and a dimension that xarray returns
+    in one chunk stays whole. Any other call is left to xarray.
 
     Parameters
     ----------
@@ -123,7 +135,7 @@ def _note_changes(names: Iterable[str]) -> None:
             warnings.warn(
                 f"this {library} differs from those that dask-sidr knows ({name} is missing), so "
                 "some calls are not accelerated; upgrade dask-sidr",
-                stacklevel=_callers_frame()[0],
+                stacklevel=users_line().stacklevel,
             )
 
 
@@ -164,19 +176,10 @@ def _attempt(call: Call) -> tuple[Any, str | None]:
 
 
 def _record(reports: list[Report], call: Call, reason: str | None) -> None:
-    frame = _callers_frame()[1]
-    text = f"{call} at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-    for report in reports:
-        if reason is None and len(report.taken) < _MOST_LISTED:
-            report.taken.append(text)
-        elif reason and len(report.declined) < _MOST_LISTED:
-            report.declined.append(Declined(text, reason))
-
-
-def _callers_frame() -> tuple[int, Any]:
-    """The user's own frame, and how far above this function's caller it is."""
-    frame: Any = inspect.currentframe()
-    level = 0
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
-        frame, level = frame.f_back, level + 1
-    return level, frame
+    line = users_line(reports[-1]._package)
+    # xclim counts the time steps of each period for nearly every indicator. That is no user's data.
+    if reason and not line.is_direct and call.is_on_labels:
+        return
+    with _lock:
+        for report in reports:
+            report._add(f"{call} at {line.place}", reason)

@@ -5,15 +5,19 @@ take is one Dask chunk that is never computed. That builds next to no graph.
 """
 
 from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import dask.array as da
 import numpy as np
 import xarray as xr
+from dask.tokenize import tokenize
 
 from dask_sidr.acceleration.calls import Decline, variables_of
+from dask_sidr.inspection import Labelled
 
 _STAND_IN = "stand-in"
+
+T = TypeVar("T")
 
 
 def with_data(obj: Any, data: Mapping[Hashable, Any]) -> Any:
@@ -26,19 +30,27 @@ def with_data(obj: Any, data: Mapping[Hashable, Any]) -> Any:
     return obj
 
 
-def stand_in(obj: Any, names: Collection[Hashable]) -> Any:
+def stand_in(
+    obj: Labelled, names: Collection[Hashable], joined: Collection[Hashable] | None = None
+) -> Labelled:
+    """Return a copy in which the named variables are never computed.
+
+    They have one chunk along the dimensions in ``joined``, which are all of them by default.
+    """
     if isinstance(obj, xr.DataArray) and obj.name in obj.coords:
         raise Decline("its data is one of its own coordinates")
     variables = variables_of(obj)
-    return with_data(obj, {name: _unread(variables[name]) for name in names})
+    return with_data(obj, {name: _unread(variables[name], joined) for name in names})
 
 
-def _unread(variable: xr.Variable) -> da.Array:
-    name = f"{_STAND_IN}-{variable.shape}{variable.dtype}"
-    return da.empty(variable.shape, dtype=variable.dtype, chunks=-1, name=name)
+def _unread(variable: xr.Variable, joined: Collection[Hashable] | None) -> da.Array:
+    own = {} if joined is None else variable.chunksizes
+    chunks = tuple(-1 if dim in (joined or ()) else own.get(dim, -1) for dim in variable.dims)
+    name = f"{_STAND_IN}-{tokenize(variable.shape, variable.dtype, chunks)}"
+    return da.empty(variable.shape, dtype=variable.dtype, chunks=chunks, name=name)
 
 
-def template_of(make: Callable[[], Any]) -> Any:
+def template_of(make: Callable[[], T]) -> T:
     try:
         return make()
     except Decline:

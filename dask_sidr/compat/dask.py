@@ -72,7 +72,7 @@ def dask_array_package_is_registered() -> bool:
 
 @optional_attributes
 def dtype_before_cast(array: da.Array) -> np.dtype | None:
-    """Return the dtype that an array had before ``astype``, or None if that is not its last step."""
+    """Return the dtype that an array had before its last step, if that step is ``astype``."""
     if not _applies(array.dask.layers[array.name], astype):
         return None
     (before,) = array.dask.dependencies[array.name]

@@ -4,9 +4,11 @@ Neither library has a hook for this. A function here raises AttributeError if th
 """
 
 import copy
+import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from dask_sidr.compat import need
@@ -43,30 +45,41 @@ def hook_xarray(wrap: Wrap, undo: ExitStack) -> Iterator[str]:
 
 def hook_xclim(wrap: Wrap, undo: ExitStack) -> Iterator[str]:
     """The same for xclim, which has been imported."""
-    modules = [module for name, module in [*sys.modules.items()] if name.startswith("xclim.")]
     if not str(getattr(sys.modules["xclim"], "__version__", "")).startswith(("0.", "1.")):
         yield "a version of xclim below 2"
         return
     for name in "percentile_doy", "resample_doy", "resample_and_rl":
         homes = (sys.modules.get(home) for home in ("xclim.core.calendar", *_RUN_LENGTHS))
         function = next((vars(home)[name] for home in homes if home and name in vars(home)), None)
-        inner = getattr(function, "__wrapped__", None)
-        cells = [
-            c for c in getattr(function, "__closure__", None) or () if c.cell_contents is inner
-        ]
-        if function is None:
-            yield f"xclim's {name}"
-        elif cells:
-            # Scripts import it by name, so the hook goes inside its decorator, where all see it.
-            undo.callback(setattr, cells[0], "cell_contents", inner)
-            cells[0].cell_contents = wrap("xclim", name, cells[0].cell_contents)
+        # The hook goes inside any decorators, which then treat its result as they would xclim's.
+        function = inspect.unwrap(function) if function else None
+        if isinstance(function, FunctionType) and not function.__closure__:
+            _redirect(function, wrap("xclim", name, _copy_of(function)), undo)
         else:
-            hook = wrap("xclim", name, function)
-            for module in (module for module in modules if vars(module).get(name) is function):
-                _replace(module, name, hook, undo)
+            yield f"xclim's {name}"
 
 
-def _replace(owner: Any, name: str, new: Callable, undo: ExitStack) -> None:
+def _copy_of(function: FunctionType) -> FunctionType:
+    twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    twin.__kwdefaults__, twin.__annotations__ = function.__kwdefaults__, function.__annotations__
+    return twin
+
+
+def _redirect(function: FunctionType, hook: Callable, undo: ExitStack) -> None:
+    """Make the function itself call the hook, so that names imported earlier reach it too."""
+
+    def forward(*args: object, _sidr_hook: Callable, **kwargs: object) -> object:
+        return _sidr_hook(*args, **kwargs)
+
+    _replace(function, "__signature__", inspect.signature(function), undo)
+    keywords = (function.__kwdefaults__ or {}) | {"_sidr_hook": hook}
+    # In this order, a call from another thread finds the function whole at every moment.
+    for name, value in ("__kwdefaults__", keywords), ("__code__", forward.__code__):
+        undo.callback(setattr, function, name, getattr(function, name))
+        setattr(function, name, value)
+
+
+def _replace(owner: Any, name: str, new: object, undo: ExitStack) -> None:
     if name in vars(owner):
         undo.callback(setattr, owner, name, vars(owner)[name])
     else:

@@ -8,11 +8,19 @@ import numpy as np
 
 from dask_sidr.errors import SidrValueError
 from dask_sidr.inspection import BOUNDS_KEYS
-from dask_sidr.io.opening.coordinates import calendar_of, decode_each, equal, same_values
+from dask_sidr.io.opening.coordinates import (
+    calendar_of,
+    decode_each,
+    epochs_differ,
+    equal,
+    same_values,
+)
 from dask_sidr.io.opening.grid import Cell, FileGrid
+from dask_sidr.io.read.decoding import PACKING
 from dask_sidr.io.read.header import Entry, Header, OpenRequest
 
-BY_HAND = "open them separately, or combine them with xarray and pass that to sidr.query"
+SEPARATELY = "open them separately, or rewrite them so that they agree"
+_SORT = "sort the rows of each file into one order, or open the files separately"
 
 _LABEL_NAME = re.compile(
     r"(?i:(^|_)(ids?|(st|stn|station|site)id|names?|wmo|lat|latitude|lon|longitude))$|[a-z]I[Dd]$"
@@ -20,21 +28,28 @@ _LABEL_NAME = re.compile(
 _LABEL_UNITS = re.compile(r"degrees?_?(north|east|N|E)$")
 
 
-def mismatch(a: Header, b: Header, fault: str, way_out: str = BY_HAND) -> SidrValueError:
+def mismatch(a: Header, b: Header, fault: str, way_out: str = SEPARATELY) -> SidrValueError:
     return SidrValueError(f"cannot join {a.file!r} and {b.file!r}: {fault}; {way_out}")
 
 
-def gained_dims(grid: FileGrid, whole: Header, request: OpenRequest) -> dict[str, tuple[str, ...]]:
-    """The grid's dimensions that each variable lacks in the files, and has in the dataset.
+def without(header: Header, name: str) -> str:
+    """Advise dropping a variable, unless it says where or what the values of others are."""
+    if name in header.coordinates or name in labels_of(header):
+        return SEPARATELY
+    return f"if {name!r} is not needed, pass drop_variables={name!r}; or else {SEPARATELY}"
 
-    ``whole`` has every variable of any file. Files that disagree are refused.
+
+def gained_dims(grid: FileGrid, whole: Header, request: OpenRequest) -> dict[str, tuple[str, ...]]:
+    """Return the grid's dimensions that each variable lacks in the files, and has in the dataset.
+
+    ``whole`` has every variable of any file. Files that disagree are refused. The values of the
+    variables that ``uncompared`` names are not looked at here.
     """
-    coordinates, labels = whole.coordinates, _labels(whole)
-    links = ((owner, e.attrs, key) for owner, e in whole.entries.items() for key in BOUNDS_KEYS)
-    bounds = {str(attrs[key]): owner for owner, attrs, key in links if key in attrs}
-    read = {name for name in coordinates if _read_everywhere(grid, name)}
-    constant = read | labels | bounds.keys() | _grid_mappings(whole) | set(grid.new)
-    gained = {name: () if name in constant else grid.new for name in whole.entries}
+    labels, bounds = labels_of(whole), bounds_of(whole)
+    read = _read_coordinates(grid, whole)
+    constant = read | labels | bounds.keys() | grid_mappings(whole) | set(grid.new)
+    stacked = _stacked_dims(grid, whole)
+    gained = {name: () if name in constant else stacked for name in whole.entries}
     for header in grid.files[1:]:
         for name in whole.entries:
             check_variable(grid.files[0], header, name, grid.edges, request, bool(gained[name]))
@@ -42,31 +57,79 @@ def gained_dims(grid: FileGrid, whole: Header, request: OpenRequest) -> dict[str
         if name in grid.edges:
             gained[name] = (name,) if name in grid.new else ()
         elif name in read or name in labels:
-            gained[name] = _varying_dims(grid, whole, name, request)
-        elif not gained[name] and whole.is_column(name) and entry.dims[0] not in whole.indexes:
+            gained[name] = varying_dims(grid, whole, name, request)
+        elif (name in constant or not grid.new) and _lacks_index(whole, name):
             _check_not_reordered(grid, name, entry, request)
     for name in bounds.keys() & whole.entries.keys() - read:
         gained[name] = tuple(dim for dim in gained[bounds[name]] if dim in grid.new)
         for header in grid.files[1:] if gained[name] else ():
             check_variable(grid.files[0], header, name, grid.edges, request, joined=True)
+    for name in grid_mappings(whole) & whole.entries.keys():
+        _check_projection(grid, name)
     return gained
+
+
+def uncompared(grid: FileGrid, whole: Header) -> list[str]:
+    """Return the variables whose values may differ between files without changing the grid.
+
+    The value of a grid mapping means nothing. The corners of a 2-d grid's cells are taken to
+    agree, since their centres do.
+    """
+    corners = {name for name, owner in bounds_of(whole).items() if whole.entries[owner].dims[1:]}
+    settled = _read_coordinates(grid, whole) | labels_of(whole) | grid_mappings(whole) | corners
+    return [name for name in whole.entries if name not in settled and name not in grid.edges]
+
+
+def _lacks_index(header: Header, name: str) -> bool:
+    return header.is_column(name) and header.entries[name].dims[0] not in header.indexes
+
+
+def _stacked_dims(grid: FileGrid, whole: Header) -> tuple[str, ...]:
+    """Return the dimensions that all data gain.
+
+    These are the new ones, and any along which each file has one step and no data, since such a
+    coordinate stamps the whole file, as a scalar does.
+    """
+    used = {dim for name in whole.quantities for dim in whole.entries[name].dims}
+    stamps = (dim for dim in grid.dims if dim not in used and grid.has_single_steps(dim))
+    return tuple(dict.fromkeys((*grid.new, *stamps))) if used else grid.new
 
 
 def check_variable(
     a: Header, b: Header, name: str, dims: Collection[str], request: OpenRequest, joined: bool
 ) -> None:
-    """It must have one form in both files. One that is ``joined`` or has ``dims`` is in both."""
+    """Refuse a variable that has two forms, or that is to be joined but is in one file only."""
     first, second = a.entries.get(name), b.entries.get(name)
     if (entry := first or second) is None:
         return
     joined = joined or any(dim in dims for dim in entry.dims)
+    holder = a if first else b
     if first and second:
         shape_fault = _other_shape(first, second, dims)
         if fault := shape_fault or (joined and _other_kind(first, second, request)):
-            raise mismatch(a, b, f"{name!r} has {fault}")
-    elif joined or name in (a if first else b).indexes:
-        fault = f"only {(a if first else b).file!r} has {name!r}"
-        raise mismatch(a, b, fault, f"narrow the pattern, or pass drop_variables={name!r}")
+            undecoded = not shape_fault and epochs_differ(first, second, request)
+            way_out = "leave out decode_times=False, or open them separately"
+            raise mismatch(a, b, f"{name!r} has {fault}", way_out if undecoded else SEPARATELY)
+    elif joined or name in holder.indexes:
+        fault = f"only {holder.file!r} has {name!r}"
+        if name in holder.indexes or name in dims:
+            raise mismatch(a, b, fault)
+        way_out = f"if {name!r} is not needed, pass drop_variables={name!r}"
+        raise mismatch(a, b, fault, f"{way_out}; or else open only the files that have it")
+
+
+def _check_projection(grid: FileGrid, name: str) -> None:
+    """Refuse files whose x and y mean other places, as in two zones of UTM."""
+    first, *others = (header for header in grid.files if name in header.entries)
+    ours = first.entries[name].attrs
+    for header in others:
+        for key, value in header.entries[name].attrs.items():
+            x, y = np.asarray(ours.get(key, value)), np.asarray(value)
+            if x.tobytes() == y.tobytes() or key in (*PACKING, "actual_range") or key[:1] == "_":
+                continue
+            numbers = {x.dtype.kind, y.dtype.kind} <= set("iuf") and x.size == y.size
+            if key == "grid_mapping_name" or (numbers and not np.allclose(x, y, equal_nan=True)):
+                raise mismatch(first, header, f"the grid mapping {name!r} has {key} {x} and {y}")
 
 
 def _other_shape(a: Entry, b: Entry, dims: Collection[str]) -> str | None:
@@ -100,18 +163,28 @@ def _other_kind(a: Entry, b: Entry, request: OpenRequest) -> str | None:
     return None
 
 
-def _read_everywhere(grid: FileGrid, name: str) -> bool:
-    entries = (header.entries[name] for header in grid.files if name in header.entries)
-    return all(entry.values is not None for entry in entries)
+def _read_coordinates(grid: FileGrid, whole: Header) -> set[str]:
+    """Return the coordinates whose values were read on opening, from every file that has them."""
+    return {
+        name
+        for name in whole.coordinates
+        if all(h.entries[name].values is not None for h in grid.files if name in h.entries)
+    }
 
 
-def _grid_mappings(header: Header) -> set[str]:
+def bounds_of(header: Header) -> dict[str, str]:
+    """Return the name of each bounds variable, with that of the coordinate that it belongs to."""
+    links = ((owner, e.attrs, key) for owner, e in header.entries.items() for key in BOUNDS_KEYS)
+    return {str(attrs[key]): owner for owner, attrs, key in links if key in attrs}
+
+
+def grid_mappings(header: Header) -> set[str]:
     marked = {name for name, entry in header.entries.items() if "grid_mapping_name" in entry.attrs}
     links = " ".join(str(entry.attrs.get("grid_mapping", "")) for entry in header.entries.values())
     return marked | {word.rstrip(":") for word in links.split()}
 
 
-def _labels(header: Header) -> set[str]:
+def labels_of(header: Header) -> set[str]:
     """The variables that say what the rows of others are, without being listed as coordinates.
 
     Rows that have dates need no other label, so a storm's latitude at each time is data.
@@ -131,18 +204,17 @@ def _names_rows(name: str, entry: Entry) -> bool:
     )
 
 
-def _varying_dims(
-    grid: FileGrid, whole: Header, name: str, request: OpenRequest
-) -> tuple[str, ...]:
+def varying_dims(grid: FileGrid, whole: Header, name: str, request: OpenRequest) -> tuple[str, ...]:
     """Only a scalar may differ between files, or dates between stacked ones, as valid times do."""
     entry, varying = whole.entries[name], []
     for dim, a, b in _differences(grid, name, entry, request):
         if not (whole.is_scalar(name) or (entry.dated and dim in grid.new)):
-            way_out = f"put their rows in one order, or pass drop_variables={name!r}, or {BY_HAND}"
+            way_out = "put the files on one grid, in one order, or open them separately"
             raise mismatch(a, b, f"their grids differ in the values of {name!r}", way_out)
         varying.append(dim)
-    everywhere = all(name in header.entries for header in grid.files)
-    return tuple(dim for dim in grid.dims if dim in varying) if everywhere else ()
+    for header in grid.files[1:] if varying else ():
+        check_variable(grid.files[0], header, name, grid.edges, request, joined=True)
+    return tuple(dim for dim in grid.dims if dim in varying)
 
 
 def _check_not_reordered(grid: FileGrid, name: str, entry: Entry, request: OpenRequest) -> None:
@@ -150,8 +222,7 @@ def _check_not_reordered(grid: FileGrid, name: str, entry: Entry, request: OpenR
     for _, a, b in _differences(grid, name, entry, request):
         x, y = decode_each([a.entries[name], b.entries[name]], name, request)
         if equal(np.sort(x), np.sort(y), rounded=False, index=False):
-            way_out = f"put their rows in one order, or pass drop_variables={name!r}"
-            raise mismatch(a, b, f"{name!r} shows {entry.dims[0]!r} in different orders", way_out)
+            raise mismatch(a, b, f"{name!r} shows {entry.dims[0]!r} in different orders", _SORT)
 
 
 def _differences(
@@ -164,15 +235,15 @@ def _differences(
     holders = [header for header in grid.files if name in header.entries]
     entries = {id(header): _with_values(header.entries[name]) for header in holders}
     tiled = any(dim in grid.edges for dim in entry.dims)
-    if not (tiled or entry.scalar or (entry.dated and grid.new)):
+    partial = len(holders) < len(grid.files)
+    if partial or not (tiled or entry.scalar or (entry.dated and grid.new)):
         for other in holders[1:]:
             if not same_values(entries[id(holders[0])], entries[id(other)], name, request, True):
                 yield None, holders[0], other
         return
     for dim in (dim for dim in grid.dims if dim not in entry.dims):
         for a, b in grid.pairs(dim):
-            pair = [entries[id(c.header)] for c in (a, b) if id(c.header) in entries]
-            if len(pair) == 2 and not _same_part(pair, [a, b], name, request):
+            if not _same_part([entries[id(c.header)] for c in (a, b)], [a, b], name, request):
                 yield dim, a.header, b.header
                 if entry.scalar:
                     break
@@ -187,7 +258,7 @@ def _same_part(entries: list[Entry], cells: list[Cell], name: str, request: Open
     spans = [tuple(cell.inside.get(dim, slice(None)) for dim in first.dims) for cell in cells]
     if spans[0] == spans[1] and same_values(first, second, name, request, not first.scalar):
         return True
-    x, y = decode_each(entries, name, request)
-    if first.scalar:
+    if first.scalar or epochs_differ(first, second, request):
         return False
+    x, y = decode_each(entries, name, request)
     return equal(x[spans[0][: x.ndim]], y[spans[1][: y.ndim]], not first.dated, index=False)

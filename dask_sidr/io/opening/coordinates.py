@@ -52,6 +52,13 @@ def calendar_of(entry: Entry) -> str:
     return _CALENDARS.get(name, name).replace("proleptic_gregorian", "standard")
 
 
+def epochs_differ(a: Entry, b: Entry, request: OpenRequest) -> bool:
+    """Return whether two files' times stay undecoded, and one number is another date in each."""
+    if request.decode_times or not (a.dated or b.dated):
+        return False
+    return str(a.attrs.get("units")).split() != str(b.attrs.get("units")).split()
+
+
 def stored_alike(a: Entry, b: Entry) -> bool:
     """The quick proof that two files have the same values of a variable."""
     same_form = a.layout.shape == b.layout.shape and a.coding == b.coding
@@ -62,6 +69,8 @@ def same_values(a: Entry, b: Entry, name: str, request: OpenRequest, rounded: bo
     """Whether a variable means the same in two files, exactly or if both are ``rounded``."""
     if stored_alike(a, b):
         return True
+    if epochs_differ(a, b, request):
+        return False
     x, y = decode_each([a, b], name, request)
     rounded = rounded and not a.dated
     return calendar_of(a) == calendar_of(b) and equal(x, y, rounded, index=a.dims == (name,))

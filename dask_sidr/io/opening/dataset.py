@@ -1,7 +1,8 @@
 """Build the lazy, decoded Dataset of one file or of a series."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,12 +14,15 @@ from dask.tokenize import tokenize
 from dask_sidr.compat.xarray import decode_cf_variables, lazily_read
 from dask_sidr.errors import SidrError, SidrValueError
 from dask_sidr.io.files import File
-from dask_sidr.io.formats.months import make_writable
+from dask_sidr.io.formats.months import in_seconds, make_writable
 from dask_sidr.io.formats.scanning import read_header
 from dask_sidr.io.opening.agreement import gained_dims
+from dask_sidr.io.opening.conventions import harmonise
 from dask_sidr.io.opening.coordinates import decode_each, equal
 from dask_sidr.io.opening.grid import Cell, FileGrid
+from dask_sidr.io.opening.narrowing import narrowed
 from dask_sidr.io.opening.series import arrange, split_by_variable
+from dask_sidr.io.opening.statics import are_fetched, checked_on_use, compare_statics
 from dask_sidr.io.read.decoding import PACKING, Decoding, coding_key, decoding_for
 from dask_sidr.io.read.header import Entry, Header, OpenRequest, undecodable
 from dask_sidr.io.read.layout import Layout
@@ -30,9 +34,39 @@ _BY_DIMENSION = ("chunks", "chunksizes", "shards", "preferred_chunks", "original
 """Encodings that have one item for each dimension."""
 
 
-def open_files(files: Sequence[File], request: OpenRequest) -> xr.Dataset:
-    series = split_by_variable(_read_headers(files, request))
-    return _merged([_open_series(headers, request) for headers in series])
+def open_files(
+    files: Sequence[File], request: OpenRequest, needed: Collection[str] = ()
+) -> xr.Dataset:
+    """Open the files as one Dataset.
+
+    If the whole is refused and the caller names the variables that are ``needed``, the Dataset
+    has only those, so that a fault in another variable does not stand in the way.
+    """
+    headers = _read_headers(files, request)
+    try:
+        return _combined(headers, request)
+    except SidrValueError:
+        if not (fewer := narrowed(headers, needed, request)):
+            raise
+    return _combined(fewer, request)
+
+
+def _combined(headers: list[Header], request: OpenRequest) -> xr.Dataset:
+    for header in headers if request.decode_times else ():
+        _prepare_dates(header)
+    if len(headers) > 1:
+        harmonise(headers, request)
+    return _merged([_open_series(series, request) for series in split_by_variable(headers)])
+
+
+def _prepare_dates(header: Header) -> None:
+    """Give bounds the units and calendar of their coordinate, and turn months into seconds."""
+    for entry in header.entries.values():
+        bounds = header.entries.get(str(entry.attrs.get("bounds")))
+        if bounds is not None and entry.dated:
+            for name in {"units", "calendar"}.intersection(entry.attrs):
+                bounds.attrs.setdefault(name, entry.attrs[name])
+    header.entries |= {n: in_seconds(n, e) for n, e in header.entries.items() if e.dated}
 
 
 def _merged(datasets: list[xr.Dataset]) -> xr.Dataset:
@@ -40,6 +74,9 @@ def _merged(datasets: list[xr.Dataset]) -> xr.Dataset:
         faults = [dim for dim, size in a.sizes.items() if b.sizes.get(dim, size) != size]
         shared = (name for name in a.coords if name in b.coords and a[name].chunks is None)
         faults += [name for name in shared if not _agree(a.variables[name], b.variables[name])]
+        links = (c.attrs.get("bounds") for c in a.coords.values() if c.ndim == 1)
+        bounds = (name for name in links if name in a.data_vars and name in b.data_vars)
+        faults += [name for name in bounds if not _same_bounds(a[name].data, b[name].data)]
         if faults:
             raise SidrValueError(
                 f"cannot combine {a.encoding['source']!r} and {b.encoding['source']!r}: they hold "
@@ -55,15 +92,24 @@ def _agree(a: xr.Variable, b: xr.Variable) -> bool:
     return a.dims == b.dims and equal(a.values, b.values, rounded, isinstance(a, xr.IndexVariable))
 
 
+def _same_bounds(a: da.Array, b: da.Array) -> bool:
+    x, y = (np.sort(each.compute(scheduler="sync")) for each in (a, b))
+    return equal(x, y, rounded=True, index=False)
+
+
 def _open_series(headers: list[Header], request: OpenRequest) -> xr.Dataset:
     grid = arrange(headers, request)
     first = _with_every_variable(grid.headers)
     gained = gained_dims(grid, first, request)
     templates, attrs, coordinates = _decode(first, request)
+    statics = compare_statics(grid, first, gained, request)
     variables = {}
     for name, template in templates.items():
-        dims = tuple(dim for dim in gained[name] if dim in grid.new or name in coordinates)
+        static = statics.get(name)
+        dims = static.gained if static else gained[name]
         variables[name] = _joined(grid, first, name, dims, template, request)
+        if static and static.check and variables[name].chunks is not None:
+            variables[name].data = checked_on_use(variables[name].data, static.check)
         make_writable(variables[name].encoding)
     coords = {n: v for n, v in variables.items() if n in coordinates or v.dims == (n,)}
     data_vars = _all_lazy({n: v for n, v in variables.items() if n not in coords}, grid)
@@ -74,17 +120,14 @@ def _open_series(headers: list[Header], request: OpenRequest) -> xr.Dataset:
 
 def _read_headers(files: Sequence[File], request: OpenRequest) -> list[Header]:
     grids = len(files) > 1 or bool(request.concat_dim)
+    request = replace(request, decode_times=False)
     first = read_header(files[0], request, grids)
 
     def read(file: File) -> Header:
         _reuse_grids(first, header := read_header(file, request, grids))
         return header
 
-    each = (
-        concurrently
-        if all(file.remote and "store" not in file.options and file.url for file in files)
-        else map
-    )
+    each = concurrently if are_fetched(files) else map
     return [first, *each(read, files[1:])]
 
 

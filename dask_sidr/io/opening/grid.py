@@ -117,6 +117,10 @@ class FileGrid:
             return None
         return {dim: cuts[i] for i, (dim, cuts) in zip(index, self.edges.items(), strict=True)}
 
+    def has_single_steps(self, dim: str) -> bool:
+        """Return whether each cell is one step long along ``dim``."""
+        return self.edges[dim][-1] == len(self.edges[dim]) - 1
+
     def without_needless_cuts(self) -> Self:
         """A cut inside a file, where another file's steps were left out, would split its chunks."""
         kept: list[set[int]] = [{0} for _ in self.edges]

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from dask_sidr.errors import SidrValueError
-from dask_sidr.io.opening.agreement import BY_HAND, check_variable, mismatch
+from dask_sidr.io.opening.agreement import check_variable, mismatch
 from dask_sidr.io.opening.coordinates import decode_each, rounding, same_values
 from dask_sidr.io.opening.grid import FileGrid, Placement, listed
 from dask_sidr.io.read.header import Header, OpenRequest
@@ -183,7 +183,7 @@ def _falling(files: list[tuple[Header, np.ndarray]], dim: str) -> bool:
         if (values[:-1] < values[1:] if falling else values[:-1] > values[1:]).any():
             raise SidrValueError(
                 f"{dim!r} is not sorted in {header.file!r}, or runs against the other files; "
-                f"sort that file, or pass concat_dim={dim!r} to join the files as they are listed"
+                f"sort that file along {dim!r}"
             )
     return falling
 
@@ -194,7 +194,7 @@ def _check_labels(
     if pd.isna(values).any():
         raise SidrValueError(
             f"{dim!r} has missing values in {header.file!r}, so the file has no place in the "
-            "series; repair it or leave it out"
+            f"series; repair its {dim!r}, or drop those steps from the file"
         )
     if values.dtype.kind == "O" and type(values[0]) is not type(first[1][0]):
         kinds = type(first[1][0]).__name__, type(values[0]).__name__
@@ -227,12 +227,16 @@ def _overlapping(grid: FileGrid, m: int, n: int) -> SidrValueError:
             x, y = p.labels[p.positions[m]], p.labels[p.positions[n]]
             return SidrValueError(
                 f"{files}: {p.dim!r} runs from {x[0]} to {x[-1]} in one and from {y[0]} to {y[-1]} "
-                "in the other; leave one out, or pass overlap='first' or 'last' to say which file "
-                "supplies a step that both have"
+                "in the other; if they are parts of one series, pass overlap='first' or 'last' to "
+                "say which file supplies a step that both have, or else open them separately"
             )
+    # Without dates, nothing suggests that the files are copies, and overlap= would lose one.
+    first = grid.files[m]
+    dated = any(first.entries[name].dated for name in first.coordinates)
+    copies = "; if they are versions of the same data, overlap='first' or 'last' reads only one"
     return SidrValueError(
         f"{files}: no coordinate tells them apart; pass concat_dim='member' to stack them along "
-        "a new dimension, or overlap='first' or 'last' to use one of them"
+        f"a new dimension{copies if dated else ''}"
     )
 
 
@@ -242,5 +246,6 @@ def _incomplete(grid: FileGrid) -> SidrValueError:
     where = ", ".join(f"{p.dim}={n if p.labels is None else p.labels[n]}" for p, n in corner)
     return SidrValueError(
         f"the {len(grid.files)} files from {grid.files[0].file!r} to {grid.files[-1].file!r} do "
-        f"not fill their grid along {grid.dims}: none has {where}; add that file, or {BY_HAND}"
+        f"not fill their grid along {grid.dims}: none has {where}; add that file, or open a "
+        "part of the grid that is complete"
     )

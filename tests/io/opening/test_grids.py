@@ -249,9 +249,9 @@ def test_rows_in_another_order_are_refused(tmp_path, name, kind):
     assert agreeing[name].dims == ("station",)
 
 
-def test_a_column_that_is_no_label_comes_from_the_first_file(tmp_path):
+def test_a_column_that_is_no_label_follows_its_file(tmp_path):
     parts = [stations(day, "count", [day, 7], {}) for day in (1.0, 2.0)]
-    np.testing.assert_array_equal(sidr.open(save(tmp_path, parts))["count"], [1, 7])
+    np.testing.assert_array_equal(sidr.open(save(tmp_path, parts))["count"], [[1, 7], [2, 7]])
 
 
 def test_tracks_are_data_though_they_are_latitudes(tmp_path):

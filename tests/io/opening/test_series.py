@@ -89,7 +89,7 @@ def with_grid(data, shift):
         (lambda: year(2000), "overlap"),
         (lambda: year(2001).isel(x=slice(2)), "different grids"),
         (lambda: year(2001).assign_coords(x=[0, 2, 5.0]), "grids differ.*'x'"),
-        (lambda: year(2001).isel(y=slice(None, None, -1)), "grids differ.*'y'"),
+        (lambda: year(2001).isel(y=[1, 0, 2, 3]), "grids differ.*'y'"),
         (lambda: year(2001).transpose("time", "x", "y"), "different grids"),
         (lambda: with_grid(year(2001), 1), "grids differ.*'lon'"),
         (lambda: year(2001, calendar="noleap"), "different calendars"),

@@ -1,0 +1,66 @@
+"""Read a stored variable backwards along one axis."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dask_sidr.io.files import File
+from dask_sidr.io.read.buffers import Buffers
+from dask_sidr.io.read.header import Entry
+from dask_sidr.io.read.layout import Fill, Layout
+from dask_sidr.io.read.source import Box
+from dask_sidr.io.remote.requests import Range
+
+
+def reversed_along(entry: Entry, dim: str) -> Entry:
+    """Return the variable with its positions along ``dim`` in the opposite order."""
+    axis, stored = entry.dims.index(dim), entry.layout
+    layout = ReversedLayout(stored.file, stored.name, stored.shape, stored.dtype, stored, axis)
+    values = None if entry.values is None else np.flip(entry.values, axis)
+    return replace(entry, layout=layout, values=values, decoded=None)
+
+
+@dataclass(frozen=True)
+class ReversedLayout(Layout):
+    """The values of ``stored``, from the last to the first along ``axis``."""
+
+    stored: Layout
+    axis: int
+
+    @property
+    def chunk_shape(self) -> tuple[int, ...] | None:
+        return self.stored.chunk_shape
+
+    @property
+    def files(self) -> list[File]:
+        return self.stored.files
+
+    @property
+    def fetched(self) -> bool:
+        return self.stored.fetched
+
+    def version(self, thorough: bool) -> tuple:
+        return (*self.stored.version(thorough), "reversed", self.axis)
+
+    def contents(self, in_full: bool) -> str | None:
+        return self.stored.contents(in_full)
+
+    def ranges(self, boxes: Sequence[Box]) -> list[Range]:
+        return self.stored.ranges([self._mirrored(box) for box in boxes])
+
+    @contextmanager
+    def open(self, buffers: Buffers) -> Iterator[Fill]:
+        with self.stored.open(buffers) as fill_stored:
+
+            def fill(box: Box, out: np.ndarray) -> None:
+                fill_stored(self._mirrored(box), out)
+                out[...] = np.flip(out, self.axis)  # NumPy copies an operand that overlaps.
+
+            yield fill
+
+    def _mirrored(self, box: Box) -> Box:
+        span, length = box[self.axis], self.shape[self.axis]
+        mirror = slice(length - span.stop, length - span.start)
+        return (*box[: self.axis], mirror, *box[self.axis + 1 :])

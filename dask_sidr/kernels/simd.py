@@ -280,9 +280,10 @@ def gather_valid(
 def add_weighted(
     typing: Any, values: Any, i: Any, weights: Any, j: Any, n: Any, sums: Any
 ) -> tuple:
-    """For the first ``n`` lanes whose product is a number, add it, its weight and 1 to ``sums``.
+    """For the first ``n`` lanes whose value is a number, add to the three vectors of ``sums``.
 
-    That has three float64 vectors. All lanes are loaded, so they must exist.
+    Those are float64, and gain the value times its weight, that weight, and 1. All lanes are
+    loaded, so they must exist.
     """
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -291,7 +292,7 @@ def add_weighted(
         term = builder.fmul(x if x.type == weight.type else builder.fpext(x, weight.type), weight)
         wanted = _broadcast(builder, weight, builder.sitofp(args[4], ir.DoubleType()))
         lanes = ir.Constant(weight.type, [float(lane) for lane in range(LANES)])
-        valid = builder.fcmp_ordered("ord", term, term)
+        valid = builder.fcmp_ordered("ord", x, x)
         valid = builder.and_(valid, builder.fcmp_ordered("<", lanes, wanted))
         for row, more in enumerate((term, weight, _all(weight, 1.0))):
             place = args[1].type(row * LANES)

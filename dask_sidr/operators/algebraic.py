@@ -185,6 +185,18 @@ class Truth(Algebraic):
         return np.where(state[2] < least, np.nan, state[0] > 0) if least else state[0] > 0
 
 
+class Divisor(Algebraic):
+    """A standard deviation to divide by, which is NaN where a group has no spread.
+
+    The mean of a constant may be off by a rounding error, and that error over zero is infinite.
+    """
+
+    def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
+        spread = super().finish(state, groups)
+        spread[spread == 0] = np.nan
+        return spread
+
+
 def work_dtype(dtype: np.dtype, exact: bool) -> np.dtype:
     """The one of the few types that kernels are compiled for which loses nothing."""
     if dtype.kind in "mM":

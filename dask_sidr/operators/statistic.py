@@ -19,6 +19,7 @@ class Statistic:
     # A histogram's bin edges.
     edges: tuple[float, ...] | None = None
     # The next four are ``apply``'s; ``sizes`` are the lengths of its new axes.
+    # A weighted sum or mean reads ``dtype`` too.
     func: Callable | None = None
     sizes: tuple[int, ...] = ()
     vectorized: bool = False

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from dask_sidr.cli.messages import one_line_errors
+from dask_sidr.cli.messages import one_line_errors, remember_urls
 
 __all__ = ["main"]
 
@@ -50,6 +50,7 @@ class _Group(click.Group):
             formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        remember_urls(ctx, args)
         with one_line_errors():
             return super().parse_args(ctx, args)
 

@@ -9,12 +9,14 @@ import xarray as xr
 
 import dask_sidr as sidr
 from dask_sidr import checks
-from dask_sidr.cli.expressions import derived
-from dask_sidr.cli.regions import check_names, parse_region, select
+from dask_sidr.cli.expressions import derived, names_in
+from dask_sidr.cli.regions import Region, baseline, check_names, parse_region, select
 from dask_sidr.cli.sources import open_nodes
-from dask_sidr.cli.syntax import THEN, Call, assignments, parse_call, parse_rules
+from dask_sidr.cli.syntax import THEN, Call, assignments, parse_call, parse_rules, parse_value
 from dask_sidr.errors import SidrValueError
+from dask_sidr.io.read.header import OpenRequest
 from dask_sidr.io.trees import key_in, nodes_of
+from dask_sidr.labels.directions import directions
 from dask_sidr.operators.table import OPERATORS
 
 OPERATOR_USAGE = {
@@ -34,6 +36,9 @@ def build(
     group: str | None,
     concat_dim: str | None,
     overlap: str | None,
+    drop_variables: Sequence[str],
+    no_decode_times: bool,
+    filter_by_keys: Sequence[str],
     variables: Sequence[str],
     sel: Sequence[str],
     exprs: Sequence[str],
@@ -47,7 +52,19 @@ def build(
     if any(_is_sparse(operator) for _, operator in steps[:-1]):
         raise SidrValueError("--then cannot follow filter, which gives a list; put filter last.")
     region, formulas = parse_region(sel, "--sel"), assignments(exprs, "--expr", "NAME=EXPRESSION")
-    nodes = open_nodes(sources, group, concat_dim=concat_dim, overlap=overlap)
+    keys = assignments(filter_by_keys, "--filter-by-keys", "KEY=VALUE")
+    request = OpenRequest(
+        group=(group or "").strip("/"),
+        drop_variables=frozenset(_split(drop_variables)),
+        decode_times=not no_decode_times,
+        filter_by_keys={key: parse_value(text) for key, text in keys.items()},
+        concat_dim=concat_dim or None,
+        overlap=overlap,
+    )
+    needed = _split(variables).union(*map(names_in, formulas.values()))
+    if needed:  # The other options may name further variables and coordinates.
+        needed.update(*(re.split("[:=]", text) for text in (*sel, *over, *ops)))
+    nodes = open_nodes(sources, request, {name.rpartition("/")[2].strip() for name in needed})
     if formulas and len(nodes) > 1:
         raise SidrValueError("--expr takes the variables of one group; name one with --group.")
     for name, text in formulas.items():
@@ -58,6 +75,9 @@ def build(
     check_names(region, nodes.values(), "--sel", "input")
     for number, (rules, operator) in enumerate(steps):
         operator, operands = _with_operands(operator, nodes, region)
+        rules = {name: _fitted(rule, nodes, region) for name, rule in rules.items()}
+        if formulas and not any(isinstance(rule, sidr.Rolling) for rule in rules.values()):
+            operator = _without_empty_sums(operator)
         steps[number] = rules, operator
         wanted = wanted if variables else [at for at in wanted if at not in operands] or wanted
     used = set(nodes) if len(nodes) == 1 else {path for path, _ in wanted}
@@ -75,8 +95,15 @@ def build(
             obj = nodes[path][variable]
         elif obj is None:
             obj = _input(nodes, wanted)
+        if "baseline" in operator.options:
+            operator = _with_baseline(operator, obj)
         obj = operator.to(getattr(sidr.query(obj, rules, **settings), operator.name))
     return obj
+
+
+def _split(texts: Sequence[str]) -> set[str]:
+    """Return the names in an option's values. A comma may part two names, or belong to one."""
+    return {name.strip() for text in texts for name in (text, *text.split(","))}
 
 
 def _parted(values: Sequence[str]) -> list[list[str]]:
@@ -105,11 +132,55 @@ def _is_sparse(operator: Call) -> bool:
 
 def _label_map(text: str) -> xr.DataArray:
     source, _, variable = text.rpartition(":")
-    if not source or not variable or "//" in variable or "\\" in variable:
+    # The last colon may be that of a drive, a scheme, a port or a password.
+    misplaced = re.search(r"//|[\\@?]", variable) or re.fullmatch(r"\w+://[^/]*", source)
+    if not source or not variable or misplaced:
         raise SidrValueError(f"--by takes NAME=FILE:VARIABLE, and {text!r} names no variable.")
-    nodes = open_nodes([source], None, concat_dim=None, overlap=None)
+    nodes = open_nodes([source], OpenRequest(), {variable.rpartition("/")[2]})
     path, name = _only(_named(nodes, variable, "--by"), "--by", "its path")
     return nodes[path][name]
+
+
+def _fitted(rule: object, nodes: Nodes, region: Region) -> object:
+    """Cut a map as ``--sel`` cuts the input, and drop its stamps, such as a time of length 1.
+
+    The library matches a map by its coordinates, so only the cuts that leave none are made here.
+    """
+    if not isinstance(rule, xr.DataArray):
+        return rule
+    sizes = {dim: size for node in nodes.values() for dim, size in node.sizes.items()}
+    coords = {name for node in nodes.values() for name in node.coords}
+    times = directions(rule, rule.dims)[0]
+    stamps = [d for d in rule.dims if rule.sizes[d] == 1 and (d in times or sizes.get(d) != 1)]
+    labels = rule.squeeze(stamps, drop=True).to_dataset(name="<labels>")
+    for name, text in region.items():
+        one_label = name in labels.coords and isinstance(text, str)
+        unlabelled = name in sizes and name not in coords and name not in labels.coords
+        if one_label or (unlabelled and labels.sizes.get(name) == sizes[name]):
+            labels = select(labels, {name: text})
+    return labels["<labels>"].rename(rule.name)
+
+
+def _without_empty_sums(operator: Call) -> Call:
+    """Make the sum of only missing values missing, and not 0, unless ``min_count`` is given."""
+    if operator.name == "sum":
+        return replace(operator, options={"min_count": 1, **operator.options})
+    if operator.name != "agg":
+        return operator
+    statistics = dict(operator.options)
+    for label, spec in statistics.items():
+        name, *args, options = spec if isinstance(spec, tuple) else (spec, {})
+        if name == "sum":
+            statistics[label] = (name, *args, {"min_count": 1, **options})
+    return replace(operator, options=statistics)
+
+
+def _with_baseline(operator: Call, obj: xr.Dataset | xr.DataTree) -> Call:
+    """Turn ``baseline=DIM=START..STOP``, or several with commas between, into a mapping."""
+    typed = operator.options["baseline"]
+    region = parse_region(map(str, typed if isinstance(typed, list) else [typed]), "baseline")
+    datasets = [node for node in nodes_of(obj, inherit=True).values() if node.data_vars]
+    return replace(operator, options={**operator.options, "baseline": baseline(region, datasets)})
 
 
 def _with_operands(operator: Call, nodes: Nodes, region: Any) -> tuple[Call, list[VariablePath]]:

@@ -1,64 +1,82 @@
 """The language of ``--expr``. Python parses it, and only the operations listed here are run."""
 
 import ast
+import keyword
 import math
 import operator
+import re
 from collections.abc import Callable
-from typing import Any
+from functools import reduce
 
 import numpy as np
 import xarray as xr
 
 from dask_sidr import checks
+from dask_sidr.cli import arithmetic
+from dask_sidr.cli.arithmetic import Value, as_number, in_floats
 from dask_sidr.errors import SidrError, SidrValueError
 
-
-def _power(base: Any, exponent: Any) -> Any:
-    """Python's own power of two integers can take for ever."""
-    plain = isinstance(base, int | float) and isinstance(exponent, int | float)
-    return math.pow(base, exponent) if plain else base**exponent
-
-
-_OPERATORS: dict[type, Callable] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: _power,
-    ast.BitAnd: operator.and_,
-    ast.BitOr: operator.or_,
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
-    ast.Invert: operator.invert,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
+_OPERATORS: dict[type, Callable[..., Value]] = {
+    ast.Add: in_floats(operator.add),
+    ast.Sub: in_floats(operator.sub),
+    ast.Mult: in_floats(operator.mul),
+    ast.Div: in_floats(operator.truediv),
+    ast.FloorDiv: in_floats(operator.floordiv),
+    ast.Mod: in_floats(operator.mod),
+    ast.Pow: in_floats(arithmetic.power),
+    ast.USub: in_floats(operator.neg),
+    ast.UAdd: in_floats(operator.pos),
+    ast.BitAnd: arithmetic.on_bits(operator.and_),
+    ast.BitOr: arithmetic.on_bits(operator.or_),
+    ast.And: arithmetic.both,
+    ast.Or: arithmetic.either,
+    ast.Not: arithmetic.negation,
+    ast.Invert: arithmetic.negation,
+    ast.Lt: as_number(operator.lt),
+    ast.LtE: as_number(operator.le),
+    ast.Gt: as_number(operator.gt),
+    ast.GtE: as_number(operator.ge),
+    ast.Eq: as_number(operator.eq),
+    ast.NotEq: as_number(operator.ne),
 }
-_UFUNCS = "abs sqrt exp log log10 sin cos tan arctan2 hypot deg2rad rad2deg minimum maximum isnan"
+# Between values that are 1, 0 or NaN, these give the same as the operators above, in one step.
+_ON_TRUTHS: dict[type, Callable[..., Value]] = {
+    ast.BitAnd: np.minimum,
+    ast.And: np.minimum,
+    ast.BitOr: np.maximum,
+    ast.Or: np.maximum,
+}
+_UFUNCS = "abs sqrt exp log log10 sin cos tan arctan2 hypot deg2rad rad2deg minimum maximum"
 # Each function, with the number of its arguments. A further one would be a ufunc's output.
-FUNCTIONS: dict[str, tuple[Callable, int]] = {
-    **{name: (getattr(np, name), getattr(np, name).nin) for name in _UFUNCS.split()},
-    "where": (xr.where, 3),
-    "clip": (lambda values, low, high: np.minimum(np.maximum(values, low), high), 3),
+FUNCTIONS: dict[str, tuple[Callable[..., Value], int]] = {
+    **{name: (in_floats(getattr(np, name)), getattr(np, name).nin) for name in _UFUNCS.split()},
+    "isnan": (arithmetic.is_missing, 1),
+    "where": (arithmetic.where, 3),
+    "clip": (in_floats(lambda values, low, high: np.minimum(np.maximum(values, low), high)), 3),
 }
 _CONSTANTS = {"nan": math.nan, "pi": math.pi}
 _MOST_CHARACTERS = 2000
+# A name in quotes, a number, or any other word.
+_WORD = re.compile(r"""(["']).*?\1|(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?(?!\w)|\w+""")
+
+
+def names_in(text: str) -> set[str]:
+    """Return the words of an expression, among which are the variables that it uses."""
+    return {word[0].strip("\"'") for word in _WORD.finditer(text)}
 
 
 def derived(dataset: xr.Dataset, name: str, text: str) -> xr.DataArray:
-    """The lazy variable that ``--expr name=text`` stands for."""
+    """Return the lazy variable that ``--expr name=text`` stands for."""
     typed = f"--expr {name}={text}"
+    if name.endswith(("<", ">", "!")) or text.startswith("="):
+        raise SidrValueError(f"{typed} gives its result no name; write --expr 'x={name}={text}'.")
     if len(text) > _MOST_CHARACTERS:
         raise SidrValueError(
             f"--expr {name} is longer than {_MOST_CHARACTERS} characters; split it into several."
         )
     try:
-        value = _value(ast.parse(text, mode="eval").body, dataset, typed)
+        tree = ast.parse(_with_quoted_names(text, dataset), mode="eval").body
+        value = arithmetic.floating(_value(tree, dataset, typed))
     except SidrError:
         raise
     except (
@@ -81,35 +99,70 @@ def derived(dataset: xr.Dataset, name: str, text: str) -> xr.DataArray:
     return xr.DataArray(value.data, value.coords, value.dims, name, kept)
 
 
-def _value(node: ast.expr, dataset: xr.Dataset, typed: str) -> Any:
-    def apply(function: Callable, *operands: ast.expr) -> Any:
-        return function(*(_value(operand, dataset, typed) for operand in operands))
+def _with_quoted_names(text: str, dataset: xr.Dataset) -> str:
+    """Put quotes around the variables that Python would not take for names, such as 2T."""
+
+    def quoted(match: re.Match[str]) -> str:
+        word = match[0]
+        reserved = keyword.iskeyword(word) and word not in ("and", "or", "not")
+        unusual = reserved or not (word.isidentifier() or word.isdigit())
+        return repr(word) if unusual and word in dataset.variables else word
+
+    return _WORD.sub(quoted, text)
+
+
+def _is_truth(node: ast.expr) -> bool:
+    """Return whether the form of an expression shows that its values are 1, 0 or NaN."""
+    match node:
+        case ast.BinOp(left, ast.BitAnd() | ast.BitOr(), right):
+            return _is_truth(left) and _is_truth(right)
+        case ast.UnaryOp(ast.Invert(), operand):
+            return not isinstance(operand, ast.Constant)
+        case ast.Compare() | ast.BoolOp() | ast.UnaryOp(ast.Not()) | ast.Call(ast.Name("isnan")):
+            return True
+    return False
+
+
+def _value(node: ast.expr, dataset: xr.Dataset, typed: str) -> Value:
+    def values(*operands: ast.expr) -> list[Value]:
+        return [_value(operand, dataset, typed) for operand in operands]
+
+    def joined(op: ast.AST, *operands: ast.expr) -> Value:
+        on_truths = type(op) in _ON_TRUTHS and all(map(_is_truth, operands))
+        return reduce((_ON_TRUTHS if on_truths else _OPERATORS)[type(op)], values(*operands))
 
     match node:
         case ast.Constant(int() | float() as number):
             return number
-        case ast.Name(name) if name in dataset.variables:
+        case ast.Name(name) | ast.Constant(str() as name) if name in dataset.variables:
             return dataset[name]
         case ast.Name(name) if name in _CONSTANTS:
             return _CONSTANTS[name]
-        case ast.Name(name):
+        case ast.Name(name) | ast.Constant(str() as name):
             raise SidrValueError(
                 f"{typed} names the unknown variable {name!r}"
                 f"{checks.suggestion(name, dataset.variables)}; the input has "
                 f"{checks.listed(dataset.variables)}."
             )
-        case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
-            return apply(_OPERATORS[type(op)], operand)
+        # Beside a number, as in `qa & ~8` and `~qa & 8`, the tilde flips bits.
+        case ast.UnaryOp(ast.Invert(), ast.Constant(int() as number)):
+            return ~number
+        case ast.BinOp(ast.UnaryOp(ast.Invert(), flags), ast.BitAnd(), ast.Constant(int() as bits)):
+            return bits - joined(ast.BitAnd(), flags, ast.Constant(bits))
+        case ast.UnaryOp(op, operand):
+            return _OPERATORS[type(op)](*values(operand))
+        case ast.BoolOp(op, operands):
+            return joined(op, *operands)
         case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if (
             type(op) in _OPERATORS
         ):
-            return apply(_OPERATORS[type(op)], left, right)
+            return joined(op, left, right)
         case ast.Call(ast.Name(name), arguments, []) if name in FUNCTIONS:
             function, count = FUNCTIONS[name]
             if len(arguments) != count:
                 raise SidrValueError(f"{typed}: {name} takes {count} arguments; give that many.")
-            return apply(function, *arguments)
+            return function(*values(*arguments))
     raise SidrValueError(
         f"{typed}: {ast.unparse(node)!r} is not allowed; use variables, numbers, arithmetic, "
-        f"single comparisons, & | ~ and the functions {', '.join(FUNCTIONS)}."
+        f"single comparisons, and, or, not, & | ~ and the functions {', '.join(FUNCTIONS)}."
     )

@@ -10,14 +10,36 @@ from typing import Any, NoReturn
 import click
 
 from dask_sidr.errors import SidrError
+from dask_sidr.io.remote.secrets import redacted
 
+# The library's advice is in Python. Each pattern is replaced by what a shell user would type.
 _SPELLINGS = {
-    r"\b(overwrite|update|detach)=True": r"--\1",
+    r"\b(overwrite|update|resume|detach)=True": r"--\1",
     r"\bboundary='(\w+)'": r"--boundary \1",
     r"\b(memory|keyblocks|group|timeout|overlap)=(?=[\s.,;]|$)": r"--\1",
     r"\b(memory|keyblocks|group|timeout|overlap)=(?=['\"\d])": r"--\1 ",
     r"\bconcat_dim=(?=[\s.,;]|$)": "--concat-dim",
     r"\bconcat_dim=": "--concat-dim ",
+    r"\bdrop_variables=": "--drop-variables ",
+    r"\bcall drop_vars\(('[^']*')\)": r"pass --drop-variables \1",
+    r"\bdecode_times=False": "--no-decode-times",
+    r"\bfilter_by_keys=, such as \{'(\w+)': '?([^'}]*)'?\}": r"--filter-by-keys, such as \1=\2",
+    r"\bfilter_by_keys= ?(?=\w|\{)": "--filter-by-keys ",
+    r"\bfilter_by_keys=": "--filter-by-keys",
+    r"\bleap='(\w+)'": r"leap=\1",
+    r"\bwrap=False": "wrap=false",
+    r", or sidr\.Cycle\('(\w+)'\)": r", or \1",
+    r"pass a frequency such as": "pass 'all' for the whole dimension, or a frequency such as",
+    r"\.\.\. for the whole dimension, a DataArray of labels, .*": "or 'all'; see --help",
+    r"query its result: sidr\.query\(result\)\.filter\(\.\.\.\)": "put --then before it",
+    r"query the result (of the first|for any other)": "give the other after --then",
+    r"np\.linspace\(low, high, 11\)": "histogram:0,10,20",
+    r"pass weights\.clip\(min=0\)": "derive others with --expr, as in 'w=maximum(area, 0)'",
+    r", or call expand_dims\(('[^']*')\) first": r", or pass --concat-dim \1",
+    r"call set_coords\('([^']*)'\) first": r"to group by its values, pass --by \1=FILE:\1",
+    r"call sortby on that dimension first": "sort the input along that dimension",
+    r"open it again with sidr\.open": "run the command again",
+    r"open it with xarray and pass that to sidr\.query": "convert it to one of those",
 }
 
 
@@ -25,6 +47,7 @@ class OneLineCommand(click.Command):
     """Converts errors below ``main``, since under ``dask sidr`` that method is Dask's."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        remember_urls(ctx, args)
         with one_line_errors():
             return super().parse_args(ctx, args)
 
@@ -32,6 +55,11 @@ class OneLineCommand(click.Command):
         with one_line_errors(), warnings.catch_warnings():
             warnings.showwarning = _show_warning
             return super().invoke(ctx)
+
+
+def remember_urls(ctx: click.Context, args: list[str]) -> None:
+    """Note the words that hold URLs, so that no message shows their secrets."""
+    ctx.meta["urls"] = [word for word in args if "://" in word]
 
 
 def fail(message: object, exit_code: int = 1) -> NoReturn:
@@ -64,6 +92,9 @@ def _show_warning(message: Warning | str, *details: Any, **options: Any) -> None
 
 def _one_line(message: object) -> str:
     text = re.sub(r"\s*\n\s*", " ", str(message))
+    ctx = click.get_current_context(silent=True)
+    for url in ctx.meta.get("urls", ()) if ctx else ():
+        text = redacted(text, url, {})
     for python, shell in _SPELLINGS.items():
         text = re.sub(python, shell, text)
     return text

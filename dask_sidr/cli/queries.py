@@ -20,7 +20,7 @@ from dask_sidr.cli.messages import OneLineCommand, fail
 from dask_sidr.cli.regions import labelled, parse_region
 from dask_sidr.cli.syntax import THEN
 from dask_sidr.cluster.client.threads import run_on_threads
-from dask_sidr.io.files import without_credentials
+from dask_sidr.io.remote.secrets import without_credentials
 from dask_sidr.io.trees import nodes_of, variables_of
 from dask_sidr.io.write.output_path import locate
 from dask_sidr.rules.definitions import RULES
@@ -47,6 +47,11 @@ _QUERY_OPTIONS = (
         "--overlap",
         type=click.Choice(["first", "last"], case_sensitive=False),
         help="Which file supplies a step that two have.",
+    ),
+    click.option("--drop-variables", metavar="NAME", multiple=True, help="A variable to ignore."),
+    click.option("--no-decode-times", is_flag=True, help="Keep times as the stored numbers."),
+    click.option(
+        "--filter-by-keys", metavar="KEY=VALUE", multiple=True, help="The GRIB messages to use."
     ),
     click.option(
         "--sel", metavar="REGION", multiple=True, help="Read only DIM=LABEL or DIM=START..STOP."
@@ -170,7 +175,7 @@ def run(
                 click.echo(f"Job {job.id} is waiting for workers.", err=True)
             written = _awaited(job, output)
         with written:
-            click.echo(f"{output} is complete ({_summary(written)})")
+            click.echo(f"{without_credentials(output)} is complete ({_summary(written)})")
 
 
 def _is_small(result: Any) -> bool:
@@ -231,7 +236,7 @@ def _connection(workers: int | None, scheduler: str | None) -> AbstractContextMa
 
 
 def _local_client(workers: int | None) -> Any:
-    """It ends with the program."""
+    """Start the embedded cluster, which is closed when the program exits."""
     from dask_sidr.cluster.client.embedded import embedded_client
 
     # The workers share this terminal, and a task's failure is shown once, as the job's.
@@ -240,6 +245,7 @@ def _local_client(workers: int | None) -> Any:
 
 
 def _what_is_left(output: str) -> str:
+    shown = without_credentials(output)
     if _is_zarr(output):
-        return f"run the same command, without --overwrite, to finish {output}"
-    return f"{output} was not written"
+        return f"run the same command, without --overwrite, to finish {shown}"
+    return f"{shown} was not written"

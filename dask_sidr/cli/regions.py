@@ -70,6 +70,24 @@ def labelled(region: Region, datasets: Collection[xr.Dataset], option: str) -> l
     return list(filter(None, found))
 
 
+def baseline(region: Region, datasets: Collection[xr.Dataset]) -> dict[str, object]:
+    """Return ``region`` as ``anomaly`` takes it."""
+    check_names(region, datasets, "baseline", "input")
+    found: dict[str, object] = {}
+    for name, text in region.items():
+        dataset = next(each for each in datasets if name in axes(each))
+        cells, _ = _find(dataset, name, text, "baseline")
+        coordinate = dataset[name].compute()
+        index = coordinate.to_index()
+        in_order = index.is_monotonic_increasing or index.is_monotonic_decreasing
+        if is_longitude(name, coordinate.variable) or not in_order:
+            found[name] = index[cells.ravel()].tolist()
+        else:  # The ends serve every node of a tree, whatever its own labels.
+            ends = _ends(name, text, coordinate)
+            found[name] = slice(*ends) if isinstance(text, slice) else ends[0]
+    return found
+
+
 def _by_dimension(region: Region, dataset: xr.Dataset, option: str) -> dict:
     found = {}
     for name in [name for name in region if name in axes(dataset)]:
@@ -100,7 +118,7 @@ def _find(dataset: xr.Dataset, name: str, text: Any, option: str) -> tuple[np.nd
     coordinate = dataset[name].compute()
     index = coordinate.to_index()
     texts = (text.start, text.stop) if isinstance(text, slice) else (text,)
-    ends = [end and _label(name, end, index, coordinate.attrs.get("units")) for end in texts]
+    ends = _ends(name, text, coordinate)
     monotonic = index.is_monotonic_increasing or index.is_monotonic_decreasing
     shifts = np.zeros(0)
     if name in dataset.coords and is_longitude(name, coordinate.variable) and None not in ends:
@@ -119,6 +137,13 @@ def _find(dataset: xr.Dataset, name: str, text: Any, option: str) -> tuple[np.nd
             f"{name!r} {span}; give one of its labels or a range START..STOP."
         )
     return cells, shifts
+
+
+def _ends(name: str, text: str | slice, coordinate: xr.DataArray) -> list:
+    """Return one label, or the two ends of a range, in the coordinate's own kind of value."""
+    texts = (text.start, text.stop) if isinstance(text, slice) else (text,)
+    index, units = coordinate.to_index(), coordinate.attrs.get("units")
+    return [end and _label(name, end, index, units) for end in texts]
 
 
 def _cells(size: int, index: pd.Index | None, label: Any) -> np.ndarray:

@@ -1,31 +1,37 @@
 """Opens the input: one group, or every group below one that has no variables of its own."""
 
 import posixpath
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import h5py
 import xarray as xr
 
-import dask_sidr as sidr
+from dask_sidr.io.files import File
 from dask_sidr.io.formats.scanning import find_files
 from dask_sidr.io.formats.zarr_store import group_paths
+from dask_sidr.io.opening.dataset import open_files
+from dask_sidr.io.read.header import OpenRequest
 from dask_sidr.io.write.record import FOLDER
 
 
-def open_nodes(sources: Sequence[str], group: str | None, **options: Any) -> dict[str, xr.Dataset]:
-    """The datasets by their path below ``group``, whose own path is empty."""
-    source = sources[0] if len(sources) == 1 else list(sources)
-    nodes = {"": sidr.open(source, group=group, **options)}
+def open_nodes(
+    sources: Sequence[str], request: OpenRequest, needed: Collection[str]
+) -> dict[str, xr.Dataset]:
+    """Return the datasets by their path below the requested group, whose own path is empty.
+
+    If the ``needed`` variables are named, a fault in any other does not stop the command.
+    """
+    files = [file for source in sources for file in find_files(source, {})]
+    nodes = {"": open_files(files, request, needed)}
     if not nodes[""].data_vars:
-        top = (group or "").strip("/")
-        for path in _groups_below(sources[0], top):
-            nodes[path] = sidr.open(source, group=posixpath.join(top, path), **options)
+        for path in _groups_below(files[0], request.group):
+            below = replace(request, group=posixpath.join(request.group, path))
+            nodes[path] = open_files(files, below, needed)
     return nodes
 
 
-def _groups_below(source: str, top: str) -> list[str]:
-    file = find_files(source, {})[0]
+def _groups_below(file: File, top: str) -> list[str]:
     system, path = file.locate()
     if file.name.rstrip("/").endswith(".zarr") or not system.isfile(path):
         return sorted(name for name in group_paths(file, top) if name != FOLDER)

@@ -18,6 +18,7 @@ from dask_sidr.cluster.client.connection import call
 from dask_sidr.cluster.client.progress import ENDED
 from dask_sidr.cluster.client.views import wait_with_bar
 from dask_sidr.errors import SidrOSError, SidrValueError
+from dask_sidr.io.remote.secrets import redacted, without_credentials
 
 _CONNECT_SECONDS = 10
 
@@ -51,8 +52,9 @@ def connect(address: str) -> Client:
         return _Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise SidrOSError(
-            f"cannot reach a scheduler at {address!r} ({error}); pass the address that it printed "
-            "at start-up, as in tcp://127.0.0.1:8786."
+            f"cannot reach a scheduler at {without_credentials(address)!r} "
+            f"({redacted(str(error), address, {})}); pass the address that it printed at "
+            "start-up, as in tcp://127.0.0.1:8786."
         ) from error
 
 
@@ -154,7 +156,7 @@ def _no_single_job(
     fault = f"{len(matches)} unfinished jobs" if matches else "no unfinished job"
     which = f" matching {job_id!r}" if job_id else ""
     way_out = f"name one of {', '.join(job.id for job in active)}" if active else "run one first"
-    return SidrValueError(f"{address} has {fault}{which}; {way_out}.")
+    return SidrValueError(f"{without_credentials(address)} has {fault}{which}; {way_out}.")
 
 
 def _row(job: sidr.Job) -> tuple[str, ...]:

@@ -72,7 +72,7 @@ def parse_rules(texts: Iterable[str]) -> dict[str, Any]:
 
 
 def _rule(call: Call) -> Any:
-    name = call.name.lower()
+    name = "all" if call.name == "..." else call.name.lower()
     if "=" in name:
         raise SidrValueError(f"{call.typed} holds two rules; give each its own --over.")
     for rule in RULES:

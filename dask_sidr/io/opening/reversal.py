@@ -41,6 +41,10 @@ class ReversedLayout(Layout):
     def fetched(self) -> bool:
         return self.stored.fetched
 
+    @property
+    def has_version(self) -> bool:
+        return self.stored.has_version
+
     def version(self, thorough: bool) -> tuple:
         return (*self.stored.version(thorough), "reversed", self.axis)
 

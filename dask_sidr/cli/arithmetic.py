@@ -1,0 +1,105 @@
+"""The operations of ``--expr``, which compute in floating point and keep missing values missing.
+
+A comparison gives 1, 0 or NaN. Every step is one of NumPy's own, so the input is read in place.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import reduce
+
+import numpy as np
+import xarray as xr
+
+Value = xr.DataArray | float
+
+
+def floating(value: Value) -> Value:
+    """Return integers and booleans as float64, and half precision as float32."""
+    if not isinstance(value, xr.DataArray):
+        return value
+    if value.dtype.kind in "biu":
+        return value.astype(np.float64)
+    return value.astype(np.float32) if value.dtype == np.float16 else value
+
+
+def in_floats(function: Callable[..., Value]) -> Callable[..., Value]:
+    """Make a function take its operands in floating point."""
+    return lambda *operands: function(*map(floating, operands))
+
+
+def as_number(test: Callable[..., Value]) -> Callable[..., Value]:
+    """Make a comparison give 1 or 0, and NaN where an operand is missing."""
+    return lambda *operands: _missing_with(test(*operands), *operands)
+
+
+def _missing_with(result: Value, *operands: Value) -> Value:
+    """Return the result in the operands' precision, with NaN wherever one of them is missing."""
+    if not isinstance(result, xr.DataArray):
+        return math.nan if any(value != value for value in operands) else float(result)
+    arrays = [value for value in operands if isinstance(value, xr.DataArray)]
+    single = bool(arrays) and all(array.dtype in (np.float16, np.float32) for array in arrays)
+    nan = np.float32(math.nan) if single else np.float64(math.nan)
+    if any(value != value for value in operands if not isinstance(value, xr.DataArray)):
+        return result * nan
+    valid = [array == array for array in arrays if array.dtype.kind not in "biu"]
+    if not valid:
+        return floating(result)
+    return _cellwise(lambda x, ok: np.where(ok, x, nan), result, reduce(operator.and_, valid))
+
+
+def _cellwise(function: Callable[..., np.ndarray], *operands: Value) -> xr.DataArray:
+    return xr.apply_ufunc(function, *operands, dask="allowed", keep_attrs="override")
+
+
+def power(base: Value, exponent: Value) -> Value:
+    """Return ``base ** exponent``. NumPy's own gives 1 for ``nan ** 0`` and for ``1 ** nan``."""
+    if not isinstance(exponent, xr.DataArray):
+        if not isinstance(base, xr.DataArray):  # Python's power of two integers can take for ever.
+            return math.pow(base, exponent)
+        if abs(exponent) > 0:
+            return base**exponent
+    return _missing_with(base**exponent, base, exponent)
+
+
+def where(condition: Value, a: Value, b: Value) -> Value:
+    """Choose between two values, and give NaN where the condition is missing."""
+    chosen = xr.where(condition != 0, floating(a), floating(b))
+    if not isinstance(chosen, xr.DataArray):
+        return _missing_with(float(chosen), condition)
+    if isinstance(condition, xr.DataArray) and condition.dtype.kind == "f":
+        return floating(chosen).where(condition == condition)
+    return floating(chosen)
+
+
+def is_missing(value: Value) -> Value:
+    return floating(value != value)
+
+
+both = as_number(lambda a, b: (a != 0) & (b != 0))
+either = as_number(lambda a, b: (a != 0) | (b != 0))
+negation = as_number(lambda a: a == 0)
+
+
+def on_bits(function: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    """Make ``&`` or ``|`` take whole numbers of any type. Any other number gives NaN."""
+
+    def apply(a: Value, b: Value) -> Value:
+        if not isinstance(a, xr.DataArray) and not isinstance(b, xr.DataArray):
+            return function(_as_integer(a), _as_integer(b))
+        a, b = _if_whole(a), _if_whole(b)
+        return _missing_with(floating(function(_as_integer(a), _as_integer(b))), a, b)
+
+    return apply
+
+
+def _if_whole(value: Value) -> Value:
+    if not isinstance(value, xr.DataArray):
+        return value if value % 1 == 0 else math.nan
+    return value.where(value % 1 == 0) if value.dtype.kind == "f" else value
+
+
+def _as_integer(value: Value) -> Value:
+    if not isinstance(value, xr.DataArray):
+        return int(value)
+    return (value.where(value == value, 0) if value.dtype.kind == "f" else value).astype(np.int64)

@@ -14,12 +14,6 @@ import dask_sidr as sidr
 from dask_sidr.acceleration import session
 
 
-@pytest.fixture(autouse=True)
-def synchronous():
-    with dask.config.set(scheduler="sync"):
-        yield
-
-
 @pytest.fixture(scope="module")
 def ds(tmp_path_factory):
     rng, days = np.random.default_rng(0), xr.date_range("2003-12-20", periods=170, freq="3D")

@@ -1,5 +1,6 @@
 """xclim's indices are the same under ``accelerate``."""
 
+import inspect
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 import xarray as xr
 
 import dask_sidr as sidr
+from tests.acceleration.comparison import assert_same, both_ways
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -56,3 +58,75 @@ percentile_doy(xr.DataArray(range(9), {"time": xr.date_range("2001", periods=9)}
 assert "percentile_doy" in report.declined[0].call
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.fixture
+def tasmax():
+    """Two years at three sites, of which one is always missing."""
+    pytest.importorskip("xclim")
+    days = xr.date_range("2001", "2002-12-31")
+    values = np.random.default_rng(0).normal(304, 3, (days.size, 3))
+    values[:, 0] = np.nan
+    attrs = {"units": "K", "standard_name": "air_temperature", "cell_methods": "time: maximum"}
+    return xr.DataArray(values, {"time": days}, ("time", "site"), "tasmax", attrs)
+
+
+def test_functions_that_were_imported_earlier_are_taken_and_then_restored(tasmax):
+    from xclim.core.calendar import percentile_doy, resample_doy
+
+    def state():
+        inner = map(inspect.unwrap, (percentile_doy, resample_doy))
+        return [(f.__code__, f.__kwdefaults__, dict(vars(f))) for f in inner]
+
+    before, cells = state(), tasmax.chunk()
+    with sidr.accelerate(force=True) as report:
+        found = resample_doy(percentile_doy(cells, per=90), cells)
+    assert [each.split()[0] for each in report.taken] == [
+        "xclim.percentile_doy",
+        "xclim.resample_doy",
+    ]
+    assert state() == before
+    assert_same(found, resample_doy(percentile_doy(cells, per=90), cells))
+    assert len(found.chunksizes["site"]) == 1
+
+
+def test_hot_spells_of_a_file_are_taken_and_reported_at_the_users_line(tasmax, tmp_path):
+    from xclim.indicators import atmos
+
+    tasmax.to_netcdf(tmp_path / "tasmax.nc")
+    with xr.open_dataarray(tmp_path / "tasmax.nc", chunks={"time": 365}) as cells:
+        expected = atmos.hot_spell_frequency(cells)
+        with sidr.accelerate(force=True) as report:
+            found = atmos.hot_spell_frequency(cells)
+        xr.testing.assert_allclose(found, expected)
+    assert "resample_and_rl" in str(report.taken) and not report.declined, report
+    assert all(" at test_xclim.py:" in each for each in report.taken), report
+
+
+def summers(cells):
+    return cells.sel(time=cells.time.dt.season == "JJA")
+
+
+def stamped_at_the_end(cells):
+    ends = cells.time + np.timedelta64(1, "D")
+    bounds = np.stack([cells.time, ends], axis=1)
+    stamps = {"time": ("time", ends.values, {"bounds": "time_bnds"})}
+    ds = cells.assign_coords(stamps).to_dataset().assign(time_bnds=(("time", "bnds"), bounds))
+    return ds.set_coords("time_bnds").tasmax
+
+
+@pytest.mark.parametrize("select", [summers, stamped_at_the_end])
+def test_runs_and_windows_stay_xclims_where_a_querys_differ(tasmax, select):
+    """xclim's runs and windows cross gaps in time, and a missing cell has runs of length 0."""
+    from xclim.core.calendar import percentile_doy
+
+    home = "compute" if "xclim.compute" in sys.modules else "indices"
+    runs = pytest.importorskip(f"xclim.{home}.run_length")
+    cells = select(tasmax).chunk()
+    # One such period holds the end of a summer and the start of the next.
+    found, expected = both_ways(
+        lambda: runs.resample_and_rl(cells > 290, True, runs.longest_run, freq="YS-AUG")
+    )
+    assert_same(found, expected)
+    assert (found.isel(site=0) == 0).all() and found.max() >= 92
+    assert_same(*both_ways(lambda: percentile_doy(cells, window=7, per=90)))

@@ -64,12 +64,12 @@ def power(base: Value, exponent: Value) -> Value:
 
 def where(condition: Value, a: Value, b: Value) -> Value:
     """Choose between two values, and give NaN where the condition is missing."""
-    chosen = xr.where(condition != 0, floating(a), floating(b))
+    chosen = floating(xr.where(condition != 0, floating(a), floating(b)))
     if not isinstance(chosen, xr.DataArray):
         return _missing_with(float(chosen), condition)
     if isinstance(condition, xr.DataArray) and condition.dtype.kind == "f":
-        return floating(chosen).where(condition == condition)
-    return floating(chosen)
+        return chosen.where(condition == condition)
+    return chosen
 
 
 def is_missing(value: Value) -> Value:

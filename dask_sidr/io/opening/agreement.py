@@ -25,6 +25,7 @@ _SORT = "sort the rows of each file into one order, or open the files separately
 _LABEL_NAME = re.compile(
     r"(?i:(^|_)(ids?|(st|stn|station|site)id|names?|wmo|lat|latitude|lon|longitude))$|[a-z]I[Dd]$"
 )
+_PLACE_NAME = re.compile(r"(^|_)(lat|latitude|lon|longitude)$", re.IGNORECASE)
 _LABEL_UNITS = re.compile(r"degrees?_?(north|east|N|E)$")
 
 
@@ -32,9 +33,17 @@ def mismatch(a: Header, b: Header, fault: str, way_out: str = SEPARATELY) -> Sid
     return SidrValueError(f"cannot join {a.file!r} and {b.file!r}: {fault}; {way_out}")
 
 
+def locating(header: Header) -> set[str]:
+    """Return the arrays that say where cells are: coordinates, and latitudes and longitudes."""
+    arrays = {name: entry for name, entry in header.entries.items() if not entry.scalar}
+    named = {name for name in arrays if _PLACE_NAME.search(name)}
+    marked = {n for n, e in arrays.items() if _LABEL_UNITS.match(str(e.attrs.get("units", "")))}
+    return (named | marked | (header.coordinates & arrays.keys())) - bounds_of(header).keys()
+
+
 def without(header: Header, name: str) -> str:
-    """Advise dropping a variable, unless it says where or what the values of others are."""
-    if name in header.coordinates or name in labels_of(header):
+    """Advise dropping a variable, unless it shows that the files' cells are in other places."""
+    if name in locating(header):
         return SEPARATELY
     return f"if {name!r} is not needed, pass drop_variables={name!r}; or else {SEPARATELY}"
 
@@ -49,7 +58,8 @@ def gained_dims(grid: FileGrid, whole: Header, request: OpenRequest) -> dict[str
     read = _read_coordinates(grid, whole)
     constant = read | labels | bounds.keys() | grid_mappings(whole) | set(grid.new)
     stacked = _stacked_dims(grid, whole)
-    gained = {name: () if name in constant else stacked for name in whole.entries}
+    gained = dict.fromkeys(whole.entries, stacked) | dict.fromkeys(locating(whole), grid.new)
+    gained |= dict.fromkeys(constant & whole.entries.keys(), ())
     for header in grid.files[1:]:
         for name in whole.entries:
             check_variable(grid.files[0], header, name, grid.edges, request, bool(gained[name]))

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from dask_sidr.io.opening.agreement import bounds_of, grid_mappings, labels_of
+from dask_sidr.io.opening.agreement import bounds_of, grid_mappings, labels_of, locating
 from dask_sidr.io.opening.series import split_by_variable
 from dask_sidr.io.read.header import Header, OpenRequest
 
@@ -36,7 +36,7 @@ def _with_only(header: Header, needed: set[str], common: set[str], joined: bool)
         names |= {dim for dim in header.indexes if entries[dim].dated}
     unlabelled = dims - {*header.indexes, *header.unlimited}
     rows = {n for n in entries if header.is_column(n) and entries[n].dims[0] in unlabelled}
-    for name in (header.coordinates | labels_of(header) | rows) & common:
+    for name in (header.coordinates | labels_of(header) | locating(header) | rows) & common:
         if not entries[name].dated and (entries[name].scalar or entries[name].dims[0] in dims):
             names.add(name)
     names |= {name for name, owner in bounds_of(header).items() if owner in names}

@@ -69,6 +69,7 @@ def _compare(
 ) -> Static:
     holders = [Cell(header, {}, {}) for header in grid.files if name in header.entries]
     everywhere = len(holders) == len(grid.files)
+    joinable = everywhere and name not in agreement.locating(whole)
     due = []
     for dim in lacked:
         pairs = list(grid.pairs(dim)) if everywhere else [(holders[0], c) for c in holders[1:]]
@@ -76,7 +77,7 @@ def _compare(
         sample = comparison.sample(share)
         if not (differing := comparison.first_difference(sample)):
             due += [comparison] if len(sample) < len(comparison) else []
-        elif everywhere and (grid.has_single_steps(dim) or whole.is_scalar(name)):
+        elif joinable and (grid.has_single_steps(dim) or whole.is_scalar(name)):
             gained += (dim,)
         else:
             raise comparison.refusal(*differing)
@@ -166,7 +167,8 @@ class _Comparison:
         if self._slabs > 1:
             start, rows = box[0].start, box[0].stop - box[0].start
             box[0] = slice(*(start + rows * n // self._slabs for n in (slab, slab + 1)))
-        values = entry.layout.read(tuple(box)) if entry.values is None else entry.values[*box, ...]
+        part = tuple(box)
+        values = entry.layout.read(part) if entry.values is None else entry.values[(*part, ...)]
         return replace(entry, values=values, decoded=None)
 
 

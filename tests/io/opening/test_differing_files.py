@@ -90,6 +90,16 @@ def test_a_scalar_coordinate_that_differs_must_be_in_every_file(tmp_path):
         sidr.open(save(tmp_path, [a, b.assign_coords(height=2), c.assign_coords(height=10)]))
 
 
+@pytest.mark.parametrize("stamped", [True, False])
+def test_a_flipped_grid_that_is_no_coordinate_is_refused(tmp_path, stamped):
+    _, days = pieces(2, 1)
+    days = [day.assign(nav_lat=day.y + day.x).drop_vars(["y", "x"]) for day in days]
+    days = [day.assign(tas=(GRID, day.tas.values[0])) if stamped else day for day in days]
+    with pytest.raises(sidr.SidrError, match="'nav_lat' has different values") as refusal:
+        sidr.open(save(tmp_path, [days[0], days[1].isel(y=[2, 1, 0])]))
+    assert "drop_variables" not in str(refusal.value)
+
+
 def test_other_projections_are_refused(tmp_path):
     attrs = [{"grid_mapping_name": "tmerc", "longitude_of_central_meridian": x} for x in (3, 9.0)]
     parts = [p.assign(crs=((), 0, a)) for p, a in zip(pieces(2, 2)[1], attrs, strict=True)]

@@ -15,7 +15,7 @@ import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
-from dask_sidr.errors import SidrValueError
+from dask_sidr.errors import SidrError, SidrValueError
 from dask_sidr.io.files import File
 from dask_sidr.io.opening import agreement
 from dask_sidr.io.opening.coordinates import decode_each, epochs_differ, equal, stored_alike
@@ -182,7 +182,7 @@ def checked_on_use(array: da.Array, check: Callable[[], None]) -> da.Array:
 
 
 class _CheckedLayer(SourceLayer):
-    """A layer that calls ``check`` before it gives out its source, or is pickled."""
+    """A layer that calls ``check`` before it gives out its source."""
 
     check: Callable[[], None]
 
@@ -195,6 +195,16 @@ class _CheckedLayer(SourceLayer):
     def source(self, source: StoredSource) -> None:
         self._source = source
 
-    def __reduce__(self) -> tuple:
-        state = {name: getattr(self, name) for name in ("annotations", "collection_annotations")}
-        return SourceLayer, (self.name, self.source, self.chunks), state
+    def __getstate__(self) -> dict[str, object]:
+        """Pickle the outcome of the check, and not the headers of all the files."""
+        refusal = None
+        try:
+            self.check()
+        except SidrError as error:
+            refusal = error
+        return vars(self) | {"check": functools.partial(_raise_if_any, refusal)}
+
+
+def _raise_if_any(refusal: SidrError | None) -> None:
+    if refusal:
+        raise refusal

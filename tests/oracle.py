@@ -3,6 +3,7 @@
 Nothing here calls dask_sidr. Its rule classes are used only as records of their arguments.
 """
 
+import datetime
 import itertools
 import math
 import warnings
@@ -63,15 +64,29 @@ def bins(times, rule):
     return [members.get(j, []) for j in range(len(labels))]
 
 
+def stretches(times):
+    """For each time, the number of jumps before it: steps of over 1.5 times the lower quartile."""
+    pairs = list(itertools.pairwise(times))
+    lengths = sorted(later - earlier for earlier, later in pairs if later != earlier)
+    numbers = [0]
+    for earlier, later in pairs:
+        step, day = later - earlier, datetime.timedelta(days=1)
+        if step > day and (earlier + day).strftime("%m%d") == "0229" and later.day != 29:
+            step -= day
+        numbers.append(numbers[-1] + bool(step and step > 1.5 * lengths[(len(lengths) - 1) // 4]))
+    return numbers
+
+
 def cycle(times, rule):
     steps = _steps(times)
     index = _index(steps.time)
     local = xr.DataArray(index.tz_localize(None)) if getattr(index, "tz", None) else steps.time
     parts = getattr(local.dt, rule.part).values.tolist()
     order, reach = steps.values.tolist(), rule.window // 2
-    members = {label: [] for label in sorted(set(parts))}
+    members, stretch = {label: [] for label in sorted(set(parts))}, stretches(index)
     for step, label in enumerate(parts):
-        members[label] += order[max(step - reach, 0) : step + reach + 1]
+        window = range(max(step - reach, 0), min(step + reach + 1, len(order)))
+        members[label] += [order[near] for near in window if stretch[near] == stretch[step]]
     return list(members.values())
 
 

@@ -27,6 +27,24 @@ def test_each_index_is_xclims():
         np.testing.assert_allclose(ours, theirs.transpose(*ours.dims), atol=1e-9, err_msg=name)
 
 
+def test_each_index_is_missing_over_the_sea():
+    code, page = python_of(ROOT / "docs" / "recipes.md"), {}
+    weather, _, recipes = code.partition("import regionmask")[0].partition("base = ")
+    exec(weather, page)
+    for name in "tx", "tn", "pr":
+        page[name][:, 0, 0] = np.nan
+    page["pr"].loc["2002", 50, 0] = 0
+    with dask.config.set(scheduler="sync"):
+        exec(f"base = {recipes}", page)
+    indices = page["indices"]
+    assert len(indices) == 25
+    for name, index in indices.items():
+        assert index.isel(lat=0, lon=0).isnull().all(), name
+        assert index.isel(lon=[1, 2]).notnull().all(), name
+    drought = indices.sel(lat=50, lon=0).isel(time=-1)
+    assert [drought[name] for name in ("PRCPTOT", "R95p", "CWD", "CDD")] == [0, 0, 0, 365]
+
+
 def xclims(page):
     xclim = pytest.importorskip("xclim")
     atmos = pytest.importorskip("xclim.indicators.atmos")

@@ -6,14 +6,17 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import xarray as xr
+from xarray.groupers import SeasonGrouper
 
 from dask_sidr import checks
+from dask_sidr.api.bounds import with_intervals
 from dask_sidr.errors import SidrError, SidrValueError
 from dask_sidr.inspection import Labelled, named_variables
 from dask_sidr.labels.results import NodeQuery
 from dask_sidr.labels.variables import is_text
 from dask_sidr.planner.budget import Budget
 from dask_sidr.rules.groupings import check_names, replaced_dims, resolve, swapped
+from dask_sidr.rules.intervals import at_middles
 from dask_sidr.rules.maps import by_dimension, is_map, mapped_dims
 from dask_sidr.rules.rule import touching
 
@@ -21,10 +24,10 @@ Rules = Mapping[Hashable, object]
 
 
 def node_query(obj: Labelled, rules: Rules, boundary: str, budget: Budget) -> NodeQuery:
-    obj, rules = by_dimension(obj, rules)
+    obj, rules = _with_maps(obj, rules)
     check_names([obj], rules)
     given, swaps = obj.copy(deep=False), replaced_dims(obj, rules)
-    obj = swapped(given, swaps)
+    obj = with_intervals(swapped(given, swaps), rules)
     groupings = {dim: resolve(obj, dim, rule, boundary) for dim, rule in rules.items()}
     if isinstance(obj, xr.DataArray):
         checks.unwrapped("the array" if obj.name is None else repr(obj.name), obj.variable)
@@ -32,6 +35,17 @@ def node_query(obj: Labelled, rules: Rules, boundary: str, budget: Budget) -> No
         if touching(variable, groupings):
             checks.unwrapped(repr(name), variable)
     return NodeQuery(obj, groupings, budget, given, swaps)
+
+
+def _with_maps(obj: Labelled, rules: Rules) -> tuple[Labelled, Rules]:
+    """Put each map of labels under its dimensions. A grouper of seasons is a calendar rule."""
+    found = dict(rules)
+    for dim, rule in rules.items():
+        if isinstance(rule, SeasonGrouper) and dim in obj.sizes:
+            dated = at_middles(with_intervals(obj, {dim: rule}), dim)
+            _, seasons = by_dimension(dated, {dim: rule})
+            found |= seasons
+    return by_dimension(obj, found)
 
 
 @dataclass(frozen=True, eq=False)

@@ -34,7 +34,7 @@ class Query(Generic[T]):
 
     Each operator but `filter` gives an ordinary lazy xarray object. The reductions share two
     options. ``skipna=False`` lets one NaN make its group's result NaN. ``min_count`` is the fewest
-    valid cells that give a value; with `Rolling` its default is the full window.
+    valid cells that give a value; with `Rolling`, all cells are needed by default.
 
     Examples
     --------
@@ -137,10 +137,12 @@ class Query(Generic[T]):
         """The coordinate of each group's first maximum, along the one queried dimension."""
         return self._run("idxmax", skipna=skipna, min_count=min_count)
 
-    def runs(self, stat: str, min_length: int = 1) -> T:
-        """A measure of the runs of true cells along the one queried dimension, as int64.
+    def runs(self, stat: str, min_length: int = 1, *, min_count: int = 1) -> T:
+        """Measure the runs of true cells along the one queried dimension.
 
-        True is neither zero nor NaN. A run ends where its group does, or skips a cell.
+        True is neither zero nor NaN. A run ends where its group ends or skips a cell, and where
+        the time coordinate jumps. The result is float64 if some group may have too few valid
+        cells, and else int64.
 
         Parameters
         ----------
@@ -148,6 +150,8 @@ class Query(Generic[T]):
             The length of the longest run, the number of runs, or the sum of their lengths.
         min_length : int, default 1
             Shorter runs are ignored.
+        min_count : int, default 1
+            A group with fewer valid cells gives NaN.
 
         Examples
         --------
@@ -156,7 +160,7 @@ class Query(Generic[T]):
         >>> sidr.query(dry, day=...).runs("total", min_length=2).values
         array(5)
         """
-        return self._run("runs", stat, min_length)
+        return self._run("runs", stat, min_length, min_count=min_count)
 
     def cov(
         self, other: DataArray, ddof: int = 1, *, skipna: bool = True, min_count: int | None = None
@@ -317,7 +321,7 @@ class Query(Generic[T]):
         baseline : mapping, optional
             The region over which the mean is taken, such as ``{"time": slice("1961", "1990")}``.
         standardize : bool, default False
-            Divide by the standard deviation over the same cells.
+            Divide by the standard deviation over the same cells. Where that is 0, give NaN.
 
         Examples
         --------

@@ -138,7 +138,9 @@ def _take(state: Array, out: Any, b: tuple, rule: tuple) -> None:
         state[out, field] = value
 
 
-def _fold_runs(truths: Array, geometry: tuple, rule: tuple, spare: Array, state: Array) -> None:
+def _fold_runs(
+    truths: Array, geometry: tuple, shifts: Array, rule: tuple, spare: Array, state: Array
+) -> None:
     ptr, starts, stops, n_outer, length, lanes, origin = geometry
     leads, trails, scores = spare[0], spare[1], spare[2]
     for outer in range(n_outer):
@@ -157,7 +159,7 @@ def _fold_runs(truths: Array, geometry: tuple, rule: tuple, spare: Array, state:
                             scores[k] = _add(scores[k], ended, rule)
                             leads[k] += true & leading
                             trails[k] = trail + 1 if true else 0
-                    low, high = origin + starts[r], origin + stops[r]
+                    low, high = origin + shifts[r] + starts[r], origin + shifts[r] + stops[r]
                     for k in range(width):
                         _take(state, to + k, (low, high, leads[k], trails[k], scores[k]), rule)
 
@@ -167,13 +169,18 @@ def _merge_runs(new: Array, rule: tuple, state: Array) -> None:
         _take(state, i, (new[i, 0], new[i, 1], new[i, 2], new[i, 3], new[i, 4]), rule)
 
 
-def fold_runs(rule: tuple, state: Array, truths: Array, where: tuple[int, Ranges, int]) -> None:
-    """``rule`` is the shortest run that counts, whether each counts as 1, and whether the score is
-    their maximum and not their sum.
+def fold_runs(
+    rule: tuple, state: Array, truths: Array, where: tuple[int, Ranges, int], shifts: Array
+) -> None:
+    """Add the runs in each group's ranges to its state.
+
+    ``rule`` is the shortest run that counts, whether each counts as 1, and whether the score is
+    their maximum and not their sum. ``shifts`` has the number of jumps in time before each range.
+    Each jump counts as a skipped cell, so no run is joined across it.
     """
     geometry, spare = _geometry(truths.shape, *where), np.empty((3, _LANES), np.int64)
     flat = truths.reshape(-1).view(np.uint8)
-    run(_fold_runs, flat, geometry, rule, spare, state.reshape(-1, RUN_FIELDS))
+    run(_fold_runs, flat, geometry, shifts, rule, spare, state.reshape(-1, RUN_FIELDS))
 
 
 def merge_runs(rule: tuple, state: Array, other: Array) -> None:

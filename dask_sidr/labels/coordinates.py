@@ -99,10 +99,12 @@ def _subdivided(values: np.ndarray, number: int, axis: Axis) -> np.ndarray:
         return np.repeat(values, axis.n_out, axis=number)
     rows = np.moveaxis(values, number, -1).astype(np.result_type(values, "f8"))
     times = axis.n_out // axis.n_in
-    cell, part = np.divmod(np.arange(axis.n_out), times)
-    shift = (2 * part + 1 - times) / (2 * times)
-    gap = np.clip(cell - (shift < 0), 0, axis.n_in - 2)
-    return np.moveaxis(rows[..., cell] + shift * np.diff(rows)[..., gap], -1, number)
+    shift, gaps = (2 * np.arange(times) + 1 - times) / (2 * times), np.diff(rows)
+    gaps = np.concatenate([gaps[..., :1], gaps, gaps[..., -1:]], axis=-1)[..., None]
+    parts = np.where(shift < 0, gaps[..., :-1, :], gaps[..., 1:, :])
+    parts *= shift
+    parts += rows[..., None]
+    return np.moveaxis(parts.reshape(*rows.shape[:-1], axis.n_out), -1, number)
 
 
 def _of_times(steps: Steps, dtype: np.dtype, origin: Any, values: np.ndarray) -> np.ndarray:

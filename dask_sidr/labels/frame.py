@@ -19,6 +19,7 @@ from dask_sidr.labels.references import drop_broken_formula, measures_of, relink
 from dask_sidr.labels.variables import is_text
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.operators.table import OPERATORS
+from dask_sidr.rules.intervals import MIDDLES, STAMP_POSITION
 from dask_sidr.rules.rule import Grouping, Groupings, touching
 
 Variables = dict[Hashable, xr.Variable]
@@ -244,4 +245,8 @@ def _own_labels(old: xr.Variable, grouping: Grouping) -> Variables:
     labels = grouping.labels.data
     if isinstance(old.dtype, pd.DatetimeTZDtype):
         labels = pd.DatetimeIndex(labels)
-    return {grouping.dim: like(old, old.dims, labels)}
+    new = like(old, old.dims, labels)
+    # A bin's label names its period, wherever the input's stamps lay in theirs.
+    new.attrs.pop(STAMP_POSITION, None)
+    new.encoding[MIDDLES] = None
+    return {grouping.dim: new}

@@ -9,6 +9,7 @@ import xarray as xr
 
 from dask_sidr.labels.quantities import described, without
 from dask_sidr.operators.table import OPERATORS
+from dask_sidr.rules.intervals import MIDDLES
 
 _SPACING = re.compile(r"res|resolution|step|spacing|point_spacing|delta_t|avg_period|frequency")
 # These say what a variable means. The rest of an encoding says how the input was stored.
@@ -34,7 +35,10 @@ def result_encoding(variable: xr.Variable, dtype: np.dtype) -> dict[Any, Any]:
 def like(variable: xr.Variable, dims: Sequence[Hashable], data: Any) -> xr.Variable:
     """New labels or bounds that mean what ``variable`` means."""
     attrs = without(described(variable, OPERATORS["mean"], data.dtype), _SPACING)
-    return unfilled(xr.Variable(dims, data, attrs, result_encoding(variable, data.dtype)))
+    encoding = result_encoding(variable, data.dtype)
+    if variable.encoding.get(MIDDLES, True) is None:
+        encoding[MIDDLES] = None
+    return unfilled(xr.Variable(dims, data, attrs, encoding))
 
 
 def unfilled(labels: xr.Variable) -> xr.Variable:

@@ -1,6 +1,5 @@
 """Builds the lazy, labelled result of a query, variable by variable."""
 
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,6 +16,7 @@ from dask_sidr.graph import arrays
 from dask_sidr.graph.lookups import Lookup, anomaly_array
 from dask_sidr.inspection import Labelled, first_date
 from dask_sidr.labels.cell_methods import recorded
+from dask_sidr.labels.counts import with_default_count, without_cut_windows
 from dask_sidr.labels.expansion import baseline_cells
 from dask_sidr.labels.frame import Frame, Variables
 from dask_sidr.labels.metadata import result_encoding
@@ -27,7 +27,8 @@ from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.operators.table import OPERATORS
 from dask_sidr.planner.budget import Budget
-from dask_sidr.rules.rule import Grouping, Groupings, touching
+from dask_sidr.rules.jumps import jumps_along, parted_at
+from dask_sidr.rules.rule import Groupings, touching
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,10 +170,17 @@ class NodeQuery:
         dropped = [grouping.dim for grouping in over if grouping.dimension == "dropped"]
         kept = [dim for dim in flat if dim not in dropped]
         dims = [self.groupings[dim].out_dim if dim in self.groupings else dim for dim in kept]
+        axes = {grouping.dim: grouping.axis for grouping in over}
+        settled = [with_default_count(each, over, values.dtype) for each in statistics]
+        if any(OPERATORS[each.name].consecutive for each in statistics):
+            (dim,) = axes
+            jumps = jumps_along(self.obj, dim)
+            axes[dim] = parted_at(axes[dim], jumps)
+            settled = [replace(each, jumps=tuple(jumps.tolist())) for each in settled]
         results = arrays.reduce_array(
             values.data,
-            self._axes(flat),
-            [_with_default_count(replace(each, operand=None), over) for each in statistics],
+            [axes.get(dim) for dim in flat],
+            [replace(each, operand=None) for each in settled],
             self.budget,
             drop=tuple(map(flat.index, dropped)),
             weights=None if operand is None else operand.set_dims(values.dims).data,
@@ -185,6 +193,7 @@ class NodeQuery:
             for number, length in stretches.items():
                 result = arrays.stretch_array(result, number, length, self.budget)
             variable = xr.Variable((*dims, *statistic.new_dims), result)
+            variable = without_cut_windows(variable, statistic, over)
             for grouping in (each for each in over if each.inner_labels is not None):
                 variable = parted(variable, {d: v.size for d, v in grouping.all_labels.items()})
             spec = OPERATORS[statistic.name].as_called(statistic)
@@ -213,13 +222,6 @@ class NodeQuery:
             attrs = with_operand_units(attrs, spec, old.attrs, operand.attrs)
         attrs = recorded(attrs, spec, over, frame.gone, frame.regridding.area)
         return xr.Variable(new.dims, new.data, attrs, result_encoding(old, new.dtype))
-
-
-def _with_default_count(statistic: Statistic, over: Sequence[Grouping]) -> Statistic:
-    windows = [grouping.window_cells for grouping in over if grouping.window_cells]
-    if windows and statistic.min_count is None and OPERATORS[statistic.name].takes_min_count:
-        return replace(statistic, min_count=math.prod(windows))
-    return statistic
 
 
 def _claimed(name: str, taken: set[Hashable]) -> str:

@@ -77,6 +77,10 @@ class Algebraic(Mergeable):
     def start(self, shape: tuple[int, ...]) -> State:
         return [array for monoid in self._monoids for array in self._start(monoid, shape)]
 
+    def counts(self, state: State) -> np.ndarray:
+        """Return the number of valid cells that each group has taken in."""
+        return state[2]
+
     def _numbers(self, values: np.ndarray) -> np.ndarray:
         """The numbers that are folded in place of these cells."""
         if values.dtype.kind in "mM" and self.work_dtype.kind not in "mM":
@@ -123,7 +127,7 @@ class Algebraic(Mergeable):
         return self.finish([array for part in cells for array in part], groups)
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        spec, statistic, count = self.spec, self.statistic, state[2]
+        spec, statistic, count = self.spec, self.statistic, self.counts(state)
         arrays = [a for m, part in self._parts(state) for a in part[: 1 + (m is SPREAD)]]
         least = max(spec.least, statistic.min_count or 0)
         if statistic.ddof:

@@ -117,10 +117,11 @@ def covariance(
     return paired(other, skipna=skipna, min_count=min_count) | {"ddof": degrees}
 
 
-def runs(stat: object, min_length: object = 1) -> Fields:
+def runs(stat: object, min_length: object = 1, *, min_count: object = 1) -> Fields:
     return {
         "measure": checks.choice("runs' stat", stat, ("longest", "count", "total")),
         "min_length": checks.whole("min_length", min_length, least=1),
+        "min_count": checks.whole("min_count", 1 if min_count is None else min_count, least=0),
     }
 
 

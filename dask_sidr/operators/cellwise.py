@@ -27,7 +27,10 @@ class Copy(Reducer):
 
 
 class Stretch(Reducer):
-    """Linear interpolation of one axis to another length, with the ends kept."""
+    """Linear interpolation of one axis to another length, with the ends kept.
+
+    An output that lies between a missing cell and a valid one takes the valid one's value.
+    """
 
     name = "stretch"
     scratch = Scratch(per_output=48)
@@ -50,7 +53,8 @@ class Stretch(Reducer):
             for cells in (along.starts, along.stops - 1)
         )
         weight = (self._places(along.outputs) % 1).reshape(-1, *[1] * (low.ndim - self.axis - 1))
-        level = low == high  # Two infinities have no difference.
+        np.copyto(low, high, where=np.isnan(low))
+        level = np.isnan(high) | (low == high)  # Two infinities have no difference.
         with np.errstate(invalid="ignore"):
             high -= low
             high *= weight

@@ -8,7 +8,7 @@ import numpy as np
 
 from dask_sidr.kernels import ordered, workspace
 from dask_sidr.kernels.ordered import HIGH, LEAD, LOW, RUN_FIELDS, SCORE, TRAIL
-from dask_sidr.operators.algebraic import work_dtype
+from dask_sidr.operators.algebraic import Algebraic, work_dtype
 from dask_sidr.operators.indexing import as_index, full_sizes, outer
 from dask_sidr.operators.reducer import Mergeable, Setting, State, missing
 from dask_sidr.operators.spec import OperatorSpec
@@ -107,10 +107,17 @@ class Choice(_Ordered):
 class Runs(_Ordered):
     """A split's stretch of each group is summed up, and joined to those of its neighbours."""
 
-    dtype = np.dtype(np.int64)
-    state_bytes = 8 * RUN_FIELDS
     fixed_bytes = ordered.SPARE_BYTES
-    fold_scratch = Scratch(per_cell=3, per_output=2 * state_bytes)
+
+    def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
+        super().__init__(spec, statistic, setting)
+        self.jumps, self.least = np.array(statistic.jumps, np.int64), statistic.min_count or 0
+        # Only floats can be missing. Of other types, a group's size is its number of valid cells.
+        counted = self.least and setting.dtype.kind == "f"
+        self.counter = Algebraic(spec, statistic, setting) if counted else None
+        self.dtype = np.dtype(np.float64 if counted or setting.smallest < self.least else np.int64)
+        self.state_bytes = 8 * RUN_FIELDS + (self.counter.state_bytes if self.counter else 0)
+        self.fold_scratch = Scratch(7 if counted else 3, per_output=2 * self.state_bytes)
 
     @property
     def _rule(self) -> tuple[int, bool, bool]:
@@ -118,15 +125,27 @@ class Runs(_Ordered):
         return self.statistic.min_length, measure == "count", measure == "longest"
 
     def start(self, shape: tuple[int, ...]) -> State:
-        return [workspace.full((*shape, RUN_FIELDS), 0, np.int64)]
+        counts = self.counter.start(shape) if self.counter else []
+        return [workspace.full((*shape, RUN_FIELDS), 0, np.int64), *counts]
+
+    def fold(
+        self, state: State, values: np.ndarray, groups: Sequence[Groups], *operand: np.ndarray
+    ) -> None:
+        super().fold(state[:1], values, groups)
+        if self.counter:
+            self.counter.fold(state[1:], values, groups)
 
     def _fold(self, state: State, values: np.ndarray, where: Any, *operand: np.ndarray) -> None:
         if values.dtype.kind != "b":
             values = (values > 0) | (values < 0)
-        ordered.fold_runs(self._rule, state[0], np.ascontiguousarray(values), where)
+        _, along, origin = where
+        shifts = np.searchsorted(self.jumps, origin + along.starts, "right")
+        ordered.fold_runs(self._rule, state[0], np.ascontiguousarray(values), where, shifts)
 
     def join(self, state: State, other: State) -> None:
         ordered.merge_runs(self._rule, state[0], other[0])
+        if self.counter:
+            self.counter.join(state[1:], other[1:])
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
         low, high, lead, trail, score = (state[0][..., f] for f in (LOW, HIGH, LEAD, TRAIL, SCORE))
@@ -134,4 +153,7 @@ class Runs(_Ordered):
         for length in lead, np.where(lead == high - low, 0, trail):
             worth = (length >= shortest) * (1 if counted else length)
             score = np.maximum(score, worth) if longest else score + worth
-        return score
+        if self.dtype.kind != "f":
+            return score
+        valid = self.counter.counts(state[1:]) if self.counter else full_sizes(groups)
+        return np.where(valid < self.least, np.nan, score)

@@ -33,6 +33,8 @@ class OperatorSpec:
     # Whether it follows the order of one dimension, and whether it takes leap="interpolate".
     ordered: bool = False
     interpolates: bool = True
+    # Whether it takes neighbouring cells for consecutive times, and so must know where time jumps.
+    consecutive: bool = False
     # What follows its name in the command line's help. None keeps it off the command line.
     usage: str | None = ""
 

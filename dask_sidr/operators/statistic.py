@@ -29,6 +29,8 @@ class Statistic:
     # What ``runs`` gives of the runs that have at least ``min_length`` cells.
     measure: str | None = None
     min_length: int = 1
+    # The positions at which time jumps. The groups are parted there, which an identity covers.
+    jumps: tuple[int, ...] = field(default=(), compare=False)
     # The user's weights or second variable. An identity describes it as an array, like the input.
     operand: Any = field(default=None, compare=False)
     # The names of the axes that it adds. They change no value, so are no part of its identity.

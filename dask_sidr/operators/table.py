@@ -197,7 +197,9 @@ _SPECS = (
         check=arguments.runs,
         ordered=True,
         interpolates=False,
+        consecutive=True,
         usage=":longest:min_length=6",
+        monoids=(TOTAL,),
         power=0,
     ),
     OperatorSpec(

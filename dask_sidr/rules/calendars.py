@@ -3,7 +3,7 @@
 import datetime
 import math
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,15 @@ from xarray.groupers import Resampler, SeasonResampler, TimeResampler
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
-from dask_sidr.inspection import Labelled, bounds_of, first_date, load_here
+from dask_sidr.inspection import Labelled, first_date
 from dask_sidr.planner.axes import Listed
-
-Coder = Callable[[pd.Index], tuple[np.ndarray, pd.Index]]
-"""Gives the group of each of some sorted times (-1 for none), and the groups' labels."""
+from dask_sidr.rules.jumps import jumps_in
 
 MAX_EMPTY_BINS = 2_000_000
 MAX_WINDOW_CELLS = 100_000_000
-"""Limits the cells listed one by one, for a windowed cycle over times that are out of order."""
+"""Limits the cells of a windowed cycle whose times are out of order, or whose windows overlap."""
+MAX_WINDOW = 100_001
+"""Limits the steps in a cycle's window. That many minutes are ten weeks."""
 
 # What pandas and xarray raise for a frequency that they cannot use.
 _REFUSALS = (ValueError, TypeError, IndexError, AttributeError, OverflowError, NotImplementedError)
@@ -30,18 +30,8 @@ _DAYS_BEFORE_MONTH = np.cumsum([0, 31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30])
 _SEASON_OF_MONTH = np.array([-1, 0, 0, 2, 2, 2, 1, 1, 1, 3, 3, 3, 0])
 
 
-def coded(
-    obj: Labelled, dim: Hashable, rule: object, coder: Coder, durations: bool = False
-) -> tuple[np.ndarray, pd.Index, np.ndarray]:
-    """What ``coder`` makes of a dimension's sorted times, and where each of those times is."""
-    times, positions = _sorted_times(obj, dim, rule, durations)
-    codes, labels = coder(times)
-    _warn_of_end_stamps(obj, dim, times, positions, codes, coder)
-    return codes, labels, positions
-
-
-def _sorted_times(
-    obj: Labelled, dim: Hashable, rule: object, durations: bool
+def sorted_times(
+    obj: Labelled, dim: Hashable, rule: object, durations: bool = False
 ) -> tuple[pd.Index, np.ndarray]:
     """The times that are not missing, in order, and where each is along the dimension."""
     values = obj[dim].to_index() if dim in obj.coords and obj[dim].dims == (dim,) else None
@@ -169,7 +159,7 @@ def window_size(size: object) -> int | pd.Timedelta:
 
 def windows(obj: Labelled, dim: Hashable, rule: object, span: pd.Timedelta, center: bool) -> Listed:
     """At each step, those in the ``span`` that ends there or is centred there, less its start."""
-    times, positions = _sorted_times(obj, dim, rule, durations=True)
+    times, positions = sorted_times(obj, dim, rule, durations=True)
     length = obj.sizes[dim]
     if not np.array_equal(positions, np.arange(length)):
         raise SidrValueError(
@@ -192,13 +182,24 @@ def windows(obj: Labelled, dim: Hashable, rule: object, span: pd.Timedelta, cent
 
 
 def members(
-    length: int, n_out: int, codes: np.ndarray, positions: np.ndarray, reach: int = 0
+    length: int,
+    n_out: int,
+    codes: np.ndarray,
+    positions: np.ndarray,
+    reach: int = 0,
+    times: pd.Index | None = None,
 ) -> Listed:
-    """The axis on which each time brings to its group the ``reach`` times on either side."""
+    """Return the axis on which each time brings to its group the ``reach`` times on either side.
+
+    If the sorted ``times`` are given, that window ends where they jump.
+    """
     steps = np.argsort(codes, kind="stable")
     steps = steps[codes[steps] >= 0]
     owners = codes[steps]
-    starts, stops = np.maximum(steps - reach, 0), np.minimum(steps + reach + 1, len(codes))
+    jumps = jumps_in(times) if reach and times is not None else np.empty(0, np.int64)
+    edges, stretch = np.r_[0, jumps, len(codes)], np.searchsorted(jumps, steps, "right")
+    starts = np.maximum(steps - reach, edges[stretch])
+    stops = np.minimum(steps + reach + 1, edges[stretch + 1])
     if not np.array_equal(positions, np.arange(len(positions))):
         owners, steps = _cell_by_cell(owners, starts, stops)
         starts, stops = positions[steps], positions[steps] + 1
@@ -218,35 +219,3 @@ def _cell_by_cell(
             f"the limit of {MAX_WINDOW_CELLS:,}; call sortby on the time dimension first"
         )
     return np.repeat(owners, sizes), np.arange(total) + np.repeat(stops - sizes.cumsum(), sizes)
-
-
-def _warn_of_end_stamps(
-    obj: Labelled,
-    dim: Hashable,
-    times: pd.Index,
-    positions: np.ndarray,
-    codes: np.ndarray,
-    coder: Coder,
-) -> None:
-    """Warn if a step is stamped at the end of its interval and so lands in the next group."""
-    names = [name for name in bounds_of(obj).get(dim, ()) if obj[name].shape[1:] == (2,)]
-    if not names or obj[names[0]].dtype.kind != obj[dim].dtype.kind:
-        return
-    # Only the first step of a group can be in the wrong one. Bounds may be lazy, so read three.
-    steps = (np.flatnonzero(np.diff(codes)) + 1)[:3].tolist() or [0]
-    edges = load_here(obj[names[0]].variable[positions[steps]])
-    zone = getattr(times, "tz", None)
-    stamps = times.tz_convert(None).to_numpy() if zone else times.to_numpy()
-    for step, (lower, upper) in zip(steps, edges, strict=True):
-        if not pd.isna([lower, upper]).any() and lower < upper <= stamps[step]:
-            middle = lower + (upper - lower) / 2
-            place = int(np.searchsorted(stamps, middle))
-            more: Any = _index(np.insert(stamps, place, middle))
-            trial, _ = coder(more.tz_localize("UTC").tz_convert(zone) if zone else more)
-            if trial[place] != trial[step + 1]:
-                checks.warn(
-                    f"the bounds and stamps of {dim!r} fall in different bins: {times[step]} marks "
-                    f"the end of its interval in {names[0]!r}. Steps are grouped by their stamps, "
-                    f"as in xarray; to group by interval, assign the bounds' midpoints to {dim!r}"
-                )
-                return

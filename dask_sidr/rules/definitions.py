@@ -4,7 +4,6 @@ import re
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,12 @@ from dask_sidr.errors import SidrValueError
 from dask_sidr.inspection import Labelled, first_date
 from dask_sidr.planner.axes import Regular, Repeated, ring
 from dask_sidr.rules import calendars
-from dask_sidr.rules.rule import Grouping, Rule
+from dask_sidr.rules.intervals import at_middles
+from dask_sidr.rules.rule import CycleSteps, Grouping, Rule
+
+# Limits the tiles that a dimension may have beyond two for each of its cells.
+_MOST_OVERHANGING = 10_000
+_MOST_REPEATS = 10**9
 
 
 @dataclass(frozen=True, init=False)
@@ -77,6 +81,11 @@ class Tiles(Rule):
                 f"{fault} {dim!r} (length {length}); pass boundary='trim' or 'pad'"
             )
         kept = partly if boundary == "pad" else inside
+        if len(kept) > 2 * length + _MOST_OVERHANGING:
+            raise SidrValueError(
+                f"{self} makes {len(kept):,} tiles of the {length:,} cells of {dim!r}, most of "
+                "which hang over both ends; pass a smaller size or a larger stride"
+            )
         axis = Regular(length, len(kept), size=self.size, stride=self.stride, offset=kept.start)
         start = axis.offset + (axis.size - axis.stride) / 2
         spacing = (start, axis.stride) if axis.smallest == axis.size else None
@@ -102,8 +111,9 @@ class Bins(Rule):
             # Months and years have no fixed length, and are refused later as bad frequencies.
             with suppress(ValueError):
                 frequency = pd.Timedelta(frequency)
-        coder = partial(calendars.bin_codes, dim, frequency)
-        codes, labels, positions = calendars.coded(obj, dim, frequency, coder, durations=True)
+        dated = at_middles(obj, dim)
+        times, positions = calendars.sorted_times(dated, dim, frequency, durations=True)
+        codes, labels = calendars.bin_codes(dim, frequency, times)
         axis = calendars.members(obj.sizes[dim], len(labels), codes, positions)
         return Grouping(dim, axis, labels=xr.Variable((dim,), labels), bounds="by value")
 
@@ -127,7 +137,8 @@ class Rolling(Rule):
     """A window of ``size`` cells at every position, as xarray's ``rolling``.
 
     A window with fewer than ``size`` valid cells gives NaN, unless the reduction is given a lower
-    ``min_count``.
+    ``min_count``. Cells are counted by position, even across a jump in time; a window of a
+    duration goes by the times.
 
     Parameters
     ----------
@@ -195,7 +206,7 @@ class Cycle(Rule):
         A pair, such as ``("month", "hour")``, gives a dimension for each.
     window : int, default 1
         Each member brings this odd number of steps, centred on it and cut off at the record's
-        ends. A cell that is brought twice counts twice.
+        ends and where the times jump. A cell that is brought twice counts twice.
     leap : {"ordinal", "interpolate", "date"}, default "ordinal"
         With "ordinal", day 366 holds the last day of each leap year. "interpolate" computes days
         1 to 365 and stretches them over 1 to 366 if the record has a day 366, as xclim's
@@ -234,6 +245,11 @@ class Cycle(Rule):
             window=checks.whole("Cycle's window", self.window, least=1),
             leap=checks.choice("Cycle's leap", self.leap, ("ordinal", "interpolate", "date")),
         )
+        if self.window > calendars.MAX_WINDOW:
+            raise SidrValueError(
+                f"Cycle's window of {self.window:,} steps is past the limit of "
+                f"{calendars.MAX_WINDOW:,}; pass the few steps around each member, such as 5 or 31"
+            )
         if self.window % 2 == 0:
             raise SidrValueError(
                 f"Cycle's window must be odd, to be centred on a step, not {self.window}; "
@@ -251,11 +267,12 @@ class Cycle(Rule):
 
     def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
         parts = self.part if isinstance(self.part, tuple) else (self.part,)
-        coders = (partial(calendars.cycle_codes, part, self.leap == "date") for part in parts)
-        (codes, labels, positions), *second = (calendars.coded(obj, dim, self, c) for c in coders)
+        times, positions = calendars.sorted_times(at_middles(obj, dim), dim, self)
+        by_date, reach = self.leap == "date", self.window // 2
+        (codes, labels), *second = (calendars.cycle_codes(part, by_date, times) for part in parts)
         interpolates, n_out, stretch_to = self.leap == "interpolate", len(labels), None
         inner = None
-        for more_codes, more_labels, _ in second:
+        for more_codes, more_labels in second:
             codes, n_out = codes * len(more_labels) + more_codes, n_out * len(more_labels)
             inner = self._labels(parts[1], more_labels, obj[dim].variable)
         own = codes
@@ -263,16 +280,23 @@ class Cycle(Rule):
             own = labels.to_numpy()[codes] - 1
             codes = np.where(own < 365, own, -1)
             labels, n_out, stretch_to = pd.Index(np.arange(1, 367)), 365, 366
+        axis = calendars.members(obj.sizes[dim], n_out, codes, positions, reach, times)
+        if axis.largest > axis.n_in and axis.groups(0, n_out).tally > calendars.MAX_WINDOW_CELLS:
+            raise SidrValueError(
+                f"Cycle's window of {self.window:,} steps is longer than the cycle, so its groups "
+                f"take the steps of {dim!r} many times over, past the limit of "
+                f"{calendars.MAX_WINDOW_CELLS:,} in all; pass a shorter window"
+            )
         return Grouping(
             dim,
-            calendars.members(obj.sizes[dim], n_out, codes, positions, reach=self.window // 2),
+            axis,
             "replaced",
             labels=self._labels(parts[0], labels, obj[dim].variable),
             inner_labels=inner,
             remark=f"over all times of the same {' and '.join(parts)}",
             interpolates=interpolates,
             stretch_to=stretch_to,
-            members=(own, positions, self.window // 2),
+            steps=CycleSteps(times, own, positions, reach),
         )
 
     def _labels(self, part: str, values: pd.Index, times: xr.Variable) -> xr.Variable:
@@ -281,7 +305,9 @@ class Cycle(Rule):
             return xr.Variable(part, values)
         date = first_date(times)
         calendar = "proleptic_gregorian" if date is None else date.calendar
-        return xr.Variable(part, values, {"cycle_calendar": calendar, "cycle_leap": self.leap})
+        plain = self.leap == "interpolate" and calendar in ("noleap", "360_day")
+        leap = "ordinal" if plain else self.leap
+        return xr.Variable(part, values, {"cycle_calendar": calendar, "cycle_leap": leap})
 
 
 @dataclass(frozen=True)
@@ -313,6 +339,11 @@ class Repeat(Rule):
     def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
         length = obj.sizes[dim]
         n_out = checks.whole(f"the length of {dim!r} after {self}", length * self.n)
+        if self.n > _MOST_REPEATS:
+            raise SidrValueError(
+                f"{self} is past the limit of {_MOST_REPEATS:,} positions for each cell of "
+                f"{dim!r}; pass a smaller n"
+            )
         spacing = (0, length / n_out) if n_out else None
         return Grouping(dim, Repeated(length, self.n), coords="subdivided", spacing=spacing)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from dask_sidr.inspection import Labelled
@@ -13,6 +14,17 @@ from dask_sidr.rules import calendars
 
 Spacing = tuple[float, float]
 """Where a new grid starts, and how far apart its cells are, in cells of the old grid."""
+
+
+@dataclass(frozen=True, eq=False)
+class CycleSteps:
+    """The steps of a cycle in order of time, each with its own group and its position."""
+
+    times: pd.Index
+    codes: np.ndarray
+    positions: np.ndarray
+    # How many steps on either side each one brings to its group.
+    reach: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,13 +48,13 @@ class Grouping:
     spacing: Spacing | None = None
     # Words to add in parentheses to the entry in ``cell_methods``.
     remark: str = ""
-    # The cells in a full window, which is the default of ``min_count``.
+    # The cells that a rolling window needs, from which the default of ``min_count`` follows.
     window_cells: int | None = None
     # Whether the rule asks to interpolate a leap day, and to what length if the dates have one.
     interpolates: bool = False
     stretch_to: int | None = None
-    # For a cycle: each time's own group and its position, in order of time, and its window's reach.
-    members: tuple[np.ndarray, np.ndarray, int] | None = None
+    # Only a cycle has these.
+    steps: CycleSteps | None = None
 
     @property
     def out_dim(self) -> Hashable:
@@ -57,13 +69,13 @@ class Grouping:
     @property
     def has_owners(self) -> bool:
         """Whether each cell has at most one group of its own."""
-        return self.axis.disjoint or self.members is not None
+        return self.axis.disjoint or self.steps is not None
 
     def owners(self) -> np.ndarray:
         """Each cell's own group, or -1."""
         owners = np.full(self.axis.n_in, -1)
-        if self.members:
-            owners[self.members[1]] = self.members[0]
+        if self.steps:
+            owners[self.steps.positions] = self.steps.codes
         else:
             groups = self.axis.groups(0, self.axis.n_out)
             owners[groups.members()] = np.repeat(groups.outputs, groups.sizes)
@@ -71,10 +83,12 @@ class Grouping:
 
     def among(self, cells: np.ndarray) -> Axis:
         """The same groups, of the cells at these ascending positions alone."""
-        codes, positions, reach = self.members or (self.owners(), np.arange(self.axis.n_in), 0)
-        kept = np.isin(positions, cells)
-        places = np.searchsorted(cells, positions[kept])
-        return calendars.members(len(cells), self.axis.n_out, codes[kept], places, reach)
+        steps, length, n_out = self.steps, len(cells), self.axis.n_out
+        if steps is None:
+            return calendars.members(length, n_out, self.owners()[cells], np.arange(length))
+        kept = np.isin(steps.positions, cells)
+        codes, places = steps.codes[kept], np.searchsorted(cells, steps.positions[kept])
+        return calendars.members(length, n_out, codes, places, steps.reach, steps.times[kept])
 
 
 Groupings = Mapping[Hashable, Grouping]

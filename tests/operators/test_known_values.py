@@ -94,32 +94,6 @@ def test_winter_crosses_the_year(query):
     assert seasons.sel(time="2000-12-01").values == 13
 
 
-def stamped(end, calendar="standard"):
-    edges = series(np.zeros(13), freq="MS", calendar=calendar).time.values
-    return xr.Dataset(
-        {
-            "v": ("time", np.arange(1.0, 13)),
-            "edges": (("time", "nv"), np.stack([edges[:-1], edges[1:]], axis=1)),
-        },
-        {"time": ("time", edges[1:] if end else edges[:-1], {"bounds": "edges"})},
-    )
-
-
-@pytest.mark.parametrize("calendar", ["standard", "360_day"])
-def test_stamps_at_the_end_of_their_interval(query, calendar):
-    with pytest.warns(UserWarning, match="bounds and stamps of 'time' fall in different") as caught:
-        result = query(stamped(True, calendar), time="YS").mean()
-    assert_array_equal(result.v, [6, 12])
-    assert caught[0].filename == __file__
-
-
-@pytest.mark.filterwarnings("error")
-def test_stamps_in_the_right_bin_raise_no_warning(query):
-    assert_array_equal(query(stamped(False), time="YS").mean().v, [6.5])
-    right = xr.groupers.TimeResampler("YS", closed="right")
-    assert query(stamped(True), time=right).mean().v.values[0] == 6.5
-
-
 def test_histogram_skips_nan(query):
     columns = xr.DataArray([[1, 1], [2, nan], [3, nan], [4, 4]], dims=("x", "column"))
     assert_array_equal(query(columns, x=...).histogram([0, 2, 4]), [[1, 3], [1, 1]])

@@ -62,7 +62,8 @@ def run_lengths(cells, positions):
 @pytest.mark.parametrize("seed", range(28))
 def test_runs(seed):
     array, rules, query, rng = case(seed)
-    least, positions = int(rng.integers(1, 4)), along(array, np.arange(array.sizes["valid"]))
+    steps = np.arange(array.sizes["valid"]) + oracle.stretches(array.indexes["valid"])
+    least, positions = int(rng.integers(1, 4)), along(array, steps)
     measures = {"longest": lambda n: max(n, default=0), "count": len, "total": sum}
     found = query.agg(**{name: ("runs", name, least) for name in measures}).compute()
     for name, measure in measures.items():
@@ -70,8 +71,7 @@ def test_runs(seed):
         def expected(cells, at, measure=measure):
             return measure([n for n in run_lengths(cells, at) if n >= least])
 
-        assert found[name].dtype == "i8"
-        assert_array_equal(found[name], each(array, rules, expected, positions))
+        assert_array_equal(found[name], each(array, rules, or_nan(expected), positions))
 
 
 def test_a_run_through_many_splits():

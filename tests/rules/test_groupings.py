@@ -84,10 +84,7 @@ def test_unsorted_repeated_and_missing_times():
     times = pd.to_datetime(["2000-03-01", "2000-01-09", None, "2000-01-02", "2000-03-01"])
     data = xr.DataArray([1.0, 2, 4, 8, 16], {"time": times})
     assert members(data, "time", "MS") == [[3, 1], [], [0, 4]]
-    assert members(data, "time", sidr.Cycle("month", window=3)) == [
-        [3, 1, 3, 1, 0],
-        [1, 0, 4, 0, 4],
-    ]
+    assert members(data, "time", sidr.Cycle("month", window=3)) == [[3, 1, 3, 1], [0, 4, 0, 4]]
     np.testing.assert_array_equal(sidr.query(data, time="MS").sum(), [10, np.nan, 17])
 
 

@@ -138,8 +138,7 @@ def test_end_stamps_are_found_in_local_time():
         {"t": edges[1:]},
     )
     ds.t.attrs["bounds"] = "b"
-    with pytest.warns(UserWarning, match="bounds and stamps"):
-        sidr.query(ds, t="D")
+    assert_array_equal(sidr.query(ds, t="D").sum().v, [24, 24])
 
 
 @pytest.mark.parametrize("ours, theirs", [("f8", "f4"), ("f4", "f8")])

@@ -1,0 +1,64 @@
+"""How many valid cells a group needs where the user has given no ``min_count``.
+
+A rolling window needs all its cells, along the other queried dimensions too.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import xarray as xr
+
+from dask_sidr.operators.statistic import Statistic
+from dask_sidr.operators.table import OPERATORS
+from dask_sidr.rules.rule import Grouping
+
+
+def with_default_count(
+    statistic: Statistic, over: Sequence[Grouping], dtype: np.dtype
+) -> Statistic:
+    """Return the statistic with the options that the groups ``over`` call for."""
+    spec = OPERATORS[statistic.name]
+    if spec.consecutive:
+        # A count that no group can fall short of changes no value, so it is no part of an identity.
+        sure = 0 if dtype.kind == "f" else math.prod(each.axis.smallest for each in over)
+        return (
+            replace(statistic, min_count=None) if (statistic.min_count or 0) <= sure else statistic
+        )
+    if not _takes_default(statistic, over):
+        return statistic
+    if not _windows(over):
+        return replace(statistic, min_count=1)
+    least = math.prod(each.window_cells or max(each.axis.smallest, 1) for each in over)
+    # No one count suits groups of several sizes, so there any missing cell must spoil its group.
+    # To any and all, skipna=False means something else: that NaN is true.
+    skipna = statistic.skipna and (_even(over) or spec.empty is not None)
+    return replace(statistic, min_count=least, skipna=skipna)
+
+
+def without_cut_windows(
+    result: xr.Variable, statistic: Statistic, over: Sequence[Grouping]
+) -> xr.Variable:
+    """Return the result with NaN for windows that an end cuts off, where a count cannot tell."""
+    if _takes_default(statistic, over) and not _even(over):
+        for each in _windows(over):
+            sizes = each.axis.groups(0, each.axis.n_out).sizes
+            result = result.where(xr.Variable([each.dim], sizes == each.window_cells))
+    return result
+
+
+def _takes_default(statistic: Statistic, over: Sequence[Grouping]) -> bool:
+    rolls = any(each.window_cells for each in over)
+    return rolls and statistic.min_count is None and OPERATORS[statistic.name].takes_min_count
+
+
+def _windows(over: Sequence[Grouping]) -> list[Grouping]:
+    """Return the rolling windows that need more than one cell. One of a duration does not."""
+    return [each for each in over if (each.window_cells or 0) > 1]
+
+
+def _even(over: Sequence[Grouping]) -> bool:
+    """Return whether all groups have one size, apart from windows that an end cuts off."""
+    windows = _windows(over)
+    return all(each.axis.smallest == each.axis.largest for each in over if each not in windows)

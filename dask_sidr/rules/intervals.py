@@ -1,0 +1,193 @@
+"""Places each time step at the middle of its bounds, which is where calendar rules look for it.
+
+A DataArray cannot hold a bounds variable, so the middles travel in the encoding of the time
+coordinate. They are looked up by stamp, which keeps them true under any selection.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from dask_sidr.errors import SidrValueError
+from dask_sidr.inspection import Labelled, bounds_links, bounds_of, load_here
+from dask_sidr.rules.jumps import in_utc, steps_of, usual_step
+
+L = TypeVar("L", bound=Labelled)
+
+MIDDLES = "interval_middles"
+"""The key in a time coordinate's encoding. Its value is None where the stamps serve as they are."""
+STAMP_POSITION = "stamp_position"
+"""This attribute is "end" if stamps end their intervals. Files keep it, unlike the encoding."""
+
+_DAY = np.timedelta64(1, "D")
+
+
+@dataclass(frozen=True, eq=False)
+class Middles:
+    """For each of some distinct stamps, the time from it to the middle of its interval."""
+
+    stamps: pd.Index
+    shifts: np.ndarray
+    # Whether some stamp is the upper bound of its interval.
+    at_ends: bool
+
+    def of(self, stamps: pd.Index) -> pd.Index | None:
+        """Return the middles of these stamps, or None if one of the stamps is unknown."""
+        if _calendar(in_utc(stamps)) != _calendar(in_utc(self.stamps)):
+            return None
+        places = self.stamps.get_indexer(stamps)
+        if (places < 0).any():
+            return None
+        shifts = self.shifts[places]
+        if isinstance(stamps, xr.CFTimeIndex):
+            return xr.CFTimeIndex(in_utc(stamps) + shifts.astype(object))
+        return stamps + shifts.astype(f"m8[{stamps.unit}]")
+
+
+def with_middles(dataset: xr.Dataset) -> xr.Dataset:
+    """Return the Dataset with time coordinates that know their intervals without its bounds."""
+    for dim in bounds_of(dataset):
+        dataset = noted(dataset, dim)
+        middles = dataset.variables[dim].encoding.get(MIDDLES)
+        if middles and middles.at_ends:
+            dataset.variables[dim].attrs[STAMP_POSITION] = "end"
+    return dataset
+
+
+def noted(obj: L, dim: Hashable) -> L:
+    """Return the object with the middles of one dimension noted, if its bounds give them."""
+    stamps, time = _stamps(obj, dim), obj.coords.variables.get(dim)
+    if stamps is None or time is None or time.encoding.get(MIDDLES, True) is None:
+        return obj
+    for name in bounds_of(obj).get(dim, ()):
+        bounds = obj[name].variable.transpose(dim, ...)
+        if bounds.shape[1:] != (2,):
+            continue
+        # Bounds may be lazy and spread over many files, so a few rows decide whether all are read.
+        rows = _telling_rows(stamps)
+        edges = load_here(bounds[rows])
+        if _calendar(edges) != _calendar(in_utc(stamps)):
+            continue
+        if _stamps_serve(stamps[rows], edges):
+            return with_note(obj, dim, None)
+        if middles := _middles(stamps, load_here(bounds)):
+            return with_note(obj, dim, middles)
+    return obj
+
+
+def with_note(obj: L, dim: Hashable, middles: Middles | None) -> L:
+    """Return a shallow copy of the object whose time coordinate carries these middles."""
+    obj = obj.copy(deep=False)  # type: ignore[assignment]
+    obj.coords.variables[dim].encoding[MIDDLES] = middles
+    return obj
+
+
+def lacks_bounds(obj: Labelled, dim: Hashable) -> bool:
+    """Return whether a dimension's dates name bounds of which the object knows nothing."""
+    if _stamps(obj, dim) is None:
+        return False
+    time = obj.coords.variables[dim]
+    return bool(bounds_links(time)) and MIDDLES not in time.encoding and dim not in bounds_of(obj)
+
+
+def at_middles(obj: Labelled, dim: Hashable) -> Labelled:
+    """Return the object as a calendar rule must see it: with each step at its interval's middle.
+
+    Stamps that end their intervals are refused if the middles are not known, since every step
+    would be taken for the one after it.
+    """
+    if (stamps := _stamps(obj, dim)) is None:
+        return obj
+    time = obj.coords.variables[dim]
+    if MIDDLES not in time.encoding:
+        at_ends = time.attrs.get(STAMP_POSITION) == "end"
+        at_ends = at_ends or (lacks_bounds(obj, dim) and _look_like_ends(stamps))
+    elif (middles := time.encoding[MIDDLES]) is None:
+        return obj
+    elif (dates := middles.of(stamps)) is not None:
+        return obj.assign_coords({dim: dates.rename(dim)})
+    else:
+        at_ends = middles.at_ends
+    if at_ends:
+        raise SidrValueError(
+            f"the stamps of {dim!r} seem to mark the ends of their intervals, and the bounds that "
+            "would place each step in the calendar are missing or do not fit. Query the Dataset "
+            "that holds the bounds, or a variable of sidr.open. If each stamp does lie in its own "
+            f"period, say so with assign_coords({{{dim!r}: data[{dim!r}].values}})"
+        )
+    return obj
+
+
+def _stamps(obj: Labelled, dim: Hashable) -> pd.Index | None:
+    index = obj.indexes.get(dim) if dim in obj.sizes else None
+    return index if isinstance(index, pd.DatetimeIndex | xr.CFTimeIndex) and len(index) else None
+
+
+def _calendar(dates: np.ndarray) -> str:
+    return getattr(dates.flat[0], "calendar", dates.dtype.kind)
+
+
+def _telling_rows(stamps: pd.Index) -> np.ndarray:
+    """Return a few positions, spread over the record so that files of other habits are met."""
+    return np.unique(np.linspace(0, len(stamps) - 1, 3).astype(int))
+
+
+def _from_stamps(stamps: pd.Index, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the time from each stamp to its lower bound, and to its upper bound."""
+    known = ~pd.isna(edges).any(axis=1)
+    spans = np.full(edges.shape, "NaT", "m8[us]")
+    spans[known] = edges[known] - in_utc(stamps)[known, None]
+    return spans.min(axis=1), spans.max(axis=1)
+
+
+def _stamps_serve(stamps: pd.Index, edges: np.ndarray) -> bool:
+    """Return whether each stamp is its middle, or lies in the one day or month of its step."""
+    lower, upper = _from_stamps(stamps, edges)
+    length, clock = upper - lower, _since_midnight(stamps)
+    centred = abs(lower + upper) <= length / 100
+    in_day = (clock + lower >= 0 * _DAY) & (clock + upper <= _DAY)
+    since_first = clock + (np.asarray(stamps.day) - 1) * _DAY
+    in_month = (since_first == -lower) & (length >= 28 * _DAY) & (length <= 31 * _DAY)
+    return bool((centred | ((in_day | in_month) & (upper > 0 * _DAY))).all())
+
+
+def _since_midnight(stamps: pd.Index) -> np.ndarray:
+    seconds = (np.asarray(stamps.hour) * 60 + stamps.minute) * 60 + stamps.second
+    return np.asarray(seconds, np.int64).astype("m8[s]")
+
+
+def _middles(stamps: pd.Index, edges: np.ndarray) -> Middles | None:
+    """Return the middles, or None if the bounds do not divide time among these stamps.
+
+    The bounds of rolling windows and of climatologies overlap, and stamps that have been moved, as
+    to local time, lie outside their bounds.
+    """
+    distinct = np.flatnonzero(~stamps.duplicated())
+    distinct = distinct[stamps[distinct].argsort()]
+    stamps = stamps[distinct]
+    lower, upper = _from_stamps(stamps, edges[distinct])
+    slack, shifts = (upper - lower) / 100, (lower + upper) / 2
+    inside = (lower <= slack) & (upper >= -slack)
+    overlapping = steps_of(stamps) <= (shifts[:-1] - lower[1:]) / np.timedelta64(1, "s")
+    if inside.mean() <= 0.5 or 2 * overlapping.sum() > len(overlapping):
+        return None
+    at_ends = bool(((abs(upper) <= slack) & (lower < upper)).any())
+    return Middles(stamps, np.where(inside, shifts, 0 * _DAY), at_ends)
+
+
+def _look_like_ends(stamps: pd.Index) -> bool:
+    """Return whether a record starts one step into a period and ends on a month's first moment.
+
+    The period is a year for monthly or longer steps, and else a month.
+    """
+    ends = stamps[[stamps.argmin(), stamps.argmax()]]
+    first, last = (_since_midnight(ends) + (np.asarray(ends.day) - 1) * _DAY) / _DAY
+    if last:
+        return False
+    step = usual_step(steps_of(stamps)) / (_DAY / np.timedelta64(1, "s"))
+    first += 30 * (ends[0].month - 1) if step >= 28 else 0
+    return bool(0.9 * step < first < 1.1 * step)

@@ -16,13 +16,13 @@ from pathlib import Path
 import dask
 import numpy as np
 import xarray as xr
+from dask_sidr.identity.format1_inputs import source_of
 from distributed import Client
 
 import dask_sidr as sidr
 from benchmarks.speed.analyses import ANALYSES
 from benchmarks.speed.rows import ROWS
 from benchmarks.speed.stopwatch import timed
-from dask_sidr.identity.format1_inputs import source_of
 
 _FLOOR_TASKS = 8
 _FLOOR_READ_BYTES = 2**20

@@ -7,11 +7,13 @@ from typing import Any, Literal
 import xarray as xr
 from zarr.abc.store import Store
 
+from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.io.formats.scanning import find_files
 from dask_sidr.io.opening.dataset import open_files
 from dask_sidr.io.read.header import OpenRequest
 from dask_sidr.io.stores import file_of
+from dask_sidr.io.write import refuse_unfinished
 
 PathLike = str | os.PathLike[str]
 
@@ -63,7 +65,8 @@ def open(
     Raises
     ------
     SidrError
-        If nothing matches, a file is damaged, or the files do not form one series.
+        If nothing matches, a file is damaged, the files do not form one series, or a store is
+        the unfinished output of a job.
 
     Examples
     --------
@@ -73,6 +76,7 @@ def open(
     >>> ds.air_temperature.shape
     (240, 37, 49)
     """
+    checks.no_query_planning()
     _check("group", group, str | None, "a path such as 'forecast/surface'")
     _check("concat_dim", concat_dim, str | None, "the name of a dimension, such as 'member'")
     _check("overlap", overlap, str | None, "'first' or 'last'")
@@ -102,6 +106,7 @@ def open(
         for item in _patterns(source)
         for file in ([file_of(item)] if isinstance(item, Store) else find_files(item, options))
     ]
+    refuse_unfinished(files)
     return open_files(files, request)
 
 

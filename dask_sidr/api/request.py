@@ -17,6 +17,7 @@ from dask_sidr.io.trees import nodes_of
 from dask_sidr.io.write import open_sink
 from dask_sidr.io.write.encoding import WriteOptions
 from dask_sidr.io.write.output_path import locate
+from dask_sidr.io.write.reuse import Reuse
 from dask_sidr.labels.hits import Hits
 
 COMMAND: ContextVar[str | None] = ContextVar("command", default=None)
@@ -35,12 +36,17 @@ class Request:
         update: bool = False,
         encoding: Mapping[Any, Mapping[str, Any]] | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        resume: bool = False,
     ) -> None:
-        self._overwrite = checks.flag("overwrite", overwrite or False)
-        self._update = needs_store("update", update, to)
-        if self._update and self._overwrite:
+        self._reuse = Reuse(
+            overwrite=checks.flag("overwrite", overwrite or False),
+            update=needs_store("update", update, to),
+            resume=needs_store("resume", resume, to),
+        )
+        if overwrite and (update or resume):
             raise SidrValueError(
-                "update=True keeps a store and overwrite=True replaces it; pass one."
+                f"{'update' if update else 'resume'}=True keeps a store and overwrite=True "
+                "replaces it; pass one."
             )
         if encoding is not None and to is None:
             raise SidrValueError(
@@ -62,14 +68,12 @@ class Request:
             sink = open_sink(
                 self._to,
                 job_result.dataset,
-                identify=job_result.identify,
-                inputs=input_paths(job_result.dataset, guess=self._overwrite),
-                overwrite=self._overwrite,
+                lineage_of=job_result.lineage,
+                inputs=input_paths(job_result.dataset, guess=self._reuse.overwrite),
+                reuse=self._reuse,
                 storage_options=self._storage_options,
                 sparse=job_result.sparse,
                 options=self._options,
-                ancestry=job_result,
-                update=self._update,
             )
             job_result.cut(sink.chunks)
             destination = SinkDestination(job_result, sink)
@@ -92,6 +96,7 @@ def _job_result(result: object, regular: bool) -> JobResult:
         )
     nodes = [{"": result}] if isinstance(result, xr.DataArray) else nodes_of(result).values()
     arrays = [array for node in nodes for array in node.values()]
+    checks.no_query_planning(*(array.variable for array in arrays))
     lazy = [array.data for array in arrays if array.chunks is not None]
     if not lazy or not all(isinstance(array, da.Array) for array in lazy):
         raise SidrTypeError(

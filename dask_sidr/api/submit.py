@@ -34,6 +34,7 @@ def submit(
     encoding: Mapping[Any, Mapping[str, Any]] | None = None,
     detach: bool = False,
     update: bool = False,
+    resume: bool = False,
 ) -> Job:
     """Start computing a result, block by block, and return a handle at once.
 
@@ -63,6 +64,10 @@ def submit(
     update : bool
         Bring a Zarr store of the same query up to date with an input that has grown or changed.
         Only the blocks that depend on the change are computed.
+    resume : bool
+        Your word that the parts of the query that cannot be checked, such as a function of your
+        own, are as they were when the store at ``to`` was written. A query with such a part needs
+        it to resume or update a store. All that can be checked must still agree.
 
     Returns
     -------
@@ -78,7 +83,7 @@ def submit(
     """
     _check_timeout(timeout)
     detach = needs_store("detach", detach, to)
-    request = Request(result, to, first, overwrite, update, encoding, storage_options)
+    request = Request(result, to, first, overwrite, update, encoding, storage_options, resume)
     client = _connected(client)
     if detach and is_embedded(client):
         raise SidrValueError(

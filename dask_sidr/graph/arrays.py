@@ -2,33 +2,36 @@
 
 import contextlib
 import graphlib
+import itertools
 import math
+import uuid
+from bisect import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, cast
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import Task, TaskRef
 from dask.tokenize import tokenize
 
-from dask_sidr.errors import SidrError, SidrMemoryError, SidrRuntimeError
+from dask_sidr.errors import SidrError, SidrMemoryError
 from dask_sidr.expression.storage import storage_of
 from dask_sidr.graph import fusing
 from dask_sidr.graph.flattening import MOST_STRIPS_ALONG, by_strips, flattened
 from dask_sidr.graph.inputs import Input
 from dask_sidr.graph.layers import ReduceLayer, with_stage
 from dask_sidr.graph.stage import Stage
-from dask_sidr.identity import description, format1
-from dask_sidr.identity.lineage import Derivation
-from dask_sidr.identity.marks import mark
+from dask_sidr.identity.derivation import Derivation, mark
 from dask_sidr.operators import narrowing, table
 from dask_sidr.operators.cellwise import Filter, Stretch
 from dask_sidr.operators.order import Quantile
 from dask_sidr.operators.reducer import Mergeable, Reducer, Setting
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.axes import Axis, Regular
-from dask_sidr.planner.budget import THREADS, Budget, Storage
+from dask_sidr.planner.budget import Budget, Storage
 from dask_sidr.planner.stage_plan import make_plan
 from dask_sidr.tasks.fusion import Fusion, Merge
 
@@ -46,12 +49,14 @@ def reduce_array(
     drop: tuple[int, ...] = (),
     weights: Data | None = None,
     maps: Mapping[int, int] | None = None,
+    labels: Mapping[str, pd.Index] | None = None,
 ) -> list[da.Array]:
     """One array for each statistic, from one read.
 
     The axes in ``drop`` have one group and are left out. ``weights`` is the operator's further
     array, of any kind. It has length 1 on the axes over which it is broadcast. ``maps`` has the
-    ``axes`` that cover several of the data's, end to end, with how many.
+    ``axes`` that cover several of the data's, end to end, with how many. ``labels`` has the
+    input's labels along each queried dimension that the result keeps.
     """
     if not data.ndim:
         weights = None if weights is None else weights[None]
@@ -64,7 +69,7 @@ def reduce_array(
         planned = _flat_query(inputs, axes, budget, drop, maps, by_chunks=True)
     results = planned.reduce(statistics)
     return [
-        query.identify(result, options_of(statistic))
+        query.identify(result, options_of(statistic), labels)
         for result, statistic in zip(results, statistics, strict=True)
     ]
 
@@ -89,25 +94,51 @@ def _flat_query(
     return ArrayQuery(inputs[0], rules, budget, tuple(drop), *inputs[1:])
 
 
-def stretch_array(array: da.Array, axis: int, n_out: int, budget: Budget) -> da.Array:
+def stretch_array(
+    array: da.Array, axis: int, n_out: int, budget: Budget, has_holes: bool = False
+) -> da.Array:
     """Interpolate one axis linearly to ``n_out`` positions, keeping its ends."""
     stretch = Stretch(array.dtype, axis, array.shape[axis], n_out)
     axes = [stretch.rule() if a == axis else None for a in range(array.ndim)]
     query = ArrayQuery(Input.of(array), axes, budget)
-    return query.identify(query.compile(stretch, "stretch"), {"name": "stretch"})
+    # Stores from before the holes in a part of the year were bridged must not pass for this.
+    operator = {"name": "stretch"} | ({"holes": "bridged"} if has_holes else {})
+    return query.identify(query.compile(stretch, "stretch"), operator)
 
 
 def filter_array(data: Data, above: Any, below: Any, budget: Budget) -> da.Array:
     """An array of the data's shape whose chunks are really lists of hits: index and value."""
     drop = () if data.ndim else (0,)
     source = Input.of(data if data.ndim else data[None])
-    # Its lists cannot be cut anew, so its plan must not depend on the cluster.
-    held_bytes = min(budget.held_bytes, 4 * budget.memory_bytes)
-    budget = replace(budget, held_bytes=held_bytes, threads=THREADS)
     query = ArrayQuery(source, [None] * len(source.shape), budget, drop)
     options = "filter", above, below
     hits = query.compile(Filter(source.dtype, source.shape, above, below, budget), options)
     return query.identify(hits, {"name": "filter", "above": above, "below": below})
+
+
+def recut_hits(hits: da.Array, chunks: Sequence[Sequence[int]]) -> da.Array:
+    """Return a filter's lists of hits for other blocks. It is to a filter what ``rechunk`` is."""
+    name, sides = f"sidr-recut-{tokenize(hits.name, chunks)}", []
+    for old, new in zip(hits.chunks, chunks, strict=True):
+        ends, edges = np.cumsum(old).tolist(), np.cumsum([0, *new]).tolist()
+        boxes = itertools.starmap(range, itertools.pairwise(edges))
+        sides.append(
+            [(box, range(bisect(ends, box[0]), bisect(ends, box[-1]) + 1)) for box in boxes]
+        )
+    tasks = {}
+    for place in np.ndindex(*map(len, sides)):
+        box, met = zip(*(side[i] for side, i in zip(sides, place, strict=True)), strict=True)
+        parts = (TaskRef((hits.name, *index)) for index in itertools.product(*met))
+        tasks[name, *place] = Task((name, *place), hits_within, box, hits.shape, *parts)
+    graph = HighLevelGraph.from_collections(name, tasks, [hits])
+    return da.Array(graph, name, chunks, dtype=hits.dtype)
+
+
+def hits_within(box: Sequence[range], shape: tuple[int, ...], *parts: np.ndarray) -> np.ndarray:
+    """Return those hits of some lists that lie in a box of the filter's input."""
+    hits = np.concatenate(parts)
+    pairs = zip(np.unravel_index(hits["index"], shape), box, strict=True)
+    return hits[np.all([(at >= side.start) & (at < side.stop) for at, side in pairs], axis=0)]
 
 
 def stages_of(graph: Any) -> list[Stage]:
@@ -138,31 +169,27 @@ class ArrayQuery:
             kernel_bytes=budget.piece_bytes,
         )
 
-    def identify(self, result: da.Array, operator: dict[str, Any]) -> da.Array:
-        """Note on a result which query made it, for each checkpoint format."""
-        weights = self.others[0] if self.others else None
-        groups = [rule and rule.description() for rule in self.rules]
-        query = {"input": self.input.origin, "groups": groups, "dropped": self.drop}
-        query |= {"operator": operator, **({"weights": weights.origin} if weights else {})}
-        former = format1.query_identity(
-            self.input.format1_identity,
-            ([axis.__dask_tokenize__() for axis in self.axes], self.setting.queried, self.drop),
-            operator,
-            weights.format1_identity if weights else None,
-        )
-        if operator["name"] not in ("anomaly", "expand"):  # Those are traced.
-            inputs = self.input, *self.others
-            behind = {token: d for each in inputs for token, d in each.derivations.items()}
-            trees = tuple(each.tree for each in inputs)
-            mark(result, "derivation", Derivation(trees, behind, self.rules, self.drop, operator))
-        return mark(mark(result, "query", query), "identity", former)
+    def identify(
+        self,
+        result: da.Array,
+        operator: Mapping[str, object],
+        labels: Mapping[str, pd.Index] | None = None,
+    ) -> da.Array:
+        """Leave on a result the record of the query that made it, and return the result."""
+        inputs = self.input, *self.others
+        trees = tuple(each.tree for each in inputs)
+        behind = {token: d for each in inputs for token, d in each.derivations.items()}
+        query = self.rules, self.drop, operator, labels or {}, self.input.lookup
+        # The lineage of these two follows their tree, as a later query does.
+        role = "lookup" if operator["name"] in ("anomaly", "expand") else "derivation"
+        return mark(result, Derivation(trees, behind, *query), role)
 
     def reduce(self, statistics: Sequence[Statistic]) -> list[da.Array]:
         reducer = table.build(statistics, self.setting, *(each.dtype for each in self.others))
         if not (reducer.needs.folds_quickly or reducer.needs.takes_values):
             # One needs whole groups and another their places. The stages still share their reads.
             return [self.reduce([statistic])[0] for statistic in statistics]
-        options = [description.options_token(options_of(statistic)) for statistic in statistics]
+        options = [_options_token(statistic) for statistic in statistics]
         try:
             array = None if self.others else self._fused(reducer, options)
             array = self.compile(reducer, options) if array is None else array
@@ -233,6 +260,17 @@ def options_of(statistic: Statistic) -> dict[str, Any]:
     }
 
 
+def _options_token(statistic: Statistic) -> dict[str, object]:
+    """Return an operator's options for a Dask name.
+
+    A user's function can give other values whenever it is called, since it may read a global or a
+    file. So each query of one gets a name of its own, and never takes an earlier query's results.
+    """
+    is_users = statistic.func is not None or statistic.mergeable is not None
+    unique = {"func": uuid.uuid4().hex, "mergeable": None} if is_users else {}
+    return options_of(statistic) | unique
+
+
 def _storage(inputs: Sequence[Input], budget: Budget) -> Storage:
     seconds = sum(stage.plan.making_seconds for stage in stages_of(inputs[0].upstream()))
     return storage_of([each.tree for each in inputs], budget, seconds)
@@ -240,11 +278,6 @@ def _storage(inputs: Sequence[Input], budget: Budget) -> Storage:
 
 def array_of(stage: Stage) -> da.Array:
     """The one place where a Dask array is made."""
-    if da.array_expr_enabled():
-        raise SidrRuntimeError(
-            "dask_sidr builds HighLevelGraphs, which the Dask setting array.query-planning=True "
-            "cannot use; turn that setting off"
-        )
     graph = with_stage(HighLevelGraph.merge(*(each.upstream() for each in stage.all_inputs)), stage)
     chunks = stage.chunks
     meta = np.empty((0,) * len(chunks), stage.dtype)

@@ -14,9 +14,8 @@ from dask_sidr.expression.nodes import Node, View
 from dask_sidr.expression.sources import DaskChunks, InMemory
 from dask_sidr.expression.storage import distinct_cells, main_views
 from dask_sidr.expression.tracing import trace
-from dask_sidr.identity import description, format1
-from dask_sidr.identity.format1_inputs import source_of
-from dask_sidr.identity.lineage import Derivation, derivations_behind
+from dask_sidr.identity.derivation import Derivation, derivations_behind, marked
+from dask_sidr.io.read.stored import StoredSource
 
 # A larger constant is sent once, as Dask chunks, and not inside each of the tasks that use it.
 _CARRIED_BYTES = 2**16
@@ -31,26 +30,23 @@ class Input:
     ----------
     graph
         Has the layers behind the tree's Dask chunks. A stage that was pickled has lost it.
-    token, origin, format1_identity
-        What it is known by in Dask names, and in checkpoint formats 2 and 1.
+    token
+        A hash of the tree, for Dask names.
+    lookup
+        If the array is an anomaly or an expansion, the query that made it.
     """
 
     tree: Node
     graph: HighLevelGraph | None
     token: str
-    origin: Any = None
-    format1_identity: str = ""
+    lookup: Derivation | None = None
 
     @classmethod
     def of(cls, data: np.ndarray | da.Array, cells: int | None = None) -> Self:
         """``cells`` is the size of the array that this one is broadcast against, if any."""
         if not isinstance(data, da.Array):
-            source = InMemory(np.asarray(data))
-            view, graph = View.of(source), HighLevelGraph({}, {})
-            origin = source, source.token
-            return cls(
-                *_with_shared_constants(view, graph, cells or data.size), view.token, *origin
-            )
+            view, graph = View.of(InMemory(np.asarray(data))), HighLevelGraph({}, {})
+            return cls(*_with_shared_constants(view, graph, cells or data.size), view.token)
         if math.isnan(data.size):
             raise SidrValueError(
                 "the input's chunk sizes are unknown; call compute_chunk_sizes() on its Dask array"
@@ -60,10 +56,11 @@ class Input:
         for view in main_views(traced):
             if obstacle := getattr(view.source, "obstacle", None):
                 tree = View.of(DaskChunks.of(data.name, data.dtype, data.chunks, obstacle))
-        stored = source_of(data)
-        token = stored.token if stored else tree.token
-        origin = description.origin_of(data, traced), format1.identity_of(stored or data)
-        return cls(*_with_shared_constants(tree, data.dask, cells or data.size), token, *origin)
+        for view in tree.views():
+            if isinstance(view.source, StoredSource):
+                view.source.pin(view.positions)
+        lookup = marked(data.dask, data.name, "lookup")
+        return cls(*_with_shared_constants(tree, data.dask, cells or data.size), tree.token, lookup)
 
     @classmethod
     def of_chunks(cls, data: np.ndarray | da.Array) -> Self:
@@ -77,8 +74,7 @@ class Input:
     def combining(cls, tree: Node, *inputs: Self) -> Self:
         """A tree that was built from those of other inputs."""
         graph = HighLevelGraph.merge(*(each.graph for each in inputs if each.graph is not None))
-        origin = description.tree_origin(tree, graph)
-        return cls(*_with_shared_constants(tree, graph, tree.size), tree.token, origin)
+        return cls(*_with_shared_constants(tree, graph, tree.size), tree.token)
 
     def __getstate__(self) -> dict:
         # The layers travel as part of the result's own graph.
@@ -101,6 +97,11 @@ class Input:
     def derivations(self) -> dict[str, Derivation]:
         """Those of the Dask arrays among its leaves."""
         return derivations_behind(self.tree, self.graph)
+
+    @property
+    def origin(self) -> Derivation:
+        """The derivation of the array itself."""
+        return Derivation((self.tree,), self.derivations)
 
     def upstream(self) -> HighLevelGraph:
         """The layers that the tree needs, without those that it stands in for."""

@@ -1,25 +1,30 @@
-"""Finds the files and the user's code inside Dask graphs and lazy arrays.
+"""Finds the files, the queries and the values inside Dask graphs and lazy arrays.
 
-It follows the objects as pickle does, so it sees all that a worker would be sent, whichever
-library opened a file and whatever was done to the array since.
+The search for files follows objects as pickle does, so it sees all that a worker would be sent,
+whichever library opened a file and whatever was done to the array since.
 """
 
+import itertools
 import os
 from collections.abc import Iterable
-from types import FunctionType, SimpleNamespace
-from typing import Any
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import cloudpickle
 import numpy as np
 import zarr
 from dask.highlevelgraph import HighLevelGraph, Layer
+from dask.task_spec import DataNode
 from xarray.backends import CachingFileManager
 
 from dask_sidr.compat.xarray import managed_paths
 from dask_sidr.errors import SidrRuntimeError
-from dask_sidr.identity.functions import is_users
+from dask_sidr.expression.nodes import View
+from dask_sidr.expression.sources import DaskChunks
+from dask_sidr.identity.derivation import Derivation, derivations_behind, marked
 from dask_sidr.io.files import File, is_url
 from dask_sidr.io.read.source import Source
+from dask_sidr.io.recognise.lazy import stored_layer
 from dask_sidr.io.stores import file_behind
 
 _DATA_SUFFIXES = (
@@ -28,7 +33,7 @@ _DATA_SUFFIXES = (
 )
 
 
-def layers_behind(graph: Any, name: str) -> list[Layer]:
+def layers_behind(graph: HighLevelGraph, name: str) -> list[Layer]:
     """The layer of that name and all that it depends on, nearest first."""
     if not isinstance(graph, HighLevelGraph):
         return [graph]
@@ -41,18 +46,65 @@ def layers_behind(graph: Any, name: str) -> list[Layer]:
     return [graph.layers[each] for each in names]
 
 
+class Known(NamedTuple):
+    """What is known of the inputs of a Dask array whose own steps are unknown."""
+
+    # The queries and the stored arrays that it is computed from.
+    derivations: list[Derivation]
+    # The files that other libraries have opened for it.
+    files: list[File]
+
+
+def known_behind(graph: HighLevelGraph, name: str) -> Known:
+    """Walk down from a layer, and stop at each query's result and each stored array."""
+    derivations, others, names = [], [], [name]
+    for each in (each for each in names if each in graph.layers):
+        layer = graph.layers[each]
+        if marked(graph, each):
+            noted = layer.collection_annotations or {}
+            tree = View.of(DaskChunks.of(each, noted["dtype"], [[n] for n in noted["shape"]], None))
+        elif stored := stored_layer(graph, each):
+            tree = View.of(stored[0])
+        elif hasattr(type(layer), "traced"):
+            tree = layer.traced[0]  # type: ignore[attr-defined]
+        else:
+            others.append(layer)
+            names += graph.dependencies[each].difference(names)
+            continue
+        derivations.append(Derivation((tree,), derivations_behind(tree, graph)))
+    return Known(derivations, Contents(others).files)
+
+
+def values_in_graph(graph: HighLevelGraph, array: DaskChunks) -> np.ndarray | None:
+    """Return the values of a Dask array whose chunks are NumPy arrays in its graph, or None."""
+    layer = graph.layers.get(array.token)
+    if layer is None or not layer.is_materialized():
+        return None
+    chunks = {
+        key: task.value if isinstance(task, DataNode) else task for key, task in layer.items()
+    }
+    if any(
+        type(chunk) is not np.ndarray or chunk.dtype != array.dtype for chunk in chunks.values()
+    ):
+        return None
+    values = np.empty(array.shape, array.dtype)
+    sides = (enumerate(itertools.starmap(slice, itertools.pairwise(at))) for at in array.edges)
+    for box in itertools.product(*sides):
+        values[tuple(side for _, side in box)] = chunks[array.token, *(i for i, _ in box)]
+    return values
+
+
 class Contents(cloudpickle.Pickler):
     """What some objects refer to."""
 
-    def __init__(self, objects: Iterable[Any]) -> None:
+    def __init__(self, objects: Iterable[object]) -> None:
         super().__init__(SimpleNamespace(write=lambda data: None))
         # Arrays that are read in place, and files and stores that another library has opened.
         self.sources: list[Source] = []
         self.files: list[File] = []
-        # Local data files whose paths appear as text, and the user's own functions and classes.
+        # Local data files whose paths appear as text. They may or may not be read.
         self.mentioned: set[str] = set()
-        self.code: list[Any] = []
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[int, object] = {}
         for each in objects:
             try:
                 self.dump(each)
@@ -61,7 +113,7 @@ class Contents(cloudpickle.Pickler):
             except Exception:
                 continue  # It cannot be sent either, which Dask reports when the job starts.
 
-    def persistent_id(self, value: Any) -> bool | None:
+    def persistent_id(self, value: object) -> bool | None:
         """Pickle calls this for every object, and looks inside only if the answer is None."""
         if type(value) in (int, float, tuple, list, dict, slice):
             return None
@@ -77,7 +129,7 @@ class Contents(cloudpickle.Pickler):
         if text.rstrip("/").lower().endswith(_DATA_SUFFIXES) and os.path.exists(text):
             self.mentioned.add(os.path.abspath(text))
 
-    def _note(self, value: Any) -> bool | None:
+    def _note(self, value: object) -> bool | None:
         if isinstance(value, Source):
             self.sources.append(value)
             self.files += _mapped(getattr(value, "array", None))
@@ -90,9 +142,6 @@ class Contents(cloudpickle.Pickler):
         elif isinstance(value, CachingFileManager):
             self.files += map(_file, managed_paths(value))
             return None
-        elif isinstance(value, FunctionType | type) and is_users(value):
-            self.code.append(value)
-            return None
         else:
             return None
         return True
@@ -102,7 +151,7 @@ def _file(path: str) -> File:
     return File(path if is_url(path) else os.path.abspath(path))
 
 
-def _mapped(array: Any) -> list[File]:
+def _mapped(array: object) -> list[File]:
     while isinstance(array, np.ndarray) and not isinstance(array, np.memmap):
         array = array.base
     path = getattr(array, "filename", None)

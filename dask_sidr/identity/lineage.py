@@ -1,164 +1,226 @@
-"""What each part of a result depends on, so that an update can tell which blocks are out of date.
+"""What each part of a result depends on, so that a store can tell which of its blocks are current.
 
-A *digest* covers a box of a result: the operators, the groups, and the version of every file or
-stored chunk behind those cells. Equal digests mean equal values. Stores hold them, so a change to
-what goes into them costs users one full update.
+A *digest* is a hash for a box of a result. It covers the operators, the groups, and the version of
+every file or stored chunk behind those cells. Users' stores hold digests, so what goes into them
+must not change.
+
+Some parts cannot be known: a user's function, a Dask array that is not traced, and an input
+without a version. A digest has a placeholder for each, and `Lineage.unknown` names them.
 """
 
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import TypeVar, cast
 
 import dask.array as da
 import numpy as np
-from dask.utils import key_split
+import pandas as pd
+import xarray as xr
+from dask.highlevelgraph import HighLevelGraph
+from dask.utils import funcname, key_split
 
 from dask_sidr.expression import positions as axis_positions
-from dask_sidr.expression.nodes import Cellwise, Flat, Node, View
+from dask_sidr.expression.nodes import Cellwise, Concat, Flat, Node, View
 from dask_sidr.expression.positions import Positions, as_array, as_indexer, chunk_runs, normalised
 from dask_sidr.expression.sources import DaskChunks, InMemory
-from dask_sidr.expression.tracing import trace
-from dask_sidr.identity.description import DaskName, plain
-from dask_sidr.identity.marks import mark_of
+from dask_sidr.expression.steps import Step
+from dask_sidr.identity import format2
+from dask_sidr.identity.contents import Known, known_behind, values_in_graph
+from dask_sidr.identity.derivation import Derivation
 from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.read.stored import StoredSource
+from dask_sidr.io.stores import lasting_name
+from dask_sidr.io.write.provenance import AxisDigests, Outline, Selection
 from dask_sidr.planner.axes import Axis
+
+T = TypeVar("T")
 
 # Bounds on the work that each output pays, in digests for one axis and in the leaves behind them.
 _MOST_DIGESTS, _MOST_LEAVES = 128, 4000
 # Beyond this, scattered groups are taken to depend on all that lies between their cells.
 _MOST_LISTED_CELLS = 10**6
-_SAMPLED_FILES = 64
-
-
-@dataclass(frozen=True, eq=False)
-class Derivation:
-    """An array, as an operator on the groups of some trees or, with no operator, as one tree.
-
-    ``behind`` has the derivation of each Dask array among their leaves, where there is one.
-    """
-
-    trees: tuple[Node, ...]
-    behind: Mapping[str, "Derivation"]
-    rules: tuple[Axis | None, ...] = ()
-    drop: tuple[int, ...] = ()
-    operator: Any = None
-
-
-def derivations_behind(tree: Node, graph: Any) -> dict[str, Derivation]:
-    found = {}
-    for source in (view.source for view in tree.views() if isinstance(view.source, DaskChunks)):
-        if source.token not in found:
-            chunks = tuple(tuple(np.diff(edges).tolist()) for edges in source.edges)
-            found[source.token] = _derivation(graph, source.token, source.dtype, chunks)
-    return {token: each for token, each in found.items() if each}
-
-
-def _derivation(graph: Any, name: str, dtype: np.dtype, chunks: tuple) -> Derivation | None:
-    if marked := mark_of(getattr(graph, "layers", {}).get(name), "derivation"):
-        return marked
-    tree = trace(graph, name, dtype, chunks)
-    if any(
-        view.source.token == name and isinstance(view.source, DaskChunks) for view in tree.views()
-    ):
-        return None
-    return Derivation((tree,), derivations_behind(tree, graph))
+_USERS_OPTIONS = ("func", "mergeable")
 
 
 class Lineage:
-    """The digests of an output's lazy variables, and what tells its query from another."""
+    """The digests of an output's lazy variables, and what tells their query from another.
 
-    def __init__(
-        self, arrays: Mapping[Hashable, da.Array], is_output: Callable[[str], bool]
-    ) -> None:
-        self._arrays = {str(name): array for name, array in arrays.items()}
-        self._is_output, self._leaves = is_output, 0
-        self._known: dict[Any, Any] = {}
-        self._derivations = {}
-        for name, array in self._arrays.items():
-            whole = View.of(DaskChunks.of(array.name, array.dtype, array.chunks, None))
-            self._derivations[name] = Derivation((whole,), derivations_behind(whole, array.dask))
+    With ``as_format2``, values that lie in a Dask graph count by their Dask name, as they did in
+    checkpoint format 2. Otherwise they count by their values.
+    """
 
-    def _once(self, key: Any, make: Callable[[], Any]) -> Any:
-        if key not in self._known:
-            self._known[key] = make()
-        return self._known[key]
+    def __init__(self, arrays: Mapping[str, da.Array], as_format2: bool = False) -> None:
+        self._arrays, self._as_format2 = arrays, as_format2
+        self._graph = HighLevelGraph.merge(*(array.dask for array in arrays.values()))
+        self._derivations = {name: Derivation.of(arrays[name]) for name in sorted(arrays)}
+        self._cache: dict[Hashable, object] = {}
+        self._leaves = 0
 
-    def query(self) -> dict[str, Any]:
-        """What stays the same when the input grows or is corrected.
+    def _once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._cache:
+            self._cache[key] = make()
+        return cast(T, self._cache[key])
 
-        ``selections`` has, for each axis of each stored array, its length, the first position
-        that is selected, and a digest of them all. ``files`` names some of the files.
-        """
-        views: list[View] = []
-        outline = {
-            name: self._outline(self._derivations[name], views) for name in sorted(self._arrays)
+    @cached_property
+    def _all(self) -> list[Derivation]:
+        return [below for each in self._derivations.values() for below in each.walk()]
+
+    @cached_property
+    def _underived(self) -> dict[str, DaskChunks]:
+        """The Dask arrays among the leaves that are neither a query's result nor traced."""
+        return {
+            view.source.token: view.source
+            for each in self._all
+            for view in each.views()
+            if isinstance(view.source, DaskChunks) and view.source.token not in each.behind
         }
+
+    def _values(self, source: DaskChunks) -> str | None:
+        """Return a hash of a Dask array's values if they all lie in its graph, or else None."""
+
+        def digest() -> str | None:
+            values = values_in_graph(self._graph, source)
+            return None if values is None else fingerprint(values)
+
+        return self._once(("values", source.token), digest)
+
+    def _known_behind(self, source: DaskChunks) -> Known:
+        return self._once(("known", source.token), lambda: known_behind(self._graph, source.token))
+
+    @cached_property
+    def unknown(self) -> list[str]:
+        """In words, each part of the query that may have changed without any sign of it."""
+        self.digest()  # That looks up the objects whose versions are judged below.
+        found = [
+            f"the Dask step {key_split(name)!r}"
+            for name, source in self._underived.items()
+            if not self._values(source)
+        ]
+        for each in self._all:
+            functions = [(each.operator or {}).get(option) for option in _USERS_OPTIONS]
+            steps = (step for tree in each.trees for step in _steps_in(tree))
+            functions += [step.function for step in steps if not step.is_known]
+            found += [f"the function {funcname(f)!r}" for f in functions if f is not None]
+            stored = (v.source for v in each.views() if isinstance(v.source, StoredSource))
+            names = filter(None, (source.unversioned() for source in stored))
+            found += [f"the input {name!r}, which has no version" for name in names]
+        return list(dict.fromkeys(found))
+
+    @property
+    def has_dask_arrays(self) -> bool:
+        """Whether any leaf is a Dask array that checkpoint format 2 knew by its name."""
+        return bool(self._underived)
+
+    def as_format2(self) -> "Lineage":
+        """Return the lineage whose digests can be compared with those of checkpoint format 2."""
+        return Lineage(self._arrays, as_format2=True) if self._underived else self
+
+    def format2_fingerprint(self, coordinates: xr.Dataset) -> str:
+        """Return the fingerprint that checkpoint format 2 gave this result, if it is a filter."""
+        return format2.filter_fingerprint(self._derivations, coordinates)
+
+    def operator_of(self, name: str) -> str | None:
+        """Return the name of the operator whose own result a variable is, or None."""
+        made = self._derivations[name].behind.get(self._arrays[name].name)
+        return str(made.operator["name"]) if made and made.operator and any(made.rules) else None
+
+    def input_labels(self) -> Iterator[tuple[str, pd.Index]]:
+        """Yield the labels of the stored input along each queried dimension that is kept."""
+        for each in self._all:
+            if not any(below.labels for below in each.walk()[1:]):
+                yield from each.labels.items()
+
+    def digest(self) -> str:
+        """Return one digest of all the values of all the variables."""
+        shapes = {name: array.shape for name, array in self._arrays.items()}
+        return fingerprint(
+            [[n, self._of_box(n, list(map(range, shapes[n])))] for n in sorted(shapes)]
+        )
+
+    @cached_property
+    def outline(self) -> Outline:
+        """What stays the same about the query when its input grows or is corrected."""
+        views: list[View] = []
+        steps = {name: self._steps(each, views) for name, each in self._derivations.items()}
         selections = [
-            [
+            Selection(
                 length,
                 int(along[0]) if len(along) else 0,
                 fingerprint(axis_positions.description(along)),
-            ]
+            )
             for view in views
             for length, along in zip(view.source.shape, view.positions, strict=True)
         ]
-        parts = (part for view in views for part in view.source.parts[:_SAMPLED_FILES])  # type: ignore[union-attr]
-        # A snapshot is a version of its repository, and no name of it.
-        names = (part.layout.file for part in parts if "store" not in part.layout.file.options)
-        files = sorted({fingerprint(file.name) for file in names})
-        return {"steps": fingerprint(outline), "selections": selections, "files": files}
+        sources = (cast(StoredSource, view.source) for view in views)
+        files = [part.layout.file for source in sources for part in source.parts]
+        names = {fingerprint(lasting_name(file)) for file in files}
+        return Outline(fingerprint(steps), selections, sorted(names))
 
-    def _outline(self, each: Derivation, views: list[View]) -> Any:
-        def of(node: Node) -> Any:
+    def _steps(self, each: Derivation, views: list[View]) -> object:
+        """Return the operators, rules and expressions of a derivation. Add its stored leaves."""
+
+        def of(node: Node) -> object:
             if isinstance(node, Cellwise):
-                return [[step.description() for step in node.steps], *map(of, node.operands)]
-            if not isinstance(node, View):
-                return of(node.parts[0])  # type: ignore[attr-defined]
-            source = node.source
+                return [_described_steps(node), *map(of, node.operands)]
+            if isinstance(node, Concat | Flat):
+                return of(node.parts[0])
+            source = cast(View, node).source
             if isinstance(source, StoredSource):
-                views.append(node)
+                views.append(cast(View, node))
                 return source.parts[0].layout.name
             if source.token in each.behind:
-                return self._outline(each.behind[source.token], views)
-            name = key_split(source.token) if isinstance(source, DaskChunks) else "constant"
-            return "constant" if name.startswith(("constant", "array", "xarray")) else name
+                return self._steps(each.behind[source.token], views)
+            if not isinstance(source, DaskChunks) or self._values(source):
+                return "constant"
+            below = self._known_behind(source).derivations
+            return ["unknown", *sorted({fingerprint(self._steps(d, [])) for d in below})]
 
         trees = list(map(of, each.trees))
         if each.operator is None:
             return trees[0]
-        return [self._operator(each), [rule and rule.spelling for rule in each.rules], *trees]
+        return [_operator(each), [rule and rule.spelling for rule in each.rules], *trees]
 
-    def _operator(self, each: Derivation) -> str:
-        return self._once(each, lambda: fingerprint(plain(each.operator, None, self._is_output)))
+    def digests(
+        self, name: str, chunks: Sequence[Sequence[int]], like: Sequence[AxisDigests] = ()
+    ) -> list[AxisDigests]:
+        """Return the digests of slices of whole blocks along each axis of a variable.
 
-    def digests(self, name: str, edges: Sequence[Sequence[int]], steps: Any = None) -> list[Any]:
-        """For each axis: how many blocks along it share a digest, and the digests of such slices.
-
-        ``edges`` are those of the blocks. A block is unchanged if any slice that holds it is.
+        ``chunks`` has the lengths of the blocks. With ``like``, each slice has as many blocks as
+        the slices of those digests have, so that the two can be compared.
         """
         array, found = self._arrays[name], []
 
         def digest(a: int, low: int, high: int) -> str:
             index = list(map(range, array.shape))
             index[a : a + 1] = [range(low, high)] * bool(array.ndim)
-            parts = self._of(self._derivations[name], index, array.dask) if array.size else None
-            return fingerprint(array.dtype.str, list(map(len, index)), parts)[:16]
+            return self._of_box(name, index)
 
-        for a, along in enumerate(edges or [[0, 1]]):
-            if not (step := steps and steps[a]):
-                before, _ = self._leaves, digest(a, along[0], along[1])
+        for a, lengths in enumerate(chunks or [[1]]):
+            edges = list(itertools.accumulate(lengths, initial=0))
+            if like:
+                step = like[a].blocks
+            else:
+                before, _ = self._leaves, digest(a, edges[0], edges[1])
                 most = min(_MOST_DIGESTS, _MOST_LEAVES // max(self._leaves - before, 1) + 1)
-                step = math.ceil((len(along) - 1) / most)
-            ends = [*along[:-1:step], along[-1]]
-            found.append([step, [digest(a, *pair) for pair in itertools.pairwise(ends)]])
+                step = math.ceil(len(lengths) / most)
+            pairs = itertools.pairwise([*edges[:-1:step], edges[-1]])
+            found.append(AxisDigests(step, [digest(a, *pair) for pair in pairs]))
         return found
 
-    def _of(self, each: Derivation, index: Sequence[Positions], graph: Any) -> Any:
+    def _of_box(self, name: str, index: Sequence[range]) -> str:
+        def digest() -> str:
+            array = self._arrays[name]
+            parts = self._of(self._derivations[name], index) if array.size else None
+            return fingerprint(array.dtype.str, list(map(len, index)), parts)[:16]
+
+        return self._once((name, *index), digest)
+
+    def _of(self, each: Derivation, index: Sequence[Positions]) -> object:
+        """Return plain data for all that the cells at ``index`` of a derived array depend on."""
         if each.operator is None:
-            return self._of_tree(each.trees[0].select(index), each, graph)
+            return self._of_tree(each.trees[0].select(index), each)
         own = iter(index)
         outputs = [range(1) if a in each.drop else next(own) for a in range(len(each.rules))]
         pairs = zip(each.rules, outputs, strict=True)
@@ -168,46 +230,71 @@ class Lineage:
             values, *others = each.trees
             trees = [values.select(cells), *(tree.select_within(cells) for tree in others)]
         added = list(map(axis_positions.description, own))
-        return [self._operator(each), groups, added, [self._of_tree(t, each, graph) for t in trees]]
+        return [_operator(each), groups, added, [self._of_tree(tree, each) for tree in trees]]
 
     def _cells(self, rule: Axis | None, outputs: Positions) -> tuple[Positions, str | None]:
-        """The cells behind some outputs of one axis, and a digest of how they are grouped."""
+        """Return the cells behind some outputs of an axis, and a digest of how they are grouped."""
         if rule is None:
             return outputs, None
         listed = outputs if isinstance(outputs, range) else outputs.tobytes()
         return self._once((rule, listed), lambda: _grouped(rule, as_array(outputs)))
 
-    def _of_tree(self, node: Node, each: Derivation, graph: Any) -> Any:
+    def _of_tree(self, node: Node, each: Derivation) -> object:
         if isinstance(node, View):
             self._leaves += 1
-            return [self._of_view(node, each, graph), node.axes]
-        own: list[Any]
+            return [self._of_view(node, each), node.axes]
         if isinstance(node, Cellwise):
-            own, below = [[step.description() for step in node.steps], node.shape], node.operands
-        else:
-            own, below = [node.axis], node.parts  # type: ignore[attr-defined]
-            own += [axis_positions.description(node.positions)] if isinstance(node, Flat) else []
-        return [own, *(self._of_tree(child, each, graph) for child in below)]
+            own: list[object] = [_described_steps(node), node.shape]
+            return [own, *(self._of_tree(operand, each) for operand in node.operands)]
+        assert isinstance(node, Concat | Flat)
+        own = [node.axis]
+        own += [axis_positions.description(node.positions)] if isinstance(node, Flat) else []
+        return [own, *(self._of_tree(part, each) for part in node.parts)]
 
-    def _of_view(self, view: View, each: Derivation, graph: Any) -> Any:
+    def _of_view(self, view: View, each: Derivation) -> object:
         source, positions = view.source, view.positions
+        index = list(map(as_indexer, positions))
         if isinstance(source, StoredSource):
             edges, versions = self._once(source, source.versions)
-            return list(
-                _stored(source.ranges_of(list(map(as_indexer, positions))), edges, versions)
-            )
+            return list(_stored(source.ranges_of(index), edges, versions))
         if source.token in each.behind:
-            return self._of(each.behind[source.token], positions, graph)
+            return self._of(each.behind[source.token], positions)
         described = list(map(axis_positions.description, positions))
         if isinstance(source, InMemory):
             with source.reader() as read:
-                key = source, fingerprint(described)
-                return self._once(key, lambda: fingerprint(read(list(map(as_indexer, positions)))))
-        name = DaskName(source.token)
-        return [
-            self._once(name, lambda: fingerprint(plain(name, graph, self._is_output))),
-            described,
-        ]
+                return self._once(
+                    (source, fingerprint(described)), lambda: fingerprint(read(index))
+                )
+        assert isinstance(source, DaskChunks)
+        return [self._once(source.token, lambda: self._of_dask_array(source)), described]
+
+    def _of_dask_array(self, source: DaskChunks) -> str:
+        """Return a hash of a Dask array's values or else of all that is known behind it."""
+        if self._as_format2:
+            return fingerprint(format2.by_name(source.token))
+        if values := self._values(source):
+            return values
+        known = self._known_behind(source)
+        parts = [self._of(d, list(map(range, d.trees[0].shape))) for d in known.derivations]
+        parts += [[file.description(), file.listing()] for file in known.files]
+        return fingerprint(source.shape, source.dtype.str, sorted(set(map(fingerprint, parts))))
+
+
+def _operator(each: Derivation) -> str:
+    options = (each.operator or {}).items()
+    return fingerprint({k: "unknown" if k in _USERS_OPTIONS else v for k, v in options})
+
+
+def _steps_in(node: Node) -> Iterator[Step]:
+    """Yield every cell-wise step of a tree."""
+    yield from getattr(node, "steps", ())
+    for below in getattr(node, "operands", getattr(node, "parts", ())):
+        yield from _steps_in(below)
+
+
+def _described_steps(node: Cellwise) -> list[object]:
+    """Return a node's steps as plain data, without the names of unknown functions."""
+    return [s.description() | ({} if s.is_known else {"function": "unknown"}) for s in node.steps]
 
 
 def _grouped(rule: Axis, outputs: np.ndarray) -> tuple[Positions, str]:
@@ -225,9 +312,9 @@ def _grouped(rule: Axis, outputs: np.ndarray) -> tuple[Positions, str]:
 
 def _stored(
     positions: Sequence[Positions], edges: Sequence[np.ndarray], versions: np.ndarray
-) -> Iterator[Any]:
-    """Where the positions lie in the files or chunks that they meet, and the versions of those."""
-    met: list[Any] = []
+) -> Iterator[object]:
+    """Yield where the positions lie in the files or chunks that they meet, and their versions."""
+    met = []
     for along, at in zip(positions, edges, strict=True):
         cuts, numbers = chunk_runs(along, at)
         met.append(numbers)

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from dask_sidr.identity.format1 import identity_of
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dask_sidr as sidr
 from dask_sidr.graph import fusing
 from dask_sidr.graph.arrays import reduce_array
 from dask_sidr.graph.layers import ReduceLayer
-from dask_sidr.identity.format1 import identity_of
 from dask_sidr.planner.axes import Regular
 from dask_sidr.planner.budget import Budget
 from tests.graph.cases import by_group, random_chunks, random_rule

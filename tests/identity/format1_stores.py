@@ -42,7 +42,6 @@ def weights():
     return xr.DataArray([1, 2, 3, 4], dims="lon")
 
 
-# Their identity is their query's, so they resume under any plan and any Dask.
 QUERIES = {
     "dataset-mean": lambda: months(netcdf()).mean(),
     "count": lambda: months(netcdf().tas).count().assign_attrs(note="mine"),
@@ -56,7 +55,7 @@ QUERIES = {
     "opened-by-xarray": lambda: months(xr.open_zarr(f"{HERE}/inputs/plain.zarr").tas).min(),
     "filter": lambda: sidr.query(netcdf().tas, keyblocks=4).filter(above=285),
 }
-# Their identity has Dask's names or hashes in it.
+# Format 1's identity of these had Dask's names or hashes in it.
 DASK_QUERIES = {
     "integer-weights": lambda: months(zarr().days).sum(weights=weights()),
     "apply": lambda: months(netcdf().tas).apply(np.nanmax),
@@ -64,7 +63,7 @@ DASK_QUERIES = {
     "expression": lambda: months(netcdf().tas - 273.15).mean(),
     "masked-list": lambda: months(zarr().tas.isel(lon=[0, 3]).chunk(time=50)).mean(),
 }
-# Their identity is their plan.
+# Format 1's identity of this was its plan.
 PLANNED_QUERIES = {"derived": lambda: months(netcdf().tas).mean() - 273.15}
 
 
@@ -102,10 +101,10 @@ def write_inputs():
         os.utime(path, (1_000_000_000, 1_000_000_000))
 
 
-def interrupted(store):
+def interrupted(store, format=1):
     """Leave the store as a job that was killed after each variable's first block would."""
     record = json.loads((store / ".sidr/record.json").read_text())
-    assert record["format"] == 1, "this is not the release's code"
+    assert record["format"] == format, "this is not the release's code"
     (store / ".sidr/complete").unlink()
     for name in record["blocks"]:
         folder = store / ".sidr/hits" / name if record["sparse"] else store / name
@@ -117,13 +116,17 @@ def interrupted(store):
             (store / ".sidr/final" / name / first.name).touch()
 
 
+def write_versions():
+    Path("versions").write_text(f"{dask.__version__} {np.__version__}")
+
+
 def main():
     os.chdir(tempfile.mkdtemp())
     write_inputs()
     for name, ask in (QUERIES | DASK_QUERIES | PLANNED_QUERIES).items():
         sidr.submit(ask(), to=f"finished/{name}.zarr").result()
         interrupted(Path(shutil.copytree(f"finished/{name}.zarr", f"unfinished/{name}.zarr")))
-    Path("versions").write_text(f"{dask.__version__} {np.__version__}")
+    write_versions()
     with tarfile.open(ARCHIVE, "w:gz") as archive:
         archive.add(".")
 

@@ -40,7 +40,9 @@ def test_the_store_of_format_1_resumes(client, tmp_path):
     """The fixture stands for users' stores: never write it again."""
     store = shutil.copytree(FIXTURE, tmp_path / "o.zarr")
     assert not sidr.is_complete(store)
-    job = sidr.submit(sidr.query(days(), time="MS").quantile(0.9), client, to=store, paused=True)
+    job = sidr.submit(
+        sidr.query(days(), time="MS").quantile(0.9), client, to=store, paused=True, resume=True
+    )
     assert (job.progress().keyblocks_done, job.progress().keyblocks_total) == (6, 10)
     job.resume()
     with np.errstate(invalid="ignore"):
@@ -99,11 +101,17 @@ def test_a_lazy_scalar_is_known_by_its_query(client, tmp_path, monkeypatch):
         assert job.result(PATIENCE) == days().sum()
 
 
-def test_a_filter_needs_its_first_plan(client, tmp_path):
-    hits = [sidr.query(days(), keyblocks=n).filter(above=1000) for n in (2, 4)]
-    sidr.submit(hits[0], client, to=tmp_path / "o.zarr").result(PATIENCE)
-    with pytest.raises(FileExistsError, match="in other blocks"):
-        sidr.submit(hits[1], client, to=tmp_path / "o.zarr")
+@pytest.mark.parametrize("first, second", [(5, 2), (2, 7)])
+def test_another_plan_finishes_a_filter(client, tmp_path, first, second):
+    store = tmp_path / "o.zarr"
+    hits = [sidr.query(days(), keyblocks=n).filter(above=100) for n in (first, second)]
+    sidr.submit(hits[0], client, to=store).result(PATIENCE)
+    (store / ".sidr/hits/tas/1.0").unlink()
+    job = sidr.submit(hits[1], client, to=store, paused=True)
+    assert job.progress().keyblocks_total - job.progress().keyblocks_done == 1
+    job.resume()
+    values = days().values
+    np.testing.assert_array_equal(job.result(PATIENCE).tas, values[values > 100])
 
 
 @pytest.mark.parametrize("name", ["run#1.zarr", "run?a=1.zarr", "run;1.zarr"])

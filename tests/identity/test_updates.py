@@ -10,6 +10,7 @@ import xarray as xr
 import dask_sidr as sidr
 from dask_sidr.io.write.output_path import LocalOutputPath
 from tests.cluster.trial import PATIENCE
+from tests.io.write.driver import snapshot
 
 STORE = Path("out.zarr")
 
@@ -118,16 +119,54 @@ def test_an_update_equals_a_fresh_run(client, name):
     run(client, query(sidr.open("m*.nc").rain), update=True)
     assert len(before.items() & chunk_files().items()) >= kept * len(before)
     assert_fresh(client, query(sidr.open("m*.nc").rain))
-    for change in (
-        lambda: save([5], 1),
-        lambda: os.remove("m014.nc"),
-        lambda: os.remove("m000.nc"),
-    ):
-        change()
-        if name == "selection" and not Path("m000.nc").exists():
-            break
+    save([5], 1)
+    run(client, query(sidr.open("m*.nc").rain), update=True)
+    assert_fresh(client, query(sidr.open("m*.nc").rain))
+
+
+PURGES = {"the first months": [0, 1, 2], "a part of a bin": [0], "the middle": [3, 4, 5]}
+
+
+@pytest.mark.parametrize("purged", PURGES)
+@pytest.mark.parametrize("name", ["unfinished bin", "chain", "anomaly", "filter"])
+def test_an_update_never_erases_what_the_input_has_lost(client, name, purged):
+    query = QUERIES[name][0]
+    save(range(9))
+    run(client, query(sidr.open("m*.nc").rain))
+    save([9, 10, 11])
+    for month in PURGES[purged]:
+        os.remove(f"m{month:03}.nc")
+    before = snapshot(STORE)
+    with pytest.raises(FileExistsError, match=r"never drops.*overwrite=True"):
         run(client, query(sidr.open("m*.nc").rain), update=True)
-        assert_fresh(client, query(sidr.open("m*.nc").rain))
+    assert snapshot(STORE) == before
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        lambda x: cycle(x).anomaly(baseline={"day": slice("1991-04", "1991-06")}),
+        lambda x: monthly(x - x.sel(day="1991-05-01", drop=True)).max(),
+    ],
+)
+def test_earlier_months_may_be_added(client, query):
+    save(range(2, 8))
+    run(client, query(sidr.open("m*.nc").rain))
+    save([0, 1])
+    run(client, query(sidr.open("m*.nc").rain), update=True)
+    assert_fresh(client, query(sidr.open("m*.nc").rain))
+
+
+def test_an_update_with_a_function_needs_resume_and_keeps_its_blocks(client):
+    save(range(6))
+    run(client, monthly(sidr.open("m*.nc").rain).apply(np.ptp))
+    save([6])
+    before, lazy = chunk_files(), monthly(sidr.open("m*.nc").rain).apply(np.ptp)
+    with pytest.raises(FileExistsError, match=r"function 'ptp'.*resume=True"):
+        run(client, lazy, update=True)
+    run(client, lazy, update=True, resume=True)
+    assert before.items() <= chunk_files().items()
+    assert_fresh(client, lazy)
 
 
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
@@ -198,9 +237,7 @@ def test_an_update_that_is_killed_at_any_step_can_be_run_again(client, monkeypat
     save(range(5))
     run(client, monthly(sidr.open("m*.nc").rain, keyblocks=2).mean())
     for steps in range(100):
-        save([steps % 5, 5][: 1 + steps % 2], seed=steps + 1)
-        if not steps % 2:
-            Path("m005.nc").unlink(missing_ok=True)
+        save([steps % 5, 5 + steps // 2], seed=steps + 1)
         old, left = xr.load_dataset(STORE), steps
         lazy = monthly(sidr.open("m*.nc").rain, keyblocks=2).mean()
         with monkeypatch.context() as patch:

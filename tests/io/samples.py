@@ -5,9 +5,8 @@ import warnings
 import numpy as np
 import pandas as pd
 import xarray as xr
-from zarr.codecs import BloscCodec, BytesCodec, GzipCodec, TransposeCodec
-
 from dask_sidr.identity.format1_inputs import source_of
+from zarr.codecs import BloscCodec, BytesCodec, GzipCodec, TransposeCodec
 
 ZLIB = {"zlib": True, "shuffle": True}
 CHUNKS = (4, 30, 40)

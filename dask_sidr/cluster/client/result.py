@@ -2,9 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import dask.array as da
@@ -12,11 +12,10 @@ import numpy as np
 import xarray as xr
 
 from dask_sidr.cluster.client.block_map import BlockMap
-from dask_sidr.identity import description, format1
+from dask_sidr.graph.arrays import recut_hits
 from dask_sidr.identity.lineage import Lineage
 from dask_sidr.inspection import load_here
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
-from dask_sidr.io.write.output_path import OutputPath, locate
 from dask_sidr.labels.hits import Hits
 
 Read = Callable[[int], np.ndarray]
@@ -81,26 +80,14 @@ class JobResult:
         """Make these the blocks of the variables. Only for a job that has not started."""
         for key, array in self._given.items():
             if key in chunks:
-                self.variables[key].data = array.rechunk(chunks[key], method="tasks")
+                recut = self.sparse and chunks[key] != array.chunks
+                cut = recut_hits if recut else partial(da.rechunk, method="tasks")
+                self.variables[key].data = cut(array, chunks[key])
         self.block_map = BlockMap(self.dataset)
 
-    def identify(self, keys: list[Hashable], header: Tree, format: int, output: OutputPath) -> str:
-        """The fingerprint of an output that holds these variables and this header."""
-        arrays = self._arrays(keys)
-        if format == 1:
-            return format1.identify(arrays, self.dataset, header, output)
-        return description.identify(arrays, header, lambda path: output.overlaps(locate(path)))
-
-    def lineage(self, keys: list[Hashable], output: OutputPath) -> Lineage:
-        return Lineage(self._arrays(keys), lambda path: output.overlaps(locate(path)))
-
-    def cell_methods(self, keys: list[Hashable]) -> dict[str, tuple]:
-        """For each variable, its own and those that a store of format 1 would have."""
-        former = format1.cell_methods(self._arrays(keys), self.dataset)
-        return {str(k): (self.variables[k].attrs.get("cell_methods"), former.get(k)) for k in keys}
-
-    def _arrays(self, keys: list[Hashable]) -> dict[Hashable, Any]:
-        return {key: self._given[key] for key in keys}
+    def lineage(self, keys: Sequence[Hashable]) -> Lineage:
+        """Return what the values of some of the lazy variables depend on."""
+        return Lineage({str(key): self._given[key] for key in keys})
 
     def without_graph(self) -> Self:
         """A copy that can label blocks and finish an output, and is small to send."""

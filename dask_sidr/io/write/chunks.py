@@ -9,7 +9,7 @@ from numcodecs.compat import ensure_bytes
 
 from dask_sidr.errors import SidrOSError
 from dask_sidr.io.write.output_path import OutputPath
-from dask_sidr.io.write.record import FINAL, FOLDER, Record, key_of
+from dask_sidr.io.write.record import FOLDER, Record, key_of, mark_of
 from dask_sidr.io.write.sink import BlockGrid, Position
 
 RESUME = "once that is fixed, submit the same query again to write what is missing"
@@ -27,19 +27,34 @@ class BlockWriter(ABC):
         data = self._encode(position, values)
         with self.location.errors("write", RESUME):
             if self._is_wanted():
-                self._store(key_of(position), data)
+                self.location.put(self._key(position), data, self._is_wanted)
+                self.location.mark(mark_of(self._key(position), len(data)))
 
     def __dask_tokenize__(self) -> tuple[str, ...]:
         return type(self).__name__, self.location.name, self.owner, self.variable
 
-    @abstractmethod
-    def read(self, position: Position) -> np.ndarray: ...
+    def read(self, position: Position) -> np.ndarray:
+        """Return the values of a stored block. Raise an OSError if it is missing or damaged."""
+        with self.location.errors("read", "submit the same query again to restore it"):
+            return self._decode(position, self.location.get(self._key(position)))
+
+    def is_intact(self, position: Position) -> bool:
+        """Return whether a stored block decodes, which includes the test of its checksum."""
+        data = self.location.get(self._key(position))
+        try:
+            self._decode(position, data)
+        except Exception:  # Each codec has errors of its own.
+            return False
+        return True
+
+    def _key(self, position: Position) -> str:
+        return f"{self.variable}/{key_of(position)}"
 
     @abstractmethod
     def _encode(self, position: Position, values: np.ndarray) -> bytes: ...
 
     @abstractmethod
-    def _store(self, key: str, data: bytes) -> None: ...
+    def _decode(self, position: Position, data: bytes) -> np.ndarray: ...
 
     def _is_wanted(self) -> bool:
         """A task can outlive its job, and must not write into the store that replaced its own."""
@@ -65,12 +80,13 @@ class DenseWriter(BlockWriter):
     grid: BlockGrid = field(repr=False)
     metadata: dict = field(repr=False)
 
-    def read(self, position: Position) -> np.ndarray:
-        with self.location.errors("read", "pass overwrite=True to compute it again"):
-            raw = self.location.get(f"{self.variable}/{key_of(position)}")
-            for codec in reversed(self._codecs()):
-                raw = codec.decode(raw)
-            chunk = np.frombuffer(raw, self.metadata["dtype"]).reshape(self.metadata["chunks"])
+    def _decode(self, position: Position, data: bytes) -> np.ndarray:
+        for codec in reversed(self._codecs()):
+            # Blosc trusts the length in its header, and would read past the end of a torn chunk.
+            if codec.codec_id == "blosc" and int.from_bytes(data[12:16], "little") != len(data):
+                raise ValueError("the chunk is cut short")
+            data = codec.decode(data)
+        chunk = np.frombuffer(data, self.metadata["dtype"]).reshape(self.metadata["chunks"])
         return self.grid.from_stored(chunk[tuple(map(slice, self.grid.shape(position)))])
 
     def _encode(self, position: Position, values: np.ndarray) -> bytes:
@@ -83,10 +99,6 @@ class DenseWriter(BlockWriter):
         for codec in self._codecs():
             data = codec.encode(data)
         return ensure_bytes(data)
-
-    def _store(self, key: str, data: bytes) -> None:
-        self.location.put(f"{self.variable}/{key}", data, self._is_wanted)
-        self.location.mark(f"{FINAL}/{self.variable}/{key}")
 
     def _codecs(self) -> list[numcodecs.abc.Codec]:
         steps = (*(self.metadata["filters"] or ()), self.metadata["compressor"])

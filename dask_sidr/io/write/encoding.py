@@ -1,7 +1,7 @@
 """How a user wants an output stored: compression, packing, and a line for its history."""
 
 import datetime
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -68,16 +68,14 @@ class WriteOptions:
                     ) from None
         return found
 
-    def marking(self, identify: Callable[..., str]) -> Callable[..., str]:
-        """An identity that covers the encoding too, so that no store mixes two."""
-        if not self.encoding:
-            return identify
+    def stamped(self, digest: str) -> str:
+        """Return a hash that covers the encoding too, so that no store mixes two encodings."""
         plain = sorted(
             [str(name), key, _plain(key, value)]
             for name, settings in self.encoding.items()
             for key, value in settings.items()
         )
-        return lambda *arguments: fingerprint(identify(*arguments), plain)
+        return fingerprint(digest, plain) if self.encoding else digest
 
     def applied(self, header: Tree, location: OutputPath) -> Tree:
         header = map_nodes(xr.Dataset.copy, header)

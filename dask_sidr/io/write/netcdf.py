@@ -26,7 +26,7 @@ _WAY_OUT = "check the path, its permissions and the free space, then run the que
 
 
 class NetCDFSink(Sink):
-    """A NetCDF4 file with one chunk per block.
+    """A NetCDF4 file with one chunk per block, each with a checksum.
 
     The C library is not thread-safe, so every call takes the lock that xarray's readers take.
     """
@@ -131,6 +131,8 @@ class NetCDFSink(Sink):
         for name, variable in variables_of(header).items():
             if grid := self._streamed.get(name) if variable.chunks else None:
                 variable.encoding.setdefault("chunksizes", tuple(map(max, grid.chunks)) or None)
+            if variable.ndim and variable.size and variable.dtype.kind in "biufmM":
+                variable.encoding.setdefault("fletcher32", True)
         with self._library(), encoding_errors(self.name):
             self._close()
             self._file = netCDF4.Dataset(self._draft, "w")

@@ -1,48 +1,49 @@
 """Chooses the sink for a path, and keeps every output off the query's inputs."""
 
+import os
+import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import xarray as xr
 
-from dask_sidr.errors import SidrValueError
-from dask_sidr.io.stores import ICECHUNK
+from dask_sidr.errors import SidrOSError, SidrValueError
+from dask_sidr.io.files import File
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
 from dask_sidr.io.write.encoding import WriteOptions
 from dask_sidr.io.write.header import encoding_errors, header_of
 from dask_sidr.io.write.hits import HitsNetCDFSink, HitsZarrSink
 from dask_sidr.io.write.netcdf import NetCDFSink, is_whole_netcdf
 from dask_sidr.io.write.output_path import OutputPath, locate
-from dask_sidr.io.write.record import Record
+from dask_sidr.io.write.provenance import Lineage, Provenance
+from dask_sidr.io.write.record import Record, is_unfinished
+from dask_sidr.io.write.reuse import Reuse
 from dask_sidr.io.write.sink import Sink, grids_of, streamed_keys
-from dask_sidr.io.write.updating import Updates
 from dask_sidr.io.write.zarr import ZarrSink
 
 _NETCDF = (".nc", ".nc4")
-
-Identify = Callable[[list[Hashable], Tree, int, OutputPath], str]
-"""Gives the fingerprint of these lazy variables and this header, in a format and for an output."""
+# The URL of a store up to the end of its name, and any query string.
+_ZARR_URL = re.compile(r"([^?]*\.zarr)(?:/[^?]*)?(\?.*)?$", re.IGNORECASE)
 
 
 def open_sink(
     to: Any,
     template: Tree,
     *,
-    identify: Identify,
+    lineage_of: Callable[[list[Hashable]], Lineage],
     inputs: Iterable[str],
-    overwrite: bool,
+    reuse: Reuse,
     storage_options: Mapping[str, Any] | None = None,
     sparse: bool = False,
     options: WriteOptions | None = None,
-    ancestry: Any = None,
-    update: bool = False,
 ) -> Sink:
     """Refuse the output ``to``, or make it ready for the blocks of ``template``.
 
     A block is a Dask chunk, and ``inputs`` are the paths that the blocks read. With ``sparse``,
-    ``template`` has the shape of a filter's input. ``ancestry`` gives what an update needs:
-    the ``lineage`` and the ``cell_methods`` of some variables.
+    ``template`` has the shape of a filter's input. ``lineage_of`` gives what the values of some of
+    its variables depend on.
     """
     location = locate(to, storage_options)
     if location.suffix not in (".zarr", *_NETCDF):
@@ -54,8 +55,7 @@ def open_sink(
     grids = grids_of(template)
     with encoding_errors(location.name):
         header = map_nodes(_coordinates if sparse else header_of, template)
-    stamp = partial(identify, streamed := streamed_keys(header, grids), header)
-    options = options or WriteOptions()
+    streamed, options, bare = streamed_keys(header, grids), options or WriteOptions(), header
     netcdf, zarr = NetCDFSink, ZarrSink
     if sparse:
         netcdf, zarr = HitsNetCDFSink, HitsZarrSink
@@ -63,23 +63,11 @@ def open_sink(
     else:
         header = options.applied(header, location)
     sink: Sink
-    updates = ancestry and Updates(
-        partial(ancestry.lineage, streamed, location),
-        partial(ancestry.cell_methods, streamed),
-        options.marking(str)(),
-        update,
-    )
     if location.suffix in _NETCDF:
-        sink = netcdf(location, header, grids, overwrite=overwrite)
+        sink = netcdf(location, header, grids, overwrite=reuse.overwrite)
     else:
-        sink = zarr(
-            location,
-            header,
-            grids,
-            identify=options.marking(stamp),
-            overwrite=overwrite,
-            updates=updates,
-        )
+        provenance = Provenance(lineage_of(streamed), bare, options)
+        sink = zarr(location, header, grids, provenance, reuse)
     if isinstance(sink, HitsNetCDFSink | HitsZarrSink):
         sink.describe = partial(options.applied, location=location)
     return sink
@@ -95,6 +83,28 @@ def is_whole(path: Any, storage_options: Mapping[str, Any] | None = None) -> boo
         return record is not None and record.is_whole(location)
 
 
+def refuse_unfinished(files: Iterable[File]) -> None:
+    """Raise if a file is an output that lacks blocks, or is a group or an array inside one."""
+    for file in files:
+        # Only a folder can be an output. A remote one is known by its name, to spare requests.
+        store = _ZARR_URL.match(file.path) if file.remote else None
+        if store:
+            roots = [store[1] + (store[2] or "")]
+        elif not file.remote and os.path.isdir(file.path):
+            roots = [file.path, *(str(p) for p in Path(file.path).parents if p.suffix == ".zarr")]
+        else:
+            continue
+        for location in (locate(root, file.options) for root in roots):
+            with location.errors("read", "check the path and its permissions"):
+                unfinished = is_unfinished(location)
+            if unfinished:
+                raise SidrOSError(
+                    f"{location.name!r} is an output that lacks some of its blocks, since its job "
+                    "has not finished or files were lost; submit its query to it again to finish "
+                    "it, or look at the finished blocks with xarray.open_zarr."
+                )
+
+
 def _coordinates(template: xr.Dataset) -> xr.Dataset:
     return header_of(template.drop_vars(template.data_vars))
 
@@ -106,11 +116,6 @@ def _sources(template: Tree) -> set[str]:
 
 
 def _refuse_inputs(output: OutputPath, inputs: set[str]) -> None:
-    snapshots = {name for name in inputs if name.startswith(ICECHUNK)}
-    with output.errors("read", "check the path and its permissions"):
-        # A session does not say where its repository is, but a repository lists its snapshots.
-        if snapshots and snapshots & {ICECHUNK + name for name in output.children("snapshots")}:
-            inputs = {output.url}
     for source in filter(output.overlaps, map(locate, sorted(inputs))):
         raise SidrValueError(
             f"output {output.name!r} overlaps the input {source.name!r}, which is never "

@@ -7,6 +7,7 @@ new ``FORMAT``, and a way to read the old ones.
 import itertools
 import json
 import math
+import re
 import uuid
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
@@ -17,13 +18,23 @@ from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.write.output_path import OutputPath
 from dask_sidr.io.write.sink import Grids, Position
 
-FORMAT = 2
+FORMAT = 3
 FOLDER = ".sidr"
 RECORD = f"{FOLDER}/record.json"
 FINAL = f"{FOLDER}/final"
 HITS = f"{FOLDER}/hits"
 COMPLETE = f"{FOLDER}/complete"
 REPLACES = f"{FOLDER}/replaces"
+_SIZE = re.compile(r"@\d+$")
+
+
+Block = tuple[str, Position]
+"""A block of a store: the name of its variable, and its place in that variable's grid."""
+
+
+def mark_of(key: str, size: int) -> str:
+    """Return the key of the empty file which says that ``key``, at this size, is final."""
+    return f"{FINAL}/{key}@{size}"
 
 
 def key_of(position: Position) -> str:
@@ -33,10 +44,12 @@ def key_of(position: Position) -> str:
 
 @dataclass(frozen=True)
 class Record:
-    """What a store says of itself. It is written first and never changes.
+    """What a store says of itself. It is written before any block.
 
     ``blocks`` gives each variable's block lengths along each axis, so that a store can be judged
-    without planning its query again.
+    without planning its query again. ``checksums`` is false where a store still has chunks from
+    before format 3, whose default codec had no checksum. ``nonce`` is random if the query has
+    unknown parts, since two such queries can differ and still have one fingerprint.
     """
 
     fingerprint: str
@@ -44,6 +57,8 @@ class Record:
     blocks: dict[str, list[list[int]]]
     written_by: str
     format: int = FORMAT
+    checksums: bool = True
+    nonce: str = ""
 
     @classmethod
     def of(cls, fingerprint: str, sparse: bool, grids: Grids) -> Self:
@@ -56,7 +71,7 @@ class Record:
         try:
             fields = json.loads(location.get(RECORD))
             if fields["format"] in range(1, FORMAT + 1):
-                return cls(**{name: fields[name] for name in cls.__dataclass_fields__})
+                return cls(**{"checksums": False, **fields})
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
             return None
         raise SidrValueError(
@@ -67,12 +82,12 @@ class Record:
     @property
     def owner(self) -> str:
         """Equal for two jobs that may write to the same store."""
-        return fingerprint(self.fingerprint, sorted(self.blocks.items()))
+        return fingerprint(self.fingerprint, sorted(self.blocks.items()), self.nonce)
 
     def save(self, location: OutputPath) -> None:
         location.put(RECORD, json.dumps(asdict(self)).encode())
 
-    def block_keys(self) -> dict[tuple[str, Position], str]:
+    def block_keys(self) -> dict[Block, str]:
         """Where each block is stored."""
         folder = f"{HITS}/" if self.sparse else ""
         return {
@@ -81,20 +96,26 @@ class Record:
             for position in itertools.product(*(range(len(sizes)) for sizes in axes))
         }
 
-    def finished(self, location: OutputPath) -> set[tuple[str, Position]]:
-        """The blocks that were recorded as final, and whose data is still there."""
+    def finished(self, location: OutputPath) -> set[Block]:
+        """Return the blocks that were recorded as final, and still have the recorded size."""
         sizes = location.sizes()
         # Asked for second, since a job that finishes meanwhile seals the store and removes marks.
         sealed = sealed_sizes(location)
+        if sealed == {}:  # Format 1 recorded no sizes.
+            sealed = sizes
         return {
             block
             for block, key in self.block_keys().items()
-            if sizes.get(key)
-            and (
-                f"{FINAL}/{key}" in sizes
-                or (self.sparse if sealed is None else sealed.get(key, sizes[key]) == sizes[key])
-            )
+            if (size := sizes.get(key))
+            and (mark_of(key, size) in sizes or (sealed or {}).get(key) == size)
         }
+
+    def unsized(self, location: OutputPath) -> set[Block]:
+        """Return the blocks that an earlier format recorded as final, but without their size."""
+        sizes, sealed = location.sizes(), sealed_sizes(location)
+        every = sealed == {} or (self.sparse and self.format < 3 and sealed is None)
+        keys = self.block_keys().items()
+        return {b for b, key in keys if key in sizes and (every or f"{FINAL}/{key}" in sizes)}
 
     def is_whole(self, location: OutputPath) -> bool:
         """Whether the job finished, and every file that it wrote is still there in full."""
@@ -110,14 +131,43 @@ class Record:
         """Declare the store whole, with what it takes to notice later that it is not."""
         sizes, keys = location.sizes(), (*header_keys, *self.block_keys().values())
         seal = {"id": uuid.uuid4().hex, "sizes": {key: sizes[key] for key in keys}}
-        location.put(COMPLETE, json.dumps(seal).encode() if self.format > 1 else b"")
+        location.put(COMPLETE, json.dumps(seal).encode())
 
-    def unseal(self, location: OutputPath) -> None:
-        """Make a finished store that has lost something an unfinished one."""
-        intact = self.finished(location)
-        for block, key in self.block_keys().items():
-            location.mark(f"{FINAL}/{key}") if block in intact else location.remove(key)
-        location.remove(COMPLETE)
+    def unseal(
+        self, location: OutputPath, kept: set[Block], dropped: set[Block], drop_header: bool
+    ) -> None:
+        """Make the store an unfinished one in which ``kept`` are final and ``dropped`` are gone.
+
+        With ``drop_header`` its metadata and coordinates go too, and before any chunk, so that no
+        reader finds one query's labels beside another's values.
+        """
+        keys, sizes = self.block_keys(), location.sizes()
+        for mark in {mark_of(keys[block], sizes[keys[block]]) for block in kept} - sizes.keys():
+            location.mark(mark)
+        chunks, every_chunk = {keys[block] for block in dropped}, set(keys.values())
+        marks = (key for key in sizes if key.startswith(FINAL))
+        stale = [key for key in marks if _SIZE.sub("", key[len(FINAL) + 1 :]) in chunks]
+        if drop_header:
+            stale += [
+                ".zmetadata",
+                *(k for k in sizes.keys() - every_chunk if not k.startswith(FOLDER)),
+            ]
+        for key in dict.fromkeys([COMPLETE, *stale, *chunks]):
+            if key in sizes:
+                location.remove(key)
+
+
+def is_unfinished(location: OutputPath) -> bool:
+    """Return whether a job's store is at ``location``, and is not known to have all its blocks."""
+    try:
+        record = Record.load(location)
+    except PermissionError:  # A bucket that may not be listed says so of a key that is absent.
+        return False
+    if record is None:
+        return False
+    # A web server has no listings, so there the seal alone decides.
+    is_web = location.url.rpartition("::")[2].startswith("http")
+    return sealed_sizes(location) is None if is_web else not record.is_whole(location)
 
 
 def sealed_sizes(location: OutputPath) -> dict[str, int] | None:

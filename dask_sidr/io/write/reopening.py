@@ -26,13 +26,13 @@ def open_netcdf(path: str, header: Tree) -> Tree:
     return _open_nodes(partial(xr.open_dataset, path, engine="netcdf4", chunks={}), header)
 
 
-def open_store(location: OutputPath, header: Tree, fingerprint: str) -> Tree:
+def open_store(location: OutputPath, header: Tree, owner: str) -> Tree:
     """Dask must not take it for an earlier store of that name, nor read a later one for it."""
     # Zarr takes a string for a URL, and would cut a local name at "?" or "#".
     local, file = isinstance(location, LocalOutputPath), File(location.url, location.options)
     store = LocalStore(location.url, read_only=True) if local else UrlObjects(file).store()
-    token = tokenize(location.name, fingerprint, location.get(COMPLETE))
-    check = partial(_if_unchanged, location, fingerprint)
+    token = tokenize(location.name, owner, location.get(COMPLETE))
+    check = partial(_if_unchanged, location, owner)
 
     def open_node(group: str | None, **decoding: Any) -> xr.Dataset:
         node = xr.open_zarr(store, group, chunks=None, zarr_format=2, **decoding)
@@ -55,8 +55,8 @@ def _pinned(array: da.Array, check: Callable) -> da.Array:
     return array.map_blocks(check, name=f"open-{array.name}", meta=meta_from_array(array))
 
 
-def _if_unchanged(location: OutputPath, fingerprint: str, block: np.ndarray) -> np.ndarray:
-    if (record := Record.load(location)) is None or record.fingerprint != fingerprint:
+def _if_unchanged(location: OutputPath, owner: str, block: np.ndarray) -> np.ndarray:
+    if (record := Record.load(location)) is None or record.owner != owner:
         raise SidrOSError(
             f"output {location.name!r} has changed since it was opened; load a result before you "
             "overwrite its store"
@@ -66,7 +66,7 @@ def _if_unchanged(location: OutputPath, fingerprint: str, block: np.ndarray) -> 
 
 def _open_nodes(open_node: Callable[..., xr.Dataset], header: Tree) -> Tree:
     headers = nodes_of(header).items()
-    nodes = {path: open_node(group=path or None, **_decoding(node)) for path, node in headers}
+    nodes = {path: open_node(group=path or None, **decoding_of(node)) for path, node in headers}
     if isinstance(header, xr.Dataset):
         return nodes[""]
     tree = xr.DataTree.from_dict({f"/{path}": n for path, n in nodes.items()}, name=header.name)
@@ -75,7 +75,7 @@ def _open_nodes(open_node: Callable[..., xr.Dataset], header: Tree) -> Tree:
     return tree
 
 
-def _decoding(node: xr.Dataset) -> dict[str, Any]:
+def decoding_of(node: xr.Dataset) -> dict[str, Any]:
     """Undo only what writing did. Numbers that the user kept undecoded stay numbers."""
     variables = node.variables
     dated = {name: variable.dtype.kind in "MO" for name, variable in variables.items()}

@@ -1,75 +1,71 @@
 """Zarr output, which workers fill in parallel and a later job can resume."""
 
 import json
-from collections.abc import Callable, Hashable
+import uuid
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from dask_sidr.errors import SidrFileExistsError
 from dask_sidr.io.files import File
 from dask_sidr.io.fingerprint import fingerprint
+from dask_sidr.io.remote.requests import concurrently
 from dask_sidr.io.trees import Tree
-from dask_sidr.io.write import drafts, updating
+from dask_sidr.io.write import drafts
 from dask_sidr.io.write.chunks import RESUME, BlockWriter, DenseWriter
 from dask_sidr.io.write.output_path import SCRATCH, OutputPath
-from dask_sidr.io.write.record import FINAL, FOLDER, FORMAT, REPLACES, Record
+from dask_sidr.io.write.provenance import Provenance, forget
+from dask_sidr.io.write.record import FINAL, FOLDER, REPLACES, Block, Record
 from dask_sidr.io.write.reopening import open_store
-from dask_sidr.io.write.sink import BlockGrid, Grids, Position, Sink
-from dask_sidr.io.write.zarr_header import GROUP, encode_header
+from dask_sidr.io.write.reuse import Comparison, Reuse, occupied
+from dask_sidr.io.write.sink import Grids, Position, Sink
+from dask_sidr.io.write.zarr_header import GROUP, encode_header, while_unfinished
 
-_START_AGAIN = "choose another path, or pass overwrite=True to replace it"
-OTHER_PLAN = (
-    "this query in other blocks, because memory, keyblocks or the release differ; finish it with "
-    "the settings and the release that began it"
-)
+# A job that takes over a store reads up to this much of it, to find chunks that are damaged but
+# have their size. In a larger store, such a chunk fails its checksum when it is read.
+_MOST_VERIFIED_BYTES, _MOST_VERIFIED_BLOCKS = 256 * 2**20, 2000
 
 
 class ZarrSink(Sink):
     """A Zarr format 2 store with one chunk per block.
 
     To replace something, it fills a draft, which takes the output's place only when it is whole.
-    ``identify`` gives the query's fingerprint in a checkpoint format.
+    It has none of the query's graph, so a copy of it can read and commit in any process.
     """
 
     parallel = True
     sparse = False
+    _header_is_unfinished = False
 
     def __init__(
-        self,
-        location: OutputPath,
-        header: Tree,
-        grids: Grids,
-        *,
-        identify: Callable[[int, OutputPath], str],
-        overwrite: bool,
-        updates: updating.Updates | None = None,
+        self, location: OutputPath, header: Tree, grids: Grids, query: Provenance, reuse: Reuse
     ) -> None:
         super().__init__(location.name, header, grids)
         self._output = self._location = location
-        self._identify, self._updates = identify, updates
-        self._record = Record.of(identify(FORMAT, location), self.sparse, self._streamed)
         self._draft_lock: drafts.FolderLock | None = None
         # Encoded first, so that nothing is touched for a result that cannot be stored.
-        self._files = encode_header(header, self._streamed, self.name)
+        self._use(Record.of(query.fingerprint, self.sparse, self._streamed), self._streamed)
         with location.errors("write", "check the path, its permissions and the free space"):
             with drafts.turn_at(location):
-                found = None if overwrite else self._find_unfinished_draft() or self._find_store()
-                self._resume(found) if found else self._begin()
+                found = None
+                if not reuse.overwrite:
+                    found = self._find_unfinished_draft(query, reuse) or self._find_store(query)
+                self._take_over(found, reuse) if found else self._begin(query)
             self._open_writers()
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy can read and commit, in any process. It has none of the query's graph."""
-        return {**vars(self), "_identify": _unknown, "_updates": None, "_draft_lock": None}
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_draft_lock": None}
 
     def commit(self) -> None:
         with self._location.errors("finish", RESUME), drafts.turn_at(self._output):
             self._check_still_ours()
             self._require_all()
-            if not self._record.is_whole(self._location):
-                self._put_header()
+            is_whole = self._record.is_whole(self._location)
+            if self._header_is_unfinished or not is_whole:
+                self._put_header(self._files)
+            if not is_whole:
                 self._record.seal(self._location, list(self._files))
                 for key in FINAL, SCRATCH, REPLACES:
                     with suppress(OSError):  # A straggler may still be writing its copy of a block.
@@ -91,7 +87,7 @@ class ZarrSink(Sink):
     def open(self) -> Tree:
         with self._location.errors("open", "check that it is still there"):
             self._check_still_ours()
-            return open_store(self._location, self._header, self._record.fingerprint)
+            return open_store(self._location, self._header, self._record.owner)
 
     def _written(self) -> set[tuple[str, Position]]:
         with self._location.errors("read", RESUME):
@@ -112,65 +108,95 @@ class ZarrSink(Sink):
             with self._location.errors("read", "check that it is still there"):
                 self._check_still_ours()
 
-    def _find_unfinished_draft(self) -> Record | None:
-        """That of an interrupted overwrite by this query, if the output is as it was then."""
+    def _find_unfinished_draft(self, query: Provenance, reuse: Reuse) -> Comparison | None:
+        """Find an interrupted overwrite by this query, if the output is as it was then."""
         for draft, lock in drafts.abandoned_drafts(self._output):
             with suppress(FileNotFoundError, NotADirectoryError):
-                found, replaces = Record.load(draft), draft.get(REPLACES)
-                allowed = self._output.is_vacant() or replaces == self._output_version()
-                if found and allowed and not self._difference(found):
-                    self._location, self._draft_lock = draft, lock
-                    return found
+                record, replaces = Record.load(draft), draft.get(REPLACES)
+                if record and (self._output.is_vacant() or replaces == self._output_version()):
+                    found = Comparison(self.name, draft, record, query, self._streamed)
+                    if not found.difference:
+                        found.require_known(reuse)
+                        self._location, self._draft_lock = draft, lock
+                        return found
         return None
 
-    def _find_store(self) -> Record | None:
-        """The record of this query, if it has begun here. Anything else here is refused."""
-        unused = not self._output.is_file() and self._output.children() <= {FOLDER}
-        found = Record.load(self._output)
-        if (found or not unused) and (held := self._difference(found)):
-            if found and self._updates and self._updates.wanted:
-                return self._update(found, self._updates)
-            raise self._occupied(held)
-        return found
+    def _find_store(self, query: Provenance) -> Comparison | None:
+        """Find the store of a job at the output's path. Anything else that is there is refused."""
+        if record := Record.load(self._output):
+            return Comparison(self.name, self._output, record, query, self._streamed)
+        if self._output.is_file() or self._output.children() - {FOLDER}:
+            raise occupied(self.name, "something that dask_sidr did not write")
+        return None
 
-    def _update(self, found: Record, updates: updating.Updates) -> Record:
-        """Make the store an unfinished one of this query, with the blocks that are up to date."""
-        location, lineage = self._output, updates.lineage()
-        if old := updating.load_lineage(location, found):
-            held = updating.query_difference(old, lineage, updates.settings)
-        else:
-            held = updating.header_difference(location, found, self._files, updates.cell_methods())
-        if held:
-            raise self._occupied(held)
-        blocks, clean = updating.reusable(location, found, old or {}, self._streamed, lineage)
-        grids = {n: replace(g, chunks=blocks.get(n, g.chunks)) for n, g in self._streamed.items()}
-        record = Record.of(self._record.fingerprint, self.sparse, grids)
-        if not old:  # Its header is about to go, and with it the proof of whose store it is.
-            updating.save_lineage(location, replace(found, blocks={}), lineage, updates.settings)
-        updating.save_lineage(location, record, lineage, updates.settings)
-        updating.discard_all_but(location, found, clean)
-        record.save(location)
-        location.remove(f"{updating.LINEAGE}/{found.fingerprint}.json")
+    def _begin(self, query: Provenance) -> None:
+        output = self._output
+        holds_data = output.is_file() or output.children() - {FOLDER}
+        if holds_data or "record.json" in output.children(FOLDER):
+            self._location, self._draft_lock = drafts.new_draft(output)
+            self._location.put(REPLACES, self._output_version())
+        if query.lineage.unknown:
+            self._record = replace(self._record, nonce=uuid.uuid4().hex)
+        query.save(self._location, self._record)
+        self._record.save(self._location)
+        self._put_unfinished_header()
+
+    def _take_over(self, found: Comparison, reuse: Reuse) -> None:
+        """Make the store an unfinished one of this query, with those blocks that are current.
+
+        A store that has them all and is whole is left as it is. Each step leaves a consistent
+        store, so a job that is killed here can be run again.
+        """
+        location, old = self._location, found.record
+        is_update = found.needs_update(reuse)
+        grids, current = found.current_blocks(is_update)
+        record = Record.of(found.query.fingerprint, self.sparse, grids)
+        self._use(replace(record, checksums=old.checksums or not current, nonce=old.nonce), grids)
+        kept, damaged = self._verified(old, current)
+        if not (is_update or damaged or found.has_outdated_labels) and old.is_whole(location):
+            self._record = old
+            return
+        found.query.save(location, self._record)
+        # Another job of the same query may be writing, so a resumed store loses only what is bad.
+        dropped = old.block_keys().keys() - kept if is_update else damaged
+        old.unseal(location, kept, dropped, drop_header=is_update)
+        if self._record != old:
+            self._record.save(location)
+        if old.fingerprint != record.fingerprint:
+            forget(location, old)
+        self._put_unfinished_header()
+
+    def _use(self, record: Record, grids: Grids) -> None:
+        """Make these the store's record and the grids of its blocks, and encode its header."""
         self._record = record
-        return record
+        self._grids.update(grids)
+        self._streamed.update(grids)
+        dense = {} if self.sparse else grids
+        self._files = encode_header(self._header, dense, self.name, record.checksums)
+        self._open_writers()
 
-    def _difference(self, found: Record | None) -> str | None:
-        if found is None:
-            return "something that dask_sidr did not write"
-        current = found.format == self._record.format
-        ours = self._record.fingerprint if current else self._identify(found.format, self._output)
-        if found.fingerprint != ours:
-            held = "the result of another query, or of an input that has changed since"
-            held += " (which update=True brings up to date)"
-            return held if current else f"{held}, or of a plan that only its own release makes"
-        return None
+    def _verified(self, old: Record, current: set[Block]) -> tuple[set[Block], set[Block]]:
+        """Return the current blocks that the store has as final: the sound, and the damaged."""
+        location, keys = self._location, old.block_keys()
+        sizes, unsized = location.sizes(), old.unsized(location) & current
+        final = old.finished(location) & current
+        is_small = sum(sizes.get(keys[block], 0) for block in final) <= _MOST_VERIFIED_BYTES
+        doubted = list(
+            unsized | final if is_small and len(final) <= _MOST_VERIFIED_BLOCKS else unsized
+        )
+        verdicts = concurrently(lambda block: self._writers[block[0]].is_intact(block[1]), doubted)
+        damaged = {block for block, intact in zip(doubted, verdicts, strict=True) if not intact}
+        return (final | unsized) - damaged, damaged
 
     def _check_still_ours(self) -> None:
         found = Record.load(self._location)
         if found is None and self._follow_draft():
             return
         if found is None or found.owner != self._record.owner:
-            raise self._occupied(self._difference(found) or OTHER_PLAN)
+            raise SidrFileExistsError(
+                f"output {self.name!r} was removed, or overwritten by another query or by this "
+                "one in other blocks, while the job ran; give each job its own output."
+            )
 
     def _follow_draft(self) -> bool:
         """Whether another copy of this sink has moved the draft into place, where it is now."""
@@ -182,51 +208,18 @@ class ZarrSink(Sink):
             self._open_writers()
         return moved
 
-    def _occupied(self, held: str) -> SidrFileExistsError:
-        return SidrFileExistsError(f"output {self.name!r} already holds {held}; {_START_AGAIN}.")
-
     def _output_version(self) -> bytes:
         return fingerprint(File(self._output.url, self._output.options).listing()).encode()
 
-    def _begin(self) -> None:
-        output = self._output
-        holds_data = output.is_file() or output.children() - {FOLDER}
-        if holds_data or "record.json" in output.children(FOLDER):
-            self._location, self._draft_lock = drafts.new_draft(output)
-            self._location.put(REPLACES, self._output_version())
-        if updates := self._updates:
-            updating.save_lineage(self._location, self._record, updates.lineage(), updates.settings)
-        self._record.save(self._location)
-        self._put_header()
+    def _put_unfinished_header(self) -> None:
+        self._header_is_unfinished = True
+        self._put_header(
+            while_unfinished(self._files, [] if self.sparse else map(str, self._streamed))
+        )
 
-    def _resume(self, found: Record) -> None:
-        """Take the store's own blocks, and restore whatever else it lacks."""
-        self._record, location = found, self._location
-        for name, grid in self._streamed.items():
-            chunks = tuple(map(tuple, found.blocks[str(name)]))
-            self._grids[name] = self._streamed[name] = replace(grid, chunks=chunks)
-        if found.is_whole(location):
-            return
-        if "complete" in location.children(FOLDER):
-            found.unseal(location)
-        grids = {name: self._as_stored(name) for name in self._streamed}
-        self._files = encode_header(self._header, grids, self.name)
-        self._put_header()
-
-    def _as_stored(self, name: Hashable) -> BlockGrid:
-        """A variable that was begun as floats stays so, even if this release gives integers."""
-        with suppress(FileNotFoundError, ValueError):
-            dtype = np.dtype(self._metadata(name)["dtype"])
-            if dtype.kind == "f" and not self._streamed[name].packing:
-                return replace(self._streamed[name], dtype=dtype)
-        return self._streamed[name]
-
-    def _metadata(self, name: Hashable) -> Any:
-        return json.loads(self._location.get(f"{name}/.zarray"))
-
-    def _put_header(self) -> None:
+    def _put_header(self, header: Mapping[str, bytes]) -> None:
         # As a group, the folder draws no warning from readers that list the store.
-        files = {f"{FOLDER}/.zgroup": GROUP, **self._files}
+        files = {f"{FOLDER}/.zgroup": GROUP, **header}
         for key in sorted(files, key=lambda key: key == ".zmetadata"):
             with suppress(FileNotFoundError):
                 if self._location.get(key) == files[key]:
@@ -237,13 +230,9 @@ class ZarrSink(Sink):
         self._writers = {name: self._new_writer(name) for name in self._streamed}
 
     def _new_writer(self, name: Hashable) -> BlockWriter:
-        grid, metadata = self._streamed[name], self._metadata(name)
+        grid, metadata = self._streamed[name], json.loads(self._files[f"{name}/.zarray"])
         return DenseWriter(self._location, self._record.owner, str(name), grid, metadata)
 
     def _release_draft(self) -> None:
         if self._draft_lock:
             self._draft_lock.release()
-
-
-def _unknown(format: int, output: OutputPath) -> str:
-    return ""

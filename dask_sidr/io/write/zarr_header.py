@@ -3,9 +3,12 @@
 It is in Zarr format 2, the one whose specification covers text and consolidated metadata.
 """
 
-from collections.abc import Hashable
+import json
+from collections.abc import Hashable, Iterable, Mapping
 
 import numcodecs
+import numpy as np
+import xarray as xr
 import zarr
 from zarr.storage import MemoryStore
 
@@ -15,12 +18,20 @@ from dask_sidr.io.write.header import encoding_errors
 from dask_sidr.io.write.sink import BlockGrid, Grids
 
 GROUP = b'{"zarr_format": 2}'
-_COMPRESSOR = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
+# Every reader of Zstandard verifies its checksum. The negative level is the quick one.
+_COMPRESSOR = numcodecs.Zstd(-1, checksum=True)
+_UNCHECKED_COMPRESSOR = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
 _NAME_BYTES = 255
 
 
-def encode_header(header: Tree, grids: Grids, output: str) -> dict[str, bytes]:
-    """The store's files by key. ``grids`` has the variables whose blocks are to follow."""
+def encode_header(
+    header: Tree, grids: Grids, output: str, checksums: bool = True
+) -> dict[str, bytes]:
+    """Return the files of a finished store by key, all but the chunks of its blocks.
+
+    ``grids`` has the variables whose blocks are to follow. Without ``checksums``, those get the
+    default codec of stores from before format 3.
+    """
     files: dict = {}
     store = MemoryStore(files)
     options = {"compute": False, "safe_chunks": False, "write_empty_chunks": True}
@@ -30,16 +41,54 @@ def encode_header(header: Tree, grids: Grids, output: str) -> dict[str, bytes]:
             _check_name(group, "group", output)
         for name, variable in node.variables.items():
             _check_name(name, "variable", output)
-            variable.encoding.setdefault("compressors", (_COMPRESSOR,))
             if grid := grids.get(key_in(path, name)):
                 variable.data = variable.data.astype(grid.dtype)
                 variable.encoding["chunks"] = _chunk_shape(name, grid)
+            if "compressors" not in variable.encoding:
+                variable.encoding |= _default_codecs(variable, checksums or not grid)
         with encoding_errors(output):
             node.to_zarr(  # type: ignore[call-overload]
                 store, group=path or None, zarr_format=2, consolidated=False, **options
             )
     zarr.consolidate_metadata(store, zarr_format=2)
     return {key: buffer.to_bytes() for key, buffer in files.items()}
+
+
+def _default_codecs(variable: xr.Variable, checksum: bool) -> dict[str, tuple]:
+    if not checksum:
+        return {"compressors": (_UNCHECKED_COMPRESSOR,)}
+    # Numbers compress far better with their bytes shuffled. Only a block's size is certain here.
+    size = np.dtype(variable.encoding.get("dtype", variable.dtype)).itemsize
+    shuffled = variable.chunks is not None and size > 1 and "filters" not in variable.encoding
+    filters = {"filters": (numcodecs.Shuffle(size),)} if shuffled else {}
+    return {"compressors": (_COMPRESSOR,), **filters}
+
+
+def while_unfinished(files: Mapping[str, bytes], names: Iterable[str]) -> dict[str, bytes]:
+    """Return the header in which readers see the absent chunks of these variables as missing.
+
+    Zarr reads an absent chunk as the array's fill value, or as zeros if it has none, and xarray
+    masks the fill value. So each variable has one until the store is finished.
+    """
+    summary = json.loads(files[".zmetadata"])
+    metadata, changed = summary["metadata"], {}
+    for name in names:
+        array, attrs = metadata[f"{name}/.zarray"], metadata[f"{name}/.zattrs"]
+        if array["fill_value"] is not None:
+            continue
+        if attrs.get("dtype") == "bool":  # xarray would turn what is missing into True.
+            del attrs["dtype"]
+        array["dtype"] = array["dtype"].replace("|b1", "|i1")
+        array["fill_value"] = attrs.get("missing_value", _unlikely_value(np.dtype(array["dtype"])))
+        changed |= {f"{name}/.zarray": array, f"{name}/.zattrs": attrs, ".zmetadata": summary}
+    return {**files, **{key: json.dumps(value).encode() for key, value in changed.items()}}
+
+
+def _unlikely_value(dtype: np.dtype) -> int | str | list[str]:
+    """Return a value to stand for missing data, as Zarr's metadata spells it."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min or np.iinfo(dtype).max
+    return ["NaN", "NaN"] if dtype.kind == "c" else "NaN"
 
 
 def _check_name(name: Hashable, kind: str, output: str) -> None:

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
+from dask_sidr.identity.format1_inputs import source_of
 
 import dask_sidr as sidr
-from dask_sidr.identity.format1_inputs import source_of
 from dask_sidr.io.read import codecs
 from tests.io.samples import LAYOUTS, assert_same, by_xarray, loaded, read_in_place, weather, write
 

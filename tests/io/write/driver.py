@@ -1,6 +1,7 @@
 """Drives a sink by hand, as a job would."""
 
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,8 @@ import xarray as xr
 from zarr.storage import LocalStore
 
 from dask_sidr.io.write import open_sink
+from dask_sidr.io.write.provenance import Outline
+from dask_sidr.io.write.reuse import Reuse
 
 
 def ten_blocks():
@@ -19,9 +22,17 @@ def ten_blocks():
     return xr.Dataset({"tas": (("time", "x"), values, {"units": "K"})}, coords).chunk(time=3)
 
 
-def start(to, template, query="query-1", **options):
-    defaults = {"identify": lambda *_: query, "inputs": set(), "overwrite": False}
-    return open_sink(to, template, **{**defaults, **options})
+def start(to, template, query="query-1", overwrite=False, inputs=(), **options):
+    """Open a sink for a query that is known by its name alone."""
+    lineage = SimpleNamespace(
+        unknown=[],
+        outline=Outline(query, [], []),
+        digest=lambda: query,
+        digests=lambda *_: [],
+        input_labels=list,
+    )
+    given = {"lineage_of": lambda _: lineage, "inputs": inputs, "reuse": Reuse(overwrite)}
+    return open_sink(to, template, **given, **options)
 
 
 def blocks(template):

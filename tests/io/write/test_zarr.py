@@ -96,8 +96,8 @@ def test_a_writer_stops_if_its_query_starts_again_in_other_blocks(out):
 
 
 def test_a_newer_format_is_refused(six_written):
-    (six_written / ".sidr/record.json").write_text('{"format": 3}')
-    with pytest.raises(SidrError, match="checkpoint format 3"):
+    (six_written / ".sidr/record.json").write_text('{"format": 4}')
+    with pytest.raises(SidrError, match="checkpoint format 4"):
         start(six_written, ten_blocks())
 
 

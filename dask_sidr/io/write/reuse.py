@@ -1,0 +1,231 @@
+"""Decides whether a job may resume or update a store, and which of its blocks are current.
+
+Nothing here writes, so a store that is refused is untouched.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import xarray as xr
+from dask.array.core import normalize_chunks
+
+from dask_sidr.errors import SidrFileExistsError
+from dask_sidr.io.write.older_stores import StoredHeader
+from dask_sidr.io.write.output_path import OutputPath
+from dask_sidr.io.write.provenance import Lineage, Provenance, SavedLineage
+from dask_sidr.io.write.record import FORMAT, Block, Record
+from dask_sidr.io.write.sink import BlockGrid, Chunks, Grids, Position
+
+_ANOTHER_QUERY = "the result of another query"
+_CHANGED = (
+    f"{_ANOTHER_QUERY}, or of an input that has changed since (which update=True brings up to date)"
+)
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """What the user allows a job to do with a store that exists. These are flags of ``submit``."""
+
+    overwrite: bool = False
+    update: bool = False
+    resume: bool = False
+
+
+def occupied(output: str, held: str) -> SidrFileExistsError:
+    """Return the refusal of an output that holds something else, which ``held`` describes."""
+    return SidrFileExistsError(
+        f"output {output!r} already holds {held}; choose another path, or pass overwrite=True to "
+        "replace it."
+    )
+
+
+@dataclass
+class Comparison:
+    """A store's record beside the query of a job, whose variables have ``grids``."""
+
+    output: str
+    location: OutputPath
+    record: Record
+    query: Provenance
+    grids: Grids
+
+    @cached_property
+    def _saved(self) -> SavedLineage | None:
+        return SavedLineage.load(self.location, self.record)
+
+    @cached_property
+    def _header(self) -> StoredHeader:
+        return StoredHeader(self.location, self.record, self.query.header)
+
+    @cached_property
+    def _lineage(self) -> Lineage:
+        """The query's lineage, in the terms of the store's format."""
+        return self.query.lineage.as_format2() if self.record.format == 2 else self.query.lineage
+
+    @cached_property
+    def _is_proven(self) -> bool:
+        """Whether the store's record proves that its values are those of the query."""
+        if self.record.format == FORMAT:
+            return self.record.fingerprint == self.query.fingerprint
+        if self._saved is None or self._saved.settings != self.query.settings:
+            return False
+        if self.record.sparse:
+            assert isinstance(self.query.header, xr.Dataset)
+            ours = self._lineage.format2_fingerprint(self.query.header)
+            return self.query.options.stamped(ours) == self.record.fingerprint
+        return self._has_same_shapes and all(
+            self._lineage.digests(name, chunks, saved) == saved
+            for name, chunks in self.record.blocks.items()
+            for saved in [self._saved.digests.get(name, [])]
+        )
+
+    @property
+    def _has_same_shapes(self) -> bool:
+        stored = {name: list(map(sum, chunks)) for name, chunks in self.record.blocks.items()}
+        return stored == {str(key): list(map(sum, grid.chunks)) for key, grid in self.grids.items()}
+
+    @cached_property
+    def _is_opaque(self) -> bool:
+        """Whether the store is of an earlier format, whose hashes this query cannot be held to."""
+        if self.record.format == FORMAT or self._is_proven:
+            return False
+        return self._saved is None or bool(self._lineage.unknown) or self._lineage.has_dask_arrays
+
+    @cached_property
+    def difference(self) -> str | None:
+        """In words, what the store holds if it is known not to be this query's result."""
+        if self.record.format == FORMAT:
+            return None if self._is_proven else _CHANGED
+        if self._is_opaque and (other := self._other_query()):
+            return other
+        same = self._is_proven or (self._is_opaque and self._has_same_shapes)
+        same = same and all(self._stored_dtype(str(key), grid) for key, grid in self.grids.items())
+        return None if same and not self._header.has_other_labels(self.query.header) else _CHANGED
+
+    @property
+    def has_outdated_labels(self) -> bool:
+        """Whether the store is of format 1, and has a label that has since been corrected."""
+        return self.record.format == 1 and bool(self._header.differing(self.query.header))
+
+    def needs_update(self, reuse: Reuse) -> bool:
+        """Return whether the store must be updated, and not just resumed. Raise if it may not."""
+        # An update cannot tell which blocks of an opaque store are current, so it computes all.
+        is_update = reuse.update and (bool(self.difference) or self._is_opaque)
+        held = self._other_query() or self._lost_labels() if is_update else self.difference
+        if held:
+            raise occupied(self.output, held)
+        self.require_known(reuse, self._lost_input() if is_update else None)
+        return is_update
+
+    def require_known(self, reuse: Reuse, further: str | None = None) -> None:
+        """Raise unless every part of the query is known, or the user has vouched for the rest."""
+        older = f"the query of a store of checkpoint format {self.record.format}"
+        parts = self.query.lineage.unknown or [older] * self._is_opaque or [further] * bool(further)
+        if parts and not reuse.resume:
+            raise SidrFileExistsError(
+                f"output {self.output!r} may hold this query's result, but there is no way to "
+                f"check {' and '.join(map(str, parts[:3]))}; pass resume=True if that has not "
+                "changed since the store was written, or overwrite=True to start again."
+            )
+
+    def _other_query(self) -> str | None:
+        """Return in words what the store holds, if it is not this query on some input."""
+        if self.record.blocks.keys() != set(map(str, self.grids)):
+            return _ANOTHER_QUERY
+        if self.record.sparse != any(grid.dtype.names for grid in self.grids.values()):
+            return _ANOTHER_QUERY
+        if (self._is_opaque or not self._saved) and self._header.has_other_operator(self.query):
+            return _ANOTHER_QUERY
+        if self._saved is None:
+            return None
+        old, new = self._saved.outline, self._lineage.outline
+        if self._saved.settings != self.query.settings:
+            return "this or another query in another encoding"
+        if not self._is_opaque and (old.steps, len(old.selections)) != (
+            new.steps,
+            len(new.selections),
+        ):
+            return _ANOTHER_QUERY
+        # Where an axis has grown at either end, the same labels lie at other positions.
+        pairs = zip(old.selections, new.selections, strict=False)
+        if any(was.axis_length == now.axis_length and was != now for was, now in pairs):
+            return "the result of another selection from the input"
+        if old.files and new.files and set(old.files).isdisjoint(new.files):
+            return "the result of other files"
+        return None
+
+    def _lost_labels(self) -> str | None:
+        """Return in words which of the store's labels an update would drop or empty, if any."""
+        ours, kept = self.query.labels, self._saved and self._saved.labels
+        for key, old in (kept or self._header.labels()).items():
+            side, _, dim = key.partition(" ")
+            new = ours.get(key, old if side == "input" else old[:0])
+            # The label of a last tile moves while the tile fills.
+            fills = side == "output" and f"input {dim}" in ours and len(new) >= len(old)
+            if lost := np.count_nonzero(~np.isin(old[: len(old) - fills], new)):
+                return (
+                    f"results for {lost} label(s) along {dim!r} that the {side} no longer has, "
+                    "and an update never drops those"
+                )
+        return None
+
+    def _lost_input(self) -> str | None:
+        """Return in words what is unknown if the input has shrunk, and no labels say by what."""
+        if self._saved is None or self._saved.labels is not None:
+            return None
+        old, new = self._saved.outline, self._lineage.outline
+        pairs = zip(old.selections, new.selections, strict=False)
+        shorter = any(now.axis_length < was.axis_length for was, now in pairs)
+        lost = shorter or not set(old.files) <= set(new.files)
+        return "that the input covers all that it did, as some of it is gone" if lost else None
+
+    def current_blocks(self, is_update: bool) -> tuple[Grids, set[Block]]:
+        """Return the grids that the job is to use, and the blocks whose stored values are right.
+
+        A variable keeps the store's blocks unless an update leaves none of them.
+        """
+        grids, current = {}, set[Block]()
+        for key, grid in self.grids.items():
+            name, lengths = str(key), self.record.blocks[str(key)]
+            chunks = tuple(map(tuple, lengths))
+            places = set(itertools.product(*(range(len(sizes)) for sizes in chunks)))
+            if is_update and len(chunks) == len(grid.chunks):
+                shape = tuple(map(sum, grid.chunks))
+                chunks = normalize_chunks(tuple(sizes[0] for sizes in lengths), shape)
+                places = set(filter(self._is_unchanged(name, chunks), places))
+            elif is_update:
+                places = set()
+            stored = replace(
+                grid, chunks=chunks, dtype=self._stored_dtype(name, grid) or grid.dtype
+            )
+            grids[key] = stored if places or not is_update else grid
+            current |= {(name, place) for place in places}
+        return grids, current
+
+    def _is_unchanged(self, name: str, chunks: Chunks) -> Callable[[Position], bool]:
+        """Return the test of whether a block lies in a slice whose digest is as it was."""
+        saved = self._saved.digests.get(name, []) if self._saved and not self._is_opaque else []
+        now = self._lineage.digests(name, chunks, saved) if saved and not self.record.sparse else []
+        same = [
+            {n for n, (a, b) in enumerate(zip(was.digests, new.digests, strict=False)) if a == b}
+            for was, new in zip(saved, now, strict=False)
+        ]
+        return lambda place: any(
+            i // was.blocks in kept
+            for i, was, kept in zip(place or (0,), saved, same, strict=False)
+        )
+
+    def _stored_dtype(self, name: str, grid: BlockGrid) -> np.dtype | None:
+        """Return the dtype to store a variable in, or None if the store's cannot hold it.
+
+        Format 1 gave floats for some results that are now integers. Those stay floats.
+        """
+        if self.record.format == FORMAT and self.record.checksums:
+            return grid.dtype
+        stored = np.dtype(self._header.metadata(name, ".zarray").get("dtype", grid.dtype))
+        if self.record.sparse or grid.packing or stored == grid.dtype or grid.dtype.kind in "bMm":
+            return grid.dtype
+        return stored if stored.kind == "f" and grid.dtype.kind in "iu" else None

@@ -10,6 +10,7 @@ nav:
       - translation.md
       - recipes.md
       - input.md
+      - remote.md
       - output.md
       - memory.md
       - steering.md

@@ -16,6 +16,7 @@ import pandas as pd
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 from dask.tokenize import tokenize
+from dask.typing import Key
 
 from dask_sidr.errors import SidrError, SidrMemoryError
 from dask_sidr.expression.storage import storage_of
@@ -125,12 +126,12 @@ def recut_hits(hits: da.Array, chunks: Sequence[Sequence[int]]) -> da.Array:
         sides.append(
             [(box, range(bisect(ends, box[0]), bisect(ends, box[-1]) + 1)) for box in boxes]
         )
-    tasks = {}
+    tasks: dict[Key, Task] = {}
     for place in np.ndindex(*map(len, sides)):
         box, met = zip(*(side[i] for side, i in zip(sides, place, strict=True)), strict=True)
         parts = (TaskRef((hits.name, *index)) for index in itertools.product(*met))
         tasks[name, *place] = Task((name, *place), hits_within, box, hits.shape, *parts)
-    graph = HighLevelGraph.from_collections(name, tasks, [hits])
+    graph = HighLevelGraph.from_collections(name, tasks, [hits])  # type: ignore[list-item]
     return da.Array(graph, name, chunks, dtype=hits.dtype)
 
 

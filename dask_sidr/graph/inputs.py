@@ -96,6 +96,7 @@ class Input:
     @cached_property
     def derivations(self) -> dict[str, Derivation]:
         """Those of the Dask arrays among its leaves."""
+        assert self.graph is not None
         return derivations_behind(self.tree, self.graph)
 
     @property

@@ -5,7 +5,7 @@ of a user's function. So their variables and labels are read back and compared i
 """
 
 import json
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -48,7 +48,7 @@ class StoredHeader:
         if len(files) < 3:
             raise FileNotFoundError(key)
         buffers = {k: Buffer.from_bytes(data) for k, data in {".zgroup": GROUP, **files}.items()}
-        store, decoding = MemoryStore(buffers, read_only=True), decoding_of(like)
+        store, decoding = MemoryStore(dict(buffers), read_only=True), decoding_of(like)
         node = xr.open_zarr(store, chunks=None, consolidated=False, zarr_format=2, **decoding)
         return node.variables[name].load()
 
@@ -100,10 +100,10 @@ class StoredHeader:
             return False
         if any(not (is_format1 and each.dtype.kind == "f") for each in self.differing(header)):
             return True
-        holders = {**nodes_of(header), **variables}.items()
+        holders = [*nodes_of(header).items(), *variables.items()]
         return not is_format1 and any(self._contradicts(key, each.attrs) for key, each in holders)
 
-    def _contradicts(self, key: Hashable, attrs: dict) -> bool:
+    def _contradicts(self, key: Hashable, attrs: Mapping) -> bool:
         stored = self.metadata(key, ".zattrs")
         ours = json.loads(json.dumps(attrs, default=lambda value: np.asarray(value).tolist()))
         shared = stored.keys() & ours.keys() - {"history"}

@@ -117,17 +117,17 @@ class Comparison:
         held = self._other_query() or self._lost_labels() if is_update else self.difference
         if held:
             raise occupied(self.output, held)
-        self.require_known(reuse, self._lost_input() if is_update else None)
+        self.require_known(reuse, self._lost_input() if is_update else "")
         return is_update
 
-    def require_known(self, reuse: Reuse, further: str | None = None) -> None:
+    def require_known(self, reuse: Reuse, further: str = "") -> None:
         """Raise unless every part of the query is known, or the user has vouched for the rest."""
         older = f"the query of a store of checkpoint format {self.record.format}"
         parts = self.query.lineage.unknown or [older] * self._is_opaque or [further] * bool(further)
         if parts and not reuse.resume:
             raise SidrFileExistsError(
                 f"output {self.output!r} may hold this query's result, but there is no way to "
-                f"check {' and '.join(map(str, parts[:3]))}; pass resume=True if that has not "
+                f"check {' and '.join(parts[:3])}; pass resume=True if that has not "
                 "changed since the store was written, or overwrite=True to start again."
             )
 
@@ -172,15 +172,15 @@ class Comparison:
                 )
         return None
 
-    def _lost_input(self) -> str | None:
+    def _lost_input(self) -> str:
         """Return in words what is unknown if the input has shrunk, and no labels say by what."""
         if self._saved is None or self._saved.labels is not None:
-            return None
+            return ""
         old, new = self._saved.outline, self._lineage.outline
         pairs = zip(old.selections, new.selections, strict=False)
         shorter = any(now.axis_length < was.axis_length for was, now in pairs)
         lost = shorter or not set(old.files) <= set(new.files)
-        return "that the input covers all that it did, as some of it is gone" if lost else None
+        return "that the input covers all that it did, as some of it is gone" if lost else ""
 
     def current_blocks(self, is_update: bool) -> tuple[Grids, set[Block]]:
         """Return the grids that the job is to use, and the blocks whose stored values are right.

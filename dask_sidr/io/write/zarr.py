@@ -37,6 +37,7 @@ class ZarrSink(Sink):
 
     parallel = True
     sparse = False
+    _record: Record
     _header_is_unfinished = False
 
     def __init__(

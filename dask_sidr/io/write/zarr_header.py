@@ -71,7 +71,7 @@ def while_unfinished(files: Mapping[str, bytes], names: Iterable[str]) -> dict[s
     masks the fill value. So each variable has one until the store is finished.
     """
     summary = json.loads(files[".zmetadata"])
-    metadata, changed = summary["metadata"], {}
+    metadata, changed = summary["metadata"], dict[str, object]()
     for name in names:
         array, attrs = metadata[f"{name}/.zarray"], metadata[f"{name}/.zattrs"]
         if array["fill_value"] is not None:

@@ -16,13 +16,14 @@ from pathlib import Path
 import dask
 import numpy as np
 import xarray as xr
-from dask_sidr.identity.format1_inputs import source_of
 from distributed import Client
 
 import dask_sidr as sidr
 from benchmarks.speed.analyses import ANALYSES
 from benchmarks.speed.rows import ROWS
 from benchmarks.speed.stopwatch import timed
+from dask_sidr.expression.positions import as_indexer
+from dask_sidr.expression.tracing import trace
 
 _FLOOR_TASKS = 8
 _FLOOR_READ_BYTES = 2**20
@@ -85,7 +86,7 @@ class Sides:
         """Decode the input with our readers, into memory that is reused, and do nothing."""
         narrowed = self._direct()
         arrays = narrowed.values() if isinstance(narrowed, xr.Dataset) else [narrowed]
-        return dask.compute([_decoding_tasks(source_of(array.data)) for array in arrays])
+        return dask.compute([_decoding_tasks(_stored(array.data)) for array in arrays])
 
     def cdo_seconds(self, limit):
         """CDO's time with two threads, or infinity past ``limit``. None if it is not to be had."""
@@ -111,6 +112,12 @@ class Sides:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             run = pool.submit(_on_dask_array, self, client.scheduler.address, name, limit)
             return math.nan if run.exception() else run.result()
+
+
+def _stored(array):
+    """The stored data behind an opened variable or a slice of one."""
+    view = trace(array.dask, array.name, array.dtype, array.chunks)
+    return view.source.select([as_indexer(along) for along in view.positions])
 
 
 def _decoding_tasks(source):

@@ -1,7 +1,7 @@
 """``sidr.open``: check its arguments, and open files for reading in place."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import xarray as xr
@@ -9,11 +9,13 @@ from zarr.abc.store import Store
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.io.files import File
 from dask_sidr.io.formats.scanning import find_files
 from dask_sidr.io.opening.dataset import open_files
 from dask_sidr.io.read.header import OpenRequest
 from dask_sidr.io.stores import file_of
 from dask_sidr.io.write import refuse_unfinished
+from dask_sidr.rules.intervals import with_middles
 
 PathLike = str | os.PathLike[str]
 
@@ -76,7 +78,6 @@ def open(
     >>> ds.air_temperature.shape
     (240, 37, 49)
     """
-    checks.no_query_planning()
     _check("group", group, str | None, "a path such as 'forecast/surface'")
     _check("concat_dim", concat_dim, str | None, "the name of a dimension, such as 'member'")
     _check("overlap", overlap, str | None, "'first' or 'last'")
@@ -106,8 +107,16 @@ def open(
         for item in _patterns(source)
         for file in ([file_of(item)] if isinstance(item, Store) else find_files(item, options))
     ]
+    return open_found(files, request)
+
+
+def open_found(
+    files: Sequence[File], request: OpenRequest, needed: Collection[str] = ()
+) -> xr.Dataset:
+    """Open files that have been found. The command line names the variables that are ``needed``."""
+    checks.no_query_planning()
     refuse_unfinished(files)
-    return open_files(files, request)
+    return with_middles(open_files(files, request, needed))
 
 
 def _check(name: str, value: object, kind: Any, wanted: str) -> None:

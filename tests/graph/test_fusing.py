@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from dask_sidr.identity.format1 import identity_of
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dask_sidr as sidr
 from dask_sidr.graph import fusing
 from dask_sidr.graph.arrays import reduce_array
 from dask_sidr.graph.layers import ReduceLayer
+from dask_sidr.identity.lineage import Lineage
 from dask_sidr.planner.axes import Regular
 from dask_sidr.planner.budget import Budget
 from tests.graph.cases import by_group, random_chunks, random_rule
@@ -116,7 +116,7 @@ def test_a_fold_keeps_the_results_identity_and_labels(rain):
     first = spells(rain)
     folded, plain = wettest(first), wettest(first, keyblocks=2)
     assert (n_folds(folded), n_folds(plain)) == (1, 0)
-    assert identity_of(folded.data) == identity_of(plain.data)
+    assert Lineage({"v": folded.data}).digest() == Lineage({"v": plain.data}).digest()
     xr.testing.assert_identical(folded, plain)
 
 

@@ -5,8 +5,12 @@ import warnings
 import numpy as np
 import pandas as pd
 import xarray as xr
-from dask_sidr.identity.format1_inputs import source_of
 from zarr.codecs import BloscCodec, BytesCodec, GzipCodec, TransposeCodec
+
+from dask_sidr.expression.nodes import View
+from dask_sidr.expression.positions import as_indexer
+from dask_sidr.expression.tracing import trace
+from dask_sidr.io.read.stored import StoredSource
 
 ZLIB = {"zlib": True, "shuffle": True}
 CHUNKS = (4, 30, 40)
@@ -30,6 +34,17 @@ ZARR = {
     "v3-transposed": (3, {"filters": TransposeCodec(order=(2, 0, 1))}),
 }
 LAYOUTS = [*NETCDF, *ZARR]
+
+
+def source_of(array):
+    """The stored data that a Dask array is, if it is an opened variable, sliced or transposed."""
+    view = trace(array.dask, array.name, array.dtype, array.chunks)
+    if not (isinstance(view, View) and isinstance(view.source, StoredSource)) or None in view.axes:
+        return None
+    if not all(isinstance(along, range) for along in view.positions):
+        return None
+    index = [as_indexer(at) if a in view.axes else at[0] for a, at in enumerate(view.positions)]
+    return view.source.select(index).transpose([sorted(view.axes).index(a) for a in view.axes])
 
 
 def weather(start="2000-01-01", shape=(11, 37, 53), seed=0, calendar=None):

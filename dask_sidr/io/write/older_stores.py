@@ -100,8 +100,8 @@ class StoredHeader:
             return False
         if any(not (is_format1 and each.dtype.kind == "f") for each in self.differing(header)):
             return True
-        holders = [*nodes_of(header).items(), *variables.items()]
-        return not is_format1 and any(self._contradicts(key, each.attrs) for key, each in holders)
+        holders = [(k, v.attrs) for each in (nodes_of(header), variables) for k, v in each.items()]
+        return not is_format1 and any(self._contradicts(*holder) for holder in holders)
 
     def _contradicts(self, key: Hashable, attrs: Mapping) -> bool:
         stored = self.metadata(key, ".zattrs")

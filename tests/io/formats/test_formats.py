@@ -10,11 +10,19 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
-from dask_sidr.identity.format1_inputs import source_of
 
 import dask_sidr as sidr
 from dask_sidr.io.read import codecs
-from tests.io.samples import LAYOUTS, assert_same, by_xarray, loaded, read_in_place, weather, write
+from tests.io.samples import (
+    LAYOUTS,
+    assert_same,
+    by_xarray,
+    loaded,
+    read_in_place,
+    source_of,
+    weather,
+    write,
+)
 
 PACKED = {"dtype": "i2", "scale_factor": np.float32(0.01), "add_offset": np.float32(280)}
 

@@ -10,11 +10,10 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
-from dask_sidr.identity.format1_inputs import source_of
 
 import dask_sidr as sidr
 from dask_sidr.io.formats.zarr_chunks import ChunkFiles
-from tests.io.samples import LAYOUTS, assert_same, by_xarray, loaded, weather, write
+from tests.io.samples import LAYOUTS, assert_same, by_xarray, loaded, source_of, weather, write
 
 
 def data_file(path):

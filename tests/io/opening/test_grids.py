@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from dask_sidr.identity.format1_inputs import source_of
 
 import dask_sidr as sidr
+from dask_sidr.identity.format1_inputs import source_of
 from tests.io.samples import assert_same, loaded, read_in_place, weather
 
 FORMATS = ["NETCDF3_64BIT", "NETCDF4", "deflated"]

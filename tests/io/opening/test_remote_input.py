@@ -5,12 +5,11 @@ import traceback
 
 import fsspec
 import pytest
-from dask_sidr.identity.format1_inputs import source_of
 
 import dask_sidr as sidr
 from dask_sidr.identity.inputs import input_paths
 from dask_sidr.io.files import File
-from tests.io.samples import assert_same, loaded, weather, write
+from tests.io.samples import assert_same, loaded, source_of, weather, write
 
 
 def small(seed=0):

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
-from dask_sidr.identity.format1_inputs import source_of
 from hypothesis import given
 from hypothesis import strategies as st
 
 import dask_sidr as sidr
+from dask_sidr.identity.format1_inputs import source_of
 from dask_sidr.identity.inputs import input_paths
 from dask_sidr.io.formats import zarr_store
 from dask_sidr.io.recognise import lazy

@@ -8,9 +8,9 @@ import psutil
 import pytest
 import xarray as xr
 import zarr
-from dask_sidr.identity.format1_inputs import source_of
 
 import dask_sidr as sidr
+from dask_sidr.identity.format1_inputs import source_of
 
 ENCODINGS = {
     "plain": {},

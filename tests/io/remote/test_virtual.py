@@ -5,9 +5,9 @@ import json
 import pytest
 import xarray as xr
 import zarr
-from dask_sidr.identity.format1_inputs import source_of
 
 import dask_sidr as sidr
+from dask_sidr.identity.format1_inputs import source_of
 from tests.io.remote.test_requests import assert_right, highest, sample, synchronous, write
 
 __all__ = ["synchronous"]

@@ -38,6 +38,8 @@ _SPELLINGS = {
     r", or call expand_dims\(('[^']*')\) first": r", or pass --concat-dim \1",
     r"call set_coords\('([^']*)'\) first": r"to group by its values, pass --by \1=FILE:\1",
     r"call sortby on that dimension first": "sort the input along that dimension",
+    r"submit its query to it again to finish it, or .*": "run its command again to finish it.",
+    r"Query the Dataset that holds the bounds, .*": "Use files that hold the bounds.",
     r"open it again with sidr\.open": "run the command again",
     r"open it with xarray and pass that to sidr\.query": "convert it to one of those",
 }

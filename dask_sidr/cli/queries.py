@@ -126,6 +126,9 @@ def explain(**query: Any) -> None:
     help="Compress the output harder, at level 1 to 9; 4 by default.",
 )
 @click.option("--update", is_flag=True, help="Bring a Zarr output up to date with its input.")
+@click.option(
+    "--resume", is_flag=True, help="Reuse a Zarr output, trusting what cannot be checked."
+)
 @click.option("--detach", is_flag=True, help="Return at once, and leave the job to --scheduler.")
 @click.option("--workers", type=click.IntRange(min=1), help="Local workers; by default all cores.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
@@ -136,6 +139,7 @@ def run(
     first: Sequence[str],
     compress: int | None,
     update: bool,
+    resume: bool,
     detach: bool,
     workers: int | None,
     scheduler: str | None,
@@ -158,6 +162,7 @@ def run(
             result = build(**query)
         urgent = labelled(region, _datasets(result), "--first") if region else None
         options: dict[str, Any] = {"first": urgent, "overwrite": overwrite, "update": update}
+        options["resume"] = resume
         if compress:
             options["encoding"] = _compression(result, output, compress)
         context = contextvars.copy_context()

@@ -7,10 +7,10 @@ from dataclasses import replace
 import h5py
 import xarray as xr
 
+from dask_sidr.api.open import open_found
 from dask_sidr.io.files import File
 from dask_sidr.io.formats.scanning import find_files
 from dask_sidr.io.formats.zarr_store import group_paths
-from dask_sidr.io.opening.dataset import open_files
 from dask_sidr.io.read.header import OpenRequest
 from dask_sidr.io.write.record import FOLDER
 
@@ -23,11 +23,11 @@ def open_nodes(
     If the ``needed`` variables are named, a fault in any other does not stop the command.
     """
     files = [file for source in sources for file in find_files(source, {})]
-    nodes = {"": open_files(files, request, needed)}
+    nodes = {"": open_found(files, request, needed)}
     if not nodes[""].data_vars:
         for path in _groups_below(files[0], request.group):
             below = replace(request, group=posixpath.join(request.group, path))
-            nodes[path] = open_files(files, below, needed)
+            nodes[path] = open_found(files, below, needed)
     return nodes
 
 

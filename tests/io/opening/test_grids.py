@@ -8,8 +8,7 @@ import pytest
 import xarray as xr
 
 import dask_sidr as sidr
-from dask_sidr.identity.format1_inputs import source_of
-from tests.io.samples import assert_same, loaded, read_in_place, weather
+from tests.io.samples import assert_same, loaded, read_in_place, source_of, weather
 
 FORMATS = ["NETCDF3_64BIT", "NETCDF4", "deflated"]
 

@@ -6,13 +6,11 @@ import os
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 
-import xarray as xr
-
 from dask_sidr.api.open import open as open_source
 from dask_sidr.errors import SidrError
-from dask_sidr.inspection import Labelled
+from dask_sidr.inspection import Labelled, bounds_links
 from dask_sidr.rules.definitions import Repeat, Tiles
-from dask_sidr.rules.intervals import MIDDLES, lacks_bounds, noted, with_note
+from dask_sidr.rules.intervals import MIDDLES, Middles, needs_bounds, noted, with_note
 
 
 def with_intervals(obj: Labelled, rules: Mapping[Hashable, object]) -> Labelled:
@@ -24,17 +22,21 @@ def with_intervals(obj: Labelled, rules: Mapping[Hashable, object]) -> Labelled:
         if rule is ... or isinstance(rule, numbers.Real | Tiles | Repeat):
             continue
         obj = noted(obj, dim)
-        if lacks_bounds(obj, dim) and os.path.isfile(path := obj[dim].encoding.get("source", "")):
-            time = _stored_times(path, os.stat(path).st_mtime_ns).get(dim)
-            if time is not None and MIDDLES in time.encoding:
-                obj = with_note(obj, dim, time.encoding[MIDDLES])
+        if needs_bounds(obj, dim) and os.path.isfile(path := obj[dim].encoding.get("source", "")):
+            stored = _stored_middles(path, os.stat(path).st_mtime_ns)
+            for link in stored.keys() & bounds_links(obj[dim].variable):
+                obj = with_note(obj, dim, stored[link])
     return obj
 
 
 @functools.lru_cache(maxsize=32)
-def _stored_times(path: str, version: int) -> dict[Hashable, xr.Variable]:
-    """Return the indexed coordinates of one version of a file, or none if it cannot be read."""
+def _stored_middles(path: str, version: int) -> dict[str, Middles | None]:
+    """Return the middles in one version of a file, by the name of their bounds.
+
+    A file that only xarray can read has none, so its stamps are judged as they look.
+    """
     with suppress(SidrError):
-        stored = open_source(path)
-        return {name: stored.variables[name] for name in stored.xindexes}
+        coords = open_source(path).coords.variables.values()
+        times = [each for each in coords if MIDDLES in each.encoding]
+        return {link: each.encoding[MIDDLES] for each in times for link in bounds_links(each)}
     return {}

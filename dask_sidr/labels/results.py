@@ -185,13 +185,19 @@ class NodeQuery:
             drop=tuple(map(flat.index, dropped)),
             weights=None if operand is None else operand.set_dims(values.dims).data,
             maps={flat.index(g.dim): 1 + len(g.merged) for g in over if g.merged},
+            labels={
+                str(g.dim): self.obj.get_index(g.dim)
+                for g in over
+                if g.dimension == "kept" and not g.merged and g.dim in self.obj.indexes
+            },
         )
-        stretches = {kept.index(g.dim): g.stretch_to for g in over if g.stretch_to}
+        stretches = [(g, g.stretch_to) for g in over if g.stretch_to]
         new = []
         for statistic, result in zip(statistics, results, strict=True):
             result = _as_dates(result, origin)
-            for number, length in stretches.items():
-                result = arrays.stretch_array(result, number, length, self.budget)
+            for grouping, length in stretches:
+                number, has_holes = kept.index(grouping.dim), not grouping.axis.smallest
+                result = arrays.stretch_array(result, number, length, self.budget, has_holes)
             variable = xr.Variable((*dims, *statistic.new_dims), result)
             variable = without_cut_windows(variable, statistic, over)
             for grouping in (each for each in over if each.inner_labels is not None):

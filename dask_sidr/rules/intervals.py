@@ -86,9 +86,12 @@ def with_note(obj: L, dim: Hashable, middles: Middles | None) -> L:
     return obj
 
 
-def lacks_bounds(obj: Labelled, dim: Hashable) -> bool:
-    """Return whether a dimension's dates name bounds of which the object knows nothing."""
-    if _stamps(obj, dim) is None:
+def needs_bounds(obj: Labelled, dim: Hashable) -> bool:
+    """Return whether a dimension's dates name bounds that the object lacks, and that may matter.
+
+    They do not matter for days that are stamped at noon, whose middles lie on the same date.
+    """
+    if (stamps := _stamps(obj, dim)) is None or all(stamp.hour == 12 for stamp in stamps[:2]):
         return False
     time = obj.coords.variables[dim]
     return bool(bounds_links(time)) and MIDDLES not in time.encoding and dim not in bounds_of(obj)
@@ -105,7 +108,7 @@ def at_middles(obj: Labelled, dim: Hashable) -> Labelled:
     time = obj.coords.variables[dim]
     if MIDDLES not in time.encoding:
         at_ends = time.attrs.get(STAMP_POSITION) == "end"
-        at_ends = at_ends or (lacks_bounds(obj, dim) and _look_like_ends(stamps))
+        at_ends = at_ends or (needs_bounds(obj, dim) and _look_like_ends(stamps))
     elif (middles := time.encoding[MIDDLES]) is None:
         return obj
     elif (dates := middles.of(stamps)) is not None:

@@ -14,7 +14,7 @@ from dask_sidr.compat.xarray import decode_cf_variable
 from dask_sidr.io.read.buffers import Buffers
 from dask_sidr.io.read.decoding import PACKING
 from dask_sidr.io.read.header import Entry, undecodable
-from dask_sidr.io.read.layout import Fill, Layout
+from dask_sidr.io.read.layout import Fill, Wrapping
 from dask_sidr.io.read.source import Box
 
 _UNITS = re.compile(
@@ -71,24 +71,15 @@ def _xarray_decodes(entry: Entry) -> bool:
 
 
 @dataclass(frozen=True)
-class MonthsLayout(Layout):
+class MonthsLayout(Wrapping):
     """The seconds since ``start`` of ``stored`` numbers, each unit of which is some ``months``."""
 
-    stored: Layout
     packing: Mapping[str, Any]
     start: cftime.datetime
     months: int
 
-    @property
-    def chunk_shape(self) -> tuple[int, ...] | None:
-        return self.stored.chunk_shape
-
     def version(self, thorough: bool) -> tuple:
         return (*self.stored.version(thorough), self.months, repr(self.packing))
-
-    @property
-    def has_version(self) -> bool:
-        return self.stored.has_version
 
     @contextmanager
     def open(self, buffers: Buffers) -> Iterator[Fill]:

@@ -4,33 +4,33 @@ import base64
 import functools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
-from fsspec.implementations.reference import LazyReferenceMapper
 
-from dask_sidr.errors import SidrFileNotFoundError, SidrValueError
-from dask_sidr.io.files import File, is_url, without_credentials
+from dask_sidr.errors import SidrFileNotFoundError, SidrOSError, SidrValueError
+from dask_sidr.io.files import File, is_url, is_version, without_credentials
 from dask_sidr.io.formats import zarr_store
-from dask_sidr.io.formats.zarr_objects import Objects
+from dask_sidr.io.formats.references_access import options_for, server_of
+from dask_sidr.io.formats.references_parquet import ParquetReferences, Reference, stamp_of
+from dask_sidr.io.formats.zarr_objects import Objects, is_denial
 from dask_sidr.io.read.header import OpenRequest, Scan
-from dask_sidr.io.remote.requests import Range, Reply, Url, connect, in_background
+from dask_sidr.io.remote.faults import cause_of
+from dask_sidr.io.remote.requests import Range, Reply, Target, Url, connect, in_background
 
 SIGNATURE = rb'(\xef\xbb\xbf)?\s*\{\s*"'
 """How a file of JSON references starts."""
-_TARGET_OPTIONS = "remote_options"
 
 
 @contextmanager
 def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
     if not file.stamp:
-        file = replace(file, stamp=tuple(map(tuple, file.listing())))
+        file = replace(file, stamp=stamp_of(file))
     with zarr_store.scan(file, request, References(file)) as scanned:
         yield scanned
 
@@ -51,9 +51,6 @@ class _LocalFile:
     def fetch(self, start: int, stop: int | None) -> "Future[Reply]":
         return in_background(self._read, start, stop)
 
-    def head(self) -> "Future[Reply]":
-        return self.fetch(0, 0)
-
     def _read(self, start: int, stop: int | None) -> Reply:
         with open(self.path, "rb") as stream:
             stream.seek(start)
@@ -62,28 +59,44 @@ class _LocalFile:
         return Reply(data, {"size": status.st_size, "mtime": status.st_mtime_ns})
 
 
+@dataclass(frozen=True)
 class _ByVersion:
     """A file, as the key of a cache."""
 
-    def __init__(self, file: File) -> None:
-        self.file, self._key = file, (file.path, file.stamp)
+    key: tuple
+    file: File = field(compare=False)
 
-    def __hash__(self) -> int:
-        return hash(self._key)
 
-    def __eq__(self, other: Any) -> bool:
-        return self._key == other._key
+@dataclass(frozen=True)
+class _JsonReferences:
+    by_key: dict[str, Reference]
+
+    def get(self, key: str) -> Reference | None:
+        return self.by_key.get(key)
+
+    def keys(self) -> Iterable[str]:
+        return self.by_key
+
+    def urls(self) -> set[str]:
+        return {found[0] for found in self.by_key.values() if isinstance(found, list)}
+
+
+def _is_folder(file: File) -> bool:
+    return isinstance(file.stamp[0], tuple)
+
+
+def _has_version(file: File) -> bool:
+    if _is_folder(file):
+        return all(is_version(tuple(stamp)) for _, *stamp in file.stamp)
+    return file.has_version
 
 
 @functools.lru_cache(maxsize=4)
-def _loaded(key: _ByVersion) -> Mapping[str, Any]:
+def _loaded(key: _ByVersion) -> _JsonReferences | ParquetReferences:
     """Each process reads the references for itself, so that no task has to carry them."""
     file = key.file
-    if isinstance(file.stamp[0], tuple):
-        if tuple(map(tuple, file.listing())) != file.stamp:
-            raise file.changed()
-        system, root = file.locate()
-        return LazyReferenceMapper(root, system, engine="pyarrow")
+    if _is_folder(file):
+        return ParquetReferences(file)
     with file.open() as handle:
         handle.read_into(text := np.empty(handle.size, np.uint8), 0)
     found = json.loads(text.tobytes())
@@ -95,40 +108,51 @@ def _loaded(key: _ByVersion) -> Mapping[str, Any]:
         )
     if not references.keys() & {".zgroup", ".zarray", "zarr.json"}:
         raise SidrValueError(f"{file!r} is JSON, but not kerchunk's references; check the path")
-    return references
+    return _JsonReferences(references)
 
 
 class References(Objects):
     @cached_property
-    def _references(self) -> Mapping[str, Any]:
-        return _loaded(_ByVersion(self.file))
+    def _references(self) -> _JsonReferences | ParquetReferences:
+        file = self.file
+        # Without a version, a new file could pass for the one that was read before.
+        opening = _has_version(file) or id(file.stamp)
+        return _loaded(_ByVersion((file.path, repr(file.selectors), file.stamp, opening), file))
 
     @cached_property
-    def _targets(self) -> dict[str, Any]:
+    def _targets(self) -> dict[str, Target]:
         return {}
 
-    @property
-    def local_files(self) -> list[File]:
-        """Those that have been looked up, which a query does for all of its own."""
-        return [File(each.path) for each in self._targets.values() if isinstance(each, _LocalFile)]
+    @cached_property
+    def _servers(self) -> Callable[[], set[str]]:
+        """Finding them means reading all the references, which is seldom needed."""
+        urls = self._references.urls
+        return functools.cache(lambda: set(map(server_of, urls())))
 
-    def _target(self, url: str) -> Any:
+    @property
+    def has_version(self) -> bool:
+        return _has_version(self.file)
+
+    @property
+    def other_files(self) -> list[File]:
+        """The targets that have been looked up, which a query does for all of its own."""
+        targets = list(self._targets.items())
+        return [File(each.path if isinstance(each, _LocalFile) else url) for url, each in targets]
+
+    def _target(self, url: str) -> Target:
         if url not in self._targets:
             path = url.removeprefix("file://")
             if is_url(path):
-                options = self.file.options.get(_TARGET_OPTIONS, self.file.options)
-                self._targets[url] = Url(*connect(url, options))
+                self._targets[url] = Url(*connect(url, options_for(url, self.file, self._servers)))
             else:
                 path = path if os.path.exists(path) else unquote(path)
                 self._targets[url] = _LocalFile(os.path.abspath(path))
         return self._targets[url]
 
     def locate(self, key: str, start: int = 0, stop: int | None = None) -> Range | None:
-        try:
-            found = self._references[key]
-        except KeyError:
+        if (found := self._references.get(key)) is None:
             return None
-        if isinstance(found, list | tuple):
+        if isinstance(found, list):
             url, offset, size = found if len(found) == 3 else (found[0], 0, None)
             if size is None:
                 return Range(self._target(url), start, stop, 0)
@@ -138,18 +162,33 @@ class References(Objects):
         return Range(_LocalFile(""), 0, None, len(data), Reply(data, {}))
 
     def names(self, folder: str) -> list[str]:
-        keys = getattr(self._references, "zmetadata", self._references)
+        keys = self._references.keys()
         prefix = f"{folder}/".lstrip("/")
         return sorted({k[len(prefix) :].partition("/")[0] for k in keys if k.startswith(prefix)})
 
-    def refusal_of_absent(self, path: str) -> Exception:
-        return SidrFileNotFoundError(
-            f"{self.file!r} refers to {without_credentials(path)!r}, which does not exist; put "
-            "it back, or make the references again"
-        )
+    def read(self, key: str, where: Range, fetch: Callable[[], Reply]) -> Reply | None:
+        if (reply := super().read(key, where, fetch)) is None:
+            raise SidrFileNotFoundError(
+                f"{self.file!r} refers to {without_credentials(where.target.path)!r}, which does "
+                "not exist; put it back, or make the references again"
+            )
+        return reply
+
+    def _unless_absent(self, key: str, fetch: Callable[[], Reply]) -> Reply | None:
+        try:
+            return super()._unless_absent(key, fetch)
+        except OSError as error:
+            if not (is_denial(error) and (where := self.locate(key))):
+                raise
+            raise SidrOSError(
+                f"{self.file!r} refers to {without_credentials(where.target.path)!r}, to which "
+                f"access is denied ({self.file.redact(cause_of(error))}); if you trust its server, "
+                "give that its own options, as in storage_options={'remote_options': "
+                "{'https://its.server': {...}}}"
+            ) from None
 
 
-def _inline(value: Any) -> bytes:
+def _inline(value: str | bytes | dict) -> bytes:
     data = json.dumps(value) if isinstance(value, dict) else value
     data = data.encode() if isinstance(data, str) else data
     return base64.b64decode(data[7:]) if data.startswith(b"base64:") else data

@@ -1,11 +1,14 @@
 """Name the dimensions of Zarr arrays that have none, from OME's metadata or by their numbers."""
 
+import json
 import posixpath
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import zarr
+
+from dask_sidr.compat.zarr import get_bytes
 
 
 def ome_levels(attrs: Mapping[str, Any]) -> dict[str, list[str]]:
@@ -31,6 +34,17 @@ def _axis_names(image: Mapping[str, Any]) -> Iterator[str]:
 def stored_dims(array: zarr.Array) -> tuple[str | None, ...]:
     names = getattr(array.metadata, "dimension_names", None)
     return tuple(names or array.metadata.attributes.get("_ARRAY_DIMENSIONS") or ())  # type: ignore[arg-type]
+
+
+def with_nczarr_dims(array: zarr.Array) -> zarr.Array:
+    """Return the array with the names that the NetCDF library keeps in ``.zarray``, if it has."""
+    if array.metadata.zarr_format == 3 or "_ARRAY_DIMENSIONS" in array.attrs:
+        return array
+    stored = get_bytes(array.store, posixpath.join(array.path, ".zarray"), None)
+    extension = {} if stored is None else json.loads(stored.tobytes()).get("_NCZARR_ARRAY", {})
+    if (paths := extension.get("dimrefs")) is None:
+        return array
+    return with_dims(array, list(map(posixpath.basename, paths)), {})
 
 
 def with_dims(array: zarr.Array, axes: list[str], sizes: dict[str, int]) -> zarr.Array:

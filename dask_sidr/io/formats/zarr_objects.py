@@ -1,230 +1,289 @@
 """The objects of a Zarr store that is no local folder: where each is, and which version it has."""
 
 import asyncio
-import datetime
-import email.utils
-import hashlib
+import html
 import posixpath
+import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterable, Mapping
-from concurrent.futures import Future
+from collections.abc import AsyncIterator, Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import NamedTuple, NoReturn, TypeVar
+from urllib.parse import unquote, urljoin
 
-import numpy as np
-from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store, SuffixByteRequest
+from fsspec import AbstractFileSystem
+from zarr.abc.buffer import Buffer, BufferPrototype
+from zarr.abc.store import (
+    ByteRequest,
+    OffsetByteRequest,
+    RangeByteRequest,
+    Store,
+    SuffixByteRequest,
+)
 
 from dask_sidr.compat.zarr import get_bytes
-from dask_sidr.io.files import File, version_of, without_credentials
-from dask_sidr.io.remote.faults import retried
-from dask_sidr.io.remote.requests import Info, Range, Reply, Url, in_background, is_http
+from dask_sidr.errors import SidrOSError
+from dask_sidr.io.files import File
+from dask_sidr.io.formats.zarr_versions import Versions
+from dask_sidr.io.remote.faults import retried, status_of
+from dask_sidr.io.remote.requests import Info, Range, Reply, Target, Url, in_background, is_http
+from dask_sidr.io.stores import Backing
 
-Versions = Mapping[str, Info | None]
-"""By the path of a request's target: its version, or None if it is absent."""
-# A task carries the hashes of so many versions. Beyond that it goes by their dates.
-MOST_PINNED = 4096
+T = TypeVar("T")
+Check = Callable[[str, Range, Reply | None], None]
+"""Is given a chunk's key, its place and what was found there, and raises if that is wrong."""
+
+NODE_METADATA = ("zarr.json", ".zarray", ".zgroup")
+"""Every array or group has one of these objects."""
+_METADATA = (*NODE_METADATA, ".zattrs", ".zmetadata")
 _HEADS_AT_ONCE = 1024
+_LINK = re.compile(r"""<a\s(?:[^>]*?\s)?href=(["'])(?P<url>.*?)\1""", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Pins:
-    """The versions that an array's objects had, small enough for each task to carry."""
-
-    digest: str
-    hashes: np.ndarray | None
-    newest_seconds: float
-    # Whether every object existed.
-    full: bool
-
-    @classmethod
-    def of(cls, versions: Versions, digest: str | None = None) -> Self:
-        hashes = None
-        if len(versions) <= MOST_PINNED:
-            hashes = np.array([_hash(*pair) for pair in versions.items()], np.uint64)
-        dates = (seconds_of(info) for info in versions.values() if info)
-        return cls(
-            digest or digest_of(versions), hashes, max(dates, default=0), all(versions.values())
-        )
-
-    def allow(self, path: str, info: Info | None) -> bool:
-        if self.hashes is not None:
-            return np.uint64(_hash(path, info)) in self.hashes
-        if info is None:
-            return not self.full
-        return not self.newest_seconds or seconds_of(info) <= self.newest_seconds
+def is_denial(error: BaseException) -> bool:
+    return isinstance(error, PermissionError) or status_of(error) in (401, 403)
 
 
-def digest_of(versions: Versions) -> str:
-    """Checkpoints hold this, so it must not change."""
-    known = ((without_credentials(path), info) for path, info in versions.items())
-    listed = sorted((path, version_of(info)) for path, info in known if info)
-    return hashlib.sha256(repr(listed).encode()).hexdigest()
-
-
-def tag_of(info: Info | None) -> Any:
-    """What a listing and a read agree on while an object stays the same."""
-    if info is None:
-        return None
-    return info.get("ETag") or info.get("etag") or info.get("generation") or version_of(info)
-
-
-def _hash(path: str, info: Info | None) -> int:
-    return int.from_bytes(
-        hashlib.blake2b(repr((path, tag_of(info))).encode(), digest_size=8).digest()
-    )
-
-
-def seconds_of(info: Info, names: Iterable[str] = ("LastModified", "Last-Modified")) -> float:
-    """When an object was written, or 0 if that is not known."""
-    date = next((info[name] for name in names if name in info), None)
-    if isinstance(date, datetime.datetime):
-        return date.timestamp()
-    parsed = email.utils.parsedate_tz(date)
-    return email.utils.mktime_tz(parsed) if parsed else 0
-
-
-def heads(targets: Iterable[Any]) -> Versions:
-    """Ask each for its version."""
-    found: dict[str, Info | None] = {}
-    waiting = list(targets)
-    for first in range(0, len(waiting), _HEADS_AT_ONCE):
-        for target, request in [(t, t.head()) for t in waiting[first : first + _HEADS_AT_ONCE]]:
-            absent = isinstance(request.exception(), FileNotFoundError)
-            found[target.path] = None if absent else request.result().info
-    return found
+def _head(target: Target) -> "Future[Reply]":
+    return target.head() if isinstance(target, Url) else target.fetch(0, 0)
 
 
 @dataclass(frozen=True)
 class Objects(ABC):
-    """Small to pickle."""
+    """A store's objects, by their keys. It is pickled without anything that it has cached."""
 
     file: File
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+    def __getstate__(self) -> dict[str, File]:
+        return {"file": self.file}
 
     @abstractmethod
     def locate(self, key: str, start: int = 0, stop: int | None = None) -> Range | None:
-        """Where an object's bytes are, or None if it is known to be absent."""
+        """Return where an object's bytes are, or None if it is known to be absent."""
 
     @abstractmethod
     def names(self, folder: str) -> list[str]:
-        """Those of the objects and folders in a folder."""
+        """Return the names of the objects and folders in a folder."""
 
-    def versions(self, keys: Iterable[str]) -> Versions:
-        """Those of the targets that hold these objects. Empty if the store cannot change."""
-        ranges = filter(None, map(self.locate, keys))
-        targets = {each.target.path: each.target for each in ranges if not each.reply}
-        return heads(targets.values())
+    @property
+    def has_version(self) -> bool:
+        """Whether all that decides the values, apart from the chunks' targets, has a version."""
+        return True
 
-    def refusal_of_absent(self, path: str) -> Exception | None:
-        """By default, an object that is not there is a chunk that was never written."""
+    @property
+    def other_files(self) -> list[File]:
+        """The files and folders that are read besides ``file``."""
+        return []
+
+    def check_unchanged(self) -> None:
+        """Raise if a local archive that holds the store has been replaced."""
+        archives = self.file.selectors.get("archives")
+        if archives and archives != File(self.file.path, self.file.options).selectors["archives"]:
+            raise self.file.changed()
+
+    def listing(self, folder: str) -> Versions | None:
+        """Return the versions of all objects under a folder, or None if they cannot be listed."""
         return None
 
-    def checked(self, where: Range, read: Any, pins: Pins | None) -> Reply | None:
-        """The reply that ``read`` gets for a range. Only a definite "not found" gives None."""
-        try:
-            reply = where.reply or read()
-        except FileNotFoundError:
-            if refusal := self.refusal_of_absent(where.target.path):
-                raise refusal from None
-            reply = None
-        if pins and not where.reply and not pins.allow(where.target.path, reply and reply.info):
-            raise self.file.changed()
-        return reply
+    def versions(self, keys: Iterable[str]) -> Versions:
+        """Ask the targets that hold these objects for their versions."""
+        located = ((key, self.locate(key)) for key in keys)
+        targets = {at.target.path: (key, at.target) for key, at in located if at and not at.reply}
+        waiting, found = list(targets.values()), dict[str, Info | None]()
+        for first in range(0, len(waiting), _HEADS_AT_ONCE):
+            some = waiting[first : first + _HEADS_AT_ONCE]
+            for key, target, request in [(key, target, _head(target)) for key, target in some]:
+                reply = self._unless_absent(key, request.result)
+                found[target.path] = reply and reply.info
+        return found
 
-    def store(self, pins: Pins | None = None) -> Store:
-        """The same objects, for zarr-python."""
-        return _ObjectStore(self, pins)
+    def read(self, key: str, where: Range, fetch: Callable[[], Reply]) -> Reply | None:
+        """Return the reply that ``fetch`` gets for a range, or None if the object is absent."""
+        return where.reply or self._unless_absent(key, fetch)
+
+    def _unless_absent(self, key: str, fetch: Callable[[], Reply]) -> Reply | None:
+        try:
+            return fetch()
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            if is_denial(error) and self._is_other_metadata(key):
+                return None
+            raise
+
+    def _is_other_metadata(self, key: str) -> bool:
+        """Return whether a key names metadata that its node, which can be read, does without.
+
+        A bucket that may not be listed denies access to keys that do not exist, and Zarr finds the
+        kind and format of a node by trying them all. A denied chunk is never taken for absent.
+        """
+        folder, name = posixpath.split(key)
+        if name not in _METADATA:
+            return False
+        for other in ["zarr.json"] if name == ".zattrs" else set(NODE_METADATA) - {name}:
+            with suppress(OSError):
+                if where := self.locate(posixpath.join(folder, other)):
+                    return bool(_head(where.target).result())
+        return False
+
+    def store(self, check: Check | None = None) -> Store:
+        """Return the same objects as a store for zarr-python."""
+        return _ObjectStore(self, check)
+
+
+class _Place(NamedTuple):
+    system: AbstractFileSystem
+    root: str
+    query: str
 
 
 class UrlObjects(Objects):
-    """Objects under a URL."""
+    """The objects under a URL."""
 
     @cached_property
-    def _place(self) -> tuple[Any, str]:
-        return self.file.locate()
+    def _place(self) -> _Place:
+        system, path = self.file.locate()
+        root, mark, query = path.partition("?") if is_http(system) else (path, "", "")
+        return _Place(system, root, mark + query)
 
     @property
-    def can_list(self) -> bool:
-        """A web server's pages give names at best."""
-        return not is_http(self._place[0])
+    def on_web_server(self) -> bool:
+        return is_http(self._place.system)
 
-    def path_of(self, key: str) -> str:
-        root, mark, query = (
-            self._place[1].partition("?") if not self.can_list else (self._place[1], "", "")
-        )
-        return posixpath.join(root, key) + mark + query
+    def url_of(self, key: str) -> Url:
+        return Url(self._place.system, posixpath.join(self._place.root, key) + self._place.query)
 
     def locate(self, key: str, start: int = 0, stop: int | None = None) -> Range:
-        return Range(Url(self._place[0], self.path_of(key)), start, stop, (stop or start) - start)
+        return Range(self.url_of(key), start, stop, (stop or start) - start)
 
     def names(self, folder: str) -> list[str]:
-        system, path = (
-            self._place[0],
-            self.path_of(folder if self.can_list else f"{folder}/".lstrip("/")),
-        )
-        system.invalidate_cache()
+        names: set[str] = set()
         try:
-            paths = retried(system.ls, path, detail=False)
-        except FileNotFoundError:
-            if self.can_list:
-                return []
-            raise self.file.damaged(
-                "it has no consolidated metadata, and its server lists no folders, so its arrays "
-                "cannot be found without zarr.consolidate_metadata"
-            ) from None
-        inside = (each.rstrip("/") for each in paths if "?" not in each or self.can_list)
-        return sorted({each.rpartition("/")[2] for each in inside if each != path.rstrip("/")})
+            names = self._linked(folder) if self.on_web_server else self._listed(folder)
+        except OSError as error:
+            if not (isinstance(error, FileNotFoundError) or is_denial(error)):
+                raise
+        # A node holds its metadata at least, so an empty list is a failure to list it.
+        if not names:
+            raise SidrOSError(
+                f"the arrays of {self.file!r} cannot be found, since it has no consolidated "
+                "metadata and its folders cannot be listed; run zarr.consolidate_metadata on it, "
+                "or name one array with group="
+            )
+        return sorted(names)
 
-    def listing(self, folder: str) -> Versions:
-        system = self._place[0]
-        system.invalidate_cache()
-        return retried(system.find, self.path_of(folder), detail=True)
+    def _listed(self, folder: str) -> set[str]:
+        url = self.url_of(folder)
+        url.system.invalidate_cache()
+        paths = {path.rstrip("/") for path in retried(url.system.ls, url.path, detail=False)}
+        return {posixpath.basename(path) for path in paths - {url.path.rstrip("/")}}
+
+    def _linked(self, folder: str) -> set[str]:
+        """Return the members of a folder that its page links to."""
+        url = self.url_of(f"{folder}/".lstrip("/"))
+        page = bytes(url.fetch(0, None).result().data).decode(errors="replace")
+        base = url.path.partition("?")[0]
+        links = (urljoin(base, html.unescape(link["url"])) for link in _LINK.finditer(page))
+        paths = (posixpath.split(unquote(re.sub("[?#].*", "", at)).rstrip("/")) for at in links)
+        return {name for parent, name in paths if parent == unquote(base).rstrip("/")}
+
+    def listing(self, folder: str) -> Versions | None:
+        if self.on_web_server:  # Its pages give names at best.
+            return None
+        url = self.url_of(folder)
+        url.system.invalidate_cache()
+        try:
+            return retried(url.system.find, url.path, detail=True) or None
+        except OSError as error:
+            if is_denial(error):
+                return None
+            raise
 
 
 @dataclass(frozen=True, repr=False)
 class _StoreKey:
+    """An object of a store object. ``behind`` has the same object, with its date."""
+
     store: Store
     path: str
+    behind: Url | None
 
     def fetch(self, start: int, stop: int | None) -> "Future[Reply]":
         return in_background(retried, self._get, start, stop)
 
     def _get(self, start: int, stop: int | None) -> Reply:
-        part: Any = SuffixByteRequest(-start) if start < 0 else None
-        part = part if stop is None else RangeByteRequest(start, stop)
+        suffix = SuffixByteRequest(-start) if start < 0 else None
+        part = suffix if stop is None else RangeByteRequest(start, stop)
         if (data := get_bytes(self.store, self.path, part)) is None:
             raise FileNotFoundError
+        if self.behind:
+            self.behind.system.invalidate_cache(self.behind.path)
+            with suppress(FileNotFoundError):  # The store may keep it under another key.
+                return Reply(data, self.behind.system.info(self.behind.path))
         return Reply(data, {})
 
 
 class StoreObjects(Objects):
     """The objects of a user's own store, such as an Icechunk session's."""
 
+    @property
+    def _backing(self) -> Backing:
+        return self.file.options["backing"]
+
+    @cached_property
+    def _behind(self) -> UrlObjects | None:
+        place = self._backing.place
+        return UrlObjects(place) if place and self._backing.can_change and not place.stamp else None
+
+    @property
+    def has_version(self) -> bool:
+        return self._backing.has_version
+
+    @property
+    def other_files(self) -> list[File]:
+        return [self._backing.place] if self._backing.place else []
+
+    def check_unchanged(self) -> None:
+        if (archive := self._backing.place) and archive.stamp:
+            archive.check_unchanged()
+
     def locate(self, key: str, start: int = 0, stop: int | None = None) -> Range:
-        return Range(_StoreKey(self.store(), key), start, stop, (stop or start) - start)
+        target = _StoreKey(
+            self.file.options["store"], key, self._behind.url_of(key) if self._behind else None
+        )
+        return Range(target, start, stop, (stop or start) - start)
 
     def names(self, folder: str) -> list[str]:
         raise NotImplementedError("zarr-python lists the store itself")
 
     def versions(self, keys: Iterable[str]) -> Versions:
+        """Return nothing, since the File of a store object has the version of all of it."""
         return {}
 
-    def store(self, pins: Pins | None = None) -> Store:
-        return self.file.options["store"]
+    def store(self, check: Check | None = None) -> Store:
+        return super().store(check) if check else self.file.options["store"]
+
+
+async def _in_thread(function: Callable[..., T], *args: object) -> T:
+    """Make a blocking call in a thread of its own, since it may wait for any shared pool."""
+    pool = ThreadPoolExecutor(1, "sidr-object")
+    try:
+        return await asyncio.wrap_future(pool.submit(function, *args))
+    finally:
+        pool.shutdown(wait=False)
 
 
 class _ObjectStore(Store):
-    """Read-only. With ``pins``, any object but metadata must have its pinned version."""
+    """A read-only store that passes every object but metadata to ``check``."""
 
     supports_writes = supports_deletes = False
     supports_listing = True
 
-    def __init__(self, objects: Objects, pins: Pins | None) -> None:
+    def __init__(self, objects: Objects, check: Check | None) -> None:
         super().__init__(read_only=True)
-        self._objects, self._pins = objects, pins
+        self._objects, self._check = objects, check
 
     def __eq__(self, other: object) -> bool:
         return self is other
@@ -232,31 +291,38 @@ class _ObjectStore(Store):
     def __repr__(self) -> str:
         return self._objects.file.name
 
-    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        span: Any = ()
+    async def get(
+        self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
+    ) -> Buffer | None:
+        start, stop = 0, None
         if isinstance(byte_range, RangeByteRequest):
-            span = byte_range.start, byte_range.end
+            start, stop = byte_range.start, byte_range.end
         elif byte_range is not None:
             is_offset = isinstance(byte_range, OffsetByteRequest)
-            span = (byte_range.offset if is_offset else -byte_range.suffix,)
-        if (where := self._objects.locate(key, *span)) is None:
-            return None
-        request = where.reply or where.target.fetch(where.start, where.stop)
-        if isinstance(request, Future):
-            await asyncio.gather(asyncio.wrap_future(request), return_exceptions=True)
-        is_metadata = posixpath.basename(key).startswith((".z", "zarr.json"))
-        pins = None if is_metadata else self._pins
-        reply = self._objects.checked(where, getattr(request, "result", None), pins)
+            start = byte_range.offset if is_offset else -byte_range.suffix  # type: ignore[union-attr]
+        reply = await _in_thread(self._get, key, start, stop)
         return reply and prototype.buffer.from_bytes(bytes(reply.data))
 
-    async def get_partial_values(self, prototype: Any, key_ranges: Any) -> list[Any]:
+    def _get(self, key: str, start: int, stop: int | None) -> Reply | None:
+        if (where := self._objects.locate(key, start, stop)) is None:
+            return None
+        reply = self._objects.read(
+            key, where, lambda: where.target.fetch(where.start, where.stop).result()
+        )
+        if self._check and posixpath.basename(key) not in _METADATA:
+            self._check(key, where, reply)
+        return reply
+
+    async def get_partial_values(
+        self, prototype: BufferPrototype, key_ranges: Iterable[tuple[str, ByteRequest | None]]
+    ) -> list[Buffer | None]:
         return await asyncio.gather(*(self.get(key, prototype, part) for key, part in key_ranges))
 
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
-        for name in await asyncio.to_thread(self._objects.names, prefix.strip("/")):
+        for name in await _in_thread(self._objects.names, prefix.strip("/")):
             yield name
 
-    def _unsupported(self, *args: Any) -> Any:
+    def _unsupported(self, *args: object) -> NoReturn:
         raise NotImplementedError("the store is only read, and by name")
 
     exists = set = delete = list = list_prefix = _unsupported  # type: ignore[assignment]

@@ -16,22 +16,23 @@ from xarray.backends import ZarrStore
 
 from dask_sidr.compat.xarray import zarr_variable
 from dask_sidr.compat.zarr import group_at
-from dask_sidr.errors import SidrValueError
+from dask_sidr.errors import SidrOSError, SidrValueError
 from dask_sidr.io.files import File
 from dask_sidr.io.formats import zarr_chunks
 from dask_sidr.io.formats.zarr_chunks import ChunkFiles, ChunkFormat, ChunkReader
-from dask_sidr.io.formats.zarr_names import ome_levels, stored_dims, with_dims
+from dask_sidr.io.formats.zarr_names import ome_levels, stored_dims, with_dims, with_nczarr_dims
 from dask_sidr.io.formats.zarr_objects import Objects, StoreObjects, UrlObjects
 from dask_sidr.io.formats.zarr_remote import Opened, RemoteZarrLayout
 from dask_sidr.io.read.buffers import Buffers
 from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
-from dask_sidr.io.read.layout import ChunkWalk, Fill, Layout, chunks_in, whole_box
+from dask_sidr.io.read.layout import ChunkVersions, ChunkWalk, Fill, Layout, chunks_in
 from dask_sidr.io.read.source import Box
+from dask_sidr.io.remote.faults import is_transient
 
 
 @contextmanager
 def scan(file: File, request: OpenRequest, objects: Objects | None = None) -> Iterator[Scan]:
-    objects = objects or _objects_of(file)
+    objects = objects or objects_of(file)
     node = _open_node(file, objects, request.group)
     if isinstance(node, zarr.Group):
         levels = ome_levels(node.attrs)
@@ -77,15 +78,19 @@ def _context_of(file: File, array: zarr.Array) -> tuple[str, list[str]]:
     """The name of an array that is opened by itself, and the axes that a group above gives it."""
     if "store" in file.options or file.stamp:
         return posixpath.basename(array.path) or "data", []
-    folder, inside = posixpath.join(file.path, array.path).rstrip("/"), ""
+    path, mark, query = (
+        file.path.partition("?") if file.path.startswith("http") else (file.path, "", "")
+    )
+    folder, inside = posixpath.join(path, array.path).rstrip("/"), ""
     name = "data"
     for _ in range(2):  # a level is at "0", or at a path such as "s0/image"
         folder, last = posixpath.split(folder)
-        last = last.partition("?")[0] if file.remote else last
         inside = posixpath.join(last, inside).rstrip("/")
         try:
-            group = zarr.open_group(_store_of(replace(file, path=folder)), mode="r")
-        except Exception:  # it need not be Zarr, nor be readable
+            group = zarr.open_group(_store_of(replace(file, path=folder + mark + query)), mode="r")
+        except Exception as error:  # it need not be Zarr, nor be readable
+            if is_transient(error):
+                raise
             break
         name = posixpath.basename(inside)
         if axes := ome_levels(group.attrs).get(inside):
@@ -93,8 +98,8 @@ def _context_of(file: File, array: zarr.Array) -> tuple[str, list[str]]:
     return name, []
 
 
-def _objects_of(file: File) -> Objects | None:
-    """None for a local folder."""
+def objects_of(file: File) -> Objects | None:
+    """Return the objects of a store, or None if it is a local folder."""
     if not file.remote:
         return None
     return StoreObjects(file) if "store" in file.options else UrlObjects(file)
@@ -102,7 +107,7 @@ def _objects_of(file: File) -> Objects | None:
 
 def _store_of(file: File, objects: Objects | None = None) -> Any:
     # Zarr takes a string for a URL, and would cut a local name at "?" or "#".
-    objects = objects or _objects_of(file)
+    objects = objects or objects_of(file)
     return objects.store() if objects else Path(file.path)
 
 
@@ -127,9 +132,14 @@ def _open_root(file: File, store: Any) -> zarr.Group | zarr.Array:
         return zarr.open_group(store, mode="r")
     with suppress(FileNotFoundError):
         return zarr.open_array(store, mode="r")
-    objects = _objects_of(file)
-    if isinstance(objects, UrlObjects) and not (objects.can_list and objects.names("")):
-        raise FileNotFoundError
+    objects = objects_of(file)
+    if isinstance(objects, UrlObjects):
+        if objects.on_web_server:
+            raise FileNotFoundError
+        try:
+            objects.names("")
+        except SidrOSError:
+            raise FileNotFoundError from None
     raise SidrValueError(
         f"{file!r} is a folder but not a Zarr group or array; name the top of a store, or match "
         "the files in a folder with a pattern such as '*.nc'"
@@ -138,9 +148,10 @@ def _open_root(file: File, store: Any) -> zarr.Group | zarr.Array:
 
 def _variable(array: zarr.Array, axes: list[str], sizes: dict[str, int]) -> xr.Variable:
     group = group_at(array)  # xarray opens only the members of a group.
-    with suppress(KeyError):
-        if all(stored_dims(array)):
-            return zarr_variable(group, array, fill_is_mask=array.metadata.zarr_format == 2)
+    named = with_nczarr_dims(array)
+    has_names = array.metadata.zarr_format == 3 or "_ARRAY_DIMENSIONS" in named.attrs
+    if has_names and len(stored_dims(named)) == array.ndim and all(stored_dims(named)):
+        return zarr_variable(group, named, fill_is_mask=array.metadata.zarr_format == 2)
     # Only for xarray does a fill value mean "missing". In an image it is 0, which is black.
     return zarr_variable(group, with_dims(array, axes, sizes), fill_is_mask=False)
 
@@ -186,12 +197,18 @@ class ZarrLayout(Layout):
         with self.file.blamed(f"the listing of {self.name!r}"):
             return zarr_chunks.list_files(self.chunk_files.folder, limit=None).digest
 
-    def chunk_versions(self) -> tuple[tuple[int, ...], list] | None:
+    def chunk_versions(self) -> ChunkVersions | None:
         if not (form := self.chunk_format):
             return None
         unit = tuple(np.multiply(self.chunks, form.per_shard or 1).tolist())
-        paths = map(self.chunk_files.path_of, chunks_in([whole_box(self.shape)], unit))
-        return unit, [_version_of_file(path) or repr(form.fill) for path in paths]
+        grid = [-(-n // length) for n, length in zip(self.shape, unit, strict=True)]
+
+        def look_up(numbers: np.ndarray) -> list:
+            places = np.transpose(np.unravel_index(numbers, grid)).tolist()
+            paths = map(self.chunk_files.path_of, places)
+            return [_version_of_file(path) or repr(form.fill) for path in paths]
+
+        return ChunkVersions(unit, look_up)
 
     @contextmanager
     def open(self, buffers: Buffers) -> Iterator[Fill]:

@@ -123,7 +123,7 @@ def undecodable(entry: Entry, name: str, error: Exception) -> SidrValueError:
     return SidrValueError(
         f"cannot decode {name!r} in {entry.layout.file!r} by its attributes "
         f"{coding_of(entry.attrs)} ({error.__cause__ or error}); "
-        f"pass decode_times=False or drop_variables={name!r}"
+        "pass decode_times=False" + ("" if name in entry.dims else f" or drop_variables={name!r}")
     )
 
 

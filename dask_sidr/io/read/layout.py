@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from dask_sidr.io.files import File, Handle
 from dask_sidr.io.read.buffers import Buffers, as_bytes, borrow_buffers
-from dask_sidr.io.read.source import Box
+from dask_sidr.io.read.source import Box, Positions
 from dask_sidr.io.remote.ahead import WINDOW_BYTES, ReadAhead
 from dask_sidr.io.remote.requests import Range
 
@@ -31,6 +32,16 @@ _GAP_BYTES = 16 << 10
 _REMOTE_GAP_BYTES = 64 << 10
 # One value of each record, such as its time, is asked for by itself unless the records are tiny.
 _LONE_VALUE_BYTES, _LONE_GAP_BYTES = 64, 2 << 10
+
+
+class ChunkVersions(NamedTuple):
+    """``unit`` is the shape of what one object holds, and the objects are numbered row by row.
+
+    ``look_up`` is given sorted numbers, and returns the versions that those objects have now.
+    """
+
+    unit: tuple[int, ...]
+    look_up: Callable[[np.ndarray], list]
 
 
 @dataclass(frozen=True)
@@ -62,16 +73,27 @@ class Layout(ABC):
         """What changes with the values. Only a ``thorough`` one may take long to find."""
         return self.file.stamp
 
-    def contents(self, in_full: bool) -> str | None:
-        """What else changes with the values, where checkpoint format 1 did not know it.
+    def name_version(self, thorough: bool) -> tuple | None:
+        """Return the version for Dask's names, or None if the values could change without it."""
+        return self.version(thorough) if self.has_version else None
 
-        From then on, reads refuse any other. Only ``in_full`` may it take very long to find.
+    def contents(self, positions: Sequence[Positions] | None) -> str | None:
+        """Return a hash of the versions that ``version`` leaves out, and pin reads to those.
+
+        It covers at least the values at ``positions``, or all of them, and may take long to find.
         """
         return None
 
-    def chunk_versions(self) -> tuple[tuple[int, ...], list] | None:
-        """If its parts change one by one: their shape, and their versions, row by row."""
+    def chunk_versions(self) -> ChunkVersions | None:
+        """Return the versions of the variable's objects, if those can change one by one."""
         return None
+
+    def pin(self, positions: Sequence[Positions]) -> None:  # noqa: B027
+        """Note the versions of the objects at these positions, if that is quick."""
+
+    def cropped(self, positions: Sequence[Positions]) -> Self:
+        """Return the layout with no more than a task needs to read these positions."""
+        return self
 
     @property
     def has_version(self) -> bool:
@@ -107,6 +129,39 @@ class Layout(ABC):
                     stack.enter_context(ahead.serving())
                 stack.enter_context(self.open(buffers))(box, out)
         return out
+
+
+@dataclass(frozen=True)
+class Wrapping(Layout):
+    """A layout whose values are made from those of another, and so have its files and versions."""
+
+    stored: Layout
+
+    @property
+    def chunk_shape(self) -> tuple[int, ...] | None:
+        return self.stored.chunk_shape
+
+    def version(self, thorough: bool) -> tuple:
+        return self.stored.version(thorough)
+
+    def name_version(self, thorough: bool) -> tuple | None:
+        inner = self.stored.name_version(thorough)
+        return None if inner is None else (inner, self.version(False))
+
+    def contents(self, positions: Sequence[Positions] | None) -> str | None:
+        return self.stored.contents(None)
+
+    @property
+    def has_version(self) -> bool:
+        return self.stored.has_version
+
+    @property
+    def files(self) -> list[File]:
+        return self.stored.files
+
+    @property
+    def fetched(self) -> bool:
+        return self.stored.fetched
 
 
 @dataclass(frozen=True)

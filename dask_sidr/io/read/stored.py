@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
-from bisect import bisect_right
+import secrets
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,18 +18,22 @@ import numpy as np
 from dask_sidr.io.files import File
 from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.read.decoding import Decoding
-from dask_sidr.io.read.layout import Layout
+from dask_sidr.io.read.layout import ChunkVersions, Layout
 from dask_sidr.io.read.reader import SLAB_CELLS, Reader, cover, cuts_of
 from dask_sidr.io.read.source import Box, Positions, Read, Source
 
 
 @dataclass(frozen=True)
 class FilePart:
-    """One file's share of a variable. It starts at ``origin`` there, if not at the corner."""
+    """One file's share of a variable. It starts at ``origin`` there, if not at the corner.
+
+    Where the file has no version, ``opening`` tells it in Dask's names from earlier openings.
+    """
 
     layout: Layout
     decoding: Decoding
     origin: tuple[int, ...] = ()
+    opening: int = field(default_factory=partial(secrets.randbits, 63), compare=False)
 
 
 class Join(NamedTuple):
@@ -70,7 +76,7 @@ class StoredSource(Source):
         return f"<{first.name!r} {self.shape} in {len(self.parts)} file(s) from {first.file!r}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def __dask_tokenize__(self) -> str:
         return self.token
@@ -83,7 +89,7 @@ class StoredSource(Source):
     def files(self) -> list[File]:
         return [file for part in self.parts for file in part.layout.files]
 
-    @property
+    @cached_property
     def fetched(self) -> bool:  # type: ignore[override]
         return any(part.layout.fetched for part in self.parts)
 
@@ -131,23 +137,30 @@ class StoredSource(Source):
 
     @cached_property
     def token(self) -> str:  # type: ignore[override]
-        contents = self._contents(in_full=False)
-        return fingerprint(self.digest(True), contents) if contents else self.digest(True)
+        return self.digest(thorough=True)
 
-    def _contents(self, in_full: bool) -> list[str]:
-        return [found for part in self.parts if (found := part.layout.contents(in_full))]
+    def digest(self, thorough: bool) -> str:
+        """Return a hash for Dask's names. Unless ``thorough``, no store is looked at again."""
+        parts = [
+            (
+                part.layout.file.description(),
+                part.layout.name,
+                part.layout.name_version(thorough) or part.opening,
+                part.decoding,
+                part.origin,
+            )
+            for part in self.parts
+        ]
+        text = repr((parts, self.joins, self.stacked, self.dtype, self.ranges, self.kept))
+        return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     def description(self) -> dict[str, Any]:
-        contents = self._contents(in_full=True)
-        return self._description(thorough=True) | ({"contents": contents} if contents else {})
-
-    def _description(self, thorough: bool) -> dict[str, Any]:
-        """Unless ``thorough``, a huge store is judged by a sample."""
+        contents = list(filter(None, self._contents()))
         files = [
             {
                 "file": part.layout.file.description(),
                 "variable": part.layout.name,
-                "version": part.layout.version(thorough),
+                "version": part.layout.version(True),
                 "decoding": part.decoding.description(),
                 "origin": part.origin,
             }
@@ -155,14 +168,12 @@ class StoredSource(Source):
         ]
         ranges = [[positions.start, positions.step, len(positions)] for positions in self.ranges]
         grid = {"joins": self.joins, "stacked": self.stacked}
-        return {"files": files, **grid, "positions": ranges, "axes": self.kept}
+        described = {"files": files, **grid, "positions": ranges, "axes": self.kept}
+        return described | ({"contents": contents} if contents else {})
 
-    def digest(self, thorough: bool) -> str:
-        """For Dask names. Format 1 knows an expression by those, so they stay where they can."""
-        files = (part.layout.file for part in self.parts)
-        if any(file.selectors or file.name != file.path for file in files):
-            return fingerprint(self._description(thorough))
-        return self.format1_digest(thorough)
+    def _contents(self) -> list[str | None]:
+        shares = self._shares(self.ranges) if self.fetched else [None] * len(self.parts)
+        return [p.layout.contents(share) for p, share in zip(self.parts, shares, strict=True)]
 
     def format1_digest(self, thorough: bool) -> str:
         """The identity of the values in checkpoint format 1, which must not change."""
@@ -186,23 +197,57 @@ class StoredSource(Source):
 
     def pin(self, positions: Sequence[Positions]) -> None:
         """Note the versions of the objects at these positions, so that reads refuse any other."""
+        if not self.fetched:
+            return
+        selected: list[Positions] = list(self.ranges)
+        for axis, along in zip(self.kept, positions, strict=True):
+            start, step = self.ranges[axis].start, self.ranges[axis].step
+            if isinstance(along, range):
+                first, last = start + step * along.start, start + step * along.stop
+                selected[axis] = range(first, last, step * along.step)
+            else:
+                selected[axis] = start + step * along
+        for part, share in zip(self.parts, self._shares(selected), strict=True):
+            part.layout.pin(share)
 
-    def versions(self) -> tuple[list[np.ndarray], np.ndarray]:
-        """A grid over the stored axes, and for each box a number that changes with its values."""
+    def _shares(self, ranges: Sequence[Positions]) -> Iterator[list[Positions]]:
+        """Yield, for each part, the positions in its own file that a selection has."""
+        spans = (itertools.pairwise(join.edges) for join in self.joins)
+        for part, place in zip(self.parts, itertools.product(*spans), strict=True):
+            share = list(ranges)
+            for join, (low, high) in zip(self.joins if ranges else (), place, strict=False):
+                share[join.axis] = _within(share[join.axis], low, high)
+            own = (
+                share[self.stacked :]
+                if all(map(len, share))
+                else [range(0)] * len(part.layout.shape)
+            )
+            starts = part.origin or itertools.repeat(0)
+            moved = [_moved(along, start) for along, start in zip(own, starts, strict=False)]
+            yield [*moved, *map(range, part.layout.shape[len(moved) :])]
+
+    def versions(self) -> tuple[list[np.ndarray], np.ndarray | ObjectVersions]:
+        """Return a grid over the stored axes, and for each box a number that changes with it.
+
+        Index the numbers with ``np.ix_``. A Zarr array's objects are looked up only then.
+        """
         (first, *others), ndim = self.parts, len(self.ranges)
-        alone = not (others or self.stacked or first.origin) and len(first.layout.shape) == ndim
-        if alone and (found := first.layout.chunk_versions()):
-            shape, name = first.layout.shape, fingerprint(_name_of(first), found[0])
-            edges = [np.append(np.arange(0, n, k), n) for n, k in zip(shape, found[0], strict=True)]
-            places = np.ndindex(*(len(along) - 1 for along in edges))
-            texts = [f"{name}{at}{version}" for at, version in zip(places, found[1], strict=True)]
-        else:
-            joined = dict(self.joins)
-            edges = [np.array(joined.get(a) or self.chunk_edges(a)[[0, -1]]) for a in range(ndim)]
-            states = ((p, p.layout.version(True), p.layout.contents(True)) for p in self.parts)
-            texts = [fingerprint(_name_of(part), *state) for part, *state in states]
-        numbers = b"".join(hashlib.sha256(text.encode()).digest()[:8] for text in texts)
-        return edges, np.frombuffer(numbers, "<u8").reshape([len(along) - 1 for along in edges])
+        shape = first.layout.shape
+        alone = not (others or self.stacked or first.origin) and len(shape) == ndim
+        if alone and ndim and (found := first.layout.chunk_versions()):
+            edges = [
+                np.append(np.arange(0, n, k), n) for n, k in zip(shape, found.unit, strict=True)
+            ]
+            name = fingerprint(_name_of(first), found.unit)
+            return edges, ObjectVersions(name, tuple(len(along) - 1 for along in edges), found)
+        joined = dict(self.joins)
+        edges = [np.array(joined.get(a) or self.chunk_edges(a)[[0, -1]]) for a in range(ndim)]
+        texts = [
+            fingerprint(_name_of(part), part.layout.version(True), contents)
+            for part, contents in zip(self.parts, self._contents(), strict=True)
+        ]
+        numbers = np.array(list(map(_number_of, texts)), "<u8")
+        return edges, numbers.reshape([len(along) - 1 for along in edges])
 
     def chunk_edges(self, axis: int) -> np.ndarray:
         """Where stored chunks start along a stored axis, and where the last one ends."""
@@ -220,7 +265,12 @@ class StoredSource(Source):
         return np.concatenate([*starts, edges[-1:]])
 
     def crop(self, box: Box) -> StoredSource:
-        return self.select(box)
+        source = self.select(box)
+        if not source.fetched:
+            return source
+        shares = zip(source.parts, source._shares(source.ranges), strict=True)
+        parts = (replace(part, layout=part.layout.cropped(share)) for part, share in shares)
+        return replace(source, parts=tuple(parts))
 
     def select(self, index: Sequence[slice | int]) -> StoredSource:
         """As NumPy indexes with one slice or integer for each axis."""
@@ -271,6 +321,43 @@ class StoredSource(Source):
         out = np.empty([len(positions) for positions in self.ranges], self.dtype)
         with Reader(self) as reader:
             return reader.gather(self.ranges, out)
+
+
+class ObjectVersions:
+    """A grid with a number for each object of an array, which is looked up when first indexed."""
+
+    def __init__(self, name: str, shape: tuple[int, ...], versions: ChunkVersions) -> None:
+        self._name, self._shape, self._look_up = name, shape, versions.look_up
+        self._known: dict[int, int] = {}
+
+    def __getitem__(self, index: tuple[np.ndarray, ...]) -> np.ndarray:
+        numbers = np.ravel_multi_index(index, self._shape)
+        wanted = numbers.ravel().tolist()
+        if fresh := sorted(set(wanted).difference(self._known)):
+            places = np.transpose(np.unravel_index(fresh, self._shape)).tolist()
+            for n, place, version in zip(
+                fresh, places, self._look_up(np.array(fresh)), strict=True
+            ):
+                self._known[n] = _number_of(f"{self._name}{tuple(place)}{version}")
+        return np.array([self._known[n] for n in wanted], "<u8").reshape(numbers.shape)
+
+
+def _number_of(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
+
+
+def _within(positions: Positions, low: int, high: int) -> Positions:
+    """Return those of the positions that lie from ``low`` up to ``high``, counted from ``low``."""
+    if not isinstance(positions, range):
+        return positions[(low <= positions) & (positions < high)] - low
+    rising = positions if positions.step > 0 else positions[::-1]
+    return _moved(rising[bisect_left(rising, low) : bisect_left(rising, high)], -low)
+
+
+def _moved(positions: Positions, distance: int) -> Positions:
+    if isinstance(positions, range):
+        return range(positions.start + distance, positions.stop + distance, positions.step)
+    return positions + distance
 
 
 def _name_of(part: FilePart) -> list:

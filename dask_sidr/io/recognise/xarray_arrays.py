@@ -1,4 +1,4 @@
-"""Read in place a local Zarr or NetCDF array that xarray opened, where that gives the same values.
+"""Read in place a Zarr array or local NetCDF variable that xarray opened, if its values are equal.
 
 Anything that is not recognised is left to xarray.
 """
@@ -11,7 +11,8 @@ import numpy as np
 import psutil
 import zarr
 from dask.highlevelgraph import HighLevelGraph
-from zarr.storage import LocalStore
+from zarr.abc.store import Store
+from zarr.storage import FsspecStore, LocalStore
 
 from dask_sidr.compat.dask import from_array_chunks
 from dask_sidr.compat.xarray import netcdf_facts, open_handles, unwrap
@@ -19,11 +20,13 @@ from dask_sidr.errors import SidrError
 from dask_sidr.io.files import File
 from dask_sidr.io.formats.hdf5 import Hdf5Layout
 from dask_sidr.io.formats.scanning import read_header
-from dask_sidr.io.formats.zarr_store import layout_of
+from dask_sidr.io.formats.zarr_remote import Opened, RemoteZarrLayout
+from dask_sidr.io.formats.zarr_store import layout_of, objects_of
 from dask_sidr.io.read.decoding import Unpacking, matchable
 from dask_sidr.io.read.header import OpenRequest
 from dask_sidr.io.read.layout import Layout
 from dask_sidr.io.read.stored import FilePart, StoredSource
+from dask_sidr.io.stores import file_behind, file_of, session_of
 
 _UNKNOWN: Any = (None, None, None)
 
@@ -58,15 +61,37 @@ def _behind(array: Any) -> StoredSource | None:
 
 
 def _zarr_layout(array: zarr.Array) -> Layout | None:
-    if type(array.store) is not LocalStore or not array.store.root.is_absolute():
+    if array.dtype.kind not in "iuf" or not array.ndim or not (file := _file_of(array.store)):
         return None
+    objects = objects_of(file)
     try:
-        now = zarr.open_array(array.store, path=array.path, mode="r")
-        layout = layout_of(File(str(array.store.root)), array, array.dtype)
+        store = objects.store() if objects else array.store
+        now = zarr.open_array(
+            store, path=array.path, zarr_format=array.metadata.zarr_format, mode="r"
+        )
+        # The store may have been rewritten since, and then it is for xarray to say what happens.
+        if repr(now.metadata) != repr(array.metadata):
+            return None
+        if objects is None:
+            return layout_of(file, array, array.dtype)
+        opened = Opened.of(objects, array.path, array.nchunks)
+        return RemoteZarrLayout.of(objects, array, array.dtype, opened)
     except (OSError, ValueError):
         return None
-    # The store may have been rewritten since, and then it is for xarray to say what happens.
-    return layout if layout.chunk_format and repr(now.metadata) == repr(array.metadata) else None
+
+
+def _file_of(store: Store) -> File | None:
+    """Return the File of a store, if reading that gives exactly what the store gives."""
+    if type(store) is LocalStore:
+        return File(str(store.root)) if store.root.is_absolute() else None
+    if session := session_of(store):
+        return file_of(store) if session.read_only else None
+    if type(store) is not FsspecStore or not (file := file_behind(store)):
+        return None
+    if not file.name.startswith(("http://", "https://", "s3://", "gs://", "gcs://", "abfs://")):
+        return None
+    # xarray's store would append its keys to a query string, and a subclass may do anything.
+    return file if "?" not in file.path and type(file.locate()[0]) is type(store.fs) else None
 
 
 def _netcdf_layout(array: Any) -> Layout | None:

@@ -1,0 +1,69 @@
+"""Decides which of a user's options go to a server that references name.
+
+Whoever wrote the references chose those servers, so a server gets credentials only if the user
+clearly meant them for it.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from urllib.parse import urlsplit
+
+from dask_sidr.io.files import File, is_url
+
+Options = Mapping[str, object]
+
+_HARMLESS = {
+    *("anon", "block_size", "client_kwargs", "encoded", "proxy", "proxy_auth", "ssl", "timeout"),
+    *("trust_env", "verify_ssl"),
+}
+# With these, the options choose the server, and a URL only names a bucket there.
+_SERVICES = {
+    "s3": "s3",
+    "s3a": "s3",
+    "gs": "gs",
+    "gcs": "gs",
+    "az": "az",
+    "abfs": "az",
+    "abfss": "az",
+}
+_WITHOUT_SERVER = ("", "file", "local", "zip", "tar")
+_CHAINED = re.compile(r"::(?=[\w+]+://)")
+_PORTS = {"http": 80, "https": 443}
+
+
+def server_of(url: str) -> str:
+    """Return the origin of a URL, or of each link of a chain. A local path has none."""
+    servers = []
+    for link in map(urlsplit, filter(is_url, _CHAINED.split(url))):
+        if link.scheme in _SERVICES and "@" not in link.netloc:
+            servers.append(_SERVICES[link.scheme])
+        elif link.scheme not in _WITHOUT_SERVER:
+            servers.append(
+                f"{link.scheme}://{link.hostname}:{link.port or _PORTS.get(link.scheme)}"
+            )
+    return " ".join(servers)
+
+
+def options_for(url: str, references: File, servers: Callable[[], set[str]]) -> Options:
+    """Return the options for a target. ``servers`` gives those of all the references' targets.
+
+    Options are meant for the server of the reference file. If they are ``remote_options``, or the
+    file is local, they are meant for the targets' server, provided that there is only one.
+    ``remote_options`` may also hold options for each of several servers, under their URLs.
+    """
+    server, own = server_of(url), server_of(references.path)
+    given = references.options.get("remote_options")
+    options = references.options if given is None else given
+    if any(map(is_url, options)):
+        return next((each for at, each in options.items() if server_of(at) == server), {})
+    harmless = _harmless(options)
+    if harmless == options or server == own:
+        return options
+    if given is None and own:
+        return harmless
+    return options if servers() - {""} == {server} else harmless
+
+
+def _harmless(options: Options) -> Options:
+    kept = ((name, value) for name, value in options.items() if name in _HARMLESS)
+    return {name: _harmless(v) if isinstance(v, Mapping) else v for name, v in kept}

@@ -170,7 +170,7 @@ class UrlObjects(Objects):
             raise SidrOSError(
                 f"the arrays of {self.file!r} cannot be found, since it has no consolidated "
                 "metadata and its folders cannot be listed; run zarr.consolidate_metadata on it, "
-                "or name one array with group="
+                "or give the URL of one array"
             )
         return sorted(names)
 

@@ -318,7 +318,11 @@ class RemoteZarrLayout(Layout):
             )
             yield ChunkWalk(self.chunks, self.dtype, decode, buffers)
         else:
-            array = zarr.open_array(self.objects.store(check), path=self.name, mode="r")
+            try:
+                array = zarr.open_array(self.objects.store(check), path=self.name, mode="r")
+            except FileNotFoundError:
+                self._check_still_there()
+                raise
             if array.shape != self.shape:
                 raise self.file.changed()
 

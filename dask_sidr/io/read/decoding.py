@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -40,13 +40,6 @@ class Unpacking:
     fills: tuple[Any, ...]
     scale: Any
     offset: Any
-
-    def __repr__(self) -> str:
-        # Checkpoint format 1 hashes this text.
-        return (
-            f"Unpacking(stored={self.stored!r}, dtype={self.dtype!r}, fills={self.fills!r}, "
-            f"scale={self.scale!r}, offset={self.offset!r})"
-        )
 
     def description(self) -> dict[str, Any]:
         terms = {"fills": self.fills, "scale": self.scale, "offset": self.offset}
@@ -94,12 +87,9 @@ class LibraryDecoding:
 
     dtype: np.dtype
     attrs: Mapping[str, Any]
-    decode_times: Any
+    # Dask names hash the repr, and this may be an object that shows only its address.
+    decode_times: Any = field(repr=False)
     in_place = False
-
-    def __repr__(self) -> str:
-        # Checkpoint format 1 hashes this text.
-        return f"LibraryDecoding(dtype={self.dtype!r}, attrs={self.attrs!r})"
 
     def description(self) -> dict[str, Any]:
         return {"dtype": self.dtype.name, "attrs": self.attrs}

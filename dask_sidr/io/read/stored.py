@@ -175,18 +175,6 @@ class StoredSource(Source):
         shares = self._shares(self.ranges) if self.fetched else [None] * len(self.parts)
         return [p.layout.contents(share) for p, share in zip(self.parts, shares, strict=True)]
 
-    def format1_digest(self, thorough: bool) -> str:
-        """The identity of the values in checkpoint format 1, which must not change."""
-        parts = [
-            (p.layout.file.path, p.layout.name, p.layout.version(thorough), p.decoding)
-            for p in self.parts
-        ]
-        origins = [part.origin for part in self.parts]
-        series = len(self.joins) == 1 and not self.stacked and not any(origins)
-        grid = self.joins[0] if series else ([*map(tuple, self.joins)], self.stacked, origins)
-        text = repr((parts, *grid, self.dtype, self.ranges, self.kept))
-        return hashlib.sha256(text.encode()).hexdigest()[:32]
-
     def unversioned(self) -> str | None:
         """Return the name of a file or store with an object that has no version, or None.
 

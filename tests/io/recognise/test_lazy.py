@@ -12,11 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dask_sidr as sidr
-from dask_sidr.identity.format1_inputs import source_of
 from dask_sidr.identity.inputs import input_paths
 from dask_sidr.io.formats import zarr_store
 from dask_sidr.io.recognise import lazy
-from tests.io.samples import loaded, read_in_place, weather, write
+from tests.io.samples import loaded, read_in_place, source_of, weather, write
 
 SHAPE = (22, 37, 53)
 

@@ -10,7 +10,7 @@ import xarray as xr
 import zarr
 
 import dask_sidr as sidr
-from dask_sidr.identity.format1_inputs import source_of
+from tests.io.samples import source_of
 
 ENCODINGS = {
     "plain": {},

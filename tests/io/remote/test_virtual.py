@@ -7,8 +7,8 @@ import xarray as xr
 import zarr
 
 import dask_sidr as sidr
-from dask_sidr.identity.format1_inputs import source_of
 from tests.io.remote.test_requests import assert_right, highest, sample, synchronous, write
+from tests.io.samples import source_of
 
 __all__ = ["synchronous"]
 

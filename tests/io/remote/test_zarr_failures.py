@@ -56,7 +56,7 @@ def test_a_folder_that_is_not_listed_is_not_empty(server, tmp_path, status):
     server.fault = lambda _, request: status if request.path.endswith("/") else None
     with pytest.raises(sidr.SidrError, match="consolidate_metadata"):
         sidr.open(f"{server.url}/in.zarr")
-    assert sidr.open(f"{server.url}/in.zarr", group="v").v.sum() == DATA.v.sum()
+    assert sidr.open(f"{server.url}/in.zarr/v/").v.sum() == DATA.v.sum()
 
 
 def test_a_failing_parent_does_not_rename_an_array(server, tmp_path):

@@ -12,9 +12,9 @@ import zarr
 
 import dask_sidr as sidr
 from dask_sidr.io.formats import zarr_remote
-from dask_sidr.io.recognise.lazy import stored_layer
 from dask_sidr.io.stores import file_of, lasting_name
 from tests.io.remote.test_requests import synchronous
+from tests.io.samples import source_of
 
 __all__ = ["synchronous"]
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
@@ -27,10 +27,6 @@ def fill(store, value, chunks=10, **options):
         shape = {"shape": (chunks, 4), "chunks": (1, 4), "dimension_names": ("t", "x")}
         group.create_array("v", dtype="f8", **shape, **options)
     group["v"][:10] = value
-
-
-def source_of(variable):
-    return stored_layer(variable.data.dask, variable.data.name)[0]
 
 
 def mean_of(ds):
@@ -56,7 +52,7 @@ def test_the_chunks_that_are_read_of_a_huge_array_are_its_version(server, tmp_pa
     assert len(server.log) < 1000
 
     def described():
-        return source_of(sidr.open(url).v).select([slice(10), slice(None)]).description()
+        return source_of(sidr.open(url).v.data).select([slice(10), slice(None)]).description()
 
     before = described()
     assert described() == before
@@ -76,7 +72,7 @@ def test_a_store_that_is_half_rewritten_under_a_query_is_refused(tmp_path, chunk
 def test_a_task_carries_only_its_own_pins(tmp_path, monkeypatch):
     monkeypatch.setattr(zarr_remote, "_MOST_ASKED", 4)
     fill(path := tmp_path / "in.zarr", 1, 1000)
-    source = source_of(sidr.open(f"local://{path}").v)
+    source = source_of(sidr.open(f"local://{path}").v.data)
     part = pickle.loads(pickle.dumps(source.crop((slice(3, 5), slice(0, 4)))))
     assert part.parts[0].layout.learnt.pins.numbers.tolist() == [3, 4]
     np.testing.assert_array_equal(part.load(), 1)
@@ -152,22 +148,22 @@ def test_a_remote_store_that_xarray_opened_is_known(server, tmp_path, request, w
 def test_input_without_versions_is_named(server, tmp_path, monkeypatch):
     fill(tmp_path / "in.zarr", 1)
     url = f"{server.url}/in.zarr"
-    assert source_of(sidr.open(url).v).unversioned() is None
-    assert source_of(sidr.open(tmp_path / "in.zarr").v).unversioned() is None
+    assert source_of(sidr.open(url).v.data).unversioned() is None
+    assert source_of(sidr.open(tmp_path / "in.zarr").v.data).unversioned() is None
     send = server.RequestHandlerClass.send_header
     monkeypatch.setattr(
         server.RequestHandlerClass,
         "send_header",
         lambda self, name, value: name == "ETag" or send(self, name, value),
     )
-    first, second = (source_of(sidr.open(f"{url}?token=secret").v) for _ in range(2))
+    first, second = (source_of(sidr.open(f"{url}?token=secret").v.data) for _ in range(2))
     assert first.unversioned() == url and first.token != second.token
 
     class Own(zarr.storage.MemoryStore):
         pass
 
     fill(store := Own(), 1)
-    assert source_of(sidr.open(store).v).unversioned() == "zarr://Own"
+    assert source_of(sidr.open(store).v.data).unversioned() == "zarr://Own"
 
 
 @pytest.mark.parametrize("opener", [sidr.open, lambda s: xr.open_zarr(s, consolidated=False)])
@@ -190,6 +186,8 @@ def test_an_icechunk_repository_is_an_input_with_a_name(tmp_path, opener):
     with pytest.raises(sidr.SidrError, match="overlaps the input"):
         sidr.submit(mean_of(latest()), to=around, overwrite=True)
     assert_followed(latest, lambda: commit(repos[0], 2), tmp_path / "out.zarr")
+    with pytest.raises(FileExistsError):
+        sidr.submit(mean_of(latest(repos[1])), to=tmp_path / "out.zarr", update=True)
 
 
 def test_a_repository_in_a_bucket_is_named_without_its_keys(options):

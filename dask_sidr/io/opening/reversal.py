@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dask_sidr.io.files import File
 from dask_sidr.io.read.buffers import Buffers
 from dask_sidr.io.read.header import Entry
-from dask_sidr.io.read.layout import Fill, Layout
+from dask_sidr.io.read.layout import Fill, Wrapping
 from dask_sidr.io.read.source import Box
 from dask_sidr.io.remote.requests import Range
 
@@ -23,33 +22,13 @@ def reversed_along(entry: Entry, dim: str) -> Entry:
 
 
 @dataclass(frozen=True)
-class ReversedLayout(Layout):
+class ReversedLayout(Wrapping):
     """The values of ``stored``, from the last to the first along ``axis``."""
 
-    stored: Layout
     axis: int
-
-    @property
-    def chunk_shape(self) -> tuple[int, ...] | None:
-        return self.stored.chunk_shape
-
-    @property
-    def files(self) -> list[File]:
-        return self.stored.files
-
-    @property
-    def fetched(self) -> bool:
-        return self.stored.fetched
-
-    @property
-    def has_version(self) -> bool:
-        return self.stored.has_version
 
     def version(self, thorough: bool) -> tuple:
         return (*self.stored.version(thorough), "reversed", self.axis)
-
-    def contents(self, in_full: bool) -> str | None:
-        return self.stored.contents(in_full)
 
     def ranges(self, boxes: Sequence[Box]) -> list[Range]:
         return self.stored.ranges([self._mirrored(box) for box in boxes])

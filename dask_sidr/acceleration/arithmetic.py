@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from dask_sidr.acceleration.calls import Call, Decline, is_plain, variables_of
-from dask_sidr.acceleration.chunks import rechunked
+from dask_sidr.acceleration.chunks import chunked_like
 from dask_sidr.acceleration.engine import expanded
 from dask_sidr.acceleration.templates import filled, require_aligned, stand_in, template_of
 from dask_sidr.compat import hooks
@@ -38,7 +38,7 @@ def take(call: Call) -> Any:
         if not is_plain(right) or ((positions < 0).any() and right.dtype.kind != "f"):
             raise Decline(f"it would have to fill gaps in values of {right.dtype}")
         if groups.name in right.dims:
-            right = rechunked(expanded(right, groups.name, dim, positions), [left, right])
+            right = chunked_like(expanded(right, groups.name, dim, positions), [left, right])
         return function(right, left) if reflexive else function(left, right)
 
     return filled(template, values)

@@ -35,18 +35,19 @@ def calling_package() -> str:
     return next((name for name in map(_package_of, _frames()) if name != "dask_sidr"), "")
 
 
-def users_line(own_package: str = "") -> Line:
+def users_line(own_package: str = "") -> Line | None:
     """Return the innermost line that is in no library. ``own_package`` does not count as one.
 
-    A thread may run nothing but libraries. Its outermost line stands in then.
+    There is none in a thread that runs nothing but libraries, as Dask's threads may.
     """
     is_direct = True
-    for level, frame in enumerate(_frames()):  # noqa: B007
+    for level, frame in enumerate(_frames()):
         package = _package_of(frame)
         if package not in _LIBRARIES and (package == own_package or not _is_library(frame)):
-            break
+            file = os.path.basename(frame.f_code.co_filename)
+            return Line(f"{file}:{frame.f_lineno}", level, is_direct)
         is_direct &= package == "dask_sidr"
-    return Line(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}", level, is_direct)
+    return None
 
 
 def _frames() -> Iterator[FrameType]:

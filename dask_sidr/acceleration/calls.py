@@ -56,11 +56,14 @@ class Call:
         return hooks.operand_of(self.kind, values[self.name == "resample_doy"])
 
     @property
+    def is_loaded(self) -> bool:
+        obj = vars(self).get("obj")  # It is absent if the call's arguments could not be read.
+        return isinstance(obj, xr.DataArray | xr.Dataset) and obj.__dask_graph__() is None
+
+    @property
     def is_on_labels(self) -> bool:
         """Whether it is a call of xarray on one loaded line of values, such as a time axis."""
-        obj = vars(self).get("obj")  # It is absent if the call's arguments could not be read.
-        is_line = isinstance(obj, xr.DataArray) and obj.ndim <= 1 and obj.chunks is None
-        return is_line and self.kind != "xclim"
+        return self.kind != "xclim" and self.is_loaded and len(self.obj.dims) <= 1
 
     @cached_property
     def variables(self) -> dict[Hashable, xr.Variable]:

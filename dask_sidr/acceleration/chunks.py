@@ -5,6 +5,7 @@ is cut. A later query sees through the chunks that are joined here, so its plan 
 """
 
 import math
+from collections import ChainMap
 from collections.abc import Callable, Hashable, Sequence
 
 import dask
@@ -41,6 +42,19 @@ def rechunked(
         return ours
     others = "auto" if _is_oversized(ours, whole) else None
     chunks = [-1 if dim in whole else others for dim in ours.dims]
+    return _with_chunks(ours, chunks)
+
+
+def chunked_like(ours: xr.Variable, operands: Sequence[xr.Variable]) -> xr.Variable:
+    """Return our result with, along each dimension, the chunks of the first operand that has it.
+
+    Arithmetic on arrays that are cut in different places gives uneven chunks, which Zarr refuses.
+    """
+    lengths = ChainMap(*(dict(each.chunksizes) for each in operands))
+    return _with_chunks(ours, [lengths.get(dim, -1) for dim in ours.dims])
+
+
+def _with_chunks(ours: xr.Variable, chunks: Sequence[object]) -> xr.Variable:
     # Dask's other method, the peer-to-peer shuffle, restarts whenever a worker leaves.
     return ours.copy(data=ours.data.rechunk(tuple(chunks), method="tasks"))
 

@@ -108,7 +108,8 @@ def _runs(call: Call) -> xr.DataArray:
     # xclim's dtype depends on whether a period lies in one chunk.
     template = _template(call, Dims(array.dims) - {dim})
     statistic = statistic_of("runs", _MEASURES[name], options.get("window", 1))
-    ours = reduced(array.variable, [Along((dim,), axis, (dim,))], statistic)
+    # The condition is never NaN, so the result is whole numbers even if its dtype is a float.
+    ours = reduced(array.variable, [Along((dim,), axis, (dim,))], statistic).astype(template.dtype)
     return filled(template, lambda _: rechunked(ours, [array.variable]))
 
 

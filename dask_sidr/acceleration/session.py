@@ -135,7 +135,7 @@ def _note_changes(names: Iterable[str]) -> None:
             warnings.warn(
                 f"this {library} differs from those that dask-sidr knows ({name} is missing), so "
                 "some calls are not accelerated; upgrade dask-sidr",
-                stacklevel=users_line().stacklevel,
+                stacklevel=line.stacklevel if (line := users_line()) else 1,
             )
 
 
@@ -177,9 +177,11 @@ def _attempt(call: Call) -> tuple[Any, str | None]:
 
 def _record(reports: list[Report], call: Call, reason: str | None) -> None:
     line = users_line(reports[-1]._package)
-    # xclim counts the time steps of each period for nearly every indicator. That is no user's data.
-    if reason and not line.is_direct and call.is_on_labels:
+    # Libraries reduce loaded data for their own ends: xclim counts the steps of each period, and
+    # tasks reduce their chunks.
+    if reason and (call.is_loaded if line is None else not line.is_direct and call.is_on_labels):
         return
+    text = f"{call} at {line.place}" if line else f"{call} in a library's thread"
     with _lock:
         for report in reports:
-            report._add(f"{call} at {line.place}", reason)
+            report._add(text, reason)

@@ -71,7 +71,7 @@ def filled(template: Any, values: Callable[[Hashable], xr.Variable]) -> Any:
         raise Decline("its values become labels")
     due = {name: like for name, like in variables_of(template).items() if is_unfilled(like)}
     if not due:
-        raise Decline("it reduces no variable")
+        raise Decline("its result does not depend on the values of its data")
     return with_data(template, {name: _fitted(values(name), like) for name, like in due.items()})
 
 

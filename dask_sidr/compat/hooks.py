@@ -38,7 +38,11 @@ def hook_xarray(wrap: Wrap, undo: ExitStack) -> Iterator[str]:
     for kind, path, name in places:
         for each in map(path.format, ("DataArray", "Dataset")):
             try:
-                _replace(need(each), name, wrap(kind, name, getattr(need(each), name)), undo)
+                owner = need(each)
+                hook = wrap(kind, name, getattr(owner, name))
+                # Pickle finds a function by these names, and the original may be inherited.
+                hook.__module__, hook.__qualname__ = owner.__module__, f"{owner.__name__}.{name}"
+                _replace(owner, name, hook, undo)
             except (SidrError, AttributeError):
                 yield f"{each.replace(':', '.')}.{name}"
 

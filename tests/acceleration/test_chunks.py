@@ -66,6 +66,15 @@ def test_large_results_keep_chunks_of_a_usual_size(name, chunks):
     assert np.prod(found.data.chunksize) <= np.prod(chunks)
 
 
+def test_anomalies_have_the_even_chunks_of_their_input_and_are_read_through():
+    cells = daily(da.zeros((7300, 360, 720), chunks=(100, 180, 720), dtype="f4"))
+    with sidr.accelerate():
+        anomalies = CALLS["arithmetic"](cells)
+        largest = anomalies.resample(time="YS").max()
+    assert anomalies.chunks == cells.chunks
+    assert "expand" not in str(sidr.explain(largest))
+
+
 def test_joined_chunks_leave_a_later_query_as_it_was(monkeypatch):
     cells = daily(da.zeros((7300, 360, 720), chunks=(7300, 90, 180), dtype="f4"))
 

@@ -1,8 +1,10 @@
 """The report of ``accelerate`` names every call that matters, at the user's own line."""
 
 import importlib
+import pickle
 import sys
 
+import dask
 import numpy as np
 import xarray as xr
 
@@ -37,3 +39,10 @@ def test_an_installed_library_is_passed_over_and_a_users_module_is_not(tmp_path,
             del sys.modules[module.__name__]
     files = [each.call.split()[-1].partition(":")[0] for each in report.declined]
     assert files == ["test_report.py", "own_indices.py", "own_indices.py"]
+
+
+def test_a_method_can_be_sent_to_tasks_whose_calls_are_not_reported():
+    with sidr.accelerate() as report:
+        method = pickle.loads(pickle.dumps(xr.DataArray.median))
+        assert dask.delayed(method)(CELLS).compute(scheduler="threads") == 2.5
+    assert not report.declined

@@ -103,26 +103,27 @@ def test_hot_spells_of_a_file_are_taken_and_reported_at_the_users_line(tasmax, t
     assert all(" at test_xclim.py:" in each for each in report.taken), report
 
 
-def summers(cells):
-    return cells.sel(time=cells.time.dt.season == "JJA")
+def summers(cells, path):
+    return cells.sel(time=cells.time.dt.season == "JJA").chunk()
 
 
-def stamped_at_the_end(cells):
+def stamped_at_the_end(cells, path):
     ends = cells.time + np.timedelta64(1, "D")
     bounds = np.stack([cells.time, ends], axis=1)
-    stamps = {"time": ("time", ends.values, {"bounds": "time_bnds"})}
-    ds = cells.assign_coords(stamps).to_dataset().assign(time_bnds=(("time", "bnds"), bounds))
-    return ds.set_coords("time_bnds").tasmax
+    stamps = ("time", ends.values, {"bounds": "time_bnds"}, {"units": "days since 2001-01-01"})
+    ds = cells.assign_coords(time=stamps).to_dataset()
+    ds.assign(time_bnds=(("time", "bnds"), bounds)).to_netcdf(path)
+    return sidr.open(path).tasmax
 
 
 @pytest.mark.parametrize("select", [summers, stamped_at_the_end])
-def test_runs_and_windows_stay_xclims_where_a_querys_differ(tasmax, select):
+def test_runs_and_windows_stay_xclims_where_a_querys_differ(tasmax, select, tmp_path):
     """xclim's runs and windows cross gaps in time, and a missing cell has runs of length 0."""
     from xclim.core.calendar import percentile_doy
 
     home = "compute" if "xclim.compute" in sys.modules else "indices"
     runs = pytest.importorskip(f"xclim.{home}.run_length")
-    cells = select(tasmax).chunk()
+    cells = select(tasmax, tmp_path / "tasmax.nc")
     # One such period holds the end of a summer and the start of the next.
     found, expected = both_ways(
         lambda: runs.resample_and_rl(cells > 290, True, runs.longest_run, freq="YS-AUG")
@@ -130,3 +131,6 @@ def test_runs_and_windows_stay_xclims_where_a_querys_differ(tasmax, select):
     assert_same(found, expected)
     assert (found.isel(site=0) == 0).all() and found.max() >= 92
     assert_same(*both_ways(lambda: percentile_doy(cells, window=7, per=90)))
+    assert_same(*both_ways(lambda: cells.resample(time="MS").mean()))
+    assert_same(*both_ways(lambda: cells.groupby("time.month").max()))
+    assert_same(*both_ways(lambda: cells.rolling(time=3).max()))

@@ -261,3 +261,16 @@ def test_the_identity_of_format_3_never_changes(client, tmp_path):
     sidr.submit(lazy, client, to=tmp_path / "o.zarr").result(PATIENCE)
     record = json.loads((tmp_path / "o.zarr/.sidr/record.json").read_text())
     assert (record["format"], record["fingerprint"]) == (3, "d461e0020611fd10c15fbea99c729fdf")
+
+
+@pytest.mark.parametrize("to", [None, "o.zarr", "o.nc"])
+def test_a_job_casts_no_block_to_a_dtype_that_cannot_hold_it(client, tmp_path, to):
+    whole = sample().t2m.astype(int).chunk(step=2)
+    lazy = whole.copy(data=whole.data.map_blocks(lambda v: v / 10, dtype=int))
+    with pytest.raises(sidr.SidrError, match="float64 values that do not fit int64"):
+        sidr.submit(lazy, client, to=to and tmp_path / to).result(PATIENCE)
+    masked = sample().t2m.chunk(step=2).data.map_blocks(np.ma.masked_less, 5, meta=np.empty((0, 0)))
+    with sidr.submit(
+        labelled(masked), client, to=to and tmp_path / to, overwrite=True
+    ).result() as r:
+        xr.testing.assert_equal(r.load(), sample().t2m.where(sample().t2m >= 5))

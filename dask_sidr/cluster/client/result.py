@@ -16,6 +16,7 @@ from dask_sidr.graph.arrays import recut_hits
 from dask_sidr.identity.lineage import Lineage
 from dask_sidr.inspection import load_here
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
+from dask_sidr.io.write.sink import as_declared
 from dask_sidr.labels.hits import Hits
 
 Read = Callable[[int], np.ndarray]
@@ -171,7 +172,7 @@ class JobResult:
         for number in numbers:
             array = arrays[self.block_map.addresses[number].variable]
             home = array[(*self.block_map.index(number).values(), ...)]
-            home[...] = read(number)
+            home[...] = as_declared(read(number), array.dtype)
             if moved:
                 moved(number, home)
         for name, variable in lazy.items():

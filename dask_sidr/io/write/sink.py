@@ -20,6 +20,30 @@ Grids = dict[Hashable, "BlockGrid"]
 Writer = Callable[[Position, np.ndarray], None]
 
 
+def as_declared(block: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Return a block in the dtype that its Dask array declares, with masked cells as missing.
+
+    Dask does not hold chunks to that dtype. Floats may be rounded to it. Any other change of a
+    value is refused, since an output's dtype is fixed before its first block.
+    """
+    if np.ma.is_masked(block):
+        wide = block.astype(float) if block.dtype.kind in "biu" else block
+        block = np.ma.filled(wide, "NaT" if block.dtype.kind in "mM" else np.nan)
+    if (block := np.asarray(block)).dtype == dtype:
+        return block
+    with np.errstate(all="ignore"):
+        cast = (block if dtype.kind in "cO" or block.dtype.kind != "c" else block.real).astype(
+            dtype
+        )
+    is_rounding = dtype.kind == "c" or (dtype.kind == "f" and block.dtype.kind in "biuf")
+    if not (is_rounding or ((cast == block) | (cast != cast) & (block != block)).all()):
+        raise SidrRuntimeError(
+            f"a block of the result holds {block.dtype} values that do not fit {dtype}, which the "
+            "last step of its Dask array declares; give that step the right dtype, or call astype."
+        )
+    return cast
+
+
 @dataclass(frozen=True)
 class BlockGrid:
     """How one variable is cut into blocks."""
@@ -40,7 +64,7 @@ class BlockGrid:
 
     def to_stored(self, position: Position, values: np.ndarray) -> np.ndarray:
         """A block as plain numbers. A wrong shape must not be broadcast or padded into place."""
-        values = np.asarray(values, self.dtype)
+        values = as_declared(values, self.dtype)
         if values.shape != self.shape(position):
             raise SidrRuntimeError(
                 f"block {position} has shape {values.shape}, but its Dask array promises "

@@ -1,6 +1,7 @@
 """Names a Zarr store object as a File, so that it has an identity and outputs keep off it."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from zarr.abc.store import Store
@@ -12,7 +13,16 @@ from dask_sidr.errors import SidrValueError
 from dask_sidr.io.files import File, is_version
 from dask_sidr.io.fingerprint import fingerprint
 
-ICECHUNK = "icechunk://"
+
+@dataclass(frozen=True, repr=False)
+class _Repository(File):
+    """An Icechunk repository, as one of its sessions sees it."""
+
+    snapshot: str = ""
+
+    def listing(self) -> list:
+        """Return the snapshot. Later commits do not matter, and only Icechunk has the keys."""
+        return [[self.snapshot]]
 
 
 @dataclass(frozen=True)
@@ -33,7 +43,8 @@ def file_behind(store: Store, node: str = "") -> File | None:
     if isinstance(store, WrapperStore):
         return file_behind(wrapped_store(store), node)
     if session := session_of(store):
-        return File(path) if (path := repository_of(session)) else None
+        path = repository_of(session)
+        return _Repository(path, snapshot=session.snapshot_id) if path else None
     if isinstance(store, LocalStore | ZipStore):
         return File(
             os.path.abspath(store.root / node if isinstance(store, LocalStore) else store.path)
@@ -61,25 +72,35 @@ def file_of(store: Store) -> File:
                 "change; commit it, and pass repo.readonly_session(...).store"
             )
         options = {"store": store, "backing": Backing(behind, has_version=True)}
-        return File(f"{ICECHUNK}{session.snapshot_id}", options, selectors={})
+        return File(f"icechunk://{session.snapshot_id}", options, selectors={})
     version: object = None
-    backing = Backing(None, has_version=False)
-    if behind:
+    backing, layers = Backing(behind, has_version=False), list(_layers(store))
+    # What any other class does to the bytes is as unknown as a user's function.
+    is_zarrs = all(type(layer).__module__.startswith("zarr.") for layer in layers)
+    if behind and not session_of(layers[-1]):
         listing = behind.listing()
         version = [behind.description(), listing]
-        versioned = bool(listing) and all(is_version(tuple(stamp)) for _, *stamp in listing)
+        stamps = [tuple(stamp) for _, *stamp in listing]
+        versioned = is_zarrs and bool(stamps) and all(map(is_version, stamps))
         is_archive = not behind.remote and os.path.isfile(behind.path)
         backing = Backing(behind.stamped() if is_archive else behind, versioned, can_change=True)
     elif isinstance(store, MemoryStore):
         held = memory_contents(store)
         version = [[key, held[key].to_bytes()] for key in sorted(held)]
-        backing = Backing(None, has_version=type(store) is MemoryStore)
+        backing = Backing(None, has_version=is_zarrs)
         # The copy shares the bytes, and is not touched by later writes to the user's store.
         store = MemoryStore(dict(held), read_only=True) if backing.has_version else store
     options = {"store": store, "backing": backing}
     return File(
         f"zarr://{type(store).__name__}", options, selectors={"version": fingerprint(version)}
     )
+
+
+def _layers(store: Store) -> Iterator[Store]:
+    """Yield a store and the stores that it wraps."""
+    yield store
+    if isinstance(store, WrapperStore):
+        yield from _layers(wrapped_store(store))
 
 
 def lasting_name(file: File) -> str:

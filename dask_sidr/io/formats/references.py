@@ -137,7 +137,8 @@ class References(Objects):
     def other_files(self) -> list[File]:
         """The targets that have been looked up, which a query does for all of its own."""
         targets = list(self._targets.items())
-        return [File(each.path if isinstance(each, _LocalFile) else url) for url, each in targets]
+        paths = (each.path if isinstance(each, _LocalFile) else url for url, each in targets)
+        return [File(path, selectors={}) for path in paths]
 
     def _target(self, url: str) -> Target:
         if url not in self._targets:

@@ -12,10 +12,17 @@ from dask_sidr.io.files import File, is_url
 
 Options = Mapping[str, object]
 
-_HARMLESS = {
-    *("anon", "block_size", "client_kwargs", "encoded", "proxy", "proxy_auth", "ssl", "timeout"),
-    *("trust_env", "verify_ssl"),
+# The options that grant no access, for web servers and for any other.
+_HARMLESS_ON_WEB = {
+    "client_kwargs",
+    "encoded",
+    "proxy",
+    "proxy_auth",
+    "ssl",
+    "timeout",
+    "trust_env",
 }
+_HARMLESS = {"anon", "client_kwargs", "endpoint_url", "region_name"}
 # With these, the options choose the server, and a URL only names a bucket there.
 _SERVICES = {
     "s3": "s3",
@@ -28,7 +35,7 @@ _SERVICES = {
 }
 _WITHOUT_SERVER = ("", "file", "local", "zip", "tar")
 _CHAINED = re.compile(r"::(?=[\w+]+://)")
-_PORTS = {"http": 80, "https": 443}
+_PORTS = {"http": ":80", "https": ":443"}
 
 
 def server_of(url: str) -> str:
@@ -38,9 +45,8 @@ def server_of(url: str) -> str:
         if link.scheme in _SERVICES and "@" not in link.netloc:
             servers.append(_SERVICES[link.scheme])
         elif link.scheme not in _WITHOUT_SERVER:
-            servers.append(
-                f"{link.scheme}://{link.hostname}:{link.port or _PORTS.get(link.scheme)}"
-            )
+            host = link.netloc.rpartition("@")[2].lower()
+            servers.append(f"{link.scheme}://{host.removesuffix(_PORTS.get(link.scheme, ''))}")
     return " ".join(servers)
 
 
@@ -56,7 +62,7 @@ def options_for(url: str, references: File, servers: Callable[[], set[str]]) -> 
     options = references.options if given is None else given
     if any(map(is_url, options)):
         return next((each for at, each in options.items() if server_of(at) == server), {})
-    harmless = _harmless(options)
+    harmless = _only(options, _HARMLESS_ON_WEB if server.startswith("http") else _HARMLESS)
     if harmless == options or server == own:
         return options
     if given is None and own:
@@ -64,6 +70,6 @@ def options_for(url: str, references: File, servers: Callable[[], set[str]]) -> 
     return options if servers() - {""} == {server} else harmless
 
 
-def _harmless(options: Options) -> Options:
-    kept = ((name, value) for name, value in options.items() if name in _HARMLESS)
-    return {name: _harmless(v) if isinstance(v, Mapping) else v for name, v in kept}
+def _only(options: Options, names: set[str]) -> Options:
+    kept = ((name, value) for name, value in options.items() if name in names)
+    return {name: _only(v, names) if isinstance(v, Mapping) else v for name, v in kept}

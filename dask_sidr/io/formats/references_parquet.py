@@ -101,7 +101,9 @@ class ParquetReferences:
 
     def _read(self, name: str) -> bytes:
         reply = self._objects.url_of(name).fetch(0, None).result()
-        if self._folder.recorded_version(reply.info) != self._stamps.get(name):
+        # A listing may give a date more exactly than a read does, so an ETag alone decides.
+        known = 2 if "ETag" in reply.info else None
+        if self._folder.recorded_version(reply.info)[:known] != self._stamps.get(name, ())[:known]:
             raise self._folder.changed()
         return bytes(reply.data)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import html
+import json
 import posixpath
 import re
 from abc import ABC, abstractmethod
@@ -122,11 +123,23 @@ class Objects(ABC):
         folder, name = posixpath.split(key)
         if name not in _METADATA:
             return False
-        for other in ["zarr.json"] if name == ".zattrs" else set(NODE_METADATA) - {name}:
-            with suppress(OSError):
-                if where := self.locate(posixpath.join(folder, other)):
-                    return bool(_head(where.target).result())
-        return False
+        if name != ".zattrs":
+            others = (posixpath.join(folder, other) for other in NODE_METADATA if other != name)
+            return any(self._readable(other) is not None for other in others)
+        if self._readable(posixpath.join(folder, "zarr.json")) is not None:
+            return True
+        consolidated = self._readable(posixpath.join(folder, ".zmetadata"))
+        return consolidated is not None and not json.loads(consolidated)["metadata"].get(name)
+
+    def _readable(self, key: str) -> bytes | None:
+        """Return an object's contents, or None if it is absent or access to it is denied."""
+        try:
+            where = self.locate(key)
+            return where and bytes(where.target.fetch(where.start, where.stop).result().data)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) or is_denial(error):
+                return None
+            raise
 
     def store(self, check: Check | None = None) -> Store:
         """Return the same objects as a store for zarr-python."""

@@ -4,6 +4,7 @@ Anything that is not recognised is left to xarray.
 """
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -63,12 +64,10 @@ def _behind(array: Any) -> StoredSource | None:
 def _zarr_layout(array: zarr.Array) -> Layout | None:
     if array.dtype.kind not in "iuf" or not array.ndim or not (file := _file_of(array.store)):
         return None
-    objects = objects_of(file)
-    try:
+    objects, version = objects_of(file), array.metadata.zarr_format
+    with suppress(SidrError), file.blamed("the metadata"):
         store = objects.store() if objects else array.store
-        now = zarr.open_array(
-            store, path=array.path, zarr_format=array.metadata.zarr_format, mode="r"
-        )
+        now = zarr.open_array(store, path=array.path, zarr_format=version, mode="r")
         # The store may have been rewritten since, and then it is for xarray to say what happens.
         if repr(now.metadata) != repr(array.metadata):
             return None
@@ -76,8 +75,7 @@ def _zarr_layout(array: zarr.Array) -> Layout | None:
             return layout_of(file, array, array.dtype)
         opened = Opened.of(objects, array.path, array.nchunks)
         return RemoteZarrLayout.of(objects, array, array.dtype, opened)
-    except (OSError, ValueError):
-        return None
+    return None
 
 
 def _file_of(store: Store) -> File | None:

@@ -3,6 +3,7 @@
 import json
 import threading
 
+import fsspec
 import numpy as np
 import pytest
 from fsspec.implementations.reference import LazyReferenceMapper
@@ -129,3 +130,14 @@ def test_each_server_may_have_its_own_credentials(server, other, tmp_path):
         sidr.open(tmp_path / "refs.json", storage_options=options).v, VALUES
     )
     assert not theirs
+
+
+def test_references_and_their_targets_in_a_bucket(options, tmp_path):
+    root = f"s3://inputs/{tmp_path.name}"
+    to_parquet(tmp_path / "refs.parq", references(tmp_path, root))
+    files = {p.relative_to(tmp_path): p.read_bytes() for p in tmp_path.rglob("*") if p.is_file()}
+    fsspec.filesystem("s3", **options).pipe({f"{root}/{k}": data for k, data in files.items()})
+    for place, given in (root, options), (tmp_path, {"remote_options": {"s3://": options}}):
+        np.testing.assert_array_equal(
+            sidr.open(f"{place}/refs.parq", storage_options=given).v, VALUES
+        )

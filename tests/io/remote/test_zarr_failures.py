@@ -36,10 +36,10 @@ def _highest():
 def test_an_array_whose_folder_is_gone_is_an_error(server, tmp_path, options):
     write(path := tmp_path / "in.zarr", **options)
     shutil.rmtree(path / "v")
-    with pytest.raises(FileNotFoundError, match="'v' of .* was removed"):
+    with pytest.raises(FileNotFoundError, match=r"'v' of .* was removed"):
         sidr.open(f"{server.url}/in.zarr").v.compute()
     shutil.rmtree(path / "t")
-    with pytest.raises(FileNotFoundError, match="'t' of .* was removed"):
+    with pytest.raises(FileNotFoundError, match=r"'t' of .* was removed"):
         sidr.open(f"local://{path}")
 
 
@@ -82,6 +82,7 @@ def test_version_2_without_dimension_names(server, tmp_path, way):
 @pytest.mark.parametrize(("version", "name"), [(2, "in.zarr"), (3, "in")])
 def test_a_bucket_that_cannot_be_listed(server, through, options, tmp_path, version, name):
     write(path := tmp_path / name, version)
+    (path / ".zattrs").unlink(missing_ok=True)  # Zarr 2 wrote none for a group without attributes.
     root = f"/inputs/{tmp_path.name}/{name}"
     files = {
         f"{root}/{p.relative_to(path)}": p.read_bytes() for p in path.rglob("*") if p.is_file()

@@ -12,7 +12,7 @@ import zarr
 
 import dask_sidr as sidr
 from dask_sidr.io.formats import zarr_remote
-from dask_sidr.io.stores import file_of, lasting_name
+from dask_sidr.io.stores import file_behind, file_of, lasting_name
 from tests.io.remote.test_requests import synchronous
 from tests.io.samples import source_of
 
@@ -183,6 +183,8 @@ def test_an_icechunk_repository_is_an_input_with_a_name(tmp_path, opener):
     commit(repos[0], 1)
     commit(repos[1], 3)
     assert lasting_name(file_of(repos[0].readonly_session("main").store)) == paths[0]
+    wrapped = zarr.storage.WrapperStore(repos[0].readonly_session("main").store)
+    assert source_of(sidr.open(wrapped).v.data).unversioned() == "zarr://WrapperStore"
     with pytest.raises(sidr.SidrError, match="overlaps the input"):
         sidr.submit(mean_of(latest()), to=around, overwrite=True)
     assert_followed(latest, lambda: commit(repos[0], 2), tmp_path / "out.zarr")
@@ -204,3 +206,4 @@ def test_a_repository_in_a_bucket_is_named_without_its_keys(options):
     )
     store = icechunk.Repository.create(storage).readonly_session("main").store
     assert lasting_name(file_of(store)) == "s3://inputs/a/repo"
+    assert file_behind(store).listing() == [[store.session.snapshot_id]]

@@ -8,6 +8,7 @@ import xarray as xr
 from zarr.codecs import Crc32cCodec, GzipCodec, ZstdCodec
 
 import dask_sidr as sidr
+from tests.io.samples import source_of
 
 CHECKED = {
     "zstd": (2, {"compressors": numcodecs.Zstd(-1, checksum=True)}),
@@ -62,7 +63,7 @@ def test_integers_and_booleans_with_absent_chunks(tmp_path, version):
     for name in kinds:
         (path / name / ("1" if version == 2 else "c/1")).unlink()
     expected = xr.open_zarr(path, consolidated=False)
-    for ds in sidr.open(path), expected:
-        for name, variable in expected.compute().items():
-            assert ds[name].dtype == variable.dtype
-            np.testing.assert_array_equal(sidr.query(ds[name], t=1).max(), variable)
+    for name, variable in expected.items():
+        for source in filter(None, map(source_of, (sidr.open(path)[name].data, variable.data))):
+            np.testing.assert_array_equal(source.load(), variable.values, strict=True)
+    xr.testing.assert_equal(sidr.open(path), expected)

@@ -69,6 +69,22 @@ def test_a_store_that_is_half_rewritten_under_a_query_is_refused(tmp_path, chunk
         result.compute()
 
 
+def test_each_large_store_of_a_series_is_pinned_where_it_is_read(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(zarr_remote, "_LARGE", 2)
+    for n in range(2):
+        steps = np.arange(6.0 * n, 6 * n + 6)
+        xr.Dataset({"v": ("t", steps + 1)}, {"t": steps}).to_zarr(
+            tmp_path / f"{n}.zarr", encoding={"v": {"chunks": (1,)}}
+        )
+    ds = sidr.open([f"{server.url}/{n}.zarr" for n in range(2)])
+    result = sidr.query(ds.v[9:2:-3].drop_vars("t"), t=3).sum()
+    pinned = [part.layout.learnt.pins.numbers.tolist() for part in source_of(ds.v.data).parts]
+    assert pinned == [[3], [0, 3]] and result.values.tolist() == [10 + 7 + 4]
+    zarr.open_array(tmp_path / "1.zarr/v")[3] = 5
+    with pytest.raises(sidr.SidrError, match="has changed"):
+        result.compute()
+
+
 def test_a_task_carries_only_its_own_pins(tmp_path, monkeypatch):
     monkeypatch.setattr(zarr_remote, "_MOST_ASKED", 4)
     fill(path := tmp_path / "in.zarr", 1, 1000)

@@ -128,16 +128,21 @@ def each_group(array, rules, boundary, func, new_shape=(), *others):
     return result.squeeze(tuple(n for n, dim in enumerate(array.dims) if rules.get(dim) is ...))
 
 
-def _full_window(rules):
-    sizes = [rule.size for rule in rules.values() if isinstance(rule, Rolling)]
-    return math.prod(sizes) if sizes else 0
+def _needed(array, rules, cells):
+    """The default of ``min_count``: every cell that the group has if no end cuts its windows."""
+    own = [rules[dim] for dim in array.dims if dim in rules]
+    windows = [rule.size for rule in own if isinstance(rule, Rolling)]
+    if max(windows, default=0) <= 1:
+        return max(windows, default=0)
+    lengths = zip(own, cells.shape, strict=True)
+    return math.prod(rule.size if isinstance(rule, Rolling) else n for rule, n in lengths)
 
 
 def reduction(array, rules, boundary, name, skipna=True, min_count=None, **options):
     """One of the reductions that NumPy has a function for."""
-    least = _full_window(rules) if min_count is None else min_count
 
     def func(cells):
+        least = _needed(array, rules, cells) if min_count is None else min_count
         valid = cells[~np.isnan(cells)]
         if not cells.size or valid.size < least or (not skipna and valid.size < cells.size):
             return np.nan
@@ -171,7 +176,7 @@ def sort(array, rules, boundary):
 def weighted(array, rules, boundary, name, weights):
     def func(cells, factors):
         valid = ~np.isnan(cells)
-        if not cells.size or valid.sum() < _full_window(rules):
+        if not cells.size or valid.sum() < _needed(array, rules, cells):
             return np.nan
         total, mass = np.sum(cells[valid] * factors[valid]), np.sum(factors[valid])
         return total if name == "sum" else total / mass if mass else np.nan

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from dask_sidr.expression.positions import (
     span,
     union,
 )
+from dask_sidr.expression.retyping import as_declared, retyped
 from dask_sidr.expression.sources import AnySource, DaskChunks, part
 from dask_sidr.expression.steps import Slot
 from dask_sidr.io.read.buffers import borrow_buffers
@@ -109,6 +111,8 @@ class TreeReader(ExitStack):
         self._roles = itertools.count()
         self._expected: deque[Reads] = deque()
         self._ahead_bytes = 0
+        # Whether some Dask chunk has turned out to have another dtype than it declares.
+        self._misdeclared = False
 
     def expect(self, turns: Sequence[Sequence[Node]], ahead_bytes: int) -> None:
         """Say which trees the next calls of ``fetch`` get, so that their bytes are asked for."""
@@ -148,6 +152,7 @@ class TreeReader(ExitStack):
             if values.shape != (shape := tuple(map(len, positions))):
                 raise SidrRuntimeError(f"a read of shape {shape} returned shape {values.shape}")
             self._latest[key] = positions, values
+            self._misdeclared |= isinstance(source, DaskChunks) and values.dtype != source.dtype
         return self._latest[key][1]
 
     def _to_come(self, key: tuple[int, int]) -> tuple:
@@ -163,7 +168,19 @@ class TreeReader(ExitStack):
     def evaluate(self, trees: Sequence[Node]) -> list[np.ndarray]:
         self._roles = itertools.count()
         with np.errstate(all="ignore"):
-            return [self._values(tree) for tree in trees]
+            if not self._misdeclared:
+                return [self._values(tree) for tree in trees]
+            actual = [retyped(tree, self._as_fetched) for tree in trees]
+            pairs = zip(trees, actual, strict=True)
+            return [as_declared(self._values(real), tree, real) for tree, real in pairs]
+
+    def _as_fetched(self, view: View) -> View:
+        """Return the view with the dtype that its values turned out to have."""
+        values, _ = fetched = self._fetched[id(view)]
+        if isinstance(view.source, DaskChunks) and values.dtype != view.dtype:
+            view = replace(view, source=replace(view.source, dtype=values.dtype))
+            self._fetched[id(view)] = fetched
+        return view
 
     def _empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         return self._buffers.array(f"step {next(self._roles)}", shape, dtype)

@@ -18,19 +18,21 @@ from dask_sidr.expression.positions import (
     chunks_holding,
     shifted,
 )
+from dask_sidr.expression.snapshots import shared_snapshot
 from dask_sidr.io.read.source import Box, Read, Source
 from dask_sidr.kernels import workspace
 from dask_sidr.operators.indexing import outer
 
 
 class InMemory(Source):
-    """A NumPy array."""
+    """A NumPy array as it is now. One that comes with its token must never change."""
 
     sliceable = True
     decode_bytes = 0
 
     def __init__(self, array: np.ndarray, token: str | None = None) -> None:
-        self.array, self.token = array, token or tokenize(array)
+        self.token = token or tokenize(array)
+        self.array = array if token else shared_snapshot(array, self.token)
         self.shape, self.dtype = array.shape, array.dtype
         self.chunks = tuple((length,) for length in array.shape)
 
@@ -109,27 +111,43 @@ class DaskChunks:
         return nullcontext(partial(self._take, given))
 
     def _take(self, given: Mapping[tuple, Any], index: Sequence[Any]) -> np.ndarray:
-        """The product of ascending positions: a view if it is a box in one chunk."""
+        """Return the product of ascending positions: a view if it is a box in one chunk.
+
+        The values have the chunks' own dtype, which may not be the declared one.
+        """
         positions = [range(i.start, i.stop, i.step) if isinstance(i, slice) else i for i in index]
         routes = [
             list(_routes(*axis)) for axis in zip(positions, self.edges, self.first, strict=True)
         ]
-        out = None
+        parts = []
         for route in itertools.product(*routes):
             number, shape, source, target = zip(*route, strict=True) if route else [()] * 4
-            chunk = np.asarray(given[self.token, *number])
+            chunk = np.asanyarray(given[self.token, *number])
             if chunk.shape != shape:
                 raise SidrValueError(
                     f"a chunk of the Dask array {self.token} has shape {chunk.shape} where its "
                     f"chunks say {shape}; give the function that makes it the right chunks"
                 )
-            cells = chunk[(*outer(_explicit(source, shape)), ...)]
-            if all(len(along) == 1 for along in routes):
-                return cells.astype(self.dtype, copy=False)
-            out = workspace.empty(list(map(len, positions)), self.dtype) if out is None else out
+            parts.append((target, _unmasked(chunk[(*outer(_explicit(source, shape)), ...)])))
+        dtypes = {cells.dtype for _, cells in parts}
+        dtype = dtypes.pop() if len(dtypes) == 1 else np.result_type(*dtypes)
+        dtype = self.dtype if np.can_cast(dtype, self.dtype, "equiv") else dtype
+        if len(parts) == 1:
+            return parts[0][1].astype(dtype, copy=False)
+        shape = list(map(len, positions))
+        out = np.empty(shape, dtype) if dtype.hasobject else workspace.empty(shape, dtype)
+        for target, cells in parts:
             out[target] = cells
-        assert out is not None
         return out
+
+
+def _unmasked(cells: np.ndarray) -> np.ndarray:
+    """Return a plain array in which masked cells are NaN or NaT."""
+    if not isinstance(cells, np.ma.MaskedArray) or not np.ma.is_masked(cells):
+        return np.asarray(cells)
+    if cells.dtype.kind in "mM":
+        return cells.filled(cells.dtype.type("NaT"))
+    return (cells.astype(float) if cells.dtype.kind in "biu" else cells).filled(np.nan)
 
 
 def _routes(positions: Positions, edges: np.ndarray, first: int) -> Iterator[tuple]:

@@ -1,6 +1,6 @@
 """Recovers the tree behind a Dask array from the layers of its graph.
 
-A layer is understood only if its function is known by name to be cell-wise, since
+A layer is understood only if its very function is known to be cell-wise, since
 ``map_blocks(np.cumsum)`` makes a layer of the same form. Any other layer becomes a leaf whose
 chunks Dask computes.
 """
@@ -66,7 +66,9 @@ def trace(graph: Any, name: str, dtype: np.dtype, chunks: Chunks) -> Node:
         require(found == chunks)
     except (Untraceable, RecursionError):
         return tracer.leaf(name, dtype, chunks)
-    return node if node.dtype == dtype else cellwise(cast, node, dtype=dtype)
+    # A declared dtype that cannot hold what the steps give is not the dtype of the chunks.
+    widens = node.dtype != dtype and np.can_cast(node.dtype, dtype)
+    return cellwise(cast, node, dtype=dtype) if widens else node
 
 
 class _Tracer:
@@ -107,7 +109,7 @@ class _Tracer:
             layer, needed = self._graph.layers.get(each), self._graph.dependencies.get(each, set())
             if hasattr(type(layer), "traced"):
                 continue
-            if not needed and not each.startswith(_GENERATED) and not _holds_arrays(layer):
+            if not needed and not _is_generated(each, layer) and not _holds_arrays(layer):
                 return True
             due += needed - seen
             seen |= needed
@@ -178,7 +180,7 @@ class _Tracer:
                 require(
                     isinstance(value, _SCALARS) or (type(value) is np.ndarray and not value.ndim)
                 )
-                values.append(value)
+                values.append(value.copy() if isinstance(value, np.ndarray) else value)
                 continue
             # A block is given to the function as it is, so its axes must be the last, in order.
             require(own == labels[len(labels) - len(own) :] and value in self._graph.layers)
@@ -205,22 +207,27 @@ def _cellwise_functions(function: Callable, options: dict) -> list[tuple[Callabl
         rest = dict(options)
         dtype, inner = np.dtype(rest.pop("enforce_dtype")), rest.pop("enforce_dtype_function")
         return [*_cellwise_functions(inner, rest), (cast, {"dtype": dtype})]
-    plain = isinstance(function, np.ufunc) and function.signature is None and function.nout == 1
-    require(
-        plain
-        or getattr(function, "is_cellwise", False) is True
-        or any(function is known for known in _CELLWISE)
-    )
+    require(is_cellwise(function))
     require(all(isinstance(value, _SCALARS | np.dtype) for value in options.values()))
     require(options.keys().isdisjoint(("where", "out", "copy")))
     return [(function, options)]
+
+
+def is_cellwise(function: Callable) -> bool:
+    """Return whether each cell of the function's result is known to depend on one cell alone."""
+    if isinstance(function, np.ufunc):
+        return function.signature is None and function.nout == 1
+    marked = getattr(function, "is_cellwise", False) is True
+    return marked or any(function is known for known in _CELLWISE)
 
 
 def _tried(function: Callable, values: list, options: dict) -> Node:
     nodes = [value for value in values if isinstance(value, Node)]
     require(nodes and all(node.dtype.kind in "biufcmM" for node in nodes))
     require(function is not np.where or len(values) == 3)
-    if function is cast and nodes[0].dtype == options["dtype"]:
+    # Dask's chunks may have another dtype than they declare, so a cast of them is never idle.
+    idle = function is cast and nodes[0].dtype == options["dtype"]
+    if idle and not any(getattr(view.source, "obstacle", None) for view in nodes[0].views()):
         return nodes[0]
     try:
         node: Any = cellwise(function, *values, **options)
@@ -232,6 +239,10 @@ def _tried(function: Callable, values: list, options: dict) -> Node:
 
 def _value(task: Any) -> Any:
     return task.value if isinstance(task, DataNode) else task
+
+
+def _is_generated(name: str, layer: object) -> bool:
+    return key_split(name) in _GENERATED or names.generated_chunks(layer) is not None
 
 
 def _holds_arrays(layer: Any) -> bool:

@@ -1,19 +1,44 @@
 """Between xarray variables, however they are stored, and the bare arrays of the engine."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import cftime
+import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dask_sidr.compat.xarray import in_memory
-from dask_sidr.inspection import first_date
+from dask_sidr.compat.xarray import in_memory, unread_data
+from dask_sidr.expression.snapshots import snapshot
+from dask_sidr.inspection import Labelled, first_date
 from dask_sidr.planner.budget import Budget
 
 _CHUNK_BYTES = 32 * 2**20
+
+
+def as_it_is_now(obj: Labelled, dims: Collection[Hashable]) -> Labelled:
+    """Return a copy of ``obj`` that later changes to ``obj`` do not reach.
+
+    Of a Dataset, only the variables along some of ``dims`` are kept from changes.
+    """
+    obj = obj.copy(deep=False)
+    if isinstance(obj, xr.DataArray):
+        variables = [obj.variable]
+    else:
+        variables = [obj.variables[n] for n, a in obj.data_vars.items() if {*a.dims} & {*dims}]
+    for variable in variables:
+        data = unread_data(variable)
+        if isinstance(data, np.ndarray):
+            variable.data = snapshot(data)
+        elif isinstance(data, da.Array):
+            # Assigning to a part of a Dask array replaces the graph inside that very object.
+            variable.data = data.copy()
+        elif not in_memory(variable):
+            # A selection has a cache of its own, which is where an assignment would go.
+            variable.data = unread_data(variable[...])
+    return obj
 
 
 def bare(variable: xr.Variable, budget: Budget) -> Any:

@@ -1,0 +1,75 @@
+"""Dask arrays whose chunks may not have the dtype that the array declares.
+
+Dask takes the word of whoever calls ``map_blocks`` or ``apply_ufunc`` for the dtype, and never
+checks it. A query is planned for the declared dtype, and its chunks are never cast to it at a loss.
+"""
+
+import functools
+from collections.abc import Mapping
+
+import dask.array as da
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph, Layer
+from dask.task_spec import Task
+from dask.utils import key_split
+
+from dask_sidr.compat import dask as names
+from dask_sidr.expression.tracing import is_cellwise
+
+_TRUSTED_PACKAGES = ("dask", "dask_sidr", "toolz", "cytoolz", "_operator")
+
+
+def declaring_step(array: np.ndarray | da.Array) -> str | None:
+    """Return the name of a step whose declared dtype decides the array's, or None.
+
+    Such a step runs a function that is not Dask's own. A later comparison or ``astype`` settles
+    the dtype, and so does a query.
+    """
+    if not isinstance(array, da.Array) or not isinstance(graph := array.dask, HighLevelGraph):
+        return None
+    due, seen = [array.name], {array.name}
+    for name in due:
+        layer = graph.layers.get(name)
+        if layer is None or _settles_dtype(layer):
+            continue
+        if not _is_trusted(layer):
+            return key_split(name)
+        due += sorted(graph.dependencies[name] - seen)
+        seen |= graph.dependencies[name]
+    return None
+
+
+def widened(array: np.ndarray | da.Array) -> np.ndarray | da.Array:
+    """Return the array as float64 if it only declares integers, since it may hold NaN."""
+    return array.astype(float) if array.dtype.kind in "iu" and declaring_step(array) else array
+
+
+def _settles_dtype(layer: Layer) -> bool:
+    call, noted = names.blockwise_call(layer), layer.collection_annotations or {}
+    is_query = type(layer).__module__.startswith("dask_sidr.")
+    is_truth = noted.get("dtype") == np.dtype(bool)
+    return is_query or is_truth or (call is not None and call[0] is names.astype)
+
+
+def _is_trusted(layer: Layer) -> bool:
+    if call := names.blockwise_call(layer):
+        function, _, options, _ = call
+        # Dask begins each of its reductions with a call that keeps the dimensions.
+        reduces = options.get("keepdims") is True
+        return reduces or function is np.transpose or is_cellwise(function) or _is_dasks(function)
+    if names.from_array_chunks(layer) or names.generated_chunks(layer):
+        return True
+    return layer.is_materialized() and _runs_dasks_function(layer)
+
+
+def _runs_dasks_function(layer: Mapping) -> bool:
+    task = next(iter(layer.values()), None)
+    function = task.func if isinstance(task, Task) else None
+    function = task[0] if isinstance(task, tuple) and task else function
+    return not callable(function) or function is np.broadcast_to or _is_dasks(function)
+
+
+def _is_dasks(function: object) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__module__", None)).partition(".")[0] in _TRUSTED_PACKAGES

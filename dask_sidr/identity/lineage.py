@@ -30,7 +30,7 @@ from dask_sidr.identity import format2
 from dask_sidr.identity.contents import Known, known_behind, values_in_graph
 from dask_sidr.identity.derivation import Derivation
 from dask_sidr.io.fingerprint import fingerprint
-from dask_sidr.io.read.stored import StoredSource
+from dask_sidr.io.read.stored import ObjectVersions, StoredSource
 from dask_sidr.io.stores import lasting_name
 from dask_sidr.io.write.provenance import AxisDigests, Outline, Selection
 from dask_sidr.planner.axes import Axis
@@ -311,7 +311,9 @@ def _grouped(rule: Axis, outputs: np.ndarray) -> tuple[Positions, str]:
 
 
 def _stored(
-    positions: Sequence[Positions], edges: Sequence[np.ndarray], versions: np.ndarray
+    positions: Sequence[Positions],
+    edges: Sequence[np.ndarray],
+    versions: np.ndarray | ObjectVersions,
 ) -> Iterator[object]:
     """Yield where the positions lie in the files or chunks that they meet, and their versions."""
     met = []

@@ -15,6 +15,7 @@ from typing import Self
 
 from dask_sidr.errors import SidrValueError
 from dask_sidr.io.fingerprint import fingerprint
+from dask_sidr.io.formats.zarr_objects import is_denial
 from dask_sidr.io.write.output_path import OutputPath
 from dask_sidr.io.write.sink import Grids, Position
 
@@ -161,8 +162,10 @@ def is_unfinished(location: OutputPath) -> bool:
     """Return whether a job's store is at ``location``, and is not known to have all its blocks."""
     try:
         record = Record.load(location)
-    except PermissionError:  # A bucket that may not be listed says so of a key that is absent.
-        return False
+    except Exception as error:
+        if is_denial(error):  # A bucket that may not be listed says so of a key that is absent.
+            return False
+        raise
     if record is None:
         return False
     # A web server has no listings, so there the seal alone decides.

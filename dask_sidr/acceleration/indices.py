@@ -8,7 +8,7 @@ import xarray as xr
 
 from dask_sidr.acceleration.calls import Call, Decline, is_plain
 from dask_sidr.acceleration.chunks import Dims, rechunked
-from dask_sidr.acceleration.engine import Along, expanded, reduced
+from dask_sidr.acceleration.engine import Along, expanded, reduced, widened
 from dask_sidr.acceleration.templates import filled, stand_in, template_of
 from dask_sidr.compat import hooks
 from dask_sidr.compat.dask import dtype_before_cast
@@ -66,7 +66,11 @@ def _percentiles(call: Call) -> xr.DataArray:
     steps = np.arange(len(codes))
     axis = calendars.members(len(codes), len(kept), codes, steps, given["window"] // 2)
     statistic = statistic_of("quantile", template["percentiles"].values / 100, method)
-    values = reduced(array.variable, [Along(("time",), axis, ("dayofyear",))], statistic)
+    values = reduced(widened(array.variable), [Along(("time",), axis, ("dayofyear",))], statistic)
+    if values.dtype != array.dtype:
+        # xclim declares the dtype of its input, but its chunks are float64. Rounding them would
+        # move cells to the other side of a threshold.
+        values = values.copy(data=values.data.map_blocks(np.asarray, dtype=array.dtype))
     found = xr.DataArray(values, {"dayofyear": kept}).rename(quantile="percentiles")
     if len(kept) < len(days):
         found = hooks.xclim_calendar().adjust_doy_calendar(found, array)
@@ -80,8 +84,10 @@ def _by_step(call: Call) -> xr.DataArray:
         raise Decline("its thresholds are not NumPy's real numbers")
     template = _template(call)
     by_day = hooks.xclim_calendar().adjust_doy_calendar(by_day, array)
+    if (wide := widened(by_day.variable)).dtype != by_day.dtype:
+        template = template.copy(data=template.data.astype(wide.dtype))
     positions = by_day.indexes["dayofyear"].get_indexer(array.time.dt.dayofyear.values)
-    ours = expanded(by_day.variable, "dayofyear", "time", positions)
+    ours = expanded(wide, "dayofyear", "time", positions)
     # xclim takes its chunks from lazy thresholds, and loaded ones must not cut the data later.
     steps = array.variable[{dim: 0 for dim in array.dims if by_day.chunks and dim != "time"}]
     return filled(template, lambda _: rechunked(ours, [steps, by_day.variable]))

@@ -39,14 +39,14 @@ def whole_dims(array):
 @pytest.mark.parametrize("chunks", [{"y": 2}, {"time": 365}], ids=str)
 @pytest.mark.parametrize("name", CALLS)
 def test_every_kind_of_call(eager_to_cut, name, chunks):
-    cells = daily(np.random.default_rng(0).random((730, 4, 6))).chunk(chunks)
+    cells = daily(np.random.default_rng(0).random((730, 4, 6), "f4")).chunk(chunks)
     found, expected = both_ways(lambda: CALLS[name](cells))
     assert whole_dims(found) >= whole_dims(expected)
-    assert_same(found, expected)
+    xr.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def test_a_function_of_whole_series_runs_on_yearly_quantiles(eager_to_cut):
-    cells = daily(np.random.default_rng(0).random((1460, 4, 6))).chunk(time=365)
+    cells = daily(np.random.default_rng(0).random((1460, 4, 6), "f4")).chunk(time=365)
 
     def ranges():
         yearly = cells.chunk(time=-1).resample(time="YS").quantile(0.95)

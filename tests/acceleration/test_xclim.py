@@ -134,3 +134,19 @@ def test_runs_and_windows_stay_xclims_where_a_querys_differ(tasmax, select, tmp_
     assert_same(*both_ways(lambda: cells.resample(time="MS").mean()))
     assert_same(*both_ways(lambda: cells.groupby("time.month").max()))
     assert_same(*both_ways(lambda: cells.rolling(time=3).max()))
+
+
+@pytest.mark.parametrize("calendar", ["standard", "noleap"])
+def test_thresholds_of_float32_data_are_not_rounded(calendar):
+    """The data takes neighbouring values, so a rounded threshold would equal one of them."""
+    pytest.importorskip("xclim")
+    from xclim.core.calendar import percentile_doy, resample_doy
+
+    time = xr.date_range("2003", "2004-12-31", calendar=calendar)
+    steps = np.random.default_rng(0).integers(0, 9, (time.size, 2))
+    cells = xr.DataArray((300 + steps * 2.0**-15).astype("f4"), {"time": time}, ("time", "site"))
+    cells = cells.chunk(time=400)
+    found, expected = both_ways(lambda: percentile_doy(cells, per=90))
+    assert_same(found, expected, rtol=1e-12)
+    above = lambda: cells > resample_doy(percentile_doy(cells, per=90) + 2.0**-20, cells)  # noqa: E731
+    assert_same(*both_ways(lambda: above().resample(time="YS").sum()))

@@ -20,6 +20,7 @@ from dask_sidr.graph.arrays import ArrayQuery, Data, Rules
 from dask_sidr.graph.inputs import Input
 from dask_sidr.operators import table
 from dask_sidr.operators.aggregate import Aggregate
+from dask_sidr.operators.algebraic import Divisor
 from dask_sidr.operators.cellwise import Copy
 from dask_sidr.operators.reducer import as_times, float_like, missing
 from dask_sidr.operators.statistic import Statistic
@@ -69,7 +70,9 @@ def anomaly_array(
         period = Input.combining(source.tree.select(index), source)
     # The user's keyblocks are those of the result.
     first = ArrayQuery(period, axes, replace(budget, keyblocks=None))
-    moments = [Input.of_chunks(array) for array in _moments(first, standardize)]
+    moments = [
+        Input.of_chunks(array) for array in _moments(first, standardize, period is not source)
+    ]
     mean, *spread = (_looked_up(each.tree, lookups) for each in moments)
     tree = cellwise(
         np.subtract, source.tree, cellwise(as_times, mean, dtype=native) if is_span else mean
@@ -84,17 +87,21 @@ def anomaly_array(
     return first.identify(second.compile(Copy("anomaly", dtype), "anomaly"), operator)
 
 
-def _moments(query: ArrayQuery, with_spread: bool) -> list[da.Array]:
+def _moments(query: ArrayQuery, with_spread: bool, has_baseline: bool) -> list[da.Array]:
     """The mean and the standard deviation in float64, so that they are not rounded before use."""
     names = ["mean", "std"][: 1 + with_spread]
-    reducers = [table.build([Statistic(name)], query.setting) for name in names]
+    reducers = [table.build([Statistic("mean")], query.setting)]
+    if with_spread:
+        reducers.append(Divisor(table.OPERATORS["std"], Statistic("std"), query.setting))
     for reducer in reducers:
         reducer.dtype = np.dtype(np.float64)
     both = query.compile(Aggregate(reducers) if with_spread else reducers[0], ("float64", names))
     arrays = [both[field] for field in both.dtype.names] if with_spread else [both]
+    # A cell differs from a constant's mean only by rounding in 64 bits, or outside a baseline.
+    differs = with_spread and (has_baseline or query.input.dtype.itemsize >= 8)
+    options = {"dtype": "f8"} | ({"no spread": "missing"} if differs else {})
     return [
-        query.identify(a, {"name": name, "dtype": "f8"})
-        for a, name in zip(arrays, names, strict=True)
+        query.identify(a, {"name": name, **options}) for a, name in zip(arrays, names, strict=True)
     ]
 
 

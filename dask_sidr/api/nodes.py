@@ -13,7 +13,7 @@ from dask_sidr.api.bounds import with_intervals
 from dask_sidr.errors import SidrError, SidrValueError
 from dask_sidr.inspection import Labelled, named_variables
 from dask_sidr.labels.results import NodeQuery
-from dask_sidr.labels.variables import is_text
+from dask_sidr.labels.variables import as_it_is_now, is_text
 from dask_sidr.planner.budget import Budget
 from dask_sidr.rules.groupings import check_names, replaced_dims, resolve, swapped
 from dask_sidr.rules.intervals import at_middles
@@ -26,7 +26,8 @@ Rules = Mapping[Hashable, object]
 def node_query(obj: Labelled, rules: Rules, boundary: str, budget: Budget) -> NodeQuery:
     obj, rules = _with_maps(obj, rules)
     check_names([obj], rules)
-    given, swaps = obj.copy(deep=False), replaced_dims(obj, rules)
+    swaps = replaced_dims(obj, rules)
+    given = as_it_is_now(obj, {*rules, *swaps})
     obj = with_intervals(swapped(given, swaps), rules)
     groupings = {dim: resolve(obj, dim, rule, boundary) for dim, rule in rules.items()}
     if isinstance(obj, xr.DataArray):

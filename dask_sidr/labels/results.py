@@ -12,6 +12,7 @@ import xarray as xr
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.expression.declared import widened
 from dask_sidr.graph import arrays
 from dask_sidr.graph.lookups import Lookup, anomaly_array
 from dask_sidr.inspection import Labelled, first_date
@@ -157,6 +158,8 @@ class NodeQuery:
     ) -> list[xr.Variable]:
         """One stage. Only a statistic that is alone may have an operand."""
         values, origin = self._numbers(old)
+        if all(OPERATORS[each.name].in_floats for each in statistics):
+            values = values.copy(deep=False, data=widened(values.data))
         given, operand = statistics[0].operand, None
         if given is not None:
             operand, operand_origin = self._numbers(given.variable)

@@ -35,6 +35,8 @@ class OperatorSpec:
     interpolates: bool = True
     # Whether it takes neighbouring cells for consecutive times, and so must know where time jumps.
     consecutive: bool = False
+    # Whether integers give the same result if they are first cast to float64.
+    in_floats: bool = False
     # What follows its name in the command line's help. None keeps it off the command line.
     usage: str | None = ""
 

@@ -39,6 +39,7 @@ _SPREAD: dict[str, Any] = {
     "operand": "weights",
     "with_operand": {_REAL: Moments},
     "monoids": (SPREAD,),
+    "in_floats": True,
     "dtype": lambda dtype: np.empty(0, float_like(dtype)).real.dtype,
 }
 _TRUTH: dict[str, Any] = {"interpolates": False, "power": 0}
@@ -112,6 +113,7 @@ _SPECS = (
         usage=":weights=VARIABLE",
         monoids=(TOTAL,),
         value=mean,
+        in_floats=True,
         least=0,
         in_place=True,
         **_LEVEL,
@@ -151,7 +153,7 @@ _SPECS = (
         named=True,
         **_SPREAD,
     ),
-    OperatorSpec("median", _QUANTILES, "median", "median", **_LEVEL),
+    OperatorSpec("median", _QUANTILES, "median", "median", in_floats=True, **_LEVEL),
     OperatorSpec(
         "quantile",
         _QUANTILES,
@@ -160,6 +162,7 @@ _SPECS = (
         usage=":0.1,0.9:method=nearest",
         dtype=lambda _: np.dtype(np.float64),
         coords=arguments.quantile_labels,
+        in_floats=True,
         **_LEVEL,
     ),
     OperatorSpec(

@@ -88,10 +88,8 @@ def _lined_up(what: str, given: object, node: NodeQuery) -> xr.DataArray:
     }
     array = swapped(given, labelled)
     assert isinstance(array, xr.DataArray)
-    for dim in array.dims:
-        obj = node.given if dim in node.swaps else node.obj
-        if dim in obj.sizes:
-            array = aligned("weights" if what == "weights" else "other's values", array, obj, dim)
+    grid = swapped(node.given, {d: name for d, name in node.swaps.items() if d not in array.dims})
+    array = aligned("weights" if what == "weights" else "other's values", array, grid)
     dims = [node.swaps.get(dim, dim) for dim in array.dims]
     added = {dim for dim in dims if dim not in node.obj.sizes}
     coords = {n: c.variable for n, c in array.coords.items() if c.dims and set(c.dims) <= added}

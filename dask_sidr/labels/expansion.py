@@ -1,9 +1,9 @@
 """The way back from groups to cells: ``expand``, and the baseline of an anomaly."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from dask_sidr import checks
@@ -16,8 +16,11 @@ from dask_sidr.labels.metadata import result_encoding
 from dask_sidr.labels.reshaping import joined, unmerged
 from dask_sidr.labels.variables import bare
 from dask_sidr.planner.budget import Budget
-from dask_sidr.rules.alignment import positions_in
+from dask_sidr.rules.alignment import Positions, is_longitude, matched
 from dask_sidr.rules.rule import Grouping, Groupings
+
+_CALENDARS = {"gregorian": "standard", "proleptic_gregorian": "standard", "julian": "standard"}
+_CYCLE_KEYS = ("cycle_calendar", "cycle_leap")
 
 
 def expanded(obj: Labelled, groupings: Groupings, stat: object, budget: Budget) -> Labelled:
@@ -65,14 +68,17 @@ def _expanded(
             f"expand takes numbers, dates or durations, not {stat.dtype}; convert them"
         )
     for grouping in groupings.values():
+        for dim, own in grouping.all_labels.items():
+            _check_days(dim, own, stat)
         if grouping.inner_labels is not None:
             stat = _with_parts_joined(stat, grouping)
     inner = {dim for grouping in groupings.values() for dim in grouping.merged}
     outer = [g.dim for g in groupings.values() if not set(g.merged).isdisjoint(dims)]
     flat = list(dict.fromkeys(dim for dim in (*dims, *outer) if dim not in inner))
-    lookups = [_lookup(obj, dim, groupings, labels, stat) for dim in flat]
-    matched = {stat.dims[each.axis] for each in lookups if each.axis is not None}
-    added = [dim for dim in stat.dims if dim not in matched]
+    found = _positions(obj, flat, groupings, labels, stat)
+    lookups = [_lookup(obj.sizes[dim], dim, groupings.get(dim), stat, found) for dim in flat]
+    used = {stat.dims[each.axis] for each in lookups if each.axis is not None}
+    added = [dim for dim in stat.dims if dim not in used]
     for dim in (dim for dim in added if dim in dims or (dim in obj.coords and obj[dim].ndim)):
         raise SidrValueError(
             f"the statistic has the dimension {dim!r}, which the groups do not; pass one value "
@@ -105,49 +111,121 @@ def _with_parts_joined(stat: xr.DataArray, grouping: Grouping) -> xr.DataArray:
     return xr.DataArray(joined(stat.variable, parts), coords, name=stat.name, attrs=stat.attrs)
 
 
-def _lookup(
+def _positions(
     obj: Labelled,
-    dim: Hashable,
+    dims: Sequence[Hashable],
     groupings: Groupings,
     labels: Mapping[Hashable, xr.Variable],
     stat: xr.DataArray,
+) -> Positions:
+    """Return where each group, and each cell of the other dimensions, is in the statistic."""
+    sizes = {dim: obj.sizes[dim] for dim in dims if dim not in groupings}
+    grouped = [groupings[d] for d in dims if d in groupings and groupings[d].dimension != "dropped"]
+    for grouping in grouped:
+        if grouping.out_dim not in stat.dims:
+            raise SidrValueError(
+                f"the statistic lacks the dimension {grouping.out_dim!r}, along which the groups "
+                f"of {grouping.dim!r} lie; it has {checks.listed(stat.dims)}. Compute it with the "
+                "same rule, or rename one"
+            )
+        sizes[grouping.out_dim] = grouping.stretch_to or grouping.axis.n_out
+    # A coordinate that also spans a grouped dimension is not in the result, but still places cells.
+    placing = {n: c for n, c in obj.coords.variables.items() if n in stat.coords and c.ndim > 1}
+    placing = {
+        n: c
+        for n, c in placing.items()
+        if not any(g.dim in c.dims and g.out_dim == g.dim for g in grouped)
+    }
+    positions = matched("the statistic", stat, {**placing, **labels}, sizes)
+    for grouping in (each for each in grouped if each.out_dim in positions):
+        dim = grouping.out_dim
+        if dim not in stat.indexes or dim not in labels:
+            continue
+        ours = (labels[dim] if grouping.labels is None else grouping.labels).to_index()
+        if grouping.dimension == "kept" and not is_longitude(dim, labels[dim]):
+            _check_frequency(dim, ours, stat.indexes[dim], positions[dim], obj.indexes[dim])
+        elif stat[dim].attrs.get("cycle_leap") == "interpolate" and 366 not in stat.indexes[dim]:
+            # Days that were not stretched end on the year's last day, which is then day 366 too.
+            positions[dim][ours == 366] = stat.indexes[dim].get_indexer([365])
+    return positions
+
+
+def _check_days(dim: Hashable, ours: xr.Variable, stat: xr.DataArray) -> None:
+    """Refuse a statistic whose days of the year were numbered in another way than the rule's."""
+    theirs = stat.coords[dim].attrs if dim in stat.coords else {}
+    recorded = all(key in attrs for key in _CYCLE_KEYS for attrs in (ours.attrs, theirs))
+    if recorded and _numbering(ours.attrs) != _numbering(theirs):
+        said, due = (
+            f"leap={attrs['cycle_leap']!r} in the {attrs['cycle_calendar']} calendar"
+            for attrs in (theirs, ours.attrs)
+        )
+        raise SidrValueError(
+            f"the statistic numbers its days by {said}, and this query by {due}, so one number "
+            "means different dates; give both cycles the same leap. If the calendars differ, "
+            "pass leap='date' to both, or call convert_calendar on one record first"
+        )
+
+
+def _numbering(attrs: Mapping[Hashable, str]) -> str:
+    calendar = attrs["cycle_calendar"]
+    if attrs["cycle_leap"] == "date" and calendar != "360_day":
+        return "all_leap"
+    return _CALENDARS.get(calendar, calendar)
+
+
+def _check_frequency(
+    dim: Hashable, ours: pd.Index, theirs: pd.Index, found: np.ndarray, cells: pd.Index
+) -> None:
+    """Refuse a statistic of longer or shorter bins than ours, some of which share our labels.
+
+    ``found`` has the position of each of our labels among theirs, or -1. ``cells`` has the labels
+    of the input.
+    """
+    if not (found >= 0).any() or not ours.is_monotonic_increasing:
+        return
+    step = ours.freq if isinstance(ours, pd.DatetimeIndex) else None
+    spare = theirs[np.setdiff1d(np.arange(len(theirs)), found)]
+    # A bin may be labelled by either of its ends, so the input's own labels show how far it goes.
+    low, high = min(ours[0], cells.min()), max(ours[-1], cells.max())
+    shorter = ((spare > low) & (spare < high)).any()
+    neighbours = ((found[1:] >= 0) & (found[:-1] >= 0)).any()
+    if not neighbours and step is not None:
+        neighbours = theirs.isin([ours[0] - step, ours[-1] + step]).any()
+    # Only among several of our groups, or of theirs at a known step, can a longer one be told.
+    telling = len(ours) > 1 or (step is not None and len(theirs) > 1)
+    longer = telling and not neighbours and not _is_one_of_our_bins(ours, theirs)
+    if shorter or longer:
+        raise SidrValueError(
+            f"the statistic seems to be of {'shorter' if shorter else 'longer'} groups along "
+            f"{dim!r} than the rule's; expand it with the rule that made it. If it is a selection "
+            "from a result of this rule, reindex it to that result's labels"
+        )
+
+
+def _is_one_of_our_bins(ours: pd.Index, theirs: pd.Index) -> bool:
+    """Return whether a lone label is of our frequency, or else of a year or more, like ours."""
+    if len(theirs) > 1 or not isinstance(ours, pd.DatetimeIndex | xr.CFTimeIndex):
+        return False
+    if theirs.freq is not None:
+        return bool(theirs.freq == ours.freq)
+    return bool(ours[1] - ours[0] >= pd.Timedelta(days=360))
+
+
+def _lookup(
+    length: int, dim: Hashable, grouping: Grouping | None, stat: xr.DataArray, found: Positions
 ) -> Lookup:
-    length, grouping = obj.sizes[dim], groupings.get(dim)
     if grouping is None:
-        if dim not in stat.dims:
-            return Lookup(length)
-        found = _matched(obj.indexes.get(dim), length, stat, dim)
-        return Lookup(length, stat.dims.index(dim), found)
+        return (
+            Lookup(length, stat.dims.index(dim), found.get(dim))
+            if dim in stat.dims
+            else Lookup(length)
+        )
     if grouping.dimension == "dropped":
         return Lookup(length)
     name, owners = grouping.out_dim, grouping.owners()
-    if name not in stat.dims:
-        raise SidrValueError(
-            f"the statistic lacks the dimension {name!r}, along which the groups of {dim!r} lie; "
-            f"it has {checks.listed(stat.dims)}. Compute it with the same rule, or rename one"
-        )
-    own = labels[name].to_index() if name in labels and labels[name].dims == (name,) else None
-    found = _matched(own, grouping.stretch_to or grouping.axis.n_out, stat, name)
-    if found is not None:
-        owners = np.append(found, -1)[owners]
+    if name in found:
+        owners = np.append(found[name], -1)[owners]
     return Lookup(len(owners), stat.dims.index(name), owners)
-
-
-def _matched(ours: Any, length: int, stat: xr.DataArray, dim: Hashable) -> np.ndarray | None:
-    """Where each of our labels is in the statistic, or -1. None if each is in its own place."""
-    theirs = stat.indexes.get(dim)
-    if ours is None or theirs is None:
-        if stat.sizes[dim] != length:
-            raise SidrValueError(
-                f"the statistic has length {stat.sizes[dim]} along {dim!r} where {length} is due, "
-                "and there are no labels to match; give both a coordinate"
-            )
-        return None
-    if ours.equals(theirs):
-        return None
-    if not theirs.is_unique:
-        raise SidrValueError(f"the statistic has a label of {dim!r} twice; keep one of each")
-    return positions_in(ours, theirs)
 
 
 def baseline_cells(obj: Labelled, baseline: object) -> dict[Hashable, np.ndarray]:

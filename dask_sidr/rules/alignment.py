@@ -1,49 +1,275 @@
-"""Lines up another array with the data, by label: weights, a second variable or a map."""
+"""The one rule that matches an operand to the data: weights, a map, a variable or a statistic.
 
-from collections.abc import Hashable
+Cells are matched by every coordinate that the two share along their common dimensions. Floats need
+agree only to float32 precision, and longitudes are compared on the circle. A dimension is matched
+by its index if both have one, else by the other coordinates along it, and else by position.
+"""
 
+from collections.abc import Collection, Hashable, Mapping
+from typing import NamedTuple
+
+import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from dask_sidr.compat.xarray import unread_data
 from dask_sidr.errors import SidrValueError
-from dask_sidr.inspection import Labelled
+from dask_sidr.inspection import Labelled, load_here
 
+EAST = ("degrees_east", "degree_east", "degrees_e", "degree_e", "degreese", "degreee")
 _ROUNDING = float(np.finfo(np.float32).eps)
+_TURN = 360.0
+
+Positions = dict[Hashable, np.ndarray]
+"""Along each dimension, every cell's position in the operand, or -1 if the operand lacks it.
+
+A dimension is left out if each cell is in its own place.
+"""
 
 
-def aligned(what: str, array: xr.DataArray, obj: Labelled, dim: Hashable) -> xr.DataArray:
-    """``array`` in the order of the labels of ``obj`` along ``dim``. ``what`` is a plural."""
-    ours, theirs = obj.indexes.get(dim), array.indexes.get(dim)
-    if ours is not None and theirs is not None and not ours.equals(theirs):
-        positions = positions_in(ours, theirs) if theirs.is_unique else np.full(len(ours), -1)
-        if (positions < 0).any():
-            raise SidrValueError(
-                f"{what} must have each label of {dim!r} once, which fails at "
-                f"{ours[np.argmax(positions < 0)]}; reindex them, or assign the data's labels"
-            )
-        return array.isel({dim: positions})
-    if array.sizes[dim] != obj.sizes[dim]:
+class _Shared(NamedTuple):
+    """A coordinate as the data have it and as the operand has it."""
+
+    ours: xr.Variable
+    theirs: xr.Variable
+    circular: bool
+
+    @property
+    def dims(self) -> set[Hashable]:
+        return {*self.ours.dims, *self.theirs.dims}
+
+
+def aligned(what: str, array: xr.DataArray, obj: Labelled) -> xr.DataArray:
+    """Return ``array`` on the grid of ``obj``, all of which it must cover."""
+    positions = matched(what, array, obj.coords.variables, obj.sizes)
+    for dim in (dim for dim, found in positions.items() if (found < 0).any()):
         raise SidrValueError(
-            f"{what} have length {array.sizes[dim]} along {dim!r}, and the data "
-            f"{obj.sizes[dim]}; give one for each position"
+            f"{what} must have each label of {dim!r} once, which fails at "
+            f"{obj.get_index(dim)[np.argmax(positions[dim] < 0)]}; reindex them to the data's grid"
         )
-    return array
+    return array.isel(positions)
 
 
-def positions_in(ours: pd.Index, theirs: pd.Index) -> np.ndarray:
-    """Where each of our labels is in theirs, or -1. Numbers need agree only as float32 would."""
-    exact = theirs.get_indexer(ours)
-    kinds = {ours.dtype.kind, theirs.dtype.kind}
-    if (exact >= 0).all() or "f" not in kinds or not kinds <= {*"iuf"} or theirs.empty:
-        return exact
+def matched(
+    what: str,
+    array: xr.DataArray,
+    coords: Mapping[Hashable, xr.Variable],
+    sizes: Mapping[Hashable, int],
+) -> Positions:
+    """Return where each cell of a grid is in ``array``, and refuse grids that contradict."""
+    sizes = {dim: sizes[dim] for dim in array.dims if dim in sizes}
+    shared = {
+        name: _Shared(ours, theirs, is_longitude(name, ours) or is_longitude(name, theirs))
+        for name, theirs in array.coords.variables.items()
+        if (ours := coords.get(name)) is not None
+        and all(sizes.keys() & set(each.dims) for each in (ours, theirs))
+        and not _is_same_array(ours, theirs)
+    }
+    positions: Positions = {}
+    indexed = [dim for dim in sizes if dim in array.indexes and dim in coords]
+    for dim in indexed:
+        if (index := shared.pop(dim, None)) and (found := _by_index(what, dim, index)) is not None:
+            positions[dim] = found
+    others = {name: _loaded(each, sizes) for name, each in shared.items()}
+    loose = sizes.keys() - indexed
+    for widest in sorted(others.values(), key=lambda each: -len(each.dims)):
+        if widest.dims <= loose:
+            loose -= widest.dims
+            along = [each for each in others.values() if each.dims <= widest.dims]
+            own = {dim: sizes[dim] for dim in sizes if dim in widest.dims}
+            positions |= _by_values(along, own, {dim: array.sizes[dim] for dim in own})
+    for dim in (d for d in sizes if d not in positions and array.sizes[d] != sizes[d]):
+        raise SidrValueError(
+            f"{what} cannot be matched: length {array.sizes[dim]} along {dim!r} where {sizes[dim]} "
+            "is due, with no coordinates that match the data's; give one value for each position"
+        )
+    for name in (name for name, each in others.items() if not _agrees(each, positions)):
+        raise SidrValueError(
+            f"the coordinate {name!r} of {what} contradicts the data's; put both on one grid. If "
+            f"{name!r} does not say which cell is which, remove it with drop_vars({name!r})"
+        )
+    return positions
+
+
+def _is_same_array(ours: xr.Variable, theirs: xr.Variable) -> bool:
+    """Return whether two coordinates are known to be equal without being read."""
+    a, b = unread_data(ours), unread_data(theirs)
+    same_graph = isinstance(a, da.Array) and isinstance(b, da.Array) and a.name == b.name
+    return ours.dims == theirs.dims and (a is b or same_graph)
+
+
+def _by_index(what: str, dim: Hashable, index: _Shared) -> np.ndarray | None:
+    ours, theirs = index.ours.to_index(), index.theirs.to_index()
+    if ours.equals(theirs):
+        return None
+    if not theirs.is_unique:
+        raise SidrValueError(
+            f"{what} must have each label of {dim!r} once, but {theirs[theirs.duplicated()][0]} "
+            "is there twice; keep one of each"
+        )
+    found = _positions_in(ours, theirs, index.circular)
+    lacking = found < 0
+    apart = lacking.size and lacking.all() and len(theirs)
+    if apart or (lacking.any() and _interleave(ours, theirs, found, index.circular)):
+        raise SidrValueError(
+            f"{what} must have each label of {dim!r} once, which fails at {ours[lacking][0]}: the "
+            f"labels there run from {theirs[0]} to {theirs[-1]} on another grid than the data's; "
+            "interpolate to the data's grid, or use the same rule for both"
+        )
+    return found
+
+
+def _loaded(coordinate: _Shared, dims: Collection[Hashable]) -> _Shared:
+    """Read a coordinate, at the first position of any dimension that is not a common one."""
+
+    def load(variable: xr.Variable) -> xr.Variable:
+        first = {dim: 0 for dim, n in variable.sizes.items() if dim not in dims and n}
+        variable = variable.to_base_variable().isel(first)
+        return xr.Variable(variable.dims, load_here(variable))
+
+    return _Shared(load(coordinate.ours), load(coordinate.theirs), coordinate.circular)
+
+
+def _by_values(
+    coords: list[_Shared], ours: Mapping[Hashable, int], theirs: Mapping[Hashable, int]
+) -> Positions:
+    """Return the positions that coordinates other than indexes give together, if they give any.
+
+    One grid must be a selection of the other's rows and columns, in any order.
+    """
+    if ours == theirs and all(_agrees(each, {}) for each in coords):
+        return {}
+    codes = [
+        _common_codes(a.set_dims(ours).values.ravel(), b.set_dims(theirs).values.ravel(), circular)
+        for a, b, circular in coords
+    ]
+    wanted, offered = (pd.MultiIndex.from_arrays(side) for side in zip(*codes, strict=True))
+    if not offered.is_unique:
+        return {}
+    cells = offered.get_indexer(wanted).reshape(tuple(ours.values()))
+    found = cells >= 0
+    if not found.any() or found.sum() < min(len(wanted), len(offered)):
+        return {}
+    places = np.unravel_index(cells[found], tuple(theirs.values()))
+    positions = {dim: np.full(length, -1) for dim, length in ours.items()}
+    for along, own, place in zip(positions.values(), found.nonzero(), places, strict=True):
+        along[own] = place
+    return positions
+
+
+def _agrees(coordinate: _Shared, positions: Positions) -> bool:
+    """Return whether a coordinate has the same values at the cells that were matched."""
+    found = {dim: positions[dim] for dim in coordinate.dims & positions.keys()}
+    ours = coordinate.ours.isel({d: at >= 0 for d, at in found.items()}, missing_dims="ignore")
+    theirs = coordinate.theirs.isel(
+        {dim: at[at >= 0] for dim, at in found.items()}, missing_dims="ignore"
+    )
+    sizes = {**ours.sizes, **theirs.sizes}
+    return _are_equal(
+        ours.set_dims(sizes).values, theirs.set_dims(sizes).values, coordinate.circular
+    )
+
+
+def _positions_in(ours: pd.Index, theirs: pd.Index, circular: bool) -> np.ndarray:
+    """Return where each of our labels is among theirs, which are distinct, or -1."""
+    found = theirs.get_indexer(ours)
+    if (found >= 0).all() or not _are_inexact(ours, theirs, circular) or not theirs.notna().any():
+        return found
     wanted, offered = ours.to_numpy("f8"), theirs.to_numpy("f8")
-    order = np.argsort(offered)[: np.count_nonzero(offered == offered)]
-    nearest = order[pd.Index(offered[order]).get_indexer(wanted, method="nearest")]
-    # A label that should be zero has no size of its own, so the grid's step stands in.
-    steps = np.diff(np.unique(wanted))
-    scale = np.maximum(abs(wanted), steps.min() if steps.size else 0)
-    close = abs(offered[nearest] - wanted) <= _ROUNDING * scale
-    # Labels too dense for float32 must not share one match.
-    shared = pd.Index(nearest).duplicated() & ~ours.duplicated()
-    return np.where(close & ~shared, nearest, -1)
+    nearest, distance = _nearest(wanted, offered, circular)
+    # A label near zero has no size of its own, so the grid's step stands in. However dense the
+    # labels are, none may take its neighbour's match.
+    steps = _steps(wanted)
+    own = np.maximum(_ROUNDING * (_TURN if circular else abs(wanted)), steps / 1000)
+    slack = np.minimum(np.minimum(own, _slack(wanted, offered, circular)), steps / 4)
+    return np.where((found < 0) & (distance <= slack), nearest, found)
+
+
+def _interleave(ours: pd.Index, theirs: pd.Index, found: np.ndarray, circular: bool) -> bool:
+    """Return whether unmatched labels of two grids lie less than a step from each other.
+
+    That tells different grids from parts of one grid. Uneven whole numbers are names, not a grid.
+    """
+    spare = np.setdiff1d(np.arange(len(theirs)), found)
+    if not spare.size or not _are_numbers(ours, theirs):
+        return False
+    wanted, offered = ours.to_numpy("f8"), theirs.to_numpy("f8")
+    gaps = [np.diff(np.unique(each)) for each in (wanted, offered)]
+    step = np.concatenate(gaps).min(initial=np.inf)
+    uneven = any(len(np.unique(each)) > 1 for each in gaps)
+    if not np.isfinite(step) or (uneven and not (np.r_[wanted, offered] % 1).any()):
+        return False
+    _, distance = _nearest(wanted[found < 0], offered[spare], circular)
+    return bool((distance < 0.75 * step).any())
+
+
+def _are_equal(ours: np.ndarray, theirs: np.ndarray, circular: bool) -> bool:
+    """Return whether two arrays of one shape are equal wherever neither has a missing value."""
+    known = ~(pd.isna(ours) | pd.isna(theirs))
+    ours, theirs = ours[known], theirs[known]
+    if not _are_inexact(ours, theirs, circular):
+        return np.array_equal(*_common_codes(ours, theirs, circular))
+    differs = ours != theirs
+    distance = _distance(ours[differs].astype("f8"), theirs[differs].astype("f8"), circular)
+    return bool((distance <= _slack(ours, theirs, circular)).all())
+
+
+def _common_codes(ours: np.ndarray, theirs: np.ndarray, circular: bool) -> list[np.ndarray]:
+    """Return a number for each of our values and of theirs, which is the same where they agree."""
+    if not _are_inexact(ours, theirs, circular):
+        return np.split(pd.Index(ours).append(pd.Index(theirs)).factorize()[0], [len(ours)])
+    slack, both = _slack(ours, theirs, circular), np.concatenate([ours, theirs], dtype="f8")
+    distinct, places = np.unique((both + 2 * slack) % _TURN if circular else both, False, True)
+    codes = np.r_[0, np.cumsum(~(np.diff(distinct) <= slack))]
+    return np.split(codes[places], [len(ours)])
+
+
+def _are_numbers(ours: pd.Index | np.ndarray, theirs: pd.Index | np.ndarray) -> bool:
+    return ours.dtype.kind in "iuf" and theirs.dtype.kind in "iuf"
+
+
+def _are_inexact(
+    ours: pd.Index | np.ndarray, theirs: pd.Index | np.ndarray, circular: bool
+) -> bool:
+    """Return whether values that are not equal may still agree."""
+    return _are_numbers(ours, theirs) and (circular or "f" in ours.dtype.kind + theirs.dtype.kind)
+
+
+def _slack(ours: np.ndarray, theirs: np.ndarray, circular: bool) -> float:
+    """Return the rounding of float32 at the size of the largest value."""
+    if circular:
+        return _ROUNDING * _TURN
+    return _ROUNDING * max(float(abs(a[np.isfinite(a)]).max(initial=0)) for a in (ours, theirs))
+
+
+def _distance(a: np.ndarray, b: np.ndarray, circular: bool) -> np.ndarray:
+    return abs((a - b + _TURN / 2) % _TURN - _TURN / 2 if circular else a - b)
+
+
+def _nearest(
+    wanted: np.ndarray, offered: np.ndarray, circular: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the position of the offered value nearest to each wanted one, and its distance."""
+    if circular:
+        wanted, offered = wanted % _TURN, offered % _TURN
+    order = np.argsort(offered)[: max(np.count_nonzero(offered == offered), 1)]
+    after = np.searchsorted(offered[order], wanted)
+    neighbours = order[np.stack([after - 1, after]) % len(order)]
+    distances = _distance(wanted, offered[neighbours], circular)
+    return np.choose(distances.argmin(0), neighbours), distances.min(0)
+
+
+def _steps(values: np.ndarray) -> np.ndarray:
+    """Return the distance from each value to the nearest different one."""
+    distinct, places = np.unique(values, return_inverse=True)
+    gaps = np.r_[np.inf, np.diff(distinct), np.inf]
+    return np.fmin(gaps[:-1], gaps[1:])[places]
+
+
+def is_longitude(name: Hashable, variable: xr.Variable) -> bool:
+    units = str(variable.attrs.get("units", "degrees")).lower()
+    standard = str(variable.attrs.get("standard_name"))
+    named = str(name).lower() in ("lon", "longitude", "nav_lon") or standard == "longitude"
+    named |= standard == "grid_longitude" and variable.ndim == 1
+    return variable.dtype.kind in "iuf" and (units in EAST or (named and units.startswith("deg")))

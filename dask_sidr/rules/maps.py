@@ -79,8 +79,7 @@ def _label_map(obj: Labelled, name: Hashable, rule: Any) -> LabelMap:
     order = [*max((array.dims for array in arrays), key=len, default=()), *obj.sizes]
     dims = tuple(sorted(dims, key=order.index))
     if isinstance(rule, xr.DataArray):
-        for dim in dims:
-            rule = aligned(f"the labels of {name!r}", rule, obj, dim)
+        rule = aligned(f"the labels of {name!r}", rule, obj)
         cells = load_here(rule.variable.transpose(*dims)).ravel()
         codes, labels = _sorted_codes(name, cells)
         new = xr.Variable([name], labels, _label_attrs(rule.attrs))

@@ -22,6 +22,8 @@ _SPELLINGS = {
     r"\bconcat_dim=": "--concat-dim ",
     r"\bdrop_variables=": "--drop-variables ",
     r"\bcall drop_vars\(('[^']*')\)": r"pass --drop-variables \1",
+    r"\bwith drop_vars\(('[^']*')\)": r"with --drop-variables \1",
+    r"give that its own options, as in storage_options=.*": "give it credentials from Python",
     r"\bdecode_times=False": "--no-decode-times",
     r"\bfilter_by_keys=, such as \{'(\w+)': '?([^'}]*)'?\}": r"--filter-by-keys, such as \1=\2",
     r"\bfilter_by_keys= ?(?=\w|\{)": "--filter-by-keys ",

@@ -63,8 +63,8 @@ def test_a_map_follows_the_selection(ds, sh, stamp, lat, rows):
     xr.Dataset({"v": (tuple(coords), values)}, coords).to_netcdf("globe.nc")
     zone = xr.DataArray(np.tile(lon // 180, (2, 1)), {"lat": coords["lat"], "lon": lon})
     zone.expand_dims(stamp).to_dataset(name="zone").to_netcdf("map.nc")
-    out = run(sh, f"globe.nc --sel lon=0..330 {lat} --by zone=map.nc:zone --op sum")
-    expected = [values[:, rows][..., cells].sum((1, 2)) for cells in (slice(6), slice(6, 12))]
+    out = run(sh, f"globe.nc --sel lon=-70..70 {lat} --by zone=map.nc:zone --op sum")
+    expected = [values[:, rows][..., cells].sum((1, 2)) for cells in ([0, 1, 2], [10, 11])]
     np.testing.assert_allclose(out["v"].transpose("zone", "time"), expected)
 
 

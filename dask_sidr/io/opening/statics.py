@@ -168,7 +168,10 @@ class _Comparison:
             start, rows = box[0].start, box[0].stop - box[0].start
             box[0] = slice(*(start + rows * n // self._slabs for n in (slab, slab + 1)))
         part = tuple(box)
-        values = entry.layout.read(part) if entry.values is None else entry.values[(*part, ...)]
+        if entry.values is None:
+            values = entry.layout.read(part)
+        else:
+            values = entry.values[part] if part else entry.values
         return replace(entry, values=values, decoded=None)
 
 

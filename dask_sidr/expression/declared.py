@@ -6,6 +6,7 @@ checks it. A query is planned for the declared dtype, and its chunks are never c
 
 import functools
 from collections.abc import Mapping
+from typing import TypeVar
 
 import dask.array as da
 import numpy as np
@@ -15,6 +16,8 @@ from dask.utils import key_split
 
 from dask_sidr.compat import dask as names
 from dask_sidr.expression.tracing import is_cellwise
+
+Data = TypeVar("Data", np.ndarray, da.Array)
 
 _TRUSTED_PACKAGES = ("dask", "dask_sidr", "toolz", "cytoolz", "_operator")
 
@@ -39,7 +42,7 @@ def declaring_step(array: np.ndarray | da.Array) -> str | None:
     return None
 
 
-def widened(array: np.ndarray | da.Array) -> np.ndarray | da.Array:
+def widened(array: Data) -> Data:
     """Return the array as float64 if it only declares integers, since it may hold NaN."""
     return array.astype(float) if array.dtype.kind in "iu" and declaring_step(array) else array
 

@@ -134,7 +134,7 @@ class DaskChunks:
         dtype = self.dtype if np.can_cast(dtype, self.dtype, "equiv") else dtype
         if len(parts) == 1:
             return parts[0][1].astype(dtype, copy=False)
-        shape = list(map(len, positions))
+        shape = tuple(map(len, positions))
         out = np.empty(shape, dtype) if dtype.hasobject else workspace.empty(shape, dtype)
         for target, cells in parts:
             out[target] = cells
@@ -147,7 +147,7 @@ def _unmasked(cells: np.ndarray) -> np.ndarray:
         return np.asarray(cells)
     if cells.dtype.kind in "mM":
         return cells.filled(cells.dtype.type("NaT"))
-    return (cells.astype(float) if cells.dtype.kind in "biu" else cells).filled(np.nan)
+    return np.ma.filled(cells.astype(float) if cells.dtype.kind in "biu" else cells, np.nan)
 
 
 def _routes(positions: Positions, edges: np.ndarray, first: int) -> Iterator[tuple]:

@@ -174,7 +174,7 @@ class _Tracer:
             return node.arrange(order), tuple(below[a] for a in order)
         functions = _cellwise_functions(function, options)
         lengths: dict[Any, tuple[int, ...]] = dict(zip(labels, chunks or (), strict=False))
-        values = []
+        values: list = []
         for value, own in arguments:
             if own is None:
                 require(

@@ -209,7 +209,8 @@ def _are_equal(ours: np.ndarray, theirs: np.ndarray, circular: bool) -> bool:
     known = ~(pd.isna(ours) | pd.isna(theirs))
     ours, theirs = ours[known], theirs[known]
     if not _are_inexact(ours, theirs, circular):
-        return np.array_equal(*_common_codes(ours, theirs, circular))
+        wanted, offered = _common_codes(ours, theirs, circular)
+        return np.array_equal(wanted, offered)
     differs = ours != theirs
     distance = _distance(ours[differs].astype("f8"), theirs[differs].astype("f8"), circular)
     return bool((distance <= _slack(ours, theirs, circular)).all())

@@ -84,3 +84,17 @@ def test_the_step_that_declares_a_dtype_is_found():
         xr.concat([plain, plain], "t").isel(t=[3, 1, 7]).expand_dims(z=2).std("x"),
     ]
     assert [declaring_step(each.data) for each in settled] == [None] * len(settled)
+
+
+def test_a_mean_takes_what_integers_cannot_hold():
+    fractions = sidr.query(tenth(lazy(INTEGERS), "i8"), t=...).mean()
+    np.testing.assert_allclose(fractions, INTEGERS.mean(0) / 10)
+    assert sidr.query(masked("i2", np.empty), t=..., x=...).mean().values == 280
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_day_of_a_missing_date_is_missing():
+    cells = lazy(np.where(INTEGERS % 4, INTEGERS, np.nan))
+    dated = cells.assign_coords(t=xr.date_range("2001", periods=6))
+    days = sidr.query(dated, t=...).idxmax().dt.dayofyear
+    assert sidr.query(days, x=...).mean().values == 6

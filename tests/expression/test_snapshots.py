@@ -64,3 +64,13 @@ def test_an_array_is_copied_once_at_most(tmp_path):
     values.flags.writeable = False
     assert snapshot(values) is values
     assert snapshot(mapped) is mapped
+
+
+@pytest.mark.parametrize("held", ["loaded", "chunked", "opened"])
+def test_a_query_takes_its_input_before_any_operator_is_called(held, tmp_path):
+    line().to_netcdf(tmp_path / "line.nc")
+    with xr.open_dataarray(tmp_path / "line.nc") as opened:
+        changing = {"loaded": line(), "chunked": line().chunk(), "opened": opened}[held]
+        pairs = sidr.query(changing, x=2)
+        changing[0] = 100
+        assert_array_equal(pairs.sum(), [3, 12])

@@ -236,6 +236,9 @@ class Gate:
     def dismiss(self, client: str) -> None:
         self._scheduler.remove_client(client, _stimulus())
 
+    def has_task(self, key: Key) -> bool:
+        return key in self._scheduler.tasks
+
     def has_client(self, client: str) -> bool:
         return client in self._scheduler.clients
 

@@ -17,7 +17,8 @@ import numpy as np
 from dask_sidr.errors import SidrError, SidrFileNotFoundError, SidrImportError, SidrOSError
 from dask_sidr.io.remote import stream as blocks
 from dask_sidr.io.remote.faults import cause_of, is_transient, retried, status_of
-from dask_sidr.io.remote.requests import Info, Url, connect, is_concurrent
+from dask_sidr.io.remote.listing import files_under
+from dask_sidr.io.remote.requests import Info, Url, connect, is_concurrent, is_http
 from dask_sidr.io.remote.secrets import redacted, without_credentials
 
 # A login, and a query string of named fields. The fields that choose data are kept as selectors.
@@ -156,9 +157,8 @@ class File:
         """The size and version of the file as it is now, or of each file in the folder."""
         with self.blamed("the listing"):
             system, root = self.locate()
-            system.invalidate_cache()
             # A web server has no listings.
-            found = {} if self.path.startswith("http") else retried(system.find, root, detail=True)
+            found = {} if is_http(system) else files_under(system, root)
             return sorted([p[len(root) :], *self.recorded_version(i)] for p, i in found.items())
 
     def locate(self) -> tuple[fsspec.AbstractFileSystem, str]:

@@ -1,7 +1,8 @@
 """The cluster that a job gets when the user has none.
 
 Its workers are threads of this process, as readers and kernels release the GIL. So it starts at
-once, needs no ``__main__`` guard, and cannot outlive the program.
+once, needs no ``__main__`` guard, and cannot outlive the program. Its parts talk through queues in
+memory, so no other process can send it work. Its one port, on loopback, serves the live page alone.
 """
 
 import asyncio
@@ -19,11 +20,25 @@ from dask_sidr.errors import SidrRuntimeError
 
 # How long the end of the program waits for a task, which may never return.
 EXIT_SECONDS = 3
+_LOOPBACK = "127.0.0.1"
+_SETTINGS = {
+    "distributed.worker.profile.enabled": False,
+    # Dask's own pages show logs, errors and call stacks to anyone, and one of them is a proxy.
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
+}
 
 _clients: dict[int | None, Client] = {}
 _lock = threading.Lock()
 # The clients of the processes that this one was forked from, kept so that none is ever closed.
 _inherited: list[Client] = []
+
+
+class _Cluster(LocalCluster):
+    @property
+    def dashboard_link(self) -> str:
+        """The address of the live page's port, whichever host the ``inproc://`` address names."""
+        return compat.format_dashboard_link(_LOOPBACK, self.scheduler_info["services"]["dashboard"])
 
 
 def embedded_client(workers: int | None = None) -> Client:
@@ -42,20 +57,26 @@ def _start(workers: int | None) -> Client:
     if _inherited and not _clients:
         _recover_from_fork()
     cores, memory_bytes = compat.machine_size()
-    with dask.config.set({"distributed.worker.profile.enabled": False}):
-        cluster = LocalCluster(
+    compat.name_in_process_host(_LOOPBACK)
+    with dask.config.set(_SETTINGS):
+        cluster = _Cluster(
             n_workers=workers or 1,
             threads_per_worker=1 if workers else cores,
             memory_limit=memory_bytes,  # each worker measures the memory of the whole process
             processes=False,
-            protocol="tcp://",
-            host="127.0.0.1",
-            dashboard_address="127.0.0.1:0",
+            protocol="inproc://",
+            dashboard_address=f"{_LOOPBACK}:0",
             scheduler_kwargs={"dashboard": False},
         )
+    cluster.sync(_close_web_ports, cluster)
     client = Client(cluster, set_as_default=False)
     compat.before_threads_exit(_stop, client, cluster)
     return client
+
+
+async def _close_web_ports(cluster: LocalCluster) -> None:
+    for worker in cluster.workers.values():
+        compat.close_web_port(worker)
 
 
 def _stop(client: Client, cluster: LocalCluster) -> None:

@@ -45,9 +45,24 @@ def _commit(packed: bytes) -> None:
 
 def _unreachable(id: str) -> SidrRuntimeError:
     return SidrRuntimeError(
-        f"the scheduler is not reached, or does not know job {id}; connect again and look in "
-        "sidr.jobs(client, ended=True), or submit the query again to finish its store."
+        f"job {id} has failed or is out of reach: the connection to its scheduler was lost or "
+        "closed, or the scheduler no longer knows the job. If the scheduler still runs, connect "
+        "again and look in sidr.jobs(client, ended=True). Otherwise submit the query again: a Zarr "
+        "store keeps its finished blocks, and the new job resumes it."
     )
+
+
+def ask_about(client: Client, id: str, command: str, **arguments: object) -> Any:
+    """Send a command about a job, and raise if the job or its scheduler has gone."""
+    try:
+        reply = connection.call(client, command, id=id, **arguments)
+    except SidrTimeoutError:
+        raise
+    except OSError as error:
+        raise _unreachable(id) from error
+    if reply is None:
+        raise _unreachable(id)
+    return reply
 
 
 class Follower:
@@ -66,8 +81,7 @@ class Follower:
 
     def _ask(self) -> None:
         if not self.ended:
-            if not (news := connection.call(self.client, "news", id=self.id, seen=len(self._done))):
-                raise _unreachable(self.id)
+            news = ask_about(self.client, self.id, "news", seen=len(self._done))
             self._done += news["final"]
             self.progress = Progress(**news["progress"])
             self.error = self._error_of(news["reason"], news["error"])

@@ -20,7 +20,7 @@ from dask_sidr.cluster.client.block_map import BlockMap, Region
 from dask_sidr.cluster.client.connection import call
 from dask_sidr.cluster.client.destinations import MemoryDestination
 from dask_sidr.cluster.client.driver import Driver
-from dask_sidr.cluster.client.follower import Follower
+from dask_sidr.cluster.client.follower import Follower, ask_about
 from dask_sidr.cluster.client.progress import ENDED, Progress
 from dask_sidr.cluster.client.result import Block
 from dask_sidr.errors import SidrRuntimeError, SidrTimeoutError, SidrValueError
@@ -33,8 +33,11 @@ PROGRESS_SECONDS = 5.0
 
 def _progress(client: Client, id: str, driver: Driver | None) -> Progress:
     if driver is None:
-        reply = call(client, "progress", id=id)
-        return Progress(**reply) if reply else Progress("cancelled", 0, 0)
+        connection.require_own(client)
+        try:
+            return Progress(**ask_about(client, id, "progress"))
+        except SidrRuntimeError:  # The job or its scheduler has gone.
+            return Progress("failed", 0, 0)
     reply = None
     if not driver.ended:
         with suppress(SidrTimeoutError):
@@ -180,7 +183,7 @@ class Job:
                 connection.require_own(self._client)
             return self._driver
         if self._follower is None:
-            if not (packed := call(self._client, "follow", id=self.id)):
+            if not (packed := ask_about(self._client, self.id, "follow")):
                 raise SidrRuntimeError(
                     f"the blocks of job {self.id} go to the handle that submit returned; "
                     "a handle from jobs() can only watch and steer, unless the job is detached."

@@ -16,7 +16,7 @@ from dask_sidr.cluster.scheduler.previews import Previews
 from dask_sidr.cluster.scheduler.record import JobRecord
 
 # Raise this whenever a command, a reply or the pickled block map changes.
-PROTOCOL = 4
+PROTOCOL = 5
 # How long a command waits for a graph that is on its way.
 PATIENCE_SECONDS = 60.0
 # How long the end of a job waits for writes under way to land.
@@ -164,8 +164,9 @@ class Commands:
             del self.jobs[job.id]
         return not lost
 
-    def on_follow(self, job: JobRecord) -> bytes | None:
-        return job.packed if job.commit else None
+    def on_follow(self, job: JobRecord) -> bytes:
+        """Return what reads a detached job's store, and no bytes for any other job."""
+        return job.packed if job.commit else b""
 
     def on_news(self, job: JobRecord, seen: int) -> dict:
         """The blocks that became final after the first ``seen``, and how a detached job stands."""

@@ -7,6 +7,11 @@ from dask.typing import Key
 from dask_sidr.cluster.scheduler.dispatch import Dispatcher
 from dask_sidr.cluster.scheduler.record import JobRecord
 
+_FORGOTTEN = (
+    "the scheduler dropped its tasks, as it does when the cluster is restarted; the store keeps "
+    "its finished blocks, so submit the query again to resume it."
+)
+
 
 def adopt(job: JobRecord, dispatcher: Dispatcher) -> None:
     """Become the client that wants the job's keys. Its last task waits for all the others."""
@@ -24,6 +29,8 @@ def advance(job: JobRecord, settled: list[Key], dispatcher: Dispatcher) -> None:
         if key == job.commit:
             return job.set_state("done")
         job.deliver(job.numbers[key])
+    if not gate.has_task(job.commit):
+        return _fail(job, _FORGOTTEN, None)
     if job.scheduled and len(job.delivered) == len(job.blocks):
         dispatcher.let_go(job.commit)
     if job.timeout is not None and job.active_seconds() > job.timeout:

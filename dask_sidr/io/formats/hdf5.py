@@ -8,7 +8,7 @@ import math
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -20,9 +20,10 @@ import xarray as xr
 from xarray.backends import H5NetCDFStore, NetCDF4DataStore
 
 from dask_sidr.compat.xarray import netcdf_lock
-from dask_sidr.errors import SidrValueError
+from dask_sidr.errors import SidrOSError, SidrValueError
 from dask_sidr.io.files import File, Handle
 from dask_sidr.io.formats.hdf5_remote import chunk_ranges, fetch_header, find_dataset
+from dask_sidr.io.formats.hdf5_sources import check_link, sources_of
 from dask_sidr.io.read import codecs
 from dask_sidr.io.read.buffers import Buffers, as_bytes
 from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
@@ -42,19 +43,19 @@ T = TypeVar("T")
 @contextmanager
 def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
     with file.open() as handle, _header_at_hand(handle, request.group), netcdf_lock():
-        netcdf_c = _suits_netcdf_c(handle, request.group)
+        survey = _survey(handle, request.group)
+        netcdf_c = survey.netcdf_c
         with _open_store(handle, request.group, netcdf_c) as store:
             variables = _indexes(store) if request.indexes_only else dict(store.get_variables())
             entries = {}
             for name, v in variables.items():
                 path, chunks = posixpath.join(request.group, name), v.encoding.get("chunksizes")
-                layout = Hdf5Layout(
-                    file, path, v.shape, v.dtype, chunks, netcdf_c and not file.remote
-                )
+                by_netcdf_c, sources = netcdf_c and not file.remote, survey.sources.get(name, ())
+                layout = Hdf5Layout(file, path, v.shape, v.dtype, chunks, by_netcdf_c, sources)
                 entries[name] = Entry.like(v, layout)
             unlimited = frozenset(store.get_encoding()["unlimited_dims"])
             header = Header(file, entries, dict(store.get_attrs()), unlimited)
-            yield header, partial(_load, store, variables)
+            yield header, partial(_load, store, variables, survey)
 
 
 def _header_at_hand(handle: Handle, group: str) -> AbstractContextManager:
@@ -86,22 +87,43 @@ def _find_group(file: File, root: h5py.File, path: str) -> h5py.Group:
     raise SidrValueError(f"group={path!r} is not in {file!r}; its top groups are {found}")
 
 
-def _suits_netcdf_c(handle: Handle, path: str) -> bool:
-    """The NetCDF library is the faster one, but it skips what NetCDF cannot express."""
-    if handle.file.remote and not _contents(handle):
-        if path:
-            with h5py.File(handle.stream, "r") as root:
-                _find_group(handle.file, root, path)
-        return False
+@dataclass
+class _Survey:
+    """What must be known of a group before a NetCDF library reads it.
+
+    ``netcdf_c`` chooses the C library, which is the faster one but skips what NetCDF cannot
+    express. By the name of each dataset, ``sources`` has the other files that hold its values,
+    and ``refusals`` has the reason why those cannot be read.
+    """
+
+    netcdf_c: bool
+    sources: dict[str, tuple[File, ...]] = field(default_factory=dict)
+    refusals: dict[str, SidrOSError] = field(default_factory=dict)
+
+
+def _survey(handle: Handle, path: str) -> _Survey:
+    file, at_hand = handle.file, not handle.file.remote or bool(_contents(handle))
     handle.stream.seek(0)
-    if not path and b"_NCProperties" in handle.stream.read(_PEEK_BYTES):
-        return True
+    if at_hand and not path and b"_NCProperties" in handle.stream.read(_PEEK_BYTES):
+        return _Survey(netcdf_c=True)  # NetCDF libraries keep all values in the file itself.
     with h5py.File(_target(handle), "r") as root:
-        members = [m for m in _find_group(handle.file, root, path).values() if m is not None]
-        return "_NCProperties" in root.attrs or any("DIMENSION_LIST" in m.attrs for m in members)
+        check_link(file, root, path)
+        group, survey = _find_group(file, root, path), _Survey("_NCProperties" in root.attrs)
+        for name in group:
+            check_link(file, root, posixpath.join(path, name))
+            if isinstance(member := group.get(name), h5py.Dataset):
+                survey.netcdf_c |= "DIMENSION_LIST" in member.attrs
+                try:
+                    survey.sources[name] = sources_of(file, root, member)
+                except SidrOSError as refusal:  # The file's other variables can still be read.
+                    survey.refusals[name] = refusal
+    survey.netcdf_c &= at_hand
+    return survey
 
 
-def _load(store: Any, variables: dict[str, xr.Variable], name: str) -> np.ndarray:
+def _load(store: Any, variables: dict[str, xr.Variable], survey: _Survey, name: str) -> np.ndarray:
+    if name in survey.refusals:
+        raise survey.refusals[name]
     variable = variables[name]
     if isinstance(store, NetCDF4DataStore) and variable.dtype.kind in "iuf":
         # Twice as fast as through xarray's indexing, which tells over a thousand files.
@@ -139,10 +161,21 @@ def _locked_ends(make: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:
 
 @dataclass(frozen=True)
 class Hdf5Layout(Layout):
-    """``name`` is the variable's path in the file. The chunk index is consulted only on reading."""
+    """``name`` is the variable's path in the file. The chunk index is consulted only on reading.
+
+    ``sources`` are the other files that hold its values, as for a virtual dataset.
+    """
 
     chunks: tuple[int, ...] | None
     netcdf_c: bool
+    sources: tuple[File, ...] = ()
+
+    def version(self, thorough: bool) -> tuple:
+        return *self.file.stamp, *((source.path, *source.stamp) for source in self.sources)
+
+    @property
+    def files(self) -> list[File]:
+        return [self.file, *self.sources]
 
     @property
     def chunk_shape(self) -> tuple[int, ...] | None:
@@ -161,12 +194,28 @@ class Hdf5Layout(Layout):
                     fill(box, out)
                 finally:
                     handle.check_unchanged()
+                    for source in self.sources:
+                        source.check_unchanged()
 
             yield checked
 
+    def _check_sources(self, root: h5py.File, dataset: h5py.Dataset) -> None:
+        sources = sources_of(self.file, root, dataset)
+        if sources and not self.sources:
+            raise SidrOSError(
+                f"cannot read {self.name!r} of {self.file!r}: its values are in {sources[0]!r}, "
+                "which was not seen on opening, as happens when a link is added to a NetCDF file; "
+                "open that file instead"
+            )
+        if sources != self.sources:
+            raise next((s for s in self.sources if s not in sources), self.file).changed()
+
     def _hdf5_fill(self, root: h5py.File, handle: Handle, buffers: Buffers) -> Fill | None:
         """None where the HDF5 dataset is not simply the variable, or h5py lacks its filters."""
+        check_link(self.file, root, self.name)
         dataset: Any = find_dataset(root, self.name)
+        if isinstance(dataset, h5py.Dataset):
+            self._check_sources(root, dataset)
         if not self._is_stored_as(dataset) or dataset.id.fileno != root.id.fileno:
             return None
         settings = dataset.id.get_create_plist()

@@ -35,7 +35,9 @@ def fetch_header(stream: RemoteStream, group: str) -> None:
                     labels.update(" ".join(map(str, texts)).split())
             for name in labels:
                 with suppress(*_FAILURES):
-                    if (dataset := members[name]).nbytes <= _LARGEST_COORDINATE_BYTES:
+                    dataset = members[name]
+                    is_here = not dataset.is_virtual and not dataset.external
+                    if is_here and dataset.nbytes <= _LARGEST_COORDINATE_BYTES:
                         dataset[()]
 
     with suppress(*_FAILURES):  # The real reading says what is wrong.

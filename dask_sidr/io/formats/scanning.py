@@ -1,6 +1,5 @@
 """Find the files that a user means, tell their formats apart, and read their headers."""
 
-import fnmatch
 import glob
 import os
 import posixpath
@@ -14,13 +13,14 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from dask_sidr.errors import SidrFileNotFoundError, SidrValueError
+from dask_sidr.errors import SidrFileNotFoundError, SidrOSError, SidrValueError
 from dask_sidr.io.files import File, Handle, is_url
 from dask_sidr.io.formats import fits, grib, hdf5, netcdf3, references, zarr_store
 from dask_sidr.io.formats.months import in_seconds
 from dask_sidr.io.formats.zarr_objects import UrlObjects
 from dask_sidr.io.read.header import Header, OpenRequest
 from dask_sidr.io.remote.faults import retried, status_of
+from dask_sidr.io.remote.listing import matching
 from dask_sidr.io.remote.requests import concurrently, is_http
 
 _SNIFFED_BYTES = 4104
@@ -69,8 +69,34 @@ def _match_local(pattern: str) -> list[str]:
     # Brackets are more often part of a folder's name than a set of characters.
     folder, name = os.path.split(pattern)
     readings = pattern.replace("[", "[[]"), os.path.join(glob.escape(folder), name), pattern
-    matches = next(filter(None, (glob.glob(r, recursive=True) for r in readings)), [])
-    return [os.path.abspath(path) for path in matches]
+    for reading in readings:
+        _check_folders(reading)
+        if matches := glob.glob(reading, recursive=True):
+            return [os.path.abspath(path) for path in matches]
+    return []
+
+
+def _check_folders(pattern: str) -> None:
+    """Raise if a folder that a glob must search cannot be read, since ``glob`` would skip it."""
+    above, name = os.path.split(pattern)
+    if not glob.has_magic(above):
+        folders = [above or os.curdir]
+    else:
+        _check_folders(above)
+        folders = glob.glob(os.path.join(above, ""), recursive=True)
+    for folder in folders:
+        try:
+            if glob.has_magic(name):
+                os.scandir(folder).close()
+            else:
+                os.lstat(os.path.join(folder, name))
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError as error:
+            raise SidrOSError(
+                f"cannot search the folder {folder!r} ({error.strerror}); check its permissions, "
+                "or use a pattern that leaves it out"
+            ) from error
 
 
 def _match_remote(file: File) -> list[str]:
@@ -78,22 +104,18 @@ def _match_remote(file: File) -> list[str]:
         system, path = file.locate()
         if not glob.has_magic(file.name.partition("://")[2]):
             return [file.path]
+        # A name is taken as it stands if it exists. A web server may answer for any name.
         with suppress(FileNotFoundError):
-            if "*" not in path and retried(system.info, path):
+            if not (is_http(system) and "*" in path) and retried(system.info, path):
                 return [file.path]
         system.invalidate_cache()
-        matches = _glob(system, path.replace("[", "[[]")) or _glob(system, path)
-        head = file.path[: file.path.rfind(path)] if path in file.path else ""
-        return [head + match if head else system.unstrip_protocol(match) for match in matches]
-
-
-def _glob(system: Any, pattern: str) -> list[str]:
-    folder, _, name = pattern.rpartition("/")
-    if not is_http(system) or glob.has_magic(folder) or "**" in name:
-        return retried(system.glob, pattern)
-    # fsspec's own search would take a folder that cannot be fetched for an empty one.
-    paths = retried(system.ls, f"{folder}/", detail=False)
-    return [path for path in paths if fnmatch.fnmatchcase(path.rpartition("/")[2], name)]
+        matches = matching(system, path, brackets=False)
+        if not matches and "[" in path:
+            matches = matching(system, path, brackets=True)
+        if path not in file.path:
+            return [system.unstrip_protocol(match) for match in matches]
+        head, _, tail = file.path.rpartition(path)
+        return [head + match + tail for match in matches]
 
 
 def _natural(path: str) -> list[Any]:
@@ -187,7 +209,9 @@ def _unless_folder(file: File) -> File | None:
         return None
     if not file.url:
         system, path = file.locate()
-        return file.stamped() if system.isfile(path) else None
+        with suppress(FileNotFoundError):  # fsspec's own test says no for any failure.
+            return file.stamped() if retried(system.info, path)["type"] == "file" else None
+        return None
     try:
         return None if file.name.endswith("/") else file.stamped()
     except OSError as error:

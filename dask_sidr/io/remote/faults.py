@@ -1,7 +1,9 @@
 """Which failures of a request are worth another try, and how long to go on trying."""
 
+import email.utils
 import ssl
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping
 from http import HTTPStatus
 from typing import Any, TypeVar
 
@@ -19,14 +21,16 @@ _TRANSIENT_CLASSES = {
 _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.05, 20
 # A library that retries by itself makes each try long, so time is limited too.
 _PATIENCE_SECONDS, _LEAST_TRIES = 30, 3
+# A server that asks for a longer wait than this is not asked again.
+_LONGEST_ASKED_SECONDS = 600
 
 
 class Refused(OSError):
     """A server's answer that is no data."""
 
-    def __init__(self, status: int, retry_after: str = "") -> None:
+    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
         super().__init__("the request was refused")
-        self.status, self.wait_seconds = status, int(retry_after) if retry_after.isdigit() else 0
+        self.status, self.headers = status, dict(headers)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -54,6 +58,8 @@ def cause_of(error: BaseException) -> str:
     if (status := status_of(error)) is None:
         return text
     phrase = {each.value: each.phrase for each in HTTPStatus}.get(status, "")
+    if seconds := asked_wait_seconds(error):
+        phrase += f", with a request to wait {seconds:.0f} seconds"
     return f"status {status} {phrase}".strip() + ("" if isinstance(error, Refused) else f": {text}")
 
 
@@ -70,14 +76,41 @@ def is_transient(error: BaseException) -> bool:
 _back_off = tenacity.wait_random_exponential(_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS)
 
 
-def _wait(state: Any) -> float:
-    asked = getattr(state.outcome.exception(), "wait_seconds", 0)
-    return max(_back_off(state), min(asked, _LONGEST_WAIT_SECONDS))
+def asked_wait_seconds(error: BaseException | None) -> float:
+    """Return how long the server's Retry-After header asks to be left alone, or 0."""
+    for each in _chain(error):
+        response = getattr(each, "response", None)
+        boto = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
+        given = boto.get("HTTPHeaders") or getattr(each, "headers", None) or {}
+        headers = {name.lower(): value for name, value in given.items()}
+        if (asked := headers.get("retry-after", "").strip()).isdecimal():
+            return int(asked)
+        if until := _seconds_of_date(asked):
+            # The server's clock may differ from this machine's.
+            return max(until - (_seconds_of_date(headers.get("date", "")) or time.time()), 0)
+    return 0
 
 
-def _stop(state: Any) -> bool:
-    slow = state.seconds_since_start > _PATIENCE_SECONDS and state.attempt_number >= _LEAST_TRIES
-    return slow or state.attempt_number > dask.config.get("sidr.retries", 8)
+def _seconds_of_date(text: str) -> float | None:
+    parsed = email.utils.parsedate_tz(text)
+    return email.utils.mktime_tz(parsed) if parsed else None
+
+
+def _asked(state: tenacity.RetryCallState) -> float:
+    return asked_wait_seconds(state.outcome.exception() if state.outcome else None)
+
+
+def _wait(state: tenacity.RetryCallState) -> float:
+    return max(_back_off(state), _asked(state))
+
+
+def _stop(state: tenacity.RetryCallState) -> bool:
+    if state.attempt_number > dask.config.get("sidr.retries", 8):
+        return True
+    if asked_seconds := _asked(state):
+        return asked_seconds > _LONGEST_ASKED_SECONDS
+    trying_seconds = (state.seconds_since_start or 0) - state.idle_for
+    return trying_seconds > _PATIENCE_SECONDS and state.attempt_number >= _LEAST_TRIES
 
 
 RETRY: dict[str, Any] = {

@@ -19,8 +19,11 @@ import tenacity
 from fsspec.asyn import AsyncFileSystem
 
 from dask_sidr.compat import fsspec as internals
+from dask_sidr.errors import SidrValueError
 from dask_sidr.io.remote.bodies import body_of
 from dask_sidr.io.remote.faults import RETRY, Refused, retried
+from dask_sidr.io.remote.origins import OriginGuard
+from dask_sidr.io.remote.secrets import parts_of, without_credentials
 
 T = TypeVar("T")
 Info = Mapping[str, Any]
@@ -30,6 +33,11 @@ CONCURRENCY = 100
 # From a server that ignores ranges, no larger object is fetched whole.
 _MOST_UNRANGED_BYTES = 16 << 20
 _SILENT_SECONDS = 60
+_CACHES = ("simplecache", "filecache", "blockcache", "cached")
+_WEB_URL = re.compile(r"(?:^|::)(?P<url>(?P<scheme>https?)://.*)")
+# What follows the first colon is no port, so it is a password, and a parser would cut it short.
+_BROKEN_LOGIN = re.compile(r"[^:]*:(?!\d+/).*[/?#]")
+
 
 
 class Reply(NamedTuple):
@@ -58,12 +66,44 @@ class Range(NamedTuple):
 
 
 def connect(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
-    """A URL's file system, and its path there."""
+    """Return a URL's file system, and its path there."""
+    if any(_BROKEN_LOGIN.match(parts.login) for parts in parts_of(url)):
+        raise SidrValueError(
+            f"the password in {without_credentials(url)!r} holds '/', '?' or '#'; write those as "
+            "%2F, %3F and %23, or pass the password in storage_options"
+        )
+    url, options = _without_caches(url, options)
+    if web := _WEB_URL.search(url):
+        options = _guarded(web, options)
     if url.startswith(("s3://", "s3a://")):
         # botocore has ten connections, and would repeat each of our tries after long waits.
         tuned = {"max_pool_connections": CONCURRENCY, "retries": {"total_max_attempts": 1}}
         options = {**options, "config_kwargs": tuned | dict(options.get("config_kwargs") or {})}
     return fsspec.url_to_fs(url, **options)
+
+
+def _without_caches(url: str, options: Info) -> tuple[str, Info]:
+    """Leave out fsspec's caches, which would give old bytes under the server's new version."""
+    *outer, last = url.split("::")
+    kept = [link for link in outer if link.removesuffix("://") not in _CACHES]
+    if kept == outer:
+        return url, options
+    protocols = {link.partition("://")[0] for link in (*kept, last)}
+    # Options that name no protocol are for the first link of the chain.
+    keeps_first = kept[:1] == outer[:1]
+    names = options.keys() - set(_CACHES) if keeps_first else options.keys() & protocols
+    return "::".join([*kept, last]), {name: options[name] for name in names}
+
+
+def _guarded(web: re.Match[str], options: Info) -> Info:
+    """Add the middleware that keeps a web server's credentials from following its redirects."""
+    scheme, is_chained = web["scheme"], web.start("url") > 0
+    others = {name: value for name, value in options.items() if name != scheme}
+    own = {**options.get(scheme, {}), **({} if is_chained else others)}
+    session = own.get("client_kwargs") or {}
+    guard = OriginGuard.of(web["url"], own, session)
+    own["middlewares"] = (*own.get("middlewares", session.get("middlewares", ())), guard)
+    return {**others, scheme: own} if is_chained else own
 
 
 def is_concurrent(system: Any) -> bool:
@@ -107,7 +147,7 @@ class Url:
         return self._ask((start, stop))
 
     def head(self) -> "Future[Reply]":
-        """Its version alone."""
+        """Fetch the object's version without its contents."""
         return self._ask(None)
 
     def _ask(self, span: tuple[int, int | None] | None) -> "Future[Reply]":
@@ -126,12 +166,13 @@ class Url:
                 raise FileNotFoundError
             return Reply(data, info)
 
-    async def _over_http(self, span: tuple[int, int | None] | None) -> Reply:
+    async def _over_http(self, span: tuple[int, int | None] | None, ranged: bool = True) -> Reply:
         import aiohttp
 
         session, options = await self.system.set_session(), dict(self.system.kwargs)
         headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
-        headers |= {"Range": wanted} if (wanted := span and _range_header(*span)) else {}
+        wanted = span and _range_header(*span)
+        headers |= {"Range": wanted} if ranged and wanted else {}
         if "timeout" not in self.system.client_kwargs:
             silent = aiohttp.ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
             options.setdefault("timeout", silent)
@@ -143,12 +184,22 @@ class Url:
             if status == 404:
                 raise FileNotFoundError
             if status not in (200, 206, 416):
-                raise Refused(status, given.get("Retry-After", ""))
+                raise Refused(status, given)
             info: dict = {k: given[k] for k in ("ETag", "Last-Modified", "Date") if k in given}
+            is_compressed = given.get("Content-Encoding", "identity") not in ("", "identity")
             if status != 200:
-                data = await body_of(response) if status == 206 else b""
-                return _ranged(data, span or (0, None), given.get("Content-Range", ""), info)
+                try:
+                    data = await body_of(response) if status == 206 else b""
+                    return _ranged(data, span or (0, None), given.get("Content-Range", ""), info)
+                except (OSError, aiohttp.ClientPayloadError):
+                    if not (is_compressed and ranged):
+                        raise
+                # The range was one of the compressed bytes, which are of use only as a whole.
+                return await self._over_http(span, ranged=False)
             if not span:
+                # Without an ETag, the size is part of the version, and must be the object's own.
+                if "ETag" not in info and (is_compressed or response.content_length is None):
+                    return await self._over_http((0, 1))
                 return Reply(b"", {"size": response.content_length, **info})
             data = await _whole(response.content) if wanted else await body_of(response)
             return Reply(data[slice(*span)], {"size": len(data), **info})

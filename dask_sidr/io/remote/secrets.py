@@ -9,10 +9,11 @@ from urllib.parse import quote, unquote
 _URL = re.compile(r"(?P<scheme>[\w+]*)://(?P<rest>.*?)(?=::[\w+]+://|\Z)", re.DOTALL)
 # The URLs of these protocols begin with a path, and so have no user or password.
 _HOSTLESS = {"file", "local", "memory", "zip", "tar", "libarchive", "dir", "reference"}
-_HOST_AND_PORT = re.compile(r"(\[.*\]|localhost|[^/:@]*\.[^/:@]*):\d+(?=[/?#]|\Z)")
+# An "@" after what is plainly a server's name belongs to the path.
+_SERVER = re.compile(r"(?P<login>[^/?#]*@)?(\[.*\]|localhost|[\w-]+(\.[\w-]+)+)(:\d+)?(?=[/?#]|\Z)")
 # People paste passwords unescaped, so a password may hold any character. It ends at the last "@"
 # before the query string, or else at the first "@".
-_LOGIN = re.compile(r"[^/:?#\[]*:(?:[^?]*|[^@]*)@(?:[^/?#]*@)?|[^/?#]*@")
+_LOGIN = re.compile(r"(?P<login>[^/:?#\[]*:(?:[^?]*|[^@]*)@(?:[^/?#]*@)?|[^/?#]*@)")
 # A "?" in a pattern such as s3://bucket/tas_200?.nc is a wildcard, and starts no query string.
 _WILDCARDS = re.compile(r"[^=]*(\.\w{1,7}|[?*])/?")
 _SECRET_OPTION = re.compile(
@@ -32,8 +33,8 @@ class UrlParts(NamedTuple):
 
 def _parts(url: re.Match[str]) -> UrlParts:
     scheme, rest = url["scheme"].lower(), url["rest"]
-    anonymous = scheme in _HOSTLESS or _HOST_AND_PORT.match(rest)
-    login = "" if anonymous or not (found := _LOGIN.match(rest)) else found[0]
+    found = None if scheme in _HOSTLESS else _SERVER.match(rest) or _LOGIN.match(rest)
+    login = (found and found["login"]) or ""
     rest, is_web = rest[len(login) :], scheme.endswith(("http", "https"))
     place = re.split("[?#]" if is_web else "[?]", rest)[0]
     if not is_web and _WILDCARDS.fullmatch(rest[len(place) :]):

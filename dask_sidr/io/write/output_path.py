@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import itertools
 import os
 import posixpath
@@ -18,18 +19,22 @@ from fsspec.registry import known_implementations
 
 from dask_sidr.errors import SidrError, SidrImportError, SidrOSError, SidrTypeError, SidrValueError
 from dask_sidr.io.remote.faults import cause_of, retried
-from dask_sidr.io.remote.requests import concurrently, connect
-from dask_sidr.io.remote.secrets import redacted, without_credentials
+from dask_sidr.io.remote.listing import entries_under, files_under
+from dask_sidr.io.remote.requests import concurrently, connect, is_concurrent
+from dask_sidr.io.remote.secrets import parts_of, redacted, without_credentials
 
 SCRATCH = ".sidr/scratch"
 """Holds local files until they are whole, so that a killed writer leaves none among the chunks."""
+
+# Another job of the same query may write a key again while it is being removed.
+_REMOVAL_ROUNDS = 3
 
 
 def locate(to: Any, storage_options: Mapping[str, Any] | None = None) -> OutputPath:
     """The place that a user's path or URL names."""
     if not isinstance(to, str | os.PathLike):
         raise SidrTypeError(f"an output is a path or URL, not {type(to).__name__}; pass a string.")
-    text = os.fspath(to).removeprefix("file://")
+    text = os.fspath(to).removeprefix("file://").removeprefix("local://")
     if "://" in text:
         return OutputPath(text.rstrip("/"), dict(storage_options or {}))
     # Workers may have another working directory.
@@ -68,9 +73,9 @@ class OutputPath:
 
     def beside(self, name: str) -> OutputPath:
         """Another place in the same folder. With no name, that folder."""
-        head, mark, query = self.url.partition("?")
-        folder = head.rpartition("/")[0]
-        return replace(self, url=f"{folder}/{name}".rstrip("/") + mark + query)
+        query = parts_of(self.url)[-1].query
+        folder = self.url.removesuffix(query).rpartition("/")[0]
+        return replace(self, url=f"{folder}/{name}".rstrip("/") + query)
 
     def is_vacant(self) -> bool:
         return not self.is_file() and not self.children()
@@ -78,9 +83,7 @@ class OutputPath:
     def sizes(self) -> dict[str, int]:
         """The size of each file beneath, by key."""
         fs, root = self._resolve()
-        fs.invalidate_cache()
-        found = retried(fs.find, root, detail=True)
-        return {path[len(root) + 1 :]: info["size"] for path, info in found.items()}
+        return {path[len(root) + 1 :]: info["size"] for path, info in files_under(fs, root).items()}
 
     def take_over(self, other: OutputPath) -> None:
         """Move ``other`` here, in place of whatever is here."""
@@ -128,14 +131,26 @@ class OutputPath:
         return {path.rpartition("/")[2] for path in paths - {folder}}
 
     def remove(self, key: str) -> None:
+        """Remove a key and all beneath it, and raise unless a listing shows that they are gone.
+
+        S3 reports success for a batch of removals even if it denied each of them.
+        """
         fs, root = self._resolve()
-
-        def remove() -> None:
-            fs.invalidate_cache()
-            fs.rm(f"{root}/{key}".rstrip("/"), recursive=True)
-
-        with suppress(FileNotFoundError):
-            retried(remove)
+        target = f"{root}/{key}".rstrip("/")
+        for rounds_left in range(_REMOVAL_ROUNDS, -1, -1):
+            found = entries_under(fs, target)
+            files = [path for path, info in found.items() if info["type"] != "directory"]
+            if files and not rounds_left:
+                raise PermissionError(
+                    f"the storage did not remove {files[0][len(root) + 1 :] or self.name!r}, so "
+                    "these credentials may lack the permission to delete"
+                )
+            _remove_files(fs, files)
+            for folder in sorted(found.keys() - set(files), reverse=True):
+                with suppress(OSError):  # A folder holds no values. On S3 it is an empty object.
+                    (fs.rm_file if is_concurrent(fs) else fs.rmdir)(folder)
+            if not files:
+                return
 
     @contextmanager
     def errors(self, verb: str, way_out: str) -> Iterator[None]:
@@ -178,7 +193,7 @@ class LocalOutputPath(OutputPath):
 
     def sizes(self) -> dict[str, int]:
         found = {}
-        for folder, _, names in os.walk(self.url):
+        for folder, _, names in os.walk(self.url, onerror=_raise_unless_absent):
             prefix = "".join(f"{part}/" for part in Path(folder).relative_to(self.url).parts)
             for name in names:
                 with suppress(FileNotFoundError):  # Another job of the query is tidying up.
@@ -236,6 +251,24 @@ class LocalOutputPath(OutputPath):
             shutil.rmtree(target)
         else:
             target.unlink(missing_ok=True)
+
+
+def _remove_files(fs: fsspec.AbstractFileSystem, paths: list[str]) -> None:
+    """Remove exactly these files. fsspec's ``rm`` works in batches, but expands wildcards."""
+
+    def remove_one(path: str) -> None:
+        with suppress(FileNotFoundError):
+            retried(fs.rm_file, path)
+
+    if plain := [path for path in paths if not glob.has_magic(path)]:
+        with suppress(FileNotFoundError):
+            retried(fs.rm, plain)
+    list((concurrently if is_concurrent(fs) else map)(remove_one, filter(glob.has_magic, paths)))
+
+
+def _raise_unless_absent(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise error
 
 
 def publish(draft: Path, target: Path) -> None:

@@ -12,7 +12,7 @@ import xarray as xr
 
 from dask_sidr.compat.xarray import in_memory, unread_data
 from dask_sidr.expression.snapshots import snapshot
-from dask_sidr.inspection import Labelled, first_date
+from dask_sidr.inspection import Labelled, first_date, wrapper_of
 from dask_sidr.planner.budget import Budget
 
 _CHUNK_BYTES = 32 * 2**20
@@ -35,7 +35,7 @@ def as_it_is_now(obj: Labelled, dims: Collection[Hashable]) -> Labelled:
         elif isinstance(data, da.Array):
             # Assigning to a part of a Dask array replaces the graph inside that very object.
             variable.data = data.copy()
-        elif not in_memory(variable):
+        elif not in_memory(variable) and wrapper_of(variable) is None:
             # A selection has a cache of its own, which is where an assignment would go.
             variable.data = unread_data(variable[...])
     return obj

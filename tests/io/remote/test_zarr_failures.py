@@ -101,3 +101,10 @@ def test_denied_attributes_are_not_taken_for_none(server, tmp_path):
     server.fault = lambda _, request: 403 if request.path.endswith("v/.zattrs") else None
     with pytest.raises(sidr.SidrError, match="403"):
         sidr.open(f"{server.url}/in.zarr")
+
+
+def test_a_store_behind_a_cache(server, tmp_path):
+    write(tmp_path / "in.zarr")
+    assert_read(sidr.open(f"simplecache::{server.url}/in.zarr"))
+    zarr.open_array(tmp_path / "in.zarr/v")[:] = 7
+    np.testing.assert_array_equal(sidr.open(f"simplecache::{server.url}/in.zarr").v, 7)

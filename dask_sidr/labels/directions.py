@@ -4,12 +4,15 @@ from collections.abc import Hashable, Sequence
 
 import xarray as xr
 
+from dask_sidr.rules.alignment import EAST, is_longitude
+
+__all__ = ["directions", "is_longitude"]
+
 Dims = tuple[Hashable, ...]
 
-_EAST = ("degrees_east", "degree_east", "degrees_e", "degree_e", "degreese", "degreee")
-_NORTH = tuple(units.replace("east", "north") for units in _EAST[:2])
+_NORTH = tuple(units.replace("east", "north") for units in EAST[:2])
 _SIGNS = {
-    "X": {"x", "lon", "longitude", "rlon", "grid_longitude", "projection_x_coordinate", *_EAST},
+    "X": {"x", "lon", "longitude", "rlon", "grid_longitude", "projection_x_coordinate", *EAST},
     "Y": {"y", "lat", "latitude", "rlat", "grid_latitude", "projection_y_coordinate", *_NORTH},
     "T": {"t", "time", "forecast_period", "forecast_reference_time"},
 }
@@ -51,11 +54,3 @@ def _holds_cftime(variable: xr.Variable) -> bool:
     if variable.dtype != object or variable.chunks is not None or not variable.size:
         return False
     return hasattr(variable.values.flat[0], "calendar")
-
-
-def is_longitude(name: Hashable, variable: xr.Variable) -> bool:
-    units = str(variable.attrs.get("units", "degrees")).lower()
-    standard = str(variable.attrs.get("standard_name"))
-    named = str(name).lower() in ("lon", "longitude", "nav_lon") or standard == "longitude"
-    named |= standard == "grid_longitude" and variable.ndim == 1
-    return variable.dtype.kind in "iuf" and (units in _EAST or (named and units.startswith("deg")))

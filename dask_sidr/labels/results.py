@@ -159,7 +159,7 @@ class NodeQuery:
         """One stage. Only a statistic that is alone may have an operand."""
         values, origin = self._numbers(old)
         if all(OPERATORS[each.name].in_floats for each in statistics):
-            values = values.copy(deep=False, data=widened(values.data))
+            values = xr.Variable(values.dims, widened(values.data))
         given, operand = statistics[0].operand, None
         if given is not None:
             operand, operand_origin = self._numbers(given.variable)

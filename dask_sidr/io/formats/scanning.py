@@ -16,7 +16,6 @@ import numpy as np
 from dask_sidr.errors import SidrFileNotFoundError, SidrOSError, SidrValueError
 from dask_sidr.io.files import File, Handle, is_url
 from dask_sidr.io.formats import fits, grib, hdf5, netcdf3, references, zarr_store
-from dask_sidr.io.formats.months import in_seconds
 from dask_sidr.io.formats.zarr_objects import UrlObjects
 from dask_sidr.io.read.header import Header, OpenRequest
 from dask_sidr.io.remote.faults import retried, status_of
@@ -129,9 +128,6 @@ def read_header(file: File, request: OpenRequest, grids: bool) -> Header:
         _check_applies(file, kind, request)
         header = _scan(file, kind, request, grids)
         _inherit_indexes(header, kind, request)
-    if request.decode_times:
-        _lend_time_units(header)
-        header.entries |= {n: in_seconds(n, e) for n, e in header.entries.items() if e.dated}
     return header
 
 
@@ -247,12 +243,3 @@ def _read_on_opening(header: Header, grids: bool) -> set[str]:
         if entry.layout.dtype.kind in "OT" or (name in coordinates and (ndim < 2 or is_grid)):
             names.add(name)
     return names
-
-
-def _lend_time_units(header: Header) -> None:
-    """Bounds are in the units and calendar of their coordinate."""
-    for entry in header.entries.values():
-        bounds = header.entries.get(str(entry.attrs.get("bounds")))
-        if bounds is not None and entry.dated:
-            for name in {"units", "calendar"}.intersection(entry.attrs):
-                bounds.attrs.setdefault(name, entry.attrs[name])

@@ -20,7 +20,7 @@ from fsspec.registry import known_implementations
 from dask_sidr.errors import SidrError, SidrImportError, SidrOSError, SidrTypeError, SidrValueError
 from dask_sidr.io.remote.faults import cause_of, retried
 from dask_sidr.io.remote.listing import entries_under, files_under
-from dask_sidr.io.remote.requests import concurrently, connect, is_concurrent
+from dask_sidr.io.remote.requests import concurrently, connect, is_concurrent, is_http
 from dask_sidr.io.remote.secrets import parts_of, redacted, without_credentials
 
 SCRATCH = ".sidr/scratch"
@@ -109,7 +109,8 @@ class OutputPath:
 
     def get(self, key: str) -> bytes:
         fs, root = self._resolve()
-        return retried(fs.cat_file, f"{root}/{key}")
+        folder, mark, query = root.partition("?") if is_http(fs) else (root, "", "")
+        return retried(fs.cat_file, f"{folder}/{key}{mark}{query}")
 
     def put(self, key: str, data: bytes, wanted: Callable[[], bool] = lambda: True) -> None:
         """``wanted`` is asked as late as possible, since a writer can be held up for long."""

@@ -28,6 +28,17 @@ def in_floats(function: Callable[..., Value]) -> Callable[..., Value]:
     return lambda *operands: function(*map(floating, operands))
 
 
+def undefined_at_zero(function: Callable[..., Value]) -> Callable[..., Value]:
+    """Make a division or a logarithm give NaN, and no infinity, where its last operand is 0."""
+
+    def apply(*operands: Value) -> Value:
+        *others, last = operands
+        defined = last.where(last != 0) if isinstance(last, xr.DataArray) else last or math.nan
+        return function(*others, defined)
+
+    return in_floats(apply)
+
+
 def as_number(test: Callable[..., Value]) -> Callable[..., Value]:
     """Make a comparison give 1 or 0, and NaN where an operand is missing."""
     return lambda *operands: _missing_with(test(*operands), *operands)

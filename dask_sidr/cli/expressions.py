@@ -13,15 +13,15 @@ import xarray as xr
 
 from dask_sidr import checks
 from dask_sidr.cli import arithmetic
-from dask_sidr.cli.arithmetic import Value, as_number, in_floats
+from dask_sidr.cli.arithmetic import Value, as_number, in_floats, undefined_at_zero
 from dask_sidr.errors import SidrError, SidrValueError
 
 _OPERATORS: dict[type, Callable[..., Value]] = {
     ast.Add: in_floats(operator.add),
     ast.Sub: in_floats(operator.sub),
     ast.Mult: in_floats(operator.mul),
-    ast.Div: in_floats(operator.truediv),
-    ast.FloorDiv: in_floats(operator.floordiv),
+    ast.Div: undefined_at_zero(operator.truediv),
+    ast.FloorDiv: undefined_at_zero(operator.floordiv),
     ast.Mod: in_floats(operator.mod),
     ast.Pow: in_floats(arithmetic.power),
     ast.USub: in_floats(operator.neg),
@@ -46,10 +46,11 @@ _ON_TRUTHS: dict[type, Callable[..., Value]] = {
     ast.BitOr: np.maximum,
     ast.Or: np.maximum,
 }
-_UFUNCS = "abs sqrt exp log log10 sin cos tan arctan2 hypot deg2rad rad2deg minimum maximum"
+_UFUNCS = "abs sqrt exp sin cos tan arctan2 hypot deg2rad rad2deg minimum maximum"
 # Each function, with the number of its arguments. A further one would be a ufunc's output.
 FUNCTIONS: dict[str, tuple[Callable[..., Value], int]] = {
     **{name: (in_floats(getattr(np, name)), getattr(np, name).nin) for name in _UFUNCS.split()},
+    **{name: (undefined_at_zero(getattr(np, name)), 1) for name in ("log", "log10")},
     "isnan": (arithmetic.is_missing, 1),
     "where": (arithmetic.where, 3),
     "clip": (in_floats(lambda values, low, high: np.minimum(np.maximum(values, low), high)), 3),

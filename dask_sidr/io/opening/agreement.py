@@ -157,6 +157,9 @@ def _other_shape(a: Entry, b: Entry, dims: Collection[str]) -> str | None:
 
 def _other_kind(a: Entry, b: Entry, request: OpenRequest) -> str | None:
     """What keeps two files' values from being joined in one array."""
+    for key in "flag_values", "flag_masks", "flag_meanings":
+        if key in a.attrs and key in b.attrs and not np.array_equal(a.attrs[key], b.attrs[key]):
+            return f"different {key}, {a.attrs[key]!r} and {b.attrs[key]!r}"
     if a.coding == b.coding:
         return None
     kinds = {a.layout.dtype.kind, b.layout.dtype.kind}

@@ -172,3 +172,14 @@ def test_spellings_of_units():
     other = [("K", "degC"), ("m s-1", "ms-1"), ("mm", "Mm"), ("kg/kg", "g/kg"), ("1", "%")]
     other += [("kg/(m2 s)", "kg/m2 s"), ("m", "0.1 m"), ("m", "m 10"), ("m2", "m2.5")]
     assert [pair for pair in same + other if same_unit(*pair)] == same
+
+
+def test_files_that_code_their_flags_differently_are_refused(tmp_path):
+    _, parts = pieces(2, 3)
+    meanings = "land sea", "sea land"
+    parts = [
+        p.assign(tas=p.tas.assign_attrs(flag_meanings=m))
+        for p, m in zip(parts, meanings, strict=True)
+    ]
+    with pytest.raises(ValueError, match="different flag_meanings"):
+        sidr.open(save(tmp_path, parts))

@@ -101,7 +101,7 @@ def test_a_later_client_sees_why_it_failed_and_can_resume(client, trial, tmp_pat
     assert find(client, id).progress().status == "failed"
     assert not sidr.is_complete(tmp_path / "o.zarr")
     trial.on_read(lambda chunk: None)
-    again = find(client, leave(client, trial.lazy, tmp_path / "o.zarr"))
+    again = find(client, leave(client, trial.lazy, tmp_path / "o.zarr", resume=True))
     trial.check(again)
     assert again.progress().splits_total < trial.chunks
 
@@ -131,7 +131,7 @@ def test_it_replaces_an_output_only_when_it_is_whole(client, trial, tmp_path):
 
 def test_a_finished_store_and_a_filter(client, trial, tmp_path):
     for _ in range(2):
-        trial.check(find(client, leave(client, trial.lazy, tmp_path / "o.zarr")))
+        trial.check(find(client, leave(client, trial.lazy, tmp_path / "o.zarr", resume=True)))
     assert not trial.repeated()
     hits = sidr.query(trial.input, keyblocks=4).filter(above=1)
     job = find(client, leave(client, hits, tmp_path / "hits.zarr"))

@@ -26,7 +26,7 @@ PHASES = {"read": 0.2, "combine": 0.4, "write": 0.6, "record": 0.8}
 
 
 def _write_ours(client, job, store):
-    sidr.submit(job.ours(), client, to=store).result(PATIENCE_SECONDS)
+    sidr.submit(job.ours(), client, to=store, resume=True).result(PATIENCE_SECONDS)
 
 
 def _write_stock(client, job, store):

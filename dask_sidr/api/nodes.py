@@ -24,6 +24,7 @@ Rules = Mapping[Hashable, object]
 
 
 def node_query(obj: Labelled, rules: Rules, boundary: str, budget: Budget) -> NodeQuery:
+    checks.no_query_planning(*([obj.variable] if isinstance(obj, xr.DataArray) else []))
     obj, rules = _with_maps(obj, rules)
     check_names([obj], rules)
     swaps = replaced_dims(obj, rules)

@@ -39,7 +39,6 @@ _WEB_URL = re.compile(r"(?:^|::)(?P<url>(?P<scheme>https?)://.*)")
 _BROKEN_LOGIN = re.compile(r"[^:]*:(?!\d+/).*[/?#]")
 
 
-
 class Reply(NamedTuple):
     data: Any
     info: Info

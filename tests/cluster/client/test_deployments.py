@@ -70,7 +70,7 @@ def test_client_and_cluster_killed_at_60_percent(start, client, tmp_path):
     process.kill()
     process.wait()
     assert not sidr.is_complete("o.zarr")
-    trial.check(sidr.submit(trial.lazy, client, to="o.zarr"))
+    trial.check(sidr.submit(trial.lazy, client, to="o.zarr", resume=True))
     assert sidr.is_complete("o.zarr")
     assert trial.repeated() <= 0.15 * 280
 

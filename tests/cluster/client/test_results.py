@@ -145,7 +145,7 @@ def test_a_store_is_resumed_and_a_finished_one_costs_nothing(client, trial, tmp_
     assert not sidr.is_complete(tmp_path / "o.zarr")
     trial.on_read(lambda chunk: None)
 
-    job = sidr.submit(trial.lazy, client, to=tmp_path / "o.zarr", paused=True)
+    job = sidr.submit(trial.lazy, client, to=tmp_path / "o.zarr", paused=True, resume=True)
     missing = np.flatnonzero(job.partial().isnull().any("y"))
     assert job.progress().keyblocks_done == 10 - len(missing) >= 5
     before = len(trial.reads())
@@ -154,7 +154,7 @@ def test_a_store_is_resumed_and_a_finished_one_costs_nothing(client, trial, tmp_
     assert set(trial.reads()[before:]) == set().union(*map(trial.cone, missing))
 
     before = len(trial.reads())
-    trial.check(sidr.submit(trial.lazy, client, to=tmp_path / "o.zarr"))
+    trial.check(sidr.submit(trial.lazy, client, to=tmp_path / "o.zarr", resume=True))
     assert len(trial.reads()) == before
 
 

@@ -209,6 +209,6 @@ def test_an_unwritable_store_fails_the_job_and_stays_resumable(fleet, trial, tmp
     assert not sidr.is_complete(store)
     obstacle.rmdir()
     before = len(trial.reads())
-    trial.check(sidr.submit(trial.lazy, fleet.client, to=store))
+    trial.check(sidr.submit(trial.lazy, fleet.client, to=store, resume=True))
     assert min(trial.reads()[before:]) > 10
     xr.testing.assert_allclose(xr.open_zarr(store, consolidated=False).v.load(), trial.expected)

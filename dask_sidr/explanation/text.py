@@ -7,7 +7,6 @@ from typing import Any
 
 from dask.utils import format_bytes
 
-from dask_sidr.compat import MISSING
 from dask_sidr.graph.stage import Stage
 from dask_sidr.planner.stage_plan import StagePlan
 
@@ -29,10 +28,6 @@ def tables(totals: Any, stages: Sequence[tuple[str, Stage]]) -> Tables:
     if len(stages) > 1:
         counts = ("splits", f"{totals.n_splits:,}"), ("keyblocks", f"{totals.n_keyblocks:,}")
         found.append((f"Total of {len(stages)} stages", counts + _costs(totals)))
-    if MISSING:
-        effect = "the values are the same, but a slower, general path may give them"
-        rows = ("missing", ", ".join(sorted(MISSING))), ("effect", effect)
-        found.append(("The installed libraries lack names that serve speed", rows))
     return found
 
 

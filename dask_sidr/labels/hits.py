@@ -10,10 +10,10 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
+from dask.array.optimization import optimize
 from dask.base import DaskMethodsMixin, tokenize
 from dask.core import flatten
 
-from dask_sidr.graph.sharing import optimise
 from dask_sidr.inspection import load_here
 from dask_sidr.labels.directions import directions
 from dask_sidr.labels.georeferencing import Regridding
@@ -26,7 +26,7 @@ from dask_sidr.operators.table import OPERATORS
 class _Lists(DaskMethodsMixin):
     """The chunks of a filter, which are not dense: each lists its hits' flat index and value."""
 
-    __dask_optimize__ = staticmethod(optimise)
+    __dask_optimize__ = staticmethod(optimize)
     __dask_scheduler__ = staticmethod(da.Array.__dask_scheduler__)
 
     def __init__(self, blocks: da.Array) -> None:

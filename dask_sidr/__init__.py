@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from dask_sidr.compat.imports import AfterImport as _AfterImport
 from dask_sidr.errors import SidrError
+from dask_sidr.errors import SidrImportError as _SidrImportError
 
 if TYPE_CHECKING:
     from dask_sidr.acceleration.session import accelerate as accelerate
@@ -51,11 +52,22 @@ _AfterImport("xarray", lambda: _import_module(f"{__name__}.accessor"))
 
 
 def __getattr__(name: str) -> object:
+    """Import a public name, or look up ``__version__``, when it is first used."""
+    if name == "__version__":
+        return _import_module("importlib.metadata").version("dask-sidr")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)
+    try:
+        home = _import_module(f"{__name__}.{_HOMES[name]}")
+    except ImportError as error:
+        raise _SidrImportError(
+            f"dask-sidr does not work with the libraries that are installed: {error}; upgrade "
+            "dask-sidr, or install an earlier version of that library."
+        ) from error
+    globals()[name] = getattr(home, name)
     return globals()[name]
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    """List the package's names, including those that have not been imported yet."""
+    return sorted({*globals(), *__all__, "__version__"})

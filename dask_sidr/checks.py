@@ -9,6 +9,7 @@ import numbers
 import reprlib
 import warnings
 from collections.abc import Callable, Collection, Hashable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import dask.array as da
@@ -91,7 +92,19 @@ def limit(name: str, value: Any, dtype: np.dtype) -> int | float:
     return ticks + (name == "below" and rest > 0)
 
 
+def cast_without_loss(values: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
+    """Return ``values`` as ``dtype``, or None if that changes any of them. NaN may stay NaN."""
+    # NumPy warns when it drops imaginary parts, even if they are all zero.
+    drops_imaginary = values.dtype.kind == "c" and dtype.kind not in "cO"
+    with suppress(TypeError, ValueError), np.errstate(all="ignore"):
+        cast = (values.real if drops_imaginary else values).astype(dtype)
+        if ((cast == values) | ((cast != cast) & (values != values))).all():
+            return cast
+    return None
+
+
 def _tick_ns(dtype: np.dtype) -> int:
+    """Return how many nanoseconds are in one unit of a timedelta dtype."""
     return int(np.ones((), dtype).astype("m8[ns]").astype("i8"))
 
 

@@ -1,61 +1,86 @@
-"""Dask's undocumented names, and the insides of its layers."""
+"""Dask's undocumented names, and functions that look inside the layers of its graphs."""
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
 import dask.array as da
 import numpy as np
+from dask import base
+from dask.array._shuffle import _getitem as take_from_chunk
+from dask.array._shuffle import concatenate_arrays as concatenate_and_sort
+from dask.array.chunk import astype, getitem
+from dask.array.core import _enforce_dtype as enforce_dtype
+from dask.array.core import concatenate_shaped, getter
+from dask.blockwise import Blockwise
+from dask.core import literal as LITERAL
+from dask.highlevelgraph import Layer
+from dask.layers import ArrayChunkShapeDep, ArraySliceDep
 
-from dask_sidr.compat import MISSING, need_attribute, needed_function, optional, optional_attributes
+__all__ = [
+    "LITERAL",
+    "astype",
+    "concatenate_and_sort",
+    "concatenate_shaped",
+    "enforce_dtype",
+    "getitem",
+    "take_from_chunk",
+]
 
-getitem = optional("dask.array.chunk:getitem")
-astype = optional("dask.array.chunk:astype")
-enforce_dtype = optional("dask.array.core:_enforce_dtype")
-concatenate_shaped = optional("dask.array.core:concatenate_shaped")
-take_from_chunk = optional("dask.array._shuffle:_getitem")
-concatenate_and_sort = optional("dask.array._shuffle:concatenate_arrays")
-LITERAL = optional("dask.core:literal") or ()
-collections_to_expr = needed_function("dask.base:collections_to_expr")
-_BLOCKWISE = optional("dask.blockwise:Blockwise") or ()
-_SLICES = optional("dask.layers:ArraySliceDep") or ()
-_SHAPES = optional("dask.layers:ArrayChunkShapeDep") or ()
-_GETTER = optional("dask.array.core:getter")
+# Dask declares that it takes several collections, but it takes a lone one too.
+collections_to_expr: Callable = base.collections_to_expr
 
-
-def _applies(layer: Any, function: Any) -> bool:
-    return isinstance(layer, _BLOCKWISE) and getattr(layer.task, "func", False) is function
+Chunks = tuple[tuple[int, ...], ...]
 
 
-@optional_attributes
-def transposed_axes(layer: Any) -> list[int] | None:
-    """The order of axes, if ``transpose`` made the layer."""
+class BlockwiseCall(NamedTuple):
+    """The one function call that a Blockwise layer makes for each of its chunks."""
+
+    function: Callable
+    # Each is an array's name with the labels of its axes, or a literal value with None.
+    arguments: list[tuple[Any, tuple[str, ...] | None]]
+    keywords: dict[str, object]
+    # The labels of the output's axes.
+    labels: tuple[str, ...]
+
+
+def _applies(layer: Layer, function: Callable) -> TypeGuard[Blockwise]:
+    """Return whether ``layer`` is a Blockwise layer whose tasks call ``function``."""
+    return isinstance(layer, Blockwise) and getattr(layer.task, "func", None) is function
+
+
+def transposed_axes(layer: Layer) -> list[int] | None:
+    """Return the new order of the axes if ``transpose`` made the layer, and otherwise None."""
     if not _applies(layer, np.transpose):
         return None
     return [list(layer.indices[0][1] or ()).index(label) for label in layer.output_indices]
 
 
-@optional_attributes
-def from_array_chunks(layer: Any) -> Any:
-    """The chunks, if ``from_array`` made the layer."""
-    inputs = layer.io_deps.values() if _applies(layer, _GETTER) else ()
-    slices = [each for each in inputs if isinstance(each, _SLICES)]
+def from_array_chunks(layer: Layer) -> Chunks | None:
+    """Return the chunk lengths if ``dask.array.from_array`` made the layer, and otherwise None."""
+    inputs = layer.io_deps.values() if _applies(layer, getter) else ()
+    slices = [each for each in inputs if isinstance(each, ArraySliceDep)]
     return slices[0].chunks if len(slices) == 1 else None
 
 
-@optional_attributes
-def generated_chunks(layer: Any) -> Any:
-    """The chunks, if the layer makes each from its shape alone, as ``zeros`` and ``full`` do."""
-    inputs = list(layer.io_deps.values()) if isinstance(layer, _BLOCKWISE) else []
-    return inputs[0].chunks if len(inputs) == 1 and isinstance(inputs[0], _SHAPES) else None
+def generated_chunks(layer: object) -> Chunks | None:
+    """Return the chunk lengths if the layer makes each chunk from its shape alone, or else None.
+
+    ``dask.array.zeros`` and ``full`` make such layers.
+    """
+    inputs = list(layer.io_deps.values()) if isinstance(layer, Blockwise) else []
+    if len(inputs) == 1 and isinstance(inputs[0], ArrayChunkShapeDep):
+        return inputs[0].chunks
+    return None
 
 
-def empty_chunk(array: Any) -> Any:
-    """An array of the type that a Dask array's chunks have."""
-    return need_attribute(array, "_meta")
+def empty_chunk(array: da.Array) -> object:
+    """Return an empty array of the type that a Dask array's chunks have."""
+    return array._meta
 
 
-def has_numpy_chunks(array: Any) -> bool:
+def has_numpy_chunks(array: object) -> bool:
+    """Return whether ``array`` is a Dask array whose chunks are plain NumPy arrays."""
     return isinstance(array, da.Array) and type(array._meta) is np.ndarray
 
 
@@ -70,7 +95,6 @@ def dask_array_package_is_registered() -> bool:
     return controls is not None and controls.isactive()
 
 
-@optional_attributes
 def dtype_before_cast(array: da.Array) -> np.dtype | None:
     """Return the dtype that an array had before its last step, if that step is ``astype``."""
     if not _applies(array.dask.layers[array.name], astype):
@@ -79,19 +103,16 @@ def dtype_before_cast(array: da.Array) -> np.dtype | None:
     return (array.dask.layers[before].collection_annotations or {}).get("dtype")
 
 
-@optional_attributes
-def blockwise_call(layer: Any) -> tuple[Callable, list, dict, tuple] | None:
-    """If a layer calls one function on whole blocks: that, its arguments, keywords and labels.
-
-    An argument is an array's name with the labels of its axes, or a literal with None.
-    """
-    if not isinstance(layer, _BLOCKWISE) or layer.new_axes or layer.io_deps:
+def blockwise_call(layer: Layer) -> BlockwiseCall | None:
+    """Return the call that a layer makes on whole chunks, or None if it does anything more."""
+    if not isinstance(layer, Blockwise) or layer.new_axes or layer.io_deps:
         return None
     refs = [getattr(argument, "key", None) for argument in getattr(layer.task, "args", ())]
     if not refs or refs != [f"__dask_blockwise__{n}" for n in range(len(layer.indices))]:
         return None
     arguments = [(value, None if own is None else tuple(own)) for value, own in layer.indices]
-    return layer.task.func, arguments, dict(layer.task.kwargs), tuple(layer.output_indices)
+    task = layer.task
+    return BlockwiseCall(task.func, arguments, dict(task.kwargs), tuple(layer.output_indices))
 
 
 class _Optimiser:
@@ -114,9 +135,6 @@ def before_array_optimisation(step: Callable) -> Callable:
 
     The setting ``array_optimize`` would do it too, but clusters copy all settings as JSON.
     """
-    method = vars(da.Array).get("__dask_optimize__")
-    if not hasattr(method, "_default"):
-        MISSING.add("dask.context.GlobalMethod._default")
-        return da.Array.__dask_optimize__
-    method._default = _Optimiser(step, method._default)  # type: ignore[union-attr]
-    return method._default  # type: ignore[union-attr]
+    method = vars(da.Array)["__dask_optimize__"]
+    method._default = _Optimiser(step, method._default)
+    return method._default

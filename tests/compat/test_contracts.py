@@ -1,7 +1,7 @@
 """What the package assumes of each undocumented name holds for the installed libraries."""
 
-import re
-from pathlib import Path
+import importlib
+import pkgutil
 
 import dask.array as da
 import numpy as np
@@ -9,19 +9,19 @@ import pytest
 import xarray as xr
 import zarr
 
-from dask_sidr import SidrError, compat
+from dask_sidr import compat
 from dask_sidr.compat import dask as dask_names
 from dask_sidr.compat import xarray as xarray_names
 from dask_sidr.compat import zarr as zarr_names
 
-TEXT = "".join(path.read_text() for path in Path(compat.__file__).parent.glob("*.py"))
-PATHS = sorted(set(re.findall(r'(?:optional|need|needed_function)\(\s*"([\w.:]+)"', TEXT)))
 VALUES = np.arange(6.0).reshape(2, 3)
 
 
-@pytest.mark.parametrize("path", PATHS)
-def test_the_name_exists(path):
-    assert compat.need(path) is not None
+@pytest.mark.parametrize("module", [each.name for each in pkgutil.iter_modules(compat.__path__)])
+def test_the_names_exist(module):
+    if module == "icechunk":
+        pytest.importorskip("icechunk")
+    importlib.import_module(f"{compat.__name__}.{module}")
 
 
 def test_layers_are_recognised():
@@ -71,13 +71,3 @@ def test_a_lone_zarr_array_becomes_a_variable():
     variable = xarray_names.zarr_variable(zarr_names.group_at(array), array, fill_is_mask=True)
     xr.testing.assert_identical(variable, xr.Variable(("y", "x"), VALUES, {"_FillValue": 7}))
     assert zarr_names.wrapped_store(zarr.storage.WrapperStore(store)) is store
-
-
-def test_a_missing_attribute_is_refused_or_noted(monkeypatch):
-    monkeypatch.setattr(compat, "MISSING", set())
-    with pytest.raises(SidrError, match=r"lacks builtins\.object\._in_memory.*upgrade"):
-        xarray_names.in_memory(object())
-    array = da.ones((2, 3)).T
-    del array.dask.layers[array.name].output_indices
-    assert dask_names.transposed_axes(array.dask.layers[array.name]) is None
-    assert {"Blockwise.output_indices"} == compat.MISSING

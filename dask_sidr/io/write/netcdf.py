@@ -13,7 +13,7 @@ import netCDF4
 import numpy as np
 import xarray as xr
 
-from dask_sidr.compat.xarray import array_writer, netcdf_lock
+from dask_sidr.compat.xarray import ArrayWriter, netcdf_lock
 from dask_sidr.errors import SidrFileExistsError, SidrRuntimeError, SidrValueError
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
 from dask_sidr.io.write import drafts
@@ -139,7 +139,7 @@ class NetCDFSink(Sink):
             for path, node in nodes_of(header).items():
                 store = xr.backends.NetCDF4DataStore(self._file, path or None, "w", lock=False)
                 # A writer that is never synced leaves the placeholders uncomputed.
-                node.dump_to_store(store, writer=array_writer())
+                node.dump_to_store(store, writer=ArrayWriter())
 
     def _close(self) -> None:
         file, self._file = self._file, None

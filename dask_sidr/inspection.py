@@ -15,36 +15,40 @@ from dask_sidr.compat.xarray import unread_data
 Labelled = xr.DataArray | xr.Dataset
 
 BOUNDS_KEYS = ("bounds", "climatology")
+"""The CF attributes by which a coordinate names the variable that holds its cells' edges."""
+EAST = ("degrees_east", "degree_east", "degrees_e", "degree_e", "degreese", "degreee")
+"""CF's spellings of the units of longitude, in lower case."""
 
 
 def named_variables(obj: Labelled) -> Mapping[Hashable, xr.Variable]:
+    """Return all variables of a Dataset, or the coordinates of a DataArray, by name."""
     return obj.variables if isinstance(obj, xr.Dataset) else obj.coords.variables
 
 
 def bounds_of(obj: Labelled) -> dict[Hashable, list[Hashable]]:
-    """The names of the bounds variables that the object holds, by the variable they bound."""
+    """Return the names of the object's CF bounds variables, by the variable that they bound."""
     variables = named_variables(obj)
-    found = {}
+    found: dict[Hashable, list[Hashable]] = {}
     for name, variable in variables.items():
         # Arithmetic can strip a coordinate's attributes, so the customary names count too.
-        candidates = bounds_links(variable)
-        if name in obj.coords:
-            candidates += [f"{name}_bnds", f"{name}_bounds"]
-        found[name] = [
-            other
-            for other in dict.fromkeys(candidates)
-            if other in variables and set(variables[other].dims) > set(variable.dims)
-        ]
-    return {name: list(others) for name, others in found.items() if others}
+        customary = [f"{name}_bnds", f"{name}_bounds"] if name in obj.coords else []
+        for other in dict.fromkeys([*bounds_links(variable), *customary]):
+            if other in variables and set(variables[other].dims) > set(variable.dims):
+                found.setdefault(name, []).append(other)
+    return found
 
 
 def bounds_links(variable: xr.Variable) -> list[str]:
+    """Return the names of the bounds that a variable's attributes or encoding refer to."""
     links = (place.get(key) for place in (variable.attrs, variable.encoding) for key in BOUNDS_KEYS)
     return [link for link in links if isinstance(link, str)]
 
 
 def wrapper_of(variable: xr.Variable) -> type | None:
-    """The type of a variable's array or chunks, if it has units or is not NumPy's."""
+    """Return the type of a variable's data if it is a duck array or has units, or else None.
+
+    Examples are the arrays of pint and sparse. For a Dask array, the type of its chunks counts.
+    """
     data = unread_data(variable)
     kind = type(empty_chunk(data) if isinstance(data, da.Array) else data)
     if issubclass(kind, np.ndarray):
@@ -55,22 +59,38 @@ def wrapper_of(variable: xr.Variable) -> type | None:
 
 
 def load_here(variable: xr.Variable) -> np.ndarray:
-    """The values of a small variable, without waiting on a cluster unless they are held there."""
+    """Return the values of a small variable, computing them in this thread if they are lazy.
+
+    The cluster is asked only for values that have been persisted on it.
+    """
     if not isinstance(variable.data, da.Array) or _is_persisted(variable.data):
         return variable.to_numpy()
     return np.asarray(variable.data.compute(scheduler="synchronous"))
 
 
 def _is_persisted(array: da.Array) -> bool:
+    """Return whether a Dask array's graph refers to futures on a cluster."""
     layers = (layer for layer in array.dask.layers.values() if layer.is_materialized())
     return any(isinstance(task, TaskRef) for layer in layers for task in layer.values())
 
 
 def first_date(variable: xr.Variable) -> cftime.datetime | None:
-    """A date from a variable of cftime dates, and None for any other variable."""
+    """Return the first valid date of a variable of cftime dates, and None for other variables.
+
+    Of a Dask array, only the first chunk is computed.
+    """
     if variable.dtype != object or not variable.size:
         return None
     if variable.chunks is not None:
         variable = variable[tuple(slice(chunks[0]) for chunks in variable.chunks)]
     first = next((value for value in load_here(variable).flat if not pd.isna(value)), None)
     return first if isinstance(first, cftime.datetime) else None
+
+
+def is_longitude(name: Hashable, variable: xr.Variable) -> bool:
+    """Return whether a variable's name and attributes mark it as longitudes in degrees."""
+    units = str(variable.attrs.get("units", "degrees")).lower()
+    standard = str(variable.attrs.get("standard_name"))
+    named = str(name).lower() in ("lon", "longitude", "nav_lon") or standard == "longitude"
+    named |= standard == "grid_longitude" and variable.ndim == 1
+    return variable.dtype.kind in "iuf" and (units in EAST or (named and units.startswith("deg")))

@@ -9,8 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from dask_sidr.errors import SidrValueError
-from dask_sidr.inspection import first_date
-from dask_sidr.labels.directions import is_longitude
+from dask_sidr.inspection import first_date, is_longitude
 from dask_sidr.labels.metadata import like
 from dask_sidr.labels.variables import to_dates, to_spans, transformed
 from dask_sidr.planner.axes import Axis

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 
 import xarray as xr
 
-from dask_sidr.rules.alignment import EAST, is_longitude
+from dask_sidr.inspection import EAST, is_longitude
 
 __all__ = ["directions", "is_longitude"]
 

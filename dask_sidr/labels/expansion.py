@@ -9,14 +9,14 @@ import xarray as xr
 from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.graph.lookups import Lookup, expand_array
-from dask_sidr.inspection import Labelled
+from dask_sidr.inspection import Labelled, is_longitude
 from dask_sidr.labels.frame import Frame
 from dask_sidr.labels.matching import in_region, no_match
 from dask_sidr.labels.metadata import result_encoding
 from dask_sidr.labels.reshaping import joined, unmerged
 from dask_sidr.labels.variables import bare
 from dask_sidr.planner.budget import Budget
-from dask_sidr.rules.alignment import Positions, is_longitude, matched
+from dask_sidr.rules.alignment import Positions, matched
 from dask_sidr.rules.rule import Grouping, Groupings
 
 _CALENDARS = {"gregorian": "standard", "proleptic_gregorian": "standard", "julian": "standard"}

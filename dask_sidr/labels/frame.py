@@ -9,10 +9,10 @@ import xarray as xr
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrValueError
-from dask_sidr.inspection import Labelled, bounds_of, named_variables
+from dask_sidr.inspection import Labelled, bounds_of, is_longitude, named_variables
 from dask_sidr.labels.bounds import rebuilt, unlinked
 from dask_sidr.labels.coordinates import relabelled
-from dask_sidr.labels.directions import directions, is_longitude
+from dask_sidr.labels.directions import directions
 from dask_sidr.labels.georeferencing import Regridding
 from dask_sidr.labels.metadata import like, unfilled
 from dask_sidr.labels.references import drop_broken_formula, measures_of, relink, unlink

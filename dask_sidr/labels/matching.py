@@ -1,7 +1,11 @@
-"""Finds labels of a region along one dimension."""
+"""Finds the cells that a user's labels or slices select along one dimension.
+
+A baseline, the region of a job and the command line's selections are all looked up here.
+"""
 
 from collections.abc import Hashable
-from typing import Any, TypeAlias
+from contextlib import suppress
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -13,28 +17,39 @@ Labels: TypeAlias = pd.Index | int
 """A dimension's labels, or its length if it has none."""
 
 
-def in_region(axis: Labels, label: Any) -> np.ndarray:
-    """As ``sel`` finds them, but a slice matches either way on descending labels."""
-    cells = _select(axis, label)
-    descending = not isinstance(axis, int) and axis.is_monotonic_decreasing
-    if not cells.size and descending and isinstance(label, slice):
-        return _select(axis, slice(label.stop, label.start, label.step))
-    return cells
+def in_region(axis: Labels, label: object) -> np.ndarray:
+    """Return the positions that a label, a list or a slice selects, as a 1-d array."""
+    return positions_of(axis, label).ravel()
 
 
-def _select(axis: Labels, label: Any) -> np.ndarray:
+def positions_of(axis: Labels, label: object) -> np.ndarray:
+    """Return the positions that ``sel`` finds for a label, a list or a slice, or none if it fails.
+
+    A single label gives a 0-d array. On descending labels, a slice may have its ends in either
+    order.
+    """
     positions = xr.DataArray(np.arange(axis if isinstance(axis, int) else len(axis)), dims="axis")
     if isinstance(axis, pd.MultiIndex):
         positions = positions.assign_coords(xr.Coordinates.from_pandas_multiindex(axis, "axis"))
     elif not isinstance(axis, int):
         positions = positions.assign_coords(axis=("axis", axis))
-    try:
-        return positions.sel(axis=label).values.ravel()
-    except (LookupError, TypeError, ValueError):
-        return np.empty(0, int)
+    attempts = [label]
+    if isinstance(label, slice) and isinstance(axis, pd.Index) and axis.is_monotonic_decreasing:
+        attempts.append(slice(label.stop, label.start, label.step))
+    for attempt in attempts:
+        with suppress(LookupError, TypeError, ValueError):
+            if (cells := positions.sel(axis=attempt).values).size:
+                return cells
+    return np.empty(0, int)
 
 
-def no_match(argument: str, dim: Hashable, label: Any, axis: Labels, whose: str) -> SidrValueError:
+def no_match(
+    argument: str, dim: Hashable, label: object, axis: Labels, whose: str
+) -> SidrValueError:
+    """Return the error for a label of ``argument`` that selects nothing along ``dim``.
+
+    ``whose`` names what was searched: "input" or "result".
+    """
     labels = range(axis) if isinstance(axis, int) else axis
     span = f"runs from {labels[0]} to {labels[-1]}" if len(labels) else "is empty"
     return SidrValueError(

@@ -15,9 +15,8 @@ import xarray as xr
 
 from dask_sidr.compat.xarray import unread_data
 from dask_sidr.errors import SidrValueError
-from dask_sidr.inspection import Labelled, load_here
+from dask_sidr.inspection import Labelled, is_longitude, load_here
 
-EAST = ("degrees_east", "degree_east", "degrees_e", "degree_e", "degreese", "degreee")
 _ROUNDING = float(np.finfo(np.float32).eps)
 _TURN = 360.0
 
@@ -266,11 +265,3 @@ def _steps(values: np.ndarray) -> np.ndarray:
     distinct, places = np.unique(values, return_inverse=True)
     gaps = np.r_[np.inf, np.diff(distinct), np.inf]
     return np.fmin(gaps[:-1], gaps[1:])[places]
-
-
-def is_longitude(name: Hashable, variable: xr.Variable) -> bool:
-    units = str(variable.attrs.get("units", "degrees")).lower()
-    standard = str(variable.attrs.get("standard_name"))
-    named = str(name).lower() in ("lon", "longitude", "nav_lon") or standard == "longitude"
-    named |= standard == "grid_longitude" and variable.ndim == 1
-    return variable.dtype.kind in "iuf" and (units in EAST or (named and units.startswith("deg")))

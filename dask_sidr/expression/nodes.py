@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 from dask.tokenize import tokenize
 
-from dask_sidr.expression import positions as axis_positions
-from dask_sidr.expression.positions import Positions, as_array, normalised, picked, shifted
+from dask_sidr import positions as axis_positions
 from dask_sidr.expression.sources import AnySource
 from dask_sidr.expression.steps import Slot, Step
+from dask_sidr.positions import Positions, as_array, normalised, picked, shifted
 
 Axes = Sequence[int | None]
 """For each new axis, the old one that it is, or None for one of length 1."""

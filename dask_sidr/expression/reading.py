@@ -12,7 +12,12 @@ import numpy as np
 
 from dask_sidr.errors import SidrRuntimeError
 from dask_sidr.expression.nodes import Cellwise, Concat, Flat, Node, View
-from dask_sidr.expression.positions import (
+from dask_sidr.expression.retyping import as_declared, retyped
+from dask_sidr.expression.sources import AnySource, DaskChunks, part
+from dask_sidr.expression.steps import Slot
+from dask_sidr.io.read.buffers import borrow_buffers
+from dask_sidr.io.read.source import Box, Read
+from dask_sidr.positions import (
     Positions,
     as_indexer,
     equal,
@@ -22,11 +27,6 @@ from dask_sidr.expression.positions import (
     span,
     union,
 )
-from dask_sidr.expression.retyping import as_declared, retyped
-from dask_sidr.expression.sources import AnySource, DaskChunks, part
-from dask_sidr.expression.steps import Slot
-from dask_sidr.io.read.buffers import borrow_buffers
-from dask_sidr.io.read.source import Box, Read
 
 Reads = dict[tuple[int, int], tuple[AnySource, list[Positions], list[View]]]
 """The reads of one turn, each under its source and its number among that source's."""

@@ -12,7 +12,7 @@ import numpy as np
 from dask.task_spec import Alias, DataNode, List, Task, TaskRef
 
 from dask_sidr.compat import dask as names
-from dask_sidr.expression.positions import Positions, as_array, equal, normalised, picked
+from dask_sidr.positions import Positions, as_array, equal, normalised, picked
 
 Chunks = tuple[tuple[int, ...], ...]
 

@@ -11,17 +11,17 @@ import numpy as np
 from dask.tokenize import tokenize
 
 from dask_sidr.errors import SidrValueError
-from dask_sidr.expression.positions import (
+from dask_sidr.expression.snapshots import shared_snapshot
+from dask_sidr.io.read.source import Box, Read, Source
+from dask_sidr.kernels import workspace
+from dask_sidr.positions import (
     Positions,
     as_indexer,
     chunk_runs,
     chunks_holding,
+    outer,
     shifted,
 )
-from dask_sidr.expression.snapshots import shared_snapshot
-from dask_sidr.io.read.source import Box, Read, Source
-from dask_sidr.kernels import workspace
-from dask_sidr.operators.indexing import outer
 
 
 class InMemory(Source):

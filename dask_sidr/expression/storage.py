@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from dask_sidr.expression.nodes import Cellwise, Concat, Flat, Node, View
-from dask_sidr.expression.positions import chunk_runs, chunks_holding, union
 from dask_sidr.expression.reading import reads, slab_size
 from dask_sidr.expression.sources import DaskChunks, InMemory, edges_of
 from dask_sidr.planner.budget import AHEAD_SLABS, Budget, Storage
+from dask_sidr.positions import chunk_runs, chunks_holding, union
 
 # Seconds per byte. They only rank plans.
 _COPY, _DECODE, _UPSTREAM = 2e-10, 1.2e-9, 3e-9

@@ -16,7 +16,6 @@ from dask.utils import key_split
 
 from dask_sidr.compat import dask as names
 from dask_sidr.expression.nodes import Node, View, broadcast, cellwise, concat
-from dask_sidr.expression.positions import normalised
 from dask_sidr.expression.rearranging import (
     Chunks,
     Selection,
@@ -29,6 +28,7 @@ from dask_sidr.expression.rearranging import (
 from dask_sidr.expression.sources import DaskChunks, InMemory
 from dask_sidr.expression.steps import cast
 from dask_sidr.io.recognise.lazy import stored_layer
+from dask_sidr.positions import normalised
 
 Traced = tuple[Node, Chunks]
 

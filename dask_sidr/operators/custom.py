@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dask_sidr.errors import SidrTypeError, SidrValueError
-from dask_sidr.operators.indexing import Index, full_sizes, outer, shape_of, stacks
+from dask_sidr.operators.indexing import full_sizes, shape_of, stacks
 from dask_sidr.operators.reducer import Mergeable, Reducer, Setting, State
 from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.budget import Scratch
 from dask_sidr.planner.groups import Groups
+from dask_sidr.positions import Index, outer
 
 # A user's state and temporaries cannot be known, so allow for four float64 arrays of each.
 _USER_BYTES = 32

@@ -7,34 +7,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dask_sidr.planner.groups import Groups
-
-Index = slice | np.ndarray
-
-
-def as_index(positions: np.ndarray) -> Index:
-    """A slice for ascending positions that have no gap, or else the positions."""
-    if len(positions) and positions[-1] - positions[0] == len(positions) - 1:
-        return slice(int(positions[0]), int(positions[-1]) + 1)
-    return positions
-
-
-def locate(positions: np.ndarray, within: np.ndarray) -> Index:
-    """Where ascending ``positions`` lie in the ascending ``within``, which has them all."""
-    if len(positions) == len(within):
-        return slice(0, len(within))
-    return as_index(np.searchsorted(within, positions))
-
-
-def outer(indexes: Sequence[Index]) -> tuple:
-    """An index that NumPy applies to each axis on its own."""
-    arrays = [a for a, index in enumerate(indexes) if not isinstance(index, slice)]
-    if len(arrays) < 2:
-        return tuple(indexes)
-    mesh = [
-        np.arange(index.start, index.stop) if isinstance(index, slice) else index
-        for index in indexes[arrays[0] : arrays[-1] + 1]
-    ]
-    return (*indexes[: arrays[0]], *np.ix_(*mesh), *indexes[arrays[-1] + 1 :])
+from dask_sidr.positions import Index as Index
+from dask_sidr.positions import as_index as as_index
+from dask_sidr.positions import locate as locate
+from dask_sidr.positions import outer as outer
 
 
 def shape_of(groups: Sequence[Groups]) -> tuple[int, ...]:

@@ -8,13 +8,14 @@ import numpy as np
 
 from dask_sidr.kernels import network, ordered, ranks, selection, simd, sliding, workspace
 from dask_sidr.kernels.stencil import laid_out
-from dask_sidr.operators.indexing import outer, shape_of, stacks
+from dask_sidr.operators.indexing import shape_of, stacks
 from dask_sidr.operators.reducer import Reducer, Setting, cast_bytes, exact_float
 from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.axes import Regular
 from dask_sidr.planner.budget import Scratch
 from dask_sidr.planner.groups import Groups
+from dask_sidr.positions import outer
 
 # The sizes at which one kernel becomes quicker than another.
 _TILE_UP_TO_CELLS = 768

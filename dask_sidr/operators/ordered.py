@@ -9,12 +9,13 @@ import numpy as np
 from dask_sidr.kernels import ordered, workspace
 from dask_sidr.kernels.ordered import HIGH, LEAD, LOW, RUN_FIELDS, SCORE, TRAIL
 from dask_sidr.operators.algebraic import Algebraic, work_dtype
-from dask_sidr.operators.indexing import as_index, full_sizes, outer
+from dask_sidr.operators.indexing import full_sizes
 from dask_sidr.operators.reducer import Mergeable, Setting, State, missing
 from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.budget import Scratch
 from dask_sidr.planner.groups import Groups
+from dask_sidr.positions import as_index, outer
 
 
 class _Ordered(Mergeable):

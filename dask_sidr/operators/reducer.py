@@ -10,10 +10,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from dask_sidr.operators.indexing import Index, locate, outer, shape_of
+from dask_sidr.operators.indexing import shape_of
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.budget import Needs, Scratch
 from dask_sidr.planner.groups import Groups
+from dask_sidr.positions import Index, locate, outer
 
 State = list[np.ndarray]
 """Partial results: arrays whose leading axes are those of the groups."""

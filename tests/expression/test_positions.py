@@ -1,6 +1,6 @@
 import numpy as np
 
-from dask_sidr.expression.positions import chunks_holding
+from dask_sidr.positions import chunks_holding
 
 
 def test_chunks_holding_agrees_with_a_lookup_of_each_position():

@@ -1,0 +1,168 @@
+"""Select cells of an array by giving, for each axis, the integer positions to take.
+
+``Positions`` are a ``range`` where they are evenly spaced, so that a long axis costs no memory,
+and otherwise an array of integers. They may descend or repeat unless a function says otherwise.
+An ``Index`` is the same thing in the form that NumPy takes: a slice, which gives a view, or an
+array. The ``edges`` of a chunked axis are the start of each chunk, followed by the axis's length.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+Positions = range | np.ndarray
+Index = slice | np.ndarray
+
+
+def normalised(positions: Positions) -> Positions:
+    """Return a range if the positions are evenly spaced and distinct, or else an int64 array.
+
+    Equal positions then have one form, so that they compare and hash alike.
+    """
+    if len(positions) < 2:
+        return range(int(positions[0]), int(positions[0]) + 1) if len(positions) else range(0)
+    first, step = int(positions[0]), int(positions[1]) - int(positions[0])
+    if isinstance(positions, range) or (step and (np.diff(positions) == step).all()):
+        return range(first, first + step * len(positions), step)
+    return np.asarray(positions, np.int64)
+
+
+def equal(a: Positions, b: Positions) -> bool:
+    """Return whether two normalised sequences of positions are the same."""
+    return type(a) is type(b) and (a == b if isinstance(a, range) else np.array_equal(a, b))
+
+
+def description(positions: Positions) -> list[int] | np.ndarray:
+    """Return the form in which positions are hashed: ``[start, step, length]``, or the array."""
+    if isinstance(positions, range):
+        return [positions.start, positions.step, len(positions)]
+    return positions
+
+
+def as_array(positions: Positions) -> np.ndarray:
+    """Return the positions as an array of integers."""
+    if isinstance(positions, range):
+        return np.arange(positions.start, positions.stop, positions.step)
+    return positions
+
+
+def as_indexer(positions: Positions) -> Index:
+    """Return a NumPy index that takes the positions: a slice for a range, or else the array."""
+    if not isinstance(positions, range):
+        return positions
+    stop = positions.start + len(positions) * positions.step
+    return slice(positions.start, stop if stop >= 0 else None, positions.step)
+
+
+def as_index(positions: np.ndarray) -> Index:
+    """Return a slice for an ascending array of positions without gaps, or else the array.
+
+    Only the two ends are looked at, so the positions must be distinct and ascending.
+    """
+    if len(positions) and positions[-1] - positions[0] == len(positions) - 1:
+        return slice(int(positions[0]), int(positions[-1]) + 1)
+    return positions
+
+
+def outer(indexes: Sequence[Index]) -> tuple[Index, ...]:
+    """Return a NumPy index that applies each of ``indexes`` to its own axis, like ``np.ix_``.
+
+    Slices stay slices wherever NumPy allows it. One that lies between two arrays must have a
+    start, a stop and a step of 1.
+    """
+    arrays = [a for a, index in enumerate(indexes) if not isinstance(index, slice)]
+    if len(arrays) < 2:
+        return tuple(indexes)
+    mesh = [
+        np.arange(index.start, index.stop) if isinstance(index, slice) else index
+        for index in indexes[arrays[0] : arrays[-1] + 1]
+    ]
+    return (*indexes[: arrays[0]], *np.ix_(*mesh), *indexes[arrays[-1] + 1 :])
+
+
+def picked(positions: Positions, index: Positions) -> Positions:
+    """Return ``positions[index]``, normalised. This composes two selections into one."""
+    chosen = as_indexer(index)
+    if isinstance(chosen, slice):
+        return normalised(positions[chosen])
+    if isinstance(positions, range):
+        return normalised(positions.start + positions.step * chosen)
+    return normalised(positions[chosen])
+
+
+def shifted(positions: Positions, by: int) -> Positions:
+    """Return the positions with ``by`` added to each."""
+    if isinstance(positions, range):
+        return range(positions.start + by, positions.stop + by, positions.step)
+    return positions + by
+
+
+def union(several: Sequence[Positions]) -> Positions:
+    """Return the distinct positions that occur in any of ``several``, in ascending order."""
+    first = several[0]
+    if isinstance(first, range) and all(isinstance(p, range) and p == first for p in several):
+        return normalised(first if first.step > 0 else first[::-1])
+    return normalised(np.unique(np.concatenate([as_array(each) for each in several])))
+
+
+def span(several: Sequence[Positions]) -> slice:
+    """Return the shortest slice of one axis that contains all the positions of ``several``."""
+    ends = [(p[0], p[-1]) if isinstance(p, range) else (p.min(), p.max()) for p in several]
+    return slice(int(min(map(min, ends))), int(max(map(max, ends))) + 1)
+
+
+def cover(ranges: Sequence[range]) -> tuple[slice, ...]:
+    """Return the smallest box, as a slice for each axis, that contains a range on each axis."""
+    return tuple(slice(int(min(r[0], r[-1])), int(max(r[0], r[-1])) + 1) for r in ranges)
+
+
+def located(positions: Positions, within: Positions) -> Positions:
+    """Return the index of each position in ``within``, which ascends and contains them all."""
+    if isinstance(within, range) and within.step == 1:
+        return shifted(positions, -within.start)
+    return normalised(np.searchsorted(as_array(within), as_array(positions)))
+
+
+def locate(positions: np.ndarray, within: np.ndarray) -> Index:
+    """Return a NumPy index such that ``within[index]`` equals ``positions``.
+
+    Both arrays are distinct and ascending, and ``within`` contains all of ``positions``.
+    """
+    if len(positions) == len(within):
+        return slice(0, len(within))
+    return as_index(np.searchsorted(within, positions))
+
+
+def cuts_of(positions: Positions, edges: np.ndarray) -> np.ndarray:
+    """Return the indexes into ``positions`` at which they pass from one chunk to another.
+
+    The result begins with 0 and ends with ``len(positions)``, so each two neighbours in it bound
+    a run of positions that lie in one chunk.
+    """
+    if not isinstance(positions, range):
+        changes = np.flatnonzero(np.diff(np.searchsorted(edges, positions, "right"))) + 1
+        return np.concatenate(([0], changes, [len(positions)]))
+    beyond = edges - positions.start if positions.step > 0 else positions.start + 1 - edges
+    return np.unique(np.clip(-(-beyond // abs(positions.step)), 0, len(positions)))
+
+
+def chunk_runs(positions: Positions, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Cut positions into runs that each lie in one chunk.
+
+    Return the bounds of the runs (see ``cuts_of``) and the number of each run's chunk.
+    """
+    cuts = cuts_of(positions, edges)
+    if isinstance(positions, range):
+        firsts = positions.start + positions.step * cuts[:-1]
+    else:
+        firsts = positions[cuts[:-1]]
+    return cuts, np.searchsorted(edges, firsts, "right") - 1
+
+
+def chunks_holding(positions: Positions, edges: np.ndarray) -> np.ndarray:
+    """Return the numbers of the chunks that hold any of the positions, in ascending order."""
+    # Every map task asks this for each axis, and nearly always of a stretch without gaps.
+    if isinstance(positions, range) and positions.step == 1 and positions:
+        low, high = edges.searchsorted((positions[0], positions[-1]), "right").tolist()
+        return (edges[low - 1 : high] < edges[low : high + 1]).nonzero()[0] + (low - 1)
+    return np.unique(chunk_runs(positions, edges)[1])

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
+PAGE = DOCS / "speed.md"
 
 
 def table(header, rows):
@@ -13,10 +14,9 @@ def table(header, rows):
 
 
 def publish(page, name, text):
-    """Replace what lies between ``<!-- name -->`` and ``<!-- /name -->``."""
+    """Replace what lies between ``<!-- name -->`` and ``<!-- /name -->``, if the page has them."""
     start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
     pattern = re.compile(f"{re.escape(start)}.*?{re.escape(end)}", re.DOTALL)
     content, found = pattern.subn(lambda _: f"{start}\n\n{text}\n\n{end}", page.read_text())
-    if not found:
-        raise ValueError(f"{page} has no markers for {name!r}")
-    page.write_text(content)
+    if found:
+        page.write_text(content)

@@ -1,6 +1,7 @@
 """The command line shared by the suites.
 
-An experiment is a function from a ``Session`` to Markdown, and owns one section of a page.
+An experiment is a function from a ``Session`` to Markdown, which is printed. If docs/speed.md has a
+section for the experiment, the Markdown also replaces that section.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from pathlib import Path
 
 import dask
 
-from benchmarks.report import DOCS, publish
+from benchmarks.report import PAGE, publish
 
 # Sampling the stacks of many workers in one process would cost more than their work.
 DASK_SETTINGS = {"distributed.worker.profile.enabled": False}
@@ -41,11 +42,11 @@ class Session:
         return self.scratch / f"{next(self._numbers)}{suffix}"
 
     def picture(self, figure, name, caption):
-        """Save a figure for the docs, and return the Markdown that shows it."""
-        folder = self.size(DOCS, self.scratch) / "plots"
-        folder.mkdir(exist_ok=True)
+        """Save a figure beside the generated input, and return the Markdown that shows it."""
+        folder = self.size(self.data, self.scratch) / "plots"
+        folder.mkdir(parents=True, exist_ok=True)
         figure.savefig(folder / f"{name}.png", dpi=80)
-        return f"![{caption}](plots/{name}.png)"
+        return f"![{caption}]({folder / name}.png)"
 
 
 def main(suite, experiments, arguments=None):
@@ -67,7 +68,7 @@ def main(suite, experiments, arguments=None):
 
 def _parse(suite, experiments, arguments):
     parser = argparse.ArgumentParser(
-        f"python -m benchmarks.{suite}", description=f"Measure, and update docs/{suite}.md."
+        f"python -m benchmarks.{suite}", description="Measure, and update docs/speed.md."
     )
     choices = ", ".join(experiments)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{choices}; by default all")
@@ -86,7 +87,7 @@ def _run(suite, name, experiment, session):
     text = experiment(session)
     print(f"## {name} ({time.monotonic() - start:.0f} s)\n\n{text}\n", flush=True)
     if not session.quick:
-        publish(DOCS / f"{suite}.md", f"{suite}:{name}", f"{text}\n\n{_provenance(suite, name)}")
+        publish(PAGE, f"{suite}:{name}", f"{text}\n\n{_provenance(suite, name)}")
 
 
 def _provenance(suite, name):

@@ -1,4 +1,4 @@
-"""The experiments run, their baseline is right, and each has a section to write to."""
+"""The experiments run, their baseline is right, and each section of the docs has an experiment."""
 
 import re
 import subprocess
@@ -15,7 +15,7 @@ from benchmarks import runner
 from benchmarks.clusters import local_client
 from benchmarks.papers import __main__ as papers
 from benchmarks.papers import barrier, timeline
-from benchmarks.report import DOCS
+from benchmarks.report import DOCS, PAGE
 from benchmarks.speed import __main__ as speed
 from benchmarks.trials import __main__ as trials
 
@@ -67,18 +67,32 @@ def test_work_is_timed_on_the_clients_clock(processes):
     assert seen.work_at_first == 1
 
 
-@pytest.mark.parametrize(
-    ("suite", "module"), [("papers", papers), ("speed", speed), ("trials", trials)]
-)
-def test_sections_match_the_experiments(suite, module):
-    page = (DOCS / f"{suite}.md").read_text(encoding="utf-8")
-    assert re.findall(f"<!-- {suite}:(.*) -->", page) == list(module.EXPERIMENTS)
-    assert all((DOCS / path).exists() for path in re.findall(r"\((plots/.*)\)", page))
+def test_each_section_has_an_experiment():
+    suites = {"papers": papers, "speed": speed, "trials": trials}
+    sections = re.findall(r"<!-- (\w+):(.*) -->", PAGE.read_text(encoding="utf-8"))
+    assert sections
+    for suite, name in sections:
+        assert name in suites[suite].EXPERIMENTS
+
+
+def test_the_pictures_are_those_that_the_docs_show():
+    text = "".join(page.read_text(encoding="utf-8") for page in DOCS.glob("*.md"))
+    shown = set(re.findall(r"\(plots/(.*)\)", text))
+    assert shown == {picture.name for picture in (DOCS / "plots").iterdir()}
+
+
+def test_an_experiment_without_a_section_is_only_printed(tmp_path, monkeypatch, capsys):
+    page = tmp_path / "speed.md"
+    monkeypatch.setattr(runner, "PAGE", page)
+    page.write_text("prose")
+    assert runner.main("suite", {"a": lambda _: "new a"}, []) == 0
+    assert "new a" in capsys.readouterr().out
+    assert page.read_text() == "prose"
 
 
 def test_an_experiment_rewrites_its_own_section_even_if_another_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr(runner, "DOCS", tmp_path)
-    page = tmp_path / "suite.md"
+    page = tmp_path / "speed.md"
+    monkeypatch.setattr(runner, "PAGE", page)
     page.write_text("".join(f"<!-- suite:{x} -->old {x}<!-- /suite:{x} -->" for x in "abc"))
     experiments = {"a": lambda _: 1 / 0, "b": lambda _: "new b", "c": lambda _: "new c"}
     assert runner.main("suite", experiments, ["--quick", "c"]) == 0

@@ -1,4 +1,18 @@
-"""``python -m benchmarks.papers``: runs the experiments, and updates docs/papers.md."""
+"""``python -m benchmarks.papers``: repeats the experiments of the two papers, and prints them.
+
+The papers are Buck et al., *SIDR: Structure-Aware Intelligent Data Routing in Hadoop*, and Fadika
+and Govindaraju, *DELMA: Dynamically ELastic MApReduce Framework for CPU-Intensive Applications*.
+They ran on 16 to 32 nodes, so only proportions can be compared with theirs, and not seconds.
+
+Three engines run on the same kind of cluster, and their values are compared before a time counts:
+``sidr.submit``; xarray's ``coarsen`` with chunks aligned by hand; and the barrier baseline, a model
+of Hadoop in which every reduce waits for every map and keys go to reducers by modulo.
+
+Each result says how it was obtained. *Real* runs read and write files. *Simulated* runs have reads
+that sleep, so they show scheduling and nothing of disks or networks. *Counted* results come from
+plans at the paper's full size. *Work done* is the share of all task time that had been spent when
+the first block reached the client. The *ideal* is the reads' time, spread evenly over the workers.
+"""
 
 import sys
 

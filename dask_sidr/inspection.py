@@ -94,3 +94,9 @@ def is_longitude(name: Hashable, variable: xr.Variable) -> bool:
     named = str(name).lower() in ("lon", "longitude", "nav_lon") or standard == "longitude"
     named |= standard == "grid_longitude" and variable.ndim == 1
     return variable.dtype.kind in "iuf" and (units in EAST or (named and units.startswith("deg")))
+
+
+def holds_times(variable: xr.Variable) -> bool:
+    """Return whether a variable holds dates or durations, or numbers with units "... since"."""
+    undecoded = variable.dtype.kind in "iuf" and " since " in str(variable.attrs.get("units"))
+    return variable.dtype.kind in "mM" or undecoded or first_date(variable) is not None

@@ -1,56 +1,62 @@
-"""Which dimensions run through time, and which across the ground or the sky."""
+"""Tells from names and attributes which dimensions run through time, and which are horizontal."""
 
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import xarray as xr
 
-from dask_sidr.inspection import EAST, is_longitude
+from dask_sidr.inspection import EAST, Labelled, holds_times, is_longitude
 
 __all__ = ["directions", "is_longitude"]
 
 Dims = tuple[Hashable, ...]
 
-_NORTH = tuple(units.replace("east", "north") for units in EAST[:2])
-_SIGNS = {
-    "X": {"x", "lon", "longitude", "rlon", "grid_longitude", "projection_x_coordinate", *EAST},
-    "Y": {"y", "lat", "latitude", "rlat", "grid_latitude", "projection_y_coordinate", *_NORTH},
-    "T": {"t", "time", "forecast_period", "forecast_reference_time"},
+_AXIS_OF_WORD = {
+    **dict.fromkeys(["x", "lon", "longitude", "rlon", "grid_longitude", *EAST], "X"),
+    **dict.fromkeys(["y", "lat", "latitude", "rlat", "grid_latitude"], "Y"),
+    **dict.fromkeys(["degrees_north", "degree_north"], "Y"),
+    **dict.fromkeys(["t", "time", "forecast_period", "forecast_reference_time"], "T"),
+    "projection_x_coordinate": "X",
+    "projection_y_coordinate": "Y",
 }
 
 
-def directions(obj: xr.DataArray | xr.Dataset, dims: Sequence[Hashable]) -> tuple[Dims, Dims, Dims]:
-    """The ``times``, ``image`` and ``area`` of a `Regridding`, for an array with these ``dims``."""
+class Directions(NamedTuple):
+    """What the dimensions of an array stand for."""
+
+    times: Dims
+    # All dimensions in the order of image formats: columns, rows, then the rest.
+    image: Dims
+    # The two horizontal dimensions, or none if names and attributes do not tell.
+    area: Dims
+
+
+def directions(obj: Labelled, dims: Sequence[Hashable]) -> Directions:
+    """Return which of the ``dims`` of an array in ``obj`` are time, and which horizontal."""
     coords = obj.coords.variables
-    signs = {dim: {_sign(dim, None)} for dim in obj.sizes}
+    axes = {dim: {_cf_axis(dim, None)} for dim in obj.sizes}
     for name, variable in coords.items():
+        axis = _cf_axis(name, variable)
         for dim in variable.dims:
-            sign = _sign(name, variable)
-            signs[dim] |= {sign} if variable.ndim == 1 or sign != "T" else set()
-    times = tuple(dim for dim, found in signs.items() if "T" in found)
+            axes[dim] |= {axis} if variable.ndim == 1 or axis != "T" else set()
+    times = tuple(dim for dim, found in axes.items() if "T" in found)
 
     def rank(dim: Hashable) -> tuple[bool, bool, bool, int]:
-        own = _sign(dim, coords.get(dim))
-        return dim in times, not signs[dim] & {"X", "Y"}, own == "Y", -dims.index(dim)
+        """Return a sort key that puts X first, then Y, then other dimensions, and time last."""
+        own = _cf_axis(dim, coords.get(dim))
+        return dim in times, not axes[dim] & {"X", "Y"}, own == "Y", -dims.index(dim)
 
     image = tuple(sorted(dims, key=rank))
-    flat = tuple(dim for dim in image if signs[dim] & {"X", "Y"} and dim not in times)
-    return times, image, flat if len(flat) == 2 else ()
+    flat = tuple(dim for dim in image if axes[dim] & {"X", "Y"} and dim not in times)
+    return Directions(times, image, flat if len(flat) == 2 else ())
 
 
-def _sign(name: Hashable, variable: xr.Variable | None) -> str | None:
+def _cf_axis(name: Hashable, variable: xr.Variable | None) -> str | None:
+    """Return "X", "Y" or "T" if a coordinate's values, attributes or name tell, or else None."""
+    # Lazy objects are not computed to see whether they are dates.
+    lazy_objects = variable is not None and variable.dtype == object and variable.chunks
+    if variable is not None and not lazy_objects and holds_times(variable):
+        return "T"
     attrs = {} if variable is None else variable.attrs
-    if variable is not None and (variable.dtype.kind in "mM" or _holds_cftime(variable)):
-        return "T"
-    if " since " in str(attrs.get("units")):
-        return "T"
-    for word in (attrs.get("axis"), attrs.get("standard_name"), attrs.get("units"), name):
-        for sign, words in _SIGNS.items():
-            if str(word).lower() in words:
-                return sign
-    return None
-
-
-def _holds_cftime(variable: xr.Variable) -> bool:
-    if variable.dtype != object or variable.chunks is not None or not variable.size:
-        return False
-    return hasattr(variable.values.flat[0], "calendar")
+    words = attrs.get("axis"), attrs.get("standard_name"), attrs.get("units"), name
+    return next(filter(None, (_AXIS_OF_WORD.get(str(word).lower()) for word in words)), None)

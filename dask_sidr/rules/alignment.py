@@ -1,8 +1,11 @@
-"""The one rule that matches an operand to the data: weights, a map, a variable or a statistic.
+"""Matches the cells of an operand (weights, a map, a variable or a statistic) to the data's.
 
 Cells are matched by every coordinate that the two share along their common dimensions. Floats need
 agree only to float32 precision, and longitudes are compared on the circle. A dimension is matched
 by its index if both have one, else by the other coordinates along it, and else by position.
+
+Throughout, ``ours`` belongs to the data and ``theirs`` to the operand, ``circular`` says that the
+values are longitudes, and ``what`` is the operand's name in error messages.
 """
 
 from collections.abc import Collection, Hashable, Mapping
@@ -36,17 +39,19 @@ class _Shared(NamedTuple):
 
     @property
     def dims(self) -> set[Hashable]:
+        """Return the dimensions that either version of the coordinate has."""
         return {*self.ours.dims, *self.theirs.dims}
 
 
 def aligned(what: str, array: xr.DataArray, obj: Labelled) -> xr.DataArray:
-    """Return ``array`` on the grid of ``obj``, all of which it must cover."""
+    """Return ``array`` reordered to the grid of ``obj``, or raise if it lacks some of its cells."""
     positions = matched(what, array, obj.coords.variables, obj.sizes)
-    for dim in (dim for dim, found in positions.items() if (found < 0).any()):
-        raise SidrValueError(
-            f"{what} must have each label of {dim!r} once, which fails at "
-            f"{obj.get_index(dim)[np.argmax(positions[dim] < 0)]}; reindex them to the data's grid"
-        )
+    for dim, found in positions.items():
+        if (found < 0).any():
+            raise SidrValueError(
+                f"{what} must have each label of {dim!r} once, which fails at "
+                f"{obj.get_index(dim)[np.argmax(found < 0)]}; reindex them to the data's grid"
+            )
     return array.isel(positions)
 
 
@@ -56,7 +61,11 @@ def matched(
     coords: Mapping[Hashable, xr.Variable],
     sizes: Mapping[Hashable, int],
 ) -> Positions:
-    """Return where each cell of a grid is in ``array``, and refuse grids that contradict."""
+    """Return, by dimension, the position in ``array`` of each cell of the data's grid.
+
+    The grid is given by its ``coords`` and ``sizes``. A cell that ``array`` lacks gets -1. Raise if
+    lengths differ with no coordinate to match by, or if a shared coordinate contradicts the match.
+    """
     sizes = {dim: sizes[dim] for dim in array.dims if dim in sizes}
     shared = {
         name: _Shared(ours, theirs, is_longitude(name, ours) or is_longitude(name, theirs))
@@ -68,9 +77,12 @@ def matched(
     positions: Positions = {}
     indexed = [dim for dim in sizes if dim in array.indexes and dim in coords]
     for dim in indexed:
-        if (index := shared.pop(dim, None)) and (found := _by_index(what, dim, index)) is not None:
-            positions[dim] = found
-    others = {name: _loaded(each, sizes) for name, each in shared.items()}
+        if dim in shared:
+            positions |= _by_index(what, dim, shared.pop(dim))
+    others = {
+        name: _Shared(_loaded(ours, sizes), _loaded(theirs, sizes), circular)
+        for name, (ours, theirs, circular) in shared.items()
+    }
     loose = sizes.keys() - indexed
     for widest in sorted(others.values(), key=lambda each: -len(each.dims)):
         if widest.dims <= loose:
@@ -98,10 +110,14 @@ def _is_same_array(ours: xr.Variable, theirs: xr.Variable) -> bool:
     return ours.dims == theirs.dims and (a is b or same_graph)
 
 
-def _by_index(what: str, dim: Hashable, index: _Shared) -> np.ndarray | None:
+def _by_index(what: str, dim: Hashable, index: _Shared) -> Positions:
+    """Return where the data's labels of ``dim`` are in the operand's index, unless both are equal.
+
+    Raise if the operand repeats a label, or if it lies on another grid than the data.
+    """
     ours, theirs = index.ours.to_index(), index.theirs.to_index()
     if ours.equals(theirs):
-        return None
+        return {}
     if not theirs.is_unique:
         raise SidrValueError(
             f"{what} must have each label of {dim!r} once, but {theirs[theirs.duplicated()][0]} "
@@ -116,26 +132,24 @@ def _by_index(what: str, dim: Hashable, index: _Shared) -> np.ndarray | None:
             f"labels there run from {theirs[0]} to {theirs[-1]} on another grid than the data's; "
             "interpolate to the data's grid, or use the same rule for both"
         )
-    return found
+    return {dim: found}
 
 
-def _loaded(coordinate: _Shared, dims: Collection[Hashable]) -> _Shared:
-    """Read a coordinate, at the first position of any dimension that is not a common one."""
-
-    def load(variable: xr.Variable) -> xr.Variable:
-        first = {dim: 0 for dim, n in variable.sizes.items() if dim not in dims and n}
-        variable = variable.to_base_variable().isel(first)
-        return xr.Variable(variable.dims, load_here(variable))
-
-    return _Shared(load(coordinate.ours), load(coordinate.theirs), coordinate.circular)
+def _loaded(coordinate: xr.Variable, dims: Collection[Hashable]) -> xr.Variable:
+    """Load a coordinate's values along ``dims``, at the first position of its other dimensions."""
+    first = {dim: 0 for dim, n in coordinate.sizes.items() if dim not in dims and n}
+    coordinate = coordinate.to_base_variable().isel(first)
+    return xr.Variable(coordinate.dims, load_here(coordinate))
 
 
 def _by_values(
     coords: list[_Shared], ours: Mapping[Hashable, int], theirs: Mapping[Hashable, int]
 ) -> Positions:
-    """Return the positions that coordinates other than indexes give together, if they give any.
+    """Return the data's positions in the operand, found by coordinates that are not indexes.
 
-    One grid must be a selection of the other's rows and columns, in any order.
+    ``ours`` and ``theirs`` are the sizes of the two grids. One grid must be a selection of the
+    other's rows and columns, in any order. Otherwise, or if the grids are the same, the result is
+    empty.
     """
     if ours == theirs and all(_agrees(each, {}) for each in coords):
         return {}
@@ -158,7 +172,7 @@ def _by_values(
 
 
 def _agrees(coordinate: _Shared, positions: Positions) -> bool:
-    """Return whether a coordinate has the same values at the cells that were matched."""
+    """Return whether data and operand have equal values of a coordinate at the matched cells."""
     found = {dim: positions[dim] for dim in coordinate.dims & positions.keys()}
     ours = coordinate.ours.isel({d: at >= 0 for d, at in found.items()}, missing_dims="ignore")
     theirs = coordinate.theirs.isel(
@@ -171,7 +185,10 @@ def _agrees(coordinate: _Shared, positions: Positions) -> bool:
 
 
 def _positions_in(ours: pd.Index, theirs: pd.Index, circular: bool) -> np.ndarray:
-    """Return where each of our labels is among theirs, which are distinct, or -1."""
+    """Return the position of each of our labels among theirs, or -1 if it is not there.
+
+    Their labels must be distinct. Floats that differ only by rounding match.
+    """
     found = theirs.get_indexer(ours)
     if (found >= 0).all() or not _are_inexact(ours, theirs, circular) or not theirs.notna().any():
         return found
@@ -179,7 +196,9 @@ def _positions_in(ours: pd.Index, theirs: pd.Index, circular: bool) -> np.ndarra
     nearest, distance = _nearest(wanted, offered, circular)
     # A label near zero has no size of its own, so the grid's step stands in. However dense the
     # labels are, none may take its neighbour's match.
-    steps = _steps(wanted)
+    distinct, places = np.unique(wanted, return_inverse=True)
+    gaps = np.r_[np.inf, np.diff(distinct), np.inf]
+    steps = np.fmin(gaps[:-1], gaps[1:])[places]
     own = np.maximum(_ROUNDING * (_TURN if circular else abs(wanted)), steps / 1000)
     slack = np.minimum(np.minimum(own, _slack(wanted, offered, circular)), steps / 4)
     return np.where((found < 0) & (distance <= slack), nearest, found)
@@ -208,42 +227,48 @@ def _are_equal(ours: np.ndarray, theirs: np.ndarray, circular: bool) -> bool:
     known = ~(pd.isna(ours) | pd.isna(theirs))
     ours, theirs = ours[known], theirs[known]
     if not _are_inexact(ours, theirs, circular):
-        wanted, offered = _common_codes(ours, theirs, circular)
-        return np.array_equal(wanted, offered)
+        return np.array_equal(*_common_codes(ours, theirs, circular))
     differs = ours != theirs
     distance = _distance(ours[differs].astype("f8"), theirs[differs].astype("f8"), circular)
     return bool((distance <= _slack(ours, theirs, circular)).all())
 
 
-def _common_codes(ours: np.ndarray, theirs: np.ndarray, circular: bool) -> list[np.ndarray]:
-    """Return a number for each of our values and of theirs, which is the same where they agree."""
-    if not _are_inexact(ours, theirs, circular):
-        return np.split(pd.Index(ours).append(pd.Index(theirs)).factorize()[0], [len(ours)])
-    slack, both = _slack(ours, theirs, circular), np.concatenate([ours, theirs], dtype="f8")
-    distinct, places = np.unique((both + 2 * slack) % _TURN if circular else both, False, True)
-    codes = np.r_[0, np.cumsum(~(np.diff(distinct) <= slack))]
-    return np.split(codes[places], [len(ours)])
+def _common_codes(
+    ours: np.ndarray, theirs: np.ndarray, circular: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return integer codes for our values and for theirs, equal where values agree to rounding."""
+    if _are_inexact(ours, theirs, circular):
+        slack = _slack(ours, theirs, circular)
+        both = np.concatenate([ours, theirs], dtype="f8")
+        both = (both + 2 * slack) % _TURN if circular else both
+        distinct, places = np.unique(both, return_inverse=True)
+        codes = np.r_[0, np.cumsum(~(np.diff(distinct) <= slack))][places]
+    else:
+        codes, _ = pd.Index(ours).append(pd.Index(theirs)).factorize()
+    return codes[: len(ours)], codes[len(ours) :]
 
 
 def _are_numbers(ours: pd.Index | np.ndarray, theirs: pd.Index | np.ndarray) -> bool:
+    """Return whether both arrays hold integers or floats."""
     return ours.dtype.kind in "iuf" and theirs.dtype.kind in "iuf"
 
 
 def _are_inexact(
     ours: pd.Index | np.ndarray, theirs: pd.Index | np.ndarray, circular: bool
 ) -> bool:
-    """Return whether values that are not equal may still agree."""
+    """Return whether two arrays must be compared with a tolerance, as floats and longitudes are."""
     return _are_numbers(ours, theirs) and (circular or "f" in ours.dtype.kind + theirs.dtype.kind)
 
 
 def _slack(ours: np.ndarray, theirs: np.ndarray, circular: bool) -> float:
-    """Return the rounding of float32 at the size of the largest value."""
+    """Return the tolerance for comparing two arrays: float32's rounding at their largest value."""
     if circular:
         return _ROUNDING * _TURN
     return _ROUNDING * max(float(abs(a[np.isfinite(a)]).max(initial=0)) for a in (ours, theirs))
 
 
 def _distance(a: np.ndarray, b: np.ndarray, circular: bool) -> np.ndarray:
+    """Return the absolute differences of two arrays; for longitudes, the short way round."""
     return abs((a - b + _TURN / 2) % _TURN - _TURN / 2 if circular else a - b)
 
 
@@ -258,10 +283,3 @@ def _nearest(
     neighbours = order[np.stack([after - 1, after]) % len(order)]
     distances = _distance(wanted, offered[neighbours], circular)
     return np.choose(distances.argmin(0), neighbours), distances.min(0)
-
-
-def _steps(values: np.ndarray) -> np.ndarray:
-    """Return the distance from each value to the nearest different one."""
-    distinct, places = np.unique(values, return_inverse=True)
-    gaps = np.r_[np.inf, np.diff(distinct), np.inf]
-    return np.fmin(gaps[:-1], gaps[1:])[places]

@@ -1,10 +1,13 @@
-"""Calendar bins and cycles: groups that come from the dates along a dimension."""
+"""Forms groups from the dates along a dimension: calendar bins, cycles and windows of a duration.
+
+A cycle has one group for each value of a part of the date, such as the month. A time's *code* is
+the number of the group that it belongs to, or -1 if it belongs to none.
+"""
 
 import datetime
 import math
 import re
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,6 +18,7 @@ from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.inspection import Labelled, first_date
 from dask_sidr.planner.axes import Listed
+from dask_sidr.planner.groups import spread
 from dask_sidr.rules.jumps import jumps_in
 
 MAX_EMPTY_BINS = 2_000_000
@@ -25,15 +29,21 @@ MAX_WINDOW = 100_001
 
 # What pandas and xarray raise for a frequency that they cannot use.
 _REFUSALS = (ValueError, TypeError, IndexError, AttributeError, OverflowError, NotImplementedError)
-_SEASONS = np.array(["DJF", "JJA", "MAM", "SON"], dtype=object)
+_SEASONS = np.array(["DJF", "MAM", "JJA", "SON"], dtype=object)
 _DAYS_BEFORE_MONTH = np.cumsum([0, 31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30])
-_SEASON_OF_MONTH = np.array([-1, 0, 0, 2, 2, 2, 1, 1, 1, 3, 3, 3, 0])
+
+Frequency = str | datetime.timedelta | np.timedelta64 | pd.DateOffset | Resampler
+"""What a user can give for calendar bins."""
 
 
 def sorted_times(
     obj: Labelled, dim: Hashable, rule: object, durations: bool = False
 ) -> tuple[pd.Index, np.ndarray]:
-    """The times that are not missing, in order, and where each is along the dimension."""
+    """Return the valid times of a dimension in ascending order, and their positions along it.
+
+    Raise an error that names ``rule`` if the dimension has no dates. With ``durations``, a
+    coordinate of time spans is accepted too.
+    """
     values = obj[dim].to_index() if dim in obj.coords and obj[dim].dims == (dim,) else None
     if values is None or isinstance(values, pd.MultiIndex):
         raise _no_dates(obj, dim, rule, "has no coordinate of its own")
@@ -43,7 +53,10 @@ def sorted_times(
             f"{checks.shown(rule)} needs dates, but {dim!r} (length {len(values)}) has none; "
             "check the selection that made this object"
         )
-    times = values if len(positions) == len(values) else _index(values[positions])
+    times = values if len(positions) == len(values) else values[positions]
+    if times.dtype == object and len(times) < len(values):
+        # Without its missing values, an index of objects may turn out to hold dates.
+        times = xr.IndexVariable("time", np.asarray(times)).to_index()
     spans = isinstance(times, pd.TimedeltaIndex) and durations
     if not spans and not isinstance(times, pd.DatetimeIndex | xr.CFTimeIndex):
         raise _no_dates(obj, dim, rule, f"holds {obj[dim].dtype}")
@@ -53,13 +66,12 @@ def sorted_times(
     return times[order], positions[order]
 
 
-def _index(values: Any) -> pd.Index:
-    """An index of the kind that these times have by themselves, with their time zone."""
-    plain = np.asarray(values) if values.dtype == object else values
-    return xr.IndexVariable("time", plain).to_index()
-
-
 def _no_dates(obj: Labelled, dim: Hashable, rule: object, fault: str) -> SidrTypeError:
+    """Return the error for a calendar rule on a dimension without dates.
+
+    ``fault`` says what the dimension has instead. The message suggests a coordinate that does hold
+    dates, if there is one.
+    """
     dated = [
         name
         for name, other in obj.coords.variables.items()
@@ -72,7 +84,11 @@ def _no_dates(obj: Labelled, dim: Hashable, rule: object, fault: str) -> SidrTyp
     )
 
 
-def bin_codes(dim: Hashable, rule: Any, times: pd.Index) -> tuple[np.ndarray, pd.Index]:
+def bin_codes(dim: Hashable, rule: Frequency, times: pd.Index) -> tuple[np.ndarray, pd.Index]:
+    """Return the number of the calendar bin of each sorted time, and the labels of all bins.
+
+    The bins are those of xarray's ``resample``, empty ones included.
+    """
     resampler = rule.reset() if isinstance(rule, Resampler) else TimeResampler(rule)
     if isinstance(resampler, TimeResampler):
         _check_step(dim, resampler.freq, times)
@@ -90,8 +106,11 @@ def bin_codes(dim: Hashable, rule: Any, times: pd.Index) -> tuple[np.ndarray, pd
     return np.asarray(groups.codes), groups.full_index.rename(None)
 
 
-def _check_step(dim: Hashable, frequency: Any, times: pd.Index) -> None:
-    """Refuse a fixed step that would make endless bins, as 'ms' typed for 'MS' does."""
+def _check_step(dim: Hashable, frequency: object, times: pd.Index) -> None:
+    """Raise if a frequency is not positive, or would make millions of empty bins.
+
+    That happens when 'ms' is typed for 'MS'.
+    """
     if isinstance(frequency, str) and re.search(r"[a-z]\.[a-z]", frequency):
         # Older pandas warns of "time.month" before it refuses it.
         raise _bad_frequency(dim, frequency, ValueError("that names a part of a date"))
@@ -112,6 +131,7 @@ def _check_step(dim: Hashable, frequency: Any, times: pd.Index) -> None:
 
 
 def _bad_frequency(dim: Hashable, rule: object, error: Exception) -> SidrValueError:
+    """Return the error for a frequency that pandas or xarray refused, with a likely cure."""
     part = rule.rpartition(".")[2] if isinstance(rule, str) else None
     cure = "pass a frequency such as '6h', 'D', '7D', 'MS', 'QS-DEC' or 'YS'"
     if part in ("dayofyear", "month", "season", "hour"):
@@ -125,23 +145,26 @@ def _bad_frequency(dim: Hashable, rule: object, error: Exception) -> SidrValueEr
 
 
 def cycle_codes(part: str, by_date: bool, times: pd.Index) -> tuple[np.ndarray, pd.Index]:
+    """Group times by a part of the date, and return each time's group number and the labels.
+
+    The labels are the values of ``part`` that occur, sorted. With ``by_date``, days of the year
+    are numbered as in a leap year, so that one number always means one month and day.
+    """
     # pandas is retiring the spelling "dayofyear", which is the only one in older xarray.
     days = "day_of_year" if isinstance(times, pd.DatetimeIndex) else "dayofyear"
     field = {"season": "month", "dayofyear": days}.get(part, part)
     values = np.asarray(getattr(times, field), dtype=np.int64)
-    # A year of 360 days has dates that no leap year has, and all its years are alike.
-    if part == "dayofyear" and by_date and getattr(times, "calendar", None) != "360_day":
-        dates: Any = times
-        values = _DAYS_BEFORE_MONTH[np.asarray(dates.month) - 1] + np.asarray(dates.day)
     if part == "season":
-        present, codes = np.unique(_SEASON_OF_MONTH[values], return_inverse=True)
-        return codes, pd.Index(_SEASONS[present], dtype=object)
-    present, codes = np.unique(values, return_inverse=True)
-    return codes, pd.Index(present)
+        values = _SEASONS[values % 12 // 3]
+    # A year of 360 days has dates that no leap year has, and all its years are alike.
+    elif part == "dayofyear" and by_date and getattr(times, "calendar", None) != "360_day":
+        values = _DAYS_BEFORE_MONTH[np.asarray(times.month) - 1] + np.asarray(times.day)
+    codes, present = pd.factorize(values, sort=True)
+    return codes, pd.Index(present, dtype=values.dtype)
 
 
 def window_size(size: object) -> int | pd.Timedelta:
-    """A number of cells, or a duration."""
+    """Check the size of a rolling window, and return it as a number of cells or a duration."""
     is_text = isinstance(size, str) and re.search("[A-Za-z]", size)
     if not is_text and not isinstance(size, datetime.timedelta | np.timedelta64):
         return checks.whole("Rolling's size", size, least=1)
@@ -158,7 +181,11 @@ def window_size(size: object) -> int | pd.Timedelta:
 
 
 def windows(obj: Labelled, dim: Hashable, rule: object, span: pd.Timedelta, center: bool) -> Listed:
-    """At each step, those in the ``span`` that ends there or is centred there, less its start."""
+    """Return the axis of rolling windows of the duration ``span``, one for each time step.
+
+    A window ends at its step, or with ``center`` is centred on it. As in pandas, it includes its
+    end and not its start. The times must be in order and complete.
+    """
     times, positions = sorted_times(obj, dim, rule, durations=True)
     length = obj.sizes[dim]
     if not np.array_equal(positions, np.arange(length)):
@@ -166,16 +193,11 @@ def windows(obj: Labelled, dim: Hashable, rule: object, span: pd.Timedelta, cent
             f"{checks.shown(rule)} needs the times of {dim!r} in order and none missing; call "
             "sortby, or drop those steps"
         )
-    ticks = pd.TimedeltaIndex(times - times[0]).to_numpy()
-    unit = np.ones((), ticks.dtype)
-    ticks, reach = ticks.view(np.int64), span.to_timedelta64() / unit
-    before, after = (reach / 2, reach / 2) if center else (reach, None)
-    starts = np.searchsorted(ticks, ticks - math.ceil(before), "right")
-    stops = (
-        np.arange(1, length + 1)
-        if after is None
-        else np.searchsorted(ticks, ticks + math.floor(after), "right")
-    )
+    elapsed = pd.TimedeltaIndex(times - times[0]).to_numpy()
+    ticks = elapsed.view(np.int64)
+    reach = span.to_timedelta64() / np.ones((), elapsed.dtype) / (2 if center else 1)
+    starts = np.searchsorted(ticks, ticks - math.ceil(reach), "right")
+    stops = np.searchsorted(ticks, ticks + math.floor(reach), "right") if center else positions + 1
     return Listed(
         length, np.arange(length + 1), starts, stops, sliding=bool((stops - starts > 1).any())
     )
@@ -189,9 +211,11 @@ def members(
     reach: int = 0,
     times: pd.Index | None = None,
 ) -> Listed:
-    """Return the axis on which each time brings to its group the ``reach`` times on either side.
+    """Return the axis whose ``n_out`` groups hold the time steps that ``codes`` assigns to them.
 
-    If the sorted ``times`` are given, that window ends where they jump.
+    ``codes`` has the group of each step in order of time, and ``positions`` the place of that step
+    along a dimension of ``length`` cells. Each step also brings the ``reach`` steps on either side
+    of it to its group. If the sorted ``times`` are given, that window ends where they jump.
     """
     steps = np.argsort(codes, kind="stable")
     steps = steps[codes[steps] >= 0]
@@ -201,21 +225,18 @@ def members(
     starts = np.maximum(steps - reach, edges[stretch])
     stops = np.minimum(steps + reach + 1, edges[stretch + 1])
     if not np.array_equal(positions, np.arange(len(positions))):
-        owners, steps = _cell_by_cell(owners, starts, stops)
-        starts, stops = positions[steps], positions[steps] + 1
+        # Neighbours in time need not be neighbours on the axis, so each cell is listed by itself.
+        sizes = stops - starts
+        if sizes.sum() > MAX_WINDOW_CELLS:
+            raise SidrValueError(
+                f"the times are out of order or missing, and their groups hold {sizes.sum():,} "
+                f"steps, past the limit of {MAX_WINDOW_CELLS:,}; call sortby on the time "
+                "dimension first"
+            )
+        owners = np.repeat(owners, sizes)
+        starts = positions[spread(starts, sizes)]
+        stops = starts + 1
     opens = np.ones(len(starts), bool)
     opens[1:] = (owners[1:] != owners[:-1]) | (starts[1:] != stops[:-1])
     ptr = np.searchsorted(owners[opens], np.arange(n_out + 1))
     return Listed(length, ptr, starts[opens], stops[np.roll(opens, -1)])
-
-
-def _cell_by_cell(
-    owners: np.ndarray, starts: np.ndarray, stops: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    sizes = stops - starts
-    if (total := int(sizes.sum())) > MAX_WINDOW_CELLS:
-        raise SidrValueError(
-            f"the times are out of order or missing, and their groups hold {total:,} steps, past "
-            f"the limit of {MAX_WINDOW_CELLS:,}; call sortby on the time dimension first"
-        )
-    return np.repeat(owners, sizes), np.arange(total) + np.repeat(stops - sizes.cumsum(), sizes)

@@ -1,10 +1,10 @@
 """The rules that a query can give a dimension. They are checked when they are made."""
 
+import datetime
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ from dask_sidr.inspection import Labelled, first_date
 from dask_sidr.planner.axes import Regular, Repeated, ring
 from dask_sidr.rules import calendars
 from dask_sidr.rules.intervals import at_middles
-from dask_sidr.rules.rule import CycleSteps, Grouping, Rule
+from dask_sidr.rules.rule import CycleSteps, Grouping, Rule, Spelt
 
 # Limits the tiles that a dimension may have beyond two for each of its cells.
 _MOST_OVERHANGING = 10_000
@@ -56,6 +56,7 @@ class Tiles(Rule):
     _usage = (("7, 7/2, 7:offset=-1", "tiles: size, size/stride, and a first cell"),)
 
     def __init__(self, size: int, stride: int | None = None, offset: int = 0) -> None:
+        """Check that the arguments are whole numbers, and store them."""
         self._store(
             size=checks.whole("the tile size", size, least=1),
             stride=checks.whole("the tile stride", size if stride is None else stride, least=1),
@@ -63,10 +64,15 @@ class Tiles(Rule):
         )
 
     @classmethod
-    def _spelt(cls, word: str) -> tuple[Any, ...] | None:
+    def _spelt(cls, word: str) -> Spelt | None:
+        """Return how to make tiles from a word such as ``7`` or ``7/2``, or None for others."""
         return (cls, *word.split("/", 1)) if re.fullmatch(r"[-+\d.,\s]+|.*/.*", word) else None
 
     def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
+        """Return the tiles of a dimension, with those that cross an end trimmed or padded.
+
+        With ``boundary="exact"``, raise if trimming would lose the first or the last cell.
+        """
         length = obj.sizes[dim]
         last = length - self.size
         inside = self._starts(0, last)
@@ -92,7 +98,7 @@ class Tiles(Rule):
         return Grouping(dim, axis, coords="averaged", bounds="by position", spacing=spacing)
 
     def _starts(self, lowest: int, highest: int) -> range:
-        """The tiles' first positions, from ``lowest`` to ``highest`` inclusive."""
+        """Return the first positions of the tiles that start from ``lowest`` to ``highest``."""
         skipped = max(0, -((self.offset - lowest) // self.stride))
         return range(self.offset + skipped * self.stride, highest + 1, self.stride)
 
@@ -101,11 +107,12 @@ class Tiles(Rule):
 class Bins(Rule):
     """Calendar bins, as ``resample`` makes them. A frequency in a query stands for this."""
 
-    frequency: Any
+    frequency: calendars.Frequency
 
     _usage = (("MS, 6h, QS-DEC", "calendar bins, at any pandas frequency"),)
 
     def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
+        """Return the calendar bins of a dimension, placing each step at its bounds' middle."""
         frequency = self.frequency
         if isinstance(frequency, np.timedelta64):
             # Months and years have no fixed length, and are refused later as bad frequencies.
@@ -124,10 +131,12 @@ class Whole(Rule):
     _usage = (("all", "the whole dimension"),)
 
     @classmethod
-    def _spelt(cls, word: str) -> tuple[Any, ...] | None:
+    def _spelt(cls, word: str) -> Spelt | None:
+        """Return a function that gives ``...`` for the words "all" and "...", or else None."""
         return (lambda: ...,) if word in ("all", "...") else None
 
     def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
+        """Return one group of all cells of a dimension, which the result then lacks."""
         span = max(obj.sizes[dim], 1)
         return Grouping(dim, Regular(obj.sizes[dim], 1, size=span, stride=span), "dropped")
 
@@ -158,7 +167,7 @@ class Rolling(Rule):
     array([7, 6, 9, 8])
     """
 
-    size: Any
+    size: int | str | datetime.timedelta | np.timedelta64
     center: bool = False
     wrap: bool = False
 
@@ -169,6 +178,7 @@ class Rolling(Rule):
     )
 
     def __post_init__(self) -> None:
+        """Check the size and the flags, and store them in their standard form."""
         self._store(
             size=calendars.window_size(self.size),
             center=checks.flag("Rolling's center", self.center),
@@ -178,9 +188,10 @@ class Rolling(Rule):
             raise SidrValueError("a window of a duration cannot wrap; pass a number of cells")
 
     def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
+        """Return one window for each position of a dimension, which keeps its labels."""
         length, size = obj.sizes[dim], self.size
         if not isinstance(size, int):
-            timed = calendars.windows(obj, dim, self, size, self.center)
+            timed = calendars.windows(obj, dim, self, pd.Timedelta(size), self.center)
             return Grouping(dim, timed, coords="kept", bounds="by position", window_cells=1)
         offset = -(size // 2 if self.center else size - 1)
         if not self.wrap:
@@ -221,7 +232,7 @@ class Cycle(Rule):
     array(6.)
     """
 
-    part: Any
+    part: str | Sequence[str]
     window: int = 1
     leap: str = "ordinal"
 
@@ -233,6 +244,7 @@ class Cycle(Rule):
     )
 
     def __post_init__(self) -> None:
+        """Check the parts, the window and ``leap``, and store them in standard form."""
         given = self.part if isinstance(self.part, tuple | list) else [self.part]
         parts = tuple(checks.choice("Cycle's part", part, self._words) for part in given)
         if len(parts) not in (1, 2) or len(set(parts)) < len(parts):
@@ -262,11 +274,13 @@ class Cycle(Rule):
             )
 
     @classmethod
-    def _spelt(cls, word: str) -> tuple[Any, ...] | None:
+    def _spelt(cls, word: str) -> Spelt | None:
+        """Return how to make a cycle from a word such as ``month,hour``, or None for others."""
         return (cls, word) if word.partition(",")[0] in cls._words else None
 
     def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
-        parts = self.part if isinstance(self.part, tuple) else (self.part,)
+        """Return one group for each value of the date's part, or each pair of two parts."""
+        parts = [self.part] if isinstance(self.part, str) else self.part
         times, positions = calendars.sorted_times(at_middles(obj, dim), dim, self)
         by_date, reach = self.leap == "date", self.window // 2
         (codes, labels), *second = (calendars.cycle_codes(part, by_date, times) for part in parts)
@@ -334,9 +348,11 @@ class Repeat(Rule):
     _usage = (("repeat:2", "up-sampling"),)
 
     def __post_init__(self) -> None:
+        """Check that ``n`` is a positive whole number."""
         self._store(n=checks.whole("Repeat's n", self.n, least=1))
 
     def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
+        """Return ``n`` groups for each cell of a dimension, each holding only that cell."""
         length = obj.sizes[dim]
         n_out = checks.whole(f"the length of {dim!r} after {self}", length * self.n)
         if self.n > _MOST_REPEATS:

@@ -1,26 +1,24 @@
 """Matches the rules of a query to an object's dimensions."""
 
-import datetime
 import numbers
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any
 
-import numpy as np
 import pandas as pd
 import xarray as xr
-from xarray.groupers import Resampler
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.inspection import Labelled, load_here
+from dask_sidr.rules.calendars import Frequency
 from dask_sidr.rules.definitions import RULES, Bins, Tiles, Whole
 from dask_sidr.rules.rule import Grouping, Rule
 
-_FREQUENCIES = (str, datetime.timedelta, np.timedelta64, pd.DateOffset, Resampler)
 
+def merged_rules(shape: object, dims: Mapping[str, object]) -> dict[Hashable, object]:
+    """Return one dict of the rules that a query was given in ``shape`` and as keywords.
 
-def merged_rules(shape: object, dims: Mapping[str, object]) -> dict[Any, object]:
-    """The rules given as a mapping and as keywords."""
+    Raise if ``shape`` is no mapping, or if a dimension is in both.
+    """
     shape = {} if shape is None else shape
     if not isinstance(shape, Mapping):
         raise SidrTypeError(
@@ -35,7 +33,7 @@ def merged_rules(shape: object, dims: Mapping[str, object]) -> dict[Any, object]
 
 
 def check_names(objects: Sequence[Labelled], names: Collection[Hashable]) -> None:
-    """Each name must be a dimension of some object, or a coordinate along one dimension."""
+    """Raise unless each name is a dimension or a 1-d coordinate of one of the objects."""
     dims = dict.fromkeys(dim for obj in objects for dim in obj.sizes)
     for name in names:
         found = [obj.coords[name] for obj in objects if name in obj.coords]
@@ -65,7 +63,10 @@ def check_names(objects: Sequence[Labelled], names: Collection[Hashable]) -> Non
 
 
 def replaced_dims(obj: Labelled, names: Collection[Hashable]) -> dict[Hashable, Hashable]:
-    """For each dimension whose rule is given to a coordinate along it, that coordinate."""
+    """Map each dimension whose rule is given under a coordinate's name to that name.
+
+    Raise if two of the ``names`` stand for the same dimension.
+    """
     named: dict[Hashable, Hashable] = {}
     for name in names:
         dim = name if name in obj.sizes else obj.coords[name].dims[0]
@@ -78,7 +79,11 @@ def replaced_dims(obj: Labelled, names: Collection[Hashable]) -> dict[Hashable, 
 
 
 def swapped(obj: Labelled, swaps: Mapping[Hashable, Hashable]) -> Labelled:
-    """The object with these coordinates in place of their dimensions, as after ``swap_dims``."""
+    """Return the object with coordinates in place of their dimensions, as ``swap_dims`` does.
+
+    ``swaps`` maps each dimension to a coordinate along it, which may be lazy or a MultiIndex's
+    level.
+    """
     for dim, name in swaps.items():
         if isinstance(obj.indexes.get(dim), pd.MultiIndex):
             # A level remembers its MultiIndex even after a reset, so it is made anew.
@@ -92,10 +97,13 @@ def swapped(obj: Labelled, swaps: Mapping[Hashable, Hashable]) -> Labelled:
 
 
 def resolve(obj: Labelled, dim: Hashable, rule: object, boundary: str) -> Grouping:
-    """The groups that ``rule`` makes of one of the object's dimensions."""
+    """Return the groups that a user's ``rule`` makes of one of the object's dimensions.
+
+    A number stands for tiles, a frequency for calendar bins, and ``...`` for the whole dimension.
+    """
     if rule is Ellipsis:
         rule = Whole()
-    elif isinstance(rule, _FREQUENCIES):
+    elif isinstance(rule, Frequency):
         rule = Bins(rule)
     elif isinstance(rule, numbers.Real):
         rule = Tiles(checks.whole(f"the tile size of {dim!r}", rule, least=1))

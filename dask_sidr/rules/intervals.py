@@ -1,5 +1,6 @@
 """Places each time step at the middle of its bounds, which is where calendar rules look for it.
 
+A *stamp* is a value of the time coordinate, and a *middle* is the centre of that step's CF bounds.
 A DataArray cannot hold a bounds variable, so the middles travel in the encoding of the time
 coordinate. They are looked up by stamp, which keeps them true under any selection.
 """
@@ -16,7 +17,7 @@ from dask_sidr.errors import SidrValueError
 from dask_sidr.inspection import Labelled, bounds_links, bounds_of, load_here
 from dask_sidr.rules.jumps import in_utc, steps_of, usual_step
 
-L = TypeVar("L", bound=Labelled)
+L = TypeVar("L", xr.DataArray, xr.Dataset, Labelled)
 
 MIDDLES = "interval_middles"
 """The key in a time coordinate's encoding. Its value is None where the stamps serve as they are."""
@@ -36,7 +37,7 @@ class Middles:
     at_ends: bool
 
     def of(self, stamps: pd.Index) -> pd.Index | None:
-        """Return the middles of these stamps, or None if one of the stamps is unknown."""
+        """Return the middles of these time stamps' intervals, or None if a stamp is unknown."""
         if _calendar(in_utc(stamps)) != _calendar(in_utc(self.stamps)):
             return None
         places = self.stamps.get_indexer(stamps)
@@ -49,7 +50,10 @@ class Middles:
 
 
 def with_middles(dataset: xr.Dataset) -> xr.Dataset:
-    """Return the Dataset with time coordinates that know their intervals without its bounds."""
+    """Return the Dataset with the middles of its time bounds in its coordinates' encoding.
+
+    A variable that is taken from it is then binned correctly, though it has no bounds.
+    """
     for dim in bounds_of(dataset):
         dataset = noted(dataset, dim)
         middles = dataset.variables[dim].encoding.get(MIDDLES)
@@ -59,7 +63,10 @@ def with_middles(dataset: xr.Dataset) -> xr.Dataset:
 
 
 def noted(obj: L, dim: Hashable) -> L:
-    """Return the object with the middles of one dimension noted, if its bounds give them."""
+    """Return the object with the middles of the time bounds of ``dim`` in its encoding.
+
+    None is recorded if the stamps can be binned as they are. Without usable bounds, nothing is.
+    """
     stamps, time = _stamps(obj, dim), obj.coords.variables.get(dim)
     if stamps is None or time is None or time.encoding.get(MIDDLES, True) is None:
         return obj
@@ -68,7 +75,8 @@ def noted(obj: L, dim: Hashable) -> L:
         if bounds.shape[1:] != (2,):
             continue
         # Bounds may be lazy and spread over many files, so a few rows decide whether all are read.
-        rows = _telling_rows(stamps)
+        # They are spread over the record, since its files may follow different conventions.
+        rows = np.unique(np.linspace(0, len(stamps) - 1, 3).astype(int))
         edges = load_here(bounds[rows])
         if _calendar(edges) != _calendar(in_utc(stamps)):
             continue
@@ -81,7 +89,7 @@ def noted(obj: L, dim: Hashable) -> L:
 
 def with_note(obj: L, dim: Hashable, middles: Middles | None) -> L:
     """Return a shallow copy of the object whose time coordinate carries these middles."""
-    obj = obj.copy(deep=False)  # type: ignore[assignment]
+    obj = obj.copy(deep=False)
     obj.coords.variables[dim].encoding[MIDDLES] = middles
     return obj
 
@@ -126,17 +134,17 @@ def at_middles(obj: Labelled, dim: Hashable) -> Labelled:
 
 
 def _stamps(obj: Labelled, dim: Hashable) -> pd.Index | None:
+    """Return a dimension's index if it holds dates and is not empty, and otherwise None."""
     index = obj.indexes.get(dim) if dim in obj.sizes else None
     return index if isinstance(index, pd.DatetimeIndex | xr.CFTimeIndex) and len(index) else None
 
 
 def _calendar(dates: np.ndarray) -> str:
+    """Return the calendar of cftime dates, or the dtype's kind for any other array.
+
+    Two arrays of dates can be compared if this is the same for both.
+    """
     return getattr(dates.flat[0], "calendar", dates.dtype.kind)
-
-
-def _telling_rows(stamps: pd.Index) -> np.ndarray:
-    """Return a few positions, spread over the record so that files of other habits are met."""
-    return np.unique(np.linspace(0, len(stamps) - 1, 3).astype(int))
 
 
 def _from_stamps(stamps: pd.Index, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -148,23 +156,29 @@ def _from_stamps(stamps: pd.Index, edges: np.ndarray) -> tuple[np.ndarray, np.nd
 
 
 def _stamps_serve(stamps: pd.Index, edges: np.ndarray) -> bool:
-    """Return whether each stamp is its middle, or lies in the one day or month of its step."""
+    """Return whether time stamps can be binned as they are, given their bounds ``edges``.
+
+    They can if each is the middle of its interval, or lies in the one day or month that its
+    interval covers, and not at its end.
+    """
     lower, upper = _from_stamps(stamps, edges)
-    length, clock = upper - lower, _since_midnight(stamps)
+    length = upper - lower
+    since_first = _since_month_began(stamps)
+    clock = since_first % _DAY
     centred = abs(lower + upper) <= length / 100
     in_day = (clock + lower >= 0 * _DAY) & (clock + upper <= _DAY)
-    since_first = clock + (np.asarray(stamps.day) - 1) * _DAY
     in_month = (since_first == -lower) & (length >= 28 * _DAY) & (length <= 31 * _DAY)
     return bool((centred | ((in_day | in_month) & (upper > 0 * _DAY))).all())
 
 
-def _since_midnight(stamps: pd.Index) -> np.ndarray:
-    seconds = (np.asarray(stamps.hour) * 60 + stamps.minute) * 60 + stamps.second
-    return np.asarray(seconds, np.int64).astype("m8[s]")
+def _since_month_began(stamps: pd.Index) -> np.ndarray:
+    """Return the time from the first moment of each date's month to that date, in seconds."""
+    hours = (np.asarray(stamps.day, np.int64) - 1) * 24 + stamps.hour
+    return np.asarray((hours * 60 + stamps.minute) * 60 + stamps.second).astype("m8[s]")
 
 
 def _middles(stamps: pd.Index, edges: np.ndarray) -> Middles | None:
-    """Return the middles, or None if the bounds do not divide time among these stamps.
+    """Return the middles of the bounds ``edges``, or None if those do not divide time into steps.
 
     The bounds of rolling windows and of climatologies overlap, and stamps that have been moved, as
     to local time, lie outside their bounds.
@@ -183,12 +197,13 @@ def _middles(stamps: pd.Index, edges: np.ndarray) -> Middles | None:
 
 
 def _look_like_ends(stamps: pd.Index) -> bool:
-    """Return whether a record starts one step into a period and ends on a month's first moment.
+    """Return whether time stamps without bounds seem to mark the ends of their intervals.
 
-    The period is a year for monthly or longer steps, and else a month.
+    They do if the record starts one step into a period and ends on a month's first moment. The
+    period is a year for monthly or longer steps, and else a month.
     """
     ends = stamps[[stamps.argmin(), stamps.argmax()]]
-    first, last = (_since_midnight(ends) + (np.asarray(ends.day) - 1) * _DAY) / _DAY
+    first, last = _since_month_began(ends) / _DAY
     if last:
         return False
     step = usual_step(steps_of(stamps)) / (_DAY / np.timedelta64(1, "s"))

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import numpy as np
 import pandas as pd
 
-from dask_sidr.inspection import Labelled, first_date, load_here
+from dask_sidr.inspection import Labelled, holds_times, load_here
 from dask_sidr.planner.axes import Axis, Listed
 from dask_sidr.planner.groups import offsets, spread
 
@@ -22,9 +22,8 @@ def jumps_along(obj: Labelled, dim: Hashable) -> np.ndarray:
     """
     coords = obj.coords.variables
     candidates = [coords[dim]] if dim in coords else coords.values()
-    for each in (each for each in candidates if each.dims == (dim,)):
-        undecoded = each.dtype.kind in "iuf" and " since " in str(each.attrs.get("units"))
-        if each.dtype.kind in "mM" or undecoded or first_date(each):
+    for each in candidates:
+        if each.dims == (dim,) and holds_times(each):
             times = each.to_index() if dim in coords else pd.Index(load_here(each))
             known = np.flatnonzero(times.notna())
             return known[jumps_in(times if len(known) == len(times) else times[known])]
@@ -64,19 +63,26 @@ def in_utc(times: pd.Index) -> np.ndarray:
 
 
 def usual_step(steps: np.ndarray) -> float:
-    """Return the lower quartile, which neither many jumps nor a few short steps can move."""
+    """Return the typical distance between times: the lower quartile of the positive ``steps``.
+
+    Neither many jumps nor a few short steps can move it.
+    """
     moving = steps[steps > 0]
     return float(np.quantile(moving, 0.25, method="lower")) if len(moving) else np.inf
 
 
 def _skips_leap_day(pair: pd.Index) -> bool:
+    """Return whether 29 February follows the earlier of two dates and is not the later."""
     earlier, later = sorted(pair)
     next_day = earlier + pd.Timedelta(days=1).to_pytimedelta()
     return (next_day.month, next_day.day) == (2, 29) and later.day != 29
 
 
 def parted_at(axis: Axis, jumps: np.ndarray) -> Axis:
-    """Return an axis with the same groups, in which no range crosses one of the jumps."""
+    """Return an axis with the same groups, whose ranges of cells are cut at the ``jumps``.
+
+    ``jumps`` holds the positions that follow a gap in time. A run of values ends at such a cut.
+    """
     if not len(jumps):
         return axis
     groups = axis.groups(0, axis.n_out)

@@ -1,8 +1,11 @@
-"""Groups that come from an array of labels, such as a map of regions, or from a Grouper."""
+"""Forms groups from an array of labels, such as a map of regions, or from an xarray Grouper.
+
+Both are called a *map* here. A cell's *code* is the number of its group, or -1 if it has none.
+"""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -11,39 +14,48 @@ from xarray.groupers import Grouper, Resampler
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
-from dask_sidr.inspection import Labelled, load_here
-from dask_sidr.planner.axes import Listed, Regular
+from dask_sidr.inspection import Labelled, load_here, named_variables
+from dask_sidr.planner.axes import Listed
 from dask_sidr.rules.alignment import aligned
+from dask_sidr.rules.definitions import Whole
 from dask_sidr.rules.rule import Grouping, Rule
 
 
 @dataclass(frozen=True, eq=False)
 class LabelMap(Rule):
-    """The rule of each of ``dims``. Laid end to end, their cells are the first one's axis."""
+    """The rule that a map of labels gives to each of the dimensions ``dims`` that it spans.
+
+    ``axis`` groups the cells of all those dimensions, flattened, and ``labels`` names the groups.
+    """
 
     dims: tuple[Hashable, ...]
     axis: Listed
     labels: xr.Variable
 
     def _spelling(self, boundary: str) -> str:
+        """Return the fixed text that stands for a map in the identity of a query."""
         return "labels"
 
     def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
+        """Return the map's groups for its first dimension, and drop each of the others."""
         if dim != self.dims[0]:
-            span = max(obj.sizes[dim], 1)
-            return Grouping(dim, Regular(obj.sizes[dim], 1, size=span, stride=span), "dropped")
+            return Whole()._grouping(obj, dim, boundary)
         remark = f"over all cells of the same {self.labels.dims[0]}"
         return Grouping(
             dim, self.axis, "replaced", labels=self.labels, remark=remark, merged=self.dims[1:]
         )
 
 
-def is_map(rule: object) -> bool:
+def is_map(rule: object) -> TypeGuard[xr.DataArray | Grouper]:
+    """Return whether a rule is an array of labels, or a Grouper that is not a Resampler."""
     return isinstance(rule, xr.DataArray | Grouper) and not isinstance(rule, Resampler)
 
 
-def mapped_dims(obj: Labelled, name: Hashable, rule: Any) -> tuple[Hashable, ...]:
-    """The dimensions that a map or a Grouper would replace, if the object has them all."""
+def mapped_dims(obj: Labelled, name: Hashable, rule: object) -> tuple[Hashable, ...]:
+    """Return the dimensions that a map or a Grouper of the variable ``name`` would group.
+
+    The result is empty if the object lacks that variable or one of those dimensions.
+    """
     try:
         dims = rule.dims if isinstance(rule, xr.DataArray) else obj[name].dims
     except (KeyError, AttributeError):
@@ -54,24 +66,27 @@ def mapped_dims(obj: Labelled, name: Hashable, rule: Any) -> tuple[Hashable, ...
 def by_dimension(
     obj: Labelled, rules: Mapping[Hashable, object]
 ) -> tuple[Labelled, dict[Hashable, object]]:
-    """The rules with each map under its dimensions, and the object without the maps themselves."""
+    """Replace each map among the rules by a `LabelMap` under each dimension that it spans.
+
+    Return the object without the variables that served as maps, and the new rules.
+    """
     found = {name: rule for name, rule in rules.items() if not is_map(rule)}
-    used = []
-    for name in (name for name in rules if name not in found):
-        rule = _label_map(obj, name, rules[name])
+    maps = {name: _label_map(obj, name, rule) for name, rule in rules.items() if is_map(rule)}
+    for name, rule in maps.items():
         for dim in rule.dims:
             if found.setdefault(dim, rule) is not rule:
                 raise SidrValueError(
                     f"the labels of {name!r} span {dim!r}, which has another rule; keep one, or "
                     "query the result of the first"
                 )
-        held = obj.variables if isinstance(obj, xr.Dataset) else obj.coords
-        if name in held and name not in obj.sizes and set(obj[name].dims) == set(rule.dims):
-            used.append(name)
+    held = named_variables(obj)
+    candidates = (maps.keys() & held.keys()) - obj.sizes.keys()
+    used = [name for name in candidates if set(held[name].dims) == set(maps[name].dims)]
     return obj.drop_vars(used), found
 
 
-def _label_map(obj: Labelled, name: Hashable, rule: Any) -> LabelMap:
+def _label_map(obj: Labelled, name: Hashable, rule: xr.DataArray | Grouper) -> LabelMap:
+    """Compute the groups that an array of labels, or a Grouper of the variable ``name``, makes."""
     if not (dims := mapped_dims(obj, name, rule)):
         raise _no_dimensions(obj, name, rule)
     # In the data's own order, laying the dimensions end to end moves nothing.
@@ -79,16 +94,18 @@ def _label_map(obj: Labelled, name: Hashable, rule: Any) -> LabelMap:
     order = [*max((array.dims for array in arrays), key=len, default=()), *obj.sizes]
     dims = tuple(sorted(dims, key=order.index))
     if isinstance(rule, xr.DataArray):
-        rule = aligned(f"the labels of {name!r}", rule, obj)
-        cells = load_here(rule.variable.transpose(*dims)).ravel()
-        codes, labels = _sorted_codes(name, cells)
-        new = xr.Variable([name], labels, _label_attrs(rule.attrs))
+        array = aligned(f"the labels of {name!r}", rule, obj).transpose(*dims)
+        codes, labels = _sorted_codes(name, array)
     else:
-        codes, new = _grouper_codes(name, rule, obj[name].transpose(*dims))
-    return LabelMap(dims, listed_axis(np.atleast_2d(codes), new.size), new)
+        array = obj[name].transpose(*dims)
+        codes, labels = _grouper_codes(name, rule, array)
+    kept = ("long_name", "standard_name", "units", "flag_values", "flag_meanings")
+    labels.attrs = {key: array.attrs[key] for key in kept if key in array.attrs}
+    return LabelMap(dims, listed_axis(np.atleast_2d(codes), labels.size), labels)
 
 
-def _no_dimensions(obj: Labelled, name: Hashable, rule: Any) -> SidrValueError:
+def _no_dimensions(obj: Labelled, name: Hashable, rule: object) -> SidrValueError:
+    """Return the error for a map or a Grouper that spans no dimensions of the data."""
     if isinstance(rule, xr.DataArray):
         return SidrValueError(
             f"the labels of {name!r} span {checks.listed(rule.dims) if rule.dims else 'nothing'}, "
@@ -101,22 +118,29 @@ def _no_dimensions(obj: Labelled, name: Hashable, rule: Any) -> SidrValueError:
     )
 
 
-def _sorted_codes(name: Hashable, cells: np.ndarray) -> tuple[np.ndarray, Any]:
+def _sorted_codes(name: Hashable, array: xr.DataArray) -> tuple[np.ndarray, xr.Variable]:
+    """Return the group number of each cell of an array of labels, and its sorted distinct labels.
+
+    The cells are flattened, and a missing label gives -1.
+    """
+    cells = load_here(array.variable).ravel()
+    native = cells.astype(cells.dtype.newbyteorder("="), copy=False)
     try:
-        return pd.factorize(cells.astype(cells.dtype.newbyteorder("="), copy=False), sort=True)
+        codes, labels = pd.factorize(native, sort=True)
     except TypeError as error:
         raise SidrTypeError(
             f"the labels of {name!r} cannot be sorted ({error}); make them all numbers or all text"
         ) from None
+    return codes, xr.Variable([name], labels)
 
 
-def _label_attrs(attrs: Mapping[Any, Any]) -> dict[Any, Any]:
-    kept = ("long_name", "standard_name", "units", "flag_values", "flag_meanings")
-    return {key: attrs[key] for key in kept if key in attrs}
+def _grouper_codes(
+    name: Hashable, grouper: Grouper, array: xr.DataArray
+) -> tuple[np.ndarray, xr.Variable]:
+    """Return the group numbers that a Grouper gives an array's cells, and the groups' labels.
 
-
-def _grouper_codes(name: Hashable, grouper: Any, array: xr.DataArray) -> tuple[Any, xr.Variable]:
-    """Seasons that overlap give a cell several groups, so there may be several rows of codes."""
+    Seasons that overlap put a cell in several groups, so the numbers come in one or more rows.
+    """
     if array.ndim == 1 and array.name in array.dims:
         cells = array
     else:
@@ -128,14 +152,15 @@ def _grouper_codes(name: Hashable, grouper: Any, array: xr.DataArray) -> tuple[A
             f"cannot group {name!r} with {checks.shown(grouper)} ({error}); check it against the "
             "values there"
         ) from error
-    labels = xr.Variable(groups.unique_coord.dims, groups.full_index, _label_attrs(array.attrs))
+    labels = xr.Variable(groups.unique_coord.dims, groups.full_index)
     return np.asarray(groups.codes).reshape(-1, array.size), labels
 
 
 def listed_axis(codes: np.ndarray, n_out: int) -> Listed:
-    """The axis on which each row of ``codes`` gives each cell's group, or -1.
+    """Return the axis of ``n_out`` groups, given the group number of each cell, or -1.
 
-    A map has far fewer runs of equal labels than cells, so only those are sorted.
+    ``codes`` has a column for each cell, and several rows if a cell is in several groups. A map has
+    far fewer runs of equal labels than cells, so only those runs are sorted.
     """
     length = codes.shape[1]
     opens = np.ones(codes.shape, bool)

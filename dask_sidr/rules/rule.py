@@ -1,8 +1,12 @@
-"""What every rule provides, and the groups that it makes of one dimension."""
+"""Defines the base class of rules, and the record of the groups that a rule makes of a dimension.
 
-from collections.abc import Hashable, Mapping
+A rule is what a query gives a dimension, such as ``Tiles(4)`` or ``"MS"``. A group is the set of
+input cells behind one output position.
+"""
+
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 import pandas as pd
@@ -14,11 +18,13 @@ from dask_sidr.rules import calendars
 
 Spacing = tuple[float, float]
 """Where a new grid starts, and how far apart its cells are, in cells of the old grid."""
+Spelt = tuple[Callable[..., object], *tuple[str, ...]]
+"""A function that makes a rule, followed by its first arguments as text."""
 
 
 @dataclass(frozen=True, eq=False)
 class CycleSteps:
-    """The steps of a cycle in order of time, each with its own group and its position."""
+    """The time steps of a cycle in order of time, with each one's group and its position."""
 
     times: pd.Index
     codes: np.ndarray
@@ -40,7 +46,7 @@ class Grouping:
     labels: xr.Variable | None = None
     # The further dimensions whose cells ``axis`` covers too, laid end to end after this one's.
     merged: tuple[Hashable, ...] = ()
-    # Those of a second new dimension, if the groups are a product of two. It varies faster.
+    # The labels of a second new dimension, if the groups are a product of two. It varies faster.
     inner_labels: xr.Variable | None = None
     # If groups are intervals, the order in which each lists its cells. Others lose their bounds.
     bounds: Literal["by position", "by value"] | None = None
@@ -53,26 +59,30 @@ class Grouping:
     # Whether the rule asks to interpolate a leap day, and to what length if the dates have one.
     interpolates: bool = False
     stretch_to: int | None = None
-    # Only a cycle has these.
+    # For a cycle, its time steps. Windows make its groups overlap, so ``axis`` cannot give them.
     steps: CycleSteps | None = None
 
     @property
     def out_dim(self) -> Hashable:
+        """Return the name of the result's dimension along which the groups lie."""
         return self.dim if self.labels is None else self.labels.dims[0]
 
     @property
     def all_labels(self) -> dict[Hashable, xr.Variable]:
-        """The labels that the rule makes, by dimension."""
+        """Return the coordinates that the rule itself makes, by their dimension's name."""
         both = self.labels, self.inner_labels
         return {labels.dims[0]: labels for labels in both if labels is not None}
 
     @property
     def has_owners(self) -> bool:
-        """Whether each cell has at most one group of its own."""
+        """Return whether each cell belongs to at most one group, as ``expand`` requires.
+
+        A step of a windowed cycle counts as belonging only to the group of its own date.
+        """
         return self.axis.disjoint or self.steps is not None
 
     def owners(self) -> np.ndarray:
-        """Each cell's own group, or -1."""
+        """Return the number of the group that each cell belongs to, or -1 if there is none."""
         owners = np.full(self.axis.n_in, -1)
         if self.steps:
             owners[self.steps.positions] = self.steps.codes
@@ -82,7 +92,10 @@ class Grouping:
         return owners
 
     def among(self, cells: np.ndarray) -> Axis:
-        """The same groups, of the cells at these ascending positions alone."""
+        """Return the axis of the same groups for an input that is cut down to ``cells``.
+
+        ``cells`` holds ascending positions, such as those of an anomaly's baseline.
+        """
         steps, length, n_out = self.steps, len(cells), self.axis.n_out
         if steps is None:
             return calendars.members(length, n_out, self.owners()[cells], np.arange(length))
@@ -102,22 +115,31 @@ class Rule:
     _usage: ClassVar[tuple[tuple[str, str], ...]] = ()
 
     def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
+        """Return the groups that this rule makes of the dimension ``dim`` of ``obj``.
+
+        ``boundary`` is the query's choice for tiles that cross an end: "exact", "trim" or "pad".
+        """
         raise NotImplementedError
 
     @classmethod
-    def _spelt(cls, word: str) -> tuple[Any, ...] | None:
-        """If ``--over DIM=word`` means this rule: what makes it, then first arguments as text."""
+    def _spelt(cls, word: str) -> Spelt | None:
+        """Return how to make this rule from ``--over DIM=word``, or None if it means another."""
         return (cls,) if word in cls._words else None
 
     def _spelling(self, boundary: str) -> str:
-        """Stores hold its hash. Under "exact", tiles are those of "trim"."""
+        """Return text that identifies this rule whatever the length of the dimension.
+
+        Users' stores hold its hash, so it must not change. The boundaries "exact" and "trim" give
+        the same tiles, and so the same text.
+        """
         return f"{sorted(vars(self).items())} {boundary == 'pad'}"
 
     def _store(self, **checked: object) -> None:
+        """Set fields of a frozen rule to their checked values, while it is being made."""
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
 
 def touching(variable: xr.Variable, groupings: Groupings) -> list[Grouping]:
-    """The groupings of a variable's dimensions, in its own order."""
+    """Return the groupings of those dimensions that a variable has, in the variable's order."""
     return [groupings[dim] for dim in variable.dims if dim in groupings]

@@ -10,8 +10,8 @@ import numcodecs.blosc
 import numpy as np
 import zstandard
 
+from dask_sidr.buffers import Buffers
 from dask_sidr.io.read import loops
-from dask_sidr.io.read.buffers import Buffers
 
 Codec = Callable[[np.ndarray, np.ndarray], None]
 """Fills its second byte array from its first, or raises."""

@@ -11,8 +11,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from dask_sidr.buffers import Buffers, as_bytes, borrow_buffers
 from dask_sidr.io.files import File, Handle
-from dask_sidr.io.read.buffers import Buffers, as_bytes, borrow_buffers
 from dask_sidr.io.read.source import Box, Positions
 from dask_sidr.io.remote.ahead import WINDOW_BYTES, ReadAhead
 from dask_sidr.io.remote.requests import Range

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_sidr.io.read.buffers import borrow_buffers
+from dask_sidr.buffers import borrow_buffers
 from dask_sidr.io.read.layout import Fill, Layout, shape_of, whole_box
 from dask_sidr.io.read.source import Box
 from dask_sidr.io.remote.ahead import WINDOW_BYTES, ReadAhead

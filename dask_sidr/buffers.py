@@ -1,0 +1,157 @@
+"""Keep freed blocks of memory, and hand them out again.
+
+A Dask worker gives freed memory straight back to the system. Faulting it in again costs as much as
+filling it, and more than most kernels do.
+
+There is one kind of ``Pool``. Each task has its own for temporary arrays, limited by the task's
+memory budget. File readers and network replies use ``shared``, which serves the whole process.
+"""
+
+import itertools
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+_SMALLEST_BYTES = 64 << 10
+"""Smaller temporary arrays are quick to allocate, and do not come from a pool."""
+_LINE_BYTES = 64
+_MOST_BLOCKS = 64
+"""The most idle blocks in a pool, since each request searches them."""
+_keys = itertools.count()
+"""Gives each idle block a key that is never used again."""
+
+
+class Pool:
+    """Up to ``limit_bytes`` of idle blocks of bytes, and one block that is larger than the limit.
+
+    A request may get a block of up to ``oversize`` times its size. Blocks come back from any
+    thread, even during garbage collection, so there is no lock: whoever pops a block owns it.
+    """
+
+    def __init__(self, limit_bytes: int, oversize: float) -> None:
+        self.limit_bytes, self._oversize = limit_bytes, oversize
+        self.idle: dict[int, np.ndarray] = {}
+        self._large: dict[int, np.ndarray] = {}
+
+    def take(self, n_bytes: int) -> np.ndarray:
+        """Return a block of at least ``n_bytes``: an idle one if any fits, or else a new one."""
+        idle = self.idle if n_bytes <= self.limit_bytes else self._large
+        most_bytes = self._oversize * n_bytes
+        fitting = [key for key, block in idle.copy().items() if n_bytes <= block.size <= most_bytes]
+        with suppress(IndexError, KeyError):  # None fits, or another thread has just taken it.
+            return idle.pop(fitting[-1])
+        if idle is self._large:
+            idle.clear()  # The large block is freed before another is allocated.
+        return at_cache_line(np.empty, n_bytes, np.uint8)
+
+    def keep(self, block: np.ndarray) -> None:
+        """Store an unused block for reuse, and free the oldest blocks that exceed the limits."""
+        if block.size > self.limit_bytes:
+            self._large = {next(_keys): block}
+            return
+        self.idle[next(_keys)] = block
+        held_bytes = 0
+        for count, (key, idle) in enumerate(reversed(self.idle.copy().items())):
+            held_bytes += idle.size
+            if held_bytes > self.limit_bytes or count >= _MOST_BLOCKS:
+                self.idle.pop(key, None)
+
+    def lend(self, n_bytes: int) -> np.ndarray:
+        """Return an array of bytes whose memory comes back once it and all its views are gone."""
+        block = self.take(n_bytes)
+        # Every view keeps this array alive, so its end means that the block is unused.
+        lent = np.frombuffer(block.data, np.uint8, n_bytes)
+        weakref.finalize(lent, _give_back, weakref.ref(self), block).atexit = False
+        return lent
+
+
+def _give_back(owner: weakref.ref[Pool], block: np.ndarray) -> None:
+    """Put a block back in the pool that lent it, if that pool still exists."""
+    if pool := owner():
+        pool.keep(block)
+
+
+shared = Pool(64 << 20, oversize=2)
+_task_pool: ContextVar[Pool | None] = ContextVar("pool", default=None)
+# The idle blocks that tasks have left for later ones: no more lists than tasks have run at once.
+_left: deque[list[np.ndarray]] = deque()
+
+
+@contextmanager
+def recycling(limit_bytes: int) -> Iterator[None]:
+    """Make ``empty`` reuse up to ``limit_bytes`` of freed arrays, on this thread, until exit."""
+    pool = Pool(limit_bytes, oversize=1.25)
+    with suppress(IndexError):
+        for block in [block for block in _left.pop() if block.size <= limit_bytes]:
+            pool.keep(block)
+    token = _task_pool.set(pool)
+    try:
+        yield
+    finally:
+        _task_pool.reset(token)
+        _left.append(list(pool.idle.copy().values()))
+
+
+def empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+    """Return an uninitialised array, which reuses freed memory inside a ``recycling`` block."""
+    pool, dtype = _task_pool.get(), np.dtype(dtype)
+    n_bytes = math.prod(shape) * dtype.itemsize
+    if pool is None or n_bytes < _SMALLEST_BYTES or dtype.hasobject:
+        return np.empty(shape, dtype)
+    return pool.lend(n_bytes).view(dtype).reshape(shape)
+
+
+class Buffers:
+    """A reader's scratch arrays, each named by its role. The same role gives the same memory."""
+
+    def __init__(self) -> None:
+        self.blocks: dict[str, np.ndarray] = {}
+
+    def bytes(self, role: str, count: int) -> np.ndarray:
+        """Return ``count`` uninitialised bytes, valid until the role is asked for again."""
+        if role not in self.blocks or self.blocks[role].size < count:
+            self.blocks.pop(role, None)
+            # Compressed sizes vary a little, and pages never touched cost nothing.
+            self.blocks[role] = shared.take(count + count // 32)
+        return self.blocks[role][:count]
+
+    def array(self, role: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        """Return an uninitialised array, valid until the role is asked for again."""
+        dtype = np.dtype(dtype)
+        if dtype.hasobject or not dtype.itemsize:
+            return np.empty(shape, dtype)
+        return np.ndarray(shape, dtype, self.bytes(role, math.prod(shape) * dtype.itemsize))
+
+
+@contextmanager
+def borrow_buffers() -> Iterator[Buffers]:
+    """Yield scratch arrays for one reader, and give their memory to the shared pool afterwards."""
+    buffers = Buffers()
+    yield buffers
+    while buffers.blocks:
+        _, block = buffers.blocks.popitem()
+        if block.size <= shared.limit_bytes:
+            shared.keep(block)
+
+
+def at_cache_line(
+    allocate: Callable[[int, DTypeLike], np.ndarray], length: int, dtype: DTypeLike
+) -> np.ndarray:
+    """Return a vector from ``np.empty`` or ``np.zeros`` that starts at a cache line.
+
+    Vector instructions that straddle two lines take twice as long. A large allocation starts 16
+    bytes into a page, and on AMD's Zen 3 copying a file's pages to there takes four times as long.
+    """
+    room = allocate(length + _LINE_BYTES, dtype)
+    return room[-room.ctypes.data % _LINE_BYTES // room.itemsize :][:length]
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """Return the memory of a C-contiguous array as a vector of bytes, without copying."""
+    return np.frombuffer(array.data, np.uint8)

@@ -1,26 +1,21 @@
-"""Check that the files of a grid hold the same variables, and say which gain its dimensions."""
+"""Tell what role each variable plays in a file, and refuse files whose variables differ in form.
+
+Only metadata is looked at here: dimensions, types and attributes. ``statics`` compares values.
+"""
 
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from dask_sidr.errors import SidrValueError
 from dask_sidr.inspection import BOUNDS_KEYS
-from dask_sidr.io.opening.coordinates import (
-    calendar_of,
-    decode_each,
-    epochs_differ,
-    equal,
-    same_values,
-)
-from dask_sidr.io.opening.grid import Cell, FileGrid
+from dask_sidr.io.opening.comparison import calendar_of, epochs_differ
 from dask_sidr.io.read.decoding import PACKING
 from dask_sidr.io.read.header import Entry, Header, OpenRequest
 
 SEPARATELY = "open them separately, or rewrite them so that they agree"
-_SORT = "sort the rows of each file into one order, or open the files separately"
+_DECODE = "leave out decode_times=False, or open them separately"
 
 _LABEL_NAME = re.compile(
     r"(?i:(^|_)(ids?|(st|stn|station|site)id|names?|wmo|lat|latitude|lon|longitude))$|[a-z]I[Dd]$"
@@ -30,6 +25,7 @@ _LABEL_UNITS = re.compile(r"degrees?_?(north|east|N|E)$")
 
 
 def mismatch(a: Header, b: Header, fault: str, way_out: str = SEPARATELY) -> SidrValueError:
+    """Return the error that two files cannot be joined, with the reason and the advice."""
     return SidrValueError(f"cannot join {a.file!r} and {b.file!r}: {fault}; {way_out}")
 
 
@@ -41,96 +37,43 @@ def locating(header: Header) -> set[str]:
     return (named | marked | (header.coordinates & arrays.keys())) - bounds_of(header).keys()
 
 
-def without(header: Header, name: str) -> str:
-    """Advise dropping a variable, unless it shows that the files' cells are in other places."""
-    if name in locating(header):
-        return SEPARATELY
-    return f"if {name!r} is not needed, pass drop_variables={name!r}; or else {SEPARATELY}"
-
-
-def gained_dims(grid: FileGrid, whole: Header, request: OpenRequest) -> dict[str, tuple[str, ...]]:
-    """Return the grid's dimensions that each variable lacks in the files, and has in the dataset.
-
-    ``whole`` has every variable of any file. Files that disagree are refused. The values of the
-    variables that ``uncompared`` names are not looked at here.
-    """
-    labels, bounds = labels_of(whole), bounds_of(whole)
-    read = _read_coordinates(grid, whole)
-    constant = read | labels | bounds.keys() | grid_mappings(whole) | set(grid.new)
-    stacked = _stacked_dims(grid, whole)
-    gained = dict.fromkeys(whole.entries, stacked) | dict.fromkeys(locating(whole), grid.new)
-    gained |= dict.fromkeys(constant & whole.entries.keys(), ())
-    for header in grid.files[1:]:
-        for name in whole.entries:
-            check_variable(grid.files[0], header, name, grid.edges, request, bool(gained[name]))
-    for name, entry in whole.entries.items():
-        if name in grid.edges:
-            gained[name] = (name,) if name in grid.new else ()
-        elif name in read or name in labels:
-            gained[name] = varying_dims(grid, whole, name, request)
-        elif (name in constant or not grid.new) and _lacks_index(whole, name):
-            _check_not_reordered(grid, name, entry, request)
-    for name in bounds.keys() & whole.entries.keys() - read:
-        gained[name] = tuple(dim for dim in gained[bounds[name]] if dim in grid.new)
-        for header in grid.files[1:] if gained[name] else ():
-            check_variable(grid.files[0], header, name, grid.edges, request, joined=True)
-    for name in grid_mappings(whole) & whole.entries.keys():
-        _check_projection(grid, name)
-    return gained
-
-
-def uncompared(grid: FileGrid, whole: Header) -> list[str]:
-    """Return the variables whose values may differ between files without changing the grid.
-
-    The value of a grid mapping means nothing. The corners of a 2-d grid's cells are taken to
-    agree, since their centres do.
-    """
-    corners = {name for name, owner in bounds_of(whole).items() if whole.entries[owner].dims[1:]}
-    settled = _read_coordinates(grid, whole) | labels_of(whole) | grid_mappings(whole) | corners
-    return [name for name in whole.entries if name not in settled and name not in grid.edges]
-
-
-def _lacks_index(header: Header, name: str) -> bool:
-    return header.is_column(name) and header.entries[name].dims[0] not in header.indexes
-
-
-def _stacked_dims(grid: FileGrid, whole: Header) -> tuple[str, ...]:
-    """Return the dimensions that all data gain.
-
-    These are the new ones, and any along which each file has one step and no data, since such a
-    coordinate stamps the whole file, as a scalar does.
-    """
-    used = {dim for name in whole.quantities for dim in whole.entries[name].dims}
-    stamps = (dim for dim in grid.dims if dim not in used and grid.has_single_steps(dim))
-    return tuple(dict.fromkeys((*grid.new, *stamps))) if used else grid.new
-
-
 def check_variable(
-    a: Header, b: Header, name: str, dims: Collection[str], request: OpenRequest, joined: bool
+    headers: Sequence[Header], name: str, dims: Collection[str], request: OpenRequest, joined: bool
 ) -> None:
-    """Refuse a variable that has two forms, or that is to be joined but is in one file only."""
-    first, second = a.entries.get(name), b.entries.get(name)
-    if (entry := first or second) is None:
-        return
-    joined = joined or any(dim in dims for dim in entry.dims)
-    holder = a if first else b
-    if first and second:
-        shape_fault = _other_shape(first, second, dims)
-        if fault := shape_fault or (joined and _other_kind(first, second, request)):
-            undecoded = not shape_fault and epochs_differ(first, second, request)
-            way_out = "leave out decode_times=False, or open them separately"
-            raise mismatch(a, b, f"{name!r} has {fault}", way_out if undecoded else SEPARATELY)
-    elif joined or name in holder.indexes:
-        fault = f"only {holder.file!r} has {name!r}"
-        if name in holder.indexes or name in dims:
-            raise mismatch(a, b, fault)
-        way_out = f"if {name!r} is not needed, pass drop_variables={name!r}"
-        raise mismatch(a, b, fault, f"{way_out}; or else open only the files that have it")
+    """Refuse files in which a variable has another form than in the first file.
+
+    ``dims`` are the dimensions along which the files are joined, so their lengths may differ.
+    A variable that has one of them, or is ``joined`` for another reason, must also be in every
+    file, with values of one kind.
+    """
+    a = headers[0]
+    for b in headers[1:]:
+        first, second = a.entries.get(name), b.entries.get(name)
+        if (entry := first or second) is None:
+            continue
+        is_joined = joined or any(dim in dims for dim in entry.dims)
+        holder = a if first else b
+        if first and second:
+            if fault := _other_shape(first, second, dims):
+                raise mismatch(a, b, f"{name!r} has {fault}")
+            if is_joined and (fault := _other_kind(first, second, request)):
+                way_out = _DECODE if epochs_differ(first, second, request) else SEPARATELY
+                raise mismatch(a, b, f"{name!r} has {fault}", way_out)
+        elif is_joined or name in holder.indexes:
+            needed = name in holder.indexes or name in dims
+            way_out = f"{dropping(name)}; or else open only the files that have it"
+            fault = f"only {holder.file!r} has {name!r}"
+            raise mismatch(a, b, fault, SEPARATELY if needed else way_out)
 
 
-def _check_projection(grid: FileGrid, name: str) -> None:
-    """Refuse files whose x and y mean other places, as in two zones of UTM."""
-    first, *others = (header for header in grid.files if name in header.entries)
+def dropping(name: str) -> str:
+    """Return the advice to leave a variable out."""
+    return f"if {name!r} is not needed, pass drop_variables={name!r}"
+
+
+def check_projection(headers: Sequence[Header], name: str) -> None:
+    """Refuse files whose grid mapping ``name`` has different parameters, as two UTM zones do."""
+    first, *others = (header for header in headers if name in header.entries)
     ours = first.entries[name].attrs
     for header in others:
         for key, value in header.entries[name].attrs.items():
@@ -143,6 +86,10 @@ def _check_projection(grid: FileGrid, name: str) -> None:
 
 
 def _other_shape(a: Entry, b: Entry, dims: Collection[str]) -> str | None:
+    """Describe how two files' variables differ in shape, apart from ``dims``, or return None.
+
+    Texts that are in memory may differ in their number of characters.
+    """
     if a.dims == b.dims and a.layout.shape == b.layout.shape:
         return None
     spelt_out = a.layout.dtype == "S1" and a.values is not None and (len(a.dims) > 1 or a.scalar)
@@ -156,7 +103,10 @@ def _other_shape(a: Entry, b: Entry, dims: Collection[str]) -> str | None:
 
 
 def _other_kind(a: Entry, b: Entry, request: OpenRequest) -> str | None:
-    """What keeps two files' values from being joined in one array."""
+    """Describe why two files' values cannot share one array, or return None if they can.
+
+    The reason is a difference in flags, type, calendar or units.
+    """
     for key in "flag_values", "flag_masks", "flag_meanings":
         if key in a.attrs and key in b.attrs and not np.array_equal(a.attrs[key], b.attrs[key]):
             return f"different {key}, {a.attrs[key]!r} and {b.attrs[key]!r}"
@@ -176,15 +126,6 @@ def _other_kind(a: Entry, b: Entry, request: OpenRequest) -> str | None:
     return None
 
 
-def _read_coordinates(grid: FileGrid, whole: Header) -> set[str]:
-    """Return the coordinates whose values were read on opening, from every file that has them."""
-    return {
-        name
-        for name in whole.coordinates
-        if all(h.entries[name].values is not None for h in grid.files if name in h.entries)
-    }
-
-
 def bounds_of(header: Header) -> dict[str, str]:
     """Return the name of each bounds variable, with that of the coordinate that it belongs to."""
     links = ((owner, e.attrs, key) for owner, e in header.entries.items() for key in BOUNDS_KEYS)
@@ -192,13 +133,14 @@ def bounds_of(header: Header) -> dict[str, str]:
 
 
 def grid_mappings(header: Header) -> set[str]:
+    """Return the names of the variables that describe a map projection, as CF defines them."""
     marked = {name for name, entry in header.entries.items() if "grid_mapping_name" in entry.attrs}
     links = " ".join(str(entry.attrs.get("grid_mapping", "")) for entry in header.entries.values())
     return marked | {word.rstrip(":") for word in links.split()}
 
 
 def labels_of(header: Header) -> set[str]:
-    """The variables that say what the rows of others are, without being listed as coordinates.
+    """Return the 1-d data variables that identify rows, such as the names of stations.
 
     Rows that have dates need no other label, so a storm's latitude at each time is data.
     """
@@ -208,6 +150,7 @@ def labels_of(header: Header) -> set[str]:
 
 
 def _names_rows(name: str, entry: Entry) -> bool:
+    """Return whether a 1-d variable looks like an identifier, by its type, name or attributes."""
     return bool(
         entry.layout.dtype.kind in "SUOT"
         or "cf_role" in entry.attrs
@@ -215,63 +158,3 @@ def _names_rows(name: str, entry: Entry) -> bool:
         or _LABEL_NAME.search(str(entry.attrs.get("standard_name", "")))
         or _LABEL_UNITS.match(str(entry.attrs.get("units", "")))
     )
-
-
-def varying_dims(grid: FileGrid, whole: Header, name: str, request: OpenRequest) -> tuple[str, ...]:
-    """Only a scalar may differ between files, or dates between stacked ones, as valid times do."""
-    entry, varying = whole.entries[name], []
-    for dim, a, b in _differences(grid, name, entry, request):
-        if not (whole.is_scalar(name) or (entry.dated and dim in grid.new)):
-            way_out = "put the files on one grid, in one order, or open them separately"
-            raise mismatch(a, b, f"their grids differ in the values of {name!r}", way_out)
-        varying.append(dim)
-    for header in grid.files[1:] if varying else ():
-        check_variable(grid.files[0], header, name, grid.edges, request, joined=True)
-    return tuple(dim for dim in grid.dims if dim in varying)
-
-
-def _check_not_reordered(grid: FileGrid, name: str, entry: Entry, request: OpenRequest) -> None:
-    """Whatever a column is, the same values in another order show that the rows are too."""
-    for _, a, b in _differences(grid, name, entry, request):
-        x, y = decode_each([a.entries[name], b.entries[name]], name, request)
-        if equal(np.sort(x), np.sort(y), rounded=False, index=False):
-            raise mismatch(a, b, f"{name!r} shows {entry.dims[0]!r} in different orders", _SORT)
-
-
-def _differences(
-    grid: FileGrid, name: str, entry: Entry, request: OpenRequest
-) -> Iterator[tuple[str | None, Header, Header]]:
-    """Pairs of files that differ in a variable, and the dimension that it lacks between them."""
-    if all(dim in entry.dims for dim in grid.dims) and grid.dims:
-        return
-    # Entries of their own keep the values, so that the dataset's variable stays lazy.
-    holders = [header for header in grid.files if name in header.entries]
-    entries = {id(header): _with_values(header.entries[name]) for header in holders}
-    tiled = any(dim in grid.edges for dim in entry.dims)
-    partial = len(holders) < len(grid.files)
-    if partial or not (tiled or entry.scalar or (entry.dated and grid.new)):
-        for other in holders[1:]:
-            if not same_values(entries[id(holders[0])], entries[id(other)], name, request, True):
-                yield None, holders[0], other
-        return
-    for dim in (dim for dim in grid.dims if dim not in entry.dims):
-        for a, b in grid.pairs(dim):
-            if not _same_part([entries[id(c.header)] for c in (a, b)], [a, b], name, request):
-                yield dim, a.header, b.header
-                if entry.scalar:
-                    break
-
-
-def _with_values(entry: Entry) -> Entry:
-    return entry if entry.values is not None else replace(entry, values=entry.load())
-
-
-def _same_part(entries: list[Entry], cells: list[Cell], name: str, request: OpenRequest) -> bool:
-    first, second = entries
-    spans = [tuple(cell.inside.get(dim, slice(None)) for dim in first.dims) for cell in cells]
-    if spans[0] == spans[1] and same_values(first, second, name, request, not first.scalar):
-        return True
-    if first.scalar or epochs_differ(first, second, request):
-        return False
-    x, y = decode_each(entries, name, request)
-    return equal(x[spans[0][: x.ndim]], y[spans[1][: y.ndim]], not first.dated, index=False)

@@ -14,7 +14,10 @@ from dask_sidr.io.read.header import Header, OpenRequest
 
 
 def harmonise(headers: list[Header], request: OpenRequest) -> None:
-    """Change the headers in place. No value loses its coordinates or its meaning."""
+    """Give all files the same names of bounds, spellings of units and directions of coordinates.
+
+    The headers are changed in place. No value loses its coordinates or its meaning.
+    """
     _name_bounds_alike(headers)
     _spell_units_alike(headers)
     _order_alike(headers, request)
@@ -49,6 +52,7 @@ def _name_bounds_alike(headers: list[Header]) -> None:
 
 
 def _spell_units_alike(headers: list[Header]) -> None:
+    """Replace each variable's ``units`` by the first file's spelling, if both mean one unit."""
     spellings: dict[str, str] = {}
     for header in headers:
         for name, entry in header.entries.items():
@@ -73,6 +77,7 @@ def _order_alike(headers: list[Header], request: OpenRequest) -> None:
 
 
 def _is_monotonic(values: np.ndarray) -> bool:
+    """Return whether the values strictly rise or strictly fall."""
     return bool((values[1:] > values[:-1]).all() or (values[1:] < values[:-1]).all())
 
 

@@ -1,10 +1,8 @@
 """Build the lazy, decoded Dataset of one file or of a series."""
 
 import itertools
-from collections.abc import Collection, Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -16,13 +14,12 @@ from dask_sidr.errors import SidrError, SidrValueError
 from dask_sidr.io.files import File
 from dask_sidr.io.formats.months import in_seconds, make_writable
 from dask_sidr.io.formats.scanning import read_header
-from dask_sidr.io.opening.agreement import gained_dims
+from dask_sidr.io.opening.comparison import Match, are_fetched, decode_each, equal
 from dask_sidr.io.opening.conventions import harmonise
-from dask_sidr.io.opening.coordinates import decode_each, equal
 from dask_sidr.io.opening.grid import Cell, FileGrid
 from dask_sidr.io.opening.narrowing import narrowed
 from dask_sidr.io.opening.series import arrange, split_by_variable
-from dask_sidr.io.opening.statics import are_fetched, checked_on_use, compare_statics
+from dask_sidr.io.opening.statics import checked_on_use, gained_dims
 from dask_sidr.io.read.decoding import PACKING, Decoding, coding_key, decoding_for
 from dask_sidr.io.read.header import Entry, Header, OpenRequest, undecodable
 from dask_sidr.io.read.layout import Layout
@@ -52,6 +49,7 @@ def open_files(
 
 
 def _combined(headers: list[Header], request: OpenRequest) -> xr.Dataset:
+    """Join the files of each series, and merge the series into one Dataset."""
     for header in headers if request.decode_times else ():
         _prepare_dates(header)
     if len(headers) > 1:
@@ -70,13 +68,13 @@ def _prepare_dates(header: Header) -> None:
 
 
 def _merged(datasets: list[xr.Dataset]) -> xr.Dataset:
+    """Merge Datasets of different variables. Refuse them if their coordinates or bounds differ."""
     for a, b in itertools.combinations(datasets, 2):
         faults = [dim for dim, size in a.sizes.items() if b.sizes.get(dim, size) != size]
-        shared = (name for name in a.coords if name in b.coords and a[name].chunks is None)
-        faults += [name for name in shared if not _agree(a.variables[name], b.variables[name])]
+        shared = [name for name in a.coords if name in b.coords and a[name].chunks is None]
         links = (c.attrs.get("bounds") for c in a.coords.values() if c.ndim == 1)
-        bounds = (name for name in links if name in a.data_vars and name in b.data_vars)
-        faults += [name for name in bounds if not _same_bounds(a[name].data, b[name].data)]
+        shared += [name for name in links if name in a.data_vars and name in b.data_vars]
+        faults += [name for name in shared if not _agree(a.variables[name], b.variables[name])]
         if faults:
             raise SidrValueError(
                 f"cannot combine {a.encoding['source']!r} and {b.encoding['source']!r}: they hold "
@@ -88,28 +86,26 @@ def _merged(datasets: list[xr.Dataset]) -> xr.Dataset:
 
 
 def _agree(a: xr.Variable, b: xr.Variable) -> bool:
-    rounded = a.ndim > 0 and "since" not in str(a.attrs.get("units"))
-    return a.dims == b.dims and equal(a.values, b.values, rounded, isinstance(a, xr.IndexVariable))
-
-
-def _same_bounds(a: da.Array, b: da.Array) -> bool:
-    x, y = (np.sort(each.compute(scheduler="sync")) for each in (a, b))
-    return equal(x, y, rounded=True, index=False)
+    """Return whether two Datasets have the same values of a coordinate, or of its lazy bounds."""
+    if a.chunks is not None:
+        x, y = (each.compute(scheduler="sync").values for each in (a, b))
+        return equal(x, y, "bounds")
+    match: Match = "index" if isinstance(a, xr.IndexVariable) else "rounded"
+    dated = "since" in str(a.attrs.get("units"))
+    return a.dims == b.dims and equal(a.values, b.values, match if a.ndim else "exact", dated)
 
 
 def _open_series(headers: list[Header], request: OpenRequest) -> xr.Dataset:
+    """Join files that hold the same variables into one lazy Dataset."""
     grid = arrange(headers, request)
     first = _with_every_variable(grid.headers)
-    gained = gained_dims(grid, first, request)
+    gained, checks = gained_dims(grid, first, request)
     templates, attrs, coordinates = _decode(first, request)
-    statics = compare_statics(grid, first, gained, request)
     variables = {}
     for name, template in templates.items():
-        static = statics.get(name)
-        dims = static.gained if static else gained[name]
-        variables[name] = _joined(grid, first, name, dims, template, request)
-        if static and static.check and variables[name].chunks is not None:
-            variables[name].data = checked_on_use(variables[name].data, static.check)
+        variables[name] = _joined(grid, first, name, gained[name], template, request)
+        if name in checks and variables[name].chunks is not None:
+            variables[name].data = checked_on_use(variables[name].data, checks[name])
         make_writable(variables[name].encoding)
     coords = {n: v for n, v in variables.items() if n in coordinates or v.dims == (n,)}
     data_vars = _all_lazy({n: v for n, v in variables.items() if n not in coords}, grid)
@@ -119,11 +115,12 @@ def _open_series(headers: list[Header], request: OpenRequest) -> xr.Dataset:
 
 
 def _read_headers(files: Sequence[File], request: OpenRequest) -> list[Header]:
+    """Read the header of each file. Remote files are read concurrently."""
     grids = len(files) > 1 or bool(request.concat_dim)
-    request = replace(request, decode_times=False)
     first = read_header(files[0], request, grids)
 
     def read(file: File) -> Header:
+        """Read a later file's header, and let it share the first file's 2-d coordinates."""
         _reuse_grids(first, header := read_header(file, request, grids))
         return header
 
@@ -142,7 +139,7 @@ def _reuse_grids(first: Header, header: Header) -> None:
 
 
 def _with_every_variable(headers: list[Header]) -> Header:
-    """The first header, plus the constant variables that only later files have."""
+    """Return the first header, plus the variables that only later files have."""
     first, entries = headers[0], dict(headers[0].entries)
     for header in headers[1:]:
         entries.update({name: e for name, e in header.entries.items() if name not in entries})
@@ -151,9 +148,9 @@ def _with_every_variable(headers: list[Header]) -> Header:
 
 def _decode(
     header: Header, request: OpenRequest
-) -> tuple[dict[str, xr.Variable], Any, set[Hashable]]:
-    """What xarray makes of one file: lazy variables, attributes and the names of coordinates."""
-    stored: Any = {name: _stored_variable(entry) for name, entry in header.entries.items()}
+) -> tuple[dict[str, xr.Variable], Mapping[str, object], set[Hashable]]:
+    """Return xarray's CF decoding of one file: lazy variables, attributes, coordinates' names."""
+    stored = {name: _stored_variable(entry) for name, entry in header.entries.items()}
     options = {"decode_times": request.decode_times, "decode_coords": request.decode_coords}
     try:
         return decode_cf_variables(stored, header.attrs, **options)
@@ -168,7 +165,11 @@ def _decode(
 
 
 def _stored_variable(entry: Entry) -> xr.Variable:
-    """xarray reads only the first and last of a variable's dates, to choose their type."""
+    """Return an entry as an undecoded Variable, which reads values only when they are asked for.
+
+    While decoding, xarray reads only the first and last of a variable's dates, to choose their
+    type.
+    """
     data, layout = entry.values, entry.layout
     if data is None:
         data = lazily_read(partial(_read, layout), layout.shape, layout.native_dtype)
@@ -176,6 +177,7 @@ def _stored_variable(entry: Entry) -> xr.Variable:
 
 
 def _read(layout: Layout, index: tuple[slice | int, ...]) -> np.ndarray:
+    """Read the stored values at an index of slices and integers."""
     spans = [i if isinstance(i, slice) else slice(i, i + 1 or None) for i in index]
     box = tuple(slice(*s.indices(n)[:2]) for s, n in zip(spans, layout.shape, strict=True))
     within = tuple(slice(None, None, i.step) if isinstance(i, slice) else 0 for i in index)
@@ -190,11 +192,16 @@ def _joined(
     template: xr.Variable,
     request: OpenRequest,
 ) -> xr.Variable:
+    """Return the variable ``name`` of all the files as one decoded Variable.
+
+    It is lazy unless its values were read on opening. ``gained`` are leading dimensions that it
+    lacks in the files. ``template`` is xarray's decoding of it in the ``first`` file.
+    """
     dims = (*gained, *map(str, template.dims))
     joined = [dim for dim in dims if dim in grid.edges]
     cells = grid.cells(joined) if joined else [Cell(first, {}, {})]
     entries = [cell.header.entries[name] for cell in cells]
-    data: Any
+    data: da.Array | np.ndarray
     if any(entry.values is None for entry in entries):
         decodings = _decodings(entries, name, template.dtype, request)
         origins = (_origin(cell, dims[len(gained) :]) for cell in cells)
@@ -213,12 +220,16 @@ def _joined(
 
 
 def _origin(cell: Cell, dims: Sequence[str]) -> tuple[int, ...]:
+    """Return where a cell starts in its file along ``dims``, or () if it starts at the corner."""
     origin = tuple(cell.inside[dim].start if dim in cell.inside else 0 for dim in dims)
     return origin if any(origin) else ()
 
 
 def _assembled(cells: list[Cell], pieces: list[np.ndarray], sizes: dict[str, int]) -> np.ndarray:
-    """Each piece is repeated along the leading dimensions that it lacks."""
+    """Copy each cell's part of its file's values, the ``pieces``, into one array of these sizes.
+
+    A file's values are repeated along the leading dimensions that they lack.
+    """
     out = np.empty(tuple(sizes.values()), np.result_type(*{piece.dtype for piece in pieces}))
     own = list(sizes)[out.ndim - pieces[0].ndim :]
     for cell, piece in zip(cells, pieces, strict=True):
@@ -228,6 +239,7 @@ def _assembled(cells: list[Cell], pieces: list[np.ndarray], sizes: dict[str, int
 
 
 def _loaded(entry: Entry, name: str, template: xr.Variable) -> xr.Variable:
+    """Load ``template``, and name the variable and its file if the values cannot be decoded."""
     try:
         return template.load()
     except (ValueError, TypeError, OverflowError) as error:
@@ -237,6 +249,10 @@ def _loaded(entry: Entry, name: str, template: xr.Variable) -> xr.Variable:
 def _decodings(
     entries: list[Entry], name: str, like: np.dtype, request: OpenRequest
 ) -> list[Decoding]:
+    """Return the CF decoding of each file's variable to the dtype ``like``.
+
+    Files with the same attributes share one decoding.
+    """
     known: dict[tuple, Decoding] = {}
     decodings = []
     for entry in entries:
@@ -250,8 +266,11 @@ def _decodings(
     return decodings
 
 
-def _shared_encoding(entries: list[Entry], template: xr.Variable) -> dict[Any, Any]:
-    """Writing with the first file's packing would corrupt values that others packed differently."""
+def _shared_encoding(entries: list[Entry], template: xr.Variable) -> dict[str, object]:
+    """Return the first file's encoding, without its packing if the files are packed differently.
+
+    Writing with the first file's packing would corrupt the values of the others.
+    """
     packings = {
         coding_key(e.layout.native_dtype, {n: e.attrs[n] for n in PACKING if n in e.attrs})
         for e in entries
@@ -261,7 +280,10 @@ def _shared_encoding(entries: list[Entry], template: xr.Variable) -> dict[Any, A
 
 
 def _all_lazy(variables: dict[str, xr.Variable], grid: FileGrid) -> dict[str, xr.Variable]:
-    """Chunk bounds and strings like the largest variable, so that ``Dataset.chunks`` works."""
+    """Return the variables with those in memory turned into Dask arrays.
+
+    They are chunked like the largest variable, so that ``Dataset.chunks`` works.
+    """
     lengths: dict[Hashable, tuple[int, ...]] = {}
     for variable in sorted(variables.values(), key=lambda variable: variable.size):
         lengths.update(variable.chunksizes)
@@ -274,8 +296,12 @@ def _all_lazy(variables: dict[str, xr.Variable], grid: FileGrid) -> dict[str, xr
     return lazy
 
 
-def _identity(variable: xr.Variable, name: str, grid: FileGrid) -> Any:
-    """Dates as objects take Dask far longer to hash than the numbers that they came from."""
+def _identity(variable: xr.Variable, name: str, grid: FileGrid) -> object:
+    """Return what to hash for the Dask name of a variable that is in memory.
+
+    That is its data, but for objects it is the stored values, since Dask is slow to hash cftime
+    dates.
+    """
     if variable.dtype.kind != "O":
         return variable.data
     entries = [header.entries[name] for header in grid.headers if name in header.entries]

@@ -19,6 +19,8 @@ import numpy as np
 from dask_sidr.io.read.header import Header
 
 Index = tuple[int, ...]
+Run = tuple[int, int, int]
+"""Consecutive positions of one file: their start and stop in the grid, and start in the file."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,19 +36,22 @@ class Placement:
     labels: np.ndarray | None = None
 
     @cached_property
-    def runs(self) -> list[list[tuple[int, int, int]]]:
-        """Each file's stretches of consecutive positions: start, stop, and start in the file."""
+    def runs(self) -> list[list[Run]]:
+        """Return each file's stretches of consecutive positions."""
         return [_runs(positions) for positions in self.positions]
 
     @property
     def edges(self) -> tuple[int, ...]:
-        return tuple(sorted({end for runs in self.runs for run in runs for end in run[:2]}))
+        """Return the sorted positions at which any file's stretch starts or ends."""
+        return tuple(sorted({end for runs in self.runs for *ends, _ in runs for end in ends}))
 
     def same(self, m: int, n: int) -> bool:
+        """Return whether files number ``m`` and ``n`` have the same positions."""
         return self.runs[m] == self.runs[n]
 
 
-def _runs(positions: np.ndarray) -> list[tuple[int, int, int]]:
+def _runs(positions: np.ndarray) -> list[Run]:
+    """Split a file's positions into stretches that rise by one at each step."""
     breaks = (positions[1:] != positions[:-1] + 1).nonzero()[0] + 1
     spans = itertools.pairwise([0, *breaks.tolist(), len(positions)])
     return [(int(positions[a]), int(positions[b - 1]) + 1, a) for a, b in spans if a < b]
@@ -60,11 +65,16 @@ class Cell(NamedTuple):
     overall: dict[str, slice]
 
 
+Pair = tuple[Cell, Cell]
+
+
 @dataclass(frozen=True, eq=False)
 class FileGrid:
-    """``owners`` has each cell's file, by number, and what to subtract to count from its corner.
+    """Several files, laid out along the dimensions that join them.
 
-    ``clashes`` lists pairs of files that have a cell in common.
+    ``edges`` has the cuts along each dimension. For each cell, ``owners`` has the number of its
+    file, and what to subtract from a position in the grid to get the position in that file.
+    ``clashes`` lists the pairs of files that have a cell in common.
     """
 
     files: Sequence[Header]
@@ -75,7 +85,11 @@ class FileGrid:
 
     @classmethod
     def of(cls, files: Sequence[Header], placements: Sequence[Placement], keep_last: bool) -> Self:
-        """Of two files with one cell, the one that starts first owns it, or else the last."""
+        """Build the grid from the files' positions along each dimension.
+
+        Of two files that have one cell, the one that starts first owns it, or with ``keep_last``
+        the other.
+        """
         edges = {p.dim: p.edges for p in placements}
         numbers = [{edge: n for n, edge in enumerate(cuts)} for cuts in edges.values()]
         owners: dict[Index, tuple[int, Index]] = {}
@@ -93,24 +107,25 @@ class FileGrid:
 
     @cached_property
     def new(self) -> tuple[str, ...]:
-        """The dimensions that the files are stacked along, in the order of their coordinates."""
+        """Return the dimensions that the files lack and are stacked along, in the files' order."""
         order = {name: n for n, name in enumerate(self.files[0].entries)}
         new = (placement.dim for placement in self.placements if placement.new)
         return tuple(sorted(new, key=lambda dim: order.get(dim, -1)))
 
     @cached_property
     def dims(self) -> tuple[str, ...]:
+        """Return all the dimensions that the files are joined along, the new ones first."""
         return (*self.new, *(dim for dim in self.edges if dim not in self.new))
 
     @cached_property
     def headers(self) -> list[Header]:
-        """The files that supply a cell, from the grid's corner on."""
+        """Return the files that supply at least one cell, in the order of their first cells."""
         numbers = dict.fromkeys(n for _, (n, _) in sorted(self.owners.items()))
         return [self.files[n] for n in numbers]
 
     @cached_property
     def hole(self) -> dict[str, int] | None:
-        """The corner of a cell that no file has."""
+        """Return the position of the first cell that no file has, or None if the grid is full."""
         indexes = itertools.product(*(range(len(cuts) - 1) for cuts in self.edges.values()))
         index = next((index for index in indexes if index not in self.owners), None)
         if index is None:
@@ -122,7 +137,10 @@ class FileGrid:
         return self.edges[dim][-1] == len(self.edges[dim]) - 1
 
     def without_needless_cuts(self) -> Self:
-        """A cut inside a file, where another file's steps were left out, would split its chunks."""
+        """Return the grid without the cuts that have the same file on both sides.
+
+        Such a cut is left where an overlapping file's steps were dropped, and would split chunks.
+        """
         kept: list[set[int]] = [{0} for _ in self.edges]
         for index, owner in self.owners.items():
             for axis, i in enumerate(index):
@@ -137,6 +155,7 @@ class FileGrid:
 
     @cached_property
     def _cells(self) -> dict[Index, Cell]:
+        """Return every cell, by its index in the grid."""
         cells = {}
         for index, (n, shifts) in self.owners.items():
             cells[index] = cell = Cell(self.files[n], {}, {})
@@ -146,21 +165,32 @@ class FileGrid:
         return cells
 
     def cells(self, dims: Sequence[str]) -> list[Cell]:
-        """The cells along ``dims``, in row-major order, at the start of the other dimensions."""
+        """Return the cells along ``dims``, in row-major order, at the start of other dimensions."""
         order = [dims.index(dim) if dim in dims else None for dim in self.edges]
         indexes = itertools.product(*(range(len(self.edges[dim]) - 1) for dim in dims))
         return [self._cells[tuple(0 if a is None else i[a] for a in order)] for i in indexes]
 
-    def pairs(self, dim: str) -> Iterator[tuple[Cell, Cell]]:
-        """Each later cell along ``dim``, after the first cell of its line."""
+    def pairs(self, dim: str) -> list[Pair]:
+        """Pair the first cell of each line along ``dim`` with every later cell of that line."""
         axis = list(self.edges).index(dim)
-        for index, cell in self._cells.items():
-            if index[axis]:
-                yield self._cells[_moved(index, axis, 0)], cell
+        later = ((index, cell) for index, cell in self._cells.items() if index[axis])
+        return [(self._cells[_moved(index, axis, 0)], cell) for index, cell in later]
+
+    def file_pairs(self, name: str) -> list[Pair]:
+        """Pair the first file that has a variable with every other that has it, as whole files."""
+        first, *others = (Cell(header, {}, {}) for header in self.files if name in header.entries)
+        return [(first, other) for other in others]
+
+    def all_have(self, name: str) -> bool:
+        """Return whether every file has the variable."""
+        return all(name in header.entries for header in self.files)
 
 
 def listed(dim: str, headers: Sequence[Header], others: Sequence[Placement]) -> Placement:
-    """Files that ``others`` put at one position follow each other along ``dim``, as listed."""
+    """Place the files along ``dim`` in the order of the list.
+
+    Only files that have the same position along the ``others`` dimensions follow each other.
+    """
     counts: dict[tuple, Iterator[int]] = defaultdict(itertools.count)
     ranks = [next(counts[tuple(tuple(p.runs[n]) for p in others)]) for n in range(len(headers))]
     lengths = [header.sizes.get(dim, 1) for header in headers]
@@ -171,8 +201,11 @@ def listed(dim: str, headers: Sequence[Header], others: Sequence[Placement]) -> 
     return Placement(dim, dim not in headers[0].sizes, positions)
 
 
-def _claims(runs: list[tuple[int, int, int]], numbers: dict[int, int]) -> list[tuple[int, int]]:
-    """The cells along one dimension that a file has, each with the shift of its positions."""
+def _claims(runs: list[Run], numbers: dict[int, int]) -> list[tuple[int, int]]:
+    """Return the cells that a file covers along one dimension, each with its offset to the file.
+
+    ``numbers`` gives the number of the cell that starts at each edge.
+    """
     return [
         (cell, start - inside)
         for start, stop, inside in runs
@@ -181,4 +214,5 @@ def _claims(runs: list[tuple[int, int, int]], numbers: dict[int, int]) -> list[t
 
 
 def _moved(index: Index, axis: int, to: int) -> Index:
+    """Return the index with its item at ``axis`` replaced by ``to``."""
     return (*index[:axis], to, *index[axis + 1 :])

@@ -24,7 +24,11 @@ def narrowed(headers: list[Header], needed: Collection[str], request: OpenReques
 
 
 def _with_only(header: Header, needed: set[str], common: set[str], joined: bool) -> Header:
-    """Keep the coordinates and labels too, which show whether the files share a grid."""
+    """Return the header with the ``needed`` variables and their coordinates, labels and bounds.
+
+    Those show whether the files share a grid. ``common`` names the variables that every file of the
+    series has, and ``joined`` says that there are several files.
+    """
     entries = header.entries
     names = needed & entries.keys()
     dims = {dim for name in names for dim in entries[name].dims}

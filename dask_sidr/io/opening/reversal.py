@@ -28,22 +28,27 @@ class ReversedLayout(Wrapping):
     axis: int
 
     def version(self, thorough: bool) -> tuple:
+        """Return the stored variable's version, marked as reversed."""
         return (*self.stored.version(thorough), "reversed", self.axis)
 
     def ranges(self, boxes: Sequence[Box]) -> list[Range]:
+        """Return the byte ranges that reading these boxes of the reversed variable needs."""
         return self.stored.ranges([self._mirrored(box) for box in boxes])
 
     @contextmanager
     def open(self, buffers: Buffers) -> Iterator[Fill]:
+        """Open the stored variable, and yield a function that reads boxes in reversed order."""
         with self.stored.open(buffers) as fill_stored:
 
             def fill(box: Box, out: np.ndarray) -> None:
+                """Read the mirrored box into ``out``, and flip it there."""
                 fill_stored(self._mirrored(box), out)
                 out[...] = np.flip(out, self.axis)  # NumPy copies an operand that overlaps.
 
             yield fill
 
     def _mirrored(self, box: Box) -> Box:
+        """Return the box of the stored variable that holds a box of the reversed one."""
         span, length = box[self.axis], self.shape[self.axis]
         mirror = slice(length - span.stop, length - span.start)
         return (*box[: self.axis], mirror, *box[self.axis + 1 :])

@@ -8,13 +8,16 @@ import pandas as pd
 
 from dask_sidr.errors import SidrValueError
 from dask_sidr.io.opening.agreement import check_variable, mismatch
-from dask_sidr.io.opening.coordinates import decode_each, rounding, same_values
+from dask_sidr.io.opening.comparison import Match, decode_each, rounding, same_values
 from dask_sidr.io.opening.grid import FileGrid, Placement, listed
 from dask_sidr.io.read.header import Header, OpenRequest
 
 
 def split_by_variable(headers: list[Header]) -> list[list[Header]]:
-    """Several series if the files hold different quantities, such as 'tas' and 'pr'; else one."""
+    """Group the files into series by their data variables, such as 'tas' and 'pr'.
+
+    If the groups would share a variable, all files form one series.
+    """
     series = defaultdict(list)
     for header in headers:
         series[header.quantities].append(header)
@@ -23,7 +26,7 @@ def split_by_variable(headers: list[Header]) -> list[list[Header]]:
 
 
 def arrange(headers: list[Header], request: OpenRequest) -> FileGrid:
-    """The grid that the files fill, with no hole, and no overlap that the request leaves open."""
+    """Return the grid that the files fill. Refuse a hole, or an overlap that is not asked for."""
     if len(headers) == 1 and request.concat_dim is None:
         return FileGrid.of(headers, [], keep_last=False)
     filled = [h for h in headers if all(h.sizes.get(dim, 1) for dim in h.unlimited)]
@@ -41,11 +44,15 @@ def arrange(headers: list[Header], request: OpenRequest) -> FileGrid:
 
 
 def _grid(headers: list[Header], placements: Sequence[Placement], request: OpenRequest) -> FileGrid:
+    """Build the files' grid, with overlaps settled as the request says."""
     return FileGrid.of(headers, placements, keep_last=request.overlap == "last")
 
 
 def _listed_dimension(headers: list[Header], request: OpenRequest) -> str | None:
-    """The dimension along which only the order of the list can place the files."""
+    """Return the dimension along which only the order of the list can place the files, or None.
+
+    That is a record dimension or a ``concat_dim`` with no coordinate that tells the files apart.
+    """
     first, dim = headers[0], request.concat_dim
     if dim is None:
         records = sorted(first.unlimited.intersection(first.sizes))
@@ -62,13 +69,15 @@ def _listed_dimension(headers: list[Header], request: OpenRequest) -> str | None
         )
     if dim not in first.entries:
         return dim
-    for header in headers:
-        check_variable(first, header, dim, {dim}, request, joined=True)
+    check_variable(headers, dim, {dim}, request, joined=True)
     return None if dim in first.indexes or _differs(headers, dim, request) else dim
 
 
 def _as_listed(headers: list[Header], dim: str, request: OpenRequest) -> FileGrid:
-    """Files with the same coordinates follow each other, so they may tile other dimensions too."""
+    """Return the grid with the files in listed order along ``dim``.
+
+    Files with the same coordinates follow each other, so they may tile other dimensions too.
+    """
     others = [_placed(headers, name, request) for name in _differing_indexes(headers, request)]
     along = listed(dim, headers, others)
     if not others or any(positions[:1].any() for positions in along.positions):
@@ -78,7 +87,10 @@ def _as_listed(headers: list[Header], dim: str, request: OpenRequest) -> FileGri
 
 
 def _by_coordinates(headers: list[Header], request: OpenRequest) -> FileGrid:
-    """Take one coordinate after another, the likeliest first, while files still coincide."""
+    """Return the grid in which the files' coordinates place them.
+
+    Coordinates are added one by one, the likeliest first, until no two files coincide.
+    """
     chosen = [_placed(headers, request.concat_dim, request)] if request.concat_dim else []
     grid, incomplete = _grid(headers, chosen, request), None
     names = _differing(headers, request)
@@ -100,12 +112,12 @@ def _by_coordinates(headers: list[Header], request: OpenRequest) -> FileGrid:
 
 
 def _twins(grid: FileGrid) -> list[tuple[int, int]]:
-    """The pairs of files that have exactly the same position."""
+    """Return the numbers of the pairs of files that have exactly the same position."""
     return [(m, n) for m, n in grid.clashes if all(p.same(m, n) for p in grid.placements)]
 
 
 def _differing(headers: list[Header], request: OpenRequest) -> Iterator[str]:
-    """The indexes and then the scalar coordinates that are not the same in all files."""
+    """Yield the indexes, and then the scalar coordinates, that are not the same in all files."""
     yield from _differing_indexes(headers, request)
     first = headers[0]
     coordinates = first.coordinates
@@ -119,6 +131,7 @@ def _differing(headers: list[Header], request: OpenRequest) -> Iterator[str]:
 
 
 def _differing_indexes(headers: list[Header], request: OpenRequest) -> Iterator[str]:
+    """Yield the indexes that are not the same in all files: record dimensions first, then dates."""
     first = headers[0]
     rank = {d: (d not in first.unlimited, not first.entries[d].dated) for d in first.indexes}
     for dim in sorted(rank, key=rank.__getitem__):
@@ -127,23 +140,27 @@ def _differing_indexes(headers: list[Header], request: OpenRequest) -> Iterator[
 
 
 def _differs(headers: list[Header], name: str, request: OpenRequest) -> bool:
+    """Return whether any file has other values of a coordinate than the first file has."""
     first, *others = (header.entries[name] for header in headers)
     # A lone value has no step to tell a small difference from rounding.
-    rounded = first.load().size > 1
-    return not all(same_values(first, other, name, request, rounded) for other in others)
+    match: Match = "index" if first.dims == (name,) else "rounded"
+    match = match if first.load().size > 1 else "exact"
+    return not all(same_values(first, other, name, request, match) for other in others)
 
 
 def _placed(headers: list[Header], name: str, request: OpenRequest) -> Placement:
-    """The files in the order of a coordinate, or as listed if it is ``concat_dim``."""
-    for header in headers[1:]:
-        check_variable(headers[0], header, name, {name}, request, joined=True)
+    """Place the files' steps in the order of the coordinate ``name``.
+
+    If that is ``concat_dim``, its values keep the order in which the files are listed.
+    """
+    check_variable(headers, name, {name}, request, joined=True)
     entries = [header.entries[name] for header in headers]
     pieces = [np.atleast_1d(piece) for piece in decode_each(entries, name, request)]
     files = [(h, piece) for h, piece in zip(headers, pieces, strict=True) if piece.size]
     labels = np.concatenate(pieces)
     if labels.dtype.kind == "O" or pd.isna(labels).any():
         for header, piece in files:
-            _check_labels(header, name, piece, files[0])
+            _check_labels(header, name, piece, *files[0])
     stepped = not entries[0].dated and any(piece.size > 1 for piece in pieces)
     ranks = _ranks(labels, rounding(pieces, index=True) if stepped else 0)
     if name == request.concat_dim:
@@ -159,7 +176,7 @@ def _placed(headers: list[Header], name: str, request: OpenRequest) -> Placement
 
 
 def _ranks(labels: np.ndarray, slack: float) -> np.ndarray:
-    """Each label's position among the distinct ones. A stable sort is quick on sorted runs."""
+    """Return each label's rank among the distinct labels. Those within ``slack`` share a rank."""
     order = np.argsort(labels, kind="stable")
     ordered = labels[order]
     steps = np.diff(ordered) > slack if slack else ordered[1:] != ordered[:-1]
@@ -169,7 +186,10 @@ def _ranks(labels: np.ndarray, slack: float) -> np.ndarray:
 
 
 def _with_repeats(ranks: np.ndarray, lengths: list[int]) -> np.ndarray:
-    """A label that one file has several times takes as many positions."""
+    """Turn ranks into positions, giving a label that one file repeats a position for each repeat.
+
+    ``lengths`` says how many of the ranks belong to each file.
+    """
     if ranks.size == ranks.max(initial=-1) + 1:
         return ranks
     files = np.repeat(np.arange(len(lengths)), lengths)
@@ -178,6 +198,7 @@ def _with_repeats(ranks: np.ndarray, lengths: list[int]) -> np.ndarray:
 
 
 def _falling(files: list[tuple[Header, np.ndarray]], dim: str) -> bool:
+    """Return whether the files' coordinate decreases. Refuse a file that is not sorted that way."""
     falling = next((bool(v[0] > v[-1]) for _, v in files if v[0:1] != v[-1:]), False)
     for header, values in files:
         if (values[:-1] < values[1:] if falling else values[:-1] > values[1:]).any():
@@ -189,19 +210,21 @@ def _falling(files: list[tuple[Header, np.ndarray]], dim: str) -> bool:
 
 
 def _check_labels(
-    header: Header, dim: str, values: np.ndarray, first: tuple[Header, np.ndarray]
+    header: Header, dim: str, values: np.ndarray, first: Header, first_values: np.ndarray
 ) -> None:
+    """Refuse a file's coordinate if it has missing values, or another calendar than ``first``."""
     if pd.isna(values).any():
         raise SidrValueError(
             f"{dim!r} has missing values in {header.file!r}, so the file has no place in the "
             f"series; repair its {dim!r}, or drop those steps from the file"
         )
-    if values.dtype.kind == "O" and type(values[0]) is not type(first[1][0]):
-        kinds = type(first[1][0]).__name__, type(values[0]).__name__
-        raise mismatch(first[0], header, f"{dim!r} has different calendars, {kinds}")
+    if values.dtype.kind == "O" and type(values[0]) is not type(first_values[0]):
+        kinds = type(first_values[0]).__name__, type(values[0]).__name__
+        raise mismatch(first, header, f"{dim!r} has different calendars, {kinds}")
 
 
 def _check_distinct(headers: list[Header]) -> None:
+    """Refuse a file that is listed twice."""
     seen = set()
     for header in headers:
         if (name := (header.file.path, repr(header.file.selectors))) in seen:
@@ -210,17 +233,19 @@ def _check_distinct(headers: list[Header]) -> None:
 
 
 def _check_apart(grid: FileGrid) -> None:
-    """No two files share a step, and none has steps between those of another."""
+    """Refuse files that share a step, or of which one has steps between those of another."""
     if grid.clashes:
         raise _overlapping(grid, *grid.clashes[0])
     for placement in grid.placements:
         for m, runs in enumerate(placement.runs):
             if len(runs) > 1:
-                between = (n for n, steps in enumerate(placement.positions) if runs[0][1] in steps)
+                _, gap, _ = runs[0]
+                between = (n for n, steps in enumerate(placement.positions) if gap in steps)
                 raise _overlapping(grid, m, next(between, m))
 
 
 def _overlapping(grid: FileGrid, m: int, n: int) -> SidrValueError:
+    """Return the error that files number ``m`` and ``n`` overlap, with the advice that fits."""
     files = f"{grid.files[m].file!r} and {grid.files[n].file!r} overlap"
     for p in grid.placements:
         if p.labels is not None and not p.same(m, n):
@@ -241,6 +266,7 @@ def _overlapping(grid: FileGrid, m: int, n: int) -> SidrValueError:
 
 
 def _incomplete(grid: FileGrid) -> SidrValueError:
+    """Return the error that names a position of the grid that no file has."""
     assert grid.hole is not None
     corner = ((p, grid.hole[p.dim]) for p in grid.placements)
     where = ", ".join(f"{p.dim}={n if p.labels is None else p.labels[n]}" for p, n in corner)

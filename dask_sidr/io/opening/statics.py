@@ -1,181 +1,229 @@
-"""Compare, between files, the variables that lack a dimension along which the files are joined.
+"""Decide what becomes of variables that lack a dimension along which the files are joined.
 
-Such a static variable, as the area of the cells is, may be taken from one file only if the others
-agree. Reading it from all of them would make a long series slow to open. So opening compares a
-sample, and the rest is compared when the variable is first used.
+Such a *static* variable, as the area of the cells is, may be taken from one file only if the others
+agree. If they do not, it *gains* the dimension, or the files are refused.
+
+Coordinates and labels are compared in full on opening. Reading the other static variables from all
+files would make a long series slow to open. So opening compares a sample of those, and the rest is
+compared when the variable is first used.
+
+Throughout, ``whole`` is a header that has every variable of any of the files.
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
 
 import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_sidr.errors import SidrError, SidrValueError
-from dask_sidr.io.files import File
 from dask_sidr.io.opening import agreement
-from dask_sidr.io.opening.coordinates import decode_each, epochs_differ, equal, stored_alike
-from dask_sidr.io.opening.grid import Cell, FileGrid
+from dask_sidr.io.opening.agreement import check_variable, mismatch
+from dask_sidr.io.opening.comparison import Match, decode_each, differences, equal
+from dask_sidr.io.opening.grid import FileGrid, Pair
 from dask_sidr.io.read.header import Entry, Header, OpenRequest
 from dask_sidr.io.read.stored import StoredSource
 from dask_sidr.io.recognise.lazy import SourceLayer
-from dask_sidr.io.remote.requests import concurrently
 
 # Opening makes about this many reads, of this many bytes, for all static variables together.
 _SAMPLED_READS, _SAMPLED_BYTES = 48, 16 << 20
 _SLAB_BYTES = 4 << 20
 
-
-class Static(NamedTuple):
-    """The dimensions that a variable gains, and the comparisons that are due before its use."""
-
-    gained: tuple[str, ...]
-    check: Callable[[], None] | None
+Check = Callable[[], None]
+"""A function that finishes comparing a variable, and raises if the files differ in it."""
 
 
-def are_fetched(files: Iterable[File]) -> bool:
-    """Return whether all the files are read by requests, which are best made together."""
-    return all(file.remote and "store" not in file.options and file.url for file in files)
+def gained_dims(
+    grid: FileGrid, whole: Header, request: OpenRequest
+) -> tuple[dict[str, tuple[str, ...]], dict[str, Check]]:
+    """Compare the files of a grid, and refuse them if they disagree.
 
-
-def compare_statics(
-    grid: FileGrid, whole: Header, gained: Mapping[str, tuple[str, ...]], request: OpenRequest
-) -> dict[str, Static]:
-    """Join each static variable that differs between files, or refuse it by name."""
+    Return two dicts by variable: the dimensions that it lacks in the files and has in the dataset,
+    and the check, if any, that must pass before it is read.
+    """
+    bounds, mappings = agreement.bounds_of(whole), agreement.grid_mappings(whole)
+    read = _read_coordinates(grid, whole)
+    compared = read | agreement.labels_of(whole)
+    constant = compared | bounds.keys() | mappings | set(grid.new)
+    gained = dict.fromkeys(whole.entries, _stacked_dims(grid, whole))
+    gained |= dict.fromkeys(agreement.locating(whole), grid.new)
+    gained |= dict.fromkeys(constant & whole.entries.keys(), ())
+    for name in whole.entries:
+        check_variable(grid.files, name, grid.edges, request, joined=bool(gained[name]))
+    for name in whole.entries:
+        if name in grid.edges:
+            gained[name] = (name,) if name in grid.new else ()
+        elif name in compared:
+            gained[name] = _varying_dims(grid, whole, name, request)
+        elif name in constant or not grid.new:
+            _check_not_reordered(grid, whole, name, request)
+    for name in bounds.keys() & whole.entries.keys() - read:
+        gained[name] = tuple(dim for dim in gained[bounds[name]] if dim in grid.new)
+        check_variable(grid.files, name, grid.edges, request, joined=bool(gained[name]))
+    for name in mappings & whole.entries.keys():
+        agreement.check_projection(grid.files, name)
+    # The value of a grid mapping means nothing. The corners of a 2-d grid's cells are taken to
+    # agree, since their centres do.
+    corners = {name for name, owner in bounds.items() if whole.entries[owner].dims[1:]}
+    settled = compared | mappings | corners | grid.edges.keys()
     lacked = {
-        name: [dim for dim in grid.dims if dim not in (*gained[name], *whole.entries[name].dims)]
-        for name in agreement.uncompared(grid, whole)
+        name: [dim for dim in grid.dims if dim not in (*gained[name], *entry.dims)]
+        for name, entry in whole.entries.items()
+        if name not in settled
     }
-    share = 1 / max(sum(map(len, lacked.values())), 1)
+    share, checks = 1 / max(sum(map(len, lacked.values())), 1), {}
+    for name, dims in lacked.items():
+        if dims:
+            varying = _compare_sample(grid, whole, name, dims, share, request, checks)
+            gained[name] = tuple(dim for dim in grid.dims if dim in (*gained[name], *varying))
+    return gained, checks
+
+
+def _read_coordinates(grid: FileGrid, whole: Header) -> set[str]:
+    """Return the coordinates whose values were read on opening, from every file that has them."""
     return {
-        name: _compare(grid, whole, name, gained[name], dims, share, request)
-        for name, dims in lacked.items()
-        if dims
+        name
+        for name in whole.coordinates
+        if all(h.entries[name].values is not None for h in grid.files if name in h.entries)
     }
 
 
-def _compare(
+def _stacked_dims(grid: FileGrid, whole: Header) -> tuple[str, ...]:
+    """Return the dimensions that all data variables gain.
+
+    These are the new ones, and any along which each file has one step and no data, since such a
+    coordinate stamps the whole file, as a scalar does.
+    """
+    used = {dim for name in whole.quantities for dim in whole.entries[name].dims}
+    stamps = (dim for dim in grid.dims if dim not in used and grid.has_single_steps(dim))
+    return tuple(dict.fromkeys((*grid.new, *stamps))) if used else grid.new
+
+
+def _compare_in_full(
+    grid: FileGrid, name: str, entry: Entry, request: OpenRequest
+) -> dict[str | None, Iterator[Pair]]:
+    """Return the pairs of files that differ in a variable, by each dimension that it lacks.
+
+    A variable that must be the same in all files has the one key None. The pairs are found lazily.
+    """
+    lacked = [dim for dim in grid.dims if dim not in entry.dims]
+    if grid.dims and not lacked:
+        return {}
+    may_vary = len(lacked) < len(grid.dims) or entry.scalar or (entry.dated and grid.new)
+    match: Match = "index" if entry.dims == (name,) else "rounded"
+    if not (may_vary and grid.all_have(name)):
+        return {None: differences(name, grid.file_pairs(name), match, request)}
+    match = "exact" if entry.scalar else match
+    return {dim: differences(name, grid.pairs(dim), match, request) for dim in lacked}
+
+
+def _varying_dims(
+    grid: FileGrid, whole: Header, name: str, request: OpenRequest
+) -> tuple[str, ...]:
+    """Return the dimensions along which a coordinate or label differs between files.
+
+    Only a scalar may differ, or dates between stacked files, as a forecast's valid times do. Any
+    other difference means that the files have different grids, and is refused.
+    """
+    entry, varying = whole.entries[name], []
+    for dim, differing in _compare_in_full(grid, name, entry, request).items():
+        for a, b in itertools.islice(differing, 1):
+            if not (whole.is_scalar(name) or (entry.dated and dim in grid.new)):
+                fault = f"their grids differ in the values of {name!r}"
+                way_out = "put the files on one grid, in one order, or open them separately"
+                raise mismatch(a.header, b.header, fault, way_out)
+            check_variable(grid.files, name, grid.edges, request, joined=True)
+            varying.append(dim)
+    return tuple(dim for dim in grid.dims if dim in varying)
+
+
+def _check_not_reordered(grid: FileGrid, whole: Header, name: str, request: OpenRequest) -> None:
+    """Refuse files in which a 1-d variable has the same values in different orders.
+
+    Along a dimension that has no coordinate, nothing else shows that the rows are reordered.
+    """
+    entry = whole.entries[name]
+    if not whole.is_column(name) or entry.dims[0] in whole.indexes:
+        return
+    for a, b in itertools.chain(*_compare_in_full(grid, name, entry, request).values()):
+        x, y = decode_each([a.header.entries[name], b.header.entries[name]], name, request)
+        if equal(np.sort(x), np.sort(y), "exact"):
+            fault = f"{name!r} shows {entry.dims[0]!r} in different orders"
+            way_out = "sort the rows of each file into one order, or open the files separately"
+            raise mismatch(a.header, b.header, fault, way_out)
+
+
+def _compare_sample(
     grid: FileGrid,
     whole: Header,
     name: str,
-    gained: tuple[str, ...],
     lacked: Sequence[str],
     share: float,
     request: OpenRequest,
-) -> Static:
-    holders = [Cell(header, {}, {}) for header in grid.files if name in header.entries]
-    everywhere = len(holders) == len(grid.files)
+    checks: dict[str, Check],
+) -> list[str]:
+    """Return those of the ``lacked`` dimensions along which a sample of a static variable differs.
+
+    The variable is refused if it differs and cannot gain the dimension. Each dimension's sample
+    takes this ``share`` of the reads that opening may make. If the samples leave values unread,
+    the function that compares them all is added to ``checks``.
+    """
+    entry, everywhere = whole.entries[name], grid.all_have(name)
+    holders = [header.entries[name] for header in grid.files if name in header.entries]
     joinable = everywhere and name not in agreement.locating(whole)
-    due = []
+    match: Match = "bounds" if name in agreement.bounds_of(whole) else "narrowest"
+    nbytes = math.prod(entry.layout.shape) * entry.layout.dtype.itemsize
+    rows = 1 if entry.scalar else entry.layout.shape[0] // (entry.layout.chunk_shape or (1,))[0]
+    slabs = max(min(nbytes // _SLAB_BYTES, rows), 1)
+    affordable = min(_SAMPLED_READS, _SAMPLED_BYTES * slabs / max(nbytes, 1))
+    varying, due = [], []
     for dim in lacked:
-        pairs = list(grid.pairs(dim)) if everywhere else [(holders[0], c) for c in holders[1:]]
-        comparison = _Comparison(whole, name, pairs, request)
-        sample = comparison.sample(share)
-        if not (differing := comparison.first_difference(sample)):
-            due += [comparison] if len(sample) < len(comparison) else []
-        elif joinable and (grid.has_single_steps(dim) or whole.is_scalar(name)):
-            gained += (dim,)
-        else:
-            raise comparison.refusal(*differing)
-        if dim in gained:
-            for header in grid.files:
-                agreement.check_variable(grid.files[0], header, name, grid.edges, request, True)
-                if not grid.has_single_steps(dim):  # Only values in memory can be repeated.
-                    header.entries[name].values = header.entries[name].load()
+        pairs = grid.pairs(dim) if everywhere else grid.file_pairs(name)
+        total = len(pairs) * slabs
+        count = min(max(int(affordable * share), 1), total)
+        sample = [(n + 1) * total // count - 1 for n in range(count)]
+        if differing := next(differences(name, pairs, match, request, slabs, sample), None):
+            if not (joinable and (grid.has_single_steps(dim) or whole.is_scalar(name))):
+                raise _refusal(name, differing)
+            check_variable(grid.files, name, grid.edges, request, joined=True)
+            varying.append(dim)
+        elif count < total:
+            due.append(pairs)
+    if not all(map(grid.has_single_steps, varying)):  # Only values in memory can be repeated.
+        for holder in holders:
+            holder.values = holder.load()
 
     @functools.cache
     def check() -> None:
-        for comparison in due:
-            if differing := comparison.first_difference(range(len(comparison))):
-                raise comparison.refusal(*differing)
+        """Compare all of the variable along the dimensions that were only sampled."""
+        for pairs in due:
+            if differing := next(differences(name, pairs, match, request, slabs), None):
+                raise _refusal(name, differing)
 
-    if due and all(cell.header.entries[name].values is not None for cell in holders):
+    if all(holder.values is not None for holder in holders):
         check()
-    return Static(tuple(dim for dim in grid.dims if dim in gained), check if due else None)
+    elif due:
+        checks[name] = check
+    return varying
 
 
-@dataclass
-class _Comparison:
-    """The comparison of a variable between ``pairs`` of cells, in numbered steps of one slab."""
+def _refusal(name: str, pair: Pair) -> SidrValueError:
+    """Return the error that a static variable has different values in a pair of files.
 
-    whole: Header
-    name: str
-    pairs: Sequence[tuple[Cell, Cell]]
-    request: OpenRequest
-    _last_read: dict[tuple[int, int], Entry] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        entry = self.whole.entries[self.name]
-        layout = entry.layout
-        self._bytes = math.prod(layout.shape) * layout.dtype.itemsize
-        rows = 1 if entry.scalar else layout.shape[0] // (layout.chunk_shape or (1,))[0]
-        self._slabs = max(min(self._bytes // _SLAB_BYTES, rows), 1)
-        self._is_bounds = self.name in agreement.bounds_of(self.whole)
-
-    def __len__(self) -> int:
-        return len(self.pairs) * self._slabs
-
-    def sample(self, share: float) -> Sequence[int]:
-        """Return evenly spaced steps, the last among them, that fit this share of the budget."""
-        affordable = min(_SAMPLED_READS, _SAMPLED_BYTES * self._slabs / max(self._bytes, 1))
-        count = min(max(int(affordable * share), 1), len(self))
-        return [(n + 1) * len(self) // count - 1 for n in range(count)]
-
-    def first_difference(self, steps: Sequence[int]) -> tuple[Cell, Cell] | None:
-        fetched = are_fetched(cell.header.file for pair in self.pairs[:1] for cell in pair)
-        results = (concurrently if fetched else map)(self._agrees, steps)
-        step = next((n for n, agrees in zip(steps, results, strict=True) if not agrees), None)
-        self._last_read.clear()
-        return None if step is None else self.pairs[step % len(self.pairs)]
-
-    def refusal(self, a: Cell, b: Cell) -> SidrValueError:
-        fault = (
-            f"{self.name!r} has different values in them, and lacks a dimension along which they "
-            "are joined"
-        )
-        return agreement.mismatch(a.header, b.header, fault, agreement.without(b.header, self.name))
-
-    def _agrees(self, step: int) -> bool:
-        slab, number = divmod(step, len(self.pairs))
-        first, other = self.pairs[number]
-        # Most pairs have the same first cell, which is then read once.
-        if (a := self._last_read.get((id(first), slab))) is None:
-            a = self._read(first, slab)
-            self._last_read = {(id(first), slab): a}
-        b = self._read(other, slab)
-        if stored_alike(a, b):
-            return True
-        if epochs_differ(a, b, self.request):
-            return False
-        x, y = (decode_each([entry], self.name, self.request)[0] for entry in (a, b))
-        if self._is_bounds and x.ndim:
-            return equal(np.sort(x), np.sort(y), rounded=not a.dated, index=False)
-        if x.dtype.kind == y.dtype.kind == "f":
-            narrower = min(x.dtype, y.dtype, key=lambda dtype: dtype.itemsize)
-            x, y = x.astype(narrower), y.astype(narrower)
-        return equal(x, y, rounded=False, index=False)
-
-    def _read(self, cell: Cell, slab: int) -> Entry:
-        """Return the cell's entry with the values of one slab, which the file's does not keep."""
-        entry = cell.header.entries[self.name]
-        sizes = zip(entry.dims, entry.layout.shape, strict=True)
-        box = [cell.inside.get(dim, slice(0, size)) for dim, size in sizes]
-        if self._slabs > 1:
-            start, rows = box[0].start, box[0].stop - box[0].start
-            box[0] = slice(*(start + rows * n // self._slabs for n in (slab, slab + 1)))
-        part = tuple(box)
-        if entry.values is None:
-            values = entry.layout.read(part)
-        else:
-            values = entry.values[part] if part else entry.values
-        return replace(entry, values=values, decoded=None)
+    It advises dropping the variable, unless that shows that the files' cells are in other places.
+    """
+    a, b = pair
+    way_out = agreement.SEPARATELY
+    if name not in agreement.locating(b.header):
+        way_out = f"{agreement.dropping(name)}; or else {way_out}"
+    fault = "has different values in them, and lacks a dimension along which they are joined"
+    return mismatch(a.header, b.header, f"{name!r} {fault}", way_out)
 
 
-def checked_on_use(array: da.Array, check: Callable[[], None]) -> da.Array:
+def checked_on_use(array: da.Array, check: Check) -> da.Array:
     """Return the same array, but call ``check`` before a query or Dask can read from it."""
     plain = array.dask.layers[array.name]
     layer = _CheckedLayer(plain.name, plain.source, plain.chunks)
@@ -187,15 +235,17 @@ def checked_on_use(array: da.Array, check: Callable[[], None]) -> da.Array:
 class _CheckedLayer(SourceLayer):
     """A layer that calls ``check`` before it gives out its source."""
 
-    check: Callable[[], None]
+    check: Check
 
     @property
     def source(self) -> StoredSource:
+        """Return the stored array, once the check has passed."""
         self.check()
         return self._source
 
     @source.setter
     def source(self, source: StoredSource) -> None:
+        """Keep the stored array, without checking it."""
         self._source = source
 
     def __getstate__(self) -> dict[str, object]:
@@ -209,5 +259,6 @@ class _CheckedLayer(SourceLayer):
 
 
 def _raise_if_any(refusal: SidrError | None) -> None:
+    """Raise the error that a check gave before it was pickled, if it gave one."""
     if refusal:
         raise refusal

@@ -1,0 +1,191 @@
+"""Decode a variable's values in several files, and compare them.
+
+``equal`` compares two arrays, ``same_values`` a variable in two files, and ``differences`` a
+variable in many pairs of files. All take a ``Match``, which says how close the values must be.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from dask_sidr.compat.xarray import decode_cf_variable
+from dask_sidr.io.files import File
+from dask_sidr.io.opening.grid import Cell, Pair
+from dask_sidr.io.read.decoding import coding_of
+from dask_sidr.io.read.header import Entry, OpenRequest, undecodable
+from dask_sidr.io.remote.requests import concurrently
+
+Match = Literal["exact", "narrowest", "rounded", "index", "bounds"]
+"""How close two files' values must be to count as the same.
+
+``exact``: equal. ``narrowest``: equal in the narrower of two float types. ``rounded``: equal to the
+precision of float32. ``index``: rounded, but by less than a tenth of the coordinate's step.
+``bounds``: rounded, with the vertices of each cell in any order.
+"""
+
+_CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
+_ROUNDING = 2 * float(np.finfo(np.float32).eps)
+
+
+def decode_each(entries: Sequence[Entry], name: str, request: OpenRequest) -> list[np.ndarray]:
+    """Return the CF-decoded values of one variable in each file, and cache them on the entries.
+
+    If some files need cftime dates, all get cftime dates, so that they can be compared.
+    """
+    new = [entry for entry in entries if entry.decoded is None]
+    for entry, piece in zip(new, _decode_in_batches(new, name, request.decode_times), strict=True):
+        entry.decoded = piece
+    pieces = [np.asarray(entry.decoded) for entry in entries]
+    if {piece.dtype.kind for piece in pieces} == {"M", "O"}:
+        return _decode_in_batches(entries, name, xr.coders.CFDatetimeCoder(use_cftime=True))
+    return pieces
+
+
+def _decode_in_batches(
+    entries: Sequence[Entry], name: str, decode_times: bool | xr.coders.CFDatetimeCoder
+) -> list[np.ndarray]:
+    """Return each entry's CF-decoded values. Entries that are coded alike share one xarray call."""
+    batches = defaultdict(list)
+    for n, entry in enumerate(entries):
+        batches[entry.coding, entry.layout.shape].append(n)
+    pieces: dict[int, np.ndarray] = {}
+    for batch in batches.values():
+        first, stacked = entries[batch[0]], np.stack([entries[n].load() for n in batch])
+        variable = xr.Variable(("", *first.dims), stacked, coding_of(first.attrs), first.encoding)
+        spelt_out = first.layout.dtype == "S1" and len(first.dims) > (name in first.dims)
+        try:
+            values = decode_cf_variable(
+                name, variable, decode_times=decode_times, stack_char_dim=spelt_out
+            ).values
+        except (ValueError, OverflowError) as error:
+            raise undecodable(first, name, error) from error
+        pieces.update((n, values[row, ...]) for row, n in enumerate(batch))
+    return [pieces[n] for n in range(len(entries))]
+
+
+def calendar_of(entry: Entry) -> str:
+    """Return the variable's calendar, under one name for all of that calendar's aliases."""
+    name = str(entry.attrs.get("calendar", "standard")).lower()
+    return _CALENDARS.get(name, name).replace("proleptic_gregorian", "standard")
+
+
+def epochs_differ(a: Entry, b: Entry, request: OpenRequest) -> bool:
+    """Return whether two files' times stay undecoded, and one number is another date in each."""
+    if request.decode_times or not (a.dated or b.dated):
+        return False
+    return str(a.attrs.get("units")).split() != str(b.attrs.get("units")).split()
+
+
+def same_values(a: Entry, b: Entry, name: str, request: OpenRequest, match: Match) -> bool:
+    """Return whether a variable has the same decoded values in two files.
+
+    Equal bytes under equal attributes settle the question without decoding.
+    """
+    same_form = a.layout.shape == b.layout.shape and a.coding == b.coding
+    if same_form and a.load().tobytes() == b.load().tobytes():
+        return True
+    if epochs_differ(a, b, request) or calendar_of(a) != calendar_of(b):
+        return False
+    x, y = decode_each([a, b], name, request)
+    return equal(x, y, match, dated=a.dated)
+
+
+def equal(x: np.ndarray, y: np.ndarray, match: Match, dated: bool = False) -> bool:
+    """Return whether two arrays are as close as ``match`` asks. NaN equals NaN.
+
+    Numbers that stand for times are ``dated``, and are never rounded.
+    """
+    if x.shape != y.shape:
+        return False
+    if match == "bounds" and x.ndim:
+        x, y = np.sort(x), np.sort(y)
+    if match == "narrowest" and x.dtype.kind == y.dtype.kind == "f":
+        narrower = min(x.dtype, y.dtype, key=lambda dtype: dtype.itemsize)
+        x, y = x.astype(narrower), y.astype(narrower)
+    same = (x == y) | pd.isna(x) & pd.isna(y)
+    rounded = match not in ("exact", "narrowest") and not dated
+    if rounded and not np.all(same) and (slack := rounding([x, y], match == "index")):
+        same = same | np.isclose(x, y, rtol=0, atol=slack)
+    return bool(np.all(same))
+
+
+def rounding(pieces: Sequence[np.ndarray], index: bool) -> float:
+    """Return how far apart two of these values may be and still be equal in float32.
+
+    The result is 0 for whole numbers, which may be identifiers. For an ``index`` it is at most a
+    tenth of the smallest step, so that a shifted grid is not taken for the same one.
+    """
+    kinds = {piece.dtype.kind for piece in pieces}
+    if "f" not in kinds or not kinds <= set("iuf"):
+        return 0
+    values = np.concatenate([piece.ravel() for piece in pieces])
+    values = values[np.isfinite(values)]
+    if not np.any(values % 1):
+        return 0
+    slack = _ROUNDING * float(np.abs(values).max())
+    if not index:
+        return slack
+    steps = np.abs(np.concatenate([np.diff(piece.astype(float)) for piece in pieces]))
+    return min(slack, float(steps[steps > 0].min()) / 10) if np.any(steps > 0) else slack
+
+
+def are_fetched(files: Iterable[File]) -> bool:
+    """Return whether all the files are read by requests, which are best made together."""
+    return all(file.remote and "store" not in file.options and file.url for file in files)
+
+
+def differences(
+    name: str,
+    pairs: Sequence[Pair],
+    match: Match,
+    request: OpenRequest,
+    slabs: int = 1,
+    steps: Sequence[int] | None = None,
+) -> Iterator[Pair]:
+    """Yield the pairs of files' boxes in which the variable ``name`` has different values.
+
+    To bound memory, each box is cut along its first axis into ``slabs`` parts. A step compares one
+    part of one pair, and has the number ``slab * len(pairs) + pair``. ``steps`` chooses some of
+    them; the default is all.
+    """
+    last_read: dict[tuple[int, int], Entry] = {}
+
+    def agrees(step: int) -> bool:
+        """Return whether the two slabs of one step have the same values."""
+        slab, number = divmod(step, len(pairs))
+        first, other = pairs[number]
+        # Most pairs have the same first cell, which is then read once.
+        if (a := last_read.get((id(first), slab))) is None:
+            last_read.clear()
+            last_read[id(first), slab] = a = _read_slab(first, name, slab, slabs)
+        return same_values(a, _read_slab(other, name, slab, slabs), name, request, match)
+
+    steps = range(len(pairs) * slabs) if steps is None else steps
+    entries = [cell.header.entries[name] for pair in pairs[:1] for cell in pair]
+    unread = [entry.layout.file for entry in entries if entry.values is None]
+    each = concurrently if unread and are_fetched(unread) else map
+    for step, same in zip(steps, each(agrees, steps), strict=True):
+        if not same:
+            yield pairs[step % len(pairs)]
+
+
+def _read_slab(cell: Cell, name: str, slab: int, slabs: int) -> Entry:
+    """Return a variable with the values of part number ``slab`` of a cell, out of ``slabs`` parts.
+
+    The file's own entry does not keep those values, so the dataset's variable stays lazy.
+    """
+    entry = cell.header.entries[name]
+    if entry.values is not None and slabs == 1 and cell.inside.keys().isdisjoint(entry.dims):
+        return entry
+    sizes = zip(entry.dims, entry.layout.shape, strict=True)
+    box = [cell.inside.get(dim, slice(0, size)) for dim, size in sizes]
+    if slabs > 1:
+        start, rows = box[0].start, box[0].stop - box[0].start
+        box[0] = slice(*(start + rows * n // slabs for n in (slab, slab + 1)))
+    values = entry.layout.read(tuple(box)) if entry.values is None else entry.values[tuple(box)]
+    return replace(entry, values=values, decoded=None)

@@ -23,9 +23,9 @@ class SidrAccessor:
     array([3, 9])
     """
 
-    def __init__(self, obj: Any) -> None:
+    def __init__(self, obj: xr.DataArray | xr.Dataset | xr.DataTree) -> None:
         self._obj = obj
 
     def query(self, shape: Mapping[Any, Any] | None = None, **options: Any) -> dask_sidr.Query[Any]:
-        """The same as ``sidr.query(obj, shape, **options)``."""
+        """Divide this object into groups, as ``sidr.query(obj, shape, **options)`` does."""
         return dask_sidr.query(self._obj, shape, **options)

@@ -1,4 +1,8 @@
-"""Checks of single arguments. Each returns the value in the one form that the package uses."""
+"""Checks of users' arguments, and helpers for the messages that refuse them.
+
+Each check takes the argument's name, for its message, and returns the value in the one form that
+the package uses.
+"""
 
 import datetime
 import difflib
@@ -26,6 +30,7 @@ from dask_sidr.inspection import wrapper_of
 # Far above any real axis, and low enough that sums of positions stay within int64.
 _LARGEST_WHOLE = 2**60
 
+Result = TypeVar("Result")
 Class = TypeVar("Class", bound=type)
 
 
@@ -38,7 +43,7 @@ def warn(message: str) -> None:
 
 
 def shown(value: object) -> str:
-    """A value as a message shows it: on one line, and short."""
+    """Return a short, one-line representation of a value for an error message."""
     if isinstance(value, xr.DataArray | xr.Dataset | xr.DataTree):
         return f"a {type(value).__name__}"
     brief = reprlib.Repr()
@@ -47,20 +52,24 @@ def shown(value: object) -> str:
 
 
 def listed(names: Collection[Hashable]) -> str:
+    """Return names quoted and joined by commas for a message, or "none" if there are none."""
     return ", ".join(map(repr, names)) or "none"
 
 
 def suggestion(word: object, known: Collection[Hashable]) -> str:
-    """A question that offers the nearest known word, or nothing."""
+    """Return " (did you mean ...?)" with the known name nearest to ``word``, or "" if none is near."""
     by_text = {str(name).lower(): name for name in known}
     close = difflib.get_close_matches(str(word).lower(), by_text, n=1, cutoff=0.5)
     return f" (did you mean {by_text[close[0]]!r}?)" if close else ""
 
 
-def number(name: str, value: Any) -> int | float:
-    """A real number other than NaN. Integers stay exact."""
-    is_array = isinstance(value, np.generic | np.ndarray | xr.DataArray)
-    if is_array and value.ndim == 0 and value.dtype.kind in "iuf":
+def number(name: str, value: object) -> int | float:
+    """Return the argument ``name`` as a Python int or float. Raise if it is NaN or no number."""
+    if (
+        isinstance(value, np.generic | np.ndarray | xr.DataArray)
+        and value.ndim == 0
+        and value.dtype.kind in "iuf"
+    ):
         value = value.item()
     if isinstance(value, bool | np.timedelta64) or not isinstance(value, numbers.Real):
         raise SidrTypeError(f"{name} must be one number, not {shown(value)}")
@@ -71,25 +80,25 @@ def number(name: str, value: Any) -> int | float:
     return float(value)
 
 
-def limit(name: str, value: Any, dtype: np.dtype) -> int | float:
-    """A limit for values of ``dtype``. For durations it is counted in their own ticks."""
+def limit(name: str, value: object, dtype: np.dtype) -> int | float:
+    """Check a threshold for values of ``dtype``, and return it as a plain number.
+
+    For a timedelta dtype the threshold must be a duration, and is returned in that dtype's unit.
+    """
     if dtype.kind != "m":
         return number(name, value)
     if isinstance(value, xr.DataArray | np.ndarray) and not value.ndim:
         value = np.asarray(value)[()]
-    refusal = SidrTypeError(
+    if isinstance(value, datetime.timedelta | np.timedelta64) and not pd.isna(value):
+        with suppress(ValueError, OverflowError):
+            span = pd.Timedelta(value).to_timedelta64()
+            ticks, rest = divmod(int(span.astype("i8")) * _tick_ns(span.dtype), _tick_ns(dtype))
+            # A limit between two ticks passes the same values as the tick on its outer side.
+            return ticks + (name == "below" and rest > 0)
+    raise SidrTypeError(
         f"{name} must be one duration of fixed length, as the values are, not {shown(value)}; "
         "pass for example np.timedelta64(6, 'h')"
     )
-    if not isinstance(value, datetime.timedelta | np.timedelta64) or pd.isna(value):
-        raise refusal
-    try:
-        span = pd.Timedelta(value).to_timedelta64()
-    except (ValueError, OverflowError):
-        raise refusal from None
-    ticks, rest = divmod(int(span.astype("i8")) * _tick_ns(span.dtype), _tick_ns(dtype))
-    # A limit between two ticks passes the same values as the tick on its outer side.
-    return ticks + (name == "below" and rest > 0)
 
 
 def cast_without_loss(values: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
@@ -143,6 +152,7 @@ def unwrapped(name: str, variable: xr.Variable) -> None:
 
 
 def whole(name: str, value: object, least: int | None = None) -> int:
+    """Return the argument ``name`` as an int. Raise if it is fractional, huge or below ``least``."""
     real = number(name, value)
     if abs(real) > _LARGEST_WHOLE:
         raise SidrValueError(f"{name} is {shown(real)}, past the limit of 2**60; pass less")
@@ -154,12 +164,14 @@ def whole(name: str, value: object, least: int | None = None) -> int:
 
 
 def flag(name: str, value: object) -> bool:
+    """Return the argument ``name`` as a bool. Raise unless it is True, False, 1 or 0."""
     if not isinstance(value, int | np.bool_) or value not in (0, 1):
         raise SidrTypeError(f"{name} must be True or False, not {shown(value)}")
     return bool(value)
 
 
 def choice(name: str, value: object, options: Collection[str]) -> str:
+    """Return the argument ``name`` if it is one of ``options``, and otherwise raise with a hint."""
     if not isinstance(value, str) or value not in options:
         raise SidrValueError(
             f"{name} cannot be {shown(value)}{suggestion(value, options)}; "
@@ -169,37 +181,33 @@ def choice(name: str, value: object, options: Collection[str]) -> str:
 
 
 def function(name: str, value: object) -> None:
+    """Raise unless the argument ``name`` can be called."""
     if not callable(value):
         raise SidrTypeError(f"{name} must be a function, not {shown(value)}")
 
 
 def numeric_dtype(name: str, value: Any) -> np.dtype:
-    refusal = SidrTypeError(f"{name} must be a numeric dtype such as 'f8', not {shown(value)}")
-    try:
-        dtype = np.dtype(value)
-    except (TypeError, ValueError):
-        raise refusal from None
-    if dtype.kind not in "biufc":
-        raise refusal
-    return dtype
+    """Return the argument ``name`` as a NumPy dtype. Raise unless it is numeric or boolean."""
+    with suppress(TypeError, ValueError):
+        if np.dtype(value).kind in "biufc":
+            return np.dtype(value)
+    raise SidrTypeError(f"{name} must be a numeric dtype such as 'f8', not {shown(value)}")
 
 
-def size_bytes(name: str, value: Any) -> int:
-    refusal = SidrValueError(
+def size_bytes(name: str, value: object) -> int:
+    """Return the argument ``name``, a number or text like "256MiB", as a positive count of bytes."""
+    with suppress(ValueError, OverflowError):
+        size = parse_bytes(value if isinstance(value, str) else number(name, value))
+        # Dask reads a bare unit, and the empty string, as one of that unit.
+        if size >= 1 and any(map(str.isdigit, str(value))):
+            return size
+    raise SidrValueError(
         f"{name} must be a positive size such as '256MiB', or a number of bytes, not {shown(value)}"
     )
-    try:
-        size = parse_bytes(value if isinstance(value, str) else number(name, value))
-    except (ValueError, OverflowError):
-        raise refusal from None
-    # Dask reads a bare unit, and the empty string, as one of that unit.
-    if size < 1 or not any(map(str.isdigit, str(value))):
-        raise refusal
-    return size
 
 
-def call(name: str, func: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-    """Call ``func``, or refuse arguments that it does not take."""
+def call(name: str, func: Callable[..., Result], /, *args: object, **options: object) -> Result:
+    """Call ``func``, but raise a SidrTypeError that lists its parameters if the arguments misfit."""
     signature = inspect.signature(func)
     try:
         signature.bind(*args, **options)

@@ -1,4 +1,4 @@
-"""The refusals. Each is a SidrError and also the built-in class that fits."""
+"""The errors that the package raises. Each is a SidrError and also the built-in class that fits."""
 
 
 class SidrError(Exception):

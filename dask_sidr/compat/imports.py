@@ -4,23 +4,31 @@ import importlib.util
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
 
 class AfterImport:
-    """Calls ``step`` now if the package ``name`` is loaded, and else as soon as it is."""
+    """Calls ``step`` now if the package ``name`` is loaded, and otherwise as soon as it is.
+
+    While it waits, it is one of Python's finders of modules, in ``sys.meta_path``.
+    """
 
     def __init__(self, name: str, step: Callable[[], object]) -> None:
         self._name, self._step, self._finding = name, step, False
-        step() if name in sys.modules else sys.meta_path.insert(0, self)
+        if name in sys.modules:
+            step()
+        else:
+            sys.meta_path.insert(0, self)
 
     def cancel(self) -> None:
+        """Stop waiting for the package, so that the step is not called when it is imported."""
         with suppress(ValueError):
             sys.meta_path.remove(self)
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        """Find the awaited package as Python would, but with a loader that then calls the step."""
         if name != self._name or self._finding:
             return None
         self._finding = True
@@ -34,19 +42,24 @@ class AfterImport:
         return spec
 
     def _loaded(self) -> None:
+        """Call the step, now that the package has been imported, unless that was cancelled."""
         if self in sys.meta_path:
             self.cancel()
             self._step()
 
 
 class _Loader:
-    def __init__(self, loader: Any, then: Callable[[], None]) -> None:
+    """Wraps a module's loader, to call ``then`` once the module's code has run."""
+
+    def __init__(self, loader: Loader, then: Callable[[], None]) -> None:
         self._loader, self._then = loader, then
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
+        """Take every other attribute from the wrapped loader."""
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
+        """Give the module its own loader back, run its code, and then make the call."""
         module.__loader__ = module.__spec__.loader = self._loader  # type: ignore[union-attr]
         self._loader.exec_module(module)
         self._then()

@@ -5,17 +5,17 @@ Users' unfinished stores hold its results, so neither it nor what it is given ma
 
 import hashlib
 import json
-from typing import Any
 
 import numpy as np
 
 
-def fingerprint(*parts: Any) -> str:
-    """Of numbers, text, bytes and arrays, in any nesting of sequences and dicts."""
-    return hashlib.sha256(json.dumps(parts, default=_plain).encode()).hexdigest()[:32]
+def fingerprint(*parts: object) -> str:
+    """Return a stable hash of numbers, text, bytes and arrays, nested in any lists and dicts."""
+    return hashlib.sha256(json.dumps(parts, default=_as_json).encode()).hexdigest()[:32]
 
 
-def _plain(value: Any) -> Any:
+def _as_json(value: object) -> object:
+    """Return a stand-in that JSON can encode for bytes, a NumPy value or any other object."""
     if isinstance(value, bytes):
         return hashlib.sha256(value).hexdigest()
     if not isinstance(value, np.ndarray | np.generic):

@@ -9,7 +9,10 @@ Tree = xr.Dataset | xr.DataTree
 
 
 def nodes_of(tree: Tree, inherit: bool = False) -> dict[str, xr.Dataset]:
-    """The nodes by path, parents first; the root's is empty. They share the tree's variables."""
+    """Return the groups of a tree as Datasets by path, parents first. The root's path is empty.
+
+    The Datasets share the tree's variables. With ``inherit`` they have their parents' coordinates.
+    """
     if isinstance(tree, xr.Dataset):
         return {"": tree}
     return {
@@ -19,12 +22,12 @@ def nodes_of(tree: Tree, inherit: bool = False) -> dict[str, xr.Dataset]:
 
 
 def key_in(path: str, name: Hashable) -> Hashable:
-    """What a node's variable is called in the whole tree."""
+    """Return the path in the whole tree of the variable ``name`` in the group at ``path``."""
     return f"{path}/{name}" if path else name
 
 
 def variables_of(tree: Tree) -> dict[Hashable, xr.Variable]:
-    """The variables of all nodes, by key."""
+    """Return the variables of all groups of a Dataset or DataTree, by their paths."""
     return {
         key_in(path, name): variable
         for path, node in nodes_of(tree).items()
@@ -33,7 +36,7 @@ def variables_of(tree: Tree) -> dict[Hashable, xr.Variable]:
 
 
 def map_nodes(change: Callable[[xr.Dataset], xr.Dataset], tree: Tree) -> Any:
-    """A tree of the same kind, made of each node as ``change`` returns it."""
+    """Apply ``change`` to a Dataset, or to each group of a DataTree, and return the same kind."""
     if isinstance(tree, xr.Dataset):
         return change(tree)
     nodes = {f"/{path}": change(node) for path, node in nodes_of(tree).items()}

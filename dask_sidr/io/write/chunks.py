@@ -1,6 +1,6 @@
 """Writes and reads single blocks of a Zarr output. These objects travel to the workers."""
 
-from abc import ABC, abstractmethod
+import io
 from dataclasses import dataclass, field
 
 import numcodecs
@@ -16,14 +16,23 @@ RESUME = "once that is fixed, submit the same query again to write what is missi
 
 
 @dataclass(frozen=True)
-class BlockWriter(ABC):
-    """Stores the blocks of one variable. Every put is atomic, so a twin can do no harm."""
+class BlockWriter:
+    """Writes and reads the blocks of one variable in a Zarr output.
+
+    A block is one whole Zarr chunk, or for a filter one ``.npz`` file of the cells that passed.
+    Each is written atomically and without reading what was there, so two tasks may write the same
+    block at once. ``owner`` is the store's ``Record.owner`` as the job knows it.
+    """
 
     location: OutputPath
     owner: str
     variable: str
+    grid: BlockGrid = field(repr=False)
+    # The variable's ``.zarray``. It is None for a filter, whose blocks are lists of hits.
+    metadata: dict | None = field(repr=False)
 
     def __call__(self, position: Position, values: np.ndarray) -> None:
+        """Store one block and then mark it as final, unless the store is already complete."""
         data = self._encode(position, values)
         with self.location.errors("write", RESUME):
             if self._is_wanted():
@@ -31,6 +40,7 @@ class BlockWriter(ABC):
                 self.location.mark(mark_of(self._key(position), len(data)))
 
     def __dask_tokenize__(self) -> tuple[str, ...]:
+        """Identify the writer to Dask by its store and variable, without any credentials."""
         return type(self).__name__, self.location.name, self.owner, self.variable
 
     def read(self, position: Position) -> np.ndarray:
@@ -48,16 +58,43 @@ class BlockWriter(ABC):
         return True
 
     def _key(self, position: Position) -> str:
-        return f"{self.variable}/{key_of(position)}"
+        """Return the key in the store of the block at ``position``."""
+        return key_of(self.variable, position, sparse=self.metadata is None)
 
-    @abstractmethod
-    def _encode(self, position: Position, values: np.ndarray) -> bytes: ...
+    def _encode(self, position: Position, values: np.ndarray) -> bytes:
+        """Return the bytes to store for a block: a compressed Zarr chunk, or a filter's hits."""
+        if self.metadata is None:
+            buffer = io.BytesIO()
+            np.savez(buffer, hits=values, allow_pickle=False)
+            return buffer.getvalue()
+        block = self.grid.to_stored(position, values)
+        # Zarr stores a chunk at the array's edge at full size too.
+        shortfall = np.subtract(self.metadata["chunks"], block.shape)
+        if shortfall.any():
+            block = np.pad(block, [(0, cells) for cells in shortfall])
+        data = np.ascontiguousarray(block, self.metadata["dtype"])
+        for codec in _codecs(self.metadata):
+            data = codec.encode(data)
+        return ensure_bytes(data)
 
-    @abstractmethod
-    def _decode(self, position: Position, data: bytes) -> np.ndarray: ...
+    def _decode(self, position: Position, data: bytes) -> np.ndarray:
+        """Return the values of a block from its stored bytes. Raise if they are damaged."""
+        if self.metadata is None:
+            loaded = np.load(io.BytesIO(data))  # Before format 3 it was a ``.npy`` file.
+            return loaded if isinstance(loaded, np.ndarray) else loaded["hits"]
+        for codec in reversed(_codecs(self.metadata)):
+            # Blosc trusts the length in its header, and would read past the end of a torn chunk.
+            if codec.codec_id == "blosc" and int.from_bytes(data[12:16], "little") != len(data):
+                raise ValueError("the chunk is cut short")
+            data = codec.decode(data)
+        chunk = np.frombuffer(data, self.metadata["dtype"]).reshape(self.metadata["chunks"])
+        return self.grid.from_stored(chunk[tuple(map(slice, self.grid.shape(position)))])
 
     def _is_wanted(self) -> bool:
-        """A task can outlive its job, and must not write into the store that replaced its own."""
+        """Return whether the store still needs blocks. Raise if it was removed or overwritten.
+
+        A task can outlive its job, and must not write into the store that replaced its own.
+        """
         record = Record.load(self.location)
         if record is None:
             raise SidrOSError(
@@ -73,33 +110,7 @@ class BlockWriter(ABC):
         return "complete" not in self.location.children(FOLDER)
 
 
-@dataclass(frozen=True)
-class DenseWriter(BlockWriter):
-    """One block is one whole Zarr chunk, so whatever was there before is never read."""
-
-    grid: BlockGrid = field(repr=False)
-    metadata: dict = field(repr=False)
-
-    def _decode(self, position: Position, data: bytes) -> np.ndarray:
-        for codec in reversed(self._codecs()):
-            # Blosc trusts the length in its header, and would read past the end of a torn chunk.
-            if codec.codec_id == "blosc" and int.from_bytes(data[12:16], "little") != len(data):
-                raise ValueError("the chunk is cut short")
-            data = codec.decode(data)
-        chunk = np.frombuffer(data, self.metadata["dtype"]).reshape(self.metadata["chunks"])
-        return self.grid.from_stored(chunk[tuple(map(slice, self.grid.shape(position)))])
-
-    def _encode(self, position: Position, values: np.ndarray) -> bytes:
-        block = self.grid.to_stored(position, values)
-        if block.shape != tuple(self.metadata["chunks"]):
-            chunk = np.zeros(self.metadata["chunks"], block.dtype)
-            chunk[tuple(map(slice, block.shape))] = block
-            block = chunk
-        data = np.ascontiguousarray(block, self.metadata["dtype"])
-        for codec in self._codecs():
-            data = codec.encode(data)
-        return ensure_bytes(data)
-
-    def _codecs(self) -> list[numcodecs.abc.Codec]:
-        steps = (*(self.metadata["filters"] or ()), self.metadata["compressor"])
-        return [numcodecs.get_codec(step) for step in steps if step]
+def _codecs(metadata: dict) -> list[numcodecs.abc.Codec]:
+    """Return the filters and the compressor that a ``.zarray`` names, in the order of encoding."""
+    steps = (*(metadata["filters"] or ()), metadata["compressor"])
+    return [numcodecs.get_codec(step) for step in steps if step]

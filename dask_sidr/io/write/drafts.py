@@ -1,4 +1,4 @@
-"""Hidden folders beside an output, in which its replacement is written until it is whole."""
+"""Drafts: hidden folders beside an output, in which its replacement is written until complete."""
 
 import os
 import re
@@ -6,7 +6,7 @@ import time
 import uuid
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import PurePosixPath
 
 from dask_sidr.io.write.output_path import LocalOutputPath, OutputPath
@@ -20,41 +20,51 @@ class FolderLock:
     Object stores and some file systems have no locks, and there it is always granted.
     """
 
-    def __init__(self, folder: OutputPath) -> None:
-        self.granted, self._close = True, None
+    def __init__(self, folder: OutputPath | None) -> None:
+        """Try to lock ``folder`` without waiting. ``granted`` is false if another job holds it."""
+        self.granted = True
+        self._held = ExitStack()
         if not isinstance(folder, LocalOutputPath):
             return
         with suppress(ImportError, OSError):
             import fcntl  # Windows lacks it.
 
             descriptor = os.open(folder.url, os.O_RDONLY)
-            self._close = weakref.finalize(self, os.close, descriptor)
+            self._held.callback(weakref.finalize(self, os.close, descriptor))
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 self.granted = False
 
-    def release(self) -> None:
-        if self._close:
-            self._close()
+    def __reduce__(self) -> tuple:
+        """Pickle as a lock on nothing, since a lock cannot move to another process."""
+        return FolderLock, (None,)
+
+    def close(self) -> None:
+        """Release the lock. Calling this twice is harmless."""
+        self._held.close()
 
 
 @contextmanager
-def turn_at(output: OutputPath) -> Iterator[None]:
-    """Keep other jobs from opening or finishing an output in the same folder meanwhile."""
+def exclusive_access(output: OutputPath) -> Iterator[None]:
+    """Lock the folder that holds ``output``, so that no other job opens or finishes one there.
+
+    If another job keeps the lock for 30 seconds, this one goes ahead without it.
+    """
     folder, deadline = output.beside(""), time.monotonic() + _TURN_SECONDS
     if isinstance(folder, LocalOutputPath):
         os.makedirs(folder.url, exist_ok=True)
     while not (lock := FolderLock(folder)).granted and time.monotonic() < deadline:
         time.sleep(0.01)
-    try:
+    with closing(lock):
         yield
-    finally:
-        lock.release()
 
 
 def new_draft(output: OutputPath) -> tuple[OutputPath, FolderLock]:
-    """An empty draft, which is this job's for as long as it keeps the lock."""
+    """Make an empty hidden folder beside ``output``, and return it with a lock on it.
+
+    Other jobs leave the folder alone for as long as the lock is kept.
+    """
     draft = output.beside(f"{_prefix(output)}{uuid.uuid4().hex}.partial")
     if isinstance(draft, LocalOutputPath):
         os.mkdir(draft.url)
@@ -62,7 +72,7 @@ def new_draft(output: OutputPath) -> tuple[OutputPath, FolderLock]:
 
 
 def abandoned_drafts(output: OutputPath) -> Iterator[tuple[OutputPath, FolderLock]]:
-    """The drafts of jobs that have ended, each with its lock."""
+    """Yield and lock each unfinished replacement of ``output`` that no running job has locked."""
     pattern = re.compile(rf"{re.escape(_prefix(output))}[0-9a-f]{{32}}\.partial(\.old)?")
     with suppress(PermissionError):
         for name in sorted(filter(pattern.fullmatch, output.beside("").children())):
@@ -71,11 +81,13 @@ def abandoned_drafts(output: OutputPath) -> Iterator[tuple[OutputPath, FolderLoc
 
 
 def remove_abandoned_drafts(output: OutputPath) -> None:
+    """Delete the hidden folders that ended jobs left beside ``output``, ignoring any failure."""
     for draft, _ in abandoned_drafts(output):
         with suppress(OSError):
             draft.remove("")
 
 
 def _prefix(output: OutputPath) -> str:
+    """Return how the names of the hidden draft folders of ``output`` begin."""
     # A name may have 255 bytes, and the draft adds 46 to this.
     return f".{PurePosixPath(output.name).name.encode()[:200].decode(errors='ignore')}."

@@ -20,24 +20,32 @@ from dask_sidr.io.write.output_path import OutputPath
 _FILLS = ("_FillValue", "missing_value")
 _PACKING = ("dtype", "scale_factor", "add_offset", *_FILLS)
 _DATES = ("units", "calendar")
-_ZARR = ("compressors", "compressor", "filters", "chunks")
+_CODECS = ("compressors", "compressor", "filters")
 _NETCDF = (
     *("zlib", "compression", "complevel", "shuffle", "fletcher32", "chunksizes", "blosc_shuffle"),
     *("least_significant_digit", "significant_digits", "quantize_mode"),
 )
-_RANGES = ("valid_range", "valid_min", "valid_max")
+VALID_RANGES = frozenset({"valid_range", "valid_min", "valid_max"})
+
+Settings = Mapping[str, Any]
+"""The encoding of one variable, as xarray takes it, such as ``{"dtype": "float32"}``."""
 
 
 @dataclass(frozen=True)
 class WriteOptions:
-    """``encoding`` is by variable, or by path in a tree. ``command`` goes into ``history``."""
+    """The user's choices about how an output is stored.
 
-    encoding: Mapping[Hashable, Mapping[str, Any]] = field(default_factory=dict)
+    ``encoding`` holds xarray's settings by variable, or by path in a tree. ``command`` is the
+    command line to add to the ``history`` attribute.
+    """
+
+    encoding: Mapping[Hashable, Settings] = field(default_factory=dict)
     command: str | None = None
 
     @classmethod
     def of(cls, encoding: object, command: str | None) -> Self:
-        given: Any = {} if encoding is None else encoding
+        """Check the user's ``encoding`` argument, and key its settings by each variable's path."""
+        given = {} if encoding is None else encoding
         if not isinstance(given, Mapping) or not all(
             isinstance(v, Mapping) for v in given.values()
         ):
@@ -45,7 +53,7 @@ class WriteOptions:
                 f"encoding is {checks.shown(encoding)}, but it maps variables to their settings; "
                 "write it like {'tas': {'dtype': 'float32'}}."
             )
-        flat: dict[Hashable, Any] = {}
+        flat: dict[Hashable, Settings] = {}
         for name, settings in given.items():
             # xarray's writers of trees take the variables group by group.
             if settings and all(isinstance(each, Mapping) for each in settings.values()):
@@ -55,7 +63,7 @@ class WriteOptions:
         return cls(flat, command)
 
     def blocks(self, variables: Mapping[Hashable, xr.Variable]) -> dict[Hashable, tuple]:
-        """The blocks of the variables whose Zarr chunks are given, since those are the same."""
+        """Return the Dask chunks that each variable needs if its encoding sets Zarr ``chunks``."""
         found = {}
         for key in self.encoding.keys() & variables.keys():
             if (chunks := self.encoding[key].get("chunks")) is not None:
@@ -69,15 +77,19 @@ class WriteOptions:
         return found
 
     def stamped(self, digest: str) -> str:
-        """Return a hash that covers the encoding too, so that no store mixes two encodings."""
+        """Return a hash of ``digest`` and the encoding, or ``digest`` itself if there is none.
+
+        This keeps a store from being resumed in another encoding.
+        """
         plain = sorted(
-            [str(name), key, _plain(key, value)]
+            [str(name), key, _for_hashing(key, value)]
             for name, settings in self.encoding.items()
             for key, value in settings.items()
         )
         return fingerprint(digest, plain) if self.encoding else digest
 
     def applied(self, header: Tree, location: OutputPath) -> Tree:
+        """Return a copy of ``header`` with the user's encoding set and the command in ``history``."""
         header = map_nodes(xr.Dataset.copy, header)
         variables = variables_of(header)
         for name, settings in self.encoding.items():
@@ -94,14 +106,19 @@ class WriteOptions:
         return header
 
 
-def _plain(key: str, value: Any) -> Any:
-    if key in _ZARR[:3]:
+def _for_hashing(key: str, value: Any) -> object:
+    """Return the value of one encoding setting in a form that is the same for all its spellings."""
+    if key in _CODECS:
         return [codec.get_config() for codec in _codecs(value)]
     return np.dtype(value).str if key == "dtype" else value
 
 
-def _apply(name: Hashable, variable: xr.Variable, settings: Mapping[str, Any], zarr: bool) -> None:
-    allowed: tuple[str, ...] = _ZARR if zarr else _NETCDF
+def _apply(name: Hashable, variable: xr.Variable, settings: Settings, zarr: bool) -> None:
+    """Set a user's encoding on ``variable`` in place, refusing settings that the format lacks.
+
+    The format is Zarr if ``zarr`` is true, and otherwise NetCDF.
+    """
+    allowed: tuple[str, ...] = (*_CODECS, "chunks") if zarr else _NETCDF
     if variable.dtype.kind in "biuf" or variable.chunks is None:
         allowed = (*allowed, *_PACKING, *(_DATES if variable.dtype.kind in "mMO" else ()))
     for key, value in settings.items():
@@ -110,17 +127,20 @@ def _apply(name: Hashable, variable: xr.Variable, settings: Mapping[str, Any], z
                 f"the encoding of {name!r} in {'Zarr' if zarr else 'NetCDF'} cannot have {key!r}"
                 f"{checks.suggestion(key, allowed)}; use {checks.listed(allowed)}."
             )
-        if key in _ZARR[:3]:
+        if key in _CODECS:
             key, value = "filters" if key == "filters" else "compressors", _codecs(value) or None
         variable.encoding[key] = checks.numeric_dtype(key, value) if key == "dtype" else value
         variable.attrs.pop(key, None)
     if settings.keys() & {"scale_factor", "add_offset"}:
         # CF takes these to be in the packed numbers.
-        variable.attrs = {k: v for k, v in variable.attrs.items() if k not in _RANGES}
+        variable.attrs = {k: v for k, v in variable.attrs.items() if k not in VALID_RANGES}
 
 
 def _codecs(given: Any) -> tuple[numcodecs.abc.Codec, ...]:
-    """Outputs are in Zarr format 2, so a codec of format 3 gives way to its numcodecs twin."""
+    """Return a user's codec, list of codecs or None as a tuple of numcodecs codecs.
+
+    Outputs are in Zarr format 2, so a codec of format 3 is replaced by its numcodecs equivalent.
+    """
     several = given if isinstance(given, list | tuple) else [given] * (given is not None)
     found = []
     for codec in several:
@@ -143,17 +163,25 @@ def _codecs(given: Any) -> tuple[numcodecs.abc.Codec, ...]:
 
 @dataclass(frozen=True)
 class Packing:
-    """Turns blocks into the numbers that are stored, as xarray does, but refuses what it wraps."""
+    """A variable's stored dtype, scale, offset and fill value, as CF defines packed data.
+
+    It packs blocks as xarray does, but refuses a value that xarray would let overflow.
+    """
 
     name: Hashable
-    encoding: dict[str, Any]
+    encoding: Settings
 
     @classmethod
     def of(cls, name: Hashable, variable: xr.Variable) -> Self | None:
+        """Return the packing that a numeric variable's encoding asks for, or None if it has none."""
         encoding = {k: v for k in _PACKING if (v := variable.encoding.get(k)) is not None}
         return cls(name, encoding) if encoding and variable.dtype.kind in "biuf" else None
 
     def pack(self, values: np.ndarray) -> np.ndarray:
+        """Return ``values`` scaled and cast for storage, with the fill value in place of NaN.
+
+        Raise if a value does not fit the stored dtype, or would be read back as missing.
+        """
         dtype = self.encoding.get("dtype", values.dtype)
         fills = [self.encoding[key] for key in _FILLS if key in self.encoding]
         scaling = {k: v for k, v in self.encoding.items() if k in ("scale_factor", "add_offset")}
@@ -179,6 +207,7 @@ class Packing:
         return stored.reshape(values.shape)
 
     def unpack(self, stored: np.ndarray) -> np.ndarray:
+        """Return the values that stored numbers stand for, with NaN in place of the fill value."""
         attrs = {key: value for key, value in self.encoding.items() if key != "dtype"}
         attrs |= {key: stored.dtype.type(attrs[key]) for key in attrs.keys() & _FILLS}
         decoded = decode_cf_variable(self.name, xr.Variable("cell", stored.ravel(), attrs))

@@ -15,16 +15,20 @@ import xarray as xr
 from distributed import futures_of
 
 from dask_sidr.errors import SidrError, SidrValueError
+from dask_sidr.io.write.encoding import VALID_RANGES
 
 # Links between variables, which xarray keeps in the encoding under decode_coords="all".
 _LINKS = ("bounds", "climatology", "grid_mapping", "cell_measures", "formula_terms")
-_RANGES = ("valid_range", "valid_min", "valid_max")
-_TYPED = (*_RANGES, "actual_range", "flag_values")
+_TYPED = (*VALID_RANGES, "actual_range", "flag_values")
 _UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
 
 def header_of(template: xr.Dataset) -> xr.Dataset:
-    """``template`` with clean encodings, and either values or a placeholder for each variable."""
+    """Return the Dataset that is written before the blocks of the lazy result ``template``.
+
+    Its coordinates and text are computed, and each other lazy variable is an empty placeholder. The
+    input's encodings are replaced by ones that follow CF and lose nothing.
+    """
     bounds = _bounds_of(template)
     labels = {*template.coords, *bounds.values()}
     streamed = {n for n, v in template.variables.items() if n not in labels and _is_streamed(v)}
@@ -36,7 +40,7 @@ def header_of(template: xr.Dataset) -> xr.Dataset:
         for name, variable in template.variables.items()
     }
     for name, variable in variables.items():
-        _clean(variable, template.variables[name], is_label=name in labels)
+        _reset_encoding(variable, template.variables[name], is_label=name in labels)
     _mend_links(variables)
     for name in variables.keys() - streamed - set(bounds.values()):
         family = [variables[n] for n in (name, bounds.get(name)) if n in variables]
@@ -51,7 +55,7 @@ def header_of(template: xr.Dataset) -> xr.Dataset:
 
 @contextmanager
 def encoding_errors(name: str) -> Iterator[None]:
-    """Report what xarray cannot express in the output's format."""
+    """Turn xarray's errors about what it cannot store into a SidrValueError for output ``name``."""
     try:
         yield
     except SidrError:
@@ -64,12 +68,19 @@ def encoding_errors(name: str) -> Iterator[None]:
 
 
 def _is_streamed(variable: xr.Variable) -> bool:
-    """Text and cftime dates are encoded from all their values, so they go with the header."""
+    """Return whether a variable is written block by block, and not with the metadata.
+
+    That holds for lazy numbers and NumPy dates. Text and cftime dates are encoded from all their
+    values at once.
+    """
     return variable.chunks is not None and variable.size > 0 and variable.dtype.kind in "biufcMm"
 
 
 def _in_utc(variable: xr.Variable) -> xr.Variable:
-    """A copy of the variable. CF has no named time zones, and reads a plain date as UTC."""
+    """Return a shallow copy of a variable, with any dates in a time zone converted to plain UTC.
+
+    CF has no named time zones, and reads a plain date as UTC.
+    """
     if not isinstance(variable.dtype, pd.DatetimeTZDtype):
         return variable.copy(deep=False)
     dates = pd.DatetimeIndex(variable.data).tz_convert(None)
@@ -77,17 +88,23 @@ def _in_utc(variable: xr.Variable) -> xr.Variable:
 
 
 def _placeholder(variable: xr.Variable) -> xr.Variable:
+    """Return a variable of the same shape, dtype and attributes, whose data is never computed."""
     empty = da.empty(variable.shape, dtype=variable.dtype.newbyteorder("="), chunks=-1)
     return xr.Variable(variable.dims, empty, dict(variable.attrs))
 
 
 def _bounds_of(dataset: xr.Dataset) -> dict[Hashable, Hashable]:
+    """Return the name of the bounds variable of each variable that has one in ``dataset``."""
     named = {n: (v.encoding | v.attrs).get("bounds") for n, v in dataset.variables.items()}
     return {n: b for n, b in named.items() if isinstance(b, str) and b in dataset.variables}
 
 
-def _clean(variable: xr.Variable, original: xr.Variable, is_label: bool) -> None:
-    """Drop the input's packing and layout, which would corrupt or refuse the new values."""
+def _reset_encoding(variable: xr.Variable, original: xr.Variable, is_label: bool) -> None:
+    """Give ``variable`` a fresh encoding in place, keeping only the CF links of ``original``.
+
+    The input's packing and chunking would corrupt or refuse the new values. ``is_label`` says that
+    the variable is a coordinate or its bounds.
+    """
     variable.encoding = {
         key: original.encoding[key]
         for key in _LINKS
@@ -104,9 +121,12 @@ def _clean(variable: xr.Variable, original: xr.Variable, is_label: bool) -> None
 
 
 def _match_unpacked_values(variable: xr.Variable, encoding: dict) -> None:
-    """Attributes describe the stored numbers, and the output stores the decoded ones."""
+    """Drop or cast attributes such as ``valid_range`` that described an input's stored numbers.
+
+    The output stores the decoded values. ``encoding`` is that of the input.
+    """
     if encoding.keys() & {"scale_factor", "add_offset", "_Unsigned"}:
-        variable.attrs = {k: v for k, v in variable.attrs.items() if k not in _RANGES}
+        variable.attrs = {k: v for k, v in variable.attrs.items() if k not in VALID_RANGES}
     if variable.dtype.kind == "f" and encoding.get("dtype", variable.dtype) != variable.dtype:
         for key in variable.attrs.keys() & _TYPED:
             if (value := np.asarray(variable.attrs[key])).dtype.kind in "iuf":
@@ -114,7 +134,10 @@ def _match_unpacked_values(variable: xr.Variable, encoding: dict) -> None:
 
 
 def _with_external_variables(attrs: dict, variables: dict[Hashable, xr.Variable]) -> dict:
-    """CF wants the cell measures that are in other files listed, and a DataArray has no list."""
+    """Add the cell measures that ``variables`` name but lack to ``external_variables`` in attrs.
+
+    CF requires that list, and a DataArray has no place for it. ``attrs`` is changed and returned.
+    """
     links = (str((v.encoding | v.attrs).get("cell_measures", "")) for v in variables.values())
     absent = set(re.findall(r":\s*(\S+)", " ".join(links))) - variables.keys()
     listed = str(attrs.get("external_variables", "")).split()
@@ -124,7 +147,10 @@ def _with_external_variables(attrs: dict, variables: dict[Hashable, xr.Variable]
 
 
 def _mend_links(variables: dict[Hashable, xr.Variable]) -> None:
-    """Keep the links between variables as CF and its tools expect them."""
+    """Fix CF links in place: drop ``bounds`` that name no variable, and keep helpers plain.
+
+    The helpers are bounds and grid mappings, which must not get a ``coordinates`` attribute.
+    """
     for variable in variables.values():
         for mapping in (variable.attrs, variable.encoding):
             # A DataArray names its bounds, but cannot carry them.
@@ -137,13 +163,14 @@ def _mend_links(variables: dict[Hashable, xr.Variable]) -> None:
 
 
 def _holds_dates(variable: xr.Variable) -> bool:
+    """Return whether a variable holds NumPy or cftime dates. An empty one does not."""
     if variable.size == 0:
         return False
     return variable.dtype.kind == "M" or hasattr(variable.values.flat[0], "calendar")
 
 
 def _encode_durations(family: list[xr.Variable]) -> None:
-    """Give durations and their bounds the same units, as CF requires."""
+    """Set the same units in the encodings of a duration variable and its bounds, as CF requires."""
     spans = np.concatenate([variable.values.ravel() for variable in family])
     units = xr.coders.CFTimedeltaCoder().encode(xr.Variable("span", spans)).attrs["units"]
     for variable in family:
@@ -151,7 +178,10 @@ def _encode_durations(family: list[xr.Variable]) -> None:
 
 
 def _encode_dates(family: list[xr.Variable], encoding: dict) -> None:
-    """Give dates and their bounds one encoding: the input's units, unless those would round."""
+    """Set the same units, calendar and dtype in the encodings of a date variable and its bounds.
+
+    The units are those in the input's ``encoding``, unless they would round a date.
+    """
     dates = np.concatenate([variable.values.ravel() for variable in family])
     coder = xr.coders.CFDatetimeCoder(use_cftime=dates.dtype.kind == "O")
     calendar = {"calendar": encoding["calendar"]} if "calendar" in encoding else {}

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import netCDF4
 import numpy as np
@@ -17,10 +16,11 @@ from dask_sidr.compat.xarray import ArrayWriter, netcdf_lock
 from dask_sidr.errors import SidrFileExistsError, SidrRuntimeError, SidrValueError
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
 from dask_sidr.io.write import drafts
+from dask_sidr.io.write.encoding import VALID_RANGES, WriteOptions
 from dask_sidr.io.write.header import encoding_errors
 from dask_sidr.io.write.output_path import LocalOutputPath, OutputPath, publish
 from dask_sidr.io.write.reopening import open_netcdf
-from dask_sidr.io.write.sink import Grids, Position, Sink, Writer
+from dask_sidr.io.write.sink import Block, Grids, Position, Sink, Writer
 
 _WAY_OUT = "check the path, its permissions and the free space, then run the query again"
 
@@ -34,74 +34,93 @@ class NetCDFSink(Sink):
     parallel = False
 
     def __init__(
-        self, location: OutputPath, header: Tree, grids: Grids, *, overwrite: bool
+        self,
+        output: OutputPath,
+        header: Tree,
+        grids: Grids,
+        options: WriteOptions,
+        sparse: bool,
+        *,
+        overwrite: bool,
     ) -> None:
-        super().__init__(location.name, header, grids)
-        self._location, self._overwrite = location, overwrite
-        self._path = Path(location.url)
-        self._done: dict[tuple[str, Position], Any] = {}
-        self._file: Any = None
+        """Check that ``output`` may be written, and write the header to a hidden file beside it."""
+        super().__init__(output, header, grids, options, sparse)
+        self._overwrite = overwrite
+        self._path = Path(output.url)
+        # The blocks that are written. A filter's are kept here until its hits are all known.
+        self._done: dict[Block, np.ndarray] = {}
+        self._file: netCDF4.Dataset | None = None
         self._committed = False
-        with location.errors("write", _WAY_OUT):
+        with output.errors("write", _WAY_OUT):
             self._check_target()
-            with drafts.turn_at(location):
-                folder, self._draft_lock = drafts.new_draft(location)
+            with drafts.exclusive_access(output):
+                folder, self._draft_lock = drafts.new_draft(output)
         self._draft = Path(folder.url, "draft.nc")
         self._remove_draft = weakref.finalize(self, shutil.rmtree, folder.url, ignore_errors=True)
         try:
-            self._create(header)
+            self._encode_header()
         except BaseException:
             self.abort()
             raise
 
     def commit(self) -> None:
+        """Close the hidden file and rename it to the output. Raise if a block is missing."""
         if self._committed:
             return
         self._require_all()
-        with self._library():
+        with self._locked_for_writing():
             self._close()
             self._check_target()
             publish(self._draft, self._path.resolve())
             self._committed = True
         self.abort()
-        with drafts.turn_at(self._location):
-            drafts.remove_abandoned_drafts(self._location)
+        with drafts.exclusive_access(self._output):
+            drafts.remove_abandoned_drafts(self._output)
 
     def abort(self) -> None:
+        """Close and delete the hidden, unfinished file. A NetCDF output cannot be resumed."""
         with netcdf_lock(), suppress(OSError, RuntimeError):  # A full disk fails this too.
             self._close()
         self._remove_draft()
-        self._draft_lock.release()
+        self._draft_lock.close()
 
     def open(self) -> Tree:
-        with self._location.errors("open", "check that it is still there"):
-            return open_netcdf(self._location.url, self._header)
+        """Open the finished file as a lazy Dataset or DataTree."""
+        with self._output.errors("open", "check that it is still there"):
+            return open_netcdf(self._output.url, self._header)
 
-    def _written(self) -> set[tuple[str, Position]]:
+    def _written(self) -> set[Block]:
+        """Return the blocks that this sink has been given so far."""
         return set(self._done)
 
     def _writer(self, variable: str) -> Writer:
+        """Return a function that writes one block of ``variable``, in this process only."""
         return partial(self._write, variable)
 
     def _write(self, variable: str, position: Position, values: np.ndarray) -> None:
-        if not self._committed:
+        """Write one block into the unfinished file, or for a filter keep its hits in memory."""
+        if not (self._sparse or self._committed):
             grid = self._streamed[variable]
             block = grid.to_stored(position, values)
-            with self._library():
+            with self._locked_for_writing():
                 stored = self._variable(self._file, variable)
                 stored[grid.box(position)] = block.astype(stored.dtype, copy=False)
-                _drop_broken_limits(stored, block)
-        self._done[variable, position] = True
+                _drop_exceeded_ranges(stored, block)
+        self._done[variable, position] = values if self._sparse else np.empty(0)
 
     def _read(self, variable: str, position: Position) -> np.ndarray:
+        """Read one block back from the unfinished or finished file, or a filter's from memory."""
+        if self._sparse:
+            return self._done[variable, position]
         grid = self._streamed[variable]
-        with self._location.errors("read", _WAY_OUT), netcdf_lock():
+        with self._output.errors("read", _WAY_OUT), netcdf_lock():
             if not self._committed:
                 return grid.from_stored(self._variable(self._file, variable)[grid.box(position)])
             with netCDF4.Dataset(self._path) as file:
                 return grid.from_stored(self._variable(file, variable)[grid.box(position)])
 
-    def _variable(self, file: Any, name: str) -> Any:
+    def _variable(self, file: netCDF4.Dataset | None, name: str) -> netCDF4.Variable:
+        """Return a variable of an open file, set to give raw numbers. Raise if the file is gone."""
         if file is None:
             raise SidrRuntimeError(
                 f"the unfinished output {self.name!r} was discarded when its job stopped; "
@@ -111,7 +130,8 @@ class NetCDFSink(Sink):
         return file[name]
 
     def _check_target(self) -> None:
-        if not isinstance(self._location, LocalOutputPath):
+        """Raise if the output's path is a URL, a folder, or a file that may not be overwritten."""
+        if not isinstance(self._output, LocalOutputPath):
             raise SidrValueError(
                 f"output {self.name!r} is a URL, and NetCDF can only be written to a local path; "
                 "write a .zarr store there instead."
@@ -126,14 +146,15 @@ class NetCDFSink(Sink):
                 "overwrite=True to replace it."
             )
 
-    def _create(self, header: Tree) -> None:
-        header = map_nodes(_with_netcdf_attributes, header)
+    def _encode_header(self) -> None:
+        """Create the hidden file anew, with its attributes, coordinates and empty variables."""
+        header = map_nodes(_with_netcdf_attributes, self._header)
         for name, variable in variables_of(header).items():
             if grid := self._streamed.get(name) if variable.chunks else None:
                 variable.encoding.setdefault("chunksizes", tuple(map(max, grid.chunks)) or None)
             if variable.ndim and variable.size and variable.dtype.kind in "biufmM":
                 variable.encoding.setdefault("fletcher32", True)
-        with self._library(), encoding_errors(self.name):
+        with self._locked_for_writing(), encoding_errors(self.name):
             self._close()
             self._file = netCDF4.Dataset(self._draft, "w")
             for path, node in nodes_of(header).items():
@@ -142,13 +163,15 @@ class NetCDFSink(Sink):
                 node.dump_to_store(store, writer=ArrayWriter())
 
     def _close(self) -> None:
+        """Close the unfinished file if it is open. The caller holds the NetCDF library's lock."""
         file, self._file = self._file, None
         if file is not None:
             file.close()
 
     @contextmanager
-    def _library(self) -> Iterator[None]:
-        with self._location.errors("write", _WAY_OUT), netcdf_lock():
+    def _locked_for_writing(self) -> Iterator[None]:
+        """Hold the NetCDF library's lock, and report a failed write with its real cause."""
+        with self._output.errors("write", _WAY_OUT), netcdf_lock():
             try:
                 yield
             except (RuntimeError, PermissionError):
@@ -161,7 +184,10 @@ class NetCDFSink(Sink):
 
 
 def is_whole_netcdf(location: OutputPath) -> bool:
-    """A draft never has the output's name, and HDF5 will not open a file that was cut short."""
+    """Return whether ``location`` is a local NetCDF4 file that opens, and so is complete.
+
+    An unfinished file never has the output's name, and HDF5 will not open one that was cut short.
+    """
     if not isinstance(location, LocalOutputPath):
         return False
     try:
@@ -171,9 +197,12 @@ def is_whole_netcdf(location: OutputPath) -> bool:
         return False
 
 
-def _drop_broken_limits(stored: netCDF4.Variable, block: np.ndarray) -> None:
-    """CDO and netCDF4 mask whatever exceeds the input's valid range, as a sum or a count may."""
-    for key in {"valid_min", "valid_max", "valid_range"}.intersection(stored.ncattrs()):
+def _drop_exceeded_ranges(stored: netCDF4.Variable, block: np.ndarray) -> None:
+    """Delete each ``valid_*`` attribute of a stored variable that a value in ``block`` is outside.
+
+    CDO and netCDF4 would mask such values, and a sum or a count may well exceed the input's range.
+    """
+    for key in VALID_RANGES.intersection(stored.ncattrs()):
         limits = np.ravel(stored.getncattr(key))
         if limits.dtype.kind in "iuf" and (
             (key != "valid_max" and (block < limits[0]).any())
@@ -183,14 +212,18 @@ def _drop_broken_limits(stored: netCDF4.Variable, block: np.ndarray) -> None:
 
 
 def _with_netcdf_attributes(header: xr.Dataset) -> xr.Dataset:
+    """Return a copy of ``header`` in which attributes that NetCDF cannot hold are JSON text."""
     header = header.copy()
     for attrs in (header.attrs, *(variable.attrs for variable in header.variables.values())):
-        attrs.update({key: _attribute(value) for key, value in attrs.items()})
+        attrs.update({key: _as_netcdf_attribute(value) for key, value in attrs.items()})
     return header
 
 
-def _attribute(value: Any) -> Any:
-    """Zarr and FITS inputs bring booleans, nulls and nested values, which NetCDF holds as JSON."""
+def _as_netcdf_attribute(value: object) -> object:
+    """Return an attribute's value as it is, or as JSON text if NetCDF cannot hold it.
+
+    Zarr and FITS inputs bring booleans, nulls and nested values.
+    """
     items = value if isinstance(value, list | tuple) else [value]
     if any(isinstance(item, bool | np.bool_ | dict | list | None) for item in items):
         return json.dumps(value, default=lambda item: np.asarray(item).tolist())

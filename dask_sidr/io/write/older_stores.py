@@ -31,9 +31,10 @@ _FORMAT1_METHODS = {
 
 
 class StoredHeader:
-    """The metadata and the loaded variables of a store, as far as they are still readable."""
+    """The attributes and coordinates of an existing store, as far as they are still readable."""
 
     def __init__(self, location: OutputPath, record: Record, like: Tree) -> None:
+        """Read from the store each variable that is held in memory in the new header ``like``."""
         self._location, self._record, self._sizes = location, record, location.sizes()
         # The store's version of each variable that ``like`` has the values of.
         self.loaded: dict[Hashable, xr.Variable] = {}
@@ -43,6 +44,10 @@ class StoredHeader:
                     self.loaded[key_in(path, name)] = self._load(key_in(path, name), node, name)
 
     def _load(self, key: Hashable, like: xr.Dataset, name: Hashable) -> xr.Variable:
+        """Read the store's variable at the path ``key``, decoded like ``name`` in ``like``.
+
+        Raise if its metadata or all its chunks are missing.
+        """
         own = [each for each in self._sizes if each.rpartition("/")[0] == key]
         files = {f"{name}/{each.rpartition('/')[2]}": self._location.get(each) for each in own}
         if len(files) < 3:
@@ -60,7 +65,7 @@ class StoredHeader:
             return {}
 
     def labels(self) -> Labels:
-        """Return the labels of the store's dimension coordinates."""
+        """Return the store's dimension coordinates as integers, under keys like ``output time``."""
         return {
             f"output {key}": numbers
             for key, variable in self.loaded.items()
@@ -85,7 +90,7 @@ class StoredHeader:
         return False
 
     def differing(self, header: Tree) -> list[xr.Variable]:
-        """Return the store's loaded variables whose values are not those of a header."""
+        """Return the store's coordinates and other small variables that differ from ``header``'s."""
         ours, loaded = variables_of(header), {} if self._record.sparse else self.loaded
         return [stored for key, stored in loaded.items() if not stored.equals(ours[key])]
 
@@ -104,6 +109,10 @@ class StoredHeader:
         return not is_format1 and any(self._contradicts(*holder) for holder in holders)
 
     def _contradicts(self, key: Hashable, attrs: Mapping) -> bool:
+        """Return whether one of ``attrs`` has another value in the store's group or variable ``key``.
+
+        Only attributes that both have are compared, and ``history`` is left out.
+        """
         stored = self.metadata(key, ".zattrs")
         ours = json.loads(json.dumps(attrs, default=lambda value: np.asarray(value).tolist()))
         shared = stored.keys() & ours.keys() - {"history"}

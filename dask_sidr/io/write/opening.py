@@ -1,11 +1,9 @@
-"""Chooses the sink for a path, and keeps every output off the query's inputs."""
+"""Opens a job's output in the right format, and tells finished outputs from unfinished ones."""
 
 import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import xarray as xr
 
@@ -14,7 +12,6 @@ from dask_sidr.io.files import File
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
 from dask_sidr.io.write.encoding import WriteOptions
 from dask_sidr.io.write.header import encoding_errors, header_of
-from dask_sidr.io.write.hits import HitsNetCDFSink, HitsZarrSink
 from dask_sidr.io.write.netcdf import NetCDFSink, is_whole_netcdf
 from dask_sidr.io.write.output_path import OutputPath, locate
 from dask_sidr.io.write.provenance import Lineage, Provenance
@@ -29,21 +26,23 @@ _ZARR_URL = re.compile(r"([^?]*\.zarr)(?:/[^?]*)?(\?.*)?$", re.IGNORECASE)
 
 
 def open_sink(
-    to: Any,
+    to: object,
     template: Tree,
     *,
     lineage_of: Callable[[list[Hashable]], Lineage],
     inputs: Iterable[str],
     reuse: Reuse,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
     sparse: bool = False,
     options: WriteOptions | None = None,
 ) -> Sink:
-    """Refuse the output ``to``, or make it ready for the blocks of ``template``.
+    """Open the Zarr store or NetCDF file ``to`` for writing the lazy result ``template``.
 
-    A block is a Dask chunk, and ``inputs`` are the paths that the blocks read. With ``sparse``,
-    ``template`` has the shape of a filter's input. ``lineage_of`` gives what the values of some of
-    its variables depend on.
+    The result is written in blocks, one for each Dask chunk. ``inputs`` are the paths that the
+    query reads, which ``to`` must not overlap. ``reuse`` says what may be done with an output that
+    exists. ``lineage_of`` takes the names of variables and returns what their values depend on.
+    With ``sparse`` the output is for the hits of a filter, and ``template`` has the shape of the
+    filter's input.
     """
     location = locate(to, storage_options)
     if location.suffix not in (".zarr", *_NETCDF):
@@ -54,27 +53,16 @@ def open_sink(
     _refuse_inputs(location, {*inputs, *_sources(template)})
     grids = grids_of(template)
     with encoding_errors(location.name):
-        header = map_nodes(_coordinates if sparse else header_of, template)
-    streamed, options, bare = streamed_keys(header, grids), options or WriteOptions(), header
-    netcdf, zarr = NetCDFSink, ZarrSink
-    if sparse:
-        netcdf, zarr = HitsNetCDFSink, HitsZarrSink
-        header, grids = xr.Dataset(), {name: grids[name] for name in streamed}
-    else:
-        header = options.applied(header, location)
-    sink: Sink
+        header = map_nodes(_header_of_coordinates if sparse else header_of, template)
+    options = options or WriteOptions()
     if location.suffix in _NETCDF:
-        sink = netcdf(location, header, grids, overwrite=reuse.overwrite)
-    else:
-        provenance = Provenance(lineage_of(streamed), bare, options)
-        sink = zarr(location, header, grids, provenance, reuse)
-    if isinstance(sink, HitsNetCDFSink | HitsZarrSink):
-        sink.describe = partial(options.applied, location=location)
-    return sink
+        return NetCDFSink(location, header, grids, options, sparse, overwrite=reuse.overwrite)
+    query = Provenance(lineage_of(streamed_keys(header, grids)), header, options)
+    return ZarrSink(location, query, grids, sparse, reuse)
 
 
-def is_whole(path: Any, storage_options: Mapping[str, Any] | None = None) -> bool:
-    """Whether ``path`` holds a committed output."""
+def is_whole(path: object, storage_options: Mapping[str, object] | None = None) -> bool:
+    """Return whether ``path`` holds a finished output, with none of its files lost."""
     location = locate(path, storage_options)
     if location.suffix in _NETCDF:
         return is_whole_netcdf(location)
@@ -105,17 +93,20 @@ def refuse_unfinished(files: Iterable[File]) -> None:
                 )
 
 
-def _coordinates(template: xr.Dataset) -> xr.Dataset:
+def _header_of_coordinates(template: xr.Dataset) -> xr.Dataset:
+    """Return the coordinates and attributes of ``template``, ready to be written, without data."""
     return header_of(template.drop_vars(template.data_vars))
 
 
 def _sources(template: Tree) -> set[str]:
-    """The files that xarray says the variables came from."""
-    holders: Any = (*nodes_of(template).values(), *variables_of(template).values())
-    return {s for holder in holders if isinstance(s := holder.encoding.get("source"), str)}
+    """Return the paths of the files that xarray says the result's variables came from."""
+    sources = [node.encoding.get("source") for node in nodes_of(template).values()]
+    sources += [variable.encoding.get("source") for variable in variables_of(template).values()]
+    return {source for source in sources if isinstance(source, str)}
 
 
 def _refuse_inputs(output: OutputPath, inputs: set[str]) -> None:
+    """Raise if the output is one of the input paths, or lies inside one, or contains one."""
     for source in filter(output.overlaps, map(locate, sorted(inputs))):
         raise SidrValueError(
             f"output {output.name!r} overlaps the input {source.name!r}, which is never "

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import fsspec
 from fsspec.registry import known_implementations
@@ -30,8 +29,8 @@ SCRATCH = ".sidr/scratch"
 _REMOVAL_ROUNDS = 3
 
 
-def locate(to: Any, storage_options: Mapping[str, Any] | None = None) -> OutputPath:
-    """The place that a user's path or URL names."""
+def locate(to: object, storage_options: Mapping[str, object] | None = None) -> OutputPath:
+    """Return the local or remote output location for a user's path or URL, without touching it."""
     if not isinstance(to, str | os.PathLike):
         raise SidrTypeError(f"an output is a path or URL, not {type(to).__name__}; pass a string.")
     text = os.fspath(to).removeprefix("file://").removeprefix("local://")
@@ -43,21 +42,27 @@ def locate(to: Any, storage_options: Mapping[str, Any] | None = None) -> OutputP
 
 @dataclass(frozen=True)
 class OutputPath:
-    """A tree of keys on object storage, where a put is atomic and durable by itself."""
+    """The URL of an output on object storage, with operations on the files beneath it.
+
+    A *key* is a file's path relative to the URL. On object storage, writing one is atomic and
+    durable by itself.
+    """
 
     url: str = field(repr=False)
-    options: dict[str, Any] = field(default_factory=dict, repr=False)
+    options: dict[str, object] = field(default_factory=dict, repr=False)
 
     @property
     def name(self) -> str:
+        """Return the URL without credentials, as messages show it."""
         return without_credentials(self.url)
 
     @property
     def suffix(self) -> str:
+        """Return the extension of the output's name in lower case, such as ``.zarr``."""
         return PurePosixPath(self.name).suffix.lower()
 
     def spellings(self) -> set[PurePosixPath]:
-        """The forms of this place to compare with another's."""
+        """Return normalised paths for this location, so that two URLs of one place compare equal."""
         protocol, _, path = self.name.rpartition("::")[2].rpartition("://")
         if protocol in ("", "file", "local"):
             return locate(path).spellings()
@@ -67,26 +72,27 @@ class OutputPath:
         return {PurePosixPath(service.rpartition(".")[2], posixpath.normpath(path).lstrip("/"))}
 
     def overlaps(self, other: OutputPath) -> bool:
-        """Whether one of the two places is the other, or lies within it."""
+        """Return whether one of the two locations is the other, or lies within it."""
         pairs = itertools.product(self.spellings(), other.spellings())
         return any(a.is_relative_to(b) or b.is_relative_to(a) for a, b in pairs)
 
     def beside(self, name: str) -> OutputPath:
-        """Another place in the same folder. With no name, that folder."""
+        """Return the location called ``name`` in the same folder, or that folder if it is empty."""
         query = parts_of(self.url)[-1].query
         folder = self.url.removesuffix(query).rpartition("/")[0]
         return replace(self, url=f"{folder}/{name}".rstrip("/") + query)
 
     def is_vacant(self) -> bool:
+        """Return whether there is no file at this location, and nothing beneath it."""
         return not self.is_file() and not self.children()
 
     def sizes(self) -> dict[str, int]:
-        """The size of each file beneath, by key."""
+        """Return the size in bytes of every file beneath this location, by its relative path."""
         fs, root = self._resolve()
         return {path[len(root) + 1 :]: info["size"] for path, info in files_under(fs, root).items()}
 
     def take_over(self, other: OutputPath) -> None:
-        """Move ``other`` here, in place of whatever is here."""
+        """Delete whatever is at this location, and move the store at ``other`` here."""
         fs, root = self._resolve()
         source = other._resolve()[1]
         # The checkpoint goes first and arrives first. So what an interruption leaves is never
@@ -100,6 +106,7 @@ class OutputPath:
         other.remove("")
 
     def is_file(self) -> bool:
+        """Return whether this location is a single file, and not a folder or nothing."""
         fs, root = self._resolve()
         fs.invalidate_cache()
         try:  # fsspec's own test says no for any failure.
@@ -108,20 +115,25 @@ class OutputPath:
             return False
 
     def get(self, key: str) -> bytes:
+        """Return the contents of the file at the relative path ``key``."""
         fs, root = self._resolve()
         folder, mark, query = root.partition("?") if is_http(fs) else (root, "", "")
         return retried(fs.cat_file, f"{folder}/{key}{mark}{query}")
 
     def put(self, key: str, data: bytes, wanted: Callable[[], bool] = lambda: True) -> None:
-        """``wanted`` is asked as late as possible, since a writer can be held up for long."""
+        """Write ``data`` atomically at the relative path ``key``, unless ``wanted()`` is false.
+
+        ``wanted`` is called as late as possible, since a writer can be held up for long.
+        """
         fs, root = self._resolve()
         retried(lambda: wanted() and fs.pipe_file(f"{root}/{key}", data))
 
     def mark(self, key: str) -> None:
-        """Create an empty key, whose loss in a crash would only cost work."""
+        """Create an empty file at the relative path ``key``. It need not survive a crash."""
         self.put(key, b"")
 
     def children(self, key: str = "") -> set[str]:
+        """Return the names directly inside the folder ``key``, or none if it does not exist."""
         fs, root = self._resolve()
         folder = f"{root}/{key}".rstrip("/")
         fs.invalidate_cache()
@@ -155,7 +167,11 @@ class OutputPath:
 
     @contextmanager
     def errors(self, verb: str, way_out: str) -> Iterator[None]:
-        """Report a failure of the storage, whose libraries each have their own classes."""
+        """Turn any failure of the storage into a SidrOSError that names this output.
+
+        The message says "cannot ``verb`` output", gives the cause without credentials, and ends
+        with the advice ``way_out``.
+        """
         try:
             yield
         except SidrError:
@@ -166,6 +182,7 @@ class OutputPath:
             raise failure from (None if "://" in self.url else error)
 
     def _resolve(self) -> tuple[fsspec.AbstractFileSystem, str]:
+        """Return the fsspec file system for the URL, and the path within it."""
         protocol = self.url.partition("://")[0]
         if protocol not in fsspec.available_protocols():
             raise SidrValueError(
@@ -179,20 +196,24 @@ class OutputPath:
 
 
 class LocalOutputPath(OutputPath):
-    """A path on a POSIX-like file system, where atomic and durable take a rename and a sync."""
+    """An output on a local file system, where an atomic, durable write needs a sync and a rename."""
 
     @property
     def name(self) -> str:
+        """Return the absolute path, as messages show it."""
         return self.url
 
     def spellings(self) -> set[PurePosixPath]:
+        """Return the path as it was given, and with its symbolic links resolved."""
         return {PurePosixPath(path) for path in (self.url, os.path.realpath(self.url))}
 
     def beside(self, name: str) -> OutputPath:
+        """Return the path called ``name`` in the same folder, or that folder if it is empty."""
         # Beside a link's target, so that a rename stays within one file system.
         return LocalOutputPath(str(Path(os.path.realpath(self.url)).parent / name))
 
     def sizes(self) -> dict[str, int]:
+        """Return the size in bytes of every file beneath this folder, by its relative path."""
         found = {}
         for folder, _, names in os.walk(self.url, onerror=_raise_unless_absent):
             prefix = "".join(f"{part}/" for part in Path(folder).relative_to(self.url).parts)
@@ -202,6 +223,7 @@ class LocalOutputPath(OutputPath):
         return found
 
     def take_over(self, other: OutputPath) -> None:
+        """Rename ``other`` to this path, and delete what was here. On failure, put that back."""
         target, old = Path(os.path.realpath(self.url)), Path(f"{other.url}.old")
         with suppress(FileNotFoundError):
             target.rename(old)
@@ -213,12 +235,15 @@ class LocalOutputPath(OutputPath):
         LocalOutputPath(str(old)).remove("")
 
     def is_file(self) -> bool:
+        """Return whether this path is a file, and not a folder or nothing."""
         return os.path.isfile(self.url)
 
     def get(self, key: str) -> bytes:
+        """Return the contents of the file at the relative path ``key``."""
         return Path(self.url, key).read_bytes()
 
     def put(self, key: str, data: bytes, wanted: Callable[[], bool] = lambda: True) -> None:
+        """Write ``data`` to a scratch file, and rename that to ``key`` unless ``wanted()`` is false."""
         draft, target = Path(self.url, SCRATCH, uuid.uuid4().hex), Path(self.url, key)
         target.parent.mkdir(parents=True, exist_ok=True)
         for last_try in (False, True):
@@ -235,18 +260,21 @@ class LocalOutputPath(OutputPath):
                 draft.unlink(missing_ok=True)
 
     def mark(self, key: str) -> None:
+        """Create an empty file at the relative path ``key``, without syncing it to disk."""
         target = Path(self.url, key)
         with suppress(FileNotFoundError):  # Another job has finished, and needs no marks.
             target.parent.mkdir(parents=True, exist_ok=True)
             target.touch()
 
     def children(self, key: str = "") -> set[str]:
+        """Return the names directly inside the folder ``key``, or none if it does not exist."""
         try:
             return set(os.listdir(Path(self.url, key)))
         except (FileNotFoundError, NotADirectoryError):
             return set()
 
     def remove(self, key: str) -> None:
+        """Delete the file or folder at the relative path ``key``, if it exists."""
         target = Path(self.url, key)
         if target.is_dir() and not target.is_symlink():
             shutil.rmtree(target)
@@ -258,6 +286,7 @@ def _remove_files(fs: fsspec.AbstractFileSystem, paths: list[str]) -> None:
     """Remove exactly these files. fsspec's ``rm`` works in batches, but expands wildcards."""
 
     def remove_one(path: str) -> None:
+        """Delete one file by its literal name, if it exists."""
         with suppress(FileNotFoundError):
             retried(fs.rm_file, path)
 
@@ -268,12 +297,13 @@ def _remove_files(fs: fsspec.AbstractFileSystem, paths: list[str]) -> None:
 
 
 def _raise_unless_absent(error: OSError) -> None:
+    """Raise an error that ``os.walk`` met, unless it only says that a folder is not there."""
     if not isinstance(error, FileNotFoundError | NotADirectoryError):
         raise error
 
 
 def publish(draft: Path, target: Path) -> None:
-    """Give a file its final name, such that a power cut leaves the old file or all of the new."""
+    """Rename ``draft`` to ``target``, such that a power cut leaves the old file or all of the new."""
     _sync(draft, os.O_RDWR)
     draft.replace(target)
     with suppress(OSError):  # Windows and some network file systems cannot sync a folder.
@@ -281,6 +311,7 @@ def publish(draft: Path, target: Path) -> None:
 
 
 def _sync(path: Path, flags: int) -> None:
+    """Flush a file or folder to disk, opening it with these ``os.open`` flags."""
     descriptor = os.open(path, flags)
     try:
         os.fsync(descriptor)

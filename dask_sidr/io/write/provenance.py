@@ -5,7 +5,7 @@ docs/checkpoints.md specifies the files.
 
 import io
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol, Self
@@ -52,27 +52,51 @@ class AxisDigests(NamedTuple):
 
 
 class Lineage(Protocol):
-    """What the values of an output depend on. ``identity.lineage`` documents each member."""
+    """What the values of an output depend on: the query's steps, and the versions of its inputs.
+
+    ``identity.lineage`` implements this.
+    """
 
     @property
-    def unknown(self) -> list[str]: ...
+    def unknown(self) -> list[str]:
+        """Describe each part of the query that cannot be compared with an earlier run."""
+
     @property
-    def outline(self) -> Outline: ...
+    def outline(self) -> Outline:
+        """Return what stays the same about the query when its input grows or is corrected."""
+
     @property
-    def has_dask_arrays(self) -> bool: ...
-    def as_format2(self) -> "Lineage": ...
-    def format2_fingerprint(self, coordinates: xr.Dataset) -> str: ...
-    def operator_of(self, name: str) -> str | None: ...
-    def input_labels(self) -> Iterator[tuple[str, pd.Index]]: ...
-    def digest(self) -> str: ...
+    def has_dask_arrays(self) -> bool:
+        """Return whether the query reads a Dask array that is not traced back to stored data."""
+
+    def as_format2(self) -> "Lineage":
+        """Return this lineage with its hashes made as checkpoint format 2 made them."""
+
+    def format2_fingerprint(self, coordinates: xr.Dataset) -> str:
+        """Return the hash that checkpoint format 2 gave a filter with these coordinates."""
+
+    def operator_of(self, name: str) -> str | None:
+        """Return the name of the operator that made the variable ``name``, if one did."""
+
+    def input_labels(self) -> Iterator[tuple[str, pd.Index]]:
+        """Yield each queried dimension that the output keeps, with the input's labels along it."""
+
+    def digest(self) -> str:
+        """Return one hash of everything that the output's values depend on."""
+
     def digests(
         self, name: str, chunks: Sequence[Sequence[int]], like: Sequence[AxisDigests] = ()
-    ) -> list[AxisDigests]: ...
+    ) -> list[AxisDigests]:
+        """Return, for each axis of a variable, hashes of what each slice of blocks depends on.
+
+        ``chunks`` are the block lengths. The slices are as thick as those in ``like``, if it is
+        given.
+        """
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """The query of a job: its values' lineage, its header, and its encoding."""
+    """All that identifies a job's result: what its values depend on, its header and its encoding."""
 
     lineage: Lineage
     header: Tree
@@ -80,27 +104,31 @@ class Provenance:
 
     @property
     def settings(self) -> str:
-        """A digest of the encoding, which is empty if the user gave none."""
+        """Return a hash of the user's encoding, or an empty string if the user gave none."""
         return self.options.stamped("")
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of all that is known of the query. It holds nothing of the plan."""
+        """Return a hash of the query, its input, labels and encoding, but not of how it is run."""
         nodes = {path: _described(node) for path, node in sorted(nodes_of(self.header).items())}
         return fingerprint(self.lineage.digest(), nodes, self.settings)
 
     @cached_property
     def labels(self) -> Labels:
-        """The labels of the output, and those of the input that its groups were made from."""
+        """Return the output's labels, and those of the input that was grouped, all as integers."""
         inputs = {(dim, id(index)): index for dim, index in self.lineage.input_labels()}
         found = output_labels(self.header)
         for (dim, _), index in inputs.items():
             key = f"input {dim}"
-            found[key] = np.union1d(found.get(key, np.empty(0, np.int64)), _numbers(index))
+            found[key] = np.union1d(found.get(key, np.empty(0, np.int64)), _as_integers(index))
         return found
 
     def save(self, location: OutputPath, record: Record) -> None:
-        """Write the files under the record's fingerprint, so they can precede the record."""
+        """Write the query's hashes and labels into the store, for a later update to compare with.
+
+        The files are named after the record's fingerprint, so they can be written before the
+        record.
+        """
         blocks = record.blocks.items()
         digests = {name: self.lineage.digests(name, chunks) for name, chunks in blocks}
         saved = {**self.lineage.outline._asdict(), "settings": self.settings, "digests": digests}
@@ -113,7 +141,7 @@ class Provenance:
 
 @dataclass(frozen=True)
 class SavedLineage:
-    """The lineage that a store has kept. Format 1 kept none, and format 2 no labels."""
+    """The hashes and labels that a store has kept of its query. Format 2 kept no labels."""
 
     outline: Outline
     settings: str
@@ -122,7 +150,7 @@ class SavedLineage:
 
     @classmethod
     def load(cls, location: OutputPath, record: Record) -> Self | None:
-        """Return the lineage of the store that has this record, or None if it has none."""
+        """Read the hashes and labels of the store with this record. Return None if it has none."""
         stem, labels = f"{_LINEAGE}/{record.fingerprint}", None
         try:
             saved = json.loads(location.get(f"{stem}.json"))
@@ -137,22 +165,25 @@ class SavedLineage:
         return cls(outline, saved["settings"], digests, labels)
 
 
-def forget(location: OutputPath, record: Record) -> None:
-    """Remove the lineage of a record that the store no longer has."""
+def remove_lineage(location: OutputPath, record: Record) -> None:
+    """Delete the saved hashes and labels that belong to a record which the store no longer has."""
     for suffix in "json", "npz":
         location.remove(f"{_LINEAGE}/{record.fingerprint}.{suffix}")
 
 
 def output_labels(header: Tree) -> Labels:
-    """Return the labels along each dimension. One without a coordinate has its positions."""
+    """Return the labels of each dimension as integers, under keys like ``output time``.
+
+    A dimension without a coordinate is labelled by its positions.
+    """
     return {
-        f"output {key_in(path, dim)}": _numbers(node.get_index(dim))
+        f"output {key_in(path, dim)}": _as_integers(node.get_index(dim))
         for path, node in nodes_of(header).items()
         for dim in node.sizes
     }
 
 
-def _numbers(index: pd.Index) -> np.ndarray:
+def _as_integers(index: pd.Index) -> np.ndarray:
     """Return an integer for each label, which is the same in any unit of time or number type."""
     if isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex):
         return index.as_unit("us").asi8
@@ -164,20 +195,24 @@ def _numbers(index: pd.Index) -> np.ndarray:
 
 
 def _described(node: xr.Dataset) -> list[object]:
-    """Return a node's attributes and variables as plain data, with the values that are loaded."""
-    variables: Iterable[tuple[str, xr.Variable]] = ((str(n), v) for n, v in node.variables.items())
+    """Return a Dataset's attributes, shapes and in-memory values as plain data, for hashing."""
     described = {
-        name: [v.dims, v.shape, v.attrs, None if v.chunks is not None else _with_calendar(v.values)]
-        for name, v in variables
+        name: [variable.dims, variable.shape, variable.attrs, _loaded_values(variable)]
+        for name, variable in node.variables.items()
     }
-    return [_in_order(node.attrs), _in_order(described)]
+    return [_with_sorted_keys(node.attrs), _with_sorted_keys(described)]
 
 
-def _with_calendar(values: np.ndarray) -> list[object]:
+def _loaded_values(variable: xr.Variable) -> list[object] | None:
+    """Return a variable's values and their calendar, if any, or None if it is a Dask array."""
+    if variable.chunks is not None:
+        return None
+    values = variable.values
     return [values, getattr(next(iter(values.flat), None), "calendar", None)]
 
 
-def _in_order(part: object) -> object:
+def _with_sorted_keys(part: object) -> object:
+    """Return nested dicts and lists with every dict's keys as sorted text, for a stable hash."""
     if isinstance(part, Mapping):
-        return {str(key): _in_order(part[key]) for key in sorted(part, key=str)}
-    return [_in_order(item) for item in part] if isinstance(part, list | tuple) else part
+        return {str(key): _with_sorted_keys(part[key]) for key in sorted(part, key=str)}
+    return [_with_sorted_keys(item) for item in part] if isinstance(part, list | tuple) else part

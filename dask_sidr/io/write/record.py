@@ -1,46 +1,45 @@
 """The checkpoint inside a Zarr output: which query it holds, and which blocks are final.
 
-docs/checkpoints.md specifies the formats. A change that an older release would misread needs a
-new ``FORMAT``, and a way to read the old ones.
+A block is *final* once it is fully written. An empty file, its *mark*, says so. When all blocks are
+final, the marks give way to one file, the *seal*, which lists the size of every file.
+
+docs/checkpoints.md specifies the formats. A change that an older release would misread needs a new
+``FORMAT``, and a way to read the old ones.
 """
 
-import itertools
 import json
-import math
 import re
 import uuid
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from typing import Self
 
+import numpy as np
+
 from dask_sidr.errors import SidrValueError
 from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.formats.zarr_objects import is_denial
 from dask_sidr.io.write.output_path import OutputPath
-from dask_sidr.io.write.sink import Grids, Position
+from dask_sidr.io.write.sink import Block, Grids, Position, blocks_of
 
 FORMAT = 3
 FOLDER = ".sidr"
 RECORD = f"{FOLDER}/record.json"
 FINAL = f"{FOLDER}/final"
-HITS = f"{FOLDER}/hits"
 COMPLETE = f"{FOLDER}/complete"
 REPLACES = f"{FOLDER}/replaces"
 _SIZE = re.compile(r"@\d+$")
 
 
-Block = tuple[str, Position]
-"""A block of a store: the name of its variable, and its place in that variable's grid."""
-
-
 def mark_of(key: str, size: int) -> str:
-    """Return the key of the empty file which says that ``key``, at this size, is final."""
+    """Return the key of the empty file which says that ``key`` is fully written, at this size."""
     return f"{FINAL}/{key}@{size}"
 
 
-def key_of(position: Position) -> str:
-    """A block's file name, which is also Zarr's name for its chunk."""
-    return ".".join(map(str, position)) or "0"
+def key_of(variable: str, position: Position, sparse: bool = False) -> str:
+    """Return a block's key in a store: that of its Zarr chunk, or of its hits if ``sparse``."""
+    key = f"{variable}/{'.'.join(map(str, position)) or '0'}"
+    return f"{FOLDER}/hits/{key}" if sparse else key
 
 
 @dataclass(frozen=True)
@@ -63,12 +62,16 @@ class Record:
 
     @classmethod
     def of(cls, fingerprint: str, sparse: bool, grids: Grids) -> Self:
+        """Return the record for a new store of the query with this fingerprint and these blocks."""
         blocks = {str(n): [list(map(int, sizes)) for sizes in g.chunks] for n, g in grids.items()}
         return cls(fingerprint, sparse, blocks, version("dask-sidr"))
 
     @classmethod
     def load(cls, location: OutputPath) -> Self | None:
-        """The record at ``location``, or None if nothing there is one."""
+        """Read the record of the store at ``location``. Return None if it has no readable one.
+
+        A record in a format newer than this release knows is refused.
+        """
         try:
             fields = json.loads(location.get(RECORD))
             if fields["format"] in range(1, FORMAT + 1):
@@ -82,23 +85,23 @@ class Record:
 
     @property
     def owner(self) -> str:
-        """Equal for two jobs that may write to the same store."""
+        """Return a hash that two jobs share only if they may both write to the same store."""
         return fingerprint(self.fingerprint, sorted(self.blocks.items()), self.nonce)
 
     def save(self, location: OutputPath) -> None:
+        """Write this record into the store at ``location``, replacing any that is there."""
         location.put(RECORD, json.dumps(asdict(self)).encode())
 
     def block_keys(self) -> dict[Block, str]:
-        """Where each block is stored."""
-        folder = f"{HITS}/" if self.sparse else ""
+        """Return the key in the store of every block, whether or not it has been written."""
         return {
-            (name, position): f"{folder}{name}/{key_of(position)}"
-            for name, axes in self.blocks.items()
-            for position in itertools.product(*(range(len(sizes)) for sizes in axes))
+            block: key_of(*block, sparse=self.sparse)
+            for name, chunks in self.blocks.items()
+            for block in blocks_of(name, chunks)
         }
 
     def finished(self, location: OutputPath) -> set[Block]:
-        """Return the blocks that were recorded as final, and still have the recorded size."""
+        """Return the blocks that were recorded as fully written, and still have the recorded size."""
         sizes = location.sizes()
         # Asked for second, since a job that finishes meanwhile seals the store and removes marks.
         sealed = sealed_sizes(location)
@@ -112,24 +115,28 @@ class Record:
         }
 
     def unsized(self, location: OutputPath) -> set[Block]:
-        """Return the blocks that an earlier format recorded as final, but without their size."""
+        """Return the blocks that an earlier format recorded as written, but without their size."""
         sizes, sealed = location.sizes(), sealed_sizes(location)
         every = sealed == {} or (self.sparse and self.format < 3 and sealed is None)
         keys = self.block_keys().items()
         return {b for b, key in keys if key in sizes and (every or f"{FINAL}/{key}" in sizes)}
 
     def is_whole(self, location: OutputPath) -> bool:
-        """Whether the job finished, and every file that it wrote is still there in full."""
+        """Return whether the store's job finished, and every file it wrote is still there in full."""
         if (sealed := sealed_sizes(location)) is None:
             return False
         sizes = location.sizes()
-        needed = [*self.block_keys().values(), ".zmetadata", *(sealed or _listed_keys(location))]
+        needed = [
+            *self.block_keys().values(),
+            ".zmetadata",
+            *(sealed or _format1_header_keys(location)),
+        ]
         # Users may edit attributes, which changes the size of the metadata.
         chunks = (key for key in sealed if not key.rpartition("/")[2].startswith(".z"))
         return all(map(sizes.get, needed)) and all(sizes[key] == sealed[key] for key in chunks)
 
     def seal(self, location: OutputPath, header_keys: list[str]) -> None:
-        """Declare the store whole, with what it takes to notice later that it is not."""
+        """Mark the store as complete, and list its files' sizes so that later losses are noticed."""
         sizes, keys = location.sizes(), (*header_keys, *self.block_keys().values())
         seal = {"id": uuid.uuid4().hex, "sizes": {key: sizes[key] for key in keys}}
         location.put(COMPLETE, json.dumps(seal).encode())
@@ -137,10 +144,10 @@ class Record:
     def unseal(
         self, location: OutputPath, kept: set[Block], dropped: set[Block], drop_header: bool
     ) -> None:
-        """Make the store an unfinished one in which ``kept`` are final and ``dropped`` are gone.
+        """Mark the store as unfinished, with the ``kept`` blocks written and ``dropped`` deleted.
 
-        With ``drop_header`` its metadata and coordinates go too, and before any chunk, so that no
-        reader finds one query's labels beside another's values.
+        With ``drop_header`` its metadata and coordinates are deleted too, and before any chunk, so
+        that no reader finds one query's labels beside another's values.
         """
         keys, sizes = self.block_keys(), location.sizes()
         for mark in {mark_of(keys[block], sizes[keys[block]]) for block in kept} - sizes.keys():
@@ -174,7 +181,10 @@ def is_unfinished(location: OutputPath) -> bool:
 
 
 def sealed_sizes(location: OutputPath) -> dict[str, int] | None:
-    """The size of each file of a finished store, which format 1 lacks. None if unfinished."""
+    """Return the size of each file as recorded when the store was finished, or None if it is not.
+
+    A finished store of format 1 gives an empty dict, since that format recorded no sizes.
+    """
     try:
         text = location.get(COMPLETE)
         return json.loads(text)["sizes"] if text else {}
@@ -182,10 +192,12 @@ def sealed_sizes(location: OutputPath) -> dict[str, int] | None:
         return None
 
 
-def _listed_keys(location: OutputPath) -> list[str]:
-    """The header's files in format 1, which left out any chunk that was all fill value.
+def _format1_header_keys(location: OutputPath) -> list[str]:
+    """Return the keys of the metadata and coordinates that a finished format 1 store must have.
 
-    So only a coordinate of several labels, and its bounds, are known to have had a chunk.
+    That format left out any chunk that was all fill value. So only a coordinate of several labels,
+    and its bounds, are known to have had chunks. If ``.zmetadata`` is unreadable, the result is one
+    key that no store has.
     """
     try:
         metadata = json.loads(location.get(".zmetadata"))["metadata"]
@@ -197,6 +209,6 @@ def _listed_keys(location: OutputPath) -> list[str]:
         if attrs.get("_ARRAY_DIMENSIONS") == [name] and metadata[f"{name}/.zarray"]["shape"][0] > 1:
             for label in (name, attrs.get("bounds")):
                 array = metadata.get(f"{label}/.zarray", {"shape": [0], "chunks": [1]})
-                counts = map(math.ceil, map(int.__truediv__, array["shape"], array["chunks"]))
-                keys += [f"{label}/{key_of(p)}" for p in itertools.product(*map(range, counts))]
+                counts = np.ceil(np.divide(array["shape"], array["chunks"])).astype(int)
+                keys += [key_of(label, position) for position in np.ndindex(*counts)]
     return keys

@@ -22,12 +22,19 @@ from dask_sidr.io.write.record import COMPLETE, Record
 
 
 def open_netcdf(path: str, header: Tree) -> Tree:
-    """xarray keeps the file open, so the result survives its being replaced."""
+    """Open a finished NetCDF output lazily, with the groups and dtypes of ``header``.
+
+    xarray keeps the file open, so the result can be read even after the file is replaced.
+    """
     return _open_nodes(partial(xr.open_dataset, path, engine="netcdf4", chunks={}), header)
 
 
 def open_store(location: OutputPath, header: Tree, owner: str) -> Tree:
-    """Dask must not take it for an earlier store of that name, nor read a later one for it."""
+    """Open a finished Zarr output lazily, with the groups and dtypes of ``header``.
+
+    Its Dask arrays get names that no earlier store at that path had, and they refuse to read a
+    store that replaces this one. ``owner`` is this store's ``Record.owner``.
+    """
     # Zarr takes a string for a URL, and would cut a local name at "?" or "#".
     local, file = isinstance(location, LocalOutputPath), File(location.url, location.options)
     store = LocalStore(location.url, read_only=True) if local else UrlObjects(file).store()
@@ -35,6 +42,7 @@ def open_store(location: OutputPath, header: Tree, owner: str) -> Tree:
     check = partial(_if_unchanged, location, owner)
 
     def open_node(group: str | None, **decoding: Any) -> xr.Dataset:
+        """Open one group of the store as a Dataset, with one Dask chunk per Zarr chunk."""
         node = xr.open_zarr(store, group, chunks=None, zarr_format=2, **decoding)
         node.encoding["source"] = location.name
         for name in node.variables.keys() - node.xindexes.keys():
@@ -42,20 +50,27 @@ def open_store(location: OutputPath, header: Tree, owner: str) -> Tree:
             chunks = variable.encoding.get("preferred_chunks", {})
             lazy = xr.Dataset({"": variable}).chunk(chunks, token=tokenize(token, group, name))
             data = lazy[""].data
-            variable.data = _pinned(data, check) if variable.ndim and variable.size else data
+            variable.data = (
+                _tied_to_version(data, check) if variable.ndim and variable.size else data
+            )
         return node
 
     return _open_nodes(open_node, header)
 
 
-def _pinned(array: da.Array, check: Callable) -> da.Array:
-    """The direct readers notice a change by themselves."""
+def _tied_to_version(array: da.Array, check: Callable) -> da.Array:
+    """Return an equal Dask array whose computation fails if its store has been overwritten.
+
+    This package's own readers notice that by themselves. For any other array, ``check`` is applied
+    to each chunk.
+    """
     if stored := stored_layer(array.dask, array.name):
         return lazy_array(*stored)
     return array.map_blocks(check, name=f"open-{array.name}", meta=meta_from_array(array))
 
 
 def _if_unchanged(location: OutputPath, owner: str, block: np.ndarray) -> np.ndarray:
+    """Return ``block``, or raise if the store it was read from now belongs to another query."""
     if (record := Record.load(location)) is None or record.owner != owner:
         raise SidrOSError(
             f"output {location.name!r} has changed since it was opened; load a result before you "
@@ -65,6 +80,7 @@ def _if_unchanged(location: OutputPath, owner: str, block: np.ndarray) -> np.nda
 
 
 def _open_nodes(open_node: Callable[..., xr.Dataset], header: Tree) -> Tree:
+    """Open each group of ``header`` with ``open_node``, and return the Dataset or DataTree."""
     headers = nodes_of(header).items()
     nodes = {path: open_node(group=path or None, **decoding_of(node)) for path, node in headers}
     if isinstance(header, xr.Dataset):
@@ -76,7 +92,10 @@ def _open_nodes(open_node: Callable[..., xr.Dataset], header: Tree) -> Tree:
 
 
 def decoding_of(node: xr.Dataset) -> dict[str, Any]:
-    """Undo only what writing did. Numbers that the user kept undecoded stay numbers."""
+    """Return the options with which xarray reads a written ``node`` back as it was.
+
+    They undo only what writing did, so numbers that the user kept undecoded stay numbers.
+    """
     variables = node.variables
     dated = {name: variable.dtype.kind in "MO" for name, variable in variables.items()}
     return {

@@ -1,10 +1,10 @@
-"""Decides whether a job may resume or update a store, and which of its blocks are current.
+"""Decides whether a job may resume or update a store, and which of its blocks are still valid.
 
+To *resume* is to write the missing blocks of the same query on the same input. To *update* is to
+recompute the blocks whose input has changed. A *lineage* is what a result's values depend on.
 Nothing here writes, so a store that is refused is untouched.
 """
 
-import itertools
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -16,8 +16,8 @@ from dask_sidr.errors import SidrFileExistsError
 from dask_sidr.io.write.older_stores import StoredHeader
 from dask_sidr.io.write.output_path import OutputPath
 from dask_sidr.io.write.provenance import Lineage, Provenance, SavedLineage
-from dask_sidr.io.write.record import FORMAT, Block, Record
-from dask_sidr.io.write.sink import BlockGrid, Chunks, Grids, Position
+from dask_sidr.io.write.record import FORMAT, Record
+from dask_sidr.io.write.sink import Block, BlockGrid, Chunks, Grids, blocks_of
 
 _ANOTHER_QUERY = "the result of another query"
 _CHANGED = (
@@ -35,7 +35,7 @@ class Reuse:
 
 
 def occupied(output: str, held: str) -> SidrFileExistsError:
-    """Return the refusal of an output that holds something else, which ``held`` describes."""
+    """Return the error for an output that already holds something else, which ``held`` describes."""
     return SidrFileExistsError(
         f"output {output!r} already holds {held}; choose another path, or pass overwrite=True to "
         "replace it."
@@ -44,7 +44,11 @@ def occupied(output: str, held: str) -> SidrFileExistsError:
 
 @dataclass
 class Comparison:
-    """A store's record beside the query of a job, whose variables have ``grids``."""
+    """Compares an existing store with the query of a new job.
+
+    ``record`` is the checkpoint of the store at ``location``, ``grids`` are the blocks of the
+    query's variables, and ``output`` is the name that messages show.
+    """
 
     output: str
     location: OutputPath
@@ -54,20 +58,22 @@ class Comparison:
 
     @cached_property
     def _saved(self) -> SavedLineage | None:
+        """Return what the store has saved about its query and input, or None if it has nothing."""
         return SavedLineage.load(self.location, self.record)
 
     @cached_property
     def _header(self) -> StoredHeader:
+        """Return the store's own attributes and coordinates, read back for comparison."""
         return StoredHeader(self.location, self.record, self.query.header)
 
     @cached_property
     def _lineage(self) -> Lineage:
-        """The query's lineage, in the terms of the store's format."""
+        """Return what the new query's values depend on, hashed as the store's format did it."""
         return self.query.lineage.as_format2() if self.record.format == 2 else self.query.lineage
 
     @cached_property
     def _is_proven(self) -> bool:
-        """Whether the store's record proves that its values are those of the query."""
+        """Return whether the store's hashes prove that it holds this query on this input."""
         if self.record.format == FORMAT:
             return self.record.fingerprint == self.query.fingerprint
         if self._saved is None or self._saved.settings != self.query.settings:
@@ -84,36 +90,47 @@ class Comparison:
 
     @property
     def _has_same_shapes(self) -> bool:
+        """Return whether the store and the query have the same variables, of the same shapes."""
         stored = {name: list(map(sum, chunks)) for name, chunks in self.record.blocks.items()}
         return stored == {str(key): list(map(sum, grid.chunks)) for key, grid in self.grids.items()}
 
     @cached_property
-    def _is_opaque(self) -> bool:
-        """Whether the store is of an earlier format, whose hashes this query cannot be held to."""
+    def _is_unverifiable(self) -> bool:
+        """Return whether the store is of an earlier format whose hashes cannot confirm the query.
+
+        Such a store either saved no lineage, or hashed parts of the query in a way that cannot be
+        repeated.
+        """
         if self.record.format == FORMAT or self._is_proven:
             return False
         return self._saved is None or bool(self._lineage.unknown) or self._lineage.has_dask_arrays
 
     @cached_property
     def difference(self) -> str | None:
-        """In words, what the store holds if it is known not to be this query's result."""
+        """Describe what the store holds if it is known not to be this query's result, or give None."""
         if self.record.format == FORMAT:
             return None if self._is_proven else _CHANGED
-        if self._is_opaque and (other := self._other_query()):
+        if self._is_unverifiable and (other := self._other_query()):
             return other
-        same = self._is_proven or (self._is_opaque and self._has_same_shapes)
+        same = self._is_proven or (self._is_unverifiable and self._has_same_shapes)
         same = same and all(self._stored_dtype(str(key), grid) for key, grid in self.grids.items())
         return None if same and not self._header.has_other_labels(self.query.header) else _CHANGED
 
     @property
     def has_outdated_labels(self) -> bool:
-        """Whether the store is of format 1, and has a label that has since been corrected."""
+        """Return whether the store is of format 1, and has a coordinate that is now computed anew.
+
+        The release that wrote that format mislabelled some tiles.
+        """
         return self.record.format == 1 and bool(self._header.differing(self.query.header))
 
     def needs_update(self, reuse: Reuse) -> bool:
-        """Return whether the store must be updated, and not just resumed. Raise if it may not."""
-        # An update cannot tell which blocks of an opaque store are current, so it computes all.
-        is_update = reuse.update and (bool(self.difference) or self._is_opaque)
+        """Return whether the store must be updated, and not just resumed.
+
+        Raise if the user's flags in ``reuse`` do not allow what is needed.
+        """
+        # An update cannot tell which blocks of an unverifiable store are current, so it computes all.
+        is_update = reuse.update and (bool(self.difference) or self._is_unverifiable)
         held = self._other_query() or self._lost_labels() if is_update else self.difference
         if held:
             raise occupied(self.output, held)
@@ -121,9 +138,16 @@ class Comparison:
         return is_update
 
     def require_known(self, reuse: Reuse, further: str = "") -> None:
-        """Raise unless every part of the query is known, or the user has vouched for the rest."""
+        """Raise if part of the query cannot be checked against the store, unless ``resume`` is set.
+
+        ``further`` describes one more thing that cannot be checked, if there is one.
+        """
         older = f"the query of a store of checkpoint format {self.record.format}"
-        parts = self.query.lineage.unknown or [older] * self._is_opaque or [further] * bool(further)
+        parts = (
+            self.query.lineage.unknown
+            or [older] * self._is_unverifiable
+            or [further] * bool(further)
+        )
         if parts and not reuse.resume:
             raise SidrFileExistsError(
                 f"output {self.output!r} may hold this query's result, but there is no way to "
@@ -132,22 +156,22 @@ class Comparison:
             )
 
     def _other_query(self) -> str | None:
-        """Return in words what the store holds, if it is not this query on some input."""
+        """Describe what the store holds if it is a different query, whatever the input, or give None."""
         if self.record.blocks.keys() != set(map(str, self.grids)):
             return _ANOTHER_QUERY
         if self.record.sparse != any(grid.dtype.names for grid in self.grids.values()):
             return _ANOTHER_QUERY
-        if (self._is_opaque or not self._saved) and self._header.has_other_operator(self.query):
+        if (self._is_unverifiable or not self._saved) and self._header.has_other_operator(
+            self.query
+        ):
             return _ANOTHER_QUERY
         if self._saved is None:
             return None
         old, new = self._saved.outline, self._lineage.outline
         if self._saved.settings != self.query.settings:
             return "this or another query in another encoding"
-        if not self._is_opaque and (old.steps, len(old.selections)) != (
-            new.steps,
-            len(new.selections),
-        ):
+        same_steps = old.steps == new.steps and len(old.selections) == len(new.selections)
+        if not (same_steps or self._is_unverifiable):
             return _ANOTHER_QUERY
         # Where an axis has grown at either end, the same labels lie at other positions.
         pairs = zip(old.selections, new.selections, strict=False)
@@ -158,7 +182,7 @@ class Comparison:
         return None
 
     def _lost_labels(self) -> str | None:
-        """Return in words which of the store's labels an update would drop or empty, if any."""
+        """Describe the store's labels that an update would drop or leave empty, or give None."""
         ours, kept = self.query.labels, self._saved and self._saved.labels
         for key, old in (kept or self._header.labels()).items():
             side, _, dim = key.partition(" ")
@@ -173,7 +197,10 @@ class Comparison:
         return None
 
     def _lost_input(self) -> str:
-        """Return in words what is unknown if the input has shrunk, and no labels say by what."""
+        """Describe what cannot be checked if the input has shrunk and the store saved no labels.
+
+        Return an empty string in any other case.
+        """
         if self._saved is None or self._saved.labels is not None:
             return ""
         old, new = self._saved.outline, self._lineage.outline
@@ -183,40 +210,48 @@ class Comparison:
         return "that the input covers all that it did, as some of it is gone" if lost else ""
 
     def current_blocks(self, is_update: bool) -> tuple[Grids, set[Block]]:
-        """Return the grids that the job is to use, and the blocks whose stored values are right.
+        """Return how the job is to cut each variable, and the blocks that need no recomputing.
 
-        A variable keeps the store's blocks unless an update leaves none of them.
+        Those blocks are valid if the store has them. A variable keeps the store's block lengths,
+        unless an update leaves none of its blocks valid.
         """
         grids, current = {}, set[Block]()
         for key, grid in self.grids.items():
             name, lengths = str(key), self.record.blocks[str(key)]
             chunks = tuple(map(tuple, lengths))
-            places = set(itertools.product(*(range(len(sizes)) for sizes in chunks)))
+            kept = set(blocks_of(name, chunks))
             if is_update and len(chunks) == len(grid.chunks):
                 shape = tuple(map(sum, grid.chunks))
                 chunks = normalize_chunks(tuple(sizes[0] for sizes in lengths), shape)
-                places = set(filter(self._is_unchanged(name, chunks), places))
+                kept = self._unchanged(name, chunks, kept)
             elif is_update:
-                places = set()
-            stored = replace(
-                grid, chunks=chunks, dtype=self._stored_dtype(name, grid) or grid.dtype
+                kept = set()
+            dtype = self._stored_dtype(name, grid) or grid.dtype
+            grids[key] = (
+                replace(grid, chunks=chunks, dtype=dtype) if kept or not is_update else grid
             )
-            grids[key] = stored if places or not is_update else grid
-            current |= {(name, place) for place in places}
+            current |= kept
         return grids, current
 
-    def _is_unchanged(self, name: str, chunks: Chunks) -> Callable[[Position], bool]:
-        """Return the test of whether a block lies in a slice whose digest is as it was."""
-        saved = self._saved.digests.get(name, []) if self._saved and not self._is_opaque else []
-        now = self._lineage.digests(name, chunks, saved) if saved and not self.record.sparse else []
-        same = [
-            {n for n, (a, b) in enumerate(zip(was.digests, new.digests, strict=False)) if a == b}
-            for was, new in zip(saved, now, strict=False)
-        ]
-        return lambda place: any(
-            i // was.blocks in kept
-            for i, was, kept in zip(place or (0,), saved, same, strict=False)
-        )
+    def _unchanged(self, name: str, chunks: Chunks, blocks: set[Block]) -> set[Block]:
+        """Return those of a variable's stored blocks that an update need not compute again.
+
+        The store has a digest for each slice of blocks along each axis. A block is unchanged if
+        any slice that holds it has the same digest now, when the variable is cut into ``chunks``.
+        """
+        if self._saved is None or self._is_unverifiable or self.record.sparse:
+            return set()
+        saved = self._saved.digests.get(name, [])
+        now = self._lineage.digests(name, chunks, saved) if saved else []
+        unchanged = set[Block]()
+        for axis, (was, new) in enumerate(zip(saved, now, strict=False)):
+            pairs = enumerate(zip(was.digests, new.digests, strict=False))
+            same = {number for number, (before, after) in pairs if before == after}
+            # A scalar counts as one block along one axis.
+            unchanged |= {
+                (name, at) for _, at in blocks if (at or (0,))[axis] // was.blocks in same
+            }
+        return unchanged
 
     def _stored_dtype(self, name: str, grid: BlockGrid) -> np.dtype | None:
         """Return the dtype to store a variable in, or None if the store's cannot hold it.

@@ -1,18 +1,30 @@
-"""What a job needs from its output."""
+"""The interface between a job and the file or store that it writes.
 
-import itertools
+A *sink* is an open output. Its *header* is everything but the bulk of the values: attributes,
+coordinates and empty arrays. The values follow in *blocks*, one for each Dask chunk of the result.
+A variable that is written in blocks is *streamed*, and a block is *final* once it is safely stored.
+A *sparse* output holds the cells that passed a filter, which are called *hits*.
+"""
+
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import xarray as xr
 
+from dask_sidr.checks import cast_without_loss
 from dask_sidr.errors import SidrRuntimeError
 from dask_sidr.io.trees import Tree, variables_of
-from dask_sidr.io.write.encoding import Packing
+from dask_sidr.io.write.encoding import Packing, WriteOptions
+from dask_sidr.io.write.header import header_of
+from dask_sidr.io.write.output_path import OutputPath
 
 Position = tuple[int, ...]
 """A block's place in its variable's grid."""
+
+Block = tuple[str, Position]
+"""A block of an output: the name of its variable, and its place in that variable's grid."""
 
 Chunks = tuple[tuple[int, ...], ...]
 
@@ -29,14 +41,12 @@ def as_declared(block: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if np.ma.is_masked(block):
         wide = block.astype(float) if block.dtype.kind in "biu" else block
         block = np.ma.filled(wide, "NaT" if block.dtype.kind in "mM" else np.nan)
-    if (block := np.asarray(block)).dtype == dtype:
-        return block
-    with np.errstate(all="ignore"):
-        cast = (block if dtype.kind in "cO" or block.dtype.kind != "c" else block.real).astype(
-            dtype
-        )
+    block = np.asarray(block)
     is_rounding = dtype.kind == "c" or (dtype.kind == "f" and block.dtype.kind in "biuf")
-    if not (is_rounding or ((cast == block) | (cast != cast) & (block != block)).all()):
+    if block.dtype == dtype or is_rounding:
+        with np.errstate(all="ignore"):
+            return block.astype(dtype, copy=False)
+    if (cast := cast_without_loss(block, dtype)) is None:
         raise SidrRuntimeError(
             f"a block of the result holds {block.dtype} values that do not fit {dtype}, which the "
             "last step of its Dask array declares; give that step the right dtype, or call astype."
@@ -46,24 +56,26 @@ def as_declared(block: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 @dataclass(frozen=True)
 class BlockGrid:
-    """How one variable is cut into blocks."""
+    """How one variable is cut into blocks, and how its values are turned into stored numbers."""
 
     chunks: Chunks
     dtype: np.dtype
     packing: Packing | None = None
 
-    def positions(self) -> Iterator[Position]:
-        return itertools.product(*(range(len(sizes)) for sizes in self.chunks))
-
     def box(self, position: Position) -> tuple[slice, ...]:
+        """Return the slices of the whole variable that the block at ``position`` covers."""
         axes = zip(self.chunks, position, strict=True)
         return tuple(slice(sum(sizes[:i]), sum(sizes[: i + 1])) for sizes, i in axes)
 
     def shape(self, position: Position) -> tuple[int, ...]:
+        """Return the shape of the block at ``position``."""
         return tuple(sizes[i] for sizes, i in zip(self.chunks, position, strict=True))
 
     def to_stored(self, position: Position, values: np.ndarray) -> np.ndarray:
-        """A block as plain numbers. A wrong shape must not be broadcast or padded into place."""
+        """Convert a computed block to the numbers that are stored: packed, or dates as integers.
+
+        A block of the wrong shape is refused, so that it is not broadcast or padded into place.
+        """
         values = as_declared(values, self.dtype)
         if values.shape != self.shape(position):
             raise SidrRuntimeError(
@@ -75,12 +87,18 @@ class BlockGrid:
         return values.view("i8") if self.dtype.kind in "Mm" else values
 
     def from_stored(self, stored: np.ndarray) -> np.ndarray:
+        """Convert stored numbers back to the variable's values. This undoes ``to_stored``."""
         stored = np.asarray(stored)
         return (self.packing.unpack(stored) if self.packing else stored).astype(self.dtype)
 
 
+def blocks_of(name: Hashable, chunks: Sequence[Sequence[int]]) -> list[Block]:
+    """Return every block of a variable that has these block lengths along its axes."""
+    return [(str(name), position) for position in np.ndindex(*map(len, chunks))]
+
+
 def grids_of(tree: Tree) -> Grids:
-    """The grid of each Dask-backed variable."""
+    """Return the grid of blocks of each Dask-backed variable, with one block per Dask chunk."""
     return {
         name: BlockGrid(variable.chunks, variable.dtype.newbyteorder("="))
         for name, variable in variables_of(tree).items()
@@ -89,7 +107,7 @@ def grids_of(tree: Tree) -> Grids:
 
 
 def streamed_keys(header: Tree, keys: Iterable[Hashable]) -> list[Hashable]:
-    """The variables whose values follow block by block, and do not go out with the header."""
+    """Return the ``keys`` whose values are written block by block, and not with the header."""
     written = variables_of(header)
     return [key for key in keys if key not in written or written[key].chunks is not None]
 
@@ -100,9 +118,19 @@ class Sink(ABC):
     # Whether writers can be sent to workers. If not, the client's process calls them.
     parallel: bool
 
-    def __init__(self, name: str, header: Tree, grids: Grids) -> None:
+    def __init__(
+        self, output: OutputPath, header: Tree, grids: Grids, options: WriteOptions, sparse: bool
+    ) -> None:
+        """Apply the user's encoding to the header, and note which variables follow in blocks.
+
+        A sparse output begins with an empty header, since its length is known only at the end.
+        """
         # The path or URL, without credentials.
-        self.name = name
+        self.name = output.name
+        self._output, self._options, self._sparse = output, options, sparse
+        if sparse:
+            grids = {key: grids[key] for key in streamed_keys(header, grids)}
+        header = xr.Dataset() if sparse else options.applied(header, output)
         written = variables_of(header)
         for key in written.keys() & grids.keys():
             grids[key] = replace(grids[key], packing=Packing.of(key, written[key]))
@@ -111,48 +139,65 @@ class Sink(ABC):
 
     @property
     def chunks(self) -> dict[Hashable, Chunks]:
-        """The blocks that it takes. A resumed output keeps those with which it was begun."""
+        """Return each variable's block lengths. A resumed output keeps those it was begun with."""
         return {name: grid.chunks for name, grid in self._grids.items()}
 
-    def finished(self) -> set[tuple[str, Position]]:
-        """The variable and position of every block that needs no writing."""
+    def finished(self) -> set[Block]:
+        """Return the variable and position of every block that is already stored."""
         return self._written() | self._blocks(self._grids.keys() - self._streamed.keys())
 
     def writer(self, variable: str) -> Writer:
-        """A function that writes one block and then records it. Calling it twice is harmless."""
+        """Return a function of a position and values, which stores that block of ``variable``.
+
+        The function also records the block as final. Writing a block twice is harmless.
+        """
         return self._writer(variable) if variable in self._streamed else _already_written
 
     def read(self, variable: str, position: Position) -> np.ndarray:
-        """The values of a final block, before or after ``commit``."""
+        """Return the values of a block that has been stored, before or after ``commit``."""
         if variable in self._streamed:
             return self._read(variable, position)
         return variables_of(self._header)[variable][self._grids[variable].box(position)].values
 
+    def set_hits(self, hits: xr.Dataset) -> None:
+        """Make a filter's hits the contents of a sparse output. Call this before ``commit``."""
+        self._header = self._options.applied(header_of(hits), self._output)
+        self._encode_header()
+
     @abstractmethod
     def commit(self) -> None:
-        """Declare the output whole."""
+        """Mark the output as complete and give it its final name. Raise if a block is missing."""
 
     @abstractmethod
     def abort(self) -> None:
-        """Let go of an unfinished output, keeping whatever can be resumed."""
+        """Close an unfinished output, and keep only what a later job can resume."""
 
     @abstractmethod
     def open(self) -> Tree:
-        """The committed output, lazily."""
+        """Open the committed output as a lazy Dataset or DataTree."""
 
     @abstractmethod
-    def _written(self) -> set[tuple[str, Position]]: ...
+    def _encode_header(self) -> None:
+        """Encode the current header in the output's file format, replacing any earlier one."""
 
     @abstractmethod
-    def _writer(self, variable: str) -> Writer: ...
+    def _written(self) -> set[Block]:
+        """Return the blocks that writers have stored so far."""
 
     @abstractmethod
-    def _read(self, variable: str, position: Position) -> np.ndarray: ...
+    def _writer(self, variable: str) -> Writer:
+        """Return the function that stores one block of a variable that is written in blocks."""
 
-    def _blocks(self, names: Iterable[Hashable]) -> set[tuple[str, Position]]:
-        return {(str(name), p) for name in names for p in self._grids[name].positions()}
+    @abstractmethod
+    def _read(self, variable: str, position: Position) -> np.ndarray:
+        """Read back one stored block of a variable that is written in blocks."""
+
+    def _blocks(self, names: Iterable[Hashable]) -> set[Block]:
+        """Return every block of the named variables, whether it is stored or not."""
+        return {block for name in names for block in blocks_of(name, self._grids[name].chunks)}
 
     def _require_all(self) -> None:
+        """Raise unless every block of the output has been stored."""
         wanted = self._blocks(self._streamed)
         if missing := wanted - self._written():
             raise SidrRuntimeError(
@@ -162,4 +207,4 @@ class Sink(ABC):
 
 
 def _already_written(position: Position, values: np.ndarray) -> None:
-    """The writer of a variable whose values went out with the header."""
+    """Do nothing. This is the block writer of a variable that was written with the header."""

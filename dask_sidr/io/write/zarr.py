@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -14,14 +14,14 @@ from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.remote.requests import concurrently
 from dask_sidr.io.trees import Tree
 from dask_sidr.io.write import drafts
-from dask_sidr.io.write.chunks import RESUME, BlockWriter, DenseWriter
+from dask_sidr.io.write.chunks import RESUME, BlockWriter
 from dask_sidr.io.write.output_path import SCRATCH, OutputPath
-from dask_sidr.io.write.provenance import Provenance, forget
-from dask_sidr.io.write.record import FINAL, FOLDER, REPLACES, Block, Record
+from dask_sidr.io.write.provenance import Provenance, remove_lineage
+from dask_sidr.io.write.record import FINAL, FOLDER, REPLACES, Record
 from dask_sidr.io.write.reopening import open_store
 from dask_sidr.io.write.reuse import Comparison, Reuse, occupied
-from dask_sidr.io.write.sink import Grids, Position, Sink
-from dask_sidr.io.write.zarr_header import GROUP, encode_header, while_unfinished
+from dask_sidr.io.write.sink import Block, Grids, Position, Sink
+from dask_sidr.io.write.zarr_header import GROUP, encode_header, with_fill_values
 
 # A job that takes over a store reads up to this much of it, to find chunks that are damaged but
 # have their size. In a larger store, such a chunk fails its checksum when it is read.
@@ -31,36 +31,35 @@ _MOST_VERIFIED_BYTES, _MOST_VERIFIED_BLOCKS = 256 * 2**20, 2000
 class ZarrSink(Sink):
     """A Zarr format 2 store with one chunk per block.
 
-    To replace something, it fills a draft, which takes the output's place only when it is whole.
-    It has none of the query's graph, so a copy of it can read and commit in any process.
+    To replace an existing output, the sink fills a *draft*: a hidden store beside it, which takes
+    the output's place only when it is complete. The sink holds none of the query's graph, so a
+    pickled copy can read and commit in any process.
     """
 
     parallel = True
-    sparse = False
     _record: Record
     _header_is_unfinished = False
 
     def __init__(
-        self, location: OutputPath, header: Tree, grids: Grids, query: Provenance, reuse: Reuse
+        self, output: OutputPath, query: Provenance, grids: Grids, sparse: bool, reuse: Reuse
     ) -> None:
-        super().__init__(location.name, header, grids)
-        self._output = self._location = location
-        self._draft_lock: drafts.FolderLock | None = None
+        """Begin a new store at ``output``, or resume or update one as ``reuse`` allows."""
+        super().__init__(output, query.header, grids, query.options, sparse)
+        # Where the blocks go. That is the output itself, or a draft that will replace it.
+        self._location = output
+        self._draft_lock = drafts.FolderLock(None)
         # Encoded first, so that nothing is touched for a result that cannot be stored.
-        self._use(Record.of(query.fingerprint, self.sparse, self._streamed), self._streamed)
-        with location.errors("write", "check the path, its permissions and the free space"):
-            with drafts.turn_at(location):
-                found = None
-                if not reuse.overwrite:
-                    found = self._find_unfinished_draft(query, reuse) or self._find_store(query)
-                self._take_over(found, reuse) if found else self._begin(query)
-            self._open_writers()
-
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_draft_lock": None}
+        self._adopt_record(Record.of(query.fingerprint, sparse, self._streamed), self._streamed)
+        way_out = "check the path, its permissions and the free space"
+        with output.errors("write", way_out), drafts.exclusive_access(output):
+            if not reuse.overwrite and (found := self._find_earlier_work(query, reuse)):
+                self._take_over(found, reuse)
+            else:
+                self._begin(query)
 
     def commit(self) -> None:
-        with self._location.errors("finish", RESUME), drafts.turn_at(self._output):
+        """Mark the store as complete, and if it is a draft, move it into the output's place."""
+        with self._location.errors("finish", RESUME), drafts.exclusive_access(self._output):
             self._check_still_ours()
             self._require_all()
             is_whole = self._record.is_whole(self._location)
@@ -74,43 +73,53 @@ class ZarrSink(Sink):
             if self._location != self._output:
                 self._output.take_over(self._location)
                 self._location = self._output
-                self._open_writers()
-            self._release_draft()
+            self._draft_lock.close()
             drafts.remove_abandoned_drafts(self._output)
 
     def abort(self) -> None:
-        """Every final block is already on record. A draft that has none is of no use."""
+        """Stop using the unfinished store. Keep its blocks, but delete a draft that has none."""
         with suppress(OSError):
             if self._location != self._output and not self._written():
                 self._location.remove("")
-        self._release_draft()
+        self._draft_lock.close()
 
     def open(self) -> Tree:
+        """Open the finished store lazily. Raise if another job has replaced it."""
         with self._location.errors("open", "check that it is still there"):
             self._check_still_ours()
             return open_store(self._location, self._header, self._record.owner)
 
-    def _written(self) -> set[tuple[str, Position]]:
+    def _written(self) -> set[Block]:
+        """Return the blocks that the store's checkpoint records as fully written."""
         with self._location.errors("read", RESUME):
             return self._record.finished(self._location)
 
     def _writer(self, variable: str) -> BlockWriter:
-        return self._writers[variable]
+        """Return a picklable object that writes and reads the blocks of ``variable``."""
+        metadata = None if self._sparse else json.loads(self._files[f"{variable}/.zarray"])
+        grid = self._streamed[variable]
+        return BlockWriter(self._location, self._record.owner, variable, grid, metadata)
 
     def _read(self, variable: str, position: Position) -> np.ndarray:
+        """Read one stored block, even if another process has just moved the store into place."""
         try:
-            return self._writers[variable].read(position)
+            return self._writer(variable).read(position)
         except OSError:
             if not self._follow_draft():
                 raise
-            return self._writers[variable].read(position)
+            return self._writer(variable).read(position)
         finally:
             # Afterwards, so that no block of a store that has replaced this one is passed off.
             with self._location.errors("read", "check that it is still there"):
                 self._check_still_ours()
 
-    def _find_unfinished_draft(self, query: Provenance, reuse: Reuse) -> Comparison | None:
-        """Find an interrupted overwrite by this query, if the output is as it was then."""
+    def _find_earlier_work(self, query: Provenance, reuse: Reuse) -> Comparison | None:
+        """Find a store to resume or update, and compare it with the query. Return None if none.
+
+        An interrupted overwrite by this query comes first, if the output is as it was then. The
+        sink then goes on in that draft. Next comes a job's store at the output's path. Anything
+        else at that path is refused.
+        """
         for draft, lock in drafts.abandoned_drafts(self._output):
             with suppress(FileNotFoundError, NotADirectoryError):
                 record, replaces = Record.load(draft), draft.get(REPLACES)
@@ -120,10 +129,6 @@ class ZarrSink(Sink):
                         found.require_known(reuse)
                         self._location, self._draft_lock = draft, lock
                         return found
-        return None
-
-    def _find_store(self, query: Provenance) -> Comparison | None:
-        """Find the store of a job at the output's path. Anything else that is there is refused."""
         if record := Record.load(self._output):
             return Comparison(self.name, self._output, record, query, self._streamed)
         if self._output.is_file() or self._output.children() - {FOLDER}:
@@ -131,6 +136,7 @@ class ZarrSink(Sink):
         return None
 
     def _begin(self, query: Provenance) -> None:
+        """Write the checkpoint and header of a new store, in a draft if the path is occupied."""
         output = self._output
         holds_data = output.is_file() or output.children() - {FOLDER}
         if holds_data or "record.json" in output.children(FOLDER):
@@ -143,17 +149,19 @@ class ZarrSink(Sink):
         self._put_unfinished_header()
 
     def _take_over(self, found: Comparison, reuse: Reuse) -> None:
-        """Make the store an unfinished one of this query, with those blocks that are current.
+        """Prepare an existing store for this job, keeping the blocks that are valid and intact.
 
-        A store that has them all and is whole is left as it is. Each step leaves a consistent
-        store, so a job that is killed here can be run again.
+        A complete store that needs no change is left as it is. Each step leaves a consistent store,
+        so a job that is killed here can be run again.
         """
         location, old = self._location, found.record
         is_update = found.needs_update(reuse)
         grids, current = found.current_blocks(is_update)
-        record = Record.of(found.query.fingerprint, self.sparse, grids)
-        self._use(replace(record, checksums=old.checksums or not current, nonce=old.nonce), grids)
-        kept, damaged = self._verified(old, current)
+        record = Record.of(found.query.fingerprint, self._sparse, grids)
+        self._adopt_record(
+            replace(record, checksums=old.checksums or not current, nonce=old.nonce), grids
+        )
+        kept, damaged = self._sort_out_damage(old, current)
         if not (is_update or damaged or found.has_outdated_labels) and old.is_whole(location):
             self._record = old
             return
@@ -164,61 +172,80 @@ class ZarrSink(Sink):
         if self._record != old:
             self._record.save(location)
         if old.fingerprint != record.fingerprint:
-            forget(location, old)
+            remove_lineage(location, old)
         self._put_unfinished_header()
 
-    def _use(self, record: Record, grids: Grids) -> None:
-        """Make these the store's record and the grids of its blocks, and encode its header."""
+    def _adopt_record(self, record: Record, grids: Grids) -> None:
+        """Switch the sink to this checkpoint record and these blocks, and encode the header anew.
+
+        Nothing is written to the store.
+        """
         self._record = record
         self._grids.update(grids)
         self._streamed.update(grids)
-        dense = {} if self.sparse else grids
-        self._files = encode_header(self._header, dense, self.name, record.checksums)
-        self._open_writers()
+        self._encode_header()
 
-    def _verified(self, old: Record, current: set[Block]) -> tuple[set[Block], set[Block]]:
-        """Return the current blocks that the store has as final: the sound, and the damaged."""
+    def _encode_header(self) -> None:
+        """Encode the store's metadata and coordinates as Zarr files, and keep them in memory."""
+        dense = {} if self._sparse else self._streamed
+        self._files = encode_header(self._header, dense, self.name, self._record.checksums)
+
+    def _sort_out_damage(self, old: Record, current: set[Block]) -> tuple[set[Block], set[Block]]:
+        """Return two sets of the ``current`` blocks that the store has: the intact and the damaged.
+
+        Blocks are read to check them if the store is small, or if their sizes were not recorded.
+        """
         location, keys = self._location, old.block_keys()
         sizes, unsized = location.sizes(), old.unsized(location) & current
         final = old.finished(location) & current
         is_small = sum(sizes.get(keys[block], 0) for block in final) <= _MOST_VERIFIED_BYTES
-        doubted = list(
-            unsized | final if is_small and len(final) <= _MOST_VERIFIED_BLOCKS else unsized
-        )
-        verdicts = concurrently(lambda block: self._writers[block[0]].is_intact(block[1]), doubted)
+        checks_all = is_small and len(final) <= _MOST_VERIFIED_BLOCKS
+        doubted = list(unsized | final if checks_all else unsized)
+        verdicts = concurrently(self._is_intact, doubted)
         damaged = {block for block, intact in zip(doubted, verdicts, strict=True) if not intact}
         return (final | unsized) - damaged, damaged
 
+    def _is_intact(self, block: Block) -> bool:
+        """Read a stored block, and return whether it decodes and passes its checksum."""
+        variable, position = block
+        return self._writer(variable).is_intact(position)
+
     def _check_still_ours(self) -> None:
-        found = Record.load(self._location)
-        if found is None and self._follow_draft():
-            return
-        if found is None or found.owner != self._record.owner:
+        """Raise if the store was removed, or overwritten by another job, since the sink opened it."""
+        if not (self._is_ours(Record.load(self._location)) or self._follow_draft()):
             raise SidrFileExistsError(
                 f"output {self.name!r} was removed, or overwritten by another query or by this "
                 "one in other blocks, while the job ran; give each job its own output."
             )
 
     def _follow_draft(self) -> bool:
-        """Whether another copy of this sink has moved the draft into place, where it is now."""
+        """Switch to the output's path if the draft has been moved there, and return whether so.
+
+        A copy of this sink in another process moves the draft when it commits.
+        """
         if self._location == self._output or Record.load(self._location):
             return False
-        found = Record.load(self._output)
-        if moved := found is not None and found.owner == self._record.owner:
+        if self._is_ours(Record.load(self._output)):
             self._location = self._output
-            self._open_writers()
-        return moved
+        return self._location == self._output
+
+    def _is_ours(self, record: Record | None) -> bool:
+        """Return whether a record is that of a store which this job may write to."""
+        return record is not None and record.owner == self._record.owner
 
     def _output_version(self) -> bytes:
+        """Return a hash of the listing of the output's path, which changes when its files do."""
         return fingerprint(File(self._output.url, self._output.options).listing()).encode()
 
     def _put_unfinished_header(self) -> None:
+        """Write the header with fill values, so that readers show unwritten blocks as missing."""
         self._header_is_unfinished = True
         self._put_header(
-            while_unfinished(self._files, [] if self.sparse else map(str, self._streamed))
+            with_fill_values(self._files, [] if self._sparse else map(str, self._streamed))
         )
 
     def _put_header(self, header: Mapping[str, bytes]) -> None:
+        """Write those files of ``header`` that differ from the store's, with ``.zmetadata`` last."""
         # As a group, the folder draws no warning from readers that list the store.
         files = {f"{FOLDER}/.zgroup": GROUP, **header}
         for key in sorted(files, key=lambda key: key == ".zmetadata"):
@@ -226,14 +253,3 @@ class ZarrSink(Sink):
                 if self._location.get(key) == files[key]:
                     continue
             self._location.put(key, files[key])
-
-    def _open_writers(self) -> None:
-        self._writers = {name: self._new_writer(name) for name in self._streamed}
-
-    def _new_writer(self, name: Hashable) -> BlockWriter:
-        grid, metadata = self._streamed[name], json.loads(self._files[f"{name}/.zarray"])
-        return DenseWriter(self._location, self._record.owner, str(name), grid, metadata)
-
-    def _release_draft(self) -> None:
-        if self._draft_lock:
-            self._draft_lock.release()

@@ -24,9 +24,7 @@ _UNCHECKED_COMPRESSOR = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
 _NAME_BYTES = 255
 
 
-def encode_header(
-    header: Tree, grids: Grids, output: str, checksums: bool = True
-) -> dict[str, bytes]:
+def encode_header(header: Tree, grids: Grids, output: str, checksums: bool) -> dict[str, bytes]:
     """Return the files of a finished store by key, all but the chunks of its blocks.
 
     ``grids`` has the variables whose blocks are to follow. Without ``checksums``, those get the
@@ -55,6 +53,10 @@ def encode_header(
 
 
 def _default_codecs(variable: xr.Variable, checksum: bool) -> dict[str, tuple]:
+    """Return the Zarr compressor and filters for a variable whose user chose no compressor.
+
+    They are Zstandard with a checksum, or without ``checksum`` the Blosc of older stores.
+    """
     if not checksum:
         return {"compressors": (_UNCHECKED_COMPRESSOR,)}
     # Numbers compress far better with their bytes shuffled. Only a block's size is certain here.
@@ -64,11 +66,12 @@ def _default_codecs(variable: xr.Variable, checksum: bool) -> dict[str, tuple]:
     return {"compressors": (_COMPRESSOR,), **filters}
 
 
-def while_unfinished(files: Mapping[str, bytes], names: Iterable[str]) -> dict[str, bytes]:
-    """Return the header in which readers see the absent chunks of these variables as missing.
+def with_fill_values(files: Mapping[str, bytes], names: Iterable[str]) -> dict[str, bytes]:
+    """Return a copy of a store's metadata files in which the named variables have fill values.
 
     Zarr reads an absent chunk as the array's fill value, or as zeros if it has none, and xarray
-    masks the fill value. So each variable has one until the store is finished.
+    masks the fill value. So with these files, readers of an unfinished store see its absent chunks
+    as missing.
     """
     summary = json.loads(files[".zmetadata"])
     metadata, changed = summary["metadata"], dict[str, object]()
@@ -92,6 +95,7 @@ def _unlikely_value(dtype: np.dtype) -> int | str | list[str]:
 
 
 def _check_name(name: Hashable, kind: str, output: str) -> None:
+    """Raise unless ``name`` can name a Zarr group or variable. ``kind`` says which it is."""
     usable = (
         isinstance(name, str)
         and 0 < len(name.encode(errors="replace")) <= _NAME_BYTES
@@ -107,6 +111,7 @@ def _check_name(name: Hashable, kind: str, output: str) -> None:
 
 
 def _chunk_shape(name: Hashable, grid: BlockGrid) -> tuple[int, ...]:
+    """Return the Zarr chunk shape that matches a variable's blocks. Raise if they are uneven."""
     for sizes in grid.chunks:
         if len(set(sizes[:-1])) > 1 or not 0 < sizes[-1] <= sizes[0]:
             raise SidrValueError(

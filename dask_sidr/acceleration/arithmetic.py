@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -12,10 +11,14 @@ from dask_sidr.acceleration.chunks import chunked_like
 from dask_sidr.acceleration.engine import expanded
 from dask_sidr.acceleration.templates import filled, require_aligned, stand_in, template_of
 from dask_sidr.compat import hooks
+from dask_sidr.inspection import Labelled
 
 
-def take(call: Call) -> Any:
+def take(call: Call) -> Labelled:
+    """Return the result of arithmetic between groups and one value for each group, or decline."""
     receiver, other, function, reflexive = call.arguments.values()
+    if not isinstance(other, Labelled):
+        raise Decline(f"it takes a {type(other).__name__}")
     groups, *more = hooks.groups_of(receiver)
     if more or groups.codes.chunks is not None or groups.codes.ndim != 1:
         raise Decline("its groups are lazy, or span several dimensions or variables")
@@ -26,7 +29,7 @@ def take(call: Call) -> Any:
         raise Decline("its other operand does not have one labelled value for each group")
     require_aligned(call.obj, other, set(other.dims) - {groups.name})
     numbers = [name for name, stat in stats.items() if is_plain(stat)]
-    ours = hooks.with_operand(call.kind, receiver, partial(stand_in, names=call.variables))
+    ours = hooks.with_operand(receiver, partial(stand_in, names=call.variables))
     template = template_of(
         lambda: call.original(ours, stand_in(other, numbers), function, reflexive)
     )
@@ -34,6 +37,7 @@ def take(call: Call) -> Any:
     cells = variables_of(call.obj)
 
     def values(name: Hashable) -> xr.Variable:
+        """Return the lazy result for one variable, looking up the value of each cell's group."""
         left, right = (each[... if ... in each else name] for each in (cells, stats))
         if not is_plain(right) or ((positions < 0).any() and right.dtype.kind != "f"):
             raise Decline(f"it would have to fill gaps in values of {right.dtype}")

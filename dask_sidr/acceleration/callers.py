@@ -59,10 +59,12 @@ def _frames() -> Iterator[FrameType]:
 
 
 def _package_of(frame: FrameType) -> str:
+    """Return the name of the top-level package whose code runs in a frame."""
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _is_library(frame: FrameType) -> bool:
+    """Return whether a frame runs code of Python or of an installed package, not the user's."""
     if "__name__" not in frame.f_globals:
         # Decorators such as boltons' compile their wrappers from text, outside any module.
         return frame.f_code.co_filename.startswith("<")

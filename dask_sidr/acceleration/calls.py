@@ -1,4 +1,4 @@
-"""One intercepted call, and the quick reasons to leave it alone. These need none of the engine."""
+"""Describes an intercepted call, and makes the quick checks that need no import of the engine."""
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping
@@ -17,28 +17,34 @@ _LEAST_CELLS, _LEAST_COSTLY_CELLS = 2**26, 2**23
 
 
 class Decline(Exception):
-    """The call goes to its own library. The message says why."""
+    """Raised to leave a call to its own library. The message says why, for the report."""
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """``original`` is the library's own function, and the first of ``args`` a method's ``self``."""
+    """An intercepted call of a function of xarray or xclim.
+
+    ``kind`` is "groupby", "resample", "rolling", "coarsen", "weighted", "arithmetic", "xclim", or
+    "whole" for a reduction of a plain object. ``name`` is the function's name and ``original`` the
+    library's own function. For a method, the first of ``args`` is ``self``.
+    """
 
     kind: str
     name: str
     original: Callable
     args: tuple
-    kwargs: Mapping[str, Any]
+    kwargs: Mapping[str, object]
     force: bool
 
     def __str__(self) -> str:
+        """Return the call's name in the report, such as ``resample.mean``."""
         if self.kind == "arithmetic":
             return f"grouped {getattr(self.args[2], '__name__', 'arithmetic')}"
         return self.name if self.kind == "whole" else f"{self.kind}.{self.name}"
 
     @cached_property
     def arguments(self) -> dict[str, Any]:
-        """All of them by name, in order, with the defaults."""
+        """Return all the call's arguments by name, in order, with defaults filled in."""
         signature = inspect.signature(self.original)
         try:
             bound = signature.bind(*self.args, **self.kwargs)
@@ -50,24 +56,33 @@ class Call:
         return named | further
 
     @cached_property
-    def obj(self) -> Any:
-        """The object whose size and laziness decide."""
-        values = list(self.arguments.values())
-        return hooks.operand_of(self.kind, values[self.name == "resample_doy"])
+    def obj(self) -> xr.DataArray | xr.Dataset:
+        """Return the DataArray or Dataset that the call works on, or decline any other type."""
+        first, *rest = self.arguments.values()
+        # xclim's resample_doy takes the thresholds first, and then the data.
+        obj = hooks.operand_of(rest[0] if self.name == "resample_doy" else first)
+        if not isinstance(obj, xr.DataArray | xr.Dataset):
+            raise Decline(f"it takes a {type(obj).__name__}")
+        return obj
 
     @property
     def is_loaded(self) -> bool:
-        obj = vars(self).get("obj")  # It is absent if the call's arguments could not be read.
-        return isinstance(obj, xr.DataArray | xr.Dataset) and obj.__dask_graph__() is None
+        """Return whether the call works on data that is not backed by Dask."""
+        # There is no cached obj if the call's arguments could not be read.
+        return "obj" in vars(self) and self.obj.__dask_graph__() is None
 
     @property
     def is_on_labels(self) -> bool:
-        """Whether it is a call of xarray on one loaded line of values, such as a time axis."""
+        """Return whether this is a call of xarray on loaded 1-d data, such as a time axis."""
         return self.kind != "xclim" and self.is_loaded and len(self.obj.dims) <= 1
 
     @cached_property
     def variables(self) -> dict[Hashable, xr.Variable]:
-        """Those that are worth taking. A DataArray's one is called ``...``."""
+        """Return the Dask-backed variables of real numbers, which the engine could compute.
+
+        Decline the call if there are none, or if they are too small to gain. A small input that
+        depends on a query is kept, since the engine is loaded then and may plan both together.
+        """
         found = variables_of(self.obj)
         if not (found := {n: v for n, v in found.items() if v.chunks is not None}):
             raise Decline("its data is not backed by Dask")
@@ -80,21 +95,20 @@ class Call:
         costly = self.kind in ("rolling", "xclim") or self.name in ("median", "quantile")
         least = 0 if self.force else _LEAST_COSTLY_CELLS if costly else _LEAST_CELLS
         worth = sum(variable.size for variable in found.values()) >= least
-        if not worth and not any(map(_continues_a_query, found.values())):
+        if not worth and not any(map(depends_on_query, found.values())):
             raise Decline("it is too small to gain")
         return found
 
 
-def variables_of(obj: Any) -> dict[Hashable, xr.Variable]:
+def variables_of(obj: xr.DataArray | xr.Dataset) -> dict[Hashable, xr.Variable]:
+    """Return the data variables by name. A DataArray's only variable has the name ``...``."""
     if isinstance(obj, xr.DataArray):
         return {...: obj.variable}
-    if isinstance(obj, xr.Dataset):
-        return {name: obj.variables[name] for name in obj.data_vars}
-    raise Decline(f"it takes a {type(obj).__name__}")
+    return {name: obj.variables[name] for name in obj.data_vars}
 
 
 def is_plain(variable: xr.Variable) -> bool:
-    """Whether it is some real numbers, in a NumPy array or a Dask array of those."""
+    """Return whether a variable is non-empty real numbers in NumPy, or in Dask's NumPy chunks."""
     # These import Dask's arrays, which a script on NumPy data must not pay for.
     from dask_sidr.compat.dask import has_numpy_chunks
     from dask_sidr.compat.xarray import unread_data
@@ -106,6 +120,6 @@ def is_plain(variable: xr.Variable) -> bool:
     return type(data) is np.ndarray or has_numpy_chunks(data)
 
 
-def _continues_a_query(variable: xr.Variable) -> bool:
-    """Then the engine is loaded, and the two may become one plan."""
+def depends_on_query(variable: xr.Variable) -> bool:
+    """Return whether the graph of a Dask-backed variable holds tasks of this package."""
     return any(str(name).startswith("sidr-") for name in variable.data.dask.layers)

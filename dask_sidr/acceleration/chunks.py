@@ -1,7 +1,9 @@
 """Keeps a result in one chunk along each dimension that the library would return in one chunk.
 
 The engine chooses its own chunks, but later steps such as ``apply_ufunc`` refuse a dimension that
-is cut. A later query sees through the chunks that are joined here, so its plan is not affected.
+is *cut*, that is, in several chunks. To *rehearse* is to build the library's own graph, without
+computing it, to see its chunks. A later query sees through the chunks that are joined here, so its
+plan is not affected.
 """
 
 import math
@@ -55,6 +57,7 @@ def chunked_like(ours: xr.Variable, operands: Sequence[xr.Variable]) -> xr.Varia
 
 
 def _with_chunks(ours: xr.Variable, chunks: Sequence[object]) -> xr.Variable:
+    """Return a variable rechunked to ``chunks``, which has an entry for each dimension."""
     # Dask's other method, the peer-to-peer shuffle, restarts whenever a worker leaves.
     return ours.copy(data=ours.data.rechunk(tuple(chunks), method="tasks"))
 
@@ -62,7 +65,11 @@ def _with_chunks(ours: xr.Variable, chunks: Sequence[object]) -> xr.Variable:
 def _joined_by_library(
     ours: xr.Variable, source: xr.Variable, dims: Dims, rehearse: Rehearsal
 ) -> Dims:
-    """Return the dimensions that the library returns whole, if any of ``dims`` may be one."""
+    """Return the dimensions that the library's own result would have in one chunk.
+
+    Finding out means building the library's graph, so the answer is empty unless one of ``dims``
+    could be among them.
+    """
     few = _MOST_CHUNKS_OF_SMALL_INPUT if source.nbytes <= _chunk_bytes() else _FEW_CHUNKS
     left_out = Dims()
     if source.data.npartitions > few:
@@ -84,15 +91,17 @@ def _joined_by_library(
 
 
 def _cut_dims(variable: xr.Variable) -> Dims:
+    """Return the dimensions along which a variable has more than one chunk."""
     return Dims(dim for dim, chunks in variable.chunksizes.items() if len(chunks) > 1)
 
 
 def _is_oversized(ours: xr.Variable, whole: Dims) -> bool:
-    """Return whether joining these dimensions would make chunks larger than Dask likes them."""
+    """Return whether joining the chunks along ``whole`` would exceed Dask's chunk size."""
     lengths = (sum(c) if dim in whole else max(c) for dim, c in ours.chunksizes.items())
     joins = bool(whole & _cut_dims(ours))
     return joins and math.prod(lengths) * ours.dtype.itemsize > _chunk_bytes()
 
 
 def _chunk_bytes() -> int:
+    """Return Dask's setting ``array.chunk-size``, in bytes."""
     return parse_bytes(dask.config.get("array.chunk-size"))

@@ -1,17 +1,18 @@
-"""The three steps of xclim's indices that are no reductions of xarray."""
+"""Runs three functions of xclim on the engine. The rest of its indices is xarray's reductions."""
 
 import inspect
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from dask_sidr.acceleration.calls import Call, Decline, is_plain
 from dask_sidr.acceleration.chunks import Dims, rechunked
-from dask_sidr.acceleration.engine import Along, expanded, reduced, widened
+from dask_sidr.acceleration.engine import expanded, reduced, widened
 from dask_sidr.acceleration.templates import filled, stand_in, template_of
 from dask_sidr.compat import hooks
 from dask_sidr.compat.dask import dtype_before_cast
+from dask_sidr.inspection import Labelled
+from dask_sidr.labels.variables import Along
 from dask_sidr.operators.table import statistic_of
 from dask_sidr.rules import calendars
 from dask_sidr.rules.maps import listed_axis
@@ -35,26 +36,27 @@ _MEASURES = {
 }
 
 
-def take(call: Call) -> Any:
+def take(call: Call) -> Labelled:
+    """Return the engine's result for a call of one of the three functions, or decline."""
     if not isinstance(call.obj, xr.DataArray):
         raise Decline("it takes a Dataset")
-    return _STEPS[call.name](call)
+    return _STEPS[call.name](call, call.obj)
 
 
 def _template(call: Call, joined: Dims | None = None) -> xr.DataArray:
-    """The call's result on a stand-in for its first argument."""
-    name, first = next(iter(call.arguments.items()))
-    first = stand_in(first, [...], joined)
-    args, kwargs = call.args, dict(call.kwargs)
-    if args:
-        args = (first, *args[1:])
-    else:
-        kwargs[name] = first
-    return template_of(lambda: call.original(*args, **kwargs))
+    """Return xclim's own result for the call, with a stand-in as its first argument.
+
+    The stand-in has one chunk along the dimensions in ``joined``, which are all by default.
+    """
+    bound = inspect.signature(call.original).bind(*call.args, **call.kwargs)
+    name, first = next(iter(bound.arguments.items()))
+    bound.arguments[name] = stand_in(first, [...], joined)
+    return template_of(lambda: call.original(*bound.args, **bound.kwargs))
 
 
-def _percentiles(call: Call) -> xr.DataArray:
-    given, array = call.arguments, call.obj
+def _percentile_doy(call: Call, array: xr.DataArray) -> Labelled:
+    """Return the percentiles of a window around each day of the year, as xclim does."""
+    given = call.arguments
     method = _METHODS.get((given["alpha"], given["beta"]))
     if method is None or given["window"] % 2 == 0 or array.dtype.kind != "f":
         raise Decline("its window is even, its data has no NaN, or NumPy lacks its alpha and beta")
@@ -66,7 +68,7 @@ def _percentiles(call: Call) -> xr.DataArray:
     steps = np.arange(len(codes))
     axis = calendars.members(len(codes), len(kept), codes, steps, given["window"] // 2)
     statistic = statistic_of("quantile", template["percentiles"].values / 100, method)
-    values = reduced(widened(array.variable), [Along(("time",), axis, ("dayofyear",))], statistic)
+    values = reduced(widened(array.variable), [Along(("time",), axis, "dayofyear")], statistic)
     if values.dtype != array.dtype:
         # xclim declares the dtype of its input, but its chunks are float64. Rounding them would
         # move cells to the other side of a threshold.
@@ -78,8 +80,9 @@ def _percentiles(call: Call) -> xr.DataArray:
     return filled(template, lambda _: ours)
 
 
-def _by_step(call: Call) -> xr.DataArray:
-    by_day, array = list(call.arguments.values())[:2]
+def _resample_doy(call: Call, array: xr.DataArray) -> Labelled:
+    """Return, for each time step of ``array``, the threshold of its day of the year."""
+    by_day, *_ = call.arguments.values()
     if not isinstance(by_day, xr.DataArray) or not is_plain(by_day.variable):
         raise Decline("its thresholds are not NumPy's real numbers")
     template = _template(call)
@@ -93,9 +96,10 @@ def _by_step(call: Call) -> xr.DataArray:
     return filled(template, lambda _: rechunked(ours, [steps, by_day.variable]))
 
 
-def _runs(call: Call) -> xr.DataArray:
+def _resample_and_rl(call: Call, array: xr.DataArray) -> Labelled:
+    """Return the longest run of true cells in each period, or the runs' number or total length."""
     given = dict(call.arguments)
-    array, before, compute, args, freq, dim = map(
+    _, before, compute, args, freq, dim = map(
         given.pop, ("da", "resample_before_rl", "compute", "args", "freq", "dim")
     )
     options = template_of(lambda: inspect.signature(compute).bind(array, *args, **given).arguments)
@@ -115,8 +119,12 @@ def _runs(call: Call) -> xr.DataArray:
     template = _template(call, Dims(array.dims) - {dim})
     statistic = statistic_of("runs", _MEASURES[name], options.get("window", 1))
     # The condition is never NaN, so the result is whole numbers even if its dtype is a float.
-    ours = reduced(array.variable, [Along((dim,), axis, (dim,))], statistic).astype(template.dtype)
+    ours = reduced(array.variable, [Along((dim,), axis, dim)], statistic).astype(template.dtype)
     return filled(template, lambda _: rechunked(ours, [array.variable]))
 
 
-_STEPS = {"percentile_doy": _percentiles, "resample_doy": _by_step, "resample_and_rl": _runs}
+_STEPS = {
+    "percentile_doy": _percentile_doy,
+    "resample_doy": _resample_doy,
+    "resample_and_rl": _resample_and_rl,
+}

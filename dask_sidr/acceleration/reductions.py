@@ -1,9 +1,12 @@
-"""xarray's reductions as queries. Where the two could differ in a value, the call is declined."""
+"""Runs xarray's reductions on the engine, and declines those whose values could differ.
+
+Each kind of call has a planner, which checks one variable. It returns a function that builds that
+variable's result, or None if the variable lacks the dimensions and is left to xarray.
+"""
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -11,7 +14,7 @@ import xarray as xr
 
 from dask_sidr.acceleration.calls import Call, Decline, is_plain, variables_of
 from dask_sidr.acceleration.chunks import Dims, rechunked
-from dask_sidr.acceleration.engine import Along, reduced, whole
+from dask_sidr.acceleration.engine import reduced, whole
 from dask_sidr.acceleration.templates import (
     filled,
     require_aligned,
@@ -20,22 +23,25 @@ from dask_sidr.acceleration.templates import (
     with_data,
 )
 from dask_sidr.compat import hooks
+from dask_sidr.inspection import Labelled
+from dask_sidr.labels.variables import Along
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.operators.table import statistic_of
 from dask_sidr.planner.axes import Regular
 from dask_sidr.rules.maps import listed_axis
 
 Values = Callable[[], xr.Variable]
-"""Plans one variable's result, once the library has accepted the call."""
+"""Builds one variable's lazy result. It is called once xarray has accepted the call."""
 # Options that change no value, and those that are passed on.
 _HARMLESS = ("self", "keep_attrs", "numeric_only")
 _OF_GROUPS = ("dim", "skipna", "min_count", "ddof", "q", "method")
-# Of these, truths are taken for booleans alone, and the others for numbers alone.
+# Of these, any and all are taken only for booleans, and the others only for numbers.
 _BY_KIND = ("any", "all", "quantile", "median", "first", "last")
 _KNOWN = {"rolling": ("skipna",), "coarsen": (), "weighted": ("dim", "skipna")}
 
 
-def take(call: Call) -> Any:
+def take(call: Call) -> Labelled:
+    """Return the result of one of xarray's reductions with the engine's values, or decline."""
     known = (*_HARMLESS, *_KNOWN.get(call.kind, _OF_GROUPS))
     for option, value in call.arguments.items():
         if option not in known and (option, value) != ("interpolation", None):
@@ -44,7 +50,7 @@ def take(call: Call) -> Any:
     chosen = {name: plan for name, plan in plans.items() if plan}
     if not chosen:
         raise Decline("no large variable has the dimensions that it reduces")
-    template = _run(call, partial(stand_in, names=chosen))
+    template = _call_xarray(call, partial(stand_in, names=chosen))
     if call.kind in ("groupby", "resample"):
         (groups,) = hooks.groups_of(call.args[0])
         if groups.dim in template.indexes and not template.indexes[groups.dim].equals(
@@ -55,23 +61,27 @@ def take(call: Call) -> Any:
 
     @cache
     def rehearsed(joined: Dims) -> dict[Hashable, xr.Variable]:
-        return variables_of(_run(call, partial(stand_in, names=chosen, joined=joined)))
+        """Return xarray's own uncomputed results for an input with one chunk along ``joined``."""
+        return variables_of(_call_xarray(call, partial(stand_in, names=chosen, joined=joined)))
 
     def values(name: Hashable) -> xr.Variable:
+        """Return the engine's result for one variable, in chunks that suit xarray's later steps."""
         operands = [call.variables[name], *weights]
         return rechunked(chosen[name](), operands, lambda joined: rehearsed(joined)[name])
 
     return filled(template, values)
 
 
-def _run(call: Call, change: Callable[[Any], Any]) -> Any:
-    receiver = hooks.with_operand(call.kind, call.args[0], change)
+def _call_xarray(call: Call, change: Callable[[Labelled], Labelled]) -> Labelled:
+    """Return xarray's own result for the call, with ``change`` applied to its input first."""
+    receiver = hooks.with_operand(call.args[0], change)
     return template_of(lambda: call.original(receiver, *call.args[1:], **call.kwargs))
 
 
 def _statistic(call: Call, values: xr.Variable) -> Statistic:
+    """Translate a reduction's name and options into a `Statistic`, or decline if none equals it."""
     given, name, floats = call.arguments, call.name, values.dtype.kind == "f"
-    options: dict[str, Any] = {} if name == "count" else {"skipna": given.get("skipna")}
+    options: dict[str, object] = {} if name == "count" else {"skipna": given.get("skipna")}
     if given.get("min_count") is not None:
         if name != "sum" or not floats or options["skipna"] is False:
             raise Decline("min_count means different things with and without flox there")
@@ -89,7 +99,10 @@ def _statistic(call: Call, values: xr.Variable) -> Statistic:
     return statistic_of(name, **options)
 
 
-def _dims(call: Call, default: Iterable[Hashable], every: Iterable[Hashable]) -> list[Hashable]:
+def _reduced_dims(
+    call: Call, default: Iterable[Hashable], every: Iterable[Hashable]
+) -> list[Hashable]:
+    """Return the dimensions in the call's ``dim``: ``default`` for None, ``every`` for ``...``."""
     dim = call.arguments.get("dim")
     if dim is None or dim is ...:
         return list(default if dim is None else every)
@@ -98,18 +111,20 @@ def _dims(call: Call, default: Iterable[Hashable], every: Iterable[Hashable]) ->
     return list(dim) if isinstance(dim, list | tuple | set) else [dim]
 
 
-def _of_whole(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
-    dims = _dims(call, values.dims, values.dims)
+def _plan_whole(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
+    """Plan one variable of a plain ``median`` or ``quantile`` over whole dimensions."""
+    dims = _reduced_dims(call, values.dims, values.dims)
     rules = whole({dim: n for dim, n in values.sizes.items() if dim in dims})
     return partial(reduced, values, rules, _statistic(call, values)) if rules else None
 
 
-def _of_groups(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
+def _plan_groups(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
+    """Plan one variable of a reduction of a ``groupby`` or a ``resample``."""
     groups, *others = hooks.groups_of(call.args[0])
     codes = groups.codes
     if others or codes.chunks is not None or not set(codes.dims) <= set(call.obj.dims):
         raise Decline("its groups are lazy, overlap, or come from several variables")
-    dims = _dims(call, codes.dims, call.obj.dims)
+    dims = _reduced_dims(call, codes.dims, call.obj.dims)
     if not set(codes.dims) <= set(dims):
         raise Decline("it does not reduce along its groups")
     if not set(codes.dims) <= set(values.dims):
@@ -123,29 +138,31 @@ def _of_groups(call: Call, name: Hashable, values: xr.Variable) -> Values | None
     totals = call.name in ("sum", "count")
     if not (axis.smallest or totals or values.dtype.kind == "f"):
         raise Decline("some of its groups are empty, and its data has no NaN to show that")
-    plan = partial(reduced, values, [Along(own, axis, (groups.dim,)), *rest], statistic)
+    plan = partial(reduced, values, [Along(own, axis, groups.dim), *rest], statistic)
     if axis.smallest or not totals:
         return plan
     empty = xr.Variable([groups.dim], axis.groups(0, axis.n_out).sizes == 0)
-    return lambda: _with_blanks(call, name, plan(), empty, codes.dims)
+    return lambda: _fill_empty_groups(call, name, plan(), empty, codes.dims)
 
 
-def _with_blanks(
+def _fill_empty_groups(
     call: Call, name: Hashable, ours: xr.Variable, empty: xr.Variable, dims: tuple
 ) -> xr.Variable:
-    """Once a group is empty, a sum or count of nothing is 0 or NaN, by version and by flox.
+    """Return a grouped sum or count with xarray's own values for groups without valid cells.
 
-    So xarray is asked, on one line of missing values.
+    Once a group is empty, xarray gives 0 or NaN there, depending on its version and on flox. So
+    xarray is run on one line of missing values along the grouped ``dims``, to see which.
     """
 
-    def blank(obj: Any) -> Any:
+    def blank(obj: Labelled) -> Labelled:
+        """Return one line of the object along the grouped dimensions, with no valid value in it."""
         obj = obj if name is ... else obj[[name]]
         line = obj.isel({dim: [0] for dim in obj.dims if dim in call.obj.dims and dim not in dims})
         like = variables_of(line)[name]
         nothing = np.full(like.shape, np.nan if like.dtype.kind == "f" else 0, like.dtype)
         return with_data(line, {name: da.from_array(nothing, -1)})
 
-    answer = variables_of(_run(call, blank))[name].compute(scheduler="synchronous")
+    answer = variables_of(_call_xarray(call, blank))[name].compute(scheduler="synchronous")
     answer = answer.squeeze([dim for dim in answer.dims if dim not in empty.dims])
     if call.name == "count":
         return ours.where((ours > 0) | answer.notnull()) if answer.isnull().any() else ours
@@ -154,7 +171,8 @@ def _with_blanks(
     return ours.where(~empty, answer)
 
 
-def _of_windows(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
+def _plan_rolling(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
+    """Plan one variable of a reduction of a ``rolling``."""
     windows, least = hooks.windows_of(call.args[0], name)
     # xarray fills the gaps before it adds or compares, so there skipna has no effect.
     if call.arguments.get("skipna") is False and call.name in ("var", "std", "median"):
@@ -162,12 +180,12 @@ def _of_windows(call: Call, name: Hashable, values: xr.Variable) -> Values | Non
     if values.dtype.kind == "b" and call.name not in ("sum", "count"):
         raise Decline(f"{call.name} of bool differs between xarray's own paths")
     rules = [
-        Along((dim,), Regular(n, n, size, 1, -(size // 2 if center else size - 1)), (dim,))
-        for dim, (size, center) in windows.items()
-        for n in [values.sizes[dim]]
+        Along((dim,), Regular(values.sizes[dim], values.sizes[dim], len(window), 1, window[0]), dim)
+        for dim, window in windows.items()
     ]
 
     def result() -> xr.Variable:
+        """Return the statistic of each window, with NaN where it has too few valid cells."""
         if call.name != "count":
             return reduced(values, rules, statistic_of(call.name, min_count=least))
         count = reduced(values, rules, statistic_of("count"))
@@ -176,7 +194,8 @@ def _of_windows(call: Call, name: Hashable, values: xr.Variable) -> Values | Non
     return result if rules else None
 
 
-def _of_tiles(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
+def _plan_coarsen(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
+    """Plan one variable of a reduction of a ``coarsen``."""
     rules = []
     for dim, (size, boundary, side) in hooks.tiles_of(call.args[0]).items():
         if dim in values.dims:
@@ -185,11 +204,12 @@ def _of_tiles(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
             length = values.sizes[dim]
             n_out = -(-length // size) if boundary == "pad" else length // size
             offset = 0 if side == "left" else length - n_out * size
-            rules.append(Along((dim,), Regular(length, n_out, size, size, offset), (dim,)))
+            rules.append(Along((dim,), Regular(length, n_out, size, size, offset), dim))
     return partial(reduced, values, rules, _statistic(call, values)) if rules else None
 
 
-def _of_weights(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
+def _plan_weighted(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
+    """Plan one variable of a reduction of a ``weighted``."""
     array = call.args[0].weights
     require_aligned(call.obj, array, array.dims)
     weights, sizes = array.variable, {**values.sizes, **array.sizes}
@@ -199,13 +219,14 @@ def _of_weights(call: Call, name: Hashable, values: xr.Variable) -> Values | Non
         raise Decline("some of its weights are infinite")
     if values.dtype.kind == weights.dtype.kind == "b":
         raise Decline("xarray adds booleans with boolean weights as a logical or")
-    dims = _dims(call, sizes, sizes)
+    dims = _reduced_dims(call, sizes, sizes)
     if not dims or not set(dims) <= sizes.keys():
         return None
     cells, rules = values.set_dims(sizes), whole({dim: sizes[dim] for dim in dims})
     skipna = call.arguments["skipna"]
 
     def weighted(name: str, terms: xr.Variable, skipna: bool | None = None) -> xr.Variable:
+        """Return the weighted sum or mean of ``terms``, in the dtype that xarray would give."""
         statistic = statistic_of(name, skipna=skipna)
         # A query's result has the precision of its data, and xarray's that of the weights too.
         if terms.dtype.kind == "f":
@@ -213,7 +234,10 @@ def _of_weights(call: Call, name: Hashable, values: xr.Variable) -> Values | Non
         return reduced(terms, rules, statistic, weights)
 
     def spread() -> xr.Variable:
-        """Take xarray's own steps, which decide what infinite cells and negative weights give."""
+        """Return the weighted variance or standard deviation, by the same steps as xarray.
+
+        Those steps decide what infinite cells and negative weights give.
+        """
         squares = weighted("sum", (cells - weighted("mean", cells)) ** 2, skipna)
         total = weighted("sum", cells.notnull().astype(np.float32))
         variance = squares / total.where(total != 0)
@@ -223,10 +247,10 @@ def _of_weights(call: Call, name: Hashable, values: xr.Variable) -> Values | Non
 
 
 _PLANNERS = {
-    "whole": _of_whole,
-    "groupby": _of_groups,
-    "resample": _of_groups,
-    "rolling": _of_windows,
-    "coarsen": _of_tiles,
-    "weighted": _of_weights,
+    "whole": _plan_whole,
+    "groupby": _plan_groups,
+    "resample": _plan_groups,
+    "rolling": _plan_rolling,
+    "coarsen": _plan_coarsen,
+    "weighted": _plan_weighted,
 }

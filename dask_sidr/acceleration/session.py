@@ -1,14 +1,17 @@
-"""``accelerate``: installs the hooks, sends each call one way or the other, and reports."""
+"""``accelerate``: installs the hooks, sends each call to the engine or its library, and reports.
+
+A call is *taken* if it runs on the engine, and *declined* if it is left to its own library.
+"""
 
 import functools
 import pkgutil
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from dask_sidr.acceleration.callers import calling_package, users_line
 from dask_sidr.acceleration.calls import Call, Decline
@@ -16,7 +19,8 @@ from dask_sidr.compat import hooks
 from dask_sidr.compat.imports import AfterImport
 from dask_sidr.errors import SidrError, SidrTypeError
 
-# By kind of call, what takes it. These import the engine, which a declined call never needs.
+# The function that runs each kind of call. Their modules import the engine, so each is
+# imported only when a call is large enough to be tried.
 _TAKERS = {"arithmetic": "arithmetic:take", "xclim": "indices:take"}
 # A loop of small calls must not fill the memory.
 _MOST_LISTED = 10_000
@@ -42,6 +46,7 @@ class Report:
     """
 
     def __init__(self, force: bool) -> None:
+        """Start an empty report. With ``force``, calls are taken however small they are."""
         self.taken: list[str] = []
         self.declined: list[Declined] = []
         self._force = force
@@ -49,6 +54,7 @@ class Report:
         self._taken, self._declined = Counter[str](), Counter[str]()
 
     def _add(self, call: str, reason: str | None) -> None:
+        """Count and list a call: as declined for ``reason``, or as taken if that is None."""
         if reason is None:
             self._taken[call] += 1
             if len(self.taken) < _MOST_LISTED:
@@ -59,9 +65,11 @@ class Report:
                 self.declined.append(Declined(call, reason))
 
     def __enter__(self) -> Self:
+        """Return the report. Acceleration is on already."""
         return self
 
     def __exit__(self, *error: object) -> None:
+        """Stop this report, and remove the hooks if no other report is active."""
         _own.set(tuple(each for each in _own.get() if each is not self))
         with _lock:
             if self in _active:
@@ -70,6 +78,7 @@ class Report:
                 _undo.close()
 
     def __repr__(self) -> str:
+        """Return the totals, and a line for each call that was taken or declined."""
         lines = [
             f"dask-sidr took {self._taken.total()} calls and declined {self._declined.total()}."
         ]
@@ -82,7 +91,6 @@ class Report:
 _lock = threading.RLock()
 _undo = ExitStack()
 _active: list[Report] = []
-_warned: set[str] = set()
 # The reports that this thread began. A thread that began none follows all the others.
 _own: ContextVar[tuple[Report, ...]] = ContextVar("own", default=())
 # xarray's methods call each other, and only the outermost call is the user's.
@@ -120,28 +128,38 @@ def accelerate(*, force: bool = False) -> Report:
         raise SidrTypeError(f"force must be True or False, not {force!r}")
     with _lock:
         if not _active:
-            _note_changes(hooks.hook_xarray(_hook, _undo))
-            waiting = AfterImport("xclim", lambda: _note_changes(hooks.hook_xclim(_hook, _undo)))
+            _install("xarray", hooks.hook_xarray)
+            waiting = AfterImport("xclim", lambda: _install("xclim", hooks.hook_xclim))
             _undo.callback(waiting.cancel)
         _active.append(report := Report(force))
     _own.set((*_own.get(), report))
     return report
 
 
-def _note_changes(names: Iterable[str]) -> None:
-    for name in list(names)[:1]:
-        if (library := "xclim" if "xclim" in name else "xarray") not in _warned:
-            _warned.add(library)
-            warnings.warn(
-                f"this {library} differs from those that dask-sidr knows ({name} is missing), so "
-                "some calls are not accelerated; upgrade dask-sidr",
-                stacklevel=line.stacklevel if (line := users_line()) else 1,
-            )
+def _install(library: str, install_hooks: Callable[[hooks.Wrap, ExitStack], None]) -> None:
+    """Install the hooks of one library, or warn if it lacks a function that they replace."""
+    try:
+        install_hooks(_hook, _undo)
+    except AttributeError:
+        _warn_of_change(library)
+
+
+@functools.cache
+def _warn_of_change(library: str) -> None:
+    """Warn, once for each library, that its internals are not those that the hooks expect."""
+    warnings.warn(
+        f"this {library} differs from those that dask-sidr knows, so some calls are not "
+        "accelerated; upgrade dask-sidr",
+        stacklevel=line.stacklevel if (line := users_line()) else 1,
+    )
 
 
 def _hook(kind: str, name: str, original: Callable) -> Callable:
+    """Return a replacement for a library's function, which tries the engine before the original."""
+
     @functools.wraps(original)
-    def hook(*args: Any, **kwargs: Any) -> Any:
+    def hook(*args: object, **kwargs: object) -> object:
+        """Try the call on the engine, add it to the reports, and call the original if declined."""
         reports = [each for each in _own.get() if each in _active] or list(_active)
         if not reports or _inside.get():
             return original(*args, **kwargs)
@@ -159,8 +177,11 @@ def _hook(kind: str, name: str, original: Callable) -> Callable:
     return hook
 
 
-def _attempt(call: Call) -> tuple[Any, str | None]:
-    """The result, or else why there is none. Nothing that goes wrong here may stop the script."""
+def _attempt(call: Call) -> tuple[object, str | None]:
+    """Try a call on the engine. Return its result and None, or None and why it is declined.
+
+    Any error becomes a reason to decline, since nothing here may stop the user's script.
+    """
     try:
         _ = call.variables
         taker = _TAKERS.get(call.kind, "reductions:take")
@@ -168,14 +189,14 @@ def _attempt(call: Call) -> tuple[Any, str | None]:
     except (Decline, SidrError) as error:
         return None, str(error)
     except AttributeError as error:
-        missing = f"{getattr(error.obj, '__name__', type(error.obj).__name__)}.{error.name}"
-        _note_changes([missing])
-        return None, f"its library has changed, and lacks {missing}"
+        _warn_of_change("xclim" if call.kind == "xclim" else "xarray")
+        return None, f"its library has changed ({error})"
     except Exception as error:
         return None, f"dask-sidr failed on it ({type(error).__name__}: {error})"
 
 
 def _record(reports: list[Report], call: Call, reason: str | None) -> None:
+    """Add a call to the reports with the user's line, unless it is a library's own bookkeeping."""
     line = users_line(reports[-1]._package)
     # Libraries reduce loaded data for their own ends: xclim counts the steps of each period, and
     # tasks reduce their chunks.

@@ -1,11 +1,12 @@
-"""Gets a result's labels and types from the library itself, and puts our values into them.
+"""Gets a result's labels and dtypes from the library itself, and puts the engine's values in.
 
-The library's own function runs on a *stand-in*: the same object, in which each variable that we
-take is one Dask chunk that is never computed. That builds next to no graph.
+The library's own function runs on a *stand-in*: a copy of the input in which each variable that the
+engine takes is one Dask chunk that is never computed. That builds next to no graph. Its result is
+the *template*, whose values are then replaced.
 """
 
 from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import dask.array as da
 import numpy as np
@@ -20,8 +21,10 @@ _STAND_IN = "stand-in"
 T = TypeVar("T")
 
 
-def with_data(obj: Any, data: Mapping[Hashable, Any]) -> Any:
-    """A copy of a DataArray or Dataset in which some variables have other values."""
+def with_data(obj: Labelled, data: Mapping[Hashable, da.Array]) -> Labelled:
+    """Return a shallow copy of an object in which the variables named in ``data`` have those
+    values.
+    """
     if isinstance(obj, xr.DataArray):
         return obj.copy(deep=False, data=data.get(..., obj.data))
     obj = obj.copy(deep=False)
@@ -40,10 +43,15 @@ def stand_in(
     if isinstance(obj, xr.DataArray) and obj.name in obj.coords:
         raise Decline("its data is one of its own coordinates")
     variables = variables_of(obj)
-    return with_data(obj, {name: _unread(variables[name], joined) for name in names})
+    return with_data(obj, {name: _placeholder(variables[name], joined) for name in names})
 
 
-def _unread(variable: xr.Variable, joined: Collection[Hashable] | None) -> da.Array:
+def _placeholder(variable: xr.Variable, joined: Collection[Hashable] | None) -> da.Array:
+    """Return an empty Dask array of a variable's shape and dtype, for a stand-in.
+
+    It has one chunk along the dimensions in ``joined``, or along all if that is None, and the
+    variable's own chunks along the others.
+    """
     own = {} if joined is None else variable.chunksizes
     chunks = tuple(-1 if dim in (joined or ()) else own.get(dim, -1) for dim in variable.dims)
     name = f"{_STAND_IN}-{tokenize(variable.shape, variable.dtype, chunks)}"
@@ -51,6 +59,7 @@ def _unread(variable: xr.Variable, joined: Collection[Hashable] | None) -> da.Ar
 
 
 def template_of(make: Callable[[], T]) -> T:
+    """Return ``make()``, which calls the library, or decline the call if the library raises."""
     try:
         return make()
     except Decline:
@@ -61,12 +70,13 @@ def template_of(make: Callable[[], T]) -> T:
 
 
 def is_unfilled(variable: xr.Variable) -> bool:
+    """Return whether a variable of a template is computed from a stand-in's placeholder."""
     layers = getattr(variable.__dask_graph__(), "layers", ())
     return any(str(name).startswith(_STAND_IN) for name in layers)
 
 
-def filled(template: Any, values: Callable[[Hashable], xr.Variable]) -> Any:
-    """The template with ``values`` of each variable that stems from a stand-in."""
+def filled(template: Labelled, values: Callable[[Hashable], xr.Variable]) -> Labelled:
+    """Return the template with ``values(name)`` in each variable that stems from a placeholder."""
     if any(map(is_unfilled, template.coords.variables.values())):
         raise Decline("its values become labels")
     due = {name: like for name, like in variables_of(template).items() if is_unfilled(like)}
@@ -76,6 +86,10 @@ def filled(template: Any, values: Callable[[Hashable], xr.Variable]) -> Any:
 
 
 def _fitted(ours: xr.Variable, like: xr.Variable) -> da.Array:
+    """Return the engine's values in the dimension order and dtype of the library's result ``like``.
+
+    Decline the call if the sizes differ, or if the cast could change values.
+    """
     if dict(ours.sizes) != dict(like.sizes):
         raise Decline(f"its result has the unusual dimensions {like.dims}")
     # A cast to a lesser kind would have to treat NaN and overflow as the library happens to.
@@ -85,7 +99,8 @@ def _fitted(ours: xr.Variable, like: xr.Variable) -> da.Array:
     return ours.transpose(*like.dims).data.astype(np.dtype(like.dtype))
 
 
-def require_aligned(a: Any, b: Any, dims: Collection[Hashable]) -> None:
+def require_aligned(a: Labelled, b: Labelled, dims: Collection[Hashable]) -> None:
+    """Decline the call if two objects differ in size or labels along any of ``dims``."""
     for dim in set(dims).intersection(a.dims, b.dims):
         labelled = dim in a.indexes and dim in b.indexes
         if a.sizes[dim] != b.sizes[dim] or (labelled and not a.indexes[dim].equals(b.indexes[dim])):

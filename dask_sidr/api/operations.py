@@ -28,7 +28,6 @@ Limit = float | datetime.timedelta | np.timedelta64
 T = TypeVar("T", xr.DataArray, xr.Dataset, xr.DataTree)
 
 
-@checks.checked_calls
 class Query(Generic[T]):
     """An object divided into groups, as `query` returns it.
 

@@ -1,21 +1,29 @@
-"""Where calls of xarray and xclim are intercepted, and what their grouping objects hold.
+"""Intercepts calls of xarray and xclim, and reads the private state of xarray's grouping objects.
 
-Neither library has a hook for this. A function here raises AttributeError if they have changed.
+A *grouping object*, or *receiver*, is what ``groupby``, ``resample``, ``rolling``, ``coarsen`` or
+``weighted`` returns. Neither library offers a hook, so their functions are replaced. A function
+here raises AttributeError if the library has changed.
 """
 
 import copy
 import inspect
+import pkgutil
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
-from types import FunctionType
-from typing import Any, NamedTuple
+from types import FunctionType, ModuleType
+from typing import NamedTuple, TypeVar
 
-from dask_sidr.compat import need
-from dask_sidr.errors import SidrError
+import pandas as pd
+import xarray as xr
+from xarray.computation.rolling import Coarsen, DatasetRolling, Rolling
+from xarray.computation.weighted import Weighted
+from xarray.core.groupby import GroupBy
+from xarray.core.resample import Resample
 
+Receiver = TypeVar("Receiver")
 Wrap = Callable[[str, str, Callable], Callable]
-"""Gives the hook for a kind of call, a name and the original function."""
+"""Makes the replacement for a function, given the kind of call, its name and the function."""
 _SPREADS = ("sum", "mean", "var", "std")
 _BASIC = (*_SPREADS, "count", "min", "max", "median")
 _GROUPED = (*_BASIC, "quantile", "any", "all", "first", "last")
@@ -27,43 +35,43 @@ _METHODS = {
     "weighted": ("xarray.computation.weighted:{}Weighted", _SPREADS),
     "whole": ("xarray:{}", ("median", "quantile")),
 }
-_ARITHMETIC = "xarray.core.groupby:{}GroupBy", "xarray.core.resample:{}Resample"
-_RUN_LENGTHS = "xclim.compute.run_length", "xclim.indices.run_length"
+_XCLIM_MODULES = "xclim.core.calendar", "xclim.compute.run_length", "xclim.indices.run_length"
 
 
-def hook_xarray(wrap: Wrap, undo: ExitStack) -> Iterator[str]:
-    """Install the hooks, and yield the name of whatever was not found."""
-    places = [(kind, path, name) for kind, (path, names) in _METHODS.items() for name in names]
-    places += [("arithmetic", path, "_binary_op") for path in _ARITHMETIC]
-    for kind, path, name in places:
-        for each in map(path.format, ("DataArray", "Dataset")):
-            try:
-                owner = need(each)
-                hook = wrap(kind, name, getattr(owner, name))
-                # Pickle finds a function by these names, and the original may be inherited.
-                hook.__module__, hook.__qualname__ = owner.__module__, f"{owner.__name__}.{name}"
-                _replace(owner, name, hook, undo)
-            except (SidrError, AttributeError):
-                yield f"{each.replace(':', '.')}.{name}"
+def hook_xarray(wrap: Wrap, undo: ExitStack) -> None:
+    """Replace xarray's grouped reductions and grouped arithmetic, until ``undo`` is closed."""
+    for kind, (path, names) in _METHODS.items():
+        for owner in map(pkgutil.resolve_name, map(path.format, ("DataArray", "Dataset"))):
+            for name in names:
+                _hook_method(owner, name, wrap(kind, name, getattr(owner, name)), undo)
+            if issubclass(owner, GroupBy):
+                hook = wrap("arithmetic", "_binary_op", owner._binary_op)
+                _hook_method(owner, "_binary_op", hook, undo)
 
 
-def hook_xclim(wrap: Wrap, undo: ExitStack) -> Iterator[str]:
-    """The same for xclim, which has been imported."""
-    if not str(getattr(sys.modules["xclim"], "__version__", "")).startswith(("0.", "1.")):
-        yield "a version of xclim below 2"
-        return
+def _hook_method(owner: type, name: str, hook: Callable, undo: ExitStack) -> None:
+    """Make ``hook`` the method ``name`` of a class, until ``undo`` is closed."""
+    # Pickle finds a function by these names, and the original may be inherited.
+    hook.__module__, hook.__qualname__ = owner.__module__, f"{owner.__name__}.{name}"
+    _replace(owner, name, hook, undo)
+
+
+def hook_xclim(wrap: Wrap, undo: ExitStack) -> None:
+    """Redirect three functions of xclim, which must be imported, until ``undo`` is closed."""
+    if not sys.modules["xclim"].__version__.startswith(("0.", "1.")):
+        raise AttributeError("its version is not below 2")
+    modules = [sys.modules[name] for name in _XCLIM_MODULES if name in sys.modules]
     for name in "percentile_doy", "resample_doy", "resample_and_rl":
-        homes = (sys.modules.get(home) for home in ("xclim.core.calendar", *_RUN_LENGTHS))
-        function = next((vars(home)[name] for home in homes if home and name in vars(home)), None)
+        found = next((vars(module)[name] for module in modules if name in vars(module)), None)
         # The hook goes inside any decorators, which then treat its result as they would xclim's.
-        function = inspect.unwrap(function) if function else None
-        if isinstance(function, FunctionType) and not function.__closure__:
-            _redirect(function, wrap("xclim", name, _copy_of(function)), undo)
-        else:
-            yield f"xclim's {name}"
+        function = inspect.unwrap(found) if found else None
+        if not isinstance(function, FunctionType) or function.__closure__:
+            raise AttributeError(f"it has no plain function {name}")
+        _redirect(function, wrap("xclim", name, _copy_of(function)), undo)
 
 
 def _copy_of(function: FunctionType) -> FunctionType:
+    """Return a copy of a function, which keeps its behaviour when the original is redirected."""
     twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
     twin.__kwdefaults__, twin.__annotations__ = function.__kwdefaults__, function.__annotations__
     return twin
@@ -73,6 +81,7 @@ def _redirect(function: FunctionType, hook: Callable, undo: ExitStack) -> None:
     """Make the function itself call the hook, so that names imported earlier reach it too."""
 
     def forward(*args: object, _sidr_hook: Callable, **kwargs: object) -> object:
+        """Call the hook. This function's code takes the place of the redirected function's."""
         return _sidr_hook(*args, **kwargs)
 
     _replace(function, "__signature__", inspect.signature(function), undo)
@@ -83,7 +92,8 @@ def _redirect(function: FunctionType, hook: Callable, undo: ExitStack) -> None:
         setattr(function, name, value)
 
 
-def _replace(owner: Any, name: str, new: object, undo: ExitStack) -> None:
+def _replace(owner: object, name: str, new: object, undo: ExitStack) -> None:
+    """Set an attribute, and have ``undo`` restore it, or delete it if ``owner`` had none."""
     if name in vars(owner):
         undo.callback(setattr, owner, name, vars(owner)[name])
     else:
@@ -91,66 +101,92 @@ def _replace(owner: Any, name: str, new: object, undo: ExitStack) -> None:
     setattr(owner, name, new)
 
 
-def xclim_calendar() -> Any:
+def xclim_calendar() -> ModuleType:
+    """Return xclim's module of calendar functions, which the user's program has imported."""
     return sys.modules["xclim.core.calendar"]
 
 
-def operand_of(kind: str, receiver: Any) -> Any:
-    """The DataArray or Dataset that a method's ``self`` works on."""
-    if kind in ("groupby", "resample", "arithmetic"):
+def operand_of(receiver: object) -> object:
+    """Return the DataArray or Dataset behind a grouping object, and anything else as it is."""
+    if isinstance(receiver, GroupBy):
         return receiver._original_obj
-    return receiver.obj if kind in ("rolling", "coarsen", "weighted") else receiver
+    return receiver.obj if isinstance(receiver, Rolling | Coarsen | Weighted) else receiver
 
 
-def with_operand(kind: str, receiver: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of a method's ``self`` that works on ``change`` of its object."""
-    if kind == "whole":
-        return change(receiver)
-    receiver = copy.copy(receiver)
-    if kind in ("rolling", "coarsen", "weighted"):
-        receiver.obj = change(receiver.obj)
+def with_operand(receiver: Receiver, change: Callable) -> Receiver:
+    """Return a copy of a grouping object in which ``change`` is applied to the data.
+
+    A plain DataArray or Dataset is itself passed to ``change``.
+    """
+    twin = copy.copy(receiver)
+    if isinstance(twin, GroupBy):
+        twin._original_obj, twin._obj = map(change, (twin._original_obj, twin._obj))
+    elif isinstance(twin, Rolling | Coarsen | Weighted):
+        twin.obj = change(twin.obj)
     else:
-        receiver._original_obj, receiver._obj = map(change, (receiver._original_obj, receiver._obj))
-    if hasattr(receiver, "rollings"):
-        receiver.rollings = {
-            name: with_operand(kind, each, lambda array: receiver.obj[array.name])
-            for name, each in receiver.rollings.items()
+        return change(receiver)
+    if isinstance(twin, DatasetRolling):
+        dataset = twin.obj
+        twin.rollings = {
+            name: with_operand(each, lambda array: dataset[array.name])
+            for name, each in twin.rollings.items()
         }
-    return receiver
+    return twin
 
 
 class Groups(NamedTuple):
-    """Each cell's place among ``labels`` or -1, as a Variable, and the labels' dimension."""
+    """The groups of a ``groupby`` or ``resample``.
 
-    codes: Any
-    labels: Any
+    Attributes
+    ----------
+    codes
+        For each cell, the position of its group in ``labels``, or -1.
+    labels
+        The label of each group.
+    dim
+        The dimension of the groups in a reduction's result.
+    name
+        The dimension of the groups in the other operand of grouped arithmetic.
+    """
+
+    codes: xr.Variable
+    labels: pd.Index
     dim: Hashable
-    # What the dimension is called in an operand of arithmetic.
     name: Hashable
 
 
-def groups_of(receiver: Any) -> list[Groups]:
-    """Those of each grouper of a ``groupby`` or a ``resample``."""
-    resampled = hasattr(receiver, "asfreq")
+def groups_of(receiver: GroupBy) -> list[Groups]:
+    """Return the groups of each variable by which a ``groupby`` or ``resample`` groups."""
+    dim = receiver._dim if isinstance(receiver, Resample) else None
     return [
-        Groups(g.codes.variable, g.full_index, receiver._dim if resampled else g.name, g.name)
-        for g in receiver.groupers
+        Groups(each.codes.variable, each.full_index, each.name if dim is None else dim, each.name)
+        for each in receiver.groupers
     ]
 
 
-def windows_of(receiver: Any, name: Hashable) -> tuple[dict[Hashable, tuple[int, bool]], int]:
-    """For one variable of a ``rolling``: each window's size and centring, and ``min_periods``."""
-    own = receiver.rollings.get(name) if hasattr(receiver, "rollings") else receiver
+def windows_of(receiver: Rolling, name: Hashable) -> tuple[dict[Hashable, range], int]:
+    """Return the windows and the ``min_periods`` of one variable of a ``rolling``.
+
+    Each dimension's window is the range of its cells' offsets from the cell that it labels.
+    """
+    own = receiver.rollings.get(name) if isinstance(receiver, DatasetRolling) else receiver
     if own is None:
         return {}, 0
-    windows = zip(own.window, own.center, strict=True)
-    return dict(zip(own.dim, windows, strict=True)), own.min_periods
+    windows = {}
+    for dim, size, center in zip(own.dim, own.window, own.center, strict=True):
+        start = -(size // 2) if center else 1 - size
+        windows[dim] = range(start, start + size)
+    return windows, own.min_periods
 
 
-def tiles_of(receiver: Any) -> dict[Hashable, tuple[int, str, str]]:
-    """For each dimension of a ``coarsen``: the size, the boundary and the side."""
-    settings = receiver.boundary, receiver.side
+def tiles_of(receiver: Coarsen) -> dict[Hashable, tuple[int, str, str]]:
+    """Return the window's size, the ``boundary`` and the ``side`` of each coarsened dimension."""
     return {
-        dim: (size, *(each if isinstance(each, str) else each[dim] for each in settings))  # type: ignore[misc]
+        dim: (size, _setting_of(receiver.boundary, dim), _setting_of(receiver.side, dim))
         for dim, size in receiver.windows.items()
     }
+
+
+def _setting_of(setting: str | Mapping, dim: Hashable) -> str:
+    """Return a dimension's value of an option that is given for all dimensions or for each."""
+    return setting if isinstance(setting, str) else setting[dim]

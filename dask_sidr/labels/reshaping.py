@@ -1,4 +1,8 @@
-"""The engine gives one axis one rule, so several dimensions with one rule are laid end to end."""
+"""Flattens several dimensions into one, and back.
+
+The engine groups along single axes. A *map* of labels, such as countries on a grid, groups the
+cells of several dimensions at once, so those dimensions are flattened first.
+"""
 
 import math
 from collections.abc import Hashable, Mapping
@@ -11,7 +15,10 @@ Sizes = Mapping[Hashable, int]
 
 
 def together(variable: xr.Variable, groupings: Groupings, sizes: Sizes) -> xr.Variable:
-    """With each map's dimensions side by side. If it lacks some, it is repeated along them."""
+    """Transpose a variable so that the dimensions of each map of labels are adjacent.
+
+    A variable that has only some of a map's dimensions is broadcast along the others.
+    """
     for grouping in groupings.values():
         dims = (grouping.dim, *grouping.merged)
         if grouping.merged and not set(dims).isdisjoint(variable.dims):
@@ -21,13 +28,14 @@ def together(variable: xr.Variable, groupings: Groupings, sizes: Sizes) -> xr.Va
 
 
 def side_by_side(variable: xr.Variable, dims: tuple[Hashable, ...]) -> xr.Variable:
+    """Transpose a variable so that ``dims`` are adjacent and in order, where the earliest was."""
     place = min(variable.get_axis_num(dims))
     rest = [dim for dim in variable.dims if dim not in dims]
     return variable.transpose(*rest[:place], *dims, *rest[place:])
 
 
 def merged(variable: xr.Variable, groupings: Groupings, sizes: Sizes) -> xr.Variable:
-    """With the dimensions of each map as one."""
+    """Flatten the dimensions of each map of labels into one, named after the first."""
     variable = together(variable, groupings, sizes)
     for grouping in groupings.values():
         if grouping.merged and grouping.dim in variable.dims:
@@ -36,7 +44,7 @@ def merged(variable: xr.Variable, groupings: Groupings, sizes: Sizes) -> xr.Vari
 
 
 def joined(variable: xr.Variable, dims: tuple[Hashable, ...]) -> xr.Variable:
-    """With ``dims`` end to end, under the name of the first and in the place of the earliest."""
+    """Flatten ``dims`` into one dimension, with the first's name and the earliest's place."""
     variable = side_by_side(variable, dims)
     sizes = {dim: n for dim, n in variable.sizes.items() if dim not in dims[1:]}
     sizes[dims[0]] = math.prod(variable.sizes[dim] for dim in dims)
@@ -44,7 +52,7 @@ def joined(variable: xr.Variable, dims: tuple[Hashable, ...]) -> xr.Variable:
 
 
 def parted(variable: xr.Variable, sizes: Sizes) -> xr.Variable:
-    """The inverse of ``joined``, for dimensions of these sizes."""
+    """Unflatten the dimension named by the first key of ``sizes`` into all those dimensions."""
     place = variable.get_axis_num(next(iter(sizes)))
     items = list(variable.sizes.items())
     dims, shape = zip(*items[:place], *sizes.items(), *items[place + 1 :], strict=True)
@@ -52,7 +60,7 @@ def parted(variable: xr.Variable, sizes: Sizes) -> xr.Variable:
 
 
 def unmerged(variable: xr.Variable, groupings: Groupings, sizes: Sizes) -> xr.Variable:
-    """The inverse of ``merged``, but for the order of the dimensions."""
+    """Unflatten the dimensions that `merged` flattened. Their earlier order is not restored."""
     for grouping in groupings.values():
         if grouping.merged and grouping.dim in variable.dims:
             variable = parted(

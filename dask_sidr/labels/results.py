@@ -1,11 +1,13 @@
-"""Builds the lazy, labelled result of a query, variable by variable."""
+"""Builds the lazy, labelled result of a query, variable by variable.
+
+A `Frame` holds the result's coordinates and attributes, and says which variables are to be
+computed. An *operand* is a statistic's second array, such as its weights.
+"""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
-import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -13,7 +15,7 @@ import xarray as xr
 from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.expression.declared import widened
-from dask_sidr.graph import arrays
+from dask_sidr.graph.arrays import stretch_array
 from dask_sidr.graph.lookups import Lookup, anomaly_array
 from dask_sidr.inspection import Labelled, first_date
 from dask_sidr.labels.cell_methods import recorded
@@ -23,18 +25,30 @@ from dask_sidr.labels.frame import Frame, Variables
 from dask_sidr.labels.metadata import result_encoding
 from dask_sidr.labels.quantities import described, with_operand_units
 from dask_sidr.labels.reshaping import merged, parted, together, unmerged
-from dask_sidr.labels.variables import bare, is_text, to_dates, to_spans, transformed
+from dask_sidr.labels.variables import (
+    Along,
+    bare,
+    is_text,
+    reduce_variable,
+    to_dates,
+    to_spans,
+    transformed,
+)
 from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.operators.table import OPERATORS
+from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.budget import Budget
 from dask_sidr.rules.jumps import jumps_along, parted_at
-from dask_sidr.rules.rule import Groupings, touching
+from dask_sidr.rules.rule import Grouping, Groupings, touching
 
 
 @dataclass(frozen=True, eq=False)
 class NodeQuery:
-    """One DataArray or Dataset with its groups: all that a result needs beside its operator."""
+    """A DataArray or Dataset with the groups of its queried dimensions, ready for an operator.
+
+    A query of a DataTree has one of these for each node.
+    """
 
     obj: Labelled
     groupings: Groupings
@@ -45,17 +59,18 @@ class NodeQuery:
 
     @property
     def inputs(self) -> Variables:
+        """Return the variables that an operator would be applied to, by name."""
         return Frame.unchanged(self.obj, self.groupings).inputs
 
     def reduced(self, statistic: Statistic) -> Labelled:
-        """One statistic, as an object of the input's kind."""
+        """Return one statistic of each group, as a DataArray or Dataset like the input."""
         frame = Frame.grouped(self.obj, self.groupings).extended([statistic])
-        return self._each(
+        return self._map_variables(
             frame, statistic.name, lambda old: self._reduce(frame, old, [statistic])[0]
         )
 
     def anomalies(self, baseline: object, standardize: bool) -> Labelled:
-        """Each cell minus the mean of its group."""
+        """Return each cell minus the mean of its group over the region ``baseline``."""
         frame = Frame.unchanged(self.obj, self.groupings)
         cells = baseline_cells(self.obj, baseline)
         for each in self.groupings.values():
@@ -64,10 +79,12 @@ class NodeQuery:
                     f"baseline names a dimension that the labels of {each.out_dim!r} span; mask "
                     "the input with where, and expand its mean"
                 )
-        return self._each(frame, "anomaly", partial(self._anomaly, frame, cells, standardize))
+        return self._map_variables(
+            frame, "anomaly", partial(self._anomaly, frame, cells, standardize)
+        )
 
     def aggregated(self, statistics: Mapping[str, Statistic]) -> xr.Dataset:
-        """Several statistics of each variable, from one read of it."""
+        """Return a Dataset with several statistics of each variable, from one read of it."""
         # A single quantile belongs to its own variable, so it cannot label the whole Dataset.
         shared = [
             statistic
@@ -80,28 +97,32 @@ class NodeQuery:
         taken = {*frame.names, *frame.dims}
         for name, old in self._usable(frame.inputs, operators).items():
             prefix = f"{name}_" if isinstance(self.obj, xr.Dataset) else ""
-            labels = [_claimed(prefix + label, taken) for label in statistics]
-            # One with an operand has a stage of its own, which shares its reads with the others.
+            labels = [_claim_name(prefix + label, taken) for label in statistics]
+            # A statistic with an operand is planned alone, but still shares the others' reads.
             plain = [each for each in statistics.values() if each.operand is None]
-            together = iter(self._reduce(frame, old, plain) if plain else ())
+            of_plain = iter(self._reduce(frame, old, plain) if plain else ())
             new = [
-                next(together) if each.operand is None else self._reduce(frame, old, [each])[0]
+                next(of_plain) if each.operand is None else self._reduce(frame, old, [each])[0]
                 for each in statistics.values()
             ]
             results[name] = dict(zip(labels, new, strict=True))
         return frame.dataset(results)
 
-    def _each(
+    def _map_variables(
         self, frame: Frame, operator: str, compute: Callable[[xr.Variable], xr.Variable]
     ) -> Labelled:
+        """Apply ``compute`` to each variable that the operator takes, and label the results."""
         new = {name: compute(old) for name, old in self._usable(frame.inputs, [operator]).items()}
         if isinstance(self.obj, xr.DataArray):
             return frame.array(new[self.obj.name])
         return frame.dataset({name: {name: v} for name, v in new.items()})
 
     def _usable(self, inputs: Variables, operators: Sequence[str]) -> Variables:
-        """The variables that all these operators can take. A Dataset may lose the others."""
-        faults = {name: self._fault(variable, operators) for name, variable in inputs.items()}
+        """Return the variables that all these operators can take.
+
+        Warn about the others, or raise an error if no variable is left.
+        """
+        faults = {name: self._obstacle(variable, operators) for name, variable in inputs.items()}
         report = "; ".join(
             f"{'the array' if name is None else repr(name)} {fault}"
             for name, fault in faults.items()
@@ -113,7 +134,8 @@ class NodeQuery:
             checks.warn(f"dropped from the result: {report}")
         return {name: variable for name, variable in inputs.items() if not faults[name]}
 
-    def _fault(self, variable: xr.Variable, operators: Sequence[str]) -> str | None:
+    def _obstacle(self, variable: xr.Variable, operators: Sequence[str]) -> str | None:
+        """Return why one of the operators cannot take this variable, or None if all can."""
         if is_text(variable):
             return f"holds strings or other objects ({variable.dtype}), which have no statistics"
         dtype = np.dtype("M8[us]") if variable.dtype == object else variable.dtype
@@ -125,9 +147,6 @@ class NodeQuery:
                 return f"holds {held}, which {operator} does not take"
         return None
 
-    def _axes(self, dims: Sequence[Hashable]) -> tuple[Any, ...]:
-        return tuple(self.groupings[d].axis if d in self.groupings else None for d in dims)
-
     def _anomaly(
         self,
         frame: Frame,
@@ -135,15 +154,20 @@ class NodeQuery:
         standardize: bool,
         old: xr.Variable,
     ) -> xr.Variable:
+        """Return the anomalies of the variable ``old``, with their attributes.
+
+        ``cells`` has the positions of the baseline along each dimension that it restricts.
+        """
         flat = merged(xr.Variable(old.dims, bare(old, self.budget)), self.groupings, self.obj.sizes)
-        axes, lookups = list(self._axes(flat.dims)), []
+        axes: list[Axis | None] = [None] * flat.ndim
+        lookups = []
         for a, (dim, length) in enumerate(flat.sizes.items()):
-            grouping, chosen, positions = self.groupings.get(dim), cells.get(dim), None
-            if grouping:
+            chosen = cells.get(dim)
+            if grouping := self.groupings.get(dim):
                 axes[a] = grouping.axis if chosen is None else grouping.among(chosen)
                 positions = grouping.owners()
-            elif chosen is not None:
-                positions = pd.Index(chosen).get_indexer(range(length))
+            else:
+                positions = None if chosen is None else pd.Index(chosen).get_indexer(range(length))
             lookups.append(Lookup(length, a, positions))
         baseline = [cells.get(dim) for dim in flat.dims]
         data = anomaly_array(flat.data, axes, lookups, baseline, standardize, self.budget)
@@ -151,12 +175,15 @@ class NodeQuery:
         new = new.transpose(*old.dims, ...)
         spec = OPERATORS["anomaly"]
         spec = replace(spec, phrase="standardised anomaly", power=0) if standardize else spec
-        return self._described(frame, old, spec, new)
+        return self._with_metadata(frame, old, spec, new)
 
     def _reduce(
         self, frame: Frame, old: xr.Variable, statistics: Sequence[Statistic]
     ) -> list[xr.Variable]:
-        """One stage. Only a statistic that is alone may have an operand."""
+        """Return each statistic of the variable ``old``, with its attributes, from one read.
+
+        A statistic that has an operand must be the only one.
+        """
         values, origin = self._numbers(old)
         if all(OPERATORS[each.name].in_floats for each in statistics):
             values = xr.Variable(values.dims, widened(values.data))
@@ -167,56 +194,59 @@ class NodeQuery:
             # As in xarray's weighted, the values gain the dimensions that only the operand has.
             values = values.set_dims({**values.sizes, **operand.sizes})
         values = together(values, self.groupings, self.obj.sizes)
-        inner = {dim for grouping in self.groupings.values() for dim in grouping.merged}
-        flat = [dim for dim in values.dims if dim not in inner]
-        over = [self.groupings[dim] for dim in flat if dim in self.groupings]
-        dropped = [grouping.dim for grouping in over if grouping.dimension == "dropped"]
-        kept = [dim for dim in flat if dim not in dropped]
-        dims = [self.groupings[dim].out_dim if dim in self.groupings else dim for dim in kept]
-        axes = {grouping.dim: grouping.axis for grouping in over}
-        settled = [with_default_count(each, over, values.dtype) for each in statistics]
+        over = touching(values, self.groupings)
+        rules = list(map(_along, over))
+        settled = [
+            replace(with_default_count(each, over, values.dtype), operand=None)
+            for each in statistics
+        ]
         if any(OPERATORS[each.name].consecutive for each in statistics):
-            (dim,) = axes
-            jumps = jumps_along(self.obj, dim)
-            axes[dim] = parted_at(axes[dim], jumps)
+            jumps = jumps_along(self.obj, over[0].dim)
+            rules = [rule._replace(axis=parted_at(rule.axis, jumps)) for rule in rules]
             settled = [replace(each, jumps=tuple(jumps.tolist())) for each in settled]
-        results = arrays.reduce_array(
-            values.data,
-            [axes.get(dim) for dim in flat],
-            [replace(each, operand=None) for each in settled],
-            self.budget,
-            drop=tuple(map(flat.index, dropped)),
-            weights=None if operand is None else operand.set_dims(values.dims).data,
-            maps={flat.index(g.dim): 1 + len(g.merged) for g in over if g.merged},
-            labels={
-                str(g.dim): self.obj.get_index(g.dim)
-                for g in over
-                if g.dimension == "kept" and not g.merged and g.dim in self.obj.indexes
-            },
-        )
-        stretches = [(g, g.stretch_to) for g in over if g.stretch_to]
+        labels = {
+            str(g.dim): self.obj.get_index(g.dim)
+            for g in over
+            if g.dimension == "kept" and not g.merged and g.dim in self.obj.indexes
+        }
+        results = reduce_variable(values, rules, settled, self.budget, operand, labels)
         new = []
         for statistic, result in zip(statistics, results, strict=True):
-            result = _as_dates(result, origin)
-            for grouping, length in stretches:
-                number, has_holes = kept.index(grouping.dim), not grouping.axis.smallest
-                result = arrays.stretch_array(result, number, length, self.budget, has_holes)
-            variable = xr.Variable((*dims, *statistic.new_dims), result)
-            variable = without_cut_windows(variable, statistic, over)
-            for grouping in (each for each in over if each.inner_labels is not None):
-                variable = parted(variable, {d: v.size for d, v in grouping.all_labels.items()})
+            result = self._apply_rule_extras(_as_dates(result, origin), statistic, over)
             spec = OPERATORS[statistic.name].as_called(statistic)
-            new.append(self._described(frame, old, spec, variable, given))
+            new.append(self._with_metadata(frame, old, spec, result, given))
         return new
 
+    def _apply_rule_extras(
+        self, result: xr.Variable, statistic: Statistic, over: Sequence[Grouping]
+    ) -> xr.Variable:
+        """Apply the steps that some rules need after the reduction.
+
+        They interpolate a climatology over the leap day, mask incomplete rolling windows, and
+        unflatten a cycle of two parts, such as month and hour, into two dimensions.
+        """
+        for each in over:
+            if each.stretch_to:
+                a, has_holes = result.dims.index(each.out_dim), not each.axis.smallest
+                data = stretch_array(result.data, a, each.stretch_to, self.budget, has_holes)
+                result = xr.Variable(result.dims, data)
+        result = without_cut_windows(result, statistic, over)
+        for each in over:
+            if each.inner_labels is not None:
+                result = parted(result, {dim: v.size for dim, v in each.all_labels.items()})
+        return result
+
     def _numbers(self, variable: xr.Variable) -> tuple[xr.Variable, object]:
-        """Its bare values. cftime dates become durations, and come with their origin."""
+        """Return a variable's values without attributes, and the date that they count from.
+
+        cftime dates become durations since that date. For other values the date is None.
+        """
         data, origin = bare(variable, self.budget), first_date(variable)
         if origin is not None:
             data = transformed(variable, partial(to_spans, origin=origin), {}, np.dtype("m8[us]"))
         return xr.Variable(variable.dims, data), origin
 
-    def _described(
+    def _with_metadata(
         self,
         frame: Frame,
         old: xr.Variable,
@@ -224,6 +254,7 @@ class NodeQuery:
         new: xr.Variable,
         operand: xr.DataArray | None = None,
     ) -> xr.Variable:
+        """Return ``new`` with the attributes and encoding that the operator makes of ``old``'s."""
         dims = dict.fromkeys([*old.dims, *(() if operand is None else operand.dims)])
         over = [self.groupings[dim] for dim in dims if dim in self.groupings]
         attrs = described(old, spec, new.dtype)
@@ -233,14 +264,23 @@ class NodeQuery:
         return xr.Variable(new.dims, new.data, attrs, result_encoding(old, new.dtype))
 
 
-def _claimed(name: str, taken: set[Hashable]) -> str:
+def _claim_name(name: str, taken: set[Hashable]) -> str:
+    """Add a result's name to ``taken`` and return it, or raise an error if it is there already."""
     if name in taken:
         raise SidrValueError(f"agg would give the result two things named {name!r}; rename one")
     taken.add(name)
     return name
 
 
-def _as_dates(result: da.Array, origin: object) -> da.Array:
+def _along(grouping: Grouping) -> Along:
+    """Return a dimension's grouping in the form that `reduce_variable` takes."""
+    new_dim = None if grouping.dimension == "dropped" else grouping.out_dim
+    return Along((grouping.dim, *grouping.merged), grouping.axis, new_dim)
+
+
+def _as_dates(result: xr.Variable, origin: object) -> xr.Variable:
+    """Turn durations back into cftime dates, if they were counted from the date ``origin``."""
     if origin is None or result.dtype.kind != "m":
         return result
-    return result.map_blocks(to_dates, origin, meta=np.empty((0,) * result.ndim, object))
+    meta = np.empty((0,) * result.ndim, object)
+    return xr.Variable(result.dims, result.data.map_blocks(to_dates, origin, meta=meta))

@@ -1,8 +1,11 @@
-"""Between xarray variables, however they are stored, and the bare arrays of the engine."""
+"""Passes xarray variables to the engine, which knows only plain arrays and numbered axes.
+
+Both ``query`` and ``accelerate`` reduce through `reduce_variable`.
+"""
 
 import math
-from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import cftime
 import dask.array as da
@@ -12,10 +15,69 @@ import xarray as xr
 
 from dask_sidr.compat.xarray import in_memory, unread_data
 from dask_sidr.expression.snapshots import snapshot
+from dask_sidr.graph.arrays import reduce_array
 from dask_sidr.inspection import Labelled, first_date, wrapper_of
+from dask_sidr.labels.reshaping import side_by_side
+from dask_sidr.operators.statistic import Statistic
+from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.budget import Budget
 
 _CHUNK_BYTES = 32 * 2**20
+
+
+class Along(NamedTuple):
+    """How to group the cells along one dimension, or along several that are flattened into one.
+
+    Attributes
+    ----------
+    dims
+        The dimensions of the input. The last varies fastest.
+    axis
+        The positions along those that belong to each group.
+    new_dim
+        The result's dimension, or None if there is one group and the result has no such dimension.
+    """
+
+    dims: tuple[Hashable, ...]
+    axis: Axis
+    new_dim: Hashable | None
+
+
+def reduce_variable(
+    values: xr.Variable,
+    rules: Sequence[Along],
+    statistics: Sequence[Statistic],
+    budget: Budget,
+    operand: xr.Variable | None = None,
+    labels: Mapping[str, pd.Index] | None = None,
+) -> list[xr.Variable]:
+    """Return a lazy Variable for each statistic of the groups, from one read of ``values``.
+
+    ``operand`` is the statistic's second array, such as weights, and has no dimension that
+    ``values`` lacks. ``labels`` is passed on to `reduce_array`. The results have no attributes.
+    """
+    for rule in rules:
+        values = side_by_side(values, rule.dims)
+    by_dim = {rule.dims[0]: rule for rule in rules}
+    inner = {dim for rule in rules for dim in rule.dims[1:]}
+    flat = [dim for dim in values.dims if dim not in inner]
+    by_axis = {a: by_dim[dim] for a, dim in enumerate(flat) if dim in by_dim}
+    results = reduce_array(
+        values.data,
+        [by_dim[dim].axis if dim in by_dim else None for dim in flat],
+        statistics,
+        budget,
+        drop=tuple(a for a, rule in by_axis.items() if rule.new_dim is None),
+        weights=None if operand is None else operand.set_dims(values.dims).data,
+        maps={a: len(rule.dims) for a, rule in by_axis.items() if len(rule.dims) > 1},
+        labels=labels,
+    )
+    renamed = [by_dim[dim].new_dim if dim in by_dim else dim for dim in flat]
+    dims = [dim for dim in renamed if dim is not None]
+    return [
+        xr.Variable([*dims, *statistic.new_dims], result)
+        for statistic, result in zip(statistics, results, strict=True)
+    ]
 
 
 def as_it_is_now(obj: Labelled, dims: Collection[Hashable]) -> Labelled:
@@ -41,16 +103,22 @@ def as_it_is_now(obj: Labelled, dims: Collection[Hashable]) -> Labelled:
     return obj
 
 
-def bare(variable: xr.Variable, budget: Budget) -> Any:
-    """A variable's NumPy or Dask array. One that a backend has yet to read is chunked, unread."""
+def bare(variable: xr.Variable, budget: Budget) -> np.ndarray | da.Array:
+    """Return a variable's NumPy or Dask array, without reading any data.
+
+    A variable that xarray has opened lazily without Dask is chunked to fit the memory budget.
+    """
     if variable.chunks is not None or in_memory(variable) or not variable.size:
         return variable.data
     limit_cells = min(_CHUNK_BYTES, budget.memory_bytes // 8) // max(variable.dtype.itemsize, 1)
-    return xr.DataArray(variable).chunk(_slabs(variable, limit_cells)).data
+    return xr.DataArray(variable).chunk(_chunk_sizes(variable, limit_cells)).data
 
 
-def _slabs(variable: xr.Variable, limit_cells: int) -> dict[Any, int]:
-    """Whole stored chunks, joined from the last dimension to the first up to the limit."""
+def _chunk_sizes(variable: xr.Variable, limit_cells: int) -> dict[Hashable, int]:
+    """Return chunk sizes that are multiples of the file's own and have up to ``limit_cells``.
+
+    The last dimension is enlarged first. One stored chunk is kept whole even if it is larger.
+    """
     stored = variable.encoding.get("preferred_chunks", {})
     chunks = {dim: min(int(np.max(stored.get(dim, 1))), n) for dim, n in variable.sizes.items()}
     for dim in reversed(variable.dims):
@@ -62,12 +130,12 @@ def _slabs(variable: xr.Variable, limit_cells: int) -> dict[Any, int]:
 def transformed(
     variable: xr.Variable,
     func: Callable[[np.ndarray], np.ndarray],
-    lengths: Mapping[Any, int],
+    lengths: Mapping[Hashable, int],
     dtype: np.dtype,
-) -> Any:
-    """``func`` of a variable's values, lazily if they are lazy.
+) -> np.ndarray | da.Array:
+    """Apply ``func`` to a variable's values, lazily if they are a Dask array.
 
-    ``func`` sees the whole of each dimension in ``lengths``, and gives it that new length.
+    ``func`` gets the whole of each dimension in ``lengths``, and must give it that new length.
     """
     if variable.chunks is None:
         return func(variable.to_numpy())
@@ -80,13 +148,13 @@ def transformed(
 
 
 def is_text(variable: xr.Variable) -> bool:
-    """Whether a variable holds strings, or other objects that have no arithmetic."""
+    """Return whether a variable holds strings, or other objects that have no arithmetic."""
     plain = isinstance(variable.dtype, np.dtype) and variable.dtype.kind in "biufcmM"
     return not plain and first_date(variable) is None
 
 
 def to_spans(dates: np.ndarray, origin: cftime.datetime) -> np.ndarray:
-    """cftime dates as timedelta64 from ``origin``."""
+    """Convert cftime dates to timedelta64 since ``origin``. A missing date becomes NaT."""
     dates = np.asarray(dates)
     valid = ~np.asarray(pd.isna(dates))
     spans = np.full(dates.shape, "NaT", "m8[us]")
@@ -95,7 +163,7 @@ def to_spans(dates: np.ndarray, origin: cftime.datetime) -> np.ndarray:
 
 
 def to_dates(spans: np.ndarray, origin: cftime.datetime) -> np.ndarray:
-    """The inverse of ``to_spans``. A missing date is NaN, as in xarray."""
+    """Convert timedelta64 since ``origin`` to cftime dates. NaT becomes NaN, as in xarray."""
     spans = np.asarray(spans)
     valid = ~np.isnat(spans)
     dates = np.full(spans.shape, np.nan, object)

@@ -154,7 +154,7 @@ def test_nesting_and_threads_leave_nothing(ds):
 
 
 def test_other_internals_are_declined_with_one_warning(ds, monkeypatch):
-    monkeypatch.setattr(session, "_warned", set())
+    session._warn_of_change.cache_clear()
     monkeypatch.setattr("dask_sidr.compat.hooks.tiles_of", lambda receiver: receiver.renamed)
     with sidr.accelerate(force=True) as report, pytest.warns(UserWarning) as caught:
         found = [ds.a.coarsen(x=2).mean() for _ in range(2)]

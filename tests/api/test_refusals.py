@@ -84,9 +84,6 @@ BAD_TYPES = {
     "needs dates, but 'x' has no coordinate": lambda: query(line([1]), x=Cycle("hour")),
     "center must be True or False": lambda: Rolling(3, "yes"),
     "skipna must be True or False": lambda: monthly().mean(skipna="no"),
-    "count: .*'skipna'.*no arguments": lambda: monthly().count(skipna=False),
-    "median: .*'weights'.*min_count=": lambda: monthly().median(weights=TAS.lat),
-    "mean: .*dimensions and their rules go to query": lambda: monthly().mean("time"),
     "bins must list the edges": lambda: monthly().histogram(10),
     "missing a required argument: 'q'": lambda: monthly().agg(p="quantile"),
     "agg cannot use p=0.5": lambda: monthly().agg(p=0.5),
@@ -124,3 +121,8 @@ def test_lazy_weights_with_nan_fail_when_read():
     result = monthly().mean(weights=TAS.lat.where(TAS.lat > 0).chunk())
     with pytest.raises(sidr.SidrError, match="fillna"):
         result.compute()
+
+
+def test_an_argument_that_an_operator_lacks_is_pythons_own_error():
+    with pytest.raises(TypeError, match=r"count\(\) got an unexpected keyword argument 'skipna'"):
+        monthly().count(skipna=False)

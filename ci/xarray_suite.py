@@ -66,7 +66,7 @@ class Watch:
         if self.copies[form] > COPIES_OF_EACH_TEST:
             return
         try:
-            receiver = hooks.with_operand(call.kind, call.args[0], lambda obj: obj.chunk())
+            receiver = hooks.with_operand(call.args[0], lambda obj: obj.chunk())
             call = replace(call, args=(receiver, *call.args[1:]))
             result, reason = self._attempt(call)
             expected = call.original(*call.args, **call.kwargs).compute()

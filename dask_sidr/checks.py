@@ -6,7 +6,6 @@ the package uses.
 
 import datetime
 import difflib
-import functools
 import inspect
 import math
 import numbers
@@ -31,7 +30,6 @@ from dask_sidr.inspection import wrapper_of
 _LARGEST_WHOLE = 2**60
 
 Result = TypeVar("Result")
-Class = TypeVar("Class", bound=type)
 
 
 def warn(message: str) -> None:
@@ -57,7 +55,7 @@ def listed(names: Collection[Hashable]) -> str:
 
 
 def suggestion(word: object, known: Collection[Hashable]) -> str:
-    """Return " (did you mean ...?)" with the known name nearest to ``word``, or "" if none is near."""
+    """Return " (did you mean ...?)" with the known name closest to ``word``, or "" for none."""
     by_text = {str(name).lower(): name for name in known}
     close = difflib.get_close_matches(str(word).lower(), by_text, n=1, cutoff=0.5)
     return f" (did you mean {by_text[close[0]]!r}?)" if close else ""
@@ -152,7 +150,7 @@ def unwrapped(name: str, variable: xr.Variable) -> None:
 
 
 def whole(name: str, value: object, least: int | None = None) -> int:
-    """Return the argument ``name`` as an int. Raise if it is fractional, huge or below ``least``."""
+    """Return the argument as an int. Raise if it is fractional, huge or below ``least``."""
     real = number(name, value)
     if abs(real) > _LARGEST_WHOLE:
         raise SidrValueError(f"{name} is {shown(real)}, past the limit of 2**60; pass less")
@@ -195,7 +193,7 @@ def numeric_dtype(name: str, value: Any) -> np.dtype:
 
 
 def size_bytes(name: str, value: object) -> int:
-    """Return the argument ``name``, a number or text like "256MiB", as a positive count of bytes."""
+    """Return the argument, a number or text like "256MiB", as a positive count of bytes."""
     with suppress(ValueError, OverflowError):
         size = parse_bytes(value if isinstance(value, str) else number(name, value))
         # Dask reads a bare unit, and the empty string, as one of that unit.
@@ -207,7 +205,7 @@ def size_bytes(name: str, value: object) -> int:
 
 
 def call(name: str, func: Callable[..., Result], /, *args: object, **options: object) -> Result:
-    """Call ``func``, but raise a SidrTypeError that lists its parameters if the arguments misfit."""
+    """Call ``func``. If it does not take these arguments, raise an error that lists its own."""
     signature = inspect.signature(func)
     try:
         signature.bind(*args, **options)
@@ -218,19 +216,3 @@ def call(name: str, func: Callable[..., Result], /, *args: object, **options: ob
             "(dimensions and their rules go to query)"
         ) from None
     return func(*args, **options)
-
-
-def checked_calls(cls: Class) -> Class:
-    """Make a class's public methods refuse wrong arguments with a SidrError."""
-
-    def guarded(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def wrapper(*args: Any, **options: Any) -> Any:
-            return call(method.__name__, method, *args, **options)
-
-        return wrapper
-
-    for name, method in list(vars(cls).items()):
-        if not name.startswith("_"):
-            setattr(cls, name, guarded(method))
-    return cls

@@ -49,13 +49,6 @@ def _applies(layer: Layer, function: Callable) -> TypeGuard[Blockwise]:
     return isinstance(layer, Blockwise) and getattr(layer.task, "func", None) is function
 
 
-def transposed_axes(layer: Layer) -> list[int] | None:
-    """Return the new order of the axes if ``transpose`` made the layer, and otherwise None."""
-    if not _applies(layer, np.transpose):
-        return None
-    return [list(layer.indices[0][1] or ()).index(label) for label in layer.output_indices]
-
-
 def from_array_chunks(layer: Layer) -> Chunks | None:
     """Return the chunk lengths if ``dask.array.from_array`` made the layer, and otherwise None."""
     inputs = layer.io_deps.values() if _applies(layer, getter) else ()

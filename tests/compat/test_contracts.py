@@ -26,7 +26,6 @@ def test_the_names_exist(module):
 
 def test_layers_are_recognised():
     array = da.ones((2, 3, 4)).transpose(2, 0, 1)
-    assert dask_names.transposed_axes(array.dask.layers[array.name]) == [2, 0, 1]
     assert dask_names.from_array_chunks(array.dask.layers[array.name]) is None
     assert type(dask_names.empty_chunk(array)) is np.ndarray
     array = da.from_array(zarr.zeros((5,)), chunks=2, asarray=True)

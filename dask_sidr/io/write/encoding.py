@@ -89,7 +89,7 @@ class WriteOptions:
         return fingerprint(digest, plain) if self.encoding else digest
 
     def applied(self, header: Tree, location: OutputPath) -> Tree:
-        """Return a copy of ``header`` with the user's encoding set and the command in ``history``."""
+        """Return a copy of ``header`` with the user's encoding, and the command in its history."""
         header = map_nodes(xr.Dataset.copy, header)
         variables = variables_of(header)
         for name, settings in self.encoding.items():
@@ -173,7 +173,7 @@ class Packing:
 
     @classmethod
     def of(cls, name: Hashable, variable: xr.Variable) -> Self | None:
-        """Return the packing that a numeric variable's encoding asks for, or None if it has none."""
+        """Return the packing that a numeric variable's encoding asks for, or else None."""
         encoding = {k: v for k in _PACKING if (v := variable.encoding.get(k)) is not None}
         return cls(name, encoding) if encoding and variable.dtype.kind in "biuf" else None
 

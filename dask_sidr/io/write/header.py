@@ -44,10 +44,9 @@ def header_of(template: xr.Dataset) -> xr.Dataset:
     _mend_links(variables)
     for name in variables.keys() - streamed - set(bounds.values()):
         family = [variables[n] for n in (name, bounds.get(name)) if n in variables]
-        if _holds_dates(variables[name]):
-            _encode_dates(family, template.variables[name].encoding)
-        elif len(family) > 1 and all(variable.dtype.kind == "m" for variable in family):
-            _encode_durations(family)
+        shared = _shared_time_encoding(family, template.variables[name].encoding)
+        for variable in family:
+            variable.encoding.update(shared)
     attrs = _with_external_variables(dict(template.attrs), variables)
     coords = {name: variables.pop(name) for name in template.coords}
     return xr.Dataset(variables, coords, attrs)
@@ -162,37 +161,37 @@ def _mend_links(variables: dict[Hashable, xr.Variable]) -> None:
             variables[name].encoding["coordinates"] = None
 
 
-def _holds_dates(variable: xr.Variable) -> bool:
-    """Return whether a variable holds NumPy or cftime dates. An empty one does not."""
-    if variable.size == 0:
-        return False
-    return variable.dtype.kind == "M" or hasattr(variable.values.flat[0], "calendar")
+def _shared_time_encoding(family: list[xr.Variable], encoding: dict) -> dict[str, object]:
+    """Return the one encoding that CF requires for dates or durations and their bounds.
+
+    ``family`` is a variable followed by its bounds, if it has any, and ``encoding`` is that of
+    the input. For a variable of any other kind the result is empty.
+    """
+    first = family[0]
+    has_dates = first.size and (
+        first.dtype.kind == "M" or hasattr(first.values.flat[0], "calendar")
+    )
+    has_durations = len(family) > 1 and all(variable.dtype.kind == "m" for variable in family)
+    if not (has_dates or has_durations):
+        return {}
+    times = np.concatenate([variable.values.ravel() for variable in family])
+    if has_dates:
+        return _date_encoding(times, encoding)
+    return {"units": xr.coders.CFTimedeltaCoder().encode(xr.Variable("span", times)).attrs["units"]}
 
 
-def _encode_durations(family: list[xr.Variable]) -> None:
-    """Set the same units in the encodings of a duration variable and its bounds, as CF requires."""
-    spans = np.concatenate([variable.values.ravel() for variable in family])
-    units = xr.coders.CFTimedeltaCoder().encode(xr.Variable("span", spans)).attrs["units"]
-    for variable in family:
-        variable.encoding["units"] = units
-
-
-def _encode_dates(family: list[xr.Variable], encoding: dict) -> None:
-    """Set the same units, calendar and dtype in the encodings of a date variable and its bounds.
+def _date_encoding(dates: np.ndarray, encoding: dict) -> dict[str, object]:
+    """Return the units, calendar and dtype that store ``dates`` exactly.
 
     The units are those in the input's ``encoding``, unless they would round a date.
     """
-    dates = np.concatenate([variable.values.ravel() for variable in family])
     coder = xr.coders.CFDatetimeCoder(use_cftime=dates.dtype.kind == "O")
     calendar = {"calendar": encoding["calendar"]} if "calendar" in encoding else {}
     exact = coder.encode(xr.Variable("date", dates, encoding=calendar))
-    chosen = {**exact.attrs, "dtype": exact.dtype}
     for units in (encoding.get("units"), exact.attrs["units"]):
         # Doubles are what every CF tool reads.
         trial = {**exact.attrs, "units": units, "dtype": np.dtype("f8")}
         original = xr.Variable("date", dates, encoding=trial)
         if units and coder.decode(coder.encode(original)).equals(original):
-            chosen = trial
-            break
-    for variable in family:
-        variable.encoding.update(chosen)
+            return trial
+    return {**exact.attrs, "dtype": exact.dtype}

@@ -47,7 +47,7 @@ class NetCDFSink(Sink):
         super().__init__(output, header, grids, options, sparse)
         self._overwrite = overwrite
         self._path = Path(output.url)
-        # The blocks that are written. A filter's are kept here until its hits are all known.
+        # The blocks that are written. Only a filter's values are kept, until all are known.
         self._done: dict[Block, np.ndarray] = {}
         self._file: netCDF4.Dataset | None = None
         self._committed = False

@@ -90,7 +90,7 @@ class StoredHeader:
         return False
 
     def differing(self, header: Tree) -> list[xr.Variable]:
-        """Return the store's coordinates and other small variables that differ from ``header``'s."""
+        """Return the store's coordinates and small variables that differ from ``header``'s."""
         ours, loaded = variables_of(header), {} if self._record.sparse else self.loaded
         return [stored for key, stored in loaded.items() if not stored.equals(ours[key])]
 
@@ -109,7 +109,7 @@ class StoredHeader:
         return not is_format1 and any(self._contradicts(*holder) for holder in holders)
 
     def _contradicts(self, key: Hashable, attrs: Mapping) -> bool:
-        """Return whether one of ``attrs`` has another value in the store's group or variable ``key``.
+        """Return whether the store's group or variable ``key`` disagrees with ``attrs``.
 
         Only attributes that both have are compared, and ``history`` is left out.
         """

@@ -62,7 +62,7 @@ class OutputPath:
         return PurePosixPath(self.name).suffix.lower()
 
     def spellings(self) -> set[PurePosixPath]:
-        """Return normalised paths for this location, so that two URLs of one place compare equal."""
+        """Return normalised paths for this location, in which two URLs of one place agree."""
         protocol, _, path = self.name.rpartition("::")[2].rpartition("://")
         if protocol in ("", "file", "local"):
             return locate(path).spellings()
@@ -99,10 +99,12 @@ class OutputPath:
         # taken for a whole output, and once the checkpoint is here it can be resumed.
         self.remove(".sidr")
         self.remove("")
-        keys = sorted(other.sizes(), key=lambda key: not key.startswith(".sidr/"))
-        split = sum(key.startswith(".sidr/") for key in keys)
-        for batch in filter(None, (keys[:split], keys[split:])):
-            concurrently(lambda k: retried(fs.cp_file, f"{source}/{k}", f"{root}/{k}"), batch)
+        keys = set(other.sizes())
+        checkpoint = {key for key in keys if key.startswith(".sidr/")}
+        for batch in filter(None, (checkpoint, keys - checkpoint)):
+            concurrently(
+                lambda key: retried(fs.cp_file, f"{source}/{key}", f"{root}/{key}"), sorted(batch)
+            )
         other.remove("")
 
     def is_file(self) -> bool:
@@ -196,7 +198,7 @@ class OutputPath:
 
 
 class LocalOutputPath(OutputPath):
-    """An output on a local file system, where an atomic, durable write needs a sync and a rename."""
+    """An output on a local file system, where a safe write needs a sync and a rename."""
 
     @property
     def name(self) -> str:
@@ -243,7 +245,7 @@ class LocalOutputPath(OutputPath):
         return Path(self.url, key).read_bytes()
 
     def put(self, key: str, data: bytes, wanted: Callable[[], bool] = lambda: True) -> None:
-        """Write ``data`` to a scratch file, and rename that to ``key`` unless ``wanted()`` is false."""
+        """Write ``data`` to a scratch file, and rename that to ``key`` if ``wanted()``."""
         draft, target = Path(self.url, SCRATCH, uuid.uuid4().hex), Path(self.url, key)
         target.parent.mkdir(parents=True, exist_ok=True)
         for last_try in (False, True):
@@ -303,7 +305,7 @@ def _raise_unless_absent(error: OSError) -> None:
 
 
 def publish(draft: Path, target: Path) -> None:
-    """Rename ``draft`` to ``target``, such that a power cut leaves the old file or all of the new."""
+    """Rename ``draft`` to ``target``, so that a power cut leaves the old file or all the new."""
     _sync(draft, os.O_RDWR)
     draft.replace(target)
     with suppress(OSError):  # Windows and some network file systems cannot sync a folder.

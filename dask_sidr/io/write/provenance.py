@@ -96,7 +96,7 @@ class Lineage(Protocol):
 
 @dataclass(frozen=True)
 class Provenance:
-    """All that identifies a job's result: what its values depend on, its header and its encoding."""
+    """What identifies a job's result: what its values depend on, its header and its encoding."""
 
     lineage: Lineage
     header: Tree

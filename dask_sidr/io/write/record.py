@@ -101,7 +101,7 @@ class Record:
         }
 
     def finished(self, location: OutputPath) -> set[Block]:
-        """Return the blocks that were recorded as fully written, and still have the recorded size."""
+        """Return the blocks that were recorded as fully written, and still have their size."""
         sizes = location.sizes()
         # Asked for second, since a job that finishes meanwhile seals the store and removes marks.
         sealed = sealed_sizes(location)
@@ -122,7 +122,7 @@ class Record:
         return {b for b, key in keys if key in sizes and (every or f"{FINAL}/{key}" in sizes)}
 
     def is_whole(self, location: OutputPath) -> bool:
-        """Return whether the store's job finished, and every file it wrote is still there in full."""
+        """Return whether the store's job finished, and all its files are still there in full."""
         if (sealed := sealed_sizes(location)) is None:
             return False
         sizes = location.sizes()
@@ -136,7 +136,7 @@ class Record:
         return all(map(sizes.get, needed)) and all(sizes[key] == sealed[key] for key in chunks)
 
     def seal(self, location: OutputPath, header_keys: list[str]) -> None:
-        """Mark the store as complete, and list its files' sizes so that later losses are noticed."""
+        """Mark the store as complete, and list its files' sizes so that a loss is noticed."""
         sizes, keys = location.sizes(), (*header_keys, *self.block_keys().values())
         seal = {"id": uuid.uuid4().hex, "sizes": {key: sizes[key] for key in keys}}
         location.put(COMPLETE, json.dumps(seal).encode())

@@ -35,7 +35,7 @@ class Reuse:
 
 
 def occupied(output: str, held: str) -> SidrFileExistsError:
-    """Return the error for an output that already holds something else, which ``held`` describes."""
+    """Return the error for an output that already holds what ``held`` describes."""
     return SidrFileExistsError(
         f"output {output!r} already holds {held}; choose another path, or pass overwrite=True to "
         "replace it."
@@ -107,7 +107,7 @@ class Comparison:
 
     @cached_property
     def difference(self) -> str | None:
-        """Describe what the store holds if it is known not to be this query's result, or give None."""
+        """Describe the store's contents if they are known not to be this result, or give None."""
         if self.record.format == FORMAT:
             return None if self._is_proven else _CHANGED
         if self._is_unverifiable and (other := self._other_query()):
@@ -118,7 +118,7 @@ class Comparison:
 
     @property
     def has_outdated_labels(self) -> bool:
-        """Return whether the store is of format 1, and has a coordinate that is now computed anew.
+        """Return whether the store is of format 1, and has a label that needs correcting.
 
         The release that wrote that format mislabelled some tiles.
         """
@@ -129,7 +129,7 @@ class Comparison:
 
         Raise if the user's flags in ``reuse`` do not allow what is needed.
         """
-        # An update cannot tell which blocks of an unverifiable store are current, so it computes all.
+        # An update cannot tell which blocks of an unverifiable store are valid, and redoes all.
         is_update = reuse.update and (bool(self.difference) or self._is_unverifiable)
         held = self._other_query() or self._lost_labels() if is_update else self.difference
         if held:
@@ -138,7 +138,7 @@ class Comparison:
         return is_update
 
     def require_known(self, reuse: Reuse, further: str = "") -> None:
-        """Raise if part of the query cannot be checked against the store, unless ``resume`` is set.
+        """Raise if part of the query cannot be checked, unless the user passed ``resume``.
 
         ``further`` describes one more thing that cannot be checked, if there is one.
         """
@@ -156,7 +156,7 @@ class Comparison:
             )
 
     def _other_query(self) -> str | None:
-        """Describe what the store holds if it is a different query, whatever the input, or give None."""
+        """Describe the store's contents if another query made them, or give None."""
         if self.record.blocks.keys() != set(map(str, self.grids)):
             return _ANOTHER_QUERY
         if self.record.sparse != any(grid.dtype.names for grid in self.grids.values()):

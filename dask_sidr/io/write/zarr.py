@@ -191,7 +191,7 @@ class ZarrSink(Sink):
         self._files = encode_header(self._header, dense, self.name, self._record.checksums)
 
     def _sort_out_damage(self, old: Record, current: set[Block]) -> tuple[set[Block], set[Block]]:
-        """Return two sets of the ``current`` blocks that the store has: the intact and the damaged.
+        """Return two sets of the ``current`` blocks in the store: the intact and the damaged.
 
         Blocks are read to check them if the store is small, or if their sizes were not recorded.
         """
@@ -211,7 +211,7 @@ class ZarrSink(Sink):
         return self._writer(variable).is_intact(position)
 
     def _check_still_ours(self) -> None:
-        """Raise if the store was removed, or overwritten by another job, since the sink opened it."""
+        """Raise if another job has removed or overwritten the store since this one opened it."""
         if not (self._is_ours(Record.load(self._location)) or self._follow_draft()):
             raise SidrFileExistsError(
                 f"output {self.name!r} was removed, or overwritten by another query or by this "
@@ -245,7 +245,7 @@ class ZarrSink(Sink):
         )
 
     def _put_header(self, header: Mapping[str, bytes]) -> None:
-        """Write those files of ``header`` that differ from the store's, with ``.zmetadata`` last."""
+        """Write the files of ``header`` that differ from the store's, ``.zmetadata`` last."""
         # As a group, the folder draws no warning from readers that list the store.
         files = {f"{FOLDER}/.zgroup": GROUP, **header}
         for key in sorted(files, key=lambda key: key == ".zmetadata"):

@@ -46,6 +46,7 @@ _REMOTE_BLOCK_BYTES = 1 << 20
 
 
 def is_url(path: str) -> bool:
+    """Return whether a path is a URL, and not a plain local path."""
     return "://" in path
 
 
@@ -83,6 +84,7 @@ class File:
     selectors: Any = None
 
     def __post_init__(self) -> None:
+        """Find the selectors, unless they were given."""
         if self.selectors is None:
             if isinstance(archive := self.options.get("fo"), str | os.PathLike):
                 # Workers may have another working directory.
@@ -91,26 +93,31 @@ class File:
             object.__setattr__(self, "selectors", self._current_selectors())
 
     def __repr__(self) -> str:
+        """Return the quoted name, without credentials."""
         return repr(self.name)
 
     @property
     def remote(self) -> bool:
+        """Return whether the file is named by a URL, and so is read through fsspec."""
         return is_url(self.path)
 
     @property
     def name(self) -> str:
+        """Return the path without any login or query string, which is safe to show."""
         return without_credentials(self.path)
 
     @property
     def has_version(self) -> bool:
-        """Whether the stamp holds an ETag, checksum, generation or snapshot, or a size and time.
+        """Return whether the stamp is sure to change when the file is rewritten.
 
-        A member of a local zip archive has the archive's size and time.
+        It is if it holds an ETag, checksum, generation or snapshot, or a size and time. A member of
+        a local zip archive has the archive's size and time.
         """
         return is_version(self.stamp) or self._in_local_zip
 
     @property
     def _in_local_zip(self) -> bool:
+        """Return whether the file is a member of a zip archive on the local disk."""
         return "zip://" in self.path and "archives" in self.selectors
 
     def recorded_version(self, info: Info) -> tuple[str, ...]:
@@ -122,7 +129,7 @@ class File:
 
     @property
     def archives(self) -> list[str]:
-        """The local files within which a URL points, as ``zip://`` does."""
+        """Return the paths of the local files that a URL points into, as ``zip://`` does."""
         inner = [self.path.rpartition("::")[2], *_values_named("fo", self.options)]
         paths = (getattr(each, "name", None) if hasattr(each, "read") else each for each in inner)
         local = (os.fspath(p).removeprefix("file://") for p in paths if isinstance(p, _PATH))
@@ -137,6 +144,7 @@ class File:
         return [_LOGIN_AND_FIELDS.sub("", self.path) if self.remote else self.path, self.selectors]
 
     def _current_selectors(self) -> dict[str, Any]:
+        """Return what decides which data the URL gives, apart from its path and its credentials."""
         if not self.remote:
             return {}
         user = _URL_USER.search(self.path)
@@ -154,7 +162,7 @@ class File:
         return {name: value for name, value in found.items() if value}
 
     def listing(self) -> list:
-        """The size and version of the file as it is now, or of each file in the folder."""
+        """Return the relative path, size and present version of the file, or of each file in it."""
         with self.blamed("the listing"):
             system, root = self.locate()
             # A web server has no listings.
@@ -162,7 +170,7 @@ class File:
             return sorted([p[len(root) :], *self.recorded_version(i)] for p, i in found.items())
 
     def locate(self) -> tuple[fsspec.AbstractFileSystem, str]:
-        """The file system, and the path within it."""
+        """Return the file's fsspec file system, and its path there."""
         if not self.remote:
             return fsspec.filesystem("file"), self.path
         # That option is for the files that references point to.
@@ -170,11 +178,15 @@ class File:
 
     @property
     def url(self) -> Url | None:
-        """The file as the target of requests, if many can be made of it at once."""
+        """Return the file as a target of concurrent range requests, or None if it cannot be one."""
         url = Url(*self.locate()) if self.remote else None
         return url if url and is_concurrent(url.system) else None
 
     def stamped(self) -> Self:
+        """Return a copy whose ``stamp`` is the file's present version.
+
+        For a remote file, the same request puts the first block in the cache.
+        """
         if not (url := self.url):
             return replace(self, stamp=self._current_stamp())
         # Every format starts with its header, so one request gets both.
@@ -190,22 +202,28 @@ class File:
 
     @property
     def _cached_as(self) -> tuple:
+        """Return the key under which blocks of this version of the file are cached."""
         # Without a date or a tag, a new version could pass for the old one.
         return self.path, repr(self.selectors), self.stamp, self.has_version or id(self.stamp)
 
     def _check_reply(self, info: Info) -> None:
-        """Mirrors may differ in an object's date, so an ETag alone decides."""
+        """Raise if a server's reply is of another version than the stamped one.
+
+        Mirrors may differ in an object's date, so the date is ignored where there is an ETag.
+        """
         known = 2 if "ETag" in info else None
         if version_of(info)[:known] != self.stamp[:known]:
             raise self.changed()
 
     def check_unchanged(self) -> None:
+        """Raise if the file, or an archive around it, has changed since it was stamped."""
         archives = self.selectors.get("archives", ())
         replaced = any([path, *_stamp_of(os.stat(path))] != [path, *was] for path, *was in archives)
         if replaced or self._current_stamp() != self.stamp:
             raise self.changed()
 
     def _current_stamp(self) -> tuple:
+        """Ask the file system for the file's present size and version."""
         if not self.remote:
             return _stamp_of(os.stat(self.path))
         system, path = self.locate()
@@ -214,8 +232,8 @@ class File:
 
     @contextmanager
     def open(self) -> Iterator["Handle"]:
-        """The file's bytes, provided that it is still the stamped version."""
-        stream: Any
+        """Open the file for reading bytes. Raise if it is no longer the stamped version."""
+        stream: IO[bytes] | io.RawIOBase
         if url := self.url:
             size = int(self.stamp[0])
             stream = blocks.RemoteStream(url, self._cached_as, size, self._check_reply)
@@ -235,12 +253,14 @@ class File:
                     handle.check_requests()
 
     def changed(self) -> SidrOSError:
+        """Return the error that the file has changed since it was opened."""
         return SidrOSError(
             f"{self!r} has changed since it was opened; open it again with sidr.open, "
             "and leave it alone while queries run"
         )
 
     def damaged(self, cause: str) -> SidrOSError:
+        """Return the error that the file is damaged, for the reason ``cause``."""
         return SidrOSError(f"cannot read {self!r}: {cause}; fetch or write the file again")
 
     @contextmanager
@@ -255,6 +275,7 @@ class File:
             raise self._refusal(what, error) from (None if self.remote else error)
 
     def _refusal(self, what: str, error: Exception) -> SidrError:
+        """Turn a library's error from reading ``what`` into ours, with advice and no secrets."""
         text = cause_of(error) if self.remote else str(error)
         cause = ("" if status_of(error) else f"{type(error).__name__}: ") + self.redact(text)
         if isinstance(error, FileNotFoundError):
@@ -271,13 +292,15 @@ class File:
         return self.damaged(f"{what} is damaged or truncated ({cause})")
 
     def redact(self, text: str) -> str:
+        """Return the text with this file's credentials removed."""
         return redacted(text, self.path, self.options)
 
 
 class Handle:
     """An open file. It is read and never mapped, so truncation is an error and not a SIGBUS."""
 
-    def __init__(self, file: File, stream: IO[bytes] | Any) -> None:
+    def __init__(self, file: File, stream: IO[bytes] | io.RawIOBase) -> None:
+        """Wrap an open stream of ``file``, and measure its size."""
         self.file = file
         self.stream: Any = stream
         self.size: int = stream.seek(0, os.SEEK_END)
@@ -295,10 +318,12 @@ class Handle:
             raise self.file.damaged(f"it is truncated, and ends before byte {end:,}")
 
     def check_requests(self) -> None:
+        """Raise the first error of a remote stream, which a library may have swallowed."""
         if failure := getattr(self.stream, "failure", None):
             raise failure
 
     def check_unchanged(self) -> None:
+        """Raise if a request has failed, or if a local file has changed since it was stamped."""
         self.check_requests()
         if self.file.remote or not self.file.stamp:
             return
@@ -307,10 +332,12 @@ class Handle:
 
 
 def _stamp_of(status: os.stat_result) -> tuple[int, int]:
+    """Return the version of a local file: its size, and its time of change in nanoseconds."""
     return status.st_size, status.st_mtime_ns
 
 
-def _values_named(name: str, options: Mapping[str, Any]) -> Iterator[Any]:
+def _values_named(name: str, options: Mapping[str, object]) -> Iterator[object]:
+    """Yield the value of each option called ``name``, at any depth of nested options."""
     for key, value in options.items():
         if key == name:
             yield value
@@ -318,8 +345,8 @@ def _values_named(name: str, options: Mapping[str, Any]) -> Iterator[Any]:
             yield from _values_named(name, value)
 
 
-def _selecting(value: Any) -> Any:
-    """An option as plain data, without what only grants access."""
+def _selecting(value: object) -> object:
+    """Return a storage option as plain data, without the parts that only grant access."""
     if isinstance(value, Mapping):
         kept = {str(k): _selecting(v) for k, v in value.items() if not _ACCESS.fullmatch(str(k))}
         return {name: kept[name] for name in sorted(kept) if kept[name] not in (None, {})}

@@ -8,9 +8,9 @@ import xarray as xr
 from zarr.codecs import BloscCodec, BytesCodec, GzipCodec, TransposeCodec
 
 from dask_sidr.expression.nodes import View
-from dask_sidr.expression.positions import as_indexer
 from dask_sidr.expression.tracing import trace
 from dask_sidr.io.read.stored import StoredSource
+from dask_sidr.positions import as_indexer
 
 ZLIB = {"zlib": True, "shuffle": True}
 CHUNKS = (4, 30, 40)

@@ -5,15 +5,18 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from dask_sidr.buffers import Buffers
 from dask_sidr.errors import SidrImportError, SidrValueError
 from dask_sidr.io.files import File, Handle
-from dask_sidr.io.read.buffers import Buffers
 from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
 from dask_sidr.io.read.layout import ChunkWalk, Fill, Layout, chunk_box
+
+if TYPE_CHECKING:
+    from astropy.io.fits import HDUList, ImageHDU
 
 _BAND_CELLS = 1 << 18
 _SCALING = {"BITPIX", "BSCALE", "BZERO", "BLANK"}
@@ -22,6 +25,7 @@ _NOT_ATTRIBUTES = {"", "COMMENT", "HISTORY", "SIMPLE", "EXTEND", *_SCALING}
 
 @contextmanager
 def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
+    """Yield a header with a variable for each image in the file, and a function that reads one."""
     entries: dict[str, Entry] = {}
     with file.open() as handle, _open_units(handle) as units, warnings.catch_warnings():
         warnings.filterwarnings("error", "File may have been truncated|Error validating header")
@@ -35,7 +39,8 @@ def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
     yield Header(file, entries, {}), lambda name: entries[name].load()
 
 
-def _open_units(handle: Handle) -> Any:
+def _open_units(handle: Handle) -> "HDUList":
+    """Open the list of a FITS file's header and data units (HDUs) with astropy."""
     try:
         from astropy.io import fits
     except ImportError as error:
@@ -45,7 +50,13 @@ def _open_units(handle: Handle) -> Any:
     return fits.open(handle.stream, memmap=False)
 
 
-def _entry(file: File, name: str, number: int, unit: Any, earlier: dict[str, Entry]) -> Entry:
+def _entry(
+    file: File, name: str, number: int, unit: "ImageHDU", earlier: dict[str, Entry]
+) -> Entry:
+    """Return the header entry of the image in HDU ``number``.
+
+    It shares the dimensions of the first of the ``earlier`` images if it has the same shape.
+    """
     shape = tuple(unit.shape)
     dims = tuple("xyz"[n] if n < 3 else f"axis{n + 1}" for n in reversed(range(len(shape))))
     if earlier and next(iter(earlier.values())).layout.shape != shape:
@@ -63,21 +74,24 @@ def _entry(file: File, name: str, number: int, unit: Any, earlier: dict[str, Ent
 
 @dataclass(frozen=True)
 class FitsLayout(Layout):
-    """A chunk is a band of whole rows, which astropy reads in one call."""
+    """The image in HDU ``number``. A chunk is a band of rows, which astropy reads in one call."""
 
     number: int
 
     @property
     def chunk_shape(self) -> tuple[int, ...]:
+        """Return the shape of a band: as many whole rows as fit in ``_BAND_CELLS`` cells."""
         inner_cells = (math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
         fitting = (_BAND_CELLS // max(cells, 1) for cells in inner_cells)
         return tuple(max(min(n, fit), 1) for n, fit in zip(self.shape, fitting, strict=True))
 
     @contextmanager
     def open(self, buffers: Buffers) -> Iterator[Fill]:
+        """Open the file, and yield a function that reads a box of the image into an array."""
         with self.file.open() as handle, _open_units(handle) as units:
 
             def decode(index: tuple[int, ...], out: np.ndarray) -> None:
+                """Read the band at ``index`` into ``out``, and raise if the file has changed."""
                 try:
                     band = units[self.number].section[chunk_box(index, out.shape)]
                 finally:

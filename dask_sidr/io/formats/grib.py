@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
+from dask_sidr.buffers import Buffers
 from dask_sidr.errors import SidrImportError, SidrValueError
 from dask_sidr.io.files import File
-from dask_sidr.io.read.buffers import Buffers
 from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
 from dask_sidr.io.read.layout import ChunkWalk, Fill, Layout, chunk_box
 from dask_sidr.io.read.source import Box
@@ -19,6 +19,7 @@ _GRID_DIMS = ("latitude", "longitude", "y", "x", "values")
 
 @contextmanager
 def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
+    """Yield the header that cfgrib makes of a local file, and a function that reads a variable."""
     try:
         from cfgrib import DatasetBuildError
         from cfgrib.xarray_plugin import CfGribDataStore
@@ -59,17 +60,21 @@ class GribLayout(Layout):
 
     @property
     def chunk_shape(self) -> tuple[int, ...]:
+        """Return the shape of one message: the whole map, at one step of every other dimension."""
         return tuple(n if dim in _GRID_DIMS else 1 for dim, n in self.variable.sizes.items())
 
     def version(self, thorough: bool) -> tuple:
+        """Return the file's stamp, and the keys that chose its messages."""
         return (*self.file.stamp, self.selection)
 
     @contextmanager
     def open(self, buffers: Buffers) -> Iterator[Fill]:
+        """Yield a function that reads a box of the variable into an array."""
         self.file.check_unchanged()
         walk = ChunkWalk(self.chunk_shape, self.dtype, self._decode, buffers)
 
         def fill(box: Box, out: np.ndarray) -> None:
+            """Read a box into ``out``. A box within one message reuses the last decoded message."""
             # cfgrib goes through its whole index on each call, so many messages get one call.
             within = all(n <= most for n, most in zip(out.shape, self.chunk_shape, strict=True))
             (walk if within else self._fill)(box, out)
@@ -77,9 +82,11 @@ class GribLayout(Layout):
         yield fill
 
     def _decode(self, index: tuple[int, ...], out: np.ndarray) -> None:
+        """Read the whole message at ``index`` into ``out``."""
         self._fill(chunk_box(index, out.shape), out)
 
     def _fill(self, box: Box, out: np.ndarray) -> None:
+        """Read a box into ``out`` through cfgrib, and raise if the file has changed."""
         try:
             out[...] = self.variable[box].values
         finally:

@@ -7,10 +7,10 @@ the lock that every call into the libraries must hold.
 import math
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import IO, TypeVar
 
 import h5netcdf
 import h5py
@@ -19,13 +19,13 @@ import numpy as np
 import xarray as xr
 from xarray.backends import H5NetCDFStore, NetCDF4DataStore
 
+from dask_sidr.buffers import Buffers, as_bytes
 from dask_sidr.compat.xarray import netcdf_lock
 from dask_sidr.errors import SidrOSError, SidrValueError
 from dask_sidr.io.files import File, Handle
 from dask_sidr.io.formats.hdf5_remote import chunk_ranges, fetch_header, find_dataset
 from dask_sidr.io.formats.hdf5_sources import check_link, sources_of
 from dask_sidr.io.read import codecs
-from dask_sidr.io.read.buffers import Buffers, as_bytes
 from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
 from dask_sidr.io.read.layout import ChunkWalk, Fill, Layout, Strided, c_strides, chunks_in
 from dask_sidr.io.read.source import Box
@@ -38,11 +38,16 @@ _SMALL_CHUNK_BYTES = 16 << 10
 _PEEK_BYTES = 8 << 10
 
 T = TypeVar("T")
+Store = NetCDF4DataStore | H5NetCDFStore
 
 
 @contextmanager
 def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
-    with file.open() as handle, _header_at_hand(handle, request.group), netcdf_lock():
+    """Yield the header of a group, and a function that reads a variable while the file is open."""
+    with file.open() as handle, ExitStack() as stack:
+        if isinstance(handle.stream, RemoteStream) and not _contents(handle):
+            fetch_header(handle.stream, request.group)
+        stack.enter_context(netcdf_lock())
         survey = _survey(handle, request.group)
         netcdf_c = survey.netcdf_c
         with _open_store(handle, request.group, netcdf_c) as store:
@@ -55,32 +60,31 @@ def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
                 entries[name] = Entry.like(v, layout)
             unlimited = frozenset(store.get_encoding()["unlimited_dims"])
             header = Header(file, entries, dict(store.get_attrs()), unlimited)
-            yield header, partial(_load, store, variables, survey)
-
-
-def _header_at_hand(handle: Handle, group: str) -> AbstractContextManager:
-    if isinstance(handle.stream, RemoteStream) and not _contents(handle):
-        fetch_header(handle.stream, group)
-    return nullcontext()
+            yield header, partial(_load, handle, header, store, variables, survey)
 
 
 def _contents(handle: Handle) -> bytes | None:
-    """A remote file that is so small that all of it came with its header."""
+    """Return the bytes of a remote file so small that they came with its header, or else None."""
     return handle.stream.whole() if isinstance(handle.stream, RemoteStream) else None
 
 
-def _indexes(store: Any) -> dict[str, xr.Variable]:
+def _indexes(store: Store) -> dict[str, xr.Variable]:
+    """Return the variables of a group that have the name of a dimension."""
     stored = store.ds.variables
     names = (name for name in store.ds.dimensions if name in stored)
     return {name: store.open_store_variable(name, stored[name]) for name in names}
 
 
-def _target(handle: Handle) -> Any:
-    # Only by its path can HDF5 follow a file's links to other files.
+def _target(handle: Handle) -> IO[bytes] | str:
+    """Return what h5py should open: a remote file's stream, or a local file's path.
+
+    Only by its path can HDF5 follow a file's links to other files.
+    """
     return handle.stream if handle.file.remote else handle.file.path
 
 
 def _find_group(file: File, root: h5py.File, path: str) -> h5py.Group:
+    """Return the group at ``path``, or raise an error that lists the file's top groups."""
     if isinstance(group := root.get(path or "/"), h5py.Group):
         return group
     found = [name for name in root if root.get(name, getclass=True) is h5py.Group]
@@ -102,6 +106,7 @@ class _Survey:
 
 
 def _survey(handle: Handle, path: str) -> _Survey:
+    """Choose the library for the group at ``path``, and find the other files that it draws on."""
     file, at_hand = handle.file, not handle.file.remote or bool(_contents(handle))
     handle.stream.seek(0)
     if at_hand and not path and b"_NCProperties" in handle.stream.read(_PEEK_BYTES):
@@ -121,21 +126,45 @@ def _survey(handle: Handle, path: str) -> _Survey:
     return survey
 
 
-def _load(store: Any, variables: dict[str, xr.Variable], survey: _Survey, name: str) -> np.ndarray:
+def _load(
+    handle: Handle,
+    header: Header,
+    store: Store,
+    variables: dict[str, xr.Variable],
+    survey: _Survey,
+    name: str,
+) -> np.ndarray:
+    """Read a variable's stored values. Raise if they are in another file that cannot be read."""
     if name in survey.refusals:
         raise survey.refusals[name]
     variable = variables[name]
-    if isinstance(store, NetCDF4DataStore) and variable.dtype.kind in "iuf":
-        # Twice as fast as through xarray's indexing, which tells over a thousand files.
-        stored = store.ds.variables[name]
-        stored.set_auto_maskandscale(False)
-        return np.asarray(stored[...])
-    return variable.values
+    if not isinstance(store, NetCDF4DataStore) or variable.dtype.kind not in "iuf":
+        return variable.values
+    # Twice as fast as through xarray's indexing, which tells over a thousand files.
+    stored = store.ds.variables[name]
+    stored.set_auto_maskandscale(False)
+    values = np.asarray(stored[...])
+    if name not in survey.sources and _may_lack_source(stored, values):
+        with h5py.File(_target(handle), "r") as root:
+            sources_of(handle.file, root, find_dataset(root, header.entries[name].layout.name))
+    return values
+
+
+def _may_lack_source(stored: netCDF4.Variable, values: np.ndarray) -> bool:
+    """Return whether values look like those of a virtual dataset whose source is missing.
+
+    NetCDF takes such a dataset for a contiguous one, and HDF5 gives its fill value, or 0 if it has
+    none. NetCDF does not tell every fill value, so equal neighbours in a line count too.
+    """
+    if stored.chunking() != "contiguous":
+        return False
+    is_fill = (values == (stored.get_fill_value() or 0)) | np.isnan(values)
+    return bool(is_fill.any() or (values.ndim == 1 and (values[1:] == values[:-1]).any()))
 
 
 @contextmanager
-def _open_store(handle: Handle, group: str, netcdf_c: bool) -> Iterator[Any]:
-    """xarray's view of a group. The caller holds the lock."""
+def _open_store(handle: Handle, group: str, netcdf_c: bool) -> Iterator[Store]:
+    """Open a group as an xarray store, with netCDF4 or else h5netcdf. The caller holds the lock."""
     if netcdf_c:
         name = "in memory" if handle.file.remote else handle.file.path
         with netCDF4.Dataset(name, memory=_contents(handle)) as root:
@@ -148,7 +177,7 @@ def _open_store(handle: Handle, group: str, netcdf_c: bool) -> Iterator[Any]:
 
 @contextmanager
 def _locked_ends(make: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:
-    """Hold the lock while opening and while closing, but not in between."""
+    """Enter and leave the context that ``make`` returns under the HDF5 lock, but run without it."""
     stack = ExitStack()
     with netcdf_lock():
         opened = stack.enter_context(make())
@@ -161,9 +190,10 @@ def _locked_ends(make: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:
 
 @dataclass(frozen=True)
 class Hdf5Layout(Layout):
-    """``name`` is the variable's path in the file. The chunk index is consulted only on reading.
+    """A variable of an HDF5 file, at the path ``name``. Its chunks are located only on reading.
 
-    ``sources`` are the other files that hold its values, as for a virtual dataset.
+    ``netcdf_c`` chooses netCDF4 over h5netcdf for what h5py cannot read. ``sources`` are the other
+    files that hold its values, as for a virtual dataset.
     """
 
     chunks: tuple[int, ...] | None
@@ -171,18 +201,22 @@ class Hdf5Layout(Layout):
     sources: tuple[File, ...] = ()
 
     def version(self, thorough: bool) -> tuple:
+        """Return the stamps of the file and of the other files that hold the values."""
         return *self.file.stamp, *((source.path, *source.stamp) for source in self.sources)
 
     @property
     def files(self) -> list[File]:
+        """Return the file, and the other files that hold the values."""
         return [self.file, *self.sources]
 
     @property
     def chunk_shape(self) -> tuple[int, ...] | None:
+        """Return the shape of the HDF5 chunks, or None if the variable is not chunked."""
         return self.chunks
 
     @contextmanager
     def open(self, buffers: Buffers) -> Iterator[Fill]:
+        """Open the file, and yield a function that reads a box of the variable into an array."""
         with self.file.open() as handle, ExitStack() as stack:
             root = stack.enter_context(_locked_ends(partial(h5py.File, _target(handle), "r")))
             with netcdf_lock():
@@ -190,6 +224,7 @@ class Hdf5Layout(Layout):
             fill = fill or stack.enter_context(self._library_fill(handle))
 
             def checked(box: Box, out: np.ndarray) -> None:
+                """Read a box into ``out``, and raise if any of the files has changed meanwhile."""
                 try:
                     fill(box, out)
                 finally:
@@ -200,6 +235,7 @@ class Hdf5Layout(Layout):
             yield checked
 
     def _check_sources(self, root: h5py.File, dataset: h5py.Dataset) -> None:
+        """Raise if the values are now in other files, or versions, than they were on opening."""
         sources = sources_of(self.file, root, dataset)
         if sources and not self.sources:
             raise SidrOSError(
@@ -211,9 +247,12 @@ class Hdf5Layout(Layout):
             raise next((s for s in self.sources if s not in sources), self.file).changed()
 
     def _hdf5_fill(self, root: h5py.File, handle: Handle, buffers: Buffers) -> Fill | None:
-        """None where the HDF5 dataset is not simply the variable, or h5py lacks its filters."""
+        """Return the quickest function that reads boxes of the variable without a NetCDF library.
+
+        Return None if the HDF5 dataset is not simply the variable, or if h5py lacks its filters.
+        """
         check_link(self.file, root, self.name)
-        dataset: Any = find_dataset(root, self.name)
+        dataset = find_dataset(root, self.name)
         if isinstance(dataset, h5py.Dataset):
             self._check_sources(root, dataset)
         if not self._is_stored_as(dataset) or dataset.id.fileno != root.id.fileno:
@@ -230,11 +269,15 @@ class Hdf5Layout(Layout):
         return ChunkWalk(dataset.chunks, dataset.dtype, reader.decode, buffers)
 
     def _strided(self, dataset: h5py.Dataset) -> Strided:
+        """Return the layout of a contiguous dataset, which can be read without HDF5."""
         stored = dataset.dtype, dataset.id.get_offset(), c_strides(self.shape, self.dtype.itemsize)
         return Strided(self.file, self.name, self.shape, *stored)
 
     def ranges(self, boxes: Sequence[Box]) -> list[Range]:
+        """Return the byte ranges of a remote file that these boxes need, as far as is known."""
+
         def locate() -> list[Range]:
+            """Look the ranges up in the file's metadata, under the HDF5 lock."""
             with netcdf_lock(), h5py.File(handle.stream, "r") as root:
                 if not self._is_stored_as(dataset := find_dataset(root, self.name)):
                     return []
@@ -251,7 +294,8 @@ class Hdf5Layout(Layout):
         with self.file.open() as handle:
             return handle.stream.without_waiting(locate)
 
-    def _is_stored_as(self, dataset: Any) -> bool:
+    def _is_stored_as(self, dataset: h5py.HLObject | None) -> bool:
+        """Return whether an HDF5 object is a dataset of plain numbers with this shape and dtype."""
         return (
             isinstance(dataset, h5py.Dataset)
             and dataset.shape == self.shape
@@ -262,12 +306,14 @@ class Hdf5Layout(Layout):
 
     @contextmanager
     def _library_fill(self, handle: Handle) -> Iterator[Fill]:
+        """Yield a function that reads boxes through a NetCDF library, which is the slowest way."""
         group, name = posixpath.split(self.name)
         with _locked_ends(partial(_open_store, handle, group, self.netcdf_c)) as store:
             with netcdf_lock():
                 variable = store.open_store_variable(name, store.ds.variables[name])
 
             def fill(box: Box, out: np.ndarray) -> None:
+                """Read a box into ``out``, under the HDF5 lock."""
                 with netcdf_lock():
                     out[...] = variable[box].values
 
@@ -275,7 +321,7 @@ class Hdf5Layout(Layout):
 
 
 def _is_contiguous(dataset: h5py.Dataset, settings: h5py.h5p.PropDCID) -> bool:
-    """Whether all its values are at one offset of this file: not compact, virtual or external."""
+    """Return whether all of a dataset's values lie together at one offset of its own file."""
     if settings.get_layout() != h5py.h5d.CONTIGUOUS or settings.get_external_count():
         return False
     allocated = dataset.id.get_storage_size() == dataset.nbytes
@@ -286,6 +332,7 @@ class _DatasetReader:
     """Reads an open dataset: any box through HDF5, and whole chunks by itself where it can."""
 
     def __init__(self, dataset: h5py.Dataset, filters: list[tuple], buffers: Buffers) -> None:
+        """Choose the codecs that undo the dataset's ``filters``, if they are known here."""
         self._dataset, self._buffers = dataset, buffers
         self._shape, self._chunks = dataset.shape, dataset.chunks or dataset.shape
         self.chunk_bytes = math.prod(self._chunks) * dataset.dtype.itemsize
@@ -299,12 +346,14 @@ class _DatasetReader:
         self._codecs = [undo[code] for code in reversed(codes)] if direct else None
 
     def fill(self, box: Box, out: np.ndarray, in_out: Box | None = None) -> None:
+        """Read a box through HDF5 into ``out``, or into the part ``in_out`` of it."""
         # Without a fill value, HDF5 leaves the memory of unwritten chunks as it finds it.
         out[...] = 0
         with netcdf_lock():
             self._dataset.read_direct(out, box or None, in_out)
 
     def decode(self, index: tuple[int, ...], out: np.ndarray) -> None:
+        """Read the chunk at ``index`` into ``out``, outside the HDF5 lock if possible."""
         corner = tuple(i * n for i, n in zip(index, self._chunks, strict=True))
         if self._codecs is not None and (data := self._stored_chunk(corner)) is not None:
             return codecs.decode_chunk(self._codecs, data, as_bytes(out), self._buffers)
@@ -314,7 +363,10 @@ class _DatasetReader:
         self.fill(box, out, tuple(slice(0, n) for n in sizes))
 
     def _stored_chunk(self, corner: tuple[int, ...]) -> np.ndarray | None:
-        """None for a chunk that is unwritten, damaged or unfiltered, which is HDF5's to judge."""
+        """Return the compressed bytes of the chunk that starts at ``corner``.
+
+        Return None for a chunk that is unwritten, damaged or unfiltered, and so is left to HDF5.
+        """
         room = self._buffers.bytes("stored", self.chunk_bytes + self.chunk_bytes // 64 + 64)
         try:
             with netcdf_lock():
@@ -326,6 +378,9 @@ class _DatasetReader:
         return room[: len(data)]
 
     def _may_be_unfiltered(self, corner: tuple[int, ...]) -> bool:
-        """A dataset may store the chunks at its edges unfiltered, which h5py does not report."""
+        """Return whether the chunk at ``corner`` overhangs the edge of a dataset that has filters.
+
+        HDF5 may store such a chunk unfiltered, which h5py does not report.
+        """
         ends = zip(corner, self._chunks, self._shape, strict=True)
         return bool(self._codecs) and any(start + n > end for start, n, end in ends)

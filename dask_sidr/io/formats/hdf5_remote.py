@@ -3,7 +3,6 @@
 import posixpath
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
 
 import h5py
 import numpy as np
@@ -22,6 +21,7 @@ def fetch_header(stream: RemoteStream, group: str) -> None:
     """Get the blocks that hold a group's metadata and coordinates, many at a time."""
 
     def touch() -> None:
+        """Read the group's attributes and small coordinates, to learn which blocks they need."""
         with netcdf_lock(), h5py.File(stream, "r") as root:
             members, labels = root[group or "/"], set[str]()
             with suppress(*_FAILURES):
@@ -44,8 +44,11 @@ def fetch_header(stream: RemoteStream, group: str) -> None:
         stream.without_waiting(touch)
 
 
-def find_dataset(root: h5py.File, path: str) -> Any:
-    """NetCDF hides a variable that has the name of a dimension of which it is no coordinate."""
+def find_dataset(root: h5py.File, path: str) -> h5py.HLObject:
+    """Return the HDF5 object that holds the NetCDF variable at ``path``, or None.
+
+    NetCDF renames a variable that has the name of a dimension of which it is no coordinate.
+    """
     group, name = posixpath.split(path)
     return root.get(posixpath.join(group, f"_nc4_non_coord_{name}")) or root.get(path)
 
@@ -53,7 +56,7 @@ def find_dataset(root: h5py.File, path: str) -> Any:
 def chunk_ranges(
     stream: RemoteStream, dataset: h5py.Dataset, corners: Iterable[tuple[int, ...]]
 ) -> list[Range]:
-    """Where these chunks are stored.
+    """Return the byte ranges of the chunks that start at ``corners``, without fetching them.
 
     Asked outright, HDF5 would walk its index from the start for each. So it is told to read each
     chunk, and the stream notes the range and reads nothing.

@@ -35,65 +35,67 @@ def sources_of(file: File, root: h5py.File, dataset: h5py.Dataset) -> tuple[File
     """Return the other files that hold a dataset's values, with their present versions."""
     # The sources stay open together, as in a read, so that a limit on open files is an error.
     with ExitStack() as stack:
-        search = _Search(file, dataset.name, stack)
-        paths = set(search.paths_behind(dataset, 0))
+        paths = set(_paths_behind(file, dataset.name, dataset, stack))
         if dataset.id.fileno != root.id.fileno:
             paths.add(dataset.file.filename)
     return tuple(File(path).stamped() for path in sorted(map(os.path.abspath, paths)))
 
 
-class _Search:
-    """Follows the dataset ``name`` of ``file`` to its sources, and to theirs."""
+def _paths_behind(
+    file: File, variable: str, dataset: h5py.Dataset, stack: ExitStack, depth: int = 0
+) -> Iterator[str]:
+    """Yield the paths of a dataset's sources, and of theirs. Raise if one cannot be read.
 
-    def __init__(self, file: File, name: str, stack: ExitStack) -> None:
-        self._file, self._name, self._stack = file, name, stack
-
-    def paths_behind(self, dataset: h5py.Dataset, depth: int) -> Iterator[str]:
-        yield from self._raw_files(dataset)
-        for source in dataset.virtual_sources() if dataset.is_virtual else ():
-            name, root = source.file_name.replace("%%", "%"), dataset.file
-            if name != ".":
-                yield (path := self._resolve(dataset, name))
-                root = self._stack.enter_context(h5py.File(path, "r"))
-            check_link(self._file, root, source.dset_name)
-            inner = root.get(source.dset_name.replace("%%", "%"))
-            if depth == _LONGEST_CHAIN or not _holds(inner, source.src_space, source.vspace):
-                raise self._refusal(name, f"lacks all or part of {source.dset_name!r}")
-            if inner.id.fileno != root.id.fileno:
-                yield inner.file.filename
-            yield from self.paths_behind(inner, depth + 1)
-
-    def _raw_files(self, dataset: h5py.Dataset) -> Iterator[str]:
-        bytes_left = dataset.nbytes
-        for name, offset, size in dataset.external or ():
-            prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix())
-            path, used = os.path.join(prefix, name), min(size, bytes_left)
-            if not used:
-                continue
-            if self._file.remote or not os.path.isfile(path):
-                raise self._refusal(name, "is missing")
-            if os.path.getsize(path) < offset + used:
-                raise self._refusal(name, "is cut short")
-            bytes_left -= used
+    Errors name the ``variable`` of ``file`` from which the search began. The sources stay open
+    until ``stack`` is closed.
+    """
+    yield from _raw_files(file, variable, dataset)
+    for source in dataset.virtual_sources() if dataset.is_virtual else ():
+        name, root = source.file_name.replace("%%", "%"), dataset.file
+        if name != ".":
+            if file.remote or not (path := _resolve(dataset, name)):
+                raise _refusal(file, variable, name, "is missing")
             yield path
+            root = stack.enter_context(h5py.File(path, "r"))
+        check_link(file, root, source.dset_name)
+        inner = root.get(source.dset_name.replace("%%", "%"))
+        if depth == _LONGEST_CHAIN or not _holds(inner, source.src_space, source.vspace):
+            raise _refusal(file, variable, name, f"lacks all or part of {source.dset_name!r}")
+        if inner.id.fileno != root.id.fileno:
+            yield inner.file.filename
+        yield from _paths_behind(file, variable, inner, stack, depth + 1)
 
-    def _resolve(self, dataset: h5py.Dataset, name: str) -> str:
-        """Return the file that HDF5 takes for a source, by looking where it looks, in its order."""
-        if not self._file.remote:
-            parent = dataset.file.filename
-            folders = (
-                *filter(None, os.environ.get("HDF5_VDS_PREFIX", "").split(os.pathsep)),
-                *filter(None, [os.fsdecode(dataset.id.get_access_plist().get_virtual_prefix())]),
-                *(os.path.dirname(parent), "", os.path.dirname(os.path.realpath(parent))),
-            )
-            first, tail = ([name], os.path.basename(name)) if os.path.isabs(name) else ([], name)
-            for path in *first, *(os.path.join(folder, tail) for folder in folders):
-                if os.path.isfile(path):
-                    return path
-        raise self._refusal(name, "is missing")
 
-    def _refusal(self, source: str, fault: str) -> SidrOSError:
-        return _refusal(self._file, self._name, source, fault)
+def _raw_files(file: File, variable: str, dataset: h5py.Dataset) -> Iterator[str]:
+    """Yield the paths of a dataset's external storage. Raise if one is missing or too short."""
+    bytes_left = dataset.nbytes
+    for name, offset, size in dataset.external or ():
+        prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix())
+        path, used = os.path.join(prefix, name), min(size, bytes_left)
+        if not used:
+            continue
+        if file.remote or not os.path.isfile(path):
+            raise _refusal(file, variable, name, "is missing")
+        if os.path.getsize(path) < offset + used:
+            raise _refusal(file, variable, name, "is cut short")
+        bytes_left -= used
+        yield path
+
+
+def _resolve(dataset: h5py.Dataset, name: str) -> str | None:
+    """Return the local file that HDF5 takes for a virtual dataset's source ``name``, or None.
+
+    It looks in the folders in which HDF5 looks, in the same order.
+    """
+    parent = dataset.file.filename
+    folders = (
+        *filter(None, os.environ.get("HDF5_VDS_PREFIX", "").split(os.pathsep)),
+        *filter(None, [os.fsdecode(dataset.id.get_access_plist().get_virtual_prefix())]),
+        *(os.path.dirname(parent), "", os.path.dirname(os.path.realpath(parent))),
+    )
+    first, tail = ([name], os.path.basename(name)) if os.path.isabs(name) else ([], name)
+    paths = *first, *(os.path.join(folder, tail) for folder in folders)
+    return next(filter(os.path.isfile, paths), None)
 
 
 def _holds(source: object, selection: h5py.h5s.SpaceID, target: h5py.h5s.SpaceID) -> bool:
@@ -109,6 +111,7 @@ def _holds(source: object, selection: h5py.h5s.SpaceID, target: h5py.h5s.SpaceID
 
 
 def _is_unlimited(space: h5py.h5s.SpaceID) -> bool:
+    """Return whether an HDF5 selection repeats without end along some axis."""
     if space.get_select_type() != h5py.h5s.SEL_HYPERSLABS or not space.is_regular_hyperslab():
         return False
     _, _, counts, blocks = space.get_regular_hyperslab()
@@ -116,6 +119,7 @@ def _is_unlimited(space: h5py.h5s.SpaceID) -> bool:
 
 
 def _refusal(file: File, name: str, source: str, fault: str) -> SidrOSError:
+    """Return the error that the values of ``name`` are in a ``source`` file that cannot be read."""
     advice = f"which {fault}; restore that file"
     if file.remote:
         advice = "which HDF5 cannot reach from a URL; download both files into one folder"

@@ -4,14 +4,13 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import cftime
 import numpy as np
 import xarray as xr
 
+from dask_sidr.buffers import Buffers
 from dask_sidr.compat.xarray import decode_cf_variable
-from dask_sidr.io.read.buffers import Buffers
 from dask_sidr.io.read.decoding import PACKING
 from dask_sidr.io.read.header import Entry, undecodable
 from dask_sidr.io.read.layout import Fill, Wrapping
@@ -27,7 +26,10 @@ _IN_MONTHS = (*PACKING, "actual_range", "valid_range", "valid_min", "valid_max")
 
 
 def in_seconds(name: str, entry: Entry) -> Entry:
-    """An entry in months or years as one in seconds, which xarray can decode and write again."""
+    """Return a variable in months or years since a date as one in seconds, which xarray decodes.
+
+    Any other variable is returned as it is.
+    """
     units = _UNITS.match(str(entry.attrs.get("units", "")))
     if units is None or entry.layout.dtype.kind not in "iuf":
         return entry
@@ -52,8 +54,12 @@ def in_seconds(name: str, entry: Entry) -> Entry:
     return Entry(entry.dims, attrs, {**entry.encoding, "dtype": seconds}, layout, values)
 
 
-def make_writable(encoding: dict[Any, Any]) -> None:
-    """xarray reads months and years in calendars where all are equal, but cannot write them."""
+def make_writable(encoding: dict[str, object]) -> None:
+    """Change an encoding in months or years to seconds, in place.
+
+    xarray reads those units in calendars where all months or years are equal, but cannot write
+    them.
+    """
     unit, since, start = str(encoding.get("units", "")).partition(" since ")
     if since and unit.strip().lower().removesuffix("s") in ("month", "common_year"):
         for key in PACKING:
@@ -62,6 +68,7 @@ def make_writable(encoding: dict[Any, Any]) -> None:
 
 
 def _xarray_decodes(entry: Entry) -> bool:
+    """Return whether xarray can decode a variable's time units and calendar by itself."""
     coding = {key: entry.attrs[key] for key in ("units", "calendar")}
     try:
         decode_cf_variable("", xr.Variable("x", [0], coding))
@@ -74,18 +81,21 @@ def _xarray_decodes(entry: Entry) -> bool:
 class MonthsLayout(Wrapping):
     """The seconds since ``start`` of ``stored`` numbers, each unit of which is some ``months``."""
 
-    packing: Mapping[str, Any]
+    packing: Mapping[str, object]
     start: cftime.datetime
     months: int
 
     def version(self, thorough: bool) -> tuple:
+        """Return the stored variable's version, with the unit and packing that convert it."""
         return (*self.stored.version(thorough), self.months, repr(self.packing))
 
     @contextmanager
     def open(self, buffers: Buffers) -> Iterator[Fill]:
+        """Open the stored variable, and yield a function that reads boxes as seconds."""
         with self.stored.open(buffers) as fill_stored:
 
             def fill(box: Box, out: np.ndarray) -> None:
+                """Read a box of stored months, and write it to ``out`` as seconds."""
                 raw = np.empty(out.shape, self.stored.native_dtype)
                 fill_stored(box, raw)
                 out[...] = self.seconds(raw)
@@ -93,7 +103,10 @@ class MonthsLayout(Wrapping):
             yield fill
 
     def seconds(self, raw: np.ndarray) -> np.ndarray:
-        """A fraction is that part of the month that it falls in."""
+        """Convert stored months or years to seconds since ``start``. Missing values become NaN.
+
+        A fraction is that part of the month that it falls in.
+        """
         numbers = decode_cf_variable("", xr.Variable("x", raw.ravel(), dict(self.packing))).values
         valid = np.isfinite(numbers)
         months = numbers[valid].astype(float) * self.months
@@ -108,7 +121,10 @@ class MonthsLayout(Wrapping):
         return out.reshape(raw.shape)
 
     def _after(self, months: int) -> float:
-        """Seconds to the same day of a later month, or to its last day if it is shorter."""
+        """Return the seconds from ``start`` to the same day of the month, ``months`` later.
+
+        If that month is too short, its last day is taken.
+        """
         years, month = divmod(self.start.month - 1 + months, 12)
         first = self.start.replace(year=self.start.year + years, month=month + 1, day=1)
         date = first.replace(day=min(self.start.day, first.daysinmonth))

@@ -7,12 +7,12 @@ libraries make up zeros for the part of a file that is missing.
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from dask_sidr.buffers import Buffers
 from dask_sidr.io.files import File, Handle
-from dask_sidr.io.read.buffers import Buffers
 from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
 from dask_sidr.io.read.layout import Strided, c_strides, whole_box
 
@@ -27,22 +27,24 @@ class _Declared(NamedTuple):
     name: str
     dims: tuple[str, ...]
     shape: tuple[int, ...]
-    attrs: dict[str, Any]
+    attrs: dict[str, object]
     dtype: np.dtype
     offset: int
 
     @property
     def per_record(self) -> bool:
+        """Return whether the variable has the record dimension."""
         return self.shape[:1] == (0,)
 
     @property
     def nbytes(self) -> int:
-        """Of one record, for a record variable."""
+        """Return the variable's size in bytes, or that of one record if it has records."""
         return math.prod(self.shape[self.per_record :]) * self.dtype.itemsize
 
 
 @contextmanager
 def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
+    """Yield a file's header, and a function that reads a variable while the file is open."""
     with file.open() as handle:
         parser = _Parser(handle)
         records, dims, attrs, variables = parser.header()
@@ -53,12 +55,14 @@ def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
 
 
 def _entry(variable: _Declared, layout: Strided) -> Entry:
+    """Return the header entry of a declared variable, with the encoding that xarray gives it."""
     dtype, source = layout.native_dtype, layout.file.name
     encoding = {"dtype": dtype, "source": source, "original_shape": layout.shape}
     return Entry(variable.dims, variable.attrs, encoding, layout)
 
 
 def _load(handle: Handle, layout: Strided) -> np.ndarray:
+    """Read all of a variable's stored values from the open file."""
     if layout.fetched and layout.strides[:1] != c_strides(layout.shape, layout.dtype.itemsize)[:1]:
         return layout.read(whole_box(layout.shape))  # It asks for all records at once.
     out = np.empty(layout.shape, layout.native_dtype)
@@ -70,6 +74,10 @@ def _load(handle: Handle, layout: Strided) -> np.ndarray:
 def _lay_out(
     handle: Handle, variables: list[_Declared], records: int | None, header_bytes: int
 ) -> dict[str, Strided]:
+    """Return the offset and strides of each variable. Refuse a file that is too short for them.
+
+    If ``records`` is None, their number is worked out from the file's size.
+    """
     in_record = [variable for variable in variables if variable.per_record]
     sizes = [variable.nbytes for variable in in_record]
     record_bytes = sizes[0] if len(sizes) == 1 else sum(map(_padded, sizes))
@@ -92,7 +100,7 @@ def _lay_out(
 
 
 def _check_offsets(file: File, variables: list[_Declared], end: int, record_bytes: int) -> None:
-    """Variables follow the header and each other, and those in a record lie side by side."""
+    """Refuse a header whose variables overlap each other, or the header that stops at ``end``."""
     record_start = None
     for v in sorted(variables, key=lambda v: v.per_record):
         if v.per_record and record_start is None:
@@ -104,6 +112,7 @@ def _check_offsets(file: File, variables: list[_Declared], end: int, record_byte
 
 
 def _padded(count: int) -> int:
+    """Round a number of bytes up to a multiple of four, as the format does."""
     return count + -count % 4
 
 
@@ -111,13 +120,19 @@ class _Parser:
     """Reads the header's grammar, never past the end of the file."""
 
     def __init__(self, handle: Handle) -> None:
+        """Read the file's signature, whose version sets the width of counts and offsets."""
         self._handle, self._data, self.position = handle, b"", 0
         version = self._take(4)[3]
         self._count_bytes = 8 if version == 5 else 4
         self._offset_bytes = 4 if version == 1 else 8
 
-    def header(self) -> tuple[int | None, list[tuple[str, int]], dict[str, Any], list[_Declared]]:
-        """The number of records (None if the writer left it open) and the three lists."""
+    def header(
+        self,
+    ) -> tuple[int | None, list[tuple[str, int]], dict[str, object], list[_Declared]]:
+        """Parse the header into its number of records, dimensions, attributes and variables.
+
+        The number of records is None if the writer left it open.
+        """
         records = self._count()
         dims = [(self._name(), self._count()) for _ in self._list(_DIMENSIONS)]
         attrs = self._attributes()
@@ -128,6 +143,7 @@ class _Parser:
         return None if records == 256**self._count_bytes - 1 else records, dims, attrs, variables
 
     def _variable(self, dims: list[tuple[str, int]]) -> _Declared:
+        """Parse the next variable's declaration, given the file's dimensions and their lengths."""
         name = self._name()
         ids = [self._count() for _ in self._repeat(self._count())]
         self._require(all(i < len(dims) for i in ids), f"gives {name!r} an unknown dimension")
@@ -142,10 +158,12 @@ class _Parser:
         self._require(agrees, f"gives {name!r} a size that does not fit its shape")
         return variable
 
-    def _attributes(self) -> dict[str, Any]:
+    def _attributes(self) -> dict[str, object]:
+        """Parse the next list of attributes."""
         return dict(self._attribute() for _ in self._list(_ATTRIBUTES))
 
-    def _attribute(self) -> tuple[str, Any]:
+    def _attribute(self) -> tuple[str, object]:
+        """Parse the next attribute into its name and value."""
         name, dtype = self._name(), self._type()
         data = self._take(self._count() * dtype.itemsize)
         if dtype.kind == "S" and name == "_FillValue":
@@ -156,28 +174,34 @@ class _Parser:
         return name, values[0] if values.size == 1 else values
 
     def _list(self, tag: int) -> range:
+        """Parse the start of a list of the kind ``tag``, and return a range over its items."""
         found, count = self._integer(4), self._count()
         self._require(found == tag or found == count == 0, "has an unknown section")
         return self._repeat(count)
 
     def _repeat(self, count: int) -> range:
+        """Return ``range(count)``, after checking that so many items can fit in the file."""
         self._require(4 * count <= self._handle.size - self.position, "is truncated")
         return range(count)
 
     def _type(self) -> np.dtype:
+        """Parse the next type code into a dtype."""
         code = self._integer(4)
         self._require(code in _TYPES, "names an unknown type")
         return _TYPES[code]
 
     def _name(self) -> str:
+        """Parse the next name."""
         count = self._count()
         self._require(count > 0, "has an empty name")
         return self._take(count).decode(errors="replace")
 
     def _count(self) -> int:
+        """Parse the next length or count, whose width depends on the file's version."""
         return self._integer(self._count_bytes)
 
     def _integer(self, count: int) -> int:
+        """Parse the next big-endian integer of ``count`` bytes."""
         # Most of a header is integers, which need no padding and are nearly always at hand.
         start, end = self.position, self.position + count
         if end > len(self._data):
@@ -186,6 +210,7 @@ class _Parser:
         return int.from_bytes(self._data[start:end])
 
     def _take(self, count: int) -> bytes:
+        """Return the next ``count`` bytes and skip their padding, reading more if needed."""
         start = self.position
         self.position += _padded(count)
         if self.position > len(self._data):
@@ -197,5 +222,6 @@ class _Parser:
         return self._data[start : start + count]
 
     def _require(self, holds: bool, fault: str) -> None:
+        """Unless ``holds`` is true, refuse the file as damaged, with ``fault`` as the reason."""
         if not holds:
             raise self._handle.file.damaged(f"its NetCDF header {fault}")

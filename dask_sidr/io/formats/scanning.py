@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from types import ModuleType
-from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
@@ -45,8 +44,8 @@ _LOOKALIKES = {
 }
 
 
-def find_files(pattern: str, options: Mapping[str, Any]) -> list[File]:
-    """What a path, URL or glob names, with numbers in names sorted by value."""
+def find_files(pattern: str, options: Mapping[str, object]) -> list[File]:
+    """Return the files that a path, URL or glob names, sorted with "run2" before "run10"."""
     if pattern.startswith("file://"):
         pattern = pattern.removeprefix("file://")
         pattern = pattern if os.path.exists(pattern) else unquote(pattern)
@@ -63,6 +62,7 @@ def find_files(pattern: str, options: Mapping[str, Any]) -> list[File]:
 
 
 def _match_local(pattern: str) -> list[str]:
+    """Return the absolute paths that a local name or glob matches."""
     if os.path.exists(pattern):
         return [os.path.abspath(pattern)]
     # Brackets are more often part of a folder's name than a set of characters.
@@ -99,6 +99,7 @@ def _check_folders(pattern: str) -> None:
 
 
 def _match_remote(file: File) -> list[str]:
+    """Return the URLs that the file's path matches as a glob, or the path itself if it is none."""
     with file.blamed("the listing"):
         system, path = file.locate()
         if not glob.has_magic(file.name.partition("://")[2]):
@@ -117,12 +118,13 @@ def _match_remote(file: File) -> list[str]:
         return [head + match + tail for match in matches]
 
 
-def _natural(path: str) -> list[Any]:
+def _natural(path: str) -> list[int | str]:
+    """Return a sort key for a path, under which the numbers in it are compared by value."""
     return [int(p) if n % 2 else p for n, p in enumerate(re.split("([0-9]+)", path))]
 
 
 def read_header(file: File, request: OpenRequest, grids: bool) -> Header:
-    """The header and small coordinates of a file; with ``grids``, its 2-d coordinates too."""
+    """Read a file's header and small coordinates, and with ``grids`` its 2-d coordinates too."""
     with file.blamed("the header"):
         file, kind = _identify(file)
         _check_applies(file, kind, request)
@@ -132,6 +134,7 @@ def read_header(file: File, request: OpenRequest, grids: bool) -> Header:
 
 
 def _scan(file: File, kind: ModuleType, request: OpenRequest, grids: bool) -> Header:
+    """Read a header with the format module ``kind``, and load the values that opening needs."""
     with kind.scan(file, request) as (header, load):
         for name in request.drop_variables:
             header.entries.pop(name, None)
@@ -145,7 +148,7 @@ def _scan(file: File, kind: ModuleType, request: OpenRequest, grids: bool) -> He
 
 
 def _inherit_indexes(header: Header, kind: ModuleType, request: OpenRequest) -> None:
-    """A group has the indexes of the groups above it, as in a DataTree, unless they do not fit."""
+    """Add the indexes of the groups above to a header, as in a DataTree, where they fit."""
     path = request.group
     while path:
         path = posixpath.dirname(path)
@@ -162,6 +165,10 @@ def _inherit_indexes(header: Header, kind: ModuleType, request: OpenRequest) -> 
 
 
 def _identify(file: File) -> tuple[File, ModuleType]:
+    """Return the file with its version, and the module that reads its format.
+
+    The format is told from the first bytes. If it is none of ours, the error says what it is.
+    """
     if not (stamped := _unless_folder(file)):
         return file, references if references.is_parquet(file) else zarr_store
     file = stamped
@@ -185,20 +192,24 @@ def _identify(file: File) -> tuple[File, ModuleType]:
 
 
 def _is_hdf5(handle: Handle, start: bytes) -> bool:
-    """HDF5 begins a file, or follows a user block of 512 bytes times a power of two."""
+    """Return whether a file that begins with ``start`` is HDF5.
+
+    The signature comes first, or after a user block of 512 bytes times a power of two.
+    """
     offsets = (1 << n for n in range(9, (handle.size - 1).bit_length()))
     found = (_bytes_at(handle, offset, len(_HDF5_SIGNATURE)) for offset in offsets)
     return start.startswith(_HDF5_SIGNATURE) or _HDF5_SIGNATURE in found
 
 
 def _bytes_at(handle: Handle, offset: int, most: int) -> bytes:
+    """Read at most ``most`` bytes of an open file, from ``offset`` on."""
     data = np.empty(min(handle.size - offset, most), np.uint8)
     handle.read_into(data, offset)
     return data.tobytes()
 
 
 def _unless_folder(file: File) -> File | None:
-    """The file with its version."""
+    """Return the file stamped with its version, or None if it is a folder or a Zarr store."""
     if not file.remote:
         return None if os.path.isdir(file.path) else file.stamped()
     if "store" in file.options or file.name.rstrip("/").endswith((".zarr", ".parq", ".parquet")):
@@ -219,12 +230,14 @@ def _unless_folder(file: File) -> File | None:
 
 
 def _has_zarr_metadata(file: File) -> bool:
+    """Return whether a remote path has Zarr metadata beneath it. A failed request counts as no."""
     with suppress(OSError):
         return any(UrlObjects(file).versions(["zarr.json", ".zgroup", ".zarray"]).values())
     return False
 
 
 def _check_applies(file: File, kind: ModuleType, request: OpenRequest) -> None:
+    """Refuse ``group`` or ``filter_by_keys`` for a format that has no such thing."""
     if request.group and kind not in (hdf5, zarr_store, references):
         raise SidrValueError(
             f"group={request.group!r} is not in {file!r}, whose format has no groups; leave it out"
@@ -234,7 +247,11 @@ def _check_applies(file: File, kind: ModuleType, request: OpenRequest) -> None:
 
 
 def _read_on_opening(header: Header, grids: bool) -> set[str]:
-    """Coordinates and their bounds, and strings, whose type depends on their values."""
+    """Return the names of the variables whose values are loaded when the file is opened.
+
+    They are the coordinates (2-d ones only with ``grids``), their bounds, and strings, whose type
+    depends on their values.
+    """
     names = set(header.bounds.values())
     coordinates = header.coordinates
     for name, entry in header.entries.items():

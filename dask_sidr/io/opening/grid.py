@@ -84,11 +84,13 @@ class FileGrid:
     clashes: Sequence[tuple[int, int]]
 
     @classmethod
-    def of(cls, files: Sequence[Header], placements: Sequence[Placement], keep_last: bool) -> Self:
+    def of(
+        cls, files: Sequence[Header], placements: Sequence[Placement], overlap: str | None
+    ) -> Self:
         """Build the grid from the files' positions along each dimension.
 
-        Of two files that have one cell, the one that starts first owns it, or with ``keep_last``
-        the other.
+        Of two files that have one cell, the one that starts first owns it, unless ``overlap`` is
+        "last".
         """
         edges = {p.dim: p.edges for p in placements}
         numbers = [{edge: n for n, edge in enumerate(cuts)} for cuts in edges.values()]
@@ -101,7 +103,7 @@ class FileGrid:
                 index, shifts = tuple(i for i, _ in claim), tuple(shift for _, shift in claim)
                 if index in owners:
                     clashes.append((owners[index][0], n))
-                if keep_last or index not in owners:
+                if overlap == "last" or index not in owners:
                     owners[index] = n, shifts
         return cls(files, placements, edges, owners, clashes)
 

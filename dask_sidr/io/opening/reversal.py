@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dask_sidr.io.read.buffers import Buffers
+from dask_sidr.buffers import Buffers
 from dask_sidr.io.read.header import Entry
 from dask_sidr.io.read.layout import Fill, Wrapping
 from dask_sidr.io.read.source import Box

@@ -1,7 +1,7 @@
 """Find the dimensions along which several files form one dataset, and each file's position."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
@@ -28,7 +28,7 @@ def split_by_variable(headers: list[Header]) -> list[list[Header]]:
 def arrange(headers: list[Header], request: OpenRequest) -> FileGrid:
     """Return the grid that the files fill. Refuse a hole, or an overlap that is not asked for."""
     if len(headers) == 1 and request.concat_dim is None:
-        return FileGrid.of(headers, [], keep_last=False)
+        return FileGrid.of(headers, [], overlap=None)
     filled = [h for h in headers if all(h.sizes.get(dim, 1) for dim in h.unlimited)]
     headers = filled or headers[:1]
     _check_distinct(headers)
@@ -41,11 +41,6 @@ def arrange(headers: list[Header], request: OpenRequest) -> FileGrid:
     if grid.hole is not None:
         raise _incomplete(grid)
     return grid.without_needless_cuts() if grid.clashes else grid
-
-
-def _grid(headers: list[Header], placements: Sequence[Placement], request: OpenRequest) -> FileGrid:
-    """Build the files' grid, with overlaps settled as the request says."""
-    return FileGrid.of(headers, placements, keep_last=request.overlap == "last")
 
 
 def _listed_dimension(headers: list[Header], request: OpenRequest) -> str | None:
@@ -81,9 +76,10 @@ def _as_listed(headers: list[Header], dim: str, request: OpenRequest) -> FileGri
     others = [_placed(headers, name, request) for name in _differing_indexes(headers, request)]
     along = listed(dim, headers, others)
     if not others or any(positions[:1].any() for positions in along.positions):
-        return _grid(headers, [along, *others], request)
+        return FileGrid.of(headers, [along, *others], request.overlap)
     # No two files have the same coordinates. If they were to be stacked, that is a mismatch.
-    return _grid(headers, [listed(dim, headers, [])] if request.concat_dim else others, request)
+    placements = [listed(dim, headers, [])] if request.concat_dim else others
+    return FileGrid.of(headers, placements, request.overlap)
 
 
 def _by_coordinates(headers: list[Header], request: OpenRequest) -> FileGrid:
@@ -92,7 +88,7 @@ def _by_coordinates(headers: list[Header], request: OpenRequest) -> FileGrid:
     Coordinates are added one by one, the likeliest first, until no two files coincide.
     """
     chosen = [_placed(headers, request.concat_dim, request)] if request.concat_dim else []
-    grid, incomplete = _grid(headers, chosen, request), None
+    grid, incomplete = FileGrid.of(headers, chosen, request.overlap), None
     names = _differing(headers, request)
     while grid.clashes and (name := next(names, None)):
         if name == request.concat_dim:
@@ -100,7 +96,7 @@ def _by_coordinates(headers: list[Header], request: OpenRequest) -> FileGrid:
         placement = _placed(headers, name, request)
         if all(placement.same(m, n) for m, n in grid.clashes):
             continue
-        trial = _grid(headers, [*grid.placements, placement], request)
+        trial = FileGrid.of(headers, [*grid.placements, placement], request.overlap)
         if trial.hole is None:
             grid = trial
         elif not all(placement.same(m, n) for m, n in _twins(grid)):

@@ -74,7 +74,8 @@ def gained_dims(
         for name, entry in whole.entries.items()
         if name not in settled
     }
-    share, checks = 1 / max(sum(map(len, lacked.values())), 1), {}
+    share = 1 / max(sum(map(len, lacked.values())), 1)
+    checks: dict[str, Check] = {}
     for name, dims in lacked.items():
         if dims:
             varying = _compare_sample(grid, whole, name, dims, share, request, checks)

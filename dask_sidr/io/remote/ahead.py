@@ -21,7 +21,7 @@ _LOCATED_AHEAD = CONCURRENCY // 2
 
 
 class _Sent(NamedTuple):
-    """A range, and the request that has it from ``offset`` on."""
+    """A range, and the request that fetches it. That request's bytes start at ``offset``."""
 
     range: Range
     request: "Future[Reply]"
@@ -29,12 +29,13 @@ class _Sent(NamedTuple):
 
 
 class ReadAhead:
-    """Told of the reads to come, it keeps about ``window_bytes`` of their ranges on the way.
+    """Keeps requests under way for about ``window_bytes`` of the reads that have been announced.
 
     It is only a cache: a range that it does not have is fetched by whoever wants it.
     """
 
     def __init__(self, window_bytes: int) -> None:
+        """Start with no reads announced."""
         self._window_bytes = window_bytes
         self._pool = ThreadPoolExecutor(_LOCATED_AHEAD, "sidr-locate")
         # Runs of reads, on their way from being announced to having their ranges known.
@@ -47,13 +48,19 @@ class ReadAhead:
         self.reads_due = self._reads_located = 0
 
     def announce(self, locate: Callable[[], list[Range]], n_reads: int) -> None:
-        """``locate`` gives the ranges of so many reads, in order. It may make requests itself."""
+        """Note that ``n_reads`` more reads will come, whose byte ranges ``locate`` gives in order.
+
+        ``locate`` is called in another thread, and may make requests itself.
+        """
         self._announced.append((locate, n_reads))
         self.reads_due += n_reads
 
     @contextmanager
     def serving(self) -> Iterator[None]:
-        """Around each read. It waits for the read's ranges now, while it holds no lock."""
+        """Let the one read that this thread makes in the block use the bytes fetched ahead.
+
+        On entry it waits until that read's ranges are known, while the caller holds no lock.
+        """
         if self.reads_due:
             self._advance(wait=not self._reads_located)
             self.reads_due, self._reads_located = self.reads_due - 1, self._reads_located - 1
@@ -64,11 +71,16 @@ class ReadAhead:
             _current.reset(token)
 
     def close(self) -> None:
+        """Cancel the requests and look-ups that are still under way."""
         self._pool.shutdown(wait=False, cancel_futures=True)
         for sent in self._sent:
             sent.request.cancel()
 
     def _advance(self, wait: bool = False) -> None:
+        """Find the ranges of more reads, and send requests until the window is full.
+
+        With ``wait``, block until the ranges of the next run of reads are known.
+        """
         while self._announced and len(self._locating) < _LOCATED_AHEAD:
             locate, n_reads = self._announced.popleft()
             self._locating.append((self._pool.submit(locate), n_reads))
@@ -84,13 +96,16 @@ class ReadAhead:
             self._send(self._next_batch())
 
     def _cost(self, each: Range) -> int:
+        """Return the bytes of the window that a range takes: its size, or a minimum."""
         return max(each.size, self._window_bytes // _MOST_RANGES)
 
     def _has_room(self) -> bool:
+        """Return whether the next batch of ranges fits in the window."""
         batch_bytes = max(self._window_bytes // _BATCHES, self._cost(self._waiting[0]))
         return self._sent_bytes + batch_bytes <= self._window_bytes
 
     def _next_batch(self) -> list[Range]:
+        """Remove and return the waiting ranges that are to be requested together next."""
         batch = [self._waiting.popleft()]
         # The decoder is waiting for the first, which is kept short.
         share = _BATCHES if self._sent else 4 * _BATCHES
@@ -100,6 +115,7 @@ class ReadAhead:
         return batch
 
     def _send(self, batch: list[Range]) -> None:
+        """Start the requests for a batch of ranges, one for each run of neighbouring ranges."""
         sent: dict[int, _Sent] = {}
         for run in _neighbours(batch):
             first, request = run[0], Future[Reply]()
@@ -113,7 +129,10 @@ class ReadAhead:
         self._sent_bytes += sum(map(self._cost, batch))
 
     def take(self, path: str, start: int, stop: int | None) -> Reply | None:
-        """The bytes, if they were announced. Those announced before them are let go."""
+        """Return the bytes ``[start:stop]`` of an object if they were announced, or else None.
+
+        It waits for them to arrive, and drops the ranges that were announced before them.
+        """
         near = itertools.chain((sent.range for sent in self._sent), self._waiting)
         for place, each in enumerate(itertools.islice(near, 2 * _MOST_RANGES)):
             if each.target.path == path and _covers(each, start, stop):
@@ -125,6 +144,7 @@ class ReadAhead:
         return None
 
     def _skip(self, count: int) -> None:
+        """Drop the first ``count`` ranges, whether or not they have been requested."""
         for _ in range(count):
             if self._sent:
                 self._sent_bytes -= self._cost(self._sent.popleft().range)
@@ -136,23 +156,25 @@ _current: ContextVar[ReadAhead | None] = ContextVar("read ahead", default=None)
 
 
 def announced(path: str, start: int, stop: int | None) -> Reply | None:
-    """Bytes that were fetched ahead for the read that this thread is making."""
+    """Return these bytes if they were fetched ahead for this thread's read, or else None."""
     ahead = _current.get()
     return ahead.take(path, start, stop) if ahead else None
 
 
 def read(target: Target, start: int, stop: int | None) -> Reply:
+    """Return the bytes ``[start:stop]`` of an object, from the read-ahead or by a new request."""
     return announced(target.path, start, stop) or target.fetch(start, stop).result()
 
 
 def _covers(each: Range, start: int, stop: int | None) -> bool:
+    """Return whether a range includes all the bytes ``[start:stop]``."""
     if each.stop is None or stop is None:
         return (each.start, each.stop) == (start, stop)
     return each.start <= start and stop <= each.stop
 
 
 def _neighbours(batch: Sequence[Range]) -> Iterator[list[Range]]:
-    """The ranges, in runs that are each worth one request."""
+    """Sort the ranges, and yield them in runs that lie close enough for one request."""
     run: list[Range] = []
     for each in sorted(batch, key=lambda each: (each.target.path, each.start)):
         if run and not _adjoins(run[-1], each):
@@ -163,6 +185,7 @@ def _neighbours(batch: Sequence[Range]) -> Iterator[list[Range]]:
 
 
 def _adjoins(a: Range, b: Range) -> bool:
+    """Return whether range ``b`` follows ``a`` so closely that one request should fetch both."""
     if a.target.path != b.target.path or a.stop is None or b.stop is None or a.reply or b.reply:
         return False
     return b.start - a.stop <= max(_GAP_BYTES, b.size // _GAP_SHARE)

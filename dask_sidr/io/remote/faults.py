@@ -26,34 +26,40 @@ _LONGEST_ASKED_SECONDS = 600
 
 
 class Refused(OSError):
-    """A server's answer that is no data."""
+    """An HTTP answer with an error status."""
 
     def __init__(self, status: int, headers: Mapping[str, str]) -> None:
+        """Keep the answer's status and headers, which say whether and when to retry."""
         super().__init__("the request was refused")
         self.status, self.headers = status, dict(headers)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error, its cause, the cause of that, and so on."""
     while error is not None:
         yield error
         error = error.__cause__
 
 
+def _boto_metadata(error: BaseException) -> dict:
+    """Return the HTTP status and headers that a botocore error holds, or {} for another error."""
+    response = getattr(error, "response", None)
+    return response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
+
+
 def status_of(error: BaseException) -> int | None:
-    """The HTTP status behind an error of any of fsspec's libraries."""
+    """Return the HTTP error status behind an error of any of fsspec's libraries, or None."""
     for each in _chain(error):
-        response: Any = getattr(each, "response", None)
-        boto = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
         own = (getattr(each, name, None) for name in ("status", "status_code"))
         google = getattr(each, "code", None) if type(each).__name__ == "HttpError" else None
-        for status in boto.get("HTTPStatusCode"), google, *own:
+        for status in _boto_metadata(each).get("HTTPStatusCode"), google, *own:
             if isinstance(status, int) and 400 <= status < 600:
                 return status
     return None
 
 
 def cause_of(error: BaseException) -> str:
-    """In words, with the real status. It may hold secrets."""
+    """Describe a failed request in words, with its HTTP status. The text may hold secrets."""
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
     if (status := status_of(error)) is None:
         return text
@@ -64,6 +70,7 @@ def cause_of(error: BaseException) -> str:
 
 
 def is_transient(error: BaseException) -> bool:
+    """Return whether a failure may pass, as a broken connection or a busy server does."""
     if any(isinstance(each, ssl.SSLCertVerificationError) for each in _chain(error)):
         return False
     if (status := status_of(error)) is not None:
@@ -79,9 +86,7 @@ _back_off = tenacity.wait_random_exponential(_FIRST_WAIT_SECONDS, _LONGEST_WAIT_
 def asked_wait_seconds(error: BaseException | None) -> float:
     """Return how long the server's Retry-After header asks to be left alone, or 0."""
     for each in _chain(error):
-        response = getattr(each, "response", None)
-        boto = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
-        given = boto.get("HTTPHeaders") or getattr(each, "headers", None) or {}
+        given = _boto_metadata(each).get("HTTPHeaders") or getattr(each, "headers", None) or {}
         headers = {name.lower(): value for name, value in given.items()}
         if (asked := headers.get("retry-after", "").strip()).isdecimal():
             return int(asked)
@@ -92,19 +97,23 @@ def asked_wait_seconds(error: BaseException | None) -> float:
 
 
 def _seconds_of_date(text: str) -> float | None:
+    """Return an HTTP date as seconds since 1970, or None if the text is no date."""
     parsed = email.utils.parsedate_tz(text)
     return email.utils.mktime_tz(parsed) if parsed else None
 
 
 def _asked(state: tenacity.RetryCallState) -> float:
+    """Return the seconds that the server asked to wait after the last try, or 0."""
     return asked_wait_seconds(state.outcome.exception() if state.outcome else None)
 
 
 def _wait(state: tenacity.RetryCallState) -> float:
+    """Return the seconds until the next try: a random, growing wait, or what the server asked."""
     return max(_back_off(state), _asked(state))
 
 
 def _stop(state: tenacity.RetryCallState) -> bool:
+    """Return whether to give up: after too many or too slow tries, or before too long a wait."""
     if state.attempt_number > dask.config.get("sidr.retries", 8):
         return True
     if asked_seconds := _asked(state):
@@ -121,6 +130,6 @@ RETRY: dict[str, Any] = {
 }
 
 
-def retried(request: Callable[..., T], *args: Any, **options: Any) -> T:
-    """The result of a request that can safely be repeated."""
+def retried(request: Callable[..., T], *args: object, **options: object) -> T:
+    """Call ``request`` and return its result, with new tries after transient failures."""
     return tenacity.Retrying(**RETRY)(request, *args, **options)

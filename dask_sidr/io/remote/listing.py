@@ -79,6 +79,7 @@ def _fits(names: list[str], pattern: list[str], whole: bool) -> bool:
 
 
 def _children(system: AbstractFileSystem, folder: str) -> dict[str, Info]:
+    """List one folder, and return the details of what it holds, by full path."""
     is_page = is_http(system)
     listed = retried(system.ls, f"{folder}/" if is_page else folder, detail=True)
     found = {info["name"].rstrip("/"): info for info in listed}

@@ -1,14 +1,14 @@
 """Keeps a web server's credentials from reaching any other server."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
-from urllib.parse import urlsplit
 
 if TYPE_CHECKING:
     from aiohttp import ClientHandlerType, ClientRequest, ClientResponse
+    from yarl import URL
 
-_DEFAULT_PORTS = {"http": 80, "https": 443}
 _PUBLIC_HEADERS = {
     *("host", "range", "accept", "accept-encoding", "user-agent", "proxy-authorization"),
 }
@@ -16,33 +16,20 @@ _PUBLIC_HEADERS = {
 _HEADER_OF_OPTION = {"auth": "authorization", "cookies": "cookie"}
 
 
-@dataclass(frozen=True)
-class Origin:
-    """The scheme, host and port of a URL, which together name one server."""
-
-    scheme: str
-    host: str | None
-    port: int | None
-
-    @classmethod
-    def of(cls, url: str) -> Self:
-        parts = urlsplit(url)
-        return cls(parts.scheme, parts.hostname, parts.port or _DEFAULT_PORTS.get(parts.scheme))
-
-    def trusts(self, other: "Origin") -> bool:
-        """Return whether ``other`` is the same server, or the same host's encrypted service."""
-        is_plain = self == Origin("http", self.host, 80)
-        return other == self or (is_plain and other == Origin("https", self.host, 443))
+def _origin(url: "URL") -> str:
+    """Return the scheme, host and port of a URL, which together name one server."""
+    return f"{url.scheme}://{url.raw_host}:{url.port}"
 
 
 @dataclass(frozen=True)
 class OriginGuard:
     """An aiohttp middleware that removes the user's headers from requests to any other server.
 
-    aiohttp itself sends all but a few headers on to wherever a redirect points.
+    aiohttp itself sends all but a few headers on to wherever a redirect points. ``trusted``
+    names the servers that get all headers, and ``allowed`` the headers that any server gets.
     """
 
-    origin: Origin
+    trusted: tuple[str, ...]
     allowed: tuple[str, ...]
 
     @classmethod
@@ -55,12 +42,16 @@ class OriginGuard:
             if isinstance(headers := each.get("headers"), Mapping):
                 given.update(name.lower() for name in headers)
         allowed = _PUBLIC_HEADERS | (set(_HEADER_OF_OPTION.values()) - given)
-        return cls(Origin.of(str(URL(url))), tuple(sorted(allowed)))
+        # A plain web server may redirect to the encrypted service of the same host.
+        own = _origin(URL(url))
+        encrypted = re.sub("^http(://.*):80$", r"https\1:443", own)
+        return cls((own, encrypted), tuple(sorted(allowed)))
 
     async def __call__(
         self, request: "ClientRequest", send: "ClientHandlerType"
     ) -> "ClientResponse":
-        if not self.origin.trusts(Origin.of(str(request.url))):
+        """Send a request, without the user's headers if its server is not trusted."""
+        if _origin(request.url) not in self.trusted:
             for name in {name.lower() for name in request.headers}.difference(self.allowed):
                 del request.headers[name]
         return await send(request)

@@ -9,13 +9,15 @@ import functools
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import fsspec
 import tenacity
+from fsspec import AbstractFileSystem
 from fsspec.asyn import AsyncFileSystem
 
 from dask_sidr.compat import fsspec as internals
@@ -25,7 +27,12 @@ from dask_sidr.io.remote.faults import RETRY, Refused, retried
 from dask_sidr.io.remote.origins import OriginGuard
 from dask_sidr.io.remote.secrets import parts_of, without_credentials
 
+if TYPE_CHECKING:
+    from aiohttp import StreamReader
+
 T = TypeVar("T")
+Span = tuple[int, int | None]
+"""The start and stop of some bytes, as in a slice."""
 Info = Mapping[str, Any]
 """An object's size and version, under fsspec's names."""
 CONCURRENCY = 100
@@ -37,10 +44,13 @@ _CACHES = ("simplecache", "filecache", "blockcache", "cached")
 _WEB_URL = re.compile(r"(?:^|::)(?P<url>(?P<scheme>https?)://.*)")
 # What follows the first colon is no port, so it is a password, and a parser would cut it short.
 _BROKEN_LOGIN = re.compile(r"[^:]*:(?!\d+/).*[/?#]")
+_one_at_a_time = threading.Lock()
 
 
 class Reply(NamedTuple):
-    data: Any
+    """The bytes that a request gave, and the size and version of the object that they are from."""
+
+    data: bytes | memoryview
     info: Info
 
 
@@ -48,10 +58,11 @@ class Target(Protocol):
     """An object that ranges are read from. ``path`` tells it from others, and may be secret."""
 
     @property
-    def path(self) -> str: ...
+    def path(self) -> str:
+        """Return the object's address."""
 
     def fetch(self, start: int, stop: int | None) -> "Future[Reply]":
-        """``[start:stop]`` of it, where a negative ``start`` counts from its end."""
+        """Start fetching the bytes ``[start:stop]``. A negative ``start`` counts from the end."""
 
 
 class Range(NamedTuple):
@@ -64,7 +75,7 @@ class Range(NamedTuple):
     reply: Reply | None = None
 
 
-def connect(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+def connect(url: str, options: Mapping[str, Any]) -> tuple[AbstractFileSystem, str]:
     """Return a URL's file system, and its path there."""
     if any(_BROKEN_LOGIN.match(parts.login) for parts in parts_of(url)):
         raise SidrValueError(
@@ -105,17 +116,24 @@ def _guarded(web: re.Match[str], options: Info) -> Info:
     return {**others, scheme: own} if is_chained else own
 
 
-def is_concurrent(system: Any) -> bool:
-    """Archives, caches and sessions such as SFTP's serve one request at a time."""
+def is_concurrent(system: AbstractFileSystem) -> bool:
+    """Return whether a file system can serve many requests at once.
+
+    Archives, caches and sessions such as SFTP's cannot.
+    """
     return isinstance(system, AsyncFileSystem) and not hasattr(system, "references")
 
 
-def is_http(system: Any) -> bool:
+def is_http(system: AbstractFileSystem) -> bool:
+    """Return whether a file system is that of a plain web server."""
     return is_concurrent(system) and "http" in system.protocol
 
 
-def concurrently(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-    """The results in order. The first error drops the calls that have not begun."""
+def concurrently(function: Callable[..., T], items: Iterable[object]) -> list[T]:
+    """Call ``function`` on each item in threads, and return the results in order.
+
+    The first error cancels the calls that have not begun.
+    """
     pool = ThreadPoolExecutor(CONCURRENCY // 2, "sidr-request")
     try:
         return list(pool.map(function, items))
@@ -124,40 +142,50 @@ def concurrently(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
 
 
 @functools.cache
-def _shared(process: int) -> tuple[ThreadPoolExecutor, asyncio.Semaphore, threading.Lock]:
-    """A forked process gets its own."""
-    pool = ThreadPoolExecutor(CONCURRENCY // 2, "sidr-request")
-    return pool, asyncio.Semaphore(CONCURRENCY), threading.Lock()
+def _pool(process: int) -> ThreadPoolExecutor:
+    """Return the threads in which the process with this id makes blocking requests."""
+    return ThreadPoolExecutor(CONCURRENCY // 2, "sidr-request")
+
+
+@functools.cache
+def _turns(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
+    """Return the semaphore that limits how many requests an event loop has under way."""
+    return asyncio.Semaphore(CONCURRENCY)
 
 
 def in_background(function: Callable[..., T], *args: Any) -> "Future[T]":
-    """For a request that blocks. It must not wait for another that was made here."""
-    return _shared(os.getpid())[0].submit(function, *args)
+    """Run a blocking request in a shared thread, and return its future.
+
+    It must not wait for another request that was started here, or the threads could run out.
+    """
+    return _pool(os.getpid()).submit(function, *args)
 
 
 @dataclass(frozen=True, repr=False)
 class Url:
     """An object of an fsspec file system."""
 
-    system: Any
+    system: AbstractFileSystem
     path: str
 
     def fetch(self, start: int, stop: int | None) -> "Future[Reply]":
+        """Start fetching the bytes ``[start:stop]`` of the object, with its version."""
         return self._ask((start, stop))
 
     def head(self) -> "Future[Reply]":
         """Fetch the object's version without its contents."""
         return self._ask(None)
 
-    def _ask(self, span: tuple[int, int | None] | None) -> "Future[Reply]":
+    def _ask(self, span: Span | None) -> "Future[Reply]":
+        """Start a request for ``span``, or for the version alone, in the file system's own way."""
         if is_http(self.system) or (is_concurrent(self.system) and "s3" in self.system.protocol):
             request = self._over_http if is_http(self.system) else self._from_s3
             return asyncio.run_coroutine_threadsafe(_in_turn(request, span), self.system.loop)
         return in_background(retried, self._from_any, span)
 
-    def _from_any(self, span: tuple[int, int | None] | None) -> Reply:
-        lock = threading.Lock() if is_concurrent(self.system) else _shared(os.getpid())[2]
-        with lock:
+    def _from_any(self, span: Span | None) -> Reply:
+        """Read ``span`` and then the version through fsspec's ordinary, blocking methods."""
+        with nullcontext() if is_concurrent(self.system) else _one_at_a_time:
             data = self.system.cat_file(self.path, span[0] or None, span[1]) if span else b""
             # Asked for second, so that it shows any change that the data may have.
             self.system.invalidate_cache(self.path)
@@ -165,7 +193,11 @@ class Url:
                 raise FileNotFoundError
             return Reply(data, info)
 
-    async def _over_http(self, span: tuple[int, int | None] | None, ranged: bool = True) -> Reply:
+    async def _over_http(self, span: Span | None, ranged: bool = True) -> Reply:
+        """Make one HTTP request for ``span``, or for the version alone, and check the answer.
+
+        If not ``ranged``, the whole object is fetched and the span is cut out of it.
+        """
         import aiohttp
 
         session, options = await self.system.set_session(), dict(self.system.kwargs)
@@ -203,7 +235,8 @@ class Url:
             data = await _whole(response.content) if wanted else await body_of(response)
             return Reply(data[slice(*span)], {"size": len(data), **info})
 
-    async def _from_s3(self, span: tuple[int, int | None] | None) -> Reply:
+    async def _from_s3(self, span: Span | None) -> Reply:
+        """Make one S3 request for ``span``, or for the version alone, and check the answer."""
         wanted = span and _range_header(*span)
         answer = await internals.ask_s3(self.system, self.path, bool(span), wanted)
         info = {k: answer[k] for k in ("ETag", "LastModified") if k in answer}
@@ -218,22 +251,29 @@ class Url:
         return Reply(data[slice(*span or (0, 0))], {"size": answer["ContentLength"], **info})
 
 
-async def _in_turn(request: Callable, span: Any) -> Reply:
+async def _in_turn(request: Callable[[Span | None], Awaitable[Reply]], span: Span | None) -> Reply:
+    """Make a request once fewer than ``CONCURRENCY`` are under way. Retry transient failures."""
+
     async def once() -> Reply:
-        async with _shared(os.getpid())[1]:
+        """Wait for a turn, and try the request once."""
+        async with _turns(asyncio.get_running_loop()):
             return await request(span)
 
     return await tenacity.AsyncRetrying(**RETRY)(once)
 
 
 def _range_header(start: int, stop: int | None) -> str | None:
+    """Return the HTTP Range header for ``[start:stop]``, or None for the whole object."""
     if stop is not None:
         return f"bytes={start}-{stop - 1}"
     return None if not start else f"bytes={start}" + "-" * (start > 0)
 
 
-def _ranged(data: bytes, span: tuple[int, int | None], header: str, info: Info) -> Reply:
-    """A part of an object, provided that it is the part that was asked for."""
+def _ranged(data: bytes | memoryview, span: Span, header: str, info: Info) -> Reply:
+    """Return a partial answer as a Reply, after checking its Content-Range ``header``.
+
+    It is an error if the bytes are not those of ``span``, or are too few.
+    """
     if not (found := re.fullmatch(r"bytes (?:(\d+)-\d+|\*)/(\d+)", header.strip())):
         raise OSError("the server does not say which bytes it sent, so it cannot be read in parts")
     due = range(int(found[2]))[slice(*span)]
@@ -244,7 +284,8 @@ def _ranged(data: bytes, span: tuple[int, int | None], header: str, info: Info) 
     return Reply(data, {"size": int(found[2]), **info})
 
 
-async def _whole(content: Any) -> bytes:
+async def _whole(content: "StreamReader") -> bytes:
+    """Read the whole body from a server that ignored the range. Raise if it is too large."""
     data = bytearray()
     async for part in content.iter_any():
         data += part

@@ -32,6 +32,7 @@ class UrlParts(NamedTuple):
 
 
 def _parts(url: re.Match[str]) -> UrlParts:
+    """Split one matched URL into its login, its public address and its query string."""
     scheme, rest = url["scheme"].lower(), url["rest"]
     found = None if scheme in _HOSTLESS else _SERVER.match(rest) or _LOGIN.match(rest)
     login = (found and found["login"]) or ""
@@ -70,6 +71,7 @@ def redacted(message: str, path: str, options: Mapping[str, object]) -> str:
 
 
 def _option_secrets(options: Mapping[str, object], all_secret: bool = False) -> Iterator[str]:
+    """Yield the texts in storage options that lie under a name such as "token" or "headers"."""
     for name, value in options.items():
         is_secret = all_secret or bool(_SECRET_OPTION.search(str(name)))
         if isinstance(value, Mapping):

@@ -5,13 +5,15 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from dask_sidr.io.remote import ahead
-from dask_sidr.io.remote.requests import Reply, Target
+from dask_sidr.io.remote.requests import Info, Reply, Target
 
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 T = TypeVar("T")
 BLOCK_BYTES = 32 << 10
 _CACHED_BLOCKS = 512
@@ -19,12 +21,12 @@ _CACHED_BLOCKS = 512
 _MOST_CACHED_READ_BYTES = 8 * BLOCK_BYTES
 _MOST_ROUNDS = 16
 
-_cache: OrderedDict[tuple, bytes] = OrderedDict()
+_cache: OrderedDict[tuple, bytes | memoryview] = OrderedDict()
 _lock = threading.Lock()
 
 
-def remember(name: tuple, number: int, block: bytes) -> None:
-    """``name`` must stand for one version of one file."""
+def remember(name: tuple, number: int, block: bytes | memoryview) -> None:
+    """Cache a file's block for the process. ``name`` must stand for one version of the file."""
     with _lock:
         _cache[name, number] = block
         while len(_cache) > _CACHED_BLOCKS:
@@ -32,38 +34,47 @@ def remember(name: tuple, number: int, block: bytes) -> None:
 
 
 class Missed(OSError):
-    """A read would have had to wait."""
+    """A read needed a block that had not been fetched, at a time when it must not wait."""
 
 
 class RemoteStream(io.RawIOBase):
-    """``check`` raises if a reply is of another version than the one that ``name`` stands for.
+    """A seekable, read-only stream over range requests, for one version of a remote file.
 
     Libraries may swallow an error of their stream, so the first stays in ``failure``.
     """
 
     mode = "rb"
 
-    def __init__(self, target: Target, name: tuple, size: int, check: Callable) -> None:
+    def __init__(
+        self, target: Target, name: tuple, size: int, check: Callable[[Info], None]
+    ) -> None:
+        """Read ``size`` bytes from ``target``, and cache its blocks under ``name``.
+
+        ``check`` is given each reply's version, and raises if that is not the expected one.
+        """
         self.target, self._name, self.size, self._check = target, name, size, check
         self.failure: Exception | None = None
         self._position = 0
-        self._blocks: dict[int, bytes] = {}
+        self._blocks: dict[int, bytes | memoryview] = {}
         self._missed: set[int] | None = None
         # A read into this array's memory is not made, and its range is noted in ``spotted``.
         self.decoy: np.ndarray | None = None
         self.spotted: tuple[int, int] | None = None
 
     def readable(self) -> bool:
+        """Return True: the stream can be read, and can seek."""
         return True
 
     seekable = readable
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        """Move to a position in the file, without any request, and return it."""
         self._position = offset + (0, self._position, self.size)[whence]
         return self._position
 
-    def readinto(self, buffer: Any) -> int:
-        out = np.frombuffer(buffer, np.uint8)[: max(self.size - self._position, 0)]
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        """Fill ``buffer`` from the present position, and return the number of bytes read."""
+        out = np.frombuffer(memoryview(buffer), np.uint8)[: max(self.size - self._position, 0)]
         start, stop = self._position, self._position + out.size
         if self.decoy is not None and out.ctypes.data == self.decoy.ctypes.data:
             self.spotted = start, stop
@@ -76,7 +87,8 @@ class RemoteStream(io.RawIOBase):
         self._position = stop
         return out.size
 
-    def _read(self, start: int, stop: int) -> Any:
+    def _read(self, start: int, stop: int) -> bytes | memoryview:
+        """Return the bytes ``[start:stop]``, from the read-ahead, cached blocks or a request."""
         if reply := ahead.announced(self.target.path, start, stop):
             return self._checked(reply)
         if stop - start > _MOST_CACHED_READ_BYTES and self._missed is None:
@@ -93,33 +105,33 @@ class RemoteStream(io.RawIOBase):
         return memoryview(data)[start % BLOCK_BYTES :][: stop - start]
 
     def _has(self, number: int) -> bool:
+        """Return whether a block is at hand. One in the process's cache is kept for this stream."""
         if number not in self._blocks and (block := _cache.get((self._name, number))):
             self._blocks[number] = block
         return number in self._blocks
 
-    def _checked(self, reply: Reply) -> Any:
+    def _checked(self, reply: Reply) -> bytes | memoryview:
+        """Return a reply's bytes. Raise if they are of another version of the file."""
         self._check(reply.info)
         return reply.data
 
     def _fetch(self, numbers: Iterable[int]) -> None:
+        """Fetch the blocks with these numbers concurrently, and cache them."""
         requests = {n: self.target.fetch(n * BLOCK_BYTES, (n + 1) * BLOCK_BYTES) for n in numbers}
         for number, request in requests.items():
             self._blocks[number] = self._checked(request.result())
             remember(self._name, number, self._blocks[number])
 
     def whole(self) -> bytes | None:
-        """All of the file, if that is here already."""
+        """Return the whole file if all its blocks are at hand, or else None."""
         numbers = range(-(-self.size // BLOCK_BYTES))
-        return (
-            b"".join(map(self._blocks.__getitem__, numbers))
-            if all(map(self._has, numbers))
-            else None
-        )
+        return b"".join(self._blocks[n] for n in numbers) if all(map(self._has, numbers)) else None
 
     def without_waiting(self, parse: Callable[[], T]) -> T:
-        """The result of ``parse``, which holds a lock and so must not wait for the network.
+        """Return the result of ``parse``, never letting its reads wait for the network.
 
-        It is stopped at a block that is not here, and run again when all that it missed are.
+        This is for a function that holds a lock. It is stopped at a block that is not at hand, and
+        run again once the blocks that it missed have been fetched.
         """
         for _ in range(_MOST_ROUNDS):
             self._missed = missed = set[int]()

@@ -107,3 +107,17 @@ def test_a_virtual_dataset_that_was_added_to_a_netcdf_file_is_refused(tmp_path):
         add_virtual(file, "source")
     with pytest.raises(SidrError, match="open that file instead"):
         sums(tmp_path / "a.nc").compute()
+
+
+@pytest.mark.parametrize("fill", [None, -1.0, np.nan])
+def test_a_virtual_coordinate_of_a_netcdf_file_needs_its_source(tmp_path, fill):
+    write_source(tmp_path, "virtual", VALUES)
+    xr.Dataset({"own": ("x", VALUES, {"coordinates": "v"})}).to_netcdf(tmp_path / "a.nc")
+    with h5py.File(tmp_path / "a.nc", "r+") as file:
+        layout = h5py.VirtualLayout((6,), "f8")
+        layout[:] = h5py.VirtualSource("source", "v", (6,))
+        file.create_virtual_dataset("v", layout, fill).dims[0].attach_scale(file["x"])
+    assert_array_equal(sidr.open(tmp_path / "a.nc").v, VALUES)
+    (tmp_path / "source").unlink()
+    with pytest.raises(SidrError, match="source', which is missing"):
+        sidr.open(tmp_path / "a.nc")

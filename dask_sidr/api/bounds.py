@@ -14,9 +14,11 @@ from dask_sidr.rules.intervals import MIDDLES, Middles, needs_bounds, noted, wit
 
 
 def with_intervals(obj: Labelled, rules: Mapping[Hashable, object]) -> Labelled:
-    """Return the object with the middles of its steps noted, for the rules that go by dates.
+    """Return the object with the middle of each time step's bounds noted on its coordinate.
 
-    Rolling windows count among those, since their result keeps the stamps and not the bounds.
+    Calendar rules assign a step by that middle, since its stamp may be the interval's end. Rolling
+    windows need the note too, since their result keeps the stamps and not the bounds. If the object
+    has lost its bounds, they are read from the file that it came from.
     """
     for dim, rule in rules.items():
         if rule is ... or isinstance(rule, numbers.Real | Tiles | Repeat):
@@ -31,9 +33,10 @@ def with_intervals(obj: Labelled, rules: Mapping[Hashable, object]) -> Labelled:
 
 @functools.lru_cache(maxsize=32)
 def _stored_middles(path: str, version: int) -> dict[str, Middles | None]:
-    """Return the middles in one version of a file, by the name of their bounds.
+    """Read the middles of the time bounds in a file, by the name of the bounds variable.
 
-    A file that only xarray can read has none, so its stamps are judged as they look.
+    ``version`` only keys the cache. A file that `sidr.open` cannot read gives none, so its stamps
+    are taken as they are.
     """
     with suppress(SidrError):
         coords = open_source(path).coords.variables.values()

@@ -1,4 +1,4 @@
-"""The parts of an input that are queried one by one: the object itself, or a tree's nodes."""
+"""Resolves a query's rules into groups, for a DataArray, a Dataset or each node of a DataTree."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -24,6 +24,7 @@ Rules = Mapping[Hashable, object]
 
 
 def node_query(obj: Labelled, rules: Rules, boundary: str, budget: Budget) -> NodeQuery:
+    """Check the rules against a DataArray or Dataset, and return it with its groups."""
     checks.no_query_planning(*([obj.variable] if isinstance(obj, xr.DataArray) else []))
     obj, rules = _with_maps(obj, rules)
     check_names([obj], rules)
@@ -40,7 +41,11 @@ def node_query(obj: Labelled, rules: Rules, boundary: str, budget: Budget) -> No
 
 
 def _with_maps(obj: Labelled, rules: Rules) -> tuple[Labelled, Rules]:
-    """Put each map of labels under its dimensions. A grouper of seasons is a calendar rule."""
+    """Rekey each rule that is an array of labels, or an xarray grouper, by its dimensions.
+
+    Return the object and the new rules. Seasons are assigned by the middle of the time bounds, as
+    for any calendar rule.
+    """
     found = dict(rules)
     for dim, rule in rules.items():
         if isinstance(rule, SeasonGrouper) and dim in obj.sizes:
@@ -59,6 +64,7 @@ class TreeQuery:
 
     @classmethod
     def of(cls, tree: xr.DataTree, rules: Rules, boundary: str, budget: Budget) -> Self:
+        """Resolve the rules for each node of a tree. A node gets the rules whose dimensions it has."""
         datasets = {path: _inherited(node, rules) for path, node in tree.subtree_with_keys}
         check_names(list(datasets.values()), [name for name in rules if not is_map(rules[name])])
         for name, rule in rules.items():
@@ -74,18 +80,18 @@ class TreeQuery:
             dims = {name: _dims_of(ds, name, rule) for name, rule in rules.items()}
             known = {name: rule for name, rule in rules.items() if dims[name]}
             if any(dim in own for name in known for dim in dims[name]):
-                with _naming(node.path):
+                with _errors_name_node(node.path):
                     nodes[path] = _without_lone_text(node_query(ds, known, boundary, budget))
         return cls(tree.copy(deep=False), nodes)
 
     def mapped(self, operate: Callable[[NodeQuery], Labelled]) -> xr.DataTree:
-        """The tree of each node's result, with the other nodes as they are."""
+        """Return a tree with ``operate`` of each queried node, and the other nodes as they are."""
         results: dict[str, xr.Dataset] = {}
         for path, node in self.given.subtree_with_keys:
             if path not in self.nodes:
                 results[path] = node.to_dataset(inherit=node is self.given)
                 continue
-            with _naming(node.path):
+            with _errors_name_node(node.path):
                 result = operate(self.nodes[path])
             assert isinstance(result, xr.Dataset)
             # The index that a coordinate replaced stays with the ancestor that owns it.
@@ -103,14 +109,20 @@ class TreeQuery:
 
 
 def _dims_of(ds: xr.Dataset, name: Hashable, rule: object) -> tuple[Hashable, ...]:
-    """A level that one node has as a dimension can be a scalar in another, which gives none."""
+    """Return the dimensions of a node's Dataset that the rule for ``name`` would group.
+
+    There are none if the node lacks that name, or has it as a scalar coordinate.
+    """
     if is_map(rule):
         return mapped_dims(ds, name, rule)
     return ds[name].dims if name in {*ds.sizes, *ds.coords} else ()
 
 
 def _inherited(node: xr.DataTree, rules: Rules) -> xr.Dataset:
-    """A node's Dataset. xarray hands down only indexes, so named coordinates are added here."""
+    """Return a node's Dataset, with any coordinates of its ancestors that the rules name.
+
+    xarray itself hands down only the coordinates that are indexes.
+    """
     ds = node.to_dataset()
     for parent in node.parents:
         for name in rules:
@@ -122,7 +134,10 @@ def _inherited(node: xr.DataTree, rules: Rules) -> xr.Dataset:
 
 
 def _without_lone_text(node: NodeQuery) -> NodeQuery:
-    """A node that holds nothing but names along the queried dimensions must not stop the rest."""
+    """Drop a node's queried variables, with a warning, if all of them hold strings.
+
+    Such a node would otherwise raise an error, and so stop the query of the whole tree.
+    """
     if not node.inputs or not all(map(is_text, node.inputs.values())):
         return node
     names = checks.listed(node.inputs)
@@ -131,7 +146,8 @@ def _without_lone_text(node: NodeQuery) -> NodeQuery:
 
 
 @contextmanager
-def _naming(path: str) -> Iterator[None]:
+def _errors_name_node(path: str) -> Iterator[None]:
+    """Put a node's path in front of the message of any SidrError raised in the block."""
     try:
         yield
     except SidrError as error:

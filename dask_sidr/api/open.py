@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from types import UnionType
+from typing import Literal, cast
 
 import xarray as xr
 from zarr.abc.store import Store
@@ -26,11 +27,11 @@ def open(
     group: str | None = None,
     concat_dim: str | None = None,
     overlap: Literal["first", "last"] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
     drop_variables: str | Iterable[str] | None = None,
     decode_times: bool | xr.coders.CFDatetimeCoder = True,
     decode_coords: bool | Literal["coordinates", "all"] = True,
-    filter_by_keys: Mapping[str, Any] | None = None,
+    filter_by_keys: Mapping[str, object] | None = None,
 ) -> xr.Dataset:
     """Open files as one lazy Dataset, which queries read in place.
 
@@ -78,17 +79,17 @@ def open(
     >>> ds.air_temperature.shape
     (240, 37, 49)
     """
-    _check("group", group, str | None, "a path such as 'forecast/surface'")
-    _check("concat_dim", concat_dim, str | None, "the name of a dimension, such as 'member'")
-    _check("overlap", overlap, str | None, "'first' or 'last'")
+    _require_type("group", group, str | None, "a path such as 'forecast/surface'")
+    _require_type("concat_dim", concat_dim, str | None, "the name of a dimension, such as 'member'")
+    _require_type("overlap", overlap, str | None, "'first' or 'last'")
     if concat_dim == "":
         raise SidrValueError("concat_dim='' names no dimension; pass a name such as 'member'")
     if overlap not in (None, "first", "last"):
         raise SidrValueError(f"overlap={overlap!r} names no file; pass 'first' or 'last'")
-    _check("storage_options", storage_options, Mapping | None, "a dict")
-    _check("filter_by_keys", filter_by_keys, Mapping | None, "a dict")
-    _check("drop_variables", drop_variables, Iterable | None, "a name or a list of names")
-    _check("decode_times", decode_times, bool | xr.coders.CFDatetimeCoder, "True or False")
+    _require_type("storage_options", storage_options, Mapping | None, "a dict")
+    _require_type("filter_by_keys", filter_by_keys, Mapping | None, "a dict")
+    _require_type("drop_variables", drop_variables, Iterable | None, "a name or a list of names")
+    _require_type("decode_times", decode_times, bool | xr.coders.CFDatetimeCoder, "True or False")
     if decode_coords not in (True, False, "coordinates", "all"):
         raise SidrValueError(f"decode_coords={decode_coords!r} is not True, False or 'all'")
     dropped = [drop_variables] if isinstance(drop_variables, str) else drop_variables or ()
@@ -104,7 +105,7 @@ def open(
     options = dict(storage_options or {})
     files = [
         file
-        for item in _patterns(source)
+        for item in _sources_in(source)
         for file in ([file_of(item)] if isinstance(item, Store) else find_files(item, options))
     ]
     return open_found(files, request)
@@ -113,25 +114,32 @@ def open(
 def open_found(
     files: Sequence[File], request: OpenRequest, needed: Collection[str] = ()
 ) -> xr.Dataset:
-    """Open files that have been found. The command line names the variables that are ``needed``."""
+    """Open files that have been located already as one Dataset, refusing unfinished outputs.
+
+    If variables are named in ``needed``, a fault in any other variable is no error.
+    """
     checks.no_query_planning()
     refuse_unfinished(files)
     return with_middles(open_files(files, request, needed))
 
 
-def _check(name: str, value: object, kind: Any, wanted: str) -> None:
+def _require_type(name: str, value: object, kind: type | UnionType, wanted: str) -> None:
+    """Raise an error that advises passing ``wanted``, unless the argument is of type ``kind``."""
     # Only the type is shown, because the value may be a credential.
     if not isinstance(value, kind):
         raise SidrTypeError(f"{name} is of type {type(value).__name__}; pass {wanted}")
 
 
-def _patterns(source: Any) -> list[str | Store]:
+def _sources_in(source: object) -> list[str | Store]:
+    """Return the argument ``source`` as a list of Zarr stores and of paths, URLs or globs."""
     if isinstance(source, xr.Dataset | xr.DataArray):
         raise SidrTypeError("source is an xarray object already; pass it straight to sidr.query")
     several = isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping)
-    items = list(source) if several else [source]
+    items: list = list(cast(Iterable, source)) if several else [source]
     if not items:
         raise SidrValueError("source is an empty list; pass at least one path, URL or glob")
     for item in items:
-        _check("source", item, str | os.PathLike | Store, "a path, URL, glob or store, or a list")
+        _require_type(
+            "source", item, str | os.PathLike | Store, "a path, URL, glob or store, or a list"
+        )
     return [item if isinstance(item, Store) else os.fsdecode(item) for item in items]

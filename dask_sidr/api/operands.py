@@ -1,4 +1,8 @@
-"""Checks an operator's further array, such as weights, and lines it up with the data."""
+"""Checks an operator's *operand*, which is its second array, and aligns it with the data.
+
+The operand is the ``weights`` of a mean, the ``other`` of a covariance or slope, or the coordinate
+from which ``idxmax`` takes its labels.
+"""
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -20,7 +24,10 @@ from dask_sidr.rules.rule import Grouping
 
 
 def with_operand(statistic: Statistic, node: NodeQuery) -> Statistic:
-    """With its operand as a DataArray in the order of the node's labels."""
+    """Return the statistic with its operand checked, and aligned with the node's data.
+
+    An operator that needs an operand and was given none gets the queried coordinate.
+    """
     spec, given = OPERATORS[statistic.name], statistic.operand
     if isinstance(node.given, xr.Dataset) and not node.inputs:
         return replace(statistic, operand=None)
@@ -37,11 +44,12 @@ def with_operand(statistic: Statistic, node: NodeQuery) -> Statistic:
     if spec.operand != "labels":
         _check_numbers(str(spec.operand), operand)
     if spec.operand == "weights":
-        operand = _checked(operand, _without_nan if spec.in_place else _not_negative)
+        operand = _with_check(operand, _without_nan if spec.in_place else _not_negative)
     return replace(statistic, operand=operand)
 
 
 def _only_grouping(operator: str, node: NodeQuery) -> Grouping:
+    """Return the grouping of the one queried dimension, or refuse a query of more or fewer."""
     if len(node.groupings) != 1:
         raise SidrValueError(
             f"{operator} works along one dimension, but the query has rules for "
@@ -52,6 +60,7 @@ def _only_grouping(operator: str, node: NodeQuery) -> Grouping:
 
 
 def _check_order(operator: str, grouping: Grouping) -> None:
+    """Raise an error unless each group takes its cells once each, in the dimension's order."""
     if not grouping.axis.ascending:
         raise SidrValueError(
             f"{operator} follows the order of {grouping.dim!r}, but a group takes its cells in "
@@ -61,7 +70,10 @@ def _check_order(operator: str, grouping: Grouping) -> None:
 
 
 def _coordinate(operator: str, node: NodeQuery, dim: Hashable) -> xr.DataArray:
-    """Positions stand in for a missing one. Times with a zone are taken in UTC."""
+    """Return the coordinate of ``dim`` as an operand, or the positions if it has none.
+
+    Times with a zone are converted to UTC. Text and complex numbers are refused.
+    """
     labels = node.obj[dim].variable
     values = labels.to_index()
     if isinstance(values, pd.DatetimeIndex) and values.tz:
@@ -75,6 +87,11 @@ def _coordinate(operator: str, node: NodeQuery, dim: Hashable) -> xr.DataArray:
 
 
 def _lined_up(what: str, given: object, node: NodeQuery) -> xr.DataArray:
+    """Return a user's operand reordered to the data's labels, with the query's dimension names.
+
+    ``what`` names the argument in errors. Only coordinates of dimensions that the data lacks are
+    kept.
+    """
     if not isinstance(given, xr.DataArray):
         raise SidrTypeError(
             f"{what} must be a DataArray, not {checks.shown(given)}; "
@@ -97,7 +114,10 @@ def _lined_up(what: str, given: object, node: NodeQuery) -> xr.DataArray:
 
 
 def _in_days(array: xr.DataArray) -> xr.DataArray:
-    """Dates and durations as numbers. Where they are counted from changes no statistic."""
+    """Convert dates and durations to numbers of days, and return other arrays as they are.
+
+    The date that is counted from is arbitrary, since it changes no covariance or slope.
+    """
     if (origin := first_date(array.variable)) is not None:
         array = array.copy(data=to_spans(array.values, origin))
     if not isinstance(array.dtype, np.dtype) or array.dtype.kind not in "mM":
@@ -112,29 +132,33 @@ def _in_days(array: xr.DataArray) -> xr.DataArray:
 
 
 def _check_numbers(what: str, array: xr.DataArray) -> None:
+    """Raise an error that names the argument ``what``, unless the array holds real numbers."""
     if not isinstance(array.dtype, np.dtype) or array.dtype.kind not in "biuf":
         raise SidrTypeError(
             f"{what} must be NumPy's real numbers, not {array.dtype}; convert them with astype"
         )
 
 
-def _checked(weights: xr.DataArray, check: Callable) -> xr.DataArray:
+def _with_check(weights: xr.DataArray, check: Callable) -> xr.DataArray:
+    """Pass the weights through ``check``: now if they are loaded, and else as each is computed."""
     if weights.chunks is None:
         return weights.copy(data=check(weights.values))
     return weights.copy(data=weights.data.map_blocks(check, dtype=weights.dtype))
 
 
 def _without_nan(weights: np.ndarray) -> np.ndarray:
+    """Return the weights, or raise an error if any is NaN."""
     if np.isnan(weights).any():
         raise SidrValueError("weights cannot hold missing values; pass weights.fillna(0)")
     return weights
 
 
 def _not_negative(weights: np.ndarray) -> np.ndarray:
+    """Return the weights, or raise an error if any is negative or NaN."""
     if (_without_nan(weights) < 0).any():
         raise SidrValueError("the weights of a spread cannot be negative; pass weights.clip(min=0)")
     return weights
 
 
-# So lazy weights are traced, and read in place.
+# This mark lets a query see through the checks, and read lazy weights straight from their files.
 _without_nan.is_cellwise = _not_negative.is_cellwise = True  # type: ignore[attr-defined]

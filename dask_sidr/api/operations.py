@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Generic, TypeVar, cast, overload
+from typing import Generic, TypeVar, cast, overload
 
 import numpy as np
 import xarray as xr
@@ -26,6 +26,9 @@ from dask_sidr.planner.budget import Budget
 
 Limit = float | datetime.timedelta | np.timedelta64
 T = TypeVar("T", xr.DataArray, xr.Dataset, xr.DataTree)
+Stat = TypeVar("Stat", xr.DataArray, xr.Dataset, xr.DataTree)
+# A type variable, because a dict with str keys is no Mapping[Hashable, ...] to a type checker.
+Dim = TypeVar("Dim", bound=Hashable)
 
 
 class Query(Generic[T]):
@@ -44,11 +47,14 @@ class Query(Generic[T]):
     """
 
     def __init__(self, source: NodeQuery | TreeQuery, rules: Mapping[Hashable, object]) -> None:
+        """Hold a resolved query, and the rules as the user gave them. Users call `query`."""
         self._source = source
         self._nodes = source.nodes if isinstance(source, TreeQuery) else {"": source}
         self._rules = rules
+        self._groupings = [g for node in self._nodes.values() for g in node.groupings.values()]
 
     def __repr__(self) -> str:
+        """Return a line for each rule, with its dimension's length before and after."""
         lines = [f"<dask_sidr.Query of a {type(self._source.given).__name__}>"]
         for path, node in self._nodes.items():
             for dim, grouping in node.groupings.items():
@@ -59,31 +65,31 @@ class Query(Generic[T]):
         return "\n".join(lines)
 
     def count(self) -> T:
-        """The number of valid cells in each group, as int64."""
+        """Return the number of valid cells in each group, as int64."""
         return self._run("count")
 
     def sum(
         self, *, skipna: bool = True, min_count: int | None = None, weights: DataArray | None = None
     ) -> T:
-        """The sum of each group, with each cell times its weight if ``weights`` is given."""
+        """Return the sum of each group, with each cell times its weight if ``weights`` is given."""
         return self._run("sum", skipna=skipna, min_count=min_count, weights=weights)
 
     def mean(
         self, *, skipna: bool = True, min_count: int | None = None, weights: DataArray | None = None
     ) -> T:
-        """The mean of each group. ``weights`` act as in xarray's ``weighted``."""
+        """Return the mean of each group. ``weights`` act as in xarray's ``weighted``."""
         return self._run("mean", skipna=skipna, min_count=min_count, weights=weights)
 
     def min(self, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """The smallest value of each group."""
+        """Return the smallest value of each group."""
         return self._run("min", skipna=skipna, min_count=min_count)
 
     def max(self, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """The largest value of each group."""
+        """Return the largest value of each group."""
         return self._run("max", skipna=skipna, min_count=min_count)
 
     def ptp(self, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """The range of each group: its largest value minus its smallest."""
+        """Return the range of each group: its largest value minus its smallest."""
         return self._run("ptp", skipna=skipna, min_count=min_count)
 
     def var(
@@ -94,7 +100,7 @@ class Query(Generic[T]):
         min_count: int | None = None,
         weights: DataArray | None = None,
     ) -> T:
-        """The variance of each group, over the count minus ``ddof`` or over the weights' sum."""
+        """Return each group's variance, dividing by the count minus ``ddof`` or the weights' sum."""
         return self._run("var", ddof, skipna=skipna, min_count=min_count, weights=weights)
 
     def std(
@@ -105,35 +111,35 @@ class Query(Generic[T]):
         min_count: int | None = None,
         weights: DataArray | None = None,
     ) -> T:
-        """The standard deviation of each group: the square root of `var`."""
+        """Return the standard deviation of each group: the square root of `var`."""
         return self._run("std", ddof, skipna=skipna, min_count=min_count, weights=weights)
 
     def any(self, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """Whether some valid cell of each group is not zero. With ``skipna=False``, NaN is true."""
+        """Return whether a valid cell of each group is not zero. NaN is true if not skipped."""
         return self._run("any", skipna=skipna, min_count=min_count)
 
     def all(self, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """Whether no cell of each group is zero. A ``min_count`` makes it 0, 1 or NaN."""
+        """Return whether no cell of each group is zero. With ``min_count``, give 0, 1 or NaN."""
         return self._run("all", skipna=skipna, min_count=min_count)
 
     def mode(self, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """The commonest valid value of each group, and the least of those that tie."""
+        """Return the commonest valid value of each group, and the least of those that tie."""
         return self._run("mode", skipna=skipna, min_count=min_count)
 
     def first(self, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """Each group's first valid value or, with ``skipna=False``, its first cell."""
+        """Return each group's first valid value or, with ``skipna=False``, its first cell."""
         return self._run("first", skipna=skipna, min_count=min_count)
 
     def last(self, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """Each group's last valid value or, with ``skipna=False``, its last cell."""
+        """Return each group's last valid value or, with ``skipna=False``, its last cell."""
         return self._run("last", skipna=skipna, min_count=min_count)
 
     def idxmin(self, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """The coordinate of each group's first minimum, along the one queried dimension."""
+        """Return the coordinate of each group's first minimum, along the one queried dimension."""
         return self._run("idxmin", skipna=skipna, min_count=min_count)
 
     def idxmax(self, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """The coordinate of each group's first maximum, along the one queried dimension."""
+        """Return the coordinate of each group's first maximum, along the one queried dimension."""
         return self._run("idxmax", skipna=skipna, min_count=min_count)
 
     def runs(self, stat: str, min_length: int = 1, *, min_count: int = 1) -> T:
@@ -164,17 +170,19 @@ class Query(Generic[T]):
     def cov(
         self, other: DataArray, ddof: int = 1, *, skipna: bool = True, min_count: int | None = None
     ) -> T:
-        """The covariance with ``other``, over the cells that are valid in both."""
+        """Return the covariance with ``other``, over the cells that are valid in both."""
         return self._run("cov", other, ddof, skipna=skipna, min_count=min_count)
 
     def corr(self, other: DataArray, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """Pearson's correlation with ``other``, over the cells that are valid in both."""
+        """Return Pearson's correlation with ``other``, over the cells that are valid in both."""
         return self._run("corr", other, skipna=skipna, min_count=min_count)
 
     def slope(
         self, other: DataArray | None = None, *, skipna: bool = True, min_count: int | None = None
     ) -> T:
-        """The least-squares slope against ``other`` or the queried coordinate, with dates in days.
+        """Return the least-squares slope against ``other`` or the queried coordinate.
+
+        Dates are counted in days.
 
         Examples
         --------
@@ -187,7 +195,7 @@ class Query(Generic[T]):
         return self._run("slope", other, skipna=skipna, min_count=min_count)
 
     def median(self, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """The exact median of each group."""
+        """Return the exact median of each group."""
         return self._run("median", skipna=skipna, min_count=min_count)
 
     def quantile(
@@ -198,7 +206,7 @@ class Query(Generic[T]):
         skipna: bool = True,
         min_count: int | None = None,
     ) -> T:
-        """Exact quantiles of each group, as float64.
+        """Return exact quantiles of each group, as float64.
 
         Parameters
         ----------
@@ -233,18 +241,18 @@ class Query(Generic[T]):
         return self._run("histogram", bins)
 
     def sort(self) -> T:
-        """Each group's values in ascending order, along a last dimension ``rank``.
+        """Return each group's values in ascending order, along a last dimension ``rank``.
 
         It is as long as the largest group. NaN comes last, and fills shorter groups.
         """
         return self._run("sort")
 
     @overload
-    def agg(self: "Query[xr.DataTree]", /, **statistics: Any) -> xr.DataTree: ...
+    def agg(self: "Query[xr.DataTree]", /, **statistics: object) -> xr.DataTree: ...
     @overload
-    def agg(self, /, **statistics: Any) -> xr.Dataset: ...
-    def agg(self, /, **statistics: Any) -> xr.Dataset | xr.DataTree:
-        """Several statistics from one read of the data.
+    def agg(self, /, **statistics: object) -> xr.Dataset: ...
+    def agg(self, /, **statistics: object) -> xr.Dataset | xr.DataTree:
+        """Return several statistics from one read of the data.
 
         Parameters
         ----------
@@ -267,16 +275,17 @@ class Query(Generic[T]):
             self._check_leap(each.name)
 
         def of_node(node: NodeQuery) -> xr.Dataset:
+            """Return all the statistics of one node."""
             return node.aggregated({name: with_operand(s, node) for name, s in checked.items()})
 
-        return cast(xr.Dataset | xr.DataTree, self._each(of_node))
+        return cast(xr.Dataset | xr.DataTree, self._map_nodes(of_node))
 
     def apply(
         self,
-        func: Callable[..., Any],
+        func: Callable[..., ArrayLike],
         *,
         dtype: DTypeLike | None = None,
-        sizes: Mapping[Any, int] | None = None,
+        sizes: Mapping[Dim, int] | None = None,
         vectorized: bool = False,
     ) -> T:
         """Call a function on each whole group.
@@ -303,14 +312,14 @@ class Query(Generic[T]):
         return self._run("apply", func, dtype=dtype, sizes=sizes, vectorized=vectorized)
 
     def reduce(self, operator: Operator) -> T:
-        """A mergeable statistic of your own, for which no group is ever held whole.
+        """Return a mergeable statistic of your own, for which no group is ever held whole.
 
         See `Operator` for an example.
         """
         return self._run("reduce", operator)
 
-    def anomaly(self, baseline: Mapping[Any, Any] | None = None, standardize: bool = False) -> T:
-        """Each cell minus the mean of its group, on the input's grid.
+    def anomaly(self, baseline: Mapping[Dim, object] | None = None, standardize: bool = False) -> T:
+        """Return each cell minus the mean of its group, on the input's grid.
 
         Groups must not overlap, unless they are those of a windowed `Cycle`, where each step takes
         the mean of its own day. A cell in no group gives NaN.
@@ -329,12 +338,12 @@ class Query(Generic[T]):
         array([-1.,  1., -2.,  2.])
         """
         self._check_leap("anomaly")
-        self._check_owners("anomaly", "compute the mean and subtract it from the input instead")
+        self._require_disjoint("anomaly", "compute the mean and subtract it from the input instead")
         scaled = checks.flag("standardize", standardize)
-        return self._each(lambda node: node.anomalies(baseline, scaled))
+        return self._map_nodes(lambda node: node.anomalies(baseline, scaled))
 
-    def expand(self, stat: Any) -> Any:
-        """The way back: on the input's grid, each cell has its own group's value of ``stat``.
+    def expand(self, stat: Stat) -> Stat:
+        """Return ``stat`` on the input's grid, where each cell has the value of its own group.
 
         A query on an expression with the result looks the values up as it goes, so nothing of the
         input's size is built. Groups must not overlap, unless they are those of a windowed `Cycle`.
@@ -352,14 +361,15 @@ class Query(Generic[T]):
         >>> pairs.expand(pairs.max()).values
         array([3, 3, 9, 9])
         """
-        self._check_owners("expand", "use a rule in which each cell has one group")
+        self._require_disjoint("expand", "use a rule in which each cell has one group")
         paths = {id(node): path for path, node in self._nodes.items()}
 
         def of_node(node: NodeQuery) -> Labelled:
+            """Return the statistic of one node on that node's grid."""
             own = _node_of(stat, paths[id(node)]) if isinstance(self._source, TreeQuery) else stat
             return expanded(node.obj, node.groupings, own, node.budget)
 
-        return self._each(of_node)
+        return cast(Stat, self._map_nodes(of_node))
 
     def filter(self, above: Limit | None = None, below: Limit | None = None) -> Hits:
         """Find the cells with ``value > above`` and ``value < below``.
@@ -376,6 +386,7 @@ class Query(Generic[T]):
         return Hits(blocks, HitLabels(source))
 
     def _filter_input(self) -> tuple[xr.DataArray, Budget]:
+        """Return the array to filter and its budget, or refuse a query that `filter` cannot take."""
         if isinstance(self._source, TreeQuery):
             raise SidrTypeError(
                 "filter takes a DataArray, not a DataTree; query one variable of one node"
@@ -398,31 +409,35 @@ class Query(Generic[T]):
             )
         return source, self._source.budget
 
-    def _check_owners(self, operator: str, way_out: str) -> None:
-        for node in self._nodes.values():
-            for dim in (dim for dim, each in node.groupings.items() if not each.has_owners):
-                raise SidrValueError(
-                    f"{operator} needs disjoint groups, but those of {dim!r} overlap; {way_out}"
-                )
+    def _require_disjoint(self, operator: str, way_out: str) -> None:
+        """Raise an error, with the advice ``way_out``, if a cell may belong to several groups."""
+        if overlapping := [each.dim for each in self._groupings if not each.has_owners]:
+            raise SidrValueError(
+                f"{operator} needs disjoint groups, but those of {overlapping[0]!r} overlap; "
+                f"{way_out}"
+            )
 
-    def _run(self, name: str, *args: Any, **options: Any) -> T:
+    def _run(self, name: str, *args: object, **options: object) -> T:
+        """Check the arguments of the operator ``name``, and return its lazy result for each group."""
         statistic = statistic_of(name, *args, **options)
         self._check_leap(name)
-        return self._each(lambda node: node.reduced(with_operand(statistic, node)))
+        return self._map_nodes(lambda node: node.reduced(with_operand(statistic, node)))
 
-    def _each(self, operate: Callable[[NodeQuery], Labelled]) -> T:
+    def _map_nodes(self, operate: Callable[[NodeQuery], Labelled]) -> T:
+        """Apply ``operate`` to the queried object, or to each queried node of a DataTree."""
         source = self._source
         return cast(T, source.mapped(operate) if isinstance(source, TreeQuery) else operate(source))
 
     def _check_leap(self, operator: str) -> None:
-        groupings = (each for node in self._nodes.values() for each in node.groupings.values())
-        if any(each.interpolates for each in groupings) and not OPERATORS[operator].interpolates:
+        """Raise an error if a rule has ``leap="interpolate"`` and the operator does not allow it."""
+        if any(g.interpolates for g in self._groupings) and not OPERATORS[operator].interpolates:
             raise SidrValueError(
                 f"leap='interpolate' has no meaning for {operator}; pass leap='ordinal'"
             )
 
 
 def _node_of(stat: object, path: str) -> xr.Dataset:
+    """Return the Dataset at ``path`` of the DataTree ``stat``, or raise an error if there is none."""
     if not isinstance(stat, xr.DataTree) or path not in dict(stat.subtree_with_keys):
         raise SidrTypeError(
             f"expand of a DataTree takes a DataTree with the same nodes, not {checks.shown(stat)}"

@@ -1,26 +1,25 @@
 """``query``: gives dimensions their rules, and returns the object that offers the operators."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import xarray as xr
 
 from dask_sidr import checks
 from dask_sidr.api.limits import budget_of
 from dask_sidr.api.nodes import TreeQuery, node_query
-from dask_sidr.api.operations import Query, T
+from dask_sidr.api.operations import Dim, Query, T
 from dask_sidr.errors import SidrTypeError
 from dask_sidr.rules.groupings import merged_rules
 
 
 def query(
     obj: T,
-    shape: Mapping[Any, Any] | None = None,
+    shape: Mapping[Dim, object] | None = None,
     *,
     boundary: str = "exact",
     memory: str | int | None = None,
     keyblocks: int | None = None,
-    **dims: Any,
+    **dims: object,
 ) -> Query[T]:
     """Divide an array into groups of cells, ready for an operator such as ``mean``.
 

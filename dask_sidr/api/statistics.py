@@ -10,7 +10,10 @@ from dask_sidr.operators.table import statistic_of
 
 
 def agg_statistic(label: str, spec: object) -> Statistic:
-    """The statistic behind one keyword of ``agg``."""
+    """Return the statistic that the keyword ``label=spec`` of ``agg`` asks for.
+
+    ``spec`` is an operator's name, a tuple of a name and arguments, an `Operator` or a function.
+    """
     if isinstance(spec, Operator):
         return statistic_of("reduce", spec)
     if callable(spec):

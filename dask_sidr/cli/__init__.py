@@ -3,11 +3,11 @@
 import gc
 import importlib
 import sys
-from typing import Any
+from types import ModuleType
 
 import click
 
-from dask_sidr.cli.messages import one_line_errors, remember_urls
+from dask_sidr.cli.messages import OneLineUsage, one_line_errors
 
 __all__ = ["main"]
 
@@ -25,8 +25,11 @@ _COMMANDS = {
 }
 
 
-def _imported(name: str) -> Any:
-    """The libraries' objects live to the end, so the collector need never look at them."""
+def _import_quickly(name: str) -> ModuleType:
+    """Import a module with the garbage collector paused, and exempt its objects from collection.
+
+    The libraries' objects live until the program ends, so scanning them only costs time.
+    """
     if name not in sys.modules and gc.isenabled():
         gc.disable()
         try:
@@ -37,24 +40,27 @@ def _imported(name: str) -> Any:
     return importlib.import_module(name)
 
 
-class _Group(click.Group):
+class _Group(OneLineUsage, click.Group):
+    """The group of all commands. It imports a command's module only when that command is run."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
+        """Return the names of the commands."""
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        """Import and return the command of this name, or None if there is none."""
         home = _COMMANDS.get(cmd_name)
-        return getattr(_imported(f"{__name__}.{home[0]}"), cmd_name) if home else None
+        return getattr(_import_quickly(f"{__name__}.{home[0]}"), cmd_name) if home else None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Write the help's list of commands, without importing any of them."""
         with formatter.section("Commands"):
             formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
 
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        remember_urls(ctx, args)
-        with one_line_errors():
-            return super().parse_args(ctx, args)
-
-    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        """Find the command that the arguments name, or show an unknown name as a one-line error."""
         with one_line_errors():
             return super().resolve_command(ctx, args)
 

@@ -32,6 +32,7 @@ def undefined_at_zero(function: Callable[..., Value]) -> Callable[..., Value]:
     """Make a division or a logarithm give NaN, and no infinity, where its last operand is 0."""
 
     def apply(*operands: Value) -> Value:
+        """Call the function with NaN in place of each 0 of its last operand."""
         *others, last = operands
         defined = last.where(last != 0) if isinstance(last, xr.DataArray) else last or math.nan
         return function(*others, defined)
@@ -60,6 +61,7 @@ def _missing_with(result: Value, *operands: Value) -> Value:
 
 
 def _cellwise(function: Callable[..., np.ndarray], *operands: Value) -> xr.DataArray:
+    """Apply a NumPy function lazily to the operands, broadcasting them by dimension name."""
     return xr.apply_ufunc(function, *operands, dask="allowed", keep_attrs="override")
 
 
@@ -84,6 +86,7 @@ def where(condition: Value, a: Value, b: Value) -> Value:
 
 
 def is_missing(value: Value) -> Value:
+    """Return 1 where a value is NaN, and 0 elsewhere."""
     return floating(value != value)
 
 
@@ -96,6 +99,7 @@ def on_bits(function: Callable[[Value, Value], Value]) -> Callable[[Value, Value
     """Make ``&`` or ``|`` take whole numbers of any type. Any other number gives NaN."""
 
     def apply(a: Value, b: Value) -> Value:
+        """Apply the bitwise function to both operands as integers, and return floats."""
         if not isinstance(a, xr.DataArray) and not isinstance(b, xr.DataArray):
             return function(_as_integer(a), _as_integer(b))
         a, b = _if_whole(a), _if_whole(b)
@@ -105,12 +109,14 @@ def on_bits(function: Callable[[Value, Value], Value]) -> Callable[[Value, Value
 
 
 def _if_whole(value: Value) -> Value:
+    """Return the value with NaN wherever it is not a whole number."""
     if not isinstance(value, xr.DataArray):
         return value if value % 1 == 0 else math.nan
     return value.where(value % 1 == 0) if value.dtype.kind == "f" else value
 
 
 def _as_integer(value: Value) -> Value:
+    """Convert a value to int64, with 0 in place of NaN in an array."""
     if not isinstance(value, xr.DataArray):
         return int(value)
     return (value.where(value == value, 0) if value.dtype.kind == "f" else value).astype(np.int64)

@@ -1,8 +1,11 @@
-"""Builds the lazy result that the options of ``run`` and ``explain`` describe."""
+"""Builds the lazy result that the options of ``run`` and ``explain`` describe.
+
+The input is held as *nodes*: a Dataset for each group of the file, by its path. A *map* is an array
+of labels to group by, such as the country of each cell.
+"""
 
 import re
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import xarray as xr
@@ -28,6 +31,9 @@ _LINKS = ("bounds", "climatology", "grid_mapping")
 Nodes = Mapping[str, xr.Dataset]
 # A variable: the path of its node, and its name there.
 VariablePath = tuple[str, Hashable]
+# The operators of one query by the names of their results. One without a name has the key _ALONE.
+Operators = dict[str, Call]
+_ALONE = ""
 
 
 def build(
@@ -45,23 +51,31 @@ def build(
     over: Sequence[str],
     by: Sequence[str],
     ops: Sequence[str],
-    **settings: Any,
-) -> Any:
-    """``THEN`` parts the values of each query from the next one's. ``settings`` go to ``query``."""
-    steps = [_step(*parts) for parts in zip(*map(_parted, (over, by, ops)), strict=True)]
-    if any(_is_sparse(operator) for _, operator in steps[:-1]):
+    boundary: str,
+    memory: str | None,
+    keyblocks: int | None,
+) -> xr.Dataset | xr.DataTree | sidr.Hits:
+    """Open the sources, and return the lazy result of the queries that the options describe.
+
+    The arguments are the command's options. In ``over``, ``by`` and ``ops``, the value `THEN`
+    separates one query from the next, which takes the former's result as its input.
+    """
+    steps = [
+        _parse_query(*parts) for parts in zip(*map(_split_at_then, (over, by, ops)), strict=True)
+    ]
+    if any(_is_filter(operators) for _, operators in steps[:-1]):
         raise SidrValueError("--then cannot follow filter, which gives a list; put filter last.")
     region, formulas = parse_region(sel, "--sel"), assignments(exprs, "--expr", "NAME=EXPRESSION")
     keys = assignments(filter_by_keys, "--filter-by-keys", "KEY=VALUE")
     request = OpenRequest(
         group=(group or "").strip("/"),
-        drop_variables=frozenset(_split(drop_variables)),
+        drop_variables=frozenset(_names_in_values(drop_variables)),
         decode_times=not no_decode_times,
         filter_by_keys={key: parse_value(text) for key, text in keys.items()},
         concat_dim=concat_dim or None,
         overlap=overlap,
     )
-    needed = _split(variables).union(*map(names_in, formulas.values()))
+    needed = _names_in_values(variables).union(*map(names_in, formulas.values()))
     if needed:  # The other options may name further variables and coordinates.
         needed.update(*(re.split("[:=]", text) for text in (*sel, *over, *ops)))
     nodes = open_nodes(sources, request, {name.rpartition("/")[2].strip() for name in needed})
@@ -73,64 +87,82 @@ def build(
         }
     wanted = _chosen_variables(nodes, variables or list(formulas))
     check_names(region, nodes.values(), "--sel", "input")
-    for number, (rules, operator) in enumerate(steps):
-        operator, operands = _with_operands(operator, nodes, region)
-        rules = {name: _fitted(rule, nodes, region) for name, rule in rules.items()}
-        if formulas and not any(isinstance(rule, sidr.Rolling) for rule in rules.values()):
-            operator = _without_empty_sums(operator)
-        steps[number] = rules, operator
+    for rules, operators in steps:
+        operands = [_load_operand(call, nodes, region) for call in operators.values()]
         wanted = wanted if variables else [at for at in wanted if at not in operands] or wanted
+        rules.update({name: _cut_map(rule, nodes, region) for name, rule in rules.items()})
+        if formulas and not any(isinstance(rule, sidr.Rolling) for rule in rules.values()):
+            # A sum of only missing values is then missing, and not 0.
+            for call in operators.values():
+                if call.name == "sum":
+                    call.options.setdefault("min_count", 1)
     used = set(nodes) if len(nodes) == 1 else {path for path, _ in wanted}
     nodes = {
         path: select(node, region) if path in used else xr.Dataset(attrs=node.attrs)
         for path, node in nodes.items()
     }
     obj: Any = None
-    for rules, operator in steps:
-        if _is_sparse(operator):
+    for rules, operators in steps:
+        if _is_filter(operators):
             if obj is not None:
                 nodes = nodes_of(obj, inherit=True)
                 wanted = _chosen_variables(nodes, ())
-            path, variable = _only(wanted, operator.name, "--var")
+            path, variable = _only(wanted, "filter", "--var")
             obj = nodes[path][variable]
         elif obj is None:
             obj = _input(nodes, wanted)
-        if "baseline" in operator.options:
-            operator = _with_baseline(operator, obj)
-        obj = operator.to(getattr(sidr.query(obj, rules, **settings), operator.name))
+        _parse_baseline(operators, obj)
+        query = sidr.query(obj, rules, boundary=boundary, memory=memory, keyblocks=keyblocks)
+        obj = _apply(operators, query)
     return obj
 
 
-def _split(texts: Sequence[str]) -> set[str]:
+def _apply(operators: Operators, query: sidr.Query) -> xr.Dataset | xr.DataTree | sidr.Hits:
+    """Return the result of the one unnamed operator on a query, or else ``agg`` of them all."""
+    if call := operators.get(_ALONE):
+        return call.to(getattr(query, call.name))
+    return query.agg(**{label: (c.name, *c.args, c.options) for label, c in operators.items()})
+
+
+def _names_in_values(texts: Sequence[str]) -> set[str]:
     """Return the names in an option's values. A comma may part two names, or belong to one."""
     return {name.strip() for text in texts for name in (text, *text.split(","))}
 
 
-def _parted(values: Sequence[str]) -> list[list[str]]:
+def _split_at_then(values: Sequence[str]) -> list[list[str]]:
+    """Split the values of an option at each ``--then``, into one list for each query."""
     parts: list[list[str]] = [[]]
     for value in values:
-        parts.append([]) if value == THEN else parts[-1].append(value)
+        if value == THEN:
+            parts.append([])
+        else:
+            parts[-1].append(value)
     return parts
 
 
-def _step(over: Sequence[str], by: Sequence[str], ops: Sequence[str]) -> tuple[dict, Call]:
+def _parse_query(
+    over: Sequence[str], by: Sequence[str], ops: Sequence[str]
+) -> tuple[dict, Operators]:
+    """Return the rules and the operators of one query, from its --over, --by and --op."""
     if not ops:
         raise SidrValueError("each query before and after --then needs its own --op; add one.")
-    rules, operator = parse_rules(over), _operator(ops)
+    rules, operators = parse_rules(over), _parse_operators(ops)
     for name, text in assignments(by, "--by", "NAME=FILE:VARIABLE").items():
         if name in rules:
             raise SidrValueError(f"--by and --over both name {name!r}; rename the map.")
         rules[name] = _label_map(text)
-    if not rules and not _is_sparse(operator):
-        raise SidrValueError(f"{operator.typed} needs groups; add --over, as in --over time=MS.")
-    return rules, operator
+    if not rules and not _is_filter(operators):
+        raise SidrValueError(f"--op {ops[0]} needs groups; add --over, as in --over time=MS.")
+    return rules, operators
 
 
-def _is_sparse(operator: Call) -> bool:
-    return operator.name in OPERATORS and OPERATORS[operator.name].sparse
+def _is_filter(operators: Operators) -> bool:
+    """Return whether a query's operator is ``filter``, which gives a list of cells, not a grid."""
+    return _ALONE in operators and OPERATORS[operators[_ALONE].name].sparse
 
 
 def _label_map(text: str) -> xr.DataArray:
+    """Open the array of labels that ``FILE:VARIABLE`` names in a value of ``--by``."""
     source, _, variable = text.rpartition(":")
     # The last colon may be that of a drive, a scheme, a port or a password.
     misplaced = re.search(r"//|[\\@?]", variable) or re.fullmatch(r"\w+://[^/]*", source)
@@ -141,10 +173,11 @@ def _label_map(text: str) -> xr.DataArray:
     return nodes[path][name]
 
 
-def _fitted(rule: object, nodes: Nodes, region: Region) -> object:
-    """Cut a map as ``--sel`` cuts the input, and drop its stamps, such as a time of length 1.
+def _cut_map(rule: object, nodes: Nodes, region: Region) -> object:
+    """Cut a map as ``--sel`` cuts the input, and return any other rule as it is.
 
-    The library matches a map by its coordinates, so only the cuts that leave none are made here.
+    Dimensions of length 1 that only date the map, such as a time, are dropped. ``query`` matches a
+    map by its coordinates, so only selections that leave no coordinate to match are made here.
     """
     if not isinstance(rule, xr.DataArray):
         return rule
@@ -161,57 +194,34 @@ def _fitted(rule: object, nodes: Nodes, region: Region) -> object:
     return labels["<labels>"].rename(rule.name)
 
 
-def _without_empty_sums(operator: Call) -> Call:
-    """Make the sum of only missing values missing, and not 0, unless ``min_count`` is given."""
-    if operator.name == "sum":
-        return replace(operator, options={"min_count": 1, **operator.options})
-    if operator.name != "agg":
-        return operator
-    statistics = dict(operator.options)
-    for label, spec in statistics.items():
-        name, *args, options = spec if isinstance(spec, tuple) else (spec, {})
-        if name == "sum":
-            statistics[label] = (name, *args, {"min_count": 1, **options})
-    return replace(operator, options=statistics)
+def _parse_baseline(operators: Operators, obj: xr.Dataset | xr.DataTree) -> None:
+    """Replace the text of an operator's ``baseline=DIM=START..STOP`` by a mapping, in place."""
+    options = operators[_ALONE].options if _ALONE in operators else {}
+    if (typed := options.get("baseline")) is not None:
+        region = parse_region(map(str, _as_list(typed)), "baseline")
+        datasets = [node for node in nodes_of(obj, inherit=True).values() if node.data_vars]
+        options["baseline"] = baseline(region, datasets)
 
 
-def _with_baseline(operator: Call, obj: xr.Dataset | xr.DataTree) -> Call:
-    """Turn ``baseline=DIM=START..STOP``, or several with commas between, into a mapping."""
-    typed = operator.options["baseline"]
-    region = parse_region(map(str, typed if isinstance(typed, list) else [typed]), "baseline")
-    datasets = [node for node in nodes_of(obj, inherit=True).values() if node.data_vars]
-    return replace(operator, options={**operator.options, "baseline": baseline(region, datasets)})
+def _load_operand(call: Call, nodes: Nodes, region: Region) -> VariablePath | None:
+    """Replace the name of an operator's second array, such as weights, by that variable.
 
-
-def _with_operands(operator: Call, nodes: Nodes, region: Any) -> tuple[Call, list[VariablePath]]:
-    """With the input's variables in place of their names, and which those were."""
-    used = []
-
-    def resolved(name: str, args: Sequence[Any], options: dict[str, Any]) -> tuple[tuple, dict]:
-        key = str(OPERATORS[name].operand) if name in OPERATORS else ""
-        if key == "other" and args and key not in options:
-            args, options = args[1:], {**options, key: args[0]}
-        if key not in options:
-            return tuple(args), options
-        found = _named(nodes, str(options[key]), key)
-        used.append(_only(found, name, f"{key}="))
-        array = select(nodes[used[-1][0]], region)[used[-1][1]]
-        # Cell areas are often missing over land, and a shell has no way to fill them.
-        return tuple(args), {**options, key: array.fillna(0) if key == "weights" else array}
-
-    if operator.name != "agg":
-        args, options = resolved(operator.name, operator.args, operator.options)
-        return replace(operator, args=args, options=options), used
-    statistics = dict(operator.options)
-    for label, spec in statistics.items():
-        if isinstance(spec, tuple):
-            args, options = resolved(spec[0], spec[1:-1], spec[-1])
-            statistics[label] = (spec[0], *args, options)
-    return replace(operator, options=statistics), used
+    The call is changed in place. Return the variable's path, or None if the call names none.
+    """
+    key = str(OPERATORS[call.name].operand) if call.name in OPERATORS else ""
+    if key == "other" and call.args and key not in call.options:
+        call.options[key] = call.args.pop(0)
+    if key not in call.options:
+        return None
+    path, name = _only(_named(nodes, str(call.options[key]), key), call.name, f"{key}=")
+    array = select(nodes[path], region)[name]
+    # Cell areas are often missing over land, and a shell has no way to fill them.
+    call.options[key] = array.fillna(0) if key == "weights" else array
+    return path, name
 
 
 def _input(nodes: Nodes, wanted: list[VariablePath]) -> xr.Dataset | xr.DataTree:
-    """The chosen variables, in a tree if the input is one."""
+    """Return the wanted variables with their bounds: as a Dataset, or a tree if there are groups."""
     chosen = {
         path: _with_companions(node, [name for at, name in wanted if at == path])
         for path, node in nodes.items()
@@ -228,39 +238,48 @@ def _input(nodes: Nodes, wanted: list[VariablePath]) -> xr.Dataset | xr.DataTree
         ) from error
 
 
-def _operator(texts: Sequence[str]) -> Call:
-    """One operator, or ``agg`` of several."""
-    labelled = [_labelled(text) for text in texts]
-    if len(labelled) == 1 and labelled[0][0] is None:
-        call = labelled[0][1]
-        return _inline_agg(call) if call.name == "agg" else call
-    statistics: dict[str, Any] = {}
-    for label, call in labelled:
+def _parse_operators(texts: Sequence[str]) -> Operators:
+    """Parse the values of one query's ``--op``. Several are named by label or by operator."""
+    operators: Operators = {}
+    for label, call in map(_parse_labelled, texts):
+        if len(texts) == 1 and not label:
+            return _parts_of_agg(call) if call.name == "agg" else {_ALONE: call}
         label = label or call.name
-        if label in statistics:
+        if label in operators:
             raise SidrValueError(
                 f"two --op results would be named {label!r}; label them, as in p95=quantile:0.95."
             )
-        statistics[label] = (call.name, *call.args, call.options)
-    return Call("agg", (), statistics, "--op")
+        operators[label] = call
+    return operators
 
 
-def _labelled(text: str) -> tuple[str | None, Call]:
+def _parse_labelled(text: str) -> tuple[str | None, Call]:
+    """Parse ``[LABEL=]OPERATOR[:VALUES]`` into the label or None, and the operator's call."""
     match = re.fullmatch(r"\s*(\w+)\s*=(.*)", text, re.DOTALL)
     label, body = match.groups() if match else (None, text)
     call = parse_call(body, f"--op {text}")
     if label in OPERATOR_USAGE and call.name.lower() not in OPERATOR_USAGE:
         raise SidrValueError(f"{call.typed}: values follow a colon; write {label}:{body}.")
-    return label, replace(call, name=checks.choice("--op", call.name.lower(), OPERATOR_USAGE))
+    call.name = checks.choice("--op", call.name.lower(), OPERATOR_USAGE)
+    return label, call
 
 
-def _inline_agg(call: Call) -> Call:
-    """``agg:min,max`` names each result after its operator."""
-    names = [name for arg in call.args for name in (arg if isinstance(arg, list) else [arg])]
-    return replace(call, args=(), options={**{str(name): name for name in names}, **call.options})
+def _parts_of_agg(call: Call) -> Operators:
+    """Return the operators in ``agg:min,max`` or ``agg:low=min``, by their results' names."""
+    specs = {str(name): name for arg in call.args for name in _as_list(arg)} | call.options
+    if _ALONE in specs:
+        raise SidrValueError(f"{call.typed} has an empty part; write agg:min,max.")
+    parts = {label: _as_list(spec) for label, spec in specs.items()}
+    return {label: Call(str(name), args, {}, call.typed) for label, (name, *args) in parts.items()}
+
+
+def _as_list(value: object) -> list[object]:
+    """Return a parsed value as it is if it is a list, and else as a list of one."""
+    return value if isinstance(value, list) else [value]
 
 
 def _chosen_variables(nodes: Nodes, typed: Sequence[str]) -> list[VariablePath]:
+    """Return the variables that ``--var`` names, or by default all but bounds and grid mappings."""
     if not typed:
         wanted = [
             (path, name)
@@ -278,7 +297,10 @@ def _chosen_variables(nodes: Nodes, typed: Sequence[str]) -> list[VariablePath]:
 
 
 def _named(nodes: Nodes, typed: str, option: str) -> list[VariablePath]:
-    """The variables of this name in any node, or the one at this path."""
+    """Return the variables with the name ``typed`` in any node, or the one with that path.
+
+    If there is none, raise an error that names ``option``.
+    """
     wanted = [
         (path, name)
         for path, node in nodes.items()
@@ -295,6 +317,7 @@ def _named(nodes: Nodes, typed: str, option: str) -> list[VariablePath]:
 
 
 def _only(wanted: list[VariablePath], taker: str, option: str) -> VariablePath:
+    """Return the only variable in ``wanted``, or raise an error that ``taker`` takes just one."""
     if len(wanted) > 1:
         keys = [key_in(*at) for at in wanted]
         raise SidrValueError(
@@ -304,12 +327,13 @@ def _only(wanted: list[VariablePath], taker: str, option: str) -> VariablePath:
 
 
 def _companions(dataset: xr.Dataset, names: list[Hashable]) -> list[Hashable]:
-    """The bounds and grid mappings that these variables name."""
+    """Return the data variables that these variables name as their bounds or grid mappings."""
     links = " ".join(str(dataset[name].attrs.get(key, "")) for name in names for key in _LINKS)
     linked = set(links.replace(":", " ").split())
     return [name for name in dataset.data_vars if name in linked]
 
 
 def _with_companions(dataset: xr.Dataset, names: list[Hashable]) -> xr.Dataset:
+    """Return the named variables of a dataset, together with their bounds and grid mappings."""
     companions = _companions(dataset, list(dataset[names].variables))
     return dataset[list(dict.fromkeys(names + companions))]

@@ -77,7 +77,7 @@ def derived(dataset: xr.Dataset, name: str, text: str) -> xr.DataArray:
         )
     try:
         tree = ast.parse(_with_quoted_names(text, dataset), mode="eval").body
-        value = arithmetic.floating(_value(tree, dataset, typed))
+        value = arithmetic.floating(_evaluate(tree, dataset, typed))
     except SidrError:
         raise
     except (
@@ -104,6 +104,7 @@ def _with_quoted_names(text: str, dataset: xr.Dataset) -> str:
     """Put quotes around the variables that Python would not take for names, such as 2T."""
 
     def quoted(match: re.Match[str]) -> str:
+        """Return a matched word, in quotes if it is a variable that Python could not parse."""
         word = match[0]
         reserved = keyword.iskeyword(word) and word not in ("and", "or", "not")
         unusual = reserved or not (word.isidentifier() or word.isdigit())
@@ -124,11 +125,18 @@ def _is_truth(node: ast.expr) -> bool:
     return False
 
 
-def _value(node: ast.expr, dataset: xr.Dataset, typed: str) -> Value:
+def _evaluate(node: ast.expr, dataset: xr.Dataset, typed: str) -> Value:
+    """Evaluate a parsed expression lazily on the dataset's variables, refusing unlisted syntax.
+
+    ``typed`` is the option as the user wrote it, for error messages.
+    """
+
     def values(*operands: ast.expr) -> list[Value]:
-        return [_value(operand, dataset, typed) for operand in operands]
+        """Evaluate each of the operands."""
+        return [_evaluate(operand, dataset, typed) for operand in operands]
 
     def joined(op: ast.AST, *operands: ast.expr) -> Value:
+        """Evaluate the operands, and combine them from left to right with a binary operator."""
         on_truths = type(op) in _ON_TRUTHS and all(map(_is_truth, operands))
         return reduce((_ON_TRUTHS if on_truths else _OPERATORS)[type(op)], values(*operands))
 

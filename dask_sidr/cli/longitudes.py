@@ -1,4 +1,4 @@
-"""Finds longitudes on the circle, whichever of its conventions a file and a user follow."""
+"""Selects a range of longitudes, whether the file and the user count from 0 or from -180."""
 
 import numpy as np
 import pandas as pd
@@ -10,9 +10,10 @@ _RANGES = ("valid_range", "valid_min", "valid_max", "actual_range")
 def cells_between(
     stored: np.ndarray, start: float, stop: float, grid: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The positions from ``start`` east to ``stop``, and the degrees to add to each one's label.
+    """Return the positions from ``start`` east to ``stop``, and the degrees to add to their labels.
 
-    The cells of a ``grid`` come in order across the seam. Scattered points stay as they are.
+    The cells of a ``grid`` are put in order across the seam, where the longitudes wrap, and shifted
+    by whole turns to stay monotonic. Scattered points keep their order and labels.
     """
     index = pd.Index(stored.astype("f8"))
     descending = len(index) > 1 and index.is_monotonic_decreasing
@@ -35,6 +36,11 @@ def cells_between(
 
 
 def _eastwards(index: pd.Index, start: float, stop: float, descending: bool) -> tuple[float, float]:
+    """Return the ends of a range of longitudes so that going east from the first meets the second.
+
+    A ``start`` beyond ``stop`` normally crosses the seam. On descending longitudes the ends are
+    swapped instead, and on a regional grid that holds both they stay, and so select nothing.
+    """
     if start <= stop:
         return start, stop
     west, east = index.min(), index.max()
@@ -48,7 +54,7 @@ def _eastwards(index: pd.Index, start: float, stop: float, descending: bool) -> 
 
 
 def shifted(dataset: xr.Dataset, name: str, shifts: np.ndarray) -> xr.Dataset:
-    """``dataset`` with whole turns added to a longitude and to its bounds."""
+    """Return the dataset with ``shifts`` degrees added to the longitude ``name`` and its bounds."""
     if not shifts.any():
         return dataset
     longitude = dataset.variables[name]

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import click
 
@@ -47,33 +47,41 @@ _SPELLINGS = {
 }
 
 
-class OneLineCommand(click.Command):
-    """Converts errors below ``main``, since under ``dask sidr`` that method is Dask's."""
+class OneLineUsage(click.Command):
+    """A command that shows a mistake in its arguments as one line.
+
+    This is not left to ``main``, since under ``dask sidr`` that method is Dask's.
+    """
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        remember_urls(ctx, args)
+        """Parse the arguments, and note those with URLs, so that no message shows their secrets."""
+        ctx.meta["urls"] = [word for word in args if "://" in word]
         with one_line_errors():
             return super().parse_args(ctx, args)
 
-    def invoke(self, ctx: click.Context) -> Any:
+
+class OneLineCommand(OneLineUsage):
+    """A command that also shows each error and warning of its run as one line."""
+
+    def invoke(self, ctx: click.Context) -> object:
+        """Run the command, printing its errors and warnings as one line each."""
         with one_line_errors(), warnings.catch_warnings():
             warnings.showwarning = _show_warning
             return super().invoke(ctx)
 
 
-def remember_urls(ctx: click.Context, args: list[str]) -> None:
-    """Note the words that hold URLs, so that no message shows their secrets."""
-    ctx.meta["urls"] = [word for word in args if "://" in word]
-
-
 def fail(message: object, exit_code: int = 1) -> NoReturn:
+    """Print an error as one line on standard error, and exit with ``exit_code``."""
     click.echo(f"Error: {_one_line(message)}", err=True)
     raise click.exceptions.Exit(exit_code)
 
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
-    """Any other exception is a fault of ours, and keeps its traceback."""
+    """Turn a user's mistake, an I/O error or an interruption into one line and an exit code.
+
+    Any other exception is a bug in this package, and keeps its traceback.
+    """
     try:
         yield
     except click.exceptions.NoArgsIsHelpError:
@@ -90,11 +98,13 @@ def one_line_errors() -> Iterator[None]:
         fail("interrupted.", 130)
 
 
-def _show_warning(message: Warning | str, *details: Any, **options: Any) -> None:
+def _show_warning(message: Warning | str, *details: object, **options: object) -> None:
+    """Print a warning as one line on standard error. It replaces ``warnings.showwarning``."""
     click.echo(f"Warning: {_one_line(message)}", err=True)
 
 
 def _one_line(message: object) -> str:
+    """Return a message on one line, without URLs' secrets, and with flags for Python keywords."""
     text = re.sub(r"\s*\n\s*", " ", str(message))
     ctx = click.get_current_context(silent=True)
     for url in ctx.meta.get("urls", ()) if ctx else ():

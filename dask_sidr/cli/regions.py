@@ -1,9 +1,8 @@
-"""Reads ``DIM=LABEL`` and ``DIM=START..STOP``, whose meaning depends on the coordinate."""
+"""Parses and applies *regions*: ``DIM=LABEL`` and ``DIM=START..STOP``, as in ``--sel``."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +12,8 @@ from dask_sidr import checks
 from dask_sidr.cli import longitudes
 from dask_sidr.cli.syntax import assignments, parse_value
 from dask_sidr.errors import SidrValueError
-from dask_sidr.labels.directions import is_longitude
+from dask_sidr.inspection import is_longitude
+from dask_sidr.labels.matching import positions_of
 
 Region = Mapping[str, str | slice]
 
@@ -22,19 +22,26 @@ _TIME_UNITS = ("days", "hours", "minutes", "seconds")
 
 
 def parse_region(texts: Iterable[str], option: str) -> dict[str, str | slice]:
-    """Labels stay text here, since ``2020`` may be a year, a number or a station's name."""
+    """Parse the values of an option into a label or a slice for each dimension.
+
+    Labels stay text here, since ``2020`` may be a year, a number or a station's name.
+    """
     region = assignments(texts, option, "DIM=LABEL or DIM=START..STOP")
-    return {dim: _span(text) if ".." in text else text for dim, text in region.items()}
+    return {dim: _parse_range(text) if ".." in text else text for dim, text in region.items()}
 
 
-def axes(dataset: xr.Dataset) -> list[Any]:
-    """What a region can name: dimensions, and the coordinates that lie along one."""
+def _selectable(dataset: xr.Dataset) -> list[Hashable]:
+    """Return the names that a region can use: the dimensions and the 1-d coordinates."""
     along = [name for name, coordinate in dataset.coords.items() if coordinate.ndim == 1]
     return list(dict.fromkeys([*dataset.dims, *along]))
 
 
 def check_names(region: Region, datasets: Iterable[xr.Dataset], option: str, owner: str) -> None:
-    known = list(dict.fromkeys(name for dataset in datasets for name in axes(dataset)))
+    """Raise an error if the region names a dimension or coordinate that no dataset has.
+
+    The message names the ``option``, and calls the datasets ``owner``, such as "input".
+    """
+    known = list(dict.fromkeys(name for dataset in datasets for name in _selectable(dataset)))
     for name in region.keys() - set(known):
         raise SidrValueError(
             f"{option} names the unknown dimension {name!r}{checks.suggestion(name, known)}; "
@@ -43,21 +50,24 @@ def check_names(region: Region, datasets: Iterable[xr.Dataset], option: str, own
 
 
 def select(dataset: xr.Dataset, region: Region) -> xr.Dataset:
-    """Apply those parts of ``--sel`` that name something in this dataset."""
-    for name in [name for name in region if name in axes(dataset)]:
-        if name not in axes(dataset):
+    """Return the dataset cut to the region. Names that the dataset lacks are ignored."""
+    for name in [name for name in region if name in _selectable(dataset)]:
+        if name not in _selectable(dataset):
             raise SidrValueError(
                 f"--sel names {name!r}, whose dimension another --sel has cut to one label; "
                 "give only one of them."
             )
-        cells, shifts = _find(dataset, name, region[name], "--sel")
+        cells, shifts = _find_cells(dataset, name, region[name], "--sel")
         chosen = dataset.isel({dataset[name].dims[0]: _as_slice(cells)})
         dataset = longitudes.shifted(chosen, name, shifts)
     return dataset
 
 
 def labelled(region: Region, datasets: Collection[xr.Dataset], option: str) -> list[dict]:
-    """``region`` as a job takes it: by dimension and in stored labels, for each node it touches."""
+    """Convert a region to the form of a job's ``first=``, once for each dataset that it matches.
+
+    Each result maps dimensions to their stored labels. It is an error if no dataset matches.
+    """
     check_names(region, datasets, option, "result")
     found, refusals = [], []
     for dataset in datasets:
@@ -71,27 +81,28 @@ def labelled(region: Region, datasets: Collection[xr.Dataset], option: str) -> l
 
 
 def baseline(region: Region, datasets: Collection[xr.Dataset]) -> dict[str, object]:
-    """Return ``region`` as ``anomaly`` takes it."""
+    """Convert a region of text to the labels and slices that ``anomaly`` takes as its baseline."""
     check_names(region, datasets, "baseline", "input")
     found: dict[str, object] = {}
     for name, text in region.items():
-        dataset = next(each for each in datasets if name in axes(each))
-        cells, _ = _find(dataset, name, text, "baseline")
+        dataset = next(each for each in datasets if name in _selectable(each))
+        cells, _ = _find_cells(dataset, name, text, "baseline")
         coordinate = dataset[name].compute()
         index = coordinate.to_index()
         in_order = index.is_monotonic_increasing or index.is_monotonic_decreasing
         if is_longitude(name, coordinate.variable) or not in_order:
             found[name] = index[cells.ravel()].tolist()
         else:  # The ends serve every node of a tree, whatever its own labels.
-            ends = _ends(name, text, coordinate)
+            ends = _parse_ends(name, text, coordinate)
             found[name] = slice(*ends) if isinstance(text, slice) else ends[0]
     return found
 
 
 def _by_dimension(region: Region, dataset: xr.Dataset, option: str) -> dict:
+    """Return the stored labels that a region matches in one dataset, by dimension."""
     found = {}
-    for name in [name for name in region if name in axes(dataset)]:
-        cells, _ = _find(dataset, name, region[name], option)
+    for name in [name for name in region if name in _selectable(dataset)]:
+        cells, _ = _find_cells(dataset, name, region[name], option)
         dim = dataset[name].dims[0]
         index = dataset.indexes.get(dim)
         if index is None or index.is_unique:
@@ -101,24 +112,33 @@ def _by_dimension(region: Region, dataset: xr.Dataset, option: str) -> dict:
     return found
 
 
-def _span(text: str) -> slice:
+def _parse_range(text: str) -> slice:
+    """Parse ``START..STOP`` into a slice of text, with None for an end that is left out."""
     start, _, stop = text.partition("..")
     return slice(start.strip() or None, stop.strip() or None)
 
 
-def _as_slice(cells: np.ndarray) -> Any:
-    """A slice of the input is read in place, while a list goes through Dask's chunks."""
+def _as_slice(cells: np.ndarray) -> np.ndarray | slice:
+    """Return consecutive positions as a slice, and any others as they are.
+
+    A query reads a slice straight from the file, while a list goes through Dask's chunks.
+    """
     if cells.ndim and (np.diff(cells) == 1).all():
         return slice(int(cells[0]), int(cells[-1]) + 1)
     return cells
 
 
-def _find(dataset: xr.Dataset, name: str, text: Any, option: str) -> tuple[np.ndarray, np.ndarray]:
-    """The positions that match, 0-d for one label, and the degrees to add to longitudes."""
+def _find_cells(
+    dataset: xr.Dataset, name: str, text: str | slice, option: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positions that a label or range matches, and the degrees to add to longitudes.
+
+    One label gives a 0-d array, which drops the dimension. No match is an error.
+    """
     coordinate = dataset[name].compute()
     index = coordinate.to_index()
     texts = (text.start, text.stop) if isinstance(text, slice) else (text,)
-    ends = _ends(name, text, coordinate)
+    ends = _parse_ends(name, text, coordinate)
     monotonic = index.is_monotonic_increasing or index.is_monotonic_decreasing
     shifts = np.zeros(0)
     if name in dataset.coords and is_longitude(name, coordinate.variable) and None not in ends:
@@ -128,8 +148,8 @@ def _find(dataset: xr.Dataset, name: str, text: Any, option: str) -> tuple[np.nd
     elif len(ends) == 2 and not monotonic and name not in dataset.dims:
         cells = _cells_in_range(index, *ends)
     else:
-        labels = index if name in dataset.coords else None
-        cells = _cells(len(index), labels, slice(*ends) if len(ends) == 2 else ends[0])
+        labels = index if name in dataset.coords else len(index)
+        cells = positions_of(labels, slice(*ends) if len(ends) == 2 else ends[0])
     if not cells.size:
         span = f"runs from {index[0]} to {index[-1]}" if len(index) else "is empty"
         raise SidrValueError(
@@ -139,50 +159,43 @@ def _find(dataset: xr.Dataset, name: str, text: Any, option: str) -> tuple[np.nd
     return cells, shifts
 
 
-def _ends(name: str, text: str | slice, coordinate: xr.DataArray) -> list:
-    """Return one label, or the two ends of a range, in the coordinate's own kind of value."""
+def _parse_ends(name: str, text: str | slice, coordinate: xr.DataArray) -> list:
+    """Convert a label, or the two ends of a range, from text to a list of coordinate values."""
     texts = (text.start, text.stop) if isinstance(text, slice) else (text,)
     index, units = coordinate.to_index(), coordinate.attrs.get("units")
-    return [end and _label(name, end, index, units) for end in texts]
+    return [end and _parse_label(name, end, index, units) for end in texts]
 
 
-def _cells(size: int, index: pd.Index | None, label: Any) -> np.ndarray:
-    axis = xr.DataArray(np.arange(size), None if index is None else {"x": index.rename("x")}, "x")
-    ways = [label]
-    if isinstance(label, slice) and index is not None and index.is_monotonic_decreasing:
-        ways.append(slice(label.stop, label.start))
-    for way in ways:
-        with suppress(LookupError, ValueError, TypeError):
-            if (cells := axis.sel(x=way).values).size:
-                return cells
-    return np.zeros(0, int)
-
-
-def _cells_in_range(index: pd.Index, start: Any, stop: Any) -> np.ndarray:
-    """For a coordinate in no order, such as the heights of stations."""
+def _cells_in_range(index: pd.Index, start: object, stop: object) -> np.ndarray:
+    """Return the positions with labels from ``start`` to ``stop``, in an unsorted coordinate."""
     known = np.flatnonzero(index.notna())
     order = known[index[known].argsort()]
-    return np.sort(order[_cells(order.size, index[order], slice(start, stop))])
+    return np.sort(order[positions_of(index[order], slice(start, stop))])
 
 
-def _label(name: str, text: str, index: pd.Index, units: object) -> Any:
+def _parse_label(name: str, text: str, index: pd.Index, units: object) -> object:
+    """Convert text to a date, a duration or a number, whichever the index holds.
+
+    A number with ``units`` of time may be typed as a duration, such as ``6h``.
+    """
     if isinstance(index, pd.DatetimeIndex | xr.CFTimeIndex):
-        return _date(name, text)
+        return _parse_date(name, text)
     if isinstance(index, pd.TimedeltaIndex):
-        return _duration(name, text)
+        return _parse_duration(name, text)
     if index.dtype.kind not in "iuf":
         return text
     number = parse_value(text)
     if type(number) in (int, float):
         return number
     if str(units) in _TIME_UNITS:
-        return _duration(name, text) / pd.Timedelta(f"1 {units}")
+        return _parse_duration(name, text) / pd.Timedelta(f"1 {units}")
     raise SidrValueError(
         f"{name!r} holds numbers, and {text!r} is not one; write a number or START..STOP."
     )
 
 
-def _date(name: str, text: str) -> str:
+def _parse_date(name: str, text: str) -> str:
+    """Check that a date begins with its year, and return it as text, in UTC if it has a zone."""
     with suppress(ValueError):
         # pandas would guess at the order of day and month.
         if re.match(r"\d{4}", text):
@@ -192,7 +205,8 @@ def _date(name: str, text: str) -> str:
     raise SidrValueError(f"{name!r} holds dates; write {text!r} as YYYY-MM-DD, YYYY-MM or YYYY.")
 
 
-def _duration(name: str, text: str) -> pd.Timedelta:
+def _parse_duration(name: str, text: str) -> pd.Timedelta:
+    """Parse a duration such as ``6h``, refusing any number but 0 that has no unit."""
     # As text, pandas would take "1D" for all of the second day, and "6" for nanoseconds.
     with suppress(ValueError):
         if isinstance(number := parse_value(text), str) or number == 0:

@@ -32,6 +32,7 @@ def open_nodes(
 
 
 def _groups_below(file: File, top: str) -> list[str]:
+    """Return the paths of all groups under the group ``top`` of a Zarr store or an HDF5 file."""
     system, path = file.locate()
     if file.name.rstrip("/").endswith(".zarr") or not system.isfile(path):
         return sorted(name for name in group_paths(file, top) if name != FOLDER)

@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import TypeVar
 
 from xarray.groupers import TimeResampler
 
 from dask_sidr.errors import SidrValueError
 from dask_sidr.rules.definitions import RULES
+
+T = TypeVar("T")
+Value = bool | int | float | str | list["Value"]
 
 # Stands for --then among the values of an option. No argument of a command can hold it.
 THEN = "\0"
@@ -22,17 +25,17 @@ _TRUTH = {"true": True, "yes": True, "false": False, "no": False}
 _FLAGS = {name for rule in RULES for name, default in vars(rule).items() if default is False}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call:
-    """A name with its arguments, and the option and text that it was typed as."""
+    """A parsed ``NAME[:VALUES][:KEY=VALUE]``. ``typed`` is what the user wrote, for errors."""
 
     name: str
-    args: tuple[Any, ...]
-    options: dict[str, Any]
+    args: list[object]
+    options: dict[str, object]
     typed: str
 
-    def to(self, function: Callable[..., Any], *leading: Any) -> Any:
-        """Call ``function``, or say what it takes."""
+    def to(self, function: Callable[..., T], *leading: object) -> T:
+        """Call ``function`` with ``leading`` and then these arguments, or raise if they do not fit."""
         signature = inspect.signature(function)
         try:
             signature.bind(*leading, *self.args, **self.options)
@@ -43,17 +46,21 @@ class Call:
 
 
 def parse_call(text: str, typed: str) -> Call:
+    """Parse ``NAME[:VALUES][:KEY=VALUE]``. ``typed`` is the whole option, for error messages."""
     name, *parts = (part.strip() for part in text.split(":"))
     if not name or "" in parts:
         raise SidrValueError(f"{typed} has an empty part; write NAME[:VALUES][:KEY=VALUE].")
     parts = [f"{part}=true" if part.lower() in _FLAGS else part for part in parts]
-    args = tuple(parse_value(part) for part in parts if "=" not in part)
+    args: list[object] = [parse_value(part) for part in parts if "=" not in part]
     options = assignments([part for part in parts if "=" in part], typed, "KEY=VALUE")
     return Call(name, args, {key.lower(): parse_value(v) for key, v in options.items()}, typed)
 
 
 def assignments(texts: Iterable[str], option: str, form: str) -> dict[str, str]:
-    """The ``NAME=TEXT`` values of an option that can be repeated."""
+    """Parse the ``NAME=TEXT`` values of a repeated option into a dict, refusing a repeated name.
+
+    ``option`` and ``form`` are the option's name and its expected form, for error messages.
+    """
     found: dict[str, str] = {}
     for text in texts:
         name, _, value = (part.strip() for part in text.partition("="))
@@ -65,13 +72,14 @@ def assignments(texts: Iterable[str], option: str, form: str) -> dict[str, str]:
     return found
 
 
-def parse_rules(texts: Iterable[str]) -> dict[str, Any]:
-    """The rule of each dimension, from the values of ``--over``."""
+def parse_rules(texts: Iterable[str]) -> dict[str, object]:
+    """Return the rule of each dimension, as ``query`` takes it, from the values of ``--over``."""
     rules = assignments(texts, "--over", "DIM=RULE, as in time=MS or lat=4")
     return {dim: _rule(parse_call(text, f"--over {dim}={text}")) for dim, text in rules.items()}
 
 
-def _rule(call: Call) -> Any:
+def _rule(call: Call) -> object:
+    """Return the rule that a parsed value of ``--over`` means. An unknown word is a frequency."""
     name = "all" if call.name == "..." else call.name.lower()
     if "=" in name:
         raise SidrValueError(f"{call.typed} holds two rules; give each its own --over.")
@@ -88,7 +96,8 @@ def _rule(call: Call) -> Any:
     return call.to(TimeResampler, call.name) if call.options else call.name
 
 
-def parse_value(text: str) -> Any:
+def parse_value(text: str) -> Value:
+    """Convert text to a number, a boolean or, if it has commas, a list. Other text stays as is."""
     if "," in text:
         return [parse_value(item.strip()) for item in text.strip("[]()").split(",")]
     for number in (int, float):

@@ -163,11 +163,12 @@ class NodeQuery:
         lookups = []
         for a, (dim, length) in enumerate(flat.sizes.items()):
             chosen = cells.get(dim)
+            positions = None
             if grouping := self.groupings.get(dim):
                 axes[a] = grouping.axis if chosen is None else grouping.among(chosen)
                 positions = grouping.owners()
-            else:
-                positions = None if chosen is None else pd.Index(chosen).get_indexer(range(length))
+            elif chosen is not None:
+                positions = pd.Index(chosen).get_indexer(range(length))
             lookups.append(Lookup(length, a, positions))
         baseline = [cells.get(dim) for dim in flat.dims]
         data = anomaly_array(flat.data, axes, lookups, baseline, standardize, self.budget)

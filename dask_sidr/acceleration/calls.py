@@ -121,5 +121,6 @@ def is_plain(variable: xr.Variable) -> bool:
 
 
 def depends_on_query(variable: xr.Variable) -> bool:
-    """Return whether the graph of a Dask-backed variable holds tasks of this package."""
-    return any(str(name).startswith("sidr-") for name in variable.data.dask.layers)
+    """Return whether a variable is backed by a Dask graph that holds tasks of this package."""
+    layers = getattr(variable.__dask_graph__(), "layers", ())
+    return any(str(name).startswith("sidr-") for name in layers)

@@ -14,7 +14,7 @@ from contextvars import ContextVar
 from typing import NamedTuple, Self
 
 from dask_sidr.acceleration.callers import calling_package, users_line
-from dask_sidr.acceleration.calls import Call, Decline
+from dask_sidr.acceleration.calls import Call, Decline, depends_on_query
 from dask_sidr.compat import hooks
 from dask_sidr.compat.imports import AfterImport
 from dask_sidr.errors import SidrError, SidrTypeError
@@ -105,6 +105,9 @@ def accelerate(*, force: bool = False) -> Report:
     Dask. Results are xarray's but for rounding and chunks, and a dimension that xarray returns
     in one chunk stays whole. Any other call is left to xarray.
 
+    ``Dataset.to_dataframe`` and ``save_mfdataset`` also compute all their queries together, so
+    that an input which several share is read once.
+
     Parameters
     ----------
     force : bool, default False
@@ -129,6 +132,7 @@ def accelerate(*, force: bool = False) -> Report:
     with _lock:
         if not _active:
             _install("xarray", hooks.hook_xarray)
+            hooks.hook_outputs(depends_on_query, _undo)
             waiting = AfterImport("xclim", lambda: _install("xclim", hooks.hook_xclim))
             _undo.callback(waiting.cancel)
         _active.append(report := Report(force))

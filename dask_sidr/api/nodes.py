@@ -64,7 +64,7 @@ class TreeQuery:
 
     @classmethod
     def of(cls, tree: xr.DataTree, rules: Rules, boundary: str, budget: Budget) -> Self:
-        """Resolve the rules for each node of a tree. A node gets the rules whose dimensions it has."""
+        """Resolve the rules for each node of a tree. A node gets those whose dimensions it has."""
         datasets = {path: _inherited(node, rules) for path, node in tree.subtree_with_keys}
         check_names(list(datasets.values()), [name for name in rules if not is_map(rules[name])])
         for name, rule in rules.items():

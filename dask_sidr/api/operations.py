@@ -100,7 +100,7 @@ class Query(Generic[T]):
         min_count: int | None = None,
         weights: DataArray | None = None,
     ) -> T:
-        """Return each group's variance, dividing by the count minus ``ddof`` or the weights' sum."""
+        """Return each group's variance, over the count minus ``ddof`` or over the weights' sum."""
         return self._run("var", ddof, skipna=skipna, min_count=min_count, weights=weights)
 
     def std(
@@ -386,7 +386,7 @@ class Query(Generic[T]):
         return Hits(blocks, HitLabels(source))
 
     def _filter_input(self) -> tuple[xr.DataArray, Budget]:
-        """Return the array to filter and its budget, or refuse a query that `filter` cannot take."""
+        """Return the array to filter and its budget, or refuse a query that cannot be filtered."""
         if isinstance(self._source, TreeQuery):
             raise SidrTypeError(
                 "filter takes a DataArray, not a DataTree; query one variable of one node"
@@ -418,7 +418,7 @@ class Query(Generic[T]):
             )
 
     def _run(self, name: str, *args: object, **options: object) -> T:
-        """Check the arguments of the operator ``name``, and return its lazy result for each group."""
+        """Check the arguments of the operator ``name``, and return its lazy result."""
         statistic = statistic_of(name, *args, **options)
         self._check_leap(name)
         return self._map_nodes(lambda node: node.reduced(with_operand(statistic, node)))
@@ -429,7 +429,7 @@ class Query(Generic[T]):
         return cast(T, source.mapped(operate) if isinstance(source, TreeQuery) else operate(source))
 
     def _check_leap(self, operator: str) -> None:
-        """Raise an error if a rule has ``leap="interpolate"`` and the operator does not allow it."""
+        """Raise an error if a rule has ``leap="interpolate"`` and the operator forbids that."""
         if any(g.interpolates for g in self._groupings) and not OPERATORS[operator].interpolates:
             raise SidrValueError(
                 f"leap='interpolate' has no meaning for {operator}; pass leap='ordinal'"
@@ -437,7 +437,7 @@ class Query(Generic[T]):
 
 
 def _node_of(stat: object, path: str) -> xr.Dataset:
-    """Return the Dataset at ``path`` of the DataTree ``stat``, or raise an error if there is none."""
+    """Return the Dataset at ``path`` of the DataTree ``stat``, or raise an error if it has none."""
     if not isinstance(stat, xr.DataTree) or path not in dict(stat.subtree_with_keys):
         raise SidrTypeError(
             f"expand of a DataTree takes a DataTree with the same nodes, not {checks.shown(stat)}"

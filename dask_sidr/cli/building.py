@@ -221,7 +221,7 @@ def _load_operand(call: Call, nodes: Nodes, region: Region) -> VariablePath | No
 
 
 def _input(nodes: Nodes, wanted: list[VariablePath]) -> xr.Dataset | xr.DataTree:
-    """Return the wanted variables with their bounds: as a Dataset, or a tree if there are groups."""
+    """Return the wanted variables and their bounds as a Dataset, or a tree if there are groups."""
     chosen = {
         path: _with_companions(node, [name for at, name in wanted if at == path])
         for path, node in nodes.items()

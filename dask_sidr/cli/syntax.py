@@ -35,7 +35,7 @@ class Call:
     typed: str
 
     def to(self, function: Callable[..., T], *leading: object) -> T:
-        """Call ``function`` with ``leading`` and then these arguments, or raise if they do not fit."""
+        """Call ``function`` with ``leading`` and then these arguments, refusing wrong ones."""
         signature = inspect.signature(function)
         try:
             signature.bind(*leading, *self.args, **self.options)

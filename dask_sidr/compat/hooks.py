@@ -6,6 +6,7 @@ here raises AttributeError if the library has changed.
 """
 
 import copy
+import functools
 import inspect
 import pkgutil
 import sys
@@ -14,8 +15,11 @@ from contextlib import ExitStack
 from types import FunctionType, ModuleType
 from typing import NamedTuple, TypeVar
 
+import dask
 import pandas as pd
 import xarray as xr
+from xarray.backends import writers
+from xarray.backends.common import ArrayWriter
 from xarray.computation.rolling import Coarsen, DatasetRolling, Rolling
 from xarray.computation.weighted import Weighted
 from xarray.core.groupby import GroupBy
@@ -49,6 +53,55 @@ def hook_xarray(wrap: Wrap, undo: ExitStack) -> None:
                 _hook_method(owner, "_binary_op", hook, undo)
 
 
+def hook_outputs(has_query: Callable[[xr.Variable], bool], undo: ExitStack) -> None:
+    """Make ``to_dataframe`` and ``save_mfdataset`` compute queries together, until ``undo`` closes.
+
+    xarray computes each column, or each file, alone, so queries of one input would each read it.
+    """
+    to_dataframe: Callable = xr.Dataset.to_dataframe
+    save = _copy_of(writers.save_mfdataset)
+
+    @functools.wraps(to_dataframe)
+    def to_dataframe_together(self: xr.Dataset, *args: object, **kwargs: object) -> pd.DataFrame:
+        """Load the variables that hold queries at once. The frame would hold them all anyway."""
+        dataset = self.copy(deep=False)
+        due = [variable for variable in dataset.variables.values() if has_query(variable)]
+        for variable, values in zip(due, dask.compute(*(v.data for v in due)), strict=True):
+            variable.data = values
+        return to_dataframe(dataset, *args, **kwargs)
+
+    def save_together(*args: object, **kwargs: object) -> object:
+        """Run xarray's ``save_mfdataset`` with one queue of writes for the datasets of queries."""
+        opener = functools.partial(_open_for_writing, has_query, ArrayWriter())
+        return _copy_of(save, {**vars(writers), "to_netcdf": opener})(*args, **kwargs)
+
+    _hook_method(xr.Dataset, "to_dataframe", to_dataframe_together, undo)
+    _redirect(writers.save_mfdataset, save_together, undo)
+
+
+def _open_for_writing(
+    has_query: Callable[[xr.Variable], bool],
+    common: ArrayWriter,
+    dataset: xr.Dataset,
+    path: object,
+    mode: str,
+    *args: object,
+    **kwargs: object,
+) -> tuple[ArrayWriter, object]:
+    """Create one file of a ``save_mfdataset``, and return its queue of writes and the open file.
+
+    The writes of a dataset with a query go to the queue ``common``. Appends do not, since two may
+    write the same variable, nor do delayed writes, since each file closes after its own.
+    """
+    to_netcdf: Callable = writers.to_netcdf
+    own, file = to_netcdf(dataset, path, mode, *args, **kwargs)
+    if mode != "w" or not kwargs["compute"] or not any(map(has_query, dataset.variables.values())):
+        return own, file
+    for write in zip(own.sources, own.targets, own.regions, strict=True):
+        common.add(*write)
+    return common, file
+
+
 def _hook_method(owner: type, name: str, hook: Callable, undo: ExitStack) -> None:
     """Make ``hook`` the method ``name`` of a class, until ``undo`` is closed."""
     # Pickle finds a function by these names, and the original may be inherited.
@@ -70,14 +123,19 @@ def hook_xclim(wrap: Wrap, undo: ExitStack) -> None:
         _redirect(function, wrap("xclim", name, _copy_of(function)), undo)
 
 
-def _copy_of(function: FunctionType) -> FunctionType:
-    """Return a copy of a function, which keeps its behaviour when the original is redirected."""
-    twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+def _copy_of(function: Callable, names: dict | None = None) -> FunctionType:
+    """Return a copy of a function, which keeps its behaviour when the original is redirected.
+
+    If ``names`` is given, the copy looks up its global names there.
+    """
+    twin = FunctionType(
+        function.__code__, names or function.__globals__, None, function.__defaults__
+    )
     twin.__kwdefaults__, twin.__annotations__ = function.__kwdefaults__, function.__annotations__
     return twin
 
 
-def _redirect(function: FunctionType, hook: Callable, undo: ExitStack) -> None:
+def _redirect(function: Callable, hook: Callable, undo: ExitStack) -> None:
     """Make the function itself call the hook, so that names imported earlier reach it too."""
 
     def forward(*args: object, _sidr_hook: Callable, **kwargs: object) -> object:

@@ -2,11 +2,11 @@
 
 import io
 import os
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgpack
 
-from dask_sidr.compat import lacking, need_attribute
+from dask_sidr.errors import SidrRuntimeError
 
 _SCHEMES = {"gcs_object_store_provider": "gs", "azure_object_store_provider": "az"}
 
@@ -16,6 +16,7 @@ class Session(Protocol):
 
     read_only: bool
     snapshot_id: str
+    _session: Any
 
 
 def repository_of(session: Session) -> str | None:
@@ -23,12 +24,15 @@ def repository_of(session: Session) -> str | None:
 
     A session tells this only in its serialised form, which also holds its credentials.
     """
-    serialised = io.BytesIO(need_attribute(session, "_session").as_bytes())
+    serialised = io.BytesIO(session._session.as_bytes())
     fields = msgpack.Unpacker(serialised, use_list=False, strict_map_key=False)
     state = (fields.unpack() for _ in range(fields.read_array_header()))
     storage = next((part for part in state if isinstance(part, dict) and "type" in part), None)
     if storage is None:
-        raise lacking("the storage in a serialised icechunk.Session")
+        raise SidrRuntimeError(
+            "this release of Icechunk does not tell dask_sidr where a session's repository is; "
+            "upgrade dask_sidr, or install an older Icechunk"
+        )
     backend = storage.get("backend", storage)
     if "path" in backend:
         return os.path.abspath(backend["path"])

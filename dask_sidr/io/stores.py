@@ -1,4 +1,4 @@
-"""Names a Zarr store object as a File, so that it has an identity and outputs keep off it."""
+"""Describe a Zarr store object as a File, so that it has a version and no output overwrites it."""
 
 import os
 from collections.abc import Iterator
@@ -21,13 +21,13 @@ class _Repository(File):
     snapshot: str = ""
 
     def listing(self) -> list:
-        """Return the snapshot. Later commits do not matter, and only Icechunk has the keys."""
+        """Return the snapshot's id as the only entry. Later commits do not matter."""
         return [[self.snapshot]]
 
 
 @dataclass(frozen=True)
 class Backing:
-    """What is known of the data behind a store object. Its File has this as an option.
+    """What is known of the data behind a store object. The store's File holds it as an option.
 
     ``place`` is the folder, archive, URL or repository, if there is one. With ``can_change``, the
     store's objects may be rewritten there while they are read.
@@ -89,7 +89,7 @@ def file_of(store: Store) -> File:
         version = [[key, held[key].to_bytes()] for key in sorted(held)]
         backing = Backing(None, has_version=is_zarrs)
         # The copy shares the bytes, and is not touched by later writes to the user's store.
-        store = MemoryStore(dict(held), read_only=True) if backing.has_version else store
+        store = MemoryStore(held, read_only=True) if backing.has_version else store
     options = {"store": store, "backing": backing}
     return File(
         f"zarr://{type(store).__name__}", options, selectors={"version": fingerprint(version)}

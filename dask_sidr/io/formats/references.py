@@ -1,10 +1,10 @@
-"""kerchunk's references, in JSON or Parquet: a Zarr store whose chunks lie in other files."""
+"""Open kerchunk's references, in JSON or Parquet: a Zarr store with its chunks in other files."""
 
 import base64
 import functools
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -29,6 +29,7 @@ SIGNATURE = rb'(\xef\xbb\xbf)?\s*\{\s*"'
 
 @contextmanager
 def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
+    """Yield the header of the store that references describe, and a way to load a variable."""
     if not file.stamp:
         file = replace(file, stamp=stamp_of(file))
     with zarr_store.scan(file, request, References(file)) as scanned:
@@ -36,7 +37,7 @@ def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
 
 
 def is_parquet(file: File) -> bool:
-    """Whether a folder holds references. A Zarr store has a file of the same name."""
+    """Return whether a folder holds Parquet references, and is not a Zarr store."""
     if file.remote:
         return file.name.rstrip("/").endswith((".parq", ".parquet"))
     if any(os.path.exists(os.path.join(file.path, n)) for n in (".zgroup", "zarr.json", ".zarray")):
@@ -46,12 +47,16 @@ def is_parquet(file: File) -> bool:
 
 @dataclass(frozen=True)
 class _LocalFile:
+    """A local file that references point to."""
+
     path: str
 
     def fetch(self, start: int, stop: int | None) -> "Future[Reply]":
+        """Start reading the bytes ``[start:stop]`` in the background."""
         return in_background(self._read, start, stop)
 
     def _read(self, start: int, stop: int | None) -> Reply:
+        """Return the bytes ``[start:stop]`` of the file, with its size and date."""
         with open(self.path, "rb") as stream:
             stream.seek(start)
             data = stream.read(-1 if stop is None else stop - start)
@@ -61,39 +66,27 @@ class _LocalFile:
 
 @dataclass(frozen=True)
 class _ByVersion:
-    """A file, as the key of a cache."""
+    """A file as the key of a cache, where only ``key`` is compared."""
 
     key: tuple
     file: File = field(compare=False)
 
 
-@dataclass(frozen=True)
-class _JsonReferences:
-    by_key: dict[str, Reference]
-
-    def get(self, key: str) -> Reference | None:
-        return self.by_key.get(key)
-
-    def keys(self) -> Iterable[str]:
-        return self.by_key
-
-    def urls(self) -> set[str]:
-        return {found[0] for found in self.by_key.values() if isinstance(found, list)}
-
-
 def _is_folder(file: File) -> bool:
+    """Return whether references are a folder of Parquet files, whose stamp lists them all."""
     return isinstance(file.stamp[0], tuple)
 
 
 def _has_version(file: File) -> bool:
+    """Return whether every file of the references has a version that shows a rewrite."""
     if _is_folder(file):
         return all(is_version(tuple(stamp)) for _, *stamp in file.stamp)
     return file.has_version
 
 
 @functools.lru_cache(maxsize=4)
-def _loaded(key: _ByVersion) -> _JsonReferences | ParquetReferences:
-    """Each process reads the references for itself, so that no task has to carry them."""
+def _loaded(key: _ByVersion) -> dict[str, Reference] | ParquetReferences:
+    """Read and cache a file of references. Each process does so, so no task carries them."""
     file = key.file
     if _is_folder(file):
         return ParquetReferences(file)
@@ -108,12 +101,15 @@ def _loaded(key: _ByVersion) -> _JsonReferences | ParquetReferences:
         )
     if not references.keys() & {".zgroup", ".zarray", "zarr.json"}:
         raise SidrValueError(f"{file!r} is JSON, but not kerchunk's references; check the path")
-    return _JsonReferences(references)
+    return references
 
 
 class References(Objects):
+    """The objects of a store that kerchunk's references describe."""
+
     @cached_property
-    def _references(self) -> _JsonReferences | ParquetReferences:
+    def _references(self) -> dict[str, Reference] | ParquetReferences:
+        """Return the references by key, from this process's cache if it has this version."""
         file = self.file
         # Without a version, a new file could pass for the one that was read before.
         opening = _has_version(file) or id(file.stamp)
@@ -121,26 +117,34 @@ class References(Objects):
 
     @cached_property
     def _targets(self) -> dict[str, Target]:
+        """Return the cache of the files and URLs that have been looked up, by their URLs."""
         return {}
 
     @cached_property
     def _servers(self) -> Callable[[], set[str]]:
-        """Finding them means reading all the references, which is seldom needed."""
-        urls = self._references.urls
-        return functools.cache(lambda: set(map(server_of, urls())))
+        """Return a function that finds all the servers that the references name.
+
+        It reads all the references, so it is called only when that is needed.
+        """
+        references = self._references.values
+        return functools.cache(
+            lambda: set(map(server_of, {at[0] for at in references() if isinstance(at, list)}))
+        )
 
     @property
     def has_version(self) -> bool:
+        """Return whether the references' own files have versions."""
         return _has_version(self.file)
 
     @property
     def other_files(self) -> list[File]:
-        """The targets that have been looked up, which a query does for all of its own."""
+        """Return the targets that have been looked up, which include all that a query reads."""
         targets = list(self._targets.items())
         paths = (each.path if isinstance(each, _LocalFile) else url for url, each in targets)
         return [File(path, selectors={}) for path in paths]
 
     def _target(self, url: str) -> Target:
+        """Return the local file or the connected URL that a reference points to."""
         if url not in self._targets:
             path = url.removeprefix("file://")
             if is_url(path):
@@ -151,6 +155,7 @@ class References(Objects):
         return self._targets[url]
 
     def locate(self, key: str, start: int = 0, stop: int | None = None) -> Range | None:
+        """Return where the bytes ``[start:stop]`` of an object are, or None if it is absent."""
         if (found := self._references.get(key)) is None:
             return None
         if isinstance(found, list):
@@ -163,11 +168,13 @@ class References(Objects):
         return Range(_LocalFile(""), 0, None, len(data), Reply(data, {}))
 
     def names(self, folder: str) -> list[str]:
+        """Return the names of the objects and folders in a folder of the store."""
         keys = self._references.keys()
         prefix = f"{folder}/".lstrip("/")
         return sorted({k[len(prefix) :].partition("/")[0] for k in keys if k.startswith(prefix)})
 
     def read(self, key: str, where: Range, fetch: Callable[[], Reply]) -> Reply | None:
+        """Return the reply of ``fetch``, or raise if the referenced file does not exist."""
         if (reply := super().read(key, where, fetch)) is None:
             raise SidrFileNotFoundError(
                 f"{self.file!r} refers to {without_credentials(where.target.path)!r}, which does "
@@ -176,6 +183,7 @@ class References(Objects):
         return reply
 
     def _unless_absent(self, key: str, fetch: Callable[[], Reply]) -> Reply | None:
+        """Return the reply of ``fetch`` or None if absent, and explain any denial of access."""
         try:
             return super()._unless_absent(key, fetch)
         except OSError as error:
@@ -190,6 +198,7 @@ class References(Objects):
 
 
 def _inline(value: str | bytes | dict) -> bytes:
+    """Return the bytes of an object that is written out in the references themselves."""
     data = json.dumps(value) if isinstance(value, dict) else value
     data = data.encode() if isinstance(data, str) else data
     return base64.b64decode(data[7:]) if data.startswith(b"base64:") else data

@@ -51,7 +51,9 @@ def server_of(url: str) -> str:
 
 
 def options_for(url: str, references: File, servers: Callable[[], set[str]]) -> Options:
-    """Return the options for a target. ``servers`` gives those of all the references' targets.
+    """Return those of the user's storage options that may be sent to the server of ``url``.
+
+    ``servers`` returns the servers of all the URLs in the references.
 
     Options are meant for the server of the reference file. If they are ``remote_options``, or the
     file is local, they are meant for the targets' server, provided that there is only one.
@@ -71,5 +73,6 @@ def options_for(url: str, references: File, servers: Callable[[], set[str]]) -> 
 
 
 def _only(options: Options, names: set[str]) -> Options:
+    """Return the options that have one of these names, filtering nested options likewise."""
     kept = ((name, value) for name, value in options.items() if name in names)
     return {name: _only(v, names) if isinstance(v, Mapping) else v for name, v in kept}

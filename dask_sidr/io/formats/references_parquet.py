@@ -1,4 +1,4 @@
-"""Reads kerchunk's references from a folder of Parquet files.
+"""Read kerchunk's references from a folder of Parquet files.
 
 ``.zmetadata`` has the Zarr metadata and ``record_size``. The references of an array's chunks,
 counted row by row, are in ``<array>/refs.<n>.parq``, with ``record_size`` rows to a file. fsspec's
@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 
 from dask_sidr.errors import SidrFileNotFoundError
 from dask_sidr.io.files import File
-from dask_sidr.io.formats.zarr_objects import UrlObjects
+from dask_sidr.io.formats.zarr_objects import UrlObjects, number_in_grid
 
 Reference = list | str | bytes | dict
 """A URL in a list, perhaps with an offset and a size, or else the object's own contents."""
@@ -28,65 +28,63 @@ def stamp_of(folder: File) -> tuple[tuple[str, ...], ...]:
     if objects.listing(""):
         return tuple(map(tuple, folder.listing()))
     header = json.loads(bytes(objects.url_of(".zmetadata").fetch(0, None).result().data))
-    keys = [".zmetadata", *_Index(header).files()]
+    keys = [".zmetadata", *_file_names(header)]
     found = objects.versions(keys)
     infos = ((key, found[objects.url_of(key).path]) for key in keys)
     return tuple((f"/{key}", *folder.recorded_version(info)) for key, info in infos if info)
 
 
-class _Index:
-    """The contents of ``.zmetadata``, and the grid of each array's chunks."""
+def _grids(header: dict) -> dict[str, list[int]]:
+    """Return each array's number of chunks along each axis, from the contents of ``.zmetadata``."""
+    grids = {}
+    for key, value in header["metadata"].items():
+        if posixpath.basename(key) == ".zarray":
+            array = value if isinstance(value, dict) else json.loads(value)
+            lengths = zip(array["shape"], array["chunks"], strict=True)
+            grids[posixpath.dirname(key)] = [-(-n // (k or 1)) for n, k in lengths]
+    return grids
 
-    def __init__(self, header: dict) -> None:
-        self.metadata: dict[str, Reference] = header["metadata"]
-        self.record_size: int = header["record_size"]
-        self.grids: dict[str, list[int]] = {}
-        for key, value in header["metadata"].items():
-            if posixpath.basename(key) == ".zarray":
-                array = value if isinstance(value, dict) else json.loads(value)
-                lengths = zip(array["shape"], array["chunks"], strict=True)
-                self.grids[posixpath.dirname(key)] = [-(-n // (k or 1)) for n, k in lengths]
 
-    def files(self) -> Iterator[str]:
-        for array, grid in self.grids.items():
-            for record in range(-(-math.prod(grid) // self.record_size)):
-                yield _file_name(array, record)
+def _file_names(header: dict) -> Iterator[str]:
+    """Yield the names of all the Parquet files that the contents of ``.zmetadata`` call for."""
+    for array, grid in _grids(header).items():
+        for record in range(-(-math.prod(grid) // header["record_size"])):
+            yield _file_name(array, record)
 
 
 def _file_name(array: str, record: int) -> str:
+    """Return the path of an array's Parquet file with the number ``record``."""
     return posixpath.join(array, f"refs.{record}.parq")
 
 
 class ParquetReferences:
-    """The references in a folder, whose File has ``stamp_of`` it as its stamp."""
+    """The references in a folder, by key. The folder's stamp must come from ``stamp_of``."""
 
     def __init__(self, folder: File) -> None:
         self._folder, self._objects = folder, UrlObjects(folder)
         self._stamps = {path.lstrip("/"): tuple(stamp) for path, *stamp in folder.stamp}
         self._rows = functools.lru_cache(_CACHED_FILES)(self._read_rows)
-        self._index = _Index(json.loads(self._read(".zmetadata")))
+        self._header = json.loads(self._read(".zmetadata"))
+        self._grids = _grids(self._header)
 
     def keys(self) -> Iterable[str]:
-        """Return the keys of the metadata."""
-        return self._index.metadata
+        """Return the keys of the Zarr metadata. Those of the chunks are not listed."""
+        return self._header["metadata"]
 
-    def urls(self) -> set[str]:
-        rows = (
-            row for name in self._index.files() if name in self._stamps for row in self._rows(name)
-        )
-        return {row[0] for row in rows if isinstance(row, list)}
+    def values(self) -> Iterator[Reference | None]:
+        """Yield the references of all the chunks, which means reading every Parquet file."""
+        for name in self._stamps.keys() & _file_names(self._header):
+            yield from self._rows(name)
 
     def get(self, key: str) -> Reference | None:
+        """Return the reference for a key of metadata or of a chunk, or None if it is absent."""
         if posixpath.basename(key).startswith((".z", "zarr.json")):
-            return self._index.metadata.get(key)
+            return self._header["metadata"].get(key)
         array = posixpath.dirname(key)
-        while array and array not in self._index.grids:  # A key may have a folder for each axis.
+        while array and array not in self._grids:  # A key may have a folder for each axis.
             array = posixpath.dirname(array)
-        grid, number = self._index.grids[array], 0
-        position = key[len(array) :].strip("/").replace("/", ".").split(".")
-        for digits, count in zip(position, grid, strict=False):
-            number = number * count + int(digits)
-        record, row = divmod(number, self._index.record_size)
+        grid = self._grids[array]
+        record, row = divmod(number_in_grid(key[len(array) :], grid), self._header["record_size"])
         if (name := _file_name(array, record)) not in self._stamps:
             if not grid:  # A scalar that only carries attributes is often never written.
                 return None
@@ -100,6 +98,7 @@ class ParquetReferences:
         return rows[row]
 
     def _read(self, name: str) -> bytes:
+        """Return the contents of a file in the folder, or raise if it changed since the opening."""
         reply = self._objects.url_of(name).fetch(0, None).result()
         # A listing may give a date more exactly than a read does, so an ETag alone decides.
         known = 2 if "ETag" in reply.info else None
@@ -108,6 +107,7 @@ class ParquetReferences:
         return bytes(reply.data)
 
     def _read_rows(self, name: str) -> list[Reference | None]:
+        """Return the reference in each row of a Parquet file."""
         with self._folder.blamed(f"the file {name!r}"):
             from pyarrow.parquet import ParquetFile
 
@@ -121,7 +121,10 @@ class ParquetReferences:
 
 
 def _reference(path: object, offset: int, size: int, raw: object) -> Reference | None:
-    """Return what one row says. An empty cell is None or NaN, depending on who wrote it."""
+    """Return the reference that a Parquet row holds, or None if the chunk is absent.
+
+    An empty cell is None or NaN, depending on who wrote it.
+    """
     if isinstance(raw, bytes | str):
         return raw
     if not isinstance(path, str):

@@ -2,23 +2,22 @@
 
 import json
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import zarr
 
-from dask_sidr.compat.zarr import get_bytes
+from dask_sidr.compat.zarr import ArrayV3Metadata, get_bytes
 
 
-def ome_levels(attrs: Mapping[str, Any]) -> dict[str, list[str]]:
-    """The axes of each level that a group lists, by path, from the finest level on.
+def ome_levels(attrs: Mapping) -> dict[str, list[str]]:
+    """Return the axis names of each level of an OME image, by path, from the finest level on.
 
     OME-Zarr 0.5 keeps ``multiscales`` under ``ome``, and 0.3 lists axes by name alone.
     """
     try:
         return {
-            posixpath.normpath(level["path"]): list(_axis_names(image))
+            posixpath.normpath(level["path"]): _axis_names(image)
             for image in attrs.get("ome", attrs)["multiscales"]
             for level in image["datasets"]
         }
@@ -26,14 +25,16 @@ def ome_levels(attrs: Mapping[str, Any]) -> dict[str, list[str]]:
         return {}
 
 
-def _axis_names(image: Mapping[str, Any]) -> Iterator[str]:
-    for axis in image.get("axes", "tczyx"):  # the first versions had these five, always
-        yield axis if isinstance(axis, str) else axis["name"]
+def _axis_names(image: Mapping) -> list[str]:
+    """Return the names of the axes of an OME image. The first versions always had five."""
+    return [axis if isinstance(axis, str) else axis["name"] for axis in image.get("axes", "tczyx")]
 
 
 def stored_dims(array: zarr.Array) -> tuple[str | None, ...]:
+    """Return the names of an array's dimensions as Zarr 3 or xarray stores them, if it has any."""
     names = getattr(array.metadata, "dimension_names", None)
-    return tuple(names or array.metadata.attributes.get("_ARRAY_DIMENSIONS") or ())  # type: ignore[arg-type]
+    attributes: Mapping = array.metadata.attributes
+    return tuple(names or attributes.get("_ARRAY_DIMENSIONS") or ())
 
 
 def with_nczarr_dims(array: zarr.Array) -> zarr.Array:
@@ -48,15 +49,19 @@ def with_nczarr_dims(array: zarr.Array) -> zarr.Array:
 
 
 def with_dims(array: zarr.Array, axes: list[str], sizes: dict[str, int]) -> zarr.Array:
-    """The array with a name for each dimension, in memory only. ``sizes`` gains those made up."""
+    """Return the array with a name for each dimension. The store is not changed.
+
+    A dimension without a name takes one from ``axes``, or is numbered. ``sizes`` has the length of
+    each name given in this way, and a name with another length gets that length as a suffix.
+    """
     dims = []
     known = stored_dims(array) if len(stored_dims(array)) == array.ndim else [None] * array.ndim
     for n, (name, length) in enumerate(zip(known, array.shape, strict=True)):
         name = name or (axes[n] if len(axes) == array.ndim else f"dim_{n}")
         clashes = not known[n] and sizes.setdefault(name, length) != length
         dims.append(f"{name}_{length}" if clashes else name)
-    metadata: Any = array.metadata
-    if metadata.zarr_format == 3:
+    metadata = array.metadata
+    if isinstance(metadata, ArrayV3Metadata):
         metadata = replace(metadata, dimension_names=tuple(dims))
     else:
         metadata = metadata.update_attributes({**metadata.attributes, "_ARRAY_DIMENSIONS": dims})

@@ -1,4 +1,8 @@
-"""The objects of a Zarr store that is no local folder: where each is, and which version it has."""
+"""Find the objects of a Zarr store that is not a local folder, and ask for their versions.
+
+An *object* is what a store keeps under one key: a chunk, a shard or some metadata. Its *target* is
+the URL or file that has its bytes. With references, one target may hold many objects.
+"""
 
 import asyncio
 import html
@@ -6,15 +10,15 @@ import json
 import posixpath
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 from urllib.parse import unquote, urljoin
 
-from fsspec import AbstractFileSystem
+from toolz import partition_all
 from zarr.abc.buffer import Buffer, BufferPrototype
 from zarr.abc.store import (
     ByteRequest,
@@ -34,7 +38,7 @@ from dask_sidr.io.stores import Backing
 
 T = TypeVar("T")
 Check = Callable[[str, Range, Reply | None], None]
-"""Is given a chunk's key, its place and what was found there, and raises if that is wrong."""
+"""A function of a chunk's key, range and reply, which raises if the chunk has changed."""
 
 NODE_METADATA = ("zarr.json", ".zarray", ".zgroup")
 """Every array or group has one of these objects."""
@@ -44,10 +48,20 @@ _LINK = re.compile(r"""<a\s(?:[^>]*?\s)?href=(["'])(?P<url>.*?)\1""", re.IGNOREC
 
 
 def is_denial(error: BaseException) -> bool:
+    """Return whether an error means that access was refused."""
     return isinstance(error, PermissionError) or status_of(error) in (401, 403)
 
 
+def number_in_grid(key: str, grid: Sequence[int]) -> int:
+    """Return the number, counted row by row, of the chunk with a key such as "c/1/2" or "1.2"."""
+    number = 0
+    for digits, count in zip(re.findall(r"\d+", key), grid, strict=False):
+        number = number * count + int(digits)
+    return number
+
+
 def _head(target: Target) -> "Future[Reply]":
+    """Start a request for a target's version, without its contents."""
     return target.head() if isinstance(target, Url) else target.fetch(0, 0)
 
 
@@ -64,18 +78,18 @@ class Objects(ABC):
     def locate(self, key: str, start: int = 0, stop: int | None = None) -> Range | None:
         """Return where an object's bytes are, or None if it is known to be absent."""
 
-    @abstractmethod
     def names(self, folder: str) -> list[str]:
         """Return the names of the objects and folders in a folder."""
+        raise NotImplementedError("zarr-python lists a user's store itself")
 
     @property
     def has_version(self) -> bool:
-        """Whether all that decides the values, apart from the chunks' targets, has a version."""
+        """Return whether the store's own description, such as its references, has a version."""
         return True
 
     @property
     def other_files(self) -> list[File]:
-        """The files and folders that are read besides ``file``."""
+        """Return the files and folders that are read besides ``file``."""
         return []
 
     def check_unchanged(self) -> None:
@@ -89,12 +103,11 @@ class Objects(ABC):
         return None
 
     def versions(self, keys: Iterable[str]) -> Versions:
-        """Ask the targets that hold these objects for their versions."""
+        """Ask the targets of these objects for their versions, and return those by path."""
         located = ((key, self.locate(key)) for key in keys)
         targets = {at.target.path: (key, at.target) for key, at in located if at and not at.reply}
-        waiting, found = list(targets.values()), dict[str, Info | None]()
-        for first in range(0, len(waiting), _HEADS_AT_ONCE):
-            some = waiting[first : first + _HEADS_AT_ONCE]
+        found: dict[str, Info | None] = {}
+        for some in partition_all(_HEADS_AT_ONCE, targets.values()):
             for key, target, request in [(key, target, _head(target)) for key, target in some]:
                 reply = self._unless_absent(key, request.result)
                 found[target.path] = reply and reply.info
@@ -105,6 +118,7 @@ class Objects(ABC):
         return where.reply or self._unless_absent(key, fetch)
 
     def _unless_absent(self, key: str, fetch: Callable[[], Reply]) -> Reply | None:
+        """Return the reply of ``fetch``, or None if its error means that the object is absent."""
         try:
             return fetch()
         except FileNotFoundError:
@@ -115,7 +129,7 @@ class Objects(ABC):
             raise
 
     def _is_other_metadata(self, key: str) -> bool:
-        """Return whether a key names metadata that its node, which can be read, does without.
+        """Return whether a key names metadata that its readable group or array does not need.
 
         A bucket that may not be listed denies access to keys that do not exist, and Zarr finds the
         kind and format of a node by trying them all. A denied chunk is never taken for absent.
@@ -146,32 +160,31 @@ class Objects(ABC):
         return _ObjectStore(self, check)
 
 
-class _Place(NamedTuple):
-    system: AbstractFileSystem
-    root: str
-    query: str
-
-
 class UrlObjects(Objects):
     """The objects under a URL."""
 
     @cached_property
-    def _place(self) -> _Place:
-        system, path = self.file.locate()
-        root, mark, query = path.partition("?") if is_http(system) else (path, "", "")
-        return _Place(system, root, mark + query)
+    def _top(self) -> Url:
+        """Return the URL of the top of the store."""
+        return Url(*self.file.locate())
 
-    @property
+    @cached_property
     def on_web_server(self) -> bool:
-        return is_http(self._place.system)
+        """Return whether the store is read over plain HTTP, which has no true listings."""
+        return is_http(self._top.system)
 
     def url_of(self, key: str) -> Url:
-        return Url(self._place.system, posixpath.join(self._place.root, key) + self._place.query)
+        """Return the URL of an object, with the store's query string at its end."""
+        path = self._top.path
+        root, mark, query = path.partition("?") if self.on_web_server else (path, "", "")
+        return Url(self._top.system, posixpath.join(root, key) + mark + query)
 
     def locate(self, key: str, start: int = 0, stop: int | None = None) -> Range:
+        """Return the range ``[start:stop]`` of the URL of an object."""
         return Range(self.url_of(key), start, stop, (stop or start) - start)
 
     def names(self, folder: str) -> list[str]:
+        """Return the names in a folder, or raise an error with advice if it cannot be listed."""
         names: set[str] = set()
         try:
             names = self._linked(folder) if self.on_web_server else self._listed(folder)
@@ -188,13 +201,14 @@ class UrlObjects(Objects):
         return sorted(names)
 
     def _listed(self, folder: str) -> set[str]:
+        """Return the names that the file system lists in a folder."""
         url = self.url_of(folder)
         url.system.invalidate_cache()
         paths = {path.rstrip("/") for path in retried(url.system.ls, url.path, detail=False)}
         return {posixpath.basename(path) for path in paths - {url.path.rstrip("/")}}
 
     def _linked(self, folder: str) -> set[str]:
-        """Return the members of a folder that its page links to."""
+        """Return the names in a folder that the web server's index page links to."""
         url = self.url_of(f"{folder}/".lstrip("/"))
         page = bytes(url.fetch(0, None).result().data).decode(errors="replace")
         base = url.path.partition("?")[0]
@@ -203,6 +217,7 @@ class UrlObjects(Objects):
         return {name for parent, name in paths if parent == unquote(base).rstrip("/")}
 
     def listing(self, folder: str) -> Versions | None:
+        """Return the versions of all objects under a folder, or None if they cannot be listed."""
         if self.on_web_server:  # Its pages give names at best.
             return None
         url = self.url_of(folder)
@@ -217,16 +232,18 @@ class UrlObjects(Objects):
 
 @dataclass(frozen=True, repr=False)
 class _StoreKey:
-    """An object of a store object. ``behind`` has the same object, with its date."""
+    """One key of a user's store. ``behind`` is the file or URL that holds it, and has its date."""
 
     store: Store
     path: str
     behind: Url | None
 
     def fetch(self, start: int, stop: int | None) -> "Future[Reply]":
+        """Start reading the bytes ``[start:stop]`` in the background."""
         return in_background(retried, self._get, start, stop)
 
     def _get(self, start: int, stop: int | None) -> Reply:
+        """Read the bytes ``[start:stop]``, and then the version of the file or URL behind them."""
         suffix = SuffixByteRequest(-start) if start < 0 else None
         part = suffix if stop is None else RangeByteRequest(start, stop)
         if (data := get_bytes(self.store, self.path, part)) is None:
@@ -243,39 +260,43 @@ class StoreObjects(Objects):
 
     @property
     def _backing(self) -> Backing:
+        """Return what is known of the place where the store keeps its data."""
         return self.file.options["backing"]
 
     @cached_property
     def _behind(self) -> UrlObjects | None:
+        """Return the folder or URL behind the store, if its objects can change one by one."""
         place = self._backing.place
         return UrlObjects(place) if place and self._backing.can_change and not place.stamp else None
 
     @property
     def has_version(self) -> bool:
+        """Return whether a change to the store's values would change its recorded version."""
         return self._backing.has_version
 
     @property
     def other_files(self) -> list[File]:
+        """Return the folder, archive, URL or repository behind the store, if it is known."""
         return [self._backing.place] if self._backing.place else []
 
     def check_unchanged(self) -> None:
+        """Raise if the archive behind the store has been replaced."""
         if (archive := self._backing.place) and archive.stamp:
             archive.check_unchanged()
 
     def locate(self, key: str, start: int = 0, stop: int | None = None) -> Range:
+        """Return the range ``[start:stop]`` of a key of the user's store."""
         target = _StoreKey(
             self.file.options["store"], key, self._behind.url_of(key) if self._behind else None
         )
         return Range(target, start, stop, (stop or start) - start)
-
-    def names(self, folder: str) -> list[str]:
-        raise NotImplementedError("zarr-python lists the store itself")
 
     def versions(self, keys: Iterable[str]) -> Versions:
         """Return nothing, since the File of a store object has the version of all of it."""
         return {}
 
     def store(self, check: Check | None = None) -> Store:
+        """Return the user's store, wrapped if its chunks are to be passed to ``check``."""
         return super().store(check) if check else self.file.options["store"]
 
 
@@ -307,16 +328,19 @@ class _ObjectStore(Store):
     async def get(
         self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
     ) -> Buffer | None:
+        """Return an object or a part of it, or None if it is absent."""
         start, stop = 0, None
         if isinstance(byte_range, RangeByteRequest):
             start, stop = byte_range.start, byte_range.end
+        elif isinstance(byte_range, OffsetByteRequest):
+            start = byte_range.offset
         elif byte_range is not None:
-            is_offset = isinstance(byte_range, OffsetByteRequest)
-            start = byte_range.offset if is_offset else -byte_range.suffix  # type: ignore[union-attr]
+            start = -byte_range.suffix
         reply = await _in_thread(self._get, key, start, stop)
         return reply and prototype.buffer.from_bytes(bytes(reply.data))
 
     def _get(self, key: str, start: int, stop: int | None) -> Reply | None:
+        """Fetch and check ``[start:stop]`` of an object, or return None if it is absent."""
         if (where := self._objects.locate(key, start, stop)) is None:
             return None
         reply = self._objects.read(
@@ -329,13 +353,16 @@ class _ObjectStore(Store):
     async def get_partial_values(
         self, prototype: BufferPrototype, key_ranges: Iterable[tuple[str, ByteRequest | None]]
     ) -> list[Buffer | None]:
+        """Return parts of several objects, which are fetched at the same time."""
         return await asyncio.gather(*(self.get(key, prototype, part) for key, part in key_ranges))
 
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
+        """Yield the names of the objects and folders in a folder."""
         for name in await _in_thread(self._objects.names, prefix.strip("/")):
             yield name
 
     def _unsupported(self, *args: object) -> NoReturn:
+        """Refuse to write, delete or search, which opening and reading never need."""
         raise NotImplementedError("the store is only read, and by name")
 
     exists = set = delete = list = list_prefix = _unsupported  # type: ignore[assignment]

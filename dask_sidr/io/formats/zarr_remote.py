@@ -1,30 +1,35 @@
-"""An array of a Zarr store that is read by requests: at a URL, in a store object, by references."""
+"""Read a Zarr array by requests: from a URL, from a user's store object, or through references.
+
+An object is *pinned* once its version has been noted. A later read that finds another version then
+raises, so that a result never mixes old data with new. Small arrays are pinned whole, and large
+ones only where a query reads them.
+"""
 
 import itertools
 import math
 import posixpath
-import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import zarr
 
+from dask_sidr.buffers import Buffers
 from dask_sidr.compat.zarr import get_bytes
 from dask_sidr.errors import SidrFileNotFoundError
 from dask_sidr.io.files import File, is_version, version_of
 from dask_sidr.io.fingerprint import fingerprint
-from dask_sidr.io.formats.zarr_chunks import ABSENT, ChunkFormat, chunk_format_of, key_format_of
+from dask_sidr.io.formats.zarr_codecs import ABSENT, ChunkFormat
+from dask_sidr.io.formats.zarr_layout import ChunkReader, Position, ZarrLayout
 from dask_sidr.io.formats.zarr_objects import (
     NODE_METADATA,
-    Check,
     Objects,
     StoreObjects,
     UrlObjects,
+    number_in_grid,
 )
 from dask_sidr.io.formats.zarr_versions import (
     Pins,
@@ -34,9 +39,7 @@ from dask_sidr.io.formats.zarr_versions import (
     seconds_of,
     tag_of,
 )
-from dask_sidr.io.read import codecs
-from dask_sidr.io.read.buffers import Buffers, as_bytes
-from dask_sidr.io.read.layout import ChunkVersions, ChunkWalk, Fill, Layout, chunks_in
+from dask_sidr.io.read.layout import ChunkVersions, chunks_in
 from dask_sidr.io.read.source import Box, Positions
 from dask_sidr.io.remote import ahead
 from dask_sidr.io.remote.requests import Range, Reply
@@ -47,12 +50,11 @@ _MOST_ASKED = 4096
 _LARGE = 200_000
 """An array of more objects is never looked at whole, but only where it is read."""
 _METADATA = ("zarr.json", ".zarray", ".zmetadata")
-Position = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Opened:
-    """How a group stood when it was opened.
+    """The state of a remote group when it was opened.
 
     ``versions`` has all its objects if it was ``listed``, and otherwise its metadata. ``small``
     says that it has few enough chunks to be listed. ``seconds`` is the time of the opening.
@@ -66,6 +68,7 @@ class Opened:
 
     @classmethod
     def of(cls, objects: Objects, node: str, n_chunks: float) -> Self:
+        """Record the versions of the group or array at ``node``, listing it if it is small."""
         now = time.time()
         if not isinstance(objects, UrlObjects):
             # References may name files of any date, so only pins can show that those have changed.
@@ -94,87 +97,80 @@ class Learnt:
     unversioned: bool = False
 
 
-class _Shard(NamedTuple):
-    extents: np.ndarray
-    version: object
+def remote_layout(
+    objects: Objects, array: zarr.Array, dtype: np.dtype, opened: Opened
+) -> "RemoteZarrLayout":
+    """Return an array's layout, with its objects pinned if the group was listed on opening."""
+    learnt = Learnt(Pins(opened.seconds))
+    layout = RemoteZarrLayout.of(
+        objects.file, array, dtype, objects, replace(opened, versions={}), learnt
+    )
+    if opened.listed:
+        own = layout._pin_versions(layout._numbers(None), opened.versions)
+        learnt.digest = digest_of(own, layout.file) if own else ""
+    return layout
 
 
 @dataclass(frozen=True)
-class RemoteZarrLayout(Layout):
-    """Its chunks are decoded here if it has a ``chunk_format``, and otherwise by zarr-python.
+class RemoteZarrLayout(ZarrLayout):
+    """A Zarr array whose objects are fetched by requests. They are numbered row by row."""
 
-    ``unit`` is the shape of what one object holds: a shard, or else a chunk. Objects are numbered
-    row by row.
-    """
-
-    chunks: tuple[int, ...]
-    unit: tuple[int, ...]
-    key_format: str
-    chunk_format: ChunkFormat | None
     objects: Objects
     opened: Opened
     learnt: Learnt = field(compare=False, repr=False)
 
-    @classmethod
-    def of(cls, objects: Objects, array: zarr.Array, dtype: np.dtype, opened: Opened) -> Self:
-        chunk_format = chunk_format_of(array)
-        place = objects.file, array.path, array.shape, chunk_format.dtype if chunk_format else dtype
-        grid = tuple(array.chunks), tuple(array.shards or array.chunks), key_format_of(array)
-        state = replace(opened, versions={}), Learnt(Pins(opened.seconds))
-        layout = cls(*place, *grid, chunk_format, objects, *state)
-        if opened.listed:
-            own = layout._look(layout._numbers(None), opened.versions)
-            layout.learnt.digest = digest_of(own, layout.file) if own else ""
-        return layout
-
     @property
     def fetched(self) -> bool:
+        """Return True, since the array is read by requests."""
         return True
 
     @property
-    def chunk_shape(self) -> tuple[int, ...]:
-        return self.chunks
-
-    @property
     def files(self) -> list[File]:
+        """Return the store, and the other files that hold its chunks."""
         return [self.file, *self.objects.other_files]
 
     @property
     def has_version(self) -> bool:
+        """Return whether the store and all the objects seen so far have versions.
+
+        The objects of a small array are looked up first.
+        """
         self._digest(_MOST_ASKED)
         return self.objects.has_version and not self.learnt.unversioned
 
     @property
-    def _grid(self) -> tuple[int, ...]:
-        return tuple(-(-n // length) for n, length in zip(self.shape, self.unit, strict=True))
-
-    @property
     def _count(self) -> int:
-        return math.prod(self._grid)
+        """Return the number of objects in the array."""
+        return math.prod(self.grid)
 
-    def _key(self, position: Sequence[int]) -> str:
+    def key_of(self, position: Sequence[int]) -> str:
+        """Return the key in the store of the object at a position of the grid."""
         return posixpath.join(self.name, self.key_format.format(*position))
 
     def _keys(self, numbers: np.ndarray) -> list[str]:
-        if not (self.shape and numbers.size):
-            return [self._key(())] * numbers.size if not self.shape else []
-        return list(map(self._key, np.transpose(np.unravel_index(numbers, self._grid)).tolist()))
+        """Return the keys in the store of the objects with these numbers."""
+        return list(map(self.key_of, self.positions_of(numbers)))
 
     def _numbers(self, positions: Sequence[Positions] | None) -> np.ndarray:
         """Return the sorted numbers of the objects that hold these positions, or of them all."""
         numbers = np.zeros(1, np.int64)
         for along, length, count in zip(
-            positions or map(range, self.shape), self.unit, self._grid, strict=True
+            positions or map(range, self.shape), self.unit, self.grid, strict=True
         ):
             numbers = np.add.outer(numbers * count, _units_met(along, length)).ravel()
         return numbers
 
     def _listing(self) -> Versions | None:
+        """List the versions of all the array's objects, or return None if the store cannot."""
         with self.file.blamed(f"the listing of {self.name!r}"):
             return self.objects.listing(self.name)
 
-    def _look(self, numbers: np.ndarray, listing: Versions | None) -> Versions:
-        """Pin some objects to the versions in a listing, or else to those that they have now."""
+    def _pin_versions(self, numbers: np.ndarray, listing: Versions | None) -> Versions:
+        """Pin the numbered objects, and return their versions by path.
+
+        The versions come from ``listing``, or else from a request for each. Raises if an object is
+        already pinned to another version.
+        """
         if isinstance(self.objects, StoreObjects):
             return {}
         with self.file.blamed(f"the versions of {self.name!r}"):
@@ -189,33 +185,43 @@ class RemoteZarrLayout(Layout):
         return found
 
     def _paths(self, keys: Sequence[str]) -> list[str]:
-        """Return the paths of these objects' targets. An object that has none has an empty one."""
+        """Return the path of the file or URL that holds each object, or "" if none does."""
         return [where.target.path if where else "" for where in map(self.objects.locate, keys)]
 
     def _digest(self, most_asked: int) -> str | None:
-        """Return a hash of all the objects' versions, unless too many must be asked for."""
+        """Pin all the objects and return a hash of their versions, or None if that costs too much.
+
+        Without a listing, at most ``most_asked`` objects are asked for their versions.
+        """
         if self.learnt.digest is None and self._count <= _LARGE:
             listing = self._listing()
             if listing or self._count <= most_asked or not isinstance(self.objects, UrlObjects):
-                found = self._look(self._numbers(None), listing)
+                found = self._pin_versions(self._numbers(None), listing)
                 self.learnt.digest = digest_of(listing or found, self.file) if found else ""
         return self.learnt.digest
 
     def pin(self, positions: Sequence[Positions]) -> None:
+        """Note the versions of the objects that hold these positions, unless they are too many."""
         if self._digest(_MOST_ASKED) is not None or isinstance(self.objects, StoreObjects):
             return
         wanted = math.prod(map(len, map(_units_met, positions, self.unit)))
         if wanted <= (_MOST_ASKED if isinstance(self.objects, UrlObjects) else _LARGE):
             numbers = self._numbers(positions)
-            self._look(numbers[~self.learnt.pins.holds(numbers)], None)
+            self._pin_versions(numbers[~self.learnt.pins.holds(numbers)], None)
 
     def cropped(self, positions: Sequence[Positions]) -> Self:
+        """Return the layout with only the pins for these positions, if it has many pins."""
         if self.learnt.pins.numbers.size <= _MOST_ASKED:
             return self
         pins = self.learnt.pins.only(self._numbers(positions))
         return replace(self, learnt=replace(self.learnt, pins=pins))
 
     def version(self, thorough: bool) -> tuple:
+        """Return a hash of the store's state when it was opened.
+
+        For a store that was too large to list then, ``thorough`` gives a hash of the array's
+        objects instead, or of its metadata if those cannot be listed.
+        """
         if self.file.stamp:
             return self.file.stamp
         if not thorough or self.opened.small:
@@ -226,11 +232,13 @@ class RemoteZarrLayout(Layout):
 
     @cached_property
     def _metadata_digest(self) -> str:
+        """Return a hash of the versions of the array's metadata objects."""
         keys = (posixpath.join(self.name, name) for name in _METADATA)
         with self.file.blamed(f"the metadata of {self.name!r}"):
             return digest_of(self.objects.versions(keys), self.file)
 
     def name_version(self, thorough: bool) -> tuple | None:
+        """Return a version for Dask's names, or None unless it covers every object."""
         is_whole = self.opened.listed or isinstance(self.objects, StoreObjects)
         if not (is_whole or (thorough and self._digest(_MOST_ASKED) is not None)):
             return None
@@ -238,15 +246,20 @@ class RemoteZarrLayout(Layout):
         return (*self.version(False), self.learnt.digest if thorough else "") if versioned else None
 
     def contents(self, positions: Sequence[Positions] | None) -> str | None:
+        """Pin the objects and return a hash of their versions, or None if there are none.
+
+        A very large array is covered only at ``positions``.
+        """
         if isinstance(self.objects, StoreObjects):
             return None
         if self._count > _LARGE:
             return fingerprint(self._versions(cache(self._listing), self._numbers(positions)))
         if self.learnt.digest is not None:  # The objects may have changed since it was made.
-            self._look(self._numbers(None), self._listing())
+            self._pin_versions(self._numbers(None), self._listing())
         return self._digest(_LARGE) or None
 
     def chunk_versions(self) -> ChunkVersions | None:
+        """Return a way to look up each object's version, or None if only the whole has one."""
         if isinstance(self.objects, StoreObjects) or not self._count:
             return None
         # Stores know a smaller array that is not read directly from a URL by its ``contents``.
@@ -258,7 +271,7 @@ class RemoteZarrLayout(Layout):
 
     def _versions(self, listing: Callable[[], Versions | None], numbers: np.ndarray) -> list:
         """Return the versions that these objects have now, in the form that checkpoints hold."""
-        found = self._look(
+        found = self._pin_versions(
             numbers, listing() if self._count <= max(_LARGE, 4 * numbers.size) else None
         )
         infos = map(found.get, self._paths(self._keys(numbers)))
@@ -273,140 +286,98 @@ class RemoteZarrLayout(Layout):
         return [(meaning, tag) for tag in tags]
 
     def ranges(self, boxes: Sequence[Box]) -> list[Range]:
+        """Return the byte ranges that reading these boxes needs, so they can be fetched ahead."""
         if self.chunk_format is None:
             return []
-        located = map(self._divided, chunks_in(boxes, self.chunks))
-        if self.chunk_format.per_shard is None:
-            # A chunk is seldom larger than its values.
-            guess = math.prod(self.chunks) * self.dtype.itemsize
-            found = filter(None, (self.objects.locate(self._key(outer)) for outer, _ in located))
-            return [each._replace(size=each.size or guess) for each in found]
-        return list(self._shard_ranges(list(located)))
+        if self.chunk_format.per_shard:
+            return list(filter(None, self._shard_ranges(self.chunk_format, boxes)))
+        # A chunk is seldom larger than its values.
+        guess = math.prod(self.chunks) * self.dtype.itemsize
+        found = map(self.objects.locate, map(self.key_of, chunks_in(boxes, self.chunks)))
+        return [each._replace(size=each.size or guess) for each in found if each]
 
-    def _divided(self, index: Position) -> tuple[Position, Position]:
-        """The position of a chunk's object, and its own within that."""
-        per_object = (unit // length for unit, length in zip(self.unit, self.chunks, strict=True))
-        outer, inner = zip(*map(divmod, index, per_object), strict=True)
-        return outer, inner
-
-    def _index_range(self, outer: Position) -> Range | None:
-        assert self.chunk_format
-        return self.objects.locate(self._key(outer), *self.chunk_format.index_span)
-
-    def _shard_ranges(self, chunks: list[tuple[Position, Position]]) -> Iterator[Range]:
-        assert self.chunk_format
-        wanted = {outer: self._index_range(outer) for outer, _ in chunks}
+    def _shard_ranges(self, form: ChunkFormat, boxes: Sequence[Box]) -> Iterator[Range | None]:
+        """Fetch the indexes of the shards that boxes meet; yield their ranges and the chunks'."""
+        chunks = list(map(self.find_chunk, chunks_in(boxes, self.chunks)))
+        wanted = {at: self.objects.locate(self.key_of(at), *form.index_span) for at, _ in chunks}
         requests = {at: r.target.fetch(r.start, r.stop) for at, r in wanted.items() if r}
         for outer, some in itertools.groupby(chunks, key=lambda chunk: chunk[0]):
-            where = wanted[outer]
-            if where and (
-                reply := self.objects.read(self._key(outer), where, requests[outer].result)
-            ):
+            key, where = self.key_of(outer), wanted[outer]
+            if where and (reply := self.objects.read(key, where, requests[outer].result)):
                 yield where._replace(reply=reply, size=len(reply.data))
-                extents = self.chunk_format.extents(reply.data, self.file)
+                extents = form.extents(reply.data, self.file)
                 for offset, count in (extents[inner].tolist() for _, inner in some):
                     if offset != ABSENT:
-                        yield self.objects.locate(self._key(outer), offset, offset + count)  # type: ignore[misc]
+                        yield self.objects.locate(key, offset, offset + count)
 
-    @contextmanager
-    def open(self, buffers: Buffers) -> Iterator[Fill]:
+    def chunk_reader(self, buffers: Buffers) -> ChunkReader:
+        """Return a reader that checks the store's archive, if it has one, first and last."""
         self.objects.check_unchanged()
-        check = partial(self._check, cache(self._check_still_there))
-        if self.chunk_format is not None:
-            decode = partial(
-                self._decode, self.chunk_format, buffers, partial(self._read, check), {}
-            )
-            yield ChunkWalk(self.chunks, self.dtype, decode, buffers)
-        else:
-            try:
-                array = zarr.open_array(self.objects.store(check), path=self.name, mode="r")
-            except FileNotFoundError:
-                self._check_still_there()
-                raise
-            if array.shape != self.shape:
-                raise self.file.changed()
+        reader = _RequestReader(self, buffers)
+        reader.callback(self.objects.check_unchanged)
+        return reader
 
-            def fill(box: Box, out: np.ndarray) -> None:
-                out[...] = array[box]
 
-            yield fill
-        self.objects.check_unchanged()
+class _RequestReader(ChunkReader):
+    """Fetches an array's objects, and checks each reply against the pinned versions."""
 
-    def _check(
-        self, check_still_there: Callable[[], None], key: str, where: Range, reply: Reply | None
-    ) -> None:
-        """Raise unless a read of a chunk's object has found what it should."""
-        if reply is None:
-            check_still_there()
-        number = 0
-        for digits, count in zip(
-            re.findall(r"\d+", key[len(self.name) :]), self._grid, strict=False
-        ):
-            number = number * count + int(digits)
-        is_inline = not where.target.path
-        if not (is_inline or self.learnt.pins.allow(number, reply and reply.info)):
-            raise self.file.changed()
+    layout: RemoteZarrLayout
+    _array_found = False
 
-    def _check_still_there(self) -> None:
-        """An absent chunk holds the fill value only if the array itself has not gone."""
-        store = self.objects.store()
-        if all(get_bytes(store, posixpath.join(self.name, n), None) is None for n in NODE_METADATA):
-            raise SidrFileNotFoundError(
-                f"the array {self.name!r} of {self.file!r} does not exist or was removed, though "
-                "the store lists it; put its folder back, or leave it out with drop_variables="
-            )
+    def move_to(self, position: Position) -> None:
+        """Make ``read`` use the object at a position of the grid. No request is made yet."""
+        self._key = self.layout.key_of(position)
+        self._versions_seen: set[object] = set()
 
-    def _read(
-        self, check: Check, outer: Position, start: int = 0, stop: int | None = None
-    ) -> Reply | None:
-        if (where := self.objects.locate(key := self._key(outer), start, stop)) is None:
+    def read(self, start: int, stop: int | None, room: np.ndarray | None) -> np.ndarray | None:
+        """Return the bytes ``[start:stop]`` of the current object, or None if it is absent."""
+        objects = self.layout.objects
+        if (where := objects.locate(self._key, start, stop)) is None:
             return None
         fetch = partial(ahead.read, where.target, where.start, where.stop)
-        check(key, where, reply := self.objects.read(key, where, fetch))
-        return reply
-
-    def _decode(
-        self,
-        form: ChunkFormat,
-        buffers: Buffers,
-        read: Callable[..., Reply | None],
-        latest: dict[Position, _Shard | None],
-        index: Position,
-        out: np.ndarray,
-    ) -> None:
-        """``latest`` keeps the index of the shard that was read last."""
-        outer, inner = self._divided(index)
-        if form.per_shard is None:
-            reply = read(outer)
-        else:
-            if outer not in latest:
-                latest.clear()
-                reply = read(outer, *form.index_span)
-                latest[outer] = reply and _Shard(
-                    form.extents(reply.data, self.file), agreed_version(reply.info)
-                )
-            shard = latest[outer]
-            reply = shard and self._read_in_shard(partial(read, outer), shard, inner)
-        if reply is None:
-            out[...] = form.fill
-        else:
-            data = np.frombuffer(reply.data, np.uint8)
-            codecs.decode_chunk(form.codecs, data, as_bytes(out), buffers)
-
-    def _read_in_shard(
-        self, read: Callable[[int, int], Reply | None], shard: _Shard, inner: Position
-    ) -> Reply | None:
-        offset, count = shard.extents[inner].tolist()
-        if offset == count == ABSENT:
-            return None
-        reply = read(offset, offset + count)
-        if reply is None or agreed_version(reply.info) != shard.version:
+        reply = objects.read(self._key, where, fetch)
+        self._check(self._key, where, reply)
+        # A shard's chunks must come from the same version as its index.
+        self._versions_seen.add(agreed_version(reply and reply.info))
+        if len(self._versions_seen) > 1:
             raise self.file.changed()
-        return reply
+        return None if reply is None else np.frombuffer(reply.data, np.uint8)
+
+    def open_array(self) -> zarr.Array:
+        """Return the array as zarr-python opens it, on a store that checks every chunk."""
+        store = self.layout.objects.store(self._check)
+        try:
+            return zarr.open_array(store, path=self.layout.name, mode="r")
+        except FileNotFoundError:
+            self._check_array_exists()
+            raise
+
+    def _check(self, key: str, where: Range, reply: Reply | None) -> None:
+        """Raise unless a read of an object found the version, or the absence, that is pinned."""
+        layout = self.layout
+        if reply is None and not self._array_found:
+            self._check_array_exists()
+        number = number_in_grid(key[len(layout.name) :], layout.grid)
+        is_inline = not where.target.path
+        if not (is_inline or layout.learnt.pins.allow(number, reply and reply.info)):
+            raise self.file.changed()
+
+    def _check_array_exists(self) -> None:
+        """Raise if the array's metadata is gone, for then an absent chunk is no fill value."""
+        store, name = self.layout.objects.store(), self.layout.name
+        if all(get_bytes(store, posixpath.join(name, n), None) is None for n in NODE_METADATA):
+            raise SidrFileNotFoundError(
+                f"the array {name!r} of {self.file!r} does not exist or was removed, though "
+                "the store lists it; put its folder back, or leave it out with drop_variables="
+            )
+        self._array_found = True
 
 
 def _units_met(positions: Positions, length: int) -> np.ndarray:
-    """Return the sorted numbers of the stretches of ``length`` in which some positions lie."""
+    """Return the sorted numbers of the objects that hold some positions along one axis.
+
+    Each object covers ``length`` positions of that axis.
+    """
     if isinstance(positions, range) and positions and abs(positions.step) <= length:
         low, high = sorted((positions[0], positions[-1]))
         return np.arange(low // length, high // length + 1)

@@ -1,37 +1,34 @@
-"""Zarr v2 and v3: the header of a store, and its arrays as zarr-python reads them."""
+"""Open a Zarr 2 or Zarr 3 store, and describe its arrays and attributes."""
 
 import math
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xarray as xr
 import zarr
 from xarray.backends import ZarrStore
+from zarr.abc.store import Store
 
 from dask_sidr.compat.xarray import zarr_variable
 from dask_sidr.compat.zarr import group_at
 from dask_sidr.errors import SidrOSError, SidrValueError
 from dask_sidr.io.files import File
-from dask_sidr.io.formats import zarr_chunks
-from dask_sidr.io.formats.zarr_chunks import ChunkFiles, ChunkFormat, ChunkReader
+from dask_sidr.io.formats.zarr_chunks import ChunkFiles, LocalZarrLayout
+from dask_sidr.io.formats.zarr_layout import ZarrLayout
 from dask_sidr.io.formats.zarr_names import ome_levels, stored_dims, with_dims, with_nczarr_dims
 from dask_sidr.io.formats.zarr_objects import Objects, StoreObjects, UrlObjects
-from dask_sidr.io.formats.zarr_remote import Opened, RemoteZarrLayout
-from dask_sidr.io.read.buffers import Buffers
+from dask_sidr.io.formats.zarr_remote import Opened, remote_layout
 from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
-from dask_sidr.io.read.layout import ChunkVersions, ChunkWalk, Fill, Layout, chunks_in
-from dask_sidr.io.read.source import Box
 from dask_sidr.io.remote.faults import is_transient
 
 
 @contextmanager
 def scan(file: File, request: OpenRequest, objects: Objects | None = None) -> Iterator[Scan]:
+    """Yield the header of a Zarr group or array, and a function that loads a variable."""
     objects = objects or objects_of(file)
     node = _open_node(file, objects, request.group)
     if isinstance(node, zarr.Group):
@@ -45,27 +42,21 @@ def scan(file: File, request: OpenRequest, objects: Objects | None = None) -> It
     if request.indexes_only:
         arrays = {name: a for name, a in arrays.items() if stored_dims(a)[:1] == (name,)}
     n_chunks = math.inf if request.indexes_only else sum(a.nchunks for a in arrays.values())
-    opened = objects and Opened.of(objects, node.path, n_chunks)
+    layout_of = layouts_in(file, objects, node.path, n_chunks)
     entries: dict[str, Entry] = {}
     sizes: dict[str, int] = {}
-    for name, array in _unnamed_sorted(arrays):
+    # Zarr lists arrays in no fixed order, on which the names that we make up must not depend.
+    for name, array in sorted(arrays.items(), key=lambda a: "" if stored_dims(a[1]) else a[0]):
         variable = _variable(array, levels.get(name, []), sizes)
-        layout: Layout
-        if objects and opened:
-            layout = RemoteZarrLayout.of(objects, array, variable.dtype, opened)
-        else:
-            layout = layout_of(file, array, variable.dtype)
-        entries[name] = Entry.like(variable, layout)
+        entries[name] = Entry.like(variable, layout_of(array, variable.dtype))
     yield Header(file, entries, attrs), lambda name: entries[name].load()
 
 
-def _unnamed_sorted(arrays: dict[str, zarr.Array]) -> list[tuple[str, zarr.Array]]:
-    """Zarr lists arrays in no fixed order, on which the names that we make up must not depend."""
-    return sorted(arrays.items(), key=lambda item: "" if stored_dims(item[1]) else item[0])
+def _one_level(arrays: dict[str, zarr.Array], levels: Iterable[str]) -> dict[str, zarr.Array]:
+    """Return the arrays without the coarser levels of a multiscale image.
 
-
-def _one_level(arrays: dict[str, zarr.Array], levels: Mapping[str, Any]) -> dict[str, zarr.Array]:
-    """The levels of an image have axes of one name and different lengths, so the finest stays."""
+    The levels have axes of one name and different lengths, so only the finest can stay.
+    """
     found = {name: arrays[name] for name in levels if name in arrays}
     if (finest := next(iter(found.values()), None)) is None:
         return arrays
@@ -75,7 +66,10 @@ def _one_level(arrays: dict[str, zarr.Array], levels: Mapping[str, Any]) -> dict
 
 
 def _context_of(file: File, array: zarr.Array) -> tuple[str, list[str]]:
-    """The name of an array that is opened by itself, and the axes that a group above gives it."""
+    """Return a name for an array that is opened by itself, and the names of its axes.
+
+    Both come from the groups up to two folders above it, if there are any.
+    """
     if "store" in file.options or file.stamp:
         return posixpath.basename(array.path) or "data", []
     path, mark, query = (
@@ -105,19 +99,21 @@ def objects_of(file: File) -> Objects | None:
     return StoreObjects(file) if "store" in file.options else UrlObjects(file)
 
 
-def _store_of(file: File, objects: Objects | None = None) -> Any:
+def _store_of(file: File, objects: Objects | None = None) -> Store | Path:
+    """Return what zarr-python needs to open a store: a local path, or a store object."""
     # Zarr takes a string for a URL, and would cut a local name at "?" or "#".
     objects = objects or objects_of(file)
     return objects.store() if objects else Path(file.path)
 
 
 def group_paths(file: File, top: str) -> list[str]:
-    """The groups below one, by their paths from it."""
+    """Return the paths of all the groups below the group ``top``, relative to it."""
     members = zarr.open_group(_store_of(file), path=top, mode="r").members(max_depth=None)
     return [name for name, member in members if isinstance(member, zarr.Group)]
 
 
 def _open_node(file: File, objects: Objects | None, path: str) -> zarr.Group | zarr.Array:
+    """Open the group or array at ``path`` in a store, or raise an error that lists the groups."""
     root = _open_root(file, _store_of(file, objects))
     if not path:
         return root
@@ -127,7 +123,8 @@ def _open_node(file: File, objects: Objects | None, path: str) -> zarr.Group | z
     raise SidrValueError(f"group={path!r} is not in {file!r}; its top groups are {found}")
 
 
-def _open_root(file: File, store: Any) -> zarr.Group | zarr.Array:
+def _open_root(file: File, store: Store | Path) -> zarr.Group | zarr.Array:
+    """Open the group or array at the top of a store, or raise if it is missing or not Zarr."""
     with suppress(zarr.errors.GroupNotFoundError, zarr.errors.ContainsArrayError):
         return zarr.open_group(store, mode="r")
     with suppress(FileNotFoundError):
@@ -147,6 +144,10 @@ def _open_root(file: File, store: Any) -> zarr.Group | zarr.Array:
 
 
 def _variable(array: zarr.Array, axes: list[str], sizes: dict[str, int]) -> xr.Variable:
+    """Return the lazy Variable that xarray makes of an array, naming any unnamed dimensions.
+
+    ``axes`` has the names from OME's metadata, and ``sizes`` gains the names that are made up.
+    """
     group = group_at(array)  # xarray opens only the members of a group.
     named = with_nczarr_dims(array)
     has_names = array.metadata.zarr_format == 3 or "_ARRAY_DIMENSIONS" in named.attrs
@@ -156,83 +157,20 @@ def _variable(array: zarr.Array, axes: list[str], sizes: dict[str, int]) -> xr.V
     return zarr_variable(group, with_dims(array, axes, sizes), fill_is_mask=False)
 
 
-def layout_of(file: File, array: zarr.Array, dtype: np.dtype) -> "ZarrLayout":
-    files, chunk_format = ChunkFiles.of(file, array), zarr_chunks.chunk_format_of(array)
-    stored = chunk_format.dtype if chunk_format else dtype
-    return ZarrLayout(file, array.path, array.shape, stored, array.chunks, files, chunk_format)
+def layouts_in(
+    file: File, objects: Objects | None, node: str, n_chunks: float
+) -> Callable[[zarr.Array, np.dtype], ZarrLayout]:
+    """Note the state of a group or array, and return a function that makes its arrays' layouts.
 
-
-@dataclass(frozen=True)
-class ZarrLayout(Layout):
-    """An array of a local store. ``name`` is its path there.
-
-    Its chunks are decoded here if it has a ``chunk_format``, and otherwise by zarr-python.
+    ``node`` is its path in the store, and ``objects`` is None for a local folder. ``n_chunks``
+    decides whether a remote store is small enough to be listed.
     """
+    opened = objects and Opened.of(objects, node, n_chunks)
 
-    chunks: tuple[int, ...]
-    chunk_files: ChunkFiles
-    chunk_format: ChunkFormat | None
+    def layout_of(array: zarr.Array, dtype: np.dtype) -> ZarrLayout:
+        """Return the layout of an array whose values zarr-python gives as ``dtype``."""
+        if objects and opened:
+            return remote_layout(objects, array, dtype, opened)
+        return LocalZarrLayout.of(file, array, dtype, ChunkFiles.of(file, array))
 
-    @property
-    def chunk_shape(self) -> tuple[int, ...]:
-        return self.chunks
-
-    @property
-    def decode_bytes(self) -> int:
-        # With one codec, nothing is held between two.
-        single = self.chunk_format and len(self.chunk_format.codecs) < 2
-        return super().decode_bytes * 2 // 3 if single else super().decode_bytes
-
-    def version(self, thorough: bool) -> tuple:
-        sample = self.chunk_files.sample
-        digest = self._full_digest if thorough and not sample.complete else sample.digest
-        return digest, self.chunk_files.metadata.stamp
-
-    @property
-    def has_version(self) -> bool:
-        return True
-
-    @cached_property
-    def _full_digest(self) -> str:
-        with self.file.blamed(f"the listing of {self.name!r}"):
-            return zarr_chunks.list_files(self.chunk_files.folder, limit=None).digest
-
-    def chunk_versions(self) -> ChunkVersions | None:
-        if not (form := self.chunk_format):
-            return None
-        unit = tuple(np.multiply(self.chunks, form.per_shard or 1).tolist())
-        grid = [-(-n // length) for n, length in zip(self.shape, unit, strict=True)]
-
-        def look_up(numbers: np.ndarray) -> list:
-            places = np.transpose(np.unravel_index(numbers, grid)).tolist()
-            paths = map(self.chunk_files.path_of, places)
-            return [_version_of_file(path) or repr(form.fill) for path in paths]
-
-        return ChunkVersions(unit, look_up)
-
-    @contextmanager
-    def open(self, buffers: Buffers) -> Iterator[Fill]:
-        files = self.chunk_files
-        files.check_metadata()
-        if self.chunk_format is not None:
-            with ChunkReader(files, self.chunk_format, buffers) as reader:
-                yield ChunkWalk(self.chunks, self.dtype, reader.decode, buffers)
-            return
-        array = zarr.open_array(Path(self.file.path), path=self.name, mode="r")
-        if array.shape != self.shape:
-            raise self.file.changed()
-
-        def fill(box: Box, out: np.ndarray) -> None:
-            try:
-                out[...] = array[box]
-            finally:
-                for index in chunks_in([box], array.shards or array.chunks):
-                    files.check(files.path_of(index))
-
-        yield fill
-
-
-def _version_of_file(path: str) -> tuple | None:
-    with suppress(FileNotFoundError):
-        return File(path).stamped().stamp
-    return None
+    return layout_of

@@ -1,4 +1,7 @@
-"""The versions of a Zarr array's objects, and the pins that hold reads to them."""
+"""Record the versions of a Zarr array's objects, so that reads can refuse any other version.
+
+An object whose version has been recorded is *pinned*.
+"""
 
 import datetime
 import email.utils
@@ -13,7 +16,7 @@ from dask_sidr.io.files import File, version_of, without_credentials
 from dask_sidr.io.remote.requests import Info
 
 Versions = Mapping[str, Info | None]
-"""By the path of a request's target: its version, or None if it is absent."""
+"""The version of each file or URL by its path, or None if it is absent."""
 _DATES = ("LastModified", "Last-Modified", "updated", "last_modified", "mtime", "created")
 
 
@@ -31,7 +34,7 @@ class Pins:
     hashes: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
 
     def holds(self, numbers: np.ndarray) -> np.ndarray:
-        """Return whether each of these objects is pinned."""
+        """Return whether each of the objects with these numbers is pinned."""
         if not self.numbers.size:
             return np.zeros(len(numbers), bool)
         return self.numbers.take(self.numbers.searchsorted(numbers), mode="clip") == numbers
@@ -69,16 +72,17 @@ def digest_of(versions: Versions, file: File) -> str:
 
 
 def tag_of(info: Info) -> str | None:
-    """Return the mark that a server gives to one version of an object, if it gives any."""
+    """Return the ETag or generation that a server gives to an object, if it gives any."""
     return info.get("ETag") or info.get("etag") or info.get("generation")
 
 
 def agreed_version(info: Info | None) -> object:
-    """Return what a listing and a read agree on while an object stays the same."""
+    """Return the part of an object's version that is the same in a listing and in a read."""
     return None if info is None else tag_of(info) or version_of(info)
 
 
 def _hash(info: Info | None) -> int:
+    """Return a 64-bit hash of an object's version, or of its absence."""
     text = repr(agreed_version(info)).encode()
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
 

@@ -6,7 +6,7 @@ Anything that is not recognised is left to xarray.
 import os
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 import psutil
@@ -21,19 +21,25 @@ from dask_sidr.errors import SidrError
 from dask_sidr.io.files import File
 from dask_sidr.io.formats.hdf5 import Hdf5Layout
 from dask_sidr.io.formats.scanning import read_header
-from dask_sidr.io.formats.zarr_remote import Opened, RemoteZarrLayout
-from dask_sidr.io.formats.zarr_store import layout_of, objects_of
+from dask_sidr.io.formats.zarr_store import layouts_in, objects_of
 from dask_sidr.io.read.decoding import Unpacking, matchable
 from dask_sidr.io.read.header import OpenRequest
 from dask_sidr.io.read.layout import Layout
 from dask_sidr.io.read.stored import FilePart, StoredSource
 from dask_sidr.io.stores import file_behind, file_of, session_of
 
-_UNKNOWN: Any = (None, None, None)
+Chunks = tuple[tuple[int, ...], ...]
 
 
-def opened_by_xarray(graph: HighLevelGraph, name: str) -> tuple[StoredSource, Any] | None:
-    """The Source behind a layer that ``from_array`` made for xarray, and the layer's chunks."""
+class _Wrapper(Protocol):
+    """One of the lazy wrappers that xarray nests around an array in a file."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+def opened_by_xarray(graph: HighLevelGraph, name: str) -> tuple[StoredSource, Chunks] | None:
+    """Return the source and the chunks of a layer that xarray made on opening a file, or None."""
     chunks, original = from_array_chunks(graph.layers[name]), f"original-{name}"
     if chunks is None or graph.dependencies[name] != {original}:
         return None
@@ -41,16 +47,25 @@ def opened_by_xarray(graph: HighLevelGraph, name: str) -> tuple[StoredSource, An
     return (source, chunks) if source else None
 
 
-def _unwrapped(array: Any) -> StoredSource | None:
-    """None too if the file no longer has the shape and type that xarray's object remembers."""
+def _unwrapped(array: _Wrapper) -> StoredSource | None:
+    """Return a source with the same values as one of xarray's lazy arrays, or None.
+
+    It is also None if the file no longer has the shape and type that xarray remembers.
+    """
     source = _behind(array)
     if source is None or source.shape != tuple(array.shape):
         return None
     return source if source.dtype == array.dtype.newbyteorder("=") else None
 
 
-def _behind(array: Any) -> StoredSource | None:
-    kind, inner, details = unwrap(array) or _UNKNOWN
+def _behind(array: _Wrapper) -> StoredSource | None:
+    """Return the source inside one of xarray's wrappers, with the wrapper's step applied.
+
+    The steps that are known are slicing, masking and scaling. Any other gives None.
+    """
+    if not (wrapper := unwrap(array)):
+        return None
+    kind, inner, details = wrapper
     if kind in ("zarr", "netcdf"):
         return _undecoded(_zarr_layout(inner) if kind == "zarr" else _netcdf_layout(inner))
     source = _unwrapped(inner) if kind else None
@@ -62,6 +77,7 @@ def _behind(array: Any) -> StoredSource | None:
 
 
 def _zarr_layout(array: zarr.Array) -> Layout | None:
+    """Return the layout of a numeric Zarr array, or None if we cannot read it as xarray would."""
     if array.dtype.kind not in "iuf" or not array.ndim or not (file := _file_of(array.store)):
         return None
     objects, version = objects_of(file), array.metadata.zarr_format
@@ -71,10 +87,7 @@ def _zarr_layout(array: zarr.Array) -> Layout | None:
         # The store may have been rewritten since, and then it is for xarray to say what happens.
         if repr(now.metadata) != repr(array.metadata):
             return None
-        if objects is None:
-            return layout_of(file, array, array.dtype)
-        opened = Opened.of(objects, array.path, array.nchunks)
-        return RemoteZarrLayout.of(objects, array, array.dtype, opened)
+        return layouts_in(file, objects, array.path, array.nchunks)(array, array.dtype)
     return None
 
 
@@ -92,13 +105,14 @@ def _file_of(store: Store) -> File | None:
     return file if "?" not in file.path and type(file.locate()[0]) is type(store.fs) else None
 
 
-def _netcdf_layout(array: Any) -> Layout | None:
+def _netcdf_layout(array: _Wrapper) -> Layout | None:
+    """Return the layout of a numeric variable that xarray opened with netCDF4, or None."""
     try:
         if array.dtype.kind not in "iuf" or not (facts := netcdf_facts(array)):
             return None
         path, model, group, name, dims, shape, chunks = facts
         file = File(os.path.abspath(path)).stamped()
-        if shape != array.shape or not _still_named(path):
+        if shape != array.shape or not _is_file_xarray_holds(path):
             return None
         if model.startswith("NETCDF3"):
             header = read_header(file, OpenRequest(decode_times=False), grids=False)
@@ -112,8 +126,11 @@ def _netcdf_layout(array: Any) -> Layout | None:
     return Hdf5Layout(file, name, shape, array.dtype, chunks, netcdf_c=True)
 
 
-def _still_named(path: str) -> bool:
-    """Whether every file that xarray holds open under this path is the one that has it now."""
+def _is_file_xarray_holds(path: str) -> bool:
+    """Return whether ``path`` still names the file that xarray holds open under that path.
+
+    If the file has been moved or replaced, xarray goes on reading the old one, and we would not.
+    """
     handles, now, process = open_handles(path), os.stat(path), psutil.Process()
     opened = [(file.path, os.fstat(file.fd)) for file in process.open_files()]
     others = {os.path.basename(name) for name, was in opened if not os.path.samestat(was, now)}
@@ -126,6 +143,7 @@ def _still_named(path: str) -> bool:
 
 
 def _undecoded(layout: Layout | None) -> StoredSource | None:
+    """Return a source of a layout's values as they are stored, or None if there is no layout."""
     if layout is None:
         return None
     part = FilePart(layout, Unpacking(layout.native_dtype, layout.native_dtype, (), None, None))
@@ -133,7 +151,10 @@ def _undecoded(layout: Layout | None) -> StoredSource | None:
 
 
 def _decoded(source: StoredSource, kind: str | None, options: dict) -> StoredSource | None:
-    """xarray's masking and then its scaling, which are the steps of our own unpacking."""
+    """Return the source with xarray's "mask" or "scale" step added to its decoding.
+
+    Returns None unless the steps come in that order and give floats, as in our own decoding.
+    """
     [part] = source.parts
     before, dtype = part.decoding, np.dtype(options.get("dtype") or object)
     assert isinstance(before, Unpacking)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import dask_sidr as sidr
 from dask_sidr.identity.inputs import input_paths
-from dask_sidr.io.formats import zarr_store
+from dask_sidr.io.formats import zarr_chunks
 from dask_sidr.io.recognise import lazy
 from tests.io.samples import loaded, read_in_place, source_of, weather, write
 
@@ -122,7 +122,7 @@ def test_tokens_follow_the_files(tmp_path, layout):
 
 @pytest.mark.parametrize("sampled", [2, 1000])
 def test_token_follows_each_zarr_chunk(tmp_path, monkeypatch, sampled):
-    monkeypatch.setattr(zarr_store.ChunkFiles, "SAMPLED_FILES", sampled)
+    monkeypatch.setattr(zarr_chunks.ChunkFiles, "SAMPLED_FILES", sampled)
     path = write(weather(), tmp_path / "a.zarr", "v2-raw")
     tokens = [source_of(sidr.open(path).tas.data).token]
     for chunk in sorted(path.glob("tas/[0-9]*"))[::3]:

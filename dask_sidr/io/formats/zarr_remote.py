@@ -40,9 +40,10 @@ from dask_sidr.io.formats.zarr_versions import (
     tag_of,
 )
 from dask_sidr.io.read.layout import ChunkVersions, chunks_in
-from dask_sidr.io.read.source import Box, Positions
+from dask_sidr.io.read.source import Box
 from dask_sidr.io.remote import ahead
 from dask_sidr.io.remote.requests import Range, Reply
+from dask_sidr.positions import Positions
 
 _LISTED_ON_OPENING = 10_000
 _MOST_ASKED = 4096

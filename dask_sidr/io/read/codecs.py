@@ -14,7 +14,7 @@ from dask_sidr.buffers import Buffers
 from dask_sidr.io.read import loops
 
 Codec = Callable[[np.ndarray, np.ndarray], None]
-"""Fills its second byte array from its first, or raises."""
+"""A function that decodes its first byte array into its second, or raises."""
 
 _BLOSC_HEADER_BYTES = 16
 _UNSHUFFLE = {2: loops.unshuffle_2, 4: loops.unshuffle_4, 8: loops.unshuffle_8}
@@ -23,7 +23,10 @@ _UNSHUFFLE = {2: loops.unshuffle_2, 4: loops.unshuffle_4, 8: loops.unshuffle_8}
 def decode_chunk(
     codecs: Sequence[Codec], data: np.ndarray, out: np.ndarray, spare: Buffers
 ) -> None:
-    """Apply ``codecs`` in order. Only the first may change the length."""
+    """Decode the bytes ``data`` into ``out`` by applying ``codecs`` in order.
+
+    Only the first may change the length. ``spare`` holds the bytes between two codecs.
+    """
     for step, codec in enumerate(codecs[:-1]):
         staged = spare.bytes(f"stage {step % 2}", out.size)
         codec(data, staged)
@@ -32,6 +35,7 @@ def decode_chunk(
 
 
 def _decompress(name: str, data: np.ndarray, out: np.ndarray) -> None:
+    """Decompress ``data`` with the named codec of imagecodecs. It must exactly fill ``out``."""
     # Unlike the usual bindings of these codecs, imagecodecs writes into the memory it is given.
     _check_length(len(getattr(imagecodecs, f"{name}_decode")(data, out=out)), out)
 
@@ -41,7 +45,7 @@ gzip: Codec = partial(_decompress, "gzip")
 
 
 class _Decoders(threading.local):
-    """One for each thread, since faulting in a new one's tables is slow beside a small chunk."""
+    """Each thread's own decompressor, since making one is slow beside decoding a small chunk."""
 
     def __init__(self) -> None:
         self.zstd = zstandard.ZstdDecompressor(max_window_size=2**zstandard.WINDOWLOG_MAX)
@@ -51,6 +55,7 @@ _decoders = _Decoders()
 
 
 def zstd(data: np.ndarray, out: np.ndarray) -> None:
+    """Decompress Zstandard bytes, which must exactly fill ``out``."""
     if zstandard.get_frame_parameters(data.data).has_checksum:
         # The stream below would accept a frame whose checksum is cut off.
         return _decompress("zstd", data, out)
@@ -63,6 +68,7 @@ def zstd(data: np.ndarray, out: np.ndarray) -> None:
 
 
 def blosc(data: np.ndarray, out: np.ndarray) -> None:
+    """Decompress Blosc bytes into ``out``, after checking the lengths in their header."""
     # Blosc trusts the lengths in its header, and would read past the end of a torn chunk.
     if data.size < _BLOSC_HEADER_BYTES:
         raise ValueError("the Blosc header is cut short")
@@ -74,6 +80,7 @@ def blosc(data: np.ndarray, out: np.ndarray) -> None:
 
 
 def unshuffle(itemsize: int, data: np.ndarray, out: np.ndarray) -> None:
+    """Undo a byte shuffle, which stores all the values' first bytes, then their second, etc."""
     _check_length(data.size, out)
     if itemsize in _UNSHUFFLE and sys.byteorder == "little":
         _UNSHUFFLE[itemsize](data, out.view(f"u{itemsize}"))
@@ -82,10 +89,12 @@ def unshuffle(itemsize: int, data: np.ndarray, out: np.ndarray) -> None:
 
 
 def _copy(data: np.ndarray, out: np.ndarray) -> None:
+    """Copy the bytes of an uncompressed chunk, which must exactly fill ``out``."""
     _check_length(data.size, out)
     out[...] = data
 
 
 def _check_length(count: int, out: np.ndarray) -> None:
+    """Raise unless ``count`` is the number of bytes in ``out``."""
     if count != out.size:
         raise ValueError(f"it holds {count} bytes where {out.size} are expected")

@@ -11,6 +11,11 @@ import xarray as xr
 from dask_sidr.compat.xarray import decode_cf_variable
 from dask_sidr.io.read import loops
 
+Attrs = Mapping[str, Any]
+Number = np.number | float
+DecodeTimes = bool | xr.coders.CFDatetimeCoder
+"""The ``decode_times`` option, as xarray takes it."""
+
 PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 CODING = (*PACKING, "units", "calendar", "dtype", "_Encoding")
 """The attributes that decide what a stored value means."""
@@ -19,12 +24,16 @@ _BLOCK_CELLS = 1 << 15
 _FUSED = {"f": loops.unpack_int16_to_float32, "d": loops.unpack_int16_to_float64}
 
 
-def coding_of(attrs: Mapping[str, Any]) -> dict[str, Any]:
+def coding_of(attrs: Attrs) -> Attrs:
+    """Return those of a variable's attributes that decide what its stored values mean."""
     return {name: attrs[name] for name in CODING if name in attrs}
 
 
-def coding_key(dtype: np.dtype, attrs: Mapping[str, Any]) -> tuple:
-    """Equal for variables that decode alike. Types count: that of the scale sets the dtype."""
+def coding_key(dtype: np.dtype, attrs: Attrs) -> tuple:
+    """Return a key that is equal for variables whose stored values decode alike.
+
+    It holds the attributes' types too, since that of the scale sets the decoded dtype.
+    """
     return dtype.str, *(
         (name, type(value).__name__, repr(np.asarray(value).tolist()))
         for name, value in coding_of(attrs).items()
@@ -33,24 +42,26 @@ def coding_key(dtype: np.dtype, attrs: Mapping[str, Any]) -> tuple:
 
 @dataclass(frozen=True)
 class Unpacking:
-    """Numbers: read as ``stored``, cast to ``dtype``, masked, scaled and shifted, in that order."""
+    """Decodes numbers: views them as ``stored``, casts to ``dtype``, masks, scales and shifts."""
 
     stored: np.dtype
     dtype: np.dtype
-    fills: tuple[Any, ...]
-    scale: Any
-    offset: Any
+    fills: tuple[Number, ...]
+    scale: Number | None
+    offset: Number | None
 
-    def description(self) -> dict[str, Any]:
+    def description(self) -> dict[str, object]:
+        """Return the dtypes, fill values, scale and offset as plain data, for hashing."""
         terms = {"fills": self.fills, "scale": self.scale, "offset": self.offset}
         return {"stored": self.stored.name, "dtype": self.dtype.name, **terms}
 
     @property
     def in_place(self) -> bool:
+        """Return whether the values can be decoded in the array that they were read into."""
         return self.stored == self.dtype
 
     def __call__(self, raw: np.ndarray, out: np.ndarray) -> None:
-        """Both arrays are C-contiguous, and they are the same array if ``in_place``."""
+        """Decode ``raw`` into ``out``. Both are C-contiguous, and are one array if ``in_place``."""
         raw, out = raw.reshape(-1).view(self.stored), out.reshape(-1)
         scaled = self.scale is not None or self.offset is not None
         if self.in_place and not scaled and not self.fills:
@@ -66,11 +77,13 @@ class Unpacking:
                 self._unpack(raw[block], out[block])
 
     def _terms(self) -> np.ndarray:
+        """Return the scale, offset and fill value as an array for the compiled loops."""
         scale = 1 if self.scale is None else self.scale
         offset = -0.0 if self.offset is None else self.offset  # +0.0 would change -0.0
         return np.array([scale, offset, self.fills[0] if self.fills else np.nan], self.dtype)
 
     def _unpack(self, raw: np.ndarray, out: np.ndarray) -> None:
+        """Cast, mask, scale and shift a block of values with NumPy."""
         if not self.in_place:
             out[...] = raw
         for fill in self.fills:
@@ -83,18 +96,20 @@ class Unpacking:
 
 @dataclass(frozen=True)
 class LibraryDecoding:
-    """Dates, durations, text and booleans, which xarray's own coders decode box by box."""
+    """Decodes dates, durations, text and booleans with xarray's own coders."""
 
     dtype: np.dtype
-    attrs: Mapping[str, Any]
+    attrs: Attrs
     # Dask names hash the repr, and this may be an object that shows only its address.
-    decode_times: Any = field(repr=False)
+    decode_times: DecodeTimes = field(repr=False)
     in_place = False
 
-    def description(self) -> dict[str, Any]:
+    def description(self) -> dict[str, object]:
+        """Return the dtype and the attributes as plain data, for hashing."""
         return {"dtype": self.dtype.name, "attrs": self.attrs}
 
     def __call__(self, raw: np.ndarray, out: np.ndarray) -> None:
+        """Decode ``raw`` into ``out``. An extra last axis of ``raw`` holds characters."""
         variable = xr.Variable([f"axis_{n}" for n in range(raw.ndim)], raw, dict(self.attrs))
         options = {"decode_times": self.decode_times, "stack_char_dim": raw.ndim > out.ndim}
         out[...] = decode_cf_variable("values", variable, **options).values
@@ -104,9 +119,12 @@ Decoding = Unpacking | LibraryDecoding
 
 
 def decoding_for(
-    stored: np.dtype, attrs: Mapping[str, Any], like: np.dtype, decode_times: Any
+    stored: np.dtype, attrs: Attrs, like: np.dtype, decode_times: DecodeTimes
 ) -> Decoding:
-    """The decoding of a variable that xarray decodes to the same kind of value as ``like``."""
+    """Return the decoder for a variable with this stored dtype and these attributes.
+
+    ``like`` is the dtype that xarray decodes it to, which tells numbers from dates and text.
+    """
     coding = coding_of(attrs)
     if stored.kind in "iuf" and like.kind in "iuf":
         return _unpacking(stored, {name: coding[name] for name in PACKING if name in coding})
@@ -115,7 +133,8 @@ def decoding_for(
     return LibraryDecoding(like, coding, decode_times)
 
 
-def _unpacking(stored: np.dtype, packing: dict[str, Any]) -> Unpacking:
+def _unpacking(stored: np.dtype, packing: Attrs) -> Unpacking:
+    """Return the decoder for numbers with these CF packing attributes, as xarray reads them."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", xr.SerializationWarning)  # the dataset has warned once
         dtype = decode_cf_variable("", xr.Variable("x", np.empty(0, stored), packing)).dtype
@@ -126,18 +145,20 @@ def _unpacking(stored: np.dtype, packing: dict[str, Any]) -> Unpacking:
         flipped = np.array(declared, stored).view(f"{sign}{stored.itemsize}")
         fills = [fill for fill in fills if fill not in declared] + flipped.tolist()
         stored = flipped.dtype
-    terms: Any = packing.get("scale_factor"), packing.get("add_offset")
-    scale, offset = (np.asarray(term).item() if np.ndim(term) else term for term in terms)
+    terms = packing.get("scale_factor"), packing.get("add_offset")
+    scale, offset = (
+        np.asarray(term).item() if term is not None and np.ndim(term) else term for term in terms
+    )
     return Unpacking(stored, dtype, matchable(fills, dtype), scale, offset)
 
 
-def _listed(packing: Mapping[str, Any], name: str) -> list[Any]:
-    """The fill values that an attribute declares, but for text and NaN, which equal no number."""
+def _listed(packing: Attrs, name: str) -> list[Number]:
+    """Return the fill values in an attribute, except text and NaN, which equal no number."""
     values = np.ravel(packing.get(name, []))
     return list(values[~np.isnan(values)]) if values.dtype.kind in "iuf" else []
 
 
-def matchable(fills: Iterable[Any], dtype: np.dtype) -> tuple[Any, ...]:
-    """The fill values that some value of ``dtype`` equals."""
+def matchable(fills: Iterable[Number], dtype: np.dtype) -> tuple[Number, ...]:
+    """Return the fill values that ``dtype`` can hold exactly, converted to it and sorted."""
     with np.errstate(over="ignore"):
         return tuple(sorted({dtype.type(fill) for fill in fills if dtype.type(fill) == fill}))

@@ -1,16 +1,16 @@
-"""What every format tells about one file, before any CF decoding."""
+"""The variables and attributes of one file, in one form for all formats, before CF decoding."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import xarray as xr
 
 from dask_sidr.errors import SidrValueError
 from dask_sidr.io.files import File
-from dask_sidr.io.read.decoding import coding_key, coding_of
+from dask_sidr.io.read.decoding import DecodeTimes, coding_key, coding_of
 from dask_sidr.io.read.layout import Layout, whole_box
 
 
@@ -20,9 +20,9 @@ class OpenRequest:
 
     group: str = ""
     drop_variables: frozenset[str] = frozenset()
-    decode_times: Any = True
-    decode_coords: Any = True
-    filter_by_keys: Mapping[str, Any] = field(default_factory=dict)
+    decode_times: DecodeTimes = True
+    decode_coords: bool | Literal["coordinates", "all"] = True
+    filter_by_keys: Mapping[str, object] = field(default_factory=dict)
     concat_dim: str | None = None
     overlap: str | None = None
     indexes_only: bool = False
@@ -30,7 +30,11 @@ class OpenRequest:
 
 @dataclass
 class Entry:
-    """A variable. One read on opening has stored ``values``, and later ``decoded`` ones."""
+    """One variable of a file.
+
+    If it is read when the file is opened, as a coordinate is, ``values`` has the stored values, and
+    ``decoded`` later has the decoded ones.
+    """
 
     dims: tuple[str, ...]
     attrs: dict[str, Any]
@@ -41,25 +45,30 @@ class Entry:
 
     @classmethod
     def like(cls, variable: xr.Variable, layout: Layout) -> Self:
-        """The entry for a variable of one of xarray's stores."""
+        """Return an entry with the dimensions, attributes and encoding of an xarray Variable."""
         encoding = {**variable.encoding, "source": layout.file.name}
         return cls(tuple(map(str, variable.dims)), dict(variable.attrs), encoding, layout)
 
     @property
     def scalar(self) -> bool:
-        """Whether it has the form of one value, or of one text that is spelt out."""
+        """Return whether the variable has no dimensions, or only one that holds characters."""
         return len(self.dims) <= (self.layout.dtype == "S1")
 
     @cached_property
     def coding(self) -> tuple:
-        """Equal for variables that decode alike. It is asked for once the attributes are final."""
+        """Return a key that is equal for variables that decode alike.
+
+        It is cached, so use it only once the attributes are final.
+        """
         return coding_key(self.layout.dtype, self.attrs)
 
     @property
     def dated(self) -> bool:
+        """Return whether the units are those of dates, such as "days since 2000-01-01"."""
         return "since" in str(self.attrs.get("units"))
 
     def load(self) -> np.ndarray:
+        """Return the variable's stored values, reading them unless they were read on opening."""
         if self.values is not None:
             return self.values
         return self.layout.read(whole_box(self.layout.shape))
@@ -76,41 +85,46 @@ class Header:
 
     @property
     def sizes(self) -> dict[str, int]:
+        """Return the length of each dimension."""
         entries = self.entries.values()
         return {d: n for e in entries for d, n in zip(e.dims, e.layout.shape, strict=True)}
 
     @property
     def indexes(self) -> list[str]:
-        """The dimensions that have a coordinate."""
+        """Return the dimensions that have a coordinate variable."""
         return [name for name, entry in self.entries.items() if _is_index(name, entry)]
 
     @property
     def coordinates(self) -> set[str]:
+        """Return the names of the variables that are indexes or are listed as coordinates."""
         holders = [self.attrs, *(entry.attrs for entry in self.entries.values())]
         named = {name for attrs in holders for name in str(attrs.get("coordinates", "")).split()}
         return named.intersection(self.entries).union(self.indexes)
 
     @property
     def quantities(self) -> frozenset[str]:
-        """The variables that are neither scalars, coordinates nor bounds."""
+        """Return the names of the variables that are neither scalars, coordinates nor bounds."""
         bounds = {str(entry.attrs.get("bounds")) for entry in self.entries.values()}
         arrays = frozenset(name for name, entry in self.entries.items() if entry.dims)
         return arrays - self.coordinates - bounds
 
     def is_column(self, name: str) -> bool:
-        """Whether a variable has one value, or one text, for each row of another variable."""
+        """Return whether a variable has one value or text for each row of a numeric variable."""
         entry = self.entries[name]
         rows = entry.dims[: -1 if entry.layout.dtype == "S1" and len(entry.dims) == 2 else None]
         others = (other for key, other in self.entries.items() if key != name)
         return len(rows) == 1 and any(rows[0] in e.dims and e.layout.dtype != "S1" for e in others)
 
     def is_scalar(self, name: str) -> bool:
-        """Characters along a dimension are one text, unless numbers lie along it too."""
+        """Return whether a variable is one value or one text.
+
+        Characters along a dimension count as one text, unless numbers lie along that dimension too.
+        """
         return self.entries[name].scalar and not self.is_column(name)
 
     @property
     def bounds(self) -> dict[str, str]:
-        """The bounds variable of each dimension that has one."""
+        """Return the name of the bounds variable of each dimension that has one."""
         named = {dim: str(self.entries[dim].attrs.get("bounds")) for dim in self.indexes}
         return {dim: name for dim, name in named.items() if name in self.entries}
 
@@ -120,6 +134,7 @@ Scan = tuple[Header, Callable[[str], np.ndarray]]
 
 
 def undecodable(entry: Entry, name: str, error: Exception) -> SidrValueError:
+    """Return the error for a variable that cannot be decoded by its attributes, with advice."""
     return SidrValueError(
         f"cannot decode {name!r} in {entry.layout.file!r} by its attributes "
         f"{coding_of(entry.attrs)} ({error.__cause__ or error}); "
@@ -128,5 +143,6 @@ def undecodable(entry: Entry, name: str, error: Exception) -> SidrValueError:
 
 
 def _is_index(name: str, entry: Entry) -> bool:
+    """Return whether a variable is the coordinate of the dimension that has its name."""
     spelt_out = len(entry.dims) == 2 and entry.layout.dtype == "S1"
     return entry.dims[: -1 if spelt_out else None] == (name,)

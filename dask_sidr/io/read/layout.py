@@ -1,4 +1,9 @@
-"""How one variable lies in one file, and the two ways of walking it: by strides and by chunks."""
+"""Describe how one variable is stored in one file, and read rectangular boxes of it.
+
+A *layout* holds all that a worker needs to find the values, so that it need not parse the file's
+header again. Each format has its own. ``Strided`` reads uncompressed values, and ``ChunkWalk``
+serves the formats that decode whole chunks.
+"""
 
 import itertools
 import math
@@ -13,15 +18,16 @@ import numpy as np
 
 from dask_sidr.buffers import Buffers, as_bytes, borrow_buffers
 from dask_sidr.io.files import File, Handle
-from dask_sidr.io.read.source import Box, Positions
+from dask_sidr.io.read.source import Box
 from dask_sidr.io.remote.ahead import WINDOW_BYTES, ReadAhead
 from dask_sidr.io.remote.requests import Range
+from dask_sidr.positions import Positions
 
 Fill = Callable[[Box, np.ndarray], None]
-"""Writes a box's stored values into a C-contiguous array of the layout's native dtype."""
+"""A function that writes a box's stored values into a C-contiguous array of the native dtype."""
 
 Decode = Callable[[tuple[int, ...], np.ndarray], None]
-"""Fills an array with the whole chunk at a position of the grid."""
+"""A function that fills an array with the whole chunk at a position of the grid."""
 
 _PIECE_BYTES = 256 << 10
 """Bytes that are read at once before being reordered: few enough to stay in cache."""
@@ -35,8 +41,9 @@ _LONE_VALUE_BYTES, _LONE_GAP_BYTES = 64, 2 << 10
 
 
 class ChunkVersions(NamedTuple):
-    """``unit`` is the shape of what one object holds, and the objects are numbered row by row.
+    """A way to find the versions of an array's objects: the files or keys that hold its chunks.
 
+    ``unit`` is the shape of what one object holds, and the objects are numbered row by row.
     ``look_up`` is given sorted numbers, and returns the versions that those objects have now.
     """
 
@@ -46,7 +53,7 @@ class ChunkVersions(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout(ABC):
-    """A variable's stored values, before CF decoding. ``dtype`` has the stored byte order."""
+    """Where one variable's undecoded values are in a file. ``dtype`` has the stored byte order."""
 
     file: File
     name: str
@@ -55,70 +62,76 @@ class Layout(ABC):
 
     @property
     def native_dtype(self) -> np.dtype:
+        """Return the stored dtype in this machine's byte order."""
         return self.dtype if self.dtype.isnative else self.dtype.newbyteorder("=")
 
     @property
     def chunk_shape(self) -> tuple[int, ...] | None:
-        """The unit of reading, or None if any box can be read by itself."""
+        """Return the shape of a stored chunk, or None if any box can be read by itself."""
         return None
 
     @property
     def decode_bytes(self) -> int:
-        """Room for a chunk as stored, between two codecs, and decoded."""
+        """Return the scratch memory of a read: a chunk as stored, half decoded, and decoded."""
         if self.chunk_shape is None:
             return min(_PIECE_BYTES, math.prod(self.shape) * self.dtype.itemsize)
         return 3 * math.prod(self.chunk_shape) * self.dtype.itemsize
 
     def version(self, thorough: bool) -> tuple:
-        """What changes with the values. Only a ``thorough`` one may take long to find."""
+        """Return a value that changes when the file does. If ``thorough``, it may be slow."""
         return self.file.stamp
 
     def name_version(self, thorough: bool) -> tuple | None:
-        """Return the version for Dask's names, or None if the values could change without it."""
+        """Return the version to hash into Dask's names, or None if a change could escape it."""
         return self.version(thorough) if self.has_version else None
 
     def contents(self, positions: Sequence[Positions] | None) -> str | None:
-        """Return a hash of the versions that ``version`` leaves out, and pin reads to those.
+        """Return a hash of the versions of the variable's chunks, if ``version`` omits those.
 
-        It covers at least the values at ``positions``, or all of them, and may take long to find.
+        It covers at least the chunks at ``positions``, or all of them, and may take long to find.
+        Later reads refuse any other version of these chunks.
         """
         return None
 
     def chunk_versions(self) -> ChunkVersions | None:
-        """Return the versions of the variable's objects, if those can change one by one."""
+        """Return a way to look up each chunk's version, if chunks can change one by one."""
         return None
 
     def pin(self, positions: Sequence[Positions]) -> None:  # noqa: B027
-        """Note the versions of the objects at these positions, if that is quick."""
+        """Record the versions of the chunks at these positions, so that reads refuse others.
+
+        This does nothing for a single file, whose version is recorded when it is opened.
+        """
 
     def cropped(self, positions: Sequence[Positions]) -> Self:
-        """Return the layout with no more than a task needs to read these positions."""
+        """Return the layout without what a task that reads only these positions does not need."""
         return self
 
     @property
     def has_version(self) -> bool:
-        """Whether every object that it reads has a version, which shows when it is rewritten."""
+        """Return whether every file that is read has a version, which shows a rewrite."""
         return self.file.has_version
 
     @property
     def files(self) -> list[File]:
+        """Return the files and stores that hold the values."""
         return [self.file]
 
     @property
     def fetched(self) -> bool:
-        """Whether it is read by requests, which are best made ahead of time."""
+        """Return whether the values are read by requests, which are best made ahead of time."""
         return self.file.remote
 
     def ranges(self, boxes: Sequence[Box]) -> list[Range]:
-        """The bytes that a ``Fill`` will ask for, given these boxes in turn, as far as is known."""
+        """Return the byte ranges that reading these boxes in turn needs, as far as is known."""
         return []
 
     @abstractmethod
     def open(self, buffers: Buffers) -> AbstractContextManager[Fill]:
-        """Open for a run of reads on one thread."""
+        """Return a context that yields a function to read boxes with, on one thread."""
 
     def read(self, box: Box) -> np.ndarray:
-        """A box's stored values, in an array of their own."""
+        """Open the file and return a box's undecoded values in a new array."""
         out = np.empty(shape_of(box), self.native_dtype)
         if out.size:
             blame = self.file.blamed(f"variable {self.name!r}")
@@ -139,28 +152,35 @@ class Wrapping(Layout):
 
     @property
     def chunk_shape(self) -> tuple[int, ...] | None:
+        """Return the chunk shape of the wrapped layout."""
         return self.stored.chunk_shape
 
     def version(self, thorough: bool) -> tuple:
+        """Return the version of the wrapped layout."""
         return self.stored.version(thorough)
 
     def name_version(self, thorough: bool) -> tuple | None:
+        """Return the wrapped layout's version for Dask's names, joined with this one's own."""
         inner = self.stored.name_version(thorough)
         return None if inner is None else (inner, self.version(False))
 
     def contents(self, positions: Sequence[Positions] | None) -> str | None:
+        """Return a hash of the versions of all the wrapped layout's chunks, if it has any."""
         return self.stored.contents(None)
 
     @property
     def has_version(self) -> bool:
+        """Return whether the wrapped layout's files have versions."""
         return self.stored.has_version
 
     @property
     def files(self) -> list[File]:
+        """Return the files of the wrapped layout."""
         return self.stored.files
 
     @property
     def fetched(self) -> bool:
+        """Return whether the wrapped layout is read by requests."""
         return self.stored.fetched
 
 
@@ -173,10 +193,12 @@ class Strided(Layout):
 
     @contextmanager
     def open(self, buffers: Buffers) -> Iterator[Fill]:
+        """Open the file, and yield a function that reads boxes from it."""
         with self.file.open() as handle:
             yield partial(self.fill, handle, buffers)
 
     def fill(self, handle: Handle, buffers: Buffers, box: Box, out: np.ndarray) -> None:
+        """Read a box's values from the open file into ``out``, in native byte order."""
         out, as_stored = out[np.newaxis], out.dtype == self.dtype
         for place, start, count, strides in self._reads(box):
             piece = out[place]
@@ -189,16 +211,17 @@ class Strided(Layout):
         handle.check_unchanged()
 
     def ranges(self, boxes: Sequence[Box]) -> list[Range]:
+        """Return the byte ranges that ``fill`` reads for these boxes, if the file is remote."""
         url = self.file.url
         reads = (read for box in boxes for read in self._reads(box))
         return [Range(url, start, start + n, n) for _, start, n, _ in reads] if url else []
 
     def _reads(self, box: Box) -> Iterator[tuple[tuple, int, int, tuple[int, ...]]]:
-        """Each read's place in the box, its first byte, its length and its strides."""
+        """Yield the reads for a box, each as its index in the box, offset, length and strides."""
         # A leading axis of length one spares scalars a case of their own.
         shape, strides = (1, *shape_of(box)), (0, *self.strides)
         corner = self.offset + sum(s.start * n for s, n in zip(box, self.strides, strict=True))
-        axis, batch, span = self._cut(shape, strides)
+        axis, batch, span = self._read_size(shape, strides)
         for outer in itertools.product(*map(range, shape[:axis])):
             start = corner + sum(map(int.__mul__, outer, strides))
             for first in range(0, shape[axis], batch):
@@ -206,8 +229,12 @@ class Strided(Layout):
                 place = (*outer, slice(first, first + batch))
                 yield place, start + first * strides[axis], count, strides[axis:]
 
-    def _cut(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int, int]:
-        """The axis to step along, the positions in each read, and the bytes one position spans."""
+    def _read_size(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int, int]:
+        """Choose how much of a box each read covers, so that it is small and has no wide gaps.
+
+        Returns the axis to step along, the number of its positions in each read, and the bytes that
+        one such position spans.
+        """
         gap_bytes = _REMOTE_GAP_BYTES if self.file.remote else _GAP_BYTES
         span = self.dtype.itemsize
         for axis in reversed(range(len(shape))):
@@ -222,7 +249,7 @@ class Strided(Layout):
 
 
 class ChunkWalk:
-    """A ``Fill`` over a regular grid of chunks, which remembers the last one that it cut."""
+    """Reads boxes from a regular grid of chunks. It keeps the last chunk that it used in part."""
 
     def __init__(
         self, chunk_shape: tuple[int, ...], dtype: np.dtype, decode: Decode, buffers: Buffers
@@ -231,6 +258,7 @@ class ChunkWalk:
         self._held: tuple[int, ...] | None = None
 
     def __call__(self, box: Box, out: np.ndarray) -> None:
+        """Fill ``out`` with a box, decoding whole chunks straight into it where possible."""
         for overlaps in itertools.product(*map(_overlaps, box, self._shape)):
             index, inside, in_out = zip(*overlaps, strict=True) if overlaps else ((), (), ())
             target = out[(*in_out, ...)]
@@ -241,6 +269,7 @@ class ChunkWalk:
                 target[...] = self._hold(index)[inside]
 
     def _hold(self, index: tuple[int, ...]) -> np.ndarray:
+        """Return the decoded chunk at ``index``, and keep it for the next call."""
         if index != self._held:
             self._held = None
             self._chunk = self._buffers.array("chunk", self._shape, self._dtype)
@@ -250,7 +279,7 @@ class ChunkWalk:
 
 
 def chunks_in(boxes: Sequence[Box], chunk_shape: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
-    """The chunks that a ``ChunkWalk`` decodes for these boxes, in order."""
+    """Yield the index of each chunk that these boxes meet, in order, without direct repeats."""
     spans = (
         [range(s.start // n, -(-s.stop // n)) for s, n in zip(box, chunk_shape, strict=True)]
         for box in boxes
@@ -260,7 +289,10 @@ def chunks_in(boxes: Sequence[Box], chunk_shape: tuple[int, ...]) -> Iterator[tu
 
 
 def _overlaps(span: slice, length: int) -> Iterator[tuple[int, slice, slice]]:
-    """Each chunk that ``span`` meets, with the overlap as the chunk and as the span see it."""
+    """Yield each chunk that ``span`` meets along an axis whose chunks have this ``length``.
+
+    Each item is the chunk's number, the overlap within the chunk, and the overlap within the span.
+    """
     for index in range(span.start // length, -(-span.stop // length)):
         edge = index * length
         low, high = max(span.start, edge), min(span.stop, edge + length)
@@ -268,16 +300,20 @@ def _overlaps(span: slice, length: int) -> Iterator[tuple[int, slice, slice]]:
 
 
 def shape_of(box: Box) -> tuple[int, ...]:
+    """Return the length of a box along each axis."""
     return tuple(span.stop - span.start for span in box)
 
 
 def chunk_box(index: tuple[int, ...], shape: tuple[int, ...]) -> Box:
+    """Return the box that the chunk at ``index`` covers in a grid of chunks of this shape."""
     return tuple(slice(i * n, (i + 1) * n) for i, n in zip(index, shape, strict=True))
 
 
 def whole_box(shape: tuple[int, ...]) -> Box:
+    """Return the box that covers all of an array of this shape."""
     return tuple(slice(0, length) for length in shape)
 
 
 def c_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    """Return the strides in bytes of a C-ordered array."""
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

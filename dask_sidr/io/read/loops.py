@@ -11,6 +11,7 @@ from dask_sidr.compat.numba import jit
 
 @jit
 def unshuffle_2(planes: np.ndarray, out: np.ndarray) -> None:
+    """Fill ``out`` with 2-byte integers, from all their low bytes followed by all their high."""
     n = out.size
     low, high = planes[:n], planes[n:]
     for i in range(n):
@@ -19,6 +20,7 @@ def unshuffle_2(planes: np.ndarray, out: np.ndarray) -> None:
 
 @jit
 def unshuffle_4(planes: np.ndarray, out: np.ndarray) -> None:
+    """Fill ``out`` with 4-byte integers, from four runs that each hold one byte of them all."""
     n = out.size
     a, b, c, d = planes[:n], planes[n:], planes[2 * n :], planes[3 * n :]
     for i in range(n):
@@ -28,6 +30,7 @@ def unshuffle_4(planes: np.ndarray, out: np.ndarray) -> None:
 
 @jit
 def unshuffle_8(planes: np.ndarray, out: np.ndarray) -> None:
+    """Fill ``out`` with 8-byte integers, from eight runs that each hold one byte of them all."""
     n = out.size
     a, b, c, d = planes[:n], planes[n:], planes[2 * n :], planes[3 * n :]
     e, f, g, h = planes[4 * n :], planes[5 * n :], planes[6 * n :], planes[7 * n :]
@@ -40,6 +43,7 @@ def unshuffle_8(planes: np.ndarray, out: np.ndarray) -> None:
 
 @jit
 def unpack_int16_to_float32(raw: np.ndarray, terms: np.ndarray, out: np.ndarray) -> None:
+    """Write ``raw * scale + offset``, or NaN for the fill value. ``terms`` has those three."""
     scale, offset, fill = terms[0], terms[1], terms[2]
     for i in range(raw.size):
         value = np.float32(raw[i])
@@ -48,6 +52,7 @@ def unpack_int16_to_float32(raw: np.ndarray, terms: np.ndarray, out: np.ndarray)
 
 @jit
 def unpack_int16_to_float64(raw: np.ndarray, terms: np.ndarray, out: np.ndarray) -> None:
+    """Write ``raw * scale + offset``, or NaN for the fill value. ``terms`` has those three."""
     scale, offset, fill = terms[0], terms[1], terms[2]
     for i in range(raw.size):
         value = np.float64(raw[i])
@@ -56,6 +61,7 @@ def unpack_int16_to_float64(raw: np.ndarray, terms: np.ndarray, out: np.ndarray)
 
 @jit
 def mask_float32(values: np.ndarray, fill: np.float32) -> None:
+    """Replace each value that equals ``fill`` with NaN, in place."""
     for i in range(values.size):
         value = values[i]
         values[i] = np.float32(np.nan) if value == fill else value

@@ -1,13 +1,13 @@
-"""Fills arrays with a selection from a grid of files, part by part."""
+"""Read a selection of a variable that may be spread over many files, and decode its values."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,22 +15,32 @@ from dask_sidr.buffers import borrow_buffers
 from dask_sidr.io.read.layout import Fill, Layout, shape_of, whole_box
 from dask_sidr.io.read.source import Box
 from dask_sidr.io.remote.ahead import WINDOW_BYTES, ReadAhead
+from dask_sidr.positions import Index, Positions, as_indexer, cover, cuts_of, shifted
+
+if TYPE_CHECKING:
+    from dask_sidr.io.read.stored import FilePart, StoredSource
+
+Selection = Sequence[Positions]
+"""The positions to read along each stored axis."""
 
 SLAB_CELLS = 1 << 18
-"""The most cells that are staged at once to be unpacked or thinned, unless a chunk is larger."""
+"""The most cells that go through a scratch array at once, unless a chunk is larger."""
 _GAP_CELLS = 1 << 12
 """In an uncompressed file, a gap this long in a list of positions is skipped and not read."""
 
 
 class Reader(ExitStack):
-    """A run of reads of a ``StoredSource``.
+    """Makes a series of reads from a ``StoredSource`` on one thread.
 
     It keeps one file open at a time, so a long series needs few handles. Remote bytes are fetched
     ahead for the ``expected`` reads, and for each other read as it is made.
     """
 
     def __init__(
-        self, source: Any, expected: Sequence[Sequence] = (), ahead_bytes: int = WINDOW_BYTES
+        self,
+        source: StoredSource,
+        expected: Sequence[Sequence[Index]] = (),
+        ahead_bytes: int = WINDOW_BYTES,
     ) -> None:
         super().__init__()
         self._source, self._buffers = source, self.enter_context(borrow_buffers())
@@ -43,31 +53,42 @@ class Reader(ExitStack):
         if self._ahead:
             self._announce(self._ahead, map(source.ranges_of, expected))
 
-    def read(self, index: Sequence[slice | np.ndarray]) -> np.ndarray:
+    def read(self, index: Sequence[Index]) -> np.ndarray:
+        """Return the decoded values at ``index``, in memory that the next read reuses."""
         ranges = self._source.ranges_of(index)
-        return self.gather(ranges, self._box(ranges))
+        return self.gather(ranges, self._room_for(ranges))
 
-    def _box(self, ranges: tuple[range, ...]) -> np.ndarray:
+    def _room_for(self, ranges: Selection) -> np.ndarray:
+        """Return a reused, uninitialised array with the shape of a selection."""
         return self._buffers.array("box", tuple(map(len, ranges)), self._source.dtype)
 
-    def _announce(self, ahead: ReadAhead, reads: Any, out: np.ndarray | None = None) -> None:
-        """Go through the reads without any data, to see which boxes of which files they take."""
-        self._rehearsed = rehearsed = list[Any]()
+    def _announce(
+        self, ahead: ReadAhead, reads: Iterable[Selection], out: np.ndarray | None = None
+    ) -> None:
+        """Tell ``ahead`` which bytes some coming reads need, so that it can start to fetch them.
+
+        The reads are rehearsed without any data, to see which boxes of which files they take.
+        """
+        self._rehearsed = rehearsed = list[tuple[Layout, Box]]()
         with np.errstate(all="ignore"):
             for ranges in reads:
-                self._gather(ranges, self._box(ranges) if out is None else out)
+                self._gather(ranges, self._room_for(ranges) if out is None else out)
         self._rehearsed = None
         for _, run in itertools.groupby(rehearsed, key=lambda step: id(step[0])):
             layouts, boxes = zip(*run, strict=True)
             ahead.announce(partial(layouts[0].ranges, boxes), len(boxes))
 
-    def gather(self, ranges: tuple[range, ...], out: np.ndarray) -> np.ndarray:
-        """Fill ``out``, which has the stored axes, and give the view with the kept ones."""
+    def gather(self, ranges: Selection, out: np.ndarray) -> np.ndarray:
+        """Read a selection into ``out``, and return a view with the axes that the source shows.
+
+        ``out`` has all the stored axes. Remote bytes are announced first, unless they already were.
+        """
         if self._ahead and not self._ahead.reads_due:
             self._announce(self._ahead, [ranges], out)
         return self._gather(ranges, out)
 
-    def _gather(self, ranges: tuple[range, ...], out: np.ndarray) -> np.ndarray:
+    def _gather(self, ranges: Selection, out: np.ndarray) -> np.ndarray:
+        """Read a selection into ``out`` without fetching ahead, and return the kept axes."""
         if out.size and all(map(_is_run, ranges)):
             self._fill(cover(ranges), out)
         elif out.size:
@@ -80,7 +101,11 @@ class Reader(ExitStack):
         dropped = [axis for axis in range(out.ndim) if axis not in kept]
         return out.transpose(*dropped, *kept)[(0,) * len(dropped) + (...,)] if out.ndim else out
 
-    def _chunk_spans(self, axis: int, positions: Any) -> list[slice]:
+    def _chunk_spans(self, axis: int, positions: Positions) -> list[slice]:
+        """Cut the positions along an axis where they enter another chunk or skip a wide gap.
+
+        Returns slices into ``positions``.
+        """
         source = self._source
         cuts = cuts_of(positions, source.chunk_edges(axis))
         if source.sliceable and not isinstance(positions, range):
@@ -89,7 +114,11 @@ class Reader(ExitStack):
             cuts = np.union1d(cuts, np.flatnonzero(wide) + 1)
         return list(itertools.starmap(slice, itertools.pairwise(cuts.tolist())))
 
-    def _fill_stepped(self, ranges: tuple[range, ...], out: np.ndarray) -> None:
+    def _fill_stepped(self, ranges: Selection, out: np.ndarray) -> None:
+        """Fill ``out`` with a selection that has steps or gaps, by reading the box around it.
+
+        If that box is large, each half of the selection is read by itself.
+        """
         box = cover(ranges)
         if all(map(_is_run, ranges)):
             return self._fill(box, out)
@@ -97,12 +126,7 @@ class Reader(ExitStack):
             whole = self._buffers.array("cover", shape_of(box), out.dtype)
             self._fill(box, whole)
             for axis, (positions, span) in enumerate(zip(ranges, box, strict=True)):
-                listed = not isinstance(positions, range)
-                along = (
-                    np.subtract(positions, span.start)
-                    if listed
-                    else slice(None, None, positions.step)
-                )
+                along = as_indexer(shifted(positions, -span.start))
                 whole = whole[(*[slice(None)] * axis, along)]
             out[...] = whole
             return
@@ -113,6 +137,7 @@ class Reader(ExitStack):
             self._fill_stepped(inside, out[(slice(None),) * axis + (half,)])
 
     def _fill(self, box: Box, out: np.ndarray) -> None:
+        """Fill ``out`` with a box of the whole variable, from each file that the box meets."""
         source = self._source
         if not box:
             return self._fill_from(source.parts[0], box, out)
@@ -126,9 +151,14 @@ class Reader(ExitStack):
                 place[axis] = slice(low - start, high - start)
             share = out[tuple(place)][(0,) * source.stacked + (...,)]
             part = source.parts[n]
-            self._fill_from(part, _shifted(tuple(inside[source.stacked :]), part.origin), share)
+            self._fill_from(part, _shifted_box(tuple(inside[source.stacked :]), part.origin), share)
 
-    def _fill_from(self, part: Any, box: Box, out: np.ndarray) -> None:
+    def _fill_from(self, part: FilePart, box: Box, out: np.ndarray) -> None:
+        """Fill ``out`` with the decoded values of a box of one file.
+
+        A large box that must go through a scratch array is read in halves. During a rehearsal, the
+        box is only recorded.
+        """
         layout, decoding = part.layout, part.decoding
         direct = out.flags.c_contiguous and out.dtype == decoding.dtype
         staged = not (direct and decoding.in_place)
@@ -152,6 +182,7 @@ class Reader(ExitStack):
             out[...] = decoded
 
     def _opened(self, layout: Layout) -> Fill:
+        """Return the function that reads a layout, closing the previous file if it is another."""
         if self._current is None or self._current[0] is not layout:
             self._current = None
             self._open_part.close()
@@ -159,14 +190,18 @@ class Reader(ExitStack):
         return self._current[1]
 
 
-def _shifted(box: Box, origin: tuple[int, ...]) -> Box:
+def _shifted_box(box: Box, origin: tuple[int, ...]) -> Box:
+    """Return a box moved by ``origin``, or the same box if ``origin`` is empty."""
     if not origin:
         return box
     return tuple(slice(s.start + n, s.stop + n) for s, n in zip(box, origin, strict=True))
 
 
 def _halves(box: Box, chunk_shape: tuple[int, ...] | None) -> list[tuple[Box, Box]]:
-    """A box cut in two between chunks, with each half's place in it; nothing if it is in one."""
+    """Cut a box in two at a chunk boundary, and return each half with its index in the box.
+
+    Returns an empty list if the box lies within one chunk.
+    """
     for axis, (span, length) in enumerate(zip(box, chunk_shape or (1,) * len(box), strict=False)):
         first, last = span.start // length, (span.stop - 1) // length
         if first < last:
@@ -179,18 +214,6 @@ def _halves(box: Box, chunk_shape: tuple[int, ...] | None) -> list[tuple[Box, Bo
     return []
 
 
-def _is_run(positions: Any) -> bool:
+def _is_run(positions: Positions) -> bool:
+    """Return whether distinct, ordered positions ascend without gaps."""
     return positions[-1] - positions[0] == len(positions) - 1
-
-
-def cover(ranges: Sequence[range]) -> Box:
-    return tuple(slice(int(min(r[0], r[-1])), int(max(r[0], r[-1])) + 1) for r in ranges)
-
-
-def cuts_of(positions: Any, edges: np.ndarray) -> np.ndarray:
-    """The indexes into ``positions`` at which it enters another chunk, with both its ends."""
-    if not isinstance(positions, range):
-        changes = np.flatnonzero(np.diff(np.searchsorted(edges, positions, "right"))) + 1
-        return np.concatenate(([0], changes, [len(positions)]))
-    beyond = edges - positions.start if positions.step > 0 else positions.start + 1 - edges
-    return np.unique(np.clip(-(-beyond // abs(positions.step)), 0, len(positions)))

@@ -1,4 +1,4 @@
-"""What the engine needs from an array that it reads in place."""
+"""The interface through which tasks read a stored array directly, without a Dask graph."""
 
 from __future__ import annotations
 
@@ -10,17 +10,16 @@ from typing import Any
 import numpy as np
 
 from dask_sidr.io.files import File
+from dask_sidr.positions import Index
 
 Box = tuple[slice, ...]
 """One half-open slice per axis, with explicit bounds and no step."""
 
-Positions = range | np.ndarray
-"""The positions that are selected along one axis."""
+Read = Callable[[Sequence[Index]], np.ndarray]
+"""A function that returns the decoded values at some ascending positions along each axis.
 
-Read = Callable[[Sequence[slice | np.ndarray]], np.ndarray]
-"""Gives the decoded values at a product of ascending positions.
-
- They are read-only, and valid until the next call."""
+The values are read-only, and valid until the next call.
+"""
 
 
 class Source(ABC):
@@ -60,17 +59,20 @@ class Source(ABC):
 
     @property
     def files(self) -> list[File]:
-        """The files and stores that are read."""
+        """Return the files and stores that hold the values."""
         return []
 
     @abstractmethod
     def description(self) -> dict[str, Any]:
-        """Plain data that tells these values from any others. Outputs record its hash."""
+        """Return plain data that tells these values from any others. Outputs record its hash."""
 
     @abstractmethod
     def crop(self, box: Box) -> Source:
-        """The part inside ``box``, counted from its corner. It names only the files it needs."""
+        """Return the part inside ``box``, counted from its corner, with only the files it needs."""
 
     @abstractmethod
     def reader(self, *ahead: Any) -> AbstractContextManager[Read]:
-        """Open for a run of reads on one thread, which share file handles and buffers."""
+        """Return a context that yields a read function, for a series of reads on one thread.
+
+        The reads share file handles and buffers. For ``ahead``, see ``fetched`` above.
+        """

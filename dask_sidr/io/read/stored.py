@@ -1,4 +1,8 @@
-"""The Source of an opened variable: a selection from a grid of files."""
+"""The ``Source`` of an opened variable: a selection from one file or from a grid of files.
+
+A *part* is one file's share of the variable. The *stored axes* are those of the whole variable,
+before any is dropped by an integer index or moved by a transpose.
+"""
 
 from __future__ import annotations
 
@@ -19,15 +23,17 @@ from dask_sidr.io.files import File
 from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.read.decoding import Decoding
 from dask_sidr.io.read.layout import ChunkVersions, Layout
-from dask_sidr.io.read.reader import SLAB_CELLS, Reader, cover, cuts_of
-from dask_sidr.io.read.source import Box, Positions, Read, Source
+from dask_sidr.io.read.reader import SLAB_CELLS, Reader
+from dask_sidr.io.read.source import Box, Read, Source
+from dask_sidr.positions import Index, Positions, chunk_runs, cover, cuts_of, picked, shifted
 
 
 @dataclass(frozen=True)
 class FilePart:
     """One file's share of a variable. It starts at ``origin`` there, if not at the corner.
 
-    Where the file has no version, ``opening`` tells it in Dask's names from earlier openings.
+    ``opening`` is a random number. It stands in Dask's names for the version of a file that has
+    none, so that results from an earlier opening are not reused.
     """
 
     layout: Layout
@@ -37,7 +43,7 @@ class FilePart:
 
 
 class Join(NamedTuple):
-    """The ``i``-th parts along a stored axis hold positions ``edges[i]`` to ``edges[i + 1]``."""
+    """An axis along which files are joined. The ``i``-th hold ``edges[i]`` to ``edges[i + 1]``."""
 
     axis: int
     edges: tuple[int, ...]
@@ -45,7 +51,9 @@ class Join(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class StoredSource(Source):
-    """``parts`` lists, in row-major order, a grid that has one axis for each of ``joins``.
+    """A selection from a variable that is stored in one or more files.
+
+    ``parts`` lists, in row-major order, a grid that has one axis for each of ``joins``.
 
     The first ``stacked`` stored axes are not in the files, and the others are the files' own.
     ``ranges`` has the selected positions of each stored axis. ``kept`` lists the stored axes that
@@ -63,7 +71,10 @@ class StoredSource(Source):
     def join(
         cls, parts: Sequence[FilePart], ndim: int, joins: Sequence[Join] = (), stacked: int = 0
     ) -> StoredSource:
-        """``ndim`` leaves out a last stored axis that holds the characters of strings."""
+        """Return the whole variable that these parts make up when they are joined.
+
+        ``ndim`` leaves out a last stored axis that holds the characters of strings.
+        """
         shape = ((1,) * stacked + parts[0].layout.shape)[:ndim]
         joins = tuple(joins) or (Join(0, (0, shape[0] if shape else 1)),)
         ends = {axis: edges[-1] for axis, edges in joins}
@@ -75,7 +86,7 @@ class StoredSource(Source):
         first = self.parts[0].layout
         return f"<{first.name!r} {self.shape} in {len(self.parts)} file(s) from {first.file!r}>"
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def __dask_tokenize__(self) -> str:
@@ -83,30 +94,37 @@ class StoredSource(Source):
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        """Return the shape of the selection."""
         return tuple(len(self.ranges[axis]) for axis in self.kept)
 
     @property
     def files(self) -> list[File]:
+        """Return the files and stores of all the parts."""
         return [file for part in self.parts for file in part.layout.files]
 
     @cached_property
     def fetched(self) -> bool:  # type: ignore[override]
+        """Return whether any part is read by requests."""
         return any(part.layout.fetched for part in self.parts)
 
     @cached_property
     def chunks(self) -> tuple[tuple[int, ...], ...]:  # type: ignore[override]
+        """Return the number of selected positions in each stored chunk, along each axis."""
         counts = (np.diff(cuts_of(self.ranges[a], self.chunk_edges(a))) for a in self.kept)
         return tuple(tuple(count.tolist()) or (0,) for count in counts)
 
     @cached_property
     def sliceable(self) -> bool:  # type: ignore[override]
+        """Return whether no part is chunked, so that any box can be read by itself."""
         return all(part.layout.chunk_shape is None for part in self.parts)
 
     @cached_property
     def decode_bytes(self) -> int:  # type: ignore[override]
+        """Return the most scratch memory that reading any one part needs."""
         return max(part.layout.decode_bytes + self._staged_bytes(part) for part in self.parts)
 
     def _staged_bytes(self, part: FilePart) -> int:
+        """Return the scratch memory for unpacking, converting and thinning one part's values."""
         layout, decoding = part.layout, part.decoding
         cells = max(min(SLAB_CELLS, math.prod(layout.shape)), math.prod(layout.chunk_shape or ()))
         unpacked = not decoding.in_place
@@ -117,26 +135,35 @@ class StoredSource(Source):
 
     @cached_property
     def decoded_ratio(self) -> float:  # type: ignore[override]
+        """Return how many cells are decoded for each that is selected, as chunks are read whole."""
         if self.sliceable or not all(self.ranges):
             return 1.0
-        return math.prod(int(self._decoded(a).sum()) / len(at) for a, at in enumerate(self.ranges))
+        return math.prod(
+            int(self._whole_chunk_lengths(a).sum()) / len(at) for a, at in enumerate(self.ranges)
+        )
 
     @cached_property
     def decoded_lengths(self) -> list[np.ndarray]:  # type: ignore[override]
-        lengths = list(map(self._decoded, self.kept))
+        """Return, for each axis, the whole lengths of the stored chunks that the selection meets.
+
+        Those of the first axis are multiplied by the chunk lengths of any dropped axes.
+        """
+        lengths = list(map(self._whole_chunk_lengths, self.kept))
         dropped = (a for a in range(len(self.ranges)) if a not in self.kept)
         return [
-            n * math.prod(int(self._decoded(a)[0]) for a in dropped) for n in lengths[:1]
+            n * math.prod(int(self._whole_chunk_lengths(a)[0]) for a in dropped)
+            for n in lengths[:1]
         ] + lengths[1:]
 
-    def _decoded(self, axis: int) -> np.ndarray:
-        """The whole length of each stored chunk that the selection meets along a stored axis."""
-        positions, edges = self.ranges[axis], self.chunk_edges(axis)
-        firsts = positions.start + positions.step * cuts_of(positions, edges)[:-1]
-        return np.diff(edges)[np.searchsorted(edges, firsts, side="right") - 1]
+    def _whole_chunk_lengths(self, axis: int) -> np.ndarray:
+        """Return the length of each stored chunk that the selection meets along a stored axis."""
+        edges = self.chunk_edges(axis)
+        _, chunks = chunk_runs(self.ranges[axis], edges)
+        return np.diff(edges)[chunks]
 
     @cached_property
     def token(self) -> str:  # type: ignore[override]
+        """Return a hash that changes whenever the selected values may have changed."""
         return self.digest(thorough=True)
 
     def digest(self, thorough: bool) -> str:
@@ -155,6 +182,7 @@ class StoredSource(Source):
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     def description(self) -> dict[str, Any]:
+        """Return the files, versions, decoding and selection as plain data. Outputs hash it."""
         contents = list(filter(None, self._contents()))
         files = [
             {
@@ -172,6 +200,7 @@ class StoredSource(Source):
         return described | ({"contents": contents} if contents else {})
 
     def _contents(self) -> list[str | None]:
+        """Return for each part a hash of its selected chunks' versions, or None if it has none."""
         shares = self._shares(self.ranges) if self.fetched else [None] * len(self.parts)
         return [p.layout.contents(share) for p, share in zip(self.parts, shares, strict=True)]
 
@@ -189,17 +218,12 @@ class StoredSource(Source):
             return
         selected: list[Positions] = list(self.ranges)
         for axis, along in zip(self.kept, positions, strict=True):
-            start, step = self.ranges[axis].start, self.ranges[axis].step
-            if isinstance(along, range):
-                first, last = start + step * along.start, start + step * along.stop
-                selected[axis] = range(first, last, step * along.step)
-            else:
-                selected[axis] = start + step * along
+            selected[axis] = picked(self.ranges[axis], along)
         for part, share in zip(self.parts, self._shares(selected), strict=True):
             part.layout.pin(share)
 
     def _shares(self, ranges: Sequence[Positions]) -> Iterator[list[Positions]]:
-        """Yield, for each part, the positions in its own file that a selection has."""
+        """Yield, for each part, the selected positions that it holds, counted in its file."""
         spans = (itertools.pairwise(join.edges) for join in self.joins)
         for part, place in zip(self.parts, itertools.product(*spans), strict=True):
             share = list(ranges)
@@ -211,13 +235,14 @@ class StoredSource(Source):
                 else [range(0)] * len(part.layout.shape)
             )
             starts = part.origin or itertools.repeat(0)
-            moved = [_moved(along, start) for along, start in zip(own, starts, strict=False)]
+            moved = [shifted(along, start) for along, start in zip(own, starts, strict=False)]
             yield [*moved, *map(range, part.layout.shape[len(moved) :])]
 
     def versions(self) -> tuple[list[np.ndarray], np.ndarray | ObjectVersions]:
-        """Return a grid over the stored axes, and for each box a number that changes with it.
+        """Return the edges of a grid over the stored axes, and a hash of each cell's version.
 
-        Index the numbers with ``np.ix_``. A Zarr array's objects are looked up only then.
+        A cell of the grid is a file, or an object of a Zarr array. Index the hashes with
+        ``np.ix_``. A Zarr array's objects are looked up only then.
         """
         (first, *others), ndim = self.parts, len(self.ranges)
         shape = first.layout.shape
@@ -226,19 +251,19 @@ class StoredSource(Source):
             edges = [
                 np.append(np.arange(0, n, k), n) for n, k in zip(shape, found.unit, strict=True)
             ]
-            name = fingerprint(_name_of(first), found.unit)
+            name = fingerprint(_identity_of(first), found.unit)
             return edges, ObjectVersions(name, tuple(len(along) - 1 for along in edges), found)
         joined = dict(self.joins)
         edges = [np.array(joined.get(a) or self.chunk_edges(a)[[0, -1]]) for a in range(ndim)]
         texts = [
-            fingerprint(_name_of(part), part.layout.version(True), contents)
+            fingerprint(_identity_of(part), part.layout.version(True), contents)
             for part, contents in zip(self.parts, self._contents(), strict=True)
         ]
-        numbers = np.array(list(map(_number_of, texts)), "<u8")
+        numbers = np.array(list(map(_hash64, texts)), "<u8")
         return edges, numbers.reshape([len(along) - 1 for along in edges])
 
     def chunk_edges(self, axis: int) -> np.ndarray:
-        """Where stored chunks start along a stored axis, and where the last one ends."""
+        """Return where stored chunks start along a stored axis, and where the last one ends."""
         own = axis - self.stacked
         edges = dict(self.joins).get(axis) or (0, self.parts[0].layout.shape[own])
         if own < 0:
@@ -253,6 +278,7 @@ class StoredSource(Source):
         return np.concatenate([*starts, edges[-1:]])
 
     def crop(self, box: Box) -> StoredSource:
+        """Return the part inside ``box``, with only the files and chunk versions that it needs."""
         source = self.select(box)
         if not source.fetched:
             return source
@@ -261,15 +287,17 @@ class StoredSource(Source):
         return replace(source, parts=tuple(parts))
 
     def select(self, index: Sequence[slice | int]) -> StoredSource:
-        """As NumPy indexes with one slice or integer for each axis."""
+        """Return the source indexed as in NumPy, with one slice or integer for each axis."""
         kept = tuple(a for a, i in zip(self.kept, index, strict=True) if isinstance(i, slice))
         ranges = self.ranges_of(index)
-        return StoredSource(*self._used_by(ranges), self.stacked, self.dtype, ranges, kept)
+        return StoredSource(*self._parts_holding(ranges), self.stacked, self.dtype, ranges, kept)
 
     def transpose(self, order: Sequence[int]) -> StoredSource:
+        """Return the source with its axes in another order."""
         return replace(self, kept=tuple(self.kept[axis] for axis in order))
 
-    def ranges_of(self, index: Sequence[Any]) -> tuple[Any, ...]:
+    def ranges_of(self, index: Sequence[Index | int]) -> tuple[Any, ...]:
+        """Return the positions along each stored axis that an index into this source selects."""
         ranges: list[Any] = list(self.ranges)
         for axis, item in zip(self.kept, index, strict=True):
             if isinstance(item, np.ndarray):
@@ -281,8 +309,10 @@ class StoredSource(Source):
             ranges[axis] = chosen if len(chosen) != 1 else range(chosen[0], chosen[0] + 1)
         return tuple(ranges)
 
-    def _used_by(self, ranges: tuple[range, ...]) -> tuple[tuple[FilePart, ...], tuple[Join, ...]]:
-        """The smallest box of the grid that holds a selection."""
+    def _parts_holding(
+        self, ranges: tuple[range, ...]
+    ) -> tuple[tuple[FilePart, ...], tuple[Join, ...]]:
+        """Return the parts and joins of the smallest box of files that holds a selection."""
         joined = [ranges[join.axis] for join in self.joins] if len(self.parts) > 1 else []
         if not joined or not all(joined):
             return self.parts, self.joins
@@ -292,7 +322,10 @@ class StoredSource(Source):
         return tuple([self.parts[n] for n in numbers]), tuple(joins)
 
     def parts_in(self, box: Box) -> tuple[list[range], list[int]]:
-        """The parts that a box along the joined axes meets: by place in the grid, and by number."""
+        """Return the parts that a box along the joined axes meets.
+
+        They are given twice: as a range of places along each join, and as indexes into ``parts``.
+        """
         spans, numbers = [], [0]
         for (_, edges), s in zip(self.joins, box, strict=True):
             spans.append(range(bisect_right(edges, s.start) - 1, bisect_right(edges, s.stop - 1)))
@@ -301,18 +334,19 @@ class StoredSource(Source):
 
     @contextmanager
     def reader(self, *ahead: Any) -> Iterator[Read]:
+        """Yield a function that reads selections. ``ahead`` is passed on to ``Reader``."""
         with Reader(self, *ahead) as reader:
             yield reader.read
 
     def load(self) -> np.ndarray:
-        """All the values, in an array of their own."""
+        """Read all the selected values into a new array."""
         out = np.empty([len(positions) for positions in self.ranges], self.dtype)
         with Reader(self) as reader:
             return reader.gather(self.ranges, out)
 
 
 class ObjectVersions:
-    """A grid with a number for each object of an array, which is looked up when first indexed."""
+    """A hash of the version of each object of a Zarr array, looked up when first indexed."""
 
     def __init__(self, name: str, shape: tuple[int, ...], versions: ChunkVersions) -> None:
         self._name, self._shape, self._look_up = name, shape, versions.look_up
@@ -326,11 +360,12 @@ class ObjectVersions:
             for n, place, version in zip(
                 fresh, places, self._look_up(np.array(fresh)), strict=True
             ):
-                self._known[n] = _number_of(f"{self._name}{tuple(place)}{version}")
+                self._known[n] = _hash64(f"{self._name}{tuple(place)}{version}")
         return np.array([self._known[n] for n in wanted], "<u8").reshape(numbers.shape)
 
 
-def _number_of(text: str) -> int:
+def _hash64(text: str) -> int:
+    """Return the first 64 bits of a text's SHA-256 hash."""
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
 
 
@@ -339,15 +374,10 @@ def _within(positions: Positions, low: int, high: int) -> Positions:
     if not isinstance(positions, range):
         return positions[(low <= positions) & (positions < high)] - low
     rising = positions if positions.step > 0 else positions[::-1]
-    return _moved(rising[bisect_left(rising, low) : bisect_left(rising, high)], -low)
+    return shifted(rising[bisect_left(rising, low) : bisect_left(rising, high)], -low)
 
 
-def _moved(positions: Positions, distance: int) -> Positions:
-    if isinstance(positions, range):
-        return range(positions.start + distance, positions.stop + distance, positions.step)
-    return positions + distance
-
-
-def _name_of(part: FilePart) -> list:
+def _identity_of(part: FilePart) -> list:
+    """Return what tells a part from any other, apart from its version."""
     layout = part.layout
     return [layout.file.description(), layout.name, part.decoding.description(), part.origin]

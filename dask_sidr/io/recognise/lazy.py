@@ -7,24 +7,25 @@ import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
-from typing import Any
 
 import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import DataNode, Task
 from dask.tokenize import tokenize
+from dask.typing import Key
 
 from dask_sidr.io.read.stored import StoredSource
-from dask_sidr.io.recognise.xarray_arrays import opened_by_xarray
-
-Chunks = tuple[tuple[int, ...], ...]
+from dask_sidr.io.recognise.xarray_arrays import Chunks, opened_by_xarray
 
 _DASK_CHUNK_BYTES = 32 << 20
 
 
 def lazy_array(source: StoredSource, chunks: Chunks | None = None) -> da.Array:
-    """A Dask array with ``chunks``, or else with whole stored chunks batched to a useful size."""
+    """Return a Dask array that reads a source.
+
+    It has ``chunks`` if they are given, and otherwise whole stored chunks joined to a useful size.
+    """
     name, usual = f"open-{source.digest(thorough=False)}", _dask_chunks(source)
     if chunks is not None and chunks != usual:
         # A key stands for one box, so other chunks need another name.
@@ -36,8 +37,11 @@ def lazy_array(source: StoredSource, chunks: Chunks | None = None) -> da.Array:
     )
 
 
-def stored_layer(graph: Any, name: str) -> tuple[StoredSource, Chunks] | None:
-    """The source and the Dask chunks of a layer that ``sidr.open`` or xarray's openers made."""
+def stored_layer(graph: HighLevelGraph, name: str) -> tuple[StoredSource, Chunks] | None:
+    """Return the source and Dask chunks of a layer that opens a file, or None for any other.
+
+    The layer may come from ``sidr.open`` or from xarray's own openers.
+    """
     layer = getattr(graph, "layers", {}).get(name)
     if isinstance(layer, SourceLayer):
         return layer.source, layer.chunks
@@ -45,7 +49,7 @@ def stored_layer(graph: Any, name: str) -> tuple[StoredSource, Chunks] | None:
 
 
 class SourceLayer(Layer):
-    """One read for each Dask chunk, made only when it is asked for."""
+    """A layer with one read for each Dask chunk. Each task is made only when it is asked for."""
 
     has_legacy_tasks = False
 
@@ -55,7 +59,8 @@ class SourceLayer(Layer):
 
     @cached_property
     def _edges(self) -> list[list[int]]:
-        return edges_from(self.chunks)
+        """Return where the Dask chunks start along each axis, and where the last one ends."""
+        return [list(itertools.accumulate(axis, initial=0)) for axis in self.chunks]
 
     def __len__(self) -> int:
         return math.prod(map(len, self.chunks))
@@ -71,35 +76,42 @@ class SourceLayer(Layer):
             and all(0 <= i < len(axis) for i, axis in zip(key[1:], self.chunks, strict=True))
         )
 
-    def __getitem__(self, key: Any) -> Task:
-        if key not in self:
+    def __getitem__(self, key: object) -> Task:
+        if not isinstance(key, tuple) or key not in self:
             raise KeyError(key)
         box = tuple(slice(e[i], e[i + 1]) for i, e in zip(key[1:], self._edges, strict=True))
         return _ReadTask(key, StoredSource.load, DataNode(None, self.source.crop(box)))
 
     def is_materialized(self) -> bool:
+        """Return False, since the tasks are made on demand."""
         return False
 
     def get_output_keys(self) -> set:
+        """Return the keys of all the chunks."""
         return set(self)
 
-    def cull(self, keys: set, all_hlg_keys: Collection) -> tuple[Layer, Mapping[Any, set]]:
+    def cull(self, keys: set, all_hlg_keys: Collection) -> tuple[Layer, Mapping[Key, set]]:
+        """Return a layer with only the tasks for ``keys``, and their empty dependencies."""
         tasks = {key: self[key] for key in keys if key in self}
         return MaterializedLayer(tasks, self.annotations), {key: set() for key in tasks}
 
 
 class _ReadTask(Task):
-    """Tells the distributed scheduler to queue reads, which it would else start all at once."""
+    """A task that the distributed scheduler queues, so that reads do not all start at once."""
 
     __slots__ = ()
 
     @property
     def data_producer(self) -> bool:
+        """Return True, which tells Dask that the task loads data."""
         return True
 
 
 def _dask_chunks(source: StoredSource) -> Chunks:
-    """Grow from the last axis to the first, so that each Dask chunk is compact in the file."""
+    """Return Dask chunks of about 32 MiB that consist of whole stored chunks.
+
+    They grow from the last axis to the first, so that each is compact in the file.
+    """
     units = [1 if source.sliceable else max(max(axis), 1) for axis in source.chunks]
     cells = _DASK_CHUNK_BYTES // max(source.dtype.itemsize, 1)
     chunks: list[tuple[int, ...]] = []
@@ -112,7 +124,7 @@ def _dask_chunks(source: StoredSource) -> Chunks:
 
 
 def _batched(lengths: tuple[int, ...], limit: int) -> tuple[int, ...]:
-    """Join short lengths and cut long ones, so that none exceeds ``limit``."""
+    """Return chunk lengths with short ones joined and long ones cut, so none exceeds ``limit``."""
     batches: list[int] = []
     for length in lengths:
         if batches and batches[-1] + length <= limit:
@@ -120,7 +132,3 @@ def _batched(lengths: tuple[int, ...], limit: int) -> tuple[int, ...]:
         else:
             batches += [min(limit, length - start) for start in range(0, length, limit)]
     return tuple(batches) or (0,)
-
-
-def edges_from(chunks: Chunks) -> list[list[int]]:
-    return [list(itertools.accumulate(axis, initial=0)) for axis in chunks]

@@ -175,7 +175,7 @@ class LocalZarrLayout(ZarrLayout):
 
     def chunk_versions(self) -> ChunkVersions | None:
         """Return a way to look up each file's version, unless zarr-python decodes the array."""
-        return self.chunk_format and ChunkVersions(self.unit, self._versions)
+        return ChunkVersions(self.unit, self._versions) if self.chunk_format else None
 
     def _versions(self, numbers: np.ndarray) -> list:
         """Return the size and date of each numbered object, or the fill value if it is absent."""

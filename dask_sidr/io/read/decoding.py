@@ -111,8 +111,9 @@ class LibraryDecoding:
     def __call__(self, raw: np.ndarray, out: np.ndarray) -> None:
         """Decode ``raw`` into ``out``. An extra last axis of ``raw`` holds characters."""
         variable = xr.Variable([f"axis_{n}" for n in range(raw.ndim)], raw, dict(self.attrs))
-        options = {"decode_times": self.decode_times, "stack_char_dim": raw.ndim > out.ndim}
-        out[...] = decode_cf_variable("values", variable, **options).values
+        out[...] = decode_cf_variable(
+            "values", variable, decode_times=self.decode_times, stack_char_dim=raw.ndim > out.ndim
+        ).values
 
 
 Decoding = Unpacking | LibraryDecoding

@@ -16,7 +16,7 @@ from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore
 
 from dask_sidr.compat.dask import from_array_chunks
-from dask_sidr.compat.xarray import netcdf_facts, open_handles, unwrap
+from dask_sidr.compat.xarray import NetCDF4ArrayWrapper, netcdf_facts, open_handles, unwrap
 from dask_sidr.errors import SidrError
 from dask_sidr.io.files import File
 from dask_sidr.io.formats.hdf5 import Hdf5Layout
@@ -41,9 +41,13 @@ class _Wrapper(Protocol):
 def opened_by_xarray(graph: HighLevelGraph, name: str) -> tuple[StoredSource, Chunks] | None:
     """Return the source and the chunks of a layer that xarray made on opening a file, or None."""
     chunks, original = from_array_chunks(graph.layers[name]), f"original-{name}"
-    if chunks is None or graph.dependencies[name] != {original}:
+    if (
+        chunks is None
+        or graph.dependencies[name] != {original}
+        or original not in graph.layers[original]
+    ):
         return None
-    source = _unwrapped(graph.layers[original].get(original))
+    source = _unwrapped(graph.layers[original][original])
     return (source, chunks) if source else None
 
 
@@ -105,7 +109,7 @@ def _file_of(store: Store) -> File | None:
     return file if "?" not in file.path and type(file.locate()[0]) is type(store.fs) else None
 
 
-def _netcdf_layout(array: _Wrapper) -> Layout | None:
+def _netcdf_layout(array: NetCDF4ArrayWrapper) -> Layout | None:
     """Return the layout of a numeric variable that xarray opened with netCDF4, or None."""
     try:
         if array.dtype.kind not in "iuf" or not (facts := netcdf_facts(array)):

@@ -1,36 +1,28 @@
-"""CF bounds variables: rebuilding them for groups, and unlinking those dropped."""
+"""Builds the CF bounds of groups from the bounds of their cells.
 
-from collections.abc import Collection, Hashable, Sequence
+The *seam* is where longitudes jump by 360 degrees, as from 180 to -180.
+"""
+
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 import xarray as xr
 
-from dask_sidr.inspection import BOUNDS_KEYS, bounds_links, load_here
+from dask_sidr.inspection import load_here
 from dask_sidr.labels.coordinates import seam_turns
 from dask_sidr.labels.metadata import like
 from dask_sidr.labels.variables import transformed
 from dask_sidr.rules.rule import Grouping
 
 
-def unlinked(variable: xr.Variable, dropped: Collection[Hashable]) -> xr.Variable:
-    """The variable without its links to dropped bounds."""
-    if not any(link in dropped for link in bounds_links(variable)):
-        return variable
-    variable = variable.copy(deep=False)
-    for place in (variable.attrs, variable.encoding):
-        for key in BOUNDS_KEYS:
-            if isinstance(place.get(key), str) and place[key] in dropped:
-                del place[key]
-    return variable
-
-
 def rebuilt(
     bounds: xr.Variable, grouping: Grouping, longitudes: Sequence[xr.Variable] = ()
 ) -> xr.Variable | None:
-    """Each group's first lower and last upper bound, or None if groups are not intervals.
+    """Return new bounds that run from each group's first lower bound to its last upper one.
 
-    Bounds of longitude come with their coordinate, as it was and as it is in the result.
+    Return None if the groups are not intervals, or the bounds are not pairs. For bounds of
+    longitude, ``longitudes`` holds their coordinate in the input and in the result.
     """
     dim = grouping.dim
     pairs = bounds.ndim == 2 and bounds.transpose(dim, ...).shape[1] == 2
@@ -46,7 +38,10 @@ def rebuilt(
 
 
 def _ends(grouping: Grouping, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Which groups have cells, and for those the cells that give their first and second bound."""
+    """Return a mask of the groups that have cells, and the two outermost cells of each of those.
+
+    The first of the two gives the group's bound in column 0, and the second that in column 1.
+    """
     groups = grouping.axis.groups(0, grouping.axis.n_out)
     filled = np.asarray(groups.sizes) > 0
     first = groups.starts[groups.ptr[:-1][filled]]
@@ -59,6 +54,7 @@ def _ends(grouping: Grouping, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 
 def _outer_edges(grouping: Grouping, bounds: np.ndarray) -> np.ndarray:
+    """Return the outer pair of bounds of each group. An empty group gets missing values."""
     filled, first, last = _ends(grouping, bounds)
     edges = np.empty((len(filled), 2), bounds.dtype)
     edges[filled] = np.stack([bounds[first, 0], bounds[last, 1]], axis=-1)
@@ -73,7 +69,11 @@ def _outer_edges(grouping: Grouping, bounds: np.ndarray) -> np.ndarray:
 def _edges_across_seam(
     grouping: Grouping, old: np.ndarray, new: np.ndarray, bounds: np.ndarray
 ) -> np.ndarray:
-    """A group that crosses the seam gets bounds around its label, even past 180 or 360 degrees."""
+    """Return the outer pair of bounds of each group of longitudes.
+
+    ``old`` and ``new`` are the longitudes of cells and of groups. A group that crosses the seam
+    gets bounds around its label, even past 180 or 360 degrees.
+    """
     turns = seam_turns(old)
     unwrapped = bounds + 360 * np.round(turns[:, None] + (old[:, None] - bounds) / 360)
     _, first, last = _ends(grouping, unwrapped)
@@ -84,5 +84,5 @@ def _edges_across_seam(
 
 
 def _rises(before: np.ndarray, after: np.ndarray) -> bool:
-    # By majority, since longitude may cross its seam once.
+    """Return whether most of ``after`` is at least ``before``; a longitude may fall at its seam."""
     return 2 * int(np.count_nonzero(after >= before)) >= len(before)

@@ -15,10 +15,11 @@ _ENTRY = re.compile(r"((?:[^\s:()]+:\s*)+)((?:\([^)]*\)|(?![^\s:()]+:).)*)", re.
 def recorded(
     attrs: Attrs, spec: OperatorSpec, over: Sequence[Grouping], gone: Names, area: Names
 ) -> Attrs:
-    """The attributes with the operator added.
+    """Return the attributes with the operator ``spec`` added to ``cell_methods`` or ``comment``.
 
-    ``gone`` has the input's dimensions and coordinates that the result lacks, and ``area`` the two
-    horizontal dimensions, if they are known.
+    ``over`` has the groupings of the reduced dimensions, ``gone`` the input's dimensions and
+    coordinates that the result lacks, and ``area`` the two horizontal dimensions, if they are
+    known.
     """
     if not over:
         return attrs
@@ -44,7 +45,10 @@ def recorded(
 def _entries(
     spec: OperatorSpec, over: Sequence[Grouping], area: Names
 ) -> tuple[list[str], list[Hashable]]:
-    """The new entries of ``cell_methods``, and the dimensions that can have none."""
+    """Return an operator's new entries of ``cell_methods``, and the dimensions that get none.
+
+    CF allows an entry only for one of its own methods, along "area" or a dimension of the result.
+    """
     if spec.cell_method is None:
         return [], [grouping.dim for grouping in over]
     dropped = {
@@ -64,10 +68,14 @@ def _entries(
 
 
 def _without_names(methods: str, stale: Collection[str]) -> tuple[str, list[str]]:
-    """The methods without these names, and in words what was taken out."""
+    """Remove the ``stale`` dimensions from the text of ``cell_methods``.
+
+    Return the rest of the text, and phrases such as "mean over time" for what was removed.
+    """
     notes = []
 
     def pruned(entry: re.Match[str]) -> str:
+        """Return one entry without its stale names, and note those in words."""
         names = entry[1].replace(":", " ").split()
         if lost := [name for name in names if name in stale]:
             notes.append(f"{entry[2].strip()} over {', '.join(lost)}")

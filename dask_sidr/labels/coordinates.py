@@ -1,9 +1,12 @@
-"""Coordinates along tiled and repeated dimensions: averaged over tiles, subdivided for repeats."""
+"""Computes a result's coordinates along tiles, by averaging, and along repeats, by subdividing.
+
+The *seam* is where longitudes jump by 360 degrees, and a *turn* is 360 degrees.
+"""
 
 from collections.abc import Hashable, Sequence
 from functools import partial
-from typing import Any
 
+import cftime
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -25,7 +28,10 @@ Steps = Sequence[tuple[int, Grouping]]
 
 
 def relabelled(name: Hashable, variable: xr.Variable, groupings: Sequence[Grouping]) -> xr.Variable:
-    """A coordinate of numbers or dates, after these tiles and repeats."""
+    """Return a coordinate of numbers or dates averaged over tiles and subdivided for repeats.
+
+    Longitudes are averaged on the circle. The result is lazy if the coordinate is.
+    """
     if isinstance(variable.dtype, pd.DatetimeTZDtype):
         # Means are taken in UTC, where no hour is skipped or repeated.
         utc = pd.DatetimeIndex(variable.data).tz_convert(None).to_numpy()
@@ -33,7 +39,13 @@ def relabelled(name: Hashable, variable: xr.Variable, groupings: Sequence[Groupi
         local = pd.DatetimeIndex(new, tz="UTC").tz_convert(variable.dtype.tz)
         return like(variable, variable.dims, local)
     steps = [(variable.dims.index(grouping.dim), grouping) for grouping in groupings]
-    lengths = {grouping.dim: _checked_length(grouping) for grouping in groupings}
+    lengths = {grouping.dim: grouping.axis.n_out for grouping in groupings}
+    for dim, length in lengths.items():
+        if length > max(MAX_LABELS, variable.sizes[dim]):
+            raise SidrValueError(
+                f"the rule would give {dim!r} {length:,} labels, past the limit of "
+                f"{MAX_LABELS:,}; ask for fewer positions, or drop the coordinates along it"
+            )
     dtype = _label_dtype(variable.dtype, groupings)
     if variable.ndim > 1 and is_longitude(name, variable):
         func, lengths = partial(_on_circle, steps, dtype), {**variable.sizes, **lengths}
@@ -46,22 +58,15 @@ def relabelled(name: Hashable, variable: xr.Variable, groupings: Sequence[Groupi
     return like(variable, variable.dims, transformed(variable, func, lengths, dtype))
 
 
-def _checked_length(grouping: Grouping) -> int:
-    if grouping.axis.n_out > max(MAX_LABELS, grouping.axis.n_in):
-        raise SidrValueError(
-            f"the rule would give {grouping.dim!r} {grouping.axis.n_out:,} labels, past the limit "
-            f"of {MAX_LABELS:,}; ask for fewer positions, or drop the coordinates along it"
-        )
-    return grouping.axis.n_out
-
-
 def _label_dtype(dtype: np.dtype, groupings: Sequence[Grouping]) -> np.dtype:
+    """Return the dtype of new labels: floats for integers, and finer times if cells are divided."""
     if dtype.kind in "mM" and any(grouping.coords == "subdivided" for grouping in groupings):
         return np.promote_types(dtype, f"{dtype.kind}8[us]")
     return np.dtype("f8") if dtype.kind in "biu" else dtype.newbyteorder("=")
 
 
 def _of_numbers(steps: Steps, dtype: np.dtype, values: np.ndarray) -> np.ndarray:
+    """Return numeric labels averaged over tiles, skipping NaN, then subdivided for repeats."""
     # Floats are summed in their own precision, so that labels align with those of coarsen.
     values = values.astype(dtype)
     tiles = [(number, each.axis) for number, each in steps if each.coords == "averaged"]
@@ -79,6 +84,10 @@ def _of_numbers(steps: Steps, dtype: np.dtype, values: np.ndarray) -> np.ndarray
 
 
 def _tile_sums(values: np.ndarray, number: int, axis: Axis) -> np.ndarray:
+    """Return the sum of ``values`` over each tile of ``axis``, along the array axis ``number``.
+
+    Tiles may overlap, so their cells are gathered a batch at a time, to bound the memory.
+    """
     rows = np.moveaxis(values, number, -1)
     sums = np.zeros((*rows.shape[:-1], axis.n_out), values.dtype)
     if not sums.size:
@@ -93,7 +102,10 @@ def _tile_sums(values: np.ndarray, number: int, axis: Axis) -> np.ndarray:
 
 
 def _subdivided(values: np.ndarray, number: int, axis: Axis) -> np.ndarray:
-    """The centres of equal parts of each cell, by linear interpolation between the labels."""
+    """Return the centres of equal parts of each cell, along the array axis ``number``.
+
+    They are interpolated linearly between the labels ``values``, and extrapolated at the ends.
+    """
     if axis.n_in < 2:
         return np.repeat(values, axis.n_out, axis=number)
     rows = np.moveaxis(values, number, -1).astype(np.result_type(values, "f8"))
@@ -106,14 +118,20 @@ def _subdivided(values: np.ndarray, number: int, axis: Axis) -> np.ndarray:
     return np.moveaxis(parts.reshape(*rows.shape[:-1], axis.n_out), -1, number)
 
 
-def _of_times(steps: Steps, dtype: np.dtype, origin: Any, values: np.ndarray) -> np.ndarray:
+def _of_times(
+    steps: Steps, dtype: np.dtype, origin: cftime.datetime | None, values: np.ndarray
+) -> np.ndarray:
+    """Return dates or durations averaged over tiles and subdivided for repeats.
+
+    For cftime dates, ``origin`` is any one of them. For NumPy's times it is None.
+    """
     if origin is not None:
         spans = _of_times(steps, np.dtype("m8[us]"), None, to_spans(values, origin))
         return to_dates(spans, origin)
     values = values.astype(dtype)
     valid = values[~np.isnat(values)]
     start = valid.min() if valid.size else np.zeros((), dtype)
-    tick = np.timedelta64(1, np.datetime_data(dtype)[0])  # type: ignore[call-overload]
+    tick = np.ones((), f"m8[{np.datetime_data(dtype)[0]}]")
     ticks = _of_numbers(steps, np.dtype("f8"), (values - start) / tick)
     # Means are cut to whole ticks, as xarray cuts them.
     tiled = all(grouping.coords == "averaged" for _, grouping in steps)
@@ -121,20 +139,27 @@ def _of_times(steps: Steps, dtype: np.dtype, origin: Any, values: np.ndarray) ->
 
 
 def _on_circle(steps: Steps, dtype: np.dtype, degrees: np.ndarray) -> np.ndarray:
+    """Return new labels for longitudes of several dimensions, averaged as unit vectors."""
     points = np.exp(1j * np.radians(degrees, dtype="f8"))
     angles = np.angle(_of_numbers(steps, points.dtype, points), deg=True)
     return _wrapped(angles, degrees).astype(dtype)
 
 
 def _wrapped(angles: np.ndarray, degrees: np.ndarray) -> np.ndarray:
-    """The angles in the convention of ``degrees``: from 0, from -180, or from where it starts."""
+    """Return ``angles`` in the range that the longitudes ``degrees`` use.
+
+    That range begins at 0, at -180, or at their lowest value if that is further west.
+    """
     lowest = np.min(degrees, initial=0, where=np.isfinite(degrees))
     west = 0 if lowest == 0 else min(lowest, -180)
     return (angles - west).round(10) % 360 + west
 
 
 def seam_turns(degrees: np.ndarray) -> np.ndarray:
-    """The whole turns to add to each of a line of longitudes, so that the line has no jump."""
+    """Return the multiples of 360 degrees that would remove the jumps from 1-d longitudes.
+
+    The result counts whole turns, one number for each longitude, and is NaN where that is missing.
+    """
     valid = np.isfinite(degrees)
     known = degrees[valid].astype("f8")
     turns = np.zeros(len(degrees))
@@ -145,7 +170,10 @@ def seam_turns(degrees: np.ndarray) -> np.ndarray:
 
 
 def _across_seam(steps: Steps, dtype: np.dtype, degrees: np.ndarray) -> np.ndarray:
-    """Plain labels, as ``coarsen`` gives them, except those drawn from both sides of the seam."""
+    """Return new labels for 1-d longitudes, which may jump by 360 degrees.
+
+    They are those of ``coarsen``, except for groups with cells on both sides of such a jump.
+    """
     plain, turns = _of_numbers(steps, dtype, degrees), seam_turns(degrees)
     if not np.nan_to_num(turns).any():
         return plain

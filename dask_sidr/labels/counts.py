@@ -18,7 +18,11 @@ from dask_sidr.rules.rule import Grouping
 def with_default_count(
     statistic: Statistic, over: Sequence[Grouping], dtype: np.dtype
 ) -> Statistic:
-    """Return the statistic with the options that the groups ``over`` call for."""
+    """Return the statistic with the ``min_count`` and ``skipna`` that its groups imply.
+
+    Unless the user gave a count, a rolling window needs all its cells to be valid. ``over`` has the
+    groupings of the reduced dimensions, and ``dtype`` is that of the input.
+    """
     spec = OPERATORS[statistic.name]
     if spec.consecutive:
         # A count that no group can fall short of changes no value, so it is no part of an identity.
@@ -40,7 +44,10 @@ def with_default_count(
 def without_cut_windows(
     result: xr.Variable, statistic: Statistic, over: Sequence[Grouping]
 ) -> xr.Variable:
-    """Return the result with NaN for windows that an end cuts off, where a count cannot tell."""
+    """Return the result with NaN for rolling windows that hang over an end of the axis.
+
+    This is needed only where groups differ in size, so that no one ``min_count`` rules those out.
+    """
     if _takes_default(statistic, over) and not _even(over):
         for each in _windows(over):
             sizes = each.axis.groups(0, each.axis.n_out).sizes
@@ -49,6 +56,7 @@ def without_cut_windows(
 
 
 def _takes_default(statistic: Statistic, over: Sequence[Grouping]) -> bool:
+    """Return whether a statistic is over a rolling window and needs a default ``min_count``."""
     rolls = any(each.window_cells for each in over)
     return rolls and statistic.min_count is None and OPERATORS[statistic.name].takes_min_count
 

@@ -1,15 +1,14 @@
 """Tells from names and attributes which dimensions run through time, and which are horizontal."""
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
 
 import xarray as xr
 
 from dask_sidr.inspection import EAST, Labelled, holds_times, is_longitude
+from dask_sidr.labels.georeferencing import Regridding
 
 __all__ = ["directions", "is_longitude"]
 
-Dims = tuple[Hashable, ...]
 
 _AXIS_OF_WORD = {
     **dict.fromkeys(["x", "lon", "longitude", "rlon", "grid_longitude", *EAST], "X"),
@@ -21,18 +20,11 @@ _AXIS_OF_WORD = {
 }
 
 
-class Directions(NamedTuple):
-    """What the dimensions of an array stand for."""
+def directions(obj: Labelled, dims: Sequence[Hashable]) -> Regridding:
+    """Return which of the ``dims`` of an array in ``obj`` are time, and which horizontal.
 
-    times: Dims
-    # All dimensions in the order of image formats: columns, rows, then the rest.
-    image: Dims
-    # The two horizontal dimensions, or none if names and attributes do not tell.
-    area: Dims
-
-
-def directions(obj: Labelled, dims: Sequence[Hashable]) -> Directions:
-    """Return which of the ``dims`` of an array in ``obj`` are time, and which horizontal."""
+    The answer is a `Regridding` in which no dimension has changed yet.
+    """
     coords = obj.coords.variables
     axes = {dim: {_cf_axis(dim, None)} for dim in obj.sizes}
     for name, variable in coords.items():
@@ -48,7 +40,7 @@ def directions(obj: Labelled, dims: Sequence[Hashable]) -> Directions:
 
     image = tuple(sorted(dims, key=rank))
     flat = tuple(dim for dim in image if axes[dim] & {"X", "Y"} and dim not in times)
-    return Directions(times, image, flat if len(flat) == 2 else ())
+    return Regridding(times, image, area=flat if len(flat) == 2 else (), coords=coords, changed={})
 
 
 def _cf_axis(name: Hashable, variable: xr.Variable | None) -> str | None:

@@ -1,4 +1,8 @@
-"""The way back from groups to cells: ``expand``, and the baseline of an anomaly."""
+"""Spreads a statistic of groups back over the input's cells, for ``expand``.
+
+Nothing of the input's size is built. The result selects from the statistic through one `Lookup` for
+each dimension, which gives every cell's position in the statistic.
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -17,22 +21,32 @@ from dask_sidr.labels.reshaping import joined, unmerged
 from dask_sidr.labels.variables import bare
 from dask_sidr.planner.budget import Budget
 from dask_sidr.rules.alignment import Positions, matched
+from dask_sidr.rules.intervals import period_of
 from dask_sidr.rules.rule import Grouping, Groupings
 
 _CALENDARS = {"gregorian": "standard", "proleptic_gregorian": "standard", "julian": "standard"}
 _CYCLE_KEYS = ("cycle_calendar", "cycle_leap")
+# The shortest year of any calendar.
+_YEAR = pd.Timedelta(days=360)
 
 
 def expanded(obj: Labelled, groupings: Groupings, stat: object, budget: Budget) -> Labelled:
-    """``stat`` on the grid of ``obj``. It is a DataArray or a Dataset, as ``stat`` is."""
+    """Return ``stat`` on the grid of ``obj``, so that each cell has the value of its group.
+
+    The result is lazy, and is a DataArray or a Dataset, as ``stat`` is.
+    """
     if not isinstance(stat, Labelled):
         raise SidrTypeError(
             f"expand takes a DataArray or Dataset with one value for each group, not "
             f"{checks.shown(stat)}; pass a result of this query, such as its mean()"
         )
-    frame, labels = Frame.unchanged(obj, groupings), Frame.grouped(obj, groupings).coords
+    for grouping in groupings.values():
+        _check_lone_period(stat, grouping)
+    frame = Frame.unchanged(obj, groupings)
+    labels = Frame.grouped(obj, groupings).coords
 
     def spread(name: Hashable, array: xr.DataArray) -> xr.DataArray:
+        """Return one variable of the statistic on the dimensions of its input variable."""
         own = frame.inputs.get(obj.name if isinstance(obj, xr.DataArray) else name)
         dims = own.dims if own is not None else _grid_dims(frame, groupings, array)
         return _expanded(obj, dims, groupings, labels, array, budget)
@@ -46,7 +60,11 @@ def expanded(obj: Labelled, groupings: Groupings, stat: object, budget: Budget) 
 
 
 def _grid_dims(frame: Frame, groupings: Groupings, stat: xr.DataArray) -> list[Hashable]:
-    """For a statistic that is named after none of a Dataset's variables."""
+    """Return the dimensions to spread a statistic over if no input variable has its name.
+
+    They are the grouped ones and the statistic's own, in the order of the Dataset's widest
+    variable.
+    """
     widest = sorted(frame.inputs.values(), key=lambda variable: -variable.ndim)
     ordered = dict.fromkeys(
         [*(dim for variable in widest for dim in variable.dims), *frame.obj.dims]
@@ -62,6 +80,11 @@ def _expanded(
     stat: xr.DataArray,
     budget: Budget,
 ) -> xr.DataArray:
+    """Return one array ``stat`` spread over the dimensions ``dims`` of ``obj``.
+
+    ``labels`` holds the coordinates that a result of these groupings would have. Dimensions that
+    only the statistic has, such as ``quantile``, come last.
+    """
     checks.unwrapped("the statistic", stat.variable)
     if not isinstance(stat.dtype, np.dtype) or stat.dtype.kind not in "biufcmM":
         raise SidrTypeError(
@@ -99,7 +122,10 @@ def _expanded(
 
 
 def _with_parts_joined(stat: xr.DataArray, grouping: Grouping) -> xr.DataArray:
-    """The statistic of a cycle of two parts, with one value for each group along the first."""
+    """Return the statistic of a two-part cycle, such as month by hour, along one dimension.
+
+    That dimension has the first part's name, and one position for each of the grouping's groups.
+    """
     parts = tuple(grouping.all_labels)
     if not set(parts) <= set(stat.indexes):
         raise SidrValueError(
@@ -118,7 +144,11 @@ def _positions(
     labels: Mapping[Hashable, xr.Variable],
     stat: xr.DataArray,
 ) -> Positions:
-    """Return where each group, and each cell of the other dimensions, is in the statistic."""
+    """Return, by dimension, where each group or ungrouped cell lies in the statistic, or -1.
+
+    A dimension is left out if the positions are the same in both. Raise if the statistic is not of
+    these groups.
+    """
     sizes = {dim: obj.sizes[dim] for dim in dims if dim not in groupings}
     grouped = [groupings[d] for d in dims if d in groupings and groupings[d].dimension != "dropped"]
     for grouping in grouped:
@@ -130,16 +160,16 @@ def _positions(
             )
         sizes[grouping.out_dim] = grouping.stretch_to or grouping.axis.n_out
     # A coordinate that also spans a grouped dimension is not in the result, but still places cells.
-    placing = {n: c for n, c in obj.coords.variables.items() if n in stat.coords and c.ndim > 1}
+    relabelled = {grouping.dim for grouping in grouped if grouping.out_dim == grouping.dim}
     placing = {
-        n: c
-        for n, c in placing.items()
-        if not any(g.dim in c.dims and g.out_dim == g.dim for g in grouped)
+        name: coordinate
+        for name, coordinate in obj.coords.variables.items()
+        if coordinate.ndim > 1 and relabelled.isdisjoint(coordinate.dims)
     }
     positions = matched("the statistic", stat, {**placing, **labels}, sizes)
-    for grouping in (each for each in grouped if each.out_dim in positions):
+    for grouping in grouped:
         dim = grouping.out_dim
-        if dim not in stat.indexes or dim not in labels:
+        if dim not in positions or dim not in stat.indexes or dim not in labels:
             continue
         ours = (labels[dim] if grouping.labels is None else grouping.labels).to_index()
         if grouping.dimension == "kept" and not is_longitude(dim, labels[dim]):
@@ -167,6 +197,7 @@ def _check_days(dim: Hashable, ours: xr.Variable, stat: xr.DataArray) -> None:
 
 
 def _numbering(attrs: Mapping[Hashable, str]) -> str:
+    """Return the calendar whose days of the year a ``dayofyear`` coordinate's numbers follow."""
     calendar = attrs["cycle_calendar"]
     if attrs["cycle_leap"] == "date" and calendar != "360_day":
         return "all_leap"
@@ -203,24 +234,59 @@ def _check_frequency(
 
 
 def _is_one_of_our_bins(ours: pd.Index, theirs: pd.Index) -> bool:
-    """Return whether a lone label is of our frequency, or else of a year or more, like ours."""
+    """Return whether a statistic's labels ``theirs`` may be a single one of the bins ``ours``.
+
+    A lone label may if it records our frequency. If it records none, it is trusted only for bins of
+    a year or more, since the statistic of a year could otherwise pass for that of its January.
+    """
     if len(theirs) > 1 or not isinstance(ours, pd.DatetimeIndex | xr.CFTimeIndex):
         return False
     if theirs.freq is not None:
         return bool(theirs.freq == ours.freq)
-    return bool(ours[1] - ours[0] >= pd.Timedelta(days=360))
+    return bool(ours[1] - ours[0] >= _YEAR)
+
+
+def _check_lone_period(stat: Labelled, grouping: Grouping) -> None:
+    """Refuse a statistic with one time label if it covers more than one bin of a year or longer.
+
+    A 30-year normal can have the label of its first year, so its metadata must tell: its bounds,
+    the middle of them that ``sidr.open`` noted, or else CF's marks of a climatology.
+    """
+    dim, labels = grouping.dim, grouping.labels
+    if labels is None or labels.size < 2 or stat.sizes.get(dim) != 1:
+        return
+    ours = labels.to_index()
+    if not isinstance(ours, pd.DatetimeIndex | xr.CFTimeIndex) or ours[1] - ours[0] < _YEAR:
+        return
+    period = period_of(stat, dim)
+    if period is None and _is_climatology(stat, dim):
+        period = 2 * _YEAR
+    # Years differ in length, and the steps at a bin's ends may hang over it.
+    if period is not None and period > 1.1 * (ours[1] - ours[0]):
+        raise SidrValueError(
+            f"the statistic has one label along {dim!r}, and its bounds or attributes say that it "
+            "covers more than one of the rule's bins. To give every step its value, drop that "
+            f"dimension with squeeze({dim!r}, drop=True) and expand with the rule ... for {dim!r}"
+        )
+
+
+def _is_climatology(stat: Labelled, dim: Hashable) -> bool:
+    """Return whether CF attributes say that a statistic was taken over several years."""
+    arrays = [stat] if isinstance(stat, xr.DataArray) else stat.data_vars.values()
+    over_years = any("over years" in str(array.attrs.get("cell_methods")) for array in arrays)
+    return over_years or "climatology" in {*stat[dim].attrs, *stat[dim].encoding}
 
 
 def _lookup(
     length: int, dim: Hashable, grouping: Grouping | None, stat: xr.DataArray, found: Positions
 ) -> Lookup:
-    if grouping is None:
-        return (
-            Lookup(length, stat.dims.index(dim), found.get(dim))
-            if dim in stat.dims
-            else Lookup(length)
-        )
-    if grouping.dimension == "dropped":
+    """Return where in the statistic each of the ``length`` cells along ``dim`` finds its value.
+
+    ``found`` has the statistic's positions of the groups, and of the cells of other dimensions.
+    """
+    if grouping is None and dim in stat.dims:
+        return Lookup(length, stat.dims.index(dim), found.get(dim))
+    if grouping is None or grouping.dimension == "dropped":
         return Lookup(length)
     name, owners = grouping.out_dim, grouping.owners()
     if name in found:
@@ -229,7 +295,10 @@ def _lookup(
 
 
 def baseline_cells(obj: Labelled, baseline: object) -> dict[Hashable, np.ndarray]:
-    """The ascending positions that a region selects, along each dimension that it names."""
+    """Return the ascending positions that an anomaly's baseline selects, by dimension.
+
+    ``baseline`` maps dimensions or 1-d coordinates to labels or slices. None gives an empty dict.
+    """
     if baseline is None:
         return {}
     if not isinstance(baseline, Mapping):

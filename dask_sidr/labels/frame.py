@@ -1,4 +1,4 @@
-"""All of a result but its statistics: coordinates, bounds and variables that pass through."""
+"""Builds all of a result but its statistics: coordinates, bounds and untouched variables."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,25 +10,26 @@ import xarray as xr
 from dask_sidr import checks
 from dask_sidr.errors import SidrValueError
 from dask_sidr.inspection import Labelled, bounds_of, is_longitude, named_variables
-from dask_sidr.labels.bounds import rebuilt, unlinked
+from dask_sidr.labels.bounds import rebuilt
 from dask_sidr.labels.coordinates import relabelled
 from dask_sidr.labels.directions import directions
 from dask_sidr.labels.georeferencing import Regridding
 from dask_sidr.labels.metadata import like, unfilled
-from dask_sidr.labels.references import drop_broken_formula, measures_of, relink, unlink
+from dask_sidr.labels.references import drop_broken_formula, measures_of, relink, set_link, unlinked
 from dask_sidr.labels.variables import is_text
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.operators.table import OPERATORS
 from dask_sidr.rules.intervals import MIDDLES, STAMP_POSITION
-from dask_sidr.rules.rule import Grouping, Groupings, touching
+from dask_sidr.rules.rule import Groupings, touching
 
 Variables = dict[Hashable, xr.Variable]
 
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """What surrounds the statistics of ``obj``."""
+    """The coordinates and other variables of a result, among which its statistics are put."""
 
+    # The query's input.
     obj: Labelled
     # The variables to compute statistics of.
     inputs: Variables
@@ -44,7 +45,7 @@ class Frame:
 
     @classmethod
     def unchanged(cls, obj: Labelled, groupings: Groupings) -> Self:
-        """The frame of a result on the input's own grid."""
+        """Return the frame of a result that lies on the input's own grid, as an anomaly does."""
         inputs: Variables = {obj.name: obj.variable} if isinstance(obj, xr.DataArray) else {}
         others: Variables = {}
         if isinstance(obj, xr.Dataset):
@@ -55,18 +56,21 @@ class Frame:
                 (inputs if queried else others)[name] = variable
         coords = dict(obj.coords.variables)
         widest = max((variable.dims for variable in inputs.values()), key=len, default=())
-        same_grid = Regridding(*directions(obj, widest), {}, coords)
+        same_grid = directions(obj, widest)
         return cls(obj, inputs, coords, others, frozenset(obj.sizes), frozenset(coords), same_grid)
 
     @classmethod
     def grouped(cls, obj: Labelled, groupings: Groupings) -> Self:
-        """The frame of a result with one position for each group."""
+        """Return the frame of a result that has one position for each group.
+
+        Its coordinates and bounds are computed for the groups, or dropped where they cannot be.
+        """
         old = cls.unchanged(obj, groupings)
         owners = {name: owner for owner, names in bounds_of(obj).items() for name in names}
         new = _new_labels({n: v for n, v in old.coords.items() if n not in owners}, groupings)
         for measure in measures_of(old.inputs.values()) & new.keys():
             if new[measure] is not old.coords[measure]:
-                new[measure] = _no_longer_a_measure(new[measure])
+                _rename_as_mean(new[measure])
         for name, owner in owners.items():
             bounds = obj[name].variable
             along = touching(bounds, groupings)
@@ -86,7 +90,7 @@ class Frame:
             {n: new.get(n, v) for n, v in old.others.items() if n not in dropped},
             old.dims - {g.dim for g in groupings.values() if g.dimension != "kept"},
             frozenset(name for name in old.coords if new.get(name) is old.coords[name]),
-            replace(old.regridding, changed=changed),
+            old.regridding._replace(changed=changed),
         )
         for grouping in groupings.values():
             if grouping.dimension == "replaced":
@@ -95,19 +99,25 @@ class Frame:
 
     @property
     def names(self) -> set[Hashable]:
+        """Return the names of the result's coordinates and of the variables that pass through."""
         return {*self.coords, *self.others}
 
     @property
     def gone(self) -> set[Hashable]:
-        """The input's dimensions and coordinates that the result lacks."""
+        """Return the names of the input's dimensions and coordinates that the result lacks."""
         return {*self.obj.sizes, *self.obj.coords} - self.dims - self.coords.keys()
 
     @property
     def _drops_horizontal_dim(self) -> bool:
+        """Return whether the result lacks one of the input's two horizontal dimensions."""
         return not self.gone.isdisjoint(self.regridding.area)
 
     def extended(self, statistics: Sequence[Statistic]) -> Self:
-        """With the dimensions and coordinates that these statistics add."""
+        """Return the frame with the dimensions and coordinates that these statistics add.
+
+        Examples are ``quantile``, the bins of a histogram, and a dimension that only the weights
+        have.
+        """
         dims: dict[Hashable, Statistic] = {}
         coords: Variables = {}
         for statistic in statistics:
@@ -126,6 +136,7 @@ class Frame:
         return frame
 
     def _adding(self, dims: Iterable[Hashable], coords: Variables) -> Self:
+        """Return the frame with new dimensions and coordinates; raise if a name is taken."""
         # A new coordinate replaces a scalar one of its name, such as an earlier quantile's.
         kept = {n: v for n, v in self.coords.items() if v.ndim or n not in {*dims, *coords}}
         taken = {*self.dims, *kept, *self.others}
@@ -141,13 +152,17 @@ class Frame:
         return replace(self, coords=kept | added, dims=self.dims | {*dims}, same=same)
 
     def _named(self, name: Hashable, labels: xr.Variable) -> xr.Variable:
-        """CF wants a name on every variable, so new labels get one if the input has them."""
+        """Return a copy of a new coordinate, with a ``long_name`` if the input's data have names.
+
+        CF wants a name on every variable, and no ``_FillValue`` on a coordinate.
+        """
         labels = unfilled(labels.copy(deep=False))
         if any(old.attrs.keys() & {"long_name", "standard_name"} for old in self.inputs.values()):
             labels.attrs.setdefault("long_name", str(name))
         return labels
 
     def array(self, variable: xr.Variable) -> xr.DataArray:
+        """Return the statistic of a DataArray as a DataArray with the result's coordinates."""
         assert isinstance(self.obj, xr.DataArray)
         variable = self._statistic(variable)
         result = xr.DataArray(variable, self._coordinates(), name=self.obj.name)
@@ -155,7 +170,10 @@ class Frame:
         return result
 
     def dataset(self, results: Mapping[Hashable, Variables]) -> xr.Dataset:
-        """The Dataset in which each input is replaced by its results."""
+        """Return the result as a Dataset, in which each input variable gives way to its results.
+
+        ``results`` maps the name of each input variable to its statistics, by their own names.
+        """
         results = {
             source: {name: self._statistic(variable) for name, variable in new.items()}
             for source, new in results.items()
@@ -175,7 +193,7 @@ class Frame:
         return result
 
     def _statistic(self, variable: xr.Variable) -> xr.Variable:
-        """A new variable, with true attributes about the grid and about other variables."""
+        """Return a copy of a statistic whose attributes about the grid and other variables hold."""
         variable = variable.copy(deep=False)
         variable.attrs = self.regridding.corrected(variable.attrs)
         held = named_variables(self.obj)
@@ -184,11 +202,14 @@ class Frame:
         relink(variable, held.keys(), self.names, intact, self.regridding)
         if self._drops_horizontal_dim:
             # CF wants both horizontal coordinates of a variable that names a grid mapping.
-            unlink(variable, "grid_mapping")
+            set_link(variable, "grid_mapping", [])
         return variable
 
     def _passed_through(self, variable: xr.Variable) -> xr.Variable:
-        """A copy of a variable that is no statistic. A scalar may be a grid mapping."""
+        """Return a copy of a variable that is no statistic, for the result.
+
+        A scalar may be a grid mapping, so its attributes are corrected for the new grid.
+        """
         variable = variable.copy(deep=False)
         if not variable.ndim:
             variable.attrs = self.regridding.corrected(variable.attrs)
@@ -197,6 +218,7 @@ class Frame:
         return variable
 
     def _coordinates(self) -> xr.Coordinates:
+        """Return the result's coordinates, reusing the input's indexes for unchanged ones."""
         indexes = {name: index for name, index in self.obj.xindexes.items() if name in self.same}
         fresh = xr.Coordinates({n: v for n, v in self.coords.items() if n not in self.same})
         variables = {name: fresh.variables.get(name, old) for name, old in self.coords.items()}
@@ -204,21 +226,24 @@ class Frame:
         return xr.Coordinates(copies, indexes={**indexes, **fresh.xindexes})
 
 
-def _no_longer_a_measure(labels: xr.Variable) -> xr.Variable:
-    """The mean of the old cells' areas is not the area of a new cell."""
+def _rename_as_mean(labels: xr.Variable) -> None:
+    """Rename averaged cell areas or volumes in place, since they do not measure the new cells."""
     name = labels.attrs.pop("standard_name", "cell measure").replace("_", " ")
     labels.attrs["long_name"] = f"mean of the input's {labels.attrs.get('long_name', name)}"
     labels.attrs.pop("cell_methods", None)
-    return labels
 
 
 def _extent(statistic: Statistic, dim: Hashable) -> object:
+    """Return what two statistics must agree in to share the new dimension ``dim``."""
     lengths = dict(zip(statistic.new_dims, statistic.sizes, strict=False))
     return statistic.name, statistic.q, statistic.edges, lengths.get(dim)
 
 
 def _new_labels(coords: Variables, groupings: Groupings) -> Variables:
-    """The coordinates that survive the groupings."""
+    """Return the result's coordinates: those of the input, kept or computed for the groups.
+
+    Those that cannot label the groups are left out, with a warning if they hold strings.
+    """
     new: Variables = {}
     strings = []
     for name, old in coords.items():
@@ -226,7 +251,8 @@ def _new_labels(coords: Variables, groupings: Groupings) -> Variables:
         if not along:
             new[name] = old
         elif old.dims == (name,) and along[0].coords == "dropped":
-            new |= _own_labels(old, along[0])
+            if along[0].dimension == "kept" and along[0].labels is not None:
+                new[name] = _bin_labels(old, along[0].labels)
         elif is_text(old) and not isinstance(old.dtype, pd.DatetimeTZDtype):
             strings.append(name)
         elif all(grouping.coords != "dropped" for grouping in along):
@@ -239,14 +265,11 @@ def _new_labels(coords: Variables, groupings: Groupings) -> Variables:
     return new
 
 
-def _own_labels(old: xr.Variable, grouping: Grouping) -> Variables:
-    if grouping.dimension != "kept" or grouping.labels is None:
-        return {}
-    labels = grouping.labels.data
-    if isinstance(old.dtype, pd.DatetimeTZDtype):
-        labels = pd.DatetimeIndex(labels)
-    new = like(old, old.dims, labels)
+def _bin_labels(old: xr.Variable, labels: xr.Variable) -> xr.Variable:
+    """Return the ``labels`` of calendar bins, with the metadata of the input's times ``old``."""
+    zoned = isinstance(old.dtype, pd.DatetimeTZDtype)
+    new = like(old, old.dims, pd.DatetimeIndex(labels.data) if zoned else labels.data)
     # A bin's label names its period, wherever the input's stamps lay in theirs.
     new.attrs.pop(STAMP_POSITION, None)
     new.encoding[MIDDLES] = None
-    return {grouping.dim: new}
+    return new

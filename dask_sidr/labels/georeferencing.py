@@ -1,15 +1,16 @@
-"""Attributes that describe the grid in space and time: corrected for a new grid, or dropped."""
+"""Corrects or drops the attributes that describe a grid in space and time, when the grid changes.
+
+Those are affine transforms, the world coordinate system (WCS) of FITS, and extents and resolutions.
+"""
 
 import re
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from dask_sidr.labels.directions import Dims
 from dask_sidr.labels.quantities import Attrs, without
 from dask_sidr.rules.rule import Spacing
 
@@ -40,75 +41,77 @@ _AFFINE_ORDER = {
 }
 
 
-@dataclass(frozen=True, eq=False)
-class Regridding:
-    """How a result's grid differs from the input's, which has the coordinates ``coords``."""
+class Regridding(NamedTuple):
+    """What the dimensions of the input's grid stand for, and how a result's grid differs."""
 
-    # The dimensions of time; all in the order of image formats (columns, rows, the rest); and the
-    # two horizontal ones, or none if names and attributes do not tell.
-    times: Dims
-    image: Dims
-    area: Dims
-    changed: Mapping[Hashable, Spacing | None]
+    # The dimensions of time.
+    times: tuple[Hashable, ...]
+    # All dimensions in the order of image formats: columns, rows, then the rest.
+    image: tuple[Hashable, ...]
+    # The two horizontal dimensions, or none if names and attributes do not tell.
+    area: tuple[Hashable, ...]
+    # The input's coordinates.
     coords: Mapping[Hashable, xr.Variable]
+    # The dimensions that get new cells, each with its new spacing, or None if that is uneven.
+    changed: Mapping[Hashable, Spacing | None]
 
     @property
     def plane(self) -> list[Hashable]:
-        """The dimensions of columns and rows."""
+        """Return the dimensions of an image's columns and rows, unless they are time."""
         return [dim for dim in self.image[:2] if dim not in self.times]
 
     @property
     def changes_area(self) -> bool:
+        """Return whether the columns or the rows get new cells."""
         return any(dim in self.changed for dim in self.plane)
 
-    @property
-    def changes_space(self) -> bool:
-        return bool(self.changed.keys() - self.times)
+    def corrected(self, old: Attrs) -> Attrs:
+        """Return attributes with those about the grid corrected for the new one, or else dropped.
 
-    def corrected(self, attrs: Mapping[Any, Any]) -> Attrs:
-        """The attributes of a statistic, a grid mapping or a Dataset, for the new grid."""
-        attrs = self._with_wcs(dict(attrs))
+        They may be those of a statistic, of a grid mapping or of a Dataset.
+        """
+        attrs = self._with_wcs(dict(old))
         if self.changed.keys() & self.times:
             attrs = without(attrs, _OF_TIME)
         if self.changed.keys() - self.times - set(self.plane):
             attrs = without(attrs, _OF_HEIGHT)
         if not self.changes_area:
             return attrs
-        attrs = without(attrs, _OF_AREA)
         for key in attrs.keys() & {*_AFFINE_ORDER, "res"}:
             if (numbers := _numbers(attrs[key])) is None:
                 continue
-            new = self._resolution(numbers) if key == "res" else self._affine(key, numbers)
-            if new is None:
+            if (new := self._rescaled(key, numbers)) is None:
                 del attrs[key]
             else:
                 text = isinstance(attrs[key], str)
                 attrs[key] = " ".join(map(str, new.tolist())) if text else tuple(new.tolist())
-        return attrs
+        return without(attrs, _OF_AREA)
 
-    def _spacings(self) -> np.ndarray | None:
-        """The starts, then the steps, of columns and rows."""
-        pairs = [self.changed.get(dim, (0, 1)) for dim in self.plane]
-        return np.array(pairs, "f8").T if len(pairs) == 2 and None not in pairs else None
+    def _rescaled(self, key: str, numbers: np.ndarray) -> np.ndarray | None:
+        """Return the new grid's resolution or affine transform, from the old attribute ``key``.
 
-    def _resolution(self, numbers: np.ndarray) -> np.ndarray | None:
-        spacings = self._spacings()
-        return None if spacings is None or len(numbers) != 2 else numbers * spacings[1]
-
-    def _affine(self, key: str, numbers: np.ndarray) -> np.ndarray | None:
-        spacings, order = self._spacings(), _AFFINE_ORDER[key]
-        if spacings is None or len(numbers) not in (6, 9):
+        Return None if the new grid is uneven, or if the old numbers do not describe the input.
+        """
+        spacings = [self.changed.get(dim, (0, 1)) for dim in self.plane]
+        lengths = (2,) if key == "res" else (6, 9)
+        if len(spacings) != 2 or None in spacings or len(numbers) not in lengths:
             return None
-        matrix = numbers[order].reshape(2, 3)
+        starts, steps = np.array(spacings, "f8").T
+        if key == "res":
+            return numbers * steps
+        matrix = numbers[_AFFINE_ORDER[key]].reshape(2, 3)
         if not self._fits_labels(matrix):
             return None
-        matrix[:, 2] += matrix[:, :2] @ spacings[0]
-        matrix[:, :2] *= spacings[1]
-        numbers[order] = matrix.ravel()
+        matrix[:, 2] += matrix[:, :2] @ starts
+        matrix[:, :2] *= steps
+        numbers[_AFFINE_ORDER[key]] = matrix.ravel()
         return numbers
 
     def _fits_labels(self, matrix: np.ndarray) -> bool:
-        """Whether the transform fits the labels. It may not, since slicing does not update it."""
+        """Return whether a 2 x 3 affine transform gives the input's x and y coordinates.
+
+        It may not, since slicing an array does not update its attributes.
+        """
         for number, dim in enumerate(self.plane):
             labels = self.coords.get(dim)
             if labels is None or labels.dtype.kind not in "iuf" or matrix[number, 1 - number]:
@@ -120,7 +123,11 @@ class Regridding:
         return True
 
     def _with_wcs(self, attrs: Attrs) -> Attrs:
-        """Rescale FITS cards. With a distortion or a second system, all of them are dropped."""
+        """Return the attributes with their FITS WCS cards rescaled to the new grid.
+
+        With a distortion, a second coordinate system or uneven columns or rows, all cards are
+        dropped. If only a later axis is uneven, the cards of that axis and of those after it are.
+        """
         cards = [key for key in attrs if _WCS.fullmatch(str(key))]
         axes = dict(enumerate(self.image, 1))
         changed = {n: self.changed[dim] for n, dim in axes.items() if dim in self.changed}
@@ -144,6 +151,10 @@ class Regridding:
 
 
 def _rescaled_cards(attrs: Attrs, axis: int, start: float, step: float) -> Attrs:
+    """Return the FITS WCS cards that change when the pixels of one axis do.
+
+    The new pixels begin at ``start`` and are ``step`` wide, both measured in old pixels.
+    """
     # FITS puts the centre of the first pixel at 1.
     cards = {f"CRPIX{axis}": (attrs[f"CRPIX{axis}"] - 0.5 - start) / step + 0.5}
     column = {k: v for k, v in attrs.items() if re.fullmatch(rf"(CD|PC)\d_{axis}", str(k))}
@@ -154,9 +165,10 @@ def _rescaled_cards(attrs: Attrs, axis: int, start: float, step: float) -> Attrs
     return cards | {key: value * step for key, value in column.items()}
 
 
-def _numbers(value: Any) -> np.ndarray | None:
+def _numbers(value: object) -> np.ndarray | None:
+    """Return an attribute's text or sequence as an array of floats, or None if it is not one."""
     try:
-        words = value.replace(",", " ").split() if isinstance(value, str) else np.ravel(value)
-        return np.array(words, "f8")
+        words = value.replace(",", " ").split() if isinstance(value, str) else value
+        return np.array(words, "f8").ravel()
     except (TypeError, ValueError):
         return None

@@ -1,11 +1,15 @@
-"""The lazy, sparse result of a filter."""
+"""Defines the lazy, sparse result of a filter. A *hit* is a cell that passes the filter.
+
+Each chunk of that result is a record array with the flat "index" and the "value" of its hits.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 import pandas as pd
@@ -13,42 +17,17 @@ import xarray as xr
 from dask.array.optimization import optimize
 from dask.base import DaskMethodsMixin, tokenize
 from dask.core import flatten
+from dask.typing import Graph, NestedKeys
 
 from dask_sidr.inspection import load_here
 from dask_sidr.labels.directions import directions
-from dask_sidr.labels.georeferencing import Regridding
 from dask_sidr.labels.metadata import result_encoding
 from dask_sidr.labels.quantities import described
 from dask_sidr.labels.references import relink
 from dask_sidr.operators.table import OPERATORS
 
 
-class _Lists(DaskMethodsMixin):
-    """The chunks of a filter, which are not dense: each lists its hits' flat index and value."""
-
-    __dask_optimize__ = staticmethod(optimize)
-    __dask_scheduler__ = staticmethod(da.Array.__dask_scheduler__)
-
-    def __init__(self, blocks: da.Array) -> None:
-        self._blocks = blocks
-
-    def __dask_graph__(self) -> Any:
-        return self._blocks.__dask_graph__()
-
-    def __dask_layers__(self) -> Any:
-        return self._blocks.__dask_layers__()
-
-    def __dask_keys__(self) -> Any:
-        return self._blocks.__dask_keys__()
-
-    def __dask_tokenize__(self) -> Any:
-        return "lists", self._blocks.name
-
-    def __dask_postcompute__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        return _gathered, (list,)
-
-
-class Hits(_Lists):
+class Hits(DaskMethodsMixin):
     """The cells that pass a filter, as a lazy Dask collection.
 
     ``compute()`` gives a Dataset along ``hit``, in row-major order, with the value and every
@@ -63,40 +42,73 @@ class Hits(_Lists):
     (array([4., 5.]), array([20, 40]))
     """
 
-    def __init__(self, blocks: da.Array, label: HitLabels) -> None:
-        super().__init__(blocks)
+    __dask_optimize__ = staticmethod(optimize)
+    __dask_scheduler__ = staticmethod(da.Array.__dask_scheduler__)
+
+    def __init__(self, blocks: da.Array, label: HitLabels, as_records: bool = False) -> None:
+        """Wrap a filter's chunks. With ``as_records``, Dask computes them to a plain list."""
+        self._blocks = blocks
         self._label = label
+        self._finish = list if as_records else label
 
     @property
     def _grid(self) -> xr.DataArray:
-        """The keyblocks on the input's grid, to find those of a region. It cannot be computed."""
+        """Return the chunks as a DataArray on the input's grid, to find those of a region.
+
+        The array is only for looking up labels and chunks, and cannot be computed.
+        """
         label = self._label
         return xr.DataArray(self._blocks, label.coords, tuple(label.sizes), name=label.name)
 
     def __repr__(self) -> str:
+        """Return the name and the sizes of the filtered array, without computing anything."""
         sizes = ", ".join(f"{dim}: {n}" for dim, n in self._label.sizes.items())
         return f"<dask_sidr.Hits of {self._label.name!r} ({sizes}); call compute() for the cells>"
 
     def compute(self, **kwargs: Any) -> xr.Dataset:
-        """The hits as a Dataset. The arguments are those of ``dask.compute``."""
+        """Compute the hits and return them as a Dataset. It takes ``dask.compute``'s options."""
         # Coordinates take several times the bytes of positions, so the client adds them itself.
-        return self._label(_Lists(self._blocks).compute(**kwargs))
+        (records,) = dask.compute(Hits(self._blocks, self._label, as_records=True), **kwargs)
+        return self._label(records)
 
-    def __dask_tokenize__(self) -> Any:
-        return self._blocks.name, self._label.__dask_tokenize__()
+    def __dask_graph__(self) -> Graph:
+        """Return the task graph of the filter's chunks."""
+        return self._blocks.__dask_graph__()
 
-    def __dask_postcompute__(self) -> tuple[Callable[..., xr.Dataset], tuple[Any, ...]]:
-        return _gathered, (self._label,)
+    def __dask_layers__(self) -> Sequence[str]:
+        """Return the names of the graph's output layers."""
+        return self._blocks.__dask_layers__()
 
-    def __dask_postpersist__(self) -> tuple[Callable[..., Hits], tuple[Any, ...]]:
+    def __dask_keys__(self) -> NestedKeys:
+        """Return the keys of the filter's chunks, nested as those of an array."""
+        return self._blocks.__dask_keys__()
+
+    def __dask_tokenize__(self) -> tuple[str, str]:
+        """Return what identifies the computed result: the chunks, and how they are labelled."""
+        return self._blocks.name, tokenize(self._finish)
+
+    def __dask_postcompute__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        """Return the function, and its arguments, that makes the result of the computed chunks."""
+        return _gathered, (self._finish,)
+
+    def __dask_postpersist__(self) -> tuple[Callable[..., Hits], tuple[object, ...]]:
+        """Return the function, and its arguments, that makes hits of a persisted graph."""
         return _persisted, (self._label, *self._blocks.__dask_postpersist__())
 
 
-def _gathered(nested: list[Any], label: Callable[[list], Any]) -> Any:
-    return label(list(flatten(nested)))
+def _gathered(nested: list[object], finish: Callable[[list[np.ndarray]], object]) -> object:
+    """Return ``finish`` of the computed chunks, which Dask hands over in nested lists."""
+    return finish(list(flatten(nested)))
 
 
-def _persisted(graph: Any, label: HitLabels, rebuild: Any, args: Any, **options: Any) -> Hits:
+def _persisted(
+    graph: Graph,
+    label: HitLabels,
+    rebuild: Callable[..., da.Array],
+    args: tuple[object, ...],
+    **options: object,
+) -> Hits:
+    """Return hits whose chunks are the Dask array that ``rebuild`` makes of a persisted graph."""
     return Hits(rebuild(graph, *args, **options), label)
 
 
@@ -104,59 +116,58 @@ class HitLabels:
     """Turns lists of flat positions and values into a Dataset. It holds none of the data."""
 
     def __init__(self, source: xr.DataArray) -> None:
+        """Keep the name, sizes, coordinates and attributes of the array that is filtered."""
         taken = {None, "hit", *source.coords, *source.dims}
         self.name: Hashable = "value" if source.name in taken else source.name
         self.sizes: Mapping[Hashable, int] = dict(source.sizes)
         self.coords = source.coords.to_dataset().coords
-        self._no_grid = Regridding(*directions(source, source.dims), dict.fromkeys(source.dims), {})
+        self._no_grid = directions(source, source.dims)._replace(changed=dict.fromkeys(source.dims))
         empty = np.empty(0, source.dtype.newbyteorder("="))
-        self.no_value = self._copied(source.variable, empty)
+        self.no_value = self._like(source.variable, xr.Variable("hit", empty))
         names = set(self.coords)
         relink(self.no_value, names, names, names, self._no_grid)
 
     def __dask_tokenize__(self) -> str:
+        """Return a hash of all the labels and attributes that the hits will get."""
         return tokenize(self.name, self.sizes, self.coords.to_dataset(), self.no_value)
 
     def __call__(self, parts: list[np.ndarray]) -> xr.Dataset:
+        """Return a Dataset along ``hit`` from record arrays of flat indexes and values.
+
+        The hits are put in row-major order, and each gets every coordinate of its cell.
+        """
         index = np.concatenate([np.empty(0, np.int64), *(part["index"] for part in parts)])
         values = np.concatenate([self.no_value.values, *(part["value"] for part in parts)])
         if (index[1:] < index[:-1]).any():
             order = np.argsort(index, kind="stable")
             index, values = index[order], values[order]
         cells = np.unravel_index(index, tuple(self.sizes.values())) if self.sizes else ()
-        at = dict(zip(self.sizes, cells, strict=True))
+        at = {dim: xr.Variable("hit", cell) for dim, cell in zip(self.sizes, cells, strict=True)}
         # CF wants a name on every variable, so positions get one if the values have one.
         named = self.no_value.attrs.keys() & {"long_name", "standard_name"}
         coords = {
             dim: xr.Variable("hit", cell, {"long_name": f"position along {dim}"} if named else {})
             for dim, cell in at.items()
         }
-        for name, (dims, source, like) in self._sources.items():
-            picked = _picked(source, [at[dim] for dim in dims])
-            coords[name] = xr.Variable(["hit"] if dims else [], picked, like.attrs, like.encoding)
+        for name, source in self._loaded_coords.items():
+            coords[name] = source.isel(at, missing_dims="ignore") if source.ndim else source.copy()
         value = xr.Variable("hit", values, self.no_value.attrs, self.no_value.encoding)
         return xr.Dataset({self.name: value}, coords)
 
     @cached_property
-    def _sources(self) -> dict[Hashable, tuple[tuple, Any, xr.Variable]]:
-        """Each coordinate's dimensions and values, and a variable with the hits' metadata."""
+    def _loaded_coords(self) -> dict[Hashable, xr.Variable]:
+        """Return the input's coordinates in memory, with the metadata that they get along hits."""
         found = {}
         for name, old in self.coords.variables.items():
             zoned = old.ndim and isinstance(old.dtype, pd.DatetimeTZDtype)
             values = pd.DatetimeIndex(old.data) if zoned else load_here(old)
-            none = _picked(values, [np.empty(0, np.int64)] * old.ndim)
-            found[name] = old.dims, values, self._copied(old, none)
+            found[name] = self._like(old, xr.Variable(old.dims, values))
         return found
 
-    def _copied(self, old: xr.Variable, values: Any) -> xr.Variable:
-        attrs = self._no_grid.corrected(described(old, OPERATORS["filter"], values.dtype))
-        dims = ["hit"] if values.ndim else []
-        encoding = result_encoding(old, values.dtype)
+    def _like(self, old: xr.Variable, new: xr.Variable) -> xr.Variable:
+        """Give ``new`` the metadata of ``old`` that holds for scattered cells, and return it."""
+        new.attrs = self._no_grid.corrected(described(old, OPERATORS["filter"], new.dtype))
+        new.encoding = result_encoding(old, new.dtype)
         # Hits carry no bounds, and this link would stop xarray from listing the coordinate.
-        encoding.pop("bounds", None)
-        return xr.Variable(dims, values, attrs, encoding)
-
-
-def _picked(values: Any, cells: list[np.ndarray]) -> Any:
-    # An index of pandas takes no tuple.
-    return values[cells[0] if len(cells) == 1 else tuple(cells)] if cells else values.copy()
+        new.encoding.pop("bounds", None)
+        return new

@@ -1,10 +1,11 @@
-"""The encodings of results, and the metadata of new labels."""
+"""Chooses the encodings of results, and the attributes and encodings of new coordinates."""
 
 import re
 from collections.abc import Hashable, Sequence
-from typing import Any
 
+import dask.array as da
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from dask_sidr.labels.quantities import described, without
@@ -17,8 +18,11 @@ _MEANINGS = ("bounds", "climatology", "grid_mapping", "cell_measures", "formula_
 _COARSE_UNITS = ("day", "hour", "minute", "second")
 
 
-def result_encoding(variable: xr.Variable, dtype: np.dtype) -> dict[Any, Any]:
-    """What is still true of the variable's encoding once it has new values of ``dtype``."""
+def result_encoding(variable: xr.Variable, dtype: np.dtype) -> dict[str, object]:
+    """Return the part of a variable's encoding that holds for a result of type ``dtype``.
+
+    Links to other variables, time units and the calendar stay. Packing and chunk sizes do not.
+    """
     old = variable.encoding
     encoding = {key: old[key] for key in _MEANINGS if key in old}
     # Dates, in either form, and durations do not share units.
@@ -32,8 +36,10 @@ def result_encoding(variable: xr.Variable, dtype: np.dtype) -> dict[Any, Any]:
     return encoding
 
 
-def like(variable: xr.Variable, dims: Sequence[Hashable], data: Any) -> xr.Variable:
-    """New labels or bounds that mean what ``variable`` means."""
+def like(
+    variable: xr.Variable, dims: Sequence[Hashable], data: np.ndarray | da.Array | pd.Index
+) -> xr.Variable:
+    """Return new labels or bounds of ``data``, with the metadata of ``variable`` that holds."""
     attrs = without(described(variable, OPERATORS["mean"], data.dtype), _SPACING)
     encoding = result_encoding(variable, data.dtype)
     if variable.encoding.get(MIDDLES, True) is None:
@@ -42,7 +48,7 @@ def like(variable: xr.Variable, dims: Sequence[Hashable], data: Any) -> xr.Varia
 
 
 def unfilled(labels: xr.Variable) -> xr.Variable:
-    """Stop xarray from writing new labels with a ``_FillValue``, which CF forbids them."""
+    """Mark new labels so that xarray writes no ``_FillValue``, which CF forbids; return them."""
     stored = np.dtype(labels.encoding.get("dtype", "f8" if labels.dtype.kind == "f" else "i8"))
     if stored.kind == "f" and "_FillValue" not in labels.attrs:
         labels.encoding["_FillValue"] = None

@@ -1,16 +1,21 @@
-"""The attributes that say what a variable's numbers mean: names, units, packing and ranges."""
+"""Corrects the attributes that say what a variable's numbers mean: names, units, packing, ranges.
+
+A *marker* is a value that stands for missing cells, such as ``_FillValue``. *Packing* is the scale
+and offset that turn stored numbers into true ones; it is among the attributes of undecoded input.
+"""
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from dask_sidr.operators.spec import OperatorSpec
 
-Attrs = dict[Any, Any]
+Attrs = dict[str, Any]
+"""The attributes of an xarray object, whose values may be of any type."""
 
 # Nothing is read, so no range can be vouched for. One may also be in packed units, or be left over
 # from before some arithmetic, and readers mask whatever lies outside it.
@@ -26,29 +31,50 @@ _EPOCH = re.compile(r"\s+since\s.*", re.IGNORECASE | re.DOTALL)
 _SMALLEST_SENTINEL = 99
 
 
-def without(attrs: Mapping[Any, Any], *patterns: re.Pattern[str]) -> Attrs:
-    """The attributes whose names match none of the patterns."""
-    return {k: v for k, v in attrs.items() if not any(p.fullmatch(str(k)) for p in patterns)}
+def without(attrs: Attrs, pattern: re.Pattern[str]) -> Attrs:
+    """Return a copy of the attributes without those whose whole name matches the pattern."""
+    return {k: v for k, v in attrs.items() if not pattern.fullmatch(str(k))}
 
 
 def described(old: xr.Variable, spec: OperatorSpec, dtype: np.dtype) -> Attrs:
-    """The attributes of ``old`` that are true of a result of type ``dtype``, corrected."""
+    """Return the attributes for the result of the operator ``spec`` on the variable ``old``.
+
+    Names, units, flags, missing values and packing are kept, corrected or dropped, so that they
+    are true of the result, whose type is ``dtype``.
+    """
     applied, subject = _applied(old, spec)
     attrs = without(old.attrs, _RANGES)
-    attrs = _with_flags(attrs, applied, old.dtype, dtype)
-    attrs = _with_markers(attrs, spec, old.dtype, dtype)
-    attrs = _with_packing(attrs, applied, dtype)
-    attrs = _with_units(attrs, applied)
+    if not applied.picks or (dtype.kind != old.dtype.kind and "flag_masks" in attrs):
+        attrs = without(attrs, _FLAGS)
+    for key in attrs.keys() & _MARKERS:
+        # A marker stays only where a result that equals it must come from missing cells.
+        safe = spec.picks or (spec.offset == "kept" and _is_remote(attrs[key], old.dtype))
+        if not safe or old.dtype.kind == "b":
+            del attrs[key]
+    # CF wants these in their variable's own type.
+    for key in attrs.keys() & {"flag_values", *_MARKERS}:
+        if dtype.kind == "f" and (value := np.asarray(attrs[key])).dtype.kind in "iuf":
+            attrs[key] = value.astype(dtype)[()]
+    if applied.offset != "kept" or dtype.kind not in "iu":
+        attrs = _with_packing(attrs, applied, dtype)
     if not applied.named:
         attrs = without(attrs, _NAMES)
+    if applied.offset == "kept":
+        return attrs
+    attrs = _with_units(attrs, applied)
     name = old.attrs.get("long_name") or str(old.attrs.get("standard_name", "")).replace("_", " ")
-    if name and applied.offset != "kept":
+    if name:
         attrs["long_name"] = f"{spec.phrase} of {subject}{name}"
     return attrs
 
 
 def with_operand_units(attrs: Attrs, spec: OperatorSpec, old: Attrs, operand: Attrs) -> Attrs:
-    """With the units that follow from those of the input and of the operand, if both are plain."""
+    """Return ``attrs`` with the units of a statistic of two variables, such as a slope.
+
+    ``old`` and ``operand`` are the attributes of those two. Units are combined only if both have
+    them and neither is packed. A statistic that returns the operand's labels takes the operand's
+    units.
+    """
     if spec.operand == "labels":
         return attrs | {key: operand[key] for key in ("units", "calendar") if key in operand}
     if not spec.units:
@@ -59,69 +85,45 @@ def with_operand_units(attrs: Attrs, spec: OperatorSpec, old: Attrs, operand: At
 
 
 def _applied(old: xr.Variable, spec: OperatorSpec) -> tuple[OperatorSpec, str]:
-    """The record, corrected for this variable, and words for what the operator works on."""
+    """Return the operator's record, adjusted to what its result can claim for this variable.
+
+    It can claim less for booleans, flags, undecoded times and some packed numbers. The second
+    value is the words to put before the variable's name, such as "the codes of ".
+    """
     attrs = old.attrs
-    if spec.sparse and old.dtype.kind != "b":
-        return spec, ""
-    if old.dtype.kind == "b":
+    is_mask = str(attrs.get("standard_name")).endswith("_binary_mask")
+    if old.dtype.kind == "b" and not (spec.picks and is_mask):
         # A comparison inherits the attributes of what was compared.
-        if spec.picks and str(attrs.get("standard_name")).endswith("_binary_mask"):
-            return spec, ""
         power = None if spec.power is None or spec.picks else 0
         return spec.unrelated(power, spec.picks), "a condition on "
-    if not spec.power:
+    if old.dtype.kind == "b" or spec.sparse or not spec.power:
         return spec, ""
     # Operators see stored numbers. A negative scale or a wrong sign changes their order.
-    reordered = _number(attrs, "scale_factor", 1) < 0 or _changes_sign(old)
-    shifted = _number(attrs, "add_offset", 0) != 0 or _EPOCH.search(str(attrs.get("units")))
-    if reordered or (shifted and spec.offset == "adds up"):
+    unsigned = str(attrs.get("_Unsigned")).lower()
+    wrong_sign = (unsigned, old.dtype.kind) in (("true", "i"), ("false", "u"))
+    has_epoch = _EPOCH.search(str(attrs.get("units")))
+    shifted = _number(attrs, "add_offset", 0) != 0 or has_epoch
+    if (
+        wrong_sign
+        or _number(attrs, "scale_factor", 1) < 0
+        or (shifted and spec.offset == "adds up")
+    ):
         return spec.unrelated(None), "the stored numbers of "
     if not spec.picks and "flag_meanings" in attrs:
         return replace(spec, named=False, offset="cancels"), "the codes of "
-    if spec.offset != "kept" and _EPOCH.search(str(attrs.get("units"))):
+    if spec.offset != "kept" and has_epoch:
         return replace(spec, named=False), ""
     return spec, ""
 
 
-def _number(attrs: Mapping[Any, Any], key: str, default: float) -> float:
+def _number(attrs: Attrs, key: str, default: float) -> float:
+    """Return the attribute ``key`` as a float, or ``default`` if it is absent or no number."""
     value = np.ravel(attrs.get(key, default))
     return float(value[0]) if value.size and value.dtype.kind in "iuf" else default
 
 
-def _changes_sign(old: xr.Variable) -> bool:
-    unsigned = str(old.attrs.get("_Unsigned")).lower()
-    return (unsigned, old.dtype.kind) in (("true", "i"), ("false", "u"))
-
-
-def _typed(value: Any, dtype: np.dtype) -> Any:
-    """CF wants some attributes in their variable's own type."""
-    array = np.asarray(value)
-    return array.astype(dtype)[()] if array.dtype.kind in "iuf" and dtype.kind == "f" else value
-
-
-def _with_flags(attrs: Attrs, spec: OperatorSpec, before: np.dtype, dtype: np.dtype) -> Attrs:
-    retyped = dtype.kind != before.kind
-    if not spec.picks or (retyped and "flag_masks" in attrs):
-        return without(attrs, _FLAGS)
-    if "flag_values" in attrs:
-        return attrs | {"flag_values": _typed(attrs["flag_values"], dtype)}
-    return attrs
-
-
-def _with_markers(attrs: Attrs, spec: OperatorSpec, before: np.dtype, dtype: np.dtype) -> Attrs:
-    """Keep a marker of missing cells only where a result equal to it must come from such cells."""
-    attrs = dict(attrs)
-    for key in attrs.keys() & _MARKERS:
-        possible = spec.picks or (spec.offset == "kept" and _is_remote(attrs[key], before))
-        if possible and before.kind != "b":
-            attrs[key] = _typed(attrs[key], dtype)
-        else:
-            del attrs[key]
-    return attrs
-
-
-def _is_remote(marker: Any, dtype: np.dtype) -> bool:
-    """Whether a marker lies beyond the data, as -9999 does, where no mean of them can fall."""
+def _is_remote(marker: ArrayLike, dtype: np.dtype) -> bool:
+    """Return whether a fill value lies where no mean of real data can fall, as -9999 does."""
     values = np.ravel(marker)
     if values.dtype.kind not in "iuf":
         return False
@@ -130,9 +132,10 @@ def _is_remote(marker: Any, dtype: np.dtype) -> bool:
 
 
 def _with_packing(attrs: Attrs, spec: OperatorSpec, dtype: np.dtype) -> Attrs:
-    """The packing that turns a statistic of stored numbers into that of the true ones."""
-    if spec.offset == "kept" and dtype.kind in "iu":
-        return attrs
+    """Return the attributes with the scale and offset that decode the operator's result.
+
+    The result is a statistic of stored numbers, and decodes to that statistic of the true values.
+    """
     packing = {}
     if spec.power and "scale_factor" in attrs:
         packing["scale_factor"] = _number(attrs, "scale_factor", 1) ** spec.power
@@ -143,8 +146,10 @@ def _with_packing(attrs: Attrs, spec: OperatorSpec, dtype: np.dtype) -> Attrs:
 
 
 def _with_units(attrs: Attrs, spec: OperatorSpec) -> Attrs:
-    if spec.offset == "kept":
-        return attrs
+    """Return the attributes with the units of a result that is a sum, a spread or a count.
+
+    The input's units lose their epoch and calendar, and are raised to the operator's power.
+    """
     units = _EPOCH.sub("", str(attrs.get("units", "")))
     scale = str(attrs.get("units_metadata", ""))
     attrs = {key: value for key, value in attrs.items() if key != "calendar"}

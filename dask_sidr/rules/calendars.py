@@ -8,6 +8,7 @@ import datetime
 import math
 import re
 from collections.abc import Hashable
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -32,7 +33,7 @@ _REFUSALS = (ValueError, TypeError, IndexError, AttributeError, OverflowError, N
 _SEASONS = np.array(["DJF", "MAM", "JJA", "SON"], dtype=object)
 _DAYS_BEFORE_MONTH = np.cumsum([0, 31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30])
 
-Frequency = str | datetime.timedelta | np.timedelta64 | pd.DateOffset | Resampler
+Frequency: TypeAlias = str | datetime.timedelta | np.timedelta64 | pd.DateOffset | Resampler
 """What a user can give for calendar bins."""
 
 

@@ -133,6 +133,22 @@ def at_middles(obj: Labelled, dim: Hashable) -> Labelled:
     return obj
 
 
+def period_of(obj: Labelled, dim: Hashable) -> pd.Timedelta | None:
+    """Return the length of the interval that the first time step stands for, or None if unknown.
+
+    It is taken from the bounds. Without those, a noted middle gives the least that it can be.
+    """
+    if (stamps := _stamps(obj, dim)) is None:
+        return None
+    for name in bounds_of(obj).get(dim, ()):
+        edges = load_here(obj[name].variable.isel({dim: 0}))
+        if edges.dtype.kind in "MO" and not pd.isna(edges).any():
+            return pd.Timedelta(edges.max() - edges.min())
+    middles = obj[dim].encoding.get(MIDDLES)
+    dates = middles.of(stamps) if middles else None
+    return None if dates is None else 2 * abs(pd.Timedelta(dates[0] - stamps[0]))
+
+
 def _stamps(obj: Labelled, dim: Hashable) -> pd.Index | None:
     """Return a dimension's index if it holds dates and is not empty, and otherwise None."""
     index = obj.indexes.get(dim) if dim in obj.sizes else None

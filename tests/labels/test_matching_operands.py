@@ -100,3 +100,31 @@ def test_a_statistic_of_the_same_frequency_may_cover_more_or_less(calendar):
     assert (sidr.query(cells.sel(time="2003"), time="YS").expand(years.min()) == 101).all()
     assert years.expand(years.min()[:1]).count() == 365
     assert months.expand(months.min()[5:8]).count() == 92
+
+
+def lone_mean(calendar, years):
+    """Return a Dataset with one mean, labelled 2003, whose bounds span some years."""
+    edges = xr.date_range("2003", periods=2, freq=f"{years}YS", calendar=calendar).values
+    time = ("time", edges[:1].copy(), {"bounds": "time_bnds"})
+    mean = xr.Dataset(
+        {"t": ("time", [7.0]), "time_bnds": (("time", "nv"), [edges])}, {"time": time}
+    )
+    mean.time.encoding["units"] = "days since 2000-01-01"
+    return mean
+
+
+@pytest.mark.parametrize("calendar", ["standard", "noleap"])
+def test_a_lone_normal_does_not_pass_for_its_first_year(calendar, tmp_path):
+    years = sidr.query(record(calendar), time="YS")
+    normal = lone_mean(calendar, 30)
+    normal.to_netcdf(tmp_path / "normal.nc")
+    linked = normal.t.assign_coords(time=normal.time.assign_attrs(climatology="spans"))
+    described = normal.t.assign_attrs(cell_methods="time: mean within years time: mean over years")
+    for stat in normal, sidr.open(tmp_path / "normal.nc").t, linked, described:
+        with pytest.raises(sidr.SidrError, match="more than one of the rule's bins"):
+            years.expand(stat)
+    everywhere = sidr.query(record(calendar), time=...).expand(normal.t.squeeze("time", drop=True))
+    assert (everywhere == 7).all()
+    lone_mean(calendar, 1).to_netcdf(tmp_path / "year.nc")
+    assert years.expand(lone_mean(calendar, 1).set_coords("time_bnds")).t.count() == 365
+    assert years.expand(sidr.open(tmp_path / "year.nc").t).count() == 365

@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from collections.abc import Iterator
+import traceback
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -32,7 +32,8 @@ class Line(NamedTuple):
 
 def calling_package() -> str:
     """Return the name of the package that called dask-sidr."""
-    return next((name for name in map(_package_of, _frames()) if name != "dask_sidr"), "")
+    packages = (_package_of(frame) for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((name for name in packages if name != "dask_sidr"), "")
 
 
 def users_line(own_package: str = "") -> Line | None:
@@ -41,21 +42,13 @@ def users_line(own_package: str = "") -> Line | None:
     There is none in a thread that runs nothing but libraries, as Dask's threads may.
     """
     is_direct = True
-    for level, frame in enumerate(_frames()):
+    for level, (frame, number) in enumerate(traceback.walk_stack(sys._getframe())):
         package = _package_of(frame)
         if package not in _LIBRARIES and (package == own_package or not _is_library(frame)):
             file = os.path.basename(frame.f_code.co_filename)
-            return Line(f"{file}:{frame.f_lineno}", level, is_direct)
+            return Line(f"{file}:{number}", level, is_direct)
         is_direct &= package == "dask_sidr"
     return None
-
-
-def _frames() -> Iterator[FrameType]:
-    """Yield the frames of this thread, from that of the function that iterates outwards."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        yield frame
-        frame = frame.f_back
 
 
 def _package_of(frame: FrameType) -> str:

@@ -71,11 +71,6 @@ class Call:
         # There is no cached obj if the call's arguments could not be read.
         return "obj" in vars(self) and self.obj.__dask_graph__() is None
 
-    @property
-    def is_on_labels(self) -> bool:
-        """Return whether this is a call of xarray on loaded 1-d data, such as a time axis."""
-        return self.kind != "xclim" and self.is_loaded and len(self.obj.dims) <= 1
-
     @cached_property
     def variables(self) -> dict[Hashable, xr.Variable]:
         """Return the Dask-backed variables of real numbers, which the engine could compute.

@@ -204,8 +204,10 @@ def _record(reports: list[Report], call: Call, reason: str | None) -> None:
     line = users_line(reports[-1]._package)
     # Libraries reduce loaded data for their own ends: xclim counts the steps of each period, and
     # tasks reduce their chunks.
-    if reason and (call.is_loaded if line is None else not line.is_direct and call.is_on_labels):
-        return
+    if reason and call.is_loaded:
+        is_on_labels = call.kind != "xclim" and len(call.obj.dims) <= 1
+        if line is None or (is_on_labels and not line.is_direct):
+            return
     text = f"{call} at {line.place}" if line else f"{call} in a library's thread"
     with _lock:
         for report in reports:

@@ -57,12 +57,10 @@ def _missing_with(result: Value, *operands: Value) -> Value:
     valid = [array == array for array in arrays if array.dtype.kind not in "biu"]
     if not valid:
         return floating(result)
-    return _cellwise(lambda x, ok: np.where(ok, x, nan), result, reduce(operator.and_, valid))
-
-
-def _cellwise(function: Callable[..., np.ndarray], *operands: Value) -> xr.DataArray:
-    """Apply a NumPy function lazily to the operands, broadcasting them by dimension name."""
-    return xr.apply_ufunc(function, *operands, dask="allowed", keep_attrs="override")
+    known = reduce(operator.and_, valid)
+    return xr.apply_ufunc(
+        lambda x, ok: np.where(ok, x, nan), result, known, dask="allowed", keep_attrs="override"
+    )
 
 
 def power(base: Value, exponent: Value) -> Value:

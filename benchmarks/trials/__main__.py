@@ -1,4 +1,10 @@
-"""``python -m benchmarks.trials``: runs the trials, and updates docs/trials.md."""
+"""``python -m benchmarks.trials``: measures steering, elasticity, recovery and the scheduler.
+
+The job is simulated: each read sleeps and logs itself, so that a small machine can stand for many
+workers and every read is counted. The query is the mean of tiles that straddle the input's chunks,
+and stock xarray runs ``coarsen(...).mean()`` with the same output blocks. Every finished run's
+values are checked against NumPy. Trials that have a section in docs/speed.md update it.
+"""
 
 import sys
 

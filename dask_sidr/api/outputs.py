@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
 
 from dask_sidr.io.write import is_whole
 
 
 def is_complete(
-    path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+    path: str | os.PathLike[str], *, storage_options: Mapping[str, object] | None = None
 ) -> bool:
     """Say whether an output of :func:`submit` is whole.
 

@@ -1,7 +1,8 @@
 """What a job is to compute and where that goes, checked before any cluster is needed."""
 
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,6 +12,7 @@ import xarray as xr
 from dask_sidr import checks
 from dask_sidr.cluster.client.destinations import Destination, MemoryDestination, SinkDestination
 from dask_sidr.cluster.client.result import HitsResult, JobResult
+from dask_sidr.cluster.scheduler.block_map import Region
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.identity.inputs import input_paths
 from dask_sidr.io.trees import nodes_of
@@ -20,22 +22,25 @@ from dask_sidr.io.write.output_path import locate
 from dask_sidr.io.write.reuse import Reuse
 from dask_sidr.labels.hits import Hits
 
+# The settings of each variable of an output, as xarray's writers take them.
+Encoding = Mapping[Any, Mapping[str, object]]
+
 COMMAND: ContextVar[str | None] = ContextVar("command", default=None)
 """The command line that is being run, which outputs record in their ``history``."""
 
 
 class Request:
-    """The arguments are those of ``submit``. Nothing is touched before ``open``."""
+    """The checked arguments of ``submit``. No output is touched before ``open``."""
 
     def __init__(
         self,
         result: object,
-        to: Any,
-        first: Any = None,
+        to: str | os.PathLike | None,
+        first: Region | Sequence[Region] | None = None,
         overwrite: bool = False,
         update: bool = False,
-        encoding: Mapping[Any, Mapping[str, Any]] | None = None,
-        storage_options: Mapping[str, Any] | None = None,
+        encoding: Encoding | None = None,
+        storage_options: Mapping[str, object] | None = None,
         resume: bool = False,
     ) -> None:
         self._reuse = Reuse(
@@ -61,7 +66,9 @@ class Request:
         self._result.block_map.find(self._regions, "first")
 
     def open(self) -> tuple[Destination, list[int]]:
-        """Where the blocks go, and the numbers of those that are wanted first."""
+        """Create or reopen the output, and return the job's destination and the numbers of the
+        ``first`` blocks.
+        """
         job_result = self._result
         destination: Destination = MemoryDestination(job_result)
         if self._to is not None:
@@ -81,12 +88,20 @@ class Request:
 
 
 def needs_store(name: str, value: object, to: object) -> bool:
+    """Return the value of the flag ``name``, and refuse True unless the output ``to`` is a Zarr
+    store.
+    """
     if (wanted := checks.flag(name, value)) and (to is None or locate(to).suffix != ".zarr"):
         raise SidrValueError(f"{name}=True needs a Zarr store as its output; end that in .zarr.")
     return wanted
 
 
 def _job_result(result: object, regular: bool) -> JobResult:
+    """Check that ``result`` is something lazy that a job can compute, and wrap it as a
+    ``JobResult``.
+
+    ``regular`` rechunks it to suit a store.
+    """
     if isinstance(result, Hits):
         return HitsResult(result)
     if not isinstance(result, xr.DataArray | xr.Dataset | xr.DataTree):

@@ -1,22 +1,20 @@
 """Starts jobs, and finds those that are running."""
 
 import os
+import uuid
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any
 
 import xarray as xr
 from distributed import Client
 
 from dask_sidr import checks
-from dask_sidr.api.request import Request, needs_store
-from dask_sidr.cluster.client.block_map import Region
+from dask_sidr.api.request import Encoding, Request, needs_store
 from dask_sidr.cluster.client.connection import call, install_plugin
-from dask_sidr.cluster.client.destinations import SinkDestination
-from dask_sidr.cluster.client.driver import Driver, new_id
 from dask_sidr.cluster.client.embedded import embedded_client, is_embedded
-from dask_sidr.cluster.client.follower import start_detached
 from dask_sidr.cluster.client.job import Job
+from dask_sidr.cluster.client.runner import Runner
+from dask_sidr.cluster.scheduler.block_map import Region
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.labels.hits import Hits
 
@@ -30,8 +28,8 @@ def submit(
     paused: bool = False,
     overwrite: bool = False,
     timeout: float | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    encoding: Mapping[Any, Mapping[str, Any]] | None = None,
+    storage_options: Mapping[str, object] | None = None,
+    encoding: Encoding | None = None,
     detach: bool = False,
     update: bool = False,
     resume: bool = False,
@@ -91,17 +89,13 @@ def submit(
             "with it; start one with 'dask scheduler' and 'dask worker', and connect to that."
         )
     destination, urgent = request.open()
-    if detach and isinstance(destination, SinkDestination):
-        details = {"first": urgent, "paused": bool(paused), "timeout": timeout and float(timeout)}
-        start_detached(client, id := new_id(), destination, **details)
-        return Job(client, id)
-    driver = Driver(client, destination, timeout)
-    driver.start(urgent, bool(paused))
-    return Job(client, driver.id, driver)
+    runner = Runner(client, uuid.uuid4().hex[:12], destination, detach)
+    runner.start(urgent, bool(paused), timeout and float(timeout))
+    return Job(client, runner.id, None if detach else runner)
 
 
 def jobs(client: Client | None = None, *, ended: bool = False) -> list[Job]:
-    """Handles to a cluster's unfinished jobs, oldest first, whoever submitted them.
+    """Return handles to a cluster's unfinished jobs, oldest first, whoever submitted them.
 
     They can watch and steer: see :class:`Job`. Dropping one cancels nothing.
 
@@ -126,6 +120,7 @@ def jobs(client: Client | None = None, *, ended: bool = False) -> list[Job]:
 
 
 def _check_timeout(timeout: object) -> None:
+    """Raise unless ``timeout`` is None or a positive number of seconds."""
     if timeout is None:
         return
     if not isinstance(timeout, Real) or isinstance(timeout, bool):
@@ -135,7 +130,7 @@ def _check_timeout(timeout: object) -> None:
 
 
 def _connected(client: object) -> Client:
-    """The client to use, with the plugin on its scheduler."""
+    """Return the given, current or embedded client, after checking it and installing the plugin."""
     if client is None:
         try:
             client = Client.current()

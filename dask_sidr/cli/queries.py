@@ -7,7 +7,7 @@ import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import numcodecs
@@ -19,13 +19,17 @@ from dask_sidr.cli.building import OPERATOR_USAGE, build
 from dask_sidr.cli.messages import OneLineCommand, fail
 from dask_sidr.cli.regions import labelled, parse_region
 from dask_sidr.cli.syntax import THEN
+from dask_sidr.cluster.client.result import Labelled
 from dask_sidr.cluster.client.threads import run_on_threads
 from dask_sidr.io.remote.secrets import without_credentials
 from dask_sidr.io.trees import nodes_of, variables_of
 from dask_sidr.io.write.output_path import locate
 from dask_sidr.rules.definitions import RULES
 
-# Such a job takes about a second. It runs without distributed, which is imported only on demand.
+if TYPE_CHECKING:
+    from distributed import Client
+
+# A job within these limits takes about a second, and runs without importing distributed.
 _SMALL_BYTES, _SMALL_TASKS = 2**28, 500
 _SYNTAX = "\n".join(
     [
@@ -86,9 +90,14 @@ _QUERY_OPTIONS = (
 
 
 class _QueryCommand(OneLineCommand):
-    """Click forgets the order between options, so ``--then`` leaves a mark among their values."""
+    """A command that takes a query, whose steps ``--then`` separates."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Record the command line as typed, and turn each ``--then`` into a mark among the
+        options' values.
+
+        Click forgets the order between different options, so each needs a mark of its own.
+        """
         marks = [f"{option}={THEN}" for option in ("--over", "--by", "--op")]
         marked = [each for arg in args for each in (marks if arg == "--then" else [arg])]
         ctx.meta["typed"] = shlex.join(
@@ -98,6 +107,7 @@ class _QueryCommand(OneLineCommand):
 
 
 def _query_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the arguments and options that describe a query to a command."""
     for option in reversed(_QUERY_OPTIONS):
         command = option(command)
     return command
@@ -183,13 +193,19 @@ def run(
             click.echo(f"{without_credentials(output)} is complete ({_summary(written)})")
 
 
-def _is_small(result: Any) -> bool:
+def _is_small(result: Labelled) -> bool:
+    """Return whether a result reads so little, straight from files, that it is not worth
+    starting a cluster.
+    """
     plan = sidr.explain(result)
     most = max(plan.bytes_read, getattr(result, "nbytes", 0))
     return plan.direct and most <= _SMALL_BYTES and plan.n_tasks <= _SMALL_TASKS
 
 
-def _awaited(job: "sidr.Job", output: str) -> Any:
+def _awaited(job: "sidr.Job", output: str) -> Labelled:
+    """Wait for a job and return its result. On Ctrl-C, cancel it and exit with advice about the
+    output.
+    """
     from distributed import KilledWorker
 
     try:
@@ -203,8 +219,8 @@ def _awaited(job: "sidr.Job", output: str) -> Any:
         fail(f"cancelled; {_what_is_left(output)}.", 130)
 
 
-def _compression(result: Any, output: str, level: int) -> dict[Any, dict]:
-    """Zstandard for Zarr, and for NetCDF zlib, which every reader of it has."""
+def _compression(result: Labelled, output: str, level: int) -> dict:
+    """Return the ``encoding`` that compresses a result: Zstandard for Zarr, and zlib for NetCDF."""
     chosen: dict = {"zlib": True, "complevel": level, "shuffle": True}
     if _is_zarr(output):
         chosen = {"compressors": [numcodecs.Blosc("zstd", level, numcodecs.Blosc.SHUFFLE)]}
@@ -215,22 +231,32 @@ def _compression(result: Any, output: str, level: int) -> dict[Any, dict]:
 
 
 def _is_zarr(output: str) -> bool:
+    """Return whether an output's path or URL names a Zarr store."""
     return locate(output).suffix == ".zarr"
 
 
-def _datasets(result: Any) -> list[xr.Dataset]:
+def _datasets(result: Labelled) -> list[xr.Dataset]:
+    """Return the Datasets in a result that have variables. For a filter, return its input's
+    grid.
+    """
     if isinstance(result, sidr.Hits):
         return [xr.Dataset({"<hits>": result._grid})]
     return [node for node in nodes_of(result, inherit=True).values() if node.data_vars]
 
 
-def _summary(written: Any) -> str:
+def _summary(written: Labelled) -> str:
+    """Describe an output in a few words: the sizes of its dimensions, or its number of groups."""
     if isinstance(written, xr.DataTree):
         return f"groups: {len(_datasets(written))}"
     return ", ".join(f"{dim}: {size}" for dim, size in written.sizes.items()) or "a scalar"
 
 
-def _connection(workers: int | None, scheduler: str | None) -> AbstractContextManager[Any]:
+def _connection(
+    workers: int | None, scheduler: str | None
+) -> "AbstractContextManager[Client | None]":
+    """Return a context manager that gives a client of ``--scheduler``, or None if there is no
+    such option.
+    """
     if scheduler is None:
         return nullcontext()
     if workers is not None:
@@ -240,8 +266,8 @@ def _connection(workers: int | None, scheduler: str | None) -> AbstractContextMa
     return connect(scheduler)
 
 
-def _local_client(workers: int | None) -> Any:
-    """Start the embedded cluster, which is closed when the program exits."""
+def _local_client(workers: int | None) -> "Client":
+    """Start the embedded cluster, which is closed when the program exits, and return its client."""
     from dask_sidr.cluster.client.embedded import embedded_client
 
     # The workers share this terminal, and a task's failure is shown once, as the job's.
@@ -250,6 +276,7 @@ def _local_client(workers: int | None) -> Any:
 
 
 def _what_is_left(output: str) -> str:
+    """Return advice on what became of the output of a job that was cancelled."""
     shown = without_credentials(output)
     if _is_zarr(output):
         return f"run the same command, without --overwrite, to finish {shown}"

@@ -2,11 +2,11 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import click
+import pandas as pd
 import xarray as xr
 from dask.utils import format_time
 from distributed import Client
@@ -39,7 +39,8 @@ class _Client(Client):
     Dask leaves that to the garbage collector, which deadlocks if another client is starting.
     """
 
-    def start(self, **kwargs: Any) -> None:
+    def start(self, **kwargs: object) -> None:
+        """Connect to the scheduler, and close the client if that fails."""
         try:
             super().start(**kwargs)
         except Exception:
@@ -48,6 +49,9 @@ class _Client(Client):
 
 
 def connect(address: str) -> Client:
+    """Return a client of the scheduler at an address, or raise an error that says how to give
+    one.
+    """
     try:
         return _Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
@@ -79,13 +83,14 @@ def wait(job_id: str | None, scheduler: str) -> None:
     with _steered(scheduler, job_id, ended=True) as job:
 
         def has_ended(seconds: float) -> bool:
+            """Return whether the job has ended, after sleeping for ``seconds`` if it has not."""
             if not (over := job.progress().status in ENDED):
                 time.sleep(seconds)
             return over
 
         wait_with_bar(has_ended, job.progress, math.inf)
         if (status := job.progress().status) != "done":
-            news = call(job._client, "news", id=job.id, seen=job.progress().keyblocks_total) or {}
+            news = call(job._client, "news", id=job.id) or {}
             ending = "failed" if status == "failed" else "was cancelled"
             fail(f"job {job.id} {ending}. {news.get('reason', '')}".strip())
 
@@ -132,14 +137,20 @@ def prioritize(words: Sequence[str], first: Sequence[str], scheduler: str) -> No
             job.prioritize(labelled(region, grids, "prioritize"))
 
 
-def _grid(axes: Mapping[Any, Any]) -> xr.Dataset:
-    """A dataset with these labels. A dimension that has only a length counts from 0."""
+def _grid(axes: Mapping[Hashable, pd.Index | int]) -> xr.Dataset:
+    """Return an empty Dataset with these labels. A dimension that has only a length counts from
+    0.
+    """
     return xr.Dataset(coords={d: range(a) if isinstance(a, int) else a for d, a in axes.items()})
 
 
 @contextmanager
 def _steered(address: str, job_id: str | None, ended: bool = False) -> Iterator[sidr.Job]:
-    """The job whose id starts with ``job_id``, or the only one. Its state is printed after."""
+    """Connect to a scheduler and yield the job whose id starts with ``job_id``, or the only job.
+
+    The job's status is printed afterwards. With ``ended``, a detached job that has ended will
+    do.
+    """
     with connect(address) as client:
         active = sidr.jobs(client, ended=ended and bool(job_id))
         active = active or (sidr.jobs(client, ended=True)[-1:] if ended else [])
@@ -153,6 +164,7 @@ def _steered(address: str, job_id: str | None, ended: bool = False) -> Iterator[
 def _no_single_job(
     address: str, job_id: str | None, active: list[sidr.Job], matches: list[sidr.Job]
 ) -> SidrValueError:
+    """Return the error for a job id that matches none of the ``active`` jobs, or several."""
     fault = f"{len(matches)} unfinished jobs" if matches else "no unfinished job"
     which = f" matching {job_id!r}" if job_id else ""
     way_out = f"name one of {', '.join(job.id for job in active)}" if active else "run one first"
@@ -160,6 +172,7 @@ def _no_single_job(
 
 
 def _row(job: sidr.Job) -> tuple[str, ...]:
+    """Return the cells of a job's line in the table that ``jobs`` prints."""
     progress = job.progress()
     return (
         job.id,

@@ -1,29 +1,28 @@
 """The undocumented names of distributed's client and local cluster, and of their threads."""
 
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import Any
+import pkgutil
+from collections.abc import Iterable
 
-from distributed import Worker
-
-from dask_sidr.compat import need, need_attribute, needed_function
+from dask.system import CPU_COUNT
+from distributed import Client, LocalCluster, Worker
+from distributed.client import done_callback as done_callback
+from distributed.comm.inproc import global_manager
+from distributed.protocol import deserialize_bytes as deserialize_bytes
+from distributed.system import MEMORY_LIMIT
+from distributed.utils import format_dashboard_link as format_dashboard_link
 
 # By the time of atexit, Python has shut down the thread pools that a scheduler needs.
-before_threads_exit = needed_function("threading:_register_atexit")
+before_threads_exit = pkgutil.resolve_name("threading:_register_atexit")
 
 
 def machine_size() -> tuple[int, int]:
-    """The cores and the bytes of memory that this process may use."""
-    return need("dask.system:CPU_COUNT"), need("distributed.system:MEMORY_LIMIT")
+    """Return the number of cores and the bytes of memory that this process may use."""
+    return CPU_COUNT, MEMORY_LIMIT
 
 
-def all_clients() -> Any:
-    return need("distributed:Client._instances")
-
-
-def done_callback() -> Any:
-    """A coroutine that waits for a future on its client's loop, and passes it to a function."""
-    return need("distributed.client:done_callback")
+def all_clients() -> Iterable[Client]:
+    """Return every Dask client that exists in this process."""
+    return Client._instances
 
 
 def name_in_process_host(host: str) -> None:
@@ -31,25 +30,17 @@ def name_in_process_host(host: str) -> None:
 
     Dask would look for a route to the internet, and warn on a machine that has none.
     """
-    manager = need("distributed.comm.inproc:global_manager")
-    manager._ip = need_attribute(manager, "_ip") or host
+    global_manager._ip = global_manager._ip or host
 
 
-def close_web_port(worker: Worker) -> None:
-    """Stop the web server that every worker starts. Call it on the worker's event loop."""
-    need_attribute(worker, "http_server").stop()
+async def close_web_ports(workers: Iterable[Worker]) -> None:
+    """Stop the web server that each worker starts. Run this on the workers' event loop."""
+    for worker in workers:
+        worker.http_server.stop()
 
 
-def keep_folder_at_exit(server: Any) -> None:
-    with suppress(AttributeError):
+def leave_alone_at_exit(cluster: LocalCluster) -> None:
+    """Stop Dask from closing a cluster and deleting its folders when this process exits."""
+    cluster.shutdown_on_close = False
+    for server in (cluster.scheduler, *cluster.workers.values()):
         server._workdir._finalizer.detach()
-
-
-def renew_thread_pools() -> None:
-    """Dask's global pools count on threads that a fork does not copy."""
-    ThreadPoolExecutor.__init__(need("distributed.utils:_offload_executor"), 1, "Dask-Offload")
-    need("dask.threaded").default_pool = None
-
-
-deserialize_bytes = needed_function("distributed.protocol:deserialize_bytes")
-format_dashboard_link = needed_function("distributed.utils:format_dashboard_link")

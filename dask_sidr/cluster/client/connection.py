@@ -2,22 +2,25 @@
 
 import asyncio
 import os
-import pickle
 import time
 import weakref
 from collections.abc import Awaitable, Callable
 from concurrent import futures
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import dask
 from dask.utils import parse_timedelta
 from distributed import Client
+from tornado.platform.asyncio import BaseAsyncIOLoop
 
 from dask_sidr.cluster.scheduler.commands import PROTOCOL
 from dask_sidr.cluster.scheduler.plugin import SidrPlugin
 from dask_sidr.compat.distributed import all_clients
 from dask_sidr.errors import SidrImportError, SidrRuntimeError, SidrTimeoutError
+
+# Whatever the plugin's method for a command returns.
+Reply = Any
 
 POLL_SECONDS = 0.1
 
@@ -27,13 +30,18 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _inherited.update(all_clients()))
 
 
+def is_inherited(client: Client) -> bool:
+    """Return whether the client was made by a parent process, and came here through ``fork``."""
+    return client in _inherited
+
+
 def require_own(client: Client) -> None:
     """Refuse a client that came through ``fork``, which copies no thread that could serve it."""
-    if client in _inherited:
+    if is_inherited(client):
         raise SidrRuntimeError(
-            "this process was forked after its Dask client was made, and neither a client nor its "
-            "jobs work across a fork; connect a new distributed.Client here, or start the process "
-            "with multiprocessing's 'spawn' method."
+            "this process was forked after its Dask client or embedded cluster was made, and a "
+            "fork copies none of the threads that they need; start the process with "
+            "multiprocessing's 'spawn' method."
         )
 
 
@@ -53,31 +61,37 @@ def install_plugin(client: Client) -> None:
         )
 
 
-def call(client: Client, command: str, **arguments: Any) -> Any:
-    """Send a command. None means that the job, the plugin or the connection has gone."""
+def call(client: Client, command: str, **arguments: object) -> Reply:
+    """Send a command to the plugin and return its reply, or None if the job, plugin or client
+    has gone.
+    """
     return answer(client, send(client, command, **arguments))
 
 
-def send(client: Client, command: str, **arguments: Any) -> futures.Future:
-    """Send a command without waiting for the reply."""
+def send(client: Client, command: str, **arguments: object) -> futures.Future:
+    """Send a command to the plugin, and return a future of its reply without waiting."""
     return begin(client, lambda: client.scheduler.sidr(command=command, arguments=arguments))
 
 
 def begin(client: Client, request: Callable[[], Awaitable]) -> futures.Future:
-    """Make a request on the client's event loop, if that still runs."""
+    """Start an asynchronous request on the client's event loop, and return a future of its
+    result.
 
-    async def run() -> Any:
+    If the client has closed, the future never finishes.
+    """
+
+    async def run() -> Reply:
+        """Make the request from within the event loop, where Dask's methods are asynchronous."""
         return await request()
 
     require_own(client)
-    loop: Any = client.loop
     if client.status != "running":
         return futures.Future()
-    return asyncio.run_coroutine_threadsafe(run(), loop.asyncio_loop)
+    return asyncio.run_coroutine_threadsafe(run(), cast(BaseAsyncIOLoop, client.loop).asyncio_loop)
 
 
 def patience() -> float:
-    """The seconds in which a scheduler must answer: those that Dask allows it for a connection."""
+    """Return the seconds in which a scheduler must answer, which are Dask's connection timeout."""
     return parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
 
 
@@ -86,8 +100,12 @@ def answer(
     reply: futures.Future,
     seconds: float | None = None,
     meanwhile: Callable[[], object] = lambda: None,
-) -> Any:
-    """Wait for a reply, calling ``meanwhile`` now and then. None if it or the client has gone."""
+) -> Reply:
+    """Wait for a reply and return it, or None if it was cancelled or the client has closed.
+
+    ``meanwhile`` is called about ten times a second. After ``seconds``, by default
+    ``patience()``, this raises a ``TimeoutError``.
+    """
     seconds = patience() if seconds is None else seconds
     deadline = time.monotonic() + seconds
     while client.status == "running" and not _arrives(reply):
@@ -104,16 +122,30 @@ def answer(
 
 
 def _arrives(reply: futures.Future) -> bool:
+    """Wait a moment for a reply, and return whether it is there."""
     with suppress(TimeoutError, futures.CancelledError):
         reply.exception(POLL_SECONDS)
     return reply.done()
 
 
-def announce(
-    client: Client, id: str, graph: Any, destination: Any, packed: bytes, **details: Any
-) -> bool:
-    """Tell the plugin of a job whose graph is about to be sent. False if it is not there."""
-    block_map = destination.job_result.block_map
-    record = {"id": id, "owner": client.id, "blocks": list(graph.keys.items()), "packed": packed}
-    record |= {"total": len(block_map.addresses), "block_map": pickle.dumps(block_map)}
-    return call(client, "open", **record, **details) is not None
+def ask_about(client: Client, id: str, command: str, **arguments: object) -> Reply:
+    """Send a command about a job and return the reply. Raise if the job is out of reach."""
+    try:
+        reply = call(client, command, id=id, **arguments)
+    except SidrTimeoutError:
+        raise
+    except OSError as error:
+        raise unreachable(id) from error
+    if reply is None:
+        raise unreachable(id)
+    return reply
+
+
+def unreachable(id: str) -> SidrRuntimeError:
+    """Return the error for a job whose scheduler is out of reach, or has forgotten it."""
+    return SidrRuntimeError(
+        f"job {id} has failed or is out of reach: the connection to its scheduler was lost or "
+        "closed, or the scheduler no longer knows the job. If the scheduler still runs, connect "
+        "again and look in sidr.jobs(client, ended=True). Otherwise submit the query again: a Zarr "
+        "store keeps its finished blocks, and the new job resumes it."
+    )

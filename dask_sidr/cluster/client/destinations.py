@@ -1,17 +1,18 @@
 """Where a job keeps its final blocks: in this process, or in an output."""
 
 import threading
-from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from dask_sidr.cluster.client.result import JobResult
+from dask_sidr.cluster.client.result import JobResult, Labelled
 from dask_sidr.io.write import Sink
 
 
 class MemoryDestination:
-    """Keeps blocks apart until the whole is asked for, so a job may be far larger than memory."""
+    """Keeps a job's blocks in this process. They are joined only when the whole result is asked
+    for.
+    """
 
     # Whether workers store the blocks themselves, and whether an unfinished job keeps them.
     written, durable = False, True
@@ -20,24 +21,30 @@ class MemoryDestination:
         self.job_result = job_result
         self._blocks: dict[int, np.ndarray] = {}
         self._lock = threading.Lock()
-        self._whole = None
+        self._whole: Labelled | None = None
 
     def finished(self) -> list[int]:
+        """Return the numbers of the blocks that an earlier job left here, which is none."""
         return []
 
     def put(self, number: int, values: np.ndarray) -> None:
+        """Keep the values of the block with this number."""
         self._blocks[number] = values
 
     def read(self, number: int) -> np.ndarray:
+        """Return the values of the final block with this number."""
         return self._blocks[number]
 
     def commit(self) -> None:
-        pass
+        """Do nothing, since blocks in memory need no finishing."""
 
     def abort(self) -> None:
-        pass
+        """Do nothing, so the blocks that an unfinished job made can still be read."""
 
-    def result(self) -> Any:
+    def result(self) -> Labelled:
+        """Return the whole result as a loaded xarray object, joining the blocks on the first
+        call.
+        """
         with self._lock:
             if self._whole is None:
                 self._whole = self.job_result.whole(self.read, self.put)
@@ -45,7 +52,9 @@ class MemoryDestination:
 
 
 class SinkDestination:
-    """Keeps blocks in a Zarr store or a NetCDF file."""
+    """Keeps a job's blocks in a Zarr store or a NetCDF file, through the ``Sink`` that writes
+    it.
+    """
 
     def __init__(self, job_result: JobResult, sink: Sink) -> None:
         self.job_result, self.sink = job_result, sink
@@ -54,34 +63,43 @@ class SinkDestination:
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple:
+        """Pickle the destination without the result's Dask graph."""
         return SinkDestination, (self.job_result.without_graph(), self.sink)
 
     def packed(self) -> bytes:
-        """With this, any process can read the blocks of a Zarr store, and finish it."""
+        """Return the destination pickled, so that any process can read a Zarr store's blocks and
+        finish it.
+        """
         return cloudpickle.dumps(self)
 
     def finished(self) -> list[int]:
+        """Return the numbers of the blocks that the output already has."""
         final = self.sink.finished()
         return [number for number, address in enumerate(self._addresses) if address in final]
 
     def put(self, number: int, values: np.ndarray) -> None:
+        """Write the values of the block with this number to the output."""
         variable, position = self._addresses[number]
         with self._lock:
             self.sink.writer(variable)(position, values)
 
     def read(self, number: int) -> np.ndarray:
+        """Read the values of the final block with this number from the output."""
         with self._lock:
             return self.sink.read(*self._addresses[number])
 
     def commit(self) -> None:
+        """Mark the output as whole, once every block is in it."""
         with self._lock:
             self.job_result.finish(self.sink, self.read)
 
     def abort(self) -> None:
+        """Tidy up the output of a job that failed or was cancelled."""
         with self._lock:
             self.sink.abort()
 
-    def result(self) -> Any:
+    def result(self) -> Labelled:
+        """Open the finished output lazily, as the kind of object that was submitted."""
         return self.job_result.as_given(self.sink.open())
 
 

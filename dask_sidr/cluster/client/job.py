@@ -1,5 +1,6 @@
 """The handle with which a user watches and steers a job."""
 
+import itertools
 import logging
 import math
 import pickle
@@ -7,8 +8,8 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 from urllib.parse import urljoin
 
 import dask
@@ -16,14 +17,16 @@ from dask.utils import parse_timedelta
 from distributed import Client
 
 from dask_sidr.cluster.client import connection, views
-from dask_sidr.cluster.client.block_map import BlockMap, Region
-from dask_sidr.cluster.client.connection import call
+from dask_sidr.cluster.client.connection import ask_about, call
 from dask_sidr.cluster.client.destinations import MemoryDestination
-from dask_sidr.cluster.client.driver import Driver
-from dask_sidr.cluster.client.follower import Follower, ask_about
 from dask_sidr.cluster.client.progress import ENDED, Progress
-from dask_sidr.cluster.client.result import Block
+from dask_sidr.cluster.client.result import Block, Labelled
+from dask_sidr.cluster.client.runner import Runner
+from dask_sidr.cluster.scheduler.block_map import BlockMap, Region
 from dask_sidr.errors import SidrRuntimeError, SidrTimeoutError, SidrValueError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 logger = logging.getLogger("dask_sidr")
 
@@ -31,28 +34,30 @@ logger = logging.getLogger("dask_sidr")
 PROGRESS_SECONDS = 5.0
 
 
-def _progress(client: Client, id: str, driver: Driver | None) -> Progress:
-    if driver is None:
+def _progress(client: Client, id: str, runner: Runner | None) -> Progress:
+    """Ask the scheduler how far a job has got. ``runner`` is given if this process runs the job."""
+    if runner is None:
         connection.require_own(client)
         try:
             return Progress(**ask_about(client, id, "progress"))
         except SidrRuntimeError:  # The job or its scheduler has gone.
             return Progress("failed", 0, 0)
     reply = None
-    if not driver.ended:
+    if not runner.ended:
         with suppress(SidrTimeoutError):
             sent = connection.send(client, "progress", id=id)
             reply = connection.answer(client, sent, PROGRESS_SECONDS)
-    return _own_progress(driver, reply)
+    return _known_progress(runner, reply)
 
 
-def _own_progress(driver: Driver, reply: dict | None = None) -> Progress:
-    if driver.ended:
-        return driver.progress
-    # The job has not ended until its driver has, whatever the scheduler has heard.
-    known = Progress(**reply) if reply else driver.progress
+def _known_progress(runner: Runner, reply: dict | None = None) -> Progress:
+    """Combine the scheduler's ``reply``, or else its last news, with what the runner knows."""
+    if runner.ended:
+        return runner.progress
+    # The job has not ended until its runner has, whatever the scheduler has heard.
+    known = Progress(**reply) if reply else runner.progress
     status = "running" if known.status in ("done", "failed") else known.status
-    return replace(known, status=status, keyblocks_done=len(driver.done))
+    return replace(known, status=status, keyblocks_done=len(runner.done))
 
 
 class Job:
@@ -82,36 +87,42 @@ class Job:
     array([ 1,  5,  9, 13])
     """
 
-    def __init__(self, client: Client, id: str, driver: Driver | None = None) -> None:
+    def __init__(self, client: Client, id: str, runner: Runner | None = None) -> None:
+        """Make a handle. ``runner`` is given if this process runs the job."""
         self.id = id
-        self._client, self._driver = client, driver
-        self._follower: Follower | None = None
+        self._client, self._runner = client, runner
         # Views hold this and not the handle, whose loss cancels a job that has no output.
-        self._progress = partial(_progress, client, id, driver)
-        if driver and isinstance(driver.destination, MemoryDestination):
-            weakref.finalize(self, driver.cancel)
+        self._progress = partial(_progress, client, id, runner)
+        if runner and isinstance(runner.destination, MemoryDestination):
+            weakref.finalize(self, runner.cancel)
 
     def __repr__(self) -> str:
         return f"<dask_sidr.Job {self.id}, {self.progress()}>"
 
     def _repr_html_(self) -> str:
+        """Return a progress bar and a link to the live page, as HTML."""
         return views.JobView(self.progress(), self.url)._repr_html_()
 
     def _ipython_display_(self) -> None:
+        """Show the job in a notebook, as a view that keeps itself up to date."""
         views.display_live(self._progress, self.url)
 
     @property
     def url(self) -> str:
-        """The job's live page. Whoever has this address can see the job's values and steer it."""
-        token = call(self._client, "token", id=self.id)
+        """Return the address of the job's live page. Whoever has it can see the values and
+        steer.
+        """
+        token = call(self._client, "field", id=self.id, name="token")
         page = f"sidr/jobs/{self.id}?token={token}" if token else "sidr/jobs/"
         return urljoin(self._client.dashboard_link or "", page)
 
     def progress(self) -> Progress:
-        """The job's status, its counts of blocks, splits and workers, and the time left."""
+        """Return the job's status, its counts of blocks, splits and workers, and the time left."""
         return self._progress()
 
-    def prioritize(self, region: Region | Sequence[Region] | None = None, /, **labels: Any) -> None:
+    def prioritize(
+        self, region: Region | Sequence[Region] | None = None, /, **labels: object
+    ) -> None:
         """Run the blocks of a region next, ahead of those of any earlier call.
 
         Parameters
@@ -127,14 +138,16 @@ class Job:
                 "write it like prioritize(time='2020')."
             )
         if block_map := self._block_map():
-            chosen: Any = labels if region is None else region
-            numbers = block_map.find(chosen, "the region")
+            numbers = block_map.find(labels if region is None else region, "the region")
             self._steer("prioritize", 0, numbers=numbers)
 
     def _block_map(self) -> BlockMap | None:
-        if self._driver:
-            return self._driver.destination.job_result.block_map
-        pickled = call(self._client, "block_map", id=self.id)
+        """Return the numbering of the job's blocks, or None if the scheduler no longer has the
+        job.
+        """
+        if self._runner:
+            return self._runner.destination.job_result.block_map
+        pickled = call(self._client, "field", id=self.id, name="block_map")
         return pickle.loads(pickled) if pickled else None
 
     def pause(self) -> None:
@@ -152,23 +165,28 @@ class Job:
 
     def resume(self) -> None:
         """Go on after :meth:`pause`, or after ``submit(paused=True)``."""
-        call(self._client, "resume", id=self.id)
+        call(self._client, "steer", id=self.id, action="resume")
 
     def cancel(self) -> None:
         """End the job. Blocks that are in a Zarr store stay, for the next job to build on."""
-        if self._driver is None:
-            call(self._client, "cancel", id=self.id)
-        elif not self._driver.ended:
-            # The driver may be busy with a block.
-            connection.send(self._client, "cancel", id=self.id)
-            self._driver.cancel_and_wait()
+        if self._runner is None:
+            call(self._client, "steer", id=self.id, action="cancel")
+        elif not self._runner.ended:
+            # The runner may be busy with a block.
+            connection.send(self._client, "steer", id=self.id, action="cancel")
+            self._runner.cancel()
+            self._runner.thread.join()
 
-    def _steer(self, command: str, duration: float, **arguments: Any) -> Any:
-        """``duration`` is the time that the scheduler may take on purpose."""
+    def _steer(self, command: str, duration: float, **arguments: object) -> dict | None:
+        """Send a command about the job and return the reply; raise if the job runs on without
+        the plugin.
+
+        ``duration`` is the seconds that the scheduler may take on purpose.
+        """
         sent = connection.send(self._client, command, id=self.id, **arguments)
         if reply := connection.answer(self._client, sent, duration + connection.patience()):
             return reply
-        if self._driver and not self._own().wait(1.0) and self._client.status == "running":
+        if self._runner and not self._runner.wait(1.0) and self._client.status == "running":
             progress = self.progress()
             if progress.status not in ENDED and progress.keyblocks_done < progress.keyblocks_total:
                 raise SidrRuntimeError(
@@ -177,45 +195,51 @@ class Job:
                 )
         return None
 
-    def _own(self) -> Driver | Follower:
-        if self._driver:
-            if not self._driver.ended:
-                connection.require_own(self._client)
-            return self._driver
-        if self._follower is None:
-            if not (packed := ask_about(self._client, self.id, "follow")):
-                raise SidrRuntimeError(
-                    f"the blocks of job {self.id} go to the handle that submit returned; "
-                    "a handle from jobs() can only watch and steer, unless the job is detached."
-                )
-            self._follower = Follower(self._client, self.id, packed)
-        return self._follower
+    def _source(self) -> Runner:
+        """Return the runner that has the job's blocks, or raise if they go to another handle."""
+        runner = self._runner or self._follower
+        if not runner.ended:
+            connection.require_own(self._client)
+        return runner
+
+    @cached_property
+    def _follower(self) -> Runner:
+        """Make a runner that follows the job, if it is detached, and reads its store."""
+        if not (packed := ask_about(self._client, self.id, "field", name="detached_store")):
+            raise SidrRuntimeError(
+                f"the blocks of job {self.id} go to the handle that submit returned; "
+                "a handle from jobs() can only watch and steer, unless the job is detached."
+            )
+        return Runner(self._client, self.id, pickle.loads(packed), detached=True)
 
     def as_completed(self) -> Iterator[Block]:
         """Yield each block once, as it becomes final, starting with those that already are.
 
         If the job fails or is cancelled, this raises as :meth:`result` does.
         """
-        return self._stream(self._own())
+        return self._stream(self._source())
 
-    def _stream(self, driver: Driver | Follower) -> Iterator[Block]:
-        count = 0
-        while (number := driver.wait_for_block(count)) is not None:
-            yield driver.destination.job_result.block(number, driver.destination.read(number))
-            count += 1
-        if driver.error:
-            raise driver.error
+    def _stream(self, runner: Runner) -> Iterator[Block]:
+        """Yield the runner's final blocks as they arrive, then raise its error if it has one."""
+        for count in itertools.count():
+            runner.wait(math.inf, blocks=count + 1)
+            if not (numbers := runner.done[count : count + 1]):
+                break
+            yield runner.destination.job_result.block(numbers[0], runner.destination.read)
+        if runner.error:
+            raise runner.error
 
-    def partial(self) -> Any:
-        """The result so far, with NaN where it is not final. For a filter, the hits so far."""
-        driver = self._own()
-        return driver.destination.job_result.partial(driver.final_blocks(), driver.destination.read)
+    def partial(self) -> Labelled:
+        """Return the result so far, with NaN where it is not final, or a filter's hits so far."""
+        runner = self._source()
+        runner.wait(0)
+        return runner.destination.job_result.partial(list(runner.done), runner.destination.read)
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the result so far, on the matplotlib axes given or on new ones, and return them."""
         return views.draw(self.partial(), str(self.progress()), ax)
 
-    def result(self, timeout: float | None = None) -> Any:
+    def result(self, timeout: float | None = None) -> Labelled:
         """Wait for the job, and return the loaded result, or with ``to=`` the output, lazily.
 
         Parameters
@@ -228,17 +252,15 @@ class Job:
         concurrent.futures.CancelledError
             If the job was cancelled. If a task failed, its own exception is raised.
         """
-        driver = self._own()
+        runner = self._source()
         seconds = math.inf if timeout is None else timeout
 
-        def last_heard() -> Progress:  # Asking the scheduler could outlast the wait.
-            return _own_progress(driver) if isinstance(driver, Driver) else driver.progress
-
-        if not views.wait_with_bar(driver.wait, last_heard, seconds):
+        last_heard = partial(_known_progress, runner)  # Asking could outlast the wait.
+        if not views.wait_with_bar(runner.wait, last_heard, seconds):
             raise SidrTimeoutError(
                 f"job {self.id} has not finished after timeout={timeout:g} seconds "
                 f"({last_heard()}); it goes on, so call result() again, or cancel()."
             )
-        if driver.error:
-            raise driver.error
-        return driver.destination.result()
+        if runner.error:
+            raise runner.error
+        return runner.destination.result()

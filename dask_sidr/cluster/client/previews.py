@@ -9,21 +9,23 @@ import math
 import pickle
 import time
 import weakref
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from distributed import Client
 
 from dask_sidr.cluster.client.destinations import Destination
 
-_destinations: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_destinations: weakref.WeakValueDictionary[str, Destination] = weakref.WeakValueDictionary()
 _subscribed: weakref.WeakSet[Client] = weakref.WeakSet()
 
 
-def samples(destination: Destination, request: dict[str, Any]) -> dict[str, Any]:
-    """For as many of the ``blocks`` as ``seconds`` allow, their values at the positions wanted.
+def _samples(destination: Destination, request: dict) -> dict:
+    """Return the values of the requested blocks at the sampled positions, for as many as time
+    allows.
 
-    ``picks`` has, for each axis, ascending positions in the whole variable.
+    ``request`` has the numbers of the ``blocks``, the ``seconds`` allowed, and ``picks``: for
+    each axis, ascending positions in the whole variable.
     """
     start, found = time.perf_counter(), []
     block_map, picks = destination.job_result.block_map, list(map(np.asarray, request["picks"]))
@@ -43,7 +45,9 @@ def samples(destination: Destination, request: dict[str, Any]) -> dict[str, Any]
 
 
 def _hits_at(hits: np.ndarray, shape: tuple[int, ...], positions: list[np.ndarray]) -> np.ndarray:
-    """A filter's values at a product of positions, with NaN where it has no hit."""
+    """Return a filter's values at all combinations of the positions, with NaN where it has no
+    hit.
+    """
     cells = np.ravel(np.ravel_multi_index(np.ix_(*positions), shape))
     hits = hits[np.isin(hits["index"], cells)]
     values = np.full(len(cells), np.nan)
@@ -52,7 +56,9 @@ def _hits_at(hits: np.ndarray, shape: tuple[int, ...], positions: list[np.ndarra
 
 
 def _numbers(values: np.ndarray) -> list[float | None]:
-    """Dates and durations are shown in days, and text not at all. JSON has no NaN."""
+    """Convert values to a flat list of floats for JSON, with None for NaN and text, and times in
+    days.
+    """
     values = np.ravel(values)
     if values.dtype.kind in "mM":
         values = (values - np.zeros((), values.dtype)) / np.timedelta64(1, "D")
@@ -67,10 +73,16 @@ def _numbers(values: np.ndarray) -> list[float | None]:
 _latest: dict[str, Destination] = {}
 
 
-async def on_worker(id: str, packed: bytes | None, request: dict[str, Any]) -> dict | None:
-    """Beside the worker's tasks, and off its event loop. None if it needs ``packed``."""
+async def on_worker(id: str, packed: bytes | None, request: dict) -> dict | None:
+    """Make previews of a job's store in a spare thread of a worker, or return None if that
+    fails.
+
+    ``packed`` is the job's pickled destination. It may be None if this worker's last call had
+    it.
+    """
 
     def destination() -> Destination:
+        """Return the job's destination, unpickling and remembering it if it was sent."""
         if packed is not None:
             _latest.clear()
             _latest[id] = pickle.loads(packed)
@@ -79,9 +91,10 @@ async def on_worker(id: str, packed: bytes | None, request: dict[str, Any]) -> d
     return await asyncio.to_thread(_attempt, destination, request)
 
 
-def _attempt(destination: Any, request: dict[str, Any]) -> dict[str, Any] | None:
+def _attempt(destination: Callable[[], Destination], request: dict) -> dict | None:
+    """Return the requested samples of the blocks in ``destination()``, or None after any error."""
     try:
-        return samples(destination(), request)
+        return _samples(destination(), request)
     except Exception:  # The output is gone, or was replaced. The page says that it has no values.
         return None
 
@@ -97,6 +110,7 @@ def offer(client: Client, id: str, destination: Destination) -> None:
 
 
 async def _answer(client: weakref.ref[Client], event: tuple[float, dict]) -> None:
+    """Make the previews that an event from the scheduler asks for, and send them back."""
     request = event[1]
     reply = await asyncio.to_thread(_attempt, lambda: _destinations[request["job"]], request)
     if own := client():

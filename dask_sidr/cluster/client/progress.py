@@ -57,5 +57,6 @@ class Progress:
         return f"{status}: {', '.join(filter(None, parts))}"
 
     def _repr_html_(self) -> str:
+        """Return a progress bar and the text of the progress, as HTML."""
         bar = f'<progress value="{self.keyblocks_done}" max="{self.keyblocks_total}"></progress>'
         return f"<div>{bar} {html.escape(str(self))}</div>"

@@ -11,15 +11,18 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from dask_sidr.cluster.client.block_map import BlockMap
+from dask_sidr.cluster.scheduler.block_map import BlockMap
 from dask_sidr.graph.arrays import recut_hits
 from dask_sidr.identity.lineage import Lineage
 from dask_sidr.inspection import load_here
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
-from dask_sidr.io.write.sink import as_declared
+from dask_sidr.io.write.sink import Sink, as_declared
 from dask_sidr.labels.hits import Hits
 
+# Returns the values of the block with a given number.
 Read = Callable[[int], np.ndarray]
+# A DataArray, Dataset or DataTree: the kind of object that was submitted.
+Labelled = Any
 
 
 @dataclass(frozen=True)
@@ -42,35 +45,43 @@ class Block:
     [({'x': slice(0, 2, None)}, array([1, 5]))]
     """
 
-    data: Any
+    data: Labelled
     index: dict[Hashable, slice]
 
 
 def _regular(chunks: tuple[tuple[int, ...], ...]) -> tuple:
-    """Chunks that a store can have: equal, but for a shorter last one."""
+    """Return Dask chunks that a store can have: equal along each axis, but for a shorter last
+    one.
+    """
     if all(len(set(sizes[:-1])) <= 1 and sizes[-1] <= sizes[0] for sizes in chunks):
         return chunks
     return tuple(map(max, chunks))
 
 
-def _copied(tree: Tree) -> Any:
-    """With variables of its own, which share their values."""
+def _copied(tree: Tree) -> Labelled:
+    """Return a shallow copy of a Dataset or DataTree, whose variables can be given other data."""
     return map_nodes(xr.Dataset.copy, tree)
 
 
 def _blank(variable: xr.Variable) -> np.ndarray:
-    """Missing values, in the nearest type that has them."""
+    """Return an array of NaN or NaT with a variable's shape, in the nearest dtype that can hold
+    them.
+    """
     kind = variable.dtype.kind
     dtype = variable.dtype if kind in "fcMm" else float if kind in "biu" else object
     return np.full(variable.shape, "NaT" if kind in "Mm" else np.nan, dtype)
 
 
 class JobResult:
-    """A lazy DataArray, Dataset or DataTree. ``regular`` rechunks it to suit a store."""
+    """The lazy DataArray, Dataset or DataTree that a job computes, cut into numbered blocks.
+
+    ``regular`` rechunks it to suit a store. ``sparse`` says that its blocks list the hits of a
+    filter.
+    """
 
     sparse = False
 
-    def __init__(self, result: Any, regular: bool) -> None:
+    def __init__(self, result: Labelled, regular: bool) -> None:
         self._array = result if isinstance(result, xr.DataArray) else None
         self.dataset = _copied(result if self._array is None else self._as_dataset(result))
         self.variables = variables_of(self.dataset)
@@ -78,7 +89,9 @@ class JobResult:
         self.cut({key: _regular(array.chunks) for key, array in self._given.items() if regular})
 
     def cut(self, chunks: Mapping[Hashable, tuple]) -> None:
-        """Make these the blocks of the variables. Only for a job that has not started."""
+        """Rechunk the variables named in ``chunks``, and number the blocks again. Call it before
+        the job starts.
+        """
         for key, array in self._given.items():
             if key in chunks:
                 recut = self.sparse and chunks[key] != array.chunks
@@ -91,7 +104,9 @@ class JobResult:
         return Lineage({str(key): self._given[key] for key in keys})
 
     def without_graph(self) -> Self:
-        """A copy that can label blocks and finish an output, and is small to send."""
+        """Return a copy without the Dask graph, which is small to send and can still label
+        blocks.
+        """
         bare = copy.copy(self)
         bare.dataset = bare._frame = _copied(self._frame)
         bare.variables = variables_of(bare.dataset)
@@ -103,6 +118,9 @@ class JobResult:
         return bare
 
     def _as_dataset(self, array: xr.DataArray) -> xr.Dataset:
+        """Wrap a DataArray in a Dataset, under a name that none of its coordinates or dimensions
+        has.
+        """
         name = "value" if array.name is None else array.name
         while name in array.coords or name in array.dims:
             name = f"{name}_"
@@ -110,21 +128,25 @@ class JobResult:
 
     @cached_property
     def block_bytes(self) -> int:
-        """The size of the largest block."""
+        """Return the size in bytes of the largest block."""
         arrays = (self.variables[key].data for key in self._given)
         return max([1, *(math.prod(array.chunksize) * array.itemsize for array in arrays)])
 
     @cached_property
     def _frame(self) -> Tree:
-        """The result with its coordinates loaded."""
+        """Return a copy of the result whose coordinates are loaded, and whose data variables are
+        still lazy.
+        """
         frame = _copied(self.dataset)
         for key, variable in variables_of(frame).items():
             if variable.chunks is not None and key not in self._given:
                 variable.data = load_here(variable)
         return frame
 
-    def as_given(self, dataset: Any) -> Any:
-        """A Dataset or DataTree, or the DataArray in it if that is what was submitted."""
+    def as_given(self, dataset: Labelled) -> Labelled:
+        """Return a Dataset or DataTree as it is, or its one DataArray if a DataArray was
+        submitted.
+        """
         if self._array is None:
             return dataset
         (name,) = self.dataset.data_vars
@@ -135,12 +157,18 @@ class JobResult:
 
     @cached_property
     def _outlines(self) -> dict[Hashable, xr.DataArray]:
-        """Each variable's labels, around one repeated value. Slicing a Dask array takes longer."""
+        """Return each variable with its labels and dummy values, which is quicker to slice than
+        a Dask array.
+        """
         nodes, homes = nodes_of(self._frame, inherit=True), self.block_map.homes
         arrays = {key: nodes[path][name] for key, (path, name) in homes.items()}
         return {k: a.copy(False, np.broadcast_to(False, a.shape)) for k, a in arrays.items()}
 
-    def block(self, number: int, values: np.ndarray) -> Block:
+    def block(self, number: int, read: Read) -> Block:
+        """Read the block with this number, and return it with its labels and its place in the
+        result.
+        """
+        values = read(number)
         index = self.block_map.index(number)
         key = self.block_map.addresses[number].variable
         data = self._outlines[key].isel(index)
@@ -151,21 +179,29 @@ class JobResult:
         data.name = key if self._array is None else self._array.name
         return Block(data, index)
 
-    def finish(self, sink: Any, read: Read) -> None:
-        """Declare an output whole, once every block is in it."""
+    def finish(self, sink: Sink, read: Read) -> None:
+        """Mark the output that ``sink`` writes as whole, once every block is in it."""
         sink.commit()
 
-    def partial(self, numbers: Iterable[int], read: Read) -> Any:
+    def partial(self, numbers: Iterable[int], read: Read) -> Labelled:
+        """Return the loaded result with the values of the numbered blocks, and NaN elsewhere."""
         return self._assemble(numbers, read, _blank)
 
-    def whole(self, read: Read, moved: Callable[[int, np.ndarray], None]) -> Any:
-        """The result. ``moved`` is told each block's new home, so that the old one can go."""
+    def whole(self, read: Read, moved: Callable[[int, np.ndarray], None]) -> Labelled:
+        """Read all the blocks, and return the loaded result.
+
+        ``moved`` is called with each block's number and its view in the result, so that the
+        caller can drop its own copy.
+        """
         numbers = range(len(self.block_map.addresses))
         return self._assemble(numbers, read, lambda v: np.empty(v.shape, v.dtype), moved)
 
     def _assemble(
         self, numbers: Iterable[int], read: Read, allocate: Callable, moved: Callable | None = None
-    ) -> Any:
+    ) -> Labelled:
+        """Copy the numbered blocks into arrays that ``allocate`` makes, and return them with
+        their labels.
+        """
         dataset = _copied(self._frame)
         lazy = {name: v for name, v in variables_of(dataset).items() if v.chunks is not None}
         arrays = {name: allocate(variable) for name, variable in lazy.items()}
@@ -189,17 +225,23 @@ class HitsResult(JobResult):
         super().__init__(hits._grid, regular=False)
         self._label = hits._label
 
-    def as_given(self, dataset: Any) -> Any:
+    def as_given(self, dataset: Labelled) -> Labelled:
+        """Return the Dataset of hits unchanged."""
         return dataset
 
-    def block(self, number: int, values: np.ndarray) -> Block:
-        return Block(self._label([values]), self.block_map.index(number))
+    def block(self, number: int, read: Read) -> Block:
+        """Read the block with this number, and return its hits as a labelled Dataset."""
+        return Block(self._label([read(number)]), self.block_map.index(number))
 
     def finish(self, sink: Any, read: Read) -> None:
+        """Write the hits of all the blocks to the output as one list, and mark the output as
+        whole.
+        """
         sink.set_hits(self.partial(range(len(self.block_map.addresses)), read))
         sink.commit()
 
     def _assemble(
         self, numbers: Iterable[int], read: Read, allocate: Callable, moved: Callable | None = None
-    ) -> Any:
+    ) -> Labelled:
+        """Return the hits of the numbered blocks as one labelled Dataset."""
         return self._label([read(number) for number in sorted(numbers)])

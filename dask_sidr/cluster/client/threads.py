@@ -7,12 +7,13 @@ from dask_sidr.cluster.client.graph import JobGraph
 
 
 def run_on_threads(destination: Destination) -> None:
-    """All the missing blocks are in memory together, so the result must be small."""
-    job_result = destination.job_result
+    """Compute the blocks that a destination lacks on Dask's threads, store them, and commit it.
+
+    All those blocks are in memory together, so the result must be small.
+    """
     try:
-        numbers = set(range(len(job_result.block_map.addresses))).difference(destination.finished())
-        if numbers:
-            graph = JobGraph(job_result, sorted(numbers))
+        if numbers := destination.job_result.block_map.all_but(destination.finished()):
+            graph = JobGraph(destination.job_result, numbers)
             keys = list(graph.keys.values())
             blocks = dask.threaded.get(graph.__dask_optimize__(graph.__dask_graph__(), keys), keys)
             for number, block in zip(graph.keys, blocks, strict=True):

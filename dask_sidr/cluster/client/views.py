@@ -5,13 +5,17 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import xarray as xr
 from tqdm import tqdm
 
 from dask_sidr.cluster.client.progress import ENDED, Progress
+from dask_sidr.cluster.client.result import Labelled
 from dask_sidr.errors import SidrImportError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 REFRESH_SECONDS = 0.25
 
@@ -19,7 +23,11 @@ REFRESH_SECONDS = 0.25
 def wait_with_bar(
     wait: Callable[[float], bool], progress: Callable[[], Progress], seconds: float
 ) -> bool:
-    """Wait for the end of a job. A terminal shows a bar if that takes more than a moment."""
+    """Wait up to ``seconds`` for a job to end, with a progress bar in a terminal, and return
+    whether it has.
+
+    ``wait`` waits for the seconds that it is given, and returns whether the job has ended.
+    """
     deadline = time.monotonic() + seconds
     if wait(min(seconds, REFRESH_SECONDS)):
         return True
@@ -27,7 +35,8 @@ def wait_with_bar(
     with tqdm(total=total, disable=None, leave=False, bar_format="{bar:20} {desc}") as bar:
         while (left := deadline - time.monotonic()) > 0:
             if not bar.disable:
-                bar.n = (now := progress()).keyblocks_done
+                now = progress()
+                bar.n = now.keyblocks_done
                 bar.set_description_str(str(now))
             if wait(min(left, REFRESH_SECONDS)):
                 return True
@@ -45,6 +54,7 @@ class JobView:
         return str(self.progress)
 
     def _repr_html_(self) -> str:
+        """Return a progress bar and a link to the live page, as HTML."""
         link = f'<a href="{html.escape(self.url)}" target="_blank">live page</a>'
         return f"{self.progress._repr_html_()}{link}"
 
@@ -54,19 +64,26 @@ def display_live(progress: Callable[[], Progress], url: str) -> None:
     from IPython import get_ipython
     from IPython.display import display
 
-    def refresh(view: Any, shown: Progress) -> None:
+    def refresh(shown: Progress) -> None:
+        """Update the notebook's view whenever the progress differs from that ``shown``, until
+        the job ends.
+        """
         while shown.status not in ENDED:
             time.sleep(2 * REFRESH_SECONDS)
             if (now := progress()) != shown:
-                view.update(JobView(shown := now, url))
+                shown = now
+                view.update(JobView(now, url))
 
-    view = display(JobView(first := progress(), url), display_id=True)
+    first = progress()
+    view = display(JobView(first, url), display_id=True)
     if hasattr(get_ipython(), "kernel"):  # a terminal would print each update anew
-        threading.Thread(target=refresh, args=(view, first), daemon=True).start()
+        threading.Thread(target=refresh, args=(first,), daemon=True).start()
 
 
-def draw(partial: Any, title: str, ax: Any) -> Any:
-    """A line or an image of a result, averaged over any dimensions after its first two."""
+def draw(partial: Labelled, title: str, ax: "Axes | None") -> "Axes":
+    """Plot a result as a line or an image, averaged over any dimensions after its first two.
+    Return the axes.
+    """
     try:
         from matplotlib import pyplot
     except ImportError as error:

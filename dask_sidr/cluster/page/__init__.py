@@ -1,1 +1,1 @@
-"""The live page, on the port of the scheduler's dashboard."""
+"""The static files of the live page, which ``scheduler.page`` serves on the dashboard's port."""

@@ -2,6 +2,10 @@
 
 Every task of a job is held when it becomes ready, and admitted to a short window on one worker.
 That one mechanism gives priority, pause, fairness, locality, draining and a memory budget.
+
+A worker's *window* is the few tasks that it is given at a time: one for each thread, and one more.
+A *map* reads a piece of the input. A *cut* takes one block's share from a map's result, and a
+*combine* merges several partial results.
 """
 
 import itertools
@@ -44,6 +48,7 @@ class Ready(NamedTuple):
 
     @property
     def source(self) -> bool:
+        """Return whether the task has so little input that it brings new data into memory."""
         return self.input_bytes < SOURCE_BYTES
 
 
@@ -73,10 +78,12 @@ class Worker:
 
     @property
     def idle(self) -> bool:
+        """Return whether the worker may be given tasks and has a thread free."""
         return self.open and self.load < self.threads
 
     @property
     def has_room(self) -> bool:
+        """Return whether the worker may be given another task, to run now or to keep in reserve."""
         # One task in reserve hides the round trip, but would starve other work of its turns.
         return self.open and self.load < self.threads + (not self.shared)
 
@@ -110,6 +117,11 @@ class Policy:
     def add_job(
         self, blocks: Iterable[Key], inputs: Callable[[Key], Iterable[Key]], kind: Callable
     ) -> ScheduledJob:
+        """Add a job that computes these block keys, in order, and return its record.
+
+        ``inputs`` returns the keys that a task depends on, and ``kind`` the name under which it
+        is timed.
+        """
         ready_queue = ReadyQueue(blocks, inputs, self.ready)
         job = ScheduledJob(ready_queue, TaskStats({key: kind(key) for key in ready_queue.places}))
         self.jobs.append(job)
@@ -117,23 +129,31 @@ class Policy:
         return job
 
     def prioritize(self, job: ScheduledJob, blocks: Iterable[Key]) -> None:
+        """Put these blocks of a job, and all the tasks that they need, ahead of its others."""
         self._offer_again(job, job.ready_queue.prioritize(blocks))
 
     def _offer_again(self, job: ScheduledJob, keys: Iterable[Key]) -> None:
+        """Put those of these tasks that are ready into the job's queue, at their present places."""
         for key in keys:
             if key in self.ready:
                 job.ready_queue.offer(key, self.ready[key].source)
 
     def jobs_of(self, key: Key) -> list[ScheduledJob]:
-        """Keys are deterministic, so two jobs can need the same task."""
+        """Return the jobs that need a task. There can be several, since keys are deterministic."""
         return [job for job in self.jobs if key in job.ready_queue.places]
 
+    def runs_of(self, job: ScheduledJob | None) -> list[Run]:
+        """Return the job's tasks that are admitted to workers now."""
+        return [run for run in self.runs.values() if run.job is job]
+
     def remove_worker(self, name: str) -> None:
+        """Forget a worker, and let the others take the tasks that were kept for it."""
         self.workers.pop(name, None)
         for job in self.jobs:
             job.ready_queue.unclaim(name)
 
     def offer(self, key: Key, ready: Ready) -> None:
+        """Record that a task's inputs exist, and queue it in every job that needs it."""
         self.ready[key] = ready
         for job in self.jobs_of(key):
             job.ready_queue.offer(key, ready.source)
@@ -142,7 +162,9 @@ class Policy:
                 job.freeing.append(key)
 
     def stop(self, key: Key) -> Run | None:
-        """The task has left its worker, for whatever reason."""
+        """Record that a task has left its worker, and return its run, or None if it was not
+        admitted.
+        """
         if run := self.runs.pop(key, None):
             del run.worker.runs[key]
             run.worker.load -= run.weight
@@ -150,11 +172,13 @@ class Policy:
         return run
 
     def move(self, run: Run, worker: Worker) -> None:
+        """Record that an admitted task has moved to another worker."""
         self.stop(run.key)
         run.worker = worker
         self._enter(run)
 
     def _enter(self, run: Run) -> None:
+        """Count an admitted task against its worker's load and its job's running tasks."""
         self.runs[run.key] = run.worker.runs[run.key] = run
         run.worker.load += run.weight
         run.job.running += 1
@@ -166,16 +190,20 @@ class Policy:
             self._held[key] = nbytes
 
     def forget(self, key: Key) -> None:
+        """Remove every record of a task."""
         self.stop(key)
         self.hold(key, 0)
         self.ready.pop(key, None)
         self.deaths.pop(key, None)
 
     def is_suspect(self, key: Key) -> bool:
+        """Return whether so many workers have died with this task that it must run alone."""
         return self.deaths.get(key, 0) >= SUSPECT_DEATHS
 
     def admit(self, now: float) -> list[Run]:
-        """Fill the windows, emptiest worker first."""
+        """Choose ready tasks for every worker that has room, emptiest first, and return the new
+        runs.
+        """
         jobs = [job for job in self.jobs if not job.paused]
         if not jobs or not self.ready:
             return []
@@ -191,10 +219,15 @@ class Policy:
         return runs
 
     def _budget_bytes(self) -> float:
+        """Return how many bytes of results the workers may hold before reads for later blocks
+        must wait.
+        """
         return HELD_FRACTION * sum(w.memory_bytes or math.inf for w in self.workers.values())
 
     def _admit_freeing(self, jobs: list[ScheduledJob], now: float) -> Iterator[Run]:
-        """Cuts and large merges run out of turn and where their input is, because they free it."""
+        """Admit cuts and large combines out of turn, where their input is, because they free its
+        memory.
+        """
         for job in jobs:
             keys, job.freeing = job.freeing, []
             for key in keys:
@@ -205,6 +238,11 @@ class Policy:
     def _admit_one(
         self, jobs: list[ScheduledJob], worker: Worker, full: bool, now: float
     ) -> Run | None:
+        """Admit the next task for a worker, from the job that has fewest running, or return
+        None.
+
+        If memory is ``full``, only the first unfinished block of a job may read more input.
+        """
         for job in sorted(jobs, key=lambda job: (job.running, job.last_turn)):
             key = job.ready_queue.peek(worker.name, front_only=full)
             if key is None:
@@ -217,15 +255,22 @@ class Policy:
         return None
 
     def _home(self, key: Key) -> Worker | None:
+        """Return the worker that has most of a ready task's input, or None."""
         return self.workers.get(self.ready[key].home or "")
 
     def _choose_worker(self, key: Key, asking: Worker) -> Worker:
+        """Return where a task should run: on the worker that has its input, or on the one
+        ``asking`` for work.
+        """
         ready, home = self.ready[key], self._home(key)
         if ready.source or home is None or not home.has_room:
             return asking
         return home if home.idle or not asking.idle or ready.input_bytes > BULKY_BYTES else asking
 
     def _start(self, key: Key, job: ScheduledJob, worker: Worker, now: float) -> Run:
+        """Admit a ready task to a worker, with a weight and a priority there, and return its
+        run.
+        """
         weight = worker.threads + 1 if self.is_suspect(key) else self._weight(key, job, worker)
         ready = self.ready.pop(key)
         job.last_turn = next(self._turns)
@@ -238,6 +283,9 @@ class Policy:
         return run
 
     def _weight(self, key: Key, job: ScheduledJob, worker: Worker) -> float:
+        """Return the share of a thread that a task takes in a worker's window, which is less if
+        it is short.
+        """
         kind = job.stats.kind(key)
         # A worker's first task of a kind may import and compile, and hold up all behind it.
         seconds = kind.seconds if worker.name in kind.workers else None
@@ -247,7 +295,7 @@ class Policy:
         return LIGHT_WEIGHT if light or job.stats.is_cut(key) else 1.0
 
     def threads_wanted(self, target_seconds: float) -> int:
-        """How many threads would finish the jobs that are not paused in the time given."""
+        """Return how many threads would finish the jobs that are not paused in the time given."""
         total = 0
         for stats in (job.stats for job in self.jobs if not job.paused):
             seconds = stats.seconds_left() or stats.tasks_left * UNKNOWN_SECONDS
@@ -255,6 +303,6 @@ class Policy:
         return total
 
     def workers_to_hold(self) -> int:
-        """How many workers of the present size hold the results that are in memory."""
+        """Return how many workers of the present size are needed to hold the results in memory."""
         used = self.held_bytes / (self._budget_bytes() or math.inf)
         return max(1, math.ceil(used * len(self.workers)))

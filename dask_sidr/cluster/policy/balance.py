@@ -22,7 +22,7 @@ COLD_SECONDS = 20.0
 
 
 def spare_threads(policy: Policy, moving: Mapping[Key, Worker]) -> list[Worker]:
-    """Each worker, once for every thread that has nothing to do and nothing on its way."""
+    """List each worker once for every thread that has nothing to do and no task moving to it."""
     expected = list(moving.values())
     return [
         worker
@@ -35,7 +35,9 @@ def spare_threads(policy: Policy, moving: Mapping[Key, Worker]) -> list[Worker]:
 def moves(
     policy: Policy, moving: Mapping[Key, Worker], elapsed: Elapsed, now: float
 ) -> Iterator[tuple[Run, Worker]]:
-    """Tasks that seem not to have started, each with a worker that could start it now."""
+    """Yield the admitted tasks that seem not to have started, each with a worker that could
+    start it now.
+    """
     spare = spare_threads(policy, moving)
     for run in list(policy.runs.values()) if spare else ():
         if run.key in moving or policy.is_suspect(run.key) or not _is_waiting(run, elapsed, now):
@@ -46,6 +48,9 @@ def moves(
 
 
 def _is_waiting(run: Run, elapsed: Elapsed, now: float) -> bool:
+    """Return whether an admitted task seems to be stuck in its worker's queue, and is worth
+    moving.
+    """
     age, worker = now - run.since, run.worker
     if age < (0 if run.ready.source else PATIENCE_SECONDS) or elapsed(run.key) is not None:
         return False
@@ -54,7 +59,9 @@ def _is_waiting(run: Run, elapsed: Elapsed, now: float) -> bool:
 
 
 def stragglers(policy: Policy, elapsed: Elapsed) -> Iterator[Run]:
-    """Tasks far slower per byte than their peers, while another worker could take them."""
+    """Yield the running tasks that are far slower than their peers, if another worker could take
+    them.
+    """
     spare = spare_threads(policy, {})
     for run in list(policy.runs.values()) if spare else ():
         slow = not run.job.paused and _is_slow(run, elapsed(run.key) or 0.0)
@@ -63,6 +70,9 @@ def stragglers(policy: Policy, elapsed: Elapsed) -> Iterator[Run]:
 
 
 def _is_slow(run: Run, seconds: float) -> bool:
+    """Return whether a task that has run for ``seconds`` is far slower than others of its kind
+    and size.
+    """
     kind = run.job.stats.kind(run.key)
     if seconds < (STRAGGLER_SECONDS if run.worker.name in kind.workers else COLD_SECONDS):
         return False

@@ -3,6 +3,9 @@
 Blocks are ranked, and each task takes its *place* from the first block that needs it, after its
 own inputs. Running ready tasks by place therefore finishes blocks one after another, and starts a
 read only because a block that is due needs it.
+
+A block's *cone* is its task and all that this depends on. A *source* is a task that brings new data
+into memory. A worker's *lane* is a queue of the sources that are kept for it.
 """
 
 from collections.abc import Callable, Container, Iterable
@@ -41,12 +44,15 @@ class ReadyQueue:
         self._rank(list(self._undelivered), 0)
 
     def prioritize(self, blocks: Iterable[Key]) -> Iterable[Key]:
-        """Put these blocks ahead of all others; returns the tasks, which must be offered again."""
+        """Put these blocks ahead of all others, and return their tasks, which must be offered
+        again.
+        """
         wanted = [block for block in blocks if block in self._undelivered]
         self._lowest_rank -= len(wanted)
         return self._rank(wanted, self._lowest_rank)
 
     def _rank(self, blocks: list[Key], first_rank: int) -> Iterable[Key]:
+        """Give the blocks consecutive ranks and their tasks new places, and return those tasks."""
         places: dict[Key, int] = {}
         for rank, block in enumerate(blocks, first_rank):
             before, self._ranked[rank] = len(places), block
@@ -58,6 +64,11 @@ class ReadyQueue:
         return places
 
     def _place_cone(self, block: Key, place: int, places: dict[Key, int]) -> None:
+        """Add the tasks that a block needs to ``places``, inputs first, counting up from
+        ``place``.
+
+        A task that is already there keeps its place.
+        """
         stack = [] if block in places else [(block, iter(self._inputs(block)))]
         while stack:
             for key in stack[-1][1]:
@@ -69,23 +80,32 @@ class ReadyQueue:
                 place += 1
 
     def block_of(self, key: Key) -> Key:
-        """The block that gave a task its place."""
+        """Return the key of the block that gave a task its place."""
         return self._ranked[self.places[key] >> RANK_SHIFT]
 
     def delivered(self, block: Key) -> None:
+        """Record that a block is final, so that it no longer counts as the front or can be
+        prioritised.
+        """
         self._undelivered.pop(block, None)
 
     def front(self) -> int:
-        """The place of the first block that is still owed; its whole cone lies at or before it."""
+        """Return the place of the first block that is not final. All its tasks lie at or before
+        that place.
+        """
         while self._blocks and self._blocks[0][1] not in self._undelivered:
             heappop(self._blocks)
         return self._blocks[0][0] if self._blocks else 0
 
     def offer(self, key: Key, source: bool) -> None:
+        """Queue a ready task at its place, among the sources or among the other tasks."""
         heappush(self._sources if source else self._downstream, (self.places[key], key))
 
     def peek(self, worker: str, front_only: bool) -> Key | None:
-        """The next task for a worker. ``front_only`` withholds the sources of later blocks."""
+        """Return the next task for a worker without removing it, or None.
+
+        With ``front_only``, sources are returned only if the first unfinished block needs them.
+        """
         limit = self.front() if front_only else None
         own = self._heads([self._sources, self._lanes.get(worker, [])], limit)
         heads = own + self._heads([self._downstream], None)
@@ -93,10 +113,14 @@ class ReadyQueue:
         return min(heads)[1] if heads else None
 
     def _heads(self, queues: Iterable[Queue], limit: int | None) -> Queue:
+        """Return the first valid entry of each queue, leaving out those whose place is beyond
+        ``limit``.
+        """
         heads = (queue[0] for queue in queues if self._prune(queue))
         return [head for head in heads if limit is None or head[0] <= limit]
 
     def _prune(self, queue: Queue) -> bool:
+        """Drop outdated entries from the head of a queue, and return whether any entry is left."""
         while queue:
             place, key = queue[0]
             if key in self._ready and self.places[key] == place:
@@ -105,7 +129,9 @@ class ReadyQueue:
         return False
 
     def claim(self, worker: str, key: Key) -> None:
-        """Keep the other sources of a small cone for the worker that has started on it."""
+        """Keep the other sources of a block that needs few tasks for the worker that has started
+        on it.
+        """
         rank = self.places[key] >> RANK_SHIFT
         if rank in self._small_cones:
             lane = self._lanes.setdefault(worker, [])
@@ -113,5 +139,6 @@ class ReadyQueue:
                 heappush(lane, heappop(self._sources))
 
     def unclaim(self, worker: str) -> None:
+        """Return the sources that were kept for a worker to the common queue."""
         for entry in self._lanes.pop(worker, []):
             heappush(self._sources, entry)

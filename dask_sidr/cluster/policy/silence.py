@@ -11,7 +11,10 @@ MAX_STEP_SECONDS = 0.5
 
 
 class Silence:
-    """``silent`` has the workers that have not been heard for too long."""
+    """Tracks heartbeats. ``silent`` has the workers that have not been heard for too long.
+
+    ``bypassed`` has those of them whose work has been given to others.
+    """
 
     def __init__(self) -> None:
         self.silent: set[str] = set()
@@ -22,7 +25,11 @@ class Silence:
         self._longest_survived = 0.0
 
     def look(self, heartbeats: Mapping[str, float], now: float, limit: float) -> None:
-        """``heartbeats`` has the time of each worker's last one."""
+        """Update ``silent`` from the time of each worker's last heartbeat, allowing ``limit``
+        seconds.
+
+        The limit rises to twice the longest silence from which a bypassed worker has come back.
+        """
         step, self._looked = min(now - self._looked, MAX_STEP_SECONDS), now
         heard = {name for name, at in heartbeats.items() if at != self._heartbeats.get(name)}
         # A task that holds the GIL would silence each worker in turn, and never be waited for.
@@ -37,4 +44,5 @@ class Silence:
         self.bypassed &= self.silent
 
     def forget_survivals(self) -> None:
+        """Undo the rise of the limit that workers caused by coming back from a long silence."""
         self._longest_survived = 0.0

@@ -3,20 +3,25 @@
 A command about a job that the plugin does not know is answered with None.
 """
 
-import itertools
 import time
 from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 from dask.typing import Key
 
-from dask_sidr.cluster.scheduler import detached
 from dask_sidr.cluster.scheduler.dispatch import Dispatcher
 from dask_sidr.cluster.scheduler.elastic import until
 from dask_sidr.cluster.scheduler.previews import Previews
 from dask_sidr.cluster.scheduler.record import JobRecord
+from dask_sidr.compat.gate import serialize_bytes
+from dask_sidr.errors import SidrTimeoutError
 
 # Raise this whenever a command, a reply or the pickled block map changes.
-PROTOCOL = 5
+PROTOCOL = 6
+# The scheduler's event log has the last progress of each job under this topic.
+TOPIC = "sidr"
 # How long a command waits for a graph that is on its way.
 PATIENCE_SECONDS = 60.0
 # How long the end of a job waits for writes under way to land.
@@ -26,7 +31,7 @@ ENDED_DETACHED, ENDED_ATTACHED = 100, 10
 
 
 class Commands:
-    """The jobs on one scheduler, by id."""
+    """The jobs on one scheduler, by id, and the commands that clients send about them."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher, self._gate = dispatcher, dispatcher.gate
@@ -36,7 +41,7 @@ class Commands:
         self._settled: dict[JobRecord, list[Key]] = defaultdict(list)
 
     def attach(self, client: str, keys: set[Key], tasks: list[Key]) -> None:
-        """Match a graph to the job that announced it. Any other graph is Dask's to schedule."""
+        """Match a new graph to the job that announced it. Leave any other graph's tasks to Dask."""
         job = next((job for job in self._announced_by(client) if job.keys == keys), None)
         if job is None:
             return self._dispatcher.free(tasks)
@@ -44,55 +49,94 @@ class Commands:
             [*job.blocks.values(), *filter(None, [job.commit])]
         )
         if job.commit:
-            detached.adopt(job, self._dispatcher)
+            # The plugin becomes the client that wants the keys. The last task waits for the rest.
+            job.owner = f"sidr-job-{job.id}"
+            self._gate.scheduler.client_desires_keys(job.keys, job.owner)
+            self._dispatcher.withheld.add(job.commit)
         job.set_state(job.state)
-        if job.written:
+        if job.packed:
             self._dispatcher.unrescuable |= job.keys & self._gate.keys
         while job.early_requests:
             self.on_prioritize(job, job.early_requests.pop(0))
 
     def note_refusal(self, client: str) -> None:
-        """The scheduler could not take a graph, and does not say which: wait for none."""
+        """Stop waiting for any of a client's graphs, since the scheduler has refused one of
+        them.
+        """
         for job in self._announced_by(client):
             job.refused = True
 
     def _announced_by(self, client: str) -> list[JobRecord]:
+        """Return the client's jobs whose graphs have not arrived yet."""
         return [job for job in self.jobs.values() if job.owner == client and not job.scheduled]
 
     def note_result(self, key: Key, failed: bool) -> None:
+        """Note that a task has finished or failed, for ``settle`` to act on if it is a job's
+        write.
+        """
         for job in self.jobs.values():
-            if job.written and key in job.keys and (job.commit or not failed):
+            if job.packed and key in job.keys and (job.commit or not failed):
                 self._settled[job].append(key)
 
     def settle(self) -> None:
-        """Let go of finished writes at once, so that no worker's death can bring them back."""
+        """Advance the detached jobs, and release the writes that have finished.
+
+        They are released at once so that no worker's death makes Dask run them again.
+        """
         for job in list(self.jobs.values()):
             keys = self._settled.pop(job, [])
             if job.commit and job.scheduled:
-                detached.advance(job, keys, self._dispatcher)
+                self._advance(job, job.commit, keys)
                 if job.state not in ("running", "paused"):
                     self._drop(job)
             if keys:
                 self._gate.release(keys, job.owner)
 
+    def _advance(self, job: JobRecord, commit: Key, settled: list[Key]) -> None:
+        """Take in a detached job's finished or failed tasks, and set its state if it is over.
+
+        Once all the blocks are written, this lets the task ``commit`` run.
+        """
+        for key in settled:
+            if failure := self._gate.failure(key):
+                return job.fail(*failure)
+            if key == commit:
+                return job.set_state("done")
+            job.deliver(job.numbers[key])
+        if commit not in self._gate.scheduler.tasks:
+            return job.fail(
+                "the scheduler dropped its tasks, as it does when the cluster is restarted; the "
+                "store keeps its finished blocks, so submit the query again to resume it."
+            )
+        if len(job.final) == job.total:
+            self._dispatcher.let_go(commit)
+        if job.timeout is not None and job.active_seconds() > job.timeout:
+            reason = f"it did not finish within timeout={job.timeout:g} seconds"
+            error = SidrTimeoutError(f"job {job.id} failed: {reason}; allow it longer.")
+            job.fail(reason, serialize_bytes(error))
+
     def drop_jobs_of(self, client: str) -> None:
+        """Cancel and drop all the jobs that a client owns."""
         for job in [job for job in self.jobs.values() if job.owner == client]:
             job.set_state("cancelled")
             self._drop(job)
 
     def abandon_jobs(self) -> list[str]:
-        """Returns the owners of the detached ones, which nothing could finish now."""
+        """Forget all unfinished jobs, and return the names of the clients that stood in for
+        detached ones.
+        """
         owners = [job.owner for job in self.jobs.values() if job.commit and job.scheduled]
         self.jobs.clear()
         self._settled.clear()
         return owners
 
     def _drop(self, job: JobRecord) -> None:
+        """Move a job from the unfinished to the ended, of which only the latest are remembered."""
         # Its tasks stay held until the client's release arrives and Dask forgets them.
         if not self.jobs.pop(job.id, None):
             return
         progress, adopted = self.progress_of(job), job.commit and job.scheduled
-        self._gate.log({"id": job.id, "progress": progress})
+        self._gate.scheduler.log_event(TOPIC, {"id": job.id, "progress": progress})
         self._settled.pop(job, None)
         if job.scheduled:
             self._dispatcher.policy.jobs.remove(job.scheduled)
@@ -105,154 +149,163 @@ class Commands:
             self._gate.dismiss(job.owner)
 
     def progress_of(self, job: JobRecord) -> dict:
+        """Return the fields of a job's ``Progress``, as they are now or as they were when it
+        ended.
+        """
         threads = [view.threads for view in self._dispatcher.available()]
         return job.last_progress or job.progress(len(threads), sum(threads))
 
     def find(self, id: str) -> JobRecord | None:
+        """Return the unfinished or recently ended job with this id, or None."""
         return self.jobs.get(id) or self._ended.get(id)
 
     def known_jobs(self) -> list[JobRecord]:
+        """Return the recently ended jobs, and then the unfinished ones."""
         return [*self._ended.values(), *self.jobs.values()]
 
     def running_blocks(self, job: JobRecord) -> set[int]:
-        """Those for whose sake a task is on a worker."""
-        runs = [run for run in self._dispatcher.policy.runs.values() if run.job is job.scheduled]
+        """Return the numbers of the job's blocks for which a task is on a worker now."""
+        runs = self._dispatcher.policy.runs_of(job.scheduled)
         keys = (run.job.ready_queue.block_of(run.key) for run in runs)
         return {number for key in keys for number in job.numbers.get(key, ())}
 
-    def steer(self, job: JobRecord, action: str) -> None:
-        """Pause, resume or cancel, without waiting for the effect."""
+    def on_steer(self, job: JobRecord, action: str) -> None:
+        """Pause, resume or cancel a job, without waiting for the effect."""
         job.set_state({"pause": "paused", "resume": "running", "cancel": "cancelled"}[action])
         self.settle()
 
     async def _graph_of(self, job: JobRecord) -> None:
+        """Wait until the job's graph has arrived or been refused, or the job has ended."""
         await until(
             lambda: job.scheduled or job.refused or job.id not in self.jobs, PATIENCE_SECONDS
         )
 
     def handle(self, command: str, arguments: dict) -> object:
+        """Call the ``on_`` method of a client's command, with the record of the job whose id it
+        gives.
+
+        Return the method's reply, or None if the job is unknown.
+        """
         if "id" in arguments and command not in ("open", "progress"):
-            also_ended = command in ("token", "follow", "news", "adopted")
+            also_ended = command in ("field", "news", "adopted")
             job = (self.find if also_ended else self.jobs.get)(arguments.pop("id"))
             return job and getattr(self, f"on_{command}")(job, **arguments)
         return getattr(self, f"on_{command}")(**arguments)
 
     def on_protocol(self) -> int:
+        """Return the version of the commands, which a client compares with its own."""
         return PROTOCOL
 
-    def on_open(self, blocks: list, paused: bool, first: list[int], **fields: object) -> bool:
-        job = JobRecord(blocks=dict(blocks), **fields)  # type: ignore[arg-type]
+    def on_open(self, blocks: list, paused: bool, first: list[int], **fields: Any) -> bool:
+        """Record a new job, whose graph the client is about to send."""
+        job = JobRecord(blocks=dict(blocks), **fields)
         job.set_state("paused" if paused else "running")
         job.early_requests.append(first)
         self.jobs[job.id] = job
         return True
 
     def on_list(self, ended: bool = False) -> list[str]:
+        """Return the ids of the unfinished jobs, and with ``ended`` those of ended detached jobs
+        too.
+        """
         over = [job.id for job in self._ended.values() if ended and job.commit]
         return over + [job.id for job in self.jobs.values() if job.state in ("running", "paused")]
 
-    def on_token(self, job: JobRecord) -> str:
-        return job.token
+    def on_field(self, job: JobRecord, name: str) -> str | bytes:
+        """Return the job's ``token``, ``block_map`` or ``detached_store``, whichever is named."""
+        return getattr(job, name)
 
-    def on_previewed(self, ticket: int, reply: dict | None) -> None:
+    def on_previewed(self, ticket: str, reply: dict | None) -> None:
+        """Pass on the previews that a client has made for the live page."""
         self.previews.deliver(ticket, reply)
 
     async def on_adopted(self, job: JobRecord) -> bool:
-        """Whether a detached job's graph has arrived. If it cannot, the job is forgotten."""
+        """Wait for a detached job's graph, and return whether it arrived. If not, forget the
+        job.
+        """
         await until(lambda: job.scheduled or job.refused or job.id not in self.jobs)
         if lost := job.refused and not job.scheduled and job.id in self.jobs:
             del self.jobs[job.id]
         return not lost
 
-    def on_follow(self, job: JobRecord) -> bytes:
-        """Return what reads a detached job's store, and no bytes for any other job."""
-        return job.packed if job.commit else b""
+    def on_news(
+        self, job: JobRecord, delivered: Sequence[int] = (), seen: int | None = None
+    ) -> dict:
+        """Record the blocks that a job's owner has made final, and return how the job stands.
 
-    def on_news(self, job: JobRecord, seen: int) -> dict:
-        """The blocks that became final after the first ``seen``, and how a detached job stands."""
-        later = itertools.islice(job.delivered, max(seen - len(job.earlier), 0), None)
-        final = [*job.earlier[seen:].tolist(), *later]
+        With ``seen``, the reply lists the blocks that became final after the first so many.
+        """
+        job.deliver(delivered)
         return {
-            "final": final,
+            "final": [] if seen is None else job.final[seen:].tolist(),
             "progress": self.progress_of(job),
+            "seconds": job.active_seconds(),
+            "losses": self._dispatcher.losses,
             "reason": job.reason,
             "error": job.error,
         }
 
-    def on_block_map(self, job: JobRecord) -> bytes:
-        return job.block_map
-
     async def on_progress(self, id: str) -> dict | None:
+        """Return the fields of a job's ``Progress``, from the event log if the job is long over."""
         if job := self.find(id):
             await self._graph_of(job)
             return self.progress_of(job)
-        return next((end["progress"] for end in self._gate.logged() if end["id"] == id), None)
+        events = self._gate.scheduler.get_events(TOPIC)
+        return next((end["progress"] for _, end in events if end["id"] == id), None)
 
-    def on_report(self, job: JobRecord, delivered: list[int]) -> dict:
-        """The owner's regular call: it names the blocks that it has, and hears how things stand."""
-        job.deliver(delivered)
-        losses = self._dispatcher.losses
-        return {
-            "progress": self.progress_of(job),
-            "seconds": job.active_seconds(),
-            "losses": losses,
-        }
-
-    def on_prioritize(self, job: JobRecord, numbers: list[int]) -> bool:
+    def on_prioritize(self, job: JobRecord, numbers: list[int]) -> dict:
+        """Put the blocks with these numbers ahead of the job's others, once its graph is here."""
         if job.scheduled:
-            self._dispatcher.policy.prioritize(job.scheduled, job.keys_of(numbers))
+            keys = [job.blocks[number] for number in numbers if number in job.blocks]
+            self._dispatcher.policy.prioritize(job.scheduled, keys)
         else:
             job.early_requests.append(numbers)
-        return True
+        return {"sent": True}
 
     async def on_pause(self, job: JobRecord, seconds: float) -> dict:
-        """Returns once nothing is running, and the owner has every block that was finished.
+        """Pause a job, and wait until nothing of it runs and its owner has every finished block.
 
-        After ``seconds`` it returns anyway, with the number of tasks that are still running.
+        Wait for ``seconds`` at most. The reply has the number of tasks that are still running.
         """
         job.set_state("paused")
         deadline = time.monotonic() + seconds
 
         def overtaken() -> bool:
+            """Return whether the job has been resumed or has ended since the pause began."""
             return job.state != "paused" or job.id not in self.jobs
 
         await until(lambda: overtaken() or not (job.scheduled and job.scheduled.running), seconds)
-        owed = set(job.finished_blocks())
+        owed = np.array(job.finished_blocks(), int)
         await until(
             lambda: (
-                overtaken()
-                or not any(self._can_arrive(job, n) for n in owed.difference(job.delivered))
+                overtaken() or not any(self._can_arrive(job, n) for n in owed[~job.is_final[owed]])
             ),
             deadline - time.monotonic(),
         )
         if overtaken() or not job.scheduled:
             return {"running": 0}
-        runs = [run for run in self._dispatcher.policy.runs.values() if run.job is job.scheduled]
+        runs = self._dispatcher.policy.runs_of(job.scheduled)
         self._dispatcher.take_back([run for run in runs if self._gate.elapsed(run.key) is None])
         return {"running": job.scheduled.running}
 
     def _can_arrive(self, job: JobRecord, number: int) -> bool:
+        """Return whether a computed block can still become final while its job is paused."""
         silent = self._dispatcher.silence.silent
-        return job.written or bool(self._gate.holders(job.blocks[number]) - silent)
-
-    def on_resume(self, job: JobRecord) -> bool:
-        self.steer(job, "resume")
-        return True
-
-    def on_cancel(self, job: JobRecord) -> bool:
-        self.steer(job, "cancel")
-        return True
+        return bool(job.packed or self._gate.holders(job.blocks[number]) - silent)
 
     async def on_close(
         self, job: JobRecord, status: str, reason: str, delivered: list[int], sent: bool
     ) -> dict:
-        """End a job. ``sent`` says that its graph has arrived or still may."""
+        """End a job as its owner says, and return its last progress.
+
+        ``sent`` says that the job's graph has arrived or still may.
+        """
         job.set_state(status)
         job.reason = reason
         job.deliver(delivered)
         if sent:  # a release that overtook the graph would be ignored, and the graph would run
             await self._graph_of(job)
-        if job.written:  # a late write could land in whatever replaces the output
+        if job.packed:  # a late write could land in whatever replaces the output
             await until(lambda: job.keys.isdisjoint(self._dispatcher.policy.runs), LANDING_SECONDS)
         self._drop(job)
         return self.progress_of(job)

@@ -2,6 +2,9 @@
 
 ``observe`` runs inside the scheduler's transitions and only takes notes. ``pump`` and ``tick``
 run between them, and are the only places that cause any.
+
+A *map* is a task that reads and summarises *splits*, which are pieces of a query's input. To
+*rescue* a task is to start it afresh on another worker, because it is far slower than its peers.
 """
 
 import time
@@ -26,7 +29,7 @@ MISSED_HEARTBEATS = 4
 
 
 class Dispatcher:
-    """Runs the jobs' tasks through the gate."""
+    """Holds the jobs' ready tasks, and sends them to workers when the policy says so."""
 
     def __init__(self, gate: Gate) -> None:
         self.gate = gate
@@ -38,6 +41,7 @@ class Dispatcher:
         self.reset()
 
     def reset(self) -> None:
+        """Forget all jobs and tasks, and start with an empty policy."""
         self.policy = Policy()
         # Tasks never to be rescued: writes, since two must not overlap.
         self.unrescuable: set[Key] = set()
@@ -50,6 +54,9 @@ class Dispatcher:
         self._stalled: dict[str, float] = {}
 
     def add_job(self, blocks: Iterable[Key]) -> ScheduledJob:
+        """Take control of all the tasks that these block keys need, and add them to the policy
+        as a job.
+        """
         job = self.policy.add_job(blocks, self.gate.inputs, self._kind)
         self.gate.capture(job.ready_queue.places)
         for key in job.ready_queue.places:
@@ -61,6 +68,7 @@ class Dispatcher:
         return job
 
     def _finished_with_inputs(self, job: ScheduledJob, key: Key) -> None:
+        """Count a task, and everything that it depends on, as finished in the job's statistics."""
         stack = [key]
         while stack:
             if not job.stats.has_finished(key := stack.pop()):
@@ -75,6 +83,7 @@ class Dispatcher:
             self._forget(key)
 
     def _forget(self, key: Key) -> None:
+        """Remove every record of a task from the dispatcher, the gate and the policy."""
         self.gate.keys.discard(key)
         self.unrescuable.discard(key)
         self.rescued_from.pop(key, None)
@@ -84,6 +93,9 @@ class Dispatcher:
         self.policy.forget(key)
 
     def observe(self, key: Key, start: str, finish: str, details: dict) -> None:
+        """Update the policy for a task's transition from the state ``start`` to the state
+        ``finish``.
+        """
         if (start, finish) == ("processing", "memory") and key not in self._parked:
             self._record(key, details)
         if key not in self.gate.keys:
@@ -103,21 +115,26 @@ class Dispatcher:
             self._forget(key)
 
     def let_go(self, key: Key) -> None:
-        """Run a withheld task."""
+        """Offer a task that was withheld to the policy, so that it can run."""
         if key in self.withheld:
             self.withheld.remove(key)
             self.policy.offer(key, self._ready(key))
 
     def _splits(self, key: Key) -> list:
-        """What a task maps, if anything."""
+        """Return the splits of the input that a task reads, which is an empty list unless it is
+        a map.
+        """
         splits = getattr(self.gate.first_argument(key), "value", None)
         return splits if isinstance(splits, list) and splits and hasattr(splits[0], "trees") else []
 
     def _kind(self, key: Key) -> str:
-        """A keyblock's task counts as a map if it maps its own split."""
+        """Return the name under which a task is timed. It begins as a map's if the task reads
+        splits.
+        """
         return SPLIT * bool(self._splits(key)) + self.gate.kind(key)
 
     def _ready(self, key: Key) -> Ready:
+        """Describe a ready task for the policy: the size of its input, and where that lies."""
         nbytes, home = self.gate.describe(key)
         if not (splits := self._splits(key)):
             return Ready(nbytes, home, max(nbytes, admission.SOURCE_BYTES))
@@ -131,6 +148,7 @@ class Dispatcher:
         )
 
     def _record(self, key: Key, details: dict) -> None:
+        """Count a task as finished, and record how long it took, in each job that needs it."""
         run = self.policy.runs.get(key)
         spans = (span for span in details["startstops"] if span["action"] == "compute")
         seconds = sum(span["stop"] - span["start"] for span in spans)
@@ -140,7 +158,9 @@ class Dispatcher:
                 job.stats.kind(key).record(seconds, run.ready.size, details["worker"])
 
     def _leave_worker(self, key: Key, finish: str) -> None:
-        """Hold the task again, in case it is lost, and keep count of the workers it saw die."""
+        """Hold a task again as it leaves its worker, in case it is lost, and count that worker's
+        death.
+        """
         self.policy.stop(key)
         self._moving.pop(key, None)
         self.gate.hold(key)
@@ -151,6 +171,7 @@ class Dispatcher:
             self.policy.deaths[key] = self.policy.deaths.get(key, 0) + 1
 
     def pump(self) -> None:
+        """Send ready tasks to workers that have room, and move waiting tasks to idle workers."""
         now = time.monotonic()
         self.requeue_freed()
         self._settle_moves(now)
@@ -163,15 +184,19 @@ class Dispatcher:
             self.gate.request_move(run.key, thief.name)
 
     def requeue_freed(self) -> None:
+        """Hand the ready tasks that were freed since the last call to Dask's own scheduling."""
         freed, self._freed = self._freed, []
         self.gate.requeue(freed)
 
     def available(self) -> list[WorkerView]:
-        """The workers that run and answer."""
+        """Return the workers that are running and have not gone silent."""
         silent = self.silence.silent
         return [view for view in self.gate.workers() if view.running and view.name not in silent]
 
     def _update_workers(self) -> None:
+        """Tell the policy which workers exist, which may be given tasks, and which have other
+        work.
+        """
         views = list(self.gate.workers())
         usable = {view.name for view in self.available()}.difference(self.draining)
         usable = usable.difference(self._stalled) or usable
@@ -182,6 +207,7 @@ class Dispatcher:
             worker.open, worker.shared = view.name in usable, view.tasks > len(worker.runs)
 
     def _settle_moves(self, now: float) -> None:
+        """Record the outcome of each request to move a task that has now been answered."""
         for key in [key for key in self._moving if not self.gate.is_moving(key)]:
             run, thief = self.policy.runs[key], self._moving.pop(key)
             run.since = now + RETRY_SECONDS
@@ -190,7 +216,9 @@ class Dispatcher:
                 self.gate.pin(key, thief.name)
 
     def is_busy(self, workers: Collection[str]) -> bool:
-        """Whether any admitted task is on, or on its way to, one of these workers that answers."""
+        """Return whether an admitted task is on, or moving to, one of these workers that is not
+        silent.
+        """
         known = (self.policy.workers.get(name) for name in set(workers) - self.silence.silent)
         return any(w and (w.runs or w in self._moving.values()) for w in known)
 
@@ -201,6 +229,7 @@ class Dispatcher:
             self.gate.restart(key)
 
     def tick(self) -> None:
+        """Do the periodic work: bypass silent workers, admit tasks, and rescue stragglers."""
         now = time.monotonic()
         setting = parse_timedelta(dask.config.get("sidr.silence-timeout", "8s"))
         limit = max(setting, MISSED_HEARTBEATS * self.gate.heartbeat_seconds())
@@ -224,7 +253,9 @@ class Dispatcher:
                 self._rescue(run, now)
 
     def _bypass(self, name: str) -> None:
-        """Take work from a silent worker, if another can do it or its job is to stand still."""
+        """Take tasks and results from a silent worker, if another can do the work or the job is
+        paused.
+        """
         replaceable = bool(self.available()) or name in self.draining
         worker = self.policy.workers.get(name)
         runs = [r for r in worker.runs.values() if replaceable or r.job.paused] if worker else []
@@ -236,13 +267,17 @@ class Dispatcher:
             self.gate.break_transfers_from(name)
 
     def take_back(self, runs: list[Run]) -> None:
-        """Hold admitted tasks again. If one does finish on its worker, that is ignored."""
+        """Withdraw admitted tasks from their workers and hold them again. A late result is
+        ignored.
+        """
         for run in runs:
             if self.policy.runs.get(run.key) is run:
                 self.gate.restart(run.key)
 
     def _rescue(self, run: Run, now: float) -> None:
-        """Start a straggler afresh elsewhere. Its thread cannot be stopped, only ignored."""
+        """Start a straggling task afresh on another worker. Its old thread cannot be stopped,
+        only ignored.
+        """
         self.rescued_from[run.key] = run.worker.name
         self._stalled[run.worker.name] = now
         run.job.stats.recomputed += 1

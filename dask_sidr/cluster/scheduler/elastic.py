@@ -8,7 +8,6 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
-from typing import Any
 
 import dask
 from dask.utils import parse_timedelta
@@ -20,6 +19,7 @@ PARKED_BYTES = 2**28
 
 
 async def until(condition: Callable[[], object], seconds: float = math.inf) -> None:
+    """Wait until ``condition()`` is true, or ``seconds`` have passed."""
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
         await asyncio.sleep(0.005)
@@ -30,8 +30,8 @@ class Elasticity:
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher, self._gate = dispatcher, dispatcher.gate
-        self._retire = self._gate.handler("retire_workers")
-        self._target = self._gate.handler("adaptive_target")
+        self._retire = self._gate.scheduler.handlers["retire_workers"]
+        self._target = self._gate.scheduler.handlers["adaptive_target"]
         self._gate.replace_handler("retire_workers", self.retire_workers)
         self._gate.replace_handler("adaptive_target", self.adaptive_target)
 
@@ -43,15 +43,18 @@ class Elasticity:
         close_workers: bool = False,
         remove: bool = True,
         stimulus_id: str | None = None,
-        **choice: Any,
+        **choice: object,
     ) -> dict:
-        """Let running tasks finish first: Dask moves a worker's data, but abandons its tasks."""
+        """Retire workers as Dask does, but first let the jobs' tasks on them finish.
+
+        Dask alone moves a worker's data and abandons its tasks.
+        """
         options = {"close_workers": close_workers, "remove": remove, "stimulus_id": stimulus_id}
         if not self._gate.keys:
             return await self._retire(workers, names=names, **options, **choice)
         # Scaling a cluster down passes names as `workers`, which Dask silently ignores.
         wanted = workers if workers is not None else names
-        wanted = self._gate.workers_to_close(**choice) if wanted is None else wanted
+        wanted = self._gate.scheduler.workers_to_close(**choice) if wanted is None else wanted
         leaving = self._gate.find_workers(wanted)
         self._dispatcher.draining.extend(leaving)
         try:
@@ -62,10 +65,15 @@ class Elasticity:
                 self._dispatcher.draining.remove(name)
 
     async def _drain(self, leaving: list[str]) -> None:
+        """Wait for the tasks on workers that are leaving. If none stays, save their results on
+        the scheduler.
+        """
         patience = parse_timedelta(dask.config.get("sidr.drain-timeout", "60s"))
         await until(lambda: not self._dispatcher.is_busy(leaving), patience)
-        await until(lambda: self._has_heir() or not self._gate.results_on(leaving, True), patience)
-        keys = [] if self._has_heir() else self._gate.results_on(leaving, final=False)
+        await until(
+            lambda: self._has_staying_worker() or not self._gate.results_on(leaving, True), patience
+        )
+        keys = [] if self._has_staying_worker() else self._gate.results_on(leaving, final=False)
         if keys and sum(map(self._gate.nbytes, keys)) <= PARKED_BYTES:
             parking = asyncio.ensure_future(self._dispatcher.park(keys))
             silence = self._dispatcher.silence
@@ -73,13 +81,15 @@ class Elasticity:
             if not parking.cancel():
                 parking.result()
 
-    def _has_heir(self) -> bool:
-        """Whether a worker stays, to which Dask can move the data of those that leave."""
+    def _has_staying_worker(self) -> bool:
+        """Return whether a worker stays, to which Dask can move the data of those that leave."""
         draining = self._dispatcher.draining
         return any(view.name not in draining for view in self._dispatcher.available())
 
     def adaptive_target(self, target_duration: float | str | None = None) -> int:
-        """The workers that the jobs' remaining work calls for, or other work if that is more."""
+        """Return the number of workers that the jobs need, or that other work needs if that is
+        more.
+        """
         if not self._gate.keys:
             return self._target(target_duration=target_duration)
         default = dask.config.get("distributed.adaptive.target-duration")

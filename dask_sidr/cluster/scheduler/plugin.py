@@ -4,15 +4,14 @@ import asyncio
 import inspect
 import logging
 from collections.abc import Callable
-from typing import Any
 
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
 
-from dask_sidr.cluster.page.server import Page
 from dask_sidr.cluster.scheduler.commands import Commands
 from dask_sidr.cluster.scheduler.dispatch import Dispatcher
 from dask_sidr.cluster.scheduler.elastic import Elasticity
+from dask_sidr.cluster.scheduler.page import Page
 from dask_sidr.compat.gate import Gate
 
 logger = logging.getLogger(__name__)
@@ -44,7 +43,7 @@ class SidrPlugin(SchedulerPlugin):
     async def start(self, scheduler: Scheduler) -> None:
         """Check the scheduler, and create all state: the plugin itself travels empty."""
         gate = Gate(scheduler)
-        if previous := gate.handler(HANDLER):
+        if previous := scheduler.handlers.get(HANDLER):
             previous.__self__._detach()
         self._gate, self._dispatcher = gate, Dispatcher(gate)
         self._commands = Commands(self._dispatcher)
@@ -56,14 +55,16 @@ class SidrPlugin(SchedulerPlugin):
         self._timer = self._loop.call_later(TICK_SECONDS, self._tick)
 
     def update_graph(
-        self, scheduler: Scheduler, *, client: str, keys: set[Key], tasks: list[Key], **_: Any
+        self, scheduler: Scheduler, *, client: str, keys: set[Key], tasks: list[Key], **_: object
     ) -> None:
         """Take charge of a job's graph, or let go of the tasks that another graph needs."""
         self._guard(self._commands.attach, client, keys, tasks)
         self._wake()
 
-    def transition(self, key: Key, start: str, finish: str, *_: Any, **details: Any) -> None:
-        """Take note. Acting on it must wait until the scheduler has finished its transitions."""
+    def transition(self, key: Key, start: str, finish: str, *_: object, **details: object) -> None:
+        """Note a task's change of state. Acting on it waits until the scheduler's transitions
+        are over.
+        """
         if self._commands.jobs or self._gate.keys:
             self._guard(self._dispatcher.observe, key, start, finish, details)
             if finish in ("memory", "erred"):
@@ -74,13 +75,15 @@ class SidrPlugin(SchedulerPlugin):
         """Give the new worker tasks."""
         self._wake()
 
-    def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
+    def remove_worker(self, scheduler: Scheduler, worker: str, **_: object) -> None:
         """Offer the splits that were kept for this worker to the others."""
         self._guard(self._dispatcher.policy.remove_worker, worker)
         self._wake()
 
-    def log_event(self, topic: str, msg: Any) -> None:
-        """Notice what has no hook: a worker that starts or resumes, and a graph that fails."""
+    def log_event(self, topic: str, msg: object) -> None:
+        """Notice the events that have no hook: a worker that starts or resumes, and a refused
+        graph.
+        """
         action = msg.get("action") if isinstance(msg, dict) else None
         if action == "worker-status-change":
             self._wake()
@@ -95,31 +98,38 @@ class SidrPlugin(SchedulerPlugin):
         """Stop the timer."""
         self._timer.cancel()
 
-    async def _handle(self, command: str, arguments: dict) -> Any:
+    async def _handle(self, command: str, arguments: dict) -> object:
+        """Carry out a client's command, and return the reply."""
         reply = self._commands.handle(command, dict(arguments))
         self._wake()
         return await reply if inspect.isawaitable(reply) else reply
 
     def _wake(self) -> None:
+        """Schedule one call of ``_pump`` on the event loop, unless one is already due."""
         if not self._pump_due:
             self._pump_due = True
             self._loop.call_soon(self._pump)
 
     def _pump(self) -> None:
+        """Act on the tasks that have finished and admit more, if the plugin is still registered."""
         self._pump_due = False
-        if self._gate.is_registered(self):
+        if self in self._gate.scheduler.plugins.values():
             self._guard(self._commands.settle)
             self._guard(self._dispatcher.pump)
 
     def _tick(self) -> None:
-        """The timer covers a missed wake-up, and removal, which calls no hook."""
-        if not self._gate.is_registered(self):
+        """Do the periodic work and set the next timer, or detach if the plugin has been removed.
+
+        Dask calls no hook on removal. The timer also makes up for a missed wake-up.
+        """
+        if self not in self._gate.scheduler.plugins.values():
             return self._detach()
         self._timer = self._loop.call_later(TICK_SECONDS, self._tick)
         self._guard(self._commands.settle)
         self._guard(self._dispatcher.tick)
 
-    def _guard(self, step: Callable, *arguments: Any) -> None:
+    def _guard(self, step: Callable, *arguments: object) -> None:
+        """Call ``step``. If it raises, log the error and hand all the jobs' tasks to Dask."""
         try:
             step(*arguments)
         except Exception:
@@ -127,6 +137,7 @@ class SidrPlugin(SchedulerPlugin):
             self._fail_open()
 
     def _fail_open(self) -> None:
+        """Forget all jobs, and let Dask schedule their remaining tasks as it would any others."""
         for owner in self._commands.abandon_jobs():
             self._loop.call_soon(self._gate.dismiss, owner)
         self._loop.call_soon(self._gate.requeue, self._gate.free(list(self._gate.keys)))
@@ -134,6 +145,7 @@ class SidrPlugin(SchedulerPlugin):
         self._dispatcher.reset()
 
     def _detach(self) -> None:
+        """Undo the plugin's changes to the scheduler, and hand its jobs' tasks to Dask."""
         self._timer.cancel()
-        self._gate.restore_handlers()
+        self._gate.restore()
         self._fail_open()

@@ -1,25 +1,49 @@
 """The scheduler's record of one job, from its announcement to its end."""
 
+import pickle
 import secrets
 import time
+from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from dask.typing import Key
+from toolz import groupby
 
 from dask_sidr.cluster.policy.admission import ScheduledJob
+from dask_sidr.cluster.policy.task_stats import TaskStats
+
+if TYPE_CHECKING:
+    from dask_sidr.cluster.scheduler.block_map import BlockMap
 
 
 @dataclass(eq=False)
 class JobRecord:
-    """A job is announced before its graph arrives; until then ``scheduled`` is None.
+    """What the scheduler knows of one job.
 
-    ``blocks`` maps the numbers of the blocks to be computed to their keys, in the default order.
-    ``block_map`` is opaque here: other clients fetch it to turn regions into block numbers.
-    So is ``packed``, with which any process can read a Zarr store's blocks. A detached job has the
-    key of a last task, ``commit``. ``delivered`` has the final blocks in order of arrival.
+    A job is announced before its graph arrives, and until then ``scheduled`` is None.
+
+    Attributes
+    ----------
+    owner
+        The Dask client that holds the job's keys. For a detached job, the plugin stands in.
+    blocks
+        The key of each block that is to be computed, by block number, in the default order.
+    total
+        The number of blocks in the result, with those that the output already has.
+    packed
+        If workers write the blocks: a pickled destination, with which any process can read them.
+    block_map
+        A pickled ``BlockMap``, with which other clients turn regions into block numbers.
+    commit
+        For a detached job, the key of its last task, which marks the store as whole.
+    timeout
+        The seconds that the job may take. The scheduler applies it to a detached job.
+    final, is_final
+        The numbers of the final blocks in order of arrival, and the same as a mask.
     """
 
     id: str
@@ -28,55 +52,54 @@ class JobRecord:
     total: int
     packed: bytes
     block_map: bytes
-    commit: Any = None
+    commit: Key | None = None
     timeout: float | None = None
     token: str = field(default_factory=lambda: secrets.token_urlsafe(24))
     # Why it failed: in words, and for a detached job as the exception itself.
     reason: str = ""
-    error: Any = None
-    unpacked_map: Any = None
+    error: bytes = b""
     scheduled: ScheduledJob | None = None
     state: str = "running"
     refused: bool = False
     early_requests: list[list[int]] = field(default_factory=list)
-    delivered: dict[int, None] = field(default_factory=dict)
+    last_progress: dict | None = None
     _active_seconds: float = 0.0
     _since: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
         self.keys = {*self.blocks.values(), *filter(None, [self.commit])}
-        self.written, self.last_progress = bool(self.packed), dict[str, Any]()
-        self._final = np.ones(self.total, bool)
-        self._final[list(self.blocks)] = False
-        self.earlier = np.flatnonzero(self._final)
+        self.is_final = np.ones(self.total, bool)
+        self.is_final[list(self.blocks)] = False
+        self.final = array("q", np.flatnonzero(self.is_final).tolist())
+        self.numbers: dict[Key, list[int]] = groupby(self.blocks.get, self.blocks)
+        self.detached_store = self.packed if self.commit else b""
 
     @cached_property
-    def numbers(self) -> dict[Key, list[int]]:
-        """The blocks that each key has."""
-        numbers: dict[Key, list[int]] = {}
-        for number, key in self.blocks.items():
-            numbers.setdefault(key, []).append(number)
-        return numbers
+    def unpacked_map(self) -> "BlockMap":
+        """Unpickle the block map. The scheduler needs it only for a job whose page is open."""
+        return pickle.loads(self.block_map)
 
-    def deliver(self, numbers: list[int]) -> None:
-        self.delivered.update(dict.fromkeys(numbers))
-        self._final[list(numbers)] = True
-        for key in self.keys_of(numbers) if self.scheduled else ():
-            self.scheduled.ready_queue.delivered(key)  # type: ignore[union-attr]
+    def deliver(self, numbers: Iterable[int]) -> None:
+        """Record that these blocks are final."""
+        for number in numbers:
+            if not self.is_final[number]:
+                self.is_final[number] = True
+                self.final.append(number)
+                if self.scheduled:
+                    self.scheduled.ready_queue.delivered(self.blocks[number])
 
-    def is_final(self) -> np.ndarray:
-        return self._final
+    def fail(self, reason: str, error: bytes = b"") -> None:
+        """Mark the job as failed, with the reason in words and as a serialised exception."""
+        self.reason, self.error = reason, error
+        self.set_state("failed")
 
     def shrink(self, progress: dict) -> None:
-        """Keep only what is still asked of a job that has ended."""
+        """Drop the keys of a job that has ended, and keep its last progress."""
         self.last_progress, self.scheduled = progress, None
-        self.earlier = np.append(self.earlier, np.array(list(self.delivered), np.int64))
-        self.blocks, self.keys, self.delivered, self.numbers = {}, set(), {}, {}
-
-    def keys_of(self, numbers: list[int]) -> list[Key]:
-        return [self.blocks[number] for number in numbers if number in self.blocks]
+        self.blocks, self.keys, self.numbers = {}, set(), {}
 
     def set_state(self, state: str) -> None:
+        """Change the job's state, unless it has ended. Only a running job has tasks admitted."""
         if self.state in ("running", "paused"):
             self._active_seconds, self._since = self.active_seconds(), time.monotonic()
             self.state = state
@@ -84,25 +107,29 @@ class JobRecord:
             self.scheduled.paused = self.state != "running"
 
     def active_seconds(self) -> float:
+        """Return the seconds for which the job has run, not counting pauses."""
         return self._active_seconds + (time.monotonic() - self._since) * (self.state == "running")
 
     def finished_blocks(self) -> list[int]:
-        """The blocks that have been computed, whether or not they have reached the client."""
+        """Return the numbers of the blocks that have been computed, whether or not they are
+        final.
+        """
         stats = self.scheduled.stats if self.scheduled else None
         return [n for n, key in self.blocks.items() if stats and stats.has_finished(key)]
 
     def progress(self, workers: int, threads: int) -> dict:
-        stats = self.scheduled.stats if self.scheduled else None
+        """Return the fields of the job's ``Progress``, on a cluster of this size."""
+        stats = self.scheduled.stats if self.scheduled else TaskStats({})
         status = "waiting" if self.state == "running" and not workers else self.state
-        seconds = stats.seconds_left() if stats and status == "running" else None
-        eta = seconds / max(1, min(threads, stats.tasks_left)) if stats and seconds else None
+        seconds = stats.seconds_left() if status == "running" else None
+        eta = seconds / max(1, min(threads, stats.tasks_left)) if seconds else None
         return {
             "status": status,
-            "keyblocks_done": self.total - len(self.blocks) + len(self.delivered),
+            "keyblocks_done": len(self.final),
             "keyblocks_total": self.total,
-            "splits_done": stats.splits_done if stats else 0,
-            "splits_total": stats.splits_total if stats else 0,
-            "recomputed": stats.recomputed if stats else 0,
+            "splits_done": stats.splits_done,
+            "splits_total": stats.splits_total,
+            "recomputed": stats.recomputed,
             "workers": workers,
             "eta": 0.0 if status == "done" else eta,
         }

@@ -4,7 +4,7 @@ import pytest
 import xarray as xr
 
 import dask_sidr as sidr
-from dask_sidr.cluster.client.block_map import BlockMap
+from dask_sidr.cluster.scheduler.block_map import BlockMap
 
 
 @pytest.fixture(scope="module", params=["standard", "360_day"])

@@ -51,35 +51,17 @@ def run(start):
 
 
 @pytest.mark.slow
-def test_a_child_gets_its_own_embedded_cluster_and_spares_its_parents_jobs(run):
+def test_a_child_is_refused_and_spares_its_parents_jobs(run):
     lines = run("""
         compute(to="first.zarr")
         waiting = sidr.submit(sums, to="waiting.zarr", paused=True)
         in_child(lambda: compute(to="child.zarr"), waiting.result, waiting.cancel, waiting.progress)
-        with multiprocessing.get_context("fork").Pool(1) as pool:
-            print(pool.apply_async(compute).get(20))
         (worker,) = waiting._client.cluster.workers.values()
         assert os.path.isdir(worker.local_directory)
         waiting.resume()
         print(waiting.result(20).values)
     """)
-    assert lines == ["[1 5 9]", *["refused"] * 3, "[1 5 9]", "[1 5 9]"]
-
-
-@pytest.mark.slow
-def test_a_fork_in_the_middle_of_a_job_is_refused(run):
-    lines = run("""
-        def wait(values):
-            while not os.path.exists("go"):
-                time.sleep(0.01)
-            return values
-
-        job = sidr.submit(sums.copy(data=sums.data.map_blocks(wait, meta=sums.data._meta)))
-        in_child(compute)
-        open("go", "w").close()
-        print(job.result(20).values)
-    """)
-    assert lines == ["refused", "[1 5 9]"]
+    assert lines == [*["refused"] * 4, "[1 5 9]"]
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import xarray as xr
 from distributed import Client
 
 import dask_sidr as sidr
-from dask_sidr.cluster.client import driver, views
+from dask_sidr.cluster.client import runner, views
 from tests.cluster.trial import PATIENCE, local_client, plugin_of, wait_for
 
 
@@ -140,7 +140,7 @@ def test_the_timeout_of_a_job_does_not_count_pauses(client, trial, turnstile):
 
 
 def test_a_job_without_workers_says_so_and_starts_on_the_first(trial, caplog, monkeypatch):
-    monkeypatch.setattr(driver, "QUIET_SECONDS", 0.0)
+    monkeypatch.setattr(runner, "QUIET_SECONDS", 0.0)
     with local_client(0) as client:
         job = sidr.submit(trial.lazy, client)
         assert (job.progress().status, job.progress().workers) == ("waiting", 0)

@@ -1,7 +1,9 @@
 """A detached job fails with its cluster, and the embedded cluster serves its own process alone."""
 
 import textwrap
+from contextlib import ExitStack
 
+import dask
 import pytest
 import xarray as xr
 from distributed import Client
@@ -28,12 +30,14 @@ def test_a_restart_fails_a_detached_job_and_its_store_resumes(tmp_path):
 
 @pytest.mark.parametrize("followed", [False, True])
 def test_a_lost_scheduler_fails_a_detached_job(tmp_path, followed):
-    with local_client(0) as owner:
+    with ExitStack() as settings, local_client(0) as owner:
         scheduler = scheduler_of(owner)
         with Client(scheduler.address, set_as_default=False, timeout=1) as client:
             job = sidr.submit(sums(), client, to=tmp_path / "o.zarr", detach=True)
             if followed:
                 assert job.partial().isnull().all()
+            # Closing the cluster tries to reach its scheduler for this long.
+            settings.enter_context(dask.config.set({"distributed.comm.timeouts.connect": "0.3s"}))
             on_scheduler(owner, lambda _: owner.loop.add_callback(scheduler.close))
             wait_for(lambda: client.status != "running")
             with pytest.raises(RuntimeError, match=r"failed.*scheduler was lost.*resumes"):

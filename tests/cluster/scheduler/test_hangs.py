@@ -222,7 +222,7 @@ def test_a_program_ends_beside_a_task_that_never_returns(start):
 @pytest.mark.slow
 def test_a_frozen_scheduler(start, trial, tmp_path, monkeypatch):
     monkeypatch.setattr("dask_sidr.cluster.client.job.PROGRESS_SECONDS", 0.3)
-    monkeypatch.setattr("dask_sidr.cluster.client.driver.CLOSING_SECONDS", 0.3)
+    monkeypatch.setattr("dask_sidr.cluster.client.runner.CLOSING_SECONDS", 0.3)
     file = tmp_path / "scheduler.json"
     scheduler = start("-m", "dask", "scheduler", "--port", 0, "--scheduler-file", file, *LOOPBACK)
     wait_for(lambda: file.exists() and file.read_text().endswith("}"))

@@ -207,14 +207,6 @@ def test_a_plugin_of_another_version_is_refused(client, trial, monkeypatch):
         sidr.submit(trial.lazy, client)
 
 
-def test_a_scheduler_that_lacks_what_the_plugin_needs_is_refused(trial):
-    with local_client(0) as client:
-        timeout = vars(trials.scheduler_of(client)).pop("allowed_failures")
-        with pytest.raises(sidr.SidrError, match=r"lacks Scheduler\.allowed_failures"):
-            sidr.submit(trial.lazy, client)
-        trials.scheduler_of(client).allowed_failures = timeout
-
-
 def test_a_graph_that_the_scheduler_cannot_load_fails_the_job(client, monkeypatch):
     class Unloadable:
         def __call__(self, values):

@@ -2,17 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.io.trees import Tree, key_in, nodes_of
 from dask_sidr.labels.matching import in_region, no_match
+from dask_sidr.positions import chunks_holding
 
-Region = Mapping[Any, Any]
+# Dimensions, each with a label or a slice of labels.
+Region = Mapping[Any, object]
 
 
 class Address(NamedTuple):
@@ -23,7 +26,11 @@ class Address(NamedTuple):
 
 
 class BlockMap:
-    """The grids and labels of a result, without its graph: enough to steer it from any client."""
+    """Numbers the blocks of a result, which are the Dask chunks of its lazy variables.
+
+    It has the labels but not the graph, so it is small enough to send to any client. ``homes``
+    gives each lazy variable's path in the tree and its name there.
+    """
 
     def __init__(self, tree: Tree) -> None:
         nodes = nodes_of(tree, inherit=True)
@@ -52,26 +59,33 @@ class BlockMap:
             for attrs in [nodes[path].variables[name].attrs]
         }
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
+        """Return what is pickled, which leaves out the cached lists of blocks."""
         return {name: getattr(self, name) for name in ("_axes", "homes", "_edges", "captions")}
 
     def edges(self, variable: Hashable) -> dict[Hashable, np.ndarray]:
-        """Those of the variable's blocks, by dimension."""
+        """Return the positions at which a variable's blocks begin, and its length, for each
+        dimension.
+        """
         return self._edges[variable]
 
-    def labels(self, variable: Hashable, dim: Hashable) -> Any:
+    def labels(self, variable: Hashable, dim: Hashable) -> pd.Index | int:
+        """Return the labels of a variable along a dimension, or the length if there are none."""
         return self._axes[self.homes[variable][0]][dim]
 
     def numbers(self, variable: Hashable) -> np.ndarray:
-        """Those of the variable's blocks, in their grid."""
+        """Return the numbers of a variable's blocks, as an array with the shape of their grid."""
         return self._numbers[variable]
 
     def _shape(self, variable: Hashable) -> list[int]:
+        """Return how many blocks a variable has along each dimension."""
         return [len(edges) - 1 for edges in self._edges[variable].values()]
 
     @cached_property
     def _numbers(self) -> dict[Hashable, np.ndarray]:
-        """Row-major, and the variables in step, as they may share reads."""
+        """Number each variable's blocks in row-major order, interleaving the variables, which
+        may share reads.
+        """
         counts = [math.prod(self._shape(variable)) for variable in self._edges]
         progress = np.concatenate([np.arange(1, count + 1) / count for count in [0, *counts]])
         numbers = np.split(np.argsort(np.argsort(progress, stable=True)), np.cumsum(counts))
@@ -81,14 +95,19 @@ class BlockMap:
 
     @cached_property
     def addresses(self) -> list[Address]:
-        """The blocks by number."""
+        """List the variable and the grid position of every block, in the order of their numbers."""
         found: dict[int, Address] = {}
         for variable, numbers in self._numbers.items():
             blocks = (Address(variable, at) for at in itertools.product(*map(range, numbers.shape)))
             found.update(zip(numbers.ravel().tolist(), blocks, strict=True))
         return [found[number] for number in range(len(found))]
 
+    def all_but(self, numbers: Iterable[int]) -> list[int]:
+        """Return the numbers of all the blocks except those given, in ascending order."""
+        return sorted(set(range(len(self.addresses))).difference(numbers))
+
     def index(self, number: int) -> dict[Hashable, slice]:
+        """Return the slice that a block covers along each dimension of its variable."""
         variable, position = self.addresses[number]
         return {
             dim: slice(int(edges[i]), int(edges[i + 1]))
@@ -96,8 +115,11 @@ class BlockMap:
         }
 
     def find(self, regions: Region | Sequence[Region], argument: str) -> list[int]:
-        """The numbers of the blocks that the regions touch, the first region's first."""
-        listed: Any = regions if isinstance(regions, list | tuple) else [regions]
+        """Return the numbers of the blocks that the regions touch, the first region's first.
+
+        ``argument`` names the regions in errors.
+        """
+        listed: Sequence = regions if isinstance(regions, list | tuple) else [regions]
         if not all(isinstance(region, Mapping) for region in listed):
             raise SidrTypeError(
                 f"{argument} is {regions!r}, but a region maps dimensions to labels or slices; "
@@ -107,12 +129,13 @@ class BlockMap:
         return list(dict.fromkeys(found))
 
     def _touched(self, region: Region, argument: str) -> list[int]:
+        """Return the numbers of the blocks that one region touches, in ascending order."""
         cells = {dim: self._cells(dim, label, argument) for dim, label in region.items()}
         numbers = []
         for variable, axes in self._edges.items():
             path = self.homes[variable][0]
             along = [
-                np.unique(np.searchsorted(edges, cells[dim][path], "right") - 1).tolist()
+                chunks_holding(cells[dim][path], edges).tolist()
                 if dim in cells
                 else range(len(edges) - 1)
                 for dim, edges in axes.items()
@@ -120,8 +143,10 @@ class BlockMap:
             numbers += [int(self._numbers[variable][p]) for p in itertools.product(*along)]
         return sorted(numbers)
 
-    def _cells(self, dim: Hashable, label: Any, argument: str) -> dict[str, np.ndarray]:
-        """The positions that match, in each node that has the dimension."""
+    def _cells(self, dim: Hashable, label: object, argument: str) -> dict[str, np.ndarray]:
+        """Return the positions along ``dim`` that match a label or slice, for each node of the
+        tree that has it.
+        """
         axes = {path: axes[dim] for path, axes in self._axes.items() if dim in axes}
         if not axes:
             known = dict.fromkeys(itertools.chain(*self._axes.values()))

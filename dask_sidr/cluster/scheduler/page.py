@@ -5,13 +5,15 @@ Paths are relative and any prefix is accepted, so the page works behind a proxy.
 
 import hmac
 import json
+from collections.abc import Callable
 from importlib.resources import files
-from typing import Any
 from urllib.parse import urlsplit
 
 from tornado import web
 
-from dask_sidr.cluster.page.plane import Plane, variables_of
+from dask_sidr.cluster.scheduler.commands import Commands
+from dask_sidr.cluster.scheduler.plane import Plane, variables_of
+from dask_sidr.cluster.scheduler.record import JobRecord
 
 _TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
 _HEADERS = {
@@ -25,40 +27,47 @@ _PREVIEW_SECONDS = {True: 0.025, False: 0.5}
 
 
 class Page(web.Application):
-    """``commands`` are the plugin's, and ``wake`` lets it act on one."""
+    """The web application of the live page. ``wake`` makes the plugin act after a command."""
 
-    def __init__(self, commands: Any, wake: Any) -> None:
-        root, given = r"(?:/.*)?/sidr", {"commands": commands, "wake": wake}
-        routes = [
+    def __init__(self, commands: Commands, wake: Callable[[], None]) -> None:
+        root = r"(?:/.*)?/sidr"
+        routes: list = [
             (rf"{root}(/jobs|/|)", _Redirect),
             (rf"{root}/jobs/(\w+\.(?:js|css))", _File),
-            (rf"{root}/jobs/list\.json", _List, given),
+            (rf"{root}/jobs/list\.json", _List),
             (rf"{root}/jobs/[0-9a-f]*()", _File),
-            (rf"{root}/jobs/([0-9a-f]+)/(\w+)", _Job, given),
+            (rf"{root}/jobs/([0-9a-f]+)/(\w+)", _Job),
         ]
-        super().__init__(routes)  # type: ignore[arg-type]
+        super().__init__(routes, commands=commands, wake=wake)
 
     def log_request(self, handler: web.RequestHandler) -> None:
-        """The page's address has the token in it."""
+        """Log nothing, since the page's address has the job's token in it."""
 
 
 class _Handler(web.RequestHandler):
-    def initialize(self, commands: Any = None, wake: Any = None) -> None:
-        self.commands, self.wake = commands, wake
+    """The base of the page's request handlers."""
+
+    @property
+    def commands(self) -> Commands:
+        """Return the plugin's jobs and commands, which the application was given."""
+        return self.settings["commands"]
 
     def set_default_headers(self) -> None:
+        """Add the security and caching headers to every response."""
         for name, value in _HEADERS.items():
             self.set_header(name, value)
 
 
 class _Redirect(_Handler):
     def get(self, tail: str) -> None:
+        """Redirect a shorter address to the list of jobs."""
         self.redirect("jobs/" if tail else "sidr/jobs/")
 
 
 class _File(_Handler):
     def get(self, name: str) -> None:
-        file = files(__package__) / "static" / (name or "page.html")
+        """Send the static file of this name, or the page's HTML if there is no name."""
+        file = files("dask_sidr.cluster.page") / "static" / (name or "page.html")
         if not file.is_file():
             raise web.HTTPError(404)
         self.set_header("Content-Type", f"{_TYPES[file.name.rpartition('.')[2]]}; charset=utf-8")
@@ -67,22 +76,30 @@ class _File(_Handler):
 
 class _List(_Handler):
     def get(self) -> None:
+        """Send the id and progress of every known job as JSON, unfinished and newest first."""
         jobs = reversed(self.commands.known_jobs())
         self.write({"jobs": [{"id": job.id, **self.commands.progress_of(job)} for job in jobs]})
 
 
 class _Job(_Handler):
-    def _job(self, id: str) -> Any:
+    """Serves the requests about one job."""
+
+    def _job(self, id: str) -> JobRecord:
+        """Return the record of the job with this id, or answer 404."""
         if (job := self.commands.find(id)) is None:
             raise web.HTTPError(404)
         return job
 
     def get(self, id: str, action: str) -> None:
+        """Send a job's progress as JSON. This is the only action that needs no token."""
         if action != "progress":
             raise web.HTTPError(405)
         self.write(self.commands.progress_of(self._job(id)))
 
     async def post(self, id: str, action: str) -> None:
+        """Check the request's origin and token, carry out its action, and send the reply as
+        JSON.
+        """
         job, token = self._job(id), self.request.headers.get("X-Sidr-Token", "")
         if not self._is_same_origin() or not hmac.compare_digest(
             token.encode(), job.token.encode()
@@ -92,9 +109,12 @@ class _Job(_Handler):
             self.write(await self._act(job, action, json.loads(self.request.body or b"{}")))
         except (ValueError, KeyError, IndexError, TypeError, OverflowError):
             raise web.HTTPError(400) from None
-        self.wake()
+        self.settings["wake"]()
 
     def _is_same_origin(self) -> bool:
+        """Return whether the request comes from the page itself or from no browser, and not from
+        another site.
+        """
         headers = self.request.headers
         if site := headers.get("Sec-Fetch-Site"):  # Unlike the host, no proxy changes this.
             return site == "same-origin"
@@ -102,12 +122,13 @@ class _Job(_Handler):
         hosts = self.request.host, headers.get("X-Forwarded-Host")
         return origin is None or urlsplit(origin).netloc in hosts
 
-    async def _act(self, job: Any, action: str, body: Any) -> dict[str, Any]:
+    async def _act(self, job: JobRecord, action: str, body: dict) -> dict:
+        """Carry out one of the page's actions on a job, and return the reply."""
         commands, running = self.commands, job.id in self.commands.jobs
         if action == "variables":
             return {"variables": variables_of(job)}
         if action in ("pause", "resume", "cancel"):
-            commands.steer(job, action)
+            commands.on_steer(job, action)
             return {}
         plane = Plane(job, **body["plane"])
         if action == "plane":
@@ -116,7 +137,11 @@ class _Job(_Handler):
             states = plane.states(commands.running_blocks(job))
             return {"states": states, "progress": commands.progress_of(job), "reason": job.reason}
         if action == "prioritize":
-            return {"sent": running and commands.on_prioritize(job, plane.blocks_in(body["spans"]))}
+            return (
+                commands.on_prioritize(job, plane.blocks_in(body["spans"]))
+                if running
+                else {"sent": False}
+            )
         if action == "previews":
             request = plane.request(body["blocks"], _PREVIEW_SECONDS[running])
             return await commands.previews.fetch(job, request) or {"blocks": None}

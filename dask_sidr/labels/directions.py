@@ -4,11 +4,8 @@ from collections.abc import Hashable, Sequence
 
 import xarray as xr
 
-from dask_sidr.inspection import EAST, Labelled, holds_times, is_longitude
+from dask_sidr.inspection import EAST, Labelled, holds_times
 from dask_sidr.labels.georeferencing import Regridding
-
-__all__ = ["directions", "is_longitude"]
-
 
 _AXIS_OF_WORD = {
     **dict.fromkeys(["x", "lon", "longitude", "rlon", "grid_longitude", *EAST], "X"),

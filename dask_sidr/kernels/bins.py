@@ -11,6 +11,7 @@ from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
 
 
 def _count(values: np.ndarray, s: Stencil, edges: np.ndarray, counts: np.ndarray) -> None:
+    """Add each cell to its group's histogram, finding its bin by a binary search (compiled)."""
     first, n_groups, n_bins = s.axes[-1, 0], s.axes[-1, 1], len(edges) - 1
     for outer in range(s.n_outer):
         for row in range(find_rows(s, outer)):
@@ -31,6 +32,9 @@ def _count(values: np.ndarray, s: Stencil, edges: np.ndarray, counts: np.ndarray
 def count(
     counts: np.ndarray, values: np.ndarray, groups: Sequence[Ranges], edges: np.ndarray
 ) -> None:
-    """Add to the contiguous ``counts``. The last bin is closed, and NaN is in none."""
+    """Add each group's values to its histogram in the contiguous ``counts``.
+
+    The last bin includes its upper edge, and NaN is in no bin.
+    """
     flat, layout = np.ascontiguousarray(values).reshape(-1), stencil(values.shape, groups)
     run(_count, flat, layout, edges, counts.reshape(-1, counts.shape[-1]))

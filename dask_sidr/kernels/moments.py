@@ -6,12 +6,11 @@ group's first, which takes no division and leaves a constant with no spread at a
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from dask_sidr.kernels import workspace
-from dask_sidr.kernels.compiled import inlined_step, run, step
+from dask_sidr.kernels.compiled import inlined_step, run, step, u
 from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
 
 Array = np.ndarray
@@ -19,24 +18,25 @@ COUNT, WEIGHT, MEAN_X, MEAN_Y, XX, YY, XY = range(7)
 FIELDS = 7
 _SUMS, _LANES, _DEALT = 9, 264, 32
 SPARE_BYTES = 8 * _SUMS * _LANES
-u = np.uint64  # Unsigned indices spare numba its test for negative ones, which blocks SIMD.
 # Where each lane's sums are, after its count: its weight, its origin, and distances from that.
 _W, _X0, _Y0, _X, _Y, _XX, _YY, _XY = (u(n * _LANES) for n in range(1, _SUMS))
 
 
 @step
-def paired(x: Any, other: Any) -> tuple:
-    """A cell's weight, and its second variable."""
+def paired(x: float, other: float) -> tuple[float, float]:
+    """Return a cell's weight (1) and its second variable (``other``), for a covariance."""
     return 1.0, other
 
 
 @step
-def weighted(x: Any, other: Any) -> tuple:
+def weighted(x: float, other: float) -> tuple[float, float]:
+    """Return a cell's weight (``other``) and its second variable (0), for a weighted variance."""
     return other, 0.0
 
 
 @step
-def _join(state: Array, out: Any, new: tuple) -> None:
+def _join(state: Array, out: int, new: tuple[float, ...]) -> None:
+    """Merge one set of centred moments, ``new``, into row ``out`` of the state."""
     n, w, mean_x, mean_y, xx, yy, xy = new
     state[out, COUNT] += n
     if w > 0:
@@ -52,7 +52,8 @@ def _join(state: Array, out: Any, new: tuple) -> None:
 
 
 @step
-def _join_lane(state: Array, out: Any, spare: Array, k: Any) -> None:
+def _join_lane(state: Array, out: int, spare: Array, k: int) -> None:
+    """Centre the running sums of lane ``k`` of ``spare``, and merge them into state row ``out``."""
     w, x, y = spare[_W + k], spare[_X + k], spare[_Y + k]
     dx, dy = x / w, y / w
     squares = spare[_XX + k] - x * dx, spare[_YY + k] - y * dy, spare[_XY + k] - x * dy
@@ -60,22 +61,26 @@ def _join_lane(state: Array, out: Any, spare: Array, k: Any) -> None:
 
 
 @step
-def _counts(x: Any, other: Any, weight: Any) -> bool:
+def _counts(x: float, other: float, weight: float) -> bool:
+    """Return whether a cell is used: neither value is NaN, and its weight is positive."""
     return (x == x) & (other == other) & (weight > 0)
 
 
 @step
-def _of_cell(others: Array, at: Any, k: Any) -> Any:
+def _of_cell(others: Array, at: int, k: int) -> float:
+    """Return the operand of lane ``k``, where every cell has an operand of its own."""
     return others[at + k]
 
 
 @step
-def _of_row(others: Array, at: Any, k: Any) -> Any:
+def _of_row(others: Array, at: int, k: int) -> float:
+    """Return the operand of lane ``k``, where all lanes of a row share one operand."""
     return others[at]
 
 
 @step
 def _clear(spare: Array, width: int) -> None:
+    """Zero the running sums of the first ``width`` lanes."""
     for field in range(_SUMS):
         for k in range(u(width)):
             spare[u(field * _LANES) + k] = 0.0
@@ -83,11 +88,18 @@ def _clear(spare: Array, width: int) -> None:
 
 @functools.cache
 def _folder(kind: Callable, pick: Callable) -> Callable:
+    """Return the loop that adds cells to their groups' moments.
+
+    ``kind`` is ``paired`` or ``weighted``, and ``pick`` finds a cell's operand.
+    """
     by_row = pick is _of_row
 
     @inlined_step
-    def add(values: Array, at: Any, others: Array, beside: Any, width: Any, spare: Array) -> None:
-        """One cell of each lane. A lane's origin follows its cells until one of them counts."""
+    def add(values: Array, at: int, others: Array, beside: int, width: int, spare: Array) -> None:
+        """Add one cell to the running sums of each of ``width`` lanes.
+
+        Sums are taken from an origin, which is the lane's first cell that counts.
+        """
         for k in range(width):
             x, other = values[at + k], pick(others, beside, k)
             weight, y = kind(x, other)
@@ -106,6 +118,7 @@ def _folder(kind: Callable, pick: Callable) -> Callable:
             spare[_XY + k] += w * a * b
 
     def fold(values: Array, others: Array, s: Stencil, spare: Array, state: Array) -> None:
+        """Add every group's cells to its row of ``state`` (compiled)."""
         first, n_groups, lanes = s.axes[-1, 0], s.axes[-1, 1], s.lanes
         ptr, starts, stops, rows = s.ptr, s.starts, s.stops, s.rows
         # Where cells have no lanes, each group's are dealt out to a few, and joined at the end.
@@ -131,6 +144,7 @@ def _folder(kind: Callable, pick: Callable) -> Callable:
 
 
 def _merge(new: Array, state: Array) -> None:
+    """Merge each row of moments in ``new`` into the same row of ``state`` (compiled)."""
     for i in range(len(state)):
         _join(
             state, i, (new[i, 0], new[i, 1], new[i, 2], new[i, 3], new[i, 4], new[i, 5], new[i, 6])
@@ -140,7 +154,11 @@ def _merge(new: Array, state: Array) -> None:
 def fold(
     kind: Callable, state: Array, values: Array, others: Array, groups: Sequence[Ranges]
 ) -> None:
-    """Take in the cells that are valid in both. ``others`` broadcasts against ``values``."""
+    """Add each group's cells to its moments, where both ``values`` and ``others`` are valid.
+
+    ``others`` broadcasts against ``values``. It is a second variable if ``kind`` is ``paired``, and
+    weights if ``kind`` is ``weighted``.
+    """
     where, spare = stencil(values.shape, groups), workspace.aligned(_SUMS * _LANES, np.float64)
     # An operand that is the same in all lanes, as time is in a map of trends, is not copied out.
     n_axes = len(where.axes)
@@ -153,4 +171,5 @@ def fold(
 
 
 def merge(state: Array, other: Array) -> None:
+    """Merge the moments in ``other`` into those of the same groups in ``state``, in place."""
     run(_merge, other.reshape(-1, FIELDS), state.reshape(-1, FIELDS))

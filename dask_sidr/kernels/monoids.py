@@ -1,7 +1,8 @@
-"""Mergeable statistics, and the three loops that serve them all: fold, merge and slide.
+"""Mergeable statistics (monoids), and the three loops that serve them all.
 
-A state has a *main* number (the total, extreme or mean), an *extra* one (the centred squares, if
-any) and the count ``n`` of valid cells. ``join`` merges two states; ``add`` takes in a valid cell.
+The state of a group has a *main* number (the total, extreme or mean), an *extra* one (the sum of
+centred squares, if needed) and the count ``n`` of valid cells. ``fold`` adds cells to states,
+``merge`` joins two states, and ``slide`` gives the states of overlapping windows.
 """
 
 from __future__ import annotations
@@ -9,12 +10,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from dask_sidr.kernels import workspace
-from dask_sidr.kernels.compiled import run, step
+from dask_sidr.kernels.compiled import run, step, u
 from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, flattened, laid_out
 
 Array = np.ndarray
@@ -22,98 +23,122 @@ State = tuple[Array, Array, Array]
 
 _SLIDE_LANES = 256
 _NOT_A_TIME = np.iinfo(np.int64).min
-u = np.uint64  # Unsigned indices spare numba its test for negative ones, which blocks SIMD.
 
 
 @step
-def is_number(x: Any) -> bool:
+def is_number(x: float) -> bool:
+    """Return whether a value is not NaN."""
     return x == x
 
 
 @step
-def is_time(x: Any) -> bool:
+def is_time(x: float) -> bool:
+    """Return whether the 64-bit ticks of a date or duration are not NaT."""
     return x != _NOT_A_TIME
 
 
 @step
-def _add_total(main: Any, extra: Any, n: Any, x: Any) -> tuple:
+def _add_total(main: float, extra: float, n: int, x: float) -> tuple[float, float]:
+    """Return the main and extra numbers of a sum after adding the cell ``x``."""
     return main + x, extra
 
 
 @step
-def _join_total(main: Any, extra: Any, n: Any, main2: Any, extra2: Any, n2: Any) -> tuple:
+def _join_total(
+    main: float, extra: float, n: int, main2: float, extra2: float, n2: int
+) -> tuple[float, float]:
+    """Return the main and extra numbers of two partial sums merged."""
     return main + main2, extra
 
 
 @step
-def _add_least(main: Any, extra: Any, n: Any, x: Any) -> tuple:
+def _add_least(main: float, extra: float, n: int, x: float) -> tuple[float, float]:
+    """Return the main and extra numbers of a minimum after adding the cell ``x``."""
     return (main if main < x else x), extra
 
 
 @step
-def _join_least(main: Any, extra: Any, n: Any, main2: Any, extra2: Any, n2: Any) -> tuple:
+def _join_least(
+    main: float, extra: float, n: int, main2: float, extra2: float, n2: int
+) -> tuple[float, float]:
+    """Return the main and extra numbers of two partial minima merged."""
     return _add_least(main, extra, n, main2)
 
 
 @step
-def _add_most(main: Any, extra: Any, n: Any, x: Any) -> tuple:
+def _add_most(main: float, extra: float, n: int, x: float) -> tuple[float, float]:
+    """Return the main and extra numbers of a maximum after adding the cell ``x``."""
     return (main if main > x else x), extra
 
 
 @step
-def _join_most(main: Any, extra: Any, n: Any, main2: Any, extra2: Any, n2: Any) -> tuple:
+def _join_most(
+    main: float, extra: float, n: int, main2: float, extra2: float, n2: int
+) -> tuple[float, float]:
+    """Return the main and extra numbers of two partial maxima merged."""
     return _add_most(main, extra, n, main2)
 
 
 @step
-def _add_spread(mean: Any, squares: Any, n: Any, x: Any) -> tuple:
+def _add_spread(mean: float, squares: float, n: int, x: float) -> tuple[float, float]:
+    """Return the mean and centred squares of ``n`` cells after adding ``x`` (Welford's update)."""
     moved = mean + (x - mean) / (n + 1.0)
     return moved, squares + ((x - mean) * (x - moved).conjugate()).real
 
 
 @step
-def _join_spread(mean: Any, squares: Any, n: Any, mean2: Any, squares2: Any, n2: Any) -> tuple:
+def _join_spread(
+    mean: float, squares: float, n: int, mean2: float, squares2: float, n2: int
+) -> tuple[float, float]:
+    """Return the mean and centred squares of two sets of ``n`` and ``n2`` cells merged."""
     gap, weight = mean2 - mean, n2 / max(n + n2 + 0.0, 1.0)
     return mean + gap * weight, squares + squares2 + (gap * (n * weight) * gap.conjugate()).real
 
 
 @step
-def _the_identity(main: Any, identity: Any) -> Any:
+def _the_identity(main: float, identity: float) -> float:
+    """Return ``identity``, the cell value that leaves a sum or an extreme unchanged."""
     return identity
 
 
 @step
-def _the_mean(main: Any, identity: Any) -> Any:
+def _the_mean(main: float, identity: float) -> float:
+    """Return the current mean, the cell value that leaves a mean and its squares unchanged."""
     return main
 
 
 @step
-def _load(array: Array, i: Any) -> float:
+def _load(array: Array, i: int) -> float:
+    """Return the extra number of state ``i``, for a monoid that has one."""
     return array[i]
 
 
 @step
-def _store(array: Array, i: Any, value: float) -> None:
+def _store(array: Array, i: int, value: float) -> None:
+    """Set the extra number of state ``i``, for a monoid that has one."""
     array[i] = value
 
 
 @step
-def _no_load(array: Array, i: Any) -> float:
+def _no_load(array: Array, i: int) -> float:
+    """Return 0 in place of the extra number, for a monoid that has none."""
     return 0.0
 
 
 @step
-def _no_store(array: Array, i: Any, value: float) -> None:
-    pass
+def _no_store(array: Array, i: int, value: float) -> None:
+    """Do nothing, in place of storing the extra number of a monoid that has none."""
 
 
 @step
-def _count_of_state(mains: Array, counts: Array, i: Any) -> int:
+def _count_of_state(mains: Array, counts: Array, i: int) -> int:
+    """Return how many valid cells input ``i`` stands for, where the inputs are states."""
     return counts[i]
 
 
 @step
-def _count_of_number(mains: Array, counts: Array, i: Any) -> np.int8:
+def _count_of_number(mains: Array, counts: Array, i: int) -> np.int8:
+    """Return 1 if input ``i`` is valid and 0 if it is NaN, where the inputs are plain numbers."""
     return np.int8(is_number(mains[i]))
 
 
@@ -140,11 +165,13 @@ SPREAD = Monoid(_add_spread, _join_spread, _the_mean, _load, _store)
 
 @functools.cache
 def _folder(monoid: Monoid, valid: Callable) -> Callable:
+    """Return the loop that adds the cells that pass ``valid`` to their groups' states."""
     add, _, neutral, load, store = monoid
 
     def fold(
         values: Array, s: Stencil, mains: Array, extras: Array, counts: Array, identity: Array
     ) -> None:
+        """Add every group's valid cells to its entry of the three state arrays (compiled)."""
         nothing = identity[0]
         first, n_groups, pitch, lanes = s.axes[-1, 0], s.axes[-1, 1], s.axes[-1, 2], s.lanes
         ptr, starts, stops, rows = s.ptr, s.starts, s.stops, s.rows
@@ -198,6 +225,7 @@ def _folder(monoid: Monoid, valid: Callable) -> Callable:
 
 @functools.cache
 def _merger(monoid: Monoid) -> Callable:
+    """Return the loop that merges two arrays of a monoid's states, entry by entry."""
     _, join, _, load, store = monoid
 
     def merge(
@@ -208,6 +236,7 @@ def _merger(monoid: Monoid) -> Callable:
         extras: Array,
         counts: Array,
     ) -> None:
+        """Merge each new state into the state at the same index (compiled)."""
         for i in range(len(mains)):
             main, extra, n = mains[i], load(extras, i), counts[i]
             mains[i], extra = join(main, extra, n, new_mains[i], load(new_extras, i), new_counts[i])
@@ -219,6 +248,11 @@ def _merger(monoid: Monoid) -> Callable:
 
 @functools.cache
 def _slider(monoid: Monoid, count: Callable) -> Callable:
+    """Return the loop that computes a monoid's state for each sliding window.
+
+    ``count`` tells how many valid cells an input stands for, and so whether inputs are states or
+    numbers.
+    """
     _, join, _, load, store = monoid
     numbers = count is _count_of_number
 
@@ -233,6 +267,7 @@ def _slider(monoid: Monoid, count: Callable) -> Callable:
         out_counts: Array,
         spare: State,
     ) -> None:
+        """Write the state of each window in ``runs`` to the three output arrays (compiled)."""
         # A window is a suffix of the cells before a pivot, joined with a prefix of those after
         # it. Nothing is ever subtracted, so cells that have left it leave no residue.
         n_outer, length, lanes = shape
@@ -283,8 +318,8 @@ def _slider(monoid: Monoid, count: Callable) -> Callable:
     return slide
 
 
-def identity(monoid: Monoid, dtype: np.dtype) -> Any:
-    """The main number of a state that has seen nothing."""
+def identity(monoid: Monoid, dtype: np.dtype) -> float:
+    """Return the main number of a state without cells: 0, or the far end of the dtype's range."""
     if monoid not in (LEAST, MOST):
         return 0
     bounds = (np.iinfo(dtype).max, np.iinfo(dtype).min) if dtype.kind in "iu" else (np.inf, -np.inf)
@@ -292,11 +327,12 @@ def identity(monoid: Monoid, dtype: np.dtype) -> Any:
 
 
 def _flat(state: State) -> tuple[Array, ...]:
+    """Return the three arrays of a state, each reshaped to one axis."""
     return tuple(array.reshape(-1) for array in state)
 
 
 def fold(monoid: Monoid, state: State, values: Array, groups: Sequence[Ranges]) -> None:
-    """Take each group's valid cells into its state, which is contiguous."""
+    """Add each group's valid cells to its entry of the contiguous ``state``, in place."""
     dates = values.dtype.kind in "mM"
     flat, layout = laid_out(values.view(np.int64) if dates else values, groups)
     loop = _folder(monoid, is_time if dates else is_number)
@@ -305,7 +341,7 @@ def fold(monoid: Monoid, state: State, values: Array, groups: Sequence[Ranges]) 
 
 
 def merge(monoid: Monoid, state: State, other: State) -> None:
-    """Join ``other`` into ``state``, which is contiguous."""
+    """Merge ``other`` into the contiguous ``state`` of the same groups, in place."""
     rest = (np.require(array, requirements=["C", "W"]) for array in _flat(other)[1:])
     run(_merger(monoid), other[0].reshape(-1), *rest, *_flat(state))
 
@@ -317,15 +353,17 @@ def slide(
     axis: int,
     runs: tuple[Array, Array],
 ) -> State:
-    """Join the cells in each advancing run along ``axis``, in constant time per cell.
+    """Return the state of each sliding window along ``axis``, in constant time per cell.
 
-    A cell is a state or a number. ``start`` makes empty states of a given shape.
+    ``runs`` has the windows' starts and stops, which never go back. ``cells`` is an array of
+    numbers or of states, and ``start`` makes empty states of a given shape.
     """
     first = cells if isinstance(cells, np.ndarray) else cells[0]
     before, length, after = first.shape[:axis], first.shape[axis], first.shape[axis + 1 :]
     lanes, size = math.prod(after), (*before, len(runs[0]), *after)
     spare = start((int((runs[1] - runs[0]).max()) + 3, min(lanes, _SLIDE_LANES)))
-    out: Any = tuple(workspace.empty((*size, *like.shape[2:]), like.dtype) for like in spare)
+    mains, extras, counts = (workspace.empty((*size, *s.shape[2:]), s.dtype) for s in spare)
+    out = mains, extras, counts
     shape = math.prod(before), length, lanes
     if isinstance(cells, np.ndarray):
         loop, rest = _slider(monoid, _count_of_number), spare

@@ -1,7 +1,9 @@
 """Quantiles of small groups, many side by side.
 
-A sorting network orders them, or only the end that has the wanted ranks. Windows that move by
-little are kept in order instead.
+The groups are copied into a *tile*, a scratch array with one column (lane) for each group. A
+sorting network, which is a fixed list of pairs of rows (wires) to compare and swap, then orders all
+columns at once, or only the end that has the wanted ranks. Windows that move by little are kept in
+order instead.
 """
 
 from __future__ import annotations
@@ -12,12 +14,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from dask_sidr.kernels import workspace
-from dask_sidr.kernels.compiled import run, step
+from dask_sidr.kernels.compiled import run, step, u
 from dask_sidr.kernels.ranks import Wanted, blend, enough, mirrored, position, tail
 from dask_sidr.kernels.simd import LANES, exchange, gather_valid, network_step
 from dask_sidr.kernels.stencil import Ranges, Stencil, find_cells, find_rows
-
-u = np.uint64
 
 BLOCK = 8
 """Rows that are sorted or merged in registers. Going to memory for each pair is thrice as slow."""
@@ -29,7 +29,10 @@ _SLIDING_TILE_BYTES = 28 << 10
 
 @functools.cache
 def _comparators(n: int) -> np.ndarray:
-    """Batcher's merge exchange. Without the pairs that reach past m, it sorts m values."""
+    """Return the pairs of wires of Batcher's merge-exchange network, which sorts ``n`` values.
+
+    Without the pairs that reach past m, it sorts m values.
+    """
     pairs = []
     top = 1 << max(n - 1, 1).bit_length() - 1
     p = top
@@ -44,7 +47,9 @@ def _comparators(n: int) -> np.ndarray:
 
 @functools.cache
 def _selecting(n: int, least: int) -> np.ndarray:
-    """Comparators that bring the ``least`` of ``n`` values to the front, in order."""
+    """Return a short network that brings the ``least`` smallest of ``n`` values to the front,
+    sorted.
+    """
     inserting = []
     for new in range(1, n):
         last = min(new, least) - 1
@@ -53,7 +58,10 @@ def _selecting(n: int, least: int) -> np.ndarray:
 
 
 def _merging(low: Sequence[int], high: Sequence[int]) -> list[tuple[int, int]]:
-    """Batcher's odd-even merge of two sorted runs of wires, whose length is a power of two."""
+    """Return the pairs of wires that merge two sorted runs (Batcher's odd-even merge).
+
+    The runs' length is a power of two.
+    """
     if len(low) == 1:
         return [(low[0], high[0])]
     inner = [*low[1:], *high[:-1]]
@@ -67,7 +75,11 @@ _merge_blocks = network_step(_merging(range(BLOCK), range(BLOCK, 2 * BLOCK)), 2,
 
 @step
 def _sort(tile: np.ndarray, width: int, filled: int, depth: int, pairs: np.ndarray) -> None:
-    """A network still sorts when each wire is a sorted block, and each comparator a merge."""
+    """Sort the first ``depth`` rows of the tile in each of its first ``filled`` columns.
+
+    Blocks of rows are sorted first. The network ``pairs`` is then applied with a block for each
+    wire and a merge for each comparison.
+    """
     n_blocks, pitch = -(-depth // BLOCK), BLOCK * width
     for block in range(n_blocks):
         for k in range(0, filled, LANES):
@@ -88,9 +100,10 @@ def _pick(
     out: np.ndarray,
     done: int,
 ) -> None:
-    """The quantiles of the tile's first lanes, which have their values times ``sign`` in order.
+    """Write the quantiles of the tile's first ``filled`` columns to ``out``, after ``done`` groups.
 
-    ``counts`` has the valid cells and all cells.
+    Each column holds a group's values times ``sign``, sorted. The two rows of ``counts`` have the
+    numbers of its valid cells and of all its cells.
     """
     width, n_q, method = counts.shape[1], len(wanted.q), wanted.method
     for j in range(n_q):
@@ -128,6 +141,7 @@ def _sort_tiles(
     cells: np.ndarray,
     out: np.ndarray,
 ) -> None:
+    """Copy groups into the tile, sort it when it is full, and write their quantiles (compiled)."""
     lanes, width, valid = s.lanes, counts.shape[1], counts[0]
     filled = done = 0
     for outer in range(s.n_outer):
@@ -166,7 +180,11 @@ def _sort_tiles(
 def _take_row(
     values: np.ndarray, at: int, taken: int, to: np.ndarray, valid: np.ndarray, sign: int
 ) -> None:
-    """Copy lanes with infinity for NaN, and count the others. A ``sign`` of 0 copies no cell."""
+    """Copy ``taken`` values to ``to`` with infinity for NaN, and add ``sign`` to the valid ones'
+    counts.
+
+    A ``sign`` of 0 writes only infinities.
+    """
     if not sign:
         for k in range(u(taken)):
             to[k] = np.inf
@@ -186,6 +204,7 @@ def _slide_tiles(
     ends: np.ndarray,
     out: np.ndarray,
 ) -> None:
+    """Write quantiles of sliding windows, keeping each window sorted as it moves (compiled)."""
     first, n_groups, pitch, lanes = s.axes[-1, 0], s.axes[-1, 1], s.axes[-1, 2], s.lanes
     width, valid, entering = counts.shape[1], counts[0], ends[counts.shape[1] :]
     for outer in range(s.n_outer):
@@ -215,7 +234,7 @@ def _slide_tiles(
 
 
 def slides(s: Stencil, groups: Sequence[Ranges]) -> bool:
-    """Whether the groups are single runs along one axis, each of which moves on by little."""
+    """Return whether the groups are windows along one axis that each move on by a few cells."""
     along = groups[len(s.axes) - 1]
     n_groups, starts, stops = len(along.ptr) - 1, along.starts, along.stops
     if len(s.rows) > 1 or s.lanes < LANES // 2 or len(starts) != n_groups:
@@ -233,7 +252,10 @@ def sliding_quantiles(
     wanted: Wanted,
     out: np.ndarray,
 ) -> None:
-    """As ``quantiles``, for groups of which ``slides`` is true."""
+    """Write the quantiles of windows for which ``slides`` is true to the contiguous ``out``.
+
+    A window has at most ``largest`` cells, and about ``abreast`` of them are kept sorted at a time.
+    """
     fitting = _SLIDING_TILE_BYTES // ((largest + 1) * values.itemsize)
     width = -(-min(max(fitting, 2 * LANES), 16 * LANES, abreast) // LANES) * LANES
     tile, ends = (workspace.aligned(rows * width, values.dtype) for rows in (largest + 1, 2))
@@ -249,7 +271,10 @@ def quantiles(
     wanted: Wanted,
     out: np.ndarray,
 ) -> None:
-    """Fill the contiguous ``out``, taking at most ``abreast`` groups at a time."""
+    """Write each group's quantiles to the contiguous ``out``, using a sorting network.
+
+    A group has at most ``largest`` cells, and about ``abreast`` groups are sorted at a time.
+    """
     n_blocks = -(-largest // BLOCK)
     abreast = max(abreast * largest // (n_blocks * BLOCK), 1)
     width = min(128 if largest <= 64 else 64, abreast, out.size // len(wanted.q))

@@ -6,52 +6,64 @@ A state is outer x groups x lanes. ``origin`` is the position of the first cell 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from dask_sidr.kernels.compiled import run, step
+from dask_sidr.kernels.compiled import run, step, u
 from dask_sidr.kernels.monoids import is_number, is_time
 from dask_sidr.kernels.stencil import Ranges
 
 Array = np.ndarray
+# Compiled loops take these as plain tuples.
+Geometry = tuple[Array, Array, Array, int, int, int, int]
+"""The groups' ``ptr``, ``starts`` and ``stops``; the outer, cell and lane counts; the origin."""
+RunRule = tuple[int, bool, bool]
+"""The shortest run that counts, whether each counts as 1, and whether the score is a maximum."""
+Stretch = tuple[int, int, int, int, int]
+"""The runs in consecutive cells of a group: the fields ``LOW`` to ``SCORE`` below."""
 _LANES = 512
 SPARE_BYTES = 3 * 8 * _LANES
-u = np.uint64  # Unsigned indices spare numba its test for negative ones, which blocks SIMD.
 
 
 @step
-def earliest(x: Any, at: Any, best: Any, best_at: Any) -> bool:
+def earliest(x: float, at: int, best: float, best_at: int) -> bool:
+    """Return whether the cell at position ``at`` comes before the best so far."""
     return at < best_at
 
 
 @step
-def latest(x: Any, at: Any, best: Any, best_at: Any) -> bool:
+def latest(x: float, at: int, best: float, best_at: int) -> bool:
+    """Return whether the cell at position ``at`` comes after the best so far."""
     return at > best_at
 
 
 @step
-def least(x: Any, at: Any, best: Any, best_at: Any) -> bool:
+def least(x: float, at: int, best: float, best_at: int) -> bool:
+    """Return whether the value ``x`` is below the best so far, or equal to it and earlier."""
     return (x < best) | ((x == best) & (at < best_at))
 
 
 @step
-def most(x: Any, at: Any, best: Any, best_at: Any) -> bool:
+def most(x: float, at: int, best: float, best_at: int) -> bool:
+    """Return whether the value ``x`` is above the best so far, or equal to it and earlier."""
     return (x > best) | ((x == best) & (at < best_at))
 
 
 @functools.cache
 def _chooser(beats: Callable, valid: Callable) -> Callable:
+    """Return the loop that keeps, for each group, the cell that ``beats`` all the others."""
+
     def choose(
         values: Array,
         labels: Array,
-        geometry: tuple,
+        geometry: Geometry,
         skipna: bool,
         bests: Array,
         places: Array,
         marks: Array,
         counts: Array,
     ) -> None:
+        """Update each group's best value, position, label and valid count (compiled)."""
         ptr, starts, stops, n_outer, length, lanes, origin = geometry
         for outer in range(n_outer):
             for g in range(len(ptr) - 1):
@@ -71,9 +83,11 @@ def _chooser(beats: Callable, valid: Callable) -> Callable:
     return choose
 
 
-def _geometry(shape: tuple[int, ...], axis: int, groups: Ranges, origin: int) -> tuple:
-    ranges = (np.array(each, np.int64) for each in (groups.ptr, groups.starts, groups.stops))
-    return *ranges, math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]), int(origin)
+def _geometry(shape: tuple[int, ...], axis: int, groups: Ranges, origin: int) -> Geometry:
+    """Return the ``Geometry`` of groups along one axis of a C-ordered array of ``shape``."""
+    ptr, starts, stops = (np.array(a, np.int64) for a in (groups.ptr, groups.starts, groups.stops))
+    n_outer, lanes = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+    return ptr, starts, stops, n_outer, shape[axis], lanes, int(origin)
 
 
 def choose(
@@ -84,7 +98,10 @@ def choose(
     where: tuple[int, Ranges, int],
     skipna: bool,
 ) -> None:
-    """Keep each group's winning cell: its value, position (-1 for none) and label, and a count.
+    """Update ``state`` with each group's winning cell, such as its first or its largest.
+
+    The state has the value, position (-1 for none) and label of the winner, and a count of valid
+    cells.
 
     ``where`` is the axis, its groups and their origin.
     """
@@ -102,19 +119,21 @@ RUN_FIELDS = 5
 
 
 @step
-def _add(score: Any, more: Any, rule: tuple) -> Any:
+def _add(score: int, more: int, rule: RunRule) -> int:
+    """Return two scores of runs combined: their maximum or their sum, as the rule says."""
     return max(score, more) if rule[2] else score + more
 
 
 @step
-def _worth(length: Any, rule: tuple) -> Any:
-    """What a run adds: 1 where runs are counted, and else its length."""
+def _worth(length: int, rule: RunRule) -> int:
+    """Return the score of one run: 0 if it is too short, 1 if runs are counted, or its length."""
     shortest, counted, _ = rule
     return (1 if counted else length) if length >= shortest else 0
 
 
 @step
-def _joined(a: tuple, b: tuple, rule: tuple) -> tuple:
+def _joined(a: Stretch, b: Stretch, rule: RunRule) -> Stretch:
+    """Return the summary of two stretches of a group, joining their end runs if they touch."""
     if a[HIGH] == 0 or b[HIGH] == 0:
         return a if b[HIGH] == 0 else b
     if b[LOW] < a[LOW]:
@@ -132,15 +151,17 @@ def _joined(a: tuple, b: tuple, rule: tuple) -> tuple:
 
 
 @step
-def _take(state: Array, out: Any, b: tuple, rule: tuple) -> None:
+def _take(state: Array, out: int, b: Stretch, rule: RunRule) -> None:
+    """Join the stretch ``b`` to the one in row ``out`` of the state, in place."""
     a = state[out, 0], state[out, 1], state[out, 2], state[out, 3], state[out, 4]
     for field, value in enumerate(_joined(a, b, rule)):
         state[out, field] = value
 
 
 def _fold_runs(
-    truths: Array, geometry: tuple, shifts: Array, rule: tuple, spare: Array, state: Array
+    truths: Array, geometry: Geometry, shifts: Array, rule: RunRule, spare: Array, state: Array
 ) -> None:
+    """Find the runs of true cells in each group's ranges, and add them to ``state`` (compiled)."""
     ptr, starts, stops, n_outer, length, lanes, origin = geometry
     leads, trails, scores = spare[0], spare[1], spare[2]
     for outer in range(n_outer):
@@ -164,13 +185,14 @@ def _fold_runs(
                         _take(state, to + k, (low, high, leads[k], trails[k], scores[k]), rule)
 
 
-def _merge_runs(new: Array, rule: tuple, state: Array) -> None:
+def _merge_runs(new: Array, rule: RunRule, state: Array) -> None:
+    """Join each row of ``new`` to the same row of ``state`` (compiled)."""
     for i in range(len(state)):
         _take(state, i, (new[i, 0], new[i, 1], new[i, 2], new[i, 3], new[i, 4]), rule)
 
 
 def fold_runs(
-    rule: tuple, state: Array, truths: Array, where: tuple[int, Ranges, int], shifts: Array
+    rule: RunRule, state: Array, truths: Array, where: tuple[int, Ranges, int], shifts: Array
 ) -> None:
     """Add the runs in each group's ranges to its state.
 
@@ -183,12 +205,16 @@ def fold_runs(
     run(_fold_runs, flat, geometry, shifts, rule, spare, state.reshape(-1, RUN_FIELDS))
 
 
-def merge_runs(rule: tuple, state: Array, other: Array) -> None:
-    """Each stretch of ``other`` is the next of its group, before or after that of ``state``."""
+def merge_runs(rule: RunRule, state: Array, other: Array) -> None:
+    """Join the runs in ``other`` to those of the same groups in ``state``, in place.
+
+    Each stretch of ``other`` must be the next of its group, before or after that of ``state``.
+    """
     run(_merge_runs, other.reshape(-1, RUN_FIELDS), rule, state.reshape(-1, RUN_FIELDS))
 
 
 def _longest_repeats(repeats: Array, out: Array) -> None:
+    """Write an index within each row's first longest run of true values to ``out`` (compiled)."""
     for row in range(len(out)):
         best = length = out[row] = 0
         for i in range(repeats.shape[1]):
@@ -198,7 +224,7 @@ def _longest_repeats(repeats: Array, out: Array) -> None:
 
 
 def commonest(cells: Array) -> Array:
-    """Where in each sorted row the first of its commonest values is."""
+    """Return the index of the commonest value in each sorted row; the least value wins a tie."""
     repeats = cells[..., 1:] == cells[..., :-1]
     out = np.empty(cells.shape[:-1], np.int64)
     run(_longest_repeats, repeats.reshape(out.size, cells.shape[-1] - 1), out.reshape(-1))

@@ -6,7 +6,7 @@ The arithmetic follows NumPy's step by step, so that results are equal to the la
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -46,12 +46,16 @@ class Wanted(NamedTuple):
 
 @step
 def enough(wanted: Wanted, n_valid: int, size: int) -> bool:
+    """Return whether a group of ``size`` cells has enough valid ones to give a quantile."""
     return n_valid >= wanted.min_count and (wanted.skipna or n_valid == size)
 
 
 @step
 def position(n: int, q: float, method: int) -> tuple[int, int, float]:
-    """Two equal or neighbouring ranks among ``n`` values, and the weight of the second."""
+    """Return the two ranks among ``n`` values that quantile ``q`` lies between, and a weight.
+
+    The ranks are equal or neighbours, and the weight is that of the second.
+    """
     index = (n - 1) * q
     if method in (_MEDIAN, _MIDPOINT):
         index = 0.5 * (np.floor(index) + np.ceil(index))
@@ -79,6 +83,7 @@ def position(n: int, q: float, method: int) -> tuple[int, int, float]:
 
 @step
 def blend(low: float, high: float, weight: float, method: int) -> float:
+    """Return the value that lies ``weight`` of the way from ``low`` to ``high``, as NumPy does."""
     a, b = np.float64(low), np.float64(high)
     if method >= _LOWER or (method == _MEDIAN and weight == 0):
         return a
@@ -95,7 +100,10 @@ class Tail(NamedTuple):
 
 
 def tail(largest: int, wanted: Wanted) -> Tail:
-    """The shorter end that holds the quantiles of any group of up to ``largest`` cells."""
+    """Return the shorter end of a sorted group that holds all the wanted quantiles.
+
+    It is long enough for any group of up to ``largest`` cells.
+    """
     # One more cell moves a rank by one at most, so no smaller group reaches further in.
     low = position(largest, float(wanted.q.min()), wanted.method)[0]
     high = position(largest, float(wanted.q.max()), wanted.method)[1]
@@ -103,12 +111,13 @@ def tail(largest: int, wanted: Wanted) -> Tail:
 
 
 @step
-def mirrored(rank: Any, n: Any, sign: int) -> Any:
-    """A value's rank among ``n``, once all are multiplied by ``sign``."""
+def mirrored(rank: int, n: int, sign: int) -> int:
+    """Return a value's rank among ``n`` values after all are multiplied by ``sign`` (1 or -1)."""
     return rank if sign > 0 else n - 1 - rank
 
 
 def _positions(counts: np.ndarray, wanted: Wanted, ranks: np.ndarray, weights: np.ndarray) -> None:
+    """Fill ``ranks`` and ``weights`` with ``position`` of each count and quantile (compiled)."""
     for i in range(len(counts)):
         for j in range(len(wanted.q)):
             found = position(max(counts[i], 1), wanted.q[j], wanted.method)
@@ -116,12 +125,16 @@ def _positions(counts: np.ndarray, wanted: Wanted, ranks: np.ndarray, weights: n
 
 
 def _blends(pairs: np.ndarray, weights: np.ndarray, method: int) -> None:
+    """Replace each weight by the quantile that it gives between its pair of values (compiled)."""
     for i in range(len(weights)):
         weights[i] = blend(pairs[i, 0], pairs[i, 1], weights[i], method)
 
 
 def positions(counts: np.ndarray, wanted: Wanted) -> tuple[np.ndarray, np.ndarray]:
-    """For groups of these counts, ranks of shape (..., q, 2) and weights of shape (..., q)."""
+    """Return the ranks that each quantile lies between, and the weights, for groups of ``counts``.
+
+    The ranks have shape (..., q, 2), and the weights (..., q).
+    """
     ranks = np.empty((counts.size, len(wanted.q), 2), np.int64)
     weights = np.empty(ranks.shape[:2])
     run(_positions, counts.astype(np.int64).reshape(-1), wanted, ranks, weights)
@@ -131,7 +144,10 @@ def positions(counts: np.ndarray, wanted: Wanted) -> tuple[np.ndarray, np.ndarra
 def from_pairs(
     pairs: np.ndarray, counts: np.ndarray, sizes: np.ndarray | int, wanted: Wanted
 ) -> np.ndarray:
-    """The quantiles, from the values at the ranks that ``positions`` gives."""
+    """Return quantiles, given the pairs of values at the ranks that ``positions`` names.
+
+    A group has ``counts`` valid cells among ``sizes``, and gives NaN if those are too few.
+    """
     values = positions(counts, wanted)[1]
     run(_blends, pairs.astype(np.float64).reshape(-1, 2), values.reshape(-1), wanted.method)
     values[(counts < wanted.min_count) | ((counts != sizes) & (not wanted.skipna))] = np.nan

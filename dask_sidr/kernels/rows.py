@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from dask_sidr.kernels import simd, workspace
-from dask_sidr.kernels.compiled import inlined_step, step
+from dask_sidr.kernels.compiled import inlined_step, step, u
 from dask_sidr.kernels.simd import LANES
 from dask_sidr.kernels.stencil import Stencil, find_cells
-
-u: Any = np.uint64
 
 _ROWS_IN_TURN = 64
 
 
 class Rows(NamedTuple):
-    """Each group's cells, which a vector may overrun, and their number. ``starts`` is scratch."""
+    """Scratch space with a row of ``cells`` for each of a few groups, and each group's size.
+
+    A row has room for a vector to overrun it. ``starts`` is room for the offsets of one group's
+    cells.
+    """
 
     cells: np.ndarray
     sizes: np.ndarray
@@ -27,7 +29,7 @@ class Rows(NamedTuple):
 
 @inlined_step
 def _can_overrun(values: np.ndarray, starts: np.ndarray) -> bool:
-    """Whether a whole vector can be read at each of ``starts``."""
+    """Return whether a whole SIMD vector can be read from ``values`` at each of ``starts``."""
     last = 0
     for i in range(u(len(starts))):
         last = max(last, starts[i])
@@ -38,7 +40,10 @@ def _can_overrun(values: np.ndarray, starts: np.ndarray) -> bool:
 def _copy_runs(
     values: np.ndarray, rows: np.ndarray, start: int, length: int, to: np.ndarray
 ) -> None:
-    """Put one run of each row end to end, in whole vectors that may write past its end."""
+    """Copy ``length`` cells from ``start`` of each of the input's ``rows`` to ``to``, end to end.
+
+    It copies whole vectors, and so may write past the last cell.
+    """
     if length <= LANES and _can_overrun(values[start:], rows):
         for row in range(len(rows)):
             simd.copy(values, rows[u(row)] + start, to, row * length)
@@ -58,7 +63,10 @@ def _copy_runs(
 def _gather_runs(
     values: np.ndarray, s: Stencil, n_rows: int, g: int, cells: np.ndarray, sizes: np.ndarray
 ) -> None:
-    """Give each of ``sizes`` the next group's cells. They share cache lines, so take turns."""
+    """Copy the groups from number ``g`` on to a row of ``cells`` each, and set their ``sizes``.
+
+    Neighbouring groups share cache lines, so they take turns with a few input rows at a time.
+    """
     sizes[:] = 0
     for row in range(0, n_rows, _ROWS_IN_TURN):
         rows = s.rows[row : min(row + _ROWS_IN_TURN, n_rows)]
@@ -71,7 +79,7 @@ def _gather_runs(
 
 @step
 def _gather_lanes(values: np.ndarray, s: Stencil, n_rows: int, g: int, cells: np.ndarray) -> int:
-    """Give each row of ``cells`` the cells that a group has in the next lane of ``values``."""
+    """Copy group ``g`` of consecutive lanes to a row of ``cells`` each, and return its size."""
     size, pitch = 0, s.axes[-1, 2]
     for row in range(n_rows):
         for r in range(s.ptr[g], s.ptr[g + 1]):
@@ -84,7 +92,10 @@ def _gather_lanes(values: np.ndarray, s: Stencil, n_rows: int, g: int, cells: np
 
 @step
 def _gather_squares(values: np.ndarray, starts: np.ndarray, cells: np.ndarray) -> None:
-    """The same for a whole vector of lanes, and at least as many cells."""
+    """Copy one group of a whole vector of lanes to a row of ``cells`` each, by SIMD transposes.
+
+    ``starts`` has the offsets of the group's cells, and is at least one vector long.
+    """
     for top in range(0, len(starts), LANES):
         i = min(top, len(starts) - LANES)  # The last square overlaps the one before.
         for ahead in range(i + 2 * LANES, min(i + 3 * LANES, len(starts))):
@@ -95,7 +106,7 @@ def _gather_squares(values: np.ndarray, starts: np.ndarray, cells: np.ndarray) -
 
 @step
 def gather(values: np.ndarray, s: Stencil, n_rows: int, done: int, rows: Rows) -> int:
-    """Fill ``rows`` with the groups after the first ``done``, and count them.
+    """Copy the groups after the first ``done`` into ``rows``, and return how many were copied.
 
     Calls go in order through the groups that lie in the rows that ``find_rows`` found last.
     """
@@ -118,7 +129,7 @@ def gather(values: np.ndarray, s: Stencil, n_rows: int, done: int, rows: Rows) -
 
 
 def rows_for(s: Stencil, largest: int, abreast: int, dtype: DTypeLike) -> Rows:
-    """Room for at most ``abreast`` groups."""
+    """Allocate ``Rows`` for at most ``abreast`` groups of up to ``largest`` cells."""
     abreast = min(abreast, LANES, s.lanes if s.lanes > 1 else s.axes[-1, 1])
     # An odd pitch keeps the groups' rows out of each other's cache sets.
     cells = workspace.empty((abreast, largest + LANES + 1), dtype)

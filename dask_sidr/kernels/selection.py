@@ -5,37 +5,42 @@ Inner loops seldom branch on the data, since a mispredicted branch costs more th
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 
 from dask_sidr.kernels import simd
-from dask_sidr.kernels.compiled import inlined_step, run, step
+from dask_sidr.kernels.compiled import inlined_step, run, step, u
 from dask_sidr.kernels.ranks import Wanted, blend, enough, position
 from dask_sidr.kernels.rows import Rows, gather, rows_for
 from dask_sidr.kernels.stencil import Stencil, find_rows
 
-u: Any = np.uint64
-signed: Any = np.int64
+signed = cast(Callable[[int], int], np.int64)
 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
 
 @step
 def _scatter(i: int, n: int) -> int:
-    """A position below ``n`` that no period in the data keeps pace with."""
+    """Return the ``i``-th pseudo-random position below ``n``, for sampling cells."""
     return int(signed(u(i) * u(_GOLDEN_RATIO) >> u(12)) * 2.0**-52 * n)
 
 
 @inlined_step
 def present(left: int) -> int:
-    """A bit for each lane of a vector that starts ``left`` cells before the end."""
+    """Return a bit mask of the lanes that exist in a vector that starts ``left`` cells from the
+    end.
+    """
     return (1 << min(left, simd.LANES)) - 1
 
 
 @step
 def _select(work: np.ndarray, n: int, low: int, high: int) -> tuple[float, float]:
-    """The values of two equal or neighbouring ranks. It keeps ever fewer cells, in place."""
+    """Return the values at two equal or neighbouring ranks among ``work[:n]``, by quickselect.
+
+    ``work`` is overwritten.
+    """
     draw = 0
     while True:
         x, y = work[_scatter(draw + 1, n)], work[_scatter(draw + 2, n)]
@@ -65,7 +70,7 @@ def _select(work: np.ndarray, n: int, low: int, high: int) -> tuple[float, float
 def _keep_between(
     cells: np.ndarray, n: int, least: float, most: float, work: np.ndarray
 ) -> tuple[int, int]:
-    """Copy the cells that are within the bounds to ``work``. Count those below, and those."""
+    """Copy the cells from ``least`` to ``most`` to ``work``; count those below and within."""
     below = kept = 0
     for i in range(0, n, simd.LANES):
         under = simd.less(cells, i, least) & present(n - i)
@@ -77,7 +82,7 @@ def _keep_between(
 
 @step
 def _drop_nan(cells: np.ndarray, size: int) -> int:
-    """Move the valid cells to the front, and count them."""
+    """Move the cells that are not NaN to the front, and return their number."""
     n = kept = 0
     for i in range(0, size, simd.LANES):
         n += simd.count_bits(simd.at_most(cells, i, np.inf) & present(size - i))
@@ -90,7 +95,10 @@ def _drop_nan(cells: np.ndarray, size: int) -> int:
 
 @step
 def pair(cells: np.ndarray, n: int, low: int, high: int, work: np.ndarray) -> tuple[float, float]:
-    """The values of two equal or neighbouring ranks among the first ``n`` cells."""
+    """Return the values at two equal or neighbouring ranks among the first ``n`` cells.
+
+    No cell is NaN, and ``work`` is scratch space.
+    """
     below = kept = 0
     if n > 256:
         n_sample = int(n ** (2 / 3) / 2)
@@ -116,6 +124,7 @@ def _select_groups(
     work: np.ndarray,
     out: np.ndarray,
 ) -> None:
+    """Copy out each group in turn, and write its quantiles to ``out`` by selection (compiled)."""
     cells, sizes, done = rows.cells, rows.sizes, 0
     for outer in range(s.n_outer):
         n_rows, here = find_rows(s, outer), 0
@@ -141,7 +150,10 @@ def quantiles(
     wanted: Wanted,
     out: np.ndarray,
 ) -> None:
-    """Fill the contiguous ``out``, taking at most ``abreast`` groups at a time."""
+    """Write each group's quantiles to the contiguous ``out``, by selection instead of sorting.
+
+    A group has at most ``largest`` cells, and at most ``abreast`` groups are copied out at a time.
+    """
     scratch = (
         rows_for(layout, largest, abreast, values.dtype),
         np.empty(largest + simd.LANES, values.dtype),

@@ -1,87 +1,120 @@
-"""Steps on a fixed number of lanes, written as LLVM vectors.
+"""Operations on vectors of ``LANES`` cells, written in LLVM for compiled loops to call.
 
-LLVM maps them to whatever the processor has. Left to itself, its vectoriser turns these loops
-into masked stores, which are several times slower.
+LLVM maps them to whatever the processor has. Left to itself, its vectoriser turns these loops into
+masked stores, which are several times slower. Each is a numba *intrinsic*: numba calls it with the
+types of its arguments, and it returns a signature and a function that emits the code. The
+docstrings say what that code does when it runs.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import cast
 
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic as _intrinsic
 
-from dask_sidr.compat.numba import compiles_for, for_range, stack_variable
+from dask_sidr.compat.numba import (
+    ArrayStruct,
+    Context,
+    Signature,
+    TypingContext,
+    compiles_for,
+    for_range,
+    stack_variable,
+)
 
 LANES = 16
 
 # Callers leave out the first parameter, which no annotation can express.
-intrinsic: Any = _intrinsic
+intrinsic = cast(Callable[[Callable], Callable], _intrinsic)
+
+Intrinsic = tuple[Signature, Callable]
+"""What numba asks of an intrinsic: its signature, and the function that emits its LLVM code."""
 
 
 class _Vectors:
-    """Loads and stores of so many cells of flat arrays, inside one intrinsic."""
+    """Emits vector loads and stores on the array arguments of one intrinsic, given by number."""
 
     def __init__(
-        self, context: Any, builder: Any, signature: Any, args: Any, lanes: int = LANES
+        self,
+        context: Context,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        args: Sequence[ir.Value],
+        lanes: int = LANES,
     ) -> None:
         self.context, self.builder, self.types, self.args = context, builder, signature.args, args
         self.lanes = lanes
 
-    def array(self, argument: int) -> Any:
+    def array(self, argument: int) -> ArrayStruct:
+        """Return numba's structure (data pointer, size) for the array argument of this number."""
         make = self.context.make_array(self.types[argument])
         return make(self.context, self.builder, self.args[argument])
 
-    def _pointer(self, argument: int, index: Any) -> tuple[Any, int]:
+    def _pointer(self, argument: int, index: ir.Value) -> tuple[ir.Value, int]:
+        """Emit a pointer to the vector at ``index`` of an array argument; return it and its
+        alignment.
+        """
         dtype = self.types[argument].dtype
         vector = ir.VectorType(self.context.get_data_type(dtype), self.lanes)
         cell = self.builder.gep(self.array(argument).data, [index])
         return self.builder.bitcast(cell, vector.as_pointer()), dtype.bitwidth // 8
 
-    def load(self, argument: int, index: Any) -> Any:
+    def load(self, argument: int, index: ir.Value) -> ir.Value:
+        """Emit a load of the vector that starts at ``index`` of an array argument."""
         pointer, align = self._pointer(argument, index)
         return self.builder.load(pointer, align=align)
 
-    def store(self, argument: int, index: Any, value: Any) -> None:
+    def store(self, argument: int, index: ir.Value, value: ir.Value) -> None:
+        """Emit a store of the vector ``value`` at ``index`` of an array argument."""
         self.builder.store(value, *self._pointer(argument, index))
 
 
-def _call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
-    """One of LLVM's own instructions, with the type of its result."""
+def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
+    """Emit a call of LLVM's built-in function ``name``, which returns the type ``result``."""
     kind = ir.FunctionType(result, [operand.type for operand in operands])
     function = builder.module.globals.get(name) or ir.Function(builder.module, kind, name)
     return builder.call(function, operands)
 
 
-def _register_lanes(context: Any, dtype: Any) -> int:
-    """How many cells fit in one of the processor's vector registers."""
+def _register_lanes(context: Context, array: types.Array) -> int:
+    """Return how many cells of a float array fit in one of the processor's vector registers."""
     bits = (
         512 if compiles_for(context, "avx512f") else 256 if compiles_for(context, "avx2") else 128
     )
-    return bits // dtype.bitwidth
+    return bits // cast(types.Float, array.dtype).bitwidth
 
 
-def _all(like: Any, value: float) -> Any:
+def _all(like: ir.Value, value: float) -> ir.Value:
+    """Return a constant vector of the same type as ``like``, with ``value`` in every lane."""
     return ir.Constant(like.type, [value] * LANES)
 
 
-def _broadcast(builder: Any, like: Any, value: Any) -> Any:
+def _broadcast(builder: ir.IRBuilder, like: ir.Value, value: ir.Value) -> ir.Value:
+    """Emit a vector of the same type as ``like``, with the run-time ``value`` in every lane."""
     first = builder.insert_element(_all(like, 0.0), value, ir.IntType(32)(0))
     return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)([0] * LANES))
 
 
-def network_step(pairs: Iterable[Sequence[int]], n_runs: int, run_length: int) -> Any:
-    """A step that applies a comparator network in registers, lane by lane. No value is NaN.
+def network_step(pairs: Iterable[Sequence[int]], n_runs: int, run_length: int) -> Callable:
+    """Return an intrinsic that applies a sorting network to each lane. No value may be NaN.
 
     Its wires are ``n_runs`` runs of rows of a tile, given by their starts and the rows' pitch.
     """
 
     @intrinsic
-    def apply(typing: Any, tile: Any, starts: Any, pitch: Any) -> tuple:
-        def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def apply(
+        typing: TypingContext, tile: types.Array, starts: types.Type, pitch: types.Type
+    ) -> Intrinsic:
+        """Compare and swap the tile's rows as the network says, in one vector of columns."""
+
+        def code(
+            context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+        ) -> None:
+            """Emit the code that loads the rows, compares and swaps them, and stores them."""
             firsts = [builder.extract_value(args[1], n) for n in range(n_runs)]
             rows = [
                 builder.add(start, builder.mul(args[2], args[2].type(row)))
@@ -89,7 +122,7 @@ def network_step(pairs: Iterable[Sequence[int]], n_runs: int, run_length: int) -
                 for row in range(run_length)
             ]
             # A register's lanes at a time, or the wires would not all fit in registers.
-            at = _Vectors(context, builder, signature, args, _register_lanes(context, tile.dtype))
+            at = _Vectors(context, builder, signature, args, _register_lanes(context, tile))
             with for_range(builder, args[2].type(LANES // at.lanes)) as loop:
                 lane = builder.mul(loop.index, args[2].type(at.lanes))
                 offsets = [builder.add(row, lane) for row in rows]
@@ -107,8 +140,15 @@ def network_step(pairs: Iterable[Sequence[int]], n_runs: int, run_length: int) -
 
 
 @intrinsic
-def copy(typing: Any, values: Any, i: Any, tile: Any, j: Any) -> tuple:
-    def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
+def copy(
+    typing: TypingContext, values: types.Array, i: types.Type, tile: types.Array, j: types.Type
+) -> Intrinsic:
+    """Copy one vector of cells from ``values[i:]`` to ``tile[j:]``."""
+
+    def code(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
+        """Emit the load and the store of one vector."""
         at = _Vectors(context, builder, signature, args)
         at.store(2, args[3], at.load(0, args[1]))
 
@@ -116,20 +156,35 @@ def copy(typing: Any, values: Any, i: Any, tile: Any, j: Any) -> tuple:
 
 
 @intrinsic
-def transpose(typing: Any, values: Any, starts: Any, to: Any, j: Any, pitch: Any) -> tuple:
-    """Turn a square of cells whose rows are at ``starts`` into rows that are ``pitch`` apart."""
+def transpose(
+    typing: TypingContext,
+    values: types.Array,
+    starts: types.Type,
+    to: types.Array,
+    j: types.Type,
+    pitch: types.Type,
+) -> Intrinsic:
+    """Transpose a square of cells, whose rows are at ``starts`` in ``values``, into ``to[j:]``.
 
-    def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    The rows that it writes are ``pitch`` cells apart.
+    """
+
+    def code(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
+        """Emit the transpose, as shuffles of squares that fit in registers."""
         word = args[3].type
 
-        def source(row: int, column: int) -> Any:
+        def source(row: int, column: int) -> ir.Value:
+            """Emit the offset of a cell of the square in the input."""
             start = builder.load(builder.gep(at.array(1).data, [word(row)]))
             return builder.add(start, word(column))
 
-        def target(row: int, column: int) -> Any:
+        def target(row: int, column: int) -> ir.Value:
+            """Emit the offset of a cell of the transposed square in the output."""
             return builder.add(builder.add(args[3], builder.mul(args[4], word(row))), word(column))
 
-        n = _register_lanes(context, values.dtype)
+        n = _register_lanes(context, values)
         at, half = _Vectors(context, builder, signature, args, n), n // 2
         mask = ir.VectorType(ir.IntType(32), n)
         masks = [mask([lo + k // 2 + k % 2 * n for k in range(n)]) for lo in (0, half)]
@@ -146,10 +201,13 @@ def transpose(typing: Any, values: Any, starts: Any, to: Any, j: Any, pitch: Any
 
 
 @intrinsic
-def prefetch(typing: Any, values: Any, i: Any) -> tuple:
-    """Ask for a cell to be brought into cache. It need not exist."""
+def prefetch(typing: TypingContext, values: types.Array, i: types.Type) -> Intrinsic:
+    """Ask the processor to bring ``values[i]`` into cache. That cell need not exist."""
 
-    def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def code(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
+        """Emit the prefetch instruction."""
         cell = builder.gep(_Vectors(context, builder, signature, args).array(0).data, [args[1]])
         byte, word = builder.bitcast(cell, ir.IntType(8).as_pointer()), ir.IntType(32)
         # For reading, into the nearest cache, as data.
@@ -158,12 +216,19 @@ def prefetch(typing: Any, values: Any, i: Any) -> tuple:
     return types.void(values, types.intp), code
 
 
-def _comparison(operator: str) -> Any:
-    """A step that gives a bit for each lane that passes, the first lane's lowest."""
+def _comparison(operator: str) -> Callable:
+    """Return an intrinsic that compares a vector of cells with a bound by ``operator``."""
 
     @intrinsic
-    def compare(typing: Any, values: Any, i: Any, bound: Any) -> tuple:
-        def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def compare(
+        typing: TypingContext, values: types.Array, i: types.Type, bound: types.Type
+    ) -> Intrinsic:
+        """Return a bit for each cell of the vector at ``values[i:]`` that passes, lowest first."""
+
+        def code(
+            context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+        ) -> ir.Value:
+            """Emit the comparison, and the conversion of its lanes to the bits of an integer."""
             x = _Vectors(context, builder, signature, args).load(0, args[1])
             mask = builder.fcmp_ordered(operator, x, _broadcast(builder, x, args[2]))
             return builder.zext(builder.bitcast(mask, ir.IntType(LANES)), ir.IntType(64))
@@ -177,18 +242,23 @@ less, at_most, greater = _comparison("<"), _comparison("<="), _comparison(">")
 
 
 @intrinsic
-def count_bits(typing: Any, bits: Any) -> tuple:
+def count_bits(typing: TypingContext, bits: types.Type) -> Intrinsic:
+    """Return the number of bits that are set in a 64-bit integer."""
     return types.int64(types.int64), lambda context, builder, _, args: builder.ctpop(args[0])
 
 
-def _compressed(builder: Any, x: Any, bits: Any) -> Any:
+def _compressed(builder: ir.IRBuilder, x: ir.Value, bits: ir.Value) -> ir.Value:
+    """Emit AVX-512 code that moves the lanes of ``x`` whose ``bits`` are set to the front."""
     n = x.type.count
     mask = builder.bitcast(bits, ir.VectorType(ir.IntType(1), n))
     return _call(builder, f"llvm.x86.avx512.mask.compress.v{n}f{512 // n}", x.type, x, x, mask)
 
 
-def _permuted(context: Any, builder: Any, x: Any, bits: Any) -> Any:
-    """AVX2 can only permute eight words, so a table has the permutation for each set of bits."""
+def _permuted(context: Context, builder: ir.IRBuilder, x: ir.Value, bits: ir.Value) -> ir.Value:
+    """Emit AVX2 code that moves the lanes of ``x`` whose ``bits`` are set to the front.
+
+    AVX2 can only permute eight words, so a table has the permutation for each set of bits.
+    """
     n, words = x.type.count, ir.VectorType(ir.IntType(32), 8)
     orders = (sorted(range(8), key=lambda w: not m >> w * n // 8 & 1) for m in range(2**n))
     table = context.insert_const_bytes(builder.module, b"".join(map(bytes, orders)))
@@ -199,12 +269,26 @@ def _permuted(context: Any, builder: Any, x: Any, bits: Any) -> Any:
 
 
 @intrinsic
-def pack(typing: Any, values: Any, i: Any, bits: Any, to: Any, j: Any) -> tuple:
-    """Put the lanes whose bits are set side by side. A whole vector at ``j`` may be overwritten."""
+def pack(
+    typing: TypingContext,
+    values: types.Array,
+    i: types.Type,
+    bits: types.Type,
+    to: types.Array,
+    j: types.Type,
+) -> Intrinsic:
+    """Copy the cells of the vector at ``values[i:]`` whose ``bits`` are set to ``to[j:]``, without
+    gaps.
 
-    def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    A whole vector at ``j`` may be overwritten.
+    """
+
+    def code(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
+        """Emit the packing for AVX-512, for AVX2, or else one cell at a time."""
         # LLVM's portable forms of this branch on every lane, or crash on vectors that it splits.
-        n = _register_lanes(context, values.dtype) if compiles_for(context, "avx2") else 1
+        n = _register_lanes(context, values) if compiles_for(context, "avx2") else 1
         at, place = _Vectors(context, builder, signature, args, n), args[4]
         firsts = [args[1].type(first) for first in range(0, LANES, n)]
         parts = [at.load(0, builder.add(args[1], first)) for first in firsts]
@@ -221,14 +305,27 @@ def pack(typing: Any, values: Any, i: Any, bits: Any, to: Any, j: Any) -> tuple:
 
 
 @intrinsic
-def exchange(typing: Any, tile: Any, k: Any, pitch: Any, depth: Any, ends: Any) -> tuple:
-    """In sorted lanes, replace the value in the first row of ``ends`` by that in the second.
+def exchange(
+    typing: TypingContext,
+    tile: types.Array,
+    k: types.Type,
+    pitch: types.Type,
+    depth: types.Type,
+    ends: types.Array,
+) -> Intrinsic:
+    """Replace one value by another in a vector of sorted columns of a tile, keeping them sorted.
 
-    The tile has a row of infinities after its ``depth`` rows. No value is NaN.
+    The columns start at ``k``. The first row of ``ends`` has the values that leave, and the second
+    those that enter. The tile has a row of infinities after its ``depth`` rows. No value is NaN.
     """
 
-    def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def least(x: Any, y: Any) -> Any:
+    def code(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
+        """Emit one pass down the rows that drops the leaving value and inserts the new one."""
+
+        def least(x: ir.Value, y: ir.Value) -> ir.Value:
+            """Emit the lane-by-lane minimum of two vectors."""
             return builder.select(builder.fcmp_ordered("<", x, y), x, y)
 
         at, (k, pitch, depth) = _Vectors(context, builder, signature, args), args[1:4]
@@ -250,14 +347,24 @@ def exchange(typing: Any, tile: Any, k: Any, pitch: Any, depth: Any, ends: Any) 
 
 @intrinsic
 def gather_valid(
-    typing: Any, values: Any, cells: Any, shift: Any, tile: Any, pitch: Any, valid: Any, sign: Any
-) -> tuple:
-    """Copy the lanes at ``cells + shift``, times ``sign``, to rows, and count the valid ones.
+    typing: TypingContext,
+    values: types.Array,
+    cells: types.Array,
+    shift: types.Type,
+    tile: types.Array,
+    pitch: types.Type,
+    valid: types.Array,
+    sign: types.Type,
+) -> Intrinsic:
+    """Copy the vector at each of ``cells + shift``, times ``sign``, to a row of the tile.
 
-    NaN becomes infinity.
+    NaN becomes infinity, and ``valid`` gets each lane's number of other values.
     """
 
-    def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def code(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
+        """Emit the loop that copies the vectors and counts their valid cells."""
         at = _Vectors(context, builder, signature, args)
         cells, zero = at.array(1), args[2].type(0)
         total = stack_variable(builder, ir.VectorType(ir.IntType(32), LANES)(None))
@@ -278,15 +385,24 @@ def gather_valid(
 
 @intrinsic
 def add_weighted(
-    typing: Any, values: Any, i: Any, weights: Any, j: Any, n: Any, sums: Any
-) -> tuple:
+    typing: TypingContext,
+    values: types.Array,
+    i: types.Type,
+    weights: types.Array,
+    j: types.Type,
+    n: types.Type,
+    sums: types.Array,
+) -> Intrinsic:
     """For the first ``n`` lanes whose value is a number, add to the three vectors of ``sums``.
 
     Those are float64, and gain the value times its weight, that weight, and 1. All lanes are
     loaded, so they must exist.
     """
 
-    def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def code(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
+        """Emit the masked additions to the three vectors of sums."""
         at = _Vectors(context, builder, signature, args)
         x, weight = at.load(0, args[1]), at.load(2, args[3])
         term = builder.fmul(x if x.type == weight.type else builder.fpext(x, weight.type), weight)
@@ -303,10 +419,13 @@ def add_weighted(
 
 
 @intrinsic
-def take_sum(typing: Any, sums: Any, i: Any) -> tuple:
-    """The sum of one vector, added up by halves, which leaves it zero."""
+def take_sum(typing: TypingContext, sums: types.Array, i: types.Type) -> Intrinsic:
+    """Return the sum of the vector at ``sums[i:]``, and set that vector to zero."""
 
-    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def code(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
+        """Emit the sum, which adds the vector's halves until one lane is left."""
         at, lanes = (
             _Vectors(context, builder, signature, args),
             ir.VectorType(ir.IntType(32), LANES),

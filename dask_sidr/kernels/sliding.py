@@ -13,7 +13,10 @@ from dask_sidr.kernels.ranks import Wanted, blend, enough, position
 
 @step
 def _mark(tree: np.ndarray, ranks: np.ndarray, cell: int, cross: int, change: int) -> int:
-    """Add or remove the valid cells at one step of the line, and give the change in their count."""
+    """Add (``change`` 1) or remove (-1) the ``cross`` cells of one step of the line in the tree.
+
+    Return the change in the window's number of valid cells.
+    """
     first, marked = cell * cross % len(ranks), 0
     for i in range(first, first + cross):
         node = ranks[i] + 1
@@ -26,6 +29,7 @@ def _mark(tree: np.ndarray, ranks: np.ndarray, cell: int, cross: int, change: in
 
 @step
 def _find(tree: np.ndarray, rank: int) -> int:
+    """Return the rank in the whole line of the value that has ``rank`` within the window."""
     node, jump = 0, len(tree) // 2
     while jump:
         passed = tree[node + jump] <= rank
@@ -45,6 +49,7 @@ def _slide(
     tree: np.ndarray,
     out: np.ndarray,
 ) -> None:
+    """Move a window along each line, and write its quantiles to ``out`` at each stop (compiled)."""
     for line in range(len(lines)):
         values, by_rank = lines[line], order[line]
         for rank in range(len(by_rank)):
@@ -68,7 +73,11 @@ def _slide(
 
 
 def quantiles(lines: np.ndarray, runs: tuple[np.ndarray, np.ndarray], wanted: Wanted) -> np.ndarray:
-    """Quantiles of shape (line, run, q), from values of shape (line, step, cells of one step)."""
+    """Return the quantiles of sliding windows, with shape (line, window, q).
+
+    ``lines`` has shape (line, step, cells of one step), and ``runs`` has the windows' starts and
+    stops.
+    """
     flat = lines.reshape(len(lines), -1)
     order = np.ascontiguousarray(np.argsort(flat, axis=1))
     ranks = np.empty(flat.shape[1], np.int64)

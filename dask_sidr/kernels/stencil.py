@@ -25,15 +25,24 @@ class Ranges(Protocol):
     """One axis's groups: group ``g`` is the ranges ``ptr[g]`` to ``ptr[g + 1]``."""
 
     @property
-    def ptr(self) -> np.ndarray: ...
+    def ptr(self) -> np.ndarray:
+        """Where each group's ranges begin in ``starts`` and ``stops``, followed by their number."""
+
     @property
-    def starts(self) -> np.ndarray: ...
+    def starts(self) -> np.ndarray:
+        """The first position of each range."""
+
     @property
-    def stops(self) -> np.ndarray: ...
+    def stops(self) -> np.ndarray:
+        """One past the last position of each range."""
+
     @property
-    def sizes(self) -> np.ndarray: ...
+    def sizes(self) -> np.ndarray:
+        """The number of cells in each group."""
+
     @property
-    def is_identity(self) -> bool: ...
+    def is_identity(self) -> bool:
+        """Whether group ``g`` is cell ``g`` alone, for every group."""
 
 
 class Stencil(NamedTuple):
@@ -53,7 +62,7 @@ class Stencil(NamedTuple):
 
 
 def flattened(values: np.ndarray) -> tuple[np.ndarray, list[int]]:
-    """The memory that an array spans, and its strides in cells.
+    """Return a flat array over the memory that ``values`` spans, and its strides in cells.
 
     A box within a larger array stays where it is, so loops read a piece as it was decoded.
     """
@@ -68,7 +77,7 @@ def flattened(values: np.ndarray) -> tuple[np.ndarray, list[int]]:
 
 
 def _has_long_stretches(values: np.ndarray) -> bool:
-    """Whether its cells lie in long runs of memory, at whole numbers of cells after each other."""
+    """Return whether an array lies in long contiguous stretches, with regular strides."""
     size, stretch = values.itemsize, 1
     steps = [step for step in zip(values.shape, values.strides, strict=True) if step[0] > 1]
     for length, stride in reversed(steps):
@@ -80,11 +89,15 @@ def _has_long_stretches(values: np.ndarray) -> bool:
 
 
 def _strides(shape: Sequence[int]) -> list[int]:
+    """Return the strides, in cells, of a C-ordered array of ``shape``."""
     return [math.prod(shape[a + 1 :]) for a in range(len(shape))]
 
 
 def laid_out(values: np.ndarray, groups: Sequence[Ranges]) -> tuple[np.ndarray, Stencil]:
-    """What a loop takes that heeds the middle's stride."""
+    """Return ``values`` as flat memory, and the ``Stencil`` that finds the groups in it.
+
+    The memory may have gaps, so the loop must use the middle axis's stride.
+    """
     flat, strides = flattened(values)
     return flat, stencil(values.shape, groups, strides)
 
@@ -92,7 +105,9 @@ def laid_out(values: np.ndarray, groups: Sequence[Ranges]) -> tuple[np.ndarray, 
 def stencil(
     shape: tuple[int, ...], groups: Sequence[Ranges], strides: Sequence[int] = ()
 ) -> Stencil:
-    """Lay out ``groups`` for an array of ``shape``, which without ``strides`` is C-contiguous."""
+    """Return the ``Stencil`` of ``groups`` in an array of ``shape``, C-ordered unless it has
+    ``strides``.
+    """
     n_axes, lanes, strides = len(shape), 1, strides or _strides(shape)
     while n_axes > 1 and _untouched(groups[a := n_axes - 1], shape[a]) and strides[a] == lanes:
         n_axes, lanes = a, lanes * shape[a]
@@ -115,6 +130,7 @@ def stencil(
 
 
 def _untouched(ranges: Ranges, length: int) -> bool:
+    """Return whether each cell of an axis of this length is a group of its own."""
     return len(ranges.ptr) == length + 1 and ranges.is_identity
 
 

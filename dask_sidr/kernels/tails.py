@@ -10,19 +10,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from dask_sidr.kernels import simd, workspace
-from dask_sidr.kernels.compiled import inlined_step, run, step
+from dask_sidr.kernels.compiled import inlined_step, run, step, u
 from dask_sidr.kernels.ranks import Tail, Wanted, blend, enough, mirrored, position
 from dask_sidr.kernels.rows import Rows, gather, rows_for
 from dask_sidr.kernels.selection import pair, present
 from dask_sidr.kernels.simd import LANES
 from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, laid_out
-
-u: Any = np.uint64
 
 # A larger room is thinned less often, but is more to hold and to send.
 _ROOM_RATIO = 1.375
@@ -40,7 +38,11 @@ class Kept(NamedTuple):
 
 @inlined_step
 def _beyond(cells: np.ndarray, i: int, stop: int, bound: float, sign: int) -> int:
-    """A bit for each cell of one vector that is further out than the bound."""
+    """Return a bit for each cell of the vector at ``i`` that is further out than the bound.
+
+    That is below it if ``sign`` is positive, and otherwise above it. Cells from ``stop`` on are
+    left out.
+    """
     bits = simd.less(cells, i, bound) if sign > 0 else simd.greater(cells, i, bound)
     return bits & present(stop - i)
 
@@ -49,7 +51,7 @@ def _beyond(cells: np.ndarray, i: int, stop: int, bound: float, sign: int) -> in
 def _pack_beyond(
     cells: np.ndarray, start: int, stop: int, bound: float, sign: int, room: np.ndarray, n: int
 ) -> int:
-    """Put the cells that are beyond the bound after the first ``n`` in the room, and count all."""
+    """Append the cells that are beyond the bound to ``room[:n]``, and return its new length."""
     for i in range(start, stop, LANES):
         bits = _beyond(cells, i, stop, bound, sign)
         simd.pack(cells, i, bits, room, n)
@@ -59,7 +61,10 @@ def _pack_beyond(
 
 @step
 def _pair_among(kept: Kept, g: int, low: int, high: int, work: np.ndarray) -> tuple[float, float]:
-    """The values of two equal or neighbouring ranks among the kept ones, or just outside them."""
+    """Return the values at two equal or neighbouring ranks among those kept for group ``g``.
+
+    A rank just outside the kept values gives the group's bound.
+    """
     n = kept.filled[g]
     a = b = float(kept.bounds[g])
     if high >= 0 and low < n and n:
@@ -70,6 +75,7 @@ def _pair_among(kept: Kept, g: int, low: int, high: int, work: np.ndarray) -> tu
 
 @inlined_step
 def _count_beyond(room: np.ndarray, n: int, bound: float, sign: int) -> int:
+    """Return how many of ``room[:n]`` are further out than the bound."""
     count, whole = 0, n - n % LANES
     for i in range(0, whole, LANES):
         count += simd.count_bits(_beyond(room, i, i + LANES, bound, sign))
@@ -78,7 +84,7 @@ def _count_beyond(room: np.ndarray, n: int, bound: float, sign: int) -> int:
 
 @step
 def _next_bound(room: np.ndarray, n: int, tail: Tail, work: np.ndarray) -> float:
-    """A bound that keeps the tail and little more.
+    """Return a tighter bound, beyond which lie the tail of ``room[:n]`` and little more.
 
     Counting is far quicker than selecting, so the secant method gets a few tries first.
     """
@@ -100,12 +106,14 @@ def _next_bound(room: np.ndarray, n: int, tail: Tail, work: np.ndarray) -> float
 
 @inlined_step
 def _move_bound(kept: Kept, g: int, bound: float, sign: int) -> None:
+    """Set the bound of group ``g``, and drop its kept values that are not beyond it."""
     room, kept.bounds[g] = kept.rooms[g], bound
     kept.filled[g] = _pack_beyond(room, 0, kept.filled[g], bound, sign, room, 0)
 
 
 @inlined_step
 def _take(cells: np.ndarray, size: int, tail: Tail, kept: Kept, g: int, work: np.ndarray) -> None:
+    """Add ``cells[:size]`` to the tail of group ``g``, tightening its bound as its room fills."""
     room, filled, start = kept.rooms[g], kept.filled, 0
     while start < size:
         if filled[g] + 2 * LANES > len(room):
@@ -118,6 +126,7 @@ def _take(cells: np.ndarray, size: int, tail: Tail, kept: Kept, g: int, work: np
 def _keep(
     values: np.ndarray, s: Stencil, tail: Tail, kept: Kept, rows: Rows, work: np.ndarray
 ) -> None:
+    """Add every group's cells to its kept tail, and count the valid ones (compiled)."""
     per_outer, rooms = s.axes[-1, 1] * s.lanes, kept.rooms
     for outer in range(s.n_outer):
         n_rows, done = find_rows(s, outer), 0
@@ -135,6 +144,7 @@ def _keep(
 
 
 def _join(rooms: np.ndarray, rest: tuple, tail: Tail, kept: Kept, work: np.ndarray) -> None:
+    """Merge another ``Kept``, given as its rooms and its other fields, into ``kept`` (compiled)."""
     filled, bounds, counts = rest
     for g in range(len(rooms)):
         if bounds[g] * tail.sign < kept.bounds[g] * tail.sign:
@@ -146,6 +156,7 @@ def _join(rooms: np.ndarray, rest: tuple, tail: Tail, kept: Kept, work: np.ndarr
 def _finish(
     sizes: np.ndarray, kept: Kept, sign: int, wanted: Wanted, work: np.ndarray, out: np.ndarray
 ) -> None:
+    """Write each group's quantiles to ``out``, from its kept tail (compiled)."""
     for g in range(len(out)):
         n, filled = kept.counts[g], kept.filled[g]
         for j in range(len(wanted.q)):
@@ -159,26 +170,29 @@ def _finish(
 
 
 def start(shape: tuple[int, ...], tail: Tail, dtype: np.dtype) -> Kept:
-    """The state of groups that have seen nothing."""
+    """Return an empty ``Kept`` for an array of groups of ``shape``."""
     rooms = workspace.empty((*shape, room_length(tail)), dtype)
     bounds = np.full(shape, tail.sign * np.inf, dtype)
     return Kept(rooms, np.zeros(shape, np.int64), bounds, np.zeros(shape, np.int64))
 
 
 def room_length(tail: Tail) -> int:
+    """Return how many values a group has room for: its tail, and a margin."""
     return int(tail.length * _ROOM_RATIO) + 2 * LANES
 
 
 def _flat(kept: Kept) -> Kept:
+    """Return views of ``kept`` in which the groups lie along one axis."""
     return Kept(kept.rooms.reshape(-1, kept.rooms.shape[-1]), *(a.reshape(-1) for a in kept[1:]))
 
 
 def _work(kept: Kept) -> np.ndarray:
+    """Allocate scratch space as long as one group's room."""
     return np.empty(kept.rooms.shape[-1], kept.rooms.dtype)
 
 
 def keep(kept: Kept, tail: Tail, values: np.ndarray, groups: Sequence[Ranges]) -> None:
-    """Take each group's cells into ``kept``, which is contiguous."""
+    """Add each group's cells to its tail in the contiguous ``kept``, in place."""
     flat, layout = laid_out(values, groups)
     largest = math.prod(int(axis.sizes.max()) for axis in groups)
     rows = rows_for(layout, largest, LANES, values.dtype)
@@ -192,7 +206,10 @@ def join(kept: Kept, tail: Tail, other: Kept) -> None:
 
 
 def quantiles(kept: Kept, tail: Tail, sizes: np.ndarray, wanted: Wanted) -> np.ndarray:
-    """Those of groups that have seen all their cells, of which they have ``sizes``."""
+    """Return the quantiles, with shape (group, q), of groups whose cells have all been added.
+
+    ``sizes`` has each group's number of cells, NaN included.
+    """
     out = np.empty((kept.counts.size, len(wanted.q)))
     sizes = np.broadcast_to(sizes, kept.counts.shape).reshape(-1)
     run(_finish, sizes, _flat(kept), tail.sign, wanted, _work(kept), out)

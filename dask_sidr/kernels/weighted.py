@@ -5,17 +5,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from dask_sidr.kernels import workspace
-from dask_sidr.kernels.compiled import inlined_step, run
+from dask_sidr.kernels.compiled import inlined_step, run, u
 from dask_sidr.kernels.simd import LANES, add_weighted, take_sum
 from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
 
 Array = np.ndarray
-u = np.uint64  # Unsigned indices spare numba its test for negative ones, which blocks SIMD.
 
 
 @inlined_step
 def _add_run(values: Array, at: int, weights: Array, within: int, n: int, spare: Array) -> None:
-    """The runs of a map are short, so a loop over single cells would mostly be mispredicted."""
+    """Add ``n`` consecutive cells to the running sums of products, weights and counts in ``spare``.
+
+    It works in whole vectors, since a loop over the few cells of a short run would be mispredicted.
+    """
     room, i = min(len(values) - at, len(weights) - within) - LANES, 0
     while i < n and i <= room:
         add_weighted(values, at + i, weights, within + i, n - i, spare)
@@ -31,6 +33,7 @@ def _add_run(values: Array, at: int, weights: Array, within: int, n: int, spare:
 def _fold(
     values: Array, weights: Array, s: Stencil, spare: Array, sums: Array, counts: Array
 ) -> None:
+    """Add each group's weighted total, weight and count to ``sums`` and ``counts`` (compiled)."""
     first, n_groups, lanes = s.axes[-1, 0], s.axes[-1, 1], s.lanes
     ptr, starts, stops = s.ptr, s.starts, s.stops
     for outer in range(s.n_outer):

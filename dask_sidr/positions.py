@@ -68,13 +68,13 @@ def outer(indexes: Sequence[Index]) -> tuple[Index, ...]:
     """Return a NumPy index that applies each of ``indexes`` to its own axis, like ``np.ix_``.
 
     Slices stay slices wherever NumPy allows it. One that lies between two arrays must have a
-    start, a stop and a step of 1.
+    start and a stop.
     """
     arrays = [a for a, index in enumerate(indexes) if not isinstance(index, slice)]
     if len(arrays) < 2:
         return tuple(indexes)
     mesh = [
-        np.arange(index.start, index.stop) if isinstance(index, slice) else index
+        np.arange(index.start, index.stop, index.step) if isinstance(index, slice) else index
         for index in indexes[arrays[0] : arrays[-1] + 1]
     ]
     return (*indexes[: arrays[0]], *np.ix_(*mesh), *indexes[arrays[-1] + 1 :])
@@ -111,8 +111,8 @@ def span(several: Sequence[Positions]) -> slice:
     return slice(int(min(map(min, ends))), int(max(map(max, ends))) + 1)
 
 
-def cover(ranges: Sequence[range]) -> tuple[slice, ...]:
-    """Return the smallest box, as a slice for each axis, that contains a range on each axis."""
+def cover(ranges: Sequence[Positions]) -> tuple[slice, ...]:
+    """Return the smallest box, as slices, that contains ordered positions on each axis."""
     return tuple(slice(int(min(r[0], r[-1])), int(max(r[0], r[-1])) + 1) for r in ranges)
 
 

@@ -15,7 +15,7 @@ from dask.task_spec import Task
 from dask.utils import key_split
 
 from dask_sidr.compat import dask as names
-from dask_sidr.expression.tracing import is_cellwise
+from dask_sidr.expression.tracing import is_cellwise, upstream
 
 Data = TypeVar("Data", np.ndarray, da.Array)
 
@@ -30,16 +30,11 @@ def declaring_step(array: np.ndarray | da.Array) -> str | None:
     """
     if not isinstance(array, da.Array) or not isinstance(graph := array.dask, HighLevelGraph):
         return None
-    due, seen = [array.name], {array.name}
-    for name in due:
-        layer = graph.layers.get(name)
-        if layer is None or _settles_dtype(layer):
-            continue
-        if not _is_trusted(layer):
-            return key_split(name)
-        due += sorted(graph.dependencies[name] - seen)
-        seen |= graph.dependencies[name]
-    return None
+    layers = upstream(graph, array.name, _settles_dtype)
+    untrusted = (
+        key_split(name) for name, layer in layers if layer is not None and not _is_trusted(layer)
+    )
+    return next(untrusted, None)
 
 
 def widened(array: Data) -> Data:
@@ -48,13 +43,15 @@ def widened(array: Data) -> Data:
 
 
 def _settles_dtype(layer: Layer) -> bool:
+    """Return whether a layer's dtype is certain whatever its inputs: a query, a test or a cast."""
     call, noted = names.blockwise_call(layer), layer.collection_annotations or {}
     is_query = type(layer).__module__.startswith("dask_sidr.")
     is_truth = noted.get("dtype") == np.dtype(bool)
-    return is_query or is_truth or (call is not None and call[0] is names.astype)
+    return is_query or is_truth or (call is not None and call.function is names.astype)
 
 
 def _is_trusted(layer: Layer) -> bool:
+    """Return whether a layer's chunks have the declared dtype, provided that its inputs' do."""
     if call := names.blockwise_call(layer):
         function, _, options, _ = call
         # Dask begins each of its reductions with a call that keeps the dimensions.
@@ -66,6 +63,7 @@ def _is_trusted(layer: Layer) -> bool:
 
 
 def _runs_dasks_function(layer: Mapping) -> bool:
+    """Return whether a layer's first task is plain data or calls one of Dask's own functions."""
     task = next(iter(layer.values()), None)
     function = task.func if isinstance(task, Task) else None
     function = task[0] if isinstance(task, tuple) and task else function
@@ -73,6 +71,7 @@ def _runs_dasks_function(layer: Mapping) -> bool:
 
 
 def _is_dasks(function: object) -> bool:
+    """Return whether a function is from Dask, this package, toolz or ``operator``."""
     while isinstance(function, functools.partial):
         function = function.func
     return str(getattr(function, "__module__", None)).partition(".")[0] in _TRUSTED_PACKAGES

@@ -1,7 +1,9 @@
-"""The kinds of node: a view of a source, a cell-wise program, a concatenation, a flattening.
+"""Expression trees, which describe an array by where its cells come from.
 
-Selecting from a node or rearranging its axes gives a node of the same kinds, since both are pushed
-down to the views. So a view always says which cells of its source are needed, and no others.
+A ``View`` selects cells of a source (a stored variable, a NumPy array or Dask chunks), and is a
+leaf. ``Cellwise``, ``Concat`` and ``Flat`` compute from other nodes. Selecting from a node or
+rearranging its axes is pushed down to the views, so a view always says which cells of its source
+are needed, and no others.
 """
 
 import itertools
@@ -10,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Self
 
 import numpy as np
 from dask.tokenize import tokenize
@@ -21,84 +23,113 @@ from dask_sidr.expression.steps import Slot, Step
 from dask_sidr.positions import Positions, as_array, normalised, picked, shifted
 
 Axes = Sequence[int | None]
-"""For each new axis, the old one that it is, or None for one of length 1."""
+"""For each new axis, the number of the old axis, or None for a new axis of length 1."""
 
 OfSource = Callable[[AnySource], object]
 OfStep = Callable[[Step], object]
 
 
 class Node(ABC):
-    """A lazy array."""
+    """An immutable lazy array: the root of an expression tree."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
+    # The direct children.
+    parts: tuple["Node", ...]
 
     @abstractmethod
     def select(self, index: Sequence[Positions]) -> "Node":
-        """The product of these positions along each axis. None of them is empty."""
+        """Return the node for the outer product of these positions, one set for each axis.
+
+        No set is empty.
+        """
 
     @abstractmethod
     def arrange(self, axes: Axes) -> "Node":
-        """Reorder the axes, add some of length 1, and leave out any of length 1."""
+        """Return the node with its axes reordered, and with axes of length 1 added or left out."""
 
-    @abstractmethod
     def views(self) -> Iterator["View"]:
-        """The leaves."""
+        """Yield the leaves of the tree, from left to right."""
+        return itertools.chain.from_iterable(part.views() for part in self.parts)
 
-    @abstractmethod
+    def with_parts(self, change: Callable[["Node"], "Node"]) -> Self:
+        """Return a copy of this node in which ``change`` has replaced each direct child."""
+        return replace(self, parts=tuple(map(change, self.parts)))  # type: ignore[type-var]
+
     def with_views(self, change: Callable[["View"], "Node"]) -> "Node":
-        """The same tree, with each leaf replaced."""
+        """Return a copy of the tree in which ``change`` has replaced each leaf."""
+        return self.with_parts(lambda part: part.with_views(change))
 
     @abstractmethod
-    def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> Any:
-        """Plain data that depends on no chunking. Unfinished outputs hold its hash."""
+    def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> object:
+        """Return plain data that identifies the tree's values and depends on no chunking.
+
+        ``of_source`` and ``of_step`` describe its sources and steps. Stores record the hash of the
+        result.
+        """
 
     @cached_property
     def token(self) -> str:
+        """A hash that is equal for trees with the same sources, selections and steps."""
         described = self.description(lambda source: source.token, Step.identity)
         return described if isinstance(described, str) else tokenize(described)
 
     @property
     def size(self) -> int:
+        """The number of cells."""
         return math.prod(self.shape)
 
     def select_within(self, index: Sequence[Positions]) -> "Node":
-        """The part that broadcasts against a selection from a larger array."""
+        """Return the part of this node that broadcasts against ``index`` of a larger array.
+
+        Axes of length 1 are kept whole.
+        """
         return self.select(
             [i if n > 1 else range(1) for i, n in zip(index, self.shape, strict=True)]
         )
 
     def take(self, axis: int, positions: Positions) -> "Node":
+        """Return the node with ``positions`` selected along one axis, and the other axes whole."""
         return self.select([positions if a == axis else range(n) for a, n in enumerate(self.shape)])
 
 
 @dataclass(frozen=True, eq=False)
 class View(Node):
-    """``positions`` along each axis of a source. ``axes`` says which of those each own axis is."""
+    """A leaf of a tree: some ``positions`` along each axis of a source.
+
+    ``axes`` has the source's axis for each of the view's own, or None for an added axis of length
+    1.
+    """
 
     source: AnySource
     positions: tuple[Positions, ...]
     axes: tuple[int | None, ...]
+    parts = ()
 
     @classmethod
     def of(cls, source: AnySource) -> "View":
+        """Return the view of a whole source."""
         return cls(source, tuple(map(range, source.shape)), tuple(range(len(source.shape))))
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The number of positions along each of the view's own axes."""
         return tuple(1 if a is None else len(self.positions[a]) for a in self.axes)
 
     @property
     def dtype(self) -> np.dtype:  # type: ignore[override]
+        """The dtype of the source."""
         return self.source.dtype
 
     @property
     def is_whole(self) -> bool:
+        """Whether the view is its entire source, with cells and axes in their stored order."""
         whole = zip(self.positions, map(range, self.source.shape), strict=True)
         in_order = self.axes == tuple(range(len(self.positions)))
         return in_order and all(isinstance(ours, range) and ours == all_ for ours, all_ in whole)
 
     def select(self, index: Sequence[Positions]) -> Node:
+        """Return a view of the selected cells, broadcast if that repeats an added axis."""
         positions = list(self.positions)
         for a, chosen in zip(self.axes, index, strict=True):
             if a is not None:
@@ -106,15 +137,19 @@ class View(Node):
         return broadcast(View(self.source, tuple(positions), self.axes), tuple(map(len, index)))
 
     def arrange(self, axes: Axes) -> "View":
+        """Return a view of the same cells with its axes rearranged."""
         return replace(self, axes=tuple(None if a is None else self.axes[a] for a in axes))
 
     def views(self) -> Iterator["View"]:
+        """Yield this view, which is its own only leaf."""
         yield self
 
     def with_views(self, change: Callable[["View"], Node]) -> Node:
+        """Return the node that ``change`` makes of this view."""
         return change(self)
 
-    def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> Any:
+    def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> object:
+        """Return the source's description, with the positions and axes unless the view is whole."""
         if self.is_whole:
             return of_source(self.source)
         positions = list(map(axis_positions.description, self.positions))
@@ -123,7 +158,7 @@ class View(Node):
 
 @dataclass(frozen=True, eq=False)
 class Cellwise(Node):
-    """``steps`` applied in order. Slots number the operands, and then the steps' results.
+    """A program of element-wise ``steps``, applied in order to some operands.
 
     The last slot is the value. An operand has length 1 along the axes over which it is broadcast.
     """
@@ -134,25 +169,35 @@ class Cellwise(Node):
 
     @property
     def dtype(self) -> np.dtype:  # type: ignore[override]
+        """The dtype of the last step, or of the operand if this node only broadcasts it."""
         return (self.steps or self.operands)[-1].dtype
 
+    @property
+    def parts(self) -> tuple[Node, ...]:  # type: ignore[override]
+        """The operands, which are this node's children."""
+        return self.operands
+
+    def with_parts(self, change: Callable[[Node], Node]) -> Self:
+        """Return the same steps on operands that ``change`` has replaced."""
+        return replace(self, operands=tuple(map(change, self.operands)))
+
     def select(self, index: Sequence[Positions]) -> Node:
+        """Return the same steps on the selected cells of each operand."""
         operands = tuple(operand.select_within(index) for operand in self.operands)
-        return _simplest(Cellwise(operands, self.steps, tuple(map(len, index))))
+        shape = tuple(map(len, index))
+        if not self.steps and operands[-1].shape == shape:
+            return operands[-1]
+        return Cellwise(operands, self.steps, shape)
 
     def arrange(self, axes: Axes) -> Node:
+        """Return the same steps on operands whose axes are rearranged."""
         shape = tuple(1 if a is None else self.shape[a] for a in axes)
         return Cellwise(
             tuple(operand.arrange(axes) for operand in self.operands), self.steps, shape
         )
 
-    def views(self) -> Iterator[View]:
-        return itertools.chain.from_iterable(operand.views() for operand in self.operands)
-
-    def with_views(self, change: Callable[[View], Node]) -> Node:
-        return replace(self, operands=tuple(each.with_views(change) for each in self.operands))
-
-    def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> Any:
+    def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> object:
+        """Return the descriptions of the operands and of the steps, and the shape."""
         operands = [operand.description(of_source, of_step) for operand in self.operands]
         steps = list(map(of_step, self.steps))
         return {"operands": operands, "steps": steps, "shape": self.shape}
@@ -160,25 +205,29 @@ class Cellwise(Node):
 
 @dataclass(frozen=True, eq=False)
 class Concat(Node):
-    """Parts of one dtype, end to end along an axis."""
+    """The concatenation of nodes of one dtype along an axis."""
 
     parts: tuple[Node, ...]
     axis: int
 
     @cached_property
     def edges(self) -> np.ndarray:
+        """Where each part starts along the axis, followed by the total length."""
         return np.cumsum([0, *(part.shape[self.axis] for part in self.parts)])
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The shape of the parts laid end to end."""
         first = self.parts[0].shape
         return (*first[: self.axis], int(self.edges[-1]), *first[self.axis + 1 :])
 
     @property
     def dtype(self) -> np.dtype:  # type: ignore[override]
+        """The dtype that all parts share."""
         return self.parts[0].dtype
 
     def select(self, index: Sequence[Positions]) -> Node:
+        """Return the concatenation of what the selection takes from each part, in its order."""
         along, parts = index[self.axis], []
         cuts, owners = axis_positions.chunk_runs(along, self.edges)
         for owner, low, high in zip(owners.tolist(), cuts, cuts[1:], strict=False):
@@ -189,15 +238,11 @@ class Concat(Node):
         return parts[0] if len(parts) == 1 else Concat(tuple(parts), self.axis)
 
     def arrange(self, axes: Axes) -> Node:
+        """Return the concatenation of the parts with their axes rearranged."""
         return Concat(tuple(part.arrange(axes) for part in self.parts), list(axes).index(self.axis))
 
-    def views(self) -> Iterator[View]:
-        return itertools.chain.from_iterable(part.views() for part in self.parts)
-
-    def with_views(self, change: Callable[[View], Node]) -> Node:
-        return replace(self, parts=tuple(part.with_views(change) for part in self.parts))
-
-    def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> Any:
+    def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> object:
+        """Return the descriptions of the parts, and the axis that joins them."""
         return {
             "parts": [part.description(of_source, of_step) for part in self.parts],
             "axis": self.axis,
@@ -206,7 +251,9 @@ class Concat(Node):
 
 @dataclass(frozen=True, eq=False)
 class Flat(Node):
-    """The cells at ``positions`` of ``count`` axes of one part, laid end to end from ``axis``."""
+    """A node with ``count`` axes, from ``axis`` on, flattened into one, of which it keeps
+    ``positions``.
+    """
 
     parts: tuple[Node]
     axis: int
@@ -215,18 +262,22 @@ class Flat(Node):
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The child's shape, with the flattened axes replaced by the number of positions kept."""
         whole = self.parts[0].shape
         return (*whole[: self.axis], len(self.positions), *whole[self.axis + self.count :])
 
     @property
     def dtype(self) -> np.dtype:  # type: ignore[override]
+        """The dtype of the child."""
         return self.parts[0].dtype
 
     @property
     def row_shape(self) -> tuple[int, ...]:
+        """The lengths of the flattened axes after the first."""
         return self.parts[0].shape[self.axis + 1 : self.axis + self.count]
 
     def select(self, index: Sequence[Positions]) -> Node:
+        """Return the selected cells, with the child cut down to the whole rows that hold them."""
         chosen, row = picked(self.positions, index[self.axis]), math.prod(self.row_shape)
         span = axis_positions.span([chosen])
         rows = range(span.start // row, -(-span.stop // row))
@@ -236,38 +287,31 @@ class Flat(Node):
         return replace(self, parts=(part,), positions=shifted(chosen, -rows.start * row))
 
     def arrange(self, axes: Axes) -> Node:
+        """Return the node with its axes rearranged; the flattened axes move together."""
         place, extra = list(axes).index(self.axis), self.count - 1
         own = [a if a is None or a <= self.axis else a + extra for a in axes]
         own[place : place + 1] = range(self.axis, self.axis + self.count)
         return replace(self, parts=(self.parts[0].arrange(own),), axis=place)
 
-    def views(self) -> Iterator[View]:
-        return self.parts[0].views()
-
-    def with_views(self, change: Callable[[View], Node]) -> Node:
-        return replace(self, parts=(self.parts[0].with_views(change),))
-
-    def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> Any:
+    def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> object:
+        """Return the child's description, with the axes flattened and the positions kept."""
         cells = self.axis, self.count, axis_positions.description(self.positions)
         return {"flat": self.parts[0].description(of_source, of_step), "cells": cells}
 
 
 def broadcast(node: Node, shape: tuple[int, ...]) -> Node:
-    """``node`` repeated along its axes of length 1. It has as many axes as ``shape``."""
+    """Return ``node`` repeated along its axes of length 1 to fill ``shape``, of as many axes."""
     if node.shape == shape:
         return node
-    return (
-        replace(node, shape=shape) if isinstance(node, Cellwise) else Cellwise((node,), (), shape)
-    )
+    if isinstance(node, Cellwise):
+        return replace(node, shape=shape)
+    return Cellwise((node,), (), shape)
 
 
-def _simplest(node: Cellwise) -> Node:
-    only = node.operands[-1]
-    return only if not node.steps and only.shape == node.shape else node
+def cellwise(function: Callable, *arguments: object, **options: object) -> Cellwise:
+    """Return the node that applies an element-wise ``function`` to nodes and scalars.
 
-
-def cellwise(function: Callable, *arguments: Any, **options: Any) -> Node:
-    """``function`` of nodes, which have equally many axes, and of scalars.
+    The nodes have equally many axes, and are broadcast together.
 
     The arguments' own programs are merged into one, in which nothing is computed twice.
     """
@@ -277,12 +321,14 @@ def cellwise(function: Callable, *arguments: Any, **options: Any) -> Node:
     steps: list[Step] = []
 
     def slot_of(step: Step) -> Slot:
+        """Return the slot of a step's result, adding the step unless an equal one is there."""
         if (token := tokenize(step.identity())) not in slots:
             slots[token] = Slot(len(slots))
             steps.append(step)
         return slots[token]
 
     def included(node: Node) -> Slot:
+        """Add a node's steps to the merged program, and return the slot of its value."""
         if not isinstance(node, Cellwise):
             return slots[node.token]
         own = [slots[operand.token] for operand in node.operands]
@@ -298,34 +344,48 @@ def cellwise(function: Callable, *arguments: Any, **options: Any) -> Node:
 
 
 def concat(parts: Sequence[Node], axis: int) -> Node:
-    """Parts of one dtype end to end. Those that read the same source become one view of it."""
-    flat = [
-        p for n in parts for p in (n.parts if isinstance(n, Concat) and n.axis == axis else [n])
-    ]
+    """Return the concatenation of nodes of one dtype, in the simplest form that is found.
+
+    Views of one source become one view, and equal programs become one program.
+    """
+    flat: list[Node] = []
+    for part in parts:
+        flat += part.parts if isinstance(part, Concat) and part.axis == axis else [part]
     flat = [part for part in flat if part.shape[axis]] or flat[:1]
     if len(flat) == 1:
         return flat[0]
-    return _one_view(flat, axis) or _one_program(flat, axis) or Concat(tuple(flat), axis)
+    views = [part for part in flat if isinstance(part, View)]
+    if len(views) == len(flat) and (view := _one_view(views, axis)):
+        return view
+    programs = [part for part in flat if isinstance(part, Cellwise)]
+    if len(programs) == len(flat) and (program := _one_program(programs, axis)):
+        return program
+    return Concat(tuple(flat), axis)
 
 
-def _one_view(parts: Sequence[Any], axis: int) -> View | None:
-    if not all(isinstance(part, View) for part in parts) or (a := parts[0].axes[axis]) is None:
+def _one_view(parts: Sequence[View], axis: int) -> View | None:
+    """Return the views concatenated as one view of their common source, or None.
+
+    That is possible if they differ only in their positions along ``axis``.
+    """
+    a = parts[0].axes[axis]
+    if a is None or any(part.source.token != parts[0].source.token for part in parts):
         return None
 
     def along(view: View, positions: Positions) -> View:
+        """Return the view with other positions along the axis of the concatenation."""
         return replace(view, positions=(*view.positions[:a], positions, *view.positions[a + 1 :]))
 
-    if any(part.source.token != parts[0].source.token for part in parts):
-        return None
     if len({along(part, range(1)).token for part in parts}) > 1:
         return None
     return along(parts[0], normalised(np.concatenate([as_array(p.positions[a]) for p in parts])))
 
 
-def _one_program(parts: Sequence[Any], axis: int) -> Cellwise | None:
-    """The same steps on each part are those steps on the concatenated operands."""
-    if not all(isinstance(part, Cellwise) for part in parts):
-        return None
+def _one_program(parts: Sequence[Cellwise], axis: int) -> Cellwise | None:
+    """Return the concatenation of equal programs as one program on concatenated operands.
+
+    Return None if the programs differ, or if their operands cannot be concatenated.
+    """
     programs = {
         tokenize([step.identity() for step in part.steps], [o.dtype for o in part.operands])
         for part in parts

@@ -1,23 +1,30 @@
-"""Reads what some trees need of their sources, each cell once, and evaluates the trees on it."""
+"""Read the cells that expression trees need from their sources, and compute the trees' values.
+
+Each cell is read once. Element-wise steps run on one *slab* at a time, which is a box of cells
+small enough to stay in the processor's cache.
+"""
 
 import itertools
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+from toolz import groupby
 
+from dask_sidr.buffers import borrow_buffers
 from dask_sidr.errors import SidrRuntimeError
 from dask_sidr.expression.nodes import Cellwise, Concat, Flat, Node, View
 from dask_sidr.expression.retyping import as_declared, retyped
 from dask_sidr.expression.sources import AnySource, DaskChunks, part
 from dask_sidr.expression.steps import Slot
-from dask_sidr.io.read.buffers import borrow_buffers
 from dask_sidr.io.read.source import Box, Read
 from dask_sidr.positions import (
+    Index,
     Positions,
     as_indexer,
     equal,
@@ -28,12 +35,24 @@ from dask_sidr.positions import (
     union,
 )
 
-Reads = dict[tuple[int, int], tuple[AnySource, list[Positions], list[View]]]
-"""The reads of one turn, each under its source and its number among that source's."""
+ReadKey = tuple[int, int]
+"""The ``id`` of a source, and the number of a read among that source's reads in one turn."""
+
+
+class NeededRead(NamedTuple):
+    """A product of ascending positions to read from a source, and the views that it serves."""
+
+    source: AnySource
+    positions: list[Positions]
+    views: list[View]
+
+
+Turn = dict[ReadKey, NeededRead]
+"""The reads that one call of ``TreeReader.fetch`` makes."""
 
 
 def slab_size(node: Cellwise, piece_bytes: int) -> tuple[int, int]:
-    """How many cells the steps run on at a time, so as to stay in cache, and the bytes needed."""
+    """Return how many cells a program's steps run on at a time, and the bytes that this takes."""
     # A step that is no ufunc makes its result once more, and so does a selection by a list.
     dtypes = [each.dtype for each in node.operands] + [step.dtype for step in node.steps]
     per_cell = 2 * sum(dtype.itemsize for dtype in dtypes)
@@ -42,13 +61,17 @@ def slab_size(node: Cellwise, piece_bytes: int) -> tuple[int, int]:
 
 
 def cropped(trees: Sequence[Node]) -> list[Node]:
-    """The same trees on the least of each source, which they share. A task carries these."""
+    """Return the same trees with each source cut down to the box that they use.
+
+    A task carries these, so that it names only the files and chunks that it needs.
+    """
     sources = {}
-    for token, views in _by_source(trees).items():
+    for token, views in groupby(lambda view: view.source.token, _views(trees)).items():
         box = tuple(map(span, zip(*(view.positions for view in views), strict=True)))
         sources[token] = views[0].source.crop(box), box
 
     def moved(view: View) -> View:
+        """Return the view of the same cells in the cropped source."""
         source, box = sources[view.source.token]
         pairs = zip(view.positions, box, strict=True)
         return View(source, tuple(shifted(p, -at.start) for p, at in pairs), view.axes)
@@ -56,71 +79,72 @@ def cropped(trees: Sequence[Node]) -> list[Node]:
     return [tree.with_views(moved) for tree in trees]
 
 
-def _by_source(trees: Sequence[Node]) -> dict[str, list[View]]:
-    views = defaultdict(list)
-    for tree in trees:
-        for view in tree.views():
-            views[view.source.token].append(view)
-    return views
+def _views(trees: Sequence[Node]) -> Iterator[View]:
+    """Yield the leaves of all the trees."""
+    return itertools.chain.from_iterable(tree.views() for tree in trees)
 
 
 def dask_keys(trees: Sequence[Node]) -> list[tuple]:
-    """The Dask chunks that the trees need."""
-    views = (view for tree in trees for view in tree.views())
-    keys = (v.source.keys(v.positions) for v in views if isinstance(v.source, DaskChunks))
+    """Return the keys of the Dask chunks that the trees need, each once."""
+    keys = (v.source.keys(v.positions) for v in _views(trees) if isinstance(v.source, DaskChunks))
     return list(dict.fromkeys(itertools.chain.from_iterable(keys)))
 
 
-def reads(trees: Sequence[Node]) -> Iterator[tuple[AnySource, list[Positions], list[View]]]:
-    """For each read that the trees take: its source, its positions and the views that it serves."""
-    by_source = defaultdict(list)
-    for tree in trees:
-        for view in tree.views():
-            by_source[id(view.source)].append(view)
-    for views in by_source.values():
+def reads(trees: Sequence[Node]) -> Iterator[NeededRead]:
+    """Yield the reads that the trees need; views of one source share a read where that pays."""
+    for views in groupby(lambda view: id(view.source), _views(trees)).values():
         together = _covering(views)
         # Views that differ along two axes have corners between them that neither needs.
         if len(views) == 1 or math.prod(map(len, together)) <= sum(view.size for view in views):
-            yield views[0].source, together, views
+            yield NeededRead(views[0].source, together, views)
         else:
-            yield from ((view.source, _covering([view]), [view]) for view in views)
+            yield from (NeededRead(view.source, _covering([view]), [view]) for view in views)
 
 
-def _numbered_reads(trees: Sequence[Node]) -> Reads:
+def _numbered_reads(trees: Sequence[Node]) -> Turn:
+    """Return the reads that the trees need, each under a key that is stable from turn to turn."""
     counts = defaultdict[int, Iterator[int]](itertools.count)
-    return {(id(read[0]), next(counts[id(read[0])])): read for read in reads(trees)}
+    return {(id(read.source), next(counts[id(read.source)])): read for read in reads(trees)}
 
 
 def _covering(views: Sequence[View]) -> list[Positions]:
+    """Return, for each axis of a source, the ascending positions that any of the views needs."""
     return [union(along) for along in zip(*(view.positions for view in views), strict=True)]
 
 
 class TreeReader(ExitStack):
-    """A run of reads on one thread. ``given`` has the Dask chunks that the trees need.
+    """Computes the values of trees on one thread, keeping files and buffers from turn to turn.
+
+    ``given`` has the Dask chunks that the trees need.
 
     ``fetch`` some trees, and then ``evaluate`` each. Values are valid until the next call.
     """
 
-    def __init__(self, given: Mapping[tuple, Any], piece_bytes: int) -> None:
+    def __init__(self, given: Mapping[tuple, object], piece_bytes: int) -> None:
         super().__init__()
         self._given, self._piece_bytes = given, piece_bytes
-        self._readers: dict[tuple[int, int], tuple[Read, ExitStack]] = {}
-        self._latest: dict[tuple[int, int], tuple[list[Positions], np.ndarray]] = {}
+        self._readers: dict[ReadKey, tuple[Read, ExitStack]] = {}
+        self._latest: dict[ReadKey, tuple[list[Positions], np.ndarray]] = {}
         self._fetched: dict[int, tuple[np.ndarray, list[Positions]]] = {}
         self._buffers = self.enter_context(borrow_buffers())
         self._roles = itertools.count()
-        self._expected: deque[Reads] = deque()
+        self._expected: deque[Turn] = deque()
         self._ahead_bytes = 0
         # Whether some Dask chunk has turned out to have another dtype than it declares.
         self._misdeclared = False
 
     def expect(self, turns: Sequence[Sequence[Node]], ahead_bytes: int) -> None:
-        """Say which trees the next calls of ``fetch`` get, so that their bytes are asked for."""
+        """Announce the trees of the coming calls of ``fetch``, so that remote data is fetched
+        early.
+
+        All remote sources together may fetch ``ahead_bytes`` ahead.
+        """
         self._expected.extend(map(_numbered_reads, turns))
-        remote = (sum(read[0].fetched for read in turn.values()) for turn in self._expected)
+        remote = (sum(read.source.fetched for read in turn.values()) for turn in self._expected)
         self._ahead_bytes = ahead_bytes // max(1, *remote)
 
     def fetch(self, trees: Sequence[Node]) -> None:
+        """Read the cells that the trees need, and close the readers that they no longer use."""
         self._fetched.clear()
         wanted = self._expected[0] if self._expected else _numbered_reads(trees)
         # Of a long concatenation, only the files in use are open.
@@ -134,9 +158,11 @@ class TreeReader(ExitStack):
         if self._expected:
             self._expected.popleft()
 
-    def _read(
-        self, key: tuple[int, int], source: AnySource, positions: list[Positions]
-    ) -> np.ndarray:
+    def _read(self, key: ReadKey, source: AnySource, positions: list[Positions]) -> np.ndarray:
+        """Return a source's values at ``positions``, opening its reader if need be.
+
+        A read that repeats the last one under the same key is not made again.
+        """
         if key not in self._readers:
             stack = self.enter_context(ExitStack())
             opening = (
@@ -155,17 +181,21 @@ class TreeReader(ExitStack):
             self._misdeclared |= isinstance(source, DaskChunks) and values.dtype != source.dtype
         return self._latest[key][1]
 
-    def _to_come(self, key: tuple[int, int]) -> tuple:
-        """The reads of a reader that is being opened, until it is closed, and its allowance."""
+    def _to_come(self, key: ReadKey) -> tuple:
+        """Return the arguments that let a remote source's reader fetch ahead, or () if none are
+        known.
+
+        They are the indexes of its coming reads, and the bytes that it may hold.
+        """
         coming: list[list[Positions]] = []
         for turn in itertools.takewhile(lambda turn: key in turn, self._expected):
-            if not (coming and all(map(equal, coming[-1], turn[key][1]))):
-                coming.append(turn[key][1])
-        return (
-            ([tuple(map(as_indexer, each)) for each in coming], self._ahead_bytes) if coming else ()
-        )
+            if not (coming and all(map(equal, coming[-1], turn[key].positions))):
+                coming.append(turn[key].positions)
+        indexes = [tuple(map(as_indexer, each)) for each in coming]
+        return (indexes, self._ahead_bytes) if indexes else ()
 
     def evaluate(self, trees: Sequence[Node]) -> list[np.ndarray]:
+        """Return the values of trees that were just fetched. They are valid until the next call."""
         self._roles = itertools.count()
         with np.errstate(all="ignore"):
             if not self._misdeclared:
@@ -183,19 +213,22 @@ class TreeReader(ExitStack):
         return view
 
     def _empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """Return an uninitialised array that reuses memory from earlier calls of ``evaluate``."""
         return self._buffers.array(f"step {next(self._roles)}", shape, dtype)
 
     def _values(self, node: Node) -> np.ndarray:
+        """Compute a node's values, without copying the fetched cells where a NumPy view will do."""
         if isinstance(node, View):
             values = self._of_view(node, tuple(slice(0, n) for n in node.shape))
             return values if values.shape == node.shape else np.broadcast_to(values, node.shape)
         if isinstance(node, Flat):
             shape = (*node.shape[: node.axis], -1, *node.shape[node.axis + 1 :])
-            index: Any = (*[slice(None)] * node.axis, as_indexer(node.positions))
-            return self._values(node.parts[0]).reshape(shape)[index]
+            index: list[Index] = [*[slice(None)] * node.axis, as_indexer(node.positions)]
+            return self._values(node.parts[0]).reshape(shape)[tuple(index)]
         return self._fill(node, self._empty(node.shape, node.dtype))
 
     def _fill(self, node: Node, out: np.ndarray) -> np.ndarray:
+        """Compute a node's values into ``out``, and return ``out``."""
         if isinstance(node, Cellwise):
             self._run(node, out)
         elif isinstance(node, Concat):
@@ -209,43 +242,57 @@ class TreeReader(ExitStack):
         return out
 
     def _of_view(self, view: View, box: Box) -> np.ndarray:
-        """Part of a view. It has length 1 along an axis where it repeats one position."""
+        """Return the fetched values of a view within ``box``.
+
+        The result has length 1 along an axis where the view repeats one position.
+        """
         values, positions = self._fetched[id(view)]
-        index: list[Any] = [as_indexer(along) for along in positions]
+        index = [as_indexer(along) for along in positions]
         for a, at in zip(view.axes, box, strict=True):
             if a is not None:
                 along = picked(positions[a], range(at.start, at.stop))
                 repeats = not isinstance(along, range) and along.min() == along.max()
                 index[a] = as_indexer(range(along[0], along[0] + 1) if repeats else along)
         values = part(values, [i if isinstance(i, slice) else slice(None) for i in index])
-        for a, along in enumerate(index):
-            values = values if isinstance(along, slice) else values.take(along, a)
+        for a, chosen in enumerate(index):
+            values = values if isinstance(chosen, slice) else values.take(chosen, a)
         shown = [a for a in view.axes if a is not None]
         values = values.transpose(*shown, *(a for a in range(values.ndim) if a not in shown))
         lengths = iter(values.shape)
         return values.reshape([1 if a is None else next(lengths) for a in view.axes])
 
-    def _is_gathered(self, node: Node) -> bool:
-        """Whether it is a selection by a list, which is a copy and so is taken slab by slab."""
-        positions = self._fetched[id(node)][1] if isinstance(node, View) else ()
-        return not all(isinstance(along, range) for along in positions)
+    def _operand(self, node: Node) -> Callable[[Box], np.ndarray]:
+        """Return a function that gives an operand's values in a box.
+
+        A view that selects by a list of positions must be copied, so it is taken box by box.
+        Anything else is evaluated once, whole.
+        """
+        if isinstance(node, View):
+            _, positions = self._fetched[id(node)]
+            if not all(isinstance(along, range) for along in positions):
+                return partial(self._of_view, node)
+        return partial(part, self._values(node))
 
     def _run(self, node: Cellwise, out: np.ndarray) -> None:
-        """A slab at a time. What is broadcast over the slabs is computed for the first alone."""
-        whole = [None if self._is_gathered(o) else self._values(o) for o in node.operands]
+        """Run a program's steps into ``out``, one slab at a time.
+
+        A step whose inputs are the same as in the last slab, as broadcast ones are, is not run
+        again.
+        """
+        inputs = list(map(self._operand, node.operands))
         cells = min(slab_size(node, self._piece_bytes)[0], node.size)
         n_operands = len(node.operands)
         buffers = [self._empty((cells,), step.dtype) for step in node.steps]
-        values: list[Any] = [None] * (n_operands + len(node.steps))
+        values = [out] * (n_operands + len(node.steps))  # The first slab sets every slot.
         boxes: list[Box | None] = [None] * n_operands
         for slab in _slabs(node.shape, cells):
             changed = set()
-            for n, (operand, array) in enumerate(zip(node.operands, whole, strict=True)):
+            for n, (operand, take) in enumerate(zip(node.operands, inputs, strict=True)):
                 box = tuple(
                     s if k > 1 else slice(0, 1) for s, k in zip(slab, operand.shape, strict=True)
                 )
                 if box != boxes[n]:
-                    values[n] = self._of_view(operand, box) if array is None else part(array, box)  # type: ignore[arg-type]
+                    values[n] = take(box)
                     boxes[n] = box
                     changed.add(n)
             target = part(out, slab)
@@ -262,7 +309,7 @@ class TreeReader(ExitStack):
 
 
 def _slabs(shape: tuple[int, ...], cells: int) -> Iterator[Box]:
-    """Boxes of at most so many cells, each in one stretch of a C-ordered array."""
+    """Cut ``shape`` into boxes of at most ``cells`` cells, each contiguous in a C-ordered array."""
     spans = []
     for length in reversed(shape):
         step = max(min(cells, length), 1)

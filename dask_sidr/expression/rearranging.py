@@ -1,9 +1,10 @@
-"""Works out which cells a layer takes, where Dask made it only to select, join or cut chunks.
+"""Work out which cells a Dask layer takes, if it only selects, joins or cuts chunks.
 
 Such a layer's tasks are run on descriptions of chunks in place of their values. Dask treats each
 axis on its own there, so one line of chunks along each axis says what the whole layer does.
 """
 
+import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,10 +16,12 @@ from dask_sidr.compat import dask as names
 from dask_sidr.positions import Positions, as_array, equal, normalised, picked
 
 Chunks = tuple[tuple[int, ...], ...]
+EdgesOf = Callable[[str], Sequence[Sequence[int]]]
+"""Gives the edges of the chunks along each axis of the Dask array with some name."""
 
 
 class Untraceable(Exception):
-    """A layer does something that is not known for certain."""
+    """Raised when a layer does something that tracing does not know for certain."""
 
 
 class Selection(NamedTuple):
@@ -31,29 +34,33 @@ class Selection(NamedTuple):
 
 
 def require(holds: object) -> None:
+    """Raise ``Untraceable`` unless the condition holds."""
     if not holds:
         raise Untraceable
 
 
 def grid_of(name: str, layer: Mapping) -> tuple[int, ...]:
-    """How many chunks a layer makes along each axis."""
+    """Return how many chunks the layer ``name`` makes along each axis."""
     indexes = [key[1:] for key in layer if isinstance(key, tuple) and key[0] == name]
     require(indexes)
     return tuple(int(i) + 1 for i in max(indexes))
 
 
 def line(corner: Sequence[int], axis: int, count: int) -> list[tuple[int, ...]]:
+    """Return the indexes of ``count`` consecutive chunks along ``axis``, starting at ``corner``."""
     return [(*corner[:axis], corner[axis] + i, *corner[axis + 1 :]) for i in range(count)]
 
 
-def selections(
-    name: str, layer: Mapping, edges_of: Callable[[str], Sequence[np.ndarray]]
-) -> tuple[list[Selection], int, Chunks]:
-    """What the layer takes from each array in turn, the axis that joins those, and its chunks."""
+def selections(name: str, layer: Mapping, edges_of: EdgesOf) -> tuple[list[Selection], int, Chunks]:
+    """Return what a layer takes from each input array, the axis that joins those, and its chunks.
+
+    Raise ``Untraceable`` if it does more than select and concatenate.
+    """
     grid, known = grid_of(name, layer), dict[tuple, Selection]()
     corner = (0,) * len(grid)
 
     def block(index: tuple[int, ...]) -> Selection:
+        """Return the selection that makes up the layer's chunk at ``index``."""
         if index not in known:
             known[index] = _run(layer[name, *index], layer, edges_of)
         return known[index]
@@ -65,17 +72,21 @@ def selections(
         return [_joined(block, corner, grid)], 0, chunks
     require(len(mixed) == 1)
     axis, parts, start = mixed[0], [], 0
-    for end, each in enumerate([*lines[axis][1:], None], start=1):
-        if each is None or each.name != lines[axis][start].name:
-            first = (*corner[:axis], start, *corner[axis + 1 :])
-            parts.append(_joined(block, first, (*grid[:axis], end - start, *grid[axis + 1 :])))
-            start = end
+    for _, run in itertools.groupby(each.name for each in lines[axis]):
+        count, first = len(list(run)), (*corner[:axis], start, *corner[axis + 1 :])
+        parts.append(_joined(block, first, (*grid[:axis], count, *grid[axis + 1 :])))
+        start += count
     return parts, axis, chunks
 
 
-def _joined(block: Callable, corner: tuple[int, ...], grid: Sequence[int]) -> Selection:
-    """The one selection that a grid of them makes up."""
-    first: Selection = block(corner)
+def _joined(
+    block: Callable[[tuple[int, ...]], Selection], corner: tuple[int, ...], grid: Sequence[int]
+) -> Selection:
+    """Return the one selection that a grid of chunks makes up, or raise ``Untraceable``.
+
+    The grid starts at ``corner``, and ``block`` gives the selection of each chunk.
+    """
+    first = block(corner)
     positions, shape = list(first.positions), list(first.shape)
     for a, own in enumerate(first.axes):
         along = list(map(block, line(corner, a, grid[a])))
@@ -90,7 +101,10 @@ def _joined(block: Callable, corner: tuple[int, ...], grid: Sequence[int]) -> Se
 
 
 def _end_to_end(several: Sequence[Positions]) -> Positions:
-    """Ranges that continue each other stay a range, since an axis may be of any length."""
+    """Concatenate positions.
+
+    Ranges that continue each other stay a range, which takes no memory.
+    """
     filled = [each for each in several if len(each)] or several[:1]
     if len(filled) == 1:
         return filled[0]
@@ -105,10 +119,10 @@ def _end_to_end(several: Sequence[Positions]) -> Positions:
     return whole
 
 
-def _run(task: Any, layer: Mapping, edges_of: Callable) -> Any:
-    """A task's result: a selection in place of each chunk, and other values as they are."""
+def _run(task: object, layer: Mapping, edges_of: EdgesOf) -> Any:
+    """Evaluate a task with a ``Selection`` in place of each chunk, and return its result."""
     if isinstance(task, TaskRef | Alias):
-        key: Any = task.target if isinstance(task, Alias) else task.key
+        key = task.target if isinstance(task, Alias) else task.key
         return _run(layer[key], layer, edges_of) if key in layer else _chunk(key, edges_of)
     if isinstance(task, DataNode):
         return task.value
@@ -126,13 +140,18 @@ def _run(task: Any, layer: Mapping, edges_of: Callable) -> Any:
     return _call(task[0], [_run(each, layer, edges_of) for each in task[1:]])
 
 
-def _chunk(key: tuple, edges_of: Callable) -> Selection:
+def _chunk(key: Any, edges_of: EdgesOf) -> Selection:
+    """Return the selection of all cells in the Dask chunk with this key."""
     edges = edges_of(key[0])
     box = tuple(normalised(range(e[i], e[i + 1])) for e, i in zip(edges, key[1:], strict=True))
     return Selection(key[0], box, tuple(range(len(box))), tuple(map(len, box)))
 
 
-def _call(function: Callable, arguments: list[Any]) -> Any:
+def _call(function: Callable, arguments: list) -> object:
+    """Apply one of Dask's indexing or joining functions to selections instead of arrays.
+
+    Raise ``Untraceable`` for any other function.
+    """
     if isinstance(function, names.LITERAL):
         return function()
     first, *rest = arguments
@@ -152,8 +171,11 @@ def _call(function: Callable, arguments: list[Any]) -> Any:
     return _indexed(joined, (*[slice(None)] * axis, np.argsort(sorter)))
 
 
-def _indexed(chunk: Selection, index: Any) -> Selection:
-    """As NumPy would, with at most one list and then no integer, which would move the axes."""
+def _indexed(chunk: Selection, index: tuple) -> Selection:
+    """Return ``chunk[index]`` as a selection, following NumPy's rules.
+
+    Raise ``Untraceable`` for two lists, or a list with an integer, which would move the axes.
+    """
     require(isinstance(chunk, Selection) and isinstance(index, tuple))
     n_lists = sum(isinstance(item, np.ndarray) for item in index)
     require(n_lists + bool(n_lists and any(isinstance(i, int | np.integer) for i in index)) <= 1)
@@ -167,7 +189,7 @@ def _indexed(chunk: Selection, index: Any) -> Selection:
         own, length = next(old)
         if isinstance(item, np.ndarray):
             require(item.ndim == 1 and item.dtype.kind in "iu" and (item >= 0).all())
-            chosen: Any = item.astype(np.int64)
+            chosen: Positions | int = item.astype(np.int64)
         else:
             require(isinstance(item, slice | int | np.integer) and not isinstance(item, bool))
             chosen = range(length)[item]
@@ -182,6 +204,7 @@ def _indexed(chunk: Selection, index: Any) -> Selection:
 
 
 def _broadcast(chunk: Selection, shape: tuple[int, ...]) -> Selection:
+    """Return the selection that ``np.broadcast_to(chunk, shape)`` would give."""
     added, positions = len(shape) - len(chunk.shape), list(chunk.positions)
     for own, old, new in zip(chunk.axes, chunk.shape, shape[added:], strict=True):
         if own is not None and old != new:

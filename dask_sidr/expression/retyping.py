@@ -4,46 +4,43 @@ The steps run in the chunks' own dtype, as Dask's tasks would. The operator was 
 declared dtype, so the tree's values must fit that without loss.
 """
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 from dask.utils import key_split
 
+from dask_sidr.checks import cast_without_loss
 from dask_sidr.errors import SidrTypeError
-from dask_sidr.expression.nodes import Cellwise, Concat, Flat, Node, View
+from dask_sidr.expression.nodes import Cellwise, Concat, Node, View
 from dask_sidr.expression.steps import Slot, Step, cast
 
 
 def retyped(node: Node, as_fetched: Callable[[View], View]) -> Node:
-    """Return the tree with these leaves, and with the dtypes that its steps then give."""
+    """Return the tree with leaves replaced by ``as_fetched``, and its steps' dtypes found anew."""
     if isinstance(node, View):
         return as_fetched(node)
-    if isinstance(node, Flat):
-        return replace(node, parts=(retyped(node.parts[0], as_fetched),))
+    node = node.with_parts(lambda part: retyped(part, as_fetched))
+    dtypes = [part.dtype for part in node.parts]
     if isinstance(node, Concat):
-        parts = [retyped(part, as_fetched) for part in node.parts]
-        dtype = np.result_type(*(part.dtype for part in parts))
-        widen = Step(cast, (Slot(0),), {"dtype": dtype}, dtype)
-        return replace(node, parts=tuple(Cellwise((p,), (widen,), p.shape) for p in parts))
-    assert isinstance(node, Cellwise)
-    operands = tuple(retyped(operand, as_fetched) for operand in node.operands)
-    steps: list[Step] = []
+        common = np.result_type(*dtypes)
+        widen = Step(cast, (Slot(0),), {"dtype": common}, common)
+        return node.with_parts(lambda part: Cellwise((part,), (widen,), part.shape))
+    if not isinstance(node, Cellwise):
+        return node
+    steps = []
     for step in node.steps:
-        dtypes = [*(each.dtype for each in operands), *(each.dtype for each in steps)]
         steps.append(Step.of(step.function, step.arguments, step.options, dtypes))
-    return Cellwise(operands, tuple(steps), node.shape)
+        dtypes.append(steps[-1].dtype)
+    return replace(node, steps=tuple(steps))
 
 
 def as_declared(values: np.ndarray, declared: Node, actual: Node) -> np.ndarray:
     """Return the values of ``actual`` in the dtype of ``declared``, unless that changes one."""
     if values.dtype == declared.dtype:
         return values
-    with contextlib.suppress(TypeError, ValueError):
-        fitted = values.astype(declared.dtype)
-        if ((fitted == values) | ((fitted != fitted) & (values != values))).all():
-            return fitted
+    if (fitted := cast_without_loss(values, declared.dtype)) is not None:
+        return fitted
     pairs = zip(declared.views(), actual.views(), strict=True)
     said, found = next((said, found) for said, found in pairs if said.dtype != found.dtype)
     step = getattr(said.source, "obstacle", None) or key_split(said.source.token)

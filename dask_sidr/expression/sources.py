@@ -3,18 +3,21 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from types import EllipsisType
+from typing import Self
 
 import numpy as np
 from dask.tokenize import tokenize
+from numpy.typing import DTypeLike
 
 from dask_sidr.errors import SidrValueError
 from dask_sidr.expression.snapshots import shared_snapshot
 from dask_sidr.io.read.source import Box, Read, Source
 from dask_sidr.kernels import workspace
 from dask_sidr.positions import (
+    Index,
     Positions,
     as_indexer,
     chunk_runs,
@@ -25,7 +28,10 @@ from dask_sidr.positions import (
 
 
 class InMemory(Source):
-    """A NumPy array as it is now. One that comes with its token must never change."""
+    """A source that holds a NumPy array's values as they were when it was made.
+
+    If a ``token`` is given, the array is not copied, and so must never change.
+    """
 
     sliceable = True
     decode_bytes = 0
@@ -36,32 +42,28 @@ class InMemory(Source):
         self.shape, self.dtype = array.shape, array.dtype
         self.chunks = tuple((length,) for length in array.shape)
 
-    def description(self) -> dict[str, Any]:
+    def description(self) -> dict[str, object]:
+        """Return the values themselves, which are what identifies this source."""
         return {"values": self.array}
 
     def crop(self, box: Box) -> "InMemory":
+        """Return a source of the cells in ``box``, with the same token and no copy."""
         return InMemory(part(self.array, box), self.token)
 
-    def reader(self, *ahead: Any) -> AbstractContextManager[Read]:
-        return nullcontext(lambda index: self.array[(*outer(_explicit(index, self.shape)), ...)])
+    def reader(self, *ahead: object) -> AbstractContextManager[Read]:
+        """Return a context that gives a function which indexes the array, each axis on its own."""
+        return nullcontext(lambda index: self.array[(*outer(index), ...)])
 
 
-def part(array: Any, box: Sequence[slice]) -> np.ndarray:
-    """``array[box]``, as an array even if it has no axes."""
-    return array[(*box, ...)]
-
-
-def _explicit(index: Sequence[Any], shape: Sequence[int]) -> list[Any]:
-    """``outer`` takes slices without a step."""
-    pairs = zip(index, shape, strict=True)
-    return [
-        np.arange(*i.indices(n)) if getattr(i, "step", 1) not in (1, None) else i for i, n in pairs
-    ]
+def part(array: np.ndarray, box: Sequence[slice]) -> np.ndarray:
+    """Return ``array[box]``, as an array even if it has no axes."""
+    index: tuple[slice | EllipsisType, ...] = (*box, ...)
+    return array[index]
 
 
 @dataclass(frozen=True, eq=False)
 class DaskChunks:
-    """Chunks of a Dask array, which a task is given.
+    """A source whose values are chunks of a Dask array, which Dask computes and hands to a task.
 
     Attributes
     ----------
@@ -77,23 +79,27 @@ class DaskChunks:
     dtype: np.dtype
     edges: tuple[np.ndarray, ...]
     obstacle: str | None = None
-    first: tuple[int, ...] = field(default=())
+    first: tuple[int, ...] = ()
     sliceable = fetched = False
     decode_bytes = 0
 
     @classmethod
     def of(
-        cls, name: str, dtype: Any, chunks: Sequence[Sequence[int]], obstacle: str | None
+        cls, name: str, dtype: DTypeLike, chunks: Sequence[Sequence[int]], obstacle: str | None
     ) -> Self:
+        """Return the source for the whole Dask array with this name, dtype and chunks."""
         edges = tuple(np.cumsum([0, *lengths]) for lengths in chunks)
         return cls(name, np.dtype(dtype), edges, obstacle, (0,) * len(edges))
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis, up to the end of its last chunk."""
         return tuple(int(edges[-1]) for edges in self.edges)
 
     def crop(self, box: Box) -> Self:
-        """The chunks that meet ``box``, counted from its corner."""
+        """Return a source of only the chunks that meet ``box``, with positions counted from its
+        corner.
+        """
         edges, first = [], []
         for along, span, number in zip(self.edges, box, self.first, strict=True):
             low = int(along.searchsorted(span.start, "right")) - 1
@@ -102,15 +108,18 @@ class DaskChunks:
         return replace(self, edges=tuple(edges), first=tuple(first))
 
     def keys(self, positions: Sequence[Positions]) -> Iterator[tuple]:
-        """Those of the chunks in which these positions lie."""
+        """Return the Dask keys of the chunks that hold the product of these positions."""
         axes = zip(positions, self.edges, self.first, strict=True)
         numbers = [(chunks_holding(p, edges) + n).tolist() for p, edges, n in axes]
         return itertools.product([self.token], *numbers)
 
-    def reader(self, given: Mapping[tuple, Any]) -> AbstractContextManager[Read]:
+    def reader(self, given: Mapping[tuple, object]) -> AbstractContextManager[Read]:
+        """Return a context that gives a function which reads cells from the computed chunks
+        ``given``.
+        """
         return nullcontext(partial(self._take, given))
 
-    def _take(self, given: Mapping[tuple, Any], index: Sequence[Any]) -> np.ndarray:
+    def _take(self, given: Mapping[tuple, object], index: Sequence[Index]) -> np.ndarray:
         """Return the product of ascending positions: a view if it is a box in one chunk.
 
         The values have the chunks' own dtype, which may not be the declared one.
@@ -128,7 +137,7 @@ class DaskChunks:
                     f"a chunk of the Dask array {self.token} has shape {chunk.shape} where its "
                     f"chunks say {shape}; give the function that makes it the right chunks"
                 )
-            parts.append((target, _unmasked(chunk[(*outer(_explicit(source, shape)), ...)])))
+            parts.append((target, _unmasked(chunk[(*outer(source), ...)])))
         dtypes = {cells.dtype for _, cells in parts}
         dtype = dtypes.pop() if len(dtypes) == 1 else np.result_type(*dtypes)
         dtype = self.dtype if np.can_cast(dtype, self.dtype, "equiv") else dtype
@@ -150,8 +159,14 @@ def _unmasked(cells: np.ndarray) -> np.ndarray:
     return np.ma.filled(cells.astype(float) if cells.dtype.kind in "biu" else cells, np.nan)
 
 
-def _routes(positions: Positions, edges: np.ndarray, first: int) -> Iterator[tuple]:
-    """For each chunk that has some positions: its number and length, and from where to where."""
+def _routes(
+    positions: Positions, edges: np.ndarray, first: int
+) -> Iterator[tuple[int, int, Index, slice]]:
+    """Yield how to copy positions of one axis out of each chunk that holds some.
+
+    Each item has the chunk's number, its length, the index into the chunk and the slice of the
+    result.
+    """
     cuts, chunks = chunk_runs(positions, edges)
     for i, low, high in zip(chunks.tolist(), cuts.tolist(), cuts[1:].tolist(), strict=False):
         inside = shifted(positions[low:high], -int(edges[i]))
@@ -162,7 +177,7 @@ AnySource = Source | DaskChunks
 
 
 def edges_of(source: AnySource) -> tuple[np.ndarray, ...]:
-    """The edges of a source's chunks along each axis."""
+    """Return the edges of a source's chunks along each axis."""
     if isinstance(source, DaskChunks):
         return source.edges
     return tuple(np.cumsum([0, *lengths]) for lengths in source.chunks)

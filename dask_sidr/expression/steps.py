@@ -1,4 +1,4 @@
-"""One cell-wise step, and how it runs on a slab without allocating.
+"""One element-wise operation of a program, and how it runs without allocating.
 
 Every step gives the bits that NumPy gives. A ufunc is NumPy's own loop, told where to write.
 """
@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dask_sidr.kernels import masking
 
@@ -44,22 +45,23 @@ _FUNCTION_TOKENS: dict[Callable, str] = {}
 
 
 def cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Return the values converted to ``dtype``. This is the step that stands for ``astype``."""
     return values.astype(dtype)
 
 
 @dataclass(frozen=True)
 class Slot:
-    """Among a step's arguments: the value of an operand, or of an earlier step."""
+    """A step's argument that refers by number to an operand or to an earlier step's result."""
 
     number: int
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """``function`` of slots and scalars, which gives values of ``dtype``."""
+    """One call of an element-wise ``function`` on slots and scalars, giving values of ``dtype``."""
 
     function: Callable
-    arguments: tuple[Any, ...]
+    arguments: tuple[object, ...]
     options: Mapping[str, Any]
     dtype: np.dtype
 
@@ -67,17 +69,22 @@ class Step:
     def of(
         cls, function: Callable, arguments: Sequence, options: Mapping, dtypes: Sequence[np.dtype]
     ) -> Self:
-        """Its dtype is found by trying it on one cell, which may raise."""
+        """Return the step for a call, given the dtype of each slot.
+
+        The result's dtype is found by calling the function on one cell, which may raise.
+        """
         cells = [np.ones(1, dtypes[a.number]) if isinstance(a, Slot) else a for a in arguments]
         with np.errstate(all="ignore"):
             dtype = np.asarray(function(*cells, **options)).dtype
         return cls(_UFUNCS.get(function, function), tuple(arguments), dict(options), dtype)
 
     def renumbered(self, slots: Sequence[Slot]) -> Self:
+        """Return the step with each slot ``n`` among its arguments replaced by ``slots[n]``."""
         arguments = (slots[a.number] if isinstance(a, Slot) else a for a in self.arguments)
         return replace(self, arguments=tuple(arguments))
 
-    def description(self) -> dict[str, Any]:
+    def description(self) -> dict[str, object]:
+        """Return the function's name, arguments and options as plain data, which stores hash."""
         options = {name: _literal(self.options[name]) for name in sorted(self.options)}
         arguments = [a.number if isinstance(a, Slot) else _literal(a) for a in self.arguments]
         return {"function": self.function.__name__, "arguments": arguments, "options": options}
@@ -89,6 +96,9 @@ class Step:
 
     @property
     def _is_builtin(self) -> bool:
+        """Whether the function is from NumPy, ``operator`` or this package, so its name identifies
+        it.
+        """
         home = str(getattr(self.function, "__module__", None))
         own = [home] if home.startswith("dask_sidr.") else []
         return any(_belongs_to(self.function, module) for module in ("numpy", "operator", *own))
@@ -103,8 +113,11 @@ class Step:
         return self.description() | {"from": token}
 
     def run(self, values: Sequence[np.ndarray], out: np.ndarray) -> None:
-        """Fill ``out``, which has the shape of the arguments broadcast together."""
-        arguments = [values[a.number] if isinstance(a, Slot) else a for a in self.arguments]
+        """Apply the function to the slots' ``values``, writing to ``out``.
+
+        ``out`` has the shape of the arguments broadcast together.
+        """
+        arguments: list = [values[a.number] if isinstance(a, Slot) else a for a in self.arguments]
         if isinstance(self.function, np.ufunc) or self.function is np.clip:
             self.function(*arguments, out=out, **self.options)
         elif self.function is cast:
@@ -120,17 +133,20 @@ def _belongs_to(function: Callable, module: str) -> bool:
     return getattr(sys.modules.get(module), function.__name__, None) is function
 
 
-def _literal(value: Any) -> list[str]:
-    """The type counts: float32 plus a Python float is float32, and plus a NumPy float64 is not."""
+def _literal(value: object) -> list[str]:
+    """Return a scalar argument's type and exact value as two strings.
+
+    The type counts: float32 plus a Python float is float32, and plus a NumPy float64 is not.
+    """
     if isinstance(value, np.ndarray | np.generic):
         return [value.dtype.name, value.tobytes().hex()]
-    return (
-        ["dtype", value.str] if isinstance(value, np.dtype) else [type(value).__name__, repr(value)]
-    )
+    if isinstance(value, np.dtype):
+        return ["dtype", value.str]
+    return [type(value).__name__, repr(value)]
 
 
-def _choose(out: np.ndarray, condition: Any, a: Any, b: Any) -> None:
-    """``np.where`` into ``out``, with no branch to mispredict."""
+def _choose(out: np.ndarray, condition: ArrayLike, a: ArrayLike, b: ArrayLike) -> None:
+    """Write ``np.where(condition, a, b)`` to ``out``, with no branch to mispredict."""
     condition, a, b = np.asarray(condition).astype(bool, copy=False), np.asarray(a), np.asarray(b)
     if _is_masking(out, condition, a, b):
         return masking.mask(a, condition, b, out)
@@ -144,7 +160,10 @@ def _choose(out: np.ndarray, condition: Any, a: Any, b: Any) -> None:
 
 
 def _is_masking(out: np.ndarray, condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> bool:
-    """Whether it puts one float wherever a condition on the last axes fails."""
+    """Return whether a ``where`` only masks floats with one number, which a kernel does faster.
+
+    The condition must span the last axes of ``out``.
+    """
     spanned = tuple(itertools.dropwhile(lambda n: n == 1, condition.shape))
     return (
         out.dtype in (np.float32, np.float64)

@@ -1,9 +1,8 @@
-"""How a tree's sources lie, summed up as the one chunked array that the planner knows."""
+"""Sum up how a tree's sources are stored, as the one chunked array that the planner works with."""
 
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -24,57 +23,64 @@ _MOST_STRETCH = 8
 
 
 def distinct_cells(node: Node) -> int:
-    """How many cells of its largest source a node draws on."""
+    """Return how many different cells a node takes from its largest input."""
     if isinstance(node, View):
         return math.prod(len(union([along])) for along in node.positions)
     if isinstance(node, Concat):
         return sum(map(distinct_cells, node.parts))
-    return max(map(distinct_cells, _children(node)))
+    return max(map(distinct_cells, node.parts))
 
 
 def main_views(tree: Node) -> list[View]:
-    """The views that bring new cells all along the tree, and so decide how it is best cut."""
+    """Return the views that bring most of a tree's data, and so decide where it is best cut.
+
+    Views that are broadcast or repeated, such as masks, are left out. If that leaves none, the
+    views of stored variables are returned.
+    """
     stored = [view for view in tree.views() if not isinstance(view.source, InMemory | DaskChunks)]
     return list(_unrepeated(tree)) or stored
 
 
 def _unrepeated(node: Node) -> Iterator[View]:
-    if isinstance(node, View):
-        yield from [node] if distinct_cells(node) == node.size else []
-    for child in _children(node):
+    """Yield a tree's views that take no cell twice and are not broadcast many times over."""
+    if isinstance(node, View) and distinct_cells(node) == node.size:
+        yield node
+    for child in node.parts:
         if isinstance(node, Concat) or child.size * _MINOR_FROM > node.size:
             yield from _unrepeated(child)
 
 
-def _children(node: Node) -> Sequence[Node]:
-    return getattr(node, "operands", None) or getattr(node, "parts", ())
-
-
 def storage_of(trees: Sequence[Node], budget: Budget, upstream_seconds: float) -> Storage:
-    """That of a stage's input, which is the first tree. The others are broadcast against it."""
+    """Return the chunking, reading cost and memory needs of a query's input, for the planner.
+
+    The input is the first tree, and the others, such as weights, are broadcast against it.
+    ``upstream_seconds`` is the estimated time for Dask to compute any chunks that they use.
+    """
     tree = trees[0]
     main = [v for each in trees if each.size * _MINOR_FROM > tree.size for v in main_views(each)]
     main = main if tree.size else list(tree.views())
     chunked = [view for view in main if not view.source.sliceable]
     edges = _edges([t for t in trees if t.shape == tree.shape], chunked or main, budget)
-    itemsize, memory = tree.dtype.itemsize, _memory(trees, budget)
+    itemsize = tree.dtype.itemsize
+    fixed, per_cell = _memory(trees, budget)
     if any(view.source.fetched for each in trees for view in each.views()):
         # A request that was merged is freed with its last range, and one in transit is copied.
-        memory = memory[0] + AHEAD_SLABS * budget.slab_bytes * 3 // 2, memory[1]
+        fixed += AHEAD_SLABS * budget.slab_bytes * 3 // 2
     if any(isinstance(view.source, DaskChunks) for view in main):
         n_chunks = math.prod(len(along) - 1 for along in edges)
         seconds = upstream_seconds + n_chunks * _UPSTREAM_TASK_SECONDS
         cost = _UPSTREAM + seconds / max(tree.size * itemsize, 1)
-        return Storage(edges, itemsize, False, False, memory[0], cost, operand_bytes=memory[1])
+        return Storage(edges, itemsize, False, False, fixed, cost, operand_bytes=per_cell)
     in_memory = all(isinstance(view.source, InMemory) for view in main)
     run = _MEMORY_RUN_SECONDS if in_memory else _FILE_RUN_SECONDS
     ratio = sum(map(_decoded_bytes, main)) / (tree.size * itemsize) if main and tree.size else 1.0
     cost = _DECODE if chunked else _COPY
     wait = _REQUEST_SECONDS * any(view.source.fetched for view in main)
-    return Storage(edges, itemsize, True, not chunked, memory[0], cost, run, ratio, memory[1], wait)
+    return Storage(edges, itemsize, True, not chunked, fixed, cost, run, ratio, per_cell, wait)
 
 
 def _decoded_bytes(view: View) -> float:
+    """Return how many bytes are decoded to read a view, counting whole chunks where needed."""
     source = view.source
     if source.sliceable:
         return view.size * view.dtype.itemsize
@@ -84,7 +90,10 @@ def _decoded_bytes(view: View) -> float:
 
 
 def _memory(trees: Sequence[Node], budget: Budget) -> tuple[int, int]:
-    """What reading takes beside a piece of the first tree: a constant, and bytes for each cell."""
+    """Return the extra memory of reading the trees: fixed bytes, and bytes for each cell read.
+
+    Both are in addition to the values of the first tree.
+    """
     tree = trees[0]
     while isinstance(tree, Flat) and _in_stored_order(tree.parts[0]):
         tree = tree.parts[0]
@@ -104,58 +113,70 @@ def _memory(trees: Sequence[Node], budget: Budget) -> tuple[int, int]:
 
 
 def _in_stored_order(node: Node) -> bool:
-    """Whether its cells are read as they lie, so that laying axes end to end copies nothing."""
-    axes = [a for a in node.axes if a is not None] if isinstance(node, View) else None
-    return axes is not None and axes == sorted(axes)
+    """Return whether a node is a view whose axes are in their stored order."""
+    if not isinstance(node, View):
+        return False
+    axes = [a for a in node.axes if a is not None]
+    return axes == sorted(axes)
 
 
 def _is_ascending(view: View) -> bool:
+    """Return whether each list of positions in a view ascends, so that its read needs no copy."""
     return all(isinstance(p, range) or (np.diff(p) > 0).all() for p in view.positions)
 
 
 def _one_of_each_part(node: Node) -> Node:
-    """A piece meets few parts of a concatenation, so the largest stands for them all."""
+    """Return the tree with each concatenation replaced by its largest part.
+
+    One read meets few parts, so for an estimate of memory the largest stands for them all.
+    """
     if isinstance(node, Concat):
         return _one_of_each_part(max(node.parts, key=lambda part: part.size))
-    if isinstance(node, Cellwise):
-        return Cellwise(tuple(map(_one_of_each_part, node.operands)), node.steps, node.shape)
-    if isinstance(node, Flat):
-        return replace(node, parts=(_one_of_each_part(node.parts[0]),))
-    return node
+    return node if isinstance(node, View) else node.with_parts(_one_of_each_part)
 
 
 def _nodes(node: Node) -> Iterator[Node]:
+    """Yield a node and all the nodes below it."""
     yield node
-    for child in _children(node):
+    for child in node.parts:
         yield from _nodes(child)
 
 
 def _edges(trees: Sequence[Node], views: Sequence[View], budget: Budget) -> tuple[np.ndarray, ...]:
-    """The edges that all views share if that gives small boxes, and else the coarsest view's."""
+    """Return the chunk edges, along each axis, at which the trees are best cut.
+
+    They are the edges that all of ``views`` share if the boxes between those fit in memory, and
+    otherwise those of the view with the fewest chunks.
+    """
     shape, deciding = trees[0].shape, set(map(id, views))
     found = [
         [e for tree in trees for e in _edges_along(tree, a, deciding)] for a in range(len(shape))
     ]
     coarsest = tuple(map(_coarsest, found, shape))
-    common = tuple(
-        shared if _longest(shared) <= _MOST_STRETCH * _longest(coarse) else coarse
-        for along, coarse in zip(found, coarsest, strict=True)
-        for shared in [functools.reduce(np.intersect1d, along, coarse)]
-    )
+    common = tuple(map(_common, found, coarsest))
     cell_bytes = trees[0].dtype.itemsize + sum(view.dtype.itemsize for view in views[:8])
     fits = 4 * math.prod(map(_longest, common)) * cell_bytes <= budget.memory_bytes
     return common if fits and trees[0].size else coarsest
 
 
+def _common(several: Sequence[np.ndarray], coarsest: np.ndarray) -> np.ndarray:
+    """Return the edges that all chunkings of an axis share, or ``coarsest`` if too few."""
+    shared = functools.reduce(np.intersect1d, several, coarsest)
+    return shared if _longest(shared) <= _MOST_STRETCH * _longest(coarsest) else coarsest
+
+
 def _coarsest(several: Sequence[np.ndarray], length: int) -> np.ndarray:
+    """Return the edges that make the fewest chunks, or else one chunk of ``length``."""
     return min(several, key=len, default=np.array([0, length]))
 
 
 def _longest(edges: np.ndarray) -> int:
+    """Return the length of the longest chunk between these edges."""
     return int(np.diff(edges).max(initial=0))
 
 
 def _edges_along(node: Node, axis: int, deciding: set[int]) -> list[np.ndarray]:
+    """Return the chunk edges along a node's axis, for each view whose ``id`` is in ``deciding``."""
     if isinstance(node, View):
         own = node.axes[axis]
         return [_view_edges(node, own)] if id(node) in deciding and own is not None else []
@@ -166,11 +187,12 @@ def _edges_along(node: Node, axis: int, deciding: set[int]) -> list[np.ndarray]:
         inner = axis + (axis > node.axis) * (node.count - 1)
         row = math.prod(node.row_shape) if axis == node.axis else 1
         return [edges * row for edges in _edges_along(node.parts[0], inner, deciding)]
-    spanning = (child for child in _children(node) if child.shape[axis] == node.shape[axis])
+    spanning = (child for child in node.parts if child.shape[axis] == node.shape[axis])
     return [edges for child in spanning for edges in _edges_along(child, axis, deciding)]
 
 
 def _view_edges(view: View, axis: int) -> np.ndarray:
+    """Return where a view passes from one chunk to another along ``axis`` of its source."""
     edges = edges_of(view.source)[axis]
     if view.is_whole:
         return edges

@@ -1,4 +1,4 @@
-"""Recovers the tree behind a Dask array from the layers of its graph.
+"""Recover the expression tree behind a Dask array from the layers of its graph.
 
 A layer is understood only if its very function is known to be cell-wise, since
 ``map_blocks(np.cumsum)`` makes a layer of the same form. Any other layer becomes a leaf whose
@@ -6,11 +6,11 @@ chunks Dask computes.
 """
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from dask.highlevelgraph import HighLevelGraph
+from dask.highlevelgraph import HighLevelGraph, Layer
 from dask.task_spec import DataNode
 from dask.utils import key_split
 
@@ -37,17 +37,8 @@ _OPERATORS = (
 )
 _CELLWISE = (
     *(getattr(operator, name) for name in (*_OPERATORS.split(), "lshift", "rshift")),
-    *(
-        np.where,
-        np.clip,
-        np.round,
-        np.around,
-        np.real,
-        np.imag,
-        np.angle,
-        np.isclose,
-        np.nan_to_num,
-    ),
+    *(np.where, np.clip, np.round, np.around, np.nan_to_num),
+    *(np.real, np.imag, np.angle, np.isclose),
 )
 _REARRANGING = ("getitem", "concatenate", "stack", "rechunk-merge", "broadcast_to", "blocks")
 _GENERATED = ("zeros", "ones", "full", "empty", "arange", "linspace")
@@ -56,8 +47,11 @@ _SCALARS = bool | int | float | complex | np.generic | None
 _MOST_VIEWS, _MOST_STEPS = 50_000, 200
 
 
-def trace(graph: Any, name: str, dtype: np.dtype, chunks: Chunks) -> Node:
-    """A tree with the values of a Dask array. At the least, it is a view of its own chunks."""
+def trace(graph: Mapping, name: str, dtype: np.dtype, chunks: Chunks) -> Node:
+    """Return an expression tree with the values of the Dask array ``name``.
+
+    If nothing in its graph is understood, the tree is a view of the array's own chunks.
+    """
     if not isinstance(graph, HighLevelGraph):
         return View.of(DaskChunks.of(name, dtype, chunks, key_split(name)))
     tracer = _Tracer(graph)
@@ -72,15 +66,20 @@ def trace(graph: Any, name: str, dtype: np.dtype, chunks: Chunks) -> Node:
 
 
 class _Tracer:
-    """Visits each layer once. A layer's chunks come from below, or else from the layer above."""
+    """Turns the layers of one graph into trees, visiting each layer once."""
 
     def __init__(self, graph: HighLevelGraph) -> None:
         self._graph = graph
         self._found: dict[str, Traced] = {}
         self._obstacles: dict[str, str] = {}
-        self._chunk_edges: dict[str, list] = {}
+        self._chunk_edges: dict[str, list[list[int]]] = {}
 
     def visit(self, name: str, chunks: Chunks | None = None) -> Traced:
+        """Return the tree and the chunks of the layer ``name``, or raise ``Untraceable``.
+
+        A layer that is not understood becomes a leaf if its dtype and chunks are known. ``chunks``
+        is what the layer above expects of it.
+        """
         if name not in self._found:
             require(name in self._graph.layers)
             try:
@@ -96,30 +95,31 @@ class _Tracer:
         return self._found[name]
 
     def leaf(self, name: str, dtype: np.dtype, chunks: Chunks) -> View:
+        """Return a view of a layer's own Dask chunks, noting the step that stopped the tracing."""
         obstacle = self._obstacles.get(name, key_split(name)) if self._reads(name) else None
         return View.of(DaskChunks.of(name, dtype, chunks, obstacle))
 
     def _noted(self, name: str, key: str) -> Any:
+        """Return what Dask recorded about a layer's array, such as its "shape", or None."""
         return (self._graph.layers[name].collection_annotations or {}).get(key)
 
     def _reads(self, name: str) -> bool:
-        """Whether anything behind a layer may be stored data that no query reads for it."""
-        due, seen = [name], {name}
-        for each in due:
-            layer, needed = self._graph.layers.get(each), self._graph.dependencies.get(each, set())
-            if hasattr(type(layer), "traced"):
-                continue
-            if not needed and not _is_generated(each, layer) and not _holds_arrays(layer):
-                return True
-            due += needed - seen
-            seen |= needed
-        return False
+        """Return whether a layer may depend on stored data that no query reads for it."""
+        graph = self._graph
+        return any(
+            not graph.dependencies.get(each)
+            and not _is_generated(each, layer)
+            and not _holds_arrays(layer)
+            for each, layer in upstream(graph, name, _is_query)
+        )
 
     def _understood(self, name: str, chunks: Chunks | None) -> Traced:
+        """Return the tree and the chunks of a layer of a known kind, or raise ``Untraceable``."""
         layer: Any = self._graph.layers[name]
         if stored := stored_layer(self._graph, name):
-            return View.of(stored[0]), stored[1]
-        if hasattr(type(layer), "traced"):
+            source, stored_chunks = stored
+            return View.of(source), stored_chunks
+        if _is_query(layer):
             return layer.traced
         # Annotations ask for resources or workers, which only Dask's own tasks would get.
         shape = self._noted(name, "shape")
@@ -130,7 +130,8 @@ class _Tracer:
         if call := names.blockwise_call(layer):
             node, chunks = self._blockwise(chunks, *call)
         elif name.startswith("rechunk-p2p-") and chunks:
-            node = self.visit(*self._only_input(name))[0]
+            require(len(self._graph.dependencies[name]) == 1)
+            node, _ = self.visit(min(self._graph.dependencies[name]))
         else:
             require(name.rpartition("-")[0] in _REARRANGING and layer.is_materialized())
             parts, axis, chunks = selections(name, layer, self._edges)
@@ -140,18 +141,15 @@ class _Tracer:
         require(node.shape == shape and sum(1 for _ in node.views()) <= _MOST_VIEWS)
         return node, chunks
 
-    def _only_input(self, name: str) -> tuple[str]:
-        require(len(self._graph.dependencies[name]) == 1)
-        return (next(iter(self._graph.dependencies[name])),)
-
-    def _edges(self, name: str) -> list[np.ndarray]:
+    def _edges(self, name: str) -> list[list[int]]:
+        """Return the edges of a layer's chunks along each axis, working them out only once."""
         if name not in self._chunk_edges:
-            self._chunk_edges[name] = [
-                np.cumsum([0, *along]).tolist() for along in self.visit(name)[1]
-            ]
+            _, chunks = self.visit(name)
+            self._chunk_edges[name] = [np.cumsum([0, *along]).tolist() for along in chunks]
         return self._chunk_edges[name]
 
     def _selected(self, part: Selection) -> Node:
+        """Return the tree for a selection from another layer."""
         node = self.visit(part.name)[0].select(list(map(normalised, part.positions)))
         return broadcast(node.arrange(part.axes), part.shape)
 
@@ -163,7 +161,11 @@ class _Tracer:
         options: dict,
         labels: tuple,
     ) -> Traced:
-        """``arguments`` are scalars, or the names of arrays with a label for each of their axes."""
+        """Return the tree and the chunks of a blockwise layer that transposes or is element-wise.
+
+        Each of ``arguments`` is a scalar with None, or an array's name with a label for each of its
+        axes. ``labels`` are those of the result's axes.
+        """
         if function is np.transpose:
             ((name, own),) = arguments
             order = [own.index(label) for label in labels]
@@ -173,7 +175,7 @@ class _Tracer:
             require(list(options.get("axes", ())) == order)
             return node.arrange(order), tuple(below[a] for a in order)
         functions = _cellwise_functions(function, options)
-        lengths: dict[Any, tuple[int, ...]] = dict(zip(labels, chunks or (), strict=False))
+        lengths: dict[object, tuple[int, ...]] = dict(zip(labels, chunks or (), strict=False))
         values: list = []
         for value, own in arguments:
             if own is None:
@@ -200,7 +202,7 @@ class _Tracer:
 
 
 def _cellwise_functions(function: Callable, options: dict) -> list[tuple[Callable, dict]]:
-    """What a layer's function does to each cell, as steps with their keywords."""
+    """Return a layer's function as element-wise calls with keywords, or raise ``Untraceable``."""
     if function is names.astype:
         return [(cast, {"dtype": np.dtype(options["astype_dtype"])})]
     if function is names.enforce_dtype:
@@ -222,6 +224,10 @@ def is_cellwise(function: Callable) -> bool:
 
 
 def _tried(function: Callable, values: list, options: dict) -> Node:
+    """Return the node for ``function`` of these nodes and scalars, or raise ``Untraceable``.
+
+    It is refused if it is not numeric, fails on a trial cell, or makes too long a program.
+    """
     nodes = [value for value in values if isinstance(value, Node)]
     require(nodes and all(node.dtype.kind in "biufcmM" for node in nodes))
     require(function is not np.where or len(values) == 3)
@@ -230,28 +236,55 @@ def _tried(function: Callable, values: list, options: dict) -> Node:
     if idle and not any(getattr(view.source, "obstacle", None) for view in nodes[0].views()):
         return nodes[0]
     try:
-        node: Any = cellwise(function, *values, **options)
+        node = cellwise(function, *values, **options)
     except Exception:  # Dask raises the same when it is computed, and says where.
         raise Untraceable from None
     require(node.dtype.kind in "biufcmM" and len(node.steps) <= _MOST_STEPS)
     return node
 
 
-def _value(task: Any) -> Any:
+def upstream(
+    graph: HighLevelGraph, name: str, stops: Callable[[Layer], bool]
+) -> Iterator[tuple[str, Layer | None]]:
+    """Yield the layer ``name`` and those that it depends on, nearest first, with their names.
+
+    A layer for which ``stops`` is true is left out, and so is what lies only behind it. One that
+    the graph lacks is None.
+    """
+    due, seen = [name], {name}
+    for each in due:
+        layer = graph.layers.get(each)
+        if layer is None or not stops(layer):
+            yield each, layer
+            needed = graph.dependencies.get(each, set())
+            due += sorted(needed - seen)
+            seen |= needed
+
+
+def _is_query(layer: Layer) -> bool:
+    """Return whether a layer is one of this package's, which offers its own tree as ``traced``."""
+    return hasattr(type(layer), "traced")
+
+
+def _value(task: object) -> Any:
+    """Return the data that a graph entry holds, unwrapping Dask's ``DataNode``."""
     return task.value if isinstance(task, DataNode) else task
 
 
-def _is_generated(name: str, layer: object) -> bool:
+def _is_generated(name: str, layer: Layer | None) -> bool:
+    """Return whether a layer makes its values from nothing, as ``zeros`` and ``arange`` do."""
     return key_split(name) in _GENERATED or names.generated_chunks(layer) is not None
 
 
-def _holds_arrays(layer: Any) -> bool:
-    plain = layer is not None and layer.is_materialized() and len(layer)
-    return bool(plain) and type(_value(next(iter(layer.values())))) is np.ndarray
+def _holds_arrays(layer: Layer | None) -> bool:
+    """Return whether a layer's entries are NumPy arrays instead of tasks, judging by the first."""
+    if layer is None or not layer.is_materialized() or not len(layer):
+        return False
+    return type(_value(next(iter(layer.values())))) is np.ndarray
 
 
 def _constant(name: str, layer: Mapping) -> Traced:
-    """An array that is in the graph itself, whole or in chunks."""
+    """Return the tree and the chunks of an array whose values are in the graph itself."""
     grid = grid_of(name, layer)
     require(all(type(_value(task)) is np.ndarray for task in layer.values()))
     first = _value(layer[name, *[0] * len(grid)])

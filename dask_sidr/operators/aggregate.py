@@ -16,7 +16,10 @@ from dask_sidr.planner.groups import Groups
 
 
 class Aggregate(Mergeable):
-    """Several reducers as one. If all have state, its own is their lists of arrays, joined."""
+    """Several reducers run as one, with a field of a structured array for each result.
+
+    If all of them are mergeable, its state is their lists of arrays, concatenated.
+    """
 
     def __init__(self, members: Sequence[Any]) -> None:
         self.members = tuple(members)
@@ -25,6 +28,7 @@ class Aggregate(Mergeable):
 
     @property
     def needs(self) -> Needs:
+        """The members' memory needs combined: states and results add up, temporaries are shared."""
         needs = [member.needs for member in self.members]
         states = [need.state_bytes for need in needs]
         result = Scratch(per_output=self.output_bytes)
@@ -42,32 +46,40 @@ class Aggregate(Mergeable):
 
     @property
     def empty(self) -> np.ndarray:
+        """The result of an empty group: a record of each member's own."""
         return self._pack((), (member.empty for member in self.members))
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+        """Return a structured array of every member's results for whole groups."""
         return self._pack(shape_of(groups), (m.evaluate(values, groups) for m in self.members))
 
     def start(self, shape: tuple[int, ...]) -> State:
+        """Return the members' empty states, concatenated in one list."""
         return [array for member in self.members for array in member.start(shape)]
 
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
+        """Add the groups' cells to each member's part of the state."""
         for member, part in self._parts():
             member.fold(state[part], values, groups)
 
     def join(self, state: State, other: State) -> None:
+        """Merge each member's part of ``other`` into its part of ``state``."""
         for member, part in self._parts():
             member.join(state[part], other[part])
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
+        """Return a structured array of the results that the members finish from their states."""
         results = (member.finish(state[part], groups) for member, part in self._parts())
         return self._pack(shape_of(groups), results)
 
     def _parts(self) -> Iterator[tuple[Mergeable, slice]]:
+        """Yield each member with the slice of the list of state arrays that belongs to it."""
         ends = itertools.accumulate((len(m.start((0,))) for m in self.members), initial=0)
         slices = itertools.starmap(slice, itertools.pairwise(ends))
         return zip(self.members, slices, strict=True)
 
     def _pack(self, shape: tuple[int, ...], results: Iterable) -> np.ndarray:
+        """Return a structured array of ``shape`` with one of ``results`` in each field."""
         out = np.empty(shape, self.dtype)
         for field, result in zip(self.dtype.names or (), results, strict=True):
             out[field] = result

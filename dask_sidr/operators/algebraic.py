@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dask_sidr.kernels import masking, monoids, workspace
 from dask_sidr.kernels.monoids import SPREAD, TOTAL, Monoid
 from dask_sidr.operators import reducer
-from dask_sidr.operators.indexing import full_sizes, shape_of
-from dask_sidr.operators.reducer import Mergeable, Setting, State, cast_bytes, missing
+from dask_sidr.operators.indexing import shape_of
+from dask_sidr.operators.reducer import Mergeable, Setting, State, cast_bytes, cells_needed, missing
 from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.budget import Scratch
@@ -25,15 +26,21 @@ _COUNT_DTYPES = np.int8, np.int16, np.int32, np.int64
 
 
 def sum_dtype(dtype: np.dtype) -> np.dtype:
+    """Return the dtype of a sum: 64-bit for booleans and integers, and otherwise the same."""
     return np.dtype({"b": np.int64, "i": np.int64, "u": np.uint64}.get(dtype.kind, dtype))
 
 
 def mean(n: np.ndarray, total: np.ndarray) -> np.ndarray:
+    """Divide the totals by the counts ``n`` in place, and return them."""
     return np.divide(total, n, out=total)
 
 
 class Algebraic(Mergeable):
-    """Its state is three arrays for each monoid."""
+    """A statistic that is a formula of a few running totals or extremes (monoids).
+
+    Its state is three arrays for each monoid: the main number, the extra one and the count of valid
+    cells.
+    """
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
         self.name, self.statistic, self.spec = spec.name, statistic, spec
@@ -55,18 +62,22 @@ class Algebraic(Mergeable):
             self.scratch = Scratch(per_cell=states * self.state_bytes + cast)
 
     @property
-    def empty(self) -> Any:
+    def empty(self) -> ArrayLike:
+        """The result of an empty group: the operator's own, such as a count of 0, or else NaN."""
         return missing(self.dtype) if self.spec.empty is None else self.spec.empty
 
     @property
     def _monoids(self) -> tuple[Monoid, ...]:
+        """The running totals or extremes that the state holds."""
         return self.spec.monoids
 
     def _parts(self, state: State) -> list[tuple[Monoid, monoids.State]]:
+        """Return each monoid with its three arrays of the state."""
         triples = zip(state[::3], state[1::3], state[2::3], strict=True)
         return list(zip(self._monoids, triples, strict=True))
 
     def _start(self, monoid: Monoid, shape: tuple[int, ...]) -> monoids.State:
+        """Return one monoid's three state arrays for groups that have no cells yet."""
         dtype = np.dtype(np.int64) if self.work_dtype.kind in "mM" else self.work_dtype
         if monoid in (TOTAL, SPREAD) and dtype.kind == "f":
             dtype = np.dtype(np.float64)
@@ -75,6 +86,7 @@ class Algebraic(Mergeable):
         return first, second, workspace.full(shape, 0, self.count_dtype)
 
     def start(self, shape: tuple[int, ...]) -> State:
+        """Return the empty state arrays of all the monoids, in one list."""
         return [array for monoid in self._monoids for array in self._start(monoid, shape)]
 
     def counts(self, state: State) -> np.ndarray:
@@ -82,7 +94,7 @@ class Algebraic(Mergeable):
         return state[2]
 
     def _numbers(self, values: np.ndarray) -> np.ndarray:
-        """The numbers that are folded in place of these cells."""
+        """Return these cells as the numbers to fold, after any cast of times and any transform."""
         if values.dtype.kind in "mM" and self.work_dtype.kind not in "mM":
             values = reducer.as_floats(values)
         if self.spec.transform is None:
@@ -91,9 +103,8 @@ class Algebraic(Mergeable):
             return self.spec.transform(values.astype(np.float64))
 
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
-        self._fold_numbers(state, self._numbers(values), groups)
-
-    def _fold_numbers(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
+        """Add each group's valid cells to every monoid of the state."""
+        values = self._numbers(values)
         if values.dtype.kind == "b" and self._monoids == (TOTAL,):
             values = values.view(np.uint8)  # Counted without widening.
         else:
@@ -102,10 +113,12 @@ class Algebraic(Mergeable):
             monoids.fold(monoid, part, values, groups)
 
     def join(self, state: State, other: State) -> None:
+        """Merge ``other`` into ``state``, monoid by monoid."""
         for (monoid, part), (_, more) in zip(self._parts(state), self._parts(other), strict=True):
             monoids.merge(monoid, part, more)
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+        """Return the result of each whole group, sliding over windows that overlap a lot."""
         sliding = [a for a, axis in enumerate(groups) if axis.sliding and self.slides]
         if not sliding:
             return super().evaluate(values, groups)
@@ -127,6 +140,7 @@ class Algebraic(Mergeable):
         return self.finish([array for part in cells for array in part], groups)
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
+        """Return the operator's formula of the state, with NaN where too few cells are valid."""
         spec, statistic, count = self.spec, self.statistic, self.counts(state)
         arrays = [a for m, part in self._parts(state) for a in part[: 1 + (m is SPREAD)]]
         least = max(spec.least, statistic.min_count or 0)
@@ -140,10 +154,17 @@ class Algebraic(Mergeable):
         return self._mask(values, count, least, groups)
 
     def _masks_in_one_pass(self, values: np.ndarray) -> bool:
+        """Return whether the compiled kernel can mask these values: floats, with skipna."""
         floats = values.dtype.char in "fd" and self.dtype.char in "fd"
         return floats and bool(self.statistic.skipna)
 
-    def _masked(self, values: np.ndarray, count: np.ndarray, least: int, divided: bool) -> Any:
+    def _masked(
+        self, values: np.ndarray, count: np.ndarray, least: int, divided: bool
+    ) -> np.ndarray:
+        """Return the values in the result's dtype, with NaN where ``count`` is below ``least``.
+
+        If ``divided``, each is first divided by its count. One compiled pass does all of it.
+        """
         out = workspace.empty(values.shape, self.dtype)
         masking.mask_few(values, count, least, divided, out)
         return out
@@ -151,11 +172,15 @@ class Algebraic(Mergeable):
     def _mask(
         self, values: np.ndarray, count: np.ndarray, least: int, groups: Sequence[Groups]
     ) -> np.ndarray:
-        """The values as dates or durations if those are due, with NaN for too few valid cells."""
+        """Return the values with NaN or NaT where ``count`` is too low, and as times if those are
+        due.
+
+        A group needs ``least`` valid cells, and without ``skipna`` all of its cells.
+        """
         if self.dtype.kind in "mM":
             floats = values.dtype.kind == "f"
             values = reducer.as_times(values, self.dtype) if floats else values.view(self.dtype)
-        needed = least if self.statistic.skipna else np.maximum(full_sizes(groups), least)
+        needed = cells_needed(self.statistic, groups, least)
         if not np.any(needed) or self.dtype.kind in "biu":
             return values
         if values.dtype != self.dtype and self._masks_in_one_pass(values):
@@ -178,15 +203,18 @@ class Truth(Algebraic):
         self.fold_scratch = Scratch(16, per_output=26)
 
     @property
-    def empty(self) -> Any:
-        return np.nan if self.statistic.min_count else self.spec.empty
+    def empty(self) -> ArrayLike:
+        """The result of an empty group: NaN with ``min_count``, else False (any) or True (all)."""
+        return np.nan if self.statistic.min_count else bool(self.spec.empty)
 
     def _numbers(self, values: np.ndarray) -> np.ndarray:
+        """Return numbers that are above zero for true cells, and NaN for cells to skip."""
         return abs(values) if values.dtype.kind == "f" and self.statistic.skipna else values != 0
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        least = self.statistic.min_count
-        return np.where(state[2] < least, np.nan, state[0] > 0) if least else state[0] > 0
+        """Return each group's truth, or NaN where it has fewer than ``min_count`` valid cells."""
+        least, truth = self.statistic.min_count, state[0] > 0
+        return np.where(self.counts(state) < least, np.nan, truth) if least else truth
 
 
 class Divisor(Algebraic):
@@ -196,13 +224,17 @@ class Divisor(Algebraic):
     """
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
+        """Return each group's standard deviation, with NaN in place of zero."""
         spread = super().finish(state, groups)
         spread[spread == 0] = np.nan
         return spread
 
 
 def work_dtype(dtype: np.dtype, exact: bool) -> np.dtype:
-    """The one of the few types that kernels are compiled for which loses nothing."""
+    """Return the dtype in which kernels process values of ``dtype``.
+
+    Integers stay integers if ``exact``, and otherwise become floats.
+    """
     if dtype.kind in "mM":
         return dtype
     if dtype.kind == "c":

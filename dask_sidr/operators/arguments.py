@@ -1,18 +1,22 @@
-"""Checks of operators' arguments, which return fields of a Statistic, and labels from them."""
+"""Check the arguments that users give to operators, and make the coordinates that they add.
 
-from collections.abc import Callable, Hashable, Mapping
+Each checking function has an operator's signature, and returns fields of a ``Statistic``.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import xarray as xr
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.operators.statistic import Statistic
 
 Fields = dict[str, Any]
+"""Some fields of a record, by name, to be passed to it as keywords."""
 
 QUANTILE_METHODS = (
     "linear",
@@ -60,9 +64,9 @@ class Operator:
     array([ 2., 12.])
     """
 
-    partial: Callable[..., Any]
-    combine: Callable[..., Any]
-    finish: Callable[..., Any]
+    partial: Callable[..., tuple]
+    combine: Callable[..., tuple]
+    finish: Callable[..., ArrayLike]
     dtype: DTypeLike
 
     def __post_init__(self) -> None:
@@ -76,10 +80,12 @@ Operator.__module__ = "dask_sidr.api.statistics"
 
 
 def nothing() -> Fields:
+    """Accept no arguments, as ``count`` does, and return no ``Statistic`` fields."""
     return {}
 
 
 def reduction(*, skipna: object = True, min_count: object = None) -> Fields:
+    """Check ``skipna`` and ``min_count``, and return them as ``Statistic`` fields."""
     return {
         # None is xarray's default, and skips NaN.
         "skipna": skipna is None or checks.flag("skipna", skipna),
@@ -88,12 +94,14 @@ def reduction(*, skipna: object = True, min_count: object = None) -> Fields:
 
 
 def weighted(*, skipna: object = True, min_count: object = None, weights: object = None) -> Fields:
+    """Check the arguments of ``sum`` or ``mean``, and return them as ``Statistic`` fields."""
     return reduction(skipna=skipna, min_count=min_count) | {"operand": weights}
 
 
 def spread(
     ddof: object = 0, *, skipna: object = True, min_count: object = None, weights: object = None
 ) -> Fields:
+    """Check the arguments of ``var`` or ``std``, and return them as ``Statistic`` fields."""
     degrees = checks.whole("ddof", ddof, least=0)
     if degrees and weights is not None:
         raise SidrValueError(f"ddof={degrees} has no meaning with weights; leave one of them out")
@@ -101,10 +109,12 @@ def spread(
 
 
 def slope(other: object = None, *, skipna: object = True, min_count: object = None) -> Fields:
+    """Check the arguments of ``slope``, and return them as ``Statistic`` fields."""
     return reduction(skipna=skipna, min_count=min_count) | {"operand": other}
 
 
 def paired(other: object, *, skipna: object = True, min_count: object = None) -> Fields:
+    """Check the arguments of ``corr``, which needs ``other``, and return ``Statistic`` fields."""
     if other is None:
         raise SidrTypeError("other is None; pass the second variable, as a DataArray")
     return slope(other, skipna=skipna, min_count=min_count)
@@ -113,11 +123,13 @@ def paired(other: object, *, skipna: object = True, min_count: object = None) ->
 def covariance(
     other: object, ddof: object = 1, *, skipna: object = True, min_count: object = None
 ) -> Fields:
+    """Check the arguments of ``cov``, and return them as ``Statistic`` fields."""
     degrees = checks.whole("ddof", ddof, least=0)
     return paired(other, skipna=skipna, min_count=min_count) | {"ddof": degrees}
 
 
 def runs(stat: object, min_length: object = 1, *, min_count: object = 1) -> Fields:
+    """Check the arguments of ``runs``, and return them as ``Statistic`` fields."""
     return {
         "measure": checks.choice("runs' stat", stat, ("longest", "count", "total")),
         "min_length": checks.whole("min_length", min_length, least=1),
@@ -125,20 +137,22 @@ def runs(stat: object, min_length: object = 1, *, min_count: object = 1) -> Fiel
     }
 
 
-def _numbers(name: str, values: Any) -> tuple[float, ...]:
-    """As floats, except for the integers that a float would round."""
+def _numbers(name: str, values: Iterable) -> tuple[float, ...]:
+    """Check that all values are numbers, and return them as floats unless that would round them."""
     cells = values.values if isinstance(values, xr.DataArray) else values
     checked = (checks.number(f"each value in {name}", value) for value in cells)
     return tuple(float(value) if float(value) == value else value for value in checked)
 
 
 def _is_list(value: object) -> bool:
+    """Return whether a value is iterable and is not a string."""
     return np.iterable(value) and not isinstance(value, str | bytes)
 
 
 def quantile(
     q: Any, method: object = "linear", *, skipna: object = True, min_count: object = None
 ) -> Fields:
+    """Check the arguments of ``quantile``, and return them as ``Statistic`` fields."""
     several = _is_list(q)
     levels = _numbers("q", q) if several else (float(checks.number("q", q)),)
     if not levels:
@@ -153,10 +167,12 @@ def quantile(
 
 
 def quantile_labels(statistic: Statistic) -> dict[Hashable, xr.Variable]:
+    """Return the "quantile" coordinate of a result: a scalar, or a dimension for several."""
     return {"quantile": xr.Variable(statistic.new_dims, np.array(statistic.q))}
 
 
-def histogram(bins: Any) -> Fields:
+def histogram(bins: Iterable) -> Fields:
+    """Check that ``bins`` lists increasing edges, and return them as ``Statistic`` fields."""
     if not _is_list(bins):
         raise SidrTypeError(
             f"bins must list the edges, not {checks.shown(bins)}, since the data's range is not "
@@ -169,14 +185,20 @@ def histogram(bins: Any) -> Fields:
 
 
 def bin_centres(statistic: Statistic) -> dict[Hashable, xr.Variable]:
+    """Return the "bin" coordinate of a histogram: the centres, with the edges as an attribute."""
     edges = np.array(statistic.edges, float)
     with np.errstate(invalid="ignore"):
         return {"bin": xr.Variable("bin", edges[:-1] / 2 + edges[1:] / 2, {"edges": edges})}
 
 
 def apply(
-    func: Any, *, dtype: Any = None, sizes: object = None, vectorized: object = False
+    func: object,
+    *,
+    dtype: DTypeLike | None = None,
+    sizes: object = None,
+    vectorized: object = False,
 ) -> Fields:
+    """Check the arguments of ``apply``, and return them as ``Statistic`` fields."""
     checks.function("apply's func", func)
     sizes = {} if sizes is None else sizes
     if not isinstance(sizes, Mapping):
@@ -193,6 +215,7 @@ def apply(
 
 
 def reduce(operator: object) -> Fields:
+    """Check that ``reduce`` was given an ``Operator``, and return it as ``Statistic`` fields."""
     if not isinstance(operator, Operator):
         raise SidrTypeError(
             f"reduce takes a sidr.Operator, not {checks.shown(operator)}; "

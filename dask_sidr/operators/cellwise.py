@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dask_sidr.kernels import workspace
 from dask_sidr.operators.reducer import OutputBuffer, Reducer, float_like
@@ -17,12 +17,13 @@ _SPARSE = 0.002
 
 
 class Copy(Reducer):
-    """Each cell as it is, for a result that is all in its input's tree."""
+    """Returns each cell unchanged, for a result that its input's tree computes in full."""
 
     def __init__(self, name: str, dtype: np.dtype) -> None:
         self.name, self.dtype = name, dtype
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+        """Return the values unchanged."""
         return values
 
 
@@ -39,14 +40,18 @@ class Stretch(Reducer):
         self.dtype, self.axis, self.n_in, self.n_out = float_like(dtype), axis, n_in, n_out
 
     def _places(self, outputs: np.ndarray) -> np.ndarray:
+        """Return the fractional position on the input axis of each output position."""
         return outputs * (self.n_in - 1) / max(self.n_out - 1, 1)
 
     def rule(self) -> Listed:
-        """Each output draws on the one or two cells that it lies between."""
+        """Return the groups of the stretched axis: the one or two cells that each output lies
+        between.
+        """
         places = self._places(np.arange(self.n_out))
         return Listed(self.n_in, np.arange(self.n_out + 1), np.floor(places), np.ceil(places) + 1)
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+        """Return each output, interpolated linearly between its group's first and last cell."""
         along = groups[self.axis]
         low, high = (
             values.take(cells, self.axis).astype(np.result_type(self.dtype, "f8"), copy=False)
@@ -64,20 +69,23 @@ class Stretch(Reducer):
 
 
 class HitBuffer(OutputBuffer):
-    """A buffer for hits: its values are one array of them, which grows in place."""
+    """The output buffer of a filter: one growing array of the cells that passed (the hits)."""
 
     def __init__(self, reducer: Reducer, outputs: Sequence[np.ndarray], blank: bool) -> None:
         self.values = np.empty(0, reducer.dtype)
 
     def place(self, a: int, outputs: np.ndarray) -> None:
+        """Return None, since hits are appended and have no fixed place."""
         return None
 
-    def put_at(self, places: Sequence[Any], values: Any) -> None:
+    def put_at(self, places: Sequence[object], values: np.ndarray) -> None:
+        """Append the hits in ``values``, and ignore ``places``."""
         n = len(self.values)
         self.values.resize(n + len(values), refcheck=False)
         self.values[n:] = values
 
     def block(self, drop: tuple[int, ...]) -> np.ndarray:
+        """Return all hits so far as one flat array, and ignore ``drop``."""
         return self.values
 
 
@@ -88,7 +96,12 @@ class Filter(Reducer):
     buffer = HitBuffer
 
     def __init__(
-        self, dtype: np.dtype, shape: tuple[int, ...], above: Any, below: Any, budget: Budget
+        self,
+        dtype: np.dtype,
+        shape: tuple[int, ...],
+        above: float | None,
+        below: float | None,
+        budget: Budget,
     ) -> None:
         self.dtype = np.dtype([("index", np.int64), ("value", dtype.newbyteorder("="))])
         self.shape = shape
@@ -100,12 +113,15 @@ class Filter(Reducer):
 
     @property
     def needs(self) -> Needs:
-        """Any cell may be a hit. But a user who sizes the keyblocks knows that few are."""
+        """The memory needed if every cell passes, or if few do where the user sized the output
+        chunks.
+        """
         if self.sized_by_user:
             return replace(super().needs, output_bytes=self.output_bytes * _SPARSE)
         return replace(super().needs, likely_share=_SPARSE)
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+        """Return a record of flat position and value for each cell strictly between the limits."""
         limits = (np.greater, self.above), (np.less, self.below)
         tests: list = [test for test in limits if test[1] is not None] or [(np.equal, values)]
         inside, *other = (test(values, x, workspace.empty(values.shape, bool)) for test, x in tests)
@@ -121,8 +137,11 @@ class Filter(Reducer):
         return hits
 
 
-def _limit(limit: Any, dtype: np.dtype, toward: float) -> Any:
-    """A limit in the terms of ``dtype`` that passes the same values, with no rounding of them."""
+def _limit(limit: float | None, dtype: np.dtype, toward: float) -> ArrayLike | None:
+    """Return a limit converted for ``dtype``, so that exactly the same values pass it.
+
+    ``toward`` is the direction of rounding: -inf for a lower limit, and inf for an upper one.
+    """
     if limit is None:
         return None
     if dtype.kind == "m":

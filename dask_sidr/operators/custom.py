@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dask_sidr.errors import SidrTypeError, SidrValueError
-from dask_sidr.operators.indexing import full_sizes, shape_of, stacks
-from dask_sidr.operators.reducer import Mergeable, Reducer, Setting, State
+from dask_sidr.operators.indexing import shape_of, stacks
+from dask_sidr.operators.reducer import Mergeable, Reducer, Setting, State, cells_needed
 from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.budget import Scratch
@@ -21,7 +21,10 @@ _USER_BYTES = 32
 def _batches(
     values: np.ndarray, groups: Sequence[Groups], queried: tuple[bool, ...]
 ) -> Iterator[tuple[list[Index], np.ndarray, tuple[int, ...]]]:
-    """Equal groups as users' functions see them, with the axes that span each group."""
+    """Yield stacks of equally shaped groups, laid out as a user's function receives them.
+
+    Each item has the groups' index, their cells, and the axes of those that span each group.
+    """
     n = values.ndim
     for index, cells in stacks(values, groups):
         cells = cells.squeeze(tuple(n + a for a in range(n) if not queried[a]))
@@ -29,6 +32,7 @@ def _batches(
 
 
 def _checked(what: str, result: object, shape: tuple[int, ...], hint: str) -> np.ndarray:
+    """Return a user's result as an array, or raise an error with ``hint`` if it lacks ``shape``."""
     array = np.asarray(result)
     if array.shape != shape:
         raise SidrValueError(f"{what} returned shape {array.shape} where {shape} is due; {hint}")
@@ -36,7 +40,7 @@ def _checked(what: str, result: object, shape: tuple[int, ...], hint: str) -> np
 
 
 class Apply(Reducer):
-    """A function of one whole group."""
+    """Calls a user's function on the cells of each whole group."""
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
         self.name, self.statistic = spec.name, statistic
@@ -48,6 +52,7 @@ class Apply(Reducer):
         self.scratch = Scratch(0, setting.dtype.itemsize + 9 + own, 2 * self.output_bytes + 16)
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+        """Return the user's function of each group, or NaN if it has too few valid cells."""
         out = np.empty((*shape_of(groups), *self.extra), self.dtype)
         for index, cells, axis in _batches(values, groups, self.queried):
             short = np.sum(cells == cells, axis) < (self.statistic.min_count or 0)
@@ -61,6 +66,7 @@ class Apply(Reducer):
         return out
 
     def _call(self, cells: np.ndarray, shape: tuple[int, ...], **axis: tuple) -> np.ndarray:
+        """Call the user's function on ``cells``, and check its result's shape and dtype."""
         assert self.statistic.func is not None
         result = self.statistic.func(cells, **axis)
         hint = "give its new dimensions in sizes"
@@ -87,9 +93,14 @@ class UserMergeable(Mergeable):
         self.fold_scratch = Scratch(0, per_member, 4 * self.state_bytes)
 
     def start(self, shape: tuple[int, ...]) -> State:
+        """Return zero counts of seen and valid cells.
+
+        The user's arrays are added by the first merge.
+        """
         return [np.zeros(shape, np.int64), np.zeros(shape, np.int64)]
 
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
+        """Call the user's ``partial`` on each group's cells, and merge that into ``state``."""
         for index, cells, axis in _batches(values, groups, self.queried):
             valid = np.sum(cells == cells, axis)
             seen = np.full(valid.shape, math.prod(cells.shape[values.ndim :]))
@@ -97,6 +108,9 @@ class UserMergeable(Mergeable):
             self.merge(state, index, [seen, valid, *own])
 
     def merge(self, state: State, index: Sequence[Index], other: State) -> None:
+        """Merge ``other`` into the groups of ``state`` at ``index``, adding or widening arrays as
+        needed.
+        """
         n, where = state[0].ndim, outer(index)
         # An Operator has no empty state, so its arrays are made when the first partial arrives.
         state += [np.zeros(state[0].shape + a.shape[n:], a.dtype) for a in other[len(state) :]]
@@ -107,6 +121,9 @@ class UserMergeable(Mergeable):
             state[i][where] = merged
 
     def join(self, state: State, other: State) -> None:
+        """Merge ``other`` into ``state``, calling the user's ``combine`` where both have seen
+        cells.
+        """
         first, both = (state[0] == 0) & (other[0] > 0), (state[0] > 0) & (other[0] > 0)
         updates = [(first, [array[first] for array in other[2:]])]
         if both.any():
@@ -121,15 +138,18 @@ class UserMergeable(Mergeable):
         state[1] += other[1]
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
+        """Return the user's ``finish`` of the state, with NaN where too few cells are valid."""
         result = self.user.finish(tuple(state[2:]))
         hint = "it must give one value for each group"
         values = _checked("the Operator's finish", result, state[0].shape, hint).astype(self.dtype)
-        needed = 0 if self.statistic.skipna else full_sizes(groups)
         if self.dtype.kind not in "biu":
-            values[state[1] < np.maximum(needed, self.statistic.min_count or 0)] = self.empty
+            values[state[1] < cells_needed(self.statistic, groups)] = self.empty
         return values
 
     def _arrays(self, step: str, result: object, shape: tuple[int, ...]) -> list[np.ndarray]:
+        """Check that the user's ``step`` returned a tuple of arrays that begin with ``shape``;
+        return them.
+        """
         if not isinstance(result, tuple | list) or not result:
             raise SidrTypeError(
                 f"the Operator's {step} returned {type(result).__name__}; it must return a "

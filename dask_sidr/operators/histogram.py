@@ -17,6 +17,8 @@ _EXACT_BELOW = 2**53
 
 
 class Histogram(Mergeable):
+    """Counts each group's values in bins. Its state is the counts."""
+
     dtype = np.dtype(np.int64)
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
@@ -32,22 +34,29 @@ class Histogram(Mergeable):
             self.work_edges = _whole_edges(self.edges, self.work_dtype)
 
     def start(self, shape: tuple[int, ...]) -> State:
+        """Return a count of zero for each group and bin."""
         return [np.zeros((*shape, *self.extra), np.int64)]
 
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
+        """Add each group's values to its counts."""
         values = workspace.contiguous(values, self.work_dtype)
         if len(self.work_edges):
             bins.count(state[0], values, groups, self.work_edges)
 
     def join(self, state: State, other: State) -> None:
+        """Add the counts of ``other`` to those of ``state``."""
         state[0] += other[0]
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
+        """Return the counts, which are the result as they stand."""
         return state[0]
 
 
 def _whole_edges(edges: Sequence[float], dtype: np.dtype) -> np.ndarray:
-    """Edges of ``dtype`` that bin its values alike, without the last bins that none can reach."""
+    """Return edges of the integer ``dtype`` that put its values in the same bins as ``edges`` do.
+
+    The last bins are left out if no value of that dtype can reach them.
+    """
     least, most = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
     lower = [math.ceil(max(edge, least)) for edge in edges[:-1] if edge <= most]
     if not lower or edges[-1] < least:

@@ -1,4 +1,7 @@
-"""Take and put products of per-axis positions, with views wherever they will do."""
+"""The shapes and sizes of N-dimensional groups, and copies of their cells.
+
+An N-dimensional group is the product of one group along each axis.
+"""
 
 import itertools
 import math
@@ -14,11 +17,12 @@ from dask_sidr.positions import outer as outer
 
 
 def shape_of(groups: Sequence[Groups]) -> tuple[int, ...]:
+    """Return the number of groups along each axis."""
     return tuple(len(axis) for axis in groups)
 
 
 def full_sizes(groups: Sequence[Groups]) -> np.ndarray:
-    """The size of each N-d group, in the smallest array that broadcasts to them all."""
+    """Return the number of cells in each whole group, as an array that broadcasts to the groups."""
     sizes = [axis.full if np.ptp(axis.full) else axis.full[:1] for axis in groups]
     return math.prod(np.ix_(*sizes), start=np.ones((), np.int64))
 
@@ -26,10 +30,10 @@ def full_sizes(groups: Sequence[Groups]) -> np.ndarray:
 def stacks(
     values: np.ndarray, groups: Sequence[Groups]
 ) -> Iterator[tuple[list[Index], np.ndarray]]:
-    """Copy out groups of equal shape together, skipping empty ones.
+    """Yield copies of the groups' cells, stacking groups of equal shape and skipping empty ones.
 
-    Yields their index among ``groups``, and an array with an axis for the groups along each
-    axis, followed by an axis for the cells along each.
+    Each item has the groups' index along each axis, and an array with one axis of groups for each
+    axis of ``values``, followed by one axis of cells for each.
     """
     n = len(groups)
     for classes in itertools.product(*(_size_classes(axis) for axis in groups)):
@@ -41,6 +45,7 @@ def stacks(
 
 
 def _size_classes(groups: Groups) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Return, for each size of group on one axis, the groups' indexes and cell positions."""
     sizes = np.unique(groups.sizes[groups.sizes > 0])
     indexes = [np.flatnonzero(groups.sizes == size) for size in sizes]
     return [(index, groups.take(index).members().reshape(len(index), -1)) for index in indexes]

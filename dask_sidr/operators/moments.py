@@ -6,12 +6,12 @@ import numpy as np
 
 from dask_sidr.kernels import moments, workspace
 from dask_sidr.kernels.moments import COUNT, FIELDS, WEIGHT, XX, XY, YY
-from dask_sidr.operators.indexing import full_sizes
 from dask_sidr.operators.reducer import (
     Mergeable,
     Setting,
     State,
     cast_bytes,
+    cells_needed,
     exact_float,
     float_like,
 )
@@ -22,7 +22,10 @@ from dask_sidr.planner.groups import Groups
 
 
 class Moments(Mergeable):
-    """The spec's ``value`` gets the divisor, and the centred sums of xx, yy and xy."""
+    """A statistic of the centred moments of two variables, or of one variable with weights.
+
+    The spec's ``value`` gets the divisor, and the centred sums of xx, yy and xy.
+    """
 
     takes_values = False
     state_bytes = 8 * FIELDS
@@ -40,11 +43,13 @@ class Moments(Mergeable):
         self.dtype = np.result_type(*(float_like(dtype.newbyteorder("=")) for dtype in dtypes))
 
     def start(self, shape: tuple[int, ...]) -> State:
+        """Return zero counts, means and centred sums for each group."""
         return [workspace.full((*shape, FIELDS), 0, np.float64)]
 
     def fold(
         self, state: State, values: np.ndarray, groups: Sequence[Groups], *operand: np.ndarray
     ) -> None:
+        """Add each group's cells to its moments; ``operand`` is weights or another variable."""
         moments.fold(
             moments.weighted if self.weighted else moments.paired,
             state[0],
@@ -54,19 +59,17 @@ class Moments(Mergeable):
         )
 
     def join(self, state: State, other: State) -> None:
+        """Merge the moments of ``other`` into those of ``state``."""
         moments.merge(state[0], other[0])
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
+        """Return the statistic from the moments, with NaN where too few cells are valid."""
         count, weight, xx, yy, xy = (state[0][..., f] for f in (COUNT, WEIGHT, XX, YY, XY))
-        statistic, divisor = self.statistic, weight - self.statistic.ddof
+        divisor = weight - self.statistic.ddof
         with np.errstate(all="ignore"):
             # Rounding can take a sum of squares just below zero.
             xx, yy = np.maximum(xx, 0), np.maximum(yy, 0)
-            values = (
-                self.spec.value(divisor, xx, yy, xy)
-                if not self.weighted
-                else self.spec.value(divisor, None, xx)
-            )
-        needed = statistic.min_count or 0
-        needed = needed if statistic.skipna else np.maximum(full_sizes(groups), needed)
+            sums = (None, xx) if self.weighted else (xx, yy, xy)
+            values = self.spec.value(divisor, *sums)
+        needed = cells_needed(self.statistic, groups)
         return np.where((divisor > 0) & (count >= needed), values, np.nan)

@@ -18,7 +18,10 @@ from dask_sidr.planner.groups import Groups
 
 
 class Narrowing(Mergeable):
-    """One pass. All but the first look up the result of the one before."""
+    """One pass over the data, which finds ``digit_bits`` more bits of each group's quantiles.
+
+    All passes but the first look up the result of the one before.
+    """
 
     takes_values = False
 
@@ -36,10 +39,12 @@ class Narrowing(Mergeable):
         self.fold_scratch = Scratch(per_cell=64, per_output=self.state_bytes)
 
     def start(self, shape: tuple[int, ...]) -> State:
+        """Return zero counts of each digit, and room for the digits that earlier passes found."""
         counts = np.zeros((*shape, 2 * len(self.quantile.q), 2**self.digit_bits), np.int64)
         return [counts, np.zeros(shape, self.found_dtype)]
 
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
+        """Count the next digit of each group's values that begin with the digits found so far."""
         counts, found = state
         if self.known_bits:
             result, corner = self.earlier
@@ -56,10 +61,12 @@ class Narrowing(Mergeable):
                 counts[index][prefixes == prefix] += tally
 
     def join(self, state: State, other: State) -> None:
+        """Add the digit counts of ``other`` to those of ``state``."""
         state[0] += other[0]
         state[1][...] = other[1]
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
+        """Pick each rank's next digit; return the digits so far, or at last the quantiles."""
         counts, found = state
         wanted, reach = self.quantile.wanted, np.cumsum(counts, axis=-1, out=counts)
         if not self.known_bits:
@@ -76,15 +83,18 @@ class Narrowing(Mergeable):
 
     @property
     def _sign(self) -> np.ndarray:
+        """A key with only its highest bit set, which is the sign bit of a value."""
         return np.array(1 << 8 * self.key_dtype.itemsize - 1, self.key_dtype)
 
     def _keys(self, values: np.ndarray) -> np.ndarray:
+        """Return the valid values as unsigned integers that sort in the same order."""
         bits = values[values == values].astype(self.quantile.work_dtype).view(self.key_dtype)
         if values.dtype.kind in "mM":
             return bits ^ self._sign
         return np.where(bits & self._sign, ~bits, bits | self._sign)
 
     def _values(self, keys: np.ndarray) -> np.ndarray:
+        """Return the values that these unsigned keys stand for; the inverse of ``_keys``."""
         keys = keys.astype(self.key_dtype)
         if self.quantile.work_dtype.kind in "mM":
             return (keys ^ self._sign).view(self.quantile.work_dtype)
@@ -94,7 +104,10 @@ class Narrowing(Mergeable):
 
 
 def passes(quantile: Quantile) -> list[Narrowing]:
-    """As few passes as keep one group's counts small beside the working memory."""
+    """Return the passes that together compute ``quantile``.
+
+    They are as few as keep one group's counts small beside the working memory.
+    """
     room = quantile.setting.kernel_bytes // (16 * len(quantile.q))
     digit_bits = next((bits for bits in (16, 8) if 2**bits <= room), 4)
     total_bits = 8 * quantile.work_dtype.itemsize

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -50,6 +49,7 @@ class Quantile(Reducer):
             self.fixed_bytes = setting.kernel_bytes * 3 // 4 + 2 * size * (setting.largest + 32)
 
     def _choose(self) -> str:
+        """Return the fastest kernel for these groups: slide, network, sort or select."""
         if self.setting.window >= _SLIDE_FROM_WINDOW:
             return "slide"
         if self.tiled:
@@ -58,13 +58,20 @@ class Quantile(Reducer):
 
     @property
     def wanted(self) -> ranks.Wanted:
+        """The quantiles, the method and the rules for NaN, in the form that kernels take."""
         return ranks.Wanted(np.array(self.q, float), self.method, int(self.min_count), self.skipna)
 
-    def from_pairs(self, pairs: np.ndarray, counts: np.ndarray, sizes: Any) -> np.ndarray:
-        """The quantiles, from the two values that each lies between."""
+    def from_pairs(
+        self, pairs: np.ndarray, counts: np.ndarray, sizes: np.ndarray | int
+    ) -> np.ndarray:
+        """Return the quantiles, given the two values that each lies between.
+
+        A group has ``counts`` valid cells among ``sizes``.
+        """
         return ranks.from_pairs(pairs, counts, sizes, self.wanted)
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+        """Return the quantiles of each whole group, along a last axis if there are several."""
         values = workspace.cast(values, self.work_dtype)
         out = workspace.empty((*shape_of(groups), len(self.q)), self.out_dtype)
         if self.kernel == "sort":
@@ -74,6 +81,7 @@ class Quantile(Reducer):
         return out.reshape(*out.shape[:-1], *self.extra)
 
     def _select(self, values: np.ndarray, groups: Sequence[Groups], out: np.ndarray) -> None:
+        """Write the groups' quantiles to ``out``, by the compiled kernel that suits them."""
         largest = math.prod(int(axis.sizes.max()) for axis in groups)
         abreast = max(self.setting.kernel_bytes // 2 // (largest * values.itemsize), 1)
         flat, layout = laid_out(values, groups)
@@ -86,6 +94,7 @@ class Quantile(Reducer):
             kernel.quantiles(flat, layout, largest, abreast, self.wanted, out)
 
     def _sort(self, values: np.ndarray, groups: Sequence[Groups], out: np.ndarray) -> None:
+        """Write the groups' quantiles to ``out``, by sorting each group with NumPy."""
         for index, cells in stacks(values, groups):
             cells = _sorted(cells, values.ndim)
             counts = np.count_nonzero(cells == cells, axis=-1)
@@ -94,6 +103,7 @@ class Quantile(Reducer):
             out[outer(index)] = self.from_pairs(pairs, counts, cells.shape[-1])
 
     def _slide(self, values: np.ndarray, groups: Sequence[Groups], out: np.ndarray) -> None:
+        """Write the quantiles of wide windows to ``out``, sliding along the axis of the widest."""
         n = values.ndim
         a = max(range(n), key=lambda a: groups[a].sliding * int(groups[a].sizes.max()))
         length = values.shape[a]
@@ -116,6 +126,7 @@ class Sort(Reducer):
         self.scratch = Scratch(0, 2 * setting.dtype.itemsize + 8, self.output_bytes)
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+        """Return each group's sorted values along a new last axis, padded to the largest group."""
         out = np.full((*shape_of(groups), *self.extra), self.empty, self.dtype)
         for index, cells in stacks(values, groups):
             cells = _sorted(cells, values.ndim)
@@ -132,6 +143,7 @@ class Mode(Reducer):
         self.scratch = Scratch(0, 2 * setting.dtype.itemsize + 10, 48)
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+        """Return each group's commonest value, or NaN where too few cells are valid."""
         out = np.full(shape_of(groups), self.empty, self.dtype)
         for index, cells in stacks(values, groups):
             cells = _sorted(cells, values.ndim)
@@ -147,6 +159,10 @@ class Mode(Reducer):
 
 
 def _sorted(cells: np.ndarray, ndim: int) -> np.ndarray:
+    """Merge all axes after the first ``ndim`` into one, and return the cells sorted along it.
+
+    ``cells`` may be overwritten.
+    """
     cells = cells.reshape(*cells.shape[:ndim], -1)
     cells.sort(axis=-1)
     return cells

@@ -1,16 +1,23 @@
-"""What the planner and the tasks need from an operator."""
+"""The interface between an operator, such as a mean, and the planner and tasks that run it.
+
+A *group* is the cells that give one output, such as a tile or a month. A ``Reducer`` computes
+results from whole groups. A ``Mergeable`` can also take a group in parts: it *folds* cells into a
+partial *state*, *joins* states, and *finishes* the result from the state.
+"""
 
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from dask_sidr.operators.indexing import shape_of
+from dask_sidr.operators.indexing import full_sizes, shape_of
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.budget import Needs, Scratch
 from dask_sidr.planner.groups import Groups
@@ -22,7 +29,7 @@ State = list[np.ndarray]
 
 @dataclass(frozen=True)
 class Setting:
-    """What an operator is applied to."""
+    """The facts about an input and its groups that an operator is set up for."""
 
     # The input's type.
     dtype: np.dtype
@@ -37,40 +44,50 @@ class Setting:
     kernel_bytes: int
 
     def widened(self, dtype: np.dtype, statistic: Statistic) -> np.dtype:
-        """``dtype``, or float64 if it has no NaN and some output must be NaN."""
+        """Return ``dtype``, or float64 if it cannot hold NaN and some group is too small for a
+        result.
+        """
         short = self.smallest < max(statistic.min_count or 0, 1)
         return np.dtype(np.float64 if short and dtype.kind in "biu" else dtype)
 
 
 class OutputBuffer:
-    """Finished values for a product of output positions, filled in part by part."""
+    """An array of finished results for a product of output positions, filled part by part.
+
+    If ``blank``, it starts out filled with the result of an empty group.
+    """
 
     def __init__(self, reducer: "Reducer", outputs: Sequence[np.ndarray], blank: bool) -> None:
         self.outputs, self._reducer, self._blank = outputs, reducer, blank
 
     @cached_property
     def values(self) -> Any:
-        """Made on first use, since a lone map's output may take its place."""
+        """The array of results.
+
+        It is allocated on first use, since a ready one may take its place.
+        """
         shape = (*(len(axis) for axis in self.outputs), *self._reducer.extra)
         values = np.empty(shape, self._reducer.dtype)
         if self._blank:
             values[...] = self._reducer.empty
         return values
 
-    def put(self, outputs: Sequence[np.ndarray], values: Any) -> None:
+    def put(self, outputs: Sequence[np.ndarray], values: np.ndarray) -> None:
+        """Store the results for a product of output positions, given for each axis."""
         self.put_at([self.place(a, along) for a, along in enumerate(outputs)], values)
 
     def place(self, a: int, outputs: np.ndarray) -> Any:
-        """Where some outputs of one axis go. Many slabs share each answer."""
+        """Return where output positions along axis ``a`` lie in this buffer, for ``put_at``."""
         return locate(outputs, self.outputs[a])
 
-    def put_at(self, places: Sequence[Any], values: Any) -> None:
+    def put_at(self, places: Sequence[Any], values: np.ndarray) -> None:
+        """Store results at ``places``, which ``place`` gave for each axis."""
         # A result too large for its dtype becomes infinite, as it would in NumPy.
         with np.errstate(over="ignore"):
             self.values[outer(places)] = values
 
     def block(self, drop: tuple[int, ...]) -> np.ndarray:
-        """The Dask chunk, without the axes in ``drop``."""
+        """Return the results as a Dask chunk, without the axes of length 1 in ``drop``."""
         return self.values.squeeze(drop)
 
 
@@ -78,7 +95,7 @@ NewOutputBuffer = Callable[["Reducer", Sequence[np.ndarray], bool], OutputBuffer
 
 
 class Reducer(ABC):
-    """An operator, set up for one input."""
+    """An operator that is set up for one input, and computes one result for each group."""
 
     name: str
     # The type of one group's result, and its shape.
@@ -92,23 +109,32 @@ class Reducer(ABC):
     earlier: tuple[np.ndarray, tuple[int, ...]]
 
     @abstractmethod
-    def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> Any:
-        """Finish groups that lie wholly in ``values``. None is empty."""
+    def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+        """Return the result of each group.
+
+        Every group lies wholly in ``values``, and none is empty.
+        """
 
     @property
-    def empty(self) -> Any:
+    def empty(self) -> ArrayLike:
         """The result of an empty group."""
         return missing(self.dtype)
 
     @property
     def output_bytes(self) -> int:
+        """The size of one group's result, in bytes."""
         return self.dtype.itemsize * math.prod(self.extra)
 
     @property
     def needs(self) -> Needs:
+        """The memory that this operator needs, for the planner."""
         return Needs(self.output_bytes, None, True, self.scratch, Scratch(), self.fixed_bytes)
 
     def after(self, result: np.ndarray, corner: tuple[int, ...]) -> Self:
+        """Return a copy of this reducer that can look up the previous pass's ``result``.
+
+        That result covers a box of the outputs, which starts at ``corner``.
+        """
         bound = copy.copy(self)
         bound.earlier = result, corner
         return bound
@@ -126,11 +152,11 @@ class Mergeable(Reducer):
 
     @abstractmethod
     def start(self, shape: tuple[int, ...]) -> State:
-        """The state of groups that have seen nothing."""
+        """Return the state of an array of groups, of ``shape``, that have no cells yet."""
 
     @abstractmethod
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
-        """Take in the cells that each group has in ``values``, which may be none.
+        """Add the cells that each group has in ``values``, if any, to ``state``, in place.
 
         An operator with further inputs, such as weights, gets them as further arguments.
         """
@@ -141,60 +167,89 @@ class Mergeable(Reducer):
 
     @abstractmethod
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        """The results, from state that has seen every cell. It may be overwritten."""
+        """Return each group's result from a state that has all its cells.
+
+        The state may be overwritten.
+        """
 
     def merge(self, state: State, index: Sequence[Index], other: State) -> None:
         """Merge ``other`` into the groups of ``state`` at ``index``."""
-        where = outer(index)
-        part = [np.ascontiguousarray(array[where]) for array in state]
-        self.join(part, other)
-        for array, merged in zip(state, part, strict=True):
-            if not np.may_share_memory(array, merged):
-                array[where] = merged
+        with editing(state, index) as part:
+            self.join(part, other)
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+        """Return the result of each whole group, by folding and finishing a new state."""
         state = self.start(shape_of(groups))
         self.fold(state, values, groups)
         return self.finish(state, groups)
 
     @property
     def needs(self) -> Needs:
+        """The memory that this operator needs, with raw values or with state, for the planner."""
         scratch = self.scratch | self.fold_scratch | Scratch(per_output=self.state_bytes)
-        state = self.state_bytes, self.takes_values
-        return Needs(self.output_bytes, *state, scratch, self.fold_scratch, self.fixed_bytes)
+        return Needs(
+            self.output_bytes,
+            self.state_bytes,
+            self.takes_values,
+            scratch,
+            self.fold_scratch,
+            self.fixed_bytes,
+        )
 
 
-def missing(dtype: np.dtype) -> Any:
-    """NaN or NaT; zero for types that have neither."""
+@contextmanager
+def editing(state: State, index: Sequence[Index]) -> Iterator[State]:
+    """Give the state of the groups at ``index`` as contiguous arrays, and write changes back."""
+    where = outer(index)
+    part = [np.ascontiguousarray(array[where]) for array in state]
+    yield part
+    for array, edited in zip(state, part, strict=True):
+        if not np.may_share_memory(array, edited):
+            array[where] = edited
+
+
+def cells_needed(
+    statistic: Statistic, groups: Sequence[Groups], least: int = 0
+) -> int | np.ndarray:
+    """Return how many valid cells each group needs for its result not to be NaN.
+
+    That is ``min_count`` or ``least``, whichever is more, and all its cells without ``skipna``.
+    """
+    least = max(least, statistic.min_count or 0)
+    return least if statistic.skipna else np.maximum(full_sizes(groups), least)
+
+
+def missing(dtype: np.dtype) -> ArrayLike:
+    """Return the missing value of ``dtype``: NaN or NaT, or zero if it has neither."""
     if dtype.kind in "mM":
         return dtype.type("NaT", np.datetime_data(dtype)[0])
     return np.nan if dtype.kind in "fcO" else np.zeros((), dtype)
 
 
 def as_floats(times: np.ndarray) -> np.ndarray:
-    """The ticks of dates or durations as float64, with NaN for NaT."""
+    """Return the ticks of dates or durations as float64, with NaN for NaT."""
     ticks = times.astype(np.float64)
     ticks[np.isnat(times)] = np.nan
     return ticks
 
 
 def as_times(ticks: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """The nearest dates or durations; NaT for NaN, and for what ``dtype`` cannot hold."""
+    """Round float ticks to dates or durations, with NaT for NaN and for what is out of range."""
     held = abs(ticks) < 2.0**63
     times = np.rint(np.where(held, ticks, 0)).astype(np.int64).view(dtype)
     return np.where(held, times, missing(dtype))
 
 
 def float_like(dtype: np.dtype) -> np.dtype:
-    """The type of a mean."""
+    """Return the dtype of a mean: ``dtype`` if it is float or complex, and otherwise float64."""
     return dtype if dtype.kind in "fc" else np.dtype(np.float64)
 
 
 def exact_float(dtype: np.dtype) -> np.dtype:
-    """float32 if it holds every value of ``dtype``, and float64 otherwise."""
+    """Return float32 if it holds every value of ``dtype``, and otherwise float64."""
     return np.dtype(np.float32 if np.can_cast(dtype, np.float32) else np.float64)
 
 
 def cast_bytes(dtype: np.dtype, to: np.dtype) -> int:
-    """The temporary bytes per cell of a cast that is skipped when not needed."""
+    """Return the temporary bytes for each cell of a cast to ``to``, or 0 if none is needed."""
     return 0 if dtype == to else to.itemsize

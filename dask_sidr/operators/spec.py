@@ -3,9 +3,10 @@
 import inspect
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
+import xarray as xr
 
 from dask_sidr.kernels.monoids import Monoid
 from dask_sidr.operators import arguments
@@ -25,7 +26,7 @@ class OperatorSpec:
     cell_method: str | None = None
 
     # Takes the user's arguments, and returns fields of a Statistic.
-    check: Callable[..., dict[str, Any]] = arguments.reduction
+    check: Callable[..., arguments.Fields] = arguments.reduction
     # The further array that it takes, if any, and what computes it in place of ``reducers`` then.
     # "labels" is the coordinate of the queried dimension, which also stands in for "other".
     operand: Literal["weights", "other", "labels"] | None = None
@@ -42,7 +43,7 @@ class OperatorSpec:
 
     # The type of the result, from that of the input, and the coordinates that it adds.
     dtype: Callable[[np.dtype], np.dtype] = float_like
-    coords: Callable[[Statistic], dict[Hashable, Any]] = lambda statistic: {}
+    coords: Callable[[Statistic], dict[Hashable, xr.Variable]] = lambda statistic: {}
     # Whether each value stands for one input cell, and whether the result lists copies of some.
     per_cell: bool = False
     sparse: bool = False
@@ -72,14 +73,18 @@ class OperatorSpec:
 
     @property
     def takes_min_count(self) -> bool:
+        """Whether the operator has a ``min_count`` argument."""
         return "min_count" in inspect.signature(self.check).parameters
 
     def takes(self, dtype: np.dtype, with_operand: bool = False) -> bool:
+        """Return whether the operator accepts ``dtype``, with or without a further array."""
         reducers = self.with_operand if with_operand or not self.reducers else self.reducers
         return dtype.kind in "".join(reducers)
 
     def as_called(self, statistic: Statistic) -> Self:
-        """The record that describes the result of one call."""
+        """Return a copy that describes one call's result, with the arguments written into
+        ``phrase``.
+        """
         weighted = self.operand == "weights" and statistic.operand is not None
         phrase = "weighted " * weighted + self.phrase.format_map(vars(statistic))
         spec = replace(self, phrase=phrase)
@@ -87,5 +92,8 @@ class OperatorSpec:
         return spec.unrelated(None) if weighted and self.offset == "adds up" else spec
 
     def unrelated(self, power: int | None, picks: bool = False) -> Self:
-        """The record of a result that has neither the input's name nor its offset."""
+        """Return a copy for a result that keeps neither the input's standard name nor its offset.
+
+        Its units are the input's to this ``power``.
+        """
         return replace(self, power=power, offset="cancels", named=False, picks=picks)

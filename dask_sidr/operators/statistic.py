@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 
 @dataclass(frozen=True)
 class Statistic:
@@ -23,7 +25,7 @@ class Statistic:
     func: Callable | None = None
     sizes: tuple[int, ...] = ()
     vectorized: bool = False
-    dtype: Any = None
+    dtype: np.dtype | None = None
     # For ``reduce``: an object with ``partial``, ``combine``, ``finish`` and ``dtype``.
     mergeable: Any = None
     # What ``runs`` gives of the runs that have at least ``min_length`` cells.

@@ -1,18 +1,19 @@
 """The record of every operator. Nothing outside this table lists or tests their names."""
 
 import copyreg
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError
+from dask_sidr.kernels import ordered
 from dask_sidr.kernels.monoids import LEAST, MOST, SPREAD, TOTAL
 from dask_sidr.operators import arguments
 from dask_sidr.operators.aggregate import Aggregate
 from dask_sidr.operators.algebraic import Algebraic, Truth, mean, sum_dtype
+from dask_sidr.operators.arguments import Fields
 from dask_sidr.operators.cellwise import Copy, Filter
 from dask_sidr.operators.custom import Apply, UserMergeable
 from dask_sidr.operators.histogram import Histogram
@@ -31,10 +32,10 @@ _QUANTILES = {_REAL: quantile, _TIMES: TimeQuantile}
 
 # Fields that several records share: of a result on the input's own scale, of one that is an input
 # value, of an extreme, of a spread, and of a user's own function.
-_LEVEL: dict[str, Any] = {"offset": "kept", "named": True}
-_CELL: dict[str, Any] = _LEVEL | {"picks": True}
-_EXTREME: dict[str, Any] = _CELL | {"dtype": np.dtype, "exact": True}
-_SPREAD: dict[str, Any] = {
+_LEVEL: Fields = {"offset": "kept", "named": True}
+_CELL: Fields = _LEVEL | {"picks": True}
+_EXTREME: Fields = _CELL | {"dtype": np.dtype, "exact": True}
+_SPREAD: Fields = {
     "check": arguments.spread,
     "operand": "weights",
     "with_operand": {_REAL: Moments},
@@ -42,30 +43,32 @@ _SPREAD: dict[str, Any] = {
     "in_floats": True,
     "dtype": lambda dtype: np.empty(0, float_like(dtype)).real.dtype,
 }
-_TRUTH: dict[str, Any] = {"interpolates": False, "power": 0}
-_END: dict[str, Any] = _CELL | {"ordered": True}
-_LABEL: dict[str, Any] = {
+_TRUTH: Fields = {"interpolates": False, "power": 0}
+_END: Fields = _CELL | {"ordered": True}
+_LABEL: Fields = {
     "operand": "labels",
     "ordered": True,
     "interpolates": False,
     "power": None,
 }
-_PAIRED: dict[str, Any] = {"operand": "other", "with_operand": {_REAL: Moments}}
-_CUSTOM: dict[str, Any] = {"phrase": "custom statistic", "power": None, "usage": None}
+_PAIRED: Fields = {"operand": "other", "with_operand": {_REAL: Moments}}
+_CUSTOM: Fields = {"phrase": "custom statistic", "power": None, "usage": None}
 
 
-def _choice(beats: str) -> dict[str, Any]:
+def _choice(beats: Callable) -> dict[str, Callable[..., Reducer]]:
+    """Return the ``reducers`` of an operator that picks the cell which ``beats`` all others."""
     return {_REAL + _TIMES: partial(Choice, beats=beats)}
 
 
 def _range_dtype(dtype: np.dtype) -> np.dtype:
-    """A range of signed integers can be twice the largest of them."""
+    """Return the dtype of ``max - min``, which for signed integers can be twice the largest."""
     if dtype.kind == "i":
         return np.dtype(np.int64 if dtype.itemsize < 8 else np.uint64)
     return np.dtype(np.uint8 if dtype.kind == "b" else dtype)
 
 
 def _range(n: np.ndarray, least: np.ndarray, most: np.ndarray) -> np.ndarray:
+    """Return ``most - least``, as unsigned integers where signed ones could overflow."""
     difference = most - least
     return difference.view(np.uint64) if difference.dtype.kind == "i" else difference
 
@@ -187,12 +190,14 @@ _SPECS = (
     OperatorSpec("any", {_REAL: Truth}, "truth of any", monoids=(MOST,), empty=False, **_TRUTH),
     OperatorSpec("all", {_REAL: Truth}, "truth of all", monoids=(LEAST,), empty=True, **_TRUTH),
     OperatorSpec("mode", {_REAL + _TIMES: Mode}, "mode", "mode", interpolates=False, **_CELL),
-    OperatorSpec("first", _choice("earliest"), "first value", **_END),
-    OperatorSpec("last", _choice("latest"), "last value", **_END),
+    OperatorSpec("first", _choice(ordered.earliest), "first value", **_END),
+    OperatorSpec("last", _choice(ordered.latest), "last value", **_END),
     OperatorSpec(
-        "idxmin", {}, "coordinate of the minimum", with_operand=_choice("least"), **_LABEL
+        "idxmin", {}, "coordinate of the minimum", with_operand=_choice(ordered.least), **_LABEL
     ),
-    OperatorSpec("idxmax", {}, "coordinate of the maximum", with_operand=_choice("most"), **_LABEL),
+    OperatorSpec(
+        "idxmax", {}, "coordinate of the maximum", with_operand=_choice(ordered.most), **_LABEL
+    ),
     OperatorSpec(
         "runs",
         {_REAL: Runs},
@@ -255,6 +260,7 @@ _OF_GROUPS = [spec.name for spec in _SPECS if not spec.per_cell]
 
 
 def _named(name: str) -> OperatorSpec:
+    """Return the record of the operator ``name``. Unpickling a record calls this."""
     return OPERATORS[name]
 
 
@@ -262,13 +268,17 @@ def _named(name: str) -> OperatorSpec:
 copyreg.pickle(OperatorSpec, lambda spec: (_named, (spec.name,)))
 
 
-def statistic_of(name: str, /, *args: Any, **options: Any) -> Statistic:
-    """The operator ``name``, which gives one result for each group, with these arguments."""
+def statistic_of(name: str, /, *args: object, **options: object) -> Statistic:
+    """Check a user's arguments for the operator ``name``, and return them as a ``Statistic``.
+
+    The operator must be one that gives a result for each group.
+    """
     spec = OPERATORS[checks.choice("the operator", name, _OF_GROUPS)]
     return Statistic(spec.name, **checks.call(name, spec.check, *args, **options))
 
 
 def require(name: str, dtype: np.dtype, with_operand: bool = False) -> None:
+    """Raise ``SidrTypeError`` unless the operator ``name`` accepts values of ``dtype``."""
     if not OPERATORS[name].takes(dtype, with_operand):
         others = [other for other in _OF_GROUPS if OPERATORS[other].takes(dtype)]
         way_out = f"they have {', '.join(others)}" if others else "convert them to numbers"
@@ -277,7 +287,10 @@ def require(name: str, dtype: np.dtype, with_operand: bool = False) -> None:
 
 
 def build(statistics: Sequence[Statistic], setting: Setting, *operand: np.dtype) -> Reducer:
-    """One reducer for all the statistics. ``operand`` is the type of any further array."""
+    """Return one reducer that computes all the statistics for an input.
+
+    ``operand`` is the dtype of any further array, such as weights.
+    """
     members: list[Reducer] = []
     for statistic in statistics:
         require(statistic.name, setting.dtype, bool(operand))

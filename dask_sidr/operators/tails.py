@@ -20,7 +20,10 @@ _FOLD_SECONDS_PER_BYTE = 5e-10
 
 
 class TailQuantile(Quantile, Mergeable):
-    """Its state is a ``tails.Kept``. From raw values it works as any quantile does."""
+    """Quantiles near 0 or 1, whose mergeable state is the values at that end of each group.
+
+    On whole groups it works as ``Quantile`` does.
+    """
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
         super().__init__(spec, statistic, setting)
@@ -34,6 +37,7 @@ class TailQuantile(Quantile, Mergeable):
 
     @property
     def needs(self) -> Needs:
+        """The memory and time needed with raw values and with kept tails, for the planner."""
         return replace(
             super().needs,
             scratch=self.scratch,
@@ -43,22 +47,26 @@ class TailQuantile(Quantile, Mergeable):
         )
 
     def start(self, shape: tuple[int, ...]) -> State:
+        """Return an empty ``tails.Kept`` for each group, as a list of arrays."""
         return list(tails.start(shape, self.tail, self.work_dtype))
 
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
+        """Add each group's cells to its kept tail."""
         tails.keep(tails.Kept(*state), self.tail, workspace.cast(values, self.work_dtype), groups)
 
     def join(self, state: State, other: State) -> None:
+        """Merge the kept tails of ``other`` into those of ``state``."""
         tails.join(tails.Kept(*state), self.tail, tails.Kept(*other))
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
+        """Return each group's quantiles from its kept tail."""
         kept = tails.Kept(*state)
         values = tails.quantiles(kept, self.tail, full_sizes(groups), self.wanted)
         return values.reshape(*kept.counts.shape, *self.extra)
 
 
 def quantile(spec: OperatorSpec, statistic: Statistic, setting: Setting) -> Quantile:
-    """One that has state, if that is far smaller than a group."""
+    """Return a ``TailQuantile`` if the tail is far shorter than a group, or else a ``Quantile``."""
     merging = TailQuantile(spec, statistic, setting)
     short = merging.tail.length <= _LARGEST_SHARE * setting.largest
     suits = short and not merging.tiled and setting.window <= 1

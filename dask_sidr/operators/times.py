@@ -1,7 +1,6 @@
 """Statistics of dates and durations. A float cannot hold their 64-bit ticks."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -25,16 +24,20 @@ class TimeTotal(Algebraic):
     A few dates in nanoseconds overflow 64 bits, so each half of the ticks is summed by itself.
     """
 
-    def __init__(self, *args: Any, mean: bool = False) -> None:
-        super().__init__(*args)
+    def __init__(
+        self, spec: OperatorSpec, statistic: Statistic, setting: Setting, mean: bool = False
+    ) -> None:
+        super().__init__(spec, statistic, setting)
         self.dtype, self.mean = self.work_dtype, mean
         self.fold_scratch = Scratch(per_cell=25, per_output=64)
 
     @property
     def _monoids(self) -> tuple[Monoid, ...]:
+        """Two totals: of the high halves of the ticks, and of the low halves."""
         return TOTAL, TOTAL
 
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
+        """Add the high and the low 32 bits of each group's valid ticks to their own totals."""
         ticks, absent = values.astype(self.work_dtype).view(np.int64), np.isnat(values)
         for (_, part), half in zip(self._parts(state), (ticks >> _HALF, ticks & _LOW), strict=True):
             spans = half.view("m8[ns]")
@@ -42,6 +45,7 @@ class TimeTotal(Algebraic):
             monoids.fold(TOTAL, part, spans, groups)
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
+        """Return the sum or mean from the two totals, or NaT on overflow or too few cells."""
         high, low, count = state[0] + (state[3] >> _HALF), state[3] & _LOW, state[2]
         least = self.statistic.min_count or 0
         if self.mean:
@@ -59,7 +63,7 @@ class TimeTotal(Algebraic):
 
 
 def time_spread(spec: OperatorSpec, statistic: Statistic, setting: Setting) -> Algebraic:
-    """The standard deviation of durations, computed in float64 and rounded to a tick."""
+    """Return the reducer for the standard deviation of durations, rounded to a tick."""
     reducer = Algebraic(spec, statistic, setting)
     reducer.dtype, reducer.work_dtype = reducer.work_dtype, np.dtype(np.float64)
     reducer.fold_scratch = Scratch(per_cell=17, per_output=48)
@@ -74,9 +78,13 @@ class TimeQuantile(Quantile):
         self.dtype = self.work_dtype = self.out_dtype = setting.dtype.newbyteorder("=")
 
     def _choose(self) -> str:
+        """Return "sort", the only kernel that handles dates and durations."""
         return "sort"
 
-    def from_pairs(self, pairs: np.ndarray, counts: np.ndarray, sizes: Any) -> np.ndarray:
+    def from_pairs(
+        self, pairs: np.ndarray, counts: np.ndarray, sizes: np.ndarray | int
+    ) -> np.ndarray:
+        """Return the quantiles between pairs of dates or durations, rounded to a tick."""
         ticks = pairs.view(np.uint64).reshape(*counts.shape, -1, 2)
         low, gap = ticks[..., 0], ticks[..., 1] - ticks[..., 0]
         # A float would round the ticks, so only the distance from the lower value is a float.

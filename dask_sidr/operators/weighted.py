@@ -44,15 +44,17 @@ class Weighted(Algebraic):
     def fold(
         self, state: State, values: np.ndarray, groups: Sequence[Groups], *weights: np.ndarray
     ) -> None:
+        """Add each group's valid cells, times their weights, and those weights to the state."""
         if self.whole:
             terms = workspace.empty(values.shape, self.work_dtype)
             np.multiply(values, weights[0], out=terms, dtype=self.work_dtype)
-            return self._fold_numbers(state, terms, groups)
+            return super().fold(state, terms, groups)
         numbers = self._numbers(values)
         numbers = workspace.contiguous(numbers, exact_float(numbers.dtype))
         weighted.fold(state[0], state[2], numbers, weights[0], groups)
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
+        """Return the weighted sum or mean, with NaN where too few cells are valid."""
         if self.whole:
             return super().finish(state, groups)
         # The sum of the weights takes the place of the count.

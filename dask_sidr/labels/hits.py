@@ -14,7 +14,6 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
-from dask.array.optimization import optimize
 from dask.base import DaskMethodsMixin, tokenize
 from dask.core import flatten
 from dask.typing import Graph, NestedKeys
@@ -42,7 +41,7 @@ class Hits(DaskMethodsMixin):
     (array([4., 5.]), array([20, 40]))
     """
 
-    __dask_optimize__ = staticmethod(optimize)
+    __dask_optimize__ = staticmethod(da.optimize)
     __dask_scheduler__ = staticmethod(da.Array.__dask_scheduler__)
 
     def __init__(self, blocks: da.Array, label: HitLabels, as_records: bool = False) -> None:

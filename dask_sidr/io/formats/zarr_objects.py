@@ -251,8 +251,8 @@ class _StoreKey:
         if self.behind:
             self.behind.system.invalidate_cache(self.behind.path)
             with suppress(FileNotFoundError):  # The store may keep it under another key.
-                return Reply(data, self.behind.system.info(self.behind.path))
-        return Reply(data, {})
+                return Reply(data.data, self.behind.system.info(self.behind.path))
+        return Reply(data.data, {})
 
 
 class StoreObjects(Objects):

@@ -4,6 +4,8 @@ import asyncio
 import inspect
 import logging
 from collections.abc import Callable
+from types import MethodType
+from typing import cast
 
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
@@ -44,7 +46,7 @@ class SidrPlugin(SchedulerPlugin):
         """Check the scheduler, and create all state: the plugin itself travels empty."""
         gate = Gate(scheduler)
         if previous := scheduler.handlers.get(HANDLER):
-            previous.__self__._detach()
+            cast(SidrPlugin, cast(MethodType, previous).__self__)._detach()
         self._gate, self._dispatcher = gate, Dispatcher(gate)
         self._commands = Commands(self._dispatcher)
         self._loop = asyncio.get_running_loop()
@@ -84,10 +86,11 @@ class SidrPlugin(SchedulerPlugin):
         """Notice the events that have no hook: a worker that starts or resumes, and a refused
         graph.
         """
-        action = msg.get("action") if isinstance(msg, dict) else None
+        event = msg if isinstance(msg, dict) else {}
+        action = event.get("action")
         if action == "worker-status-change":
             self._wake()
-        elif action == "update-graph" and msg.get("status") != "OK":
+        elif action == "update-graph" and event.get("status") != "OK":
             self._commands.note_refusal(topic)  # one of the event's topics is the client
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:

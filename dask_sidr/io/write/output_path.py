@@ -292,10 +292,11 @@ def _remove_files(fs: fsspec.AbstractFileSystem, paths: list[str]) -> None:
         with suppress(FileNotFoundError):
             retried(fs.rm_file, path)
 
-    if plain := [path for path in paths if not glob.has_magic(path)]:
+    wild = {path for path in paths if glob.has_magic(path)}
+    if plain := [path for path in paths if path not in wild]:
         with suppress(FileNotFoundError):
             retried(fs.rm, plain)
-    list((concurrently if is_concurrent(fs) else map)(remove_one, filter(glob.has_magic, paths)))
+    list((concurrently if is_concurrent(fs) else map)(remove_one, sorted(wild)))
 
 
 def _raise_unless_absent(error: OSError) -> None:

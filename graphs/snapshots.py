@@ -13,7 +13,7 @@ PLANS = Path(__file__).parent / "plans"
 
 def plan_of(reference):
     # The user's own Dask settings and the size of the machine must not reach a snapshot.
-    no_cluster = mock.patch("dask_sidr.api.limits._cluster_size", return_value=(0, 0))
+    no_cluster = mock.patch("dask_sidr.cluster.client.size.machine_size", return_value=(0, 0))
     with dask.config.set(sidr={}), no_cluster, reference.grid.opened() as array:
         return sidr.explain(reference.query(array))
 

@@ -22,8 +22,8 @@ import dask_sidr as sidr
 from benchmarks.speed.analyses import ANALYSES
 from benchmarks.speed.rows import ROWS
 from benchmarks.speed.stopwatch import timed
-from dask_sidr.expression.positions import as_indexer
 from dask_sidr.expression.tracing import trace
+from dask_sidr.positions import as_indexer
 
 _FLOOR_TASKS = 8
 _FLOOR_READ_BYTES = 2**20

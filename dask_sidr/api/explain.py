@@ -1,17 +1,17 @@
 """``explain``: what a result will cost, before any of it is read."""
 
-from typing import Any
-
-import dask
+import dask.array as da
 import xarray as xr
+from dask.highlevelgraph import HighLevelGraph
 
 from dask_sidr import checks
+from dask_sidr.api.limits import current_cluster
 from dask_sidr.api.operations import Query
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.explanation.plan import Plan
-from dask_sidr.explanation.reads import decoded_bytes
-from dask_sidr.graph.arrays import stages_of
-from dask_sidr.graph.sharing import share_reads
+from dask_sidr.explanation.survey import survey
+from dask_sidr.graph.layer import on_cluster, query_layers
+from dask_sidr.io.trees import variables_of
 from dask_sidr.labels.hits import Hits
 
 
@@ -22,7 +22,8 @@ def explain(result: xr.DataArray | xr.Dataset | xr.DataTree | Hits) -> Plan:
     ----------
     result : DataArray, Dataset, DataTree or Hits
         What an operator returned. For a lazy object derived from such results, the plan is
-        that of the whole queries behind it, but ``bytes_read`` is what that object needs.
+        that of the whole queries behind it, but ``n_tasks`` and ``bytes_read`` are what that
+        object needs.
 
     Returns
     -------
@@ -38,43 +39,33 @@ def explain(result: xr.DataArray | xr.Dataset | xr.DataTree | Hits) -> Plan:
     if isinstance(result, Query):
         raise SidrTypeError("explain got a query with no operator; call one, as in .mean(), first")
     shown = checks.shown(result)
-    if isinstance(result, xr.DataTree):
-        result = _flattened(result)
-    if not isinstance(result, xr.DataArray | xr.Dataset) and not dask.is_dask_collection(result):
+    if not isinstance(result, xr.DataArray | xr.Dataset | xr.DataTree | Hits | da.Array):
         raise SidrTypeError(f"explain takes a query's lazy result, not {shown}")
-    graph: Any = share_reads(result.__dask_graph__()) if dask.is_dask_collection(result) else None
-    stages = stages_of(graph)
-    if not stages:
+    arrays = _lazy_arrays(result)
+    graph = HighLevelGraph.merge(*(array.dask for array in arrays.values()))
+    if not query_layers(graph):
         raise SidrValueError(
             f"explain found no query behind {shown}; pass the result of "
             "sidr.query(...) and an operator, before it is computed or persisted"
         )
     names = {
-        stage.token: name
-        for name, part in reversed(_named_parts(result))
-        if dask.is_dask_collection(part)
-        for stage in stages_of(part.__dask_graph__())
+        layer.reduction.name: name
+        for name, array in reversed(arrays.items())
+        for layer in query_layers(HighLevelGraph.merge(array.dask))
     }
-    named = [(names.get(stage.token, ""), stage) for stage in stages]
-    return Plan(named, decoded_bytes(graph, result.__dask_keys__()))
+    return Plan(survey(on_cluster(graph, current_cluster()), list(arrays.values())), names)
 
 
-def _flattened(tree: xr.DataTree) -> xr.Dataset:
-    """Every lazy variable under its path, with dimensions of its own, since nodes' may differ."""
-    arrays = {
-        f"{node.path.rstrip('/')}/{name}": variable.data
-        for node in tree.subtree
-        for name, variable in node.to_dataset(inherit=False).variables.items()
-        if variable.chunks is not None
-    }
-    return xr.Dataset(
-        {path: ([f"{path}[{a}]" for a in range(data.ndim)], data) for path, data in arrays.items()}
-    )
-
-
-def _named_parts(result: Any) -> list[tuple[str, Any]]:
-    if isinstance(result, xr.Dataset):
-        variables = {name: result.variables[name] for name in result.data_vars}
-        return [(str(name), v.data) for name, v in variables.items() if v.chunks is not None]
-    name = result._label.name if isinstance(result, Hits) else getattr(result, "name", None)
-    return [("" if name is None else str(name), result)]
+def _lazy_arrays(
+    result: xr.DataArray | xr.Dataset | xr.DataTree | Hits | da.Array,
+) -> dict[str, da.Array]:
+    """Return the Dask array of each lazy variable of a result, by the variable's name."""
+    if isinstance(result, da.Array):
+        return {"": result}
+    if isinstance(result, Hits):
+        result = result._grid
+    if isinstance(result, xr.DataArray):
+        variables = {**result.coords.variables, result.name or "": result.variable}
+    else:
+        variables = variables_of(result)
+    return {str(name): v.data for name, v in variables.items() if isinstance(v.chunks, tuple)}

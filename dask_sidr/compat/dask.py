@@ -106,28 +106,3 @@ def blockwise_call(layer: Layer) -> BlockwiseCall | None:
     arguments = [(value, None if own is None else tuple(own)) for value, own in layer.indices]
     task = layer.task
     return BlockwiseCall(task.func, arguments, dict(task.kwargs), tuple(layer.output_indices))
-
-
-class _Optimiser:
-    """Dask's optimiser of arrays, after a step of ours."""
-
-    def __init__(self, step: Callable, usual: Callable) -> None:
-        self._step, self._usual = step, usual
-
-    def __call__(self, graph: Any, keys: Any, **options: Any) -> Any:
-        return self._usual(self._step(graph, keys), keys, **options)
-
-    def __reduce__(self) -> tuple:
-        # A scheduler uses its own, so it needs this package only for a graph that has a query in
-        # it. Unpickling such a graph imports the package, which puts this optimiser in place there.
-        return getattr, (da.Array, "__dask_optimize__")
-
-
-def before_array_optimisation(step: Callable) -> Callable:
-    """Run ``step(graph, keys)`` whenever Dask optimises arrays, unless a user has set another way.
-
-    The setting ``array_optimize`` would do it too, but clusters copy all settings as JSON.
-    """
-    method = vars(da.Array)["__dask_optimize__"]
-    method._default = _Optimiser(step, method._default)
-    return method._default

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from dask_sidr.explanation import plot, text
-from dask_sidr.graph.stage import Stage
+from dask_sidr.explanation.reads import decoded_bytes
+from dask_sidr.explanation.survey import Survey
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,7 +29,7 @@ class Plan:
     n_edges : int
         Dependencies of keyblocks on splits.
     n_tasks : int
-        The query's own tasks, without those that make a Dask-backed input.
+        The tasks of the queries that the scheduler will run, without those that make a Dask input.
     bytes_read : int
         What is decoded of the input. One query's result is not counted when the next reads it.
     bytes_moved : int
@@ -51,29 +52,32 @@ class Plan:
     (10, 8000, 'route')
     """
 
-    def __init__(self, stages: Sequence[tuple[str, Stage]], bytes_read: int) -> None:
-        self._stages = stages
-        stage_plans = [stage.plan for _, stage in stages]
-        self._costliest = max(stage_plans, key=lambda plan: plan.peak_task_bytes)
-        maps = {s.name("map"): len(s.shared[0]) if s.shared else s.plan.n_splits for _, s in stages}
-        self.n_splits = int(sum(maps.values()))
-        self.direct = not any(stage.obstacles for _, stage in stages)
-        self.n_keyblocks = sum(int(plan.n_keyblocks) for plan in stage_plans)
-        self.n_edges = sum(int(plan.n_edges) for plan in stage_plans)
-        self.n_tasks = self.n_splits + sum(
-            int(plan.n_tasks - plan.n_splits) for plan in stage_plans
-        )
-        self.bytes_read = bytes_read
-        self.bytes_moved = sum(int(plan.bytes_moved) for plan in stage_plans)
-        self.peak_held_bytes = sum(int(plan.peak_held_bytes) for plan in stage_plans)
-        self.peak_task_bytes = int(self._costliest.peak_task_bytes)
+    def __init__(self, survey: Survey, names: Mapping[str, str]) -> None:
+        """``names`` has the variable that each reduction works for."""
+        maps = [each for lowering in survey.lowerings for each in lowering.maps]
+        stages = [stage for lowering in survey.lowerings for stage in lowering.stages]
+        plans = [stage.plan for stage in stages]
+        self._costliest = max(plans, key=lambda plan: plan.peak_task_bytes)
+        self.direct = not any(map(text.obstacles, stages))
+        self.n_splits = sum(map(len, maps))
+        self.n_keyblocks = sum(plan.n_keyblocks for plan in plans)
+        self.n_edges = sum(plan.n_edges for plan in plans)
+        self.n_tasks = sum(lowering.n_tasks for lowering in survey.lowerings)
+        if survey.keys is not None:
+            made = {name for lowering in survey.lowerings for name in lowering.names}
+            self.n_tasks = sum(len(survey.keys[name]) for name in made)
+        self.bytes_read = decoded_bytes(survey)
+        self.bytes_moved = sum(plan.bytes_moved for plan in plans)
+        self.peak_held_bytes = sum(plan.peak_held_bytes for plan in plans)
+        self.peak_task_bytes = self._costliest.peak_task_bytes
         self.strategy = self._costliest.strategy
+        self._tables = text.tables(self, maps, names)
 
     def __repr__(self) -> str:
-        return text.as_text(text.tables(self, self._stages))
+        return text.as_text(self._tables)
 
     def _repr_html_(self) -> str:
-        return text.as_html(text.tables(self, self._stages))
+        return text.as_html(self._tables)
 
     def plot(self) -> Figure:
         """Draw which splits feed which keyblocks, along each axis of the costliest stage.

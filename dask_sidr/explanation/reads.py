@@ -1,88 +1,85 @@
-"""How many bytes a graph decodes, whether its maps read them or Dask's own tasks do."""
+"""Counts the bytes that a computation decodes, whether our map tasks read them or Dask's own do."""
 
+import itertools
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
-from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
-from dask.optimization import cull
 
+from dask_sidr.explanation.survey import Survey
 from dask_sidr.expression.nodes import View
-from dask_sidr.expression.positions import Positions, chunk_runs, equal
 from dask_sidr.expression.reading import reads
 from dask_sidr.expression.sources import DaskChunks, edges_of
 from dask_sidr.expression.storage import main_views
-from dask_sidr.graph.layers import MapLayer
-from dask_sidr.graph.sharing import SharedMapLayer
-from dask_sidr.graph.stage import Stage
-from dask_sidr.identity.contents import layers_behind
+from dask_sidr.graph.layer import QueryLayer
+from dask_sidr.graph.stage import ChunkKey, Maps, Stage, carried
 from dask_sidr.io.read.source import Source
 from dask_sidr.io.recognise.lazy import stored_layer
+from dask_sidr.positions import Positions, chunk_runs, equal
+from dask_sidr.tasks.fragments import Position
 from dask_sidr.tasks.mapping import Split, schedule
 from dask_sidr.tasks.walk import pieces
 
-# Up to this many tasks, a graph with selections is culled to see which of them will run.
-_MOST_CULLED = 20_000
-# Up to this many map tasks of a layer are followed piece by piece, and stand for the others.
+# Up to this many map tasks of a stage are followed piece by piece, and stand for the others.
 _SAMPLED_TASKS = 32
 
 
-def decoded_bytes(graph: HighLevelGraph, keys: Any) -> int:
-    wanted, total = _wanted_keys(graph, keys), 0.0
-    stored = {name: found for name in graph.layers if (found := stored_layer(graph, name))}
-    for name, layer in graph.layers.items():
-        own = None if wanted is None else wanted[name]
-        if name in stored:
-            total += _of_dask_chunks(*stored[name], own)
-        elif isinstance(layer, MapLayer | SharedMapLayer):
-            total += _of_maps(layer, own)
-            if isinstance(layer, MapLayer) and _has_unknown_input(layer.stage, graph, stored):
-                total += layer.stage.plan.bytes_read * (
-                    1 if own is None else len(own) / max(len(layer), 1)
-                )
+def decoded_bytes(survey: Survey) -> int:
+    """Return how many bytes of its input a computation decodes."""
+    graph, keys, total = survey.graph, survey.keys, 0.0
+    for name in graph.layers:
+        if stored := stored_layer(graph, name):
+            total += _of_dask_chunks(*stored, None if keys is None else keys[name])
+    for maps in (maps for lowering in survey.lowerings for maps in lowering.maps):
+        stage, run = maps.stages[0], maps_run(maps, survey)
+        share = 1 if run is None else len(run) / max(len(maps), 1)
+        if _has_unknown_input(stage, graph) or (share == 1 and _reads_one_box(maps)):
+            total += stage.plan.bytes_read * share
+        elif stage.stored_tokens or stage.plan.storage.direct:
+            total += _of_sample(maps, run)
     return round(total)
 
 
-def _wanted_keys(graph: HighLevelGraph, keys: Any) -> dict[str, list[tuple]] | None:
-    """By layer, the keys that will be computed. None stands for all."""
-    selects = any(name.startswith(("getitem", "blocks")) for name in graph.layers)
-    if not selects or sum(map(len, graph.layers.values())) > _MOST_CULLED:
+def maps_run(maps: Maps, survey: Survey) -> list[Position] | None:
+    """Return the positions of the map tasks that a computation runs, or None if it runs all."""
+    if survey.keys is None:
         return None
-    wanted = defaultdict(list)
-    # Culling by layer can keep a few tasks too many, which Dask too drops in a second step.
-    for key in cull(dict(graph.cull(keys)), list(flatten(keys)))[0]:
-        if isinstance(key, tuple):
-            wanted[key[0]].append(key)
-    return wanted
+    stage = maps.stages[0]
+    if stage.is_one_to_one:
+        return [next(stage.splits_of(stage.block_of(key))) for key in survey.keys[stage.name]]
+    return [key[1:] for key in survey.keys[maps.name]]
 
 
-def _has_unknown_input(stage: Stage, graph: HighLevelGraph, stored: dict) -> bool:
-    """Whether it takes Dask chunks that come neither from a query nor from a file that is known."""
-    known = {id(graph.layers[name]) for name in stored}
-    return any(
-        not any(
-            id(layer) in known or hasattr(layer, "stage") for layer in layers_behind(graph, name)
-        )
-        for view in main_views(stage.input.tree)
-        if isinstance(view.source, DaskChunks)
-        for name in [view.source.token]
+def _has_unknown_input(stage: Stage, graph: HighLevelGraph) -> bool:
+    """Return whether a stage takes Dask chunks that come from no query and no known file."""
+    sources = (view.source for view in main_views(stage.input.trees[0]))
+    for name in (s.token for s in sources if isinstance(s, DaskChunks) and s.token in graph.layers):
+        behind = graph.cull_layers([name]).layers.items()
+        if not any(isinstance(layer, QueryLayer) or stored_layer(graph, n) for n, layer in behind):
+            return True
+    return False
+
+
+def _reads_one_box(maps: Maps) -> bool:
+    """Return whether map tasks read one plain box of one array, which their plan counts exactly."""
+    tree, *others = (tree for stage in maps.stages for tree in stage.input.trees)
+    is_source = isinstance(tree, View) and isinstance(tree.source, Source) and not others
+    return is_source and all(
+        isinstance(at, range) for view in tree.views() for at in view.positions
     )
 
 
-def _of_dask_chunks(source: Source, chunks: Sequence[Sequence[int]], keys: list | None) -> float:
+def _of_dask_chunks(
+    source: Source, chunks: Sequence[Sequence[int]], keys: list[ChunkKey] | None
+) -> float:
+    """Return the bytes that Dask's own tasks decode for some chunks of a stored array, or all."""
     lengths = []
     for along, stored in zip(chunks, edges_of(source), strict=True):
         spans = np.cumsum([0, *along])
-        first, last = (
-            np.searchsorted(stored, spans[:-1], "right") - 1,
-            np.searchsorted(stored, spans[1:]),
-        )
-        lengths.append(
-            np.diff(spans) if source.sliceable else stored[last] - stored[first.clip(max=last)]
-        )
+        last = np.searchsorted(stored, spans[1:])
+        first = (np.searchsorted(stored, spans[:-1], "right") - 1).clip(max=last)
+        lengths.append(np.diff(spans) if source.sliceable else stored[last] - stored[first])
     if keys is None:
         cells = math.prod(int(along.sum()) for along in lengths)
     else:
@@ -92,31 +89,21 @@ def _of_dask_chunks(source: Source, chunks: Sequence[Sequence[int]], keys: list 
     return cells * source.dtype.itemsize * source.decoded_ratio
 
 
-def _of_maps(layer: Any, keys: list | None) -> float:
-    if isinstance(layer, MapLayer) and (keys is None or len(keys) == len(layer)):
-        stage, tree = layer.stage, layer.stage.input.tree
-        if (
-            len(stage.inputs) == 1
-            and isinstance(tree, View)
-            and all(isinstance(p, range) for p in tree.positions)
-        ):
-            return stage.plan.bytes_read * isinstance(tree.source, Source)
-    count = len(layer) if keys is None else len(keys)
-    sample = _spread_over(layer if keys is None else sorted(keys), count)
-    return sum(_of_task(layer[key].args[0].value) for key in sample) * count / max(len(sample), 1)
-
-
-def _spread_over(keys: Iterable[tuple], count: int) -> list[tuple]:
+def _of_sample(maps: Maps, run: list[Position] | None) -> float:
+    """Return the bytes that some map tasks decode, judged by a sample of them."""
+    count = len(maps if run is None else run)
     # Steps of the golden ratio keep pace with no period of the splits.
     chosen = {int(count * (n * 0.6180339887 % 1)) for n in range(_SAMPLED_TASKS)}
-    return [key for n, key in enumerate(keys) if count <= _SAMPLED_TASKS or n in chosen]
+    is_chosen = (count <= _SAMPLED_TASKS or n in chosen for n in range(count))
+    sample = list(itertools.compress(maps if run is None else sorted(run), is_chosen))
+    return sum(_of_task(maps.splits(index)) for index in sample) * count / max(len(sample), 1)
 
 
 def _of_task(splits: Sequence[Split]) -> float:
-    """Follows the reader, which keeps its latest read and the last chunk that it decoded."""
-    total, latest = 0.0, dict[int, Sequence[Positions]]()
-    for due in schedule(splits, [list(map(pieces, split.segments)) for split in splits]):
-        for source, positions, _ in reads([tree for _, _, trees in due for tree in trees]):
+    """Return the bytes that one map task decodes. It does not repeat its latest read."""
+    total, latest, splits = 0.0, dict[int, Sequence[Positions]](), carried(splits)
+    for turn in schedule(splits, [list(map(pieces, split.segments)) for split in splits]):
+        for source, positions, _ in reads([tree for share in turn for tree in share.trees]):
             before = latest.get(id(source))
             if isinstance(source, Source) and not (before and all(map(equal, before, positions))):
                 total += _cells(source, positions, before) * source.dtype.itemsize
@@ -124,7 +111,10 @@ def _of_task(splits: Sequence[Split]) -> float:
     return total
 
 
-def _cells(source: Source, positions: Sequence[Positions], before: Any) -> float:
+def _cells(
+    source: Source, positions: Sequence[Positions], before: Sequence[Positions] | None
+) -> float:
+    """Return the cells that one read decodes. The last chunk of the read ``before`` is kept."""
     if source.sliceable:
         return math.prod(map(len, positions))
     edges, extents = edges_of(source), source.decoded_lengths

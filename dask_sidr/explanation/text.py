@@ -1,47 +1,69 @@
 """A plan as text and as HTML. Both show the same titled tables."""
 
+from __future__ import annotations
+
 import html
 import textwrap
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from dask.utils import format_bytes
 
-from dask_sidr.graph.stage import Stage
+from dask_sidr.graph.stage import Maps, Stage
 from dask_sidr.planner.stage_plan import StagePlan
 
+if TYPE_CHECKING:
+    from dask_sidr.explanation.plan import Plan
+
 Rows = tuple[tuple[str, str], ...]
+"""The rows of a table, each a label and its value."""
 Tables = list[tuple[str, Rows]]
+"""Tables, each with its title."""
 
 _WIDTH = 88
 _INDENT = 16
 
 
-def tables(totals: Any, stages: Sequence[tuple[str, Stage]]) -> Tables:
-    """One table for each distinct stage, and the totals if there are several stages."""
+def tables(totals: Plan, maps: Sequence[Maps], names: Mapping[str, str]) -> Tables:
+    """Return one table for each distinct stage, and one of the totals if there are several stages.
+
+    ``names`` has the variable that each reduction works for.
+    """
     alike: dict[tuple[str, Rows], list[str]] = {}
-    for name, stage in stages:
-        plan = stage.plan
-        rows = _geometry(plan) + _reading(stage) + _costs(plan if len(stages) > 1 else totals)
-        alike.setdefault((plan.operator, rows), []).append(name)
-    found = [(_title(operator, names), rows) for (operator, rows), names in alike.items()]
-    if len(stages) > 1:
+    n_stages = sum(len(each.stages) for each in maps)
+    for stage, sharing in ((stage, len(each.stages)) for each in maps for stage in each.stages):
+        n_tasks = stage.n_tasks_after_maps + stage.plan.n_splits * (not stage.is_one_to_one)
+        costs = _costs(stage.plan, n_tasks) if n_stages > 1 else _costs(totals, totals.n_tasks)
+        rows = _geometry(stage.plan) + _reading(stage, sharing) + costs
+        served = dict.fromkeys(names.get(query, "") for query in stage.queries)
+        alike.setdefault((stage.plan.operator, rows), []).append(", ".join(filter(None, served)))
+    found = [(_title(operator, served), rows) for (operator, rows), served in alike.items()]
+    if n_stages > 1:
         counts = ("splits", f"{totals.n_splits:,}"), ("keyblocks", f"{totals.n_keyblocks:,}")
-        found.append((f"Total of {len(stages)} stages", counts + _costs(totals)))
+        found.append((f"Total of {n_stages} stages", counts + _costs(totals, totals.n_tasks)))
     return found
 
 
+def obstacles(stage: Stage) -> list[str]:
+    """Return the names of the Dask steps that keep a stage from reading stored data in place."""
+    sources = (view.source for tree in stage.input.trees for view in tree.views())
+    return sorted({name for source in sources if (name := getattr(source, "obstacle", None))})
+
+
 def _title(operator: str, names: list[str]) -> str:
+    """Return the title of the table of an operator on these variables."""
     named = ", ".join(filter(None, names))
     each = "each of " if len(names) > 1 else ""
     return f"Plan for {operator} of {each}{named}" if named else f"Plan for {operator}"
 
 
 def shape_text(lengths: Sequence[int]) -> str:
+    """Return a shape as text, such as ``3 x 4``."""
     return " x ".join(map(str, lengths)) or "one cell"
 
 
 def _geometry(plan: StagePlan) -> Rows:
+    """Return the rows that say how a stage's input and output are cut."""
     return (
         ("shape", f"{shape_text(plan.in_shape)} -> {shape_text(plan.out_shape)}"),
         ("strategy", f"{plan.strategy}: {plan.reason}"),
@@ -50,19 +72,21 @@ def _geometry(plan: StagePlan) -> Rows:
     )
 
 
-def _reading(stage: Stage) -> Rows:
+def _reading(stage: Stage, sharing: int) -> Rows:
+    """Return the rows that say what is unusual about the reads of a stage, if anything."""
     rows: Rows = ()
-    if steps := ", ".join(map(repr, stage.obstacles)):
+    if steps := ", ".join(map(repr, obstacles(stage))):
         rows = (("input", f"through Dask's chunks, since the step {steps} cannot be traced"),)
-    if stage.shared:
-        rows += (("shared", f"{len(stage.shared[0].stages)} stages use the same reads"),)
+    if sharing > 1:
+        rows += (("shared", f"{sharing} stages use the same reads"),)
     return rows
 
 
-def _costs(costs: Any) -> Rows:
+def _costs(costs: Plan | StagePlan, n_tasks: int) -> Rows:
+    """Return the rows of the tasks, bytes and memory of one stage or of a whole plan."""
     return (
         ("edges", f"{costs.n_edges:,} from splits to keyblocks"),
-        ("tasks", f"{costs.n_tasks:,}"),
+        ("tasks", f"{n_tasks:,}"),
         ("read", f"{format_bytes(costs.bytes_read)}, decoded"),
         ("moved", format_bytes(costs.bytes_moved)),
         ("task memory", f"{format_bytes(costs.peak_task_bytes)} at most"),
@@ -71,6 +95,7 @@ def _costs(costs: Any) -> Rows:
 
 
 def as_text(found: Tables) -> str:
+    """Return the tables as plain text."""
     return "\n\n".join(
         "\n".join([textwrap.fill(title, _WIDTH), *(_line(*row) for row in rows)])
         for title, rows in found
@@ -78,11 +103,13 @@ def as_text(found: Tables) -> str:
 
 
 def _line(label: str, value: str) -> str:
+    """Return one row as text, wrapped beside its label."""
     first = f"  {label}".ljust(_INDENT)
     return textwrap.fill(value, _WIDTH, initial_indent=first, subsequent_indent=" " * _INDENT)
 
 
 def as_html(found: Tables) -> str:
+    """Return the tables as HTML."""
     return "".join(
         f'<table><thead><tr><th colspan="2" style="text-align:left">{html.escape(title)}</th></tr>'
         f"</thead><tbody>{''.join(_cells(*row) for row in rows)}</tbody></table>"
@@ -91,4 +118,5 @@ def as_html(found: Tables) -> str:
 
 
 def _cells(label: str, value: str) -> str:
+    """Return one row as HTML, with its value escaped."""
     return f'<tr><th>{label}</th><td style="text-align:left">{html.escape(value)}</td></tr>'

@@ -1,3 +1,5 @@
-"""Which Dask tasks exist."""
+"""Turns queries into Dask graphs.
 
-from dask_sidr.graph import sharing  # noqa: F401  (a scheduler gets its optimiser from this)
+``arrays`` records each query as a `Reduction`, and ``lowering.lower`` decides how the reductions
+that are computed together will run.
+"""

@@ -8,19 +8,18 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
-from dask.tokenize import tokenize
 
-from dask_sidr.graph.arrays import array_of, stages_of
-from dask_sidr.graph.common_splits import stored_tokens
-from dask_sidr.graph.layers import ReduceLayer
-from dask_sidr.graph.stage import Stage
-from dask_sidr.operators.cellwise import Filter
+from dask_sidr.expression.sources import DaskChunks
+from dask_sidr.graph.layer import QueryLayer, array_of, query_layers
+from dask_sidr.graph.lowering import lower
+from dask_sidr.graph.stage import ChunkKey, Stage
 from dask_sidr.operators.custom import Apply, UserMergeable
-from dask_sidr.planner.bundles import bundled_plan
+from dask_sidr.planner.bundles import bundle_shape
 from dask_sidr.tasks.fragments import Position
 
 
@@ -31,19 +30,19 @@ class Bundle:
     ``edges`` are those of its blocks. For a filter, ``hits_in`` is the shape of the whole input.
     """
 
-    key: tuple
+    key: ChunkKey
     corner: Position
     edges: tuple[np.ndarray, ...]
     hits_in: tuple[int, ...] | None
 
     @property
     def positions(self) -> list[Position]:
-        """Those of its blocks in the result's grid, in row-major order."""
+        """The positions of the bundle's blocks in the result's grid, in row-major order."""
         pairs = zip(self.corner, self.edges, strict=True)
         return list(itertools.product(*(range(i, i + len(at) - 1) for i, at in pairs)))
 
     def blocks(self, chunk: np.ndarray) -> list[np.ndarray]:
-        """The values of its blocks, in that order."""
+        """Take the bundle's values apart into those of its blocks, in row-major order."""
         if self.hits_in is None:
             spans = (itertools.pairwise((at - at[0]).tolist()) for at in self.edges)
             return [
@@ -58,52 +57,52 @@ class Bundle:
         return np.split(chunk.take(np.argsort(block, kind="stable")), ends[:-1])
 
 
-class Bundling:
-    """The coarser array of a stage's result.
+class Coarser(NamedTuple):
+    """The same result as another array, in larger chunks.
 
-    It is ``separable`` if some blocks can come from it and others from the result's own tasks,
-    with nothing read twice.
+    With ``is_separable``, some blocks can come from it and others from the other array, and nothing
+    is read twice.
     """
 
-    def __init__(self, stage: Stage, coarser: Stage) -> None:
-        self.array, self.separable = array_of(coarser), stage.is_one_to_one
-        self._chunks = stage.chunks
-        self._hits_in = stage.plan.in_shape if isinstance(stage.reducer, Filter) else None
-
-    def __iter__(self) -> Iterator[Bundle]:
-        along = []
-        for small, large in zip(self._chunks, self.array.chunks, strict=True):
-            edges = np.cumsum((0, *small))
-            firsts = np.searchsorted(edges, np.cumsum((0, *large))).tolist()
-            along.append([(lo, edges[lo : hi + 1]) for lo, hi in itertools.pairwise(firsts)])
-        places = np.ndindex(self.array.numblocks)
-        for place, sides in zip(places, itertools.product(*along), strict=True):
-            corner, edges = zip(*sides, strict=True)
-            yield Bundle((self.array.name, *place), corner, edges, self._hits_in)
+    array: da.Array
+    is_separable: bool
 
 
-def bundling(array: da.Array, graph: HighLevelGraph) -> Bundling | None:
-    """For a query's own result, within the graph of all that is computed with it."""
+def bundled(array: da.Array, graph: HighLevelGraph) -> Coarser | None:
+    """Return the coarser array of a query's own result, or None if it is not worth having.
+
+    ``graph`` has all that is computed with the result.
+    """
     layer = graph.layers.get(array.name)
-    if type(layer) is not ReduceLayer or layer.annotations or not array.size:
+    is_read = any(array.name in names for names in graph.dependencies.values())
+    if not isinstance(layer, QueryLayer) or layer.annotations or is_read or not array.size:
         return None
-    stage = layer.stage
-    if not _has_known_cost(stage) or not (plan := bundled_plan(stage.plan, stage.budget)):
+    stage, *others = lower([layer.reduction], {}, layer.cluster).stages
+    shape = None if others or not _has_known_cost(stage) else bundle_shape(stage.plan, stage.budget)
+    if shape is None:
         return None
-    others = (other for other in stages_of(graph) if other is not stage)
-    needed = any(array.name in names for names in graph.dependencies.values())
-    if needed or any(stored_tokens(stage) & stored_tokens(other) for other in others):
-        return None  # Its own tasks would run too, or it would no longer share its reads.
-    starts = tuple(links.split_edges[links.used] for links in stage.plan.links)
-    token = tokenize(stage.token, plan)
-    return Bundling(stage, replace(stage, token=token, plan=plan, planned_splits=starts))
+    coarser = QueryLayer(replace(layer.reduction, bundle_shape=shape), layer.lookup)
+    return Coarser(array_of(coarser, graph), stage.is_one_to_one and len(query_layers(graph)) == 1)
+
+
+def bundles_of(array: da.Array, coarser: da.Array) -> Iterator[Bundle]:
+    """Yield each chunk of the coarser array, with the blocks of ``array`` that it holds."""
+    along = []
+    for small, large in zip(array.chunks, coarser.chunks, strict=True):
+        edges = np.cumsum((0, *small))
+        firsts = np.searchsorted(edges, np.cumsum((0, *large))).tolist()
+        along.append([(lo, edges[lo : hi + 1]) for lo, hi in itertools.pairwise(firsts)])
+    hits_in = array.shape if array.dtype.names else None
+    for place, sides in zip(np.ndindex(coarser.numblocks), itertools.product(*along), strict=True):
+        corner, edges = zip(*sides, strict=True)
+        yield Bundle((coarser.name, *place), corner, edges, hits_in)
 
 
 def _has_known_cost(stage: Stage) -> bool:
-    """The plan cannot tell how long a user's function, a Dask task or a server will take."""
-    storage, members = stage.plan.storage, getattr(stage.reducer, "members", [stage.reducer])
-    return (
-        storage.direct
-        and not (storage.request_seconds or stage.dask_names or stage.fusion)
-        and not any(isinstance(member, Apply | UserMergeable) for member in members)
+    """Return whether a plan's time is known. That of a user's function or of a server is not."""
+    sources = (view.source for tree in stage.input.trees for view in tree.views())
+    return not (
+        stage.plan.storage.request_seconds
+        or any(isinstance(source, DaskChunks) for source in sources)
+        or isinstance(stage.reducer, Apply | UserMergeable)
     )

@@ -9,137 +9,87 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from dask_sidr.expression.nodes import Cellwise, View
-from dask_sidr.expression.positions import Positions, as_array, chunk_runs
 from dask_sidr.expression.sources import edges_of
 from dask_sidr.expression.storage import main_views
+from dask_sidr.graph.common_layout import CommonLayout, Edges, Footprint
 from dask_sidr.graph.stage import Stage
 from dask_sidr.planner import memory
 from dask_sidr.planner.cost import Estimate
 from dask_sidr.planner.stage_plan import StagePlan, estimate_at, plan_from
-from dask_sidr.tasks.fragments import Position
+from dask_sidr.positions import Positions, as_array, chunk_runs, picked
 
-Edges = tuple[np.ndarray, ...]
 _MOST_HALVINGS, _PIECE_SIZES = 24, 3
 # The Python objects of one stage's walk, which count where a task has many.
 _STAGE_BYTES = 2**12
 
 
-class Footprint(NamedTuple):
-    """A stage's input on the common axes: its positions along each, and which is each own axis."""
+class CommonSplits(NamedTuple):
+    """The boxes that several stages read together, and each stage's plan for those boxes."""
 
-    positions: tuple[Positions, ...]
-    axes: tuple[int | None, ...]
-
-    def cut(self, a: int, edges: Edges) -> tuple[np.ndarray, np.ndarray]:
-        """Along one own axis: where common edges fall, and the interval of each part."""
-        common = self.axes[a]
-        if common is None:
-            return np.array([0, 1]), np.array([0])
-        return chunk_runs(self.positions[common], edges[common])
-
-    def corner(self, edges: Edges) -> Position:
-        """The interval of its first cell along each common axis."""
-        pairs = zip(self.positions, edges, strict=True)
-        return tuple(int(np.searchsorted(along, at[0], "right")) - 1 for at, along in pairs)
-
-
-@dataclass(frozen=True, eq=False)
-class CommonSplits:
-    """The edges of splits and pieces on the common axes, and each stage's plan for them."""
-
-    footprints: Sequence[Footprint]
-    split_edges: Edges
-    piece_edges: Edges
+    layout: CommonLayout
     plans: Sequence[StagePlan]
 
-    @cached_property
-    def _boxes(self) -> list[tuple[Position, list[np.ndarray]]]:
-        return [
-            (
-                at.corner(self.split_edges),
-                [at.cut(a, self.split_edges)[1] for a in range(len(at.axes))],
-            )
-            for at in self.footprints
-        ]
 
-    def box_of(self, member: int, split: Position) -> Position:
-        corner, intervals = self._boxes[member]
-        box = list(corner)
-        for common, along, number in zip(
-            self.footprints[member].axes, intervals, split, strict=True
-        ):
-            if common is not None:
-                box[common] = int(along[number])
-        return tuple(box)
+class _Laid(NamedTuple):
+    """Each stage's input on common axes, and the edges of the chunks along those axes."""
 
-    @cached_property
-    def members(self) -> dict[Position, list[tuple[int, Position]]]:
-        """For each box, the stages that have a split in it, with that split."""
-        found = defaultdict(list)
-        for member, plan in enumerate(self.plans):
-            for split in itertools.product(*(links.used.tolist() for links in plan.links)):
-                found[self.box_of(member, split)].append((member, split))
-        return dict(found)
-
-
-def stored_tokens(stage: Stage) -> set[str]:
-    """The stored arrays that make up most of what a stage reads."""
-    trees = [each.tree for each in stage.inputs if each.shape == stage.input.shape]
-    views = [view for tree in trees if tree.size for view in main_views(tree)]
-    return {view.source.token for view in views if getattr(view.source, "files", None)}
+    footprints: list[Footprint]
+    chunks: Edges
 
 
 def common_splits(stages: Sequence[Stage]) -> CommonSplits | None:
-    """The quickest that keep to every stage's limits, if there are any."""
+    """Return the fastest splits that all stages can share within their memory limits, or None."""
     laid = _on_own_axes(stages) or _on_stored_axes(stages)
     if laid is None or not all(stage.plan.n_splits for stage in stages):
         return None
-    search = _Search(stages, *laid)
-    while not (found := [fit for start in search.starts() if (fit := search.fitting(start))]):
+    search = _Search(stages, laid)
+    while not (found := list(filter(None, map(search.fitting, search.starts())))):
         if not search.shrink_pieces():
             return None
-    edges, estimates = min(found, key=lambda result: sum(e.seconds for e in result[1]))
+    edges, estimates = min(found, key=lambda fit: sum(each.seconds for each in fit.estimates))
     peak_bytes = search.map_bytes(estimates)
     plans = [
         plan_from(stage.plan.operator, estimate, peak_bytes)
         for stage, estimate in zip(stages, estimates, strict=True)
     ]
-    return CommonSplits(laid[0], edges, search.piece_edges(edges), plans)
+    return CommonSplits(CommonLayout(laid.footprints, edges, search.piece_edges(edges)), plans)
 
 
-def _on_own_axes(stages: Sequence[Stage]) -> tuple[list[Footprint], Edges] | None:
-    """For inputs that draw on the same cells of each source that they share."""
-    shape, seen = stages[0].input.shape, dict[str, set[str]]()
+def _on_own_axes(stages: Sequence[Stage]) -> _Laid | None:
+    """Lay inputs on their own axes, if they draw on the same cells of each common source."""
+    shape, seen = stages[0].plan.in_shape, dict[str, set[str]]()
     for stage in stages:
         own = defaultdict(set)
-        for view in main_views(stage.input.tree):
+        for view in main_views(stage.input.trees[0]):
             own[view.source.token].add(view.token)
-        if stage.input.shape != shape or not all(seen.setdefault(s, v) & v for s, v in own.items()):
+        if stage.plan.in_shape != shape or not all(
+            seen.setdefault(s, v) & v for s, v in own.items()
+        ):
             return None
     axes = zip(*(stage.plan.storage.edges for stage in stages), strict=True)
     whole = Footprint(tuple(map(range, shape)), tuple(range(len(shape))))
-    return [whole] * len(stages), tuple(min(several, key=len) for several in axes)
+    return _Laid([whole] * len(stages), tuple(min(several, key=len) for several in axes))
 
 
-def _on_stored_axes(stages: Sequence[Stage]) -> tuple[list[Footprint], Edges] | None:
-    """For different selections from one source, each in the order in which it is stored."""
-    for token in sorted(set.intersection(*map(stored_tokens, stages))):
+def _on_stored_axes(stages: Sequence[Stage]) -> _Laid | None:
+    """Lay inputs on the axes of one stored array, if each selects from it in the stored order."""
+    for token in sorted(set.intersection(*(stage.stored_tokens for stage in stages))):
         views = [_anchor(stage, token) for stage in stages]
         if all(views):
             anchors = list(filter(None, views))
-            return [Footprint(v.positions, v.axes) for v in anchors], edges_of(anchors[0].source)
+            footprints = [Footprint(view.positions, view.axes) for view in anchors]
+            return _Laid(footprints, edges_of(anchors[0].source))
     return None
 
 
 def _anchor(stage: Stage, token: str) -> View | None:
-    tree = stage.input.tree
+    """Return a view of the stored array ``token`` that has the shape of the stage's input."""
+    tree = stage.input.trees[0]
     for node in tree.operands if isinstance(tree, Cellwise) else [tree]:
         whole = node.shape == tree.shape
         if (
@@ -153,15 +103,24 @@ def _anchor(stage: Stage, token: str) -> View | None:
 
 
 def _meets_chunks_in_turn(positions: Positions, edges: np.ndarray) -> bool:
+    """Return whether positions meet the chunks between ``edges`` in ascending order."""
     if isinstance(positions, range):
         return positions.step > 0 or len(chunk_runs(positions, edges)[1]) == 1
     return bool((np.diff(positions) > 0).all())
 
 
+class _Fit(NamedTuple):
+    """Common edges of splits, and each stage's costs with them."""
+
+    edges: Edges
+    estimates: list[Estimate]
+
+
 class _Search:
     """Starts from each stage's own splits, and halves them until all stages fit in one task."""
 
-    def __init__(self, stages: Sequence[Stage], footprints: list[Footprint], chunks: Edges) -> None:
+    def __init__(self, stages: Sequence[Stage], laid: _Laid) -> None:
+        footprints, chunks = laid
         self._stages, self._footprints, self._chunks = stages, footprints, chunks
         self._sliceable = all(stage.plan.storage.sliceable for stage in stages)
         self._memory_bytes = min(stage.budget.memory_bytes for stage in stages)
@@ -175,13 +134,14 @@ class _Search:
         self._tries = _PIECE_SIZES
 
     def shrink_pieces(self) -> bool:
-        """Read less at a time from now on, if that can be done."""
+        """Make the pieces that tasks read at a time smaller, and return whether that was done."""
         a = max(range(len(self._piece)), key=lambda a: self._piece[a] / self._least[a])
         before, self._piece[a] = self._piece[a], max(self._piece[a] // 4, self._least[a])
         self._tries -= 1
         return self._piece[a] < before and self._tries > 0
 
     def starts(self) -> Iterator[Edges]:
+        """Yield the distinct common edges that a search should start from."""
         own = list(map(self._own_edges, self._stages, self._footprints))
         # Those who ask for keyblocks want each of them to need little of the input.
         asked = [edges for edges, s in zip(own, self._stages, strict=True) if s.budget.keyblocks]
@@ -193,13 +153,13 @@ class _Search:
                 yield edges
 
     def _own_edges(self, stage: Stage, at: Footprint) -> Edges:
-        """A stage's splits, continued at their length over what it does not read."""
+        """Return a stage's splits on the common axes, continued over what it does not read."""
         found = [chunks[[0, -1]] for chunks in self._chunks]
         for a, common in enumerate(at.axes):
             inner = stage.plan.links[a].split_edges[1:-1]
             if common is not None and len(inner):
                 along, chunks = at.positions[common], self._chunks[common]
-                edges = _at(along, inner)
+                edges = as_array(picked(along, inner))
                 if not self._sliceable and np.isin(inner, stage.plan.storage.edges[a]).all():
                     edges = chunks[np.searchsorted(chunks, edges, "right") - 1]
                 longest = int(np.diff(np.unique([along[0], *edges, along[-1] + 1])).max())
@@ -210,7 +170,7 @@ class _Search:
         return tuple(found)
 
     def _every(self, a: int, edges: np.ndarray, length: int) -> np.ndarray:
-        """Edges with more between them, at most ``length`` apart, at chunks' edges if they can."""
+        """Add edges along axis ``a``, at chunks if possible, so no gap exceeds ``length``."""
         chunks, found = self._chunks[a], [int(edges[0])]
         for end in edges[1:].tolist():
             while end - found[-1] > length:
@@ -220,43 +180,45 @@ class _Search:
         return np.array(found)
 
     def piece_edges(self, edges: Edges) -> Edges:
+        """Return the edges of the pieces in which splits with these edges are read."""
         return tuple(map(self._every, itertools.count(), edges, self._piece))
 
-    def fitting(self, edges: Edges) -> tuple[Edges, list[Estimate]] | None:
-        estimates = self._estimates(edges)
+    def fitting(self, edges: Edges) -> _Fit | None:
+        """Halve splits until all stages keep to their limits. Return None if that stops helping."""
+        best = _Fit(edges, self._estimates(edges))
         for _ in range(_MOST_HALVINGS):
-            if (excess := self._excess(estimates)) <= 0:
-                return edges, estimates
-            finer = [(self._estimates(each), each) for each in self._halved(edges)]
-            estimates, edges = min(
-                finer, key=lambda f: self._excess(f[0]), default=(estimates, edges)
-            )
-            if self._excess(estimates) >= excess:
+            excess = self._excess(best.estimates)
+            if excess <= 0:
+                return best
+            finer = [_Fit(each, self._estimates(each)) for each in self._halved(best.edges)]
+            best = min(finer, key=lambda fit: self._excess(fit.estimates), default=best)
+            if self._excess(best.estimates) >= excess:
                 break
         return None
 
     def _halved(self, edges: Edges) -> Iterator[Edges]:
-        """Never into parts of a chunk, which would decode it twice."""
+        """Yield the edges with the splits halved along each axis in turn, but never a chunk."""
         for a, along in enumerate(edges):
             finer = self._every(a, along, max(_longest(along) // 2, self._least[a]))
             if len(finer) > len(along):
                 yield (*edges[:a], finer, *edges[a + 1 :])
 
     def _estimates(self, edges: Edges) -> list[Estimate]:
+        """Return each stage's costs if it used splits with these common edges."""
         pieces, found = self.piece_edges(edges), []
         for stage, at in zip(self._stages, self._footprints, strict=True):
             axes = range(len(at.axes))
-            piece = [_longest(at.cut(a, pieces)[0]) for a in axes]
+            piece = [_longest(at.cut(a, pieces).edges) for a in axes]
             found.append(
-                estimate_at(stage.plan, stage.budget, [at.cut(a, edges)[0] for a in axes], piece)
+                estimate_at(stage.plan, stage.budget, [at.cut(a, edges).edges for a in axes], piece)
             )
         return found
 
     def map_bytes(self, estimates: Sequence[Estimate]) -> float:
-        """The stages take turns with their slabs, and with each piece of a source."""
+        """Return the memory of a shared map task, whose stages take turns with each piece."""
         reading: dict[frozenset, float] = defaultdict(float)
         for stage, estimate in zip(self._stages, estimates, strict=True):
-            sources = frozenset(v.source.token for each in stage.inputs for v in each.tree.views())
+            sources = frozenset(v.source.token for tree in stage.input.trees for v in tree.views())
             reading[sources] = max(reading[sources], memory.reading_bytes(estimate))
         working = list(map(memory.working_bytes, estimates))
         own = sum(e.map_bytes - memory.reading_bytes(e) for e in estimates) - sum(working)
@@ -265,17 +227,13 @@ class _Search:
         return own + max(working) + sum(reading.values()) + piece + len(estimates) * _STAGE_BYTES
 
     def _excess(self, estimates: Sequence[Estimate]) -> float:
+        """Return how far the stages are over their memory limits, as a sum of logarithms."""
         ratios = [self.map_bytes(estimates), *(e.reduce_bytes for e in estimates)]
         ratios = [size / self._memory_bytes for size in ratios]
         ratios.append(sum(e.held_bytes for e in estimates) / self._held_bytes)
         return sum(math.log(ratio) for ratio in ratios if ratio > 1)
 
 
-def _at(positions: Positions, index: np.ndarray) -> np.ndarray:
-    if isinstance(positions, range):
-        return positions.start + positions.step * index
-    return as_array(positions)[index]
-
-
 def _longest(edges: np.ndarray) -> int:
+    """Return the length of the longest interval between edges."""
     return int(np.diff(edges).max(initial=1))

@@ -7,43 +7,65 @@ stretch, and one that holds no labelled cell is never read.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from dask_sidr.expression.nodes import Concat, Flat, Node, broadcast
-from dask_sidr.graph.inputs import Input
+from dask_sidr.expression.storage import storage_of
+from dask_sidr.graph.reduction import GroupedInput
 from dask_sidr.planner.axes import Axis, Listed
+from dask_sidr.planner.budget import Budget
 from dask_sidr.planner.groups import offsets, spread
 
 Strips = Sequence[np.ndarray]
 """The strips' edges along each of the map's axes but the first."""
-MOST_STRIPS_ALONG = 128
+_MOST_STRIPS_ALONG = 128
 
 
-def flattened(data: Input, axis: int, shape: Sequence[int], strips: Strips) -> Input:
-    """With the axes from ``axis`` on, which have this shape or are broadcast to it, as one."""
-    tree, end = data.tree, axis + len(shape)
+def flatten_maps(
+    source: GroupedInput, maps: Mapping[int, int], budget: Budget | None = None
+) -> GroupedInput:
+    """Return the input with the axes of each map of labels laid end to end as one.
+
+    ``maps`` has the first axis of each map, and the number of its axes. The cells go strip by
+    strip, along the chunks that a ``budget`` gives the input, and without one row by row.
+    """
+    trees, rules = source.trees, list(source.rules)
+    for a, count in sorted(maps.items()):
+        shape = trees[0].shape[a : a + count]
+        strips = [np.array([0, length]) for length in shape[1:]]
+        if budget and trees[0].size:
+            edges = storage_of(trees[:1], budget, 0).edges[a + 1 : a + count]
+            strips = [np.union1d(e[:: len(e) // _MOST_STRIPS_ALONG + 1], e[-1:]) for e in edges]
+        trees = tuple(_flattened(tree, a, shape, strips) for tree in trees)
+        rules[a] = _by_strips(cast(Axis, rules[a]), shape, strips)
+    return replace(source, trees=trees, rules=tuple(rules))
+
+
+def _flattened(tree: Node, axis: int, shape: Sequence[int], strips: Strips) -> Node:
+    """Join the axes from ``axis`` on, which have this shape or are broadcast to it, into one."""
+    end = axis + len(shape)
     if math.prod(tree.shape[axis:end]) == 1:
-        flat = tree.arrange([*range(axis + 1), *range(end, len(tree.shape))])
-    else:
-        tree = broadcast(tree, (*tree.shape[:axis], *shape, *tree.shape[end:]))
-        boxes = itertools.product(*(itertools.pairwise(edges.tolist()) for edges in strips))
-        parts = tuple(_strip(tree, axis, box) for box in boxes)
-        flat = Concat(parts, axis) if len(parts) > 1 else parts[0]
-    return replace(data, tree=flat, token=f"{data.token}-{flat.token}")
+        return tree.arrange([*range(axis + 1), *range(end, len(tree.shape))])
+    tree = broadcast(tree, (*tree.shape[:axis], *shape, *tree.shape[end:]))
+    boxes = itertools.product(*(itertools.pairwise(edges.tolist()) for edges in strips))
+    parts = tuple(_strip(tree, axis, box) for box in boxes)
+    return Concat(parts, axis) if len(parts) > 1 else parts[0]
 
 
 def _strip(tree: Node, axis: int, box: Sequence[tuple[int, int]]) -> Flat:
+    """Return one strip of a tree, laid flat. ``box`` has its bounds on the axes after ``axis``."""
     index = list(map(range, tree.shape))
     index[axis + 1 : axis + 1 + len(box)] = itertools.starmap(range, box)
     part = tree.select(index) if tree.size else tree
     return Flat((part,), axis, len(box) + 1, range(math.prod(part.shape[axis:][: len(box) + 1])))
 
 
-def by_strips(groups: Axis, shape: Sequence[int], strips: Strips) -> Axis:
-    """The same groups, of cells that are numbered strip by strip and not row by row."""
+def _by_strips(groups: Axis, shape: Sequence[int], strips: Strips) -> Axis:
+    """Return the same groups, of cells that are numbered strip by strip and not row by row."""
     if all(len(edges) == 2 for edges in strips):
         return groups
     ranges = groups.groups(0, groups.n_out)
@@ -60,6 +82,7 @@ def by_strips(groups: Axis, shape: Sequence[int], strips: Strips) -> Axis:
 
 
 def _renumbered(cells: np.ndarray, shape: Sequence[int], strips: Strips) -> np.ndarray:
+    """Return the strip-by-strip numbers of cells that are given by their row-by-row numbers."""
     inside, *places = np.unravel_index(cells, shape)
     strip = np.zeros_like(cells)
     for place, edges in zip(places, strips, strict=True):

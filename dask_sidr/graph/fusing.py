@@ -1,59 +1,110 @@
-"""When a query should be fused with the query that makes its input."""
+"""Decides whether queries of another query's result should run inside that query's tasks.
+
+A rolling statistic is as large as its input, and is often made only to be reduced again. Fused,
+each part of it is folded into the later queries' state while it is still in cache, and the large
+result never exists. ``tasks.fusion`` has the work that the tasks do.
+"""
 
 import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import cast
 
-from dask_sidr.graph.inputs import Input
-from dask_sidr.graph.layers import ReduceLayer
+from dask.tokenize import tokenize
+
+from dask_sidr.expression.nodes import View
+from dask_sidr.expression.sources import DaskChunks
+from dask_sidr.graph.reduction import GroupedInput, Reduction
 from dask_sidr.graph.stage import Stage
-from dask_sidr.operators.custom import Apply, UserMergeable
+from dask_sidr.operators.custom import UserMergeable
+from dask_sidr.operators.reducer import Mergeable, Reducer
 from dask_sidr.planner.axes import Regular
-from dask_sidr.planner.budget import Budget
-from dask_sidr.tasks.fusion import Fusion
+from dask_sidr.planner.stage_plan import make_plan
+from dask_sidr.tasks.fusion import Fusion, fused_needs
 
 # Every task that merges carries the size of each group.
 _MOST_GROUPS = 100_000
 
+Seconds = Sequence[tuple[Reduction, Reducer]]
+"""The later queries. Each is a reduction, with the reducer of all operators on the same groups."""
 
-def stage_to_fuse(data: Input, fusion: Fusion, budget: Budget) -> Stage | None:
-    """The stage whose result is ``data``, if it is worth planning anew with the fusion."""
-    layer = data.graph.layers.get(data.tree.token) if data.graph else None
-    # A new plan would lose the annotations, and the keyblocks that a user has asked for.
-    if not isinstance(layer, ReduceLayer) or layer.annotations or budget.keyblocks:
+
+def fused_stage(first: Reduction, seconds: Seconds) -> Stage | None:
+    """Return the stage that computes ``first`` and keeps only the state of ``seconds``.
+
+    Return None if they cannot be fused, or if that would not save at least half of the result.
+    """
+    if not (_can_be_first(first) and _is_large(first)):
         return None
-    first = layer.stage
-    fit = first.budget == budget and _can_be_first(first) and _can_be_second(fusion)
-    return first if fit and _is_large(first) else None
+    if not all(_can_be_second(second, reducer, first) for second, reducer in seconds):
+        return None
+    budget, source = first.budget, first.input
+    fusions = tuple(
+        Fusion(cast(Mergeable, reducer), second.input.rules, budget.slab_bytes)
+        for second, reducer in seconds
+    )
+    label = f"{', '.join(fusion.reducer.name for fusion in fusions)} of {first.reducer.name}"
+    problem = source.axes, source.storage(budget)
+    plan = make_plan(label, *problem, fused_needs(first.reducer.needs, fusions), budget)
+    names = [(second.name, reducer.name) for second, reducer in seconds]
+    token = tokenize(first.name, names, [fusion.dtype for fusion in fusions], plan.signature)
+    parts = {f"sidr-state-{token}{n:x}": n for n in range(len(fusions)) if len(fusions) > 1}
+    stage = Stage(f"sidr-reduce-{token}", source, first.reducer, budget, plan)
+    stage = replace(stage, queries=(first.name,), fusions=fusions, parts=parts)
+    plain = make_plan(
+        first.reducer.name, *problem, first.reducer.needs, budget, first.keyblock_shape
+    )
+    state_bytes = sum(
+        x.trees[0].size * x.trees[0].dtype.itemsize for x in state_inputs(stage, seconds)
+    )
+    result_bytes = math.prod(plan.out_shape) * first.reducer.dtype.itemsize
+    return stage if pays(state_bytes / result_bytes, plan.bytes_read - plain.bytes_read) else None
 
 
-def _can_be_first(stage: Stage) -> bool:
+def state_inputs(stage: Stage, seconds: Seconds) -> Iterator[GroupedInput]:
+    """Yield for each later query its records of state, grouped as they must be merged."""
+    edges = [links.block_edges for links in stage.plan.links]
+    for name, fusion, (second, _) in zip(
+        stage.parts or [stage.name], stage.fusions, seconds, strict=True
+    ):
+        chunks = [fusion.n_records(*along).tolist() for along in enumerate(edges)]
+        records = View.of(DaskChunks.of(name, fusion.dtype, chunks, None))
+        rules = tuple(fusion.record_groups(*along) for along in enumerate(edges))
+        yield GroupedInput((records,), rules, second.input.drop, stage.plan.making_seconds)
+
+
+def pays(state_share: float, more_bytes_read: int) -> bool:
+    """Return whether fusing is worth it, given the state's size as a share of the first result."""
+    return state_share <= 0.5 and more_bytes_read <= 0
+
+
+def _is_large(first: Reduction) -> bool:
+    """Return whether a result has at least half as many cells as its input."""
+    return 2 * math.prod(axis.n_out for axis in first.input.axes) >= first.input.trees[0].size > 0
+
+
+def _can_be_first(first: Reduction) -> bool:
+    """Return whether a query can fold its result into other queries' state.
+
+    Each of its tasks must finish runs of neighbouring groups, which bounds the state that the task
+    holds. Its result must have the input's axes. Keyblocks that the user asked for must stay.
+    """
+    has_runs = all(isinstance(axis, Regular) and axis.smallest for axis in first.input.axes)
+    return has_runs and not (first.input.drop or first.reducer.extra or first.budget.keyblocks)
+
+
+def _can_be_second(second: Reduction, reducer: Reducer, first: Reduction) -> bool:
+    """Return whether the second query can run inside the first one's tasks.
+
+    It must read the first result as it is, under the same limits. Its state must have a fixed
+    form, and each cell must belong to one of its groups at most.
+    """
+    rules = filter(None, second.input.rules)
     return (
-        # Once pickled, a stage no longer knows the graph behind it.
-        all(data.graph is not None for data in stage.all_inputs)
-        # If its own result is wanted too, it runs twice, which users' code may not expect.
-        and not isinstance(stage.reducer, Apply | UserMergeable)
-        and not (stage.drop or stage.reducer.extra)
-        # Then each task finishes runs of groups, which bounds the state that it holds.
-        and all(isinstance(axis, Regular) and axis.smallest for axis in stage.plan.axes)
+        [tree.token for tree in second.input.trees] == [first.name]
+        and second.budget == first.budget
+        and reducer.needs.folds_quickly
+        and reducer.needs.takes_values
+        and not any(isinstance(r, UserMergeable) for r in getattr(reducer, "members", [reducer]))
+        and all(rule.disjoint and rule.largest and rule.n_out <= _MOST_GROUPS for rule in rules)
     )
-
-
-def _can_be_second(fusion: Fusion) -> bool:
-    """Its state has a fixed form, and each cell goes to one group at most."""
-    return (
-        fusion.reducer.needs.folds_quickly
-        and fusion.reducer.needs.takes_values
-        and not isinstance(fusion.reducer, UserMergeable)
-        and all(a.disjoint and a.largest and a.n_out <= _MOST_GROUPS for a in fusion.axes if a)
-    )
-
-
-def _is_large(stage: Stage) -> bool:
-    return 2 * math.prod(stage.plan.out_shape) >= math.prod(stage.plan.in_shape)
-
-
-def pays(first: Stage, fused: Stage) -> bool:
-    """Whether the new plan makes far less than the old one, and reads no more."""
-    before, after = (
-        math.prod(map(sum, stage.chunks)) * stage.dtype.itemsize for stage in (first, fused)
-    )
-    return 2 * after <= before and fused.plan.bytes_read <= first.plan.bytes_read

@@ -6,25 +6,25 @@ nothing of the input's size is ever built.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import dask.array as da
 import numpy as np
 
 from dask_sidr.errors import SidrTypeError
 from dask_sidr.expression.nodes import Node, View, broadcast, cellwise
-from dask_sidr.expression.positions import normalised
 from dask_sidr.expression.sources import InMemory
 from dask_sidr.expression.steps import cast
-from dask_sidr.graph.arrays import ArrayQuery, Data, Rules
-from dask_sidr.graph.inputs import Input
+from dask_sidr.graph.arrays import ArrayQuery, Data, Input
+from dask_sidr.identity.derivation import Derivation, derivations_behind
 from dask_sidr.operators import table
-from dask_sidr.operators.aggregate import Aggregate
 from dask_sidr.operators.algebraic import Divisor
 from dask_sidr.operators.cellwise import Copy
 from dask_sidr.operators.reducer import as_times, float_like, missing
 from dask_sidr.operators.statistic import Statistic
+from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.budget import Budget
+from dask_sidr.positions import Positions, normalised
 
 
 class Lookup(NamedTuple):
@@ -39,26 +39,27 @@ class Lookup(NamedTuple):
 
 
 def expand_array(stat: Data, lookups: Sequence[Lookup], budget: Budget) -> da.Array:
-    """Each cell's value of ``stat``."""
+    """Return the lazy array in which each cell has the value of ``stat`` for its group."""
     values = Input.of_chunks(stat)
-    query = _copying(_looked_up(values.tree, lookups), [values], budget)
-    return query.identify(
-        query.compile(Copy("expand", query.input.dtype), "expand"), {"name": "expand"}
-    )
+    return _copied(Input.combining(_looked_up(values.tree, lookups), values), "expand", budget)
 
 
 def anomaly_array(
     data: Data,
-    axes: Rules,
+    axes: Sequence[Axis | None],
     lookups: Sequence[Lookup],
     baseline: Sequence[np.ndarray | None],
     standardize: bool,
     budget: Budget,
 ) -> da.Array:
-    """Each cell minus the mean of its group. ``axes`` group the cells of the ``baseline``."""
+    """Return each cell minus the mean of its group, and divided by the spread if asked.
+
+    ``baseline`` has along each axis the cells that the mean is taken over, or None for all of them.
+    ``axes`` has the groups of those cells, and ``lookups`` the group of each cell of the data.
+    """
     source = Input.of(data)
-    table.require("anomaly", source.dtype)
-    is_span, native = source.dtype.kind == "m", source.dtype.newbyteorder("=")
+    table.require("anomaly", source.tree.dtype)
+    is_span, native = source.tree.dtype.kind == "m", source.tree.dtype.newbyteorder("=")
     if standardize and is_span:
         raise SidrTypeError("durations cannot be standardised; divide them by a unit of time first")
     period = source
@@ -69,10 +70,8 @@ def anomaly_array(
         ]
         period = Input.combining(source.tree.select(index), source)
     # The user's keyblocks are those of the result.
-    first = ArrayQuery(period, axes, replace(budget, keyblocks=None))
-    moments = [
-        Input.of_chunks(array) for array in _moments(first, standardize, period is not source)
-    ]
+    first = ArrayQuery([period], axes, replace(budget, keyblocks=None))
+    moments = list(map(Input.of_chunks, _moments(first, standardize, period is not source)))
     mean, *spread = (_looked_up(each.tree, lookups) for each in moments)
     tree = cellwise(
         np.subtract, source.tree, cellwise(as_times, mean, dtype=native) if is_span else mean
@@ -80,40 +79,42 @@ def anomaly_array(
     tree = cellwise(np.divide, tree, *spread) if spread else tree
     dtype = native if is_span else float_like(native)
     tree = tree if tree.dtype == dtype else cellwise(cast, tree, dtype=dtype)
-    second = _copying(tree, [source, *moments], budget)
-    operator: dict[str, Any] = {"name": "anomaly"}
-    if standardize or period is not source or not all(axis.disjoint for axis in first.axes):
-        operator["cells"] = second.input.origin
-    return first.identify(second.compile(Copy("anomaly", dtype), "anomaly"), operator)
+    cells = Input.combining(tree, source, *moments)
+    options: dict[str, object] = {"name": "anomaly"}
+    if standardize or period is not source or not all(axis.disjoint for axis in filter(None, axes)):
+        options["cells"] = Derivation((cells.tree,), derivations_behind(cells.tree, cells.graph))
+    return _copied(cells, "anomaly", budget, first.derivation(options))
 
 
 def _moments(query: ArrayQuery, with_spread: bool, has_baseline: bool) -> list[da.Array]:
-    """The mean and the standard deviation in float64, so that they are not rounded before use."""
-    names = ["mean", "std"][: 1 + with_spread]
-    reducers = [table.build([Statistic("mean")], query.setting)]
+    """Return each group's mean, and its spread if asked, in float64 so that neither is rounded."""
+    reducers = {"mean": table.build([Statistic("mean")], query.setting)}
     if with_spread:
-        reducers.append(Divisor(table.OPERATORS["std"], Statistic("std"), query.setting))
-    for reducer in reducers:
+        reducers["std"] = Divisor(table.OPERATORS["std"], Statistic("std"), query.setting)
+    for reducer in reducers.values():
         reducer.dtype = np.dtype(np.float64)
-    both = query.compile(Aggregate(reducers) if with_spread else reducers[0], ("float64", names))
-    arrays = [both[field] for field in both.dtype.names] if with_spread else [both]
     # A cell differs from a constant's mean only by rounding in 64 bits, or outside a baseline.
-    differs = with_spread and (has_baseline or query.input.dtype.itemsize >= 8)
+    differs = with_spread and (has_baseline or query.setting.dtype.itemsize >= 8)
     options = {"dtype": "f8"} | ({"no spread": "missing"} if differs else {})
-    return [
-        query.identify(a, {"name": name, **options}) for a, name in zip(arrays, names, strict=True)
-    ]
+    return query.apply([(reducer, {"name": name, **options}) for name, reducer in reducers.items()])
 
 
-def _copying(tree: Node, inputs: Sequence[Input], budget: Budget) -> ArrayQuery:
-    drop = () if tree.shape else (0,)
-    tree = tree.arrange([None]) if drop else tree
-    return ArrayQuery(Input.combining(tree, *inputs), [None] * len(tree.shape), budget, drop)
+def _copied(cells: Input, name: str, budget: Budget, asked: Derivation | None = None) -> da.Array:
+    """Return the lazy array of an input's own values. ``asked`` is the query that gave those."""
+    drop = () if cells.tree.shape else (0,)
+    cells = cells._replace(tree=cells.tree.arrange([None])) if drop else cells
+    query, options = (
+        ArrayQuery([cells], [None] * len(cells.tree.shape), budget, drop),
+        {"name": name},
+    )
+    lookup = asked or query.derivation(options)
+    return query.apply([(Copy(name, cells.tree.dtype), options)], lookup=lookup)[0]
 
 
 def _looked_up(stat: Node, lookups: Sequence[Lookup]) -> Node:
+    """Return the tree that repeats a statistic for every cell, with NaN for cells in no group."""
     shape = tuple(each.length for each in lookups)
-    index: list[Any] = list(map(range, stat.shape))
+    index: list[Positions] = list(map(range, stat.shape))
     masks = []
     for a, (_, axis, positions) in enumerate(lookups):
         if axis is not None and positions is not None:
@@ -136,4 +137,5 @@ def _looked_up(stat: Node, lookups: Sequence[Lookup]) -> Node:
 
 
 def _with_missing(dtype: np.dtype) -> np.dtype:
+    """Return the nearest dtype that can hold missing values."""
     return np.dtype(np.float64) if dtype.kind in "biu" else dtype.newbyteorder("=")

@@ -1,52 +1,70 @@
-"""One planned reduction, as tasks. Each is made on demand and carries only its own part."""
+"""One planned pass over an input, as Dask tasks.
+
+A *split* is a box of input that one map task reads, and a *keyblock* is a box of output that one
+reduce task finishes. Between them, cut tasks take a large map output apart, and combine tasks
+merge many fragments in a tree. Each task is made on demand, and carries only its part of the plan.
+"""
+
+from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 from dask.tokenize import tokenize
 
-from dask_sidr.expression.nodes import Node
-from dask_sidr.expression.positions import normalised, shifted
+from dask_sidr.expression.nodes import View
 from dask_sidr.expression.reading import cropped, dask_keys
-from dask_sidr.graph.inputs import Input
+from dask_sidr.expression.sources import DaskChunks
+from dask_sidr.expression.storage import main_views
+from dask_sidr.graph.common_layout import CommonLayout
+from dask_sidr.graph.reduction import GroupedInput
 from dask_sidr.operators.reducer import NewOutputBuffer, Reducer
 from dask_sidr.planner.budget import Budget
+from dask_sidr.planner.bundles import bundled_plan
 from dask_sidr.planner.groups import Groups, spread
-from dask_sidr.planner.stage_plan import StagePlan
+from dask_sidr.planner.stage_plan import StagePlan, make_plan
+from dask_sidr.positions import normalised, shifted
 from dask_sidr.tasks.fragments import Position, share
-from dask_sidr.tasks.fusion import Fusion
-from dask_sidr.tasks.mapping import Split, map_splits, reads_in_place
-from dask_sidr.tasks.reducing import Keyblock, combine, map_and_reduce, reduce_keyblock
+from dask_sidr.tasks.fusion import Fusion, state_buffer
+from dask_sidr.tasks.mapping import Split, map_splits
+from dask_sidr.tasks.reducing import Keyblock, Side, combine, map_and_reduce, reduce_keyblock
 from dask_sidr.tasks.walk import Segment
+
+T = TypeVar("T")
+ChunkKey = tuple[str, *tuple[int, ...]]
+"""The Dask key of a task: a name, and then a position."""
 
 # The default of distributed.scheduler.rootish-taskgroup-dependencies.
 _ROOTISH_BELOW = 5
 
 
-class _Unfused(Task):
-    """Fusion would rename the keys by which jobs know their tasks."""
+class UnfusedTask(Task):
+    """A task that Dask's fusion leaves alone. That would rename the keys by which jobs know it."""
 
     __slots__ = ()
-
-    @property
-    def block_fusion(self) -> bool:
-        return True
+    block_fusion = True
 
 
-class _Read(_Unfused):
-    """Marked as a root, so that Dask queues it rather than reading far ahead."""
+class ReadTask(UnfusedTask):
+    """A task that reads stored data. Dask queues these, and does not start them all at once."""
 
     __slots__ = ()
+    data_producer = True
 
-    @property
-    def data_producer(self) -> bool:
-        return True
+
+class Sharing(NamedTuple):
+    """A stage's place among stages that share their map tasks, which ``token`` names."""
+
+    token: str
+    layout: CommonLayout
+    member: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,197 +73,219 @@ class Stage:
 
     Attributes
     ----------
-    inputs
-        The values, and then the operator's further inputs, which broadcast against them.
+    name
+        The name of the Dask array whose chunks its reduce tasks make.
     earlier
-        For an operator that goes in passes, the result of the pass before.
-    fusion
-        If set, the stage's chunks are a later query's partial state, and not its own result.
-    shared
-        If other stages share its maps: their layer, and this stage's number among them.
+        For an operator that goes in passes, the whole result of the pass before.
+    queries
+        The names of the reductions that it works for.
+    parts
+        If each chunk holds the chunks of several arrays: their names, and each one's index in it.
+    fusions
+        If there are any, its chunks are the partial state of these later queries.
     planned_splits
         If its keyblocks are bundles: along each axis, where the splits of their members start.
     """
 
-    token: str
+    name: str
+    input: GroupedInput
+    reducer: Reducer
     budget: Budget
     plan: StagePlan
-    reducer: Reducer
-    inputs: tuple[Input, ...]
-    earlier: Input | None
-    drop: tuple[int, ...]
-    fusion: Fusion | None = None
-    shared: tuple[Any, int] | None = None
+    earlier: View | None = None
+    queries: tuple[str, ...] = ()
+    parts: Mapping[str, str | int] = field(default_factory=dict)
+    fusions: tuple[Fusion, ...] = ()
+    sharing: Sharing | None = None
     planned_splits: tuple[np.ndarray, ...] = ()
-    # Many tasks share each axis's part, so it is worked out once.
-    _parts: dict[tuple, Any] = field(default_factory=dict, init=False)
-
-    def name(self, kind: str) -> str:
-        if self.shared and kind != "reduce":
-            layer, member = self.shared
-            return layer.name if kind == "map" else f"{layer.name.replace('map', kind)}{member:x}"
-        return f"sidr-{kind}-{self.token if kind == 'reduce' else self._work_token}"
+    # Many tasks share each axis's part of the plan, so that is worked out once.
+    _cache: dict[tuple[str, int, int], object] = field(default_factory=dict, init=False)
 
     @cached_property
-    def _work_token(self) -> str:
-        """One result can be tuned in two ways, whose maps must not be taken for each other."""
-        return tokenize(self.token, self.plan.signature) if self.plan.untuned else self.token
+    def _token(self) -> str:
+        """A hash of the work, since one result may be planned in several ways."""
+        if self.sharing:
+            return f"{self.sharing.token}{self.sharing.member:x}"
+        trees = [*self.input.trees, *filter(None, [self.earlier])]
+        return tokenize(self.name, [tree.token for tree in trees], self.plan.signature)
 
-    @property
-    def input(self) -> Input:
-        return self.inputs[0]
-
-    @property
-    def all_inputs(self) -> tuple[Input, ...]:
-        return (*self.inputs, self.earlier) if self.earlier else self.inputs
-
-    @property
-    def obstacles(self) -> list[str]:
-        """The steps that keep stored data from being read in place."""
-        sources = (view.source for each in self.inputs for view in each.tree.views())
-        return sorted({name for source in sources if (name := getattr(source, "obstacle", None))})
-
-    @property
-    def dask_names(self) -> set[str]:
-        return {name for each in self.all_inputs for name in each.dask_names}
-
-    @property
-    def dtype(self) -> np.dtype:
-        return (self.fusion or self.reducer).dtype
-
-    @property
-    def chunks(self) -> tuple[tuple[int, ...], ...]:
-        """One for each keyblock, less the dropped axes, plus the operator's."""
-        lengths = (
-            self.fusion.n_records(a, at.block_edges) if self.fusion else np.diff(at.block_edges)
-            for a, at in enumerate(self.plan.links)
-            if a not in self.drop
+    def name_of(self, kind: str) -> str:
+        """Return the name in the keys of the stage's "map", "cut" or "combine" tasks."""
+        return (
+            f"sidr-{kind}-{self.sharing.token if self.sharing and kind == 'map' else self._token}"
         )
-        return (*(tuple(n.tolist()) for n in lengths), *((n,) for n in self.reducer.extra))
 
-    def splits_of(self, block: Position) -> list[list[int]]:
-        """Along each axis, the splits that a keyblock needs."""
-        return [links.splits_of(b) for links, b in zip(self.plan.links, block, strict=True)]
+    @cached_property
+    def stored_tokens(self) -> set[str]:
+        """The tokens of the stored arrays that make up most of what the stage reads."""
+        trees = [t for t in self.input.trees if t.size and t.shape == self.plan.in_shape]
+        sources = (view.source for tree in trees for view in main_views(tree))
+        return {source.token for source in sources if getattr(source, "files", None)}
 
-    def tree(self, block: Position) -> list[int]:
-        fan_ins = (int(links.fan_in[b]) for links, b in zip(self.plan.links, block, strict=True))
-        return self.plan.tree(math.prod(fan_ins))
+    @property
+    def is_one_to_one(self) -> bool:
+        """Whether each keyblock has one split to itself, so that one task maps and reduces it."""
+        return self.plan.is_one_to_one and not self.sharing
 
-    def split(self, index: Position) -> Split:
-        segments = tuple(self._once(self._segment, *at) for at in enumerate(index))
-        cells = [shifted(segment.used, segment.bounds[0]) for segment in segments]
-        values, *others = (each.tree for each in self.inputs)
-        trees = values.select(cells), *(tree.select_within(cells) for tree in others)
-        buffer = self._buffer(self._once(self._fed, *at) for at in enumerate(index))
-        sizes = (
-            self.plan.raw,
-            self.plan.slab_bytes,
-            self.budget.piece_bytes,
-            self.plan.storage.direct,
+    @property
+    def n_tasks_after_maps(self) -> int:
+        """The number of the stage's tasks that are not map tasks."""
+        plan = self.plan
+        return plan.n_tasks - plan.n_splits + len(self.parts) * plan.n_keyblocks
+
+    def bundled(self, shape: Sequence[int]) -> Stage:
+        """Return the stage with larger keyblocks of this shape, each a box of its own."""
+        starts = tuple(links.split_edges[links.used] for links in self.plan.links)
+        return replace(
+            self, plan=bundled_plan(self.plan, self.budget, shape), planned_splits=starts
         )
-        split = Split(segments, trees, self._earlier(segments), self.reducer, buffer, *sizes)
-        if self.planned_splits:
-            pairs = zip(self.planned_splits, segments, strict=True)
-            count = math.prod(int(np.ptp(np.searchsorted(at, s.bounds))) for at, s in pairs)
-            return replace(split, count=count)
-        if not self.shared:
-            return split
-        common, member = self.shared[0].splits, self.shared[1]
-        at = common.footprints[member]
-        return replace(split, member=(member,), axes=at.axes, corner=at.corner(common.piece_edges))
 
-    def _earlier(self, segments: Sequence[Segment]) -> tuple[Node, Position] | None:
-        if self.earlier is None:
+    def splits_of(self, block: Position) -> Iterator[Position]:
+        """Yield the splits that a keyblock needs."""
+        pairs = zip(self.plan.links, block, strict=True)
+        return itertools.product(*(links.splits_of(b) for links, b in pairs))
+
+    def splits_for(self, wanted: Mapping[str, Collection[ChunkKey]]) -> set[Position] | None:
+        """Return the splits behind the wanted chunks of the stage's results, or None for all."""
+        if self.fusions or not all(name in wanted for name in self.queries):
             return None
-        outputs = [segment.groups.touching(*segment.bounds).outputs for segment in segments]
-        box = [range(int(along[0]), int(along[-1]) + 1) for along in outputs]
-        return self.earlier.tree.select(box), tuple(along.start for along in box)
+        blocks = {self.block_of(key) for name in self.queries for key in wanted[name]}
+        return {split for block in blocks for split in self.splits_of(block)}
 
-    def cut_task(self, key: tuple, split: Position, block: Position) -> Task:
+    def block_of(self, key: ChunkKey) -> Position:
+        """Return the keyblock of a chunk of the result, which lacks the dropped axes."""
+        kept = iter(key[1:])
+        return tuple(
+            0 if a in self.input.drop else int(next(kept)) for a in range(len(self.plan.axes))
+        )
+
+    def reduce_task(self, key: ChunkKey) -> Task:
+        """Return the task that finishes one chunk of the result."""
+        plan, block = self.plan, self.block_of(key)
+        sides = tuple(self._once(self._side, *along) for along in enumerate(block))
+        buffer = self._buffer(side.outputs for side in sides)
+        keyblock = Keyblock(
+            block, sides, self.reducer, buffer, plan.raw, plan.slab_bytes, self.input.drop
+        )
+        if self.is_one_to_one:
+            return map_task(key, [self.split(next(self.splits_of(block)))], keyblock)
+        level = len(plan.tree(self._fan_in(block))) - 1
+        return UnfusedTask(key, reduce_keyblock, keyblock, *self._inputs(block, level, 0))
+
+    def combine_task(self, key: ChunkKey) -> Task:
+        """Return an inner node of a keyblock's tree. Its key ends with its level and its place."""
+        index = key[1:]
+        block, level, place = index[:-2], index[-2], index[-1]
+        below = self._inputs(block, level - 1, place * self.plan.arity)
+        return UnfusedTask(key, combine, self.reducer, block, *below)
+
+    def cut_task(self, key: ChunkKey) -> Task:
+        """Return the task that takes one keyblock's share out of one map task's output.
+
+        Its key has the position of the split and then that of the keyblock.
+        """
+        index, ndim = key[1:], len(self.plan.axes)
+        split, block = index[:ndim], index[ndim:]
         member: Position = ()
-        source: tuple = (self.name("map"), *split)
-        if self.shared:
-            member, source = self.shared[1:], self.shared[0].key_for(self.shared[1], split)
-        needed = [TaskRef(source)]
+        box = split
+        if self.sharing:
+            member, box = (
+                (self.sharing.member,),
+                self.sharing.layout.box_of(self.sharing.member, split),
+            )
+        needed = [TaskRef((self.name_of("map"), *box))]
         if self.plan.n_splits < _ROOTISH_BELOW:
             # Dask takes many tasks on so few inputs for roots, and sends them to any worker, with
             # all of the map's output. A layer that depends on itself is never taken for roots.
             fed = (links.blocks_of(s) for links, s in zip(self.plan.links, split, strict=True))
             first, last = zip(*((blocks[0], blocks[-1]) for blocks in fed), strict=True)
             if block == last != first:
-                needed.append(TaskRef((self.name("cut"), *split, *first)))
-        return _Unfused(key, share, block, member, *needed)
+                needed.append(TaskRef((key[0], *split, *first)))
+        return UnfusedTask(key, share, block, member, *needed)
 
-    def combine_task(self, key: tuple, block: Position, level: int, place: int) -> Task:
-        first = place * self.plan.arity
-        below = self._inputs(block, level - 1, first, first + self.plan.arity)
-        return _Unfused(key, combine, self.reducer, block, *below)
+    def _fan_in(self, block: Position) -> int:
+        """Return how many splits a keyblock needs."""
+        return math.prod(int(at.fan_in[b]) for at, b in zip(self.plan.links, block, strict=True))
 
-    @property
-    def is_one_to_one(self) -> bool:
-        """Whether each keyblock has one split, which no other task needs."""
-        return self.plan.is_one_to_one and not self.shared
+    def _inputs(self, block: Position, level: int, first: int) -> list[TaskRef]:
+        """Return as many tasks as one task merges, from one level of a keyblock's tree.
 
-    def whole_task(self, key: tuple, block: Position) -> Task:
-        """The map and the reduce of a keyblock in one, for a stage that ``is_one_to_one``."""
-        split = self.split(tuple(splits[0] for splits in self.splits_of(block)))
-        return map_task(key, [split], self._keyblock(block))
-
-    def reduce_task(self, key: tuple, block: Position) -> Task:
-        needed = self._inputs(block, len(self.tree(block)) - 1, 0, self.plan.arity)
-        return _Unfused(key, reduce_keyblock, self._keyblock(block), *needed)
-
-    def _keyblock(self, block: Position) -> Keyblock:
-        plan = self.plan
-        axes, bounds = zip(
-            *(self._once(self._side_of, *at) for at in enumerate(block)), strict=True
-        )
-        work = self.reducer, self._buffer(bounds), plan.raw, plan.slab_bytes
-        return Keyblock(block, axes, bounds, *work, self.drop)
-
-    def _inputs(self, block: Position, level: int, lo: int, hi: int) -> list[TaskRef]:
-        """Some of the tasks at one level of a keyblock's tree; level 0 has its splits."""
-        places = range(lo, min(hi, self.tree(block)[level]))
+        Level 0 has the keyblock's splits.
+        """
+        last = min(first + self.plan.arity, self.plan.tree(self._fan_in(block))[level])
         if level:
-            return [TaskRef((self.name("combine"), *block, level, place)) for place in places]
-        splits = itertools.islice(itertools.product(*self.splits_of(block)), lo, hi)
+            name = self.name_of("combine")
+            return [TaskRef((name, *block, level, place)) for place in range(first, last)]
+        splits = itertools.islice(self.splits_of(block), first, last)
         if self.plan.separate:
-            return [TaskRef((self.name("cut"), *split, *block)) for split in splits]
-        return [TaskRef((self.name("map"), *split)) for split in splits]
+            return [TaskRef((self.name_of("cut"), *split, *block)) for split in splits]
+        return [TaskRef((self.name_of("map"), *split)) for split in splits]
 
-    def _once(self, make: Any, axis: int, position: int) -> Any:
+    def split(self, index: Position) -> Split:
+        """Return all that a map task needs to know of one split."""
+        plan = self.plan
+        segments = tuple(self._once(self._segment, *along) for along in enumerate(index))
+        cells = [shifted(segment.used, segment.bounds[0]) for segment in segments]
+        values, *others = self.input.trees
+        split = Split(
+            segments=segments,
+            trees=(values.select(cells), *(tree.select_within(cells) for tree in others)),
+            reducer=self.reducer,
+            buffer=self._buffer(self._once(self._fed, *along) for along in enumerate(index)),
+            raw=plan.raw,
+            slab_bytes=plan.slab_bytes,
+            piece_bytes=self.budget.piece_bytes,
+            direct=plan.storage.direct,
+        )
+        if self.earlier:
+            outputs = [segment.groups.touching(*segment.bounds).outputs for segment in segments]
+            box = [range(int(along[0]), int(along[-1]) + 1) for along in outputs]
+            corner = tuple(along.start for along in box)
+            split = replace(
+                split, trees=(*split.trees, self.earlier.select(box)), earlier_at=corner
+            )
+        if self.planned_splits:
+            pairs = zip(self.planned_splits, segments, strict=True)
+            counts = (int(np.ptp(np.searchsorted(starts, s.bounds))) for starts, s in pairs)
+            split = replace(split, count=max(math.prod(counts), 1))
+        if self.sharing:
+            layout, member = self.sharing.layout, self.sharing.member
+            at = layout.footprints[member]
+            split = replace(
+                split, member=(member,), axes=at.axes, corner=at.corner(layout.piece_edges)
+            )
+        return split
+
+    def _once(self, make: Callable[[int, int], T], axis: int, position: int) -> T:
+        """Return ``make(axis, position)``, which is worked out only the first time."""
         key = make.__name__, axis, position
-        if key not in self._parts:
-            self._parts[key] = make(axis, position)
-        return self._parts[key]
+        if key not in self._cache:
+            self._cache[key] = make(axis, position)
+        return cast(T, self._cache[key])
 
-    def _bounds(self, a: int, split: int) -> tuple[int, int]:
-        lo, hi = self.plan.links[a].split_edges[split : split + 2].tolist()
-        return lo, hi
-
-    def _fed(self, a: int, split: int) -> tuple[int, int]:
-        """The stretch of output that the split's keyblocks span."""
+    def _fed(self, a: int, split: int) -> range:
+        """Return the output positions along an axis that the keyblocks of a split span."""
         links = self.plan.links[a]
         blocks = links.blocks_of(split)
-        return int(links.block_edges[blocks[0]]), int(links.block_edges[blocks[-1] + 1])
+        return range(int(links.block_edges[blocks[0]]), int(links.block_edges[blocks[-1] + 1]))
 
-    def _buffer(self, bounds: Iterable[tuple[int, int]]) -> NewOutputBuffer:
-        return self.fusion.buffer(bounds) if self.fusion else self.reducer.buffer
+    def _buffer(self, box: Iterable[range]) -> NewOutputBuffer:
+        """Return what makes the buffer for the finished groups in a box of the output."""
+        return state_buffer(self.fusions, list(box)) if self.fusions else self.reducer.buffer
 
-    def _side_of(self, a: int, block: int) -> tuple:
+    def _side(self, a: int, block: int) -> Side:
+        """Return the groups of a keyblock along one axis."""
         lo, hi = self.plan.links[a].block_edges[block : block + 2].tolist()
         groups = self.plan.axes[a].for_outputs(lo, hi)
-        if isinstance(groups, Groups) and not self.plan.raw:
-            groups = groups.sized()
-        return groups, (lo, hi)
+        is_state = isinstance(groups, Groups) and not self.plan.raw
+        return Side(cast(Groups, groups).sized() if is_state else groups, range(lo, hi))
 
     def _segment(self, a: int, split: int) -> Segment:
-        plan, (lo, hi) = self.plan, self._bounds(a, split)
-        edges = plan.storage.edges[a]
-        inner = edges[np.searchsorted(edges, lo) : np.searchsorted(edges, hi)]
-        chunk_edges = np.union1d(inner, [lo, hi])
-        chunks = np.searchsorted(edges, chunk_edges[:-1], "right") - 1
-        is_used = self._once(self._used_chunks, a, 0)[chunks]
+        """Return the extent, the chunks and the groups of a split along one axis."""
+        plan, edges = self.plan, self.plan.storage.edges[a]
+        lo, hi = plan.links[a].split_edges[split : split + 2].tolist()
+        chunk_edges = np.union1d(edges[edges.searchsorted(lo) : edges.searchsorted(hi)], [lo, hi])
+        is_used = self._used_chunks[a][np.searchsorted(edges, chunk_edges[:-1], "right") - 1]
         starts, lengths = chunk_edges[:-1][is_used] - lo, np.diff(chunk_edges)[is_used]
         return Segment(
             groups=plan.axes[a].for_inputs(lo, hi),
@@ -255,37 +295,86 @@ class Stage:
             sliceable=plan.storage.sliceable,
             scattered=plan.axes[a].scattered,
             used=range(hi - lo) if is_used.all() else normalised(spread(starts, lengths)),
-            common_pieces=self._common_pieces(a, lo, hi),
+            common_pieces=self.sharing
+            and self.sharing.layout.pieces(self.sharing.member, a, lo, hi),
         )
 
-    def _used_chunks(self, a: int, _: int) -> np.ndarray:
-        edges = self.plan.storage.edges[a]
-        return np.isin(np.arange(len(edges) - 1), self.plan.axes[a].used(edges))
-
-    def _common_pieces(self, a: int, lo: int, hi: int) -> tuple[np.ndarray, np.ndarray] | None:
-        if not self.shared:
-            return None
-        edges, numbers = self._once(self._all_common_pieces, a, 0)
-        first, last = np.searchsorted(edges, [lo, hi])
-        return edges[first : last + 1] - lo, numbers[first:last]
-
-    def _all_common_pieces(self, a: int, _: int) -> tuple[np.ndarray, np.ndarray]:
-        assert self.shared
-        common = self.shared[0].splits
-        return common.footprints[self.shared[1]].cut(a, common.piece_edges)
+    @cached_property
+    def _used_chunks(self) -> list[np.ndarray]:
+        """Along each axis, whether some group has a cell in each chunk of the input."""
+        pairs = zip(self.plan.axes, self.plan.storage.edges, strict=True)
+        return [np.isin(np.arange(len(edges) - 1), axis.used(edges)) for axis, edges in pairs]
 
 
-def map_task(key: tuple, splits: Sequence[Split], block: Keyblock | None = None) -> Task:
-    """The task that maps these splits, and may finish a block. It has its part of each source."""
-    groups = [[*split.trees, *(split.earlier or ())[:1]] for split in splits]
-    trees = cropped([tree for group in groups for tree in group])
-    keys, rest, carried = dask_keys(trees), iter(trees), []
-    for split in splits:
-        own = tuple(itertools.islice(rest, len(split.trees)))
-        earlier = split.earlier and (next(rest), split.earlier[1])
-        carried.append(replace(split, trees=own, earlier=earlier))
-    kind = _Read if reads_in_place(carried) else _Unfused
-    given = DataNode(None, carried), DataNode(None, keys)
+def planned_stage(
+    name: str,
+    source: GroupedInput,
+    reducer: Reducer,
+    budget: Budget,
+    keyblock_shape: tuple[int, ...] = (),
+    earlier: Stage | None = None,
+) -> Stage:
+    """Plan one pass of a reducer over an input. The planner picks an empty ``keyblock_shape``."""
+    storage = source.storage(budget)
+    plan = make_plan(reducer.name, source.axes, storage, reducer.needs, budget, keyblock_shape)
+    if earlier is None:
+        return Stage(name, source, reducer, budget, plan)
+    chunks = [np.diff(links.block_edges).tolist() for links in earlier.plan.links]
+    result = View.of(DaskChunks.of(earlier.name, earlier.reducer.dtype, chunks, None))
+    return Stage(name, source, reducer, budget, plan, result)
+
+
+class Maps:
+    """The map tasks of one stage, or of several stages that read in the same tasks.
+
+    ``wanted`` has for each stage the splits that are needed, or None if all are.
+    """
+
+    def __init__(
+        self, stages: Sequence[Stage], wanted: Sequence[set[Position] | None] = ()
+    ) -> None:
+        self.stages, self._wanted, self.name = stages, wanted, stages[0].name_of("map")
+
+    @cached_property
+    def _members(self) -> dict[Position, list[tuple[Stage, Position]]]:
+        """For each shared task, the stages that want a split in its box, each with that split."""
+        found = defaultdict(list)
+        for stage, wanted in zip(self.stages, self._wanted, strict=True):
+            assert stage.sharing
+            for split in sorted(wanted) if wanted is not None else stage.plan.splits():
+                found[stage.sharing.layout.box_of(stage.sharing.member, split)].append(
+                    (stage, split)
+                )
+        return found
+
+    def __len__(self) -> int:
+        return len(self._members) if self._wanted else self.stages[0].plan.n_splits
+
+    def __iter__(self) -> Iterator[Position]:
+        return iter(self._members) if self._wanted else self.stages[0].plan.splits()
+
+    def splits(self, index: Position) -> list[Split]:
+        """Return the splits that the task at a position maps, one for each stage that it serves."""
+        members = self._members[index] if self._wanted else [(self.stages[0], index)]
+        return [stage.split(split) for stage, split in members]
+
+    def task(self, key: ChunkKey) -> Task:
+        """Return the map task that has this key."""
+        return map_task(key, self.splits(key[1:]))
+
+
+def carried(splits: Sequence[Split]) -> list[Split]:
+    """Return the splits as one task carries them, with only its own part of each source."""
+    trees = iter(cropped([tree for split in splits for tree in split.trees]))
+    return [replace(each, trees=tuple(itertools.islice(trees, len(each.trees)))) for each in splits]
+
+
+def map_task(key: ChunkKey, splits: Sequence[Split], block: Keyblock | None = None) -> Task:
+    """Return the task that maps these splits and, if given a ``block``, also finishes that."""
+    splits = carried(splits)
+    keys = dask_keys([tree for split in splits for tree in split.trees])
+    kind = ReadTask if any(split.direct for split in splits) else UnfusedTask
+    given = DataNode(None, splits), DataNode(None, keys)
     if block:
         return kind(key, map_and_reduce, *given, block, *map(TaskRef, keys))
     return kind(key, map_splits, *given, *map(TaskRef, keys))

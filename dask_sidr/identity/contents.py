@@ -21,7 +21,7 @@ from dask_sidr.compat.xarray import managed_paths
 from dask_sidr.errors import SidrRuntimeError
 from dask_sidr.expression.nodes import View
 from dask_sidr.expression.sources import DaskChunks
-from dask_sidr.identity.derivation import Derivation, derivations_behind, marked
+from dask_sidr.identity.derivation import Derivation, derivations_behind
 from dask_sidr.io.files import File, is_url
 from dask_sidr.io.read.source import Source
 from dask_sidr.io.recognise.lazy import stored_layer
@@ -60,13 +60,10 @@ def known_behind(graph: HighLevelGraph, name: str) -> Known:
     derivations, others, names = [], [], [name]
     for each in (each for each in names if each in graph.layers):
         layer = graph.layers[each]
-        if marked(graph, each):
-            noted = layer.collection_annotations or {}
-            tree = View.of(DaskChunks.of(each, noted["dtype"], [[n] for n in noted["shape"]], None))
+        if hasattr(type(layer), "traced"):
+            tree = layer.traced[0]  # type: ignore[attr-defined]
         elif stored := stored_layer(graph, each):
             tree = View.of(stored[0])
-        elif hasattr(type(layer), "traced"):
-            tree = layer.traced[0]  # type: ignore[attr-defined]
         else:
             others.append(layer)
             names += graph.dependencies[each].difference(names)

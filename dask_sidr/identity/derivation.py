@@ -1,23 +1,29 @@
 """The record of how a lazy array was derived from its inputs, whatever plan computes it.
 
-A query leaves this record on the Dask layer of its result. Dask names differ from plan to plan
-and this record does not, so an output that was begun under one plan can be finished under another.
+The layer of a query's result holds this record. Its hash names the result in Dask, and
+``lineage`` works out from it what identifies a stored output. Neither depends on any plan.
 """
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import dask.array as da
 import numpy as np
 import pandas as pd
 from dask.highlevelgraph import HighLevelGraph
+from dask.tokenize import tokenize
 
 from dask_sidr.expression.nodes import Node, View
 from dask_sidr.expression.sources import DaskChunks
 from dask_sidr.expression.tracing import trace
 from dask_sidr.planner.axes import Axis
+
+USERS_OPTIONS = ("func", "mergeable")
+"""The options of operators that hold a user's own code."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +63,18 @@ class Derivation:
         whole = View.of(DaskChunks.of(array.name, array.dtype, array.chunks, None))
         return cls((whole,), derivations_behind(whole, array.dask))
 
+    @cached_property
+    def token(self) -> str:
+        """A hash of the query, for Dask's names.
+
+        A user's function can give other values whenever it is called, since it may read a global
+        or a file. So each query of one has a token of its own.
+        """
+        options = dict(self.operator or {})
+        for name in options.keys() & USERS_OPTIONS:
+            options[name] = uuid.uuid4().hex
+        return tokenize([tree.token for tree in self.trees], self.rules, self.drop, options)
+
     def views(self) -> Iterator[View]:
         """Yield the leaves of this derivation's own trees."""
         for tree in self.trees:
@@ -70,18 +88,6 @@ class Derivation:
         return found
 
 
-def mark(array: da.Array, derivation: Derivation, role: str = "derivation") -> da.Array:
-    """Leave a derivation on the layer of a new array, and return the array."""
-    array.dask.layers[array.name].collection_annotations[f"sidr_{role}"] = derivation
-    return array
-
-
-def marked(graph: HighLevelGraph, name: str, role: str = "derivation") -> Derivation | None:
-    """Return the derivation that `mark` left on a layer, or None."""
-    layer = getattr(graph, "layers", {}).get(name)
-    return (getattr(layer, "collection_annotations", None) or {}).get(f"sidr_{role}")
-
-
 def derivations_behind(tree: Node, graph: HighLevelGraph) -> dict[str, Derivation]:
     """Return the derivation of each Dask array that a tree reads, where one can be found."""
     sources = {v.source.token: v.source for v in tree.views() if isinstance(v.source, DaskChunks)}
@@ -90,7 +96,8 @@ def derivations_behind(tree: Node, graph: HighLevelGraph) -> dict[str, Derivatio
 
 
 def _derivation(graph: HighLevelGraph, array: DaskChunks) -> Derivation | None:
-    if found := marked(graph, array.token):
+    """Return the derivation of a query's result or of an array that can be traced, or None."""
+    if found := getattr(getattr(graph, "layers", {}).get(array.token), "derivation", None):
         return found
     chunks = tuple(tuple(np.diff(edges).tolist()) for edges in array.edges)
     tree = trace(graph, array.token, array.dtype, chunks)

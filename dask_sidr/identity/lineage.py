@@ -21,19 +21,19 @@ import xarray as xr
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import funcname, key_split
 
-from dask_sidr.expression import positions as axis_positions
+from dask_sidr import positions as axis_positions
 from dask_sidr.expression.nodes import Cellwise, Concat, Flat, Node, View
-from dask_sidr.expression.positions import Positions, as_array, as_indexer, chunk_runs, normalised
 from dask_sidr.expression.sources import DaskChunks, InMemory
 from dask_sidr.expression.steps import Step
 from dask_sidr.identity import format2
 from dask_sidr.identity.contents import Known, known_behind, values_in_graph
-from dask_sidr.identity.derivation import Derivation
+from dask_sidr.identity.derivation import USERS_OPTIONS, Derivation
 from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.read.stored import ObjectVersions, StoredSource
 from dask_sidr.io.stores import lasting_name
 from dask_sidr.io.write.provenance import AxisDigests, Outline, Selection
 from dask_sidr.planner.axes import Axis
+from dask_sidr.positions import Positions, as_array, as_indexer, chunk_runs, normalised
 
 T = TypeVar("T")
 
@@ -41,7 +41,6 @@ T = TypeVar("T")
 _MOST_DIGESTS, _MOST_LEAVES = 128, 4000
 # Beyond this, scattered groups are taken to depend on all that lies between their cells.
 _MOST_LISTED_CELLS = 10**6
-_USERS_OPTIONS = ("func", "mergeable")
 
 
 class Lineage:
@@ -99,7 +98,7 @@ class Lineage:
             if not self._values(source)
         ]
         for each in self._all:
-            functions = [(each.operator or {}).get(option) for option in _USERS_OPTIONS]
+            functions = [(each.operator or {}).get(option) for option in USERS_OPTIONS]
             steps = (step for tree in each.trees for step in _steps_in(tree))
             functions += [step.function for step in steps if not step.is_known]
             found += [f"the function {funcname(f)!r}" for f in functions if f is not None]
@@ -282,7 +281,7 @@ class Lineage:
 
 def _operator(each: Derivation) -> str:
     options = (each.operator or {}).items()
-    return fingerprint({k: "unknown" if k in _USERS_OPTIONS else v for k, v in options})
+    return fingerprint({k: "unknown" if k in USERS_OPTIONS else v for k, v in options})
 
 
 def _steps_in(node: Node) -> Iterator[Step]:

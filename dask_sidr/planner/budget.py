@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -16,19 +17,55 @@ AHEAD_SLABS = 2
 """How much a task fetches of remote input before it is needed, in slabs."""
 
 
+_TASK_BYTES, _TASKS_HELD = 256 * 2**20, 4
+# Dask starts to spill at 0.6 of a worker's memory. Its libraries and running tasks take the rest.
+_SAFE_SHARE = 0.3
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """The threads and the memory of all the workers together. A size of 0 is not known."""
+
+    threads: int = 0
+    memory_bytes: int = 0
+
+
 @dataclass(frozen=True)
 class Budget:
-    """The user's limits on one task, on all intermediate data, and on the number of keyblocks.
+    """The limits that a query is planned for: the user's own, and else those of the cluster.
 
-    ``threads`` is the size of the present cluster, where that is less than ``THREADS``.
+    ``memory`` limits one task, and ``held`` all intermediate data. ``keyblocks`` is about how many
+    blocks the user wants the result to have.
     """
 
-    memory_bytes: int
-    held_bytes: int
+    memory: int | None = None
+    held: int | None = None
     keyblocks: int | None = None
-    threads: int = THREADS
+    cluster: Cluster = Cluster()
     # A Dataset's variables are mostly alike, so they share the plans made under one budget.
-    plans: dict = field(default_factory=dict, init=False, compare=False, repr=False)
+    plans: dict[str, object] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    def on(self, cluster: Cluster) -> Budget:
+        """Return the same limits of the user's, on another cluster."""
+        return self if cluster == self.cluster else replace(self, cluster=cluster)
+
+    @property
+    def memory_bytes(self) -> int:
+        """The most working memory that one task may use."""
+        return self.memory or _TASK_BYTES
+
+    @property
+    def held_bytes(self) -> int:
+        """The most intermediate data that should be alive at once."""
+        if self.memory or not self.cluster.memory_bytes:
+            return self.held or _TASKS_HELD * self.memory_bytes
+        # A power of two, so that clusters of nearly the same size get the same plan.
+        return self.held or 2 ** int(math.log2(_SAFE_SHARE * self.cluster.memory_bytes))
+
+    @property
+    def threads(self) -> int:
+        """The threads to plan a brief job for. A lone split would leave a second thread idle."""
+        return min(max(self.cluster.threads or THREADS, 2), THREADS)
 
     @property
     def piece_bytes(self) -> int:

@@ -1,6 +1,8 @@
 """Keyblocks that take less time than a task's overhead, put together in boxes."""
 
 import math
+import operator
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,41 +15,47 @@ _MOST_SECONDS = 0.05
 _FEWEST_BUNDLES = 32
 
 
-def bundled_plan(plan: StagePlan, budget: Budget) -> StagePlan | None:
-    """A plan whose keyblocks are boxes of this one's, if that is worth having and fits."""
+def bundle_shape(plan: StagePlan, budget: Budget) -> tuple[int, ...] | None:
+    """Return the shape of a box of keyblocks that is worth one task and fits in it, or None."""
     counts = [len(links.block_edges) - 1 for links in plan.links]
     fewest = max(_FEWEST_BUNDLES, math.ceil(plan.work_seconds / _MOST_SECONDS))
     while 2 * fewest <= plan.n_keyblocks:
-        factors = _factors(counts, fewest)
-        shape = [n * factor for n, factor in zip(plan.keyblock_shape, factors, strict=True)]
-        edges = [links.split_edges for links in plan.links]
-        if plan.is_one_to_one:
-            edges = [
-                _joined(at.split_edges, at.used[::factor])
-                for at, factor in zip(plan.links, factors, strict=True)
-            ]
-        found = estimate_at(plan, budget, edges, keyblock_shape=shape)
+        shape = tuple(map(operator.mul, plan.keyblock_shape, _factors(counts, fewest)))
+        found = bundled_plan(plan, budget, shape)
         if (
-            found.peak_bytes <= budget.memory_bytes
-            and found.held_bytes <= max(budget.held_bytes, plan.peak_held_bytes)
-            and round(found.bytes_read) <= plan.bytes_read
-            and found.n_blocks < plan.n_keyblocks
+            found.peak_task_bytes <= budget.memory_bytes
+            and found.peak_held_bytes <= max(budget.held_bytes, plan.peak_held_bytes)
+            and found.bytes_read <= plan.bytes_read
+            and found.n_keyblocks < plan.n_keyblocks
         ):
-            return plan_from(plan.operator, found)
+            return shape
         fewest *= 2
     return None
 
 
+def bundled_plan(plan: StagePlan, budget: Budget, shape: Sequence[int]) -> StagePlan:
+    """Return the plan with keyblocks of this larger shape.
+
+    The splits stay as they are, unless each keyblock had one to itself. Then they are joined too.
+    """
+    edges = [links.split_edges for links in plan.links]
+    if plan.is_one_to_one:
+        factors = map(operator.floordiv, shape, plan.keyblock_shape)
+        edges = [
+            np.union1d(at.split_edges[at.used[::factor]], at.split_edges[[0, -1]])
+            for at, factor in zip(plan.links, factors, strict=True)
+        ]
+    return plan_from(plan.operator, estimate_at(plan, budget, edges, keyblock_shape=shape))
+
+
 def _factors(counts: list[int], fewest: int) -> list[int]:
-    """Along the last axes first, which keeps the blocks' order and makes long runs of bytes."""
+    """Return how many keyblocks to join along each axis, so that about ``fewest`` boxes are left.
+
+    The last axes are joined first, which keeps the blocks' order and makes long runs of bytes.
+    """
     left, factors = list(counts), [1] * len(counts)
     for a in reversed(range(len(counts))):
         parts = math.ceil(fewest / (math.prod(left) // counts[a]))
         left[a] = math.ceil(counts[a] / max(counts[a] // parts, 1))
         factors[a] = math.ceil(counts[a] / left[a])
     return factors
-
-
-def _joined(edges: np.ndarray, firsts: np.ndarray) -> np.ndarray:
-    """The edges of splits that start where the splits ``firsts`` do."""
-    return np.union1d(edges[firsts], edges[[0, -1]])

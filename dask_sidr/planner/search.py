@@ -28,12 +28,14 @@ _FINER = ((1, 0), (1, 1), (0, -1))
 _COARSER = ((-1, 0), (-1, -1), (0, 1))
 
 
-def best_estimate(problem: Problem) -> Estimate:
+def best_estimate(problem: Problem, keyblock_shape: tuple[int, ...]) -> Estimate:
     """The cheapest plan that fits, or else one that comes near to fitting.
 
     ``keyblocks`` is honoured as far as memory allows.
     """
     wanted = problem.budget.keyblocks
+    if keyblock_shape:
+        return _LocalSearch(problem, keyblock_shape, follow_blocks=bool(wanted)).best()
     n_outputs = math.prod(cutter.axis.n_out for cutter in problem.cutters)
     while wanted:
         shapes = _block_shapes(problem.cutters, wanted)

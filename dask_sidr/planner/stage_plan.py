@@ -3,10 +3,13 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import cast
 
 import numpy as np
+from dask.tokenize import tokenize
 from dask.utils import format_bytes
 
 from dask_sidr.errors import SidrMemoryError, SidrValueError
@@ -35,8 +38,6 @@ class StagePlan:
         The most inputs that one task merges.
     piece_shape
         The box that a map reads at a time.
-    untuned
-        The first step's plan, if the second changed it. The result is named by that one.
     """
 
     operator: str
@@ -61,17 +62,17 @@ class StagePlan:
     work_seconds: float
     strategy: str
     reason: str
-    untuned: "StagePlan | None" = None
 
-    def __dask_tokenize__(self) -> tuple:
-        return (self.untuned or self).signature
-
-    @property
-    def signature(self) -> tuple:
-        """All that decides what its tasks do."""
-        edges = [links.split_edges.tobytes() for links in self.links]
+    @cached_property
+    def signature(self) -> str:
+        """A hash of all that decides what the plan's tasks do."""
+        edges = [links.split_edges for links in self.links]
         routing = self.raw, self.separate, self.arity, self.piece_shape, self.slab_bytes
-        return [axis.__dask_tokenize__() for axis in self.axes], edges, self.keyblock_shape, routing
+        return tokenize(self.axes, edges, self.keyblock_shape, routing)
+
+    def splits(self) -> Iterator[tuple[int, ...]]:
+        """Yield the position of each split that feeds some keyblock."""
+        return itertools.product(*(links.used.tolist() for links in self.links))
 
     @property
     def in_shape(self) -> tuple[int, ...]:
@@ -96,9 +97,8 @@ class StagePlan:
 
     @property
     def making_seconds(self) -> float:
-        """What its result costs, for the stages that use it. Tuning must not rename those."""
-        plan = self.untuned or self
-        return plan.work_seconds + plan.n_tasks * 1e-3
+        """The estimated time to compute the result, for the plans of stages that read it."""
+        return self.work_seconds + self.n_tasks * 1e-3
 
     @property
     def is_one_to_one(self) -> bool:
@@ -115,21 +115,34 @@ class StagePlan:
 
 
 def make_plan(
-    operator: str, axes: Sequence[Axis], storage: Storage, needs: Needs, budget: Budget
+    operator: str,
+    axes: Sequence[Axis],
+    storage: Storage,
+    needs: Needs,
+    budget: Budget,
+    keyblock_shape: tuple[int, ...] = (),
 ) -> StagePlan:
-    """Cut a reduction into splits and keyblocks, or refuse it if it cannot fit."""
-    edges = [edges.tobytes() for edges in storage.edges]
-    rules = [axis.__dask_tokenize__() for axis in axes]
-    key = operator, needs, *rules, *edges, *astuple(replace(storage, edges=()))
-    if key not in budget.plans:
-        budget.plans[key] = _plan(operator, axes, storage, needs, budget)
-    return budget.plans[key]
+    """Cut a reduction into splits and keyblocks, or refuse it if it cannot fit in memory.
+
+    If a ``keyblock_shape`` is given, only the splits are chosen.
+    """
+    token = tokenize(operator, repr(needs), axes, storage.edges, repr(replace(storage, edges=())))
+    if f"{token}{keyblock_shape}" not in budget.plans:
+        plan = _plan(operator, axes, storage, needs, budget, keyblock_shape)
+        for shape in keyblock_shape, plan.keyblock_shape:
+            budget.plans[f"{token}{shape}"] = plan
+    return cast(StagePlan, budget.plans[f"{token}{keyblock_shape}"])
 
 
 def _plan(
-    operator: str, axes: Sequence[Axis], storage: Storage, needs: Needs, budget: Budget
+    operator: str,
+    axes: Sequence[Axis],
+    storage: Storage,
+    needs: Needs,
+    budget: Budget,
+    keyblock_shape: tuple[int, ...],
 ) -> StagePlan:
-    estimate = _cheapest(_cutters(axes, storage), storage, needs, budget)
+    estimate = _cheapest(_cutters(axes, storage), storage, needs, budget, keyblock_shape)
     if estimate.peak_bytes > budget.memory_bytes:
         raise _too_large(operator, estimate)
     if estimate.n_splits + estimate.n_edges > MAX_TASKS:
@@ -138,8 +151,7 @@ def _plan(
             f"dependencies, and the limit is {MAX_TASKS:,}; raise memory, lower keyblocks, "
             "use larger chunks or select less"
         )
-    first, plan = plan_from(operator, estimate), plan_from(operator, tuned(estimate))
-    return first if plan.signature == first.signature else replace(plan, untuned=first)
+    return plan_from(operator, tuned(estimate))
 
 
 def estimate_at(
@@ -190,7 +202,11 @@ def plan_from(operator: str, estimate: Estimate, shared_map_bytes: float = 0) ->
 
 
 def _cheapest(
-    cutters: tuple[Cutter, ...], storage: Storage, needs: Needs, budget: Budget
+    cutters: tuple[Cutter, ...],
+    storage: Storage,
+    needs: Needs,
+    budget: Budget,
+    keyblock_shape: tuple[int, ...],
 ) -> Estimate:
     """Send cut groups as state or as values, whichever serves better."""
     modes = [False] * (needs.state_bytes is not None) + [True] * needs.takes_values
@@ -199,7 +215,9 @@ def _cheapest(
         modes.reverse()
     found = []
     for raw in modes:
-        found.append(last := best_estimate(Problem(cutters, storage, needs, budget, raw)))
+        found.append(
+            last := best_estimate(Problem(cutters, storage, needs, budget, raw), keyblock_shape)
+        )
         bulky = not raw and last.bytes_moved > last.covered_bytes
         # State that is slow to fold is left to the second step, unless values do not fit.
         settled = needs.fold_seconds_per_byte or (not bulky and last.passes < 1.01)

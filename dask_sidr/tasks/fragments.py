@@ -1,10 +1,12 @@
 """What maps send to reduces."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from dask.core import flatten
 from dask.sizeof import sizeof
+
+from dask_sidr.operators.reducer import State
 
 Position = tuple[int, ...]
 """The place of a split or a keyblock in its grid."""
@@ -31,7 +33,7 @@ class Fragment:
     outputs: tuple[np.ndarray, ...]
     cut: tuple[bool, ...]
     tally: int
-    payload: Any
+    payload: np.ndarray | State
     cells: tuple[np.ndarray, ...] = ()
 
 
@@ -43,16 +45,16 @@ class FragmentSet:
 
     def __sizeof__(self) -> int:
         # Workers decide what to spill, and the scheduler what to move, by this.
-        parts = [fragment.payload for some in self.fragments.values() for fragment in some]
-        arrays = [a for part in parts for a in (part if isinstance(part, list) else [part])]
-        return sum(sizeof(array) for array in arrays)
+        payloads = [fragment.payload for some in self.fragments.values() for fragment in some]
+        return sum(map(sizeof, flatten(payloads)))
 
 
 def share(
     block: Position, member: Position, fragment_set: FragmentSet, *_after: FragmentSet
 ) -> FragmentSet:
-    """One keyblock's fragments alone. They own their memory, so the rest can be freed.
+    """Return one keyblock's fragments of a map task's output, so that the rest can be freed.
 
-    ``member`` tells its stage from others that share the map. ``_after`` only orders tasks.
+    ``member`` tells the keyblock's stage from others that share the task. ``_after`` only
+    orders Dask's tasks.
     """
     return FragmentSet({block: fragment_set.fragments[*member, *block]})

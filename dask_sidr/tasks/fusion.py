@@ -5,18 +5,18 @@ the second. Its chunks are then records of state, which a small second stage mer
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from dask_sidr.operators.indexing import Index, as_index, outer, shape_of
+from dask_sidr.operators.indexing import shape_of
 from dask_sidr.operators.reducer import Mergeable, NewOutputBuffer, OutputBuffer, Reducer, State
 from dask_sidr.planner.axes import Axis, Listed
 from dask_sidr.planner.budget import Needs, Scratch
 from dask_sidr.planner.groups import Groups, offsets, singles
+from dask_sidr.positions import Index, as_index, outer
 from dask_sidr.tasks.slabs import fold_values
 
 # While a slab is folded, the state exists three times: the buffer's, the slab's, and their merger.
@@ -33,40 +33,90 @@ class Fusion:
 
     @property
     def dtype(self) -> np.dtype:
-        """One group's state, as a record."""
+        """The dtype of a record that holds one group's state."""
         state = enumerate(self.reducer.start((1,)))
         return np.dtype([(f"f{i}", array.dtype, array.shape[1:]) for i, array in state])
 
-    def needs(self, first: Needs) -> Needs:
-        """Those of the first query, once it makes state in place of its result."""
-        return replace(
-            first,
-            output_bytes=_COPIES * self.dtype.itemsize,
-            fixed_bytes=first.fixed_bytes + self.reducer.needs.fixed_bytes + self.slab_bytes,
-            regrouped=tuple(
-                (1 if a.scattered else a.density, a.n_out) if a else None for a in self.axes
-            ),
-        )
-
     def n_records(self, a: int, block_edges: np.ndarray) -> np.ndarray:
-        """Along one axis, how many groups each of the first query's keyblocks has state for."""
+        """Return for how many groups of axis ``a`` each keyblock of the first query has state."""
         if not (axis := self.axes[a]):
             return np.diff(block_edges)
         return np.bincount(axis.links(block_edges, 1).split, minlength=len(block_edges) - 1)
 
     def record_groups(self, a: int, block_edges: np.ndarray) -> Axis | None:
-        """Along one axis, which of those records belong to each group."""
+        """Return which records of state along axis ``a`` belong to each of the second's groups."""
         if not (axis := self.axes[a]):
             return None
         links = axis.links(block_edges, 1)
         order = np.argsort(links.block, kind="stable")
         return Listed(len(order), offsets(links.fan_in), order, order + 1)
 
-    def buffer(self, bounds: Iterable[tuple[int, int]]) -> NewOutputBuffer:
-        """For a task that finishes part of this box of the first query's result."""
-        pairs = zip(self.axes, bounds, strict=True)
-        axes = tuple(axis and axis.for_inputs(*at) for axis, at in pairs)
-        return partial(_StateBuffer, self.reducer, axes, self.dtype, self.slab_bytes)
+
+def fused_needs(first: Needs, fusions: Sequence[Fusion]) -> Needs:
+    """Return the first query's needs, once it makes the later queries' state and no result."""
+    regrouped = [
+        (max(1 if a.scattered else a.density for a in axes), max(a.n_out for a in axes))
+        if all(axes)
+        else None
+        for axes in zip(*(fusion.axes for fusion in fusions), strict=True)
+    ]
+    working = max(fusion.reducer.needs.fixed_bytes + fusion.slab_bytes for fusion in fusions)
+    return replace(
+        first,
+        output_bytes=_COPIES * sum(fusion.dtype.itemsize for fusion in fusions),
+        fixed_bytes=first.fixed_bytes + working,
+        regrouped=tuple(regrouped),
+    )
+
+
+def state_buffer(fusions: Sequence[Fusion], box: Sequence[range]) -> NewOutputBuffer:
+    """Return what makes the buffer of a task that finishes part of a box of the first result."""
+    narrowed = []
+    for fusion in fusions:
+        pairs = zip(fusion.axes, box, strict=True)
+        axes = tuple(axis and axis.for_inputs(side.start, side.stop) for axis, side in pairs)
+        narrowed.append(
+            partial(_StateBuffer, fusion.reducer, axes, fusion.dtype, fusion.slab_bytes)
+        )
+    return narrowed[0] if len(narrowed) == 1 else partial(_StateBuffers, narrowed)
+
+
+class _StateBuffers(OutputBuffer):
+    """Hands the first query's values to the buffer of each of several later queries."""
+
+    def __init__(
+        self,
+        makers: Sequence[NewOutputBuffer],
+        first: Reducer,
+        outputs: Sequence[np.ndarray],
+        blank: bool,
+    ) -> None:
+        self._buffers = [make(first, outputs, blank) for make in makers]
+
+    @property
+    def values(self) -> list[State]:
+        """The state of each later query."""
+        return [buffer.values for buffer in self._buffers]
+
+    @values.setter
+    def values(self, states: list[State]) -> None:
+        for buffer, state in zip(self._buffers, states, strict=True):
+            buffer.values = state
+
+    def place(self, a: int, outputs: np.ndarray) -> list[object]:
+        """Return where some outputs of one axis go in each buffer."""
+        return [buffer.place(a, outputs) for buffer in self._buffers]
+
+    def put_at(self, places: Sequence[list[object]], values: np.ndarray | list[State]) -> None:
+        """Give every buffer the first query's values, or each its own part of a list of states."""
+        for n, buffer in enumerate(self._buffers):
+            buffer.put_at(
+                [along[n] for along in places], values[n] if isinstance(values, list) else values
+            )
+
+    def block(self, drop: tuple[int, ...]) -> list[np.ndarray]:  # type: ignore[override]
+        """Return the records of state of each later query."""
+        return [buffer.block(drop) for buffer in self._buffers]
 
 
 class _StateBuffer(OutputBuffer):
@@ -93,25 +143,30 @@ class _StateBuffer(OutputBuffer):
         self.values = second.start(tuple(map(len, self.outputs)))
 
     def _groups(self, a: int, outputs: np.ndarray) -> Groups:
+        """Return the second query's groups among some of the first one's outputs along an axis."""
         if (axis := self.axes[a]) is None:
             return replace(singles(len(outputs)), outputs=outputs)
         return axis.touching(int(outputs[0]), int(outputs[-1]) + 1).among(outputs)
 
     def place(self, a: int, outputs: np.ndarray) -> tuple[Groups, Index]:
+        """Return the groups that some outputs of one axis fall in, and their place in the state."""
         groups = self._groups(a, outputs)
         return groups, super().place(a, groups.outputs)
 
-    def put_at(self, places: Sequence[Any], values: Any) -> None:
+    def put_at(self, places: Sequence[tuple[Groups, Index]], values: np.ndarray | State) -> None:
+        """Fold the first query's values into the state or, if given state, merge that."""
         groups, index = zip(*places, strict=True)
         if not all(shape_of(groups)):
             return
-        state = values
-        if not isinstance(values, list):
+        if isinstance(values, list):
+            state = values
+        else:
             state = self.second.start(shape_of(groups))
             fold_values(self.second, state, values, groups, self.slab_bytes, self.dtype)
         self.second.merge(self.values, index, state)
 
     def block(self, drop: tuple[int, ...]) -> np.ndarray:
+        """Return the state as an array of records, which is the first stage's Dask chunk."""
         records = np.empty([len(axis) for axis in self.outputs], self.record)
         for field, array in zip(self.record.names or (), self.values, strict=True):
             records[field] = array
@@ -130,13 +185,16 @@ class Merge(Mergeable):
         self.sizes = [axis.groups(0, axis.n_out).full if axis else None for axis in fusion.axes]
 
     @property
-    def empty(self) -> Any:
+    def empty(self) -> object:
+        """The result of an empty group."""
         return self.second.empty
 
     def start(self, shape: tuple[int, ...]) -> State:
+        """Return the state of groups that have seen nothing."""
         return self.second.start(shape)
 
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
+        """Merge the records of each group into its state."""
         for turn in itertools.product(*map(_turns, groups)):
             index, cells = zip(*turn, strict=True)
             records = values[outer(cells)]
@@ -144,9 +202,11 @@ class Merge(Mergeable):
             self.second.merge(state, index, fields)
 
     def join(self, state: State, other: State) -> None:
+        """Merge ``other`` into ``state``."""
         self.second.join(state, other)
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
+        """Return the second query's results from its merged state."""
         # An operator that skips no NaN needs the groups' sizes in cells, not in records.
         groups = [
             axis if sizes is None else replace(axis, full=sizes[axis.outputs])
@@ -156,7 +216,7 @@ class Merge(Mergeable):
 
 
 def _turns(groups: Groups) -> list[tuple[Index, Index]]:
-    """The groups that have a first cell and where it is, then those with a second, and so on."""
+    """Return the groups that have a first cell with those cells, then the second, and so on."""
     members, firsts = groups.members(), offsets(groups.sizes)
     having = (np.flatnonzero(groups.sizes > k) for k in range(groups.sizes.max(initial=0)))
     turns = [(some, members[firsts[some] + k]) for k, some in enumerate(having)]

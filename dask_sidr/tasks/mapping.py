@@ -1,21 +1,25 @@
-"""The map task: stream through one split, finish its whole groups and pack up the cut ones."""
+"""The map task. It streams through a *split*, which is a box of the input, one piece at a time.
+
+It finishes the groups that lie wholly in the split. For the groups that are cut by the split's
+edges, it keeps their values or their partial state, for a reduce task to finish.
+"""
 
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from dask_sidr.expression.nodes import Node
-from dask_sidr.expression.positions import located
 from dask_sidr.expression.reading import TreeReader
 from dask_sidr.kernels import workspace
-from dask_sidr.operators.indexing import outer, shape_of
+from dask_sidr.operators.indexing import shape_of
 from dask_sidr.operators.reducer import Mergeable, NewOutputBuffer, OutputBuffer, Reducer
 from dask_sidr.planner.budget import AHEAD_SLABS
+from dask_sidr.positions import located, outer
 from dask_sidr.tasks.fragments import Fragment, FragmentSet, Position
 from dask_sidr.tasks.slabs import PlacedValues, finish_values, fold_values, part_of
 from dask_sidr.tasks.walk import GroupBatch, Piece, Segment, Visit, pieces
@@ -29,8 +33,9 @@ class Split:
     ----------
     trees
         The values, and then the operator's further inputs, on the cells that the segments use.
-    earlier
-        For an operator that goes in passes: the result of the pass before, and its corner.
+    earlier_at
+        For an operator that goes in passes, the last tree is a box of the result of the pass
+        before. This is the position of that box in that result.
     member, axes, corner
         If stages share the task: this one's number, which of their common axes each of its own
         is, and the number of its first piece along each common axis.
@@ -40,62 +45,75 @@ class Split:
 
     segments: tuple[Segment, ...]
     trees: tuple[Node, ...]
-    earlier: tuple[Node, Position] | None
     reducer: Reducer
     buffer: NewOutputBuffer
     raw: bool
     slab_bytes: int
     piece_bytes: int
     direct: bool
+    earlier_at: Position | None = None
     member: Position = ()
     axes: tuple[int | None, ...] = ()
     corner: Position = ()
     count: int = 1
 
 
-def map_splits(splits: Sequence[Split], keys: Sequence[tuple], *chunks: Any) -> FragmentSet:
-    """``chunks`` are the Dask chunks that have these keys."""
+class Share(NamedTuple):
+    """What one split of a task takes from one read: its number, a piece, and its trees on that."""
+
+    split: int
+    piece: Sequence[Piece]
+    trees: list[Node]
+
+
+def map_splits(splits: Sequence[Split], keys: Sequence[tuple], *chunks: np.ndarray) -> FragmentSet:
+    """Read the splits of one task, and return their fragments for each keyblock.
+
+    ``chunks`` are the Dask chunks that the splits need, and ``keys`` are the keys of those.
+    """
     first = splits[0]
     reader = TreeReader(dict(zip(keys, chunks, strict=True)), first.piece_bytes)
     with reader, workspace.recycling(2 * first.slab_bytes):
         walks = [_Walk(split, _reducer_of(split, reader)) for split in splits]
-        turns: Iterable = schedule(splits, [walk.pieces for walk in walks])
+        turns: Iterable[list[Share]] = schedule(splits, [walk.pieces for walk in walks])
         if any(view.source.fetched for split in splits for t in split.trees for view in t.views()):
             turns = list(turns)
-            wanted = [[tree for _, _, trees in due for tree in trees] for due in turns]
+            wanted = [[tree for share in turn for tree in share.trees] for turn in turns]
             reader.expect(wanted, AHEAD_SLABS * first.slab_bytes)
-        for due in turns:
-            reader.fetch([tree for _, _, trees in due for tree in trees])
-            for number, piece, trees in due:
-                walks[number].take(reader.evaluate(trees), piece)
+        for turn in turns:
+            reader.fetch([tree for share in turn for tree in share.trees])
+            for share in turn:
+                walks[share.split].take(reader.evaluate(share.trees), share.piece)
     return FragmentSet({key: some for walk in walks for key, some in walk.fragments().items()})
 
 
-def reads_in_place(splits: Sequence[Split]) -> bool:
-    return any(split.direct for split in splits)
-
-
 def _reducer_of(split: Split, reader: TreeReader) -> Reducer:
-    if split.earlier is None:
+    """Return the split's reducer, with the result of the pass before if it goes in passes."""
+    if split.earlier_at is None:
         return split.reducer
-    tree, corner = split.earlier
-    reader.fetch([tree])
-    return split.reducer.after(reader.evaluate([tree])[0].copy(), corner)
+    reader.fetch(split.trees[-1:])
+    return split.reducer.after(reader.evaluate(split.trees[-1:])[0].copy(), split.earlier_at)
 
 
 def schedule(
     splits: Sequence[Split], routes: Sequence[Sequence[list[Piece]]]
-) -> Iterator[list[tuple[int, Sequence[Piece], list[Node]]]]:
-    """Each read in turn: the splits that it serves, with their piece and their trees on it."""
+) -> Iterator[list[Share]]:
+    """Yield each read of a task in turn, as the shares of the splits that it serves.
+
+    ``routes`` has the pieces of each split along each axis.
+    """
     turns: dict[Position, list[tuple[int, Sequence[Piece]]]] = defaultdict(list)
     for number, (split, route) in enumerate(zip(splits, routes, strict=True)):
         for place, piece in enumerate(itertools.product(*route)):
             turns[_common_turn(split, piece) if split.member else (place,)].append((number, piece))
     for turn in sorted(turns):
-        yield [(number, piece, _trees_on(splits[number], piece)) for number, piece in turns[turn]]
+        yield [
+            Share(number, piece, _trees_on(splits[number], piece)) for number, piece in turns[turn]
+        ]
 
 
 def _common_turn(split: Split, piece: Sequence[Piece]) -> Position:
+    """Return the place of a split's piece among the pieces that all splits of a task share."""
     turn = list(split.corner)
     for common, segment, along in zip(split.axes, split.segments, piece, strict=True):
         if common is not None and segment.common_pieces:
@@ -105,9 +123,10 @@ def _common_turn(split: Split, piece: Sequence[Piece]) -> Position:
 
 
 def _trees_on(split: Split, piece: Sequence[Piece]) -> list[Node]:
+    """Return a split's input expressions, narrowed to one of its pieces."""
     pairs = zip(piece, split.segments, strict=True)
     index = [located(range(along.lo, along.hi), segment.used) for along, segment in pairs]
-    values, *others = split.trees
+    values, *others = split.trees[: None if split.earlier_at is None else -1]
     return [values.select(index), *(tree.select_within(index) for tree in others)]
 
 
@@ -123,11 +142,12 @@ class _Collector:
 
 
 class _Values(_Collector):
-    """Keeps the cells themselves."""
+    """Collects the cells of some groups as they are."""
 
     values: np.ndarray
 
     def add(self, arrays: Sequence[np.ndarray], visits: Sequence[Visit]) -> None:
+        """Copy in the cells that these visits find in one piece."""
         (values,) = arrays
         if not self.tally:
             self.values = workspace.empty([len(axis.cover) for axis in self.groups], values.dtype)
@@ -136,18 +156,21 @@ class _Values(_Collector):
         self.tally += math.prod(visit.tally for visit in visits)
 
     def finish(self, buffer: OutputBuffer) -> None:
+        """Put the results of the groups, which have all their cells, into the buffer."""
         part = PlacedValues([axis.cover for axis in self.groups], self.values)
         finish_values(self.reducer, self.groups, [part], buffer, self.slab_bytes)
 
     def fragment(self) -> Fragment:
+        """Return the cells as a fragment for a reduce task."""
         cells = tuple(axis.origin + axis.cover for axis in self.groups)
         return Fragment(self.outputs, self.cut, self.tally, self.values, cells)
 
 
 class _States(_Collector):
-    """Folds the cells into partial state."""
+    """Collects the cells of some groups by folding them into partial state."""
 
     def add(self, arrays: Sequence[np.ndarray], visits: Sequence[Visit]) -> None:
+        """Fold in the cells that these visits find in one piece."""
         reducer = cast(Mergeable, self.reducer)
         if not self.tally:
             self.state = reducer.start(shape_of(self.groups))
@@ -157,14 +180,16 @@ class _States(_Collector):
         self.tally += math.prod(visit.tally for visit in visits)
 
     def finish(self, buffer: OutputBuffer) -> None:
+        """Put the results of the groups, which have all their cells, into the buffer."""
         buffer.put(self.outputs, cast(Mergeable, self.reducer).finish(self.state, self.groups))
 
     def fragment(self) -> Fragment:
+        """Return the state as a fragment for a reduce task."""
         return Fragment(self.outputs, self.cut, self.tally, self.state)
 
 
 class _Walk:
-    """What a map has made so far."""
+    """One split's way through a map task: its open groups, and its results so far."""
 
     def __init__(self, split: Split, reducer: Reducer) -> None:
         self.split, self.reducer = split, reducer
@@ -183,6 +208,7 @@ class _Walk:
         ]
 
     def take(self, arrays: Sequence[np.ndarray], piece: Sequence[Piece]) -> None:
+        """Give the values of one piece to every batch of groups that has cells in it."""
         for visits in itertools.product(*(along.small for along in piece)):
             self._take_whole(arrays, visits)
         for visits in itertools.product(*(along.large for along in piece)):
@@ -190,6 +216,7 @@ class _Walk:
                 self._collector(visits).add(arrays, visits)
 
     def _take_whole(self, arrays: Sequence[np.ndarray], visits: Sequence[Visit]) -> None:
+        """Give a piece to groups that lie wholly in the split, and finish them after their last."""
         collector = self._collector(visits)
         block = tuple(visit.batch.block for visit in visits)
         if self.split.raw and math.prod(visit.tally for visit in visits) == collector.due:
@@ -205,6 +232,7 @@ class _Walk:
         del self.open[tuple(collector.batches)]
 
     def _collector(self, visits: Sequence[Visit]) -> _Values | _States:
+        """Return the collector of the groups of these visits, which is made on first use."""
         batches = tuple(visit.batch for visit in visits)
         if batches not in self.open:
             kind = _Values if self.split.raw else _States
@@ -212,14 +240,17 @@ class _Walk:
         return self.open[batches]
 
     def _outputs(self, block: Position) -> tuple[np.ndarray, ...]:
+        """Return along each axis the output positions that the split finishes for a keyblock."""
         return tuple(whole[b] for whole, b in zip(self.whole, block, strict=True))
 
     def _buffer(self, block: Position) -> OutputBuffer:
+        """Return the buffer of the split's finished groups of a keyblock."""
         if block not in self.buffers:
             self.buffers[block] = self.split.buffer(self.reducer, self._outputs(block), False)
         return self.buffers[block]
 
     def fragments(self) -> dict[Position, list[Fragment]]:
+        """Return what the split sends to each keyblock, once it has taken all its pieces."""
         fragments = defaultdict(list)
         for block, buffer in self.buffers.items():
             whole = (False,) * len(block)

@@ -4,19 +4,26 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from dask_sidr.errors import SidrRuntimeError
 from dask_sidr.kernels import workspace
-from dask_sidr.operators.indexing import locate
-from dask_sidr.operators.reducer import Mergeable, NewOutputBuffer, Reducer
+from dask_sidr.operators.reducer import Mergeable, NewOutputBuffer, Reducer, State
 from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.groups import Groups
+from dask_sidr.positions import locate
 from dask_sidr.tasks.fragments import Fragment, FragmentSet, Position
 from dask_sidr.tasks.mapping import Split, map_splits
 from dask_sidr.tasks.slabs import PlacedValues, finish_values
+
+
+class Side(NamedTuple):
+    """One axis of a keyblock: its output positions, and an object that knows their groups."""
+
+    axis: Axis | Groups
+    outputs: range
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,8 +31,7 @@ class Keyblock:
     """A reduce task's own piece of the plan. The axes in ``drop`` are left out of its chunk."""
 
     position: Position
-    axes: tuple[Axis | Groups, ...]
-    bounds: tuple[tuple[int, int], ...]
+    sides: tuple[Side, ...]
     reducer: Reducer
     buffer: NewOutputBuffer
     raw: bool
@@ -34,8 +40,9 @@ class Keyblock:
 
 
 def reduce_keyblock(block: Keyblock, *fragment_sets: FragmentSet) -> np.ndarray:
+    """Finish one block of the output from the fragments that the map tasks made for it."""
     reducer = block.reducer
-    groups = [axis.groups(*bounds) for axis, bounds in zip(block.axes, block.bounds, strict=True)]
+    groups = [side.axis.groups(side.outputs.start, side.outputs.stop) for side in block.sides]
     finished, regions = _sorted_out(block.position, fragment_sets)
     _check_tally(block, groups, [*finished, *(f for region in regions for f in region)])
     has_empty = any((axis.sizes == 0).any() for axis in groups)
@@ -48,18 +55,21 @@ def reduce_keyblock(block: Keyblock, *fragment_sets: FragmentSet) -> np.ndarray:
         outputs = _outputs(region)
         some = [axis.take(at - axis.outputs[0]) for axis, at in zip(groups, outputs, strict=True)]
         if block.raw:
-            parts = [PlacedValues(fragment.cells, fragment.payload) for fragment in region]
+            parts = [PlacedValues(part.cells, cast(np.ndarray, part.payload)) for part in region]
             with workspace.recycling(2 * block.slab_bytes):
                 finish_values(reducer, some, parts, buffer, block.slab_bytes)
         else:
             mergeable = cast(Mergeable, reducer)
-            buffer.put(outputs, mergeable.finish(_merged(mergeable, region).payload, some))
+            buffer.put(
+                outputs, mergeable.finish(cast(State, _merged(mergeable, region).payload), some)
+            )
     return buffer.block(block.drop)
 
 
 def map_and_reduce(
-    splits: Sequence[Split], keys: Sequence[tuple], block: Keyblock, *chunks: Any
+    splits: Sequence[Split], keys: Sequence[tuple], block: Keyblock, *chunks: np.ndarray
 ) -> np.ndarray:
+    """Read a split and finish the one keyblock that it feeds, in a single task."""
     return reduce_keyblock(block, map_splits(splits, keys, *chunks))
 
 
@@ -72,7 +82,7 @@ def combine(reducer: Mergeable, position: Position, *fragment_sets: FragmentSet)
 def _sorted_out(
     position: Position, fragment_sets: Iterable[FragmentSet]
 ) -> tuple[list[Fragment], list[list[Fragment]]]:
-    """The finished fragments, and the rest by the axes along which their groups are cut."""
+    """Return a keyblock's finished fragments, and the rest grouped by the axes that cut them."""
     regions = defaultdict(list)
     for fragment_set in fragment_sets:
         for fragment in fragment_set.fragments.get(position, ()):
@@ -81,6 +91,7 @@ def _sorted_out(
 
 
 def _check_tally(block: Keyblock, groups: Sequence[Groups], fragments: Sequence[Fragment]) -> None:
+    """Raise unless the fragments account for exactly the cells of the keyblock's groups."""
     due, received = math.prod(axis.tally for axis in groups), sum(f.tally for f in fragments)
     if received != due:
         raise SidrRuntimeError(
@@ -90,14 +101,16 @@ def _check_tally(block: Keyblock, groups: Sequence[Groups], fragments: Sequence[
 
 
 def _outputs(region: Sequence[Fragment]) -> tuple[np.ndarray, ...]:
+    """Return along each axis the output positions that some of these fragments have."""
     along = zip(*(fragment.outputs for fragment in region), strict=True)
     return tuple(np.unique(np.concatenate(positions)) for positions in along)
 
 
 def _merged(reducer: Mergeable, region: Sequence[Fragment]) -> Fragment:
+    """Return one fragment with the merged state of several."""
     outputs = _outputs(region)
     state = reducer.start(tuple(len(axis) for axis in outputs))
     for fragment in region:
         index = [locate(part, axis) for part, axis in zip(fragment.outputs, outputs, strict=True)]
-        reducer.merge(state, index, fragment.payload)
+        reducer.merge(state, index, cast(State, fragment.payload))
     return Fragment(outputs, region[0].cut, sum(f.tally for f in region), state)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_sidr.kernels import workspace
-from dask_sidr.operators.indexing import Index, as_index, outer
 from dask_sidr.operators.reducer import Mergeable, OutputBuffer, Reducer, State
 from dask_sidr.planner.budget import Scratch
 from dask_sidr.planner.groups import Groups
+from dask_sidr.positions import Index, as_index, outer
 
 
 class PlacedValues(NamedTuple):
@@ -78,7 +78,7 @@ def fold_values(
 
 
 def part_of(array: np.ndarray, box: Sequence[slice]) -> np.ndarray:
-    """``array[box]``, but whole along the axes over which it is broadcast."""
+    """Return ``array[box]``, but whole along the axes over which the array is broadcast."""
     return array[tuple(s if n > 1 else slice(None) for s, n in zip(box, array.shape, strict=False))]
 
 
@@ -94,6 +94,10 @@ class _Slab:
 
 
 def _route(have: np.ndarray, want: np.ndarray) -> tuple[Index, Index] | None:
+    """Return where the wanted positions lie among those at hand, and where among the wanted.
+
+    Return None if none is at hand. Both sets of positions ascend.
+    """
     if have[-1] - have[0] < len(have) and have[0] <= want[0] and want[-1] <= have[-1]:
         return as_index(want - have[0]), slice(0, len(want))
     lo, hi = np.searchsorted(want, (have[0], have[-1] + 1))
@@ -103,9 +107,9 @@ def _route(have: np.ndarray, want: np.ndarray) -> tuple[Index, Index] | None:
 
 
 def _view(slab: Sequence[_Slab], parts: Sequence[PlacedValues]) -> np.ndarray | None:
-    """The slab's cells without a copy, if they are a box of the only part.
+    """Return a slab's cells without a copy if they are a box of the only part, or else None.
 
-    It may have gaps along its first axis alone, which leaves kernels their longest vectors.
+    The box may have gaps along its first axis alone, which leaves kernels their longest vectors.
     """
     index = tuple(route and route[0] for route in (along.routes[0] for along in slab))
     if len(parts) > 1 or not all(isinstance(along, slice) for along in index):
@@ -115,6 +119,7 @@ def _view(slab: Sequence[_Slab], parts: Sequence[PlacedValues]) -> np.ndarray | 
 
 
 def _gather(slab: Sequence[_Slab], parts: Sequence[PlacedValues]) -> np.ndarray:
+    """Copy a slab's cells out of all the parts into one array."""
     values = workspace.empty([along.length for along in slab], parts[0].values.dtype)
     for p, part in enumerate(parts):
         routes = [route for along in slab if (route := along.routes[p])]
@@ -125,6 +130,7 @@ def _gather(slab: Sequence[_Slab], parts: Sequence[PlacedValues]) -> np.ndarray:
 
 
 def _bytes(sizes: Sequence[tuple[int, int, int]], scratch: Scratch, copy_bytes: int) -> float:
+    """Return the memory for working on a slab, given its cells, members and groups on each axis."""
     cells, members, outputs = (math.prod(column) for column in zip(*sizes, strict=True))
     return cells * copy_bytes + scratch.bytes_for(cells, members, outputs)
 
@@ -132,10 +138,14 @@ def _bytes(sizes: Sequence[tuple[int, int, int]], scratch: Scratch, copy_bytes: 
 def _divide(
     groups: Sequence[Groups], scratch: Scratch, itemsize: int, slab_bytes: int
 ) -> list[list[Groups]]:
-    """Halve the slab along the first axis where that gathers few cells twice."""
+    """Return each axis's groups in batches, so that a product of batches fits in a slab.
+
+    Each step halves the first axis along which that gathers few cells twice.
+    """
     extents = [axis.extents() for axis in groups]
 
     def measure(a: int, length: int) -> tuple[int, int, int]:
+        """Return the most cells, members and groups in a batch of ``length`` along axis ``a``."""
         firsts, (lows, highs) = np.arange(0, len(groups[a]), length), extents[a]
         members = np.add.reduceat(groups[a].sizes, firsts)
         reach = np.maximum.reduceat(highs, firsts) - np.minimum.reduceat(lows, firsts)

@@ -3,13 +3,20 @@
 import itertools
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from dask_sidr.expression.positions import Positions
-from dask_sidr.operators.indexing import Index, as_index
 from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.groups import Groups, spread
+from dask_sidr.positions import Index, Positions, as_index
+
+
+class Intervals(NamedTuple):
+    """Parts of an axis: their edges, and the number by which all stages of a task know each."""
+
+    edges: np.ndarray
+    numbers: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,10 +41,11 @@ class Segment:
     sliceable: bool
     scattered: bool
     used: Positions
-    common_pieces: tuple[np.ndarray, np.ndarray] | None = None
+    common_pieces: Intervals | None = None
 
     @property
     def bounds(self) -> tuple[int, int]:
+        """The first position of the split along the axis, and one past its last."""
         return int(self.chunk_edges[0]), int(self.chunk_edges[-1])
 
 
@@ -60,18 +68,19 @@ class Visit:
 
     @cached_property
     def _cover(self) -> tuple[int, int]:
+        """The range of the batch's cells, in ascending order, that lie in the piece."""
         first, last = np.searchsorted(self.batch.groups.cover, (self.lo, self.hi))
         return int(first), int(last)
 
     @cached_property
     def route(self) -> tuple[Index, Index]:
-        """Where its cells are in the piece, and where among the batch's cells."""
+        """Where the visit's cells lie in the piece, and where they lie among the batch's cells."""
         target = slice(*self._cover)
         return as_index(self.batch.groups.cover[target] - self.lo), target
 
     @cached_property
     def crop(self) -> tuple[slice, Groups]:
-        """The stretch of the piece that it touches, and the batch's groups clipped to that."""
+        """The stretch of the piece that the batch touches, and the batch's groups clipped to it."""
         groups = self.batch.groups
         inside = (groups.stops > self.lo) & (groups.starts < self.hi)
         lo = max(int(groups.starts[inside].min()), self.lo)
@@ -83,6 +92,7 @@ class Visit:
 
     @property
     def tally(self) -> int:
+        """The number of the batch's cells in the piece. A cell in two groups counts twice."""
         return self.crop[1].tally
 
 
@@ -101,7 +111,7 @@ class Piece:
 
 
 def pieces(segment: Segment) -> list[Piece]:
-    """The pieces that some group touches, in order."""
+    """Return the stretches of a split's axis that are read at once and that some group needs."""
     groups = segment.groups.touching(*segment.bounds)
     edges = _piece_edges(segment, groups)
     found = [Piece(int(lo), int(hi)) for lo, hi in itertools.pairwise(edges)]
@@ -126,13 +136,13 @@ def pieces(segment: Segment) -> list[Piece]:
 
 
 def touched(groups: Groups, edges: np.ndarray) -> np.ndarray:
-    """The intervals between ``edges`` in which some group has a cell."""
+    """Return the numbers of the intervals between ``edges`` in which some group has a cell."""
     first = np.searchsorted(edges, groups.starts, "right") - 1
     return np.unique(spread(first, np.searchsorted(edges, groups.stops) - first))
 
 
 def _alike(keys: list[np.ndarray]) -> list[np.ndarray]:
-    """The ascending positions of each distinct combination of keys."""
+    """Return, for each distinct combination of the keys' values, the positions that have it."""
     if all((key == key[0]).all() for key in keys):
         return [np.arange(len(keys[0]))]
     order = np.lexsort(keys)
@@ -141,9 +151,10 @@ def _alike(keys: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def _piece_edges(segment: Segment, groups: Groups) -> np.ndarray:
-    """Pieces end at chunk edges or, where storage allows, where groups start.
+    """Return where a split's axis is cut into pieces, counted from the split's start.
 
-    None holds both a chunk that is needed and one that is not.
+    Pieces end at chunk edges or, where storage allows, where groups start. No piece holds both a
+    chunk that is needed and one that is not.
     """
     chunks = segment.chunk_edges - segment.chunk_edges[0]
     if len(chunks) == 2 and chunks[1] <= segment.piece_length and not segment.common_pieces:
@@ -153,7 +164,7 @@ def _piece_edges(segment: Segment, groups: Groups) -> np.ndarray:
     allowed = np.sort(groups.extents()[0]) if segment.sliceable else chunks
     ends = chunks[1:][np.append(used[1:] != used[:-1], True)]
     if segment.common_pieces:
-        return np.union1d(segment.common_pieces[0], ends)
+        return np.union1d(segment.common_pieces.edges, ends)
     edges = [0]
     for end in ends.tolist():
         while end - edges[-1] > segment.piece_length:

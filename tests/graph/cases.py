@@ -4,7 +4,9 @@ import itertools
 import warnings
 
 import numpy as np
+from dask.highlevelgraph import HighLevelGraph
 
+from dask_sidr.explanation.survey import survey
 from dask_sidr.planner.axes import Listed, Regular, Repeated, ring
 
 
@@ -62,3 +64,9 @@ def by_group(function, values, members, extra=(), empty=np.nan):
             if all(cells):
                 out[index] = function(values[np.ix_(*cells)].astype(float))
     return out
+
+
+def stages_of(*arrays):
+    """The stages that compute some Dask arrays together, upstream first."""
+    graph = HighLevelGraph.merge(*(array.dask for array in arrays))
+    return [stage for lowering in survey(graph, arrays).lowerings for stage in lowering.stages]

@@ -9,12 +9,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from dask_sidr.errors import SidrMemoryError
-from dask_sidr.graph.arrays import filter_array, reduce_array, stages_of
+from dask_sidr.graph.arrays import filter_array, reduce_array
 from dask_sidr.graph.lookups import Lookup, anomaly_array
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.axes import Regular
 from dask_sidr.planner.budget import Budget
-from tests.graph.cases import by_group, random_chunks, random_rule
+from tests.graph.cases import by_group, random_chunks, random_rule, stages_of
 
 SQUARES = SimpleNamespace(
     partial=lambda v, axis: (np.nansum(v**2, axis),),
@@ -120,7 +120,7 @@ def test_a_group_larger_than_memory_gets_its_exact_quantile(dtype, lazy):
     axes, q = [Regular(40_000, 1, 40_000, 40_000), None], (0.0, 0.37, 1.0)
     [result] = reduce_array(data, axes, [Statistic("quantile", q=q)], Budget(2**17, 2**19))
     members = [[range(40_000)], [[0], [1], [2]]]
-    assert len(stages_of(result.dask)) > 1
+    assert len(stages_of(result)) > 1
     assert_array_equal(result, by_group(lambda v: np.nanquantile(v, q), values, members, (3,)))
 
 

@@ -13,11 +13,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 import dask_sidr as sidr
 from dask_sidr.graph import fusing
 from dask_sidr.graph.arrays import reduce_array
-from dask_sidr.graph.layers import ReduceLayer
 from dask_sidr.identity.lineage import Lineage
 from dask_sidr.planner.axes import Regular
 from dask_sidr.planner.budget import Budget
-from tests.graph.cases import by_group, random_chunks, random_rule
+from tests.graph.cases import by_group, random_chunks, random_rule, stages_of
 from tests.graph.test_arrays import OPERATORS
 
 DIMS = "time", "y", "x"
@@ -32,8 +31,7 @@ def synchronous():
 
 
 def n_folds(result):
-    layers = result.__dask_graph__().layers.values()
-    return sum(isinstance(layer, ReduceLayer) and bool(layer.stage.fusion) for layer in layers)
+    return sum(bool(stage.fusions) for stage in stages_of(getattr(result, "data", result)))
 
 
 def rule_that(fits, rng, n):
@@ -99,7 +97,7 @@ def test_the_wettest_five_days_of_each_year(rain, skipna):
     first = spells(rain, memory="1MiB")
     result = sidr.query(first, time="YS", memory="1MiB").max(skipna=skipna)
     assert n_folds(result) == 1
-    assert first.data.name not in result.data.dask.layers
+    assert first.data.name not in {key[0] for key in dask.optimize(result.data)[0].dask}
     sums = rain.compute().astype("f8").rolling(time=5).sum().astype("f4")
     xr.testing.assert_equal(result, sums.resample(time="YS").max(skipna=skipna))
 
@@ -128,6 +126,34 @@ def test_folds_of_one_result_can_be_computed_with_it(rain):
     xr.testing.assert_equal(least, first.resample(time="YS").min())
 
 
+@pytest.mark.parametrize("keep_first", [False, True])
+@pytest.mark.parametrize("pickled", [False, True])
+def test_several_statistics_of_one_result_compute_it_once(rain, keep_first, pickled):
+    CELLS.clear()
+    first = sidr.query(rain, time=sidr.Rolling(2)).apply(counted_max, vectorized=True)
+    first = pickle.loads(pickle.dumps(first)) if pickled else first
+    asked = [("YS", "max"), ("YS", "mean"), ("QS", "min"), ("2YS", "std")]
+    lazy = [getattr(sidr.query(first, time=rule), name)() for rule, name in asked]
+    lazy += [first] * keep_first
+    assert any(stage.fusions for stage in stages_of(*(each.data for each in lazy))) != keep_first
+    CELLS.clear()
+    found = dask.compute(*lazy)
+    assert rain.size * 0.99 < sum(CELLS) <= rain.size
+    pairs = np.maximum(rain, rain.shift(time=1)).compute()
+    pairs[0] = first[0].values
+    for result, (rule, name) in zip(found, asked, strict=False):
+        xr.testing.assert_allclose(result, getattr(pairs.resample(time=rule), name)())
+
+
+CELLS = []
+
+
+def counted_max(groups, axis):
+    result = np.max(groups, axis)
+    CELLS.append(result.size)
+    return result
+
+
 def annotated(rain):
     with dask.annotate(retries=2):
         return spells(rain)
@@ -138,10 +164,8 @@ def annotated(rain):
     [
         annotated,
         lambda rain: spells(rain).persist(),
-        lambda rain: pickle.loads(pickle.dumps(spells(rain))),
         lambda rain: spells(rain, keyblocks=3),
         lambda rain: spells(rain, memory="8MiB"),
-        lambda rain: sidr.query(rain, time=sidr.Rolling(2)).apply(np.max, vectorized=True),
         lambda rain: sidr.query(rain, time=3).sum(),
     ],
 )

@@ -1,7 +1,6 @@
 """What is decoded, counted at the files: once for results together, and only what is selected."""
 
 import os
-import pickle
 import sys
 from collections import Counter
 
@@ -9,6 +8,7 @@ import dask
 import numpy as np
 import pytest
 import xarray as xr
+from dask.callbacks import Callback
 
 import dask_sidr as sidr
 from tests import oracle
@@ -192,6 +192,51 @@ def test_a_record_against_its_own_climatology(t):
     assert_truthful(lazy, opened)
 
 
-def test_graphs_without_a_query_need_nothing_of_ours_on_the_scheduler(t):
-    sidr.query(t, date="YS").mean()
-    assert b"sidr" not in pickle.dumps(dask.array.ones(3).__dask_optimize__)
+def test_other_arrays_are_optimised_as_they_are_without_us(t):
+    sidr.query(t, date="YS").mean().compute(scheduler="sync")
+    assert dask.array.ones(3).__dask_optimize__ is dask.array.optimization.optimize
+
+
+def four(t):
+    years = sidr.query(t, date="YS")
+    return [years.mean(), years.median(), sidr.query(t, date="MS").max(), sidr.query(t, y=2).min()]
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda results: dask.delayed(list)(results).compute(),
+        lambda results: [each.compute() for each in dask.persist(*results)],
+        lambda results: [each.compute() for each in dask.optimize(*results)[:1]] + results[1:],
+    ],
+)
+def test_reads_are_shared_wherever_dask_sees_the_results_together(t, compute):
+    found, opened = counted(lambda: compute(four(t)))
+    assert max(opened.values()) == 1
+    xr.testing.assert_allclose(found[0], t.compute().resample(date="YS").mean())
+
+
+def test_results_are_right_with_no_optimiser(t):
+    plain = dask.compute(*four(t), optimize_graph=False, scheduler="sync")
+    for found, expected in zip(plain, dask.compute(*four(t), scheduler="sync"), strict=True):
+        xr.testing.assert_allclose(found, expected)
+    four(t)[0].data.dask.validate()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        indices,
+        lambda t: indices(t, keyblocks=4).isel(date=[1]),
+        lambda t: sidr.query(t, date="YS").agg(a="mean", b="median"),
+        lambda t: sidr.query(sidr.query(t, date=sidr.Rolling(5)).median(), date="YS").max(),
+        lambda t: sidr.query(sidr.query(t, date="MS").max().cumsum("x"), date="YS").min(),
+        lambda t: sidr.query(t, date=sidr.Cycle("month")).anomaly(standardize=True),
+        lambda t: sidr.query(t, date=10, boundary="trim", keyblocks=9).max(),
+    ],
+)
+def test_explain_counts_the_tasks_that_run(t, make):
+    run = []
+    with Callback(pretask=lambda key, *_: run.append(key)):
+        (lazy := make(t)).compute(scheduler="sync")
+    assert sum(str(key[0]).startswith("sidr-") for key in run) == sidr.explain(lazy).n_tasks

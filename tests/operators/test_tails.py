@@ -8,8 +8,8 @@ import xarray as xr
 from numpy.testing import assert_array_equal
 
 import dask_sidr as sidr
-from dask_sidr.graph.arrays import stages_of
 from dask_sidr.kernels.ranks import METHODS
+from tests.graph.cases import stages_of
 from tests.kernels.test_kernels import awkward
 
 STEPS = 6000
@@ -22,7 +22,9 @@ def chunked(values, dims=("step", "site")):
 
 def merged(lazy):
     """The result, from a plan that sends state."""
-    assert not stages_of(lazy.__dask_graph__())[0].plan.raw
+    assert not stages_of(
+        *(v.data for v in lazy.values()) if isinstance(lazy, xr.Dataset) else [lazy.data]
+    )[0].plan.raw
     return lazy.compute(scheduler="sync")
 
 
@@ -80,7 +82,7 @@ def test_ends_move_little_and_are_not_kept_where_nothing_would_move(values):
     array = chunked(values)
     assert sidr.explain(sidr.query(array, step=...).quantile(0.999)).bytes_moved < array.nbytes / 10
     whole = sidr.query(array.compute().chunk(site=16), step=...).quantile(0.999)
-    assert stages_of(whole.data.dask)[0].plan.raw
+    assert stages_of(whole.data)[0].plan.raw
 
 
 def test_a_group_larger_than_memory_is_read_once(tmp_path):
@@ -100,7 +102,9 @@ def test_a_tenth_is_merged_where_two_splits_keep_the_threads_busy(tmp_path, monk
     chunked(values).chunk(step=100).rename("v").to_zarr(tmp_path / "v.zarr", consolidated=False)
     lazy = {}
     for threads in 2, 16:
-        monkeypatch.setattr("dask_sidr.api.limits.machine_size", lambda n=threads: (n, 2**34))
+        monkeypatch.setattr(
+            "dask_sidr.cluster.client.size.machine_size", lambda n=threads: (n, 2**34)
+        )
         query = sidr.query(sidr.open(tmp_path / "v.zarr").v, step=..., memory="24MiB")
         lazy[threads] = query.quantile(q)
     assert sidr.explain(lazy[2]).n_splits == 2 < sidr.explain(lazy[16]).n_splits
@@ -113,10 +117,10 @@ def test_a_tenth_is_merged_where_two_splits_keep_the_threads_busy(tmp_path, monk
 def test_ends_that_do_not_fit_in_one_task_together_still_share_their_read(tmp_path, monkeypatch):
     values = np.random.default_rng(9).normal(size=(STEPS, 2000)).astype("f4")
     chunked(values).chunk(step=100).rename("v").to_zarr(tmp_path / "v.zarr", consolidated=False)
-    monkeypatch.setattr("dask_sidr.api.limits.machine_size", lambda: (2, 2**34))
+    monkeypatch.setattr("dask_sidr.cluster.client.size.machine_size", lambda: (2, 2**34))
     query = sidr.query(sidr.open(tmp_path / "v.zarr").v, step=..., memory="20MiB")
     ends = {f"p{q}": query.quantile(q).drop_vars("quantile") for q in (0.1, 0.9, 0.91)}
-    assert not any(stages_of(end.data.dask)[0].plan.raw for end in ends.values())
+    assert not any(stages_of(end.data)[0].plan.raw for end in ends.values())
     assert sidr.explain(xr.Dataset(ends)).bytes_read == values.nbytes
     found = xr.Dataset(ends).compute(scheduler="sync").to_array()
     assert_array_equal(found, numpys(np.quantile, values, [0.1, 0.9, 0.91], axis=0))

@@ -11,9 +11,8 @@ import xarray as xr
 from dask.callbacks import Callback
 
 import dask_sidr as sidr
+from dask_sidr import buffers
 from dask_sidr.errors import SidrRuntimeError
-from dask_sidr.io.read import buffers
-from dask_sidr.kernels import workspace
 from dask_sidr.tasks.fragments import FragmentSet
 
 MEMORY = "4MiB"
@@ -72,8 +71,8 @@ class Peaks(Callback):
     most = 0
 
     def _pretask(self, key, graph, state):
-        buffers._idle.clear()
-        workspace._left.clear()
+        buffers.shared.idle.clear()
+        buffers._left.clear()
         given = (state["cache"][needed] for needed in state["dependencies"][key])
         self.given = sum(
             dask.sizeof.sizeof(item) for item in given if isinstance(item, FragmentSet)

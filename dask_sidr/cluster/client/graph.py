@@ -3,17 +3,20 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
+import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
 from dask_sidr.cluster.client.result import JobResult
+from dask_sidr.cluster.client.size import size_of
 from dask_sidr.compat.dask import collections_to_expr
-from dask_sidr.graph.bundles import Bundle, bundling
-from dask_sidr.graph.sharing import optimise
+from dask_sidr.graph.bundles import Bundle, bundled, bundles_of
+from dask_sidr.graph.layer import on_cluster
+from dask_sidr.graph.stage import ChunkKey
 from dask_sidr.io.write import Sink
 
 if TYPE_CHECKING:
@@ -21,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class WriteTask(Task):
-    """Stays apart from its input, which may be rescued or shared, while a write may not."""
+    """A write, which Dask must not fuse with its input. That may run twice, and a write may not."""
 
     __slots__ = ()
     block_fusion = True
@@ -29,17 +32,22 @@ class WriteTask(Task):
 
 @dataclass(frozen=True)
 class Contents:
-    """The numbers of the blocks that one key has: those of a bundle, or all with its value."""
+    """The numbers of the blocks that one Dask key holds.
+
+    They are the parts of a ``bundle``, or else they all have the key's whole value.
+    """
 
     numbers: list[int]
     bundle: Bundle | None = None
 
     def blocks(self, value: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield the number and the values of each block, given the value of the key."""
         values = self.bundle.blocks(value) if self.bundle else [value] * len(self.numbers)
         return zip(self.numbers, values, strict=True)
 
 
 def _write_bundle(writer: Callable, bundle: Bundle, chunk: np.ndarray) -> None:
+    """Take a bundle's values apart, and write each of its blocks."""
     for position, values in zip(bundle.positions, bundle.blocks(chunk), strict=True):
         writer(position, values)
 
@@ -47,7 +55,7 @@ def _write_bundle(writer: Callable, bundle: Bundle, chunk: np.ndarray) -> None:
 class JobGraph:
     """A Dask collection of some blocks of a result. ``keys`` has them by block number."""
 
-    __dask_optimize__ = staticmethod(optimise)
+    __dask_optimize__ = staticmethod(da.optimize)
 
     def __init__(self, job_result: JobResult, numbers: Iterable[int]) -> None:
         self._block_map = job_result.block_map
@@ -70,16 +78,17 @@ class JobGraph:
         urgent, graph = set(first), self._graph
         names = Counter(array.name for array in self._arrays.values())
         for variable, array in self._arrays.items():
-            if names[array.name] > 1 or not (found := bundling(array, graph)):
+            found = bundled(array, graph) if names[array.name] == 1 else None
+            if found is None:
                 continue
-            grid = self._block_map.numbers(variable)
-            members = {bundle: [int(grid[at]) for at in bundle.positions] for bundle in found}
+            grid, bundles = self._block_map.numbers(variable), list(bundles_of(array, found.array))
+            members = {bundle: [int(grid[at]) for at in bundle.positions] for bundle in bundles}
             whole = {
                 bundle: numbers
                 for bundle, numbers in members.items()
                 if all(n in self.keys and n not in urgent for n in numbers)
             }
-            if found.separable or len(whole) == len(members):
+            if found.is_separable or len(whole) == len(members):
                 self._graph = HighLevelGraph.merge(self._graph, found.array.dask)
                 self._outputs.add(found.array.name)
                 for bundle, numbers in whole.items():
@@ -87,6 +96,7 @@ class JobGraph:
                     self.keys.update(dict.fromkeys(numbers, bundle.key))
 
     def contents(self) -> dict[Key, Contents]:
+        """Return the blocks that each of the graph's output keys holds."""
         numbers = defaultdict(list)
         for number, key in sorted(self.keys.items()):
             numbers[key].append(number)
@@ -101,7 +111,7 @@ class JobGraph:
             for numbers in [contents.numbers] if bundle else ([n] for n in contents.numbers):
                 variable, position = self._addresses[numbers[0]]
                 writer, own = writers[variable], (name, numbers[0])
-                call: Any = (_write_bundle, writer, bundle) if bundle else (writer, position)
+                call = (_write_bundle, writer, bundle) if bundle else (writer, position)
                 tasks[own] = WriteTask(own, *call, TaskRef(key))
                 self.keys.update(dict.fromkeys(numbers, own))
         self._graph = HighLevelGraph(
@@ -110,15 +120,17 @@ class JobGraph:
         )
         self._outputs = {name}
 
-    def add(self, task: Any) -> Key:
+    def add(self, task: Task) -> Key:
         """Send a further task that depends on nothing, and is no block."""
-        layers = {**self._graph.layers, task.key[0]: MaterializedLayer({task.key: task})}
-        self._graph = HighLevelGraph(layers, {**self._graph.dependencies, task.key[0]: set()})
+        name = cast(ChunkKey, task.key)[0]
+        layers = {**self._graph.layers, name: MaterializedLayer({task.key: task})}
+        self._graph = HighLevelGraph(layers, {**self._graph.dependencies, name: set()})
         self._added.append(task.key)
         return task.key
 
     def send(self, client: "Client") -> list["Future"]:
-        """The lazy layers are culled and materialised on the scheduler."""
+        """Submit the graph. The scheduler plans it for this cluster, and makes its tasks."""
+        self._graph = on_cluster(self._graph, size_of(client))
         return client.get(collections_to_expr(self), self.__dask_keys__(), sync=False)
 
     def __dask_graph__(self) -> HighLevelGraph:
@@ -127,5 +139,5 @@ class JobGraph:
     def __dask_keys__(self) -> list[Key]:
         return [*dict.fromkeys(self.keys.values()), *self._added]
 
-    def __dask_postcompute__(self) -> tuple[Any, tuple]:
+    def __dask_postcompute__(self) -> tuple[type, tuple[()]]:
         return list, ()

@@ -95,8 +95,10 @@ def test_urgent_and_missing_blocks_keep_their_own_tasks(client, files):
 
 def test_nothing_is_bundled_that_would_be_read_twice_or_whose_cost_is_unknown(files):
     query = sidr.query(files["plain"], TILES, keyblocks=300)
-    for lazy in query.apply(np.max), xr.Dataset({"a": query.max(), "b": query.min()}):
-        assert n_keys(lazy) == sidr.explain(lazy).n_keyblocks
+    assert n_keys(lazy := query.apply(np.max)) == sidr.explain(lazy).n_keyblocks
+    both = xr.Dataset({"a": query.max(), "b": query.min()})
+    assert n_keys(both) < both.a.data.npartitions
+    assert n_keys(both, first=[7, 400]) == 2 * both.a.data.npartitions
     lazy = peaks(files["chunked"])
     assert n_keys(lazy, first=[7]) == lazy.data.npartitions
 

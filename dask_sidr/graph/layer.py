@@ -1,0 +1,183 @@
+"""The Dask layer of a query, and the moment at which the queries of one computation meet.
+
+Every optimiser of Dask culls a graph, layer by layer, and hands the same set of keys from each
+layer to the next. The first query's layer puts a `Meeting` into that set, and the others find it
+there. Each gives back a layer that is filled only when it is read, after the culling. So all the
+queries are lowered together, and nothing of Dask's is patched.
+
+A graph that is never culled is right too: each layer then has the tasks of its own query alone.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import cast
+
+import dask.array as da
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
+from dask.task_spec import Task
+from dask.typing import Key
+
+from dask_sidr.expression.nodes import Node, View
+from dask_sidr.expression.sources import DaskChunks
+from dask_sidr.graph.lowering import Lowering, lower
+from dask_sidr.graph.reduction import Chunks, Reduction
+from dask_sidr.graph.stage import ChunkKey
+from dask_sidr.identity.derivation import Derivation
+from dask_sidr.planner.budget import Cluster
+
+
+class Meeting:
+    """The queries of one computation, with the chunks that are wanted of each."""
+
+    def __init__(self) -> None:
+        self.layers: list[QueryLayer] = []
+        self.wanted: dict[str, Collection[ChunkKey]] = {}
+
+    @cached_property
+    def lowering(self) -> Lowering:
+        """The one plan for all the queries. It is made when it is first asked for."""
+        return lower(
+            [layer.reduction for layer in self.layers], self.wanted, self.layers[0].cluster
+        )
+
+
+class LoweredLayer(MaterializedLayer):
+    """The tasks behind some chunks of one query, taken from the plan of a whole `Meeting`."""
+
+    has_legacy_tasks = False
+
+    def __init__(self, meeting: Meeting, chunks: Collection[ChunkKey], like: Layer) -> None:
+        self.meeting, self._chunks = meeting, chunks
+        self.annotations, self.collection_annotations = like.annotations, None
+
+    @cached_property
+    def mapping(self) -> dict[ChunkKey, Task]:  # type: ignore[override]
+        """The tasks by key."""
+        return self.meeting.lowering.tasks(self._chunks)
+
+
+class QueryLayer(Layer):
+    """The layer behind the Dask array of one query's result.
+
+    If the result is an anomaly or an expansion, its operator only copies its input, and ``lookup``
+    is the query that the user wrote. ``cluster`` is the cluster to plan for, if not the one that
+    was there when the query was written.
+    """
+
+    has_legacy_tasks = False
+    cluster: Cluster | None = None
+
+    def __init__(self, reduction: Reduction, lookup: Derivation | None = None) -> None:
+        super().__init__()
+        self.reduction, self.lookup = reduction, lookup
+
+    @property
+    def derivation(self) -> Derivation | None:
+        """The record that identifies the result, unless the result is identified by its tree."""
+        return None if self.lookup else self.reduction.derivation
+
+    @property
+    def traced(self) -> tuple[Node, Chunks]:
+        """The tree that a later query reads in this array's place, and the array's chunks."""
+        own, source = self.reduction, self.reduction.input
+        if self.lookup:
+            kept = [a for a in range(len(source.axes)) if a not in source.drop]
+            return source.trees[0].arrange(kept), own.chunks
+        return View.of(DaskChunks.of(own.name, own.reducer.dtype, own.chunks, None)), own.chunks
+
+    def cull(
+        self, keys: set[Key], all_hlg_keys: Collection[Key]
+    ) -> tuple[Layer, Mapping[Key, set[Key]]]:
+        """Return the layer of the wanted chunks, and the keys of other layers that it needs."""
+        tuples = [key for key in keys if isinstance(key, tuple) and key]
+        chunks = [cast(ChunkKey, key) for key in tuples if key[0] == self.reduction.name]
+        if not chunks:
+            return MaterializedLayer({}), {}
+        is_part = len(chunks) < self.reduction.n_chunks
+        # Dask must be told now which of its own chunks are needed. For a part of the result that
+        # depends on the plan, so such a query cannot wait for the others.
+        is_alone = bool(self.annotations) or (is_part and self.reduction.needs_foreign_input)
+        found = (key[1] for key in tuples if key[0] == "sidr-meeting" and not is_alone)
+        meeting = cast(Meeting, next(found, None) or Meeting())
+        meeting.layers.append(self)
+        meeting.wanted[self.reduction.name] = chunks
+        layer = LoweredLayer(meeting, chunks, self)
+        if is_alone:
+            needed = {key for task in layer.values() for key in task.dependencies} - layer.keys()
+        else:
+            needed = {*self._foreign_keys(), ("sidr-meeting", meeting)}
+        # Once no key is wanted, Dask keeps all earlier layers whole. The name is never a key.
+        return layer, {key: set() for key in chunks} | {chunks[0]: needed | {self.reduction.name}}
+
+    def _foreign_keys(self) -> Iterator[ChunkKey]:
+        """Yield the keys of Dask's own arrays that any plan for the whole result reads."""
+        for each in self.reduction.walk():
+            if any(each.is_foreign(view) for tree in each.input.trees for view in tree.views()):
+                for view in filter(each.is_foreign, each.input.used_views(each.budget)):
+                    yield from cast(DaskChunks, view.source).keys(view.positions)
+
+    @cached_property
+    def _alone(self) -> Lowering:
+        """The plan of this query by itself, which reads other queries' results as chunks."""
+        return lower([replace(self.reduction, queries={})], {}, self.cluster)
+
+    @cached_property
+    def _tasks(self) -> dict[ChunkKey, Task]:
+        return self._alone.tasks(self.get_output_keys())
+
+    def __len__(self) -> int:
+        return self._alone.n_tasks
+
+    def __iter__(self) -> Iterator[ChunkKey]:
+        return iter(self._tasks)
+
+    def __getitem__(self, key: Key) -> Task:
+        if not (isinstance(key, tuple) and str(key[0]).startswith("sidr-")):
+            raise KeyError(key)
+        return self._tasks[cast(ChunkKey, key)]
+
+    def __getstate__(self) -> dict[str, object]:
+        return {k: v for k, v in vars(self).items() if k not in ("_alone", "_tasks")}
+
+    def __dask_tokenize__(self) -> str:
+        return self.reduction.name
+
+    def is_materialized(self) -> bool:
+        """Return False, since tasks are made only when they are asked for."""
+        return False
+
+    def get_output_keys(self) -> set[ChunkKey]:
+        """Return the keys of the result's chunks."""
+        places = itertools.product(*(range(len(along)) for along in self.reduction.chunks))
+        return {(self.reduction.name, *place) for place in places}
+
+
+def query_layers(graph: HighLevelGraph) -> list[QueryLayer]:
+    """Return the layers of the queries in a graph."""
+    return [layer for layer in graph.layers.values() if isinstance(layer, QueryLayer)]
+
+
+def array_of(layer: QueryLayer, graph: HighLevelGraph) -> da.Array:
+    """Return the Dask array of a query's layer. ``graph`` has the layers that its input needs."""
+    own = layer.reduction
+    sources = (view.source for tree in own.input.trees for view in tree.views())
+    needed = {source.token for source in sources if isinstance(source, DaskChunks)}
+    graph = HighLevelGraph(
+        {**graph.layers, own.name: layer}, {**graph.dependencies, own.name: needed}
+    )
+    meta = np.empty((0,) * len(own.chunks), own.reducer.dtype)
+    return da.Array(graph.cull_layers([own.name]), own.name, own.chunks, meta=meta)
+
+
+def on_cluster(graph: HighLevelGraph, cluster: Cluster) -> HighLevelGraph:
+    """Return the same graph, with its queries to be planned for another cluster."""
+    layers = dict(graph.layers)
+    for layer in query_layers(graph):
+        moved = layers[layer.reduction.name] = QueryLayer.__new__(QueryLayer)
+        vars(moved).update(layer.__getstate__(), cluster=cluster)
+    return HighLevelGraph(layers, graph.dependencies)

@@ -1,0 +1,246 @@
+"""Decides how the queries of one computation run, given all of them and the cluster.
+
+`lower` turns logical reductions into stages. A *stage* is one pass over an input: map tasks that
+each read one box of it, and reduce tasks that each finish one box of output. It makes three
+choices, which combine freely:
+
+- Queries that reduce one large result again run inside that result's tasks (``fusing``).
+- Operators on the same groups of the same input become one stage.
+- Stages that read the same stored data share their map tasks (``sharing``).
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from dask.task_spec import Task, TaskRef
+from dask.tokenize import tokenize
+from toolz import groupby
+
+from dask_sidr.errors import SidrError, SidrMemoryError
+from dask_sidr.graph import fusing, sharing
+from dask_sidr.graph.reduction import GroupedInput, Reduction
+from dask_sidr.graph.stage import ChunkKey, Maps, Stage, UnfusedTask, planned_stage
+from dask_sidr.operators import narrowing
+from dask_sidr.operators.aggregate import Aggregate
+from dask_sidr.operators.order import Quantile
+from dask_sidr.operators.reducer import OutputBuffer, Reducer
+from dask_sidr.planner.budget import Cluster
+from dask_sidr.planner.stage_plan import StagePlan
+from dask_sidr.tasks.fusion import Merge
+
+Wanted = Mapping[str, Collection[ChunkKey]]
+"""The chunks that are wanted of some results, by name. A result that is absent is wanted whole."""
+
+
+class Lowering:
+    """The physical plan of a computation. It makes a task only when that is asked for."""
+
+    def __init__(self, maps: Sequence[Maps]) -> None:
+        self.maps = maps
+        self.stages = [stage for each in maps for stage in each.stages]
+        self._made: dict[ChunkKey, Task] = {}
+        # For each name that keys begin with, the function that makes the task of such a key.
+        self._makers: dict[str, Callable[[ChunkKey], Task]] = {m.name: m.task for m in maps}
+        for stage in self.stages:
+            self._makers[stage.name] = stage.reduce_task
+            self._makers[stage.name_of("cut")] = stage.cut_task
+            self._makers[stage.name_of("combine")] = stage.combine_task
+            self._makers |= dict.fromkeys(stage.parts, partial(_part_task, stage))
+
+    @property
+    def n_tasks(self) -> int:
+        """The number of tasks that compute every result whole."""
+        own_maps = sum(len(each) for each in self.maps if not each.stages[0].is_one_to_one)
+        return own_maps + sum(stage.n_tasks_after_maps for stage in self.stages)
+
+    @property
+    def names(self) -> Collection[str]:
+        """The names that the keys of the plan's tasks begin with."""
+        return self._makers.keys()
+
+    def tasks(self, keys: Iterable[ChunkKey]) -> dict[ChunkKey, Task]:
+        """Return the tasks that make these keys, and all the tasks of this plan that they need."""
+        found, due = {}, list(keys)
+        while due:
+            key = due.pop()
+            if key not in found and key[0] in self._makers:
+                if key not in self._made:
+                    self._made[key] = self._makers[key[0]](key)
+                found[key] = self._made[key]
+                due += found[key].dependencies
+        return found
+
+
+def _part_task(stage: Stage, key: ChunkKey) -> Task:
+    """Return the task that takes one result's chunk out of a chunk that holds several."""
+    whole = (stage.name, *key[1 : 1 + len(stage.plan.axes) - len(stage.input.drop)])
+    return UnfusedTask(key, operator.getitem, TaskRef(whole), stage.parts[key[0]])
+
+
+def lower(outputs: Sequence[Reduction], wanted: Wanted, cluster: Cluster | None) -> Lowering:
+    """Return the plan that computes ``outputs`` together. This reads no data and changes nothing.
+
+    ``wanted`` has the chunks that are needed of each output. With no ``cluster``, each query is
+    planned for the cluster that was there when the query was written.
+    """
+    needed = {each.name: each for output in outputs for each in output.walk()}
+    reductions = [
+        replace(each, budget=each.budget.on(cluster or each.budget.cluster))
+        for each in sorted(needed.values(), key=lambda each: (len(each.earlier), each.name))
+    ]
+    readers = defaultdict(list)
+    for each in reductions:
+        for name in each.queries:
+            readers[name].append(each)
+    # What is wanted of a result that another query reads is only known task by task.
+    parts = {
+        name: keys
+        for name, keys in wanted.items()
+        if not readers[name] and len(keys) < needed[name].n_chunks
+    }
+    stages: list[Stage] = []
+    for first in (each for each in reductions if each.name not in {out.name for out in outputs}):
+        done = {name for stage in stages for name in stage.queries}
+        if first.name not in done:
+            stages += _fused(first, _siblings(readers[first.name], parts))
+    done = {name for stage in stages for name in stage.queries}
+    for members in _siblings([each for each in reductions if each.name not in done], parts):
+        stages += _stages(members)
+    order = {each.name: place for place, each in enumerate(reductions)}
+    stages.sort(key=lambda stage: order[stage.queries[0]])
+    return Lowering(list(_with_maps(stages, reductions, parts)))
+
+
+def with_keyblocks(siblings: Sequence[Reduction]) -> list[Reduction]:
+    """Return reductions of one input, each with the keyblocks that suit it.
+
+    They get the same keyblocks wherever they can run as one stage. A query that cannot run within
+    its limits is refused here, when it is written.
+    """
+    chosen: dict[str, StagePlan] = {}
+    for stage in (stage for members in _siblings(siblings, {}) for stage in _stages(members)):
+        chosen |= dict.fromkeys(stage.queries, stage.plan)
+    plans = (chosen[each.name] for each in siblings)
+    return [
+        replace(each, keyblock_shape=plan.keyblock_shape, seconds=plan.making_seconds)
+        for each, plan in zip(siblings, plans, strict=True)
+    ]
+
+
+def _siblings(reductions: Sequence[Reduction], parts: Wanted) -> list[list[Reduction]]:
+    """Group the reductions that differ only in their operator, and so can be one stage."""
+
+    def likeness(each: Reduction) -> object:
+        if len(each.input.trees) > 1 or each.reducer.buffer is not OutputBuffer:
+            return each.name
+        n_kept = len(each.input.axes) - len(each.input.drop)
+        places = frozenset(key[1 : 1 + n_kept] for key in parts.get(each.name, ()))
+        return each.input.token, each.budget, each.keyblock_shape, each.bundle_shape, places
+
+    groups = []
+    for members in groupby(likeness, reductions).values():
+        needs = _reducer_of(members).needs
+        # One operator may need whole groups, and another the places of their cells.
+        suits = needs.folds_quickly or needs.takes_values
+        groups += [members] if suits else [[member] for member in members]
+    return groups
+
+
+def _reducer_of(members: Sequence[Reduction]) -> Reducer:
+    """Return one reducer that runs the operators of all these reductions."""
+    return members[0].reducer if len(members) == 1 else Aggregate([m.reducer for m in members])
+
+
+def _last_stage(
+    members: Sequence[Reduction],
+    source: GroupedInput,
+    reducer: Reducer,
+    earlier: Stage | None = None,
+) -> Stage:
+    """Plan the stage whose chunks are the results of these reductions."""
+    first, names = members[0], tuple(member.name for member in members)
+    stage = planned_stage(
+        first.name if len(names) == 1 else f"sidr-reduce-{tokenize(names)}",
+        source,
+        reducer,
+        first.budget,
+        first.keyblock_shape,
+        earlier,
+    )
+    fields = {name: f"f{number}" for number, name in enumerate(names) if len(names) > 1}
+    stage = replace(stage, queries=names, parts=fields)
+    return stage.bundled(first.bundle_shape) if first.bundle_shape else stage
+
+
+def _stages(members: Sequence[Reduction]) -> list[Stage]:
+    """Plan sibling reductions as one stage or, if that does not fit in memory, as several."""
+    first = members[0]
+    try:
+        return [_last_stage(members, first.input, _reducer_of(members))]
+    except SidrMemoryError as refusal:
+        if len(members) > 1:
+            return [stage for member in members for stage in _stages([member])]
+        if not isinstance(first.reducer, Quantile):
+            raise
+        try:
+            return _narrowing_stages(first, first.reducer)
+        except SidrMemoryError as other:
+            raise min(refusal, other, key=lambda error: error.needed_bytes) from None
+
+
+def _narrowing_stages(reduction: Reduction, quantile: Quantile) -> list[Stage]:
+    """Plan a quantile of groups beyond memory, as passes that each find more bits of it."""
+    *steps, last = narrowing.passes(quantile)
+    source, stages = replace(reduction.input, drop=()), list[Stage]()
+    for step in steps:
+        earlier = stages[-1] if stages else None
+        stage = planned_stage("", source, step, reduction.budget, earlier=earlier)
+        name = f"sidr-reduce-{tokenize(reduction.name, len(stages), stage.plan.signature)}"
+        stages.append(replace(stage, name=name, queries=(reduction.name,)))
+    return [*stages, _last_stage([reduction], reduction.input, last, stages[-1])]
+
+
+def _fused(first: Reduction, readers: Sequence[Sequence[Reduction]]) -> list[Stage]:
+    """Plan a query so that all its readers run inside its tasks, or return no stage at all."""
+    seconds = [(members[0], _reducer_of(members)) for members in readers]
+    # Where the fused plan is refused, the plain one may not be.
+    with suppress(SidrError):
+        if stage := fusing.fused_stage(first, seconds):
+            merges = zip(readers, stage.fusions, fusing.state_inputs(stage, seconds), strict=True)
+            return [
+                stage,
+                *(_last_stage(members, x, Merge(fusion)) for members, fusion, x in merges),
+            ]
+    return []
+
+
+def _with_maps(
+    stages: Sequence[Stage], reductions: Sequence[Reduction], parts: Wanted
+) -> Iterator[Maps]:
+    """Yield the map tasks of all the stages, shared wherever that saves reading.
+
+    Stages can share only if neither needs the other's result. That holds for two stages that are
+    followed by equally many rounds of reading.
+    """
+    reading = {name for stage in stages if stage.stored_tokens for name in stage.queries}
+    rounds_after: dict[str, int] = defaultdict(int)
+    for each in reversed(reductions):
+        for name in each.earlier:
+            after = rounds_after[each.name] + (each.name in reading)
+            rounds_after[name] = max(rounds_after[name], after)
+    # Passes of one query follow each other, and one query in two chunkings reads no chunk twice.
+    tokens = {each.name: each.derivation.token for each in reductions}
+    passes = Counter(tokens[name] for stage in stages for name in stage.queries)
+
+    def company(stage: Stage) -> int | str:
+        is_alone = not stage.stored_tokens or any(passes[tokens[n]] > 1 for n in stage.queries)
+        return stage.name if is_alone else max(rounds_after[name] for name in stage.queries)
+
+    for together in groupby(company, stages).values():
+        yield from sharing.shared_maps(together, parts)

@@ -13,7 +13,7 @@ import xarray as xr
 from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.graph.lookups import Lookup, expand_array
-from dask_sidr.inspection import Labelled, is_longitude
+from dask_sidr.inspection import Labelled, bounds_of, is_longitude
 from dask_sidr.labels.frame import Frame
 from dask_sidr.labels.matching import in_region, no_match
 from dask_sidr.labels.metadata import result_encoding
@@ -55,8 +55,16 @@ def expanded(obj: Labelled, groupings: Groupings, stat: object, budget: Budget) 
         return spread(stat.name, stat)
     # Bounds and grid mappings are no statistics, and those of the input are still true.
     passed = {name: obj[name] for name in stat.data_vars if name in frame.others}
-    arrays = {n: passed[n] if n in passed else spread(n, a) for n, a in stat.data_vars.items()}
-    return xr.Dataset(arrays, attrs=dict(obj.attrs if isinstance(obj, xr.Dataset) else stat.attrs))
+    owners = {n: dim for dim, names in bounds_of(stat).items() if dim in stat.coords for n in names}
+    arrays = {
+        name: passed[name] if name in passed else spread(name, array)
+        for name, array in stat.data_vars.items()
+        if name in passed or name not in owners
+    }
+    result = xr.Dataset(arrays, attrs=(obj if isinstance(obj, xr.Dataset) else stat).attrs)
+    # The statistic's own bounds stay true only for the coordinates that it alone brings.
+    brought = result.coords.keys() - obj.coords.keys()
+    return result.assign({n: stat.variables[n] for n in stat.data_vars if owners.get(n) in brought})
 
 
 def _grid_dims(frame: Frame, groupings: Groupings, stat: xr.DataArray) -> list[Hashable]:

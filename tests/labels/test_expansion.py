@@ -131,3 +131,23 @@ def test_nothing_of_the_records_size_is_built():
         result = sidr.query(hot, time="YS").sum().data
     assert sum(name.startswith("sidr-reduce") for name in result.dask.layers) == 1
     assert len(pickle.dumps(dict(result.dask))) < 3 * stat.nbytes < t.nbytes / 30
+
+
+@pytest.mark.parametrize("use_cftime", [False, True])
+@pytest.mark.parametrize("as_dataset", [False, True])
+def test_the_bounds_of_a_statistic_are_not_expanded(use_cftime, as_dataset):
+    days = xr.date_range("2001", periods=59, use_cftime=use_cftime)
+    edges = xr.date_range("2001", periods=3, freq="MS", use_cftime=use_cftime).values
+    tas = xr.DataArray(np.zeros(59), {"time": days}, name="tas")
+    stat = xr.Dataset(
+        {
+            "tas": (("time", "level"), [[1.0], [2.0]]),
+            "time_bnds": (("time", "nv"), np.stack([edges[:-1], edges[1:]], axis=1)),
+            "level_bnds": (("level", "nv"), [[0, 10]]),
+        },
+        {"time": edges[:-1], "level": [5]},
+    )
+    found = sidr.query(tas.to_dataset() if as_dataset else tas, time="MS").expand(stat)
+    assert set(found.data_vars) == {"tas", "level_bnds"}
+    assert_array_equal(found.tas, [[1]] * 31 + [[2]] * 28)
+    assert_array_equal(found.level_bnds, [[0, 10]])

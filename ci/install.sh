@@ -19,7 +19,8 @@ xr.Dataset({"tas": ("time", np.arange(59.0))}, {"time": time}).to_netcdf("in.nc"
     "$1/bin/python" -c '
 import importlib.resources, sys, xarray as xr
 assert xr.open_zarr(sys.argv[1]).tas.values.tolist() == [15, 44.5]
-assert (importlib.resources.files("dask_sidr") / "py.typed").is_file()' "$1.zarr"
+for name in ("py.typed", "sidr.yaml"):
+    assert (importlib.resources.files("dask_sidr") / name).is_file()' "$1.zarr"
 }
 
 check from-git "git+file://$repo"

@@ -47,7 +47,9 @@ _HOMES = {name: home for home, names in _EXPORTS.items() for name in names}
 __all__ = ["SidrError"]
 __all__ += sorted(_HOMES)
 
-# This registers ``.sidr``. The command line's help and a scheduler have no use for xarray.
+# These register the ``sidr.*`` settings and the ``.sidr`` accessor. They wait, since the command
+# line's help needs neither library, and a scheduler does not need xarray.
+_AfterImport("dask", lambda: _import_module(f"{__name__}.settings"))
 _AfterImport("xarray", lambda: _import_module(f"{__name__}.accessor"))
 
 

@@ -24,6 +24,7 @@ class SidrAccessor:
     """
 
     def __init__(self, obj: xr.DataArray | xr.Dataset | xr.DataTree) -> None:
+        """Keep the xarray object that ``query`` will be called on."""
         self._obj = obj
 
     def query(self, shape: Mapping[Any, Any] | None = None, **options: Any) -> dask_sidr.Query[Any]:

@@ -16,6 +16,7 @@ class AfterImport:
     """
 
     def __init__(self, name: str, step: Callable[[], object]) -> None:
+        """Call ``step`` if the package is already imported, or else begin to wait for it."""
         self._name, self._step, self._finding = name, step, False
         if name in sys.modules:
             step()
@@ -52,6 +53,7 @@ class _Loader:
     """Wraps a module's loader, to call ``then`` once the module's code has run."""
 
     def __init__(self, loader: Loader, then: Callable[[], None]) -> None:
+        """Keep the real loader, and the function to call after it has run the module."""
         self._loader, self._then = loader, then
 
     def __getattr__(self, name: str) -> object:

@@ -109,6 +109,7 @@ class _ReadArray(BackendArray):
     """An array whose values come from a function of a tuple of integers and slices."""
 
     def __init__(self, read: Callable, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        """Keep the function that reads values, with the array's shape and dtype."""
         self.read, self.shape, self.dtype = read, shape, dtype
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:

@@ -121,6 +121,7 @@ class TreeReader(ExitStack):
     """
 
     def __init__(self, given: Mapping[tuple, object], piece_bytes: int) -> None:
+        """Borrow scratch memory. Files are opened later, when they are first read."""
         super().__init__()
         self._given, self._piece_bytes = given, piece_bytes
         self._readers: dict[ReadKey, tuple[Read, ExitStack]] = {}

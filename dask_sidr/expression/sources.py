@@ -37,6 +37,7 @@ class InMemory(Source):
     decode_bytes = 0
 
     def __init__(self, array: np.ndarray, token: str | None = None) -> None:
+        """Take a snapshot of ``array`` and hash it, unless its hash is given as ``token``."""
         self.token = token or tokenize(array)
         self.array = array if token else shared_snapshot(array, self.token)
         self.shape, self.dtype = array.shape, array.dtype

@@ -69,6 +69,7 @@ class _Tracer:
     """Turns the layers of one graph into trees, visiting each layer once."""
 
     def __init__(self, graph: HighLevelGraph) -> None:
+        """Start with none of the graph's layers visited."""
         self._graph = graph
         self._found: dict[str, Traced] = {}
         self._obstacles: dict[str, str] = {}

@@ -22,6 +22,7 @@ class Aggregate(Mergeable):
     """
 
     def __init__(self, members: Sequence[Any]) -> None:
+        """Make the structured dtype that has one field for each of the reducers ``members``."""
         self.members = tuple(members)
         self.name = ", ".join(member.name for member in members)
         self.dtype = np.dtype([(f"f{i}", m.dtype, m.extra) for i, m in enumerate(members)])

@@ -43,6 +43,7 @@ class Algebraic(Mergeable):
     """
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
+        """Choose the dtypes of the result and the totals, and estimate the memory needed."""
         self.name, self.statistic, self.spec = spec.name, statistic, spec
         dtype = setting.dtype.newbyteorder("=")
         self.dtype = spec.dtype(dtype)
@@ -196,6 +197,7 @@ class Truth(Algebraic):
     """any or all: whether the largest or the smallest magnitude of a group is above zero."""
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
+        """Make the result boolean, or float64 if ``min_count`` can make it NaN."""
         numbers = setting.dtype if setting.dtype.kind == "f" else np.dtype(np.float32)
         super().__init__(spec, statistic, replace(setting, dtype=numbers))
         self.dtype = np.dtype(np.float64 if statistic.min_count else bool)

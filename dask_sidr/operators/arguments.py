@@ -70,6 +70,7 @@ class Operator:
     dtype: DTypeLike
 
     def __post_init__(self) -> None:
+        """Check that the three functions are callable and that the dtype is numeric."""
         for name in ("partial", "combine", "finish"):
             checks.function(f"Operator's {name}", getattr(self, name))
         object.__setattr__(self, "dtype", checks.numeric_dtype("Operator's dtype", self.dtype))

@@ -20,6 +20,7 @@ class Copy(Reducer):
     """Returns each cell unchanged, for a result that its input's tree computes in full."""
 
     def __init__(self, name: str, dtype: np.dtype) -> None:
+        """Keep the name that plans show, and the dtype of the cells."""
         self.name, self.dtype = name, dtype
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
@@ -37,6 +38,7 @@ class Stretch(Reducer):
     scratch = Scratch(per_output=48)
 
     def __init__(self, dtype: np.dtype, axis: int, n_in: int, n_out: int) -> None:
+        """Prepare to interpolate ``axis`` from ``n_in`` to ``n_out`` cells, as floats."""
         self.dtype, self.axis, self.n_in, self.n_out = float_like(dtype), axis, n_in, n_out
 
     def _places(self, outputs: np.ndarray) -> np.ndarray:
@@ -72,6 +74,7 @@ class HitBuffer(OutputBuffer):
     """The output buffer of a filter: one growing array of the cells that passed (the hits)."""
 
     def __init__(self, reducer: Reducer, outputs: Sequence[np.ndarray], blank: bool) -> None:
+        """Start with no hits. ``outputs`` and ``blank`` do not matter to a filter."""
         self.values = np.empty(0, reducer.dtype)
 
     def place(self, a: int, outputs: np.ndarray) -> None:
@@ -103,6 +106,7 @@ class Filter(Reducer):
         below: float | None,
         budget: Budget,
     ) -> None:
+        """Prepare to filter an array of this dtype and shape; a limit of None is no limit."""
         self.dtype = np.dtype([("index", np.int64), ("value", dtype.newbyteorder("="))])
         self.shape = shape
         self.above, self.below = _limit(above, dtype, -np.inf), _limit(below, dtype, np.inf)

@@ -43,6 +43,7 @@ class Apply(Reducer):
     """Calls a user's function on the cells of each whole group."""
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
+        """Choose the result's dtype, and estimate the memory that the function needs."""
         self.name, self.statistic = spec.name, statistic
         self.queried, self.extra = setting.queried, statistic.sizes
         default = np.complex128 if setting.dtype.kind == "c" else np.float64
@@ -85,6 +86,7 @@ class UserMergeable(Mergeable):
     state_bytes = 16 + _USER_BYTES
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
+        """Choose the result's dtype, and estimate the memory that the user's code needs."""
         self.name, self.statistic = spec.name, statistic
         self.queried, self.user = setting.queried, statistic.mergeable
         self.dtype = setting.widened(np.dtype(self.user.dtype), statistic)

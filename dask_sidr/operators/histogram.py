@@ -22,6 +22,7 @@ class Histogram(Mergeable):
     dtype = np.dtype(np.int64)
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
+        """Prepare the edges of the bins for comparison with cells of the input's dtype."""
         self.name, self.edges = spec.name, tuple(statistic.edges or ())
         self.extra = (len(self.edges) - 1,)
         self.state_bytes = self.output_bytes

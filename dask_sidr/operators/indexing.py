@@ -10,10 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dask_sidr.planner.groups import Groups
-from dask_sidr.positions import Index as Index
-from dask_sidr.positions import as_index as as_index
-from dask_sidr.positions import locate as locate
-from dask_sidr.positions import outer as outer
+from dask_sidr.positions import Index, as_index
 
 
 def shape_of(groups: Sequence[Groups]) -> tuple[int, ...]:

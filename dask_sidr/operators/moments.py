@@ -34,6 +34,7 @@ class Moments(Mergeable):
     def __init__(
         self, spec: OperatorSpec, statistic: Statistic, setting: Setting, operand: np.dtype
     ) -> None:
+        """Choose the dtypes, given that of the second variable or the weights, ``operand``."""
         self.name, self.spec, self.statistic = spec.name, spec, statistic
         self.work_dtype, self.operand_dtype = exact_float(setting.dtype), exact_float(operand)
         copies = cast_bytes(setting.dtype, self.work_dtype) + 2 * self.operand_dtype.itemsize

@@ -26,6 +26,7 @@ class Narrowing(Mergeable):
     takes_values = False
 
     def __init__(self, quantile: Quantile, known_bits: int, digit_bits: int) -> None:
+        """Set up the pass that follows those which found the leading ``known_bits`` bits."""
         self.name, self.quantile, self.known_bits = quantile.name, quantile, known_bits
         self.key_dtype = np.dtype(f"u{quantile.work_dtype.itemsize}")
         self.digit_bits = digit_bits

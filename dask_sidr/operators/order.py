@@ -26,6 +26,7 @@ class Quantile(Reducer):
     """Exact quantiles, by the kernel that suits the groups."""
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
+        """Note the quantiles and their method, and choose the dtypes and the kernel."""
         self.name, self.setting = spec.name, setting
         self.dtype = spec.dtype(setting.dtype.newbyteorder("="))
         self.out_dtype = np.dtype(np.float32 if self.dtype == np.float32 else np.float64)
@@ -120,6 +121,7 @@ class Sort(Reducer):
     """Each group's values in order, with NaN last and as padding."""
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
+        """Choose the result's dtype, which is float64 if groups of integers need padding."""
         ragged = setting.smallest < setting.largest and setting.dtype.kind in "biu"
         self.dtype = np.dtype(np.float64) if ragged else setting.dtype.newbyteorder("=")
         self.name, self.extra = spec.name, (setting.largest,)
@@ -138,6 +140,7 @@ class Mode(Reducer):
     """The commonest valid value, and the least of those that tie."""
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
+        """Choose the result's dtype, and estimate the memory needed."""
         self.name, self.statistic = spec.name, statistic
         self.dtype = setting.widened(setting.dtype.newbyteorder("="), statistic)
         self.scratch = Scratch(0, 2 * setting.dtype.itemsize + 10, 48)

@@ -44,6 +44,7 @@ class Choice(Mergeable):
         *,
         beats: Callable,
     ) -> None:
+        """Choose the dtypes. Given the dtype ``labels``, the result is the cell's label."""
         self.name, self.statistic, self.axis = spec.name, statistic, setting.queried.index(True)
         own = setting.dtype.newbyteorder("=")
         self.beats, self.work_dtype = beats, work_dtype(own, exact=True)
@@ -110,6 +111,7 @@ class Runs(Mergeable):
     fixed_bytes = ordered.SPARE_BYTES
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
+        """Note which runs count and how they are measured, and where time jumps."""
         self.name, self.axis = spec.name, setting.queried.index(True)
         self.rule = (
             statistic.min_length,

@@ -58,6 +58,7 @@ class OutputBuffer:
     """
 
     def __init__(self, reducer: "Reducer", outputs: Sequence[np.ndarray], blank: bool) -> None:
+        """Keep ``outputs``, the positions of the groups along each axis; allocate nothing yet."""
         self.outputs, self._reducer, self._blank = outputs, reducer, blank
 
     @cached_property

@@ -26,6 +26,7 @@ class TailQuantile(Quantile, Mergeable):
     """
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
+        """Work out which end of each group is needed, and how many of its values."""
         super().__init__(spec, statistic, setting)
         sign, length = ranks.tail(setting.largest, self.wanted)
         # In a huge group, rounding can move a rank one further.

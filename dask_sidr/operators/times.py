@@ -27,6 +27,7 @@ class TimeTotal(Algebraic):
     def __init__(
         self, spec: OperatorSpec, statistic: Statistic, setting: Setting, mean: bool = False
     ) -> None:
+        """Set up a sum of dates or durations in integer ticks or, with ``mean``, their mean."""
         super().__init__(spec, statistic, setting)
         self.dtype, self.mean = self.work_dtype, mean
         self.fold_scratch = Scratch(per_cell=25, per_output=64)
@@ -74,6 +75,7 @@ class TimeQuantile(Quantile):
     """Quantiles by sorting. One that lies between two values is rounded to a tick."""
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
+        """Set up quantiles that are computed and returned in the input's own dtype."""
         super().__init__(spec, statistic, setting)
         self.dtype = self.work_dtype = self.out_dtype = setting.dtype.newbyteorder("=")
 

@@ -26,6 +26,7 @@ class Weighted(Algebraic):
     def __init__(
         self, spec: OperatorSpec, statistic: Statistic, setting: Setting, weights: np.dtype
     ) -> None:
+        """Choose the result's dtype and estimate the memory, given the dtype of the weights."""
         super().__init__(spec, statistic, setting)
         dtype = setting.dtype.newbyteorder("=")
         self.dtype = dtype if dtype.kind in "mM" else float_like(dtype)

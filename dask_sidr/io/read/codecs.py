@@ -48,6 +48,7 @@ class _Decoders(threading.local):
     """Each thread's own decompressor, since making one is slow beside decoding a small chunk."""
 
     def __init__(self) -> None:
+        """Make this thread's Zstandard decompressor, which accepts any size of window."""
         self.zstd = zstandard.ZstdDecompressor(max_window_size=2**zstandard.WINDOWLOG_MAX)
 
 

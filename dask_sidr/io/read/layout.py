@@ -254,6 +254,7 @@ class ChunkWalk:
     def __init__(
         self, chunk_shape: tuple[int, ...], dtype: np.dtype, decode: Decode, buffers: Buffers
     ) -> None:
+        """Keep the shape of the chunks, and ``decode``, which decodes one of them."""
         self._shape, self._dtype, self._decode, self._buffers = chunk_shape, dtype, decode, buffers
         self._held: tuple[int, ...] | None = None
 

@@ -42,6 +42,7 @@ class Reader(ExitStack):
         expected: Sequence[Sequence[Index]] = (),
         ahead_bytes: int = WINDOW_BYTES,
     ) -> None:
+        """Borrow buffers and, for a remote source, begin to fetch the ``expected`` reads."""
         super().__init__()
         self._source, self._buffers = source, self.enter_context(borrow_buffers())
         self._open_part = self.enter_context(ExitStack())

@@ -83,13 +83,16 @@ class StoredSource(Source):
         return cls(tuple(parts), joins, stacked, dtype, ranges, tuple(range(ndim)))
 
     def __repr__(self) -> str:
+        """Return the variable's name and shape, the number of its files and the first one."""
         first = self.parts[0].layout
         return f"<{first.name!r} {self.shape} in {len(self.parts)} file(s) from {first.file!r}>"
 
     def __getstate__(self) -> dict[str, object]:
+        """Pickle the fields, and none of the cached properties."""
         return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def __dask_tokenize__(self) -> str:
+        """Return the hash by which Dask names the tasks that read this source."""
         return self.token
 
     @property
@@ -349,10 +352,12 @@ class ObjectVersions:
     """A hash of the version of each object of a Zarr array, looked up when first indexed."""
 
     def __init__(self, name: str, shape: tuple[int, ...], versions: ChunkVersions) -> None:
+        """Prepare to look up the objects of the array ``name``, on a grid of this ``shape``."""
         self._name, self._shape, self._look_up = name, shape, versions.look_up
         self._known: dict[int, int] = {}
 
     def __getitem__(self, index: tuple[np.ndarray, ...]) -> np.ndarray:
+        """Return the hashes of the objects at these grid positions, looking up new ones."""
         numbers = np.ravel_multi_index(index, self._shape)
         wanted = numbers.ravel().tolist()
         if fresh := sorted(set(wanted).difference(self._known)):

@@ -54,6 +54,7 @@ class SourceLayer(Layer):
     has_legacy_tasks = False
 
     def __init__(self, name: str, source: StoredSource, chunks: Chunks) -> None:
+        """Keep the Dask array's name, its stored source and its chunk lengths."""
         super().__init__()
         self.name, self.source, self.chunks = name, source, chunks
 
@@ -63,12 +64,15 @@ class SourceLayer(Layer):
         return [list(itertools.accumulate(axis, initial=0)) for axis in self.chunks]
 
     def __len__(self) -> int:
+        """Return the number of Dask chunks, each of which has one task."""
         return math.prod(map(len, self.chunks))
 
     def __iter__(self) -> Iterator[tuple]:
+        """Iterate over the keys of the Dask chunks, in row-major order."""
         return itertools.product([self.name], *(range(len(axis)) for axis in self.chunks))
 
     def __contains__(self, key: object) -> bool:
+        """Return whether ``key`` is that of one of the array's Dask chunks."""
         return (
             isinstance(key, tuple)
             and len(key) == 1 + len(self.chunks)
@@ -77,6 +81,7 @@ class SourceLayer(Layer):
         )
 
     def __getitem__(self, key: object) -> Task:
+        """Make the task that reads the Dask chunk ``key``, or raise ``KeyError``."""
         if not isinstance(key, tuple) or key not in self:
             raise KeyError(key)
         box = tuple(slice(e[i], e[i + 1]) for i, e in zip(key[1:], self._edges, strict=True))

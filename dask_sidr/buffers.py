@@ -4,7 +4,8 @@ A Dask worker gives freed memory straight back to the system. Faulting it in aga
 filling it, and more than most kernels do.
 
 There is one kind of ``Pool``. Each task has its own for temporary arrays, limited by the task's
-memory budget. File readers and network replies use ``shared``, which serves the whole process.
+memory budget. File readers and network replies use ``shared``, which serves the whole process and
+is limited by the worker's threads and memory. A worker that is short of memory keeps no idle blocks.
 """
 
 import itertools
@@ -18,11 +19,17 @@ from contextvars import ContextVar
 import numpy as np
 from numpy.typing import DTypeLike
 
+from dask_sidr.compat.worker import host, unload_compiler
+
 _SMALLEST_BYTES = 64 << 10
 """Smaller temporary arrays are quick to allocate, and do not come from a pool."""
 _LINE_BYTES = 64
 _MOST_BLOCKS = 64
 """The most idle blocks in a pool, since each request searches them."""
+_SHARED_BYTES_PER_THREAD, _SHARED_SHARE = 32 << 20, 1 / 16
+"""The shared pool's limit for each thread, and as a share of the worker's memory."""
+_TIGHT_SHARE = 0.7
+"""A worker is short of memory above this share of its limit, where Dask starts to spill."""
 _keys = itertools.count()
 """Gives each idle block a key that is never used again."""
 
@@ -62,6 +69,10 @@ class Pool:
             if held_bytes > self.limit_bytes or count >= _MOST_BLOCKS:
                 self.idle.pop(key, None)
 
+    def clear(self) -> None:
+        """Free all the idle blocks."""
+        self.idle, self._large = {}, {}
+
     def lend(self, n_bytes: int) -> np.ndarray:
         """Return an array of bytes whose memory comes back once it and all its views are gone."""
         block = self.take(n_bytes)
@@ -83,6 +94,20 @@ _task_pool: ContextVar[Pool | None] = ContextVar("pool", default=None)
 _left: deque[list[np.ndarray]] = deque()
 
 
+def _follow_worker() -> None:
+    """Fit the shared pool to the worker, and free all that is idle if it is short of memory.
+
+    Dask cannot spill idle blocks, so they could keep a worker paused for ever.
+    """
+    threads, limit_bytes, used_bytes = host()
+    wanted_bytes = max(threads, 2) * _SHARED_BYTES_PER_THREAD
+    shared.limit_bytes = min(wanted_bytes, int(_SHARED_SHARE * limit_bytes))
+    if used_bytes > _TIGHT_SHARE * limit_bytes:
+        shared.clear()
+        _left.clear()
+        unload_compiler()
+
+
 @contextmanager
 def recycling(limit_bytes: int) -> Iterator[None]:
     """Make ``empty`` reuse up to ``limit_bytes`` of freed arrays, on this thread, until exit."""
@@ -96,6 +121,8 @@ def recycling(limit_bytes: int) -> Iterator[None]:
     finally:
         _task_pool.reset(token)
         _left.append(list(pool.idle.copy().values()))
+        pool.clear()
+        _follow_worker()
 
 
 def empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
@@ -138,6 +165,7 @@ def borrow_buffers() -> Iterator[Buffers]:
         _, block = buffers.blocks.popitem()
         if block.size <= shared.limit_bytes:
             shared.keep(block)
+    _follow_worker()
 
 
 def at_cache_line(

@@ -5,7 +5,7 @@ filling it, and more than most kernels do.
 
 There is one kind of ``Pool``. Each task has its own for temporary arrays, limited by the task's
 memory budget. File readers and network replies use ``shared``, which serves the whole process and
-is limited by the worker's threads and memory. A worker that is short of memory keeps no idle blocks.
+is limited by the worker's threads and memory. A worker short of memory keeps no idle blocks.
 """
 
 import itertools

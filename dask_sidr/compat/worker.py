@@ -12,7 +12,7 @@ from dask.system import CPU_COUNT
 
 
 class Host(NamedTuple):
-    """The threads of the process that runs a task, its memory limit, and the memory that it uses."""
+    """The process that runs a task: its threads, its memory limit, and the memory in use."""
 
     threads: int
     limit_bytes: int

@@ -21,3 +21,7 @@ sidr:
   # How long a retiring worker may take to finish its tasks and hand over its data. The scheduler
   # reads this.
   drain-timeout: 60s
+
+  # How long all workers may stay paused for lack of memory, with no task running, before their
+  # jobs fail. The scheduler reads this.
+  paused-timeout: 30s

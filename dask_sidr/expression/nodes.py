@@ -70,13 +70,13 @@ class Node(ABC):
 
     @cached_property
     def token(self) -> str:
-        """A hash that is equal for trees with the same sources, selections and steps."""
+        """Return a hash that is equal for trees with the same sources, selections and steps."""
         described = self.description(lambda source: source.token, Step.identity)
         return described if isinstance(described, str) else tokenize(described)
 
     @property
     def size(self) -> int:
-        """The number of cells."""
+        """Return the number of cells."""
         return math.prod(self.shape)
 
     def select_within(self, index: Sequence[Positions]) -> "Node":
@@ -113,17 +113,19 @@ class View(Node):
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
-        """The number of positions along each of the view's own axes."""
+        """Return the number of positions along each of the view's own axes."""
         return tuple(1 if a is None else len(self.positions[a]) for a in self.axes)
 
     @property
     def dtype(self) -> np.dtype:  # type: ignore[override]
-        """The dtype of the source."""
+        """Return the dtype of the source."""
         return self.source.dtype
 
     @property
     def is_whole(self) -> bool:
-        """Whether the view is its entire source, with cells and axes in their stored order."""
+        """Return whether the view is its entire source, with cells and axes in their stored
+        order.
+        """
         whole = zip(self.positions, map(range, self.source.shape), strict=True)
         in_order = self.axes == tuple(range(len(self.positions)))
         return in_order and all(isinstance(ours, range) and ours == all_ for ours, all_ in whole)
@@ -169,12 +171,12 @@ class Cellwise(Node):
 
     @property
     def dtype(self) -> np.dtype:  # type: ignore[override]
-        """The dtype of the last step, or of the operand if this node only broadcasts it."""
+        """Return the dtype of the last step, or of the operand if this node only broadcasts it."""
         return (self.steps or self.operands)[-1].dtype
 
     @property
     def parts(self) -> tuple[Node, ...]:  # type: ignore[override]
-        """The operands, which are this node's children."""
+        """Return the operands, which are this node's children."""
         return self.operands
 
     def with_parts(self, change: Callable[[Node], Node]) -> Self:
@@ -212,18 +214,18 @@ class Concat(Node):
 
     @cached_property
     def edges(self) -> np.ndarray:
-        """Where each part starts along the axis, followed by the total length."""
+        """Return where each part starts along the axis, followed by the total length."""
         return np.cumsum([0, *(part.shape[self.axis] for part in self.parts)])
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
-        """The shape of the parts laid end to end."""
+        """Return the shape of the parts laid end to end."""
         first = self.parts[0].shape
         return (*first[: self.axis], int(self.edges[-1]), *first[self.axis + 1 :])
 
     @property
     def dtype(self) -> np.dtype:  # type: ignore[override]
-        """The dtype that all parts share."""
+        """Return the dtype that all parts share."""
         return self.parts[0].dtype
 
     def select(self, index: Sequence[Positions]) -> Node:
@@ -262,18 +264,20 @@ class Flat(Node):
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
-        """The child's shape, with the flattened axes replaced by the number of positions kept."""
+        """Return the child's shape, with the flattened axes replaced by the number of positions
+        kept.
+        """
         whole = self.parts[0].shape
         return (*whole[: self.axis], len(self.positions), *whole[self.axis + self.count :])
 
     @property
     def dtype(self) -> np.dtype:  # type: ignore[override]
-        """The dtype of the child."""
+        """Return the dtype of the child."""
         return self.parts[0].dtype
 
     @property
     def row_shape(self) -> tuple[int, ...]:
-        """The lengths of the flattened axes after the first."""
+        """Return the lengths of the flattened axes after the first."""
         return self.parts[0].shape[self.axis + 1 : self.axis + self.count]
 
     def select(self, index: Sequence[Positions]) -> Node:

@@ -94,7 +94,7 @@ class DaskChunks:
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        """The length of each axis, up to the end of its last chunk."""
+        """Return the length of each axis, up to the end of its last chunk."""
         return tuple(int(edges[-1]) for edges in self.edges)
 
     def crop(self, box: Box) -> Self:

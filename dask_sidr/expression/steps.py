@@ -91,13 +91,16 @@ class Step:
 
     @property
     def is_known(self) -> bool:
-        """Whether the function is Python's, NumPy's, SciPy's or this package's, not a user's."""
+        """Return whether the function is Python's, NumPy's, SciPy's or this package's, not a
+        user's.
+        """
         return self._is_builtin or _belongs_to(self.function, "scipy.special")
 
     @property
     def _is_builtin(self) -> bool:
-        """Whether the function is from NumPy, ``operator`` or this package, so its name identifies
-        it.
+        """Return whether the function is from NumPy, ``operator`` or this package.
+
+        Its name then identifies it.
         """
         home = str(getattr(self.function, "__module__", None))
         own = [home] if home.startswith("dask_sidr.") else []

@@ -29,7 +29,9 @@ class Aggregate(Mergeable):
 
     @property
     def needs(self) -> Needs:
-        """The members' memory needs combined: states and results add up, temporaries are shared."""
+        """Return the members' memory needs combined: states and results add up, temporaries are
+        shared.
+        """
         needs = [member.needs for member in self.members]
         states = [need.state_bytes for need in needs]
         result = Scratch(per_output=self.output_bytes)
@@ -47,7 +49,7 @@ class Aggregate(Mergeable):
 
     @property
     def empty(self) -> np.ndarray:
-        """The result of an empty group: a record of each member's own."""
+        """Return the result of an empty group: a record of each member's own."""
         return self._pack((), (member.empty for member in self.members))
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:

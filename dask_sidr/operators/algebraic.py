@@ -64,12 +64,14 @@ class Algebraic(Mergeable):
 
     @property
     def empty(self) -> ArrayLike:
-        """The result of an empty group: the operator's own, such as a count of 0, or else NaN."""
+        """Return the result of an empty group: the operator's own, such as a count of 0, or
+        else NaN.
+        """
         return missing(self.dtype) if self.spec.empty is None else self.spec.empty
 
     @property
     def _monoids(self) -> tuple[Monoid, ...]:
-        """The running totals or extremes that the state holds."""
+        """Return the running totals or extremes that the state holds."""
         return self.spec.monoids
 
     def _parts(self, state: State) -> list[tuple[Monoid, monoids.State]]:
@@ -206,7 +208,9 @@ class Truth(Algebraic):
 
     @property
     def empty(self) -> ArrayLike:
-        """The result of an empty group: NaN with ``min_count``, else False (any) or True (all)."""
+        """Return the result of an empty group: NaN with ``min_count``, else False (any) or True
+        (all).
+        """
         return np.nan if self.statistic.min_count else bool(self.spec.empty)
 
     def _numbers(self, values: np.ndarray) -> np.ndarray:

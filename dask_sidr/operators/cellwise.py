@@ -117,8 +117,9 @@ class Filter(Reducer):
 
     @property
     def needs(self) -> Needs:
-        """The memory needed if every cell passes, or if few do where the user sized the output
-        chunks.
+        """Return the memory needed if every cell passes.
+
+        Where the user sized the output chunks, few cells are assumed to pass.
         """
         if self.sized_by_user:
             return replace(super().needs, output_bytes=self.output_bytes * _SPARSE)

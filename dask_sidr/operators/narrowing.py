@@ -67,7 +67,10 @@ class Narrowing(Mergeable):
         state[1][...] = other[1]
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        """Pick each rank's next digit; return the digits so far, or at last the quantiles."""
+        """Find the next bits of each wanted value from this pass's counts.
+
+        Return the bits found so far, for the next pass, or the quantiles after the last pass.
+        """
         counts, found = state
         wanted, reach = self.quantile.wanted, np.cumsum(counts, axis=-1, out=counts)
         if not self.known_bits:
@@ -84,7 +87,7 @@ class Narrowing(Mergeable):
 
     @property
     def _sign(self) -> np.ndarray:
-        """A key with only its highest bit set, which is the sign bit of a value."""
+        """Return a key with only its highest bit set, which is the sign bit of a value."""
         return np.array(1 << 8 * self.key_dtype.itemsize - 1, self.key_dtype)
 
     def _keys(self, values: np.ndarray) -> np.ndarray:

@@ -59,7 +59,7 @@ class Quantile(Reducer):
 
     @property
     def wanted(self) -> ranks.Wanted:
-        """The quantiles, the method and the rules for NaN, in the form that kernels take."""
+        """Return the quantiles, the method and the rules for NaN, in the form that kernels take."""
         return ranks.Wanted(np.array(self.q, float), self.method, int(self.min_count), self.skipna)
 
     def from_pairs(

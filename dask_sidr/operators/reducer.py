@@ -63,7 +63,7 @@ class OutputBuffer:
 
     @cached_property
     def values(self) -> Any:
-        """The array of results.
+        """Return the array of results.
 
         It is allocated on first use, since a ready one may take its place.
         """
@@ -118,17 +118,17 @@ class Reducer(ABC):
 
     @property
     def empty(self) -> ArrayLike:
-        """The result of an empty group."""
+        """Return the result of an empty group."""
         return missing(self.dtype)
 
     @property
     def output_bytes(self) -> int:
-        """The size of one group's result, in bytes."""
+        """Return the size of one group's result, in bytes."""
         return self.dtype.itemsize * math.prod(self.extra)
 
     @property
     def needs(self) -> Needs:
-        """The memory that this operator needs, for the planner."""
+        """Return the memory that this operator needs, for the planner."""
         return Needs(self.output_bytes, None, True, self.scratch, Scratch(), self.fixed_bytes)
 
     def after(self, result: np.ndarray, corner: tuple[int, ...]) -> Self:
@@ -186,7 +186,9 @@ class Mergeable(Reducer):
 
     @property
     def needs(self) -> Needs:
-        """The memory that this operator needs, with raw values or with state, for the planner."""
+        """Return the memory that this operator needs, with raw values or with state, for the
+        planner.
+        """
         scratch = self.scratch | self.fold_scratch | Scratch(per_output=self.state_bytes)
         return Needs(
             self.output_bytes,

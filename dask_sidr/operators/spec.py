@@ -73,7 +73,7 @@ class OperatorSpec:
 
     @property
     def takes_min_count(self) -> bool:
-        """Whether the operator has a ``min_count`` argument."""
+        """Return whether the operator has a ``min_count`` argument."""
         return "min_count" in inspect.signature(self.check).parameters
 
     def takes(self, dtype: np.dtype, with_operand: bool = False) -> bool:

@@ -38,7 +38,9 @@ class TailQuantile(Quantile, Mergeable):
 
     @property
     def needs(self) -> Needs:
-        """The memory and time needed with raw values and with kept tails, for the planner."""
+        """Return the memory and time needed with raw values and with kept tails, for the
+        planner.
+        """
         return replace(
             super().needs,
             scratch=self.scratch,

@@ -34,7 +34,7 @@ class TimeTotal(Algebraic):
 
     @property
     def _monoids(self) -> tuple[Monoid, ...]:
-        """Two totals: of the high halves of the ticks, and of the low halves."""
+        """Return two totals: of the high halves of the ticks, and of the low halves."""
         return TOTAL, TOTAL
 
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:

@@ -1,6 +1,7 @@
 """A remote file as a stream for the libraries that parse headers, with a cache of its blocks."""
 
 import io
+import itertools
 import os
 import threading
 from collections import OrderedDict
@@ -98,7 +99,8 @@ class RemoteStream(io.RawIOBase):
         if lacking and self._missed is not None:
             self._missed.update(lacking)
             raise Missed
-        self._fetch(lacking)
+        if lacking:
+            self._fetch(lacking)
         data = b"".join(self._blocks[number] for number in numbers)
         if len(self._blocks) > _CACHED_BLOCKS and self._missed is None:
             self._blocks.clear()
@@ -116,11 +118,26 @@ class RemoteStream(io.RawIOBase):
         return reply.data
 
     def _fetch(self, numbers: Iterable[int]) -> None:
-        """Fetch the blocks with these numbers concurrently, and cache them."""
-        requests = {n: self.target.fetch(n * BLOCK_BYTES, (n + 1) * BLOCK_BYTES) for n in numbers}
-        for number, request in requests.items():
-            self._blocks[number] = self._checked(request.result())
-            remember(self._name, number, self._blocks[number])
+        """Fetch the blocks with these numbers concurrently, and cache them.
+
+        Consecutive blocks share a request.
+        """
+        groups = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
+        runs = [[number for _, number in group] for _, group in groups]
+        requests = [self.target.fetch(r[0] * BLOCK_BYTES, (r[-1] + 1) * BLOCK_BYTES) for r in runs]
+        for run, request in zip(runs, requests, strict=True):
+            data = self._checked(request.result())
+            for n, number in enumerate(run):
+                self._blocks[number] = bytes(data[n * BLOCK_BYTES : (n + 1) * BLOCK_BYTES])
+                remember(self._name, number, self._blocks[number])
+
+    def held(self) -> list[int]:
+        """Return the numbers of the blocks that this stream has at hand."""
+        return list(self._blocks)
+
+    def prefetch(self, numbers: Iterable[int]) -> None:
+        """Fetch those of these blocks that are not at hand, all in one round trip."""
+        self._fetch([number for number in numbers if not self._has(number)])
 
     def whole(self) -> bytes | None:
         """Return the whole file if all its blocks are at hand, or else None."""

@@ -98,7 +98,8 @@ def test_requests_overlap(server, tmp_path, name):
 
     def hold(number, request):
         span = [int(n) for n in re.findall(r"\d+", request.headers.get("Range", "0-99999"))]
-        if span[-1] - span[0] > 2**15:  # data, and no header or index
+        whole_blocks = span[0] % 2**15 == (span[-1] + 1) % 2**15 == 0
+        if span[-1] - span[0] > 2**15 and not whole_blocks:  # data, and no header or index
             waiting.append(number)
             if len(waiting) > 1:
                 met.set()

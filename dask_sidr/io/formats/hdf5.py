@@ -9,7 +9,7 @@ import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import IO, TypeVar
 
 import h5netcdf
@@ -24,6 +24,7 @@ from dask_sidr.compat.xarray import netcdf_lock
 from dask_sidr.errors import SidrOSError, SidrValueError
 from dask_sidr.io.files import File, Handle
 from dask_sidr.io.formats.hdf5_remote import chunk_ranges, fetch_header, find_dataset
+from dask_sidr.io.formats.hdf5_series import Series
 from dask_sidr.io.formats.hdf5_sources import check_link, sources_of
 from dask_sidr.io.read import codecs
 from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
@@ -42,9 +43,29 @@ Store = NetCDF4DataStore | H5NetCDFStore
 
 
 @contextmanager
-def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
-    """Yield the header of a group, and a function that reads a variable while the file is open."""
+def scan(file: File, request: OpenRequest, series: Series | None = None) -> Iterator[Scan]:
+    """Yield the header of a group, and a function that reads a variable while the file is open.
+
+    A remote file is first compared with the earlier files of its ``series``, which is quicker.
+    """
     with file.open() as handle, ExitStack() as stack:
+        series = series if isinstance(handle.stream, RemoteStream) else None
+        if series and (known := series.header_of(file, handle.stream, request.group)):
+            header, values = known
+            library = cache(lambda: stack.enter_context(_interpreted(handle, request))[1])
+            yield header, lambda name: values[name] if name in values else library()(name)
+            return
+        header, load = stack.enter_context(_interpreted(handle, request))
+        yield header, load
+        if series:
+            series.learn(handle.stream, request.group, header)
+
+
+@contextmanager
+def _interpreted(handle: Handle, request: OpenRequest) -> Iterator[Scan]:
+    """Scan an open file with a NetCDF library, and hold the HDF5 lock until the block ends."""
+    file = handle.file
+    with ExitStack() as stack:
         if isinstance(handle.stream, RemoteStream) and not _contents(handle):
             fetch_header(handle.stream, request.group)
         stack.enter_context(netcdf_lock())

@@ -14,7 +14,7 @@ from dask_sidr.io.remote.stream import RemoteStream
 _LARGEST_COORDINATE_BYTES = 4 << 20
 _LABELS = ("bounds", "coordinates")
 # What h5py makes of a read that was stopped, or of a chunk that was never written.
-_FAILURES = (OSError, KeyError, RuntimeError, ValueError)
+FAILURES = (OSError, KeyError, RuntimeError, ValueError)
 
 
 def fetch_header(stream: RemoteStream, group: str) -> None:
@@ -24,23 +24,23 @@ def fetch_header(stream: RemoteStream, group: str) -> None:
         """Read the group's attributes and small coordinates, to learn which blocks they need."""
         with netcdf_lock(), h5py.File(stream, "r") as root:
             members, labels = root[group or "/"], set[str]()
-            with suppress(*_FAILURES):
+            with suppress(*FAILURES):
                 list(members.attrs)
             for name in members:
-                with suppress(*_FAILURES):
+                with suppress(*FAILURES):
                     attrs = members[name].attrs
                     names = list(attrs)
                     labels |= {name} if "CLASS" in names else set()
                     texts = (np.asarray(attrs[key]).astype(str) for key in _LABELS if key in names)
                     labels.update(" ".join(map(str, texts)).split())
             for name in labels:
-                with suppress(*_FAILURES):
+                with suppress(*FAILURES):
                     dataset = members[name]
                     is_here = not dataset.is_virtual and not dataset.external
                     if is_here and dataset.nbytes <= _LARGEST_COORDINATE_BYTES:
                         dataset[()]
 
-    with suppress(*_FAILURES):  # The real reading says what is wrong.
+    with suppress(*FAILURES):  # The real reading says what is wrong.
         stream.without_waiting(touch)
 
 
@@ -67,7 +67,7 @@ def chunk_ranges(
     try:
         for corner in corners:
             stream.spotted = None
-            with suppress(*_FAILURES):
+            with suppress(*FAILURES):
                 dataset.id.read_direct_chunk(corner, out=stream.decoy)
             if stream.spotted:
                 start, stop = stream.spotted

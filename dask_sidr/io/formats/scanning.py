@@ -15,6 +15,7 @@ import numpy as np
 from dask_sidr.errors import SidrFileNotFoundError, SidrOSError, SidrValueError
 from dask_sidr.io.files import File, Handle, is_url
 from dask_sidr.io.formats import fits, grib, hdf5, netcdf3, references, zarr_store
+from dask_sidr.io.formats.hdf5_series import Series
 from dask_sidr.io.formats.zarr_objects import UrlObjects
 from dask_sidr.io.read.header import Header, OpenRequest
 from dask_sidr.io.remote.faults import retried, status_of
@@ -123,23 +124,31 @@ def _natural(path: str) -> list[int | str]:
     return [int(p) if n % 2 else p for n, p in enumerate(re.split("([0-9]+)", path))]
 
 
-def read_header(file: File, request: OpenRequest, grids: bool) -> Header:
-    """Read a file's header and small coordinates, and with ``grids`` its 2-d coordinates too."""
+def read_header(
+    file: File, request: OpenRequest, grids: bool, series: Series | None = None
+) -> Header:
+    """Read a file's header and small coordinates, and with ``grids`` its 2-d coordinates too.
+
+    Files that are opened together share a ``series``, through which similar ones are read faster.
+    """
     with file.blamed("the header"):
         file, kind = _identify(file)
         _check_applies(file, kind, request)
-        header = _scan(file, kind, request, grids)
+        header = _scan(file, kind, request, grids, series)
         _inherit_indexes(header, kind, request)
     return header
 
 
-def _scan(file: File, kind: ModuleType, request: OpenRequest, grids: bool) -> Header:
+def _scan(
+    file: File, kind: ModuleType, request: OpenRequest, grids: bool, series: Series | None = None
+) -> Header:
     """Read a header with the format module ``kind``, and load the values that opening needs."""
-    with kind.scan(file, request) as (header, load):
+    scan = hdf5.scan(file, request, series) if kind is hdf5 else kind.scan(file, request)
+    with scan as (header, load):
         for name in request.drop_variables:
             header.entries.pop(name, None)
-        if request.concat_dim in header.entries and header.entries[request.concat_dim].scalar:
-            header.entries[request.concat_dim].values = load(request.concat_dim)
+        if (dim := request.concat_dim) and dim in header.entries and header.entries[dim].scalar:
+            header.entries[dim].values = load(dim)
         names = list(_read_on_opening(header, grids))
         each = concurrently if file.remote and kind in (zarr_store, references) else map
         for name, values in zip(names, each(load, names), strict=True):

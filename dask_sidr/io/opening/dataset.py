@@ -13,10 +13,10 @@ from dask_sidr.compat.xarray import decode_cf_variables, lazily_read
 from dask_sidr.errors import SidrError, SidrValueError
 from dask_sidr.io.files import File
 from dask_sidr.io.formats.months import in_seconds, make_writable
-from dask_sidr.io.formats.scanning import read_header
-from dask_sidr.io.opening.comparison import Match, are_fetched, decode_each, equal
+from dask_sidr.io.opening.comparison import Match, decode_each, equal
 from dask_sidr.io.opening.conventions import harmonise
 from dask_sidr.io.opening.grid import Cell, FileGrid
+from dask_sidr.io.opening.headers import read_headers
 from dask_sidr.io.opening.narrowing import narrowed
 from dask_sidr.io.opening.series import arrange, split_by_variable
 from dask_sidr.io.opening.statics import checked_on_use, gained_dims
@@ -25,7 +25,6 @@ from dask_sidr.io.read.header import Entry, Header, OpenRequest, undecodable
 from dask_sidr.io.read.layout import Layout
 from dask_sidr.io.read.stored import FilePart, Join, StoredSource
 from dask_sidr.io.recognise.lazy import lazy_array
-from dask_sidr.io.remote.requests import concurrently
 
 _BY_DIMENSION = ("chunks", "chunksizes", "shards", "preferred_chunks", "original_shape")
 """Encodings that have one item for each dimension."""
@@ -39,7 +38,7 @@ def open_files(
     If the whole is refused and the caller names the variables that are ``needed``, the Dataset
     has only those, so that a fault in another variable does not stand in the way.
     """
-    headers = _read_headers(files, request)
+    headers = read_headers(files, request)
     try:
         return _combined(headers, request)
     except SidrValueError:
@@ -112,30 +111,6 @@ def _open_series(headers: list[Header], request: OpenRequest) -> xr.Dataset:
     dataset = xr.Dataset(data_vars, coords, attrs)
     dataset.encoding = {"unlimited_dims": set(first.unlimited), "source": first.file.name}
     return dataset
-
-
-def _read_headers(files: Sequence[File], request: OpenRequest) -> list[Header]:
-    """Read the header of each file. Remote files are read concurrently."""
-    grids = len(files) > 1 or bool(request.concat_dim)
-    first = read_header(files[0], request, grids)
-
-    def read(file: File) -> Header:
-        """Read a later file's header, and let it share the first file's 2-d coordinates."""
-        _reuse_grids(first, header := read_header(file, request, grids))
-        return header
-
-    each = concurrently if are_fetched(files) else map
-    return [first, *each(read, files[1:])]
-
-
-def _reuse_grids(first: Header, header: Header) -> None:
-    """Keep one copy of a 2-d grid in memory, and not one for each file."""
-    for name, entry in header.entries.items():
-        kept, own = first.entries.get(name, entry).values, entry.values
-        if kept is None or own is None or kept.ndim < 2:
-            continue
-        if (kept.shape, kept.dtype, kept.tobytes()) == (own.shape, own.dtype, own.tobytes()):
-            entry.values = kept
 
 
 def _with_every_variable(headers: list[Header]) -> Header:

@@ -1,0 +1,168 @@
+"""Read the headers of many files: concurrently, with a cluster's help, and with a progress bar.
+
+This process reads the files from the first on, while the workers read batches from the last
+backwards. It takes any header that has arrived, and never waits for one. So workers that are busy,
+leave or cannot see the files cost nothing but speed, and every error is raised here, for the first
+file that has one.
+"""
+
+import sys
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+import cloudpickle
+
+from dask_sidr.io.files import File
+from dask_sidr.io.formats.hdf5 import Hdf5Layout
+from dask_sidr.io.formats.hdf5_series import Series
+from dask_sidr.io.formats.scanning import read_header
+from dask_sidr.io.opening.comparison import are_fetched
+from dask_sidr.io.read.header import Header, OpenRequest
+from dask_sidr.io.read.layout import Strided
+from dask_sidr.io.remote.requests import concurrently
+
+if TYPE_CHECKING:
+    from distributed import Client, Future
+
+_BATCH_FILES = 100
+# Fewer files are read here before a worker has imported the libraries.
+_FEWEST_FOR_CLUSTER = 400
+_QUIET_SECONDS = 1.0
+
+
+def read_headers(files: Sequence[File], request: OpenRequest) -> list[Header]:
+    """Return the header of each file, in order."""
+    if len(files) == 1:
+        return [read_header(files[0], request, grids=bool(request.concat_dim))]
+    series, fetched = Series(), are_fetched(files)
+    first = read_header(files[0], request, True, series)
+    with (
+        _from_cluster(first, files, request, fetched or not first.file.remote) as arrived,
+        _progress(len(files)) as advance,
+    ):
+
+        def read(n: int) -> Header:
+            """Return the header of file ``n``, which a worker may have read already."""
+            header = arrived.pop(n, None)
+            # On another host, a path may name another file.
+            if header is None or not (header.file.remote or _is_current(header.file)):
+                header = read_header(files[n], request, True, series)
+            _reuse_grids(first, header)
+            advance()
+            return header
+
+        return [first, *(concurrently if fetched else map)(read, range(1, len(files)))]
+
+
+def _is_current(file: File) -> bool:
+    """Return whether this process finds the file, in the version with which it is stamped."""
+    with suppress(OSError):
+        return file.stamped().stamp == file.stamp
+    return False
+
+
+def _reuse_grids(first: Header, header: Header) -> None:
+    """Keep one copy of a 2-d grid in memory, and not one for each file."""
+    for name, entry in header.entries.items():
+        kept, own = first.entries.get(name, entry).values, entry.values
+        if kept is None or own is None or kept.ndim < 2:
+            continue
+        if (kept.shape, kept.dtype, kept.tobytes()) == (own.shape, own.dtype, own.tobytes()):
+            entry.values = kept
+
+
+@contextmanager
+def _progress(total: int) -> Iterator[Callable[[], object]]:
+    """Yield a function that counts a file, on a bar that only terminals and notebooks show.
+
+    The bar appears after a moment, starts with the first file done, and is removed at the end.
+    """
+    from tqdm import tqdm
+
+    shown = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    style = {"desc": "Opening", "unit": " files", "leave": False, "delay": _QUIET_SECONDS}
+    if not shown:
+        yield lambda: None
+        return
+    with tqdm(total=total, initial=1, **style) as bar:
+
+        def advance() -> None:
+            """Count one file, from any thread."""
+            with bar.get_lock():
+                bar.update()
+
+        yield advance
+
+
+def _client() -> "Client | None":
+    """Return the current Dask client, if it has workers in other processes."""
+    if "distributed" not in sys.modules:
+        return None
+    from distributed import Client
+
+    client = Client.current()
+    if client.asynchronous or client.status != "running":
+        return None
+    return client if any(not name.startswith("inproc:") for name in client.nthreads()) else None
+
+
+@contextmanager
+def _from_cluster(
+    first: Header, files: Sequence[File], request: OpenRequest, shared: bool
+) -> Iterator[dict[int, Header]]:
+    """Yield a dict that fills with the headers that workers read, by the number of the file.
+
+    It stays empty unless the files are many, and of a kind that may be ``shared`` between hosts.
+    """
+    arrived: dict[int, Header] = {}
+    futures: list[Future] = []
+
+    def receive(start: int, future: "Future") -> None:
+        """Keep the headers of a finished batch, if it has any."""
+        with suppress(Exception):
+            arrived.update(enumerate(future.result(), start))
+        future.release()
+
+    wanted = shared and len(files) >= _FEWEST_FOR_CLUSTER and _is_portable(first)
+    with suppress(Exception):  # There is no client, or options cannot be sent.
+        if wanted and (client := _client()):
+            cloudpickle.dumps((first.file, request))  # Dask would log a failure.
+            name = f"sidr-open-{uuid.uuid4().hex}"
+            for start in reversed(range(_BATCH_FILES, len(files), _BATCH_FILES)):
+                task = partial(
+                    _read_batch, first.file, files[start : start + _BATCH_FILES], request
+                )
+                futures.append(client.submit(task, key=(name, start), priority=start / len(files)))
+                futures[-1].add_done_callback(partial(receive, start))
+    try:
+        yield arrived
+    finally:
+        for future in futures:
+            future.release()
+
+
+def _is_portable(header: Header) -> bool:
+    """Return whether a header depends on its one file alone, and so is the same on every host."""
+    layouts = (entry.layout for entry in header.entries.values())
+    alone = all(isinstance(each, Hdf5Layout | Strided) and not each.files[1:] for each in layouts)
+    return alone and header.file.has_version
+
+
+def _read_batch(first: File, files: Sequence[File], request: OpenRequest) -> list[Header]:
+    """Return the headers of a batch of files on a worker, or none if any is left to the client.
+
+    The worker must see the ``first`` file of the series as the client does. Nothing is raised,
+    because the worker would log it, and the client can tell whether the fault is the file's.
+    """
+    with suppress(Exception):
+        if _is_current(first):
+            read = partial(read_header, request=request, grids=True, series=Series())
+            headers = [read(files[0])]
+            for header in (concurrently if are_fetched(files) else map)(read, files[1:]):
+                _reuse_grids(headers[0], header)
+                headers.append(header)
+            return headers if all(map(_is_portable, headers)) else []
+    return []

@@ -7,12 +7,12 @@ to spill, nothing will lower its memory, and a job would wait for ever.
 import time
 from collections.abc import Iterable
 
-import dask
-from dask.utils import format_bytes, parse_timedelta
+from dask.utils import format_bytes
 
 from dask_sidr.cluster.scheduler.record import JobRecord
 from dask_sidr.compat.gate import Gate, serialize_bytes
 from dask_sidr.errors import SidrMemoryError
+from dask_sidr.settings import setting_seconds
 
 
 class PausedWorkers:
@@ -33,7 +33,7 @@ class PausedWorkers:
         held_bytes = {w.address: w.memory.managed for w in workers} if stuck else {}
         if not held_bytes or held_bytes != self._held_bytes:
             self._held_bytes, self._since = held_bytes, now
-        elif now - self._since > parse_timedelta(dask.config.get("sidr.paused-timeout", "30s")):
+        elif now - self._since > setting_seconds("paused-timeout"):
             worker = next(iter(workers))
             reason = (
                 f"every worker has been paused for lack of memory for {now - self._since:.0f} s, "

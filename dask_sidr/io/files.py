@@ -66,7 +66,7 @@ def version_of(info: Info) -> tuple[str, ...]:
 
 
 def is_version(stamp: tuple[object, ...]) -> bool:
-    """Return whether a stamp holds more than a size, so that it changes with the contents."""
+    """Return whether a file's recorded version holds more than a size, so that edits change it."""
     return any(part not in ("None", "") for part in stamp[1:])
 
 
@@ -108,7 +108,7 @@ class File:
 
     @property
     def has_version(self) -> bool:
-        """Return whether the stamp is sure to change when the file is rewritten.
+        """Return whether the recorded version is sure to change if the file is rewritten.
 
         It is if it holds an ETag, checksum, generation or snapshot, or a size and time. A member of
         a local zip archive has the archive's size and time.
@@ -207,7 +207,7 @@ class File:
         return self.path, repr(self.selectors), self.stamp, self.has_version or id(self.stamp)
 
     def _check_reply(self, info: Info) -> None:
-        """Raise if a server's reply is of another version than the stamped one.
+        """Raise if a server's reply is of another version than the one recorded in ``stamp``.
 
         Mirrors may differ in an object's date, so the date is ignored where there is an ETag.
         """
@@ -216,7 +216,9 @@ class File:
             raise self.changed()
 
     def check_unchanged(self) -> None:
-        """Raise if the file, or an archive around it, has changed since it was stamped."""
+        """Raise if the file, or an archive around it, has changed since its version was
+        recorded.
+        """
         archives = self.selectors.get("archives", ())
         replaced = any([path, *_stamp_of(os.stat(path))] != [path, *was] for path, *was in archives)
         if replaced or self._current_stamp() != self.stamp:
@@ -232,7 +234,9 @@ class File:
 
     @contextmanager
     def open(self) -> Iterator["Handle"]:
-        """Open the file for reading bytes. Raise if it is no longer the stamped version."""
+        """Open the file for reading bytes. Raise if it has changed since its version was
+        recorded.
+        """
         stream: IO[bytes] | io.RawIOBase
         if url := self.url:
             size = int(self.stamp[0])
@@ -323,7 +327,7 @@ class Handle:
             raise failure
 
     def check_unchanged(self) -> None:
-        """Raise if a request has failed, or if a local file has changed since it was stamped."""
+        """Raise if a request failed, or if a local file no longer has its recorded version."""
         self.check_requests()
         if self.file.remote or not self.file.stamp:
             return
@@ -332,7 +336,7 @@ class Handle:
 
 
 def _stamp_of(status: os.stat_result) -> tuple[int, int]:
-    """Return the version of a local file: its size, and its time of change in nanoseconds."""
+    """Return the version of a local file: its size, and its modification time in nanoseconds."""
     return status.st_size, status.st_mtime_ns
 
 

@@ -64,7 +64,7 @@ class GribLayout(Layout):
         return tuple(n if dim in _GRID_DIMS else 1 for dim, n in self.variable.sizes.items())
 
     def version(self, thorough: bool) -> tuple:
-        """Return the file's stamp, and the keys that chose its messages."""
+        """Return the file's recorded version, and the GRIB keys that chose its messages."""
         return (*self.file.stamp, self.selection)
 
     @contextmanager

@@ -61,6 +61,7 @@ class ParquetReferences:
     """The references in a folder, by key. The folder's stamp must come from ``stamp_of``."""
 
     def __init__(self, folder: File) -> None:
+        """Read the folder's ``.zmetadata``. The Parquet files are read when they are needed."""
         self._folder, self._objects = folder, UrlObjects(folder)
         self._stamps = {path.lstrip("/"): tuple(stamp) for path, *stamp in folder.stamp}
         self._rows = functools.lru_cache(_CACHED_FILES)(self._read_rows)

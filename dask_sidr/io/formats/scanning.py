@@ -218,7 +218,7 @@ def _bytes_at(handle: Handle, offset: int, most: int) -> bytes:
 
 
 def _unless_folder(file: File) -> File | None:
-    """Return the file stamped with its version, or None if it is a folder or a Zarr store."""
+    """Return the file with its present version recorded, or None for a folder or a Zarr store."""
     if not file.remote:
         return None if os.path.isdir(file.path) else file.stamped()
     if "store" in file.options or file.name.rstrip("/").endswith((".zarr", ".parq", ".parquet")):

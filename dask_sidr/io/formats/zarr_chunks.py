@@ -216,7 +216,10 @@ class _FileReader(ChunkReader):
             self.layout.chunk_files.check(self.file.path)
 
     def read(self, start: int, stop: int | None, room: np.ndarray | None) -> np.ndarray | None:
-        """Return the bytes ``[start:stop]`` of the open file, in ``room`` if they just fill it."""
+        """Return the bytes ``[start:stop]`` of the current chunk file, or None if it is absent.
+
+        They are read into ``room`` if it has just their size.
+        """
         if (handle := self._handle) is None:
             return None
         span = range(handle.size)[start:stop]

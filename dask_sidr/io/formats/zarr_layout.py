@@ -105,6 +105,7 @@ class ChunkReader(ExitStack, ABC):
     """Decodes chunks on one thread. It keeps the index of the shard that it read last."""
 
     def __init__(self, layout: ZarrLayout, buffers: Buffers) -> None:
+        """Prepare to read the array of ``layout``, with ``buffers`` as scratch memory."""
         super().__init__()
         self.layout, self.buffers = layout, buffers
         self.file = layout.file

@@ -72,6 +72,7 @@ class Objects(ABC):
     file: File
 
     def __getstate__(self) -> dict[str, File]:
+        """Pickle only the store's location."""
         return {"file": self.file}
 
     @abstractmethod
@@ -316,13 +317,16 @@ class _ObjectStore(Store):
     supports_listing = True
 
     def __init__(self, objects: Objects, check: Check | None) -> None:
+        """Offer ``objects`` to zarr as a read-only store."""
         super().__init__(read_only=True)
         self._objects, self._check = objects, check
 
     def __eq__(self, other: object) -> bool:
+        """Return whether ``other`` is this very store."""
         return self is other
 
     def __repr__(self) -> str:
+        """Return the store's name, for zarr's messages."""
         return self._objects.file.name
 
     async def get(

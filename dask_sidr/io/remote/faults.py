@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator, Mapping
 from http import HTTPStatus
 from typing import Any, TypeVar
 
-import dask
 import tenacity
+
+from dask_sidr import checks
+from dask_sidr.settings import setting
 
 T = TypeVar("T")
 # The statuses that the guides of S3, Google Cloud Storage and Azure call transient.
@@ -114,7 +116,7 @@ def _wait(state: tenacity.RetryCallState) -> float:
 
 def _stop(state: tenacity.RetryCallState) -> bool:
     """Return whether to give up: after too many or too slow tries, or before too long a wait."""
-    if state.attempt_number > dask.config.get("sidr.retries", 8):
+    if state.attempt_number > checks.whole("sidr.retries", setting("retries"), least=0):
         return True
     if asked_seconds := _asked(state):
         return asked_seconds > _LONGEST_ASKED_SECONDS

@@ -18,6 +18,7 @@ from dask_sidr.expression.nodes import View
 from dask_sidr.expression.sources import DaskChunks, InMemory
 from dask_sidr.graph.arrays import Data
 from dask_sidr.graph.layer import QueryLayer
+from dask_sidr.graph.lookups import Lookup, expand_array
 from dask_sidr.planner.budget import Budget
 from dask_sidr.positions import as_array, equal
 
@@ -28,21 +29,24 @@ _CHUNK_SHARE = 1 / 8
 def paced_by_input(array: da.Array, data: Data, budget: Budget) -> da.Array:
     """Return an expansion whose chunks wait for those of its input ``data``, if it is large.
 
-    The expansion has the input's axes, and then further ones, which stay whole.
+    The expansion has the input's axes, and then further ones, which stay whole. It keeps its own
+    chunks if the user has chosen their number, or if the statistic is too large.
     """
     layer = cast(QueryLayer, array.dask.layers[array.name])
     view = layer.traced[0]
     is_wide = array.size > data.size and array.nbytes > budget.memory_bytes
     if not (is_wide and array.shape[: data.ndim] == data.shape and isinstance(view, View)):
         return array
-    if None in view.axes:
+    if None in view.axes or budget.keyblocks:
         return array
     axes, stat = cast(tuple[int, ...], view.axes), _whole_source(view, array)
     # Along these axes a chunk picks from the whole statistic. Along the others it has its own part.
     picked = [a for a, s in enumerate(axes) if not equal(view.positions[s], range(stat.shape[s]))]
     limit = _CHUNK_SHARE * budget.memory_bytes / array.itemsize
-    data, stat = da.asarray(data), stat.transpose(axes)
-    chunks = [*data.chunks, *((n,) for n in array.shape[data.ndim :])]
+    # A query turns the statistic, so that `explain` finds one even if the statistic is in memory.
+    stat = expand_array(stat, [Lookup(stat.shape[s], s) for s in axes], budget)
+    guide = da.asarray(data)
+    chunks = [*guide.chunks, *((n,) for n in array.shape[data.ndim :])]
     for a in sorted(range(data.ndim), key=picked.__contains__):
         needed = (stat.shape[b] if b in picked else max(each) for b, each in enumerate(chunks))
         cells = max(math.prod(map(max, chunks)), math.prod(needed) * (a not in picked))
@@ -53,7 +57,7 @@ def paced_by_input(array: da.Array, data: Data, budget: Budget) -> da.Array:
     if stat.nbytes > budget.held_bytes or math.prod(stat.chunksize) > limit:
         return array
     arguments: list[object] = [
-        data.rechunk(tuple(chunks[: data.ndim])),
+        guide.rechunk(tuple(chunks[: data.ndim])),
         order[: data.ndim],
         stat,
         order,

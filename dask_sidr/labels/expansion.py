@@ -13,6 +13,7 @@ import xarray as xr
 from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.graph.lookups import Lookup, expand_array
+from dask_sidr.graph.wide_lookups import paced_by_input
 from dask_sidr.inspection import Labelled, bounds_of, is_longitude
 from dask_sidr.labels.frame import Frame
 from dask_sidr.labels.matching import in_region, no_match
@@ -117,6 +118,9 @@ def _expanded(
         )
     lookups += [Lookup(stat.sizes[dim], stat.dims.index(dim)) for dim in added]
     data = expand_array(bare(stat.variable, budget), lookups, budget)
+    own = obj if isinstance(obj, xr.DataArray) else obj.get(stat.name)
+    if added and own is not None and list(own.dims) == flat:
+        data = paced_by_input(data, bare(own.variable, budget), budget)
     variable = unmerged(xr.Variable([*flat, *added], data), groupings, obj.sizes)
     variable = variable.transpose(*dims, ...)
     variable.attrs, variable.encoding = stat.attrs, result_encoding(stat.variable, data.dtype)

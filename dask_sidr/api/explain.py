@@ -7,6 +7,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask_sidr import checks
 from dask_sidr.api.limits import current_cluster
 from dask_sidr.api.operations import Query
+from dask_sidr.cluster.client.size import imagined
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.explanation.plan import Plan
 from dask_sidr.explanation.survey import survey
@@ -15,7 +16,13 @@ from dask_sidr.io.trees import variables_of
 from dask_sidr.labels.hits import Hits
 
 
-def explain(result: xr.DataArray | xr.Dataset | xr.DataTree | Hits) -> Plan:
+def explain(
+    result: xr.DataArray | xr.Dataset | xr.DataTree | Hits,
+    *,
+    n_workers: int | None = None,
+    threads_per_worker: int | None = None,
+    memory_limit: str | int | None = None,
+) -> Plan:
     """Say what computing a query's result will read, move and hold. No data is read.
 
     Parameters
@@ -24,6 +31,9 @@ def explain(result: xr.DataArray | xr.Dataset | xr.DataTree | Hits) -> Plan:
         What an operator returned. For a lazy object derived from such results, the plan is
         that of the whole queries behind it, but ``n_tasks`` and ``bytes_read`` are what that
         object needs.
+    n_workers, threads_per_worker, memory_limit : optional
+        The cluster to plan for, which need not exist. ``memory_limit`` is that of one worker. Each
+        is by default that of the current cluster or, with none, of this machine as one worker.
 
     Returns
     -------
@@ -53,7 +63,8 @@ def explain(result: xr.DataArray | xr.Dataset | xr.DataTree | Hits) -> Plan:
         for name, array in reversed(arrays.items())
         for layer in query_layers(HighLevelGraph.merge(array.dask))
     }
-    return Plan(survey(on_cluster(graph, current_cluster()), list(arrays.values())), names)
+    cluster = imagined(current_cluster(), n_workers, threads_per_worker, memory_limit)
+    return Plan(survey(on_cluster(graph, cluster), list(arrays.values())), names)
 
 
 def _lazy_arrays(

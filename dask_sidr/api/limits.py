@@ -1,16 +1,16 @@
 """Finds the limits that a query is planned for: the user's own, and the size of the cluster."""
 
-import dask
 from distributed import Client
 
 from dask_sidr import checks
 from dask_sidr.cluster.client.size import size_of
 from dask_sidr.planner.budget import Budget, Cluster
+from dask_sidr.settings import setting
 
 
 def budget_of(memory: object, keyblocks: object) -> Budget:
     """Check the arguments of ``query`` and Dask's settings, and return them as a budget."""
-    held = dask.config.get("sidr.held-memory", None)
+    held = setting("held-memory")
     return Budget(
         memory=None if memory is None else checks.size_bytes("memory", memory),
         held=None if held is None else checks.size_bytes("sidr.held-memory", held),

@@ -84,7 +84,9 @@ _QUERY_OPTIONS = (
         help="The statistic. Repeat it, as LABEL=OPERATOR, for several from one read.",
     ),
     click.option("--then", is_flag=True, expose_value=False, help="Query the result so far."),
-    click.option("--memory", metavar="SIZE", help="For one task; 256MiB by default."),
+    click.option(
+        "--memory", metavar="SIZE", help="For one task; by default, what suits the workers."
+    ),
     click.option("--keyblocks", type=int, help="About how many blocks the output should have."),
 )
 
@@ -115,9 +117,19 @@ def _query_options(command: Callable[..., None]) -> Callable[..., None]:
 
 @click.command(cls=_QueryCommand, epilog=_SYNTAX)
 @_query_options
-def explain(**query: Any) -> None:
+@click.option("--workers", type=int, help="Plan for this many workers, which need not exist.")
+@click.option("--threads", type=int, help="Plan for workers with this many threads each.")
+@click.option("--memory-limit", metavar="SIZE", help="Plan for workers with this much memory each.")
+def explain(
+    workers: int | None, threads: int | None, memory_limit: str | None, **query: Any
+) -> None:
     """Print what a query would read, move and hold, without reading data."""
-    click.echo(sidr.explain(build(**query)))
+    result = build(**query)
+    click.echo(
+        sidr.explain(
+            result, n_workers=workers, threads_per_worker=threads, memory_limit=memory_limit
+        )
+    )
 
 
 @click.command(cls=_QueryCommand, epilog=_SYNTAX)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from dask_sidr.explanation import plot, text
 from dask_sidr.explanation.reads import decoded_bytes
 from dask_sidr.explanation.survey import Survey
+from dask_sidr.graph.stage import Maps
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,6 +35,10 @@ class Plan:
         What is decoded of the input. One query's result is not counted when the next reads it.
     bytes_moved : int
         Intermediate data that goes from splits to keyblocks.
+    bytes_staged : int
+        What is written to files in the scratch folder, and so the room that is needed there.
+    seconds : float
+        An estimate of the time from start to end, for cores and storage of ordinary speed.
     peak_task_bytes : int
         The most working memory that one task uses.
     peak_held_bytes : int
@@ -68,6 +73,8 @@ class Plan:
             self.n_tasks = sum(len(survey.keys[name]) for name in made)
         self.bytes_read = decoded_bytes(survey)
         self.bytes_moved = sum(plan.bytes_moved for plan in plans)
+        self.bytes_staged = sum(plan.bytes_staged for plan in plans)
+        self.seconds = sum(map(_seconds, maps))
         self.peak_held_bytes = sum(plan.peak_held_bytes for plan in plans)
         self.peak_task_bytes = self._costliest.peak_task_bytes
         self.strategy = self._costliest.strategy
@@ -85,3 +92,15 @@ class Plan:
         It needs matplotlib, and returns the figure.
         """
         return plot.draw(self._costliest)
+
+
+def _seconds(maps: Maps) -> float:
+    """Return the estimated time of stages that share their map tasks, and so decode only once."""
+    plans = [stage.plan for stage in maps.stages]
+    decoding = [
+        plan.bytes_read
+        * plan.storage.seconds_per_byte
+        / min(plan.n_splits or 1, stage.budget.cluster.threads)
+        for plan, stage in zip(plans, maps.stages, strict=True)
+    ]
+    return sum(plan.seconds for plan in plans) - sum(decoding) + max(decoding)

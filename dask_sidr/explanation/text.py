@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from dask.utils import format_bytes
+from dask.utils import format_bytes, format_time
 
 from dask_sidr.graph.stage import Maps, Stage
 from dask_sidr.planner.stage_plan import StagePlan
@@ -89,8 +89,10 @@ def _costs(costs: Plan | StagePlan, n_tasks: int) -> Rows:
         ("tasks", f"{n_tasks:,}"),
         ("read", f"{format_bytes(costs.bytes_read)}, decoded"),
         ("moved", format_bytes(costs.bytes_moved)),
+        *[("scratch", format_bytes(costs.bytes_staged))] * bool(costs.bytes_staged),
         ("task memory", f"{format_bytes(costs.peak_task_bytes)} at most"),
         ("held at once", f"{format_bytes(costs.peak_held_bytes)} at most"),
+        ("time", f"about {format_time(float(f'{costs.seconds:.2g}'))}"),
     )
 
 

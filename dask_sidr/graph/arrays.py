@@ -230,7 +230,7 @@ def stretch_array(
     return ArrayQuery([Input.of(array)], rules, budget).apply([(stretch, options)])[0]
 
 
-def filter_array(data: Data, above: object, below: object, budget: Budget) -> da.Array:
+def filter_array(data: Data, above: float | None, below: float | None, budget: Budget) -> da.Array:
     """Return an array of the data's shape whose chunks are really lists of hits.
 
     A hit is the flat index and the value of a cell that lies between the two limits.

@@ -14,12 +14,12 @@ from dask.tokenize import tokenize
 
 from dask_sidr.expression.nodes import View
 from dask_sidr.expression.sources import DaskChunks
+from dask_sidr.graph.planning import planned_stage
 from dask_sidr.graph.reduction import GroupedInput, Reduction
 from dask_sidr.graph.stage import Stage
 from dask_sidr.operators.custom import UserMergeable
 from dask_sidr.operators.reducer import Mergeable, Reducer
 from dask_sidr.planner.axes import Regular
-from dask_sidr.planner.stage_plan import make_plan
 from dask_sidr.tasks.fusion import Fusion, fused_needs
 
 # Every task that merges carries the size of each group.
@@ -44,16 +44,21 @@ def fused_stage(first: Reduction, seconds: Seconds) -> Stage | None:
         for second, reducer in seconds
     )
     label = f"{', '.join(fusion.reducer.name for fusion in fusions)} of {first.reducer.name}"
-    problem = source.axes, source.storage(budget)
-    plan = make_plan(label, *problem, fused_needs(first.reducer.needs, fusions), budget)
+    stage = planned_stage(
+        source, first.reducer, budget, needs=fused_needs(first.reducer.needs, fusions)
+    )
+    plan = replace(stage.plan, operator=label)
     names = [(second.name, reducer.name) for second, reducer in seconds]
     token = tokenize(first.name, names, [fusion.dtype for fusion in fusions], plan.signature)
-    parts = {f"sidr-state-{token}{n:x}": n for n in range(len(fusions)) if len(fusions) > 1}
-    stage = Stage(f"sidr-reduce-{token}", source, first.reducer, budget, plan)
-    stage = replace(stage, queries=(first.name,), fusions=fusions, parts=parts)
-    plain = make_plan(
-        first.reducer.name, *problem, first.reducer.needs, budget, first.keyblock_shape
+    stage = replace(
+        stage,
+        name=f"sidr-reduce-{token}",
+        plan=plan,
+        queries=(first.name,),
+        fusions=fusions,
+        parts={f"sidr-state-{token}{n:x}": n for n in range(len(fusions)) if len(fusions) > 1},
     )
+    plain = planned_stage(source, first.reducer, budget, first.keyblock_shape).plan
     state_bytes = sum(
         x.trees[0].size * x.trees[0].dtype.itemsize for x in state_inputs(stage, seconds)
     )

@@ -24,8 +24,9 @@ from toolz import groupby
 
 from dask_sidr.errors import SidrError, SidrMemoryError
 from dask_sidr.graph import fusing, sharing
+from dask_sidr.graph.planning import after, planned_stage
 from dask_sidr.graph.reduction import GroupedInput, Reduction
-from dask_sidr.graph.stage import ChunkKey, Maps, Stage, UnfusedTask, planned_stage
+from dask_sidr.graph.stage import ChunkKey, Maps, Stage, UnfusedTask
 from dask_sidr.operators import narrowing
 from dask_sidr.operators.aggregate import Aggregate
 from dask_sidr.operators.order import Quantile
@@ -33,6 +34,10 @@ from dask_sidr.operators.reducer import OutputBuffer, Reducer
 from dask_sidr.planner.budget import Cluster
 from dask_sidr.planner.stage_plan import StagePlan
 from dask_sidr.tasks.fusion import Merge
+from dask_sidr.tasks.scratch import Scratch
+
+# Without files, each wanted keyblock takes a task for each split.
+_FEW_BLOCKS = 4
 
 Wanted = Mapping[str, Collection[ChunkKey]]
 """The chunks that are wanted of some results, by name. A result that is absent is wanted whole."""
@@ -51,6 +56,8 @@ class Lowering:
             self._makers[stage.name] = stage.reduce_task
             self._makers[stage.name_of("cut")] = stage.cut_task
             self._makers[stage.name_of("combine")] = stage.combine_task
+            self._makers[stage.name_of("scratch")] = stage.scratch_task
+            self._makers[stage.name_of("barrier")] = stage.barrier_task
             self._makers |= dict.fromkeys(stage.parts, partial(_part_task, stage))
 
     @property
@@ -64,6 +71,10 @@ class Lowering:
         """The names that the keys of the plan's tasks begin with."""
         return self._makers.keys()
 
+    def task(self, key: ChunkKey) -> Task:
+        """Make the one task that has this key, and keep nothing of it."""
+        return self._makers[key[0]](key)
+
     def tasks(self, keys: Iterable[ChunkKey]) -> dict[ChunkKey, Task]:
         """Return the tasks that make these keys, and all the tasks of this plan that they need."""
         found, due = {}, list(keys)
@@ -71,7 +82,7 @@ class Lowering:
             key = due.pop()
             if key not in found and key[0] in self._makers:
                 if key not in self._made:
-                    self._made[key] = self._makers[key[0]](key)
+                    self._made[key] = self.task(key)
                 found[key] = self._made[key]
                 due += found[key].dependencies
         return found
@@ -113,7 +124,7 @@ def lower(outputs: Sequence[Reduction], wanted: Wanted, cluster: Cluster | None)
     for members in _siblings([each for each in reductions if each.name not in done], parts):
         stages += _stages(members)
     order = {each.name: place for place, each in enumerate(reductions)}
-    stages.sort(key=lambda stage: order[stage.queries[0]])
+    stages = [_with_scratch(s, parts) for s in sorted(stages, key=lambda s: order[s.queries[0]])]
     return Lowering(list(_with_maps(stages, reductions, parts)))
 
 
@@ -157,24 +168,15 @@ def _reducer_of(members: Sequence[Reduction]) -> Reducer:
     return members[0].reducer if len(members) == 1 else Aggregate([m.reducer for m in members])
 
 
-def _last_stage(
-    members: Sequence[Reduction],
-    source: GroupedInput,
-    reducer: Reducer,
-    earlier: Stage | None = None,
-) -> Stage:
+def _last_stage(members: Sequence[Reduction], source: GroupedInput, reducer: Reducer) -> Stage:
     """Plan the stage whose chunks are the results of these reductions."""
     first, names = members[0], tuple(member.name for member in members)
-    stage = planned_stage(
-        first.name if len(names) == 1 else f"sidr-reduce-{tokenize(names)}",
-        source,
-        reducer,
-        first.budget,
-        first.keyblock_shape,
-        earlier,
+    stage = replace(
+        planned_stage(source, reducer, first.budget, first.keyblock_shape),
+        name=first.name if len(names) == 1 else f"sidr-reduce-{tokenize(names)}",
+        queries=names,
+        parts={name: f"f{number}" for number, name in enumerate(names) if len(names) > 1},
     )
-    fields = {name: f"f{number}" for number, name in enumerate(names) if len(names) > 1}
-    stage = replace(stage, queries=names, parts=fields)
     return stage.bundled(first.bundle_shape) if first.bundle_shape else stage
 
 
@@ -198,12 +200,28 @@ def _narrowing_stages(reduction: Reduction, quantile: Quantile) -> list[Stage]:
     """Plan a quantile of groups beyond memory, as passes that each find more bits of it."""
     *steps, last = narrowing.passes(quantile)
     source, stages = replace(reduction.input, drop=()), list[Stage]()
-    for step in steps:
-        earlier = stages[-1] if stages else None
-        stage = planned_stage("", source, step, reduction.budget, earlier=earlier)
-        name = f"sidr-reduce-{tokenize(reduction.name, len(stages), stage.plan.signature)}"
+    for number, step in enumerate(steps):
+        stage = planned_stage(source, step, reduction.budget)
+        name = f"sidr-reduce-{tokenize(reduction.name, number, stage.plan.signature)}"
         stages.append(replace(stage, name=name, queries=(reduction.name,)))
-    return [*stages, _last_stage([reduction], reduction.input, last, stages[-1])]
+    stages.append(_last_stage([reduction], reduction.input, last))
+    return [stages[0], *map(after, stages[1:], stages)]
+
+
+def _with_scratch(stage: Stage, parts: Wanted) -> Stage:
+    """Return a stage whose plan goes through files with a folder of its own for them.
+
+    If so few of its keyblocks are wanted that memory can hold their values, those go as Dask keys.
+    """
+    plan, root = stage.plan, stage.budget.cluster.scratch
+    if not (plan.bytes_staged and root):
+        return stage
+    if not stage.fusions and all(name in parts for name in stage.queries):
+        n_wanted = len(parts[stage.queries[0]])
+        wanted_bytes = n_wanted * plan.bytes_staged / plan.n_keyblocks
+        if n_wanted <= _FEW_BLOCKS and wanted_bytes <= stage.budget.held_bytes:
+            return replace(stage, plan=replace(plan, bytes_staged=0, separate=True))
+    return replace(stage, scratch=Scratch(root, plan.bytes_staged))
 
 
 def _fused(first: Reduction, readers: Sequence[Sequence[Reduction]]) -> list[Stage]:
@@ -232,14 +250,18 @@ def _with_maps(
     rounds_after: dict[str, int] = defaultdict(int)
     for each in reversed(reductions):
         for name in each.earlier:
-            after = rounds_after[each.name] + (each.name in reading)
-            rounds_after[name] = max(rounds_after[name], after)
+            rounds = rounds_after[each.name] + (each.name in reading)
+            rounds_after[name] = max(rounds_after[name], rounds)
     # Passes of one query follow each other, and one query in two chunkings reads no chunk twice.
     tokens = {each.name: each.derivation.token for each in reductions}
     passes = Counter(tokens[name] for stage in stages for name in stage.queries)
 
     def company(stage: Stage) -> int | str:
-        is_alone = not stage.stored_tokens or any(passes[tokens[n]] > 1 for n in stage.queries)
+        is_alone = (
+            stage.scratch
+            or not stage.stored_tokens
+            or any(passes[tokens[n]] > 1 for n in stage.queries)
+        )
         return stage.name if is_alone else max(rounds_after[name] for name in stage.queries)
 
     for together in groupby(company, stages).values():

@@ -21,7 +21,6 @@ from dask.tokenize import tokenize
 
 from dask_sidr.expression.nodes import View
 from dask_sidr.expression.reading import cropped, dask_keys
-from dask_sidr.expression.sources import DaskChunks
 from dask_sidr.expression.storage import main_views
 from dask_sidr.graph.common_layout import CommonLayout
 from dask_sidr.graph.reduction import GroupedInput
@@ -29,12 +28,14 @@ from dask_sidr.operators.reducer import NewOutputBuffer, Reducer
 from dask_sidr.planner.budget import Budget
 from dask_sidr.planner.bundles import bundled_plan
 from dask_sidr.planner.groups import Groups, spread
-from dask_sidr.planner.stage_plan import StagePlan, make_plan
+from dask_sidr.planner.stage_plan import StagePlan
 from dask_sidr.positions import normalised, shifted
 from dask_sidr.tasks.fragments import Position, share
 from dask_sidr.tasks.fusion import Fusion, state_buffer
 from dask_sidr.tasks.mapping import Split, map_splits
 from dask_sidr.tasks.reducing import Keyblock, Side, combine, map_and_reduce, reduce_keyblock
+from dask_sidr.tasks.scratch import Scratch, open_scratch, watch_local_schedulers
+from dask_sidr.tasks.staging import index_files, reduce_staged, stage_split
 from dask_sidr.tasks.walk import Segment
 
 T = TypeVar("T")
@@ -85,6 +86,8 @@ class Stage:
         If there are any, its chunks are the partial state of these later queries.
     planned_splits
         If its keyblocks are bundles: along each axis, where the splits of their members start.
+    scratch
+        If its values go through files, the folder of those.
     """
 
     name: str
@@ -98,6 +101,7 @@ class Stage:
     fusions: tuple[Fusion, ...] = ()
     sharing: Sharing | None = None
     planned_splits: tuple[np.ndarray, ...] = ()
+    scratch: Scratch | None = None
     # Many tasks share each axis's part of the plan, so that is worked out once.
     _cache: dict[tuple[str, int, int], object] = field(default_factory=dict, init=False)
 
@@ -107,10 +111,15 @@ class Stage:
         if self.sharing:
             return f"{self.sharing.token}{self.sharing.member:x}"
         trees = [*self.input.trees, *filter(None, [self.earlier])]
-        return tokenize(self.name, [tree.token for tree in trees], self.plan.signature)
+        return tokenize(
+            self.name,
+            [tree.token for tree in trees],
+            self.plan.signature,
+            self.scratch and self.scratch.id,
+        )
 
     def name_of(self, kind: str) -> str:
-        """Return the name in the keys of the stage's "map", "cut" or "combine" tasks."""
+        """Return the name in the keys of the stage's tasks of one kind, such as "map" or "cut"."""
         return (
             f"sidr-{kind}-{self.sharing.token if self.sharing and kind == 'map' else self._token}"
         )
@@ -167,10 +176,31 @@ class Stage:
         keyblock = Keyblock(
             block, sides, self.reducer, buffer, plan.raw, plan.slab_bytes, self.input.drop
         )
+        if self.scratch:
+            needed = TaskRef(self.scratch_key), TaskRef((self.name_of("barrier"), 0))
+            return UnfusedTask(key, reduce_staged, keyblock, self.input.trees[0].dtype, *needed)
         if self.is_one_to_one:
-            return map_task(key, [self.split(next(self.splits_of(block)))], keyblock)
+            return map_task(
+                key, map_and_reduce, [self.split(next(self.splits_of(block)))], keyblock
+            )
         level = len(plan.tree(self._fan_in(block))) - 1
         return UnfusedTask(key, reduce_keyblock, keyblock, *self._inputs(block, level, 0))
+
+    @property
+    def scratch_key(self) -> ChunkKey:
+        """The key of the task that makes the scratch folder, which lasts as long as this key."""
+        return self.name_of("scratch"), 0
+
+    def scratch_task(self, key: ChunkKey) -> Task:
+        """Return the task that makes the scratch folder."""
+        watch_local_schedulers()
+        return UnfusedTask(key, open_scratch, self.scratch, DataNode(None, key))
+
+    def barrier_task(self, key: ChunkKey) -> Task:
+        """Return the task that waits for all the scratch files, and says where all lies in them."""
+        maps = (TaskRef((self.name_of("map"), *split)) for split in self.plan.splits())
+        geometry = DataNode(None, self.plan.axes), DataNode(None, self.plan.links)
+        return UnfusedTask(key, index_files, *geometry, *maps)
 
     def combine_task(self, key: ChunkKey) -> Task:
         """Return an inner node of a keyblock's tree. Its key ends with its level and its place."""
@@ -306,24 +336,6 @@ class Stage:
         return [np.isin(np.arange(len(edges) - 1), axis.used(edges)) for axis, edges in pairs]
 
 
-def planned_stage(
-    name: str,
-    source: GroupedInput,
-    reducer: Reducer,
-    budget: Budget,
-    keyblock_shape: tuple[int, ...] = (),
-    earlier: Stage | None = None,
-) -> Stage:
-    """Plan one pass of a reducer over an input. The planner picks an empty ``keyblock_shape``."""
-    storage = source.storage(budget)
-    plan = make_plan(reducer.name, source.axes, storage, reducer.needs, budget, keyblock_shape)
-    if earlier is None:
-        return Stage(name, source, reducer, budget, plan)
-    chunks = [np.diff(links.block_edges).tolist() for links in earlier.plan.links]
-    result = View.of(DaskChunks.of(earlier.name, earlier.reducer.dtype, chunks, None))
-    return Stage(name, source, reducer, budget, plan, result)
-
-
 class Maps:
     """The map tasks of one stage, or of several stages that read in the same tasks.
 
@@ -360,7 +372,12 @@ class Maps:
 
     def task(self, key: ChunkKey) -> Task:
         """Return the map task that has this key."""
-        return map_task(key, self.splits(key[1:]))
+        stage = self.stages[0]
+        if stage.scratch:
+            return map_task(
+                key, stage_split, self.splits(key[1:]), key[1:], TaskRef(stage.scratch_key)
+            )
+        return map_task(key, map_splits, self.splits(key[1:]))
 
 
 def carried(splits: Sequence[Split]) -> list[Split]:
@@ -369,12 +386,11 @@ def carried(splits: Sequence[Split]) -> list[Split]:
     return [replace(each, trees=tuple(itertools.islice(trees, len(each.trees)))) for each in splits]
 
 
-def map_task(key: ChunkKey, splits: Sequence[Split], block: Keyblock | None = None) -> Task:
-    """Return the task that maps these splits and, if given a ``block``, also finishes that."""
+def map_task(
+    key: ChunkKey, work: Callable[..., object], splits: Sequence[Split], *more: object
+) -> Task:
+    """Return the task ``work(splits, keys, *more, *chunks)``, with the chunks that it reads."""
     splits = carried(splits)
     keys = dask_keys([tree for split in splits for tree in split.trees])
     kind = ReadTask if any(split.direct for split in splits) else UnfusedTask
-    given = DataNode(None, splits), DataNode(None, keys)
-    if block:
-        return kind(key, map_and_reduce, *given, block, *map(TaskRef, keys))
-    return kind(key, map_splits, *given, *map(TaskRef, keys))
+    return kind(key, work, DataNode(None, splits), DataNode(None, keys), *more, *map(TaskRef, keys))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -15,8 +14,10 @@ from dask_sidr.planner.links import Links, even_edges
 _CACHED_CUTS = 16
 
 
-def _within(values: Any, least: Any, most: Any) -> np.ndarray:
-    # On the short arrays of planning, np.clip takes five times as long.
+def _within(
+    values: np.ndarray | int, least: np.ndarray | int, most: np.ndarray | int
+) -> np.ndarray:
+    """Return the values clipped to the limits, five times quicker than ``np.clip`` if few."""
     return np.minimum(np.maximum(values, least), most)
 
 
@@ -47,24 +48,24 @@ class Axis(ABC):
     def __dask_tokenize__(self) -> tuple: ...
 
     @abstractmethod
-    def description(self) -> dict[str, Any]:
-        """The groups as plain data. Unfinished outputs hold its hash, so it must not change."""
+    def description(self) -> dict[str, object]:
+        """Return the groups as plain data. Stores hold its hash, so it must not change."""
 
     @abstractmethod
     def groups(self, lo: int, hi: int) -> Groups:
-        """The groups of the output positions ``[lo, hi)``."""
+        """Return the groups of the output positions ``[lo, hi)``."""
 
     @abstractmethod
     def touching(self, lo: int, hi: int) -> Groups:
-        """The groups with cells in ``[lo, hi)``, clipped to it."""
+        """Return the groups that have cells in ``[lo, hi)``, clipped to that."""
 
     @abstractmethod
     def links(self, split_edges: np.ndarray, block_length: int) -> Links:
-        """Which splits feed which keyblocks."""
+        """Return which splits feed which keyblocks, where the keyblocks have this length."""
 
     @abstractmethod
     def group_start(self, positions: np.ndarray) -> np.ndarray:
-        """The nearest place at or before each position where a group starts."""
+        """Return the nearest place at or before each position where a group starts."""
 
     @property
     def density(self) -> float:
@@ -77,16 +78,16 @@ class Axis(ABC):
         return self.span * self.density if self.sliding else 1.0
 
     def used(self, edges: np.ndarray) -> np.ndarray:
-        """The intervals between ``edges`` in which some group has a cell."""
+        """Return the numbers of the intervals between ``edges`` in which some group has a cell."""
         used = self.links(edges, max(self.n_out, 1)).split
         return used[edges[used + 1] > edges[used]]
 
     def for_inputs(self, lo: int, hi: int) -> Axis | Groups:
-        """The least that a task must carry to ask for ``touching(lo, hi)``."""
+        """Return the smallest object that a task can ask for ``touching(lo, hi)``."""
         return self
 
     def for_outputs(self, lo: int, hi: int) -> Axis | Groups:
-        """The least that a task must carry to ask for ``groups(lo, hi)``."""
+        """Return the smallest object that a task can ask for ``groups(lo, hi)``."""
         return self
 
 
@@ -114,41 +115,51 @@ class Regular(Axis):
     def __dask_tokenize__(self) -> tuple:
         return "Regular", self.n_in, self.n_out, self.size, self.stride, self.offset, self.times
 
-    def description(self) -> dict[str, Any]:
+    def description(self) -> dict[str, object]:
+        """Return the numbers that define the groups."""
         steps = {"size": self.size, "stride": self.stride, "offset": self.offset}
         return {"cells": self.n_in, "groups": self.n_out, **steps, "repeats": self.times}
 
     @property
     def density(self) -> float:
+        """The number of groups that start at each cell."""
         return self.times / self.stride
 
     def _start(self, outputs: np.ndarray, shift: int = 0) -> np.ndarray:
+        """Return the first cell of the groups of these outputs, moved by ``shift``."""
         start = self.offset + shift + outputs // self.times * self.stride
         return _within(start, 0, self.n_in)
 
     def _stop(self, outputs: np.ndarray) -> np.ndarray:
+        """Return one past the last cell of the groups of these outputs."""
         return self._start(outputs, self.size)
 
     def _starting_before(self, position: np.ndarray | int) -> np.ndarray:
+        """Return how many groups start before each position."""
         count = -((self.offset - position) // self.stride) * self.times
         return _within(count, 0, self.n_out)
 
     def _ending_by(self, position: np.ndarray | int) -> np.ndarray:
+        """Return how many groups end at or before each position."""
         return self._starting_before(position - self.size + 1)
 
     def groups(self, lo: int, hi: int) -> Groups:
+        """Return the groups of the output positions ``[lo, hi)``."""
         outputs = np.arange(lo, hi)
         starts, stops = self._start(outputs), self._stop(outputs)
         ptr = np.arange(len(outputs) + 1)
         return Groups(outputs, ptr, starts, stops, stops - starts, sliding=self.sliding)
 
     def touching(self, lo: int, hi: int) -> Groups:
+        """Return the groups that have cells in ``[lo, hi)``, clipped to that."""
         return self.groups(int(self._ending_by(lo)), int(self._starting_before(hi))).clip(lo, hi)
 
     def group_start(self, positions: np.ndarray) -> np.ndarray:
+        """Return the nearest place at or before each position where a group starts."""
         return np.maximum(positions - (positions - self.offset) % self.stride, 0)
 
     def links(self, split_edges: np.ndarray, block_length: int) -> Links:
+        """Return which splits feed which keyblocks, by arithmetic alone."""
         first, last = self._ending_by(split_edges[:-1]), self._starting_before(split_edges[1:])
         first_block = first // block_length
         fan_out = np.where(last > first, (last - 1) // block_length - first_block + 1, 0)
@@ -162,6 +173,7 @@ class Regular(Axis):
         end = np.where(hi == self.n_in, last, _within(self._ending_by(hi), begin, last))
 
         def cells(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+            """Return at most how many of each split's cells lie in its groups ``a`` to ``b``."""
             extent = np.minimum(self._stop(b - 1), hi) - np.maximum(self._start(a), lo)
             return np.maximum(np.minimum(extent, (b - a) * float(self.size)), 0)
 
@@ -214,26 +226,32 @@ class Listed(Axis):
     def __getstate__(self) -> dict:
         return {**vars(self), "_shard_cache": {}}
 
-    def description(self) -> dict[str, Any]:
+    def description(self) -> dict[str, object]:
+        """Return the ranges of all the groups."""
         ranges = self._all
         return {"cells": self.n_in, "ranges": [ranges.ptr, ranges.starts, ranges.stops]}
 
     def groups(self, lo: int, hi: int) -> Groups:
+        """Return the groups of the output positions ``[lo, hi)``."""
         return self._all.groups(lo, hi)
 
     def touching(self, lo: int, hi: int) -> Groups:
+        """Return the groups that have cells in ``[lo, hi)``, clipped to that."""
         return self._all.touching(lo, hi)
 
     for_inputs, for_outputs = touching, groups
 
     def group_start(self, positions: np.ndarray) -> np.ndarray:
+        """Return the nearest place at or before each position where a group starts."""
         return self._lows[np.searchsorted(self._lows, positions, "right") - 1]
 
     @cached_property
     def _owners(self) -> np.ndarray:
+        """For each range, the output position of its group."""
         return np.repeat(self._all.outputs, np.diff(self._all.ptr))
 
     def links(self, split_edges: np.ndarray, block_length: int) -> Links:
+        """Return which splits feed which keyblocks, from the ranges cut at the splits' edges."""
         block_edges = even_edges(self.n_out, block_length)
         n_blocks = len(block_edges) - 1
         if (key := split_edges.tobytes()) not in self._shard_cache:
@@ -253,7 +271,7 @@ class Listed(Axis):
         return Links(split_edges, block_edges, rows // n_blocks, rows % n_blocks, *counts)
 
     def _shards(self, edges: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Every range, cut at the edges: its split, output, start and stop.
+        """Cut every range at the edges, and return each part's split, output, start and stop.
 
         A map has millions. Where only their lengths matter, neighbours of one group are added up.
         """
@@ -270,7 +288,7 @@ class Listed(Axis):
         return split[opens], output[opens], np.zeros_like(opens), np.add.reduceat(hi - lo, opens)
 
     def _union_lengths(self, key: np.ndarray, lo: np.ndarray, hi: np.ndarray, n: int) -> np.ndarray:
-        """How many cells the ranges of each key cover."""
+        """Return how many cells the ranges ``[lo, hi)`` of each of ``n`` keys cover."""
         if self.disjoint:
             return np.bincount(key, hi - lo, n)
         # Laid end to end, the keys' ranges can be merged in one sweep.
@@ -282,7 +300,7 @@ class Listed(Axis):
 
 
 def ring(n: int, size: int, offset: int) -> Listed:
-    """Windows of ``size`` cells from ``j + offset``, on an axis whose ends are joined."""
+    """Return windows of ``size`` cells from ``j + offset``, on an axis whose ends are joined."""
     first = (np.arange(n) + offset) % max(n, 1)
     starts = np.stack([first, np.zeros_like(first)], axis=1).ravel()
     stops = np.stack([first + size, first + size - n], axis=1).ravel()

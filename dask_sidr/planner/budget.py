@@ -1,4 +1,4 @@
-"""What the planner is told: the user's limits, the input's storage and the operator's needs."""
+"""What the planner is told: the limits, the input's storage and the operator's needs."""
 
 from __future__ import annotations
 
@@ -9,25 +9,45 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+_MIB = 2**20
 # Big enough to hide Python's overhead, small enough to stay in cache.
-_PIECE_BYTES, _SLAB_BYTES = 4 * 2**20, 16 * 2**20
+_PIECE_BYTES, _SLAB_BYTES = 4 * _MIB, 16 * _MIB
+# What a task gets where that serves, what it may get to be quicker, and the least that it gets.
+_TASK_BYTES, _ROOMY_TASK_BYTES, _LEAST_TASK_BYTES = 256 * _MIB, 1024 * _MIB, 16 * _MIB
+_TASKS_HELD = 4
+# Dask spills at 0.6 of a worker's memory and pauses at 0.8. The libraries take a fixed part.
+_TASKS_SHARE, _HELD_SHARE, _SPILL_SHARE, _LIBRARY_BYTES = 0.65, 0.3, 0.6, 300 * _MIB
+
 THREADS = 4
-"""Workers come and go without changing a plan, so as a rule it is made for so many threads."""
+"""The fewest threads that a long job is planned for, so that a worker that joins finds work."""
 AHEAD_SLABS = 2
 """How much a task fetches of remote input before it is needed, in slabs."""
 
 
-_TASK_BYTES, _TASKS_HELD = 256 * 2**20, 4
-# Dask starts to spill at 0.6 of a worker's memory. Its libraries and running tasks take the rest.
-_SAFE_SHARE = 0.3
-
-
 @dataclass(frozen=True)
 class Cluster:
-    """The threads and the memory of all the workers together. A size of 0 is not known."""
+    """The workers that a query is planned for. A size of 0 is not known.
 
-    threads: int = 0
-    memory_bytes: int = 0
+    ``scratch`` is a folder or URL that they share, with room for ``scratch_bytes``.
+    """
+
+    workers: int = 0
+    threads_per_worker: int = 0
+    worker_bytes: int = 0
+    scratch: str | None = field(default=None, repr=False)
+    scratch_bytes: float = math.inf
+
+    @property
+    def threads(self) -> int:
+        """The threads of all the workers, or the nominal number if that is not known."""
+        return self.workers * self.threads_per_worker or THREADS
+
+    def room_for(self, n_tasks: int) -> int:
+        """Return the memory that each task may use, if a worker runs so many at once."""
+        if not self.worker_bytes:
+            return _TASK_BYTES
+        room = _TASKS_SHARE * self.worker_bytes - _LIBRARY_BYTES
+        return max(int(room) // max(n_tasks, 1), _LEAST_TASK_BYTES)
 
 
 @dataclass(frozen=True)
@@ -43,29 +63,38 @@ class Budget:
     keyblocks: int | None = None
     cluster: Cluster = Cluster()
     # A Dataset's variables are mostly alike, so they share the plans made under one budget.
-    plans: dict[str, object] = field(default_factory=dict, init=False, compare=False, repr=False)
+    plans: dict[str, object] = field(default_factory=dict, compare=False, repr=False)
 
     def on(self, cluster: Cluster) -> Budget:
         """Return the same limits of the user's, on another cluster."""
-        return self if cluster == self.cluster else replace(self, cluster=cluster)
+        return replace(self, cluster=cluster)
 
     @property
     def memory_bytes(self) -> int:
         """The most working memory that one task may use."""
-        return self.memory or _TASK_BYTES
+        return self.memory or min(
+            _TASK_BYTES, self.cluster.room_for(self.cluster.threads_per_worker)
+        )
 
     @property
     def held_bytes(self) -> int:
         """The most intermediate data that should be alive at once."""
-        if self.memory or not self.cluster.memory_bytes:
+        size = self.cluster.worker_bytes
+        if self.held or self.memory or not size:
             return self.held or _TASKS_HELD * self.memory_bytes
-        # A power of two, so that clusters of nearly the same size get the same plan.
-        return self.held or 2 ** int(math.log2(_SAFE_SHARE * self.cluster.memory_bytes))
+        each = min(_HELD_SHARE * size, _SPILL_SHARE * size - _LIBRARY_BYTES)
+        return self.cluster.workers * max(int(each), _LEAST_TASK_BYTES)
 
-    @property
-    def threads(self) -> int:
-        """The threads to plan a brief job for. A lone split would leave a second thread idle."""
-        return min(max(self.cluster.threads or THREADS, 2), THREADS)
+    def larger(self) -> list[Budget]:
+        """Return three budgets that give a task more and more memory, or none if the user set it.
+
+        The first is a roomy task, the second has a thread's whole share, and the third a worker's.
+        """
+        share = self.cluster.room_for(self.cluster.threads_per_worker)
+        sizes = (
+            [] if self.memory else [min(share, _ROOMY_TASK_BYTES), share, self.cluster.room_for(1)]
+        )
+        return [replace(self, memory=size, held=self.held_bytes) for size in sizes]
 
     @property
     def piece_bytes(self) -> int:
@@ -130,6 +159,7 @@ class Scratch:
         )
 
     def bytes_for(self, cells: float, members: float, outputs: float) -> float:
+        """Return the temporary bytes for so many cells, cells of groups and outputs."""
         return cells * self.per_cell + members * self.per_member + outputs * self.per_output
 
 
@@ -172,11 +202,11 @@ class Needs:
 
     @property
     def folds_quickly(self) -> bool:
-        """Whether it has state that is worth using wherever it fits."""
+        """Whether the operator has partial state that is worth using wherever it fits."""
         return self.state_bytes is not None and not self.fold_seconds_per_byte
 
     def finished_bytes(self, lengths: Iterable[tuple[float, float]]) -> float:
-        """The size of finished groups, given along each axis as a number and in how many runs."""
+        """Return the size of finished groups, given for each axis how many in how many runs."""
         size = self.output_bytes
         for (n, runs), larger in itertools.zip_longest(lengths, self.regrouped):
             size *= min(n, runs * larger[1], n * larger[0] + 2 * runs) if larger else n

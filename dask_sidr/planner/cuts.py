@@ -69,7 +69,7 @@ class Cutter:
 
     @cached_property
     def uniform(self) -> bool:
-        """Whether no two neighbouring chunks fit in the length of the longest."""
+        """Whether no two neighbouring chunks together fit in the length of the longest."""
         return bool((self.edges[2:] - self.edges[:-2] > self.chunk_length).all())
 
     @cached_property
@@ -82,14 +82,16 @@ class Cutter:
 
     @cached_property
     def _clean_length(self) -> int:
+        """The longest stretch between two chunk edges that cut no group."""
         return max(int(np.diff(self._clean_edges).max()), 1)
 
     @property
     def period(self) -> int:
-        """After how many outputs a group and a chunk end together again."""
+        """The number of outputs after which a group and a chunk end together again."""
         return max(round(self._clean_length * self.axis.n_out / max(self.axis.n_in, 1)), 1)
 
     def _split_lengths(self) -> tuple[list[int], int]:
+        """Return split lengths to try, longest first, and the level of the last in whole chunks."""
         n, chunk = max(self.axis.n_in, 1), self.chunk_length
         span = max(self.axis.span, 1) if self.axis.disjoint and not self.axis.scattered else 1
         if self.sliceable:
@@ -102,14 +104,14 @@ class Cutter:
         return sorted(lengths, reverse=True), len(coarse) - 1
 
     def block_length(self, level: int, doublings: int) -> int:
-        """The keyblock length that is ``2**doublings`` times the share of a split of this level."""
+        """Return a keyblock length: a split's share of the output, doubled so many times."""
         share = self.lengths[level] * self.axis.n_out / max(self.axis.n_in, 1)
         return int(min(max(round(share * 2.0**doublings), 1), max(self.axis.n_out, 1)))
 
     def cut(self, level: int, block_length: int, follow_blocks: bool) -> Cut | None:
-        """Cut at this level, or give None if that makes too many parts.
+        """Return the costs of splits of this level, or None if that makes too many parts.
 
-        With ``follow_blocks``, chunks that feed different keyblocks are never batched.
+        With ``follow_blocks``, chunks that feed different keyblocks are never in one split.
         """
         key = level, block_length, follow_blocks
         if key not in self._cuts:
@@ -124,7 +126,7 @@ class Cutter:
         return self._cuts[key]
 
     def _block_borders(self, block_length: int) -> np.ndarray:
-        """The places where the keyblocks that the input feeds change."""
+        """Return the positions in the input at which the set of keyblocks that it feeds changes."""
         if block_length not in self._forced:
             axis, edges = self.axis, self.edges
             if self.sliceable and not axis.scattered:
@@ -138,7 +140,7 @@ class Cutter:
         return self._forced[block_length]
 
     def _subdivide(self, base: np.ndarray, length: int) -> np.ndarray:
-        """Cut the parts between ``base`` about every ``length``, where storage and groups agree."""
+        """Return the edges ``base`` with more added about every ``length``, at chunks or groups."""
         in_chunks = self.sliceable or length < self.chunk_length
         if in_chunks and not self.sliceable:
             base = np.union1d(base, self.edges)
@@ -155,17 +157,24 @@ class Cutter:
 
     @cached_property
     def used_chunks(self) -> np.ndarray:
-        """Whether some group touches each chunk."""
+        """For each chunk, whether some group has a cell in it."""
         used = np.zeros(len(self.edges) - 1, bool)
         used[self.axis.used(self.edges)] = True
         return used
 
     @cached_property
+    def most_splits(self) -> int:
+        """The most splits along the axis that decode no chunk twice."""
+        return self.axis.n_in if self.sliceable else int(self.used_chunks.sum())
+
+    @cached_property
     def _used_before(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each chunk edge, how many chunks before it are used, and how many cells they have."""
         cells = np.diff(self.edges) * self.used_chunks
         return np.append(0, np.cumsum(self.used_chunks)), np.append(0, np.cumsum(cells))
 
     def cut_at(self, split_edges: np.ndarray, block_length: int) -> Cut:
+        """Return the costs of cutting the input at these edges, for keyblocks of this length."""
         links = self.axis.links(split_edges, block_length)
         lo, hi = links.split_edges[links.used], links.split_edges[links.used + 1]
         first = np.searchsorted(self.edges, lo, "right") - 1
@@ -197,14 +206,16 @@ class Cutter:
 
 
 def _multiples(length: int, unit: int) -> set[int]:
-    """Multiples of ``unit`` that cut ``length`` into 1, 2, 3, 4, 6, 8, 16, ... parts."""
+    """Return the multiples of ``unit`` that cut ``length`` into 1, 2, 3, 4, 6, 8, 16, ... parts."""
     units = math.ceil(length / unit)
     return {math.ceil(units / parts) * unit for parts in _PARTS} | {unit}
 
 
 def _heaviest(owner: np.ndarray, columns: np.ndarray) -> Load:
+    """Return the largest sum of each column over the rows that have the same ``owner``."""
     return _load([float(np.bincount(owner, column, 1).max()) for column in columns])
 
 
 def _load(values: list[float]) -> Load:
+    """Return the seven sums of an axis's dependencies, groups and cells as a `Load`."""
     return Load(values[0], Amount(*values[1:4]), Amount(*values[4:7]))

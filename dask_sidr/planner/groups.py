@@ -8,13 +8,13 @@ import numpy as np
 
 
 def spread(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Every position of the ranges ``[start, start + length)``, in order."""
+    """Return every position of the ranges ``[start, start + length)``, in order."""
     before = np.cumsum(lengths) - lengths
     return np.repeat(starts - before, lengths) + np.arange(lengths.sum())
 
 
 def offsets(lengths: np.ndarray) -> np.ndarray:
-    """Zero, then the running total."""
+    """Return zero, followed by the running total of the lengths."""
     return np.concatenate(([0], np.cumsum(lengths))).astype(np.int64)
 
 
@@ -39,12 +39,12 @@ class Groups:
 
     @cached_property
     def sizes(self) -> np.ndarray:
-        """The cells that each group has here."""
+        """The number of cells that each group has in these ranges."""
         return np.diff(offsets(self.stops - self.starts)[self.ptr])
 
     @cached_property
     def tally(self) -> int:
-        """The cells of all groups; a cell in two groups counts twice."""
+        """The number of cells of all groups. A cell in two groups counts twice."""
         return int(self.sizes.sum())
 
     @cached_property
@@ -67,17 +67,17 @@ class Groups:
 
     @cached_property
     def compact(self) -> Self:
-        """The same groups, as positions in ``cover``."""
+        """The same groups, with their cells numbered by their place in ``cover``."""
         starts = np.searchsorted(self.cover, self.starts)
         return replace(self, starts=starts, stops=starts + self.stops - self.starts)
 
     def extents(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each group's lowest position, and one past its highest. No group may be empty."""
+        """Return each group's lowest position, and one past its highest. No group may be empty."""
         first = self.ptr[:-1]
         return np.minimum.reduceat(self.starts, first), np.maximum.reduceat(self.stops, first)
 
     def take(self, index: np.ndarray) -> Self:
-        """The groups at the ascending ``index``."""
+        """Return the groups at the ascending ``index``."""
         if len(index) == len(self):
             return self
         counts = self.ptr[index + 1] - self.ptr[index]
@@ -92,43 +92,43 @@ class Groups:
         )
 
     def clip(self, lo: int, hi: int) -> Self:
-        """Each group's part in ``[lo, hi)``, counted from ``lo``. Groups may become empty."""
+        """Return each group's part in ``[lo, hi)``, counted from ``lo``. It may be empty."""
         starts, stops = np.maximum(self.starts, lo) - lo, np.minimum(self.stops, hi) - lo
         kept = stops > starts
         ptr, origin = offsets(kept)[self.ptr], self.origin + lo
         return replace(self, ptr=ptr, starts=starts[kept], stops=stops[kept], origin=origin)
 
     def touching(self, lo: int, hi: int) -> Self:
-        """The groups with cells in ``[lo, hi)`` of the whole axis, clipped to it."""
+        """Return the groups that have cells in ``[lo, hi)`` of the whole axis, clipped to that."""
         clipped = self.clip(lo - self.origin, hi - self.origin)
         return clipped.take(np.flatnonzero(clipped.sizes))
 
     def among(self, positions: np.ndarray) -> Self:
-        """The groups with cells at ascending positions of the whole axis, as places among them."""
+        """Return the groups that have cells at these ascending positions, as places among those."""
         starts, stops = np.searchsorted(positions - self.origin, (self.starts, self.stops))
         return replace(self, starts=starts, stops=stops, origin=0).touching(0, len(positions))
 
     def groups(self, lo: int, hi: int) -> Self:
-        """The groups of the output positions ``[lo, hi)``."""
+        """Return the groups of the output positions ``[lo, hi)``."""
         return self.take(np.arange(*np.searchsorted(self.outputs, [lo, hi])))
 
     def sized(self) -> Self:
-        """Groups of the same sizes with one range each, which is all that finishing state needs."""
+        """Return groups of the same sizes with one range each. Finishing state needs no more."""
         ptr = np.arange(len(self) + 1)
         return replace(self, ptr=ptr, starts=np.zeros_like(self.sizes), stops=self.sizes)
 
     def members(self) -> np.ndarray:
-        """The positions of each group in turn."""
+        """Return the positions of the cells of each group in turn."""
         return spread(self.starts, self.stops - self.starts)
 
     def runs(self, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """Sliding groups as advancing runs, whose positions are taken modulo ``length``."""
+        """Return the starts and stops of sliding groups as advancing runs, modulo ``length``."""
         starts = self.starts[self.ptr[:-1]]
         starts = starts + length * offsets(np.diff(starts) < 0)
         return starts, starts + self.sizes
 
 
 def singles(length: int) -> Groups:
-    """Each of ``length`` cells as its own group."""
+    """Return groups in which each of ``length`` cells is alone."""
     cells = np.arange(length)
     return Groups(cells, np.arange(length + 1), cells, cells + 1, np.ones(length, np.int64))

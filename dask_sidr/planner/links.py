@@ -38,17 +38,20 @@ class Links:
 
     @cached_property
     def _by_block(self) -> list[np.ndarray]:
+        """For each keyblock, the splits that it needs."""
         order = np.argsort(self.block, kind="stable")
         return np.split(self.split[order], np.cumsum(self.fan_in)[:-1])
 
     def splits_of(self, block: int) -> list[int]:
+        """Return the splits that a keyblock needs, in ascending order."""
         return self._by_block[block].tolist()
 
     def blocks_of(self, split: int) -> list[int]:
+        """Return the keyblocks that a split feeds, in ascending order."""
         lo, hi = np.searchsorted(self.split, [split, split + 1])
         return self.block[lo:hi].tolist()
 
 
 def even_edges(length: int, step: int) -> np.ndarray:
-    """Edges of parts that are equal but for the last."""
+    """Return the edges that cut a length into parts of ``step``, of which the last may be short."""
     return np.append(np.arange(0, max(length, 1), step), length)

@@ -3,6 +3,9 @@
 map    = its output + reading a piece + open groups + working on a slab + index arrays
 reduce = its keyblock + fragments received + merging + working on a slab + index arrays
 held   = the outputs of the maps that the keyblock in progress needs, or that wait for a later one
+
+A plan that goes through scratch files holds nothing. Its map has a whole split in memory, and its
+reduce all the values of a keyblock.
 """
 
 import math
@@ -27,14 +30,24 @@ _MAX_ARITY = 32
 
 
 def map_bytes(traffic: Traffic) -> float:
+    """Return the most memory that one map task uses."""
     loads = [cut.per_split for cut in traffic.cuts]
     indexes = _index_bytes(traffic, loads, sum(load.groups.all for load in loads), True)
+    if traffic.problem.staged:
+        split = prod(cut.split_length for cut in traffic.cuts) * traffic.problem.storage.itemsize
+        return split + _range_bytes(traffic) + reading_bytes(traffic) + indexes
     own = traffic.map_output_bytes + reading_bytes(traffic) + _open_bytes(traffic)
     return own + working_bytes(traffic) + indexes
 
 
+def _range_bytes(traffic: Traffic) -> float:
+    """Return the most that one split writes to its scratch file for one keyblock."""
+    cells = ((cut.links.whole_cells + cut.links.cut_cells).max(initial=0) for cut in traffic.cuts)
+    return prod(map(float, cells)) * traffic.problem.storage.itemsize
+
+
 def batch_bytes(traffic: Traffic) -> float:
-    """The Dask chunks that must be in memory together for one map, if more than two."""
+    """Return the size of the Dask chunks that one map task needs at once, or 0 for up to two."""
     storage, cuts = traffic.problem.storage, traffic.cuts
     if storage.direct or prod(cut.split_chunks for cut in cuts) <= 2:
         return 0
@@ -42,7 +55,10 @@ def batch_bytes(traffic: Traffic) -> float:
 
 
 def reading_bytes(traffic: Traffic) -> float:
-    """A piece and its decoder's buffers. A piece within one Dask chunk is only a view."""
+    """Return the memory of one piece of input and of its decoder's buffers.
+
+    A piece within one Dask chunk is only a view, and takes none.
+    """
     storage = traffic.problem.storage
     axes = zip(traffic.piece, traffic.problem.cutters, traffic.cuts, strict=True)
     if not (storage.direct or storage.decode_bytes) and all(
@@ -54,7 +70,10 @@ def reading_bytes(traffic: Traffic) -> float:
 
 
 def working_bytes(traffic: Traffic) -> float:
-    """The slabs and the operator's temporaries. A slab of raw values holds at least one group."""
+    """Return the memory of the slabs that an operator works on, with its temporaries.
+
+    A slab of raw values holds at least one group.
+    """
     problem = traffic.problem
     needs, slab = problem.needs, problem.budget.slab_bytes
     constant = _SPARE_SLABS * slab + needs.fixed_bytes
@@ -66,7 +85,11 @@ def working_bytes(traffic: Traffic) -> float:
 
 
 def _index_bytes(traffic: Traffic, loads: Sequence[Load], groups: float, listed: bool) -> float:
-    """They matter where one axis holds nearly all the cells. ``listed`` counts its ranges too."""
+    """Return the memory of the index arrays that describe a task's groups.
+
+    They matter where one axis holds nearly all the cells. With ``listed``, the task also has each
+    range of each group.
+    """
     problem = traffic.problem
     cells = sum(load.cells.all for load in loads) if problem.raw else 0
     sizes = [cutter.axis.largest for cutter in problem.cutters]
@@ -80,7 +103,7 @@ def _index_bytes(traffic: Traffic, loads: Sequence[Load], groups: float, listed:
 
 
 def _open_bytes(traffic: Traffic) -> float:
-    """Groups that lie wholly in the split, and that the map has begun but not finished.
+    """Return the memory of groups that lie wholly in a split, and are begun but not finished.
 
     Pieces are read in row-major order, and a group is open while it crosses the edge between those
     read and those to come. With ``#`` for the piece in hand, the open groups lie along the line:
@@ -106,7 +129,7 @@ def _open_bytes(traffic: Traffic) -> float:
 
 
 def _reach(cutter: Cutter, cut: Cut, piece_length: int, raw: bool) -> tuple[float, float, float]:
-    """Along one axis, the whole groups across one piece's edge, near a piece, and in the split.
+    """Return the whole groups of one axis across a piece's edge, near a piece, and in the split.
 
     With ``raw`` they are counted by their cells.
     """
@@ -127,14 +150,17 @@ def _reach(cutter: Cutter, cut: Cut, piece_length: int, raw: bool) -> tuple[floa
 
 
 def reduce_bytes(traffic: Traffic) -> tuple[float, int]:
-    """The bound, and the most inputs that one task may merge to keep within ``memory``."""
+    """Return the most memory that one reduce task uses, and the most inputs that it may merge."""
     problem, cuts, fan_in = traffic.problem, traffic.cuts, traffic.fan_in
     needs, loads = problem.needs, [cut.per_block for cut in cuts]
     own = needs.finished_bytes((cut.block_length, 1) for cut in cuts)
-    if fan_in > 1 or not all(cutter.axis.smallest for cutter in problem.cutters):
-        own += traffic.finished_bytes(loads)  # A lone map's output becomes the keyblock uncopied.
     own += _index_bytes(traffic, loads, sum(cut.block_length for cut in cuts), problem.raw)
     own += working_bytes(traffic)
+    if problem.staged:
+        values = prod(load.cells.all for load in loads) * problem.storage.itemsize
+        return own + values + _range_bytes(traffic), max(int(fan_in), 2)
+    if fan_in > 1 or not all(cutter.axis.smallest for cutter in problem.cutters):
+        own += traffic.finished_bytes(loads)  # A lone map's output becomes the keyblock uncopied.
     fragments, arity = traffic.fragment_bytes(loads), max(int(fan_in), 2)
     # Unless it is taken apart, a map's output arrives with the shares of other keyblocks in it.
     foreign = 0 if traffic.separate or traffic.fan_out <= 1 else traffic.map_output_bytes
@@ -161,7 +187,7 @@ def reduce_bytes(traffic: Traffic) -> tuple[float, int]:
 
 
 def held_bytes(traffic: Traffic, arity: int) -> float:
-    """Map output alive at once, when keyblocks are finished one by one in row-major order."""
+    """Return the map output that is alive at once, if keyblocks are finished in row-major order."""
     cuts, maps = traffic.cuts, traffic.fan_in
     if arity < maps and traffic.fan_out == 1:
         maps = min(maps, arity * math.ceil(math.log(maps, arity)))  # one task's inputs per level

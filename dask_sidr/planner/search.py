@@ -29,16 +29,17 @@ _COARSER = ((-1, 0), (-1, -1), (0, 1))
 
 
 def best_estimate(problem: Problem, keyblock_shape: tuple[int, ...]) -> Estimate:
-    """The cheapest plan that fits, or else one that comes near to fitting.
+    """Return the quickest plan that fits in memory, or else one that comes near to fitting.
 
-    ``keyblocks`` is honoured as far as memory allows.
+    A ``keyblock_shape`` is kept to. Otherwise the user's ``keyblocks`` is honoured as far as memory
+    allows.
     """
     wanted = problem.budget.keyblocks
     if keyblock_shape:
         return _LocalSearch(problem, keyblock_shape, follow_blocks=bool(wanted)).best()
     n_outputs = math.prod(cutter.axis.n_out for cutter in problem.cutters)
     while wanted:
-        shapes = _block_shapes(problem.cutters, wanted)
+        shapes = _along_the_record(_block_shapes(problem.cutters, wanted), problem)
         searches = (_LocalSearch(problem, shape) for shape in shapes)
         found = [search.best() for search in searches if search.estimate(search.start)]
         if not found:
@@ -51,39 +52,44 @@ def best_estimate(problem: Problem, keyblock_shape: tuple[int, ...]) -> Estimate
 
 
 def tuned(first: Estimate) -> Estimate:
-    """The same keyblocks by a quicker way: larger splits and pieces, or state in place of values.
+    """Return the quickest plan that has the keyblocks of ``first``.
 
-    Unfinished stores of checkpoint format 1 know some results by the plan of the first step. So
-    that step stays as it is, and better estimates of a map's cost belong in this one.
+    This is the search's second step. It may take larger splits and pieces, or merge the ends of a
+    quantile's groups in place of sending their values.
     """
     problem = replace(first.problem, tuning=True, threads=_threads_for(first))
     found = first
-    if problem.storage.direct and first.passes <= 1.01:
+    if problem.storage.direct and first.passes <= 1.01 and not problem.staged:
         found = _coarsened(problem, first) or first
     if not (problem.raw and problem.needs.fold_seconds_per_byte):
         return found
     sending = Estimate(problem, found.cuts)
     if not sending.bytes_moved and sending.passes <= 1.01:
         return found
-    merging = _coarsened(replace(problem, raw=False), first)
-    if merging and (merging.seconds < sending.seconds or _excess(sending, hold=True)):
-        return merging
-    return found
+    merging = _coarsened(replace(problem, raw=False, staged=False), first)
+    if merging and problem.staged:
+        return min(merging, found, key=lambda estimate: estimate.wall_seconds)
+    is_better = merging and (merging.seconds < sending.seconds or _excess(sending, hold=True))
+    return merging if merging and is_better else found
 
 
 def _threads_for(first: Estimate) -> int:
-    """The threads that there are, for a brief job on values, and otherwise the nominal ones.
+    """Return the threads to tune a plan for: the real ones, and for most jobs at least four.
 
-    A worker holds a state for each of its splits. With fewer splits for a short record than for
-    a long one, its memory would grow with the record.
+    Only a brief job that sends values is fitted to fewer. A worker holds a state for each of its
+    splits, so with fewer splits for a short record its memory would grow with the record.
     """
-    threads = first.problem.budget.threads
+    # One split would leave a second thread nothing to do, should there be one after all.
+    threads = max(first.problem.budget.cluster.threads, 2)
     brief = first.work_seconds < _BRIEF_SECONDS * threads
-    return threads if brief and first.problem.raw else THREADS
+    return threads if brief and first.problem.raw else max(threads, THREADS)
 
 
 def _coarsened(problem: Problem, first: Estimate) -> Estimate | None:
-    """The best plan with splits no smaller than these, if it fits and decodes each chunk once."""
+    """Return the best plan with splits no smaller than those of ``first``, or None.
+
+    That plan must keep to the limits, and decode each chunk once.
+    """
     shape = tuple(cut.block_length for cut in first.cuts)
     search = _LocalSearch(problem, shape, follow_blocks=bool(problem.budget.keyblocks))
     found = search.coarsened(_levels_of(first))
@@ -91,7 +97,7 @@ def _coarsened(problem: Problem, first: Estimate) -> Estimate | None:
 
 
 def _levels_of(estimate: Estimate) -> Point:
-    """The finest levels of whole chunks whose splits are as long as this plan's."""
+    """Return the point of the search whose splits are whole chunks, and as long as this plan's."""
     alike = (
         sum(n >= cut.split_length for n in cutter.lengths[: cutter.chunk_level + 1])
         for cutter, cut in zip(estimate.problem.cutters, estimate.cuts, strict=True)
@@ -100,7 +106,10 @@ def _levels_of(estimate: Estimate) -> Point:
 
 
 def _excess(estimate: Estimate, hold: bool = False) -> float:
-    """How far a plan is over its limits, as a sum of logarithms."""
+    """Return how far a plan is over its limits, as a sum of logarithms.
+
+    The limit on held data counts only with ``hold``.
+    """
     budget = estimate.problem.budget
     sizes = estimate.map_bytes, estimate.reduce_bytes, estimate.batch_bytes
     ratios = [size / budget.memory_bytes for size in sizes]
@@ -109,17 +118,34 @@ def _excess(estimate: Estimate, hold: bool = False) -> float:
 
 
 def _rank(estimate: Estimate, wanted: int | None) -> tuple[float, float]:
-    """Those who ask for keyblocks want early results, so each should need little of the input."""
+    """Return the key that sorts plans for a user who asked for ``wanted`` keyblocks, best first.
+
+    Such a user wants early results, so each keyblock should need little of the input.
+    """
     miss = abs(math.log(estimate.n_blocks / (wanted or 1)))
     share = estimate.n_edges / max(estimate.n_splits, 1) / estimate.n_blocks * estimate.passes
     return _excess(estimate), estimate.seconds * share * math.exp(6 * miss)
 
 
-def _block_shapes(cutters: Sequence[Cutter], wanted: int) -> list[tuple[int, ...]]:
-    """partition+: dense keyblock shapes that cut the output into about ``wanted`` parts.
+def _along_the_record(shapes: list[tuple[int, ...]], problem: Problem) -> list[tuple[int, ...]]:
+    """Return those keyblock shapes that cut the record finely, so that an update stays cheap.
 
-    Axes are filled in each order, up to their length at once or first up to their chunks. Lengths
-    are rounded both ways, and also to where chunks and groups end together.
+    Blocks that are shorter than the chunks or files along the record would gain nothing.
+    """
+    a = problem.record_axis
+    if a is None:
+        return shapes
+    cutter = problem.cutters[a]
+    one_chunk = cutter.axis.n_out / (len(cutter.edges) - 1)
+    longest = 2 * max(min(shape[a] for shape in shapes), one_chunk)
+    return [shape for shape in shapes if shape[a] < longest]
+
+
+def _block_shapes(cutters: Sequence[Cutter], wanted: int) -> list[tuple[int, ...]]:
+    """Return the keyblock shapes that cut the output into about ``wanted`` parts.
+
+    This is SIDR's partition+. Axes are filled in each order, up to their length at once or first up
+    to their chunks. Lengths are rounded both ways, and to where chunks and groups end together.
     """
     lengths = [max(cutter.axis.n_out, 1) for cutter in cutters]
     chunks = [min(len(c.edges) - 1, n) for c, n in zip(cutters, lengths, strict=True)]
@@ -157,13 +183,14 @@ class _LocalSearch:
             self.start = _levels_of(first)
 
     def coarsened(self, point: Point) -> Estimate | None:
+        """Return the best plan within the limits whose splits are no smaller than at ``point``."""
         if not self.estimate(point):
             return None
         finest = [level for level, _ in point]
         return self.estimate(self._improve(point, finest, _PENALTIES[-1], hold=True))
 
     def best(self) -> Estimate:
-        """Read each chunk once if that keeps within the limits, and more often if it must."""
+        """Return the best plan. It decodes a chunk again only if the limits demand that."""
         point, once = self._run(self.start, _PENALTIES, reread=False, hold=False)
         if _excess(once) and self.estimate(self._fine_start):
             # The first cut through groups costs memory and later ones save it, so a search
@@ -171,7 +198,7 @@ class _LocalSearch:
             again = self._run(self._fine_start, _PENALTIES[1:], reread=False, hold=False)
             point, once = min((point, once), again, key=lambda found: _excess(found[1]))
         direct = self.problem.storage.direct
-        if not _excess(once, hold=direct):
+        if not _excess(once, hold=direct) or not self.problem.may_reread:
             return once
         if direct:
             reread = self._reread(point, hold=True)
@@ -181,11 +208,12 @@ class _LocalSearch:
 
     @property
     def _fine_start(self) -> Point:
+        """The point with small splits from which a second search starts."""
         pairs = zip(self.problem.cutters, self.start, strict=True)
         return tuple((max(min(c.chunk_level, _FINE_LEVEL), level), 0) for c, (level, _) in pairs)
 
     def _reread(self, point: Point, hold: bool) -> Estimate:
-        """Go on from a plan that nearly fits, both keeping to the limits and easing them first."""
+        """Return the best plan that may decode chunks again, from a point that nearly fits."""
         schedules = _PENALTIES[-1:], _PENALTIES
         found = [self._run(point, penalties, True, hold)[1] for penalties in schedules]
         return min(
@@ -193,6 +221,7 @@ class _LocalSearch:
         )
 
     def estimate(self, point: Point) -> Estimate | None:
+        """Return the costs of the plan at a point, or None if it has too many parts."""
         cutters, fixed = self.problem.cutters, self.block_shape
         key = tuple(
             (level, fixed[a] if fixed else cutters[a].block_length(level, doublings))
@@ -208,6 +237,7 @@ class _LocalSearch:
     def _run(
         self, point: Point, penalties: Sequence[float], reread: bool, hold: bool
     ) -> tuple[Point, Estimate]:
+        """Improve a point under each penalty in turn until it fits. Return it with its costs."""
         last = [len(c.lengths) - 1 if reread else c.chunk_level for c in self.problem.cutters]
         for penalty in penalties:
             point = self._improve(point, last, penalty, hold)
@@ -217,8 +247,10 @@ class _LocalSearch:
         return point, estimate
 
     def _improve(self, point: Point, last_levels: list[int], penalty: float, hold: bool) -> Point:
+        """Take the best step from a point, again and again, and return where none helps."""
+
         def score(point: Point, best: float = math.inf) -> float:
-            """Anything at least ``best``, for a plan that cannot beat that."""
+            """Return a point's time with its penalty, or infinity if that cannot beat ``best``."""
             allowed = all(0 <= r <= last for (r, _), last in zip(point, last_levels, strict=True))
             found = self.estimate(point) if allowed else None
             if not found or (time := math.log(found.seconds)) >= best:
@@ -238,7 +270,7 @@ class _LocalSearch:
                 return point
 
     def _normalised(self, point: Point) -> Point:
-        """Without doublings that make no difference, which would take steps to undo."""
+        """Return the same plan's point without needless doublings, which take steps to undo."""
         for a, cutter in enumerate(self.problem.cutters):
             level, doublings = point[a]
             step, length = -1 if doublings > 0 else 1, cutter.block_length(level, doublings)
@@ -248,17 +280,19 @@ class _LocalSearch:
 
 
 def _steps(point: Point) -> Iterator[Point]:
+    """Yield the points that differ from this one by a step along one axis."""
     for a, step in itertools.product(range(len(point)), _STEPS):
         yield _moved(point, a, step)
 
 
 def _swaps(point: Point) -> Iterator[Point]:
-    """Finer along one axis, and along another coarser or in smaller keyblocks."""
+    """Yield the points that are finer along one axis, and changed along another to make up."""
     for a, b in itertools.permutations(range(len(point)), 2):
         for finer, other in itertools.product(_FINER, (*_COARSER, (0, -1))):
             yield _moved(_moved(point, a, finer), b, other)
 
 
 def _moved(point: Point, axis: int, step: tuple[int, int]) -> Point:
+    """Return a point with ``step`` added to the level and the doublings of one axis."""
     level, doublings = point[axis]
     return (*point[:axis], (level + step[0], doublings + step[1]), *point[axis + 1 :])

@@ -14,14 +14,16 @@ from dask.utils import format_bytes
 
 from dask_sidr.errors import SidrMemoryError, SidrValueError
 from dask_sidr.planner.axes import Axis
-from dask_sidr.planner.budget import Budget, Needs, Storage
+from dask_sidr.planner.budget import THREADS, Budget, Needs, Storage
 from dask_sidr.planner.cost import Estimate
 from dask_sidr.planner.cuts import Cutter
 from dask_sidr.planner.links import Links
-from dask_sidr.planner.search import best_estimate, tuned
+from dask_sidr.planner.search import MAX_PASSES, best_estimate, tuned
 from dask_sidr.planner.traffic import Problem
 
 MAX_TASKS = 200_000_000
+# An all-to-all with more dependencies than this is too much for a scheduler.
+_MOST_EDGES = 50_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +40,12 @@ class StagePlan:
         The most inputs that one task merges.
     piece_shape
         The box that a map reads at a time.
+    bytes_staged
+        What is written to scratch files. If that is anything, all values go through them.
+    passes
+        How often each chunk is decoded.
+    seconds, work_seconds
+        The estimated time from start to end, and that for one thread to decode and reduce.
     """
 
     operator: str
@@ -57,6 +65,9 @@ class StagePlan:
     n_edges: int
     bytes_read: int
     bytes_moved: int
+    bytes_staged: int
+    passes: float
+    seconds: float
     peak_task_bytes: int
     peak_held_bytes: int
     work_seconds: float
@@ -68,7 +79,7 @@ class StagePlan:
         """A hash of all that decides what the plan's tasks do."""
         edges = [links.split_edges for links in self.links]
         routing = self.raw, self.separate, self.arity, self.piece_shape, self.slab_bytes
-        return tokenize(self.axes, edges, self.keyblock_shape, routing)
+        return tokenize(self.axes, edges, self.keyblock_shape, routing, bool(self.bytes_staged))
 
     def splits(self) -> Iterator[tuple[int, ...]]:
         """Yield the position of each split that feeds some keyblock."""
@@ -76,14 +87,17 @@ class StagePlan:
 
     @property
     def in_shape(self) -> tuple[int, ...]:
+        """The shape of the input."""
         return tuple(axis.n_in for axis in self.axes)
 
     @property
     def out_shape(self) -> tuple[int, ...]:
+        """The shape of the output, with a length of 1 for each axis that is dropped."""
         return tuple(axis.n_out for axis in self.axes)
 
     @property
     def n_combines(self) -> int:
+        """The number of tasks that merge some of a keyblock's fragments before its reduce task."""
         histograms = [Counter(links.fan_in.tolist()).items() for links in self.links]
         return sum(
             math.prod(count for _, count in case)
@@ -93,6 +107,9 @@ class StagePlan:
 
     @property
     def n_tasks(self) -> int:
+        """The number of tasks, with maps and reduces counted apart."""
+        if self.bytes_staged:  # One task makes the folder, and one waits for all its files.
+            return self.n_splits + self.n_keyblocks + 2
         return self.n_splits + self.separate * self.n_edges + self.n_combines + self.n_keyblocks
 
     @property
@@ -103,11 +120,11 @@ class StagePlan:
     @property
     def is_one_to_one(self) -> bool:
         """Whether each keyblock has one split, which no other needs."""
-        paired = self.n_splits == self.n_edges == self.n_keyblocks
+        paired = self.n_splits == self.n_edges == self.n_keyblocks and not self.bytes_staged
         return paired and all(links.fan_in.max(initial=0) == 1 for links in self.links)
 
     def tree(self, fan_in: int) -> list[int]:
-        """The width of each level below a keyblock's reduce, from its splits upward."""
+        """Return the number of tasks at each level of a keyblock's tree, from its splits up."""
         widths = [fan_in]
         while widths[-1] > self.arity:
             widths.append(math.ceil(widths[-1] / self.arity))
@@ -126,7 +143,15 @@ def make_plan(
 
     If a ``keyblock_shape`` is given, only the splits are chosen.
     """
-    token = tokenize(operator, repr(needs), axes, storage.edges, repr(replace(storage, edges=())))
+    token = tokenize(
+        operator,
+        repr(budget),
+        bool(budget.cluster.scratch),
+        repr(needs),
+        axes,
+        storage.edges,
+        repr(replace(storage, edges=())),
+    )
     if f"{token}{keyblock_shape}" not in budget.plans:
         plan = _plan(operator, axes, storage, needs, budget, keyblock_shape)
         for shape in keyblock_shape, plan.keyblock_shape:
@@ -142,14 +167,15 @@ def _plan(
     budget: Budget,
     keyblock_shape: tuple[int, ...],
 ) -> StagePlan:
+    """Search for the best plan, and return it or refuse the query."""
     estimate = _cheapest(_cutters(axes, storage), storage, needs, budget, keyblock_shape)
     if estimate.peak_bytes > budget.memory_bytes:
         raise _too_large(operator, estimate)
-    if estimate.n_splits + estimate.n_edges > MAX_TASKS:
+    if not estimate.problem.staged and estimate.n_splits + estimate.n_edges > MAX_TASKS:
         raise SidrValueError(
             f"{operator} would need {estimate.n_splits + estimate.n_edges:,} tasks and "
-            f"dependencies, and the limit is {MAX_TASKS:,}; raise memory, lower keyblocks, "
-            "use larger chunks or select less"
+            f"dependencies, and the limit is {MAX_TASKS:,}; set the Dask setting sidr.scratch, "
+            "raise memory, lower keyblocks, use larger chunks or select less"
         )
     return plan_from(operator, tuned(estimate))
 
@@ -161,19 +187,22 @@ def estimate_at(
     piece: Sequence[int] = (),
     keyblock_shape: Sequence[int] = (),
 ) -> Estimate:
-    """A plan's costs with other splits: shared with other stages, or for other keyblocks."""
+    """Return a plan's costs with other splits, such as shared ones, or with other keyblocks."""
     cutters = _cutters(plan.axes, plan.storage)
     cuts = list(map(Cutter.cut_at, cutters, split_edges, keyblock_shape or plan.keyblock_shape))
-    problem = Problem(cutters, plan.storage, plan.needs, budget, plan.raw, tuning=not piece)
+    threads = max(budget.cluster.threads, THREADS)
+    problem = Problem(cutters, plan.storage, plan.needs, budget, plan.raw, not piece, threads)
     return Estimate(problem, cuts, piece)
 
 
 def _cutters(axes: Sequence[Axis], storage: Storage) -> tuple[Cutter, ...]:
+    """Return for each axis the object that lists the ways of cutting it."""
     pairs = zip(axes, storage.edges, strict=True)
     return tuple(Cutter(axis, edges, storage.sliceable) for axis, edges in pairs)
 
 
 def plan_from(operator: str, estimate: Estimate, shared_map_bytes: float = 0) -> StagePlan:
+    """Return the plan that an estimate describes. Its maps may be shared, and so larger."""
     problem, (strategy, reason) = estimate.problem, _strategy(estimate)
     return StagePlan(
         operator=operator,
@@ -193,6 +222,9 @@ def plan_from(operator: str, estimate: Estimate, shared_map_bytes: float = 0) ->
         n_edges=estimate.n_edges,
         bytes_read=round(estimate.bytes_read),
         bytes_moved=round(estimate.bytes_moved),
+        bytes_staged=round(estimate.bytes_staged),
+        passes=estimate.passes,
+        seconds=estimate.wall_seconds,
         peak_task_bytes=math.ceil(max(estimate.peak_bytes, shared_map_bytes)),
         peak_held_bytes=math.ceil(estimate.held_bytes),
         work_seconds=estimate.work_seconds,
@@ -208,25 +240,43 @@ def _cheapest(
     budget: Budget,
     keyblock_shape: tuple[int, ...],
 ) -> Estimate:
-    """Send cut groups as state or as values, whichever serves better."""
+    """Return the best plan of those that send cut groups as state, as values and through files."""
     modes = [False] * (needs.state_bytes is not None) + [True] * needs.takes_values
     # Only whole windows can be slid over, in time that does not grow with the window.
     if needs.fold_seconds_per_byte or any(cutter.axis.overlap > 3 for cutter in cutters):
         modes.reverse()
+    problem = Problem(
+        cutters, storage, needs, budget, True, threads=max(budget.cluster.threads, THREADS)
+    )
+    cells = math.prod(cutter.axis.n_in for cutter in cutters)
+    can_stage = bool(budget.cluster.scratch and needs.takes_values and cells)
+    has_room = can_stage and cells * storage.itemsize <= budget.cluster.scratch_bytes
+    # Values that would take more passes than are ever worth it are not searched for with passes.
+    is_vast = can_stage and cells * storage.itemsize > MAX_PASSES * budget.held_bytes
     found = []
     for raw in modes:
-        found.append(
-            last := best_estimate(Problem(cutters, storage, needs, budget, raw), keyblock_shape)
-        )
+        may_reread = not (raw and is_vast and has_room)
+        last = best_estimate(replace(problem, raw=raw, may_reread=may_reread), keyblock_shape)
+        found.append(last)
         bulky = not raw and last.bytes_moved > last.covered_bytes
         # State that is slow to fold is left to the second step, unless values do not fit.
         settled = needs.fold_seconds_per_byte or (not bulky and last.passes < 1.01)
         if last.peak_bytes <= budget.memory_bytes and settled:
             break
-    return min(found, key=lambda e: (max(e.peak_bytes, budget.memory_bytes), e.seconds))
+    best = min(found, key=lambda e: (max(e.peak_bytes, budget.memory_bytes), e.seconds))
+    is_quadratic = best.n_edges > max(_MOST_EDGES, 8 * (best.n_splits + best.n_blocks))
+    cannot_run = is_quadratic or best.peak_bytes > budget.memory_bytes
+    overflows = best.problem.raw and best.held_bytes > budget.held_bytes and best.fan_in > 2
+    if can_stage and (cannot_run or (has_room and (overflows or best.passes > 1.01))):
+        staged = best_estimate(replace(problem, staged=True, may_reread=False), keyblock_shape)
+        is_better = cannot_run or overflows or staged.wall_seconds < best.wall_seconds
+        if is_better and staged.bytes_staged and staged.peak_bytes <= budget.memory_bytes:
+            return staged
+    return best
 
 
 def _too_large(operator: str, estimate: Estimate) -> SidrMemoryError:
+    """Return the refusal of a query whose smallest task does not fit, with a size that does."""
     problem = estimate.problem
     group = math.prod(cutter.axis.largest for cutter in problem.cutters)
     # Slabs and pieces take their share of a larger allowance too.
@@ -245,8 +295,14 @@ def _too_large(operator: str, estimate: Estimate) -> SidrMemoryError:
 
 
 def _strategy(estimate: Estimate) -> tuple[str, str]:
+    """Return the name of a plan's kind, and a sentence that says why it was chosen."""
     problem, cuts = estimate.problem, estimate.cuts
     held = format_bytes(problem.budget.held_bytes)
+    if problem.staged:
+        return "shuffle", (
+            "Groups reach across more chunks than memory can hold, so each split is written to a "
+            "file in a scratch folder that all workers share, and each keyblock reads its part."
+        )
     if estimate.passes > 1.01 and problem.storage.direct:
         return "passes", (
             f"Chunks are decoded {estimate.passes:.2g} times, each time for some of the "

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 
 from dask_sidr.planner.budget import THREADS, Budget, Needs, Storage
@@ -14,9 +15,11 @@ _LEAST_RUN_SHARE = 1 / 256
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """A query to be planned. With ``raw``, cut groups travel as values, otherwise as state.
+    """A query to be planned, and the way in which its groups are to travel.
 
-    ``tuning`` marks the second step, in which the keyblocks are settled: see ``search.tuned``.
+    With ``raw``, cut groups travel as values, and otherwise as state. With ``staged``, all values
+    go through scratch files. ``tuning`` marks the search's second step, in which the keyblocks are
+    settled. ``threads`` is the number of threads to plan for.
     """
 
     cutters: tuple[Cutter, ...]
@@ -26,13 +29,27 @@ class Problem:
     raw: bool
     tuning: bool = False
     threads: int = THREADS
+    staged: bool = False
+    # Whether the search may decode chunks more than once, to keep within the limits.
+    may_reread: bool = True
+
+    @cached_property
+    def record_axis(self) -> int | None:
+        """The axis along which the input is likeliest to grow, if the result keeps that axis.
+
+        That is the first axis that has several chunks or files, with queried axes before others.
+        """
+        chunked = [a for a, cutter in enumerate(self.cutters) if len(cutter.edges) > 2]
+        a = min(chunked, key=lambda a: self.cutters[a].axis.largest == 1, default=None)
+        axis = None if a is None else self.cutters[a].axis
+        return a if axis and axis.n_out > 1 and 2 * axis.span <= axis.n_in else None
 
 
 class Traffic:
     """The tasks and bytes of one way of cutting every axis. Fan-in and fan-out are the widest."""
 
     def __init__(self, problem: Problem, cuts: Sequence[Cut], piece: Sequence[int] = ()) -> None:
-        """``piece`` is given where the maps are shared with other stages."""
+        """Work out the traffic. ``piece`` is given where the maps are shared with other stages."""
         self.problem, self.cuts = problem, tuple(cuts)
         storage = problem.storage
         self.n_splits = prod(cut.n_splits for cut in cuts)
@@ -53,19 +70,24 @@ class Traffic:
         # Dask moves whole keys, so a large output for several keyblocks is taken apart.
         bulky = self.fan_out > 1 and self.map_output_bytes > problem.budget.piece_bytes
         self.separate = bulky or bool(piece)
+        self.bytes_staged = 0.0
+        if problem.staged:
+            self.bytes_staged = prod(cut.total.cells.all for cut in cuts) * storage.itemsize
+            self.bytes_moved, self.separate = self.bytes_staged, False
+            self.map_fragment_bytes = self.map_output_bytes = 0
 
     def finished_bytes(self, loads: Sequence[Load]) -> float:
-        """The size of the results of the groups that lie wholly in a split."""
+        """Return the size of the results of the groups that lie wholly in a split."""
         return self.problem.needs.finished_bytes((load.groups.whole, load.links) for load in loads)
 
     def fragment_bytes(self, loads: Sequence[Load]) -> float:
-        """The size of the cut groups on their way from maps to reduces."""
+        """Return the size of the cut groups on their way from maps to reduces."""
         if self.problem.raw:
             return cut_share([load.cells for load in loads]) * self.problem.storage.itemsize
         return cut_share([load.groups for load in loads]) * (self.problem.needs.state_bytes or 0)
 
     def _piece_shape(self) -> list[int]:
-        """The box that a map reads at a time."""
+        """Return the shape of the box that a map reads at a time."""
         problem = self.problem
         storage = problem.storage
         target = problem.budget.piece_bytes / max(storage.itemsize, storage.operand_bytes)
@@ -93,7 +115,7 @@ class Traffic:
 
 
 def _grown(shape: list[int], limits: list[int], cells: float) -> list[int]:
-    """The shape multiplied up to ``cells``, along its last axes first."""
+    """Return a shape multiplied up to ``cells`` within ``limits``, along its last axes first."""
     shape = list(shape)
     for a in reversed(range(len(shape))):
         shape[a] = min(shape[a] * max(int(cells / prod(shape)), 1), limits[a])
@@ -101,6 +123,6 @@ def _grown(shape: list[int], limits: list[int], cells: float) -> list[int]:
 
 
 def cut_share(amounts: Sequence[Amount]) -> float:
-    """How much of a product belongs to groups that are cut along some axis."""
+    """Return how much of a product of axes belongs to groups that are cut along some axis."""
     everything = prod(amount.all for amount in amounts)
     return everything and everything * (1 - prod(1 - a.cut / a.all for a in amounts))

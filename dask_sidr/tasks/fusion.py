@@ -8,8 +8,10 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dask_sidr.operators.indexing import shape_of
 from dask_sidr.operators.reducer import Mergeable, NewOutputBuffer, OutputBuffer, Reducer, State
@@ -110,9 +112,8 @@ class _StateBuffers(OutputBuffer):
     def put_at(self, places: Sequence[list[object]], values: np.ndarray | list[State]) -> None:
         """Give every buffer the first query's values, or each its own part of a list of states."""
         for n, buffer in enumerate(self._buffers):
-            buffer.put_at(
-                [along[n] for along in places], values[n] if isinstance(values, list) else values
-            )
+            part = cast(np.ndarray, values[n] if isinstance(values, list) else values)
+            buffer.put_at([along[n] for along in places], part)
 
     def block(self, drop: tuple[int, ...]) -> list[np.ndarray]:  # type: ignore[override]
         """Return the records of state of each later query."""
@@ -185,7 +186,7 @@ class Merge(Mergeable):
         self.sizes = [axis.groups(0, axis.n_out).full if axis else None for axis in fusion.axes]
 
     @property
-    def empty(self) -> object:
+    def empty(self) -> ArrayLike:
         """The result of an empty group."""
         return self.second.empty
 

@@ -7,12 +7,14 @@ edges, it keeps their values or their partial state, for a reduce task to finish
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
 import numpy as np
 
+from dask_sidr import buffers
 from dask_sidr.expression.nodes import Node
 from dask_sidr.expression.reading import TreeReader
 from dask_sidr.kernels import workspace
@@ -71,20 +73,45 @@ def map_splits(splits: Sequence[Split], keys: Sequence[tuple], *chunks: np.ndarr
 
     ``chunks`` are the Dask chunks that the splits need, and ``keys`` are the keys of those.
     """
-    first = splits[0]
-    reader = TreeReader(dict(zip(keys, chunks, strict=True)), first.piece_bytes)
-    with reader, workspace.recycling(2 * first.slab_bytes):
+    with _reading(splits, dict(zip(keys, chunks, strict=True))) as reader:
         walks = [_Walk(split, _reducer_of(split, reader)) for split in splits]
-        turns: Iterable[list[Share]] = schedule(splits, [walk.pieces for walk in walks])
-        if any(view.source.fetched for split in splits for t in split.trees for view in t.views()):
-            turns = list(turns)
-            wanted = [[tree for share in turn for tree in share.trees] for turn in turns]
-            reader.expect(wanted, AHEAD_SLABS * first.slab_bytes)
-        for turn in turns:
-            reader.fetch([tree for share in turn for tree in share.trees])
-            for share in turn:
-                walks[share.split].take(reader.evaluate(share.trees), share.piece)
+        for share, arrays in _read(reader, splits, [walk.pieces for walk in walks]):
+            walks[share.split].take(arrays, share.piece)
     return FragmentSet({key: some for walk in walks for key, some in walk.fragments().items()})
+
+
+def read_pieces(
+    split: Split, chunks: Mapping[tuple, np.ndarray]
+) -> Iterator[tuple[Sequence[Piece], list[np.ndarray]]]:
+    """Yield each piece of a split with its values, which are valid until the next is asked for."""
+    # Which keyblock a group belongs to does not matter for reading.
+    route = [pieces(replace(segment, block_length=2**62)) for segment in split.segments]
+    with _reading([split], chunks) as reader:
+        for share, arrays in _read(reader, [split], [route]):
+            yield share.piece, arrays
+
+
+@contextmanager
+def _reading(splits: Sequence[Split], chunks: Mapping[tuple, np.ndarray]) -> Iterator[TreeReader]:
+    """Open a reader for the splits of one task, which reuses its buffers and temporaries."""
+    first = splits[0]
+    with TreeReader(chunks, first.piece_bytes) as reader, buffers.recycling(2 * first.slab_bytes):
+        yield reader
+
+
+def _read(
+    reader: TreeReader, splits: Sequence[Split], routes: Sequence[Sequence[list[Piece]]]
+) -> Iterator[tuple[Share, list[np.ndarray]]]:
+    """Yield each split's share of each read in turn, with the values of its trees."""
+    turns: Iterable[list[Share]] = schedule(splits, routes)
+    if any(view.source.fetched for split in splits for t in split.trees for view in t.views()):
+        turns = list(turns)
+        wanted = [[tree for share in turn for tree in share.trees] for turn in turns]
+        reader.expect(wanted, AHEAD_SLABS * splits[0].slab_bytes)
+    for turn in turns:
+        reader.fetch([tree for share in turn for tree in share.trees])
+        for share in turn:
+            yield share, reader.evaluate(share.trees)
 
 
 def _reducer_of(split: Split, reader: TreeReader) -> Reducer:

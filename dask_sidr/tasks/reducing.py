@@ -38,19 +38,28 @@ class Keyblock:
     slab_bytes: int
     drop: tuple[int, ...]
 
+    def check_cells(self, received: int, due: int) -> None:
+        """Raise unless the keyblock has received exactly the cells that its groups have."""
+        if received != due:
+            raise SidrRuntimeError(
+                f"keyblock {self.position} received {received:,} cells where its groups have "
+                f"{due:,}, so no result is given; this is a fault in dask_sidr, please report it"
+            )
+
 
 def reduce_keyblock(block: Keyblock, *fragment_sets: FragmentSet) -> np.ndarray:
     """Finish one block of the output from the fragments that the map tasks made for it."""
     reducer = block.reducer
     groups = [side.axis.groups(side.outputs.start, side.outputs.stop) for side in block.sides]
     finished, regions = _sorted_out(block.position, fragment_sets)
-    _check_tally(block, groups, [*finished, *(f for region in regions for f in region)])
+    received = sum(fragment.tally for some in (finished, *regions) for fragment in some)
+    block.check_cells(received, math.prod(axis.tally for axis in groups))
     has_empty = any((axis.sizes == 0).any() for axis in groups)
     buffer = block.buffer(reducer, [axis.outputs for axis in groups], has_empty)
     if len(finished) == 1 and not regions and not has_empty:
         buffer.values = finished.pop().payload
     for fragment in finished:
-        buffer.put(fragment.outputs, fragment.payload)
+        buffer.put(fragment.outputs, cast(np.ndarray, fragment.payload))
     for region in regions:
         outputs = _outputs(region)
         some = [axis.take(at - axis.outputs[0]) for axis, at in zip(groups, outputs, strict=True)]
@@ -88,16 +97,6 @@ def _sorted_out(
         for fragment in fragment_set.fragments.get(position, ()):
             regions[fragment.cut].append(fragment)
     return regions.pop((False,) * len(position), []), list(regions.values())
-
-
-def _check_tally(block: Keyblock, groups: Sequence[Groups], fragments: Sequence[Fragment]) -> None:
-    """Raise unless the fragments account for exactly the cells of the keyblock's groups."""
-    due, received = math.prod(axis.tally for axis in groups), sum(f.tally for f in fragments)
-    if received != due:
-        raise SidrRuntimeError(
-            f"keyblock {block.position} received {received:,} cells where its groups have "
-            f"{due:,}, so no result is given; this is a fault in dask_sidr, please report it"
-        )
 
 
 def _outputs(region: Sequence[Fragment]) -> tuple[np.ndarray, ...]:

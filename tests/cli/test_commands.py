@@ -143,7 +143,7 @@ def test_a_small_job_runs_and_resumes_without_a_cluster(ds, sh):
     line = f"run {QUERY} --keyblocks 4 -o out.zarr"
     command = [sys.executable, "-X", "importtime", "-m", "dask_sidr", *line.split()]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "dask_sidr.graph" in done.stderr and "dask_sidr.cluster.client.driver" not in done.stderr
+    assert "dask_sidr.graph" in done.stderr and "dask_sidr.cluster.client.runner" not in done.stderr
     lost, *kept = Path("out.zarr/tas").glob("[0-9]*")
     lost.unlink()
     inodes = [chunk.stat().st_ino for chunk in kept]

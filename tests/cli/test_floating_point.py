@@ -31,7 +31,9 @@ def cells(tmp_path, monkeypatch):
 
 
 def built(*words):
-    return build(**explain.make_context("explain", ["in.nc", *words]).params)
+    options = explain.make_context("explain", ["in.nc", *words]).params
+    del options["workers"], options["threads"], options["memory_limit"]
+    return build(**options)
 
 
 @pytest.mark.parametrize(

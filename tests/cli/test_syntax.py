@@ -12,6 +12,7 @@ from dask_sidr.cli.queries import explain
 
 def computed(line):
     options = explain.make_context("explain", shlex.split(f"tas_*.nc {line}")).params
+    del options["workers"], options["threads"], options["memory_limit"]
     return build(**options).compute(scheduler="sync")
 
 

@@ -1,0 +1,65 @@
+"""Plans one stage, with as little memory for each task as serves it well."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from dask_sidr.errors import SidrMemoryError, SidrValueError
+from dask_sidr.expression.nodes import View
+from dask_sidr.expression.sources import DaskChunks
+from dask_sidr.graph.reduction import GroupedInput
+from dask_sidr.graph.stage import Stage
+from dask_sidr.operators.reducer import Reducer
+from dask_sidr.planner.budget import Budget, Needs
+from dask_sidr.planner.stage_plan import make_plan
+
+# More memory must save at least this share of the time.
+_WORTHWHILE_SHARE = 0.1
+
+
+def planned_stage(
+    source: GroupedInput,
+    reducer: Reducer,
+    budget: Budget,
+    keyblock_shape: tuple[int, ...] = (),
+    needs: Needs | None = None,
+) -> Stage:
+    """Return one pass of a reducer over an input, as yet without a name.
+
+    The planner picks an empty ``keyblock_shape``. ``needs`` stand in for the reducer's own.
+
+    Unless the user has set it, a task's memory is raised step by step: to a roomy size for any plan
+    that strains, to a thread's share of its worker for one that decodes chunks again, and to the
+    whole worker for one that fits in nothing less.
+    """
+    best: Stage | None = None
+    for step, allowed in enumerate([budget, *budget.larger()]):
+        if best and not list(_reasons_to_grow(best))[step - 1]:
+            break
+        problem = source.axes, source.storage(allowed), needs or reducer.needs
+        try:
+            plan = make_plan(reducer.name, *problem, allowed, keyblock_shape)
+        except (SidrMemoryError, SidrValueError) as error:
+            refusal = error
+            continue
+        if best is None or plan.seconds < (1 - _WORTHWHILE_SHARE) * best.plan.seconds:
+            best = Stage("", source, reducer, allowed, plan)
+    if best is None:
+        raise refusal
+    return best
+
+
+def _reasons_to_grow(stage: Stage) -> Iterator[bool]:
+    """Yield for each of the three larger budgets whether it is worth trying for this stage."""
+    rereads = stage.plan.passes > 1.01 and stage.plan.storage.direct
+    yield rereads or stage.plan.bytes_staged > 0
+    yield rereads
+    yield False
+
+
+def after(stage: Stage, earlier: Stage) -> Stage:
+    """Return a stage of an operator that goes in passes, set to read the pass ``earlier``."""
+    chunks = [np.diff(links.block_edges).tolist() for links in earlier.plan.links]
+    result = View.of(DaskChunks.of(earlier.name, earlier.reducer.dtype, chunks, None))
+    return replace(stage, earlier=result)

@@ -1,0 +1,136 @@
+"""An all-to-all through files, in as many tasks as there are splits and keyblocks.
+
+Each map task reads one box of input, a *split*, and writes one file. The file has the cells that
+each keyblock needs of that split, keyblock after keyblock in row-major order. Each reduce task
+reads its own range from every file. The files have no header, since the plan says where all lies.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_sidr import buffers
+from dask_sidr.planner.axes import Axis
+from dask_sidr.planner.groups import Groups, offsets
+from dask_sidr.planner.links import Links
+from dask_sidr.positions import as_array, as_index, as_indexer, located, outer
+from dask_sidr.tasks.fragments import Position
+from dask_sidr.tasks.mapping import Split, read_pieces
+from dask_sidr.tasks.reducing import Keyblock
+from dask_sidr.tasks.scratch import Lease
+from dask_sidr.tasks.slabs import PlacedValues, finish_values
+
+
+class AxisIndex(NamedTuple):
+    """Along one axis, where each keyblock's cells lie in the file of each split that it needs.
+
+    The arrays have one entry for each row of ``links``: the keyblock's cells in the split, those of
+    the earlier keyblocks, and those of all keyblocks.
+    """
+
+    links: Links
+    cells: np.ndarray
+    before: np.ndarray
+    total: np.ndarray
+
+
+def _shares(groups: Groups, block_length: int) -> list[np.ndarray]:
+    """Return for each keyblock that has some of these groups the ascending cells of those."""
+    starts = np.flatnonzero(np.diff(groups.outputs // block_length, prepend=-1))
+    ends = [*starts[1:], len(groups)]
+    return [groups.take(np.arange(lo, hi)).cover for lo, hi in zip(starts, ends, strict=True)]
+
+
+def _file_of(split: Position) -> str:
+    """Return the name of a split's file."""
+    return ".".join(map(str, split))
+
+
+def stage_split(
+    splits: Sequence[Split],
+    keys: Sequence[tuple],
+    index: Position,
+    lease: Lease,
+    *chunks: np.ndarray,
+) -> None:
+    """Read the one split in ``splits`` and write its file, unless an earlier try has done so.
+
+    ``chunks`` are the Dask chunks that the split needs, and ``keys`` are the keys of those.
+    """
+    (split,), scratch = splits, lease.scratch
+    if scratch.has(_file_of(index)):
+        return
+    segments = split.segments
+    values = np.empty([len(segment.used) for segment in segments], split.trees[0].dtype)
+    for piece, arrays in read_pieces(split, dict(zip(keys, chunks, strict=True))):
+        pairs = zip(piece, segments, strict=True)
+        values[tuple(as_indexer(located(range(p.lo, p.hi), s.used)) for p, s in pairs)] = arrays[0]
+    sides = [
+        [as_index(np.searchsorted(as_array(segment.used), cells)) for cells in shares]
+        for segment in segments
+        for shares in [_shares(segment.groups.touching(*segment.bounds), segment.block_length)]
+    ]
+    parts = (np.ascontiguousarray(values[outer(box)]) for box in itertools.product(*sides))
+    scratch.write(_file_of(index), parts)
+
+
+def index_files(axes: Sequence[Axis], links: Sequence[Links], *_written: None) -> list[AxisIndex]:
+    """Return where everything lies in the files. This task waits for all of them to be written."""
+    found = []
+    for axis, along in zip(axes, links, strict=True):
+        block_length, edges = int(along.block_edges[1]), along.split_edges.tolist()
+        groups = (axis.touching(edges[split], edges[split + 1]) for split in along.used)
+        cells = [np.array([len(share) for share in _shares(g, block_length)]) for g in groups]
+        before = np.concatenate([offsets(counts)[:-1] for counts in cells])
+        total = np.repeat([counts.sum() for counts in cells], [len(counts) for counts in cells])
+        found.append(AxisIndex(along, np.concatenate(cells), before, total))
+    return found
+
+
+class _Range(NamedTuple):
+    """Along one axis: a split, where its cells go in a keyblock, and where they lie in its file."""
+
+    split: int
+    target: slice
+    before: int
+    total: int
+
+
+def _ranges(index: AxisIndex, block: int) -> list[_Range]:
+    """Return along one axis the parts that a keyblock takes from each split, in order."""
+    rows = np.flatnonzero(index.links.block == block)
+    targets = itertools.starmap(slice, itertools.pairwise(offsets(index.cells[rows]).tolist()))
+    columns = index.links.split[rows].tolist(), targets, index.before[rows].tolist()
+    return list(map(_Range, *columns, index.total[rows].tolist()))
+
+
+def reduce_staged(
+    block: Keyblock, dtype: np.dtype, lease: Lease, index: Sequence[AxisIndex]
+) -> np.ndarray:
+    """Finish one block of the output from its ranges of the files, which hold ``dtype``."""
+    groups = [side.axis.groups(side.outputs.start, side.outputs.stop) for side in block.sides]
+    values = np.empty([len(axis.cover) for axis in groups], dtype)
+    read_cells = 0
+    for box in itertools.product(*map(_ranges, index, block.position)):
+        target = values[tuple(side.target for side in box)]
+        first_cell = sum(
+            math.prod(target.shape[:a]) * side.before * math.prod(s.total for s in box[a + 1 :])
+            for a, side in enumerate(box)
+        )
+        part = target if target.flags.c_contiguous else np.empty_like(target, order="C")
+        name = _file_of(tuple(side.split for side in box))
+        lease.scratch.read_into(part, name, first_cell * dtype.itemsize)
+        target[...] = part
+        read_cells += part.size
+    block.check_cells(read_cells, values.size)
+    filled = [axis.take(np.flatnonzero(axis.sizes)) for axis in groups]
+    has_empty = any(len(some) < len(axis) for some, axis in zip(filled, groups, strict=True))
+    buffer = block.buffer(block.reducer, [axis.outputs for axis in groups], has_empty)
+    if values.size:
+        whole = PlacedValues([axis.cover for axis in groups], values)
+        with buffers.recycling(2 * block.slab_bytes):
+            finish_values(block.reducer, filled, [whole], buffer, block.slab_bytes)
+    return buffer.block(block.drop)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeGuard
 import dask.array as da
 import numpy as np
 from dask import base
+from dask._task_spec import convert_legacy_graph
 from dask.array._shuffle import _getitem as take_from_chunk
 from dask.array._shuffle import concatenate_arrays as concatenate_and_sort
 from dask.array.chunk import astype, getitem
@@ -22,6 +23,7 @@ __all__ = [
     "astype",
     "concatenate_and_sort",
     "concatenate_shaped",
+    "convert_legacy_graph",
     "enforce_dtype",
     "getitem",
     "take_from_chunk",

@@ -8,6 +8,7 @@ from distributed import Client, LocalCluster, Worker
 from distributed.client import done_callback as done_callback
 from distributed.comm.inproc import global_manager
 from distributed.protocol import deserialize_bytes as deserialize_bytes
+from distributed.protocol.pickle import dumps as dumps
 from distributed.system import MEMORY_LIMIT
 from distributed.utils import format_dashboard_link as format_dashboard_link
 

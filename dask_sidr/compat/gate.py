@@ -27,6 +27,8 @@ from tornado.web import Application
 TaskState = Any
 
 HELD = "held-by-sidr"
+# The names of the stand-in clients that keep results for later waves begin with this.
+KEEPER = "sidr-keeper-"
 
 
 class WorkerView(NamedTuple):
@@ -65,6 +67,11 @@ def _has_own_worker(ts: TaskState) -> bool:
     """Return whether the user or Dask's peer-to-peer shuffle decides where this task runs."""
     restricted = ts.worker_restrictions or ts.host_restrictions or ts.resource_restrictions
     return bool(restricted or ts.actor or any(map(_is_barrier, (ts, *ts.dependencies))))
+
+
+def _is_awaited(ts: TaskState) -> bool:
+    """Return whether a client wants a task's result, other than to keep it for a later wave."""
+    return any(not cs.client_key.startswith(KEEPER) for cs in ts.who_wants or ())
 
 
 class Gate:
@@ -223,14 +230,32 @@ class Gate:
         """Make the scheduler drop a task's run or result, and schedule it again if it is needed."""
         self.scheduler.transitions({key: "released"}, _stimulus())
 
+    def submit(
+        self, tasks: dict[Key, Task], order: dict[Key, int], keys: set[Key], client: str
+    ) -> None:
+        """Add tasks to the scheduler at once, as if a client had asked for ``keys`` of them."""
+        self.scheduler._create_taskstate_from_graph(
+            start=time.time(),
+            dsk=tasks,
+            keys=keys,
+            ordered=order,
+            client=client,
+            annotations_by_type={},
+            global_annotations=None,
+            stimulus_id=_stimulus(),
+            submitting_task=None,
+            span_metadata={"collections": []},
+        )
+
     def release(self, keys: list[Key], client: str) -> None:
         """Release keys on behalf of a client, if it is still connected."""
         if client in self.scheduler.clients:
             self.scheduler.client_releases_keys(keys, client, _stimulus())
 
     def dismiss(self, client: str) -> None:
-        """Remove a client from the scheduler, which releases all its keys."""
-        self.scheduler.remove_client(client, _stimulus())
+        """Remove a client from the scheduler, if it is there, which releases all its keys."""
+        if client in self.scheduler.clients:
+            self.scheduler.remove_client(client, _stimulus())
 
     def failure(self, key: Key) -> tuple[str, bytes] | None:
         """Return the exception that made a task fail, as text and serialised, or None if it has
@@ -291,7 +316,7 @@ class Gate:
         """
         known = filter(None, map(self.scheduler.workers.get, workers))
         tasks = {ts for ws in known for ts in ws.has_what if ts.key in self.keys}
-        return [ts.key for ts in tasks if bool(ts.who_wants) == final]
+        return [ts.key for ts in tasks if _is_awaited(ts) == final]
 
     async def park(self, keys: list[Key]) -> list[Key]:
         """Copy results to the scheduler so that they outlast their workers, and return the keys

@@ -59,7 +59,6 @@ class SinkDestination:
     def __init__(self, job_result: JobResult, sink: Sink) -> None:
         self.job_result, self.sink = job_result, sink
         self.written = self.durable = sink.parallel
-        self._addresses = [(str(name), at) for name, at in job_result.block_map.addresses]
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple:
@@ -74,19 +73,21 @@ class SinkDestination:
 
     def finished(self) -> list[int]:
         """Return the numbers of the blocks that the output already has."""
-        final = self.sink.finished()
-        return [number for number, address in enumerate(self._addresses) if address in final]
+        block_map = self.job_result.block_map
+        grids = {str(name): block_map.numbers(name) for name in block_map.homes}
+        return sorted(int(grids[name][at]) for name, at in self.sink.finished() if name in grids)
 
     def put(self, number: int, values: np.ndarray) -> None:
         """Write the values of the block with this number to the output."""
-        variable, position = self._addresses[number]
+        variable, position = self.job_result.block_map.address(number)
         with self._lock:
-            self.sink.writer(variable)(position, values)
+            self.sink.writer(str(variable))(position, values)
 
     def read(self, number: int) -> np.ndarray:
         """Read the values of the final block with this number from the output."""
+        variable, position = self.job_result.block_map.address(number)
         with self._lock:
-            return self.sink.read(*self._addresses[number])
+            return self.sink.read(str(variable), position)
 
     def commit(self) -> None:
         """Mark the output as whole, once every block is in it."""

@@ -1,23 +1,29 @@
 """The graph that a job sends: the result's own, culled to the missing blocks, plus any writes."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, cast
 
+import dask
 import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
+from toolz import groupby
 
 from dask_sidr.cluster.client.result import JobResult
 from dask_sidr.cluster.client.size import size_of
+from dask_sidr.cluster.scheduler import waves
+from dask_sidr.cluster.scheduler.block_map import BlockMap
 from dask_sidr.compat.dask import collections_to_expr
+from dask_sidr.compat.distributed import dumps
 from dask_sidr.graph.bundles import Bundle, bundled, bundles_of
 from dask_sidr.graph.layer import on_cluster
+from dask_sidr.graph.on_demand import OnDemand
 from dask_sidr.graph.stage import ChunkKey
-from dask_sidr.io.write import Sink
+from dask_sidr.io.write.sink import Sink, Writer
 
 if TYPE_CHECKING:
     from distributed import Client, Future
@@ -52,84 +58,153 @@ def _write_bundle(writer: Callable, bundle: Bundle, chunk: np.ndarray) -> None:
         writer(position, values)
 
 
+@dataclass
+class Outputs:
+    """Finds the Dask keys of some of a job's blocks, and makes the tasks that write them.
+
+    Attributes
+    ----------
+    names
+        The name of each variable's Dask array.
+    wanted
+        A mask of the blocks that the job computes.
+    bundled
+        For each block that is computed in a bundle, all of that bundle's contents.
+    writers
+        If workers store the blocks, each variable's writer. The writes' keys have ``write_name``.
+    """
+
+    block_map: BlockMap
+    names: dict[Hashable, str]
+    wanted: np.ndarray
+    bundled: dict[int, Contents] = field(default_factory=dict)
+    writers: dict[Hashable, Writer] = field(default_factory=dict)
+    write_name: str = ""
+
+    def chunk_keys(self) -> Iterator[Key]:
+        """Yield the keys of the chunks that hold the wanted blocks, some more than once."""
+        alone = self.wanted & self.block_map.all_but(list(self.bundled))
+        for variable, name in self.names.items():
+            places = np.argwhere(alone[self.block_map.numbers(variable)])
+            yield from ((name, *position) for position in places.tolist())
+        yield from (each.bundle.key for each in self.bundled.values() if each.bundle)
+
+    def contents(self, numbers: Iterable[int]) -> dict[Key, Contents]:
+        """Return the keys of the chunks that hold these blocks, each with all its wanted blocks."""
+        found: dict[Key, Contents] = {}
+        variables = groupby(self.names.get, self.names)
+        for number in numbers:
+            if (contents := self.bundled.get(number)) and contents.bundle:
+                found[contents.bundle.key] = contents
+                continue
+            variable, at = self.block_map.address(number)
+            name = self.names[variable]
+            twins = sorted(int(self.block_map.numbers(each)[at]) for each in variables[name])
+            found[(name, *at)] = Contents([twin for twin in twins if self.wanted[twin]])
+        return found
+
+    def ends(self, numbers: Iterable[int]) -> tuple[list[Key], dict[int, Key], dict[Key, Task]]:
+        """Return the keys of these blocks' chunks, each block's last key, and any writes."""
+        chunks, keys, writes = self.contents(numbers), {}, dict[Key, Task]()
+        for key, contents in chunks.items():
+            bundle, last = contents.bundle, key
+            for own in [contents.numbers] if bundle else ([n] for n in contents.numbers):
+                if self.writers:
+                    variable, position = self.block_map.address(own[0])
+                    writer, last = self.writers[variable], (self.write_name, own[0])
+                    call = (_write_bundle, writer, bundle) if bundle else (writer, position)
+                    writes[last] = WriteTask(last, *call, TaskRef(key))
+                keys.update(dict.fromkeys(own, last))
+        return list(chunks), keys, writes
+
+
 class JobGraph:
-    """A Dask collection of some blocks of a result. ``keys`` has them by block number."""
+    """A Dask collection of the blocks of a result that the mask ``wanted`` selects."""
 
     __dask_optimize__ = staticmethod(da.optimize)
 
-    def __init__(self, job_result: JobResult, numbers: Iterable[int]) -> None:
-        self._block_map = job_result.block_map
-        self._addresses = {number: job_result.block_map.addresses[number] for number in numbers}
-        variables = {address.variable for address in self._addresses.values()}
+    def __init__(self, job_result: JobResult, wanted: np.ndarray) -> None:
+        block_map = job_result.block_map
+        variables = (each for each in block_map.homes if wanted[block_map.numbers(each)].any())
         self._arrays = {name: job_result.variables[name].data for name in variables}
         self._graph = HighLevelGraph.merge(*(array.dask for array in self._arrays.values()))
-        self._outputs = {name for a in self._arrays.values() for name in a.__dask_layers__()}
-        self._added: list[Key] = []
-        self._bundles: dict[Key, Bundle] = {}
-        self.keys: dict[int, Key] = {
-            number: (self._arrays[variable].name, *position)
-            for number, (variable, position) in self._addresses.items()
-        }
+        self._layers = {name for a in self._arrays.values() for name in a.__dask_layers__()}
+        self._keys: list[Key] = []
+        self.outputs = Outputs(block_map, {v: a.name for v, a in self._arrays.items()}, wanted)
 
-    def bundle(self, first: Iterable[int], paused: bool = False) -> None:
+    @property
+    def numbers(self) -> list[int]:
+        """The numbers of the wanted blocks."""
+        return np.flatnonzero(self.outputs.wanted).tolist()
+
+    def bundle(self, first: Sequence[int], paused: bool = False) -> None:
         """Compute small blocks a box at a time, where all in it are wanted and none ``first``."""
         if paused:  # Whoever starts a job paused means to steer it, block by block.
             return
-        urgent, graph = set(first), self._graph
-        names = Counter(array.name for array in self._arrays.values())
+        outputs, graph = self.outputs, self._graph
+        may_wait = outputs.wanted & outputs.block_map.all_but(first)
+        names = Counter(outputs.names.values())
         for variable, array in self._arrays.items():
             found = bundled(array, graph) if names[array.name] == 1 else None
             if found is None:
                 continue
-            grid, bundles = self._block_map.numbers(variable), list(bundles_of(array, found.array))
-            members = {bundle: [int(grid[at]) for at in bundle.positions] for bundle in bundles}
-            whole = {
-                bundle: numbers
-                for bundle, numbers in members.items()
-                if all(n in self.keys and n not in urgent for n in numbers)
-            }
+            grid = outputs.block_map.numbers(variable)
+            members = [
+                Contents([int(grid[at]) for at in bundle.positions], bundle)
+                for bundle in bundles_of(array, found.array)
+            ]
+            whole = [each for each in members if may_wait[each.numbers].all()]
             if found.is_separable or len(whole) == len(members):
                 self._graph = HighLevelGraph.merge(self._graph, found.array.dask)
-                self._outputs.add(found.array.name)
-                for bundle, numbers in whole.items():
-                    self._bundles[bundle.key] = bundle
-                    self.keys.update(dict.fromkeys(numbers, bundle.key))
-
-    def contents(self) -> dict[Key, Contents]:
-        """Return the blocks that each of the graph's output keys holds."""
-        numbers = defaultdict(list)
-        for number, key in sorted(self.keys.items()):
-            numbers[key].append(number)
-        return {key: Contents(own, self._bundles.get(key)) for key, own in numbers.items()}
+                self._layers.add(found.array.name)
+                outputs.bundled |= {number: each for each in whole for number in each.numbers}
 
     def write_to(self, sink: Sink, job_id: str) -> None:
         """Make each block's last task its write, under a key that no other job has."""
-        name, tasks = f"sidr-write-{job_id}", {}
-        writers = {variable: sink.writer(str(variable)) for variable in self._arrays}
-        for key, contents in self.contents().items():
-            bundle = contents.bundle
-            for numbers in [contents.numbers] if bundle else ([n] for n in contents.numbers):
-                variable, position = self._addresses[numbers[0]]
-                writer, own = writers[variable], (name, numbers[0])
-                call = (_write_bundle, writer, bundle) if bundle else (writer, position)
-                tasks[own] = WriteTask(own, *call, TaskRef(key))
-                self.keys.update(dict.fromkeys(numbers, own))
-        self._graph = HighLevelGraph(
-            {**self._graph.layers, name: MaterializedLayer(tasks)},
-            {**self._graph.dependencies, name: self._outputs},
-        )
-        self._outputs = {name}
+        self.outputs.writers = {variable: sink.writer(str(variable)) for variable in self._arrays}
+        self.outputs.write_name = f"sidr-write-{job_id}"
 
-    def add(self, task: Task) -> Key:
-        """Send a further task that depends on nothing, and is no block."""
-        name = cast(ChunkKey, task.key)[0]
-        layers = {**self._graph.layers, name: MaterializedLayer({task.key: task})}
-        self._graph = HighLevelGraph(layers, {**self._graph.dependencies, name: set()})
-        self._added.append(task.key)
-        return task.key
+    def in_waves(self, client: "Client", commit: Task | None) -> dict[str, object] | None:
+        """Return what the scheduler needs to make the job's waves, or None if it goes whole.
+
+        A graph with annotations always goes whole, since waves would not carry them.
+        """
+        layers = self._graph.layers.values()
+        is_small = sum(map(len, layers)) <= waves.WHOLE_TASKS
+        if is_small or dask.get_annotations() or any(layer.annotations for layer in layers):
+            return None
+        keys = dict.fromkeys(self.outputs.chunk_keys())
+        names = {cast(ChunkKey, key)[0] for key in keys}
+        source = OnDemand(self._graph, names, size_of(client))
+        census = source.census(keys)
+        if census is None or census.n_tasks <= waves.WHOLE_TASKS:
+            return None
+        return {
+            "supply": dumps(waves.Supply(self.outputs.ends, source.tasks, census.shared, commit)),
+            "wanted": self.outputs.wanted.tobytes(),
+            "n_tasks": census.n_tasks + len(keys) * bool(self.outputs.writers),
+            "n_splits": census.n_splits,
+        }
+
+    def whole(self, commit: Task | None) -> dict[int, Key]:
+        """Add the writes and a detached job's last task, and return each block's last key."""
+        _, keys, writes = self.outputs.ends(self.numbers)
+        keys = dict(sorted(keys.items()))
+        self._keys = list(dict.fromkeys(keys.values()))
+        if writes:
+            self._add(self.outputs.write_name, writes, self._layers)
+        if commit:
+            self._add(cast(ChunkKey, commit.key)[0], {commit.key: commit}, set())
+            self._keys.append(commit.key)
+        return keys
+
+    def _add(self, name: str, tasks: dict[Key, Task], needs: set[str]) -> None:
+        """Add a layer of tasks, which ``needs`` the named layers."""
+        layers = {**self._graph.layers, name: MaterializedLayer(tasks)}
+        self._graph = HighLevelGraph(layers, {**self._graph.dependencies, name: needs})
 
     def send(self, client: "Client") -> list["Future"]:
-        """Submit the graph. The scheduler plans it for this cluster, and makes its tasks."""
+        """Submit the whole graph. The scheduler plans it for this cluster, and makes its tasks."""
         self._graph = on_cluster(self._graph, size_of(client))
         return client.get(collections_to_expr(self), self.__dask_keys__(), sync=False)
 
@@ -137,7 +212,7 @@ class JobGraph:
         return self._graph
 
     def __dask_keys__(self) -> list[Key]:
-        return [*dict.fromkeys(self.keys.values()), *self._added]
+        return self._keys
 
     def __dask_postcompute__(self) -> tuple[type, tuple[()]]:
         return list, ()

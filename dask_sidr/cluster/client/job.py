@@ -137,7 +137,7 @@ class Job:
                 "prioritize takes one region, as a mapping or as keywords; "
                 "write it like prioritize(time='2020')."
             )
-        if block_map := self._block_map():
+        if (block_map := self._block_map()) is not None:
             numbers = block_map.find(labels if region is None else region, "the region")
             self._steer("prioritize", 0, numbers=numbers)
 

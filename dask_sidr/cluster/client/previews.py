@@ -34,7 +34,7 @@ def _samples(destination: Destination, request: dict) -> dict:
         inside = [p[(s.start <= p) & (p < s.stop)] for p, s in zip(picks, box, strict=True)]
         values = destination.read(number)
         if destination.job_result.sparse:
-            edges = block_map.edges(block_map.addresses[number].variable).values()
+            edges = block_map.edges(block_map.address(number).variable).values()
             values = _hits_at(values, tuple(along[-1] for along in edges), inside)
         else:
             values = values[np.ix_(*(p - s.start for p, s in zip(inside, box, strict=True)))]

@@ -170,7 +170,7 @@ class JobResult:
         """
         values = read(number)
         index = self.block_map.index(number)
-        key = self.block_map.addresses[number].variable
+        key = self.block_map.address(number).variable
         data = self._outlines[key].isel(index)
         # Indexes cannot be changed, so only other coordinates make a slow copy necessary.
         if len(data.coords) > len(data.xindexes):
@@ -193,7 +193,7 @@ class JobResult:
         ``moved`` is called with each block's number and its view in the result, so that the
         caller can drop its own copy.
         """
-        numbers = range(len(self.block_map.addresses))
+        numbers = range(len(self.block_map))
         return self._assemble(numbers, read, lambda v: np.empty(v.shape, v.dtype), moved)
 
     def _assemble(
@@ -206,7 +206,7 @@ class JobResult:
         lazy = {name: v for name, v in variables_of(dataset).items() if v.chunks is not None}
         arrays = {name: allocate(variable) for name, variable in lazy.items()}
         for number in numbers:
-            array = arrays[self.block_map.addresses[number].variable]
+            array = arrays[self.block_map.address(number).variable]
             home = array[(*self.block_map.index(number).values(), ...)]
             home[...] = as_declared(read(number), array.dtype)
             if moved:
@@ -237,7 +237,7 @@ class HitsResult(JobResult):
         """Write the hits of all the blocks to the output as one list, and mark the output as
         whole.
         """
-        sink.set_hits(self.partial(range(len(self.block_map.addresses)), read))
+        sink.set_hits(self.partial(range(len(self.block_map)), read))
         sink.commit()
 
     def _assemble(

@@ -6,6 +6,9 @@ the job's destination: this process's memory, or an output.
 Every client follows a job by asking the scheduler's plugin for ``news``. The runner of a job that
 is not detached also holds the job's futures, and has a thread that collects their blocks. That
 thread needs only Dask, so such a job finishes even if the plugin fails or is removed.
+
+A large job has no futures. The plugin sends it to the scheduler in waves, and its news says which
+blocks can be collected.
 """
 
 import atexit
@@ -23,12 +26,13 @@ import numpy as np
 from dask.task_spec import Task
 from dask.typing import Key
 from distributed import Client, Future
+from toolz import groupby
 from tornado.ioloop import IOLoop
 
 from dask_sidr.cluster.client import connection, previews
 from dask_sidr.cluster.client.connection import POLL_SECONDS
 from dask_sidr.cluster.client.destinations import Destination, SinkDestination
-from dask_sidr.cluster.client.graph import Contents, JobGraph
+from dask_sidr.cluster.client.graph import Contents, JobGraph, Outputs
 from dask_sidr.cluster.client.progress import ENDED, Progress
 from dask_sidr.cluster.scheduler.commands import LANDING_SECONDS
 from dask_sidr.compat.distributed import deserialize_bytes, done_callback
@@ -72,7 +76,7 @@ class Runner:
         self.done: list[int] = []
         self.ended = False
         self.error: BaseException | None = None
-        self.progress = Progress("running", 0, len(destination.job_result.block_map.addresses))
+        self.progress = Progress("running", 0, len(destination.job_result.block_map))
         self.thread = threading.Thread(target=self._run, name=f"sidr-{id}", daemon=True)
         self._changed = threading.Condition()
         self._cancelled = False
@@ -82,6 +86,9 @@ class Runner:
         # Futures that have finished or failed. None wakes the thread for a cancellation.
         self._arrivals: queue.SimpleQueue[Future | None] = queue.SimpleQueue()
         self._lost: list[Future] = []
+        # For a job in waves: how to find its blocks, and those that are ready to be fetched.
+        self._waves: Outputs | None = None
+        self._computed: list[int] = []
         self._unreported: list[int] = []
         # When the last news came, and what it said: the job's time without its pauses, and how
         # often the plugin had given up a worker's results.
@@ -103,7 +110,7 @@ class Runner:
             self._send(missing, first, paused)
             return self._hand_over()
         try:
-            if missing:
+            if missing.any():
                 self._send(missing, first, paused)
         except BaseException as error:
             self._end("failed", error)
@@ -111,37 +118,46 @@ class Runner:
         _running.add(self)
         self.thread.start()
 
-    def _send(self, numbers: list[int], first: list[int], paused: bool) -> None:
-        """Announce the job to the plugin, then submit the graph of the numbered blocks."""
+    def _send(self, wanted: np.ndarray, first: list[int], paused: bool) -> None:
+        """Announce the job to the plugin, and submit the ``wanted`` blocks, whole or in waves."""
         job_result, packed = self.destination.job_result, b""
-        graph = JobGraph(job_result, numbers)
+        graph = JobGraph(job_result, wanted)
         graph.bundle(first, paused)
         if isinstance(self.destination, SinkDestination) and self.destination.written:
             graph.write_to(self.destination.sink, self.id)
             packed = self.destination.packed()
         else:
             previews.offer(self.client, self.id, self.destination)
-        self._contents: dict[Key, Contents] = graph.contents()
-        most = max((len(contents.numbers) for contents in self._contents.values()), default=1)
+        most = max((len(each.numbers) for each in graph.outputs.bundled.values()), default=1)
         self._batch_size = max(1, BATCH_BYTES // (most * job_result.block_bytes))
-        commit = Task((f"sidr-commit-{self.id}", 0), _commit, packed)
+        commit = Task((f"sidr-commit-{self.id}", 0), _commit, packed) if self.detached else None
+        waves = graph.in_waves(self.client, commit)
+        blocks = {} if waves else graph.whole(commit)
+        self._contents = {
+            key: graph.outputs.bundled.get(own[0]) or Contents(own)
+            for key, own in groupby(blocks.get, blocks).items()
+        }
         self._announced = True  # even if the call is interrupted
         self._announced = connection.call(
             self.client,
             "open",
             id=self.id,
             owner=self.client.id,
-            blocks=list(graph.keys.items()),
+            blocks=list(blocks.items()),
+            waves=waves,
             total=self.progress.keyblocks_total,
             packed=packed,
             block_map=pickle.dumps(job_result.block_map),
-            commit=graph.add(commit) if self.detached else None,
+            commit=commit and commit.key,
             timeout=self._timeout,
             first=first,
             paused=paused,
         )
-        if self.detached and not self._announced:
+        if (self.detached or waves) and not self._announced:
             raise connection.unreachable(self.id)
+        if waves:
+            self._waves = graph.outputs
+            return
         self._futures = {future.key: future for future in graph.send(self.client)}
         self._in_transit = True
 
@@ -151,7 +167,8 @@ class Runner:
             sent = connection.send(self.client, "adopted", id=self.id)
             if not connection.answer(self.client, sent, math.inf):
                 # Any future says why the graph was refused.
-                next(iter(self._futures.values())).result(connection.patience())
+                for future in list(self._futures.values())[:1]:
+                    future.result(connection.patience())
                 raise connection.unreachable(self.id)
         finally:
             self._release()
@@ -194,6 +211,8 @@ class Runner:
             connection.begin(self.client, self._watch_futures)
             while self._futures:
                 self._step()
+            while self._waves and len(self.done) < self.progress.keyblocks_total:
+                self._step_in_waves(self._waves)
             self.destination.commit()
         except CancelledError as error:
             self._end("cancelled", CancelledError(f"job {self.id} was cancelled. {error}".strip()))
@@ -227,6 +246,20 @@ class Runner:
             self._raise_if_cancelled()
             raise
 
+    def _step_in_waves(self, outputs: Outputs) -> None:
+        """Exchange news about a job in waves, and fetch the blocks that the news offers."""
+        try:
+            self._exchange_news()
+            self._contents = outputs.contents(self._computed)
+            keys = self._copy(list(self._contents))
+        except (OSError, RuntimeError):
+            self._raise_if_cancelled()
+            raise
+        self._finalize(keys)
+        if not keys:
+            with suppress(queue.Empty):
+                self._arrivals.get(timeout=2 * NEWS_SECONDS)
+
     def _raise_if_cancelled(self) -> None:
         """Raise ``CancelledError`` if anyone has cancelled the job, or its client has closed."""
         if self.client.status != "running":
@@ -245,6 +278,10 @@ class Runner:
         keys = [future.key for future in batch] if self.destination.written else self._fetch(batch)
         for key in keys:
             self._futures.pop(key).release()
+        self._finalize(keys)
+
+    def _finalize(self, keys: list[Key]) -> None:
+        """Record that the blocks of these keys are in the destination, and wake all waiters."""
         numbers = [number for key in keys for number in self._contents[key].numbers]
         self._unreported += numbers
         with self._changed:
@@ -257,9 +294,16 @@ class Runner:
         Unlike ``Client.gather``, this does not wait for a lost block to be computed again. Its
         future goes to ``_lost``, to be tried later.
         """
-        keys = [future.key for future in batch if future.status == "finished"]
+        keys = self._copy([future.key for future in batch if future.status == "finished"])
+        copied = set(keys)
+        self._lost += [future for future in batch if future.key not in copied]
+        return keys
+
+    def _copy(self, keys: list[Key]) -> list[Key]:
+        """Put the blocks of those keys that workers can supply now in the destination, and return
+        those keys.
+        """
         values = self._gather(keys) if keys else {}
-        self._lost += [future for future in batch if future.key not in values]
         for key, value in values.items():
             for number, block in self._contents[key].blocks(value):
                 self.destination.put(number, block)
@@ -296,7 +340,10 @@ class Runner:
         """
         news = None
         if self._announced:
-            sent = connection.send(self.client, "news", id=self.id, delivered=self._unreported)
+            asked = {"seen": len(self.done), "most": self._batch_size} if self._waves else {}
+            sent = connection.send(
+                self.client, "news", id=self.id, delivered=self._unreported, **asked
+            )
             news = connection.answer(self.client, sent, math.inf, self._raise_if_over)
         self._announced, self._unreported = news is not None, []
         seconds = time.monotonic() - self._heard_at
@@ -307,10 +354,24 @@ class Runner:
         else:
             self.progress = replace(self.progress, status="running", eta=None)
             self._active_seconds += seconds
+        if self._waves:
+            self._hear_of_waves(news)
         self._warn_if_waiting(seconds)
         while self._lost:
             self._arrivals.put(self._lost.pop())
         self._raise_if_over()
+
+    def _hear_of_waves(self, news: dict | None) -> None:
+        """Take in which blocks were written or can be fetched, or raise if the job has failed."""
+        if news is None:
+            self._raise_if_cancelled()
+            raise connection.unreachable(self.id)
+        self._computed = news["computed"]
+        with self._changed:
+            self.done += news["final"]
+            self._changed.notify_all()
+        if self.progress.status == "failed":
+            raise _unpacked_error(news["error"], f"job {self.id} failed: {news['reason']}")
 
     def _raise_if_over(self) -> None:
         """Raise if the job is cancelled or past its timeout, going by the last news."""

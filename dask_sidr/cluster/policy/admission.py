@@ -10,7 +10,7 @@ A *map* reads a piece of the input. A *cut* takes one block's share from a map's
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 from typing import NamedTuple
@@ -54,10 +54,11 @@ class Ready(NamedTuple):
 
 @dataclass(eq=False)
 class ScheduledJob:
-    """One job, as the policy sees it."""
+    """One job, as the policy sees it. One that comes ``in_waves`` forgets the tasks that leave."""
 
     ready_queue: ReadyQueue
     stats: TaskStats
+    in_waves: bool = False
     paused: bool = False
     running: int = 0
     last_turn: int = 0
@@ -123,10 +124,25 @@ class Policy:
         is timed.
         """
         ready_queue = ReadyQueue(blocks, inputs, self.ready)
-        job = ScheduledJob(ready_queue, TaskStats({key: kind(key) for key in ready_queue.places}))
+        job = ScheduledJob(ready_queue, TaskStats())
+        job.stats.add({key: kind(key) for key in ready_queue.places})
         self.jobs.append(job)
         self._offer_again(job, ready_queue.places)
         return job
+
+    def rank(self, job: ScheduledJob, ranks: Mapping[Key, int], kind: Callable) -> list[Key]:
+        """Add blocks to a job or move them forward, and return the tasks that are new to it."""
+        moved = job.ready_queue.rank(ranks)
+        new = {key: kind(key) for key in moved if key not in job.stats}
+        job.stats.add(new)
+        self._offer_again(job, moved)
+        return list(new)
+
+    def retire(self, key: Key) -> None:
+        """Drop a task that has left the scheduler from the jobs that come in waves."""
+        for job in self.jobs:
+            if job.in_waves and job.ready_queue.places.pop(key, None) is not None:
+                job.stats.forget(key)
 
     def prioritize(self, job: ScheduledJob, blocks: Iterable[Key]) -> None:
         """Put these blocks of a job, and all the tasks that they need, ahead of its others."""

@@ -8,7 +8,7 @@ A block's *cone* is its task and all that this depends on. A *source* is a task 
 into memory. A worker's *lane* is a queue of the sources that are kept for it.
 """
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from heapq import heappop, heappush
 
 from dask.typing import Key
@@ -33,7 +33,7 @@ class ReadyQueue:
     ) -> None:
         self._inputs, self._ready = inputs, ready
         self.places: dict[Key, int] = {}
-        self._undelivered = dict.fromkeys(blocks)
+        self._undelivered: dict[Key, int] = {}
         self._blocks: Queue = []
         self._sources: Queue = []
         self._downstream: Queue = []
@@ -41,53 +41,66 @@ class ReadyQueue:
         self._small_cones: set[int] = set()
         self._lowest_rank = 0
         self._ranked: dict[int, Key] = {}
-        self._rank(list(self._undelivered), 0)
+        self.rank({block: rank for rank, block in enumerate(dict.fromkeys(blocks))})
 
     def prioritize(self, blocks: Iterable[Key]) -> Iterable[Key]:
         """Put these blocks ahead of all others, and return their tasks, which must be offered
         again.
         """
-        wanted = [block for block in blocks if block in self._undelivered]
+        wanted = [block for block in dict.fromkeys(blocks) if block in self._undelivered]
         self._lowest_rank -= len(wanted)
-        return self._rank(wanted, self._lowest_rank)
+        return self.rank({block: rank for rank, block in enumerate(wanted, self._lowest_rank)})
 
-    def _rank(self, blocks: list[Key], first_rank: int) -> Iterable[Key]:
-        """Give the blocks consecutive ranks and their tasks new places, and return those tasks."""
+    def rank(self, ranks: Mapping[Key, int]) -> Iterable[Key]:
+        """Add blocks or move them forward, given in order of rank, and return the tasks that have
+        new places.
+        """
         places: dict[Key, int] = {}
-        for rank, block in enumerate(blocks, first_rank):
-            before, self._ranked[rank] = len(places), block
+        for block, rank in ranks.items():
+            self.delivered(block)
+            before, self._ranked[rank], self._undelivered[block] = len(places), block, rank
             self._place_cone(block, rank << RANK_SHIFT, places)
-            heappush(self._blocks, (places[block], block))
+            heappush(self._blocks, (places.get(block, self.places.get(block, 0)), block))
             if rank >= 0 and len(places) - before <= LANE_TASKS:
                 self._small_cones.add(rank)
         self.places.update(places)
+        self.front()  # Drop the entries of final blocks.
         return places
 
     def _place_cone(self, block: Key, place: int, places: dict[Key, int]) -> None:
         """Add the tasks that a block needs to ``places``, inputs first, counting up from
         ``place``.
 
-        A task that is already there keeps its place.
+        A task that is already there, or has an earlier place, keeps its place.
         """
-        stack = [] if block in places else [(block, iter(self._inputs(block)))]
+        known = self.places
+        is_placed = block in places or known.get(block, place) < place
+        stack = [] if is_placed else [(block, iter(self._inputs(block)))]
         while stack:
             for key in stack[-1][1]:
-                if key not in places:
+                if key not in places and known.get(key, place) >= place:
                     stack.append((key, iter(self._inputs(key))))
                     break
             else:
                 places[stack.pop()[0]] = place
                 place += 1
 
-    def block_of(self, key: Key) -> Key:
-        """Return the key of the block that gave a task its place."""
-        return self._ranked[self.places[key] >> RANK_SHIFT]
+    def block_of(self, key: Key) -> Key | None:
+        """Return the key of the block that gave a task its place, unless that block is final."""
+        return self._ranked.get(self.places[key] >> RANK_SHIFT)
 
     def delivered(self, block: Key) -> None:
         """Record that a block is final, so that it no longer counts as the front or can be
         prioritised.
         """
-        self._undelivered.pop(block, None)
+        if (rank := self._undelivered.pop(block, None)) is not None:
+            self._ranked.pop(rank, None)
+            self._small_cones.discard(rank)
+
+    @property
+    def n_undelivered(self) -> int:
+        """The number of blocks that are not final."""
+        return len(self._undelivered)
 
     def front(self) -> int:
         """Return the place of the first block that is not final. All its tasks lie at or before
@@ -123,7 +136,7 @@ class ReadyQueue:
         """Drop outdated entries from the head of a queue, and return whether any entry is left."""
         while queue:
             place, key = queue[0]
-            if key in self._ready and self.places[key] == place:
+            if key in self._ready and self.places.get(key) == place:
                 return True
             heappop(queue)
         return False

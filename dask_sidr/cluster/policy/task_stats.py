@@ -1,6 +1,6 @@
 """What one job has finished and how long its tasks take: the basis of progress and of sizing."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
 from dask.typing import Key
@@ -45,13 +45,37 @@ class Timings:
 class TaskStats:
     """Counts a job's tasks by kind. Finished tasks are a set, because a task can run again."""
 
-    def __init__(self, kinds: dict[Key, str]) -> None:
-        self._names = kinds
-        self._todo = Counter(kinds.values())
-        self._kinds = {name: Timings() for name in self._todo}
+    def __init__(self, unsent: int = 0, unsent_splits: int = 0) -> None:
+        """Start with no task, but expect so many in waves, of which so many read a split."""
+        self._names: dict[Key, str] = {}
+        self._todo: Counter[str] = Counter()
+        self._kinds: dict[str, Timings] = defaultdict(Timings)
         self._finished: set[Key] = set()
-        self._splits = {key: 1 for key, name in kinds.items() if name.startswith(SPLIT)}
-        self.splits_total, self.splits_done, self.recomputed = len(self._splits), 0, 0
+        self._splits: dict[Key, int] = {}
+        self.unsent, self._unsent_splits = unsent, unsent_splits
+        self.splits_total, self.splits_done, self.recomputed = unsent_splits, 0, 0
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._names
+
+    def add(self, kinds: dict[Key, str]) -> None:
+        """Count tasks that have reached the scheduler, given the kind of each."""
+        splits = {key: 1 for key, name in kinds.items() if name.startswith(SPLIT)}
+        self._names |= kinds
+        self._todo.update(kinds.values())
+        self._splits |= splits
+        expected = min(len(splits), self._unsent_splits)
+        self._unsent_splits -= expected
+        self.splits_total += len(splits) - expected
+        self.unsent = max(0, self.unsent - len(kinds))
+
+    def forget(self, key: Key) -> None:
+        """Drop the record of a task that has left the scheduler. It counts as finished."""
+        if key not in self._finished:
+            self.finish(key)
+        self._finished.remove(key)
+        self._splits.pop(key, None)
+        del self._names[key]
 
     def count_as(self, key: Key, splits: int) -> None:
         """Count an unfinished task as reading so many splits (pieces of the input), and not just
@@ -63,7 +87,7 @@ class TaskStats:
     @property
     def tasks_left(self) -> int:
         """Return how many of the job's tasks have never finished."""
-        return len(self._names) - len(self._finished)
+        return self.unsent + len(self._names) - len(self._finished)
 
     def kind(self, key: Key) -> Timings:
         """Return the timings of the tasks of the same kind as this one."""
@@ -98,5 +122,5 @@ class TaskStats:
         if not timed:
             return None
         guess = sum(timed) / len(timed)
-        seconds = {name: kind.seconds for name, kind in self._kinds.items()}
-        return sum(n * (seconds[name] or guess) for name, n in self._todo.items())
+        sent = sum(n * (self._kinds[name].seconds or guess) for name, n in self._todo.items())
+        return sent + self.unsent * guess

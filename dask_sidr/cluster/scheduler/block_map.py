@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -94,21 +94,37 @@ class BlockMap:
         }
 
     @cached_property
-    def addresses(self) -> list[Address]:
-        """List the variable and the grid position of every block, in the order of their numbers."""
-        found: dict[int, Address] = {}
-        for variable, numbers in self._numbers.items():
-            blocks = (Address(variable, at) for at in itertools.product(*map(range, numbers.shape)))
-            found.update(zip(numbers.ravel().tolist(), blocks, strict=True))
-        return [found[number] for number in range(len(found))]
+    def _owners(self) -> np.ndarray:
+        """For each block, the index of its variable and its row-major place in that one's grid."""
+        owners = np.empty((2, len(self)), np.int64)
+        for index, numbers in enumerate(self._numbers.values()):
+            owners[0, numbers.ravel()], owners[1, numbers.ravel()] = index, np.arange(numbers.size)
+        return owners.T
 
-    def all_but(self, numbers: Iterable[int]) -> list[int]:
-        """Return the numbers of all the blocks except those given, in ascending order."""
-        return sorted(set(range(len(self.addresses))).difference(numbers))
+    def __len__(self) -> int:
+        return sum(math.prod(self._shape(variable)) for variable in self._edges)
+
+    def address(self, number: int) -> Address:
+        """Return the variable and the grid position of the block with this number."""
+        index, place = self._owners[number].tolist()
+        variable = self._variables[index]
+        position = np.unravel_index(place, self._numbers[variable].shape)
+        return Address(variable, tuple(map(int, position)))
+
+    @cached_property
+    def _variables(self) -> list[Hashable]:
+        """List the lazy variables."""
+        return list(self._edges)
+
+    def all_but(self, numbers: Sequence[int]) -> np.ndarray:
+        """Return a mask of all the blocks except those with these numbers."""
+        mask = np.ones(len(self), bool)
+        mask[list(numbers)] = False
+        return mask
 
     def index(self, number: int) -> dict[Hashable, slice]:
         """Return the slice that a block covers along each dimension of its variable."""
-        variable, position = self.addresses[number]
+        variable, position = self.address(number)
         return {
             dim: slice(int(edges[i]), int(edges[i + 1]))
             for (dim, edges), i in zip(self._edges[variable].items(), position, strict=True)

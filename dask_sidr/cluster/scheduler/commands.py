@@ -3,6 +3,7 @@
 A command about a job that the plugin does not know is answered with None.
 """
 
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,13 +14,15 @@ from dask.typing import Key
 
 from dask_sidr.cluster.scheduler.dispatch import Dispatcher
 from dask_sidr.cluster.scheduler.elastic import until
+from dask_sidr.cluster.scheduler.feeding import Feeder
 from dask_sidr.cluster.scheduler.previews import Previews
-from dask_sidr.cluster.scheduler.record import JobRecord
+from dask_sidr.cluster.scheduler.record import DROPPED, JobRecord
+from dask_sidr.cluster.scheduler.waves import Backlog
 from dask_sidr.compat.gate import serialize_bytes
 from dask_sidr.errors import SidrTimeoutError
 
 # Raise this whenever a command, a reply or the pickled block map changes.
-PROTOCOL = 6
+PROTOCOL = 7
 # The scheduler's event log has the last progress of each job under this topic.
 TOPIC = "sidr"
 # How long a command waits for a graph that is on its way.
@@ -37,11 +40,14 @@ class Commands:
         self._dispatcher, self._gate = dispatcher, dispatcher.gate
         self.jobs: dict[str, JobRecord] = {}
         self.previews = Previews(dispatcher)
+        self._feeder = Feeder(dispatcher, self.note_result)
         self._ended: dict[str, JobRecord] = {}
         self._settled: dict[JobRecord, list[Key]] = defaultdict(list)
 
     def attach(self, client: str, keys: set[Key], tasks: list[Key]) -> None:
         """Match a new graph to the job that announced it. Leave any other graph's tasks to Dask."""
+        if self._feeder.attach():
+            return None
         job = next((job for job in self._announced_by(client) if job.keys == keys), None)
         if job is None:
             return self._dispatcher.free(tasks)
@@ -50,7 +56,7 @@ class Commands:
         )
         if job.commit:
             # The plugin becomes the client that wants the keys. The last task waits for the rest.
-            job.owner = f"sidr-job-{job.id}"
+            job.owner = job.stand_in
             self._gate.scheduler.client_desires_keys(job.keys, job.owner)
             self._dispatcher.withheld.add(job.commit)
         job.set_state(job.state)
@@ -72,45 +78,53 @@ class Commands:
 
     def note_result(self, key: Key, failed: bool) -> None:
         """Note that a task has finished or failed, for ``settle`` to act on if it is a job's
-        write.
+        write, or a block of a wave.
         """
         for job in self.jobs.values():
-            if job.packed and key in job.keys and (job.commit or not failed):
+            if key in job.keys and (job.backlog or job.commit or (job.packed and not failed)):
                 self._settled[job].append(key)
 
     def settle(self) -> None:
-        """Advance the detached jobs, and release the writes that have finished.
+        """Advance the jobs that are detached or in waves, and release the finished writes.
 
         They are released at once so that no worker's death makes Dask run them again.
         """
         for job in list(self.jobs.values()):
             keys = self._settled.pop(job, [])
-            if job.commit and job.scheduled:
-                self._advance(job, job.commit, keys)
-                if job.state not in ("running", "paused"):
-                    self._drop(job)
-            if keys:
-                self._gate.release(keys, job.owner)
+            if (job.commit or job.backlog) and job.scheduled and not job.is_over:
+                self._advance(job, keys)
+            if job.commit and job.scheduled and job.is_over:
+                self._drop(job)
+            if keys and job.packed:
+                self._release(job, keys)
+            self._feeder.feed(job)
 
-    def _advance(self, job: JobRecord, commit: Key, settled: list[Key]) -> None:
-        """Take in a detached job's finished or failed tasks, and set its state if it is over.
+    def _release(self, job: JobRecord, keys: list[Key]) -> None:
+        """Let the scheduler forget final blocks. A job in waves forgets them too."""
+        self._gate.release(keys, job.holder)
+        if job.backlog:
+            job.remove_blocks(keys)
 
-        Once all the blocks are written, this lets the task ``commit`` run.
+    def _advance(self, job: JobRecord, settled: list[Key]) -> None:
+        """Take in a job's finished or failed tasks, and set its state if it is over.
+
+        Once all the blocks of a detached job are written, this lets its last task run.
         """
         for key in settled:
             if failure := self._gate.failure(key):
                 return job.fail(*failure)
-            if key == commit:
+            if key == job.commit:
                 return job.set_state("done")
-            job.deliver(job.numbers[key])
-        if commit not in self._gate.scheduler.tasks:
-            return job.fail(
-                "the scheduler dropped its tasks, as it does when the cluster is restarted; the "
-                "store keeps its finished blocks, so submit the query again to resume it."
-            )
-        if len(job.final) == job.total:
-            self._dispatcher.let_go(commit)
-        if job.timeout is not None and job.active_seconds() > job.timeout:
+            if job.packed:
+                job.deliver(job.numbers.get(key, ()))
+            elif key in job.keys:
+                job.computed[key] = None
+        held = next(reversed(job.numbers), None) if job.backlog else job.commit
+        if held is not None and held not in self._gate.scheduler.tasks:
+            return job.fail(DROPPED)
+        if job.commit and len(job.final) == job.total:
+            self._dispatcher.let_go(job.commit)
+        if job.commit and job.timeout is not None and job.active_seconds() > job.timeout:
             reason = f"it did not finish within timeout={job.timeout:g} seconds"
             error = SidrTimeoutError(f"job {job.id} failed: {reason}; allow it longer.")
             job.fail(reason, serialize_bytes(error))
@@ -122,10 +136,12 @@ class Commands:
             self._drop(job)
 
     def abandon_jobs(self) -> list[str]:
-        """Forget all unfinished jobs, and return the names of the clients that stood in for
-        detached ones.
+        """Forget all unfinished jobs, and return the names of the clients that the plugin may
+        have made for them.
         """
-        owners = [job.owner for job in self.jobs.values() if job.commit and job.scheduled]
+        owners = [name for job in self.jobs.values() for name in (job.stand_in, job.keeper)]
+        for job in self.jobs.values():
+            job.backlog = None
         self.jobs.clear()
         self._settled.clear()
         return owners
@@ -135,7 +151,7 @@ class Commands:
         # Its tasks stay held until the client's release arrives and Dask forgets them.
         if not self.jobs.pop(job.id, None):
             return
-        progress, adopted = self.progress_of(job), job.commit and job.scheduled
+        progress = self.progress_of(job)
         self._gate.scheduler.log_event(TOPIC, {"id": job.id, "progress": progress})
         self._settled.pop(job, None)
         if job.scheduled:
@@ -145,8 +161,8 @@ class Commands:
         alike = [each.id for each in self._ended.values() if bool(each.commit) == bool(job.commit)]
         for id in alike[: -(ENDED_DETACHED if job.commit else ENDED_ATTACHED)]:
             del self._ended[id]
-        if adopted:
-            self._gate.dismiss(job.owner)
+        self._gate.dismiss(job.stand_in)
+        self._gate.dismiss(job.keeper)
 
     def progress_of(self, job: JobRecord) -> dict:
         """Return the fields of a job's ``Progress``, as they are now or as they were when it
@@ -196,11 +212,16 @@ class Commands:
         """Return the version of the commands, which a client compares with its own."""
         return PROTOCOL
 
-    def on_open(self, blocks: list, paused: bool, first: list[int], **fields: Any) -> bool:
-        """Record a new job, whose graph the client is about to send."""
-        job = JobRecord(blocks=dict(blocks), **fields)
+    def on_open(
+        self, blocks: list, waves: dict | None, paused: bool, first: list[int], **fields: Any
+    ) -> bool:
+        """Record a new job. Unless it comes in ``waves``, the client is about to send its graph."""
+        backlog = Backlog(waves["supply"], waves["wanted"]) if waves else None
+        job = JobRecord(blocks=dict(blocks), backlog=backlog, **fields)
+        if waves:
+            self._feeder.begin(job, waves["n_tasks"], waves["n_splits"])
         job.set_state("paused" if paused else "running")
-        job.early_requests.append(first)
+        self.on_prioritize(job, first)
         self.jobs[job.id] = job
         return True
 
@@ -209,7 +230,7 @@ class Commands:
         too.
         """
         over = [job.id for job in self._ended.values() if ended and job.commit]
-        return over + [job.id for job in self.jobs.values() if job.state in ("running", "paused")]
+        return over + [job.id for job in self.jobs.values() if not job.is_over]
 
     def on_field(self, job: JobRecord, name: str) -> str | bytes:
         """Return the job's ``token``, ``block_map`` or ``detached_store``, whichever is named."""
@@ -229,14 +250,19 @@ class Commands:
         return not lost
 
     def on_news(
-        self, job: JobRecord, delivered: Sequence[int] = (), seen: int | None = None
+        self, job: JobRecord, delivered: Sequence[int] = (), seen: int | None = None, most: int = 0
     ) -> dict:
         """Record the blocks that a job's owner has made final, and return how the job stands.
 
-        With ``seen``, the reply lists the blocks that became final after the first so many.
+        With ``seen``, the reply lists the blocks that became final after the first so many. For
+        a job in waves, it offers a block of each of ``most`` keys that can be fetched.
         """
         job.deliver(delivered)
+        if job.backlog:
+            self._release(job, list({job.blocks[number] for number in delivered}))
+        present = (key for key in job.computed if self._gate.holders(key))
         return {
+            "computed": [job.numbers[key][0] for key in itertools.islice(present, most)],
             "final": [] if seen is None else job.final[seen:].tolist(),
             "progress": self.progress_of(job),
             "seconds": job.active_seconds(),
@@ -255,7 +281,9 @@ class Commands:
 
     def on_prioritize(self, job: JobRecord, numbers: list[int]) -> dict:
         """Put the blocks with these numbers ahead of the job's others, once its graph is here."""
-        if job.scheduled:
+        if job.backlog:
+            self._feeder.prioritize(job, numbers)
+        elif job.scheduled:
             keys = [job.blocks[number] for number in numbers if number in job.blocks]
             self._dispatcher.policy.prioritize(job.scheduled, keys)
         else:

@@ -8,7 +8,7 @@ A *map* is a task that reads and summarises *splits*, which are pieces of a quer
 """
 
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 import dask
 from dask.typing import Key
@@ -58,14 +58,22 @@ class Dispatcher:
         as a job.
         """
         job = self.policy.add_job(blocks, self.gate.inputs, self._kind)
-        self.gate.capture(job.ready_queue.places)
-        for key in job.ready_queue.places:
+        self._capture(job, job.ready_queue.places)
+        return job
+
+    def rank(self, job: ScheduledJob, ranks: Mapping[Key, int]) -> None:
+        """Add block keys to a job or move them forward, and take control of their new tasks."""
+        self._capture(job, dict.fromkeys(self.policy.rank(job, ranks, self._kind)))
+
+    def _capture(self, job: ScheduledJob, keys: Collection[Key]) -> None:
+        """Hold tasks that are new to a job, and count their splits and those already finished."""
+        self.gate.capture(keys)
+        for key in keys:
             for split in self._splits(key)[:1]:
                 job.stats.count_as(key, split.count)
-        for key in job.ready_queue.places:
+        for key in keys:
             if self.gate.state(key) == "memory":
                 self._finished_with_inputs(job, key)
-        return job
 
     def _finished_with_inputs(self, job: ScheduledJob, key: Key) -> None:
         """Count a task, and everything that it depends on, as finished in the job's statistics."""
@@ -98,6 +106,8 @@ class Dispatcher:
         """
         if (start, finish) == ("processing", "memory") and key not in self._parked:
             self._record(key, details)
+        elif finish == "forgotten":
+            self.policy.retire(key)
         if key not in self.gate.keys:
             return
         if start == "processing":

@@ -27,7 +27,7 @@ class SidrPlugin(SchedulerPlugin):
 
     ``submit`` registers it, as does ``dask scheduler --preload dask_sidr.preload``. It only
     orders, places and reports: if it fails or is removed, Dask runs what is left of each job, and
-    the results are the same.
+    the results are the same. Only a job that is detached, or large enough to go in waves, needs it.
 
     Examples
     --------

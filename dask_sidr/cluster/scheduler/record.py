@@ -15,9 +15,16 @@ from toolz import groupby
 
 from dask_sidr.cluster.policy.admission import ScheduledJob
 from dask_sidr.cluster.policy.task_stats import TaskStats
+from dask_sidr.cluster.scheduler.waves import Backlog
+from dask_sidr.compat.gate import KEEPER
 
 if TYPE_CHECKING:
     from dask_sidr.cluster.scheduler.block_map import BlockMap
+
+DROPPED = (
+    "the scheduler dropped its tasks, as it does when the cluster is restarted; a store keeps its "
+    "finished blocks, so submit the query again to resume it."
+)
 
 
 @dataclass(eq=False)
@@ -29,9 +36,10 @@ class JobRecord:
     Attributes
     ----------
     owner
-        The Dask client that holds the job's keys. For a detached job, the plugin stands in.
+        The Dask client with which the job ends. For a detached job, the plugin stands in.
     blocks
-        The key of each block that is to be computed, by block number, in the default order.
+        The key of each block that is to be computed, by block number, in the default order. For
+        a job in waves, only those that have been sent and are not final.
     total
         The number of blocks in the result, with those that the output already has.
     packed
@@ -42,6 +50,8 @@ class JobRecord:
         For a detached job, the key of its last task, which marks the store as whole.
     timeout
         The seconds that the job may take. The scheduler applies it to a detached job.
+    backlog
+        For a job in waves, the blocks that have not been sent.
     final, is_final
         The numbers of the final blocks in order of arrival, and the same as a mask.
     """
@@ -54,6 +64,7 @@ class JobRecord:
     block_map: bytes
     commit: Key | None = None
     timeout: float | None = None
+    backlog: Backlog | None = None
     token: str = field(default_factory=lambda: secrets.token_urlsafe(24))
     # Why it failed: in words, and for a detached job as the exception itself.
     reason: str = ""
@@ -68,11 +79,39 @@ class JobRecord:
 
     def __post_init__(self) -> None:
         self.keys = {*self.blocks.values(), *filter(None, [self.commit])}
-        self.is_final = np.ones(self.total, bool)
+        self.is_final = ~self.backlog.unsent if self.backlog else np.ones(self.total, bool)
         self.is_final[list(self.blocks)] = False
         self.final = array("q", np.flatnonzero(self.is_final).tolist())
         self.numbers: dict[Key, list[int]] = groupby(self.blocks.get, self.blocks)
         self.detached_store = self.packed if self.commit else b""
+        # The plugin's stand-in clients, for the keys of blocks and for what later waves need.
+        self.stand_in, self.keeper = f"sidr-job-{self.id}", f"{KEEPER}{self.id}"
+        # For a job in waves, the keys of the blocks that its owner can fetch.
+        self.computed: dict[Key, None] = {}
+
+    @property
+    def holder(self) -> str:
+        """The Dask client that holds the keys of the job's blocks."""
+        return self.stand_in if self.backlog else self.owner
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the job is done, has failed or was cancelled."""
+        return self.state not in ("running", "paused")
+
+    def add_blocks(self, blocks: dict[int, Key]) -> None:
+        """Record the keys of a wave's blocks, by block number."""
+        self.blocks |= blocks
+        self.keys.update(blocks.values())
+        self.numbers |= groupby(blocks.get, blocks)
+
+    def remove_blocks(self, keys: Iterable[Key]) -> None:
+        """Drop the records of the final blocks that these keys hold."""
+        for key in keys:
+            self.keys.discard(key)
+            self.computed.pop(key, None)
+            for number in self.numbers.pop(key, ()):
+                del self.blocks[number]
 
     @cached_property
     def unpacked_map(self) -> "BlockMap":
@@ -95,12 +134,12 @@ class JobRecord:
 
     def shrink(self, progress: dict) -> None:
         """Drop the keys of a job that has ended, and keep its last progress."""
-        self.last_progress, self.scheduled = progress, None
-        self.blocks, self.keys, self.numbers = {}, set(), {}
+        self.last_progress, self.scheduled, self.backlog = progress, None, None
+        self.blocks, self.keys, self.numbers, self.computed = {}, set(), {}, {}
 
     def set_state(self, state: str) -> None:
         """Change the job's state, unless it has ended. Only a running job has tasks admitted."""
-        if self.state in ("running", "paused"):
+        if not self.is_over:
             self._active_seconds, self._since = self.active_seconds(), time.monotonic()
             self.state = state
         if self.scheduled:
@@ -119,7 +158,7 @@ class JobRecord:
 
     def progress(self, workers: int, threads: int) -> dict:
         """Return the fields of the job's ``Progress``, on a cluster of this size."""
-        stats = self.scheduled.stats if self.scheduled else TaskStats({})
+        stats = self.scheduled.stats if self.scheduled else TaskStats()
         status = "waiting" if self.state == "running" and not workers else self.state
         seconds = stats.seconds_left() if status == "running" else None
         eta = seconds / max(1, min(threads, stats.tasks_left)) if seconds else None

@@ -107,6 +107,8 @@ class Record:
         sealed = sealed_sizes(location)
         if sealed == {}:  # Format 1 recorded no sizes.
             sealed = sizes
+        if not sealed and not any(key.startswith(FINAL) for key in sizes):
+            return set()
         return {
             block
             for block, key in self.block_keys().items()

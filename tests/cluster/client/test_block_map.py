@@ -16,9 +16,7 @@ def block_map(request):
 
 
 def along(block_map, region, axis):
-    found = (
-        block_map.addresses[number].position[axis] for number in block_map.find(region, "first")
-    )
+    found = (block_map.address(number).position[axis] for number in block_map.find(region, "first"))
     return list(dict.fromkeys(found))
 
 
@@ -69,5 +67,11 @@ def test_variables_advance_in_step_and_a_region_takes_all_of_one_that_lacks_its_
         {"t": pd.date_range("2000", periods=4)},
     )
     block_map = BlockMap(dataset.chunk(t=2))
-    assert [address.variable for address in block_map.addresses] == ["a", "b", "a", "b", "fixed"]
+    assert [block_map.address(n).variable for n in range(len(block_map))] == [
+        "a",
+        "b",
+        "a",
+        "b",
+        "fixed",
+    ]
     assert block_map.find({"t": "2000-01-02"}, "first") == [0, 1, 4]

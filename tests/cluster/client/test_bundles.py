@@ -32,9 +32,9 @@ def peaks(array):
 
 def n_keys(lazy, first=(), missing=slice(None)):
     result = Request(lazy, None).open()[0].job_result
-    graph = JobGraph(result, range(len(result.block_map.addresses))[missing])
+    graph = JobGraph(result, ~result.block_map.all_but(range(len(result.block_map))[missing]))
     graph.bundle(first)
-    return len(graph.contents())
+    return len(graph.outputs.contents(graph.numbers))
 
 
 @pytest.mark.parametrize("name", ["plain", "chunked"])

@@ -1,0 +1,147 @@
+"""Cuts a large job into waves, so that the scheduler never has more than a part of its tasks.
+
+A *wave* is the next few blocks in order of priority, with all the tasks that they need and that no
+earlier wave had. A result that a later wave needs is *kept* until that wave is on the scheduler.
+"""
+
+import pickle
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import dask.order
+import numpy as np
+from dask.task_spec import Task
+from dask.typing import Key
+
+# A job of up to this many tasks is sent whole.
+WHOLE_TASKS = 20_000
+# A wave is closed once it has this many tasks. The scheduler stands still while it takes them in.
+WAVE_TASKS = 1_000
+# The next wave is due when fewer tasks and blocks than this are unfinished on the scheduler.
+AHEAD = 8_000
+
+
+@dataclass
+class Wave:
+    """Tasks to add to the scheduler, in Dask's ``order``, and the key of each block by number.
+
+    The keys in ``keep`` must stay for a later wave. Those in ``drop`` no longer have to.
+    """
+
+    blocks: dict[int, Key] = field(default_factory=dict)
+    tasks: dict[Key, Task] = field(default_factory=dict)
+    order: dict[Key, int] = field(default_factory=dict)
+    keep: set[Key] = field(default_factory=set)
+    drop: set[Key] = field(default_factory=set)
+
+
+@dataclass
+class Supply:
+    """Makes the waves of one job. The client builds it, and the scheduler uses it in a thread.
+
+    Attributes
+    ----------
+    ends
+        Given block numbers, returns the keys of their chunks, the last key of each block, and any
+        tasks between the two. It adds the blocks that share a chunk with those given.
+    tasks
+        Given keys, yields each with its task.
+    uses
+        For each key that has several uses, the number that no wave has had yet.
+    commit
+        The last task of a detached job.
+    """
+
+    ends: Callable[[Iterable[int]], tuple[list[Key], dict[int, Key], dict[Key, Task]]]
+    tasks: Callable[[Iterable[Key]], Iterable[tuple[Key, Task]]]
+    uses: dict[Key, int]
+    commit: Task | None
+    _kept: set[Key] = field(default_factory=set)
+
+    def wave(self, numbers: Sequence[int]) -> Wave:
+        """Return a wave of as many of these blocks as fit, from the first on.
+
+        With no blocks, return the wave of the last task.
+        """
+        wave, taken = Wave(), 0
+        if self.commit and not numbers:
+            wave.tasks[self.commit.key] = self.commit
+        while taken < len(numbers) and (room := WAVE_TASKS - len(wave.tasks)) > 0:
+            step = max(1, min(taken, room * taken // max(1, len(wave.tasks))))
+            self._add(wave, [n for n in numbers[taken : taken + step] if n not in wave.blocks])
+            taken += step
+        wave.keep -= wave.drop
+        wave.order = dask.order.order(dict(wave.tasks))
+        return wave
+
+    def _add(self, wave: Wave, numbers: list[int]) -> None:
+        """Add blocks to a wave, with those of their tasks that have not been made before."""
+        used, blocks, writes = self.ends(numbers)
+        wave.blocks |= blocks
+        wave.tasks |= writes
+        while used:
+            made = dict(self.tasks([key for key in used if self._use(key, wave)]))
+            wave.tasks |= made
+            used = [key for task in made.values() for key in task.dependencies]
+
+    def _use(self, key: Key, wave: Wave) -> bool:
+        """Count one use of a key by a wave, and return whether it is the first."""
+        is_first = key not in self._kept
+        if (left := self.uses.pop(key, 1) - 1) > 0:
+            self.uses[key] = left
+            self._kept.add(key)
+            wave.keep.add(key)
+        elif not is_first:
+            self._kept.remove(key)
+            wave.drop.add(key)
+        return is_first
+
+
+class Backlog:
+    """The blocks of a job that no wave has had yet, and the rank of every block.
+
+    ``supply`` is a pickled ``Supply``, and ``wanted`` a mask of the blocks to compute.
+    """
+
+    def __init__(self, supply: bytes, wanted: bytes) -> None:
+        self._pickled, self.unsent = supply, np.frombuffer(wanted, bool).copy()
+        self.ranks = np.arange(len(wanted))
+        self._lowest_rank = 0
+        self._line_up()
+
+    @cached_property
+    def supply(self) -> Supply:
+        """Unpickle what makes the waves."""
+        return pickle.loads(vars(self).pop("_pickled"))
+
+    def _line_up(self) -> None:
+        """List the unsent blocks by rank."""
+        numbers = np.flatnonzero(self.unsent)
+        self._line = numbers[np.argsort(self.ranks[numbers], stable=True)]
+
+    def prioritize(self, numbers: Sequence[int]) -> None:
+        """Rank these blocks ahead of all others."""
+        self._lowest_rank -= len(numbers)
+        self.ranks[list(numbers)] = self._lowest_rank + np.arange(len(numbers))
+        self._line_up()
+
+    def due(self, unfinished: int) -> list[int]:
+        """Return the blocks to offer to the next wave, or none if the scheduler has enough.
+
+        Urgent blocks do not wait for the others to drain, nor a new request for an older one.
+        """
+        head = self._line[:WAVE_TASKS]
+        while len(head) and not (is_unsent := self.unsent[head]).all():
+            self._line = self._line[len(head) - is_unsent.sum() :]
+            self._line[: is_unsent.sum()] = head[is_unsent]
+            head = self._line[:WAVE_TASKS]
+        urgent = head[self.ranks[head] < 0]
+        if not len(urgent):
+            return head.tolist() if unfinished < AHEAD else []
+        is_new = self.ranks[urgent[0]] < self._lowest_rank + WAVE_TASKS
+        return urgent.tolist() if unfinished < AHEAD * (4 if is_new else 2) else []
+
+    def sent(self, numbers: Iterable[int]) -> None:
+        """Record that a wave has had these blocks."""
+        self.unsent[list(numbers)] = False

@@ -9,7 +9,7 @@ values are checked against NumPy. Trials that have a section in docs/speed.md up
 import sys
 
 from benchmarks.runner import main
-from benchmarks.trials import elasticity, kills, overhead, steering, watching
+from benchmarks.trials import elasticity, kills, overhead, steering, watching, width
 
 EXPERIMENTS = {
     "steering": steering.steering,
@@ -22,6 +22,9 @@ EXPERIMENTS = {
     "phase-kills": kills.phase_kills,
     "scheduler": overhead.scheduler,
     "watched": watching.watched,
+    "million": width.million,
+    "busy": width.busy,
+    "hosts": width.hosts,
 }
 
 if __name__ == "__main__":

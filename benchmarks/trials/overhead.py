@@ -1,6 +1,6 @@
 """What a task costs the scheduler, as jobs grow, and how many workers that lets it feed.
 
-The scheduler has a process to itself, so that its CPU time is its own. A job is taken in whole,
+The scheduler has a process to itself, so that its CPU time is its own. A job is taken in,
 timed over its first reads, and then abandoned.
 """
 

@@ -43,6 +43,7 @@ class Request:
         storage_options: Mapping[str, object] | None = None,
         resume: bool = False,
     ) -> None:
+        """Check the arguments of ``submit``, and raise if they contradict one another."""
         self._reuse = Reuse(
             overwrite=checks.flag("overwrite", overwrite or False),
             update=needs_store("update", update, to),

@@ -45,6 +45,7 @@ class _ByName(str):
     """A ``module:name`` string that unpickles as the object that it names."""
 
     def __reduce__(self) -> tuple:
+        """Pickle as a call that imports the named object."""
         return pkgutil.resolve_name, (str(self),)
 
 
@@ -81,6 +82,7 @@ class Gate:
     """
 
     def __init__(self, scheduler: Scheduler) -> None:
+        """Keep the scheduler, without changing it or holding any of its tasks yet."""
         self.scheduler: Any = scheduler
         self._undo = ExitStack()
         self._refreshed = 0.0
@@ -286,7 +288,11 @@ class Gate:
         return getattr(result, "data", result)
 
     def keep_alive(self, now: float) -> None:
-        """Stop ``no-workers-timeout`` from failing held tasks."""
+        """Restart the clocks of the tasks that the plugin holds back from workers.
+
+        Dask would otherwise fail them after ``no-workers-timeout``, as tasks that no worker can
+        run.
+        """
         timeout, waiting = self.scheduler.no_workers_timeout, self.scheduler.unrunnable
         if timeout and now - self._refreshed > timeout / 4:
             self._refreshed = now

@@ -36,7 +36,7 @@ class OnDemand(Container):
 
     def __init__(self, graph: HighLevelGraph, names: Collection[str], cluster: Cluster) -> None:
         graph = optimize_blockwise(graph.cull_layers(names), keys=list(names))
-        needed, listed = set(names), {}
+        needed, listed = set(names), dict[Key, object]()
         self._blockwise: dict[object, Blockwise] = {}
         for name, layer in graph.layers.items():
             inside = layer.reduction.queries if isinstance(layer, QueryLayer) else ()
@@ -47,7 +47,7 @@ class OnDemand(Container):
                 listed.update(layer)
         queries = (layer.reduction for layer in query_layers(graph))
         self._lowering = lower([each for each in queries if each.name in needed], {}, cluster)
-        self._listed = listed  # The conversion asks which values are keys.
+        self._listed: dict = listed  # The conversion asks which values are keys.
         self._listed = convert_legacy_graph(listed, self)
 
     def __contains__(self, key: object) -> bool:

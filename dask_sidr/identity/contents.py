@@ -34,7 +34,7 @@ _DATA_SUFFIXES = (
 
 
 def layers_behind(graph: HighLevelGraph, name: str) -> list[Layer]:
-    """The layer of that name and all that it depends on, nearest first."""
+    """Return the layer of that name and all that it depends on, nearest first."""
     if not isinstance(graph, HighLevelGraph):
         return [graph]
     names = [name] if name in graph.layers else list(graph.layers)
@@ -56,7 +56,10 @@ class Known(NamedTuple):
 
 
 def known_behind(graph: HighLevelGraph, name: str) -> Known:
-    """Walk down from a layer, and stop at each query's result and each stored array."""
+    """Return the queries, stored arrays and files that the layer ``name`` is computed from.
+
+    The search goes no deeper than a query's result or a stored array.
+    """
     derivations, others, names = [], [], [name]
     for each in (each for each in names if each in graph.layers):
         layer = graph.layers[each]
@@ -95,6 +98,7 @@ class Contents(cloudpickle.Pickler):
     """What some objects refer to."""
 
     def __init__(self, objects: Iterable[object]) -> None:
+        """Pickle ``objects`` to nowhere, and note the sources and files that are met in them."""
         super().__init__(SimpleNamespace(write=lambda data: None))
         # Arrays that are read in place, and files and stores that another library has opened.
         self.sources: list[Source] = []
@@ -111,7 +115,7 @@ class Contents(cloudpickle.Pickler):
                 continue  # It cannot be sent either, which Dask reports when the job starts.
 
     def persistent_id(self, value: object) -> bool | None:
-        """Pickle calls this for every object, and looks inside only if the answer is None."""
+        """Note one object that pickle meets; return None if pickle should look inside it."""
         if type(value) in (int, float, tuple, list, dict, slice):
             return None
         if isinstance(value, str | os.PathLike):
@@ -123,10 +127,12 @@ class Contents(cloudpickle.Pickler):
         return self._note(value)
 
     def _note_text(self, text: str) -> None:
+        """Add ``text`` to ``mentioned`` if it is the path of an existing data file."""
         if text.rstrip("/").lower().endswith(_DATA_SUFFIXES) and os.path.exists(text):
             self.mentioned.add(os.path.abspath(text))
 
     def _note(self, value: object) -> bool | None:
+        """Note the source or files behind ``value``; return True if there is no more inside it."""
         if isinstance(value, Source):
             self.sources.append(value)
             self.files += _mapped(getattr(value, "array", None))
@@ -145,10 +151,12 @@ class Contents(cloudpickle.Pickler):
 
 
 def _file(path: str) -> File:
+    """Return a `File` for a URL, or for a local path after making it absolute."""
     return File(path if is_url(path) else os.path.abspath(path))
 
 
 def _mapped(array: object) -> list[File]:
+    """Return a list of the file that an array is memory-mapped from, or an empty list."""
     while isinstance(array, np.ndarray) and not isinstance(array, np.memmap):
         array = array.base
     path = getattr(array, "filename", None)

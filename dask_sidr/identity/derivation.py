@@ -65,10 +65,10 @@ class Derivation:
 
     @cached_property
     def token(self) -> str:
-        """A hash of the query, for Dask's names.
+        """Return a hash of the query, for Dask's names.
 
-        A user's function can give other values whenever it is called, since it may read a global
-        or a file. So each query of one has a token of its own.
+        A user's function can give other values whenever it is called, since it may read a global or
+        a file. So each query of one has a token of its own.
         """
         options = dict(self.operator or {})
         for name in options.keys() & USERS_OPTIONS:

@@ -48,12 +48,16 @@ def _plain(part: object) -> object:
 
 
 def _described(each: Derivation) -> object:
+    """Return a derivation's input, groups and operator, as format 2 described them."""
+
     def of_source(source: AnySource) -> object:
+        """Describe a stored or loaded array, or give a Dask array's derivation or name."""
         if isinstance(source, DaskChunks):
             return each.behind.get(source.token) or by_name(source.token)
         return source.description()
 
     def of_tree(tree: Node) -> object:
+        """Describe an expression tree and the arrays that it reads."""
         return tree.description(of_source)
 
     values = each.lookup or of_tree(each.trees[0])

@@ -11,9 +11,9 @@ _ZARR_METADATA = ("zarr.json", ".zgroup", ".zarray")
 
 
 def input_paths(result: Tree, guess: bool) -> set[str]:
-    """Absolute paths, and URLs without secrets.
+    """Return what a lazy result reads, as absolute paths and as URLs without secrets.
 
-    With ``guess``, also those that a task is merely given as text. Such a task may as well be
+    With ``guess``, add the paths that a task is merely given as text. Such a task may as well be
     watching the output, so they count only against an output that would destroy them.
     """
     layers: dict = {}
@@ -31,13 +31,14 @@ def input_paths(result: Tree, guess: bool) -> set[str]:
 
 
 def _with_stores(path: str) -> Iterator[str]:
-    """A path, and the Zarr groups that it is a member of."""
+    """Yield a path, and then the Zarr groups that it is a member of."""
     yield path
     while path != (path := os.path.dirname(path)) and _is_zarr(path):
         yield path
 
 
 def _is_zarr(path: str) -> bool:
+    """Return whether a local folder has Zarr metadata, or a URL contains ``.zarr``."""
     if "://" in path:
         return ".zarr" in path
     return any(os.path.exists(os.path.join(path, name)) for name in _ZARR_METADATA)

@@ -51,6 +51,7 @@ class Lineage:
     """
 
     def __init__(self, arrays: Mapping[str, da.Array], as_format2: bool = False) -> None:
+        """Find how each of the lazy ``arrays`` was derived. Digests are computed on demand."""
         self._arrays, self._as_format2 = arrays, as_format2
         self._graph = HighLevelGraph.merge(*(array.dask for array in arrays.values()))
         self._derivations = {name: Derivation.of(arrays[name]) for name in sorted(arrays)}
@@ -58,17 +59,19 @@ class Lineage:
         self._leaves = 0
 
     def _once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return what ``make()`` gave for ``key``, calling it only the first time."""
         if key not in self._cache:
             self._cache[key] = make()
         return cast(T, self._cache[key])
 
     @cached_property
     def _all(self) -> list[Derivation]:
+        """Return the derivations of the variables, and of every array that they build on."""
         return [below for each in self._derivations.values() for below in each.walk()]
 
     @cached_property
     def _underived(self) -> dict[str, DaskChunks]:
-        """The Dask arrays among the leaves that are neither a query's result nor traced."""
+        """Return, by name, the input Dask arrays whose derivation could not be found."""
         return {
             view.source.token: view.source
             for each in self._all
@@ -80,17 +83,19 @@ class Lineage:
         """Return a hash of a Dask array's values if they all lie in its graph, or else None."""
 
         def digest() -> str | None:
+            """Hash the array's values, or return None if the graph does not hold them."""
             values = values_in_graph(self._graph, source)
             return None if values is None else fingerprint(values)
 
         return self._once(("values", source.token), digest)
 
     def _known_behind(self, source: DaskChunks) -> Known:
+        """Return the queries, stored arrays and files that a Dask array is computed from."""
         return self._once(("known", source.token), lambda: known_behind(self._graph, source.token))
 
     @cached_property
     def unknown(self) -> list[str]:
-        """In words, each part of the query that may have changed without any sign of it."""
+        """Describe in words each part of the query that may have changed without any sign of it."""
         self.digest()  # That looks up the objects whose versions are judged below.
         found = [
             f"the Dask step {key_split(name)!r}"
@@ -109,7 +114,9 @@ class Lineage:
 
     @property
     def has_dask_arrays(self) -> bool:
-        """Whether any leaf is a Dask array that checkpoint format 2 knew by its name."""
+        """Return whether an input is a Dask array that checkpoint format 2 knew only by its
+        name.
+        """
         return bool(self._underived)
 
     def as_format2(self) -> "Lineage":
@@ -140,7 +147,7 @@ class Lineage:
 
     @cached_property
     def outline(self) -> Outline:
-        """What stays the same about the query when its input grows or is corrected."""
+        """Return what stays the same about the query when its input grows or is corrected."""
         views: list[View] = []
         steps = {name: self._steps(each, views) for name, each in self._derivations.items()}
         selections = [
@@ -158,9 +165,13 @@ class Lineage:
         return Outline(fingerprint(steps), selections, sorted(names))
 
     def _steps(self, each: Derivation, views: list[View]) -> object:
-        """Return the operators, rules and expressions of a derivation. Add its stored leaves."""
+        """Return the operators, rules and expressions of a derivation as plain data.
+
+        The selections from stored arrays that it reads are appended to ``views``.
+        """
 
         def of(node: Node) -> object:
+            """Return the steps of one expression tree as plain data, without its selections."""
             if isinstance(node, Cellwise):
                 return [_described_steps(node), *map(of, node.operands)]
             if isinstance(node, Concat | Flat):
@@ -192,6 +203,9 @@ class Lineage:
         array, found = self._arrays[name], []
 
         def digest(a: int, low: int, high: int) -> str:
+            """Return the digest of the variable's cells from ``low`` to ``high`` along axis
+            ``a``.
+            """
             index = list(map(range, array.shape))
             index[a : a + 1] = [range(low, high)] * bool(array.ndim)
             return self._of_box(name, index)
@@ -209,7 +223,10 @@ class Lineage:
         return found
 
     def _of_box(self, name: str, index: Sequence[range]) -> str:
+        """Return the digest of the cells of the variable ``name`` in these ranges."""
+
         def digest() -> str:
+            """Hash the box's dtype and shape, and all that its cells depend on."""
             array = self._arrays[name]
             parts = self._of(self._derivations[name], index) if array.size else None
             return fingerprint(array.dtype.str, list(map(len, index)), parts)[:16]
@@ -239,6 +256,7 @@ class Lineage:
         return self._once((rule, listed), lambda: _grouped(rule, as_array(outputs)))
 
     def _of_tree(self, node: Node, each: Derivation) -> object:
+        """Return plain data for all that a tree's cells depend on. ``each`` holds the tree."""
         if isinstance(node, View):
             self._leaves += 1
             return [self._of_view(node, each), node.axes]
@@ -251,6 +269,7 @@ class Lineage:
         return [own, *(self._of_tree(part, each) for part in node.parts)]
 
     def _of_view(self, view: View, each: Derivation) -> object:
+        """Return plain data that identifies the cells which a view selects from its source."""
         source, positions = view.source, view.positions
         index = list(map(as_indexer, positions))
         if isinstance(source, StoredSource):
@@ -280,6 +299,7 @@ class Lineage:
 
 
 def _operator(each: Derivation) -> str:
+    """Return a hash of a derivation's operator and options, leaving out a user's own code."""
     options = (each.operator or {}).items()
     return fingerprint({k: "unknown" if k in USERS_OPTIONS else v for k, v in options})
 
@@ -297,6 +317,7 @@ def _described_steps(node: Cellwise) -> list[object]:
 
 
 def _grouped(rule: Axis, outputs: np.ndarray) -> tuple[Positions, str]:
+    """Return the input positions behind the groups ``outputs``, and a hash of their grouping."""
     distinct, order = np.unique(outputs, return_inverse=True)
     groups = rule.groups(int(distinct[0]), int(distinct[-1]) + 1).take(distinct - distinct[0])
     if not groups.tally:

@@ -18,6 +18,7 @@ class MemoryDestination:
     written, durable = False, True
 
     def __init__(self, job_result: JobResult) -> None:
+        """Start with none of the result's blocks."""
         self.job_result = job_result
         self._blocks: dict[int, np.ndarray] = {}
         self._lock = threading.Lock()
@@ -57,6 +58,7 @@ class SinkDestination:
     """
 
     def __init__(self, job_result: JobResult, sink: Sink) -> None:
+        """Prepare to store the blocks of ``job_result`` through ``sink``."""
         self.job_result, self.sink = job_result, sink
         self.written = self.durable = sink.parallel
         self._lock = threading.RLock()

@@ -34,7 +34,9 @@ class _Cluster(LocalCluster):
 
     @property
     def dashboard_link(self) -> str:
-        """The address of the live page's port, whichever host the ``inproc://`` address names."""
+        """Return the URL of the live page's port, whichever host the ``inproc://`` address
+        names.
+        """
         return compat.format_dashboard_link(_LOOPBACK, self.scheduler_info["services"]["dashboard"])
 
 

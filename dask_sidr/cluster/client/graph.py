@@ -85,8 +85,8 @@ class Outputs:
         """Yield the keys of the chunks that hold the wanted blocks, some more than once."""
         alone = self.wanted & self.block_map.all_but(list(self.bundled))
         for variable, name in self.names.items():
-            places = np.argwhere(alone[self.block_map.numbers(variable)])
-            yield from ((name, *position) for position in places.tolist())
+            places: list[list[int]] = np.argwhere(alone[self.block_map.numbers(variable)]).tolist()
+            yield from ((name, *position) for position in places)
         yield from (each.bundle.key for each in self.bundled.values() if each.bundle)
 
     def contents(self, numbers: Iterable[int]) -> dict[Key, Contents]:
@@ -124,6 +124,7 @@ class JobGraph:
     __dask_optimize__ = staticmethod(da.optimize)
 
     def __init__(self, job_result: JobResult, wanted: np.ndarray) -> None:
+        """Build the Dask graph that computes the result's blocks with these numbers."""
         block_map = job_result.block_map
         variables = (each for each in block_map.homes if wanted[block_map.numbers(each)].any())
         self._arrays = {name: job_result.variables[name].data for name in variables}
@@ -209,10 +210,13 @@ class JobGraph:
         return client.get(collections_to_expr(self), self.__dask_keys__(), sync=False)
 
     def __dask_graph__(self) -> HighLevelGraph:
+        """Return the graph that computes the blocks."""
         return self._graph
 
     def __dask_keys__(self) -> list[Key]:
+        """Return the keys to compute: each block's once, then those of the added tasks."""
         return self._keys
 
     def __dask_postcompute__(self) -> tuple[type, tuple[()]]:
+        """Tell Dask to give the computed values as a list."""
         return list, ()

@@ -12,8 +12,6 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 from urllib.parse import urljoin
 
-import dask
-from dask.utils import parse_timedelta
 from distributed import Client
 
 from dask_sidr.cluster.client import connection, views
@@ -24,6 +22,7 @@ from dask_sidr.cluster.client.result import Block, Labelled
 from dask_sidr.cluster.client.runner import Runner
 from dask_sidr.cluster.scheduler.block_map import BlockMap, Region
 from dask_sidr.errors import SidrRuntimeError, SidrTimeoutError, SidrValueError
+from dask_sidr.settings import setting_seconds
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -97,6 +96,7 @@ class Job:
             weakref.finalize(self, runner.cancel)
 
     def __repr__(self) -> str:
+        """Return the job's id and progress on one line."""
         return f"<dask_sidr.Job {self.id}, {self.progress()}>"
 
     def _repr_html_(self) -> str:
@@ -155,7 +155,7 @@ class Job:
 
         After the Dask setting ``sidr.pause-timeout``, 30 s by default, it returns with a warning.
         """
-        seconds = parse_timedelta(dask.config.get("sidr.pause-timeout", "30s"))
+        seconds = setting_seconds("pause-timeout")
         reply = self._steer("pause", seconds, seconds=seconds)
         if reply and reply["running"]:
             logger.warning(

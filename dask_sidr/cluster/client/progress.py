@@ -46,6 +46,7 @@ class Progress:
     eta: float | None = None
 
     def __str__(self) -> str:
+        """Return the status and the counts as one line for people to read."""
         parts = [
             f"{self.keyblocks_done}/{self.keyblocks_total} blocks",
             f"{self.splits_done}/{self.splits_total} splits",

@@ -82,6 +82,7 @@ class JobResult:
     sparse = False
 
     def __init__(self, result: Labelled, regular: bool) -> None:
+        """Cut ``result`` into blocks; with ``regular``, of equal lengths, as a store needs."""
         self._array = result if isinstance(result, xr.DataArray) else None
         self.dataset = _copied(result if self._array is None else self._as_dataset(result))
         self.variables = variables_of(self.dataset)
@@ -222,6 +223,7 @@ class HitsResult(JobResult):
     sparse = True
 
     def __init__(self, hits: Hits) -> None:
+        """Take the blocks of a filter's lazy ``hits`` as they are."""
         super().__init__(hits._grid, regular=False)
         self._label = hits._label
 

@@ -71,6 +71,7 @@ class Runner:
     """
 
     def __init__(self, client: Client, id: str, destination: Destination, detached: bool) -> None:
+        """Set up the state of the job ``id``, and a thread for it that is not yet started."""
         self.client, self.id = client, id
         self.destination, self.detached = destination, detached
         self.done: list[int] = []
@@ -356,13 +357,15 @@ class Runner:
             self._active_seconds += seconds
         if self._waves:
             self._hear_of_waves(news)
+        if news and self.progress.status == "failed":
+            raise _unpacked_error(news["error"], f"job {self.id} failed: {news['reason']}")
         self._warn_if_waiting(seconds)
         while self._lost:
             self._arrivals.put(self._lost.pop())
         self._raise_if_over()
 
     def _hear_of_waves(self, news: dict | None) -> None:
-        """Take in which blocks were written or can be fetched, or raise if the job has failed."""
+        """Take in which blocks were written or can be fetched, or raise if the plugin has gone."""
         if news is None:
             self._raise_if_cancelled()
             raise connection.unreachable(self.id)
@@ -370,8 +373,6 @@ class Runner:
         with self._changed:
             self.done += news["final"]
             self._changed.notify_all()
-        if self.progress.status == "failed":
-            raise _unpacked_error(news["error"], f"job {self.id} failed: {news['reason']}")
 
     def _raise_if_over(self) -> None:
         """Raise if the job is cancelled or past its timeout, going by the last news."""
@@ -389,7 +390,8 @@ class Runner:
         self._waiting_seconds = before + seconds if self.progress.status == "waiting" else 0.0
         if before <= QUIET_SECONDS < self._waiting_seconds:
             logger.warning(
-                "Job %s is waiting: the cluster has no running workers. It goes on when one joins.",
+                "Job %s is waiting: the cluster has no running workers. It goes on when one "
+                "joins, or when one that has paused for lack of memory resumes.",
                 self.id,
             )
 

@@ -12,11 +12,12 @@ def run_on_threads(destination: Destination) -> None:
     All those blocks are in memory together, so the result must be small.
     """
     try:
-        if numbers := destination.job_result.block_map.all_but(destination.finished()):
-            graph = JobGraph(destination.job_result, numbers)
-            keys = list(graph.keys.values())
+        if (wanted := destination.job_result.block_map.all_but(destination.finished())).any():
+            graph = JobGraph(destination.job_result, wanted)
+            by_number = graph.whole(commit=None)
+            keys = list(by_number.values())
             blocks = dask.threaded.get(graph.__dask_optimize__(graph.__dask_graph__(), keys), keys)
-            for number, block in zip(graph.keys, blocks, strict=True):
+            for number, block in zip(by_number, blocks, strict=True):
                 destination.put(number, block)
         destination.commit()
     except BaseException:

@@ -51,6 +51,7 @@ class JobView:
     url: str
 
     def __repr__(self) -> str:
+        """Return the job's progress as one line of text."""
         return str(self.progress)
 
     def _repr_html_(self) -> str:

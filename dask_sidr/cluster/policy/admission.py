@@ -106,6 +106,7 @@ class Policy:
     """Admits the ready tasks of all jobs to the workers' windows."""
 
     def __init__(self) -> None:
+        """Start with no jobs and no workers."""
         self.jobs: list[ScheduledJob] = []
         self.workers: dict[str, Worker] = {}
         self.ready: dict[Key, Ready] = {}

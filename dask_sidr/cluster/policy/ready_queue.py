@@ -31,6 +31,10 @@ class ReadyQueue:
     def __init__(
         self, blocks: Iterable[Key], inputs: Callable[[Key], Iterable[Key]], ready: Container[Key]
     ) -> None:
+        """Rank the tasks behind a job's final ``blocks``, in the order of those blocks.
+
+        ``inputs`` gives a task's dependencies, and ``ready`` holds the tasks that can run now.
+        """
         self._inputs, self._ready = inputs, ready
         self.places: dict[Key, int] = {}
         self._undelivered: dict[Key, int] = {}
@@ -86,13 +90,11 @@ class ReadyQueue:
                 place += 1
 
     def block_of(self, key: Key) -> Key | None:
-        """Return the key of the block that gave a task its place, unless that block is final."""
+        """Return the key of the most urgent block that needs the task ``key``."""
         return self._ranked.get(self.places[key] >> RANK_SHIFT)
 
     def delivered(self, block: Key) -> None:
-        """Record that a block is final, so that it no longer counts as the front or can be
-        prioritised.
-        """
+        """Record that a block is final, so that the queue no longer waits for it."""
         if (rank := self._undelivered.pop(block, None)) is not None:
             self._ranked.pop(rank, None)
             self._small_cones.discard(rank)
@@ -103,21 +105,23 @@ class ReadyQueue:
         return len(self._undelivered)
 
     def front(self) -> int:
-        """Return the place of the first block that is not final. All its tasks lie at or before
-        that place.
+        """Return the place, in the order of tasks, of the first block that is not final.
+
+        All the tasks that the block needs lie at or before that place.
         """
         while self._blocks and self._blocks[0][1] not in self._undelivered:
             heappop(self._blocks)
         return self._blocks[0][0] if self._blocks else 0
 
     def offer(self, key: Key, source: bool) -> None:
-        """Queue a ready task at its place, among the sources or among the other tasks."""
+        """Queue a task that is ready to run. ``source`` says whether it reads new data."""
         heappush(self._sources if source else self._downstream, (self.places[key], key))
 
     def peek(self, worker: str, front_only: bool) -> Key | None:
         """Return the next task for a worker without removing it, or None.
 
-        With ``front_only``, sources are returned only if the first unfinished block needs them.
+        With ``front_only``, a task that reads new data is returned only if the first unfinished
+        block needs it.
         """
         limit = self.front() if front_only else None
         own = self._heads([self._sources, self._lanes.get(worker, [])], limit)
@@ -142,8 +146,9 @@ class ReadyQueue:
         return False
 
     def claim(self, worker: str, key: Key) -> None:
-        """Keep the other sources of a block that needs few tasks for the worker that has started
-        on it.
+        """Reserve for ``worker`` the other ready reads of the block that the task ``key`` serves.
+
+        This is done only for a block that needs few tasks, whose pieces then meet with no transfer.
         """
         rank = self.places[key] >> RANK_SHIFT
         if rank in self._small_cones:
@@ -152,6 +157,6 @@ class ReadyQueue:
                 heappush(lane, heappop(self._sources))
 
     def unclaim(self, worker: str) -> None:
-        """Return the sources that were kept for a worker to the common queue."""
+        """Put the reads that were reserved for a worker back in the queue that all workers use."""
         for entry in self._lanes.pop(worker, []):
             heappush(self._sources, entry)

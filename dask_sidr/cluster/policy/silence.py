@@ -17,6 +17,7 @@ class Silence:
     """
 
     def __init__(self) -> None:
+        """Start with no heartbeats and no silent workers."""
         self.silent: set[str] = set()
         self.bypassed: set[str] = set()
         self._heartbeats: Mapping[str, float] = {}

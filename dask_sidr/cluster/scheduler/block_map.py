@@ -33,6 +33,7 @@ class BlockMap:
     """
 
     def __init__(self, tree: Tree) -> None:
+        """Record the labels and the chunk edges of the lazy variables of ``tree``."""
         nodes = nodes_of(tree, inherit=True)
         # For each node and dimension, its labels, or its length if it has none.
         self._axes = {

@@ -37,6 +37,7 @@ class Commands:
     """The jobs on one scheduler, by id, and the commands that clients send about them."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
+        """Start with no jobs. ``dispatcher`` will send their tasks to workers."""
         self._dispatcher, self._gate = dispatcher, dispatcher.gate
         self.jobs: dict[str, JobRecord] = {}
         self.previews = Previews(dispatcher)
@@ -183,7 +184,7 @@ class Commands:
         """Return the numbers of the job's blocks for which a task is on a worker now."""
         runs = self._dispatcher.policy.runs_of(job.scheduled)
         keys = (run.job.ready_queue.block_of(run.key) for run in runs)
-        return {number for key in keys for number in job.numbers.get(key, ())}
+        return {number for key in keys if key for number in job.numbers.get(key, ())}
 
     def on_steer(self, job: JobRecord, action: str) -> None:
         """Pause, resume or cancel a job, without waiting for the effect."""

@@ -10,15 +10,14 @@ A *map* is a task that reads and summarises *splits*, which are pieces of a quer
 import time
 from collections.abc import Collection, Iterable, Mapping
 
-import dask
 from dask.typing import Key
-from dask.utils import parse_timedelta
 
 from dask_sidr.cluster.policy import admission, balance
 from dask_sidr.cluster.policy.admission import Policy, Ready, Run, ScheduledJob, Worker
 from dask_sidr.cluster.policy.silence import Silence
 from dask_sidr.cluster.policy.task_stats import SPLIT
 from dask_sidr.compat.gate import Gate, WorkerView
+from dask_sidr.settings import setting_seconds
 
 # A worker whose task was rescued gets nothing new until that thread returns, or for this long.
 STALLED_SECONDS = 60.0
@@ -32,6 +31,7 @@ class Dispatcher:
     """Holds the jobs' ready tasks, and sends them to workers when the policy says so."""
 
     def __init__(self, gate: Gate) -> None:
+        """Start with no jobs, on the scheduler that ``gate`` gives access to."""
         self.gate = gate
         self.draining: list[str] = []
         self.silence = Silence()
@@ -241,7 +241,7 @@ class Dispatcher:
     def tick(self) -> None:
         """Do the periodic work: bypass silent workers, admit tasks, and rescue stragglers."""
         now = time.monotonic()
-        setting = parse_timedelta(dask.config.get("sidr.silence-timeout", "8s"))
+        setting = setting_seconds("silence-timeout")
         limit = max(setting, MISSED_HEARTBEATS * self.gate.heartbeat_seconds())
         self.silence.look(self.gate.heartbeats(), now, limit)
         if not self.gate.keys:

@@ -13,6 +13,7 @@ import dask
 from dask.utils import parse_timedelta
 
 from dask_sidr.cluster.scheduler.dispatch import Dispatcher
+from dask_sidr.settings import setting_seconds
 
 # The most that the scheduler keeps for the jobs while they have no worker at all.
 PARKED_BYTES = 2**28
@@ -29,6 +30,7 @@ class Elasticity:
     """Stands in for the ``retire_workers`` and ``adaptive_target`` handlers."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
+        """Replace the scheduler's two handlers, and keep the originals to call."""
         self._dispatcher, self._gate = dispatcher, dispatcher.gate
         self._retire = self._gate.scheduler.handlers["retire_workers"]
         self._target = self._gate.scheduler.handlers["adaptive_target"]
@@ -68,7 +70,7 @@ class Elasticity:
         """Wait for the tasks on workers that are leaving. If none stays, save their results on
         the scheduler.
         """
-        patience = parse_timedelta(dask.config.get("sidr.drain-timeout", "60s"))
+        patience = setting_seconds("drain-timeout")
         await until(lambda: not self._dispatcher.is_busy(leaving), patience)
         await until(
             lambda: self._has_staying_worker() or not self._gate.results_on(leaving, True), patience

@@ -30,6 +30,7 @@ class Page(web.Application):
     """The web application of the live page. ``wake`` makes the plugin act after a command."""
 
     def __init__(self, commands: Commands, wake: Callable[[], None]) -> None:
+        """Route the URLs under ``/sidr`` to the list of jobs, each job's data and the files."""
         root = r"(?:/.*)?/sidr"
         routes: list = [
             (rf"{root}(/jobs|/|)", _Redirect),

@@ -41,6 +41,7 @@ class Plane:
     """
 
     def __init__(self, job: JobRecord, variable: int, shown: list[int], at: list[int]) -> None:
+        """Choose the samples of the job's variable of that number; raise for invalid axes."""
         self._job, self._map = job, job.unpacked_map
         self._key = list(self._map.homes)[variable]
         edges = self._map.edges(self._key)

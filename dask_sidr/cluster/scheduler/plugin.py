@@ -14,6 +14,7 @@ from dask_sidr.cluster.scheduler.commands import Commands
 from dask_sidr.cluster.scheduler.dispatch import Dispatcher
 from dask_sidr.cluster.scheduler.elastic import Elasticity
 from dask_sidr.cluster.scheduler.page import Page
+from dask_sidr.cluster.scheduler.paused import PausedWorkers
 from dask_sidr.compat.gate import Gate
 
 logger = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ class SidrPlugin(SchedulerPlugin):
         self._gate, self._dispatcher = gate, Dispatcher(gate)
         self._commands = Commands(self._dispatcher)
         self._loop = asyncio.get_running_loop()
-        self._pump_due = False
+        self._paused, self._pump_due = PausedWorkers(gate), False
         Elasticity(self._dispatcher)
         gate.replace_handler(HANDLER, self._handle)
         gate.serve(Page(self._commands, self._wake), "sidr")
@@ -128,6 +129,7 @@ class SidrPlugin(SchedulerPlugin):
         if self not in self._gate.scheduler.plugins.values():
             return self._detach()
         self._timer = self._loop.call_later(TICK_SECONDS, self._tick)
+        self._guard(self._paused.check, self._commands.jobs.values())
         self._guard(self._commands.settle)
         self._guard(self._dispatcher.tick)
 

@@ -17,6 +17,7 @@ class Previews:
     """Fetches previews, which are samples of a job's final blocks, for the live page."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
+        """Start with no preview awaited."""
         self._dispatcher, self._gate = dispatcher, dispatcher.gate
         self._awaited: dict[str, asyncio.Future] = {}
 

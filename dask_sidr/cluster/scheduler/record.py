@@ -78,6 +78,7 @@ class JobRecord:
     _since: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
+        """Index the job's blocks by key, and count those that have no task as final."""
         self.keys = {*self.blocks.values(), *filter(None, [self.commit])}
         self.is_final = ~self.backlog.unsent if self.backlog else np.ones(self.total, bool)
         self.is_final[list(self.blocks)] = False

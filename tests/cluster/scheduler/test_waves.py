@@ -78,8 +78,8 @@ def derived(trial, kind):
         return [xr.Dataset({"a": x, "b": x, "c": x.shift(t=-9) + 1}) for x in (lazy, expected)]
     if kind == "all of it":
         return lazy - lazy.mean("t"), expected - expected.mean("t")
-    medians = sidr.query(abs(lazy).map_blocks(np.sqrt), t=2, keyblocks=10).median()
-    return medians, np.sqrt(abs(expected)).coarsen(t=2).median()
+    means = sidr.query(abs(lazy).map_blocks(np.sqrt), t=2, keyblocks=10).mean()
+    return means, np.sqrt(abs(expected)).coarsen(t=2).mean()
 
 
 @pytest.mark.parametrize("kind", ["rechunked", "twins", "all of it", "query"])

@@ -94,7 +94,7 @@ def test_a_query_on_a_result_does_not_hold_that_result(client, watcher, make_tri
     trial = make_trial(168)
     lazy = sidr.query(trial.lazy, t=2, keyblocks=30).median()
     found = sidr.submit(lazy, client).result(PATIENCE)
-    xr.testing.assert_allclose(found, trial.expected.coarsen(t=2).median())
+    np.testing.assert_allclose(found, np.median(trial.expected.values.reshape(-1, 2, 3), axis=1))
     assert watcher.saw_waves_and_no_repeat() and watcher.most_in_memory < trial.blocks / 2
 
 

@@ -7,7 +7,7 @@ neighbours that happen to be in the same graph.
 
 from collections import Counter
 from collections.abc import Collection, Container, Iterable, Iterator
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from dask.blockwise import Blockwise, optimize_blockwise
 from dask.highlevelgraph import HighLevelGraph
@@ -19,7 +19,7 @@ from dask_sidr.compat.dask import convert_legacy_graph
 from dask_sidr.expression.sources import DaskChunks
 from dask_sidr.graph.layer import QueryLayer, query_layers
 from dask_sidr.graph.lowering import lower
-from dask_sidr.graph.stage import ChunkKey, Stage
+from dask_sidr.graph.stage import Stage
 from dask_sidr.planner.budget import Cluster
 
 
@@ -60,7 +60,7 @@ class OnDemand(Container):
             if name in self._blockwise:
                 yield from self._blockwise[name].cull(set(own), ())[0].items()
             elif name in self._lowering.names:
-                yield from ((key, self._lowering._makers[name](key)) for key in own)
+                yield from ((key, self._lowering.task(key)) for key in own)
             else:
                 yield from ((key, self._listed[key]) for key in own)
 
@@ -98,7 +98,7 @@ class OnDemand(Container):
 
 def _name_of(key: object) -> object:
     """Return the name that a chunk's key begins with, or None for any other kind of key."""
-    return cast(ChunkKey, key)[0] if isinstance(key, tuple) and key else None
+    return key[0] if isinstance(key, tuple) and key else None
 
 
 def _is_shuffle(key: Key) -> bool:

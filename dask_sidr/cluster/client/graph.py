@@ -81,12 +81,12 @@ class Outputs:
     writers: dict[Hashable, Writer] = field(default_factory=dict)
     write_name: str = ""
 
-    def chunk_keys(self) -> Iterator[Key]:
+    def chunk_keys(self) -> Iterator[ChunkKey]:
         """Yield the keys of the chunks that hold the wanted blocks, some more than once."""
         alone = self.wanted & self.block_map.all_but(list(self.bundled))
         for variable, name in self.names.items():
-            places: list[list[int]] = np.argwhere(alone[self.block_map.numbers(variable)]).tolist()
-            yield from ((name, *position) for position in places)
+            places = np.argwhere(alone[self.block_map.numbers(variable)])
+            yield from zip([name] * len(places), *places.T.tolist(), strict=True)
         yield from (each.bundle.key for each in self.bundled.values() if each.bundle)
 
     def contents(self, numbers: Iterable[int]) -> dict[Key, Contents]:
@@ -175,8 +175,7 @@ class JobGraph:
         if is_small or dask.get_annotations() or any(layer.annotations for layer in layers):
             return None
         keys = dict.fromkeys(self.outputs.chunk_keys())
-        names = {cast(ChunkKey, key)[0] for key in keys}
-        source = OnDemand(self._graph, names, size_of(client))
+        source = OnDemand(self._graph, {key[0] for key in keys}, size_of(client))
         census = source.census(keys)
         if census is None or census.n_tasks <= waves.WHOLE_TASKS:
             return None

@@ -1,5 +1,6 @@
 """Jobs that go to the scheduler in waves, with limits so low that small jobs do."""
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
@@ -108,6 +109,18 @@ def test_stored_variables_share_their_reads_across_waves(client, watcher, tmp_pa
     np.testing.assert_allclose(found.means, values.coarsen(t=6).mean())
     np.testing.assert_array_equal(found.peaks, values.coarsen(t=4).max())
     assert watcher.saw_waves_and_no_repeat()
+
+
+def test_scratch_files_last_from_the_first_wave_to_the_last(client, watcher, tmp_path):
+    values = xr.DataArray(np.random.default_rng(0).normal(size=(400, 120)), dims=("t", "x"))
+    with dask.config.set({"sidr.scratch": str(tmp_path), "sidr.held-memory": "1kB"}):
+        lazy = sidr.query(values.chunk(t=20), t=..., memory="150kB", keyblocks=40).median()
+        found = sidr.submit(lazy, client, paused=True)
+    found.resume()
+    np.testing.assert_allclose(found.result(PATIENCE), np.median(values.values, axis=0))
+    assert any(key[0].startswith("sidr-barrier") for key in watcher.ran)
+    assert watcher.saw_waves_and_no_repeat()
+    wait_for(lambda: not list(tmp_path.iterdir()))
 
 
 def test_blocks_that_were_not_sent_can_be_put_first(client, make_trial, turnstile):

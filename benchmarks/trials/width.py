@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import time
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, closing, suppress
 
 import numpy as np
 import xarray as xr
@@ -144,11 +144,10 @@ async def _proxy(stack, host, port):
     """Start a delaying proxy for a port, and return its address."""
 
     async def serve(reader, writer):
-        with suppress(OSError):
+        with suppress(OSError, asyncio.CancelledError), closing(writer):
             far_reader, far_writer = await asyncio.open_connection(host, port)
             await asyncio.gather(_relay(reader, far_writer), _relay(far_reader, writer))
-        await asyncio.sleep(DELAY_SECONDS)
-        writer.close()
+            await asyncio.sleep(DELAY_SECONDS)
 
     server = await asyncio.start_server(serve, host, 0)
     stack.callback(server.close)

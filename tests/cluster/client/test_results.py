@@ -18,7 +18,8 @@ RMS = sidr.Operator(
 
 
 def sample():
-    values = np.random.default_rng(0).normal(size=(120, 4))
+    # Sums of these are exact, so the cluster's plan and the local one agree to the last bit.
+    values = np.round(np.random.default_rng(0).normal(size=(120, 4)) * 1024) / 1024
     coords = {"time": pd.date_range("2001-01-01", periods=120), "y": [4, 3, 2, 1]}
     array = xr.DataArray(values, coords, name="v", attrs={"units": "K"})
     return array.assign_coords(height=("y", np.arange(4.0)), level=2.0).chunk(time=25)

@@ -2,6 +2,7 @@
 
 import sys
 
+import dask
 import numpy as np
 import psutil
 import pytest
@@ -60,6 +61,19 @@ def test_the_compiler_works_after_its_pages_are_unloaded():
     worker.unload_compiler()
     assert resident_bytes() < before / 2
     assert numba.njit(lambda n: n * 3)(2) == 6
+
+
+@pytest.mark.parametrize("detach", [False, True])
+def test_a_job_fails_if_every_worker_stays_paused(trial, tmp_path, detach):
+    # These workers live in this process, which is far above their limit.
+    with (
+        dask.config.set({"sidr.paused-timeout": "300ms"}),
+        trials.local_client(memory_limit="20MiB") as client,
+    ):
+        trials.wait_for(lambda: not trials.scheduler_of(client).running)
+        job = sidr.submit(trial.lazy, client, to=tmp_path / "out.zarr", detach=detach)
+        with pytest.raises(MemoryError, match=r"paused for lack of memory.*limit of 20\.00 MiB"):
+            job.result(timeout=30)
 
 
 @pytest.mark.slow

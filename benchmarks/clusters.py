@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 from distributed import Client, LocalCluster, Nanny, Worker
 
+from dask_sidr.compat.distributed import name_in_process_host
+
 PATIENCE_SECONDS = 120
 
 
@@ -24,23 +26,32 @@ class _Worker(Worker):
     scheduler_delay = property(lambda self: 0.0, lambda self, guess: None)
 
 
+class _SocketlessWorker(_Worker):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **{**kwargs, "dashboard_address": "127.0.0.1:0"})
+
+
 class _Nanny(Nanny):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, worker_class=_Worker, **kwargs)
 
 
 @contextmanager
-def local_client(workers, processes=False, memory_limit=0):
-    """Workers of one thread. Unless ``processes``, they are in this one and start at once."""
+def local_client(workers, processes=False, memory_limit=0, sockets=True):
+    """Workers of one thread. Unless ``processes``, they are in this one and start at once.
+
+    Without ``sockets``, their messages go through queues.
+    """
+    name_in_process_host("127.0.0.1")
     with (
         LocalCluster(
             n_workers=workers,
             threads_per_worker=1,
             processes=processes,
-            worker_class=_Nanny if processes else _Worker,
+            worker_class=_Nanny if processes else _Worker if sockets else _SocketlessWorker,
             memory_limit=memory_limit,
-            protocol="tcp://",
-            host="127.0.0.1",
+            protocol="tcp://" if sockets else "inproc://",
+            host="127.0.0.1" if sockets else None,
             dashboard_address="127.0.0.1:0",
             scheduler_kwargs={"dashboard": False},
             silence_logs=logging.CRITICAL,

@@ -5,6 +5,7 @@ import socket
 import time
 from contextlib import AsyncExitStack, closing, suppress
 
+import dask
 import numpy as np
 import xarray as xr
 import zarr
@@ -19,6 +20,13 @@ from benchmarks.trials.sleeping import SleepingJob
 from benchmarks.trials.steering import HEADER
 
 REPLACED, DELAY_SECONDS = 5, 0.02
+# Hundreds of workers that each watch the one process would leave it no time for anything else.
+QUIET = {
+    "distributed.admin.system-monitor.interval": "1h",
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.admin.system-monitor.disk": False,
+    "distributed.admin.tick.interval": "1s",
+}
 
 
 class Peak(SchedulerPlugin):
@@ -101,11 +109,11 @@ class Presence(SchedulerPlugin):
 
 def busy(session):
     warm_up(session)
-    workers, chunks, seconds = session.size((200, 2800, 2), (8, 56, 0.2))
+    workers, chunks, seconds = session.size((200, 1680, 2), (8, 56, 0.2))
     columns = []
     for engine in ENGINES.values():
         job = SleepingJob(session.path(".log"), chunks, seconds)
-        with local_client(workers) as client:
+        with dask.config.set(QUIET), local_client(workers, sockets=False) as client:
             client.cluster.scheduler.add_plugin(presence := Presence(client.cluster.scheduler))
             with running(engine, client, job) as run:
                 while not run.ended and job.share_read() < 1:

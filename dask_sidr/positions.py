@@ -97,12 +97,21 @@ def shifted(positions: Positions, by: int) -> Positions:
     return positions + by
 
 
+def ascending(*arrays: np.ndarray | Sequence[int]) -> np.ndarray:
+    """Return the numbers that are in any of the arrays, each once and in order.
+
+    ``np.unique`` hashes them, which is far slower for input that is nearly in order.
+    """
+    numbers = np.sort(np.concatenate(arrays), kind="stable")
+    return np.concatenate((numbers[:1], numbers[1:][numbers[1:] != numbers[:-1]]))
+
+
 def union(several: Sequence[Positions]) -> Positions:
     """Return the distinct positions that occur in any of ``several``, in ascending order."""
     first = several[0]
     if isinstance(first, range) and all(isinstance(p, range) and p == first for p in several):
         return normalised(first if first.step > 0 else first[::-1])
-    return normalised(np.unique(np.concatenate([as_array(each) for each in several])))
+    return normalised(ascending(*map(as_array, several)))
 
 
 def span(several: Sequence[Positions]) -> slice:
@@ -143,7 +152,7 @@ def cuts_of(positions: Positions, edges: np.ndarray) -> np.ndarray:
         changes = np.flatnonzero(np.diff(np.searchsorted(edges, positions, "right"))) + 1
         return np.concatenate(([0], changes, [len(positions)]))
     beyond = edges - positions.start if positions.step > 0 else positions.start + 1 - edges
-    return np.unique(np.clip(-(-beyond // abs(positions.step)), 0, len(positions)))
+    return ascending(np.clip(-(-beyond // abs(positions.step)), 0, len(positions)))
 
 
 def chunk_runs(positions: Positions, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -165,4 +174,4 @@ def chunks_holding(positions: Positions, edges: np.ndarray) -> np.ndarray:
     if isinstance(positions, range) and positions.step == 1 and positions:
         low, high = edges.searchsorted((positions[0], positions[-1]), "right").tolist()
         return (edges[low - 1 : high] < edges[low : high + 1]).nonzero()[0] + (low - 1)
-    return np.unique(chunk_runs(positions, edges)[1])
+    return ascending(chunk_runs(positions, edges)[1])

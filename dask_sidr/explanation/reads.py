@@ -22,7 +22,8 @@ from dask_sidr.tasks.mapping import Split, schedule
 from dask_sidr.tasks.walk import pieces
 
 # Up to this many map tasks of a stage are followed piece by piece, and stand for the others.
-_SAMPLED_TASKS = 32
+# Fewer are if they would have more than so many pieces.
+_SAMPLED_TASKS, _SAMPLED_PIECES = 32, 2000
 
 
 def decoded_bytes(survey: Survey) -> int:
@@ -91,12 +92,25 @@ def _of_dask_chunks(
 
 def _of_sample(maps: Maps, run: list[Position] | None) -> float:
     """Return the bytes that some map tasks decode, judged by a sample of them."""
-    count = len(maps if run is None else run)
+    count, plan = len(maps if run is None else run), maps.stages[0].plan
+    n_pieces = math.prod(plan.split_shape) // max(math.prod(plan.piece_shape), 1)
+    size = min(max(_SAMPLED_PIECES // max(n_pieces, 1), 1), _SAMPLED_TASKS)
     # Steps of the golden ratio keep pace with no period of the splits.
-    chosen = {int(count * (n * 0.6180339887 % 1)) for n in range(_SAMPLED_TASKS)}
-    is_chosen = (count <= _SAMPLED_TASKS or n in chosen for n in range(count))
-    sample = list(itertools.compress(maps if run is None else sorted(run), is_chosen))
-    return sum(_of_task(maps.splits(index)) for index in sample) * count / max(len(sample), 1)
+    chosen = {int(count * (n * 0.6180339887 % 1)) for n in range(size)}
+    is_chosen = (count <= size or n in chosen for n in range(count))
+    positions = itertools.compress(maps if run is None else sorted(run), is_chosen)
+    sample = [maps.splits(index) for index in positions]
+    decoded = sum(map(_of_task, sample))
+    if run is not None or count <= size:
+        return decoded * count / max(len(sample), 1)
+    # Splits differ in size, so the sample stands for its share of the cells.
+    bounds = ([each.bounds for each in split.segments] for task in sample for split in task)
+    sampled_cells = sum(math.prod(hi - lo for lo, hi in box) for box in bounds)
+    all_cells = sum(
+        math.prod(int(np.diff(links.split_edges)[links.used].sum()) for links in stage.plan.links)
+        for stage in maps.stages
+    )
+    return decoded * all_cells / max(sampled_cells, 1)
 
 
 def _of_task(splits: Sequence[Split]) -> float:

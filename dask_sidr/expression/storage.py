@@ -10,7 +10,7 @@ from dask_sidr.expression.nodes import Cellwise, Concat, Flat, Node, View
 from dask_sidr.expression.reading import reads, slab_size
 from dask_sidr.expression.sources import DaskChunks, InMemory, edges_of
 from dask_sidr.planner.budget import AHEAD_SLABS, Budget, Storage
-from dask_sidr.positions import chunk_runs, chunks_holding, union
+from dask_sidr.positions import ascending, chunk_runs, chunks_holding, union
 
 # Seconds per byte. They only rank plans.
 _COPY, _DECODE, _UPSTREAM = 2e-10, 1.2e-9, 3e-9
@@ -161,7 +161,9 @@ def _edges(trees: Sequence[Node], views: Sequence[View], budget: Budget) -> tupl
 
 def _common(several: Sequence[np.ndarray], coarsest: np.ndarray) -> np.ndarray:
     """Return the edges that all chunkings of an axis share, or ``coarsest`` if too few."""
-    shared = functools.reduce(np.intersect1d, several, coarsest)
+    shared = functools.reduce(
+        functools.partial(np.intersect1d, assume_unique=True), several, coarsest
+    )
     return shared if _longest(shared) <= _MOST_STRETCH * _longest(coarsest) else coarsest
 
 
@@ -182,7 +184,7 @@ def _edges_along(node: Node, axis: int, deciding: set[int]) -> list[np.ndarray]:
         return [_view_edges(node, own)] if id(node) in deciding and own is not None else []
     if isinstance(node, Concat) and node.axis == axis:
         parts = [_coarsest(_edges_along(p, axis, deciding), p.shape[axis]) for p in node.parts]
-        return [np.unique(np.concatenate(list(map(np.add, parts, node.edges))))]
+        return [ascending(np.concatenate(list(map(np.add, parts, node.edges))))]
     if isinstance(node, Flat):
         inner = axis + (axis > node.axis) * (node.count - 1)
         row = math.prod(node.row_shape) if axis == node.axis else 1
@@ -197,7 +199,7 @@ def _view_edges(view: View, axis: int) -> np.ndarray:
     if view.is_whole:
         return edges
     cuts, chunks = chunk_runs(view.positions[axis], edges)
-    if len(chunks) <= 2 * len(np.unique(chunks)):
+    if len(chunks) <= 2 * len(ascending(chunks)):
         return cuts
     # The selection keeps coming back to its chunks. Cut only where none is needed on both sides.
     last_run = np.zeros(len(edges), int)

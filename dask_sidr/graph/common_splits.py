@@ -21,7 +21,7 @@ from dask_sidr.graph.stage import Stage
 from dask_sidr.planner import memory
 from dask_sidr.planner.cost import Estimate
 from dask_sidr.planner.stage_plan import StagePlan, estimate_at, plan_from
-from dask_sidr.positions import Positions, as_array, chunk_runs, picked
+from dask_sidr.positions import Positions, as_array, ascending, chunk_runs, picked
 
 _MOST_HALVINGS, _PIECE_SIZES = 24, 3
 # The Python objects of one stage's walk, which count where a task has many.
@@ -147,7 +147,7 @@ class _Search:
         asked = [edges for edges, s in zip(own, self._stages, strict=True) if s.budget.keyblocks]
         seen = set()
         for several in [*([edges, *asked] for edges in own), own]:
-            edges = tuple(np.unique(np.concatenate(along)) for along in zip(*several, strict=True))
+            edges = tuple(ascending(np.concatenate(along)) for along in zip(*several, strict=True))
             if (key := tuple(along.tobytes() for along in edges)) not in seen:
                 seen.add(key)
                 yield edges
@@ -162,8 +162,8 @@ class _Search:
                 edges = as_array(picked(along, inner))
                 if not self._sliceable and np.isin(inner, stage.plan.storage.edges[a]).all():
                     edges = chunks[np.searchsorted(chunks, edges, "right") - 1]
-                longest = int(np.diff(np.unique([along[0], *edges, along[-1] + 1])).max())
-                edges = np.union1d(found[common], edges)
+                longest = int(np.diff(ascending([along[0], *edges, along[-1] + 1])).max())
+                edges = ascending(found[common], edges)
                 found[common] = self._every(
                     common, edges, max(longest, _longest(chunks) * (not self._sliceable))
                 )

@@ -29,7 +29,7 @@ from dask_sidr.planner.budget import Budget
 from dask_sidr.planner.bundles import bundled_plan
 from dask_sidr.planner.groups import Groups, spread
 from dask_sidr.planner.stage_plan import StagePlan
-from dask_sidr.positions import normalised, shifted
+from dask_sidr.positions import ascending, normalised, shifted
 from dask_sidr.tasks.fragments import Position, share
 from dask_sidr.tasks.fusion import Fusion, state_buffer
 from dask_sidr.tasks.mapping import Split, map_splits
@@ -314,7 +314,7 @@ class Stage:
         """Return the extent, the chunks and the groups of a split along one axis."""
         plan, edges = self.plan, self.plan.storage.edges[a]
         lo, hi = plan.links[a].split_edges[split : split + 2].tolist()
-        chunk_edges = np.union1d(edges[edges.searchsorted(lo) : edges.searchsorted(hi)], [lo, hi])
+        chunk_edges = ascending(edges[edges.searchsorted(lo) : edges.searchsorted(hi)], [lo, hi])
         is_used = self._used_chunks[a][np.searchsorted(edges, chunk_edges[:-1], "right") - 1]
         starts, lengths = chunk_edges[:-1][is_used] - lo, np.diff(chunk_edges)[is_used]
         return Segment(

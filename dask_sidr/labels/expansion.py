@@ -118,9 +118,9 @@ def _expanded(
         )
     lookups += [Lookup(stat.sizes[dim], stat.dims.index(dim)) for dim in added]
     data = expand_array(bare(stat.variable, budget), lookups, budget)
-    own = obj if isinstance(obj, xr.DataArray) else obj.get(stat.name)
-    if added and own is not None and list(own.dims) == flat:
-        data = paced_by_input(data, bare(own.variable, budget), budget)
+    cells = obj if isinstance(obj, xr.DataArray) else obj.get(stat.name)
+    if added and cells is not None and list(cells.dims) == flat:
+        data = paced_by_input(data, bare(cells.variable, budget), budget)
     variable = unmerged(xr.Variable([*flat, *added], data), groupings, obj.sizes)
     variable = variable.transpose(*dims, ...)
     variable.attrs, variable.encoding = stat.attrs, result_encoding(stat.variable, data.dtype)

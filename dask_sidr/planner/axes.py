@@ -10,6 +10,7 @@ import numpy as np
 
 from dask_sidr.planner.groups import Groups, offsets, spread
 from dask_sidr.planner.links import Links, even_edges
+from dask_sidr.positions import ascending
 
 _CACHED_CUTS = 16
 
@@ -213,7 +214,7 @@ class Listed(Axis):
         self.range_density = max(len(listed.starts) - self.n_out, 0) / max(self.n_in, 1)
         self._shard_cache: dict[bytes, tuple[np.ndarray, ...]] = {}
         lows, highs = self._all.touching(0, n_in).extents()
-        self._lows = np.unique(np.append(lows, 0))
+        self._lows = ascending(np.append(lows, 0))
         self.span = self.largest if sliding else int((highs - lows).max(initial=0))
         self.scattered = not sliding and bool((lows[1:] < highs[:-1]).any())
         backwards = np.flatnonzero(listed.starts[1:] < listed.stops[:-1]) + 1

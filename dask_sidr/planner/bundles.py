@@ -4,10 +4,9 @@ import math
 import operator
 from collections.abc import Sequence
 
-import numpy as np
-
 from dask_sidr.planner.budget import Budget
 from dask_sidr.planner.stage_plan import StagePlan, estimate_at, plan_from
+from dask_sidr.positions import ascending
 
 # A bundle is at most this much work, so it hardly delays any of its blocks.
 _MOST_SECONDS = 0.05
@@ -42,7 +41,7 @@ def bundled_plan(plan: StagePlan, budget: Budget, shape: Sequence[int]) -> Stage
     if plan.is_one_to_one:
         factors = map(operator.floordiv, shape, plan.keyblock_shape)
         edges = [
-            np.union1d(at.split_edges[at.used[::factor]], at.split_edges[[0, -1]])
+            ascending(at.split_edges[at.used[::factor]], at.split_edges[[0, -1]])
             for at, factor in zip(plan.links, factors, strict=True)
         ]
     return plan_from(plan.operator, estimate_at(plan, budget, edges, keyblock_shape=shape))

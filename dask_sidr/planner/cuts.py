@@ -10,6 +10,7 @@ import numpy as np
 from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.groups import spread
 from dask_sidr.planner.links import Links
+from dask_sidr.positions import ascending
 
 MAX_SEGMENTS = 2_000_000
 """The most splits, keyblocks or dependencies along one axis."""
@@ -59,7 +60,7 @@ class Cutter:
     """
 
     def __init__(self, axis: Axis, edges: np.ndarray, sliceable: bool) -> None:
-        self.axis, self.edges, self.sliceable = axis, np.unique(edges), sliceable
+        self.axis, self.edges, self.sliceable = axis, ascending(edges), sliceable
         if len(self.edges) < 2:
             self.edges = np.array([0, 0])
         self.chunk_length = max(int(np.diff(self.edges).max()), 1)
@@ -132,7 +133,7 @@ class Cutter:
             if self.sliceable and not axis.scattered:
                 borders = np.arange(0, axis.n_out, block_length) * (axis.n_in / max(axis.n_out, 1))
                 nearest = axis.group_start((borders + axis.span // 2 * axis.disjoint).astype(int))
-                edges = np.union1d(np.minimum(nearest, axis.n_in), edges[[0, -1]])
+                edges = ascending(np.minimum(nearest, axis.n_in), edges[[0, -1]])
             links = axis.links(edges, block_length)
             fed = [np.bincount(links.split, w, len(edges) - 1) for w in (None, links.block)]
             changes = (np.diff(fed[0]) != 0) | (np.diff(fed[1]) != 0)
@@ -143,7 +144,7 @@ class Cutter:
         """Return the edges ``base`` with more added about every ``length``, at chunks or groups."""
         in_chunks = self.sliceable or length < self.chunk_length
         if in_chunks and not self.sliceable:
-            base = np.union1d(base, self.edges)
+            base = ascending(base, self.edges)
         counts = np.maximum(-(-np.diff(base) // length), 1)
         wanted = np.repeat(base[:-1], counts) + spread(np.zeros_like(counts), counts) * length
         if not in_chunks:
@@ -152,7 +153,7 @@ class Cutter:
         elif length >= self.axis.span and not self.axis.scattered:
             aligned = self.axis.group_start(wanted)
             wanted = np.where(wanted - aligned < length, aligned, wanted)
-        edges = np.union1d(base, wanted)
+        edges = ascending(base, wanted)
         return edges if len(edges) > 1 else base
 
     @cached_property

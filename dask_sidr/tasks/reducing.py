@@ -13,7 +13,7 @@ from dask_sidr.kernels import workspace
 from dask_sidr.operators.reducer import Mergeable, NewOutputBuffer, Reducer, State
 from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.groups import Groups
-from dask_sidr.positions import locate
+from dask_sidr.positions import ascending, locate
 from dask_sidr.tasks.fragments import Fragment, FragmentSet, Position
 from dask_sidr.tasks.mapping import Split, map_splits
 from dask_sidr.tasks.slabs import PlacedValues, finish_values
@@ -102,7 +102,7 @@ def _sorted_out(
 def _outputs(region: Sequence[Fragment]) -> tuple[np.ndarray, ...]:
     """Return along each axis the output positions that some of these fragments have."""
     along = zip(*(fragment.outputs for fragment in region), strict=True)
-    return tuple(np.unique(np.concatenate(positions)) for positions in along)
+    return tuple(ascending(np.concatenate(positions)) for positions in along)
 
 
 def _merged(reducer: Mergeable, region: Sequence[Fragment]) -> Fragment:

@@ -9,7 +9,7 @@ import numpy as np
 
 from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.groups import Groups, spread
-from dask_sidr.positions import Index, Positions, as_index
+from dask_sidr.positions import Index, Positions, as_index, ascending
 
 
 class Intervals(NamedTuple):
@@ -138,7 +138,7 @@ def pieces(segment: Segment) -> list[Piece]:
 def touched(groups: Groups, edges: np.ndarray) -> np.ndarray:
     """Return the numbers of the intervals between ``edges`` in which some group has a cell."""
     first = np.searchsorted(edges, groups.starts, "right") - 1
-    return np.unique(spread(first, np.searchsorted(edges, groups.stops) - first))
+    return ascending(spread(first, np.searchsorted(edges, groups.stops) - first))
 
 
 def _alike(keys: list[np.ndarray]) -> list[np.ndarray]:
@@ -164,7 +164,7 @@ def _piece_edges(segment: Segment, groups: Groups) -> np.ndarray:
     allowed = np.sort(groups.extents()[0]) if segment.sliceable else chunks
     ends = chunks[1:][np.append(used[1:] != used[:-1], True)]
     if segment.common_pieces:
-        return np.union1d(segment.common_pieces.edges, ends)
+        return ascending(segment.common_pieces.edges, ends)
     edges = [0]
     for end in ends.tolist():
         while end - edges[-1] > segment.piece_length:

@@ -17,6 +17,7 @@ from dask.utils import format_bytes, format_time
 
 import dask_sidr as sidr
 
+TABLE = Path(__file__).parent / "plans" / "archives.txt"
 ERA5 = {"lat": 721, "lon": 1440}
 # Each archive's first and last day, its step, its other dimensions and the maps in a chunk.
 ARCHIVES = {

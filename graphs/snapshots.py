@@ -14,7 +14,11 @@ PLANS = Path(__file__).parent / "plans"
 def plan_of(reference):
     # The user's own Dask settings and the size of the machine must not reach a snapshot.
     no_cluster = mock.patch("dask_sidr.cluster.client.size.machine_size", return_value=(0, 0))
-    with dask.config.set(sidr={}), no_cluster, reference.grid.opened() as array:
+    with (
+        dask.config.set(sidr={"scratch": "memory://"}),
+        no_cluster,
+        reference.grid.opened() as array,
+    ):
         return sidr.explain(reference.query(array))
 
 
@@ -53,4 +57,4 @@ def write(name, reference):
 
 def expected_files(references):
     pictures = {f"{name}.png" for name, reference in references.items() if reference.small}
-    return pictures | {f"{name}.txt" for name in references}
+    return {"archives.txt"} | pictures | {f"{name}.txt" for name in references}

@@ -2,8 +2,9 @@
 
 import sys
 
+from benchmarks.many_files import many_files
 from benchmarks.runner import main
-from benchmarks.speed import remote, scale, start, tables, unchanged
+from benchmarks.speed import decade, remote, scale, start, tables, unchanged
 
 EXPERIMENTS = {
     "rows": tables.rows,
@@ -11,6 +12,9 @@ EXPERIMENTS = {
     "hot-days": scale.hot_days,
     "unchanged": unchanged.unchanged,
     "remote": remote.remote,
+    "many-files": many_files,
+    "decade": decade.decade,
+    "three-decades": decade.three_decades,
     "tenth": tables.tenth,
     "variants": tables.variants,
     "growth": scale.growth,

@@ -1,7 +1,6 @@
-"""Rows 5 and 13 behind a web server that answers after 50 ms, and a long series opened there."""
+"""Rows 5 and 13 behind a web server that answers after 50 ms."""
 
 import itertools
-import time
 from functools import partial
 from statistics import median
 
@@ -73,15 +72,6 @@ def _line(client, server, sides, rounds):
     ]
 
 
-def _opening(session, name):
-    folder = path_of(name, session.data, session.size(1, 0.01))
-    with serving(folder.parent, _DELAY_SECONDS) as server:
-        start = time.perf_counter()
-        steps = sidr.open(_url(server, f"{folder.name}/*.nc")).sizes["time"]
-        seconds = time.perf_counter() - start
-        return f"Opening {steps:,} NetCDF4 files there takes {seconds:.1f} s."
-
-
 def remote(session):
     lines = []
     for number, name in _ROWS.items():
@@ -100,4 +90,4 @@ def remote(session):
         "Every 7th fails",
         "xarray: time, bytes",
     ]
-    return f"{table(header, lines)}\n\n{_opening(session, 'small-files')}"
+    return table(header, lines)

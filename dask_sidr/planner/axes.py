@@ -12,7 +12,8 @@ from dask_sidr.planner.groups import Groups, offsets, spread
 from dask_sidr.planner.links import Links, even_edges
 from dask_sidr.positions import ascending
 
-_CACHED_CUTS = 16
+# A listed axis remembers so many ways of cutting its ranges, and links of up to so many rows.
+_CACHED_CUTS, _CACHED_LINKS = 16, 50_000
 
 
 def _within(
@@ -213,6 +214,7 @@ class Listed(Axis):
         self.disjoint = bool((np.sort(listed.starts)[1:] >= np.sort(listed.stops)[:-1]).all())
         self.range_density = max(len(listed.starts) - self.n_out, 0) / max(self.n_in, 1)
         self._shard_cache: dict[bytes, tuple[np.ndarray, ...]] = {}
+        self._links_cache: dict[tuple[bytes, int], Links] = {}
         lows, highs = self._all.touching(0, n_in).extents()
         self._lows = ascending(np.append(lows, 0))
         self.span = self.largest if sliding else int((highs - lows).max(initial=0))
@@ -225,7 +227,7 @@ class Listed(Axis):
         return "Listed", self.n_in, self.sliding, *(array.tobytes() for array in arrays)
 
     def __getstate__(self) -> dict:
-        return {**vars(self), "_shard_cache": {}}
+        return {**vars(self), "_shard_cache": {}, "_links_cache": {}}
 
     def description(self) -> dict[str, object]:
         """Return the ranges of all the groups."""
@@ -252,7 +254,16 @@ class Listed(Axis):
         return np.repeat(self._all.outputs, np.diff(self._all.ptr))
 
     def links(self, split_edges: np.ndarray, block_length: int) -> Links:
-        """Return which splits feed which keyblocks, from the ranges cut at the splits' edges."""
+        """Return which splits feed which keyblocks. Every search of a query asks for the same."""
+        key = split_edges.tobytes(), block_length
+        if (links := self._links_cache.get(key)) is None:
+            links = self._find_links(split_edges, block_length)
+            if len(links.split) <= _CACHED_LINKS:
+                self._links_cache[key] = links
+        return links
+
+    def _find_links(self, split_edges: np.ndarray, block_length: int) -> Links:
+        """Work out which splits feed which keyblocks, from the ranges cut at the splits' edges."""
         block_edges = even_edges(self.n_out, block_length)
         n_blocks = len(block_edges) - 1
         if (key := split_edges.tobytes()) not in self._shard_cache:
@@ -270,6 +281,13 @@ class Listed(Axis):
         cells = self._union_lengths(kind[pair], lo, hi, 2 * len(rows))
         counts = kinds[::2], kinds[1::2], cells[::2], cells[1::2]
         return Links(split_edges, block_edges, rows // n_blocks, rows % n_blocks, *counts)
+
+    def used(self, edges: np.ndarray) -> np.ndarray:
+        """Return the numbers of the intervals between ``edges`` in which some group has a cell."""
+        first = np.searchsorted(edges, self._all.starts, "right") - 1
+        beyond = np.searchsorted(edges, self._all.stops)
+        changes = np.bincount(first, minlength=len(edges)) - np.bincount(beyond, None, len(edges))
+        return np.flatnonzero((np.cumsum(changes)[:-1] > 0) & (np.diff(edges) > 0))
 
     def _shards(self, edges: np.ndarray) -> tuple[np.ndarray, ...]:
         """Cut every range at the edges, and return each part's split, output, start and stop.
@@ -294,7 +312,7 @@ class Listed(Axis):
             return np.bincount(key, hi - lo, n)
         # Laid end to end, the keys' ranges can be merged in one sweep.
         lo, hi = lo + key * (self.n_in + 1), hi + key * (self.n_in + 1)
-        order = np.argsort(lo)
+        order = np.argsort(lo, kind="stable")  # They come in long ascending runs.
         reach = np.maximum.accumulate(hi[order])
         fresh = reach - np.maximum(lo[order], np.concatenate(([0], reach[:-1])))
         return np.bincount(key[order], fresh, n)

@@ -13,7 +13,7 @@ _MIB = 2**20
 # Big enough to hide Python's overhead, small enough to stay in cache.
 _PIECE_BYTES, _SLAB_BYTES = 4 * _MIB, 16 * _MIB
 # What a task gets where that serves, what it may get to be quicker, and the least that it gets.
-_TASK_BYTES, _ROOMY_TASK_BYTES, _LEAST_TASK_BYTES = 256 * _MIB, 1024 * _MIB, 16 * _MIB
+_TASK_BYTES, _ROOMY_TASK_BYTES, _LEAST_TASK_BYTES = 256 * _MIB, 1024 * _MIB, 32 * _MIB
 _TASKS_HELD = 4
 # Dask spills at 0.6 of a worker's memory and pauses at 0.8. The libraries take a fixed part.
 _TASKS_SHARE, _HELD_SHARE, _SPILL_SHARE, _LIBRARY_BYTES = 0.65, 0.3, 0.6, 300 * _MIB

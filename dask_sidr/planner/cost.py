@@ -146,10 +146,13 @@ class Estimate(Traffic):
     def _penalty(self) -> float:
         """Return the factor against a plan with too few splits, or with no cut along the record."""
         problem, factor = self.problem, 1.0
-        once = self.covered_bytes * (problem.storage.seconds_per_byte + _REDUCE_SECONDS_PER_BYTE)
+        decoding = problem.storage.seconds_per_byte * problem.storage.decoded_ratio
+        once = self.covered_bytes * (decoding + _REDUCE_SECONDS_PER_BYTE)
         if once > _LONGEST_SPLIT_SECONDS:
-            threads = problem.budget.cluster.threads
-            wanted = max(_SPLITS_PER_THREAD * threads, once / _LONGEST_SPLIT_SECONDS)
+            brief = once / _LONGEST_SPLIT_SECONDS
+            if not problem.raw:  # Each further split is one more state to move and to hold.
+                brief = min(brief, problem.budget.held_bytes / max(2 * self.map_output_bytes, 1))
+            wanted = max(_SPLITS_PER_THREAD * problem.budget.cluster.threads, brief)
             # The power outweighs what the tasks cost, which grows in step with their number.
             shortfall = (
                 min(wanted, prod(cutter.most_splits for cutter in problem.cutters)) / self.n_splits

@@ -119,6 +119,8 @@ class Cutter:
             length = self.lengths[level]
             n_splits, n_blocks = self.axis.n_in / length, self.axis.n_out / block_length
             reach = min(self.axis.span / length, n_splits) * n_blocks
+            n_ranges = self.axis.range_density * self.axis.n_in + self.axis.n_out
+            reach = min(reach, n_ranges + self.axis.overlap * n_splits)
             if max(n_splits, n_blocks, reach) > MAX_SEGMENTS:
                 self._cuts[key] = None
             else:

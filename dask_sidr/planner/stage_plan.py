@@ -265,7 +265,7 @@ def _cheapest(
             break
     best = min(found, key=lambda e: (max(e.peak_bytes, budget.memory_bytes), e.seconds))
     is_quadratic = best.n_edges > max(_MOST_EDGES, 8 * (best.n_splits + best.n_blocks))
-    cannot_run = is_quadratic or best.peak_bytes > budget.memory_bytes
+    cannot_run = (is_quadratic and best.problem.raw) or best.peak_bytes > budget.memory_bytes
     overflows = best.problem.raw and best.held_bytes > budget.held_bytes and best.fan_in > 2
     if can_stage and (cannot_run or (has_room and (overflows or best.passes > 1.01))):
         staged = best_estimate(replace(problem, staged=True, may_reread=False), keyblock_shape)

@@ -122,9 +122,9 @@ def test_tasks_keep_within_the_plan_and_memory_changes_no_result(inputs, query, 
     ],
 )
 def test_each_strategy_gives_the_exact_median(inputs, source, held, strategy):
-    with dask.config.set({"sidr.held-memory": held}):
+    with dask.config.set({"sidr.held-memory": held, "sidr.scratch": False}):
         result = sidr.query(inputs[source], time=..., memory="2MiB").median()
-    plan = sidr.explain(result)
+        plan = sidr.explain(result)
     assert plan.strategy == strategy
     assert source == "dask" or plan.peak_held_bytes <= dask.utils.parse_bytes(held)
     np.testing.assert_array_equal(result, np.median(inputs["numpy"].values, axis=0))

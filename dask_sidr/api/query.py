@@ -36,9 +36,9 @@ def query(
         What to do with tiles that cross an end of their dimension. "trim" drops them, "pad"
         reduces them over their real cells, and "exact" refuses to lose cells by dropping them.
     memory : str or int, optional
-        The most working memory that one task may use; 256 MiB by default. The Dask setting
-        ``sidr.held-memory`` caps the intermediate data that is alive at once. Its default is four
-        times a ``memory`` that is given, and else a share of the cluster's or the machine's memory.
+        The most working memory that one task may use; by default, what suits the workers. The Dask
+        setting ``sidr.held-memory`` caps the intermediate data that is alive at once. Its default
+        is four times a ``memory`` that is given, and else a share of the workers' memory.
     keyblocks : int, optional
         About how many blocks the result should have. More blocks give earlier results.
     **dims

@@ -120,7 +120,7 @@ class Cutter:
             n_splits, n_blocks = self.axis.n_in / length, self.axis.n_out / block_length
             reach = min(self.axis.span / length, n_splits) * n_blocks
             n_ranges = self.axis.range_density * self.axis.n_in + self.axis.n_out
-            reach = min(reach, n_ranges + self.axis.overlap * n_splits)
+            reach = min(reach, n_ranges + self.axis.n_out * self.axis.largest / length)
             if max(n_splits, n_blocks, reach) > MAX_SEGMENTS:
                 self._cuts[key] = None
             else:

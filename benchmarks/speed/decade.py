@@ -1,7 +1,7 @@
 """Ten years of global daily maps, 15 GB, on two workers of 2 GiB."""
 
 import os
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import xarray as xr
@@ -75,13 +75,27 @@ def ours(session, path, name):
             client, lambda: sidr.submit(query(sidr.open(path).v), client, to=store).result()
         )
         plan, restarted = sidr.explain(query(sidr.open(path).v)), before - set(client.nthreads())
-    strip = sidr.open(path).v.isel(_CELLS).compute(scheduler="threads")
-    found, expected = run.value.isel(_CELLS), peer(strip).squeeze(drop=True)
-    if "dayofyear" in found.dims:  # xclim leaves out the leap day, and stretches the other days.
-        offsets = np.flatnonzero(strip.time.dt.dayofyear == 100)[:, None] + np.arange(-2, 3)
-        found, expected = found.sel(dayofyear=100), strip[offsets.ravel()].quantile(0.9, "time")
-    np.testing.assert_allclose(found, expected, rtol=1e-5)
+    _check(run.value.isel(_CELLS).compute(scheduler="sync"), _strip(path), peer)
     return run, plan, len(restarted)
+
+
+@cache
+def _strip(path):
+    """Return the whole series of a few cells, for which each different map is read once."""
+    v = xr.open_dataset(path, engine="zarr", consolidated=False).v
+    files = [(path / f"v/c/{day}/0/0").stat().st_ino for day in range(len(v))]
+    _, days, places = np.unique(files, return_index=True, return_inverse=True)
+    return v.isel(time=days, **_CELLS).load()[places].assign_coords(time=v.time)
+
+
+def _check(found, strip, peer):
+    with xr.set_options(use_numbagg=False):
+        if "dayofyear" in found.dims:  # xclim leaves out the leap day, and stretches the others.
+            days = np.flatnonzero(strip.time.dt.dayofyear == 100)[:, None] + np.arange(-2, 3)
+            found, expected = found.sel(dayofyear=100), strip[days.ravel()].quantile(0.9, "time")
+        else:
+            expected = peer(strip)
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
 def _peers(session, path, name):

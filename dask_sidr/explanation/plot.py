@@ -43,6 +43,7 @@ def draw(plan: StagePlan) -> Figure:
 
 
 def _draw_axis(panel: Axes, links: Links) -> None:
+    """Draw one axis: its splits above, its keyblocks below, and a line for each dependency."""
     splits, blocks = (edges / max(edges[-1], 1) for edges in (links.split_edges, links.block_edges))
     _draw_boxes(panel, splits, np.unique(links.split), 1, _SPLIT_COLOURS)
     _draw_boxes(panel, blocks, np.arange(len(blocks) - 1), -0.3, _BLOCK_COLOURS)
@@ -59,6 +60,7 @@ def _draw_axis(panel: Axes, links: Links) -> None:
 def _draw_boxes(
     panel: Axes, edges: np.ndarray, used: np.ndarray, bottom: float, colours: tuple[str, str]
 ) -> None:
+    """Draw the ``used`` intervals between ``edges`` as a row of boxes in alternating colours."""
     shown = _sample(used)
     widths = np.maximum(np.diff(edges)[shown], 1 / _MOST_MARKS)
     boxes = list(zip(edges[shown], widths, strict=True))
@@ -66,4 +68,5 @@ def _draw_boxes(
 
 
 def _sample(items: np.ndarray) -> np.ndarray:
+    """Return as many evenly spaced items as a picture can show."""
     return items[np.linspace(0, len(items) - 1, min(len(items), _MOST_MARKS)).round().astype(int)]

@@ -88,6 +88,7 @@ class Input(NamedTuple):
         graphs = [self.graph]
 
         def shared(view: View) -> View:
+            """Return a view of Dask chunks in place of this one, if it is large and broadcast."""
             source = view.source
             if id(view) in main or not isinstance(source, InMemory):
                 return view

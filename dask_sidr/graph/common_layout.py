@@ -48,10 +48,12 @@ class CommonLayout:
 
     @cached_property
     def _splits(self) -> list[list[Intervals]]:
+        """The common splits, along each axis of each stage's input."""
         return self._cut(self.split_edges)
 
     @cached_property
     def _pieces(self) -> list[list[Intervals]]:
+        """The common pieces, along each axis of each stage's input."""
         return self._cut(self.piece_edges)
 
     def _cut(self, edges: Edges) -> list[list[Intervals]]:

@@ -128,6 +128,7 @@ class QueryLayer(Layer):
 
     @cached_property
     def _tasks(self) -> dict[ChunkKey, Task]:
+        """All the tasks of this query by itself, for a graph that is never culled."""
         return self._alone.tasks(self.get_output_keys())
 
     def __len__(self) -> int:

@@ -34,7 +34,7 @@ from dask_sidr.operators.reducer import OutputBuffer, Reducer
 from dask_sidr.planner.budget import Cluster
 from dask_sidr.planner.stage_plan import StagePlan
 from dask_sidr.tasks.fusion import Merge
-from dask_sidr.tasks.scratch import Scratch
+from dask_sidr.tasks.scratch import ScratchFolder
 
 # Without files, each wanted keyblock takes a task for each split.
 _FEW_BLOCKS = 4
@@ -148,6 +148,7 @@ def _siblings(reductions: Sequence[Reduction], parts: Wanted) -> list[list[Reduc
     """Group the reductions that differ only in their operator, and so can be one stage."""
 
     def likeness(each: Reduction) -> object:
+        """Return a key that is equal for reductions that can be one stage."""
         if len(each.input.trees) > 1 or each.reducer.buffer is not OutputBuffer:
             return each.name
         n_kept = len(each.input.axes) - len(each.input.drop)
@@ -221,7 +222,7 @@ def _with_scratch(stage: Stage, parts: Wanted) -> Stage:
         wanted_bytes = n_wanted * plan.bytes_staged / plan.n_keyblocks
         if n_wanted <= _FEW_BLOCKS and wanted_bytes <= stage.budget.held_bytes:
             return replace(stage, plan=replace(plan, bytes_staged=0, separate=True))
-    return replace(stage, scratch=Scratch(root, plan.bytes_staged))
+    return replace(stage, scratch=ScratchFolder(root, plan.bytes_staged))
 
 
 def _fused(first: Reduction, readers: Sequence[Sequence[Reduction]]) -> list[Stage]:
@@ -257,6 +258,7 @@ def _with_maps(
     passes = Counter(tokens[name] for stage in stages for name in stage.queries)
 
     def company(stage: Stage) -> int | str:
+        """Return a key that is equal for stages that may share their map tasks."""
         is_alone = (
             stage.scratch
             or not stage.stored_tokens

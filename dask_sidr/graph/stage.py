@@ -34,7 +34,7 @@ from dask_sidr.tasks.fragments import Position, share
 from dask_sidr.tasks.fusion import Fusion, state_buffer
 from dask_sidr.tasks.mapping import Split, map_splits
 from dask_sidr.tasks.reducing import Keyblock, Side, combine, map_and_reduce, reduce_keyblock
-from dask_sidr.tasks.scratch import Scratch, open_scratch, watch_local_schedulers
+from dask_sidr.tasks.scratch import ScratchFolder, open_scratch, watch_local_schedulers
 from dask_sidr.tasks.staging import index_files, reduce_staged, stage_split
 from dask_sidr.tasks.walk import Segment
 
@@ -101,7 +101,7 @@ class Stage:
     fusions: tuple[Fusion, ...] = ()
     sharing: Sharing | None = None
     planned_splits: tuple[np.ndarray, ...] = ()
-    scratch: Scratch | None = None
+    scratch: ScratchFolder | None = None
     # Many tasks share each axis's part of the plan, so that is worked out once.
     _cache: dict[tuple[str, int, int], object] = field(default_factory=dict, init=False)
 

@@ -41,7 +41,7 @@ def _this_process() -> str:
 
 
 @dataclass(frozen=True)
-class Scratch:
+class ScratchFolder:
     """A folder of its own inside ``root``, for ``n_bytes`` of files.
 
     Its name says which process planned it, so that it can be removed if that process is killed.
@@ -148,12 +148,12 @@ class Lease:
     Without a cluster, the copy in the process that planned the folder removes it when it is freed.
     """
 
-    def __init__(self, scratch: Scratch, is_guarded: bool) -> None:
+    def __init__(self, scratch: ScratchFolder, is_guarded: bool) -> None:
         self.scratch, self._is_guarded = scratch, is_guarded
         if not is_guarded and scratch.owner == _this_process():
             weakref.finalize(self, scratch.remove)
 
-    def __reduce__(self) -> tuple[type[Lease], tuple[Scratch, bool]]:
+    def __reduce__(self) -> tuple[type[Lease], tuple[ScratchFolder, bool]]:
         return Lease, (self.scratch, self._is_guarded)
 
 
@@ -172,7 +172,7 @@ def watch_local_schedulers() -> None:
     Callback(finish=_end_leases).register()
 
 
-def open_scratch(scratch: Scratch, key: Key) -> Lease:
+def open_scratch(scratch: ScratchFolder, key: Key) -> Lease:
     """Make a scratch folder, and arrange its removal for when Dask releases the task ``key``."""
     scratch.make()
     try:
@@ -186,7 +186,7 @@ def open_scratch(scratch: Scratch, key: Key) -> Lease:
 class _Guard(SchedulerPlugin):
     """Removes a scratch folder once no task needs the key of its lease, or the scheduler closes."""
 
-    def __init__(self, scratch: Scratch, key: Key) -> None:
+    def __init__(self, scratch: ScratchFolder, key: Key) -> None:
         self.name, self._scratch, self._key = f"sidr-scratch-{scratch.id}", scratch, key
 
     def start(self, scheduler: Scheduler) -> None:  # type: ignore[override]

@@ -38,9 +38,7 @@ class TailQuantile(Quantile, Mergeable):
 
     @property
     def needs(self) -> Needs:
-        """Return the memory and time needed with raw values and with kept tails, for the
-        planner.
-        """
+        """The memory and time that raw values and kept tails need, for the planner."""
         return replace(
             super().needs,
             scratch=self.scratch,

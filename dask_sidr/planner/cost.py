@@ -152,12 +152,14 @@ class Estimate(Traffic):
             brief = once / _LONGEST_SPLIT_SECONDS
             if not problem.raw:  # Each further split is one more state to move and to hold.
                 brief = min(brief, problem.budget.held_bytes / max(2 * self.map_output_bytes, 1))
-            wanted = max(_SPLITS_PER_THREAD * problem.budget.cluster.threads, brief)
+            threads, n = problem.budget.cluster.threads, self.n_splits
+            possible = prod(cutter.most_splits for cutter in problem.cutters)
+            wanted = min(max(_SPLITS_PER_THREAD * threads, brief), possible)
             # The power outweighs what the tasks cost, which grows in step with their number.
-            shortfall = (
-                min(wanted, prod(cutter.most_splits for cutter in problem.cutters)) / self.n_splits
-            )
-            factor = max(shortfall, 1) ** 2 * (2 if shortfall > 1 else 1)
+            factor = 2 * (wanted / n) ** 2 if n < wanted else 1
+            if threads < n < _SPLITS_PER_THREAD * threads <= possible:
+                # The second round of splits leaves threads idle, so one full round is better.
+                factor = 4 * (wanted / threads) ** 2
         a = problem.record_axis
         is_uncut = a is not None and self.n_blocks > 1 and self.cuts[a].n_blocks == 1
         return factor * (_UNCUT_RECORD_FACTOR if is_uncut else 1)

@@ -11,6 +11,8 @@ from dask_sidr.planner.cuts import Amount, Cut, Cutter, Load
 
 # A piece of an uncompressed file starts as this share of its size, all in one run of bytes.
 _LEAST_RUN_SHARE = 1 / 256
+# How many cells of each group a piece should have, for an operator that folds slowly.
+_CELLS_PER_FOLD = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +110,12 @@ class Traffic:
                 # Whole groups break the runs up, and a larger piece makes up for that.
                 target *= max(problem.budget.slab_bytes / problem.budget.piece_bytes / 2, 1)
             piece = whole if prod(whole) <= 2 * target else piece
+        if not problem.raw and problem.needs.fold_seconds_per_byte:
+            # Such a fold takes one group at a time, so a piece should have many cells of each.
+            spans = [min(c.axis.span, n) for c, n in zip(problem.cutters, limits, strict=True)]
+            times = _CELLS_PER_FOLD / max(prod(map(min, piece, spans)), 1)
+            most = target * problem.budget.memory_bytes / problem.budget.piece_bytes / 8
+            piece = _grown(piece, list(map(max, piece, spans)), min(prod(piece) * times, most))
         piece = _grown(piece, limits, target)
         if problem.tuning:  # A small remainder would be a piece of its own, in short runs of bytes.
             piece = [end if 3 * end <= 4 * n else n for n, end in zip(piece, limits, strict=True)]

@@ -17,8 +17,8 @@ _SCHEDULER_SECONDS = 1e-3
 # a cut's result is one more key to move.
 _MAP_SECONDS, _CUT_SECONDS = 5e-3, 2e-3
 _REDUCE_SECONDS_PER_BYTE, _MOVE_SECONDS_PER_BYTE = 4e-10, 2e-9
-# Writing to a scratch file, and each write and read of one range of it.
-_STAGE_SECONDS_PER_BYTE, _RANGE_SECONDS = 2e-9, 1e-4
+# Writing to a scratch file, each write and read of one range of it, and gathering one row of that.
+_STAGE_SECONDS_PER_BYTE, _RANGE_SECONDS, _ROW_SECONDS = 2e-9, 1e-4, 1e-7
 # Fresh pages must be faulted in, and of two equally quick plans the leaner is better.
 _FOOTPRINT_SECONDS_PER_BYTE = 4e-10
 # Large keyblocks spare tasks, and that saving grows with the record. So that the best size does
@@ -104,7 +104,11 @@ class Estimate(Traffic):
             batch_bytes = prod(cut.split_length for cut in cuts) * storage.itemsize
             crowding = max(2 * batch_bytes / self.problem.budget.memory_bytes, 1)
             seconds += self.bytes_read * (1 - 1 / batch) * _MOVE_SECONDS_PER_BYTE * crowding**2
-        return seconds + self.bytes_staged * _STAGE_SECONDS_PER_BYTE
+        if not self.problem.staged:
+            return seconds
+        last = cuts[-1].total
+        row_bytes = max(last.cells.all / max(last.links, 1), 1) * storage.itemsize
+        return seconds + self.bytes_staged * (_STAGE_SECONDS_PER_BYTE + _ROW_SECONDS / row_bytes)
 
     def _reduce_seconds(self) -> float:
         """Return the time that it takes to move all intermediate data and write the result."""

@@ -161,7 +161,7 @@ class Estimate(Traffic):
             wanted = min(max(_SPLITS_PER_THREAD * threads, brief), possible)
             # The power outweighs what the tasks cost, which grows in step with their number.
             factor = 2 * (wanted / n) ** 2 if n < wanted else 1
-            if threads < n < _SPLITS_PER_THREAD * threads <= possible:
+            if problem.tuning and threads < n < _SPLITS_PER_THREAD * threads <= possible:
                 # The second round of splits leaves threads idle, so one full round is better.
                 factor = 4 * (wanted / threads) ** 2
         a = problem.record_axis

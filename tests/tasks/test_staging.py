@@ -1,6 +1,8 @@
 """An all-to-all through scratch files gives the right values, and leaves nothing behind."""
 
+import asyncio
 import shutil
+import threading
 from types import SimpleNamespace
 
 import dask
@@ -12,6 +14,8 @@ from distributed import Client, Event
 from distributed.utils_test import async_poll_for
 
 import dask_sidr as sidr
+from dask_sidr.tasks import staging
+from dask_sidr.tasks.slabs import finish_values
 from tests import oracle
 
 DAYS = sidr.Cycle("dayofyear", 5)
@@ -156,3 +160,36 @@ def test_submit(output, scratch, tmp_path):
         found = job.result()
         np.testing.assert_allclose(found, field().median("time"), 1e-6)
         client.sync(async_poll_for, lambda: not list(scratch.iterdir()), timeout=20)
+
+
+@pytest.mark.parametrize("leaving", ["retire", "die"])
+def test_workers_that_leave_midway_repeat_no_read(leaving, scratch, tmp_path, monkeypatch):
+    reads, read_pieces = [], staging.read_pieces
+    reached, go = threading.Event(), threading.Event()
+
+    def counted(split, chunks):
+        reads.append(split.segments[0].bounds)
+        return read_pieces(split, chunks)
+
+    def held(*arguments):
+        reached.set()
+        assert go.wait(60)
+        return finish_values(*arguments)
+
+    monkeypatch.setattr(staging, "read_pieces", counted)
+    monkeypatch.setattr(staging, "finish_values", held)
+    with two_workers() as client:
+        job = sidr.submit(staged_median(stored(field(), tmp_path, (10, 7, 9))))
+        assert reached.wait(60)
+        n_reads, worker = len(reads), client.cluster.workers[0]
+        if leaving == "retire":
+            gone = client.retire_workers([worker.address], asynchronous=True)
+        else:
+            gone = worker.close(executor_wait=False)
+        left = asyncio.run_coroutine_threadsafe(gone, client.loop.asyncio_loop)
+        if leaving == "die":
+            left.result(60)
+        go.set()
+        xr.testing.assert_allclose(job.result(), field().median("time"))
+        left.result(60)
+    assert len(reads) == n_reads > 2

@@ -171,7 +171,9 @@ def chunk_runs(positions: Positions, edges: np.ndarray) -> tuple[np.ndarray, np.
 def chunks_holding(positions: Positions, edges: np.ndarray) -> np.ndarray:
     """Return the numbers of the chunks that hold any of the positions, in ascending order."""
     # Every map task asks this for each axis, and nearly always of a stretch without gaps.
-    if isinstance(positions, range) and positions.step == 1 and positions:
+    if not len(positions):
+        return np.empty(0, np.intp)
+    if isinstance(positions, range) and positions.step == 1:
         low, high = edges.searchsorted((positions[0], positions[-1]), "right").tolist()
         return (edges[low - 1 : high] < edges[low : high + 1]).nonzero()[0] + (low - 1)
     return ascending(chunk_runs(positions, edges)[1])

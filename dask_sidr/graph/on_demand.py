@@ -9,13 +9,13 @@ from collections import Counter
 from collections.abc import Collection, Container, Iterable, Iterator
 from typing import NamedTuple
 
-from dask.blockwise import Blockwise, optimize_blockwise
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task
 from dask.typing import Key
 from toolz import groupby
 
 from dask_sidr.compat.dask import convert_legacy_graph
+from dask_sidr.compat.graphs import Blockwise, optimize_blockwise
 from dask_sidr.expression.sources import DaskChunks
 from dask_sidr.graph.layer import QueryLayer, query_layers
 from dask_sidr.graph.lowering import lower

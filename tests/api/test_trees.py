@@ -88,7 +88,7 @@ def test_explain_adds_up_the_nodes():
     nodes = {"long": climate(days=60), "short": climate(days=30)}
     plan = sidr.explain(sidr.query(xr.DataTree.from_dict(nodes), time="MS").mean())
     assert plan.bytes_read == 90 * 4 * 6 * 4
-    assert "/short/tas" in str(plan)
+    assert "mean of short/tas" in str(plan)
 
 
 @pytest.mark.parametrize(

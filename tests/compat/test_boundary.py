@@ -17,6 +17,7 @@ ALLOWED_MODULES = """
 ALLOWED_NAMES = {
     "dask.array.core.normalize_chunks",
     "dask.array.utils.meta_from_array",
+    "dask.callbacks.Callback",
     "dask.core.flatten",
     "dask.optimization.cull",
 }

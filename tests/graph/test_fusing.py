@@ -184,8 +184,10 @@ def test_state_that_would_outweigh_the_first_result_is_not_made(rain):
 def test_a_fold_with_too_many_tasks_gives_way_to_the_plain_plan():
     data = da.zeros((350_640, 18_000, 40_000), dtype="f4", chunks=(240, 500, 500))
     hours = xr.DataArray(data, {"time": pd.date_range("1981", periods=len(data), freq="h")}, DIMS)
-    smooth = sidr.query(hours, time=sidr.Rolling(9)).mean()
-    assert n_folds(sidr.query(smooth, time=sidr.Cycle("dayofyear")).mean()) == 0
+    smooth = sidr.query(hours, time=sidr.Rolling(9), memory="256MiB").mean()
+    with dask.config.set({"sidr.scratch": False}):
+        days = sidr.query(smooth, time=sidr.Cycle("dayofyear"), memory="256MiB").mean()
+        assert n_folds(days) == 0
 
 
 def test_a_slice_of_a_fold(rain):

@@ -100,14 +100,15 @@ def test_a_tenth_is_merged_where_two_splits_keep_the_threads_busy(tmp_path, monk
     trend = rng.normal(size=(STEPS, 500)) + np.linspace(0, 9, STEPS)[:, None]
     values = np.hstack([awkward(rng, STEPS), rain, trend, -trend, trend.round()]).astype("f4")
     chunked(values).chunk(step=100).rename("v").to_zarr(tmp_path / "v.zarr", consolidated=False)
-    lazy = {}
+    lazy, n_splits = {}, {}
     for threads in 2, 16:
         monkeypatch.setattr(
             "dask_sidr.cluster.client.size.machine_size", lambda n=threads: (n, 2**34)
         )
         query = sidr.query(sidr.open(tmp_path / "v.zarr").v, step=..., memory="24MiB")
         lazy[threads] = query.quantile(q)
-    assert sidr.explain(lazy[2]).n_splits == 2 < sidr.explain(lazy[16]).n_splits
+        n_splits[threads] = sidr.explain(lazy[threads]).n_splits
+    assert n_splits[2] == 2 < n_splits[16]
     assert lazy[2].data.name == lazy[16].data.name
     expected = numpys(np.nanquantile, values, q, axis=0)
     assert_array_equal(merged(lazy[2]).transpose(..., "site"), expected)

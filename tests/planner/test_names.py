@@ -19,7 +19,7 @@ def test_the_cluster_changes_the_maps_and_not_the_result(tmp_path):
     store = blank_store(tmp_path / "v.zarr", 4000)
     array = sidr.query(sidr.open(store).v, time=...).median().data
     reduction = array.dask.layers[array.name].reduction
-    small, large = (lower([reduction], {}, Cluster(1, 2, n)).stages[0] for n in (2**28, 2**34))
+    small, large = (lower([reduction], {}, Cluster(1, 2, n)).stages[0] for n in (2**30, 2**34))
     assert small.plan.bytes_read > large.plan.bytes_read
     assert small.name_of("map") != large.name_of("map")
     assert (small.name, small.plan.keyblock_shape) == (array.name, large.plan.keyblock_shape)

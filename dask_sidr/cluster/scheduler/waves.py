@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import dask.order
 import numpy as np
 from dask.task_spec import Task
 from dask.typing import Key
+
+from dask_sidr.compat.graphs import order
 
 # A job of up to this many tasks is sent whole.
 WHOLE_TASKS = 20_000
@@ -72,7 +73,7 @@ class Supply:
             self._add(wave, [n for n in numbers[taken : taken + step] if n not in wave.blocks])
             taken += step
         wave.keep -= wave.drop
-        wave.order = dask.order.order(dict(wave.tasks))
+        wave.order = order(dict(wave.tasks))
         return wave
 
     def _add(self, wave: Wave, numbers: list[int]) -> None:

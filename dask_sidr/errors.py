@@ -23,7 +23,8 @@ class SidrTypeError(SidrError, TypeError):
     """An argument or a variable is of the wrong kind."""
 
 
-class SidrMemoryError(SidrError, MemoryError, ValueError):
+# With MemoryError anywhere but first, Dask cannot unpickle this error.
+class SidrMemoryError(MemoryError, SidrError, ValueError):
     """The query cannot be done within ``memory``."""
 
     needed_bytes: float = 0

@@ -48,13 +48,17 @@ def test_every_kind_of_call(eager_to_cut, name, chunks):
 def test_a_function_of_whole_series_runs_on_yearly_quantiles(eager_to_cut):
     cells = daily(np.random.default_rng(0).random((1460, 4, 6), "f4")).chunk(time=365)
 
-    def ranges():
-        yearly = cells.chunk(time=-1).resample(time="YS").quantile(0.95)
+    def ranges(cells):
+        yearly = cells.resample(time="YS").quantile(0.95)
         return xr.apply_ufunc(
             np.ptp, yearly, input_core_dims=[["time"]], kwargs={"axis": -1}, dask="parallelized"
         )
 
-    assert_same(*both_ways(ranges))
+    # Without flox, xarray's own result has a chunk for each year, so it is computed in memory.
+    with sidr.accelerate(force=True) as report:
+        found = ranges(cells.chunk(time=-1))
+    assert report.taken
+    xr.testing.assert_allclose(found, ranges(cells.compute()))
 
 
 @pytest.mark.parametrize("chunks", [(7300, 90, 180), (365, 360, 720), (365, 90, 720)])

@@ -75,7 +75,9 @@ def test_tasks_grow_with_splits_and_keyblocks_and_not_with_their_product(scratch
     assert len(graph) <= 80 + plan.n_splits + plan.n_keyblocks + 2
 
 
-@pytest.mark.parametrize("scheduler", ["threads", "processes"])
+@pytest.mark.parametrize(
+    "scheduler", ["threads", pytest.param("processes", marks=pytest.mark.slow)]
+)
 def test_local_schedulers(scheduler, scratch, tmp_path):
     result = staged_median(stored(field(), tmp_path, (10, 7, 9)))
     for _ in range(1 if scheduler == "processes" else 2):

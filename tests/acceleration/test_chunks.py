@@ -8,7 +8,7 @@ import xarray as xr
 import dask_sidr as sidr
 from dask_sidr.acceleration import engine
 from dask_sidr.api.limits import budget_of
-from tests.acceleration.comparison import assert_same, both_ways
+from tests.acceleration.comparison import both_ways
 
 CALLS = {
     "resample": lambda x: x.resample(time="MS").mean(),

@@ -40,9 +40,10 @@ def whole_dims(array):
 @pytest.mark.parametrize("name", CALLS)
 def test_every_kind_of_call(eager_to_cut, name, chunks):
     cells = daily(np.random.default_rng(0).random((730, 4, 6), "f4")).chunk(chunks)
-    found, expected = both_ways(lambda: CALLS[name](cells))
-    assert whole_dims(found) >= whole_dims(expected)
-    xr.testing.assert_allclose(found, expected, atol=1e-5)
+    with xr.set_options(use_numbagg=False):  # It would spend half a minute compiling.
+        found, expected = both_ways(lambda: CALLS[name](cells))
+        assert whole_dims(found) >= whole_dims(expected)
+        xr.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def test_a_function_of_whole_series_runs_on_yearly_quantiles(eager_to_cut):

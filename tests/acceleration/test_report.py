@@ -17,7 +17,8 @@ CELLS = xr.DataArray(np.arange(6.0), dims="x")
 def test_every_line_is_shown_and_every_call_counted(monkeypatch):
     monkeypatch.setattr(session, "_MOST_LISTED", 5)
     script = "\n".join(["cells.median()"] * 14 + ["[cells.median() for _ in range(3)]"])
-    with sidr.accelerate() as report:
+    # numbagg takes a quarter of a minute to compile its median.
+    with xr.set_options(use_numbagg=False), sidr.accelerate() as report:
         exec(compile(script, "script.py", "exec"), {"cells": CELLS})
     heading, *lines = str(report).splitlines()
     assert heading == "dask-sidr took 0 calls and declined 17."

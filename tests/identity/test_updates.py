@@ -53,6 +53,7 @@ def monthly(rain, **options):
     return sidr.query(rain, day="MS", **{"keyblocks": 20, **options})
 
 
+@pytest.mark.slow
 def test_ten_years_are_appended_to_and_corrected(client):
     save(range(120))
     run(client, monthly(sidr.open("m*.nc").rain).mean())

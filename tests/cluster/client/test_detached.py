@@ -36,6 +36,7 @@ def find(client, id):
     return next(job for job in sidr.jobs(client, ended=True) if job.id == id)
 
 
+@pytest.mark.slow
 def test_a_killed_client_and_workers_that_come_and_go(start, turnstile, tmp_path):
     script = """
         import os, pathlib, sys, dask_sidr as sidr

@@ -30,6 +30,7 @@ def target(client):
     return client.sync(client.scheduler.adaptive_target, target_duration=1)
 
 
+@pytest.mark.slow
 def test_workers_go_0_4_1_4_2_and_no_read_is_repeated(make_trial):
     trial = make_trial(280, seconds=0.02)
     with local_client(0) as client:

@@ -67,7 +67,11 @@ def _join_least(
 
 @step
 def _add_most(main: float, extra: float, n: int, x: float) -> tuple[float, float]:
-    """Return the main and extra numbers of a maximum after adding the cell ``x``."""
+    """Return the state of a running maximum after it takes in the value ``x``.
+
+    Every statistic's state is two numbers. A maximum keeps the largest value so far in ``main``,
+    and uses neither ``extra`` nor the count of values ``n``.
+    """
     return (main if main > x else x), extra
 
 

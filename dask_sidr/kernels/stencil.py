@@ -158,9 +158,11 @@ def find_rows(s: Stencil, outer: int) -> int:
 
 @step
 def find_cells(s: Stencil, n_rows: int, g: int, cells: np.ndarray) -> int:
-    """Fill ``cells`` with the offsets of one group's first lane, and count them.
+    """Write to ``cells`` where one group's values lie in the flat array, and return how many.
 
-    The group is number ``g`` along the middle, in the rows that ``find_rows`` found last.
+    The array is seen as rows x a middle axis x lanes, and the lanes are not grouped. The group is
+    number ``g`` along the middle axis, in the ``n_rows`` rows that ``find_rows`` last put in ``s``.
+    The offsets are those of lane 0; the caller adds a lane's number to them.
     """
     size, group, pitch = 0, s.axes[-1, 0] + g, s.axes[-1, 2]
     for row in range(n_rows):

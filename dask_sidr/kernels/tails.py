@@ -84,7 +84,10 @@ def _count_beyond(room: np.ndarray, n: int, bound: float, sign: int) -> int:
 
 @step
 def _next_bound(room: np.ndarray, n: int, tail: Tail, work: np.ndarray) -> float:
-    """Return a tighter bound, beyond which lie the tail of ``room[:n]`` and little more.
+    """Return a threshold that the most extreme values in ``room[:n]`` pass, and few others.
+
+    ``tail`` says how many values must pass, and whether they are the largest or the smallest. The
+    caller drops the values that do not pass. ``work`` is scratch space.
 
     Counting is far quicker than selecting, so the secant method gets a few tries first.
     """

@@ -7,12 +7,13 @@ reads its own range from every file. The files have no header, since the plan sa
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dask_sidr import buffers
+from dask_sidr.kernels import workspace
 from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.groups import Groups, offsets
 from dask_sidr.planner.links import Links
@@ -22,6 +23,9 @@ from dask_sidr.tasks.mapping import Split, read_pieces
 from dask_sidr.tasks.reducing import Keyblock
 from dask_sidr.tasks.scratch import Lease
 from dask_sidr.tasks.slabs import PlacedValues, finish_values
+
+# Shorter writes cost more than gathering their cells first.
+_RUN_BYTES = 32 << 10
 
 
 class AxisIndex(NamedTuple):
@@ -64,7 +68,7 @@ def stage_split(
     if scratch.has(_file_of(index)):
         return
     segments = split.segments
-    values = np.empty([len(segment.used) for segment in segments], split.trees[0].dtype)
+    values = _room([len(segment.used) for segment in segments], split.trees[0].dtype)
     for piece, arrays in read_pieces(split, dict(zip(keys, chunks, strict=True))):
         pairs = zip(piece, segments, strict=True)
         values[tuple(as_indexer(located(range(p.lo, p.hi), s.used)) for p, s in pairs)] = arrays[0]
@@ -73,8 +77,22 @@ def stage_split(
         for segment in segments
         for shares in [_shares(segment.groups.touching(*segment.bounds), segment.block_length)]
     ]
-    parts = (np.ascontiguousarray(values[outer(box)]) for box in itertools.product(*sides))
-    scratch.write(_file_of(index), parts)
+    parts = (part for box in itertools.product(*sides) for part in _runs(values[outer(box)]))
+    with buffers.recycling(2 * split.slab_bytes):
+        scratch.write(_file_of(index), parts)
+
+
+def _room(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """Return an uninitialised array, in the memory that the last such task used if that fits."""
+    return buffers.shared.lend(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+
+def _runs(values: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield an array's cells in row-major order, as contiguous arrays. Copies stay in cache."""
+    if values.flags.c_contiguous or values[0].nbytes < _RUN_BYTES:
+        yield workspace.contiguous(values, values.dtype)
+    else:
+        yield from itertools.chain.from_iterable(map(_runs, values))
 
 
 def index_files(axes: Sequence[Axis], links: Sequence[Links], *_written: None) -> list[AxisIndex]:
@@ -112,7 +130,7 @@ def reduce_staged(
 ) -> np.ndarray:
     """Finish one block of the output from its ranges of the files, which hold ``dtype``."""
     groups = [side.axis.groups(side.outputs.start, side.outputs.stop) for side in block.sides]
-    values = np.empty([len(axis.cover) for axis in groups], dtype)
+    values = _room([len(axis.cover) for axis in groups], dtype)
     read_cells = 0
     for box in itertools.product(*map(_ranges, index, block.position)):
         target = values[tuple(side.target for side in box)]
@@ -123,7 +141,8 @@ def reduce_staged(
         part = target if target.flags.c_contiguous else np.empty_like(target, order="C")
         name = _file_of(tuple(side.split for side in box))
         lease.scratch.read_into(part, name, first_cell * dtype.itemsize)
-        target[...] = part
+        if part is not target:
+            target[...] = part
         read_cells += part.size
     block.check_cells(read_cells, values.size)
     filled = [axis.take(np.flatnonzero(axis.sizes)) for axis in groups]

@@ -6,11 +6,13 @@ neighbours that happen to be in the same graph.
 """
 
 from collections import Counter
-from collections.abc import Collection, Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from graphlib import TopologicalSorter
 from typing import NamedTuple
 
+import numpy as np
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import Task
+from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 from toolz import groupby
 
@@ -45,6 +47,12 @@ class OnDemand(Container):
                 self._blockwise[layer.output] = layer
             elif not isinstance(layer, QueryLayer):
                 listed.update(layer)
+        # The last layers, if they are cell-wise, each before those that it reads.
+        self._last: dict[str, Blockwise] = {}
+        for name in TopologicalSorter(graph.dependents).static_order():
+            last = self._blockwise.get(name)
+            if last is not None and graph.dependents[name] <= self._last.keys():
+                self._last |= {name: last} if _is_cellwise(last) else {}
         queries = (layer.reduction for layer in query_layers(graph))
         self._lowering = lower([each for each in queries if each.name in needed], {}, cluster)
         self._listed: dict = listed  # The conversion asks which values are keys.
@@ -64,15 +72,16 @@ class OnDemand(Container):
             else:
                 yield from ((key, self._listed[key]) for key in own)
 
-    def census(self, keys: Iterable[Key]) -> Census | None:
-        """Count the tasks behind some keys, and how often each is used. To be wanted is one use.
+    def census(self, wanted: Mapping[str, np.ndarray]) -> Census | None:
+        """Count the tasks behind some chunks, and how often each is used. To be wanted is one use.
 
+        ``wanted`` has, by array name, the distinct positions of the chunks, one to a row.
         Return None if the tasks cannot be sent apart. That is so if they need a future, which may
         be gone by then, or a peer-to-peer shuffle, which Dask manages as a whole.
         """
         readers = {each.name: each.stages for each in self._lowering.maps}
         readers |= {stage.name: [stage] for stage in self._lowering.stages if stage.is_one_to_one}
-        uses, n_splits = Counter(dict.fromkeys(keys, 1)), 0
+        (uses, n_last, shared), n_splits = self._count_last(wanted), 0
         due = list(uses)
         while due:
             found: Counter[Key] = Counter()
@@ -93,7 +102,65 @@ class OnDemand(Container):
                     found.update(key for _, task in self.tasks(own) for key in task.dependencies)
             due = [key for key in found if key not in uses]
             uses.update(found)
-        return Census(len(uses), n_splits, {key: n for key, n in uses.items() if n > 1})
+        shared |= {key: n for key, n in uses.items() if n > 1}
+        return Census(n_last + len(uses), n_splits, shared)
+
+    def _count_last(
+        self, wanted: Mapping[str, np.ndarray]
+    ) -> tuple[Counter[Key], int, dict[Key, int]]:
+        """Count the tasks of the last, cell-wise layers by their positions, without making keys.
+
+        Return the uses of all other keys by those tasks or by being wanted, the number of those
+        tasks, and the uses of each of them that has several.
+        """
+        used = {name: [places] for name, places in wanted.items()}
+        n_tasks, shared, uses = 0, dict[Key, int](), Counter[Key]()
+        for name, layer in self._last.items():
+            if name not in used:
+                continue
+            places, counts = _distinct(used.pop(name))
+            n_tasks += len(places)
+            shared |= _by_key(name, places[counts > 1], counts[counts > 1])
+            for below, indices in _inputs(layer):
+                columns = [layer.output_indices.index(index) for index in indices]
+                is_cut = np.greater(layer.numblocks[below], 1)  # A single chunk is broadcast.
+                used.setdefault(below, []).append(places[:, columns] * is_cut)
+        for name, several in used.items():
+            dict.update(uses, _by_key(name, *_distinct(several)))
+        return uses, n_tasks, shared
+
+
+def _inputs(layer: Blockwise) -> set[tuple[str, tuple]]:
+    """Return the name of each Dask array that a layer reads, with the indices of its axes."""
+    arrays = ((name, indices) for name, indices in layer.indices if indices is not None)
+    return {(name, tuple(indices)) for name, indices in arrays if name not in layer.io_deps}
+
+
+def _is_cellwise(layer: Blockwise) -> bool:
+    """Return whether each task of a layer needs one chunk of each input, and no other key."""
+    inputs = _inputs(layer)
+    return (
+        len(dict(inputs)) == len(inputs)
+        and all(set(indices) <= set(layer.output_indices) for _, indices in inputs)
+        and not any(isinstance(argument, TaskRef) for argument, _ in layer.indices)
+        and not any(each.produces_keys for each in layer.io_deps.values())
+    )
+
+
+def _distinct(several: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distinct rows of some tables of positions, and how often each occurs."""
+    places = np.concatenate(several)
+    numbers = np.zeros(len(places), np.int64)
+    for column in places.T:
+        numbers = numbers * (column.max() + 1) + column
+    _, firsts, counts = np.unique(numbers, return_index=True, return_counts=True)
+    return places[firsts], counts
+
+
+def _by_key(name: str, places: np.ndarray, counts: np.ndarray) -> Iterator[tuple[Key, int]]:
+    """Pair the key of each of an array's chunks at these positions with its count."""
+    keys = zip([name] * len(places), *places.T.tolist(), strict=True)
+    return zip(keys, counts.tolist(), strict=True)
 
 
 def _name_of(key: object) -> object:

@@ -81,13 +81,20 @@ class Outputs:
     writers: dict[Hashable, Writer] = field(default_factory=dict)
     write_name: str = ""
 
-    def chunk_keys(self) -> Iterator[ChunkKey]:
-        """Yield the keys of the chunks that hold the wanted blocks, some more than once."""
+    def chunk_places(self) -> dict[str, np.ndarray]:
+        """Return by array name the chunks that hold the wanted blocks, one position to a row."""
         alone = self.wanted & self.block_map.all_but(list(self.bundled))
-        for variable, name in self.names.items():
-            places = np.argwhere(alone[self.block_map.numbers(variable)])
-            yield from zip([name] * len(places), *places.T.tolist(), strict=True)
-        yield from (each.bundle.key for each in self.bundled.values() if each.bundle)
+        places = {
+            name: np.argwhere(np.any([alone[self.block_map.numbers(v)] for v in twins], axis=0))
+            for name, twins in groupby(self.names.get, self.names).items()
+        }
+        bundles = {each.bundle.key for each in self.bundled.values() if each.bundle}
+        for name, keys in groupby(0, bundles).items():
+            rows = {key[1:] for key in keys}.union(
+                map(tuple, np.array(places.get(name, [])).tolist())
+            )
+            places[name] = np.array(list(rows), np.int64)
+        return {name: rows for name, rows in places.items() if len(rows)}
 
     def contents(self, numbers: Iterable[int]) -> dict[Key, Contents]:
         """Return the keys of the chunks that hold these blocks, each with all its wanted blocks."""
@@ -174,15 +181,15 @@ class JobGraph:
         is_small = sum(map(len, layers)) <= waves.WHOLE_TASKS
         if is_small or dask.get_annotations() or any(layer.annotations for layer in layers):
             return None
-        keys = dict.fromkeys(self.outputs.chunk_keys())
-        source = OnDemand(self._graph, {key[0] for key in keys}, size_of(client))
-        census = source.census(keys)
+        places = self.outputs.chunk_places()
+        source = OnDemand(self._graph, set(places), size_of(client))
+        census = source.census(places)
         if census is None or census.n_tasks <= waves.WHOLE_TASKS:
             return None
         return {
             "supply": dumps(waves.Supply(self.outputs.ends, source.tasks, census.shared, commit)),
             "wanted": self.outputs.wanted.tobytes(),
-            "n_tasks": census.n_tasks + len(keys) * bool(self.outputs.writers),
+            "n_tasks": census.n_tasks + sum(map(len, places.values())) * bool(self.outputs.writers),
             "n_splits": census.n_splits,
         }
 

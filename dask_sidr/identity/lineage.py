@@ -33,7 +33,14 @@ from dask_sidr.io.read.stored import ObjectVersions, StoredSource
 from dask_sidr.io.stores import lasting_name
 from dask_sidr.io.write.provenance import AxisDigests, Outline, Selection
 from dask_sidr.planner.axes import Axis
-from dask_sidr.positions import Positions, as_array, as_indexer, chunk_runs, normalised
+from dask_sidr.positions import (
+    Positions,
+    as_array,
+    as_indexer,
+    chunk_runs,
+    chunks_holding,
+    normalised,
+)
 
 T = TypeVar("T")
 
@@ -47,7 +54,8 @@ class Lineage:
     """The digests of an output's lazy variables, and what tells their query from another.
 
     With ``as_format2``, values that lie in a Dask graph count by their Dask name, as they did in
-    checkpoint format 2. Otherwise they count by their values.
+    checkpoint format 2, and every absent chunk is hashed. Otherwise they count by their values,
+    and a box that lacks many chunks is hashed by those that exist.
     """
 
     def __init__(self, arrays: Mapping[str, da.Array], as_format2: bool = False) -> None:
@@ -121,7 +129,7 @@ class Lineage:
 
     def as_format2(self) -> "Lineage":
         """Return the lineage whose digests can be compared with those of checkpoint format 2."""
-        return Lineage(self._arrays, as_format2=True) if self._underived else self
+        return Lineage(self._arrays, as_format2=True)
 
     def format2_fingerprint(self, coordinates: xr.Dataset) -> str:
         """Return the fingerprint that checkpoint format 2 gave this result, if it is a filter."""
@@ -274,7 +282,14 @@ class Lineage:
         index = list(map(as_indexer, positions))
         if isinstance(source, StoredSource):
             edges, versions = self._once(source, source.versions)
-            return list(_stored(source.ranges_of(index), edges, versions))
+            ranges = source.ranges_of(index)
+            if (
+                isinstance(versions, ObjectVersions)
+                and not self._as_format2
+                and (found := versions.sparse(list(map(chunks_holding, ranges, edges))))
+            ):
+                return ["sparse", *map(axis_positions.description, ranges), *found]
+            return list(_stored(ranges, edges, versions))
         if source.token in each.behind:
             return self._of(each.behind[source.token], positions)
         described = list(map(axis_positions.description, positions))

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import operator
 import os
 import re
 import time
@@ -175,7 +176,26 @@ class LocalZarrLayout(ZarrLayout):
 
     def chunk_versions(self) -> ChunkVersions | None:
         """Return a way to look up each file's version, unless zarr-python decodes the array."""
-        return ChunkVersions(self.unit, self._versions) if self.chunk_format else None
+        if not self.chunk_format:
+            return None
+        return ChunkVersions(self.unit, self._versions, self._present, repr(self.chunk_format.fill))
+
+    def _present(self, most: int) -> np.ndarray | None:
+        """Return the sorted numbers of the objects that exist, or None beyond ``most`` entries."""
+        folder, digits = (
+            self.chunk_files.folder,
+            re.escape(self.key_format).replace(r"\{\}", r"(\d+)"),
+        )
+        key = re.compile(f"/?{digits}", re.IGNORECASE)
+        with self.file.blamed(f"the listing of {self.name!r}"):
+            paths = [entry.path for entry in itertools.islice(_walk(folder), most + 1)]
+        if len(paths) > most:
+            return None
+        matches = (key.fullmatch(path[len(folder) :].replace(os.sep, "/")) for path in paths)
+        places = (tuple(map(int, match.groups())) for match in matches if match)
+        inside = [place for place in places if all(map(operator.lt, place, self.grid))]
+        columns = np.array(inside, np.int64).reshape(-1, len(self.grid)).T
+        return np.unique(np.ravel_multi_index(tuple(columns), self.grid))
 
     def _versions(self, numbers: np.ndarray) -> list:
         """Return the size and date of each numbered object, or the fill value if it is absent."""

@@ -45,10 +45,14 @@ class ChunkVersions(NamedTuple):
 
     ``unit`` is the shape of what one object holds, and the objects are numbered row by row.
     ``look_up`` is given sorted numbers, and returns the versions that those objects have now.
+    ``present`` returns the sorted numbers of the objects that exist, or None if it cannot tell by
+    listing the given number of entries. ``absent`` is the version of an object that does not exist.
     """
 
     unit: tuple[int, ...]
     look_up: Callable[[np.ndarray], list]
+    present: Callable[[int], np.ndarray | None] = lambda _most: None
+    absent: str = ""
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,11 @@ from dask_sidr.io.read.reader import SLAB_CELLS, Reader
 from dask_sidr.io.read.source import Box, Read, Source
 from dask_sidr.positions import Index, Positions, chunk_runs, cover, cuts_of, picked, shifted
 
+# A box that lacks more objects than this is hashed by those that it has. Checkpoints rest on it.
+_MOST_ABSENT = 1000
+# So many entries of a folder are listed in the time that one object's version takes.
+_ENTRIES_PER_LOOKUP = 10
+
 
 @dataclass(frozen=True)
 class FilePart:
@@ -353,8 +358,31 @@ class ObjectVersions:
 
     def __init__(self, name: str, shape: tuple[int, ...], versions: ChunkVersions) -> None:
         """Prepare to look up the objects of the array ``name``, on a grid of this ``shape``."""
-        self._name, self._shape, self._look_up = name, shape, versions.look_up
+        self._name, self._shape, self._versions = name, shape, versions
         self._known: dict[int, int] = {}
+        # The grid positions of the objects that exist, and the most entries listed to find them.
+        self._present: np.ndarray | None = None
+        self._listed = 0
+
+    def sparse(self, met: Sequence[np.ndarray]) -> list[object] | None:
+        """Return plain data for the versions in a box of the grid, from the objects that exist.
+
+        ``met`` has the box's distinct positions along each axis. Return None if the box lacks few
+        objects, or if a listing would cost more than to look up each of them.
+        """
+        if (size := math.prod(map(len, met))) <= _MOST_ABSENT:
+            return None
+        if self._present is None and self._listed < _ENTRIES_PER_LOOKUP * size:
+            self._listed = _ENTRIES_PER_LOOKUP * size
+            if (numbers := self._versions.present(self._listed)) is not None:
+                self._present = np.array(np.unravel_index(numbers, self._shape))
+        if (places := self._present) is None:
+            return None
+        for axis, along in enumerate(met):
+            places = places[:, np.isin(places[axis], along, kind="table")]
+        if size - places.shape[1] <= _MOST_ABSENT:
+            return None
+        return [self._name, self._versions.absent, self[tuple(places)]]
 
     def __getitem__(self, index: tuple[np.ndarray, ...]) -> np.ndarray:
         """Return the hashes of the objects at these grid positions, looking up new ones."""
@@ -363,7 +391,7 @@ class ObjectVersions:
         if fresh := sorted(set(wanted).difference(self._known)):
             places = np.transpose(np.unravel_index(fresh, self._shape)).tolist()
             for n, place, version in zip(
-                fresh, places, self._look_up(np.array(fresh)), strict=True
+                fresh, places, self._versions.look_up(np.array(fresh)), strict=True
             ):
                 self._known[n] = _hash64(f"{self._name}{tuple(place)}{version}")
         return np.array([self._known[n] for n in wanted], "<u8").reshape(numbers.shape)

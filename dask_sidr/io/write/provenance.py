@@ -19,6 +19,7 @@ from dask_sidr.io.trees import Tree, key_in, nodes_of
 from dask_sidr.io.write.encoding import WriteOptions
 from dask_sidr.io.write.output_path import OutputPath
 from dask_sidr.io.write.record import FOLDER, Record
+from dask_sidr.positions import ascending
 
 _LINEAGE = f"{FOLDER}/lineage"
 
@@ -120,7 +121,7 @@ class Provenance:
         found = output_labels(self.header)
         for (dim, _), index in inputs.items():
             key = f"input {dim}"
-            found[key] = np.union1d(found.get(key, np.empty(0, np.int64)), _as_integers(index))
+            found[key] = ascending(found.get(key, np.empty(0, np.int64)), _as_integers(index))
         return found
 
     def save(self, location: OutputPath, record: Record) -> None:

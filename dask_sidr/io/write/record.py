@@ -8,8 +8,10 @@ docs/checkpoints.md specifies the formats. A change that an older release would 
 """
 
 import json
+import operator
 import re
 import uuid
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from typing import Self
@@ -29,6 +31,7 @@ FINAL = f"{FOLDER}/final"
 COMPLETE = f"{FOLDER}/complete"
 REPLACES = f"{FOLDER}/replaces"
 _SIZE = re.compile(r"@\d+$")
+_POSITION = re.compile(r"\d+(\.\d+)*")
 
 
 def mark_of(key: str, size: int) -> str:
@@ -100,6 +103,19 @@ class Record:
             for block in blocks_of(name, chunks)
         }
 
+    def blocks_among(self, keys: Iterable[str]) -> dict[Block, str]:
+        """Return those of a store's keys that hold a block, by block."""
+        found = {}
+        for key in keys:
+            name, _, place = key.removeprefix(f"{FOLDER}/hits/").rpartition("/")
+            if name in self.blocks and _POSITION.fullmatch(place):
+                counts = list(map(len, self.blocks[name]))
+                at = tuple(map(int, place.split(".")))[: len(counts)]
+                is_inside = len(at) == len(counts) and all(map(operator.lt, at, counts))
+                if is_inside and key == key_of(name, at, self.sparse):
+                    found[name, at] = key
+        return found
+
     def finished(self, location: OutputPath) -> set[Block]:
         """Return the blocks that were recorded as fully written, and still have their size."""
         sizes = location.sizes()
@@ -107,12 +123,10 @@ class Record:
         sealed = sealed_sizes(location)
         if sealed == {}:  # Format 1 recorded no sizes.
             sealed = sizes
-        if not sealed and not any(key.startswith(FINAL) for key in sizes):
-            return set()
         return {
             block
-            for block, key in self.block_keys().items()
-            if (size := sizes.get(key))
+            for block, key in self.blocks_among(sizes).items()
+            if (size := sizes[key])
             and (mark_of(key, size) in sizes or (sealed or {}).get(key) == size)
         }
 
@@ -120,8 +134,8 @@ class Record:
         """Return the blocks that an earlier format recorded as written, but without their size."""
         sizes, sealed = location.sizes(), sealed_sizes(location)
         every = sealed == {} or (self.sparse and self.format < 3 and sealed is None)
-        keys = self.block_keys().items()
-        return {b for b, key in keys if key in sizes and (every or f"{FINAL}/{key}" in sizes)}
+        keys = self.blocks_among(sizes).items()
+        return {block for block, key in keys if every or f"{FINAL}/{key}" in sizes}
 
     def is_whole(self, location: OutputPath) -> bool:
         """Return whether the store's job finished, and all its files are still there in full."""
@@ -151,10 +165,11 @@ class Record:
         With ``drop_header`` its metadata and coordinates are deleted too, and before any chunk, so
         that no reader finds one query's labels beside another's values.
         """
-        keys, sizes = self.block_keys(), location.sizes()
+        sizes = location.sizes()
+        keys = self.blocks_among(sizes)
         for mark in {mark_of(keys[block], sizes[keys[block]]) for block in kept} - sizes.keys():
             location.mark(mark)
-        chunks, every_chunk = {keys[block] for block in dropped}, set(keys.values())
+        chunks, every_chunk = {key_of(*b, self.sparse) for b in dropped}, set(keys.values())
         marks = (key for key in sizes if key.startswith(FINAL))
         stale = [key for key in marks if _SIZE.sub("", key[len(FINAL) + 1 :]) in chunks]
         if drop_header:

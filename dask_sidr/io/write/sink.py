@@ -6,6 +6,7 @@ A variable that is written in blocks is *streamed*, and a block is *final* once 
 A *sparse* output holds the cells that passed a filter, which are called *hits*.
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -94,7 +95,7 @@ class BlockGrid:
 
 def blocks_of(name: Hashable, chunks: Sequence[Sequence[int]]) -> list[Block]:
     """Return every block of a variable that has these block lengths along its axes."""
-    return [(str(name), position) for position in np.ndindex(*map(len, chunks))]
+    return list(zip(itertools.repeat(str(name)), itertools.product(*map(range, map(len, chunks)))))
 
 
 def grids_of(tree: Tree) -> Grids:

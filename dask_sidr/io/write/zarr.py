@@ -17,7 +17,7 @@ from dask_sidr.io.write import drafts
 from dask_sidr.io.write.chunks import RESUME, BlockWriter
 from dask_sidr.io.write.output_path import SCRATCH, OutputPath
 from dask_sidr.io.write.provenance import Provenance, remove_lineage
-from dask_sidr.io.write.record import FINAL, FOLDER, REPLACES, Record
+from dask_sidr.io.write.record import FINAL, FOLDER, REPLACES, Record, key_of
 from dask_sidr.io.write.reopening import open_store
 from dask_sidr.io.write.reuse import Comparison, Reuse, occupied
 from dask_sidr.io.write.sink import Block, Grids, Position, Sink
@@ -195,10 +195,11 @@ class ZarrSink(Sink):
 
         Blocks are read to check them if the store is small, or if their sizes were not recorded.
         """
-        location, keys = self._location, old.block_keys()
+        location = self._location
         sizes, unsized = location.sizes(), old.unsized(location) & current
         final = old.finished(location) & current
-        is_small = sum(sizes.get(keys[block], 0) for block in final) <= _MOST_VERIFIED_BYTES
+        keys = (key_of(*block, old.sparse) for block in final)
+        is_small = sum(sizes.get(key, 0) for key in keys) <= _MOST_VERIFIED_BYTES
         checks_all = is_small and len(final) <= _MOST_VERIFIED_BLOCKS
         doubted = list(unsized | final if checks_all else unsized)
         verdicts = concurrently(self._is_intact, doubted)

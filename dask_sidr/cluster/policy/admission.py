@@ -26,6 +26,8 @@ SOURCE_BYTES = 2**16
 BULKY_BYTES = 2**22
 # Tasks shorter than a round trip to the scheduler take a fraction of a slot in the window.
 LIGHT_SECONDS, LIGHT_WEIGHT = 0.005, 0.25
+# In a job with tasks this long, the slot in reserve is shared out in so many parts, by time.
+LONG_SECONDS, RESERVE_PARTS = 0.5, 8
 # Short maps fill a slot with about this much work, which lasts through a busy round trip.
 SLOT_SECONDS = 0.02
 # Dask starts to spill at 0.6; running tasks and copies in transit need the difference.
@@ -268,19 +270,20 @@ class Policy:
                 return None if worker.runs else self._start(key, job, worker, now)
             # A task in reserve would delay the reduce of an urgent block by its whole length.
             if worker.idle or not job.ready_queue.front() < 0 <= job.ready_queue.places[key]:
-                return self._start(key, job, self._choose_worker(key, worker), now)
+                return self._start(key, job, self._choose_worker(key, job, worker), now)
         return None
 
     def _home(self, key: Key) -> Worker | None:
         """Return the worker that has most of a ready task's input, or None."""
         return self.workers.get(self.ready[key].home or "")
 
-    def _choose_worker(self, key: Key, asking: Worker) -> Worker:
+    def _choose_worker(self, key: Key, job: ScheduledJob, asking: Worker) -> Worker:
         """Return where a task should run: on the worker that has its input, or on the one
         ``asking`` for work.
         """
         ready, home = self.ready[key], self._home(key)
-        if ready.source or home is None or not home.has_room:
+        anywhere = ready.source and job.stats.longest_seconds < LONG_SECONDS
+        if anywhere or home is None or not home.has_room:
             return asking
         return home if home.idle or not asking.idle or ready.input_bytes > BULKY_BYTES else asking
 
@@ -303,12 +306,18 @@ class Policy:
         """Return the share of a thread that a task takes in a worker's window, which is less if
         it is short.
         """
-        kind = job.stats.kind(key)
+        kind, ready, longest = job.stats.kind(key), self.ready[key], job.stats.longest_seconds
+        follows_up = ready.home and ready.input_bytes <= BULKY_BYTES
+        if follows_up and longest >= LONG_SECONDS and not worker.idle:
+            # If a short task took the whole reserve, the worker would soon wait for a round trip.
+            # A kind that has not been timed takes half of it.
+            share = 0.5 if kind.seconds is None else min(kind.seconds / longest, 1.0)
+            return max(math.ceil(share * RESERVE_PARTS), 1) / RESERVE_PARTS
         # A worker's first task of a kind may import and compile, and hold up all behind it.
         seconds = kind.seconds if worker.name in kind.workers else None
-        if self.ready[key].direct and seconds is not None:
+        if ready.direct and seconds is not None:
             return min(max(math.ceil(seconds / SLOT_SECONDS / LIGHT_WEIGHT), 1) * LIGHT_WEIGHT, 1.0)
-        light = self.ready[key].home and seconds is not None and seconds < LIGHT_SECONDS
+        light = ready.home and seconds is not None and seconds < LIGHT_SECONDS
         return LIGHT_WEIGHT if light or job.stats.is_cut(key) else 1.0
 
     def threads_wanted(self, target_seconds: float) -> int:

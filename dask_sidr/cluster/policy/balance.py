@@ -14,8 +14,8 @@ Elapsed = Callable[[Key], float | None]
 
 # A task sent to its input is left there for this long before the input is sent after it.
 PATIENCE_SECONDS = 0.25
-# Longer than a heartbeat: a task not seen executing by then is stuck behind something.
-UNSEEN_SECONDS = 1.0
+# A task that is not seen executing after so many heartbeats is stuck behind something.
+UNSEEN_HEARTBEATS = 2
 STRAGGLER_SECONDS, STRAGGLER_FACTOR = 1.5, 4.0
 # A worker's first task of a kind may import libraries and compile kernels.
 COLD_SECONDS = 20.0
@@ -33,21 +33,26 @@ def spare_threads(policy: Policy, moving: Mapping[Key, Worker]) -> list[Worker]:
 
 
 def moves(
-    policy: Policy, moving: Mapping[Key, Worker], elapsed: Elapsed, now: float
+    policy: Policy,
+    moving: Mapping[Key, Worker],
+    elapsed: Elapsed,
+    now: float,
+    heartbeat_seconds: float = 0.5,
 ) -> Iterator[tuple[Run, Worker]]:
     """Yield the admitted tasks that seem not to have started, each with a worker that could
     start it now.
     """
-    spare = spare_threads(policy, moving)
+    spare, unseen_seconds = spare_threads(policy, moving), UNSEEN_HEARTBEATS * heartbeat_seconds
     for run in list(policy.runs.values()) if spare else ():
-        if run.key in moving or policy.is_suspect(run.key) or not _is_waiting(run, elapsed, now):
+        stays = run.key in moving or policy.is_suspect(run.key)
+        if stays or not _is_waiting(run, elapsed, now, unseen_seconds):
             continue
         if thief := next((worker for worker in spare if worker is not run.worker), None):
             spare.remove(thief)
             yield run, thief
 
 
-def _is_waiting(run: Run, elapsed: Elapsed, now: float) -> bool:
+def _is_waiting(run: Run, elapsed: Elapsed, now: float, unseen_seconds: float) -> bool:
     """Return whether an admitted task seems to be stuck in its worker's queue, and is worth
     moving.
     """
@@ -55,7 +60,7 @@ def _is_waiting(run: Run, elapsed: Elapsed, now: float) -> bool:
     if age < (0 if run.ready.source else PATIENCE_SECONDS) or elapsed(run.key) is not None:
         return False
     last = run.key == next(reversed(worker.runs))
-    return age > UNSEEN_SECONDS or (last and worker.load - run.weight >= worker.threads)
+    return age > unseen_seconds or (last and worker.load - run.weight >= worker.threads)
 
 
 def stragglers(policy: Policy, elapsed: Elapsed) -> Iterator[Run]:

@@ -126,7 +126,10 @@ class ReadyQueue:
         limit = self.front() if front_only else None
         own = self._heads([self._sources, self._lanes.get(worker, [])], limit)
         heads = own + self._heads([self._downstream], None)
-        heads = heads or self._heads(self._lanes.values(), limit)
+        if not heads:
+            # Empty lanes are dropped, or every worker that asks would look into those of all.
+            self._lanes = {name: lane for name, lane in self._lanes.items() if self._prune(lane)}
+            heads = self._heads(self._lanes.values(), limit)
         return min(heads)[1] if heads else None
 
     def _heads(self, queues: Iterable[Queue], limit: int | None) -> Queue:

@@ -50,6 +50,7 @@ class TaskStats:
         self._names: dict[Key, str] = {}
         self._todo: Counter[str] = Counter()
         self._kinds: dict[str, Timings] = defaultdict(Timings)
+        self._longest = Timings()
         self._finished: set[Key] = set()
         self._splits: dict[Key, int] = {}
         self.unsent, self._unsent_splits = unsent, unsent_splits
@@ -92,6 +93,17 @@ class TaskStats:
     def kind(self, key: Key) -> Timings:
         """Return the timings of the tasks of the same kind as this one."""
         return self._kinds[self._names[key]]
+
+    def record(self, key: Key, seconds: float, size: int, worker: str) -> None:
+        """Add the timing of a task of this size that ran on a worker to those of its kind."""
+        (kind := self.kind(key)).record(seconds, size, worker)
+        if (kind.seconds or 0) > self.longest_seconds:
+            self._longest = kind
+
+    @property
+    def longest_seconds(self) -> float:
+        """Return how long the slowest kind of task usually takes, or 0 before any is timed."""
+        return self._longest.seconds or 0.0
 
     def is_cut(self, key: Key) -> bool:
         """Return whether a task takes one block's share out of the result of reading a split."""

@@ -165,7 +165,7 @@ class Dispatcher:
         for job in self.policy.jobs_of(key):
             job.stats.finish(key)
             if run:
-                job.stats.kind(key).record(seconds, run.ready.size, details["worker"])
+                job.stats.record(key, seconds, run.ready.size, details["worker"])
 
     def _leave_worker(self, key: Key, finish: str) -> None:
         """Hold a task again as it leaves its worker, in case it is lost, and count that worker's
@@ -189,7 +189,8 @@ class Dispatcher:
         for run in self.policy.admit(now):
             if run.key in self.policy.runs:  # an earlier admission may have failed the job
                 self.gate.admit(run.key, run.worker.name, run.priority)
-        for run, thief in balance.moves(self.policy, self._moving, self.gate.elapsed, now):
+        beat = self.gate.heartbeat_seconds()
+        for run, thief in balance.moves(self.policy, self._moving, self.gate.elapsed, now, beat):
             self._moving[run.key] = thief
             self.gate.request_move(run.key, thief.name)
 
@@ -208,7 +209,7 @@ class Dispatcher:
         work.
         """
         views = list(self.gate.workers())
-        usable = {view.name for view in self.available()}.difference(self.draining)
+        usable = {v.name for v in views if v.running}.difference(self.silence.silent, self.draining)
         usable = usable.difference(self._stalled) or usable
         for view in views:
             if view.name not in self.policy.workers:

@@ -283,3 +283,17 @@ def test_only_a_worker_that_has_run_a_kind_of_task_takes_many_short_ones():
     for key in sim.graph:
         sim.policy.offer(key, Ready(1, "w0"))
     assert Counter(run.worker.name for run in sim.admit()) == {"w0": 8, "w1": 2}
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_a_short_task_goes_to_its_input_and_leaves_a_long_read_in_reserve(timed):
+    sim, short = Simulation(1, 1), ("sidr-reduce-short", 0)
+    scheduled = sim.submit({short: [("sidr-map-a", 99)], ("sidr-map-a", 99): []} | banded(10))
+    for run in sim.admit()[2:]:  # Each worker is left with one read.
+        sim.policy.stop(run.key)
+    scheduled.stats.record(("sidr-map-a", 0), 2.0, 1, "gone")
+    if timed:
+        scheduled.stats.record(short, 0.01, 1, "gone")
+    sim.policy.offer(short, Ready(100, "w1"))
+    admitted = [(run.worker.name, run.key == short) for run in sim.admit()]
+    assert sorted(admitted) == [("w0", False), ("w1", False), ("w1", True)]

@@ -24,6 +24,7 @@ EXPERIMENTS = {
     "watched": watching.watched,
     "million": width.million,
     "busy": width.busy,
+    "all-to-all": width.all_to_all,
     "hosts": width.hosts,
 }
 

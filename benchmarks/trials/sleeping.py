@@ -28,10 +28,6 @@ class Read(NamedTuple):
     worker: str
 
 
-def _values(chunk):
-    return np.random.default_rng(chunk).normal(size=(STEPS, WIDTH))
-
-
 @dataclass(frozen=True)
 class SleepingJob:
     """The reads that are ``stalled`` places in order of starting take ``stall_seconds`` more."""
@@ -41,6 +37,7 @@ class SleepingJob:
     seconds: float
     stalled: tuple[int, ...] = ()
     stall_seconds: float = 0.0
+    width = WIDTH
 
     def __post_init__(self):
         self.log.touch()
@@ -52,8 +49,11 @@ class SleepingJob:
     def keyblocks(self):
         return self.chunks * STEPS // TILE
 
+    def values(self, chunk):
+        return np.random.default_rng(chunk).normal(size=(STEPS, self.width))
+
     def input(self):
-        chunks = (STEPS,) * self.chunks, (WIDTH,)
+        chunks = (STEPS,) * self.chunks, (self.width,)
         # Dask's own name for it would depend on which array packages a process has imported.
         name = f"read-{tokenize(repr(self))}"
         data = da.map_blocks(_read, self, name=name, chunks=chunks, meta=np.empty((0, 0)))
@@ -70,8 +70,8 @@ class SleepingJob:
         return {"t": slice(block * TILE, (block + 1) * TILE - 1)}
 
     def check(self, result):
-        values = np.vstack([_values(chunk) for chunk in range(self.chunks)])
-        expected = values.reshape(-1, TILE, WIDTH).mean(axis=1)
+        values = np.vstack([self.values(chunk) for chunk in range(self.chunks)])
+        expected = values.reshape(-1, TILE, self.width).mean(axis=1)
         np.testing.assert_allclose(np.asarray(result), expected, rtol=0, atol=1e-12)
 
     def reads(self):
@@ -92,11 +92,27 @@ class SleepingJob:
         return len(reads) - len({read.chunk for read in reads})
 
 
+class SleepingMedian(SleepingJob):
+    """The median over the whole record: an all-to-all, since every keyblock needs every chunk."""
+
+    width, keyblocks = 200, 20
+
+    def ours(self):
+        return sidr.query(self.input(), t=self.chunks * STEPS, keyblocks=self.keyblocks).median()
+
+    def stock(self):
+        return self.input().chunk(t=-1, y=self.width // self.keyblocks).median("t")
+
+    def check(self, result):
+        values = np.vstack([self.values(chunk) for chunk in range(self.chunks)])
+        np.testing.assert_array_equal(np.squeeze(np.asarray(result)), np.median(values, axis=0))
+
+
 def _read(job, block_id=None):
     with job.log.open("a") as file:
         file.write(f"{block_id[0]} {time.time()} {get_worker().name}\n")
     time.sleep(job.seconds + job.stall_seconds * _claims_a_stall(job))
-    return _values(block_id[0])
+    return job.values(block_id[0])
 
 
 def _claims_a_stall(job):

@@ -1,9 +1,10 @@
 """A job of a million blocks, a cluster of hundreds of workers, and workers that are far apart."""
 
 import asyncio
+import gc
 import socket
 import time
-from contextlib import AsyncExitStack, closing, suppress
+from contextlib import AsyncExitStack, closing, contextmanager, suppress
 
 import dask
 import numpy as np
@@ -12,11 +13,11 @@ import zarr
 from distributed import SchedulerPlugin, Worker
 
 import dask_sidr as sidr
-from benchmarks.clusters import local_client, replace, wait_for
+from benchmarks.clusters import local_client, replace, retire, size, wait_for
 from benchmarks.report import table
 from benchmarks.trials.overhead import remote_client
-from benchmarks.trials.runs import ENGINES, running, warm_up
-from benchmarks.trials.sleeping import SleepingJob
+from benchmarks.trials.runs import ENGINES, OURS, running, warm_up
+from benchmarks.trials.sleeping import SleepingJob, SleepingMedian
 from benchmarks.trials.steering import HEADER
 
 REPLACED, DELAY_SECONDS = 5, 0.02
@@ -107,13 +108,29 @@ class Presence(SchedulerPlugin):
         return sum(max(0, min(left, stop) - max(joined, start)) for joined, left in spans)
 
 
+@contextmanager
+def _wide_client(workers):
+    """A cluster of many workers in this process, without Python's collection of cycles.
+
+    A real worker collects its own small heap. Here each collection would go through the heaps of
+    all the workers and stop them all, which takes more time than everything else that they do.
+    """
+    with dask.config.set(QUIET), local_client(workers, sockets=False) as client:
+        gc.collect()
+        gc.disable()
+        try:
+            yield client
+        finally:
+            gc.enable()
+
+
 def busy(session):
     warm_up(session)
     workers, chunks, seconds = session.size((200, 1680, 2), (8, 56, 0.2))
     columns = []
     for engine in ENGINES.values():
         job = SleepingJob(session.path(".log"), chunks, seconds)
-        with dask.config.set(QUIET), local_client(workers, sockets=False) as client:
+        with _wide_client(workers) as client:
             client.cluster.scheduler.add_plugin(presence := Presence(client.cluster.scheduler))
             with running(engine, client, job) as run:
                 while not run.ended and job.share_read() < 1:
@@ -137,6 +154,38 @@ def busy(session):
     rows = list(map(list, zip(titles, *columns, strict=True)))
     method = f"{workers} workers in one process, replaced {REPLACED} at a time"
     return f"Simulated: {job}, {method}.\n\n{table(HEADER, rows)}"
+
+
+def _kill(client, count):
+    """Break the connections of the workers that hold most results, as their deaths would."""
+    workers = sorted(client.cluster.workers.values(), key=lambda worker: -len(worker.data))
+    for worker in workers[:count]:
+        client.loop.add_callback(worker.batched_stream.abort)
+
+
+def all_to_all(session):
+    workers, chunks, seconds = session.size((200, 1000, 2), (8, 56, 0.2))
+    changes = {
+        f"{workers // 2} workers are retired": (retire, workers // 2),
+        "One worker is killed": (_kill, 1),
+    }
+    settings = {"sidr.scratch": str(session.path(".scratch")), "sidr.held-memory": "1kB"}
+    rows = []
+    for title, (change, count) in changes.items():
+        job = SleepingMedian(session.path(".log"), chunks, seconds)
+        with dask.config.set(settings), _wide_client(workers) as client:
+            if not sidr.explain(job.ours(), n_workers=workers).bytes_staged:
+                raise RuntimeError("the median does not go through scratch files")
+            with running(ENGINES[OURS], client, job) as run:
+                run.reach(0.5)
+                change(client, count)
+                wait_for(lambda: size(client) == workers - count)  # noqa: B023
+                if run.ended:
+                    raise RuntimeError("the job ended before the workers had left")
+        rows.append([title, f"{run.seconds:.1f} s", job.repeated(), "equal to NumPy's"])
+    header = ["Halfway through the reads", "Time of the job", "Reads repeated", "Values"]
+    method = f"a median through scratch files, on {workers} workers in one process"
+    return f"Simulated: {job}, {method}.\n\n{table(header, rows)}"
 
 
 async def _relay(reader, writer):

@@ -34,9 +34,7 @@ def test_plans_of_archives_are_current_and_lean(archive):
         assert archives.row_of(archive, query, cluster, array, plan) in kept, STALE
         workers, threads, _ = archives.CLUSTERS[cluster].values()
         assert plan.n_tasks <= (2_000_000 if archive == "levels" else 200_000)
-        # The state of a run, for all 37 levels, does not fit in one task.
-        twice = "anomaly" in query or (archive, query) == ("levels", "longest run")
-        assert plan.bytes_read <= (2.1 if twice else 1.05) * array.nbytes
+        assert plan.bytes_read <= (2.1 if "anomaly" in query else 1.05) * array.nbytes
         assert plan.peak_held_bytes <= workers * 8 * 2**30
         n_chunks = len(array) // archives.ARCHIVES[archive][-1]
         assert plan.n_splits >= min(2 * workers * threads, n_chunks)

@@ -10,13 +10,13 @@ from dask.highlevelgraph import HighLevelGraph
 from dask_sidr.explanation.survey import Survey
 from dask_sidr.expression.nodes import View
 from dask_sidr.expression.reading import reads
-from dask_sidr.expression.sources import DaskChunks, edges_of
+from dask_sidr.expression.sources import DaskChunks
 from dask_sidr.expression.storage import main_views
 from dask_sidr.graph.layer import QueryLayer
 from dask_sidr.graph.stage import ChunkKey, Maps, Stage, carried
 from dask_sidr.io.read.source import Source
 from dask_sidr.io.recognise.lazy import stored_layer
-from dask_sidr.positions import Positions, chunk_runs, equal
+from dask_sidr.positions import Positions, chunks_holding, equal
 from dask_sidr.tasks.fragments import Position
 from dask_sidr.tasks.mapping import Split, schedule
 from dask_sidr.tasks.walk import pieces
@@ -76,7 +76,7 @@ def _of_dask_chunks(
 ) -> float:
     """Return the bytes that Dask's own tasks decode for some chunks of a stored array, or all."""
     lengths = []
-    for along, stored in zip(chunks, edges_of(source), strict=True):
+    for along, stored in zip(chunks, source.edges, strict=True):
         spans = np.cumsum([0, *along])
         last = np.searchsorted(stored, spans[1:])
         first = (np.searchsorted(stored, spans[:-1], "right") - 1).clip(max=last)
@@ -131,11 +131,11 @@ def _cells(
     """Return the cells that one read decodes. The last chunk of the read ``before`` is kept."""
     if source.sliceable:
         return math.prod(map(len, positions))
-    edges, extents = edges_of(source), source.decoded_lengths
-    chunks = [chunk_runs(along, at)[1] for along, at in zip(positions, edges, strict=True)]
+    edges, extents = source.edges, source.decoded_lengths
+    chunks = [chunks_holding(along, at) for along, at in zip(positions, edges, strict=True)]
     cells = math.prod(int(n[numbers].sum()) for n, numbers in zip(extents, chunks, strict=True))
     if before:
-        kept = [chunk_runs(along, at)[1][-1] for along, at in zip(before, edges, strict=True)]
+        kept = [at.searchsorted(p[-1], "right") - 1 for p, at in zip(before, edges, strict=True)]
         if kept == [numbers[0] for numbers in chunks]:
             cells -= math.prod(int(n[i]) for n, i in zip(extents, kept, strict=True))
     return cells

@@ -175,10 +175,3 @@ def _routes(
 
 
 AnySource = Source | DaskChunks
-
-
-def edges_of(source: AnySource) -> tuple[np.ndarray, ...]:
-    """Return the edges of a source's chunks along each axis."""
-    if isinstance(source, DaskChunks):
-        return source.edges
-    return tuple(np.cumsum([0, *lengths]) for lengths in source.chunks)

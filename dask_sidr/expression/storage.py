@@ -8,7 +8,7 @@ import numpy as np
 
 from dask_sidr.expression.nodes import Cellwise, Concat, Flat, Node, View
 from dask_sidr.expression.reading import reads, slab_size
-from dask_sidr.expression.sources import DaskChunks, InMemory, edges_of
+from dask_sidr.expression.sources import DaskChunks, InMemory
 from dask_sidr.planner.budget import AHEAD_SLABS, Budget, Storage
 from dask_sidr.positions import ascending, chunk_runs, chunks_holding, union
 
@@ -84,7 +84,7 @@ def _decoded_bytes(view: View) -> float:
     source = view.source
     if source.sliceable:
         return view.size * view.dtype.itemsize
-    axes = zip(view.positions, edges_of(source), strict=True)
+    axes = zip(view.positions, source.edges, strict=True)
     lengths = [np.diff(edges)[chunks_holding(along, edges)].sum() for along, edges in axes]
     return math.prod(map(int, lengths)) * view.dtype.itemsize * getattr(source, "decoded_ratio", 1)
 
@@ -161,8 +161,9 @@ def _edges(trees: Sequence[Node], views: Sequence[View], budget: Budget) -> tupl
 
 def _common(several: Sequence[np.ndarray], coarsest: np.ndarray) -> np.ndarray:
     """Return the edges that all chunkings of an axis share, or ``coarsest`` if too few."""
+    others = (edges for edges in several if edges is not coarsest)
     shared = functools.reduce(
-        functools.partial(np.intersect1d, assume_unique=True), several, coarsest
+        functools.partial(np.intersect1d, assume_unique=True), others, coarsest
     )
     return shared if _longest(shared) <= _MOST_STRETCH * _longest(coarsest) else coarsest
 
@@ -195,7 +196,7 @@ def _edges_along(node: Node, axis: int, deciding: set[int]) -> list[np.ndarray]:
 
 def _view_edges(view: View, axis: int) -> np.ndarray:
     """Return where a view passes from one chunk to another along ``axis`` of its source."""
-    edges = edges_of(view.source)[axis]
+    edges = view.source.edges[axis]
     if view.is_whole:
         return edges
     cuts, chunks = chunk_runs(view.positions[axis], edges)

@@ -14,7 +14,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_sidr.expression.nodes import Cellwise, View
-from dask_sidr.expression.sources import edges_of
 from dask_sidr.expression.storage import main_views
 from dask_sidr.graph.common_layout import CommonLayout, Edges, Footprint
 from dask_sidr.graph.stage import Stage
@@ -83,7 +82,7 @@ def _on_stored_axes(stages: Sequence[Stage]) -> _Laid | None:
         if all(views):
             anchors = list(filter(None, views))
             footprints = [Footprint(view.positions, view.axes) for view in anchors]
-            return _Laid(footprints, edges_of(anchors[0].source))
+            return _Laid(footprints, anchors[0].source.edges)
     return None
 
 
@@ -96,7 +95,7 @@ def _anchor(stage: Stage, token: str) -> View | None:
             isinstance(node, View)
             and whole
             and node.source.token == token
-            and all(map(_meets_chunks_in_turn, node.positions, edges_of(node.source)))
+            and all(map(_meets_chunks_in_turn, node.positions, node.source.edges))
         ):
             return node
     return None

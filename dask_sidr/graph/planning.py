@@ -16,6 +16,8 @@ from dask_sidr.planner.stage_plan import make_plan
 
 # More memory must save at least this share of the time.
 _WORTHWHILE_SHARE = 0.1
+# A smaller range of a scratch file takes longer to ask for than to move.
+_SMALL_RANGE_BYTES = 32 * 2**10
 
 
 def planned_stage(
@@ -30,14 +32,19 @@ def planned_stage(
     The planner picks an empty ``keyblock_shape``. ``needs`` stand in for the reducer's own.
 
     Unless the user has set it, a task's memory is raised step by step: to a roomy size for any plan
-    that strains, to a thread's share of its worker for one that decodes chunks again, and to the
-    whole worker for one that fits in nothing less.
+    that strains, to a thread's share of its worker for one that decodes chunks again or reads
+    scratch files in small ranges, and to the whole worker for one that fits in nothing less.
     """
     best: Stage | None = None
-    for step, allowed in enumerate([budget, *budget.larger()]):
+    budgets = [budget, *budget.larger()]
+    for step, allowed in enumerate(budgets):
         if best and not list(_reasons_to_grow(best))[step - 1]:
             break
-        problem = source.axes, source.storage(allowed), needs or reducer.needs
+        storage = source.storage(allowed)
+        # No plan fits if the decoder alone does not. The last search still finds what would.
+        if storage.decode_bytes > allowed.memory_bytes and allowed is not budgets[-1]:
+            continue
+        problem = source.axes, storage, needs or reducer.needs
         try:
             plan = make_plan(reducer.name, *problem, allowed, keyblock_shape)
         except (SidrMemoryError, SidrValueError) as error:
@@ -54,7 +61,7 @@ def _reasons_to_grow(stage: Stage) -> Iterator[bool]:
     """Yield for each of the three larger budgets whether it is worth trying for this stage."""
     rereads = stage.plan.passes > 1.01 and stage.plan.storage.direct
     yield rereads or stage.plan.bytes_staged > 0
-    yield rereads
+    yield rereads or 0 < stage.plan.bytes_staged < _SMALL_RANGE_BYTES * stage.plan.n_edges
     yield False
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
+from dask.tokenize import tokenize
 
 from dask_sidr.planner.groups import Groups, offsets, spread
 from dask_sidr.planner.links import Links, even_edges
@@ -14,6 +15,8 @@ from dask_sidr.positions import ascending
 
 # A listed axis remembers so many ways of cutting its ranges, and links of up to so many rows.
 _CACHED_CUTS, _CACHED_LINKS = 16, 50_000
+# What only planning needs, and so is not pickled for tasks.
+_UNSENT = ("cutters", "_covered")
 
 
 def _within(
@@ -37,6 +40,8 @@ class Axis(ABC):
     disjoint: bool
     # Whether the groups are overlapping runs that advance along the axis.
     sliding: bool = False
+    # Whether output ``j`` draws on cell ``j`` alone, as along a dimension without a rule.
+    is_identity: bool = False
     # Whether groups interleave, as the days of the year do.
     scattered: bool = False
     # Whether each group lists its cells once, in the order of the axis.
@@ -48,6 +53,14 @@ class Axis(ABC):
 
     @abstractmethod
     def __dask_tokenize__(self) -> tuple: ...
+
+    def __getstate__(self) -> dict:
+        return {name: value for name, value in vars(self).items() if name not in _UNSENT}
+
+    @cached_property
+    def cutters(self) -> dict[tuple[bytes, bool], object]:
+        """The planner's work on this axis for each chunking, which every later search reuses."""
+        return {}
 
     @abstractmethod
     def description(self) -> dict[str, object]:
@@ -113,6 +126,7 @@ class Regular(Axis):
         self.span = self.largest
         self.sliding = self.size > self.stride and n_out > 1
         self.disjoint = not self.sliding and times == 1
+        self.is_identity = n_in == n_out > 0 and (size, stride, offset, times) == (1, 1, 0, 1)
 
     def __dask_tokenize__(self) -> tuple:
         return "Regular", self.n_in, self.n_out, self.size, self.stride, self.offset, self.times
@@ -223,11 +237,15 @@ class Listed(Axis):
         self.ascending = bool(np.isin(backwards, listed.ptr).all())
 
     def __dask_tokenize__(self) -> tuple:
-        arrays = self._all.ptr, self._all.starts, self._all.stops
-        return "Listed", self.n_in, self.sliding, *(array.tobytes() for array in arrays)
+        return "Listed", self.n_in, self.sliding, self._ranges_token
+
+    @cached_property
+    def _ranges_token(self) -> str:
+        """A hash of the ranges of all the groups."""
+        return tokenize(self._all.ptr, self._all.starts, self._all.stops)
 
     def __getstate__(self) -> dict:
-        return {**vars(self), "_shard_cache": {}, "_links_cache": {}}
+        return {**super().__getstate__(), "_shard_cache": {}, "_links_cache": {}}
 
     def description(self) -> dict[str, object]:
         """Return the ranges of all the groups."""
@@ -249,9 +267,16 @@ class Listed(Axis):
         return self._lows[np.searchsorted(self._lows, positions, "right") - 1]
 
     @cached_property
-    def _owners(self) -> np.ndarray:
-        """For each range, the output position of its group."""
-        return np.repeat(self._all.outputs, np.diff(self._all.ptr))
+    def _covered(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The output, start and stop of each range, where those that overlap in a group are one."""
+        starts, stops = self._all.starts, self._all.stops
+        owners = np.repeat(self._all.outputs, np.diff(self._all.ptr))
+        if self.ascending:
+            return owners, starts, stops
+        opens = np.ones(len(starts), bool)
+        apart = (starts[1:] < starts[:-1]) | (starts[1:] > stops[:-1])
+        opens[1:] = apart | (owners[1:] != owners[:-1])
+        return owners[opens], starts[opens], np.maximum.reduceat(stops, np.flatnonzero(opens))
 
     def links(self, split_edges: np.ndarray, block_length: int) -> Links:
         """Return which splits feed which keyblocks. Every search of a query asks for the same."""
@@ -275,7 +300,9 @@ class Listed(Axis):
         # Each pair of a split and a group that meet, and the pair that each range belongs to.
         split, output, pair, lo, hi = self._shard_cache[key]
         is_cut = np.bincount(output, minlength=self.n_out) > 1
-        rows, row = np.unique(split * n_blocks + output // block_length, return_inverse=True)
+        ordered = split * n_blocks + output // block_length
+        opens = np.diff(ordered, prepend=-1) > 0
+        rows, row = ordered[opens], np.cumsum(opens) - 1
         kind = 2 * row + is_cut[output]
         kinds = np.bincount(kind, minlength=2 * len(rows))
         cells = self._union_lengths(kind[pair], lo, hi, 2 * len(rows))
@@ -284,8 +311,8 @@ class Listed(Axis):
 
     def used(self, edges: np.ndarray) -> np.ndarray:
         """Return the numbers of the intervals between ``edges`` in which some group has a cell."""
-        first = np.searchsorted(edges, self._all.starts, "right") - 1
-        beyond = np.searchsorted(edges, self._all.stops)
+        _, starts, stops = self._covered
+        first, beyond = np.searchsorted(edges, starts, "right") - 1, np.searchsorted(edges, stops)
         changes = np.bincount(first, minlength=len(edges)) - np.bincount(beyond, None, len(edges))
         return np.flatnonzero((np.cumsum(changes)[:-1] > 0) & (np.diff(edges) > 0))
 
@@ -294,13 +321,13 @@ class Listed(Axis):
 
         A map has millions. Where only their lengths matter, neighbours of one group are added up.
         """
-        starts, stops = self._all.starts, self._all.stops
+        owners, starts, stops = self._covered
         first = np.searchsorted(edges, starts, "right") - 1
         counts = np.searchsorted(edges, stops) - first
         split, source = spread(first, counts), np.repeat(np.arange(len(starts)), counts)
         lo = np.maximum(starts[source], edges[split])
         hi = np.minimum(stops[source], edges[split + 1])
-        output = self._owners[source]
+        output = owners[source]
         if not (self.disjoint and len(split)):
             return split, output, lo, hi
         opens = np.flatnonzero(np.append(True, (np.diff(split) != 0) | (np.diff(output) != 0)))

@@ -17,6 +17,9 @@ MAX_SEGMENTS = 2_000_000
 
 _PARTS = (1, 2, 3, 4, 6, *(2**power for power in range(3, 21)))
 
+Reading = tuple[int, int, int, float, float, float]
+"""The fields of a `Cut` that its keyblocks have no say in."""
+
 
 class Amount(NamedTuple):
     """A quantity along one axis, in all and for whole and cut groups."""
@@ -34,14 +37,19 @@ class Load(NamedTuple):
     cells: Amount
 
 
+Loads = tuple[Load, Load, Load, float]
+"""The last fields of a `Cut`."""
+
+
 @dataclass(frozen=True, eq=False)
 class Cut:
     """One way of cutting an axis, summed up."""
 
-    links: Links
+    axis: Axis
+    split_edges: np.ndarray
     block_length: int
-    n_splits: int
     n_blocks: int
+    n_splits: int
     split_length: int
     split_chunks: int
     covered_cells: float
@@ -50,6 +58,13 @@ class Cut:
     per_split: Load
     per_block: Load
     total: Load
+    # The most cells that one split has for one keyblock.
+    link_cells: float
+
+    @cached_property
+    def links(self) -> Links:
+        """Which splits feed which keyblocks. Few of the cuts that a search tries need this."""
+        return self.axis.links(self.split_edges, self.block_length)
 
 
 class Cutter:
@@ -66,6 +81,8 @@ class Cutter:
         self.chunk_length = max(int(np.diff(self.edges).max()), 1)
         self._cuts: dict[tuple[int, int, bool], Cut | None] = {}
         self._forced: dict[int, np.ndarray] = {}
+        self._readings: dict[bytes, Reading] = {}
+        self._splits: dict[tuple[int, int], np.ndarray] = {}
         self.lengths, self.chunk_level = self._split_lengths()
 
     @cached_property
@@ -76,6 +93,8 @@ class Cutter:
     @cached_property
     def _clean_edges(self) -> np.ndarray:
         """The chunk edges that cut no group."""
+        if self.axis.is_identity:
+            return self.edges
         if self.axis.sliding or self.axis.scattered:
             return self.edges[[0, -1]]
         inner = self.edges[1:-1]
@@ -125,7 +144,9 @@ class Cutter:
                 self._cuts[key] = None
             else:
                 base = self._block_borders(block_length) if follow_blocks else self.edges[[0, -1]]
-                self._cuts[key] = self.cut_at(self._subdivide(base, length), block_length)
+                if (way := (length, follow_blocks * block_length)) not in self._splits:
+                    self._splits[way] = self._subdivide(base, length)
+                self._cuts[key] = self.cut_at(self._splits[way], block_length)
         return self._cuts[key]
 
     def _block_borders(self, block_length: int) -> np.ndarray:
@@ -149,9 +170,10 @@ class Cutter:
             base = ascending(base, self.edges)
         counts = np.maximum(-(-np.diff(base) // length), 1)
         wanted = np.repeat(base[:-1], counts) + spread(np.zeros_like(counts), counts) * length
-        if not in_chunks:
-            allowed = self._clean_edges if length >= self._clean_length else self.edges
-            wanted = allowed[np.searchsorted(allowed, wanted, "right") - 1]
+        if not in_chunks and length < self._clean_length:
+            wanted = self.edges[self._chunks_at(wanted)]
+        elif not in_chunks:
+            wanted = self._clean_edges[np.searchsorted(self._clean_edges, wanted, "right") - 1]
         elif length >= self.axis.span and not self.axis.scattered:
             aligned = self.axis.group_start(wanted)
             wanted = np.where(wanted - aligned < length, aligned, wanted)
@@ -161,6 +183,8 @@ class Cutter:
     @cached_property
     def used_chunks(self) -> np.ndarray:
         """For each chunk, whether some group has a cell in it."""
+        if self.axis.is_identity:
+            return np.ones(len(self.edges) - 1, bool)
         used = np.zeros(len(self.edges) - 1, bool)
         used[self.axis.used(self.edges)] = True
         return used
@@ -178,40 +202,78 @@ class Cutter:
 
     def cut_at(self, split_edges: np.ndarray, block_length: int) -> Cut:
         """Return the costs of cutting the input at these edges, for keyblocks of this length."""
-        links = self.axis.links(split_edges, block_length)
-        lo, hi = links.split_edges[links.used], links.split_edges[links.used + 1]
-        first = np.searchsorted(self.edges, lo, "right") - 1
-        last = np.searchsorted(self.edges, hi)
+        axis = self.axis
+        if axis.is_identity and split_edges[-1] - split_edges[0] == axis.n_in:
+            used = np.flatnonzero(split_edges[1:] > split_edges[:-1])
+            loads = _identity_loads(split_edges[used], split_edges[used + 1], block_length)
+        else:
+            links = axis.links(split_edges, block_length)
+            used, loads = links.used, _loads(links)
+        if (key := split_edges.tobytes()) not in self._readings:
+            self._readings[key] = self._reading(split_edges[used], split_edges[used + 1])
+        n_blocks = math.ceil(max(axis.n_out, 1) / block_length)
+        return Cut(axis, split_edges, block_length, n_blocks, *self._readings[key], *loads)
+
+    @cached_property
+    def _is_even(self) -> bool:
+        """Whether all chunks but the last have the same length, and that is no longer."""
+        return bool(self.edges[-2] == (len(self.edges) - 2) * self.chunk_length)
+
+    def _chunks_at(self, positions: np.ndarray) -> np.ndarray:
+        """Return the number of the chunk that holds each position."""
+        if self._is_even:
+            return positions // self.chunk_length
+        return np.searchsorted(self.edges, positions, "right") - 1
+
+    def _reading(self, lo: np.ndarray, hi: np.ndarray) -> Reading:
+        """Return what the splits ``[lo, hi)`` read, in the order of the fields of `Cut`."""
+        first, last = self._chunks_at(lo), self._chunks_at(hi - 1) + 1
         chunks, cells = (before[last] - before[first] for before in self._used_before)
         covered = float(np.minimum(cells, hi - lo).sum())
-        columns = np.array(
-            [
-                np.ones(len(links.split)),
-                *(links.whole + links.cut, links.whole, links.cut),
-                *(links.whole_cells + links.cut_cells, links.whole_cells, links.cut_cells),
-            ],
-            float,
-        )
-        return Cut(
-            links=links,
-            block_length=block_length,
-            n_splits=len(lo),
-            n_blocks=len(links.block_edges) - 1,
-            split_length=int((hi - lo).max(initial=1)),
-            split_chunks=int(chunks.max(initial=1)),
-            covered_cells=covered,
-            decoded_cells=covered if self.sliceable else float(cells.sum()),
-            chunk_reads=float(chunks.sum()),
-            per_split=_heaviest(links.split, columns),
-            per_block=_heaviest(links.block, columns),
-            total=_load(columns.sum(axis=1).tolist()),
-        )
+        decoded = covered if self.sliceable else float(cells.sum())
+        longest, most_chunks = int((hi - lo).max(initial=1)), int(chunks.max(initial=1))
+        return len(lo), longest, most_chunks, covered, decoded, float(chunks.sum())
 
 
 def _multiples(length: int, unit: int) -> set[int]:
     """Return the multiples of ``unit`` that cut ``length`` into 1, 2, 3, 4, 6, 8, 16, ... parts."""
     units = math.ceil(length / unit)
     return {math.ceil(units / parts) * unit for parts in _PARTS} | {unit}
+
+
+def _loads(links: Links) -> Loads:
+    """Return the loads of the heaviest split, keyblock and of the axis, and a link's most cells."""
+    columns = np.array(
+        [
+            np.ones(len(links.split)),
+            *(links.whole + links.cut, links.whole, links.cut),
+            *(links.whole_cells + links.cut_cells, links.whole_cells, links.cut_cells),
+        ],
+        float,
+    )
+    total = _load(columns.sum(axis=1).tolist())
+    link_cells = float(columns[4].max(initial=0))
+    return _heaviest(links.split, columns), _heaviest(links.block, columns), total, link_cells
+
+
+def _identity_loads(lo: np.ndarray, hi: np.ndarray, block_length: int) -> Loads:
+    """Return what `_loads` does for splits ``[lo, hi)`` that cover an axis of one-cell groups.
+
+    Most axes are such, and this needs no list of their dependencies.
+    """
+    first, length = lo // block_length, int(hi[-1])
+    fan_out = (hi - 1) // block_length - first + 1
+    # A keyblock needs the split that it starts in, and those that start further inside it.
+    fan_in = 1 + np.bincount(first[lo > first * block_length], minlength=1).max()
+    counts = fan_out.max(), fan_in, fan_out.sum()
+    sizes = (hi - lo).max(), min(block_length, length), length
+    per_split, per_block, total = (
+        _load([float(count), *[float(size), float(size), 0.0] * 2])
+        for count, size in zip(counts, sizes, strict=True)
+    )
+    border = np.minimum((first + 1) * block_length, hi)
+    link_cells = max((border - lo).max(), min((hi - border).max(), block_length))
+    return per_split, per_block, total, float(link_cells)
 
 
 def _heaviest(owner: np.ndarray, columns: np.ndarray) -> Load:

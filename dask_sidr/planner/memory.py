@@ -42,8 +42,7 @@ def map_bytes(traffic: Traffic) -> float:
 
 def _range_bytes(traffic: Traffic) -> float:
     """Return the most that one split writes to its scratch file for one keyblock."""
-    cells = ((cut.links.whole_cells + cut.links.cut_cells).max(initial=0) for cut in traffic.cuts)
-    return prod(map(float, cells)) * traffic.problem.storage.itemsize
+    return prod(cut.link_cells for cut in traffic.cuts) * traffic.problem.storage.itemsize
 
 
 def batch_bytes(traffic: Traffic) -> float:

@@ -36,7 +36,8 @@ def best_estimate(problem: Problem, keyblock_shape: tuple[int, ...]) -> Estimate
     """
     wanted = problem.budget.keyblocks
     if keyblock_shape:
-        return _LocalSearch(problem, keyblock_shape, follow_blocks=bool(wanted)).best()
+        best = _LocalSearch(problem, keyblock_shape, follow_blocks=bool(wanted)).best()
+        return best if wanted else _read_once(best)
     n_outputs = math.prod(cutter.axis.n_out for cutter in problem.cutters)
     while wanted:
         shapes = _along_the_record(_block_shapes(problem.cutters, wanted), problem)
@@ -48,7 +49,22 @@ def best_estimate(problem: Problem, keyblock_shape: tuple[int, ...]) -> Estimate
         if estimate.reduce_bytes <= problem.budget.memory_bytes:
             return estimate
         wanted = 2 * wanted if wanted < n_outputs else None
-    return _LocalSearch(problem, None).best()
+    return _read_once(_LocalSearch(problem, None).best())
+
+
+def _read_once(first: Estimate) -> Estimate:
+    """Return ``first``, or a plan with its keyblocks that avoids decoding chunks again.
+
+    A split that reaches into a second keyblock has states for both. One that ends with its keyblock
+    needs half the memory, and so may have room for all of a chunk.
+    """
+    problem = first.problem
+    if problem.raw or first.passes <= 1.01 or not problem.storage.direct:
+        return first
+    shape = tuple(cut.block_length for cut in first.cuts)
+    search = _LocalSearch(replace(problem, may_reread=False), shape)
+    found = search.best() if search.estimate(search.start) else first
+    return found if found.seconds < first.seconds and not _excess(found, hold=True) else first
 
 
 def tuned(first: Estimate) -> Estimate:

@@ -197,8 +197,12 @@ def estimate_at(
 
 def _cutters(axes: Sequence[Axis], storage: Storage) -> tuple[Cutter, ...]:
     """Return for each axis the object that lists the ways of cutting it."""
-    pairs = zip(axes, storage.edges, strict=True)
-    return tuple(Cutter(axis, edges, storage.sliceable) for axis, edges in pairs)
+    found = []
+    for axis, edges in zip(axes, storage.edges, strict=True):
+        if (key := (edges.tobytes(), storage.sliceable)) not in axis.cutters:
+            axis.cutters[key] = Cutter(axis, edges, storage.sliceable)
+        found.append(cast(Cutter, axis.cutters[key]))
+    return tuple(found)
 
 
 def plan_from(operator: str, estimate: Estimate, shared_map_bytes: float = 0) -> StagePlan:

@@ -1,6 +1,7 @@
 """Dependencies and plans against brute force."""
 
 import itertools
+from collections import Counter
 
 import dask.array as da
 import numpy as np
@@ -12,6 +13,7 @@ from dask_sidr.graph.stage import Stage
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.axes import Listed, Regular
 from dask_sidr.planner.budget import Budget
+from dask_sidr.planner.cuts import Cutter
 from tests.graph.cases import random_chunks, random_rule, stages_of
 
 
@@ -48,6 +50,29 @@ def test_links_of_one_axis(seed):
             assert links.whole_cells[i] >= len(covered[0]) and links.cut_cells[i] >= len(covered[1])
         sizes = list(map(len, members))
         assert (axis.smallest, axis.largest) == (min(sizes), max(sizes))
+
+
+def test_costs_of_an_axis_without_a_rule():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        n, length, chunk = rng.integers(1, [30, 12, 9]).tolist()
+        chunks = np.r_[0:n:chunk, n] if rng.random() < 0.5 else np.r_[0, rng.integers(0, n, 4), n]
+        edges = np.sort(np.r_[0, rng.integers(0, n, rng.integers(6)), n])
+        cut = Cutter(Regular(n, n), chunks, False).cut_at(edges, length)
+        splits = [range(lo, hi) for lo, hi in itertools.pairwise(edges) if hi > lo]
+        links = Counter((i, cell // length) for i, split in enumerate(splits) for cell in split)
+        assert (cut.total.links, cut.link_cells) == (len(links), max(links.values()))
+        assert cut.per_split.links == max(Counter(split for split, _ in links).values())
+        assert cut.per_block.links == max(Counter(block for _, block in links).values())
+        assert cut.per_split.cells.whole == max(map(len, splits))
+        met = [{max(chunks[chunks <= cell]) for cell in split} for split in splits]
+        assert cut.chunk_reads == sum(map(len, met))
+
+
+def test_links_of_ranges_that_overlap_within_a_group():
+    axis = Listed(12, [0, 4, 6], [0, 1, 2, 8, 6, 3], [5, 3, 6, 10, 9, 7])
+    links = axis.links(np.array([0, 4, 12]), 1)
+    assert links.cut_cells.tolist() == [4, 1, 4, 5]
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,11 @@ class Source(ABC):
     decoded_lengths: Sequence[np.ndarray]
     fetched: bool = False
     token: str
+
+    @cached_property
+    def edges(self) -> tuple[np.ndarray, ...]:
+        """Return the edges of the chunks along each axis."""
+        return tuple(np.cumsum(np.fromiter((0, *lengths), np.int64)) for lengths in self.chunks)
 
     @property
     def files(self) -> list[File]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import cloudpickle
 import numpy as np
 import zarr
-from dask.highlevelgraph import HighLevelGraph, Layer
+from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode
 from xarray.backends import CachingFileManager
 
@@ -31,19 +31,6 @@ _DATA_SUFFIXES = (
     *(".zarr", ".nc", ".nc4", ".cdf", ".h5", ".hdf", ".hdf5", ".he5", ".npy", ".npz"),
     *(".grib", ".grib2", ".grb", ".grb2", ".tif", ".tiff", ".fits"),
 )
-
-
-def layers_behind(graph: HighLevelGraph, name: str) -> list[Layer]:
-    """Return the layer of that name and all that it depends on, nearest first."""
-    if not isinstance(graph, HighLevelGraph):
-        return [graph]
-    names = [name] if name in graph.layers else list(graph.layers)
-    seen = set(names)
-    for each in names:
-        fresh = sorted(graph.dependencies.get(each, set()) - seen)
-        names += fresh
-        seen.update(fresh)
-    return [graph.layers[each] for each in names]
 
 
 class Known(NamedTuple):

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 from dask_sidr.compat.xarray import in_memory
 from dask_sidr.identity.contents import Contents
+from dask_sidr.io.files import is_url, is_zarr_folder
 from dask_sidr.io.trees import Tree, variables_of
-
-_ZARR_METADATA = ("zarr.json", ".zgroup", ".zarray")
 
 
 def input_paths(result: Tree, guess: bool) -> set[str]:
@@ -39,6 +38,4 @@ def _with_stores(path: str) -> Iterator[str]:
 
 def _is_zarr(path: str) -> bool:
     """Return whether a local folder has Zarr metadata, or a URL contains ``.zarr``."""
-    if "://" in path:
-        return ".zarr" in path
-    return any(os.path.exists(os.path.join(path, name)) for name in _ZARR_METADATA)
+    return ".zarr" in path if is_url(path) else is_zarr_folder(path)

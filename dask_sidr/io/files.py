@@ -44,6 +44,14 @@ _ACCESS = re.compile(
 _CONNECTION_SECRETS = re.compile(r"(AccountKey|SharedAccessSignature)=[^;]*", re.IGNORECASE)
 _REMOTE_BLOCK_BYTES = 1 << 20
 
+NODE_METADATA = ("zarr.json", ".zarray", ".zgroup")
+"""Every Zarr array or group has one of these objects."""
+
+
+def is_zarr_folder(path: str) -> bool:
+    """Return whether a local folder has the metadata of a Zarr group or array."""
+    return any(os.path.exists(os.path.join(path, name)) for name in NODE_METADATA)
+
 
 def is_url(path: str) -> bool:
     """Return whether a path is a URL, and not a plain local path."""
@@ -111,9 +119,16 @@ class File:
         """Return whether the recorded version is sure to change if the file is rewritten.
 
         It is if it holds an ETag, checksum, generation or snapshot, or a size and time. A member of
-        a local zip archive has the archive's size and time.
+        a local zip archive has the archive's size and time. A folder needs one for each file.
         """
+        if self.is_folder:
+            return all(is_version(tuple(stamp)) for _, *stamp in self.stamp)
         return is_version(self.stamp) or self._in_local_zip
+
+    @property
+    def is_folder(self) -> bool:
+        """Return whether ``stamp`` lists the path and version of each file of a folder."""
+        return bool(self.stamp) and isinstance(self.stamp[0], tuple)
 
     @property
     def _in_local_zip(self) -> bool:
@@ -197,32 +212,36 @@ class File:
                 raise
             data, info = url.head().result()
         stamped = replace(self, stamp=version_of(info))
-        blocks.remember(stamped._cached_as, 0, data)
+        blocks.remember(stamped.cached_as, 0, data)
         return stamped
 
     @property
-    def _cached_as(self) -> tuple:
-        """Return the key under which blocks of this version of the file are cached."""
+    def cached_as(self) -> tuple:
+        """Return the key under which the contents of this version of the file are cached."""
         # Without a date or a tag, a new version could pass for the old one.
         return self.path, repr(self.selectors), self.stamp, self.has_version or id(self.stamp)
 
-    def _check_reply(self, info: Info) -> None:
-        """Raise if a server's reply is of another version than the one recorded in ``stamp``.
+    def check_reply(self, info: Info, stamp: tuple | None = None) -> None:
+        """Raise if a server's reply is of another version than the one that was recorded.
 
-        Mirrors may differ in an object's date, so the date is ignored where there is an ETag.
+        That is ``stamp`` for a file within this folder, and by default this file's own.
+        The date is ignored where there is an ETag, since mirrors and listings may differ in it.
         """
         known = 2 if "ETag" in info else None
-        if version_of(info)[:known] != self.stamp[:known]:
+        if self.recorded_version(info)[:known] != (self.stamp if stamp is None else stamp)[:known]:
             raise self.changed()
 
     def check_unchanged(self) -> None:
-        """Raise if the file, or an archive around it, has changed since its version was
-        recorded.
-        """
-        archives = self.selectors.get("archives", ())
-        replaced = any([path, *_stamp_of(os.stat(path))] != [path, *was] for path, *was in archives)
-        if replaced or self._current_stamp() != self.stamp:
+        """Raise if the file, or an archive around it, no longer has its recorded version."""
+        self.check_archives()
+        if self._current_stamp() != self.stamp:
             raise self.changed()
+
+    def check_archives(self) -> None:
+        """Raise if a local archive that holds the file has been replaced."""
+        for path, *stamp in self.selectors.get("archives", ()):
+            if _stamp_of(os.stat(path)) != tuple(stamp):
+                raise self.changed()
 
     def _current_stamp(self) -> tuple:
         """Ask the file system for the file's present size and version."""
@@ -234,13 +253,11 @@ class File:
 
     @contextmanager
     def open(self) -> Iterator["Handle"]:
-        """Open the file for reading bytes. Raise if it has changed since its version was
-        recorded.
-        """
+        """Open the file for reading bytes, or raise if it no longer has its recorded version."""
         stream: IO[bytes] | io.RawIOBase
         if url := self.url:
             size = int(self.stamp[0])
-            stream = blocks.RemoteStream(url, self._cached_as, size, self._check_reply)
+            stream = blocks.RemoteStream(url, self.cached_as, size, self.check_reply)
         elif self.remote:
             self.check_unchanged()
             system, path = self.locate()
@@ -320,6 +337,12 @@ class Handle:
         if buffer.size:
             self.check_unchanged()
             raise self.file.damaged(f"it is truncated, and ends before byte {end:,}")
+
+    def read(self, offset: int, most: int) -> bytes:
+        """Return ``most`` bytes from ``offset`` on, or fewer if the file ends before that."""
+        data = np.empty(min(self.size - offset, most), np.uint8)
+        self.read_into(data, offset)
+        return data.tobytes()
 
     def check_requests(self) -> None:
         """Raise the first error of a remote stream, which a library may have swallowed."""

@@ -215,10 +215,8 @@ class _Parser:
         self.position += _padded(count)
         if self.position > len(self._data):
             self._require(self.position <= self._handle.size, "is truncated")
-            end = min(max(self.position, 2 * start) + _READ_AHEAD_BYTES, self._handle.size)
-            more = np.empty(end - len(self._data), np.uint8)
-            self._handle.read_into(more, len(self._data))
-            self._data += more.tobytes()
+            end = max(self.position, 2 * start) + _READ_AHEAD_BYTES
+            self._data += self._handle.read(len(self._data), end - len(self._data))
         return self._data[start : start + count]
 
     def _require(self, holds: bool, fault: str) -> None:

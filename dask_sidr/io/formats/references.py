@@ -11,10 +11,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from urllib.parse import unquote
 
-import numpy as np
-
 from dask_sidr.errors import SidrFileNotFoundError, SidrOSError, SidrValueError
-from dask_sidr.io.files import File, is_url, is_version, without_credentials
+from dask_sidr.io.files import (
+    NODE_METADATA,
+    File,
+    is_url,
+    is_zarr_folder,
+    without_credentials,
+)
 from dask_sidr.io.formats import zarr_store
 from dask_sidr.io.formats.references_access import options_for, server_of
 from dask_sidr.io.formats.references_parquet import ParquetReferences, Reference, stamp_of
@@ -40,9 +44,7 @@ def is_parquet(file: File) -> bool:
     """Return whether a folder holds Parquet references, and is not a Zarr store."""
     if file.remote:
         return file.name.rstrip("/").endswith((".parq", ".parquet"))
-    if any(os.path.exists(os.path.join(file.path, n)) for n in (".zgroup", "zarr.json", ".zarray")):
-        return False
-    return os.path.exists(os.path.join(file.path, ".zmetadata"))
+    return os.path.exists(os.path.join(file.path, ".zmetadata")) and not is_zarr_folder(file.path)
 
 
 @dataclass(frozen=True)
@@ -72,34 +74,22 @@ class _ByVersion:
     file: File = field(compare=False)
 
 
-def _is_folder(file: File) -> bool:
-    """Return whether references are a folder of Parquet files, whose stamp lists them all."""
-    return isinstance(file.stamp[0], tuple)
-
-
-def _has_version(file: File) -> bool:
-    """Return whether every file of the references has a version that shows a rewrite."""
-    if _is_folder(file):
-        return all(is_version(tuple(stamp)) for _, *stamp in file.stamp)
-    return file.has_version
-
-
 @functools.lru_cache(maxsize=4)
 def _loaded(key: _ByVersion) -> dict[str, Reference] | ParquetReferences:
     """Read and cache a file of references. Each process does so, so no task carries them."""
     file = key.file
-    if _is_folder(file):
+    if file.is_folder:
         return ParquetReferences(file)
     with file.open() as handle:
-        handle.read_into(text := np.empty(handle.size, np.uint8), 0)
-    found = json.loads(text.tobytes())
+        text = handle.read(0, handle.size)
+    found = json.loads(text)
     references = found.get("refs", found)
     if found.get("gen") or found.get("templates"):
         raise SidrValueError(
             f"{file!r} makes its references from templates; write them out in full, as "
             "VirtualiZarr does"
         )
-    if not references.keys() & {".zgroup", ".zarray", "zarr.json"}:
+    if not references.keys() & NODE_METADATA:
         raise SidrValueError(f"{file!r} is JSON, but not kerchunk's references; check the path")
     return references
 
@@ -110,10 +100,7 @@ class References(Objects):
     @cached_property
     def _references(self) -> dict[str, Reference] | ParquetReferences:
         """Return the references by key, from this process's cache if it has this version."""
-        file = self.file
-        # Without a version, a new file could pass for the one that was read before.
-        opening = _has_version(file) or id(file.stamp)
-        return _loaded(_ByVersion((file.path, repr(file.selectors), file.stamp, opening), file))
+        return _loaded(_ByVersion(self.file.cached_as, self.file))
 
     @cached_property
     def _targets(self) -> dict[str, Target]:
@@ -134,7 +121,7 @@ class References(Objects):
     @property
     def has_version(self) -> bool:
         """Return whether the references' own files have versions."""
-        return _has_version(self.file)
+        return self.file.has_version
 
     @property
     def other_files(self) -> list[File]:

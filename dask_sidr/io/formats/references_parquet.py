@@ -101,10 +101,7 @@ class ParquetReferences:
     def _read(self, name: str) -> bytes:
         """Return the contents of a file in the folder, or raise if it changed since the opening."""
         reply = self._objects.url_of(name).fetch(0, None).result()
-        # A listing may give a date more exactly than a read does, so an ETag alone decides.
-        known = 2 if "ETag" in reply.info else None
-        if self._folder.recorded_version(reply.info)[:known] != self._stamps.get(name, ())[:known]:
-            raise self._folder.changed()
+        self._folder.check_reply(reply.info, self._stamps.get(name, ()))
         return bytes(reply.data)
 
     def _read_rows(self, name: str) -> list[Reference | None]:

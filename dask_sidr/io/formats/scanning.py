@@ -10,10 +10,8 @@ from dataclasses import replace
 from types import ModuleType
 from urllib.parse import unquote
 
-import numpy as np
-
 from dask_sidr.errors import SidrFileNotFoundError, SidrOSError, SidrValueError
-from dask_sidr.io.files import File, Handle, is_url
+from dask_sidr.io.files import NODE_METADATA, File, Handle, is_url
 from dask_sidr.io.formats import fits, grib, hdf5, netcdf3, references, zarr_store
 from dask_sidr.io.formats.hdf5_series import Series
 from dask_sidr.io.formats.zarr_objects import UrlObjects
@@ -182,7 +180,7 @@ def _identify(file: File) -> tuple[File, ModuleType]:
         return file, references if references.is_parquet(file) else zarr_store
     file = stamped
     with file.open() as handle:
-        start = _bytes_at(handle, 0, _SNIFFED_BYTES)
+        start = handle.read(0, _SNIFFED_BYTES)
         kind = next((k for k, signature in _SIGNATURES.items() if re.match(signature, start)), None)
         if kind or _is_hdf5(handle, start):
             return file, kind or hdf5
@@ -190,7 +188,7 @@ def _identify(file: File) -> tuple[File, ModuleType]:
             return replace(file, stamp=()), zarr_store
         fault = next((f for pattern, f in _LOOKALIKES.items() if re.match(pattern, start)), None)
         if _GRIB_SIGNATURE.search(start) or (
-            fault is None and _GRIB_SIGNATURE.search(_bytes_at(handle, 0, _PREAMBLE_BYTES))
+            fault is None and _GRIB_SIGNATURE.search(handle.read(0, _PREAMBLE_BYTES))
         ):
             return file, grib
     unknown = (
@@ -206,15 +204,8 @@ def _is_hdf5(handle: Handle, start: bytes) -> bool:
     The signature comes first, or after a user block of 512 bytes times a power of two.
     """
     offsets = (1 << n for n in range(9, (handle.size - 1).bit_length()))
-    found = (_bytes_at(handle, offset, len(_HDF5_SIGNATURE)) for offset in offsets)
+    found = (handle.read(offset, len(_HDF5_SIGNATURE)) for offset in offsets)
     return start.startswith(_HDF5_SIGNATURE) or _HDF5_SIGNATURE in found
-
-
-def _bytes_at(handle: Handle, offset: int, most: int) -> bytes:
-    """Read at most ``most`` bytes of an open file, from ``offset`` on."""
-    data = np.empty(min(handle.size - offset, most), np.uint8)
-    handle.read_into(data, offset)
-    return data.tobytes()
 
 
 def _unless_folder(file: File) -> File | None:
@@ -241,7 +232,7 @@ def _unless_folder(file: File) -> File | None:
 def _has_zarr_metadata(file: File) -> bool:
     """Return whether a remote path has Zarr metadata beneath it. A failed request counts as no."""
     with suppress(OSError):
-        return any(UrlObjects(file).versions(["zarr.json", ".zgroup", ".zarray"]).values())
+        return any(UrlObjects(file).versions(NODE_METADATA).values())
     return False
 
 
@@ -261,11 +252,11 @@ def _read_on_opening(header: Header, grids: bool) -> set[str]:
     They are the coordinates (2-d ones only with ``grids``), their bounds, and strings, whose type
     depends on their values.
     """
-    names = set(header.bounds.values())
+    names = {str(header.entries[d].attrs.get("bounds")) for d in header.indexes}
     coordinates = header.coordinates
     for name, entry in header.entries.items():
         ndim = len(entry.dims) - (entry.layout.dtype == "S1")
         is_grid = grids and ndim == 2 and header.unlimited.isdisjoint(entry.dims)
         if entry.layout.dtype.kind in "OT" or (name in coordinates and (ndim < 2 or is_grid)):
             names.add(name)
-    return names
+    return names & header.entries.keys()

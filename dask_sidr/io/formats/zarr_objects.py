@@ -30,7 +30,7 @@ from zarr.abc.store import (
 
 from dask_sidr.compat.zarr import get_bytes
 from dask_sidr.errors import SidrOSError
-from dask_sidr.io.files import File
+from dask_sidr.io.files import NODE_METADATA, File
 from dask_sidr.io.formats.zarr_versions import Versions
 from dask_sidr.io.remote.faults import retried, status_of
 from dask_sidr.io.remote.requests import Info, Range, Reply, Target, Url, in_background, is_http
@@ -40,8 +40,6 @@ T = TypeVar("T")
 Check = Callable[[str, Range, Reply | None], None]
 """A function of a chunk's key, range and reply, which raises if the chunk has changed."""
 
-NODE_METADATA = ("zarr.json", ".zarray", ".zgroup")
-"""Every array or group has one of these objects."""
 _METADATA = (*NODE_METADATA, ".zattrs", ".zmetadata")
 _HEADS_AT_ONCE = 1024
 _LINK = re.compile(r"""<a\s(?:[^>]*?\s)?href=(["'])(?P<url>.*?)\1""", re.IGNORECASE)
@@ -95,9 +93,7 @@ class Objects(ABC):
 
     def check_unchanged(self) -> None:
         """Raise if a local archive that holds the store has been replaced."""
-        archives = self.file.selectors.get("archives")
-        if archives and archives != File(self.file.path, self.file.options).selectors["archives"]:
-            raise self.file.changed()
+        self.file.check_archives()
 
     def listing(self, folder: str) -> Versions | None:
         """Return the versions of all objects under a folder, or None if they cannot be listed."""
@@ -292,10 +288,6 @@ class StoreObjects(Objects):
         )
         return Range(target, start, stop, (stop or start) - start)
 
-    def versions(self, keys: Iterable[str]) -> Versions:
-        """Return nothing, since the File of a store object has the version of all of it."""
-        return {}
-
     def store(self, check: Check | None = None) -> Store:
         """Return the user's store, wrapped if its chunks are to be passed to ``check``."""
         return super().store(check) if check else self.file.options["store"]
@@ -315,15 +307,12 @@ class _ObjectStore(Store):
 
     supports_writes = supports_deletes = False
     supports_listing = True
+    __eq__ = object.__eq__
 
     def __init__(self, objects: Objects, check: Check | None) -> None:
         """Offer ``objects`` to zarr as a read-only store."""
         super().__init__(read_only=True)
         self._objects, self._check = objects, check
-
-    def __eq__(self, other: object) -> bool:
-        """Return whether ``other`` is this very store."""
-        return self is other
 
     def __repr__(self) -> str:
         """Return the store's name, for zarr's messages."""

@@ -20,12 +20,11 @@ import zarr
 from dask_sidr.buffers import Buffers
 from dask_sidr.compat.zarr import get_bytes
 from dask_sidr.errors import SidrFileNotFoundError
-from dask_sidr.io.files import File, is_version, version_of
+from dask_sidr.io.files import NODE_METADATA, File, is_version, version_of
 from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.formats.zarr_codecs import ABSENT, ChunkFormat
 from dask_sidr.io.formats.zarr_layout import ChunkReader, Position, ZarrLayout
 from dask_sidr.io.formats.zarr_objects import (
-    NODE_METADATA,
     Objects,
     StoreObjects,
     UrlObjects,

@@ -4,7 +4,6 @@ An object whose version has been recorded is *pinned*.
 """
 
 import datetime
-import email.utils
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,6 +12,7 @@ from typing import Self
 import numpy as np
 
 from dask_sidr.io.files import File, version_of, without_credentials
+from dask_sidr.io.remote.faults import seconds_of_date
 from dask_sidr.io.remote.requests import Info
 
 Versions = Mapping[str, Info | None]
@@ -91,8 +91,8 @@ def seconds_of(info: Info, names: Iterable[str] = _DATES) -> float:
     """Return the time at which an object was written, or 0 if that is not known."""
     date = next((info[name] for name in names if info.get(name)), 0)
     if isinstance(date, str):
-        if parsed := email.utils.parsedate_tz(date):
-            return email.utils.mktime_tz(parsed)
+        if (seconds := seconds_of_date(date)) is not None:
+            return seconds
         try:
             date = datetime.datetime.fromisoformat(date)
         except ValueError:

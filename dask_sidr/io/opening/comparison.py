@@ -17,7 +17,7 @@ from dask_sidr.compat.xarray import decode_cf_variable
 from dask_sidr.io.files import File
 from dask_sidr.io.opening.grid import Cell, Pair
 from dask_sidr.io.read.decoding import coding_of
-from dask_sidr.io.read.header import Entry, OpenRequest, undecodable
+from dask_sidr.io.read.header import Entry, OpenRequest, decoding_errors
 from dask_sidr.io.remote.requests import concurrently
 
 Match = Literal["exact", "narrowest", "rounded", "index", "bounds"]
@@ -58,12 +58,10 @@ def _decode_in_batches(
         first, stacked = entries[batch[0]], np.stack([entries[n].load() for n in batch])
         variable = xr.Variable(("", *first.dims), stacked, coding_of(first.attrs), first.encoding)
         spelt_out = first.layout.dtype == "S1" and len(first.dims) > (name in first.dims)
-        try:
+        with decoding_errors(first, name):
             values = decode_cf_variable(
                 name, variable, decode_times=decode_times, stack_char_dim=spelt_out
             ).values
-        except (ValueError, OverflowError) as error:
-            raise undecodable(first, name, error) from error
         pieces.update((n, values[row, ...]) for row, n in enumerate(batch))
     return [pieces[n] for n in range(len(entries))]
 

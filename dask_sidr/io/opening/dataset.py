@@ -19,12 +19,12 @@ from dask_sidr.io.opening.grid import Cell, FileGrid
 from dask_sidr.io.opening.headers import read_headers
 from dask_sidr.io.opening.narrowing import narrowed
 from dask_sidr.io.opening.series import arrange, split_by_variable
-from dask_sidr.io.opening.statics import checked_on_use, gained_dims
+from dask_sidr.io.opening.statics import gained_dims
 from dask_sidr.io.read.decoding import PACKING, Decoding, coding_key, decoding_for
-from dask_sidr.io.read.header import Entry, Header, OpenRequest, undecodable
+from dask_sidr.io.read.header import Entry, Header, OpenRequest, decoding_errors, undecodable
 from dask_sidr.io.read.layout import Layout
 from dask_sidr.io.read.stored import FilePart, Join, StoredSource
-from dask_sidr.io.recognise.lazy import lazy_array
+from dask_sidr.io.recognise.lazy import Check, lazy_array
 
 _BY_DIMENSION = ("chunks", "chunksizes", "shards", "preferred_chunks", "original_shape")
 """Encodings that have one item for each dimension."""
@@ -102,9 +102,9 @@ def _open_series(headers: list[Header], request: OpenRequest) -> xr.Dataset:
     templates, attrs, coordinates = _decode(first, request)
     variables = {}
     for name, template in templates.items():
-        variables[name] = _joined(grid, first, name, gained[name], template, request)
-        if name in checks and variables[name].chunks is not None:
-            variables[name].data = checked_on_use(variables[name].data, checks[name])
+        variables[name] = _joined(
+            grid, first, name, gained[name], template, request, checks.get(name)
+        )
         make_writable(variables[name].encoding)
     coords = {n: v for n, v in variables.items() if n in coordinates or v.dims == (n,)}
     data_vars = _all_lazy({n: v for n, v in variables.items() if n not in coords}, grid)
@@ -166,11 +166,13 @@ def _joined(
     gained: tuple[str, ...],
     template: xr.Variable,
     request: OpenRequest,
+    check: Check | None,
 ) -> xr.Variable:
     """Return the variable ``name`` of all the files as one decoded Variable.
 
     It is lazy unless its values were read on opening. ``gained`` are leading dimensions that it
-    lacks in the files. ``template`` is xarray's decoding of it in the ``first`` file.
+    lacks in the files. ``template`` is xarray's decoding of it in the ``first`` file. ``check``
+    must pass before a lazy variable is read.
     """
     dims = (*gained, *map(str, template.dims))
     joined = [dim for dim in dims if dim in grid.edges]
@@ -182,12 +184,13 @@ def _joined(
         origins = (_origin(cell, dims[len(gained) :]) for cell in cells)
         parts = list(map(FilePart, (entry.layout for entry in entries), decodings, origins))
         joins = [Join(dims.index(dim), grid.edges[dim]) for dim in joined]
-        data = lazy_array(StoredSource.join(parts, len(dims), joins, len(gained)))
+        data = lazy_array(StoredSource.join(parts, len(dims), joins, len(gained)), check=check)
     elif gained or (joined and len(grid.files) > 1):
         sizes = {d: grid.edges[d][-1] if d in joined else template.sizes[d] for d in dims}
         data = _assembled(cells, decode_each(entries, name, request), sizes)
     else:
-        return _loaded(entries[0], name, template)
+        with decoding_errors(entries[0], name):
+            return template.load()
     encoding = _shared_encoding(entries, template)
     if gained:
         encoding = {key: value for key, value in encoding.items() if key not in _BY_DIMENSION}
@@ -213,14 +216,6 @@ def _assembled(cells: list[Cell], pieces: list[np.ndarray], sizes: dict[str, int
     return out
 
 
-def _loaded(entry: Entry, name: str, template: xr.Variable) -> xr.Variable:
-    """Load ``template``, and name the variable and its file if the values cannot be decoded."""
-    try:
-        return template.load()
-    except (ValueError, TypeError, OverflowError) as error:
-        raise undecodable(entry, name, error) from error
-
-
 def _decodings(
     entries: list[Entry], name: str, like: np.dtype, request: OpenRequest
 ) -> list[Decoding]:
@@ -233,10 +228,8 @@ def _decodings(
     for entry in entries:
         stored = entry.layout.native_dtype
         if (key := entry.coding) not in known:
-            try:
+            with decoding_errors(entry, name):
                 known[key] = decoding_for(stored, entry.attrs, like, request.decode_times)
-            except (ValueError, TypeError, OverflowError) as error:
-                raise undecodable(entry, name, error) from error
         decodings.append(known[key])
     return decodings
 

@@ -13,27 +13,21 @@ Throughout, ``whole`` is a header that has every variable of any of the files.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-import dask.array as da
 import numpy as np
-from dask.highlevelgraph import HighLevelGraph
 
-from dask_sidr.errors import SidrError, SidrValueError
+from dask_sidr.errors import SidrValueError
 from dask_sidr.io.opening import agreement
 from dask_sidr.io.opening.agreement import check_variable, mismatch
 from dask_sidr.io.opening.comparison import Match, decode_each, differences, equal
 from dask_sidr.io.opening.grid import FileGrid, Pair
 from dask_sidr.io.read.header import Entry, Header, OpenRequest
-from dask_sidr.io.read.stored import StoredSource
-from dask_sidr.io.recognise.lazy import SourceLayer
+from dask_sidr.io.recognise.lazy import Check
 
 # Opening makes about this many reads, of this many bytes, for all static variables together.
 _SAMPLED_READS, _SAMPLED_BYTES = 48, 16 << 20
 _SLAB_BYTES = 4 << 20
-
-Check = Callable[[], None]
-"""A function that finishes comparing a variable, and raises if the files differ in it."""
 
 
 def gained_dims(
@@ -222,44 +216,3 @@ def _refusal(name: str, pair: Pair) -> SidrValueError:
         way_out = f"{agreement.dropping(name)}; or else {way_out}"
     fault = "has different values in them, and lacks a dimension along which they are joined"
     return mismatch(a.header, b.header, f"{name!r} {fault}", way_out)
-
-
-def checked_on_use(array: da.Array, check: Check) -> da.Array:
-    """Return the same array, but call ``check`` before a query or Dask can read from it."""
-    plain = array.dask.layers[array.name]
-    layer = _CheckedLayer(plain.name, plain.source, plain.chunks)
-    layer.check = check
-    graph = HighLevelGraph({array.name: layer}, {array.name: set()})
-    return da.Array(graph, array.name, array.chunks, dtype=array.dtype)
-
-
-class _CheckedLayer(SourceLayer):
-    """A layer that calls ``check`` before it gives out its source."""
-
-    check: Check
-
-    @property
-    def source(self) -> StoredSource:
-        """Return the stored array, once the check has passed."""
-        self.check()
-        return self._source
-
-    @source.setter
-    def source(self, source: StoredSource) -> None:
-        """Keep the stored array, without checking it."""
-        self._source = source
-
-    def __getstate__(self) -> dict[str, object]:
-        """Pickle the outcome of the check, and not the headers of all the files."""
-        refusal = None
-        try:
-            self.check()
-        except SidrError as error:
-            refusal = error
-        return vars(self) | {"check": functools.partial(_raise_if_any, refusal)}
-
-
-def _raise_if_any(refusal: SidrError | None) -> None:
-    """Raise the error that a check gave before it was pickled, if it gave one."""
-    if refusal:
-        raise refusal

@@ -1,6 +1,7 @@
 """The variables and attributes of one file, in one form for all formats, before CF decoding."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -122,12 +123,6 @@ class Header:
         """
         return self.entries[name].scalar and not self.is_column(name)
 
-    @property
-    def bounds(self) -> dict[str, str]:
-        """Return the name of the bounds variable of each dimension that has one."""
-        named = {dim: str(self.entries[dim].attrs.get("bounds")) for dim in self.indexes}
-        return {dim: name for dim, name in named.items() if name in self.entries}
-
 
 Scan = tuple[Header, Callable[[str], np.ndarray]]
 """A header, and a way to get a variable's stored values while the file is still open."""
@@ -140,6 +135,15 @@ def undecodable(entry: Entry, name: str, error: Exception) -> SidrValueError:
         f"{coding_of(entry.attrs)} ({error.__cause__ or error}); "
         "pass decode_times=False" + ("" if name in entry.dims else f" or drop_variables={name!r}")
     )
+
+
+@contextmanager
+def decoding_errors(entry: Entry, name: str) -> Iterator[None]:
+    """Turn a failure to decode the variable ``name`` into an error that names it and its file."""
+    try:
+        yield
+    except (ValueError, TypeError, OverflowError) as error:
+        raise undecodable(entry, name, error) from error
 
 
 def _is_index(name: str, entry: Entry) -> bool:

@@ -5,8 +5,8 @@ The arrays are not of a subclass, since xarray refuses to compute two array type
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import cached_property, partial
 
 import dask.array as da
 import numpy as np
@@ -15,22 +15,30 @@ from dask.task_spec import DataNode, Task
 from dask.tokenize import tokenize
 from dask.typing import Key
 
+from dask_sidr.compat.dask import Chunks
+from dask_sidr.errors import SidrError
 from dask_sidr.io.read.stored import StoredSource
-from dask_sidr.io.recognise.xarray_arrays import Chunks, opened_by_xarray
+from dask_sidr.io.recognise.xarray_arrays import opened_by_xarray
 
 _DASK_CHUNK_BYTES = 32 << 20
 
+Check = Callable[[], None]
+"""A function that finishes comparing a variable between files, and raises if they differ in it."""
 
-def lazy_array(source: StoredSource, chunks: Chunks | None = None) -> da.Array:
+
+def lazy_array(
+    source: StoredSource, chunks: Chunks | None = None, check: Check | None = None
+) -> da.Array:
     """Return a Dask array that reads a source.
 
     It has ``chunks`` if they are given, and otherwise whole stored chunks joined to a useful size.
+    ``check`` is called before a query or Dask can read from the array.
     """
     name, usual = f"open-{source.digest(thorough=False)}", _dask_chunks(source)
     if chunks is not None and chunks != usual:
         # A key stands for one box, so other chunks need another name.
         name = f"open-{tokenize(name, chunks)}"
-    layer = SourceLayer(name, source, usual if chunks is None else chunks)
+    layer = SourceLayer(name, source, usual if chunks is None else chunks, check)
     graph = HighLevelGraph({name: layer}, {name: set()})
     return da.Array(
         graph, name, layer.chunks, meta=np.empty((0,) * len(source.shape), source.dtype)
@@ -53,10 +61,26 @@ class SourceLayer(Layer):
 
     has_legacy_tasks = False
 
-    def __init__(self, name: str, source: StoredSource, chunks: Chunks) -> None:
-        """Keep the Dask array's name, its stored source and its chunk lengths."""
+    def __init__(
+        self, name: str, source: StoredSource, chunks: Chunks, check: Check | None
+    ) -> None:
+        """Keep the Dask array's name, its source, its chunk lengths and any check of it."""
         super().__init__()
-        self.name, self.source, self.chunks = name, source, chunks
+        self.name, self._source, self.chunks, self._check = name, source, chunks, check
+
+    @property
+    def source(self) -> StoredSource:
+        """Return the stored array, once any check of it has passed."""
+        if self._check:
+            self._check()
+        return self._source
+
+    def __getstate__(self) -> dict[str, object]:
+        """Pickle the outcome of the check, and not the headers of all the files behind it."""
+        try:
+            return vars(self) | {"_source": self.source, "_check": None}
+        except SidrError as refusal:
+            return vars(self) | {"_check": partial(_raise, refusal)}
 
     @cached_property
     def _edges(self) -> list[list[int]]:
@@ -99,6 +123,11 @@ class SourceLayer(Layer):
         """Return a layer with only the tasks for ``keys``, and their empty dependencies."""
         tasks = {key: self[key] for key in keys if key in self}
         return MaterializedLayer(tasks, self.annotations), {key: set() for key in tasks}
+
+
+def _raise(refusal: SidrError) -> None:
+    """Raise the error that a layer's check gave before the layer was pickled."""
+    raise refusal
 
 
 class _ReadTask(Task):

@@ -15,7 +15,7 @@ from dask.highlevelgraph import HighLevelGraph
 from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore
 
-from dask_sidr.compat.dask import from_array_chunks
+from dask_sidr.compat.dask import Chunks, from_array_chunks
 from dask_sidr.compat.xarray import NetCDF4ArrayWrapper, netcdf_facts, open_handles, unwrap
 from dask_sidr.errors import SidrError
 from dask_sidr.io.files import File
@@ -27,8 +27,6 @@ from dask_sidr.io.read.header import OpenRequest
 from dask_sidr.io.read.layout import Layout
 from dask_sidr.io.read.stored import FilePart, StoredSource
 from dask_sidr.io.stores import file_behind, file_of, session_of
-
-Chunks = tuple[tuple[int, ...], ...]
 
 
 class _Wrapper(Protocol):

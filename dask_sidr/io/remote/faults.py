@@ -92,13 +92,13 @@ def asked_wait_seconds(error: BaseException | None) -> float:
         headers = {name.lower(): value for name, value in given.items()}
         if (asked := headers.get("retry-after", "").strip()).isdecimal():
             return int(asked)
-        if until := _seconds_of_date(asked):
+        if until := seconds_of_date(asked):
             # The server's clock may differ from this machine's.
-            return max(until - (_seconds_of_date(headers.get("date", "")) or time.time()), 0)
+            return max(until - (seconds_of_date(headers.get("date", "")) or time.time()), 0)
     return 0
 
 
-def _seconds_of_date(text: str) -> float | None:
+def seconds_of_date(text: str) -> float | None:
     """Return an HTTP date as seconds since 1970, or None if the text is no date."""
     parsed = email.utils.parsedate_tz(text)
     return email.utils.mktime_tz(parsed) if parsed else None

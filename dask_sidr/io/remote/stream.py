@@ -100,7 +100,7 @@ class RemoteStream(io.RawIOBase):
             self._missed.update(lacking)
             raise Missed
         if lacking:
-            self._fetch(lacking)
+            self.prefetch(lacking)
         data = b"".join(self._blocks[number] for number in numbers)
         if len(self._blocks) > _CACHED_BLOCKS and self._missed is None:
             self._blocks.clear()
@@ -117,12 +117,13 @@ class RemoteStream(io.RawIOBase):
         self._check(reply.info)
         return reply.data
 
-    def _fetch(self, numbers: Iterable[int]) -> None:
-        """Fetch the blocks with these numbers concurrently, and cache them.
+    def prefetch(self, numbers: Iterable[int]) -> None:
+        """Fetch those of the numbered blocks that are not at hand, concurrently, and cache them.
 
         Consecutive blocks share a request.
         """
-        groups = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
+        lacking = sorted(number for number in numbers if not self._has(number))
+        groups = itertools.groupby(enumerate(lacking), lambda pair: pair[1] - pair[0])
         runs = [[number for _, number in group] for _, group in groups]
         requests = [self.target.fetch(r[0] * BLOCK_BYTES, (r[-1] + 1) * BLOCK_BYTES) for r in runs]
         for run, request in zip(runs, requests, strict=True):
@@ -134,10 +135,6 @@ class RemoteStream(io.RawIOBase):
     def held(self) -> list[int]:
         """Return the numbers of the blocks that this stream has at hand."""
         return list(self._blocks)
-
-    def prefetch(self, numbers: Iterable[int]) -> None:
-        """Fetch those of these blocks that are not at hand, all in one round trip."""
-        self._fetch([number for number in numbers if not self._has(number)])
 
     def whole(self) -> bytes | None:
         """Return the whole file if all its blocks are at hand, or else None."""
@@ -161,5 +158,5 @@ class RemoteStream(io.RawIOBase):
                     raise
             finally:
                 self._missed = None
-            self._fetch(missed)
+            self.prefetch(missed)
         return parse()

@@ -75,9 +75,13 @@ def million(session):
     with remote_client() as client:
         client.register_plugin(Peak())
         sidr.submit(sidr.query(hourly[:48, :1], time="D").max(), client).result()  # to compile
-        for title, lazy, less in ("Daily maximum", daily, 0), ("The same - 273", daily - 273, 273):
+        for title, lazy, less, to in (
+            ("Daily maximum", daily, 0, None),
+            ("The same - 273", daily - 273, 273, None),
+            ("The same into Zarr", daily, 0, session.path(".zarr")),
+        ):
             start = time.monotonic()
-            job = sidr.submit(lazy, client, first=first)
+            job = sidr.submit(lazy, client, to=to, first=first)
             block = next(b for b in job.as_completed() if b.index["time"].start == days - 1)
             seconds = time.monotonic() - start
             np.testing.assert_array_equal(block.data.squeeze(), last - less)

@@ -26,11 +26,16 @@ from dask_sidr.planner.budget import Cluster
 
 
 class Census(NamedTuple):
-    """The size of a computation. ``shared`` has the number of uses of each key that has several."""
+    """The size of a computation. ``shared`` has the number of uses of each key that has several.
+
+    ``staged`` has, by the key of its barrier, each stage that writes scratch files from input that
+    its maps read for themselves.
+    """
 
     n_tasks: int
     n_splits: int
     shared: dict[Key, int]
+    staged: dict[Key, Stage]
 
 
 class OnDemand(Container):
@@ -55,6 +60,8 @@ class OnDemand(Container):
                 self._last |= {name: last} if _is_cellwise(last) else {}
         queries = (layer.reduction for layer in query_layers(graph))
         self._lowering = lower([each for each in queries if each.name in needed], {}, cluster)
+        # By the key of its barrier, each stage whose maps the caller runs before all else.
+        self._early: dict[Key, Stage] = {}
         self._listed: dict = listed  # The conversion asks which values are keys.
         self._listed = convert_legacy_graph(listed, self)
 
@@ -67,6 +74,8 @@ class OnDemand(Container):
         for name, own in groupby(_name_of, keys).items():
             if name in self._blockwise:
                 yield from self._blockwise[name].cull(set(own), ())[0].items()
+            elif stage := self._early.get(own[0]):
+                yield own[0], stage.barrier_task((str(name), 0), is_written=True)
             elif name in self._lowering.names:
                 yield from ((key, self._lowering.task(key)) for key in own)
             else:
@@ -103,7 +112,26 @@ class OnDemand(Container):
             due = [key for key in found if key not in uses]
             uses.update(found)
         shared |= {key: n for key, n in uses.items() if n > 1}
-        return Census(n_last + len(uses), n_splits, shared)
+        barriers = {(s.name_of("barrier"), 0): s for s in self._lowering.stages if s.scratch}
+        staged: dict[Key, Stage] = {
+            key: stage for key, stage in barriers.items() if key in uses and not _reads_keys(stage)
+        }
+        return Census(n_last + len(uses), n_splits, shared, staged)
+
+    def detach_maps(self, staged: dict[Key, Stage], beyond: int) -> int:
+        """Cut the barriers of these stages off from their maps, if those number over ``beyond``.
+
+        Return how many maps were cut off. The caller must finish ``early_keys`` before it asks for
+        any other task. Files outlast workers, so the scheduler can forget a map that has run.
+        """
+        n_maps = sum(1 for stage in staged.values() for _ in stage.plan.splits())
+        self._early = staged if n_maps > beyond else {}
+        return n_maps if self._early else 0
+
+    def early_keys(self) -> Iterator[Key]:
+        """Yield the keys of the maps that ``detach_maps`` has cut off."""
+        for stage in self._early.values():
+            yield from stage.map_keys()
 
     def _count_last(
         self, wanted: Mapping[str, np.ndarray]
@@ -133,7 +161,7 @@ class OnDemand(Container):
 def _inputs(layer: Blockwise) -> set[tuple[str, tuple]]:
     """Return the name of each Dask array that a layer reads, with the indices of its axes."""
     arrays = ((name, indices) for name, indices in layer.indices if indices is not None)
-    return {(name, tuple(indices)) for name, indices in arrays if name not in layer.io_deps}
+    return {(str(name), tuple(indices)) for name, indices in arrays if name not in layer.io_deps}
 
 
 def _is_cellwise(layer: Blockwise) -> bool:

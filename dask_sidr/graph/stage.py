@@ -196,9 +196,16 @@ class Stage:
         watch_local_schedulers()
         return UnfusedTask(key, open_scratch, self.scratch, DataNode(None, key))
 
-    def barrier_task(self, key: ChunkKey) -> Task:
-        """Return the task that waits for all the scratch files, and says where all lies in them."""
-        maps = (TaskRef((self.name_of("map"), *split)) for split in self.plan.splits())
+    def map_keys(self) -> Iterator[ChunkKey]:
+        """Yield the keys of the maps that write the scratch files."""
+        return ((self.name_of("map"), *split) for split in self.plan.splits())
+
+    def barrier_task(self, key: ChunkKey, is_written: bool = False) -> Task:
+        """Return the task that says where all lies in the scratch files.
+
+        It waits for the maps, unless the caller sees to it that every file ``is_written`` by then.
+        """
+        maps = () if is_written else map(TaskRef, self.map_keys())
         geometry = DataNode(None, self.plan.axes), DataNode(None, self.plan.links)
         return UnfusedTask(key, index_files, *geometry, *maps)
 

@@ -186,8 +186,11 @@ class JobGraph:
         census = source.census(places)
         if census is None or census.n_tasks <= waves.WHOLE_TASKS:
             return None
+        n_early = source.detach_maps(census.staged, beyond=waves.WHOLE_TASKS)
+        makers = self.outputs.ends, source.tasks, source.early_keys
         return {
-            "supply": dumps(waves.Supply(self.outputs.ends, source.tasks, census.shared, commit)),
+            "supply": dumps(waves.Supply(*makers, census.shared, commit)),
+            "n_early": n_early,
             "wanted": self.outputs.wanted.tobytes(),
             "n_tasks": census.n_tasks + sum(map(len, places.values())) * bool(self.outputs.writers),
             "n_splits": census.n_splits,

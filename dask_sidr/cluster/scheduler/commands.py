@@ -79,10 +79,11 @@ class Commands:
 
     def note_result(self, key: Key, failed: bool) -> None:
         """Note that a task has finished or failed, for ``settle`` to act on if it is a job's
-        write, or a block of a wave.
+        write, or a block or an early task of a wave.
         """
         for job in self.jobs.values():
-            if key in job.keys and (job.backlog or job.commit or (job.packed and not failed)):
+            is_ours = key in job.keys or (job.backlog and key in job.backlog.running)
+            if is_ours and (job.backlog or job.commit or (job.packed and not failed)):
                 self._settled[job].append(key)
 
     def settle(self) -> None:
@@ -98,7 +99,7 @@ class Commands:
                 self._drop(job)
             if keys and job.packed:
                 self._release(job, keys)
-            self._feeder.feed(job)
+            self._feeder.feed(job, keys)
 
     def _release(self, job: JobRecord, keys: list[Key]) -> None:
         """Let the scheduler forget final blocks. A job in waves forgets them too."""
@@ -120,7 +121,9 @@ class Commands:
                 job.deliver(job.numbers.get(key, ()))
             elif key in job.keys:
                 job.computed[key] = None
-        held = next(reversed(job.numbers), None) if job.backlog else job.commit
+        held = job.commit
+        if job.backlog:
+            held = next(reversed(job.numbers), None) or next(iter(job.backlog.running), None)
         if held is not None and held not in self._gate.scheduler.tasks:
             return job.fail(DROPPED)
         if job.commit and len(job.final) == job.total:
@@ -217,7 +220,7 @@ class Commands:
         self, blocks: list, waves: dict | None, paused: bool, first: list[int], **fields: Any
     ) -> bool:
         """Record a new job. Unless it comes in ``waves``, the client is about to send its graph."""
-        backlog = Backlog(waves["supply"], waves["wanted"]) if waves else None
+        backlog = Backlog(waves["supply"], waves["wanted"], waves["n_early"]) if waves else None
         job = JobRecord(blocks=dict(blocks), backlog=backlog, **fields)
         if waves:
             self._feeder.begin(job, waves["n_tasks"], waves["n_splits"])

@@ -45,22 +45,39 @@ class Feeder:
             ranks.setdefault(job.blocks[number], rank)
         self._dispatcher.rank(job.scheduled, ranks)
 
-    def feed(self, job: JobRecord) -> None:
-        """Start on a job's next wave if one is due. A detached job's last has only its commit."""
-        if not job.backlog or not job.scheduled or job.is_over or job in self._making:
+    def feed(self, job: JobRecord, finished: Iterable[Key]) -> None:
+        """Release the early tasks among those just ``finished``, and start on any wave that is due.
+
+        A detached job's last wave has only its commit.
+        """
+        if not job.backlog or not job.scheduled or job.is_over:
             return
         stats, queue = job.scheduled.stats, job.scheduled.ready_queue
+        for key in job.backlog.running.intersection(finished):
+            job.backlog.running.remove(key)
+            queue.delivered(key)
+            self._gate.release([key], job.stand_in)
+        if job in self._making:
+            return
         numbers = job.backlog.due(max(stats.tasks_left - stats.unsent, queue.n_undelivered))
         is_written = job.commit and len(job.final) == job.total
-        if numbers or (is_written and job.commit not in self._gate.scheduler.tasks):
+        is_last = is_written and job.commit not in self._gate.scheduler.tasks
+        if numbers or is_last or job.backlog.is_early_due:
             self._making[job] = asyncio.create_task(self._send(job, job.backlog, numbers))
 
     async def _send(self, job: JobRecord, backlog: Backlog, numbers: list[int]) -> None:
-        """Make a wave from these blocks and submit it. Any error fails the job."""
+        """Make a wave of early tasks, or else of these blocks, and submit it.
+
+        Any error fails the job.
+        """
         try:
-            wave = await asyncio.to_thread(lambda: backlog.supply.wave(numbers))
+            wave = await asyncio.to_thread(
+                lambda: (
+                    backlog.supply.early_wave() if backlog.n_early else backlog.supply.wave(numbers)
+                )
+            )
             if job.backlog and not job.is_over:
-                backlog.sent(wave.blocks)
+                backlog.sent(wave)
                 self._submit(job, wave)
         except Exception as error:
             job.fail(f"{type(error).__name__}: {error}", serialize_bytes(error))
@@ -69,7 +86,7 @@ class Feeder:
 
     def _submit(self, job: JobRecord, wave: Wave) -> None:
         """Add a wave's tasks to the scheduler, and keep just what later waves need."""
-        keys = set(wave.blocks.values() or wave.tasks)
+        keys = set(wave.blocks.values() or wave.early or wave.tasks)
         needed = keys.union(*(task.dependencies for task in wave.tasks.values()))
         if any(key not in self._gate.scheduler.tasks for key in needed.difference(wave.tasks)):
             return job.fail(DROPPED)
@@ -91,6 +108,10 @@ class Feeder:
         job, wave = self._arriving
         job.add_blocks(wave.blocks)
         self._rank(job, wave.blocks)
+        if wave.early and job.scheduled and job.backlog:
+            # Their ranks follow those of the blocks and the commit, and rise from wave to wave.
+            first = 2**30 - job.backlog.n_early - len(wave.early)
+            self._dispatcher.rank(job.scheduled, {k: n for n, k in enumerate(wave.early, first)})
         if job.commit in wave.tasks and job.commit and job.scheduled:
             self._dispatcher.rank(job.scheduled, {job.commit: job.total})
         if job.packed:

@@ -2,10 +2,14 @@
 
 A *wave* is the next few blocks in order of priority, with all the tasks that they need and that no
 earlier wave had. A result that a later wave needs is *kept* until that wave is on the scheduler.
+
+Every block of an all-to-all needs all the maps that write its scratch files. If those are many,
+they are *early* tasks: they go in waves of their own, and no block is sent until all have finished.
 """
 
+import itertools
 import pickle
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -27,14 +31,22 @@ AHEAD = 8_000
 class Wave:
     """Tasks to add to the scheduler, in Dask's ``order``, and the key of each block by number.
 
-    The keys in ``keep`` must stay for a later wave. Those in ``drop`` no longer have to.
+    The keys in ``keep`` must stay for a later wave. Those in ``drop`` no longer have to. A wave
+    has either blocks or ``early`` tasks.
     """
 
+    early: list[Key] = field(default_factory=list)
     blocks: dict[int, Key] = field(default_factory=dict)
     tasks: dict[Key, Task] = field(default_factory=dict)
     order: dict[Key, int] = field(default_factory=dict)
     keep: set[Key] = field(default_factory=set)
     drop: set[Key] = field(default_factory=set)
+
+    def closed(self) -> "Wave":
+        """Order the tasks and settle what is kept, once all are added, and return the wave."""
+        self.keep -= self.drop
+        self.order = order(dict(self.tasks))
+        return self
 
 
 @dataclass
@@ -48,6 +60,8 @@ class Supply:
         tasks between the two. It adds the blocks that share a chunk with those given.
     tasks
         Given keys, yields each with its task.
+    early_keys
+        Yields the keys of the early tasks.
     uses
         For each key that has several uses, the number that no wave has had yet.
     commit
@@ -56,6 +70,7 @@ class Supply:
 
     ends: Callable[[Iterable[int]], tuple[list[Key], dict[int, Key], dict[Key, Task]]]
     tasks: Callable[[Iterable[Key]], Iterable[tuple[Key, Task]]]
+    early_keys: Callable[[], Iterator[Key]]
     uses: dict[Key, int]
     commit: Task | None
     _kept: set[Key] = field(default_factory=set)
@@ -72,15 +87,28 @@ class Supply:
             step = max(1, min(taken, room * taken // max(1, len(wave.tasks))))
             self._add(wave, [n for n in numbers[taken : taken + step] if n not in wave.blocks])
             taken += step
-        wave.keep -= wave.drop
-        wave.order = order(dict(wave.tasks))
-        return wave
+        return wave.closed()
+
+    @cached_property
+    def _early(self) -> Iterator[Key]:
+        """Return an iterator over the early tasks that no wave has had yet."""
+        return self.early_keys()
+
+    def early_wave(self) -> Wave:
+        """Return a wave of the next early tasks."""
+        wave = Wave(early=list(itertools.islice(self._early, WAVE_TASKS)))
+        self._make(wave, wave.early)
+        return wave.closed()
 
     def _add(self, wave: Wave, numbers: list[int]) -> None:
         """Add blocks to a wave, with those of their tasks that have not been made before."""
         used, blocks, writes = self.ends(numbers)
         wave.blocks |= blocks
         wave.tasks |= writes
+        self._make(wave, used)
+
+    def _make(self, wave: Wave, used: list[Key]) -> None:
+        """Add to a wave the tasks behind these keys that have not been made before."""
         while used:
             made = dict(self.tasks([key for key in used if self._use(key, wave)]))
             wave.tasks |= made
@@ -103,9 +131,12 @@ class Backlog:
     """The blocks of a job that no wave has had yet, and the rank of every block.
 
     ``supply`` is a pickled ``Supply``, and ``wanted`` a mask of the blocks to compute.
+    ``n_early`` counts the early tasks that have not been sent, and ``running`` has the keys of
+    those that have been sent and have not finished.
     """
 
-    def __init__(self, supply: bytes, wanted: bytes) -> None:
+    def __init__(self, supply: bytes, wanted: bytes, n_early: int = 0) -> None:
+        self.n_early, self.running = n_early, set[Key]()
         self._pickled, self.unsent = supply, np.frombuffer(wanted, bool).copy()
         self.ranks = np.arange(len(wanted))
         self._lowest_rank = 0
@@ -132,6 +163,8 @@ class Backlog:
 
         Urgent blocks do not wait for the others to drain, nor a new request for an older one.
         """
+        if self.n_early or self.running:
+            return []
         head = self._line[:WAVE_TASKS]
         while len(head) and not (is_unsent := self.unsent[head]).all():
             self._line = self._line[len(head) - is_unsent.sum() :]
@@ -143,6 +176,13 @@ class Backlog:
         is_new = self.ranks[urgent[0]] < self._lowest_rank + WAVE_TASKS
         return urgent.tolist() if unfinished < AHEAD * (4 if is_new else 2) else []
 
-    def sent(self, numbers: Iterable[int]) -> None:
-        """Record that a wave has had these blocks."""
-        self.unsent[list(numbers)] = False
+    @property
+    def is_early_due(self) -> bool:
+        """Whether early tasks remain to be sent, and the scheduler has room for more of them."""
+        return self.n_early > 0 and len(self.running) < AHEAD
+
+    def sent(self, wave: Wave) -> None:
+        """Record that a wave's blocks or early tasks have been sent."""
+        self.unsent[list(wave.blocks)] = False
+        self.n_early -= len(wave.early)
+        self.running.update(wave.early)

@@ -111,6 +111,57 @@ def test_stored_variables_share_their_reads_across_waves(client, watcher, tmp_pa
     assert watcher.saw_waves_and_no_repeat()
 
 
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"to": "out.zarr", "detach": True}, marks=pytest.mark.slow)]
+)
+def test_the_maps_of_an_all_to_all_go_in_waves(client, watcher, tmp_path, monkeypatch, options):
+    monkeypatch.chdir(tmp_path)
+    values = np.random.default_rng(0).normal(size=(600, 400))
+    xr.DataArray(values, dims=("t", "x"), name="v").to_zarr(
+        "in.zarr", zarr_format=2, encoding={"v": {"chunks": (5, 400)}}
+    )
+    with dask.config.set({"sidr.scratch": str(tmp_path / "scratch"), "sidr.held-memory": "1kB"}):
+        lazy = sidr.query(sidr.open("in.zarr").v, t=..., memory="150kB").median()
+        job = sidr.submit(lazy, client, first={"x": 399}, **options)
+    np.testing.assert_allclose(job.result(PATIENCE), np.median(values, axis=0))
+    n_maps = sum(key[0].startswith("sidr-map") for key in watcher.ran)
+    assert 2 * watcher.most < n_maps == job.progress().splits_done
+    assert watcher.saw_waves_and_no_repeat()
+    wait_for(lambda: not list((tmp_path / "scratch").iterdir()))
+
+
+@pytest.mark.slow
+def test_forgotten_maps_are_not_missed_when_the_worker_that_made_the_folder_dies(tmp_path):
+    values = np.random.default_rng(0).normal(size=(600, 400))
+    xr.DataArray(values, dims=("t", "x"), name="v").to_zarr(
+        path := tmp_path / "in.zarr", zarr_format=2, encoding={"v": {"chunks": (5, 400)}}
+    )
+    settings = {"sidr.scratch": str(tmp_path / "scratch"), "sidr.held-memory": "1kB"}
+    with dask.config.set(settings), local_client() as client:
+        job = sidr.submit(sidr.query(sidr.open(path).v, t=..., memory="150kB").median(), client)
+        wait_for(lambda: job.progress().splits_done > 20)
+        job.pause()
+        tasks = list(scheduler_of(client).tasks.values())
+        (lease,) = (task for task in tasks if task.key[0].startswith("sidr-scratch"))
+        for address in [worker.address for worker in lease.who_has]:
+            kill(client, address)
+        client.cluster.scale(3)
+        job.resume()
+        np.testing.assert_allclose(job.result(PATIENCE), np.median(values, axis=0))
+
+
+def test_the_error_of_a_map_before_a_barrier_is_raised(client, tmp_path):
+    xr.DataArray(np.ones((600, 400)), dims=("t", "x"), name="v").to_zarr(
+        path := tmp_path / "in.zarr", zarr_format=2, encoding={"v": {"chunks": (5, 400)}}
+    )
+    (path / "v" / "39.0").write_bytes(b"torn")
+    with dask.config.set({"sidr.scratch": str(tmp_path / "scratch"), "sidr.held-memory": "1kB"}):
+        job = sidr.submit(sidr.query(sidr.open(path).v, t=..., memory="150kB").median(), client)
+    with pytest.raises(OSError, match=r"39\.0"):
+        job.result(PATIENCE)
+    wait_for(lambda: not list((tmp_path / "scratch").iterdir()))
+
+
 def test_scratch_files_last_from_the_first_wave_to_the_last(client, watcher, tmp_path):
     values = xr.DataArray(np.random.default_rng(0).normal(size=(400, 120)), dims=("t", "x"))
     with dask.config.set({"sidr.scratch": str(tmp_path), "sidr.held-memory": "1kB"}):

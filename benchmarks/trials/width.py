@@ -174,7 +174,9 @@ def all_to_all(session):
         "One worker is killed": (_kill, 1),
     }
     settings = {"sidr.scratch": str(session.path(".scratch")), "sidr.held-memory": "1kB"}
-    rows = []
+    rows, small = [], SleepingMedian(session.path(".log"), chunks // 4, 0)
+    with dask.config.set(settings), local_client(1) as client:
+        ENGINES[OURS](client, small).result()  # to compile
     for title, (change, count) in changes.items():
         job = SleepingMedian(session.path(".log"), chunks, seconds)
         with dask.config.set(settings), _wide_client(workers) as client:

@@ -20,10 +20,9 @@ import xarray as xr
 from xarray.backends import H5NetCDFStore, NetCDF4DataStore
 
 from dask_sidr.buffers import Buffers, as_bytes
-from dask_sidr.compat.xarray import netcdf_lock
 from dask_sidr.errors import SidrOSError, SidrValueError
 from dask_sidr.io.files import File, Handle
-from dask_sidr.io.formats.hdf5_remote import chunk_ranges, fetch_header, find_dataset
+from dask_sidr.io.formats.hdf5_remote import chunk_ranges, fetch_header, find_dataset, hdf5_lock
 from dask_sidr.io.formats.hdf5_series import Series
 from dask_sidr.io.formats.hdf5_sources import check_link, sources_of
 from dask_sidr.io.read import codecs
@@ -68,7 +67,7 @@ def _interpreted(handle: Handle, request: OpenRequest) -> Iterator[Scan]:
     with ExitStack() as stack:
         if isinstance(handle.stream, RemoteStream) and not _contents(handle):
             fetch_header(handle.stream, request.group)
-        stack.enter_context(netcdf_lock())
+        stack.enter_context(hdf5_lock())
         survey = _survey(handle, request.group)
         netcdf_c = survey.netcdf_c
         with _open_store(handle, request.group, netcdf_c) as store:
@@ -200,12 +199,12 @@ def _open_store(handle: Handle, group: str, netcdf_c: bool) -> Iterator[Store]:
 def _locked_ends(make: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:
     """Enter and leave the context that ``make`` returns under the HDF5 lock, but run without it."""
     stack = ExitStack()
-    with netcdf_lock():
+    with hdf5_lock():
         opened = stack.enter_context(make())
     try:
         yield opened
     finally:
-        with netcdf_lock():
+        with hdf5_lock():
             stack.close()
 
 
@@ -240,7 +239,7 @@ class Hdf5Layout(Layout):
         """Open the file, and yield a function that reads a box of the variable into an array."""
         with self.file.open() as handle, ExitStack() as stack:
             root = stack.enter_context(_locked_ends(partial(h5py.File, _target(handle), "r")))
-            with netcdf_lock():
+            with hdf5_lock():
                 fill = self._hdf5_fill(root, handle, buffers)
             fill = fill or stack.enter_context(self._library_fill(handle))
 
@@ -299,7 +298,7 @@ class Hdf5Layout(Layout):
 
         def locate() -> list[Range]:
             """Look the ranges up in the file's metadata, under the HDF5 lock."""
-            with netcdf_lock(), h5py.File(handle.stream, "r") as root:
+            with hdf5_lock(), h5py.File(handle.stream, "r") as root:
                 if not self._is_stored_as(dataset := find_dataset(root, self.name)):
                     return []
                 if self.chunks:
@@ -330,12 +329,12 @@ class Hdf5Layout(Layout):
         """Yield a function that reads boxes through a NetCDF library, which is the slowest way."""
         group, name = posixpath.split(self.name)
         with _locked_ends(partial(_open_store, handle, group, self.netcdf_c)) as store:
-            with netcdf_lock():
+            with hdf5_lock():
                 variable = store.open_store_variable(name, store.ds.variables[name])
 
             def fill(box: Box, out: np.ndarray) -> None:
                 """Read a box into ``out``, under the HDF5 lock."""
-                with netcdf_lock():
+                with hdf5_lock():
                     out[...] = variable[box].values
 
             yield fill
@@ -370,7 +369,7 @@ class _DatasetReader:
         """Read a box through HDF5 into ``out``, or into the part ``in_out`` of it."""
         # Without a fill value, HDF5 leaves the memory of unwritten chunks as it finds it.
         out[...] = 0
-        with netcdf_lock():
+        with hdf5_lock():
             self._dataset.read_direct(out, box or None, in_out)
 
     def decode(self, index: tuple[int, ...], out: np.ndarray) -> None:
@@ -390,7 +389,7 @@ class _DatasetReader:
         """
         room = self._buffers.bytes("stored", self.chunk_bytes + self.chunk_bytes // 64 + 64)
         try:
-            with netcdf_lock():
+            with hdf5_lock():
                 skipped_filters, data = self._dataset.id.read_direct_chunk(corner, out=room)
         except (OSError, RuntimeError, ValueError):
             return None

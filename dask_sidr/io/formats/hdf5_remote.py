@@ -1,8 +1,9 @@
 """Finds what will be read of a remote HDF5 file, without waiting while the HDF5 lock is held."""
 
+import gc
 import posixpath
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 import h5py
 import numpy as np
@@ -17,12 +18,29 @@ _LABELS = ("bounds", "coordinates")
 FAILURES = (OSError, KeyError, RuntimeError, ValueError)
 
 
+@contextmanager
+def hdf5_lock() -> Iterator[None]:
+    """Hold the lock over the NetCDF and HDF5 libraries, and pause the garbage collector meanwhile.
+
+    h5py may wait for remote bytes while it holds a lock of its own, which it also needs to free
+    its objects. If the thread that receives the bytes collected one, both would wait for ever.
+    """
+    with netcdf_lock():
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_collecting:
+                gc.enable()
+
+
 def fetch_header(stream: RemoteStream, group: str) -> None:
     """Get the blocks that hold a group's metadata and coordinates, many at a time."""
 
     def touch() -> None:
         """Read the group's attributes and small coordinates, to learn which blocks they need."""
-        with netcdf_lock(), h5py.File(stream, "r") as root:
+        with hdf5_lock(), h5py.File(stream, "r") as root:
             members, labels = root[group or "/"], set[str]()
             with suppress(*FAILURES):
                 list(members.attrs)

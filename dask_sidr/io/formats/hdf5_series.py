@@ -15,9 +15,8 @@ import h5py
 import numpy as np
 from h5py import h5, h5a, h5d, h5l, h5o, h5r, h5s, h5t
 
-from dask_sidr.compat.xarray import netcdf_lock
 from dask_sidr.io.files import File
-from dask_sidr.io.formats.hdf5_remote import FAILURES
+from dask_sidr.io.formats.hdf5_remote import FAILURES, hdf5_lock
 from dask_sidr.io.read.header import Header
 from dask_sidr.io.remote.stream import RemoteStream
 
@@ -75,7 +74,7 @@ class Series:
 
         def outline() -> _Outline | None:
             """Outline the file under the HDF5 lock."""
-            with netcdf_lock():
+            with hdf5_lock():
                 return _outline(stream, group, self.wanted)
 
         if not self.models:

@@ -1,6 +1,7 @@
 """Long series: further files are compared with earlier ones, and workers help to read them."""
 
 import contextlib
+import gc
 import io
 import logging
 import threading
@@ -18,6 +19,7 @@ from dask_sidr.io.formats.hdf5_series import Series
 from dask_sidr.io.formats.scanning import read_header
 from dask_sidr.io.opening import headers
 from dask_sidr.io.read.header import OpenRequest
+from dask_sidr.io.remote.stream import RemoteStream
 
 
 def write(folder, n, change=lambda file: None, steps=1, engine="netcdf4"):
@@ -53,6 +55,18 @@ def test_the_library_reads_one_file_of_each_form(tmp_path, server, monkeypatch, 
     dataset = sidr.open(f"{server.url}/*.nc")
     assert len(opened) == 2
     xr.testing.assert_identical(dataset.compute(), xr.concat(parts, "time"))
+
+
+def test_no_garbage_is_collected_while_h5py_waits_for_bytes(tmp_path, server, monkeypatch):
+    """Freeing an h5py object on the thread that receives the bytes would deadlock."""
+    written, collecting, read = write(tmp_path, 0, steps=2), set(), RemoteStream.readinto
+    dataset = sidr.open(f"{server.url}/0.nc")
+    monkeypatch.setattr(
+        RemoteStream, "readinto", lambda *a: collecting.add(gc.isenabled()) or read(*a)
+    )
+    xr.testing.assert_identical(dataset.compute(), written)
+    assert collecting == {False}
+    assert gc.isenabled()
 
 
 def big_endian(file):

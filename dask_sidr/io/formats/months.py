@@ -1,18 +1,16 @@
 """Read "months since" and "years since" as calendar months and years, which xarray refuses."""
 
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import cftime
 import numpy as np
 import xarray as xr
 
-from dask_sidr.buffers import Buffers
 from dask_sidr.compat.xarray import decode_cf_variable
 from dask_sidr.io.read.decoding import PACKING
-from dask_sidr.io.read.header import Entry, undecodable
+from dask_sidr.io.read.header import Entry, decoding_errors
 from dask_sidr.io.read.layout import Fill, Wrapping
 from dask_sidr.io.read.source import Box
 
@@ -44,13 +42,11 @@ def in_seconds(name: str, entry: Entry) -> Entry:
     stored, seconds = entry.layout, np.dtype("f8")
     packing = {key: entry.attrs[key] for key in PACKING if key in entry.attrs}
     months = 1 if units["unit"].lower() == "month" else 12
-    try:
+    with decoding_errors(entry, name):
         start = cftime.num2date(0, f"days since {date}", calendar)
         place = stored.file, stored.name, stored.shape
         layout = MonthsLayout(*place, seconds, stored, packing, start, months)
         values = None if entry.values is None else layout.seconds(entry.values)
-    except (ValueError, OverflowError) as error:
-        raise undecodable(entry, name, error) from error
     return Entry(entry.dims, attrs, {**entry.encoding, "dtype": seconds}, layout, values)
 
 
@@ -89,18 +85,11 @@ class MonthsLayout(Wrapping):
         """Return the stored variable's version, with the unit and packing that convert it."""
         return (*self.stored.version(thorough), self.months, repr(self.packing))
 
-    @contextmanager
-    def open(self, buffers: Buffers) -> Iterator[Fill]:
-        """Open the stored variable, and yield a function that reads boxes as seconds."""
-        with self.stored.open(buffers) as fill_stored:
-
-            def fill(box: Box, out: np.ndarray) -> None:
-                """Read a box of stored months, and write it to ``out`` as seconds."""
-                raw = np.empty(out.shape, self.stored.native_dtype)
-                fill_stored(box, raw)
-                out[...] = self.seconds(raw)
-
-            yield fill
+    def fill(self, fill_stored: Fill, box: Box, out: np.ndarray) -> None:
+        """Read a box of stored months, and write it to ``out`` as seconds."""
+        raw = np.empty(out.shape, self.stored.native_dtype)
+        fill_stored(box, raw)
+        out[...] = self.seconds(raw)
 
     def seconds(self, raw: np.ndarray) -> np.ndarray:
         """Convert stored months or years to seconds since ``start``. Missing values become NaN.

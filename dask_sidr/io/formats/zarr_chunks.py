@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import zarr
@@ -22,6 +22,8 @@ from dask_sidr.io.formats.zarr_layout import ChunkReader, Position, ZarrLayout
 from dask_sidr.io.read.layout import ChunkVersions, chunks_in
 from dask_sidr.io.read.source import Box
 
+SAMPLED_FILES = 1000
+"""Directory entries of each array that are looked at on opening."""
 _CHUNK_KEY = re.compile(r"[/\\]?(c|\d+)([/\\.]\d+)*")
 
 
@@ -81,27 +83,84 @@ def _walk(folder: str) -> Iterator[os.DirEntry]:
                 yield from _walk(entry.path)
 
 
+def local_layout(store: File, array: zarr.Array, dtype: np.dtype) -> "LocalZarrLayout":
+    """Return an array's layout, with the present state of its metadata and of some of its files."""
+    folder = os.path.join(store.path, array.path) if array.path else store.path
+    name = ".zarray" if array.metadata.zarr_format == 2 else "zarr.json"
+    if not os.path.exists(path := os.path.join(folder, name)):
+        raise store.damaged(f"it lists the array {array.path!r}, whose {name} is missing")
+    metadata = File(path).stamped()
+    sample = list_files(folder, SAMPLED_FILES)
+    return LocalZarrLayout.of(store, array, dtype, folder, metadata, sample)
+
+
 @dataclass(frozen=True)
-class ChunkFiles:
-    """The folder of a local array, and the state of its files when the store was opened."""
+class LocalZarrLayout(ZarrLayout):
+    """A Zarr array in a local ``folder``, where each object is a file.
 
-    SAMPLED_FILES: ClassVar[int] = 1000
-    """Directory entries of each array that are looked at on opening."""
+    ``metadata`` and ``sample`` have the state of its files when the store was opened.
+    """
 
-    store: File
     folder: str
     metadata: File
     sample: Listing
 
-    @classmethod
-    def of(cls, store: File, array: zarr.Array) -> Self:
-        """Record the present state of an array's metadata, and of a sample of its files."""
-        folder = os.path.join(store.path, array.path) if array.path else store.path
-        name = ".zarray" if array.metadata.zarr_format == 2 else "zarr.json"
-        if not os.path.exists(path := os.path.join(folder, name)):
-            raise store.damaged(f"it lists the array {array.path!r}, whose {name} is missing")
-        metadata = File(path).stamped()
-        return cls(store, folder, metadata, list_files(folder, cls.SAMPLED_FILES))
+    @property
+    def decode_bytes(self) -> int:
+        """Return the memory needed to decode a chunk, which is less if there is only one codec."""
+        single = self.chunk_format and len(self.chunk_format.codecs) < 2
+        return super().decode_bytes * 2 // 3 if single else super().decode_bytes
+
+    def version(self, thorough: bool) -> tuple:
+        """Return a hash of the files' sizes and dates: all if ``thorough``, or else a sample."""
+        digest = self._full_digest if thorough and not self.sample.complete else self.sample.digest
+        return digest, self.metadata.stamp
+
+    @property
+    def has_version(self) -> bool:
+        """Return True, since every local file has a date."""
+        return True
+
+    @cached_property
+    def _full_digest(self) -> str:
+        """Return a hash of the names, sizes and dates of all the array's files."""
+        with self.file.blamed(f"the listing of {self.name!r}"):
+            return list_files(self.folder, limit=None).digest
+
+    def chunk_versions(self) -> ChunkVersions | None:
+        """Return a way to look up each file's version, unless zarr-python decodes the array."""
+        if not self.chunk_format:
+            return None
+        return ChunkVersions(self.unit, self._versions, self._present, repr(self.chunk_format.fill))
+
+    def _present(self, most: int) -> np.ndarray | None:
+        """Return the sorted numbers of the objects that exist, or None beyond ``most`` entries."""
+        digits = re.escape(self.key_format).replace(r"\{\}", r"(\d+)")
+        key = re.compile(f"/?{digits}", re.IGNORECASE)
+        with self.file.blamed(f"the listing of {self.name!r}"):
+            paths = [entry.path for entry in itertools.islice(_walk(self.folder), most + 1)]
+        if len(paths) > most:
+            return None
+        matches = (key.fullmatch(path[len(self.folder) :].replace(os.sep, "/")) for path in paths)
+        places = (tuple(map(int, match.groups())) for match in matches if match)
+        inside = [place for place in places if all(map(operator.lt, place, self.grid))]
+        columns = np.array(inside, np.int64).reshape(-1, len(self.grid)).T
+        return np.unique(np.ravel_multi_index(tuple(columns), self.grid))
+
+    def _versions(self, numbers: np.ndarray) -> list:
+        """Return the size and date of each numbered object, or the fill value if it is absent."""
+        absent = self.chunk_format and repr(self.chunk_format.fill)
+        return [_version_of_file(self.path_of(at)) or absent for at in self.positions_of(numbers)]
+
+    def path_of(self, position: Sequence[int]) -> str:
+        """Return the path of the file at a position of the grid."""
+        return os.path.join(self.folder, self.key_format.format(*position))
+
+    def chunk_reader(self, buffers: Buffers) -> ChunkReader:
+        """Return a reader of the array's files, or raise if its metadata has been rewritten."""
+        if self.metadata.stamped() != self.metadata:
+            raise self.file.changed()
+        return _FileReader(self, buffers)
 
     def check(self, path: str) -> None:
         """Raise if the chunk file at ``path`` has been written or removed since the opening.
@@ -124,13 +183,13 @@ class ChunkFiles:
         if not self.sample.complete:
             written_ns = max(status.st_mtime_ns, self._replaced_ns(path))
             if written_ns > self.sample.newest_ns:
-                raise self.store.changed()
+                raise self.file.changed()
         confirmations = _confirmations(self.folder, self.sample)
         if status.st_ctime_ns > confirmations[0]:
             limit = None if self.sample.complete else self.sample.chunk_count
             now = list_files(self.folder, None, limit)
             if (now.chunk_digest, now.inodes) != (self.sample.chunk_digest, self.sample.inodes):
-                raise self.store.changed()
+                raise self.file.changed()
             confirmations[0] = status.st_ctime_ns
 
     def _replaced_ns(self, path: str) -> int:
@@ -143,74 +202,6 @@ class ChunkFiles:
         parent = os.path.dirname(path)
         above = self._replaced_ns(parent) if len(parent) > len(self.folder) else 0
         return max(os.stat(parent).st_mtime_ns, above)
-
-
-@dataclass(frozen=True)
-class LocalZarrLayout(ZarrLayout):
-    """A Zarr array in a local folder, where each object is a file."""
-
-    chunk_files: ChunkFiles
-
-    @property
-    def decode_bytes(self) -> int:
-        """Return the memory needed to decode a chunk, which is less if there is only one codec."""
-        single = self.chunk_format and len(self.chunk_format.codecs) < 2
-        return super().decode_bytes * 2 // 3 if single else super().decode_bytes
-
-    def version(self, thorough: bool) -> tuple:
-        """Return a hash of the files' sizes and dates: all if ``thorough``, or else a sample."""
-        sample = self.chunk_files.sample
-        digest = self._full_digest if thorough and not sample.complete else sample.digest
-        return digest, self.chunk_files.metadata.stamp
-
-    @property
-    def has_version(self) -> bool:
-        """Return True, since every local file has a date."""
-        return True
-
-    @cached_property
-    def _full_digest(self) -> str:
-        """Return a hash of the names, sizes and dates of all the array's files."""
-        with self.file.blamed(f"the listing of {self.name!r}"):
-            return list_files(self.chunk_files.folder, limit=None).digest
-
-    def chunk_versions(self) -> ChunkVersions | None:
-        """Return a way to look up each file's version, unless zarr-python decodes the array."""
-        if not self.chunk_format:
-            return None
-        return ChunkVersions(self.unit, self._versions, self._present, repr(self.chunk_format.fill))
-
-    def _present(self, most: int) -> np.ndarray | None:
-        """Return the sorted numbers of the objects that exist, or None beyond ``most`` entries."""
-        folder, digits = (
-            self.chunk_files.folder,
-            re.escape(self.key_format).replace(r"\{\}", r"(\d+)"),
-        )
-        key = re.compile(f"/?{digits}", re.IGNORECASE)
-        with self.file.blamed(f"the listing of {self.name!r}"):
-            paths = [entry.path for entry in itertools.islice(_walk(folder), most + 1)]
-        if len(paths) > most:
-            return None
-        matches = (key.fullmatch(path[len(folder) :].replace(os.sep, "/")) for path in paths)
-        places = (tuple(map(int, match.groups())) for match in matches if match)
-        inside = [place for place in places if all(map(operator.lt, place, self.grid))]
-        columns = np.array(inside, np.int64).reshape(-1, len(self.grid)).T
-        return np.unique(np.ravel_multi_index(tuple(columns), self.grid))
-
-    def _versions(self, numbers: np.ndarray) -> list:
-        """Return the size and date of each numbered object, or the fill value if it is absent."""
-        absent = self.chunk_format and repr(self.chunk_format.fill)
-        return [_version_of_file(self.path_of(at)) or absent for at in self.positions_of(numbers)]
-
-    def path_of(self, position: Sequence[int]) -> str:
-        """Return the path of the file at a position of the grid."""
-        return os.path.join(self.chunk_files.folder, self.key_format.format(*position))
-
-    def chunk_reader(self, buffers: Buffers) -> ChunkReader:
-        """Return a reader of the array's files, or raise if its metadata has been rewritten."""
-        if self.chunk_files.metadata.stamped() != self.chunk_files.metadata:
-            raise self.file.changed()
-        return _FileReader(self, buffers)
 
 
 def _version_of_file(path: str) -> tuple | None:
@@ -233,7 +224,7 @@ class _FileReader(ChunkReader):
         try:
             self._handle = self.enter_context(self.file.open())
         except FileNotFoundError:
-            self.layout.chunk_files.check(self.file.path)
+            self.layout.check(self.file.path)
 
     def read(self, start: int, stop: int | None, room: np.ndarray | None) -> np.ndarray | None:
         """Return the bytes ``[start:stop]`` of the current chunk file, or None if it is absent.
@@ -248,7 +239,7 @@ class _FileReader(ChunkReader):
         try:
             handle.read_into(room, span.start)
         finally:
-            self.layout.chunk_files.check_status(self.file.path, os.fstat(handle.stream.fileno()))
+            self.layout.check_status(self.file.path, os.fstat(handle.stream.fileno()))
         return room
 
     def open_array(self) -> zarr.Array:
@@ -261,4 +252,4 @@ class _FileReader(ChunkReader):
             super().fill_by_zarr(array, box, out)
         finally:
             for position in chunks_in([box], self.layout.unit):
-                self.layout.chunk_files.check(self.layout.path_of(position))
+                self.layout.check(self.layout.path_of(position))

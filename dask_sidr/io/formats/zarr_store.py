@@ -17,7 +17,7 @@ from dask_sidr.compat.xarray import zarr_variable
 from dask_sidr.compat.zarr import group_at
 from dask_sidr.errors import SidrOSError, SidrValueError
 from dask_sidr.io.files import File
-from dask_sidr.io.formats.zarr_chunks import ChunkFiles, LocalZarrLayout
+from dask_sidr.io.formats.zarr_chunks import local_layout
 from dask_sidr.io.formats.zarr_layout import ZarrLayout
 from dask_sidr.io.formats.zarr_names import ome_levels, stored_dims, with_dims, with_nczarr_dims
 from dask_sidr.io.formats.zarr_objects import Objects, StoreObjects, UrlObjects
@@ -171,6 +171,6 @@ def layouts_in(
         """Return the layout of an array whose values zarr-python gives as ``dtype``."""
         if objects and opened:
             return remote_layout(objects, array, dtype, opened)
-        return LocalZarrLayout.of(file, array, dtype, ChunkFiles.of(file, array))
+        return local_layout(file, array, dtype)
 
     return layout_of

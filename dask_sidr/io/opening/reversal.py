@@ -1,12 +1,10 @@
 """Read a stored variable backwards along one axis."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dask_sidr.buffers import Buffers
 from dask_sidr.io.read.header import Entry
 from dask_sidr.io.read.layout import Fill, Wrapping
 from dask_sidr.io.read.source import Box
@@ -35,17 +33,10 @@ class ReversedLayout(Wrapping):
         """Return the byte ranges that reading these boxes of the reversed variable needs."""
         return self.stored.ranges([self._mirrored(box) for box in boxes])
 
-    @contextmanager
-    def open(self, buffers: Buffers) -> Iterator[Fill]:
-        """Open the stored variable, and yield a function that reads boxes in reversed order."""
-        with self.stored.open(buffers) as fill_stored:
-
-            def fill(box: Box, out: np.ndarray) -> None:
-                """Read the mirrored box into ``out``, and flip it there."""
-                fill_stored(self._mirrored(box), out)
-                out[...] = np.flip(out, self.axis)  # NumPy copies an operand that overlaps.
-
-            yield fill
+    def fill(self, fill_stored: Fill, box: Box, out: np.ndarray) -> None:
+        """Read the mirrored box of the stored variable into ``out``, and flip it there."""
+        fill_stored(self._mirrored(box), out)
+        out[...] = np.flip(out, self.axis)  # NumPy copies an operand that overlaps.
 
     def _mirrored(self, box: Box) -> Box:
         """Return the box of the stored variable that holds a box of the reversed one."""

@@ -159,9 +159,15 @@ class Wrapping(Layout):
         """Return the chunk shape of the wrapped layout."""
         return self.stored.chunk_shape
 
-    def version(self, thorough: bool) -> tuple:
-        """Return the version of the wrapped layout."""
-        return self.stored.version(thorough)
+    @contextmanager
+    def open(self, buffers: Buffers) -> Iterator[Fill]:
+        """Open the wrapped layout, and yield a function that reads boxes of this one."""
+        with self.stored.open(buffers) as fill_stored:
+            yield partial(self.fill, fill_stored)
+
+    @abstractmethod
+    def fill(self, fill_stored: Fill, box: Box, out: np.ndarray) -> None:
+        """Write a box's values to ``out``, reading the wrapped layout with ``fill_stored``."""
 
     def name_version(self, thorough: bool) -> tuple | None:
         """Return the wrapped layout's version for Dask's names, joined with this one's own."""

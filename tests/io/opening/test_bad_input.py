@@ -12,7 +12,7 @@ import xarray as xr
 import zarr
 
 import dask_sidr as sidr
-from dask_sidr.io.formats.zarr_chunks import ChunkFiles
+from dask_sidr.io.formats import zarr_chunks
 from tests.io.samples import LAYOUTS, assert_same, by_xarray, loaded, source_of, weather, write
 
 
@@ -219,7 +219,7 @@ def chunk_files(path):
 @pytest.mark.parametrize("sampled", [1000, 3])
 @pytest.mark.parametrize("layout", ["v2-blosc", "v3-sharded", "v3-transposed"])
 def test_links_permissions_and_stray_files_are_no_change(tmp_path, monkeypatch, layout, sampled):
-    monkeypatch.setattr(ChunkFiles, "SAMPLED_FILES", sampled)
+    monkeypatch.setattr(zarr_chunks, "SAMPLED_FILES", sampled)
     path, data = sparse_store(tmp_path, layout)
     dataset = sidr.open(path)
     let_the_file_clock_tick(tmp_path)
@@ -236,7 +236,7 @@ def test_links_permissions_and_stray_files_are_no_change(tmp_path, monkeypatch, 
 @pytest.mark.parametrize("sampled", [1000, 3])
 @pytest.mark.parametrize("change", ["replace, keeping the date", "rewrite", "remove"])
 def test_a_real_change_among_harmless_ones(tmp_path, monkeypatch, change, sampled):
-    monkeypatch.setattr(ChunkFiles, "SAMPLED_FILES", sampled)
+    monkeypatch.setattr(zarr_chunks, "SAMPLED_FILES", sampled)
     path, _ = sparse_store(tmp_path, "v2-raw")
     dataset, victim = sidr.open(path), chunk_files(path)[-1]
     let_the_file_clock_tick(tmp_path)

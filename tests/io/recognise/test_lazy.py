@@ -122,7 +122,7 @@ def test_tokens_follow_the_files(tmp_path, layout):
 
 @pytest.mark.parametrize("sampled", [2, 1000])
 def test_token_follows_each_zarr_chunk(tmp_path, monkeypatch, sampled):
-    monkeypatch.setattr(zarr_chunks.ChunkFiles, "SAMPLED_FILES", sampled)
+    monkeypatch.setattr(zarr_chunks, "SAMPLED_FILES", sampled)
     path = write(weather(), tmp_path / "a.zarr", "v2-raw")
     tokens = [source_of(sidr.open(path).tas.data).token]
     for chunk in sorted(path.glob("tas/[0-9]*"))[::3]:

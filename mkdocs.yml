@@ -8,6 +8,7 @@ nav:
       - accelerate.md
       - results.md
       - translation.md
+      - series.md
       - recipes.md
       - input.md
       - remote.md

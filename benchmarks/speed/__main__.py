@@ -9,6 +9,7 @@ from benchmarks.speed import decade, remote, scale, start, tables, unchanged
 EXPERIMENTS = {
     "rows": tables.rows,
     "analyses": tables.analyses,
+    "series": tables.series,
     "hot-days": scale.hot_days,
     "unchanged": unchanged.unchanged,
     "remote": remote.remote,

@@ -32,6 +32,8 @@ class Row:
     own_chunks: dict = field(default_factory=dict)
     # A difference of two float32 numbers near 285 is no more exact than they are.
     atol: float = 1e-6
+    # Whether each side writes its result to a store, and does not bring it to the client.
+    into_zarr: bool = False
 
 
 NO_FLOX = {"use_flox": False}

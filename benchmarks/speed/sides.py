@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 import time
 import warnings
+import weakref
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,12 +22,29 @@ from distributed import Client
 import dask_sidr as sidr
 from benchmarks.speed.analyses import ANALYSES
 from benchmarks.speed.rows import ROWS
+from benchmarks.speed.series import SERIES
 from benchmarks.speed.stopwatch import timed
 from dask_sidr.expression.tracing import trace
 from dask_sidr.positions import as_indexer
 
+EVERY_ROW = ROWS | ANALYSES | SERIES
 _FLOOR_TASKS = 8
 _FLOOR_READ_BYTES = 2**20
+
+
+class Written:
+    """A Zarr store that ``write(path)`` fills. It is removed when this object is dropped."""
+
+    def __init__(self, write):
+        folder = tempfile.mkdtemp()
+        weakref.finalize(self, shutil.rmtree, folder)
+        self.path = Path(folder, "result.zarr")
+        write(self.path)
+
+    def sample(self):
+        """Every seventh row and column, which meets all chunks but the narrowest."""
+        some = dict.fromkeys(["lat", "lon"], slice(None, None, 7))
+        return xr.open_zarr(self.path, consolidated=False).v.isel(some).compute(scheduler="sync")
 
 
 @dataclass(frozen=True)
@@ -39,7 +57,7 @@ class Sides:
 
     @property
     def row(self):
-        return (ROWS | ANALYSES)[self.number]
+        return EVERY_ROW[self.number]
 
     def small(self):
         """Enough to import and compile all that the row needs."""
@@ -68,6 +86,8 @@ class Sides:
         return self.row.ours(self._direct())
 
     def ours(self):
+        if self.row.into_zarr:
+            return Written(lambda path: sidr.submit(self.lazy(), to=path).result())
         return self.lazy().compute()
 
     def submitted(self, client):
@@ -80,7 +100,10 @@ class Sides:
     def peer(self, name):
         peer = self.row.peers[name]
         with xr.set_options(**peer.options), warnings.catch_warnings(action="ignore"):
-            return peer.query(self._by_xarray(peer.chunks)).compute()
+            lazy = peer.query(self._by_xarray(peer.chunks))
+            if self.row.into_zarr:
+                return Written(lambda path: lazy.drop_encoding().to_zarr(path, zarr_format=2))
+            return lazy.compute()
 
     def floor(self):
         """Decode the input with our readers, into memory that is reused, and do nothing."""
@@ -160,7 +183,9 @@ def _on_dask_array(sides, address, name, limit):
 
 def check(ours, theirs, atol):
     """The peers add up in float32, so they agree with us only to its rounding."""
-    if isinstance(theirs, xr.Dataset):
+    if isinstance(theirs, Written):
+        check(ours.sample(), theirs.sample(), atol)
+    elif isinstance(theirs, xr.Dataset):
         for name in theirs:
             check(ours[name], theirs[name], atol)
     elif isinstance(ours, xr.Dataset):

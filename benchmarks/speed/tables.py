@@ -9,7 +9,8 @@ from benchmarks.report import table
 from benchmarks.speed.analyses import ANALYSES
 from benchmarks.speed.contest import Contest
 from benchmarks.speed.rows import ROWS
-from benchmarks.speed.sides import Sides
+from benchmarks.speed.series import SERIES
+from benchmarks.speed.sides import EVERY_ROW, Sides
 
 WORKERS = 2
 _BESIDE_SECONDS = 45
@@ -24,7 +25,7 @@ _VARIANT_ROWS = (2, 3, 4, 7, 8)
 
 
 def _sides(session, number, scale, dataset=None):
-    dataset = dataset or (ROWS | ANALYSES)[number].dataset
+    dataset = dataset or EVERY_ROW[number].dataset
     return Sides(number, path_of(dataset, session.data, scale))
 
 
@@ -84,8 +85,16 @@ _PLAIN_HEADER = ["#", "Fastest peer", "Peer", "dask-sidr", "Speed-up"]
 
 
 def analyses(session):
+    return _with_reads(session, session.size(ANALYSES, [12]))
+
+
+def series(session):
+    return _with_reads(session, session.size(SERIES, [21]))
+
+
+def _with_reads(session, numbers):
     lines = []
-    for number in session.size(ANALYSES, [12]):
+    for number in numbers:
         sides = _sides(session, number, session.size(1, 0.1))
         stored = sum(file.stat().st_size for file in sides.path.rglob("*") if file.is_file())
         with local_client(WORKERS, processes=True) as client:

@@ -85,7 +85,7 @@ def _strip(path):
     v = xr.open_dataset(path, engine="zarr", consolidated=False).v
     files = [(path / f"v/c/{day}/0/0").stat().st_ino for day in range(len(v))]
     _, days, places = np.unique(files, return_index=True, return_inverse=True)
-    return v.isel(time=days, **_CELLS).load()[places].assign_coords(time=v.time)
+    return v.isel(time=days, **_CELLS).astype("f8").load()[places].assign_coords(time=v.time)
 
 
 def _check(found, strip, peer):

@@ -19,6 +19,8 @@ _MAP_SECONDS, _CUT_SECONDS = 5e-3, 2e-3
 _REDUCE_SECONDS_PER_BYTE, _MOVE_SECONDS_PER_BYTE = 4e-10, 2e-9
 # Writing to a scratch file, each write and read of one range of it, and gathering one row of that.
 _STAGE_SECONDS_PER_BYTE, _RANGE_SECONDS, _ROW_SECONDS = 2e-9, 1e-4, 1e-7
+# Plans are ranked for a slow disk. A solid-state one writes and reads in about this time.
+_QUICK_STAGE_SECONDS_PER_BYTE = 7e-10
 # Fresh pages must be faulted in, and of two equally quick plans the leaner is better.
 _FOOTPRINT_SECONDS_PER_BYTE = 4e-10
 # Large keyblocks spare tasks, and that saving grows with the record. So that the best size does
@@ -82,11 +84,12 @@ class Estimate(Traffic):
 
     @property
     def wall_seconds(self) -> float:
-        """The estimated time from start to end, on the cluster as it is."""
+        """The estimated time from start to end, on the cluster as it is, with a quick disk."""
         threads = self.problem.budget.cluster.threads
         n_tasks = self.n_splits + self.n_blocks + self.separate * self.n_edges
-        mapping = self._mapping / min(max(self.n_splits, 1), threads)
-        reducing = self._reducing / min(self.n_splits + self.n_blocks, threads)
+        saved = self.bytes_staged * (_STAGE_SECONDS_PER_BYTE - _QUICK_STAGE_SECONDS_PER_BYTE)
+        mapping = (self._mapping - saved) / min(max(self.n_splits, 1), threads)
+        reducing = (self._reducing - saved) / min(self.n_splits + self.n_blocks, threads)
         return mapping + reducing + n_tasks * (_SCHEDULER_SECONDS + _TASK_SECONDS / threads)
 
     def _map_seconds(self) -> float:

@@ -16,7 +16,6 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import IO
 
 import fsspec
 import numpy as np
@@ -27,8 +26,10 @@ from dask.utils import format_bytes
 from distributed import Scheduler, SchedulerPlugin, get_worker
 
 from dask_sidr.compat.deployment import register_from_worker, run_on_a_worker
+from dask_sidr.compat.distributed import machine_size
 from dask_sidr.errors import SidrOSError
 from dask_sidr.io.remote.secrets import redacted, without_credentials
+from dask_sidr.tasks import uncached
 
 _PREFIX = "dask-sidr-scratch"
 # The file by which a task knows that it sees the folder that the first task made.
@@ -99,9 +100,13 @@ class ScratchFolder:
             system, path = self._locate()
             # An object appears whole by itself. A local file needs a rename.
             suffix = f".{uuid.uuid4().hex}" if "file" in system.protocol else ""
-            with system.open(f"{path}/{name}{suffix}", "wb") as file:
-                for part in parts:
-                    file.write(part.reshape(-1).view(np.uint8).data)
+            vectors = (part.reshape(-1).view(np.uint8) for part in parts)
+            if self._bypasses_cache(system):
+                uncached.write(f"{path}/{name}{suffix}", vectors)
+            else:
+                with system.open(f"{path}/{name}{suffix}", "wb") as file:
+                    for vector in vectors:
+                        file.write(vector.data)
             if suffix:
                 os.replace(f"{path}/{name}{suffix}", f"{path}/{name}")
             elif not system.exists(f"{path}/{_MARK}"):  # The computation ended meanwhile.
@@ -111,11 +116,19 @@ class ScratchFolder:
         """Fill a contiguous array with the bytes of a file from ``offset`` on."""
         with self._errors():
             system, path = self._locate()
-            file: IO[bytes]
-            with system.open(f"{path}/{name}", "rb", cache_type="none") as file:
-                file.seek(offset)
-                if file.readinto(out.reshape(-1).view(np.uint8).data) != out.nbytes:  # type: ignore[attr-defined]
-                    raise OSError(f"the file {name} is cut short")
+            vector = out.reshape(-1).view(np.uint8)
+            if self._bypasses_cache(system):
+                n_read = uncached.read_into(vector, f"{path}/{name}", offset)
+            else:
+                with system.open(f"{path}/{name}", "rb", cache_type="none") as file:
+                    file.seek(offset)
+                    n_read = file.readinto(vector.data)
+            if n_read != out.nbytes:
+                raise OSError(f"the file {name} is cut short")
+
+    def _bypasses_cache(self, system: fsspec.AbstractFileSystem) -> bool:
+        """Return whether the files are local, and too large to stay in the page cache."""
+        return "file" in system.protocol and self.n_bytes > machine_size()[1] / 2
 
     def remove(self) -> bool:
         """Remove the folder with its files, and return whether this process could see it."""

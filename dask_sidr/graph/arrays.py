@@ -144,8 +144,12 @@ class ArrayQuery:
         operators: Sequence[tuple[Reducer, Options]],
         labels: Mapping[str, pd.Index] | None = None,
         lookup: Derivation | None = None,
+        keyblock_shape: tuple[int, ...] = (),
     ) -> list[da.Array]:
-        """Return the lazy result of each operator. They get the same chunks if they can."""
+        """Return the lazy result of each operator. They get the same chunks if they can.
+
+        The planner picks those, unless ``keyblock_shape`` is given.
+        """
         layers = query_layers(self._graph)
         earlier = frozenset(layer.reduction.name for layer in layers).union(
             *(layer.reduction.earlier for layer in layers)
@@ -161,6 +165,7 @@ class ArrayQuery:
                 self._budget,
                 queries,
                 earlier,
+                keyblock_shape,
             )
             for reducer, options in operators
         ]

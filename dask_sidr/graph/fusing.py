@@ -68,7 +68,8 @@ def fused_stage(first: Reduction, seconds: Seconds) -> Stage | None:
 
 def state_inputs(stage: Stage, seconds: Seconds) -> Iterator[GroupedInput]:
     """Yield for each later query its records of state, grouped as they must be merged."""
-    edges = [links.block_edges for links in stage.plan.links]
+    sides = zip(stage.plan.axes, stage.plan.links, strict=True)
+    edges = [axis.result_edges(links.block_edges) for axis, links in sides]
     for name, fusion, (second, _) in zip(
         stage.parts or [stage.name], stage.fusions, seconds, strict=True
     ):
@@ -84,8 +85,9 @@ def pays(state_share: float, more_bytes_read: int) -> bool:
 
 
 def _is_large(first: Reduction) -> bool:
-    """Return whether a result has at least half as many cells as its input."""
-    return 2 * math.prod(axis.n_out for axis in first.input.axes) >= first.input.trees[0].size > 0
+    """Return whether a result has at least half as many cells as its input, or lies on its grid."""
+    cells, size = math.prod(axis.n_results for axis in first.input.axes), first.input.trees[0].size
+    return size > 0 and (first.input.on_grid or 2 * cells >= size)
 
 
 def _can_be_first(first: Reduction) -> bool:
@@ -94,7 +96,7 @@ def _can_be_first(first: Reduction) -> bool:
     Each of its tasks must finish runs of neighbouring groups, which bounds the state that the task
     holds. Its result must have the input's axes. Keyblocks that the user asked for must stay.
     """
-    has_runs = all(isinstance(axis, Regular) and axis.smallest for axis in first.input.axes)
+    has_runs = all((isinstance(a, Regular) or a.on_grid) and a.smallest for a in first.input.axes)
     return has_runs and not (first.input.drop or first.reducer.extra or first.budget.keyblocks)
 
 

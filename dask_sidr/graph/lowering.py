@@ -149,7 +149,8 @@ def _siblings(reductions: Sequence[Reduction], parts: Wanted) -> list[list[Reduc
 
     def likeness(each: Reduction) -> object:
         """Return a key that is equal for reductions that can be one stage."""
-        if len(each.input.trees) > 1 or each.reducer.buffer is not OutputBuffer:
+        is_plain = each.reducer.buffer is OutputBuffer and not each.input.on_grid
+        if len(each.input.trees) > 1 or not is_plain:
             return each.name
         n_kept = len(each.input.axes) - len(each.input.drop)
         places = frozenset(key[1 : 1 + n_kept] for key in parts.get(each.name, ()))

@@ -56,6 +56,11 @@ class GroupedInput:
         pairs = zip(self.rules, self.trees[0].shape, strict=True)
         return tuple(rule or Regular(length, length) for rule, length in pairs)
 
+    @property
+    def on_grid(self) -> bool:
+        """Whether the result has the input's cells along the queried axes."""
+        return any(axis.on_grid for axis in self.axes)
+
     @cached_property
     def token(self) -> str:
         """A hash that is equal for two inputs with the same values in the same groups."""
@@ -70,6 +75,7 @@ class GroupedInput:
             largest=math.prod(axis.largest for axis in self.axes),
             window=max(axis.overlap for axis in self.axes),
             kernel_bytes=budget.piece_bytes,
+            rules=self.rules,
         )
 
     def storage(self, budget: Budget) -> Storage:
@@ -132,7 +138,8 @@ class Reduction:
     def chunks(self) -> Chunks:
         """The result's Dask chunks. Any axes that the operator adds come last, in one chunk."""
         sides = zip(self.input.axes, self.bundle_shape or self.keyblock_shape, strict=True)
-        lengths = [np.diff(even_edges(axis.n_out, length)).tolist() for axis, length in sides]
+        edges = (axis.result_edges(even_edges(axis.n_out, length)) for axis, length in sides)
+        lengths = [np.diff(along).tolist() for along in edges]
         kept = (tuple(along) for a, along in enumerate(lengths) if a not in self.input.drop)
         return (*kept, *((length,) for length in self.reducer.extra))
 

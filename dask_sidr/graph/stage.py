@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, TypeVar, cast
@@ -32,6 +32,7 @@ from dask_sidr.planner.stage_plan import StagePlan
 from dask_sidr.positions import ascending, normalised, shifted
 from dask_sidr.tasks.fragments import Position, share
 from dask_sidr.tasks.fusion import Fusion, state_buffer
+from dask_sidr.tasks.gridding import grid_buffer
 from dask_sidr.tasks.mapping import Split, map_splits
 from dask_sidr.tasks.reducing import Keyblock, Side, combine, map_and_reduce, reduce_keyblock
 from dask_sidr.tasks.scratch import ScratchFolder, open_scratch, watch_local_schedulers
@@ -172,9 +173,10 @@ class Stage:
         """Return the task that finishes one chunk of the result."""
         plan, block = self.plan, self.block_of(key)
         sides = tuple(self._once(self._side, *along) for along in enumerate(block))
-        buffer = self._buffer(side.outputs for side in sides)
+        box = [side.outputs for side in sides]
+        reducer, buffer = self.reducer.within(box), self._buffer(box)
         keyblock = Keyblock(
-            block, sides, self.reducer, buffer, plan.raw, plan.slab_bytes, self.input.drop
+            block, sides, reducer, buffer, plan.raw, plan.slab_bytes, self.input.drop
         )
         if self.scratch:
             needed = TaskRef(self.scratch_key), TaskRef((self.name_of("barrier"), 0))
@@ -264,11 +266,12 @@ class Stage:
         segments = tuple(self._once(self._segment, *along) for along in enumerate(index))
         cells = [shifted(segment.used, segment.bounds[0]) for segment in segments]
         values, *others = self.input.trees
+        fed = [self._once(self._fed, *along) for along in enumerate(index)]
         split = Split(
             segments=segments,
             trees=(values.select(cells), *(tree.select_within(cells) for tree in others)),
-            reducer=self.reducer,
-            buffer=self._buffer(self._once(self._fed, *along) for along in enumerate(index)),
+            reducer=self.reducer.within(fed),
+            buffer=self._buffer(fed),
             raw=plan.raw,
             slab_bytes=plan.slab_bytes,
             piece_bytes=self.budget.piece_bytes,
@@ -306,9 +309,14 @@ class Stage:
         blocks = links.blocks_of(split)
         return range(int(links.block_edges[blocks[0]]), int(links.block_edges[blocks[-1] + 1]))
 
-    def _buffer(self, box: Iterable[range]) -> NewOutputBuffer:
+    def _buffer(self, box: Sequence[range]) -> NewOutputBuffer:
         """Return what makes the buffer for the finished groups in a box of the output."""
-        return state_buffer(self.fusions, list(box)) if self.fusions else self.reducer.buffer
+        buffer: NewOutputBuffer = self.reducer.buffer
+        if self.fusions:
+            pairs = zip(self.plan.axes, box, strict=True)
+            ends = (axis.result_edges(np.array([side.start, side.stop])) for axis, side in pairs)
+            buffer = state_buffer(self.fusions, [range(*each) for each in ends])
+        return grid_buffer(buffer, self.plan.axes, box)
 
     def _side(self, a: int, block: int) -> Side:
         """Return the groups of a keyblock along one axis."""

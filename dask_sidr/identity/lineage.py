@@ -33,6 +33,7 @@ from dask_sidr.io.read.stored import ObjectVersions, StoredSource
 from dask_sidr.io.stores import lasting_name
 from dask_sidr.io.write.provenance import AxisDigests, Outline, Selection
 from dask_sidr.planner.axes import Axis
+from dask_sidr.planner.gathered import Gathered
 from dask_sidr.positions import (
     Positions,
     as_array,
@@ -261,7 +262,8 @@ class Lineage:
         if rule is None:
             return outputs, None
         listed = outputs if isinstance(outputs, range) else outputs.tobytes()
-        return self._once((rule, listed), lambda: _grouped(rule, as_array(outputs)))
+        find = _gathered if isinstance(rule, Gathered) else _grouped
+        return self._once((rule, listed), lambda: find(rule, as_array(outputs)))
 
     def _of_tree(self, node: Node, each: Derivation) -> object:
         """Return plain data for all that a tree's cells depend on. ``each`` holds the tree."""
@@ -343,6 +345,15 @@ def _grouped(rule: Axis, outputs: np.ndarray) -> tuple[Positions, str]:
         cells = range(int(groups.starts.min()), int(groups.stops.max()))
         groups = groups.clip(cells.start, cells.stop)
     return cells, fingerprint(order, groups.ptr, groups.starts, groups.stops)
+
+
+def _gathered(rule: Axis, places: np.ndarray) -> tuple[Positions, str]:
+    """Return what `_grouped` does, for positions of a result whose groups are `Gathered`."""
+    assert isinstance(rule, Gathered)
+    outputs = np.unique(rule.makers(places))
+    cells, grouping = _grouped(rule, outputs)
+    inner = [[groups.ptr, groups.starts, groups.stops] for groups in rule.inner(outputs)]
+    return cells, fingerprint(grouping, np.searchsorted(rule.places(outputs), places), inner)
 
 
 def _stored(

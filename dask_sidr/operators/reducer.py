@@ -19,6 +19,7 @@ from numpy.typing import ArrayLike
 
 from dask_sidr.operators.indexing import full_sizes, shape_of
 from dask_sidr.operators.statistic import Statistic
+from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.budget import Needs, Scratch
 from dask_sidr.planner.groups import Groups
 from dask_sidr.positions import Index, locate, outer
@@ -42,6 +43,8 @@ class Setting:
     window: float
     # How much a kernel may take for its own work.
     kernel_bytes: int
+    # The groups of each axis, or None for one without a rule.
+    rules: tuple[Axis | None, ...] = ()
 
     def widened(self, dtype: np.dtype, statistic: Statistic) -> np.dtype:
         """Return ``dtype``, or float64 if it cannot hold NaN and some group is too small for a
@@ -113,7 +116,8 @@ class Reducer(ABC):
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
         """Return the result of each group.
 
-        Every group lies wholly in ``values``, and none is empty.
+        Every group lies wholly in ``values``, and none is empty. Along an axis that is
+        ``on_grid``, there is a result for each of the input's cells.
         """
 
     @property
@@ -130,6 +134,10 @@ class Reducer(ABC):
     def needs(self) -> Needs:
         """Return the memory that this operator needs, for the planner."""
         return Needs(self.output_bytes, None, True, self.scratch, Scratch(), self.fixed_bytes)
+
+    def within(self, box: Sequence[range]) -> "Reducer":
+        """Return the reducer as it is sent to a task that finishes only a box of the outputs."""
+        return self
 
     def after(self, result: np.ndarray, corner: tuple[int, ...]) -> Self:
         """Return a copy of this reducer that can look up the previous pass's ``result``.

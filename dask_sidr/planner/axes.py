@@ -50,6 +50,9 @@ class Axis(ABC):
     range_density: float = 0.0
     # The rule as the user gave it, which stays the same when the axis grows.
     spelling: str = ""
+    # Whether a group gives a result for each of its cells, and the most that one gives.
+    on_grid: bool = False
+    results_per_group: int = 1
 
     @abstractmethod
     def __dask_tokenize__(self) -> tuple: ...
@@ -91,6 +94,15 @@ class Axis(ABC):
     def overlap(self) -> float:
         """How many sliding groups share a cell."""
         return self.span * self.density if self.sliding else 1.0
+
+    def result_edges(self, edges: np.ndarray) -> np.ndarray:
+        """Return where the results of the groups at ``edges`` start along the result's axis."""
+        return edges
+
+    @property
+    def n_results(self) -> int:
+        """The length of the result's axis."""
+        return int(self.result_edges(np.array([self.n_out]))[0])
 
     def used(self, edges: np.ndarray) -> np.ndarray:
         """Return the numbers of the intervals between ``edges`` in which some group has a cell."""

@@ -187,6 +187,8 @@ class Needs:
         Set if finished groups go at once into a second query's, to which ``output_bytes`` then
         refers. For each axis where they are: at most how many of those start at a finished
         group, over a long stretch, and how many there are.
+    results_per_group
+        For each axis, the most results of ``output_bytes`` that a group gives, if ever above one.
     """
 
     output_bytes: float
@@ -199,6 +201,7 @@ class Needs:
     regrouped: tuple[tuple[float, int] | None, ...] = ()
     raw_fixed_bytes: int = 0
     fold_seconds_per_byte: float = 0
+    results_per_group: tuple[int, ...] = ()
 
     @property
     def folds_quickly(self) -> bool:
@@ -208,6 +211,8 @@ class Needs:
     def finished_bytes(self, lengths: Iterable[tuple[float, float]]) -> float:
         """Return the size of finished groups, given for each axis how many in how many runs."""
         size = self.output_bytes
-        for (n, runs), larger in itertools.zip_longest(lengths, self.regrouped):
+        axes = itertools.zip_longest(lengths, self.regrouped, self.results_per_group)
+        for (n_groups, runs), larger, each in axes:
+            n = n_groups * (each or 1)
             size *= min(n, runs * larger[1], n * larger[0] + 2 * runs) if larger else n
         return size

@@ -93,7 +93,7 @@ class StagePlan:
     @property
     def out_shape(self) -> tuple[int, ...]:
         """The shape of the output, with a length of 1 for each axis that is dropped."""
-        return tuple(axis.n_out for axis in self.axes)
+        return tuple(axis.n_results for axis in self.axes)
 
     @property
     def n_combines(self) -> int:
@@ -143,6 +143,8 @@ def make_plan(
 
     If a ``keyblock_shape`` is given, only the splits are chosen.
     """
+    if any(axis.on_grid for axis in axes):
+        needs = replace(needs, results_per_group=tuple(axis.results_per_group for axis in axes))
     token = tokenize(
         operator,
         repr(budget),

@@ -1,0 +1,101 @@
+"""An axis whose groups are gathered from several operands, or give a result for each cell.
+
+The planner and the tasks know one array, and one result for each group. Two things are put into
+that form here.
+
+- Further operands are laid end to end with the input, and a group has its cells of each.
+- A result on the input's grid is made by *stretches*: the shortest runs of cells that hold whole
+  groups, and together cover the axis. A year is a stretch of yearly bins, and the whole record is
+  one of a cycle. To the planner a stretch is one group, with one result for each of its cells.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from dask_sidr.planner.axes import Axis, Listed
+from dask_sidr.planner.groups import Groups, offsets, spread
+
+
+class Gathered(Listed):
+    """All that an operator needs at once of some operands, which have equally many groups.
+
+    The first operand is the input. With ``on_grid``, the result has its cells.
+    """
+
+    def __init__(self, operands: Sequence[Axis], on_grid: bool) -> None:
+        self.operands, self.on_grid = tuple(operands), on_grid
+        self.spelling = " beside ".join(axis.spelling for axis in operands)
+        self.starts = offsets(np.array([axis.n_in for axis in operands]))
+        each = [axis.groups(0, axis.n_out) for axis in operands]
+        main, n_out = each[0], operands[0].n_out
+        # For each of the operands' groups, the output that it is part of, or -1 if it has no input.
+        self._owners = np.where(main.sizes > 0, main.outputs, -1)
+        ranges = []
+        if on_grid:
+            lows, highs = main.take(np.flatnonzero(main.sizes)).extents()
+            self._edges = edges = _stretch_edges(lows, highs, operands[0].n_in)
+            self._owners[main.sizes > 0] = np.searchsorted(edges, lows, "right") - 1
+            n_out, self.results_per_group = len(edges) - 1, int(np.diff(edges).max())
+            ranges.append((np.arange(n_out), edges[:-1], edges[1:]))
+        for groups, start in zip(each, self.starts, strict=False):
+            owners = np.repeat(self._owners, np.diff(groups.ptr))
+            kept = owners >= 0
+            ranges.append((owners[kept], groups.starts[kept] + start, groups.stops[kept] + start))
+        n_in = int(self.starts[-1])
+        owners, starts, stops = _united(*map(np.concatenate, zip(*ranges, strict=True)), n_in)
+        super().__init__(n_in, offsets(np.bincount(owners, minlength=n_out)), starts, stops)
+
+    def __dask_tokenize__(self) -> tuple:
+        return "Gathered", self.on_grid, *(axis.__dask_tokenize__() for axis in self.operands)
+
+    def result_edges(self, edges: np.ndarray) -> np.ndarray:
+        """Return where the results of the groups at ``edges`` start along the result's axis."""
+        return self._edges[edges] if self.on_grid else edges
+
+    def makers(self, places: np.ndarray) -> np.ndarray:
+        """Return the output that gives each of these positions of the result."""
+        return np.searchsorted(self._edges, places, "right") - 1 if self.on_grid else places
+
+    def places(self, outputs: np.ndarray) -> np.ndarray:
+        """Return the positions in the result that these outputs give."""
+        starts = self.result_edges(outputs)
+        return spread(starts, self.result_edges(outputs + 1) - starts)
+
+    def inner(self, outputs: np.ndarray) -> list[Groups]:
+        """Return each operand's own groups within some ascending outputs.
+
+        Their cells are numbered by their place among all the cells of those outputs, as an operator
+        gets them. The input's cells come first. A group with none of those is left out.
+        """
+        cover = self._all.take(outputs).cover
+        numbers, found = np.flatnonzero(np.isin(self._owners, outputs)), []
+        for axis, start in zip(self.operands, self.starts, strict=False):
+            lo, hi = (int(numbers[0]), int(numbers[-1]) + 1) if len(numbers) else (0, 0)
+            own = axis.groups(lo, hi).take(numbers - lo)
+            starts = np.searchsorted(cover, own.starts + start)
+            found.append(replace(own, starts=starts, stops=starts + own.stops - own.starts))
+        return found
+
+
+def _stretch_edges(lows: np.ndarray, highs: np.ndarray, length: int) -> np.ndarray:
+    """Return the edges of the stretches, given where each group starts and ends.
+
+    A cell in no group belongs to the stretch before it, or to the first.
+    """
+    order = np.argsort(lows, kind="stable")
+    later, reach = lows[order][1:], np.maximum.accumulate(highs[order])[:-1]
+    return np.concatenate(([0], later[later >= reach], [length]))
+
+
+def _united(
+    owners: np.ndarray, starts: np.ndarray, stops: np.ndarray, length: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return ranges in order of their owners, with each owner's joined where they meet."""
+    shift = owners * (length + 1)
+    order = np.argsort(starts + shift, kind="stable")
+    lows, reach = (starts + shift)[order], np.maximum.accumulate((stops + shift)[order])
+    opens = lows > np.append(-1, reach)[:-1]
+    owners, starts = np.divmod(lows[opens], length + 1)
+    return owners, starts, reach[np.roll(opens, -1)] % (length + 1)

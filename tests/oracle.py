@@ -204,3 +204,28 @@ def anomaly(array, rules, boundary):
 def is_disjoint(array, rules, boundary):
     cells = [list(itertools.chain(*along)) for along in _own_members(array, rules, boundary)]
     return all(len(along) == len(set(along)) for along in cells)
+
+
+def spells(cells, steps, min_length, max_gap):
+    """The first and last index of each run. Cells are neighbours if their steps differ by 1."""
+    true, runs, found = (cells != 0) & ~np.isnan(cells), [], []
+    for i in np.flatnonzero(true):
+        if runs and runs[-1][1] == i - 1 and steps[i] - steps[i - 1] == 1:
+            runs[-1][1] = i
+        else:
+            runs.append([i, i])
+    for first, last in (run for run in runs if run[1] - run[0] + 1 >= min_length):
+        end = found[-1][1] if found else None
+        if found and first - end - 1 <= max_gap and steps[first] - steps[end] == first - end:
+            found[-1][1] = last
+        else:
+            found.append([first, last])
+    return found
+
+
+def measure_runs(stat, min_length, max_gap, cells, steps, labels):
+    found = spells(cells, steps, min_length, max_gap)
+    if stat in ("start", "end"):
+        return labels[found[0][0] if stat == "start" else found[-1][1]] if found else np.nan
+    lengths = [last - first + 1 for first, last in found]
+    return {"longest": max(lengths, default=0), "count": len(lengths), "total": sum(lengths)}[stat]

@@ -28,7 +28,7 @@ def with_operand(statistic: Statistic, node: NodeQuery) -> Statistic:
 
     An operator that needs an operand and was given none gets the queried coordinate.
     """
-    spec, given = OPERATORS[statistic.name], statistic.operand
+    spec, given = OPERATORS[statistic.name].as_called(statistic), statistic.operand
     if isinstance(node.given, xr.Dataset) and not node.inputs:
         return replace(statistic, operand=None)
     if spec.ordered:

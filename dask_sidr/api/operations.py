@@ -142,19 +142,24 @@ class Query(Generic[T]):
         """Return the coordinate of each group's first maximum, along the one queried dimension."""
         return self._run("idxmax", skipna=skipna, min_count=min_count)
 
-    def runs(self, stat: str, min_length: int = 1, *, min_count: int = 1) -> T:
+    def runs(self, stat: str, min_length: int = 1, max_gap: int = 0, min_count: int = 1) -> T:
         """Measure the runs of true cells along the one queried dimension.
 
         True is neither zero nor NaN. A run ends where its group ends or skips a cell, and where
-        the time coordinate jumps. The result is float64 if some group may have too few valid
-        cells, and else int64.
+        the time coordinate jumps. A length or a count is float64 if some group may have too few
+        valid cells, and else int64.
 
         Parameters
         ----------
-        stat : {"longest", "count", "total"}
-            The length of the longest run, the number of runs, or the sum of their lengths.
+        stat : {"longest", "count", "total", "start", "end"}
+            The length of the longest run, the number of runs, or the sum of their lengths; or the
+            coordinate of the first run's first cell or of the last run's last cell, which is NaT
+            or NaN if there is no run.
         min_length : int, default 1
             Shorter runs are ignored.
+        max_gap : int, default 0
+            Runs of at least ``min_length`` that are at most this many cells apart are one run,
+            which includes the cells between them.
         min_count : int, default 1
             A group with fewer valid cells gives NaN.
 
@@ -165,7 +170,7 @@ class Query(Generic[T]):
         >>> sidr.query(dry, day=...).runs("total", min_length=2).values
         array(5)
         """
-        return self._run("runs", stat, min_length, min_count=min_count)
+        return self._run("runs", stat, min_length, max_gap, min_count)
 
     def cov(
         self, other: DataArray, ddof: int = 1, *, skipna: bool = True, min_count: int | None = None

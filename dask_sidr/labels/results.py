@@ -191,7 +191,8 @@ class NodeQuery:
         given, operand = statistics[0].operand, None
         if given is not None:
             operand, operand_origin = self._numbers(given.variable)
-            origin = operand_origin if OPERATORS[statistics[0].name].operand == "labels" else origin
+            spec = OPERATORS[statistics[0].name].as_called(statistics[0])
+            origin = operand_origin if spec.operand == "labels" else origin
             # As in xarray's weighted, the values gain the dimensions that only the operand has.
             values = values.set_dims({**values.sizes, **operand.sizes})
         values = together(values, self.groupings, self.obj.sizes)

@@ -129,11 +129,21 @@ def covariance(
     return paired(other, skipna=skipna, min_count=min_count) | {"ddof": degrees}
 
 
-def runs(stat: object, min_length: object = 1, *, min_count: object = 1) -> Fields:
+def spells(min_length: object, max_gap: object) -> Fields:
+    """Check which runs count and which are joined, and return that as ``Statistic`` fields."""
+    return {
+        "min_length": checks.whole("min_length", min_length, least=1),
+        "max_gap": checks.whole("max_gap", max_gap, least=0),
+    }
+
+
+def runs(
+    stat: object, min_length: object = 1, max_gap: object = 0, min_count: object = 1
+) -> Fields:
     """Check the arguments of ``runs``, and return them as ``Statistic`` fields."""
     return {
-        "measure": checks.choice("runs' stat", stat, ("longest", "count", "total")),
-        "min_length": checks.whole("min_length", min_length, least=1),
+        "measure": checks.choice("runs' stat", stat, ("longest", "count", "total", "start", "end")),
+        **spells(min_length, max_gap),
         "min_count": checks.whole("min_count", 1 if min_count is None else min_count, least=0),
     }
 

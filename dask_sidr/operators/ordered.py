@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from dask_sidr.kernels import ordered, workspace
-from dask_sidr.kernels.ordered import HIGH, LEAD, LOW, RUN_FIELDS, SCORE, TRAIL
+from dask_sidr.kernels import ordered, runs, workspace
 from dask_sidr.operators.algebraic import Algebraic, work_dtype
 from dask_sidr.operators.indexing import full_sizes
 from dask_sidr.operators.reducer import Mergeable, Setting, State, cells_needed, editing, missing
@@ -16,13 +15,32 @@ from dask_sidr.planner.groups import Groups
 from dask_sidr.positions import Index, as_index
 
 
-def _present(groups: Sequence[Groups], axis: int) -> tuple[list[Index], Groups]:
+def present(groups: Sequence[Groups], axis: int) -> tuple[list[Index], Groups]:
     """Return the index of the groups that have cells here, and those groups along ``axis``.
 
     Along the other axes each group is one cell.
     """
-    present = [np.flatnonzero(along.sizes) for along in groups]
-    return list(map(as_index, present)), groups[axis].take(present[axis])
+    found = [np.flatnonzero(along.sizes) for along in groups]
+    return list(map(as_index, found)), groups[axis].take(found[axis])
+
+
+def _label_dtype(labels: np.dtype) -> np.dtype:
+    """Return the 64-bit dtype in which labels are kept, so that a state can hold their bits."""
+    labels = labels.newbyteorder("=")
+    return np.dtype("f8") if labels.kind == "f" else work_dtype(labels, exact=True)
+
+
+def _label_bits(length: int, dtype: np.dtype | None, operand: Sequence[np.ndarray]) -> np.ndarray:
+    """Return the bits of the labels in ``operand`` as ``length`` integers, or zeros for none."""
+    bits = np.zeros(length, np.int64)
+    if operand:
+        bits[:] = operand[0].reshape(-1).astype(dtype).view(np.int64)
+    return bits
+
+
+def truths_of(values: np.ndarray) -> np.ndarray:
+    """Return whether each cell is true, which is neither zero nor NaN, as a contiguous array."""
+    return np.ascontiguousarray(values if values.dtype.kind == "b" else (values > 0) | (values < 0))
 
 
 class Choice(Mergeable):
@@ -48,12 +66,8 @@ class Choice(Mergeable):
         self.name, self.statistic, self.axis = spec.name, statistic, setting.queried.index(True)
         own = setting.dtype.newbyteorder("=")
         self.beats, self.work_dtype = beats, work_dtype(own, exact=True)
-        # A label is kept as its 64 bits.
-        self.label_dtype = None
-        if labels is not None:
-            labels = labels.newbyteorder("=")
-            self.label_dtype = np.dtype("f8") if labels.kind == "f" else work_dtype(labels, True)
-        self.dtype = setting.widened(own if labels is None else labels, statistic)
+        self.label_dtype = None if labels is None else _label_dtype(labels)
+        self.dtype = setting.widened(own if labels is None else labels.newbyteorder("="), statistic)
         if self.dtype.kind in "biu" and own.kind in "fmM":
             self.dtype = np.dtype(np.float64)
 
@@ -69,12 +83,10 @@ class Choice(Mergeable):
         self, state: State, values: np.ndarray, groups: Sequence[Groups], *operand: np.ndarray
     ) -> None:
         """Update each group's winner with its cells in ``values``. ``operand`` has any labels."""
-        labels = np.zeros(values.shape[self.axis], np.int64)
-        if operand:
-            labels[:] = operand[0].reshape(-1).astype(self.label_dtype).view(np.int64)
+        labels = _label_bits(values.shape[self.axis], self.label_dtype, operand)
         values = workspace.contiguous(values, self.work_dtype)
         skipna = bool(operand) or self.statistic.skipna
-        index, along = _present(groups, self.axis)
+        index, along = present(groups, self.axis)
         with editing(state, index) as part:
             ordered.choose(
                 self.beats, part, values, labels, (self.axis, along, along.origin), skipna
@@ -108,55 +120,65 @@ class Runs(Mergeable):
     """
 
     takes_values = False
-    fixed_bytes = ordered.SPARE_BYTES
+    fixed_bytes = runs.SPARE_BYTES
 
-    def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
-        """Note which runs count and how they are measured, and where time jumps."""
+    def __init__(
+        self,
+        spec: OperatorSpec,
+        statistic: Statistic,
+        setting: Setting,
+        labels: np.dtype | None = None,
+    ) -> None:
+        """Note which runs count and how they are measured, and where time jumps.
+
+        ``labels`` is the dtype of the coordinate, if the result is a start or an end.
+        """
         self.name, self.axis = spec.name, setting.queried.index(True)
-        self.rule = (
-            statistic.min_length,
-            statistic.measure == "count",
-            statistic.measure == "longest",
-        )
+        self.rule = runs.rule_of(str(statistic.measure), statistic.min_length, statistic.max_gap)
         self.jumps, self.least = np.array(statistic.jumps, np.int64), statistic.min_count or 0
         # Only floats can be missing. Of other types, a group's size is its number of valid cells.
         counted = self.least and setting.dtype.kind == "f"
         self.counter = Algebraic(spec, statistic, setting) if counted else None
         self.dtype = np.dtype(np.float64 if counted or setting.smallest < self.least else np.int64)
-        self.state_bytes = 8 * RUN_FIELDS + (self.counter.state_bytes if self.counter else 0)
+        self.label_dtype = None if labels is None else _label_dtype(labels)
+        if labels is not None:
+            self.dtype = np.dtype("f8") if labels.kind in "biu" else labels.newbyteorder("=")
+        self.state_bytes = sum(array.nbytes for array in self.start((1,)))
         self.fold_scratch = Scratch(7 if counted else 3, per_output=2 * self.state_bytes)
 
     def start(self, shape: tuple[int, ...]) -> State:
         """Return an empty summary of runs for each group, and counts of valid cells if needed."""
         counts = self.counter.start(shape) if self.counter else []
-        return [workspace.full((*shape, RUN_FIELDS), 0, np.int64), *counts]
+        return [workspace.full((*shape, runs.n_fields(self.rule)), 0, np.int64), *counts]
 
-    def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
-        """Add the runs of cells that are neither zero nor NaN to each group's state."""
+    def fold(
+        self, state: State, values: np.ndarray, groups: Sequence[Groups], *operand: np.ndarray
+    ) -> None:
+        """Add the runs of true cells to each group's state. ``operand`` has any labels."""
         if self.counter:
             self.counter.fold(state[1:], values, groups)
-        if values.dtype.kind != "b":
-            values = (values > 0) | (values < 0)
-        index, along = _present(groups, self.axis)
+        labels = _label_bits(values.shape[self.axis], self.label_dtype, operand)
+        index, along = present(groups, self.axis)
         where = self.axis, along, along.origin
         shifts = np.searchsorted(self.jumps, along.origin + along.starts, "right")
-        with editing(state[:1], index) as (runs,):
-            ordered.fold_runs(self.rule, runs, np.ascontiguousarray(values), where, shifts)
+        with editing(state[:1], index) as (part,):
+            runs.fold(self.rule, part, truths_of(values), labels, where, shifts)
 
     def join(self, state: State, other: State) -> None:
         """Join the stretches in ``other`` to their neighbours in ``state``."""
-        ordered.merge_runs(self.rule, state[0], other[0])
+        runs.merge(self.rule, state[0], other[0])
         if self.counter:
             self.counter.join(state[1:], other[1:])
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        """Return each group's score with its end runs added, or NaN if too few are valid."""
-        low, high, lead, trail, score = (state[0][..., f] for f in (LOW, HIGH, LEAD, TRAIL, SCORE))
-        shortest, counted, longest = self.rule
-        for length in lead, np.where(lead == high - low, 0, trail):
-            worth = (length >= shortest) * (1 if counted else length)
-            score = np.maximum(score, worth) if longest else score + worth
-        if self.dtype.kind != "f":
-            return score
+        """Return each group's score or label, or a missing value if too few cells are valid."""
+        runs.close(self.rule, state[0])
+        values = score = state[0][..., runs.SCORE]
+        if self.dtype.kind == "i":
+            return score.copy()
         valid = self.counter.counts(state[1:]) if self.counter else full_sizes(groups)
-        return np.where(valid < self.least, np.nan, score)
+        unknown = valid < self.least
+        if self.label_dtype is not None:
+            values = state[0][..., runs.LABEL].view(self.label_dtype)
+            unknown = unknown | (score == 0)
+        return np.where(unknown, missing(self.dtype), values.astype(self.dtype))

@@ -38,6 +38,8 @@ class OperatorSpec:
     consecutive: bool = False
     # Whether integers give the same result if they are first cast to float64.
     in_floats: bool = False
+    # The fields of this record that differ for some arguments. ``as_called`` applies them.
+    variant: Callable[[Statistic], arguments.Fields] = lambda statistic: {}
     # What follows its name in the command line's help. None keeps it off the command line.
     usage: str | None = ""
 
@@ -87,7 +89,7 @@ class OperatorSpec:
         """
         weighted = self.operand == "weights" and statistic.operand is not None
         phrase = "weighted " * weighted + self.phrase.format_map(vars(statistic))
-        spec = replace(self, phrase=phrase)
+        spec = replace(self, **{"phrase": phrase} | self.variant(statistic))
         # A total is multiplied by the units of its weights, which are not known.
         return spec.unrelated(None) if weighted and self.offset == "adds up" else spec
 

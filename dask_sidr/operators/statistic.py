@@ -31,6 +31,8 @@ class Statistic:
     # What ``runs`` gives of the runs that have at least ``min_length`` cells.
     measure: str | None = None
     min_length: int = 1
+    # Such runs are one if no more than this many cells lie between them.
+    max_gap: int = 0
     # The positions at which time jumps. The groups are parted there, which an identity covers.
     jumps: tuple[int, ...] = field(default=(), compare=False)
     # The user's weights or second variable. An identity describes it as an array, like the input.

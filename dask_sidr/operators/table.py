@@ -73,6 +73,13 @@ def _range(n: np.ndarray, least: np.ndarray, most: np.ndarray) -> np.ndarray:
     return difference.view(np.uint64) if difference.dtype.kind == "i" else difference
 
 
+def _kind_of_runs(statistic: Statistic) -> Fields:
+    """Return what the record of ``runs`` needs for gaps, and for a result that is a label."""
+    gaps = f", with gaps of up to {statistic.max_gap}" if statistic.max_gap else ""
+    phrase = f"runs of {statistic.min_length} or more{gaps} ({statistic.measure})"
+    return {"phrase": phrase} | (_LABEL if statistic.measure in ("start", "end") else {})
+
+
 _SPECS = (
     OperatorSpec(
         "count",
@@ -201,8 +208,10 @@ _SPECS = (
     OperatorSpec(
         "runs",
         {_REAL: Runs},
-        "runs of {min_length} or more ({measure})",
+        "runs",
         check=arguments.runs,
+        with_operand={_REAL: Runs},
+        variant=_kind_of_runs,
         ordered=True,
         interpolates=False,
         consecutive=True,

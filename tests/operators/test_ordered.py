@@ -1,7 +1,7 @@
 """The operators of order, truth, frequency and pairs, against each group's cells in NumPy."""
 
-import itertools
 from collections import Counter
+from functools import partial
 
 import dask
 import numpy as np
@@ -54,24 +54,20 @@ def along(array, values):
     return xr.DataArray(values, dims="valid").broadcast_like(array).transpose(*array.dims)
 
 
-def run_lengths(cells, positions):
-    true = positions[(cells != 0) & ~np.isnan(cells)]
-    return [len([*run]) for _, run in itertools.groupby(true - np.arange(len(true)))]
-
-
 @pytest.mark.parametrize("seed", range(28))
 def test_runs(seed):
     array, rules, query, rng = case(seed)
     steps = np.arange(array.sizes["valid"]) + oracle.stretches(array.indexes["valid"])
-    least, positions = int(rng.integers(1, 4)), along(array, steps)
-    measures = {"longest": lambda n: max(n, default=0), "count": len, "total": sum}
-    found = query.agg(**{name: ("runs", name, least) for name in measures}).compute()
-    for name, measure in measures.items():
-
-        def expected(cells, at, measure=measure):
-            return measure([n for n in run_lengths(cells, at) if n >= least])
-
-        assert_array_equal(found[name], each(array, rules, or_nan(expected), positions))
+    least, gap = int(rng.integers(1, 4)), int(rng.choice([0, 1, 3, 40]))
+    days = along(array, (array.valid - array.valid[0]).dt.days.values)
+    names = "longest", "count", "total", "start", "end"
+    found = query.agg(**{name: ("runs", name, least, gap) for name in names}).compute()
+    for name in names:
+        values = found[name].values
+        if name in ("start", "end"):
+            values = (values - array.valid.values[0]) / np.timedelta64(1, "D")
+        expected = or_nan(partial(oracle.measure_runs, name, least, gap))
+        assert_array_equal(values, each(array, rules, expected, along(array, steps), days), name)
 
 
 def test_a_run_through_many_splits():

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dask_sidr.api.operations import Query as Query
     from dask_sidr.api.outputs import is_complete as is_complete
     from dask_sidr.api.query import query as query
+    from dask_sidr.api.rechunk import rechunk as rechunk
     from dask_sidr.api.statistics import Operator as Operator
     from dask_sidr.api.submit import jobs as jobs
     from dask_sidr.api.submit import submit as submit
@@ -34,6 +35,7 @@ _EXPORTS = {
     "api.operations": ["Query"],
     "api.outputs": ["is_complete"],
     "api.query": ["query"],
+    "api.rechunk": ["rechunk"],
     "api.statistics": ["Operator"],
     "api.submit": ["jobs", "submit"],
     "cluster.client.job": ["Job"],

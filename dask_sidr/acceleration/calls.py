@@ -24,9 +24,10 @@ class Decline(Exception):
 class Call:
     """An intercepted call of a function of xarray or xclim.
 
-    ``kind`` is "groupby", "resample", "rolling", "coarsen", "weighted", "arithmetic", "xclim", or
-    "whole" for a reduction of a plain object. ``name`` is the function's name and ``original`` the
-    library's own function. For a method, the first of ``args`` is ``self``.
+    ``kind`` is "groupby", "resample", "rolling", "coarsen", "weighted", "arithmetic", "xclim",
+    "whole" for a reduction of a plain object, or "blocks" for a user's function of each chunk.
+    ``name`` is the function's name and ``original`` the library's own function. For a method, the
+    first of ``args`` is ``self``.
     """
 
     kind: str
@@ -40,7 +41,7 @@ class Call:
         """Return the call's name in the report, such as ``resample.mean``."""
         if self.kind == "arithmetic":
             return f"grouped {getattr(self.args[2], '__name__', 'arithmetic')}"
-        return self.name if self.kind == "whole" else f"{self.kind}.{self.name}"
+        return self.name if self.kind in ("whole", "blocks") else f"{self.kind}.{self.name}"
 
     @cached_property
     def arguments(self) -> dict[str, Any]:
@@ -58,12 +59,22 @@ class Call:
     @cached_property
     def obj(self) -> xr.DataArray | xr.Dataset:
         """Return the DataArray or Dataset that the call works on, or decline any other type."""
+        if self.kind == "blocks":
+            return self._largest_operand()
         first, *rest = self.arguments.values()
         # xclim's resample_doy takes the thresholds first, and then the data.
         obj = hooks.operand_of(rest[0] if self.name == "resample_doy" else first)
         if not isinstance(obj, xr.DataArray | xr.Dataset):
             raise Decline(f"it takes a {type(obj).__name__}")
         return obj
+
+    def _largest_operand(self) -> xr.DataArray | xr.Dataset:
+        """Return the largest operand of a function that is applied to each chunk, or decline."""
+        operands = [each for each in self.args if isinstance(each, xr.DataArray | xr.Dataset)]
+        is_by_chunk = self.name == "map_blocks" or self.kwargs.get("dask") == "parallelized"
+        if not (operands and is_by_chunk):
+            raise Decline("it applies no function to the chunks of a DataArray or Dataset")
+        return max(operands, key=lambda each: each.nbytes)
 
     @property
     def is_loaded(self) -> bool:

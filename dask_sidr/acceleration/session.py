@@ -21,7 +21,7 @@ from dask_sidr.errors import SidrError, SidrTypeError
 
 # The function that runs each kind of call. Their modules import the engine, so each is
 # imported only when a call is large enough to be tried.
-_TAKERS = {"arithmetic": "arithmetic:take", "xclim": "indices:take"}
+_TAKERS = {"arithmetic": "arithmetic:take", "blocks": "blocks:take", "xclim": "indices:take"}
 # A loop of small calls must not fill the memory.
 _MOST_LISTED = 10_000
 
@@ -103,7 +103,8 @@ def accelerate(*, force: bool = False) -> Report:
     It covers the reductions of ``resample``, ``groupby``, ``rolling``, ``coarsen`` and
     ``weighted``, grouped arithmetic, ``quantile`` and ``median``, where their data is backed by
     Dask. Results are xarray's but for rounding and chunks, and a dimension that xarray returns
-    in one chunk stays whole. Any other call is left to xarray.
+    in one chunk stays whole. Stored data that is rechunked for ``apply_ufunc`` or ``map_blocks``
+    is moved as by :func:`rechunk`. Any other call is left to xarray.
 
     ``Dataset.to_dataframe`` and ``save_mfdataset`` also compute all their queries together, so
     that an input which several share is read once.
@@ -171,9 +172,11 @@ def _hook(kind: str, name: str, original: Callable) -> Callable:
         token = _inside.set(True)
         try:
             result, reason = _attempt(call)
-            _record(reports, call, reason)
-            # A declined call of xclim is made of xarray's, which may still be taken.
-            _inside.set(kind != "xclim")
+            # xarray calls apply_ufunc for its own ends, and few of those calls need rechunking.
+            if not (reason and kind == "blocks"):
+                _record(reports, call, reason)
+            # A declined call of xclim or of a user's function may make calls that can be taken.
+            _inside.set(kind not in ("xclim", "blocks"))
             return original(*args, **kwargs) if reason else result
         finally:
             _inside.reset(token)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,10 +10,12 @@ import dask.array as da
 import xarray as xr
 
 from dask_sidr import checks
+from dask_sidr.api.limits import budget_of
 from dask_sidr.cluster.client.destinations import Destination, MemoryDestination, SinkDestination
 from dask_sidr.cluster.client.result import HitsResult, JobResult
 from dask_sidr.cluster.scheduler.block_map import Region
 from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.graph.rechunking import is_asked_for, rerouted
 from dask_sidr.identity.inputs import input_paths
 from dask_sidr.io.trees import nodes_of
 from dask_sidr.io.write import open_sink
@@ -61,6 +63,8 @@ class Request:
         self._to, self._storage_options = to, storage_options
         self._options = WriteOptions.of(encoding, COMMAND.get())
         self._result = _job_result(result, regular=to is not None)
+        if to is not None and locate(to).suffix == ".zarr":
+            self._options = self._options.with_chunks(_chosen_chunks(self._result))
         self._result.cut(self._options.blocks(self._result.variables))
         self._regions = [] if first is None else first
         # A bad region must be refused before an output is made.
@@ -85,6 +89,9 @@ class Request:
             )
             job_result.cut(sink.chunks)
             destination = SinkDestination(job_result, sink)
+        budget = budget_of(None, None)
+        for variable in map(job_result.variables.__getitem__, job_result.block_map.homes):
+            variable.data = rerouted(variable.data, budget)
         return destination, job_result.block_map.find(self._regions, "first")
 
 
@@ -95,6 +102,12 @@ def needs_store(name: str, value: object, to: object) -> bool:
     if (wanted := checks.flag(name, value)) and (to is None or locate(to).suffix != ".zarr"):
         raise SidrValueError(f"{name}=True needs a Zarr store as its output; end that in .zarr.")
     return wanted
+
+
+def _chosen_chunks(job_result: JobResult) -> dict[Hashable, tuple[int, ...]]:
+    """Return the shape of a chunk for each variable that is a result of ``rechunk``."""
+    arrays = {key: job_result.variables[key].data for key in job_result.block_map.homes}
+    return {key: array.chunksize for key, array in arrays.items() if is_asked_for(array)}
 
 
 def _job_result(result: object, regular: bool) -> JobResult:

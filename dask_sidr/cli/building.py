@@ -12,6 +12,8 @@ import xarray as xr
 
 import dask_sidr as sidr
 from dask_sidr import checks
+from dask_sidr.api.limits import budget_of
+from dask_sidr.api.rechunk import rechunked
 from dask_sidr.cli.expressions import derived, names_in
 from dask_sidr.cli.regions import Region, baseline, check_names, parse_region, select
 from dask_sidr.cli.sources import open_nodes
@@ -53,16 +55,18 @@ def build(
     ops: Sequence[str],
     boundary: str,
     memory: str | None,
+    chunks: Sequence[str],
     keyblocks: int | None,
 ) -> xr.Dataset | xr.DataTree | sidr.Hits:
     """Open the sources, and return the lazy result of the queries that the options describe.
 
     The arguments are the command's options. In ``over``, ``by`` and ``ops``, the value `THEN`
-    separates one query from the next, which takes the former's result as its input.
+    separates one query from the next, which takes the former's result as its input. With no query
+    at all, the result is a copy of the input.
     """
-    steps = [
-        _parse_query(*parts) for parts in zip(*map(_split_at_then, (over, by, ops)), strict=True)
-    ]
+    queries = zip(*map(_split_at_then, (over, by, ops)), strict=True)
+    steps = [_parse_query(*parts) for parts in queries if over or by or ops]
+    sizes = _parse_chunks(chunks)
     if any(_is_filter(operators) for _, operators in steps[:-1]):
         raise SidrValueError("--then cannot follow filter, which gives a list; put filter last.")
     region, formulas = parse_region(sel, "--sel"), assignments(exprs, "--expr", "NAME=EXPRESSION")
@@ -114,7 +118,18 @@ def build(
         _parse_baseline(operators, obj)
         query = sidr.query(obj, rules, boundary=boundary, memory=memory, keyblocks=keyblocks)
         obj = _apply(operators, query)
+    if sizes and isinstance(obj, sidr.Hits):
+        raise SidrValueError("--chunks needs a result on a grid, and this is a list; leave it out.")
+    if sizes or not steps:
+        obj = rechunked(obj if steps else _input(nodes, wanted), sizes, budget_of(memory, None))
     return obj
+
+
+def _parse_chunks(texts: Sequence[str]) -> dict[Hashable, object]:
+    """Return the sizes by dimension that values of ``--chunks``, as ``time=-1,lat=20``, give."""
+    parts = (part for text in texts for part in text.split(","))
+    found = assignments(parts, "--chunks", "DIM=LENGTH")
+    return {dim: parse_value(text) for dim, text in found.items()}
 
 
 def _apply(operators: Operators, query: sidr.Query) -> xr.Dataset | xr.DataTree | sidr.Hits:
@@ -145,7 +160,7 @@ def _parse_query(
 ) -> tuple[dict, Operators]:
     """Return the rules and the operators of one query, from its --over, --by and --op."""
     if not ops:
-        raise SidrValueError("each query before and after --then needs its own --op; add one.")
+        raise SidrValueError("each query, before and after any --then, needs an --op; add one.")
     rules, operators = parse_rules(over), _parse_operators(ops)
     for name, text in assignments(by, "--by", "NAME=FILE:VARIABLE").items():
         if name in rules:

@@ -80,12 +80,14 @@ _QUERY_OPTIONS = (
         "ops",
         metavar="OPERATOR",
         multiple=True,
-        required=True,
-        help="The statistic. Repeat it, as LABEL=OPERATOR, for several from one read.",
+        help="The statistic; with none, a copy. Repeat LABEL=OPERATOR for several from one read.",
     ),
     click.option("--then", is_flag=True, expose_value=False, help="Query the result so far."),
     click.option(
         "--memory", metavar="SIZE", help="For one task; by default, what suits the workers."
+    ),
+    click.option(
+        "--chunks", metavar="DIM=LENGTH", multiple=True, help="The output's; -1 is the whole DIM."
     ),
     click.option("--keyblocks", type=int, help="About how many blocks the output should have."),
 )
@@ -168,7 +170,7 @@ def run(
     timeout: float | None,
     **query: Any,
 ) -> None:
-    """Compute a query and write its result.
+    """Compute a query, or copy the input, and write the result.
 
     SOURCE is a file, a Zarr store, a URL or a quoted pattern; several are joined. Running the same
     command again finishes an interrupted Zarr output.

@@ -43,7 +43,7 @@ _XCLIM_MODULES = "xclim.core.calendar", "xclim.compute.run_length", "xclim.indic
 
 
 def hook_xarray(wrap: Wrap, undo: ExitStack) -> None:
-    """Replace xarray's grouped reductions and grouped arithmetic, until ``undo`` is closed."""
+    """Replace xarray's grouped calls and its functions of chunks, until ``undo`` is closed."""
     for kind, (path, names) in _METHODS.items():
         for owner in map(pkgutil.resolve_name, map(path.format, ("DataArray", "Dataset"))):
             for name in names:
@@ -51,6 +51,8 @@ def hook_xarray(wrap: Wrap, undo: ExitStack) -> None:
             if issubclass(owner, GroupBy):
                 hook = wrap("arithmetic", "_binary_op", owner._binary_op)
                 _hook_method(owner, "_binary_op", hook, undo)
+    for function in xr.apply_ufunc, xr.map_blocks:
+        _redirect(function, wrap("blocks", function.__name__, _copy_of(function)), undo)
 
 
 def hook_outputs(has_query: Callable[[xr.Variable], bool], undo: ExitStack) -> None:

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
 from dask.utils import format_bytes, format_time
 
 from dask_sidr.graph.stage import Maps, Stage
@@ -64,11 +65,13 @@ def shape_text(lengths: Sequence[int]) -> str:
 
 def _geometry(plan: StagePlan) -> Rows:
     """Return the rows that say how a stage's input and output are cut."""
+    sides = zip(plan.axes, plan.links, strict=True)
+    block = [int(np.diff(axis.result_edges(links.block_edges)).max()) for axis, links in sides]
     return (
         ("shape", f"{shape_text(plan.in_shape)} -> {shape_text(plan.out_shape)}"),
         ("strategy", f"{plan.strategy}: {plan.reason}"),
         ("splits", f"{plan.n_splits:,} of up to {shape_text(plan.split_shape)}"),
-        ("keyblocks", f"{plan.n_keyblocks:,} of up to {shape_text(plan.keyblock_shape)}"),
+        ("keyblocks", f"{plan.n_keyblocks:,} of up to {shape_text(block)}"),
     )
 
 

@@ -24,6 +24,7 @@ from dask_sidr.planner.traffic import Problem
 MAX_TASKS = 200_000_000
 # An all-to-all with more dependencies than this is too much for a scheduler.
 _MOST_EDGES = 50_000
+_MOST_SENT_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -273,7 +274,10 @@ def _cheapest(
     is_quadratic = best.n_edges > max(_MOST_EDGES, 8 * (best.n_splits + best.n_blocks))
     cannot_run = (is_quadratic and best.problem.raw) or best.peak_bytes > budget.memory_bytes
     overflows = best.problem.raw and best.held_bytes > budget.held_bytes and best.fan_in > 2
-    if can_stage and (cannot_run or (has_room and (overflows or best.passes > 1.01))):
+    # Between processes, a whole array goes quicker through files than through sockets.
+    is_bulk = needs.results_per_group and best.fan_in > 2 and best.bytes_moved > _MOST_SENT_BYTES
+    may_gain = overflows or best.passes > 1.01 or (is_bulk and budget.cluster.workers > 1)
+    if can_stage and (cannot_run or (has_room and may_gain)):
         staged = best_estimate(replace(problem, staged=True, may_reread=False), keyblock_shape)
         is_better = cannot_run or overflows or staged.wall_seconds < best.wall_seconds
         if is_better and staged.bytes_staged and staged.peak_bytes <= budget.memory_bytes:
@@ -305,9 +309,12 @@ def _strategy(estimate: Estimate) -> tuple[str, str]:
     problem, cuts = estimate.problem, estimate.cuts
     held = format_bytes(problem.budget.held_bytes)
     if problem.staged:
+        cause = "Groups reach across more chunks than memory can hold"
+        if problem.needs.results_per_group and estimate.bytes_staged <= problem.budget.held_bytes:
+            cause = "The whole array must move between workers"
         return "shuffle", (
-            "Groups reach across more chunks than memory can hold, so each split is written to a "
-            "file in a scratch folder that all workers share, and each keyblock reads its part."
+            f"{cause}, so each split is written to a file in a scratch folder that all workers "
+            "share, and each keyblock reads its part."
         )
     if estimate.passes > 1.01 and problem.storage.direct:
         return "passes", (

@@ -136,7 +136,10 @@ def test_every_entry_point_reaches_the_commands(ds):
     scripts = Path(sys.executable).parent
     for program in ([scripts / "dask-sidr"], [scripts / "dask", "sidr"]):
         done = subprocess.run([*program, "run", "tas_2003.nc"], capture_output=True, text=True)
-        assert (done.returncode, done.stderr) == (2, "Error: Missing option '--op'. See --help.\n")
+        assert (done.returncode, done.stderr) == (
+            2,
+            "Error: Missing option '-o' / '--output'. See --help.\n",
+        )
 
 
 def test_a_small_job_runs_and_resumes_without_a_cluster(ds, sh):

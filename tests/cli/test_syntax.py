@@ -98,7 +98,7 @@ def test_variables_bring_their_bounds_and_grid_mapping(ds, variables, names):
 
 
 MISTAKES = {
-    "--over time=MS": "Missing option '--op'",
+    "--over time=MS": "needs an --op",
     "--over time=MS --op mean --frobnicate": "--frobnicate",
     "--over time=MS --op mean --boundary wrap": "'wrap'",
     "--over time=MS --op mean --memory lots": "'lots'",

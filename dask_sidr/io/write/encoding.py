@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numcodecs
@@ -61,6 +61,14 @@ class WriteOptions:
             else:
                 flat[name.lstrip("/") if isinstance(name, str) else name] = settings
         return cls(flat, command)
+
+    def with_chunks(self, chunks: Mapping[Hashable, tuple[int, ...]]) -> Self:
+        """Return the options with these Zarr chunks for variables whose encoding has none.
+
+        Being part of the encoding, they keep a store with other chunks from being resumed.
+        """
+        added = {key: {"chunks": chunks[key], **self.encoding.get(key, {})} for key in chunks}
+        return replace(self, encoding={**self.encoding, **added})
 
     def blocks(self, variables: Mapping[Hashable, xr.Variable]) -> dict[Hashable, tuple]:
         """Return the Dask chunks that each variable needs if its encoding sets Zarr ``chunks``."""

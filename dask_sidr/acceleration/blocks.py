@@ -1,0 +1,30 @@
+"""``apply_ufunc`` and ``map_blocks`` of stored data in new chunks, which the engine then makes."""
+
+import xarray as xr
+
+from dask_sidr.acceleration.calls import Call, Decline, is_plain, variables_of
+from dask_sidr.acceleration.templates import with_data
+from dask_sidr.api.limits import budget_of
+from dask_sidr.graph.rechunking import rerouted
+
+
+def take(call: Call) -> object:
+    """Return the library's own result on operands that the engine rechunks, or decline."""
+    budget, changed = budget_of(None, None), []
+
+    def moved(operand: object) -> object:
+        """Return an argument with the engine's rechunking in place of Dask's, if it has any."""
+        if type(operand) in (list, tuple):
+            return type(operand)(map(moved, operand))  # type: ignore[call-arg, call-overload]
+        if not isinstance(operand, xr.DataArray | xr.Dataset):
+            return operand
+        lazy = {n: v.data for n, v in variables_of(operand).items() if v.chunks and is_plain(v)}
+        data = {name: rerouted(array, budget) for name, array in lazy.items()}
+        changed.extend(name for name in data if data[name] is not lazy[name])
+        return with_data(operand, data) if data else operand
+
+    args = list(map(moved, call.args))
+    kwargs = {k: moved(v) if k == "args" else v for k, v in call.kwargs.items()}
+    if not changed:
+        raise Decline("its operands are not stored data in new chunks")
+    return call.original(*args, **kwargs)

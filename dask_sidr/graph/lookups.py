@@ -4,6 +4,7 @@ Such a result is a stage that only copies its tree. A later query reads the tree
 nothing of the input's size is ever built.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,14 +16,18 @@ from dask_sidr.errors import SidrTypeError
 from dask_sidr.expression.nodes import Node, View, broadcast, cellwise
 from dask_sidr.expression.sources import InMemory
 from dask_sidr.expression.steps import cast
+from dask_sidr.expression.storage import storage_of
 from dask_sidr.graph.arrays import ArrayQuery, Data, Input
 from dask_sidr.identity.derivation import Derivation, derivations_behind
+from dask_sidr.io.fingerprint import fingerprint
+from dask_sidr.kernels.bootstrap import Baseline
 from dask_sidr.operators import table
 from dask_sidr.operators.algebraic import Divisor
+from dask_sidr.operators.bootstrap import Bootstrap, exceeding
 from dask_sidr.operators.cellwise import Copy
 from dask_sidr.operators.reducer import as_times, float_like, missing
 from dask_sidr.operators.statistic import Statistic
-from dask_sidr.planner.axes import Axis
+from dask_sidr.planner.axes import Axis, Regular
 from dask_sidr.planner.budget import Budget
 from dask_sidr.positions import Positions, normalised
 
@@ -99,6 +104,70 @@ def _moments(query: ArrayQuery, with_spread: bool, has_baseline: bool) -> list[d
     return query.apply([(reducer, {"name": name, **options}) for name, reducer in reducers.items()])
 
 
+def exceedance_array(
+    data: Data,
+    axis: int,
+    cells: np.ndarray,
+    base: Baseline,
+    owners: np.ndarray,
+    statistic: Statistic,
+    below: bool,
+    budget: Budget,
+) -> da.Array:
+    """Return the share of its thresholds that each cell is above, or ``below``.
+
+    ``base`` describes the time steps ``cells`` along ``axis``, and ``owners`` has the threshold of
+    every step. One pass over the baseline gives the thresholds and a count for each of its cells,
+    and the result looks those up.
+    """
+    source, n = Input.of(data), len(cells)
+    period = Input.combining(source.tree.take(axis, normalised(cells)), source)
+    whole = [Regular(n, 1, n, n) if a == axis else None for a in range(data.ndim)]
+    first = ArrayQuery([period], whole, replace(budget, keyblocks=None), (axis,))
+    options = {"q": statistic.q, "method": statistic.method, "baseline": fingerprint(*base)}
+    reducers = [Bootstrap(statistic, first.setting, base, below, kind) for kind in (False, True)]
+    found = first.apply([(r, {"name": r.name, "below": below, **options}) for r in reducers])
+    limits, counts = (_chunked_like(source.tree, each, axis, budget) for each in found)
+    places = np.full(len(owners), -1)
+    places[cells] = range(n)
+    # A cell looks up either its count or its threshold, and repeats one position of the other.
+    looked_up = [
+        each.tree.take(axis, normalised(_filled(at)))
+        for each, at in [(limits, np.where(places < 0, owners, -1)), (counts, places)]
+    ]
+    shape = [-1 if a == axis else 1 for a in range(data.ndim)]
+    inside, dated = (View.of(InMemory(at.reshape(shape) >= 0)) for at in (places, owners))
+    dtype = np.result_type(float_like(source.tree.dtype), np.float32)
+    how = {"below": below, "n_years": base.donors.shape[1], "dtype": dtype}
+    tree = cellwise(exceeding, source.tree, *looked_up, inside, **how)
+    tree = tree if owners.min() >= 0 else cellwise(np.where, dated, tree, np.nan)
+    return _copied(Input.combining(tree, source, limits, counts), "exceeds", budget)
+
+
+def _chunked_like(source: Node, stat: da.Array, axis: int, budget: Budget) -> Input:
+    """Return a statistic of whole series with its last axis at ``axis``, in chunks along that.
+
+    A task that reads a few maps of the ``source`` then needs only a few maps of the statistic.
+    """
+    order = [*range(axis), stat.ndim - 1, *range(axis, stat.ndim - 1)]
+    turned = Input.of_chunks(stat)
+    turned = turned._replace(tree=turned.tree.arrange(order))
+    stored = (np.diff(edges).max(initial=1) for edges in storage_of([source], budget, 0).edges)
+    shape = [int(max(length, stat.chunksize[a])) for length, a in zip(stored, order, strict=True)]
+    step_bytes = math.prod(shape) // shape[axis] * stat.itemsize
+    shape[axis] = min(max(budget.slab_bytes // step_bytes, 1), stat.shape[-1])
+    query = ArrayQuery([turned], [None] * stat.ndim, replace(budget, keyblocks=None))
+    copy = Copy("transpose", stat.dtype), {"name": "transpose"}
+    return Input.of_chunks(query.apply([copy], keyblock_shape=tuple(shape))[0])
+
+
+def _filled(positions: np.ndarray) -> np.ndarray:
+    """Replace each -1 by the position before it, which needs no further chunk."""
+    found = positions >= 0
+    latest = np.maximum.accumulate(np.where(found, np.arange(len(found)), found.argmax()))
+    return positions[latest].clip(0)
+
+
 def _copied(cells: Input, name: str, budget: Budget, asked: Derivation | None = None) -> da.Array:
     """Return the lazy array of an input's own values. ``asked`` is the query that gave those."""
     drop = () if cells.tree.shape else (0,)
@@ -118,10 +187,7 @@ def _looked_up(stat: Node, lookups: Sequence[Lookup]) -> Node:
     masks = []
     for a, (_, axis, positions) in enumerate(lookups):
         if axis is not None and positions is not None:
-            found = positions >= 0
-            # A cell in no group repeats the one before it, and so needs no further chunk.
-            latest = np.maximum.accumulate(np.where(found, np.arange(len(found)), found.argmax()))
-            index[axis] = normalised(positions[latest].clip(0))
+            found, index[axis] = positions >= 0, normalised(_filled(positions))
             if not found.all():
                 lengths = [len(found) if b == a else 1 for b in range(len(shape))]
                 masks.append(View.of(InMemory(found.reshape(lengths))))

@@ -46,10 +46,12 @@ def _comparators(n: int) -> np.ndarray:
 
 
 @functools.cache
-def _selecting(n: int, least: int) -> np.ndarray:
+def selecting(n: int, least: int) -> np.ndarray:
     """Return a short network that brings the ``least`` smallest of ``n`` values to the front,
     sorted.
     """
+    if least > n.bit_length() ** 2:  # Inserting them one by one would be far longer.
+        return _comparators(n)
     inserting = []
     for new in range(1, n):
         last = min(new, least) - 1
@@ -74,7 +76,7 @@ _merge_blocks = network_step(_merging(range(BLOCK), range(BLOCK, 2 * BLOCK)), 2,
 
 
 @step
-def _sort(tile: np.ndarray, width: int, filled: int, depth: int, pairs: np.ndarray) -> None:
+def sort_tile(tile: np.ndarray, width: int, filled: int, depth: int, pairs: np.ndarray) -> None:
     """Sort the first ``depth`` rows of the tile in each of its first ``filled`` columns.
 
     Blocks of rows are sorted first. The network ``pairs`` is then applied with a block for each
@@ -171,7 +173,7 @@ def _sort_tiles(
                     depth = 0
                     for k in range(filled):
                         depth = max(depth, counts[1, k])
-                    _sort(tile, width, filled, depth, pairs)
+                    sort_tile(tile, width, filled, depth, pairs)
                     _pick(tile, counts, filled, wanted, sign, out, done)
                     filled, done = 0, done + filled
 
@@ -282,5 +284,5 @@ def quantiles(
     tile = workspace.aligned(n_blocks * BLOCK * width, values.dtype)
     scratch = tile, np.empty((2, width), np.int32), np.empty(largest, np.int64)
     sign, length = tail(largest, wanted)
-    pairs = _selecting(n_blocks, -(-length // BLOCK))
+    pairs = selecting(n_blocks, -(-length // BLOCK))
     run(_sort_tiles, values, layout, pairs, wanted, sign, *scratch, out.reshape(-1))

@@ -1,0 +1,75 @@
+"""exceeds: what the whole baseline of each series gives, for its own steps and for all others."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dask_sidr.kernels import bootstrap, ranks, workspace
+from dask_sidr.operators.indexing import shape_of
+from dask_sidr.operators.reducer import Reducer, Setting, exact_float
+from dask_sidr.operators.statistic import Statistic
+from dask_sidr.planner.budget import Scratch
+from dask_sidr.planner.groups import Groups
+
+
+class Bootstrap(Reducer):
+    """Takes each series' baseline as one group, and lists its thresholds along a last axis.
+
+    With ``counts``, it lists for each step of the baseline how many replicas' thresholds that
+    passes, or the number of years where that is unknown.
+    """
+
+    def __init__(
+        self,
+        statistic: Statistic,
+        setting: Setting,
+        base: bootstrap.Baseline,
+        below: bool,
+        counts: bool,
+    ) -> None:
+        """Choose the result's dtype and length, and estimate the memory needed."""
+        self.name = "bootstrap" if counts else "thresholds"
+        self.base, self.below, self.counts = base, below, counts
+        self.q, self.method = statistic.q, ranks.METHODS.index(statistic.method)
+        self.axis, self.work_dtype = setting.queried.index(True), exact_float(setting.dtype)
+        self.count_dtype = np.min_scalar_type(base.donors.shape[1])
+        self.dtype = self.count_dtype if counts else np.dtype(np.float64)
+        self.extra = (len(base.dates if counts else base.places),)
+        self.scratch = Scratch(self.work_dtype.itemsize, per_output=self.output_bytes)
+        self.fixed_bytes = bootstrap.working_bytes(base, self.work_dtype.itemsize)
+
+    def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+        """Return the thresholds or the counts of each series."""
+        series = workspace.contiguous(np.moveaxis(values, self.axis, 0), self.work_dtype)
+        out = workspace.empty((*shape_of(groups), *self.extra), self.dtype)
+        rows = out.reshape(-1, *self.extra)
+        limits = np.empty((0, 0)) if self.counts else rows
+        counts = rows if self.counts else np.empty((0, 0), self.count_dtype)
+        wanted = ranks.Wanted(np.array([self.q], float), self.method, 1, True)
+        columns = series.reshape(len(series), -1)
+        bootstrap.compare(columns, self.base, wanted, self.below, limits, counts)
+        return out
+
+
+def exceeding(
+    values: np.ndarray,
+    limits: np.ndarray,
+    counts: np.ndarray,
+    inside: np.ndarray,
+    below: bool,
+    n_years: int,
+    dtype: np.dtype,
+) -> np.ndarray:
+    """Return the share of its thresholds that each cell passes, from the results of `Bootstrap`.
+
+    The counts hold ``inside`` the baseline, and the limits elsewhere.
+    """
+    if inside.any():
+        shares = np.append(np.arange(n_years) / (n_years - 1), np.nan).astype(dtype).take(counts)
+        if inside.all():
+            return shares
+    high, low = (limits, values) if below else (values, limits)
+    passes = high > low
+    # Both comparisons are false where a value is missing, and 0 / 0 is NaN.
+    plain = np.divide(passes, passes | (high <= low), dtype=dtype)
+    return np.where(inside, shares, plain) if inside.any() else plain

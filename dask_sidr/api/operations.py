@@ -1,7 +1,7 @@
 """The operators that a query offers."""
 
 import datetime
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Generic, TypeVar, cast, overload
 
 import numpy as np
@@ -20,7 +20,9 @@ from dask_sidr.labels.expansion import expanded
 from dask_sidr.labels.hits import HitLabels, Hits
 from dask_sidr.labels.results import NodeQuery
 from dask_sidr.labels.variables import bare
+from dask_sidr.operators import arguments
 from dask_sidr.operators.arguments import Operator
+from dask_sidr.operators.statistic import Statistic
 from dask_sidr.operators.table import OPERATORS, statistic_of
 from dask_sidr.planner.budget import Budget
 
@@ -288,22 +290,26 @@ class Query(Generic[T]):
     def apply(
         self,
         func: Callable[..., ArrayLike],
-        *,
+        *others: "AnyQuery",
         dtype: DTypeLike | None = None,
-        sizes: Mapping[Dim, int] | None = None,
+        sizes: Mapping[Dim, int | ArrayLike] | None = None,
         vectorized: bool = False,
     ) -> T:
-        """Call a function on each whole group.
+        """Call a function on each whole group. An empty group gives NaN.
 
         Parameters
         ----------
         func : callable
-            Gets a NumPy array, NaN included, with the queried dimensions in the input's order.
-            Returns a scalar, or an array with the dimensions in ``sizes``.
+            Gets a contiguous NumPy array, NaN included, with the queried dimensions in the input's
+            order. Returns a scalar, or an array with the dimensions in ``sizes``. A function that
+            numba compiled is called from a compiled loop.
+        *others : Query
+            Queries whose groups have the same labels. ``func`` gets their groups for the same
+            position as further arguments, which may have other lengths.
         dtype : dtype, optional
-            That of the result.
+            That of the result; float64 by default.
         sizes : mapping, optional
-            The name and length of each dimension that ``func`` adds.
+            For each dimension that ``func`` adds, its length or its labels.
         vectorized : bool, default False
             Pass many groups of one shape at once, with the groups' axes in ``axis=``.
 
@@ -314,7 +320,59 @@ class Query(Generic[T]):
         >>> pairs.apply(lambda group: group[-1] - group[0]).values
         array([2., 4.])
         """
-        return self._run("apply", func, dtype=dtype, sizes=sizes, vectorized=vectorized)
+        statistic = statistic_of("apply", func, dtype=dtype, sizes=sizes, vectorized=vectorized)
+        return self._beside(statistic, others)
+
+    def transform(
+        self,
+        func: Callable[..., ArrayLike],
+        *others: "AnyQuery",
+        dtype: DTypeLike | None = None,
+        vectorized: bool = False,
+    ) -> T:
+        """Map each whole group to an array of its shape, and return those on the input's grid.
+
+        The groups must not overlap, though those of ``others`` may. A cell in no group gives NaN.
+        The arguments are those of `apply`.
+
+        Examples
+        --------
+        >>> import xarray as xr, dask_sidr as sidr
+        >>> pairs = sidr.query(xr.DataArray([1.0, 3, 5, 9], dims="x"), x=2)
+        >>> pairs.transform(lambda group: group - group[0]).values
+        array([0., 2., 0., 4.])
+        """
+        fields = arguments.transform(func, dtype=dtype, vectorized=vectorized)
+        for grouping in (each for each in self._groupings if not each.axis.disjoint):
+            raise SidrValueError(
+                f"transform needs disjoint groups, but those of {grouping.dim!r} overlap; use "
+                "apply, or pass the overlapping groups as a further query"
+            )
+        return self._beside(Statistic("transform", **fields), others)
+
+    def _beside(self, statistic: Statistic, others: Sequence["AnyQuery"]) -> T:
+        """Return the result of a user's function, which gets the groups of ``others`` too."""
+        self._check_leap(statistic.name)
+        for other in (other for other in others if not isinstance(other, Query)):
+            raise SidrTypeError(
+                f"{statistic.name} takes further queries after its function, not "
+                f"{checks.shown(other)}; group an array with sidr.query, and pass options by name"
+            )
+        paths = {id(node): path for path, node in self._nodes.items()}
+        return self._map_nodes(
+            lambda node: node.reduced(statistic, [o._node_at(paths[id(node)]) for o in others])
+        )
+
+    def _node_at(self, path: str) -> NodeQuery:
+        """Return what goes with another query's node at ``path``: this tree's own, or else all."""
+        if not isinstance(self._source, TreeQuery):
+            return self._source
+        if path not in self._nodes:
+            raise SidrValueError(
+                f"another query is of a DataTree with no queried node at {path or 'the root'!r}; "
+                "query trees with the same nodes, or one Dataset"
+            )
+        return self._nodes[path]
 
     def reduce(self, operator: Operator) -> T:
         """Return a mergeable statistic of your own, for which no group is ever held whole.
@@ -439,6 +497,9 @@ class Query(Generic[T]):
             raise SidrValueError(
                 f"leap='interpolate' has no meaning for {operator}; pass leap='ordinal'"
             )
+
+
+AnyQuery = Query[xr.DataArray] | Query[xr.Dataset] | Query[xr.DataTree]
 
 
 def _node_of(stat: object, path: str) -> xr.Dataset:

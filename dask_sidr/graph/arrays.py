@@ -209,12 +209,12 @@ def reduce_array(
     query = ArrayQuery([Input.of(data), *others], axes, budget, drop, maps, keep_order)
     dtypes = [each.tree.dtype for each in others]
     operators = [
-        (table.build([each], query.setting, *dtypes), _options(each)) for each in statistics
+        (table.build([each], query.setting, *dtypes), options_of(each)) for each in statistics
     ]
     return query.apply(operators, labels)
 
 
-def _options(statistic: Statistic) -> Options:
+def options_of(statistic: Statistic) -> Options:
     """Return only the options that are set, so that adding an option changes no identity."""
     compared = [field for field in fields(statistic) if field.compare]
     values = [getattr(statistic, field.name) for field in compared]

@@ -18,7 +18,8 @@ from dask_sidr.expression.sources import DaskChunks
 from dask_sidr.graph.layer import QueryLayer, array_of, query_layers
 from dask_sidr.graph.lowering import lower
 from dask_sidr.graph.stage import ChunkKey, Stage
-from dask_sidr.operators.custom import Apply, UserMergeable
+from dask_sidr.operators.apply import Apply
+from dask_sidr.operators.custom import UserMergeable
 from dask_sidr.planner.bundles import bundle_shape
 from dask_sidr.tasks.fragments import Position
 

@@ -101,7 +101,8 @@ def _expanded(
         )
     for grouping in groupings.values():
         for dim, own in grouping.all_labels.items():
-            _check_days(dim, own, stat)
+            theirs = stat.coords[dim].attrs if dim in stat.coords else {}
+            check_days("the statistic", own.attrs, theirs)
         if grouping.inner_labels is not None:
             stat = _with_parts_joined(stat, grouping)
     inner = {dim for grouping in groupings.values() for dim in grouping.merged}
@@ -192,17 +193,16 @@ def _positions(
     return positions
 
 
-def _check_days(dim: Hashable, ours: xr.Variable, stat: xr.DataArray) -> None:
-    """Refuse a statistic whose days of the year were numbered in another way than the rule's."""
-    theirs = stat.coords[dim].attrs if dim in stat.coords else {}
-    recorded = all(key in attrs for key in _CYCLE_KEYS for attrs in (ours.attrs, theirs))
-    if recorded and _numbering(ours.attrs) != _numbering(theirs):
+def check_days(what: str, ours: Mapping[Hashable, str], theirs: Mapping[Hashable, str]) -> None:
+    """Refuse ``what`` if its labels' attributes number days of the year unlike the rule's."""
+    recorded = all(key in attrs for key in _CYCLE_KEYS for attrs in (ours, theirs))
+    if recorded and _numbering(ours) != _numbering(theirs):
         said, due = (
             f"leap={attrs['cycle_leap']!r} in the {attrs['cycle_calendar']} calendar"
-            for attrs in (theirs, ours.attrs)
+            for attrs in (theirs, ours)
         )
         raise SidrValueError(
-            f"the statistic numbers its days by {said}, and this query by {due}, so one number "
+            f"{what} numbers its days by {said}, and this query by {due}, so one number "
             "means different dates; give both cycles the same leap. If the calendars differ, "
             "pass leap='date' to both, or call convert_calendar on one record first"
         )

@@ -236,7 +236,8 @@ def _rename_as_mean(labels: xr.Variable) -> None:
 def _extent(statistic: Statistic, dim: Hashable) -> object:
     """Return what two statistics must agree in to share the new dimension ``dim``."""
     lengths = dict(zip(statistic.new_dims, statistic.sizes, strict=False))
-    return statistic.name, statistic.q, statistic.edges, lengths.get(dim)
+    labels = [each.values.tolist() for each in statistic.new_labels if each.dims == (dim,)]
+    return statistic.name, statistic.q, statistic.edges, lengths.get(dim), labels
 
 
 def _new_labels(coords: Variables, groupings: Groupings) -> Variables:

@@ -22,7 +22,9 @@ from dask_sidr.labels.cell_methods import recorded
 from dask_sidr.labels.counts import with_default_count, without_cut_windows
 from dask_sidr.labels.expansion import baseline_cells
 from dask_sidr.labels.frame import Frame, Variables
+from dask_sidr.labels.gathering import Operand, gather_variable, group_names
 from dask_sidr.labels.metadata import result_encoding
+from dask_sidr.labels.others import other_operand
 from dask_sidr.labels.quantities import described, with_operand_units
 from dask_sidr.labels.reshaping import merged, parted, together, unmerged
 from dask_sidr.labels.variables import (
@@ -62,12 +64,20 @@ class NodeQuery:
         """Return the variables that an operator would be applied to, by name."""
         return Frame.unchanged(self.obj, self.groupings).inputs
 
-    def reduced(self, statistic: Statistic) -> Labelled:
-        """Return one statistic of each group, as a DataArray or Dataset like the input."""
-        frame = Frame.grouped(self.obj, self.groupings).extended([statistic])
-        return self._map_variables(
-            frame, statistic.name, lambda old: self._reduce(frame, old, [statistic])[0]
-        )
+    def reduced(self, statistic: Statistic, others: Sequence["NodeQuery"] = ()) -> Labelled:
+        """Return one operator's result, as a DataArray or Dataset like the input.
+
+        ``others`` are further queries, whose groups the operator gets with the input's.
+        """
+        framed = Frame.unchanged if OPERATORS[statistic.name].per_cell else Frame.grouped
+        frame, new = framed(self.obj, self.groupings).extended([statistic]), {}
+        for name, old in self._usable(frame.inputs, [statistic.name]).items():
+            beside = [
+                other_operand(name, (self.obj, self.groupings), (o.obj, o.groupings), self.budget)
+                for o in others
+            ]
+            (new[name],) = self._reduce(frame, old, [statistic], beside)
+        return self._labelled(frame, new)
 
     def anomalies(self, baseline: object, standardize: bool) -> Labelled:
         """Return each cell minus the mean of its group over the region ``baseline``."""
@@ -112,7 +122,11 @@ class NodeQuery:
         self, frame: Frame, operator: str, compute: Callable[[xr.Variable], xr.Variable]
     ) -> Labelled:
         """Apply ``compute`` to each variable that the operator takes, and label the results."""
-        new = {name: compute(old) for name, old in self._usable(frame.inputs, [operator]).items()}
+        usable = self._usable(frame.inputs, [operator])
+        return self._labelled(frame, {name: compute(old) for name, old in usable.items()})
+
+    def _labelled(self, frame: Frame, new: Variables) -> Labelled:
+        """Return the results of the input's variables as a DataArray or Dataset like the input."""
         if isinstance(self.obj, xr.DataArray):
             return frame.array(new[self.obj.name])
         return frame.dataset({name: {name: v} for name, v in new.items()})
@@ -179,11 +193,16 @@ class NodeQuery:
         return self._with_metadata(frame, old, spec, new)
 
     def _reduce(
-        self, frame: Frame, old: xr.Variable, statistics: Sequence[Statistic]
+        self,
+        frame: Frame,
+        old: xr.Variable,
+        statistics: Sequence[Statistic],
+        beside: Sequence[Operand] = (),
     ) -> list[xr.Variable]:
         """Return each statistic of the variable ``old``, with its attributes, from one read.
 
-        A statistic that has an operand must be the only one.
+        A statistic must be the only one if it has an operand, takes the groups of the arrays
+        ``beside`` too, or keeps the input's grid.
         """
         values, origin = self._numbers(old)
         if all(OPERATORS[each.name].in_floats for each in statistics):
@@ -206,12 +225,22 @@ class NodeQuery:
             jumps = jumps_along(self.obj, over[0].dim)
             rules = [rule._replace(axis=parted_at(rule.axis, jumps)) for rule in rules]
             settled = [replace(each, jumps=tuple(jumps.tolist())) for each in settled]
+        if any(each.func for each in settled):
+            names = group_names(self.obj, self.groupings, values.dims)
+            settled = [replace(each, group_names=names) if each.func else each for each in settled]
+        operands = [Operand(values, self.obj, self.groupings), *beside]
+        if (spec := OPERATORS[statistics[0].name].as_called(statistics[0])).per_cell:
+            cells = gather_variable(operands, settled[0], self.budget).transpose(*old.dims, ...)
+            return [self._with_metadata(frame, old, spec, cells)]
         labels = {
             str(g.dim): self.obj.get_index(g.dim)
             for g in over
             if g.dimension == "kept" and not g.merged and g.dim in self.obj.indexes
         }
-        results = reduce_variable(values, rules, settled, self.budget, operand, labels)
+        if beside:
+            results = [gather_variable(operands, settled[0], self.budget)]
+        else:
+            results = reduce_variable(values, rules, settled, self.budget, operand, labels)
         new = []
         for statistic, result in zip(statistics, results, strict=True):
             result = self._apply_rule_extras(_as_dates(result, origin), statistic, over)

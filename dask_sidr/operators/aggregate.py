@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dask_sidr.operators.indexing import shape_of
-from dask_sidr.operators.reducer import Mergeable, State
+from dask_sidr.operators.reducer import Mergeable, Reducer, State
 from dask_sidr.planner.budget import Needs, Scratch
 from dask_sidr.planner.groups import Groups
 
@@ -51,6 +51,11 @@ class Aggregate(Mergeable):
     def empty(self) -> np.ndarray:
         """Return the result of an empty group: a record of each member's own."""
         return self._pack((), (member.empty for member in self.members))
+
+    def within(self, box: Sequence[range]) -> Reducer:
+        """Return the members as they are sent to a task that finishes a box of the outputs."""
+        members = tuple(member.within(box) for member in self.members)
+        return self if members == self.members else Aggregate(members)
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
         """Return a structured array of every member's results for whole groups."""

@@ -202,6 +202,22 @@ def bin_centres(statistic: Statistic) -> dict[Hashable, xr.Variable]:
         return {"bin": xr.Variable("bin", edges[:-1] / 2 + edges[1:] / 2, {"edges": edges})}
 
 
+def transform(
+    func: object,
+    *,
+    dtype: DTypeLike | None = None,
+    vectorized: object = False,
+    of: str = "transform",
+) -> Fields:
+    """Check the arguments that ``transform`` shares with ``apply``; return ``Statistic`` fields."""
+    checks.function(f"{of}'s func", func)
+    return {
+        "func": func,
+        "dtype": None if dtype is None else checks.numeric_dtype("dtype", dtype),
+        "vectorized": checks.flag("vectorized", vectorized),
+    }
+
+
 def apply(
     func: object,
     *,
@@ -210,19 +226,34 @@ def apply(
     vectorized: object = False,
 ) -> Fields:
     """Check the arguments of ``apply``, and return them as ``Statistic`` fields."""
-    checks.function("apply's func", func)
     sizes = {} if sizes is None else sizes
     if not isinstance(sizes, Mapping):
         raise SidrTypeError(
-            f"sizes must map new dimensions to lengths, as in {{'k': 2}}, not {checks.shown(sizes)}"
+            "sizes must map new dimensions to lengths or labels, as in {'k': 2} or "
+            f"{{'period': [20, 100]}}, not {checks.shown(sizes)}"
         )
-    return {
-        "func": func,
-        "dtype": None if dtype is None else checks.numeric_dtype("dtype", dtype),
-        "sizes": tuple(checks.whole(f"sizes[{dim!r}]", n, least=1) for dim, n in sizes.items()),
-        "vectorized": checks.flag("vectorized", vectorized),
+    labels = {dim: _labels(dim, given) for dim, given in sizes.items() if _is_list(given)}
+    lengths = {**sizes, **{dim: each.size for dim, each in labels.items()}}
+    return transform(func, dtype=dtype, vectorized=vectorized, of="apply") | {
+        "sizes": tuple(checks.whole(f"sizes[{dim!r}]", n, least=1) for dim, n in lengths.items()),
         "new_dims": tuple(sizes),
+        "new_labels": tuple(labels.values()),
     }
+
+
+def _labels(dim: Hashable, given: Iterable) -> xr.Variable:
+    """Check the labels that ``sizes`` gives a new dimension, and return them as a coordinate."""
+    values = np.array(given if hasattr(given, "dtype") else list(given))
+    if values.ndim != 1 or not values.size:
+        raise SidrValueError(
+            f"sizes[{dim!r}] must be a length or a flat list of labels, not {checks.shown(given)}"
+        )
+    return xr.Variable([dim], values, getattr(given, "attrs", None))
+
+
+def new_labels(statistic: Statistic) -> dict[Hashable, xr.Variable]:
+    """Return the coordinates of those dimensions that ``apply`` adds with labels."""
+    return {labels.dims[0]: labels for labels in statistic.new_labels}
 
 
 def reduce(operator: object) -> Fields:

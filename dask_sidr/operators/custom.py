@@ -1,4 +1,4 @@
-"""apply and reduce: operators made of a user's own functions."""
+"""reduce: a mergeable operator made of a user's own functions."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,16 +6,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dask_sidr.errors import SidrTypeError, SidrValueError
-from dask_sidr.operators.indexing import shape_of, stacks
-from dask_sidr.operators.reducer import Mergeable, Reducer, Setting, State, cells_needed
+from dask_sidr.operators.apply import USER_BYTES
+from dask_sidr.operators.indexing import stacks
+from dask_sidr.operators.reducer import Mergeable, Setting, State, cells_needed
 from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.budget import Scratch
 from dask_sidr.planner.groups import Groups
 from dask_sidr.positions import Index, outer
-
-# A user's state and temporaries cannot be known, so allow for four float64 arrays of each.
-_USER_BYTES = 32
 
 
 def _batches(
@@ -39,58 +37,17 @@ def _checked(what: str, result: object, shape: tuple[int, ...], hint: str) -> np
     return array
 
 
-class Apply(Reducer):
-    """Calls a user's function on the cells of each whole group."""
-
-    def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
-        """Choose the result's dtype, and estimate the memory that the function needs."""
-        self.name, self.statistic = spec.name, statistic
-        self.queried, self.extra = setting.queried, statistic.sizes
-        default = np.complex128 if setting.dtype.kind == "c" else np.float64
-        dtype = np.dtype(default if statistic.dtype is None else statistic.dtype)
-        self.dtype = setting.widened(dtype, statistic)
-        own = _USER_BYTES * statistic.vectorized
-        self.scratch = Scratch(0, setting.dtype.itemsize + 9 + own, 2 * self.output_bytes + 16)
-
-    def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
-        """Return the user's function of each group, or NaN if it has too few valid cells."""
-        out = np.empty((*shape_of(groups), *self.extra), self.dtype)
-        for index, cells, axis in _batches(values, groups, self.queried):
-            short = np.sum(cells == cells, axis) < (self.statistic.min_count or 0)
-            found = np.full((*short.shape, *self.extra), self.empty, self.dtype)
-            if not self.statistic.vectorized:
-                for at in zip(*np.nonzero(~short), strict=True):
-                    found[at] = self._call(cells[at], ())
-            elif not short.all():
-                found[~short] = self._call(cells, short.shape, axis=axis)[~short]
-            out[outer(index)] = found
-        return out
-
-    def _call(self, cells: np.ndarray, shape: tuple[int, ...], **axis: tuple) -> np.ndarray:
-        """Call the user's function on ``cells``, and check its result's shape and dtype."""
-        assert self.statistic.func is not None
-        result = self.statistic.func(cells, **axis)
-        hint = "give its new dimensions in sizes"
-        array = _checked("the function of apply", result, (*shape, *self.extra), hint)
-        if self.statistic.dtype is None and not np.can_cast(array.dtype, self.dtype, "same_kind"):
-            raise SidrTypeError(
-                f"the function of apply returned {array.dtype}, which {self.dtype} cannot hold; "
-                "pass dtype"
-            )
-        return array
-
-
 class UserMergeable(Mergeable):
     """A user's Operator. Its state is the cells seen, the valid cells, and then the user's own."""
 
-    state_bytes = 16 + _USER_BYTES
+    state_bytes = 16 + USER_BYTES
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
         """Choose the result's dtype, and estimate the memory that the user's code needs."""
         self.name, self.statistic = spec.name, statistic
         self.queried, self.user = setting.queried, statistic.mergeable
         self.dtype = setting.widened(np.dtype(self.user.dtype), statistic)
-        per_member = setting.dtype.itemsize + 9 + _USER_BYTES
+        per_member = setting.dtype.itemsize + 9 + USER_BYTES
         per_member += 4 * self.state_bytes / max(setting.largest, 1) ** 0.5
         self.fold_scratch = Scratch(0, per_member, 4 * self.state_bytes)
 

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import xarray as xr
+
+from dask_sidr.operators.group_names import GroupNames
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,11 @@ class Statistic:
     sizes: tuple[int, ...] = ()
     vectorized: bool = False
     dtype: np.dtype | None = None
+    # If ``func`` gets the groups of several arrays, the dtype of each.
+    operand_dtypes: tuple[str, ...] = ()
+    # The coordinates that ``apply`` adds, and the labels by which its errors name a group.
+    new_labels: tuple[xr.Variable, ...] = field(default=(), compare=False)
+    group_names: GroupNames | None = field(default=None, compare=False)
     # For ``reduce``: an object with ``partial``, ``combine``, ``finish`` and ``dtype``.
     mergeable: Any = None
     # What ``runs`` gives of the runs that have at least ``min_length`` cells.

@@ -13,9 +13,10 @@ from dask_sidr.kernels.monoids import LEAST, MOST, SPREAD, TOTAL
 from dask_sidr.operators import arguments
 from dask_sidr.operators.aggregate import Aggregate
 from dask_sidr.operators.algebraic import Algebraic, Truth, mean, sum_dtype
+from dask_sidr.operators.apply import Apply
 from dask_sidr.operators.arguments import Fields
 from dask_sidr.operators.cellwise import Copy, Filter
-from dask_sidr.operators.custom import Apply, UserMergeable
+from dask_sidr.operators.custom import UserMergeable
 from dask_sidr.operators.histogram import Histogram
 from dask_sidr.operators.moments import Moments
 from dask_sidr.operators.order import Mode, Sort
@@ -249,7 +250,18 @@ _SPECS = (
         power=None,
         **_PAIRED,
     ),
-    OperatorSpec("apply", {_NUMBERS: Apply}, check=arguments.apply, **_CUSTOM),
+    OperatorSpec(
+        "apply", {_NUMBERS: Apply}, check=arguments.apply, coords=arguments.new_labels, **_CUSTOM
+    ),
+    OperatorSpec(
+        "transform",
+        {_NUMBERS: Apply},
+        "custom transformation",
+        interpolates=False,
+        usage=None,
+        per_cell=True,
+        power=None,
+    ),
     OperatorSpec("reduce", {_NUMBERS: UserMergeable}, check=arguments.reduce, **_CUSTOM),
     OperatorSpec(
         "anomaly", {_REAL + _DURATIONS: Copy}, "anomaly", interpolates=False, per_cell=True

@@ -46,6 +46,9 @@ class Gathered(Listed):
         n_in = int(self.starts[-1])
         owners, starts, stops = _united(*map(np.concatenate, zip(*ranges, strict=True)), n_in)
         super().__init__(n_in, offsets(np.bincount(owners, minlength=n_out)), starts, stops)
+        # Whether some cell of the input is in no group, and the mean number of groups of a cell.
+        self.has_gaps = len(main.cover) < operands[0].n_in
+        self.copies = max(sum(groups.tally for groups in each) / max(self._all.tally, 1), 1)
 
     def __dask_tokenize__(self) -> tuple:
         return "Gathered", self.on_grid, *(axis.__dask_tokenize__() for axis in self.operands)

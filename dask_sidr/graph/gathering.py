@@ -1,0 +1,75 @@
+"""Queries that take the groups of several arrays together, or give a result for each cell.
+
+The arrays are laid end to end as one input, so they go through one stage. ``planner.gathered`` has
+the groups of that input.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import dask.array as da
+import numpy as np
+from dask.tokenize import tokenize
+
+from dask_sidr.errors import SidrValueError
+from dask_sidr.expression.nodes import Concat, Node, View, broadcast, cellwise
+from dask_sidr.expression.sources import InMemory
+from dask_sidr.expression.steps import cast
+from dask_sidr.graph.arrays import ArrayQuery, Data, Input, options_of
+from dask_sidr.operators import table
+from dask_sidr.operators.statistic import Statistic
+from dask_sidr.planner.axes import Axis
+from dask_sidr.planner.budget import Budget
+from dask_sidr.planner.gathered import Gathered
+
+
+def gather_array(
+    arrays: Sequence[Data],
+    axes: Mapping[int, Sequence[Axis]],
+    statistic: Statistic,
+    budget: Budget,
+    on_grid: bool,
+    drop: tuple[int, ...] = (),
+) -> da.Array:
+    """Return the lazy result of an operator that gets each group of all the arrays at once.
+
+    ``axes`` has the groups of each array along each queried axis. Along the other axes the arrays
+    are equally long. With ``on_grid``, the result has the shape of the first array.
+    """
+    if not axes:
+        raise SidrValueError(f"{statistic.name} needs groups; give a rule, such as time=...")
+    inputs = [Input.of(array) for array in arrays]
+    source, apart = inputs[0], []
+    if len(inputs) > 1:
+        apart = [a for a, each in axes.items() if len(set(map(tokenize, each))) > 1] or [min(axes)]
+        source = Input.combining(_end_to_end([each.tree for each in inputs], apart), *inputs)
+    rules: list[Axis | None] = [None] * arrays[0].ndim
+    for a, each in axes.items():
+        own = each if a in apart else each[:1]
+        rules[a] = Gathered(own, on_grid) if on_grid or a in apart else each[0]
+    query = ArrayQuery([source], rules, budget, drop)
+    return query.apply([(table.build([statistic], query.setting), options_of(statistic))])[0]
+
+
+def _end_to_end(trees: Sequence[Node], axes: Sequence[int]) -> Node:
+    """Return one tree in which the trees follow each other along all of ``axes``.
+
+    With several axes they lie on a diagonal, with zeros beside it. The dtype holds every value.
+    """
+    dtypes = [tree.dtype for tree in trees]
+    dtype = np.result_type(*dtypes)
+    if dtype.kind in "fc" and any(each.kind in "iu" and each.itemsize == 8 for each in dtypes):
+        dtype = np.result_type(dtype, np.longdouble)
+    zero, parts = View.of(InMemory(np.zeros((1,) * len(trees[0].shape), dtype))), []
+    for k, tree in enumerate(trees):
+        tree = tree if tree.dtype == dtype else cellwise(cast, tree, dtype=dtype)
+        for a in axes[1:]:
+            shapes = [(*tree.shape[:a], each.shape[a], *tree.shape[a + 1 :]) for each in trees]
+            row = [tree if j == k else broadcast(zero, shape) for j, shape in enumerate(shapes)]
+            tree = _joined(row, a)
+        parts.append(tree)
+    return _joined(parts, axes[0])
+
+
+def _joined(parts: Sequence[Node], axis: int) -> Node:
+    """Return the concatenation of those parts that are not empty along the axis."""
+    return Concat(tuple(part for part in parts if part.shape[axis]) or (parts[0],), axis)

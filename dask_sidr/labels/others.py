@@ -1,0 +1,75 @@
+"""Checks that another query has the input's groups, and puts its values on the input's grid."""
+
+from collections.abc import Hashable
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from dask_sidr import checks
+from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.inspection import Labelled
+from dask_sidr.labels.expansion import check_days
+from dask_sidr.labels.gathering import Operand, group_labels
+from dask_sidr.labels.variables import bare
+from dask_sidr.planner.budget import Budget
+from dask_sidr.rules.alignment import aligned
+from dask_sidr.rules.rule import Groupings
+
+Grouped = tuple[Labelled, Groupings]
+"""An object, and the groups of its queried dimensions."""
+
+
+def other_operand(name: Hashable, ours: Grouped, theirs: Grouped, budget: Budget) -> Operand:
+    """Return the values of another query that go with the input's variable ``name``."""
+    _check_groups(ours, theirs)
+    obj, groupings = theirs
+    if isinstance(obj, xr.Dataset) and name not in obj.data_vars:
+        raise SidrValueError(
+            f"another query is of a Dataset that lacks {name!r}; give its variable that name, or "
+            f"query one of {checks.listed(obj.data_vars)}"
+        )
+    array = obj[name] if isinstance(obj, xr.Dataset) else obj
+    if not isinstance(array.dtype, np.dtype) or array.dtype.kind not in "biufc":
+        raise SidrTypeError(f"another query holds {array.dtype}; convert it to numbers")
+    # The queried dimensions have their own cells, so they are hidden from the matching.
+    queried = {dim for each in groupings.values() for dim in (each.dim, *each.merged)}
+    coords = {n: c for n, c in array.coords.items() if c.dims and queried.isdisjoint(c.dims)}
+    dims = [f"queried {dim}" if dim in queried else dim for dim in array.dims]
+    hidden = xr.DataArray(bare(array.variable, budget), coords, dims)
+    values = aligned("another query's values", hidden, ours[0]).data
+    return Operand(xr.Variable(array.dims, values), obj, groupings)
+
+
+def _check_groups(ours: Grouped, theirs: Grouped) -> None:
+    """Refuse another query unless it groups the same dimensions under the same labels."""
+    own, other = ([(g.dim, *g.merged) for g in side[1].values()] for side in (ours, theirs))
+    if set(own) != set(other):
+        raise SidrValueError(
+            f"another query has rules for {checks.listed(sum(other, ())) or 'no dimension'}, and "
+            f"this one for {checks.listed(sum(own, ()))}; give both rules for the same dimensions"
+        )
+    for dim, grouping in ours[1].items():
+        due, got = (group_labels(obj, groupings[dim]) for obj, groupings in (ours, theirs))
+        if due.names != got.names or not _are_equal(due, got):
+            raise SidrValueError(
+                f"another query groups {dim!r} into {_summary(got)}, and this one into "
+                f"{_summary(due)}; give both groups with the same labels"
+            )
+        for name, labels in grouping.all_labels.items():
+            check_days("another query", labels.attrs, theirs[1][dim].all_labels[name].attrs)
+
+
+def _are_equal(ours: pd.Index, theirs: pd.Index) -> bool:
+    """Return whether two lists of labels agree, and floats to float32 precision."""
+    if ours.dtype.kind == theirs.dtype.kind == "f" and len(ours) == len(theirs):
+        return np.allclose(ours, theirs, np.finfo(np.float32).eps, 0, equal_nan=True)
+    return getattr(ours, "calendar", None) == getattr(theirs, "calendar", None) and ours.equals(
+        theirs
+    )
+
+
+def _summary(labels: pd.Index) -> str:
+    """Return words for a list of labels: their number, their name and their ends."""
+    ends = f" from {labels[0]} to {labels[-1]}" if len(labels) else ""
+    return f"{len(labels)} along {checks.listed(labels.names)}{ends}"

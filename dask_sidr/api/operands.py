@@ -48,6 +48,18 @@ def with_operand(statistic: Statistic, node: NodeQuery) -> Statistic:
     return replace(statistic, operand=operand)
 
 
+def one_series(operator: str, node: NodeQuery) -> Grouping:
+    """Return the grouping of a query whose disjoint groups follow one dimension, or refuse it."""
+    grouping = _only_grouping(operator, node)
+    _check_order(operator, grouping)
+    if grouping.merged or not grouping.axis.disjoint:
+        raise SidrValueError(
+            f"{operator} needs groups that lie along one dimension and share no cell, but those "
+            f"of {grouping.dim!r} do not; use tiles, calendar bins or ..."
+        )
+    return grouping
+
+
 def _only_grouping(operator: str, node: NodeQuery) -> Grouping:
     """Return the grouping of the one queried dimension, or refuse a query of more or fewer."""
     if len(node.groupings) != 1:

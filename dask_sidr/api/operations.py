@@ -11,7 +11,7 @@ from xarray import DataArray
 
 from dask_sidr import checks
 from dask_sidr.api.nodes import TreeQuery
-from dask_sidr.api.operands import with_operand
+from dask_sidr.api.operands import one_series, with_operand
 from dask_sidr.api.statistics import agg_statistic
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.graph.arrays import filter_array
@@ -404,6 +404,21 @@ class Query(Generic[T]):
         self._require_disjoint("anomaly", "compute the mean and subtract it from the input instead")
         scaled = checks.flag("standardize", standardize)
         return self._map_nodes(lambda node: node.anomalies(baseline, scaled))
+
+    def cumsum(self) -> T:
+        """Return each group's running sum along the one queried dimension, on the input's grid.
+
+        NaN counts as 0, and a cell in no group gives NaN. Groups must not overlap. A query on an
+        expression with the result makes the sums as it goes, so they are never stored.
+
+        Examples
+        --------
+        >>> import numpy as np, xarray as xr, dask_sidr as sidr
+        >>> sidr.query(xr.DataArray([1, np.nan, 2, 5, 5, 5], dims="x"), x=3).cumsum().values
+        array([ 1.,  1.,  3.,  5., 10., 15.])
+        """
+        self._check_leap("cumsum")
+        return self._map_nodes(lambda node: node.running_sums(one_series("cumsum", node)))
 
     def expand(self, stat: Stat) -> Stat:
         """Return ``stat`` on the input's grid, where each cell has the value of its own group.

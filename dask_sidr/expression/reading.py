@@ -7,7 +7,7 @@ small enough to stay in the processor's cache.
 import itertools
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -20,6 +20,7 @@ from dask_sidr.buffers import borrow_buffers
 from dask_sidr.errors import SidrRuntimeError
 from dask_sidr.expression.nodes import Cellwise, Concat, Flat, Node, View
 from dask_sidr.expression.retyping import as_declared, retyped
+from dask_sidr.expression.running import RunningSum, with_sums
 from dask_sidr.expression.sources import AnySource, DaskChunks, part
 from dask_sidr.expression.steps import Slot
 from dask_sidr.io.read.source import Box, Read
@@ -65,7 +66,7 @@ def cropped(trees: Sequence[Node]) -> list[Node]:
 
     A task carries these, so that it names only the files and chunks that it needs.
     """
-    sources = {}
+    sources, trees = {}, [with_sums(tree, RunningSum.from_checkpoints) for tree in trees]
     for token, views in groupby(lambda view: view.source.token, _views(trees)).items():
         box = tuple(map(span, zip(*(view.positions for view in views), strict=True)))
         sources[token] = views[0].source.crop(box), box
@@ -131,6 +132,7 @@ class TreeReader(ExitStack):
         self._roles = itertools.count()
         self._expected: deque[Turn] = deque()
         self._ahead_bytes = 0
+        self._sums: dict[Hashable, np.ndarray] = {}
         # Whether some Dask chunk has turned out to have another dtype than it declares.
         self._misdeclared = False
 
@@ -226,6 +228,9 @@ class TreeReader(ExitStack):
             shape = (*node.shape[: node.axis], -1, *node.shape[node.axis + 1 :])
             index: list[Index] = [*[slice(None)] * node.axis, as_indexer(node.positions)]
             return self._values(node.parts[0]).reshape(shape)[tuple(index)]
+        if isinstance(node, RunningSum):
+            parts = list(map(self._values, node.parts))
+            return node.evaluate(parts, self._sums, self._empty(parts[0].shape, node.dtype))
         return self._fill(node, self._empty(node.shape, node.dtype))
 
     def _fill(self, node: Node, out: np.ndarray) -> np.ndarray:

@@ -3,14 +3,16 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from dask_sidr.expression.nodes import Cellwise, Concat, Flat, Node, View
 from dask_sidr.expression.reading import reads, slab_size
+from dask_sidr.expression.running import RunningSum, running_sums
 from dask_sidr.expression.sources import DaskChunks, InMemory
 from dask_sidr.planner.budget import AHEAD_SLABS, Budget, Storage
-from dask_sidr.positions import ascending, chunk_runs, chunks_holding, union
+from dask_sidr.positions import as_array, ascending, chunk_runs, chunks_holding, union
 
 # Seconds per byte. They only rank plans.
 _COPY, _DECODE, _UPSTREAM = 2e-10, 1.2e-9, 3e-9
@@ -45,7 +47,7 @@ def _unrepeated(node: Node) -> Iterator[View]:
     """Yield a tree's views that take no cell twice and are not broadcast many times over."""
     if isinstance(node, View) and distinct_cells(node) == node.size:
         yield node
-    for child in node.parts:
+    for child in node.parts[:1] if isinstance(node, RunningSum) else node.parts:
         if isinstance(node, Concat) or child.size * _MINOR_FROM > node.size:
             yield from _unrepeated(child)
 
@@ -56,6 +58,20 @@ def storage_of(trees: Sequence[Node], budget: Budget, upstream_seconds: float) -
     The input is the first tree, and the others, such as weights, are broadcast against it.
     ``upstream_seconds`` is the estimated time for Dask to compute any chunks that they use.
     """
+    storage = _storage(trees, budget, upstream_seconds)
+    edges, piece_edges = list(storage.edges), {}
+    for a, own in enumerate(storage.edges):
+        spanning = (tree for tree in trees if tree.shape[a] == trees[0].shape[a])
+        if found := [at for tree in spanning for at in _edges_along(tree, a, None)]:
+            edges[a], piece_edges[a] = min(found, key=len), own
+            if not storage.sliceable:
+                # Of several starts in one chunk, only the nearest to its edge is worth a split.
+                edges[a] = ascending(edges[a][np.searchsorted(edges[a], own, "right") - 1])
+    return replace(storage, edges=tuple(edges), piece_edges=piece_edges)
+
+
+def _storage(trees: Sequence[Node], budget: Budget, upstream_seconds: float) -> Storage:
+    """Return what `storage_of` does, as if running sums could begin anywhere."""
     tree = trees[0]
     main = [v for each in trees if each.size * _MINOR_FROM > tree.size for v in main_views(each)]
     main = main if tree.size else list(tree.views())
@@ -109,6 +125,10 @@ def _memory(trees: Sequence[Node], budget: Budget) -> tuple[int, int]:
     constant += sum(slab_size(n, budget.piece_bytes)[1] for n in nodes if isinstance(n, Cellwise))
     joined = [node for each in trees for node in _nodes(each) if isinstance(node, Concat)]
     per_cell += 2 * sum(node.dtype.itemsize for node in joined)
+    for node in (node for each in trees for node in running_sums(each)):
+        # Each wanted cell of a strided selection brings the cells that it adds up.
+        cells = 1 if node.is_unbroken else len(node.from_checkpoints().cells) / len(node.wanted)
+        per_cell += math.ceil(2 * cells * node.dtype.itemsize)
     return constant, per_cell + sum(each.dtype.itemsize for each in trees[1:])
 
 
@@ -178,11 +198,18 @@ def _longest(edges: np.ndarray) -> int:
     return int(np.diff(edges).max(initial=0))
 
 
-def _edges_along(node: Node, axis: int, deciding: set[int]) -> list[np.ndarray]:
-    """Return the chunk edges along a node's axis, for each view whose ``id`` is in ``deciding``."""
+def _edges_along(node: Node, axis: int, deciding: set[int] | None) -> list[np.ndarray]:
+    """Return the chunk edges along a node's axis, for each view whose ``id`` is in ``deciding``.
+
+    Given None, return for each running sum along that axis the places where it can begin.
+    """
+    if deciding is None and not running_sums(node):
+        return []
+    if isinstance(node, RunningSum):
+        return _edges_of_sums(node, node.axes[axis], deciding)
     if isinstance(node, View):
         own = node.axes[axis]
-        return [_view_edges(node, own)] if id(node) in deciding and own is not None else []
+        return [_view_edges(node, own)] if id(node) in (deciding or ()) and own is not None else []
     if isinstance(node, Concat) and node.axis == axis:
         parts = [_coarsest(_edges_along(p, axis, deciding), p.shape[axis]) for p in node.parts]
         return [ascending(np.concatenate(list(map(np.add, parts, node.edges))))]
@@ -192,6 +219,20 @@ def _edges_along(node: Node, axis: int, deciding: set[int]) -> list[np.ndarray]:
         return [edges * row for edges in _edges_along(node.parts[0], inner, deciding)]
     spanning = (child for child in node.parts if child.shape[axis] == node.shape[axis])
     return [edges for child in spanning for edges in _edges_along(child, axis, deciding)]
+
+
+def _edges_of_sums(
+    node: RunningSum, axis: int | None, deciding: set[int] | None
+) -> list[np.ndarray]:
+    """Return what `_edges_along` does for a running sum, along an axis of its values."""
+    if axis != node.axis:
+        return [] if axis is None else _edges_along(node.parts[0], axis, deciding)
+    if deciding is None:
+        found = [np.union1d(node.starts, node.checkpoints[node.checkpoints <= node.cells[-1]])]
+    else:
+        cells = as_array(node.cells)
+        found = [cells[at[:-1]] for at in _edges_along(node.parts[0], axis, deciding)]
+    return [chunk_runs(node.wanted, np.append(at, node.cells[-1] + 1))[0] for at in found]
 
 
 def _view_edges(view: View, axis: int) -> np.ndarray:

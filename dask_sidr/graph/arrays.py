@@ -12,6 +12,7 @@ from dask.highlevelgraph import HighLevelGraph
 
 from dask_sidr.errors import SidrValueError
 from dask_sidr.expression.nodes import Node, View
+from dask_sidr.expression.running import in_one_pass
 from dask_sidr.expression.sources import DaskChunks, InMemory
 from dask_sidr.expression.storage import distinct_cells, main_views
 from dask_sidr.expression.tracing import trace
@@ -206,7 +207,10 @@ def reduce_array(
     others = [] if weights is None else [Input.of(da.asarray(weights), data.size)]
     # A user's function sees the order of a group's cells, which must not depend on the chunks.
     keep_order = any(statistic.func for statistic in statistics)
-    query = ArrayQuery([Input.of(data), *others], axes, budget, drop, maps, keep_order)
+    source, specs = Input.of(data), [table.OPERATORS[each.name] for each in statistics]
+    if not maps and all(spec.monoids or spec.ordered for spec in specs):
+        source = source._replace(tree=in_one_pass(source.tree, axes))
+    query = ArrayQuery([source, *others], axes, budget, drop, maps, keep_order)
     dtypes = [each.tree.dtype for each in others]
     operators = [
         (table.build([each], query.setting, *dtypes), options_of(each)) for each in statistics

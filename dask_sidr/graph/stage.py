@@ -327,7 +327,7 @@ class Stage:
 
     def _segment(self, a: int, split: int) -> Segment:
         """Return the extent, the chunks and the groups of a split along one axis."""
-        plan, edges = self.plan, self.plan.storage.edges[a]
+        plan, edges = self.plan, self._chunk_edges[a]
         lo, hi = plan.links[a].split_edges[split : split + 2].tolist()
         chunk_edges = ascending(edges[edges.searchsorted(lo) : edges.searchsorted(hi)], [lo, hi])
         is_used = self._used_chunks[a][np.searchsorted(edges, chunk_edges[:-1], "right") - 1]
@@ -345,9 +345,15 @@ class Stage:
         )
 
     @cached_property
+    def _chunk_edges(self) -> list[np.ndarray]:
+        """Along each axis, the edges of the input's chunks."""
+        storage = self.plan.storage
+        return [storage.piece_edges.get(a, edges) for a, edges in enumerate(storage.edges)]
+
+    @cached_property
     def _used_chunks(self) -> list[np.ndarray]:
         """Along each axis, whether some group has a cell in each chunk of the input."""
-        pairs = zip(self.plan.axes, self.plan.storage.edges, strict=True)
+        pairs = zip(self.plan.axes, self._chunk_edges, strict=True)
         return [np.isin(np.arange(len(edges) - 1), axis.used(edges)) for axis, edges in pairs]
 
 

@@ -23,6 +23,7 @@ from dask.utils import funcname, key_split
 
 from dask_sidr import positions as axis_positions
 from dask_sidr.expression.nodes import Cellwise, Concat, Flat, Node, View
+from dask_sidr.expression.running import RunningSum
 from dask_sidr.expression.sources import DaskChunks, InMemory
 from dask_sidr.expression.steps import Step
 from dask_sidr.identity import format2
@@ -183,6 +184,8 @@ class Lineage:
             """Return the steps of one expression tree as plain data, without its selections."""
             if isinstance(node, Cellwise):
                 return [_described_steps(node), *map(of, node.operands)]
+            if isinstance(node, RunningSum):
+                return ["cumsum", of(node.parts[0])]
             if isinstance(node, Concat | Flat):
                 return of(node.parts[0])
             source = cast(View, node).source
@@ -273,6 +276,9 @@ class Lineage:
         if isinstance(node, Cellwise):
             own: list[object] = [_described_steps(node), node.shape]
             return [own, *(self._of_tree(operand, each) for operand in node.operands)]
+        if isinstance(node, RunningSum):
+            # Checkpoints depend on memory and chunks, and so are no part of a result's identity.
+            return ["cumsum", node.layout, self._of_tree(node.parts[0], each)]
         assert isinstance(node, Concat | Flat)
         own = [node.axis]
         own += [axis_positions.description(node.positions)] if isinstance(node, Flat) else []

@@ -17,6 +17,7 @@ from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.expression.declared import widened
 from dask_sidr.graph.arrays import stretch_array
 from dask_sidr.graph.lookups import Lookup, anomaly_array
+from dask_sidr.graph.running import cumsum_array
 from dask_sidr.inspection import Labelled, first_date
 from dask_sidr.labels.cell_methods import recorded
 from dask_sidr.labels.counts import with_default_count, without_cut_windows
@@ -92,6 +93,18 @@ class NodeQuery:
         return self._map_variables(
             frame, "anomaly", partial(self._anomaly, frame, cells, standardize)
         )
+
+    def running_sums(self, along: Grouping) -> Labelled:
+        """Return for each cell the sum of its group so far, along the one queried dimension."""
+        frame = Frame.unchanged(self.obj, self.groupings)
+
+        def of_variable(old: xr.Variable) -> xr.Variable:
+            """Return the running sums of one variable, with their attributes."""
+            data, axis = widened(bare(old, self.budget)), old.dims.index(along.dim)
+            new = xr.Variable(old.dims, cumsum_array(data, axis, along.axis, self.budget))
+            return self._with_metadata(frame, old, OPERATORS["cumsum"], new)
+
+        return self._map_variables(frame, "cumsum", of_variable)
 
     def aggregated(self, statistics: Mapping[str, Statistic]) -> xr.Dataset:
         """Return a Dataset with several statistics of each variable, from one read of it."""

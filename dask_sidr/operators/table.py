@@ -267,6 +267,15 @@ _SPECS = (
         "anomaly", {_REAL + _DURATIONS: Copy}, "anomaly", interpolates=False, per_cell=True
     ),
     OperatorSpec(
+        "cumsum",
+        {_REAL: Copy},
+        "running sum",
+        ordered=True,
+        interpolates=False,
+        per_cell=True,
+        offset="adds up",
+    ),
+    OperatorSpec(
         "filter",
         {_REAL + _DURATIONS: Filter},
         "selected values",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -129,6 +129,9 @@ class Storage:
         What is read for each cell of a piece, where its value is computed from other arrays.
     request_seconds
         How long a request takes to be answered, if it is read by requests.
+    piece_edges
+        For each axis along which a running sum is carried, the chunks' edges. ``edges`` then has
+        the places where that sum can begin.
     """
 
     edges: tuple[np.ndarray, ...]
@@ -141,6 +144,7 @@ class Storage:
     decoded_ratio: float = 1.0
     operand_bytes: int = 0
     request_seconds: float = 0.0
+    piece_edges: Mapping[int, np.ndarray] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)

@@ -153,6 +153,7 @@ def make_plan(
         repr(needs),
         axes,
         storage.edges,
+        storage.piece_edges,
         repr(replace(storage, edges=())),
     )
     if f"{token}{keyblock_shape}" not in budget.plans:
@@ -201,9 +202,10 @@ def estimate_at(
 def _cutters(axes: Sequence[Axis], storage: Storage) -> tuple[Cutter, ...]:
     """Return for each axis the object that lists the ways of cutting it."""
     found = []
-    for axis, edges in zip(axes, storage.edges, strict=True):
-        if (key := (edges.tobytes(), storage.sliceable)) not in axis.cutters:
-            axis.cutters[key] = Cutter(axis, edges, storage.sliceable)
+    for a, (axis, edges) in enumerate(zip(axes, storage.edges, strict=True)):
+        sliceable = storage.sliceable and a not in storage.piece_edges
+        if (key := (edges.tobytes(), sliceable)) not in axis.cutters:
+            axis.cutters[key] = Cutter(axis, edges, sliceable)
         found.append(cast(Cutter, axis.cutters[key]))
     return tuple(found)
 

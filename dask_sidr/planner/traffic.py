@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
+import numpy as np
+
 from dask_sidr.planner.budget import THREADS, Budget, Needs, Storage
 from dask_sidr.planner.cuts import Amount, Cut, Cutter, Load
 
@@ -95,8 +97,10 @@ class Traffic:
         target = problem.budget.piece_bytes / max(storage.itemsize, storage.operand_bytes)
         limits = [cut.split_length for cut in self.cuts]
         piece = []
-        for cutter, limit in zip(problem.cutters, limits, strict=True):
-            length = 1 if cutter.sliceable else cutter.chunk_length
+        for a, (cutter, limit) in enumerate(zip(problem.cutters, limits, strict=True)):
+            length = 1 if storage.sliceable else cutter.chunk_length
+            if a in storage.piece_edges and not storage.sliceable:
+                length = int(np.diff(storage.piece_edges[a]).max())
             if problem.raw and cutter.axis.sliding:
                 # A window that crosses a piece's edge is gathered twice. In a piece several
                 # windows long, most do not.

@@ -17,6 +17,7 @@ import numpy as np
 from dask_sidr import buffers
 from dask_sidr.expression.nodes import Node
 from dask_sidr.expression.reading import TreeReader
+from dask_sidr.expression.running import Progress
 from dask_sidr.kernels import workspace
 from dask_sidr.operators.indexing import shape_of
 from dask_sidr.operators.reducer import Mergeable, NewOutputBuffer, OutputBuffer, Reducer
@@ -133,9 +134,11 @@ def schedule(
     for number, (split, route) in enumerate(zip(splits, routes, strict=True)):
         for place, piece in enumerate(itertools.product(*route)):
             turns[_common_turn(split, piece) if split.member else (place,)].append((number, piece))
+    progress = Progress()
     for turn in sorted(turns):
         yield [
-            Share(number, piece, _trees_on(splits[number], piece)) for number, piece in turns[turn]
+            Share(number, piece, progress.resumed(number, _trees_on(splits[number], piece)))
+            for number, piece in turns[turn]
         ]
 
 

@@ -1,0 +1,47 @@
+"""The loop of a running sum. It sees an array as outer x cells x lanes."""
+
+import math
+
+import numpy as np
+
+from dask_sidr.kernels.compiled import run
+
+Array = np.ndarray
+GOES_ON, FROM_ZERO = -2, -1
+"""What a sum does at a cell, unless it starts from a row of the carries."""
+
+
+def _accumulate(
+    values: Array, restarts: Array, carries: Array, skipna: bool, sums: Array, out: Array
+) -> None:
+    """Add each cell to its lane of ``sums``, and write the sum so far to ``out`` (compiled)."""
+    zero = values.dtype.type(0)
+    for outer in range(values.shape[0]):
+        for i in range(values.shape[1]):
+            row = restarts[i]
+            if row == FROM_ZERO:
+                for k in range(values.shape[2]):
+                    sums[outer, k] = 0
+            elif row != GOES_ON:
+                for k in range(values.shape[2]):
+                    sums[outer, k] = carries[outer, row, k]
+            for k in range(values.shape[2]):
+                x = values[outer, i, k]
+                sums[outer, k] += zero if skipna & (x != x) else x
+                out[outer, i, k] = sums[outer, k]
+
+
+def accumulate(
+    values: Array, axis: int, restarts: Array, carries: Array, skipna: bool, sums: Array, out: Array
+) -> None:
+    """Write the running sums of ``values`` along ``axis`` to ``out``, which is contiguous.
+
+    ``restarts`` has for each cell of that axis ``GOES_ON``, ``FROM_ZERO`` or a row of ``carries``.
+    ``sums`` has the sums before the first cell, and is left with those after the last.
+    """
+    n_outer, lanes = math.prod(values.shape[:axis]), math.prod(values.shape[axis + 1 :])
+    shape = n_outer, values.shape[axis], lanes
+    n_rows = carries.size // (n_outer * lanes)
+    carries = np.array(carries, sums.dtype, order="C").reshape(n_outer, n_rows, lanes)
+    sums = sums.reshape(n_outer, lanes)
+    run(_accumulate, values.reshape(shape), restarts, carries, skipna, sums, out.reshape(shape))

@@ -17,7 +17,7 @@ from benchmarks.speed.stopwatch import timed
 from benchmarks.speed.tables import WORKERS
 
 _DAYS, _DIFFERENT_MAPS, _PEER_SECONDS = 3653, 97, 600
-_CELLS = {"lat": slice(2, 4), "lon": slice(5, 9)}
+CELLS = {"lat": slice(2, 4), "lon": slice(5, 9)}
 
 
 def _series(v, rows=6):
@@ -75,17 +75,17 @@ def ours(session, path, name):
             client, lambda: sidr.submit(query(sidr.open(path).v), client, to=store).result()
         )
         plan, restarted = sidr.explain(query(sidr.open(path).v)), before - set(client.nthreads())
-    _check(run.value.isel(_CELLS).compute(scheduler="sync"), _strip(path), peer)
+    _check(run.value.isel(CELLS).compute(scheduler="sync"), strip_of(path), peer)
     return run, plan, len(restarted)
 
 
 @cache
-def _strip(path):
+def strip_of(path):
     """Return the whole series of a few cells, for which each different map is read once."""
     v = xr.open_dataset(path, engine="zarr", consolidated=False).v
     files = [(path / f"v/c/{day}/0/0").stat().st_ino for day in range(len(v))]
     _, days, places = np.unique(files, return_index=True, return_inverse=True)
-    return v.isel(time=days, **_CELLS).astype("f8").load()[places].assign_coords(time=v.time)
+    return v.isel(time=days, **CELLS).astype("f8").load()[places].assign_coords(time=v.time)
 
 
 def _check(found, strip, peer):

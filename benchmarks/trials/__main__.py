@@ -3,13 +3,15 @@
 The job is simulated: each read sleeps and logs itself, so that a small machine can stand for many
 workers and every read is counted. The query is the mean of tiles that straddle the input's chunks,
 and stock xarray runs ``coarsen(...).mean()`` with the same output blocks. Every finished run's
-values are checked against NumPy. Trials that have a section in docs/speed.md update it.
+values are checked against NumPy. Only ``decade-series`` reads real stores.
+
+Trials that have a section in docs/speed.md update it.
 """
 
 import sys
 
 from benchmarks.runner import main
-from benchmarks.trials import elasticity, kills, overhead, steering, watching, width
+from benchmarks.trials import elasticity, kills, overhead, series, steering, watching, width
 
 EXPERIMENTS = {
     "steering": steering.steering,
@@ -20,6 +22,7 @@ EXPERIMENTS = {
     "worker-kills": kills.worker_kills,
     "resuming": kills.resuming,
     "phase-kills": kills.phase_kills,
+    "decade-series": series.decade_series,
     "scheduler": overhead.scheduler,
     "watched": watching.watched,
     "million": width.million,

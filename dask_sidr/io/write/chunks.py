@@ -5,14 +5,17 @@ from dataclasses import dataclass, field
 
 import numcodecs
 import numpy as np
-from numcodecs.compat import ensure_bytes
+from numcodecs.compat import ensure_bytes, ensure_contiguous_ndarray
 
+from dask_sidr import buffers
 from dask_sidr.errors import SidrOSError
 from dask_sidr.io.write.output_path import OutputPath
 from dask_sidr.io.write.record import FOLDER, Record, key_of, mark_of
 from dask_sidr.io.write.sink import BlockGrid, Position
 
 RESUME = "once that is fixed, submit the same query again to write what is missing"
+# So many cells stay in cache while each of their bytes is taken out.
+_SHUFFLED_CELLS = 2**15
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,8 @@ class BlockWriter:
             block = np.pad(block, [(0, cells) for cells in shortfall])
         data = np.ascontiguousarray(block, self.metadata["dtype"])
         for codec in _codecs(self.metadata):
-            data = codec.encode(data)
+            is_ours = codec.codec_id == "shuffle" and codec.elementsize in (2, 4, 8)
+            data = _shuffled(data, codec.elementsize) if is_ours else codec.encode(data)
         return ensure_bytes(data)
 
     def _decode(self, position: Position, data: bytes) -> np.ndarray:
@@ -108,6 +112,20 @@ class BlockWriter:
             )
         # Another job of the query may have finished the store, and be reading it by now.
         return "complete" not in self.location.children(FOLDER)
+
+
+def _shuffled(data: np.ndarray | bytes, itemsize: int) -> np.ndarray:
+    """Return all the values' first bytes, then their second, and so on, as numcodecs's Shuffle.
+
+    That takes longer than the compression which follows, since it moves one byte at a time.
+    """
+    words = ensure_contiguous_ndarray(data).view(f"<u{itemsize}")
+    planes = buffers.shared.lend(words.nbytes).reshape(itemsize, -1)
+    for start in range(0, len(words), _SHUFFLED_CELLS):
+        part = slice(start, start + _SHUFFLED_CELLS)
+        for place, plane in enumerate(planes):
+            plane[part] = words[part] >> 8 * place
+    return planes.reshape(-1)
 
 
 def _codecs(metadata: dict) -> list[numcodecs.abc.Codec]:

@@ -1,0 +1,17 @@
+"""The writer's own byte shuffle is numcodecs's."""
+
+import numcodecs
+import numpy as np
+import pytest
+
+from dask_sidr.io.write.chunks import _shuffled
+
+
+@pytest.mark.parametrize("dtype", ["i2", "f4", ">f4", "f8", "c8"])
+@pytest.mark.parametrize("shape", [(), (3, 5), (70, 1001)])
+def test_bytes_are_shuffled_as_numcodecs_does(dtype, shape):
+    size = np.dtype(dtype).itemsize
+    raw = np.random.default_rng(0).bytes(size * int(np.prod(shape)))
+    expected = bytes(numcodecs.Shuffle(size).encode(raw))
+    assert bytes(_shuffled(np.frombuffer(raw, dtype).reshape(shape), size)) == expected
+    assert bytes(_shuffled(raw, size)) == expected

@@ -7,6 +7,7 @@ files. A later query reads the input in the copy's place, so nothing is moved fo
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import dask.array as da
 import numpy as np
@@ -58,9 +59,9 @@ def rerouted(array: da.Array, budget: Budget) -> da.Array:
         return array
     # Dask's own tasks take no heed of limits, so they still run what the planner refuses.
     with suppress(SidrError):
-        source = Input.of(array)
-        if _is_stored(source) and (_has_rechunk(source.graph) or _cuts_chunks(source, array)):
-            return _copied(source, array.chunks, budget, _STANDING_IN)
+        source, chunks = Input.of(array), array.chunks
+        if _is_stored(source) and (_has_rechunk(source.graph) or _cuts_chunks(source, chunks)):
+            return _copied(source, chunks, budget, _STANDING_IN)
     return array
 
 
@@ -72,6 +73,9 @@ def is_asked_for(array: object) -> bool:
 
 def _copied(source: Input, chunks: Chunks, budget: Budget, name: str) -> da.Array:
     """Return the lazy copy of an input in these chunks, under an operator of this name."""
+    if not _cuts_chunks(source, chunks):
+        # Splits follow the keyblocks that are asked for, so one task can read and make each.
+        budget = replace(budget, keyblocks=math.prod(map(len, chunks)))
     query, options = ArrayQuery([source], list(map(_gathered, chunks)), budget), {"name": name}
     operator, one_each = (Copy(name, source.tree.dtype), options), (1,) * len(chunks)
     (copy,) = query.apply([operator], lookup=query.derivation(options), keyblock_shape=one_each)
@@ -109,8 +113,8 @@ def _has_rechunk(graph: HighLevelGraph) -> bool:
     return any(str(name).startswith("rechunk-") for name in graph.layers)
 
 
-def _cuts_chunks(source: Input, array: da.Array) -> bool:
-    """Return whether several of an array's Dask chunks would each decode one stored chunk."""
+def _cuts_chunks(source: Input, chunks: Chunks) -> bool:
+    """Return whether some of these chunks end inside one of the input's, which is read whole."""
     storage = storage_of([source.tree], Budget(), 0)
-    pairs = zip(array.chunks, storage.edges, strict=True)
-    return not storage.sliceable and any(len(own) >= len(edges) for own, edges in pairs)
+    pairs = zip(chunks, storage.edges, strict=True)
+    return not (storage.sliceable or all(np.isin(np.cumsum(own), at).all() for own, at in pairs))

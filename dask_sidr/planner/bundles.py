@@ -10,6 +10,8 @@ from dask_sidr.positions import ascending
 
 # A bundle is at most this much work, so it hardly delays any of its blocks.
 _MOST_SECONDS = 0.05
+# What it adds to that work to pass values through a scratch file.
+_SCRATCH_SECONDS_PER_BYTE = 2e-9
 # So many are left, to keep workers busy and results coming.
 _FEWEST_BUNDLES = 32
 
@@ -17,7 +19,8 @@ _FEWEST_BUNDLES = 32
 def bundle_shape(plan: StagePlan, budget: Budget) -> tuple[int, ...] | None:
     """Return the shape of a box of keyblocks that is worth one task and fits in it, or None."""
     counts = [len(links.block_edges) - 1 for links in plan.links]
-    fewest = max(_FEWEST_BUNDLES, math.ceil(plan.work_seconds / _MOST_SECONDS))
+    seconds = plan.work_seconds + plan.bytes_staged * _SCRATCH_SECONDS_PER_BYTE
+    fewest = max(_FEWEST_BUNDLES, math.ceil(seconds / _MOST_SECONDS))
     while 2 * fewest <= plan.n_keyblocks:
         shape = tuple(map(operator.mul, plan.keyblock_shape, _factors(counts, fewest)))
         found = bundled_plan(plan, budget, shape)

@@ -196,7 +196,7 @@ def estimate_at(
     cuts = list(map(Cutter.cut_at, cutters, split_edges, keyblock_shape or plan.keyblock_shape))
     threads = max(budget.cluster.threads, THREADS)
     problem = Problem(cutters, plan.storage, plan.needs, budget, plan.raw, not piece, threads)
-    return Estimate(problem, cuts, piece)
+    return Estimate(replace(problem, staged=bool(plan.bytes_staged)), cuts, piece)
 
 
 def _cutters(axes: Sequence[Axis], storage: Storage) -> tuple[Cutter, ...]:

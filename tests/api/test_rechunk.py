@@ -16,6 +16,7 @@ import dask_sidr as sidr
 from benchmarks.clusters import local_client
 from dask_sidr.api.limits import budget_of
 from dask_sidr.api.rechunk import rechunked
+from dask_sidr.graph.bundles import bundled
 from dask_sidr.graph.layer import query_layers
 
 SERIES = {"time": -1, "y": 2, "x": 5}
@@ -173,6 +174,19 @@ def test_a_store_has_the_chunks_and_resumes_under_another_plan(store, maps, clie
     with pytest.raises(sidr.SidrError, match="overwrite"):
         submit({"time": 30})
     assert zarr.open_array(out / "v").chunks == (90, 2, 5)
+
+
+def test_small_chunks_are_bundled_and_still_go_through_scratch(client, tmp_path):
+    values = np.arange(400 * 16 * 16.0).reshape(400, 16, 16)
+    maps = xr.DataArray(values, dims=("time", "y", "x"), name="v")
+    maps.to_zarr(tmp_path / "in.zarr", zarr_format=2, encoding={"v": {"chunks": (5, 16, 16)}})
+    budget = replace(budget_of(200_000, None), held=1000)
+    series = rechunked(sidr.open(tmp_path / "in.zarr").v, {"time": -1, "y": 1, "x": 1}, budget)
+    coarser = bundled(series.data, series.data.dask).array
+    assert coarser.npartitions < series.data.npartitions
+    assert sidr.explain(coarser).bytes_staged == maps.nbytes
+    found = sidr.submit(series, client, to=tmp_path / "out.zarr").result()
+    xr.testing.assert_identical(found.compute(), maps)
 
 
 @pytest.mark.parametrize("opener", [sidr.open, xr.open_zarr, xr.open_dataset])

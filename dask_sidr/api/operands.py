@@ -33,10 +33,10 @@ def with_operand(statistic: Statistic, node: NodeQuery) -> Statistic:
         return replace(statistic, operand=None)
     if spec.ordered:
         _check_order(spec.name, _only_grouping(spec.name, node))
-    if given is None and spec.operand in (None, "weights"):
+    if given is None and spec.operand in (None, "weights", "of"):
         return statistic
     if given is None:
-        operand = _coordinate(spec.name, node, _only_grouping(spec.name, node).dim)
+        operand = coordinate_of(spec.name, node, _only_grouping(spec.name, node).dim)
     else:
         operand = _lined_up(str(spec.operand), given, node)
     if spec.operand == "other":
@@ -81,7 +81,7 @@ def _check_order(operator: str, grouping: Grouping) -> None:
         )
 
 
-def _coordinate(operator: str, node: NodeQuery, dim: Hashable) -> xr.DataArray:
+def coordinate_of(operator: str, node: NodeQuery, dim: Hashable) -> xr.DataArray:
     """Return the coordinate of ``dim`` as an operand, or the positions if it has none.
 
     Times with a zone are converted to UTC. Text and complex numbers are refused.
@@ -118,7 +118,7 @@ def _lined_up(what: str, given: object, node: NodeQuery) -> xr.DataArray:
     array = swapped(given, labelled)
     assert isinstance(array, xr.DataArray)
     grid = swapped(node.given, {d: name for d, name in node.swaps.items() if d not in array.dims})
-    array = aligned("weights" if what == "weights" else "other's values", array, grid)
+    array = aligned("weights" if what == "weights" else f"{what}'s values", array, grid)
     dims = [node.swaps.get(dim, dim) for dim in array.dims]
     added = {dim for dim in dims if dim not in node.obj.sizes}
     coords = {n: c.variable for n, c in array.coords.items() if c.dims and set(c.dims) <= added}

@@ -11,20 +11,20 @@ from xarray import DataArray
 
 from dask_sidr import checks
 from dask_sidr.api.nodes import TreeQuery
-from dask_sidr.api.operands import one_series, with_operand
+from dask_sidr.api.operands import coordinate_of, one_series, with_operand
 from dask_sidr.api.statistics import agg_statistic
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.graph.arrays import filter_array
 from dask_sidr.inspection import Labelled
+from dask_sidr.labels.events import events_of
 from dask_sidr.labels.expansion import expanded
 from dask_sidr.labels.hits import HitLabels, Hits
 from dask_sidr.labels.results import NodeQuery
 from dask_sidr.labels.variables import bare
 from dask_sidr.operators import arguments
-from dask_sidr.operators.arguments import Operator
+from dask_sidr.operators.arguments import Operator, spells
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.operators.table import OPERATORS, statistic_of
-from dask_sidr.planner.budget import Budget
 
 Limit = float | datetime.timedelta | np.timedelta64
 T = TypeVar("T", xr.DataArray, xr.Dataset, xr.DataTree)
@@ -36,9 +36,9 @@ Dim = TypeVar("Dim", bound=Hashable)
 class Query(Generic[T]):
     """An object divided into groups, as `query` returns it.
 
-    Each operator but `filter` gives an ordinary lazy xarray object. The reductions share two
-    options. ``skipna=False`` lets one NaN make its group's result NaN. ``min_count`` is the fewest
-    valid cells that give a value; with `Rolling`, all cells are needed by default.
+    Each operator but `filter` and `events` gives an ordinary lazy xarray object. The reductions
+    share two options. ``skipna=False`` lets one NaN make its group's result NaN. ``min_count`` is
+    the fewest valid cells that give a value; with `Rolling`, all cells are needed by default.
 
     Examples
     --------
@@ -455,7 +455,13 @@ class Query(Generic[T]):
         It takes a DataArray and no rule; to filter a statistic, query its result. The limits of
         durations are durations. See `Hits` for an example.
         """
-        source, budget = self._filter_input()
+        node, source = self._one_array("filter")
+        budget = node.budget
+        if self._rules:
+            raise SidrValueError(
+                f"filter takes no rule, but got one for {checks.listed(self._rules)}; to filter a "
+                "statistic, query its result: sidr.query(result).filter(...)"
+            )
         if above is None and below is None:
             raise SidrValueError("filter got no limit; pass above=, below= or both")
         low = None if above is None else checks.limit("above", above, source.dtype)
@@ -463,29 +469,57 @@ class Query(Generic[T]):
         blocks = filter_array(bare(source.variable, budget), low, high, budget)
         return Hits(blocks, HitLabels(source))
 
-    def _filter_input(self) -> tuple[xr.DataArray, Budget]:
-        """Return the array to filter and its budget, or refuse a query that cannot be filtered."""
+    def events(self, min_length: int = 1, max_gap: int = 0, of: DataArray | None = None) -> Hits:
+        """List the runs of true cells along the one queried dimension, as `runs` finds them.
+
+        The result is lazy and sparse. Its ``compute()`` gives a Dataset along ``event``, series by
+        series, with each run's ``start``, ``end`` and ``length`` and its other coordinates.
+
+        Parameters
+        ----------
+        min_length : int, default 1
+            Shorter runs are ignored.
+        max_gap : int, default 0
+            Runs of at least ``min_length`` that are at most this many cells apart are one event,
+            which includes the cells between them.
+        of : DataArray, optional
+            Adds the ``mean``, ``max`` and ``sum`` of this array's valid cells in each event.
+
+        Examples
+        --------
+        >>> import xarray as xr, dask_sidr as sidr
+        >>> heat = xr.DataArray([4, 6, 0, 5, 5, 0, 0, 9], dims="day")
+        >>> found = sidr.query(heat > 3, day=...).events(2, max_gap=1, of=heat).compute()
+        >>> found.start.values, found.end.values, found["mean"].values
+        (array([0]), array([4]), array([4.]))
+        """
+        node, _ = self._one_array("events")
+        self._check_leap("events")
+        along = one_series("events", node)
+        statistic = with_operand(
+            Statistic("events", operand=of, **spells(min_length, max_gap)), node
+        )
+        return events_of(node, along, statistic, coordinate_of("events", node, along.dim))
+
+    def _one_array(self, operator: str) -> tuple[NodeQuery, xr.DataArray]:
+        """Return the query and its array, for an operator that gives a list, or refuse them."""
         if isinstance(self._source, TreeQuery):
             raise SidrTypeError(
-                "filter takes a DataArray, not a DataTree; query one variable of one node"
+                f"{operator} takes a DataArray, not a DataTree; query one variable of one node"
             )
         source = self._source.obj
         if isinstance(source, xr.Dataset):
             raise SidrTypeError(
-                "filter takes a DataArray, not a Dataset; "
+                f"{operator} takes a DataArray, not a Dataset; "
                 f"query one of its variables: {checks.listed(source.data_vars)}"
             )
-        if self._rules:
-            raise SidrValueError(
-                f"filter takes no rule, but got one for {checks.listed(self._rules)}; to filter a "
-                "statistic, query its result: sidr.query(result).filter(...)"
-            )
-        if not isinstance(source.dtype, np.dtype) or not OPERATORS["filter"].takes(source.dtype):
+        if not isinstance(source.dtype, np.dtype) or not OPERATORS[operator].takes(source.dtype):
+            spans = " and durations" if OPERATORS[operator].takes(np.dtype("m8[s]")) else ""
             raise SidrTypeError(
-                f"filter compares NumPy's real numbers and durations, not {source.dtype}; "
+                f"{operator} compares NumPy's real numbers{spans}, not {source.dtype}; "
                 "convert first"
             )
-        return source, self._source.budget
+        return self._source, source
 
     def _require_disjoint(self, operator: str, way_out: str) -> None:
         """Raise an error, with the advice ``way_out``, if a cell may belong to several groups."""

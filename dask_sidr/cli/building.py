@@ -68,7 +68,9 @@ def build(
     steps = [_parse_query(*parts) for parts in queries if over or by or ops]
     sizes = _parse_chunks(chunks)
     if any(_is_filter(operators) for _, operators in steps[:-1]):
-        raise SidrValueError("--then cannot follow filter, which gives a list; put filter last.")
+        raise SidrValueError(
+            "--then cannot follow filter or events, which give a list; put that last."
+        )
     region, formulas = parse_region(sel, "--sel"), assignments(exprs, "--expr", "NAME=EXPRESSION")
     keys = assignments(filter_by_keys, "--filter-by-keys", "KEY=VALUE")
     request = OpenRequest(
@@ -111,7 +113,7 @@ def build(
             if obj is not None:
                 nodes = nodes_of(obj, inherit=True)
                 wanted = _chosen_variables(nodes, ())
-            path, variable = _only(wanted, "filter", "--var")
+            path, variable = _only(wanted, operators[_ALONE].name, "--var")
             obj = nodes[path][variable]
         elif obj is None:
             obj = _input(nodes, wanted)
@@ -172,7 +174,7 @@ def _parse_query(
 
 
 def _is_filter(operators: Operators) -> bool:
-    """Return whether a query's operator is ``filter``, which gives a list of cells, not a grid."""
+    """Return whether a query's operator gives a list and not a grid, as ``filter`` does."""
     return _ALONE in operators and OPERATORS[operators[_ALONE].name].sparse
 
 

@@ -259,9 +259,12 @@ def recut_hits(hits: da.Array, chunks: Sequence[Sequence[int]]) -> da.Array:
             "the store has other blocks than these hits, which were persisted; submit the filter "
             "itself, or pass overwrite=True."
         )
-    shape = tuple(lengths[0] for lengths in chunks)
+    kept, source = iter(chunks), layer.reduction.input
+    shape = tuple(1 if a in source.drop else next(kept)[0] for a in range(len(source.axes)))
     # A block of the store must be made whole, even if it could have more hits than memory allows.
-    most_bytes = 4 * math.prod(shape) * hits.dtype.itemsize + layer.reduction.budget.memory_bytes
+    needs = layer.reduction.reducer.needs
+    each = max(hits.dtype.itemsize, math.ceil(needs.output_bytes) + (needs.state_bytes or 0))
+    most_bytes = 4 * math.prod(shape) * each + layer.reduction.budget.memory_bytes
     budget = replace(layer.reduction.budget, memory=most_bytes)
     recut = replace(layer.reduction, budget=budget, keyblock_shape=shape)
     return array_of(QueryLayer(recut), hits.dask)

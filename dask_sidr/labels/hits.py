@@ -27,10 +27,11 @@ from dask_sidr.operators.table import OPERATORS
 
 
 class Hits(DaskMethodsMixin):
-    """The cells that pass a filter, as a lazy Dask collection.
+    """The cells that pass a filter, or the events of a condition, as a lazy Dask collection.
 
     ``compute()`` gives a Dataset along ``hit``, in row-major order, with the value and every
-    coordinate of each cell. ``sidr.explain`` and ``sidr.submit`` take it like any other result.
+    coordinate of each cell; or one along ``event``, as `Query.events` describes. ``sidr.explain``
+    and ``sidr.submit`` take it like any other result.
 
     Examples
     --------
@@ -114,6 +115,8 @@ def _persisted(
 class HitLabels:
     """Turns lists of flat positions and values into a Dataset. It holds none of the data."""
 
+    dim = "hit"
+
     def __init__(self, source: xr.DataArray) -> None:
         """Keep the name, sizes, coordinates and attributes of the array that is filtered."""
         taken = {None, "hit", *source.coords, *source.dims}
@@ -140,18 +143,33 @@ class HitLabels:
         if (index[1:] < index[:-1]).any():
             order = np.argsort(index, kind="stable")
             index, values = index[order], values[order]
-        cells = np.unravel_index(index, tuple(self.sizes.values())) if self.sizes else ()
-        at = {dim: xr.Variable("hit", cell) for dim, cell in zip(self.sizes, cells, strict=True)}
         # CF wants a name on every variable, so positions get one if the values have one.
-        named = self.no_value.attrs.keys() & {"long_name", "standard_name"}
+        named = bool(self.no_value.attrs.keys() & {"long_name", "standard_name"})
+        value = xr.Variable("hit", values, self.no_value.attrs, self.no_value.encoding)
+        return xr.Dataset({self.name: value}, self._coords_at(self._cells(index), named))
+
+    def _cells(self, index: np.ndarray) -> dict[Hashable, np.ndarray]:
+        """Return the positions along each dimension of the cells with these flat positions."""
+        cells = np.unravel_index(index, tuple(self.sizes.values())) if self.sizes else ()
+        return dict(zip(self.sizes, cells, strict=True))
+
+    def _coords_at(
+        self, cells: Mapping[Hashable, np.ndarray], named: bool
+    ) -> dict[Hashable, xr.Variable]:
+        """Return the coordinates of some cells, but for those that span a further dimension."""
+        at = {dim: xr.Variable(self.dim, cell) for dim, cell in cells.items()}
         coords = {
-            dim: xr.Variable("hit", cell, {"long_name": f"position along {dim}"} if named else {})
-            for dim, cell in at.items()
+            dim: xr.Variable(
+                self.dim, cell, {"long_name": f"position along {dim}"} if named else {}
+            )
+            for dim, cell in cells.items()
         }
         for name, source in self._loaded_coords.items():
-            coords[name] = source.isel(at, missing_dims="ignore") if source.ndim else source.copy()
-        value = xr.Variable("hit", values, self.no_value.attrs, self.no_value.encoding)
-        return xr.Dataset({self.name: value}, coords)
+            if set(source.dims) <= at.keys():
+                coords[name] = (
+                    source.isel(at, missing_dims="ignore") if source.ndim else source.copy()
+                )
+        return coords
 
     @cached_property
     def _loaded_coords(self) -> dict[Hashable, xr.Variable]:

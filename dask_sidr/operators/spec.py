@@ -29,7 +29,7 @@ class OperatorSpec:
     check: Callable[..., arguments.Fields] = arguments.reduction
     # The further array that it takes, if any, and what computes it in place of ``reducers`` then.
     # "labels" is the coordinate of the queried dimension, which also stands in for "other".
-    operand: Literal["weights", "other", "labels"] | None = None
+    operand: Literal["weights", "other", "of", "labels"] | None = None
     with_operand: Mapping[str, Callable[..., Reducer]] = field(default_factory=dict)
     # Whether it follows the order of one dimension, and whether it takes leap="interpolate".
     ordered: bool = False

@@ -17,6 +17,7 @@ from dask_sidr.operators.apply import Apply
 from dask_sidr.operators.arguments import Fields
 from dask_sidr.operators.cellwise import Copy, Filter
 from dask_sidr.operators.custom import UserMergeable
+from dask_sidr.operators.events import Events
 from dask_sidr.operators.histogram import Histogram
 from dask_sidr.operators.moments import Moments
 from dask_sidr.operators.order import Mode, Sort
@@ -274,6 +275,17 @@ _SPECS = (
         interpolates=False,
         per_cell=True,
         offset="adds up",
+    ),
+    OperatorSpec(
+        "events",
+        {_REAL: Events},
+        "events",
+        operand="of",
+        ordered=True,
+        interpolates=False,
+        usage=":min_length=5:of=VARIABLE",
+        per_cell=True,
+        sparse=True,
     ),
     OperatorSpec(
         "filter",

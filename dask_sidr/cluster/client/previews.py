@@ -51,7 +51,8 @@ def _hits_at(hits: np.ndarray, shape: tuple[int, ...], positions: list[np.ndarra
     cells = np.ravel(np.ravel_multi_index(np.ix_(*positions), shape))
     hits = hits[np.isin(hits["index"], cells)]
     values = np.full(len(cells), np.nan)
-    values[np.searchsorted(cells, hits["index"])] = hits["value"].astype(float)
+    shown = "value" if "value" in (hits.dtype.names or ()) else "length"  # that of an event
+    values[np.searchsorted(cells, hits["index"])] = hits[shown].astype(float)
     return values
 
 

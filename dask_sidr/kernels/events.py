@@ -1,0 +1,94 @@
+"""The loop that cuts series into *segments*: consecutive cells that are all true or all false.
+
+It keeps only the segments that may be part of an event. Those are the runs that are long enough or
+may go on in another task, and what follows such a run closely enough to lie in a gap.
+"""
+
+import numpy as np
+
+from dask_sidr.kernels.compiled import run, step
+from dask_sidr.kernels.ordered import Geometry, geometry_of
+from dask_sidr.kernels.stencil import Ranges
+
+Array = np.ndarray
+# A segment is a row of floats. GROUP is the flat position of its group. COUNT, SUM and MAX are of
+# the valid cells of a second array. REACH is where the last run that was kept ended, or else where
+# the task began. STOP is 0 in a row that is not in use.
+GROUP, START, STOP, TRUE, COUNT, SUM, MAX, REACH = range(8)
+FIELDS = 8
+_LANES = 256
+
+
+@step
+def _close(now: Array, rule: tuple[int, int], is_cut: bool, out: Array, n: int) -> int:
+    """Append the segment ``now`` to the ``n`` in ``out`` if it may matter, and return the count."""
+    is_open = is_cut or now[START] == now[REACH]
+    is_run = now[TRUE] != 0 and (is_open or now[STOP] - now[START] >= rule[0])
+    if now[STOP] == 0 or not (is_run or now[STOP] - now[REACH] <= rule[1]):
+        return n
+    if is_run:
+        now[REACH] = now[STOP]
+    for field in range(FIELDS):
+        out[n, field] = now[field]
+    return n + 1
+
+
+def _segments(
+    truths: Array,
+    of: Array,
+    geometry: Geometry,
+    jumped: Array,
+    numbers: Array,
+    rule: tuple[int, int],
+    state: Array,
+    out: Array,
+    count: Array,
+) -> None:
+    """Extend each group's segment in ``state``, and move ended ones to ``out`` (compiled)."""
+    ptr, starts, stops, n_outer, length, lanes, origin = geometry
+    n = 0
+    for outer in range(n_outer):
+        for g in range(len(ptr) - 1):
+            to = (outer * (len(ptr) - 1) + g) * lanes
+            for lo in range(0, lanes, _LANES):
+                for r in range(ptr[g], ptr[g + 1]):
+                    for i in range(starts[r], stops[r]):
+                        at, here = (outer * length + i) * lanes, origin + i
+                        follows_jump = here == 0 or (jumped[r] and i == starts[r])
+                        for k in range(lo, min(lo + _LANES, lanes)):
+                            now, true = state[to + k], truths[at + k] != 0
+                            is_cut = follows_jump or now[STOP] != here
+                            if is_cut or true != now[TRUE]:
+                                n = _close(now, rule, is_cut, out, n)
+                                now[GROUP], now[START], now[TRUE] = numbers[to + k], here, true
+                                now[COUNT], now[SUM], now[MAX] = 0, 0, -np.inf
+                                now[REACH] = here if is_cut else now[REACH]
+                            now[STOP] = here + 1
+                            x = of[at + k] if len(of) else np.nan
+                            if not np.isnan(x):
+                                now[COUNT] += 1
+                                now[SUM] += x
+                                now[MAX] = max(now[MAX], x)
+    count[0] = n
+
+
+def segments(
+    rule: tuple[int, int],
+    state: Array,
+    truths: Array,
+    of: Array,
+    where: tuple[int, Ranges, int],
+    jumped: Array,
+    numbers: Array,
+) -> Array:
+    """Take further cells into each group's open segment, and return the segments that ended.
+
+    ``rule`` is the shortest run and the longest gap. ``of`` is the second array, or is empty.
+    ``jumped`` says for each range whether time jumps before it, and ``numbers`` has the flat
+    position of each group.
+    """
+    out, count = np.empty((truths.size, FIELDS)), np.zeros(1, np.int64)
+    flat, geometry = truths.reshape(-1).view(np.uint8), geometry_of(truths.shape, *where)
+    rows = state.reshape(-1, FIELDS)
+    run(_segments, flat, of.reshape(-1), geometry, jumped, numbers.ravel(), rule, rows, out, count)
+    return out[: count[0]].copy()

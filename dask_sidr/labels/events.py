@@ -1,0 +1,116 @@
+"""Builds the lazy table of events, which is a list of hits with more columns."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+import xarray as xr
+from dask.base import tokenize
+
+from dask_sidr.errors import SidrValueError
+from dask_sidr.expression.running import in_one_pass
+from dask_sidr.graph.arrays import ArrayQuery, Input
+from dask_sidr.inspection import first_date
+from dask_sidr.labels.frame import Frame
+from dask_sidr.labels.hits import HitLabels, Hits
+from dask_sidr.labels.quantities import Attrs, described
+from dask_sidr.labels.results import NodeQuery
+from dask_sidr.labels.variables import bare, to_spans
+from dask_sidr.operators.events import MEASURES, Events
+from dask_sidr.operators.statistic import Statistic
+from dask_sidr.operators.table import OPERATORS
+from dask_sidr.rules.jumps import jumps_along, parted_at
+from dask_sidr.rules.rule import Grouping
+
+# These name other variables or the input's cells, which a table of events lacks.
+_OF_THE_GRID = ("cell_methods", "cell_measures", "ancillary_variables", "grid_mapping", "bounds")
+
+
+def events_of(node: NodeQuery, along: Grouping, statistic: Statistic, times: xr.DataArray) -> Hits:
+    """Return the lazy events of a DataArray, whose queried dimension has the labels ``times``."""
+    assert isinstance(node.obj, xr.DataArray)
+    old, of, budget = node.obj.variable, statistic.operand, node.budget
+    if of is not None and (extra := [dim for dim in of.dims if dim not in old.dims]):
+        raise SidrValueError(
+            f"of has the dimension {extra[0]!r}, which the condition lacks; select from it, or "
+            "broadcast the condition against it"
+        )
+    axis, jumps = old.dims.index(along.dim), jumps_along(node.obj, along.dim)
+    rules = [parted_at(along.axis, jumps) if a == axis else None for a in range(old.ndim)]
+    source = Input.of(bare(old, budget))
+    inputs = [source._replace(tree=in_one_pass(source.tree, rules))]
+    if of is not None:
+        lined_up = xr.Variable(of.dims, bare(of.variable, budget)).set_dims(old.dims)
+        inputs.append(Input.of(lined_up.data, old.size))
+    is_dropped = along.dimension == "dropped"
+    query = ArrayQuery(inputs, rules, budget, (axis,) if is_dropped else ())
+    shape = (*old.shape[:axis], along.axis.n_out, *old.shape[axis + 1 :])
+    reducer = Events(replace(statistic, jumps=tuple(jumps)), query.setting, shape, of is not None)
+    origin = first_date(times.variable)
+    ticks = times.values if origin is None else to_spans(times.values, origin)
+    options = {
+        "name": "events",
+        "min_length": statistic.min_length,
+        "max_gap": statistic.max_gap,
+        "labels": (repr(origin), ticks.dtype.str, np.frombuffer(ticks.tobytes(), np.uint8)),
+    }
+    (blocks,) = query.apply([(reducer, options)])
+    dims = [along.out_dim if dim == along.dim else dim for dim in old.dims]
+    dims = [dim for a, dim in enumerate(dims) if a != axis or not is_dropped]
+    blank = xr.Variable(dims, np.broadcast_to(False, blocks.shape))
+    grid = Frame.grouped(node.obj, node.groupings).array(blank)
+    return Hits(blocks, EventLabels(grid, along.out_dim, times.variable, of))
+
+
+class EventLabels(HitLabels):
+    """Turns records of events into a Dataset along ``event``. It holds none of the data."""
+
+    dim = "event"
+
+    def __init__(
+        self, grid: xr.DataArray, grouped: Hashable, times: xr.Variable, of: xr.DataArray | None
+    ) -> None:
+        """Keep the ``grid`` of groups, which lie along ``grouped``, and the columns' metadata."""
+        super().__init__(grid)
+        self._grouped, self._times = grouped, times
+        self._attrs: dict[str, Attrs] = {
+            "start": {"long_name": "first step of the event"},
+            "end": {"long_name": "last step of the event"},
+            "length": {"long_name": "number of steps in the event", "units": "1"},
+        }
+        for name in ("start", "end"):
+            self._attrs[name] |= {
+                k: times.attrs[k] for k in times.attrs.keys() & {"units", "calendar"}
+            }
+        for name in MEASURES if of is not None else ():
+            assert of is not None
+            attrs = described(of.variable, OPERATORS[name], np.dtype("f8"))
+            subject = of.attrs.get("long_name") or of.attrs.get("standard_name") or "the values"
+            self._attrs[name] = {
+                k: attrs[k] for k in attrs if k not in (*_OF_THE_GRID, "standard_name")
+            }
+            self._attrs[name]["long_name"] = f"{OPERATORS[name].phrase} of {subject} in the event"
+        if taken := {self.dim, *self._attrs} & ({*grid.dims, *grid.coords} - {grouped}):
+            raise SidrValueError(
+                f"events needs the name {min(taken)!r} for its table, but the input has a "
+                "coordinate of that name; rename it first"
+            )
+
+    def __dask_tokenize__(self) -> str:
+        """Return a hash of all the labels and attributes that the events will get."""
+        return tokenize(super().__dask_tokenize__(), self._times, self._attrs)
+
+    def __call__(self, parts: list[np.ndarray]) -> xr.Dataset:
+        """Return the events in these record arrays, series by series and in order within each."""
+        names = ["index", *(name for name in self._attrs if name != "end")]
+        found = {
+            name: np.concatenate([np.empty(0, np.int64), *(part[name] for part in parts)])
+            for name in names
+        }
+        cells = self._cells(found.pop("index"))
+        cells.pop(self._grouped, None)
+        order = np.lexsort([found["start"], *reversed(cells.values())])
+        found["end"] = self._times.values[found["start"] + found["length"] - 1]
+        found["start"] = self._times.values[found["start"]]
+        columns = {name: (self.dim, found[name][order], a) for name, a in self._attrs.items()}
+        return xr.Dataset(columns, self._coords_at({d: at[order] for d, at in cells.items()}, True))

@@ -1,0 +1,109 @@
+"""The operator that lists each run of true cells, with statistics of a second array over it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from dask_sidr.kernels import events, workspace
+from dask_sidr.kernels.events import COUNT, FIELDS, GROUP, MAX, REACH, START, STOP, SUM, TRUE
+from dask_sidr.operators.cellwise import HitBuffer
+from dask_sidr.operators.ordered import present, truths_of
+from dask_sidr.operators.reducer import Mergeable, Setting, State, editing
+from dask_sidr.operators.statistic import Statistic
+from dask_sidr.planner.budget import Needs, Scratch
+from dask_sidr.planner.groups import Groups
+from dask_sidr.positions import Index
+
+MEASURES = ("mean", "max", "sum")
+"""The statistics of the second array that each event has."""
+_SEGMENT_BYTES = 8 * FIELDS
+# Plans allow for an event every so many cells, and for a few segments of each.
+_CELLS_PER_EVENT, _SEGMENTS_PER_EVENT = 100, 4
+
+
+class Events(Mergeable):
+    """Lists the runs in each group as records, whose ``index`` is the group's flat position.
+
+    Its state is each group's open segment, followed by any number of arrays of ended segments.
+    """
+
+    name, buffer, takes_values = "events", HitBuffer, False
+    state_bytes = 3 * _SEGMENT_BYTES
+    fold_scratch = Scratch(per_cell=_SEGMENT_BYTES + 12, per_output=2 * _SEGMENT_BYTES)
+
+    def __init__(
+        self, statistic: Statistic, setting: Setting, shape: tuple[int, ...], has_operand: bool
+    ) -> None:
+        """Prepare to list the events of an array of groups that has this ``shape``."""
+        self.axis, self.shape, self.largest = setting.queried.index(True), shape, setting.largest
+        self.rule = min(statistic.min_length, 2**62), min(statistic.max_gap, 2**62)
+        self.jumps = np.array(statistic.jumps, np.int64)
+        places = [(name, "i8") for name in ("index", "length", "start")]
+        self.dtype = np.dtype(places + [(name, "f8") for name in MEASURES if has_operand])
+
+    @property
+    def needs(self) -> Needs:
+        """Return the memory needed, with room for the segments of a group's likely events."""
+        likely = self.largest / max(_CELLS_PER_EVENT, sum(self.rule))
+        return replace(super().needs, output_bytes=likely * _SEGMENTS_PER_EVENT * _SEGMENT_BYTES)
+
+    def start(self, shape: tuple[int, ...]) -> State:
+        """Return the state of groups that have no segment yet."""
+        return [workspace.full((*shape, FIELDS), 0, np.float64)]
+
+    def fold(
+        self, state: State, values: np.ndarray, groups: Sequence[Groups], *operand: np.ndarray
+    ) -> None:
+        """Take in each group's next cells. ``operand`` has any second array."""
+        index, along = present(groups, self.axis)
+        outputs = (axis.outputs[at] for axis, at in zip(groups, index, strict=True))
+        numbers = np.ravel_multi_index(np.ix_(*outputs), self.shape)
+        of = np.array(np.broadcast_to(operand[0], values.shape) if operand else (), "f8", order="C")
+        where = self.axis, along, along.origin
+        jumped = np.isin(along.origin + along.starts, self.jumps)
+        with editing(state[:1], index) as (part,):
+            ended = events.segments(self.rule, part, truths_of(values), of, where, jumped, numbers)
+        state.append(ended)
+
+    def _segments(self, state: State) -> np.ndarray:
+        """Return a state's ended segments, and those of its open ones that may matter."""
+        last = state[0].reshape(-1, FIELDS)
+        matters = (last[:, TRUE] != 0) | (last[:, STOP] - last[:, REACH] <= self.rule[1])
+        return np.concatenate([*state[1:], last[matters & (last[:, STOP] > 0)]])
+
+    def join(self, state: State, other: State) -> None:
+        """Add the segments of ``other`` to those of ``state``."""
+        state.append(self._segments(other))
+
+    def merge(self, state: State, index: Sequence[Index], other: State) -> None:
+        """Join ``other`` to ``state``. Segments know their groups, so ``index`` is not needed."""
+        self.join(state, other)
+
+    def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
+        """Return a record for each event, which is made of segments that touch."""
+        rows = self._segments(state)
+        rows = rows[np.lexsort((rows[:, START], rows[:, GROUP]))]
+        starts, stops, true = rows[:, START], rows[:, STOP], rows[:, TRUE] != 0
+        is_cut = np.isin(starts, self.jumps) | (starts != np.roll(stops, 1))
+        is_cut |= np.diff(rows[:, GROUP], prepend=-1) != 0
+        begins = is_cut | (true != np.roll(true, 1))
+        firsts, lasts = np.flatnonzero(true & begins), np.flatnonzero(true & np.roll(begins, -1))
+        is_long = stops[lasts] - starts[firsts] >= self.rule[0]
+        firsts, lasts = firsts[is_long], lasts[is_long]
+        opens = np.diff(np.cumsum(is_cut)[firsts], prepend=0) != 0
+        opens[1:] |= starts[firsts[1:]] - stops[lasts[:-1]] > self.rule[1]
+        firsts, lasts = firsts[opens], lasts[np.roll(opens, -1)]
+        found = np.empty(len(firsts), self.dtype)
+        found["index"], found["start"] = rows[firsts, GROUP], starts[firsts]
+        found["length"] = stops[lasts] - starts[firsts]
+        if len(found) and "sum" in (self.dtype.names or ()):
+            bounds = np.stack([firsts, lasts + 1], axis=1).ravel()
+            with np.errstate(invalid="ignore"):
+                count, found["sum"], most = (
+                    how.reduceat(np.append(rows[:, field], 0), bounds)[::2]
+                    for how, field in ((np.add, COUNT), (np.add, SUM), (np.maximum, MAX))
+                )
+                found["mean"] = found["sum"] / count
+            found["max"] = np.where(count > 0, most, np.nan)
+        return found

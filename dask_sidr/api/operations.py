@@ -420,6 +420,40 @@ class Query(Generic[T]):
         self._check_leap("cumsum")
         return self._map_nodes(lambda node: node.running_sums(one_series("cumsum", node)))
 
+    def exceeds(
+        self, q: float, baseline: Mapping[Dim, object], method: str = "linear", below: bool = False
+    ) -> T:
+        """Return 1 where a cell is above its group's quantile in ``baseline``, and else 0.
+
+        The query has one rule, a `Cycle`. The result is on the input's grid, and is NaN where the
+        cell or its threshold is missing. Inside the baseline it is bootstrapped (Zhang et al.
+        2005): the cell's year is replaced by each other year in turn, and the result is the share
+        of those thresholds that the cell passes.
+
+        Parameters
+        ----------
+        q : float
+            Between 0 and 1.
+        baseline : mapping
+            The times of two years or more, such as ``{"time": slice("1961", "1990")}``.
+        method : str, default "linear"
+            Any method of `numpy.quantile`. ETCCDI and xclim use "median_unbiased".
+        below : bool, default False
+            Look for cells below the quantile instead.
+
+        Examples
+        --------
+        >>> import xarray as xr, dask_sidr as sidr
+        >>> years = xr.date_range("2001", periods=5, freq="YS")
+        >>> januaries = xr.DataArray([1.0, 2, 3, 0, 9], {"time": years})
+        >>> months = sidr.query(januaries, time=sidr.Cycle("month"))
+        >>> months.exceeds(0.5, {"time": slice("2001", "2003")}).values
+        array([0. , 0.5, 1. , 0. , 1. ])
+        """
+        statistic = statistic_of("quantile", checks.number("q", q), method)
+        downward = checks.flag("below", below)
+        return self._map_nodes(lambda node: node.exceedances(statistic, baseline, downward))
+
     def expand(self, stat: Stat) -> Stat:
         """Return ``stat`` on the input's grid, where each cell has the value of its own group.
 

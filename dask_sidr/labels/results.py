@@ -16,7 +16,7 @@ from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.expression.declared import widened
 from dask_sidr.graph.arrays import stretch_array
-from dask_sidr.graph.lookups import Lookup, anomaly_array
+from dask_sidr.graph.lookups import Lookup, anomaly_array, exceedance_array
 from dask_sidr.graph.running import cumsum_array
 from dask_sidr.inspection import Labelled, first_date
 from dask_sidr.labels.cell_methods import recorded
@@ -42,6 +42,7 @@ from dask_sidr.operators.statistic import Statistic
 from dask_sidr.operators.table import OPERATORS
 from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.budget import Budget
+from dask_sidr.rules.baselines import by_year
 from dask_sidr.rules.jumps import jumps_along, parted_at
 from dask_sidr.rules.rule import Grouping, Groupings, touching
 
@@ -105,6 +106,33 @@ class NodeQuery:
             return self._with_metadata(frame, old, OPERATORS["cumsum"], new)
 
         return self._map_variables(frame, "cumsum", of_variable)
+
+    def exceedances(self, quantile: Statistic, baseline: object, below: bool) -> Labelled:
+        """Return the share of its thresholds that each cell is above, or ``below``."""
+        cycle, *others = self.groupings.values() or [None]
+        if others or cycle is None or cycle.steps is None:
+            raise SidrValueError(
+                "exceeds takes one rule, a Cycle, as in time=sidr.Cycle('dayofyear', window=5); "
+                "for other groups, compare the input with expand of its quantile"
+            )
+        chosen = baseline_cells(self.obj, baseline)
+        if chosen.keys() != {cycle.dim}:
+            raise SidrValueError(
+                f"exceeds needs a baseline along {cycle.dim!r} only, not {checks.shown(baseline)}; "
+                f"write it like {{{cycle.dim!r}: slice('1961', '1990')}}"
+            )
+        cells = np.intersect1d(chosen[cycle.dim], cycle.steps.positions)
+        frame, years = Frame.unchanged(self.obj, self.groupings), by_year(cycle, cells)
+        phrase = f"occurrence {'below' if below else 'above'} quantile {quantile.q:g}"
+        spec = replace(OPERATORS["exceeds"], phrase=phrase)
+
+        def of_variable(old: xr.Variable) -> xr.Variable:
+            """Return the exceedances of one variable, with their attributes."""
+            data, axis = widened(bare(old, self.budget)), old.dims.index(cycle.dim)
+            shares = exceedance_array(data, axis, cells, *years, quantile, below, self.budget)
+            return self._with_metadata(frame, old, spec, xr.Variable(old.dims, shares))
+
+        return self._map_variables(frame, "exceeds", of_variable)
 
     def aggregated(self, statistics: Mapping[str, Statistic]) -> xr.Dataset:
         """Return a Dataset with several statistics of each variable, from one read of it."""

@@ -15,6 +15,7 @@ from dask_sidr.operators.aggregate import Aggregate
 from dask_sidr.operators.algebraic import Algebraic, Truth, mean, sum_dtype
 from dask_sidr.operators.apply import Apply
 from dask_sidr.operators.arguments import Fields
+from dask_sidr.operators.bootstrap import Bootstrap
 from dask_sidr.operators.cellwise import Copy, Filter
 from dask_sidr.operators.custom import UserMergeable
 from dask_sidr.operators.events import Events
@@ -286,6 +287,14 @@ _SPECS = (
         usage=":min_length=5:of=VARIABLE",
         per_cell=True,
         sparse=True,
+    ),
+    OperatorSpec(
+        "exceeds",
+        {_REAL: Bootstrap},
+        "exceedance",
+        usage=":0.9:baseline=time=1961..1990",
+        per_cell=True,
+        power=0,
     ),
     OperatorSpec(
         "filter",

@@ -57,7 +57,7 @@ def timed(client, run, limit=None):
         wait_for(lambda: all(everywhere(_is_idle)))
     everywhere(_reset_peak)
     before = sum(everywhere(_bytes_read))
-    with dask.config.set(scheduler=client or "threads"), _cancelling(client, limit):
+    with dask.config.set(scheduler=client or "threads"), cancelling(client, limit):
         start = time.perf_counter()
         try:
             value = run()
@@ -68,7 +68,7 @@ def timed(client, run, limit=None):
 
 
 @contextmanager
-def _cancelling(client, limit):
+def cancelling(client, limit):
     ended = threading.Event()
 
     def cancel():

@@ -5,7 +5,7 @@ import os
 import shutil
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from functools import partial
 
 import dask
@@ -19,7 +19,7 @@ import dask_sidr as sidr
 from benchmarks.clusters import local_client, resize, retire, size, wait_for
 from benchmarks.report import table
 from benchmarks.speed.decade import CELLS, record, strip_of
-from benchmarks.speed.stopwatch import peak_bytes
+from benchmarks.speed.stopwatch import cancelling, peak_bytes
 
 _WORKERS, _LIMIT_SECONDS = 2, 900
 _CHUNKS = {"time": -1, "lat": 3}
@@ -38,9 +38,9 @@ def _rechunked(client, path, store):
 
 def _peer_to_peer(client, path, store):
     maps = xr.open_zarr(path, consolidated=False, chunks={"time": 16}).v.drop_encoding()
-    with dask.config.set({"array.rechunk.method": "p2p"}):
-        writing = maps.chunk(_CHUNKS).to_zarr(store, compute=False, zarr_format=2)
-    client.compute(writing).result(_LIMIT_SECONDS)
+    settings = {"array.rechunk.method": "p2p", "scheduler": client}
+    with dask.config.set(settings), cancelling(client, _LIMIT_SECONDS):
+        maps.chunk(_CHUNKS).to_zarr(store, zarr_format=2)
 
 
 def _mapped(client, path, store):
@@ -99,16 +99,16 @@ def _run(session, write, expected, calm_seconds=None):
         local_client(_WORKERS, processes=True, memory_limit="2GiB") as client,
         ThreadPoolExecutor(1) as pool,
     ):
-        before = set(client.nthreads())
+        before, start = set(client.nthreads()), time.monotonic()
         written = pool.submit(_seconds_of, client, partial(write, client, store=store))
         if calm_seconds:
             found["changes"] = ", ".join(_disturb(client, written, calm_seconds)) or "none in time"
         try:
             found["seconds"] = written.result()
-        except TimeoutError:
-            found["failure"] = f"over {_LIMIT_SECONDS} s"
-        except (KilledWorker, RuntimeError) as error:
-            found["failure"] = f"fails with `{type(error).__name__}`"
+        except (CancelledError, KilledWorker, RuntimeError, TimeoutError) as error:
+            is_late = time.monotonic() - start > _LIMIT_SECONDS
+            failure = f"fails with `{type(error).__name__}`"
+            found["failure"] = f"over {_LIMIT_SECONDS} s" if is_late else failure
         wait_for(lambda: size(client) == _WORKERS)
         found["restarts"] = len(before - set(client.nthreads()))
         found["peak"] = format_bytes(max(client.run(peak_bytes).values()))

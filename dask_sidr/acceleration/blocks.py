@@ -1,5 +1,7 @@
 """``apply_ufunc`` and ``map_blocks`` of stored data in new chunks, which the engine then makes."""
 
+from collections.abc import Hashable
+
 import xarray as xr
 
 from dask_sidr.acceleration.calls import Call, Decline, is_plain, variables_of
@@ -10,7 +12,7 @@ from dask_sidr.graph.rechunking import rerouted
 
 def take(call: Call) -> object:
     """Return the library's own result on operands that the engine rechunks, or decline."""
-    budget, changed = budget_of(None, None), []
+    budget, changed = budget_of(None, None), list[Hashable]()
 
     def moved(operand: object) -> object:
         """Return an argument with the engine's rechunking in place of Dask's, if it has any."""

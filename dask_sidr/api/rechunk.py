@@ -64,7 +64,7 @@ def rechunk(obj: T, chunks: Mapping[Dim, object] | int | str | None = None, **di
             f"rechunk takes a DataTree, DataArray or Dataset, not {checks.shown(obj)}; "
             "open a file with sidr.open, or name an array's dimensions with xr.DataArray"
         )
-    return rechunked(obj, _merged(obj, chunks, dims), budget_of(None, None))
+    return rechunked(obj, _merged(obj, chunks, cast(Sizes, dims)), budget_of(None, None))
 
 
 def rechunked(obj: T, sizes: Sizes, budget: Budget) -> T:
@@ -89,7 +89,7 @@ def _dims_of(obj: xr.DataArray | xr.Dataset | xr.DataTree) -> list[Hashable]:
     return list(dict.fromkeys(dim for node in nodes for dim in node.sizes))
 
 
-def _merged(obj: T, chunks: object, dims: Mapping[str, object]) -> Sizes:
+def _merged(obj: T, chunks: object, dims: Sizes) -> Sizes:
     """Return the arguments of ``rechunk`` as one mapping from dimensions to sizes."""
     if isinstance(chunks, Mapping):
         if twice := [dim for dim in dims if dim in chunks]:

@@ -123,7 +123,8 @@ def build(
     if sizes and isinstance(obj, sidr.Hits):
         raise SidrValueError("--chunks needs a result on a grid, and this is a list; leave it out.")
     if sizes or not steps:
-        obj = rechunked(obj if steps else _input(nodes, wanted), sizes, budget_of(memory, None))
+        obj = obj if steps else _input(nodes, wanted)
+        obj = rechunked(obj, sizes, budget_of(memory, None))
     return obj
 
 

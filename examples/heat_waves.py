@@ -2,6 +2,7 @@
 
 Hourly values become daily maxima. A base period gives each day of the year its 90th percentile,
 over a 5-day window. The days above it are counted for each year: the index TX90p, in days.
+The base period's own years are bootstrapped, so that no false step appears where it ends.
 All of it is one lazy plan, whose memory does not grow with the record.
 Writes hourly.nc, hot-days.zarr and hot-days.png.
 """
@@ -31,10 +32,8 @@ tasmax = sidr.query(sidr.open("hourly.nc").tas, time="D").max()
 
 # These two settings make it xclim's percentile_doy.
 days = sidr.Cycle("dayofyear", window=5, leap="interpolate")
-base = tasmax.sel(time=slice("1991", "2005"))
-threshold = sidr.query(base, time=days).quantile(0.9, method="median_unbiased")
-
-hot = tasmax > sidr.query(tasmax, time=days).expand(threshold)
+base = {"time": slice("1991", "2005")}
+hot = sidr.query(tasmax, time=days).exceeds(0.9, base, method="median_unbiased")
 hot_days = sidr.query(hot.rename("hot_days"), time="YS").sum().assign_attrs(units="1")
 print(sidr.explain(hot_days))
 hot_days = sidr.submit(hot_days, to="hot-days.zarr", overwrite=True).result().compute()

@@ -34,13 +34,16 @@ def test_each_index_is_missing_over_the_sea():
     for name in "tx", "tn", "pr":
         page[name][:, 0, 0] = np.nan
     page["pr"].loc["2002", 50, 0] = 0
+    for name in "tx", "tn":
+        page[name].loc["2001", 50, 0], page[name].loc["2002", 50, 0] = 9, -9
     with dask.config.set(scheduler="sync"):
         exec(f"base = {recipes}", page)
     indices = page["indices"]
-    assert len(indices) == 25
+    assert len(indices) == 27
     for name, index in indices.items():
         assert index.isel(lat=0, lon=0).isnull().all(), name
         assert index.isel(lon=[1, 2]).notnull().all(), name
+    assert indices.GSL.sel(lat=50, lon=0).values[-2:].tolist() == [365, 0]
     drought = indices.sel(lat=50, lon=0).isel(time=-1)
     assert [drought[name] for name in ("PRCPTOT", "R95p", "CWD", "CDD")] == [0, 0, 0, 365]
 
@@ -72,15 +75,16 @@ def xclims(page):
         "SU": index("tx_days_above", tx, thresh="25 degC"),
         "ID": index("ice_days", tx, thresh="0 degC"),
         "TR": index("tn_days_above", tn, thresh="20 degC"),
+        "GSL": index("growing_season_length", ((tx + tn) / 2).assign_attrs(units="degC"), window=6),
         "TXx": index("tx_max", tx),
         "TNx": index("tn_max", tn),
         "TXn": index("tx_min", tx),
         "TNn": index("tn_min", tn),
         "DTR": index("daily_temperature_range", tn, tx),
-        "TX90p": index("tx90p", tx, usual(tx, 90)),
-        "TX10p": index("tx10p", tx, usual(tx, 10)),
-        "TN90p": index("tn90p", tn, usual(tn, 90)),
-        "TN10p": index("tn10p", tn, usual(tn, 10)),
+        "TX90p": index("tx90p", tx, usual(tx, 90), bootstrap=True),
+        "TX10p": index("tx10p", tx, usual(tx, 10), bootstrap=True),
+        "TN90p": index("tn90p", tn, usual(tn, 90), bootstrap=True),
+        "TN10p": index("tn10p", tn, usual(tn, 10), bootstrap=True),
         "WSDI": index("warm_spell_duration_index", tx, usual(tx, 90), window=6),
         "CSDI": index("cold_spell_duration_index", tn, usual(tn, 10), window=6),
         "Rx1day": index("max_1day_precipitation_amount", pr),
@@ -88,6 +92,7 @@ def xclims(page):
         "SDII": index("daily_pr_intensity", pr, thresh="1 mm/d"),
         "R10mm": index("wetdays", pr, thresh="10 mm/d"),
         "R20mm": index("wetdays", pr, thresh="20 mm/d"),
+        "Rnnmm": index("wetdays", pr, thresh="25 mm/d"),
         "CDD": index("maximum_consecutive_dry_days", pr, thresh="1 mm/d"),
         "CWD": index("maximum_consecutive_wet_days", pr, thresh="1 mm/d"),
         "R95p": very_wet(0.95),

@@ -10,6 +10,7 @@ EXPERIMENTS = {
     "rows": tables.rows,
     "analyses": tables.analyses,
     "series": tables.series,
+    "bootstrap": tables.bootstrap,
     "hot-days": scale.hot_days,
     "unchanged": unchanged.unchanged,
     "remote": remote.remote,

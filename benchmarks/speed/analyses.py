@@ -8,7 +8,7 @@ from benchmarks.datasets import regions_of
 from benchmarks.speed.rows import NO_FLOX, Peer, Row, by_period, grouped
 
 BASELINE = {"time": slice("1991", "2010")}
-_DAYS = sidr.Cycle("dayofyear", 5, "interpolate")
+DAYS = sidr.Cycle("dayofyear", 5, "interpolate")
 
 
 def _cold_on_land(v):
@@ -20,8 +20,8 @@ def _speed(flow):
 
 
 def tx90p(v):
-    p90 = sidr.query(v.sel(BASELINE), time=_DAYS).quantile(0.9, method="median_unbiased")
-    return sidr.query(v > sidr.query(v, time=_DAYS).expand(p90), time="YS").sum()
+    p90 = sidr.query(v.sel(BASELINE), time=DAYS).quantile(0.9, method="median_unbiased")
+    return sidr.query(v > sidr.query(v, time=DAYS).expand(p90), time="YS").sum()
 
 
 def xclims_tx90p(v, margin=0):

@@ -3,6 +3,7 @@
 import numpy as np
 
 import dask_sidr as sidr
+from benchmarks.speed.analyses import DAYS
 from benchmarks.speed.rows import Peer, Row, by_period
 
 _SERIES_CHUNKS = {"time": -1, "lat": 10, "lon": 20}
@@ -19,6 +20,26 @@ def _xclims_degree_days_date(v):
 
     # The bare computation, without the indicator's checks and its mask of missing values.
     return degree_days_exceedance_date.compute(v.assign_attrs(units="K"), "283 K", "500 K days")
+
+
+def _first_third(v):
+    """Ten of the 30 years, and at least the two that a bootstrap needs."""
+    years = sorted(set(v.indexes["time"].year))
+    return {"time": slice(str(years[0]), str(years[max(len(years) // 3, 2) - 1]))}
+
+
+def bootstrapped_tx90p(v, baseline):
+    hot = sidr.query(v, time=DAYS).exceeds(0.9, baseline, "median_unbiased")
+    return sidr.query(hot, time="YS").sum().assign_attrs(units="days")
+
+
+def _xclims_bootstrapped_tx90p(v):
+    from xclim.core.calendar import percentile_doy
+    from xclim.indicators.atmos import tx90p
+
+    v = v.assign_attrs(units="K")
+    p90 = percentile_doy(v.sel(_first_third(v)), window=5, per=90).sel(percentiles=90)
+    return tx90p.compute(v, p90, freq="YS", bootstrap=True)
 
 
 SERIES = {
@@ -40,5 +61,12 @@ SERIES = {
         },
         # xclim adds up in float32, so a sum within rounding of the limit may pass a day apart.
         atol=1,
+    ),
+    25: Row(
+        "daily, 2 rows: TX90p with the bootstrap, on a baseline of 10 years",
+        "daily",
+        lambda v: bootstrapped_tx90p(v, _first_third(v)),
+        {"xclim": Peer(_xclims_bootstrapped_tx90p)},
+        select={"lat": slice(59, 61)},
     ),
 }

@@ -68,7 +68,7 @@ class Sides:
         whole = dataset if self.row.dataset == "flow" else dataset.v
         return whole.isel(self.row.select).isel(dict(self.corner))
 
-    def _direct(self):
+    def direct(self):
         many = self.path.is_dir() and not self.path.suffix
         return self._narrow(sidr.open(self.path / "*.nc" if many else self.path))
 
@@ -83,7 +83,7 @@ class Sides:
         return self._narrow(dataset.chunk(chunks))
 
     def lazy(self):
-        return self.row.ours(self._direct())
+        return self.row.ours(self.direct())
 
     def ours(self):
         if self.row.into_zarr:
@@ -107,7 +107,7 @@ class Sides:
 
     def floor(self):
         """Decode the input with our readers, into memory that is reused, and do nothing."""
-        narrowed = self._direct()
+        narrowed = self.direct()
         arrays = narrowed.values() if isinstance(narrowed, xr.Dataset) else [narrowed]
         return dask.compute([_decoding_tasks(_stored(array.data)) for array in arrays])
 
@@ -190,9 +190,9 @@ def check(ours, theirs, atol):
             check(ours[name], theirs[name], atol)
     elif isinstance(ours, xr.Dataset):
         np.testing.assert_array_equal(ours.v, theirs)
-    elif ours.dtype.kind == "i":
+    elif ours.dtype.kind == "i" or ours.attrs.get("units") == "days":
         # A day that equals its threshold, but for that rounding, is counted by one side alone.
         gaps = abs(ours.values - theirs.transpose(*ours.dims).values)
-        assert gaps.max() <= 2 and np.mean(gaps > 0) < 1e-3
+        assert gaps.max() <= 2 and gaps.mean() < 1e-3
     else:
         np.testing.assert_allclose(ours, theirs.transpose(*ours.dims), rtol=2e-5, atol=atol)

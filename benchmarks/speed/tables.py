@@ -6,11 +6,12 @@ import statistics
 from benchmarks.clusters import local_client
 from benchmarks.datasets import path_of
 from benchmarks.report import table
-from benchmarks.speed.analyses import ANALYSES
+from benchmarks.speed.analyses import ANALYSES, BASELINE, tx90p
 from benchmarks.speed.contest import Contest
 from benchmarks.speed.rows import ROWS
-from benchmarks.speed.series import SERIES
+from benchmarks.speed.series import SERIES, bootstrapped_tx90p
 from benchmarks.speed.sides import EVERY_ROW, Sides
+from benchmarks.speed.stopwatch import timed
 
 WORKERS = 2
 _BESIDE_SECONDS = 45
@@ -90,6 +91,22 @@ def analyses(session):
 
 def series(session):
     return _with_reads(session, session.size(SERIES, [21]))
+
+
+def bootstrap(session):
+    """Row 14 without and with the bootstrap, in turns. The first turn only warms up."""
+    sides = _sides(session, 14, session.size(1, 0.1))
+    ways = tx90p, lambda v: bootstrapped_tx90p(v, BASELINE)
+    with local_client(WORKERS, processes=True) as client:
+        _, *turns = [
+            [timed(client, lambda way=way: way(sides.direct()).compute()) for way in ways]
+            for _ in range(session.size(4, 2))
+        ]
+    seconds = (statistics.median(run.seconds for run in runs) for runs in zip(*turns, strict=True))
+    ratio = statistics.median(boot.seconds / plain.seconds for plain, boot in turns)
+    reads = turns[-1][1].bytes_read / turns[-1][0].bytes_read
+    line = [*(f"{each:.2f} s" for each in seconds), f"{ratio:.2f}", f"{reads:.2f}"]
+    return table(["Row 14", "With the bootstrap", "Ratio of times", "Ratio of reads"], [line])
 
 
 def _with_reads(session, numbers):

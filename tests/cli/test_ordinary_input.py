@@ -90,3 +90,17 @@ def test_the_baseline_of_an_anomaly(ds, typed):
 def test_no_error_shows_a_secret(ds, sh, url, line):
     done = sh(line.format(url))
     assert done.exit_code and "hunter" not in done.output and "2x" not in done.output
+
+
+def test_days_below_a_bootstrapped_percentile(ds):
+    found = computed(
+        "--var tas --over time=month --op exceeds:0.1:baseline=time=2003..2004:below=true "
+        "--then --over time=YS --op sum"
+    )
+    # Of two years, each is judged by the other one taken twice. January has no leap day.
+    own, other = (ds.tas.sel(time=f"{year}-01").values for year in (2003, 2004))
+    daily = computed("--var tas --over time=month --op exceeds:0.1:baseline=time=2003..2004")
+    limit = np.quantile(np.concatenate([other, other]), 0.1, axis=0)
+    np.testing.assert_array_equal(daily.tas[:31], own > limit)
+    above = daily.tas.resample(time="YS").sum()
+    np.testing.assert_array_equal(found.tas, above.time.dt.days_in_year - above)

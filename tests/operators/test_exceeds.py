@@ -71,8 +71,10 @@ def by_brute_force(array, rule, q, base, method="linear", below=False):
         beyond = values[steps] < limit if below else values[steps] > limit
         return np.where(np.isnan(values[steps] + limit), np.nan, beyond)
 
+    is_monthly = len({(t.year, t.month) for t in times}) == len(times)
+
     def date(t):
-        return t.month if len(times) < 100 else (t.month, t.day, t.hour)
+        return t.month if is_monthly else (t.month, t.day, t.hour)
 
     result, years = passes(values, range(len(times))), {times[i].year for i in inside}
     step_at = {(times[i].year, date(times[i])): values[i] for i in inside}

@@ -4,7 +4,9 @@ The arrays are laid end to end as one input, so they go through one stage. ``pla
 the groups of that input.
 """
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import dask.array as da
 import numpy as np
@@ -14,12 +16,19 @@ from dask_sidr.errors import SidrValueError
 from dask_sidr.expression.nodes import Concat, Node, View, broadcast, cellwise
 from dask_sidr.expression.sources import InMemory
 from dask_sidr.expression.steps import cast
+from dask_sidr.expression.storage import distinct_cells, main_views, storage_of
 from dask_sidr.graph.arrays import ArrayQuery, Data, Input, options_of
 from dask_sidr.operators import table
+from dask_sidr.operators.cellwise import Copy
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.budget import Budget
 from dask_sidr.planner.gathered import Gathered
+
+# Chunks are unlike if one holds the series of so many times more cells than another.
+_UNLIKE = 16
+# The share of a task's memory that a block of a rechunked operand takes.
+_BLOCK_SHARE = 1 / 8
 
 
 def gather_array(
@@ -41,6 +50,7 @@ def gather_array(
     source, apart = inputs[0], []
     if len(inputs) > 1:
         apart = [a for a, each in axes.items() if len(set(map(tokenize, each))) > 1] or [min(axes)]
+        inputs = _chunked_alike(inputs, list(axes), replace(budget, keyblocks=None))
         source = Input.combining(_end_to_end([each.tree for each in inputs], apart), *inputs)
     rules: list[Axis | None] = [None] * arrays[0].ndim
     for a, each in axes.items():
@@ -48,6 +58,31 @@ def gather_array(
         rules[a] = Gathered(own, on_grid) if on_grid or a in apart else each[0]
     query = ArrayQuery([source], rules, budget, drop)
     return query.apply([(table.build([statistic], query.setting), options_of(statistic))])[0]
+
+
+def _chunked_alike(inputs: list[Input], queried: Sequence[int], budget: Budget) -> list[Input]:
+    """Return the inputs, with those stored as maps rechunked if another is stored as series.
+
+    One stage cuts all its input alike, and any cut would decode one of the two again and again.
+    Only stored chunks decide this, so that a result's identity depends on no plan.
+    """
+    shapes = {}
+    for k, tree in enumerate(each.tree for each in inputs):
+        storage = storage_of([tree], budget, 0)
+        is_full = 0 < tree.size <= sum(map(distinct_cells, main_views(tree)))
+        if is_full and storage.direct and not storage.sliceable:
+            lengths = (int(np.diff(edges).max()) for edges in storage.edges)
+            shapes[k] = [1 if a in queried else n for a, n in enumerate(lengths)]
+    finest, found = min(shapes.values(), key=math.prod, default=[]), list(inputs)
+    for k in (k for k in shapes if math.prod(shapes[k]) >= _UNLIKE * math.prod(finest)):
+        tree, block = inputs[k].tree, list(finest)
+        cells = _BLOCK_SHARE * budget.memory_bytes / tree.dtype.itemsize
+        for a in sorted(reversed(range(len(block))), key=lambda a: a not in queried):
+            block[a] = min(block[a] * max(int(cells / math.prod(block)), 1), tree.shape[a])
+        copy = Copy("rechunk", tree.dtype), {"name": "rechunk"}
+        query = ArrayQuery([inputs[k]], [None] * len(block), budget)
+        found[k] = Input.of(query.apply([copy], keyblock_shape=tuple(block))[0])
+    return found
 
 
 def _end_to_end(trees: Sequence[Node], axes: Sequence[int]) -> Node:

@@ -232,6 +232,17 @@ def test_series_go_through_scratch_and_a_following_query_is_fused(stored, rule):
     xr.testing.assert_equal(yearly, due.resample(time="YS").max())
 
 
+def test_maps_beside_series_are_each_read_once(stored, tmp_path):
+    (a, b), (maps, _) = stored
+    b.chunk(lat=5, lon=5).to_zarr(tmp_path / "series.zarr", zarr_format=2)
+    series = sidr.open(tmp_path / "series.zarr").tas
+    for given, (own, its) in [((maps, series), (a, b)), ((series, maps), (b, a))]:
+        first, other = (sidr.query(x, time=..., memory="2MiB") for x in given)
+        result = first.transform(rebased, other, vectorized=True, dtype="f4")
+        assert sidr.explain(result).bytes_read == a.nbytes + b.nbytes
+        xr.testing.assert_equal(result, own - its.max("time"))
+
+
 def test_a_query_across_uneven_stretches_is_fused(stored):
     (a, _), (opened, _) = stored
     result = sidr.query(opened, time="MS").transform(

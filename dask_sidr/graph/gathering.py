@@ -77,7 +77,7 @@ def _chunked_alike(inputs: list[Input], queried: Sequence[int], budget: Budget) 
     for k in (k for k in shapes if math.prod(shapes[k]) >= _UNLIKE * math.prod(finest)):
         tree, block = inputs[k].tree, list(finest)
         cells = _BLOCK_SHARE * budget.memory_bytes / tree.dtype.itemsize
-        for a in sorted(reversed(range(len(block))), key=lambda a: a not in queried):
+        for a in sorted(range(len(block)), key=lambda a: (a not in queried, -a)):
             block[a] = min(block[a] * max(int(cells / math.prod(block)), 1), tree.shape[a])
         copy = Copy("rechunk", tree.dtype), {"name": "rechunk"}
         query = ArrayQuery([inputs[k]], [None] * len(block), budget)

@@ -45,7 +45,7 @@ class Apply(Reducer):
         self.func, self.vectorized = cast(Callable, statistic.func), statistic.vectorized
         self.min_count, self.is_declared = statistic.min_count, statistic.dtype is not None
         self.names = statistic.group_names or GroupNames()
-        self.dtypes = statistic.operand_dtypes or (setting.dtype,)
+        self.dtypes = [np.dtype(each) for each in statistic.operand_dtypes] or [setting.dtype]
         self.gathered = {a: r for a, r in enumerate(setting.rules) if isinstance(r, Gathered)}
         # The queried axes, and then the others.
         self.n_queried = sum(setting.queried)
@@ -88,7 +88,7 @@ class Apply(Reducer):
                 stack = series.stacked(
                     values, _offsets(values, queried, cells), _offsets(values, free, lanes)[:, 0]
                 )
-                stack = stack if np.dtype(dtype).kind == "c" else stack.real
+                stack = stack if dtype.kind == "c" else stack.real
                 lengths = len(stack) * stack.shape[1], *(rows.shape[1] for rows in cells)
                 stacks.append(workspace.contiguous(stack, dtype).reshape(lengths))
             outputs = [*(along.outputs for along in box), *(groups[a].outputs for a in free)]

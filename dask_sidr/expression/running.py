@@ -18,7 +18,16 @@ from dask_sidr.expression.steps import Step
 from dask_sidr.kernels.running import FROM_ZERO, GOES_ON, accumulate
 from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.groups import spread
-from dask_sidr.positions import Positions, as_array, as_indexer, located, normalised, picked, union
+from dask_sidr.positions import (
+    Index,
+    Positions,
+    as_array,
+    as_indexer,
+    located,
+    normalised,
+    picked,
+    union,
+)
 
 _NONE = np.empty(0, np.int64)
 
@@ -163,7 +172,11 @@ class RunningSum(Node):
         # Dask's chunks may hold other values than they declare, which must not be cut to integers.
         values = values.astype(self.dtype, casting="same_kind", copy=False)
         accumulate(values, self.axis, restarts, carries, self.skipna, kept[self.slot], out)
-        out = out[(*[slice(None)] * self.axis, as_indexer(located(self.wanted, self.cells)))]
+        index: list[Index] = [
+            *[slice(None)] * self.axis,
+            as_indexer(located(self.wanted, self.cells)),
+        ]
+        out = out[tuple(index)]
         shown = [a for a in self.axes if a is not None]
         hidden = [a for a in range(out.ndim) if a not in shown]
         return out.transpose(*shown, *hidden).reshape(self.shape)

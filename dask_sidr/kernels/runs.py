@@ -152,7 +152,7 @@ def _close_spells(truths: Array, at: int, width: int, here: int, rule: Rule, spa
     """Add to each lane's summary the run that ends before position ``here``, if it counts."""
     for k in range(width):
         trail = spare[6, k]
-        if trail >= rule[0] and truths[at + k] == 0 and spare[7, k] + trail < here:
+        if trail >= rule[0] and truths[u(at) + u(k)] == 0 and spare[7, k] + trail < here:
             closed = _then(_in_column(spare, k), _of_run(here - trail, trail, 0, rule), rule)
             spare[0, k], spare[1, k], spare[2, k], spare[3, k], spare[4, k] = closed
 
@@ -184,7 +184,7 @@ def _fold(
                     for i in range(first, stop):
                         at, seen = u((outer * length + i) * lanes + lo), i - first
                         if gap:
-                            _close_spells(truths, np.int64(at), width, shift + i, rule, spare)
+                            _close_spells(truths, at, width, shift + i, rule, spare)
                         base = (
                             stop - i if measure == _START else i if measure == _END else 1 - slope
                         )

@@ -12,7 +12,7 @@ from dask_sidr.expression.running import in_one_pass
 from dask_sidr.graph.arrays import ArrayQuery, Input
 from dask_sidr.inspection import first_date
 from dask_sidr.labels.frame import Frame
-from dask_sidr.labels.hits import HitLabels, Hits
+from dask_sidr.labels.hits import HitLabels, Hits, Records
 from dask_sidr.labels.quantities import Attrs, described
 from dask_sidr.labels.results import NodeQuery
 from dask_sidr.labels.variables import bare, to_spans
@@ -100,6 +100,17 @@ class EventLabels(HitLabels):
         """Return a hash of all the labels and attributes that the events will get."""
         return tokenize(super().__dask_tokenize__(), self._times, self._attrs)
 
+    def sort_keys(self, records: Records) -> list[np.ndarray]:
+        """Return the keys by which events are ordered: their series, and then their start."""
+        cells = self._cells(records["index"])
+        return [*(at for dim, at in cells.items() if dim != self._grouped), records["start"]]
+
+    def sample(self, dtype: np.dtype) -> xr.Dataset:
+        """Return rows in which every label and time occurs, to choose encodings by."""
+        records = self._sample_records(dtype, self._times.size)
+        records["start"], records["length"] = np.arange(len(records)) % self._times.size, 1
+        return self([records])
+
     def __call__(self, parts: list[np.ndarray]) -> xr.Dataset:
         """Return the events in these record arrays, series by series and in order within each."""
         names = ["index", *(name for name in self._attrs if name != "end")]
@@ -107,9 +118,8 @@ class EventLabels(HitLabels):
             name: np.concatenate([np.empty(0, np.int64), *(part[name] for part in parts)])
             for name in names
         }
-        cells = self._cells(found.pop("index"))
+        order, cells = np.lexsort(self.sort_keys(found)[::-1]), self._cells(found["index"])
         cells.pop(self._grouped, None)
-        order = np.lexsort([found["start"], *reversed(cells.values())])
         found["end"] = self._times.values[found["start"] + found["length"] - 1]
         found["start"] = self._times.values[found["start"]]
         columns = {name: (self.dim, found[name][order], a) for name, a in self._attrs.items()}

@@ -25,6 +25,9 @@ from dask_sidr.labels.quantities import described
 from dask_sidr.labels.references import relink
 from dask_sidr.operators.table import OPERATORS
 
+Records = np.ndarray | Mapping[str, np.ndarray]
+"""A record array, or its fields by name."""
+
 
 class Hits(DaskMethodsMixin):
     """The cells that pass a filter, or the events of a condition, as a lazy Dask collection.
@@ -147,6 +150,23 @@ class HitLabels:
         named = bool(self.no_value.attrs.keys() & {"long_name", "standard_name"})
         value = xr.Variable("hit", values, self.no_value.attrs, self.no_value.encoding)
         return xr.Dataset({self.name: value}, self._coords_at(self._cells(index), named))
+
+    def sort_keys(self, records: Records) -> list[np.ndarray]:
+        """Return the keys by which records are ordered. The first is a position along one axis."""
+        return list(self._cells(records["index"]).values()) or [records["index"]]
+
+    def sample(self, dtype: np.dtype) -> xr.Dataset:
+        """Return rows in which every label along each dimension occurs, to choose encodings by."""
+        return self([self._sample_records(dtype, 1)])
+
+    def _sample_records(self, dtype: np.dtype, least: int) -> np.ndarray:
+        """Return at least ``least`` blank records, which lie along the diagonals of the grid."""
+        shape = tuple(self.sizes.values())
+        records = np.zeros(max([least, *shape]) if least and all(shape) else 0, dtype)
+        if shape and len(records):
+            places = [np.arange(len(records))] * len(shape)
+            records["index"] = np.ravel_multi_index(places, shape, mode="wrap")
+        return records
 
     def _cells(self, index: np.ndarray) -> dict[Hashable, np.ndarray]:
         """Return the positions along each dimension of the cells with these flat positions."""

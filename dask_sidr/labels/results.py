@@ -101,7 +101,8 @@ class NodeQuery:
 
         def of_variable(old: xr.Variable) -> xr.Variable:
             """Return the running sums of one variable, with their attributes."""
-            data, axis = widened(bare(old, self.budget)), old.dims.index(along.dim)
+            values = xr.Variable(old.dims, bare(old, self.budget))
+            data, axis = widened(values.data), old.dims.index(along.dim)
             new = xr.Variable(old.dims, cumsum_array(data, axis, along.axis, self.budget))
             return self._with_metadata(frame, old, OPERATORS["cumsum"], new)
 

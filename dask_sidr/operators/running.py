@@ -40,5 +40,5 @@ class ScatteredSums(Reducer):
                 cells.size // len(members), "f8" if self.dtype.kind == "f" else self.dtype
             )
             accumulate(cells, self.axis, restarts, np.empty(0), True, sums, cells)
-            out[(*[slice(None)] * self.axis, members)] = cells
+            np.moveaxis(out, self.axis, 0)[members] = np.moveaxis(cells, self.axis, 0)
         return out

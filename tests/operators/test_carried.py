@@ -155,6 +155,22 @@ def test_events_as_a_job_and_on_the_command_line(suffix, maps, tmp_path):
         assert_array_equal(written["max"], expected["max"])
 
 
+@pytest.mark.parametrize("kind", ["filter", pytest.param("events", marks=pytest.mark.slow)])
+def test_a_long_list_is_written_in_chunks(kind, maps, tmp_path, monkeypatch):
+    monkeypatch.setattr("dask_sidr.cluster.client.result._CHUNK_ROWS", 400)
+    names = ("x", np.array([f"site {n**3}" for n in range(30)], object))
+    delays = ("y", np.arange(-19, 1).clip(-1).astype("m8[h]") + np.timedelta64(25, "h"))
+    cells = maps[1].assign_coords(name=names, delay=delays, height=2.0)
+    found = sidr.query(cells, keyblocks=6).filter(above=0.997)
+    if kind == "events":
+        found = sidr.query(cells > 0.85, time="YS", keyblocks=6).events(3, of=cells)
+    expected = found.compute()
+    for overwrite in False, False, True:
+        written = sidr.submit(found, to=tmp_path / "list.zarr", overwrite=overwrite).result()
+        xr.testing.assert_equal(written, expected)
+        assert written.y.encoding["chunks"] == (400,) < (written.y.size / 5,)
+
+
 def test_a_lone_series_without_events():
     found = sidr.query(xr.DataArray([0, 1, 0], dims="x"), x=...).events(2).compute()
     assert dict(found.sizes) == {"event": 0}

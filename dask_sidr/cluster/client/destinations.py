@@ -103,7 +103,7 @@ class SinkDestination:
 
     def result(self) -> Labelled:
         """Open the finished output lazily, as the kind of object that was submitted."""
-        return self.job_result.as_given(self.sink.open())
+        return self.job_result.opened(self.sink)
 
 
 Destination = MemoryDestination | SinkDestination

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Self
@@ -17,12 +17,15 @@ from dask_sidr.identity.lineage import Lineage
 from dask_sidr.inspection import load_here
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
 from dask_sidr.io.write.sink import Sink, as_declared
+from dask_sidr.io.write.zarr import ZarrSink
 from dask_sidr.labels.hits import Hits
 
 # Returns the values of the block with a given number.
 Read = Callable[[int], np.ndarray]
 # A DataArray, Dataset or DataTree: the kind of object that was submitted.
 Labelled = Any
+# The rows in one chunk of a long list of hits, and about how many such chunks are sorted at once.
+_CHUNK_ROWS, _SORTED_CHUNKS = 2**18, 4
 
 
 @dataclass(frozen=True)
@@ -184,6 +187,10 @@ class JobResult:
         """Mark the output that ``sink`` writes as whole, once every block is in it."""
         sink.commit()
 
+    def opened(self, sink: Sink) -> Labelled:
+        """Open the finished output lazily, as the kind of object that was submitted."""
+        return self.as_given(sink.open())
+
     def partial(self, numbers: Iterable[int], read: Read) -> Labelled:
         """Return the loaded result with the values of the numbered blocks, and NaN elsewhere."""
         return self._assemble(numbers, read, _blank)
@@ -239,8 +246,49 @@ class HitsResult(JobResult):
         """Write the hits of all the blocks to the output as one list, and mark the output as
         whole.
         """
-        sink.set_hits(self.partial(range(len(self.block_map)), read))
+        places = self._leading_places(read) if isinstance(sink, ZarrSink) else {}
+        if sum(int(counts.sum()) for _, counts in places.values()) > _CHUNK_ROWS:
+            sink.stream_hits(self._chunks(places, read), self._sample)
+        else:
+            sink.set_hits(self.partial(range(len(self.block_map)), read))
         sink.commit()
+
+    def opened(self, sink: Sink) -> Labelled:
+        """Open the finished list lazily, even if another process wrote it."""
+        if sink.parallel:
+            sink.set_hits(self._sample)  # The sink learns from it which columns are times.
+        return sink.open()
+
+    @property
+    def _sample(self) -> xr.Dataset:
+        """Return some labelled rows that have the dtypes and the labels of any list of hits."""
+        (blocks,) = self._given.values()
+        return self._label.sample(blocks.dtype)
+
+    def _leading_places(self, read: Read) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+        """Return for each block the values of its first sort key, and how often each occurs."""
+        keys = ((n, self._label.sort_keys(read(n))[0]) for n in range(len(self.block_map)))
+        return {number: np.unique(key, return_counts=True) for number, key in keys}
+
+    def _chunks(
+        self, places: Mapping[int, tuple[np.ndarray, np.ndarray]], read: Read
+    ) -> Iterator[xr.Dataset]:
+        """Yield all the hits in order, as labelled chunks. Only a range of them is held at once."""
+        keys, counts = map(np.concatenate, zip(*places.values(), strict=True))
+        keys, where = np.unique(keys, return_inverse=True)
+        turns = np.cumsum(np.bincount(where, counts)) // (_SORTED_CHUNKS * _CHUNK_ROWS)
+        due = read(0)[:0]
+        for some in np.split(keys, np.flatnonzero(np.diff(turns)) + 1):
+            blocks = (read(n) for n, (own, _) in places.items() if np.isin(own, some).any())
+            due = np.concatenate(
+                [due, *(b[np.isin(self._label.sort_keys(b)[0], some)] for b in blocks)]
+            )
+            due = due[np.lexsort(self._label.sort_keys(due)[::-1])]
+            while len(due) >= _CHUNK_ROWS:
+                yield self._label([due[:_CHUNK_ROWS]])
+                due = due[_CHUNK_ROWS:]
+        if len(due):
+            yield self._label([due])
 
     def _assemble(
         self, numbers: Iterable[int], read: Read, allocate: Callable, moved: Callable | None = None

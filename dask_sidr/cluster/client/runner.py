@@ -214,7 +214,7 @@ class Runner:
                 self._step()
             while self._waves and len(self.done) < self.progress.keyblocks_total:
                 self._step_in_waves(self._waves)
-            self.destination.commit()
+            self._commit()
         except CancelledError as error:
             self._end("cancelled", CancelledError(f"job {self.id} was cancelled. {error}".strip()))
         except BaseException as error:
@@ -222,6 +222,24 @@ class Runner:
         else:
             self._end("done", None)
         _running.discard(self)
+
+    def _commit(self) -> None:
+        """Mark the output as whole. Hits that workers have just stored are listed by a worker."""
+        output = self.destination
+        is_listed = output.job_result.sparse and self._announced
+        if not (is_listed and isinstance(output, SinkDestination) and output.written):
+            return output.commit()
+        future = self.client.submit(_commit, output.packed(), key=f"sidr-list-{self.id}")
+        try:
+            while not future.done():
+                if self._cancelled:
+                    raise CancelledError
+                with suppress(TimeoutError):
+                    future.exception(POLL_SECONDS)
+            future.result()
+        finally:
+            future.release()
+        output.abort()  # The store is whole, so this only lets go of its draft's lock.
 
     async def _watch_futures(self) -> None:
         """Have the client's event loop put each future in ``_arrivals`` when it is done."""

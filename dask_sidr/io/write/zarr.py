@@ -2,11 +2,13 @@
 
 import json
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
+import xarray as xr
 
 from dask_sidr.errors import SidrFileExistsError
 from dask_sidr.io.files import File
@@ -15,12 +17,14 @@ from dask_sidr.io.remote.requests import concurrently
 from dask_sidr.io.trees import Tree
 from dask_sidr.io.write import drafts
 from dask_sidr.io.write.chunks import RESUME, BlockWriter
+from dask_sidr.io.write.header import header_of
 from dask_sidr.io.write.output_path import SCRATCH, OutputPath
 from dask_sidr.io.write.provenance import Provenance, remove_lineage
 from dask_sidr.io.write.record import FINAL, FOLDER, REPLACES, Record, key_of
 from dask_sidr.io.write.reopening import open_store
 from dask_sidr.io.write.reuse import Comparison, Reuse, occupied
 from dask_sidr.io.write.sink import Block, Grids, Position, Sink
+from dask_sidr.io.write.tables import write_table
 from dask_sidr.io.write.zarr_header import GROUP, encode_header, with_fill_values
 
 # A job that takes over a store reads up to this much of it, to find chunks that are damaged but
@@ -47,6 +51,8 @@ class ZarrSink(Sink):
         super().__init__(output, query.header, grids, query.options, sparse)
         # Where the blocks go. That is the output itself, or a draft that will replace it.
         self._location = output
+        # The chunks of a sparse output that were written apart from its header.
+        self._table_keys: list[str] = []
         self._draft_lock = drafts.FolderLock(None)
         # Encoded first, so that nothing is touched for a result that cannot be stored.
         self._adopt_record(Record.of(query.fingerprint, sparse, self._streamed), self._streamed)
@@ -57,6 +63,22 @@ class ZarrSink(Sink):
             else:
                 self._begin(query)
 
+    def stream_hits(self, chunks: Iterable[xr.Dataset], sample: xr.Dataset) -> None:
+        """Write a sparse output's rows chunk by chunk. Call this in place of ``set_hits``.
+
+        The encodings are chosen for ``sample``, whose rows have all the labels that can occur.
+        """
+
+        def put(key: str, data: bytes) -> None:
+            """Store one chunk of a column, unless another query has taken the store."""
+            self._check_still_ours()
+            self._location.put(key, data)
+            self._table_keys.append(key)
+
+        self._header, self._table_keys = self._options.applied(header_of(sample), self._output), []
+        with self._location.errors("write", RESUME):
+            self._files = write_table(chunks, cast(xr.Dataset, self._header), put, self.name)
+
     def commit(self) -> None:
         """Mark the store as complete, and if it is a draft, move it into the output's place."""
         with self._location.errors("finish", RESUME), drafts.exclusive_access(self._output):
@@ -66,7 +88,7 @@ class ZarrSink(Sink):
             if self._header_is_unfinished or not is_whole:
                 self._put_header(self._files)
             if not is_whole:
-                self._record.seal(self._location, list(self._files))
+                self._record.seal(self._location, [*self._files, *self._table_keys])
                 for key in FINAL, SCRATCH, REPLACES:
                     with suppress(OSError):  # A straggler may still be writing its copy of a block.
                         self._location.remove(key)

@@ -1,0 +1,55 @@
+"""Writes a long list of hits to a Zarr store chunk by chunk, so that it is never held whole."""
+
+import json
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import xarray as xr
+
+from dask_sidr.errors import SidrValueError
+from dask_sidr.io.write.zarr_header import encode_header
+
+_SUMMARY = ".zmetadata"
+
+
+def write_table(
+    chunks: Iterable[xr.Dataset], like: xr.Dataset, put: Callable[[str, bytes], None], output: str
+) -> dict[str, bytes]:
+    """Store each of ``chunks`` with ``put``, and return the store's other files by key.
+
+    The chunks are consecutive rows, equally many in all but the last. ``like`` has the attributes
+    and encodings of the table.
+    """
+    (dim,), n_rows, length, first = like.dims, 0, 0, dict[str, bytes]()
+    columns = [name for name, variable in like.variables.items() if variable.ndim]
+    for number, chunk in enumerate(chunks):
+        length, n_rows = length or chunk.sizes[dim], n_rows + chunk.sizes[dim]
+        # Zarr stores a last chunk at full size, and so all of them have the same metadata.
+        chunk = chunk.isel({dim: np.minimum(np.arange(length), chunk.sizes[dim] - 1)})
+        files = encode_header(_encoded_like(chunk, like), {}, output, checksums=True)
+        data = {name: files.pop(f"{name}/0") for name in columns}
+        first = first or files
+        if json.loads(files[_SUMMARY]) != json.loads(first[_SUMMARY]):
+            raise SidrValueError(
+                f"the coordinates of the list cannot all be stored in one form in {output!r}; "
+                "give their units and dtype in encoding=, or drop them."
+            )
+        for name in columns:
+            put(f"{name}/{number}", data[name])
+    summary = json.loads(first[_SUMMARY])
+    for key in (f"{name}/.zarray" for name in columns):
+        summary["metadata"][key]["shape"] = [n_rows]
+        first[key] = json.dumps(summary["metadata"][key]).encode()
+    return first | {_SUMMARY: json.dumps(summary).encode()}
+
+
+def _encoded_like(chunk: xr.Dataset, like: xr.Dataset) -> xr.Dataset:
+    """Return some rows with the metadata of ``like``, set to be stored as one Zarr chunk."""
+    variables = {}
+    for name, model in like.variables.items():
+        encoding = model.encoding | {"chunks": chunk[name].shape}
+        if model.dtype.kind == "m" and "units" not in encoding:
+            encoding["units"] = xr.coders.CFTimedeltaCoder().encode(model).attrs["units"]
+        variables[name] = xr.Variable(model.dims, chunk[name].values, model.attrs, encoding)
+    coords = {name: variables.pop(name) for name in like.coords}
+    return xr.Dataset(variables, coords, like.attrs)

@@ -46,7 +46,7 @@ class Lookup(NamedTuple):
 def expand_array(stat: Data, lookups: Sequence[Lookup], budget: Budget) -> da.Array:
     """Return the lazy array in which each cell has the value of ``stat`` for its group."""
     values = Input.of_chunks(stat)
-    return _copied(Input.combining(_looked_up(values.tree, lookups), values), "expand", budget)
+    return copied(Input.combining(_looked_up(values.tree, lookups), values), "expand", budget)
 
 
 def anomaly_array(
@@ -88,7 +88,7 @@ def anomaly_array(
     options: dict[str, object] = {"name": "anomaly"}
     if standardize or period is not source or not all(axis.disjoint for axis in filter(None, axes)):
         options["cells"] = Derivation((cells.tree,), derivations_behind(cells.tree, cells.graph))
-    return _copied(cells, "anomaly", budget, first.derivation(options))
+    return copied(cells, "anomaly", budget, first.derivation(options))
 
 
 def _moments(query: ArrayQuery, with_spread: bool, has_baseline: bool) -> list[da.Array]:
@@ -141,7 +141,7 @@ def exceedance_array(
     how = {"below": below, "n_years": base.donors.shape[1], "dtype": dtype}
     tree = cellwise(exceeding, source.tree, *looked_up, inside, **how)
     tree = tree if owners.min() >= 0 else cellwise(np.where, dated, tree, np.nan)
-    return _copied(Input.combining(tree, source, limits, counts), "exceeds", budget)
+    return copied(Input.combining(tree, source, limits, counts), "exceeds", budget)
 
 
 def _chunked_like(source: Node, stat: da.Array, axis: int, budget: Budget) -> Input:
@@ -168,7 +168,7 @@ def _filled(positions: np.ndarray) -> np.ndarray:
     return positions[latest].clip(0)
 
 
-def _copied(cells: Input, name: str, budget: Budget, asked: Derivation | None = None) -> da.Array:
+def copied(cells: Input, name: str, budget: Budget, asked: Derivation | None = None) -> da.Array:
     """Return the lazy array of an input's own values. ``asked`` is the query that gave those."""
     drop = () if cells.tree.shape else (0,)
     cells = cells._replace(tree=cells.tree.arrange([None])) if drop else cells

@@ -39,7 +39,7 @@ def rechunk_array(array: da.Array, chunks: Chunks, budget: Budget, asked: bool) 
     if not _can_carry(array):
         return array.rechunk(chunks, method="tasks")
     try:
-        return _copied(Input.of(array), chunks, budget, _ASKED if asked else _STANDING_IN)
+        return copied(Input.of(array), chunks, budget, _ASKED if asked else _STANDING_IN)
     except SidrMemoryError as error:
         size = format_bytes(math.prod(map(max, chunks)) * array.itemsize)
         error.args = (
@@ -61,7 +61,7 @@ def rerouted(array: da.Array, budget: Budget) -> da.Array:
     with suppress(SidrError):
         source, chunks = Input.of(array), array.chunks
         if _is_stored(source) and (_has_rechunk(source.graph) or _cuts_chunks(source, chunks)):
-            return _copied(source, chunks, budget, _STANDING_IN)
+            return copied(source, chunks, budget, _STANDING_IN)
     return array
 
 
@@ -71,7 +71,7 @@ def is_asked_for(array: object) -> bool:
     return isinstance(layer, QueryLayer) and layer.reduction.reducer.name == _ASKED
 
 
-def _copied(source: Input, chunks: Chunks, budget: Budget, name: str) -> da.Array:
+def copied(source: Input, chunks: Chunks, budget: Budget, name: str) -> da.Array:
     """Return the lazy copy of an input in these chunks, under an operator of this name."""
     if not _cuts_chunks(source, chunks):
         # Splits follow the keyblocks that are asked for, so one task can read and make each.

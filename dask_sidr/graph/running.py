@@ -12,7 +12,7 @@ from dask_sidr.expression.running import RunningSum
 from dask_sidr.expression.sources import InMemory
 from dask_sidr.expression.storage import storage_of
 from dask_sidr.graph.arrays import ArrayQuery, Data, Input
-from dask_sidr.graph.lookups import _copied
+from dask_sidr.graph.lookups import copied
 from dask_sidr.kernels.running import FROM_ZERO
 from dask_sidr.operators import table
 from dask_sidr.operators.running import ScatteredSums, running_dtype
@@ -46,7 +46,7 @@ def cumsum_array(data: Data, axis: int, rule: Axis, budget: Budget) -> da.Array:
             [0 if a == axis else None for a in range(data.ndim)]
         )
         sums = Input.combining(cellwise(np.where, mask, sums.tree, np.nan), sums)
-    return _copied(sums, "cumsum", budget)
+    return copied(sums, "cumsum", budget)
 
 
 def _along(rule: Axis, axis: int, ndim: int) -> list[Axis | None]:
@@ -114,4 +114,4 @@ def _carries(
         return Input.of_chunks(totals)
     # A total is NaN only if it has infinities of both signs, and then so are all later sums.
     sums = _running(Input.of_chunks(totals), axis, firsts, total.dtype, False, budget)
-    return Input.of_chunks(_copied(sums, "carries", budget))
+    return Input.of_chunks(copied(sums, "carries", budget))

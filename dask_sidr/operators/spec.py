@@ -89,7 +89,7 @@ class OperatorSpec:
         """
         weighted = self.operand == "weights" and statistic.operand is not None
         phrase = "weighted " * weighted + self.phrase.format_map(vars(statistic))
-        spec = replace(self, **{"phrase": phrase} | self.variant(statistic))
+        spec = replace(replace(self, phrase=phrase), **self.variant(statistic))
         # A total is multiplied by the units of its weights, which are not known.
         return spec.unrelated(None) if weighted and self.offset == "adds up" else spec
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 import dask_sidr as sidr
+from benchmarks.speed import functions
 from benchmarks.speed.analyses import DAYS
 from benchmarks.speed.rows import Peer, Row, by_period
 
@@ -50,6 +51,21 @@ SERIES = {
         {"Dask's `rechunk`": Peer(lambda v: v.chunk(_SERIES_CHUNKS))},
         atol=0,
         into_zarr=True,
+    ),
+    22: Row(
+        "daily: a NumPy function of each cell's series, the mean absolute difference",
+        "daily",
+        lambda v: sidr.query(v, time=...).apply(functions.roughness, dtype="f4"),
+        {"rechunk, `apply_ufunc`": Peer(functions.roughness_by_dask)},
+    ),
+    23: Row(
+        "daily, 30 rows: quantile mapping by month, 50 quantiles, trained on 15 years; the mean",
+        "daily",
+        functions.adjusted_mean,
+        {"xsdba": Peer(functions.adjusted_mean_by_xsdba)},
+        select={"lat": slice(30)},
+        # In a wide gap between quantiles, xsdba takes the nearest one of a neighbouring month.
+        atol=5e-3,
     ),
     24: Row(
         "daily: the day on which each year passes 500 degree days above 283",

@@ -27,11 +27,11 @@ USER_BYTES = 32
 class _Alike(NamedTuple):
     """The groups of one axis that have one length in each operand.
 
-    ``index`` has their places in the slab, ``outputs`` their numbers on the whole axis, and
+    ``places`` has their places in the slab, ``outputs`` their numbers on the whole axis, and
     ``cells`` for each operand a row of positions for each group.
     """
 
-    index: np.ndarray
+    places: np.ndarray
     outputs: np.ndarray
     cells: list[np.ndarray]
 
@@ -58,8 +58,8 @@ class Apply(Reducer):
             self.dtype = np.dtype(np.float64)
         results = self.dtype.itemsize * self.per_cell
         per_member = 2 * setting.dtype.itemsize + 9 + results + USER_BYTES * self.vectorized
-        per_member *= math.prod(rule.copies for rule in self.gathered.values())
-        self.scratch = Scratch(results, per_member, 2 * self.output_bytes + 16)
+        copies = math.prod(rule.copies for rule in self.gathered.values())
+        self.scratch = Scratch(results, per_member * copies, 2 * self.output_bytes + 16)
 
     def within(self, box: Sequence[range]) -> Reducer:
         """Return a copy that has the labels of only a box of the outputs."""
@@ -98,7 +98,7 @@ class Apply(Reducer):
                 found = found.reshape(len(table), -1, table.shape[1])
                 series.unstack(found, table, _offsets(out, free, lanes)[:, 0], out)
             else:
-                index = outer([as_index(along.index) for along in box])
+                index = outer([as_index(along.places) for along in box])
                 by_group[index] = found.reshape(*map(len, outputs), *self.extra)
         return out
 

@@ -44,7 +44,7 @@ class Gathered(Listed):
             kept = owners >= 0
             ranges.append((owners[kept], groups.starts[kept] + start, groups.stops[kept] + start))
         n_in = int(self.starts[-1])
-        owners, starts, stops = _united(*map(np.concatenate, zip(*ranges, strict=True)), n_in)
+        owners, starts, stops = _united(n_in, *map(np.concatenate, zip(*ranges, strict=True)))
         super().__init__(n_in, offsets(np.bincount(owners, minlength=n_out)), starts, stops)
         # Whether some cell of the input is in no group, and the mean number of groups of a cell.
         self.has_gaps = len(main.cover) < operands[0].n_in
@@ -93,7 +93,7 @@ def _stretch_edges(lows: np.ndarray, highs: np.ndarray, length: int) -> np.ndarr
 
 
 def _united(
-    owners: np.ndarray, starts: np.ndarray, stops: np.ndarray, length: int
+    length: int, owners: np.ndarray, starts: np.ndarray, stops: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return ranges in order of their owners, with each owner's joined where they meet."""
     shift = owners * (length + 1)

@@ -17,8 +17,12 @@ import numpy as np
 from dask_sidr.kernels import network, workspace
 from dask_sidr.kernels.compiled import inlined_step, run, step, u
 from dask_sidr.kernels.network import BLOCK, sort_tile
-from dask_sidr.kernels.ranks import Wanted, blend, mirrored, position, tail
-from dask_sidr.kernels.simd import LANES, gather_valid
+from dask_sidr.kernels.ranks import Wanted, blend, positions, tail
+from dask_sidr.kernels.simd import LANES, at_most, count_bits, gather_valid, greater, less
+
+# A bit for each donor of a vector, and how many such fields a tally has in its 64 bits.
+_EVERY, _LEVELS = (1 << LANES) - 1, 64 // LANES
+_EACH_LEVEL = sum(1 << LANES * level for level in range(_LEVELS))
 
 
 class Baseline(NamedTuple):
@@ -56,11 +60,13 @@ class _Job(NamedTuple):
     """The quantile, and the end of a group at which it lies.
 
     Values are sorted after they are multiplied by ``sign``, and only the first ``length`` are in
-    order. A year has at most ``most`` steps in a group. A step passes a threshold if it is the
-    greater of the two once both are multiplied by ``side``.
+    order. Among ``n`` of them, the quantile lies between the two ``ranks[n]``, at ``weights[n]``.
+    A year has at most ``most`` steps in a group. A step passes a threshold if it is the greater of
+    the two once both are multiplied by ``side``.
     """
 
-    q: float
+    ranks: np.ndarray
+    weights: np.ndarray
     method: int
     sign: int
     length: int
@@ -69,21 +75,38 @@ class _Job(NamedTuple):
 
 
 class _Room(NamedTuple):
-    """The working memory for ``LANES`` series, which lie side by side.
+    """The working memory for ``LANES`` series.
 
-    Two neighbouring groups are sorted at a time, each in the half that its parity gives. Where a
-    step times ``side`` is at most the first of ``bounds`` it passes no replica's threshold, and
-    where it is above the second it passes all. The third is the group's own threshold.
+    Attributes
+    ----------
+    series, by_date
+        The values by step and lane, and the values times ``sign`` by lane, date and year.
+    tile, heads, valid
+        A group while it is sorted. Then by lane its first values, and its number of valid ones.
+        Two neighbouring groups are kept, here and below, each in the half that its parity gives.
+    bounds
+        A step times ``side`` passes no replica's threshold if it is at most the first, and all of
+        them if it is above the second. The third is the group's own threshold.
+    cells, rest, few
+        Places of a group's values, a sorted group without one year, and a few sorted values.
+    sure
+        For each vector of donors, a bit where a step surely sorts before the replica's threshold,
+        and one where it surely sorts after it.
+    unsure, limits
+        The other donors, and their replicas' thresholds.
     """
 
     series: np.ndarray
-    tiles: np.ndarray
+    by_date: np.ndarray
+    tile: np.ndarray
+    heads: np.ndarray
     valid: np.ndarray
     bounds: np.ndarray
     cells: np.ndarray
     rest: np.ndarray
     few: np.ndarray
-    votes: np.ndarray
+    sure: np.ndarray
+    unsure: np.ndarray
     limits: np.ndarray
 
 
@@ -106,14 +129,6 @@ def _merged_at(many: np.ndarray, few: np.ndarray, n_few: int, rank: int) -> floa
 
 
 @inlined_step
-def _ranks(n: int, job: _Job, sign: int) -> tuple[int, int, float]:
-    """Return the quantile's ``position`` among ``n`` values (at least one) times ``sign``."""
-    n = max(n, 1)
-    low, high, weight = position(n, job.q, job.method)
-    return mirrored(low, n, sign), mirrored(high, n, sign), weight
-
-
-@inlined_step
 def _between(low: float, high: float, weight: float) -> float:
     """Interpolate the thresholds of two groups. If one is missing, the other stands."""
     if math.isnan(low):
@@ -125,7 +140,7 @@ def _between(low: float, high: float, weight: float) -> float:
 def _sort_group(base: Baseline, job: _Job, room: _Room, pairs: np.ndarray, g: int) -> None:
     """Sort group ``g`` of every lane, and note its threshold and the bounds of its replicas'."""
     n_years, half = base.donors.shape[1], g % 2
-    first, tile, valid = base.member_ptr[g * n_years], room.tiles[half], room.valid[half]
+    first, tile, valid = base.member_ptr[g * n_years], room.tile, room.valid[half]
     size = base.member_ptr[(g + 1) * n_years] - first
     for i in range(size):
         room.cells[u(i)] = base.members[u(first + i)] * LANES
@@ -134,13 +149,13 @@ def _sort_group(base: Baseline, job: _Job, room: _Room, pairs: np.ndarray, g: in
     for i in range(size * LANES, len(tile)):
         tile[u(i)] = np.inf
     sort_tile(tile, LANES, LANES, size, pairs)
-    ranked, low, high, weight = -1, 0, 0, 0.0
     for k in range(LANES):
         n = valid[k] = valid[k] if size else 0
-        if n != ranked:
-            ranked, (low, high, weight) = n, _ranks(n, job, job.sign)
+        for i in range(u(job.length)):
+            room.heads[half, k, i] = tile[i * u(LANES) + u(k)]
+        low, high = job.ranks[n, 0], job.ranks[n, 1]
         a, b = tile[u(low * LANES + k)] * job.sign, tile[u(high * LANES + k)] * job.sign
-        room.bounds[half, 2, k] = blend(a, b, weight, job.method) if n else np.nan
+        room.bounds[half, 2, k] = blend(a, b, job.weights[n], job.method) if n else np.nan
         near, far = min(low, high) - job.most, max(low, high) + job.most
         a = (tile[u(near * LANES + k)] if near >= 0 else -np.inf) * job.sign * job.side
         b = (tile[u(far * LANES + k)] if far < n else np.inf) * job.sign * job.side
@@ -150,97 +165,115 @@ def _sort_group(base: Baseline, job: _Job, room: _Room, pairs: np.ndarray, g: in
 
 
 @inlined_step
-def _vote(base: Baseline, job: _Job, room: _Room, g: int, year: int, k: int, x: float) -> None:
-    """Add 1 to a donor's votes if ``x`` surely passes group ``g`` of its replica, or -1 if not.
+def _tallied(tally: int, bits: int) -> int:
+    """Add 1 to a tally for each donor that has a bit.
 
-    That is sure unless ``x`` lies between the same two values as the quantile does.
+    A tally has ``_LEVELS`` fields of a bit for each donor, which is set from a count of 1, of 2,
+    and so on.
     """
-    n_years, half, side = base.donors.shape[1], g % 2, np.float32(job.side)
-    start, stop = base.member_ptr[g * n_years + year], base.member_ptr[g * n_years + year + 1]
-    n_rest, turn = room.valid[half, k], np.float32(job.sign * job.side)
-    ordered = min(job.length, n_rest)
-    lesser = n_rest - ordered if turn < 0 else 0
-    for i in range(ordered):
-        lesser += room.tiles[half, u(i * LANES + k)] * turn < x
-    for i in range(start, stop):
-        value = room.series[u(base.members[u(i)] * LANES + k)] * side
-        room.cells[u(i - start)] = base.dates[u(base.members[u(i)])]
-        n_rest, lesser = n_rest - (value == value), lesser - (value < x)
-    ranked = n_rest + stop - start
-    low, high, _ = _ranks(ranked, job, job.side)
-    vote = int(lesser > max(low, high)) - int(lesser + stop - start <= min(low, high))
-    if vote or not n_rest:
-        for donor in range(u(n_years if n_rest else 0)):
-            room.votes[donor] += vote
-        return
-    for donor in range(u(n_years)):
-        n, n_lesser = n_rest, lesser
-        for i in range(u(stop - start)):
-            value = room.series[u(base.donors[u(room.cells[i]), donor] * LANES + k)] * side
-            n, n_lesser = n + (value == value), n_lesser + (value < x)
-        if n != ranked:
-            ranked, (low, high, _) = n, _ranks(n, job, job.side)
-        room.votes[donor] += int(n_lesser > max(low, high)) - int(n_lesser <= min(low, high))
+    return tally | ((tally << LANES | _EVERY) & bits * _EACH_LEVEL)
 
 
 @inlined_step
-def _replicas(
-    base: Baseline, job: _Job, room: _Room, g: int, year: int, k: int, donors: np.ndarray
-) -> None:
-    """Note the threshold of group ``g`` in lane ``k``, with each donor in the place of ``year``."""
-    n_years, half, sign = base.donors.shape[1], g % 2, np.float32(job.sign)
-    start, stop = base.member_ptr[g * n_years + year], base.member_ptr[g * n_years + year + 1]
-    series, rest, few = room.series, room.rest, room.few
-    n_own = 0
+def _at_least(tally: int, count: int, unknown: int) -> int:
+    """Return a bit for each donor whose tally reaches ``count``.
+
+    A tally stops at ``_LEVELS``. For a higher count, a full tally takes its bit from ``unknown``.
+    """
+    bits = tally >> LANES * (min(max(count, 1), _LEVELS) - 1) & _EVERY
+    return _EVERY if count <= 0 else bits if count <= _LEVELS else bits & unknown
+
+
+@inlined_step
+def _count(base: Baseline, job: _Job, room: _Room, g: int, year: int, k: int, x: float) -> None:
+    """Clear the bits in ``room.sure`` that do not hold for ``x`` in the replicas of group ``g``.
+
+    They hold if ``x`` lies beyond both of the values that the quantile lies between.
+    """
+    entry, half, sign = g * base.donors.shape[1] + year, u(g % 2), np.float32(job.sign)
+    start, stop = base.member_ptr[u(entry)], base.member_ptr[u(entry + 1)]
+    n_rest, before, upto = room.valid[half, u(k)], 0, 0
+    head = room.heads[half, u(k)]
+    for i in range(0, len(head), LANES):
+        before += count_bits(less(head, i, x))
+        upto += count_bits(at_most(head, i, x))
     for i in range(start, stop):
-        x = series[u(base.members[u(i)] * LANES + k)] * sign
+        value = room.series[u(base.members[u(i)] * LANES + k)] * sign
         room.cells[u(i - start)] = base.dates[u(base.members[u(i)])]
-        if x == x:
-            _insert(few, n_own, x)
-            n_own += 1
-    few[n_own] = np.nan
-    n_rest, dropped = room.valid[half, k] - n_own, 0
+        n_rest, before, upto = n_rest - (value == value), before - (value < x), upto - (value <= x)
+    low, high = job.ranks[u(n_rest + stop - start), 0], job.ranks[u(n_rest + stop - start), 1]
+    n_vectors, has_rest = len(room.sure), _EVERY * (n_rest > 0)
+    for v in range(n_vectors):
+        early = not_late = 0
+        for i in range(u(stop - start)):
+            at = ((k * len(base.donors) + room.cells[i]) * n_vectors + v) * LANES
+            early = _tallied(early, less(room.by_date, at, x))
+            # A missing value lowers the quantile's rank by one at most.
+            not_late = _tallied(not_late, greater(room.by_date, at, x) ^ _EVERY)
+        room.sure[u(v), 0] &= has_rest & ~_at_least(not_late, min(low, high) + 1 - upto, _EVERY)
+        room.sure[u(v), 1] &= has_rest & _at_least(early, max(low, high) + 1 - before, 0)
+
+
+@inlined_step
+def _merge(base: Baseline, job: _Job, room: _Room, g: int, year: int, k: int, n: int) -> None:
+    """Note the threshold of group ``g`` with each of ``n`` unsure donors in place of ``year``."""
+    entry, half, sign = g * base.donors.shape[1] + year, u(g % 2), np.float32(job.sign)
+    start, stop = base.member_ptr[u(entry)], base.member_ptr[u(entry + 1)]
+    rest, few, head = room.rest, room.few, room.heads[half, u(k)]
+    n_rest, n_few, dropped = room.valid[half, u(k)], 0, 0
+    for i in range(start, stop):
+        x = room.series[u(base.members[u(i)] * LANES + k)] * sign
+        n_rest -= x == x
+        if x <= head[u(job.length - 1)]:
+            _insert(few, n_few, x)
+            n_few += 1
+        date = k * len(base.donors) + base.dates[u(base.members[u(i)])]
+        room.cells[u(i - start)] = date * len(room.sure) * LANES
+    few[u(n_few)] = np.nan
     for i in range(job.length):
-        x = rest[u(i - dropped)] = room.tiles[half, u(i * LANES + k)]
+        x = rest[u(i - dropped)] = head[u(i)]
         dropped += x == few[u(dropped)]
     # No value beyond this one can be among the two that a replica's quantile lies between.
-    low, high, weight = _ranks(n_rest + stop - start, job, job.sign)
-    ranked, cut = n_rest + stop - start, rest[u(max(low, high))]
-    for donor in donors:
-        n, n_few = n_rest, 0
-        for i in range(stop - start):
-            x = series[u(base.donors[u(room.cells[u(i)]), u(donor)] * LANES + k)] * sign
-            n += x == x
+    cut = rest[u(max(job.ranks[n_rest + stop - start, 0], job.ranks[n_rest + stop - start, 1]))]
+    for d in range(u(n)):
+        size, n_few = n_rest, 0
+        for i in range(u(stop - start)):
+            x = room.by_date[u(room.cells[i] + room.unsure[d])]
+            size += x == x
             if x < cut:
                 _insert(few, n_few, x)
                 n_few += 1
-        if n != ranked:
-            ranked, (low, high, weight) = n, _ranks(n, job, job.sign)
-        a, b = _merged_at(rest, few, n_few, low) * sign, _merged_at(rest, few, n_few, high) * sign
-        room.limits[half, u(donor)] = blend(a, b, weight, job.method) if n else np.nan
+        a = _merged_at(rest, few, n_few, job.ranks[u(size), 0]) * sign
+        b = _merged_at(rest, few, n_few, job.ranks[u(size), 1]) * sign
+        room.limits[half, d] = blend(a, b, job.weights[u(size)], job.method) if size else np.nan
 
 
 @inlined_step
 def _settle(
     base: Baseline, job: _Job, room: _Room, g: int, h: int, year: int, k: int, x: float, steps: int
 ) -> tuple[int, int]:
-    """Return how many replicas of groups ``g`` to ``h`` ``x`` surely passes, and how many are open.
+    """Return in how many replicas ``x`` surely passes groups ``g`` to ``h``, and how many are
+    unsure. Note the thresholds of those.
 
-    The open ones' donors are listed in ``room.votes``, and their thresholds are noted. If ``x`` is
-    one of several ``steps`` of its year, all replicas stay open, so that the steps can share them.
+    If ``x`` is one of several ``steps`` of its year, all are unsure, and the steps share them.
     """
-    votes, passed, n_open = room.votes, 0, 0
-    for donor in range(u(len(votes))):
-        votes[donor] = 0
+    passed = n_unsure = 0
+    for v in range(u(len(room.sure))):
+        room.sure[v, 0] = room.sure[v, 1] = _EVERY * (steps == 1)
     for group in range(g, h + 1 if steps == 1 else g):
-        _vote(base, job, room, group, year, k, x)
-    for donor in range(len(votes)):
-        vote, votes[u(n_open)] = votes[u(donor)], donor
-        passed += (vote > h - g) & (donor != year)
-        n_open += (abs(vote) <= h - g) & (donor != year)
-    for group in range(g, h + 1 if n_open else g):
-        _replicas(base, job, room, group, year, k, votes[:n_open])
-    return passed, n_open
+        _count(base, job, room, group, year, k, x * np.float32(job.sign))
+    for v in range(len(room.sure)):
+        donors = (1 << min(base.donors.shape[1] - v * LANES, LANES)) - 1
+        donors ^= (year // LANES == v) << year % LANES
+        passed += count_bits(donors & room.sure[v, int(job.sign == job.side)])
+        donors &= ~(room.sure[v, 0] | room.sure[v, 1])
+        while donors:
+            others = donors & donors - 1
+            room.unsure[u(n_unsure)] = v * LANES + count_bits((donors ^ others) - 1)
+            donors, n_unsure = others, n_unsure + 1
+    for group in range(g, h + 1 if n_unsure else g):
+        _merge(base, job, room, group, year, k, n_unsure)
+    return passed, n_unsure
 
 
 @step
@@ -252,18 +285,21 @@ def _judge(base: Baseline, job: _Job, room: _Room, j: int, lane: int, counts: np
         none = min(room.bounds[g % 2, 0, k], room.bounds[h % 2, 0, k])
         every = max(room.bounds[g % 2, 1, k], room.bounds[h % 2, 1, k])
         for year in range(n_years):
-            entry, passed, n_open = u(j * n_years + year), 0, -1
+            entry, passed, n_unsure = u(j * n_years + year), 0, -1
             start, stop = base.judged_ptr[entry], base.judged_ptr[entry + u(1)]
             for i in range(start, stop):
                 at = base.judged[u(i)]
-                x = room.series[u(at * LANES + k)] * np.float32(job.side)
+                value = room.series[u(at * LANES + k)]
+                x = value * np.float32(job.side)
                 count = (n_years - 1) * (x > every) if x == x else n_years
                 if (x > none) & (x <= every):
-                    if n_open < 0:
-                        passed, n_open = _settle(base, job, room, g, h, year, k, x, stop - start)
+                    if n_unsure < 0:
+                        passed, n_unsure = _settle(
+                            base, job, room, g, h, year, k, value, stop - start
+                        )
                     count = passed
-                    for donor in room.votes[:n_open]:
-                        low, high = room.limits[g % 2, u(donor)], room.limits[h % 2, u(donor)]
+                    for d in range(u(n_unsure)):
+                        low, high = room.limits[g % 2, d], room.limits[h % 2, d]
                         limit = _between(low, high, place - g) * job.side
                         count += x > limit if limit == limit else n_years
                 counts[u(lane + k), u(at)] = min(count, n_years)
@@ -285,6 +321,12 @@ def _walk(
         for at in range(n_steps):
             for k in range(u(taken)):
                 room.series[u(at * LANES) + k] = values[at, u(lane) + k]
+        for date in range(len(base.donors) if len(counts) else 0):
+            for k in range(taken):
+                to = (k * len(base.donors) + date) * len(room.sure) * LANES
+                for year in range(u(base.donors.shape[1])):
+                    x = room.series[u(base.donors[u(date), year] * LANES + k)]
+                    room.by_date[u(to) + year] = x * np.float32(job.sign)
         for j in range(len(base.places)):
             g, h = math.floor(base.places[j]), math.ceil(base.places[j])
             while ready < h:
@@ -299,7 +341,8 @@ def _walk(
 
 def working_bytes(base: Baseline, itemsize: int) -> int:
     """Return about how much memory `compare` takes besides its arguments."""
-    return LANES * itemsize * (len(base.dates) + 3 * (base.largest + BLOCK))
+    by_date = base.donors.size + LANES * len(base.donors)
+    return LANES * itemsize * (len(base.dates) + by_date + 4 * (base.largest + BLOCK))
 
 
 def compare(
@@ -318,19 +361,27 @@ def compare(
     """
     largest, most = max(base.largest, 1), int(np.diff(base.member_ptr).max())
     sign, length = tail(largest, wanted)
-    job = _Job(float(wanted.q[0]), wanted.method, sign, length + most, most, -1 if below else 1)
+    sizes = np.arange(largest + 1)
+    ranks, weights = (each[:, 0].copy() for each in positions(sizes, wanted))
+    ranks = ranks if sign > 0 else sizes.clip(1)[:, None] - 1 - ranks
+    job = _Job(ranks, weights, wanted.method, sign, length + most, most, -1 if below else 1)
     depth = -(-max(largest, job.length) // BLOCK) * BLOCK
+    n_dates, n_years = base.donors.shape
+    n_vectors = -(-n_years // LANES)
     room = _Room(
         # The last row stays missing, for the dates that a donor lacks.
         workspace.full([(len(values) + 1) * LANES], np.nan, values.dtype),
-        workspace.aligned(2 * depth * LANES, values.dtype).reshape(2, -1),
+        workspace.empty([LANES * n_dates * n_vectors * LANES], values.dtype),
+        workspace.aligned(depth * LANES, values.dtype),
+        np.full((2, LANES, -(-job.length // LANES) * LANES), np.inf, values.dtype),
         np.empty((2, LANES), np.int32),
         np.empty((2, 3, LANES)),
         np.empty(largest, np.int64),
         np.empty(job.length, values.dtype),
         np.empty(most + 1, values.dtype),
-        np.empty(base.donors.shape[1], np.int64),
-        np.empty((2, base.donors.shape[1])),
+        np.empty((n_vectors, 2), np.int64),
+        np.empty(n_years, np.int64),
+        np.empty((2, n_years)),
     )
     pairs = network.selecting(-(-largest // BLOCK), -(-job.length // BLOCK))
     # Arrays that were sent to a worker may be read-only, which would compile the loop anew.

@@ -19,7 +19,7 @@ _MAP_SECONDS, _CUT_SECONDS = 5e-3, 2e-3
 _REDUCE_SECONDS_PER_BYTE, _MOVE_SECONDS_PER_BYTE = 4e-10, 2e-9
 # Writing to a scratch file, each write and read of one range of it, and gathering one row of that.
 _STAGE_SECONDS_PER_BYTE, _RANGE_SECONDS, _ROW_SECONDS = 2e-9, 1e-4, 1e-7
-# Plans are ranked for a slow disk. A solid-state one writes and reads in about this time.
+# A solid-state disk writes a byte in about this time, and reads it in as much again.
 _QUICK_STAGE_SECONDS_PER_BYTE = 7e-10
 # Fresh pages must be faulted in, and of two equally quick plans the leaner is better.
 _FOOTPRINT_SECONDS_PER_BYTE = 4e-10
@@ -84,10 +84,19 @@ class Estimate(Traffic):
 
     @property
     def wall_seconds(self) -> float:
-        """The estimated time from start to end, on the cluster as it is, with a quick disk."""
+        """The time from start to end if scratch is on a slow disk. Plans are chosen by this."""
+        return self._elapsed_seconds(_STAGE_SECONDS_PER_BYTE)
+
+    @property
+    def expected_seconds(self) -> float:
+        """The time from start to end if scratch is on a solid-state disk. Users are told this."""
+        return self._elapsed_seconds(_QUICK_STAGE_SECONDS_PER_BYTE)
+
+    def _elapsed_seconds(self, disk_seconds_per_byte: float) -> float:
+        """Return the time from start to end, on the cluster as it is."""
         threads = self.problem.budget.cluster.threads
         n_tasks = self.n_splits + self.n_blocks + self.separate * self.n_edges
-        saved = self.bytes_staged * (_STAGE_SECONDS_PER_BYTE - _QUICK_STAGE_SECONDS_PER_BYTE)
+        saved = self.bytes_staged * (_STAGE_SECONDS_PER_BYTE - disk_seconds_per_byte)
         mapping = (self._mapping - saved) / min(max(self.n_splits, 1), threads)
         reducing = (self._reducing - saved) / min(self.n_splits + self.n_blocks, threads)
         return mapping + reducing + n_tasks * (_SCHEDULER_SECONDS + _TASK_SECONDS / threads)

@@ -144,7 +144,8 @@ def test_events_as_a_job_and_on_the_command_line(suffix, maps, tmp_path):
     assert sidr.explain(events).bytes_read == array.nbytes
     expected = events.compute()
     assert expected.length.sum() == sidr.query(stored > 0.8, time=...).runs("total", 4, 2).sum() > 0
-    for _ in range(2):
+    for blocks in 4, 9:
+        events = sidr.query(stored > 0.8, time=..., keyblocks=blocks).events(4, 2, of=stored)
         job = sidr.submit(events, to=tmp_path / f"job{suffix}", overwrite=suffix == ".nc")
         xr.testing.assert_equal(job.result(), expected)
     out = str(tmp_path / f"command{suffix}")

@@ -6,6 +6,7 @@ import dask
 import numpy as np
 import pytest
 import xarray as xr
+from distributed import Client
 
 import dask_sidr as sidr
 from dask_sidr.operators.arguments import QUANTILE_METHODS
@@ -197,3 +198,26 @@ def test_labels_of_a_dataset():
 def test_refusals(rules, arguments, message):
     with pytest.raises(sidr.SidrError, match=message):
         sidr.query(weather(some_days("standard")), rules).exceeds(*arguments)
+
+
+@pytest.mark.slow
+def test_a_job_is_updated_as_the_record_grows_and_refuses_another_question(tmp_path):
+    array = weather(xr.date_range("1998", "2006-12-31"), cells=40)
+    source, out = tmp_path / "in.zarr", tmp_path / "out.zarr"
+
+    def counts(below=False):
+        hot = sidr.query(sidr.open(source), time=DAYS).exceeds(0.9, BASE, below=below)
+        return sidr.query(hot, time="YS").sum()
+
+    array[:-730].chunk(time=100).to_zarr(source, zarr_format=2)
+    with (
+        dask.config.set(scheduler=None),
+        Client(n_workers=2, threads_per_worker=1, dashboard_address=None) as client,
+    ):
+        sidr.submit(counts(), client, to=out).result()
+        array[-730:].to_zarr(source, append_dim="time")
+        found = sidr.submit(counts(), client, to=out, update=True).result().load()
+        with pytest.raises(sidr.SidrError):
+            sidr.submit(counts(below=True), client, to=out)
+    hot = sidr.query(array, time=DAYS).exceeds(0.9, BASE)
+    np.testing.assert_allclose(found.tas, hot.resample(time="YS").sum())

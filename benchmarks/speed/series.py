@@ -39,8 +39,9 @@ def _xclims_bootstrapped_tx90p(v):
     from xclim.indicators.atmos import tx90p
 
     v = v.assign_attrs(units="K")
-    p90 = percentile_doy(v.sel(_first_third(v)), window=5, per=90).sel(percentiles=90)
-    return tx90p.compute(v, p90, freq="YS", bootstrap=True)
+    # On Dask arrays, xclim's bootstrap fails unless the dimension of percentiles is kept.
+    p90 = percentile_doy(v.sel(_first_third(v)), window=5, per=90)
+    return tx90p.compute(v, p90, freq="YS", bootstrap=True).squeeze("percentiles")
 
 
 SERIES = {

@@ -243,8 +243,8 @@ def _merge(base: Baseline, job: _Job, room: _Room, g: int, year: int, k: int, n:
             if x < cut:
                 _insert(few, n_few, x)
                 n_few += 1
-        a = _merged_at(rest, few, n_few, job.ranks[u(size), 0]) * sign
-        b = _merged_at(rest, few, n_few, job.ranks[u(size), 1]) * sign
+        a = _merged_at(rest, few, n_few, job.ranks[u(size), 0]) * job.sign
+        b = _merged_at(rest, few, n_few, job.ranks[u(size), 1]) * job.sign
         room.limits[half, d] = blend(a, b, job.weights[u(size)], job.method) if size else np.nan
 
 
@@ -261,7 +261,7 @@ def _settle(
     for v in range(u(len(room.sure))):
         room.sure[v, 0] = room.sure[v, 1] = _EVERY * (steps == 1)
     for group in range(g, h + 1 if steps == 1 else g):
-        _count(base, job, room, group, year, k, x * np.float32(job.sign))
+        _count(base, job, room, group, year, k, x if job.sign > 0 else -x)
     for v in range(len(room.sure)):
         donors = (1 << min(base.donors.shape[1] - v * LANES, LANES)) - 1
         donors ^= (year // LANES == v) << year % LANES

@@ -129,7 +129,8 @@ class NodeQuery:
 
         def of_variable(old: xr.Variable) -> xr.Variable:
             """Return the exceedances of one variable, with their attributes."""
-            data, axis = widened(bare(old, self.budget)), old.dims.index(cycle.dim)
+            values = xr.Variable(old.dims, bare(old, self.budget))
+            data, axis = widened(values.data), old.dims.index(cycle.dim)
             shares = exceedance_array(data, axis, cells, *years, quantile, below, self.budget)
             return self._with_metadata(frame, old, spec, xr.Variable(old.dims, shares))
 

@@ -87,7 +87,8 @@ class Sides:
 
     def ours(self):
         if self.row.into_zarr:
-            return Written(lambda path: sidr.submit(self.lazy(), to=path).result())
+            client = dask.config.get("scheduler")  # that of the stopwatch, as for the peer
+            return Written(lambda path: sidr.submit(self.lazy(), client, to=path).result())
         return self.lazy().compute()
 
     def submitted(self, client):

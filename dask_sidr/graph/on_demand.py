@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import Task
 from dask.typing import Key
 from toolz import groupby
 
+from dask_sidr.compat.blockwise import input_axes, is_chunkwise
 from dask_sidr.compat.dask import convert_legacy_graph
 from dask_sidr.compat.graphs import Blockwise, optimize_blockwise
 from dask_sidr.expression.sources import DaskChunks
@@ -57,7 +58,7 @@ class OnDemand(Container):
         for name in TopologicalSorter(graph.dependents).static_order():
             last = self._blockwise.get(name)
             if last is not None and graph.dependents[name] <= self._last.keys():
-                self._last |= {name: last} if _is_cellwise(last) else {}
+                self._last |= {name: last} if is_chunkwise(last) else {}
         queries = (layer.reduction for layer in query_layers(graph))
         self._lowering = lower([each for each in queries if each.name in needed], {}, cluster)
         # By the key of its barrier, each stage whose maps the caller runs before all else.
@@ -149,30 +150,12 @@ class OnDemand(Container):
             places, counts = _distinct(used.pop(name))
             n_tasks += len(places)
             shared |= _by_key(name, places[counts > 1], counts[counts > 1])
-            for below, indices in _inputs(layer):
-                columns = [layer.output_indices.index(index) for index in indices]
+            for below, columns in input_axes(layer).items():
                 is_cut = np.greater(layer.numblocks[below], 1)  # A single chunk is broadcast.
                 used.setdefault(below, []).append(places[:, columns] * is_cut)
         for name, several in used.items():
             dict.update(uses, _by_key(name, *_distinct(several)))
         return uses, n_tasks, shared
-
-
-def _inputs(layer: Blockwise) -> set[tuple[str, tuple]]:
-    """Return the name of each Dask array that a layer reads, with the indices of its axes."""
-    arrays = ((name, indices) for name, indices in layer.indices if indices is not None)
-    return {(str(name), tuple(indices)) for name, indices in arrays if name not in layer.io_deps}
-
-
-def _is_cellwise(layer: Blockwise) -> bool:
-    """Return whether each task of a layer needs one chunk of each input, and no other key."""
-    inputs = _inputs(layer)
-    return (
-        len(dict(inputs)) == len(inputs)
-        and all(set(indices) <= set(layer.output_indices) for _, indices in inputs)
-        and not any(isinstance(argument, TaskRef) for argument, _ in layer.indices)
-        and not any(each.produces_keys for each in layer.io_deps.values())
-    )
 
 
 def _distinct(several: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

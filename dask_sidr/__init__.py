@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from dask_sidr.rules.definitions import Repeat as Repeat
     from dask_sidr.rules.definitions import Rolling as Rolling
     from dask_sidr.rules.definitions import Tiles as Tiles
+    from dask_sidr.rules.weights import Weights as Weights
 
 # Each name is imported on first use, since numba, zarr and distributed take seconds to load.
 _EXPORTS = {
@@ -43,6 +44,7 @@ _EXPORTS = {
     "explanation.plan": ["Plan"],
     "labels.hits": ["Hits"],
     "rules.definitions": ["Cycle", "Repeat", "Rolling", "Tiles"],
+    "rules.weights": ["Weights"],
 }
 _HOMES = {name: home for home, names in _EXPORTS.items() for name in names}
 

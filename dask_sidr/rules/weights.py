@@ -1,0 +1,116 @@
+"""``Weights``: the rule that says how much of each cell goes into each new position."""
+
+import math
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import xarray as xr
+from scipy import sparse
+
+from dask_sidr import checks
+from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.inspection import Labelled, bounds_of, named_variables
+
+Matrix = sparse.sparray | sparse.spmatrix
+
+
+class Weights:
+    """A sparse matrix from the cells of some dimensions to new positions.
+
+    It is passed to `query` in place of ``shape``, and combines with rules on other dimensions.
+    ``mean``, ``sum``, ``var`` and ``std`` are weighted, over the valid cells. Other operators take
+    the cells of non-zero weight. A position with no valid cell is NaN.
+
+    Parameters
+    ----------
+    matrix : SciPy sparse matrix, or a list of them
+        Positions x cells, both in row-major order. A list has one matrix from each old dimension to
+        the new one in the same place, and stands for their Kronecker product.
+    over : sequence of str, DataArray or Dataset
+        The input's dimensions. An xarray object gives their coordinates too. An input is then
+        matched by those, and refused if it lies on another grid.
+    to : DataArray or Dataset
+        Has the new dimensions, with their coordinates, bounds and grid mapping.
+    min_valid : float, default 0.0
+        The share of a position's weight that must be valid.
+    """
+
+    def __init__(
+        self,
+        matrix: Matrix | Sequence[Matrix],
+        over: Hashable | Sequence[Hashable] | Labelled,
+        to: Labelled,
+        min_valid: float = 0.0,
+    ) -> None:
+        """Check the arguments against each other, and keep copies of them."""
+        given = matrix if isinstance(matrix, list | tuple) else [matrix]
+        self.factors = tuple(map(_checked, given))
+        self.min_valid = float(checks.number("min_valid", min_valid))
+        if not 0 <= self.min_valid <= 1:
+            raise SidrValueError(f"min_valid is a share between 0 and 1, not {min_valid}")
+        if not isinstance(to, Labelled):
+            raise SidrTypeError(
+                f"to must be a DataArray or Dataset with the new dimensions, not {checks.shown(to)}"
+            )
+        self.sizes, self.to = _grid(to)
+        self.source: xr.DataArray | None = None
+        if isinstance(over, Labelled):
+            sizes, grid = _grid(over)
+            self._check_lengths(1, sizes, "over")
+            coords = {n: c.variable for n, c in grid.coords.items() if {*c.dims} <= sizes.keys()}
+            cells = np.broadcast_to(False, tuple(sizes.values()))
+            self.source, over = xr.DataArray(cells, coords, list(sizes)), list(sizes)
+        self.over = tuple(over) if isinstance(over, list | tuple) else (over,)
+        if not self.over or len({*self.over}) < len(self.over):
+            raise SidrValueError(f"over must name each dimension once, not {checks.shown(over)}")
+        self._check_lengths(0, self.sizes, "to")
+
+    def __repr__(self) -> str:
+        """Return the old and new dimensions, and the number of non-zero weights."""
+        new = ", ".join(f"{dim}: {n}" for dim, n in self.sizes.items())
+        count = math.prod(factor.nnz for factor in self.factors)
+        return f"<dask_sidr.Weights from {checks.listed(self.over)} to ({new}), {count:,} non-zero>"
+
+    def _check_lengths(self, side: int, sizes: dict[Hashable, int], what: str) -> None:
+        """Raise unless the rows (``side`` 0) or columns (1) are the cells of these dimensions."""
+        found = [factor.shape[side] for factor in self.factors]
+        due = list(sizes.values()) if len(found) > 1 else [math.prod(sizes.values())]
+        if found != due or not sizes:
+            raise SidrValueError(
+                f"the weights have {' x '.join(map(str, found))} {('rows', 'columns')[side]}, but "
+                f"{what} has the sizes {sizes}; use weights that were made for this grid"
+            )
+
+
+def _checked(matrix: object) -> sparse.csr_array:
+    """Return a copy of a matrix in float64, with sorted columns and no zeros or duplicates."""
+    if not sparse.issparse(matrix) or matrix.ndim != 2 or matrix.dtype.kind not in "biuf":
+        raise SidrTypeError(
+            f"matrix must be a SciPy sparse matrix of real numbers, not {checks.shown(matrix)}; "
+            "convert an array with scipy.sparse.csr_array"
+        )
+    rows = sparse.csr_array(matrix.astype(np.float64))
+    rows.sum_duplicates()
+    rows.eliminate_zeros()
+    if not np.isfinite(rows.data).all():
+        raise SidrValueError("weights cannot be missing or infinite; set those to 0")
+    return rows
+
+
+def _grid(obj: Labelled) -> tuple[dict[Hashable, int], xr.Dataset]:
+    """Return the sizes of an object's dimensions in order, and the variables that describe them.
+
+    Those are its coordinates, their bounds and its grid mapping. The dimensions are in the order of
+    its widest other variable, and exclude the one along which bounds list their vertices.
+    """
+    held = named_variables(obj)
+    bounds = {name for names in bounds_of(obj).values() for name in names}
+    arrays = [obj] if isinstance(obj, xr.DataArray) else []
+    plain = [*arrays, *(v for name, v in held.items() if name not in bounds)]
+    widest_first = sorted(plain, key=lambda each: -each.ndim)
+    sizes = {dim: n for each in widest_first for dim, n in each.sizes.items()}
+    coords = {n: v for n, v in obj.coords.variables.items() if v.ndim}
+    mappings = {n for n, v in held.items() if {"grid_mapping_name", "crs_wkt"} & v.attrs.keys()}
+    coords |= {name: v for name, v in held.items() if name in bounds | mappings}
+    grid = xr.Dataset(coords=coords).copy(deep=True)
+    return sizes, grid.reset_coords([name for name in coords if name not in obj.coords])

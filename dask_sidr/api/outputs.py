@@ -14,15 +14,16 @@ def is_complete(
     Parameters
     ----------
     path
-        A ``.zarr`` store or ``.nc`` file, as given to ``to=``.
+        A ``.zarr`` store, a ``.nc`` file or a table, as given to ``to=``.
     storage_options
         Passed to fsspec when ``path`` is a URL.
 
     Returns
     -------
     bool
-        True for a Zarr store whose job finished and whose blocks are all there, and for a
-        NetCDF4 file that opens. False for anything else, a missing path included.
+        True for a Zarr store whose job finished and whose blocks are all there, for a NetCDF4
+        file that opens, and for a table that ends as its format requires. False for anything else,
+        a missing path included.
 
     Examples
     --------

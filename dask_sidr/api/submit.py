@@ -45,8 +45,9 @@ def submit(
     first : mapping or list of mappings, optional
         Regions to finish first: dimensions of the result, each with a label or a slice of labels.
     to : path or URL, optional
-        A ``.zarr`` store or ``.nc`` file for the result. An unfinished store of the same query is
-        resumed. Without an output, the job is cancelled when its handle is dropped.
+        A ``.zarr`` store, a ``.nc`` file, or a ``.parquet`` or ``.csv`` table for the result. An
+        unfinished store of the same query is resumed. Without an output, the job is cancelled when
+        its handle is dropped.
     paused : bool
         Start nothing until :meth:`Job.resume`.
     overwrite : bool

@@ -85,7 +85,7 @@ def test_run_writes_a_filter(ds, on, output):
     ("options", "words"),
     [
         ("-o tas_2004.nc --overwrite", "overlaps the input"),
-        ("-o out.csv", ".zarr"),
+        ("-o out.txt", ".zarr"),
         ("-o tas_2004.nc/out.zarr", "tas_2004.nc"),
         ("-o out.zarr --first time=1999", "1999"),
         ("-o out.zarr --first height=2", "height"),

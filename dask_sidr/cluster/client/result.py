@@ -17,6 +17,7 @@ from dask_sidr.identity.lineage import Lineage
 from dask_sidr.inspection import load_here
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
 from dask_sidr.io.write.sink import Sink, as_declared
+from dask_sidr.io.write.table import TableSink
 from dask_sidr.io.write.zarr import ZarrSink
 from dask_sidr.labels.hits import Hits
 
@@ -246,7 +247,7 @@ class HitsResult(JobResult):
         """Write the hits of all the blocks to the output as one list, and mark the output as
         whole.
         """
-        places = self._leading_places(read) if isinstance(sink, ZarrSink) else {}
+        places = self._leading_places(read) if isinstance(sink, ZarrSink | TableSink) else {}
         if sum(int(counts.sum()) for _, counts in places.values()) > _CHUNK_ROWS:
             sink.stream_hits(self._chunks(places, read), self._sample)
         else:

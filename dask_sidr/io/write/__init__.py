@@ -1,4 +1,4 @@
-"""Outputs of jobs: Zarr stores that can be resumed, and NetCDF files that appear when whole."""
+"""Outputs of jobs: Zarr stores that can be resumed, and files that appear when whole."""
 
 from dask_sidr.io.write.opening import is_whole, open_sink, refuse_unfinished
 from dask_sidr.io.write.sink import Sink

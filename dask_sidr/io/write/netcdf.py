@@ -1,93 +1,53 @@
 """NetCDF output: one writer fills a hidden draft, which takes the output's name when whole."""
 
 import json
-import shutil
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path
 
 import netCDF4
 import numpy as np
 import xarray as xr
 
 from dask_sidr.compat.xarray import ArrayWriter, netcdf_lock
-from dask_sidr.errors import SidrFileExistsError, SidrRuntimeError, SidrValueError
+from dask_sidr.errors import SidrRuntimeError
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
-from dask_sidr.io.write import drafts
-from dask_sidr.io.write.encoding import VALID_RANGES, WriteOptions
+from dask_sidr.io.write.encoding import VALID_RANGES
 from dask_sidr.io.write.header import encoding_errors
-from dask_sidr.io.write.output_path import LocalOutputPath, OutputPath, publish
+from dask_sidr.io.write.output_path import LocalOutputPath, OutputPath
 from dask_sidr.io.write.reopening import open_netcdf
-from dask_sidr.io.write.sink import Block, Grids, Position, Sink, Writer
+from dask_sidr.io.write.single_file import WAY_OUT, FileSink
+from dask_sidr.io.write.sink import Block, Position, Writer
 
-_WAY_OUT = "check the path, its permissions and the free space, then run the query again"
 
-
-class NetCDFSink(Sink):
+class NetCDFSink(FileSink):
     """A NetCDF4 file with one chunk per block, each with a checksum.
 
     The C library is not thread-safe, so every call takes the lock that xarray's readers take.
     """
 
-    parallel = False
-
-    def __init__(
-        self,
-        output: OutputPath,
-        header: Tree,
-        grids: Grids,
-        options: WriteOptions,
-        sparse: bool,
-        *,
-        overwrite: bool,
-    ) -> None:
-        """Check that ``output`` may be written, and write the header to a hidden file beside it."""
-        super().__init__(output, header, grids, options, sparse)
-        self._overwrite = overwrite
-        self._path = Path(output.url)
-        # The blocks that are written. Only a filter's values are kept, until all are known.
-        self._done: dict[Block, np.ndarray] = {}
-        self._file: netCDF4.Dataset | None = None
-        self._committed = False
-        with output.errors("write", _WAY_OUT):
-            self._check_target()
-            with drafts.exclusive_access(output):
-                folder, self._draft_lock = drafts.new_draft(output)
-        self._draft = Path(folder.url, "draft.nc")
-        self._remove_draft = weakref.finalize(self, shutil.rmtree, folder.url, ignore_errors=True)
-        try:
-            self._encode_header()
-        except BaseException:
-            self.abort()
-            raise
-
-    def commit(self) -> None:
-        """Close the hidden file and rename it to the output. Raise if a block is missing."""
-        if self._committed:
-            return
-        self._require_all()
-        with self._locked_for_writing():
-            self._close()
-            self._check_target()
-            publish(self._draft, self._path.resolve())
-            self._committed = True
-        self.abort()
-        with drafts.exclusive_access(self._output):
-            drafts.remove_abandoned_drafts(self._output)
-
     def abort(self) -> None:
         """Close and delete the hidden, unfinished file. A NetCDF output cannot be resumed."""
         with netcdf_lock(), suppress(OSError, RuntimeError):  # A full disk fails this too.
             self._close()
-        self._remove_draft()
-        self._draft_lock.close()
+        super().abort()
 
     def open(self) -> Tree:
         """Open the finished file as a lazy Dataset or DataTree."""
         with self._output.errors("open", "check that it is still there"):
             return open_netcdf(self._output.url, self._header)
+
+    def _begin(self) -> None:
+        """Write the header to the hidden file."""
+        # The blocks that are written. Only a filter's values are kept, until all are known.
+        self._done: dict[Block, np.ndarray] = {}
+        self._file: netCDF4.Dataset | None = None
+        self._encode_header()
+
+    def _finish(self) -> None:
+        """Close the hidden file."""
+        with self._locked_for_writing():
+            self._close()
 
     def _written(self) -> set[Block]:
         """Return the blocks that this sink has been given so far."""
@@ -113,7 +73,7 @@ class NetCDFSink(Sink):
         if self._sparse:
             return self._done[variable, position]
         grid = self._streamed[variable]
-        with self._output.errors("read", _WAY_OUT), netcdf_lock():
+        with self._output.errors("read", WAY_OUT), netcdf_lock():
             if not self._committed:
                 return grid.from_stored(self._variable(self._file, variable)[grid.box(position)])
             with netCDF4.Dataset(self._path) as file:
@@ -128,23 +88,6 @@ class NetCDFSink(Sink):
             )
         file[name].set_auto_maskandscale(False)
         return file[name]
-
-    def _check_target(self) -> None:
-        """Raise if the output's path is a URL, a folder, or a file that may not be overwritten."""
-        if not isinstance(self._output, LocalOutputPath):
-            raise SidrValueError(
-                f"output {self.name!r} is a URL, and NetCDF can only be written to a local path; "
-                "write a .zarr store there instead."
-            )
-        if self._path.is_dir():
-            raise SidrFileExistsError(
-                f"output {self.name!r} is a folder, not a file; remove it or choose another path."
-            )
-        if self._path.exists() and not self._overwrite:
-            raise SidrFileExistsError(
-                f"output {self.name!r} already exists; choose another path, or pass "
-                "overwrite=True to replace it."
-            )
 
     def _encode_header(self) -> None:
         """Create the hidden file anew, with its attributes, coordinates and empty variables."""
@@ -171,7 +114,7 @@ class NetCDFSink(Sink):
     @contextmanager
     def _locked_for_writing(self) -> Iterator[None]:
         """Hold the NetCDF library's lock, and report a failed write with its real cause."""
-        with self._output.errors("write", _WAY_OUT), netcdf_lock():
+        with self._output.errors("write", WAY_OUT), netcdf_lock():
             try:
                 yield
             except (RuntimeError, PermissionError):

@@ -18,6 +18,7 @@ from dask_sidr.io.write.provenance import Lineage, Provenance
 from dask_sidr.io.write.record import Record, is_unfinished
 from dask_sidr.io.write.reuse import Reuse
 from dask_sidr.io.write.sink import Sink, grids_of, streamed_keys
+from dask_sidr.io.write.table import ENDINGS, TableSink, is_whole_table
 from dask_sidr.io.write.zarr import ZarrSink
 
 _NETCDF = (".nc", ".nc4")
@@ -36,7 +37,7 @@ def open_sink(
     sparse: bool = False,
     options: WriteOptions | None = None,
 ) -> Sink:
-    """Open the Zarr store or NetCDF file ``to`` for writing the lazy result ``template``.
+    """Open the Zarr store, NetCDF file or table ``to`` for writing the lazy result ``template``.
 
     The result is written in blocks, one for each Dask chunk. ``inputs`` are the paths that the
     query reads, which ``to`` must not overlap. ``reuse`` says what may be done with an output that
@@ -45,10 +46,10 @@ def open_sink(
     filter's input.
     """
     location = locate(to, storage_options)
-    if location.suffix not in (".zarr", *_NETCDF):
+    if location.suffix not in (".zarr", *_NETCDF, *ENDINGS):
         raise SidrValueError(
-            f"output {location.name!r} names no format; end it in .zarr for a Zarr store or .nc "
-            "for a NetCDF file."
+            f"output {location.name!r} names no format; end it in .zarr for a Zarr store, .nc "
+            "for a NetCDF file, or .parquet or .csv for a table."
         )
     _refuse_inputs(location, {*inputs, *_sources(template)})
     grids = grids_of(template)
@@ -57,6 +58,13 @@ def open_sink(
     options = options or WriteOptions()
     if location.suffix in _NETCDF:
         return NetCDFSink(location, header, grids, options, sparse, overwrite=reuse.overwrite)
+    if location.suffix in ENDINGS:
+        if options.encoding:
+            raise SidrValueError(
+                f"output {location.name!r} is a table, which takes no encoding; leave that out, "
+                "and use astype to choose a column's type."
+            )
+        return TableSink(location, header, grids, options, sparse, overwrite=reuse.overwrite)
     query = Provenance(lineage_of(streamed_keys(header, grids)), header, options)
     return ZarrSink(location, query, grids, sparse, reuse)
 
@@ -67,6 +75,8 @@ def is_whole(path: object, storage_options: Mapping[str, object] | None = None) 
     if location.suffix in _NETCDF:
         return is_whole_netcdf(location)
     with location.errors("read", "check the path and its permissions"):
+        if location.suffix in ENDINGS:
+            return is_whole_table(location)
         record = Record.load(location)
         return record is not None and record.is_whole(location)
 

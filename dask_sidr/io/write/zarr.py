@@ -24,8 +24,8 @@ from dask_sidr.io.write.record import FINAL, FOLDER, REPLACES, Record, key_of
 from dask_sidr.io.write.reopening import open_store
 from dask_sidr.io.write.reuse import Comparison, Reuse, occupied
 from dask_sidr.io.write.sink import Block, Grids, Position, Sink
-from dask_sidr.io.write.tables import write_table
 from dask_sidr.io.write.zarr_header import GROUP, encode_header, with_fill_values
+from dask_sidr.io.write.zarr_hits import write_table
 
 # A job that takes over a store reads up to this much of it, to find chunks that are damaged but
 # have their size. In a larger store, such a chunk fails its checksum when it is read.

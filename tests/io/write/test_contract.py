@@ -209,7 +209,7 @@ def test_an_unwritable_path_is_refused_at_once(out):
 @pytest.mark.parametrize(
     ("to", "message"),
     [
-        ("out.csv", "end it in .zarr"),
+        ("out.txt", "end it in .zarr"),
         ("", "end it in .zarr"),
         (3, "path or URL"),
         ("memory://out.nc", "only be written to a local path"),

@@ -40,5 +40,5 @@ def test_credentials_stay_out_of_stores_and_messages(options):
     with pytest.raises(SidrError, match="bucket does not exist") as caught:
         start("s3://absent/b.zarr", ten_blocks(), storage_options=options)
     assert options["secret"] not in str(caught.value)
-    with pytest.raises(SidrError, match=r"'s3://results/b\.csv'"):
-        start(f"s3://me:{options['secret']}@results/b.csv?token={options['secret']}", ten_blocks())
+    with pytest.raises(SidrError, match=r"'s3://results/b\.txt'"):
+        start(f"s3://me:{options['secret']}@results/b.txt?token={options['secret']}", ten_blocks())

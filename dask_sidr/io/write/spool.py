@@ -1,0 +1,87 @@
+"""Keeps blocks on disk as they arrive, so that they can be read in another order."""
+
+import itertools
+import os
+import pickle
+import tempfile
+import weakref
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from dask_sidr.io.write.sink import BlockGrid, Position
+
+Kept = Callable[[], np.ndarray]
+"""Returns the values of a block that a spool has kept."""
+
+
+class Spool:
+    """A scratch file without a name, which the system frees even if the process is killed."""
+
+    def __init__(self, folder: Path) -> None:
+        """Open the file on the disk that holds ``folder``. It lasts as long as it is in use."""
+        self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def keep(self, values: np.ndarray) -> Kept:
+        """Append ``values`` to the file, and return a function that reads them back."""
+        if not values.size:
+            return values.copy
+        is_plain = not values.dtype.hasobject
+        data = values.tobytes() if is_plain else pickle.dumps(values)
+        offset = os.fstat(self._file.fileno()).st_size
+        with open(self._file.fileno(), "ab", closefd=False) as end:
+            end.write(data)
+        mapped = partial(self._mapped, offset, len(data))
+        shape, dtype = values.shape, values.dtype
+        return lambda: mapped().view(dtype).reshape(shape) if is_plain else pickle.loads(mapped())
+
+    def _mapped(self, offset: int, size: int) -> np.ndarray:
+        """Return some of the file's bytes. Only those that are used are read from disk."""
+        return np.asarray(np.memmap(self._file, "u1", "r", offset, size))
+
+
+class SpooledArray:
+    """An array whose blocks are in a spool."""
+
+    def __init__(self, grid: BlockGrid, blocks: Mapping[Position, Kept]) -> None:
+        """Take the array's blocks by their positions in ``grid``."""
+        self.shape, self.dtype = tuple(map(sum, grid.chunks)), grid.dtype
+        self._edges = [np.cumsum([0, *sizes]) for sizes in grid.chunks]
+        self._grid, self._blocks = grid, blocks
+
+    def __reduce__(self) -> tuple:
+        """Pickle the array with its values, since no other process can open the spool."""
+        return SpooledArray, (self._grid, {at: kept().copy for at, kept in self._blocks.items()})
+
+    def __deepcopy__(self, memo: object) -> "SpooledArray":
+        """Return the array itself, since it never changes."""
+        return self
+
+    def select(self, key: tuple[int | slice, ...]) -> np.ndarray:
+        """Return the cells that integers and ascending slices select, from the blocks they meet."""
+        wanted = [np.asarray(range(n)[k]) for k, n in zip(key, self.shape, strict=True)]
+        found = np.empty([cells.size for cells in wanted], self.dtype)
+        for parts in itertools.product(*map(_parts, wanted, self._edges)):
+            position, source, target = zip(*parts, strict=True) if parts else ((), (), ())
+            found[target] = self._blocks[position]()[source]
+        return found.reshape([cells.size for cells in wanted if cells.ndim])
+
+
+def _parts(cells: np.ndarray, edges: np.ndarray) -> list[tuple[int, slice, slice]]:
+    """Return each block that evenly spaced cells meet along an axis, with their places in it and
+    among the cells.
+    """
+    cells = cells.ravel()
+    step, cuts = cells[1] - cells[0] if cells.size > 1 else 1, np.searchsorted(cells, edges)
+    return [
+        (
+            int(block),
+            slice(cells[start] - edge, cells[stop - 1] - edge + 1, step),
+            slice(start, stop),
+        )
+        for block in np.flatnonzero(np.diff(cuts))
+        for start, stop, edge in [(cuts[block], cuts[block + 1], edges[block])]
+    ]

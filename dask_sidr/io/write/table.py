@@ -1,0 +1,135 @@
+"""Parquet and CSV output: a long table, with a column for each coordinate and variable.
+
+Blocks arrive in any order, and a row draws on a block of every variable. So the blocks wait in a
+spool, and the rows are written when all are there.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from functools import partial
+from importlib.util import find_spec
+from typing import cast
+
+import numpy as np
+import xarray as xr
+
+from dask_sidr.compat.xarray import lazily_read
+from dask_sidr.errors import SidrImportError, SidrValueError
+from dask_sidr.io.write.output_path import LocalOutputPath, OutputPath
+from dask_sidr.io.write.single_file import WAY_OUT, FileSink
+from dask_sidr.io.write.sink import Block, BlockGrid, Position, Writer
+from dask_sidr.io.write.spool import Kept, Spool, SpooledArray
+
+ENDINGS = {".parquet": b"PAR1", ".csv": b"\n"}
+"""The last bytes of a whole table, by the suffix of its name."""
+
+
+class TableSink(FileSink):
+    """A Parquet or CSV file. The spool outlives the commit, and serves the job's result."""
+
+    def stream_hits(self, chunks: Iterable[xr.Dataset], sample: xr.Dataset) -> None:
+        """Spool a sparse output's rows chunk by chunk. ``sample`` has their metadata."""
+        (dim,), lengths = sample.dims, []
+        columns: dict[Hashable, dict[Position, Kept]] = defaultdict(dict)
+        for number, chunk in enumerate(chunks):
+            lengths.append(chunk.sizes[dim])
+            for name in (name for name, variable in sample.variables.items() if variable.ndim):
+                columns[name][number,] = self._keep(chunk.variables[name].values)
+        grids = {name: BlockGrid((tuple(lengths),), sample[name].values.dtype) for name in columns}
+        arrays = {name: SpooledArray(grids[name], columns[name]) for name in columns}
+        self._header = self._options.applied(_with_arrays(sample, arrays), self._output)
+
+    def open(self) -> xr.Dataset:
+        """Return the result that the table lists. Its values are read when they are needed."""
+        dense = {} if self._sparse else self._streamed
+        arrays = {name: SpooledArray(grid, self._kept[str(name)]) for name, grid in dense.items()}
+        return _with_arrays(cast(xr.Dataset, self._header), arrays)
+
+    def _begin(self) -> None:
+        """Open the spool. Raise if Arrow is not installed, or a table cannot hold the result."""
+        if find_spec("pyarrow") is None:
+            raise SidrImportError(
+                f"output {self.name!r} needs pyarrow; run pip install 'dask-sidr[tables]'."
+            )
+        if not isinstance(self._header, xr.Dataset):
+            raise SidrValueError(
+                f"a DataTree cannot be stored in the one table {self.name!r}; submit each of its "
+                "groups to a table of its own, or write a .zarr store or a .nc file."
+            )
+        self._encode_header()
+        self._spool = Spool(self._draft.parent.parent)
+        self._kept: dict[str, dict[Position, Kept]] = defaultdict(dict)
+
+    def _encode_header(self) -> None:
+        """Raise if a variable has a dtype that no column can have."""
+        for name, variable in self._header.variables.items():
+            if variable.dtype.kind in "cV":
+                raise SidrValueError(
+                    f"{name!r} cannot be stored in the table {self.name!r}, since it holds "
+                    f"{variable.dtype} values; make a variable of each of their parts."
+                )
+
+    def _finish(self) -> None:
+        """Write all the rows to the hidden file."""
+        from dask_sidr.io.write.rows import write_rows
+
+        table = _without_bounds(self.open())
+        if not self._sparse:
+            unlabelled = table.sizes.keys() - table.variables.keys()
+            table = table.assign_coords({dim: range(table.sizes[dim]) for dim in unlabelled})
+        write_rows(table, self._draft, is_csv=self._output.suffix == ".csv")
+
+    def _written(self) -> set[Block]:
+        """Return the blocks that are in the spool."""
+        return {(name, position) for name, blocks in self._kept.items() for position in blocks}
+
+    def _writer(self, variable: str) -> Writer:
+        """Return a function that spools one block of ``variable``, in this process only."""
+        return partial(self._write, variable)
+
+    def _write(self, variable: str, position: Position, values: np.ndarray) -> None:
+        """Put one block into the spool."""
+        if not self._sparse:
+            grid = self._streamed[variable]
+            values = grid.to_stored(position, values).view(grid.dtype)
+        self._kept[variable][position] = self._keep(values)
+
+    def _keep(self, values: np.ndarray) -> Kept:
+        """Put values into the spool, and report a failure as the output's."""
+        with self._output.errors("write", WAY_OUT):
+            return self._spool.keep(values)
+
+    def _read(self, variable: str, position: Position) -> np.ndarray:
+        """Read one block back from the spool."""
+        return np.array(self._kept[variable][position]())
+
+
+def is_whole_table(location: OutputPath) -> bool:
+    """Return whether ``location`` is a local file that ends as a table does.
+
+    An unfinished table never has the output's name.
+    """
+    ending = ENDINGS[location.suffix]
+    if not (isinstance(location, LocalOutputPath) and location.is_file()):
+        return False
+    with open(location.url, "rb") as file:
+        file.seek(max(0, os.path.getsize(location.url) - len(ending)))
+        return file.read() == ending
+
+
+def _with_arrays(like: xr.Dataset, arrays: dict[Hashable, SpooledArray]) -> xr.Dataset:
+    """Return a Dataset like ``like``, in which some variables have these values."""
+    variables = dict(like.variables)
+    for name, array in arrays.items():
+        lazy = lazily_read(array.select, array.shape, array.dtype)
+        variables[name] = xr.Variable(like[name].dims, lazy, like[name].attrs)
+    coords = {name: variables.pop(name) for name in like.coords}
+    return xr.Dataset(variables, coords, like.attrs)
+
+
+def _without_bounds(dataset: xr.Dataset) -> xr.Dataset:
+    """Drop the bounds of coordinates, whose further dimension would repeat every row."""
+    links = [{**variable.encoding, **variable.attrs} for variable in dataset.variables.values()]
+    named = {str(each.get(key)) for each in links for key in ("bounds", "climatology")}
+    return dataset.drop_vars(named & dataset.variables.keys())

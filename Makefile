@@ -39,7 +39,7 @@ $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/has-test: setup.cfg | $(VENV)/pyvenv.cfg
-	$(INSTALL) ".[test,demo,fits,grib,icechunk,references,s3,tables]"
+	$(INSTALL) ".[test,demo,fits,grib,icechunk,polygons,references,s3,tables]"
 	touch $@
 
 $(VENV)/has-%: setup.cfg | $(VENV)/pyvenv.cfg

@@ -1,15 +1,21 @@
 """``Weights``: the rule that says how much of each cell goes into each new position."""
 
 import math
+import os
 from collections.abc import Hashable, Sequence
+from typing import Self
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from scipy import sparse
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.inspection import Labelled, bounds_of, named_variables
+from dask_sidr.space.grids import optional
+from dask_sidr.space.regridding import regridding
+from dask_sidr.space.weight_files import from_file
 
 Matrix = sparse.sparray | sparse.spmatrix
 
@@ -64,6 +70,82 @@ class Weights:
         if not self.over or len({*self.over}) < len(self.over):
             raise SidrValueError(f"over must name each dimension once, not {checks.shown(over)}")
         self._check_lengths(0, self.sizes, "to")
+
+    @classmethod
+    def regrid(
+        cls,
+        source: Labelled,
+        target: Labelled | pd.DataFrame,
+        method: str = "conservative",
+        min_valid: float = 0.0,
+    ) -> Self:
+        """Return the weights from a rectilinear grid to another grid, or to points.
+
+        A target outside the source gets no weight, and so is NaN.
+
+        Parameters
+        ----------
+        source : Dataset or DataArray
+            Has 1-d latitudes and longitudes, or y and x. Cell bounds and a grid mapping are used
+            if it holds them. Without bounds, cells meet halfway between their centres.
+        target : Dataset, DataArray or DataFrame
+            Another such grid. For "bilinear" and "nearest" it may have latitudes and longitudes
+            of any shape, as stations and curvilinear grids do.
+        method : {"conservative", "bilinear", "nearest"}, default "conservative"
+        min_valid : float, default 0.0
+            The share of a position's weight that must be valid.
+        """
+        return cls(*regridding(source, target, method), min_valid)
+
+    @classmethod
+    def open(
+        cls,
+        path: str | os.PathLike[str],
+        source: Labelled,
+        target: Labelled | None = None,
+        min_valid: float = 0.0,
+    ) -> Self:
+        """Return the weights in a file of ESMF, xESMF, CDO or NCO. One for other grids is refused.
+
+        Parameters
+        ----------
+        path : path or URL
+        source : Dataset or DataArray
+            The grid that the weights were made from, of any kind.
+        target : Dataset or DataArray, optional
+            The grid that they were made for. By default it is read from the file, which xESMF's
+            files do not allow.
+        min_valid : float, default 0.0
+            The share of a position's weight that must be valid.
+        """
+        return cls(*from_file(path, source, target), min_valid)
+
+    @classmethod
+    def polygons(
+        cls,
+        source: Labelled,
+        shapes: pd.DataFrame | pd.Series,
+        min_valid: float = 0.0,
+        *,
+        dim: str = "region",
+    ) -> Self:
+        """Return each cell's area inside each polygon, in square metres.
+
+        This needs the ``polygons`` extra.
+
+        Parameters
+        ----------
+        source : Dataset or DataArray
+            A rectilinear grid, as for `regrid`.
+        shapes : GeoDataFrame or GeoSeries
+            Polygons, which may overlap. They are converted from their coordinate reference system
+            to the grid's. If they have none, they are taken to be in the grid's coordinates.
+        min_valid : float, default 0.0
+            The share of a polygon's weight that must be valid.
+        dim : str, default "region"
+            The new dimension, which is labelled by the index of ``shapes``.
+        """
+        return cls(*optional("dask_sidr.space.polygons").covering(source, shapes, dim), min_valid)
 
     def __repr__(self) -> str:
         """Return the old and new dimensions, and the number of non-zero weights."""

@@ -1,0 +1,1 @@
+"""Builds the matrices of `Weights` from grids, weights files and polygons."""

@@ -1,0 +1,169 @@
+"""Describes the cells along one axis of a rectilinear grid, and weighs them for new positions."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from dask_sidr.errors import SidrValueError
+
+
+class Axis(NamedTuple):
+    """The cells along one dimension, in ascending order. Longitudes have no jump at the seam."""
+
+    name: Hashable
+    # "latitude", "longitude" or "length".
+    kind: str
+    # The position at which each cell is stored.
+    order: np.ndarray
+    centres: np.ndarray
+    # The two edges of each cell, or None for a single cell without bounds.
+    bounds: np.ndarray | None
+    # Whether the cells go all the way round the globe.
+    closed: bool
+    # The distance within which two coordinates differ only by rounding.
+    slack: float
+
+    @property
+    def labels(self) -> np.ndarray:
+        """Return the centres in the order in which they are stored."""
+        return self.centres[np.argsort(self.order)]
+
+    def edges(self, once: bool = True) -> np.ndarray:
+        """Return each cell's lower and upper edge. With ``once``, no meridian is covered twice."""
+        if self.bounds is None:
+            raise SidrValueError(
+                f"{self.name!r} has one cell and no bounds, so its width is unknown; pass a "
+                "Dataset that holds the bounds."
+            )
+        if once and self.kind == "longitude":
+            return np.minimum(self.bounds, self.bounds[0, 0] + 360)
+        return self.bounds
+
+    def measure(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        """Return the sizes of intervals, such that a product over both axes is an area.
+
+        On a sphere, that area is in steradians.
+        """
+        if self.kind == "latitude":
+            return np.sin(np.radians(high)) - np.sin(np.radians(low))
+        return np.radians(high - low) if self.kind == "longitude" else high - low
+
+    def turned(self, points: np.ndarray, start: float) -> np.ndarray:
+        """Return longitudes within the turn that begins at ``start``, and others as they are."""
+        if self.kind != "longitude":
+            return points
+        return points - 360 * np.floor((points - start + self.slack) / 360)
+
+
+class Neighbours(NamedTuple):
+    """For each point, the stored positions of the cells that it draws on, and their weights."""
+
+    cells: np.ndarray
+    shares: np.ndarray
+
+    def matrix(self, n_cells: int) -> sparse.csr_array:
+        """Return the weights as a matrix of points by cells, without any zeros."""
+        points, which = np.nonzero(self.shares)
+        entries = self.shares[points, which], (points, self.cells[points, which])
+        return sparse.csr_array(entries, shape=(len(self.cells), n_cells))
+
+
+def axis_of(name: Hashable, kind: str, labels: np.ndarray, bounds: np.ndarray | None) -> Axis:
+    """Return the axis with these centres. Without ``bounds``, cells meet halfway between them."""
+    if not labels.size or not np.isfinite(labels).all():
+        raise SidrValueError(f"the coordinate {name!r} is empty or has missing values.")
+    if kind == "latitude" and np.abs(labels).max() > 90.001:
+        raise SidrValueError(f"the latitudes {name!r} must be in degrees from -90 to 90.")
+    centres = _without_seam(labels) if kind == "longitude" else labels
+    order = np.argsort(centres)
+    centres = centres[order]
+    steps = np.diff(centres)
+    if not steps.all():
+        raise SidrValueError(f"the coordinate {name!r} repeats a value; drop the duplicates.")
+    single = (labels == labels.astype("f4")).all()
+    slack = np.abs(centres).max() * (2.0**-23 if single else 1e-11)
+    slack = min(slack, steps.min(initial=np.inf) / 100)
+    gap = centres[0] + 360 - centres[-1]
+    closed = kind == "longitude" and steps.size > 0 and gap < 1.5 * max(steps[0], steps[-1])
+    if bounds is not None:
+        if bounds.shape != (labels.size, 2) or not np.isfinite(bounds).all():
+            raise SidrValueError(f"the bounds of {name!r} must be two numbers for each cell.")
+        bounds = bounds[order]
+        if kind == "longitude":
+            bounds = bounds + 360 * np.round((centres[:, None] - bounds) / 360)
+        bounds = np.sort(bounds, axis=1)
+    elif steps.size:
+        ends = np.array([gap, gap]) if closed and gap > slack else steps[[0, -1]]
+        outer = centres[[0, -1]] + ends * [-0.5, 0.5]
+        if kind == "latitude":  # The last row of a Gaussian grid is wider, and reaches the pole.
+            outer = np.where(90 - outer * [-1, 1] < 0.4 * ends, [-90, 90], outer)
+        edges = np.r_[outer[0], centres[:-1] + steps / 2, outer[1]]
+        bounds = np.stack([edges[:-1], edges[1:]], axis=1)
+    if bounds is not None and kind == "latitude":
+        bounds = bounds.clip(-90, 90)
+    return Axis(name, kind, order, centres, bounds, bool(closed), float(slack))
+
+
+def overlaps(source: Axis, target: Axis) -> sparse.csr_array:
+    """Return the share of each target cell that each source cell covers."""
+    old, new = source.edges(), target.edges(once=False)
+    sizes, cells = target.measure(*new.T), source.order
+    if source.kind == "longitude":
+        new = new + (source.turned(new[:, 0], old[0, 0]) - new[:, 0])[:, None]
+        old, cells = np.concatenate([old, old + 360]), np.tile(cells, 2)
+    first = np.searchsorted(np.maximum.accumulate(old[:, 1]), new[:, 0], side="right")
+    counts = (np.searchsorted(old[:, 0], new[:, 1]) - first).clip(0)
+    rows = np.repeat(np.arange(len(new)), counts)
+    columns = np.arange(rows.size) + np.repeat(first + counts - counts.cumsum(), counts)
+    low = np.maximum(old[columns, 0], new[rows, 0])
+    high = np.minimum(old[columns, 1], new[rows, 1])
+    # A sliver that rounding left would give a value to a cell that has none.
+    real = high - low > max(source.slack, target.slack)
+    rows, columns = rows[real], columns[real]
+    shares = source.measure(low[real], high[real]) / sizes[rows]
+    shape = target.order.size, source.order.size
+    return sparse.csr_array((shares, (target.order[rows], cells[columns])), shape=shape)
+
+
+def linear(source: Axis, points: np.ndarray, slack: float, polar: bool) -> Neighbours:
+    """Return the two cells around each point. A point beyond the outer centres has no weight.
+
+    With ``polar``, a row of cells that reaches a pole serves the points between it and the pole.
+    """
+    centres, cells, slack = source.centres, source.order, max(slack, source.slack)
+    points = source._replace(slack=slack).turned(points, centres[0])
+    if source.closed and centres[-1] < centres[0] + 360:
+        centres, cells = np.append(centres, centres[0] + 360), np.append(cells, cells[0])
+    ends = centres[[0, -1]]
+    if polar and source.kind == "latitude" and source.bounds is not None:
+        outer = source.bounds[[0, -1], [0, 1]]
+        ends = np.where(np.abs(outer) >= 90 - slack, outer, ends)
+    inside = (ends[0] - slack <= points) & (points <= ends[1] + slack)
+    places = np.interp(np.where(inside, points, centres[0]), centres, np.arange(centres.size))
+    closest = np.rint(places).astype(int)
+    places = np.where(np.abs(centres[closest] - points) <= slack, closest, places)
+    below = places.astype(int)
+    pairs = np.stack([below, np.minimum(below + 1, centres.size - 1)], axis=1)
+    shares = np.stack([1 - (places - below), places - below], axis=1)
+    return Neighbours(cells[pairs], shares * inside[:, None])
+
+
+def nearest(source: Axis, points: np.ndarray, slack: float, polar: bool) -> Neighbours:
+    """Return the cell whose centre is closest to each point. One outside all cells has none."""
+    edges, slack = source.edges(), max(slack, source.slack)
+    points = source._replace(slack=slack).turned(points, edges[0, 0])
+    holder = (np.searchsorted(edges[:, 0], points + slack, side="right") - 1).clip(0)
+    inside = (edges[0, 0] - slack <= points) & (points <= edges[holder, 1] + slack)
+    closest = np.searchsorted((source.centres[:-1] + source.centres[1:]) / 2, points)
+    return Neighbours(source.order[closest, None], inside[:, None].astype("f8"))
+
+
+def _without_seam(longitudes: np.ndarray) -> np.ndarray:
+    """Add whole turns to longitudes, so that a region across the seam is in one piece."""
+    ranked = np.sort(longitudes)
+    steps, gap = np.diff(ranked), ranked[0] + 360 - ranked[-1]
+    if steps.size and steps.min() / 2 < gap < steps.max() / 1.5:
+        return longitudes - 360 * (longitudes > ranked[steps.argmax()])
+    return longitudes

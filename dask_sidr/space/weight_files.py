@@ -1,0 +1,180 @@
+"""Reads the weights files of ESMF, xESMF, NCO and CDO, and checks that they fit the two grids."""
+
+import os
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+from scipy import sparse
+
+from dask_sidr import checks
+from dask_sidr.errors import SidrValueError
+from dask_sidr.inspection import load_here
+from dask_sidr.io.formats.scanning import find_files
+from dask_sidr.io.opening.dataset import open_files
+from dask_sidr.io.read.header import OpenRequest
+from dask_sidr.space import grids
+from dask_sidr.space.grids import Parts
+
+# The names that ESMF and NCO use, for those that CDO takes from SCRIP.
+_FROM_SCRIP = {
+    "remap_matrix": "S",
+    "dst_address": "row",
+    "src_address": "col",
+    **{
+        f"{side}_grid_{point}_{angle}": f"{axis}{letter}_{end}"
+        for side, end in [("src", "a"), ("dst", "b")]
+        for point, letter in [("center", "c"), ("corner", "v")]
+        for angle, axis in [("lat", "y"), ("lon", "x")]
+    },
+}
+_UNITS = {"lat": ("latitude", "degrees_north"), "lon": ("longitude", "degrees_east")}
+
+
+class _Cells(NamedTuple):
+    """The horizontal dimensions of a source or a target, and where its cells lie, if known."""
+
+    sizes: dict[Hashable, int]
+    # Points on the unit sphere, with the three components last.
+    points: np.ndarray | None
+
+    @property
+    def count(self) -> int:
+        """Return the number of cells."""
+        return int(np.prod(list(self.sizes.values())))
+
+
+def from_file(path: str | os.PathLike[str], source: object, target: object) -> Parts:
+    """Return the weights in a file. With no ``target``, the one in the file is used."""
+    files = find_files(os.fspath(path), {})
+    file = open_files(files, OpenRequest(decode_times=False))
+    file = file.rename({old: new for old, new in _FROM_SCRIP.items() if old in file})
+    what = f"the weights file {files[0]!r}"
+    if not {"S", "row", "col"} <= file.variables.keys():
+        raise SidrValueError(
+            f"{what} has neither S, row and col, as from ESMF, xESMF and NCO, nor remap_matrix, "
+            "as from CDO."
+        )
+    if file["S"].size != file["row"].size or "largest" in str(file.attrs.get("map_method")).lower():
+        raise SidrValueError(
+            f"{what} is for a method that is no weighted mean of cells, such as bicubic; make "
+            "conservative, bilinear, nearest or distance weights."
+        )
+    new = _own_target(file, what) if target is None else grids.as_dataset(target, "target")
+    old = grids.as_dataset(source, "source")
+    before, after = _checked(file, what, "source", old), _checked(file, what, "target", new)
+    values = load_here(file.variables["S"]).ravel().astype("f8")
+    # xESMF marks a position that has no cell with a weight of NaN.
+    used = np.nan_to_num(values) != 0
+    rows, columns = (
+        load_here(file.variables[key])[used].astype("i8") - 1 for key in ("row", "col")
+    )
+    for role, cells, numbers in ("source", before, columns), ("target", after, rows):
+        if numbers.size and not 0 <= numbers.min() <= numbers.max() < cells.count:
+            raise SidrValueError(
+                f"{what} is for another grid: it uses cells {numbers.min() + 1} to "
+                f"{numbers.max() + 1}, and the {role} has {cells.count}."
+            )
+    if "yc_a" not in file and not _links_are_short(before, after, columns, rows):
+        raise SidrValueError(
+            f"{what} is for other grids, or for another order of their cells: it joins cells "
+            "that lie far apart."
+        )
+    matrix = sparse.csr_array((values[used], (rows, columns)), shape=(after.count, before.count))
+    over = grids.labels_of(old, tuple(before.sizes))
+    return Parts(matrix, over, grids.labels_of(new, tuple(after.sizes)))
+
+
+def _checked(file: xr.Dataset, what: str, role: str, dataset: xr.Dataset) -> _Cells:
+    """Return the cells of the source or the target. Raise if the file describes other ones."""
+    side, end = ("src", "a") if role == "source" else ("dst", "b")
+    shape = _shape(file, side)
+    if found := grids.places(dataset):
+        cells = _Cells(dict(found[0].sizes), _on_sphere(found[0].values, found[1].values))
+    else:
+        grid = grids.rectilinear(dataset)
+        dims = grid.dims if grid else [dim for dim, n in dataset.sizes.items() if n in shape]
+        cells = _Cells({dim: dataset.sizes[dim] for dim in dims or dataset.dims}, None)
+    count = file[f"yc_{end}"].size if f"yc_{end}" in file else np.prod(shape or cells.count)
+    own = tuple(cells.sizes.values())
+    if count != cells.count or (cells.points is None and len(shape) == len(own) and shape != own):
+        raise SidrValueError(
+            f"{what} is for another grid: its {role} has {' x '.join(map(str, shape or [count]))} "
+            f"cells, and this one has {checks.shown(cells.sizes)}."
+        )
+    if cells.points is not None and f"yc_{end}" in file:
+        stored = _on_sphere(*(grids.degrees(file.variables[f"{c}c_{end}"]) for c in "yx"))
+        apart = np.nan_to_num(np.linalg.norm(stored - cells.points.reshape(-1, 3), axis=1))
+        if apart.max() > max(1e-6, min(_spacing(cells.points) / 10, 1e-3)):
+            raise SidrValueError(
+                f"{what} is for another grid, or for another order of its cells: those of its "
+                f"{role} lie up to {np.degrees(2 * np.arcsin(min(apart.max() / 2, 1))):.3g} "
+                "degrees from this one's."
+            )
+    return cells
+
+
+def _shape(file: xr.Dataset, side: str) -> tuple[int, ...]:
+    """Return the shape of one of the file's grids, slowest dimension first, or () if unknown."""
+    key = f"{side}_grid_dims"
+    return tuple(map(int, load_here(file.variables[key])[::-1])) if key in file else ()
+
+
+def _on_sphere(lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
+    """Return the points of the unit sphere at these degrees, with their components last."""
+    lat, lon = np.radians(lat), np.radians(lon)
+    return np.stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], axis=-1)
+
+
+def _spacing(points: np.ndarray) -> float:
+    """Return the usual distance between neighbouring cells, along the coarsest dimension."""
+    steps = (np.linalg.norm(np.diff(points, axis=k), axis=-1) for k in range(points.ndim - 1))
+    return max((float(np.median(np.nan_to_num(s))) for s in steps if s.size), default=0.0)
+
+
+def _links_are_short(before: _Cells, after: _Cells, columns: np.ndarray, rows: np.ndarray) -> bool:
+    """Return whether most targets draw on a cell nearby, or most used cells serve one nearby.
+
+    This is all that can be checked of a file that does not describe its grids, as xESMF's do not.
+    """
+    if before.points is None or after.points is None or not rows.size:
+        return True
+    ends = before.points.reshape(-1, 3)[columns], after.points.reshape(-1, 3)[rows]
+    lengths = np.linalg.norm(ends[0] - ends[1], axis=1)
+    for numbers in rows, columns:
+        shortest = np.full(numbers.max() + 1, np.nan)
+        np.fmin.at(shortest, numbers, lengths)
+        if np.nanmedian(shortest) <= _spacing(before.points):
+            return True
+    return False
+
+
+def _own_target(file: xr.Dataset, what: str) -> xr.Dataset:
+    """Return the target grid that a file describes, with 1-d coordinates if it is rectilinear."""
+    if "yc_b" not in file:
+        raise SidrValueError(f"{what} does not describe its target; pass the target's grid too.")
+    shape = _shape(file, "dst") or file["yc_b"].shape
+    dims = ("y", "x") if len(shape) == 2 else ("cell",)
+    shape = shape if len(shape) == 2 else (-1,)
+
+    def read(key: str, *more: int) -> np.ndarray:
+        """Return angles in the grid's shape, without the noise that radians leave in degrees."""
+        return grids.degrees(file.variables[key]).round(10).reshape(*shape, *more)
+
+    lat, lon = read("yc_b"), read("xc_b")
+    plain = len(dims) == 2 and (lat == lat[:, :1]).all() and (lon == lon[:1]).all()
+    if plain:  # CDO stores every longitude between 0 and 360.
+        lon = np.unwrap(lon[:1], period=360)
+        lon = (lon - 360 * (lon.max() > 360)).round(10)
+    target = xr.Dataset()
+    for name, centres, key, line in ("lat", lat, "yv_b", np.s_[:, 0]), ("lon", lon, "xv_b", 0):
+        attrs = dict(zip(("standard_name", "units"), _UNITS[name], strict=True))
+        if key in file:
+            attrs["bounds"], corners = f"{name}_bnds", read(key, file[key].shape[-1])
+            if name == "lon":
+                corners = corners + 360 * np.round((centres[..., None] - corners) / 360)
+            pairs = (name, "bnds"), np.sort(corners[line])[..., [0, -1]]
+            target.coords[attrs["bounds"]] = pairs if plain else ((*dims, "vertices"), corners)
+        target.coords[name] = (name, centres[line], attrs) if plain else (dims, centres, attrs)
+    return target

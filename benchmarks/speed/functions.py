@@ -22,28 +22,35 @@ def roughness_by_dask(v):
 
 
 @numba.njit
-def _quantiles(values):
-    ordered = np.sort(values[~np.isnan(values)])
-    found = np.full(N_QUANTILES, np.nan)
-    for k in range(N_QUANTILES if ordered.size else 0):
-        place = (k + 0.5) / N_QUANTILES * (ordered.size - 1)
-        low, high = ordered[int(place)], ordered[min(int(place) + 1, ordered.size - 1)]
+def _quantiles(ordered):
+    """Missing values are last."""
+    n, found = np.searchsorted(ordered, np.nan), np.full(N_QUANTILES, np.nan)
+    for k in range(N_QUANTILES if n else 0):
+        place = (k + 0.5) / N_QUANTILES * (n - 1)
+        low, high = ordered[int(place)], ordered[min(int(place) + 1, n - 1)]
         found[k] = low + (high - low) * (place - int(place))
     return found
 
 
 @numba.njit
+def _adjust(series, observed, trained):
+    own = _quantiles(trained)
+    bias, nearest = _quantiles(observed) - own, np.zeros(series.size, np.int32)
+    for k in range(1, N_QUANTILES):
+        border = (own[k - 1] + own[k]) / 2
+        for i in range(series.size):
+            nearest[i] += series[i] > border
+    for i in range(series.size):
+        series[i] += bias[nearest[i]]
+
+
 def map_quantiles(series, observed, trained):
     """Add the bias at the nearest quantile, which is xsdba's default."""
-    own = _quantiles(trained)
-    bias, borders = _quantiles(observed) - own, (own[1:] + own[:-1]) / 2
-    adjusted = np.empty_like(series)
-    for i, value in enumerate(series):
-        nearest = 0
-        for border in borders:
-            nearest += value > border
-        adjusted[i] = value + bias[nearest]
-    return adjusted
+    # NumPy sorts several times as fast as numba does.
+    observed.sort()
+    trained.sort()
+    _adjust(series, observed, trained)
+    return series
 
 
 def _training(v):

@@ -62,7 +62,8 @@ class Sides:
     def small(self):
         """Enough to import and compile all that the row needs."""
         steps = {"wind": 2, "hourly": 48, "flow": 48, "daily": 1096}[self.row.dataset]
-        return replace(self, corner=(("time", slice(steps)), ("lon", slice(36))))
+        # In the first rows of the daily data, half of these columns are missing and half are not.
+        return replace(self, corner=(("time", slice(steps)), ("lon", slice(42, 78))))
 
     def _narrow(self, dataset):
         whole = dataset if self.row.dataset == "flow" else dataset.v

@@ -24,6 +24,7 @@ from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.budget import Budget
 from dask_sidr.planner.gathered import Gathered
+from dask_sidr.positions import as_array
 
 # Chunks are unlike if one holds the series of so many times more cells than another.
 _UNLIKE = 16
@@ -47,17 +48,50 @@ def gather_array(
     if not axes:
         raise SidrValueError(f"{statistic.name} needs groups; give a rule, such as time=...")
     inputs = [Input.of(array) for array in arrays]
-    source, apart = inputs[0], []
+    source, apart, starts = inputs[0], [], list[int]()
     if len(inputs) > 1:
         apart = [a for a, each in axes.items() if len(set(map(tokenize, each))) > 1] or [min(axes)]
+        # A stretch must begin with the input's cells, which is certain only if it is the only one.
+        if len(apart) == 1 and (not on_grid or Gathered(axes[apart[0]][:1], True).n_out == 1):
+            inputs, starts = _without_slices(inputs, apart[0])
         inputs = _chunked_alike(inputs, list(axes), replace(budget, keyblocks=None))
         source = Input.combining(_end_to_end([each.tree for each in inputs], apart), *inputs)
     rules: list[Axis | None] = [None] * arrays[0].ndim
     for a, each in axes.items():
-        own = each if a in apart else each[:1]
-        rules[a] = Gathered(own, on_grid) if on_grid or a in apart else each[0]
+        if a in apart:
+            rules[a] = Gathered(each, on_grid, starts)
+        else:
+            rules[a] = Gathered(each[:1], on_grid) if on_grid else each[0]
     query = ArrayQuery([source], rules, budget, drop)
     return query.apply([(table.build([statistic], query.setting), options_of(statistic))])[0]
+
+
+def _without_slices(inputs: Sequence[Input], axis: int) -> tuple[list[Input], list[int]]:
+    """Return the inputs that are no slice of an earlier one, so that no cell is read twice.
+
+    Also return where each of all the inputs starts, once those are laid end to end.
+    """
+    kept: dict[int, Input] = {}
+    starts, end = [], 0
+    for each in inputs:
+        found = ((at, _start_in(whole.tree, each.tree, axis)) for at, whole in kept.items())
+        starts.append(next((at + start for at, start in found if start is not None), end))
+        if starts[-1] == end and each.tree.shape[axis]:
+            kept[end] = each
+            end += each.tree.shape[axis]
+    return list(kept.values()) or [inputs[0]], starts
+
+
+def _start_in(whole: Node, part: Node, axis: int) -> int | None:
+    """Return where ``part`` starts along an axis of ``whole``, or None if it is no slice of it."""
+    for outer, inner in zip(main_views(whole), main_views(part), strict=False):
+        a, b = outer.axes[axis], inner.axes[axis]
+        if a is not None and b is not None and part.size and whole.size:
+            start = int(np.argmax(as_array(outer.positions[a]) == inner.positions[b][0]))
+            cells = range(start, start + part.shape[axis])
+            fits = cells.stop <= whole.shape[axis]
+            return start if fits and whole.take(axis, cells).token == part.token else None
+    return None
 
 
 def _chunked_alike(inputs: list[Input], queried: Sequence[int], budget: Budget) -> list[Input]:

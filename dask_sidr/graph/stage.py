@@ -24,6 +24,7 @@ from dask_sidr.expression.reading import cropped, dask_keys
 from dask_sidr.expression.storage import main_views
 from dask_sidr.graph.common_layout import CommonLayout
 from dask_sidr.graph.reduction import GroupedInput
+from dask_sidr.operators.cellwise import Copy
 from dask_sidr.operators.reducer import NewOutputBuffer, Reducer
 from dask_sidr.planner.budget import Budget
 from dask_sidr.planner.bundles import bundled_plan
@@ -175,8 +176,9 @@ class Stage:
         sides = tuple(self._once(self._side, *along) for along in enumerate(block))
         box = [side.outputs for side in sides]
         reducer, buffer = self.reducer.within(box), self._buffer(box)
+        is_copy = isinstance(reducer, Copy) and not self.fusions
         keyblock = Keyblock(
-            block, sides, reducer, buffer, plan.raw, plan.slab_bytes, self.input.drop
+            block, sides, reducer, buffer, plan.raw, plan.slab_bytes, self.input.drop, is_copy
         )
         if self.scratch:
             needed = TaskRef(self.scratch_key), TaskRef((self.name_of("barrier"), 0))

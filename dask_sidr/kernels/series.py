@@ -8,9 +8,7 @@ import numpy as np
 
 from dask_sidr.kernels import workspace
 from dask_sidr.kernels.compiled import run, u
-
-# So many lanes are copied side by side, which uses all of each cache line that is read.
-_LANES = 16
+from dask_sidr.kernels.simd import LANES, transpose
 
 
 def stacked(slab: np.ndarray, cells: np.ndarray, lanes: np.ndarray) -> np.ndarray:
@@ -18,7 +16,12 @@ def stacked(slab: np.ndarray, cells: np.ndarray, lanes: np.ndarray) -> np.ndarra
     if slab.itemsize > 8:
         return slab.ravel()[cells[:, None] + lanes[:, None]]
     stack = workspace.empty((len(cells), len(lanes), cells.shape[1]), slab.dtype)
-    run(_gather, _bits(slab).ravel(), cells, lanes, _bits(stack))
+    in_a_row = lanes[-1] - lanes[0] == len(lanes) - 1
+    if in_a_row and slab.itemsize in (4, 8) and min(stack.shape[1:]) >= LANES:
+        kind = f"f{slab.itemsize}"
+        run(_turn, slab.view(kind).ravel()[lanes[0] :], cells, len(lanes), stack.view(kind).ravel())
+    else:
+        run(_gather, _bits(slab).ravel(), cells, lanes, _bits(stack))
     return stack
 
 
@@ -35,21 +38,35 @@ def _bits(array: np.ndarray) -> np.ndarray:
     return array.view(f"u{array.itemsize}")
 
 
+def _turn(slab: np.ndarray, cells: np.ndarray, n_lanes: int, stack: np.ndarray) -> None:
+    """Fill the flat stack from a slab whose lanes are neighbours, a square of cells at a time.
+
+    The last square along each side overlaps the one before it.
+    """
+    n_groups, size = cells.shape
+    for g in range(n_groups):
+        for left in range(0, n_lanes, LANES):
+            lane = min(left, n_lanes - LANES)
+            for top in range(0, size, LANES):
+                m = min(top, size - LANES)
+                transpose(slab[lane:], cells[g, m:], stack, (g * n_lanes + lane) * size + m, size)
+
+
 def _gather(slab: np.ndarray, cells: np.ndarray, lanes: np.ndarray, stack: np.ndarray) -> None:
-    """Fill the stack from the slab."""
+    """Fill the stack from the slab, with lanes side by side so that whole cache lines are used."""
     for g in range(cells.shape[0]):
-        for first in range(0, len(lanes), _LANES):
+        for first in range(0, len(lanes), LANES):
             for m in range(cells.shape[1]):
                 cell = cells[g, m]
-                for lane in range(first, min(first + _LANES, len(lanes))):
+                for lane in range(first, min(first + LANES, len(lanes))):
                     stack[g, u(lane), m] = slab[u(cell + lanes[u(lane)])]
 
 
 def _scatter(stack: np.ndarray, cells: np.ndarray, lanes: np.ndarray, slab: np.ndarray) -> None:
     """Fill the slab from the stack."""
     for g in range(cells.shape[0]):
-        for first in range(0, len(lanes), _LANES):
+        for first in range(0, len(lanes), LANES):
             for m in range(cells.shape[1]):
                 cell = cells[g, m]
-                for lane in range(first, min(first + _LANES, len(lanes))):
+                for lane in range(first, min(first + LANES, len(lanes))):
                     slab[u(cell + lanes[u(lane)])] = stack[g, u(lane), m]

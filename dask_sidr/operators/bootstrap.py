@@ -64,12 +64,17 @@ def exceeding(
 
     The counts hold ``inside`` the baseline, and the limits elsewhere.
     """
+    shape = np.broadcast(values, limits, counts, inside).shape
+    shares, flags = workspace.empty(shape, dtype), workspace.empty(shape, bool)
+    if not inside.all():
+        high, low = (limits, values) if below else (values, limits)
+        passes = np.greater(high, low, out=workspace.empty(shape, bool))
+        # Both comparisons are false where a value is missing, and 0 / 0 is NaN.
+        np.logical_or(passes, np.less_equal(high, low, out=flags), out=flags)
+        np.divide(passes, flags, out=shares, dtype=dtype)
     if inside.any():
-        shares = np.append(np.arange(n_years) / (n_years - 1), np.nan).astype(dtype).take(counts)
-        if inside.all():
-            return shares
-    high, low = (limits, values) if below else (values, limits)
-    passes = high > low
-    # Both comparisons are false where a value is missing, and 0 / 0 is NaN.
-    plain = np.divide(passes, passes | (high <= low), dtype=dtype)
-    return np.where(inside, shares, plain) if inside.any() else plain
+        where = True if inside.all() else inside
+        np.divide(counts, n_years - 1, out=shares, where=where, dtype=dtype)
+        np.equal(counts, n_years, out=flags)
+        np.copyto(shares, np.nan, where=flags if where is True else flags & inside)
+    return shares

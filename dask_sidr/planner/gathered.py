@@ -3,7 +3,8 @@
 The planner and the tasks know one array, and one result for each group. Two things are put into
 that form here.
 
-- Further operands are laid end to end with the input, and a group has its cells of each.
+- Further operands are laid end to end with the input, and a group has its cells of each. An
+  operand that is a slice of another, such as a baseline, lies inside that one.
 - A result on the input's grid is made by *stretches*: the shortest runs of cells that hold whole
   groups, and together cover the axis. A year is a stretch of yearly bins, and the whole record is
   one of a cycle. To the planner a stretch is one group, with one result for each of its cells.
@@ -21,13 +22,15 @@ from dask_sidr.planner.groups import Groups, offsets, spread
 class Gathered(Listed):
     """All that an operator needs at once of some operands, which have equally many groups.
 
-    The first operand is the input. With ``on_grid``, the result has its cells.
+    The first operand is the input. With ``on_grid``, the result has its cells. ``starts`` has
+    each operand's first cell, and by default they follow each other.
     """
 
-    def __init__(self, operands: Sequence[Axis], on_grid: bool) -> None:
+    def __init__(self, operands: Sequence[Axis], on_grid: bool, starts: Sequence[int] = ()) -> None:
         self.operands, self.on_grid = tuple(operands), on_grid
         self.spelling = " beside ".join(axis.spelling for axis in operands)
-        self.starts = offsets(np.array([axis.n_in for axis in operands]))
+        lengths = np.array([axis.n_in for axis in operands])
+        self.starts = np.array(starts) if starts else offsets(lengths)[:-1]
         each = [axis.groups(0, axis.n_out) for axis in operands]
         main, n_out = each[0], operands[0].n_out
         # For each of the operands' groups, the output that it is part of, or -1 if it has no input.
@@ -39,19 +42,20 @@ class Gathered(Listed):
             self._owners[main.sizes > 0] = np.searchsorted(edges, lows, "right") - 1
             n_out, self.results_per_group = len(edges) - 1, int(np.diff(edges).max())
             ranges.append((np.arange(n_out), edges[:-1], edges[1:]))
-        for groups, start in zip(each, self.starts, strict=False):
+        for groups, start in zip(each, self.starts, strict=True):
             owners = np.repeat(self._owners, np.diff(groups.ptr))
             kept = owners >= 0
             ranges.append((owners[kept], groups.starts[kept] + start, groups.stops[kept] + start))
-        n_in = int(self.starts[-1])
-        owners, starts, stops = _united(n_in, *map(np.concatenate, zip(*ranges, strict=True)))
-        super().__init__(n_in, offsets(np.bincount(owners, minlength=n_out)), starts, stops)
+        n_in = int((self.starts + lengths).max())
+        owners, lows, highs = _united(n_in, *map(np.concatenate, zip(*ranges, strict=True)))
+        super().__init__(n_in, offsets(np.bincount(owners, minlength=n_out)), lows, highs)
         # Whether some cell of the input is in no group, and the mean number of groups of a cell.
         self.has_gaps = len(main.cover) < operands[0].n_in
         self.copies = max(sum(groups.tally for groups in each) / max(self._all.tally, 1), 1)
 
     def __dask_tokenize__(self) -> tuple:
-        return "Gathered", self.on_grid, *(axis.__dask_tokenize__() for axis in self.operands)
+        operands = (axis.__dask_tokenize__() for axis in self.operands)
+        return "Gathered", self.on_grid, *operands, *self.starts[1:].tolist()
 
     def result_edges(self, edges: np.ndarray) -> np.ndarray:
         """Return where the results of the groups at ``edges`` start along the result's axis."""
@@ -74,7 +78,7 @@ class Gathered(Listed):
         """
         cover = self._all.take(outputs).cover
         numbers, found = np.flatnonzero(np.isin(self._owners, outputs)), []
-        for axis, start in zip(self.operands, self.starts, strict=False):
+        for axis, start in zip(self.operands, self.starts, strict=True):
             lo, hi = (int(numbers[0]), int(numbers[-1]) + 1) if len(numbers) else (0, 0)
             own = axis.groups(lo, hi).take(numbers - lo)
             starts = np.searchsorted(cover, own.starts + start)

@@ -28,7 +28,10 @@ class Side(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Keyblock:
-    """A reduce task's own piece of the plan. The axes in ``drop`` are left out of its chunk."""
+    """A reduce task's own piece of the plan. The axes in ``drop`` are left out of its chunk.
+
+    If it ``is_copy``, the cells of its groups are that chunk as they are.
+    """
 
     position: Position
     sides: tuple[Side, ...]
@@ -37,6 +40,7 @@ class Keyblock:
     raw: bool
     slab_bytes: int
     drop: tuple[int, ...]
+    is_copy: bool
 
     def check_cells(self, received: int, due: int) -> None:
         """Raise unless the keyblock has received exactly the cells that its groups have."""

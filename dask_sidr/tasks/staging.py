@@ -145,6 +145,8 @@ def reduce_staged(
             target[...] = part
         read_cells += part.size
     block.check_cells(read_cells, values.size)
+    if block.is_copy:
+        return values.squeeze(block.drop)
     filled = [axis.take(np.flatnonzero(axis.sizes)) for axis in groups]
     has_empty = any(len(some) < len(axis) for some, axis in zip(filled, groups, strict=True))
     buffer = block.buffer(block.reducer, [axis.outputs for axis in groups], has_empty)

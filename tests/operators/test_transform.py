@@ -232,6 +232,31 @@ def test_series_go_through_scratch_and_a_following_query_is_fused(stored, rule):
     xr.testing.assert_equal(yearly, due.resample(time="YS").max())
 
 
+@pytest.mark.parametrize("rule", [sidr.Cycle("month"), ...])
+def test_an_operand_that_is_a_slice_of_another_is_not_read_again(stored, rule):
+    (a, b), opened = stored
+
+    def operands(a, b):
+        return a, b, a[20:420], b[11:396], (a + 1)[:400]
+
+    first, *others = (sidr.query(x[:, :4], time=rule) for x in operands(*opened))
+    codes = RULES["all" if rule is ... else "months"][1]
+    due = by_loops(ordered, codes, *(x[:, :4] for x in operands(a, b)))
+    result = first.transform(ordered, *others)
+    xr.testing.assert_allclose(result, due)
+    assert sidr.explain(result).bytes_read == a.nbytes + 2 * b.nbytes
+    sums = first.apply(lambda *groups: ordered(*groups)[-1], *others)
+    xr.testing.assert_allclose(sums, sidr.query(due, time=rule).last())
+
+
+def test_a_slice_may_reach_back_before_the_group(stored):
+    (a, _), (opened, _) = stored
+    earlier = opened[:400, 0].assign_coords(time=a.time[330:])
+    first, other = (sidr.query(x, time="YS") for x in (opened[:, 0], earlier))
+    found = first.transform(lambda own, its: own - its[0], other)
+    np.testing.assert_array_equal(found, a.values[:, 0] - a.values[[0, 35], 0].repeat(365, 0))
+
+
 def test_maps_beside_series_are_each_read_once(stored, tmp_path):
     (a, b), (maps, _) = stored
     b.chunk(lat=5, lon=5).to_zarr(tmp_path / "series.zarr", zarr_format=2)

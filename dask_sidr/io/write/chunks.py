@@ -75,7 +75,7 @@ class BlockWriter:
         shortfall = np.subtract(self.metadata["chunks"], block.shape)
         if shortfall.any():
             block = np.pad(block, [(0, cells) for cells in shortfall])
-        data = np.ascontiguousarray(block, self.metadata["dtype"])
+        data = _contiguous(block, np.dtype(self.metadata["dtype"]))
         for codec in _codecs(self.metadata):
             is_ours = codec.codec_id == "shuffle" and codec.elementsize in (2, 4, 8)
             data = _shuffled(data, codec.elementsize) if is_ours else codec.encode(data)
@@ -112,6 +112,15 @@ class BlockWriter:
             )
         # Another job of the query may have finished the store, and be reading it by now.
         return "complete" not in self.location.children(FOLDER)
+
+
+def _contiguous(block: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Return a block in C order and of ``dtype``. A copy of numbers reuses freed memory."""
+    if block.flags.c_contiguous or dtype.kind not in "biufc":
+        return np.ascontiguousarray(block, dtype)
+    copy = buffers.shared.lend(block.size * dtype.itemsize).view(dtype).reshape(block.shape)
+    copy[...] = block
+    return copy
 
 
 def _shuffled(data: np.ndarray | bytes, itemsize: int) -> np.ndarray:

@@ -12,6 +12,8 @@ from dask.array._shuffle import _getitem as take_from_chunk
 from dask.array._shuffle import concatenate_arrays as concatenate_and_sort
 from dask.array.chunk import astype, getitem
 from dask.array.core import _enforce_dtype as enforce_dtype
+from dask.array.core import _vindex_merge as merge_points
+from dask.array.core import _vindex_slice_and_transpose as take_points
 from dask.array.core import concatenate_shaped, getter
 from dask.blockwise import Blockwise
 from dask.core import literal as LITERAL
@@ -26,7 +28,9 @@ __all__ = [
     "convert_legacy_graph",
     "enforce_dtype",
     "getitem",
+    "merge_points",
     "take_from_chunk",
+    "take_points",
 ]
 
 # Dask declares that it takes several collections, but it takes a lone one too.

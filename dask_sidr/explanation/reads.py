@@ -2,14 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_sidr.explanation.survey import Survey
-from dask_sidr.expression.nodes import View
-from dask_sidr.expression.reading import reads
+from dask_sidr.expression.nodes import Node, View
+from dask_sidr.expression.points import points_in
+from dask_sidr.expression.reading import NeededRead, reads
 from dask_sidr.expression.sources import DaskChunks
 from dask_sidr.expression.storage import main_views
 from dask_sidr.graph.layer import QueryLayer
@@ -117,12 +118,20 @@ def _of_task(splits: Sequence[Split]) -> float:
     """Return the bytes that one map task decodes. It does not repeat its latest read."""
     total, latest, splits = 0.0, dict[int, Sequence[Positions]](), carried(splits)
     for turn in schedule(splits, [list(map(pieces, split.segments)) for split in splits]):
-        for source, positions, _ in reads([tree for share in turn for tree in share.trees]):
+        for source, positions, _ in _all_reads([tree for share in turn for tree in share.trees]):
             before = latest.get(id(source))
             if isinstance(source, Source) and not (before and all(map(equal, before, positions))):
                 total += _cells(source, positions, before) * source.dtype.itemsize
             latest[id(source)] = positions
     return total
+
+
+def _all_reads(trees: Sequence[Node]) -> Iterator[NeededRead]:
+    """Yield the reads that some trees need, with those of the tiles that hold points."""
+    yield from reads(trees)
+    for points in (each for tree in trees for each in points_in(tree)):
+        for tile in points.tiles(points.parts[0].size):
+            yield from _all_reads([tile.cells])
 
 
 def _cells(

@@ -19,6 +19,7 @@ from toolz import groupby
 from dask_sidr.buffers import borrow_buffers
 from dask_sidr.errors import SidrRuntimeError
 from dask_sidr.expression.nodes import Cellwise, Concat, Flat, Node, View
+from dask_sidr.expression.points import Points
 from dask_sidr.expression.retyping import as_declared, retyped
 from dask_sidr.expression.running import RunningSum, with_sums
 from dask_sidr.expression.sources import AnySource, DaskChunks, part
@@ -91,9 +92,21 @@ def dask_keys(trees: Sequence[Node]) -> list[tuple]:
     return list(dict.fromkeys(itertools.chain.from_iterable(keys)))
 
 
+def _fetched_views(trees: Sequence[Node]) -> Iterator[View]:
+    """Yield the leaves of the trees that do not lie below a selection by points."""
+    for tree in trees:
+        if isinstance(tree, View):
+            yield tree
+        elif not isinstance(tree, Points):
+            yield from _fetched_views(tree.parts)
+
+
 def reads(trees: Sequence[Node]) -> Iterator[NeededRead]:
-    """Yield the reads that the trees need; views of one source share a read where that pays."""
-    for views in groupby(lambda view: id(view.source), _views(trees)).values():
+    """Yield the reads that the trees need; views of one source share a read where that pays.
+
+    Points are not among them, since they are read tile by tile as they are evaluated.
+    """
+    for views in groupby(lambda view: id(view.source), _fetched_views(trees)).values():
         together = _covering(views)
         # Views that differ along two axes have corners between them that neither needs.
         if len(views) == 1 or math.prod(map(len, together)) <= sum(view.size for view in views):
@@ -132,6 +145,7 @@ class TreeReader(ExitStack):
         self._roles = itertools.count()
         self._expected: deque[Turn] = deque()
         self._ahead_bytes = 0
+        self._tile_reader: TreeReader | None = None
         self._sums: dict[Hashable, np.ndarray] = {}
         # Whether some Dask chunk has turned out to have another dtype than it declares.
         self._misdeclared = False
@@ -231,7 +245,22 @@ class TreeReader(ExitStack):
         if isinstance(node, RunningSum):
             parts = list(map(self._values, node.parts))
             return node.evaluate(parts, self._sums, self._empty(parts[0].shape, node.dtype))
+        if isinstance(node, Points):
+            return self._of_points(node)
         return self._fill(node, self._empty(node.shape, node.dtype))
+
+    def _of_points(self, node: Points) -> np.ndarray:
+        """Read the tiles that hold some points, one after another, and return the points' values."""
+        if self._tile_reader is None:
+            self._tile_reader = self.enter_context(TreeReader(self._given, self._piece_bytes))
+        reader, out = self._tile_reader, self._empty(node.listed_shape, node.dtype)
+        tiles = list(node.tiles(self._piece_bytes // node.dtype.itemsize))
+        reader.expect([[tile.cells] for tile in tiles], self._ahead_bytes)
+        for cells, points, target in tiles:
+            reader.fetch([cells])
+            (values,) = reader.evaluate([cells])
+            out[target] = values.transpose(*node.indexed, *node.other_axes)[points]
+        return node.from_listed(out)
 
     def _fill(self, node: Node, out: np.ndarray) -> np.ndarray:
         """Compute a node's values into ``out``, and return ``out``."""

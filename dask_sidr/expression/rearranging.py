@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from dask.task_spec import Alias, DataNode, List, Task, TaskRef
+from dask.utils import M
 
 from dask_sidr.compat import dask as names
 from dask_sidr.positions import Positions, as_array, equal, normalised, picked
@@ -58,15 +59,22 @@ def selections(name: str, layer: Mapping, edges_of: EdgesOf) -> tuple[list[Selec
     """
     grid, known = grid_of(name, layer), dict[tuple, Selection]()
     corner = (0,) * len(grid)
+    runs = [_runs_along(name, layer, edges_of, grid, a) for a in range(len(grid))]
+    grid = tuple(map(len, runs))
 
     def block(index: tuple[int, ...]) -> Selection:
-        """Return the selection that makes up the layer's chunk at ``index``."""
+        """Return the selection that makes up the layer's run of chunks at ``index``."""
         if index not in known:
-            known[index] = _run(layer[name, *index], layer, edges_of)
+            chosen = [along[i] for along, i in zip(runs, index, strict=True)]
+            first = _run(layer[name, *(run.start for run in chosen)], layer, edges_of)
+            known[index] = _continued(first, list(map(len, chosen)))
         return known[index]
 
     lines = [list(map(block, line(corner, a, n))) for a, n in enumerate(grid)]
-    chunks = tuple(tuple(each.shape[a] for each in along) for a, along in enumerate(lines))
+    chunks = tuple(
+        tuple(each.shape[a] // len(run) for each, run in zip(*pair, strict=True) for _ in run)
+        for a, pair in enumerate(zip(lines, runs, strict=True))
+    )
     mixed = [a for a, along in enumerate(lines) if len({each.name for each in along}) > 1]
     if not mixed:
         return [_joined(block, corner, grid)], 0, chunks
@@ -77,6 +85,87 @@ def selections(name: str, layer: Mapping, edges_of: EdgesOf) -> tuple[list[Selec
         parts.append(_joined(block, first, (*grid[:axis], count, *grid[axis + 1 :])))
         start += count
     return parts, axis, chunks
+
+
+def _runs_along(
+    name: str, layer: Mapping, edges_of: EdgesOf, grid: Sequence[int], axis: int
+) -> list[range]:
+    """Return the layer's chunks along an axis in runs, of which only the first need be evaluated.
+
+    The tasks of a run index consecutive input chunks of one length alike, and take all of that
+    length. A long slice is one run, but for its ends.
+    """
+    tasks = [layer[name, *index] for index in line((0,) * len(grid), axis, grid[axis])]
+    slicings, runs, start = [_slicing(task, layer) for task in tasks], [], 0
+    while start < len(tasks):
+        stop = start + 1
+        if (slicing := slicings[start]) and stop < len(tasks):
+            (key, index), first = slicing, _run(tasks[start], layer, edges_of)
+            if (own := first.axes[axis]) is not None:
+                edges, at = edges_of(key[0])[own], key[1 + own]
+                length, before, after = edges[at + 1] - edges[at], key[: 1 + own], key[2 + own :]
+                whole = range(edges[at], edges[at + 1])
+                is_whole = length > 0 and equal(first.positions[own], whole)
+                while (
+                    is_whole
+                    and stop < len(tasks)
+                    and slicings[stop] == ((*before, (at := at + 1), *after), index)
+                    and edges[at + 1] - edges[at] == length
+                ):
+                    stop += 1
+        runs.append(range(start, stop))
+        start = stop
+    return runs
+
+
+def _slicing(task: object, layer: Mapping) -> tuple[tuple, tuple] | None:
+    """Return the key and the index if a task only slices a chunk of another layer, or else None."""
+    key: object = task.target if isinstance(task, Alias) else None
+    index = ()
+    if isinstance(task, Task) and task.func is names.getitem and not task.kwargs:
+        key, index = getattr(task.args[0], "key", None), task.args[1]
+    is_basic = type(index) is tuple and {slice, int}.issuperset(map(type, index))
+    return (key, index) if is_basic and isinstance(key, tuple) and key not in layer else None
+
+
+def _continued(first: Selection, counts: Sequence[int]) -> Selection:
+    """Return the selection of a run that has ``counts`` chunks like its first along each axis."""
+    positions = list(first.positions)
+    for own, length, count in zip(first.axes, first.shape, counts, strict=True):
+        if own is not None and count > 1:
+            positions[own] = range(positions[own][0], positions[own][0] + length * count)
+    shape = tuple(map(operator.mul, first.shape, counts))
+    return first._replace(positions=tuple(positions), shape=shape)
+
+
+def points_taken(
+    name: str, layer: Mapping, edges_of: EdgesOf
+) -> tuple[dict[int, np.ndarray], tuple[int, ...]]:
+    """Return the points that a layer of Dask's ``vindex`` takes, and how many each chunk has.
+
+    The points are given by their positions along each of the input's axes that has any.
+    """
+    grid, found, lengths = grid_of(name, layer), dict[int, list[np.ndarray]](), []
+    for index in line((0,) * len(grid), 0, grid[0]):
+        merge = layer[name, *index]
+        require(getattr(merge, "func", None) is names.merge_points)
+        order = np.argsort(np.concatenate(merge.args[0]))
+        takes = [layer[ref.key] for ref in merge.args[1].args]
+        require(all(take.func is names.take_points for take in takes))
+        for a, edges in enumerate(edges_of(takes[0].args[0].key[0])):
+            if not isinstance(takes[0].args[1][a], slice):
+                taken = [t.args[1][a].astype(int) + edges[t.args[0].key[1 + a]] for t in takes]
+                found.setdefault(a, []).append(np.concatenate(taken)[order])
+        lengths.append(len(order))
+    return {a: np.concatenate(parts) for a, parts in found.items()}, tuple(lengths)
+
+
+def reshaped_chunks(name: str, layer: Mapping) -> Chunks:
+    """Return the chunks of a layer of Dask's ``reshape``, whose tasks each name their shape."""
+    grid = grid_of(name, layer)
+    lines = [[layer[name, *at] for at in line((0,) * len(grid), a, n)] for a, n in enumerate(grid)]
+    require(all(getattr(task, "func", None) is M.reshape for along in lines for task in along))
+    return tuple(tuple(int(task.args[1][a]) for task in along) for a, along in enumerate(lines))
 
 
 def _joined(

@@ -13,6 +13,7 @@ from dask.utils import key_split
 from dask_sidr.checks import cast_without_loss
 from dask_sidr.errors import SidrTypeError
 from dask_sidr.expression.nodes import Cellwise, Concat, Node, View
+from dask_sidr.expression.points import Points
 from dask_sidr.expression.steps import Slot, Step, cast
 
 
@@ -20,6 +21,8 @@ def retyped(node: Node, as_fetched: Callable[[View], View]) -> Node:
     """Return the tree with leaves replaced by ``as_fetched``, and its steps' dtypes found anew."""
     if isinstance(node, View):
         return as_fetched(node)
+    if isinstance(node, Points):
+        return node
     node = node.with_parts(lambda part: retyped(part, as_fetched))
     dtypes = [part.dtype for part in node.parts]
     if isinstance(node, Concat):

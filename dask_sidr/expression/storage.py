@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from dask_sidr.expression.nodes import Cellwise, Concat, Flat, Node, View
+from dask_sidr.expression.points import Points, points_in
 from dask_sidr.expression.reading import reads, slab_size
 from dask_sidr.expression.running import RunningSum, running_sums
 from dask_sidr.expression.sources import DaskChunks, InMemory
@@ -129,6 +130,12 @@ def _memory(trees: Sequence[Node], budget: Budget) -> tuple[int, int]:
         # Each wanted cell of a strided selection brings the cells that it adds up.
         cells = 1 if node.is_unbroken else len(node.from_checkpoints().cells) / len(node.wanted)
         per_cell += math.ceil(2 * cells * node.dtype.itemsize)
+    for points in (node for each in trees for node in points_in(_one_of_each_part(each))):
+        fixed, per_tile_cell = _memory(points.parts, budget)
+        chunk = 1 if points.sliceable else math.prod(map(_longest, points.edges))
+        tile = min(max(chunk, budget.piece_bytes // points.dtype.itemsize), points.parts[0].size)
+        constant += fixed + tile * (per_tile_cell + points.dtype.itemsize)
+        per_cell += 2 * points.dtype.itemsize
     return constant, per_cell + sum(each.dtype.itemsize for each in trees[1:])
 
 
@@ -152,7 +159,7 @@ def _one_of_each_part(node: Node) -> Node:
     """
     if isinstance(node, Concat):
         return _one_of_each_part(max(node.parts, key=lambda part: part.size))
-    return node if isinstance(node, View) else node.with_parts(_one_of_each_part)
+    return node if isinstance(node, View | Points) else node.with_parts(_one_of_each_part)
 
 
 def _nodes(node: Node) -> Iterator[Node]:
@@ -169,8 +176,10 @@ def _edges(trees: Sequence[Node], views: Sequence[View], budget: Budget) -> tupl
     otherwise those of the view with the fewest chunks.
     """
     shape, deciding = trees[0].shape, set(map(id, views))
+    room = budget.memory_bytes / (8 * trees[0].dtype.itemsize)
     found = [
-        [e for tree in trees for e in _edges_along(tree, a, deciding)] for a in range(len(shape))
+        [e for tree in trees for e in _edges_along(tree, a, deciding, room)]
+        for a in range(len(shape))
     ]
     coarsest = tuple(map(_coarsest, found, shape))
     common = tuple(map(_common, found, coarsest))
@@ -198,10 +207,13 @@ def _longest(edges: np.ndarray) -> int:
     return int(np.diff(edges).max(initial=0))
 
 
-def _edges_along(node: Node, axis: int, deciding: set[int] | None) -> list[np.ndarray]:
+def _edges_along(
+    node: Node, axis: int, deciding: set[int] | None, room: float = math.inf
+) -> list[np.ndarray]:
     """Return the chunk edges along a node's axis, for each view whose ``id`` is in ``deciding``.
 
-    Given None, return for each running sum along that axis the places where it can begin.
+    Given None, return for each running sum along that axis the places where it can begin. Points
+    that share chunks are kept together as long as they have no more cells than there is ``room`` for.
     """
     if deciding is None and not running_sums(node):
         return []
@@ -210,15 +222,22 @@ def _edges_along(node: Node, axis: int, deciding: set[int] | None) -> list[np.nd
     if isinstance(node, View):
         own = node.axes[axis]
         return [_view_edges(node, own)] if id(node) in (deciding or ()) and own is not None else []
+    if isinstance(node, Points):
+        if (own := node.kept[axis]) is not None:
+            return _edges_along(node.parts[0], own, deciding, room)
+        decides = not (deciding or set()).isdisjoint(map(id, node.views()))
+        return [node.edges_along(axis, room)] if decides else []
     if isinstance(node, Concat) and node.axis == axis:
-        parts = [_coarsest(_edges_along(p, axis, deciding), p.shape[axis]) for p in node.parts]
+        parts = [
+            _coarsest(_edges_along(p, axis, deciding, room), p.shape[axis]) for p in node.parts
+        ]
         return [ascending(np.concatenate(list(map(np.add, parts, node.edges))))]
     if isinstance(node, Flat):
         inner = axis + (axis > node.axis) * (node.count - 1)
         row = math.prod(node.row_shape) if axis == node.axis else 1
         return [edges * row for edges in _edges_along(node.parts[0], inner, deciding)]
     spanning = (child for child in node.parts if child.shape[axis] == node.shape[axis])
-    return [edges for child in spanning for edges in _edges_along(child, axis, deciding)]
+    return [edges for child in spanning for edges in _edges_along(child, axis, deciding, room)]
 
 
 def _edges_of_sums(

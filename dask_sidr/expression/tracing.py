@@ -5,6 +5,7 @@ A layer is understood only if its very function is known to be cell-wise, since
 chunks Dask computes.
 """
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -16,18 +17,24 @@ from dask.utils import key_split
 
 from dask_sidr.compat import dask as names
 from dask_sidr.expression.nodes import Node, View, broadcast, cellwise, concat
+from dask_sidr.expression.points import Points
 from dask_sidr.expression.rearranging import (
     Chunks,
     Selection,
     Untraceable,
     grid_of,
     line,
+    points_taken,
     require,
+    reshaped_chunks,
     selections,
 )
+from dask_sidr.expression.running import running_sums
 from dask_sidr.expression.sources import DaskChunks, InMemory
 from dask_sidr.expression.steps import cast
+from dask_sidr.expression.storage import storage_of
 from dask_sidr.io.recognise.lazy import stored_layer
+from dask_sidr.planner.budget import Budget
 from dask_sidr.positions import normalised
 
 Traced = tuple[Node, Chunks]
@@ -47,14 +54,15 @@ _SCALARS = bool | int | float | complex | np.generic | None
 _MOST_VIEWS, _MOST_STEPS = 50_000, 200
 
 
-def trace(graph: Mapping, name: str, dtype: np.dtype, chunks: Chunks) -> Node:
+def trace(graph: Mapping, name: str, dtype: np.dtype, chunks: Chunks, to_read: bool = True) -> Node:
     """Return an expression tree with the values of the Dask array ``name``.
 
-    If nothing in its graph is understood, the tree is a view of the array's own chunks.
+    If nothing in its graph is understood, the tree is a view of the array's own chunks. A tree
+    that is not ``to_read`` only describes the array, and also has steps that are best left to Dask.
     """
     if not isinstance(graph, HighLevelGraph):
         return View.of(DaskChunks.of(name, dtype, chunks, key_split(name)))
-    tracer = _Tracer(graph)
+    tracer = _Tracer(graph, to_read)
     try:
         node, found = tracer.visit(name, chunks)
         require(found == chunks)
@@ -68,9 +76,9 @@ def trace(graph: Mapping, name: str, dtype: np.dtype, chunks: Chunks) -> Node:
 class _Tracer:
     """Turns the layers of one graph into trees, visiting each layer once."""
 
-    def __init__(self, graph: HighLevelGraph) -> None:
+    def __init__(self, graph: HighLevelGraph, to_read: bool) -> None:
         """Start with none of the graph's layers visited."""
-        self._graph = graph
+        self._graph, self._to_read = graph, to_read
         self._found: dict[str, Traced] = {}
         self._obstacles: dict[str, str] = {}
         self._chunk_edges: dict[str, list[list[int]]] = {}
@@ -133,6 +141,10 @@ class _Tracer:
         elif name.startswith("rechunk-p2p-") and chunks:
             require(len(self._graph.dependencies[name]) == 1)
             node, _ = self.visit(min(self._graph.dependencies[name]))
+        elif name.startswith("vindex-merge-"):
+            node, chunks = self._points(name, layer)
+        elif name.rpartition("-")[0] == "reshape":
+            node, chunks = self._unflattened(name, shape), reshaped_chunks(name, layer)
         else:
             require(name.rpartition("-")[0] in _REARRANGING and layer.is_materialized())
             parts, axis, chunks = selections(name, layer, self._edges)
@@ -141,6 +153,30 @@ class _Tracer:
             node = concat(nodes, axis) if shape else nodes[0]
         require(node.shape == shape and sum(1 for _ in node.views()) <= _MOST_VIEWS)
         return node, chunks
+
+    def _points(self, name: str, layer: Mapping) -> Traced:
+        """Return the tree and the chunks of a selection by points, which are its first axis."""
+        (below,) = self._graph.dependencies[name]
+        node, chunks = self.visit(below)
+        # A task would hold all the computed chunks at once, where Dask takes points from each.
+        computed = any(isinstance(view.source, DaskChunks) for view in node.views())
+        require(not (self._to_read and (computed or running_sums(node))))
+        taken, lengths = points_taken(name, layer, self._edges)
+        kept = [a for a in range(len(chunks)) if a not in taken]
+        index = tuple(along.reshape(-1, *[1] * len(kept)) for along in taken.values())
+        stored = storage_of([node], Budget(), 0)
+        points = Points((node,), (*taken,), index, (None, *kept), stored.edges, stored.sliceable)
+        return points.select(list(map(range, points.shape))), (lengths, *(chunks[a] for a in kept))
+
+    def _unflattened(self, name: str, shape: tuple[int, ...]) -> Node:
+        """Return the tree of a reshape that gives points the axes of their indexers, or raise."""
+        require(len(self._graph.dependencies[name]) == 1)
+        node, _ = self.visit(min(self._graph.dependencies[name]))
+        if not isinstance(node, Points) or node.kept[:1] != (None,):
+            raise Untraceable
+        count = len(shape) - len(node.shape) + 1
+        require(count > 0 and (math.prod(shape[:count]), *shape[count:]) == node.shape)
+        return node.unflattened(shape[:count])
 
     def _edges(self, name: str) -> list[list[int]]:
         """Return the edges of a layer's chunks along each axis, working them out only once."""

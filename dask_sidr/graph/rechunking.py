@@ -16,6 +16,7 @@ from dask.utils import format_bytes
 
 from dask_sidr.compat.dask import has_numpy_chunks
 from dask_sidr.errors import SidrError, SidrMemoryError
+from dask_sidr.expression.points import points_in
 from dask_sidr.expression.sources import DaskChunks
 from dask_sidr.expression.storage import storage_of
 from dask_sidr.graph.arrays import ArrayQuery, Input
@@ -53,14 +54,16 @@ def rechunk_array(array: da.Array, chunks: Chunks, budget: Budget, asked: bool) 
 def rerouted(array: da.Array, budget: Budget) -> da.Array:
     """Return an array with the same values and chunks, and ours in place of Dask's rechunking.
 
-    The array is returned as it is unless it consists of stored data in chunks that are not its own.
+    The array is returned as it is unless it consists of stored data in chunks that are not its own,
+    as a selection by points does.
     """
     if not _can_carry(array) or isinstance(_layer_of(array), QueryLayer):
         return array
     # Dask's own tasks take no heed of limits, so they still run what the planner refuses.
     with suppress(SidrError):
         source, chunks = Input.of(array), array.chunks
-        if _is_stored(source) and (_has_rechunk(source.graph) or _cuts_chunks(source, chunks)):
+        moves = _has_rechunk(source.graph) or points_in(source.tree)
+        if _is_stored(source) and (moves or _cuts_chunks(source, chunks)):
             return copied(source, chunks, budget, _STANDING_IN)
     return array
 

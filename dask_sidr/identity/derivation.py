@@ -100,7 +100,7 @@ def _derivation(graph: HighLevelGraph, array: DaskChunks) -> Derivation | None:
     if found := getattr(getattr(graph, "layers", {}).get(array.token), "derivation", None):
         return found
     chunks = tuple(tuple(np.diff(edges).tolist()) for edges in array.edges)
-    tree = trace(graph, array.token, array.dtype, chunks)
+    tree = trace(graph, array.token, array.dtype, chunks, to_read=False)
     sources = (view.source for view in tree.views())
     if any(isinstance(source, DaskChunks) and source.token == array.token for source in sources):
         return None

@@ -23,6 +23,7 @@ from dask.utils import funcname, key_split
 
 from dask_sidr import positions as axis_positions
 from dask_sidr.expression.nodes import Cellwise, Concat, Flat, Node, View
+from dask_sidr.expression.points import Points, points_in
 from dask_sidr.expression.running import RunningSum
 from dask_sidr.expression.sources import DaskChunks, InMemory
 from dask_sidr.expression.steps import Step
@@ -125,9 +126,9 @@ class Lineage:
     @property
     def has_dask_arrays(self) -> bool:
         """Return whether an input is a Dask array that checkpoint format 2 knew only by its
-        name.
+        name, as it did a selection by points.
         """
-        return bool(self._underived)
+        return bool(self._underived) or any(points_in(t) for d in self._all for t in d.trees)
 
     def as_format2(self) -> "Lineage":
         """Return the lineage whose digests can be compared with those of checkpoint format 2."""
@@ -186,6 +187,8 @@ class Lineage:
                 return [_described_steps(node), *map(of, node.operands)]
             if isinstance(node, RunningSum):
                 return ["cumsum", of(node.parts[0])]
+            if isinstance(node, Points):
+                return ["points", of(node.parts[0])]
             if isinstance(node, Concat | Flat):
                 return of(node.parts[0])
             source = cast(View, node).source
@@ -279,6 +282,8 @@ class Lineage:
         if isinstance(node, RunningSum):
             # Checkpoints depend on memory and chunks, and so are no part of a result's identity.
             return ["cumsum", node.layout, self._of_tree(node.parts[0], each)]
+        if isinstance(node, Points):
+            return ["points", node.layout, self._of_tree(node.parts[0], each)]
         assert isinstance(node, Concat | Flat)
         own = [node.axis]
         own += [axis_positions.description(node.positions)] if isinstance(node, Flat) else []

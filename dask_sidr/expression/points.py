@@ -1,0 +1,177 @@
+"""The node of a selection by points, such as stations or a forecast's valid times.
+
+The product of the points' positions along each axis meets many chunks that hold no point. So a
+reader takes the points *tile* by tile, where a tile is those that lie in one chunk.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_sidr.expression.nodes import Axes, Node, OfSource, OfStep
+from dask_sidr.expression.steps import Step
+from dask_sidr.positions import Positions, as_indexer, cuts_of, normalised
+
+
+class Tile(NamedTuple):
+    """Cells to read at once, the points' positions in them, and where those go among all points."""
+
+    cells: Node
+    points: tuple[np.ndarray, ...]
+    target: tuple[np.ndarray | slice, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Points(Node):
+    """The cells of a node at some points, which have a position on each of the axes ``indexed``.
+
+    Attributes
+    ----------
+    index
+        For each of those axes, the points' positions. Each array has this node's axes, with length
+        1 along those that are kept.
+    kept
+        For each axis of this node, the child's axis that it keeps, or None for one of the points.
+    edges
+        The edges of the child's chunks along each of its axes.
+    sliceable
+        Whether a part of a chunk can be read without the rest.
+    """
+
+    parts: tuple[Node]
+    indexed: tuple[int, ...]
+    index: tuple[np.ndarray, ...]
+    kept: tuple[int | None, ...]
+    edges: tuple[np.ndarray, ...]
+    sliceable: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        """Return the length of each axis, which is the child's if it is kept."""
+        whole, pairs = self.parts[0].shape, zip(self.kept, self.index[0].shape, strict=True)
+        return tuple(length if a is None else whole[a] for a, length in pairs)
+
+    @property
+    def dtype(self) -> np.dtype:  # type: ignore[override]
+        """Return the dtype of the child."""
+        return self.parts[0].dtype
+
+    @property
+    def other_axes(self) -> list[int]:
+        """Return the child's axes on which the points have no position."""
+        return [a for a in range(len(self.edges)) if a not in self.indexed]
+
+    def select(self, index: Sequence[Positions]) -> "Points":
+        """Return the selected cells, with the child cut down to the positions that they use."""
+        cells: list[Positions] = list(map(range, self.parts[0].shape))
+        points = list(self.index)
+        for own, (a, chosen) in enumerate(zip(self.kept, index, strict=True)):
+            if a is None:
+                points = [each[(*[slice(None)] * own, as_indexer(chosen))] for each in points]
+            else:
+                cells[a] = chosen
+        part, inside = self._holding(points, cells)
+        edges = tuple(map(cuts_of, cells, self.edges))
+        return replace(self, parts=(part,), index=inside, edges=edges)
+
+    def _holding(
+        self, points: Sequence[np.ndarray], cells: list[Positions]
+    ) -> tuple[Node, tuple[np.ndarray, ...]]:
+        """Return the child's ``cells``, narrowed in place to some points, and their new index."""
+        inside = []
+        for a, along in zip(self.indexed, points, strict=True):
+            used, places = np.unique(along, return_inverse=True)
+            cells[a] = normalised(used)
+            inside.append(places.reshape(along.shape))
+        return self.parts[0].select(cells), tuple(inside)
+
+    def arrange(self, axes: Axes) -> "Points":
+        """Return the same points with their axes rearranged."""
+        order = [a for a in axes if a is not None]
+        order += [a for a in range(len(self.kept)) if a not in order]
+        shape = [1 if a is None else self.index[0].shape[a] for a in axes]
+        index = tuple(each.transpose(order).reshape(shape) for each in self.index)
+        kept = tuple(None if a is None else self.kept[a] for a in axes)
+        return replace(self, index=index, kept=kept)
+
+    def unflattened(self, lengths: Sequence[int]) -> "Points":
+        """Return the node with its first axis, one of the points, reshaped to these lengths."""
+        index = tuple(each.reshape(*lengths, *each.shape[1:]) for each in self.index)
+        return replace(self, index=index, kept=(*[None] * len(lengths), *self.kept[1:]))
+
+    def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> object:
+        """Return the child's description, with the points and the axes."""
+        return {"points": self.parts[0].description(of_source, of_step), "layout": self.layout}
+
+    @property
+    def layout(self) -> list[object]:
+        """Return as plain data which cells of the child are taken, and in what arrangement."""
+        return [self.indexed, self.kept, *map(np.ascontiguousarray, self.index)]
+
+    @cached_property
+    def chunk_numbers(self) -> np.ndarray:
+        """Return for each point a number that it shares with just the points in its chunk."""
+        edges = [self.edges[a] for a in self.indexed]
+        along = [e.searchsorted(p, "right") for e, p in zip(edges, self.index, strict=True)]
+        numbers = np.ravel_multi_index(along, list(map(len, edges)))
+        return np.unique(numbers, return_inverse=True)[1].reshape(numbers.shape)
+
+    def tiles(self, most_cells: int) -> Iterator[Tile]:
+        """Yield what to read for all the points, in turns of about ``most_cells`` or one chunk."""
+        numbers, others = self.chunk_numbers.ravel(), self.other_axes
+        order, points = np.argsort(numbers, kind="stable"), [each.ravel() for each in self.index]
+        for members in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+            whole: list[Positions] = list(map(range, self.parts[0].shape))
+            part, inside = self._holding([each[members] for each in points], whole)
+            cells, size, runs = list(map(range, part.shape)), part.size, []
+            for a in others:
+                length = part.shape[a]
+                cuts = np.arange(length) if self.sliceable else self.edges[a][:-1]
+                starts = cuts[:: max(len(cuts) * most_cells // size, 1)].tolist()
+                runs.append(list(itertools.starmap(range, itertools.pairwise([*starts, length]))))
+                size = size // length * max(map(len, runs[-1]))
+            for box in itertools.product(*runs):
+                for a, run in zip(others, box, strict=True):
+                    cells[a] = run
+                yield Tile(part.select(cells), inside, (members, *map(as_indexer, box)))
+
+    @property
+    def listed_shape(self) -> tuple[int, ...]:
+        """Return the shape that tiles fill: all the points in a row, and then the other axes."""
+        return (self.index[0].size, *(self.parts[0].shape[a] for a in self.other_axes))
+
+    def from_listed(self, values: np.ndarray) -> np.ndarray:
+        """Return values of the shape ``listed_shape`` with this node's own axes."""
+        listed = [own for own, a in enumerate(self.kept) if a is None]
+        listed += [self.kept.index(a) for a in self.other_axes if a in self.kept]
+        return values.reshape([self.shape[own] for own in listed]).transpose(np.argsort(listed))
+
+    def edges_along(self, axis: int, most_cells: float) -> np.ndarray:
+        """Return where to cut an axis of the points, so that no chunk is needed on both sides.
+
+        If the points between two such cuts have more than ``most_cells`` in one chunk of the other
+        axes, the first axis that is long enough is also cut in between.
+        """
+        length = self.shape[axis]
+        numbers = np.moveaxis(self.chunk_numbers, axis, 0).reshape(length, -1)
+        places, last = np.arange(length), np.zeros(numbers.max() + 1, int)
+        np.maximum.at(last, numbers.ravel(), np.repeat(places, numbers.shape[1]))
+        done = np.maximum.accumulate(last[numbers].max(axis=1)) == places
+        edges = np.append(0, places[done] + 1)
+        depths = (1 if self.sliceable else np.diff(self.edges[a]).max() for a in self.other_axes)
+        row = math.prod(self.index[0].shape[axis + 1 :]) * math.prod(map(int, depths))
+        step = int(np.clip(most_cells / row, 1, length))
+        inner = (range(low, high, step) for low, high in itertools.pairwise(edges.tolist()))
+        return np.array([*itertools.chain.from_iterable(inner), length])
+
+
+def points_in(node: Node) -> list[Points]:
+    """Return a tree's selections by points, without any that lie below another."""
+    if isinstance(node, Points):
+        return [node]
+    return [found for part in node.parts for found in points_in(part)]

@@ -9,7 +9,8 @@ from contextlib import suppress
 from dask_sidr.api.open import open as open_source
 from dask_sidr.errors import SidrError
 from dask_sidr.inspection import Labelled, bounds_links
-from dask_sidr.rules.definitions import Repeat, Tiles
+from dask_sidr.io.write.bounds import PERIODS
+from dask_sidr.rules.definitions import Repeat, Rolling, Tiles
 from dask_sidr.rules.intervals import MIDDLES, Middles, needs_bounds, noted, with_note
 
 
@@ -24,6 +25,10 @@ def with_intervals(obj: Labelled, rules: Mapping[Hashable, object]) -> Labelled:
         if rule is ... or isinstance(rule, numbers.Real | Tiles | Repeat):
             continue
         obj = noted(obj, dim)
+        if isinstance(rule, Rolling) and dim in obj.coords:
+            # A window keeps its label, and covers more than that label's period.
+            obj = obj.copy(deep=False)
+            obj.coords.variables[dim].encoding.pop(PERIODS, None)
         if needs_bounds(obj, dim) and os.path.isfile(path := obj[dim].encoding.get("source", "")):
             stored = _stored_middles(path, os.stat(path).st_mtime_ns)
             for link in stored.keys() & bounds_links(obj[dim].variable):

@@ -7,6 +7,7 @@ from which ``idxmax`` takes its labels.
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -16,6 +17,8 @@ from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.inspection import first_date
 from dask_sidr.labels.results import NodeQuery
 from dask_sidr.labels.variables import is_text, to_spans
+from dask_sidr.operators.arguments import WeightedOther
+from dask_sidr.operators.reducer import float_like
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.operators.table import OPERATORS
 from dask_sidr.rules.alignment import aligned
@@ -31,6 +34,9 @@ def with_operand(statistic: Statistic, node: NodeQuery) -> Statistic:
     spec, given = OPERATORS[statistic.name].as_called(statistic), statistic.operand
     if isinstance(node.given, xr.Dataset) and not node.inputs:
         return replace(statistic, operand=None)
+    if isinstance(given, WeightedOther):
+        unweighted = with_operand(replace(statistic, operand=given.other), node)
+        return _with_weights(unweighted, _lined_up("weights", given.weights, node))
     if spec.ordered:
         _check_order(spec.name, _only_grouping(spec.name, node))
     if given is None and spec.operand in (None, "weights", "of"):
@@ -46,6 +52,27 @@ def with_operand(statistic: Statistic, node: NodeQuery) -> Statistic:
     if spec.operand == "weights":
         operand = _with_check(operand, _without_nan if spec.in_place else _not_negative)
     return replace(statistic, operand=operand)
+
+
+def _with_weights(statistic: Statistic, weights: xr.DataArray) -> Statistic:
+    """Return a statistic of two variables whose operand is ``other + 1j * weights``.
+
+    Tasks form that from the two arrays as they read them. The statistic keeps the dtype of
+    ``other``, which the result's follows.
+    """
+    _check_numbers("weights", weights)
+    given = statistic.operand, _with_check(weights, _not_negative)
+    try:
+        other, weights = xr.align(
+            *(each.copy(data=da.asarray(each.data).astype(float)) for each in given), join="exact"
+        )
+    except ValueError as error:
+        raise SidrValueError(
+            f"other and weights differ along a dimension that the input lacks ({error}); give "
+            "both the same labels there"
+        ) from error
+    packed = (other + 1j * weights).drop_attrs(deep=False).assign_attrs(other.attrs)
+    return replace(statistic, operand=packed, dtype=float_like(given[0].dtype.newbyteorder("=")))
 
 
 def one_series(operator: str, node: NodeQuery) -> Grouping:

@@ -175,21 +175,45 @@ class Query(Generic[T]):
         return self._run("runs", stat, min_length, max_gap, min_count)
 
     def cov(
-        self, other: DataArray, ddof: int = 1, *, skipna: bool = True, min_count: int | None = None
+        self,
+        other: DataArray,
+        ddof: int = 1,
+        *,
+        skipna: bool = True,
+        min_count: int | None = None,
+        weights: DataArray | None = None,
     ) -> T:
-        """Return the covariance with ``other``, over the cells that are valid in both."""
-        return self._run("cov", other, ddof, skipna=skipna, min_count=min_count)
+        """Return the covariance with ``other``, over the cells that are valid in both.
 
-    def corr(self, other: DataArray, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """Return Pearson's correlation with ``other``, over the cells that are valid in both."""
-        return self._run("corr", other, skipna=skipna, min_count=min_count)
+        ``weights`` act as in ``xarray.cov``, and may not be negative.
+        """
+        return self._run("cov", other, ddof, skipna=skipna, min_count=min_count, weights=weights)
+
+    def corr(
+        self,
+        other: DataArray,
+        *,
+        skipna: bool = True,
+        min_count: int | None = None,
+        weights: DataArray | None = None,
+    ) -> T:
+        """Return Pearson's correlation with ``other``, over the cells that are valid in both.
+
+        ``weights`` act as in ``xarray.corr``, and may not be negative.
+        """
+        return self._run("corr", other, skipna=skipna, min_count=min_count, weights=weights)
 
     def slope(
-        self, other: DataArray | None = None, *, skipna: bool = True, min_count: int | None = None
+        self,
+        other: DataArray | None = None,
+        *,
+        skipna: bool = True,
+        min_count: int | None = None,
+        weights: DataArray | None = None,
     ) -> T:
         """Return the least-squares slope against ``other`` or the queried coordinate.
 
-        Dates are counted in days.
+        Dates are counted in days. ``weights`` multiply the squared residuals.
 
         Examples
         --------
@@ -199,7 +223,7 @@ class Query(Generic[T]):
         >>> sidr.query(series, time=...).slope().values
         array(0.5)
         """
-        return self._run("slope", other, skipna=skipna, min_count=min_count)
+        return self._run("slope", other, skipna=skipna, min_count=min_count, weights=weights)
 
     def median(self, *, skipna: bool = True, min_count: int | None = None) -> T:
         """Return the exact median of each group."""

@@ -250,7 +250,7 @@ class TreeReader(ExitStack):
         return self._fill(node, self._empty(node.shape, node.dtype))
 
     def _of_points(self, node: Points) -> np.ndarray:
-        """Read the tiles that hold some points, one after another, and return the points' values."""
+        """Read the tiles that hold some points, in turn, and return the points' values."""
         if self._tile_reader is None:
             self._tile_reader = self.enter_context(TreeReader(self._given, self._piece_bytes))
         reader, out = self._tile_reader, self._empty(node.listed_shape, node.dtype)

@@ -213,7 +213,7 @@ def _edges_along(
     """Return the chunk edges along a node's axis, for each view whose ``id`` is in ``deciding``.
 
     Given None, return for each running sum along that axis the places where it can begin. Points
-    that share chunks are kept together as long as they have no more cells than there is ``room`` for.
+    that share chunks are kept together while there is ``room`` for their cells.
     """
     if deciding is None and not running_sums(node):
         return []

@@ -1,4 +1,4 @@
-"""Centred moments of two variables, or of one with weights.
+"""Centred moments of two variables, with or without weights, or of one with weights.
 
 A state's last axis has the fields below. The cells of one call are summed as distances from their
 group's first, which takes no division and leaves a constant with no spread at all.
@@ -32,6 +32,12 @@ def paired(x: float, other: float) -> tuple[float, float]:
 def weighted(x: float, other: float) -> tuple[float, float]:
     """Return a cell's weight (``other``) and its second variable (0), for a weighted variance."""
     return other, 0.0
+
+
+@step
+def weighted_pair(x: float, other: complex) -> tuple[float, float]:
+    """Return a cell's weight and its second variable, which are the two parts of ``other``."""
+    return other.imag, other.real
 
 
 @step
@@ -90,7 +96,7 @@ def _clear(spare: Array, width: int) -> None:
 def _folder(kind: Callable, pick: Callable) -> Callable:
     """Return the loop that adds cells to their groups' moments.
 
-    ``kind`` is ``paired`` or ``weighted``, and ``pick`` finds a cell's operand.
+    ``kind`` says what the operand holds, and ``pick`` finds a cell's operand.
     """
     by_row = pick is _of_row
 
@@ -156,8 +162,8 @@ def fold(
 ) -> None:
     """Add each group's cells to its moments, where both ``values`` and ``others`` are valid.
 
-    ``others`` broadcasts against ``values``. It is a second variable if ``kind`` is ``paired``, and
-    weights if ``kind`` is ``weighted``.
+    ``others`` broadcasts against ``values``. It is a second variable if ``kind`` is ``paired``,
+    weights if it is ``weighted``, and both if it is ``weighted_pair``.
     """
     where, spare = stencil(values.shape, groups), workspace.aligned(_SUMS * _LANES, np.float64)
     # An operand that is the same in all lanes, as time is in a map of trends, is not copied out.

@@ -5,7 +5,7 @@ Each checking function has an operator's signature, and returns fields of a ``St
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -109,24 +109,41 @@ def spread(
     return weighted(skipna=skipna, min_count=min_count, weights=weights) | {"ddof": degrees}
 
 
-def slope(other: object = None, *, skipna: object = True, min_count: object = None) -> Fields:
+class WeightedOther(NamedTuple):
+    """The second variable of a statistic and the weights of its pairs, as the user gave them."""
+
+    other: object
+    weights: object
+
+
+def slope(
+    other: object = None, *, skipna: object = True, min_count: object = None, weights: object = None
+) -> Fields:
     """Check the arguments of ``slope``, and return them as ``Statistic`` fields."""
-    return reduction(skipna=skipna, min_count=min_count) | {"operand": other}
+    operand = other if weights is None else WeightedOther(other, weights)
+    return reduction(skipna=skipna, min_count=min_count) | {"operand": operand}
 
 
-def paired(other: object, *, skipna: object = True, min_count: object = None) -> Fields:
+def paired(
+    other: object, *, skipna: object = True, min_count: object = None, weights: object = None
+) -> Fields:
     """Check the arguments of ``corr``, which needs ``other``, and return ``Statistic`` fields."""
     if other is None:
         raise SidrTypeError("other is None; pass the second variable, as a DataArray")
-    return slope(other, skipna=skipna, min_count=min_count)
+    return slope(other, skipna=skipna, min_count=min_count, weights=weights)
 
 
 def covariance(
-    other: object, ddof: object = 1, *, skipna: object = True, min_count: object = None
+    other: object,
+    ddof: object = 1,
+    *,
+    skipna: object = True,
+    min_count: object = None,
+    weights: object = None,
 ) -> Fields:
     """Check the arguments of ``cov``, and return them as ``Statistic`` fields."""
     degrees = checks.whole("ddof", ddof, least=0)
-    return paired(other, skipna=skipna, min_count=min_count) | {"ddof": degrees}
+    return paired(other, skipna=skipna, min_count=min_count, weights=weights) | {"ddof": degrees}
 
 
 def spells(min_length: object, max_gap: object) -> Fields:

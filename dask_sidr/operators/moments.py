@@ -24,7 +24,8 @@ from dask_sidr.planner.groups import Groups
 class Moments(Mergeable):
     """A statistic of the centred moments of two variables, or of one variable with weights.
 
-    The spec's ``value`` gets the divisor, and the centred sums of xx, yy and xy.
+    The spec's ``value`` gets the divisor, and the centred sums of xx, yy and xy. A complex operand
+    is the second variable with weights as its imaginary part.
     """
 
     takes_values = False
@@ -36,7 +37,9 @@ class Moments(Mergeable):
     ) -> None:
         """Choose the dtypes, given that of the second variable or the weights, ``operand``."""
         self.name, self.spec, self.statistic = spec.name, spec, statistic
-        self.work_dtype, self.operand_dtype = exact_float(setting.dtype), exact_float(operand)
+        self.work_dtype, self.has_both = exact_float(setting.dtype), operand.kind == "c"
+        self.operand_dtype = operand if self.has_both else exact_float(operand)
+        operand = np.dtype(statistic.dtype) if self.has_both else operand
         copies = cast_bytes(setting.dtype, self.work_dtype) + 2 * self.operand_dtype.itemsize
         self.fold_scratch = Scratch(per_cell=copies, per_output=56)
         self.weighted = spec.operand == "weights"
@@ -51,8 +54,9 @@ class Moments(Mergeable):
         self, state: State, values: np.ndarray, groups: Sequence[Groups], *operand: np.ndarray
     ) -> None:
         """Add each group's cells to its moments; ``operand`` is weights or another variable."""
+        paired = moments.weighted_pair if self.has_both else moments.paired
         moments.fold(
-            moments.weighted if self.weighted else moments.paired,
+            moments.weighted if self.weighted else paired,
             state[0],
             workspace.contiguous(values, self.work_dtype),
             operand[0].astype(self.operand_dtype, copy=False),
@@ -66,8 +70,9 @@ class Moments(Mergeable):
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
         """Return the statistic from the moments, with NaN where too few cells are valid."""
         count, weight, xx, yy, xy = (state[0][..., f] for f in (COUNT, WEIGHT, XX, YY, XY))
-        divisor = weight - self.statistic.ddof
         with np.errstate(all="ignore"):
+            # As in xarray, each degree of freedom takes away the mean weight of a pair.
+            divisor = weight - self.statistic.ddof * (weight / count if self.has_both else 1)
             # Rounding can take a sum of squares just below zero.
             xx, yy = np.maximum(xx, 0), np.maximum(yy, 0)
             sums = (None, xx) if self.weighted else (xx, yy, xy)

@@ -29,7 +29,7 @@ MAX_WINDOW = 100_001
 """Limits the steps in a cycle's window. That many minutes are ten weeks."""
 
 # What pandas and xarray raise for a frequency that they cannot use.
-_REFUSALS = (ValueError, TypeError, IndexError, AttributeError, OverflowError, NotImplementedError)
+REFUSALS = (ValueError, TypeError, IndexError, AttributeError, OverflowError, NotImplementedError)
 _SEASONS = np.array(["DJF", "MAM", "JJA", "SON"], dtype=object)
 _DAYS_BEFORE_MONTH = np.cumsum([0, 31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30])
 
@@ -102,7 +102,7 @@ def bin_codes(dim: Hashable, rule: Frequency, times: pd.Index) -> tuple[np.ndarr
     times = times.rename("time")
     try:
         groups = resampler.factorize(xr.DataArray(times, {"time": times}, "time", name="bins"))
-    except _REFUSALS as error:
+    except REFUSALS as error:
         raise _bad_frequency(dim, rule, error) from error
     return np.asarray(groups.codes), groups.full_index.rename(None)
 
@@ -171,7 +171,7 @@ def window_size(size: object) -> int | pd.Timedelta:
         return checks.whole("Rolling's size", size, least=1)
     try:
         duration = pd.Timedelta(pd.tseries.frequencies.to_offset(size).nanos if is_text else size)
-    except _REFUSALS:
+    except REFUSALS:
         duration = pd.NaT
     if not duration > pd.Timedelta(0):
         raise SidrValueError(

@@ -13,8 +13,9 @@ import xarray as xr
 from dask_sidr import checks
 from dask_sidr.errors import SidrValueError
 from dask_sidr.inspection import Labelled, first_date
+from dask_sidr.io.write.bounds import PERIODS
 from dask_sidr.planner.axes import Regular, Repeated, ring
-from dask_sidr.rules import calendars
+from dask_sidr.rules import calendars, periods
 from dask_sidr.rules.intervals import at_middles
 from dask_sidr.rules.rule import CycleSteps, Grouping, Rule, Spelt
 
@@ -122,7 +123,8 @@ class Bins(Rule):
         times, positions = calendars.sorted_times(dated, dim, frequency, durations=True)
         codes, labels = calendars.bin_codes(dim, frequency, times)
         axis = calendars.members(obj.sizes[dim], len(labels), codes, positions)
-        return Grouping(dim, axis, labels=xr.Variable((dim,), labels), bounds="by value")
+        noted = {PERIODS: periods.of_bins(frequency, labels, times, codes)}
+        return Grouping(dim, axis, labels=xr.Variable((dim,), labels, {}, noted), bounds="by value")
 
 
 class Whole(Rule):
@@ -301,11 +303,14 @@ class Cycle(Rule):
                 f"take the steps of {dim!r} many times over, past the limit of "
                 f"{calendars.MAX_WINDOW_CELLS:,} in all; pass a shorter window"
             )
+        outer = self._labels(parts[0], labels, obj[dim].variable)
+        if inner is None:
+            outer.encoding[PERIODS] = periods.of_cycle(parts[0], labels, times, own)
         return Grouping(
             dim,
             axis,
             "replaced",
-            labels=self._labels(parts[0], labels, obj[dim].variable),
+            labels=outer,
             inner_labels=inner,
             remark=f"over all times of the same {' and '.join(parts)}",
             interpolates=interpolates,

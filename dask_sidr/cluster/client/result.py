@@ -16,6 +16,7 @@ from dask_sidr.graph.arrays import recut_hits
 from dask_sidr.identity.lineage import Lineage
 from dask_sidr.inspection import load_here
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
+from dask_sidr.io.write.bounds import added_bounds, drop_bounds
 from dask_sidr.io.write.sink import Sink, as_declared
 from dask_sidr.io.write.table import TableSink
 from dask_sidr.io.write.zarr import ZarrSink
@@ -189,8 +190,13 @@ class JobResult:
         sink.commit()
 
     def opened(self, sink: Sink) -> Labelled:
-        """Open the finished output lazily, as the kind of object that was submitted."""
-        return self.as_given(sink.open())
+        """Open the finished output lazily, as the kind of object that was submitted.
+
+        The bounds that only the output has are left out, as they are from a computed result.
+        """
+        stored = sink.open()
+        drop_bounds(stored, added_bounds(self.dataset))
+        return self.as_given(stored)
 
     def partial(self, numbers: Iterable[int], read: Read) -> Labelled:
         """Return the loaded result with the values of the numbered blocks, and NaN elsewhere."""

@@ -94,7 +94,8 @@ def _placeholder(variable: xr.Variable) -> xr.Variable:
 
 def _bounds_of(dataset: xr.Dataset) -> dict[Hashable, Hashable]:
     """Return the name of the bounds variable of each variable that has one in ``dataset``."""
-    named = {n: (v.encoding | v.attrs).get("bounds") for n, v in dataset.variables.items()}
+    links = {name: v.encoding | v.attrs for name, v in dataset.variables.items()}
+    named = {name: own.get("bounds", own.get("climatology")) for name, own in links.items()}
     return {n: b for n, b in named.items() if isinstance(b, str) and b in dataset.variables}
 
 
@@ -156,7 +157,8 @@ def _mend_links(variables: dict[Hashable, xr.Variable]) -> None:
             if "bounds" in mapping and str(mapping["bounds"]) not in variables:
                 del mapping["bounds"]
         links = {**variable.attrs, **variable.encoding}
-        for name in {str(links.get(key)) for key in ("bounds", "grid_mapping")} & variables.keys():
+        helpers = {str(links.get(key)) for key in ("bounds", "climatology", "grid_mapping")}
+        for name in helpers & variables.keys():
             # Or xarray would list the scalar coordinates on it, as if it were data.
             variables[name].encoding["coordinates"] = None
 

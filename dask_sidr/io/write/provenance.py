@@ -5,7 +5,7 @@ docs/checkpoints.md specifies the files.
 
 import io
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol, Self
@@ -15,7 +15,8 @@ import pandas as pd
 import xarray as xr
 
 from dask_sidr.io.fingerprint import fingerprint
-from dask_sidr.io.trees import Tree, key_in, nodes_of
+from dask_sidr.io.trees import Tree, key_in, map_nodes, nodes_of
+from dask_sidr.io.write.bounds import drop_bounds
 from dask_sidr.io.write.encoding import WriteOptions
 from dask_sidr.io.write.output_path import OutputPath
 from dask_sidr.io.write.record import FOLDER, Record
@@ -102,6 +103,15 @@ class Provenance:
     lineage: Lineage
     header: Tree
     options: WriteOptions
+    # The paths of the bounds that the header has and the result does not.
+    added: frozenset[Hashable] = frozenset()
+
+    @cached_property
+    def _own(self) -> Tree:
+        """Return the header with only the result's own variables."""
+        own = map_nodes(xr.Dataset.copy, self.header)
+        drop_bounds(own, self.added)
+        return own
 
     @property
     def settings(self) -> str:
@@ -111,14 +121,14 @@ class Provenance:
     @cached_property
     def fingerprint(self) -> str:
         """Return a hash of the query, its input, labels and encoding, but not of how it is run."""
-        nodes = {path: _described(node) for path, node in sorted(nodes_of(self.header).items())}
+        nodes = {path: _described(node) for path, node in sorted(nodes_of(self._own).items())}
         return fingerprint(self.lineage.digest(), nodes, self.settings)
 
     @cached_property
     def labels(self) -> Labels:
         """Return the output's labels, and those of the input that was grouped, all as integers."""
         inputs = {(dim, id(index)): index for dim, index in self.lineage.input_labels()}
-        found = output_labels(self.header)
+        found = output_labels(self._own)
         for (dim, _), index in inputs.items():
             key = f"input {dim}"
             found[key] = ascending(found.get(key, np.empty(0, np.int64)), _as_integers(index))

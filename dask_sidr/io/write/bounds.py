@@ -1,0 +1,73 @@
+"""Gives an output the CF bounds of its calendar bins and cycles, where the result has none.
+
+They follow from the query, so they are no part of a store's identity.
+"""
+
+import itertools
+from collections.abc import Collection, Hashable
+from typing import Protocol
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from dask_sidr.io.trees import Tree, key_in, map_nodes, nodes_of, variables_of
+
+PERIODS = "periods"
+"""The key under which a coordinate's encoding has the periods that its labels stand for."""
+_LINKS = ("bounds", "climatology")
+
+
+class Periods(Protocol):
+    """The periods of a coordinate's labels. ``rules.periods`` implements this."""
+
+    @property
+    def recurring(self) -> bool:
+        """Return whether the periods are those of a climatology."""
+
+    def of(self, labels: pd.Index) -> np.ndarray | None:
+        """Return the two dates of each label, or None if they are not known."""
+
+
+def with_bounds(node: xr.Dataset) -> xr.Dataset:
+    """Return a Dataset with bounds for each coordinate that knows its periods and has none.
+
+    A cycle's labels are no dates, so it also gets the time coordinate that CF links its bounds to.
+    All are coordinates, so that xarray still finds the same data variables.
+    """
+    for dim, index in node.indexes.items():
+        labels = node.variables[dim]
+        periods: Periods | None = labels.encoding.get(PERIODS)
+        if periods is None or (edges := periods.of(index)) is None:
+            continue
+        if any(str((labels.encoding | labels.attrs).get(key)) in node.variables for key in _LINKS):
+            continue
+        if periods.recurring:
+            owner: Hashable = "climatology_time"
+            link, name, added = "climatology", "climatology_bounds", {owner}
+            labels = xr.Variable([dim], edges[:, 0], {"standard_name": "time"})
+        else:
+            owner, link, name, added = dim, "bounds", f"{dim}_bnds", set()
+            labels = labels.copy(deep=False)
+        vertices = "bnds" if node.sizes.get("bnds", 2) == 2 else f"{name}_vertices"
+        if {name, *added}.isdisjoint({*node.variables, *node.sizes}):
+            labels.attrs[link] = name
+            labels.encoding.pop(link, None)
+            node = node.assign_coords({owner: labels, name: ((dim, vertices), edges)})
+    return node
+
+
+def added_bounds(result: Tree) -> frozenset[Hashable]:
+    """Return the paths of the variables that `with_bounds` adds to the groups of a result."""
+    return frozenset(variables_of(map_nodes(with_bounds, result)).keys() - variables_of(result))
+
+
+def drop_bounds(tree: Tree, added: Collection[Hashable]) -> None:
+    """Remove in place the coordinates at the paths ``added``, and the links to them."""
+    for path, node in nodes_of(tree).items():
+        names = [name for name in node.coords if key_in(path, name) in added]
+        for variable, key in itertools.product(node.variables.values(), _LINKS):
+            if str(variable.attrs.get(key)) in names:
+                del variable.attrs[key]
+        for name in names:
+            del (tree[path] if path else tree).coords[name]

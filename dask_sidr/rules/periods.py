@@ -1,0 +1,112 @@
+"""The periods of time that the labels of calendar bins and cycles stand for.
+
+A result has the variables that xarray's would have, and a DataArray cannot hold bounds. So the
+periods travel in the encoding of the new coordinate, and become CF bounds when it is written. They
+are looked up by label, which keeps them true under any selection.
+"""
+
+import datetime
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from xarray.groupers import SeasonResampler, TimeResampler
+
+from dask_sidr.rules.calendars import REFUSALS, Frequency
+from dask_sidr.rules.jumps import in_utc
+
+_INITIALS = "JFMAMJJASOND" * 2
+
+
+@dataclass(frozen=True, eq=False)
+class Periods:
+    """For each of some labels, the dates at which its period begins and ends."""
+
+    labels: pd.Index
+    edges: np.ndarray
+    # Whether each is a climatology: a part of every year or day between its two dates.
+    recurring: bool = False
+
+    def of(self, labels: pd.Index) -> np.ndarray | None:
+        """Return the two dates of each label, or None if a label is unknown."""
+        calendars = {getattr(each, "calendar", None) for each in (labels, self.labels)}
+        places = self.labels.get_indexer(labels) if len(calendars) == 1 and len(labels) else None
+        return None if places is None or (places < 0).any() else self.edges[places]
+
+
+def of_bins(
+    rule: Frequency, labels: pd.Index, times: pd.Index, codes: np.ndarray
+) -> Periods | None:
+    """Return the periods of calendar bins, or None unless they are known and hold their steps.
+
+    ``times`` are the sorted steps, and ``codes`` has the bin of each.
+    """
+    if not isinstance(labels, pd.DatetimeIndex | xr.CFTimeIndex) or not len(labels):
+        return None
+    try:
+        sides = _seasons(rule, labels) if isinstance(rule, SeasonResampler) else _bins(rule, labels)
+    except REFUSALS:  # A resampler of the user's own has no frequency.
+        return None
+    edges = np.stack([in_utc(side) for side in sides], axis=1)
+    steps = np.unique(np.r_[0, -1, (new := np.flatnonzero(np.diff(codes))), new + 1])
+    steps = steps[codes[steps] >= 0]
+    dates, (lower, upper) = in_utc(times[steps]), edges[codes[steps]].T
+    return Periods(labels, edges) if ((lower <= dates) & (dates <= upper)).all() else None
+
+
+def _bins(rule: Frequency, labels: pd.Index) -> tuple[pd.Index, pd.Index]:
+    """Return where the bins of a frequency begin and end, as ``resample`` lays them out."""
+    resampler = rule if isinstance(rule, TimeResampler) else TimeResampler(rule)
+    offset = pd.tseries.frequencies.to_offset(resampler.freq)
+    step = offset.freqstr if isinstance(labels, xr.CFTimeIndex) else offset
+    # Weeks, and the ends of months, quarters and years, are named for a last day, which they hold.
+    name = offset.name.partition("-")[0]
+    usual = "right" if name in ("W", "ME", "QE", "YE", "BME", "BQE", "BYE") else "left"
+    if (resampler.label or usual) == "left":
+        edges = labels.append(labels[-1:].shift(1, step))
+    else:
+        edges = labels[:1].shift(-1, step).append(labels)
+    if usual == (resampler.closed or usual) == "right":
+        edges = edges.shift(1, "D")
+    return edges[:-1], edges[1:]
+
+
+def _seasons(rule: SeasonResampler, labels: pd.Index) -> tuple[pd.Index, pd.Index]:
+    """Return where seasons such as "JJAS" begin and end. Each is labelled with its first day."""
+    ends = []
+    for n, month in enumerate(labels.month):
+        length = max(len(s) for s in rule.seasons if _INITIALS.startswith(s, month - 1))
+        ends.append(labels[n : n + 1].shift(length, "MS"))
+    return labels, ends[0].append(ends[1:])
+
+
+def of_cycle(part: str, labels: pd.Index, times: pd.Index, codes: np.ndarray) -> Periods:
+    """Return for each group of a cycle when its first hour, day, month or season begins, and when
+    its last one ends.
+
+    ``times`` are the sorted steps, and ``codes`` has the group of each.
+    """
+    groups, first = np.unique(codes, return_index=True)
+    last = len(codes) - 1 - np.unique(codes[::-1], return_index=True)[1]
+    sides = [
+        type(times)([_edge(part, date, later) for date in times[steps]])
+        for later, steps in enumerate([first, last])
+    ]
+    return Periods(labels[groups], np.stack(list(map(in_utc, sides)), axis=1), recurring=True)
+
+
+def _edge(part: str, date: datetime.datetime, later: int) -> datetime.datetime:
+    """Return the start of a date's hour, day, month or season, or of the one ``later`` by 1."""
+    date = date.replace(minute=0, second=0, microsecond=0)
+    if part == "hour":
+        return date + datetime.timedelta(hours=later)
+    if part == "dayofyear":
+        # From noon, a step of 24 hours reaches the next day even if the clocks change.
+        return (date.replace(hour=12) + datetime.timedelta(days=later)).replace(hour=0)
+    length = 3 if part == "season" else 1
+    years, month = divmod(date.month - date.month % length + later * length - 1, 12)
+    year = date.year + years
+    # Some calendars have no year 0.
+    year += years * (year == 0 and not getattr(date, "has_year_zero", True))
+    return date.replace(year=year, month=month + 1, day=1, hour=0)

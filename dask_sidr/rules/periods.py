@@ -61,7 +61,7 @@ def _bins(rule: Frequency, labels: pd.Index) -> tuple[pd.Index, pd.Index]:
     offset = pd.tseries.frequencies.to_offset(resampler.freq)
     step = offset.freqstr if isinstance(labels, xr.CFTimeIndex) else offset
     # Weeks, and the ends of months, quarters and years, are named for a last day, which they hold.
-    name = offset.name.partition("-")[0]
+    name = offset.rule_code.partition("-")[0]
     usual = "right" if name in ("W", "ME", "QE", "YE", "BME", "BQE", "BYE") else "left"
     if (resampler.label or usual) == "left":
         edges = labels.append(labels[-1:].shift(1, step))

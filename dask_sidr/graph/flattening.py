@@ -78,7 +78,10 @@ def _by_strips(groups: Axis, shape: Sequence[int], strips: Strips) -> Axis:
     lengths = np.minimum(np.repeat(ranges.stops, counts), edges[parts + 1]) - starts
     starts, ptr = _renumbered(starts, shape, strips), offsets(counts)[ranges.ptr]
     order = np.argsort(starts + np.repeat(ranges.outputs * groups.n_in, np.diff(ptr)), stable=True)
-    return Listed(groups.n_in, ptr, starts[order], (starts + lengths)[order])
+    weights = groups.weights
+    if weights is not None:
+        weights = weights[spread(offsets(lengths)[order], lengths[order])]
+    return Listed(groups.n_in, ptr, starts[order], (starts + lengths)[order], weights=weights)
 
 
 def _renumbered(cells: np.ndarray, shape: Sequence[int], strips: Strips) -> np.ndarray:

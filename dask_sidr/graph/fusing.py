@@ -85,9 +85,10 @@ def pays(state_share: float, more_bytes_read: int) -> bool:
 
 
 def _is_large(first: Reduction) -> bool:
-    """Return whether a result has at least half as many cells as its input, or lies on its grid."""
+    """Return whether a result has half as many cells as its input, or is the input on some grid."""
     cells, size = math.prod(axis.n_results for axis in first.input.axes), first.input.trees[0].size
-    return size > 0 and (first.input.on_grid or 2 * cells >= size)
+    regrids = any(axis.weights is not None for axis in first.input.axes)
+    return size > 0 and (first.input.on_grid or regrids or 2 * cells >= size)
 
 
 def _can_be_first(first: Reduction) -> bool:
@@ -96,7 +97,10 @@ def _can_be_first(first: Reduction) -> bool:
     Each of its tasks must finish runs of neighbouring groups, which bounds the state that the task
     holds. Its result must have the input's axes. Keyblocks that the user asked for must stay.
     """
-    has_runs = all((isinstance(a, Regular) or a.on_grid) and a.smallest for a in first.input.axes)
+    has_runs = all(
+        a.smallest and (isinstance(a, Regular) or a.on_grid or a.weights is not None)
+        for a in first.input.axes
+    )
     return has_runs and not (first.input.drop or first.reducer.extra or first.budget.keyblocks)
 
 

@@ -13,7 +13,7 @@ Array = np.ndarray
 
 
 @inlined_step
-def _add_run(values: Array, at: int, weights: Array, within: int, n: int, spare: Array) -> None:
+def add_run(values: Array, at: int, weights: Array, within: int, n: int, spare: Array) -> None:
     """Add ``n`` consecutive cells to the running sums of products, weights and counts in ``spare``.
 
     It works in whole vectors, since a loop over the few cells of a short run would be mispredicted.
@@ -44,7 +44,7 @@ def _fold(
                 for r in range(u(ptr[first + g]), u(ptr[first + g + 1])):
                     start, stop = starts[r], stops[r]
                     if lanes == 1:
-                        _add_run(values, at + start, weights, within + start, stop - start, spare)
+                        add_run(values, at + start, weights, within + start, stop - start, spare)
                         continue
                     for i in range(start, stop):
                         cell, other = u(at + i * lanes), u(within + i * lanes)

@@ -51,9 +51,7 @@ def _entries(
     """
     if spec.cell_method is None:
         return [], [grouping.dim for grouping in over]
-    dropped = {
-        grouping.dim for grouping in over if grouping.dimension == "dropped" or grouping.merged
-    }
+    dropped = {g.dim for g in over if g.dimension == "dropped" or g.merged or g.weights}
     whole_area = set(area) if area and dropped >= set(area) else set()
     names, unsaid = ["area"] if whole_area else [], []
     remarks = [] if spec.phrase == spec.cell_method.replace("_", " ") else [spec.phrase]

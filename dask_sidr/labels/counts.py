@@ -41,6 +41,17 @@ def with_default_count(
     return replace(statistic, min_count=least, skipna=skipna)
 
 
+def with_valid_weight(statistic: Statistic, over: Sequence[Grouping]) -> Statistic:
+    """Return the statistic with what any weights ask: one valid cell, and their ``min_valid``."""
+    shares = [each.weights.min_valid for each in over if each.weights]
+    if not shares or not OPERATORS[statistic.name].takes_min_count:
+        return statistic
+    # Only a sum has a value without any valid cell.
+    least = 1 if OPERATORS[statistic.name].offset == "adds up" else None
+    count = least if statistic.min_count is None else statistic.min_count
+    return replace(statistic, min_count=count, min_valid=max(shares))
+
+
 def without_cut_windows(
     result: xr.Variable, statistic: Statistic, over: Sequence[Grouping]
 ) -> xr.Variable:

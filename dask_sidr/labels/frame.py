@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Self, TypeVar
 
 import pandas as pd
 import xarray as xr
@@ -16,13 +16,16 @@ from dask_sidr.labels.directions import directions
 from dask_sidr.labels.georeferencing import Regridding
 from dask_sidr.labels.metadata import like, unfilled
 from dask_sidr.labels.references import drop_broken_formula, measures_of, relink, set_link, unlinked
+from dask_sidr.labels.targets import on_target, target_coords
 from dask_sidr.labels.variables import is_text
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.operators.table import OPERATORS
 from dask_sidr.rules.intervals import MIDDLES, STAMP_POSITION
 from dask_sidr.rules.rule import Groupings, touching
+from dask_sidr.rules.weights import Weights
 
 Variables = dict[Hashable, xr.Variable]
+T = TypeVar("T", xr.DataArray, xr.Dataset)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +45,8 @@ class Frame:
     same: frozenset[Hashable]
     # How the result's grid differs from the input's.
     regridding: Regridding
+    # The weights whose grids the result lies on.
+    targets: tuple[Weights, ...] = ()
 
     @classmethod
     def unchanged(cls, obj: Labelled, groupings: Groupings) -> Self:
@@ -95,7 +100,10 @@ class Frame:
         for grouping in groupings.values():
             if grouping.dimension == "replaced":
                 frame = frame._adding(grouping.all_labels, grouping.all_labels)
-        return frame
+        targets = tuple(dict.fromkeys(g.weights for g in groupings.values() if g.weights))
+        for weights in targets:
+            frame = frame._adding(weights.sizes, target_coords(weights))
+        return replace(frame, targets=targets)
 
     @property
     def names(self) -> set[Hashable]:
@@ -167,7 +175,7 @@ class Frame:
         variable = self._statistic(variable)
         result = xr.DataArray(variable, self._coordinates(), name=self.obj.name)
         result.name, result.encoding = self.obj.name, variable.encoding
-        return result
+        return self._on_targets(result)
 
     def dataset(self, results: Mapping[Hashable, Variables]) -> xr.Dataset:
         """Return the result as a Dataset, in which each input variable gives way to its results.
@@ -179,7 +187,7 @@ class Frame:
             for source, new in results.items()
         }
         if isinstance(self.obj, xr.DataArray):
-            return xr.Dataset(results[self.obj.name], self._coordinates())
+            return self._on_targets(xr.Dataset(results[self.obj.name], self._coordinates()))
         variables: Variables = {}
         for name in self.obj.data_vars:
             kept = {name: self._passed_through(self.others[name])} if name in self.others else {}
@@ -190,6 +198,14 @@ class Frame:
             drop_broken_formula(variable, self.obj.variables.keys() - result.variables.keys())
         if unlimited := set(self.obj.encoding.get("unlimited_dims", ())) & set(result.sizes):
             result.encoding["unlimited_dims"] = unlimited
+        return self._on_targets(result)
+
+    def _on_targets(self, result: T) -> T:
+        """Return the result with the bounds and grid mappings of the grids that weights lead to."""
+        for weights in self.targets:
+            result = on_target(
+                result, weights, not {*weights.over}.isdisjoint(self.regridding.area)
+            )
         return result
 
     def _statistic(self, variable: xr.Variable) -> xr.Variable:

@@ -17,12 +17,14 @@ Sizes = Mapping[Hashable, int]
 def together(variable: xr.Variable, groupings: Groupings, sizes: Sizes) -> xr.Variable:
     """Transpose a variable so that the dimensions of each map of labels are adjacent.
 
-    A variable that has only some of a map's dimensions is broadcast along the others.
+    A variable that has only some of a map's dimensions, or of those of some weights, is broadcast
+    along the others.
     """
     for grouping in groupings.values():
         dims = (grouping.dim, *grouping.merged)
-        if grouping.merged and not set(dims).isdisjoint(variable.dims):
-            variable = variable.set_dims({**variable.sizes, **{dim: sizes[dim] for dim in dims}})
+        spanned = grouping.weights.over if grouping.weights else dims
+        if len(spanned) > 1 and not set(spanned).isdisjoint(variable.dims):
+            variable = variable.set_dims({**variable.sizes, **{dim: sizes[dim] for dim in spanned}})
             variable = side_by_side(variable, dims)
     return variable
 

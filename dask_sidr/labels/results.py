@@ -20,7 +20,7 @@ from dask_sidr.graph.lookups import Lookup, anomaly_array, exceedance_array
 from dask_sidr.graph.running import cumsum_array
 from dask_sidr.inspection import Labelled, first_date
 from dask_sidr.labels.cell_methods import recorded
-from dask_sidr.labels.counts import with_default_count, without_cut_windows
+from dask_sidr.labels.counts import with_default_count, with_valid_weight, without_cut_windows
 from dask_sidr.labels.expansion import baseline_cells
 from dask_sidr.labels.frame import Frame, Variables
 from dask_sidr.labels.gathering import Operand, gather_variable, group_names
@@ -39,7 +39,7 @@ from dask_sidr.labels.variables import (
 )
 from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
-from dask_sidr.operators.table import OPERATORS
+from dask_sidr.operators.table import OPERATORS, require_matrix
 from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.budget import Budget
 from dask_sidr.rules.baselines import by_year
@@ -179,6 +179,9 @@ class NodeQuery:
 
         Warn about the others, or raise an error if no variable is left.
         """
+        if any(grouping.weights for grouping in self.groupings.values()):
+            for operator in operators:
+                require_matrix(operator)
         faults = {name: self._obstacle(variable, operators) for name, variable in inputs.items()}
         report = "; ".join(
             f"{'the array' if name is None else repr(name)} {fault}"
@@ -199,6 +202,8 @@ class NodeQuery:
         held = "dates" if dtype.kind == "M" else dtype
         if dtype.kind in "mM" and any(g.stretch_to for g in touching(variable, self.groupings)):
             return f"holds {held}, which leap='interpolate' does not take"
+        if dtype.kind not in "biuf" and any(g.weights for g in touching(variable, self.groupings)):
+            return f"holds {held}, which Weights do not take"
         for operator in operators:
             if not OPERATORS[operator].takes(dtype):
                 return f"holds {held}, which {operator} does not take"
@@ -261,7 +266,9 @@ class NodeQuery:
         over = touching(values, self.groupings)
         rules = list(map(_along, over))
         settled = [
-            replace(with_default_count(each, over, values.dtype), operand=None)
+            replace(
+                with_valid_weight(with_default_count(each, over, values.dtype), over), operand=None
+            )
             for each in statistics
         ]
         if any(OPERATORS[each.name].consecutive for each in statistics):
@@ -287,7 +294,7 @@ class NodeQuery:
         new = []
         for statistic, result in zip(statistics, results, strict=True):
             result = self._apply_rule_extras(_as_dates(result, origin), statistic, over)
-            spec = OPERATORS[statistic.name].as_called(statistic)
+            spec = OPERATORS[statistic.name].as_called(statistic, any(g.weights for g in over))
             new.append(self._with_metadata(frame, old, spec, result, given))
         return new
 
@@ -297,7 +304,7 @@ class NodeQuery:
         """Apply the steps that some rules need after the reduction.
 
         They interpolate a climatology over the leap day, mask incomplete rolling windows, and
-        unflatten a cycle of two parts, such as month and hour, into two dimensions.
+        unflatten a cycle of two parts, such as month and hour, or the grid that weights lead to.
         """
         for each in over:
             if each.stretch_to:
@@ -308,6 +315,8 @@ class NodeQuery:
         for each in over:
             if each.inner_labels is not None:
                 result = parted(result, {dim: v.size for dim, v in each.all_labels.items()})
+            if len(each.new_sizes) > 1:
+                result = parted(result, each.new_sizes)
         return result
 
     def _numbers(self, variable: xr.Variable) -> tuple[xr.Variable, object]:

@@ -46,6 +46,11 @@ class Setting:
     # The groups of each axis, or None for one without a rule.
     rules: tuple[Axis | None, ...] = ()
 
+    @property
+    def weights(self) -> list[np.ndarray]:
+        """Return the weights of the cells of the groups, for each axis that has any."""
+        return [rule.weights for rule in self.rules if rule and rule.weights is not None]
+
     def widened(self, dtype: np.dtype, statistic: Statistic) -> np.dtype:
         """Return ``dtype``, or float64 if it cannot hold NaN and some group is too small for a
         result.

@@ -31,6 +31,9 @@ class OperatorSpec:
     # "labels" is the coordinate of the queried dimension, which also stands in for "other".
     operand: Literal["weights", "other", "of", "labels"] | None = None
     with_operand: Mapping[str, Callable[..., Reducer]] = field(default_factory=dict)
+    # What computes it if the groups have weights: a reducer that applies them, or one of its own
+    # ``reducers`` if they make no difference. With None, it takes no such groups.
+    with_matrix: Callable[..., Reducer] | None = None
     # Whether it follows the order of one dimension, and whether it takes leap="interpolate".
     ordered: bool = False
     interpolates: bool = True
@@ -83,11 +86,11 @@ class OperatorSpec:
         reducers = self.with_operand if with_operand or not self.reducers else self.reducers
         return dtype.kind in "".join(reducers)
 
-    def as_called(self, statistic: Statistic) -> Self:
+    def as_called(self, statistic: Statistic, by_matrix: bool = False) -> Self:
         """Return a copy that describes one call's result, with the arguments written into
-        ``phrase``.
+        ``phrase``. ``by_matrix`` says that the groups have weights.
         """
-        weighted = self.operand == "weights" and statistic.operand is not None
+        weighted = self.operand == "weights" and (by_matrix or statistic.operand is not None)
         phrase = "weighted " * weighted + self.phrase.format_map(vars(statistic))
         spec = replace(replace(self, phrase=phrase), **self.variant(statistic))
         # A total is multiplied by the units of its weights, which are not known.

@@ -17,6 +17,8 @@ class Statistic:
     name: str
     skipna: bool = True
     min_count: int | None = None
+    # Where groups have weights, the share of a group's weight that must be valid.
+    min_valid: float = 0
     ddof: float = 0
     # One quantile, or a tuple of them, which adds a last axis.
     q: float | tuple[float, ...] | None = None

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from dask_sidr import checks
-from dask_sidr.errors import SidrTypeError
+from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.kernels import ordered
 from dask_sidr.kernels.monoids import LEAST, MOST, SPREAD, TOTAL
 from dask_sidr.operators import arguments
@@ -24,6 +24,7 @@ from dask_sidr.operators.moments import Moments
 from dask_sidr.operators.order import Mode, Sort
 from dask_sidr.operators.ordered import Choice, Runs
 from dask_sidr.operators.reducer import Reducer, Setting, float_like
+from dask_sidr.operators.sparse import MostlyValid, SparseMoments, SparseSum
 from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.operators.tails import quantile
@@ -37,11 +38,12 @@ _QUANTILES = {_REAL: quantile, _TIMES: TimeQuantile}
 # value, of an extreme, of a spread, and of a user's own function.
 _LEVEL: Fields = {"offset": "kept", "named": True}
 _CELL: Fields = _LEVEL | {"picks": True}
-_EXTREME: Fields = _CELL | {"dtype": np.dtype, "exact": True}
+_EXTREME: Fields = _CELL | {"dtype": np.dtype, "exact": True, "with_matrix": Algebraic}
 _SPREAD: Fields = {
     "check": arguments.spread,
     "operand": "weights",
     "with_operand": {_REAL: Moments},
+    "with_matrix": SparseMoments,
     "monoids": (SPREAD,),
     "in_floats": True,
     "dtype": lambda dtype: np.empty(0, float_like(dtype)).real.dtype,
@@ -90,6 +92,7 @@ _SPECS = (
         "number of valid values",
         "sum",
         check=arguments.nothing,
+        with_matrix=Algebraic,
         interpolates=False,
         dtype=lambda _: np.dtype(np.int64),
         monoids=(TOTAL,),
@@ -107,6 +110,7 @@ _SPECS = (
         check=arguments.weighted,
         operand="weights",
         with_operand={_REAL + _DURATIONS: Weighted},
+        with_matrix=SparseSum,
         dtype=sum_dtype,
         monoids=(TOTAL,),
         least=0,
@@ -123,6 +127,7 @@ _SPECS = (
         check=arguments.weighted,
         operand="weights",
         with_operand={_REAL + _TIMES: Weighted},
+        with_matrix=SparseSum,
         usage=":weights=VARIABLE",
         monoids=(TOTAL,),
         value=mean,
@@ -142,6 +147,7 @@ _SPECS = (
         {_REAL + _DURATIONS: Algebraic},
         "range",
         "range",
+        with_matrix=Algebraic,
         dtype=_range_dtype,
         monoids=(LEAST, MOST),
         value=_range,
@@ -337,6 +343,27 @@ def require(name: str, dtype: np.dtype, with_operand: bool = False) -> None:
         raise SidrTypeError(f"{name} is not defined for values of type {dtype}; {way_out}")
 
 
+def require_matrix(name: str) -> None:
+    """Raise ``SidrValueError`` unless the operator ``name`` takes groups that have weights."""
+    if not OPERATORS[name].with_matrix:
+        others = ", ".join(spec.name for spec in _SPECS if spec.with_matrix)
+        raise SidrValueError(
+            f"{name} is not defined for Weights, which have {others}; query the result of one of "
+            "those, or group the cells by an array of labels"
+        )
+
+
+def _with_matrix(statistic: Statistic, setting: Setting, *operand: np.dtype) -> Reducer:
+    """Return the reducer of a statistic of groups that have weights."""
+    spec = OPERATORS[statistic.name]
+    assert spec.with_matrix
+    reducer = spec.with_matrix(spec, statistic, setting, *operand)
+    if not statistic.min_valid or setting.dtype.kind != "f" or reducer.dtype.kind != "f":
+        return reducer
+    gaps = SparseSum(OPERATORS["mean"], Statistic("mean", dtype=np.dtype("f8")), setting, *operand)
+    return MostlyValid(reducer, gaps, statistic.min_valid)
+
+
 def build(statistics: Sequence[Statistic], setting: Setting, *operand: np.dtype) -> Reducer:
     """Return one reducer that computes all the statistics for an input.
 
@@ -345,6 +372,9 @@ def build(statistics: Sequence[Statistic], setting: Setting, *operand: np.dtype)
     members: list[Reducer] = []
     for statistic in statistics:
         require(statistic.name, setting.dtype, bool(operand))
+        if setting.weights:
+            members.append(_with_matrix(statistic, setting, *operand))
+            continue
         spec = OPERATORS[statistic.name]
         reducers = spec.with_operand if operand else spec.reducers
         kinds = next(kinds for kinds in reducers if setting.dtype.kind in kinds)

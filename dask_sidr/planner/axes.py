@@ -53,6 +53,8 @@ class Axis(ABC):
     # Whether a group gives a result for each of its cells, and the most that one gives.
     on_grid: bool = False
     results_per_group: int = 1
+    # If cells have weights, those of the cells of each group in turn.
+    weights: np.ndarray | None = None
 
     @abstractmethod
     def __dask_tokenize__(self) -> tuple: ...
@@ -229,11 +231,13 @@ class Listed(Axis):
         starts: np.ndarray,
         stops: np.ndarray,
         sliding: bool = False,
+        weights: np.ndarray | None = None,
     ) -> None:
         ptr, starts, stops = (np.asarray(a, np.int64) for a in (ptr, starts, stops))
         self.n_in, self.n_out, self.sliding = int(n_in), len(ptr) - 1, sliding
-        outputs = np.arange(self.n_out)
-        listed = Groups(outputs, ptr, starts, stops, outputs, sliding=sliding).clip(0, n_in)
+        self.weights, outputs = weights, np.arange(self.n_out)
+        listed = Groups(outputs, ptr, starts, stops, outputs, sliding=sliding)
+        listed = listed.with_weights(weights).clip(0, n_in)
         self._all = replace(listed, full=listed.sizes)
         sizes = listed.sizes if self.n_out else np.zeros(1, np.int64)
         self.smallest, self.largest = int(sizes.min()), int(sizes.max())
@@ -253,16 +257,20 @@ class Listed(Axis):
 
     @cached_property
     def _ranges_token(self) -> str:
-        """A hash of the ranges of all the groups."""
-        return tokenize(self._all.ptr, self._all.starts, self._all.stops)
+        """A hash of the ranges of all the groups, and of any weights."""
+        return tokenize(*self._arrays())
+
+    def _arrays(self) -> list[np.ndarray]:
+        """Return the arrays that define the groups."""
+        weights = [] if self.weights is None else [self.weights]
+        return [self._all.ptr, self._all.starts, self._all.stops, *weights]
 
     def __getstate__(self) -> dict:
         return {**super().__getstate__(), "_shard_cache": {}, "_links_cache": {}}
 
     def description(self) -> dict[str, object]:
         """Return the ranges of all the groups."""
-        ranges = self._all
-        return {"cells": self.n_in, "ranges": [ranges.ptr, ranges.starts, ranges.stops]}
+        return {"cells": self.n_in, "ranges": self._arrays()}
 
     def groups(self, lo: int, hi: int) -> Groups:
         """Return the groups of the output positions ``[lo, hi)``."""
@@ -272,7 +280,13 @@ class Listed(Axis):
         """Return the groups that have cells in ``[lo, hi)``, clipped to that."""
         return self._all.touching(lo, hi)
 
-    for_inputs, for_outputs = touching, groups
+    def for_inputs(self, lo: int, hi: int) -> Groups:
+        """Return ``touching(lo, hi)``, with only its own part of any weights."""
+        return self.touching(lo, hi).packed()
+
+    def for_outputs(self, lo: int, hi: int) -> Groups:
+        """Return ``groups(lo, hi)``, without the weights, which only map tasks apply."""
+        return self.groups(lo, hi).with_weights(None)
 
     def group_start(self, positions: np.ndarray) -> np.ndarray:
         """Return the nearest place at or before each position where a group starts."""
@@ -355,6 +369,16 @@ class Listed(Axis):
         reach = np.maximum.accumulate(hi[order])
         fresh = reach - np.maximum(lo[order], np.concatenate(([0], reach[:-1])))
         return np.bincount(key[order], fresh, n)
+
+
+def weighted_axis(n_in: int, ptr: np.ndarray, cells: np.ndarray, weights: np.ndarray) -> Listed:
+    """Return as groups the rows of a matrix in CSR form, whose columns ``cells`` are sorted."""
+    opens = np.ones(len(cells) + 1, bool)
+    opens[1:-1] = np.diff(cells) != 1
+    opens[ptr] = True
+    edges = np.flatnonzero(opens)
+    starts = cells[edges[:-1]]
+    return Listed(n_in, edges.searchsorted(ptr), starts, starts + np.diff(edges), weights=weights)
 
 
 def ring(n: int, size: int, offset: int) -> Listed:

@@ -33,6 +33,9 @@ class Groups:
     origin: int = 0
     # Whether the groups are overlapping runs that advance along the axis, or round a ring.
     sliding: bool = False
+    # If cells have weights: those, and the place among them of each range's first.
+    weights: np.ndarray | None = None
+    at: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.outputs)
@@ -57,10 +60,11 @@ class Groups:
 
     @cached_property
     def is_identity(self) -> bool:
-        """Whether group ``g`` is cell ``g`` alone."""
+        """Whether group ``g`` is cell ``g`` alone, without a weight."""
         cells = np.arange(len(self))
         return (
-            np.array_equal(self.starts, cells)
+            self.weights is None
+            and np.array_equal(self.starts, cells)
             and np.array_equal(self.stops, cells + 1)
             and np.array_equal(self.ptr[:-1], cells)
         )
@@ -89,6 +93,7 @@ class Groups:
             starts=self.starts[ranges],
             stops=self.stops[ranges],
             full=self.full[index],
+            at=None if self.at is None else self.at[ranges],
         )
 
     def clip(self, lo: int, hi: int) -> Self:
@@ -96,7 +101,8 @@ class Groups:
         starts, stops = np.maximum(self.starts, lo) - lo, np.minimum(self.stops, hi) - lo
         kept = stops > starts
         ptr, origin = offsets(kept)[self.ptr], self.origin + lo
-        return replace(self, ptr=ptr, starts=starts[kept], stops=stops[kept], origin=origin)
+        at = None if self.at is None else (self.at + starts + lo - self.starts)[kept]
+        return replace(self, ptr=ptr, starts=starts[kept], stops=stops[kept], origin=origin, at=at)
 
     def touching(self, lo: int, hi: int) -> Self:
         """Return the groups that have cells in ``[lo, hi)`` of the whole axis, clipped to that."""
@@ -114,8 +120,29 @@ class Groups:
 
     def sized(self) -> Self:
         """Return groups of the same sizes with one range each. Finishing state needs no more."""
-        ptr = np.arange(len(self) + 1)
-        return replace(self, ptr=ptr, starts=np.zeros_like(self.sizes), stops=self.sizes)
+        ptr, starts = np.arange(len(self) + 1), np.zeros_like(self.sizes)
+        return replace(self, ptr=ptr, starts=starts, stops=self.sizes, weights=None, at=None)
+
+    def weights_by_range(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the weights, and the place of each range's first. Without any, they are ones."""
+        if self.weights is None or self.at is None:
+            return np.ones((self.stops - self.starts).max(initial=0)), np.zeros_like(self.starts)
+        return self.weights, self.at
+
+    def member_weights(self) -> np.ndarray:
+        """Return the weights of the cells of each group in turn."""
+        weights, at = self.weights_by_range()
+        return weights[spread(at, self.stops - self.starts)]
+
+    def with_weights(self, weights: np.ndarray | None) -> Self:
+        """Return the same groups with these weights, one for each of their `members`."""
+        at = None if weights is None else offsets(self.stops - self.starts)[:-1]
+        return replace(self, weights=weights, at=at)
+
+    def packed(self) -> Self:
+        """Return the same groups, holding no weights but those of their own cells."""
+        is_packed = self.weights is None or len(self.weights) == self.tally
+        return self if is_packed else self.with_weights(self.member_weights())
 
     def members(self) -> np.ndarray:
         """Return the positions of the cells of each group in turn."""

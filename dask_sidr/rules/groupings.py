@@ -12,17 +12,19 @@ from dask_sidr.inspection import Labelled, load_here
 from dask_sidr.rules.calendars import Frequency
 from dask_sidr.rules.definitions import RULES, Bins, Tiles, Whole
 from dask_sidr.rules.rule import Grouping, Rule
+from dask_sidr.rules.weights import Weights
 
 
 def merged_rules(shape: object, dims: Mapping[str, object]) -> dict[Hashable, object]:
     """Return one dict of the rules that a query was given in ``shape`` and as keywords.
 
-    Raise if ``shape`` is no mapping, or if a dimension is in both.
+    Weights have no name, so they are their own key. Raise if ``shape`` is anything else but a
+    mapping, or if a dimension is in both.
     """
-    shape = {} if shape is None else shape
+    shape = {} if shape is None else {shape: shape} if isinstance(shape, Weights) else shape
     if not isinstance(shape, Mapping):
         raise SidrTypeError(
-            "shape must map dimensions to rules, as in {'time': 'MS', 'lat': 4}, "
+            "shape must map dimensions to rules, as in {'time': 'MS', 'lat': 4}, or be Weights, "
             f"not {checks.shown(shape)}"
         )
     if twice := [dim for dim in dims if dim in shape]:

@@ -1,6 +1,7 @@
 """Forms groups from an array of labels, such as a map of regions, or from an xarray Grouper.
 
-Both are called a *map* here. A cell's *code* is the number of its group, or -1 if it has none.
+Those and `Weights` are called a *map* here. A cell's *code* is the number of its group, or -1 if it
+has none.
 """
 
 from collections.abc import Hashable, Mapping
@@ -19,6 +20,10 @@ from dask_sidr.planner.axes import Listed
 from dask_sidr.rules.alignment import aligned
 from dask_sidr.rules.definitions import Whole
 from dask_sidr.rules.rule import Grouping, Rule
+from dask_sidr.rules.sparse import MatchedWeights, matched_weights
+from dask_sidr.rules.weights import Weights
+
+Map = xr.DataArray | Grouper | Weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +51,9 @@ class LabelMap(Rule):
         )
 
 
-def is_map(rule: object) -> TypeGuard[xr.DataArray | Grouper]:
-    """Return whether a rule is an array of labels, or a Grouper that is not a Resampler."""
-    return isinstance(rule, xr.DataArray | Grouper) and not isinstance(rule, Resampler)
+def is_map(rule: object) -> TypeGuard[Map]:
+    """Return whether a rule is an array of labels, weights, or a Grouper that is no Resampler."""
+    return isinstance(rule, Map) and not isinstance(rule, Resampler)
 
 
 def mapped_dims(obj: Labelled, name: Hashable, rule: object) -> tuple[Hashable, ...]:
@@ -56,6 +61,8 @@ def mapped_dims(obj: Labelled, name: Hashable, rule: object) -> tuple[Hashable, 
 
     The result is empty if the object lacks that variable or one of those dimensions.
     """
+    if isinstance(rule, Weights):
+        return rule.over if set(rule.over) <= set(obj.sizes) else ()
     try:
         dims = rule.dims if isinstance(rule, xr.DataArray) else obj[name].dims
     except (KeyError, AttributeError):
@@ -66,7 +73,7 @@ def mapped_dims(obj: Labelled, name: Hashable, rule: object) -> tuple[Hashable, 
 def by_dimension(
     obj: Labelled, rules: Mapping[Hashable, object]
 ) -> tuple[Labelled, dict[Hashable, object]]:
-    """Replace each map among the rules by a `LabelMap` under each dimension that it spans.
+    """Replace each map among the rules by a `Rule` under each dimension that it spans.
 
     Return the object without the variables that served as maps, and the new rules.
     """
@@ -75,8 +82,9 @@ def by_dimension(
     for name, rule in maps.items():
         for dim in rule.dims:
             if found.setdefault(dim, rule) is not rule:
+                what = "weights" if isinstance(rule, MatchedWeights) else f"labels of {name!r}"
                 raise SidrValueError(
-                    f"the labels of {name!r} span {dim!r}, which has another rule; keep one, or "
+                    f"the {what} span {dim!r}, which has another rule; keep one, or "
                     "query the result of the first"
                 )
     held = named_variables(obj)
@@ -85,14 +93,16 @@ def by_dimension(
     return obj.drop_vars(used), found
 
 
-def _label_map(obj: Labelled, name: Hashable, rule: xr.DataArray | Grouper) -> LabelMap:
-    """Compute the groups that an array of labels, or a Grouper of the variable ``name``, makes."""
+def _label_map(obj: Labelled, name: Hashable, rule: Map) -> LabelMap | MatchedWeights:
+    """Compute the groups that labels, weights or a Grouper of the variable ``name`` make."""
     if not (dims := mapped_dims(obj, name, rule)):
         raise _no_dimensions(obj, name, rule)
     # In the data's own order, laying the dimensions end to end moves nothing.
     arrays = [obj] if isinstance(obj, xr.DataArray) else obj.data_vars.values()
     order = [*max((array.dims for array in arrays), key=len, default=()), *obj.sizes]
     dims = tuple(sorted(dims, key=order.index))
+    if isinstance(rule, Weights):
+        return matched_weights(obj, rule, dims)
     if isinstance(rule, xr.DataArray):
         array = aligned(f"the labels of {name!r}", rule, obj).transpose(*dims)
         codes, labels = _sorted_codes(name, array)
@@ -106,6 +116,11 @@ def _label_map(obj: Labelled, name: Hashable, rule: xr.DataArray | Grouper) -> L
 
 def _no_dimensions(obj: Labelled, name: Hashable, rule: object) -> SidrValueError:
     """Return the error for a map or a Grouper that spans no dimensions of the data."""
+    if isinstance(rule, Weights):
+        return SidrValueError(
+            f"the weights span {checks.listed(rule.over)}, but the data have "
+            f"{checks.listed(obj.sizes)}; make weights for the input's own grid"
+        )
     if isinstance(rule, xr.DataArray):
         return SidrValueError(
             f"the labels of {name!r} span {checks.listed(rule.dims) if rule.dims else 'nothing'}, "

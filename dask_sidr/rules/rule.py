@@ -5,7 +5,7 @@ input cells behind one output position.
 """
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -15,6 +15,7 @@ import xarray as xr
 from dask_sidr.inspection import Labelled
 from dask_sidr.planner.axes import Axis
 from dask_sidr.rules import calendars
+from dask_sidr.rules.weights import Weights
 
 Spacing = tuple[float, float]
 """Where a new grid starts, and how far apart its cells are, in cells of the old grid."""
@@ -61,11 +62,14 @@ class Grouping:
     stretch_to: int | None = None
     # For a cycle, its time steps. Windows make its groups overlap, so ``axis`` cannot give them.
     steps: CycleSteps | None = None
+    # If the groups are the rows of some weights: those, and the dimensions that the rows form.
+    weights: Weights | None = None
+    new_sizes: Mapping[Hashable, int] = field(default_factory=dict)
 
     @property
     def out_dim(self) -> Hashable:
         """Return the name of the result's dimension along which the groups lie."""
-        return self.dim if self.labels is None else self.labels.dims[0]
+        return next(iter(self.new_sizes or self.all_labels), self.dim)
 
     @property
     def all_labels(self) -> dict[Hashable, xr.Variable]:

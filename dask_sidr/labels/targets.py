@@ -1,0 +1,54 @@
+"""Gives a result of `Weights` the bounds and the grid mapping of the grid that it lies on."""
+
+from collections.abc import Hashable
+from typing import TypeVar
+
+import xarray as xr
+
+from dask_sidr.inspection import bounds_links, named_variables
+from dask_sidr.labels.references import set_link, unlinked
+from dask_sidr.rules.weights import Weights
+
+T = TypeVar("T", xr.DataArray, xr.Dataset)
+
+
+def target_coords(weights: Weights) -> dict[Hashable, xr.Variable]:
+    """Return the coordinates along the new dimensions, without bounds and grid mappings."""
+    coords = weights.to.coords.variables
+    return {name: v for name, v in coords.items() if v.dims and {*v.dims} <= weights.sizes.keys()}
+
+
+def on_target(result: T, weights: Weights, changes_area: bool) -> T:
+    """Return a result that has the target's coordinates, with the rest of the target's grid.
+
+    If the weights ``changes_area``, the input's grid mapping gives way to the target's, or to none.
+    """
+    mappings = _mappings(weights.to)
+    if changes_area or mappings:
+        result = result.drop_vars(_mappings(result))
+    rest = {n: v for n, v in weights.to.variables.items() if n not in target_coords(weights)}
+    if isinstance(result, xr.Dataset):
+        coords = {name: v for name, v in rest.items() if name in weights.to.coords}
+        result = result.assign({n: v for n, v in rest.items() if n not in coords})
+        result = result.assign_coords(coords)
+        statistics = [result.variables[name] for name in result.data_vars if name not in rest]
+    else:
+        result = result.assign_coords({name: rest[name] for name in mappings})
+        statistics = [result.variable]
+    held = named_variables(result)
+    for variable in map(held.__getitem__, held.keys() & weights.to.coords.keys()):
+        bare = unlinked(variable, set(bounds_links(variable)) - held.keys())
+        variable.attrs, variable.encoding = bare.attrs, bare.encoding
+    for variable in statistics if changes_area or mappings else ():
+        set_link(variable, "grid_mapping", [])
+        if mappings and weights.sizes.keys() <= set(variable.dims):
+            # xarray writes a coordinate as a grid mapping only if the encoding names it.
+            place = variable.encoding if mappings[0] in result.coords else variable.attrs
+            place["grid_mapping"] = mappings[0]
+    return result
+
+
+def _mappings(obj: xr.DataArray | xr.Dataset) -> list[Hashable]:
+    """Return the names of an object's CF grid mappings."""
+    variables = named_variables(obj).items()
+    return [name for name, v in variables if {"grid_mapping_name", "crs_wkt"} & v.attrs.keys()]

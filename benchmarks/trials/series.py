@@ -38,7 +38,8 @@ def _rechunked(client, path, store):
 
 def _peer_to_peer(client, path, store):
     maps = xr.open_zarr(path, consolidated=False, chunks={"time": 16}).v.drop_encoding()
-    settings = {"array.rechunk.method": "p2p", "scheduler": client}
+    # A worker that starts meanwhile gets a copy of the settings, so they cannot hold the client.
+    settings = {"array.rechunk.method": "p2p", "scheduler": "distributed"}
     with dask.config.set(settings), cancelling(client, _LIMIT_SECONDS):
         maps.chunk(_CHUNKS).to_zarr(store, zarr_format=2)
 

@@ -44,6 +44,7 @@ class Request:
         encoding: Encoding | None = None,
         storage_options: Mapping[str, object] | None = None,
         resume: bool = False,
+        zarr_format: int | None = None,
     ) -> None:
         """Check the arguments of ``submit``, and raise if they contradict one another."""
         self._reuse = Reuse(
@@ -60,8 +61,12 @@ class Request:
             raise SidrValueError(
                 "encoding applies to an output; pass to= as well, or leave it out."
             )
+        if zarr_format is not None and (to is None or locate(to).suffix != ".zarr"):
+            raise SidrValueError("zarr_format needs a Zarr store as its output; end that in .zarr.")
+        if zarr_format not in (None, 2, 3):
+            raise SidrValueError(f"zarr_format is {checks.shown(zarr_format)}; pass 2 or 3.")
         self._to, self._storage_options = to, storage_options
-        self._options = WriteOptions.of(encoding, COMMAND.get())
+        self._options = WriteOptions.of(encoding, COMMAND.get(), int(zarr_format or 2))
         self._result = _job_result(result, regular=to is not None)
         if to is not None and locate(to).suffix == ".zarr":
             self._options = self._options.with_chunks(_chosen_chunks(self._result))

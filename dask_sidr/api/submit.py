@@ -33,6 +33,7 @@ def submit(
     detach: bool = False,
     update: bool = False,
     resume: bool = False,
+    zarr_format: int | None = None,
 ) -> Job:
     """Start computing a result, block by block, and return a handle at once.
 
@@ -67,6 +68,8 @@ def submit(
         Your word that the parts of the query that cannot be checked, such as a function of your
         own, are as they were when the store at ``to`` was written. A query with such a part needs
         it to resume or update a store. All that can be checked must still agree.
+    zarr_format : {2, 3}, optional
+        The format of a Zarr ``to``; 2 by default. In format 3, ``encoding`` may have ``shards``.
 
     Returns
     -------
@@ -82,7 +85,9 @@ def submit(
     """
     _check_timeout(timeout)
     detach = needs_store("detach", detach, to)
-    request = Request(result, to, first, overwrite, update, encoding, storage_options, resume)
+    request = Request(
+        result, to, first, overwrite, update, encoding, storage_options, resume, zarr_format
+    )
     client = _connected(client)
     if detach and is_embedded(client):
         raise SidrValueError(

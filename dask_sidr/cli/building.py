@@ -66,7 +66,7 @@ def build(
     """
     queries = zip(*map(_split_at_then, (over, by, ops)), strict=True)
     steps = [_parse_query(*parts) for parts in queries if over or by or ops]
-    sizes = _parse_chunks(chunks)
+    sizes = parse_lengths(chunks, "--chunks")
     if any(_is_filter(operators) for _, operators in steps[:-1]):
         raise SidrValueError(
             "--then cannot follow filter or events, which give a list; put that last."
@@ -128,10 +128,10 @@ def build(
     return obj
 
 
-def _parse_chunks(texts: Sequence[str]) -> dict[Hashable, object]:
-    """Return the sizes by dimension that values of ``--chunks``, as ``time=-1,lat=20``, give."""
+def parse_lengths(texts: Sequence[str], option: str) -> dict[Hashable, object]:
+    """Return the sizes by dimension that the values of an option, as ``time=-1,lat=20``, give."""
     parts = (part for text in texts for part in text.split(","))
-    found = assignments(parts, "--chunks", "DIM=LENGTH")
+    found = assignments(parts, option, "DIM=LENGTH")
     return {dim: parse_value(text) for dim, text in found.items()}
 
 

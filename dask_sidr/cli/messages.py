@@ -15,6 +15,8 @@ from dask_sidr.io.remote.secrets import redacted
 # The library's advice is in Python. Each pattern is replaced by what a shell user would type.
 _SPELLINGS = {
     r"\b(overwrite|update|resume|detach)=True": r"--\1",
+    r"\bzarr_format=": "--zarr-format ",
+    r"\bzarr_format\b": "--zarr-format",
     r"\bboundary='(\w+)'": r"--boundary \1",
     r"\b(memory|keyblocks|group|timeout|overlap)=(?=[\s.,;]|$)": r"--\1",
     r"\b(memory|keyblocks|group|timeout|overlap)=(?=['\"\d])": r"--\1 ",

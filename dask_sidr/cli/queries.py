@@ -5,7 +5,7 @@ import logging
 import shlex
 import sys
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ import xarray as xr
 
 import dask_sidr as sidr
 from dask_sidr.api.request import COMMAND, Request
-from dask_sidr.cli.building import OPERATOR_USAGE, build
+from dask_sidr.cli.building import OPERATOR_USAGE, build, parse_lengths
 from dask_sidr.cli.messages import OneLineCommand, fail
 from dask_sidr.cli.regions import labelled, parse_region
 from dask_sidr.cli.syntax import THEN
@@ -24,6 +24,7 @@ from dask_sidr.cluster.client.threads import run_on_threads
 from dask_sidr.io.remote.secrets import without_credentials
 from dask_sidr.io.trees import nodes_of, variables_of
 from dask_sidr.io.write.output_path import locate
+from dask_sidr.io.write.table import ENDINGS
 from dask_sidr.rules.definitions import RULES
 
 if TYPE_CHECKING:
@@ -136,7 +137,13 @@ def explain(
 
 @click.command(cls=_QueryCommand, epilog=_SYNTAX)
 @_query_options
-@click.option("-o", "--output", metavar="PATH", required=True, help="A .zarr store or .nc file.")
+@click.option(
+    "-o",
+    "--output",
+    metavar="PATH",
+    required=True,
+    help="A .zarr store, or a .nc, .parquet or .csv file.",
+)
 @click.option("--overwrite", is_flag=True, help="Replace whatever is at the output path.")
 @click.option(
     "--first", metavar="REGION", multiple=True, help="Finish DIM=LABEL or DIM=START..STOP first."
@@ -148,6 +155,12 @@ def explain(
     is_flag=False,
     flag_value=4,
     help="Compress the output harder, at level 1 to 9; 4 by default.",
+)
+@click.option(
+    "--zarr-format", type=click.Choice([2, 3]), help="That of a Zarr output; 2 by default."
+)
+@click.option(
+    "--shards", metavar="DIM=LENGTH", multiple=True, help="Keep the --chunks in files of this size."
 )
 @click.option("--update", is_flag=True, help="Bring a Zarr output up to date with its input.")
 @click.option(
@@ -162,6 +175,8 @@ def run(
     overwrite: bool,
     first: Sequence[str],
     compress: int | None,
+    zarr_format: int | None,
+    shards: Sequence[str],
     update: bool,
     resume: bool,
     detach: bool,
@@ -180,15 +195,25 @@ def run(
         raise click.UsageError(
             "--detach needs --scheduler, since a local cluster ends with this command."
         )
+    if shards and not (zarr_format == 3 and query["chunks"]):
+        raise click.UsageError("--shards needs --zarr-format 3, and the --chunks that they hold.")
+    if compress and locate(output).suffix in ENDINGS:
+        raise click.UsageError("--compress is for Zarr and NetCDF; Parquet is always compressed.")
+    if shards:  # The result is cut into shards, since those are the job's blocks.
+        inner = parse_lengths(query["chunks"], "--chunks")
+        outer = inner | parse_lengths(shards, "--shards")
+        query["chunks"] = [f"{dim}={length}" for dim, length in outer.items()]
     # A query is planned for the memory of its cluster. A local one starts once the query is valid.
     with _connection(workers, scheduler) as client:
         with client.as_current() if client else nullcontext():
             result = build(**query)
         urgent = labelled(region, _datasets(result), "--first") if region else None
         options: dict[str, Any] = {"first": urgent, "overwrite": overwrite, "update": update}
-        options["resume"] = resume
-        if compress:
-            options["encoding"] = _compression(result, output, compress)
+        options |= {"resume": resume, "zarr_format": zarr_format}
+        encoding = _compression(result, output, compress) if compress else {}
+        for key, settings in _sharding(result, inner, outer).items() if shards else ():
+            encoding[key] = encoding.get(key, {}) | settings
+        options["encoding"] = encoding
         context = contextvars.copy_context()
         context.run(COMMAND.set, click.get_current_context().meta["typed"])
         if not (client or workers) and timeout is None and _is_small(result):
@@ -242,6 +267,19 @@ def _compression(result: Labelled, output: str, level: int) -> dict:
         return {result._label.name: chosen}
     variables = variables_of(result).items()
     return {key: chosen for key, v in variables if v.chunks and v.dtype.kind in "biufmM"}
+
+
+def _sharding(result: Labelled, chunks: Mapping, shards: Mapping) -> dict:
+    """Return the ``encoding`` that has these lengths of chunks and shards, by dimension."""
+    encoding = {}
+    for key, variable in variables_of(result).items():
+        if variable.chunks:
+            outer = tuple(map(shards.get, variable.dims, variable.data.chunksize))
+            encoding[key] = {
+                "chunks": tuple(map(chunks.get, variable.dims, outer)),
+                "shards": outer,
+            }
+    return encoding
 
 
 def _is_zarr(output: str) -> bool:

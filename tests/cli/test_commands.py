@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from distributed import Client, LocalCluster
@@ -59,6 +60,20 @@ def test_run_replaces_only_with_overwrite(ds, on, output):
     done = on(f"run {QUERY} -o {output} --overwrite --first time=2004-03 --first lat=0..30")
     assert (done.exit_code, done.stderr) == (0, "")
     assert_monthly_maxima(output, ds)
+
+
+def test_run_writes_tables_and_shards(ds, sh):
+    expected = ds.tas.resample(time="MS").max()
+    assert sh(f"run {QUERY} -o out.csv").exit_code == 0
+    np.testing.assert_allclose(pd.read_csv("out.csv").tas, expected.values.ravel(), rtol=1e-6)
+    line = f"run {QUERY} -o out.zarr --zarr-format 3 --chunks time=2,lat=2"
+    assert_refused(sh(f"{line} --shards time=5"), "whole chunks")
+    assert_refused(sh(f"{line} --shards tim=6"), "'tim'")
+    assert sh(f"{line} --shards time=6,lat=-1 --compress").exit_code == 0
+    assert_monthly_maxima("out.zarr", ds)
+    encoding = xr.open_zarr("out.zarr").tas.encoding
+    assert (encoding["chunks"][:2], encoding["shards"][:2]) == ((2, 2), (6, ds.lat.size))
+    assert_refused(sh(f"run {QUERY} -o out.zarr"), "--zarr-format 3")
 
 
 def test_run_finishes_its_own_store(ds, on):

@@ -12,7 +12,7 @@ LIBRARIES = {"xarray", "dask", "distributed", "zarr", "numba"}
 ALLOWED_MODULES = """
     dask.array dask.base dask.highlevelgraph dask.sizeof dask.task_spec dask.threaded dask.tokenize
     dask.typing dask.utils numba.extending xarray.backends xarray.groupers zarr.abc.store
-    zarr.abc.buffer zarr.buffer.cpu zarr.errors zarr.storage
+    zarr.abc.buffer zarr.abc.codec zarr.codecs zarr.buffer.cpu zarr.errors zarr.storage
 """
 ALLOWED_NAMES = {
     "dask.array.core.normalize_chunks",

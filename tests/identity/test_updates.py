@@ -191,6 +191,19 @@ def test_a_zarr_store_that_grows_and_is_corrected(client, opener, zarr_format):
         assert_fresh(client, monthly(opener("in.zarr").rain).sum())
 
 
+@pytest.mark.parametrize(("months", "n_kept"), [(5, 0), (14, 2)])
+def test_shards_are_updated(client, months, n_kept):
+    options = {"zarr_format": 3, "encoding": {"rain": {"chunks": (2, 2), "shards": (6, 4)}}}
+    save(range(months))
+    run(client, monthly(sidr.open("m*.nc").rain).mean(), **options)
+    before = {(path, path.stat().st_mtime_ns) for path in STORE.glob("rain/c/*/0")}
+    save(range(months, months + 3))
+    run(client, lazy := monthly(sidr.open("m*.nc").rain).mean(), update=True, **options)
+    assert sum(path.stat().st_mtime_ns == time for path, time in before) == n_kept
+    assert xr.open_zarr(STORE).rain.encoding["shards"] == (6, 4)
+    assert_fresh(client, lazy)
+
+
 def test_a_changed_constant_is_a_changed_input(client):
     save(range(6))
     for offset in ([1, 2, 3], [1, 2, 4]):

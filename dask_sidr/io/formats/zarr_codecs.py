@@ -65,13 +65,25 @@ def chunk_format_of(array: zarr.Array) -> ChunkFormat | None:
 def _decoders(chain: Chain, dtype: np.dtype) -> tuple[codecs.Codec, ...] | None:
     """Return the functions that undo a chain of codecs, or None if we have none for it.
 
-    We have them for one compressor at most, perhaps after a shuffle, as in references to NetCDF4.
+    We have them for one compressor at most, perhaps after a shuffle, as in references to NetCDF4,
+    and perhaps before a checksum.
     """
+    if len(chain) > 1 and chain[-1] == {"name": "crc32c"}:
+        undo = _decoders(chain[:-1], dtype)
+        return undo and (partial(_verified, undo[0]), *undo[1:])
     names, last = _names(chain), list[codecs.Codec]()
     if names[:1] == ["shuffle"] and chain[0]["configuration"].get("elementsize") == dtype.itemsize:
         names, last = names[1:], [partial(codecs.unshuffle, dtype.itemsize)]
     known = len(names) < 2 and set(names) <= _CODECS.keys()
     return (*(_CODECS[name] for name in names), *last) if known else None
+
+
+def _verified(codec: codecs.Codec, data: np.ndarray, out: np.ndarray) -> None:
+    """Decode bytes that end with their CRC32C into ``out``. Raise if they do not match it."""
+    body, checksum = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
+    if google_crc32c.value(body) != int.from_bytes(checksum, "little"):
+        raise ValueError("it does not match its checksum")
+    codec(body, out)
 
 
 def _zarr3_format(array: zarr.Array, chain: Chain, fill: np.number | float) -> ChunkFormat | None:

@@ -3,7 +3,7 @@
 import datetime
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numcodecs
 import numpy as np
@@ -25,6 +25,17 @@ _NETCDF = (
     *("zlib", "compression", "complevel", "shuffle", "fletcher32", "chunksizes", "blosc_shuffle"),
     *("least_significant_digit", "significant_digits", "quantize_mode"),
 )
+_ALLOWED: dict[str, tuple[str, ...]] = {
+    "NetCDF": _NETCDF,
+    "Zarr format 2": (*_CODECS, "chunks"),
+    "Zarr format 3": ("compressors", "compressor", "chunks", "shards"),
+}
+SHUFFLES: tuple[Literal["noshuffle", "shuffle", "bitshuffle"], ...] = (
+    "noshuffle",
+    "shuffle",
+    "bitshuffle",
+)
+"""What Zarr format 3 calls the ways of shuffling that Blosc numbers."""
 VALID_RANGES = frozenset({"valid_range", "valid_min", "valid_max"})
 
 Settings = Mapping[str, Any]
@@ -36,14 +47,15 @@ class WriteOptions:
     """The user's choices about how an output is stored.
 
     ``encoding`` holds xarray's settings by variable, or by path in a tree. ``command`` is the
-    command line to add to the ``history`` attribute.
+    command line to add to the ``history`` attribute. ``zarr_format`` is that of a Zarr output.
     """
 
     encoding: Mapping[Hashable, Settings] = field(default_factory=dict)
     command: str | None = None
+    zarr_format: int = 2
 
     @classmethod
-    def of(cls, encoding: object, command: str | None) -> Self:
+    def of(cls, encoding: object, command: str | None, zarr_format: int = 2) -> Self:
         """Check the user's ``encoding`` argument, and key its settings by each variable's path."""
         given = {} if encoding is None else encoding
         if not isinstance(given, Mapping) or not all(
@@ -60,7 +72,7 @@ class WriteOptions:
                 flat |= {f"{name}/{key}".lstrip("/"): each for key, each in settings.items()}
             else:
                 flat[name.lstrip("/") if isinstance(name, str) else name] = settings
-        return cls(flat, command)
+        return cls(flat, command, zarr_format)
 
     def with_chunks(self, chunks: Mapping[Hashable, tuple[int, ...]]) -> Self:
         """Return the options with these Zarr chunks for variables whose encoding has none.
@@ -71,16 +83,25 @@ class WriteOptions:
         return replace(self, encoding={**self.encoding, **added})
 
     def blocks(self, variables: Mapping[Hashable, xr.Variable]) -> dict[Hashable, tuple]:
-        """Return the Dask chunks that each variable needs if its encoding sets Zarr ``chunks``."""
+        """Return the Dask chunks that each variable needs if its encoding sets Zarr ``chunks``.
+
+        With ``shards``, those are the blocks, so that each file has one writer.
+        """
         found = {}
         for key in self.encoding.keys() & variables.keys():
-            if (chunks := self.encoding[key].get("chunks")) is not None:
+            settings = self.encoding[key]
+            if settings.get("shards") and (self.zarr_format != 3 or not settings.get("chunks")):
+                raise SidrValueError(
+                    f"the shards of {key!r} need a Zarr store with zarr_format=3, and the chunks "
+                    "that they are to hold; give both."
+                )
+            for unit in (unit for unit in ("chunks", "shards") if settings.get(unit) is not None):
                 try:
-                    found[key] = normalize_chunks(chunks, variables[key].shape)
+                    found[key] = normalize_chunks(settings[unit], variables[key].shape)
                 except (ValueError, TypeError, NotImplementedError):
                     raise SidrValueError(
-                        f"the chunks of {key!r} cannot be {checks.shown(chunks)}; give a length "
-                        f"for each of {checks.listed(variables[key].dims)}."
+                        f"the {unit} of {key!r} cannot be {checks.shown(settings[unit])}; give a "
+                        f"length for each of {checks.listed(variables[key].dims)}."
                     ) from None
         return found
 
@@ -100,13 +121,14 @@ class WriteOptions:
         """Return a copy of ``header`` with the user's encoding, and the command in its history."""
         header = map_nodes(xr.Dataset.copy, header)
         variables = variables_of(header)
+        form = f"Zarr format {self.zarr_format}" if location.suffix == ".zarr" else "NetCDF"
         for name, settings in self.encoding.items():
             if name not in variables:
                 raise SidrValueError(
                     f"encoding names {name!r}{checks.suggestion(name, variables)}, which the "
                     f"result lacks; it has {checks.listed(variables)}."
                 )
-            _apply(name, variables[name], settings, location.suffix == ".zarr")
+            _apply(name, variables[name], settings, form)
         if self.command:
             now = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
             earlier = header.attrs.get("history", "")
@@ -121,18 +143,15 @@ def _for_hashing(key: str, value: Any) -> object:
     return np.dtype(value).str if key == "dtype" else value
 
 
-def _apply(name: Hashable, variable: xr.Variable, settings: Settings, zarr: bool) -> None:
-    """Set a user's encoding on ``variable`` in place, refusing settings that the format lacks.
-
-    The format is Zarr if ``zarr`` is true, and otherwise NetCDF.
-    """
-    allowed: tuple[str, ...] = (*_CODECS, "chunks") if zarr else _NETCDF
+def _apply(name: Hashable, variable: xr.Variable, settings: Settings, form: str) -> None:
+    """Set a user's encoding on ``variable`` in place, refusing settings that ``form`` lacks."""
+    allowed = _ALLOWED[form]
     if variable.dtype.kind in "biuf" or variable.chunks is None:
         allowed = (*allowed, *_PACKING, *(_DATES if variable.dtype.kind in "mMO" else ()))
     for key, value in settings.items():
         if key not in allowed:
             raise SidrValueError(
-                f"the encoding of {name!r} in {'Zarr' if zarr else 'NetCDF'} cannot have {key!r}"
+                f"the encoding of {name!r} in {form} cannot have {key!r}"
                 f"{checks.suggestion(key, allowed)}; use {checks.listed(allowed)}."
             )
         if key in _CODECS:
@@ -145,28 +164,29 @@ def _apply(name: Hashable, variable: xr.Variable, settings: Settings, zarr: bool
 
 
 def _codecs(given: Any) -> tuple[numcodecs.abc.Codec, ...]:
-    """Return a user's codec, list of codecs or None as a tuple of numcodecs codecs.
-
-    Outputs are in Zarr format 2, so a codec of format 3 is replaced by its numcodecs equivalent.
-    """
+    """Return a user's codec, list of codecs or None as a tuple of numcodecs codecs."""
     several = given if isinstance(given, list | tuple) else [given] * (given is not None)
     found = []
     for codec in several:
         try:
             if not isinstance(codec, numcodecs.abc.Codec):
-                named = codec.to_dict()
-                config = {**named["configuration"], "id": named["name"].removeprefix("numcodecs.")}
-                if isinstance(shuffle := config.get("shuffle"), str):
-                    config["shuffle"] = ("noshuffle", "shuffle", "bitshuffle").index(shuffle)
-                    del config["typesize"]
-                codec = numcodecs.get_codec(config)
+                codec = as_numcodec(codec.to_dict())
         except (AttributeError, KeyError, TypeError, ValueError):
             raise SidrTypeError(
-                f"{checks.shown(codec)} is no codec of Zarr format 2; pass one from numcodecs, "
+                f"{checks.shown(codec)} is no codec for an output; pass one from numcodecs, "
                 "such as numcodecs.Zstd(5)."
             ) from None
         found.append(codec)
     return tuple(found)
+
+
+def as_numcodec(named: Mapping) -> numcodecs.abc.Codec:
+    """Return the codec of numcodecs that does what a codec's document in Zarr format 3 says."""
+    config = {**named.get("configuration", {}), "id": named["name"].removeprefix("numcodecs.")}
+    if isinstance(shuffle := config.get("shuffle"), str):
+        config["shuffle"] = SHUFFLES.index(shuffle)
+        del config["typesize"]
+    return numcodecs.get_codec(config)
 
 
 @dataclass(frozen=True)

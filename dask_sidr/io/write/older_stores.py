@@ -18,7 +18,7 @@ from dask_sidr.io.write.output_path import OutputPath
 from dask_sidr.io.write.provenance import Labels, Provenance, output_labels
 from dask_sidr.io.write.record import Record
 from dask_sidr.io.write.reopening import decoding_of
-from dask_sidr.io.write.zarr_header import GROUP
+from dask_sidr.io.write.zarr_metadata import FORMATS
 
 # Format 1 ended ``cell_methods`` with the operator's name, but for these.
 _FORMAT1_METHODS = {
@@ -52,7 +52,8 @@ class StoredHeader:
         files = {f"{name}/{each.rpartition('/')[2]}": self._location.get(each) for each in own}
         if len(files) < 3:
             raise FileNotFoundError(key)
-        buffers = {k: Buffer.from_bytes(data) for k, data in {".zgroup": GROUP, **files}.items()}
+        files[".zgroup"] = FORMATS[2].empty_group
+        buffers = {k: Buffer.from_bytes(data) for k, data in files.items()}
         store, decoding = MemoryStore(dict(buffers), read_only=True), decoding_of(like)
         node = xr.open_zarr(store, chunks=None, consolidated=False, zarr_format=2, **decoding)
         return node.variables[name].load()

@@ -23,15 +23,19 @@ from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.formats.zarr_objects import is_denial
 from dask_sidr.io.write.output_path import OutputPath
 from dask_sidr.io.write.sink import Block, Grids, Position, blocks_of
+from dask_sidr.io.write.zarr_metadata import FORMATS, ZarrFormat, is_metadata
 
 FORMAT = 3
+# The same checkpoint in a store of Zarr format 3, whose keys older releases would not find.
+ZARR3_FORMAT = 4
 FOLDER = ".sidr"
 RECORD = f"{FOLDER}/record.json"
 FINAL = f"{FOLDER}/final"
 COMPLETE = f"{FOLDER}/complete"
 REPLACES = f"{FOLDER}/replaces"
 _SIZE = re.compile(r"@\d+$")
-_POSITION = re.compile(r"\d+(\.\d+)*")
+# A block's variable and position, in its key in each format of Zarr.
+_KEYS = {2: re.compile(r"(.+)/([\d.]+)", re.DOTALL), 3: re.compile(r"(.+)/c((?:/\d+)*)", re.DOTALL)}
 
 
 def mark_of(key: str, size: int) -> str:
@@ -39,9 +43,9 @@ def mark_of(key: str, size: int) -> str:
     return f"{FINAL}/{key}@{size}"
 
 
-def key_of(variable: str, position: Position, sparse: bool = False) -> str:
+def key_of(variable: str, position: Position, sparse: bool, form: ZarrFormat) -> str:
     """Return a block's key in a store: that of its Zarr chunk, or of its hits if ``sparse``."""
-    key = f"{variable}/{'.'.join(map(str, position)) or '0'}"
+    key = form.chunk_key(variable, position)
     return f"{FOLDER}/hits/{key}" if sparse else key
 
 
@@ -64,10 +68,11 @@ class Record:
     nonce: str = ""
 
     @classmethod
-    def of(cls, fingerprint: str, sparse: bool, grids: Grids) -> Self:
+    def of(cls, fingerprint: str, sparse: bool, grids: Grids, zarr_format: int) -> Self:
         """Return the record for a new store of the query with this fingerprint and these blocks."""
         blocks = {str(n): [list(map(int, sizes)) for sizes in g.chunks] for n, g in grids.items()}
-        return cls(fingerprint, sparse, blocks, version("dask-sidr"))
+        number = ZARR3_FORMAT if zarr_format == 3 else FORMAT
+        return cls(fingerprint, sparse, blocks, version("dask-sidr"), number)
 
     @classmethod
     def load(cls, location: OutputPath) -> Self | None:
@@ -77,28 +82,39 @@ class Record:
         """
         try:
             fields = json.loads(location.get(RECORD))
-            if fields["format"] in range(1, FORMAT + 1):
+            if fields["format"] in range(1, ZARR3_FORMAT + 1):
                 return cls(**{"checksums": False, **fields})
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
             return None
         raise SidrValueError(
             f"output {location.name!r} has checkpoint format {fields['format']!r}, and this "
-            f"release reads up to {FORMAT}; upgrade dask-sidr, or pass overwrite=True."
+            f"release reads up to {ZARR3_FORMAT}; upgrade dask-sidr, or pass overwrite=True."
         )
+
+    @property
+    def zarr(self) -> ZarrFormat:
+        """Return the format of Zarr that the store is in."""
+        return FORMATS[3 if self.format == ZARR3_FORMAT else 2]
 
     @property
     def owner(self) -> str:
         """Return a hash that two jobs share only if they may both write to the same store."""
-        return fingerprint(self.fingerprint, sorted(self.blocks.items()), self.nonce)
+        return fingerprint(
+            self.fingerprint, sorted(self.blocks.items()), self.nonce, self.zarr.number
+        )
 
     def save(self, location: OutputPath) -> None:
         """Write this record into the store at ``location``, replacing any that is there."""
         location.put(RECORD, json.dumps(asdict(self)).encode())
 
+    def key_of(self, block: Block) -> str:
+        """Return a block's key in the store."""
+        return key_of(*block, self.sparse, self.zarr)
+
     def block_keys(self) -> dict[Block, str]:
         """Return the key in the store of every block, whether or not it has been written."""
         return {
-            block: key_of(*block, sparse=self.sparse)
+            block: self.key_of(block)
             for name, chunks in self.blocks.items()
             for block in blocks_of(name, chunks)
         }
@@ -107,12 +123,12 @@ class Record:
         """Return those of a store's keys that hold a block, by block."""
         found = {}
         for key in keys:
-            name, _, place = key.removeprefix(f"{FOLDER}/hits/").rpartition("/")
-            if name in self.blocks and _POSITION.fullmatch(place):
+            parts = _KEYS[self.zarr.number].fullmatch(key.removeprefix(f"{FOLDER}/hits/"))
+            if parts and (name := parts[1]) in self.blocks:
                 counts = list(map(len, self.blocks[name]))
-                at = tuple(map(int, place.split(".")))[: len(counts)]
+                at = tuple(map(int, re.findall(r"\d+", parts[2])))[: len(counts)]
                 is_inside = len(at) == len(counts) and all(map(operator.lt, at, counts))
-                if is_inside and key == key_of(name, at, self.sparse):
+                if is_inside and key == self.key_of((name, at)):
                     found[name, at] = key
         return found
 
@@ -144,11 +160,11 @@ class Record:
         sizes = location.sizes()
         needed = [
             *self.block_keys().values(),
-            ".zmetadata",
+            self.zarr.summary,
             *(sealed or _format1_header_keys(location)),
         ]
         # Users may edit attributes, which changes the size of the metadata.
-        chunks = (key for key in sealed if not key.rpartition("/")[2].startswith(".z"))
+        chunks = (key for key in sealed if not is_metadata(key))
         return all(map(sizes.get, needed)) and all(sizes[key] == sealed[key] for key in chunks)
 
     def seal(self, location: OutputPath, header_keys: list[str]) -> None:
@@ -169,12 +185,12 @@ class Record:
         keys = self.blocks_among(sizes)
         for mark in {mark_of(keys[block], sizes[keys[block]]) for block in kept} - sizes.keys():
             location.mark(mark)
-        chunks, every_chunk = {key_of(*b, self.sparse) for b in dropped}, set(keys.values())
+        chunks, every_chunk = set(map(self.key_of, dropped)), set(keys.values())
         marks = (key for key in sizes if key.startswith(FINAL))
         stale = [key for key in marks if _SIZE.sub("", key[len(FINAL) + 1 :]) in chunks]
         if drop_header:
             stale += [
-                ".zmetadata",
+                self.zarr.summary,
                 *(k for k in sizes.keys() - every_chunk if not k.startswith(FOLDER)),
             ]
         for key in dict.fromkeys([COMPLETE, *stale, *chunks]):
@@ -227,5 +243,5 @@ def _format1_header_keys(location: OutputPath) -> list[str]:
             for label in (name, attrs.get("bounds")):
                 array = metadata.get(f"{label}/.zarray", {"shape": [0], "chunks": [1]})
                 counts = np.ceil(np.divide(array["shape"], array["chunks"])).astype(int)
-                keys += [key_of(label, position) for position in np.ndindex(*counts)]
+                keys += [FORMATS[2].chunk_key(label, position) for position in np.ndindex(*counts)]
     return keys

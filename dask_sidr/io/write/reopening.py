@@ -29,21 +29,21 @@ def open_netcdf(path: str, header: Tree) -> Tree:
     return _open_nodes(partial(xr.open_dataset, path, engine="netcdf4", chunks={}), header)
 
 
-def open_store(location: OutputPath, header: Tree, owner: str) -> Tree:
+def open_store(location: OutputPath, header: Tree, record: Record) -> Tree:
     """Open a finished Zarr output lazily, with the groups and dtypes of ``header``.
 
     Its Dask arrays get names that no earlier store at that path had, and they refuse to read a
-    store that replaces this one. ``owner`` is this store's ``Record.owner``.
+    store that replaces this one. ``record`` is this store's.
     """
     # Zarr takes a string for a URL, and would cut a local name at "?" or "#".
     local, file = isinstance(location, LocalOutputPath), File(location.url, location.options)
     store = LocalStore(location.url, read_only=True) if local else UrlObjects(file).store()
-    token = tokenize(location.name, owner, location.get(COMPLETE))
-    check = partial(_if_unchanged, location, owner)
+    token = tokenize(location.name, record.owner, location.get(COMPLETE))
+    check = partial(_if_unchanged, location, record.owner)
 
     def open_node(group: str | None, **decoding: Any) -> xr.Dataset:
         """Open one group of the store as a Dataset, with one Dask chunk per Zarr chunk."""
-        node = xr.open_zarr(store, group, chunks=None, zarr_format=2, **decoding)
+        node = xr.open_zarr(store, group, chunks=None, zarr_format=record.zarr.number, **decoding)
         node.encoding["source"] = location.name
         for name in node.variables.keys() - node.xindexes.keys():
             variable = node.variables[name]

@@ -74,7 +74,7 @@ class Comparison:
     @cached_property
     def _is_proven(self) -> bool:
         """Return whether the store's hashes prove that it holds this query on this input."""
-        if self.record.format == FORMAT:
+        if self.record.format >= FORMAT:
             return self.record.fingerprint == self.query.fingerprint
         if self._saved is None or self._saved.settings != self.query.settings:
             return False
@@ -101,14 +101,16 @@ class Comparison:
         Such a store either saved no lineage, or hashed parts of the query in a way that cannot be
         repeated.
         """
-        if self.record.format == FORMAT or self._is_proven:
+        if self.record.format >= FORMAT or self._is_proven:
             return False
         return self._saved is None or bool(self._lineage.unknown) or self._lineage.has_dask_arrays
 
     @cached_property
     def difference(self) -> str | None:
         """Describe the store's contents if they are known not to be this result, or give None."""
-        if self.record.format == FORMAT:
+        if other := self._other_format():
+            return other
+        if self.record.format >= FORMAT:
             return None if self._is_proven else _CHANGED
         if self._is_unverifiable and (other := self._other_query()):
             return other
@@ -131,7 +133,9 @@ class Comparison:
         """
         # An update cannot tell which blocks of an unverifiable store are valid, and redoes all.
         is_update = reuse.update and (bool(self.difference) or self._is_unverifiable)
-        held = self._other_query() or self._lost_labels() if is_update else self.difference
+        held = self.difference
+        if is_update:
+            held = self._other_format() or self._other_query() or self._lost_labels()
         if held:
             raise occupied(self.output, held)
         self.require_known(reuse, self._lost_input() if is_update else "")
@@ -154,6 +158,12 @@ class Comparison:
                 f"check {' and '.join(parts[:3])}; pass resume=True if that has not "
                 "changed since the store was written, or overwrite=True to start again."
             )
+
+    def _other_format(self) -> str | None:
+        """Describe the store if it is in another format of Zarr than the job's, or give None."""
+        if (number := self.record.zarr.number) == self.query.options.zarr_format:
+            return None
+        return f"a result in Zarr format {number}, which only zarr_format={number} can continue"
 
     def _other_query(self) -> str | None:
         """Describe the store's contents if another query made them, or give None."""
@@ -226,6 +236,9 @@ class Comparison:
                 kept = self._unchanged(name, chunks, kept)
             elif is_update:
                 kept = set()
+            # A block that a shorter axis cut off is not the shard that the encoding asks for now.
+            if chunks != grid.chunks and self.query.options.encoding.get(key, {}).get("shards"):
+                kept = set()
             dtype = self._stored_dtype(name, grid) or grid.dtype
             grids[key] = (
                 replace(grid, chunks=chunks, dtype=dtype) if kept or not is_update else grid
@@ -258,7 +271,7 @@ class Comparison:
 
         Format 1 gave floats for some results that are now integers. Those stay floats.
         """
-        if self.record.format == FORMAT and self.record.checksums:
+        if self.record.format >= FORMAT and self.record.checksums:
             return grid.dtype
         stored = np.dtype(self._header.metadata(name, ".zarray").get("dtype", grid.dtype))
         if self.record.sparse or grid.packing or stored == grid.dtype or grid.dtype.kind in "bMm":

@@ -36,7 +36,9 @@ class Spool:
             end.write(data)
         mapped = partial(self._mapped, offset, len(data))
         shape, dtype = values.shape, values.dtype
-        return lambda: mapped().view(dtype).reshape(shape) if is_plain else pickle.loads(mapped())
+        return lambda: (
+            mapped().view(dtype).reshape(shape) if is_plain else pickle.loads(mapped().data)
+        )
 
     def _mapped(self, offset: int, size: int) -> np.ndarray:
         """Return some of the file's bytes. Only those that are used are read from disk."""

@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from typing import cast
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from dask_sidr.compat.xarray import lazily_read
@@ -78,7 +79,9 @@ class TableSink(FileSink):
         if not self._sparse:
             unlabelled = table.sizes.keys() - table.variables.keys()
             table = table.assign_coords({dim: range(table.sizes[dim]) for dim in unlabelled})
-        write_rows(table, self._draft, is_csv=self._output.suffix == ".csv")
+        # The levels of a stacked dimension are columns already.
+        stacked = [dim for dim in table.dims if isinstance(table.indexes.get(dim), pd.MultiIndex)]
+        write_rows(table.reset_index(stacked), self._draft, is_csv=self._output.suffix == ".csv")
 
     def _written(self) -> set[Block]:
         """Return the blocks that are in the spool."""

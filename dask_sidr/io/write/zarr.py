@@ -1,6 +1,5 @@
 """Zarr output, which workers fill in parallel and a later job can resume."""
 
-import json
 import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -16,15 +15,16 @@ from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.remote.requests import concurrently
 from dask_sidr.io.trees import Tree
 from dask_sidr.io.write import drafts
+from dask_sidr.io.write.chunk_codec import ChunkCodec
 from dask_sidr.io.write.chunks import RESUME, BlockWriter
 from dask_sidr.io.write.header import header_of
 from dask_sidr.io.write.output_path import SCRATCH, OutputPath
 from dask_sidr.io.write.provenance import Provenance, remove_lineage
-from dask_sidr.io.write.record import FINAL, FOLDER, REPLACES, Record, key_of
+from dask_sidr.io.write.record import FINAL, FOLDER, REPLACES, Record
 from dask_sidr.io.write.reopening import open_store
 from dask_sidr.io.write.reuse import Comparison, Reuse, occupied
 from dask_sidr.io.write.sink import Block, Grids, Position, Sink
-from dask_sidr.io.write.zarr_header import GROUP, encode_header, with_fill_values
+from dask_sidr.io.write.zarr_header import encode_header
 from dask_sidr.io.write.zarr_hits import write_table
 
 # A job that takes over a store reads up to this much of it, to find chunks that are damaged but
@@ -33,7 +33,7 @@ _MOST_VERIFIED_BYTES, _MOST_VERIFIED_BLOCKS = 256 * 2**20, 2000
 
 
 class ZarrSink(Sink):
-    """A Zarr format 2 store with one chunk per block.
+    """A Zarr store with one chunk, or one shard, per block.
 
     To replace an existing output, the sink fills a *draft*: a hidden store beside it, which takes
     the output's place only when it is complete. The sink holds none of the query's graph, so a
@@ -55,7 +55,8 @@ class ZarrSink(Sink):
         self._table_keys: list[str] = []
         self._draft_lock = drafts.FolderLock(None)
         # Encoded first, so that nothing is touched for a result that cannot be stored.
-        self._adopt_record(Record.of(query.fingerprint, sparse, self._streamed), self._streamed)
+        record = Record.of(query.fingerprint, sparse, self._streamed, query.options.zarr_format)
+        self._adopt_record(record, self._streamed)
         way_out = "check the path, its permissions and the free space"
         with output.errors("write", way_out), drafts.exclusive_access(output):
             if not reuse.overwrite and (found := self._find_earlier_work(query, reuse)):
@@ -77,7 +78,9 @@ class ZarrSink(Sink):
 
         self._header, self._table_keys = self._options.applied(header_of(sample), self._output), []
         with self._location.errors("write", RESUME):
-            self._files = write_table(chunks, cast(xr.Dataset, self._header), put, self.name)
+            self._files = write_table(
+                chunks, cast(xr.Dataset, self._header), put, self.name, self._record.zarr
+            )
 
     def commit(self) -> None:
         """Mark the store as complete, and if it is a draft, move it into the output's place."""
@@ -109,7 +112,7 @@ class ZarrSink(Sink):
         """Open the finished store lazily. Raise if another job has replaced it."""
         with self._location.errors("open", "check that it is still there"):
             self._check_still_ours()
-            return open_store(self._location, self._header, self._record.owner)
+            return open_store(self._location, self._header, self._record)
 
     def _written(self) -> set[Block]:
         """Return the blocks that the store's checkpoint records as fully written."""
@@ -118,9 +121,9 @@ class ZarrSink(Sink):
 
     def _writer(self, variable: str) -> BlockWriter:
         """Return a picklable object that writes and reads the blocks of ``variable``."""
-        metadata = None if self._sparse else json.loads(self._files[f"{variable}/.zarray"])
-        grid = self._streamed[variable]
-        return BlockWriter(self._location, self._record.owner, variable, grid, metadata)
+        form, grid = self._record.zarr, self._streamed[variable]
+        codec = None if self._sparse else ChunkCodec.of(form.array_in(self._files, variable))
+        return BlockWriter(self._location, self._record.owner, variable, grid, form, codec)
 
     def _read(self, variable: str, position: Position) -> np.ndarray:
         """Read one stored block, even if another process has just moved the store into place."""
@@ -179,7 +182,7 @@ class ZarrSink(Sink):
         location, old = self._location, found.record
         is_update = found.needs_update(reuse)
         grids, current = found.current_blocks(is_update)
-        record = Record.of(found.query.fingerprint, self._sparse, grids)
+        record = Record.of(found.query.fingerprint, self._sparse, grids, old.zarr.number)
         self._adopt_record(
             replace(record, checksums=old.checksums or not current, nonce=old.nonce), grids
         )
@@ -210,7 +213,8 @@ class ZarrSink(Sink):
     def _encode_header(self) -> None:
         """Encode the store's metadata and coordinates as Zarr files, and keep them in memory."""
         dense = {} if self._sparse else self._streamed
-        self._files = encode_header(self._header, dense, self.name, self._record.checksums)
+        record = self._record
+        self._files = encode_header(self._header, dense, self.name, record.zarr, record.checksums)
 
     def _sort_out_damage(self, old: Record, current: set[Block]) -> tuple[set[Block], set[Block]]:
         """Return two sets of the ``current`` blocks in the store: the intact and the damaged.
@@ -220,7 +224,7 @@ class ZarrSink(Sink):
         location = self._location
         sizes, unsized = location.sizes(), old.unsized(location) & current
         final = old.finished(location) & current
-        keys = (key_of(*block, old.sparse) for block in final)
+        keys = map(old.key_of, final)
         is_small = sum(sizes.get(key, 0) for key in keys) <= _MOST_VERIFIED_BYTES
         checks_all = is_small and len(final) <= _MOST_VERIFIED_BLOCKS
         doubted = list(unsized | final if checks_all else unsized)
@@ -263,15 +267,15 @@ class ZarrSink(Sink):
     def _put_unfinished_header(self) -> None:
         """Write the header with fill values, so that readers show unwritten blocks as missing."""
         self._header_is_unfinished = True
-        self._put_header(
-            with_fill_values(self._files, [] if self._sparse else map(str, self._streamed))
-        )
+        dense = [] if self._sparse else map(str, self._streamed)
+        self._put_header(self._record.zarr.with_fill_values(self._files, dense))
 
     def _put_header(self, header: Mapping[str, bytes]) -> None:
-        """Write the files of ``header`` that differ from the store's, ``.zmetadata`` last."""
+        """Write the files of ``header`` that differ from the store's, the summary last."""
+        form = self._record.zarr
         # As a group, the folder draws no warning from readers that list the store.
-        files = {f"{FOLDER}/.zgroup": GROUP, **header}
-        for key in sorted(files, key=lambda key: key == ".zmetadata"):
+        files = {f"{FOLDER}/{form.group}": form.empty_group, **header}
+        for key in sorted(files, key=lambda key: key == form.summary):
             with suppress(FileNotFoundError):
                 if self._location.get(key) == files[key]:
                     continue

@@ -1,30 +1,33 @@
-"""Encodes all of a Zarr output but its blocks, in memory.
+"""Encodes all of a Zarr output but its blocks, in memory."""
 
-It is in Zarr format 2, the one whose specification covers text and consolidated metadata.
-"""
-
-import json
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable
 
 import numcodecs
 import numpy as np
 import xarray as xr
-import zarr
+from dask.array.core import normalize_chunks
+from zarr.abc.codec import BytesBytesCodec
+from zarr.codecs import BloscCodec, Crc32cCodec, GzipCodec, ZstdCodec
 from zarr.storage import MemoryStore
 
 from dask_sidr.errors import SidrValueError
 from dask_sidr.io.trees import Tree, key_in, nodes_of
+from dask_sidr.io.write.encoding import SHUFFLES
 from dask_sidr.io.write.header import encoding_errors
 from dask_sidr.io.write.sink import BlockGrid, Grids
+from dask_sidr.io.write.zarr_metadata import ZarrFormat
 
-GROUP = b'{"zarr_format": 2}'
 # Every reader of Zstandard verifies its checksum. The negative level is the quick one.
 _COMPRESSOR = numcodecs.Zstd(-1, checksum=True)
 _UNCHECKED_COMPRESSOR = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
+# The specification of format 3 shuffles bytes only as a part of Blosc.
+_FORMAT3_COMPRESSOR = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
 _NAME_BYTES = 255
 
 
-def encode_header(header: Tree, grids: Grids, output: str, checksums: bool) -> dict[str, bytes]:
+def encode_header(
+    header: Tree, grids: Grids, output: str, form: ZarrFormat, checksums: bool = True
+) -> dict[str, bytes]:
     """Return the files of a finished store by key, all but the chunks of its blocks.
 
     ``grids`` has the variables whose blocks are to follow. Without ``checksums``, those get the
@@ -41,15 +44,48 @@ def encode_header(header: Tree, grids: Grids, output: str, checksums: bool) -> d
             _check_name(name, "variable", output)
             if grid := grids.get(key_in(path, name)):
                 variable.data = variable.data.astype(grid.dtype)
-                variable.encoding["chunks"] = _chunk_shape(name, grid)
-            if "compressors" not in variable.encoding:
+                variable.encoding |= _chunking(name, grid, variable.encoding)
+            elif shards := variable.encoding.get("shards"):
+                whole = BlockGrid(normalize_chunks(shards, variable.shape), variable.dtype)
+                variable.encoding |= _chunking(name, whole, variable.encoding)
+            if form.number == 3:
+                _set_format3_encoding(name, variable)
+            elif "compressors" not in variable.encoding:
                 variable.encoding |= _default_codecs(variable, checksums or not grid)
         with encoding_errors(output):
             node.to_zarr(  # type: ignore[call-overload]
-                store, group=path or None, zarr_format=2, consolidated=False, **options
+                store, group=path or None, zarr_format=form.number, consolidated=False, **options
             )
-    zarr.consolidate_metadata(store, zarr_format=2)
-    return {key: buffer.to_bytes() for key, buffer in files.items()}
+    return form.summarised({key: buffer.to_bytes() for key, buffer in files.items()}, {})
+
+
+def _set_format3_encoding(name: Hashable, variable: xr.Variable) -> None:
+    """Give a variable the types and codecs that format 3 specifies, with a checksum last."""
+    encoding = variable.encoding
+    chosen = encoding.get("compressors", [_FORMAT3_COMPRESSOR]) or ()
+    codecs = [_format3_codec(name, codec) for codec in chosen if codec.codec_id != "crc32c"]
+    encoding["compressors"] = (*codecs, Crc32cCodec())
+    if variable.dtype.kind == "U":  # Text of a fixed width is not in the specification.
+        encoding["dtype"] = np.dtypes.StringDType()
+    if (fill := (encoding | variable.attrs).get("_FillValue")) is not None:
+        encoding["fill_value"] = fill
+
+
+def _format3_codec(name: Hashable, codec: numcodecs.abc.Codec) -> BytesBytesCodec:
+    """Return the codec of format 3 that does what a compressor of numcodecs does."""
+    if codec.codec_id == "blosc":
+        shuffle = SHUFFLES[abs(codec.shuffle)]  # -1 leaves the choice to Blosc.
+        return BloscCodec(
+            cname=codec.cname, clevel=codec.clevel, shuffle=shuffle, blocksize=codec.blocksize
+        )
+    if codec.codec_id == "zstd":
+        return ZstdCodec(level=codec.level, checksum=codec.checksum)
+    if codec.codec_id == "gzip":
+        return GzipCodec(level=codec.level)
+    raise SidrValueError(
+        f"{name!r} cannot be compressed with {codec.codec_id!r}, which Zarr format 3 does not "
+        "specify; use Blosc, Zstandard or gzip."
+    )
 
 
 def _default_codecs(variable: xr.Variable, checksum: bool) -> dict[str, tuple]:
@@ -60,38 +96,11 @@ def _default_codecs(variable: xr.Variable, checksum: bool) -> dict[str, tuple]:
     if not checksum:
         return {"compressors": (_UNCHECKED_COMPRESSOR,)}
     # Numbers compress far better with their bytes shuffled. Only a block's size is certain here.
-    size = np.dtype(variable.encoding.get("dtype", variable.dtype)).itemsize
-    shuffled = variable.chunks is not None and size > 1 and "filters" not in variable.encoding
+    dtype = variable.encoding.get("dtype", variable.dtype)
+    size = 1 if variable.chunks is None else np.dtype(dtype).itemsize
+    shuffled = size > 1 and "filters" not in variable.encoding
     filters = {"filters": (numcodecs.Shuffle(size),)} if shuffled else {}
     return {"compressors": (_COMPRESSOR,), **filters}
-
-
-def with_fill_values(files: Mapping[str, bytes], names: Iterable[str]) -> dict[str, bytes]:
-    """Return a copy of a store's metadata files in which the named variables have fill values.
-
-    Zarr reads an absent chunk as the array's fill value, or as zeros if it has none, and xarray
-    masks the fill value. So with these files, readers of an unfinished store see its absent chunks
-    as missing.
-    """
-    summary = json.loads(files[".zmetadata"])
-    metadata, changed = summary["metadata"], dict[str, object]()
-    for name in names:
-        array, attrs = metadata[f"{name}/.zarray"], metadata[f"{name}/.zattrs"]
-        if array["fill_value"] is not None:
-            continue
-        if attrs.get("dtype") == "bool":  # xarray would turn what is missing into True.
-            del attrs["dtype"]
-        array["dtype"] = array["dtype"].replace("|b1", "|i1")
-        array["fill_value"] = attrs.get("missing_value", _unlikely_value(np.dtype(array["dtype"])))
-        changed |= {f"{name}/.zarray": array, f"{name}/.zattrs": attrs, ".zmetadata": summary}
-    return {**files, **{key: json.dumps(value).encode() for key, value in changed.items()}}
-
-
-def _unlikely_value(dtype: np.dtype) -> int | str | list[str]:
-    """Return a value to stand for missing data, as Zarr's metadata spells it."""
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).min or np.iinfo(dtype).max
-    return ["NaN", "NaN"] if dtype.kind == "c" else "NaN"
 
 
 def _check_name(name: Hashable, kind: str, output: str) -> None:
@@ -110,8 +119,25 @@ def _check_name(name: Hashable, kind: str, output: str) -> None:
         )
 
 
-def _chunk_shape(name: Hashable, grid: BlockGrid) -> tuple[int, ...]:
-    """Return the Zarr chunk shape that matches a variable's blocks. Raise if they are uneven."""
+def _chunking(name: Hashable, grid: BlockGrid, encoding: dict) -> dict[str, tuple[int, ...]]:
+    """Return the encoding with which each block is one file: a chunk, or a shard of chunks."""
+    block = _block_shape(name, grid)
+    if not (block and encoding.get("shards")):
+        return {"chunks": block}
+    shape = tuple(map(sum, grid.chunks))
+    chunks = tuple(sizes[0] for sizes in normalize_chunks(encoding["chunks"], shape))
+    # A shard is whole chunks, so the only one along an axis may reach past its end.
+    shards = tuple(-(-cells // step) * step for cells, step in zip(block, chunks, strict=True))
+    if any(len(sizes) > 1 and sizes[0] != n for sizes, n in zip(grid.chunks, shards, strict=True)):
+        raise SidrValueError(
+            f"the shards of {name!r} are {block}, which do not hold whole chunks of {chunks}; "
+            "make each length a multiple of the chunk's."
+        )
+    return {"chunks": chunks, "shards": shards}
+
+
+def _block_shape(name: Hashable, grid: BlockGrid) -> tuple[int, ...]:
+    """Return the shape of a variable's full blocks. Raise if they are uneven."""
     for sizes in grid.chunks:
         if len(set(sizes[:-1])) > 1 or not 0 < sizes[-1] <= sizes[0]:
             raise SidrValueError(

@@ -8,12 +8,15 @@ import xarray as xr
 
 from dask_sidr.errors import SidrValueError
 from dask_sidr.io.write.zarr_header import encode_header
-
-_SUMMARY = ".zmetadata"
+from dask_sidr.io.write.zarr_metadata import ZarrFormat
 
 
 def write_table(
-    chunks: Iterable[xr.Dataset], like: xr.Dataset, put: Callable[[str, bytes], None], output: str
+    chunks: Iterable[xr.Dataset],
+    like: xr.Dataset,
+    put: Callable[[str, bytes], None],
+    output: str,
+    form: ZarrFormat,
 ) -> dict[str, bytes]:
     """Store each of ``chunks`` with ``put``, and return the store's other files by key.
 
@@ -26,21 +29,18 @@ def write_table(
         length, n_rows = length or chunk.sizes[dim], n_rows + chunk.sizes[dim]
         # Zarr stores a last chunk at full size, and so all of them have the same metadata.
         chunk = chunk.isel({dim: np.minimum(np.arange(length), chunk.sizes[dim] - 1)})
-        files = encode_header(_encoded_like(chunk, like), {}, output, checksums=True)
-        data = {name: files.pop(f"{name}/0") for name in columns}
+        files = encode_header(_encoded_like(chunk, like), {}, output, form)
+        data = {name: files.pop(form.chunk_key(name, [0])) for name in columns}
         first = first or files
-        if json.loads(files[_SUMMARY]) != json.loads(first[_SUMMARY]):
+        if json.loads(files[form.summary]) != json.loads(first[form.summary]):
             raise SidrValueError(
                 f"the coordinates of the list cannot all be stored in one form in {output!r}; "
                 "give their units and dtype in encoding=, or drop them."
             )
         for name in columns:
-            put(f"{name}/{number}", data[name])
-    summary = json.loads(first[_SUMMARY])
-    for key in (f"{name}/.zarray" for name in columns):
-        summary["metadata"][key]["shape"] = [n_rows]
-        first[key] = json.dumps(summary["metadata"][key]).encode()
-    return first | {_SUMMARY: json.dumps(summary).encode()}
+            put(form.chunk_key(name, [number]), data[name])
+    arrays = {f"{n}/{form.array}": form.array_in(first, n) | {"shape": [n_rows]} for n in columns}
+    return form.summarised(first, arrays)
 
 
 def _encoded_like(chunk: xr.Dataset, like: xr.Dataset) -> xr.Dataset:
@@ -48,6 +48,7 @@ def _encoded_like(chunk: xr.Dataset, like: xr.Dataset) -> xr.Dataset:
     variables = {}
     for name, model in like.variables.items():
         encoding = model.encoding | {"chunks": chunk[name].shape}
+        encoding.pop("shards", None)
         if model.dtype.kind == "m" and "units" not in encoding:
             encoding["units"] = xr.coders.CFTimedeltaCoder().encode(model).attrs["units"]
         variables[name] = xr.Variable(model.dims, chunk[name].values, model.attrs, encoding)

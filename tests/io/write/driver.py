@@ -10,8 +10,11 @@ import xarray as xr
 from zarr.storage import LocalStore
 
 from dask_sidr.io.write import open_sink
+from dask_sidr.io.write.encoding import WriteOptions
 from dask_sidr.io.write.provenance import Outline
 from dask_sidr.io.write.reuse import Reuse
+
+LAYOUT = "format 2"
 
 
 def ten_blocks():
@@ -32,7 +35,16 @@ def start(to, template, query="query-1", overwrite=False, inputs=(), **options):
         input_labels=list,
     )
     given = {"lineage_of": lambda _: lineage, "inputs": inputs, "reuse": Reuse(overwrite)}
-    return open_sink(to, template, **given, **options)
+    if LAYOUT != "format 2":
+        is_sharded = LAYOUT == "shards" and "tas" in template and not options.get("sparse")
+        encoding = {"tas": {"chunks": (1, 3), "shards": (3, 6)}} if is_sharded else {}
+        given["options"] = WriteOptions(encoding, zarr_format=3)
+    return open_sink(to, template, **given | options)
+
+
+def chunk(store, name):
+    """The path of a chunk or shard, from its name in format 2."""
+    return store / (name if LAYOUT == "format 2" else name.replace("/", "/c/").replace(".", "/"))
 
 
 def blocks(template):

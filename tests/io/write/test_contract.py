@@ -13,9 +13,12 @@ from dask_sidr.errors import SidrError
 from tests.io.write.driver import blocks, fill, load, snapshot, start, ten_blocks, values_of, write
 
 
-@pytest.fixture(params=["zarr", "nc"])
-def out(request, tmp_path):
-    return tmp_path / f"résultat [1] {{a}}?.{request.param}"
+@pytest.fixture(params=["format 2", "format 3", "nc"])
+def out(request, tmp_path, monkeypatch):
+    if request.param == "nc":
+        return tmp_path / "résultat [1] {a}?.nc"
+    monkeypatch.setattr("tests.io.write.driver.LAYOUT", request.param)
+    return tmp_path / "résultat [1] {a}?.zarr"
 
 
 def every_dtype():

@@ -7,7 +7,7 @@ import pytest
 import xarray as xr
 
 import dask_sidr as sidr
-from tests.io.write.driver import fill, load, start, ten_blocks, write
+from tests.io.write.driver import chunk, fill, load, start, ten_blocks, write
 
 
 def flip(path, bit):
@@ -22,7 +22,9 @@ def noise():
 
 
 @pytest.mark.parametrize("dtype", ["i8", "u1", "i2", "bool", "f4", "c8"])
-def test_missing_blocks_read_as_missing_and_the_finished_store_keeps_its_dtype(tmp_path, dtype):
+def test_missing_blocks_read_as_missing_and_the_finished_store_keeps_its_dtype(
+    layout, tmp_path, dtype
+):
     out, template = tmp_path / "o.zarr", (ten_blocks().fillna(0) % 2).astype(dtype)
     fill(start(out, template), template, 6)
     for consolidated in True, False:
@@ -38,20 +40,23 @@ def test_missing_blocks_read_as_missing_and_the_finished_store_keeps_its_dtype(t
         np.testing.assert_array_equal(finished.tas, template.tas)
 
 
-def test_a_finished_store_that_lost_a_chunk_is_refused(tmp_path):
+def test_a_finished_store_that_lost_a_chunk_is_refused(layout, tmp_path):
     write(out := tmp_path / "o.zarr", ten_blocks())
-    (out / "tas/4.0").unlink()
+    chunk(out, "tas/4.0").unlink()
     with pytest.raises(OSError, match="lacks some of its blocks"):
         sidr.open(out)
 
 
-@pytest.mark.parametrize("chunk", ["tas/2.0", "x/0"])
-def test_no_flipped_bit_gives_other_values(tmp_path, chunk):
+@pytest.mark.parametrize("name", ["tas/2.0", "x/0"])
+def test_no_flipped_bit_gives_other_values(layout, tmp_path, name):
     write(out := tmp_path / "o.zarr", noise())
     readers = load, lambda path: sidr.open(path).compute(scheduler="sync")
-    errors, bits = 0, range(0, (out / chunk).stat().st_size * 8, 29)
+    errors, bits = (
+        0,
+        range(0, chunk(out, name).stat().st_size * 8, 29 if layout == "format 2" else 173),
+    )
     for bit in bits:
-        flip(out / chunk, bit)
+        flip(chunk(out, name), bit)
         for read in readers:
             try:
                 seen = read(out)
@@ -59,7 +64,7 @@ def test_no_flipped_bit_gives_other_values(tmp_path, chunk):
                 errors += 1
             else:
                 xr.testing.assert_equal(seen, noise().compute())
-        flip(out / chunk, bit)
+        flip(chunk(out, name), bit)
     assert errors > len(bits)
 
 
@@ -73,18 +78,20 @@ def test_a_flipped_bit_in_netcdf_is_an_error(tmp_path):
 
 
 @pytest.mark.parametrize("verified_bytes", [0, 2**20])
-def test_a_final_chunk_that_was_cut_short_is_written_again(tmp_path, monkeypatch, verified_bytes):
+def test_a_final_chunk_that_was_cut_short_is_written_again(
+    layout, tmp_path, monkeypatch, verified_bytes
+):
     monkeypatch.setattr("dask_sidr.io.write.zarr._MOST_VERIFIED_BYTES", verified_bytes)
     fill(start(out := tmp_path / "o.zarr", noise()), noise(), 6)
-    os.truncate(out / "tas/2.0", 20)
+    os.truncate(chunk(out, "tas/2.0"), 20)
     write(out, noise())
     xr.testing.assert_equal(load(out), noise().compute())
 
 
 @pytest.mark.parametrize("written", [6, 10])
-def test_a_final_chunk_with_a_flipped_bit_is_written_again(tmp_path, written):
+def test_a_final_chunk_with_a_flipped_bit_is_written_again(layout, tmp_path, written):
     out = tmp_path / "o.zarr"
     write(out, noise()) if written == 10 else fill(start(out, noise()), noise(), written)
-    flip(out / "tas/2.0", 200)
+    flip(chunk(out, "tas/2.0"), 200)
     write(out, noise())
     xr.testing.assert_equal(load(out), noise().compute())

@@ -63,7 +63,7 @@ def test_another_encoding_is_another_store(means, tmp_path):
         ({"v": {**PACKED, "scale_factor": 1e-5}}, "cannot hold the value"),
         ({"v": {"dtype": "i2"}}, "add a _FillValue"),
         ({"w": {}}, "names 'w'"),
-        ({"v": {"zlib": True}}, "in Zarr cannot have 'zlib'"),
+        ({"v": {"zlib": True}}, "in Zarr format 2 cannot have 'zlib'"),
         ({"v": {"compressors": "zstd"}}, "no codec"),
         ({"v": {"chunks": (1, 2, 3)}}, "a length for each"),
         ({"dtype": "i2"}, "maps variables"),

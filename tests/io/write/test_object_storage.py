@@ -11,8 +11,8 @@ from dask_sidr.errors import SidrError
 from tests.io.write.driver import fill, start, ten_blocks, write
 
 
-def test_write_resume_and_overwrite(options):
-    url, template = "s3://results/a/out.zarr", ten_blocks()
+def test_write_resume_and_overwrite(options, layout):
+    url, template = f"s3://results/{layout[-1]}/out.zarr", ten_blocks()
     assert not is_complete(url, storage_options=options)
     first = start(url, template, storage_options=options)
     fill(first, template, 6)

@@ -4,7 +4,7 @@ import numcodecs
 import numpy as np
 import pytest
 
-from dask_sidr.io.write.chunks import _shuffled
+from dask_sidr.io.write.chunk_codec import _shuffled
 
 
 @pytest.mark.parametrize("dtype", ["i2", "f4", ">f4", "f8", "c8"])

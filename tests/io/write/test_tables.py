@@ -101,6 +101,11 @@ def test_bounds_do_not_repeat_rows_and_parquet_keeps_units(tmp_path):
     assert pyarrow.parquet.read_schema(out).field("tas").metadata == {b"units": b"K"}
 
 
+def test_a_stacked_dimension_is_listed_by_its_levels(out):
+    write(out, ten_blocks().stack(cell=["time", "x"]))
+    assert_lists(out, ten_blocks().tas.to_dataframe().reset_index())
+
+
 def test_a_scalar_is_one_row(out):
     write(out, ten_blocks().max())
     assert_lists(out, pd.DataFrame({"tas": [115.0]}))

@@ -10,11 +10,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import xarray as xr
+import zarr
 
 from dask_sidr.api.outputs import is_complete
 from dask_sidr.errors import SidrError
+from dask_sidr.io.write.encoding import WriteOptions
+from dask_sidr.io.write.reuse import Reuse
 from tests.io.write.driver import (
     blocks,
+    chunk,
     disk_full,
     fill,
     load,
@@ -27,7 +31,7 @@ from tests.io.write.driver import (
 
 
 @pytest.fixture
-def out(tmp_path):
+def out(tmp_path, layout):
     return tmp_path / "out.zarr"
 
 
@@ -68,14 +72,16 @@ def test_overwrite_starts_the_same_query_again(six_written):
 
 @pytest.mark.parametrize("row", [6, 9])
 def test_a_torn_chunk_is_rewritten_unread(six_written, row):
-    whole = (six_written / "tas/0.0").read_bytes()
-    (six_written / f"tas/{row}.0").write_bytes(whole[: len(whole) // 2])
+    whole = chunk(six_written, "tas/0.0").read_bytes()
+    torn = chunk(six_written, f"tas/{row}.0")
+    torn.parent.mkdir(exist_ok=True)
+    torn.write_bytes(whole[: len(whole) // 2])
     assert resume(six_written) == [6, 7, 8, 9]
 
 
 def test_a_lost_chunk_is_noticed(out):
     write(out, ten_blocks())
-    (out / "tas/4.0").unlink()
+    chunk(out, "tas/4.0").unlink()
     assert not is_complete(out)
     assert resume(out) == [4]
 
@@ -96,9 +102,20 @@ def test_a_writer_stops_if_its_query_starts_again_in_other_blocks(out):
 
 
 def test_a_newer_format_is_refused(six_written):
-    (six_written / ".sidr/record.json").write_text('{"format": 4}')
-    with pytest.raises(SidrError, match="checkpoint format 4"):
+    (six_written / ".sidr/record.json").write_text('{"format": 5}')
+    with pytest.raises(SidrError, match="checkpoint format 5"):
         start(six_written, ten_blocks())
+
+
+@pytest.mark.parametrize("update", [False, True])
+def test_a_store_is_not_continued_in_the_other_format(six_written, layout, update):
+    begun, other = (2, 3) if layout == "format 2" else (3, 2)
+    before, options = snapshot(six_written), WriteOptions(zarr_format=other)
+    with pytest.raises(FileExistsError, match=f"only zarr_format={begun} can"):
+        start(six_written, ten_blocks(), options=options, reuse=Reuse(update=update, resume=True))
+    assert snapshot(six_written) == before
+    write(six_written, ten_blocks(), options=options, overwrite=True)
+    assert zarr.open_group(six_written).metadata.zarr_format == other
 
 
 def test_a_foreign_store_is_refused_before_any_write(out):
@@ -165,8 +182,10 @@ def test_sparse_blocks_resume(out):
 
 KILLED_AT_EACH_STEP = """
 import itertools, os, signal, sys
+from tests.io.write import driver
 from tests.io.write.driver import ten_blocks, write
 
+driver.LAYOUT = sys.argv[2]
 template, folder, steps_left = ten_blocks().isel(time=slice(6)), sys.argv[1], 0
 
 def die_on_time(event, args):
@@ -190,8 +209,8 @@ for step in itertools.count(1):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has threads")
 @pytest.mark.slow
-def test_kill_at_every_visible_change(tmp_path):
-    command = [sys.executable, "-c", KILLED_AT_EACH_STEP, tmp_path / "stores"]
+def test_kill_at_every_visible_change(tmp_path, layout):
+    command = [sys.executable, "-c", KILLED_AT_EACH_STEP, tmp_path / "stores", layout]
     subprocess.run(command, check=True, cwd=Path(__file__).parents[3])
     template, seen = ten_blocks().isel(time=slice(6)), set()
     for store in (tmp_path / "stores").iterdir():

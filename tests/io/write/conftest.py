@@ -1,0 +1,10 @@
+import pytest
+
+from tests.io.write import driver
+
+
+@pytest.fixture(params=["format 2", "format 3", "shards"])
+def layout(request, monkeypatch):
+    """Makes the driver write its stores in each layout of Zarr."""
+    monkeypatch.setattr(driver, "LAYOUT", request.param)
+    return request.param

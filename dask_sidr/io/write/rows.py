@@ -23,7 +23,7 @@ def write_rows(table: xr.Dataset, path: Path, is_csv: bool) -> None:
     """Write a row for each cell of ``table``, in row-major order. Its dimensions come first."""
     sizes = {dim: n for array in table.values() for dim, n in array.sizes.items()} | {**table.sizes}
     names = [*(dim for dim in sizes if dim in table.variables), *table.coords, *table.data_vars]
-    columns = {name: table.variables[name] for name in names}
+    columns = {name: _plain(table.variables[name]) for name in names}
     dates = {n: _date_dtype(v) for n, v in columns.items() if is_csv and v.dtype.kind == "M"}
 
     def rows(box: Mapping[Hashable, slice]) -> pa.RecordBatch:
@@ -52,6 +52,13 @@ def write_rows(table: xr.Dataset, path: Path, is_csv: bool) -> None:
     ) as writer:
         for batch in itertools.chain([first], batches):
             writer.write_batch(batch)
+
+
+def _plain(column: xr.Variable) -> xr.Variable:
+    """Return a column with a NumPy dtype. One of pandas could convert otherwise in each batch."""
+    if isinstance(column.dtype, np.dtype):
+        return column
+    return xr.Variable(column.dims, column.values, column.attrs)
 
 
 def _boxes(sizes: Mapping[Hashable, int]) -> Iterator[dict[Hashable, slice]]:

@@ -106,6 +106,12 @@ def test_a_stacked_dimension_is_listed_by_its_levels(out):
     assert_lists(out, ten_blocks().tas.to_dataframe().reset_index())
 
 
+def test_integers_with_gaps_in_a_later_batch(out, monkeypatch):
+    monkeypatch.setattr("dask_sidr.io.write.rows._BATCH_ROWS", 1)
+    write(out, xr.Dataset({"a": ("x", da.ones(2))}, {"code": ("x", pd.array([-3, None]))}))
+    assert_lists(out, pd.DataFrame({"x": [0, 1], "code": [-3, np.nan], "a": 1.0}))
+
+
 def test_a_scalar_is_one_row(out):
     write(out, ten_blocks().max())
     assert_lists(out, pd.DataFrame({"tas": [115.0]}))

@@ -25,7 +25,7 @@ class Call:
     """An intercepted call of a function of xarray or xclim.
 
     ``kind`` is "groupby", "resample", "rolling", "coarsen", "weighted", "arithmetic", "xclim",
-    "whole" for a reduction of a plain object, or "blocks" for a user's function of each chunk.
+    "dot", "whole" for a reduction of a plain object, or "blocks" for a user's function of chunks.
     ``name`` is the function's name and ``original`` the library's own function. For a method, the
     first of ``args`` is ``self``.
     """
@@ -41,7 +41,7 @@ class Call:
         """Return the call's name in the report, such as ``resample.mean``."""
         if self.kind == "arithmetic":
             return f"grouped {getattr(self.args[2], '__name__', 'arithmetic')}"
-        return self.name if self.kind in ("whole", "blocks") else f"{self.kind}.{self.name}"
+        return self.name if self.kind in ("whole", "blocks", "dot") else f"{self.kind}.{self.name}"
 
     @cached_property
     def arguments(self) -> dict[str, Any]:
@@ -61,6 +61,11 @@ class Call:
         """Return the DataArray or Dataset that the call works on, or decline any other type."""
         if self.kind == "blocks":
             return self._largest_operand()
+        if self.kind == "dot":
+            arrays = [each for each in self.args if isinstance(each, xr.DataArray)]
+            if not arrays:
+                raise Decline("it takes no DataArray")
+            return max(arrays, key=lambda each: each.chunks is not None)
         first, *rest = self.arguments.values()
         # xclim's resample_doy takes the thresholds first, and then the data.
         obj = hooks.operand_of(rest[0] if self.name == "resample_doy" else first)

@@ -23,6 +23,7 @@ from dask_sidr.acceleration.templates import (
     with_data,
 )
 from dask_sidr.compat import hooks
+from dask_sidr.graph.thinning import is_mostly_zero
 from dask_sidr.inspection import Labelled
 from dask_sidr.labels.variables import Along
 from dask_sidr.operators.statistic import Statistic
@@ -226,7 +227,7 @@ def _plan_weighted(call: Call, name: Hashable, values: xr.Variable) -> Values | 
     skipna = call.arguments["skipna"]
 
     def weighted(name: str, terms: xr.Variable, skipna: bool | None = None) -> xr.Variable:
-        """Return the weighted sum or mean of ``terms``, in the dtype that xarray would give."""
+        """Return a weighted statistic of ``terms``, in the dtype that xarray would give."""
         statistic = statistic_of(name, skipna=skipna)
         # A query's result has the precision of its data, and xarray's that of the weights too.
         if terms.dtype.kind == "f":
@@ -236,14 +237,18 @@ def _plan_weighted(call: Call, name: Hashable, values: xr.Variable) -> Values | 
     def spread() -> xr.Variable:
         """Return the weighted variance or standard deviation, by the same steps as xarray.
 
-        Those steps decide what infinite cells and negative weights give.
+        Those steps decide what infinite cells and negative weights give. They repeat the cells
+        along any dimension that the weights add, so weights that are mostly zero go without them.
         """
+        is_sparse = is_mostly_zero(weights.data) and (weights.data >= 0).all()
+        if is_sparse and len(sizes) > values.ndim and skipna is not False:
+            return weighted(call.name, values, skipna)
         squares = weighted("sum", (cells - weighted("mean", cells)) ** 2, skipna)
         total = weighted("sum", cells.notnull().astype(np.float32))
         variance = squares / total.where(total != 0)
         return variance if call.name == "var" else variance**0.5
 
-    return spread if call.name in ("var", "std") else partial(weighted, call.name, cells, skipna)
+    return spread if call.name in ("var", "std") else partial(weighted, call.name, values, skipna)
 
 
 _PLANNERS = {

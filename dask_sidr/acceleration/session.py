@@ -21,7 +21,12 @@ from dask_sidr.errors import SidrError, SidrTypeError
 
 # The function that runs each kind of call. Their modules import the engine, so each is
 # imported only when a call is large enough to be tried.
-_TAKERS = {"arithmetic": "arithmetic:take", "blocks": "blocks:take", "xclim": "indices:take"}
+_TAKERS = {
+    "arithmetic": "arithmetic:take",
+    "blocks": "blocks:take",
+    "dot": "products:take",
+    "xclim": "indices:take",
+}
 # A loop of small calls must not fill the memory.
 _MOST_LISTED = 10_000
 
@@ -172,8 +177,8 @@ def _hook(kind: str, name: str, original: Callable) -> Callable:
         token = _inside.set(True)
         try:
             result, reason = _attempt(call)
-            # xarray calls apply_ufunc for its own ends, and few of those calls need rechunking.
-            if not (reason and kind == "blocks"):
+            # Libraries call apply_ufunc and dot for their own ends, and few of those calls gain.
+            if not (reason and kind in ("blocks", "dot")):
                 _record(reports, call, reason)
             # A declined call of xclim or of a user's function may make calls that can be taken.
             _inside.set(kind not in ("xclim", "blocks"))

@@ -24,7 +24,7 @@ from dask_sidr.labels.variables import bare
 from dask_sidr.operators import arguments
 from dask_sidr.operators.arguments import Operator, spells
 from dask_sidr.operators.statistic import Statistic
-from dask_sidr.operators.table import OPERATORS, statistic_of
+from dask_sidr.operators.table import OPERATORS, require_matrix, statistic_of
 
 Limit = float | datetime.timedelta | np.timedelta64
 T = TypeVar("T", xr.DataArray, xr.Dataset, xr.DataTree)
@@ -303,7 +303,7 @@ class Query(Generic[T]):
             raise SidrValueError("agg got no statistic; name at least one, as in agg(avg='mean')")
         checked = {label: agg_statistic(label, spec) for label, spec in statistics.items()}
         for each in checked.values():
-            self._check_leap(each.name)
+            self._check_rules(each.name)
 
         def of_node(node: NodeQuery) -> xr.Dataset:
             """Return all the statistics of one node."""
@@ -376,7 +376,7 @@ class Query(Generic[T]):
 
     def _beside(self, statistic: Statistic, others: Sequence["AnyQuery"]) -> T:
         """Return the result of a user's function, which gets the groups of ``others`` too."""
-        self._check_leap(statistic.name)
+        self._check_rules(statistic.name)
         for other in (other for other in others if not isinstance(other, Query)):
             raise SidrTypeError(
                 f"{statistic.name} takes further queries after its function, not "
@@ -424,7 +424,7 @@ class Query(Generic[T]):
         >>> sidr.query(xr.DataArray([1.0, 3, 5, 9], dims="x"), x=2).anomaly().values
         array([-1.,  1., -2.,  2.])
         """
-        self._check_leap("anomaly")
+        self._check_rules("anomaly")
         self._require_disjoint("anomaly", "compute the mean and subtract it from the input instead")
         scaled = checks.flag("standardize", standardize)
         return self._map_nodes(lambda node: node.anomalies(baseline, scaled))
@@ -441,7 +441,7 @@ class Query(Generic[T]):
         >>> sidr.query(xr.DataArray([1, np.nan, 2, 5, 5, 5], dims="x"), x=3).cumsum().values
         array([ 1.,  1.,  3.,  5., 10., 15.])
         """
-        self._check_leap("cumsum")
+        self._check_rules("cumsum")
         return self._map_nodes(lambda node: node.running_sums(one_series("cumsum", node)))
 
     def exceeds(
@@ -497,6 +497,7 @@ class Query(Generic[T]):
         >>> pairs.expand(pairs.max()).values
         array([3, 3, 9, 9])
         """
+        self._check_weights("expand")
         self._require_disjoint("expand", "use a rule in which each cell has one group")
         paths = {id(node): path for path, node in self._nodes.items()}
 
@@ -552,7 +553,7 @@ class Query(Generic[T]):
         (array([0]), array([4]), array([4.]))
         """
         node, _ = self._one_array("events")
-        self._check_leap("events")
+        self._check_rules("events")
         along = one_series("events", node)
         statistic = with_operand(
             Statistic("events", operand=of, **spells(min_length, max_gap)), node
@@ -590,7 +591,7 @@ class Query(Generic[T]):
     def _run(self, name: str, *args: object, **options: object) -> T:
         """Check the arguments of the operator ``name``, and return its lazy result."""
         statistic = statistic_of(name, *args, **options)
-        self._check_leap(name)
+        self._check_rules(name)
         return self._map_nodes(lambda node: node.reduced(with_operand(statistic, node)))
 
     def _map_nodes(self, operate: Callable[[NodeQuery], Labelled]) -> T:
@@ -598,8 +599,14 @@ class Query(Generic[T]):
         source = self._source
         return cast(T, source.mapped(operate) if isinstance(source, TreeQuery) else operate(source))
 
-    def _check_leap(self, operator: str) -> None:
-        """Raise an error if a rule has ``leap="interpolate"`` and the operator forbids that."""
+    def _check_weights(self, operator: str) -> None:
+        """Raise an error if a rule has weights, and the operator would ignore them."""
+        if any(grouping.weights for grouping in self._groupings):
+            require_matrix(operator)
+
+    def _check_rules(self, operator: str) -> None:
+        """Raise an error if the operator forbids a rule's weights or its ``leap="interpolate"``."""
+        self._check_weights(operator)
         if any(g.interpolates for g in self._groupings) and not OPERATORS[operator].interpolates:
             raise SidrValueError(
                 f"leap='interpolate' has no meaning for {operator}; pass leap='ordinal'"

@@ -53,6 +53,8 @@ def hook_xarray(wrap: Wrap, undo: ExitStack) -> None:
                 _hook_method(owner, "_binary_op", hook, undo)
     for function in xr.apply_ufunc, xr.map_blocks:
         _redirect(function, wrap("blocks", function.__name__, _copy_of(function)), undo)
+    dot = inspect.unwrap(xr.dot)
+    _redirect(dot, wrap("dot", "dot", _copy_of(dot)), undo)
 
 
 def hook_outputs(has_query: Callable[[xr.Variable], bool], undo: ExitStack) -> None:

@@ -20,6 +20,7 @@ from dask_sidr.graph.flattening import flatten_maps
 from dask_sidr.graph.layer import QueryLayer, array_of, query_layers
 from dask_sidr.graph.lowering import with_keyblocks
 from dask_sidr.graph.reduction import GroupedInput, Reduction
+from dask_sidr.graph.thinning import thinned
 from dask_sidr.identity.derivation import Derivation, derivations_behind
 from dask_sidr.io.read.stored import StoredSource
 from dask_sidr.operators import table
@@ -134,6 +135,15 @@ class ArrayQuery:
         )
         self.setting = self._input.setting(budget)
 
+    def thin(self, weights: Data | None, added: int, statistic: Statistic) -> bool:
+        """Move the weights into the groups if `thinned` can, and return whether it could.
+
+        The query keeps its identity, since its values stay the same.
+        """
+        if source := thinned(self._input, weights, added, statistic, self._budget):
+            self._input, self.setting = source, source.setting(self._budget)
+        return source is not None
+
     def derivation(
         self, options: Options, labels: Mapping[str, pd.Index] | None = None
     ) -> Derivation:
@@ -185,6 +195,7 @@ def reduce_array(
     weights: Data | None = None,
     maps: Mapping[int, int] | None = None,
     labels: Mapping[str, pd.Index] | None = None,
+    added: Sequence[int] = (),
 ) -> list[da.Array]:
     """Return one lazy array for each statistic of the groups of ``data``.
 
@@ -200,6 +211,8 @@ def reduce_array(
         The ``axes`` that cover several of the data's, laid end to end, with how many.
     labels
         The input's labels along each queried dimension that the results keep.
+    added
+        The axes along which ``data`` is only repeated, to match the weights.
     """
     if not data.ndim:
         weights = None if weights is None else weights[None]
@@ -211,7 +224,9 @@ def reduce_array(
     if not maps and all(spec.monoids or spec.ordered for spec in specs):
         source = source._replace(tree=in_one_pass(source.tree, axes))
     query = ArrayQuery([source, *others], axes, budget, drop, maps, keep_order)
-    dtypes = [each.tree.dtype for each in others]
+    may_thin = len(added) == len(others) == 1 and not (maps or query.setting.weights)
+    is_thin = may_thin and query.thin(weights, added[0], statistics[0])
+    dtypes = [] if is_thin else [each.tree.dtype for each in others]
     operators = [
         (table.build([each], query.setting, *dtypes), options_of(each)) for each in statistics
     ]

@@ -355,7 +355,8 @@ def _grouped(rule: Axis, outputs: np.ndarray) -> tuple[Positions, str]:
     else:
         cells = range(int(groups.starts.min()), int(groups.stops.max()))
         groups = groups.clip(cells.start, cells.stop)
-    return cells, fingerprint(order, groups.ptr, groups.starts, groups.stops)
+    weights = [] if rule.weights is None else [groups.member_weights()]
+    return cells, fingerprint(order, groups.ptr, groups.starts, groups.stops, *weights)
 
 
 def _gathered(rule: Axis, places: np.ndarray) -> tuple[Positions, str]:

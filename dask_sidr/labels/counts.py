@@ -34,6 +34,8 @@ def with_default_count(
         return statistic
     if not _windows(over):
         return replace(statistic, min_count=1)
+    # The groups of a map of labels already cover the cells of its further dimensions.
+    over = [each for each in over if not any(each.dim in other.merged for other in over)]
     least = math.prod(each.window_cells or max(each.axis.smallest, 1) for each in over)
     # No one count suits groups of several sizes, so there any missing cell must spoil its group.
     # To any and all, skipna=False means something else: that NaN is true.

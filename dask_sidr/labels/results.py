@@ -39,7 +39,7 @@ from dask_sidr.labels.variables import (
 )
 from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
-from dask_sidr.operators.table import OPERATORS, require_matrix
+from dask_sidr.operators.table import OPERATORS
 from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.budget import Budget
 from dask_sidr.rules.baselines import by_year
@@ -179,9 +179,6 @@ class NodeQuery:
 
         Warn about the others, or raise an error if no variable is left.
         """
-        if any(grouping.weights for grouping in self.groupings.values()):
-            for operator in operators:
-                require_matrix(operator)
         faults = {name: self._obstacle(variable, operators) for name, variable in inputs.items()}
         report = "; ".join(
             f"{'the array' if name is None else repr(name)} {fault}"
@@ -261,7 +258,10 @@ class NodeQuery:
             spec = OPERATORS[statistics[0].name].as_called(statistics[0])
             origin = operand_origin if spec.operand == "labels" else origin
             # As in xarray's weighted, the values gain the dimensions that only the operand has.
-            values = values.set_dims({**values.sizes, **operand.sizes})
+            # Those that no rule needs are added last, since weights along them may be sparse.
+            sizes = {**values.sizes, **operand.sizes}
+            if not (sizes.keys() - values.dims).isdisjoint(self.groupings):
+                values = values.set_dims(sizes)
         values = together(values, self.groupings, self.obj.sizes)
         over = touching(values, self.groupings)
         rules = list(map(_along, over))

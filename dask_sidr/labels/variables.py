@@ -53,9 +53,12 @@ def reduce_variable(
 ) -> list[xr.Variable]:
     """Return a lazy Variable for each statistic of the groups, from one read of ``values``.
 
-    ``operand`` is the statistic's second array, such as weights, and has no dimension that
-    ``values`` lacks. ``labels`` is passed on to `reduce_array`. The results have no attributes.
+    ``operand`` is the statistic's second array, such as weights. The values gain the dimensions
+    that only it has. ``labels`` is passed on to `reduce_array`. The results have no attributes.
     """
+    own = values.dims
+    if operand is not None:
+        values = values.set_dims({**values.sizes, **operand.sizes})
     for rule in rules:
         values = side_by_side(values, rule.dims)
     by_dim = {rule.dims[0]: rule for rule in rules}
@@ -71,6 +74,7 @@ def reduce_variable(
         weights=None if operand is None else operand.set_dims(values.dims).data,
         maps={a: len(rule.dims) for a, rule in by_axis.items() if len(rule.dims) > 1},
         labels=labels,
+        added=[a for a, dim in enumerate(flat) if dim not in own],
     )
     renamed = [by_dim[dim].new_dim if dim in by_dim else dim for dim in flat]
     dims = [dim for dim in renamed if dim is not None]

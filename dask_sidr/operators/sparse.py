@@ -72,6 +72,7 @@ class SparseMoments(Moments):
         if any((weights < 0).any() for weights in setting.weights):
             raise SidrValueError("the weights of a spread cannot be negative")
         super().__init__(spec, statistic, setting, _FLOAT)
+        self.dtype = self.dtype if statistic.dtype is None else np.dtype(statistic.dtype)
         self.fold_scratch = replace(self.fold_scratch, per_output=2 * self.state_bytes)
 
     def fold(

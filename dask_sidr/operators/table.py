@@ -345,11 +345,11 @@ def require(name: str, dtype: np.dtype, with_operand: bool = False) -> None:
 
 def require_matrix(name: str) -> None:
     """Raise ``SidrValueError`` unless the operator ``name`` takes groups that have weights."""
-    if not OPERATORS[name].with_matrix:
-        others = ", ".join(spec.name for spec in _SPECS if spec.with_matrix)
+    others = [spec.name for spec in _SPECS if spec.with_matrix]
+    if name not in others:
         raise SidrValueError(
-            f"{name} is not defined for Weights, which have {others}; query the result of one of "
-            "those, or group the cells by an array of labels"
+            f"{name} is not defined for Weights, which have {', '.join(others)}; query the result "
+            "of one of those, or group the cells by an array of labels"
         )
 
 

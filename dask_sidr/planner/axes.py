@@ -97,6 +97,11 @@ class Axis(ABC):
         """How many sliding groups share a cell."""
         return self.span * self.density if self.sliding else 1.0
 
+    @property
+    def weight_bytes(self) -> float:
+        """The size of the weights for each cell that some group has."""
+        return 0 if self.weights is None else max(self.weights.nbytes / max(self.n_in, 1), 8)
+
     def result_edges(self, edges: np.ndarray) -> np.ndarray:
         """Return where the results of the groups at ``edges`` start along the result's axis."""
         return edges

@@ -98,7 +98,9 @@ def _index_bytes(traffic: Traffic, loads: Sequence[Load], groups: float, listed:
     pairs = zip(problem.cutters, loads, strict=True)
     ranges = sum(cutter.axis.range_density * load.cells.all for cutter, load in pairs) * listed
     per_group = groups * _INDEX_BYTES_PER_GROUP + ranges * _INDEX_BYTES_PER_RANGE
-    return per_group + cells * _INDEX_BYTES_PER_CELL + rows * _INDEX_BYTES_PER_ROW
+    pairs = zip(problem.cutters, loads, strict=True)
+    weights = sum(cutter.axis.weight_bytes * load.cells.all for cutter, load in pairs) * listed
+    return per_group + weights + cells * _INDEX_BYTES_PER_CELL + rows * _INDEX_BYTES_PER_ROW
 
 
 def _open_bytes(traffic: Traffic) -> float:

@@ -1,11 +1,14 @@
 """Weights as a rule, against dense arithmetic in NumPy."""
 
+import cloudpickle
+import dask
 import numpy as np
 import pytest
 import xarray as xr
 from scipy import sparse
 
 import dask_sidr as sidr
+from benchmarks.clusters import local_client
 
 SIZES = {"time": 40, "lat": 9, "lon": 40}
 TARGET = xr.Dataset(coords={"y": [1.0, 2, 3], "x": [5.0, 6, 7, 8]})
@@ -86,3 +89,142 @@ def test_statistics_agree_with_dense_arithmetic(seed):
 
         due = data.resample(months).map(of) if months else of(data)
         agree(getattr(query, name)(**options), due)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="module")
+def client():
+    with local_client(1) as client:
+        yield client
+
+
+def masks_of(rng, data):
+    grid = data.isel(time=0, drop=True)
+    dense = (banded(rng, 12, 360) * (rng.random(360) < 0.6)).reshape(12, 9, 40)
+    dense[:, 6:] = 0
+    return xr.DataArray(dense, {"region": np.arange(12), **grid.coords})
+
+
+@pytest.mark.parametrize("order", [("time", "lat", "lon"), ("lon", "time", "lat")])
+@pytest.mark.parametrize("name", ["mean", "sum", "std"])
+def test_dense_weights_that_are_mostly_zero_read_the_input_once_at_most(rng, name, order):
+    data = field(rng).transpose(*order)
+    masks, lazy = masks_of(rng, data), data.chunk(lat=3)
+    due = getattr(data.weighted(masks), name)(["lat", "lon"])
+    ours = getattr(sidr.query(lazy, lat=..., lon=...), name)(weights=masks)
+    with sidr.accelerate(force=True) as report:
+        taken = getattr(lazy.weighted(masks), name)(["lat", "lon"])
+    assert len(report.taken) == 1
+    for found in ours, taken:
+        agree(found, due)
+        assert sidr.explain(found).bytes_read <= data.nbytes
+
+
+def test_gaps_and_counts_of_cells_without_weight_still_matter_if_asked_for(rng):
+    data = field(rng, gaps=0.002)
+    masks, query = masks_of(rng, data), sidr.query(data, lat=..., lon=...)
+    agree(query.sum(weights=masks, skipna=False), xr.dot(data, masks))
+    due = data.weighted(masks).sum(["lat", "lon"]).where(data.count(["lat", "lon"]) == 360)
+    agree(query.sum(weights=masks, min_count=360), due)
+
+
+def test_dot_is_taken_and_a_gap_spoils_all_its_sums(rng):
+    data = field(rng, gaps=0.002)
+    masks = masks_of(rng, data)
+    with sidr.accelerate(force=True) as report:
+        found = masks.dot(data.chunk(time=9))
+    assert len(report.taken) == 1 and 0 < found.isnull().mean() < 1
+    xr.testing.assert_allclose(found, masks.dot(data))
+
+
+def test_a_window_in_time_needs_only_the_cells_of_its_own_groups(rng):
+    data = field(rng, gaps=0)
+    labels = (data.lat // 5 + 0 * data.lon).astype(int)
+    for space in {"band": labels}, some_weights(rng, data, False)[0]:
+        due = sidr.query(data, space).mean().compute().rolling(time=3).mean()
+        assert due.notnull().any()
+        agree(sidr.query(data, space, time=sidr.Rolling(3)).mean(), due)
+
+
+def test_tasks_carry_their_own_weights_and_skip_chunks_without_any(tmp_path):
+    data = xr.DataArray(np.ones((2, 400, 400)), dims=("time", "y", "x"), name="v")
+    data.chunk(y=50, x=200).to_zarr(tmp_path / "in.zarr", consolidated=False)
+    stored = sidr.open(tmp_path / "in.zarr").v
+    matrix = sparse.kron(sparse.eye(200, 400), np.random.default_rng(0).random((1, 400)))
+    weights = sidr.Weights(matrix, ["y", "x"], xr.DataArray(np.empty(200), dims="row"))
+    means = sidr.query(stored, weights, keyblocks=4).mean()
+    assert sidr.explain(means).bytes_read == data.nbytes / 2
+    (optimized,) = dask.optimize(means.data)
+    sizes = [len(cloudpickle.dumps(task)) for task in dict(optimized.dask).values()]
+    assert max(sizes) < 0.4 * matrix.nnz * 8
+    np.testing.assert_allclose(means, 1)
+
+
+def test_a_monthly_mean_of_a_regridded_record_runs_in_the_same_tasks(rng):
+    data = field(rng, gaps=0.7)
+    data = xr.concat([data] * 10, "time").assign_coords(time=xr.date_range("2001", periods=400))
+    parts = [sparse.csr_array(rng.random(shape)) for shape in [(3, 9), (4, 40)]]
+    regridded = sidr.query(data.chunk(time=100), sidr.Weights(parts, ["lat", "lon"], TARGET)).mean()
+    months = sidr.query(regridded, time="MS").mean()
+    assert "mean of mean" in str(sidr.explain(months))
+    agree(months, regridded.compute().resample(time="MS").mean())
+
+
+def test_the_result_has_the_grid_of_the_target(rng, tmp_path):
+    source = field(rng).assign_attrs(grid_mapping="old").to_dataset()
+    source["old"] = (), 0, {"grid_mapping_name": "latitude_longitude"}
+    source["lat_bnds"] = ("lat", "nv"), np.arange(9)[:, None] + [-0.5, 0.5]
+    target = TARGET.assign(y_bnds=(("y", "nv"), [[0.5, 1.5], [1.5, 2.5], [2.5, 3.5]]))
+    target["crs"] = (), 0, {"grid_mapping_name": "mercator", "GeoTransform": "4.5 1 0 0.5 0 1"}
+    target.y.attrs["bounds"] = "y_bnds"
+    weights = sidr.Weights(sparse.eye(12, 360), ["lat", "lon"], target)
+    result = sidr.query(source, weights).mean()
+    xr.testing.assert_identical(result.drop_vars(["v", "time"]), target)
+    assert result.v.dims == ("time", "y", "x") and result.v.attrs["grid_mapping"] == "crs"
+    assert result.v.attrs["cell_methods"] == "area: mean (weighted mean)"
+    sidr.query(source.v, weights).mean().to_netcdf(tmp_path / "v.nc")
+    written = xr.load_dataset(tmp_path / "v.nc")
+    assert written.v.attrs["grid_mapping"] == "crs" and "bounds" not in written.y.attrs
+
+
+def test_other_grids_and_operators_that_ignore_weights_are_refused(rng):
+    data = field(rng)
+    weights, _ = some_weights(rng, data, True)
+    query = sidr.query(data, weights)
+    for call, message in [
+        (lambda: sidr.query(data.assign_coords(lat=data.lat + 0.5), weights), "another grid"),
+        (lambda: sidr.query(data.assign_coords(lat=data.lat + 2), weights), "other cells"),
+        (lambda: sidr.query(data[:, 1:], weights), "9 x 40 cells"),
+        (lambda: sidr.query(data.rename(lat="row"), weights), "the weights span"),
+        (lambda: sidr.query(data, weights, lat=3), "another rule"),
+        (lambda: sidr.Weights(sparse.eye(5), "lat", TARGET), "5 rows"),
+        (lambda: query.var(ddof=1), "no ddof"),
+        (query.median, "not defined for Weights"),
+        (query.anomaly, "not defined for Weights"),
+        (lambda: query.expand(query.mean()), "not defined for Weights"),
+    ]:
+        with pytest.raises(sidr.SidrError, match=message):
+            call()
+
+
+@pytest.mark.parametrize("product", [False, True])
+def test_a_store_resumes_with_the_same_weights_only(rng, tmp_path, client, product):
+    field(rng).chunk(time=10).to_zarr(tmp_path / "in.zarr", consolidated=False)
+    data, path = sidr.open(tmp_path / "in.zarr").v, tmp_path / "out.zarr"
+    weights, dense = some_weights(rng, data, product)
+
+    def write(factors, min_valid=0):
+        rule = sidr.Weights(factors, weights.source, TARGET, min_valid)
+        sidr.submit(sidr.query(data, rule).mean(), client, to=path, resume=True).result()
+
+    write(weights.factors)
+    write(weights.factors)
+    for other in ([factor**2 for factor in weights.factors], 0), (weights.factors, 0.5):
+        with pytest.raises(sidr.SidrError, match="overwrite"):
+            write(*other)
+    due = expected("mean", data.compute(), dense, ["lat", "lon"])
+    agree(xr.open_zarr(path, consolidated=False).v, due)

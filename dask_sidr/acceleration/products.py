@@ -1,0 +1,43 @@
+"""Runs ``xr.dot`` on the engine where one of its arrays is weights that are mostly zero."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+import xarray as xr
+
+from dask_sidr.acceleration.calls import Call, Decline, is_plain
+from dask_sidr.acceleration.chunks import rechunked
+from dask_sidr.acceleration.engine import reduced, whole
+from dask_sidr.acceleration.templates import filled, require_aligned, stand_in, template_of
+from dask_sidr.graph.thinning import is_mostly_zero
+from dask_sidr.inspection import Labelled
+from dask_sidr.operators.table import statistic_of
+
+
+def take(call: Call) -> Labelled:
+    """Return the product of an array of floats with weights that add a dimension, or decline."""
+    data, others = call.obj, [each for each in call.args if each is not call.obj]
+    if len(call.args) != 2 or len(others) != 1 or call.kwargs.keys() - {"dim"}:
+        raise Decline("it is no plain product of two arrays")
+    weights, cells = others[0], call.variables[...]
+    if not (isinstance(weights, xr.DataArray) and is_plain(weights.variable)):
+        raise Decline("its weights are not NumPy's real numbers")
+    if cells.dtype.kind != "f" or not is_mostly_zero(weights.data):
+        raise Decline("it is no product of floats with loaded weights that are mostly zero")
+    require_aligned(data, weights, weights.dims)
+    arrays = [stand_in(data, [...]) if each is data else each for each in call.args]
+    template = template_of(lambda: call.original(*arrays, **call.kwargs))
+    summed = {dim: n for dim, n in cells.sizes.items() if dim not in template.dims}
+    added = set(weights.dims) - set(cells.dims)
+    if len(added) != 1 or not added <= set(template.dims) or not summed:
+        raise Decline("its weights do not lead to one new dimension")
+
+    def product(name: Hashable) -> xr.Variable:
+        """Return the weighted sums, with NaN where a cell of any weight is not finite."""
+        statistic = replace(statistic_of("sum"), dtype=np.result_type(cells.dtype, weights.dtype))
+        sums = reduced(cells, whole(summed), statistic, weights.variable)
+        level = reduced(cells, whole(summed), statistic_of("mean", skipna=False))
+        return rechunked(sums.where(np.isfinite(level)), [cells, weights.variable])
+
+    return filled(template, product)

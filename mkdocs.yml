@@ -9,6 +9,7 @@ nav:
       - results.md
       - translation.md
       - series.md
+      - space.md
       - recipes.md
       - input.md
       - remote.md

@@ -10,6 +10,6 @@ trap 'rm -rf "$work"' EXIT
 PATH="$work/bin:$PATH"
 python -m pip install --quiet uv
 uv pip install --quiet --python "$work" --prerelease allow \
-    --editable ".[test,demo,fits,grib,icechunk,s3]"
+    --editable ".[test,demo,fits,grib,icechunk,polygons,s3]"
 python -m pytest tests/compat
 ci/test.sh "$@"

@@ -13,7 +13,7 @@ from scipy import sparse
 from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.inspection import Labelled, bounds_of, named_variables
-from dask_sidr.space.grids import optional
+from dask_sidr.space.grids import Parts, optional
 from dask_sidr.space.regridding import regridding
 from dask_sidr.space.weight_files import from_file
 
@@ -145,7 +145,8 @@ class Weights:
         dim : str, default "region"
             The new dimension, which is labelled by the index of ``shapes``.
         """
-        return cls(*optional("dask_sidr.space.polygons").covering(source, shapes, dim), min_valid)
+        parts: Parts = optional("dask_sidr.space.polygons").covering(source, shapes, dim)
+        return cls(*parts, min_valid)
 
     def __repr__(self) -> str:
         """Return the old and new dimensions, and the number of non-zero weights."""

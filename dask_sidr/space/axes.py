@@ -94,6 +94,7 @@ def axis_of(name: Hashable, kind: str, labels: np.ndarray, bounds: np.ndarray | 
         if kind == "longitude":
             bounds = bounds + 360 * np.round((centres[:, None] - bounds) / 360)
         bounds = np.sort(bounds, axis=1)
+        closed = kind == "longitude" and np.ptp(bounds) > 360 - 1e-3
     elif steps.size:
         ends = np.array([gap, gap]) if closed and gap > slack else steps[[0, -1]]
         outer = centres[[0, -1]] + ends * [-0.5, 0.5]
@@ -164,6 +165,7 @@ def _without_seam(longitudes: np.ndarray) -> np.ndarray:
     """Add whole turns to longitudes, so that a region across the seam is in one piece."""
     ranked = np.sort(longitudes)
     steps, gap = np.diff(ranked), ranked[0] + 360 - ranked[-1]
-    if steps.size and steps.min() / 2 < gap < steps.max() / 1.5:
+    # A grid that repeats its first meridian has no gap.
+    if steps.size and 1e-3 < gap < steps.max() / 1.5:
         return longitudes - 360 * (longitudes > ranked[steps.argmax()])
     return longitudes

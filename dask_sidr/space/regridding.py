@@ -60,10 +60,11 @@ def _points(old: Grid, new: Grid | None, target: xr.Dataset) -> tuple[xr.Variabl
     """Return the y and x of the target's cells, in the coordinates of the source."""
     if found := grids.places(target):
         (y, x), system = found, None
-        if not y.size or (np.abs(y) > 90.001).any():
+        if not y.ndim or not y.size:
+            raise SidrValueError("the target needs one or more points, along a dimension.")
+        if (np.abs(y) > 90.001).any():
             raise SidrValueError(
-                "the target needs one or more latitudes from -90 to 90; are latitude and "
-                "longitude swapped?"
+                "the target has latitudes beyond 90; are latitude and longitude swapped?"
             )
         if old.geographic:
             return y, x

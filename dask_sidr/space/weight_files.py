@@ -40,7 +40,7 @@ class _Cells(NamedTuple):
     points: np.ndarray | None
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         """Return the number of cells."""
         return int(np.prod(list(self.sizes.values())))
 
@@ -71,17 +71,17 @@ def from_file(path: str | os.PathLike[str], source: object, target: object) -> P
         load_here(file.variables[key])[used].astype("i8") - 1 for key in ("row", "col")
     )
     for role, cells, numbers in ("source", before, columns), ("target", after, rows):
-        if numbers.size and not 0 <= numbers.min() <= numbers.max() < cells.count:
+        if numbers.size and not 0 <= numbers.min() <= numbers.max() < cells.size:
             raise SidrValueError(
                 f"{what} is for another grid: it uses cells {numbers.min() + 1} to "
-                f"{numbers.max() + 1}, and the {role} has {cells.count}."
+                f"{numbers.max() + 1}, and the {role} has {cells.size}."
             )
     if "yc_a" not in file and not _links_are_short(before, after, columns, rows):
         raise SidrValueError(
             f"{what} is for other grids, or for another order of their cells: it joins cells "
             "that lie far apart."
         )
-    matrix = sparse.csr_array((values[used], (rows, columns)), shape=(after.count, before.count))
+    matrix = sparse.csr_array((values[used], (rows, columns)), shape=(after.size, before.size))
     over = grids.labels_of(old, tuple(before.sizes))
     return Parts(matrix, over, grids.labels_of(new, tuple(after.sizes)))
 
@@ -96,9 +96,9 @@ def _checked(file: xr.Dataset, what: str, role: str, dataset: xr.Dataset) -> _Ce
         grid = grids.rectilinear(dataset)
         dims = grid.dims if grid else [dim for dim, n in dataset.sizes.items() if n in shape]
         cells = _Cells({dim: dataset.sizes[dim] for dim in dims or dataset.dims}, None)
-    count = file[f"yc_{end}"].size if f"yc_{end}" in file else np.prod(shape or cells.count)
+    count = file[f"yc_{end}"].size if f"yc_{end}" in file else np.prod(shape or cells.size)
     own = tuple(cells.sizes.values())
-    if count != cells.count or (cells.points is None and len(shape) == len(own) and shape != own):
+    if count != cells.size or (cells.points is None and len(shape) == len(own) and shape != own):
         raise SidrValueError(
             f"{what} is for another grid: its {role} has {' x '.join(map(str, shape or [count]))} "
             f"cells, and this one has {checks.shown(cells.sizes)}."

@@ -27,6 +27,7 @@ def test_the_area_integral_is_kept(seed):
     source, target = uneven_globe(rng), uneven_globe(rng)
     weights = sidr.Weights.regrid(source, target)
     assert len(weights.factors) == 2
+    assert np.isfinite(mean(sidr.Weights.regrid(source, target, "bilinear"), source.v)).all()
     integral = (mean(weights, source.v) * target.area).sum()
     np.testing.assert_allclose(integral, (source.v * source.area).sum(), rtol=1e-9)
 
@@ -81,6 +82,12 @@ def test_single_precision_leaves_no_slivers(method):
     lat, lon = 40.05 + np.arange(20) / 10, 300.05 + np.arange(30) / 10
     weights = sidr.Weights.regrid(grid(lat.astype("f4"), lon.astype("f4")), grid(lat, lon), method)
     np.testing.assert_array_equal(matrix_of(weights).toarray() > 0, np.eye(600))
+
+
+def test_two_cells_across_the_seam_are_a_small_region():
+    source, points = grid([0.0, 2], [359.0, 1]), pd.DataFrame({"lat": [1, 1], "lon": [0, 90]})
+    found = mean(sidr.Weights.regrid(source, points, "bilinear"), source.v)
+    np.testing.assert_allclose(found, [source.v.mean(), np.nan])
 
 
 def test_a_gaussian_grid_reaches_the_poles():

@@ -18,15 +18,16 @@ SST = "20170605120000-UKMO-L4_GHRSST-SSTfnd-OSTIAanom-GLOB-v02.0-fv02.0.nc"
 def source(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     ds = globe(10).sortby("lat", ascending=False)
-    ds.to_netcdf("source.nc")
-    globe(18, west=-180).to_netcdf("target.nc")
+    unfilled = {name: {"_FillValue": None} for name in ds.variables}  # NCO cannot use NaN.
+    ds.to_netcdf("source.nc", encoding=unfilled)
+    globe(18, west=-180).to_netcdf("target.nc", encoding=unfilled)
     return ds
 
 
 def run(program, *args):
     if not shutil.which(program):
         pytest.skip(f"{program} is not installed")
-    subprocess.run([program, *map(str, args)], check=True, capture_output=True, input=b"")
+    subprocess.run([program, *map(str, args)], check=True, stdin=subprocess.DEVNULL)
 
 
 def by_cdo(operator, *args):
@@ -59,10 +60,7 @@ def test_methods_that_are_no_weighted_means_are_refused(source, operator):
 
 @pytest.mark.slow
 def test_a_file_of_nco(source):
-    run(
-        "ncremap",
-        *["-a", "nco", "-i", "source.nc", "-d", "target.nc", "-m", "map.nc", "-o", "out.nc"],
-    )
+    run("ncremap", "-a", "nco", "-d", "target.nc", "-m", "map.nc", "source.nc", "out.nc")
     found = mean(sidr.Weights.open("map.nc", source), source.v)
     np.testing.assert_allclose(found, xr.load_dataset("out.nc").v, rtol=1e-9)
 
@@ -97,7 +95,6 @@ def test_real_files_agree_with_cdo(data_dir, file, name, short, method):
     # CDO's bilinear value is missing if any of its four cells is.
     weights = sidr.Weights.regrid(ds, theirs, method, min_valid=float(short == "bil"))
     ours = sidr.query(ds[name], weights).mean().compute(scheduler="sync")
-    print(name, short, float(abs(ours.values / theirs[name] - 1).max()))
     np.testing.assert_allclose(ours, theirs[name], rtol=1e-6)
 
 
@@ -107,5 +104,4 @@ def test_a_real_curvilinear_file_agrees_with_cdo(data_dir):
     run("cdo", "gencon,r100x50", "-selname,siconc", data_dir / ICE, "map.nc")
     ds = sidr.open(data_dir / ICE)
     ours = sidr.query(ds.siconc, sidr.Weights.open("map.nc", ds)).mean().compute(scheduler="sync")
-    print("ice", float(abs(ours.values - theirs.siconc).max()))
     np.testing.assert_allclose(ours, theirs.siconc, rtol=1e-6, atol=1e-12)

@@ -94,7 +94,7 @@ def build(
     wanted = _chosen_variables(nodes, variables or list(formulas))
     check_names(region, nodes.values(), "--sel", "input")
     for rules, operators in steps:
-        operands = [_load_operand(call, nodes, region) for call in operators.values()]
+        operands = [at for call in operators.values() for at in _load_operands(call, nodes, region)]
         wanted = wanted if variables else [at for at in wanted if at not in operands] or wanted
         rules.update({name: _cut_map(rule, nodes, region) for name, rule in rules.items()})
         if formulas and not any(isinstance(rule, sidr.Rolling) for rule in rules.values()):
@@ -221,16 +221,20 @@ def _parse_baseline(operators: Operators, obj: xr.Dataset | xr.DataTree) -> None
         options["baseline"] = baseline(region, datasets)
 
 
-def _load_operand(call: Call, nodes: Nodes, region: Region) -> VariablePath | None:
-    """Replace the name of an operator's second array, such as weights, by that variable.
+def _load_operands(call: Call, nodes: Nodes, region: Region) -> list[VariablePath]:
+    """Replace the names of an operator's further arrays, such as weights, by those variables.
 
-    The call is changed in place. Return the variable's path, or None if the call names none.
+    The call is changed in place. Return the variables' paths.
     """
     key = str(OPERATORS[call.name].operand) if call.name in OPERATORS else ""
     if key == "other" and call.args and key not in call.options:
         call.options[key] = call.args.pop(0)
-    if key not in call.options:
-        return None
+    keys = [key, "weights"] if key == "other" else [key]
+    return [_load_operand(call, each, nodes, region) for each in keys if each in call.options]
+
+
+def _load_operand(call: Call, key: str, nodes: Nodes, region: Region) -> VariablePath:
+    """Replace the name that a call gives as ``key`` by that variable, and return its path."""
     path, name = _only(_named(nodes, str(call.options[key]), key), call.name, f"{key}=")
     array = select(nodes[path], region)[name]
     # Cell areas are often missing over land, and a shell has no way to fill them.

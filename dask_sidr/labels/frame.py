@@ -288,5 +288,5 @@ def _bin_labels(old: xr.Variable, labels: xr.Variable) -> xr.Variable:
     new = like(old, old.dims, pd.DatetimeIndex(labels.data) if zoned else labels.data)
     # A bin's label names its period, wherever the input's stamps lay in theirs.
     new.attrs.pop(STAMP_POSITION, None)
-    new.encoding[MIDDLES] = None
+    new.encoding |= {MIDDLES: None, **labels.encoding}
     return new

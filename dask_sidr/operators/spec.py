@@ -91,6 +91,9 @@ class OperatorSpec:
         ``phrase``. ``by_matrix`` says that the groups have weights.
         """
         weighted = self.operand == "weights" and (by_matrix or statistic.operand is not None)
+        # The weights of pairs are the imaginary part of their operand.
+        is_complex = getattr(statistic.operand, "dtype", None) == np.complex128
+        weighted = weighted or (self.operand == "other" and is_complex)
         phrase = "weighted " * weighted + self.phrase.format_map(vars(statistic))
         spec = replace(replace(self, phrase=phrase), **self.variant(statistic))
         # A total is multiplied by the units of its weights, which are not known.

@@ -29,10 +29,16 @@ class Periods:
     recurring: bool = False
 
     def of(self, labels: pd.Index) -> np.ndarray | None:
-        """Return the two dates of each label, or None if a label is unknown."""
+        """Return the two dates of each label, or None if the labels may stand for other periods.
+
+        xarray's ``coarsen`` keeps the encoding, and its labels can be those of every n-th period.
+        So a part of the labels counts only if two of them are neighbours.
+        """
         calendars = {getattr(each, "calendar", None) for each in (labels, self.labels)}
-        places = self.labels.get_indexer(labels) if len(calendars) == 1 and len(labels) else None
-        return None if places is None or (places < 0).any() else self.edges[places]
+        if len(calendars) > 1 or (places := self.labels.get_indexer(labels)).min(initial=0) < 0:
+            return None
+        has_neighbours = (np.diff(np.sort(places)) == 1).any()
+        return self.edges[places] if has_neighbours or len(places) == len(self.labels) else None
 
 
 def of_bins(
@@ -68,7 +74,7 @@ def _bins(rule: Frequency, labels: pd.Index) -> tuple[pd.Index, pd.Index]:
     else:
         edges = labels[:1].shift(-1, step).append(labels)
     if usual == (resampler.closed or usual) == "right":
-        edges = edges.shift(1, "D")
+        edges = type(labels)(edges).shift(1, "D")
     return edges[:-1], edges[1:]
 
 

@@ -51,6 +51,9 @@ VALUES = {
     ),
     "--over time=all --op runs:total:min_length=1": lambda tas: (tas != 0).sum("time"),
     "--over time=all --op cov:other=tas": lambda tas: tas.var("time", ddof=1),
+    "--over lat=all --op cov:tas:ddof=0:weights=area": lambda t: t.weighted(
+        xr.DataArray([1, 2, 0, 4], dims="lat")
+    ).var("lat"),
     "--over time=rolling:3D --op sum": lambda tas: tas.rolling(time=3, min_periods=1).sum(),
     "--by size=tas_2003.nc:area --op max": lambda tas: tas.values[:, [0, 1, 3]],
     "--over time=all --op sort": lambda tas: np.sort(tas.transpose(..., "time")),

@@ -10,6 +10,7 @@ import xarray as xr
 from dask_sidr.errors import SidrOSError, SidrValueError
 from dask_sidr.io.files import File
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
+from dask_sidr.io.write.bounds import added_bounds, with_bounds
 from dask_sidr.io.write.encoding import WriteOptions
 from dask_sidr.io.write.header import encoding_errors, header_of
 from dask_sidr.io.write.netcdf import NetCDFSink, is_whole_netcdf
@@ -54,7 +55,9 @@ def open_sink(
     _refuse_inputs(location, {*inputs, *_sources(template)})
     grids = grids_of(template)
     with encoding_errors(location.name):
-        header = map_nodes(_header_of_coordinates if sparse else header_of, template)
+        is_table = sparse or location.suffix in ENDINGS
+        written = template if is_table else map_nodes(with_bounds, template)
+        header = map_nodes(_header_of_coordinates if sparse else header_of, written)
     options = options or WriteOptions()
     if location.suffix in _NETCDF:
         return NetCDFSink(location, header, grids, options, sparse, overwrite=reuse.overwrite)
@@ -65,7 +68,8 @@ def open_sink(
                 "and use astype to choose a column's type."
             )
         return TableSink(location, header, grids, options, sparse, overwrite=reuse.overwrite)
-    query = Provenance(lineage_of(streamed_keys(header, grids)), header, options)
+    added = frozenset() if sparse else added_bounds(template)
+    query = Provenance(lineage_of(streamed_keys(header, grids)), header, options, added)
     return ZarrSink(location, query, grids, sparse, reuse)
 
 

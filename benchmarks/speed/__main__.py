@@ -11,6 +11,7 @@ EXPERIMENTS = {
     "analyses": tables.analyses,
     "series": tables.series,
     "bootstrap": tables.bootstrap,
+    "weights": tables.weights,
     "hot-days": scale.hot_days,
     "unchanged": unchanged.unchanged,
     "remote": remote.remote,

@@ -21,13 +21,14 @@ from distributed import Client
 
 import dask_sidr as sidr
 from benchmarks.speed.analyses import ANALYSES
+from benchmarks.speed.regridding import REGRIDDING
 from benchmarks.speed.rows import ROWS
 from benchmarks.speed.series import SERIES
 from benchmarks.speed.stopwatch import timed
 from dask_sidr.expression.tracing import trace
 from dask_sidr.positions import as_indexer
 
-EVERY_ROW = ROWS | ANALYSES | SERIES
+EVERY_ROW = ROWS | ANALYSES | SERIES | REGRIDDING
 _FLOOR_TASKS = 8
 _FLOOR_READ_BYTES = 2**20
 
@@ -107,6 +108,11 @@ class Sides:
                 return Written(lambda path: lazy.drop_encoding().to_zarr(path, zarr_format=2))
             return lazy.compute()
 
+    def other(self, query, chunks):
+        """The result of another library's ``query``, on xarray's own lazy array."""
+        with warnings.catch_warnings(action="ignore"):
+            return query(self._by_xarray(chunks)).compute()
+
     def floor(self):
         """Decode the input with our readers, into memory that is reused, and do nothing."""
         narrowed = self.direct()
@@ -167,7 +173,7 @@ def _as_netcdf(store):
     if not copy.exists():
         draft = copy.with_name(f"draft-{copy.name}")
         dataset = xr.open_zarr(store, consolidated=False).drop_encoding()
-        encoding = {"v": {"_FillValue": 1e20}, "time": {"dtype": "f8"}}
+        encoding = {name: {"_FillValue": 1e20} for name in dataset} | {"time": {"dtype": "f8"}}
         dataset.to_netcdf(draft, unlimited_dims=["time"], encoding=encoding)
         draft.rename(copy)
     return copy

@@ -3,11 +3,13 @@
 import math
 import statistics
 
+import dask_sidr as sidr
 from benchmarks.clusters import local_client
 from benchmarks.datasets import path_of
 from benchmarks.report import table
 from benchmarks.speed.analyses import ANALYSES, BASELINE, tx90p
 from benchmarks.speed.contest import Contest
+from benchmarks.speed.regridding import by_xarray_regrid, polygons_on
 from benchmarks.speed.rows import ROWS
 from benchmarks.speed.series import SERIES, bootstrapped_tx90p
 from benchmarks.speed.sides import EVERY_ROW, Sides
@@ -107,6 +109,36 @@ def bootstrap(session):
     reads = turns[-1][1].bytes_read / turns[-1][0].bytes_read
     line = [*(f"{each:.2f} s" for each in seconds), f"{ratio:.2f}", f"{reads:.2f}"]
     return table(["Row 14", "With the bootstrap", "Ratio of times", "Ratio of reads"], [line])
+
+
+def weights(session):
+    return f"{_regridding(session)}\n\n{_polygons(session)}"
+
+
+def _regridding(session):
+    """Row 26, with xarray-regrid and CDO beside it."""
+    sides, days = _sides(session, 26, session.size(1, 0.1)), {"time": 24}
+    with local_client(WORKERS, processes=True) as client:
+        contest = Contest(client, sides, session.size(3, 1), ["floor"])
+        timed(client, lambda: sides.small().other(by_xarray_regrid, days))
+        run = timed(client, lambda: sides.other(by_xarray_regrid, days), _BESIDE_SECONDS)
+    beside = run.seconds if run else math.inf, sides.cdo_seconds(_BESIDE_SECONDS)
+    line = [26, sides.row.title, *_plain(contest), f"{contest.seconds('floor'):.2f} s"]
+    header = ["#", "Query", *_PLAIN_HEADER[1:], "Floor", "xarray-regrid", "CDO"]
+    return table(header, [[*line, *map(_beside, beside)]])
+
+
+def _polygons(session):
+    """Row 18 and the means of 200 polygons, in turns. The first turn only warms up."""
+    sides = _sides(session, 18, session.size(1, 0.1))
+    polygons = polygons_on(sides.direct())
+    ways = sides.ours, lambda: sidr.query(sides.direct(), polygons).mean().compute()
+    with local_client(WORKERS, processes=True) as client:
+        _, *turns = [[timed(client, way) for way in ways] for _ in range(session.size(6, 2))]
+    seconds = (statistics.median(run.seconds for run in runs) for runs in zip(*turns, strict=True))
+    ratio = statistics.median(second.seconds / first.seconds for first, second in turns)
+    line = [*(f"{each:.2f} s" for each in seconds), f"{ratio:.2f}"]
+    return table(["Row 18", "200 polygons, with fractions of cells", "Ratio of times"], [line])
 
 
 def _with_reads(session, numbers):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 from scipy import sparse
+from scipy.spatial import KDTree
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrValueError
@@ -134,20 +135,20 @@ def _spacing(points: np.ndarray) -> float:
 
 
 def _links_are_short(before: _Cells, after: _Cells, columns: np.ndarray, rows: np.ndarray) -> bool:
-    """Return whether most targets draw on a cell nearby, or most used cells serve one nearby.
+    """Return whether a good share of the targets draw on their closest cell or on a neighbour.
 
     This is all that can be checked of a file that does not describe its grids, as xESMF's do not.
+    The other targets may have been filled from beyond a masked part of the source.
     """
     if before.points is None or after.points is None or not rows.size:
         return True
-    ends = before.points.reshape(-1, 3)[columns], after.points.reshape(-1, 3)[rows]
-    lengths = np.linalg.norm(ends[0] - ends[1], axis=1)
-    for numbers in rows, columns:
-        shortest = np.full(numbers.max() + 1, np.nan)
-        np.fmin.at(shortest, numbers, lengths)
-        if np.nanmedian(shortest) <= _spacing(before.points):
-            return True
-    return False
+    old, new = (np.nan_to_num(each).reshape(-1, 3) for each in (before.points, after.points))
+    shortest = np.full(len(new), np.inf)
+    np.minimum.at(shortest, rows, np.linalg.norm(old[columns] - new[rows], axis=1))
+    linked = np.flatnonzero(np.isfinite(shortest))
+    sample = linked[:: linked.size // 500 + 1]
+    closest, _ = KDTree(old, balanced_tree=False).query(new[sample])
+    return bool(np.mean(shortest[sample] <= closest + _spacing(before.points) / 2) >= 0.25)
 
 
 def _own_target(file: xr.Dataset, what: str) -> xr.Dataset:

@@ -84,6 +84,14 @@ def test_a_file_without_grids_as_xesmf_writes(source):
         sidr.Weights.open("source.nc", source)
 
 
+def test_a_file_without_grids_may_lead_from_a_small_region_to_large_cells():
+    region, target = grid(np.arange(20.0, 60), np.arange(200.0, 260)), globe(18)
+    links = matrix_of(sidr.Weights.regrid(region, target)).tocoo()
+    columns = {"S": links.data, "row": links.row + 1, "col": links.col + 1}
+    xr.Dataset({name: ("n_s", values) for name, values in columns.items()}).to_netcdf("map.nc")
+    assert (matrix_of(sidr.Weights.open("map.nc", region, target)) != links).nnz == 0
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("short", "method"), [("con", "conservative"), ("bil", "bilinear")])
 @pytest.mark.parametrize(

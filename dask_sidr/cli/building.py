@@ -6,7 +6,7 @@ of labels to group by, such as the country of each cell.
 
 import re
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import xarray as xr
 
@@ -14,6 +14,7 @@ import dask_sidr as sidr
 from dask_sidr import checks
 from dask_sidr.api.limits import budget_of
 from dask_sidr.api.rechunk import rechunked
+from dask_sidr.cli import space
 from dask_sidr.cli.expressions import derived, names_in
 from dask_sidr.cli.regions import Region, baseline, check_names, parse_region, select
 from dask_sidr.cli.sources import open_nodes
@@ -38,6 +39,14 @@ Operators = dict[str, Call]
 _ALONE = ""
 
 
+class _Step(NamedTuple):
+    """One query: its rules by name, its operators, and what makes its weights if it has any."""
+
+    rules: dict
+    operators: Operators
+    weigher: space.Weigher | None
+
+
 def build(
     sources: Sequence[str],
     *,
@@ -53,6 +62,9 @@ def build(
     over: Sequence[str],
     by: Sequence[str],
     ops: Sequence[str],
+    regrid: Sequence[str],
+    weights: Sequence[str],
+    at: Sequence[str],
     boundary: str,
     memory: str | None,
     chunks: Sequence[str],
@@ -60,14 +72,15 @@ def build(
 ) -> xr.Dataset | xr.DataTree | sidr.Hits:
     """Open the sources, and return the lazy result of the queries that the options describe.
 
-    The arguments are the command's options. In ``over``, ``by`` and ``ops``, the value `THEN`
+    The arguments are the command's options. In those from ``over`` to ``at``, the value `THEN`
     separates one query from the next, which takes the former's result as its input. With no query
     at all, the result is a copy of the input.
     """
-    queries = zip(*map(_split_at_then, (over, by, ops)), strict=True)
-    steps = [_parse_query(*parts) for parts in queries if over or by or ops]
+    typed = over, by, ops, regrid, weights, at
+    queries = zip(*map(_split_at_then, typed), strict=True)
+    steps = [step for parts in queries if any(typed) for step in _parse_query(*parts)]
     sizes = parse_lengths(chunks, "--chunks")
-    if any(_is_filter(operators) for _, operators in steps[:-1]):
+    if any(_is_filter(step.operators) for step in steps[:-1]):
         raise SidrValueError(
             "--then cannot follow filter or events, which give a list; put that last."
         )
@@ -93,7 +106,7 @@ def build(
         }
     wanted = _chosen_variables(nodes, variables or list(formulas))
     check_names(region, nodes.values(), "--sel", "input")
-    for rules, operators in steps:
+    for rules, operators, _ in steps:
         operands = [at for call in operators.values() for at in _load_operands(call, nodes, region)]
         wanted = wanted if variables else [at for at in wanted if at not in operands] or wanted
         rules.update({name: _cut_map(rule, nodes, region) for name, rule in rules.items()})
@@ -108,7 +121,7 @@ def build(
         for path, node in nodes.items()
     }
     obj: Any = None
-    for rules, operators in steps:
+    for rules, operators, weigher in steps:
         if _is_filter(operators):
             if obj is not None:
                 nodes = nodes_of(obj, inherit=True)
@@ -118,6 +131,13 @@ def build(
         elif obj is None:
             obj = _input(nodes, wanted)
         _parse_baseline(operators, obj)
+        if weigher and isinstance(obj, xr.DataTree):
+            raise SidrValueError(
+                "weights are made for the grid of one group; name it with --group."
+            )
+        if weigher:
+            made = weigher(obj)
+            rules[made] = made  # Weights have no name, so they are their own key.
         query = sidr.query(obj, rules, boundary=boundary, memory=memory, keyblocks=keyblocks)
         obj = _apply(operators, query)
     if sizes and isinstance(obj, sidr.Hits):
@@ -159,19 +179,36 @@ def _split_at_then(values: Sequence[str]) -> list[list[str]]:
 
 
 def _parse_query(
-    over: Sequence[str], by: Sequence[str], ops: Sequence[str]
-) -> tuple[dict, Operators]:
-    """Return the rules and the operators of one query, from its --over, --by and --op."""
+    over: Sequence[str], by: Sequence[str], ops: Sequence[str], *moves: Sequence[str]
+) -> list[_Step]:
+    """Return the steps of one query, from its --over, --by, --op, --regrid, --weights and --at.
+
+    The last three move the values by a weighted mean, before any groups are formed. If there are no
+    groups, an operator takes the place of that mean.
+    """
+    if weigher := space.move(*moves):
+        operators = _parse_operators(ops or ["mean"])
+        if not (over or by or _is_filter(operators)):
+            return [_Step({}, operators, weigher)]
+        return [
+            _Step({}, _parse_operators(["mean"]), weigher),
+            *_parse_query(over, by, ops, [], [], []),
+        ]
     if not ops:
         raise SidrValueError("each query, before and after any --then, needs an --op; add one.")
     rules, operators = parse_rules(over), _parse_operators(ops)
     for name, text in assignments(by, "--by", "NAME=FILE:VARIABLE").items():
         if name in rules:
             raise SidrValueError(f"--by and --over both name {name!r}; rename the map.")
-        rules[name] = _label_map(text)
-    if not rules and not _is_filter(operators):
+        if not (shapes := space.polygons(name, text)):
+            rules[name] = _label_map(text)
+        elif weigher:
+            raise SidrValueError("a query takes one file of polygons; leave out a --by.")
+        else:
+            weigher = shapes
+    if not rules and not weigher and not _is_filter(operators):
         raise SidrValueError(f"--op {ops[0]} needs groups; add --over, as in --over time=MS.")
-    return rules, operators
+    return [_Step(rules, operators, weigher)]
 
 
 def _is_filter(operators: Operators) -> bool:

@@ -44,6 +44,9 @@ _SPELLINGS = {
     r"call sortby on that dimension first": "sort the input along that dimension",
     r"submit its query to it again to finish it, or .*": "run its command again to finish it.",
     r"Query the Dataset that holds the bounds, .*": "Use files that hold the bounds.",
+    r"\bWeights\.open": "--weights",
+    r"with Weights\.regrid": "with --at",
+    r"pass the target's grid too": "name a file on that grid with --regrid",
     r"open it again with sidr\.open": "run the command again",
     r"open it with xarray and pass that to sidr\.query": "convert it to one of those",
 }

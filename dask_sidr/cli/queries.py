@@ -68,7 +68,27 @@ _QUERY_OPTIONS = (
         multiple=True,
         help="Derive a variable first, as in 'speed=hypot(u, v)'.",
     ),
-    click.option("--by", metavar="NAME=FILE:VARIABLE", multiple=True, help="Group by a map."),
+    click.option(
+        "--regrid",
+        metavar="FILE[:METHOD]",
+        multiple=True,
+        help="Move to this file's grid: conservative (default), bilinear or nearest.",
+    ),
+    click.option(
+        "--weights", metavar="FILE", multiple=True, help="Regrid by a file of ESMF, CDO or NCO."
+    ),
+    click.option(
+        "--at",
+        metavar="STATIONS.csv[:METHOD]",
+        multiple=True,
+        help="Sample at stations: bilinear (default) or nearest.",
+    ),
+    click.option(
+        "--by",
+        metavar="NAME=FILE:VARIABLE",
+        multiple=True,
+        help="Group by a map, or by the polygons of NAME=SHAPES.geojson:COLUMN.",
+    ),
     click.option("--over", metavar="DIM=RULE", multiple=True, help="A rule; repeat for more."),
     click.option(
         "--boundary",
@@ -103,7 +123,8 @@ class _QueryCommand(OneLineCommand):
 
         Click forgets the order between different options, so each needs a mark of its own.
         """
-        marks = [f"{option}={THEN}" for option in ("--over", "--by", "--op")]
+        options = ("--over", "--by", "--op", "--regrid", "--weights", "--at")
+        marks = [f"{option}={THEN}" for option in options]
         marked = [each for arg in args for each in (marks if arg == "--then" else [arg])]
         ctx.meta["typed"] = shlex.join(
             ["dask-sidr", str(self.name), *map(without_credentials, args)]

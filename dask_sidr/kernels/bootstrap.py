@@ -3,8 +3,8 @@
 A *replica* is the baseline with one year replaced by another, the *donor*. No replica is built.
 Each group is sorted once, from the end that has the quantile. Replacing a year's few values moves
 a rank by a few places at most, so most steps lie beyond all the replicas' thresholds. For the
-others, counting the values below the step settles most replicas. Only for those that remain are the
-year's values taken out of the sorted group, and the donor's merged in.
+others, the year's values are taken out of the sorted group, and those of a vector of donors are
+merged in at once.
 """
 
 from __future__ import annotations
@@ -14,15 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_sidr.kernels import network, workspace
+from dask_sidr.kernels import network, simd, workspace
 from dask_sidr.kernels.compiled import inlined_step, run, step, u
 from dask_sidr.kernels.network import BLOCK, sort_tile
 from dask_sidr.kernels.ranks import Wanted, blend, positions, tail
-from dask_sidr.kernels.simd import LANES, at_most, count_bits, gather_valid, greater, less
-
-# A bit for each donor of a vector, and how many such fields a tally has in its 64 bits.
-_EVERY, _LEVELS = (1 << LANES) - 1, 64 // LANES
-_EACH_LEVEL = sum(1 << LANES * level for level in range(_LEVELS))
+from dask_sidr.kernels.simd import LANES
 
 
 class Baseline(NamedTuple):
@@ -62,7 +58,7 @@ class _Job(NamedTuple):
     Values are sorted after they are multiplied by ``sign``, and only the first ``length`` are in
     order. Among ``n`` of them, the quantile lies between the two ``ranks[n]``, at ``weights[n]``.
     A year has at most ``most`` steps in a group. A step passes a threshold if it is the greater of
-    the two once both are multiplied by ``side``.
+    the two once both are multiplied by ``side``. The network ``pairs`` sorts a year's steps.
     """
 
     ranks: np.ndarray
@@ -72,6 +68,7 @@ class _Job(NamedTuple):
     length: int
     most: int
     side: int
+    pairs: np.ndarray
 
 
 class _Room(NamedTuple):
@@ -82,18 +79,21 @@ class _Room(NamedTuple):
     series, by_date
         The values by step and lane, and the values times ``sign`` by lane, date and year.
     tile, heads, valid
-        A group while it is sorted. Then by lane its first values, and its number of valid ones.
-        Two neighbouring groups are kept, here and below, each in the half that its parity gives.
+        A group while it is sorted. Then its first rows between a row of -inf and one of inf, and by
+        lane its number of valid values. Two neighbouring groups are kept, here and below, each in
+        the half that its parity gives.
     bounds
         A step times ``side`` passes no replica's threshold if it is at most the first, and all of
         them if it is above the second. The third is the group's own threshold.
-    cells, rest, few
-        Places of a group's values, a sorted group without one year, and a few sorted values.
-    sure
-        For each vector of donors, a bit where a step surely sorts before the replica's threshold,
-        and one where it surely sorts after it.
-    unsure, limits
-        The other donors, and their replicas' thresholds.
+    cells, dates
+        The places of some steps in ``series``, and of one year's dates in ``by_date``.
+    rest, own
+        The heads without one year, and by lane that year's number of valid values.
+    ranked, sizes
+        The replicas of a group with one year replaced: by rank and donor their values near the
+        quantile, and by donor how many valid values it brings.
+    spans
+        The first and the last rank in ``ranked``, for each vector of donors.
     """
 
     series: np.ndarray
@@ -103,29 +103,12 @@ class _Room(NamedTuple):
     valid: np.ndarray
     bounds: np.ndarray
     cells: np.ndarray
+    dates: np.ndarray
     rest: np.ndarray
-    few: np.ndarray
-    sure: np.ndarray
-    unsure: np.ndarray
-    limits: np.ndarray
-
-
-@inlined_step
-def _insert(ordered: np.ndarray, n: int, x: float) -> None:
-    """Add ``x`` to the first ``n`` values of an ascending array."""
-    while n and ordered[u(n - 1)] > x:
-        ordered[u(n)] = ordered[u(n - 1)]
-        n -= 1
-    ordered[u(n)] = x
-
-
-@inlined_step
-def _merged_at(many: np.ndarray, few: np.ndarray, n_few: int, rank: int) -> float:
-    """Return the value of this rank among two ascending arrays, of which ``few`` has ``n_few``."""
-    found = many[u(rank)]
-    for i in range(min(n_few, rank + 1)):
-        found = min(found, few[u(i)] if i == rank else max(few[u(i)], many[u(rank - i - 1)]))
-    return found
+    own: np.ndarray
+    ranked: np.ndarray
+    sizes: np.ndarray
+    spans: np.ndarray
 
 
 @inlined_step
@@ -145,14 +128,14 @@ def _sort_group(base: Baseline, job: _Job, room: _Room, pairs: np.ndarray, g: in
     for i in range(size):
         room.cells[u(i)] = base.members[u(first + i)] * LANES
     if size:
-        gather_valid(room.series, room.cells[:size], 0, tile, LANES, valid, job.sign)
+        simd.gather_valid(room.series, room.cells[:size], 0, tile, LANES, valid, job.sign)
     for i in range(size * LANES, len(tile)):
         tile[u(i)] = np.inf
     sort_tile(tile, LANES, LANES, size, pairs)
+    for i in range(0, job.length * LANES, LANES):
+        simd.copy(tile, i, room.heads[half], i + LANES)
     for k in range(LANES):
         n = valid[k] = valid[k] if size else 0
-        for i in range(u(job.length)):
-            room.heads[half, k, i] = tile[i * u(LANES) + u(k)]
         low, high = job.ranks[n, 0], job.ranks[n, 1]
         a, b = tile[u(low * LANES + k)] * job.sign, tile[u(high * LANES + k)] * job.sign
         room.bounds[half, 2, k] = blend(a, b, job.weights[n], job.method) if n else np.nan
@@ -165,115 +148,99 @@ def _sort_group(base: Baseline, job: _Job, room: _Room, pairs: np.ndarray, g: in
 
 
 @inlined_step
-def _tallied(tally: int, bits: int) -> int:
-    """Add 1 to a tally for each donor that has a bit.
-
-    A tally has ``_LEVELS`` fields of a bit for each donor, which is set from a count of 1, of 2,
-    and so on.
-    """
-    return tally | ((tally << LANES | _EVERY) & bits * _EACH_LEVEL)
-
-
-@inlined_step
-def _at_least(tally: int, count: int, unknown: int) -> int:
-    """Return a bit for each donor whose tally reaches ``count``.
-
-    A tally stops at ``_LEVELS``. For a higher count, a full tally takes its bit from ``unknown``.
-    """
-    bits = tally >> LANES * (min(max(count, 1), _LEVELS) - 1) & _EVERY
-    return _EVERY if count <= 0 else bits if count <= _LEVELS else bits & unknown
+def _leave_out(base: Baseline, job: _Job, room: _Room, g: int, year: int) -> None:
+    """Take one year's values out of the sorted group ``g`` of every lane, and note their dates."""
+    entry, half = g * base.donors.shape[1] + year, u(g % 2)
+    start, n = base.member_ptr[u(entry)], _n_steps(base, g, year)
+    for i in range(u(n)):
+        at = base.members[u(start) + i]
+        room.cells[i], room.dates[half, i] = at * LANES, base.dates[u(at)] * room.sizes.shape[1]
+    simd.gather_valid(room.series, room.cells[:n], 0, room.tile, LANES, room.own[half], job.sign)
+    for i in range(0, room.rest.shape[1], LANES):
+        simd.copy(room.heads[half], i, room.rest[half], i)
+    for i in range(n):
+        simd.remove(room.rest[half], job.length + 1, room.tile, i * LANES)
 
 
 @inlined_step
-def _count(base: Baseline, job: _Job, room: _Room, g: int, year: int, k: int, x: float) -> None:
-    """Clear the bits in ``room.sure`` that do not hold for ``x`` in the replicas of group ``g``.
-
-    They hold if ``x`` lies beyond both of the values that the quantile lies between.
-    """
-    entry, half, sign = g * base.donors.shape[1] + year, u(g % 2), np.float32(job.sign)
-    start, stop = base.member_ptr[u(entry)], base.member_ptr[u(entry + 1)]
-    n_rest, before, upto = room.valid[half, u(k)], 0, 0
-    head = room.heads[half, u(k)]
-    for i in range(0, len(head), LANES):
-        before += count_bits(less(head, i, x))
-        upto += count_bits(at_most(head, i, x))
-    for i in range(start, stop):
-        value = room.series[u(base.members[u(i)] * LANES + k)] * sign
-        room.cells[u(i - start)] = base.dates[u(base.members[u(i)])]
-        n_rest, before, upto = n_rest - (value == value), before - (value < x), upto - (value <= x)
-    low, high = job.ranks[u(n_rest + stop - start), 0], job.ranks[u(n_rest + stop - start), 1]
-    n_vectors, has_rest = len(room.sure), _EVERY * (n_rest > 0)
-    for v in range(n_vectors):
-        early = not_late = 0
-        for i in range(u(stop - start)):
-            at = ((k * len(base.donors) + room.cells[i]) * n_vectors + v) * LANES
-            early = _tallied(early, less(room.by_date, at, x))
-            # A missing value lowers the quantile's rank by one at most.
-            not_late = _tallied(not_late, greater(room.by_date, at, x) ^ _EVERY)
-        room.sure[u(v), 0] &= has_rest & ~_at_least(not_late, min(low, high) + 1 - upto, _EVERY)
-        room.sure[u(v), 1] &= has_rest & _at_least(early, max(low, high) + 1 - before, 0)
+def _n_steps(base: Baseline, g: int, year: int) -> int:
+    """Return how many steps a year has in group ``g``."""
+    entry = g * base.donors.shape[1] + year
+    return base.member_ptr[u(entry + 1)] - base.member_ptr[u(entry)]
 
 
 @inlined_step
-def _merge(base: Baseline, job: _Job, room: _Room, g: int, year: int, k: int, n: int) -> None:
-    """Note the threshold of group ``g`` with each of ``n`` unsure donors in place of ``year``."""
-    entry, half, sign = g * base.donors.shape[1] + year, u(g % 2), np.float32(job.sign)
-    start, stop = base.member_ptr[u(entry)], base.member_ptr[u(entry + 1)]
-    rest, few, head = room.rest, room.few, room.heads[half, u(k)]
-    n_rest, n_few, dropped = room.valid[half, u(k)], 0, 0
-    for i in range(start, stop):
-        x = room.series[u(base.members[u(i)] * LANES + k)] * sign
-        n_rest -= x == x
-        if x <= head[u(job.length - 1)]:
-            _insert(few, n_few, x)
-            n_few += 1
-        date = k * len(base.donors) + base.dates[u(base.members[u(i)])]
-        room.cells[u(i - start)] = date * len(room.sure) * LANES
-    few[u(n_few)] = np.nan
-    for i in range(job.length):
-        x = rest[u(i - dropped)] = head[u(i)]
-        dropped += x == few[u(dropped)]
-    # No value beyond this one can be among the two that a replica's quantile lies between.
-    cut = rest[u(max(job.ranks[n_rest + stop - start, 0], job.ranks[n_rest + stop - start, 1]))]
-    for d in range(u(n)):
-        size, n_few = n_rest, 0
-        for i in range(u(stop - start)):
-            x = room.by_date[u(room.cells[i] + room.unsure[d])]
-            size += x == x
-            if x < cut:
-                _insert(few, n_few, x)
-                n_few += 1
-        a = _merged_at(rest, few, n_few, job.ranks[u(size), 0]) * job.sign
-        b = _merged_at(rest, few, n_few, job.ranks[u(size), 1]) * job.sign
-        room.limits[half, d] = blend(a, b, job.weights[u(size)], job.method) if size else np.nan
+def _n_rest(room: _Room, half: int, k: int) -> int:
+    """Return how many valid values a lane's group has without the year that is left out."""
+    return room.valid[u(half), u(k)] - room.own[u(half), u(k)]
 
 
 @inlined_step
-def _settle(
-    base: Baseline, job: _Job, room: _Room, g: int, h: int, year: int, k: int, x: float, steps: int
-) -> tuple[int, int]:
-    """Return in how many replicas ``x`` surely passes groups ``g`` to ``h``, and how many are
-    unsure. Note the thresholds of those.
+def _is_late(base: Baseline, job: _Job, room: _Room, g: int, year: int, k: int, x: float) -> bool:
+    """Return whether the other years alone put ``x`` after the quantile of every replica."""
+    size = u(_n_rest(room, g % 2, k) + _n_steps(base, g, year))
+    last = max(job.ranks[size, 0], job.ranks[size, 1])
+    return x > room.rest[u(g % 2), u((last + 1) * LANES + k)]
 
-    If ``x`` is one of several ``steps`` of its year, all are unsure, and the steps share them.
+
+@inlined_step
+def _replicate(base: Baseline, job: _Job, room: _Room, g: int, year: int, k: int) -> None:
+    """Note the values near the quantile of group ``g``, with each donor in place of ``year``."""
+    half, n, n_rest = u(g % 2), _n_steps(base, g, year), _n_rest(room, g % 2, k)
+    tile, width, rest = room.tile, room.sizes.shape[1], room.rest[half, k:]
+    last = max(job.ranks[u(n_rest + n), 0], job.ranks[u(n_rest + n), 1])
+    for i in range(n * LANES, -(-n // BLOCK) * BLOCK * LANES):
+        tile[u(i)] = np.inf
+    for d in range(0, width, LANES):
+        shift, sizes = k * len(base.donors) * width + d, room.sizes[half, d:]
+        simd.gather_valid(room.by_date, room.dates[half, :n], shift, tile, LANES, sizes, 1)
+        sort_tile(tile, LANES, LANES, n, job.pairs)
+        fewest = n
+        while fewest and simd.less(tile, (fewest - 1) * LANES, np.inf) != (1 << LANES) - 1:
+            fewest -= 1
+        first = min(job.ranks[u(n_rest + fewest), 0], job.ranks[u(n_rest + fewest), 1])
+        room.spans[half, u(d // LANES), 0], room.spans[half, u(d // LANES), 1] = first, last
+        for rank in range(first, last + 1):
+            simd.merged_at(tile, min(n, rank + 1), rest, rank, room.ranked[half], rank * width + d)
+
+
+@inlined_step
+def _limit(job: _Job, room: _Room, half: int, k: int, donor: int) -> float:
+    """Return the threshold of one donor's replica."""
+    size, width = u(_n_rest(room, half, k) + room.sizes[u(half), u(donor)]), room.sizes.shape[1]
+    a = room.ranked[u(half), u(job.ranks[size, 0] * width + donor)] * job.sign
+    b = room.ranked[u(half), u(job.ranks[size, 1] * width + donor)] * job.sign
+    return blend(a, b, job.weights[size], job.method) if size else np.nan
+
+
+@inlined_step
+def _passed(
+    job: _Job, room: _Room, place: float, year: int, n_years: int, k: int, value: float
+) -> int:
+    """Return how many replicas' thresholds a value passes, or ``n_years`` or more if one has none.
+
+    A threshold is worked out only if the value lies among those that it may be made of.
     """
-    passed = n_unsure = 0
-    for v in range(u(len(room.sure))):
-        room.sure[v, 0] = room.sure[v, 1] = _EVERY * (steps == 1)
-    for group in range(g, h + 1 if steps == 1 else g):
-        _count(base, job, room, group, year, k, x if job.sign > 0 else -x)
-    for v in range(len(room.sure)):
-        donors = (1 << min(base.donors.shape[1] - v * LANES, LANES)) - 1
-        donors ^= (year // LANES == v) << year % LANES
-        passed += count_bits(donors & room.sure[v, int(job.sign == job.side)])
-        donors &= ~(room.sure[v, 0] | room.sure[v, 1])
+    g, h, width = math.floor(place), math.ceil(place), room.sizes.shape[1]
+    count, x = 0, value if job.sign > 0 else -value
+    for d in range(0, n_years, LANES):
+        donors = ((1 << min(n_years - d, LANES)) - 1) ^ ((d <= year < d + LANES) << year % LANES)
+        before = after = donors
+        for half in (u(g % 2), u(h % 2)):
+            ranked, has_rest = room.ranked[half], _n_rest(room, half, k) > 0
+            before &= has_rest * simd.greater(
+                ranked, room.spans[half, u(d // LANES), 0] * width + d, x
+            )
+            after &= has_rest * simd.less(ranked, room.spans[half, u(d // LANES), 1] * width + d, x)
+        count += simd.count_bits(after if job.sign == job.side else before)
+        donors ^= before | after
         while donors:
             others = donors & donors - 1
-            room.unsure[u(n_unsure)] = v * LANES + count_bits((donors ^ others) - 1)
-            donors, n_unsure = others, n_unsure + 1
-    for group in range(g, h + 1 if n_unsure else g):
-        _merge(base, job, room, group, year, k, n_unsure)
-    return passed, n_unsure
+            donor, donors = d + simd.count_bits((donors ^ others) - 1), others
+            low, high = _limit(job, room, g % 2, k, donor), _limit(job, room, h % 2, k, donor)
+            limit = _between(low, high, place - g) * job.side
+            count += value * job.side > limit if limit == limit else n_years
+    return count
 
 
 @step
@@ -281,27 +248,27 @@ def _judge(base: Baseline, job: _Job, room: _Room, j: int, lane: int, counts: np
     """Count how many replicas' thresholds each step of threshold ``j`` passes, from ``lane`` on."""
     n_years, place = base.donors.shape[1], base.places[j]
     g, h = math.floor(place), math.ceil(place)
-    for k in range(min(LANES, len(counts) - lane)):
-        none = min(room.bounds[g % 2, 0, k], room.bounds[h % 2, 0, k])
-        every = max(room.bounds[g % 2, 1, k], room.bounds[h % 2, 1, k])
-        for year in range(n_years):
-            entry, passed, n_unsure = u(j * n_years + year), 0, -1
-            start, stop = base.judged_ptr[entry], base.judged_ptr[entry + u(1)]
-            for i in range(start, stop):
+    for year in range(n_years):
+        entry, is_left_out = u(j * n_years + year), False
+        for k in range(min(LANES, len(counts) - lane)):
+            none = min(room.bounds[g % 2, 0, k], room.bounds[h % 2, 0, k])
+            every, is_ready = max(room.bounds[g % 2, 1, k], room.bounds[h % 2, 1, k]), False
+            for i in range(base.judged_ptr[entry], base.judged_ptr[entry + u(1)]):
                 at = base.judged[u(i)]
                 value = room.series[u(at * LANES + k)]
                 x = value * np.float32(job.side)
                 count = (n_years - 1) * (x > every) if x == x else n_years
                 if (x > none) & (x <= every):
-                    if n_unsure < 0:
-                        passed, n_unsure = _settle(
-                            base, job, room, g, h, year, k, value, stop - start
-                        )
-                    count = passed
-                    for d in range(u(n_unsure)):
-                        low, high = room.limits[g % 2, d], room.limits[h % 2, d]
-                        limit = _between(low, high, place - g) * job.side
-                        count += x > limit if limit == limit else n_years
+                    for group in range(g, g if is_left_out else h + 1):
+                        _leave_out(base, job, room, group, year)
+                    is_left_out, is_late, signed = True, True, value * np.float32(job.sign)
+                    for group in (g, h):
+                        is_late &= _is_late(base, job, room, group, year, k, signed)
+                    count = (n_years - 1) * (job.sign == job.side)
+                    if not is_late:
+                        for group in range(g, g if is_ready else h + 1):
+                            _replicate(base, job, room, group, year, k)
+                        count, is_ready = _passed(job, room, place, year, n_years, k, value), True
                 counts[u(lane + k), u(at)] = min(count, n_years)
 
 
@@ -323,7 +290,7 @@ def _walk(
                 room.series[u(at * LANES) + k] = values[at, u(lane) + k]
         for date in range(len(base.donors) if len(counts) else 0):
             for k in range(taken):
-                to = (k * len(base.donors) + date) * len(room.sure) * LANES
+                to = (k * len(base.donors) + date) * room.sizes.shape[1]
                 for year in range(u(base.donors.shape[1])):
                     x = room.series[u(base.donors[u(date), year] * LANES + k)]
                     room.by_date[u(to) + year] = x * np.float32(job.sign)
@@ -342,7 +309,8 @@ def _walk(
 def working_bytes(base: Baseline, itemsize: int) -> int:
     """Return about how much memory `compare` takes besides its arguments."""
     by_date = base.donors.size + LANES * len(base.donors)
-    return LANES * itemsize * (len(base.dates) + by_date + 4 * (base.largest + BLOCK))
+    rows = 6 + 2 * -(-base.donors.shape[1] // LANES)
+    return LANES * itemsize * (len(base.dates) + by_date + rows * (base.largest + BLOCK))
 
 
 def compare(
@@ -363,26 +331,30 @@ def compare(
     sign, length = tail(largest, wanted)
     sizes = np.arange(largest + 1)
     ranks, weights = (each[:, 0].copy() for each in positions(sizes, wanted))
-    ranks = ranks if sign > 0 else sizes.clip(1)[:, None] - 1 - ranks
-    job = _Job(ranks, weights, wanted.method, sign, length + most, most, -1 if below else 1)
+    ranks = (ranks if sign > 0 else sizes[:, None] - 1 - ranks).clip(0)
+    n_blocks, side = max(-(-most // BLOCK), 1), -1 if below else 1
+    few_pairs = network.selecting(n_blocks, n_blocks)
+    job = _Job(ranks, weights, wanted.method, sign, length + most, most, side, few_pairs)
     depth = -(-max(largest, job.length) // BLOCK) * BLOCK
     n_dates, n_years = base.donors.shape
-    n_vectors = -(-n_years // LANES)
+    width = -(-n_years // LANES) * LANES
     room = _Room(
         # The last row stays missing, for the dates that a donor lacks.
         workspace.full([(len(values) + 1) * LANES], np.nan, values.dtype),
-        workspace.empty([LANES * n_dates * n_vectors * LANES], values.dtype),
+        workspace.full([LANES * n_dates * width], 0, values.dtype),
         workspace.aligned(depth * LANES, values.dtype),
-        np.full((2, LANES, -(-job.length // LANES) * LANES), np.inf, values.dtype),
+        np.full((2, (job.length + 2) * LANES), -np.inf, values.dtype),
         np.empty((2, LANES), np.int32),
         np.empty((2, 3, LANES)),
         np.empty(largest, np.int64),
-        np.empty(job.length, values.dtype),
-        np.empty(most + 1, values.dtype),
-        np.empty((n_vectors, 2), np.int64),
-        np.empty(n_years, np.int64),
-        np.empty((2, n_years)),
+        np.empty((2, most), np.int64),
+        workspace.aligned(2 * (job.length + 2) * LANES, values.dtype).reshape(2, -1),
+        np.empty((2, LANES), np.int32),
+        workspace.aligned(2 * job.length * width, values.dtype).reshape(2, -1),
+        workspace.aligned(2 * width, np.int32).reshape(2, -1),
+        np.empty((2, width // LANES, 2), np.int64),
     )
+    room.heads[:, -LANES:] = np.inf
     pairs = network.selecting(-(-largest // BLOCK), -(-job.length // BLOCK))
     # Arrays that were sent to a worker may be read-only, which would compile the loop anew.
     run(_walk, values, Baseline(*map(np.array, base)), job, room, pairs, limits, counts)

@@ -384,6 +384,67 @@ def gather_valid(
 
 
 @intrinsic
+def remove(
+    typing: TypingContext, tile: types.Array, n: types.Type, values: types.Array, i: types.Type
+) -> Intrinsic:
+    """Take the vector at ``values[i:]`` out of the first ``n`` rows of a sorted tile.
+
+    In each lane the later cells move up by a row, so the tile must have a row more.
+    """
+
+    def code(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
+        """Emit the loop over the rows."""
+        at, pitch = _Vectors(context, builder, signature, args), args[1].type(LANES)
+        gone = at.load(2, args[3])
+        with for_range(builder, args[1]) as loop:
+            row = builder.mul(loop.index, pitch)
+            x, later = at.load(0, row), at.load(0, builder.add(row, pitch))
+            at.store(0, row, builder.select(builder.fcmp_ordered("<", x, gone), x, later))
+
+    return types.void(tile, types.intp, values, types.intp), code
+
+
+@intrinsic
+def merged_at(
+    typing: TypingContext,
+    tile: types.Array,
+    n: types.Type,
+    ordered: types.Array,
+    rank: types.Type,
+    out: types.Array,
+    j: types.Type,
+) -> Intrinsic:
+    """Merge the first ``n`` rows of each lane of a sorted tile with the first lane of another, and
+    write the values of this ``rank`` to ``out[j:]``.
+
+    The first row of ``ordered`` is -inf and does not count. ``n`` is at most ``rank + 1``.
+    """
+
+    def code(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
+        """Emit the loop over the ways of sharing the first values between the two."""
+        at, word = _Vectors(context, builder, signature, args), args[3].type
+
+        def every_lane(row: ir.Value) -> ir.Value:
+            """Emit a vector that is filled with the first cell of a row of ``ordered``."""
+            cell = builder.load(builder.gep(at.array(2).data, [builder.mul(row, word(LANES))]))
+            return _broadcast(builder, ir.VectorType(cell.type, LANES)(None), cell)
+
+        least = stack_variable(builder, every_lane(builder.add(args[3], word(1))))
+        with for_range(builder, args[1]) as loop:
+            x = at.load(0, builder.mul(loop.index, word(LANES)))
+            y, so_far = every_lane(builder.sub(args[3], loop.index)), builder.load(least)
+            x = builder.select(builder.fcmp_ordered(">", x, y), x, y)
+            builder.store(builder.select(builder.fcmp_ordered("<", x, so_far), x, so_far), least)
+        at.store(4, args[5], builder.load(least))
+
+    return types.void(tile, types.intp, ordered, types.intp, out, types.intp), code
+
+
+@intrinsic
 def add_weighted(
     typing: TypingContext,
     values: types.Array,

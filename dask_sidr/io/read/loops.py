@@ -1,12 +1,33 @@
-"""Compiled loops that turn stored bytes into values in one pass.
+"""Compiled loops that turn stored bytes into values, or values into those, in one pass.
 
-Each is called with one set of types only, all writable and contiguous, because numba's disk cache
-races when processes compile different signatures of one function. Callers check the lengths.
+Each is called with one set of types only, all contiguous, because numba's disk cache races when
+processes compile different signatures of one function. Arrays are writable unless a loop says
+otherwise. Callers check the lengths.
 """
 
 import numpy as np
 
 from dask_sidr.compat.numba import jit
+
+# So many cells stay in cache while each of their bytes is taken out.
+_SHUFFLED_CELLS = 4096
+
+
+@jit
+def shuffle(raw: np.ndarray, planes: np.ndarray) -> None:
+    """Put each byte of some cells of 2, 4 or 8 into its row of ``planes``. ``raw`` is read-only."""
+    size, n = planes.shape
+    for start in range(0, n, _SHUFFLED_CELLS):
+        part = raw[start * size : (start + _SHUFFLED_CELLS) * size]
+        for place in range(size):
+            plane, cells = planes[place, start : start + _SHUFFLED_CELLS], part[place:]
+            # Only a constant step is done with vectors.
+            for i in range(len(plane) * (size == 2)):
+                plane[i] = cells[2 * i]
+            for i in range(len(plane) * (size == 4)):
+                plane[i] = cells[4 * i]
+            for i in range(len(plane) * (size == 8)):
+                plane[i] = cells[8 * i]
 
 
 @jit

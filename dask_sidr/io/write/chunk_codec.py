@@ -16,10 +16,9 @@ from numcodecs.compat import ensure_bytes, ensure_contiguous_ndarray
 
 from dask_sidr import buffers
 from dask_sidr.io.formats.zarr_codecs import ABSENT
+from dask_sidr.io.read import loops
 from dask_sidr.io.write.encoding import as_numcodec
 
-# So many cells stay in cache while each of their bytes is taken out.
-_SHUFFLED_CELLS = 2**15
 _INDEX_CHECKSUM = numcodecs.get_codec({"id": "crc32c"})
 
 
@@ -116,10 +115,7 @@ def _shuffled(data: np.ndarray | bytes, itemsize: int) -> np.ndarray:
 
     That takes longer than the compression which follows, since it moves one byte at a time.
     """
-    words = ensure_contiguous_ndarray(data).view(f"<u{itemsize}")
-    planes = buffers.shared.lend(words.nbytes).reshape(itemsize, -1)
-    for start in range(0, len(words), _SHUFFLED_CELLS):
-        part = slice(start, start + _SHUFFLED_CELLS)
-        for place, plane in enumerate(planes):
-            plane[part] = words[part] >> 8 * place
+    raw = np.frombuffer(ensure_contiguous_ndarray(data).data.toreadonly(), np.uint8)
+    planes = buffers.shared.lend(raw.size).reshape(itemsize, -1)
+    loops.shuffle(raw, planes)
     return planes.reshape(-1)

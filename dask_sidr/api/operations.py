@@ -60,7 +60,9 @@ class Query(Generic[T]):
         lines = [f"<dask_sidr.Query of a {type(self._source.given).__name__}>"]
         for path, node in self._nodes.items():
             for dim, grouping in node.groupings.items():
-                given = self._rules.get(dim, grouping.out_dim)
+                if any(dim in other.merged for other in node.groupings.values()):
+                    continue
+                given = grouping.weights or self._rules.get(dim, grouping.out_dim)
                 rule = "..." if given is ... else checks.shown(given)
                 lengths = f"{grouping.axis.n_in} -> {grouping.axis.n_out}"
                 lines.append(f"  {path and path + ': '}{dim}={rule}: {lengths}")
@@ -382,6 +384,8 @@ class Query(Generic[T]):
                 f"{statistic.name} takes further queries after its function, not "
                 f"{checks.shown(other)}; group an array with sidr.query, and pass options by name"
             )
+        for other in others:
+            other._check_weights(statistic.name)
         paths = {id(node): path for path, node in self._nodes.items()}
         return self._map_nodes(
             lambda node: node.reduced(statistic, [o._node_at(paths[id(node)]) for o in others])

@@ -10,11 +10,12 @@ from dask_sidr.api.nodes import TreeQuery, node_query
 from dask_sidr.api.operations import Dim, Query, T
 from dask_sidr.errors import SidrTypeError
 from dask_sidr.rules.groupings import merged_rules
+from dask_sidr.rules.weights import Weights
 
 
 def query(
     obj: T,
-    shape: Mapping[Dim, object] | None = None,
+    shape: Mapping[Dim, object] | Weights | None = None,
     *,
     boundary: str = "exact",
     memory: str | int | None = None,
@@ -30,8 +31,9 @@ def query(
     obj : DataArray, Dataset or DataTree
         In memory, lazily opened or backed by Dask; another query's result too. A tree is
         queried node by node, and nodes without the queried dimensions pass through.
-    shape : mapping, optional
-        The same as ``**dims``, for names that cannot be keywords.
+    shape : mapping or Weights, optional
+        The same as ``**dims``, for names that cannot be keywords. `Weights` are a rule for all the
+        dimensions that they span.
     boundary : {"exact", "trim", "pad"}, default "exact"
         What to do with tiles that cross an end of their dimension. "trim" drops them, "pad"
         reduces them over their real cells, and "exact" refuses to lose cells by dropping them.

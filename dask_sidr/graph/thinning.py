@@ -22,7 +22,7 @@ def is_mostly_zero(weights: object) -> bool:
     """Return whether weights are in memory and finite, and more than half of them are zero."""
     if not isinstance(weights, np.ndarray):
         return False
-    return 2 * np.count_nonzero(weights) < weights.size and bool(np.isfinite(weights).all())
+    return bool(2 * np.count_nonzero(weights) < weights.size and np.isfinite(weights).all())
 
 
 def thinned(

@@ -47,6 +47,8 @@ class Derivation:
     lookup
         If the values are an anomaly or an expansion, the query that made them. Only the
         fingerprint of checkpoint format 2 needs it.
+    parted
+        If the array is its one tree with an axis unflattened: that axis, and the lengths it became.
     """
 
     trees: tuple[Node, ...]
@@ -56,6 +58,7 @@ class Derivation:
     operator: Mapping[str, object] | None = None
     labels: Mapping[str, pd.Index] = field(default_factory=dict)
     lookup: Derivation | None = None
+    parted: tuple[int, tuple[int, ...]] | None = None
 
     @classmethod
     def of(cls, array: da.Array) -> Derivation:
@@ -88,6 +91,15 @@ class Derivation:
         return found
 
 
+def note_parting(flat: da.Array, reshaped: da.Array, axis: int, lengths: tuple[int, ...]) -> None:
+    """Record in the graph of ``reshaped`` that it is ``flat`` with one axis unflattened.
+
+    Dask's ``reshape`` otherwise counts as an unknown step, as it does in users' stores.
+    """
+    source = DaskChunks.of(flat.name, flat.dtype, flat.chunks, None)
+    vars(reshaped.dask.layers[reshaped.name])["parting"] = View.of(source), (axis, lengths)
+
+
 def derivations_behind(tree: Node, graph: HighLevelGraph) -> dict[str, Derivation]:
     """Return the derivation of each Dask array that a tree reads, where one can be found."""
     sources = {v.source.token: v.source for v in tree.views() if isinstance(v.source, DaskChunks)}
@@ -97,8 +109,12 @@ def derivations_behind(tree: Node, graph: HighLevelGraph) -> dict[str, Derivatio
 
 def _derivation(graph: HighLevelGraph, array: DaskChunks) -> Derivation | None:
     """Return the derivation of a query's result or of an array that can be traced, or None."""
-    if found := getattr(getattr(graph, "layers", {}).get(array.token), "derivation", None):
+    layer = getattr(graph, "layers", {}).get(array.token)
+    if found := getattr(layer, "derivation", None):
         return found
+    if parting := getattr(layer, "parting", None):
+        flat, parted = parting
+        return Derivation((flat,), derivations_behind(flat, graph), parted=parted)
     chunks = tuple(tuple(np.diff(edges).tolist()) for edges in array.edges)
     tree = trace(graph, array.token, array.dtype, chunks, to_read=False)
     sources = (view.source for view in tree.views())

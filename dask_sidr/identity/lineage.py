@@ -250,6 +250,11 @@ class Lineage:
 
     def _of(self, each: Derivation, index: Sequence[Positions]) -> object:
         """Return plain data for all that the cells at ``index`` of a derived array depend on."""
+        if each.parted:
+            a, lengths = each.parted
+            end = a + len(lengths)
+            places = np.ravel_multi_index(np.ix_(*map(as_array, index[a:end])), lengths)
+            index = [*index[:a], normalised(places.ravel()), *index[end:]]
         if each.operator is None:
             return self._of_tree(each.trees[0].select(index), each)
         own = iter(index)

@@ -203,9 +203,7 @@ class Frame:
     def _on_targets(self, result: T) -> T:
         """Return the result with the bounds and grid mappings of the grids that weights lead to."""
         for weights in self.targets:
-            result = on_target(
-                result, weights, not {*weights.over}.isdisjoint(self.regridding.area)
-            )
+            result = on_target(result, weights, self.regridding.area)
         return result
 
     def _statistic(self, variable: xr.Variable) -> xr.Variable:

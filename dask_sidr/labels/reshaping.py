@@ -9,6 +9,7 @@ from collections.abc import Hashable, Mapping
 
 import xarray as xr
 
+from dask_sidr.identity.derivation import note_parting
 from dask_sidr.rules.rule import Groupings
 
 Sizes = Mapping[Hashable, int]
@@ -59,6 +60,13 @@ def parted(variable: xr.Variable, sizes: Sizes) -> xr.Variable:
     items = list(variable.sizes.items())
     dims, shape = zip(*items[:place], *sizes.items(), *items[place + 1 :], strict=True)
     return xr.Variable(dims, variable.data.reshape(shape))
+
+
+def parted_for_stores(variable: xr.Variable, sizes: Sizes) -> xr.Variable:
+    """Unflatten a lazy variable as `parted` does, so that a store still knows its derivation."""
+    new, axis = parted(variable, sizes), variable.get_axis_num(next(iter(sizes)))
+    note_parting(variable.data, new.data, axis, tuple(sizes.values()))
+    return new
 
 
 def unmerged(variable: xr.Variable, groupings: Groupings, sizes: Sizes) -> xr.Variable:

@@ -27,7 +27,7 @@ from dask_sidr.labels.gathering import Operand, gather_variable, group_names
 from dask_sidr.labels.metadata import result_encoding
 from dask_sidr.labels.others import other_operand
 from dask_sidr.labels.quantities import described, with_operand_units
-from dask_sidr.labels.reshaping import merged, parted, together, unmerged
+from dask_sidr.labels.reshaping import merged, parted, parted_for_stores, together, unmerged
 from dask_sidr.labels.variables import (
     Along,
     bare,
@@ -316,7 +316,7 @@ class NodeQuery:
             if each.inner_labels is not None:
                 result = parted(result, {dim: v.size for dim, v in each.all_labels.items()})
             if len(each.new_sizes) > 1:
-                result = parted(result, each.new_sizes)
+                result = parted_for_stores(result, each.new_sizes)
         return result
 
     def _numbers(self, variable: xr.Variable) -> tuple[xr.Variable, object]:

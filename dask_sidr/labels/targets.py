@@ -1,6 +1,6 @@
 """Gives a result of `Weights` the bounds and the grid mapping of the grid that it lies on."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import TypeVar
 
 import xarray as xr
@@ -18,13 +18,15 @@ def target_coords(weights: Weights) -> dict[Hashable, xr.Variable]:
     return {name: v for name, v in coords.items() if v.dims and {*v.dims} <= weights.sizes.keys()}
 
 
-def on_target(result: T, weights: Weights, changes_area: bool) -> T:
+def on_target(result: T, weights: Weights, area: Collection[Hashable]) -> T:
     """Return a result that has the target's coordinates, with the rest of the target's grid.
 
-    If the weights ``changes_area``, the input's grid mapping gives way to the target's, or to none.
+    ``area`` has the input's horizontal dimensions. If the weights span one, the input's grid
+    mapping goes, even if the target has none.
     """
     mappings = _mappings(weights.to)
-    if changes_area or mappings:
+    is_new = bool(mappings) or not set(area).isdisjoint(weights.over)
+    if is_new:
         result = result.drop_vars(_mappings(result))
     rest = {n: v for n, v in weights.to.variables.items() if n not in target_coords(weights)}
     if isinstance(result, xr.Dataset):
@@ -39,7 +41,7 @@ def on_target(result: T, weights: Weights, changes_area: bool) -> T:
     for variable in map(held.__getitem__, held.keys() & weights.to.coords.keys()):
         bare = unlinked(variable, set(bounds_links(variable)) - held.keys())
         variable.attrs, variable.encoding = bare.attrs, bare.encoding
-    for variable in statistics if changes_area or mappings else ():
+    for variable in statistics if is_new else ():
         set_link(variable, "grid_mapping", [])
         if mappings and weights.sizes.keys() <= set(variable.dims):
             # xarray writes a coordinate as a grid mapping only if the encoding names it.

@@ -96,9 +96,9 @@ class MostlyValid(Aggregate):
         self.name, self.dtype, self.min_valid = operator.name, operator.dtype, min_valid
 
     @property
-    def empty(self) -> ArrayLike:
+    def empty(self) -> np.ndarray:
         """Return the operator's result of an empty group."""
-        return self.members[0].empty
+        return np.asarray(self.members[0].empty)
 
     def fold(
         self, state: State, values: np.ndarray, groups: Sequence[Groups], *weights: np.ndarray

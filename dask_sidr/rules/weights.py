@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Hashable, Sequence
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -17,15 +17,16 @@ from dask_sidr.space.grids import Parts, optional
 from dask_sidr.space.regridding import regridding
 from dask_sidr.space.weight_files import from_file
 
-Matrix = sparse.sparray | sparse.spmatrix
+Matrix: TypeAlias = sparse.sparray | sparse.spmatrix
 
 
 class Weights:
     """A sparse matrix from the cells of some dimensions to new positions.
 
     It is passed to `query` in place of ``shape``, and combines with rules on other dimensions.
-    ``mean``, ``sum``, ``var`` and ``std`` are weighted, over the valid cells. Other operators take
-    the cells of non-zero weight. A position with no valid cell is NaN.
+    ``mean``, ``sum``, ``var`` and ``std`` are weighted, over the valid cells. ``count``, ``min``,
+    ``max`` and ``ptp`` take the cells of non-zero weight, and other operators are refused. A
+    position with no valid cell is NaN.
 
     Parameters
     ----------
@@ -165,7 +166,7 @@ class Weights:
             )
 
 
-def _checked(matrix: object) -> sparse.csr_array:
+def _checked(matrix: Matrix) -> sparse.csr_array:
     """Return a copy of a matrix in float64, with sorted columns and no zeros or duplicates."""
     if not sparse.issparse(matrix) or matrix.ndim != 2 or matrix.dtype.kind not in "biuf":
         raise SidrTypeError(
@@ -188,8 +189,8 @@ def _grid(obj: Labelled) -> tuple[dict[Hashable, int], xr.Dataset]:
     """
     held = named_variables(obj)
     bounds = {name for names in bounds_of(obj).values() for name in names}
-    arrays = [obj] if isinstance(obj, xr.DataArray) else []
-    plain = [*arrays, *(v for name, v in held.items() if name not in bounds)]
+    plain = [obj.variable] if isinstance(obj, xr.DataArray) else []
+    plain += [variable for name, variable in held.items() if name not in bounds]
     widest_first = sorted(plain, key=lambda each: -each.ndim)
     sizes = {dim: n for each in widest_first for dim, n in each.sizes.items()}
     coords = {n: v for n, v in obj.coords.variables.items() if v.ndim}

@@ -106,7 +106,7 @@ def masks_of(rng, data):
     grid = data.isel(time=0, drop=True)
     dense = (banded(rng, 12, 360) * (rng.random(360) < 0.6)).reshape(12, 9, 40)
     dense[:, 6:] = 0
-    return xr.DataArray(dense, {"region": np.arange(12), **grid.coords})
+    return xr.DataArray(dense, {"region": np.arange(12), **grid.coords}, ("region", "lat", "lon"))
 
 
 @pytest.mark.parametrize("order", [("time", "lat", "lon"), ("lon", "time", "lat")])
@@ -204,6 +204,7 @@ def test_other_grids_and_operators_that_ignore_weights_are_refused(rng):
         (lambda: sidr.Weights(sparse.eye(5), "lat", TARGET), "5 rows"),
         (lambda: query.var(ddof=1), "no ddof"),
         (query.median, "not defined for Weights"),
+        (lambda: sidr.query(data, lat=3, lon=4).apply(np.dot, query), "not defined for Weights"),
         (query.anomaly, "not defined for Weights"),
         (lambda: query.expand(query.mean()), "not defined for Weights"),
     ]:
@@ -219,7 +220,7 @@ def test_a_store_resumes_with_the_same_weights_only(rng, tmp_path, client, produ
 
     def write(factors, min_valid=0):
         rule = sidr.Weights(factors, weights.source, TARGET, min_valid)
-        sidr.submit(sidr.query(data, rule).mean(), client, to=path, resume=True).result()
+        sidr.submit(sidr.query(data, rule).mean(), client, to=path).result()
 
     write(weights.factors)
     write(weights.factors)
@@ -228,3 +229,30 @@ def test_a_store_resumes_with_the_same_weights_only(rng, tmp_path, client, produ
             write(*other)
     due = expected("mean", data.compute(), dense, ["lat", "lon"])
     agree(xr.open_zarr(path, consolidated=False).v, due)
+
+
+def test_a_store_of_dense_weights_resumes_on_the_sparse_path(rng, tmp_path, client, monkeypatch):
+    field(rng).chunk(time=10, lat=3).to_zarr(tmp_path / "in.zarr", consolidated=False)
+    data, path = sidr.open(tmp_path / "in.zarr").v, tmp_path / "out.zarr"
+    masks, query = masks_of(rng, data), sidr.query(data, lat=..., lon=..., time="MS")
+    with monkeypatch.context() as patch:
+        patch.setattr("dask_sidr.graph.thinning.is_mostly_zero", lambda weights: False)
+        dense = query.mean(weights=masks)
+    thin = query.mean(weights=masks)
+    assert sidr.explain(thin).bytes_read < sidr.explain(dense).bytes_read
+    for result in dense, thin:
+        sidr.submit(result, client, to=path, resume=True).result()
+    agree(thin, xr.load_dataset(path, engine="zarr", consolidated=False).v)
+
+
+def test_a_store_on_a_grid_of_two_dimensions_is_updated_as_its_record_grows(rng, tmp_path, client):
+    data, source, path = field(rng), tmp_path / "in.zarr", tmp_path / "out.zarr"
+    weights, dense = some_weights(rng, data, product=False)
+    data[:20].chunk(time=10).to_zarr(source, consolidated=False)
+    sidr.submit(sidr.query(sidr.open(source).v, weights).mean(), client, to=path).result()
+    data[20:].chunk(time=10).to_zarr(source, append_dim="time", consolidated=False)
+    longer = sidr.query(sidr.open(source).v, weights).mean()
+    sidr.submit(longer, client, to=path, update=True).result()
+    stored = xr.open_zarr(path, consolidated=False).v
+    assert stored.sizes["time"] == 40
+    agree(stored, expected("mean", data, dense, ["lat", "lon"]))

@@ -83,3 +83,25 @@ def test_a_submitted_selection_is_known(stored, tmp_path, of_query):
         xr.testing.assert_allclose(result.compute(), stations(cells))
     with pytest.raises(FileExistsError, match="another query"):
         sidr.submit(stations(lazy, x=(0, 19, 7, 3, 16, 0)), to=tmp_path / "out.zarr")
+
+
+@pytest.mark.parametrize("format", ["NETCDF3_64BIT", "NETCDF4"])
+def test_many_points_in_little_memory(tmp_path, format):
+    rng = np.random.default_rng(0)
+    cells = xr.DataArray(rng.normal(size=(400, 40, 50)), dims=("time", "y", "x"), name="v")
+    packing = {"v": {"chunksizes": (7, 20, 25), "zlib": True}} if format == "NETCDF4" else None
+    cells.to_netcdf(tmp_path / "in.nc", format=format, encoding=packing)
+    at = rng.integers(0, 40, (2, 90))
+    query = sidr.query(stations(sidr.open(tmp_path / "in.nc").v, *at), time=40, memory="4MiB")
+    expected = stations(cells, *at).coarsen(time=40).sum()
+    xr.testing.assert_allclose(query.sum().compute(), expected)
+    assert sidr.explain(query.sum()).bytes_read < 1.05 * cells.nbytes
+
+
+def test_results_on_the_grid_of_the_points(stored):
+    query, cells = sidr.query(stations(stored[1]), time=...), stations(stored[0])
+    xr.testing.assert_allclose(query.anomaly().compute(), cells - cells.mean("time"))
+    np.testing.assert_allclose(query.cumsum(), cells.cumsum("time"))
+    np.testing.assert_allclose(query.transform(np.flip), cells[::-1])
+    anomalies = stations(sidr.query(stored[1], time=...).anomaly())
+    np.testing.assert_allclose(sidr.query(anomalies, time=1).sum(), cells - cells.mean("time"))

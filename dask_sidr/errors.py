@@ -1,6 +1,11 @@
 """The errors that the package raises. Each is a SidrError and also the built-in class that fits."""
 
 
+def with_notes(text: str, error: object) -> str:
+    """Return a message followed by the notes of an exception, which its own text leaves out."""
+    return " ".join([text, *getattr(error, "__notes__", ())])
+
+
 class SidrError(Exception):
     """Base class of every error that dask_sidr raises on purpose.
 

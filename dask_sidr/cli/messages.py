@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import click
 
-from dask_sidr.errors import SidrError
+from dask_sidr.errors import SidrError, with_notes
 from dask_sidr.io.remote.secrets import redacted
 
 # The library's advice is in Python. Each pattern is replaced by what a shell user would type.
@@ -96,7 +96,7 @@ def one_line_errors() -> Iterator[None]:
     except BrokenPipeError:
         raise
     except (SidrError, OSError) as error:
-        fail(error)
+        fail(with_notes(str(error), error))
     except CancelledError:
         fail("the job was cancelled.")
     except KeyboardInterrupt:

@@ -16,8 +16,9 @@ from dask_sidr.cli.messages import OneLineCommand, fail
 from dask_sidr.cli.regions import labelled, parse_region
 from dask_sidr.cluster.client.connection import call
 from dask_sidr.cluster.client.progress import ENDED
+from dask_sidr.cluster.client.runner import unpacked_error
 from dask_sidr.cluster.client.views import wait_with_bar
-from dask_sidr.errors import SidrOSError, SidrValueError
+from dask_sidr.errors import SidrOSError, SidrValueError, with_notes
 from dask_sidr.io.remote.secrets import redacted, without_credentials
 
 _CONNECT_SECONDS = 10
@@ -92,7 +93,8 @@ def wait(job_id: str | None, scheduler: str) -> None:
         if (status := job.progress().status) != "done":
             news = call(job._client, "news", id=job.id) or {}
             ending = "failed" if status == "failed" else "was cancelled"
-            fail(f"job {job.id} {ending}. {news.get('reason', '')}".strip())
+            error = unpacked_error(news.get("error", b""), "")
+            fail(with_notes(f"job {job.id} {ending}. {news.get('reason', '')}".strip(), error))
 
 
 @click.command(cls=OneLineCommand)

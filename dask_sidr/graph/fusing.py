@@ -10,10 +10,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import cast
 
+import numpy as np
 from dask.tokenize import tokenize
 
-from dask_sidr.expression.nodes import View
-from dask_sidr.expression.sources import DaskChunks
+from dask_sidr.expression.nodes import Cellwise, Node, View
+from dask_sidr.expression.sources import DaskChunks, InMemory
 from dask_sidr.graph.planning import planned_stage
 from dask_sidr.graph.reduction import GroupedInput, Reduction
 from dask_sidr.graph.stage import Stage
@@ -40,13 +41,11 @@ def fused_stage(first: Reduction, seconds: Seconds) -> Stage | None:
         return None
     budget, source = first.budget, first.input
     fusions = tuple(
-        Fusion(cast(Mergeable, reducer), second.input.rules, budget.slab_bytes)
+        Fusion(cast(Mergeable, reducer), second.input.rules, budget.slab_bytes, _between(second))
         for second, reducer in seconds
     )
     label = f"{', '.join(fusion.reducer.name for fusion in fusions)} of {first.reducer.name}"
-    stage = planned_stage(
-        source, first.reducer, budget, needs=fused_needs(first.reducer.needs, fusions)
-    )
+    stage = planned_stage(source, first.reducer, budget, needs=fused_needs(first.reducer, fusions))
     plan = replace(stage.plan, operator=label)
     names = [(second.name, reducer.name) for second, reducer in seconds]
     token = tokenize(first.name, names, [fusion.dtype for fusion in fusions], plan.signature)
@@ -104,15 +103,31 @@ def _can_be_first(first: Reduction) -> bool:
     return has_runs and not (first.input.drop or first.reducer.extra or first.budget.keyblocks)
 
 
+def _between(second: Reduction) -> Cellwise | None:
+    """Return the arithmetic that makes a later query's input, as tasks carry it, or None."""
+    (tree,) = second.input.trees
+    if not isinstance(tree, Cellwise):
+        return None
+    stand_in = View.of(InMemory(np.zeros((), tree.operands[0].dtype)))
+    return tree.with_parts(lambda _: stand_in)
+
+
+def _operands(tree: Node) -> tuple[Node, ...]:
+    """Return the operands of arithmetic that broadcasts none of them, or else the tree itself."""
+    is_arithmetic = isinstance(tree, Cellwise) and all(p.shape == tree.shape for p in tree.parts)
+    return tree.parts if is_arithmetic else (tree,)
+
+
 def _can_be_second(second: Reduction, reducer: Reducer, first: Reduction) -> bool:
     """Return whether the second query can run inside the first one's tasks.
 
-    It must read the first result as it is, under the same limits. Its state must have a fixed
-    form, and each cell must belong to one of its groups at most.
+    It must read the first result as it is or through arithmetic with numbers, under the same
+    limits. Its state must have a fixed form, and no cell may be in two of its groups.
     """
     rules = filter(None, second.input.rules)
     return (
-        [tree.token for tree in second.input.trees] == [first.name]
+        len(second.input.trees) == 1
+        and all(operand.token == first.name for operand in _operands(second.input.trees[0]))
         and second.budget == first.budget
         and reducer.needs.folds_quickly
         and reducer.needs.takes_values

@@ -5,7 +5,8 @@ the second. Its chunks are then records of state, which a small second stage mer
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
@@ -13,6 +14,10 @@ from typing import cast
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dask_sidr.expression.nodes import Cellwise, View
+from dask_sidr.expression.reading import TreeReader
+from dask_sidr.expression.sources import InMemory
+from dask_sidr.kernels import workspace
 from dask_sidr.operators.indexing import shape_of
 from dask_sidr.operators.reducer import Mergeable, NewOutputBuffer, OutputBuffer, Reducer, State
 from dask_sidr.planner.axes import Axis, Listed
@@ -27,11 +32,32 @@ _COPIES = 3
 
 @dataclass(frozen=True, eq=False)
 class Fusion:
-    """The second query: its operator, and along each axis its disjoint groups or None."""
+    """The second query: its operator, and along each axis its disjoint groups or None.
+
+    ``between`` is any arithmetic that makes its input. Each operand of that is the first result.
+    """
 
     reducer: Mergeable
     axes: tuple[Axis | None, ...]
     slab_bytes: int
+    between: Cellwise | None = None
+
+    def working_bytes(self, first_itemsize: int) -> int:
+        """Return the memory for folding a slab of the first result, whose cells have this size."""
+        slabs = 1 + (1 + self.between.dtype.itemsize / first_itemsize if self.between else 0)
+        return self.reducer.needs.fixed_bytes + int(slabs * self.slab_bytes)
+
+    @contextmanager
+    def input_from(self, values: np.ndarray, dtype: np.dtype) -> Iterator[np.ndarray]:
+        """Give the result of ``between`` for part of the first result, once that has ``dtype``."""
+        assert self.between
+        with np.errstate(over="ignore"):
+            part = View.of(InMemory(workspace.cast(values, dtype), token="first result"))
+        operands = (part,) * len(self.between.operands)
+        tree = replace(self.between, operands=operands, shape=part.shape)
+        with TreeReader({}, self.slab_bytes // 4) as reader:
+            reader.fetch([tree])
+            yield reader.evaluate([tree])[0]
 
     @property
     def dtype(self) -> np.dtype:
@@ -54,7 +80,7 @@ class Fusion:
         return Listed(len(order), offsets(links.fan_in), order, order + 1)
 
 
-def fused_needs(first: Needs, fusions: Sequence[Fusion]) -> Needs:
+def fused_needs(reducer: Reducer, fusions: Sequence[Fusion]) -> Needs:
     """Return the first query's needs, once it makes the later queries' state and no result."""
     regrouped = [
         (max(1 if a.scattered else a.density for a in axes), max(a.n_out for a in axes))
@@ -62,7 +88,8 @@ def fused_needs(first: Needs, fusions: Sequence[Fusion]) -> Needs:
         else None
         for axes in zip(*(fusion.axes for fusion in fusions), strict=True)
     ]
-    working = max(fusion.reducer.needs.fixed_bytes + fusion.slab_bytes for fusion in fusions)
+    first = reducer.needs
+    working = max(fusion.working_bytes(reducer.dtype.itemsize) for fusion in fusions)
     return replace(
         first,
         output_bytes=_COPIES * sum(fusion.dtype.itemsize for fusion in fusions),
@@ -77,9 +104,7 @@ def state_buffer(fusions: Sequence[Fusion], box: Sequence[range]) -> NewOutputBu
     for fusion in fusions:
         pairs = zip(fusion.axes, box, strict=True)
         axes = tuple(axis and axis.for_inputs(side.start, side.stop) for axis, side in pairs)
-        narrowed.append(
-            partial(_StateBuffer, fusion.reducer, axes, fusion.dtype, fusion.slab_bytes)
-        )
+        narrowed.append(partial(_StateBuffer, replace(fusion, axes=()), axes, fusion.dtype))
     return narrowed[0] if len(narrowed) == 1 else partial(_StateBuffers, narrowed)
 
 
@@ -128,20 +153,19 @@ class _StateBuffer(OutputBuffer):
 
     def __init__(
         self,
-        second: Mergeable,
+        fusion: Fusion,
         axes: Sequence[Axis | Groups | None],
         record: np.dtype,
-        slab_bytes: int,
         first: Reducer,
         outputs: Sequence[np.ndarray],
         blank: bool,
     ) -> None:
         assert not blank, "the first query has no empty group"
-        self.second, self.axes, self.record, self.slab_bytes = second, axes, record, slab_bytes
+        self.fusion, self.second, self.axes, self.record = fusion, fusion.reducer, axes, record
         # Values are rounded as the first query's result would be, so that no answer changes.
         self.dtype = first.dtype
         self.outputs = [self._groups(*at).outputs for at in enumerate(outputs)]
-        self.values = second.start(tuple(map(len, self.outputs)))
+        self.values = self.second.start(tuple(map(len, self.outputs)))
 
     def _groups(self, a: int, outputs: np.ndarray) -> Groups:
         """Return the second query's groups among some of the first one's outputs along an axis."""
@@ -162,8 +186,12 @@ class _StateBuffer(OutputBuffer):
         if isinstance(values, list):
             state = values
         else:
-            state = self.second.start(shape_of(groups))
-            fold_values(self.second, state, values, groups, self.slab_bytes, self.dtype)
+            state, slab_bytes = self.second.start(shape_of(groups)), self.fusion.slab_bytes
+            if self.fusion.between:
+                with self.fusion.input_from(values, self.dtype) as cells:
+                    fold_values(self.second, state, cells, groups, slab_bytes, cells.dtype)
+            else:
+                fold_values(self.second, state, values, groups, slab_bytes, self.dtype)
         self.second.merge(self.values, index, state)
 
     def block(self, drop: tuple[int, ...]) -> np.ndarray:

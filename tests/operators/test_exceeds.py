@@ -166,6 +166,8 @@ def test_a_stored_record_is_read_twice_at_most(tmp_path):
         return sidr.query(hot, time="YS", **limits).sum()
 
     assert sidr.explain(counts()).bytes_read <= 2 * array[:-366].nbytes
+    # The thresholds of 366 days as float64, and a byte for each step of the baseline.
+    assert f"about {(366 * 8 + 1461) * 40 / 1024:.2f} kiB of" in str(sidr.explain(counts()))
     xr.testing.assert_allclose(counts(memory="4MiB").compute(), counts().compute())
 
 

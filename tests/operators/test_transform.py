@@ -268,6 +268,25 @@ def test_maps_beside_series_are_each_read_once(stored, tmp_path):
         xr.testing.assert_equal(result, own - its.max("time"))
 
 
+@pytest.mark.parametrize(
+    ("between", "is_fused"),
+    [
+        (lambda x: x > -40, True),
+        (lambda x: (x * x - 900).where(x < -10), True),
+        (lambda x: x - x.lat, False),
+        (lambda x: x[::-1].assign_coords(time=x.time) + x, False),
+    ],
+)
+def test_arithmetic_with_numbers_is_fused_too(stored, between, is_fused):
+    (a, _), (opened, _) = stored
+    first = sidr.query(opened[:, :8], time=...)
+    result = first.transform(rebased, first, vectorized=True, dtype="f4")
+    yearly = sidr.query(between(result), time="YS").mean()
+    assert ("mean of transform" in str(sidr.explain(yearly))) == is_fused
+    due = between((a - a.max("time"))[:, :8]).astype("f8").resample(time="YS").mean()
+    xr.testing.assert_allclose(yearly, due, rtol=1e-6)
+
+
 def test_a_query_across_uneven_stretches_is_fused(stored):
     (a, _), (opened, _) = stored
     result = sidr.query(opened, time="MS").transform(

@@ -36,7 +36,7 @@ from dask_sidr.cluster.client.graph import Contents, JobGraph, Outputs
 from dask_sidr.cluster.client.progress import ENDED, Progress
 from dask_sidr.cluster.scheduler.commands import LANDING_SECONDS
 from dask_sidr.compat.distributed import deserialize_bytes, done_callback
-from dask_sidr.errors import SidrRuntimeError, SidrTimeoutError
+from dask_sidr.errors import SidrRuntimeError, SidrTimeoutError, with_notes
 
 logger = logging.getLogger("dask_sidr")
 
@@ -203,7 +203,7 @@ class Runner:
         if self.progress.status == "cancelled":
             self.error = CancelledError(f"job {self.id} was cancelled.")
         elif self.progress.status == "failed":
-            self.error = _unpacked_error(news["error"], f"job {self.id} failed: {news['reason']}")
+            self.error = unpacked_error(news["error"], f"job {self.id} failed: {news['reason']}")
         self.ended = self.progress.status in ENDED
 
     def _run(self) -> None:
@@ -376,7 +376,7 @@ class Runner:
         if self._waves:
             self._hear_of_waves(news)
         if news and self.progress.status == "failed":
-            raise _unpacked_error(news["error"], f"job {self.id} failed: {news['reason']}")
+            raise unpacked_error(news["error"], f"job {self.id} failed: {news['reason']}")
         self._warn_if_waiting(seconds)
         while self._lost:
             self._arrivals.put(self._lost.pop())
@@ -416,7 +416,8 @@ class Runner:
     def _end(self, status: str, error: BaseException | None) -> None:
         """Close the job on the scheduler, abort the output after an error, and wake all waiters."""
         try:
-            self._close(status, f"{type(error).__name__}: {error}" if status == "failed" else "")
+            reason = with_notes(f"{type(error).__name__}: {error}", error)
+            self._close(status, reason if status == "failed" else "")
         except Exception as failure:
             logger.warning("Could not tell the scheduler that job %s ended: %s", self.id, failure)
         try:
@@ -466,7 +467,7 @@ def _commit(packed: bytes) -> None:
     pickle.loads(packed).commit()
 
 
-def _unpacked_error(packed: bytes, message: str) -> BaseException:
+def unpacked_error(packed: bytes, message: str) -> BaseException:
     """Return the exception that the scheduler serialised, or else an error with this message."""
     with suppress(Exception):  # Its class may be one that only the submitter has.
         error = deserialize_bytes(packed)

@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import signal
+import sys
 import time
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from functools import partial
@@ -21,7 +22,7 @@ from benchmarks.report import table
 from benchmarks.speed.decade import CELLS, record, strip_of
 from benchmarks.speed.stopwatch import cancelling, peak_bytes
 
-_WORKERS, _LIMIT_SECONDS = 2, 900
+_WORKERS, _LIMIT_SECONDS = 2, 300
 _CHUNKS = {"time": -1, "lat": 3}
 # The record's second year stands for observations, and its first for the model's past.
 _OBSERVED, _PAST = {"time": "2012"}, {"time": "2011"}
@@ -118,6 +119,7 @@ def _run(session, write, expected, calm_seconds=None):
         np.testing.assert_allclose(stored, expected, rtol=1e-6)
         found["digest"] = _digest(store / "v")
     shutil.rmtree(store, ignore_errors=True)
+    print(_outcome(found), found["peak"], found.get("changes", ""), file=sys.stderr, flush=True)
     return found
 
 

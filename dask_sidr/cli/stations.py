@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from pathlib import Path
 
-import charset_normalizer
 import numpy as np
 import xarray as xr
 
@@ -29,9 +28,10 @@ def read_stations(path: str) -> xr.Dataset:
 
     The header is the first row that names both. Rows above it, empty rows and comments are skipped.
     """
-    encodings = ["utf_8", "utf_16", "cp1252"]
-    found = charset_normalizer.from_bytes(Path(path).read_bytes(), cp_isolation=encodings).best()
-    header, rows = _table(path, str(found or ""))
+    try:
+        header, rows = _table(path, Path(path).read_text("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise SidrValueError(f"{path} is not UTF-8 text; save it as CSV in UTF-8.") from None
     if not rows:
         raise SidrValueError(f"{path} lists no station below its header.")
     lat, lon = (_column(path, header, pattern) for pattern in (_LATITUDE, _LONGITUDE))

@@ -87,11 +87,9 @@ def test_refusals(sh, field, options, words):
     "data",
     [
         STATIONS.encode("utf-8-sig"),
-        STATIONS.replace(",", "\t").encode("utf-16"),
+        STATIONS.replace(",", "\t").encode(),
         STATIONS.replace(",", "   ").replace("\n", "\r").encode(),
-        "Sites, 2020\r\n;;\r\nNAME;LAT;Long\r\n007;46,5;-1,25\r\n;;\r\nZürich;47,25;8,5".encode(
-            "cp1252"
-        ),
+        "Sites, 2020\r\n;;\r\nNAME;LAT;Long\r\n007;46,5;-1,25\r\n;;\r\nZürich;47,25;8,5".encode(),
         ",Longitude (°E),Latitude (°N),ID\n0,1.25 W,46.5°N,007\n# x\n1,8.5,47.25,Zürich".encode(),
     ],
 )
@@ -114,4 +112,11 @@ def test_stations_as_people_save_them(tmp_path, data):
 def test_a_doubtful_station_is_refused(tmp_path, row, words):
     (tmp_path / "s.csv").write_text(STATIONS + row, encoding="utf-8")
     with pytest.raises(SidrError, match=words):
+        read_stations(tmp_path / "s.csv")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_stations_in_another_encoding_are_refused(tmp_path, encoding):
+    (tmp_path / "s.csv").write_text(STATIONS, encoding=encoding)
+    with pytest.raises(SidrError, match="save it as CSV in UTF-8"):
         read_stations(tmp_path / "s.csv")

@@ -80,7 +80,8 @@ class OutputPath:
         """Return the location called ``name`` in the same folder, or that folder if it is empty."""
         query = parts_of(self.url)[-1].query
         folder = self.url.removesuffix(query).rpartition("/")[0]
-        return replace(self, url=f"{folder}/{name}".rstrip("/") + query)
+        url = f"{folder}/{name}"
+        return replace(self, url=(url if url.endswith("://") else url.rstrip("/")) + query)
 
     def is_vacant(self) -> bool:
         """Return whether there is no file at this location, and nothing beneath it."""

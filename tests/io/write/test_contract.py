@@ -230,3 +230,8 @@ def test_paths_as_people_type_them(tmp_path, monkeypatch):
         write(to, ten_blocks())
         assert is_complete(to)
     assert sorted(os.listdir(tmp_path / "new")) == ["a.zarr", "b.NC", "c.zarr"]
+
+
+def test_a_store_may_lie_at_the_root_of_its_protocol():
+    write(ten_blocks(), "memory://at-the-root.zarr")
+    assert is_complete("memory://at-the-root.zarr")

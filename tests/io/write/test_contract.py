@@ -233,5 +233,5 @@ def test_paths_as_people_type_them(tmp_path, monkeypatch):
 
 
 def test_a_store_may_lie_at_the_root_of_its_protocol():
-    write(ten_blocks(), "memory://at-the-root.zarr")
+    write("memory://at-the-root.zarr", ten_blocks())
     assert is_complete("memory://at-the-root.zarr")

@@ -17,6 +17,7 @@ VARIANTS = {
     "time-last": "daily-time-last.zarr",
     "long-chunks": "daily-long-chunks.zarr",
     "small-files": "daily-small-files",
+    "untuned": "untuned.nc",
 }
 
 
@@ -133,6 +134,27 @@ def _small_files(path, scale):
         daily.isel(time=[t]).to_netcdf(path / f"{t:05}.nc", unlimited_dims=["time"])
 
 
+def _untuned(path, scale):
+    """Ten model years, packed, with longitude first and north on top. ``scale`` thins the grid."""
+    rng, n_lat = np.random.default_rng(8), round(90 * scale**0.5)
+    time = xr.date_range("2001-01-01 12:00", periods=3650, calendar="noleap", use_cftime=True)
+    lat = 90 - (np.arange(n_lat) + 0.5) * 180 / n_lat
+    lon = (np.arange(2 * n_lat) + 0.5) * 180 / n_lat - 180
+    values = 3 * rng.standard_normal((time.size, lon.size, n_lat), "f4")
+    values += 285 + 8 * np.sin(np.arange(time.size, dtype="f4") * 2 * np.pi / 365)[:, None, None]
+    values[:, : n_lat // 3, : n_lat // 4] = np.nan
+    fields = {
+        "v": (("time", "lon", "lat"), values),
+        "pattern": (("lat", "lon"), rng.standard_normal((n_lat, lon.size), "f4")),
+        "area": (("lat", "lon"), np.outer(np.cos(np.deg2rad(lat)), np.ones(lon.size))),
+    }
+    packing = {"dtype": "i2", "_FillValue": -32768, "scale_factor": np.float32(1 / 128)}
+    chunks = tuple(map(min, (97, 67, 41), values.shape))
+    storage = {"add_offset": np.float32(285), "zlib": True, "complevel": 1, "chunksizes": chunks}
+    dataset = xr.Dataset(fields, {"time": time, "lon": lon, "lat": lat})
+    dataset.to_netcdf(path, encoding={"v": packing | storage})
+
+
 _WRITERS = {
     "wind": _wind,
     "hourly": _hourly,
@@ -144,4 +166,5 @@ _WRITERS = {
         _daily_values(scale).chunk(time=-1, lat=15, lon=20), path
     ),
     "small-files": _small_files,
+    "untuned": _untuned,
 }

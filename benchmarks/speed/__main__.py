@@ -4,7 +4,7 @@ import sys
 
 from benchmarks.many_files import many_files
 from benchmarks.runner import main
-from benchmarks.speed import decade, remote, scale, start, tables, unchanged
+from benchmarks.speed import decade, doors, remote, scale, start, tables, unchanged
 
 EXPERIMENTS = {
     "rows": tables.rows,
@@ -12,6 +12,8 @@ EXPERIMENTS = {
     "series": tables.series,
     "bootstrap": tables.bootstrap,
     "weights": tables.weights,
+    "threads": tables.threads,
+    "doors": doors.doors,
     "hot-days": scale.hot_days,
     "unchanged": unchanged.unchanged,
     "remote": remote.remote,

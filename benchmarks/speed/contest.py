@@ -1,20 +1,35 @@
 """One row's contest: find the fastest peer, then let all sides take turns."""
 
+import math
 import statistics
 import sys
+from contextlib import closing
 from functools import partial
 
+from benchmarks.speed import on_frisky
 from benchmarks.speed.sides import check
 from benchmarks.speed.stopwatch import timed
 
 # A peer that takes longer than this runs once, since its noise is small beside its time.
 _LONG_SECONDS = 30
+# If the best formulation is slower than this on Frisky, the others are not tried there.
+_CLOSE = 1.25
 
 
 class Contest:
-    """``runs`` has the runs of "peer", of "ours", and of each side named in ``others``."""
+    """``runs`` has the runs of "peer", of "ours", and of each side named in ``others``.
+
+    ``frisky_seconds`` is the best time of dask-array on Frisky: infinity if it was stopped for
+    being slower than the peer, NaN if it failed, and None if it was not tried.
+    """
 
     def __init__(self, client, sides, rounds, others=()):
+        with closing(on_frisky.Frisky()) as frisky:
+            self._hold(client, frisky, sides, rounds, others)
+        times = ", ".join(f"{name} {self.seconds(name):.2f} s" for name in self.runs)
+        print(f"row {sides.number} on {sides.path.name}: {times}", file=sys.stderr, flush=True)
+
+    def _hold(self, client, frisky, sides, rounds, others):
         every = {
             "ours": lambda sides: sides.ours(),
             "submit": lambda sides: sides.submitted(client),
@@ -23,20 +38,27 @@ class Contest:
         }
         ways = {name: every[name] for name in ("ours", *others)}
         self.winner, first = _fastest_peer(client, sides)
+        peer = partial(timed, client, partial(sides.peer, self.winner))
+        expected, self.frisky_seconds = first.value, None
+        if client and on_frisky.INSTALLED:
+            self.frisky_seconds, name, run = _fastest_on_frisky(frisky, sides, self.winner, first)
+            if self.frisky_seconds < first.seconds:
+                self.winner, first = f"{name}, dask-array on Frisky", run
+                peer = partial(frisky.timed, sides, name)
+            else:
+                frisky.close()
         self.runs = {"peer": [first], **{name: [] for name in ways}}
         for way in ways.values():
             timed(client, partial(way, sides.small()))
         timed(client, sides.ours)
         for turn in range(rounds):
             if turn and first.seconds < _LONG_SECONDS:
-                self._keep("peer", timed(client, partial(sides.peer, self.winner)))
+                self._keep("peer", peer())
             for name, way in ways.items():
                 run = timed(client, partial(way, sides))
                 if name != "floor":
-                    check(run.value, first.value, sides.row.atol)
+                    check(run.value, expected, sides.row.atol)
                 self._keep(name, run)
-        times = ", ".join(f"{name} {self.seconds(name):.2f} s" for name in self.runs)
-        print(f"row {sides.number} on {sides.path.name}: {times}", file=sys.stderr, flush=True)
 
     def _keep(self, name, run):
         self.runs[name].append(run._replace(value=None))
@@ -68,3 +90,19 @@ def _fastest_peer(client, sides):
         if run and (best is None or run.seconds < best.seconds):
             winner, best = name, run
     return winner, best
+
+
+def _fastest_on_frisky(frisky, sides, winner, best):
+    """The seconds, name and run of the fastest formulation there. ``winner`` is tried first."""
+    seconds, found = math.nan, (None, None)
+    for name in dict.fromkeys([winner, *sides.row.peers]):
+        try:
+            run = frisky.timed(sides, name, min(_CLOSE * best.seconds, seconds))
+        except Exception as error:
+            print(f"row {sides.number}: {name} fails on Frisky: {error!r:.200}", file=sys.stderr)
+            continue
+        if run is None and math.isnan(seconds):
+            return math.inf, None, None
+        if run and not run.seconds >= seconds:
+            seconds, found = run.seconds, (name, run)
+    return seconds, *found

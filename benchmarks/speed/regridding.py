@@ -58,16 +58,16 @@ def by_xarray_regrid(flow):
     return Regridder(flow).conservative(TARGET, latitude_coord="lat")
 
 
-def polygons_on(daily):
-    """The weights of 200 polygons that tile the globe, and cut through its cells."""
+@cache
+def tiling_polygons():
+    """200 polygons that tile the globe."""
     import geopandas
     import shapely
 
     globe = shapely.box(-180, -90, 180, 90)
     centres = np.random.default_rng(6).uniform((-180, -90), (180, 90), (200, 2))
     tiles = shapely.voronoi_polygons(shapely.multipoints(centres), extend_to=globe).geoms
-    shapes = geopandas.GeoDataFrame(geometry=[tile & globe for tile in tiles], crs=4326)
-    return sidr.Weights.polygons(daily, shapes)
+    return geopandas.GeoDataFrame(geometry=[tile & globe for tile in tiles], crs=4326)
 
 
 REGRIDDING = {

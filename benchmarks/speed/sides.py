@@ -1,30 +1,25 @@
 """The ways of answering one row. Each goes from opening the file to the result in the client."""
 
-import importlib.util
 import itertools
 import math
-import multiprocessing
 import shutil
 import subprocess
 import tempfile
 import time
 import warnings
 import weakref
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import dask
 import numpy as np
 import xarray as xr
-from distributed import Client
 
 import dask_sidr as sidr
 from benchmarks.speed.analyses import ANALYSES
 from benchmarks.speed.regridding import REGRIDDING
 from benchmarks.speed.rows import ROWS
 from benchmarks.speed.series import SERIES
-from benchmarks.speed.stopwatch import timed
 from dask_sidr.expression.tracing import trace
 from dask_sidr.positions import as_indexer
 
@@ -45,7 +40,7 @@ class Written:
     def sample(self):
         """Every seventh row and column, which meets all chunks but the narrowest."""
         some = dict.fromkeys(["lat", "lon"], slice(None, None, 7))
-        return xr.open_zarr(self.path, consolidated=False).v.isel(some).compute(scheduler="sync")
+        return xr.open_zarr(self.path, chunks=None, consolidated=False).v.isel(some).load()
 
 
 @dataclass(frozen=True)
@@ -114,10 +109,7 @@ class Sides:
             return query(self._by_xarray(chunks)).compute()
 
     def floor(self):
-        """Decode the input with our readers, into memory that is reused, and do nothing."""
-        narrowed = self.direct()
-        arrays = narrowed.values() if isinstance(narrowed, xr.Dataset) else [narrowed]
-        return dask.compute([_decoding_tasks(_stored(array.data)) for array in arrays])
+        return decode(self.direct())
 
     def cdo_seconds(self, limit):
         """CDO's time with two threads, or infinity past ``limit``. None if it is not to be had."""
@@ -133,16 +125,11 @@ class Sides:
                 return math.inf
             return time.perf_counter() - start
 
-    def dask_array_seconds(self, client, name, limit):
-        """The peer's time on the dask-array package; infinity past ``limit``, NaN if it fails.
 
-        The package replaces xarray's chunk manager for good, so it gets a process of its own.
-        """
-        if not importlib.util.find_spec("dask_array"):
-            return None
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            run = pool.submit(_on_dask_array, self, client.scheduler.address, name, limit)
-            return math.nan if run.exception() else run.result()
+def decode(opened):
+    """Decode the input with our readers, into memory that is reused, and do nothing."""
+    arrays = opened.values() if isinstance(opened, xr.Dataset) else [opened]
+    return dask.compute([_decoding_tasks(_stored(array.data)) for array in arrays])
 
 
 def _stored(array):
@@ -179,21 +166,10 @@ def _as_netcdf(store):
     return copy
 
 
-def _on_dask_array(sides, address, name, limit):
-    from dask_array.xarray import register
-
-    register()
-    with Client(address) as client:
-        sides.small().peer(name)
-        run = timed(client, lambda: sides.peer(name), limit)
-    return run.seconds if run else math.inf
-
-
 def check(ours, theirs, atol):
     """The peers add up in float32, so they agree with us only to its rounding."""
-    if isinstance(theirs, Written):
-        check(ours.sample(), theirs.sample(), atol)
-    elif isinstance(theirs, xr.Dataset):
+    ours, theirs = (each.sample() if isinstance(each, Written) else each for each in (ours, theirs))
+    if isinstance(theirs, xr.Dataset):
         for name in theirs:
             check(ours[name], theirs[name], atol)
     elif isinstance(ours, xr.Dataset):

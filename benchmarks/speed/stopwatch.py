@@ -27,19 +27,23 @@ class Timed(NamedTuple):
         return sum(self.peaks)
 
 
-def _reset_peak():
+def reset_peak(pid="self"):
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+
+
+def _start_afresh():
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
+    reset_peak()
 
 
-def peak_bytes():
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+def peak_bytes(pid="self"):
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
-def _bytes_read():
-    """What the kernel has handed this process from files, which leaves out its sockets."""
-    return int(re.search(r"rchar:\s*(\d+)", Path("/proc/self/io").read_text())[1])
+def bytes_read(pid="self"):
+    """What the kernel has handed a process from files, which leaves out its sockets."""
+    return int(re.search(r"rchar:\s*(\d+)", Path(f"/proc/{pid}/io").read_text())[1])
 
 
 def _is_idle(dask_worker):
@@ -55,8 +59,8 @@ def timed(client, run, limit=None):
     gc.collect()
     if client:
         wait_for(lambda: all(everywhere(_is_idle)))
-    everywhere(_reset_peak)
-    before = sum(everywhere(_bytes_read))
+    everywhere(_start_afresh)
+    before = sum(everywhere(bytes_read))
     with dask.config.set(scheduler=client or "threads"), cancelling(client, limit):
         start = time.perf_counter()
         try:
@@ -64,7 +68,7 @@ def timed(client, run, limit=None):
         except CancelledError:
             return None
         seconds = time.perf_counter() - start
-    return Timed(seconds, everywhere(peak_bytes), sum(everywhere(_bytes_read)) - before, value)
+    return Timed(seconds, everywhere(peak_bytes), sum(everywhere(bytes_read)) - before, value)
 
 
 @contextmanager

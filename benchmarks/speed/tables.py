@@ -9,7 +9,7 @@ from benchmarks.datasets import path_of
 from benchmarks.report import table
 from benchmarks.speed.analyses import ANALYSES, BASELINE, tx90p
 from benchmarks.speed.contest import Contest
-from benchmarks.speed.regridding import by_xarray_regrid, polygons_on
+from benchmarks.speed.regridding import by_xarray_regrid, tiling_polygons
 from benchmarks.speed.rows import ROWS
 from benchmarks.speed.series import SERIES, bootstrapped_tx90p
 from benchmarks.speed.sides import EVERY_ROW, Sides
@@ -22,7 +22,6 @@ _VARIANTS = {
     "time-last": "time as the last axis",
     "long-chunks": "chunks of all time x 15 x 20",
     "small-files": "1,000 files of one day",
-    "daily": "the threaded scheduler",
 }
 _VARIANT_ROWS = (2, 3, 4, 7, 8)
 
@@ -40,10 +39,10 @@ def _speed_up(contest, name="ours"):
     return f"{contest.ratio('peer', name):.1f}"
 
 
-def _beside(seconds):
+def _beside(seconds, stopped=f"over {_BESIDE_SECONDS} s"):
     if seconds is None or math.isnan(seconds):
         return "" if seconds is None else "fails"
-    return f"over {_BESIDE_SECONDS} s" if math.isinf(seconds) else f"{seconds:.1f} s"
+    return stopped if math.isinf(seconds) else f"{seconds:.1f} s"
 
 
 def _headline(contests):
@@ -73,11 +72,11 @@ def rows(session):
                     *(number, contest.winner, f"{contest.ratio('submit', 'ours'):.2f}"),
                     _speed_up(contest, "own object"),
                     _beside(sides.cdo_seconds(_BESIDE_SECONDS)),
-                    _beside(sides.dask_array_seconds(client, contest.winner, _BESIDE_SECONDS)),
+                    _beside(contest.frisky_seconds, "slower"),
                 ]
             )
     header = ["#", "Fastest peer", "`submit` / `compute`", "Speed-up on xarray's own object"]
-    return f"{_headline(contests)}\n\n{table([*header, 'CDO', 'dask-array'], lines)}"
+    return f"{_headline(contests)}\n\n{table([*header, 'CDO', 'dask-array on Frisky'], lines)}"
 
 
 def _plain(contest):
@@ -131,7 +130,7 @@ def _regridding(session):
 def _polygons(session):
     """Row 18 and the means of 200 polygons, in turns. The first turn only warms up."""
     sides = _sides(session, 18, session.size(1, 0.1))
-    polygons = polygons_on(sides.direct())
+    polygons = sidr.Weights.polygons(sides.direct(), tiling_polygons())
     ways = sides.ours, lambda: sidr.query(sides.direct(), polygons).mean().compute()
     with local_client(WORKERS, processes=True) as client:
         _, *turns = [[timed(client, way) for way in ways] for _ in range(session.size(6, 2))]
@@ -174,6 +173,17 @@ def variants(session):
         for dataset, title in _VARIANTS.items():
             for number in session.size(_VARIANT_ROWS, [3]):
                 sides = _sides(session, number, session.size(1, 0.1), dataset)
-                contest = Contest(None if dataset == "daily" else client, sides, 1)
+                contest = Contest(client, sides, 1)
                 lines.append([title, number, *_plain(contest)])
     return table(["Variant", *_PLAIN_HEADER], lines)
+
+
+def threads(session):
+    """Some of the rows on Dask's threaded scheduler, with no cluster."""
+    lines = []
+    for number in session.size(_VARIANT_ROWS, [3]):
+        sides = _sides(session, number, session.size(1, 0.1))
+        contest = Contest(None, sides, session.size(3, 1), ["floor"])
+        floor = f"{contest.seconds('floor'):.2f} s", f"{contest.ratio('ours', 'floor'):.2f}"
+        lines.append([number, *_plain(contest), *floor])
+    return table([*_PLAIN_HEADER, "Floor", "Ours / floor"], lines)

@@ -25,7 +25,8 @@ class Call:
     """An intercepted call of a function of xarray or xclim.
 
     ``kind`` is "groupby", "resample", "rolling", "coarsen", "weighted", "arithmetic", "xclim",
-    "dot", "whole" for a reduction of a plain object, or "blocks" for a user's function of chunks.
+    "dot", "whole" for an order statistic of a DataArray or Dataset, "plain" for its other methods,
+    which Dask does well chunk by chunk, or "blocks" for a user's function of chunks.
     ``name`` is the function's name and ``original`` the library's own function. For a method, the
     first of ``args`` is ``self``.
     """
@@ -41,7 +42,8 @@ class Call:
         """Return the call's name in the report, such as ``resample.mean``."""
         if self.kind == "arithmetic":
             return f"grouped {getattr(self.args[2], '__name__', 'arithmetic')}"
-        return self.name if self.kind in ("whole", "blocks", "dot") else f"{self.kind}.{self.name}"
+        is_bare = self.kind in ("whole", "plain", "blocks", "dot")
+        return self.name if is_bare else f"{self.kind}.{self.name}"
 
     @cached_property
     def arguments(self) -> dict[str, Any]:
@@ -92,7 +94,8 @@ class Call:
         """Return the Dask-backed variables of real numbers, which the engine could compute.
 
         Decline the call if there are none, or if they are too small to gain. A small input that
-        depends on a query is kept, since the engine is loaded then and may plan both together.
+        depends on a query is kept, since the engine is loaded then and may plan both together,
+        unless the call is a plain one, which costs Dask next to nothing.
         """
         found = variables_of(self.obj)
         if not (found := {n: v for n, v in found.items() if v.chunks is not None}):
@@ -106,7 +109,7 @@ class Call:
         costly = self.kind in ("rolling", "xclim") or self.name in ("median", "quantile")
         least = 0 if self.force else _LEAST_COSTLY_CELLS if costly else _LEAST_CELLS
         worth = sum(variable.size for variable in found.values()) >= least
-        if not worth and not any(map(depends_on_query, found.values())):
+        if not worth and (self.kind == "plain" or not any(map(depends_on_query, found.values()))):
             raise Decline("it is too small to gain")
         return found
 

@@ -9,6 +9,7 @@ plan is not affected.
 import math
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Sequence
+from itertools import accumulate
 
 import dask
 import xarray as xr
@@ -54,6 +55,16 @@ def chunked_like(ours: xr.Variable, operands: Sequence[xr.Variable]) -> xr.Varia
     """
     lengths = ChainMap(*(dict(each.chunksizes) for each in operands))
     return _with_chunks(ours, [lengths.get(dim, -1) for dim in ours.dims])
+
+
+def cut_within(ours: xr.Variable, source: xr.Variable) -> xr.Variable:
+    """Return our result with its chunks ending only where those of ``source`` end.
+
+    Arithmetic with the source, as in ``x - x.mean("time")``, then keeps the source's chunks.
+    """
+    pairs = ((own, source.chunksizes[dim]) for dim, own in ours.chunksizes.items())
+    chunks = [a if {*accumulate(a)} <= {*accumulate(b)} else b for a, b in pairs]
+    return _with_chunks(ours, chunks)
 
 
 def _with_chunks(ours: xr.Variable, chunks: Sequence[object]) -> xr.Variable:

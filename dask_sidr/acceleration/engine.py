@@ -4,10 +4,15 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 import xarray as xr
+from dask.utils import key_split
 
 from dask_sidr.acceleration.calls import Decline
 from dask_sidr.api.limits import budget_of
 from dask_sidr.expression.declared import declaring_step
+from dask_sidr.expression.sources import DaskChunks
+from dask_sidr.expression.storage import main_views
+from dask_sidr.expression.tracing import trace
+from dask_sidr.graph.layer import query_layers
 from dask_sidr.graph.lookups import Lookup, expand_array
 from dask_sidr.labels.variables import Along, reduce_variable
 from dask_sidr.operators.statistic import Statistic
@@ -48,6 +53,19 @@ def expanded(stat: xr.Variable, dim: Hashable, new: Hashable, positions: np.ndar
 def widened(values: xr.Variable) -> xr.Variable:
     """Return the values as float64 if their chunks may have another dtype than they declare."""
     return values.astype(np.float64) if declaring_step(values.data) else values
+
+
+def require_readable(values: xr.Variable) -> None:
+    """Decline values that Dask must compute anyway, unless they are the results of queries.
+
+    Dask reduces each chunk in the task that makes it, which leaves the engine nothing to gain.
+    """
+    data = values.data
+    queries = {layer.reduction.name for layer in query_layers(data.dask)}
+    for view in main_views(trace(data.dask, data.name, data.dtype, data.chunks)):
+        if isinstance(view.source, DaskChunks) and view.source.token not in queries:
+            step = view.source.obstacle or key_split(view.source.token)
+            raise Decline(f"Dask must compute its data anyway, because of the step {step!r}")
 
 
 def _require_known_dtype(values: xr.Variable) -> None:

@@ -13,8 +13,8 @@ import numpy as np
 import xarray as xr
 
 from dask_sidr.acceleration.calls import Call, Decline, is_plain, variables_of
-from dask_sidr.acceleration.chunks import Dims, rechunked
-from dask_sidr.acceleration.engine import reduced, whole
+from dask_sidr.acceleration.chunks import Dims, cut_within, rechunked
+from dask_sidr.acceleration.engine import reduced, require_readable, whole
 from dask_sidr.acceleration.templates import (
     filled,
     require_aligned,
@@ -35,6 +35,8 @@ Values = Callable[[], xr.Variable]
 """Builds one variable's lazy result. It is called once xarray has accepted the call."""
 # Options that change no value, and those that are passed on.
 _HARMLESS = ("self", "keep_attrs", "numeric_only")
+# Options that change no value if they are None, as NumPy's functions pass them.
+_UNSET = ("interpolation", "axis", "dtype", "out")
 _OF_GROUPS = ("dim", "skipna", "min_count", "ddof", "q", "method")
 # Of these, any and all are taken only for booleans, and the others only for numbers.
 _BY_KIND = ("any", "all", "quantile", "median", "first", "last")
@@ -45,7 +47,7 @@ def take(call: Call) -> Labelled:
     """Return the result of one of xarray's reductions with the engine's values, or decline."""
     known = (*_HARMLESS, *_KNOWN.get(call.kind, _OF_GROUPS))
     for option, value in call.arguments.items():
-        if option not in known and (option, value) != ("interpolation", None):
+        if option not in known and not (option in _UNSET and value is None):
             raise Decline(f"it has the option {option}")
     plans = {name: _PLANNERS[call.kind](call, name, v) for name, v in call.variables.items()}
     chosen = {name: plan for name, plan in plans.items() if plan}
@@ -67,6 +69,8 @@ def take(call: Call) -> Labelled:
 
     def values(name: Hashable) -> xr.Variable:
         """Return the engine's result for one variable, in chunks that suit xarray's later steps."""
+        if call.kind == "plain":
+            return cut_within(chosen[name](), call.variables[name])
         operands = [call.variables[name], *weights]
         return rechunked(chosen[name](), operands, lambda joined: rehearsed(joined)[name])
 
@@ -83,9 +87,11 @@ def _statistic(call: Call, values: xr.Variable) -> Statistic:
     """Translate a reduction's name and options into a `Statistic`, or decline if none equals it."""
     given, name, floats = call.arguments, call.name, values.dtype.kind == "f"
     options: dict[str, object] = {} if name == "count" else {"skipna": given.get("skipna")}
+    if call.kind == "plain" and name in ("any", "all"):
+        return statistic_of(name, skipna=False)
     if given.get("min_count") is not None:
         if name != "sum" or not floats or options["skipna"] is False:
-            raise Decline("min_count means different things with and without flox there")
+            raise Decline("its min_count has a meaning of its own where no NaN is skipped")
         options["min_count"] = given["min_count"]
     if "ddof" in given:
         if given["ddof"] not in (0, 1):
@@ -113,10 +119,20 @@ def _reduced_dims(
 
 
 def _plan_whole(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
-    """Plan one variable of a plain ``median`` or ``quantile`` over whole dimensions."""
+    """Plan one variable of a reduction over whole dimensions."""
     dims = _reduced_dims(call, values.dims, values.dims)
     rules = whole({dim: n for dim, n in values.sizes.items() if dim in dims})
     return partial(reduced, values, rules, _statistic(call, values)) if rules else None
+
+
+def _plan_plain(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
+    """Plan one variable of any other reduction over whole dimensions."""
+    if values.dtype == np.float16:
+        raise Decline("Dask rounds and overflows in its own way in half precision")
+    plan = _plan_whole(call, name, values)
+    if plan and not call.force:
+        require_readable(values)
+    return plan
 
 
 def _plan_groups(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
@@ -253,6 +269,7 @@ def _plan_weighted(call: Call, name: Hashable, values: xr.Variable) -> Values | 
 
 _PLANNERS = {
     "whole": _plan_whole,
+    "plain": _plan_plain,
     "groupby": _plan_groups,
     "resample": _plan_groups,
     "rolling": _plan_rolling,

@@ -13,8 +13,10 @@ from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import NamedTuple, Self
 
+import xarray as xr
+
 from dask_sidr.acceleration.callers import calling_package, users_line
-from dask_sidr.acceleration.calls import Call, Decline, depends_on_query
+from dask_sidr.acceleration.calls import Call, Decline, depends_on_query, variables_of
 from dask_sidr.compat import hooks
 from dask_sidr.compat.imports import AfterImport
 from dask_sidr.errors import SidrError, SidrTypeError
@@ -171,7 +173,8 @@ def _hook(kind: str, name: str, original: Callable) -> Callable:
     def hook(*args: object, **kwargs: object) -> object:
         """Try the call on the engine, add it to the reports, and call the original if declined."""
         reports = [each for each in _own.get() if each in _active] or list(_active)
-        if not reports or _inside.get():
+        # Plain calls on loaded data are too many to report, and too quick to bear any check.
+        if not reports or _inside.get() or (kind == "plain" and not _is_lazy(*args[:1])):
             return original(*args, **kwargs)
         call = Call(kind, name, original, args, kwargs, reports[-1]._force)
         token = _inside.set(True)
@@ -187,6 +190,12 @@ def _hook(kind: str, name: str, original: Callable) -> Callable:
             _inside.reset(token)
 
     return hook
+
+
+def _is_lazy(obj: object = None) -> bool:
+    """Return whether an object is a DataArray or Dataset with some data in chunks."""
+    variables = variables_of(obj).values() if isinstance(obj, xr.DataArray | xr.Dataset) else ()
+    return any(variable.chunks is not None for variable in variables)
 
 
 def _attempt(call: Call) -> tuple[object, str | None]:
@@ -210,6 +219,8 @@ def _attempt(call: Call) -> tuple[object, str | None]:
 def _record(reports: list[Report], call: Call, reason: str | None) -> None:
     """Add a call to the reports with the user's line, unless it is a library's own bookkeeping."""
     line = users_line(reports[-1]._package)
+    if reason and call.kind == "plain" and not (line and line.is_direct):
+        return
     # Libraries reduce loaded data for their own ends: xclim counts the steps of each period, and
     # tasks reduce their chunks.
     if reason and call.is_loaded:

@@ -38,6 +38,7 @@ _METHODS = {
     "coarsen": ("xarray.computation.rolling:{}Coarsen", _BASIC),
     "weighted": ("xarray.computation.weighted:{}Weighted", _SPREADS),
     "whole": ("xarray:{}", ("median", "quantile")),
+    "plain": ("xarray:{}", (*_SPREADS, "count", "min", "max", "any", "all")),
 }
 _XCLIM_MODULES = "xclim.core.calendar", "xclim.compute.run_length", "xclim.indices.run_length"
 

@@ -14,9 +14,10 @@ from dask_sidr.expression.storage import main_views
 from dask_sidr.expression.tracing import trace
 from dask_sidr.graph.layer import query_layers
 from dask_sidr.graph.lookups import Lookup, expand_array
+from dask_sidr.graph.running import cumsum_array
 from dask_sidr.labels.variables import Along, reduce_variable
 from dask_sidr.operators.statistic import Statistic
-from dask_sidr.planner.axes import Regular
+from dask_sidr.planner.axes import Axis, Regular
 
 
 def whole(sizes: Mapping[Hashable, int]) -> list[Along]:
@@ -36,6 +37,13 @@ def reduced(
     return reduce_variable(values, rules, [statistic], budget_of(None, None), weights)[0]
 
 
+def summed_up(values: xr.Variable, dim: Hashable, groups: Axis) -> xr.Variable:
+    """Return the lazy running sum of each group along ``dim``, in which NaN counts as 0."""
+    _require_known_dtype(values)
+    data = cumsum_array(values.data, values.dims.index(dim), groups, budget_of(None, None))
+    return xr.Variable(values.dims, data)
+
+
 def expanded(stat: xr.Variable, dim: Hashable, new: Hashable, positions: np.ndarray) -> xr.Variable:
     """Lazily take ``stat`` at ``positions`` along ``dim``, and call that dimension ``new``.
 
@@ -53,6 +61,14 @@ def expanded(stat: xr.Variable, dim: Hashable, new: Hashable, positions: np.ndar
 def widened(values: xr.Variable) -> xr.Variable:
     """Return the values as float64 if their chunks may have another dtype than they declare."""
     return values.astype(np.float64) if declaring_step(values.data) else values
+
+
+def require_plain_gain(values: xr.Variable, force: bool) -> None:
+    """Decline values that a plain call had better leave to Dask. ``force`` ignores their speed."""
+    if values.dtype == np.float16:
+        raise Decline("Dask rounds and overflows in its own way in half precision")
+    if not force:
+        require_readable(values)
 
 
 def require_readable(values: xr.Variable) -> None:

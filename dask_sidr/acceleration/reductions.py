@@ -4,7 +4,7 @@ Each kind of call has a planner, which checks one variable. It returns a functio
 variable's result, or None if the variable lacks the dimensions and is left to xarray.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import replace
 from functools import cache, partial
 
@@ -14,7 +14,7 @@ import xarray as xr
 
 from dask_sidr.acceleration.calls import Call, Decline, is_plain, variables_of
 from dask_sidr.acceleration.chunks import Dims, cut_within, rechunked
-from dask_sidr.acceleration.engine import reduced, require_readable, whole
+from dask_sidr.acceleration.engine import reduced, require_plain_gain, whole
 from dask_sidr.acceleration.templates import (
     filled,
     require_aligned,
@@ -45,15 +45,12 @@ _KNOWN = {"rolling": ("skipna",), "coarsen": (), "weighted": ("dim", "skipna")}
 
 def take(call: Call) -> Labelled:
     """Return the result of one of xarray's reductions with the engine's values, or decline."""
-    known = (*_HARMLESS, *_KNOWN.get(call.kind, _OF_GROUPS))
-    for option, value in call.arguments.items():
-        if option not in known and not (option in _UNSET and value is None):
-            raise Decline(f"it has the option {option}")
+    require_options(call, _KNOWN.get(call.kind, _OF_GROUPS))
     plans = {name: _PLANNERS[call.kind](call, name, v) for name, v in call.variables.items()}
     chosen = {name: plan for name, plan in plans.items() if plan}
     if not chosen:
         raise Decline("no large variable has the dimensions that it reduces")
-    template = _call_xarray(call, partial(stand_in, names=chosen))
+    template = call_xarray(call, partial(stand_in, names=chosen))
     if call.kind in ("groupby", "resample"):
         (groups,) = hooks.groups_of(call.args[0])
         if groups.dim in template.indexes and not template.indexes[groups.dim].equals(
@@ -65,7 +62,7 @@ def take(call: Call) -> Labelled:
     @cache
     def rehearsed(joined: Dims) -> dict[Hashable, xr.Variable]:
         """Return xarray's own uncomputed results for an input with one chunk along ``joined``."""
-        return variables_of(_call_xarray(call, partial(stand_in, names=chosen, joined=joined)))
+        return variables_of(call_xarray(call, partial(stand_in, names=chosen, joined=joined)))
 
     def values(name: Hashable) -> xr.Variable:
         """Return the engine's result for one variable, in chunks that suit xarray's later steps."""
@@ -77,7 +74,14 @@ def take(call: Call) -> Labelled:
     return filled(template, values)
 
 
-def _call_xarray(call: Call, change: Callable[[Labelled], Labelled]) -> Labelled:
+def require_options(call: Call, known: Collection[str]) -> None:
+    """Decline a call with an option that could change its values and is not among ``known``."""
+    for option, value in call.arguments.items():
+        if option not in (*_HARMLESS, *known) and not (option in _UNSET and value is None):
+            raise Decline(f"it has the option {option}")
+
+
+def call_xarray(call: Call, change: Callable[[Labelled], Labelled]) -> Labelled:
     """Return xarray's own result for the call, with ``change`` applied to its input first."""
     receiver = hooks.with_operand(call.args[0], change)
     return template_of(lambda: call.original(receiver, *call.args[1:], **call.kwargs))
@@ -106,7 +110,7 @@ def _statistic(call: Call, values: xr.Variable) -> Statistic:
     return statistic_of(name, **options)
 
 
-def _reduced_dims(
+def reduced_dims(
     call: Call, default: Iterable[Hashable], every: Iterable[Hashable]
 ) -> list[Hashable]:
     """Return the dimensions in the call's ``dim``: ``default`` for None, ``every`` for ``...``."""
@@ -120,18 +124,16 @@ def _reduced_dims(
 
 def _plan_whole(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
     """Plan one variable of a reduction over whole dimensions."""
-    dims = _reduced_dims(call, values.dims, values.dims)
+    dims = reduced_dims(call, values.dims, values.dims)
     rules = whole({dim: n for dim, n in values.sizes.items() if dim in dims})
     return partial(reduced, values, rules, _statistic(call, values)) if rules else None
 
 
 def _plan_plain(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
     """Plan one variable of any other reduction over whole dimensions."""
-    if values.dtype == np.float16:
-        raise Decline("Dask rounds and overflows in its own way in half precision")
     plan = _plan_whole(call, name, values)
-    if plan and not call.force:
-        require_readable(values)
+    if plan:
+        require_plain_gain(values, call.force)
     return plan
 
 
@@ -141,7 +143,7 @@ def _plan_groups(call: Call, name: Hashable, values: xr.Variable) -> Values | No
     codes = groups.codes
     if others or codes.chunks is not None or not set(codes.dims) <= set(call.obj.dims):
         raise Decline("its groups are lazy, overlap, or come from several variables")
-    dims = _reduced_dims(call, codes.dims, call.obj.dims)
+    dims = reduced_dims(call, codes.dims, call.obj.dims)
     if not set(codes.dims) <= set(dims):
         raise Decline("it does not reduce along its groups")
     if not set(codes.dims) <= set(values.dims):
@@ -179,7 +181,7 @@ def _fill_empty_groups(
         nothing = np.full(like.shape, np.nan if like.dtype.kind == "f" else 0, like.dtype)
         return with_data(line, {name: da.from_array(nothing, -1)})
 
-    answer = variables_of(_call_xarray(call, blank))[name].compute(scheduler="synchronous")
+    answer = variables_of(call_xarray(call, blank))[name].compute(scheduler="synchronous")
     answer = answer.squeeze([dim for dim in answer.dims if dim not in empty.dims])
     if call.name == "count":
         return ours.where((ours > 0) | answer.notnull()) if answer.isnull().any() else ours
@@ -236,7 +238,7 @@ def _plan_weighted(call: Call, name: Hashable, values: xr.Variable) -> Values | 
         raise Decline("some of its weights are infinite")
     if values.dtype.kind == weights.dtype.kind == "b":
         raise Decline("xarray adds booleans with boolean weights as a logical or")
-    dims = _reduced_dims(call, sizes, sizes)
+    dims = reduced_dims(call, sizes, sizes)
     if not dims or not set(dims) <= sizes.keys():
         return None
     cells, rules = values.set_dims(sizes), whole({dim: sizes[dim] for dim in dims})

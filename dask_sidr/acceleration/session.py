@@ -21,11 +21,13 @@ from dask_sidr.compat import hooks
 from dask_sidr.compat.imports import AfterImport
 from dask_sidr.errors import SidrError, SidrTypeError
 
-# The function that runs each kind of call. Their modules import the engine, so each is
-# imported only when a call is large enough to be tried.
+# The function that runs a call, by its name or else its kind. Their modules import the engine, so
+# each is imported only when a call is large enough to be tried.
 _TAKERS = {
     "arithmetic": "arithmetic:take",
     "blocks": "blocks:take",
+    "cumsum": "series:take_sums",
+    **dict.fromkeys(("idxmin", "idxmax", "argmin", "argmax"), "series:take_places"),
     "dot": "products:take",
     "xclim": "indices:take",
 }
@@ -205,7 +207,7 @@ def _attempt(call: Call) -> tuple[object, str | None]:
     """
     try:
         _ = call.variables
-        taker = _TAKERS.get(call.kind, "reductions:take")
+        taker = _TAKERS.get(call.name) or _TAKERS.get(call.kind, "reductions:take")
         return pkgutil.resolve_name(f"{__package__}.{taker}")(call), None
     except (Decline, SidrError) as error:
         return None, str(error)

@@ -94,7 +94,7 @@ def _fitted(ours: xr.Variable, like: xr.Variable) -> da.Array:
         raise Decline(f"its result has the unusual dimensions {like.dims}")
     # A cast to a lesser kind would have to treat NaN and overflow as the library happens to.
     kinds = "biuf" if like.dtype.kind == "f" else "biu" if like.dtype.kind in "iu" else "b"
-    if like.dtype.kind not in "biuf" or ours.dtype.kind not in kinds:
+    if ours.dtype != like.dtype and (like.dtype.kind not in "biuf" or ours.dtype.kind not in kinds):
         raise Decline(f"its result has the unusual dtype {like.dtype}")
     return ours.transpose(*like.dims).data.astype(np.dtype(like.dtype))
 

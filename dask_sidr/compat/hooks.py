@@ -30,7 +30,8 @@ Wrap = Callable[[str, str, Callable], Callable]
 """Makes the replacement for a function, given the kind of call, its name and the function."""
 _SPREADS = ("sum", "mean", "var", "std")
 _BASIC = (*_SPREADS, "count", "min", "max", "median")
-_GROUPED = (*_BASIC, "quantile", "any", "all", "first", "last")
+_GROUPED = (*_BASIC, "quantile", "any", "all", "first", "last", "cumsum")
+_PLACES = ("idxmin", "idxmax", "argmin", "argmax")
 _METHODS = {
     "groupby": ("xarray.core.groupby:{}GroupBy", _GROUPED),
     "resample": ("xarray.core.resample:{}Resample", _GROUPED),
@@ -38,7 +39,7 @@ _METHODS = {
     "coarsen": ("xarray.computation.rolling:{}Coarsen", _BASIC),
     "weighted": ("xarray.computation.weighted:{}Weighted", _SPREADS),
     "whole": ("xarray:{}", ("median", "quantile")),
-    "plain": ("xarray:{}", (*_SPREADS, "count", "min", "max", "any", "all")),
+    "plain": ("xarray:{}", (*_SPREADS, "count", "min", "max", "any", "all", "cumsum", *_PLACES)),
 }
 _XCLIM_MODULES = "xclim.core.calendar", "xclim.compute.run_length", "xclim.indices.run_length"
 

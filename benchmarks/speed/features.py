@@ -53,8 +53,8 @@ def _roughness(series):
     return np.abs(np.diff(series)).mean(-1)
 
 
-def _standardised(series):
-    return (series - series.mean(-1, keepdims=True)) / series.std(-1, keepdims=True)
+def _standardised(series, axis):
+    return (series - series.mean(axis, keepdims=True)) / series.std(axis, keepdims=True)
 
 
 def _at_points(ds):

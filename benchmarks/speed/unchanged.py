@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
 from contextlib import nullcontext
@@ -39,6 +40,51 @@ def _yearly(daily):
     )
 
 
+def _climatology(daily):
+    """The mean of each day of the year, smoothed with a triangular window of 61 days."""
+    means = daily.v.groupby("time.dayofyear").mean().pad(dayofyear=30, mode="wrap")
+    weights = xr.DataArray(np.bartlett(63)[1:-1] / 31, dims="window")
+    windows = means.chunk(dayofyear=-1, lat=8).rolling(dayofyear=61, center=True)
+    return windows.construct("window").dot(weights).isel(dayofyear=slice(30, -30))
+
+
+def _zones(flow):
+    """The mean of each of several hundred regions, at each time."""
+    regions = (flow.lat + 90) // 10 * 100 + (flow.lon + flow.lat / 4) % 360 // 15
+    return flow.u.groupby(regions.rename("region")).mean()
+
+
+def _circulation(flow):
+    """Daily zonal means, with the eddies' flux of momentum and their energy."""
+    zonal = flow.mean("lon")
+    eddy = flow - zonal
+    products = xr.Dataset({"flux": eddy.u * eddy.v, "energy": (eddy.u**2 + eddy.v**2) / 2})
+    return zonal.merge(products.mean("lon")).resample(time="D").mean()
+
+
+def _rechunking(daily):
+    """Maps rewritten as whole series, of which one is read back."""
+    with tempfile.TemporaryDirectory() as folder:
+        series = daily.drop_encoding().chunk(time=-1, lat=10, lon=20)
+        series.to_zarr(folder, mode="w", consolidated=False)
+        return xr.open_zarr(folder, consolidated=False).v.isel(lat=7, lon=7).compute()
+
+
+def _regridding(flow):
+    """Means over cells four times as wide, by one matrix of weights for each dimension."""
+    wind = flow.u
+    for dim in "lat", "lon":
+        targets = np.arange(flow.sizes[dim]) // 4
+        overlaps = xr.DataArray(np.eye(targets[-1] + 1, dtype="f4")[targets], dims=(dim, "new"))
+        wind = xr.dot(wind, overlaps / overlaps.sum(dim), dim=dim).rename(new=f"coarse_{dim}")
+    return wind
+
+
+def _degree_days(daily):
+    sums = (daily.v - 283).clip(min=0).resample(time="YS").cumsum()
+    return sums.resample(time="MS").mean()
+
+
 SCRIPTS = {
     "flow: normalised difference of `u` and `v`, by hour": _difference,
     "daily: yearly maximum of five-day sums": lambda daily: (
@@ -50,6 +96,18 @@ SCRIPTS = {
         daily.v.isel(lat=slice(45, 75))
     ),
     "daily: xclim's longest warm spell": lambda daily: xclims_warm_spell(daily.v),
+    "daily: mean and spread over all time": lambda daily: xr.Dataset(
+        {"mean": daily.v.mean("time"), "spread": daily.v.std("time")}
+    ),
+    "daily: day of the year of each cell's record": lambda daily: (
+        daily.v.idxmax("time").dt.dayofyear
+    ),
+    "daily: monthly means of each year's running degree days": _degree_days,
+    "daily: smoothed climatology by day of the year": _climatology,
+    "flow: averages over zones": _zones,
+    "flow: atmospheric circulation": _circulation,
+    "daily: rechunking into Zarr": _rechunking,
+    "flow: regridding by `dot`": _regridding,
 }
 _SMALL = """
 import numpy as np, xarray as xr

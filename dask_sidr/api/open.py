@@ -14,6 +14,7 @@ from dask_sidr.io.files import File
 from dask_sidr.io.formats.scanning import find_files
 from dask_sidr.io.opening.dataset import open_files
 from dask_sidr.io.read.header import OpenRequest
+from dask_sidr.io.remote.requests import meanwhile
 from dask_sidr.io.stores import file_of
 from dask_sidr.io.write import refuse_unfinished
 from dask_sidr.rules.intervals import with_middles
@@ -119,8 +120,9 @@ def open_found(
     If variables are named in ``needed``, a fault in any other variable is no error.
     """
     checks.no_query_planning()
-    refuse_unfinished(files)
-    return with_middles(open_files(files, request, needed))
+    refuse_unfinished(file for file in files if not file.remote)
+    with meanwhile(refuse_unfinished, [[file] for file in files if file.remote]):
+        return with_middles(open_files(files, request, needed))
 
 
 def _require_type(name: str, value: object, kind: type | UnionType, wanted: str) -> None:

@@ -10,6 +10,7 @@ import math
 import posixpath
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Self
@@ -41,7 +42,7 @@ from dask_sidr.io.formats.zarr_versions import (
 from dask_sidr.io.read.layout import ChunkVersions, chunks_in
 from dask_sidr.io.read.source import Box
 from dask_sidr.io.remote import ahead
-from dask_sidr.io.remote.requests import Range, Reply
+from dask_sidr.io.remote.requests import Range, Reply, in_background
 from dask_sidr.positions import Positions
 
 _LISTED_ON_OPENING = 10_000
@@ -50,6 +51,19 @@ _MOST_ASKED = 4096
 _LARGE = 200_000
 """An array of more objects is never looked at whole, but only where it is read."""
 _METADATA = ("zarr.json", ".zarray", ".zmetadata")
+
+Asked = Future[Versions] | None
+
+
+def ask_early(objects: Objects | None, node: str) -> Asked:
+    """Start to find the versions of a node's metadata, if no listing will give them."""
+    is_on_web = isinstance(objects, UrlObjects) and objects.on_web_server
+    return in_background(_metadata_versions, objects, node) if is_on_web else None
+
+
+def _metadata_versions(objects: Objects, node: str) -> Versions:
+    """Ask for the versions of the metadata of the group or array at ``node``."""
+    return objects.versions(posixpath.join(node, name) for name in _METADATA)
 
 
 @dataclass(frozen=True)
@@ -67,8 +81,11 @@ class Opened:
     versions: Versions
 
     @classmethod
-    def of(cls, objects: Objects, node: str, n_chunks: float) -> Self:
-        """Record the versions of the group or array at ``node``, listing it if it is small."""
+    def of(cls, objects: Objects, node: str, n_chunks: float, asked: Asked = None) -> Self:
+        """Record the versions of the group or array at ``node``, listing it if it is small.
+
+        ``asked`` is what ``ask_early`` gave for that node.
+        """
         now = time.time()
         if not isinstance(objects, UrlObjects):
             # References may name files of any date, so only pins can show that those have changed.
@@ -76,7 +93,7 @@ class Opened:
             return cls(digest_of({}, objects.file), True, False, seconds, {})
         small = n_chunks <= _LISTED_ON_OPENING
         listing = objects.listing(node) if small else None
-        versions = listing or objects.versions(posixpath.join(node, name) for name in _METADATA)
+        versions = listing or (asked.result() if asked else _metadata_versions(objects, node))
         # The server's clock counts, where it tells its time.
         infos = filter(None, versions.values())
         times = (max(seconds_of(info, ["Date"]) or now, seconds_of(info)) for info in infos)
@@ -147,6 +164,10 @@ class RemoteZarrLayout(ZarrLayout):
         """Return the key in the store of the object at a position of the grid."""
         return posixpath.join(self.name, self.key_format.format(*position))
 
+    def number_of(self, key: str) -> int:
+        """Return the number of the object that has this key in the store."""
+        return number_in_grid(key[len(self.name) :], self.grid)
+
     def _keys(self, numbers: np.ndarray) -> list[str]:
         """Return the keys in the store of the objects with these numbers."""
         return list(map(self.key_of, self.positions_of(numbers)))
@@ -178,7 +199,7 @@ class RemoteZarrLayout(ZarrLayout):
             found = (
                 {p: listing.get(p) for p in paths if p} if listing else self.objects.versions(keys)
             )
-        if not (pins := self.learnt.pins.adding(numbers, (found.get(path) for path in paths))):
+        if not (pins := self.learnt.pins.adding(numbers, list(map(found.get, paths)))):
             raise self.file.changed()
         self.learnt.pins = pins
         self.learnt.unversioned |= any(not is_version(version_of(i)) for i in found.values() if i)
@@ -233,9 +254,8 @@ class RemoteZarrLayout(ZarrLayout):
     @cached_property
     def _metadata_digest(self) -> str:
         """Return a hash of the versions of the array's metadata objects."""
-        keys = (posixpath.join(self.name, name) for name in _METADATA)
         with self.file.blamed(f"the metadata of {self.name!r}"):
-            return digest_of(self.objects.versions(keys), self.file)
+            return digest_of(_metadata_versions(self.objects, self.name), self.file)
 
     def name_version(self, thorough: bool) -> tuple | None:
         """Return a version for Dask's names, or None unless it covers every object."""
@@ -291,10 +311,14 @@ class RemoteZarrLayout(ZarrLayout):
             return []
         if self.chunk_format.per_shard:
             return list(filter(None, self._shard_ranges(self.chunk_format, boxes)))
-        # A chunk is seldom larger than its values.
-        guess = math.prod(self.chunks) * self.dtype.itemsize
-        found = map(self.objects.locate, map(self.key_of, chunks_in(boxes, self.chunks)))
-        return [each._replace(size=each.size or guess) for each in found if each]
+        keys = map(self.key_of, chunks_in(boxes, self.chunks))
+        found = ((key, self.objects.locate(key)) for key in keys)
+        return [at._replace(size=at.size or self._size_of(key)) for key, at in found if at]
+
+    def _size_of(self, key: str) -> int:
+        """Return a chunk's bytes if it is pinned, or else its values', which are seldom fewer."""
+        pinned_bytes = self.learnt.pins.size_of(self.number_of(key))
+        return pinned_bytes or math.prod(self.chunks) * self.dtype.itemsize
 
     def _shard_ranges(self, form: ChunkFormat, boxes: Sequence[Box]) -> Iterator[Range | None]:
         """Fetch the indexes of the shards that boxes meet; yield their ranges and the chunks'."""
@@ -357,7 +381,7 @@ class _RequestReader(ChunkReader):
         layout = self.layout
         if reply is None and not self._array_found:
             self._check_array_exists()
-        number = number_in_grid(key[len(layout.name) :], layout.grid)
+        number = layout.number_of(key)
         is_inline = not where.target.path
         if not (is_inline or layout.learnt.pins.allow(number, reply and reply.info)):
             raise self.file.changed()

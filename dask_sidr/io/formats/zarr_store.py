@@ -21,7 +21,7 @@ from dask_sidr.io.formats.zarr_chunks import local_layout
 from dask_sidr.io.formats.zarr_layout import ZarrLayout
 from dask_sidr.io.formats.zarr_names import ome_levels, stored_dims, with_dims, with_nczarr_dims
 from dask_sidr.io.formats.zarr_objects import Objects, StoreObjects, UrlObjects
-from dask_sidr.io.formats.zarr_remote import Opened, remote_layout
+from dask_sidr.io.formats.zarr_remote import Asked, Opened, ask_early, remote_layout
 from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
 from dask_sidr.io.remote.faults import is_transient
 
@@ -30,6 +30,7 @@ from dask_sidr.io.remote.faults import is_transient
 def scan(file: File, request: OpenRequest, objects: Objects | None = None) -> Iterator[Scan]:
     """Yield the header of a Zarr group or array, and a function that loads a variable."""
     objects = objects or objects_of(file)
+    asked = ask_early(objects, request.group)
     node = _open_node(file, objects, request.group)
     if isinstance(node, zarr.Group):
         levels = ome_levels(node.attrs)
@@ -42,7 +43,8 @@ def scan(file: File, request: OpenRequest, objects: Objects | None = None) -> It
     if request.indexes_only:
         arrays = {name: a for name, a in arrays.items() if stored_dims(a)[:1] == (name,)}
     n_chunks = math.inf if request.indexes_only else sum(a.nchunks for a in arrays.values())
-    layout_of = layouts_in(file, objects, node.path, n_chunks)
+    asked = asked if node.path == request.group else None  # Zarr may have tidied the path.
+    layout_of = layouts_in(file, objects, node.path, n_chunks, asked)
     entries: dict[str, Entry] = {}
     sizes: dict[str, int] = {}
     # Zarr lists arrays in no fixed order, on which the names that we make up must not depend.
@@ -158,14 +160,14 @@ def _variable(array: zarr.Array, axes: list[str], sizes: dict[str, int]) -> xr.V
 
 
 def layouts_in(
-    file: File, objects: Objects | None, node: str, n_chunks: float
+    file: File, objects: Objects | None, node: str, n_chunks: float, asked: Asked
 ) -> Callable[[zarr.Array, np.dtype], ZarrLayout]:
     """Note the state of a group or array, and return a function that makes its arrays' layouts.
 
     ``node`` is its path in the store, and ``objects`` is None for a local folder. ``n_chunks``
-    decides whether a remote store is small enough to be listed.
+    decides whether a remote store is small enough to be listed. ``asked`` is from ``ask_early``.
     """
-    opened = objects and Opened.of(objects, node, n_chunks)
+    opened = objects and Opened.of(objects, node, n_chunks, asked)
 
     def layout_of(array: zarr.Array, dtype: np.dtype) -> ZarrLayout:
         """Return the layout of an array whose values zarr-python gives as ``dtype``."""

@@ -5,7 +5,7 @@ An object whose version has been recorded is *pinned*.
 
 import datetime
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -25,13 +25,14 @@ class Pins:
     """The versions that reads of an array's objects must find.
 
     ``numbers`` has the pinned objects' places in the array's grid, counted row by row and sorted,
-    and ``hashes`` has their versions. Any other object must not be dated after ``opened_seconds``,
-    unless that is 0.
+    ``hashes`` has their versions, and ``sizes`` their bytes, or 0 where those are not known. Any
+    other object must not be dated after ``opened_seconds``, unless that is 0.
     """
 
     opened_seconds: float
     numbers: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     hashes: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+    sizes: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
 
     def holds(self, numbers: np.ndarray) -> np.ndarray:
         """Return whether each of the objects with these numbers is pinned."""
@@ -39,27 +40,40 @@ class Pins:
             return np.zeros(len(numbers), bool)
         return self.numbers.take(self.numbers.searchsorted(numbers), mode="clip") == numbers
 
-    def adding(self, numbers: np.ndarray, infos: Iterable[Info | None]) -> Self | None:
+    def adding(self, numbers: np.ndarray, infos: Sequence[Info | None]) -> Self | None:
         """Return the pins with these objects too, or None if one is pinned to another version."""
         hashes, held = np.fromiter(map(_hash, infos), np.uint64), self.holds(numbers)
         places = self.numbers.searchsorted(numbers)
         if (self.hashes[places[held]] != hashes[held]).any():
             return None
+        sizes = np.array([(info and info.get("size")) or 0 for info in infos], np.int64)
         return replace(
             self,
             numbers=np.insert(self.numbers, places[~held], numbers[~held]),
             hashes=np.insert(self.hashes, places[~held], hashes[~held]),
+            sizes=np.insert(self.sizes, places[~held], sizes[~held]),
         )
 
     def only(self, numbers: np.ndarray) -> Self:
         """Return the pins of these objects alone."""
         places = self.numbers.searchsorted(numbers[self.holds(numbers)])
-        return replace(self, numbers=self.numbers[places], hashes=self.hashes[places])
+        return type(self)(
+            self.opened_seconds, self.numbers[places], self.hashes[places], self.sizes[places]
+        )
+
+    def size_of(self, number: int) -> int:
+        """Return the bytes of a pinned object, or 0 if they are not known."""
+        place = self._place_of(number)
+        return 0 if place is None else int(self.sizes[place])
+
+    def _place_of(self, number: int) -> int | None:
+        """Return where an object is in ``numbers``, or None if it is not pinned."""
+        place = int(self.numbers.searchsorted(number))
+        return place if place < self.numbers.size and self.numbers[place] == number else None
 
     def allow(self, number: int, info: Info | None) -> bool:
         """Return whether a read may find this version of an object, or its absence."""
-        place = self.numbers.searchsorted(number)
-        if place < self.numbers.size and self.numbers[place] == number:
+        if (place := self._place_of(number)) is not None:
             return int(self.hashes[place]) == _hash(info)
         return not (info and self.opened_seconds) or seconds_of(info) <= self.opened_seconds
 

@@ -21,6 +21,7 @@ from dask_sidr.errors import SidrError
 from dask_sidr.io.files import File
 from dask_sidr.io.formats.hdf5 import Hdf5Layout
 from dask_sidr.io.formats.scanning import read_header
+from dask_sidr.io.formats.zarr_remote import ask_early
 from dask_sidr.io.formats.zarr_store import layouts_in, objects_of
 from dask_sidr.io.read.decoding import Unpacking, matchable
 from dask_sidr.io.read.header import OpenRequest
@@ -84,12 +85,13 @@ def _zarr_layout(array: zarr.Array) -> Layout | None:
         return None
     objects, version = objects_of(file), array.metadata.zarr_format
     with suppress(SidrError), file.blamed("the metadata"):
+        asked = ask_early(objects, array.path)
         store = objects.store() if objects else array.store
         now = zarr.open_array(store, path=array.path, zarr_format=version, mode="r")
         # The store may have been rewritten since, and then it is for xarray to say what happens.
         if repr(now.metadata) != repr(array.metadata):
             return None
-        return layouts_in(file, objects, array.path, array.nchunks)(array, array.dtype)
+        return layouts_in(file, objects, array.path, array.nchunks, asked)(array, array.dtype)
     return None
 
 

@@ -9,9 +9,9 @@ import functools
 import os
 import re
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
@@ -141,6 +141,25 @@ def concurrently(function: Callable[..., T], items: Iterable[object]) -> list[T]
         pool.shutdown(cancel_futures=True)
 
 
+@contextmanager
+def meanwhile(check: Callable[..., object], items: Iterable[object]) -> Iterator[None]:
+    """Call ``check`` on each item in threads while the block runs.
+
+    The first item's error is raised afterwards, also in place of an error of the block.
+    """
+    pool = ThreadPoolExecutor(CONCURRENCY // 2, "sidr-request")
+    outcomes = pool.map(check, items)
+    try:
+        try:
+            yield
+        except Exception:
+            list(outcomes)
+            raise
+        list(outcomes)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """Return the threads in which the process with this id makes blocking requests."""
@@ -253,13 +272,15 @@ class Url:
 
 async def _in_turn(request: Callable[[Span | None], Awaitable[Reply]], span: Span | None) -> Reply:
     """Make a request once fewer than ``CONCURRENCY`` are under way. Retry transient failures."""
-
-    async def once() -> Reply:
-        """Wait for a turn, and try the request once."""
-        async with _turns(asyncio.get_running_loop()):
-            return await request(span)
-
-    return await tenacity.AsyncRetrying(**RETRY)(once)
+    # tenacity's asynchronous class would take half as long as the request itself.
+    waits: list[float] = []
+    for attempt in tenacity.Retrying(**RETRY, sleep=waits.append):
+        if waits:
+            await asyncio.sleep(waits.pop())
+        with attempt:
+            async with _turns(asyncio.get_running_loop()):
+                return await request(span)
+    raise AssertionError("tenacity raises the last failure")
 
 
 def _range_header(start: int, stop: int | None) -> str | None:

@@ -71,7 +71,7 @@ def test_population_weighted_means_by_country(sh, field):
         ("--regrid grid.nc:cubic", "'bilinear'"),
         ("--regrid grid.nc --at stations.csv", "--then"),
         ("--at missing.csv", "missing.csv"),
-        ("--at in.nc", "no header"),
+        ("--at in.nc", "not UTF-8"),
         ("--by land=lands.geojson:ISO --op mean", "did you mean 'iso'"),
         ("--by land=lands.geojson --op mean", "it has 'iso'"),
         ("--by land=none.geojson:iso --op mean", "none.geojson"),

@@ -213,6 +213,8 @@ def test_so_is_that_of_a_filter_with_a_chunk_cut_short(client, tmp_path, lost):
 )
 def test_two_writers_both_finish(client, tmp_path, name, overwrite):
     start = threading.Barrier(3)
+    if overwrite:  # At a vacant path the first job writes in place, and the others may replace it.
+        sidr.submit(pairs(sample()).max(), client, to=tmp_path / name).result(PATIENCE).close()
 
     def write(keyblocks):
         lazy = sidr.query(sample().t2m, step=2, keyblocks=keyblocks).mean()

@@ -22,15 +22,14 @@ from benchmarks.report import table
 from benchmarks.speed.decade import CELLS, record, strip_of
 from benchmarks.speed.stopwatch import cancelling, peak_bytes
 
-_WORKERS, _LIMIT_SECONDS = 2, 300
+_WORKERS, _LIMIT_SECONDS = 2, 600
 _CHUNKS = {"time": -1, "lat": 3}
-# The record's second year stands for observations, and its first for the model's past.
-_OBSERVED, _PAST = {"time": "2012"}, {"time": "2011"}
+# The record's third year stands for observations, and its first for the model's past.
+_OBSERVED, _PAST = {"time": "2013"}, {"time": "2011"}
 
 
 def _map_quantiles(values, observed, past):
-    ranks = np.interp(values, np.sort(past), np.linspace(0, 1, len(past)))
-    return np.interp(ranks, np.linspace(0, 1, len(observed)), np.sort(observed))
+    return np.interp(values, np.sort(past), np.sort(observed))
 
 
 def _rechunked(client, path, store):

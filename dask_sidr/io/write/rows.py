@@ -3,17 +3,27 @@
 import itertools
 import math
 import re
-from collections.abc import Hashable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.csv
+import pyarrow.compute as pc
 import pyarrow.parquet
 import xarray as xr
+from dask.system import CPU_COUNT
+
+Box = Mapping[Hashable, slice]
+T = TypeVar("T")
 
 _BATCH_ROWS = 2**18
+# Each thread holds a batch, which is tens of megabytes as text.
+_THREADS = min(CPU_COUNT, 4)
 # A spreadsheet takes text that begins so for a formula, even if it is in quotes.
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
 _DATE_UNITS = ("D", "s", "ms", "us", "ns")
@@ -24,34 +34,90 @@ def write_rows(table: xr.Dataset, path: Path, is_csv: bool) -> None:
     sizes = {dim: n for array in table.values() for dim, n in array.sizes.items()} | {**table.sizes}
     names = [*(dim for dim in sizes if dim in table.variables), *table.coords, *table.data_vars]
     columns = {name: _plain(table.variables[name]) for name in names}
-    dates = {n: _date_dtype(v) for n, v in columns.items() if is_csv and v.dtype.kind == "M"}
+    if is_csv:
+        _write_csv(columns, sizes, path)
+    else:
+        _write_parquet(columns, sizes, table.attrs, path)
 
-    def rows(box: Mapping[Hashable, slice]) -> pa.RecordBatch:
+
+def _write_parquet(
+    columns: Mapping[Hashable, xr.Variable],
+    sizes: Mapping[Hashable, int],
+    attrs: Mapping[Hashable, object],
+    path: Path,
+) -> None:
+    """Write the columns as a Parquet file, with their attributes and those of the table."""
+    names, convert = [_text(name, False) for name in columns], partial(_as_arrow, is_csv=False)
+
+    def rows(box: Box) -> pa.RecordBatch:
         """Return the rows of the cells in ``box``."""
-        shape = {dim: len(range(sizes[dim])[box[dim]]) for dim in sizes}
-        arrays = []
-        for name, column in columns.items():
-            part = column.isel(box, missing_dims="ignore")
-            values = part.values.ravel().astype(dates.get(name, part.values.dtype), copy=False)
-            # Each label is converted once, and then repeated.
-            places = xr.Variable(part.dims, np.arange(part.size).reshape(part.shape))
-            arrays.append(_as_arrow(values, is_csv).take(places.set_dims(shape).values.ravel()))
-        return pa.record_batch(arrays, [_text(name, is_csv) for name in columns])
+        return pa.record_batch([_column(v, box, sizes, convert) for v in columns.values()], names)
 
-    batches = map(rows, _boxes(sizes))
+    batches = _in_threads(rows, _boxes(sizes))
     first = next(batches)
     pairs = zip(first.schema, columns.values(), strict=True)
     fields = [field.with_metadata(_metadata(column.attrs)) for field, column in pairs]
-    schema = pa.schema(fields, _metadata(table.attrs))
-    with (
-        pyarrow.csv.CSVWriter(str(path), schema)
-        if is_csv
-        else pyarrow.parquet.ParquetWriter(
-            path, schema, compression="zstd", write_page_checksum=True
-        )
+    schema = pa.schema(fields, _metadata(attrs))
+    with pyarrow.parquet.ParquetWriter(
+        path, schema, compression="zstd", write_page_checksum=True
     ) as writer:
         for batch in itertools.chain([first], batches):
             writer.write_batch(batch)
+
+
+def _write_csv(
+    columns: Mapping[Hashable, xr.Variable], sizes: Mapping[Hashable, int], path: Path
+) -> None:
+    """Write the columns as CSV. Arrow's own writer would format a label again for every row."""
+    dates = {name: _date_dtype(v) for name, v in columns.items() if v.dtype.kind == "M"}
+    ends = [*[","] * (len(columns) - 1), "\n"]
+    formats = [partial(_fields, dates.get(n), end) for n, end in zip(columns, ends, strict=True)]
+
+    def lines(box: Box) -> pa.Buffer:
+        """Return the lines of the cells in ``box``."""
+        pairs = zip(columns.values(), formats, strict=True)
+        text = pc.binary_join_element_wise(*(_column(v, box, sizes, f) for v, f in pairs), "")
+        return text.buffers()[2][: pc.sum(pc.binary_length(text), min_count=0).as_py()]
+
+    header = _fields(None, "", np.array([str(name) for name in columns], object)).to_pylist()
+    with open(path, "wb") as file:
+        file.write(f"{','.join(header)}\n".encode())
+        file.writelines(_in_threads(lines, _boxes(sizes)))
+
+
+def _fields(dtype: str | None, end: str, values: np.ndarray) -> pa.Array:
+    """Return values, cast to any ``dtype``, as fields of CSV that are each followed by ``end``."""
+    array = _as_arrow(values.astype(dtype or values.dtype, copy=False), is_csv=True)
+    if pa.types.is_string(array.type):
+        array = pc.binary_join_element_wise('"', pc.replace_substring(array, '"', '""'), '"', "")
+    return pc.binary_join_element_wise(array.cast(pa.string()), end, "", null_handling="replace")
+
+
+def _column(
+    column: xr.Variable,
+    box: Box,
+    sizes: Mapping[Hashable, int],
+    convert: Callable[[np.ndarray], pa.Array],
+) -> pa.Array:
+    """Return a column's value for each cell of ``box``. A label is converted once, and repeated."""
+    shape = {dim: len(range(sizes[dim])[box[dim]]) for dim in sizes}
+    part = column.isel(box, missing_dims="ignore")
+    array = convert(part.values.ravel())
+    if part.dims == tuple(sizes):
+        return array
+    places = xr.Variable(part.dims, np.arange(part.size, dtype=np.int32).reshape(part.shape))
+    return pc.take(array, places.set_dims(shape).values.ravel(), boundscheck=False)
+
+
+def _in_threads(make: Callable[[Box], T], boxes: Iterable[Box]) -> Iterator[T]:
+    """Yield what ``make`` gives for each box, in order, while threads make the next few."""
+    with ThreadPoolExecutor(_THREADS) as pool:
+        due: deque[Future[T]] = deque()
+        for box in boxes:
+            due.append(pool.submit(make, box))
+            if len(due) > _THREADS:
+                yield due.popleft().result()
+        yield from (future.result() for future in due)
 
 
 def _plain(column: xr.Variable) -> xr.Variable:

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import cftime
 import cloudpickle
 import numpy as np
 import zarr
@@ -105,6 +106,8 @@ class Contents(cloudpickle.Pickler):
         """Note one object that pickle meets; return None if pickle should look inside it."""
         if type(value) in (int, float, tuple, list, dict, slice):
             return None
+        if isinstance(value, cftime.datetime):
+            return True  # A date holds no file, and a time axis has very many.
         if isinstance(value, str | os.PathLike):
             self._note_text(os.fsdecode(value))
             return None

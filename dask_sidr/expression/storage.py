@@ -176,7 +176,7 @@ def _edges(trees: Sequence[Node], views: Sequence[View], budget: Budget) -> tupl
     otherwise those of the view with the fewest chunks.
     """
     shape, deciding = trees[0].shape, set(map(id, views))
-    room = budget.memory_bytes / (8 * trees[0].dtype.itemsize)
+    room = room_for_points(trees[0], budget)
     found = [
         [e for tree in trees for e in _edges_along(tree, a, deciding, room)]
         for a in range(len(shape))
@@ -186,6 +186,11 @@ def _edges(trees: Sequence[Node], views: Sequence[View], budget: Budget) -> tupl
     cell_bytes = trees[0].dtype.itemsize + sum(view.dtype.itemsize for view in views[:8])
     fits = 4 * math.prod(map(_longest, common)) * cell_bytes <= budget.memory_bytes
     return common if fits and trees[0].size else coarsest
+
+
+def room_for_points(tree: Node, budget: Budget) -> float:
+    """Return how many cells of a selection by points may be read at once."""
+    return budget.memory_bytes / (8 * tree.dtype.itemsize)
 
 
 def _common(several: Sequence[np.ndarray], coarsest: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ from dask_sidr.expression.tracing import trace
 from dask_sidr.graph.flattening import flatten_maps
 from dask_sidr.graph.layer import QueryLayer, array_of, query_layers
 from dask_sidr.graph.lowering import with_keyblocks
+from dask_sidr.graph.point_order import by_chunks
 from dask_sidr.graph.reduction import GroupedInput, Reduction
 from dask_sidr.graph.thinning import thinned
 from dask_sidr.identity.derivation import Derivation, derivations_behind
@@ -144,6 +145,14 @@ class ArrayQuery:
             self._input, self.setting = source, source.setting(self._budget)
         return source is not None
 
+    def sort_points(self) -> None:
+        """Read a selection by points in the order of its chunks, if `by_chunks` finds that pays.
+
+        The query keeps its identity, since its values stay the same.
+        """
+        if source := by_chunks(self._input, self._budget):
+            self._input, self.setting = source, source.setting(self._budget)
+
     def derivation(
         self, options: Options, labels: Mapping[str, pd.Index] | None = None
     ) -> Derivation:
@@ -224,6 +233,8 @@ def reduce_array(
     if not maps and all(spec.monoids or spec.ordered for spec in specs):
         source = source._replace(tree=in_one_pass(source.tree, axes))
     query = ArrayQuery([source, *others], axes, budget, drop, maps, keep_order)
+    if not (maps or others) and all(_takes_any_groups(each) for each in statistics):
+        query.sort_points()
     may_thin = len(added) == len(others) == 1 and not (maps or query.setting.weights)
     is_thin = may_thin and query.thin(weights, added[0], statistics[0])
     dtypes = [] if is_thin else [each.tree.dtype for each in others]
@@ -231,6 +242,11 @@ def reduce_array(
         (table.build([each], query.setting, *dtypes), options_of(each)) for each in statistics
     ]
     return query.apply(operators, labels)
+
+
+def _takes_any_groups(statistic: Statistic) -> bool:
+    """Return whether a statistic stays the same if another axis gets groups of one cell."""
+    return bool(table.OPERATORS[statistic.name].monoids) or statistic.name in ("median", "quantile")
 
 
 def options_of(statistic: Statistic) -> Options:

@@ -105,3 +105,28 @@ def test_results_on_the_grid_of_the_points(stored):
     np.testing.assert_allclose(query.transform(np.flip), cells[::-1])
     anomalies = stations(sidr.query(stored[1], time=...).anomaly())
     np.testing.assert_allclose(sidr.query(anomalies, time=1).sum(), cells - cells.mean("time"))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_more_points_than_a_task_holds_are_read_once(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    values = np.where(rng.random((120, 16, 20)) < 0.1, np.nan, rng.normal(size=(120, 16, 20)))
+    cells = xr.DataArray(values, dims=("time", "y", "x"), name="v")
+    cells.to_zarr(tmp_path / "in.zarr", encoding={"v": {"chunks": (60, 4, 5)}}, zarr_format=2)
+    at, order = rng.integers(0, 16, (2, 1500)), rng.permutation(["time", "at"])
+    lazy = (2 * stations(sidr.open(tmp_path / "in.zarr").v, *at)).transpose(*order)
+    points = (2 * stations(cells, *at)).transpose(*order)
+    rule, groups = [
+        (20, points.coarsen(time=20).construct(time=("time", "cell"))),
+        (..., points.rename(time="cell")),
+        (sidr.Rolling(3), points.rolling(time=3).construct("cell")),
+    ][seed % 3]
+    name = ["mean", "max", "count", "median", "std", "sum"][seed]
+    result = getattr(sidr.query(lazy, time=rule, memory="1MiB"), name)()
+    assert sidr.explain(result).bytes_read < 1.6 * cells.nbytes
+    # A rolling window that lacks a cell has no result.
+    expected = getattr(groups, name)("cell")
+    found = result.compute()
+    whole = groups.notnull().all("cell") | (seed % 3 < 2)
+    xr.testing.assert_allclose(found.where(whole), expected.where(whole))
+    xr.testing.assert_allclose(result.isel(at=[700, 3]).compute(), found.isel(at=[700, 3]))

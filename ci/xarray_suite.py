@@ -1,4 +1,4 @@
-"""Runs xarray's own tests of grouped calls under ``sidr.accelerate(force=True)``.
+"""Runs xarray's own tests of reductions under ``sidr.accelerate(force=True)``.
 
 Usage: python ci/xarray_suite.py [PYTEST ARGUMENT ...]
 
@@ -22,7 +22,11 @@ import dask_sidr as sidr
 from dask_sidr.acceleration import session
 from dask_sidr.compat import hooks
 
-FILES = ("test_groupby", "test_rolling", "test_coarsen", "test_weighted")
+TESTS = (
+    *(f"test_{name}.py" for name in ("groupby", "rolling", "coarsen", "weighted")),
+    *(f"test_dataarray.py::TestReduce{rank}" for rank in ("1D", "2D")),
+    *(f"test_duck_array_ops.py::test_{name}" for name in ("reduce", "argmin_max", "min_count")),
+)
 # The tests repeat each form of call hundreds of times, on other numbers.
 COPIES_OF_EACH_TEST = 12
 
@@ -35,6 +39,8 @@ class Watch:
         self.taken = self.compared = 0
         self.touched, self.failed, self.wrong = set(), set(), []
         self._attempt, session._attempt = session._attempt, self.attempt
+        # Plain calls on NumPy data would not come to an attempt.
+        session._is_lazy = lambda obj=None: isinstance(obj, xr.DataArray | xr.Dataset)
 
     def pytest_runtest_logstart(self, nodeid):
         self.test = nodeid
@@ -91,7 +97,7 @@ def _dtypes(obj):
 
 def main(arguments):
     folder, watch = Path(xr.__file__).parent / "tests", Watch()
-    paths = [str(folder / f"{name}.py") for name in FILES]
+    paths = [str(folder / name) for name in TESTS]
     options = ["-q", "-c", "/dev/null", "--rootdir", str(folder), "-p", "no:cacheprovider"]
     with sidr.accelerate(force=True):
         pytest.main([*paths, *options, "--disable-warnings", "--tb=line", *arguments], [watch])

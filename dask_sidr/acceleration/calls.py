@@ -69,8 +69,11 @@ class Call:
                 raise Decline("it takes no DataArray")
             return max(arrays, key=lambda each: each.chunks is not None)
         first, *rest = self.arguments.values()
-        # xclim's resample_doy takes the thresholds first, and then the data.
-        obj = hooks.operand_of(rest[0] if self.name == "resample_doy" else first)
+        # These two of xclim's functions take the data second, and spell_mask may take several.
+        obj = hooks.operand_of(
+            rest[0] if self.name in ("resample_doy", "bootstrap_func") else first
+        )
+        obj = obj[0] if self.name == "spell_mask" and isinstance(obj, list | tuple) else obj
         if not isinstance(obj, xr.DataArray | xr.Dataset):
             raise Decline(f"it takes a {type(obj).__name__}")
         return obj

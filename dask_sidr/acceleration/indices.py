@@ -1,21 +1,28 @@
-"""Runs three functions of xclim on the engine. The rest of its indices is xarray's reductions."""
+"""Runs a few functions of xclim on the engine. The rest of its indices is xarray's reductions."""
 
+import functools
 import inspect
+import operator
 
 import numpy as np
 import xarray as xr
 
+from dask_sidr.acceleration import periods
 from dask_sidr.acceleration.calls import Call, Decline, is_plain
 from dask_sidr.acceleration.chunks import Dims, rechunked
 from dask_sidr.acceleration.engine import expanded, reduced, widened
-from dask_sidr.acceleration.templates import filled, stand_in, template_of
+from dask_sidr.acceleration.templates import filled, require_aligned, stand_in, template_of
+from dask_sidr.api.limits import budget_of
 from dask_sidr.compat import hooks
-from dask_sidr.compat.dask import dtype_before_cast
+from dask_sidr.graph.lookups import exceedance_array
 from dask_sidr.inspection import Labelled
 from dask_sidr.labels.variables import Along
 from dask_sidr.operators.table import statistic_of
+from dask_sidr.planner.axes import Regular
 from dask_sidr.rules import calendars
-from dask_sidr.rules.maps import listed_axis
+from dask_sidr.rules.baselines import by_year
+from dask_sidr.rules.definitions import Cycle
+from dask_sidr.rules.groupings import resolve
 
 # NumPy's names for Hyndman and Fan's alpha and beta.
 _METHODS = {
@@ -26,18 +33,12 @@ _METHODS = {
     (0, 0): "weibull",
     (0, 1): "interpolated_inverted_cdf",
 }
-_MEASURES = {
-    "longest_run": "longest",
-    "windowed_run_count": "total",
-    "windowed_run_events": "count",
-    "max": "longest",
-    "sum": "total",
-    "count": "count",
-}
+# The indices that only count the days beyond a percentile.
+_COUNTS = ("tg10p", "tg90p", "tn10p", "tn90p", "tx10p", "tx90p")
 
 
 def take(call: Call) -> Labelled:
-    """Return the engine's result for a call of one of the three functions, or decline."""
+    """Return the engine's result for a call of one of xclim's functions, or decline."""
     if not isinstance(call.obj, xr.DataArray):
         raise Decline("it takes a Dataset")
     return _STEPS[call.name](call, call.obj)
@@ -96,35 +97,118 @@ def _resample_doy(call: Call, array: xr.DataArray) -> Labelled:
     return filled(template, lambda _: rechunked(ours, [steps, by_day.variable]))
 
 
-def _resample_and_rl(call: Call, array: xr.DataArray) -> Labelled:
-    """Return the longest run of true cells in each period, or the runs' number or total length."""
+def _spell_mask(call: Call, array: xr.DataArray) -> Labelled:
+    """Return whether each step is in a run of ``window`` steps that all meet a condition.
+
+    A gap of fewer than ``min_gap`` steps after such a run counts as a part of it.
+    """
+    given = call.arguments
+    data, limits, window, gap = (given[name] for name in ("data", "thresh", "window", "min_gap"))
+    if given["weights"] is not None or given["var_reducer"] not in ("all", "any"):
+        raise Decline("it has weights, or an unknown var_reducer")
+    is_single = isinstance(data, xr.DataArray)
+    # xclim's order of dimensions depends on whether time has one chunk or several.
+    stand_ins = [
+        stand_in(each, [...]).chunk(time=max(each.chunksizes["time"][0], each.sizes["time"] - 1))
+        for each in ([array] if is_single else data)
+    ]
+    first = stand_ins[0] if is_single else stand_ins
+    template = template_of(lambda: call.original(**given | {"data": first}))
+    masks = []
+    # xclim puts the thresholds of several variables in an array, which makes them float64.
+    pairs = [(data, limits)] if is_single else zip(data, map(xr.DataArray, limits), strict=True)
+    for each, limit in pairs:
+        require_aligned(array, each, array.dims)
+        alone = {"data": each, "thresh": limit, "window": 1, "min_gap": 1}
+        masks.append(call.original(**given | alone).variable)
+    mask = functools.reduce(operator.and_ if given["var_reducer"] == "all" else operator.or_, masks)
+    ours = _in_long_run(mask, window)
+    if gap > 1:
+        ours = _any_of_last(ours, gap, array.sizes["time"]) & ~_in_long_run(~ours, gap)
+    return filled(template, lambda _: rechunked(ours, [mask]))
+
+
+def _in_long_run(mask: xr.Variable, window: int) -> xr.Variable:
+    """Return whether each step is one of at least ``window`` consecutive true steps."""
+    n = mask.sizes["time"]
+    if window == 1:
+        return mask
+    if window > n:
+        raise Decline("its window is longer than its data")
+    windows = Along(("time",), Regular(n, n - window + 1, window, 1), "time")
+    return _any_of_last(reduced(mask, [windows], statistic_of("all")), window, n)
+
+
+def _any_of_last(mask: xr.Variable, window: int, n: int) -> xr.Variable:
+    """Return for each of ``n`` steps whether any of the ``window`` steps up to it is true."""
+    windows = Along(("time",), Regular(mask.sizes["time"], n, window, 1, 1 - window), "time")
+    return reduced(mask, [windows], statistic_of("any"))
+
+
+def _bootstrap(call: Call, array: xr.DataArray) -> Labelled:
+    """Return each period's number of days beyond a percentile, bootstrapped in its baseline."""
     given = dict(call.arguments)
-    _, before, compute, args, freq, dim = map(
-        given.pop, ("da", "resample_before_rl", "compute", "args", "freq", "dim")
-    )
-    options = template_of(lambda: inspect.signature(compute).bind(array, *args, **given).arguments)
-    name = compute.__name__ if compute.__module__.startswith("xclim.") else None
-    if name == "rle_statistics":
-        name = options.get("statistic", options.get("reducer"))
-    if name not in _MEASURES or not before or freq is None:
-        raise Decline("it is not the longest, the number or the total of each period's runs")
-    if not any(dtype == np.bool_ for dtype in (array.dtype, dtype_before_cast(array.data))):
-        raise Decline("its condition may hold NaN, which xclim's runs treat in their own way")
-    # These are xarray's periods. A query's own would follow the bounds, and end at gaps in time.
-    (periods,) = hooks.groups_of(template_of(lambda: array.resample({dim: freq})))
-    axis = listed_axis(periods.codes.values.reshape(1, -1), len(periods.labels))
-    if not axis.smallest:
-        raise Decline("some of its periods are empty")
-    # xclim's dtype depends on whether a period lies in one chunk.
-    template = _template(call, Dims(array.dims) - {dim})
-    statistic = statistic_of("runs", _MEASURES[name], options.get("window", 1))
-    # The condition is never NaN, so the result is whole numbers even if its dtype is a float.
-    ours = reduced(array.variable, [Along((dim,), axis, dim)], statistic).astype(template.dtype)
+    index = given.pop("compute_index_func")
+    if index.__name__ not in _COUNTS or not index.__module__.startswith("xclim.compute."):
+        raise Decline(f"the engine has the bootstrap of {', '.join(_COUNTS)} only")
+    name, by_day_name = list(inspect.signature(index).parameters)[:2]
+    by_day, sign = given[by_day_name], given["condition"]
+    if sign not in (">", "gt", "<", "lt") or "percentile_doy" not in by_day.attrs["history"]:
+        raise Decline("it counts days that equal the threshold, or lacks percentile_doy's result")
+    method, window = _METHODS.get((by_day.alpha, by_day.beta)), by_day.attrs["window"]
+    if method is None or window % 2 == 0 or array.dtype.kind != "f":
+        raise Decline("its window is even, its data has no NaN, or NumPy lacks its alpha and beta")
+    unshared = {*by_day.dims} ^ {*array.dims}
+    is_alike = by_day.units == array.units and unshared == {"dayofyear", "percentiles", "time"}
+    if not is_alike or hooks.xclim_calendar().adjust_doy_calendar(by_day, array) is not by_day:
+        raise Decline("its thresholds have other units, dimensions or days than its data")
+    require_aligned(array, by_day, array.dims)
+    groups, cells = periods.Periods(array, "time", given["freq"]), _baseline(array, by_day)
+    new_years = np.flatnonzero(np.diff(array.time.dt.year.values)) + 1
+    # xclim's bootstrap begins its years in the month that the frequency names, as in "QS-APR".
+    *_, anchor = hooks.xclim_calendar().parse_offset(given["freq"])
+    if anchor not in (None, "JAN", "DEC") or not np.isin(new_years, groups.starts).all():
+        raise Decline("its periods do not follow calendar years")
+    template = template_of(lambda: index(**given | {name: stand_in(array, [...])}))
+
+    below, values = sign in ("<", "lt"), widened(array.variable)
+    cycle = resolve(array, "time", Cycle("dayofyear", window, "interpolate"), "exact")
+    base, owners = by_year(cycle, cells)
+    axis, budget = array.get_axis_num("time"), budget_of(None, None)
+    quantiles = [statistic_of("quantile", p / 100, method) for p in by_day.percentiles.values]
+    each = [
+        exceedance_array(values.data, axis, cells, base, owners, q, below, budget)
+        for q in quantiles
+    ]
+    days = by_day.indexes["dayofyear"].get_indexer(array.time.dt.dayofyear.values)
+    limits = expanded(widened(by_day.variable), "dayofyear", "time", days)
+    inside, total = np.isin(groups.positions, cells), statistic_of("sum")
+    sums = [reduced(values.copy(data=shares), [groups.rule(inside)], total) for shares in each]
+    within = xr.Variable.concat(sums, "percentiles")
+    beyond = reduced(values < limits if below else values > limits, [groups.rule(~inside)], total)
+    # Each share is a whole number of replicas, so this undoes the rounding of float32.
+    replicas = base.donors.shape[1] - 1
+    ours = (within.fillna(0).astype(float) * replicas).round() / replicas + beyond.fillna(0)
+    template = template.copy(data=template.data.astype(float))
     return filled(template, lambda _: rechunked(ours, [array.variable]))
+
+
+def _baseline(array: xr.DataArray, by_day: xr.DataArray) -> np.ndarray:
+    """Return the positions of the baseline, or decline unless it is whole years of daily steps."""
+    times, calendar = array.indexes["time"], array.time.dt.calendar
+    cells = np.arange(len(times))[times.slice_indexer(*by_day.attrs["climatology_bounds"])]
+    if xr.infer_freq(times) != "D" or not 0 < len(cells) < len(times):
+        raise Decline("its data is not daily, or its baseline is none or all of it")
+    after = xr.date_range(times[cells[-1]], periods=2, calendar=calendar)[1]
+    if {(each.month, each.day) for each in (times[cells[0]], after)} != {(1, 1)}:
+        raise Decline("its baseline is not whole calendar years")
+    return cells
 
 
 _STEPS = {
     "percentile_doy": _percentile_doy,
     "resample_doy": _resample_doy,
-    "resample_and_rl": _resample_and_rl,
+    "resample_map": periods.take,
+    "spell_mask": _spell_mask,
+    "bootstrap_func": _bootstrap,
 }

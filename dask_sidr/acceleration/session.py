@@ -107,10 +107,10 @@ _inside: ContextVar[bool] = ContextVar("inside", default=False)
 
 
 def accelerate(*, force: bool = False) -> Report:
-    """Make xarray's and xclim's own grouped calls run on this engine, from now on.
+    """Make xarray's and xclim's own reductions run on this engine, from now on.
 
-    It covers the reductions of ``resample``, ``groupby``, ``rolling``, ``coarsen`` and
-    ``weighted``, grouped arithmetic, ``quantile`` and ``median``, where their data is backed by
+    It covers plain reductions, those of ``resample``, ``groupby``, ``rolling``, ``coarsen`` and
+    ``weighted``, grouped arithmetic and running sums, where their data is backed by
     Dask. Results are xarray's but for rounding and chunks, and a dimension that xarray returns
     in one chunk stays whole. Stored data that is rechunked for ``apply_ufunc`` or ``map_blocks``
     is moved as by :func:`rechunk`. Any other call is left to xarray.

@@ -94,14 +94,6 @@ def dask_array_package_is_registered() -> bool:
     return controls is not None and controls.isactive()
 
 
-def dtype_before_cast(array: da.Array) -> np.dtype | None:
-    """Return the dtype that an array had before its last step, if that step is ``astype``."""
-    if not _applies(array.dask.layers[array.name], astype):
-        return None
-    (before,) = array.dask.dependencies[array.name]
-    return (array.dask.layers[before].collection_annotations or {}).get("dtype")
-
-
 def blockwise_call(layer: Layer) -> BlockwiseCall | None:
     """Return the call that a layer makes on whole chunks, or None if it does anything more."""
     if not isinstance(layer, Blockwise) or layer.new_axes or layer.io_deps:

@@ -41,7 +41,6 @@ _METHODS = {
     "whole": ("xarray:{}", ("median", "quantile")),
     "plain": ("xarray:{}", (*_SPREADS, "count", "min", "max", "any", "all", "cumsum", *_PLACES)),
 }
-_XCLIM_MODULES = "xclim.core.calendar", "xclim.compute.run_length", "xclim.indices.run_length"
 
 
 def hook_xarray(wrap: Wrap, undo: ExitStack) -> None:
@@ -116,17 +115,42 @@ def _hook_method(owner: type, name: str, hook: Callable, undo: ExitStack) -> Non
 
 
 def hook_xclim(wrap: Wrap, undo: ExitStack) -> None:
-    """Redirect three functions of xclim, which must be imported, until ``undo`` is closed."""
+    """Redirect a few functions of xclim, which must be imported, until ``undo`` is closed."""
     if not sys.modules["xclim"].__version__.startswith(("0.", "1.")):
         raise AttributeError("its version is not below 2")
-    modules = [sys.modules[name] for name in _XCLIM_MODULES if name in sys.modules]
-    for name in "percentile_doy", "resample_doy", "resample_and_rl":
-        found = next((vars(module)[name] for module in modules if name in vars(module)), None)
+    home = _xclim_home()
+    paths = ["core.calendar.percentile_doy", "core.calendar.resample_doy"]
+    paths.append(f"{home}.helpers.resample_map")
+    if home == "compute":
+        paths += ["compute.helpers.spell_mask", "core.bootstrapping.bootstrap_func"]
+    for module, _, name in (path.rpartition(".") for path in paths):
         # The hook goes inside any decorators, which then treat its result as they would xclim's.
-        function = inspect.unwrap(found) if found else None
+        function = inspect.unwrap(getattr(sys.modules.get(f"xclim.{module}"), name))
         if not isinstance(function, FunctionType) or function.__closure__:
             raise AttributeError(f"it has no plain function {name}")
-        _redirect(function, wrap("xclim", name, _copy_of(function)), undo)
+        original = _copy_of(function)
+        hook = functools.partial(_call_xclim, original, wrap("xclim", name, original))
+        _redirect(function, hook, undo)
+
+
+def _call_xclim(original: Callable, hook: Callable, /, *args: object, **kwargs: object) -> object:
+    """Call the hook, unless xclim's function only passes this call on to xarray's own methods."""
+    given = dict(zip(inspect.signature(original).parameters, args, strict=False)) | kwargs
+    passes_on = False
+    if original.__name__ == "resample_map":
+        passes_on = given.get("freq") is None or isinstance(given.get("func"), str)
+    elif original.__name__ == "spell_mask" and given.get("window") == 1:
+        passes_on = isinstance(given.get("data"), xr.DataArray) and given.get("min_gap", 1) == 1
+    elif original.__name__ == "spell_mask":
+        # Every step of such a window meets the condition. xclim finds the others by rolling.
+        signs = {"min": (">", ">=", "gt", "ge"), "max": ("<=", "lt", "le")}
+        passes_on = given.get("condition") not in signs.get(str(given.get("window_statistic")), ())
+    return (original if passes_on else hook)(*args, **kwargs)
+
+
+def _xclim_home() -> str:
+    """Return the name of xclim's package of indices, which version 1 changed."""
+    return "indices" if sys.modules["xclim"].__version__.startswith("0.") else "compute"
 
 
 def _copy_of(function: Callable, names: dict | None = None) -> FunctionType:
@@ -168,6 +192,18 @@ def _replace(owner: object, name: str, new: object, undo: ExitStack) -> None:
 def xclim_calendar() -> ModuleType:
     """Return xclim's module of calendar functions, which the user's program has imported."""
     return sys.modules["xclim.core.calendar"]
+
+
+def xclim_runs() -> ModuleType:
+    """Return xclim's module of functions of runs."""
+    return sys.modules[f"xclim.{_xclim_home()}.run_length"]
+
+
+def xclim_maps_blocks(given: object) -> bool:
+    """Return whether xclim's ``resample_map`` works chunk by chunk, given its ``map_blocks``."""
+    module = sys.modules["xclim.core.options"]
+    options = module.get_options() if _xclim_home() == "compute" else module.OPTIONS
+    return bool(options["resample_map_blocks"] if given == "from_context" else given)
 
 
 def operand_of(receiver: object) -> object:

@@ -40,7 +40,7 @@ def test_indices(calendar):
         expected = indices(tas, pr)
         with sidr.accelerate(force=True) as report:
             found = indices(tas, pr)
-        for name in "percentile_doy", "resample_doy", "resample_and_rl":
+        for name in "percentile_doy", "resample_doy", "resample_map":
             assert name in str(report.taken) and name not in str(report.declined), report
         for ours, theirs in zip(found, expected, strict=True):
             assert (ours.dtype, ours.attrs.keys()) == (theirs.dtype, theirs.attrs.keys())
@@ -99,7 +99,7 @@ def test_hot_spells_of_a_file_are_taken_and_reported_at_the_users_line(tasmax, t
         with sidr.accelerate(force=True) as report:
             found = atmos.hot_spell_frequency(cells)
         xr.testing.assert_allclose(found, expected)
-    assert "resample_and_rl" in str(report.taken) and not report.declined, report
+    assert "resample_map" in str(report.taken) and not report.declined, report
     assert all(" at test_xclim.py:" in each for each in report.taken), report
 
 

@@ -23,7 +23,6 @@ from dask_sidr.expression.points import Points
 from dask_sidr.expression.retyping import as_declared, retyped
 from dask_sidr.expression.running import RunningSum, with_sums
 from dask_sidr.expression.sources import AnySource, DaskChunks, part
-from dask_sidr.expression.steps import Slot
 from dask_sidr.io.read.source import Box, Read
 from dask_sidr.positions import (
     Index,
@@ -31,7 +30,7 @@ from dask_sidr.positions import (
     as_indexer,
     equal,
     located,
-    picked,
+    normalised,
     shifted,
     span,
     union,
@@ -236,7 +235,7 @@ class TreeReader(ExitStack):
     def _values(self, node: Node) -> np.ndarray:
         """Compute a node's values, without copying the fetched cells where a NumPy view will do."""
         if isinstance(node, View):
-            values = self._of_view(node, tuple(slice(0, n) for n in node.shape))
+            values = self._of_view(node)(tuple(slice(0, n) for n in node.shape))
             return values if values.shape == node.shape else np.broadcast_to(values, node.shape)
         if isinstance(node, Flat):
             shape = (*node.shape[: node.axis], -1, *node.shape[node.axis + 1 :])
@@ -276,25 +275,37 @@ class TreeReader(ExitStack):
             out[...] = self._values(node)
         return out
 
-    def _of_view(self, view: View, box: Box) -> np.ndarray:
-        """Return the fetched values of a view within ``box``.
+    def _of_view(self, view: View) -> Callable[[Box], np.ndarray]:
+        """Return a function that gives the fetched values of a view within a box.
 
-        The result has length 1 along an axis where the view repeats one position.
+        They have length 1 along an axis where the view repeats one position.
         """
         values, positions = self._fetched[id(view)]
-        index = [as_indexer(along) for along in positions]
-        for a, at in zip(view.axes, box, strict=True):
-            if a is not None:
-                along = picked(positions[a], range(at.start, at.stop))
-                repeats = not isinstance(along, range) and along.min() == along.max()
-                index[a] = as_indexer(range(along[0], along[0] + 1) if repeats else along)
-        values = part(values, [i if isinstance(i, slice) else slice(None) for i in index])
-        for a, chosen in enumerate(index):
-            values = values if isinstance(chosen, slice) else values.take(chosen, a)
+        # Ranges are taken once and for all, which leaves only the lists for each box.
+        ranges = [as_indexer(p) if isinstance(p, range) else slice(None) for p in positions]
         shown = [a for a in view.axes if a is not None]
-        values = values.transpose(*shown, *(a for a in range(values.ndim) if a not in shown))
-        lengths = iter(values.shape)
-        return values.reshape([1 if a is None else next(lengths) for a in view.axes])
+        order = [*shown, *(a for a in range(values.ndim) if a not in shown)]
+        values = part(values, ranges)
+        listed = [a for a, p in enumerate(positions) if not isinstance(p, range)]
+
+        def within(box: Box) -> np.ndarray:
+            """Return the values within ``box``, as a NumPy view unless a list needs a copy."""
+            index, lists = [slice(None)] * values.ndim, []
+            for a, at in zip(view.axes, box, strict=True):
+                if a is not None:
+                    index[a] = at
+            for a in listed:
+                chosen = _index_of(np.asarray(positions[a][index[a]]))
+                index[a] = chosen if isinstance(chosen, slice) else slice(None)
+                lists += [] if isinstance(chosen, slice) else [(a, chosen)]
+            found = part(values, index)
+            for a, along in lists:
+                found = found.take(along, a)
+            lengths = (found.shape[a] for a in shown)
+            shape = [1 if a is None else next(lengths) for a in view.axes]
+            return found.transpose(order).reshape(shape)
+
+        return within
 
     def _operand(self, node: Node) -> Callable[[Box], np.ndarray]:
         """Return a function that gives an operand's values in a box.
@@ -305,7 +316,7 @@ class TreeReader(ExitStack):
         if isinstance(node, View):
             _, positions = self._fetched[id(node)]
             if not all(isinstance(along, range) for along in positions):
-                return partial(self._of_view, node)
+                return self._of_view(node)
         return partial(part, self._values(node))
 
     def _run(self, node: Cellwise, out: np.ndarray) -> None:
@@ -320,27 +331,32 @@ class TreeReader(ExitStack):
         buffers = [self._empty((cells,), step.dtype) for step in node.steps]
         values = [out] * (n_operands + len(node.steps))  # The first slab sets every slot.
         boxes: list[Box | None] = [None] * n_operands
+        shapes = [operand.shape for operand in node.operands]
         for slab in _slabs(node.shape, cells):
             changed = set()
-            for n, (operand, take) in enumerate(zip(node.operands, inputs, strict=True)):
-                box = tuple(
-                    s if k > 1 else slice(0, 1) for s, k in zip(slab, operand.shape, strict=True)
-                )
+            for n, (shape, take) in enumerate(zip(shapes, inputs, strict=True)):
+                box = tuple([s if k > 1 else slice(0, 1) for s, k in zip(slab, shape, strict=True)])
                 if box != boxes[n]:
                     values[n] = take(box)
                     boxes[n] = box
                     changed.add(n)
             target = part(out, slab)
             for n, (step, buffer) in enumerate(zip(node.steps, buffers, strict=True), n_operands):
-                slots = [a.number for a in step.arguments if isinstance(a, Slot)]
-                if changed.intersection(slots):
-                    shape = np.broadcast(*(values[slot] for slot in slots)).shape
+                if not changed.isdisjoint(step.slots):
+                    shape = np.broadcast(*[values[slot] for slot in step.slots]).shape
                     last = n == len(values) - 1 and shape == target.shape
                     values[n] = target if last else buffer[: math.prod(shape)].reshape(shape)
                     step.run(values, values[n])
                     changed.add(n)
             if values[-1] is not target:
                 target[...] = values[-1]
+
+
+def _index_of(positions: np.ndarray) -> Index:
+    """Return a NumPy index for some positions, which takes one alone if they are all the same."""
+    if len(positions) == 1 or (len(positions) and positions.min() == positions.max()):
+        return slice(positions[0], positions[0] + 1)
+    return as_indexer(normalised(positions))
 
 
 def _slabs(shape: tuple[int, ...], cells: int) -> Iterator[Box]:

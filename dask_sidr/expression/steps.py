@@ -1,6 +1,7 @@
 """One element-wise operation of a program, and how it runs without allocating.
 
-Every step gives the bits that NumPy gives. A ufunc is NumPy's own loop, told where to write.
+Every step gives the bits that NumPy gives. As a rule a ufunc is NumPy's own loop, told where to
+write.
 """
 
 import itertools
@@ -9,12 +10,14 @@ import sys
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dask_sidr.kernels import masking
+from dask_sidr.kernels.hypot import hypot, hypot_is_numpys
 
 # The power operator is missing, since for some exponents it calls another ufunc than np.power.
 _UFUNC_NAMES = {
@@ -115,13 +118,20 @@ class Step:
         token = _FUNCTION_TOKENS.setdefault(self.function, uuid.uuid4().hex)
         return self.description() | {"from": token}
 
+    @cached_property
+    def slots(self) -> list[int]:
+        """Return the numbers of the slots among the arguments."""
+        return [a.number for a in self.arguments if isinstance(a, Slot)]
+
     def run(self, values: Sequence[np.ndarray], out: np.ndarray) -> None:
         """Apply the function to the slots' ``values``, writing to ``out``.
 
         ``out`` has the shape of the arguments broadcast together.
         """
         arguments: list = [values[a.number] if isinstance(a, Slot) else a for a in self.arguments]
-        if isinstance(self.function, np.ufunc) or self.function is np.clip:
+        if self.function is np.hypot and not self.options and _is_plain_hypot(out, arguments):
+            hypot(*arguments, out=out)
+        elif isinstance(self.function, np.ufunc) or self.function is np.clip:
             self.function(*arguments, out=out, **self.options)
         elif self.function is cast:
             np.copyto(out, arguments[0], casting="unsafe")
@@ -146,6 +156,15 @@ def _literal(value: object) -> list[str]:
     if isinstance(value, np.dtype):
         return ["dtype", value.str]
     return [type(value).__name__, repr(value)]
+
+
+def _is_plain_hypot(out: np.ndarray, arguments: Sequence[object]) -> bool:
+    """Return whether a ``hypot`` is of float32 arrays of one shape, which a kernel does faster."""
+    alike = all(
+        isinstance(a, np.ndarray) and (a.shape, a.dtype) == (out.shape, np.float32)
+        for a in arguments
+    )
+    return alike and out.flags.c_contiguous and hypot_is_numpys()
 
 
 def _choose(out: np.ndarray, condition: ArrayLike, a: ArrayLike, b: ArrayLike) -> None:

@@ -58,7 +58,7 @@ class Moments(Mergeable):
         moments.fold(
             moments.weighted if self.weighted else paired,
             state[0],
-            workspace.contiguous(values, self.work_dtype),
+            workspace.cast(values, self.work_dtype),
             operand[0].astype(self.operand_dtype, copy=False),
             groups,
         )

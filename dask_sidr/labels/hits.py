@@ -24,6 +24,7 @@ from dask_sidr.labels.metadata import result_encoding
 from dask_sidr.labels.quantities import described
 from dask_sidr.labels.references import relink
 from dask_sidr.operators.table import OPERATORS
+from dask_sidr.positions import unravelled
 
 Records = np.ndarray | Mapping[str, np.ndarray]
 """A record array, or its fields by name."""
@@ -170,8 +171,7 @@ class HitLabels:
 
     def _cells(self, index: np.ndarray) -> dict[Hashable, np.ndarray]:
         """Return the positions along each dimension of the cells with these flat positions."""
-        cells = np.unravel_index(index, tuple(self.sizes.values())) if self.sizes else ()
-        return dict(zip(self.sizes, cells, strict=True))
+        return dict(zip(self.sizes, unravelled(index, tuple(self.sizes.values())), strict=True))
 
     def _coords_at(
         self, cells: Mapping[Hashable, np.ndarray], named: bool

@@ -12,6 +12,7 @@ from dask_sidr.operators.reducer import OutputBuffer, Reducer, float_like
 from dask_sidr.planner.axes import Listed
 from dask_sidr.planner.budget import Budget, Needs, Scratch
 from dask_sidr.planner.groups import Groups
+from dask_sidr.positions import unravelled
 
 _SPARSE = 0.002
 
@@ -111,7 +112,7 @@ class Filter(Reducer):
         self.shape = shape
         self.above, self.below = _limit(above, dtype, -np.inf), _limit(below, dtype, np.inf)
         self.sized_by_user = budget.keyblocks is not None
-        self.scratch = Scratch(per_cell=2)
+        self.scratch = Scratch(per_cell=3)
         self.fixed_bytes = budget.piece_bytes // 4
         self.batch = max(self.fixed_bytes // (16 * len(shape) + 24), 1)
 
@@ -129,16 +130,22 @@ class Filter(Reducer):
         """Return a record of flat position and value for each cell strictly between the limits."""
         limits = (np.greater, self.above), (np.less, self.below)
         tests: list = [test for test in limits if test[1] is not None] or [(np.equal, values)]
-        inside, *other = (test(values, x, workspace.empty(values.shape, bool)) for test, x in tests)
-        for also in other:
-            inside &= also
-        found = np.flatnonzero(inside)
-        hits = np.empty(len(found), self.dtype)
-        for start in range(0, len(found), self.batch):
-            local = np.unravel_index(found[start : start + self.batch], values.shape)
+        # Hits are rare as a rule, so the search goes over words of eight cells first.
+        words = workspace.empty([-(-values.size // 8)], np.uint64)
+        words[-1:] = 0
+        inside = words.view(bool)[: values.size].reshape(values.shape)
+        tests[0][0](values, tests[0][1], inside)
+        for test, limit in tests[1:]:
+            inside &= test(values, limit, workspace.empty(values.shape, bool))
+        places = np.flatnonzero(words != 0)
+        truths = words[places].view(bool)
+        hits, n = np.empty(np.count_nonzero(truths), self.dtype), 0
+        for start in range(0, len(truths), self.batch):
+            found = np.flatnonzero(truths[start : start + self.batch]) + start
+            local = tuple(unravelled(8 * places[found >> 3] + (found & 7), values.shape))
             cells = [axis.outputs[index] for axis, index in zip(groups, local, strict=True)]
-            hits["index"][start : start + self.batch] = np.ravel_multi_index(cells, self.shape)
-            hits["value"][start : start + self.batch] = values[local]
+            some, n = hits[n : n + len(found)], n + len(found)
+            some["index"], some["value"] = np.ravel_multi_index(cells, self.shape), values[local]
         return hits
 
 

@@ -9,13 +9,15 @@ import numpy as np
 
 def spread(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Return every position of the ranges ``[start, start + length)``, in order."""
-    before = np.cumsum(lengths) - lengths
-    return np.repeat(starts - before, lengths) + np.arange(lengths.sum())
+    edges = offsets(lengths)
+    return (starts - edges[:-1]).repeat(lengths) + np.arange(edges[-1])
 
 
 def offsets(lengths: np.ndarray) -> np.ndarray:
     """Return zero, followed by the running total of the lengths."""
-    return np.concatenate(([0], np.cumsum(lengths))).astype(np.int64)
+    totals = np.zeros(len(lengths) + 1, np.int64)
+    np.add.accumulate(lengths, dtype=np.int64, out=totals[1:])
+    return totals
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +45,8 @@ class Groups:
     @cached_property
     def sizes(self) -> np.ndarray:
         """The number of cells that each group has in these ranges."""
-        return np.diff(offsets(self.stops - self.starts)[self.ptr])
+        totals = offsets(self.stops - self.starts)[self.ptr]
+        return totals[1:] - totals[:-1]
 
     @cached_property
     def tally(self) -> int:

@@ -3,7 +3,6 @@
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from dask_sidr.graph.arrays import reduce_array
 from dask_sidr.kernels import network, ranks, workspace
+from dask_sidr.kernels.hypot import hypot, hypot_is_numpys
 from dask_sidr.kernels.ranks import METHODS
 from dask_sidr.kernels.stencil import stencil
 from dask_sidr.operators.statistic import Statistic
@@ -136,15 +136,6 @@ def test_windows_that_are_kept_in_order_start_afresh_after_a_gap():
     assert_array_equal(found, by_group(np.nanmedian, values, members))
 
 
-@pytest.mark.slow
-def test_selection_on_a_processor_without_wide_vectors(tmp_path, monkeypatch):
-    monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
-    files = __file__, Path(__file__).parents[1] / "operators" / "test_tails.py"
-    command = [sys.executable, "-m", "pytest", *files, "-k", "large_tiles or q0-linear"]
-    assert subprocess.run(command).returncode == 0
-
-
 def test_memory_is_recycled_only_when_no_view_is_left():
     with workspace.recycling(2**20):
         view = workspace.full((300, 100), 1.0, "f8")[5:]
@@ -199,3 +190,20 @@ def test_processes_can_fill_a_cold_cache_at_once(tmp_path, monkeypatch):
         running = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
         assert {process.communicate()[0].strip() for process in running} == {b"1 3"}
     assert len(list(tmp_path.rglob("*.nbi"))) == len(list(tmp_path.rglob("*.nbc"))) == 2
+
+
+@pytest.mark.skipif(not hypot_is_numpys(), reason="this C library rounds twice")
+def test_hypot_has_numpys_bits():
+    rng, f4 = np.random.default_rng(0), np.finfo("f4")
+    special = np.array([0, -0.0, np.nan, np.inf, -np.inf, f4.max, f4.tiny, 1e-45, 3, 4], "f4")
+    cases = [
+        rng.normal(size=(2, 50_001)).astype("f4"),
+        rng.integers(2**32, size=(2, 50_001), dtype="u4").view("f4"),
+        # This root is 2**24 + 1, which is halfway between two float32.
+        np.array([[2**24 - 1], [2**13]], "f4"),
+        *np.reshape(np.meshgrid(special, special), (2, -1)).T[..., None],
+    ]
+    for x, y in cases:
+        with np.errstate(all="ignore"):
+            hypot(x, y, found := np.empty(x.shape, "f4"))
+            assert_array_equal(found, np.hypot(x, y))

@@ -92,13 +92,15 @@ def tuned(first: Estimate) -> Estimate:
 def _threads_for(first: Estimate) -> int:
     """Return the threads to tune a plan for: the real ones, and for most jobs at least four.
 
-    Only a brief job that sends values is fitted to fewer. A worker holds a state for each of its
-    splits, so with fewer splits for a short record its memory would grow with the record.
+    Only a brief job is fitted to fewer, if it sends values or if each of its maps must wait for a
+    server. A worker holds a state for each of its splits, so with fewer splits for a short record
+    its memory would grow with the record.
     """
     # One split would leave a second thread nothing to do, should there be one after all.
     threads = max(first.problem.budget.cluster.threads, 2)
     brief = first.work_seconds < _BRIEF_SECONDS * threads
-    return threads if brief and first.problem.raw else max(threads, THREADS)
+    gains = first.problem.raw or first.problem.storage.request_seconds
+    return threads if brief and gains else max(threads, THREADS)
 
 
 def _coarsened(problem: Problem, first: Estimate) -> Estimate | None:

@@ -9,7 +9,8 @@ import xarray as xr
 from xarray import conventions
 from xarray.backends import BackendArray, CachingFileManager, ZarrStore
 from xarray.backends.common import ArrayWriter
-from xarray.backends.file_manager import FILE_CACHE
+from xarray.backends.file_manager import FILE_CACHE, PickleableFileManager
+from xarray.backends.h5netcdf_ import H5NetCDFArrayWrapper
 from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK, NetCDF4ArrayWrapper
 from xarray.backends.zarr import ZarrArrayWrapper
 from xarray.coding.common import _ElementwiseFunctionArray
@@ -28,6 +29,7 @@ decode_cf_variables: Callable = conventions.decode_cf_variables
 _KINDS: dict[object, str] = {
     ZarrArrayWrapper: "zarr",
     NetCDF4ArrayWrapper: "netcdf",
+    H5NetCDFArrayWrapper: "stream",
     indexing.ImplicitToExplicitIndexingAdapter: "same",
     indexing.MemoryCachedArray: "same",
     indexing.CopyOnWriteArray: "same",
@@ -70,8 +72,8 @@ def unwrap(array: Any) -> tuple[str | None, Any, Any] | None:
     """Take one of xarray's lazy wrappers off an array. Return None if the wrapper is not known.
 
     The result is the kind of the wrapper, the array inside it, and the wrapper's details: the
-    index for the kind "index", and the decoding options for "mask" and "scale". The kinds "zarr"
-    and "netcdf" are the innermost, and "same" changes nothing.
+    index for the kind "index", and the decoding options for "mask" and "scale". The kinds "zarr",
+    "netcdf" and "stream" are the innermost, and "same" changes nothing.
     """
     kind = _KINDS.get(type(array))
     if kind == "zarr":
@@ -80,6 +82,8 @@ def unwrap(array: Any) -> tuple[str | None, Any, Any] | None:
         store = array.datastore
         by_path = type(store._manager) is CachingFileManager and not store.is_remote
         return (kind, array, None) if by_path and store._mode == "r" else None
+    if kind == "stream":
+        return kind, array, None
     if kind == "function":
         step = getattr(array.func, "func", None)
         return _KINDS.get(step), array.array, getattr(array.func, "keywords", {})
@@ -93,6 +97,24 @@ def netcdf_facts(array: NetCDF4ArrayWrapper) -> tuple:
         group = variable.group()
         where = group.filepath(), group.data_model, group.path, array.variable_name
         return *where, variable.dimensions, variable.shape, variable.chunking()
+
+
+def stream_facts(array: H5NetCDFArrayWrapper) -> tuple[object, str, str]:
+    """Return the file object that h5netcdf only reads, or None, and a variable's group and name."""
+    store = array.datastore
+    is_stream = type(store._manager) is PickleableFileManager and store._mode == "r"
+    stream = next(iter(store._manager._args), None) if is_stream else None
+    return stream, (store._group or "").strip("/"), array.variable_name
+
+
+def undecoded_member(array: H5NetCDFArrayWrapper, name: str, load: bool) -> xr.Variable:
+    """Return a variable of an array's group, as xarray's open handle has it before decoding.
+
+    The caller holds the HDF5 lock, and so must not read the values unless it asked to ``load``.
+    """
+    stored = array.datastore.ds.variables[name]
+    variable = array.datastore.open_store_variable(name, stored)
+    return xr.Variable(variable.dims, stored[...], variable.attrs) if load else variable
 
 
 def open_handles(path: str) -> int:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fsspec import AbstractFileSystem
 from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, WrapperStore, ZipStore
 
@@ -51,8 +52,12 @@ def file_behind(store: Store, node: str = "") -> File | None:
         )
     if not isinstance(store, FsspecStore):
         return None
-    system = getattr(store.fs, "sync_fs", store.fs)
-    url = system.unstrip_protocol(f"{store.path}/{node}".rstrip("/"))
+    return file_on(getattr(store.fs, "sync_fs", store.fs), f"{store.path}/{node}".rstrip("/"))
+
+
+def file_on(system: AbstractFileSystem, path: str) -> File:
+    """Return the File at a path of one of fsspec's file systems, with that system's options."""
+    url = system.unstrip_protocol(path)
     options = {k: v for k, v in system.storage_options.items() if k != "asynchronous"}
     return File(os.path.abspath(url[7:])) if url.startswith("file://") else File(url, options)
 

@@ -1,33 +1,48 @@
-"""Read in place a Zarr array or local NetCDF variable that xarray opened, if its values are equal.
+"""Read in place a Zarr array or NetCDF variable that xarray opened, if its values are equal.
 
 Anything that is not recognised is left to xarray.
 """
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
 import psutil
+import xarray as xr
 import zarr
 from dask.highlevelgraph import HighLevelGraph
+from fsspec import AbstractFileSystem
+from fsspec.spec import AbstractBufferedFile
 from zarr.abc.store import Store
-from zarr.storage import FsspecStore, LocalStore
+from zarr.storage import FsspecStore, LocalStore, ObjectStore
 
 from dask_sidr.compat.dask import Chunks, from_array_chunks
-from dask_sidr.compat.xarray import NetCDF4ArrayWrapper, netcdf_facts, open_handles, unwrap
+from dask_sidr.compat.xarray import (
+    H5NetCDFArrayWrapper,
+    NetCDF4ArrayWrapper,
+    netcdf_facts,
+    open_handles,
+    stream_facts,
+    undecoded_member,
+    unwrap,
+)
 from dask_sidr.errors import SidrError
-from dask_sidr.io.files import File
+from dask_sidr.io.files import File, version_of
 from dask_sidr.io.formats.hdf5 import Hdf5Layout
+from dask_sidr.io.formats.hdf5_remote import hdf5_lock
 from dask_sidr.io.formats.scanning import read_header
 from dask_sidr.io.formats.zarr_remote import ask_early
 from dask_sidr.io.formats.zarr_store import layouts_in, objects_of
 from dask_sidr.io.read.decoding import Unpacking, matchable
-from dask_sidr.io.read.header import OpenRequest
+from dask_sidr.io.read.header import Entry, OpenRequest
 from dask_sidr.io.read.layout import Layout
 from dask_sidr.io.read.stored import FilePart, StoredSource
-from dask_sidr.io.stores import file_behind, file_of, session_of
+from dask_sidr.io.stores import file_behind, file_of, file_on, session_of
+
+_SERVED = ("http://", "https://", "s3://", "gs://", "gcs://", "abfs://")
 
 
 class _Wrapper(Protocol):
@@ -69,8 +84,10 @@ def _behind(array: _Wrapper) -> StoredSource | None:
     if not (wrapper := unwrap(array)):
         return None
     kind, inner, details = wrapper
-    if kind in ("zarr", "netcdf"):
-        return _undecoded(_zarr_layout(inner) if kind == "zarr" else _netcdf_layout(inner))
+    finders: dict[str | None, Callable[..., Layout | None]]
+    finders = {"zarr": _zarr_layout, "netcdf": _netcdf_layout, "stream": _stream_layout}
+    if kind in finders:
+        return _undecoded(finders[kind](inner))
     source = _unwrapped(inner) if kind else None
     if source is None or kind == "same":
         return source
@@ -101,12 +118,54 @@ def _file_of(store: Store) -> File | None:
         return File(str(store.root)) if store.root.is_absolute() else None
     if session := session_of(store):
         return file_of(store) if session.read_only else None
+    if type(store) is ObjectStore:
+        return file_of(store)
     if type(store) is not FsspecStore or not (file := file_behind(store)):
         return None
-    if not file.name.startswith(("http://", "https://", "s3://", "gs://", "gcs://", "abfs://")):
+    # xarray's store would append its keys to a query string.
+    return file if "?" not in file.path and _is_served_by(file, store.fs) else None
+
+
+def _is_served_by(file: File, system: AbstractFileSystem) -> bool:
+    """Return whether a file is on a server, for which its URL gives this kind of file system."""
+    # A subclass may do anything.
+    return file.name.startswith(_SERVED) and type(file.locate()[0]) is type(system)
+
+
+def _stream_layout(array: H5NetCDFArrayWrapper) -> Layout | None:
+    """Return the layout of a numeric variable of a remote file that h5netcdf opened, or None.
+
+    fsspec may know no more of the version that xarray opened than its size. So the variable's
+    attributes and coordinates must also be those that xarray has.
+    """
+    stream, group, name = stream_facts(array)
+    if array.dtype.kind not in "iuf" or not isinstance(stream, AbstractBufferedFile):
         return None
-    # xarray's store would append its keys to a query string, and a subclass may do anything.
-    return file if "?" not in file.path and type(file.locate()[0]) is type(store.fs) else None
+    file = file_on(stream.fs, stream.path)
+    # Options of this one opening may choose other data.
+    options = {k: v for k, v in stream.kwargs.items() if k != "asynchronous"}
+    if any(file.options.get(k) != v for k, v in options.items()):
+        return None
+    with suppress(SidrError), file.blamed("the header"):
+        if not _is_served_by(file, stream.fs):
+            return None
+        header = read_header(file, OpenRequest(group, decode_times=False), grids=False)
+        opened = version_of(stream.details)[:2]  # its size, and any tag or date
+        entry = header.entries[name]
+        labels = set(entry.dims).intersection(header.indexes)
+        same = (_is_same(header.entries[n], array, n) for n in {name, *labels})
+        return entry.layout if header.file.stamp[: len(opened)] == opened and all(same) else None
+    return None
+
+
+def _is_same(entry: Entry, array: H5NetCDFArrayWrapper, name: str) -> bool:
+    """Return whether a variable in xarray's handle has an entry's dimensions, attrs and values."""
+    with hdf5_lock():
+        held = undecoded_member(array, name, load=entry.values is not None)
+    ours, theirs = (xr.Variable((), 0, each.attrs) for each in (entry, held))
+    if entry.dims != held.dims or not ours.identical(theirs):
+        return False
+    return entry.values is None or xr.Variable(entry.dims, entry.values).equals(held)
 
 
 def _netcdf_layout(array: NetCDF4ArrayWrapper) -> Layout | None:

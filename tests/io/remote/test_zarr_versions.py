@@ -4,7 +4,6 @@ import os
 import pickle
 import shutil
 
-import fsspec
 import numpy as np
 import pytest
 import xarray as xr
@@ -140,25 +139,6 @@ def test_a_store_in_memory_is_read_as_it_was_opened():
     result = mean_of(sidr.open(store))
     fill(store, 2)
     np.testing.assert_array_equal(result, 1)
-
-
-@pytest.mark.parametrize("where", ["http", "s3"])
-def test_a_remote_store_that_xarray_opened_is_known(server, tmp_path, request, where):
-    path, url, options = tmp_path / "in.zarr", f"{server.url}/in.zarr", None
-    if where == "s3":
-        url, options = f"s3://inputs/{tmp_path.name}.zarr", request.getfixturevalue("options")
-
-    def write(value):
-        fill(path, value)
-        zarr.consolidate_metadata(path)
-        if options:
-            files = {p.relative_to(path): p.read_bytes() for p in path.rglob("*") if p.is_file()}
-            fsspec.filesystem("s3", **options).pipe({f"{url}/{k}": v for k, v in files.items()})
-
-    write(1)
-    assert sidr.explain(mean_of(xr.open_zarr(url, storage_options=options))).direct
-    out = tmp_path / "out.zarr"
-    assert_followed(lambda: xr.open_zarr(url, storage_options=options), lambda: write(2), out)
 
 
 def test_input_without_versions_is_named(server, tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ EXPERIMENTS = {
     "weights": tables.weights,
     "threads": tables.threads,
     "doors": doors.doors,
+    "writing": tables.writing,
     "hot-days": scale.hot_days,
     "unchanged": unchanged.unchanged,
     "remote": remote.remote,

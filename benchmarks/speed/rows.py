@@ -32,8 +32,9 @@ class Row:
     own_chunks: dict = field(default_factory=dict)
     # A difference of two float32 numbers near 285 is no more exact than they are.
     atol: float = 1e-6
-    # Whether each side writes its result to a store, and does not bring it to the client.
-    into_zarr: bool = False
+    # The ending of the output, if each side writes its result and does not bring it to the client.
+    into: str = ""
+    encoding: dict | None = None
 
 
 NO_FLOX = {"use_flox": False}

@@ -51,7 +51,7 @@ SERIES = {
         lambda v: sidr.rechunk(v, _SERIES_CHUNKS),
         {"Dask's `rechunk`": Peer(lambda v: v.chunk(_SERIES_CHUNKS))},
         atol=0,
-        into_zarr=True,
+        into=".zarr",
     ),
     22: Row(
         "daily: a NumPy function of each cell's series, the mean absolute difference",

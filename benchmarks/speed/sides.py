@@ -9,6 +9,7 @@ import time
 import warnings
 import weakref
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import dask
@@ -20,27 +21,30 @@ from benchmarks.speed.analyses import ANALYSES
 from benchmarks.speed.regridding import REGRIDDING
 from benchmarks.speed.rows import ROWS
 from benchmarks.speed.series import SERIES
+from benchmarks.speed.writing import WRITING
 from dask_sidr.expression.tracing import trace
 from dask_sidr.positions import as_indexer
 
-EVERY_ROW = ROWS | ANALYSES | SERIES | REGRIDDING
+EVERY_ROW = ROWS | ANALYSES | SERIES | REGRIDDING | WRITING
 _FLOOR_TASKS = 8
 _FLOOR_READ_BYTES = 2**20
 
 
 class Written:
-    """A Zarr store that ``write(path)`` fills. It is removed when this object is dropped."""
+    """A store or file that ``write(path)`` fills. It is removed when this object is dropped."""
 
-    def __init__(self, write):
+    def __init__(self, ending, write):
         folder = tempfile.mkdtemp()
         weakref.finalize(self, shutil.rmtree, folder)
-        self.path = Path(folder, "result.zarr")
+        self.path = Path(folder, f"result{ending}")
         write(self.path)
 
     def sample(self):
         """Every seventh row and column, which meets all chunks but the narrowest."""
         some = dict.fromkeys(["lat", "lon"], slice(None, None, 7))
-        return xr.open_zarr(self.path, chunks=None, consolidated=False).v.isel(some).load()
+        options = {"consolidated": False} if self.path.suffix == ".zarr" else {}
+        with xr.open_dataset(self.path, chunks={}, **options) as dataset:
+            return dataset.v.isel(some).compute(scheduler="sync")
 
 
 @dataclass(frozen=True)
@@ -83,9 +87,10 @@ class Sides:
         return self.row.ours(self.direct())
 
     def ours(self):
-        if self.row.into_zarr:
+        if self.row.into:
             client = dask.config.get("scheduler")  # that of the stopwatch, as for the peer
-            return Written(lambda path: sidr.submit(self.lazy(), client, to=path).result())
+            submit = partial(sidr.submit, self.lazy(), client, encoding=self.row.encoding)
+            return Written(self.row.into, lambda path: submit(to=path).result().close())
         return self.lazy().compute()
 
     def submitted(self, client):
@@ -99,9 +104,14 @@ class Sides:
         peer = self.row.peers[name]
         with xr.set_options(**peer.options), warnings.catch_warnings(action="ignore"):
             lazy = peer.query(self._by_xarray(peer.chunks))
-            if self.row.into_zarr:
-                return Written(lambda path: lazy.drop_encoding().to_zarr(path, zarr_format=2))
-            return lazy.compute()
+            if not self.row.into:
+                return lazy.compute()
+            lazy, encoding = lazy.drop_encoding().rename("v"), self.row.encoding
+            writers = {".zarr": partial(lazy.to_zarr, zarr_format=2), ".nc": lazy.to_netcdf}
+            if self.row.into == ".nc":
+                # Each task then writes a whole chunk, where the library's own would be shared.
+                encoding = {"v": {**encoding["v"], "chunksizes": lazy.data.chunksize}}
+            return Written(self.row.into, partial(writers[self.row.into], encoding=encoding))
 
     def other(self, query, chunks):
         """The result of another library's ``query``, on xarray's own lazy array."""

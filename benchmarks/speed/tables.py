@@ -14,6 +14,7 @@ from benchmarks.speed.rows import ROWS
 from benchmarks.speed.series import SERIES, bootstrapped_tx90p
 from benchmarks.speed.sides import EVERY_ROW, Sides
 from benchmarks.speed.stopwatch import timed
+from benchmarks.speed.writing import WRITING
 
 WORKERS = 2
 _BESIDE_SECONDS = 45
@@ -92,6 +93,10 @@ def analyses(session):
 
 def series(session):
     return _with_reads(session, session.size(SERIES, [21]))
+
+
+def writing(session):
+    return _with_reads(session, session.size(WRITING, [28]))
 
 
 def bootstrap(session):

@@ -1,7 +1,7 @@
 """The graph that a job sends: the result's own, culled to the missing blocks, plus any writes."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, cast
 
@@ -23,7 +23,7 @@ from dask_sidr.graph.bundles import Bundle, bundled, bundles_of
 from dask_sidr.graph.layer import on_cluster
 from dask_sidr.graph.on_demand import OnDemand
 from dask_sidr.graph.stage import ChunkKey
-from dask_sidr.io.write.sink import Sink, Writer
+from dask_sidr.io.write.sink import Position, Sink, Writer
 
 if TYPE_CHECKING:
     from distributed import Client, Future
@@ -40,22 +40,27 @@ class WriteTask(Task):
 class Contents:
     """The numbers of the blocks that one Dask key holds.
 
-    They are the parts of a ``bundle``, or else they all have the key's whole value.
+    They are the parts of a ``bundle``, or else they all have the key's whole value. The key of a
+    write has a list, with what the output's step on the worker has made of each block.
     """
 
     numbers: list[int]
     bundle: Bundle | None = None
+    is_write: bool = False
 
     def blocks(self, value: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         """Yield the number and the values of each block, given the value of the key."""
+        if self.is_write:
+            return zip(self.numbers, value, strict=True)
         values = self.bundle.blocks(value) if self.bundle else [value] * len(self.numbers)
         return zip(self.numbers, values, strict=True)
 
 
-def _write_bundle(writer: Callable, bundle: Bundle, chunk: np.ndarray) -> None:
-    """Take a bundle's values apart, and write each of its blocks."""
-    for position, values in zip(bundle.positions, bundle.blocks(chunk), strict=True):
-        writer(position, values)
+def _write(writer: Writer, where: Bundle | Position, chunk: np.ndarray) -> list[object]:
+    """Give the writer a block, or each block of a bundle, and return what it makes of them."""
+    if isinstance(where, Bundle):
+        return list(map(writer, where.positions, where.blocks(chunk)))
+    return [writer(where, chunk)]
 
 
 @dataclass
@@ -71,7 +76,8 @@ class Outputs:
     bundled
         For each block that is computed in a bundle, all of that bundle's contents.
     writers
-        If workers store the blocks, each variable's writer. The writes' keys have ``write_name``.
+        The writer of each variable whose blocks the workers store, or encode for the client to
+        store. The writes' keys have ``write_name``.
     """
 
     block_map: BlockMap
@@ -110,19 +116,34 @@ class Outputs:
             found[(name, *at)] = Contents([twin for twin in twins if self.wanted[twin]])
         return found
 
+    def results(self, numbers: Iterable[int]) -> dict[Key, Contents]:
+        """Return the last keys of these blocks, each with all the wanted blocks that it holds."""
+        return {last: contents for _, last, contents, _ in self._last_steps(numbers)}
+
     def ends(self, numbers: Iterable[int]) -> tuple[list[Key], dict[int, Key], dict[Key, Task]]:
         """Return the keys of these blocks' chunks, each block's last key, and any writes."""
-        chunks, keys, writes = self.contents(numbers), {}, dict[Key, Task]()
-        for key, contents in chunks.items():
-            bundle, last = contents.bundle, key
+        steps = list(self._last_steps(numbers))
+        keys = {number: last for _, last, contents, _ in steps for number in contents.numbers}
+        writes: dict[Key, Task] = {
+            last: WriteTask(last, _write, *call, TaskRef(key))
+            for key, last, _, call in steps
+            if call
+        }
+        return list(dict.fromkeys(key for key, *_ in steps)), keys, writes
+
+    def _last_steps(self, numbers: Iterable[int]) -> Iterator[tuple[Key, Key, Contents, tuple]]:
+        """Yield a chunk's key, a last key behind it, its contents, and any write's arguments."""
+        for key, contents in self.contents(numbers).items():
+            bundle, unwritten = contents.bundle, []
             for own in [contents.numbers] if bundle else ([n] for n in contents.numbers):
-                if self.writers:
-                    variable, position = self.block_map.address(own[0])
-                    writer, last = self.writers[variable], (self.write_name, own[0])
-                    call = (_write_bundle, writer, bundle) if bundle else (writer, position)
-                    writes[last] = WriteTask(last, *call, TaskRef(key))
-                keys.update(dict.fromkeys(own, last))
-        return list(chunks), keys, writes
+                variable, position = self.block_map.address(own[0])
+                if writer := self.writers.get(variable):
+                    call = writer, bundle or position
+                    yield key, (self.write_name, own[0]), Contents(own, is_write=True), call
+                else:
+                    unwritten += own
+            if unwritten:
+                yield key, key, Contents(unwritten, bundle), ()
 
 
 class JobGraph:
@@ -169,7 +190,8 @@ class JobGraph:
 
     def write_to(self, sink: Sink, job_id: str) -> None:
         """Make each block's last task its write, under a key that no other job has."""
-        self.outputs.writers = {variable: sink.writer(str(variable)) for variable in self._arrays}
+        steps = {variable: sink.worker_step(str(variable)) for variable in self._arrays}
+        self.outputs.writers = {variable: step for variable, step in steps.items() if step}
         self.outputs.write_name = f"sidr-write-{job_id}"
 
     def in_waves(self, client: "Client", commit: Task | None) -> dict[str, object] | None:

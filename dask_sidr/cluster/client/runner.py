@@ -26,7 +26,6 @@ import numpy as np
 from dask.task_spec import Task
 from dask.typing import Key
 from distributed import Client, Future
-from toolz import groupby
 from tornado.ioloop import IOLoop
 
 from dask_sidr.cluster.client import connection, previews
@@ -124,8 +123,9 @@ class Runner:
         job_result, packed = self.destination.job_result, b""
         graph = JobGraph(job_result, wanted)
         graph.bundle(first, paused)
-        if isinstance(self.destination, SinkDestination) and self.destination.written:
+        if isinstance(self.destination, SinkDestination):
             graph.write_to(self.destination.sink, self.id)
+        if isinstance(self.destination, SinkDestination) and self.destination.written:
             packed = self.destination.packed()
         else:
             previews.offer(self.client, self.id, self.destination)
@@ -134,10 +134,7 @@ class Runner:
         commit = Task((f"sidr-commit-{self.id}", 0), _commit, packed) if self.detached else None
         waves = graph.in_waves(self.client, commit)
         blocks = {} if waves else graph.whole(commit)
-        self._contents = {
-            key: graph.outputs.bundled.get(own[0]) or Contents(own)
-            for key, own in groupby(blocks.get, blocks).items()
-        }
+        self._contents: dict[Key, Contents] = graph.outputs.results(blocks)
         self._announced = True  # even if the call is interrupted
         self._announced = connection.call(
             self.client,
@@ -269,7 +266,7 @@ class Runner:
         """Exchange news about a job in waves, and fetch the blocks that the news offers."""
         try:
             self._exchange_news()
-            self._contents = outputs.contents(self._computed)
+            self._contents = outputs.results(self._computed)
             keys = self._copy(list(self._contents))
         except (OSError, RuntimeError):
             self._raise_if_cancelled()

@@ -1,7 +1,8 @@
-"""Turns a block into the bytes of a Zarr chunk or shard, and back, in either format of Zarr.
+"""Turns a block into the bytes of a chunk or shard, and back, for Zarr and for NetCDF4.
 
-The codecs are those of numcodecs, which Zarr also uses. They are called directly, because Zarr's
-own arrays copy each chunk and hand it to another thread.
+Codecs are named as in numcodecs, which Zarr also uses. They are called directly, because Zarr's own
+arrays copy each chunk and hand it to another thread. The common ones have quicker encoders here,
+whose bytes any decoder reads.
 """
 
 import itertools
@@ -9,8 +10,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
+import imagecodecs
 import numcodecs
 import numpy as np
+from isal import isal_zlib
 from numcodecs.abc import Codec
 from numcodecs.compat import ensure_bytes, ensure_contiguous_ndarray
 
@@ -51,12 +54,12 @@ class ChunkCodec:
         dtype, codecs = np.dtype(array["data_type"]), tuple(map(as_numcodec, inner["codecs"][1:]))
         return cls(dtype.newbyteorder("<"), tuple(inner["chunk_shape"]), codecs, tuple(per_shard))
 
-    def encode(self, block: np.ndarray) -> bytes:
+    def encode(self, block: np.ndarray) -> bytes | memoryview:
         """Return the bytes of the chunk or shard that holds ``block``."""
         if not self.per_shard:
             return self._encode_chunk(block)
         index, parts, offset = np.full((*self.per_shard, 2), ABSENT, "<u8"), [], 0
-        for position, box in self._chunks_in(block.shape):
+        for position, box in self.chunks_in(block.shape):
             parts.append(self._encode_chunk(block[box]))
             index[position] = offset, len(parts[-1])
             offset += len(parts[-1])
@@ -69,27 +72,26 @@ class ChunkCodec:
         index = _INDEX_CHECKSUM.decode(data[-16 * np.prod(self.per_shard) - 4 :])
         index = np.frombuffer(index, "<u8").reshape(*self.per_shard, 2)
         block = np.empty(shape, self.dtype)
-        for position, box in self._chunks_in(shape):
+        for position, box in self.chunks_in(shape):
             offset, length = index[position]
             block[box] = self._decode_chunk(data[offset : offset + length], block[box].shape)
         return block
 
-    def _chunks_in(self, shape: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], tuple]]:
-        """Yield the position and the slices of each chunk that has cells of a shard's block."""
+    def chunks_in(self, shape: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], tuple]]:
+        """Yield the position and the slices of each chunk in a block of this shape."""
         counts = (-(-length // step) for length, step in zip(shape, self.shape, strict=True))
         for position in itertools.product(*map(range, counts)):
             steps = zip(position, self.shape, strict=True)
             yield position, tuple(slice(i * step, (i + 1) * step) for i, step in steps)
 
-    def _encode_chunk(self, cells: np.ndarray) -> bytes:
-        """Return the bytes of one chunk. Zarr stores one at the array's edge at full size too."""
+    def _encode_chunk(self, cells: np.ndarray) -> memoryview:
+        """Return the bytes of one chunk. One at the array's edge is stored at full size too."""
         if cells.shape != self.shape:
             cells = np.pad(cells, [(0, short) for short in np.subtract(self.shape, cells.shape)])
         data = _contiguous(cells, self.dtype)
         for codec in self.codecs:
-            is_ours = codec.codec_id == "shuffle" and codec.elementsize in (2, 4, 8)
-            data = _shuffled(data, codec.elementsize) if is_ours else codec.encode(data)
-        return ensure_bytes(data)
+            data = _encoded(data, codec)
+        return _raw(data).data
 
     def _decode_chunk(self, data: bytes, shape: tuple[int, ...]) -> np.ndarray:
         """Return the cells of one chunk that lie within ``shape``."""
@@ -110,12 +112,41 @@ def _contiguous(block: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return copy
 
 
-def _shuffled(data: np.ndarray | bytes, itemsize: int) -> np.ndarray:
+def _raw(data: np.ndarray | bytes) -> np.ndarray:
+    """Return the bytes of an array or a buffer as a read-only vector, without copying them."""
+    return np.frombuffer(ensure_contiguous_ndarray(data).data.toreadonly(), np.uint8)
+
+
+def _encoded(data: np.ndarray | bytes, codec: Codec) -> np.ndarray | bytes:
+    """Apply one codec, by the quickest means there is."""
+    match codec:
+        case numcodecs.Shuffle(elementsize=2 | 4 | 8):
+            return _shuffled(_raw(data), codec.elementsize)
+        case numcodecs.Fletcher32():
+            return _with_fletcher32(_raw(data))
+        case numcodecs.Zlib(level=1):
+            # ISA-L compresses about as well as zlib does at this level, and ten times as fast.
+            return isal_zlib.compress(_raw(data).data, 1)
+        case numcodecs.Zlib(level=level) if level > 1:
+            return imagecodecs.deflate_encode(_raw(data), level=level)
+    return codec.encode(data)
+
+
+def _with_fletcher32(raw: np.ndarray) -> np.ndarray:
+    """Return the bytes followed by HDF5's checksum of them, in memory that is reused."""
+    checked = buffers.shared.lend(raw.size + 4)
+    checked[:-4] = raw
+    checked[-4:].view("<u4")[0] = imagecodecs.h5checksum_fletcher32(raw)
+    return checked
+
+
+def _shuffled(raw: np.ndarray, itemsize: int) -> np.ndarray:
     """Return all the values' first bytes, then their second, and so on, as numcodecs's Shuffle.
 
-    That takes longer than the compression which follows, since it moves one byte at a time.
+    That takes longer than the compression which follows, since it moves one byte at a time. As in
+    HDF5, any bytes beyond the last whole value stay at the end.
     """
-    raw = np.frombuffer(ensure_contiguous_ndarray(data).data.toreadonly(), np.uint8)
-    planes = buffers.shared.lend(raw.size).reshape(itemsize, -1)
-    loops.shuffle(raw, planes)
-    return planes.reshape(-1)
+    shuffled, whole = buffers.shared.lend(raw.size), raw.size - raw.size % itemsize
+    loops.shuffle(raw[:whole], shuffled[:whole].reshape(itemsize, -1))
+    shuffled[whole:] = raw[whole:]
+    return shuffled

@@ -62,7 +62,7 @@ class BlockWriter:
         """Return the key in the store of the block at ``position``."""
         return key_of(self.variable, position, self.codec is None, self.form)
 
-    def _encode(self, position: Position, values: np.ndarray) -> bytes:
+    def _encode(self, position: Position, values: np.ndarray) -> bytes | memoryview:
         """Return the bytes to store for a block: a compressed Zarr chunk, or a filter's hits."""
         if self.codec is None:
             buffer = io.BytesIO()

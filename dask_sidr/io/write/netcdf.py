@@ -1,10 +1,19 @@
-"""NetCDF output: one writer fills a hidden draft, which takes the output's name when whole."""
+"""NetCDF output: one writer fills a hidden draft, which takes the output's name when whole.
+
+The NetCDF library writes the header. Workers compress the chunks, and the client hands them to HDF5
+as they are, through h5py. A file with settings that only the NetCDF library can apply, such as
+quantisation, stays with that library, which then compresses in the client.
+"""
 
 import json
+import posixpath
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import TypeAlias
 
+import h5py
 import netCDF4
 import numpy as np
 import xarray as xr
@@ -14,10 +23,14 @@ from dask_sidr.errors import SidrRuntimeError
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
 from dask_sidr.io.write.encoding import VALID_RANGES
 from dask_sidr.io.write.header import encoding_errors
+from dask_sidr.io.write.netcdf_blocks import BlockEncoder, EncodedBlock, codec_of
 from dask_sidr.io.write.output_path import LocalOutputPath, OutputPath
 from dask_sidr.io.write.reopening import open_netcdf
 from dask_sidr.io.write.single_file import WAY_OUT, FileSink
-from dask_sidr.io.write.sink import Block, Position, Writer
+from dask_sidr.io.write.sink import Block, BlockGrid, Position, Writer
+
+_QUANTISATION = ("least_significant_digit", "significant_digits")
+Stored: TypeAlias = "netCDF4.Variable | h5py.Dataset"
 
 
 class NetCDFSink(FileSink):
@@ -37,17 +50,48 @@ class NetCDFSink(FileSink):
         with self._output.errors("open", "check that it is still there"):
             return open_netcdf(self._output.url, self._header)
 
+    def worker_step(self, variable: str) -> BlockEncoder | None:
+        """Return the encoder of a variable that is written in blocks, or else None."""
+        return self._encoders.get(variable)
+
     def _begin(self) -> None:
         """Write the header to the hidden file."""
         # The blocks that are written. Only a filter's values are kept, until all are known.
         self._done: dict[Block, np.ndarray] = {}
-        self._file: netCDF4.Dataset | None = None
+        self._file: netCDF4.Dataset | h5py.File | None = None
+        self._encoders: dict[str, BlockEncoder] = {}
+        # Each variable and ``valid_*`` attribute of it that some value is outside.
+        self._exceeded: set[tuple[str, str]] = set()
         self._encode_header()
+        if not self._sparse:
+            with self._locked_for_writing():
+                self._choose_encoders()
+
+    def _choose_encoders(self) -> None:
+        """Make each variable's encoder, and reopen the file with h5py if all can be compressed."""
+        grids = {str(name): grid for name, grid in self._streamed.items()}
+        stored = {name: self._variable(self._file, name) for name in grids}
+        limits = {name: _valid_limits(stored[name]) for name in grids}
+        written = variables_of(self._header)
+        codecs = {}
+        if all(_takes_chunks(stored[n], written[n].encoding, grids[n]) for n in grids):
+            self._close()
+            self._file = h5py.File(self._draft, "r+")
+            codecs = {name: codec_of(self._variable(self._file, name)) for name in grids}
+        self._encoders = {n: BlockEncoder(grids[n], limits[n], codecs.get(n)) for n in grids}
 
     def _finish(self) -> None:
-        """Close the hidden file."""
+        """Close the hidden file, and delete the ``valid_*`` attributes that a value is outside.
+
+        CDO and netCDF4 would mask such values, and a sum may well exceed the input's range.
+        """
         with self._locked_for_writing():
             self._close()
+            if self._exceeded:
+                with netCDF4.Dataset(self._draft, "a") as file:
+                    while self._exceeded:
+                        name, key = self._exceeded.pop()
+                        file[name].delncattr(key)
 
     def _written(self) -> set[Block]:
         """Return the blocks that this sink has been given so far."""
@@ -57,16 +101,24 @@ class NetCDFSink(FileSink):
         """Return a function that writes one block of ``variable``, in this process only."""
         return partial(self._write, variable)
 
-    def _write(self, variable: str, position: Position, values: np.ndarray) -> None:
+    def _write(self, variable: str, position: Position, values: np.ndarray | EncodedBlock) -> None:
         """Write one block into the unfinished file, or for a filter keep its hits in memory."""
-        if not (self._sparse or self._committed):
-            grid = self._streamed[variable]
-            block = grid.to_stored(position, values)
+        if not isinstance(values, EncodedBlock):
+            if self._sparse:
+                self._done[variable, position] = values
+                return
+            values = self._encoders[variable](position, values)
+        if not self._committed:
+            encoder = self._encoders[variable]
             with self._locked_for_writing():
                 stored = self._variable(self._file, variable)
-                stored[grid.box(position)] = block.astype(stored.dtype, copy=False)
-                _drop_exceeded_ranges(stored, block)
-        self._done[variable, position] = values if self._sparse else np.empty(0)
+                for corner, part in values.parts.items():
+                    if encoder.codec:
+                        stored.id.write_direct_chunk(corner, part)
+                    else:
+                        stored[encoder.grid.box(position)] = part.astype(stored.dtype, copy=False)
+            self._exceeded.update((variable, key) for key in values.exceeded)
+        self._done[variable, position] = np.empty(0)
 
     def _read(self, variable: str, position: Position) -> np.ndarray:
         """Read one block back from the unfinished or finished file, or a filter's from memory."""
@@ -79,13 +131,18 @@ class NetCDFSink(FileSink):
             with netCDF4.Dataset(self._path) as file:
                 return grid.from_stored(self._variable(file, variable)[grid.box(position)])
 
-    def _variable(self, file: netCDF4.Dataset | None, name: str) -> netCDF4.Variable:
+    def _variable(self, file: netCDF4.Dataset | h5py.File | None, name: str) -> Stored:
         """Return a variable of an open file, set to give raw numbers. Raise if the file is gone."""
         if file is None:
             raise SidrRuntimeError(
                 f"the unfinished output {self.name!r} was discarded when its job stopped; "
                 "write to a .zarr store to keep finished blocks."
             )
+        if isinstance(file, h5py.File):
+            # NetCDF normalises names, and renames a variable whose name a dimension has taken.
+            group, own = posixpath.split(unicodedata.normalize("NFC", name))
+            renamed = posixpath.join(group, f"_nc4_non_coord_{own}")
+            return file[renamed if renamed in file else posixpath.join(group, own)]
         file[name].set_auto_maskandscale(False)
         return file[name]
 
@@ -117,7 +174,7 @@ class NetCDFSink(FileSink):
         with self._output.errors("write", WAY_OUT), netcdf_lock():
             try:
                 yield
-            except (RuntimeError, PermissionError):
+            except (RuntimeError, OSError):
                 # The library says "HDF error" or "Permission denied" for a full disk as for much
                 # else. A plain write to the doomed draft raises the real cause.
                 if self._draft.exists():
@@ -140,18 +197,24 @@ def is_whole_netcdf(location: OutputPath) -> bool:
         return False
 
 
-def _drop_exceeded_ranges(stored: netCDF4.Variable, block: np.ndarray) -> None:
-    """Delete each ``valid_*`` attribute of a stored variable that a value in ``block`` is outside.
+def _valid_limits(stored: netCDF4.Variable) -> dict[str, np.ndarray]:
+    """Return the numbers in each ``valid_*`` attribute of a stored variable."""
+    found = {key: np.ravel(stored.getncattr(key)) for key in VALID_RANGES & {*stored.ncattrs()}}
+    return {key: limits for key, limits in found.items() if limits.dtype.kind in "iuf"}
 
-    CDO and netCDF4 would mask such values, and a sum or a count may well exceed the input's range.
+
+def _takes_chunks(stored: netCDF4.Variable, encoding: dict, grid: BlockGrid) -> bool:
+    """Return whether a variable can be written without the NetCDF library.
+
+    It must need neither quantisation nor a compressor but zlib, and no chunk may span two blocks.
     """
-    for key in VALID_RANGES.intersection(stored.ncattrs()):
-        limits = np.ravel(stored.getncattr(key))
-        if limits.dtype.kind in "iuf" and (
-            (key != "valid_max" and (block < limits[0]).any())
-            or (key != "valid_min" and (block > limits[-1]).any())
-        ):
-            stored.delncattr(key)
+    is_quantised = any(encoding.get(key) is not None for key in _QUANTISATION)
+    if is_quantised or encoding.get("compression") not in (None, False, "zlib"):
+        return False
+    if (steps := stored.chunking()) == "contiguous":
+        return True
+    pairs = zip(grid.chunks, steps, strict=True)
+    return not any(size % step for sizes, step in pairs for size in sizes[:-1])
 
 
 def _with_netcdf_attributes(header: xr.Dataset) -> xr.Dataset:

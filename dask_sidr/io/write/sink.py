@@ -30,7 +30,7 @@ Block = tuple[str, Position]
 Chunks = tuple[tuple[int, ...], ...]
 
 Grids = dict[Hashable, "BlockGrid"]
-Writer = Callable[[Position, np.ndarray], None]
+Writer = Callable[[Position, np.ndarray], object]
 
 
 def as_declared(block: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -153,6 +153,14 @@ class Sink(ABC):
         The function also records the block as final. Writing a block twice is harmless.
         """
         return self._writer(variable) if variable in self._streamed else _already_written
+
+    def worker_step(self, variable: str) -> Writer | None:
+        """Return what a worker does with each block of ``variable`` that it makes, if anything.
+
+        For a parallel sink that is the write. Any other sink's ``writer`` takes the step's result
+        in place of the values.
+        """
+        return self.writer(variable) if self.parallel else None
 
     def read(self, variable: str, position: Position) -> np.ndarray:
         """Return the values of a block that has been stored, before or after ``commit``."""

@@ -5,13 +5,17 @@ import shutil
 import subprocess
 
 import dask.array as da
+import h5py
 import netCDF4
 import numpy as np
 import pytest
 import xarray as xr
 
+import dask_sidr as sidr
 from dask_sidr.api.outputs import is_complete
 from dask_sidr.errors import SidrError
+from dask_sidr.io.write.encoding import WriteOptions
+from dask_sidr.io.write.netcdf import NetCDFSink
 from tests.io.write.driver import disk_full, fill, load, start, ten_blocks, write
 
 
@@ -79,6 +83,72 @@ def test_inherited_limits_mask_no_result(out, limits, kept):
     assert set(load(out).tas.attrs) == kept
 
 
+PACKED = {"dtype": "i2", "scale_factor": 0.01, "add_offset": 280.0, "_FillValue": -32768}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "settings", "on_workers"),
+    [
+        ("f4", {}, True),
+        ("f4", {"zlib": True, "complevel": 1}, True),
+        ("f8", {"compression": "zlib", "complevel": 1}, True),
+        ("f8", {"zlib": True, "complevel": 9, "shuffle": False, "fletcher32": False}, True),
+        ("f8", {"zlib": True, **PACKED, "chunksizes": (2, 7)}, True),
+        ("f8", {"zlib": True, "dtype": "f4", "complevel": 0}, True),
+        ("?", {"zlib": True}, True),
+        ("M8[ns]", {"zlib": True}, True),
+        ("f4", {"chunksizes": None, "fletcher32": False}, False),
+        ("f4", {"zlib": True, "least_significant_digit": 1}, False),
+        ("f4", {"zlib": True, "significant_digits": 3}, False),
+        ("f4", {"zlib": True, "chunksizes": (5, 7)}, False),
+    ],
+)
+def test_encoded_chunks_read_as_those_of_the_library(out, dtype, settings, on_workers):
+    values = np.random.default_rng(0).normal(280, 5, (15, 33)).round(3)
+    values[2] = np.nan if dtype[0] == "f" else 0
+    values = values.astype("i8").astype(dtype) if dtype[0] == "M" else values.astype(dtype)
+    name = "te\N{COMBINING ACUTE ACCENT}"
+    template = xr.Dataset({name: (("t", "x"), values), "one": 1.5}).chunk(t=6, x=14)
+    sink = start(out, template, options=WriteOptions({name: settings}))
+    assert bool(sink.worker_step(name).codec) == on_workers
+    fill(sink, template)
+    unfinished = sink.read(name, (2, 2))
+    sink.commit()
+    template.compute().to_netcdf(out.with_name("theirs.nc"), encoding={name: settings})
+    theirs = load(out.with_name("theirs.nc"))
+    # Quantisation by significant digits rounds up and down in turn, so it depends on the blocks.
+    rtol = 1e-3 * ("significant_digits" in settings)
+    for ours in load(out), xr.load_dataset(out, engine="h5netcdf"), sidr.open(out).compute():
+        xr.testing.assert_allclose(ours, theirs, rtol=rtol, atol=0)
+    np.testing.assert_array_equal(unfinished, load(out)["t\xe9"][12:, 28:])
+
+
+@pytest.mark.parametrize("settings", [{}, {"zlib": True, "complevel": 1}])
+def test_a_changed_byte_is_noticed(out, settings):
+    write(out, ten_blocks(), options=WriteOptions({"tas": settings}))
+    with h5py.File(out) as file:
+        chunk = file["tas"].id.get_chunk_info(0)
+    data = bytearray(out.read_bytes())
+    data[chunk.byte_offset + chunk.size // 2] ^= 1
+    out.write_bytes(data)
+    with pytest.raises(RuntimeError, match="HDF error"):
+        load(out)
+
+
+def test_a_job_sends_its_client_compressed_chunks(out, monkeypatch):
+    sizes, original = [], NetCDFSink._write
+
+    def measured(sink, variable, position, values):
+        sizes.append(values.__sizeof__())
+        original(sink, variable, position, values)
+
+    monkeypatch.setattr(NetCDFSink, "_write", measured)
+    ones = xr.DataArray(da.ones(2**16, chunks=2**14), dims="x", name="a")
+    with sidr.submit(ones, to=out, encoding={"a": {"zlib": True}}).result() as result:
+        assert (result.values == 1).all()
+    assert len(sizes) == 4 and sum(sizes) < ones.nbytes / 100
+
+
 def tool(name, *arguments):
     if not shutil.which(name):
         pytest.skip(f"{name} is not installed")
@@ -87,8 +157,8 @@ def tool(name, *arguments):
     return done.stdout
 
 
-@pytest.fixture
-def monthly(out):
+@pytest.fixture(params=[{}, {"zlib": True, "complevel": 1}])
+def monthly(out, request):
     edges = xr.date_range("2000-01-01", periods=4, freq="MS", calendar="360_day").values
     values = np.arange(12, dtype="f4").reshape(3, 2, 2)
     values[0, 0, 0] = np.nan
@@ -103,7 +173,7 @@ def monthly(out):
             "lon": ("lon", [0.0, 10.0], {"units": "degrees_east"}),
         },
     )
-    write(out, dataset.chunk(time=2))
+    write(out, dataset.chunk(time=2), options=WriteOptions({"tas": request.param}))
     return out
 
 

@@ -4,7 +4,7 @@ import numcodecs
 import numpy as np
 import pytest
 
-from dask_sidr.io.write.chunk_codec import _shuffled
+from dask_sidr.io.write.chunk_codec import _encoded
 
 
 @pytest.mark.parametrize("dtype", ["i2", "f4", ">f4", "f8", "c8"])
@@ -12,6 +12,7 @@ from dask_sidr.io.write.chunk_codec import _shuffled
 def test_bytes_are_shuffled_as_numcodecs_does(dtype, shape):
     size = np.dtype(dtype).itemsize
     raw = np.random.default_rng(0).bytes(size * int(np.prod(shape)))
-    expected = bytes(numcodecs.Shuffle(size).encode(raw))
-    assert bytes(_shuffled(np.frombuffer(raw, dtype).reshape(shape), size)) == expected
-    assert bytes(_shuffled(raw, size)) == expected
+    codec = numcodecs.Shuffle(size)
+    expected = bytes(codec.encode(raw))
+    assert bytes(_encoded(np.frombuffer(raw, dtype).reshape(shape), codec)) == expected
+    assert bytes(_encoded(raw, codec)) == expected

@@ -23,6 +23,7 @@ from benchmarks.clusters import local_client
 from benchmarks.datasets import path_of
 from benchmarks.report import table
 from benchmarks.server import serving
+from benchmarks.speed.decade import record
 from benchmarks.speed.features import FEATURES, write_operands
 from benchmarks.speed.sides import decode
 from benchmarks.speed.stopwatch import timed
@@ -30,7 +31,7 @@ from benchmarks.speed.tables import WORKERS
 from dask_sidr.cli import main
 
 _DELAY_SECONDS = 0.05
-_SMALL, _LARGE, _WARM_UP = 0.04, 1, 0.004
+_SMALL, _LARGE, _WARM_UP = 0.04, 4.2, 0.004
 # Nobody makes a table of a larger result.
 _TABLE_ROWS = 5_000_000
 _COMPARED_CELLS = 200_000
@@ -43,6 +44,7 @@ class Doors:
 
     path: Path
     client: Client
+    served: Path
     port: int
     folder: Path
 
@@ -50,7 +52,7 @@ class Doors:
         return feature.ours(sidr.open(self.path)).compute()
 
     def remote(self, feature):
-        place = f"{next(_runs)}/{self.path.parent.name}/{self.path.name}"
+        place = f"{next(_runs)}/{self.path.relative_to(self.served)}"
         return feature.ours(sidr.open(f"http://127.0.0.1:{self.port}/{place}")).compute()
 
     def submitted(self, feature):
@@ -142,16 +144,19 @@ def _seconds(doors, name, chosen):
     return seconds
 
 
-def _grid(doors, names):
+def _grid(doors, wanted, floor_runs):
+    """The table of one input. ``wanted`` has the doors of each feature."""
     variable = sidr.open(doors.path).v
-    floor = min(timed(doors.client, lambda: decode(sidr.open(doors.path).v)).seconds for _ in "123")
-    rows = {name: _seconds(doors, name, DOORS) for name in names}
+    runs = (timed(doors.client, lambda: decode(sidr.open(doors.path).v)) for _ in range(floor_runs))
+    floor = min(run.seconds for run in runs)
+    rows = {name: _seconds(doors, name, chosen) for name, chosen in wanted.items()}
+    taken = [door for door in DOORS if any(door in row for row in rows.values())]
     lines = [
-        [name, *(f"{row[door] / floor:.1f}" if door in row else "" for door in DOORS)]
+        [name, *(f"{row[door] / floor:.1f}" if door in row else "" for door in taken)]
         for name, row in rows.items()
     ]
-    title = f"{variable.nbytes / 1e6:.0f} MB, with a floor of {floor:.2f} s:"
-    return f"{title}\n\n{table(['Query', *DOORS], lines)}"
+    title = f"{variable.nbytes / 1e6:,.0f} MB, with a floor of {floor:.2f} s:"
+    return f"{title}\n\n{table(['Query', *taken], lines)}"
 
 
 def doors(session):
@@ -159,15 +164,21 @@ def doors(session):
     folder = session.path("")
     folder.mkdir()
     write_operands(folder)
+    untuned = partial(path_of, "untuned", session.data)
+    paths = untuned(_WARM_UP), untuned(_SMALL), untuned(session.size(_LARGE, _WARM_UP))
+    # The larger an input is, the fewer doors it takes, so that the experiment lasts minutes.
+    small = dict.fromkeys(names, DOORS)
+    large = dict.fromkeys(names, ("threads", "Zarr 2")) | {"mean": DOORS}
+    huge = {"mean": ("threads", "Zarr 2", "remote")}
     with (
         serving(session.data, _DELAY_SECONDS) as server,
         local_client(WORKERS, processes=True) as client,
         warnings.catch_warnings(action="ignore"),
     ):
         warm_up, *inputs = (
-            Doors(path_of("untuned", session.data, scale), client, server.port.value, folder)
-            for scale in session.size([_WARM_UP, _SMALL, _LARGE], [_WARM_UP, _SMALL])
+            Doors(path, client, session.data, server.port.value, folder)
+            for path in (*paths, record(session))
         )
         for name in names:
             _seconds(warm_up, name, DOORS if name == "mean" else ["threads", "cluster"])
-        return "\n\n".join(_grid(each, names) for each in inputs)
+        return "\n\n".join(map(_grid, inputs, (small, large, huge), (3, 2, 1)))

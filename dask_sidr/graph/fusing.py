@@ -97,7 +97,7 @@ def _can_be_first(first: Reduction) -> bool:
     holds. Its result must have the input's axes. Keyblocks that the user asked for must stay.
     """
     has_runs = all(
-        a.smallest and (isinstance(a, Regular) or a.on_grid or a.weights is not None)
+        a.weights is not None or (a.smallest and (isinstance(a, Regular) or a.on_grid))
         for a in first.input.axes
     )
     return has_runs and not (first.input.drop or first.reducer.extra or first.budget.keyblocks)

@@ -74,8 +74,8 @@ class Stretch(Reducer):
 class HitBuffer(OutputBuffer):
     """The output buffer of a filter: one growing array of the cells that passed (the hits)."""
 
-    def __init__(self, reducer: Reducer, outputs: Sequence[np.ndarray], blank: bool) -> None:
-        """Start with no hits. ``outputs`` and ``blank`` do not matter to a filter."""
+    def __init__(self, reducer: Reducer, outputs: Sequence[np.ndarray]) -> None:
+        """Start with no hits. ``outputs`` do not matter to a filter."""
         self.values = np.empty(0, reducer.dtype)
 
     def place(self, a: int, outputs: np.ndarray) -> None:
@@ -87,6 +87,9 @@ class HitBuffer(OutputBuffer):
         n = len(self.values)
         self.values.resize(n + len(values), refcheck=False)
         self.values[n:] = values
+
+    def put_empty(self, outputs: Sequence[np.ndarray]) -> None:
+        """Do nothing, since an empty group has no hits."""
 
     def block(self, drop: tuple[int, ...]) -> np.ndarray:
         """Return all hits so far as one flat array, and ignore ``drop``."""

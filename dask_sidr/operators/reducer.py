@@ -60,14 +60,11 @@ class Setting:
 
 
 class OutputBuffer:
-    """An array of finished results for a product of output positions, filled part by part.
+    """An array of finished results for a product of output positions, filled part by part."""
 
-    If ``blank``, it starts out filled with the result of an empty group.
-    """
-
-    def __init__(self, reducer: "Reducer", outputs: Sequence[np.ndarray], blank: bool) -> None:
+    def __init__(self, reducer: "Reducer", outputs: Sequence[np.ndarray]) -> None:
         """Keep ``outputs``, the positions of the groups along each axis; allocate nothing yet."""
-        self.outputs, self._reducer, self._blank = outputs, reducer, blank
+        self.outputs, self._reducer = outputs, reducer
 
     @cached_property
     def values(self) -> Any:
@@ -76,14 +73,15 @@ class OutputBuffer:
         It is allocated on first use, since a ready one may take its place.
         """
         shape = (*(len(axis) for axis in self.outputs), *self._reducer.extra)
-        values = np.empty(shape, self._reducer.dtype)
-        if self._blank:
-            values[...] = self._reducer.empty
-        return values
+        return np.empty(shape, self._reducer.dtype)
 
     def put(self, outputs: Sequence[np.ndarray], values: np.ndarray) -> None:
         """Store the results for a product of output positions, given for each axis."""
         self.put_at([self.place(a, along) for a, along in enumerate(outputs)], values)
+
+    def put_empty(self, outputs: Sequence[np.ndarray]) -> None:
+        """Store the result of an empty group at a product of output positions."""
+        self.put(outputs, np.asarray(self._reducer.empty))
 
     def place(self, a: int, outputs: np.ndarray) -> Any:
         """Return where output positions along axis ``a`` lie in this buffer, for ``put_at``."""
@@ -100,7 +98,7 @@ class OutputBuffer:
         return self.values.squeeze(drop)
 
 
-NewOutputBuffer = Callable[["Reducer", Sequence[np.ndarray], bool], OutputBuffer]
+NewOutputBuffer = Callable[["Reducer", Sequence[np.ndarray]], OutputBuffer]
 
 
 class Reducer(ABC):

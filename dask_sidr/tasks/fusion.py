@@ -116,9 +116,8 @@ class _StateBuffers(OutputBuffer):
         makers: Sequence[NewOutputBuffer],
         first: Reducer,
         outputs: Sequence[np.ndarray],
-        blank: bool,
     ) -> None:
-        self._buffers = [make(first, outputs, blank) for make in makers]
+        self._buffers = [make(first, outputs) for make in makers]
 
     @property
     def values(self) -> list[State]:
@@ -140,6 +139,11 @@ class _StateBuffers(OutputBuffer):
             part = cast(np.ndarray, values[n] if isinstance(values, list) else values)
             buffer.put_at([along[n] for along in places], part)
 
+    def put_empty(self, outputs: Sequence[np.ndarray]) -> None:
+        """Tell every buffer of the first query's groups that have no cell."""
+        for buffer in self._buffers:
+            buffer.put_empty(outputs)
+
     def block(self, drop: tuple[int, ...]) -> list[np.ndarray]:  # type: ignore[override]
         """Return the records of state of each later query."""
         return [buffer.block(drop) for buffer in self._buffers]
@@ -158,12 +162,10 @@ class _StateBuffer(OutputBuffer):
         record: np.dtype,
         first: Reducer,
         outputs: Sequence[np.ndarray],
-        blank: bool,
     ) -> None:
-        assert not blank, "the first query has no empty group"
         self.fusion, self.second, self.axes, self.record = fusion, fusion.reducer, axes, record
         # Values are rounded as the first query's result would be, so that no answer changes.
-        self.dtype = first.dtype
+        self.first, self.dtype = first, first.dtype
         self.outputs = [self._groups(*at).outputs for at in enumerate(outputs)]
         self.values = self.second.start(tuple(map(len, self.outputs)))
 
@@ -193,6 +195,11 @@ class _StateBuffer(OutputBuffer):
             else:
                 fold_values(self.second, state, values, groups, slab_bytes, self.dtype)
         self.second.merge(self.values, index, state)
+
+    def put_empty(self, outputs: Sequence[np.ndarray]) -> None:
+        """Fold in the result of the first query's groups that have no cell."""
+        shape = tuple(map(len, outputs))
+        self.put(outputs, np.broadcast_to(np.array(self.first.empty, self.dtype), shape))
 
     def block(self, drop: tuple[int, ...]) -> np.ndarray:
         """Return the state as an array of records, which is the first stage's Dask chunk."""

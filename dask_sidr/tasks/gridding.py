@@ -34,10 +34,9 @@ class _GridBuffer(OutputBuffer):
         edges: dict[int, tuple[int, np.ndarray]],
         reducer: Reducer,
         outputs: Sequence[np.ndarray],
-        blank: bool,
     ) -> None:
         self._edges = edges
-        self._inner = inner(reducer, [self._cells(*along) for along in enumerate(outputs)], blank)
+        self._inner = inner(reducer, [self._cells(*along) for along in enumerate(outputs)])
 
     def _cells(self, a: int, outputs: np.ndarray) -> np.ndarray:
         """Return the positions in the result that some groups of one axis give."""
@@ -62,6 +61,10 @@ class _GridBuffer(OutputBuffer):
     def put_at(self, places: Sequence[object], values: np.ndarray) -> None:
         """Store results at ``places``, which ``place`` gave for each axis."""
         self._inner.put_at(places, values)
+
+    def put_empty(self, outputs: Sequence[np.ndarray]) -> None:
+        """Store the result of an empty group at a product of output positions."""
+        self._inner.put_empty([self._cells(*along) for along in enumerate(outputs)])
 
     def block(self, drop: tuple[int, ...]) -> np.ndarray:
         """Return the other buffer's Dask chunk."""

@@ -22,6 +22,7 @@ from dask_sidr.kernels import workspace
 from dask_sidr.operators.indexing import shape_of
 from dask_sidr.operators.reducer import Mergeable, NewOutputBuffer, OutputBuffer, Reducer
 from dask_sidr.planner.budget import AHEAD_SLABS
+from dask_sidr.planner.groups import Groups
 from dask_sidr.positions import located, outer
 from dask_sidr.tasks.fragments import Fragment, FragmentSet, Position
 from dask_sidr.tasks.slabs import PlacedValues, finish_values, fold_values, part_of
@@ -249,7 +250,8 @@ class _Walk:
         """Give a piece to groups that lie wholly in the split, and finish them after their last."""
         collector = self._collector(visits)
         block = tuple(visit.batch.block for visit in visits)
-        if self.split.raw and math.prod(visit.tally for visit in visits) == collector.due:
+        in_slabs = self.split.raw or (len(arrays) == 1 and self._has_large_state(collector.groups))
+        if in_slabs and math.prod(visit.tally for visit in visits) == collector.due:
             part = PlacedValues([np.arange(visit.lo, visit.hi) for visit in visits], arrays[0])
             buffer = self._buffer(block)
             finish_values(self.reducer, collector.groups, [part], buffer, self.split.slab_bytes)
@@ -260,6 +262,13 @@ class _Walk:
             collector.finish(self._buffer(block))
         self.tallies[block] += collector.due
         del self.open[tuple(collector.batches)]
+
+    def _has_large_state(self, groups: Sequence[Groups]) -> bool:
+        """Return whether weights lead to more state than a slab, as those of a finer grid do."""
+        if all(axis.weights is None for axis in groups) or any(axis.sliding for axis in groups):
+            return False
+        state_bytes = math.prod(shape_of(groups)) * cast(Mergeable, self.reducer).state_bytes
+        return state_bytes > self.split.slab_bytes
 
     def _collector(self, visits: Sequence[Visit]) -> _Values | _States:
         """Return the collector of the groups of these visits, which is made on first use."""
@@ -276,7 +285,7 @@ class _Walk:
     def _buffer(self, block: Position) -> OutputBuffer:
         """Return the buffer of the split's finished groups of a keyblock."""
         if block not in self.buffers:
-            self.buffers[block] = self.split.buffer(self.reducer, self._outputs(block), False)
+            self.buffers[block] = self.split.buffer(self.reducer, self._outputs(block))
         return self.buffers[block]
 
     def fragments(self) -> dict[Position, list[Fragment]]:

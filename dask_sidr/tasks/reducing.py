@@ -10,7 +10,7 @@ import numpy as np
 
 from dask_sidr.errors import SidrRuntimeError
 from dask_sidr.kernels import workspace
-from dask_sidr.operators.reducer import Mergeable, NewOutputBuffer, Reducer, State
+from dask_sidr.operators.reducer import Mergeable, NewOutputBuffer, OutputBuffer, Reducer, State
 from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.groups import Groups
 from dask_sidr.positions import ascending, locate
@@ -42,6 +42,17 @@ class Keyblock:
     drop: tuple[int, ...]
     is_copy: bool
 
+    def started(self, groups: Sequence[Groups]) -> OutputBuffer:
+        """Return the keyblock's buffer, which has been given each empty group's result once."""
+        outputs = [axis.outputs for axis in groups]
+        buffer = self.buffer(self.reducer, tuple(outputs))
+        for a, axis in enumerate(groups):
+            empty = [*outputs[:a], axis.outputs[axis.sizes == 0], *outputs[a + 1 :]]
+            if all(map(len, empty)):
+                buffer.put_empty(empty)
+            outputs[a] = axis.outputs[axis.sizes > 0]
+        return buffer
+
     def check_cells(self, received: int, due: int) -> None:
         """Raise unless the keyblock has received exactly the cells that its groups have."""
         if received != due:
@@ -59,7 +70,7 @@ def reduce_keyblock(block: Keyblock, *fragment_sets: FragmentSet) -> np.ndarray:
     received = sum(fragment.tally for some in (finished, *regions) for fragment in some)
     block.check_cells(received, math.prod(axis.tally for axis in groups))
     has_empty = any((axis.sizes == 0).any() for axis in groups)
-    buffer = block.buffer(reducer, [axis.outputs for axis in groups], has_empty)
+    buffer = block.started(groups)
     if len(finished) == 1 and not regions and not has_empty:
         buffer.values = finished.pop().payload
     for fragment in finished:

@@ -148,8 +148,7 @@ def reduce_staged(
     if block.is_copy:
         return values.squeeze(block.drop)
     filled = [axis.take(np.flatnonzero(axis.sizes)) for axis in groups]
-    has_empty = any(len(some) < len(axis) for some, axis in zip(filled, groups, strict=True))
-    buffer = block.buffer(block.reducer, [axis.outputs for axis in groups], has_empty)
+    buffer = block.started(groups)
     if values.size:
         whole = PlacedValues([axis.cover for axis in groups], values)
         with buffers.recycling(2 * block.slab_bytes):

@@ -194,3 +194,24 @@ def test_a_slice_of_a_fold(rain):
     result = wettest(spells(rain, memory="256KiB"), memory="256KiB")
     assert n_folds(result) == 1
     xr.testing.assert_equal(result[1], result.compute()[1])
+
+
+@pytest.mark.parametrize("first", ["mean", "sum"])
+@pytest.mark.parametrize("memory", ["2MiB", "256MiB"])
+def test_a_regridding_with_cells_outside_the_source_is_folded(first, memory):
+    coords = {"time": np.arange(120), "lat": np.arange(10.0, 20), "lon": np.arange(30.0, 42)}
+    cells = xr.DataArray(np.random.default_rng(0).normal(size=(120, 10, 12)), coords)
+    target = xr.Dataset(coords={"lat": np.arange(0.2, 30, 0.7), "lon": np.arange(26.2, 44, 0.7)})
+    weights = sidr.Weights.regrid(cells, target, "bilinear")
+    moved = getattr(sidr.query(cells.chunk(time=25, lat=5), weights, memory=memory), first)
+    moved = moved(min_count=0)
+    results = [
+        sidr.query(moved, time=40, memory=memory).mean(),
+        sidr.query(moved + 1, time=60, lon=..., memory=memory).count(),
+    ]
+    assert [n_folds(result) for result in results] == [1, 1]
+    plain = moved.compute()
+    assert_array_equal(plain.sel(lat=slice(21, None)), 0 if first == "sum" else np.nan)
+    mean, count = dask.compute(*results)
+    assert_allclose(mean, plain.coarsen(time=40).mean(), atol=1e-12)
+    assert_array_equal(count, plain.count("lon").coarsen(time=60).sum())

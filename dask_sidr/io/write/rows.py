@@ -16,14 +16,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 import xarray as xr
-from dask.system import CPU_COUNT
+
+from dask_sidr.compat.distributed import machine_size
 
 Box = Mapping[Hashable, slice]
 T = TypeVar("T")
 
 _BATCH_ROWS = 2**18
 # Each thread holds a batch, which is tens of megabytes as text.
-_THREADS = min(CPU_COUNT, 4)
+_THREADS = min(machine_size()[0], 4)
 # A spreadsheet takes text that begins so for a formula, even if it is in quotes.
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
 _DATE_UNITS = ("D", "s", "ms", "us", "ns")

@@ -66,15 +66,15 @@ class Events(Mergeable):
             ended = events.segments(self.rule, part, truths_of(values), of, where, jumped, numbers)
         state.append(ended)
 
-    def _segments(self, state: State) -> np.ndarray:
+    def _segments(self, state: State) -> list[np.ndarray]:
         """Return a state's ended segments, and those of its open ones that may matter."""
         last = state[0].reshape(-1, FIELDS)
         matters = (last[:, TRUE] != 0) | (last[:, STOP] - last[:, REACH] <= self.rule[1])
-        return np.concatenate([*state[1:], last[matters & (last[:, STOP] > 0)]])
+        return [*state[1:], last[matters & (last[:, STOP] > 0)]]
 
     def join(self, state: State, other: State) -> None:
         """Add the segments of ``other`` to those of ``state``."""
-        state.append(self._segments(other))
+        state.extend(self._segments(other))
 
     def merge(self, state: State, index: Sequence[Index], other: State) -> None:
         """Join ``other`` to ``state``. Segments know their groups, so ``index`` is not needed."""
@@ -82,11 +82,17 @@ class Events(Mergeable):
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
         """Return a record for each event, which is made of segments that touch."""
-        rows = self._segments(state)
-        rows = rows[np.lexsort((rows[:, START], rows[:, GROUP]))]
-        starts, stops, true = rows[:, START], rows[:, STOP], rows[:, TRUE] != 0
+        parts = self._segments(state)
+
+        def column(field: int) -> np.ndarray:
+            """Return one field of all segments. A copy of whole rows would double the memory."""
+            return np.concatenate([part[:, field] for part in parts])
+
+        order = np.lexsort((column(START), column(GROUP)))
+        starts, stops, owners = (column(field)[order] for field in (START, STOP, GROUP))
+        true = (column(TRUE) != 0)[order]
         is_cut = np.isin(starts, self.jumps) | (starts != np.roll(stops, 1))
-        is_cut |= np.diff(rows[:, GROUP], prepend=-1) != 0
+        is_cut |= np.diff(owners, prepend=-1) != 0
         begins = is_cut | (true != np.roll(true, 1))
         firsts, lasts = np.flatnonzero(true & begins), np.flatnonzero(true & np.roll(begins, -1))
         is_long = stops[lasts] - starts[firsts] >= self.rule[0]
@@ -95,13 +101,14 @@ class Events(Mergeable):
         opens[1:] |= starts[firsts[1:]] - stops[lasts[:-1]] > self.rule[1]
         firsts, lasts = firsts[opens], lasts[np.roll(opens, -1)]
         found = np.empty(len(firsts), self.dtype)
-        found["index"], found["start"] = rows[firsts, GROUP], starts[firsts]
+        found["index"], found["start"] = owners[firsts], starts[firsts]
         found["length"] = stops[lasts] - starts[firsts]
+        del starts, stops, owners
         if len(found) and "sum" in (self.dtype.names or ()):
             bounds = np.stack([firsts, lasts + 1], axis=1).ravel()
             with np.errstate(invalid="ignore"):
                 count, found["sum"], most = (
-                    how.reduceat(np.append(rows[:, field], 0), bounds)[::2]
+                    how.reduceat(np.append(column(field)[order], 0), bounds)[::2]
                     for how, field in ((np.add, COUNT), (np.add, SUM), (np.maximum, MAX))
                 )
                 found["mean"] = found["sum"] / count

@@ -12,7 +12,7 @@ from dask_sidr.expression.points import Points, points_in
 from dask_sidr.expression.reading import reads, slab_size
 from dask_sidr.expression.running import RunningSum, running_sums
 from dask_sidr.expression.sources import DaskChunks, InMemory
-from dask_sidr.planner.budget import AHEAD_SLABS, Budget, Storage
+from dask_sidr.planner.budget import AHEAD_SLABS, Budget, LookedUp, Storage
 from dask_sidr.positions import as_array, ascending, chunk_runs, chunks_holding, union
 
 # Seconds per byte. They only rank plans.
@@ -68,7 +68,22 @@ def storage_of(trees: Sequence[Node], budget: Budget, upstream_seconds: float) -
             if not storage.sliceable:
                 # Of several starts in one chunk, only the nearest to its edge is worth a split.
                 edges[a] = ascending(edges[a][np.searchsorted(edges[a], own, "right") - 1])
-    return replace(storage, edges=tuple(edges), piece_edges=piece_edges)
+    looked_up = tuple(each for tree in trees for each in _looked_up(tree) if storage.direct)
+    return replace(storage, edges=tuple(edges), piece_edges=piece_edges, looked_up=looked_up)
+
+
+def _looked_up(node: Node) -> Iterator[LookedUp]:
+    """Yield how a tree uses each Dask array that is an operand of its arithmetic."""
+    if isinstance(node, Cellwise):
+        yield from (each for part in node.parts for each in _looked_up(part))
+    elif isinstance(node, View) and isinstance(node.source, DaskChunks) and node.size:
+        edges = node.source.edges
+        runs = [[0] if a is None else chunk_runs(node.positions[a], edges[a])[1] for a in node.axes]
+        yield LookedUp(
+            math.prod(map(_longest, edges)) * node.dtype.itemsize,
+            tuple(len(np.unique(along)) for along in runs),
+            tuple((len(r) - 1) / max(n - 1, 1) for r, n in zip(runs, node.shape, strict=True)),
+        )
 
 
 def _storage(trees: Sequence[Node], budget: Budget, upstream_seconds: float) -> Storage:

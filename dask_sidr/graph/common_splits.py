@@ -228,6 +228,7 @@ class _Search:
     def _excess(self, estimates: Sequence[Estimate]) -> float:
         """Return how far the stages are over their memory limits, as a sum of logarithms."""
         ratios = [self.map_bytes(estimates), *(e.reduce_bytes for e in estimates)]
+        ratios.append(sum(e.batch_bytes for e in estimates))
         ratios = [size / self._memory_bytes for size in ratios]
         ratios.append(sum(e.held_bytes for e in estimates) / self._held_bytes)
         return sum(math.log(ratio) for ratio in ratios if ratio > 1)

@@ -107,6 +107,24 @@ class Budget:
         return max(min(_SLAB_BYTES, self.memory_bytes // 16), self.piece_bytes)
 
 
+@dataclass(frozen=True)
+class LookedUp:
+    """A Dask array, such as one of thresholds, in which the cells of stored input look values up.
+
+    Along each of the input's axes it has ``n_chunks`` that are used, and passes from one to the
+    next at a share of the cells, ``changes``.
+    """
+
+    chunk_bytes: int
+    n_chunks: tuple[int, ...]
+    changes: tuple[float, ...]
+
+    def bytes_for(self, shape: Iterable[int]) -> float:
+        """Return the size of the chunks that a box of the input needs, on average."""
+        axes = zip(shape, self.n_chunks, self.changes, strict=True)
+        return self.chunk_bytes * math.prod(min(1 + (n - 1) * p, most) for n, most, p in axes)
+
+
 @dataclass(frozen=True, eq=False)
 class Storage:
     """How the input lies.
@@ -132,6 +150,8 @@ class Storage:
     piece_edges
         For each axis along which a running sum is carried, the chunks' edges. ``edges`` then has
         the places where that sum can begin.
+    looked_up
+        The Dask arrays that tasks need beside the input that they read themselves.
     """
 
     edges: tuple[np.ndarray, ...]
@@ -145,6 +165,7 @@ class Storage:
     operand_bytes: int = 0
     request_seconds: float = 0.0
     piece_edges: Mapping[int, np.ndarray] = field(default_factory=dict, repr=False)
+    looked_up: tuple[LookedUp, ...] = ()
 
 
 @dataclass(frozen=True)

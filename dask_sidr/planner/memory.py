@@ -46,9 +46,16 @@ def _range_bytes(traffic: Traffic) -> float:
 
 
 def batch_bytes(traffic: Traffic) -> float:
-    """Return the size of the Dask chunks that one map task needs at once, or 0 for up to two."""
+    """Return the size of the Dask chunks that one map task needs at once.
+
+    It is 0 if they are at most twice those that the smallest split needs.
+    """
     storage, cuts = traffic.problem.storage, traffic.cuts
-    if storage.direct or prod(cut.split_chunks for cut in cuts) <= 2:
+    if storage.direct:
+        least = [1 if storage.sliceable else each.chunk_length for each in traffic.problem.cutters]
+        needed = sum(x.bytes_for(cut.split_length for cut in cuts) for x in storage.looked_up)
+        return needed if needed > 2 * sum(x.bytes_for(least) for x in storage.looked_up) else 0
+    if prod(cut.split_chunks for cut in cuts) <= 2:
         return 0
     return prod(cut.split_length for cut in cuts) * max(storage.itemsize, storage.operand_bytes)
 

@@ -1,11 +1,14 @@
 """exceeds, against a bootstrap that builds every replica, and against xclim's."""
 
+import re
 import warnings
 
 import dask
+import dask.array as da
 import numpy as np
 import pytest
 import xarray as xr
+from dask.utils import parse_bytes
 from distributed import Client
 
 import dask_sidr as sidr
@@ -223,3 +226,18 @@ def test_a_job_is_updated_as_the_record_grows_and_refuses_another_question(tmp_p
             sidr.submit(counts(below=True), client, to=out)
     hot = sidr.query(array, time=DAYS).exceeds(0.9, BASE)
     np.testing.assert_allclose(found.tas, hot.resample(time="YS").sum())
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_the_thresholds_that_a_task_looks_up_fit_in_memory(tmp_path, shared):
+    times, shape = xr.date_range("1999", "2008-12-31"), (3653, 720, 1440)
+    blank = xr.DataArray(
+        da.empty(shape, chunks=(1, -1, -1), dtype="f4"), {"time": times}, ("time", "y", "x")
+    )
+    blank.rename("v").to_zarr(tmp_path / "in.zarr", compute=False, zarr_format=2)
+    maps = sidr.open(tmp_path / "in.zarr").v
+    results = {"hot": sidr.query(sidr.query(maps, time=DAYS).exceeds(0.9, BASE), time="YS").sum()}
+    results |= {"mean": sidr.query(maps, time="YS").mean()} if shared else {}
+    plan = sidr.explain(xr.Dataset(results), n_workers=2, threads_per_worker=1, memory_limit="2GiB")
+    (size,) = re.findall(r"looked up +about (\S+ \S+)", str(plan))
+    assert parse_bytes(size) < 1.2 * 2**28

@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 
+import dask
 import dask.array as da
 import numpy as np
 import xarray as xr
@@ -66,7 +67,8 @@ def _dense(session, cells, reducers):
     data = da.random.default_rng(0).random((reducers, 2, cells), "f4", chunks=(1, -1, -1))
     array = xr.DataArray(data, dims=("block", "pair", "x"), name="v")
     store = session.path(".zarr")
-    with local_client(1) as client, get_task_stream(client) as log:
+    apart = dask.config.set({"optimization.fuse.active": False})  # so that writes only write
+    with apart, local_client(1) as client, get_task_stream(client) as log:
         sidr.submit(
             sidr.query(array, pair=..., keyblocks=reducers).max(), client, to=store
         ).result()

@@ -154,7 +154,6 @@ def assert_nothing_left(client):
     policy = plugin._dispatcher.policy
     left = [plugin._gate.keys, policy.jobs, policy.ready, policy.runs, policy.deaths]
     assert not any(on_scheduler(client, lambda _: [*left, policy.held_bytes]))
-    assert not plugin._dispatcher.unrescuable
     assert not plugin._dispatcher.rescued_from
 
 

@@ -1,15 +1,16 @@
 """The graph that a job sends: the result's own, culled to the missing blocks, plus any writes."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, cast
 
 import dask
 import dask.array as da
 import numpy as np
+from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import Task
 from dask.typing import Key
 from toolz import groupby
 
@@ -23,17 +24,11 @@ from dask_sidr.graph.bundles import Bundle, bundled, bundles_of
 from dask_sidr.graph.layer import on_cluster
 from dask_sidr.graph.on_demand import OnDemand
 from dask_sidr.graph.stage import ChunkKey
+from dask_sidr.graph.writes import join_writes, write_task
 from dask_sidr.io.write.sink import Position, Sink, Writer
 
 if TYPE_CHECKING:
     from distributed import Client, Future
-
-
-class WriteTask(Task):
-    """A write, which Dask must not fuse with its input. That may run twice, and a write may not."""
-
-    __slots__ = ()
-    block_fusion = True
 
 
 @dataclass(frozen=True)
@@ -56,11 +51,16 @@ class Contents:
         return zip(self.numbers, values, strict=True)
 
 
-def _write(writer: Writer, where: Bundle | Position, chunk: np.ndarray) -> list[object]:
-    """Give the writer a block, or each block of a bundle, and return what it makes of them."""
-    if isinstance(where, Bundle):
-        return list(map(writer, where.positions, where.blocks(chunk)))
-    return [writer(where, chunk)]
+def _optimized(graph: HighLevelGraph, keys: list[Key], **options: object) -> Mapping[Key, Task]:
+    """Optimise a graph as that of an array, and let the tasks that make blocks write them.
+
+    As with Dask's own fusion, a user can turn that off. Annotations turn it off too, since they
+    belong to keys.
+    """
+    tasks = da.optimize(graph, keys, **options)
+    if isinstance(tasks, dict) and not any(layer.annotations for layer in graph.layers.values()):
+        join_writes(tasks, flatten(keys))
+    return tasks
 
 
 @dataclass
@@ -124,14 +124,12 @@ class Outputs:
         """Return the keys of these blocks' chunks, each block's last key, and any writes."""
         steps = list(self._last_steps(numbers))
         keys = {number: last for _, last, contents, _ in steps for number in contents.numbers}
-        writes: dict[Key, Task] = {
-            last: WriteTask(last, _write, *call, TaskRef(key))
-            for key, last, _, call in steps
-            if call
-        }
+        writes = {last: write_task(last, *call, key) for key, last, _, call in steps if call}
         return list(dict.fromkeys(key for key, *_ in steps)), keys, writes
 
-    def _last_steps(self, numbers: Iterable[int]) -> Iterator[tuple[Key, Key, Contents, tuple]]:
+    def _last_steps(
+        self, numbers: Iterable[int]
+    ) -> Iterator[tuple[Key, Key, Contents, tuple[Writer, Bundle | Position] | None]]:
         """Yield a chunk's key, a last key behind it, its contents, and any write's arguments."""
         for key, contents in self.contents(numbers).items():
             bundle, unwritten = contents.bundle, []
@@ -143,13 +141,13 @@ class Outputs:
                 else:
                     unwritten += own
             if unwritten:
-                yield key, key, Contents(unwritten, bundle), ()
+                yield key, key, Contents(unwritten, bundle), None
 
 
 class JobGraph:
     """A Dask collection of the blocks of a result that the mask ``wanted`` selects."""
 
-    __dask_optimize__ = staticmethod(da.optimize)
+    __dask_optimize__ = staticmethod(_optimized)
 
     def __init__(self, job_result: JobResult, wanted: np.ndarray) -> None:
         """Build the Dask graph that computes the result's blocks with these numbers."""
@@ -214,7 +212,7 @@ class JobGraph:
             "supply": dumps(waves.Supply(*makers, census.shared, commit)),
             "n_early": n_early,
             "wanted": self.outputs.wanted.tobytes(),
-            "n_tasks": census.n_tasks + sum(map(len, places.values())) * bool(self.outputs.writers),
+            "n_tasks": census.n_tasks,
             "n_splits": census.n_splits,
         }
 

@@ -61,8 +61,6 @@ class Commands:
             self._gate.scheduler.client_desires_keys(job.keys, job.owner)
             self._dispatcher.withheld.add(job.commit)
         job.set_state(job.state)
-        if job.packed:
-            self._dispatcher.unrescuable |= job.keys & self._gate.keys
         while job.early_requests:
             self.on_prioritize(job, job.early_requests.pop(0))
 

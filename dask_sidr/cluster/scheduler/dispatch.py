@@ -43,8 +43,6 @@ class Dispatcher:
     def reset(self) -> None:
         """Forget all jobs and tasks, and start with an empty policy."""
         self.policy = Policy()
-        # Tasks never to be rescued: writes, since two must not overlap.
-        self.unrescuable: set[Key] = set()
         # For each task that has been rescued, the worker on which it stalled.
         self.rescued_from: dict[Key, str] = {}
         # Tasks that are ready for Dask, and must wait for something that it does not know of.
@@ -93,7 +91,6 @@ class Dispatcher:
     def _forget(self, key: Key) -> None:
         """Remove every record of a task from the dispatcher, the gate and the policy."""
         self.gate.keys.discard(key)
-        self.unrescuable.discard(key)
         self.rescued_from.pop(key, None)
         self.withheld.discard(key)
         self._parked.discard(key)
@@ -260,7 +257,7 @@ class Dispatcher:
             # A task that is slow on a second worker is left there. But one that is back on the
             # first, because no other was left, is waiting for the same stalled thread.
             first_try = self.rescued_from.get(run.key, run.worker.name) == run.worker.name
-            if first_try and run.key not in self.unrescuable and run.key not in self._moving:
+            if first_try and run.key not in self._moving:
                 self._rescue(run, now)
 
     def _bypass(self, name: str) -> None:

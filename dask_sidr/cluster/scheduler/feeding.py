@@ -114,6 +114,4 @@ class Feeder:
             self._dispatcher.rank(job.scheduled, {k: n for n, k in enumerate(wave.early, first)})
         if job.commit in wave.tasks and job.commit and job.scheduled:
             self._dispatcher.rank(job.scheduled, {job.commit: job.total})
-        if job.packed:
-            self._dispatcher.unrescuable |= job.keys & self._gate.keys
         return True

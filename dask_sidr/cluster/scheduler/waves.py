@@ -18,6 +18,7 @@ from dask.task_spec import Task
 from dask.typing import Key
 
 from dask_sidr.compat.graphs import order
+from dask_sidr.graph.writes import join_writes
 
 # A job of up to this many tasks is sent whole.
 WHOLE_TASKS = 20_000
@@ -44,6 +45,7 @@ class Wave:
 
     def closed(self) -> "Wave":
         """Order the tasks and settle what is kept, once all are added, and return the wave."""
+        join_writes(self.tasks, [*self.keep, *self.blocks.values()])
         self.keep -= self.drop
         self.order = order(dict(self.tasks))
         return self

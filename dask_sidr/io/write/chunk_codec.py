@@ -13,6 +13,7 @@ from typing import Self
 import imagecodecs
 import numcodecs
 import numpy as np
+import zstandard
 from isal import isal_zlib
 from numcodecs.abc import Codec
 from numcodecs.compat import ensure_bytes, ensure_contiguous_ndarray
@@ -23,6 +24,9 @@ from dask_sidr.io.read import loops
 from dask_sidr.io.write.encoding import as_numcodec
 
 _INDEX_CHECKSUM = numcodecs.get_codec({"id": "crc32c"})
+# Shuffled numbers repeat little. A smaller table than the level's own finds their long repeats,
+# and passes over the short ones that cost more time than they save bytes.
+_QUICK_ZSTD = zstandard.ZstdCompressionParameters.from_level(1, hash_log=10, write_checksum=True)
 
 
 @dataclass(frozen=True)
@@ -124,12 +128,24 @@ def _encoded(data: np.ndarray | bytes, codec: Codec) -> np.ndarray | bytes:
             return _shuffled(_raw(data), codec.elementsize)
         case numcodecs.Fletcher32():
             return _with_fletcher32(_raw(data))
+        case numcodecs.Zstd(level=1, checksum=True):
+            return _quick_zstd(_raw(data))
         case numcodecs.Zlib(level=1):
-            # ISA-L compresses about as well as zlib does at this level, and ten times as fast.
+            # ISA-L compresses about as well as zlib does at this level, and several times as fast.
             return isal_zlib.compress(_raw(data).data, 1)
         case numcodecs.Zlib(level=level) if level > 1:
             return imagecodecs.deflate_encode(_raw(data), level=level)
     return codec.encode(data)
+
+
+def _quick_zstd(raw: np.ndarray) -> np.ndarray:
+    """Return one frame of Zstandard with its length and checksum, in memory that is reused."""
+    # This is more than the library's bound on a frame, so one read takes it all.
+    frame = buffers.shared.lend(raw.size + raw.size // 128 + 1024)
+    stream = zstandard.ZstdCompressor(compression_params=_QUICK_ZSTD).stream_reader(
+        raw.data, raw.size
+    )
+    return frame[: stream.readinto(frame.data)]
 
 
 def _with_fletcher32(raw: np.ndarray) -> np.ndarray:

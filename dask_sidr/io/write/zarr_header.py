@@ -17,8 +17,8 @@ from dask_sidr.io.write.header import encoding_errors
 from dask_sidr.io.write.sink import BlockGrid, Grids
 from dask_sidr.io.write.zarr_metadata import ZarrFormat
 
-# Every reader of Zstandard verifies its checksum. The negative level is the quick one.
-_COMPRESSOR = numcodecs.Zstd(-1, checksum=True)
+# Every reader of Zstandard verifies its checksum.
+_COMPRESSOR = numcodecs.Zstd(1, checksum=True)
 _UNCHECKED_COMPRESSOR = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
 # The specification of format 3 shuffles bytes only as a part of Blosc.
 _FORMAT3_COMPRESSOR = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)

@@ -16,3 +16,14 @@ def test_bytes_are_shuffled_as_numcodecs_does(dtype, shape):
     expected = bytes(codec.encode(raw))
     assert bytes(_encoded(np.frombuffer(raw, dtype).reshape(shape), codec)) == expected
     assert bytes(_encoded(raw, codec)) == expected
+
+
+@pytest.mark.parametrize("size", [1, 100, 2**17, 2**21 + 1])
+@pytest.mark.parametrize("distinct", [1, 16, 256])
+def test_numcodecs_decodes_the_default_codec_and_checks_its_sum(size, distinct):
+    raw = np.random.default_rng(0).integers(distinct, size=size, dtype="u1")
+    frame = bytearray(_encoded(raw, numcodecs.Zstd(1, checksum=True)))
+    assert bytes(numcodecs.Zstd().decode(frame)) == raw.tobytes()
+    frame[-1] ^= 1
+    with pytest.raises(RuntimeError, match="checksum"):
+        numcodecs.Zstd().decode(frame)

@@ -8,7 +8,7 @@ whose bytes any decoder reads.
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, cast
 
 import imagecodecs
 import numcodecs
@@ -92,7 +92,7 @@ class ChunkCodec:
         """Return the bytes of one chunk. One at the array's edge is stored at full size too."""
         if cells.shape != self.shape:
             cells = np.pad(cells, [(0, short) for short in np.subtract(self.shape, cells.shape)])
-        data = _contiguous(cells, self.dtype)
+        data: np.ndarray | bytes = _contiguous(cells, self.dtype)
         for codec in self.codecs:
             data = _encoded(data, codec)
         return _raw(data).data
@@ -134,7 +134,7 @@ def _encoded(data: np.ndarray | bytes, codec: Codec) -> np.ndarray | bytes:
             # ISA-L compresses about as well as zlib does at this level, and several times as fast.
             return isal_zlib.compress(_raw(data).data, 1)
         case numcodecs.Zlib(level=level) if level > 1:
-            return imagecodecs.deflate_encode(_raw(data), level=level)
+            return cast(bytes, imagecodecs.deflate_encode(cast(bytes, _raw(data)), level=level))
     return codec.encode(data)
 
 
@@ -152,7 +152,7 @@ def _with_fletcher32(raw: np.ndarray) -> np.ndarray:
     """Return the bytes followed by HDF5's checksum of them, in memory that is reused."""
     checked = buffers.shared.lend(raw.size + 4)
     checked[:-4] = raw
-    checked[-4:].view("<u4")[0] = imagecodecs.h5checksum_fletcher32(raw)
+    checked[-4:].view("<u4")[0] = imagecodecs.h5checksum_fletcher32(cast(bytes, raw))
     return checked
 
 

@@ -123,13 +123,15 @@ class OutputPath:
         folder, mark, query = root.partition("?") if is_http(fs) else (root, "", "")
         return retried(fs.cat_file, f"{folder}/{key}{mark}{query}")
 
-    def put(self, key: str, data: bytes, wanted: Callable[[], bool] = lambda: True) -> None:
+    def put(
+        self, key: str, data: bytes | memoryview, wanted: Callable[[], bool] = lambda: True
+    ) -> None:
         """Write ``data`` atomically at the relative path ``key``, unless ``wanted()`` is false.
 
         ``wanted`` is called as late as possible, since a writer can be held up for long.
         """
         fs, root = self._resolve()
-        retried(lambda: wanted() and fs.pipe_file(f"{root}/{key}", data))
+        retried(lambda: wanted() and fs.pipe_file(f"{root}/{key}", bytes(data)))
 
     def mark(self, key: str) -> None:
         """Create an empty file at the relative path ``key``. It need not survive a crash."""
@@ -245,7 +247,9 @@ class LocalOutputPath(OutputPath):
         """Return the contents of the file at the relative path ``key``."""
         return Path(self.url, key).read_bytes()
 
-    def put(self, key: str, data: bytes, wanted: Callable[[], bool] = lambda: True) -> None:
+    def put(
+        self, key: str, data: bytes | memoryview, wanted: Callable[[], bool] = lambda: True
+    ) -> None:
         """Write ``data`` to a scratch file, and rename that to ``key`` if ``wanted()``."""
         draft, target = Path(self.url, SCRATCH, uuid.uuid4().hex), Path(self.url, key)
         target.parent.mkdir(parents=True, exist_ok=True)

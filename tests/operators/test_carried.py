@@ -157,7 +157,8 @@ def test_events_as_a_job_and_on_the_command_line(suffix, maps, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["filter", pytest.param("events", marks=pytest.mark.slow)])
-def test_a_long_list_is_written_in_chunks(kind, maps, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("to", "unit"), [("list.zarr", "chunks"), ("list.nc", "chunksizes")])
+def test_a_long_list_is_written_in_chunks(kind, to, unit, maps, tmp_path, monkeypatch):
     monkeypatch.setattr("dask_sidr.cluster.client.result._CHUNK_ROWS", 400)
     names = ("x", np.array([f"site {n**3}" for n in range(30)], object))
     delays = ("y", np.arange(-19, 1).clip(-1).astype("m8[h]") + np.timedelta64(25, "h"))
@@ -166,10 +167,10 @@ def test_a_long_list_is_written_in_chunks(kind, maps, tmp_path, monkeypatch):
     if kind == "events":
         found = sidr.query(cells > 0.85, time="YS", keyblocks=6).events(3, of=cells)
     expected = found.compute()
-    for overwrite in False, False, True:
-        written = sidr.submit(found, to=tmp_path / "list.zarr", overwrite=overwrite).result()
-        xr.testing.assert_equal(written, expected)
-        assert written.y.encoding["chunks"] == (400,) < (written.y.size / 5,)
+    for overwrite in (False, False, True) if to == "list.zarr" else (False,):
+        with sidr.submit(found, to=tmp_path / to, overwrite=overwrite).result() as written:
+            xr.testing.assert_equal(written, expected)
+            assert written.y.encoding[unit] == (400,) < (written.y.size / 5,)
 
 
 def test_a_lone_series_without_events():

@@ -18,8 +18,6 @@ from dask_sidr.inspection import load_here
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
 from dask_sidr.io.write.bounds import added_bounds, drop_bounds
 from dask_sidr.io.write.sink import Sink, as_declared
-from dask_sidr.io.write.table import TableSink
-from dask_sidr.io.write.zarr import ZarrSink
 from dask_sidr.labels.hits import Hits
 
 # Returns the values of the block with a given number.
@@ -249,11 +247,11 @@ class HitsResult(JobResult):
         """Read the block with this number, and return its hits as a labelled Dataset."""
         return Block(self._label([read(number)]), self.block_map.index(number))
 
-    def finish(self, sink: Any, read: Read) -> None:
+    def finish(self, sink: Sink, read: Read) -> None:
         """Write the hits of all the blocks to the output as one list, and mark the output as
         whole.
         """
-        places = self._leading_places(read) if isinstance(sink, ZarrSink | TableSink) else {}
+        places = self._leading_places(read)
         if sum(int(counts.sum()) for _, counts in places.values()) > _CHUNK_ROWS:
             sink.stream_hits(self._chunks(places, read), self._sample)
         else:

@@ -52,6 +52,26 @@ def header_of(template: xr.Dataset) -> xr.Dataset:
     return xr.Dataset(variables, coords, attrs)
 
 
+def rows_like(rows: xr.Dataset, like: xr.Dataset) -> xr.Dataset:
+    """Return some rows of a long list with the attributes and encodings of the header ``like``."""
+    variables = {}
+    for name, model in like.variables.items():
+        encoding = dict(model.encoding)
+        if model.dtype.kind == "m" and "units" not in encoding:
+            encoding["units"] = xr.coders.CFTimedeltaCoder().encode(model).attrs["units"]
+        variables[name] = xr.Variable(model.dims, rows[name].values, model.attrs, encoding)
+    coords = {name: variables.pop(name) for name in like.coords}
+    return xr.Dataset(variables, coords, like.attrs)
+
+
+def uneven_rows(output: str) -> SidrValueError:
+    """Return the error for a list whose later rows are encoded unlike its first."""
+    return SidrValueError(
+        f"the coordinates of the list cannot all be stored in one form in {output!r}; "
+        "give their units and dtype in encoding=, or drop them."
+    )
+
+
 @contextmanager
 def encoding_errors(name: str) -> Iterator[None]:
     """Turn xarray's errors about what it cannot store into a SidrValueError for output ``name``."""

@@ -8,10 +8,10 @@ quantisation, stays with that library, which then compresses in the client.
 import json
 import posixpath
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import h5py
 import netCDF4
@@ -22,12 +22,13 @@ from dask_sidr.compat.xarray import ArrayWriter, netcdf_lock
 from dask_sidr.errors import SidrRuntimeError
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
 from dask_sidr.io.write.encoding import VALID_RANGES
-from dask_sidr.io.write.header import encoding_errors
+from dask_sidr.io.write.header import encoding_errors, header_of, rows_like, uneven_rows
 from dask_sidr.io.write.netcdf_blocks import BlockEncoder, EncodedBlock, codec_of
 from dask_sidr.io.write.output_path import LocalOutputPath, OutputPath
 from dask_sidr.io.write.reopening import open_netcdf
 from dask_sidr.io.write.single_file import WAY_OUT, FileSink
 from dask_sidr.io.write.sink import Block, BlockGrid, Position, Writer
+from dask_sidr.io.write.spool import Kept, Spool
 
 _QUANTISATION = ("least_significant_digit", "significant_digits")
 Stored: TypeAlias = "netCDF4.Variable | h5py.Dataset"
@@ -54,17 +55,44 @@ class NetCDFSink(FileSink):
         """Return the encoder of a variable that is written in blocks, or else None."""
         return self._encoders.get(variable)
 
+    def stream_hits(self, chunks: Iterable[xr.Dataset], sample: xr.Dataset) -> None:
+        """Append a sparse output's rows chunk by chunk, along an unlimited dimension.
+
+        The encodings are chosen for ``sample``, whose rows have all the labels that can occur.
+        """
+        like = cast(xr.Dataset, self._options.applied(header_of(sample), self._output))
+        (dim,), start, first = sample.dims, 0, None
+        for rows in (rows_like(chunk, like) for chunk in chunks):
+            if not start:
+                for variable in rows.variables.values():
+                    if variable.ndim and variable.dtype.kind in "biufmM":
+                        variable.encoding.setdefault("chunksizes", variable.shape)
+                self._header = rows
+                self._encode_header(unlimited=[dim])
+            with self._locked_for_writing(), encoding_errors(self.name):
+                store = xr.backends.NetCDF4DataStore(self._file, None, "w", lock=False)
+                columns, _ = store.encode({n: v for n, v in rows.variables.items() if v.ndim}, {})
+                form = [(v.dtype.kind, v.shape[1:], v.attrs.get("units")) for v in columns.values()]
+                if form != (first := first or form):
+                    raise uneven_rows(self.name)
+                for name, column in columns.items() if start else ():
+                    self._variable(self._file, name)[start : start + len(column)] = column.values
+            start += rows.sizes[dim]
+
     def _begin(self) -> None:
         """Write the header to the hidden file."""
-        # The blocks that are written. Only a filter's values are kept, until all are known.
-        self._done: dict[Block, np.ndarray] = {}
+        self._done: set[Block] = set()
+        # A filter's blocks wait in a spool until all are known.
+        self._kept: dict[Block, Kept] = {}
         self._file: netCDF4.Dataset | h5py.File | None = None
         self._encoders: dict[str, BlockEncoder] = {}
         # Each variable and ``valid_*`` attribute of it that some value is outside.
         self._exceeded: set[tuple[str, str]] = set()
         self._encode_header()
-        if not self._sparse:
-            with self._locked_for_writing():
+        with self._locked_for_writing():
+            if self._sparse:
+                self._spool = Spool(self._draft.parent.parent)
+            else:
                 self._choose_encoders()
 
     def _choose_encoders(self) -> None:
@@ -95,17 +123,18 @@ class NetCDFSink(FileSink):
 
     def _written(self) -> set[Block]:
         """Return the blocks that this sink has been given so far."""
-        return set(self._done)
+        return {*self._done, *self._kept}
 
     def _writer(self, variable: str) -> Writer:
         """Return a function that writes one block of ``variable``, in this process only."""
         return partial(self._write, variable)
 
     def _write(self, variable: str, position: Position, values: np.ndarray | EncodedBlock) -> None:
-        """Write one block into the unfinished file, or for a filter keep its hits in memory."""
+        """Write one block into the unfinished file, or for a filter spool its hits."""
         if not isinstance(values, EncodedBlock):
             if self._sparse:
-                self._done[variable, position] = values
+                with self._output.errors("write", WAY_OUT):
+                    self._kept[variable, position] = self._spool.keep(values)
                 return
             values = self._encoders[variable](position, values)
         if not self._committed:
@@ -118,12 +147,12 @@ class NetCDFSink(FileSink):
                     else:
                         stored[encoder.grid.box(position)] = part.astype(stored.dtype, copy=False)
             self._exceeded.update((variable, key) for key in values.exceeded)
-        self._done[variable, position] = np.empty(0)
+        self._done.add((variable, position))
 
     def _read(self, variable: str, position: Position) -> np.ndarray:
-        """Read one block back from the unfinished or finished file, or a filter's from memory."""
+        """Read one block back from the unfinished or finished file, or from the spool."""
         if self._sparse:
-            return self._done[variable, position]
+            return np.array(self._kept[variable, position]())
         grid = self._streamed[variable]
         with self._output.errors("read", WAY_OUT), netcdf_lock():
             if not self._committed:
@@ -146,7 +175,7 @@ class NetCDFSink(FileSink):
         file[name].set_auto_maskandscale(False)
         return file[name]
 
-    def _encode_header(self) -> None:
+    def _encode_header(self, unlimited: Iterable[Hashable] = ()) -> None:
         """Create the hidden file anew, with its attributes, coordinates and empty variables."""
         header = map_nodes(_with_netcdf_attributes, self._header)
         for name, variable in variables_of(header).items():
@@ -160,7 +189,7 @@ class NetCDFSink(FileSink):
             for path, node in nodes_of(header).items():
                 store = xr.backends.NetCDF4DataStore(self._file, path or None, "w", lock=False)
                 # A writer that is never synced leaves the placeholders uncomputed.
-                node.dump_to_store(store, writer=ArrayWriter())
+                node.dump_to_store(store, writer=ArrayWriter(), unlimited_dims=unlimited)
 
     def _close(self) -> None:
         """Close the unfinished file if it is open. The caller holds the NetCDF library's lock."""

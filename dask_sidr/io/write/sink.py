@@ -174,6 +174,10 @@ class Sink(ABC):
         self._encode_header()
 
     @abstractmethod
+    def stream_hits(self, chunks: Iterable[xr.Dataset], sample: xr.Dataset) -> None:
+        """Take a long list of hits chunk by chunk. Call this in place of ``set_hits``."""
+
+    @abstractmethod
     def commit(self) -> None:
         """Mark the output as complete and give it its final name. Raise if a block is missing."""
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import xarray as xr
 
-from dask_sidr.errors import SidrValueError
+from dask_sidr.io.write.header import rows_like, uneven_rows
 from dask_sidr.io.write.zarr_header import encode_header
 from dask_sidr.io.write.zarr_metadata import ZarrFormat
 
@@ -29,28 +29,16 @@ def write_table(
         length, n_rows = length or chunk.sizes[dim], n_rows + chunk.sizes[dim]
         # Zarr stores a last chunk at full size, and so all of them have the same metadata.
         chunk = chunk.isel({dim: np.minimum(np.arange(length), chunk.sizes[dim] - 1)})
-        files = encode_header(_encoded_like(chunk, like), {}, output, form)
+        rows = rows_like(chunk, like)
+        for variable in rows.variables.values():
+            variable.encoding["chunks"] = variable.shape
+            variable.encoding.pop("shards", None)
+        files = encode_header(rows, {}, output, form)
         data = {name: files.pop(form.chunk_key(name, [0])) for name in columns}
         first = first or files
         if json.loads(files[form.summary]) != json.loads(first[form.summary]):
-            raise SidrValueError(
-                f"the coordinates of the list cannot all be stored in one form in {output!r}; "
-                "give their units and dtype in encoding=, or drop them."
-            )
+            raise uneven_rows(output)
         for name in columns:
             put(form.chunk_key(name, [number]), data[name])
     arrays = {f"{n}/{form.array}": form.array_in(first, n) | {"shape": [n_rows]} for n in columns}
     return form.summarised(first, arrays)
-
-
-def _encoded_like(chunk: xr.Dataset, like: xr.Dataset) -> xr.Dataset:
-    """Return some rows with the metadata of ``like``, set to be stored as one Zarr chunk."""
-    variables = {}
-    for name, model in like.variables.items():
-        encoding = model.encoding | {"chunks": chunk[name].shape}
-        encoding.pop("shards", None)
-        if model.dtype.kind == "m" and "units" not in encoding:
-            encoding["units"] = xr.coders.CFTimedeltaCoder().encode(model).attrs["units"]
-        variables[name] = xr.Variable(model.dims, chunk[name].values, model.attrs, encoding)
-    coords = {name: variables.pop(name) for name in like.coords}
-    return xr.Dataset(variables, coords, like.attrs)

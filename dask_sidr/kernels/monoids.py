@@ -21,7 +21,8 @@ from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, flattened, lai
 Array = np.ndarray
 State = tuple[Array, Array, Array]
 
-_SLIDE_LANES = 256
+SLIDE_LANES = 1024
+"""So many lanes slide together. With fewer, the processor cannot fetch their cells ahead."""
 _NOT_A_TIME = np.iinfo(np.int64).min
 
 
@@ -276,7 +277,7 @@ def _slider(monoid: Monoid, count: Callable) -> Callable:
         # it. Nothing is ever subtracted, so cells that have left it leave no residue.
         n_outer, length, lanes = shape
         (in_extras, in_counts), (mains, extras, counts) = rest, spare
-        block, nothing = min(lanes, _SLIDE_LANES), mains[0]
+        block, nothing = min(lanes, SLIDE_LANES), mains[0]
         # Row 0 of the spare state stays empty. The prefix alternates between rows 1 and 2, since
         # an update in place would not vectorise. The suffixes follow.
         for outer in range(n_outer):
@@ -365,7 +366,7 @@ def slide(
     first = cells if isinstance(cells, np.ndarray) else cells[0]
     before, length, after = first.shape[:axis], first.shape[axis], first.shape[axis + 1 :]
     lanes, size = math.prod(after), (*before, len(runs[0]), *after)
-    spare = start((int((runs[1] - runs[0]).max()) + 3, min(lanes, _SLIDE_LANES)))
+    spare = start((int((runs[1] - runs[0]).max()) + 3, min(lanes, SLIDE_LANES)))
     mains, extras, counts = (workspace.empty((*size, *s.shape[2:]), s.dtype) for s in spare)
     out = mains, extras, counts
     shape = math.prod(before), length, lanes

@@ -60,6 +60,9 @@ class Algebraic(Mergeable):
             # Sliding holds the suffixes of one window. Where it slides over states and not
             # over values, it also holds the states before and after each axis.
             states = 1 if self.slides_values else 3
+            suffix_bytes = (setting.largest + 3) * monoids.SLIDE_LANES * self.state_bytes
+            if self.slides_values and suffix_bytes <= setting.kernel_bytes // 4:
+                self.fixed_bytes, states = suffix_bytes, 0
             self.scratch = Scratch(per_cell=states * self.state_bytes + cast)
 
     @property

@@ -130,7 +130,7 @@ class Step:
         """
         arguments: list = [values[a.number] if isinstance(a, Slot) else a for a in self.arguments]
         if self.function is np.hypot and not self.options and _is_plain_hypot(out, arguments):
-            hypot(*arguments, out=out)
+            hypot(arguments[0], arguments[1], out)
         elif isinstance(self.function, np.ufunc) or self.function is np.clip:
             self.function(*arguments, out=out, **self.options)
         elif self.function is cast:

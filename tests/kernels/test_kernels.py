@@ -4,6 +4,7 @@ import subprocess
 import sys
 from functools import partial
 
+import dask.array as da
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -207,3 +208,11 @@ def test_hypot_has_numpys_bits():
         with np.errstate(all="ignore"):
             hypot(x, y, found := np.empty(x.shape, "f4"))
             assert_array_equal(found, np.hypot(x, y))
+
+
+def test_a_query_of_hypot_has_numpys_bits_in_any_layout():
+    x, y = np.random.default_rng(0).normal(size=(2, 30, 40, 40)).astype("f4")
+    for a, b in (x, y), (x.swapaxes(1, 2), y), (x[:, ::2], y[:, ::-2]), (x, y[:1]):
+        speed = np.hypot(da.from_array(a, 20), da.from_array(b, 20))
+        found = computed(speed, [Regular(30, 15, 2, 2), None, None], Statistic("max"))
+        assert_array_equal(found, np.maximum(np.hypot(a, b)[::2], np.hypot(a, b)[1::2]))

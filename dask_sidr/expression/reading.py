@@ -282,7 +282,7 @@ class TreeReader(ExitStack):
         """
         values, positions = self._fetched[id(view)]
         # Ranges are taken once and for all, which leaves only the lists for each box.
-        ranges = [as_indexer(p) if isinstance(p, range) else slice(None) for p in positions]
+        ranges = [i if isinstance(i, slice) else slice(None) for i in map(as_indexer, positions)]
         shown = [a for a in view.axes if a is not None]
         order = [*shown, *(a for a in range(values.ndim) if a not in shown)]
         values = part(values, ranges)

@@ -73,6 +73,7 @@ def test_every_set_of_lanes_is_packed(form, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_all_forms_give_the_same_bits(tmp_path):
     plain, *others = (saved_by(QUERIES, form, tmp_path) for form in RUNNABLE)
     for other in others:

@@ -19,7 +19,7 @@ def _hypot(x: Array, y: Array, out: Array, doubtful: Array) -> None:
     A root is doubtful if it is nearly halfway between two float32, or is not an ordinary number.
     """
     for block in range(len(doubtful)):
-        doubt = np.bool_(False)
+        doubt: np.bool_ = np.bool_(False)
         for i in range(u(block * _BLOCK), u(min((block + 1) * _BLOCK, len(out)))):
             a, b = np.float64(x[i]), np.float64(y[i])
             root = np.float64(np.sqrt(a * a + b * b))

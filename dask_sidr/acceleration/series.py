@@ -73,6 +73,8 @@ def take_places(call: Call) -> Labelled:
     if not isinstance(dim, str) or dim not in call.obj.dims:
         raise Decline("it does not name one dimension")
     chosen = _series_along(call, dim)
+    if not call.force and any(values.dims[-1] == dim for values in chosen.values()):
+        raise Decline("NumPy is faster along the last dimension")
     template = call_xarray(call, partial(stand_in, names=chosen))
 
     def places(name: Hashable) -> xr.Variable:

@@ -132,6 +132,14 @@ def test_declined_calls_are_xarrays(ds, call, reason):
     assert dask.tokenize.tokenize(found) == dask.tokenize.tokenize(call(ds))
 
 
+def test_plain_calls_that_dask_does_as_fast_are_declined(ds, monkeypatch):
+    monkeypatch.setattr("dask_sidr.acceleration.calls._LEAST_CELLS", 0)
+    with sidr.accelerate() as report:
+        ds.a.idxmax("when"), ds.a.idxmax("x"), ds.a.compute().chunk().max("when")
+    last, computed = (reason for _, reason in report.declined)
+    assert len(report.taken) == 1 and "last dimension" in last and "anyway" in computed
+
+
 def test_xarrays_refusals_stay(ds):
     with sidr.accelerate(force=True), pytest.raises(ValueError, match="Could not coarsen"):
         ds.a.coarsen(x=3).mean()

@@ -183,7 +183,7 @@ def _bootstrap(call: Call, array: xr.DataArray) -> Labelled:
     days = by_day.indexes["dayofyear"].get_indexer(array.time.dt.dayofyear.values)
     limits = expanded(widened(by_day.variable), "dayofyear", "time", days)
     inside, total = np.isin(groups.positions, cells), statistic_of("sum")
-    sums = [reduced(values.copy(data=shares), [groups.rule(inside)], total) for shares in each]
+    sums = [reduced(xr.Variable(values.dims, part), [groups.rule(inside)], total) for part in each]
     within = xr.Variable.concat(sums, "percentiles")
     beyond = reduced(values < limits if below else values > limits, [groups.rule(~inside)], total)
     # Each share is a whole number of replicas, so this undoes the rounding of float32.

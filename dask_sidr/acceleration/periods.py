@@ -21,7 +21,7 @@ from dask_sidr.api.limits import budget_of
 from dask_sidr.compat import hooks
 from dask_sidr.graph.running import cumsum_array
 from dask_sidr.inspection import Labelled
-from dask_sidr.labels.variables import Along, reduce_variable
+from dask_sidr.labels.variables import Along
 from dask_sidr.operators.table import statistic_of
 from dask_sidr.rules.maps import listed_axis
 
@@ -78,12 +78,11 @@ class Periods:
         return positions
 
     def place(
-        self, values: xr.Variable, *operator: object, inside: np.ndarray | bool = True
+        self, values: xr.Variable, measure: str, window: int = 1, inside: np.ndarray | bool = True
     ) -> xr.Variable:
-        """Return the place that an operator finds in each period."""
-        places, statistic = self.along(self.positions.astype(float)), statistic_of(*operator)
-        budget = budget_of(None, None)
-        return reduce_variable(values, [self.rule(inside)], [statistic], budget, places)[0]
+        """Return the place of the "start" of each period's first run, or the "end" of its last."""
+        places = self.along(self.positions.astype(float))
+        return reduced(values, [self.rule(inside)], statistic_of("runs", measure, window), places)
 
     def named(self, places: xr.Variable, coord: object) -> xr.Variable:
         """Return each place's ``coord``, such as "dayofyear", or else its index in its period."""
@@ -162,10 +161,10 @@ def _spells(
 def _run(
     measure: str, periods: Periods, condition: xr.Variable, window: int, inside: np.ndarray
 ) -> xr.Variable:
-    """Return the place of the "start" of each period's first run, or the "end" of its last."""
+    """Return `Periods.place`, with xclim's exception for a period that is true throughout."""
     if not inside.any():
         raise Decline("none of its periods has the date")
-    found = periods.place(condition, "runs", measure, window, inside=inside)
+    found = periods.place(condition, measure, window, inside=inside)
     is_whole = np.logical_and.reduceat(inside, periods.starts)
     if window > 1 or not is_whole.any():
         return found
@@ -208,7 +207,7 @@ def _season(aspect: str, periods: Periods, values: xr.Variable, options: Options
         begun = expanded(start, periods.dim, periods.dim, periods.codes)
         over = over & (begun <= periods.along(periods.positions))
     inside = periods.within(middles, periods.stops)
-    end = periods.place(over, "runs", "start", window, inside=inside)
+    end = periods.place(over, "start", window, inside=inside)
     if aspect == "length":
         return (end.fillna(stops) - start).fillna(0)
     return periods.named(end.fillna(stops - 1).where(start.notnull()), options["coord"])
@@ -223,7 +222,7 @@ def _sum_reached(periods: Periods, values: xr.Variable, options: Options) -> xr.
     terms = values if inside.all() else values.where(periods.along(inside), 0)
     axis, budget = values.get_axis_num(periods.dim), budget_of(None, None)
     passed = terms.copy(data=cumsum_array(terms.data, axis, periods.rule().axis, budget) > limit)
-    place = periods.place(passed, "runs", "start")
+    place = periods.place(passed, "start")
     # As in `_run`. The terms are not negative, so a period that begins true is true throughout.
     found = periods.named(place.where(place != periods.along(periods.starts)), "dayofyear")
     if isinstance(never, str):

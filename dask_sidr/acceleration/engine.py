@@ -1,5 +1,6 @@
 """Calls the engine for an accelerated call, on Variables without labels and with default limits."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
@@ -19,6 +20,9 @@ from dask_sidr.labels.variables import Along, reduce_variable
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.axes import Axis, Regular
 
+# A task that reads less than this spends much of its time on starting.
+_LEAST_BYTES_OF_BLOCK = 2**24
+
 
 def whole(sizes: Mapping[Hashable, int]) -> list[Along]:
     """Return rules that reduce each of these dimensions as one group, and drop it."""
@@ -30,11 +34,29 @@ def reduced(
     rules: Sequence[Along],
     statistic: Statistic,
     weights: xr.Variable | None = None,
+    keyblocks: int | None = None,
 ) -> xr.Variable:
     """Return a lazy statistic of each group, or decline if the values' dtype cannot be trusted."""
     _require_known_dtype(values)
     weights = None if weights is None else widened(weights)
-    return reduce_variable(values, rules, [statistic], budget_of(None, None), weights)[0]
+    return reduce_variable(values, rules, [statistic], budget_of(None, keyblocks), weights)[0]
+
+
+def reduced_by_chunk(
+    values: xr.Variable,
+    rules: Sequence[Along],
+    statistic: Statistic,
+    weights: xr.Variable | None = None,
+) -> xr.Variable:
+    """Return a statistic over whole dimensions, in chunks that each need little of the input.
+
+    A selection from it, as in ``x.mean("lon")[0]``, then reads little more than it does in Dask.
+    """
+    ours = reduced(values, rules, statistic, weights)
+    theirs = math.prod(len(values.chunksizes[dim]) for dim in ours.dims)
+    blocks = min(theirs, values.nbytes // _LEAST_BYTES_OF_BLOCK)
+    is_coarser = ours.data.npartitions < blocks
+    return reduced(values, rules, statistic, weights, blocks) if is_coarser else ours
 
 
 def summed_up(values: xr.Variable, dim: Hashable, groups: Axis) -> xr.Variable:

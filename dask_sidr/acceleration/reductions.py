@@ -14,7 +14,7 @@ import xarray as xr
 
 from dask_sidr.acceleration.calls import Call, Decline, is_plain, variables_of
 from dask_sidr.acceleration.chunks import Dims, cut_within, rechunked
-from dask_sidr.acceleration.engine import reduced, require_plain_gain, whole
+from dask_sidr.acceleration.engine import reduced, reduced_by_chunk, require_plain_gain, whole
 from dask_sidr.acceleration.templates import (
     filled,
     require_aligned,
@@ -126,7 +126,8 @@ def _plan_whole(call: Call, name: Hashable, values: xr.Variable) -> Values | Non
     """Plan one variable of a reduction over whole dimensions."""
     dims = reduced_dims(call, values.dims, values.dims)
     rules = whole({dim: n for dim, n in values.sizes.items() if dim in dims})
-    return partial(reduced, values, rules, _statistic(call, values)) if rules else None
+    reduce = reduced_by_chunk if call.kind == "plain" else reduced
+    return partial(reduce, values, rules, _statistic(call, values)) if rules else None
 
 
 def _plan_plain(call: Call, name: Hashable, values: xr.Variable) -> Values | None:

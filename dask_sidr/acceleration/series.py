@@ -8,7 +8,7 @@ import xarray as xr
 
 from dask_sidr.acceleration.calls import Call, Decline
 from dask_sidr.acceleration.chunks import chunked_like, cut_within
-from dask_sidr.acceleration.engine import reduced, require_plain_gain, summed_up, whole
+from dask_sidr.acceleration.engine import reduced_by_chunk, require_plain_gain, summed_up, whole
 from dask_sidr.acceleration.reductions import call_xarray, reduced_dims, require_options
 from dask_sidr.acceleration.templates import filled, stand_in
 from dask_sidr.compat import hooks
@@ -98,10 +98,10 @@ def _positions(values: xr.Variable, dim: Hashable, extreme: str) -> xr.Variable:
     """Return the position of each series' first "min" or "max", or -1 if it is all NaN."""
     length = values.sizes[dim]
     rules, steps = whole({dim: length}), xr.Variable([dim], np.arange(length))
-    found = reduced(values, rules, statistic_of(f"idx{extreme}"), steps)
+    found = reduced_by_chunk(values, rules, statistic_of(f"idx{extreme}"), steps)
     if values.dtype.kind == "f":
         # NumPy puts the worst value in place of NaN, so the first cell wins if none is better.
-        best = reduced(values, rules, statistic_of(extreme))
+        best = reduced_by_chunk(values, rules, statistic_of(extreme))
         found = found.where(best != (np.inf if extreme == "min" else -np.inf), 0).fillna(-1)
     return found.astype(np.intp)
 

@@ -135,9 +135,17 @@ def test_declined_calls_are_xarrays(ds, call, reason):
 def test_plain_calls_that_dask_does_as_fast_are_declined(ds, monkeypatch):
     monkeypatch.setattr("dask_sidr.acceleration.calls._LEAST_CELLS", 0)
     with sidr.accelerate() as report:
-        ds.a.idxmax("when"), ds.a.idxmax("x"), ds.a.compute().chunk().max("when")
+        ds.a.idxmax("when"), ds.a.argmax("x"), ds.a.persist().max("when")
     last, computed = (reason for _, reason in report.declined)
     assert len(report.taken) == 1 and "last dimension" in last and "anyway" in computed
+
+
+def test_a_selection_from_a_plain_reduction_needs_few_chunks(ds, monkeypatch):
+    monkeypatch.setattr("dask_sidr.acceleration.engine._LEAST_BYTES_OF_BLOCK", 1)
+    with sidr.accelerate(force=True):
+        found = ds.a.mean("x")
+    assert found.chunks == ds.a.mean("x").chunks
+    xr.testing.assert_allclose(found, ds.a.compute().mean("x"))
 
 
 def test_xarrays_refusals_stay(ds):

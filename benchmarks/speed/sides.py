@@ -8,6 +8,7 @@ import tempfile
 import time
 import warnings
 import weakref
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -111,7 +112,9 @@ class Sides:
             if self.row.into == ".nc":
                 # Each task then writes a whole chunk, where the library's own would be shared.
                 encoding = {"v": {**encoding["v"], "chunksizes": lazy.data.chunksize}}
-            return Written(self.row.into, partial(writers[self.row.into], encoding=encoding))
+            # xarray's lock on a NetCDF file looks for the current client.
+            with getattr(dask.config.get("scheduler"), "as_current", nullcontext)():
+                return Written(self.row.into, partial(writers[self.row.into], encoding=encoding))
 
     def other(self, query, chunks):
         """The result of another library's ``query``, on xarray's own lazy array."""

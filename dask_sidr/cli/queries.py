@@ -2,6 +2,7 @@
 
 import contextvars
 import logging
+import os
 import shlex
 import sys
 import textwrap
@@ -212,9 +213,10 @@ def run(
     command again finishes an interrupted Zarr output.
     """
     region = parse_region(first, "--first")
-    if detach and not scheduler:
+    if detach and not (scheduler := scheduler or os.environ.get("DASK_SCHEDULER_ADDRESS")):
         raise click.UsageError(
-            "--detach needs --scheduler, since a local cluster ends with this command."
+            "--detach needs --scheduler or DASK_SCHEDULER_ADDRESS, since a local cluster ends "
+            "with this command."
         )
     if shards and not (zarr_format == 3 and query["chunks"]):
         raise click.UsageError("--shards needs --zarr-format 3, and the --chunks that they hold.")

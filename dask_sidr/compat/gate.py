@@ -99,6 +99,11 @@ class Gate:
             self._undo.callback(handlers.pop, name)
         handlers[name] = handler
 
+    def has_dashboard(self) -> bool:
+        """Return whether the scheduler serves Dask's dashboard, which is a Bokeh application."""
+        applications = self.scheduler.http_application.applications
+        return any("/status" in getattr(each, "app_paths", ()) for each in applications)
+
     def serve(self, application: Application, name: str) -> None:
         """Add pages to the dashboard's port and, if the dashboard runs, their name to its menu."""
         lists: list[tuple] = [(self.scheduler.http_application.applications, application)]

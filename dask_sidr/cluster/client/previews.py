@@ -1,73 +1,38 @@
-"""Small samples of final blocks, for the live page. They are made where the blocks are at hand.
+"""Summaries of final blocks, for the live page. They are made where the blocks are at hand.
 
 Workers read those of a Zarr store. Any others are with the job's own client.
 """
 
 import asyncio
 import functools
-import math
 import pickle
 import time
 import weakref
 from collections.abc import Callable
 
-import numpy as np
 from distributed import Client
 
 from dask_sidr.cluster.client.destinations import Destination
+from dask_sidr.cluster.client.summaries import Summary
 
 _destinations: weakref.WeakValueDictionary[str, Destination] = weakref.WeakValueDictionary()
 _subscribed: weakref.WeakSet[Client] = weakref.WeakSet()
 
 
-def _samples(destination: Destination, request: dict) -> dict:
-    """Return the values of the requested blocks at the sampled positions, for as many as time
-    allows.
-
-    ``request`` has the numbers of the ``blocks``, the ``seconds`` allowed, and ``picks``: for
-    each axis, ascending positions in the whole variable.
-    """
-    start, found = time.perf_counter(), []
-    block_map, picks = destination.job_result.block_map, list(map(np.asarray, request["picks"]))
-    for number in request["blocks"]:
-        box = block_map.index(number).values()
-        inside = [p[(s.start <= p) & (p < s.stop)] for p, s in zip(picks, box, strict=True)]
-        values = destination.read(number)
-        if destination.job_result.sparse:
-            edges = block_map.edges(block_map.address(number).variable).values()
-            values = _hits_at(values, tuple(along[-1] for along in edges), inside)
+def _previews(destination: Destination, request: dict) -> dict:
+    """Sum up the blocks of a `Plane.request` by pixel, for as many as its ``seconds`` allow."""
+    start, result = time.perf_counter(), destination.job_result
+    summary = Summary(request["shown"], request["starts"], request["at"])
+    for number, seen in zip(request["blocks"], request["seen"], strict=True):  # noqa: B007
+        box, block = list(result.block_map.index(number).values()), destination.read(number)
+        if result.sparse:
+            edges = result.block_map.edges(result.block_map.address(number).variable).values()
+            summary.add_hits(box, block, tuple(along[-1] for along in edges))
         else:
-            values = values[np.ix_(*(p - s.start for p, s in zip(inside, box, strict=True)))]
-        found.append([number, _numbers(values)])
+            summary.add_values(box, block)
         if time.perf_counter() - start > request["seconds"]:
             break
-    return {"blocks": found, "seconds": time.perf_counter() - start}
-
-
-def _hits_at(hits: np.ndarray, shape: tuple[int, ...], positions: list[np.ndarray]) -> np.ndarray:
-    """Return a filter's values at all combinations of the positions, with NaN where it has no
-    hit.
-    """
-    cells = np.ravel(np.ravel_multi_index(np.ix_(*positions), shape))
-    hits = hits[np.isin(hits["index"], cells)]
-    values = np.full(len(cells), np.nan)
-    shown = "value" if "value" in (hits.dtype.names or ()) else "length"  # that of an event
-    values[np.searchsorted(cells, hits["index"])] = hits[shown].astype(float)
-    return values
-
-
-def _numbers(values: np.ndarray) -> list[float | None]:
-    """Convert values to a flat list of floats for JSON, with None for NaN and text, and times in
-    days.
-    """
-    values = np.ravel(values)
-    if values.dtype.kind in "mM":
-        values = (values - np.zeros((), values.dtype)) / np.timedelta64(1, "D")
-    values = abs(values) if values.dtype.kind == "c" else values
-    numbers = (
-        values.astype(float).tolist() if values.dtype.kind in "biuf" else [math.nan] * values.size
-    )
-    return [number if math.isfinite(number) else None for number in numbers]
+    return summary.reply() | {"seen": seen, "seconds": time.perf_counter() - start}
 
 
 # The job that this worker last made previews for. A large job is slow to send and to unpack.
@@ -93,9 +58,9 @@ async def on_worker(id: str, packed: bytes | None, request: dict) -> dict | None
 
 
 def _attempt(destination: Callable[[], Destination], request: dict) -> dict | None:
-    """Return the requested samples of the blocks in ``destination()``, or None after any error."""
+    """Return the requested previews of the blocks in ``destination()``, or None after any error."""
     try:
-        return _samples(destination(), request)
+        return _previews(destination(), request)
     except Exception:  # The output is gone, or was replaced. The page says that it has no values.
         return None
 

@@ -79,10 +79,10 @@ class JobResult:
     """The lazy DataArray, Dataset or DataTree that a job computes, cut into numbered blocks.
 
     ``regular`` rechunks it to suit a store. ``sparse`` says that its blocks list the hits of a
-    filter.
+    filter, and ``listed`` what each of those is called.
     """
 
-    sparse = False
+    sparse, listed = False, ""
 
     def __init__(self, result: Labelled, regular: bool) -> None:
         """Cut ``result`` into blocks; with ``regular``, of equal lengths, as a store needs."""
@@ -112,7 +112,7 @@ class JobResult:
         blocks.
         """
         bare = copy.copy(self)
-        bare.dataset = bare._frame = _copied(self._frame)
+        bare.dataset = bare.frame = _copied(self.frame)
         bare.variables = variables_of(bare.dataset)
         for key in self._given:
             like = self.variables[key].data
@@ -137,7 +137,7 @@ class JobResult:
         return max([1, *(math.prod(array.chunksize) * array.itemsize for array in arrays)])
 
     @cached_property
-    def _frame(self) -> Tree:
+    def frame(self) -> Tree:
         """Return a copy of the result whose coordinates are loaded, and whose data variables are
         still lazy.
         """
@@ -164,7 +164,7 @@ class JobResult:
         """Return each variable with its labels and dummy values, which is quicker to slice than
         a Dask array.
         """
-        nodes, homes = nodes_of(self._frame, inherit=True), self.block_map.homes
+        nodes, homes = nodes_of(self.frame, inherit=True), self.block_map.homes
         arrays = {key: nodes[path][name] for key, (path, name) in homes.items()}
         return {k: a.copy(False, np.broadcast_to(False, a.shape)) for k, a in arrays.items()}
 
@@ -215,7 +215,7 @@ class JobResult:
         """Copy the numbered blocks into arrays that ``allocate`` makes, and return them with
         their labels.
         """
-        dataset = _copied(self._frame)
+        dataset = _copied(self.frame)
         lazy = {name: v for name, v in variables_of(dataset).items() if v.chunks is not None}
         arrays = {name: allocate(variable) for name, variable in lazy.items()}
         for number in numbers:
@@ -237,7 +237,7 @@ class HitsResult(JobResult):
     def __init__(self, hits: Hits) -> None:
         """Take the blocks of a filter's lazy ``hits`` as they are."""
         super().__init__(hits._grid, regular=False)
-        self._label = hits._label
+        self._label, self.listed = hits._label, hits._label.dim
 
     def as_given(self, dataset: Labelled) -> Labelled:
         """Return the Dataset of hits unchanged."""

@@ -29,6 +29,7 @@ from distributed import Client, Future
 from tornado.ioloop import IOLoop
 
 from dask_sidr.cluster.client import connection, previews
+from dask_sidr.cluster.client.captions import captions_of
 from dask_sidr.cluster.client.connection import POLL_SECONDS
 from dask_sidr.cluster.client.destinations import Destination, SinkDestination
 from dask_sidr.cluster.client.graph import Contents, JobGraph, Outputs
@@ -135,6 +136,7 @@ class Runner:
         waves = graph.in_waves(self.client, commit)
         blocks = {} if waves else graph.whole(commit)
         self._contents: dict[Key, Contents] = graph.outputs.results(blocks)
+        captions = pickle.dumps(captions_of(self.destination))
         self._announced = True  # even if the call is interrupted
         self._announced = connection.call(
             self.client,
@@ -146,6 +148,7 @@ class Runner:
             total=self.progress.keyblocks_total,
             packed=packed,
             block_map=pickle.dumps(job_result.block_map),
+            captions=captions,
             commit=commit and commit.key,
             timeout=self._timeout,
             first=first,

@@ -54,15 +54,9 @@ class BlockMap:
             for key, (path, name) in self.homes.items()
         }
 
-        self.captions = {
-            key: {"title": str(attrs.get("long_name", key)), "units": str(attrs.get("units", ""))}
-            for key, (path, name) in self.homes.items()
-            for attrs in [nodes[path].variables[name].attrs]
-        }
-
     def __getstate__(self) -> dict[str, object]:
         """Return what is pickled, which leaves out the cached lists of blocks."""
-        return {name: getattr(self, name) for name in ("_axes", "homes", "_edges", "captions")}
+        return {name: getattr(self, name) for name in ("_axes", "homes", "_edges")}
 
     def edges(self, variable: Hashable) -> dict[Hashable, np.ndarray]:
         """Return the positions at which a variable's blocks begin, and its length, for each

@@ -22,7 +22,7 @@ from dask_sidr.compat.gate import serialize_bytes
 from dask_sidr.errors import SidrTimeoutError
 
 # Raise this whenever a command, a reply or the pickled block map changes.
-PROTOCOL = 7
+PROTOCOL = 8
 # The scheduler's event log has the last progress of each job under this topic.
 TOPIC = "sidr"
 # How long a command waits for a graph that is on its way.

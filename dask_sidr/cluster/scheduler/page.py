@@ -9,10 +9,10 @@ from collections.abc import Callable
 from importlib.resources import files
 from urllib.parse import urlsplit
 
-from tornado import web
+from tornado import template, web
 
 from dask_sidr.cluster.scheduler.commands import Commands
-from dask_sidr.cluster.scheduler.plane import Plane, variables_of
+from dask_sidr.cluster.scheduler.plane import Plane
 from dask_sidr.cluster.scheduler.record import JobRecord
 
 _TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
@@ -27,9 +27,12 @@ _PREVIEW_SECONDS = {True: 0.025, False: 0.5}
 
 
 class Page(web.Application):
-    """The web application of the live page. ``wake`` makes the plugin act after a command."""
+    """The web application of the live page.
 
-    def __init__(self, commands: Commands, wake: Callable[[], None]) -> None:
+    ``wake`` makes the plugin act after a command. ``dashboard`` says that Dask's own is there.
+    """
+
+    def __init__(self, commands: Commands, wake: Callable[[], None], dashboard: bool) -> None:
         """Route the URLs under ``/sidr`` to the list of jobs, each job's data and the files."""
         root = r"(?:/.*)?/sidr"
         routes: list = [
@@ -39,7 +42,7 @@ class Page(web.Application):
             (rf"{root}/jobs/[0-9a-f]*()", _File),
             (rf"{root}/jobs/([0-9a-f]+)/(\w+)", _Job),
         ]
-        super().__init__(routes, commands=commands, wake=wake)
+        super().__init__(routes, commands=commands, wake=wake, dashboard=dashboard)
 
     def log_request(self, handler: web.RequestHandler) -> None:
         """Log nothing, since the page's address has the job's token in it."""
@@ -72,14 +75,16 @@ class _File(_Handler):
         if not file.is_file():
             raise web.HTTPError(404)
         self.set_header("Content-Type", f"{_TYPES[file.name.rpartition('.')[2]]}; charset=utf-8")
-        self.write(file.read_bytes())
+        text, dashboard = file.read_bytes(), self.settings["dashboard"]
+        self.write(text if name else template.Template(text).generate(dashboard=dashboard))
 
 
 class _List(_Handler):
     def get(self) -> None:
-        """Send the id and progress of every known job as JSON, unfinished and newest first."""
+        """Send the id, start and progress of every known job, unfinished and newest first."""
         jobs = reversed(self.commands.known_jobs())
-        self.write({"jobs": [{"id": job.id, **self.commands.progress_of(job)} for job in jobs]})
+        rows = [{"id": j.id, "started": j.started, **self.commands.progress_of(j)} for j in jobs]
+        self.write({"jobs": rows})
 
 
 class _Job(_Handler):
@@ -126,8 +131,8 @@ class _Job(_Handler):
     async def _act(self, job: JobRecord, action: str, body: dict) -> dict:
         """Carry out one of the page's actions on a job, and return the reply."""
         commands, running = self.commands, job.id in self.commands.jobs
-        if action == "variables":
-            return {"variables": variables_of(job)}
+        if action == "about":
+            return job.unpacked_captions.about
         if action in ("pause", "resume", "cancel"):
             commands.on_steer(job, action)
             return {}
@@ -138,12 +143,12 @@ class _Job(_Handler):
             states = plane.states(commands.running_blocks(job))
             return {"states": states, "progress": commands.progress_of(job), "reason": job.reason}
         if action == "prioritize":
-            return (
-                commands.on_prioritize(job, plane.blocks_in(body["spans"]))
-                if running
-                else {"sent": False}
-            )
+            if numbers := plane.unfinished_in(body["box"]) if running and not job.is_over else []:
+                commands.on_prioritize(job, numbers)
+            return {"blocks": len(numbers)}
         if action == "previews":
-            request = plane.request(body["blocks"], _PREVIEW_SECONDS[running])
-            return await commands.previews.fetch(job, request) or {"blocks": None}
+            if not (request := plane.request(body["seen"])):
+                return {"rows": [], "seen": len(job.final), "seconds": 0}
+            request["seconds"] = _PREVIEW_SECONDS[running]
+            return await commands.previews.fetch(job, request) or {"rows": None}
         raise web.HTTPError(404)

@@ -1,47 +1,26 @@
 """The part of a job's result that the page shows: one variable, along at most two dimensions."""
 
-from typing import TYPE_CHECKING
+from functools import cached_property
 
 import numpy as np
 
+from dask_sidr.cluster.scheduler.pixels import LINE_PIXELS, MAP_PIXELS, Pixels, texts_of
 from dask_sidr.cluster.scheduler.record import JobRecord
-from dask_sidr.positions import chunks_holding
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-
-MOST_SAMPLES = 200
-"""Along each side of a map. A line has five times as many."""
 WAITING, RUNNING, FINAL = range(3)
-_HORIZONTAL = (("lat", "latitude", "rlat", "y"), ("lon", "longitude", "rlon", "x"))
-
-
-def variables_of(job: JobRecord) -> list[dict]:
-    """Describe each variable of a job for the page: its name, sizes, units and the axes to show
-    first.
-    """
-    block_map, found = job.unpacked_map, []
-    for key in block_map.homes:
-        edges = block_map.edges(key)
-        sizes = [int(along[-1]) for along in edges.values()]
-        shown = [a for names in _HORIZONTAL for a, dim in enumerate(edges) if dim in names]
-        if len(shown) != 2:
-            longer = [a for a, size in enumerate(sizes) if size > 1]
-            shown = (longer or list(range(len(sizes))))[-2:]
-        about = {"name": str(key), "dims": list(map(str, edges)), "sizes": sizes, "shown": shown}
-        found.append(about | block_map.captions[key])
-    return found
+# The most blocks that one request for previews names.
+_MOST_REQUESTED = 2000
 
 
 class Plane:
-    """The line or map that the page draws: evenly spaced samples of a slice of one variable.
+    """The line or map that the page draws: a slice of one variable, divided into pixels.
 
     ``shown`` has the axes of the picture, rows first, and ``at`` a position along every axis.
+    Neighbouring pixels that lie in the same blocks form a *patch*, and share their state.
     """
 
     def __init__(self, job: JobRecord, variable: int, shown: list[int], at: list[int]) -> None:
-        """Choose the samples of the job's variable of that number; raise for invalid axes."""
+        """Choose a slice of the job's variable of that number; raise for invalid axes."""
         self._job, self._map = job, job.unpacked_map
         self._key = list(self._map.homes)[variable]
         edges = self._map.edges(self._key)
@@ -54,83 +33,102 @@ class Plane:
             0 <= i < edges[-1] for i, edges in zip(at, self._edges, strict=True)
         ):
             raise ValueError("no such plane")
-        self._picks = [self._sampled(a) if a in shown else np.array([i]) for a, i in enumerate(at)]
+        self._pixels = list(map(self._pixels_along, shown))
 
-    def _sampled(self, a: int) -> np.ndarray:
-        """Return the evenly spaced positions at which axis ``a`` is sampled."""
-        length = int(self._edges[a][-1])
-        count = min(length, MOST_SAMPLES * (1 if len(self._shown) > 1 else 5))
-        return ((np.arange(count) + 0.5) * length / count).astype(np.int64)
+    def _pixels_along(self, a: int) -> Pixels:
+        """Return the pixels along axis ``a``. The job keeps them, since dates are slow to place."""
+        key = self._key, a, MAP_PIXELS if len(self._shown) > 1 else LINE_PIXELS
+        if key not in self._job.pixels:
+            self._job.pixels[key] = Pixels.along(self._map.labels(self._key, self._dims[a]), key[2])
+        return self._job.pixels[key]
 
-    def _blocks_along(self, a: int, positions: np.ndarray) -> np.ndarray:
+    def _blocks_along(self, a: int, positions: np.ndarray | int) -> np.ndarray:
         """Return, for each position along axis ``a``, the index of the block that holds it."""
         return np.searchsorted(self._edges[a], positions, "right") - 1
 
-    def _numbers(self, blocks: list[np.ndarray]) -> np.ndarray:
-        """Return the numbers of the blocks at all combinations of these indexes, row by row of
-        the picture.
-        """
-        numbers = self._map.numbers(self._key)[np.ix_(*blocks)]
-        return numbers.transpose(
-            *self._shown, *(a for a in range(numbers.ndim) if a not in self._shown)
-        ).ravel()
+    @cached_property
+    def _numbers(self) -> np.ndarray:
+        """Return the numbers of the plane's blocks, with an axis for each one that is shown."""
+        hidden = [a for a in range(len(self._at)) if a not in self._shown]
+        numbers = self._map.numbers(self._key).transpose(*hidden, *self._shown)
+        return numbers[*(self._blocks_along(a, self._at[a]) for a in hidden), ...]
 
-    @property
-    def _sampled_blocks(self) -> np.ndarray:
-        """Return the numbers of the blocks that hold a sample, row by row of the picture."""
-        return self._numbers(list(map(chunks_holding, self._picks, self._edges)))
+    def _spans(self, side: int) -> np.ndarray:
+        """Return each pixel's first and last block, along one side of the picture."""
+        starts = self._pixels[side].starts
+        return self._blocks_along(self._shown[side], np.stack([starts[:-1], starts[1:] - 1], 1))
 
     def description(self) -> dict[str, object]:
-        """Return the labels and blocks of the samples along each axis, and the numbers of those
-        blocks.
+        """Return the pixels along each side, and the label of the position along each axis.
+
+        Places count from the top and from the left. North, or else the largest label, is on top.
         """
-        axes = []
-        for a, picks in enumerate(self._picks):
-            labels = self._map.labels(self._key, self._dims[a])
-            blocks = np.unique(self._blocks_along(a, picks), return_inverse=True)[1]
-            rising = isinstance(labels, int) or not labels.is_monotonic_decreasing
-            along = {"labels": _texts(labels, picks), "blocks": blocks.tolist()}
-            axes.append(along | {"upwards": rising and not isinstance(labels, int)})
-        return {"axes": axes, "numbers": self._sampled_blocks.tolist()}
+        dims = [self._dims[a] for a in self._shown]
+        grid = self._job.unpacked_captions.grids[self._key]
+        sides = []
+        for side, (dim, pixels) in enumerate(zip(dims, self._pixels, strict=True)):
+            is_rows = side < len(dims) - 1
+            compass = (grid.north if is_rows else grid.east).get(dim) if grid else 0
+            backwards = (compass or pixels.direction) == (1 if is_rows else -1)
+            patches = np.unique(self._spans(side), return_inverse=True, axis=0)[1]
+            sides.append(
+                {
+                    "name": str(dim),
+                    "labels": pixels.texts,
+                    "places": (1 - pixels.places if backwards else pixels.places).tolist(),
+                    "backwards": backwards,
+                    "sizes": np.diff(pixels.starts).tolist(),
+                    "patches": patches.ravel().tolist(),
+                }
+            )
+        at = [
+            texts_of(self._map.labels(self._key, dim), np.arange(i, max(i - 2, -1), -1))[0]
+            for dim, i in zip(self._dims, self._at, strict=True)
+        ]
+        firsts = {dim: pixels.starts[:-1] for dim, pixels in zip(dims, self._pixels, strict=True)}
+        angles = grid.at(firsts) if grid and set(grid.dims) == set(dims) else {}
+        return {"sides": sides, "at": at, "angles": angles}
 
     def states(self, running: set[int]) -> str:
-        """Return a digit for each sampled block, which says whether it is waiting, running or
-        final.
-        """
-        numbers = self._sampled_blocks
-        states = np.where(np.isin(numbers, list(running)), RUNNING, WAITING)
-        states[self._job.is_final[numbers]] = FINAL
+        """Return a digit for each patch, row by row: whether it is waiting, running or final."""
+        unfinished = ~self._job.is_final[self._numbers]
+        busy = unfinished & np.isin(self._numbers, list(running))
+        states = np.where(self._in_patches(busy), RUNNING, WAITING)
+        states[~self._in_patches(unfinished)] = FINAL
         return (states + ord("0")).astype(np.uint8).tobytes().decode()
 
-    def blocks_in(self, spans: list[list[int]]) -> list[int]:
-        """Return the numbers of the blocks that meet a box, given by its first and last sample
-        on each side.
+    def _in_patches(self, marked: np.ndarray) -> np.ndarray:
+        """Return whether each patch has any of the ``marked`` blocks."""
+        for side in range(marked.ndim):
+            first, last = np.unique(self._spans(side), axis=0).T
+            before = np.cumulative_sum(marked, axis=side, dtype=np.int32, include_initial=True)
+            marked = before.take(last + 1, side) > before.take(first, side)
+        return np.asarray(marked)
+
+    def unfinished_in(self, box: list[list[int]]) -> list[int]:
+        """Return the numbers of the blocks that are not final, between a first and a last pixel."""
+        sides = zip(range(len(self._shown)), box, strict=True)
+        ends = (
+            (self._spans(side)[first, 0], self._spans(side)[last, 1])
+            for side, (first, last) in sides
+        )
+        numbers = self._numbers[*(slice(low, high + 1) for low, high in ends), ...].ravel()
+        return sorted(numbers[~self._job.is_final[numbers]].tolist())
+
+    def request(self, seen: int) -> dict[str, object] | None:
+        """Return a request for previews, or None if the page lacks none.
+
+        It names the plane's blocks among those that became final after the job's first ``seen``,
+        and gives for each what ``seen`` will be once the page has it.
         """
-        blocks = [self._blocks_along(*at) for at in enumerate(self._picks)]
-        for a, (first, last) in zip(self._shown, spans, strict=True):
-            count, length = len(self._picks[a]), int(self._edges[a][-1])
-            ends = np.clip(
-                [first * length // count, -(-(last + 1) * length // count) - 1], 0, length - 1
-            )
-            low, high = self._blocks_along(a, ends)
-            blocks[a] = np.arange(low, high + 1)
-        return sorted(self._numbers(blocks).tolist())
-
-    def request(self, wanted: list[int], seconds: float) -> dict[str, object]:
-        """Return a request for previews of those of the ``wanted`` blocks that are final and in
-        the picture.
-        """
-        numbers = self._sampled_blocks
-        ready = numbers[self._job.is_final[numbers]]
-        blocks = np.array(wanted, np.int64)[np.isin(wanted, ready)].tolist()
-        return {"blocks": blocks, "picks": [p.tolist() for p in self._picks], "seconds": seconds}
-
-
-def _texts(labels: "pd.Index | int", picks: np.ndarray) -> list[str]:
-    """Return the labels at the positions ``picks`` as short text, or the positions if there are
-    no labels.
-    """
-    if isinstance(labels, int):
-        return list(map(str, picks.tolist()))
-    texts = [f"{v:.6g}" if isinstance(v, float | np.floating) else str(v) for v in labels[picks]]
-    return [text.removesuffix(" 00:00:00")[:80] for text in texts]
+        arrived = np.array(self._job.final[seen:], np.int64)
+        due = np.flatnonzero(np.isin(arrived, self._numbers))[:_MOST_REQUESTED]
+        if not due.size:
+            return None
+        return {
+            "blocks": arrived[due].tolist(),
+            "seen": (seen + due + 1).tolist(),
+            "shown": self._shown,
+            "at": self._at,
+            "starts": [pixels.starts.tolist() for pixels in self._pixels],
+        }

@@ -54,7 +54,7 @@ class SidrPlugin(SchedulerPlugin):
         self._paused, self._pump_due = PausedWorkers(gate), False
         Elasticity(self._dispatcher)
         gate.replace_handler(HANDLER, self._handle)
-        gate.serve(Page(self._commands, self._wake), "sidr")
+        gate.serve(Page(self._commands, self._wake, gate.has_dashboard()), "sidr")
         self._timer = self._loop.call_later(TICK_SECONDS, self._tick)
 
     def update_graph(

@@ -14,7 +14,7 @@ _ON_WORKER = "dask_sidr.cluster.client.previews:on_worker"
 
 
 class Previews:
-    """Fetches previews, which are samples of a job's final blocks, for the live page."""
+    """Fetches previews, which are summaries of a job's final blocks, for the live page."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         """Start with no preview awaited."""

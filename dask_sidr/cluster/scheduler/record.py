@@ -20,6 +20,7 @@ from dask_sidr.compat.gate import KEEPER
 
 if TYPE_CHECKING:
     from dask_sidr.cluster.scheduler.block_map import BlockMap
+    from dask_sidr.cluster.scheduler.pixels import Captions, Pixels
 
 DROPPED = (
     "the scheduler dropped its tasks, as it does when the cluster is restarted; a store keeps its "
@@ -46,6 +47,8 @@ class JobRecord:
         If workers write the blocks: a pickled destination, with which any process can read them.
     block_map
         A pickled ``BlockMap``, with which other clients turn regions into block numbers.
+    captions
+        The pickled ``Captions`` of the job's live page.
     commit
         For a detached job, the key of its last task, which marks the store as whole.
     timeout
@@ -62,10 +65,14 @@ class JobRecord:
     total: int
     packed: bytes
     block_map: bytes
+    captions: bytes
     commit: Key | None = None
     timeout: float | None = None
     backlog: Backlog | None = None
     token: str = field(default_factory=lambda: secrets.token_urlsafe(24))
+    started: float = field(default_factory=time.time)
+    # The pixels of the axes that the live page has shown.
+    pixels: dict[tuple, "Pixels"] = field(default_factory=dict)
     # Why it failed: in words, and for a detached job as the exception itself.
     reason: str = ""
     error: bytes = b""
@@ -118,6 +125,11 @@ class JobRecord:
     def unpacked_map(self) -> "BlockMap":
         """Unpickle the block map. The scheduler needs it only for a job whose page is open."""
         return pickle.loads(self.block_map)
+
+    @cached_property
+    def unpacked_captions(self) -> "Captions":
+        """Unpickle the captions, for a page that is open."""
+        return pickle.loads(self.captions)
 
     def deliver(self, numbers: Iterable[int]) -> None:
         """Record that these blocks are final."""

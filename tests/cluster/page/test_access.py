@@ -8,8 +8,8 @@ import pytest
 
 import dask_sidr as sidr
 
-PLANE = {"plane": {"variable": 0, "shown": [0, 1], "at": [0, 0]}, "blocks": [0]}
-ACTIONS = ["variables", "plane", "states", "previews", "prioritize", "pause", "resume", "cancel"]
+PLANE = {"plane": {"variable": 0, "shown": [0, 1], "at": [0, 0]}, "seen": 0}
+ACTIONS = ["about", "plane", "states", "previews", "prioritize", "pause", "resume", "cancel"]
 
 
 @pytest.fixture
@@ -44,6 +44,8 @@ def test_values_and_commands_need_the_token_and_the_same_origin(job):
     status, progress = ask(job, "progress")
     assert (status, json.loads(progress)["status"]) == (200, "paused")
     assert token not in progress
+    with urlopen(f"{job.url.rpartition('/')[0]}/list.json") as reply:
+        assert set(json.load(reply)["jobs"][0]) == {"id", "started", *json.loads(progress)}
     assert ask(job, "plane", PLANE, X_Sidr_Token=token)[0] == 200
 
 

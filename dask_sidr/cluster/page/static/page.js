@@ -1,216 +1,134 @@
-// The list of jobs, and one job's progress and controls. Text from a job is only ever set as text.
+// The list of jobs, and one job's progress and commands.
 
-import { Picture } from "./picture.js";
+import { ask, insist, repeat } from "./requests.js";
+import { $, counted, duration, element, say } from "./text.js";
+import { View } from "./view.js";
 
-const POLL_MS = 700;
-// Previews take at most one part in this many of one thread while their job runs.
-const PREVIEW_REST = 30;
+const SILENT_SECONDS = 4;
 const ENDED = ["done", "failed", "cancelled"];
-const MOVES = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0], PageUp: [0, -10], PageDown: [0, 10] };
-
-const $ = (selector) => document.querySelector(selector);
-const sleep = (ms) => new Promise((wake) => setTimeout(wake, ms));
 const id = location.pathname.split("/").pop();
-const token = new URLSearchParams(location.search).get("token");
-let variables, plane, picture, status;
+// The job's progress when it last came, when that was, and whether the job has since been forgotten.
+let progress, heard, unknown = false;
 
-function element(tag, properties = {}, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
-
-function say(selector, text) {
-  if ($(selector).textContent !== text) $(selector).textContent = text;
-}
-
-async function ask(path, body) {
-  const post = { method: "POST", headers: { "X-Sidr-Token": token }, body: JSON.stringify(body) };
-  const reply = await fetch(path, body ? post : {});
-  if (!reply.ok) throw Object.assign(new Error(reply.statusText), { status: reply.status });
-  return reply.json();
-}
-
-function complain(error) {
-  say("#notice", error.status === 404 ? "The scheduler does not know this job." : "The scheduler does not answer.");
-}
-
-async function repeat(step) {
-  for (;;) {
-    try {
-      if (!document.hidden) await step();
-    } catch (error) {
-      complain(error);
-    }
-    await sleep(POLL_MS);
+// The browser keeps the address of each job that it has opened with a token, for the list's links.
+// A browser that forbids storage keeps none.
+function addresses(change = () => {}) {
+  try {
+    const key = `sidr ${new URL(".", location).pathname}`, kept = JSON.parse(localStorage[key] ?? "{}");
+    change(kept);
+    localStorage[key] = JSON.stringify(kept);
+    return kept;
+  } catch {
+    return {};
   }
 }
 
-function timeLeft(seconds) {
-  if (!seconds) return "";
-  return seconds < 90 ? `${Math.ceil(seconds)} s` : seconds < 5400 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
+function hear(news) {
+  [progress, heard, unknown] = [news, Date.now(), false];
+  showProgress();
 }
 
-async function showList() {
-  const { jobs } = await ask("list.json"), body = $("tbody");
-  // Rows stay while their jobs do, so that a link keeps the keyboard's focus.
-  if ([...body.rows].map((row) => row.id).join() !== jobs.map((job) => job.id).join()) {
-    const link = (job) => element("td", {}, element("a", { href: job.id }, job.id));
-    body.replaceChildren(...jobs.map((job) => element("tr", { id: job.id }, link(job))));
-  }
-  jobs.forEach((job, n) => {
-    const texts = [job.status, `${job.keyblocks_done} of ${job.keyblocks_total}`, job.workers, timeLeft(job.eta)];
-    texts.forEach((text, i) => ((body.rows[n].cells[i + 1] ?? body.rows[n].insertCell()).textContent = text));
-  });
-  say("#notice", "");
+function miss(failure) {
+  unknown = failure.status === 404;
+  showProgress();
 }
 
-function showProgress(progress) {
-  status = $("#status").className = progress.status;
-  say("#status", status === "waiting" ? "waiting for workers" : status);
+// What was last heard is shown as the present only for a few seconds.
+function showProgress() {
+  const seconds = (Date.now() - (heard ?? performance.timeOrigin)) / 1000, silent = unknown || seconds > SILENT_SECONDS;
+  const last = heard ? ` Last heard from ${id ? "the job" : "it"} at ${new Date(heard).toLocaleTimeString()}, ${duration(seconds)} ago.` : "";
+  say("#notice", !silent ? "" : (unknown ? "The scheduler does not know this job." : "The scheduler does not answer; trying again.") + last);
+  if (!progress) return;
+  const ended = ENDED.includes(progress.status), status = silent && !ended ? "silent" : progress.status;
+  $("#status").className = status;
+  say("#status", { waiting: "waiting for workers", silent: "no answer" }[status] ?? status);
   Object.assign($("progress"), { max: progress.keyblocks_total, value: progress.keyblocks_done });
   const parts = [
     `${progress.keyblocks_done} of ${progress.keyblocks_total} blocks final`,
     `${progress.splits_done} of ${progress.splits_total} splits read`,
-    `${progress.workers} worker${progress.workers === 1 ? "" : "s"}`,
-    progress.eta ? `${timeLeft(progress.eta)} left` : "",
+    counted(progress.workers, "worker"),
+    progress.eta && !silent ? `${duration(progress.eta)} left` : "",
   ];
   say("#counts", parts.filter(Boolean).join(" · "));
-  say("#notice", "");
-  const ended = ENDED.includes(status);
-  $("#pause").disabled = ended || status === "paused";
-  $("#resume").disabled = status !== "paused";
-  $("#cancel").disabled = $("#help").hidden = ended;
+  $("#pause").disabled = ended || progress.status === "paused";
+  $("#resume").disabled = progress.status !== "paused";
+  $("#cancel").disabled = $("#help").hidden = $("#next").hidden = ended;
 }
 
-async function showStates() {
-  const shown = picture, news = await ask(`${id}/states`, { plane: shown.plane });
-  showProgress(news.progress);
-  say("#reason", news.reason);
-  if (shown.states !== news.states) Object.assign(shown, { states: news.states }).draw();
-  if (shown !== picture) picture.draw();
-}
+const abouts = {};
 
-async function showValues() {
-  const shown = picture, blocks = shown.lacking().slice(0, 2000);
-  if (!blocks.length) return;
-  const reply = await ask(`${id}/previews`, { plane: shown.plane, blocks });
-  if (!reply.blocks) return say("#readout", "No values: no worker is there, or the result is gone.");
-  for (const [number, values] of reply.blocks) shown.fill(number, values);
-  picture.draw();
-  if (status === "running") await sleep(1000 * reply.seconds * PREVIEW_REST - POLL_MS);
-}
-
-async function showPlane() {
-  const asked = structuredClone(plane), description = await ask(`${id}/plane`, { plane: asked });
-  if (JSON.stringify(asked) !== JSON.stringify(plane)) return;
-  picture = new Picture($("canvas"), variables[asked.variable], asked.shown, description);
-  picture.plane = asked;
-  for (const output of document.querySelectorAll("#selectors output")) {
-    output.value = output.previousSibling.ariaValueText = description.axes[output.dataset.axis].labels[0];
+async function showList() {
+  const { jobs } = await ask("list.json"), body = $("tbody"), ids = jobs.map((job) => job.id);
+  const kept = addresses((all) => Object.keys(all).slice(0, -200).forEach((old) => delete all[old]));
+  // Rows stay while their jobs do, so that a link keeps the keyboard's focus.
+  if ([...body.rows].map((row) => row.id).join() !== ids.join()) {
+    body.replaceChildren(...ids.map((id) => element("tr", { id }, element("td", {}, element("a", {}, id)))));
   }
-  await showStates();
-}
-
-function selector(title, names, chosen, choose) {
-  const select = element("select", { name: title }, ...names.map((name) => element("option", {}, name)));
-  select.selectedIndex = chosen;
-  select.onchange = () => {
-    choose(select.selectedIndex);
-    showSelectors();
-    $("#selectors").elements[title].focus();
-    showPlane().catch(complain);
-  };
-  return element("label", {}, title, select);
-}
-
-function slider(variable, axis) {
-  const input = element("input", { type: "range", max: variable.sizes[axis] - 1 });
-  input.value = plane.at[axis];
-  input.oninput = () => {
-    plane.at[axis] = Number(input.value);
-    showPlane().catch(complain);
-  };
-  const output = element("output");
-  output.dataset.axis = axis;
-  return element("label", {}, variable.dims[axis], input, output);
-}
-
-function chooseVariable(variable) {
-  plane = { variable, shown: [...variables[variable].shown], at: variables[variable].sizes.map(() => 0) };
-}
-
-function showSelectors() {
-  const variable = variables[plane.variable], { shown } = plane;
-  const side = (title, n) => selector(title, variable.dims, shown[n], (axis) => {
-    if (shown[1 - n] === axis) shown[1 - n] = shown[n];
-    shown[n] = axis;
+  const titles = [...$("thead tr").cells].map((cell) => cell.textContent);
+  jobs.forEach((job, n) => {
+    const row = body.rows[n], about = abouts[job.id], hidden = kept[job.id] ? "" : "(needs its token)";
+    const texts = [about?.query ?? hidden, about ? about.output || "memory" : hidden, new Date(1000 * job.started).toLocaleString()];
+    texts.push(job.status, `${job.keyblocks_done} of ${job.keyblocks_total}`, job.workers, duration(job.eta));
+    texts.forEach((text, i) => ((row.cells[i + 1] ?? row.insertCell()).textContent = text));
+    titles.forEach((title, i) => (row.cells[i].dataset.title = title));
+    row.querySelector("a").href = job.id + (kept[job.id] ?? "");
   });
-  $("#selectors").replaceChildren(
-    selector("Variable", variables.map((each) => each.name), plane.variable, chooseVariable),
-    ...(shown.length > 1 ? [side("Rows", 0), side("Columns", 1)] : []),
-    ...variable.dims.flatMap((_, axis) => (shown.includes(axis) ? [] : [slider(variable, axis)])),
-  );
+  hear(null);
+  const lacking = ids.filter((id) => kept[id] && !(id in abouts));
+  for (const id of lacking) abouts[id] = await insist(`${id}/about`, new URL(kept[id], location).searchParams.get("token"));
+  if (lacking.length) return 0;
 }
 
-function select(anchor, cell) {
-  picture.selection = [anchor, cell];
-  say("#readout", picture.describe(cell));
-  picture.draw();
+// Commands go out in order, and each is repeated until it arrives.
+let commands = Promise.resolve();
+const unsent = [];
+
+function command(name, token, body) {
+  const tell = () => say("#unsent", unsent.length ? `${unsent.join(", ")}: not confirmed by the scheduler yet; trying again.` : "");
+  unsent.push(name[0].toUpperCase() + name.slice(1));
+  const late = setTimeout(tell, 300);
+  return (commands = commands.then(async () => {
+    const reply = await insist(`${id}/${name}`, token, body);
+    clearTimeout(late);
+    const title = unsent.shift();
+    if (!reply) say("#unsent", `${title}: refused by the scheduler.`);
+    else if ($("#unsent").textContent) tell();
+    return reply;
+  }));
 }
 
-async function runSelectionNext() {
-  const spans = picture.spans.slice(2 - picture.plane.shown.length);
-  const { sent } = await ask(`${id}/prioritize`, { plane: picture.plane, spans });
-  if (sent) say("#readout", `Runs next: ${picture.where(picture.selection[1]).join(", ")}`);
-}
-
-function listen(canvas) {
-  const cell = (event) => picture.cellAt(event.offsetX, event.offsetY);
-  canvas.onpointerdown = (event) => {
-    if (event.button) return;
-    canvas.setPointerCapture(event.pointerId);
-    select(cell(event), cell(event));
-  };
-  canvas.onpointermove = (event) => {
-    if (canvas.hasPointerCapture(event.pointerId)) select(picture.selection[0], cell(event));
-    else say("#readout", picture.describe(cell(event)));
-  };
-  canvas.onpointerup = (event) => canvas.hasPointerCapture(event.pointerId) && runSelectionNext().catch(complain);
-  canvas.onkeydown = (event) => {
-    const [anchor, [row, column]] = picture.selection ?? [[0, 0], [0, 0]], move = MOVES[event.key];
-    if (!move && event.key !== "Enter") return;
-    event.preventDefault();
-    const within = (value, count) => Math.min(Math.max(value, 0), count - 1);
-    const [down, across] = move ?? [0, 0];
-    const next = [within(row + (picture.rows.upwards ? -down : down), picture.height), within(column + across, picture.width)];
-    select(event.shiftKey || !move ? anchor : next, next);
-    if (!move) runSelectionNext().catch(complain);
-  };
-  const command = (name, next) => ask(`${id}/${name}`, {}).then(showStates).then(() => next && $(next).focus(), complain);
-  $("#pause").onclick = () => command("pause", "#resume");
-  $("#resume").onclick = () => command("resume", "#pause");
-  $("#cancel").onclick = () => $("dialog").showModal();
-  $("#confirm").onclick = () => command("cancel");
-  window.onresize = () => picture.draw();
+function cancelling({ output, durable }) {
+  if (!output) return "The blocks that its program has received stay there.";
+  return durable ? `The finished blocks in ${output} are kept, and the same query resumes from them.` : `All that it has written for ${output} is thrown away, and cannot be resumed.`;
 }
 
 async function showJob() {
   say("#job h1", (document.title = `Job ${id}`));
   $("#job").hidden = false;
-  variables = token && (await ask(`${id}/variables`, {}).catch(() => ({}))).variables;
-  if (!variables) {
+  const token = new URLSearchParams(location.search).get("token"), about = token && (await insist(`${id}/about`, token));
+  const poll = async () => hear(await ask(`${id}/progress`));
+  if (!about) {
     $("#locked").hidden = false;
-    return repeat(async () => showProgress(await ask(`${id}/progress`)));
+    return repeat(poll, miss);
   }
+  say("#about", about.query + (about.output && ` → ${about.output}`));
+  say("#question", `Cancel this job? ${cancelling(about)}`);
   $("#view").hidden = $("#buttons").hidden = false;
-  chooseVariable(0);
-  showSelectors();
-  await showPlane();
-  listen($("canvas"));
-  repeat(showStates);
-  repeat(showValues);
+  const view = new View(about, {
+    ask: (action, body, patience) => ask(`${id}/${action}`, token, body, patience),
+    command: (name, body) => command(name, token, body),
+    moved: () => addresses((all) => (all[id] = location.search + location.hash)),
+    hasEnded: () => ENDED.includes(progress?.status),
+    poll,
+    hear,
+    miss,
+  });
+  for (const [button, name] of [["#pause", "pause"], ["#resume", "resume"], ["#confirm", "cancel"]]) {
+    $(button).onclick = () => command(name, token).then(view.refresh);
+  }
+  $("#cancel").onclick = () => $("dialog").showModal();
 }
 
+setInterval(showProgress, 500);
 $("#list").hidden = Boolean(id);
-id ? showJob().catch(complain) : repeat(showList);
+id ? showJob() : repeat(showList, miss);

@@ -36,7 +36,8 @@ def captions_of(destination: Destination) -> Captions:
 
 def _query(arrays: dict[Hashable, xr.DataArray]) -> str:
     """Return a line with the first variables, the operators that make them, and their sizes."""
-    parts, sizes = [], {}
+    parts = []
+    sizes: dict[Hashable, int] = {}
     for key, array in list(arrays.items())[:_MOST_NAMED]:
         names = (layer.reduction.reducer.name for layer in query_layers(array.data.dask))
         operators = ", ".join(dict.fromkeys(names))

@@ -54,7 +54,7 @@ class Summary:
 
     def _add(self, box: Sequence[slice], pixels: np.ndarray, values: np.ndarray) -> None:
         """Count the cells of ``box`` as seen, and add some values to their pixels."""
-        covered = np.ones(())
+        covered: np.ndarray = np.ones(())
         for a, starts in zip(self._shown, self._starts, strict=True):
             covered = np.outer(covered, np.diff(starts.clip(box[a].start, box[a].stop)))
         self._cells += covered.ravel()
@@ -77,12 +77,9 @@ class Summary:
         totals = self._cells, self._count, self._sum, self._low, self._high
         figures = np.stack([met, *(total[met] for total in totals)], 1)
         rows = figures.astype(object)
-        for text, found in {
-            "Infinity": np.isposinf,
-            "-Infinity": np.isneginf,
-            "NaN": np.isnan,
-        }.items():
-            rows[found(figures)] = text
+        rows[np.isposinf(figures)] = "Infinity"
+        rows[np.isneginf(figures)] = "-Infinity"
+        rows[np.isnan(figures)] = "NaN"
         return {"kind": self._kind, "rows": rows.tolist()}
 
 

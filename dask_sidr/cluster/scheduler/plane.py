@@ -51,7 +51,7 @@ class Plane:
         """Return the numbers of the plane's blocks, with an axis for each one that is shown."""
         hidden = [a for a in range(len(self._at)) if a not in self._shown]
         numbers = self._map.numbers(self._key).transpose(*hidden, *self._shown)
-        return numbers[*(self._blocks_along(a, self._at[a]) for a in hidden), ...]
+        return np.asarray(numbers[tuple(self._blocks_along(a, self._at[a]) for a in hidden)])
 
     def _spans(self, side: int) -> np.ndarray:
         """Return each pixel's first and last block, along one side of the picture."""
@@ -112,7 +112,7 @@ class Plane:
             (self._spans(side)[first, 0], self._spans(side)[last, 1])
             for side, (first, last) in sides
         )
-        numbers = self._numbers[*(slice(low, high + 1) for low, high in ends), ...].ravel()
+        numbers = np.ravel(self._numbers[tuple(slice(low, high + 1) for low, high in ends)])
         return sorted(numbers[~self._job.is_final[numbers]].tolist())
 
     def request(self, seen: int) -> dict[str, object] | None:

@@ -46,6 +46,9 @@ def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
         for name, v in variables.items()
     }
     attrs = dict(store.get_attrs())
+    # A lazy variable refers to the store for its lock alone. Without this line, the latitude and
+    # longitude of every cell would go to the workers with each variable.
+    del store.ds
     # cfgrib begins this with the time of opening, which would make a job impossible to resume.
     attrs["history"] = attrs["history"].partition(" ")[2]
     yield Header(file, entries, attrs), lambda name: variables[name].values

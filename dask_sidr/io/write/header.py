@@ -40,6 +40,7 @@ def header_of(template: xr.Dataset) -> xr.Dataset:
         for name, variable in template.variables.items()
     }
     for name, variable in variables.items():
+        _refuse_missing_model_dates(name, variable)
         _reset_encoding(variable, template.variables[name], is_label=name in labels)
     _mend_links(variables)
     for name in variables.keys() - streamed - set(bounds.values()):
@@ -93,6 +94,19 @@ def _is_streamed(variable: xr.Variable) -> bool:
     values at once.
     """
     return variable.chunks is not None and variable.size > 0 and variable.dtype.kind in "biufcMm"
+
+
+def _refuse_missing_model_dates(name: Hashable, variable: xr.Variable) -> None:
+    """Raise if some cftime dates are missing, since xarray would read each gap back as a date."""
+    if variable.dtype.kind != "O":
+        return
+    missing = pd.isna(variable.values)
+    known = variable.values[~missing]
+    if missing.any() and known.size and hasattr(known[0], "calendar"):
+        raise SidrValueError(
+            f"{name!r} has missing dates in the {known[0].calendar} calendar, which xarray cannot "
+            "read back from Zarr or NetCDF; fill the gaps, or write a Parquet or CSV table."
+        )
 
 
 def _in_utc(variable: xr.Variable) -> xr.Variable:

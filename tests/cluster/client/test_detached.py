@@ -163,11 +163,13 @@ def test_the_embedded_cluster_is_refused_with_the_way_out(trial, tmp_path):
     assert not (tmp_path / "o.zarr").exists()
 
 
-def test_the_command_line(client, ds, sh, tmp_path):  # noqa: F811
+def test_the_command_line(client, ds, sh, tmp_path, monkeypatch):  # noqa: F811
     on = f"--scheduler {scheduler_of(client).address}"
     run = "run tas_*.nc --var tas --op max --over time=MS -o o.zarr --detach"
     assert "--scheduler" in sh(run).output
-    id, url = sh(f"{run} {on}").output.split()
+    with monkeypatch.context() as environment:
+        environment.setenv("DASK_SCHEDULER_ADDRESS", scheduler_of(client).address)
+        id, url = sh(run).output.split()
     assert sh(f"wait {id[:6]} {on}").exit_code == 0
     assert sidr.is_complete("o.zarr")
     assert (xr.load_dataset("o.zarr").tas == ds.tas.resample(time="MS").max()).all()

@@ -69,11 +69,12 @@ def test_dates_are_dates(page, client, tmp_path, calendar, date, to):
     time = xr.date_range("1990-01-01", periods=360, calendar=calendar)
     cells = xr.DataArray(np.zeros((360, 1, 3)).repeat(2, 1), {"time": time}, ("time", "y", "x"))
     cells[time.strftime("%Y-%m-%d") == date, 0] = 1
-    cells[:, :, 2] = np.nan
+    gaps = calendar == "standard" or not to  # A store cannot hold a gap in a model's dates.
+    cells[:, :, 2] = np.nan if gaps else 0
     lazy = sidr.query(cells.rename("v"), time=...).idxmax()
     show_finished(page, client, lazy, to=to and tmp_path / to)
     assert read(page, 0.1, 0.1) == f"y 0, x 0, {date}"
-    assert read(page, 0.9, 0.1) == "y 0, x 2, no value"
+    assert read(page, 0.9, 0.1) == f"y 0, x 2, {'1990-01-01' if not gaps else 'no value'}"
     assert ticks(page, "scale") == ["1990-01-01", date]
     assert colour(page, 0.1, 0.1) != colour(page, 0.1, 0.9)
 

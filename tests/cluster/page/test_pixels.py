@@ -3,6 +3,7 @@
 import json
 from urllib.request import Request, urlopen
 
+import dask.array as da
 import numpy as np
 import pytest
 import xarray as xr
@@ -28,7 +29,7 @@ def test_each_pixel_has_the_figures_of_its_cells(client, monkeypatch, seed):
     shape, sparse = random.integers(1, 12, seed % 4), seed > 4
     values = np.array(random.choice([np.nan, np.inf, *range(20)], shape))
     coords = {f"d{a}": np.cumsum(random.exponential(size=n) ** 3) for a, n in enumerate(shape)}
-    cells = xr.DataArray(values, coords).chunk({dim: int(random.integers(3, 7)) for dim in coords})
+    cells = xr.DataArray(da.from_array(values, random.integers(3, 7, len(shape)).tolist()), coords)
     job = sidr.submit(sidr.query(cells, keyblocks=4).filter(above=9) if sparse else cells, client)
     job.result(PATIENCE)
     shown, at = random.permutation(len(shape))[:2].tolist(), random.integers(shape).tolist()

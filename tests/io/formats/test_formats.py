@@ -1,6 +1,7 @@
 """Every layout gives the bytes that its library's own reader gives."""
 
 import os
+import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -240,3 +241,9 @@ def test_real_files(data_dir, pattern):
         assert all(variable.chunks is not None for variable in dataset.values())
         assert_same(dataset.drop_attrs() if path.suffix == ".fits" else dataset, expected)
     assert os.listdir(data_dir) == before
+
+
+def test_a_grib_variable_goes_to_workers_without_its_coordinates(data_dir):
+    pytest.importorskip("cfgrib")
+    t2m = sidr.open(data_dir / "lambert.grib2").t2m
+    assert len(pickle.dumps(t2m.data)) < t2m.latitude.nbytes / 10

@@ -90,6 +90,15 @@ def test_cf_metadata(out, calendar, units):
     assert template.time.encoding == before
 
 
+@pytest.mark.parametrize("gap", [0, 2])
+def test_a_gap_in_a_model_s_dates_is_refused_by_name(out, gap):
+    dates = xr.date_range("2000-02-28", periods=3, calendar="360_day").values.copy()
+    dates[gap] = np.nan
+    with pytest.raises(SidrError, match="'peak' has missing dates in the 360_day calendar"):
+        write(out, xr.Dataset({"peak": ("x", dates)}).chunk(2))
+    assert not out.exists()
+
+
 def test_times_that_the_units_would_round_stay_exact(out):
     time = pd.date_range("2020-01-01", periods=4, freq="1234567ns")
     template = xr.Dataset({"a": ("time", da.ones(4))}, {"time": time})

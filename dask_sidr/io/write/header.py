@@ -105,7 +105,7 @@ def _refuse_missing_model_dates(name: Hashable, variable: xr.Variable) -> None:
     if missing.any() and known.size and hasattr(known[0], "calendar"):
         raise SidrValueError(
             f"{name!r} has missing dates in the {known[0].calendar} calendar, which xarray cannot "
-            "read back from Zarr or NetCDF; fill the gaps, or write a Parquet or CSV table."
+            "read back from a file; fill the gaps, or compute it and save its to_dataframe()."
         )
 
 

@@ -16,7 +16,7 @@ from benchmarks.report import table
 from benchmarks.speed.stopwatch import timed
 from benchmarks.speed.tables import WORKERS
 
-_DAYS, _DIFFERENT_MAPS, _PEER_SECONDS = 3653, 97, 600
+_DAYS, _DIFFERENT_MAPS, _PEER_SECONDS = 3653, 97, 300
 CELLS = {"lat": slice(2, 4), "lon": slice(5, 9)}
 
 
@@ -102,14 +102,12 @@ def _peers(session, path, name):
     """Return the peer's time on the same workers, or why it has none."""
     with local_client(WORKERS, processes=True, memory_limit="2GiB") as client, client.as_current():
         result = QUERIES[name][1](xr.open_zarr(path, consolidated=False, chunks={"time": 16}).v)
-        writing = result.drop_attrs().to_zarr(session.path(".zarr"), compute=False)
+        write = partial(result.drop_attrs().to_zarr, session.path(".zarr"), consolidated=False)
         try:
-            run = timed(client, lambda: client.compute(writing).result(_PEER_SECONDS))
-        except TimeoutError:
-            return f"over {_PEER_SECONDS} s"
+            run = timed(client, write, _PEER_SECONDS)
         except KilledWorker:
             return "workers killed"
-    return f"{run.seconds:.0f} s"
+    return f"{run.seconds:.0f} s" if run else f"over {_PEER_SECONDS} s"
 
 
 def decade(session, times=1, with_peer=True):

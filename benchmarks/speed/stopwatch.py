@@ -61,11 +61,13 @@ def timed(client, run, limit=None):
         wait_for(lambda: all(everywhere(_is_idle)))
     everywhere(_start_afresh)
     before = sum(everywhere(bytes_read))
-    with dask.config.set(scheduler=client or "threads"), cancelling(client, limit):
+    with dask.config.set(scheduler=client or "threads"), cancelling(client, limit) as expired:
         start = time.perf_counter()
         try:
             value = run()
         except CancelledError:
+            if not expired.is_set():
+                raise
             return None
         seconds = time.perf_counter() - start
     return Timed(seconds, everywhere(peak_bytes), sum(everywhere(bytes_read)) - before, value)
@@ -73,19 +75,21 @@ def timed(client, run, limit=None):
 
 @contextmanager
 def cancelling(client, limit):
-    ended = threading.Event()
+    """Cancel the client's work after ``limit`` seconds. Yields an event that is set then."""
+    ended, expired = threading.Event(), threading.Event()
 
     def cancel():
         # The graph may not have been sent yet when the time is up.
         seconds = limit
         while client and not ended.wait(seconds):
+            expired.set()
             client.cancel([Future(key, client) for key in list(client.futures)])
             seconds = 0.5
 
     thread = threading.Thread(target=cancel)
     thread.start()
     try:
-        yield
+        yield expired
     finally:
         ended.set()
         thread.join()

@@ -267,7 +267,7 @@ class _Walk:
         """Return whether weights lead to more state than a slab, as those of a finer grid do."""
         if all(axis.weights is None for axis in groups) or any(axis.sliding for axis in groups):
             return False
-        state_bytes = math.prod(shape_of(groups)) * cast(Mergeable, self.reducer).state_bytes
+        state_bytes = math.prod(shape_of(groups)) * (self.reducer.needs.state_bytes or 0)
         return state_bytes > self.split.slab_bytes
 
     def _collector(self, visits: Sequence[Visit]) -> _Values | _States:

@@ -192,10 +192,10 @@ def test_small_chunks_are_bundled_and_still_go_through_scratch(client, tmp_path)
 @pytest.mark.parametrize("opener", [sidr.open, xr.open_zarr, xr.open_dataset])
 def test_a_submitted_chunk_takes_the_same_path(store, maps, client, opener, tmp_path):
     before = set(client.cluster.scheduler.task_prefixes)
-    client.cluster.scheduler.task_prefixes.pop("sidr-reduce", None)
+    client.cluster.scheduler.task_prefixes.pop("sidr-map", None)
     found = sidr.submit(opener(store).v.chunk(SERIES), client, to=tmp_path / "o.zarr").result()
     ran = set(client.cluster.scheduler.task_prefixes)
-    assert "sidr-reduce" in ran and not any("rechunk" in name for name in ran - before)
+    assert "sidr-map" in ran and not any("rechunk" in name for name in ran - before)
     assert found.encoding["chunks"] == (90, 2, 5)
     xr.testing.assert_identical(found.compute(), maps)
 

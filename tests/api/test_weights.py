@@ -91,6 +91,21 @@ def test_statistics_agree_with_dense_arithmetic(seed):
         agree(getattr(query, name)(**options), due)
 
 
+@pytest.mark.parametrize("min_valid", [0, 0.79])
+def test_several_statistics_onto_a_finer_grid(min_valid):
+    rng = np.random.default_rng(5)
+    data = field(rng).isel(lon=slice(4))
+    dense = xr.DataArray(banded(rng, 3000, 9), dims=("y", "lat"))
+    target = xr.Dataset(coords={"y": np.arange(3000)})
+    weights = sidr.Weights(sparse.csr_array(dense.values), data.lat, target, min_valid)
+    query = sidr.query(data.chunk(), weights)
+    alone, together = query.mean(), query.agg(mean="mean", sum="sum")
+    for found, name in [(alone, "mean"), (together["mean"], "mean"), (together["sum"], "sum")]:
+        agree(
+            found, expected(name, data, dense.assign_coords(target.coords), ["lat"], 1, min_valid)
+        )
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

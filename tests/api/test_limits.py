@@ -8,12 +8,12 @@ import dask_sidr as sidr
 from tests.cluster.trial import PATIENCE, local_client
 
 
-def yearly_quantile(path, **options):
-    return sidr.query(sidr.open(path).v, day=..., **options).quantile(0.9)
+def record_median(path, **options):
+    return sidr.query(sidr.open(path).v, day=..., **options).median()
 
 
 @pytest.mark.slow
-def test_a_larger_cluster_reads_less_often(tmp_path):
+def test_a_larger_cluster_needs_no_scratch(tmp_path):
     path, chunks = tmp_path / "v.zarr", {"day": 10, "y": -1, "x": -1}
     empty = xr.DataArray(np.float32(0)).chunk().expand_dims(day=3650, y=500, x=500).chunk(chunks)
     empty.to_dataset(name="v").to_zarr(path, compute=False, consolidated=False)
@@ -21,13 +21,14 @@ def test_a_larger_cluster_reads_less_often(tmp_path):
     for limit in "2GiB", "10GiB":
         with local_client(memory_limit=limit) as client, client.as_current():
             room = sum(w["memory_limit"] for w in client.scheduler_info()["workers"].values())
-            plans[limit] = sidr.explain(yearly_quantile(path))
-            given = sidr.explain(yearly_quantile(path, memory="256MiB"))
+            plans[limit] = sidr.explain(record_median(path))
+            given = sidr.explain(record_median(path, memory="256MiB"))
         assert plans[limit].peak_held_bytes <= 0.3 * room
         assert given.peak_held_bytes <= 2**30
     if room < 14 * 2**30:
         pytest.skip("the machine is too small for the larger cluster")
-    assert plans["10GiB"].bytes_read == empty.nbytes < plans["2GiB"].bytes_read
+    assert plans["10GiB"].bytes_read == plans["2GiB"].bytes_read == empty.nbytes
+    assert plans["10GiB"].bytes_staged == 0 < plans["2GiB"].bytes_staged
 
 
 def test_a_whole_analysis_resumes_under_another_plan(tmp_path):

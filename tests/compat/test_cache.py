@@ -19,7 +19,8 @@ from doubling import double
 {before}
 out = np.zeros(2, "u2")
 loops.unshuffle_2(np.array([1, 2, 1, 0], "u1"), out)
-print(compiled.run(double, out), sum(loops.unshuffle_2.stats.cache_hits.values()))
+compiled.run(double, out.copy(), out)
+print(out[0], sum(loops.unshuffle_2.stats.cache_hits.values()))
 """
 
 
@@ -29,7 +30,7 @@ def run(tmp_path):
     ignore = shutil.ignore_patterns("__pycache__")
     shutil.copytree(Path(dask_sidr.__file__).parent, tmp_path / "dask_sidr", ignore=ignore)
     (tmp_path / "dask_sidr" / "__init__.py").write_text("")  # The whole of it is slow to import.
-    (tmp_path / "doubling.py").write_text("def double(a):\n    return 2 * (a[0] + a[1])\n")
+    (tmp_path / "doubling.py").write_text("def double(a, out):\n    out[0] = 2 * (a[0] + a[1])\n")
     (tmp_path / "home").touch()
     env = {k: v for k, v in os.environ.items() if k not in ("NUMBA_CACHE_DIR", "XDG_CACHE_HOME")}
     env |= {"HOME": str(tmp_path / "home"), "PYTHONPATH": str(tmp_path)}
@@ -78,7 +79,7 @@ def test_editing_a_step_recompiles_its_callers(run, tmp_path):
     step.write_text(text.format(2))
     (tmp_path / "doubling.py").write_text(
         "from dask_sidr.kernels.factor import factor\n"
-        "def double(a):\n    return factor() * (a[0] + a[1])\n"
+        "def double(a, out):\n    out[0] = factor() * (a[0] + a[1])\n"
     )
     run()
     assert list(tmp_path.glob("*/doubling*.nbc"))

@@ -14,7 +14,7 @@ from dask_sidr.buffers import recycling as recycling
 def full(shape: Sequence[int], value: object, dtype: DTypeLike) -> np.ndarray:
     """Return a temporary array that is filled with ``value``."""
     array = empty(shape, dtype)
-    array.fill(value)
+    array[...] = value
     return array
 
 

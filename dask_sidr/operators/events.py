@@ -59,7 +59,7 @@ class Events(Mergeable):
         index, along = present(groups, self.axis)
         outputs = (axis.outputs[at] for axis, at in zip(groups, index, strict=True))
         numbers = np.ravel_multi_index(np.ix_(*outputs), self.shape)
-        of = np.array(np.broadcast_to(operand[0], values.shape) if operand else (), "f8", order="C")
+        of = workspace.full(values.shape, operand[0], "f8") if operand else np.empty(0)
         where = self.axis, along, along.origin
         jumped = np.isin(along.origin + along.starts, self.jumps)
         with editing(state[:1], index) as (part,):

@@ -65,6 +65,21 @@ def rows_like(rows: xr.Dataset, like: xr.Dataset) -> xr.Dataset:
     return xr.Dataset(variables, coords, like.attrs)
 
 
+def with_numbered_dates(rows: xr.Dataset) -> xr.Dataset:
+    """Return a copy in which each column of repeated cftime dates holds the numbers to store.
+
+    xarray encodes such dates one by one, which takes longer than finding a list of hits.
+    """
+    numbered = {}
+    for name, variable in rows.variables.items():
+        if variable.ndim == 1 and variable.dtype.kind == "O" and "calendar" in variable.encoding:
+            places, dates = pd.factorize(variable.values)
+            if len(dates) < len(places) and name not in rows.indexes:
+                once = xr.Variable(variable.dims, dates, variable.attrs, variable.encoding)
+                numbered[name] = xr.coders.CFDatetimeCoder().encode(once, name)[places]
+    return rows.assign(numbered)
+
+
 def uneven_rows(output: str) -> SidrValueError:
     """Return the error for a list whose later rows are encoded unlike its first."""
     return SidrValueError(
@@ -212,7 +227,7 @@ def _shared_time_encoding(family: list[xr.Variable], encoding: dict) -> dict[str
         return {}
     times = np.concatenate([variable.values.ravel() for variable in family])
     if has_dates:
-        return _date_encoding(times, encoding)
+        return _date_encoding(pd.unique(times), encoding)
     return {"units": xr.coders.CFTimedeltaCoder().encode(xr.Variable("span", times)).attrs["units"]}
 
 

@@ -22,7 +22,13 @@ from dask_sidr.compat.xarray import ArrayWriter, netcdf_lock
 from dask_sidr.errors import SidrRuntimeError
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
 from dask_sidr.io.write.encoding import VALID_RANGES
-from dask_sidr.io.write.header import encoding_errors, header_of, rows_like, uneven_rows
+from dask_sidr.io.write.header import (
+    encoding_errors,
+    header_of,
+    rows_like,
+    uneven_rows,
+    with_numbered_dates,
+)
 from dask_sidr.io.write.netcdf_blocks import BlockEncoder, EncodedBlock, codec_of
 from dask_sidr.io.write.output_path import LocalOutputPath, OutputPath
 from dask_sidr.io.write.reopening import open_netcdf
@@ -71,7 +77,8 @@ class NetCDFSink(FileSink):
                 self._encode_header(unlimited=[dim])
             with self._locked_for_writing(), encoding_errors(self.name):
                 store = xr.backends.NetCDF4DataStore(self._file, None, "w", lock=False)
-                columns, _ = store.encode({n: v for n, v in rows.variables.items() if v.ndim}, {})
+                variables = with_numbered_dates(rows).variables
+                columns, _ = store.encode({n: v for n, v in variables.items() if v.ndim}, {})
                 form = [(v.dtype.kind, v.shape[1:], v.attrs.get("units")) for v in columns.values()]
                 if form != (first := first or form):
                     raise uneven_rows(self.name)
@@ -189,7 +196,9 @@ class NetCDFSink(FileSink):
             for path, node in nodes_of(header).items():
                 store = xr.backends.NetCDF4DataStore(self._file, path or None, "w", lock=False)
                 # A writer that is never synced leaves the placeholders uncomputed.
-                node.dump_to_store(store, writer=ArrayWriter(), unlimited_dims=unlimited)
+                with_numbered_dates(node).dump_to_store(
+                    store, writer=ArrayWriter(), unlimited_dims=unlimited
+                )
 
     def _close(self) -> None:
         """Close the unfinished file if it is open. The caller holds the NetCDF library's lock."""

@@ -13,7 +13,7 @@ from zarr.storage import MemoryStore
 from dask_sidr.errors import SidrValueError
 from dask_sidr.io.trees import Tree, key_in, nodes_of
 from dask_sidr.io.write.encoding import SHUFFLES
-from dask_sidr.io.write.header import encoding_errors
+from dask_sidr.io.write.header import encoding_errors, with_numbered_dates
 from dask_sidr.io.write.sink import BlockGrid, Grids
 from dask_sidr.io.write.zarr_metadata import ZarrFormat
 
@@ -37,7 +37,8 @@ def encode_header(
     store = MemoryStore(files)
     options = {"compute": False, "safe_chunks": False, "write_empty_chunks": True}
     for path, node in nodes_of(header).items():
-        node = node.copy()
+        with encoding_errors(output):
+            node = with_numbered_dates(node)
         for group in filter(None, path.split("/")):
             _check_name(group, "group", output)
         for name, variable in node.variables.items():

@@ -43,7 +43,7 @@ def test_an_installed_library_is_passed_over_and_a_users_module_is_not(tmp_path,
 
 
 def test_a_method_can_be_sent_to_tasks_whose_calls_are_not_reported():
-    with sidr.accelerate() as report:
+    with xr.set_options(use_numbagg=False), sidr.accelerate() as report:
         method = pickle.loads(pickle.dumps(xr.DataArray.median))
         assert dask.delayed(method)(CELLS).compute(scheduler="threads") == 2.5
     assert not report.declined

@@ -105,7 +105,9 @@ def expected(moment):
     return means + means.sum(0) if moment == "transfer" else means
 
 
-@pytest.mark.parametrize("moment", ["compute", "fetch", "transfer", "write"])
+@pytest.mark.parametrize(
+    "moment", ["compute", "fetch", pytest.param("transfer", marks=pytest.mark.slow), "write"]
+)
 def test_the_healthy_worker_finishes_the_job(frozen, moment, tmp_path):
     to = tmp_path / "o.zarr" if moment == "write" else None
     job, wake = frozen(moment, to=to)
@@ -116,7 +118,7 @@ def test_the_healthy_worker_finishes_the_job(frozen, moment, tmp_path):
     assert to is None or sidr.is_complete(to)
 
 
-@pytest.mark.parametrize("moment", ["fetch", "write"])
+@pytest.mark.parametrize("moment", ["fetch", pytest.param("write", marks=pytest.mark.slow)])
 def test_cancel_does_not_wait_for_a_frozen_worker(frozen, moment, tmp_path):
     with dask.config.set({"sidr.silence-timeout": "1h"}):
         job, _ = frozen(moment, to=tmp_path / "o.zarr" if moment == "write" else None)
@@ -152,6 +154,7 @@ def hold_the_gil(log, block_id=None):
     return np.ones(2)
 
 
+@pytest.mark.slow
 def test_a_task_that_silences_each_worker_in_turn_still_finishes(processes, tmp_path):
     data = da.map_blocks(hold_the_gil, str(tmp_path / "log"), chunks=((2, 2),), meta=np.ones(0))
     job = sidr.submit(sidr.query(xr.DataArray(data, dims="x"), x=4).sum(), processes)

@@ -90,6 +90,7 @@ def test_an_experiment_without_a_section_is_only_printed(tmp_path, monkeypatch, 
     assert page.read_text() == "prose"
 
 
+@pytest.mark.slow
 def test_an_experiment_rewrites_its_own_section_even_if_another_fails(tmp_path, monkeypatch):
     page = tmp_path / "speed.md"
     monkeypatch.setattr(runner, "PAGE", page)

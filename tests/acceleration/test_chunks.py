@@ -36,7 +36,9 @@ def whole_dims(array):
     return {dim for dim, chunks in array.chunksizes.items() if len(chunks) == 1}
 
 
-@pytest.mark.parametrize("chunks", [{"y": 2}, {"time": 365}], ids=str)
+@pytest.mark.parametrize(
+    "chunks", [{"y": 2}, pytest.param({"time": 365}, marks=pytest.mark.slow)], ids=str
+)
 @pytest.mark.parametrize("name", CALLS)
 def test_every_kind_of_call(eager_to_cut, name, chunks):
     cells = daily(np.random.default_rng(0).random((730, 4, 6), "f4")).chunk(chunks)
@@ -64,6 +66,7 @@ def test_a_function_of_whole_series_runs_on_yearly_quantiles(eager_to_cut):
 
 @pytest.mark.parametrize("chunks", [(7300, 90, 180), (365, 360, 720), (365, 90, 720)])
 @pytest.mark.parametrize("name", ["resample", "groupby", "rolling"])
+@pytest.mark.slow
 def test_large_results_keep_chunks_of_a_usual_size(name, chunks):
     cells = daily(da.zeros((7300, 360, 720), chunks=chunks, dtype="f4"))
     found, expected = both_ways(lambda: CALLS[name](cells))

@@ -64,6 +64,7 @@ def test_the_compiler_works_after_its_pages_are_unloaded():
 
 
 @pytest.mark.parametrize("detach", [False, True])
+@pytest.mark.slow
 def test_a_job_fails_if_every_worker_stays_paused(trial, tmp_path, detach):
     # These workers live in this process, which is far above their limit.
     with (

@@ -94,6 +94,7 @@ def test_a_group_larger_than_memory_is_read_once(tmp_path):
 
 
 @pytest.mark.parametrize("q", [0.1, 0.9, [0.88, 0.95]])
+@pytest.mark.slow
 def test_a_tenth_is_merged_where_two_splits_keep_the_threads_busy(tmp_path, monkeypatch, q):
     rng = np.random.default_rng(8)
     rain = rng.gamma(0.2, size=(STEPS, 500)) * (rng.random((STEPS, 500)) < 0.4)

@@ -10,6 +10,7 @@ from tests.cluster.page.browsing import colour, expect, field, read, show, show_
 from tests.cluster.trial import PATIENCE, scheduler_of
 
 
+@pytest.mark.slow
 def test_the_first_request_of_each_kind_is_lost(page, client):
     for action in "about", "plane", "states", "previews":
         page.route(f"**/{action}", lambda route: route.abort(), times=1)
@@ -29,6 +30,7 @@ def test_one_variable_is_never_shown_under_anothers_name(page, client):
     assert read(page, 0.35, 0.05) == "lat 7, lon 3, -1073"
 
 
+@pytest.mark.slow
 def test_a_lost_cancel_is_reported_and_sent_again(page, client):
     job = show(page, sidr.submit(field(), client, paused=True))
     page.route("**/cancel", lambda route: route.abort())

@@ -88,6 +88,7 @@ def test_a_swipe_scrolls_and_a_tap_only_reads(page, client):
     job.cancel()
 
 
+@pytest.mark.slow
 def test_a_job_in_waves_is_steered_and_final_blocks_are_not_promised(
     page, make_trial, turnstile, monkeypatch, tmp_path
 ):
@@ -139,6 +140,7 @@ def test_each_button(page, client, trial, turnstile, tmp_path, to, words):
         job.result(PATIENCE)
 
 
+@pytest.mark.slow
 def test_the_choice_outlasts_another_variable_a_reload_and_the_list(page, client, tmp_path):
     output = tmp_path / "<img src=x>.zarr"
     job = show_finished(page, client, xr.Dataset({"a": field(), "b": -field().T}), to=output)

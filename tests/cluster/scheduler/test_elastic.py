@@ -137,6 +137,7 @@ def test_a_job_outlasts_the_lifetime_of_every_worker(make_trial, tmp_path):
     assert trial.repeated() == 0
 
 
+@pytest.mark.slow
 def test_an_adaptive_cluster_grows_from_nothing_and_shrinks_for_a_pause_and_at_the_end(make_trial):
     trial = make_trial(280, seconds=0.02)
     with local_client(0) as client:
@@ -163,6 +164,7 @@ def test_the_adaptive_target_keeps_the_backlog_of_other_work(trial):
         assert target(client) > 20
 
 
+@pytest.mark.slow
 def test_stalled_reads_are_rescued_and_nothing_else_is_repeated(make_trial, monkeypatch):
     """The first tries never return while the job runs."""
     monkeypatch.setattr(balance, "COLD_SECONDS", 3.0)

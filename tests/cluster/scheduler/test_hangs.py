@@ -106,7 +106,8 @@ def expected(moment):
 
 
 @pytest.mark.parametrize(
-    "moment", ["compute", "fetch", pytest.param("transfer", marks=pytest.mark.slow), "write"]
+    "moment",
+    ["compute", *(pytest.param(m, marks=pytest.mark.slow) for m in ("fetch", "transfer", "write"))],
 )
 def test_the_healthy_worker_finishes_the_job(frozen, moment, tmp_path):
     to = tmp_path / "o.zarr" if moment == "write" else None
@@ -129,6 +130,7 @@ def test_cancel_does_not_wait_for_a_frozen_worker(frozen, moment, tmp_path):
         job.result()
 
 
+@pytest.mark.slow
 def test_the_timeout_acts_during_a_fetch_from_a_frozen_worker(frozen):
     with dask.config.set({"sidr.silence-timeout": "1h"}):
         job, _ = frozen("fetch", timeout=2)
@@ -136,6 +138,7 @@ def test_the_timeout_acts_during_a_fetch_from_a_frozen_worker(frozen):
             soon(job.result)
 
 
+@pytest.mark.slow
 def test_pause_beside_a_frozen_worker_that_wakes_before_the_end(frozen):
     job, wake = frozen("fetch")
     soon(job.pause)
@@ -190,6 +193,7 @@ def test_a_stalled_scheduler_does_not_take_its_workers_for_silent():
     assert silence.silent == {"a"}
 
 
+@pytest.mark.slow
 def test_pause_and_cancel_with_a_task_that_never_returns(trial, turnstile, tmp_path, caplog):
     trial.on_read(turnstile)
     with local_client(1) as client, dask.config.set({"sidr.pause-timeout": "1.5s"}):

@@ -136,6 +136,7 @@ def test_a_task_that_kills_its_workers_fails_the_job_and_is_named(fleet, trial):
     assert (trial.reads().count(13), job.progress().status) == (6, "failed")
 
 
+@pytest.mark.slow
 def test_a_death_during_a_rescue(fleet, trial, turnstile, monkeypatch):
     monkeypatch.setattr("dask_sidr.cluster.policy.balance.COLD_SECONDS", 1.5)
     tries = iter([turnstile, fleet.die, int])
@@ -147,6 +148,7 @@ def test_a_death_during_a_rescue(fleet, trial, turnstile, monkeypatch):
     trial.check(job)
 
 
+@pytest.mark.slow
 def test_a_straggler_that_returns_to_its_stalled_worker_is_rescued_again(
     fleet, trial, turnstile, monkeypatch
 ):

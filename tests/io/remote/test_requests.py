@@ -80,6 +80,7 @@ def test_each_byte_is_fetched_once_and_faults_change_nothing(server, tmp_path, n
 
 
 @pytest.mark.parametrize("name", ["chunked.nc", "two.zarr", "sharded"])
+@pytest.mark.slow
 def test_s3_under_faults(server, through, options, tmp_path, name):
     url = upload(tmp_path, name, sample(), options)
     server.fail_every_seventh()

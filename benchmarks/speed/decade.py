@@ -16,7 +16,7 @@ from benchmarks.report import table
 from benchmarks.speed.stopwatch import timed
 from benchmarks.speed.tables import WORKERS
 
-_DAYS, _DIFFERENT_MAPS, _PEER_SECONDS = 3653, 97, 300
+_DAYS, _DIFFERENT_MAPS, _PEER_SECONDS = 3653, 97, 600
 CELLS = {"lat": slice(2, 4), "lon": slice(5, 9)}
 
 

@@ -12,7 +12,7 @@ from dask_sidr.buffers import recycling as recycling
 
 
 def full(shape: Sequence[int], value: object, dtype: DTypeLike) -> np.ndarray:
-    """Return a temporary array that is filled with ``value``."""
+    """Return a temporary array that is filled with ``value``, which may be an array."""
     array = empty(shape, dtype)
     array[...] = value
     return array

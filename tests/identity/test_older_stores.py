@@ -27,8 +27,8 @@ QUERIES = {
 @pytest.fixture(autouse=True)
 def unpacked(format, tmp_path, monkeypatch):
     with tarfile.open({1: format1_stores, 2: format2_stores}[format].ARCHIVE) as archive:
-        # Debian 12's Python has no filters, and later ones warn unless they are given one.
-        archive.extraction_filter = lambda member, path: member
+        # Debian 12's Python has no filters.
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall(tmp_path)
     monkeypatch.chdir(tmp_path)
 

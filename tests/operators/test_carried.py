@@ -173,6 +173,18 @@ def test_a_long_list_is_written_in_chunks(kind, to, unit, maps, tmp_path, monkey
             assert written.y.encoding[unit] == (400,) < (written.y.size / 5,)
 
 
+@pytest.mark.parametrize("to", ["list.zarr", "list.nc"])
+def test_a_long_list_with_a_missing_model_date_is_refused(to, maps, tmp_path, monkeypatch):
+    monkeypatch.setattr("dask_sidr.cluster.client.result._CHUNK_ROWS", 400)
+    cells = maps[1]
+    sown = np.resize(cells.time.values[:7], cells.shape[1:])
+    sown[0, 1::2] = np.nan
+    hits = sidr.query(cells.assign_coords(sown=(("y", "x"), sown)), keyblocks=6).filter(above=0.997)
+    assert hits.compute().sown.isnull().any()
+    with pytest.raises(ValueError, match="'sown' has missing dates"):
+        sidr.submit(hits, to=tmp_path / to).result()
+
+
 def test_a_lone_series_without_events():
     found = sidr.query(xr.DataArray([0, 1, 0], dims="x"), x=...).events(2).compute()
     assert dict(found.sizes) == {"event": 0}

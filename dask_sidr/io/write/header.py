@@ -66,17 +66,18 @@ def rows_like(rows: xr.Dataset, like: xr.Dataset) -> xr.Dataset:
 
 
 def with_numbered_dates(rows: xr.Dataset) -> xr.Dataset:
-    """Return a copy in which each column of repeated cftime dates holds the numbers to store.
+    """Return a copy in which each column of cftime dates holds the numbers to store.
 
-    xarray encodes such dates one by one, which takes longer than finding a list of hits.
+    Each different date is encoded once. xarray would encode every row, which takes longer than
+    finding a list of hits.
     """
     numbered = {}
     for name, variable in rows.variables.items():
-        if variable.ndim == 1 and variable.dtype.kind == "O" and "calendar" in variable.encoding:
-            places, dates = pd.factorize(variable.values)
-            if len(dates) < len(places) and name not in rows.indexes:
-                once = xr.Variable(variable.dims, dates, variable.attrs, variable.encoding)
-                numbered[name] = xr.coders.CFDatetimeCoder().encode(once, name)[places]
+        is_column = variable.ndim == 1 and name not in rows.xindexes
+        if is_column and variable.dtype.kind == "O" and "calendar" in variable.encoding:
+            places, dates = pd.factorize(variable.values, use_na_sentinel=False)
+            once = xr.Variable(variable.dims, dates, variable.attrs, variable.encoding)
+            numbered[name] = xr.coders.CFDatetimeCoder().encode(once, name)[places]
     return rows.assign(numbered)
 
 

@@ -23,7 +23,8 @@ def load_the_kernels():
 
 
 @pytest.mark.slow
-def test_six_kills_of_one_of_two_command_line_workers(start, make_trial, tmp_path):
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_six_kills_of_one_of_two_command_line_workers(start, make_trial, tmp_path, zarr_format):
     trial, file = make_trial(280, seconds=0.02), tmp_path / "scheduler.json"
     shared = ["--scheduler-file", file, *LOOPBACK]
     start("-m", "dask", "scheduler", "--port", 0, "--preload", "dask_sidr.preload", *shared)
@@ -37,7 +38,9 @@ def test_six_kills_of_one_of_two_command_line_workers(start, make_trial, tmp_pat
     wait_for(lambda: file.exists() and file.read_text().endswith("}"))
     with Client(json.loads(file.read_text())["address"], set_as_default=False) as client:
         assert client.run_on_scheduler(lambda dask_scheduler: "sidr" in dask_scheduler.plugins)
-        job = sidr.submit(trial.lazy, client, to=tmp_path / "o.zarr", paused=True)
+        job = sidr.submit(
+            trial.lazy, client, to=tmp_path / "o.zarr", paused=True, zarr_format=zarr_format
+        )
         for name in range(1, 7):
             victim = wait_for(lambda: address_of(name))  # noqa: B023
             client.run(load_the_kernels)  # or the other worker would do the job meanwhile

@@ -40,6 +40,28 @@ class Query(Generic[T]):
     share two options. ``skipna=False`` lets one NaN make its group's result NaN. ``min_count`` is
     the fewest valid cells that give a value; with `Rolling`, all cells are needed by default.
 
+    `first`, `last`, `idxmin`, `idxmax` and `runs` follow one queried dimension, which must be
+    sorted. `filter` and `events` take only a DataArray.
+
+    Notes
+    -----
+    **Weights** may not hold NaN. Integer weights on integers give an exact sum. A dimension that
+    only the weights have, such as one of overlapping basins, is added to the result. If such
+    weights are loaded and mostly zero, cells of zero weight cost nothing, as with `Weights`.
+
+    **Operands**, such as weights, are matched to the input by every coordinate that they share
+    with it, and otherwise by position. Floats need agree only to float32 precision, and longitudes
+    may follow either convention.
+
+    **Dates** take the operators that count, pick or average values. Durations also take `sum`,
+    `ptp`, `std`, `anomaly` and `filter`. For other operators, divide durations by
+    ``np.timedelta64(1, "h")``. Dates and durations keep their dtype, so a mean is rounded down to
+    a tick, and a sum that overflows is NaT.
+
+    **Other data.** Masked cells are missing. Strings, pint quantities and sparse arrays are
+    refused. Dask chunks that do not fit their declared dtype, as after ``apply_ufunc`` with the
+    wrong ``output_dtypes``, raise an error.
+
     Examples
     --------
     >>> import numpy as np, xarray as xr, dask_sidr as sidr
@@ -104,7 +126,10 @@ class Query(Generic[T]):
         min_count: int | None = None,
         weights: DataArray | None = None,
     ) -> T:
-        """Return each group's variance, over the count minus ``ddof`` or over the weights' sum."""
+        """Return each group's variance, over the count minus ``ddof`` or over the weights' sum.
+
+        ``weights`` may not be negative.
+        """
         return self._run("var", ddof, skipna=skipna, min_count=min_count, weights=weights)
 
     def std(
@@ -119,7 +144,10 @@ class Query(Generic[T]):
         return self._run("std", ddof, skipna=skipna, min_count=min_count, weights=weights)
 
     def any(self, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """Return whether a valid cell of each group is not zero. NaN is true if not skipped."""
+        """Return whether a valid cell of each group is not zero. NaN is true if not skipped.
+
+        With ``min_count``, the result is 0, 1 or NaN.
+        """
         return self._run("any", skipna=skipna, min_count=min_count)
 
     def all(self, *, skipna: bool = True, min_count: int | None = None) -> T:
@@ -215,7 +243,8 @@ class Query(Generic[T]):
     ) -> T:
         """Return the least-squares slope against ``other`` or the queried coordinate.
 
-        Dates are counted in days. ``weights`` multiply the squared residuals.
+        Dates are counted in days. ``weights`` multiply the squared residuals, and may not be
+        negative. Only the cells that are valid in both variables count.
 
         Examples
         --------
@@ -264,6 +293,7 @@ class Query(Generic[T]):
         ----------
         bins : sequence of float
             Increasing edges. A bin holds its lower edge, and the last one its upper edge too.
+            The bins are labelled by their centres.
 
         Examples
         --------
@@ -327,17 +357,32 @@ class Query(Generic[T]):
         ----------
         func : callable
             Gets a contiguous NumPy array, NaN included, with the queried dimensions in the input's
-            order. Returns a scalar, or an array with the dimensions in ``sizes``. A function that
-            numba compiled is called from a compiled loop.
+            order. The array is a copy, so the function may change it. Returns a scalar, or an array
+            with the dimensions in ``sizes``.
         *others : Query
-            Queries whose groups have the same labels. ``func`` gets their groups for the same
-            position as further arguments, which may have other lengths.
+            Queries with rules for the same dimensions, which give the same labels. ``func`` gets
+            their groups for the same position as further arguments, each with its own dtype. Those
+            groups may have any length, overlap or be empty. Other dimensions are matched as for
+            weights, and broadcast if absent. Variables of Datasets are paired by name. A query of
+            a slice of an earlier one's input, such as a baseline of a `Cycle`, is not read again.
         dtype : dtype, optional
             That of the result; float64 by default.
         sizes : mapping, optional
             For each dimension that ``func`` adds, its length or its labels.
         vectorized : bool, default False
-            Pass many groups of one shape at once, with the groups' axes in ``axis=``.
+            Pass many groups of one shape at once, with the groups' axes in ``axis=``. This is much
+            faster for small groups.
+
+        Notes
+        -----
+        Each group must fit in the query's ``memory``. The result has no units.
+
+        A function under ``numba.njit`` is called from a compiled loop that releases the GIL. That
+        loop takes about a second to compile in each process. To sort, call NumPy and hand the
+        result to numba, whose own sort is several times slower.
+
+        An error that the function raises keeps its type, and gets a note that names the group, such
+        as ``month=2, lat=30.0, lon=1.5``.
 
         Examples
         --------
@@ -360,6 +405,11 @@ class Query(Generic[T]):
 
         The groups must not overlap, though those of ``others`` may. A cell in no group gives NaN.
         The arguments are those of `apply`.
+
+        A task holds at least one cell's whole record if the rule is a `Cycle`, and else one group.
+        A later sum, mean, extreme or other mergeable statistic of the result runs in the same
+        tasks, so the large result never exists. Arithmetic with numbers may lie between the two,
+        as in ``adjusted > 303``.
 
         Examples
         --------
@@ -437,7 +487,16 @@ class Query(Generic[T]):
         """Return each group's running sum along the one queried dimension, on the input's grid.
 
         NaN counts as 0, and a cell in no group gives NaN. Groups must not overlap. A query on an
-        expression with the result makes the sums as it goes, so they are never stored.
+        expression with the result makes the sums as it goes, so they are never stored. Floats are
+        added up in 64 bits.
+
+        Notes
+        -----
+        The input is read once if there are several groups, such as years, and a later query
+        reduces the sums along the same dimension. It is read twice if the sums are written out, or
+        are of one long group: the first read finds the sum so far at the places where tasks begin.
+        Groups that take turns, such as those of ``Cycle("month")``, are gathered as for
+        `transform`.
 
         Examples
         --------
@@ -469,6 +528,15 @@ class Query(Generic[T]):
         below : bool, default False
             Look for cells below the quantile instead.
 
+        Notes
+        -----
+        Years are calendar years, and they replace each other date by date. A date that the other
+        year lacks, such as 29 February, is missing in that replica.
+
+        The baseline is read once for the thresholds, and the record once to compare, as without the
+        bootstrap. In between, the workers hold the thresholds and one byte for each cell of the
+        baseline, however long the record is.
+
         Examples
         --------
         >>> import xarray as xr, dask_sidr as sidr
@@ -493,6 +561,12 @@ class Query(Generic[T]):
         stat : DataArray, Dataset or DataTree
             One value for each group: lazy, loaded or from elsewhere. It is matched by label, and a
             cell that it has no value for gives NaN. Any further dimensions come last.
+
+        Notes
+        -----
+        Under yearly or longer bins, a statistic with one time label is taken for that one bin. It
+        is refused if its bounds, or CF's marks of a climatology, say that it covers more. In that
+        case, drop its time dimension and expand it with ``time=...``.
 
         Examples
         --------
@@ -546,7 +620,13 @@ class Query(Generic[T]):
             Runs of at least ``min_length`` that are at most this many cells apart are one event,
             which includes the cells between them.
         of : DataArray, optional
-            Adds the ``mean``, ``max`` and ``sum`` of this array's valid cells in each event.
+            Adds the ``mean``, ``max`` and ``sum`` of this array's valid cells in each event, as
+            float64.
+
+        Notes
+        -----
+        The input is read once if a task has about 500 bytes for each cell of a chunk's map. Plans
+        allow for about one event in 100 cells. Where events are denser, pass more ``keyblocks``.
 
         Examples
         --------

@@ -46,11 +46,27 @@ def rechunk(obj: T, chunks: Mapping[Dim, object] | int | str | None = None, **di
     **dims
         The chunks of a dimension, as xarray's ``chunk`` takes them: a length, a tuple of lengths,
         -1 for the whole dimension, ``"auto"``, or a ``Resampler``. Other dimensions keep their
-        chunks. But if all that is given is -1, they are cut so that a chunk has at most 64 MiB.
+        chunks. But if all that is given is -1, they are cut first ones first, until a chunk
+        has at most 64 MiB. That limit is lower on workers under 1 GiB, or if Dask's
+        ``array.chunk-size`` is.
 
     Returns
     -------
     DataArray, Dataset or DataTree
+
+    Notes
+    -----
+    A task needs about three times its chunk, and a chunk that is too large for a task is refused.
+    Dask's own tasks rechunk coordinates, records, objects such as cftime dates, and masked or
+    sparse chunks.
+
+    A store that `submit` writes from the result has these chunks, and resumes under any plan. A
+    store with other chunks is refused. Uneven chunks are stored at their greatest length. Packed
+    numbers are stored unpacked unless you pass ``encoding``.
+
+    A plain ``.chunk(...)`` of stored data takes the same path when it is submitted, or when it
+    feeds ``apply_ufunc`` or ``map_blocks`` under `accelerate`. If its chunks do not fit in a task,
+    Dask rechunks it instead. A store that exists keeps the chunks that it was begun with.
 
     Examples
     --------

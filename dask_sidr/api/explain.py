@@ -39,6 +39,24 @@ def explain(
     -------
     Plan
 
+    Notes
+    -----
+    A query of another query's result may run inside the first one's tasks, so that the first result
+    never exists. The plan's ``peak_held_bytes`` is then much smaller. Several such queries that are
+    computed together compute the first query once. All of these must hold:
+
+    - The first query has `Weights`. Or it has tiles or windows of a number of cells, or is an
+      ``anomaly``, and its result is at least half as large as its input. It runs no function of
+      yours, and drops no dimension.
+    - The second takes that result as it is, or through arithmetic with numbers, as in
+      ``spells > 20``.
+    - The second is ``count``, ``sum``, ``mean``, ``min``, ``max``, ``ptp``, ``var``, ``std``,
+      ``any``, ``all`` or ``histogram``, or an ``agg`` of them. It has no weights. Its groups do
+      not overlap, and there are at most 100,000 along a dimension.
+    - The second's partial results take at most half the room of the first result, and no more of
+      the input has to be read.
+    - Both have the same ``memory``, and neither has ``keyblocks``.
+
     Examples
     --------
     >>> import numpy as np, xarray as xr, dask_sidr as sidr

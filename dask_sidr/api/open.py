@@ -72,6 +72,40 @@ def open(
         If nothing matches, a file is damaged, the files do not form one series, or a store is
         the unfinished output of a job.
 
+    Notes
+    -----
+    **Decoding.** The units ``months since`` and ``years since`` count calendar months and years.
+    In a Zarr array without dimension names, the fill value is an ordinary value, so an image's
+    zeros stay zeros. An HDF5 variable whose values lie in other files is read only if those files
+    are local.
+
+    **Names.** The primary image of a FITS file is the variable ``image``, and a Zarr array that is
+    in no group is the variable ``data``. An OME-Zarr image opens at its finest level, with the
+    dimensions of its ``multiscales``. Unnamed dimensions are called ``phony_dim_0`` and so on in
+    HDF5, and ``dim_0`` and so on in Zarr.
+
+    **The order of files.** A list keeps its order, and a glob is sorted by name, with ``run2``
+    before ``run10``. If each member of an ensemble has several files, the n-th file listed for a
+    period belongs to member n.
+
+    **What files must share.** Files may differ in format, packing, time units, the spelling of
+    units and the direction of a coordinate. The first file supplies the attributes. Calendars,
+    units, grids and labels such as station names must agree, and a joined variable must be in every
+    file. Floating coordinates need agree only to float32 precision and a tenth of their step. The
+    joined coordinate must be sorted, with no missing values.
+
+    A variable that lacks the joined dimension is kept if it is the same in all files. If it
+    differs, it gains that dimension when it is a scalar or each file has one step. Otherwise it is
+    refused, and ``drop_variables`` leaves it out. In a long series, that refusal may come only when
+    the variable is first used.
+
+    **Long series.** A terminal or notebook shows a progress bar after a second. Remote files are
+    read 50 at a time. Those in NetCDF4 are quickest when they have the same variables, shapes and
+    attribute names as an earlier file; the values of attributes may differ. With 400 or more NetCDF
+    or HDF5 files, the workers of the current Dask client read headers too. Opening never waits for
+    them: it reads for itself whatever they have not delivered, as when they are busy or cannot see
+    the files.
+
     Examples
     --------
     >>> import iris_sample_data

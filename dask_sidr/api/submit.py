@@ -58,7 +58,11 @@ def submit(
     storage_options : mapping, optional
         Options of the fsspec file system that holds ``to``.
     encoding : mapping, optional
-        Compression and packing for each variable of ``to``, as in xarray's writers.
+        Compression and packing for each variable of ``to``, as in xarray's writers. In Zarr,
+        ``chunks`` also sets the job's blocks. Your own ``compressors`` replace the default codec,
+        and in format 2 its checksum too. Workers apply NetCDF's zlib. The client compresses alone
+        if a variable has another compressor, quantisation, or ``chunksizes`` that do not divide
+        its blocks.
     detach : bool
         Let the job outlive its client. It needs a Zarr ``to``, and a cluster of your own.
     update : bool
@@ -74,6 +78,40 @@ def submit(
     Returns
     -------
     Job
+
+    Notes
+    -----
+    **Trees and lists.** A DataTree is written as groups. A filter's hits or a table of events are
+    written chunk by chunk, and in NetCDF a long list has an unlimited dimension.
+
+    **Attributes.** NetCDF has no boolean, null or nested attributes, so those are written as JSON
+    text.
+
+    **Dates.** Times keep their calendar and units, unless those units would round them. Dates of a
+    model's calendar with gaps among them, as ``idxmax`` gives on masked data, are refused, because
+    xarray would read each gap back as a date. Fill the gaps, or compute the result and save its
+    ``to_dataframe()``. Text and a model's dates are computed by the client before the job starts,
+    so the live page does not show them when they are all that a stored result holds.
+
+    **Zarr format 3.** ``shards`` needs ``chunks``, and each of its lengths is a multiple of the
+    chunk's, or -1 for a whole dimension. The default codec is Blosc LZ4. ``compressors`` may be
+    Blosc, Zstandard or gzip, and there are no ``filters``. Every chunk ends with a CRC32C checksum.
+    Text is stored with variable length, and the metadata is consolidated as zarr-python does it.
+
+    **Tables.** The rows follow the order of the variables' dimensions, and are not numbered. The
+    bounds of coordinates are left out, since they would repeat every row. A table cannot hold a
+    DataTree or complex numbers, and takes no ``encoding``. Blocks wait uncompressed in a scratch
+    file on the output's disk. `Job.result` reads its values from that file, whose space is freed
+    when the job and its result are dropped.
+
+    **Small blocks.** Very small blocks are computed in bundles with their neighbours, but still
+    arrive one by one. `Job.prioritize` moves whole bundles. A job that starts paused has none.
+
+    **Large jobs.** A job of more than 20,000 tasks goes to the scheduler in waves. A wave has at
+    least one whole block, so a block that needs all the input brings all those tasks at once. The
+    exception is a quantile of stored data through scratch files: if over 20,000 tasks write those
+    files, they go in waves of their own, before any of the job's blocks. A job goes whole if it has
+    Dask annotations, a persisted input or a peer-to-peer rechunk.
 
     Examples
     --------

@@ -5,6 +5,7 @@ A task is *held* by a worker restriction that no worker meets, so that it waits 
 The *gate* is this mechanism. It lets the plugin decide when and where each task of a job runs.
 """
 
+import asyncio
 import pickle
 import pkgutil
 import sys
@@ -41,12 +42,12 @@ class WorkerView(NamedTuple):
     tasks: int
 
 
-class _ByName(str):
-    """A ``module:name`` string that unpickles as the object that it names."""
+def call_by_name(function: str, *args: object) -> object:
+    """Import the function ``module:name``, and call it.
 
-    def __reduce__(self) -> tuple:
-        """Pickle as a call that imports the named object."""
-        return pkgutil.resolve_name, (str(self),)
+    The scheduler can send this to a worker without importing that module itself.
+    """
+    return pkgutil.resolve_name(function)(*args)
 
 
 def _stimulus() -> str:
@@ -275,15 +276,14 @@ class Gate:
         return blamed.exception_text or repr(blamed.exception), packed
 
     async def run_on(self, worker: str, function: str, *args: object) -> dict | None:
-        """Call the coroutine function ``module:name`` on a worker, beside its tasks, and return
-        its result.
+        """Call the function ``module:name`` in a spare thread of a worker, and return its result.
 
         Return None if the call fails.
         """
         message = {
             "op": "run",
-            "function": pickle.dumps(_ByName(function)),
-            "args": pickle.dumps(args),
+            "function": pickle.dumps(asyncio.to_thread),
+            "args": pickle.dumps((call_by_name, function, *args)),
         }
         replies = await self.scheduler.broadcast(msg=message, workers=[worker], on_error="ignore")
         result = replies.get(worker, {}).get("result")

@@ -1,5 +1,6 @@
 """Where a job keeps its final blocks: in this process, or in an output."""
 
+import pickle
 import threading
 
 import cloudpickle
@@ -107,3 +108,8 @@ class SinkDestination:
 
 
 Destination = MemoryDestination | SinkDestination
+
+
+def commit_packed(packed: bytes) -> None:
+    """Mark the store of a pickled destination as whole. This runs as a task on a worker."""
+    pickle.loads(packed).commit()

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import dask
 import dask.array as da
@@ -23,7 +23,6 @@ from dask_sidr.compat.distributed import dumps
 from dask_sidr.graph.bundles import Bundle, bundled, bundles_of
 from dask_sidr.graph.layer import on_cluster
 from dask_sidr.graph.on_demand import OnDemand
-from dask_sidr.graph.stage import ChunkKey
 from dask_sidr.graph.writes import join_writes, write_task
 from dask_sidr.io.write.sink import Position, Sink, Writer
 
@@ -150,7 +149,7 @@ class JobGraph:
     __dask_optimize__ = staticmethod(_optimized)
 
     def __init__(self, job_result: JobResult, wanted: np.ndarray) -> None:
-        """Build the Dask graph that computes the result's blocks with these numbers."""
+        """Build the Dask graph that computes the ``wanted`` blocks of the result."""
         block_map = job_result.block_map
         variables = (each for each in block_map.homes if wanted[block_map.numbers(each)].any())
         self._arrays = {name: job_result.variables[name].data for name in variables}
@@ -192,7 +191,7 @@ class JobGraph:
         self.outputs.writers = {variable: step for variable, step in steps.items() if step}
         self.outputs.write_name = f"sidr-write-{job_id}"
 
-    def in_waves(self, client: "Client", commit: Task | None) -> dict[str, object] | None:
+    def in_waves(self, client: "Client") -> dict[str, object] | None:
         """Return what the scheduler needs to make the job's waves, or None if it goes whole.
 
         A graph with annotations always goes whole, since waves would not carry them.
@@ -209,29 +208,22 @@ class JobGraph:
         n_early = source.detach_maps(census.staged, beyond=waves.WHOLE_TASKS)
         makers = self.outputs.ends, source.tasks, source.early_keys
         return {
-            "supply": dumps(waves.Supply(*makers, census.shared, commit)),
+            "supply": dumps(waves.Supply(*makers, census.shared)),
             "n_early": n_early,
-            "wanted": self.outputs.wanted.tobytes(),
             "n_tasks": census.n_tasks,
             "n_splits": census.n_splits,
         }
 
-    def whole(self, commit: Task | None) -> dict[int, Key]:
-        """Add the writes and a detached job's last task, and return each block's last key."""
+    def whole(self) -> dict[int, Key]:
+        """Add any writes to the graph, and return each block's last key, by number."""
         _, keys, writes = self.outputs.ends(self.numbers)
         keys = dict(sorted(keys.items()))
         self._keys = list(dict.fromkeys(keys.values()))
         if writes:
-            self._add(self.outputs.write_name, writes, self._layers)
-        if commit:
-            self._add(cast(ChunkKey, commit.key)[0], {commit.key: commit}, set())
-            self._keys.append(commit.key)
+            name, graph = self.outputs.write_name, self._graph
+            layers = {**graph.layers, name: MaterializedLayer(writes)}
+            self._graph = HighLevelGraph(layers, {**graph.dependencies, name: self._layers})
         return keys
-
-    def _add(self, name: str, tasks: dict[Key, Task], needs: set[str]) -> None:
-        """Add a layer of tasks, which ``needs`` the named layers."""
-        layers = {**self._graph.layers, name: MaterializedLayer(tasks)}
-        self._graph = HighLevelGraph(layers, {**self._graph.dependencies, name: needs})
 
     def send(self, client: "Client") -> list["Future"]:
         """Submit the whole graph. The scheduler plans it for this cluster, and makes its tasks."""
@@ -243,7 +235,7 @@ class JobGraph:
         return self._graph
 
     def __dask_keys__(self) -> list[Key]:
-        """Return the keys to compute: each block's once, then those of the added tasks."""
+        """Return the keys to compute: each block's last key, once."""
         return self._keys
 
     def __dask_postcompute__(self) -> tuple[type, tuple[()]]:

@@ -8,7 +8,7 @@ import functools
 import pickle
 import time
 import weakref
-from collections.abc import Callable
+from contextlib import suppress
 
 from distributed import Client
 
@@ -39,28 +39,16 @@ def _previews(destination: Destination, request: dict) -> dict:
 _latest: dict[str, Destination] = {}
 
 
-async def on_worker(id: str, packed: bytes | None, request: dict) -> dict | None:
-    """Make previews of a job's store in a spare thread of a worker, or return None if that
-    fails.
+def on_worker(id: str, packed: bytes | None, request: dict) -> dict | None:
+    """Make previews of a job's store on a worker, or return None if that fails.
 
-    ``packed`` is the job's pickled destination. It may be None if this worker's last call had
-    it.
+    ``packed`` is the job's pickled destination. It may be None if this worker's last call had it.
     """
-
-    def destination() -> Destination:
-        """Return the job's destination, unpickling and remembering it if it was sent."""
+    try:
         if packed is not None:
             _latest.clear()
             _latest[id] = pickle.loads(packed)
-        return _latest[id]
-
-    return await asyncio.to_thread(_attempt, destination, request)
-
-
-def _attempt(destination: Callable[[], Destination], request: dict) -> dict | None:
-    """Return the requested previews of the blocks in ``destination()``, or None after any error."""
-    try:
-        return _previews(destination(), request)
+        return _previews(_latest[id], request)
     except Exception:  # The output is gone, or was replaced. The page says that it has no values.
         return None
 
@@ -77,8 +65,9 @@ def offer(client: Client, id: str, destination: Destination) -> None:
 
 async def _answer(client: weakref.ref[Client], event: tuple[float, dict]) -> None:
     """Make the previews that an event from the scheduler asks for, and send them back."""
-    request = event[1]
-    reply = await asyncio.to_thread(_attempt, lambda: _destinations[request["job"]], request)
+    request, reply = event[1], None
+    with suppress(Exception):  # The job's handle or its output is gone.
+        reply = await asyncio.to_thread(_previews, _destinations[request["job"]], request)
     if own := client():
         arguments = {"ticket": request["ticket"], "reply": reply}
         await own.scheduler.sidr(command="previewed", arguments=arguments)

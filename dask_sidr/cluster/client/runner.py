@@ -23,7 +23,6 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
-from dask.task_spec import Task
 from dask.typing import Key
 from distributed import Client, Future
 from tornado.ioloop import IOLoop
@@ -31,7 +30,7 @@ from tornado.ioloop import IOLoop
 from dask_sidr.cluster.client import connection, previews
 from dask_sidr.cluster.client.captions import captions_of
 from dask_sidr.cluster.client.connection import POLL_SECONDS
-from dask_sidr.cluster.client.destinations import Destination, SinkDestination
+from dask_sidr.cluster.client.destinations import Destination, SinkDestination, commit_packed
 from dask_sidr.cluster.client.graph import Contents, JobGraph, Outputs
 from dask_sidr.cluster.client.progress import ENDED, Progress
 from dask_sidr.cluster.scheduler.commands import LANDING_SECONDS
@@ -132,9 +131,8 @@ class Runner:
             previews.offer(self.client, self.id, self.destination)
         most = max((len(each.numbers) for each in graph.outputs.bundled.values()), default=1)
         self._batch_size = max(1, BATCH_BYTES // (most * job_result.block_bytes))
-        commit = Task((f"sidr-commit-{self.id}", 0), _commit, packed) if self.detached else None
-        waves = graph.in_waves(self.client, commit)
-        blocks = {} if waves else graph.whole(commit)
+        waves = graph.in_waves(self.client)
+        blocks = {} if waves else graph.whole()
         self._contents: dict[Key, Contents] = graph.outputs.results(blocks)
         captions = pickle.dumps(captions_of(self.destination))
         self._announced = True  # even if the call is interrupted
@@ -145,11 +143,11 @@ class Runner:
             owner=self.client.id,
             blocks=list(blocks.items()),
             waves=waves,
-            total=self.progress.keyblocks_total,
+            wanted=wanted.tobytes(),
             packed=packed,
             block_map=pickle.dumps(job_result.block_map),
             captions=captions,
-            commit=commit and commit.key,
+            detached=self.detached,
             timeout=self._timeout,
             first=first,
             paused=paused,
@@ -158,9 +156,9 @@ class Runner:
             raise connection.unreachable(self.id)
         if waves:
             self._waves = graph.outputs
-            return
-        self._futures = {future.key: future for future in graph.send(self.client)}
-        self._in_transit = True
+        elif blocks:
+            self._futures = {future.key: future for future in graph.send(self.client)}
+            self._in_transit = True
 
     def _hand_over(self) -> None:
         """Wait until the scheduler holds a detached job's tasks, then release the futures."""
@@ -229,7 +227,7 @@ class Runner:
         is_listed = output.job_result.sparse and self._announced
         if not (is_listed and isinstance(output, SinkDestination) and output.written):
             return output.commit()
-        future = self.client.submit(_commit, output.packed(), key=f"sidr-list-{self.id}")
+        future = self.client.submit(commit_packed, output.packed(), key=f"sidr-list-{self.id}")
         try:
             while not future.done():
                 if self._cancelled:
@@ -460,11 +458,6 @@ class Runner:
         """Release all the futures that the job still holds."""
         while self._futures:
             self._futures.popitem()[1].release()
-
-
-def _commit(packed: bytes) -> None:
-    """Mark the store of a pickled destination as whole. This is a detached job's last task."""
-    pickle.loads(packed).commit()
 
 
 def unpacked_error(packed: bytes, message: str) -> BaseException:

@@ -14,7 +14,7 @@ def run_on_threads(destination: Destination) -> None:
     try:
         if (wanted := destination.job_result.block_map.all_but(destination.finished())).any():
             graph = JobGraph(destination.job_result, wanted)
-            by_number = graph.whole(commit=None)
+            by_number = graph.whole()
             keys = list(by_number.values())
             blocks = dask.threaded.get(graph.__dask_optimize__(graph.__dask_graph__(), keys), keys)
             for number, block in zip(by_number, blocks, strict=True):

@@ -118,27 +118,29 @@ class Policy:
         self._held: dict[Key, int] = {}
         self._turns = itertools.count(1)
 
-    def add_job(
-        self, blocks: Iterable[Key], inputs: Callable[[Key], Iterable[Key]], kind: Callable
-    ) -> ScheduledJob:
-        """Add a job that computes these block keys, in order, and return its record.
+    def add_job(self, inputs: Callable[[Key], Iterable[Key]], stats: TaskStats) -> ScheduledJob:
+        """Add a job that has no blocks until ``rank`` gives it some, and return its record.
 
-        ``inputs`` returns the keys that a task depends on, and ``kind`` the name under which it
-        is timed.
+        ``inputs`` returns the keys that a task depends on.
         """
-        ready_queue = ReadyQueue(blocks, inputs, self.ready)
-        job = ScheduledJob(ready_queue, TaskStats())
-        job.stats.add({key: kind(key) for key in ready_queue.places})
+        job = ScheduledJob(ReadyQueue(inputs, self.ready), stats)
         self.jobs.append(job)
-        self._offer_again(job, ready_queue.places)
         return job
 
-    def rank(self, job: ScheduledJob, ranks: Mapping[Key, int], kind: Callable) -> list[Key]:
-        """Add blocks to a job or move them forward, and return the tasks that are new to it."""
+    def rank(
+        self, job: ScheduledJob, ranks: Mapping[Key, int], kind: Callable[[Key], str]
+    ) -> list[Key]:
+        """Add blocks to a job or move them forward, and return the tasks that are new to it.
+
+        ``ranks`` has the blocks' keys in order of rank. ``kind`` returns the name under which a
+        task is timed.
+        """
         moved = job.ready_queue.rank(ranks)
         new = {key: kind(key) for key in moved if key not in job.stats}
         job.stats.add(new)
-        self._offer_again(job, moved)
+        for key in moved:
+            if key in self.ready:
+                job.ready_queue.offer(key, self.ready[key].source)
         return list(new)
 
     def retire(self, key: Key) -> None:
@@ -146,16 +148,6 @@ class Policy:
         for job in self.jobs:
             if job.in_waves and job.ready_queue.places.pop(key, None) is not None:
                 job.stats.forget(key)
-
-    def prioritize(self, job: ScheduledJob, blocks: Iterable[Key]) -> None:
-        """Put these blocks of a job, and all the tasks that they need, ahead of its others."""
-        self._offer_again(job, job.ready_queue.prioritize(blocks))
-
-    def _offer_again(self, job: ScheduledJob, keys: Iterable[Key]) -> None:
-        """Put those of these tasks that are ready into the job's queue, at their present places."""
-        for key in keys:
-            if key in self.ready:
-                job.ready_queue.offer(key, self.ready[key].source)
 
     def jobs_of(self, key: Key) -> list[ScheduledJob]:
         """Return the jobs that need a task. There can be several, since keys are deterministic."""

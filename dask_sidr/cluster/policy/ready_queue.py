@@ -28,10 +28,8 @@ class ReadyQueue:
     given another place, so a decision costs the same in a job of any size.
     """
 
-    def __init__(
-        self, blocks: Iterable[Key], inputs: Callable[[Key], Iterable[Key]], ready: Container[Key]
-    ) -> None:
-        """Rank the tasks behind a job's final ``blocks``, in the order of those blocks.
+    def __init__(self, inputs: Callable[[Key], Iterable[Key]], ready: Container[Key]) -> None:
+        """Start with no blocks.
 
         ``inputs`` gives a task's dependencies, and ``ready`` holds the tasks that can run now.
         """
@@ -43,17 +41,7 @@ class ReadyQueue:
         self._downstream: Queue = []
         self._lanes: dict[str, Queue] = {}
         self._small_cones: set[int] = set()
-        self._lowest_rank = 0
         self._ranked: dict[int, Key] = {}
-        self.rank({block: rank for rank, block in enumerate(dict.fromkeys(blocks))})
-
-    def prioritize(self, blocks: Iterable[Key]) -> Iterable[Key]:
-        """Put these blocks ahead of all others, and return their tasks, which must be offered
-        again.
-        """
-        wanted = [block for block in dict.fromkeys(blocks) if block in self._undelivered]
-        self._lowest_rank -= len(wanted)
-        return self.rank({block: rank for rank, block in enumerate(wanted, self._lowest_rank)})
 
     def rank(self, ranks: Mapping[Key, int]) -> Iterable[Key]:
         """Add blocks or move them forward, given in order of rank, and return the tasks that have

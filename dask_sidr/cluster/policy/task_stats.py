@@ -46,7 +46,7 @@ class TaskStats:
     """Counts a job's tasks by kind. Finished tasks are a set, because a task can run again."""
 
     def __init__(self, unsent: int = 0, unsent_splits: int = 0) -> None:
-        """Start with no task finished. ``kinds`` gives the name of each task's kind."""
+        """Start with no tasks. A job in waves gives the tasks and splits that are to come."""
         self._names: dict[Key, str] = {}
         self._todo: Counter[str] = Counter()
         self._kinds: dict[str, Timings] = defaultdict(Timings)

@@ -4,25 +4,28 @@ A command about a job that the plugin does not know is answered with None.
 """
 
 import itertools
+import math
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from dask.task_spec import Task
 from dask.typing import Key
 
+from dask_sidr.cluster.policy.admission import ScheduledJob
+from dask_sidr.cluster.policy.task_stats import TaskStats
 from dask_sidr.cluster.scheduler.dispatch import Dispatcher
 from dask_sidr.cluster.scheduler.elastic import until
-from dask_sidr.cluster.scheduler.feeding import Feeder
+from dask_sidr.cluster.scheduler.feeding import feed
 from dask_sidr.cluster.scheduler.previews import Previews
 from dask_sidr.cluster.scheduler.record import DROPPED, JobRecord
 from dask_sidr.cluster.scheduler.waves import Backlog
-from dask_sidr.compat.gate import serialize_bytes
+from dask_sidr.compat.gate import call_by_name, serialize_bytes
 from dask_sidr.errors import SidrTimeoutError
 
 # Raise this whenever a command, a reply or the pickled block map changes.
-PROTOCOL = 8
+PROTOCOL = 9
 # The scheduler's event log has the last progress of each job under this topic.
 TOPIC = "sidr"
 # How long a command waits for a graph that is on its way.
@@ -31,6 +34,8 @@ PATIENCE_SECONDS = 60.0
 LANDING_SECONDS = 3.0
 # So many jobs that have ended are remembered: detached ones, and others for their pages.
 ENDED_DETACHED, ENDED_ATTACHED = 100, 10
+# A worker finds a detached job's last task by name, so the scheduler never imports the writers.
+_COMMIT = "dask_sidr.cluster.client.destinations:commit_packed"
 
 
 class Commands:
@@ -41,28 +46,31 @@ class Commands:
         self._dispatcher, self._gate = dispatcher, dispatcher.gate
         self.jobs: dict[str, JobRecord] = {}
         self.previews = Previews(dispatcher)
-        self._feeder = Feeder(dispatcher, self.note_result)
         self._ended: dict[str, JobRecord] = {}
-        self._settled: dict[JobRecord, list[Key]] = defaultdict(list)
 
     def attach(self, client: str, keys: set[Key], tasks: list[Key]) -> None:
-        """Match a new graph to the job that announced it. Leave any other graph's tasks to Dask."""
-        if self._feeder.attach():
-            return None
-        job = next((job for job in self._announced_by(client) if job.keys == keys), None)
-        if job is None:
+        """Take control of a new graph if it is a job's. Leave any other graph's tasks to Dask.
+
+        A job's graph is the one that its client announced, or one that the plugin has submitted.
+        """
+        own = [job for job in self.jobs.values() if job.stand_in == client]
+        announced = [job for job in self._announced_by(client) if job.numbers.keys() == keys]
+        if not own and not announced:
             return self._dispatcher.free(tasks)
-        job.scheduled = self._dispatcher.add_job(
-            [*job.blocks.values(), *filter(None, [job.commit])]
-        )
-        if job.commit:
-            # The plugin becomes the client that wants the keys. The last task waits for the rest.
+        job = (own or announced)[0]
+        if announced and job.detached:
+            self._gate.scheduler.client_desires_keys(keys, job.stand_in)
+        scheduled = job.scheduled or self._schedule(job, TaskStats())
+        self._dispatcher.rank(scheduled, job.ranks_of(keys))
+
+    def _schedule(self, job: JobRecord, stats: TaskStats) -> ScheduledJob:
+        """Add a job to the policy, with no tasks yet. The plugin becomes a detached job's owner."""
+        job.scheduled = self._dispatcher.policy.add_job(self._gate.inputs, stats)
+        job.scheduled.in_waves = job.backlog is not None
+        job.scheduled.paused = job.state != "running"
+        if job.detached:
             job.owner = job.stand_in
-            self._gate.scheduler.client_desires_keys(job.keys, job.owner)
-            self._dispatcher.withheld.add(job.commit)
-        job.set_state(job.state)
-        while job.early_requests:
-            self.on_prioritize(job, job.early_requests.pop(0))
+        return job.scheduled
 
     def note_refusal(self, client: str) -> None:
         """Stop waiting for any of a client's graphs, since the scheduler has refused one of
@@ -76,13 +84,14 @@ class Commands:
         return [job for job in self.jobs.values() if job.owner == client and not job.scheduled]
 
     def note_result(self, key: Key, failed: bool) -> None:
-        """Note that a task has finished or failed, for ``settle`` to act on if it is a job's
-        write, or a block or an early task of a wave.
+        """Note a task that has finished or failed, for ``settle`` to act on.
+
+        It acts on all the keys of a managed job, and on the finished writes of any other.
         """
         for job in self.jobs.values():
-            is_ours = key in job.keys or (job.backlog and key in job.backlog.running)
-            if is_ours and (job.backlog or job.commit or (job.packed and not failed)):
-                self._settled[job].append(key)
+            is_ours = key in job.numbers or (job.backlog and key in job.backlog.running)
+            if is_ours and (job.is_managed or (job.packed and not failed)):
+                job.settled.append(key)
 
     def settle(self) -> None:
         """Advance the jobs that are detached or in waves, and release the finished writes.
@@ -90,25 +99,25 @@ class Commands:
         They are released at once so that no worker's death makes Dask run them again.
         """
         for job in list(self.jobs.values()):
-            keys = self._settled.pop(job, [])
-            if (job.commit or job.backlog) and job.scheduled and not job.is_over:
+            keys, job.settled = job.settled, []
+            if job.is_managed and job.scheduled and not job.is_over:
                 self._advance(job, keys)
-            if job.commit and job.scheduled and job.is_over:
+            if job.detached and job.scheduled and job.is_over:
                 self._drop(job)
             if keys and job.packed:
                 self._release(job, keys)
-            self._feeder.feed(job, keys)
+            feed(self._gate, job, keys)
 
     def _release(self, job: JobRecord, keys: list[Key]) -> None:
-        """Let the scheduler forget final blocks. A job in waves forgets them too."""
-        self._gate.release(keys, job.holder)
-        if job.backlog:
+        """Let the scheduler forget final blocks. A managed job forgets them too."""
+        self._gate.release(keys, job.stand_in if job.is_managed else job.owner)
+        if job.is_managed:
             job.remove_blocks(keys)
 
     def _advance(self, job: JobRecord, settled: list[Key]) -> None:
-        """Take in a job's finished or failed tasks, and set its state if it is over.
+        """Take in a managed job's finished or failed tasks, and set its state if it is over.
 
-        Once all the blocks of a detached job are written, this lets its last task run.
+        Once all the blocks of a detached job are written, this submits its commit.
         """
         for key in settled:
             if failure := self._gate.failure(key):
@@ -117,16 +126,18 @@ class Commands:
                 return job.set_state("done")
             if job.packed:
                 job.deliver(job.numbers.get(key, ()))
-            elif key in job.keys:
+            elif key in job.numbers:
                 job.computed[key] = None
-        held = job.commit
-        if job.backlog:
-            held = next(reversed(job.numbers), None) or next(iter(job.backlog.running), None)
+        # A restart drops all tasks together, so it is enough to look for one.
+        early = job.backlog.running if job.backlog else ()
+        held = next(itertools.chain(reversed(job.numbers), early), None)
         if held is not None and held not in self._gate.scheduler.tasks:
             return job.fail(DROPPED)
-        if job.commit and len(job.final) == job.total:
-            self._dispatcher.let_go(job.commit)
-        if job.commit and job.timeout is not None and job.active_seconds() > job.timeout:
+        if job.detached and len(job.final) == len(job.is_final) and job.commit not in job.numbers:
+            job.numbers[job.commit] = []
+            commit = Task(job.commit, call_by_name, _COMMIT, job.packed)
+            self._gate.submit({job.commit: commit}, {job.commit: 0}, {job.commit}, job.stand_in)
+        if job.detached and job.timeout is not None and job.active_seconds() > job.timeout:
             reason = f"it did not finish within timeout={job.timeout:g} seconds"
             error = SidrTimeoutError(f"job {job.id} failed: {reason}; allow it longer.")
             job.fail(reason, serialize_bytes(error))
@@ -145,7 +156,6 @@ class Commands:
         for job in self.jobs.values():
             job.backlog = None
         self.jobs.clear()
-        self._settled.clear()
         return owners
 
     def _drop(self, job: JobRecord) -> None:
@@ -155,13 +165,12 @@ class Commands:
             return
         progress = self.progress_of(job)
         self._gate.scheduler.log_event(TOPIC, {"id": job.id, "progress": progress})
-        self._settled.pop(job, None)
         if job.scheduled:
             self._dispatcher.policy.jobs.remove(job.scheduled)
         job.shrink(progress)
         self._ended[job.id] = job
-        alike = [each.id for each in self._ended.values() if bool(each.commit) == bool(job.commit)]
-        for id in alike[: -(ENDED_DETACHED if job.commit else ENDED_ATTACHED)]:
+        alike = [each.id for each in self._ended.values() if each.detached == job.detached]
+        for id in alike[: -(ENDED_DETACHED if job.detached else ENDED_ATTACHED)]:
             del self._ended[id]
         self._gate.dismiss(job.stand_in)
         self._gate.dismiss(job.keeper)
@@ -192,11 +201,9 @@ class Commands:
         job.set_state({"pause": "paused", "resume": "running", "cancel": "cancelled"}[action])
         self.settle()
 
-    async def _graph_of(self, job: JobRecord) -> None:
-        """Wait until the job's graph has arrived or been refused, or the job has ended."""
-        await until(
-            lambda: job.scheduled or job.refused or job.id not in self.jobs, PATIENCE_SECONDS
-        )
+    async def _graph_of(self, job: JobRecord, seconds: float) -> None:
+        """Wait up to ``seconds`` for the job's graph to arrive or be refused, or the job to end."""
+        await until(lambda: job.scheduled or job.refused or job.id not in self.jobs, seconds)
 
     def handle(self, command: str, arguments: dict) -> object:
         """Call the ``on_`` method of a client's command, with the record of the job whose id it
@@ -215,15 +222,27 @@ class Commands:
         return PROTOCOL
 
     def on_open(
-        self, blocks: list, waves: dict | None, paused: bool, first: list[int], **fields: Any
+        self,
+        blocks: list[tuple[int, Key]],
+        wanted: bytes,
+        waves: dict | None,
+        paused: bool,
+        first: list[int],
+        **fields: Any,
     ) -> bool:
-        """Record a new job. Unless it comes in ``waves``, the client is about to send its graph."""
-        backlog = Backlog(waves["supply"], waves["wanted"], waves["n_early"]) if waves else None
-        job = JobRecord(blocks=dict(blocks), backlog=backlog, **fields)
-        if waves:
-            self._feeder.begin(job, waves["n_tasks"], waves["n_splits"])
+        """Record a new job, which computes the blocks in the mask ``wanted``.
+
+        If it has the keys of ``blocks``, its client is about to send their graph. Otherwise it
+        comes in ``waves``, or it is detached and its store lacks no block.
+        """
+        job = JobRecord(blocks=dict(blocks), is_final=~np.frombuffer(wanted, bool), **fields)
         job.set_state("paused" if paused else "running")
-        self.on_prioritize(job, first)
+        job.prioritize(first)
+        if waves:
+            job.backlog = Backlog(waves["supply"], ~job.is_final, job.ranks, waves["n_early"])
+            self._schedule(job, TaskStats(waves["n_tasks"], waves["n_splits"]))
+        elif not blocks:
+            self._schedule(job, TaskStats())
         self.jobs[job.id] = job
         return True
 
@@ -231,7 +250,7 @@ class Commands:
         """Return the ids of the unfinished jobs, and with ``ended`` those of ended detached jobs
         too.
         """
-        over = [job.id for job in self._ended.values() if ended and job.commit]
+        over = [job.id for job in self._ended.values() if ended and job.detached]
         return over + [job.id for job in self.jobs.values() if not job.is_over]
 
     def on_field(self, job: JobRecord, name: str) -> str | bytes:
@@ -246,7 +265,7 @@ class Commands:
         """Wait for a detached job's graph, and return whether it arrived. If not, forget the
         job.
         """
-        await until(lambda: job.scheduled or job.refused or job.id not in self.jobs)
+        await self._graph_of(job, math.inf)
         if lost := job.refused and not job.scheduled and job.id in self.jobs:
             del self.jobs[job.id]
         return not lost
@@ -276,20 +295,20 @@ class Commands:
     async def on_progress(self, id: str) -> dict | None:
         """Return the fields of a job's ``Progress``, from the event log if the job is long over."""
         if job := self.find(id):
-            await self._graph_of(job)
+            await self._graph_of(job, PATIENCE_SECONDS)
             return self.progress_of(job)
         events = self._gate.scheduler.get_events(TOPIC)
         return next((end["progress"] for _, end in events if end["id"] == id), None)
 
     def on_prioritize(self, job: JobRecord, numbers: list[int]) -> dict:
-        """Put the blocks with these numbers ahead of the job's others, once its graph is here."""
-        if job.backlog:
-            self._feeder.prioritize(job, numbers)
-        elif job.scheduled:
-            keys = [job.blocks[number] for number in numbers if number in job.blocks]
-            self._dispatcher.policy.prioritize(job.scheduled, keys)
-        else:
-            job.early_requests.append(numbers)
+        """Put the blocks with these numbers ahead of the job's others.
+
+        Any that are not on the scheduler yet get their turn when their graph or wave arrives.
+        """
+        job.prioritize(numbers)
+        if job.scheduled:
+            keys = {job.blocks[n] for n in numbers if n in job.blocks and not job.is_final[n]}
+            self._dispatcher.rank(job.scheduled, job.ranks_of(keys))
         return {"sent": True}
 
     async def on_pause(self, job: JobRecord, seconds: float) -> dict:
@@ -334,8 +353,10 @@ class Commands:
         job.reason = reason
         job.deliver(delivered)
         if sent:  # a release that overtook the graph would be ignored, and the graph would run
-            await self._graph_of(job)
+            await self._graph_of(job, PATIENCE_SECONDS)
         if job.packed:  # a late write could land in whatever replaces the output
-            await until(lambda: job.keys.isdisjoint(self._dispatcher.policy.runs), LANDING_SECONDS)
+            await until(
+                lambda: job.numbers.keys().isdisjoint(self._dispatcher.policy.runs), LANDING_SECONDS
+            )
         self._drop(job)
         return self.progress_of(job)

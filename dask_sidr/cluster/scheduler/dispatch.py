@@ -45,26 +45,16 @@ class Dispatcher:
         self.policy = Policy()
         # For each task that has been rescued, the worker on which it stalled.
         self.rescued_from: dict[Key, str] = {}
-        # Tasks that are ready for Dask, and must wait for something that it does not know of.
-        self.withheld: set[Key] = set()
         self._parked: set[Key] = set()
         self._moving: dict[Key, Worker] = {}
         self._stalled: dict[str, float] = {}
 
-    def add_job(self, blocks: Iterable[Key]) -> ScheduledJob:
-        """Take control of all the tasks that these block keys need, and add them to the policy
-        as a job.
-        """
-        job = self.policy.add_job(blocks, self.gate.inputs, self._kind)
-        self._capture(job, job.ready_queue.places)
-        return job
-
     def rank(self, job: ScheduledJob, ranks: Mapping[Key, int]) -> None:
-        """Add block keys to a job or move them forward, and take control of their new tasks."""
-        self._capture(job, dict.fromkeys(self.policy.rank(job, ranks, self._kind)))
+        """Add block keys to a job or move them forward, and take control of their new tasks.
 
-    def _capture(self, job: ScheduledJob, keys: Collection[Key]) -> None:
-        """Hold tasks that are new to a job, and count their splits and those already finished."""
+        The job's statistics get the splits of those tasks, and the ones that have already finished.
+        """
+        keys = dict.fromkeys(self.policy.rank(job, ranks, self._kind))
         self.gate.capture(keys)
         for key in keys:
             for split in self._splits(key)[:1]:
@@ -92,7 +82,6 @@ class Dispatcher:
         """Remove every record of a task from the dispatcher, the gate and the policy."""
         self.gate.keys.discard(key)
         self.rescued_from.pop(key, None)
-        self.withheld.discard(key)
         self._parked.discard(key)
         self._moving.pop(key, None)
         self.policy.forget(key)
@@ -116,16 +105,9 @@ class Dispatcher:
         if finish == "no-worker":
             self.policy.stop(key)
             self.gate.hold(key)
-            if key not in self.withheld:
-                self.policy.offer(key, self._ready(key))
+            self.policy.offer(key, self._ready(key))
         elif finish == "forgotten":
             self._forget(key)
-
-    def let_go(self, key: Key) -> None:
-        """Offer a task that was withheld to the policy, so that it can run."""
-        if key in self.withheld:
-            self.withheld.remove(key)
-            self.policy.offer(key, self._ready(key))
 
     def _splits(self, key: Key) -> list:
         """Return the splits of the input that a task reads, which is an empty list unless it is

@@ -4,9 +4,10 @@ import pickle
 import secrets
 import time
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -39,34 +40,39 @@ class JobRecord:
     owner
         The Dask client with which the job ends. For a detached job, the plugin stands in.
     blocks
-        The key of each block that is to be computed, by block number, in the default order. For
-        a job in waves, only those that have been sent and are not final.
-    total
-        The number of blocks in the result, with those that the output already has.
+        The key of each block that is to be computed, by block number. A managed job has only
+        those that are on the scheduler and are not final.
+    numbers
+        The numbers of the blocks behind each of those keys. The commit is here too, with none,
+        once it has been submitted.
     packed
         If workers write the blocks: a pickled destination, with which any process can read them.
     block_map
         A pickled ``BlockMap``, with which other clients turn regions into block numbers.
     captions
         The pickled ``Captions`` of the job's live page.
-    commit
-        For a detached job, the key of its last task, which marks the store as whole.
+    detached
+        Whether the job outlives its client. Its last task, the *commit*, marks the store as whole.
     timeout
         The seconds that the job may take. The scheduler applies it to a detached job.
     backlog
         For a job in waves, the blocks that have not been sent.
     final, is_final
         The numbers of the final blocks in order of arrival, and the same as a mask.
+    ranks
+        Each block's turn. That is its number until it is prioritised, and negative afterwards.
+    settled
+        The keys that have finished or failed, and that the plugin has yet to act on.
     """
 
     id: str
     owner: str
     blocks: dict[int, Key]
-    total: int
+    is_final: np.ndarray
     packed: bytes
     block_map: bytes
     captions: bytes
-    commit: Key | None = None
+    detached: bool
     timeout: float | None = None
     backlog: Backlog | None = None
     token: str = field(default_factory=lambda: secrets.token_urlsafe(24))
@@ -79,44 +85,58 @@ class JobRecord:
     scheduled: ScheduledJob | None = None
     state: str = "running"
     refused: bool = False
-    early_requests: list[list[int]] = field(default_factory=list)
+    settled: list[Key] = field(default_factory=list)
     last_progress: dict | None = None
     _active_seconds: float = 0.0
     _since: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
-        """Index the job's blocks by key, and count those that have no task as final."""
-        self.keys = {*self.blocks.values(), *filter(None, [self.commit])}
-        self.is_final = ~self.backlog.unsent if self.backlog else np.ones(self.total, bool)
-        self.is_final[list(self.blocks)] = False
+        """Rank the job's blocks in their default order, and index them by key."""
+        self.ranks = np.arange(len(self.is_final))
         self.final = array("q", np.flatnonzero(self.is_final).tolist())
         self.numbers: dict[Key, list[int]] = groupby(self.blocks.get, self.blocks)
-        self.detached_store = self.packed if self.commit else b""
+        self.detached_store = self.packed if self.detached else b""
+        self.commit: Key = (f"sidr-commit-{self.id}", 0)
         # The plugin's stand-in clients, for the keys of blocks and for what later waves need.
         self.stand_in, self.keeper = f"sidr-job-{self.id}", f"{KEEPER}{self.id}"
         # For a job in waves, the keys of the blocks that its owner can fetch.
         self.computed: dict[Key, None] = {}
 
     @property
-    def holder(self) -> str:
-        """The Dask client that holds the keys of the job's blocks."""
-        return self.stand_in if self.backlog else self.owner
+    def is_managed(self) -> bool:
+        """Whether the plugin holds the job's keys and follows them, as no client has futures."""
+        return self.detached or self.backlog is not None
 
     @property
     def is_over(self) -> bool:
         """Whether the job is done, has failed or was cancelled."""
         return self.state not in ("running", "paused")
 
+    def prioritize(self, numbers: Sequence[int]) -> None:
+        """Rank these blocks ahead of all others, in the order given."""
+        self.ranks[list(numbers)] = self.ranks.min(initial=0) + np.arange(-len(numbers), 0)
+        if self.backlog:
+            self.backlog.line_up()
+
+    def ranks_of(self, keys: Iterable[Key]) -> dict[Key, int]:
+        """Return the rank of each of these blocks, early tasks or commit, lowest first."""
+        ranks = {key: self._rank_of(key) for key in keys}
+        return dict(sorted(ranks.items(), key=itemgetter(1)))
+
+    def _rank_of(self, key: Key) -> int:
+        """Return the rank of a key. One that holds several blocks has that of the most urgent."""
+        if self.backlog and key in self.backlog.running:
+            return self.backlog.running[key]
+        return min(map(self.ranks.item, self.numbers[key]), default=len(self.ranks))
+
     def add_blocks(self, blocks: dict[int, Key]) -> None:
         """Record the keys of a wave's blocks, by block number."""
         self.blocks |= blocks
-        self.keys.update(blocks.values())
         self.numbers |= groupby(blocks.get, blocks)
 
     def remove_blocks(self, keys: Iterable[Key]) -> None:
         """Drop the records of the final blocks that these keys hold."""
         for key in keys:
-            self.keys.discard(key)
             self.computed.pop(key, None)
             for number in self.numbers.pop(key, ()):
                 del self.blocks[number]
@@ -148,7 +168,7 @@ class JobRecord:
     def shrink(self, progress: dict) -> None:
         """Drop the keys of a job that has ended, and keep its last progress."""
         self.last_progress, self.scheduled, self.backlog = progress, None, None
-        self.blocks, self.keys, self.numbers, self.computed = {}, set(), {}, {}
+        self.blocks, self.numbers, self.computed, self.ranks = {}, {}, {}, np.arange(0)
 
     def set_state(self, state: str) -> None:
         """Change the job's state, unless it has ended. Only a running job has tasks admitted."""
@@ -178,7 +198,7 @@ class JobRecord:
         return {
             "status": status,
             "keyblocks_done": len(self.final),
-            "keyblocks_total": self.total,
+            "keyblocks_total": len(self.is_final),
             "splits_done": stats.splits_done,
             "splits_total": stats.splits_total,
             "recomputed": stats.recomputed,

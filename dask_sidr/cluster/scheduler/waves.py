@@ -7,6 +7,7 @@ Every block of an all-to-all needs all the maps that write its scratch files. If
 they are *early* tasks: they go in waves of their own, and no block is sent until all have finished.
 """
 
+import asyncio
 import itertools
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,6 +27,8 @@ WHOLE_TASKS = 20_000
 WAVE_TASKS = 1_000
 # The next wave is due when fewer tasks and blocks than this are unfinished on the scheduler.
 AHEAD = 8_000
+# The ranks of early tasks count up to this, and so follow those of all blocks.
+_LAST_RANK = 2**30
 
 
 @dataclass
@@ -66,25 +69,17 @@ class Supply:
         Yields the keys of the early tasks.
     uses
         For each key that has several uses, the number that no wave has had yet.
-    commit
-        The last task of a detached job.
     """
 
     ends: Callable[[Iterable[int]], tuple[list[Key], dict[int, Key], dict[Key, Task]]]
     tasks: Callable[[Iterable[Key]], Iterable[tuple[Key, Task]]]
     early_keys: Callable[[], Iterator[Key]]
     uses: dict[Key, int]
-    commit: Task | None
     _kept: set[Key] = field(default_factory=set)
 
     def wave(self, numbers: Sequence[int]) -> Wave:
-        """Return a wave of as many of these blocks as fit, from the first on.
-
-        With no blocks, return the wave of the last task.
-        """
+        """Return a wave of as many of these blocks as fit, from the first on."""
         wave, taken = Wave(), 0
-        if self.commit and not numbers:
-            wave.tasks[self.commit.key] = self.commit
         while taken < len(numbers) and (room := WAVE_TASKS - len(wave.tasks)) > 0:
             step = max(1, min(taken, room * taken // max(1, len(wave.tasks))))
             self._add(wave, [n for n in numbers[taken : taken + step] if n not in wave.blocks])
@@ -130,35 +125,38 @@ class Supply:
 
 
 class Backlog:
-    """The blocks of a job that no wave has had yet, and the rank of every block.
+    """The part of a job that no wave has had yet.
 
-    ``supply`` is a pickled ``Supply``, and ``wanted`` a mask of the blocks to compute.
-    ``n_early`` counts the early tasks that have not been sent, and ``running`` has the keys of
-    those that have been sent and have not finished.
+    Attributes
+    ----------
+    unsent
+        A mask of the blocks that have not been sent.
+    n_early
+        The number of early tasks that have not been sent.
+    running
+        The rank of each early task that has been sent and has not finished.
+    making
+        The asyncio task that is making the next wave, if there is one.
     """
 
-    def __init__(self, supply: bytes, wanted: bytes, n_early: int = 0) -> None:
-        self.n_early, self.running = n_early, set[Key]()
-        self._pickled, self.unsent = supply, np.frombuffer(wanted, bool).copy()
-        self.ranks = np.arange(len(wanted))
-        self._lowest_rank = 0
-        self._line_up()
+    def __init__(self, supply: bytes, unsent: np.ndarray, ranks: np.ndarray, n_early: int) -> None:
+        """Keep a pickled ``Supply``, and the job's own array of its blocks' ``ranks``."""
+        self._pickled, self._ranks = supply, ranks
+        self.unsent, self.n_early = unsent, n_early
+        self.running: dict[Key, int] = {}
+        self.making: asyncio.Task | None = None
+        self.line_up()
 
     @cached_property
     def supply(self) -> Supply:
         """Unpickle what makes the waves."""
         return pickle.loads(vars(self).pop("_pickled"))
 
-    def _line_up(self) -> None:
-        """List the unsent blocks by rank."""
+    def line_up(self) -> None:
+        """List the unsent blocks by rank. Call this again whenever the ranks have changed."""
         numbers = np.flatnonzero(self.unsent)
-        self._line = numbers[np.argsort(self.ranks[numbers], stable=True)]
-
-    def prioritize(self, numbers: Sequence[int]) -> None:
-        """Rank these blocks ahead of all others."""
-        self._lowest_rank -= len(numbers)
-        self.ranks[list(numbers)] = self._lowest_rank + np.arange(len(numbers))
-        self._line_up()
+        self._line = numbers[np.argsort(self._ranks[numbers], stable=True)]
+        self._lowest_rank = self._ranks.min()
 
     def due(self, unfinished: int) -> list[int]:
         """Return the blocks to offer to the next wave, or none if the scheduler has enough.
@@ -172,10 +170,10 @@ class Backlog:
             self._line = self._line[len(head) - is_unsent.sum() :]
             self._line[: is_unsent.sum()] = head[is_unsent]
             head = self._line[:WAVE_TASKS]
-        urgent = head[self.ranks[head] < 0]
+        urgent = head[self._ranks[head] < 0]
         if not len(urgent):
             return head.tolist() if unfinished < AHEAD else []
-        is_new = self.ranks[urgent[0]] < self._lowest_rank + WAVE_TASKS
+        is_new = self._ranks[urgent[0]] < self._lowest_rank + WAVE_TASKS
         return urgent.tolist() if unfinished < AHEAD * (4 if is_new else 2) else []
 
     @property
@@ -186,5 +184,6 @@ class Backlog:
     def sent(self, wave: Wave) -> None:
         """Record that a wave's blocks or early tasks have been sent."""
         self.unsent[list(wave.blocks)] = False
-        self.n_early -= len(wave.early)
-        self.running.update(wave.early)
+        for key in wave.early:
+            self.running[key] = _LAST_RANK - self.n_early
+            self.n_early -= 1

@@ -147,7 +147,7 @@ def test_ended_jobs_do_not_pile_up(client, trial, tmp_path, monkeypatch):
         trial.check(job)
         ids.append(job.id)
     assert [job.id for job in sidr.jobs(client, ended=True)] == ids[2:]
-    assert not any(job.keys for job in plugin_of(client)._commands.known_jobs())
+    assert not any(job.numbers or job.blocks for job in plugin_of(client)._commands.known_jobs())
     assert not any(name.startswith("sidr-job") for name in scheduler_of(client).clients)
 
 

@@ -4,12 +4,15 @@ import cProfile
 import pstats
 from collections import Counter, defaultdict
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dask_sidr.cluster.policy import balance
 from dask_sidr.cluster.policy.admission import Policy, Ready, Worker
+from dask_sidr.cluster.policy.task_stats import TaskStats
+from dask_sidr.cluster.scheduler.record import JobRecord
 
 MB = 10**6
 
@@ -37,7 +40,18 @@ class Simulation:
         blocks = [key for key in graph if key[0].startswith("sidr-reduce")]
         new = {key: inputs for key, inputs in graph.items() if key not in self.graph}
         self.graph |= new
-        scheduled = self.policy.add_job(blocks, graph.__getitem__, lambda key: key[0])
+        scheduled = self.policy.add_job(graph.__getitem__, TaskStats())
+        self.record = JobRecord(
+            "id",
+            "owner",
+            dict(enumerate(blocks)),
+            np.zeros(len(blocks), bool),
+            b"",
+            b"",
+            b"",
+            False,
+        )
+        self.rank(scheduled, blocks)
         for key, inputs in new.items():
             self.missing[key] = set(inputs)
             for needed in inputs:
@@ -45,6 +59,14 @@ class Simulation:
             if not inputs:
                 self.policy.offer(key, Ready())
         return scheduled
+
+    def rank(self, scheduled, blocks):
+        self.policy.rank(scheduled, self.record.ranks_of(blocks), lambda key: key[0])
+
+    def prioritize(self, scheduled, blocks):
+        """Does for the latest job what the plugin's command does."""
+        self.record.prioritize([self.record.numbers[key][0] for key in blocks])
+        self.rank(scheduled, [key for key in blocks if key not in self.where])
 
     def admit(self):
         runs = self.policy.admit(0.0)
@@ -95,7 +117,7 @@ def test_every_task_runs_once_whatever_happens(threads, width, step, memory, ran
     while sim.policy.runs:
         assert all(len(w.runs) <= w.threads + 1 for w in sim.policy.workers.values())
         if random.random() < 0.1:
-            sim.policy.prioritize(scheduled, [("sidr-reduce-a", random.randrange(8))])
+            sim.prioritize(scheduled, [("sidr-reduce-a", random.randrange(8))])
         sim.finish(random.choice(list(sim.policy.runs)))
     assert sorted(sim.started) == sorted(sim.graph)
     assert scheduled.stats.splits_done == scheduled.stats.splits_total == len(sim.maps())
@@ -113,8 +135,8 @@ def test_blocks_finish_steadily_and_little_is_held():
 def test_the_latest_priority_wins_and_earlier_ones_follow():
     sim = Simulation(1)
     scheduled = sim.submit(banded(20))
-    sim.policy.prioritize(scheduled, [("sidr-reduce-a", 5)])
-    sim.policy.prioritize(scheduled, [("sidr-reduce-a", 12), ("sidr-reduce-a", 9)])
+    sim.prioritize(scheduled, [("sidr-reduce-a", 5)])
+    sim.prioritize(scheduled, [("sidr-reduce-a", 12), ("sidr-reduce-a", 9)])
     sim.run()
     assert sim.maps()[:10] == [36, 37, 38, 27, 28, 29, 15, 16, 17, 0]
 
@@ -122,7 +144,7 @@ def test_the_latest_priority_wins_and_earlier_ones_follow():
 def test_an_ordinary_block_stays_on_one_worker_and_an_urgent_one_spreads():
     sim = Simulation(1, 1, 1)
     scheduled = sim.submit(banded(30))
-    sim.policy.prioritize(scheduled, [("sidr-reduce-a", 7)])
+    sim.prioritize(scheduled, [("sidr-reduce-a", 7)])
     sim.run()
     spread = [len({sim.where[key] for key in sim.graph["sidr-reduce-a", b]}) for b in range(30)]
     assert spread[7] == 3
@@ -264,7 +286,7 @@ def calls_for_a_priority_and_400_decisions(blocks):
     scheduled = sim.submit(banded(blocks))
     sim.admit()
     with cProfile.Profile() as profile:
-        sim.policy.prioritize(scheduled, [("sidr-reduce-a", blocks // 2)])
+        sim.prioritize(scheduled, [("sidr-reduce-a", blocks // 2)])
         for _ in range(400):
             sim.finish()
     assert sim.started.index(("sidr-reduce-a", blocks // 2)) < 20

@@ -69,5 +69,5 @@ async def _answer(client: weakref.ref[Client], event: tuple[float, dict]) -> Non
     with suppress(Exception):  # The job's handle or its output is gone.
         reply = await asyncio.to_thread(_previews, _destinations[request["job"]], request)
     if own := client():
-        arguments = {"ticket": request["ticket"], "reply": reply}
+        arguments = {"id": request["job"], "ticket": request["ticket"], "reply": reply}
         await own.scheduler.sidr(command="previewed", arguments=arguments)

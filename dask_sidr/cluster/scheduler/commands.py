@@ -18,7 +18,6 @@ from dask_sidr.cluster.policy.task_stats import TaskStats
 from dask_sidr.cluster.scheduler.dispatch import Dispatcher
 from dask_sidr.cluster.scheduler.elastic import until
 from dask_sidr.cluster.scheduler.feeding import feed
-from dask_sidr.cluster.scheduler.previews import Previews
 from dask_sidr.cluster.scheduler.record import DROPPED, JobRecord
 from dask_sidr.cluster.scheduler.waves import Backlog
 from dask_sidr.compat.gate import call_by_name, serialize_bytes
@@ -43,9 +42,8 @@ class Commands:
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         """Start with no jobs. ``dispatcher`` will send their tasks to workers."""
-        self._dispatcher, self._gate = dispatcher, dispatcher.gate
+        self.dispatcher, self._gate = dispatcher, dispatcher.gate
         self.jobs: dict[str, JobRecord] = {}
-        self.previews = Previews(dispatcher)
         self._ended: dict[str, JobRecord] = {}
 
     def attach(self, client: str, keys: set[Key], tasks: list[Key]) -> None:
@@ -56,16 +54,16 @@ class Commands:
         own = [job for job in self.jobs.values() if job.stand_in == client]
         announced = [job for job in self._announced_by(client) if job.numbers.keys() == keys]
         if not own and not announced:
-            return self._dispatcher.free(tasks)
+            return self.dispatcher.free(tasks)
         job = (own or announced)[0]
         if announced and job.detached:
             self._gate.scheduler.client_desires_keys(keys, job.stand_in)
         scheduled = job.scheduled or self._schedule(job, TaskStats())
-        self._dispatcher.rank(scheduled, job.ranks_of(keys))
+        self.dispatcher.rank(scheduled, job.ranks_of(keys))
 
     def _schedule(self, job: JobRecord, stats: TaskStats) -> ScheduledJob:
         """Add a job to the policy, with no tasks yet. The plugin becomes a detached job's owner."""
-        job.scheduled = self._dispatcher.policy.add_job(self._gate.inputs, stats)
+        job.scheduled = self.dispatcher.policy.add_job(self._gate.inputs, stats)
         job.scheduled.in_waves = job.backlog is not None
         job.scheduled.paused = job.state != "running"
         if job.detached:
@@ -166,7 +164,7 @@ class Commands:
         progress = self.progress_of(job)
         self._gate.scheduler.log_event(TOPIC, {"id": job.id, "progress": progress})
         if job.scheduled:
-            self._dispatcher.policy.jobs.remove(job.scheduled)
+            self.dispatcher.policy.jobs.remove(job.scheduled)
         job.shrink(progress)
         self._ended[job.id] = job
         alike = [each.id for each in self._ended.values() if each.detached == job.detached]
@@ -179,7 +177,7 @@ class Commands:
         """Return the fields of a job's ``Progress``, as they are now or as they were when it
         ended.
         """
-        threads = [view.threads for view in self._dispatcher.available()]
+        threads = [view.threads for view in self.dispatcher.available()]
         return job.last_progress or job.progress(len(threads), sum(threads))
 
     def find(self, id: str) -> JobRecord | None:
@@ -192,7 +190,7 @@ class Commands:
 
     def running_blocks(self, job: JobRecord) -> set[int]:
         """Return the numbers of the job's blocks for which a task is on a worker now."""
-        runs = self._dispatcher.policy.runs_of(job.scheduled)
+        runs = self.dispatcher.policy.runs_of(job.scheduled)
         keys = (run.job.ready_queue.block_of(run.key) for run in runs)
         return {number for key in keys if key for number in job.numbers.get(key, ())}
 
@@ -212,7 +210,7 @@ class Commands:
         Return the method's reply, or None if the job is unknown.
         """
         if "id" in arguments and command not in ("open", "progress"):
-            also_ended = command in ("field", "news", "adopted")
+            also_ended = command in ("field", "news", "adopted", "previewed")
             job = (self.find if also_ended else self.jobs.get)(arguments.pop("id"))
             return job and getattr(self, f"on_{command}")(job, **arguments)
         return getattr(self, f"on_{command}")(**arguments)
@@ -257,9 +255,10 @@ class Commands:
         """Return the job's ``token``, ``block_map`` or ``detached_store``, whichever is named."""
         return getattr(job, name)
 
-    def on_previewed(self, ticket: str, reply: dict | None) -> None:
-        """Pass on the previews that a client has made for the live page."""
-        self.previews.deliver(ticket, reply)
+    def on_previewed(self, job: JobRecord, ticket: str, reply: dict | None) -> None:
+        """Pass on the previews that a client has made for the live page, if it still waits."""
+        if (future := job.awaited_previews.get(ticket)) and not future.done():
+            future.set_result(reply)
 
     async def on_adopted(self, job: JobRecord) -> bool:
         """Wait for a detached job's graph, and return whether it arrived. If not, forget the
@@ -287,7 +286,7 @@ class Commands:
             "final": [] if seen is None else job.final[seen:].tolist(),
             "progress": self.progress_of(job),
             "seconds": job.active_seconds(),
-            "losses": self._dispatcher.losses,
+            "losses": self.dispatcher.losses,
             "reason": job.reason,
             "error": job.error,
         }
@@ -308,7 +307,7 @@ class Commands:
         job.prioritize(numbers)
         if job.scheduled:
             keys = {job.blocks[n] for n in numbers if n in job.blocks and not job.is_final[n]}
-            self._dispatcher.rank(job.scheduled, job.ranks_of(keys))
+            self.dispatcher.rank(job.scheduled, job.ranks_of(keys))
         return {"sent": True}
 
     async def on_pause(self, job: JobRecord, seconds: float) -> dict:
@@ -324,7 +323,8 @@ class Commands:
             return job.state != "paused" or job.id not in self.jobs
 
         await until(lambda: overtaken() or not (job.scheduled and job.scheduled.running), seconds)
-        owed = np.array(job.finished_blocks(), int)
+        stats = job.scheduled.stats if job.scheduled else TaskStats()
+        owed = np.array([n for n, key in job.blocks.items() if stats.has_finished(key)], int)
         await until(
             lambda: (
                 overtaken() or not any(self._can_arrive(job, n) for n in owed[~job.is_final[owed]])
@@ -333,13 +333,13 @@ class Commands:
         )
         if overtaken() or not job.scheduled:
             return {"running": 0}
-        runs = self._dispatcher.policy.runs_of(job.scheduled)
-        self._dispatcher.take_back([run for run in runs if self._gate.elapsed(run.key) is None])
+        runs = self.dispatcher.policy.runs_of(job.scheduled)
+        self.dispatcher.take_back([run for run in runs if self._gate.elapsed(run.key) is None])
         return {"running": job.scheduled.running}
 
     def _can_arrive(self, job: JobRecord, number: int) -> bool:
         """Return whether a computed block can still become final while its job is paused."""
-        silent = self._dispatcher.silence.silent
+        silent = self.dispatcher.silence.silent
         return bool(job.packed or self._gate.holders(job.blocks[number]) - silent)
 
     async def on_close(
@@ -356,7 +356,7 @@ class Commands:
             await self._graph_of(job, PATIENCE_SECONDS)
         if job.packed:  # a late write could land in whatever replaces the output
             await until(
-                lambda: job.numbers.keys().isdisjoint(self._dispatcher.policy.runs), LANDING_SECONDS
+                lambda: job.numbers.keys().isdisjoint(self.dispatcher.policy.runs), LANDING_SECONDS
             )
         self._drop(job)
         return self.progress_of(job)

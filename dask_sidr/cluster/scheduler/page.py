@@ -13,6 +13,7 @@ from tornado import template, web
 
 from dask_sidr.cluster.scheduler.commands import Commands
 from dask_sidr.cluster.scheduler.plane import Plane
+from dask_sidr.cluster.scheduler.previews import fetch_previews
 from dask_sidr.cluster.scheduler.record import JobRecord
 
 _TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
@@ -26,26 +27,27 @@ _HEADERS = {
 _PREVIEW_SECONDS = {True: 0.025, False: 0.5}
 
 
-class Page(web.Application):
-    """The web application of the live page.
+def live_page(commands: Commands, wake: Callable[[], None], dashboard: bool) -> web.Application:
+    """Return the web application that serves the list of jobs and each job's page, under /sidr.
 
     ``wake`` makes the plugin act after a command. ``dashboard`` says that Dask's own is there.
     """
-
-    def __init__(self, commands: Commands, wake: Callable[[], None], dashboard: bool) -> None:
-        """Route the URLs under ``/sidr`` to the list of jobs, each job's data and the files."""
-        root = r"(?:/.*)?/sidr"
-        routes: list = [
-            (rf"{root}(/jobs|/|)", _Redirect),
-            (rf"{root}/jobs/(\w+\.(?:js|css))", _File),
-            (rf"{root}/jobs/list\.json", _List),
-            (rf"{root}/jobs/[0-9a-f]*()", _File),
-            (rf"{root}/jobs/([0-9a-f]+)/(\w+)", _Job),
-        ]
-        super().__init__(routes, commands=commands, wake=wake, dashboard=dashboard)
-
-    def log_request(self, handler: web.RequestHandler) -> None:
-        """Log nothing, since the page's address has the job's token in it."""
+    root = r"(?:/.*)?/sidr"
+    routes: list = [
+        (root, web.RedirectHandler, {"url": "sidr/jobs/", "permanent": False}),
+        (rf"{root}/(?:jobs)?", web.RedirectHandler, {"url": "jobs/", "permanent": False}),
+        (rf"{root}/jobs/(\w+\.(?:js|css))", _File),
+        (rf"{root}/jobs/list\.json", _List),
+        (rf"{root}/jobs/[0-9a-f]*()", _File),
+        (rf"{root}/jobs/([0-9a-f]+)/(\w+)", _Job),
+    ]
+    return web.Application(
+        routes,
+        commands=commands,
+        wake=wake,
+        dashboard=dashboard,
+        log_function=lambda handler: None,  # A page's address has its job's token in it.
+    )
 
 
 class _Handler(web.RequestHandler):
@@ -60,12 +62,6 @@ class _Handler(web.RequestHandler):
         """Add the security and caching headers to every response."""
         for name, value in _HEADERS.items():
             self.set_header(name, value)
-
-
-class _Redirect(_Handler):
-    def get(self, tail: str) -> None:
-        """Redirect a shorter address to the list of jobs."""
-        self.redirect("jobs/" if tail else "sidr/jobs/")
 
 
 class _File(_Handler):
@@ -150,5 +146,5 @@ class _Job(_Handler):
             if not (request := plane.request(body["seen"])):
                 return {"rows": [], "seen": len(job.final), "seconds": 0}
             request["seconds"] = _PREVIEW_SECONDS[running]
-            return await commands.previews.fetch(job, request) or {"rows": None}
+            return await fetch_previews(commands.dispatcher, job, request) or {"rows": None}
         raise web.HTTPError(404)

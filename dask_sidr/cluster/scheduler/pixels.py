@@ -62,7 +62,10 @@ def _trends(angles: xr.Variable) -> dict[Hashable, float]:
 
 
 class Captions(NamedTuple):
-    """What the page is told of a job as it stands, and the geography of each variable."""
+    """What the live page says about a job.
+
+    ``about`` is sent to the browser as JSON. ``grids`` has the geography of each variable.
+    """
 
     about: dict[str, object]
     grids: Mapping[Hashable, Geography | None]

@@ -1,4 +1,7 @@
-"""The scheduler plugin: Dask's hooks, the commands that clients send, and failing open."""
+"""The scheduler plugin: it receives Dask's hooks and clients' commands, and passes them on.
+
+If any step raises, the plugin *fails open*: it hands the jobs' tasks back to Dask.
+"""
 
 import asyncio
 import inspect
@@ -13,7 +16,7 @@ from distributed import Scheduler, SchedulerPlugin
 from dask_sidr.cluster.scheduler.commands import Commands
 from dask_sidr.cluster.scheduler.dispatch import Dispatcher
 from dask_sidr.cluster.scheduler.elastic import Elasticity
-from dask_sidr.cluster.scheduler.page import Page
+from dask_sidr.cluster.scheduler.page import live_page
 from dask_sidr.cluster.scheduler.paused import PausedWorkers
 from dask_sidr.compat.gate import Gate
 
@@ -44,7 +47,7 @@ class SidrPlugin(SchedulerPlugin):
     idempotent = True
 
     async def start(self, scheduler: Scheduler) -> None:
-        """Check the scheduler, and create all state: the plugin itself travels empty."""
+        """Create all of the plugin's state, here on the scheduler, and replace any earlier one."""
         gate = Gate(scheduler)
         if previous := scheduler.handlers.get(HANDLER):
             cast(SidrPlugin, cast(MethodType, previous).__self__)._detach()
@@ -54,7 +57,7 @@ class SidrPlugin(SchedulerPlugin):
         self._paused, self._pump_due = PausedWorkers(gate), False
         Elasticity(self._dispatcher)
         gate.replace_handler(HANDLER, self._handle)
-        gate.serve(Page(self._commands, self._wake, gate.has_dashboard()), "sidr")
+        gate.serve(live_page(self._commands, self._wake, gate.has_dashboard()), "sidr")
         self._timer = self._loop.call_later(TICK_SECONDS, self._tick)
 
     def update_graph(

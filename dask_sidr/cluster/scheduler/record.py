@@ -1,5 +1,6 @@
 """The scheduler's record of one job, from its announcement to its end."""
 
+import asyncio
 import pickle
 import secrets
 import time
@@ -79,6 +80,8 @@ class JobRecord:
     started: float = field(default_factory=time.time)
     # The pixels of the axes that the live page has shown.
     pixels: dict[tuple, "Pixels"] = field(default_factory=dict)
+    # The page's requests that the job's client has yet to answer, by ticket.
+    awaited_previews: dict[str, asyncio.Future] = field(default_factory=dict)
     # Why it failed: in words, and for a detached job as the exception itself.
     reason: str = ""
     error: bytes = b""
@@ -181,13 +184,6 @@ class JobRecord:
     def active_seconds(self) -> float:
         """Return the seconds for which the job has run, not counting pauses."""
         return self._active_seconds + (time.monotonic() - self._since) * (self.state == "running")
-
-    def finished_blocks(self) -> list[int]:
-        """Return the numbers of the blocks that have been computed, whether or not they are
-        final.
-        """
-        stats = self.scheduled.stats if self.scheduled else None
-        return [n for n, key in self.blocks.items() if stats and stats.has_finished(key)]
 
     def progress(self, workers: int, threads: int) -> dict:
         """Return the fields of the job's ``Progress``, on a cluster of this size."""

@@ -231,12 +231,17 @@ def run(
         with client.as_current() if client else nullcontext():
             result = build(**query)
         urgent = labelled(region, _datasets(result), "--first") if region else None
-        options: dict[str, Any] = {"first": urgent, "overwrite": overwrite, "update": update}
-        options |= {"resume": resume, "zarr_format": zarr_format}
         encoding = _compression(result, output, compress) if compress else {}
         for key, settings in _sharding(result, inner, outer).items() if shards else ():
             encoding[key] = encoding.get(key, {}) | settings
-        options["encoding"] = encoding
+        options: dict[str, Any] = {
+            "first": urgent,
+            "overwrite": overwrite,
+            "update": update,
+            "resume": resume,
+            "zarr_format": zarr_format,
+            "encoding": encoding,
+        }
         context = contextvars.copy_context()
         context.run(COMMAND.set, click.get_current_context().meta["typed"])
         if not (client or workers) and timeout is None and _is_small(result):

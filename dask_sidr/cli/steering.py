@@ -35,7 +35,7 @@ _job_id = click.argument("job_id", metavar="[JOB]", required=False)
 
 
 class _Client(Client):
-    """Closes itself if it cannot start.
+    """A Dask client that closes itself if it cannot connect.
 
     Dask leaves that to the garbage collector, which deadlocks if another client is starting.
     """

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
@@ -50,15 +50,11 @@ class BlockwiseCall(NamedTuple):
     labels: tuple[str, ...]
 
 
-def _applies(layer: Layer, function: Callable) -> TypeGuard[Blockwise]:
-    """Return whether ``layer`` is a Blockwise layer whose tasks call ``function``."""
-    return isinstance(layer, Blockwise) and getattr(layer.task, "func", None) is function
-
-
 def from_array_chunks(layer: Layer) -> Chunks | None:
     """Return the chunk lengths if ``dask.array.from_array`` made the layer, and otherwise None."""
-    inputs = layer.io_deps.values() if _applies(layer, getter) else ()
-    slices = [each for each in inputs if isinstance(each, ArraySliceDep)]
+    if not isinstance(layer, Blockwise) or getattr(layer.task, "func", None) is not getter:
+        return None
+    slices = [each for each in layer.io_deps.values() if isinstance(each, ArraySliceDep)]
     return slices[0].chunks if len(slices) == 1 else None
 
 

@@ -58,7 +58,7 @@ class Plan:
     """
 
     def __init__(self, survey: Survey, names: Mapping[str, str]) -> None:
-        """``names`` has the variable that each reduction works for."""
+        """Sum the costs of a survey's stages. ``names`` has the variable of each reduction."""
         maps = [each for lowering in survey.lowerings for each in lowering.maps]
         stages = [stage for lowering in survey.lowerings for stage in lowering.stages]
         plans = [stage.plan for stage in stages]

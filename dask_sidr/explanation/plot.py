@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,16 +21,21 @@ _SPLIT_COLOURS = ("#2a6f97", "#61a5c2")
 _BLOCK_COLOURS = ("#c8553d", "#f28f3b")
 
 
-def draw(plan: StagePlan) -> Figure:
-    """One panel for each axis: splits above, keyblocks below and a line for each dependency."""
+def load_pyplot() -> ModuleType:
+    """Import and return ``matplotlib.pyplot``, or raise an error that says how to install it."""
     try:
         from matplotlib import pyplot
     except ImportError as error:
         raise SidrImportError(
             "plot needs matplotlib; install it with: pip install 'dask-sidr[plot]'"
         ) from error
+    return pyplot
+
+
+def draw(plan: StagePlan) -> Figure:
+    """Return a figure of which splits feed which keyblocks, with one panel for each axis."""
     count = len(plan.links)
-    figure = pyplot.figure(figsize=(8, 0.7 + 1.5 * count), layout="constrained")
+    figure = load_pyplot().figure(figsize=(8, 0.7 + 1.5 * count), layout="constrained")
     figure.suptitle(
         f"{plan.operator}, by {plan.strategy}: {plan.n_splits:,} splits, "
         f"{plan.n_keyblocks:,} keyblocks, {plan.n_edges:,} edges"

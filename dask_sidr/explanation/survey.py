@@ -18,9 +18,10 @@ _MOST_CULLED = 20_000
 
 
 class Survey(NamedTuple):
-    """The plans of a computation. ``keys`` has by name the keys that it computes, or is None.
+    """The graph of a computation, and the plans of its queries.
 
-    None stands for all the tasks of all the plans.
+    ``keys`` lists the keys that the computation needs, by the name of their layer. It is None if
+    all the tasks of all the plans are counted.
     """
 
     graph: HighLevelGraph

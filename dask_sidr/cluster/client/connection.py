@@ -1,4 +1,7 @@
-"""The client's side of the conversation with the scheduler. No wait in it is without end."""
+"""Sends a client's commands to the scheduler's plugin, and waits for the replies.
+
+Every wait ends when the client closes, and by default also after a timeout.
+"""
 
 import asyncio
 import os

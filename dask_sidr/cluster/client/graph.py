@@ -66,6 +66,9 @@ def _optimized(graph: HighLevelGraph, keys: list[Key], **options: object) -> Map
 class Outputs:
     """Finds the Dask keys of some of a job's blocks, and makes the tasks that write them.
 
+    A block's *last key* is that of its write if a worker writes it, and otherwise that of the chunk
+    that holds it. *Twins* are the blocks at one position of variables that share a Dask array.
+
     Attributes
     ----------
     names
@@ -129,7 +132,11 @@ class Outputs:
     def _last_steps(
         self, numbers: Iterable[int]
     ) -> Iterator[tuple[Key, Key, Contents, tuple[Writer, Bundle | Position] | None]]:
-        """Yield a chunk's key, a last key behind it, its contents, and any write's arguments."""
+        """Yield one item for each last key of these blocks.
+
+        It has the key of the chunk, the last key itself, its contents, and, if it is a write, the
+        writer and the place to write to.
+        """
         for key, contents in self.contents(numbers).items():
             bundle, unwritten = contents.bundle, []
             for own in [contents.numbers] if bundle else ([n] for n in contents.numbers):
@@ -164,7 +171,10 @@ class JobGraph:
         return np.flatnonzero(self.outputs.wanted).tolist()
 
     def bundle(self, first: Sequence[int], paused: bool = False) -> None:
-        """Compute small blocks a box at a time, where all in it are wanted and none ``first``."""
+        """Compute neighbouring small blocks as one task, to save the scheduler's time.
+
+        A bundle is used only if all its blocks are wanted, and none of them is among the ``first``.
+        """
         if paused:  # Whoever starts a job paused means to steer it, block by block.
             return
         outputs, graph = self.outputs, self._graph

@@ -101,7 +101,7 @@ class Job:
 
     def _repr_html_(self) -> str:
         """Return a progress bar and a link to the live page, as HTML."""
-        return views.JobView(self.progress(), self.url)._repr_html_()
+        return views.as_html(self.progress(), self.url)
 
     def _ipython_display_(self) -> None:
         """Show the job in a notebook, as a view that keeps itself up to date."""

@@ -78,8 +78,8 @@ def _blank(variable: xr.Variable) -> np.ndarray:
 class JobResult:
     """The lazy DataArray, Dataset or DataTree that a job computes, cut into numbered blocks.
 
-    ``regular`` rechunks it to suit a store. ``sparse`` says that its blocks list the hits of a
-    filter, and ``listed`` what each of those is called.
+    ``sparse`` says that its blocks list the hits of a filter. ``listed`` is then the name of the
+    list's dimension, such as "event".
     """
 
     sparse, listed = False, ""
@@ -147,7 +147,7 @@ class JobResult:
                 variable.data = load_here(variable)
         return frame
 
-    def as_given(self, dataset: Labelled) -> Labelled:
+    def _as_given(self, dataset: Labelled) -> Labelled:
         """Return a Dataset or DataTree as it is, or its one DataArray if a DataArray was
         submitted.
         """
@@ -194,7 +194,7 @@ class JobResult:
         """
         stored = sink.open()
         drop_bounds(stored, added_bounds(self.dataset))
-        return self.as_given(stored)
+        return self._as_given(stored)
 
     def partial(self, numbers: Iterable[int], read: Read) -> Labelled:
         """Return the loaded result with the values of the numbered blocks, and NaN elsewhere."""
@@ -226,7 +226,7 @@ class JobResult:
                 moved(number, home)
         for name, variable in lazy.items():
             variable.data = arrays[name]
-        return self.as_given(dataset.load())
+        return self._as_given(dataset.load())
 
 
 class HitsResult(JobResult):
@@ -238,10 +238,6 @@ class HitsResult(JobResult):
         """Take the blocks of a filter's lazy ``hits`` as they are."""
         super().__init__(hits._grid, regular=False)
         self._label, self.listed = hits._label, hits._label.dim
-
-    def as_given(self, dataset: Labelled) -> Labelled:
-        """Return the Dataset of hits unchanged."""
-        return dataset
 
     def block(self, number: int, read: Read) -> Block:
         """Read the block with this number, and return its hits as a labelled Dataset."""

@@ -207,11 +207,7 @@ class Runner:
     def _run(self) -> None:
         """Collect blocks until all are final, commit the output, and end the job exactly once."""
         try:
-            connection.begin(self.client, self._watch_futures)
-            while self._futures:
-                self._step()
-            while self._waves and len(self.done) < self.progress.keyblocks_total:
-                self._step_in_waves(self._waves)
+            self._collect_all()
             self._commit()
         except CancelledError as error:
             self._end("cancelled", CancelledError(f"job {self.id} was cancelled. {error}".strip()))
@@ -220,6 +216,18 @@ class Runner:
         else:
             self._end("done", None)
         _running.discard(self)
+
+    def _collect_all(self) -> None:
+        """Follow the job until all its blocks are final, or raise the error that ends it."""
+        try:
+            connection.begin(self.client, self._watch_futures)
+            while self._futures:
+                self._step()
+            while self._waves and len(self.done) < self.progress.keyblocks_total:
+                self._step_in_waves(self._waves)
+        except (OSError, RuntimeError):
+            self._raise_if_cancelled()  # A client that closes breaks its connections.
+            raise
 
     def _commit(self) -> None:
         """Mark the output as whole. Hits that workers have just stored are listed by a worker."""
@@ -255,23 +263,15 @@ class Runner:
             ):
                 batch.append(future)
         self._raise_if_cancelled()
-        try:
-            self._collect(batch)
-            if self._futures and time.monotonic() - self._heard_at > NEWS_SECONDS:
-                self._exchange_news()
-        except (OSError, RuntimeError):
-            self._raise_if_cancelled()
-            raise
+        self._collect(batch)
+        if self._futures and time.monotonic() - self._heard_at > NEWS_SECONDS:
+            self._exchange_news()
 
     def _step_in_waves(self, outputs: Outputs) -> None:
         """Exchange news about a job in waves, and fetch the blocks that the news offers."""
-        try:
-            self._exchange_news()
-            self._contents = outputs.results(self._computed)
-            keys = self._copy(list(self._contents))
-        except (OSError, RuntimeError):
-            self._raise_if_cancelled()
-            raise
+        self._exchange_news()
+        self._contents = outputs.results(self._computed)
+        keys = self._copy(list(self._contents))
         self._finalize(keys)
         if not keys:
             with suppress(queue.Empty):

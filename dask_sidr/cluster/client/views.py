@@ -4,7 +4,6 @@ import html
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import xarray as xr
@@ -12,7 +11,7 @@ from tqdm import tqdm
 
 from dask_sidr.cluster.client.progress import ENDED, Progress
 from dask_sidr.cluster.client.result import Labelled
-from dask_sidr.errors import SidrImportError
+from dask_sidr.explanation.plot import load_pyplot
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -43,21 +42,14 @@ def wait_with_bar(
     return False
 
 
-@dataclass(frozen=True)
-class JobView:
-    """A job's progress, with a link to its page."""
+def as_html(progress: Progress, url: str) -> str:
+    """Return a progress bar and a link to the job's live page, as HTML."""
+    return f'{progress._repr_html_()}<a href="{html.escape(url)}" target="_blank">live page</a>'
 
-    progress: Progress
-    url: str
 
-    def __repr__(self) -> str:
-        """Return the job's progress as one line of text."""
-        return str(self.progress)
-
-    def _repr_html_(self) -> str:
-        """Return a progress bar and a link to the live page, as HTML."""
-        link = f'<a href="{html.escape(self.url)}" target="_blank">live page</a>'
-        return f"{self.progress._repr_html_()}{link}"
+def _formats(progress: Progress, url: str) -> dict[str, str]:
+    """Return a job's view as text and as HTML, of which IPython shows the one that it can."""
+    return {"text/plain": str(progress), "text/html": as_html(progress, url)}
 
 
 def display_live(progress: Callable[[], Progress], url: str) -> None:
@@ -73,10 +65,10 @@ def display_live(progress: Callable[[], Progress], url: str) -> None:
             time.sleep(2 * REFRESH_SECONDS)
             if (now := progress()) != shown:
                 shown = now
-                view.update(JobView(now, url))
+                view.update(_formats(now, url), raw=True)
 
     first = progress()
-    view = display(JobView(first, url), display_id=True)
+    view = display(_formats(first, url), raw=True, display_id=True)
     if hasattr(get_ipython(), "kernel"):  # a terminal would print each update anew
         threading.Thread(target=refresh, args=(first,), daemon=True).start()
 
@@ -85,11 +77,7 @@ def draw(partial: Labelled, title: str, ax: "Axes | None") -> "Axes":
     """Plot a result as a line or an image, averaged over any dimensions after its first two.
     Return the axes.
     """
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise SidrImportError("plot() needs matplotlib; run pip install matplotlib.") from error
-    ax = ax or pyplot.subplots(layout="constrained")[1]
+    ax = ax or load_pyplot().subplots(layout="constrained")[1]
     is_dataset = isinstance(partial, xr.Dataset)
     array = max(partial.data_vars.values(), key=lambda v: v.size) if is_dataset else partial
     array = array.squeeze()

@@ -56,7 +56,19 @@ class Ready(NamedTuple):
 
 @dataclass(eq=False)
 class ScheduledJob:
-    """One job, as the policy sees it. One that comes ``in_waves`` forgets the tasks that leave."""
+    """One job, as the policy sees it.
+
+    Attributes
+    ----------
+    in_waves
+        Whether the job comes in waves. It then forgets each task that leaves the scheduler.
+    running
+        The number of its tasks that are admitted to workers.
+    last_turn
+        The serial number of its latest admission, by which jobs take turns.
+    freeing
+        Ready tasks that may run out of turn, because they free the memory of their input.
+    """
 
     ready_queue: ReadyQueue
     stats: TaskStats
@@ -69,7 +81,11 @@ class ScheduledJob:
 
 @dataclass(eq=False)
 class Worker:
-    """A worker and the admitted tasks on it. Other people's tasks only set ``shared``."""
+    """A worker, and the jobs' tasks that are admitted to it.
+
+    ``open`` says that it may be given more, and ``shared`` that it also has tasks of no job.
+    ``load`` is the sum of the weights of its ``runs``, in threads.
+    """
 
     name: str
     threads: int = 1

@@ -7,13 +7,15 @@ of a user's function. So their variables and labels are read back and compared i
 import json
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import xarray as xr
 from zarr.buffer.cpu import Buffer
 from zarr.storage import MemoryStore
 
-from dask_sidr.io.trees import Tree, key_in, nodes_of, variables_of
+from dask_sidr.io.trees import key_in, nodes_of, variables_of
 from dask_sidr.io.write.output_path import OutputPath
 from dask_sidr.io.write.provenance import Labels, Provenance, output_labels
 from dask_sidr.io.write.record import Record
@@ -30,28 +32,33 @@ _FORMAT1_METHODS = {
 }
 
 
+@dataclass
 class StoredHeader:
-    """The attributes and coordinates of an existing store, as far as they are still readable."""
+    """The attributes and coordinates of an existing store, beside those of a new ``query``.
 
-    def __init__(self, location: OutputPath, record: Record, like: Tree) -> None:
-        """Read from the store each variable that is held in memory in the new header ``like``."""
-        self._location, self._record, self._sizes = location, record, location.sizes()
-        # The store's version of each variable that ``like`` has the values of.
-        self.loaded: dict[Hashable, xr.Variable] = {}
-        for path, node in nodes_of(like).items():
+    What is lost or damaged counts as no difference, since it is written again. A filter's store is
+    not compared, because its header lists hits and the query's has the labels of the input.
+    """
+
+    location: OutputPath
+    record: Record
+    query: Provenance
+
+    @cached_property
+    def _loaded(self) -> dict[Hashable, xr.Variable]:
+        """Return the store's version of each variable whose values are in the query's header."""
+        keys, loaded = self.location.sizes().keys(), {}
+        for path, node in () if self.record.sparse else nodes_of(self.query.header).items():
             for name in (n for n, v in node.variables.items() if v.chunks is None):
-                with suppress(Exception):  # What is lost or damaged is written again.
-                    self.loaded[key_in(path, name)] = self._load(key_in(path, name), node, name)
+                own = [key for key in keys if key.rpartition("/")[0] == key_in(path, name)]
+                if len(own) > 2:  # Its two documents, and at least one chunk.
+                    with suppress(Exception):
+                        loaded[key_in(path, name)] = self._load(own, node, name)
+        return loaded
 
-    def _load(self, key: Hashable, like: xr.Dataset, name: Hashable) -> xr.Variable:
-        """Read the store's variable at the path ``key``, decoded like ``name`` in ``like``.
-
-        Raise if its metadata or all its chunks are missing.
-        """
-        own = [each for each in self._sizes if each.rpartition("/")[0] == key]
-        files = {f"{name}/{each.rpartition('/')[2]}": self._location.get(each) for each in own}
-        if len(files) < 3:
-            raise FileNotFoundError(key)
+    def _load(self, keys: list[str], like: xr.Dataset, name: Hashable) -> xr.Variable:
+        """Read the variable whose files have these keys, decoded like ``name`` in ``like``."""
+        files = {f"{name}/{key.rpartition('/')[2]}": self.location.get(key) for key in keys}
         files[".zgroup"] = FORMATS[2].empty_group
         buffers = {k: Buffer.from_bytes(data) for k, data in files.items()}
         store, decoding = MemoryStore(dict(buffers), read_only=True), decoding_of(like)
@@ -61,7 +68,7 @@ class StoredHeader:
     def metadata(self, key: Hashable, kind: str) -> dict:
         """Return a variable's ``.zarray`` or ``.zattrs``, or nothing if the file is lost."""
         try:
-            return json.loads(self._location.get(f"{key}/{kind}".lstrip("/")))
+            return json.loads(self.location.get(f"{key}/{kind}".lstrip("/")))
         except (FileNotFoundError, ValueError):
             return {}
 
@@ -69,20 +76,18 @@ class StoredHeader:
         """Return the store's dimension coordinates as integers, under keys like ``output time``."""
         return {
             f"output {key}": numbers
-            for key, variable in self.loaded.items()
-            if variable.dims == (str(key).rpartition("/")[2],) and not self._record.sparse
+            for key, variable in self._loaded.items()
+            if variable.dims == (str(key).rpartition("/")[2],)
             for numbers in output_labels(xr.Dataset(coords={variable.dims[0]: variable})).values()
         }
 
-    def has_other_operator(self, query: Provenance) -> bool:
+    def has_other_operator(self) -> bool:
         """Return whether the dimensions or ``cell_methods`` of a variable show another query."""
-        if self._record.sparse:
-            return False
-        variables = {str(key): variable for key, variable in variables_of(query.header).items()}
-        for name in self._record.blocks:
+        variables = {str(key): v for key, v in variables_of(self.query.header).items()}
+        for name in () if self.record.sparse else self.record.blocks:
             attrs, ours = self.metadata(name, ".zattrs"), variables[name]
-            methods, operator = attrs.get("cell_methods", ""), query.lineage.operator_of(name)
-            if self._record.format > 1:
+            methods, operator = attrs.get("cell_methods", ""), self.query.lineage.operator_of(name)
+            if self.record.format > 1:
                 same = methods == ours.attrs.get("cell_methods", "")
             else:
                 same = not operator or methods.endswith(_FORMAT1_METHODS.get(operator, operator))
@@ -90,24 +95,22 @@ class StoredHeader:
                 return True
         return False
 
-    def differing(self, header: Tree) -> list[xr.Variable]:
-        """Return the store's coordinates and small variables that differ from ``header``'s."""
-        ours, loaded = variables_of(header), {} if self._record.sparse else self.loaded
-        return [stored for key, stored in loaded.items() if not stored.equals(ours[key])]
+    def differing(self) -> list[xr.Variable]:
+        """Return the store's coordinates and small variables that differ from the query's."""
+        ours = variables_of(self.query.header)
+        return [stored for key, stored in self._loaded.items() if not stored.equals(ours[key])]
 
-    def has_other_labels(self, header: Tree) -> bool:
-        """Return whether the values of a loaded variable or an attribute differ from a header's.
+    def has_other_labels(self) -> bool:
+        """Return whether a coordinate, a small variable or an attribute differs from the query's.
 
         Format 1 had other attributes, and mislabelled a tile on the seam of longitudes. So only
         its dates, integers and text are compared.
         """
-        is_format1, variables = self._record.format == 1, variables_of(header)
-        if self._record.sparse:
-            return False
-        if any(not (is_format1 and each.dtype.kind == "f") for each in self.differing(header)):
-            return True
-        holders = [(k, v.attrs) for each in (nodes_of(header), variables) for k, v in each.items()]
-        return not is_format1 and any(self._contradicts(*holder) for holder in holders)
+        if self.record.format == 1 or self.record.sparse:
+            return any(variable.dtype.kind != "f" for variable in self.differing())
+        nodes, variables = nodes_of(self.query.header), variables_of(self.query.header)
+        holders = [(key, v.attrs) for each in (nodes, variables) for key, v in each.items()]
+        return bool(self.differing()) or any(self._contradicts(*holder) for holder in holders)
 
     def _contradicts(self, key: Hashable, attrs: Mapping) -> bool:
         """Return whether the store's group or variable ``key`` disagrees with ``attrs``.

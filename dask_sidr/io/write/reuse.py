@@ -64,7 +64,7 @@ class Comparison:
     @cached_property
     def _header(self) -> StoredHeader:
         """Return the store's own attributes and coordinates, read back for comparison."""
-        return StoredHeader(self.location, self.record, self.query.header)
+        return StoredHeader(self.location, self.record, self.query)
 
     @cached_property
     def _lineage(self) -> Lineage:
@@ -73,9 +73,7 @@ class Comparison:
 
     @cached_property
     def _is_proven(self) -> bool:
-        """Return whether the store's hashes prove that it holds this query on this input."""
-        if self.record.format >= FORMAT:
-            return self.record.fingerprint == self.query.fingerprint
+        """Return whether the hashes of a store of an earlier format match this query and input."""
         if self._saved is None or self._saved.settings != self.query.settings:
             return False
         if self.record.sparse:
@@ -111,12 +109,12 @@ class Comparison:
         if other := self._other_format():
             return other
         if self.record.format >= FORMAT:
-            return None if self._is_proven else _CHANGED
+            return None if self.record.fingerprint == self.query.fingerprint else _CHANGED
         if self._is_unverifiable and (other := self._other_query()):
             return other
         same = self._is_proven or (self._is_unverifiable and self._has_same_shapes)
         same = same and all(self._stored_dtype(str(key), grid) for key, grid in self.grids.items())
-        return None if same and not self._header.has_other_labels(self.query.header) else _CHANGED
+        return None if same and not self._header.has_other_labels() else _CHANGED
 
     @property
     def has_outdated_labels(self) -> bool:
@@ -124,7 +122,7 @@ class Comparison:
 
         The release that wrote that format mislabelled some tiles.
         """
-        return self.record.format == 1 and bool(self._header.differing(self.query.header))
+        return self.record.format == 1 and bool(self._header.differing())
 
     def needs_update(self, reuse: Reuse) -> bool:
         """Return whether the store must be updated, and not just resumed.
@@ -171,9 +169,7 @@ class Comparison:
             return _ANOTHER_QUERY
         if self.record.sparse != any(grid.dtype.names for grid in self.grids.values()):
             return _ANOTHER_QUERY
-        if (self._is_unverifiable or not self._saved) and self._header.has_other_operator(
-            self.query
-        ):
+        if (self._is_unverifiable or not self._saved) and self._header.has_other_operator():
             return _ANOTHER_QUERY
         if self._saved is None:
             return None

@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from dask_sidr.inspection import BOUNDS_KEYS, bounds_links
 from dask_sidr.io.trees import Tree, key_in, map_nodes, nodes_of, variables_of
 
 PERIODS = "periods"
 """The key under which a coordinate's encoding has the periods that its labels stand for."""
-_LINKS = ("bounds", "climatology")
 
 
 class Periods(Protocol):
@@ -40,7 +40,7 @@ def with_bounds(node: xr.Dataset) -> xr.Dataset:
         periods: Periods | None = labels.encoding.get(PERIODS)
         if periods is None or (edges := periods.of(index)) is None:
             continue
-        if any(str((labels.encoding | labels.attrs).get(key)) in node.variables for key in _LINKS):
+        if any(name in node.variables for name in bounds_links(labels)):
             continue
         if periods.recurring:
             owner: Hashable = "climatology_time"
@@ -66,7 +66,7 @@ def drop_bounds(tree: Tree, added: Collection[Hashable]) -> None:
     """Remove in place the coordinates at the paths ``added``, and the links to them."""
     for path, node in nodes_of(tree).items():
         names = [name for name in node.coords if key_in(path, name) in added]
-        for variable, key in itertools.product(node.variables.values(), _LINKS):
+        for variable, key in itertools.product(node.variables.values(), BOUNDS_KEYS):
             if str(variable.attrs.get(key)) in names:
                 del variable.attrs[key]
         for name in names:

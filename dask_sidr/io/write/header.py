@@ -15,6 +15,7 @@ import xarray as xr
 from distributed import futures_of
 
 from dask_sidr.errors import SidrError, SidrValueError
+from dask_sidr.inspection import bounds_links
 from dask_sidr.io.write.encoding import VALID_RANGES
 
 # Links between variables, which xarray keeps in the encoding under decode_coords="all".
@@ -144,9 +145,8 @@ def _placeholder(variable: xr.Variable) -> xr.Variable:
 
 def _bounds_of(dataset: xr.Dataset) -> dict[Hashable, Hashable]:
     """Return the name of the bounds variable of each variable that has one in ``dataset``."""
-    links = {name: v.encoding | v.attrs for name, v in dataset.variables.items()}
-    named = {name: own.get("bounds", own.get("climatology")) for name, own in links.items()}
-    return {n: b for n, b in named.items() if isinstance(b, str) and b in dataset.variables}
+    links = ((name, link) for name, v in dataset.variables.items() for link in bounds_links(v)[:1])
+    return {name: link for name, link in links if link in dataset.variables}
 
 
 def _reset_encoding(variable: xr.Variable, original: xr.Variable, is_label: bool) -> None:

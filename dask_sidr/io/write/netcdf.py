@@ -6,7 +6,6 @@ quantisation, stays with that library, which then compresses in the client.
 """
 
 import json
-import posixpath
 import unicodedata
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +19,7 @@ import xarray as xr
 
 from dask_sidr.compat.xarray import ArrayWriter, netcdf_lock
 from dask_sidr.errors import SidrRuntimeError
+from dask_sidr.io.formats.hdf5_remote import find_dataset
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
 from dask_sidr.io.write.encoding import VALID_RANGES
 from dask_sidr.io.write.header import (
@@ -30,11 +30,10 @@ from dask_sidr.io.write.header import (
     with_numbered_dates,
 )
 from dask_sidr.io.write.netcdf_blocks import BlockEncoder, EncodedBlock, codec_of
-from dask_sidr.io.write.output_path import LocalOutputPath, OutputPath
-from dask_sidr.io.write.reopening import open_netcdf
+from dask_sidr.io.write.output_path import LocalOutputPath
+from dask_sidr.io.write.reopening import open_nodes
 from dask_sidr.io.write.single_file import WAY_OUT, FileSink
-from dask_sidr.io.write.sink import Block, BlockGrid, Position, Writer
-from dask_sidr.io.write.spool import Kept, Spool
+from dask_sidr.io.write.sink import Block, BlockGrid, Position
 
 _QUANTISATION = ("least_significant_digit", "significant_digits")
 Stored: TypeAlias = "netCDF4.Variable | h5py.Dataset"
@@ -53,9 +52,13 @@ class NetCDFSink(FileSink):
         super().abort()
 
     def open(self) -> Tree:
-        """Open the finished file as a lazy Dataset or DataTree."""
+        """Open the finished file as a lazy Dataset or DataTree.
+
+        xarray keeps the file open, so the result can be read even after the file is replaced.
+        """
+        open_node = partial(xr.open_dataset, self._output.url, engine="netcdf4", chunks={})
         with self._output.errors("open", "check that it is still there"):
-            return open_netcdf(self._output.url, self._header)
+            return open_nodes(open_node, self._header)
 
     def worker_step(self, variable: str) -> BlockEncoder | None:
         """Return the encoder of a variable that is written in blocks, or else None."""
@@ -89,17 +92,13 @@ class NetCDFSink(FileSink):
     def _begin(self) -> None:
         """Write the header to the hidden file."""
         self._done: set[Block] = set()
-        # A filter's blocks wait in a spool until all are known.
-        self._kept: dict[Block, Kept] = {}
         self._file: netCDF4.Dataset | h5py.File | None = None
         self._encoders: dict[str, BlockEncoder] = {}
         # Each variable and ``valid_*`` attribute of it that some value is outside.
         self._exceeded: set[tuple[str, str]] = set()
         self._encode_header()
-        with self._locked_for_writing():
-            if self._sparse:
-                self._spool = Spool(self._draft.parent.parent)
-            else:
+        if not self._sparse:
+            with self._locked_for_writing():
                 self._choose_encoders()
 
     def _choose_encoders(self) -> None:
@@ -130,19 +129,13 @@ class NetCDFSink(FileSink):
 
     def _written(self) -> set[Block]:
         """Return the blocks that this sink has been given so far."""
-        return {*self._done, *self._kept}
-
-    def _writer(self, variable: str) -> Writer:
-        """Return a function that writes one block of ``variable``, in this process only."""
-        return partial(self._write, variable)
+        return self._done | super()._written()
 
     def _write(self, variable: str, position: Position, values: np.ndarray | EncodedBlock) -> None:
         """Write one block into the unfinished file, or for a filter spool its hits."""
         if not isinstance(values, EncodedBlock):
             if self._sparse:
-                with self._output.errors("write", WAY_OUT):
-                    self._kept[variable, position] = self._spool.keep(values)
-                return
+                return super()._write(variable, position, values)
             values = self._encoders[variable](position, values)
         if not self._committed:
             encoder = self._encoders[variable]
@@ -159,7 +152,7 @@ class NetCDFSink(FileSink):
     def _read(self, variable: str, position: Position) -> np.ndarray:
         """Read one block back from the unfinished or finished file, or from the spool."""
         if self._sparse:
-            return np.array(self._kept[variable, position]())
+            return super()._read(variable, position)
         grid = self._streamed[variable]
         with self._output.errors("read", WAY_OUT), netcdf_lock():
             if not self._committed:
@@ -175,10 +168,8 @@ class NetCDFSink(FileSink):
                 "write to a .zarr store to keep finished blocks."
             )
         if isinstance(file, h5py.File):
-            # NetCDF normalises names, and renames a variable whose name a dimension has taken.
-            group, own = posixpath.split(unicodedata.normalize("NFC", name))
-            renamed = posixpath.join(group, f"_nc4_non_coord_{own}")
-            return file[renamed if renamed in file else posixpath.join(group, own)]
+            # NetCDF stores names in this normal form.
+            return find_dataset(file, unicodedata.normalize("NFC", name))
         file[name].set_auto_maskandscale(False)
         return file[name]
 
@@ -221,13 +212,8 @@ class NetCDFSink(FileSink):
                 raise
 
 
-def is_whole_netcdf(location: OutputPath) -> bool:
-    """Return whether ``location`` is a local NetCDF4 file that opens, and so is complete.
-
-    An unfinished file never has the output's name, and HDF5 will not open one that was cut short.
-    """
-    if not isinstance(location, LocalOutputPath):
-        return False
+def is_whole_netcdf(location: LocalOutputPath) -> bool:
+    """Return whether ``location`` is a NetCDF4 file. HDF5 will not open one that was cut short."""
     try:
         with netcdf_lock(), netCDF4.Dataset(location.url) as file:
             return file.disk_format == "HDF5"

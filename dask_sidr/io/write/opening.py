@@ -14,7 +14,7 @@ from dask_sidr.io.write.bounds import added_bounds, with_bounds
 from dask_sidr.io.write.encoding import WriteOptions
 from dask_sidr.io.write.header import encoding_errors, header_of
 from dask_sidr.io.write.netcdf import NetCDFSink, is_whole_netcdf
-from dask_sidr.io.write.output_path import OutputPath, locate
+from dask_sidr.io.write.output_path import LocalOutputPath, OutputPath, locate
 from dask_sidr.io.write.provenance import Lineage, Provenance
 from dask_sidr.io.write.record import Record, is_unfinished
 from dask_sidr.io.write.reuse import Reuse
@@ -34,9 +34,9 @@ def open_sink(
     lineage_of: Callable[[list[Hashable]], Lineage],
     inputs: Iterable[str],
     reuse: Reuse,
+    options: WriteOptions,
     storage_options: Mapping[str, object] | None = None,
     sparse: bool = False,
-    options: WriteOptions | None = None,
 ) -> Sink:
     """Open the Zarr store, NetCDF file or table ``to`` for writing the lazy result ``template``.
 
@@ -58,7 +58,6 @@ def open_sink(
         is_table = sparse or location.suffix in ENDINGS
         written = template if is_table else map_nodes(with_bounds, template)
         header = map_nodes(_header_of_coordinates if sparse else header_of, written)
-    options = options or WriteOptions()
     if location.suffix in _NETCDF:
         return NetCDFSink(location, header, grids, options, sparse, overwrite=reuse.overwrite)
     if location.suffix in ENDINGS:
@@ -76,13 +75,13 @@ def open_sink(
 def is_whole(path: object, storage_options: Mapping[str, object] | None = None) -> bool:
     """Return whether ``path`` holds a finished output, with none of its files lost."""
     location = locate(path, storage_options)
-    if location.suffix in _NETCDF:
-        return is_whole_netcdf(location)
     with location.errors("read", "check the path and its permissions"):
-        if location.suffix in ENDINGS:
-            return is_whole_table(location)
-        record = Record.load(location)
-        return record is not None and record.is_whole(location)
+        if location.suffix not in (*_NETCDF, *ENDINGS):
+            record = Record.load(location)
+            return record is not None and record.is_whole(location)
+        # A single file gets the output's name only when it is finished, but may be cut short later.
+        is_intact = is_whole_netcdf if location.suffix in _NETCDF else is_whole_table
+        return isinstance(location, LocalOutputPath) and location.is_file() and is_intact(location)
 
 
 def refuse_unfinished(files: Iterable[File]) -> None:

@@ -21,14 +21,6 @@ from dask_sidr.io.write.output_path import LocalOutputPath, OutputPath
 from dask_sidr.io.write.record import COMPLETE, Record
 
 
-def open_netcdf(path: str, header: Tree) -> Tree:
-    """Open a finished NetCDF output lazily, with the groups and dtypes of ``header``.
-
-    xarray keeps the file open, so the result can be read even after the file is replaced.
-    """
-    return _open_nodes(partial(xr.open_dataset, path, engine="netcdf4", chunks={}), header)
-
-
 def open_store(location: OutputPath, header: Tree, record: Record) -> Tree:
     """Open a finished Zarr output lazily, with the groups and dtypes of ``header``.
 
@@ -55,7 +47,7 @@ def open_store(location: OutputPath, header: Tree, record: Record) -> Tree:
             )
         return node
 
-    return _open_nodes(open_node, header)
+    return open_nodes(open_node, header)
 
 
 def _tied_to_version(array: da.Array, check: Callable) -> da.Array:
@@ -79,7 +71,7 @@ def _if_unchanged(location: OutputPath, owner: str, block: np.ndarray) -> np.nda
     return block
 
 
-def _open_nodes(open_node: Callable[..., xr.Dataset], header: Tree) -> Tree:
+def open_nodes(open_node: Callable[..., xr.Dataset], header: Tree) -> Tree:
     """Open each group of ``header`` with ``open_node``, and return the Dataset or DataTree."""
     headers = nodes_of(header).items()
     nodes = {path: open_node(group=path or None, **decoding_of(node)) for path, node in headers}

@@ -3,20 +3,28 @@
 import shutil
 import weakref
 from abc import abstractmethod
+from collections import defaultdict
+from functools import cached_property, partial
 from pathlib import Path
+
+import numpy as np
 
 from dask_sidr.errors import SidrFileExistsError, SidrValueError
 from dask_sidr.io.trees import Tree
 from dask_sidr.io.write import drafts
 from dask_sidr.io.write.encoding import WriteOptions
 from dask_sidr.io.write.output_path import LocalOutputPath, OutputPath, publish
-from dask_sidr.io.write.sink import Grids, Sink
+from dask_sidr.io.write.sink import Block, Grids, Position, Sink, Writer
+from dask_sidr.io.write.spool import Kept, Spool
 
 WAY_OUT = "check the path, its permissions and the free space, then run the query again"
 
 
 class FileSink(Sink):
-    """A file that the client's process writes. It cannot be resumed."""
+    """A file that the client's process writes. It cannot be resumed.
+
+    Blocks wait in a spool until all have arrived, unless a subclass can write them in any order.
+    """
 
     parallel = False
 
@@ -35,6 +43,7 @@ class FileSink(Sink):
         self._overwrite = overwrite
         self._path = Path(output.url)
         self._committed = False
+        self._kept: dict[str, dict[Position, Kept]] = defaultdict(dict)
         with output.errors("write", WAY_OUT):
             self._check_target()
             with drafts.exclusive_access(output):
@@ -73,6 +82,35 @@ class FileSink(Sink):
     @abstractmethod
     def _finish(self) -> None:
         """Make the hidden file whole, and close it."""
+
+    @cached_property
+    def _spool(self) -> Spool:
+        """Open the scratch file for blocks that must wait, on the output's disk."""
+        return Spool(self._draft.parent.parent)
+
+    def _keep(self, values: np.ndarray) -> Kept:
+        """Put values into the spool, and report a failure as the output's."""
+        with self._output.errors("write", WAY_OUT):
+            return self._spool.keep(values)
+
+    def _written(self) -> set[Block]:
+        """Return the blocks that are in the spool."""
+        return {(name, position) for name, blocks in self._kept.items() for position in blocks}
+
+    def _writer(self, variable: str) -> Writer:
+        """Return a function that takes one block of ``variable``, in this process only."""
+        return partial(self._write, variable)
+
+    def _write(self, variable: str, position: Position, values: np.ndarray) -> None:
+        """Put one block into the spool."""
+        if not self._sparse:
+            grid = self._streamed[variable]
+            values = grid.to_stored(position, values).view(grid.dtype)
+        self._kept[variable][position] = self._keep(values)
+
+    def _read(self, variable: str, position: Position) -> np.ndarray:
+        """Read one block back from the spool."""
+        return np.array(self._kept[variable][position]())
 
     def _check_target(self) -> None:
         """Raise if the output's path is a URL, a folder, or a file that may not be overwritten."""

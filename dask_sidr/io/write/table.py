@@ -7,20 +7,19 @@ spool, and the rows are written when all are there.
 import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
-from functools import partial
 from importlib.util import find_spec
 from typing import cast
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 
 from dask_sidr.compat.xarray import lazily_read
 from dask_sidr.errors import SidrImportError, SidrValueError
-from dask_sidr.io.write.output_path import LocalOutputPath, OutputPath
-from dask_sidr.io.write.single_file import WAY_OUT, FileSink
-from dask_sidr.io.write.sink import Block, BlockGrid, Position, Writer
-from dask_sidr.io.write.spool import Kept, Spool, SpooledArray
+from dask_sidr.inspection import bounds_links
+from dask_sidr.io.write.output_path import LocalOutputPath
+from dask_sidr.io.write.single_file import FileSink
+from dask_sidr.io.write.sink import BlockGrid, Position
+from dask_sidr.io.write.spool import Kept, SpooledArray
 
 ENDINGS = {".parquet": b"PAR1", ".csv": b"\n"}
 """The last bytes of a whole table, by the suffix of its name."""
@@ -48,7 +47,7 @@ class TableSink(FileSink):
         return _with_arrays(cast(xr.Dataset, self._header), arrays)
 
     def _begin(self) -> None:
-        """Open the spool. Raise if Arrow is not installed, or a table cannot hold the result."""
+        """Raise if Arrow is not installed, or a table cannot hold the result."""
         if find_spec("pyarrow") is None:
             raise SidrImportError(
                 f"output {self.name!r} needs pyarrow; run pip install 'dask-sidr[tables]'."
@@ -59,8 +58,6 @@ class TableSink(FileSink):
                 "groups to a table of its own, or write a .zarr store or a .nc file."
             )
         self._encode_header()
-        self._spool = Spool(self._draft.parent.parent)
-        self._kept: dict[str, dict[Position, Kept]] = defaultdict(dict)
 
     def _encode_header(self) -> None:
         """Raise if a variable has a dtype that no column can have."""
@@ -83,39 +80,10 @@ class TableSink(FileSink):
         stacked = [dim for dim in table.dims if isinstance(table.indexes.get(dim), pd.MultiIndex)]
         write_rows(table.reset_index(stacked), self._draft, is_csv=self._output.suffix == ".csv")
 
-    def _written(self) -> set[Block]:
-        """Return the blocks that are in the spool."""
-        return {(name, position) for name, blocks in self._kept.items() for position in blocks}
 
-    def _writer(self, variable: str) -> Writer:
-        """Return a function that spools one block of ``variable``, in this process only."""
-        return partial(self._write, variable)
-
-    def _write(self, variable: str, position: Position, values: np.ndarray) -> None:
-        """Put one block into the spool."""
-        if not self._sparse:
-            grid = self._streamed[variable]
-            values = grid.to_stored(position, values).view(grid.dtype)
-        self._kept[variable][position] = self._keep(values)
-
-    def _keep(self, values: np.ndarray) -> Kept:
-        """Put values into the spool, and report a failure as the output's."""
-        with self._output.errors("write", WAY_OUT):
-            return self._spool.keep(values)
-
-    def _read(self, variable: str, position: Position) -> np.ndarray:
-        """Read one block back from the spool."""
-        return np.array(self._kept[variable][position]())
-
-
-def is_whole_table(location: OutputPath) -> bool:
-    """Return whether ``location`` is a local file that ends as a table does.
-
-    An unfinished table never has the output's name.
-    """
+def is_whole_table(location: LocalOutputPath) -> bool:
+    """Return whether the file at ``location`` ends as a table does."""
     ending = ENDINGS[location.suffix]
-    if not (isinstance(location, LocalOutputPath) and location.is_file()):
-        return False
     with open(location.url, "rb") as file:
         file.seek(max(0, os.path.getsize(location.url) - len(ending)))
         return file.read() == ending
@@ -133,6 +101,5 @@ def _with_arrays(like: xr.Dataset, arrays: dict[Hashable, SpooledArray]) -> xr.D
 
 def _without_bounds(dataset: xr.Dataset) -> xr.Dataset:
     """Drop the bounds of coordinates, whose further dimension would repeat every row."""
-    links = [{**variable.encoding, **variable.attrs} for variable in dataset.variables.values()]
-    named = {str(each.get(key)) for each in links for key in ("bounds", "climatology")}
+    named = {name for variable in dataset.variables.values() for name in bounds_links(variable)}
     return dataset.drop_vars(named & dataset.variables.keys())

@@ -19,9 +19,8 @@ from dask_sidr.io.write.zarr_metadata import ZarrFormat
 
 # Every reader of Zstandard verifies its checksum.
 _COMPRESSOR = numcodecs.Zstd(1, checksum=True)
-_UNCHECKED_COMPRESSOR = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
-# The specification of format 3 shuffles bytes only as a part of Blosc.
-_FORMAT3_COMPRESSOR = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
+# The default of older stores, and of Zarr format 3, which shuffles bytes only as a part of Blosc.
+_BLOSC = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
 _NAME_BYTES = 255
 
 
@@ -31,7 +30,7 @@ def encode_header(
     """Return the files of a finished store by key, all but the chunks of its blocks.
 
     ``grids`` has the variables whose blocks are to follow. Without ``checksums``, those get the
-    default codec of stores from before format 3.
+    default codec of stores from before checkpoint format 3.
     """
     files: dict = {}
     store = MemoryStore(files)
@@ -63,7 +62,7 @@ def encode_header(
 def _set_format3_encoding(name: Hashable, variable: xr.Variable) -> None:
     """Give a variable the types and codecs that format 3 specifies, with a checksum last."""
     encoding = variable.encoding
-    chosen = encoding.get("compressors", [_FORMAT3_COMPRESSOR]) or ()
+    chosen = encoding.get("compressors", [_BLOSC]) or ()
     codecs = [_format3_codec(name, codec) for codec in chosen if codec.codec_id != "crc32c"]
     encoding["compressors"] = (*codecs, Crc32cCodec())
     if variable.dtype.kind == "U":  # Text of a fixed width is not in the specification.
@@ -95,7 +94,7 @@ def _default_codecs(variable: xr.Variable, checksum: bool) -> dict[str, tuple]:
     They are Zstandard with a checksum, or without ``checksum`` the Blosc of older stores.
     """
     if not checksum:
-        return {"compressors": (_UNCHECKED_COMPRESSOR,)}
+        return {"compressors": (_BLOSC,)}
     # Numbers compress far better with their bytes shuffled. Only a block's size is certain here.
     dtype = variable.encoding.get("dtype", variable.dtype)
     size = 1 if variable.chunks is None else np.dtype(dtype).itemsize

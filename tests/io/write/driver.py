@@ -35,6 +35,7 @@ def start(to, template, query="query-1", overwrite=False, inputs=(), **options):
         input_labels=list,
     )
     given = {"lineage_of": lambda _: lineage, "inputs": inputs, "reuse": Reuse(overwrite)}
+    given["options"] = WriteOptions()
     if LAYOUT != "format 2":
         is_sharded = LAYOUT == "shards" and "tas" in template and not options.get("sparse")
         encoding = {"tas": {"chunks": (1, 3), "shards": (3, 6)}} if is_sharded else {}

@@ -4,9 +4,9 @@ import base64
 import functools
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from urllib.parse import unquote
@@ -31,13 +31,11 @@ SIGNATURE = rb'(\xef\xbb\xbf)?\s*\{\s*"'
 """How a file of JSON references starts."""
 
 
-@contextmanager
-def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
-    """Yield the header of the store that references describe, and a way to load a variable."""
+def scan(file: File, request: OpenRequest) -> AbstractContextManager[Scan]:
+    """Return a context with the header of the described store, and a way to load a variable."""
     if not file.stamp:
         file = replace(file, stamp=stamp_of(file))
-    with zarr_store.scan(file, request, References(file)) as scanned:
-        yield scanned
+    return zarr_store.scan(file, request, References(file))
 
 
 def is_parquet(file: File) -> bool:

@@ -11,9 +11,9 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING
 
 import cloudpickle
+from distributed import Client, Future
 
 from dask_sidr.io.files import File
 from dask_sidr.io.formats.hdf5 import Hdf5Layout
@@ -23,9 +23,6 @@ from dask_sidr.io.opening.comparison import are_fetched
 from dask_sidr.io.read.header import Header, OpenRequest
 from dask_sidr.io.read.layout import Strided
 from dask_sidr.io.remote.requests import concurrently
-
-if TYPE_CHECKING:
-    from distributed import Client, Future
 
 _BATCH_FILES = 100
 # Fewer files are read here before a worker has imported the libraries.
@@ -80,13 +77,13 @@ def _progress(total: int) -> Iterator[Callable[[], object]]:
 
     The bar appears after a moment, starts with the first file done, and is removed at the end.
     """
-    from tqdm import tqdm
-
     shown = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    style = {"desc": "Opening", "unit": " files", "leave": False, "delay": _QUIET_SECONDS}
     if not shown:
         yield lambda: None
         return
+    from tqdm import tqdm
+
+    style = {"desc": "Opening", "unit": " files", "leave": False, "delay": _QUIET_SECONDS}
     with tqdm(total=total, initial=1, **style) as bar:
 
         def advance() -> None:
@@ -97,12 +94,8 @@ def _progress(total: int) -> Iterator[Callable[[], object]]:
         yield advance
 
 
-def _client() -> "Client | None":
+def _client() -> Client | None:
     """Return the current Dask client, if it has workers in other processes."""
-    if "distributed" not in sys.modules:
-        return None
-    from distributed import Client
-
     client = Client.current()
     if client.asynchronous or client.status != "running":
         return None
@@ -120,7 +113,7 @@ def _from_cluster(
     arrived: dict[int, Header] = {}
     futures: list[Future] = []
 
-    def receive(start: int, future: "Future") -> None:
+    def receive(start: int, future: Future) -> None:
         """Keep the headers of a finished batch, if it has any."""
         with suppress(Exception):
             arrived.update(enumerate(future.result(), start))

@@ -171,9 +171,9 @@ def _is_same(entry: Entry, array: H5NetCDFArrayWrapper, name: str) -> bool:
 def _netcdf_layout(array: NetCDF4ArrayWrapper) -> Layout | None:
     """Return the layout of a numeric variable that xarray opened with netCDF4, or None."""
     try:
-        if array.dtype.kind not in "iuf" or not (facts := netcdf_facts(array)):
+        if array.dtype.kind not in "iuf":
             return None
-        path, model, group, name, dims, shape, chunks = facts
+        path, model, group, name, dims, shape, chunks = netcdf_facts(array)
         file = File(os.path.abspath(path)).stamped()
         if shape != array.shape or not _is_file_xarray_holds(path):
             return None

@@ -56,7 +56,11 @@ def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
 
 @dataclass(frozen=True)
 class GribLayout(Layout):
-    """A chunk is a message. ``variable`` is lazy and knows their offsets, so reads need no scan."""
+    """A variable of a GRIB file, with one message for each chunk.
+
+    ``variable`` is cfgrib's lazy array, which knows the messages' offsets, so reads need no scan.
+    ``selection`` is the text of the ``filter_by_keys`` that chose the messages.
+    """
 
     variable: xr.Variable
     selection: str

@@ -160,7 +160,7 @@ def _load(
     variable = variables[name]
     if not isinstance(store, NetCDF4DataStore) or variable.dtype.kind not in "iuf":
         return variable.values
-    # Twice as fast as through xarray's indexing, which tells over a thousand files.
+    # This is twice as fast as xarray's indexing, which matters when opening a thousand files.
     stored = store.ds.variables[name]
     stored.set_auto_maskandscale(False)
     values = np.asarray(stored[...])
@@ -174,7 +174,8 @@ def _may_lack_source(stored: netCDF4.Variable, values: np.ndarray) -> bool:
     """Return whether values look like those of a virtual dataset whose source is missing.
 
     NetCDF takes such a dataset for a contiguous one, and HDF5 gives its fill value, or 0 if it has
-    none. NetCDF does not tell every fill value, so equal neighbours in a line count too.
+    none. NetCDF does not report every fill value, so two equal neighbours in a 1-d variable are
+    suspicious too.
     """
     if stored.chunking() != "contiguous":
         return False

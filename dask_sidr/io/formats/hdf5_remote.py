@@ -58,7 +58,7 @@ def fetch_header(stream: RemoteStream, group: str) -> None:
                     if is_here and dataset.nbytes <= _LARGEST_COORDINATE_BYTES:
                         dataset[()]
 
-    with suppress(*FAILURES):  # The real reading says what is wrong.
+    with suppress(*FAILURES):  # Reading the header afterwards reports the fault.
         stream.without_waiting(touch)
 
 

@@ -75,7 +75,11 @@ def _xarray_decodes(entry: Entry) -> bool:
 
 @dataclass(frozen=True)
 class MonthsLayout(Wrapping):
-    """The seconds since ``start`` of ``stored`` numbers, each unit of which is some ``months``."""
+    """A variable that is stored as months or years since ``start``, and read as seconds since then.
+
+    ``months`` is the number of months in a stored unit: 1 or 12. ``packing`` has the stored
+    variable's scale, offset and fill value.
+    """
 
     packing: Mapping[str, object]
     start: cftime.datetime

@@ -103,7 +103,8 @@ def _match_remote(file: File) -> list[str]:
         system, path = file.locate()
         if not glob.has_magic(file.name.partition("://")[2]):
             return [file.path]
-        # A name is taken as it stands if it exists. A web server may answer for any name.
+        # A name with wildcards is taken literally if such a file exists. That is not tried for "*"
+        # on a web server, which may answer for any name.
         with suppress(FileNotFoundError):
             if not (is_http(system) and "*" in path) and retried(system.info, path):
                 return [file.path]
@@ -184,7 +185,7 @@ def _identify(file: File) -> tuple[File, ModuleType]:
         kind = next((k for k, signature in _SIGNATURES.items() if re.match(signature, start)), None)
         if kind or _is_hdf5(handle, start):
             return file, kind or hdf5
-        if file.remote and _has_zarr_metadata(file):  # The page lists its folder.
+        if file.remote and _has_zarr_metadata(file):  # It is a web page that lists a store.
             return replace(file, stamp=()), zarr_store
         fault = next((f for pattern, f in _LOOKALIKES.items() if re.match(pattern, start)), None)
         if _GRIB_SIGNATURE.search(start) or (
@@ -216,7 +217,7 @@ def _unless_folder(file: File) -> File | None:
         return None
     if not file.url:
         system, path = file.locate()
-        with suppress(FileNotFoundError):  # fsspec's own test says no for any failure.
+        with suppress(FileNotFoundError):  # fsspec's isfile is False for any failure.
             return file.stamped() if retried(system.info, path)["type"] == "file" else None
         return None
     try:

@@ -124,7 +124,7 @@ def _with_every_variable(headers: list[Header]) -> Header:
 def _decode(
     header: Header, request: OpenRequest
 ) -> tuple[dict[str, xr.Variable], Mapping[str, object], set[Hashable]]:
-    """Return xarray's CF decoding of one file: lazy variables, attributes, coordinates' names."""
+    """CF-decode a file, and return its lazy variables, attributes and coordinate names."""
     stored = {name: _stored_variable(entry) for name, entry in header.entries.items()}
     options = {"decode_times": request.decode_times, "decode_coords": request.decode_coords}
     try:

@@ -25,9 +25,11 @@ Run = tuple[int, int, int]
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    """The ``positions`` of each file's steps along ``dim``, which the files lack if it is ``new``.
+    """Where the files lie along one dimension of the joined dataset.
 
-    ``labels`` has the coordinate at each position, if there is one.
+    ``positions`` has, for each file, the positions of its steps along ``dim``. ``new`` says that
+    the files lack the dimension and are stacked along it. ``labels`` has the coordinate at each
+    position, if there is one.
     """
 
     dim: str
@@ -58,7 +60,11 @@ def _runs(positions: np.ndarray) -> list[Run]:
 
 
 class Cell(NamedTuple):
-    """A box of one file. By dimension, it lies at ``inside`` there, and ``overall`` in the grid."""
+    """The part of the dataset that one file supplies.
+
+    For each joined dimension, ``inside`` is its slice of the file, and ``overall`` its slice of
+    the dataset.
+    """
 
     header: Header
     inside: dict[str, slice]

@@ -1,6 +1,7 @@
-"""Read in place a Zarr array or NetCDF variable that xarray opened, if its values are equal.
+"""Find the Zarr array or NetCDF variable behind a Dask array that xarray opened.
 
-Anything that is not recognised is left to xarray.
+Queries then read the stored data themselves. That is done only where it is sure to give the values
+that xarray would, and any other array is left to xarray.
 """
 
 import os

@@ -159,7 +159,7 @@ def _apply(name: Hashable, variable: xr.Variable, settings: Settings, form: str)
         variable.encoding[key] = checks.numeric_dtype(key, value) if key == "dtype" else value
         variable.attrs.pop(key, None)
     if settings.keys() & {"scale_factor", "add_offset"}:
-        # CF takes these to be in the packed numbers.
+        # CF would read the valid range as one of packed numbers, which it is not.
         variable.attrs = {k: v for k, v in variable.attrs.items() if k not in VALID_RANGES}
 
 

@@ -112,7 +112,7 @@ class OutputPath:
         """Return whether this location is a single file, and not a folder or nothing."""
         fs, root = self._resolve()
         fs.invalidate_cache()
-        try:  # fsspec's own test says no for any failure.
+        try:  # fsspec's isfile would return False for any failure.
             return retried(fs.info, root)["type"] == "file"
         except FileNotFoundError:
             return False
@@ -257,7 +257,7 @@ class LocalOutputPath(OutputPath):
             try:
                 draft.parent.mkdir(parents=True, exist_ok=True)
                 draft.write_bytes(data)
-                # If the store is replaced after this question, the draft goes with the old one.
+                # If the store is replaced after this check, the scratch file is deleted with it.
                 return publish(draft, target) if wanted() else None
             except FileNotFoundError:
                 # Another job of the same query has finished, and removed the scratch folder.

@@ -29,7 +29,10 @@ Labels = dict[str, np.ndarray]
 
 
 class Selection(NamedTuple):
-    """What a query selects along one axis of a stored array."""
+    """What a query selects along one axis of a stored array.
+
+    ``first`` is the first selected position, and ``digest`` is a hash of them all.
+    """
 
     axis_length: int
     first: int
@@ -108,7 +111,7 @@ class Provenance:
 
     @cached_property
     def _own(self) -> Tree:
-        """Return the header with only the result's own variables."""
+        """Return the header without the bounds that were added for the output."""
         own = map_nodes(xr.Dataset.copy, self.header)
         drop_bounds(own, self.added)
         return own

@@ -51,12 +51,12 @@ def key_of(variable: str, position: Position, sparse: bool, form: ZarrFormat) ->
 
 @dataclass(frozen=True)
 class Record:
-    """What a store says of itself. It is written before any block.
+    """The contents of a store's ``record.json``, which is written before any block.
 
     ``blocks`` gives each variable's block lengths along each axis, so that a store can be judged
     without planning its query again. ``checksums`` is false where a store still has chunks from
-    before format 3, whose default codec had no checksum. ``nonce`` is random if the query has
-    unknown parts, since two such queries can differ and still have one fingerprint.
+    before checkpoint format 3, whose default codec had no checksum. ``nonce`` is random if the
+    query has unknown parts, since two such queries can differ and still have one fingerprint.
     """
 
     fingerprint: str
@@ -135,7 +135,7 @@ class Record:
     def finished(self, location: OutputPath) -> set[Block]:
         """Return the blocks that were recorded as fully written, and still have their size."""
         sizes = location.sizes()
-        # Asked for second, since a job that finishes meanwhile seals the store and removes marks.
+        # The seal is read after the listing, since a job that finishes meanwhile removes its marks.
         sealed = sealed_sizes(location)
         if sealed == {}:  # Format 1 recorded no sizes.
             sealed = sizes

@@ -87,7 +87,7 @@ def _write_csv(
 
 
 def _fields(dtype: str | None, end: str, values: np.ndarray) -> pa.Array:
-    """Return values, cast to any ``dtype``, as fields of CSV that are each followed by ``end``."""
+    """Return values as CSV fields that each end in ``end``, cast first to ``dtype`` if given."""
     array = _as_arrow(values.astype(dtype or values.dtype, copy=False), is_csv=True)
     if pa.types.is_string(array.type):
         array = pc.binary_join_element_wise('"', pc.replace_substring(array, '"', '""'), '"', "")
@@ -122,14 +122,20 @@ def _in_threads(make: Callable[[Box], T], boxes: Iterable[Box]) -> Iterator[T]:
 
 
 def _plain(column: xr.Variable) -> xr.Variable:
-    """Return a column with a NumPy dtype. One of pandas could convert otherwise in each batch."""
+    """Return the column with a NumPy dtype, in place of any extension dtype of pandas.
+
+    Converted batch by batch, such a column could get a different type in each batch.
+    """
     if isinstance(column.dtype, np.dtype):
         return column
     return xr.Variable(column.dims, column.values, column.attrs)
 
 
 def _boxes(sizes: Mapping[Hashable, int]) -> Iterator[dict[Hashable, slice]]:
-    """Yield boxes of at most a batch of cells, in row-major order. There is always one."""
+    """Yield boxes of at most a batch of cells, in row-major order.
+
+    A table without cells gives one empty box, so that its columns are still written.
+    """
     lengths, axes = list(sizes.values()), []
     if not all(lengths):
         yield dict.fromkeys(sizes, slice(0))

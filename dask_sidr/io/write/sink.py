@@ -155,10 +155,10 @@ class Sink(ABC):
         return self._writer(variable) if variable in self._streamed else _already_written
 
     def worker_step(self, variable: str) -> Writer | None:
-        """Return what a worker does with each block of ``variable`` that it makes, if anything.
+        """Return the function that a worker applies to each block of ``variable``, or None.
 
-        For a parallel sink that is the write. Any other sink's ``writer`` takes the step's result
-        in place of the values.
+        For a parallel sink it writes the block. For any other it prepares the block, and the client
+        passes its result to ``writer`` in place of the values.
         """
         return self.writer(variable) if self.parallel else None
 

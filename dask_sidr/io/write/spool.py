@@ -73,8 +73,10 @@ class SpooledArray:
 
 
 def _parts(cells: np.ndarray, edges: np.ndarray) -> list[tuple[int, slice, slice]]:
-    """Return each block that evenly spaced cells meet along an axis, with their places in it and
-    among the cells.
+    """Split a selection along one axis among the blocks that start and end at ``edges``.
+
+    ``cells`` are evenly spaced positions. For each block that has some, return its number, their
+    slice of the block, and their slice of the selection.
     """
     cells = cells.ravel()
     step, cuts = cells[1] - cells[0] if cells.size > 1 else 1, np.searchsorted(cells, edges)

@@ -95,7 +95,8 @@ def _default_codecs(variable: xr.Variable, checksum: bool) -> dict[str, tuple]:
     """
     if not checksum:
         return {"compressors": (_BLOSC,)}
-    # Numbers compress far better with their bytes shuffled. Only a block's size is certain here.
+    # Numbers compress far better with their bytes shuffled. That needs the stored item size, which
+    # is known only for variables that are written in blocks: xarray may still convert the others.
     dtype = variable.encoding.get("dtype", variable.dtype)
     size = 1 if variable.chunks is None else np.dtype(dtype).itemsize
     shuffled = size > 1 and "filters" not in variable.encoding

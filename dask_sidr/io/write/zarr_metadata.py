@@ -88,7 +88,10 @@ def _fill_format3(array: dict) -> None:
 
 
 def _missing(dtype: np.dtype, attrs: dict) -> int | str | list[str]:
-    """Return a value to stand for missing data, as Zarr spells it, and let ``attrs`` allow it."""
+    """Return a fill value for an array of this dtype, as Zarr's metadata spells it.
+
+    If the array's ``attrs`` tell xarray to read it as booleans, that attribute is deleted.
+    """
     if attrs.get("dtype") == "bool":  # xarray would turn what is missing into True.
         del attrs["dtype"]
     if "missing_value" in attrs:

@@ -6,7 +6,7 @@ has none.
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import TypeGuard
+from typing import Literal, TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -19,36 +19,32 @@ from dask_sidr.inspection import Labelled, load_here, named_variables
 from dask_sidr.planner.axes import Listed
 from dask_sidr.rules.alignment import aligned
 from dask_sidr.rules.definitions import Whole
-from dask_sidr.rules.rule import Grouping, Rule
-from dask_sidr.rules.sparse import MatchedWeights, matched_weights
+from dask_sidr.rules.rule import Grouping, Groupings, Rule
+from dask_sidr.rules.sparse import weighted_groupings
 from dask_sidr.rules.weights import Weights
 
 Map = xr.DataArray | Grouper | Weights
 
 
 @dataclass(frozen=True, eq=False)
-class LabelMap(Rule):
-    """The rule that a map of labels gives to each of the dimensions ``dims`` that it spans.
+class MatchedMap(Rule):
+    """The rule that a map gives to each of the input's dimensions ``dims`` that it spans.
 
-    ``axis`` groups the cells of all those dimensions, flattened, and ``labels`` names the groups.
+    Dimensions that are flattened into one have a single entry in ``groupings``, under the first.
     """
 
+    # Users' stores hold a hash of this word.
+    kind: Literal["labels", "weights"]
     dims: tuple[Hashable, ...]
-    axis: Listed
-    labels: xr.Variable
+    groupings: Groupings
 
     def _spelling(self, boundary: str) -> str:
-        """Return the fixed text that stands for a map in the identity of a query."""
-        return "labels"
+        """Return the fixed text that stands for the map in the identity of a query."""
+        return self.kind
 
     def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
-        """Return the map's groups for its first dimension, and drop each of the others."""
-        if dim != self.dims[0]:
-            return Whole()._grouping(obj, dim, boundary)
-        remark = f"over all cells of the same {self.labels.dims[0]}"
-        return Grouping(
-            dim, self.axis, "replaced", labels=self.labels, remark=remark, merged=self.dims[1:]
-        )
+        """Return the groups that begin with this dimension, or else drop it."""
+        return self.groupings.get(dim) or Whole()._grouping(obj, dim, boundary)
 
 
 def is_map(rule: object) -> TypeGuard[Map]:
@@ -78,11 +74,11 @@ def by_dimension(
     Return the object without the variables that served as maps, and the new rules.
     """
     found = {name: rule for name, rule in rules.items() if not is_map(rule)}
-    maps = {name: _label_map(obj, name, rule) for name, rule in rules.items() if is_map(rule)}
+    maps = {name: _matched(obj, name, rule) for name, rule in rules.items() if is_map(rule)}
     for name, rule in maps.items():
         for dim in rule.dims:
             if found.setdefault(dim, rule) is not rule:
-                what = "weights" if isinstance(rule, MatchedWeights) else f"labels of {name!r}"
+                what = "weights" if rule.kind == "weights" else f"labels of {name!r}"
                 raise SidrValueError(
                     f"the {what} span {dim!r}, which has another rule; keep one, or "
                     "query the result of the first"
@@ -93,7 +89,7 @@ def by_dimension(
     return obj.drop_vars(used), found
 
 
-def _label_map(obj: Labelled, name: Hashable, rule: Map) -> LabelMap | MatchedWeights:
+def _matched(obj: Labelled, name: Hashable, rule: Map) -> MatchedMap:
     """Compute the groups that labels, weights or a Grouper of the variable ``name`` make."""
     if not (dims := mapped_dims(obj, name, rule)):
         raise _no_dimensions(obj, name, rule)
@@ -102,7 +98,7 @@ def _label_map(obj: Labelled, name: Hashable, rule: Map) -> LabelMap | MatchedWe
     order = [*max((array.dims for array in arrays), key=len, default=()), *obj.sizes]
     dims = tuple(sorted(dims, key=order.index))
     if isinstance(rule, Weights):
-        return matched_weights(obj, rule, dims)
+        return MatchedMap("weights", dims, weighted_groupings(obj, rule, dims))
     if isinstance(rule, xr.DataArray):
         array = aligned(f"the labels of {name!r}", rule, obj).transpose(*dims)
         codes, labels = _sorted_codes(name, array)
@@ -111,7 +107,15 @@ def _label_map(obj: Labelled, name: Hashable, rule: Map) -> LabelMap | MatchedWe
         codes, labels = _grouper_codes(name, rule, array)
     kept = ("long_name", "standard_name", "units", "flag_values", "flag_meanings")
     labels.attrs = {key: array.attrs[key] for key in kept if key in array.attrs}
-    return LabelMap(dims, listed_axis(np.atleast_2d(codes), labels.size), labels)
+    grouping = Grouping(
+        dims[0],
+        listed_axis(np.atleast_2d(codes), labels.size),
+        "replaced",
+        labels=labels,
+        merged=dims[1:],
+        remark=f"over all cells of the same {labels.dims[0]}",
+    )
+    return MatchedMap("labels", dims, {dims[0]: grouping})
 
 
 def _no_dimensions(obj: Labelled, name: Hashable, rule: object) -> SidrValueError:

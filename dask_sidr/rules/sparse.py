@@ -1,8 +1,7 @@
 """Matches `Weights` to an input, and turns their matrices into groups of its dimensions."""
 
 import math
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -11,35 +10,18 @@ from dask_sidr.errors import SidrValueError
 from dask_sidr.inspection import Labelled
 from dask_sidr.planner.axes import weighted_axis
 from dask_sidr.rules.alignment import matched
-from dask_sidr.rules.definitions import Whole
-from dask_sidr.rules.rule import Grouping, Rule
+from dask_sidr.rules.rule import Grouping
 from dask_sidr.rules.weights import Weights
 
 
-@dataclass(frozen=True, eq=False)
-class MatchedWeights(Rule):
-    """The rule that weights give to each of the dimensions ``dims`` that they span.
-
-    ``groupings`` lacks the dimensions that are laid end to end after another.
-    """
-
-    dims: tuple[Hashable, ...]
-    groupings: Mapping[Hashable, Grouping]
-
-    def _spelling(self, boundary: str) -> str:
-        """Return the fixed text that stands for weights in the identity of a query."""
-        return "weights"
-
-    def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
-        """Return the groups that begin with this dimension, or else drop it."""
-        return self.groupings.get(dim) or Whole()._grouping(obj, dim, boundary)
-
-
-def matched_weights(obj: Labelled, weights: Weights, dims: tuple[Hashable, ...]) -> MatchedWeights:
+def weighted_groupings(
+    obj: Labelled, weights: Weights, dims: tuple[Hashable, ...]
+) -> dict[Hashable, Grouping]:
     """Return the weights as groups of the cells of ``obj``, or refuse an input on another grid.
 
     ``dims`` are the dimensions that the weights span, in the input's order. The columns of the
-    matrices are reordered to suit the input, which is therefore read as it is stored.
+    matrices are reordered to suit the input, which is therefore read as it is stored. Each matrix
+    gives one grouping, under the first of its dimensions.
     """
     places = _places(obj, weights)
     if len(weights.factors) == 1:
@@ -62,7 +44,7 @@ def matched_weights(obj: Labelled, weights: Weights, dims: tuple[Hashable, ...])
         groupings[first] = Grouping(
             first, axis, "replaced", merged=tuple(rest), weights=weights, new_sizes=sizes
         )
-    return MatchedWeights(dims, groupings)
+    return groupings
 
 
 def _places(obj: Labelled, weights: Weights) -> dict[Hashable, np.ndarray]:

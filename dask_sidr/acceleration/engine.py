@@ -16,22 +16,23 @@ from dask_sidr.expression.tracing import trace
 from dask_sidr.graph.layer import query_layers
 from dask_sidr.graph.lookups import Lookup, expand_array
 from dask_sidr.graph.running import cumsum_array
-from dask_sidr.labels.variables import Along, reduce_variable
+from dask_sidr.labels.variables import reduce_variable
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.axes import Axis, Regular
+from dask_sidr.rules.rule import Grouping
 
 # A task that reads less than this spends much of its time on starting.
 _LEAST_BYTES_OF_BLOCK = 2**24
 
 
-def whole(sizes: Mapping[Hashable, int]) -> list[Along]:
+def whole(sizes: Mapping[Hashable, int]) -> list[Grouping]:
     """Return rules that reduce each of these dimensions as one group, and drop it."""
-    return [Along((dim,), Regular(n, 1, size=n, stride=n), None) for dim, n in sizes.items()]
+    return [Grouping(dim, Regular(n, 1, size=n, stride=n), "dropped") for dim, n in sizes.items()]
 
 
 def reduced(
     values: xr.Variable,
-    rules: Sequence[Along],
+    rules: Sequence[Grouping],
     statistic: Statistic,
     weights: xr.Variable | None = None,
     keyblocks: int | None = None,
@@ -44,7 +45,7 @@ def reduced(
 
 def reduced_by_chunk(
     values: xr.Variable,
-    rules: Sequence[Along],
+    rules: Sequence[Grouping],
     statistic: Statistic,
     weights: xr.Variable | None = None,
 ) -> xr.Variable:

@@ -16,13 +16,13 @@ from dask_sidr.api.limits import budget_of
 from dask_sidr.compat import hooks
 from dask_sidr.graph.lookups import exceedance_array
 from dask_sidr.inspection import Labelled
-from dask_sidr.labels.variables import Along
 from dask_sidr.operators.table import statistic_of
 from dask_sidr.planner.axes import Regular
 from dask_sidr.rules import calendars
 from dask_sidr.rules.baselines import by_year
 from dask_sidr.rules.definitions import Cycle
 from dask_sidr.rules.groupings import resolve
+from dask_sidr.rules.rule import Grouping
 
 # NumPy's names for Hyndman and Fan's alpha and beta.
 _METHODS = {
@@ -69,7 +69,8 @@ def _percentile_doy(call: Call, array: xr.DataArray) -> Labelled:
     steps = np.arange(len(codes))
     axis = calendars.members(len(codes), len(kept), codes, steps, given["window"] // 2)
     statistic = statistic_of("quantile", template["percentiles"].values / 100, method)
-    values = reduced(widened(array.variable), [Along(("time",), axis, "dayofyear")], statistic)
+    by_day = Grouping("time", axis, "replaced", new_sizes={"dayofyear": len(kept)})
+    values = reduced(widened(array.variable), [by_day], statistic)
     if values.dtype != array.dtype:
         # xclim declares the dtype of its input, but its chunks are float64. Rounding them would
         # move cells to the other side of a threshold.
@@ -135,13 +136,13 @@ def _in_long_run(mask: xr.Variable, window: int) -> xr.Variable:
         return mask
     if window > n:
         raise Decline("its window is longer than its data")
-    windows = Along(("time",), Regular(n, n - window + 1, window, 1), "time")
+    windows = Grouping("time", Regular(n, n - window + 1, window, 1))
     return _any_of_last(reduced(mask, [windows], statistic_of("all")), window, n)
 
 
 def _any_of_last(mask: xr.Variable, window: int, n: int) -> xr.Variable:
     """Return for each of ``n`` steps whether any of the ``window`` steps up to it is true."""
-    windows = Along(("time",), Regular(mask.sizes["time"], n, window, 1, 1 - window), "time")
+    windows = Grouping("time", Regular(mask.sizes["time"], n, window, 1, 1 - window))
     return reduced(mask, [windows], statistic_of("any"))
 
 

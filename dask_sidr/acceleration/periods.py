@@ -21,9 +21,9 @@ from dask_sidr.api.limits import budget_of
 from dask_sidr.compat import hooks
 from dask_sidr.graph.running import cumsum_array
 from dask_sidr.inspection import Labelled
-from dask_sidr.labels.variables import Along
 from dask_sidr.operators.table import statistic_of
 from dask_sidr.rules.maps import listed_axis
+from dask_sidr.rules.rule import Grouping
 
 Options = Mapping[str, Any]
 """The arguments of one of xclim's functions, by name."""
@@ -60,10 +60,10 @@ class Periods:
         low, high = lows[self.codes], highs[self.codes]
         return self.dated[self.codes] & (low <= self.positions) & (self.positions < high)
 
-    def rule(self, inside: np.ndarray | bool = True) -> Along:
+    def rule(self, inside: np.ndarray | bool = True) -> Grouping:
         """Return the rule that groups the steps ``inside`` by period."""
         codes = np.where(inside, self.codes, -1).reshape(1, -1)
-        return Along((self.dim,), listed_axis(codes, len(self.labels)), self.dim)
+        return Grouping(self.dim, listed_axis(codes, len(self.labels)))
 
     def date(self, date: str | None, default: np.ndarray) -> np.ndarray:
         """Return each period's position of a date such as "07-01", and note which have none."""

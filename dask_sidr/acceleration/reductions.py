@@ -25,11 +25,11 @@ from dask_sidr.acceleration.templates import (
 from dask_sidr.compat import hooks
 from dask_sidr.graph.thinning import is_mostly_zero
 from dask_sidr.inspection import Labelled
-from dask_sidr.labels.variables import Along
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.operators.table import statistic_of
 from dask_sidr.planner.axes import Regular
 from dask_sidr.rules.maps import listed_axis
+from dask_sidr.rules.rule import Grouping
 
 Values = Callable[[], xr.Variable]
 """Builds one variable's lazy result. It is called once xarray has accepted the call."""
@@ -158,7 +158,8 @@ def _plan_groups(call: Call, name: Hashable, values: xr.Variable) -> Values | No
     totals = call.name in ("sum", "count")
     if not (axis.smallest or totals or values.dtype.kind == "f"):
         raise Decline("some of its groups are empty, and its data has no NaN to show that")
-    plan = partial(reduced, values, [Along(own, axis, groups.dim), *rest], statistic)
+    rule = Grouping(own[0], axis, "replaced", merged=own[1:], new_sizes={groups.dim: axis.n_out})
+    plan = partial(reduced, values, [rule, *rest], statistic)
     if axis.smallest or not totals:
         return plan
     empty = xr.Variable([groups.dim], axis.groups(0, axis.n_out).sizes == 0)
@@ -200,7 +201,7 @@ def _plan_rolling(call: Call, name: Hashable, values: xr.Variable) -> Values | N
     if values.dtype.kind == "b" and call.name not in ("sum", "count"):
         raise Decline(f"{call.name} of bool differs between xarray's own paths")
     rules = [
-        Along((dim,), Regular(values.sizes[dim], values.sizes[dim], len(window), 1, window[0]), dim)
+        Grouping(dim, Regular(values.sizes[dim], values.sizes[dim], len(window), 1, window[0]))
         for dim, window in windows.items()
     ]
 
@@ -224,7 +225,7 @@ def _plan_coarsen(call: Call, name: Hashable, values: xr.Variable) -> Values | N
             length = values.sizes[dim]
             n_out = -(-length // size) if boundary == "pad" else length // size
             offset = 0 if side == "left" else length - n_out * size
-            rules.append(Along((dim,), Regular(length, n_out, size, size, offset), dim))
+            rules.append(Grouping(dim, Regular(length, n_out, size, size, offset)))
     return partial(reduced, values, rules, _statistic(call, values)) if rules else None
 
 

@@ -58,9 +58,9 @@ def _outer_edges(grouping: Grouping, bounds: np.ndarray) -> np.ndarray:
     filled, first, last = _ends(grouping, bounds)
     edges = np.empty((len(filled), 2), bounds.dtype)
     edges[filled] = np.stack([bounds[first, 0], bounds[last, 1]], axis=-1)
-    if grouping.labels is not None and not filled.all():
+    if grouping.labels and not filled.all():
         # cftime has no missing value that can be written, so an empty bin gets a zero length.
-        labels = grouping.labels.values[~filled, None]
+        labels = grouping.labels[grouping.dim].values[~filled, None]
         blank = "NaT" if bounds.dtype.kind in "mM" else np.nan
         edges[~filled] = labels if bounds.dtype.kind == "O" else np.array(blank, bounds.dtype)
     return edges

@@ -59,7 +59,7 @@ def _entries(
         if grouping.dim in dropped or not re.fullmatch(r"\w+", str(grouping.out_dim)):
             unsaid.append(grouping.dim)
             continue
-        names += map(str, grouping.all_labels or [grouping.dim])
+        names += map(str, grouping.labels or [grouping.dim])
         remarks += [grouping.remark] if grouping.remark else []
     remark = f" ({', '.join(remarks)})" if remarks else ""
     return [f"{': '.join(names)}: {spec.cell_method}{remark}"] if names else [], unsaid

@@ -20,7 +20,7 @@ from dask_sidr.operators.events import MEASURES, Events
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.operators.table import OPERATORS
 from dask_sidr.rules.jumps import jumps_along, parted_at
-from dask_sidr.rules.rule import Grouping
+from dask_sidr.rules.rule import Grouping, result_dims
 
 # These name other variables or the input's cells, which a table of events lacks.
 _OF_THE_GRID = ("cell_methods", "cell_measures", "ancillary_variables", "grid_mapping", "bounds")
@@ -55,9 +55,7 @@ def events_of(node: NodeQuery, along: Grouping, statistic: Statistic, times: xr.
         "labels": (repr(origin), ticks.dtype.str, np.frombuffer(ticks.tobytes(), np.uint8)),
     }
     (blocks,) = query.apply([(reducer, options)])
-    dims = [along.out_dim if dim == along.dim else dim for dim in old.dims]
-    dims = [dim for a, dim in enumerate(dims) if a != axis or not is_dropped]
-    blank = xr.Variable(dims, np.broadcast_to(False, blocks.shape))
+    blank = xr.Variable(result_dims(old.dims, node.groupings), np.broadcast_to(False, blocks.shape))
     grid = Frame.grouped(node.obj, node.groupings).array(blank)
     return Hits(blocks, EventLabels(grid, along.out_dim, times.variable, of))
 

@@ -23,7 +23,7 @@ from dask_sidr.labels.variables import bare
 from dask_sidr.planner.budget import Budget
 from dask_sidr.rules.alignment import Positions, matched
 from dask_sidr.rules.intervals import period_of
-from dask_sidr.rules.rule import Grouping, Groupings
+from dask_sidr.rules.rule import Grouping, Groupings, flat_dims
 
 _CALENDARS = {"gregorian": "standard", "proleptic_gregorian": "standard", "julian": "standard"}
 _CYCLE_KEYS = ("cycle_calendar", "cycle_leap")
@@ -100,14 +100,13 @@ def _expanded(
             f"expand takes numbers, dates or durations, not {stat.dtype}; convert them"
         )
     for grouping in groupings.values():
-        for dim, own in grouping.all_labels.items():
+        for dim, own in grouping.labels.items():
             theirs = stat.coords[dim].attrs if dim in stat.coords else {}
             check_days("the statistic", own.attrs, theirs)
-        if grouping.inner_labels is not None:
+        if len(grouping.labels) > 1:
             stat = _with_parts_joined(stat, grouping)
-    inner = {dim for grouping in groupings.values() for dim in grouping.merged}
     outer = [g.dim for g in groupings.values() if not set(g.merged).isdisjoint(dims)]
-    flat = list(dict.fromkeys(dim for dim in (*dims, *outer) if dim not in inner))
+    flat = flat_dims(dict.fromkeys([*dims, *outer]), groupings.values())
     found = _positions(obj, flat, groupings, labels, stat)
     lookups = [_lookup(obj.sizes[dim], dim, groupings.get(dim), stat, found) for dim in flat]
     used = {stat.dims[each.axis] for each in lookups if each.axis is not None}
@@ -139,13 +138,13 @@ def _with_parts_joined(stat: xr.DataArray, grouping: Grouping) -> xr.DataArray:
 
     That dimension has the first part's name, and one position for each of the grouping's groups.
     """
-    parts = tuple(grouping.all_labels)
+    parts = tuple(grouping.labels)
     if not set(parts) <= set(stat.indexes):
         raise SidrValueError(
             f"the statistic needs labelled dimensions {checks.listed(parts)}, along which the "
             f"groups of {grouping.dim!r} lie; compute it with the same rule"
         )
-    stat = stat.reindex({dim: labels.values for dim, labels in grouping.all_labels.items()})
+    stat = stat.reindex({dim: labels.values for dim, labels in grouping.labels.items()})
     coords = {n: c.variable for n, c in stat.coords.items() if set(c.dims).isdisjoint(parts)}
     return xr.DataArray(joined(stat.variable, parts), coords, name=stat.name, attrs=stat.attrs)
 
@@ -184,7 +183,7 @@ def _positions(
         dim = grouping.out_dim
         if dim not in positions or dim not in stat.indexes or dim not in labels:
             continue
-        ours = (labels[dim] if grouping.labels is None else grouping.labels).to_index()
+        ours = grouping.labels.get(dim, labels[dim]).to_index()
         if grouping.dimension == "kept" and not is_longitude(dim, labels[dim]):
             _check_frequency(dim, ours, stat.indexes[dim], positions[dim], obj.indexes[dim])
         elif stat[dim].attrs.get("cycle_leap") == "interpolate" and 366 not in stat.indexes[dim]:
@@ -264,7 +263,7 @@ def _check_lone_period(stat: Labelled, grouping: Grouping) -> None:
     A 30-year normal can have the label of its first year, so its metadata must tell: its bounds,
     the middle of them that ``sidr.open`` noted, or else CF's marks of a climatology.
     """
-    dim, labels = grouping.dim, grouping.labels
+    dim, labels = grouping.dim, grouping.labels.get(grouping.out_dim)
     if labels is None or labels.size < 2 or stat.sizes.get(dim) != 1:
         return
     ours = labels.to_index()

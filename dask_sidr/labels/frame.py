@@ -99,7 +99,7 @@ class Frame:
         )
         for grouping in groupings.values():
             if grouping.dimension == "replaced":
-                frame = frame._adding(grouping.all_labels, grouping.all_labels)
+                frame = frame._adding(grouping.labels, grouping.labels)
         targets = tuple(dict.fromkeys(g.weights for g in groupings.values() if g.weights))
         for weights in targets:
             frame = frame._adding(weights.sizes, target_coords(weights))
@@ -266,8 +266,8 @@ def _new_labels(coords: Variables, groupings: Groupings) -> Variables:
         if not along:
             new[name] = old
         elif old.dims == (name,) and along[0].coords == "dropped":
-            if along[0].dimension == "kept" and along[0].labels is not None:
-                new[name] = _bin_labels(old, along[0].labels)
+            if along[0].dimension == "kept" and along[0].labels:
+                new[name] = _bin_labels(old, along[0].labels[name])
         elif is_text(old) and not isinstance(old.dtype, pd.DatetimeTZDtype):
             strings.append(name)
         elif all(grouping.coords != "dropped" for grouping in along):

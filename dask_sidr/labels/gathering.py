@@ -21,7 +21,7 @@ from dask_sidr.operators.group_names import GroupNames
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.operators.table import OPERATORS
 from dask_sidr.planner.budget import Budget
-from dask_sidr.rules.rule import Grouping, Groupings
+from dask_sidr.rules.rule import Grouping, Groupings, flat_dims, result_dims
 
 
 class Operand(NamedTuple):
@@ -58,13 +58,12 @@ def gather_variable(
     data = gather_array(arrays, axes, statistic, budget, on_grid, drop)
     if on_grid:
         return unmerged(xr.Variable(dims, data), first.groupings, first.obj.sizes)
-    kept = [over[a].out_dim if a in over else dim for a, dim in enumerate(dims) if a not in drop]
-    return xr.Variable([*kept, *statistic.new_dims], data)
+    return xr.Variable([*result_dims(dims, first.groupings), *statistic.new_dims], data)
 
 
 def group_labels(obj: Labelled, grouping: Grouping) -> pd.Index:
     """Return the labels of a dimension's groups, under its new name, or else their positions."""
-    indexes = [labels.to_index().rename(dim) for dim, labels in grouping.all_labels.items()]
+    indexes = [labels.to_index().rename(dim) for dim, labels in grouping.labels.items()]
     if indexes:
         return indexes[0] if len(indexes) == 1 else pd.MultiIndex.from_product(indexes)
     dim = grouping.dim
@@ -77,12 +76,10 @@ def group_labels(obj: Labelled, grouping: Grouping) -> pd.Index:
 
 def group_names(obj: Labelled, groupings: Groupings, dims: Sequence[Hashable]) -> GroupNames:
     """Return the labels of the groups of a variable of ``obj`` that has these dimensions."""
-    inner = {dim for grouping in groupings.values() for dim in grouping.merged}
-    flat = [dim for dim in dims if dim not in inner]
     return GroupNames(
         {
             a: group_labels(obj, groupings[dim]) if dim in groupings else obj.get_index(dim)
-            for a, dim in enumerate(flat)
+            for a, dim in enumerate(flat_dims(dims, groupings.values()))
             if dim not in groupings or groupings[dim].dimension != "dropped"
         }
     )

@@ -56,8 +56,8 @@ def _check_groups(ours: Grouped, theirs: Grouped) -> None:
                 f"another query groups {dim!r} into {_summary(got)}, and this one into "
                 f"{_summary(due)}; give both groups with the same labels"
             )
-        for name, labels in grouping.all_labels.items():
-            check_days("another query", labels.attrs, theirs[1][dim].all_labels[name].attrs)
+        for name, labels in grouping.labels.items():
+            check_days("another query", labels.attrs, theirs[1][dim].labels[name].attrs)
 
 
 def _are_equal(ours: pd.Index, theirs: pd.Index) -> bool:

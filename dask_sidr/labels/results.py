@@ -29,7 +29,6 @@ from dask_sidr.labels.others import other_operand
 from dask_sidr.labels.quantities import described, with_operand_units
 from dask_sidr.labels.reshaping import merged, parted, parted_for_stores, together, unmerged
 from dask_sidr.labels.variables import (
-    Along,
     bare,
     is_text,
     reduce_variable,
@@ -264,7 +263,6 @@ class NodeQuery:
                 values = values.set_dims(sizes)
         values = together(values, self.groupings, self.obj.sizes)
         over = touching(values, self.groupings)
-        rules = list(map(_along, over))
         settled = [
             replace(
                 with_valid_weight(with_default_count(each, over, values.dtype), over), operand=None
@@ -273,7 +271,7 @@ class NodeQuery:
         ]
         if any(OPERATORS[each.name].consecutive for each in statistics):
             jumps = jumps_along(self.obj, over[0].dim)
-            rules = [rule._replace(axis=parted_at(rule.axis, jumps)) for rule in rules]
+            over = [replace(each, axis=parted_at(each.axis, jumps)) for each in over]
             settled = [replace(each, jumps=tuple(jumps.tolist())) for each in settled]
         if any(each.func for each in settled):
             names = group_names(self.obj, self.groupings, values.dims)
@@ -290,7 +288,7 @@ class NodeQuery:
         if beside:
             results = [gather_variable(operands, settled[0], self.budget)]
         else:
-            results = reduce_variable(values, rules, settled, self.budget, operand, labels)
+            results = reduce_variable(values, over, settled, self.budget, operand, labels)
         new = []
         for statistic, result in zip(statistics, results, strict=True):
             result = self._apply_rule_extras(_as_dates(result, origin), statistic, over)
@@ -313,8 +311,8 @@ class NodeQuery:
                 result = xr.Variable(result.dims, data)
         result = without_cut_windows(result, statistic, over)
         for each in over:
-            if each.inner_labels is not None:
-                result = parted(result, {dim: v.size for dim, v in each.all_labels.items()})
+            if len(each.labels) > 1:
+                result = parted(result, {dim: v.size for dim, v in each.labels.items()})
             if len(each.new_sizes) > 1:
                 result = parted_for_stores(result, each.new_sizes)
         return result
@@ -353,12 +351,6 @@ def _claim_name(name: str, taken: set[Hashable]) -> str:
         raise SidrValueError(f"agg would give the result two things named {name!r}; rename one")
     taken.add(name)
     return name
-
-
-def _along(grouping: Grouping) -> Along:
-    """Return a dimension's grouping in the form that `reduce_variable` takes."""
-    new_dim = None if grouping.dimension == "dropped" else grouping.out_dim
-    return Along((grouping.dim, *grouping.merged), grouping.axis, new_dim)
 
 
 def _as_dates(result: xr.Variable, origin: object) -> xr.Variable:

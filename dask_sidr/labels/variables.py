@@ -5,7 +5,6 @@ Both ``query`` and ``accelerate`` reduce through `reduce_variable`.
 
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import NamedTuple
 
 import cftime
 import dask.array as da
@@ -19,33 +18,15 @@ from dask_sidr.graph.arrays import reduce_array
 from dask_sidr.inspection import Labelled, first_date, wrapper_of
 from dask_sidr.labels.reshaping import side_by_side
 from dask_sidr.operators.statistic import Statistic
-from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.budget import Budget
+from dask_sidr.rules.rule import Grouping, flat_dims, result_dims
 
 _CHUNK_BYTES = 32 * 2**20
 
 
-class Along(NamedTuple):
-    """How to group the cells along one dimension, or along several that are flattened into one.
-
-    Attributes
-    ----------
-    dims
-        The dimensions of the input. The last varies fastest.
-    axis
-        The positions along those that belong to each group.
-    new_dim
-        The result's dimension, or None if there is one group and the result has no such dimension.
-    """
-
-    dims: tuple[Hashable, ...]
-    axis: Axis
-    new_dim: Hashable | None
-
-
 def reduce_variable(
     values: xr.Variable,
-    rules: Sequence[Along],
+    over: Sequence[Grouping],
     statistics: Sequence[Statistic],
     budget: Budget,
     operand: xr.Variable | None = None,
@@ -53,31 +34,29 @@ def reduce_variable(
 ) -> list[xr.Variable]:
     """Return a lazy Variable for each statistic of the groups, from one read of ``values``.
 
-    ``operand`` is the statistic's second array, such as weights. The values gain the dimensions
-    that only it has. ``labels`` is passed on to `reduce_array`. The results have no attributes.
+    ``over`` has the groupings of the reduced dimensions. ``operand`` is the statistic's second
+    array, such as weights. The values gain the dimensions that only it has. ``labels`` is passed on
+    to `reduce_array`. The results have no attributes.
     """
     own = values.dims
     if operand is not None:
         values = values.set_dims({**values.sizes, **operand.sizes})
-    for rule in rules:
-        values = side_by_side(values, rule.dims)
-    by_dim = {rule.dims[0]: rule for rule in rules}
-    inner = {dim for rule in rules for dim in rule.dims[1:]}
-    flat = [dim for dim in values.dims if dim not in inner]
+    for each in over:
+        values = side_by_side(values, (each.dim, *each.merged))
+    by_dim, flat = {each.dim: each for each in over}, flat_dims(values.dims, over)
     by_axis = {a: by_dim[dim] for a, dim in enumerate(flat) if dim in by_dim}
     results = reduce_array(
         values.data,
         [by_dim[dim].axis if dim in by_dim else None for dim in flat],
         statistics,
         budget,
-        drop=tuple(a for a, rule in by_axis.items() if rule.new_dim is None),
+        drop=tuple(a for a, each in by_axis.items() if each.dimension == "dropped"),
         weights=None if operand is None else operand.set_dims(values.dims).data,
-        maps={a: len(rule.dims) for a, rule in by_axis.items() if len(rule.dims) > 1},
+        maps={a: 1 + len(each.merged) for a, each in by_axis.items() if each.merged},
         labels=labels,
         added=[a for a, dim in enumerate(flat) if dim not in own],
     )
-    renamed = [by_dim[dim].new_dim if dim in by_dim else dim for dim in flat]
-    dims = [dim for dim in renamed if dim is not None]
+    dims = result_dims(flat, by_dim)
     return [
         xr.Variable([*dims, *statistic.new_dims], result)
         for statistic, result in zip(statistics, results, strict=True)

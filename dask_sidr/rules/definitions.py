@@ -1,6 +1,7 @@
 """The rules that a query can give a dimension. They are checked when they are made."""
 
 import datetime
+import math
 import re
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
@@ -123,8 +124,9 @@ class Bins(Rule):
         times, positions = calendars.sorted_times(dated, dim, frequency, durations=True)
         codes, labels = calendars.bin_codes(dim, frequency, times)
         axis = calendars.members(obj.sizes[dim], len(labels), codes, positions)
-        noted = {PERIODS: periods.of_bins(frequency, labels, times, codes)}
-        return Grouping(dim, axis, labels=xr.Variable((dim,), labels, {}, noted), bounds="by value")
+        encoding = {PERIODS: periods.of_bins(frequency, labels, times, codes)}
+        coordinate = xr.Variable((dim,), labels, {}, encoding)
+        return Grouping(dim, axis, labels={dim: coordinate}, bounds="by value")
 
 
 class Whole(Rule):
@@ -285,17 +287,17 @@ class Cycle(Rule):
         parts = [self.part] if isinstance(self.part, str) else self.part
         times, positions = calendars.sorted_times(at_middles(obj, dim), dim, self)
         by_date, reach = self.leap == "date", self.window // 2
-        (codes, labels), *second = (calendars.cycle_codes(part, by_date, times) for part in parts)
-        interpolates, n_out, stretch_to = self.leap == "interpolate", len(labels), None
-        inner = None
-        for more_codes, more_labels in second:
-            codes, n_out = codes * len(more_labels) + more_codes, n_out * len(more_labels)
-            inner = self._labels(parts[1], more_labels, obj[dim].variable)
-        own = codes
-        if interpolates and labels[-1] == 366:
-            own = labels.to_numpy()[codes] - 1
+        codes, labels = np.zeros(len(times), np.intp), dict[str, pd.Index]()
+        for part in parts:
+            part_codes, labels[part] = calendars.cycle_codes(part, by_date, times)
+            codes = codes * len(labels[part]) + part_codes
+        interpolates, stretch_to = self.leap == "interpolate", None
+        n_out, own = math.prod(map(len, labels.values())), codes
+        if interpolates and labels["dayofyear"][-1] == 366:
+            # Day 366 keeps its own label, but feeds no group: the other 365 are stretched over it.
+            own = labels["dayofyear"].to_numpy()[codes] - 1
             codes = np.where(own < 365, own, -1)
-            labels, n_out, stretch_to = pd.Index(np.arange(1, 367)), 365, 366
+            labels["dayofyear"], n_out, stretch_to = pd.Index(np.arange(1, 367)), 365, 366
         axis = calendars.members(obj.sizes[dim], n_out, codes, positions, reach, times)
         if axis.largest > axis.n_in and axis.groups(0, n_out).tally > calendars.MAX_WINDOW_CELLS:
             raise SidrValueError(
@@ -303,15 +305,17 @@ class Cycle(Rule):
                 f"take the steps of {dim!r} many times over, past the limit of "
                 f"{calendars.MAX_WINDOW_CELLS:,} in all; pass a shorter window"
             )
-        outer = self._labels(parts[0], labels, obj[dim].variable)
-        if inner is None:
-            outer.encoding[PERIODS] = periods.of_cycle(parts[0], labels, times, own)
+        coords: dict[Hashable, xr.Variable] = {
+            part: self._labels(part, labels[part], obj[dim].variable) for part in parts
+        }
+        if isinstance(self.part, str):
+            spans = periods.of_cycle(self.part, labels[self.part], times, own)
+            coords[self.part].encoding[PERIODS] = spans
         return Grouping(
             dim,
             axis,
             "replaced",
-            labels=outer,
-            inner_labels=inner,
+            labels=coords,
             remark=f"over all times of the same {' and '.join(parts)}",
             interpolates=interpolates,
             stretch_to=stretch_to,

@@ -111,7 +111,7 @@ def _matched(obj: Labelled, name: Hashable, rule: Map) -> MatchedMap:
         dims[0],
         listed_axis(np.atleast_2d(codes), labels.size),
         "replaced",
-        labels=labels,
+        labels={labels.dims[0]: labels},
         merged=dims[1:],
         remark=f"over all cells of the same {labels.dims[0]}",
     )

@@ -4,7 +4,7 @@ A rule is what a query gives a dimension, such as ``Tiles(4)`` or ``"MS"``. A gr
 input cells behind one output position.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
@@ -40,15 +40,16 @@ class Grouping:
 
     dim: Hashable
     axis: Axis
-    # What becomes of the dimension. One that is replaced gives way to that of ``labels``.
+    # What becomes of the dimension. One that is replaced gives way to those of ``labels``, or
+    # else of ``new_sizes``.
     dimension: Literal["kept", "dropped", "replaced"] = "kept"
-    # What becomes of the coordinates along it, and the new one if the rule makes its own.
+    # What becomes of the coordinates along it.
     coords: Literal["kept", "averaged", "subdivided", "dropped"] = "dropped"
-    labels: xr.Variable | None = None
+    # The coordinates that the rule itself makes, by their dimension. There are two if the groups
+    # are a product, such as month by hour, and the second then varies faster.
+    labels: Mapping[Hashable, xr.Variable] = field(default_factory=dict)
     # The further dimensions whose cells ``axis`` covers too, laid end to end after this one's.
     merged: tuple[Hashable, ...] = ()
-    # The labels of a second new dimension, if the groups are a product of two. It varies faster.
-    inner_labels: xr.Variable | None = None
     # If groups are intervals, the order in which each lists its cells. Others lose their bounds.
     bounds: Literal["by position", "by value"] | None = None
     # With even spacing, a geotransform or a WCS is corrected. Without, it is dropped.
@@ -62,20 +63,15 @@ class Grouping:
     stretch_to: int | None = None
     # For a cycle, its time steps. Windows make its groups overlap, so ``axis`` cannot give them.
     steps: CycleSteps | None = None
-    # If the groups are the rows of some weights: those, and the dimensions that the rows form.
+    # The weights whose rows the groups are, if any.
     weights: Weights | None = None
+    # The dimensions that the groups form, where the rule makes no ``labels`` for them.
     new_sizes: Mapping[Hashable, int] = field(default_factory=dict)
 
     @property
     def out_dim(self) -> Hashable:
         """Return the name of the result's dimension along which the groups lie."""
-        return next(iter(self.new_sizes or self.all_labels), self.dim)
-
-    @property
-    def all_labels(self) -> dict[Hashable, xr.Variable]:
-        """Return the coordinates that the rule itself makes, by their dimension's name."""
-        both = self.labels, self.inner_labels
-        return {labels.dims[0]: labels for labels in both if labels is not None}
+        return next(iter(self.new_sizes or self.labels), self.dim)
 
     @property
     def has_owners(self) -> bool:
@@ -142,6 +138,18 @@ class Rule:
         """Set fields of a frozen rule to their checked values, while it is being made."""
         for name, value in checked.items():
             object.__setattr__(self, name, value)
+
+
+def flat_dims(dims: Iterable[Hashable], groupings: Iterable[Grouping]) -> list[Hashable]:
+    """Return the ``dims`` that are left once those of each map are flattened into its first."""
+    inner = {dim for grouping in groupings for dim in grouping.merged}
+    return [dim for dim in dims if dim not in inner]
+
+
+def result_dims(dims: Iterable[Hashable], groupings: Groupings) -> list[Hashable]:
+    """Return the dimensions of a reduction of an array that has these flattened ``dims``."""
+    kept = [dim for dim in dims if dim not in groupings or groupings[dim].dimension != "dropped"]
+    return [groupings[dim].out_dim if dim in groupings else dim for dim in kept]
 
 
 def touching(variable: xr.Variable, groupings: Groupings) -> list[Grouping]:

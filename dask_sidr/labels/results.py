@@ -82,7 +82,6 @@ class NodeQuery:
 
     def anomalies(self, baseline: object, standardize: bool) -> Labelled:
         """Return each cell minus the mean of its group over the region ``baseline``."""
-        frame = Frame.unchanged(self.obj, self.groupings)
         cells = baseline_cells(self.obj, baseline)
         for each in self.groupings.values():
             if each.merged and not cells.keys().isdisjoint((each.dim, *each.merged)):
@@ -90,22 +89,19 @@ class NodeQuery:
                     f"baseline names a dimension that the labels of {each.out_dim!r} span; mask "
                     "the input with where, and expand its mean"
                 )
-        return self._map_variables(
-            frame, "anomaly", partial(self._anomaly, frame, cells, standardize)
-        )
+        spec = OPERATORS["anomaly"]
+        spec = replace(spec, phrase="standardised anomaly", power=0) if standardize else spec
+        return self._on_input_grid(spec, partial(self._anomaly, cells, standardize))
 
     def running_sums(self, along: Grouping) -> Labelled:
         """Return for each cell the sum of its group so far, along the one queried dimension."""
-        frame = Frame.unchanged(self.obj, self.groupings)
 
-        def of_variable(old: xr.Variable) -> xr.Variable:
-            """Return the running sums of one variable, with their attributes."""
-            values = xr.Variable(old.dims, bare(old, self.budget))
-            data, axis = widened(values.data), old.dims.index(along.dim)
-            new = xr.Variable(old.dims, cumsum_array(data, axis, along.axis, self.budget))
-            return self._with_metadata(frame, old, OPERATORS["cumsum"], new)
+        def of_values(values: xr.Variable) -> xr.Variable:
+            """Return the running sums of one variable."""
+            data, axis = widened(values.data), values.dims.index(along.dim)
+            return xr.Variable(values.dims, cumsum_array(data, axis, along.axis, self.budget))
 
-        return self._map_variables(frame, "cumsum", of_variable)
+        return self._on_input_grid(OPERATORS["cumsum"], of_values)
 
     def exceedances(self, quantile: Statistic, baseline: object, below: bool) -> Labelled:
         """Return the share of its thresholds that each cell is above, or ``below``."""
@@ -122,18 +118,17 @@ class NodeQuery:
                 f"write it like {{{cycle.dim!r}: slice('1961', '1990')}}"
             )
         cells = np.intersect1d(chosen[cycle.dim], cycle.steps.positions)
-        frame, years = Frame.unchanged(self.obj, self.groupings), by_year(cycle, cells)
+        years = by_year(cycle, cells)
         phrase = f"occurrence {'below' if below else 'above'} quantile {quantile.q:g}"
         spec = replace(OPERATORS["exceeds"], phrase=phrase)
 
-        def of_variable(old: xr.Variable) -> xr.Variable:
-            """Return the exceedances of one variable, with their attributes."""
-            values = xr.Variable(old.dims, bare(old, self.budget))
-            data, axis = widened(values.data), old.dims.index(cycle.dim)
+        def of_values(values: xr.Variable) -> xr.Variable:
+            """Return the exceedances of one variable."""
+            data, axis = widened(values.data), values.dims.index(cycle.dim)
             shares = exceedance_array(data, axis, cells, *years, quantile, below, self.budget)
-            return self._with_metadata(frame, old, spec, xr.Variable(old.dims, shares))
+            return xr.Variable(values.dims, shares)
 
-        return self._map_variables(frame, "exceeds", of_variable)
+        return self._on_input_grid(spec, of_values)
 
     def aggregated(self, statistics: Mapping[str, Statistic]) -> xr.Dataset:
         """Return a Dataset with several statistics of each variable, from one read of it."""
@@ -160,12 +155,18 @@ class NodeQuery:
             results[name] = dict(zip(labels, new, strict=True))
         return frame.dataset(results)
 
-    def _map_variables(
-        self, frame: Frame, operator: str, compute: Callable[[xr.Variable], xr.Variable]
+    def _on_input_grid(
+        self, spec: OperatorSpec, compute: Callable[[xr.Variable], xr.Variable]
     ) -> Labelled:
-        """Apply ``compute`` to each variable that the operator takes, and label the results."""
-        usable = self._usable(frame.inputs, [operator])
-        return self._labelled(frame, {name: compute(old) for name, old in usable.items()})
+        """Return the labelled result of an operator that gives one value for each input cell.
+
+        ``compute`` gets each variable's values without attributes, and returns the new values.
+        """
+        frame, results = Frame.unchanged(self.obj, self.groupings), {}
+        for name, old in self._usable(frame.inputs, [spec.name]).items():
+            new = compute(xr.Variable(old.dims, bare(old, self.budget)))
+            results[name] = self._with_metadata(frame, old, spec, new)
+        return self._labelled(frame, results)
 
     def _labelled(self, frame: Frame, new: Variables) -> Labelled:
         """Return the results of the input's variables as a DataArray or Dataset like the input."""
@@ -206,17 +207,13 @@ class NodeQuery:
         return None
 
     def _anomaly(
-        self,
-        frame: Frame,
-        cells: Mapping[Hashable, np.ndarray],
-        standardize: bool,
-        old: xr.Variable,
+        self, cells: Mapping[Hashable, np.ndarray], standardize: bool, values: xr.Variable
     ) -> xr.Variable:
-        """Return the anomalies of the variable ``old``, with their attributes.
+        """Return the anomalies of one variable's values.
 
         ``cells`` has the positions of the baseline along each dimension that it restricts.
         """
-        flat = merged(xr.Variable(old.dims, bare(old, self.budget)), self.groupings, self.obj.sizes)
+        flat = merged(values, self.groupings, self.obj.sizes)
         axes: list[Axis | None] = [None] * flat.ndim
         lookups = []
         for a, (dim, length) in enumerate(flat.sizes.items()):
@@ -231,10 +228,7 @@ class NodeQuery:
         baseline = [cells.get(dim) for dim in flat.dims]
         data = anomaly_array(flat.data, axes, lookups, baseline, standardize, self.budget)
         new = unmerged(xr.Variable(flat.dims, data), self.groupings, self.obj.sizes)
-        new = new.transpose(*old.dims, ...)
-        spec = OPERATORS["anomaly"]
-        spec = replace(spec, phrase="standardised anomaly", power=0) if standardize else spec
-        return self._with_metadata(frame, old, spec, new)
+        return new.transpose(*values.dims, ...)
 
     def _reduce(
         self,
@@ -252,9 +246,9 @@ class NodeQuery:
         if all(OPERATORS[each.name].in_floats for each in statistics):
             values = xr.Variable(values.dims, widened(values.data))
         given, operand = statistics[0].operand, None
+        spec = OPERATORS[statistics[0].name].as_called(statistics[0])
         if given is not None:
             operand, operand_origin = self._numbers(given.variable)
-            spec = OPERATORS[statistics[0].name].as_called(statistics[0])
             origin = operand_origin if spec.operand == "labels" else origin
             # As in xarray's weighted, the values gain the dimensions that only the operand has.
             # Those that no rule needs are added last, since weights along them may be sparse.
@@ -277,7 +271,7 @@ class NodeQuery:
             names = group_names(self.obj, self.groupings, values.dims)
             settled = [replace(each, group_names=names) if each.func else each for each in settled]
         operands = [Operand(values, self.obj, self.groupings), *beside]
-        if (spec := OPERATORS[statistics[0].name].as_called(statistics[0])).per_cell:
+        if spec.per_cell:
             cells = gather_variable(operands, settled[0], self.budget).transpose(*old.dims, ...)
             return [self._with_metadata(frame, old, spec, cells)]
         labels = {

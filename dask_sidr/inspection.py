@@ -38,6 +38,17 @@ def bounds_of(obj: Labelled) -> dict[Hashable, list[Hashable]]:
     return found
 
 
+def bounds_owners(obj: Labelled) -> dict[Hashable, Hashable]:
+    """Map the name of each of the object's CF bounds variables to the variable that it bounds."""
+    return {name: owner for owner, names in bounds_of(obj).items() for name in names}
+
+
+def grid_mappings(obj: Labelled) -> list[Hashable]:
+    """Return the names of the object's CF grid mappings."""
+    variables = named_variables(obj).items()
+    return [name for name, v in variables if {"grid_mapping_name", "crs_wkt"} & v.attrs.keys()]
+
+
 def bounds_links(variable: xr.Variable) -> list[str]:
     """Return the names of the bounds that a variable's attributes or encoding refer to."""
     links = (place.get(key) for place in (variable.attrs, variable.encoding) for key in BOUNDS_KEYS)

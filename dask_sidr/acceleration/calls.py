@@ -139,5 +139,10 @@ def is_plain(variable: xr.Variable) -> bool:
 
 def depends_on_query(variable: xr.Variable) -> bool:
     """Return whether a variable is backed by a Dask graph that holds tasks of this package."""
+    return has_layer(variable, "sidr-")
+
+
+def has_layer(variable: xr.Variable, prefix: str) -> bool:
+    """Return whether a variable's Dask graph has a layer whose name starts with ``prefix``."""
     layers = getattr(variable.__dask_graph__(), "layers", ())
-    return any(str(name).startswith("sidr-") for name in layers)
+    return any(str(name).startswith(prefix) for name in layers)

@@ -18,7 +18,7 @@ from dask_sidr.graph.lookups import Lookup, expand_array
 from dask_sidr.graph.running import cumsum_array
 from dask_sidr.labels.variables import reduce_variable
 from dask_sidr.operators.statistic import Statistic
-from dask_sidr.planner.axes import Axis, Regular
+from dask_sidr.planner.axes import Regular
 from dask_sidr.rules.rule import Grouping
 
 # A task that reads less than this spends much of its time on starting.
@@ -60,10 +60,12 @@ def reduced_by_chunk(
     return reduced(values, rules, statistic, weights, blocks) if is_coarser else ours
 
 
-def summed_up(values: xr.Variable, dim: Hashable, groups: Axis) -> xr.Variable:
-    """Return the lazy running sum of each group along ``dim``, in which NaN counts as 0."""
+def summed_up(values: xr.Variable, groups: Grouping) -> xr.Variable:
+    """Return the lazy running sum of each group, in which NaN counts as 0."""
     _require_known_dtype(values)
-    data = cumsum_array(values.data, values.dims.index(dim), groups, budget_of(None, None))
+    data = cumsum_array(
+        values.data, values.dims.index(groups.dim), groups.axis, budget_of(None, None)
+    )
     return xr.Variable(values.dims, data)
 
 
@@ -87,18 +89,15 @@ def widened(values: xr.Variable) -> xr.Variable:
 
 
 def require_plain_gain(values: xr.Variable, force: bool) -> None:
-    """Decline values that a plain call had better leave to Dask. ``force`` ignores their speed."""
+    """Decline a plain call on half-precision values, or on values that Dask must compute anyway.
+
+    Dask reduces each chunk in the task that makes it, which leaves the engine nothing to gain,
+    unless the values are the results of queries. With ``force``, only the precision is checked.
+    """
     if values.dtype == np.float16:
         raise Decline("Dask rounds and overflows in its own way in half precision")
-    if not force:
-        require_readable(values)
-
-
-def require_readable(values: xr.Variable) -> None:
-    """Decline values that Dask must compute anyway, unless they are the results of queries.
-
-    Dask reduces each chunk in the task that makes it, which leaves the engine nothing to gain.
-    """
+    if force:
+        return
     data = values.data
     queries = {layer.reduction.name for layer in query_layers(data.dask)}
     for view in main_views(trace(data.dask, data.name, data.dtype, data.chunks)):

@@ -49,18 +49,28 @@ def _template(call: Call, joined: Dims | None = None) -> xr.DataArray:
 
     The stand-in has one chunk along the dimensions in ``joined``, which are all by default.
     """
-    bound = inspect.signature(call.original).bind(*call.args, **call.kwargs)
-    name, first = next(iter(bound.arguments.items()))
-    bound.arguments[name] = stand_in(first, [...], joined)
-    return template_of(lambda: call.original(*bound.args, **bound.kwargs))
+    name, first = next(iter(call.arguments.items()))
+    arguments = call.arguments | {name: stand_in(first, [...], joined)}
+    return template_of(lambda: call.original(**arguments))
+
+
+def _quantile_method(array: xr.DataArray, window: int, alpha: float, beta: float) -> str:
+    """Return NumPy's name for the percentiles of ``percentile_doy``, or decline those options."""
+    if (alpha, beta) not in _METHODS or window % 2 == 0 or array.dtype.kind != "f":
+        raise Decline("its window is even, its data has no NaN, or NumPy lacks its alpha and beta")
+    return _METHODS[alpha, beta]
+
+
+def _at_each_step(by_day: xr.DataArray, array: xr.DataArray) -> xr.Variable:
+    """Return, for each time step of ``array``, the value of ``by_day`` for its day of the year."""
+    positions = by_day.indexes["dayofyear"].get_indexer(array.time.dt.dayofyear.values)
+    return expanded(widened(by_day.variable), "dayofyear", "time", positions)
 
 
 def _percentile_doy(call: Call, array: xr.DataArray) -> Labelled:
     """Return the percentiles of a window around each day of the year, as xclim does."""
     given = call.arguments
-    method = _METHODS.get((given["alpha"], given["beta"]))
-    if method is None or given["window"] % 2 == 0 or array.dtype.kind != "f":
-        raise Decline("its window is even, its data has no NaN, or NumPy lacks its alpha and beta")
+    method = _quantile_method(array, given["window"], given["alpha"], given["beta"])
     template = _template(call)
     days, codes = np.unique(array.time.dt.dayofyear.values, return_inverse=True)
     # xclim leaves out day 366, and then stretches the others over it.
@@ -89,10 +99,9 @@ def _resample_doy(call: Call, array: xr.DataArray) -> Labelled:
         raise Decline("its thresholds are not NumPy's real numbers")
     template = _template(call)
     by_day = hooks.xclim_calendar().adjust_doy_calendar(by_day, array)
-    if (wide := widened(by_day.variable)).dtype != by_day.dtype:
-        template = template.copy(data=template.data.astype(wide.dtype))
-    positions = by_day.indexes["dayofyear"].get_indexer(array.time.dt.dayofyear.values)
-    ours = expanded(wide, "dayofyear", "time", positions)
+    ours = _at_each_step(by_day, array)
+    if widened(by_day.variable).dtype != by_day.dtype:
+        template = template.copy(data=template.data.astype(np.float64))
     # xclim takes its chunks from lazy thresholds, and loaded ones must not cut the data later.
     steps = array.variable[{dim: 0 for dim in array.dims if by_day.chunks and dim != "time"}]
     return filled(template, lambda _: rechunked(ours, [steps, by_day.variable]))
@@ -156,9 +165,8 @@ def _bootstrap(call: Call, array: xr.DataArray) -> Labelled:
     by_day, sign = given[by_day_name], given["condition"]
     if sign not in (">", "gt", "<", "lt") or "percentile_doy" not in by_day.attrs["history"]:
         raise Decline("it counts days that equal the threshold, or lacks percentile_doy's result")
-    method, window = _METHODS.get((by_day.alpha, by_day.beta)), by_day.attrs["window"]
-    if method is None or window % 2 == 0 or array.dtype.kind != "f":
-        raise Decline("its window is even, its data has no NaN, or NumPy lacks its alpha and beta")
+    window = by_day.attrs["window"]
+    method = _quantile_method(array, window, by_day.alpha, by_day.beta)
     unshared = {*by_day.dims} ^ {*array.dims}
     is_alike = by_day.units == array.units and unshared == {"dayofyear", "percentiles", "time"}
     if not is_alike or hooks.xclim_calendar().adjust_doy_calendar(by_day, array) is not by_day:
@@ -181,8 +189,7 @@ def _bootstrap(call: Call, array: xr.DataArray) -> Labelled:
         exceedance_array(values.data, axis, cells, base, owners, q, below, budget)
         for q in quantiles
     ]
-    days = by_day.indexes["dayofyear"].get_indexer(array.time.dt.dayofyear.values)
-    limits = expanded(widened(by_day.variable), "dayofyear", "time", days)
+    limits = _at_each_step(by_day, array)
     inside, total = np.isin(groups.positions, cells), statistic_of("sum")
     sums = [reduced(xr.Variable(values.dims, part), [groups.rule(inside)], total) for part in each]
     within = xr.Variable.concat(sums, "percentiles")

@@ -62,7 +62,7 @@ class Periods:
 
     def rule(self, inside: np.ndarray | bool = True) -> Grouping:
         """Return the rule that groups the steps ``inside`` by period."""
-        codes = np.where(inside, self.codes, -1).reshape(1, -1)
+        codes = np.where(inside, self.codes, -1)
         return Grouping(self.dim, listed_axis(codes, len(self.labels)))
 
     def date(self, date: str | None, default: np.ndarray) -> np.ndarray:

@@ -123,19 +123,16 @@ def reduced_dims(
 
 
 def _plan_whole(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
-    """Plan one variable of a reduction over whole dimensions."""
+    """Plan one variable of a reduction of a DataArray or Dataset over whole dimensions."""
     dims = reduced_dims(call, values.dims, values.dims)
     rules = whole({dim: n for dim, n in values.sizes.items() if dim in dims})
-    reduce = reduced_by_chunk if call.kind == "plain" else reduced
-    return partial(reduce, values, rules, _statistic(call, values)) if rules else None
-
-
-def _plan_plain(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
-    """Plan one variable of any other reduction over whole dimensions."""
-    plan = _plan_whole(call, name, values)
-    if plan:
-        require_plain_gain(values, call.force)
-    return plan
+    if not rules:
+        return None
+    statistic = _statistic(call, values)
+    if call.kind == "whole":
+        return partial(reduced, values, rules, statistic)
+    require_plain_gain(values, call.force)
+    return partial(reduced_by_chunk, values, rules, statistic)
 
 
 def _plan_groups(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
@@ -150,7 +147,7 @@ def _plan_groups(call: Call, name: Hashable, values: xr.Variable) -> Values | No
     if not set(codes.dims) <= set(values.dims):
         return None
     own = tuple(dim for dim in values.dims if dim in codes.dims)
-    axis = listed_axis(codes.transpose(*own).values.reshape(1, -1), len(groups.labels))
+    axis = listed_axis(codes.transpose(*own).values.ravel(), len(groups.labels))
     rest = whole({dim: n for dim, n in values.sizes.items() if dim in dims and dim not in own})
     statistic = _statistic(call, values)
     if call.name in ("first", "last") and len(own) > 1:
@@ -273,7 +270,7 @@ def _plan_weighted(call: Call, name: Hashable, values: xr.Variable) -> Values | 
 
 _PLANNERS = {
     "whole": _plan_whole,
-    "plain": _plan_plain,
+    "plain": _plan_whole,
     "groupby": _plan_groups,
     "resample": _plan_groups,
     "rolling": _plan_rolling,

@@ -14,31 +14,29 @@ from dask_sidr.acceleration.templates import filled, stand_in
 from dask_sidr.compat import hooks
 from dask_sidr.inspection import Labelled
 from dask_sidr.operators.table import statistic_of
-from dask_sidr.planner.axes import Axis
 from dask_sidr.rules.maps import listed_axis
+from dask_sidr.rules.rule import Grouping
 
 
 def take_sums(call: Call) -> Labelled:
     """Return the result of a ``cumsum``, plain or in groups, or decline."""
     require_options(call, ("dim", "skipna"))
-    dim, axis = _all_cells(call) if call.kind == "plain" else _grouped_cells(call)
-    chosen = _series_along(call, dim)
+    groups = _all_cells(call) if call.kind == "plain" else _grouped_cells(call)
+    chosen = _series_along(call, groups.dim)
     template = call_xarray(call, partial(stand_in, names=chosen))
-    return filled(
-        template, lambda name: cut_within(summed_up(chosen[name], dim, axis), chosen[name])
-    )
+    return filled(template, lambda name: cut_within(summed_up(chosen[name], groups), chosen[name]))
 
 
-def _all_cells(call: Call) -> tuple[Hashable, Axis]:
-    """Return the one dimension of a plain call, and the one group of all its cells."""
+def _all_cells(call: Call) -> Grouping:
+    """Return one group of all the cells along the one dimension of a plain call, or decline."""
     dim, *others = reduced_dims(call, call.obj.dims, call.obj.dims) or [None]
     if others or dim not in call.obj.dims:
         raise Decline("it does not follow one dimension")
-    return dim, whole({dim: call.obj.sizes[dim]})[0].axis
+    return whole({dim: call.obj.sizes[dim]})[0]
 
 
-def _grouped_cells(call: Call) -> tuple[Hashable, Axis]:
-    """Return the one dimension of a grouped call, and its groups."""
+def _grouped_cells(call: Call) -> Grouping:
+    """Return the groups of a grouped call, or decline unless they lie along one dimension."""
     groups, *others = hooks.groups_of(call.args[0])
     codes = groups.codes
     if others or codes.chunks is not None or codes.ndim != 1 or (codes.values < 0).any():
@@ -50,7 +48,7 @@ def _grouped_cells(call: Call) -> tuple[Hashable, Axis]:
     is_narrow = any(v.dtype.kind in "iu" and v.dtype.itemsize < 8 for v in call.variables.values())
     if is_narrow or np.bincount(codes.values).max() == 1:
         raise Decline("its integers or its groups are so small that xarray's own paths differ")
-    return dim, listed_axis(codes.values.reshape(1, -1), len(groups.labels))
+    return Grouping(dim, listed_axis(codes.values, len(groups.labels)))
 
 
 def _series_along(call: Call, dim: Hashable) -> dict[Hashable, xr.Variable]:

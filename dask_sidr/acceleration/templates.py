@@ -13,7 +13,7 @@ import numpy as np
 import xarray as xr
 from dask.tokenize import tokenize
 
-from dask_sidr.acceleration.calls import Decline, variables_of
+from dask_sidr.acceleration.calls import Decline, has_layer, variables_of
 from dask_sidr.inspection import Labelled
 
 _STAND_IN = "stand-in"
@@ -69,17 +69,13 @@ def template_of(make: Callable[[], T]) -> T:
         raise Decline(f"its own library refuses it ({cause})") from None
 
 
-def is_unfilled(variable: xr.Variable) -> bool:
-    """Return whether a variable of a template is computed from a stand-in's placeholder."""
-    layers = getattr(variable.__dask_graph__(), "layers", ())
-    return any(str(name).startswith(_STAND_IN) for name in layers)
-
-
 def filled(template: Labelled, values: Callable[[Hashable], xr.Variable]) -> Labelled:
     """Return the template with ``values(name)`` in each variable that stems from a placeholder."""
-    if any(map(is_unfilled, template.coords.variables.values())):
+    if any(has_layer(each, _STAND_IN) for each in template.coords.variables.values()):
         raise Decline("its values become labels")
-    due = {name: like for name, like in variables_of(template).items() if is_unfilled(like)}
+    due = {
+        name: like for name, like in variables_of(template).items() if has_layer(like, _STAND_IN)
+    }
     if not due:
         raise Decline("its result does not depend on the values of its data")
     return with_data(template, {name: _fitted(values(name), like) for name, like in due.items()})

@@ -14,7 +14,7 @@ from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.graph.lookups import Lookup, expand_array
 from dask_sidr.graph.wide_lookups import paced_by_input
-from dask_sidr.inspection import Labelled, bounds_of, is_longitude
+from dask_sidr.inspection import Labelled, bounds_owners, is_longitude
 from dask_sidr.labels.frame import Frame
 from dask_sidr.labels.matching import in_region, no_match
 from dask_sidr.labels.metadata import result_encoding
@@ -56,7 +56,7 @@ def expanded(obj: Labelled, groupings: Groupings, stat: object, budget: Budget) 
         return spread(stat.name, stat)
     # Bounds and grid mappings are no statistics, and those of the input are still true.
     passed = {name: obj[name] for name in stat.data_vars if name in frame.others}
-    owners = {n: dim for dim, names in bounds_of(stat).items() if dim in stat.coords for n in names}
+    owners = {name: owner for name, owner in bounds_owners(stat).items() if owner in stat.coords}
     arrays = {
         name: passed[name] if name in passed else spread(name, array)
         for name, array in stat.data_vars.items()

@@ -9,7 +9,7 @@ import xarray as xr
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrValueError
-from dask_sidr.inspection import Labelled, bounds_of, is_longitude, named_variables
+from dask_sidr.inspection import Labelled, bounds_owners, is_longitude, named_variables
 from dask_sidr.labels.bounds import rebuilt
 from dask_sidr.labels.coordinates import relabelled
 from dask_sidr.labels.directions import directions
@@ -54,7 +54,7 @@ class Frame:
         inputs: Variables = {obj.name: obj.variable} if isinstance(obj, xr.DataArray) else {}
         others: Variables = {}
         if isinstance(obj, xr.Dataset):
-            bounds = {name for names in bounds_of(obj).values() for name in names}
+            bounds = bounds_owners(obj)
             for name in obj.data_vars:
                 variable = obj.variables[name]
                 queried = touching(variable, groupings) and name not in bounds
@@ -71,7 +71,7 @@ class Frame:
         Its coordinates and bounds are computed for the groups, or dropped where they cannot be.
         """
         old = cls.unchanged(obj, groupings)
-        owners = {name: owner for owner, names in bounds_of(obj).items() for name in names}
+        owners = bounds_owners(obj)
         new = _new_labels({n: v for n, v in old.coords.items() if n not in owners}, groupings)
         for measure in measures_of(old.inputs.values()) & new.keys():
             if new[measure] is not old.coords[measure]:

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import xarray as xr
 
-from dask_sidr.inspection import bounds_links, named_variables
+from dask_sidr.inspection import bounds_links, grid_mappings, named_variables
 from dask_sidr.labels.references import set_link, unlinked
 from dask_sidr.rules.weights import Weights
 
@@ -24,10 +24,10 @@ def on_target(result: T, weights: Weights, area: Collection[Hashable]) -> T:
     ``area`` has the input's horizontal dimensions. If the weights span one, the input's grid
     mapping goes, even if the target has none.
     """
-    mappings = _mappings(weights.to)
+    mappings = grid_mappings(weights.to)
     is_new = bool(mappings) or not set(area).isdisjoint(weights.over)
     if is_new:
-        result = result.drop_vars(_mappings(result))
+        result = result.drop_vars(grid_mappings(result))
     rest = {n: v for n, v in weights.to.variables.items() if n not in target_coords(weights)}
     if isinstance(result, xr.Dataset):
         coords = {name: v for name, v in rest.items() if name in weights.to.coords}
@@ -48,9 +48,3 @@ def on_target(result: T, weights: Weights, area: Collection[Hashable]) -> T:
             place = variable.encoding if mappings[0] in result.coords else variable.attrs
             place["grid_mapping"] = mappings[0]
     return result
-
-
-def _mappings(obj: xr.DataArray | xr.Dataset) -> list[Hashable]:
-    """Return the names of an object's CF grid mappings."""
-    variables = named_variables(obj).items()
-    return [name for name, v in variables if {"grid_mapping_name", "crs_wkt"} & v.attrs.keys()]

@@ -109,7 +109,7 @@ def _matched(obj: Labelled, name: Hashable, rule: Map) -> MatchedMap:
     labels.attrs = {key: array.attrs[key] for key in kept if key in array.attrs}
     grouping = Grouping(
         dims[0],
-        listed_axis(np.atleast_2d(codes), labels.size),
+        listed_axis(codes, labels.size),
         "replaced",
         labels={labels.dims[0]: labels},
         merged=dims[1:],
@@ -178,9 +178,10 @@ def _grouper_codes(
 def listed_axis(codes: np.ndarray, n_out: int) -> Listed:
     """Return the axis of ``n_out`` groups, given the group number of each cell, or -1.
 
-    ``codes`` has a column for each cell, and several rows if a cell is in several groups. A map has
-    far fewer runs of equal labels than cells, so only those runs are sorted.
+    ``codes`` is 1-d, or has several rows if a cell is in several groups. A map has far fewer
+    runs of equal labels than cells, so only those runs are sorted.
     """
+    codes = np.atleast_2d(codes)
     length = codes.shape[1]
     opens = np.ones(codes.shape, bool)
     opens[:, 1:] = codes[:, 1:] != codes[:, :-1]

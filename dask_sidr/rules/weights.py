@@ -12,7 +12,7 @@ from scipy import sparse
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
-from dask_sidr.inspection import Labelled, bounds_of, named_variables
+from dask_sidr.inspection import Labelled, bounds_owners, grid_mappings, named_variables
 from dask_sidr.space.grids import Parts, optional
 from dask_sidr.space.regridding import regridding
 from dask_sidr.space.weight_files import from_file
@@ -188,13 +188,13 @@ def _grid(obj: Labelled) -> tuple[dict[Hashable, int], xr.Dataset]:
     its widest other variable, and exclude the one along which bounds list their vertices.
     """
     held = named_variables(obj)
-    bounds = {name for names in bounds_of(obj).values() for name in names}
+    bounds = bounds_owners(obj)
     plain = [obj.variable] if isinstance(obj, xr.DataArray) else []
     plain += [variable for name, variable in held.items() if name not in bounds]
     widest_first = sorted(plain, key=lambda each: -each.ndim)
     sizes = {dim: n for each in widest_first for dim, n in each.sizes.items()}
     coords = {n: v for n, v in obj.coords.variables.items() if v.ndim}
-    mappings = {n for n, v in held.items() if {"grid_mapping_name", "crs_wkt"} & v.attrs.keys()}
-    coords |= {name: v for name, v in held.items() if name in bounds | mappings}
+    describing = {*bounds, *grid_mappings(obj)}
+    coords |= {name: v for name, v in held.items() if name in describing}
     grid = xr.Dataset(coords=coords).copy(deep=True)
     return sizes, grid.reset_coords([name for name in coords if name not in obj.coords])

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from dask_sidr.errors import SidrValueError
+from dask_sidr.planner.groups import spread
 
 
 class Axis(NamedTuple):
@@ -117,7 +118,7 @@ def overlaps(source: Axis, target: Axis) -> sparse.csr_array:
     first = np.searchsorted(np.maximum.accumulate(old[:, 1]), new[:, 0], side="right")
     counts = (np.searchsorted(old[:, 0], new[:, 1]) - first).clip(0)
     rows = np.repeat(np.arange(len(new)), counts)
-    columns = np.arange(rows.size) + np.repeat(first + counts - counts.cumsum(), counts)
+    columns = spread(first, counts)
     low = np.maximum(old[columns, 0], new[rows, 0])
     high = np.minimum(old[columns, 1], new[rows, 1])
     # A sliver that rounding left would give a value to a cell that has none.

@@ -14,7 +14,7 @@ from scipy import sparse
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrImportError, SidrTypeError, SidrValueError
-from dask_sidr.inspection import EAST, bounds_of, load_here
+from dask_sidr.inspection import EAST, bounds_of, bounds_owners, load_here
 from dask_sidr.space.axes import Axis, axis_of
 
 if TYPE_CHECKING:
@@ -186,7 +186,7 @@ def _marked(
     dataset: xr.Dataset, words: tuple[set[str], set[str]], ndim: int | None = None
 ) -> Names | None:
     """Return the variables that the ``words`` mark as rows and as columns, or None."""
-    bounds = {name for names in bounds_of(dataset).values() for name in names}
+    bounds = bounds_owners(dataset)
     found = []
     for marks, rotated in zip(words, _ROTATED, strict=True):
         ranked: dict[Hashable, tuple[bool, bool]] = {}

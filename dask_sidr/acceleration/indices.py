@@ -181,7 +181,9 @@ def _bootstrap(call: Call, array: xr.DataArray) -> Labelled:
     template = template_of(lambda: index(**given | {name: stand_in(array, [...])}))
 
     below, values = sign in ("<", "lt"), widened(array.variable)
-    cycle = resolve(array, "time", Cycle("dayofyear", window, "interpolate"), "exact")
+    # xclim goes by the stamps, while a Cycle would follow any time bounds that they have noted.
+    stamps = xr.Dataset(coords={"time": array.indexes["time"]})
+    cycle = resolve(stamps, "time", Cycle("dayofyear", window, "interpolate"), "exact")
     base, owners = by_year(cycle, cells)
     axis, budget = array.get_axis_num("time"), budget_of(None, None)
     quantiles = [statistic_of("quantile", p / 100, method) for p in by_day.percentiles.values]

@@ -114,6 +114,21 @@ def test_bootstrap(xc, name, per, freq, calendar):
     check(lambda x: index(x, usual, freq=freq, bootstrap=True), cells, taken="bootstrap_func")
 
 
+@slow
+def test_the_bootstrap_goes_by_stamps_and_not_by_time_bounds(xc, tmp_path):
+    from xclim.core.calendar import percentile_doy
+
+    cells = weather("2003", "2005-10-10")
+    ends = cells.time.values
+    stored = cells.to_dataset().assign(
+        time_bnds=(("time", "nv"), np.c_[ends - np.timedelta64(1, "D"), ends])
+    )
+    stored.to_netcdf(tmp_path / "ends.nc")
+    usual = percentile_doy(cells.sel(time=slice("2003", "2004")), per=90)
+    opened = sidr.open(tmp_path / "ends.nc").tas
+    check(lambda x: xc.tx90p(x, usual, freq="YS", bootstrap=True), opened, taken="bootstrap_func")
+
+
 @pytest.mark.parametrize(
     ("condition", "reason"),
     [(lambda x: (x > 281) * 2, "other numbers"), (lambda x: (x > 281).where(x > 270), "NaN")],

@@ -22,8 +22,15 @@ from dask_sidr.operators.table import OPERATORS
 from dask_sidr.rules.jumps import jumps_along, parted_at
 from dask_sidr.rules.rule import Grouping, result_dims
 
-# These name other variables or the input's cells, which a table of events lacks.
-_OF_THE_GRID = ("cell_methods", "cell_measures", "ancillary_variables", "grid_mapping", "bounds")
+# These name other variables or describe the input's cells, so they do not hold for events.
+_UNTRUE = (
+    "cell_methods",
+    "cell_measures",
+    "ancillary_variables",
+    "grid_mapping",
+    "bounds",
+    "standard_name",
+)
 
 
 def events_of(node: NodeQuery, along: Grouping, statistic: Statistic, times: xr.DataArray) -> Hits:
@@ -55,8 +62,13 @@ def events_of(node: NodeQuery, along: Grouping, statistic: Statistic, times: xr.
         "labels": (repr(origin), ticks.dtype.str, np.frombuffer(ticks.tobytes(), np.uint8)),
     }
     (blocks,) = query.apply([(reducer, options)])
-    blank = xr.Variable(result_dims(old.dims, node.groupings), np.broadcast_to(False, blocks.shape))
-    grid = Frame.grouped(node.obj, node.groupings).array(blank)
+    if len(along.labels) > 1:
+        # The chunks of a two-part cycle lie along one dimension, which neither part can label.
+        both = "_".join(map(str, along.labels))
+        along = replace(along, labels={both: xr.Variable(both, np.arange(along.axis.n_out))})
+    groupings = {along.dim: along}
+    blank = xr.Variable(result_dims(old.dims, groupings), np.broadcast_to(False, blocks.shape))
+    grid = Frame.grouped(node.obj, groupings).array(blank)
     return Hits(blocks, EventLabels(grid, along.out_dim, times.variable, of))
 
 
@@ -71,23 +83,18 @@ class EventLabels(HitLabels):
         """Keep the ``grid`` of groups, which lie along ``grouped``, and the columns' metadata."""
         super().__init__(grid)
         self._grouped, self._times = grouped, times
+        units = {key: times.attrs[key] for key in times.attrs.keys() & {"units", "calendar"}}
         self._attrs: dict[str, Attrs] = {
-            "start": {"long_name": "first step of the event"},
-            "end": {"long_name": "last step of the event"},
+            "start": {"long_name": "first step of the event", **units},
+            "end": {"long_name": "last step of the event", **units},
             "length": {"long_name": "number of steps in the event", "units": "1"},
         }
-        for name in ("start", "end"):
-            self._attrs[name] |= {
-                k: times.attrs[k] for k in times.attrs.keys() & {"units", "calendar"}
-            }
-        for name in MEASURES if of is not None else ():
-            assert of is not None
-            attrs = described(of.variable, OPERATORS[name], np.dtype("f8"))
+        if of is not None:
             subject = of.attrs.get("long_name") or of.attrs.get("standard_name") or "the values"
-            self._attrs[name] = {
-                k: attrs[k] for k in attrs if k not in (*_OF_THE_GRID, "standard_name")
-            }
-            self._attrs[name]["long_name"] = f"{OPERATORS[name].phrase} of {subject} in the event"
+            for name in MEASURES:
+                attrs = described(of.variable, OPERATORS[name], np.dtype("f8"))
+                attrs["long_name"] = f"{OPERATORS[name].phrase} of {subject} in the event"
+                self._attrs[name] = {key: attrs[key] for key in attrs if key not in _UNTRUE}
         if taken := {self.dim, *self._attrs} & ({*grid.dims, *grid.coords} - {grouped}):
             raise SidrValueError(
                 f"events needs the name {min(taken)!r} for its table, but the input has a "

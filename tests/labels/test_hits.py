@@ -57,3 +57,11 @@ def test_every_way_of_computing(tas):
         xr.testing.assert_identical(client.persist(lazy).compute(), expected)
         held = sidr.query(tas.persist()).filter(below=270)
         xr.testing.assert_identical(held.compute(), expected)
+
+
+def test_events_in_the_groups_of_a_cycle_of_two_parts():
+    days = xr.date_range("2001-01-29", periods=6)
+    wet = xr.DataArray([False, True, True, True, True, False], {"time": days})
+    found = sidr.query(wet, time=sidr.Cycle(("month", "hour"))).events().compute()
+    xr.testing.assert_identical(found, sidr.query(wet, time="MS").events().compute())
+    assert found.length.values.tolist() == [2, 2]

@@ -1,6 +1,7 @@
 """Questions about xarray objects that rules, checks and labels all ask."""
 
 from collections.abc import Hashable, Mapping
+from typing import TypeVar
 
 import cftime
 import dask.array as da
@@ -13,6 +14,8 @@ from dask_sidr.compat.dask import empty_chunk
 from dask_sidr.compat.xarray import unread_data
 
 Labelled = xr.DataArray | xr.Dataset
+SameKind = TypeVar("SameKind", xr.DataArray, xr.Dataset, Labelled)
+"""Annotates a function that returns a DataArray for a DataArray, and a Dataset for a Dataset."""
 
 BOUNDS_KEYS = ("bounds", "climatology")
 """The CF attributes by which a coordinate names the variable that holds its cells' edges."""

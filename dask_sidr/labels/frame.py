@@ -2,14 +2,14 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self, TypeVar
+from typing import Self
 
 import pandas as pd
 import xarray as xr
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrValueError
-from dask_sidr.inspection import Labelled, bounds_owners, is_longitude, named_variables
+from dask_sidr.inspection import Labelled, SameKind, bounds_owners, is_longitude, named_variables
 from dask_sidr.labels.bounds import rebuilt
 from dask_sidr.labels.coordinates import relabelled
 from dask_sidr.labels.directions import directions
@@ -25,7 +25,6 @@ from dask_sidr.rules.rule import Groupings, touching
 from dask_sidr.rules.weights import Weights
 
 Variables = dict[Hashable, xr.Variable]
-T = TypeVar("T", xr.DataArray, xr.Dataset)
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,7 +199,7 @@ class Frame:
             result.encoding["unlimited_dims"] = unlimited
         return self._on_targets(result)
 
-    def _on_targets(self, result: T) -> T:
+    def _on_targets(self, result: SameKind) -> SameKind:
         """Return the result with the bounds and grid mappings of the grids that weights lead to."""
         for weights in self.targets:
             result = on_target(result, weights, self.regridding.area)

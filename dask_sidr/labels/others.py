@@ -16,14 +16,14 @@ from dask_sidr.planner.budget import Budget
 from dask_sidr.rules.alignment import aligned
 from dask_sidr.rules.rule import Groupings
 
-Grouped = tuple[Labelled, Groupings]
-"""An object, and the groups of its queried dimensions."""
 
+def other_operand(
+    name: Hashable, obj: Labelled, groupings: Groupings, grid: Labelled, budget: Budget
+) -> Operand:
+    """Return the values of another query, of ``obj``, that go with the input's variable ``name``.
 
-def other_operand(name: Hashable, ours: Grouped, theirs: Grouped, budget: Budget) -> Operand:
-    """Return the values of another query that go with the input's variable ``name``."""
-    _check_groups(ours, theirs)
-    obj, groupings = theirs
+    Along the dimensions that are not queried, they are reordered to match the input ``grid``.
+    """
     if isinstance(obj, xr.Dataset) and name not in obj.data_vars:
         raise SidrValueError(
             f"another query is of a Dataset that lacks {name!r}; give its variable that name, or "
@@ -37,27 +37,29 @@ def other_operand(name: Hashable, ours: Grouped, theirs: Grouped, budget: Budget
     coords = {n: c for n, c in array.coords.items() if c.dims and queried.isdisjoint(c.dims)}
     dims = [f"queried {dim}" if dim in queried else dim for dim in array.dims]
     hidden = xr.DataArray(bare(array.variable, budget), coords, dims)
-    values = aligned("another query's values", hidden, ours[0]).data
+    values = aligned("another query's values", hidden, grid).data
     return Operand(xr.Variable(array.dims, values), obj, groupings)
 
 
-def _check_groups(ours: Grouped, theirs: Grouped) -> None:
+def check_same_groups(
+    our_obj: Labelled, ours: Groupings, their_obj: Labelled, theirs: Groupings
+) -> None:
     """Refuse another query unless it groups the same dimensions under the same labels."""
-    own, other = ([(g.dim, *g.merged) for g in side[1].values()] for side in (ours, theirs))
+    own, other = ([(g.dim, *g.merged) for g in side.values()] for side in (ours, theirs))
     if set(own) != set(other):
         raise SidrValueError(
             f"another query has rules for {checks.listed(sum(other, ())) or 'no dimension'}, and "
             f"this one for {checks.listed(sum(own, ()))}; give both rules for the same dimensions"
         )
-    for dim, grouping in ours[1].items():
-        due, got = (group_labels(obj, groupings[dim]) for obj, groupings in (ours, theirs))
+    for dim, grouping in ours.items():
+        due, got = group_labels(our_obj, grouping), group_labels(their_obj, theirs[dim])
         if due.names != got.names or not _are_equal(due, got):
             raise SidrValueError(
                 f"another query groups {dim!r} into {_summary(got)}, and this one into "
                 f"{_summary(due)}; give both groups with the same labels"
             )
         for name, labels in grouping.labels.items():
-            check_days("another query", labels.attrs, theirs[1][dim].labels[name].attrs)
+            check_days("another query", labels.attrs, theirs[dim].labels[name].attrs)
 
 
 def _are_equal(ours: pd.Index, theirs: pd.Index) -> bool:

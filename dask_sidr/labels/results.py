@@ -25,7 +25,7 @@ from dask_sidr.labels.expansion import baseline_cells
 from dask_sidr.labels.frame import Frame, Variables
 from dask_sidr.labels.gathering import Operand, gather_variable, group_names
 from dask_sidr.labels.metadata import result_encoding
-from dask_sidr.labels.others import other_operand
+from dask_sidr.labels.others import check_same_groups, other_operand
 from dask_sidr.labels.quantities import described, with_operand_units
 from dask_sidr.labels.reshaping import merged, parted, parted_for_stores, together, unmerged
 from dask_sidr.labels.variables import (
@@ -72,10 +72,11 @@ class NodeQuery:
         """
         framed = Frame.unchanged if OPERATORS[statistic.name].per_cell else Frame.grouped
         frame, new = framed(self.obj, self.groupings).extended([statistic]), {}
+        for other in others:
+            check_same_groups(self.obj, self.groupings, other.obj, other.groupings)
         for name, old in self._usable(frame.inputs, [statistic.name]).items():
             beside = [
-                other_operand(name, (self.obj, self.groupings), (o.obj, o.groupings), self.budget)
-                for o in others
+                other_operand(name, o.obj, o.groupings, self.obj, self.budget) for o in others
             ]
             (new[name],) = self._reduce(frame, old, [statistic], beside)
         return self._labelled(frame, new)

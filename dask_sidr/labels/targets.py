@@ -1,15 +1,12 @@
 """Gives a result of `Weights` the bounds and the grid mapping of the grid that it lies on."""
 
 from collections.abc import Collection, Hashable
-from typing import TypeVar
 
 import xarray as xr
 
-from dask_sidr.inspection import bounds_links, grid_mappings, named_variables
+from dask_sidr.inspection import SameKind, bounds_links, grid_mappings, named_variables
 from dask_sidr.labels.references import set_link, unlinked
 from dask_sidr.rules.weights import Weights
-
-T = TypeVar("T", xr.DataArray, xr.Dataset)
 
 
 def target_coords(weights: Weights) -> dict[Hashable, xr.Variable]:
@@ -18,7 +15,7 @@ def target_coords(weights: Weights) -> dict[Hashable, xr.Variable]:
     return {name: v for name, v in coords.items() if v.dims and {*v.dims} <= weights.sizes.keys()}
 
 
-def on_target(result: T, weights: Weights, area: Collection[Hashable]) -> T:
+def on_target(result: SameKind, weights: Weights, area: Collection[Hashable]) -> SameKind:
     """Return a result that has the target's coordinates, with the rest of the target's grid.
 
     ``area`` has the input's horizontal dimensions. If the weights span one, the input's grid

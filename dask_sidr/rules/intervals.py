@@ -7,17 +7,14 @@ coordinate. They are looked up by stamp, which keeps them true under any selecti
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from dask_sidr.errors import SidrValueError
-from dask_sidr.inspection import Labelled, bounds_links, bounds_of, load_here
+from dask_sidr.inspection import Labelled, SameKind, bounds_links, bounds_of, load_here
 from dask_sidr.rules.jumps import in_utc, steps_of, usual_step
-
-L = TypeVar("L", xr.DataArray, xr.Dataset, Labelled)
 
 MIDDLES = "interval_middles"
 """The key in a time coordinate's encoding. Its value is None where the stamps serve as they are."""
@@ -62,7 +59,7 @@ def with_middles(dataset: xr.Dataset) -> xr.Dataset:
     return dataset
 
 
-def noted(obj: L, dim: Hashable) -> L:
+def noted(obj: SameKind, dim: Hashable) -> SameKind:
     """Return the object with the middles of the time bounds of ``dim`` in its encoding.
 
     None is recorded if the stamps can be binned as they are. Without usable bounds, nothing is.
@@ -87,7 +84,7 @@ def noted(obj: L, dim: Hashable) -> L:
     return obj
 
 
-def with_note(obj: L, dim: Hashable, middles: Middles | None) -> L:
+def with_note(obj: SameKind, dim: Hashable, middles: Middles | None) -> SameKind:
     """Return a shallow copy of the object whose time coordinate carries these middles."""
     obj = obj.copy(deep=False)
     obj.coords.variables[dim].encoding[MIDDLES] = middles

@@ -1,4 +1,4 @@
-"""Arithmetic against a grouped statistic, as in ``grouped - grouped.mean()``."""
+"""Runs arithmetic with a grouped statistic on the engine, as in ``grouped - grouped.mean()``."""
 
 from collections.abc import Hashable
 from functools import partial

@@ -1,4 +1,4 @@
-"""``apply_ufunc`` and ``map_blocks`` of stored data in new chunks, which the engine then makes."""
+"""Lets the engine do the rechunking of stored data that feeds ``apply_ufunc`` or ``map_blocks``."""
 
 from collections.abc import Hashable
 

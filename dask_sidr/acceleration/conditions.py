@@ -29,7 +29,7 @@ def condition_of(values: xr.Variable, may_be_masked: bool) -> xr.Variable:
 
 
 def _held(node: Node) -> int:
-    """Return what the cells of a tree may hold."""
+    """Return which values an expression may give: ``_TRUTHS``, ``_MASKED`` or ``_ANY``."""
     if node.dtype.kind == "b":
         return _TRUTHS
     if not isinstance(node, Cellwise | Concat):
@@ -43,7 +43,7 @@ def _held(node: Node) -> int:
 
 
 def _held_after(step: Step, slots: list[int]) -> int:
-    """Return what a step's result may hold, given what each earlier slot may."""
+    """Return which values one step may give. ``slots`` has that answer for all it can read."""
     if step.dtype.kind == "b":
         return _TRUTHS
     if step.function not in (cast, np.multiply, np.where):
@@ -54,5 +54,5 @@ def _held_after(step: Step, slots: list[int]) -> int:
 
 
 def _held_by(number: object) -> int:
-    """Return what an array that is full of one number holds."""
+    """Return whether a constant counts as ``_TRUTHS``, ``_MASKED`` or ``_ANY``."""
     return _TRUTHS if number in (0, 1) else _MASKED if number != number else _ANY

@@ -30,7 +30,10 @@ Options = Mapping[str, Any]
 
 
 class Periods:
-    """The periods of xarray's ``resample``. A query's own would follow bounds, and end at gaps.
+    """The periods into which xarray's ``resample`` divides a dimension.
+
+    A query's calendar bins will not do here: unlike xclim, a query places steps by their time
+    bounds, and ends a run where time jumps.
 
     Attributes
     ----------
@@ -56,7 +59,10 @@ class Periods:
         return xr.Variable([self.dim], values)
 
     def within(self, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
-        """Return whether each step is in its period's range, which no undated period has."""
+        """Return for each step whether it lies from ``lows`` to before ``highs`` of its period.
+
+        No step does in a period that lacks the date that `date` was asked for.
+        """
         low, high = lows[self.codes], highs[self.codes]
         return self.dated[self.codes] & (low <= self.positions) & (self.positions < high)
 
@@ -66,7 +72,10 @@ class Periods:
         return Grouping(self.dim, listed_axis(codes, len(self.labels)))
 
     def date(self, date: str | None, default: np.ndarray) -> np.ndarray:
-        """Return each period's position of a date such as "07-01", and note which have none."""
+        """Return the position of a date such as "07-01" in each period, or ``default`` for None.
+
+        Periods that lack the date are marked in ``dated``.
+        """
         if date is None:
             return default
         found = template_of(lambda: hooks.xclim_runs().index_of_date(self.times, date))
@@ -161,7 +170,7 @@ def _spells(
 def _run(
     measure: str, periods: Periods, condition: xr.Variable, window: int, inside: np.ndarray
 ) -> xr.Variable:
-    """Return `Periods.place`, with xclim's exception for a period that is true throughout."""
+    """Return the start of each period's first run, or the end of its last, as xclim finds it."""
     if not inside.any():
         raise Decline("none of its periods has the date")
     found = periods.place(condition, measure, window, inside=inside)

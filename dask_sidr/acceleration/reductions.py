@@ -33,10 +33,11 @@ from dask_sidr.rules.rule import Grouping
 
 Values = Callable[[], xr.Variable]
 """Builds one variable's lazy result. It is called once xarray has accepted the call."""
-# Options that change no value, and those that are passed on.
+# Options that change no value.
 _HARMLESS = ("self", "keep_attrs", "numeric_only")
 # Options that change no value if they are None, as NumPy's functions pass them.
 _UNSET = ("interpolation", "axis", "dtype", "out")
+# Options that are passed on to the engine, unless ``_KNOWN`` has fewer for the kind of call.
 _OF_GROUPS = ("dim", "skipna", "min_count", "ddof", "q", "method")
 # Of these, any and all are taken only for booleans, and the others only for numbers.
 _BY_KIND = ("any", "all", "quantile", "median", "first", "last")

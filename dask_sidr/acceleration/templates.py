@@ -22,9 +22,7 @@ T = TypeVar("T")
 
 
 def with_data(obj: Labelled, data: Mapping[Hashable, da.Array]) -> Labelled:
-    """Return a shallow copy of an object in which the variables named in ``data`` have those
-    values.
-    """
+    """Return a shallow copy of an object, with new values for the variables named in ``data``."""
     if isinstance(obj, xr.DataArray):
         return obj.copy(deep=False, data=data.get(..., obj.data))
     obj = obj.copy(deep=False)

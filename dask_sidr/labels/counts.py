@@ -1,4 +1,4 @@
-"""How many valid cells a group needs where the user has given no ``min_count``.
+"""Decides how many valid cells a group needs if the user has given no ``min_count``.
 
 A rolling window needs all its cells, along the other queried dimensions too.
 """
@@ -44,7 +44,10 @@ def with_default_count(
 
 
 def with_valid_weight(statistic: Statistic, over: Sequence[Grouping]) -> Statistic:
-    """Return the statistic with what any weights ask: one valid cell, and their ``min_valid``."""
+    """Return the statistic with the ``min_valid`` of any `Weights` among the rules.
+
+    A position of such weights is NaN if it has no valid cell, so a sum also gets ``min_count=1``.
+    """
     shares = [each.weights.min_valid for each in over if each.weights]
     if not shares or not OPERATORS[statistic.name].takes_min_count:
         return statistic
@@ -75,7 +78,7 @@ def _takes_default(statistic: Statistic, over: Sequence[Grouping]) -> bool:
 
 
 def _windows(over: Sequence[Grouping]) -> list[Grouping]:
-    """Return the rolling windows that need more than one cell. One of a duration does not."""
+    """Return the rolling windows that need several valid cells. Those of a duration need one."""
     return [each for each in over if (each.window_cells or 0) > 1]
 
 

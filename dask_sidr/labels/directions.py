@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 import xarray as xr
 
 from dask_sidr.inspection import EAST, Labelled, holds_times
-from dask_sidr.labels.georeferencing import Regridding
+from dask_sidr.labels.georeferencing import GridChange
 
 _AXIS_OF_WORD = {
     **dict.fromkeys(["x", "lon", "longitude", "rlon", "grid_longitude", *EAST], "X"),
@@ -17,10 +17,10 @@ _AXIS_OF_WORD = {
 }
 
 
-def directions(obj: Labelled, dims: Sequence[Hashable]) -> Regridding:
+def directions(obj: Labelled, dims: Sequence[Hashable]) -> GridChange:
     """Return which of the ``dims`` of an array in ``obj`` are time, and which horizontal.
 
-    The answer is a `Regridding` in which no dimension has changed yet.
+    The answer is a `GridChange` in which no dimension has changed yet.
     """
     coords = obj.coords.variables
     axes = {dim: {_cf_axis(dim, None)} for dim in obj.sizes}
@@ -37,7 +37,7 @@ def directions(obj: Labelled, dims: Sequence[Hashable]) -> Regridding:
 
     image = tuple(sorted(dims, key=rank))
     flat = tuple(dim for dim in image if axes[dim] & {"X", "Y"} and dim not in times)
-    return Regridding(times, image, area=flat if len(flat) == 2 else (), coords=coords, changed={})
+    return GridChange(times, image, area=flat if len(flat) == 2 else (), coords=coords, changed={})
 
 
 def _cf_axis(name: Hashable, variable: xr.Variable | None) -> str | None:

@@ -111,7 +111,7 @@ class EventLabels(HitLabels):
         return [*(at for dim, at in cells.items() if dim != self._grouped), records["start"]]
 
     def sample(self, dtype: np.dtype) -> xr.Dataset:
-        """Return rows in which every label and time occurs, to choose encodings by."""
+        """Return made-up events with every label and time, from which a writer picks encodings."""
         records = self._sample_records(dtype, self._times.size)
         records["start"], records["length"] = np.arange(len(records)) % self._times.size, 1
         return self([records])

@@ -13,7 +13,7 @@ from dask_sidr.inspection import Labelled, SameKind, bounds_owners, is_longitude
 from dask_sidr.labels.bounds import rebuilt
 from dask_sidr.labels.coordinates import relabelled
 from dask_sidr.labels.directions import directions
-from dask_sidr.labels.georeferencing import Regridding
+from dask_sidr.labels.georeferencing import GridChange
 from dask_sidr.labels.metadata import like, unfilled
 from dask_sidr.labels.references import drop_broken_formula, measures_of, relink, set_link, unlinked
 from dask_sidr.labels.targets import on_target, target_coords
@@ -43,7 +43,7 @@ class Frame:
     # The names of the input's coordinates that are kept as they are, with their indexes.
     same: frozenset[Hashable]
     # How the result's grid differs from the input's.
-    regridding: Regridding
+    grid: GridChange
     # The weights whose grids the result lies on.
     targets: tuple[Weights, ...] = ()
 
@@ -94,7 +94,7 @@ class Frame:
             {n: new.get(n, v) for n, v in old.others.items() if n not in dropped},
             old.dims - {g.dim for g in groupings.values() if g.dimension != "kept"},
             frozenset(name for name in old.coords if new.get(name) is old.coords[name]),
-            old.regridding._replace(changed=changed),
+            old.grid._replace(changed=changed),
         )
         for grouping in groupings.values():
             if grouping.dimension == "replaced":
@@ -117,7 +117,7 @@ class Frame:
     @property
     def _drops_horizontal_dim(self) -> bool:
         """Return whether the result lacks one of the input's two horizontal dimensions."""
-        return not self.gone.isdisjoint(self.regridding.area)
+        return not self.gone.isdisjoint(self.grid.area)
 
     def extended(self, statistics: Sequence[Statistic]) -> Self:
         """Return the frame with the dimensions and coordinates that these statistics add.
@@ -139,10 +139,10 @@ class Frame:
         for operand in (each.operand for each in statistics if each.operand is not None):
             known = {*self.obj.sizes, *(frame.dims - self.dims - dims.keys())}
             further = [dim for dim in operand.dims if dim not in known]
-            frame = frame._adding(further, dict(operand.coords.variables))
+            frame = frame._adding(further, operand.coords.variables)
         return frame
 
-    def _adding(self, dims: Iterable[Hashable], coords: Variables) -> Self:
+    def _adding(self, dims: Iterable[Hashable], coords: Mapping[Hashable, xr.Variable]) -> Self:
         """Return the frame with new dimensions and coordinates; raise if a name is taken."""
         # A new coordinate replaces a scalar one of its name, such as an earlier quantile's.
         kept = {n: v for n, v in self.coords.items() if v.ndim or n not in {*dims, *coords}}
@@ -191,7 +191,7 @@ class Frame:
         for name in self.obj.data_vars:
             kept = {name: self._passed_through(self.others[name])} if name in self.others else {}
             variables |= kept or results.get(name, {})
-        attrs = self.regridding.corrected(self.obj.attrs)
+        attrs = self.grid.corrected(self.obj.attrs)
         result = xr.Dataset(variables, self._coordinates(), attrs)
         for variable in result.variables.values():
             drop_broken_formula(variable, self.obj.variables.keys() - result.variables.keys())
@@ -202,17 +202,17 @@ class Frame:
     def _on_targets(self, result: SameKind) -> SameKind:
         """Return the result with the bounds and grid mappings of the grids that weights lead to."""
         for weights in self.targets:
-            result = on_target(result, weights, self.regridding.area)
+            result = on_target(result, weights, self.grid.area)
         return result
 
     def _statistic(self, variable: xr.Variable) -> xr.Variable:
-        """Return a copy of a statistic whose attributes about the grid and other variables hold."""
+        """Return a copy of a statistic, with its grid attributes and its CF links corrected."""
         variable = variable.copy(deep=False)
-        variable.attrs = self.regridding.corrected(variable.attrs)
+        variable.attrs = self.grid.corrected(variable.attrs)
         held = named_variables(self.obj)
-        changed = self.regridding.changed.keys()
+        changed = self.grid.changed.keys()
         intact = {n for n in self.names & held.keys() if not changed & set(held[n].dims)}
-        relink(variable, held.keys(), self.names, intact, self.regridding)
+        relink(variable, held.keys(), self.names, intact, self.grid)
         if self._drops_horizontal_dim:
             # CF wants both horizontal coordinates of a variable that names a grid mapping.
             set_link(variable, "grid_mapping", [])
@@ -225,7 +225,7 @@ class Frame:
         """
         variable = variable.copy(deep=False)
         if not variable.ndim:
-            variable.attrs = self.regridding.corrected(variable.attrs)
+            variable.attrs = self.grid.corrected(variable.attrs)
         if "grid_mapping_name" in variable.attrs and self._drops_horizontal_dim:
             variable.attrs.setdefault("long_name", "grid mapping of the input")
         return variable

@@ -1,6 +1,6 @@
-"""Passes operators of whole groups to the engine, with the groups of any further operands.
+"""Passes ``apply`` and ``transform`` to the engine, with the groups of any further queries.
 
-The result has one position for each group or, for an operator that keeps the grid, for each cell.
+The result has one position for each group or, with ``transform``, for each cell.
 """
 
 from collections.abc import Hashable, Sequence
@@ -25,7 +25,11 @@ from dask_sidr.rules.rule import Grouping, Groupings, flat_dims, result_dims
 
 
 class Operand(NamedTuple):
-    """A variable's bare values, the object that it is from, and the groups of that."""
+    """One array whose groups a user's function gets.
+
+    ``values`` has no attributes. ``obj`` is the DataArray or Dataset that it belongs to, and
+    ``groupings`` are the groups of that object's query.
+    """
 
     values: xr.Variable
     obj: Labelled
@@ -35,7 +39,7 @@ class Operand(NamedTuple):
 def gather_variable(
     operands: Sequence[Operand], statistic: Statistic, budget: Budget
 ) -> xr.Variable:
-    """Return the lazy result of an operator on the groups of the first operand and the others."""
+    """Return the lazy result of a function that gets the same group of every operand."""
     first, on_grid = operands[0], OPERATORS[statistic.name].per_cell
     flat = [merged(each.values, each.groupings, each.obj.sizes) for each in operands]
     dims, arrays = flat[0].dims, []

@@ -41,7 +41,7 @@ _AFFINE_ORDER = {
 }
 
 
-class Regridding(NamedTuple):
+class GridChange(NamedTuple):
     """What the dimensions of the input's grid stand for, and how a result's grid differs."""
 
     # The dimensions of time.

@@ -157,7 +157,7 @@ class HitLabels:
         return list(self._cells(records["index"]).values()) or [records["index"]]
 
     def sample(self, dtype: np.dtype) -> xr.Dataset:
-        """Return rows in which every label along each dimension occurs, to choose encodings by."""
+        """Return made-up hits in which every label occurs, from which a writer picks encodings."""
         return self([self._sample_records(dtype, 1)])
 
     def _sample_records(self, dtype: np.dtype, least: int) -> np.ndarray:
@@ -176,7 +176,11 @@ class HitLabels:
     def _coords_at(
         self, cells: Mapping[Hashable, np.ndarray], named: bool
     ) -> dict[Hashable, xr.Variable]:
-        """Return the coordinates of some cells, but for those that span a further dimension."""
+        """Return the coordinates of the cells at the positions ``cells`` along each dimension.
+
+        A coordinate along a dimension that ``cells`` lacks is left out, and a dimension without a
+        coordinate gets the positions. With ``named``, those get a ``long_name``.
+        """
         at = {dim: xr.Variable(self.dim, cell) for dim, cell in cells.items()}
         coords = {
             dim: xr.Variable(

@@ -39,7 +39,7 @@ def result_encoding(variable: xr.Variable, dtype: np.dtype) -> dict[str, object]
 def like(
     variable: xr.Variable, dims: Sequence[Hashable], data: np.ndarray | da.Array | pd.Index
 ) -> xr.Variable:
-    """Return new labels or bounds of ``data``, with the metadata of ``variable`` that holds."""
+    """Return ``data`` as new labels or bounds, with what stays true of the old ones' metadata."""
     attrs = without(described(variable, OPERATORS["mean"], data.dtype), _SPACING)
     encoding = result_encoding(variable, data.dtype)
     if variable.encoding.get(MIDDLES, True) is None:

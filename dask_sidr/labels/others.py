@@ -63,7 +63,7 @@ def check_same_groups(
 
 
 def _are_equal(ours: pd.Index, theirs: pd.Index) -> bool:
-    """Return whether two lists of labels agree, and floats to float32 precision."""
+    """Return whether two lists of labels are equal. Floats need agree only to float32 precision."""
     if ours.dtype.kind == theirs.dtype.kind == "f" and len(ours) == len(theirs):
         return np.allclose(ours, theirs, np.finfo(np.float32).eps, 0, equal_nan=True)
     return getattr(ours, "calendar", None) == getattr(theirs, "calendar", None) and ours.equals(
@@ -72,6 +72,6 @@ def _are_equal(ours: pd.Index, theirs: pd.Index) -> bool:
 
 
 def _summary(labels: pd.Index) -> str:
-    """Return words for a list of labels: their number, their name and their ends."""
+    """Describe labels for an error message: their number, their name, the first and the last."""
     ends = f" from {labels[0]} to {labels[-1]}" if len(labels) else ""
     return f"{len(labels)} along {checks.listed(labels.names)}{ends}"

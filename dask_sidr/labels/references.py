@@ -11,7 +11,7 @@ from itertools import product
 import xarray as xr
 
 from dask_sidr.inspection import BOUNDS_KEYS, bounds_links
-from dask_sidr.labels.georeferencing import Regridding
+from dask_sidr.labels.georeferencing import GridChange
 
 Names = Collection[Hashable]
 _TERM = re.compile(r"(\w+):\s*(\S+)")
@@ -49,20 +49,20 @@ def unlinked(variable: xr.Variable, dropped: Names) -> xr.Variable:
 
 
 def relink(
-    statistic: xr.Variable, held: Names, labels: Names, intact: Names, regridding: Regridding
+    statistic: xr.Variable, held: Names, labels: Names, intact: Names, grid: GridChange
 ) -> None:
     """Remove, in place, a result's links to variables that are gone or have changed.
 
-    ``held`` names the input's variables. Of those, the result has ``labels``, which are not
-    statistics, and of those the ``intact`` ones have their old values.
+    ``held`` names all the input's variables. ``labels`` names the result's variables that are not
+    statistics, and ``intact`` those among them that still have the input's values.
     """
     for key, true in (("coordinates", labels), ("ancillary_variables", intact)):
         set_link(
             statistic, key, (n for n in str(statistic.attrs.get(key, "")).split() if n in true)
         )
     # A measure in another file stays true as long as the cells that it measures are the same.
-    only_times = regridding.changed.keys() <= set(regridding.times)
-    same = {"area": not regridding.changes_area, "volume": only_times}
+    only_times = grid.changed.keys() <= set(grid.times)
+    same = {"area": not grid.changes_area, "volume": only_times}
     measures = [
         f"{measure}: {name}"
         for measure, name in _terms(statistic, "cell_measures")

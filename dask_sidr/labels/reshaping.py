@@ -63,7 +63,10 @@ def parted(variable: xr.Variable, sizes: Sizes) -> xr.Variable:
 
 
 def parted_for_stores(variable: xr.Variable, sizes: Sizes) -> xr.Variable:
-    """Unflatten a lazy variable as `parted` does, so that a store still knows its derivation."""
+    """Unflatten a lazy variable as `parted` does, and record that step in its graph.
+
+    A store can then tell what the result depends on. A plain reshape is an unknown step to it.
+    """
     new, axis = parted(variable, sizes), variable.get_axis_num(next(iter(sizes)))
     note_parting(variable.data, new.data, axis, tuple(sizes.values()))
     return new

@@ -336,7 +336,7 @@ class NodeQuery:
         attrs = described(old, spec, new.dtype)
         if operand is not None:
             attrs = with_operand_units(attrs, spec, old.attrs, operand.attrs)
-        attrs = recorded(attrs, spec, over, frame.gone, frame.regridding.area)
+        attrs = recorded(attrs, spec, over, frame.gone, frame.grid.area)
         return xr.Variable(new.dims, new.data, attrs, result_encoding(old, new.dtype))
 
 

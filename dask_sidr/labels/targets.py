@@ -16,7 +16,7 @@ def target_coords(weights: Weights) -> dict[Hashable, xr.Variable]:
 
 
 def on_target(result: SameKind, weights: Weights, area: Collection[Hashable]) -> SameKind:
-    """Return a result that has the target's coordinates, with the rest of the target's grid.
+    """Add the bounds and the grid mapping of the weights' target grid to a result.
 
     ``area`` has the input's horizontal dimensions. If the weights span one, the input's grid
     mapping goes, even if the target has none.

@@ -11,9 +11,10 @@ from dask_sidr.rules.rule import Grouping
 
 
 def by_year(cycle: Grouping, cells: np.ndarray) -> tuple[Baseline, np.ndarray]:
-    """Return the baseline at the ascending positions ``cells``, all of which have a time.
+    """Return the steps of a cycle's baseline, sorted as the bootstrap's kernel needs them.
 
-    Also return the number of the threshold for each step of the whole record, or -1 for none.
+    ``cells`` has the baseline's ascending positions, all of which must have a time. The second
+    result says which threshold each step of the whole record is compared with, or -1 for none.
     """
     assert cycle.steps is not None
     times = cycle.steps.times[pd.Index(cycle.steps.positions).get_indexer(cells)]

@@ -62,7 +62,8 @@ def with_middles(dataset: xr.Dataset) -> xr.Dataset:
 def noted(obj: SameKind, dim: Hashable) -> SameKind:
     """Return the object with the middles of the time bounds of ``dim`` in its encoding.
 
-    None is recorded if the stamps can be binned as they are. Without usable bounds, nothing is.
+    The encoding gets None if the stamps can be binned as they are. An object without usable bounds
+    is returned unchanged.
     """
     stamps, time = _stamps(obj, dim), obj.coords.variables.get(dim)
     if stamps is None or time is None or time.encoding.get(MIDDLES, True) is None:

@@ -88,8 +88,9 @@ def _seasons(rule: SeasonResampler, labels: pd.Index) -> tuple[pd.Index, pd.Inde
 
 
 def of_cycle(part: str, labels: pd.Index, times: pd.Index, codes: np.ndarray) -> Periods:
-    """Return for each group of a cycle when its first hour, day, month or season begins, and when
-    its last one ends.
+    """Return the period of each group of a cycle, as CF's climatology bounds give it.
+
+    It runs from the start of the group's first hour, day, month or season to the end of its last.
 
     ``times`` are the sorted steps, and ``codes`` has the group of each.
     """
@@ -103,7 +104,7 @@ def of_cycle(part: str, labels: pd.Index, times: pd.Index, codes: np.ndarray) ->
 
 
 def _edge(part: str, date: datetime.datetime, later: int) -> datetime.datetime:
-    """Return the start of a date's hour, day, month or season, or of the one ``later`` by 1."""
+    """Return the start of a date's hour, day, month or season, or its end if ``later`` is 1."""
     date = date.replace(minute=0, second=0, microsecond=0)
     if part == "hour":
         return date + datetime.timedelta(hours=later)

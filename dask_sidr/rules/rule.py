@@ -108,9 +108,9 @@ Groupings = Mapping[Hashable, Grouping]
 
 
 class Rule:
-    """A way to group a dimension. Members are private, since users see the subclasses."""
+    """The base class of rules. Its members begin with an underscore, to hide them from users."""
 
-    # Its names after ``--over DIM=``, and its lines in the command line's help.
+    # The rule's names after ``--over DIM=``, and its lines in the command line's help.
     _words: ClassVar[tuple[str, ...]] = ()
     _usage: ClassVar[tuple[tuple[str, str], ...]] = ()
 

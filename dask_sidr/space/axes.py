@@ -10,7 +10,7 @@ from dask_sidr.errors import SidrValueError
 from dask_sidr.planner.groups import spread
 
 
-class Axis(NamedTuple):
+class GridAxis(NamedTuple):
     """The cells along one dimension, in ascending order. Longitudes have no jump at the seam."""
 
     name: Hashable
@@ -52,7 +52,7 @@ class Axis(NamedTuple):
         return np.radians(high - low) if self.kind == "longitude" else high - low
 
     def turned(self, points: np.ndarray, start: float) -> np.ndarray:
-        """Return longitudes within the turn that begins at ``start``, and others as they are."""
+        """Move longitudes into the 360 degrees from ``start``. Other coordinates do not change."""
         if self.kind != "longitude":
             return points
         return points - 360 * np.floor((points - start + self.slack) / 360)
@@ -71,7 +71,7 @@ class Neighbours(NamedTuple):
         return sparse.csr_array(entries, shape=(len(self.cells), n_cells))
 
 
-def axis_of(name: Hashable, kind: str, labels: np.ndarray, bounds: np.ndarray | None) -> Axis:
+def axis_of(name: Hashable, kind: str, labels: np.ndarray, bounds: np.ndarray | None) -> GridAxis:
     """Return the axis with these centres. Without ``bounds``, cells meet halfway between them."""
     if not labels.size or not np.isfinite(labels).all():
         raise SidrValueError(f"the coordinate {name!r} is empty or has missing values.")
@@ -105,10 +105,10 @@ def axis_of(name: Hashable, kind: str, labels: np.ndarray, bounds: np.ndarray | 
         bounds = np.stack([edges[:-1], edges[1:]], axis=1)
     if bounds is not None and kind == "latitude":
         bounds = bounds.clip(-90, 90)
-    return Axis(name, kind, order, centres, bounds, bool(closed), float(slack))
+    return GridAxis(name, kind, order, centres, bounds, bool(closed), float(slack))
 
 
-def overlaps(source: Axis, target: Axis) -> sparse.csr_array:
+def overlaps(source: GridAxis, target: GridAxis) -> sparse.csr_array:
     """Return the share of each target cell that each source cell covers."""
     old, new = source.edges(), target.edges(once=False)
     sizes, cells = target.measure(*new.T), source.order
@@ -129,7 +129,7 @@ def overlaps(source: Axis, target: Axis) -> sparse.csr_array:
     return sparse.csr_array((shares, (target.order[rows], cells[columns])), shape=shape)
 
 
-def linear(source: Axis, points: np.ndarray, slack: float, polar: bool) -> Neighbours:
+def linear(source: GridAxis, points: np.ndarray, slack: float, polar: bool) -> Neighbours:
     """Return the two cells around each point. A point beyond the outer centres has no weight.
 
     With ``polar``, a row of cells that reaches a pole serves the points between it and the pole.
@@ -152,7 +152,7 @@ def linear(source: Axis, points: np.ndarray, slack: float, polar: bool) -> Neigh
     return Neighbours(cells[pairs], shares * inside[:, None])
 
 
-def nearest(source: Axis, points: np.ndarray, slack: float, polar: bool) -> Neighbours:
+def nearest(source: GridAxis, points: np.ndarray, slack: float, polar: bool) -> Neighbours:
     """Return the cell whose centre is closest to each point. One outside all cells has none."""
     edges, slack = source.edges(), max(slack, source.slack)
     points = source._replace(slack=slack).turned(points, edges[0, 0])

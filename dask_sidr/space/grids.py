@@ -15,7 +15,7 @@ from scipy import sparse
 from dask_sidr import checks
 from dask_sidr.errors import SidrImportError, SidrTypeError, SidrValueError
 from dask_sidr.inspection import EAST, bounds_of, bounds_owners, load_here
-from dask_sidr.space.axes import Axis, axis_of
+from dask_sidr.space.axes import GridAxis, axis_of
 
 if TYPE_CHECKING:
     from pyproj import CRS
@@ -61,7 +61,7 @@ class Grid(NamedTuple):
         """Return the attributes of the CF grid mapping, which are empty if there is none."""
         return next((dict(self.dataset[name].attrs) for name in _mappings(self.dataset)), {})
 
-    def axes(self) -> tuple[Axis, Axis]:
+    def axes(self) -> tuple[GridAxis, GridAxis]:
         """Return the cells along the rows' dimension, and those along the columns'."""
         kinds = ("latitude", "longitude") if self.spherical else ("length", "length")
         bounds, found = bounds_of(self.dataset), []

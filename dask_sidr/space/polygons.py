@@ -19,7 +19,7 @@ from scipy import sparse
 from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.space import grids
-from dask_sidr.space.axes import Axis
+from dask_sidr.space.axes import GridAxis
 from dask_sidr.space.grids import Grid, Parts
 
 _EARTH_RADIUS = 6_371_007.2  # Metres; this sphere has the area of the WGS 84 ellipsoid.
@@ -61,7 +61,7 @@ def covering(source: object, shapes: object, dim: str) -> Parts:
     return Parts(matrix, grids.labels_of(grid.dataset, grid.dims), to)
 
 
-def _on_grid(shapes: gpd.GeoSeries, grid: Grid, rows: Axis, columns: Axis) -> gpd.GeoSeries:
+def _on_grid(shapes: gpd.GeoSeries, grid: Grid, rows: GridAxis, columns: GridAxis) -> gpd.GeoSeries:
     """Return the shapes in the grid's coordinates. Shapes without a system are in them already."""
     if shapes.crs is not None and not shapes.crs.equals(crs := grid.crs(), ignore_axis_order=True):
         if not grid.geographic:
@@ -84,8 +84,8 @@ def _repaired(shapes: gpd.GeoSeries) -> gpd.GeoSeries:
     return shapes
 
 
-def _surroundings(crs: pyproj.CRS, rows: Axis, columns: Axis) -> shapely.Geometry:
-    """Return boxes of longitude and latitude that hold a projected grid, in each turn."""
+def _surroundings(crs: pyproj.CRS, rows: GridAxis, columns: GridAxis) -> shapely.Geometry:
+    """Return a box of longitude and latitude around a projected grid, repeated at +-360 degrees."""
     (x0, x1), (y0, y1) = (axis.edges()[[0, -1], [0, 1]] for axis in (columns, rows))
     to_degrees = pyproj.Transformer.from_crs(crs, 4326, always_xy=True)
     points = np.meshgrid(np.linspace(x0, x1, 200), np.linspace(y0, y1, 200))
@@ -130,10 +130,12 @@ def _is_torn(shapes: gpd.GeoSeries) -> np.ndarray:
     return np.isin(np.arange(len(shapes)), owners[holders[ring[1:][jumps]]])
 
 
-def _pieces(shapes: gpd.GeoSeries, rows: Axis, columns: Axis) -> tuple[np.ndarray, np.ndarray]:
-    """Return the polygons that may touch the grid, in units of cells, and the shape of each.
+def _pieces(
+    shapes: gpd.GeoSeries, rows: GridAxis, columns: GridAxis
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the polygons that may touch the grid, in units of cells, and their rows in ``shapes``.
 
-    A polygon across the grid's seam is there twice, a turn apart.
+    A polygon across the grid's seam is listed twice, 360 degrees apart.
     """
     parts, owners = shapely.get_parts(shapes.to_numpy(), return_index=True)
     parts, inner = shapely.get_parts(parts, return_index=True)  # A collection has two levels.
@@ -153,7 +155,7 @@ def _pieces(shapes: gpd.GeoSeries, rows: Axis, columns: Axis) -> tuple[np.ndarra
     return np.concatenate(pieces), np.concatenate(sources)
 
 
-def _in_cells(axis: Axis, values: np.ndarray) -> np.ndarray:
+def _in_cells(axis: GridAxis, values: np.ndarray) -> np.ndarray:
     """Return coordinates as numbers of cells from the axis's lower end."""
     edges = np.maximum.accumulate(axis.edges().ravel())
     numbers = np.arange(1, edges.size + 1) // 2
@@ -164,7 +166,7 @@ def _in_cells(axis: Axis, values: np.ndarray) -> np.ndarray:
     return np.where(on_edge, cells.round(), cells)
 
 
-def _cover(pieces: np.ndarray, rows: Axis, columns: Axis) -> tuple[np.ndarray, ...]:
+def _cover(pieces: np.ndarray, rows: GridAxis, columns: GridAxis) -> tuple[np.ndarray, ...]:
     """Return the piece, the row, the column and the covered share of every cell that is touched."""
     shape = rows.order.size, columns.order.size
     raster = NumPyRasterSource(np.broadcast_to(np.int8(0), shape))

@@ -10,6 +10,7 @@ is limited by the worker's threads and memory. A worker short of memory keeps no
 
 import itertools
 import math
+import mmap
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -23,10 +24,11 @@ from dask_sidr.compat.worker import host, unload_compiler
 
 _SMALLEST_BYTES = 64 << 10
 """Smaller temporary arrays are quick to allocate, and do not come from a pool."""
+PAGE_BYTES = mmap.PAGESIZE
 _LINE_BYTES = 64
 _MOST_BLOCKS = 64
 """The most idle blocks in a pool, since each request searches them."""
-_SHARED_BYTES_PER_THREAD, _SHARED_SHARE = 32 << 20, 1 / 16
+_SHARED_BYTES_PER_THREAD, _SHARED_SHARE = 64 << 20, 1 / 16
 """The shared pool's limit for each thread, and as a share of the worker's memory."""
 _TIGHT_SHARE = 0.7
 """A worker is short of memory above this share of its limit, where Dask starts to spill."""
@@ -37,8 +39,9 @@ _keys = itertools.count()
 class Pool:
     """Up to ``limit_bytes`` of idle blocks of bytes, and one block that is larger than the limit.
 
-    A request may get a block of up to ``oversize`` times its size. Blocks come back from any
-    thread, even during garbage collection, so there is no lock: whoever pops a block owns it.
+    A request may get a block of up to ``oversize`` times its size. Each block starts at a page, so
+    it can be written to a disk as it is. Blocks come back from any thread, even during garbage
+    collection, so there is no lock: whoever pops a block owns it.
     """
 
     def __init__(self, limit_bytes: int, oversize: float) -> None:
@@ -55,7 +58,7 @@ class Pool:
             return idle.pop(fitting[-1])
         if idle is self._large:
             idle.clear()  # The large block is freed before another is allocated.
-        return at_cache_line(np.empty, n_bytes, np.uint8)
+        return aligned(np.empty, n_bytes, np.uint8, PAGE_BYTES)
 
     def keep(self, block: np.ndarray) -> None:
         """Store an unused block for reuse, and free the oldest blocks that exceed the limits."""
@@ -168,16 +171,19 @@ def borrow_buffers() -> Iterator[Buffers]:
     _follow_worker()
 
 
-def at_cache_line(
-    allocate: Callable[[int, DTypeLike], np.ndarray], length: int, dtype: DTypeLike
+def aligned(
+    allocate: Callable[[int, DTypeLike], np.ndarray],
+    length: int,
+    dtype: DTypeLike,
+    unit_bytes: int = _LINE_BYTES,
 ) -> np.ndarray:
-    """Return a vector from ``np.empty`` or ``np.zeros`` that starts at a cache line.
+    """Return a vector from ``np.empty`` or ``np.zeros`` that starts at a cache line, or at a page.
 
     Vector instructions that straddle two lines take twice as long. A large allocation starts 16
     bytes into a page, and on AMD's Zen 3 copying a file's pages to there takes four times as long.
     """
-    room = allocate(length + _LINE_BYTES, dtype)
-    return room[-room.ctypes.data % _LINE_BYTES // room.itemsize :][:length]
+    room = allocate(length + unit_bytes, dtype)
+    return room[-room.ctypes.data % unit_bytes // room.itemsize :][:length]
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:

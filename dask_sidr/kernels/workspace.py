@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
+from dask_sidr import buffers
 from dask_sidr.buffers import _left as _left
-from dask_sidr.buffers import at_cache_line
 from dask_sidr.buffers import empty as empty
 from dask_sidr.buffers import recycling as recycling
 
@@ -34,4 +34,4 @@ def cast(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
 
 def aligned(length: int, dtype: DTypeLike) -> np.ndarray:
     """Return a vector of zeros that starts at a cache line."""
-    return at_cache_line(np.zeros, length, dtype)
+    return buffers.aligned(np.zeros, length, dtype)

@@ -28,8 +28,8 @@ from distributed import Scheduler, SchedulerPlugin, get_worker
 from dask_sidr.compat.deployment import register_from_worker, run_on_a_worker
 from dask_sidr.compat.distributed import machine_size
 from dask_sidr.errors import SidrOSError
+from dask_sidr.io import uncached
 from dask_sidr.io.remote.secrets import redacted, without_credentials
-from dask_sidr.tasks import uncached
 
 _PREFIX = "dask-sidr-scratch"
 # The file by which a task knows that it sees the folder that the first task made.

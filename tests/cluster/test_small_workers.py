@@ -23,7 +23,7 @@ def limit_of_shared_pool():
 
 
 @pytest.mark.parametrize(
-    ("threads", "limit_mib", "pool_mib"), [(2, 512, 32), (1, 4096, 64), (16, 32768, 512)]
+    ("threads", "limit_mib", "pool_mib"), [(2, 512, 32), (1, 4096, 128), (16, 32768, 1024)]
 )
 def test_the_shared_pool_follows_the_worker(monkeypatch, threads, limit_mib, pool_mib):
     monkeypatch.setattr(buffers.shared, "limit_bytes", 0)

@@ -14,9 +14,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 import fsspec
+import numpy as np
 from fsspec.registry import known_implementations
 
 from dask_sidr.errors import SidrError, SidrImportError, SidrOSError, SidrTypeError, SidrValueError
+from dask_sidr.io import uncached
 from dask_sidr.io.remote.faults import cause_of, retried
 from dask_sidr.io.remote.listing import entries_under, files_under
 from dask_sidr.io.remote.requests import concurrently, connect, is_concurrent, is_http
@@ -27,6 +29,8 @@ SCRATCH = ".sidr/scratch"
 
 # Another job of the same query may write a key again while it is being removed.
 _REMOVAL_ROUNDS = 3
+# A smaller file costs little in the page cache, from which it is quicker to read back.
+_UNCACHED_FROM_BYTES = 1 << 20
 
 
 def locate(to: object, storage_options: Mapping[str, object] | None = None) -> OutputPath:
@@ -256,7 +260,10 @@ class LocalOutputPath(OutputPath):
         for last_try in (False, True):
             try:
                 draft.parent.mkdir(parents=True, exist_ok=True)
-                draft.write_bytes(data)
+                if len(data) < _UNCACHED_FROM_BYTES:
+                    draft.write_bytes(data)
+                else:
+                    uncached.write(str(draft), [np.frombuffer(data, np.uint8)])
                 # If the store is replaced after this check, the scratch file is deleted with it.
                 return publish(draft, target) if wanted() else None
             except FileNotFoundError:

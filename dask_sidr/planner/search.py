@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 from dask_sidr.planner.budget import THREADS
@@ -24,6 +25,8 @@ _FINE_LEVEL = 9
 # A job that takes no longer is over before a new worker could start and help.
 _BRIEF_SECONDS = 5
 _STEPS = ((1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (-1, -1), (2, 0), (-2, 0))
+# On few threads, a number of splits that they share out unevenly is worse than those around it.
+_LEAP = (-3, 0)
 _FINER = ((1, 0), (1, 1), (0, -1))
 _COARSER = ((-1, 0), (-1, -1), (0, 1))
 
@@ -90,17 +93,11 @@ def tuned(first: Estimate) -> Estimate:
 
 
 def _threads_for(first: Estimate) -> int:
-    """Return the threads to tune a plan for: the real ones, and for most jobs at least four.
-
-    Only a brief job is fitted to fewer, if it sends values or if each of its maps must wait for a
-    server. A worker holds a state for each of its splits, so with fewer splits for a short record
-    its memory would grow with the record.
-    """
+    """Return the threads to tune a plan for: the real ones, and for a long job at least four."""
     # One split would leave a second thread nothing to do, should there be one after all.
     threads = max(first.problem.budget.cluster.threads, 2)
     brief = first.work_seconds < _BRIEF_SECONDS * threads
-    gains = first.problem.raw or first.problem.storage.request_seconds
-    return threads if brief and gains else max(threads, THREADS)
+    return threads if brief else max(threads, THREADS)
 
 
 def _coarsened(problem: Problem, first: Estimate) -> Estimate | None:
@@ -276,7 +273,7 @@ class _LocalSearch:
             return _excess(found, hold) * penalty + time
 
         while True:
-            for moves in (_steps, _swaps):
+            for moves in (partial(_steps, leaps=self.problem.tuning), _swaps):
                 best, nearby = score(point) - 1e-3, None
                 for moved in moves(point):
                     if (its := score(moved, best)) < best:
@@ -297,9 +294,9 @@ class _LocalSearch:
         return point
 
 
-def _steps(point: Point) -> Iterator[Point]:
-    """Yield the points that differ from this one by a step along one axis."""
-    for a, step in itertools.product(range(len(point)), _STEPS):
+def _steps(point: Point, leaps: bool) -> Iterator[Point]:
+    """Yield the points that differ from this one by a step along one axis, or by a leap."""
+    for a, step in itertools.product(range(len(point)), (*_STEPS, _LEAP) if leaps else _STEPS):
         yield _moved(point, a, step)
 
 

@@ -49,7 +49,8 @@ def grid_of(name: str, layer: Mapping) -> tuple[int, ...]:
 
 def line(corner: Sequence[int], axis: int, count: int) -> list[tuple[int, ...]]:
     """Return the indexes of ``count`` consecutive chunks along ``axis``, starting at ``corner``."""
-    return [(*corner[:axis], corner[axis] + i, *corner[axis + 1 :]) for i in range(count)]
+    before, first, after = tuple(corner[:axis]), corner[axis], tuple(corner[axis + 1 :])
+    return [(*before, i, *after) for i in range(first, first + count)]
 
 
 def selections(name: str, layer: Mapping, edges_of: EdgesOf) -> tuple[list[Selection], int, Chunks]:

@@ -118,7 +118,7 @@ class _Tracer:
         return any(
             not graph.dependencies.get(each)
             and not _is_generated(each, layer)
-            and not _holds_arrays(layer)
+            and not holds_arrays(layer)
             for each, layer in upstream(graph, name, _is_query)
         )
 
@@ -134,7 +134,7 @@ class _Tracer:
         shape = self._noted(name, "shape")
         require(not layer.annotations and shape is not None and all(n > 0 for n in shape))
         if not self._graph.dependencies[name]:
-            require(_holds_arrays(layer))
+            require(holds_arrays(layer))
             return _constant(name, layer)
         if call := names.blockwise_call(layer):
             node, chunks = self._blockwise(chunks, *call)
@@ -313,7 +313,7 @@ def _is_generated(name: str, layer: Layer | None) -> bool:
     return key_split(name) in _GENERATED or names.generated_chunks(layer) is not None
 
 
-def _holds_arrays(layer: Layer | None) -> bool:
+def holds_arrays(layer: Layer | None) -> bool:
     """Return whether a layer's entries are NumPy arrays instead of tasks, judging by the first."""
     if layer is None or not layer.is_materialized() or not len(layer):
         return False
@@ -323,11 +323,12 @@ def _holds_arrays(layer: Layer | None) -> bool:
 def _constant(name: str, layer: Mapping) -> Traced:
     """Return the tree and the chunks of an array whose values are in the graph itself."""
     grid = grid_of(name, layer)
-    require(all(type(_value(task)) is np.ndarray for task in layer.values()))
-    first = _value(layer[name, *[0] * len(grid)])
+    arrays = {key[1:]: _value(layer[key]) for key in layer}
+    require(set(map(type, arrays.values())) == {np.ndarray})
+    corner = (0,) * len(grid)
+    first = arrays[corner]
     chunks = tuple(
-        tuple(_value(layer[name, *index]).shape[a] for index in line([0] * len(grid), a, n))
-        for a, n in enumerate(grid)
+        tuple(arrays[index].shape[a] for index in line(corner, a, n)) for a, n in enumerate(grid)
     )
     source = (
         InMemory(first, name) if len(layer) == 1 else DaskChunks.of(name, first.dtype, chunks, None)

@@ -19,7 +19,7 @@ from dask.tokenize import tokenize
 
 from dask_sidr.expression.nodes import Node, View
 from dask_sidr.expression.sources import DaskChunks
-from dask_sidr.expression.tracing import trace
+from dask_sidr.expression.tracing import holds_arrays, trace
 from dask_sidr.planner.axes import Axis
 
 USERS_OPTIONS = ("func", "mergeable")
@@ -115,6 +115,8 @@ def _derivation(graph: HighLevelGraph, array: DaskChunks) -> Derivation | None:
     if parting := getattr(layer, "parting", None):
         flat, parted = parting
         return Derivation((flat,), derivations_behind(flat, graph), parted=parted)
+    if holds_arrays(layer) and len(layer) > 1 and not graph.dependencies[array.token]:
+        return None  # Tracing would look at every chunk, and find only the array itself.
     chunks = tuple(tuple(np.diff(edges).tolist()) for edges in array.edges)
     tree = trace(graph, array.token, array.dtype, chunks, to_read=False)
     sources = (view.source for view in tree.views())

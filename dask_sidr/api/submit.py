@@ -59,10 +59,10 @@ def submit(
         Options of the fsspec file system that holds ``to``.
     encoding : mapping, optional
         Compression and packing for each variable of ``to``, as in xarray's writers. In Zarr,
-        ``chunks`` also sets the job's blocks. Your own ``compressors`` replace the default codec,
-        and in format 2 its checksum too. Workers apply NetCDF's zlib. The client compresses alone
-        if a variable has another compressor, quantisation, or ``chunksizes`` that do not divide
-        its blocks.
+        ``chunks`` also sets the job's blocks, and in NetCDF they are fitted to ``chunksizes``. Your
+        own ``compressors`` replace Zarr's default codec, and in format 2 its checksum too. Workers
+        apply NetCDF's zlib. The client compresses alone if a variable has another compressor, or
+        quantisation.
     detach : bool
         Let the job outlive its client. It needs a Zarr ``to``, and a cluster of your own.
     update : bool

@@ -4,9 +4,11 @@ import pkgutil
 from collections.abc import Iterable
 
 from dask.system import CPU_COUNT
-from distributed import Client, LocalCluster, Worker
+from dask.typing import Key
+from distributed import Client, LocalCluster, Scheduler, Worker
 from distributed.client import done_callback as done_callback
 from distributed.comm.inproc import global_manager
+from distributed.comm.utils import from_frames, to_frames
 from distributed.protocol import deserialize_bytes as deserialize_bytes
 from distributed.protocol.pickle import dumps as dumps
 from distributed.system import MEMORY_LIMIT
@@ -24,6 +26,24 @@ def machine_size() -> tuple[int, int]:
 def all_clients() -> Iterable[Client]:
     """Return every Dask client that exists in this process."""
     return Client._instances
+
+
+async def gather(client: Client, keys: list[Key]) -> dict:
+    """Have the scheduler fetch the values of some keys from the workers, and return its reply.
+
+    A scheduler that shares the client's event loop, as a ``LocalCluster``'s does, is called
+    directly. That spares the values a second pass through a socket.
+    """
+    scheduler = getattr(client.cluster, "scheduler", None)
+    if (
+        not isinstance(scheduler, Scheduler)
+        or scheduler.loop is not client.loop
+        or scheduler.address.startswith("inproc://")
+    ):
+        return await client.scheduler.gather(keys=keys)
+    reply = await scheduler.handlers["gather"](keys=keys)
+    # The scheduler leaves values as they came, in frames that may be split or compressed.
+    return await from_frames(await to_frames(reply, allow_offload=False))
 
 
 def name_in_process_host(host: str) -> None:

@@ -34,7 +34,7 @@ from dask_sidr.cluster.client.destinations import Destination, SinkDestination, 
 from dask_sidr.cluster.client.graph import Contents, JobGraph, Outputs
 from dask_sidr.cluster.client.progress import ENDED, Progress
 from dask_sidr.cluster.scheduler.commands import LANDING_SECONDS
-from dask_sidr.compat.distributed import deserialize_bytes, done_callback
+from dask_sidr.compat.distributed import deserialize_bytes, done_callback, gather
 from dask_sidr.errors import SidrRuntimeError, SidrTimeoutError, with_notes
 
 logger = logging.getLogger("dask_sidr")
@@ -332,7 +332,7 @@ class Runner:
         If the plugin gives up a worker meanwhile, return none, since that one may never answer.
         """
         losses = self._losses
-        sent = connection.begin(self.client, lambda: self.client.scheduler.gather(keys=keys))
+        sent = connection.begin(self.client, lambda: gather(self.client, keys))
 
         def attend() -> None:
             """Keep up with the job while the values are on their way."""

@@ -1,8 +1,9 @@
 """How a user wants an output stored: compression, packing, and a line for its history."""
 
 import datetime
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Integral
 from typing import Any, Literal, Self
 
 import numcodecs
@@ -83,9 +84,10 @@ class WriteOptions:
         return replace(self, encoding={**self.encoding, **added})
 
     def blocks(self, variables: Mapping[Hashable, xr.Variable]) -> dict[Hashable, tuple]:
-        """Return the Dask chunks that each variable needs if its encoding sets Zarr ``chunks``.
+        """Return the Dask chunks that each variable needs if its encoding sets its chunks.
 
-        With ``shards``, those are the blocks, so that each file has one writer.
+        In Zarr a block is one of the ``chunks``, or of the ``shards``, so that each file has one
+        writer. In NetCDF it is a box of whole ``chunksizes``, so that a worker can compress those.
         """
         found = {}
         for key in self.encoding.keys() & variables.keys():
@@ -103,6 +105,8 @@ class WriteOptions:
                         f"the {unit} of {key!r} cannot be {checks.shown(settings[unit])}; give a "
                         f"length for each of {checks.listed(variables[key].dims)}."
                     ) from None
+            if whole := _whole_chunks(variables[key], settings.get("chunksizes")):
+                found[key] = whole
         return found
 
     def stamped(self, digest: str) -> str:
@@ -134,6 +138,29 @@ class WriteOptions:
             earlier = header.attrs.get("history", "")
             header.attrs["history"] = f"{now}: {self.command}\n{earlier}".strip()
         return header
+
+
+def _whole_chunks(variable: xr.Variable, chunksizes: object) -> tuple[int, ...] | None:
+    """Return a shape for a variable's blocks that holds whole chunks, and is near their own size.
+
+    Return None if the blocks can stay. The NetCDF library judges ``chunksizes`` that do not fit.
+    """
+    if not (variable.chunks and isinstance(chunksizes, Sequence)) or variable.dtype.names:
+        return None
+    pairs = zip(chunksizes, variable.shape, strict=False)
+    fits = [isinstance(step, Integral) and 0 < step <= length for step, length in pairs]
+    if len(chunksizes) != variable.ndim or not all(fits):
+        return None
+    steps, old = np.array(chunksizes), np.array(variable.data.chunksize)
+    whole_axis = old == variable.shape
+    if (whole_axis | (old % steps == 0)).all():
+        return None
+    shape = np.where(whole_axis, old, np.maximum(np.round(old / steps), 1) * steps)
+    # Where a chunk is much longer than a block was, the block gives way along other axes.
+    for a, step in enumerate(steps):
+        if (growth := (shape / old).prod()) > 2:
+            shape[a] = max(shape[a] / growth // step, 1) * step
+    return tuple(map(int, shape))
 
 
 def _for_hashing(key: str, value: Any) -> object:

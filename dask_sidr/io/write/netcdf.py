@@ -19,6 +19,7 @@ import xarray as xr
 
 from dask_sidr.compat.xarray import ArrayWriter, netcdf_lock
 from dask_sidr.errors import SidrRuntimeError
+from dask_sidr.io import uncached
 from dask_sidr.io.formats.hdf5_remote import find_dataset
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
 from dask_sidr.io.write.encoding import VALID_RANGES
@@ -36,6 +37,8 @@ from dask_sidr.io.write.single_file import WAY_OUT, FileSink
 from dask_sidr.io.write.sink import Block, BlockGrid, Position
 
 _QUANTISATION = ("least_significant_digit", "significant_digits")
+# After so many bytes the disk is set to work, so that it has little left to do at the end.
+_MOST_CACHED_BYTES = 16 << 20
 Stored: TypeAlias = "netCDF4.Variable | h5py.Dataset"
 
 
@@ -92,6 +95,7 @@ class NetCDFSink(FileSink):
     def _begin(self) -> None:
         """Write the header to the hidden file."""
         self._done: set[Block] = set()
+        self._cached_bytes = 0
         self._file: netCDF4.Dataset | h5py.File | None = None
         self._encoders: dict[str, BlockEncoder] = {}
         # Each variable and ``valid_*`` attribute of it that some value is outside.
@@ -133,7 +137,7 @@ class NetCDFSink(FileSink):
 
     def _write(self, variable: str, position: Position, values: np.ndarray | EncodedBlock) -> None:
         """Write one block into the unfinished file, or for a filter spool its hits."""
-        if not isinstance(values, EncodedBlock):
+        if not isinstance(values, dict):
             if self._sparse:
                 return super()._write(variable, position, values)
             values = self._encoders[variable](position, values)
@@ -141,12 +145,16 @@ class NetCDFSink(FileSink):
             encoder = self._encoders[variable]
             with self._locked_for_writing():
                 stored = self._variable(self._file, variable)
-                for corner, part in values.parts.items():
+                for corner, part in zip(values["corners"].tolist(), values["parts"], strict=True):
                     if encoder.codec:
-                        stored.id.write_direct_chunk(corner, part)
+                        stored.id.write_direct_chunk(tuple(corner), part)
                     else:
                         stored[encoder.grid.box(position)] = part.astype(stored.dtype, copy=False)
-            self._exceeded.update((variable, key) for key in values.exceeded)
+                    self._cached_bytes += part.nbytes
+                if self._cached_bytes > _MOST_CACHED_BYTES:
+                    uncached.write_back(str(self._draft))
+                    self._cached_bytes = 0
+            self._exceeded.update((variable, key) for key in values["exceeded"])
         self._done.add((variable, position))
 
     def _read(self, variable: str, position: Position) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypedDict
 
 import h5py
 import numcodecs
@@ -18,20 +19,20 @@ _CODECS = {
 }
 
 
-@dataclass(frozen=True)
-class EncodedBlock:
+class EncodedBlock(TypedDict):
     """A block as it goes to the client.
 
-    ``parts`` has the bytes of each chunk by the position of its first cell, or else the block's
-    stored numbers as one part. ``exceeded`` names the ``valid_*`` attributes that it contradicts.
+    ``parts`` has the bytes of each chunk, or else the block's stored numbers as one part.
+    ``corners`` has a row for each part, with the position of its first cell. ``exceeded`` names the
+    ``valid_*`` attributes that the block contradicts.
+
+    Dask sends the arrays of a dict without copying them, if its first value is one. It would pickle
+    any other object, and on the way to a client that copies all the bytes twice.
     """
 
-    parts: dict[Position, np.ndarray]
-    exceeded: set[str]
-
-    def __sizeof__(self) -> int:
-        """Return the size of the parts, by which Dask accounts for the block."""
-        return sum(part.nbytes for part in self.parts.values())
+    corners: np.ndarray
+    parts: list[np.ndarray]
+    exceeded: list[str]
 
 
 @dataclass(frozen=True)
@@ -48,20 +49,19 @@ class BlockEncoder:
     def __call__(self, position: Position, values: np.ndarray) -> EncodedBlock:
         """Return what the client is to store for the block at ``position``."""
         block = self.grid.to_stored(position, values)
-        exceeded = {
+        exceeded = [
             key
             for key, limits in self.limits.items()
             if (key != "valid_max" and (block < limits[0]).any())
             or (key != "valid_min" and (block > limits[-1]).any())
-        }
-        corner = tuple(side.start for side in self.grid.box(position))
-        if self.codec is None:
-            return EncodedBlock({corner: block}, exceeded)
-        parts = {}
-        for _, box in self.codec.chunks_in(block.shape):
-            first = tuple(at + side.start for at, side in zip(corner, box, strict=True))
-            parts[first] = np.frombuffer(self.codec.encode(block[box]), np.uint8)
-        return EncodedBlock(parts, exceeded)
+        ]
+        first = np.array([side.start for side in self.grid.box(position)])
+        corners, parts = [first], [block]
+        if self.codec:
+            boxes = [box for _, box in self.codec.chunks_in(block.shape)]
+            corners = [np.add(first, [side.start for side in box]) for box in boxes]
+            parts = [np.frombuffer(self.codec.encode(block[box]), np.uint8) for box in boxes]
+        return EncodedBlock(corners=np.array(corners), parts=parts, exceeded=exceeded)
 
 
 def codec_of(stored: h5py.Dataset) -> ChunkCodec | None:

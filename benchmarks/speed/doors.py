@@ -144,19 +144,21 @@ def _seconds(doors, name, chosen):
     return seconds
 
 
-def _grid(doors, wanted, floor_runs):
-    """The table of one input. ``wanted`` has the doors of each feature."""
+def _grid(doors, names, floor_runs):
+    """Print the table of one input. Return its title, and each door's median and worst ratio."""
     variable = sidr.open(doors.path).v
     runs = (timed(doors.client, lambda: decode(sidr.open(doors.path).v)) for _ in range(floor_runs))
     floor = min(run.seconds for run in runs)
-    rows = {name: _seconds(doors, name, chosen) for name, chosen in wanted.items()}
-    taken = [door for door in DOORS if any(door in row for row in rows.values())]
-    lines = [
-        [name, *(f"{row[door] / floor:.1f}" if door in row else "" for door in taken)]
-        for name, row in rows.items()
-    ]
-    title = f"{variable.nbytes / 1e6:,.0f} MB, with a floor of {floor:.2f} s:"
-    return f"{title}\n\n{table(['Query', *taken], lines)}"
+    ratios = pd.DataFrame({name: _seconds(doors, name, DOORS) for name in names}, [*DOORS]) / floor
+    title = f"{variable.nbytes / 1e6:,.0f} MB (floor {floor:.2f} s)"
+    print(title, ratios.T.to_string(na_rep="", float_format="{:.1f}".format), sep="\n", flush=True)
+    return title, [_summary(row.dropna()) for _, row in ratios.iterrows()]
+
+
+def _summary(ratios):
+    if len(ratios) < 2:
+        return "".join(f"{ratio:.1f}" for ratio in ratios)
+    return f"{ratios.median():.1f}, {ratios.max():.1f}"
 
 
 def doors(session):
@@ -166,10 +168,6 @@ def doors(session):
     write_operands(folder)
     untuned = partial(path_of, "untuned", session.data)
     paths = untuned(_WARM_UP), untuned(_SMALL), untuned(session.size(_LARGE, _WARM_UP))
-    # The larger an input is, the fewer doors it takes, so that the experiment lasts minutes.
-    small = dict.fromkeys(names, DOORS)
-    large = dict.fromkeys(names, ("threads", "Zarr 2")) | {"mean": DOORS}
-    huge = {"mean": ("threads", "Zarr 2", "remote")}
     with (
         serving(session.data, _DELAY_SECONDS) as server,
         local_client(WORKERS, processes=True) as client,
@@ -181,4 +179,5 @@ def doors(session):
         )
         for name in names:
             _seconds(warm_up, name, DOORS if name == "mean" else ["threads", "cluster"])
-        return "\n\n".join(map(_grid, inputs, (small, large, huge), (3, 2, 1)))
+        titles, columns = zip(*map(_grid, inputs, (names, names, ["mean"]), (3, 2, 1)), strict=True)
+    return table(["Interface", *titles], zip(DOORS, *columns, strict=True))

@@ -14,6 +14,8 @@ from dask_sidr.compat import hooks
 # Below these, xarray is done in about the time that a process takes to load the engine. It is far
 # slower at windows and at order statistics than at the rest.
 _LEAST_CELLS, _LEAST_COSTLY_CELLS = 2**26, 2**23
+# xarray starts these sooner than it does grouped calls, so they need so many times the cells.
+_FACTORS = {"plain": 2, "rolling": 2, "coarsen": 4}
 
 
 class Decline(Exception):
@@ -109,8 +111,10 @@ class Call:
         no_query_planning(*found.values())
         if not (found := {n: v for n, v in found.items() if is_plain(v)}):
             raise Decline("its data is empty, or not NumPy's real numbers")
-        costly = self.kind in ("rolling", "xclim") or self.name in ("median", "quantile")
+        orders = self.name in ("median", "quantile")
+        costly = orders or self.kind in ("rolling", "xclim")
         least = 0 if self.force else _LEAST_COSTLY_CELLS if costly else _LEAST_CELLS
+        least *= 1 if orders else _FACTORS.get(self.kind, 1)
         worth = sum(variable.size for variable in found.values()) >= least
         if not worth and (self.kind == "plain" or not any(map(depends_on_query, found.values()))):
             raise Decline("it is too small to gain")

@@ -5,6 +5,7 @@ variable's result, or None if the variable lacks the dimensions and is left to x
 """
 
 from collections.abc import Callable, Collection, Hashable, Iterable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
 
@@ -85,7 +86,8 @@ def require_options(call: Call, known: Collection[str]) -> None:
 def call_xarray(call: Call, change: Callable[[Labelled], Labelled]) -> Labelled:
     """Return xarray's own result for the call, with ``change`` applied to its input first."""
     receiver = hooks.with_operand(call.args[0], change)
-    return template_of(lambda: call.original(receiver, *call.args[1:], **call.kwargs))
+    with hooks.medians_uncompiled() if call.name == "median" else nullcontext():
+        return template_of(lambda: call.original(receiver, *call.args[1:], **call.kwargs))
 
 
 def _statistic(call: Call, values: xr.Variable) -> Statistic:

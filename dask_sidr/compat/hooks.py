@@ -10,12 +10,14 @@ import functools
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import ExitStack
-from types import FunctionType, ModuleType
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import NamedTuple, TypeVar
 
 import dask
+import numpy as np
 import pandas as pd
 import xarray as xr
 from xarray.backends import writers
@@ -290,3 +292,28 @@ def tiles_of(receiver: Coarsen) -> dict[Hashable, tuple[int, str, str]]:
 def _setting_of(setting: str | Mapping, dim: Hashable) -> str:
     """Return a dimension's value of an option that is given for all dimensions or for each."""
     return setting if isinstance(setting, str) else setting[dim]
+
+
+_median_lock = threading.RLock()
+
+
+def _nanmedian(values: np.ndarray, axis: Sequence[int]) -> np.ndarray:
+    """Return what numbagg's function of that name does, which works in float64."""
+    return np.nanmedian(values.astype(np.float64), tuple(axis))
+
+
+@contextmanager
+def medians_uncompiled() -> Iterator[None]:
+    """Give Dask's ``nanmedian`` NumPy's function in place of numbagg's, until exit.
+
+    Dask calls that function once to learn the result's dtype, and numbagg then compiles for ten
+    seconds, in every process.
+    """
+    reductions = pkgutil.resolve_name("dask.array.reductions")
+    with _median_lock, ExitStack() as undo:
+        if numbagg := getattr(reductions, "numbagg", None):
+            undo.callback(setattr, reductions, "numbagg", numbagg)
+            vars(reductions)["numbagg"] = SimpleNamespace(
+                **vars(numbagg) | {"nanmedian": _nanmedian}
+            )
+        yield

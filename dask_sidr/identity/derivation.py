@@ -115,7 +115,12 @@ def _derivation(graph: HighLevelGraph, array: DaskChunks) -> Derivation | None:
     if parting := getattr(layer, "parting", None):
         flat, parted = parting
         return Derivation((flat,), derivations_behind(flat, graph), parted=parted)
-    if holds_arrays(layer) and len(layer) > 1 and not graph.dependencies[array.token]:
+    if (
+        layer is not None
+        and holds_arrays(layer)
+        and len(layer) > 1
+        and not graph.dependencies[array.token]
+    ):
         return None  # Tracing would look at every chunk, and find only the array itself.
     chunks = tuple(tuple(np.diff(edges).tolist()) for edges in array.edges)
     tree = trace(graph, array.token, array.dtype, chunks, to_read=False)

@@ -5,9 +5,9 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # It loads scipy.spatial, which is slow to import, only on first use.
 import xarray as xr
 from scipy import sparse
-from scipy.spatial import KDTree
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrValueError
@@ -147,7 +147,7 @@ def _links_are_short(before: _Cells, after: _Cells, columns: np.ndarray, rows: n
     np.minimum.at(shortest, rows, np.linalg.norm(old[columns] - new[rows], axis=1))
     linked = np.flatnonzero(np.isfinite(shortest))
     sample = linked[:: linked.size // 500 + 1]
-    closest, _ = KDTree(old, balanced_tree=False).query(new[sample])
+    closest, _ = scipy.spatial.KDTree(old, balanced_tree=False).query(new[sample])
     return bool(np.mean(shortest[sample] <= closest + _spacing(before.points) / 2) >= 0.25)
 
 

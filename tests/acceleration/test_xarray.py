@@ -203,3 +203,13 @@ def test_the_command_runs_a_script_and_a_small_one_loads_no_engine(tmp_path):
     assert (done.returncode, done.stdout) == (1, "[2.]\n['-h', 'x'] False\n")
     assert "FileNotFoundError" in done.stderr
     assert "declined coarsen.mean at script.py:2: it is too small" in done.stderr
+
+
+@pytest.mark.parametrize("windows", [{}, {"when": 5}])
+def test_a_median_does_not_make_numbagg_compile(ds, monkeypatch, windows):
+    numbagg, calls = pytest.importorskip("numbagg"), []
+    monkeypatch.setattr(numbagg, "nanmedian", lambda *args, **options: calls.append(args))
+    with sidr.accelerate(force=True) as report:
+        ds.a.coarsen(windows).median() if windows else ds.a.median("when")
+    assert (len(report.taken), calls) == (1, [])
+    assert dask.array.reductions.numbagg is numbagg

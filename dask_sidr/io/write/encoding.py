@@ -3,7 +3,6 @@
 import datetime
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Integral
 from typing import Any, Literal, Self
 
 import numcodecs
@@ -148,7 +147,7 @@ def _whole_chunks(variable: xr.Variable, chunksizes: object) -> tuple[int, ...] 
     if not (variable.chunks and isinstance(chunksizes, Sequence)) or variable.dtype.names:
         return None
     pairs = zip(chunksizes, variable.shape, strict=False)
-    fits = [isinstance(step, Integral) and 0 < step <= length for step, length in pairs]
+    fits = [isinstance(step, int | np.integer) and 0 < step <= length for step, length in pairs]
     if len(chunksizes) != variable.ndim or not all(fits):
         return None
     steps, old = np.array(chunksizes), np.array(variable.data.chunksize)

@@ -323,12 +323,13 @@ def holds_arrays(layer: Layer | None) -> bool:
 def _constant(name: str, layer: Mapping) -> Traced:
     """Return the tree and the chunks of an array whose values are in the graph itself."""
     grid = grid_of(name, layer)
-    arrays = {key[1:]: _value(layer[key]) for key in layer}
+    arrays = {key: _value(layer[key]) for key in layer}
     require(set(map(type, arrays.values())) == {np.ndarray})
     corner = (0,) * len(grid)
-    first = arrays[corner]
+    first = arrays[name, *corner]
     chunks = tuple(
-        tuple(arrays[index].shape[a] for index in line(corner, a, n)) for a, n in enumerate(grid)
+        tuple(arrays[name, *index].shape[a] for index in line(corner, a, n))
+        for a, n in enumerate(grid)
     )
     source = (
         InMemory(first, name) if len(layer) == 1 else DaskChunks.of(name, first.dtype, chunks, None)

@@ -8,6 +8,7 @@ import pytest
 import xarray as xr
 
 import dask_sidr as sidr
+from dask_sidr.expression.tracing import trace
 from tests import oracle
 from tests.expression import trees
 
@@ -102,3 +103,12 @@ def test_lazy_weights_are_read_in_place(opened):
     assert sidr.explain(result).direct
     expected = (loaded.u + 1).astype("f8").weighted(loaded.land * 0.5).mean(["row", "col"])
     np.testing.assert_allclose(result, expected, rtol=1e-6)
+
+
+def test_an_array_is_not_taken_for_another_that_shares_its_layer():
+    arrays = {"a": np.arange(8) + 0.5, "b": np.arange(8, dtype="i2")}
+    graph = {(name, i): v[4 * i : 4 * i + 4] for name, v in arrays.items() for i in (0, 1)}
+    for name, values in arrays.items():
+        array = da.Array(graph, name, ((4, 4),), values.dtype)
+        (view,) = trace(array.dask, name, array.dtype, array.chunks).views()
+        assert view.dtype == values.dtype

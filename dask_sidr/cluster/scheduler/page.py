@@ -34,8 +34,8 @@ def live_page(commands: Commands, wake: Callable[[], None], dashboard: bool) -> 
     """
     root = r"(?:/.*)?/sidr"
     routes: list = [
-        (root, web.RedirectHandler, {"url": "sidr/jobs/", "permanent": False}),
-        (rf"{root}/(?:jobs)?", web.RedirectHandler, {"url": "jobs/", "permanent": False}),
+        (root, _Redirect, {"url": "sidr/jobs/", "permanent": False}),
+        (rf"{root}/(?:jobs)?", _Redirect, {"url": "jobs/", "permanent": False}),
         (rf"{root}/jobs/(\w+\.(?:js|css))", _File),
         (rf"{root}/jobs/list\.json", _List),
         (rf"{root}/jobs/[0-9a-f]*()", _File),
@@ -62,6 +62,10 @@ class _Handler(web.RequestHandler):
         """Add the security and caching headers to every response."""
         for name, value in _HEADERS.items():
             self.set_header(name, value)
+
+
+class _Redirect(_Handler, web.RedirectHandler):
+    """Sends a shorter address to the list of jobs, with the same headers as any other reply."""
 
 
 class _File(_Handler):

@@ -46,9 +46,9 @@ def rechunk(obj: T, chunks: Mapping[Dim, object] | int | str | None = None, **di
     **dims
         The chunks of a dimension, as xarray's ``chunk`` takes them: a length, a tuple of lengths,
         -1 for the whole dimension, ``"auto"``, or a ``Resampler``. Other dimensions keep their
-        chunks. But if all that is given is -1, they are cut first ones first, until a chunk
+        chunks. But if all that is given is -1, they are cut in their order, until a chunk
         has at most 64 MiB. That limit is lower on workers under 1 GiB, or if Dask's
-        ``array.chunk-size`` is.
+        ``array.chunk-size`` is lower.
 
     Returns
     -------

@@ -26,7 +26,7 @@ from dask_sidr.identity.derivation import Derivation, derivations_behind
 from dask_sidr.io.read.stored import StoredSource
 from dask_sidr.operators import table
 from dask_sidr.operators.cellwise import Filter, Stretch
-from dask_sidr.operators.reducer import Reducer
+from dask_sidr.operators.reducer import Reducer, Setting
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.budget import Budget
@@ -109,6 +109,9 @@ class ArrayQuery:
 
     The first input has the values, and any other is broadcast against it. ``maps`` has the rules
     that cover several of the inputs' axes, laid end to end, with the number of those axes.
+
+    ``input`` may be replaced by one that gives the same results sooner. The query's identity,
+    which names its results in Dask and in stores, stays that of the input as it was given.
     """
 
     def __init__(
@@ -121,37 +124,22 @@ class ArrayQuery:
         keep_order: bool = True,
     ) -> None:
         graph = HighLevelGraph.merge(*(each.graph for each in inputs))
-        trees = tuple(each.tree for each in inputs)
-        sources = (view.source for tree in trees for view in tree.views())
-        self._leaves = {source.token for source in sources if isinstance(source, DaskChunks)}
+        given = GroupedInput(tuple(each.tree for each in inputs), tuple(rules), drop)
         # The layers that the trees stand in for are left out.
-        self._graph, self._budget = graph.cull_layers(self._leaves), budget
+        self._graph, self._budget = graph.cull_layers(given.dask_names), budget
         seconds = sum(layer.reduction.seconds for layer in query_layers(self._graph))
-        given = GroupedInput(trees, tuple(rules), drop, seconds)
+        given = replace(given, making_seconds=seconds)
         by_rows = flatten_maps(given, maps or {})
-        self._input = by_rows if keep_order else flatten_maps(given, maps or {}, budget)
-        behind = {k: v for tree in trees for k, v in derivations_behind(tree, graph).items()}
+        self.input = by_rows if keep_order else flatten_maps(given, maps or {}, budget)
+        behind = {k: v for tree in given.trees for k, v in derivations_behind(tree, graph).items()}
         self._derivation = Derivation(
             by_rows.trees, behind, by_rows.rules, drop, lookup=inputs[0].lookup
         )
-        self.setting = self._input.setting(budget)
 
-    def thin(self, weights: Data | None, added: int, statistic: Statistic) -> bool:
-        """Move the weights into the groups if `thinned` can, and return whether it could.
-
-        The query keeps its identity, since its values stay the same.
-        """
-        if source := thinned(self._input, weights, added, statistic, self._budget):
-            self._input, self.setting = source, source.setting(self._budget)
-        return source is not None
-
-    def sort_points(self) -> None:
-        """Read a selection by points in the order of its chunks, if `by_chunks` finds that pays.
-
-        The query keeps its identity, since its values stay the same.
-        """
-        if source := by_chunks(self._input, self._budget):
-            self._input, self.setting = source, source.setting(self._budget)
+    @property
+    def setting(self) -> Setting:
+        """The dtype and the group sizes of the input, by which an operator sets itself up."""
+        return self.input.setting(self._budget)
 
     def derivation(
         self, options: Options, labels: Mapping[str, pd.Index] | None = None
@@ -176,11 +164,11 @@ class ArrayQuery:
         )
         # A layer with annotations must keep its own tasks, so it is read as any Dask array is.
         direct = (layer.reduction for layer in layers if not layer.annotations)
-        queries = {each.name: each for each in direct if each.name in self._leaves}
+        queries = {each.name: each for each in direct if each.name in self.input.dask_names}
         reductions = [
             Reduction(
                 self.derivation(options, labels),
-                self._input,
+                self.input,
                 reducer,
                 self._budget,
                 queries,
@@ -234,10 +222,11 @@ def reduce_array(
         source = source._replace(tree=in_one_pass(source.tree, axes))
     query = ArrayQuery([source, *others], axes, budget, drop, maps, keep_order)
     if not (maps or others) and all(_takes_any_groups(each) for each in statistics):
-        query.sort_points()
+        query.input = by_chunks(query.input, budget) or query.input
+    dtypes = [each.tree.dtype for each in others]
     may_thin = len(added) == len(others) == 1 and not (maps or query.setting.weights)
-    is_thin = may_thin and query.thin(weights, added[0], statistics[0])
-    dtypes = [] if is_thin else [each.tree.dtype for each in others]
+    if may_thin and (thin := thinned(query.input, weights, added[0], statistics[0], budget)):
+        query.input, dtypes = thin, []
     operators = [
         (table.build([each], query.setting, *dtypes), options_of(each)) for each in statistics
     ]

@@ -14,7 +14,6 @@ import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
-from dask_sidr.expression.sources import DaskChunks
 from dask_sidr.graph.layer import QueryLayer, array_of, query_layers
 from dask_sidr.graph.lowering import lower
 from dask_sidr.graph.stage import ChunkKey, Stage
@@ -101,9 +100,8 @@ def bundles_of(array: da.Array, coarser: da.Array) -> Iterator[Bundle]:
 
 def _has_known_cost(stage: Stage) -> bool:
     """Return whether a plan's time is known. That of a user's function or of a server is not."""
-    sources = (view.source for tree in stage.input.trees for view in tree.views())
     return not (
         stage.plan.storage.request_seconds
-        or any(isinstance(source, DaskChunks) for source in sources)
+        or stage.input.dask_names
         or isinstance(stage.reducer, Apply | UserMergeable)
     )

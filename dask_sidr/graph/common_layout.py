@@ -1,6 +1,5 @@
 """Where the inputs of several stages lie on the common axes that their shared map tasks cut."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -25,12 +24,13 @@ class Footprint(NamedTuple):
     positions: tuple[Positions, ...]
     axes: tuple[int | None, ...]
 
-    def cut(self, a: int, edges: Edges) -> Intervals:
-        """Return the parts into which edges on the common axes cut the input's own axis ``a``."""
-        common = self.axes[a]
-        if common is None:
-            return Intervals(np.array([0, 1]), np.array([0]))
-        return Intervals(*chunk_runs(self.positions[common], edges[common]))
+    def cut(self, edges: Edges) -> list[Intervals]:
+        """Return the parts into which edges on the common axes cut each of the input's own axes."""
+        one_cell = Intervals(np.array([0, 1]), np.array([0]))
+        return [
+            one_cell if a is None else Intervals(*chunk_runs(self.positions[a], edges[a]))
+            for a in self.axes
+        ]
 
     def corner(self, edges: Edges) -> Position:
         """Return along each common axis the number of the interval that has the first cell."""
@@ -39,38 +39,39 @@ class Footprint(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class CommonLayout:
-    """The common boxes that map tasks read, and the pieces in which they read them."""
+class Sharing:
+    """One stage's place among the stages that share their map tasks.
 
-    footprints: Sequence[Footprint]
+    ``token`` names those tasks, and ``member`` is the stage's number among the stages. The edges
+    are those of the common boxes that the tasks read, and of the pieces that they read at a time.
+    """
+
+    token: str
+    member: int
+    footprint: Footprint
     split_edges: Edges
     piece_edges: Edges
 
     @cached_property
-    def _splits(self) -> list[list[Intervals]]:
-        """The common splits, along each axis of each stage's input."""
-        return self._cut(self.split_edges)
+    def _splits(self) -> list[Intervals]:
+        """The parts into which the common boxes cut each axis of the stage's input."""
+        return self.footprint.cut(self.split_edges)
 
     @cached_property
-    def _pieces(self) -> list[list[Intervals]]:
-        """The common pieces, along each axis of each stage's input."""
-        return self._cut(self.piece_edges)
+    def _pieces(self) -> list[Intervals]:
+        """The parts into which the common pieces cut each axis of the stage's input."""
+        return self.footprint.cut(self.piece_edges)
 
-    def _cut(self, edges: Edges) -> list[list[Intervals]]:
-        """Return the parts into which edges cut each own axis of each stage's input."""
-        return [[at.cut(a, edges) for a in range(len(at.axes))] for at in self.footprints]
-
-    def box_of(self, member: int, split: Position) -> Position:
-        """Return the position of the common box that holds a split of the stage ``member``."""
-        footprint = self.footprints[member]
-        box = list(footprint.corner(self.split_edges))
-        for common, along, number in zip(footprint.axes, self._splits[member], split, strict=True):
+    def box_of(self, split: Position) -> Position:
+        """Return the position of the common box that holds one of the stage's own boxes."""
+        box = list(self.footprint.corner(self.split_edges))
+        for common, along, number in zip(self.footprint.axes, self._splits, split, strict=True):
             if common is not None:
                 box[common] = int(along.numbers[number])
         return tuple(box)
 
-    def pieces(self, member: int, a: int, lo: int, hi: int) -> Intervals:
-        """Return the common pieces in ``[lo, hi)`` of a stage's axis ``a``, counted from ``lo``."""
-        edges, numbers = self._pieces[member][a]
+    def pieces(self, a: int, lo: int, hi: int) -> Intervals:
+        """Return the common pieces in ``[lo, hi)`` of the stage's axis ``a``, from ``lo`` on."""
+        edges, numbers = self._pieces[a]
         first, last = np.searchsorted(edges, [lo, hi])
         return Intervals(edges[first : last + 1] - lo, numbers[first:last])

@@ -5,21 +5,25 @@ array that they all select from. Any cuts give right results. The axes only deci
 stages then want the same stored chunks at the same time.
 """
 
+from __future__ import annotations
+
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from dask.tokenize import tokenize
 
 from dask_sidr.expression.nodes import Cellwise, View
 from dask_sidr.expression.storage import main_views
-from dask_sidr.graph.common_layout import CommonLayout, Edges, Footprint
-from dask_sidr.graph.stage import Stage
+from dask_sidr.graph.common_layout import Edges, Footprint, Sharing
+from dask_sidr.graph.stage import Maps, Stage, Wanted
 from dask_sidr.planner import memory
 from dask_sidr.planner.cost import Estimate
-from dask_sidr.planner.stage_plan import StagePlan, estimate_at, plan_from
+from dask_sidr.planner.stage_plan import estimate_at, plan_from
 from dask_sidr.positions import Positions, as_array, ascending, chunk_runs, picked
 
 _MOST_HALVINGS, _PIECE_SIZES = 24, 3
@@ -27,40 +31,39 @@ _MOST_HALVINGS, _PIECE_SIZES = 24, 3
 _STAGE_BYTES = 2**12
 
 
-class CommonSplits(NamedTuple):
-    """The boxes that several stages read together, and each stage's plan for those boxes."""
+def common_splits(stages: Sequence[Stage], wanted: Wanted) -> Maps | None:
+    """Return the fastest map tasks that all stages can share within their memory limits, or None.
 
-    layout: CommonLayout
-    plans: Sequence[StagePlan]
-
-
-class _Laid(NamedTuple):
-    """Each stage's input on common axes, and the edges of the chunks along those axes."""
-
-    footprints: list[Footprint]
-    chunks: Edges
-
-
-def common_splits(stages: Sequence[Stage]) -> CommonSplits | None:
-    """Return the fastest splits that all stages can share within their memory limits, or None."""
-    laid = _on_own_axes(stages) or _on_stored_axes(stages)
-    if laid is None or not all(stage.plan.n_splits for stage in stages):
+    ``wanted`` has, by a result's name, the chunks that are needed of it, if not all are.
+    """
+    if not (stages and all(stage.plan.n_splits for stage in stages)):
         return None
-    search = _Search(stages, laid)
-    while not (found := list(filter(None, map(search.fitting, search.starts())))):
-        if not search.shrink_pieces():
-            return None
-    edges, estimates = min(found, key=lambda fit: sum(each.seconds for each in fit.estimates))
-    peak_bytes = search.map_bytes(estimates)
-    plans = [
-        plan_from(stage.plan.operator, estimate, peak_bytes)
-        for stage, estimate in zip(stages, estimates, strict=True)
+    search = _on_own_axes(stages) or _on_stored_axes(stages)
+    fit = search and search.fastest()
+    if not (search and fit):
+        return None
+    peak_bytes = search.map_bytes(fit.estimates)
+    stages = [
+        replace(stage, plan=plan_from(stage.plan.operator, estimate, peak_bytes))
+        for stage, estimate in zip(stages, fit.estimates, strict=True)
     ]
-    return CommonSplits(CommonLayout(laid.footprints, edges, search.piece_edges(edges)), plans)
+    splits = [stage.splits_for(wanted) for stage in stages]
+    # What a task does depends on which results are wanted, so its key must too.
+    token = tokenize([stage.name_of("map") for stage in stages], [s and sorted(s) for s in splits])
+    pieces = search.piece_edges(fit.edges)
+    members = [
+        replace(stage, sharing=Sharing(token, n, search.footprints[n], fit.edges, pieces))
+        for n, stage in enumerate(stages)
+    ]
+    return Maps(members, splits)
 
 
-def _on_own_axes(stages: Sequence[Stage]) -> _Laid | None:
-    """Lay inputs on their own axes, if they draw on the same cells of each common source."""
+def _on_own_axes(stages: Sequence[Stage]) -> _Search | None:
+    """Return a search for common boxes along the inputs' own axes, or None if those do not match.
+
+    They match if the inputs have one shape, and draw on the same cells of each array that several
+    of them read.
+    """
     shape, seen = stages[0].plan.in_shape, dict[str, set[str]]()
     for stage in stages:
         own = defaultdict(set)
@@ -72,17 +75,20 @@ def _on_own_axes(stages: Sequence[Stage]) -> _Laid | None:
             return None
     axes = zip(*(stage.plan.storage.edges for stage in stages), strict=True)
     whole = Footprint(tuple(map(range, shape)), tuple(range(len(shape))))
-    return _Laid([whole] * len(stages), tuple(min(several, key=len) for several in axes))
+    return _Search(stages, [whole] * len(stages), tuple(min(several, key=len) for several in axes))
 
 
-def _on_stored_axes(stages: Sequence[Stage]) -> _Laid | None:
-    """Lay inputs on the axes of one stored array, if each selects from it in the stored order."""
+def _on_stored_axes(stages: Sequence[Stage]) -> _Search | None:
+    """Return a search for common boxes along the axes of a stored array that all stages read.
+
+    Return None unless there is one from which each input selects in the stored order.
+    """
     for token in sorted(set.intersection(*(stage.stored_tokens for stage in stages))):
         views = [_anchor(stage, token) for stage in stages]
         if all(views):
             anchors = list(filter(None, views))
             footprints = [Footprint(view.positions, view.axes) for view in anchors]
-            return _Laid(footprints, anchors[0].source.edges)
+            return _Search(stages, footprints, anchors[0].source.edges)
     return None
 
 
@@ -118,9 +124,9 @@ class _Fit(NamedTuple):
 class _Search:
     """Starts from each stage's own splits, and halves them until all stages fit in one task."""
 
-    def __init__(self, stages: Sequence[Stage], laid: _Laid) -> None:
-        footprints, chunks = laid
-        self._stages, self._footprints, self._chunks = stages, footprints, chunks
+    def __init__(self, stages: Sequence[Stage], footprints: list[Footprint], chunks: Edges) -> None:
+        """Take where each stage's input lies on common axes, and the chunks' edges along those."""
+        self._stages, self.footprints, self._chunks = stages, footprints, chunks
         self._sliceable = all(stage.plan.storage.sliceable for stage in stages)
         self._memory_bytes = min(stage.budget.memory_bytes for stage in stages)
         own_held = sum(stage.plan.peak_held_bytes for stage in stages)
@@ -130,18 +136,24 @@ class _Search:
         # Part of a chunk costs as much to decode as the whole.
         self._least = [1 if self._sliceable else _longest(along) for along in chunks]
         self._piece = [max(lengths.get(a, 1), least) for a, least in enumerate(self._least)]
-        self._tries = _PIECE_SIZES
 
-    def shrink_pieces(self) -> bool:
-        """Make the pieces that tasks read at a time smaller, and return whether that was done."""
-        a = max(range(len(self._piece)), key=lambda a: self._piece[a] / self._least[a])
-        before, self._piece[a] = self._piece[a], max(self._piece[a] // 4, self._least[a])
-        self._tries -= 1
-        return self._piece[a] < before and self._tries > 0
+    def fastest(self) -> _Fit | None:
+        """Return the fastest common boxes that keep to the memory limits, or None if none does.
+
+        If none fits, tasks are made to read less at a time, and the search is repeated.
+        """
+        for _ in range(_PIECE_SIZES):
+            if found := list(filter(None, map(self.fitting, self.starts()))):
+                return min(found, key=lambda fit: sum(each.seconds for each in fit.estimates))
+            a = max(range(len(self._piece)), key=lambda a: self._piece[a] / self._least[a])
+            if self._piece[a] == self._least[a]:
+                break
+            self._piece[a] = max(self._piece[a] // 4, self._least[a])
+        return None
 
     def starts(self) -> Iterator[Edges]:
         """Yield the distinct common edges that a search should start from."""
-        own = list(map(self._own_edges, self._stages, self._footprints))
+        own = list(map(self._own_edges, self._stages, self.footprints))
         # Those who ask for keyblocks want each of them to need little of the input.
         asked = [edges for edges, s in zip(own, self._stages, strict=True) if s.budget.keyblocks]
         seen = set()
@@ -205,19 +217,17 @@ class _Search:
     def _estimates(self, edges: Edges) -> list[Estimate]:
         """Return each stage's costs if it used splits with these common edges."""
         pieces, found = self.piece_edges(edges), []
-        for stage, at in zip(self._stages, self._footprints, strict=True):
-            axes = range(len(at.axes))
-            piece = [_longest(at.cut(a, pieces).edges) for a in axes]
-            found.append(
-                estimate_at(stage.plan, stage.budget, [at.cut(a, edges).edges for a in axes], piece)
-            )
+        for stage, at in zip(self._stages, self.footprints, strict=True):
+            splits = [along.edges for along in at.cut(edges)]
+            piece = [_longest(along.edges) for along in at.cut(pieces)]
+            found.append(estimate_at(stage.plan, stage.budget, splits, piece))
         return found
 
     def map_bytes(self, estimates: Sequence[Estimate]) -> float:
         """Return the memory of a shared map task, whose stages take turns with each piece."""
         reading: dict[frozenset, float] = defaultdict(float)
         for stage, estimate in zip(self._stages, estimates, strict=True):
-            sources = frozenset(v.source.token for tree in stage.input.trees for v in tree.views())
+            sources = frozenset(view.source.token for view in stage.input.views())
             reading[sources] = max(reading[sources], memory.reading_bytes(estimate))
         working = list(map(memory.working_bytes, estimates))
         own = sum(e.map_bytes - memory.reading_bytes(e) for e in estimates) - sum(working)
@@ -227,11 +237,10 @@ class _Search:
 
     def _excess(self, estimates: Sequence[Estimate]) -> float:
         """Return how far the stages are over their memory limits, as a sum of logarithms."""
-        ratios = [self.map_bytes(estimates), *(e.reduce_bytes for e in estimates)]
-        ratios.append(sum(e.batch_bytes for e in estimates))
-        ratios = [size / self._memory_bytes for size in ratios]
-        ratios.append(sum(e.held_bytes for e in estimates) / self._held_bytes)
-        return sum(math.log(ratio) for ratio in ratios if ratio > 1)
+        sizes = [self.map_bytes(estimates), *(e.reduce_bytes for e in estimates)]
+        sizes.append(sum(e.batch_bytes for e in estimates))
+        held = sum(e.held_bytes for e in estimates) / self._held_bytes
+        return memory.excess(sizes, self._memory_bytes, held)
 
 
 def _longest(edges: np.ndarray) -> int:

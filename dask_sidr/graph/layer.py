@@ -117,7 +117,7 @@ class QueryLayer(Layer):
     def _foreign_keys(self) -> Iterator[ChunkKey]:
         """Yield the keys of Dask's own arrays that any plan for the whole result reads."""
         for each in self.reduction.walk():
-            if any(each.is_foreign(view) for tree in each.input.trees for view in tree.views()):
+            if any(map(each.is_foreign, each.input.views())):
                 for view in filter(each.is_foreign, each.input.used_views(each.budget)):
                     yield from cast(DaskChunks, view.source).keys(view.positions)
 
@@ -166,10 +166,8 @@ def query_layers(graph: HighLevelGraph) -> list[QueryLayer]:
 def array_of(layer: QueryLayer, graph: HighLevelGraph) -> da.Array:
     """Return the Dask array of a query's layer. ``graph`` has the layers that its input needs."""
     own = layer.reduction
-    sources = (view.source for tree in own.input.trees for view in tree.views())
-    needed = {source.token for source in sources if isinstance(source, DaskChunks)}
     graph = HighLevelGraph(
-        {**graph.layers, own.name: layer}, {**graph.dependencies, own.name: needed}
+        {**graph.layers, own.name: layer}, {**graph.dependencies, own.name: own.input.dask_names}
     )
     meta = np.empty((0,) * len(own.chunks), own.reducer.dtype)
     return da.Array(graph.cull_layers([own.name]), own.name, own.chunks, meta=meta)

@@ -11,14 +11,12 @@ choices, which combine freely:
 
 from __future__ import annotations
 
-import operator
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import Task
 from dask.tokenize import tokenize
 from toolz import groupby
 
@@ -26,7 +24,7 @@ from dask_sidr.errors import SidrError, SidrMemoryError
 from dask_sidr.graph import fusing, sharing
 from dask_sidr.graph.planning import after, planned_stage
 from dask_sidr.graph.reduction import GroupedInput, Reduction
-from dask_sidr.graph.stage import ChunkKey, Maps, Stage, UnfusedTask
+from dask_sidr.graph.stage import ChunkKey, Maps, Stage, Wanted
 from dask_sidr.operators import narrowing
 from dask_sidr.operators.aggregate import Aggregate
 from dask_sidr.operators.order import Quantile
@@ -39,9 +37,6 @@ from dask_sidr.tasks.scratch import ScratchFolder
 # Without files, each wanted keyblock takes a task for each split.
 _FEW_BLOCKS = 4
 
-Wanted = Mapping[str, Collection[ChunkKey]]
-"""The chunks that are wanted of some results, by name. A result that is absent is wanted whole."""
-
 
 class Lowering:
     """The physical plan of a computation. It makes a task only when that is asked for."""
@@ -53,12 +48,7 @@ class Lowering:
         # For each name that keys begin with, the function that makes the task of such a key.
         self._makers: dict[str, Callable[[ChunkKey], Task]] = {m.name: m.task for m in maps}
         for stage in self.stages:
-            self._makers[stage.name] = stage.reduce_task
-            self._makers[stage.name_of("cut")] = stage.cut_task
-            self._makers[stage.name_of("combine")] = stage.combine_task
-            self._makers[stage.name_of("scratch")] = stage.scratch_task
-            self._makers[stage.name_of("barrier")] = stage.barrier_task
-            self._makers |= dict.fromkeys(stage.parts, partial(_part_task, stage))
+            self._makers |= stage.makers()
 
     @property
     def n_tasks(self) -> int:
@@ -86,12 +76,6 @@ class Lowering:
                 found[key] = self._made[key]
                 due += found[key].dependencies
         return found
-
-
-def _part_task(stage: Stage, key: ChunkKey) -> Task:
-    """Return the task that takes one result's chunk out of a chunk that holds several."""
-    whole = (stage.name, *key[1 : 1 + len(stage.plan.axes) - len(stage.input.drop)])
-    return UnfusedTask(key, operator.getitem, TaskRef(whole), stage.parts[key[0]])
 
 
 def lower(outputs: Sequence[Reduction], wanted: Wanted, cluster: Cluster | None) -> Lowering:

@@ -19,7 +19,6 @@ from toolz import groupby
 from dask_sidr.compat.blockwise import input_axes, is_chunkwise
 from dask_sidr.compat.dask import convert_legacy_graph
 from dask_sidr.compat.graphs import Blockwise, optimize_blockwise
-from dask_sidr.expression.sources import DaskChunks
 from dask_sidr.graph.layer import QueryLayer, query_layers
 from dask_sidr.graph.lowering import lower
 from dask_sidr.graph.stage import Stage
@@ -186,5 +185,4 @@ def _is_shuffle(key: Key) -> bool:
 
 def _reads_keys(stage: Stage) -> bool:
     """Return whether a stage's maps read the chunks of a Dask array."""
-    sources = (view.source for tree in stage.input.trees for view in tree.views())
-    return bool(stage.earlier) or any(isinstance(source, DaskChunks) for source in sources)
+    return bool(stage.earlier or stage.input.dask_names)

@@ -56,6 +56,16 @@ class GroupedInput:
         pairs = zip(self.rules, self.trees[0].shape, strict=True)
         return tuple(rule or Regular(length, length) for rule, length in pairs)
 
+    def views(self) -> Iterator[View]:
+        """Yield the leaves of all the expressions: the selections of arrays that they read."""
+        for tree in self.trees:
+            yield from tree.views()
+
+    @property
+    def dask_names(self) -> set[str]:
+        """The names of the Dask arrays whose chunks the expressions read."""
+        return {view.source.token for view in self.views() if isinstance(view.source, DaskChunks)}
+
     @property
     def on_grid(self) -> bool:
         """Whether the result has the input's cells along the queried axes."""
@@ -90,9 +100,8 @@ class GroupedInput:
         cells = []
         for axis, edges in zip(self.axes, self.storage(budget).edges, strict=True):
             used = axis.used(edges)
-            is_all = len(used) == len(edges) - 1
-            lengths = np.diff(edges)[used]
-            cells.append(range(axis.n_in) if is_all else normalised(spread(edges[used], lengths)))
+            starts, lengths = edges[:-1][used], np.diff(edges)[used]
+            cells.append(range(axis.n_in) if used.all() else normalised(spread(starts, lengths)))
         for tree in self.trees if all(map(len, cells)) else ():
             yield from tree.select_within(cells).views()
 

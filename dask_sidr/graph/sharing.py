@@ -4,19 +4,16 @@ Such stages get common splits, which are the boxes of input that map tasks read.
 stay as they are, so nothing downstream changes.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from dask.tokenize import tokenize
 from toolz import groupby
 
 from dask_sidr.graph.common_splits import common_splits
-from dask_sidr.graph.stage import ChunkKey, Maps, Sharing, Stage
+from dask_sidr.graph.stage import Maps, Stage, Wanted
 
 
-def shared_maps(
-    stages: Sequence[Stage], wanted: Mapping[str, Collection[ChunkKey]]
-) -> Iterator[Maps]:
+def shared_maps(stages: Sequence[Stage], wanted: Wanted) -> Iterator[Maps]:
     """Yield the map tasks of stages that do not need each other's results.
 
     Stages that read the same data get common tasks if they fit in them together. If they do not,
@@ -25,7 +22,7 @@ def shared_maps(
     for group in _connected(stages):
         if len(group) == 1:
             yield Maps(group)
-        elif maps := _together(group, wanted) or _together(_sending_values(group), wanted):
+        elif maps := common_splits(group, wanted) or common_splits(_sending_values(group), wanted):
             yield maps
         else:
             # Those that cut their input alike are the likeliest to go together.
@@ -57,19 +54,3 @@ def _sending_values(stages: Sequence[Stage]) -> list[Stage]:
         for stage, keeps in zip(stages, keeps_ends, strict=True)
     ]
     return changed if any(keeps_ends) else []
-
-
-def _together(stages: Sequence[Stage], wanted: Mapping[str, Collection[ChunkKey]]) -> Maps | None:
-    """Return the map tasks that all the stages can share within their limits, or None."""
-    common = common_splits(stages) if stages else None
-    if common is None:
-        return None
-    stages = [replace(stage, plan=plan) for stage, plan in zip(stages, common.plans, strict=True)]
-    splits = [stage.splits_for(wanted) for stage in stages]
-    # What a task does depends on which results are wanted, so its key must too.
-    token = tokenize([stage.name_of("map") for stage in stages], [s and sorted(s) for s in splits])
-    members = [
-        replace(stage, sharing=Sharing(token, common.layout, number))
-        for number, stage in enumerate(stages)
-    ]
-    return Maps(members, splits)

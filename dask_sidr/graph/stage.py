@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, TypeVar, cast
+from typing import TypeVar, cast
 
 import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
@@ -22,7 +23,7 @@ from dask.tokenize import tokenize
 from dask_sidr.expression.nodes import View
 from dask_sidr.expression.reading import cropped, dask_keys
 from dask_sidr.expression.storage import main_views
-from dask_sidr.graph.common_layout import CommonLayout
+from dask_sidr.graph.common_layout import Sharing
 from dask_sidr.graph.reduction import GroupedInput
 from dask_sidr.operators.cellwise import Copy
 from dask_sidr.operators.reducer import NewOutputBuffer, Reducer
@@ -44,6 +45,9 @@ T = TypeVar("T")
 ChunkKey = tuple[str, *tuple[int, ...]]
 """The Dask key of a task: a name, and then a position."""
 
+Wanted = Mapping[str, Collection[ChunkKey]]
+"""The chunks that are wanted of some results, by name. A result that is absent is wanted whole."""
+
 # The default of distributed.scheduler.rootish-taskgroup-dependencies.
 _ROOTISH_BELOW = 5
 
@@ -60,14 +64,6 @@ class ReadTask(UnfusedTask):
 
     __slots__ = ()
     data_producer = True
-
-
-class Sharing(NamedTuple):
-    """A stage's place among stages that share their map tasks, which ``token`` names."""
-
-    token: str
-    layout: CommonLayout
-    member: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,7 +152,7 @@ class Stage:
         pairs = zip(self.plan.links, block, strict=True)
         return itertools.product(*(links.splits_of(b) for links, b in pairs))
 
-    def splits_for(self, wanted: Mapping[str, Collection[ChunkKey]]) -> set[Position] | None:
+    def splits_for(self, wanted: Wanted) -> set[Position] | None:
         """Return the splits behind the wanted chunks of the stage's results, or None for all."""
         if self.fusions or not all(name in wanted for name in self.queries):
             return None
@@ -189,6 +185,25 @@ class Stage:
             )
         level = len(plan.tree(self._fan_in(block))) - 1
         return UnfusedTask(key, reduce_keyblock, keyblock, *self._inputs(block, level, 0))
+
+    def makers(self) -> dict[str, Callable[[ChunkKey], Task]]:
+        """Return the functions that make a task from its key, by the name that keys begin with.
+
+        Map tasks are not among them, since several stages may share those.
+        """
+        return {
+            self.name: self.reduce_task,
+            self.name_of("cut"): self.cut_task,
+            self.name_of("combine"): self.combine_task,
+            self.name_of("scratch"): self.scratch_task,
+            self.name_of("barrier"): self.barrier_task,
+            **dict.fromkeys(self.parts, self.part_task),
+        }
+
+    def part_task(self, key: ChunkKey) -> Task:
+        """Return the task that takes one result's chunk out of a chunk that holds several."""
+        whole = (self.name, *key[1 : 1 + len(self.plan.axes) - len(self.input.drop)])
+        return UnfusedTask(key, operator.getitem, TaskRef(whole), self.parts[key[0]])
 
     @property
     def scratch_key(self) -> ChunkKey:
@@ -227,13 +242,8 @@ class Stage:
         """
         index, ndim = key[1:], len(self.plan.axes)
         split, block = index[:ndim], index[ndim:]
-        member: Position = ()
-        box = split
-        if self.sharing:
-            member, box = (
-                (self.sharing.member,),
-                self.sharing.layout.box_of(self.sharing.member, split),
-            )
+        member = (self.sharing.member,) if self.sharing else ()
+        box = self.sharing.box_of(split) if self.sharing else split
         needed = [TaskRef((self.name_of("map"), *box))]
         if self.plan.n_splits < _ROOTISH_BELOW:
             # Dask takes many tasks on so few inputs for roots, and sends them to any worker, with
@@ -291,11 +301,9 @@ class Stage:
             counts = (int(np.ptp(np.searchsorted(starts, s.bounds))) for starts, s in pairs)
             split = replace(split, count=max(math.prod(counts), 1))
         if self.sharing:
-            layout, member = self.sharing.layout, self.sharing.member
-            at = layout.footprints[member]
-            split = replace(
-                split, member=(member,), axes=at.axes, corner=at.corner(layout.piece_edges)
-            )
+            at = self.sharing.footprint
+            corner = at.corner(self.sharing.piece_edges)
+            split = replace(split, member=(self.sharing.member,), axes=at.axes, corner=corner)
         return split
 
     def _once(self, make: Callable[[int, int], T], axis: int, position: int) -> T:
@@ -342,8 +350,7 @@ class Stage:
             sliceable=plan.storage.sliceable,
             scattered=plan.axes[a].scattered,
             used=range(hi - lo) if is_used.all() else normalised(spread(starts, lengths)),
-            common_pieces=self.sharing
-            and self.sharing.layout.pieces(self.sharing.member, a, lo, hi),
+            common_pieces=self.sharing.pieces(a, lo, hi) if self.sharing else None,
         )
 
     @cached_property
@@ -356,7 +363,7 @@ class Stage:
     def _used_chunks(self) -> list[np.ndarray]:
         """Along each axis, whether some group has a cell in each chunk of the input."""
         pairs = zip(self.plan.axes, self._chunk_edges, strict=True)
-        return [np.isin(np.arange(len(edges) - 1), axis.used(edges)) for axis, edges in pairs]
+        return [axis.used(edges) for axis, edges in pairs]
 
 
 class Maps:
@@ -377,9 +384,7 @@ class Maps:
         for stage, wanted in zip(self.stages, self._wanted, strict=True):
             assert stage.sharing
             for split in sorted(wanted) if wanted is not None else stage.plan.splits():
-                found[stage.sharing.layout.box_of(stage.sharing.member, split)].append(
-                    (stage, split)
-                )
+                found[stage.sharing.box_of(split)].append((stage, split))
         return found
 
     def __len__(self) -> int:

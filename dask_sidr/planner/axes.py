@@ -13,10 +13,10 @@ from dask_sidr.planner.groups import Groups, offsets, spread
 from dask_sidr.planner.links import Links, even_edges
 from dask_sidr.positions import ascending
 
-# A listed axis remembers so many ways of cutting its ranges, and links of up to so many rows.
-_CACHED_CUTS, _CACHED_LINKS = 16, 50_000
+# A listed axis remembers so many ways of cutting its ranges.
+_CACHED_CUTS = 16
 # What only planning needs, and so is not pickled for tasks.
-_UNSENT = ("cutters", "_covered")
+_UNSENT = ("cutters", "_covered", "_shard_cache")
 
 
 def _within(
@@ -112,9 +112,11 @@ class Axis(ABC):
         return int(self.result_edges(np.array([self.n_out]))[0])
 
     def used(self, edges: np.ndarray) -> np.ndarray:
-        """Return the numbers of the intervals between ``edges`` in which some group has a cell."""
-        used = self.links(edges, max(self.n_out, 1)).split
-        return used[edges[used + 1] > edges[used]]
+        """Return for each interval between ``edges`` whether some group has a cell in it."""
+        used = np.diff(edges) > 0
+        if not self.is_identity:
+            used &= np.bincount(self.links(edges, max(self.n_out, 1)).split, None, len(used)) > 0
+        return used
 
     def for_inputs(self, lo: int, hi: int) -> Axis | Groups:
         """Return the smallest object that a task can ask for ``touching(lo, hi)``."""
@@ -248,8 +250,6 @@ class Listed(Axis):
         self.smallest, self.largest = int(sizes.min()), int(sizes.max())
         self.disjoint = bool((np.sort(listed.starts)[1:] >= np.sort(listed.stops)[:-1]).all())
         self.range_density = max(len(listed.starts) - self.n_out, 0) / max(self.n_in, 1)
-        self._shard_cache: dict[bytes, tuple[np.ndarray, ...]] = {}
-        self._links_cache: dict[tuple[bytes, int], Links] = {}
         lows, highs = self._all.touching(0, n_in).extents()
         self._lows = ascending(np.append(lows, 0))
         self.span = self.largest if sliding else int((highs - lows).max(initial=0))
@@ -270,8 +270,10 @@ class Listed(Axis):
         weights = [] if self.weights is None else [self.weights]
         return [self._all.ptr, self._all.starts, self._all.stops, *weights]
 
-    def __getstate__(self) -> dict:
-        return {**super().__getstate__(), "_shard_cache": {}, "_links_cache": {}}
+    @cached_property
+    def _shard_cache(self) -> dict[bytes, tuple[np.ndarray, ...]]:
+        """The ranges as `links` has cut them, for each of a few sets of edges."""
+        return {}
 
     def description(self) -> dict[str, object]:
         """Return the ranges of all the groups."""
@@ -310,16 +312,7 @@ class Listed(Axis):
         return owners[opens], starts[opens], np.maximum.reduceat(stops, np.flatnonzero(opens))
 
     def links(self, split_edges: np.ndarray, block_length: int) -> Links:
-        """Return which splits feed which keyblocks. Every search of a query asks for the same."""
-        key = split_edges.tobytes(), block_length
-        if (links := self._links_cache.get(key)) is None:
-            links = self._find_links(split_edges, block_length)
-            if len(links.split) <= _CACHED_LINKS:
-                self._links_cache[key] = links
-        return links
-
-    def _find_links(self, split_edges: np.ndarray, block_length: int) -> Links:
-        """Work out which splits feed which keyblocks, from the ranges cut at the splits' edges."""
+        """Return which splits feed which keyblocks, from the ranges cut at the splits' edges."""
         block_edges = even_edges(self.n_out, block_length)
         n_blocks = len(block_edges) - 1
         if (key := split_edges.tobytes()) not in self._shard_cache:
@@ -341,11 +334,11 @@ class Listed(Axis):
         return Links(split_edges, block_edges, rows // n_blocks, rows % n_blocks, *counts)
 
     def used(self, edges: np.ndarray) -> np.ndarray:
-        """Return the numbers of the intervals between ``edges`` in which some group has a cell."""
+        """Return for each interval between ``edges`` whether some group has a cell in it."""
         _, starts, stops = self._covered
         first, beyond = np.searchsorted(edges, starts, "right") - 1, np.searchsorted(edges, stops)
         changes = np.bincount(first, minlength=len(edges)) - np.bincount(beyond, None, len(edges))
-        return np.flatnonzero((np.cumsum(changes)[:-1] > 0) & (np.diff(edges) > 0))
+        return (np.cumsum(changes)[:-1] > 0) & (np.diff(edges) > 0)
 
     def _shards(self, edges: np.ndarray) -> tuple[np.ndarray, ...]:
         """Cut every range at the edges, and return each part's split, output, start and stop.

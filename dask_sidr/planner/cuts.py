@@ -183,11 +183,7 @@ class Cutter:
     @cached_property
     def used_chunks(self) -> np.ndarray:
         """For each chunk, whether some group has a cell in it."""
-        if self.axis.is_identity:
-            return np.ones(len(self.edges) - 1, bool)
-        used = np.zeros(len(self.edges) - 1, bool)
-        used[self.axis.used(self.edges)] = True
-        return used
+        return self.axis.used(self.edges)
 
     @cached_property
     def most_splits(self) -> int:
@@ -214,15 +210,8 @@ class Cutter:
         n_blocks = math.ceil(max(axis.n_out, 1) / block_length)
         return Cut(axis, split_edges, block_length, n_blocks, *self._readings[key], *loads)
 
-    @cached_property
-    def _is_even(self) -> bool:
-        """Whether all chunks but the last have the same length, and that is no longer."""
-        return bool(self.edges[-2] == (len(self.edges) - 2) * self.chunk_length)
-
     def _chunks_at(self, positions: np.ndarray) -> np.ndarray:
         """Return the number of the chunk that holds each position."""
-        if self._is_even:
-            return positions // self.chunk_length
         return np.searchsorted(self.edges, positions, "right") - 1
 
     def _reading(self, lo: np.ndarray, hi: np.ndarray) -> Reading:

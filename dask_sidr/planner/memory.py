@@ -9,7 +9,7 @@ reduce all the values of a keyblock.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 
 from dask_sidr.planner.budget import THREADS
@@ -212,3 +212,13 @@ def held_bytes(traffic: Traffic, arity: int) -> float:
     return held + waiting * swept * (
         traffic.map_fragment_bytes if local else traffic.map_output_bytes
     )
+
+
+def excess(task_bytes: Iterable[float], limit: int, held_ratio: float) -> float:
+    """Return how far a plan is over its limits of memory, as a sum of logarithms; 0 if it fits.
+
+    Each of ``task_bytes`` must be within ``limit``. ``held_ratio`` is the size of the intermediate
+    data over its own limit.
+    """
+    ratios = [*(size / limit for size in task_bytes), held_ratio]
+    return sum(math.log(ratio) for ratio in ratios if ratio > 1)

@@ -10,6 +10,7 @@ from typing import cast
 from dask_sidr.planner.budget import THREADS
 from dask_sidr.planner.cost import Estimate
 from dask_sidr.planner.cuts import Cutter
+from dask_sidr.planner.memory import excess
 from dask_sidr.planner.traffic import Problem
 
 MAX_PASSES = 8
@@ -127,9 +128,7 @@ def _excess(estimate: Estimate, hold: bool = False) -> float:
     """
     budget = estimate.problem.budget
     sizes = estimate.map_bytes, estimate.reduce_bytes, estimate.batch_bytes
-    ratios = [size / budget.memory_bytes for size in sizes]
-    ratios.append(hold * estimate.held_bytes / budget.held_bytes)
-    return sum(math.log(ratio) for ratio in ratios if ratio > 1)
+    return excess(sizes, budget.memory_bytes, hold * estimate.held_bytes / budget.held_bytes)
 
 
 def _rank(estimate: Estimate, wanted: int | None) -> tuple[float, float]:

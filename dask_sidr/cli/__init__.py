@@ -3,13 +3,12 @@
 import gc
 import importlib
 import sys
+import warnings
 from types import ModuleType
 
 import click
 
-from dask_sidr.cli.messages import OneLineUsage, one_line_errors
-
-__all__ = ["main"]
+from dask_sidr.cli.messages import one_line_errors, show_warning
 
 # Each command's module and summary. The module is imported only to run it, which takes seconds.
 _COMMANDS = {
@@ -40,8 +39,12 @@ def _import_quickly(name: str) -> ModuleType:
     return importlib.import_module(name)
 
 
-class _Group(OneLineUsage, click.Group):
-    """The group of all commands. It imports a command's module only when that command is run."""
+class _Group(click.Group):
+    """The group of all commands, which imports a command's module only when that command is run.
+
+    It shows every mistake as one line. That is not left to ``main``, since under ``dask sidr`` that
+    method is Dask's.
+    """
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         """Return the names of the commands."""
@@ -57,19 +60,28 @@ class _Group(OneLineUsage, click.Group):
         with formatter.section("Commands"):
             formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
 
-    def resolve_command(
-        self, ctx: click.Context, args: list[str]
-    ) -> tuple[str | None, click.Command | None, list[str]]:
-        """Find the command that the arguments name, or show an unknown name as a one-line error."""
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Parse the arguments, and note those with URLs, so that no message shows their secrets."""
+        ctx.meta["urls"] = [word for word in args if "://" in word]
         with one_line_errors():
-            return super().resolve_command(ctx, args)
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> object:
+        """Parse and run the chosen command, printing any mistake as one line."""
+        with one_line_errors():
+            return super().invoke(ctx)
 
 
 @click.group("sidr", cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="dask-sidr", prog_name="dask-sidr")
-def main() -> None:
+@click.pass_context
+def main(ctx: click.Context) -> None:
     """Exact tile, calendar and rolling statistics of huge arrays.
 
     \b
     dask-sidr run 'tas_*.nc' --var tas --over time=MS --op quantile:0.95 -o hot.zarr
     """
+    # A script's warnings are its own, and are shown as Python shows them.
+    if ctx.invoked_subcommand != "accelerate":
+        ctx.with_resource(warnings.catch_warnings())
+        warnings.showwarning = show_warning

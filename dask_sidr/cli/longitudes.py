@@ -65,6 +65,5 @@ def shifted(dataset: xr.Dataset, name: str, shifts: np.ndarray) -> xr.Dataset:
         new = old.to_base_variable().compute() + turns
         new.attrs = {k: v for k, v in old.attrs.items() if k not in _RANGES}
         new.encoding = {k: v for k, v in old.encoding.items() if k == "bounds"}
-        assign = dataset.assign_coords if key in dataset.coords else dataset.assign
-        dataset = assign({key: new})
+        dataset = dataset.assign({key: new})
     return dataset

@@ -1,7 +1,6 @@
 """Shows mistakes and warnings as one line each, in the command line's own spelling."""
 
 import re
-import warnings
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
@@ -44,35 +43,13 @@ _SPELLINGS = {
     r"call sortby on that dimension first": "sort the input along that dimension",
     r"submit its query to it again to finish it, or .*": "run its command again to finish it.",
     r"Query the Dataset that holds the bounds, .*": "Use files that hold the bounds.",
+    r"source must be .*, not a DataTree": "weights are made for one group; name it with --group",
     r"\bWeights\.open": "--weights",
     r"with Weights\.regrid": "with --at",
     r"pass the target's grid too": "name a file on that grid with --regrid",
     r"open it again with sidr\.open": "run the command again",
     r"open it with xarray and pass that to sidr\.query": "convert it to one of those",
 }
-
-
-class OneLineUsage(click.Command):
-    """A command that shows a mistake in its arguments as one line.
-
-    This is not left to ``main``, since under ``dask sidr`` that method is Dask's.
-    """
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Parse the arguments, and note those with URLs, so that no message shows their secrets."""
-        ctx.meta["urls"] = [word for word in args if "://" in word]
-        with one_line_errors():
-            return super().parse_args(ctx, args)
-
-
-class OneLineCommand(OneLineUsage):
-    """A command that also shows each error and warning of its run as one line."""
-
-    def invoke(self, ctx: click.Context) -> object:
-        """Run the command, printing its errors and warnings as one line each."""
-        with one_line_errors(), warnings.catch_warnings():
-            warnings.showwarning = _show_warning
-            return super().invoke(ctx)
 
 
 def fail(message: object, exit_code: int = 1) -> NoReturn:
@@ -89,12 +66,10 @@ def one_line_errors() -> Iterator[None]:
     """
     try:
         yield
-    except click.exceptions.NoArgsIsHelpError:
+    except (click.exceptions.NoArgsIsHelpError, BrokenPipeError):
         raise
     except click.UsageError as error:
         fail(f"{error.format_message()} See --help.", error.exit_code)
-    except BrokenPipeError:
-        raise
     except (SidrError, OSError) as error:
         fail(with_notes(str(error), error))
     except CancelledError:
@@ -103,7 +78,7 @@ def one_line_errors() -> Iterator[None]:
         fail("interrupted.", 130)
 
 
-def _show_warning(message: Warning | str, *details: object, **options: object) -> None:
+def show_warning(message: Warning | str, *details: object, **options: object) -> None:
     """Print a warning as one line on standard error. It replaces ``warnings.showwarning``."""
     click.echo(f"Warning: {_one_line(message)}", err=True)
 

@@ -15,19 +15,20 @@ from dask_sidr.errors import SidrValueError
 from dask_sidr.inspection import is_longitude
 from dask_sidr.labels.matching import positions_of
 
-Region = Mapping[str, str | slice]
+# For each dimension, one label or the two ends of a range, as text. An open end is empty.
+Region = Mapping[str, list[str]]
 
 _ZONED = re.compile(r".*[T ]\d[\d:.]* ?(Z|UTC|[+-]\d\d(:?\d\d)?)", re.IGNORECASE)
 _TIME_UNITS = ("days", "hours", "minutes", "seconds")
 
 
-def parse_region(texts: Iterable[str], option: str) -> dict[str, str | slice]:
-    """Parse the values of an option into a label or a slice for each dimension.
+def parse_region(texts: Iterable[str], option: str) -> Region:
+    """Parse the values of an option into one label, or the two ends of a range, by dimension.
 
     Labels stay text here, since ``2020`` may be a year, a number or a station's name.
     """
     region = assignments(texts, option, "DIM=LABEL or DIM=START..STOP")
-    return {dim: _parse_range(text) if ".." in text else text for dim, text in region.items()}
+    return {dim: [end.strip() for end in text.split("..", 1)] for dim, text in region.items()}
 
 
 def _selectable(dataset: xr.Dataset) -> list[Hashable]:
@@ -84,17 +85,15 @@ def baseline(region: Region, datasets: Collection[xr.Dataset]) -> dict[str, obje
     """Convert a region of text to the labels and slices that ``anomaly`` takes as its baseline."""
     check_names(region, datasets, "baseline", "input")
     found: dict[str, object] = {}
-    for name, text in region.items():
+    for name, texts in region.items():
         dataset = next(each for each in datasets if name in _selectable(each))
-        cells, _ = _find_cells(dataset, name, text, "baseline")
-        coordinate = dataset[name].compute()
-        index = coordinate.to_index()
-        in_order = index.is_monotonic_increasing or index.is_monotonic_decreasing
-        if is_longitude(name, coordinate.variable) or not in_order:
+        cells, _ = _find_cells(dataset, name, texts, "baseline")
+        index = dataset[name].compute().to_index()
+        if is_longitude(name, dataset[name].variable) or not _is_sorted(index):
             found[name] = index[cells.ravel()].tolist()
         else:  # The ends serve every node of a tree, whatever its own labels.
-            ends = _parse_ends(name, text, coordinate)
-            found[name] = slice(*ends) if isinstance(text, slice) else ends[0]
+            ends = [_parse_label(dataset[name], text, index) for text in texts]
+            found[name] = slice(*ends) if len(ends) == 2 else ends[0]
     return found
 
 
@@ -112,12 +111,6 @@ def _by_dimension(region: Region, dataset: xr.Dataset, option: str) -> dict:
     return found
 
 
-def _parse_range(text: str) -> slice:
-    """Parse ``START..STOP`` into a slice of text, with None for an end that is left out."""
-    start, _, stop = text.partition("..")
-    return slice(start.strip() or None, stop.strip() or None)
-
-
 def _as_slice(cells: np.ndarray) -> np.ndarray | slice:
     """Return consecutive positions as a slice, and any others as they are.
 
@@ -129,7 +122,7 @@ def _as_slice(cells: np.ndarray) -> np.ndarray | slice:
 
 
 def _find_cells(
-    dataset: xr.Dataset, name: str, text: str | slice, option: str
+    dataset: xr.Dataset, name: str, texts: list[str], option: str
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the positions that a label or range matches, and the degrees to add to longitudes.
 
@@ -137,15 +130,13 @@ def _find_cells(
     """
     coordinate = dataset[name].compute()
     index = coordinate.to_index()
-    texts = (text.start, text.stop) if isinstance(text, slice) else (text,)
-    ends = _parse_ends(name, text, coordinate)
-    monotonic = index.is_monotonic_increasing or index.is_monotonic_decreasing
+    ends: list = [_parse_label(coordinate, text, index) for text in texts]
+    is_grid = name in dataset.dims or _is_sorted(index)
     shifts = np.zeros(0)
     if name in dataset.coords and is_longitude(name, coordinate.variable) and None not in ends:
-        grid = monotonic or name in dataset.dims
-        cells, shifts = longitudes.cells_between(coordinate.values, ends[0], ends[-1], grid)
+        cells, shifts = longitudes.cells_between(coordinate.values, ends[0], ends[-1], is_grid)
         cells = cells.squeeze() if len(ends) == 1 else cells
-    elif len(ends) == 2 and not monotonic and name not in dataset.dims:
+    elif len(ends) == 2 and not is_grid:
         cells = _cells_in_range(index, *ends)
     else:
         labels = index if name in dataset.coords else len(index)
@@ -153,17 +144,15 @@ def _find_cells(
     if not cells.size:
         span = f"runs from {index[0]} to {index[-1]}" if len(index) else "is empty"
         raise SidrValueError(
-            f"{option} {name}={'..'.join(end or '' for end in texts)} matches nothing, since "
+            f"{option} {name}={'..'.join(texts)} matches nothing, since "
             f"{name!r} {span}; give one of its labels or a range START..STOP."
         )
     return cells, shifts
 
 
-def _parse_ends(name: str, text: str | slice, coordinate: xr.DataArray) -> list:
-    """Convert a label, or the two ends of a range, from text to a list of coordinate values."""
-    texts = (text.start, text.stop) if isinstance(text, slice) else (text,)
-    index, units = coordinate.to_index(), coordinate.attrs.get("units")
-    return [end and _parse_label(name, end, index, units) for end in texts]
+def _is_sorted(index: pd.Index) -> bool:
+    """Return whether labels ascend or descend."""
+    return index.is_monotonic_increasing or index.is_monotonic_decreasing
 
 
 def _cells_in_range(index: pd.Index, start: object, stop: object) -> np.ndarray:
@@ -173,11 +162,14 @@ def _cells_in_range(index: pd.Index, start: object, stop: object) -> np.ndarray:
     return np.sort(order[positions_of(index[order], slice(start, stop))])
 
 
-def _parse_label(name: str, text: str, index: pd.Index, units: object) -> object:
-    """Convert text to a date, a duration or a number, whichever the index holds.
+def _parse_label(coordinate: xr.DataArray, text: str, index: pd.Index) -> object:
+    """Convert text to a date, a duration or a number, whichever a coordinate's ``index`` holds.
 
-    A number with ``units`` of time may be typed as a duration, such as ``6h``.
+    Empty text gives None. A number with units of time may be typed as a duration, such as ``6h``.
     """
+    name, units = str(coordinate.name), coordinate.attrs.get("units")
+    if not text:
+        return None
     if isinstance(index, pd.DatetimeIndex | xr.CFTimeIndex):
         return _parse_date(name, text)
     if isinstance(index, pd.TimedeltaIndex):

@@ -8,11 +8,9 @@ from collections.abc import Sequence
 import click
 
 import dask_sidr as sidr
-from dask_sidr.cli.messages import OneLineUsage
 
 
-# The script's errors and warnings are its own, and are shown as Python shows them.
-@click.command(cls=OneLineUsage, context_settings={"allow_interspersed_args": False})
+@click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--force", is_flag=True, help="Take even the calls that are too small to gain.")
 @click.argument("script", type=click.Path(exists=True, dir_okay=False))
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)

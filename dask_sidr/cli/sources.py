@@ -1,26 +1,38 @@
-"""Opens the input: one group, or every group below one that has no variables of its own."""
+"""Opens the input, and finds the variables that the user names in it.
+
+The input is held as *nodes*: a Dataset for each group of the file, by its path.
+"""
 
 import posixpath
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import h5py
 import xarray as xr
 
+from dask_sidr import checks
 from dask_sidr.api.open import open_found
+from dask_sidr.errors import SidrValueError
 from dask_sidr.io.files import File
 from dask_sidr.io.formats.scanning import find_files
 from dask_sidr.io.formats.zarr_store import group_paths
 from dask_sidr.io.read.header import OpenRequest
+from dask_sidr.io.trees import key_in
 from dask_sidr.io.write.record import FOLDER
+
+Nodes = Mapping[str, xr.Dataset]
+# A variable: the path of its node, and its name there.
+VariablePath = tuple[str, Hashable]
+_LINKS = ("bounds", "climatology", "grid_mapping")
 
 
 def open_nodes(
     sources: Sequence[str], request: OpenRequest, needed: Collection[str]
 ) -> dict[str, xr.Dataset]:
-    """Return the datasets by their path below the requested group, whose own path is empty.
+    """Open the requested group or, if that has no variables, all the groups below it too.
 
-    If the ``needed`` variables are named, a fault in any other does not stop the command.
+    Return the Datasets by their path below the requested group, whose own path is empty. If the
+    ``needed`` variables are named, a fault in any other does not stop the command.
     """
     files = [file for source in sources for file in find_files(source, {})]
     nodes = {"": open_found(files, request, needed)}
@@ -45,3 +57,72 @@ def _groups_below(file: File, top: str) -> list[str]:
             names: list[str] = []
             root[top or "/"].visit(names.append)
             return [name for name in names if isinstance(root[top or "/"][name], h5py.Group)]
+
+
+def chosen_variables(nodes: Nodes, typed: Sequence[str]) -> list[VariablePath]:
+    """Return the variables that ``--var`` names, or by default all but bounds and grid mappings."""
+    if not typed:
+        wanted = [
+            (path, name)
+            for path, node in nodes.items()
+            for companions in [_companions(node, list(node.variables))]
+            for name in node.data_vars
+            if name not in companions
+        ]
+        if not wanted:
+            raise SidrValueError("the input has no variables; check SOURCE and --group.")
+        return wanted
+    names = {name for node in nodes.values() for name in node.variables}
+    parts = [part for text in typed for part in ([text] if text in names else text.split(","))]
+    return list(dict.fromkeys(at for part in parts for at in _named(nodes, part.strip(), "--var")))
+
+
+def one_variable(nodes: Nodes, typed: str, option: str) -> VariablePath:
+    """Return the one variable with the name or path ``typed``, or raise an error for ``option``."""
+    return only(_named(nodes, typed, option), option, "its path")
+
+
+def _named(nodes: Nodes, typed: str, option: str) -> list[VariablePath]:
+    """Return the variables with the name ``typed`` in any node, or the one with that path.
+
+    If there is none, raise an error that names ``option``.
+    """
+    wanted = [
+        (path, name)
+        for path, node in nodes.items()
+        for name in (node.data_vars if option == "--var" else node.variables)
+        if typed == name or typed.lstrip("/") == key_in(path, name)
+    ]
+    if not wanted:
+        known = [key_in(path, name) for path, node in nodes.items() for name in node.data_vars]
+        raise SidrValueError(
+            f"{option} names the unknown variable {typed!r}{checks.suggestion(typed, known)}; "
+            f"the input has {checks.listed(known)}."
+        )
+    return wanted
+
+
+def only(wanted: list[VariablePath], taker: str, option: str) -> VariablePath:
+    """Return the only variable in ``wanted``.
+
+    If there are more, the error says that ``taker`` takes one, to be named by ``option``.
+    """
+    if len(wanted) > 1:
+        keys = [key_in(*at) for at in wanted]
+        raise SidrValueError(
+            f"{taker} takes one variable; pass {option}, one of {checks.listed(keys)}."
+        )
+    return wanted[0]
+
+
+def _companions(dataset: xr.Dataset, names: list[Hashable]) -> list[Hashable]:
+    """Return the data variables that these variables name as their bounds or grid mappings."""
+    links = " ".join(str(dataset[name].attrs.get(key, "")) for name in names for key in _LINKS)
+    linked = set(links.replace(":", " ").split())
+    return [name for name in dataset.data_vars if name in linked]
+
+
+def with_companions(dataset: xr.Dataset, names: list[Hashable]) -> xr.Dataset:
+    """Return the named variables of a dataset, together with their bounds and grid mappings."""
+    companions = _companions(dataset, list(dataset[names].variables))
+    return dataset[list(dict.fromkeys(names + companions))]

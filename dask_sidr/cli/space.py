@@ -19,8 +19,11 @@ Weigher = Callable[[xr.Dataset], "sidr.Weights"]
 _SHAPES = (".geojson", ".gpkg", ".shp", ".fgb", ".shp.zip")
 
 
-def move(regrid: Sequence[str], weights: Sequence[str], at: Sequence[str]) -> Weigher | None:
-    """Return what takes one query's input to another grid or to stations, or None."""
+def move(regrid: Sequence[str], weights: Sequence[str], at: Sequence[str]) -> Weigher:
+    """Return a function that makes the weights from a Dataset to another grid or to stations.
+
+    The arguments are the values of one query's options of these names, and are not all empty.
+    """
     if len(regrid) + len(at) > 1 or len(weights) > 1:
         raise SidrValueError(
             "a query takes one --regrid or --at, and one --weights; put --then between them."
@@ -33,13 +36,15 @@ def move(regrid: Sequence[str], weights: Sequence[str], at: Sequence[str]) -> We
             raise SidrValueError(f"--weights decides the method; leave out :{method}.")
     if weights:
         return partial(sidr.Weights.open, weights[0], target=target)
-    return None if target is None else partial(sidr.Weights.regrid, target=target, method=method)
+    return partial(sidr.Weights.regrid, target=target, method=method)
 
 
 def polygons(name: str, text: str) -> Weigher | None:
-    """Return what weighs the polygons of ``--by NAME=SHAPES:COLUMN``, or None for another file.
+    """Return a function that makes the weights of a Dataset's cells in the polygons of a file.
 
-    Rows with the same label make one region, and rows without a label are left out.
+    ``name`` and ``text`` are the two sides of ``--by NAME=SHAPES:COLUMN``. Return None if that file
+    is not one of polygons. Rows with the same label make one region, and rows without a label are
+    left out.
     """
     path, _, column = (text, "", "") if _holds_shapes(text) else text.rpartition(":")
     if not _holds_shapes(path):

@@ -9,19 +9,17 @@ import click
 import pandas as pd
 import xarray as xr
 from dask.utils import format_time
-from distributed import Client
 
 import dask_sidr as sidr
-from dask_sidr.cli.messages import OneLineCommand, fail
+from dask_sidr.cli.clusters import connect
+from dask_sidr.cli.messages import fail
 from dask_sidr.cli.regions import labelled, parse_region
 from dask_sidr.cluster.client.connection import call
 from dask_sidr.cluster.client.progress import ENDED
 from dask_sidr.cluster.client.runner import unpacked_error
 from dask_sidr.cluster.client.views import wait_with_bar
-from dask_sidr.errors import SidrOSError, SidrValueError, with_notes
-from dask_sidr.io.remote.secrets import redacted, without_credentials
-
-_CONNECT_SECONDS = 10
+from dask_sidr.errors import SidrValueError, with_notes
+from dask_sidr.io.remote.secrets import without_credentials
 
 _scheduler = click.option(
     "--scheduler",
@@ -34,36 +32,7 @@ _scheduler = click.option(
 _job_id = click.argument("job_id", metavar="[JOB]", required=False)
 
 
-class _Client(Client):
-    """A Dask client that closes itself if it cannot connect.
-
-    Dask leaves that to the garbage collector, which deadlocks if another client is starting.
-    """
-
-    def start(self, **kwargs: object) -> None:
-        """Connect to the scheduler, and close the client if that fails."""
-        try:
-            super().start(**kwargs)
-        except Exception:
-            self.close()
-            raise
-
-
-def connect(address: str) -> Client:
-    """Return a client of the scheduler at an address, or raise an error that says how to give
-    one.
-    """
-    try:
-        return _Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError, TypeError) as error:
-        raise SidrOSError(
-            f"cannot reach a scheduler at {without_credentials(address)!r} "
-            f"({redacted(str(error), address, {})}); pass the address that it printed at "
-            "start-up, as in tcp://127.0.0.1:8786."
-        ) from error
-
-
-@click.command(cls=OneLineCommand)
+@click.command()
 @_scheduler
 @click.option("--ended", is_flag=True, help="Add the last 100 detached jobs that have ended.")
 def jobs(scheduler: str, ended: bool) -> None:
@@ -76,7 +45,7 @@ def jobs(scheduler: str, ended: bool) -> None:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-@click.command(cls=OneLineCommand)
+@click.command()
 @_job_id
 @_scheduler
 def wait(job_id: str | None, scheduler: str) -> None:
@@ -97,7 +66,7 @@ def wait(job_id: str | None, scheduler: str) -> None:
             fail(with_notes(f"job {job.id} {ending}. {news.get('reason', '')}".strip(), error))
 
 
-@click.command(cls=OneLineCommand)
+@click.command()
 @_job_id
 @_scheduler
 def pause(job_id: str | None, scheduler: str) -> None:
@@ -106,7 +75,7 @@ def pause(job_id: str | None, scheduler: str) -> None:
         job.pause()
 
 
-@click.command(cls=OneLineCommand)
+@click.command()
 @_job_id
 @_scheduler
 def resume(job_id: str | None, scheduler: str) -> None:
@@ -115,7 +84,7 @@ def resume(job_id: str | None, scheduler: str) -> None:
         job.resume()
 
 
-@click.command(cls=OneLineCommand)
+@click.command()
 @_job_id
 @_scheduler
 def cancel(job_id: str | None, scheduler: str) -> None:
@@ -124,7 +93,7 @@ def cancel(job_id: str | None, scheduler: str) -> None:
         job.cancel()
 
 
-@click.command(cls=OneLineCommand)
+@click.command()
 @click.argument("words", metavar="[JOB] REGION...", nargs=-1)
 @click.option("--first", metavar="REGION", multiple=True, help="A REGION, spelt as for run.")
 @_scheduler
@@ -140,9 +109,7 @@ def prioritize(words: Sequence[str], first: Sequence[str], scheduler: str) -> No
 
 
 def _grid(axes: Mapping[Hashable, pd.Index | int]) -> xr.Dataset:
-    """Return an empty Dataset with these labels. A dimension that has only a length counts from
-    0.
-    """
+    """Return an empty Dataset with these labels. A bare length stands for 0, 1, 2 and so on."""
     return xr.Dataset(coords={d: range(a) if isinstance(a, int) else a for d, a in axes.items()})
 
 

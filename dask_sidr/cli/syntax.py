@@ -4,7 +4,7 @@ Only the spelling is checked here. The library judges the values, as it does for
 """
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -104,3 +104,15 @@ def parse_value(text: str) -> Value:
         with suppress(ValueError):
             return number(text)
     return _TRUTH.get(text.lower(), text)
+
+
+def parse_lengths(texts: Iterable[str], option: str) -> dict[Hashable, object]:
+    """Return the sizes by dimension that the values of an option, as ``time=-1,lat=20``, give."""
+    parts = (part for text in texts for part in text.split(","))
+    found = assignments(parts, option, "DIM=LENGTH")
+    return {dim: parse_value(text) for dim, text in found.items()}
+
+
+def as_list(value: object) -> list[object]:
+    """Return a parsed value as it is if it is a list, and else as a list of one."""
+    return value if isinstance(value, list) else [value]

@@ -76,11 +76,17 @@ def test_population_weighted_means_by_country(sh, field):
         ("--by land=lands.geojson --op mean", "it has 'iso'"),
         ("--by land=none.geojson:iso --op mean", "none.geojson"),
         ("--weights grid.nc", "neither S"),
+        ("--by a=lands.geojson:iso --by b=lands.geojson:iso --op mean", "has another rule"),
     ],
 )
 def test_refusals(sh, field, options, words):
     done = sh(f"explain in.nc --var tas {options}")
     assert done.exit_code == 1 and words in done.output
+
+
+def test_weights_for_a_file_of_groups_are_refused(sh, field):
+    xr.DataTree.from_dict({"a": field, "b": field}).to_netcdf("tree.nc")
+    assert "name it with --group" in sh("explain tree.nc --regrid grid.nc").stderr
 
 
 @pytest.mark.parametrize(

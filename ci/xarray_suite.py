@@ -40,7 +40,7 @@ class Watch:
         self.touched, self.failed, self.wrong = set(), set(), []
         self._attempt, session._attempt = session._attempt, self.attempt
         # Plain calls on NumPy data would not come to an attempt.
-        session._is_lazy = lambda obj=None: isinstance(obj, xr.DataArray | xr.Dataset)
+        session.is_lazy = lambda obj=None: isinstance(obj, xr.DataArray | xr.Dataset)
 
     def pytest_runtest_logstart(self, nodeid):
         self.test = nodeid

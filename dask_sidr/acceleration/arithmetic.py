@@ -19,9 +19,9 @@ def take(call: Call) -> Labelled:
     receiver, other, function, reflexive = call.arguments.values()
     if not isinstance(other, Labelled):
         raise Decline(f"it takes a {type(other).__name__}")
-    groups, *more = hooks.groups_of(receiver)
-    if more or groups.codes.chunks is not None or groups.codes.ndim != 1:
-        raise Decline("its groups are lazy, or span several dimensions or variables")
+    groups = call.groups
+    if groups.codes.ndim != 1:
+        raise Decline("its groups span several dimensions")
     stats, codes, (dim,) = variables_of(other), groups.codes.values, groups.codes.dims
     if not np.array_equal(np.unique(codes), np.arange(len(groups.labels))):
         raise Decline("some of its groups are empty, or some cells are in none")

@@ -1,7 +1,7 @@
 """Describes an intercepted call, and makes the quick checks that need no import of the engine."""
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,7 @@ from dask_sidr.compat import hooks
 _LEAST_CELLS, _LEAST_COSTLY_CELLS = 2**26, 2**23
 # xarray starts these sooner than it does grouped calls, so they need so many times the cells.
 _FACTORS = {"plain": 2, "rolling": 2, "coarsen": 4}
+NOT_LAZY = "its data is not backed by Dask"
 
 
 class Decline(Exception):
@@ -62,14 +63,16 @@ class Call:
 
     @cached_property
     def obj(self) -> xr.DataArray | xr.Dataset:
-        """Return the DataArray or Dataset that the call works on, or decline any other type."""
-        if self.kind == "blocks":
-            return self._largest_operand()
-        if self.kind == "dot":
-            arrays = [each for each in self.args if isinstance(each, xr.DataArray)]
-            if not arrays:
-                raise Decline("it takes no DataArray")
-            return max(arrays, key=lambda each: each.chunks is not None)
+        """Return the DataArray or Dataset that the call works on, or decline any other type.
+
+        Of several operands, that is the largest one that is backed by Dask.
+        """
+        if self.kind in ("blocks", "dot"):
+            operands = [each for each in self.args if isinstance(each, xr.DataArray | xr.Dataset)]
+            is_by_chunk = self.name != "apply_ufunc" or self.kwargs.get("dask") == "parallelized"
+            if not (operands and is_by_chunk):
+                raise Decline("it applies no function to the chunks of a DataArray or Dataset")
+            return max(operands, key=lambda each: (is_lazy(each), each.nbytes))
         first, *rest = self.arguments.values()
         # These two of xclim's functions take the data second, and spell_mask may take several.
         obj = hooks.operand_of(
@@ -80,19 +83,22 @@ class Call:
             raise Decline(f"it takes a {type(obj).__name__}")
         return obj
 
-    def _largest_operand(self) -> xr.DataArray | xr.Dataset:
-        """Return the largest operand of a function that is applied to each chunk, or decline."""
-        operands = [each for each in self.args if isinstance(each, xr.DataArray | xr.Dataset)]
-        is_by_chunk = self.name == "map_blocks" or self.kwargs.get("dask") == "parallelized"
-        if not (operands and is_by_chunk):
-            raise Decline("it applies no function to the chunks of a DataArray or Dataset")
-        return max(operands, key=lambda each: each.nbytes)
+    @cached_property
+    def groups(self) -> hooks.Groups:
+        """Return the groups of a ``groupby`` or ``resample``, or decline unless they are plain."""
+        groups, *others = hooks.groups_of(self.args[0])
+        if others or groups.codes.chunks is not None or {*groups.codes.dims} - {*self.obj.dims}:
+            raise Decline("its groups are lazy, overlap, or come from several variables")
+        return groups
 
-    @property
-    def is_loaded(self) -> bool:
-        """Return whether the call works on data that is not backed by Dask."""
-        # There is no cached obj if the call's arguments could not be read.
-        return "obj" in vars(self) and self.obj.__dask_graph__() is None
+    def dims(self, default: Iterable[Hashable], every: Iterable[Hashable]) -> list[Hashable]:
+        """Return the dimensions that ``dim`` names: ``default`` for None, ``every`` for ``...``."""
+        dim = self.arguments.get("dim")
+        if dim is None or dim is ...:
+            return list(default if dim is None else every)
+        if isinstance(dim, tuple) and dim in every:
+            raise Decline("its dimension is named by a tuple")
+        return list(dim) if isinstance(dim, list | tuple | set) else [dim]
 
     @cached_property
     def variables(self) -> dict[Hashable, xr.Variable]:
@@ -102,9 +108,9 @@ class Call:
         depends on a query is kept, since the engine is loaded then and may plan both together,
         unless the call is a plain one, which costs Dask next to nothing.
         """
-        found = variables_of(self.obj)
-        if not (found := {n: v for n, v in found.items() if v.chunks is not None}):
-            raise Decline("its data is not backed by Dask")
+        found = {n: v for n, v in variables_of(self.obj).items() if v.chunks is not None}
+        if not found:
+            raise Decline(NOT_LAZY)
         # This imports Dask's arrays, which a script on NumPy data must not pay for.
         from dask_sidr.checks import no_query_planning
 
@@ -126,6 +132,12 @@ def variables_of(obj: xr.DataArray | xr.Dataset) -> dict[Hashable, xr.Variable]:
     if isinstance(obj, xr.DataArray):
         return {...: obj.variable}
     return {name: obj.variables[name] for name in obj.data_vars}
+
+
+def is_lazy(obj: object = None) -> bool:
+    """Return whether an object is a DataArray or Dataset with some data in chunks."""
+    variables = variables_of(obj).values() if isinstance(obj, xr.DataArray | xr.Dataset) else ()
+    return any(variable.chunks is not None for variable in variables)
 
 
 def is_plain(variable: xr.Variable) -> bool:

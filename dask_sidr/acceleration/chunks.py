@@ -28,10 +28,10 @@ _FEW_CHUNKS, _MOST_CHUNKS_OF_SMALL_INPUT = 32, 1024
 def rechunked(
     ours: xr.Variable, operands: Sequence[xr.Variable], rehearse: Rehearsal | None = None
 ) -> xr.Variable:
-    """Return our result in chunks that suit every step that the library's result would suit.
+    """Return the engine's result ``ours``, in one chunk wherever xarray's or xclim's would be.
 
-    A dimension that no operand cuts stays whole. The library may join others too, as flox does
-    with the months of a climatology, and ``rehearse`` finds those.
+    A dimension that is in one chunk in all ``operands`` stays so. The library may join others too,
+    as flox does with the months of a climatology. ``rehearse`` builds its result, to find those.
     """
     cut = frozenset().union(*map(_cut_dims, operands))
     added = set(ours.dims).difference(*(each.dims for each in operands))
@@ -49,7 +49,7 @@ def rechunked(
 
 
 def chunked_like(ours: xr.Variable, operands: Sequence[xr.Variable]) -> xr.Variable:
-    """Return our result with, along each dimension, the chunks of the first operand that has it.
+    """Rechunk ``ours``, along each dimension, as the first of ``operands`` that has chunks there.
 
     Arithmetic on arrays that are cut in different places gives uneven chunks, which Zarr refuses.
     """
@@ -58,7 +58,7 @@ def chunked_like(ours: xr.Variable, operands: Sequence[xr.Variable]) -> xr.Varia
 
 
 def cut_within(ours: xr.Variable, source: xr.Variable) -> xr.Variable:
-    """Return our result with its chunks ending only where those of ``source`` end.
+    """Rechunk ``ours`` so that its chunks end only where chunks of ``source`` end.
 
     Arithmetic with the source, as in ``x - x.mean("time")``, then keeps the source's chunks.
     """

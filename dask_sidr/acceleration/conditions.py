@@ -29,7 +29,7 @@ def condition_of(values: xr.Variable, may_be_masked: bool) -> xr.Variable:
 
 
 def _held(node: Node) -> int:
-    """Return which values an expression may give: ``_TRUTHS``, ``_MASKED`` or ``_ANY``."""
+    """Return whether an expression gives only 0 and 1 (``_TRUTHS``), NaN too, or ``_ANY`` value."""
     if node.dtype.kind == "b":
         return _TRUTHS
     if not isinstance(node, Cellwise | Concat):
@@ -43,7 +43,10 @@ def _held(node: Node) -> int:
 
 
 def _held_after(step: Step, slots: list[int]) -> int:
-    """Return which values one step may give. ``slots`` has that answer for all it can read."""
+    """Return whether one step of an expression gives only 0 and 1, NaN too, or any value.
+
+    ``slots`` has that answer for each of the expression's inputs and earlier steps.
+    """
     if step.dtype.kind == "b":
         return _TRUTHS
     if step.function not in (cast, np.multiply, np.where):
@@ -54,5 +57,5 @@ def _held_after(step: Step, slots: list[int]) -> int:
 
 
 def _held_by(number: object) -> int:
-    """Return whether a constant counts as ``_TRUTHS``, ``_MASKED`` or ``_ANY``."""
+    """Return ``_TRUTHS`` for the constants 0 and 1, ``_MASKED`` for NaN, and else ``_ANY``."""
     return _TRUTHS if number in (0, 1) else _MASKED if number != number else _ANY

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import xarray as xr
@@ -37,7 +38,11 @@ def reduced(
     weights: xr.Variable | None = None,
     keyblocks: int | None = None,
 ) -> xr.Variable:
-    """Return a lazy statistic of each group, or decline if the values' dtype cannot be trusted."""
+    """Return a lazy statistic of each group that ``rules`` make of the values.
+
+    ``keyblocks`` is about how many chunks it should have. Decline the call if the values' chunks
+    may not have the dtype that they declare.
+    """
     _require_known_dtype(values)
     weights = None if weights is None else widened(weights)
     return reduce_variable(values, rules, [statistic], budget_of(None, keyblocks), weights)[0]
@@ -81,6 +86,17 @@ def expanded(stat: xr.Variable, dim: Hashable, new: Hashable, positions: np.ndar
     ]
     data = expand_array(stat.data, lookups, budget_of(None, None))
     return xr.Variable([new if each == dim else each for each in stat.dims], data)
+
+
+def looked_up(table: np.ndarray, positions: xr.Variable) -> xr.Variable:
+    """Return the entries of a loaded 1-d table at lazy positions. The position -1 is the last."""
+    meta = np.empty((0,) * positions.ndim, table.dtype)
+    return positions.copy(data=positions.data.map_blocks(partial(_picked, table), meta=meta))
+
+
+def _picked(table: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Return the entries at these positions, as an array even if there is only one."""
+    return table[np.ravel(positions)].reshape(np.shape(positions))
 
 
 def widened(values: xr.Variable) -> xr.Variable:

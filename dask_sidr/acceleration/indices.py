@@ -45,9 +45,9 @@ def take(call: Call) -> Labelled:
 
 
 def _template(call: Call, joined: Dims | None = None) -> xr.DataArray:
-    """Return xclim's own result for the call, with a stand-in as its first argument.
+    """Return xclim's own result for the call, with an uncomputed copy as its first argument.
 
-    The stand-in has one chunk along the dimensions in ``joined``, which are all by default.
+    That copy has one chunk along the dimensions in ``joined``, which are all by default.
     """
     name, first = next(iter(call.arguments.items()))
     arguments = call.arguments | {name: stand_in(first, [...], joined)}
@@ -204,7 +204,10 @@ def _bootstrap(call: Call, array: xr.DataArray) -> Labelled:
 
 
 def _baseline(array: xr.DataArray, by_day: xr.DataArray) -> np.ndarray:
-    """Return the positions of the baseline, or decline unless it is whole years of daily steps."""
+    """Return the positions in ``array`` of the years that the percentiles ``by_day`` are from.
+
+    Decline the call unless those are whole calendar years of daily steps, and not all the data.
+    """
     times, calendar = array.indexes["time"], array.time.dt.calendar
     cells = np.arange(len(times))[times.slice_indexer(*by_day.attrs["climatology_bounds"])]
     if xr.infer_freq(times) != "D" or not 0 < len(cells) < len(times):

@@ -15,11 +15,9 @@ import xarray as xr
 from dask_sidr.acceleration.calls import Call, Decline
 from dask_sidr.acceleration.chunks import Dims, rechunked
 from dask_sidr.acceleration.conditions import condition_of
-from dask_sidr.acceleration.engine import expanded, reduced
+from dask_sidr.acceleration.engine import expanded, looked_up, reduced, summed_up
 from dask_sidr.acceleration.templates import filled, stand_in, template_of
-from dask_sidr.api.limits import budget_of
 from dask_sidr.compat import hooks
-from dask_sidr.graph.running import cumsum_array
 from dask_sidr.inspection import Labelled
 from dask_sidr.operators.table import statistic_of
 from dask_sidr.rules.maps import listed_axis
@@ -55,7 +53,7 @@ class Periods:
         self.starts, self.dated = self.stops - sizes, np.ones(len(sizes), bool)
 
     def along(self, values: np.ndarray) -> xr.Variable:
-        """Return one value for each step, or for each period, as a Variable."""
+        """Return an array with a value for each step, or each period, as a Variable along time."""
         return xr.Variable([self.dim], values)
 
     def within(self, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
@@ -67,7 +65,7 @@ class Periods:
         return self.dated[self.codes] & (low <= self.positions) & (self.positions < high)
 
     def rule(self, inside: np.ndarray | bool = True) -> Grouping:
-        """Return the rule that groups the steps ``inside`` by period."""
+        """Return the grouping by period of the steps for which ``inside`` is true."""
         codes = np.where(inside, self.codes, -1)
         return Grouping(self.dim, listed_axis(codes, len(self.labels)))
 
@@ -89,19 +87,25 @@ class Periods:
     def place(
         self, values: xr.Variable, measure: str, window: int = 1, inside: np.ndarray | bool = True
     ) -> xr.Variable:
-        """Return the place of the "start" of each period's first run, or the "end" of its last."""
+        """Return the position of each period's first run's "start", or its last run's "end".
+
+        A run is at least ``window`` true values in a row, among the steps that are ``inside``. The
+        position counts from the start of the whole dimension, and is NaN if there is no run.
+        """
         places = self.along(self.positions.astype(float))
         return reduced(values, [self.rule(inside)], statistic_of("runs", measure, window), places)
 
     def named(self, places: xr.Variable, coord: object) -> xr.Variable:
-        """Return each place's ``coord``, such as "dayofyear", or else its index in its period."""
+        """Convert one position for each period to the part ``coord`` of its date, as "dayofyear".
+
+        If ``coord`` is false, the positions are counted from the start of their periods instead.
+        """
         if not coord:
             return places - self.along(self.starts)
         if not isinstance(coord, str):
             raise Decline("it gives dates instead of numbers")
         table = np.append(getattr(self.times.dt, coord).values.astype(float), np.nan)
-        index = places.fillna(-1).astype(int)
-        return index.copy(data=index.data.map_blocks(partial(np.take, table), dtype=float))
+        return looked_up(table, places.fillna(-1).astype(int))
 
 
 def take(call: Call, array: xr.DataArray) -> Labelled:
@@ -131,9 +135,10 @@ def take(call: Call, array: xr.DataArray) -> Labelled:
 
 
 def _template(call: Call, array: xr.DataArray, periods: Periods, options: Options) -> xr.DataArray:
-    """Return xclim's own result for a stand-in, from as few of the first periods as will do.
+    """Return xclim's uncomputed result of ``resample_map``, for its labels and dtype.
 
-    Its dtype and labels depend on whether a period lies in one chunk, and has the date.
+    Those depend on whether a period lies in one chunk, and has the date. xclim builds a graph for
+    each period, so it is run only on as many of the first periods as show every such case.
     """
     dim = periods.dim
     chunks = np.searchsorted(np.cumsum(array.chunksizes[dim]), periods.positions, "right")
@@ -151,7 +156,10 @@ def _template(call: Call, array: xr.DataArray, periods: Periods, options: Option
 def _spells(
     statistic: str | None, periods: Periods, values: xr.Variable, options: Options
 ) -> xr.Variable:
-    """Return a statistic of the lengths of each period's runs, which is 0 if it has none."""
+    """Return the "max", "mean", "sum" or "count" of the lengths of each period's true runs.
+
+    A period without runs gives 0. If ``statistic`` is None, xclim's ``options`` name it.
+    """
     statistic = statistic or options.get("statistic", options.get("reducer"))
     condition = condition_of(values, may_be_masked=False)
 
@@ -170,7 +178,10 @@ def _spells(
 def _run(
     measure: str, periods: Periods, condition: xr.Variable, window: int, inside: np.ndarray
 ) -> xr.Variable:
-    """Return the start of each period's first run, or the end of its last, as xclim finds it."""
+    """Return the position of each period's first run's "start", or its last run's "end".
+
+    A run is at least ``window`` true steps among those ``inside``, and xclim's exceptions apply.
+    """
     if not inside.any():
         raise Decline("none of its periods has the date")
     found = periods.place(condition, measure, window, inside=inside)
@@ -229,8 +240,7 @@ def _sum_reached(periods: Periods, values: xr.Variable, options: Options) -> xr.
         raise Decline("its threshold is an array or negative, or its data has no NaN")
     inside = periods.within(periods.date(options["after_date"], periods.starts), periods.stops)
     terms = values if inside.all() else values.where(periods.along(inside), 0)
-    axis, budget = values.get_axis_num(periods.dim), budget_of(None, None)
-    passed = terms.copy(data=cumsum_array(terms.data, axis, periods.rule().axis, budget) > limit)
+    passed = terms.copy(data=summed_up(terms, periods.rule()).data > limit)
     place = periods.place(passed, "start")
     # As in `_run`. The terms are not negative, so a period that begins true is true throughout.
     found = periods.named(place.where(place != periods.along(periods.starts)), "dayofyear")

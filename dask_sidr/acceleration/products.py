@@ -1,7 +1,7 @@
 """Runs ``xr.dot`` on the engine where one of its arrays is weights that are mostly zero."""
 
-from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import xarray as xr
@@ -9,7 +9,12 @@ import xarray as xr
 from dask_sidr.acceleration.calls import Call, Decline, is_plain
 from dask_sidr.acceleration.chunks import rechunked
 from dask_sidr.acceleration.engine import reduced, whole
-from dask_sidr.acceleration.templates import filled, require_aligned, stand_in, template_of
+from dask_sidr.acceleration.templates import (
+    call_xarray,
+    filled,
+    require_aligned,
+    stand_in,
+)
 from dask_sidr.graph.thinning import is_mostly_zero
 from dask_sidr.inspection import Labelled
 from dask_sidr.operators.table import statistic_of
@@ -26,18 +31,14 @@ def take(call: Call) -> Labelled:
     if cells.dtype.kind != "f" or not is_mostly_zero(weights.data):
         raise Decline("it is no product of floats with loaded weights that are mostly zero")
     require_aligned(data, weights, weights.dims)
-    arrays = [stand_in(data, [...]) if each is data else each for each in call.args]
-    template = template_of(lambda: call.original(*arrays, **call.kwargs))
+    template = call_xarray(call, partial(stand_in, names=[...]))
     summed = {dim: n for dim, n in cells.sizes.items() if dim not in template.dims}
     added = set(weights.dims) - set(cells.dims)
     if len(added) != 1 or not added <= set(template.dims) or not summed:
         raise Decline("its weights do not lead to one new dimension")
-
-    def product(name: Hashable) -> xr.Variable:
-        """Return the weighted sums, with NaN where a cell of any weight is not finite."""
-        statistic = replace(statistic_of("sum"), dtype=np.result_type(cells.dtype, weights.dtype))
-        sums = reduced(cells, whole(summed), statistic, weights.variable)
-        level = reduced(cells, whole(summed), statistic_of("mean", skipna=False))
-        return rechunked(sums.where(np.isfinite(level)), [cells, weights.variable])
-
-    return filled(template, product)
+    statistic = replace(statistic_of("sum"), dtype=np.result_type(cells.dtype, weights.dtype))
+    sums = reduced(cells, whole(summed), statistic, weights.variable)
+    # A cell that is not finite spoils every sum, whatever its weight.
+    level = reduced(cells, whole(summed), statistic_of("mean", skipna=False))
+    ours = sums.where(np.isfinite(level))
+    return filled(template, lambda _: rechunked(ours, [cells, weights.variable]))

@@ -1,11 +1,11 @@
 """Runs xarray's reductions on the engine, and declines those whose values could differ.
 
-Each kind of call has a planner, which checks one variable. It returns a function that builds that
-variable's result, or None if the variable lacks the dimensions and is left to xarray.
+Each form of call has a *builder*, which is given the call, a variable's name and that variable. It
+returns the variable's lazy result, or None if the variable lacks the dimensions and is left to
+xarray.
 """
 
-from collections.abc import Callable, Collection, Hashable, Iterable
-from contextlib import nullcontext
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import cache, partial
 
@@ -13,14 +13,15 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
+from dask_sidr.acceleration import series
 from dask_sidr.acceleration.calls import Call, Decline, is_plain, variables_of
 from dask_sidr.acceleration.chunks import Dims, cut_within, rechunked
 from dask_sidr.acceleration.engine import reduced, reduced_by_chunk, require_plain_gain, whole
 from dask_sidr.acceleration.templates import (
+    call_xarray,
     filled,
     require_aligned,
     stand_in,
-    template_of,
     with_data,
 )
 from dask_sidr.compat import hooks
@@ -32,33 +33,38 @@ from dask_sidr.planner.axes import Regular
 from dask_sidr.rules.maps import listed_axis
 from dask_sidr.rules.rule import Grouping
 
-Values = Callable[[], xr.Variable]
-"""Builds one variable's lazy result. It is called once xarray has accepted the call."""
 # Options that change no value.
 _HARMLESS = ("self", "keep_attrs", "numeric_only")
 # Options that change no value if they are None, as NumPy's functions pass them.
 _UNSET = ("interpolation", "axis", "dtype", "out")
-# Options that are passed on to the engine, unless ``_KNOWN`` has fewer for the kind of call.
+# Options that are passed on to the engine, unless ``_KNOWN`` has others for the form of call.
 _OF_GROUPS = ("dim", "skipna", "min_count", "ddof", "q", "method")
 # Of these, any and all are taken only for booleans, and the others only for numbers.
 _BY_KIND = ("any", "all", "quantile", "median", "first", "last")
-_KNOWN = {"rolling": ("skipna",), "coarsen": (), "weighted": ("dim", "skipna")}
+_PLACES = ("idxmin", "idxmax", "argmin", "argmax")
+_KNOWN = {
+    "rolling": ("skipna",),
+    "coarsen": (),
+    **dict.fromkeys(("weighted", "cumsum"), ("dim", "skipna")),
+    **dict.fromkeys(_PLACES, ("dim", "skipna", "fill_value")),
+}
 
 
 def take(call: Call) -> Labelled:
     """Return the result of one of xarray's reductions with the engine's values, or decline."""
-    require_options(call, _KNOWN.get(call.kind, _OF_GROUPS))
-    plans = {name: _PLANNERS[call.kind](call, name, v) for name, v in call.variables.items()}
-    chosen = {name: plan for name, plan in plans.items() if plan}
+    form = call.name if call.name in _BUILDERS else call.kind
+    known = (*_HARMLESS, *_KNOWN.get(form, _OF_GROUPS))
+    for option, value in call.arguments.items():
+        if option not in known and not (option in _UNSET and value is None):
+            raise Decline(f"it has the option {option}")
+    built = {name: _BUILDERS[form](call, name, v) for name, v in call.variables.items()}
+    chosen = {name: result for name, result in built.items() if result is not None}
     if not chosen:
-        raise Decline("no large variable has the dimensions that it reduces")
+        raise Decline("no large variable has the dimensions that it works along")
     template = call_xarray(call, partial(stand_in, names=chosen))
-    if call.kind in ("groupby", "resample"):
-        (groups,) = hooks.groups_of(call.args[0])
-        if groups.dim in template.indexes and not template.indexes[groups.dim].equals(
-            groups.labels
-        ):
-            raise Decline("its groups come in an unusual order")
+    labels = template.indexes.get(call.groups.dim) if form in ("groupby", "resample") else None
+    if labels is not None and not labels.equals(call.groups.labels):
+        raise Decline("its groups come in an unusual order")
     weights = [call.args[0].weights.variable] if call.kind == "weighted" else []
 
     @cache
@@ -68,26 +74,12 @@ def take(call: Call) -> Labelled:
 
     def values(name: Hashable) -> xr.Variable:
         """Return the engine's result for one variable, in chunks that suit xarray's later steps."""
-        if call.kind == "plain":
-            return cut_within(chosen[name](), call.variables[name])
+        if call.kind == "plain" or form == "cumsum":
+            return cut_within(chosen[name], call.variables[name])
         operands = [call.variables[name], *weights]
-        return rechunked(chosen[name](), operands, lambda joined: rehearsed(joined)[name])
+        return rechunked(chosen[name], operands, lambda joined: rehearsed(joined)[name])
 
     return filled(template, values)
-
-
-def require_options(call: Call, known: Collection[str]) -> None:
-    """Decline a call with an option that could change its values and is not among ``known``."""
-    for option, value in call.arguments.items():
-        if option not in (*_HARMLESS, *known) and not (option in _UNSET and value is None):
-            raise Decline(f"it has the option {option}")
-
-
-def call_xarray(call: Call, change: Callable[[Labelled], Labelled]) -> Labelled:
-    """Return xarray's own result for the call, with ``change`` applied to its input first."""
-    receiver = hooks.with_operand(call.args[0], change)
-    with hooks.medians_uncompiled() if call.name == "median" else nullcontext():
-        return template_of(lambda: call.original(receiver, *call.args[1:], **call.kwargs))
 
 
 def _statistic(call: Call, values: xr.Variable) -> Statistic:
@@ -113,44 +105,29 @@ def _statistic(call: Call, values: xr.Variable) -> Statistic:
     return statistic_of(name, **options)
 
 
-def reduced_dims(
-    call: Call, default: Iterable[Hashable], every: Iterable[Hashable]
-) -> list[Hashable]:
-    """Return the dimensions in the call's ``dim``: ``default`` for None, ``every`` for ``...``."""
-    dim = call.arguments.get("dim")
-    if dim is None or dim is ...:
-        return list(default if dim is None else every)
-    if isinstance(dim, tuple) and dim in every:
-        raise Decline("its dimension is named by a tuple")
-    return list(dim) if isinstance(dim, list | tuple | set) else [dim]
-
-
-def _plan_whole(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
-    """Plan one variable of a reduction of a DataArray or Dataset over whole dimensions."""
-    dims = reduced_dims(call, values.dims, values.dims)
+def _of_whole(call: Call, name: Hashable, values: xr.Variable) -> xr.Variable | None:
+    """Return a variable reduced over whole dimensions, or None if it has none of them."""
+    dims = call.dims(values.dims, values.dims)
     rules = whole({dim: n for dim, n in values.sizes.items() if dim in dims})
     if not rules:
         return None
     statistic = _statistic(call, values)
     if call.kind == "whole":
-        return partial(reduced, values, rules, statistic)
+        return reduced(values, rules, statistic)
     require_plain_gain(values, call.force)
-    return partial(reduced_by_chunk, values, rules, statistic)
+    return reduced_by_chunk(values, rules, statistic)
 
 
-def _plan_groups(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
-    """Plan one variable of a reduction of a ``groupby`` or a ``resample``."""
-    groups, *others = hooks.groups_of(call.args[0])
-    codes = groups.codes
-    if others or codes.chunks is not None or not set(codes.dims) <= set(call.obj.dims):
-        raise Decline("its groups are lazy, overlap, or come from several variables")
-    dims = reduced_dims(call, codes.dims, call.obj.dims)
+def _of_groups(call: Call, name: Hashable, values: xr.Variable) -> xr.Variable | None:
+    """Return a variable's statistic for each group, or None if it lacks their dimensions."""
+    codes = call.groups.codes
+    dims = call.dims(codes.dims, call.obj.dims)
     if not set(codes.dims) <= set(dims):
         raise Decline("it does not reduce along its groups")
     if not set(codes.dims) <= set(values.dims):
         return None
     own = tuple(dim for dim in values.dims if dim in codes.dims)
-    axis = listed_axis(codes.transpose(*own).values.ravel(), len(groups.labels))
+    axis = listed_axis(codes.transpose(*own).values.ravel(), len(call.groups.labels))
     rest = whole({dim: n for dim, n in values.sizes.items() if dim in dims and dim not in own})
     statistic = _statistic(call, values)
     if call.name in ("first", "last") and len(own) > 1:
@@ -158,12 +135,13 @@ def _plan_groups(call: Call, name: Hashable, values: xr.Variable) -> Values | No
     totals = call.name in ("sum", "count")
     if not (axis.smallest or totals or values.dtype.kind == "f"):
         raise Decline("some of its groups are empty, and its data has no NaN to show that")
-    rule = Grouping(own[0], axis, "replaced", merged=own[1:], new_sizes={groups.dim: axis.n_out})
-    plan = partial(reduced, values, [rule, *rest], statistic)
+    new_sizes = {call.groups.dim: axis.n_out}
+    rule = Grouping(own[0], axis, "replaced", merged=own[1:], new_sizes=new_sizes)
+    ours = reduced(values, [rule, *rest], statistic)
     if axis.smallest or not totals:
-        return plan
-    empty = xr.Variable([groups.dim], axis.groups(0, axis.n_out).sizes == 0)
-    return lambda: _fill_empty_groups(call, name, plan(), empty, codes.dims)
+        return ours
+    empty = xr.Variable([call.groups.dim], axis.groups(0, axis.n_out).sizes == 0)
+    return _fill_empty_groups(call, name, ours, empty, codes.dims)
 
 
 def _fill_empty_groups(
@@ -192,8 +170,8 @@ def _fill_empty_groups(
     return ours.where(~empty, answer)
 
 
-def _plan_rolling(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
-    """Plan one variable of a reduction of a ``rolling``."""
+def _of_rolling(call: Call, name: Hashable, values: xr.Variable) -> xr.Variable | None:
+    """Return a variable's statistic for each rolling window, or None if it is not rolled."""
     windows, least = hooks.windows_of(call.args[0], name)
     # xarray fills the gaps before it adds or compares, so there skipna has no effect.
     if call.arguments.get("skipna") is False and call.name in ("var", "std", "median"):
@@ -204,19 +182,16 @@ def _plan_rolling(call: Call, name: Hashable, values: xr.Variable) -> Values | N
         Grouping(dim, Regular(values.sizes[dim], values.sizes[dim], len(window), 1, window[0]))
         for dim, window in windows.items()
     ]
-
-    def result() -> xr.Variable:
-        """Return the statistic of each window, with NaN where it has too few valid cells."""
-        if call.name != "count":
-            return reduced(values, rules, statistic_of(call.name, min_count=least))
-        count = reduced(values, rules, statistic_of("count"))
-        return count.where(count >= least)
-
-    return result if rules else None
+    if not rules:
+        return None
+    if call.name != "count":
+        return reduced(values, rules, statistic_of(call.name, min_count=least))
+    count = reduced(values, rules, statistic_of("count"))
+    return count.where(count >= least)
 
 
-def _plan_coarsen(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
-    """Plan one variable of a reduction of a ``coarsen``."""
+def _of_coarsen(call: Call, name: Hashable, values: xr.Variable) -> xr.Variable | None:
+    """Return a variable's statistic for each tile of a ``coarsen``, or None if it has no tiles."""
     rules = []
     for dim, (size, boundary, side) in hooks.tiles_of(call.args[0]).items():
         if dim in values.dims:
@@ -226,11 +201,11 @@ def _plan_coarsen(call: Call, name: Hashable, values: xr.Variable) -> Values | N
             n_out = -(-length // size) if boundary == "pad" else length // size
             offset = 0 if side == "left" else length - n_out * size
             rules.append(Grouping(dim, Regular(length, n_out, size, size, offset)))
-    return partial(reduced, values, rules, _statistic(call, values)) if rules else None
+    return reduced(values, rules, _statistic(call, values)) if rules else None
 
 
-def _plan_weighted(call: Call, name: Hashable, values: xr.Variable) -> Values | None:
-    """Plan one variable of a reduction of a ``weighted``."""
+def _of_weighted(call: Call, name: Hashable, values: xr.Variable) -> xr.Variable | None:
+    """Return a variable's weighted statistic, or None if it lacks one of the dimensions."""
     array = call.args[0].weights
     require_aligned(call.obj, array, array.dims)
     weights, sizes = array.variable, {**values.sizes, **array.sizes}
@@ -240,7 +215,7 @@ def _plan_weighted(call: Call, name: Hashable, values: xr.Variable) -> Values | 
         raise Decline("some of its weights are infinite")
     if values.dtype.kind == weights.dtype.kind == "b":
         raise Decline("xarray adds booleans with boolean weights as a logical or")
-    dims = reduced_dims(call, sizes, sizes)
+    dims = call.dims(sizes, sizes)
     if not dims or not set(dims) <= sizes.keys():
         return None
     cells, rules = values.set_dims(sizes), whole({dim: sizes[dim] for dim in dims})
@@ -254,29 +229,27 @@ def _plan_weighted(call: Call, name: Hashable, values: xr.Variable) -> Values | 
             statistic = replace(statistic, dtype=np.result_type(terms.dtype, weights.dtype))
         return reduced(terms, rules, statistic, weights)
 
-    def spread() -> xr.Variable:
-        """Return the weighted variance or standard deviation, by the same steps as xarray.
-
-        Those steps decide what infinite cells and negative weights give. They repeat the cells
-        along any dimension that the weights add, so weights that are mostly zero go without them.
-        """
-        is_sparse = is_mostly_zero(weights.data) and (weights.data >= 0).all()
-        if is_sparse and len(sizes) > values.ndim and skipna is not False:
-            return weighted(call.name, values, skipna)
-        squares = weighted("sum", (cells - weighted("mean", cells)) ** 2, skipna)
-        total = weighted("sum", cells.notnull().astype(np.float32))
-        variance = squares / total.where(total != 0)
-        return variance if call.name == "var" else variance**0.5
-
-    return spread if call.name in ("var", "std") else partial(weighted, call.name, values, skipna)
+    if call.name in ("sum", "mean"):
+        return weighted(call.name, values, skipna)
+    # xarray's own steps decide what infinite cells and negative weights give. They repeat the cells
+    # along any dimension that the weights add, so weights that are mostly zero go without them.
+    is_sparse = is_mostly_zero(weights.data) and (weights.data >= 0).all()
+    if is_sparse and len(sizes) > values.ndim and skipna is not False:
+        return weighted(call.name, values, skipna)
+    squares = weighted("sum", (cells - weighted("mean", cells)) ** 2, skipna)
+    total = weighted("sum", cells.notnull().astype(np.float32))
+    variance = squares / total.where(total != 0)
+    return variance if call.name == "var" else variance**0.5
 
 
-_PLANNERS = {
-    "whole": _plan_whole,
-    "plain": _plan_whole,
-    "groupby": _plan_groups,
-    "resample": _plan_groups,
-    "rolling": _plan_rolling,
-    "coarsen": _plan_coarsen,
-    "weighted": _plan_weighted,
+_BUILDERS = {
+    "whole": _of_whole,
+    "plain": _of_whole,
+    "groupby": _of_groups,
+    "resample": _of_groups,
+    "rolling": _of_rolling,
+    "coarsen": _of_coarsen,
+    "weighted": _of_weighted,
+    "cumsum": series.running_sums,
+    **dict.fromkeys(_PLACES, series.extremes),
 }

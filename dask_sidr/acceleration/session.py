@@ -4,7 +4,8 @@ A call is *taken* if it runs on the engine, and *declined* if it is left to its 
 """
 
 import functools
-import pkgutil
+import importlib
+import os
 import threading
 import warnings
 from collections import Counter
@@ -13,24 +14,15 @@ from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import NamedTuple, Self
 
-import xarray as xr
-
-from dask_sidr.acceleration.callers import calling_package, users_line
-from dask_sidr.acceleration.calls import Call, Decline, depends_on_query, variables_of
+from dask_sidr.acceleration.callers import outer_frames, package_of, users_frame
+from dask_sidr.acceleration.calls import NOT_LAZY, Call, Decline, depends_on_query, is_lazy
 from dask_sidr.compat import hooks
 from dask_sidr.compat.imports import AfterImport
 from dask_sidr.errors import SidrError, SidrTypeError
 
-# The function that runs a call, by its name or else its kind. Their modules import the engine, so
-# each is imported only when a call is large enough to be tried.
-_TAKERS = {
-    "arithmetic": "arithmetic:take",
-    "blocks": "blocks:take",
-    "cumsum": "series:take_sums",
-    **dict.fromkeys(("idxmin", "idxmax", "argmin", "argmax"), "series:take_places"),
-    "dot": "products:take",
-    "xclim": "indices:take",
-}
+# The module that runs each kind of call, unless that is `reductions`. These modules import the
+# engine, so each is imported only when a call is large enough to be tried.
+_MODULES = {"arithmetic": "arithmetic", "blocks": "blocks", "dot": "products", "xclim": "indices"}
 # A loop of small calls must not fill the memory.
 _MOST_LISTED = 10_000
 
@@ -59,7 +51,7 @@ class Report:
         self.taken: list[str] = []
         self.declined: list[Declined] = []
         self._force = force
-        self._package = calling_package()
+        self._package = next(map(package_of, outer_frames()), "")
         self._taken, self._declined = Counter[str](), Counter[str]()
 
     def _add(self, call: str, reason: str | None) -> None:
@@ -161,10 +153,13 @@ def _install(library: str, install_hooks: Callable[[hooks.Wrap, ExitStack], None
 @functools.cache
 def _warn_of_change(library: str) -> None:
     """Warn, once for each library, that its internals are not those that the hooks expect."""
-    warnings.warn(
+    frame = users_frame("") or next(outer_frames())
+    warnings.warn_explicit(
         f"this {library} differs from those that dask-sidr knows, so some calls are not "
         "accelerated; upgrade dask-sidr",
-        stacklevel=line.stacklevel if (line := users_line()) else 1,
+        UserWarning,
+        frame.f_code.co_filename,
+        frame.f_lineno,
     )
 
 
@@ -176,7 +171,7 @@ def _hook(kind: str, name: str, original: Callable) -> Callable:
         """Try the call on the engine, add it to the reports, and call the original if declined."""
         reports = [each for each in _own.get() if each in _active] or list(_active)
         # Plain calls on loaded data are too many to report, and too quick to bear any check.
-        if not reports or _inside.get() or (kind == "plain" and not _is_lazy(*args[:1])):
+        if not reports or _inside.get() or (kind == "plain" and not is_lazy(*args[:1])):
             return original(*args, **kwargs)
         call = Call(kind, name, original, args, kwargs, reports[-1]._force)
         token = _inside.set(True)
@@ -194,12 +189,6 @@ def _hook(kind: str, name: str, original: Callable) -> Callable:
     return hook
 
 
-def _is_lazy(obj: object = None) -> bool:
-    """Return whether an object is a DataArray or Dataset with some data in chunks."""
-    variables = variables_of(obj).values() if isinstance(obj, xr.DataArray | xr.Dataset) else ()
-    return any(variable.chunks is not None for variable in variables)
-
-
 def _attempt(call: Call) -> tuple[object, str | None]:
     """Try a call on the engine. Return its result and None, or None and why it is declined.
 
@@ -207,8 +196,8 @@ def _attempt(call: Call) -> tuple[object, str | None]:
     """
     try:
         _ = call.variables
-        taker = _TAKERS.get(call.name) or _TAKERS.get(call.kind, "reductions:take")
-        return pkgutil.resolve_name(f"{__package__}.{taker}")(call), None
+        module = importlib.import_module(f".{_MODULES.get(call.kind, 'reductions')}", __package__)
+        return module.take(call), None
     except (Decline, SidrError) as error:
         return None, str(error)
     except AttributeError as error:
@@ -220,16 +209,18 @@ def _attempt(call: Call) -> tuple[object, str | None]:
 
 def _record(reports: list[Report], call: Call, reason: str | None) -> None:
     """Add a call to the reports with the user's line, unless it is a library's own bookkeeping."""
-    line = users_line(reports[-1]._package)
-    if reason and call.kind == "plain" and not (line and line.is_direct):
+    frame = users_frame(reports[-1]._package)
+    is_direct = frame is not None and frame is next(outer_frames())
+    if reason and call.kind == "plain" and not is_direct:
         return
     # Libraries reduce loaded data for their own ends: xclim counts the steps of each period, and
     # tasks reduce their chunks.
-    if reason and call.is_loaded:
-        is_on_labels = call.kind != "xclim" and len(call.obj.dims) <= 1
-        if line is None or (is_on_labels and not line.is_direct):
-            return
-    text = f"{call} at {line.place}" if line else f"{call} in a library's thread"
+    is_on_labels = reason == NOT_LAZY and call.kind != "xclim" and len(call.obj.dims) <= 1
+    if (is_on_labels and not is_direct) or (reason == NOT_LAZY and frame is None):
+        return
+    text = f"{call} in a library's thread"
+    if frame:
+        text = f"{call} at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
     with _lock:
         for report in reports:
             report._add(text, reason)

@@ -6,6 +6,7 @@ the *template*, whose values are then replaced.
 """
 
 from collections.abc import Callable, Collection, Hashable, Mapping
+from contextlib import nullcontext
 from typing import TypeVar
 
 import dask.array as da
@@ -13,7 +14,8 @@ import numpy as np
 import xarray as xr
 from dask.tokenize import tokenize
 
-from dask_sidr.acceleration.calls import Decline, has_layer, variables_of
+from dask_sidr.acceleration.calls import Call, Decline, has_layer, variables_of
+from dask_sidr.compat import hooks
 from dask_sidr.inspection import Labelled
 
 _STAND_IN = "stand-in"
@@ -67,8 +69,21 @@ def template_of(make: Callable[[], T]) -> T:
         raise Decline(f"its own library refuses it ({cause})") from None
 
 
+def call_xarray(call: Call, change: Callable[[Labelled], Labelled]) -> Labelled:
+    """Return xarray's own result for the call, with ``change`` applied to ``call.obj`` first."""
+    args = [
+        hooks.with_operand(each, change) if hooks.operand_of(each) is call.obj else each
+        for each in call.args
+    ]
+    with hooks.medians_uncompiled() if call.name == "median" else nullcontext():
+        return template_of(lambda: call.original(*args, **call.kwargs))
+
+
 def filled(template: Labelled, values: Callable[[Hashable], xr.Variable]) -> Labelled:
-    """Return the template with ``values(name)`` in each variable that stems from a placeholder."""
+    """Return the library's result ``template`` with the engine's values in it.
+
+    Each variable that was computed from a stand-in gets ``values(name)``.
+    """
     if any(has_layer(each, _STAND_IN) for each in template.coords.variables.values()):
         raise Decline("its values become labels")
     due = {

@@ -72,7 +72,11 @@ class Neighbours(NamedTuple):
 
 
 def axis_of(name: Hashable, kind: str, labels: np.ndarray, bounds: np.ndarray | None) -> GridAxis:
-    """Return the axis with these centres. Without ``bounds``, cells meet halfway between them."""
+    """Return the cells of the coordinate ``name``, whose centres are ``labels``, or refuse them.
+
+    ``kind`` is "latitude", "longitude" or "length". Without ``bounds``, cells meet halfway between
+    their centres.
+    """
     if not labels.size or not np.isfinite(labels).all():
         raise SidrValueError(f"the coordinate {name!r} is empty or has missing values.")
     if kind == "latitude" and np.abs(labels).max() > 90.001:
@@ -130,9 +134,10 @@ def overlaps(source: GridAxis, target: GridAxis) -> sparse.csr_array:
 
 
 def linear(source: GridAxis, points: np.ndarray, slack: float, polar: bool) -> Neighbours:
-    """Return the two cells around each point. A point beyond the outer centres has no weight.
+    """Return the two cells around each point, with their weights in a linear interpolation.
 
-    With ``polar``, a row of cells that reaches a pole serves the points between it and the pole.
+    A point more than ``slack`` beyond the outer centres has no weight. With ``polar``, a row of
+    cells that reaches a pole serves the points between it and the pole.
     """
     centres, cells, slack = source.centres, source.order, max(slack, source.slack)
     points = source._replace(slack=slack).turned(points, centres[0])
@@ -153,7 +158,10 @@ def linear(source: GridAxis, points: np.ndarray, slack: float, polar: bool) -> N
 
 
 def nearest(source: GridAxis, points: np.ndarray, slack: float, polar: bool) -> Neighbours:
-    """Return the cell whose centre is closest to each point. One outside all cells has none."""
+    """Return the cell whose centre is closest to each point, with the weight 1.
+
+    A point more than ``slack`` outside all cells has no weight. ``polar`` has no effect here.
+    """
     edges, slack = source.edges(), max(slack, source.slack)
     points = source._replace(slack=slack).turned(points, edges[0, 0])
     holder = (np.searchsorted(edges[:, 0], points + slack, side="right") - 1).clip(0)

@@ -185,7 +185,11 @@ def _mappings(dataset: xr.Dataset) -> list[Hashable]:
 def _marked(
     dataset: xr.Dataset, words: tuple[set[str], set[str]], ndim: int | None = None
 ) -> Names | None:
-    """Return the variables that the ``words`` mark as rows and as columns, or None."""
+    """Return the names of the coordinates of rows and of columns, or None if either is absent.
+
+    ``words`` has, for each, the names, standard names and units by which it is recognised. If
+    ``ndim`` is given, only variables with so many dimensions count.
+    """
     bounds = bounds_owners(dataset)
     found = []
     for marks, rotated in zip(words, _ROTATED, strict=True):

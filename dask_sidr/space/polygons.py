@@ -12,7 +12,8 @@ import pandas as pd
 import pyproj
 import shapely
 import xarray as xr
-from exactextract import Feature, FeatureSource, exact_extract
+from exactextract import Feature, exact_extract
+from exactextract.feature import JSONFeatureSource
 from exactextract.raster import NumPyRasterSource
 from scipy import sparse
 
@@ -98,7 +99,10 @@ def _surroundings(crs: pyproj.CRS, rows: GridAxis, columns: GridAxis) -> shapely
 
 
 def _projected(shapes: gpd.GeoSeries, crs: pyproj.CRS, wraps: bool) -> gpd.GeoSeries:
-    """Return the shapes in another system. If that ``wraps``, those across its seam stay whole."""
+    """Return the shapes in the system ``crs``, or raise if one of them has no place there.
+
+    ``wraps`` says that its x is a longitude. A shape across the seam then stays in one piece.
+    """
     if shapes.crs.equals(crs, ignore_axis_order=True):
         return _repaired(shapes)
     # A straight edge becomes a curve, so it gets a vertex about every ten kilometres.
@@ -167,7 +171,11 @@ def _in_cells(axis: GridAxis, values: np.ndarray) -> np.ndarray:
 
 
 def _cover(pieces: np.ndarray, rows: GridAxis, columns: GridAxis) -> tuple[np.ndarray, ...]:
-    """Return the piece, the row, the column and the covered share of every cell that is touched."""
+    """Return four arrays, with an entry for each cell that each polygon in ``pieces`` touches.
+
+    They hold the polygon's position in ``pieces``, the cell's row and column, and the share of the
+    cell that is covered. The polygons' coordinates are numbers of cells.
+    """
     shape = rows.order.size, columns.order.size
     raster = NumPyRasterSource(np.broadcast_to(np.int8(0), shape))
     table = exact_extract(raster, _Outlines(pieces), ["cell_id", "coverage"], output="pandas")
@@ -180,30 +188,18 @@ class _Outline(Feature):
     """One polygon for exactextract, in well-known binary."""
 
     def __init__(self, binary: bytes) -> None:
-        """Keep the polygon."""
+        """Keep the polygon's well-known binary."""
         super().__init__()
         self._binary = binary
 
     def geometry(self) -> bytes:
-        """Return the polygon."""
+        """Return the polygon's well-known binary."""
         return self._binary
 
 
-class _Outlines(FeatureSource):
-    """Polygons for exactextract, which would take a GeoDataFrame slowly, through JSON."""
-
-    def __init__(self, polygons: np.ndarray) -> None:
-        """Convert all polygons at once."""
-        super().__init__()
-        self._binaries = shapely.to_wkb(polygons)
+class _Outlines(JSONFeatureSource):
+    """An array of polygons for exactextract, which would read them ten times as slowly as JSON."""
 
     def __iter__(self) -> Iterator[_Outline]:
-        """Yield each polygon."""
-        return map(_Outline, self._binaries)
-
-    def count(self) -> int:
-        """Return the number of polygons."""
-        return len(self._binaries)
-
-    def srs_wkt(self) -> None:
-        """Return no coordinate system, since the unit is the cell."""
+        """Yield each polygon in well-known binary."""
+        return map(_Outline, shapely.to_wkb(self.src))

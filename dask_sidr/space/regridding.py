@@ -57,7 +57,10 @@ def _same_system(old: Grid, new: Grid) -> bool:
 
 
 def _points(old: Grid, new: Grid | None, target: xr.Dataset) -> tuple[xr.Variable, xr.Variable]:
-    """Return the y and x of the target's cells, in the coordinates of the source."""
+    """Return the y and x of the target's cells, in the coordinates of the source grid ``old``.
+
+    ``new`` is the target's rectilinear grid, or None if it has none.
+    """
     if found := grids.places(target):
         (y, x), system = found, None
         if not y.ndim or not y.size:

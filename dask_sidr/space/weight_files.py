@@ -47,7 +47,7 @@ class _Cells(NamedTuple):
 
 
 def from_file(path: str | os.PathLike[str], source: object, target: object) -> Parts:
-    """Return the weights in a file. With no ``target``, the one in the file is used."""
+    """Return a weights file's matrix and its grids. With no ``target``, the file's own is used."""
     files = find_files(os.fspath(path), {})
     file = open_files(files, OpenRequest(decode_times=False))
     file = file.rename({old: new for old, new in _FROM_SCRIP.items() if old in file})
@@ -88,7 +88,10 @@ def from_file(path: str | os.PathLike[str], source: object, target: object) -> P
 
 
 def _checked(file: xr.Dataset, what: str, role: str, dataset: xr.Dataset) -> _Cells:
-    """Return the cells of the source or the target. Raise if the file describes other ones."""
+    """Return the cells of a dataset, or raise if a weights ``file`` was made for other ones.
+
+    ``role`` is "source" or "target", and ``what`` names the file in errors.
+    """
     side, end = ("src", "a") if role == "source" else ("dst", "b")
     shape = _shape(file, side)
     if found := grids.places(dataset):

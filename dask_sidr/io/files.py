@@ -18,7 +18,15 @@ from dask_sidr.errors import SidrError, SidrFileNotFoundError, SidrImportError, 
 from dask_sidr.io.remote import stream as blocks
 from dask_sidr.io.remote.faults import cause_of, is_transient, retried, status_of
 from dask_sidr.io.remote.listing import files_under
-from dask_sidr.io.remote.requests import Info, Url, connect, is_concurrent, is_http
+from dask_sidr.io.remote.requests import (
+    Info,
+    Target,
+    connect,
+    current_info,
+    is_concurrent,
+    is_http,
+    target_at,
+)
 from dask_sidr.io.remote.secrets import redacted, without_credentials
 
 # A login, and a query string of named fields. The fields that choose data are kept as selectors.
@@ -148,8 +156,7 @@ class File:
         inner = [self.path.rpartition("::")[2], *_values_named("fo", self.options)]
         paths = (getattr(each, "name", None) if hasattr(each, "read") else each for each in inner)
         local = (os.fspath(p).removeprefix("file://") for p in paths if isinstance(p, _PATH))
-        exists = os.path.exists if "store" in self.options else os.path.isfile
-        return [os.path.abspath(path) for path in local if self.remote and exists(path)]
+        return [os.path.abspath(path) for path in local if self.remote and os.path.isfile(path)]
 
     def description(self) -> list:
         """Return plain data that tells this file from any other, whoever asks for it.
@@ -192,10 +199,10 @@ class File:
         return connect(self.path, {k: v for k, v in self.options.items() if k != "remote_options"})
 
     @property
-    def url(self) -> Url | None:
+    def url(self) -> Target | None:
         """Return the file as a target of concurrent range requests, or None if it cannot be one."""
-        url = Url(*self.locate()) if self.remote else None
-        return url if url and is_concurrent(url.system) else None
+        place = self.locate() if self.remote else None
+        return target_at(*place) if place and is_concurrent(place[0]) else None
 
     def stamped(self) -> Self:
         """Return a copy whose ``stamp`` is the file's present version.
@@ -247,9 +254,7 @@ class File:
         """Ask the file system for the file's present size and version."""
         if not self.remote:
             return _stamp_of(os.stat(self.path))
-        system, path = self.locate()
-        system.invalidate_cache(path)
-        return self.recorded_version(retried(system.info, path))
+        return self.recorded_version(retried(current_info, *self.locate()))
 
     @contextmanager
     def open(self) -> Iterator["Handle"]:

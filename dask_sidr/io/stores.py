@@ -1,7 +1,6 @@
 """Describe a Zarr store object as a File, so that it has a version and no output overwrites it."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fsspec import AbstractFileSystem
@@ -26,17 +25,22 @@ class _Repository(File):
         return [[self.snapshot]]
 
 
-@dataclass(frozen=True)
-class Backing:
-    """What is known of the data behind a store object. The store's File holds it as an option.
+@dataclass(frozen=True, repr=False)
+class StoreFile(File):
+    """A Zarr store object that is read through itself. It is the option ``store``.
 
-    ``place`` is the folder, archive, URL or repository, if there is one. With ``can_change``, the
-    store's objects may be rewritten there while they are read.
+    ``place`` is the folder, archive, URL or repository behind it, if that is known. With
+    ``can_change``, the store's objects may be rewritten there one by one.
     """
 
-    place: File | None
-    has_version: bool
+    place: File | None = None
+    has_version: bool = False
     can_change: bool = False
+
+    def check_archives(self) -> None:
+        """Raise if the local archive behind the store has been replaced."""
+        if self.place and self.place.stamp:
+            self.place.check_unchanged()
 
 
 def file_behind(store: Store, node: str = "") -> File | None:
@@ -67,45 +71,47 @@ def file_of(store: Store) -> File:
 
     Zarr's own stores of folders and URLs are read as those. Any other is read through itself.
     """
-    behind = file_behind(store)
-    if behind and type(store) in (LocalStore, FsspecStore):
-        return behind
+    place = file_behind(store)
+    if place and type(store) in (LocalStore, FsspecStore):
+        return place
     if session := session_of(store):
         if not session.read_only:
             raise SidrValueError(
                 "source is the store of a writable Icechunk session, whose values can still "
                 "change; commit it, and pass repo.readonly_session(...).store"
             )
-        options = {"store": store, "backing": Backing(behind, has_version=True)}
-        return File(f"icechunk://{session.snapshot_id}", options, selectors={})
+        name = f"icechunk://{session.snapshot_id}"
+        return StoreFile(name, {"store": store}, selectors={}, place=place, has_version=True)
     version: object = None
-    backing, layers = Backing(behind, has_version=False), list(_layers(store))
-    # What any other class does to the bytes is as unknown as a user's function.
-    is_zarrs = all(type(layer).__module__.startswith("zarr.") for layer in layers)
-    if behind and not session_of(layers[-1]):
-        listing = behind.listing()
-        version = [behind.description(), listing]
-        stamps = [tuple(stamp) for _, *stamp in listing]
-        versioned = is_zarrs and bool(stamps) and all(map(is_version, stamps))
-        is_archive = not behind.remote and os.path.isfile(behind.path)
-        backing = Backing(behind.stamped() if is_archive else behind, versioned, can_change=True)
+    has_version = can_change = False
+    if place and not isinstance(place, _Repository):
+        listing = place.listing()
+        version = [place.description(), listing]
+        has_version = bool(listing) and all(is_version(tuple(stamp)) for _, *stamp in listing)
+        can_change = place.remote or not os.path.isfile(place.path)
+        place = place if can_change else place.stamped()
     elif isinstance(store, MemoryStore):
         held = memory_contents(store)
-        version = [[key, held[key].to_bytes()] for key in sorted(held)]
-        backing = Backing(None, has_version=is_zarrs)
+        version, has_version = [[key, held[key].to_bytes()] for key in sorted(held)], True
         # The copy shares the bytes, and is not touched by later writes to the user's store.
-        store = MemoryStore(held, read_only=True) if backing.has_version else store
-    options = {"store": store, "backing": backing}
-    return File(
-        f"zarr://{type(store).__name__}", options, selectors={"version": fingerprint(version)}
+        store = MemoryStore(held, read_only=True) if _is_zarrs(store) else store
+    return StoreFile(
+        f"zarr://{type(store).__name__}",
+        {"store": store},
+        selectors={"version": fingerprint(version)},
+        place=place,
+        has_version=has_version and _is_zarrs(store),
+        can_change=can_change,
     )
 
 
-def _layers(store: Store) -> Iterator[Store]:
-    """Yield a store and the stores that it wraps."""
-    yield store
-    if isinstance(store, WrapperStore):
-        yield from _layers(wrapped_store(store))
+def _is_zarrs(store: Store) -> bool:
+    """Return whether a store, and any that it wraps, are of zarr-python's own classes.
+
+    What any other class does to the bytes is as unknown as a user's function.
+    """
+    is_own = type(store).__module__.startswith("zarr.")
+    return is_own and (not isinstance(store, WrapperStore) or _is_zarrs(wrapped_store(store)))
 
 
 def lasting_name(file: File) -> str:
@@ -113,8 +119,7 @@ def lasting_name(file: File) -> str:
 
     For a store object, that is the name of the folder, archive, URL or repository behind it.
     """
-    backing = file.options.get("backing")
-    return ((backing and backing.place) or file).name
+    return (file.place if isinstance(file, StoreFile) and file.place else file).name
 
 
 def session_of(store: Store) -> Session | None:

@@ -57,7 +57,7 @@ def test_the_selection_and_the_fill_value_count_where_no_chunk_exists(tmp_path):
 def test_format_2_still_hashes_every_absent_chunk(tmp_path, monkeypatch):
     create(tmp_path, (100, 11))
     ours, older = lineage(tmp_path).digest(), lineage(tmp_path).as_format2().digest()
-    monkeypatch.setattr("dask_sidr.io.read.stored._MOST_ABSENT", 10**9)
+    monkeypatch.setattr("dask_sidr.io.read.versions._MOST_ABSENT", 10**9)
     assert ours != older == lineage(tmp_path).digest()
 
 

@@ -1,10 +1,9 @@
 """FITS images, read and scaled by astropy."""
 
-import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,7 +12,7 @@ from dask_sidr.buffers import Buffers
 from dask_sidr.errors import SidrImportError, SidrValueError
 from dask_sidr.io.files import File, Handle
 from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
-from dask_sidr.io.read.layout import ChunkWalk, Fill, Layout, chunk_box
+from dask_sidr.io.read.layout import Fill, Layout, c_strides, checked, chunk_box, chunk_walk
 
 if TYPE_CHECKING:
     from astropy.io.fits import HDUList, ImageHDU
@@ -69,21 +68,19 @@ def _entry(
         and isinstance(value, str | int | float)
     }
     dtype = unit.section[(slice(0, 1),) * len(shape)].dtype.newbyteorder("=")
-    return Entry(dims, attrs, {"source": file.name}, FitsLayout(file, name, shape, dtype, number))
+    fitting = (_BAND_CELLS // max(cells, 1) for cells in c_strides(shape, 1))
+    band = tuple(max(min(n, fit), 1) for n, fit in zip(shape, fitting, strict=True))
+    return Entry(
+        dims, attrs, {"source": file.name}, FitsLayout(file, name, shape, dtype, band, number)
+    )
 
 
 @dataclass(frozen=True)
 class FitsLayout(Layout):
     """The image in HDU ``number``. A chunk is a band of rows, which astropy reads in one call."""
 
+    chunk_shape: tuple[int, ...] = field()
     number: int
-
-    @property
-    def chunk_shape(self) -> tuple[int, ...]:
-        """Return the shape of a band: as many whole rows as fit in ``_BAND_CELLS`` cells."""
-        inner_cells = (math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
-        fitting = (_BAND_CELLS // max(cells, 1) for cells in inner_cells)
-        return tuple(max(min(n, fit), 1) for n, fit in zip(self.shape, fitting, strict=True))
 
     @contextmanager
     def open(self, buffers: Buffers) -> Iterator[Fill]:
@@ -91,11 +88,9 @@ class FitsLayout(Layout):
         with self.file.open() as handle, _open_units(handle) as units:
 
             def decode(index: tuple[int, ...], out: np.ndarray) -> None:
-                """Read the band at ``index`` into ``out``, and raise if the file has changed."""
-                try:
-                    band = units[self.number].section[chunk_box(index, out.shape)]
-                finally:
-                    handle.check_unchanged()
+                """Read the band at ``index`` into ``out``."""
+                band = units[self.number].section[chunk_box(index, out.shape)]
                 out[tuple(map(slice, band.shape))] = band
 
-            yield ChunkWalk(self.chunk_shape, self.dtype, decode, buffers)
+            walk = chunk_walk(self.chunk_shape, self.dtype, decode, buffers)
+            yield checked(walk, lambda _box: handle.check_unchanged())

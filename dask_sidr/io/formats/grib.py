@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import xarray as xr
@@ -11,7 +11,7 @@ from dask_sidr.buffers import Buffers
 from dask_sidr.errors import SidrImportError, SidrValueError
 from dask_sidr.io.files import File
 from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
-from dask_sidr.io.read.layout import ChunkWalk, Fill, Layout, chunk_box
+from dask_sidr.io.read.layout import Fill, Layout, checked, chunk_box, chunk_walk
 from dask_sidr.io.read.source import Box
 
 _GRID_DIMS = ("latitude", "longitude", "y", "x", "values")
@@ -41,10 +41,11 @@ def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
     variables = dict(store.get_variables())
     if not variables:
         raise SidrValueError(f"filter_by_keys={keys} matches no message in {file!r}; loosen it")
-    entries = {
-        name: Entry.like(v, GribLayout(file, name, v.shape, v.dtype, v, repr(sorted(keys.items()))))
-        for name, v in variables.items()
-    }
+    entries, selection = {}, repr(sorted(keys.items()))
+    for name, v in variables.items():
+        message = tuple(n if dim in _GRID_DIMS else 1 for dim, n in v.sizes.items())
+        layout = GribLayout(file, name, v.shape, v.dtype, message, v, selection)
+        entries[name] = Entry.like(v, layout)
     attrs = dict(store.get_attrs())
     # A lazy variable refers to the store for its lock alone. Without this line, the latitude and
     # longitude of every cell would go to the workers with each variable.
@@ -62,13 +63,9 @@ class GribLayout(Layout):
     ``selection`` is the text of the ``filter_by_keys`` that chose the messages.
     """
 
+    chunk_shape: tuple[int, ...] = field()
     variable: xr.Variable
     selection: str
-
-    @property
-    def chunk_shape(self) -> tuple[int, ...]:
-        """Return the shape of one message: the whole map, at one step of every other dimension."""
-        return tuple(n if dim in _GRID_DIMS else 1 for dim, n in self.variable.sizes.items())
 
     def version(self, thorough: bool) -> tuple:
         """Return the file's recorded version, and the GRIB keys that chose its messages."""
@@ -78,23 +75,18 @@ class GribLayout(Layout):
     def open(self, buffers: Buffers) -> Iterator[Fill]:
         """Yield a function that reads a box of the variable into an array."""
         self.file.check_unchanged()
-        walk = ChunkWalk(self.chunk_shape, self.dtype, self._decode, buffers)
+
+        def decode(index: tuple[int, ...], out: np.ndarray) -> None:
+            """Read the whole message at ``index`` into ``out``."""
+            out[...] = self.variable[chunk_box(index, out.shape)].values
+
+        walk = chunk_walk(self.chunk_shape, self.dtype, decode, buffers)
 
         def fill(box: Box, out: np.ndarray) -> None:
             """Read a box into ``out``. A box within one message reuses the last decoded message."""
+            if all(n <= most for n, most in zip(out.shape, self.chunk_shape, strict=True)):
+                return walk(box, out)
             # cfgrib goes through its whole index on each call, so many messages get one call.
-            within = all(n <= most for n, most in zip(out.shape, self.chunk_shape, strict=True))
-            (walk if within else self._fill)(box, out)
-
-        yield fill
-
-    def _decode(self, index: tuple[int, ...], out: np.ndarray) -> None:
-        """Read the whole message at ``index`` into ``out``."""
-        self._fill(chunk_box(index, out.shape), out)
-
-    def _fill(self, box: Box, out: np.ndarray) -> None:
-        """Read a box into ``out`` through cfgrib, and raise if the file has changed."""
-        try:
             out[...] = self.variable[box].values
-        finally:
-            self.file.check_unchanged()
+
+        yield checked(fill, lambda _box: self.file.check_unchanged())

@@ -6,11 +6,11 @@ the lock that every call into the libraries must hold.
 
 import math
 import posixpath
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import IO, TypeVar
+from typing import IO
 
 import h5netcdf
 import h5py
@@ -22,12 +22,23 @@ from xarray.backends import H5NetCDFStore, NetCDF4DataStore
 from dask_sidr.buffers import Buffers, as_bytes
 from dask_sidr.errors import SidrOSError, SidrValueError
 from dask_sidr.io.files import File, Handle
-from dask_sidr.io.formats.hdf5_remote import chunk_ranges, fetch_header, find_dataset, hdf5_lock
+from dask_sidr.io.formats.hdf5_remote import FAILURES, chunk_ranges, find_dataset, hdf5_lock
 from dask_sidr.io.formats.hdf5_series import Series
 from dask_sidr.io.formats.hdf5_sources import check_link, sources_of
 from dask_sidr.io.read import codecs
 from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
-from dask_sidr.io.read.layout import ChunkWalk, Fill, Layout, Strided, c_strides, chunks_in
+from dask_sidr.io.read.layout import (
+    Fill,
+    Layout,
+    Strided,
+    c_strides,
+    checked,
+    chunk_box,
+    chunk_walk,
+    chunks_in,
+    shape_of,
+    whole_box,
+)
 from dask_sidr.io.read.source import Box
 from dask_sidr.io.remote.requests import Range
 from dask_sidr.io.remote.stream import RemoteStream
@@ -36,8 +47,8 @@ _SMALL_CHUNK_BYTES = 16 << 10
 """Below this, HDF5's own loop over chunks is faster than one in Python."""
 
 _PEEK_BYTES = 8 << 10
+_CODEC_NAMES = {h5py.h5z.FILTER_SHUFFLE: "shuffle", h5py.h5z.FILTER_DEFLATE: "zlib"}
 
-T = TypeVar("T")
 Store = NetCDF4DataStore | H5NetCDFStore
 
 
@@ -48,39 +59,56 @@ def scan(file: File, request: OpenRequest, series: Series | None = None) -> Iter
     A remote file is first compared with the earlier files of its ``series``, which is quicker.
     """
     with file.open() as handle, ExitStack() as stack:
-        series = series if isinstance(handle.stream, RemoteStream) else None
-        if series and (known := series.header_of(file, handle.stream, request.group)):
-            header, values = known
-            library = cache(lambda: stack.enter_context(_interpreted(handle, request))[1])
-            yield header, lambda name: values[name] if name in values else library()(name)
-            return
-        header, load = stack.enter_context(_interpreted(handle, request))
-        yield header, load
-        if series:
-            series.learn(handle.stream, request.group, header)
+        series, stream = series or Series(), handle.stream
+        library = cache(lambda: stack.enter_context(_interpreted(handle, request)))
+        outline = (
+            series.outline(stream, request.group) if isinstance(stream, RemoteStream) else None
+        )
+        if outline and (header := series.header_of(file, outline)):
+            values = outline.values
+            yield header, lambda name: values[name] if name in values else library()[1](name)
+        else:
+            yield library()
+            if outline:
+                series.learn(stream, outline, library()[0])
 
 
 @contextmanager
 def _interpreted(handle: Handle, request: OpenRequest) -> Iterator[Scan]:
     """Scan an open file with a NetCDF library, and hold the HDF5 lock until the block ends."""
     file = handle.file
-    with ExitStack() as stack:
-        if isinstance(handle.stream, RemoteStream) and not _contents(handle):
-            fetch_header(handle.stream, request.group)
-        stack.enter_context(hdf5_lock())
-        survey = _survey(handle, request.group)
-        netcdf_c = survey.netcdf_c
+
+    def check_sources(name: str) -> None:
+        """Raise if a variable's values are in another file that cannot be read."""
+        with h5py.File(_target(handle), "r") as root:
+            sources_of(file, root, find_dataset(root, posixpath.join(request.group, name)))
+
+    def load(name: str) -> np.ndarray:
+        """Read a variable's stored values. Raise if they are in a file that cannot be read."""
+        if name in sources and sources[name] is None:
+            check_sources(name)
+        if not netcdf_c or variables[name].dtype.kind not in "iuf":
+            return variables[name].values
+        # This is twice as fast as xarray's indexing, which matters when opening a thousand files.
+        stored = store.ds.variables[name]
+        stored.set_auto_maskandscale(False)
+        values = np.asarray(stored[...])
+        if name not in sources and _may_lack_source(stored, values):
+            check_sources(name)
+        return values
+
+    with hdf5_lock():
+        netcdf_c, sources = _survey(handle, request.group)
         with _open_store(handle, request.group, netcdf_c) as store:
             variables = _indexes(store) if request.indexes_only else dict(store.get_variables())
             entries = {}
             for name, v in variables.items():
                 path, chunks = posixpath.join(request.group, name), v.encoding.get("chunksizes")
-                by_netcdf_c, sources = netcdf_c and not file.remote, survey.sources.get(name, ())
-                layout = Hdf5Layout(file, path, v.shape, v.dtype, chunks, by_netcdf_c, sources)
+                by_netcdf_c, others = netcdf_c and not file.remote, sources.get(name) or ()
+                layout = Hdf5Layout(file, path, v.shape, v.dtype, chunks, by_netcdf_c, others)
                 entries[name] = Entry.like(v, layout)
             unlimited = frozenset(store.get_encoding()["unlimited_dims"])
-            header = Header(file, entries, dict(store.get_attrs()), unlimited)
-            yield header, partial(_load, handle, header, store, variables, survey)
+            yield Header(file, entries, dict(store.get_attrs()), unlimited), load
 
 
 def _contents(handle: Handle) -> bytes | None:
@@ -103,71 +131,32 @@ def _target(handle: Handle) -> IO[bytes] | str:
     return handle.stream if handle.file.remote else handle.file.path
 
 
-def _find_group(file: File, root: h5py.File, path: str) -> h5py.Group:
-    """Return the group at ``path``, or raise an error that lists the file's top groups."""
-    if isinstance(group := root.get(path or "/"), h5py.Group):
-        return group
-    found = [name for name in root if root.get(name, getclass=True) is h5py.Group]
-    raise SidrValueError(f"group={path!r} is not in {file!r}; its top groups are {found}")
+def _survey(handle: Handle, path: str) -> tuple[bool, dict[str, tuple[File, ...] | None]]:
+    """Return whether netCDF4 is to read the group at ``path``, and the sources of its datasets.
 
-
-@dataclass
-class _Survey:
-    """What must be known of a group before a NetCDF library reads it.
-
-    ``netcdf_c`` chooses the C library, which is the faster one but skips what NetCDF cannot
-    express. By the name of each dataset, ``sources`` has the other files that hold its values,
-    and ``refusals`` has the reason why those cannot be read.
+    netCDF4 is faster than h5netcdf, but skips what NetCDF cannot express. The sources are the other
+    files that hold a dataset's values, or None if those cannot be read. They are not looked for at
+    the root of a file that a NetCDF library wrote, since it keeps all values in the file itself.
     """
-
-    netcdf_c: bool
-    sources: dict[str, tuple[File, ...]] = field(default_factory=dict)
-    refusals: dict[str, SidrOSError] = field(default_factory=dict)
-
-
-def _survey(handle: Handle, path: str) -> _Survey:
-    """Choose the library for the group at ``path``, and find the other files that it draws on."""
     file, at_hand = handle.file, not handle.file.remote or bool(_contents(handle))
-    handle.stream.seek(0)
-    if at_hand and not path and b"_NCProperties" in handle.stream.read(_PEEK_BYTES):
-        return _Survey(netcdf_c=True)  # NetCDF libraries keep all values in the file itself.
+    if at_hand and not path and b"_NCProperties" in handle.read(0, _PEEK_BYTES):
+        return True, {}
+    sources: dict[str, tuple[File, ...] | None] = {}
     with h5py.File(_target(handle), "r") as root:
         check_link(file, root, path)
-        group, survey = _find_group(file, root, path), _Survey("_NCProperties" in root.attrs)
+        if not isinstance(group := root.get(path or "/"), h5py.Group):
+            found = [name for name in root if root.get(name, getclass=True) is h5py.Group]
+            raise SidrValueError(f"group={path!r} is not in {file!r}; its top groups are {found}")
+        is_netcdf = "_NCProperties" in root.attrs
         for name in group:
             check_link(file, root, posixpath.join(path, name))
             if isinstance(member := group.get(name), h5py.Dataset):
-                survey.netcdf_c |= "DIMENSION_LIST" in member.attrs
+                is_netcdf |= "DIMENSION_LIST" in member.attrs
                 try:
-                    survey.sources[name] = sources_of(file, root, member)
-                except SidrOSError as refusal:  # The file's other variables can still be read.
-                    survey.refusals[name] = refusal
-    survey.netcdf_c &= at_hand
-    return survey
-
-
-def _load(
-    handle: Handle,
-    header: Header,
-    store: Store,
-    variables: dict[str, xr.Variable],
-    survey: _Survey,
-    name: str,
-) -> np.ndarray:
-    """Read a variable's stored values. Raise if they are in another file that cannot be read."""
-    if name in survey.refusals:
-        raise survey.refusals[name]
-    variable = variables[name]
-    if not isinstance(store, NetCDF4DataStore) or variable.dtype.kind not in "iuf":
-        return variable.values
-    # This is twice as fast as xarray's indexing, which matters when opening a thousand files.
-    stored = store.ds.variables[name]
-    stored.set_auto_maskandscale(False)
-    values = np.asarray(stored[...])
-    if name not in survey.sources and _may_lack_source(stored, values):
-        with h5py.File(_target(handle), "r") as root:
-            sources_of(handle.file, root, find_dataset(root, header.entries[name].layout.name))
-    return values
+                    sources[name] = sources_of(file, root, member)
+                except SidrOSError:  # The file's other variables can still be read.
+                    sources[name] = None
+    return is_netcdf and at_hand, sources
 
 
 def _may_lack_source(stored: netCDF4.Variable, values: np.ndarray) -> bool:
@@ -196,19 +185,6 @@ def _open_store(handle: Handle, group: str, netcdf_c: bool) -> Iterator[Store]:
             yield H5NetCDFStore(root, group=group or None, mode="r", lock=False)
 
 
-@contextmanager
-def _locked_ends(make: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:
-    """Enter and leave the context that ``make`` returns under the HDF5 lock, but run without it."""
-    stack = ExitStack()
-    with hdf5_lock():
-        opened = stack.enter_context(make())
-    try:
-        yield opened
-    finally:
-        with hdf5_lock():
-            stack.close()
-
-
 @dataclass(frozen=True)
 class Hdf5Layout(Layout):
     """A variable of an HDF5 file, at the path ``name``. Its chunks are located only on reading.
@@ -217,7 +193,7 @@ class Hdf5Layout(Layout):
     files that hold its values, as for a virtual dataset.
     """
 
-    chunks: tuple[int, ...] | None
+    chunk_shape: tuple[int, ...] | None = field()
     netcdf_c: bool
     sources: tuple[File, ...] = ()
 
@@ -230,30 +206,28 @@ class Hdf5Layout(Layout):
         """Return the file, and the other files that hold the values."""
         return [self.file, *self.sources]
 
-    @property
-    def chunk_shape(self) -> tuple[int, ...] | None:
-        """Return the shape of the HDF5 chunks, or None if the variable is not chunked."""
-        return self.chunks
-
     @contextmanager
     def open(self, buffers: Buffers) -> Iterator[Fill]:
         """Open the file, and yield a function that reads a box of the variable into an array."""
-        with self.file.open() as handle, ExitStack() as stack:
-            root = stack.enter_context(_locked_ends(partial(h5py.File, _target(handle), "r")))
-            with hdf5_lock():
-                fill = self._hdf5_fill(root, handle, buffers)
-            fill = fill or stack.enter_context(self._library_fill(handle))
 
-            def checked(box: Box, out: np.ndarray) -> None:
-                """Read a box into ``out``, and raise if any of the files has changed meanwhile."""
-                try:
-                    fill(box, out)
-                finally:
-                    handle.check_unchanged()
-                    for source in self.sources:
-                        source.check_unchanged()
+        def check(box: Box) -> None:
+            """Raise if any of the variable's files has changed."""
+            handle.check_unchanged()
+            for source in self.sources:
+                source.check_unchanged()
 
-            yield checked
+        libraries = ExitStack()
+        with self.file.open() as handle:
+            try:
+                with hdf5_lock():
+                    root = libraries.enter_context(h5py.File(_target(handle), "r"))
+                    fill = self._hdf5_fill(root, handle, buffers) or self._netcdf_fill(
+                        handle, libraries
+                    )
+                yield checked(fill, check)
+            finally:
+                with hdf5_lock():
+                    libraries.close()
 
     def _check_sources(self, root: h5py.File, dataset: h5py.Dataset) -> None:
         """Raise if the values are now in other files, or versions, than they were on opening."""
@@ -278,21 +252,28 @@ class Hdf5Layout(Layout):
             self._check_sources(root, dataset)
         if not self._is_stored_as(dataset) or dataset.id.fileno != root.id.fileno:
             return None
+        if strided := self._strided(dataset):
+            return partial(strided.fill, handle, buffers)
         settings = dataset.id.get_create_plist()
-        filters = [settings.get_filter(n) for n in range(settings.get_nfilters())]
+        filters = list(map(settings.get_filter, range(settings.get_nfilters())))
         if not all(h5py.h5z.filter_avail(code) for code, *_ in filters):
             return None
-        if _is_contiguous(dataset, settings):
-            return partial(self._strided(dataset).fill, handle, buffers)
-        reader = _DatasetReader(dataset, filters, buffers)
-        if dataset.chunks is None or reader.chunk_bytes < _SMALL_CHUNK_BYTES:
-            return reader.fill
-        return ChunkWalk(dataset.chunks, dataset.dtype, reader.decode, buffers)
+        if (
+            not dataset.chunks
+            or math.prod(dataset.chunks) * self.dtype.itemsize < _SMALL_CHUNK_BYTES
+        ):
+            return partial(_read_by_hdf5, dataset)
+        return _chunk_fill(dataset, filters, buffers)
 
-    def _strided(self, dataset: h5py.Dataset) -> Strided:
-        """Return the layout of a contiguous dataset, which can be read without HDF5."""
-        stored = dataset.dtype, dataset.id.get_offset(), c_strides(self.shape, self.dtype.itemsize)
-        return Strided(self.file, self.name, self.shape, *stored)
+    def _strided(self, dataset: h5py.Dataset) -> Strided | None:
+        """Return a layout that reads a dataset without HDF5, if its values lie at one offset."""
+        settings = dataset.id.get_create_plist()
+        if settings.get_layout() != h5py.h5d.CONTIGUOUS or settings.get_external_count():
+            return None
+        offset, strides = dataset.id.get_offset(), c_strides(self.shape, self.dtype.itemsize)
+        if offset is None or dataset.id.get_storage_size() != dataset.nbytes:
+            return None
+        return Strided(self.file, self.name, self.shape, dataset.dtype, offset, strides)
 
     def ranges(self, boxes: Sequence[Box]) -> list[Range]:
         """Return the byte ranges of a remote file that these boxes need, as far as is known."""
@@ -302,13 +283,9 @@ class Hdf5Layout(Layout):
             with hdf5_lock(), h5py.File(handle.stream, "r") as root:
                 if not self._is_stored_as(dataset := find_dataset(root, self.name)):
                     return []
-                if self.chunks:
-                    corners = (
-                        tuple(np.multiply(at, self.chunks)) for at in chunks_in(boxes, self.chunks)
-                    )
-                    return chunk_ranges(handle.stream, dataset, corners)
-                contiguous = _is_contiguous(dataset, dataset.id.get_create_plist())
-                return self._strided(dataset).ranges(boxes) if contiguous else []
+                if self.chunk_shape:
+                    return chunk_ranges(handle.stream, dataset, chunks_in(boxes, self.chunk_shape))
+                return strided.ranges(boxes) if (strided := self._strided(dataset)) else []
 
         if not self.file.url:
             return []
@@ -325,83 +302,69 @@ class Hdf5Layout(Layout):
             and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
         )
 
-    @contextmanager
-    def _library_fill(self, handle: Handle) -> Iterator[Fill]:
-        """Yield a function that reads boxes through a NetCDF library, which is the slowest way."""
+    def _netcdf_fill(self, handle: Handle, stack: ExitStack) -> Fill:
+        """Return a function that reads boxes through a NetCDF library, which is the slowest way.
+
+        The caller holds the HDF5 lock. The library stays open until ``stack`` is closed.
+        """
         group, name = posixpath.split(self.name)
-        with _locked_ends(partial(_open_store, handle, group, self.netcdf_c)) as store:
+        store = stack.enter_context(_open_store(handle, group, self.netcdf_c))
+        variable = store.open_store_variable(name, store.ds.variables[name])
+
+        def fill(box: Box, out: np.ndarray) -> None:
+            """Read a box into ``out``, under the HDF5 lock."""
             with hdf5_lock():
-                variable = store.open_store_variable(name, store.ds.variables[name])
+                out[...] = variable[box].values
 
-            def fill(box: Box, out: np.ndarray) -> None:
-                """Read a box into ``out``, under the HDF5 lock."""
-                with hdf5_lock():
-                    out[...] = variable[box].values
-
-            yield fill
+        return fill
 
 
-def _is_contiguous(dataset: h5py.Dataset, settings: h5py.h5p.PropDCID) -> bool:
-    """Return whether all of a dataset's values lie together at one offset of its own file."""
-    if settings.get_layout() != h5py.h5d.CONTIGUOUS or settings.get_external_count():
-        return False
-    allocated = dataset.id.get_storage_size() == dataset.nbytes
-    return allocated and dataset.id.get_offset() is not None
+def _read_by_hdf5(dataset: h5py.Dataset, box: Box, out: np.ndarray) -> None:
+    """Read a box of a dataset into the first corner of ``out``, under the HDF5 lock."""
+    # Without a fill value, HDF5 leaves the memory of unwritten chunks as it finds it.
+    out[...] = 0
+    corner = None if shape_of(box) == out.shape else whole_box(shape_of(box))
+    with hdf5_lock():
+        dataset.read_direct(out, box or None, corner)
 
 
-class _DatasetReader:
-    """Reads an open dataset: any box through HDF5, and whole chunks by itself where it can."""
+def _chunk_fill(dataset: h5py.Dataset, filters: list[tuple], buffers: Buffers) -> Fill:
+    """Return a function that reads boxes of a chunked dataset, which has these HDF5 ``filters``.
 
-    def __init__(self, dataset: h5py.Dataset, filters: list[tuple], buffers: Buffers) -> None:
-        """Choose the codecs that undo the dataset's ``filters``, if they are known here."""
-        self._dataset, self._buffers = dataset, buffers
-        self._shape, self._chunks = dataset.shape, dataset.chunks or dataset.shape
-        self.chunk_bytes = math.prod(self._chunks) * dataset.dtype.itemsize
-        shuffle, deflate = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
-        unshuffle: codecs.Codec = partial(codecs.unshuffle, dataset.dtype.itemsize)
-        undo = {shuffle: unshuffle, deflate: codecs.zlib}
-        codes = [code for code, *_ in filters]
-        widths = {values[:1] for code, _, values, _ in filters if code == shuffle}
-        known = codes in ([], [shuffle], [deflate], [shuffle, deflate])
-        direct = known and widths <= {(dataset.dtype.itemsize,)}
-        self._codecs = [undo[code] for code in reversed(codes)] if direct else None
+    If the filters are known here, it decodes the chunks itself, outside the HDF5 lock.
+    """
+    shape, chunks = dataset.shape, dataset.chunks
+    chain = [
+        {
+            "name": _CODEC_NAMES.get(code, ""),
+            "configuration": {"elementsize": next(iter(values), 0)},
+        }
+        for code, _, values, _ in filters
+    ]
+    undo = codecs.decoders(chain, dataset.dtype)
 
-    def fill(self, box: Box, out: np.ndarray, in_out: Box | None = None) -> None:
-        """Read a box through HDF5 into ``out``, or into the part ``in_out`` of it."""
-        # Without a fill value, HDF5 leaves the memory of unwritten chunks as it finds it.
-        out[...] = 0
-        with hdf5_lock():
-            self._dataset.read_direct(out, box or None, in_out)
+    def decode(index: tuple[int, ...], out: np.ndarray) -> None:
+        """Read the chunk at ``index`` into ``out``."""
+        spans = zip(chunk_box(index, chunks), shape, strict=True)
+        box = tuple(slice(span.start, min(span.stop, n)) for span, n in spans)
+        data = None if undo is None else _stored_chunk(dataset, box, out.nbytes, buffers)
+        # HDF5 may store a chunk that overhangs the edge unfiltered, which h5py does not report.
+        if data is None or (undo and data.size == out.nbytes and shape_of(box) != chunks):
+            return _read_by_hdf5(dataset, box, out)
+        codecs.decode_chunk(undo or (), data, as_bytes(out), buffers)
 
-    def decode(self, index: tuple[int, ...], out: np.ndarray) -> None:
-        """Read the chunk at ``index`` into ``out``, outside the HDF5 lock if possible."""
-        corner = tuple(i * n for i, n in zip(index, self._chunks, strict=True))
-        if self._codecs is not None and (data := self._stored_chunk(corner)) is not None:
-            return codecs.decode_chunk(self._codecs, data, as_bytes(out), self._buffers)
-        ends = zip(corner, self._chunks, self._shape, strict=True)
-        sizes = [min(n, end - start) for start, n, end in ends]
-        box = tuple(slice(c, c + n) for c, n in zip(corner, sizes, strict=True))
-        self.fill(box, out, tuple(slice(0, n) for n in sizes))
+    return chunk_walk(chunks, dataset.dtype, decode, buffers)
 
-    def _stored_chunk(self, corner: tuple[int, ...]) -> np.ndarray | None:
-        """Return the compressed bytes of the chunk that starts at ``corner``.
 
-        Return None for a chunk that is unwritten, damaged or unfiltered, and so is left to HDF5.
-        """
-        room = self._buffers.bytes("stored", self.chunk_bytes + self.chunk_bytes // 64 + 64)
-        try:
-            with hdf5_lock():
-                skipped_filters, data = self._dataset.id.read_direct_chunk(corner, out=room)
-        except (OSError, RuntimeError, ValueError):
-            return None
-        if skipped_filters or (len(data) == self.chunk_bytes and self._may_be_unfiltered(corner)):
-            return None
-        return room[: len(data)]
+def _stored_chunk(
+    dataset: h5py.Dataset, box: Box, n_bytes: int, buffers: Buffers
+) -> np.ndarray | None:
+    """Return the stored bytes of the chunk at a box, which has ``n_bytes`` when it is decoded.
 
-    def _may_be_unfiltered(self, corner: tuple[int, ...]) -> bool:
-        """Return whether the chunk at ``corner`` overhangs the edge of a dataset that has filters.
-
-        HDF5 may store such a chunk unfiltered, which h5py does not report.
-        """
-        ends = zip(corner, self._chunks, self._shape, strict=True)
-        return bool(self._codecs) and any(start + n > end for start, n, end in ends)
+    Return None for a chunk that is unwritten or damaged, or that skipped a filter.
+    """
+    room, corner = buffers.bytes("stored", n_bytes + n_bytes // 64 + 64), [s.start for s in box]
+    with suppress(*FAILURES), hdf5_lock():
+        skipped_filters, data = dataset.id.read_direct_chunk(tuple(corner), out=room)
+        return None if skipped_filters else room[: len(data)]
+    return None

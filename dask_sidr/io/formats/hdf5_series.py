@@ -5,11 +5,17 @@ and holds the HDF5 lock all the while. So each file is only *outlined*: its data
 storage and attributes are listed. If an earlier file had the same outline, apart from the values of
 ordinary attributes, the library would interpret both alike, and its answer is used again. Nothing
 is assumed of a file: if it differs in any other way, the library reads it.
+
+Outlining never waits for the network while it holds the lock, and fetches many blocks at a time.
+So it is also done for a lone remote file, whose blocks are then at hand for the library.
 """
 
+import itertools
+import math
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import h5py
 import numpy as np
@@ -21,6 +27,7 @@ from dask_sidr.io.read.header import Header
 from dask_sidr.io.remote.stream import RemoteStream
 
 _MOST_MODELS = 32
+_LARGEST_COORDINATE_BYTES = 4 << 20
 # Translating a type takes longer than reading an attribute of it.
 _known_types: dict[bytes, tuple[np.dtype, h5t.TypeID]] = {}
 Names = Mapping[h5d.DatasetID, str]
@@ -28,11 +35,11 @@ Names = Mapping[h5d.DatasetID, str]
 
 
 @dataclass
-class _Outline:
+class Outline:
     """What HDF5 says of a group.
 
     ``form`` must be equal in files that share a header. ``attrs`` has the attributes of each
-    dataset, and those of the group under "". ``values`` has the datasets that were read.
+    dataset, and those of the group under "". ``values`` has the numeric datasets that were read.
     """
 
     form: tuple = ()
@@ -48,54 +55,52 @@ class Series:
     held the header of the latest model, by the size of that file.
     """
 
-    models: dict[tuple, tuple[_Outline, Header]] = field(default_factory=dict)
+    models: dict[tuple, tuple[Outline, Header]] = field(default_factory=dict)
     wanted: frozenset[str] = frozenset()
     blocks: dict[int, list[int]] = field(default_factory=dict)
 
-    def learn(self, stream: RemoteStream, group: str, header: Header) -> None:
-        """Keep a header that a library has read, as a model. The caller holds the HDF5 lock.
+    def outline(self, stream: RemoteStream, group: str) -> Outline | None:
+        """Fetch the blocks of a group's metadata and coordinates, and return its outline.
+
+        Return None if a part cannot be read, or if the group refers to anything outside itself.
+        """
+        stream.prefetch(self.blocks.get(stream.size, ()))
+        return stream.without_waiting(partial(_outline, stream, group, self.wanted))
+
+    def learn(self, stream: RemoteStream, outline: Outline, header: Header) -> None:
+        """Keep a header that a library has read as a model for other files with this outline.
 
         A file from which texts were loaded is no model, since only a library reads those.
         """
         loaded = {n: e.values.dtype for n, e in header.entries.items() if e.values is not None}
-        useful = all(dtype.kind in "iuf" for dtype in loaded.values())
-        outline = (
-            _outline(stream, group, ()) if useful and len(self.models) < _MOST_MODELS else None
-        )
+        is_useful = all(dtype.kind in "iuf" for dtype in loaded.values())
         # Dimensions that are no datasets of this group depend on the rest of the file.
-        if outline and header.sizes.keys() <= outline.attrs.keys():
-            self.models[outline.form] = outline, _moved(header, header.file)
+        is_whole = header.sizes.keys() <= outline.attrs.keys()
+        if is_useful and is_whole and len(self.models) < _MOST_MODELS:
+            self.models[outline.form] = replace(outline, values={}), _moved(header, header.file)
             self.wanted, self.blocks = self.wanted.union(loaded), {stream.size: stream.held()}
 
-    def header_of(
-        self, file: File, stream: RemoteStream, group: str
-    ) -> tuple[Header, dict[str, np.ndarray]] | None:
-        """Return a file's header and its wanted values, or None if no model fits the file."""
+    def header_of(self, file: File, new: Outline) -> Header | None:
+        """Return the header of a file that has the outline ``new``, or None if no model fits it.
 
-        def outline() -> _Outline | None:
-            """Outline the file under the HDF5 lock."""
-            with hdf5_lock():
-                return _outline(stream, group, self.wanted)
-
-        if not self.models:
-            return None
-        stream.prefetch(self.blocks.get(stream.size, ()))
-        if not (new := stream.without_waiting(outline)) or new.form not in self.models:
+        The outline keeps only those of its values that have the header's shapes and types.
+        """
+        if new.form not in self.models:
             return None
         old, model = self.models[new.form]
         header = _moved(model, file)
         shown = {"": header.attrs} | {name: entry.attrs for name, entry in header.entries.items()}
         for name, attrs in new.attrs.items():
             for key, value in attrs.items():
-                if _same(value, was := old.attrs[name][key]):
-                    continue
-                # Only an attribute that the library passes on untouched may have another value.
-                is_plain = isinstance(value, str | np.number) and type(value) is type(was)
-                if not (is_plain and _same(was, shown.get(name, {}).get(key))):
-                    return None
-                shown[name][key] = value
+                if not _same(value, was := old.attrs[name][key]):
+                    # Only an attribute that the library passes on untouched may have another value.
+                    is_plain = isinstance(value, str | np.number) and type(value) is type(was)
+                    if not (is_plain and _same(was, shown.get(name, {}).get(key))):
+                        return None
+                    shown[name][key] = value
         stored = {n: (e.layout.shape, e.layout.dtype) for n, e in header.entries.items()}
-        return header, {n: v for n, v in new.values.items() if stored.get(n) == (v.shape, v.dtype)}
+        new.values = {n: v for n, v in new.values.items() if stored.get(n) == (v.shape, v.dtype)}
+        return header
 
 
 def _moved(header: Header, file: File) -> Header:
@@ -115,37 +120,56 @@ def _same(a: object, b: object) -> bool:
     return a.tobytes() == np.asarray(b).tobytes() if isinstance(a, np.number) else a == b
 
 
-def _outline(stream: RemoteStream, path: str, wanted: Collection[str]) -> _Outline | None:
-    """Outline the group at ``path``, and read the ``wanted`` datasets if they hold numbers.
+def _outline(stream: RemoteStream, path: str, wanted: Collection[str]) -> Outline | None:
+    """Outline the group at ``path``, and read the ``wanted`` datasets, or else its coordinates.
 
     Return None if a part cannot be read, or if the group refers to anything outside itself.
     """
-    with suppress(*FAILURES, TypeError), h5py.File(stream, "r") as root:
-        group, outline, names = root[path or "/"], _Outline(), {}
+    with hdf5_lock(), suppress(*FAILURES, TypeError), h5py.File(stream, "r") as root:
+        group, outline, names = root[path or "/"], Outline(), {}
         members, forms = list(group), dict[str, tuple]()
         # A failure does not end the loops, so that a stream learns of all the blocks that it lacks.
+        # It leaves its member without a form, and so does a link.
         for name in members:
             with suppress(*FAILURES):
-                if group.id.links.get_info(name.encode()).type != h5l.TYPE_HARD:
-                    return None
-                if isinstance(member := h5o.open(group.id, name.encode()), h5d.DatasetID):
+                is_hard = group.id.links.get_info(name.encode()).type == h5l.TYPE_HARD
+                member = h5o.open(group.id, name.encode()) if is_hard else None
+                if isinstance(member, h5d.DatasetID):
                     names[member] = name
                 elif isinstance(member, h5py.h5g.GroupID):
                     forms[name] = ()
         for member, name in (*names.items(), (group.id, "")):
-            with suppress(*FAILURES):
+            with suppress(*FAILURES, TypeError):
                 settings = member.get_create_plist()
                 outline.attrs[name] = attrs = _attributes(member, settings, names)
-                storage = _storage(member, settings) if name else ()
-                if name in wanted:
-                    _, dtype, in_memory = _types(member.get_type())
-                    if dtype.kind in "iuf" and not dtype.metadata:
-                        outline.values[name] = values = np.zeros(member.shape, dtype.str)
-                        member.read(h5s.ALL, h5s.ALL, values, in_memory)
-                forms[name] = tuple(attrs), storage
+                forms[name] = tuple(attrs), _storage(member, settings) if name else ()
+        chosen = wanted or _coordinates(outline)
+        most_bytes = math.inf if wanted else _LARGEST_COORDINATE_BYTES
+        for member, name in names.items():
+            values = _numbers(member, most_bytes) if name in chosen and name in forms else None
+            if values is not None:
+                outline.values[name] = values
         outline.form = path, *((name, forms[name]) for name in ("", *members))
         return outline
     return None
+
+
+def _numbers(dataset: h5d.DatasetID, most_bytes: float) -> np.ndarray | None:
+    """Read a dataset of at most ``most_bytes``. Return None unless that gives plain numbers."""
+    with suppress(*FAILURES, TypeError):
+        _, dtype, in_memory = _types(dataset.get_type())
+        if math.prod(dataset.shape) * dtype.itemsize <= most_bytes:
+            values = np.zeros(dataset.shape, dtype)
+            dataset.read(h5s.ALL, h5s.ALL, values, in_memory)
+            return values.view(dtype.str) if dtype.kind in "iuf" and not dtype.metadata else None
+    return None
+
+
+def _coordinates(outline: Outline) -> set[str]:
+    """Return the names that a group's attributes mark as dimensions, coordinates or bounds."""
+    keys = itertools.product(outline.attrs.values(), ("bounds", "coordinates"))
+    named = {name for attrs, key in keys for name in str(attrs.get(key)).split()}
+    return named | {name for name, attrs in outline.attrs.items() if "CLASS" in attrs}
 
 
 def _storage(dataset: h5d.DatasetID, settings: h5py.h5p.PropDCID) -> tuple:
@@ -196,7 +220,7 @@ def _types(stored: h5t.TypeID) -> tuple[bytes, np.dtype, h5t.TypeID]:
 def _comparable(value: object, owner: h5d.DatasetID | h5py.h5g.GroupID, names: Names) -> object:
     """Return a value as bytes and lists, with the name of its dataset for each reference."""
     if isinstance(value, h5r.Reference):
-        return names[h5r.dereference(value, owner)]
+        return names.get(h5r.dereference(value, owner)) or object()  # That equals no other.
     if isinstance(value, np.ndarray):
         value = value.tolist() if value.dtype.hasobject else value.tobytes()
     if isinstance(value, list | tuple):

@@ -4,11 +4,10 @@ import base64
 import functools
 import json
 import os
-from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from urllib.parse import unquote
 
 from dask_sidr.errors import SidrFileNotFoundError, SidrOSError, SidrValueError
@@ -25,10 +24,21 @@ from dask_sidr.io.formats.references_parquet import ParquetReferences, Reference
 from dask_sidr.io.formats.zarr_objects import Objects, is_denial
 from dask_sidr.io.read.header import OpenRequest, Scan
 from dask_sidr.io.remote.faults import cause_of
-from dask_sidr.io.remote.requests import Range, Reply, Target, Url, connect, in_background
+from dask_sidr.io.remote.requests import (
+    Range,
+    Reply,
+    Span,
+    Target,
+    connect,
+    in_background,
+    target_at,
+)
 
 SIGNATURE = rb'(\xef\xbb\xbf)?\s*\{\s*"'
 """How a file of JSON references starts."""
+
+Table = dict[str, Reference] | ParquetReferences
+"""The references of a store, by key."""
 
 
 def scan(file: File, request: OpenRequest) -> AbstractContextManager[Scan]:
@@ -45,42 +55,38 @@ def is_parquet(file: File) -> bool:
     return os.path.exists(os.path.join(file.path, ".zmetadata")) and not is_zarr_folder(file.path)
 
 
-@dataclass(frozen=True)
-class _LocalFile:
-    """A local file that references point to."""
-
-    path: str
-
-    def fetch(self, start: int, stop: int | None) -> "Future[Reply]":
-        """Start reading the bytes ``[start:stop]`` in the background."""
-        return in_background(self._read, start, stop)
-
-    def _read(self, start: int, stop: int | None) -> Reply:
-        """Return the bytes ``[start:stop]`` of the file, with its size and date."""
-        with open(self.path, "rb") as stream:
-            stream.seek(start)
-            data = stream.read(-1 if stop is None else stop - start)
-            status = os.fstat(stream.fileno())
-        return Reply(data, {"size": status.st_size, "mtime": status.st_mtime_ns})
+def _from_disk(path: str, span: Span | None) -> Reply:
+    """Return a span of a local file's bytes, or for None no bytes, with its size and date."""
+    start, stop = span or (0, 0)
+    with open(path, "rb") as stream:
+        stream.seek(start)
+        data = stream.read(-1 if stop is None else stop - start)
+        status = os.fstat(stream.fileno())
+    return Reply(data, {"size": status.st_size, "mtime": status.st_mtime_ns})
 
 
-@dataclass(frozen=True)
-class _ByVersion:
-    """A file as the key of a cache, where only ``key`` is compared."""
-
-    key: tuple
-    file: File = field(compare=False)
+def _resolved(url: str) -> str:
+    """Return the absolute path of the local file that a reference names, or else its URL."""
+    if is_url(path := url.removeprefix("file://")):
+        return url
+    return os.path.abspath(path if os.path.exists(path) else unquote(path))
 
 
 @functools.lru_cache(maxsize=4)
-def _loaded(key: _ByVersion) -> dict[str, Reference] | ParquetReferences:
-    """Read and cache a file of references. Each process does so, so no task carries them."""
-    file = key.file
+def _cache_for(version: tuple) -> list[Table]:
+    """Return the list in which this process keeps one version of some references, once read.
+
+    Each process reads them for itself, so that no task carries them.
+    """
+    return []
+
+
+def _load(file: File) -> Table:
+    """Read a JSON file or a Parquet folder of references. Refuse JSON of any other kind."""
     if file.is_folder:
         return ParquetReferences(file)
     with file.open() as handle:
-        text = handle.read(0, handle.size)
-    found = json.loads(text)
+        found = json.loads(handle.read(0, handle.size))
     references = found.get("refs", found)
     if found.get("gen") or found.get("templates"):
         raise SidrValueError(
@@ -96,9 +102,11 @@ class References(Objects):
     """The objects of a store that kerchunk's references describe."""
 
     @cached_property
-    def _references(self) -> dict[str, Reference] | ParquetReferences:
+    def _references(self) -> Table:
         """Return the references by key, from this process's cache if it has this version."""
-        return _loaded(_ByVersion(self.file.cached_as, self.file))
+        if not (cached := _cache_for(self.file.cached_as)):
+            cached.append(_load(self.file))
+        return cached[0]
 
     @cached_property
     def _targets(self) -> dict[str, Target]:
@@ -106,73 +114,63 @@ class References(Objects):
         return {}
 
     @cached_property
-    def _servers(self) -> Callable[[], set[str]]:
-        """Return a function that finds all the servers that the references name.
-
-        It reads all the references, so it is called only when that is needed.
-        """
-        references = self._references.values
-        return functools.cache(
-            lambda: set(map(server_of, {at[0] for at in references() if isinstance(at, list)}))
-        )
-
-    @property
-    def has_version(self) -> bool:
-        """Return whether the references' own files have versions."""
-        return self.file.has_version
+    def _servers(self) -> set[str]:
+        """Return all the servers that the references name, which means reading all of those."""
+        urls = {at[0] for at in self._references.values() if isinstance(at, list)}
+        return set(map(server_of, urls))
 
     @property
     def other_files(self) -> list[File]:
         """Return the targets that have been looked up, which include all that a query reads."""
-        targets = list(self._targets.items())
-        paths = (each.path if isinstance(each, _LocalFile) else url for url, each in targets)
-        return [File(path, selectors={}) for path in paths]
+        return [File(_resolved(url), selectors={}) for url in list(self._targets)]
 
     def _target(self, url: str) -> Target:
         """Return the local file or the connected URL that a reference points to."""
         if url not in self._targets:
-            path = url.removeprefix("file://")
-            if is_url(path):
-                self._targets[url] = Url(*connect(url, options_for(url, self.file, self._servers)))
+            if is_url(path := _resolved(url)):
+                options = options_for(url, self.file, lambda: self._servers)
+                self._targets[url] = target_at(*connect(url, options))
             else:
-                path = path if os.path.exists(path) else unquote(path)
-                self._targets[url] = _LocalFile(os.path.abspath(path))
+                self._targets[url] = Target(path, partial(in_background, _from_disk, path))
         return self._targets[url]
 
     def locate(self, key: str, start: int = 0, stop: int | None = None) -> Range | None:
         """Return where the bytes ``[start:stop]`` of an object are, or None if it is absent."""
         if (found := self._references.get(key)) is None:
             return None
-        if isinstance(found, list):
-            url, offset, size = found if len(found) == 3 else (found[0], 0, None)
-            if size is None:
-                return Range(self._target(url), start, stop, 0)
-            span = range(int(offset), int(offset + size))[start:stop]
-            return Range(self._target(url), span.start, span.stop, len(span))
-        data = _inline(found)[start:stop]
-        return Range(_LocalFile(""), 0, None, len(data), Reply(data, {}))
+        if not isinstance(found, list):
+            data, done = _inline(found)[start:stop], Future[Reply]()
+            done.set_result(Reply(data, {}))
+            return Range(Target("", lambda _span: done), size=len(data), request=done)
+        url, offset, size = found if len(found) == 3 else (found[0], 0, None)
+        if size is None:
+            return Range(self._target(url), start, stop)
+        span = range(int(offset), int(offset + size))[start:stop]
+        return Range(self._target(url), span.start, span.stop, len(span))
 
-    def names(self, folder: str) -> list[str]:
+    def names(self, folder: str) -> set[str]:
         """Return the names of the objects and folders in a folder of the store."""
-        keys = self._references.keys()
-        prefix = f"{folder}/".lstrip("/")
-        return sorted({k[len(prefix) :].partition("/")[0] for k in keys if k.startswith(prefix)})
+        keys, prefix = self._references.keys(), f"{folder}/".lstrip("/")
+        return {key[len(prefix) :].partition("/")[0] for key in keys if key.startswith(prefix)}
 
-    def read(self, key: str, where: Range, fetch: Callable[[], Reply]) -> Reply | None:
-        """Return the reply of ``fetch``, or raise if the referenced file does not exist."""
-        if (reply := super().read(key, where, fetch)) is None:
+    def get(self, key: str, start: int = 0, stop: int | None = None) -> Reply | None:
+        """Fetch the bytes ``[start:stop]`` of an object, or return None if it has no reference.
+
+        Raise if the file that it refers to does not exist.
+        """
+        if (reply := super().get(key, start, stop)) is None and (path := self.path_of(key)):
             raise SidrFileNotFoundError(
-                f"{self.file!r} refers to {without_credentials(where.target.path)!r}, which does "
-                "not exist; put it back, or make the references again"
+                f"{self.file!r} refers to {without_credentials(path)!r}, which does not exist; put "
+                "it back, or make the references again"
             )
         return reply
 
-    def _unless_absent(self, key: str, fetch: Callable[[], Reply]) -> Reply | None:
-        """Return the reply of ``fetch`` or None if absent, and explain any denial of access."""
+    def read(self, key: str, where: Range) -> Reply | None:
+        """Wait for a range, or return None if its target does not exist. Explain any denial."""
         try:
-            return super()._unless_absent(key, fetch)
+            return super().read(key, where)
         except OSError as error:
-            if not (is_denial(error) and (where := self.locate(key))):
+            if not is_denial(error):
                 raise
             raise SidrOSError(
                 f"{self.file!r} refers to {without_credentials(where.target.path)!r}, to which "

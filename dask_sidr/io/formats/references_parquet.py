@@ -27,10 +27,10 @@ def stamp_of(folder: File) -> tuple[tuple[str, ...], ...]:
     objects = UrlObjects(folder)
     if objects.listing(""):
         return tuple(map(tuple, folder.listing()))
-    header = json.loads(bytes(objects.url_of(".zmetadata").fetch(0, None).result().data))
+    header = json.loads(bytes(objects.locate(".zmetadata").fetch().result().data))
     keys = [".zmetadata", *_file_names(header)]
     found = objects.versions(keys)
-    infos = ((key, found[objects.url_of(key).path]) for key in keys)
+    infos = ((key, found[objects.path_of(key)]) for key in keys)
     return tuple((f"/{key}", *folder.recorded_version(info)) for key, info in infos if info)
 
 
@@ -100,7 +100,7 @@ class ParquetReferences:
 
     def _read(self, name: str) -> bytes:
         """Return the contents of a file in the folder, or raise if it changed since the opening."""
-        reply = self._objects.url_of(name).fetch(0, None).result()
+        reply = self._objects.locate(name).fetch().result()
         self._folder.check_reply(reply.info, self._stamps.get(name, ()))
         return bytes(reply.data)
 

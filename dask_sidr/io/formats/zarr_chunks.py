@@ -6,8 +6,8 @@ import operator
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -18,9 +18,10 @@ import zarr
 
 from dask_sidr.buffers import Buffers
 from dask_sidr.io.files import File, Handle
-from dask_sidr.io.formats.zarr_layout import ChunkReader, Position, ZarrLayout
-from dask_sidr.io.read.layout import ChunkVersions, chunks_in
+from dask_sidr.io.formats.zarr_layout import ZarrLayout
+from dask_sidr.io.read.layout import Fill, checked, chunks_in
 from dask_sidr.io.read.source import Box
+from dask_sidr.io.read.versions import ObjectVersions
 
 SAMPLED_FILES = 1000
 """Directory entries of each array that are looked at on opening."""
@@ -31,21 +32,20 @@ class Listing(NamedTuple):
     """The state of an array's files, none of which had changed after ``newest_ns``.
 
     ``digest`` covers every file that was seen, and ``chunk_digest`` the ``chunk_count`` that are
-    chunks. ``inodes`` also changes when a chunk is replaced by a file of the same size and date.
+    chunks. The latter also changes when a chunk is replaced by a file of the same size and date.
     """
 
     digest: str
     newest_ns: int
     complete: bool
-    chunk_digest: str = ""
-    chunk_count: int = 0
-    inodes: int = 0
+    chunk_digest: int
+    chunk_count: int
 
 
 def list_files(folder: str, limit: int | None, chunk_limit: int | None = None) -> Listing:
     """Summarise the files under ``folder``, up to ``limit`` entries or ``chunk_limit`` chunks."""
     newest_ns, walk = os.stat(folder).st_ctime_ns, _walk(folder)
-    digest = chunk_digest = chunk_count = inodes = 0
+    digest = chunk_digest = chunk_count = 0
     for entry in itertools.islice(walk, limit):
         if chunk_count == chunk_limit:
             break
@@ -58,11 +58,11 @@ def list_files(folder: str, limit: int | None, chunk_limit: int | None = None) -
         term = int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=16).digest())
         digest += term
         if _CHUNK_KEY.fullmatch(facts[0]):
-            chunk_digest, chunk_count = chunk_digest + term, chunk_count + 1
-            inodes ^= term ^ (term * status.st_ino)
+            chunk_digest += term * (status.st_ino + 1)
+            chunk_count += 1
     complete = chunk_count != chunk_limit and next(walk, None) is None
     newest_ns = newest_ns if complete else max(newest_ns, time.time_ns())
-    return Listing(f"{digest:x}", newest_ns, complete, f"{chunk_digest:x}", chunk_count, inodes)
+    return Listing(f"{digest:x}", newest_ns, complete, chunk_digest, chunk_count)
 
 
 @lru_cache(maxsize=64)
@@ -116,10 +116,7 @@ class LocalZarrLayout(ZarrLayout):
         digest = self._full_digest if thorough and not self.sample.complete else self.sample.digest
         return digest, self.metadata.stamp
 
-    @property
-    def has_version(self) -> bool:
-        """Return True, since every local file has a date."""
-        return True
+    has_version = True  # Every local file has a date.
 
     @cached_property
     def _full_digest(self) -> str:
@@ -127,14 +124,20 @@ class LocalZarrLayout(ZarrLayout):
         with self.file.blamed(f"the listing of {self.name!r}"):
             return list_files(self.folder, limit=None).digest
 
-    def chunk_versions(self) -> ChunkVersions | None:
-        """Return a way to look up each file's version, unless zarr-python decodes the array."""
+    def object_versions(self, identity: list) -> ObjectVersions | None:
+        """Return the version of each chunk file, or None if zarr-python decodes the array."""
         if not self.chunk_format:
             return None
-        return ChunkVersions(self.unit, self._versions, self._present, repr(self.chunk_format.fill))
+        absent = repr(self.chunk_format.fill)
+        return ObjectVersions(
+            identity, self.shape, self.unit, self._versions, self._present, absent
+        )
 
     def _present(self, most: int) -> np.ndarray | None:
-        """Return the sorted numbers of the objects that exist, or None beyond ``most`` entries."""
+        """Return the sorted places in the grid of the objects that exist, with a row for each axis.
+
+        Return None if the folder has more than ``most`` entries.
+        """
         digits = re.escape(self.key_format).replace(r"\{\}", r"(\d+)")
         key = re.compile(f"/?{digits}", re.IGNORECASE)
         with self.file.blamed(f"the listing of {self.name!r}"):
@@ -143,35 +146,70 @@ class LocalZarrLayout(ZarrLayout):
             return None
         matches = (key.fullmatch(path[len(self.folder) :].replace(os.sep, "/")) for path in paths)
         places = (tuple(map(int, match.groups())) for match in matches if match)
-        inside = [place for place in places if all(map(operator.lt, place, self.grid))]
-        columns = np.array(inside, np.int64).reshape(-1, len(self.grid)).T
-        return np.unique(np.ravel_multi_index(tuple(columns), self.grid))
+        inside = {place for place in places if all(map(operator.lt, place, self.grid))}
+        return np.array(sorted(inside), np.int64).reshape(-1, len(self.grid)).T
 
     def _versions(self, numbers: np.ndarray) -> list:
         """Return the size and date of each numbered object, or the fill value if it is absent."""
         absent = self.chunk_format and repr(self.chunk_format.fill)
-        return [_version_of_file(self.path_of(at)) or absent for at in self.positions_of(numbers)]
+        return [_version_of_file(self.file_at(key)) or absent for key in self.keys_of(numbers)]
 
-    def path_of(self, position: Sequence[int]) -> str:
-        """Return the path of the file at a position of the grid."""
-        return os.path.join(self.folder, self.key_format.format(*position))
+    def file_at(self, key: str) -> File:
+        """Return the file of the object at a key of the store."""
+        return File(os.path.join(self.file.path, key))
 
-    def chunk_reader(self, buffers: Buffers) -> ChunkReader:
-        """Return a reader of the array's files, or raise if its metadata has been rewritten."""
+    @contextmanager
+    def open(self, buffers: Buffers) -> Iterator[Fill]:
+        """Yield a function that reads boxes, and raises if the array's files have changed."""
         if self.metadata.stamped() != self.metadata:
             raise self.file.changed()
-        return _FileReader(self, buffers)
 
-    def check(self, path: str) -> None:
-        """Raise if the chunk file at ``path`` has been written or removed since the opening.
+        @lru_cache(1)
+        def opened(key: str) -> Handle | None:
+            """Close the last file, and open that of an object. Return None if it is absent."""
+            last_file.close()
+            with suppress(FileNotFoundError):
+                return last_file.enter_context(self.file_at(key).open())
+            self._check(key)
+            return None
+
+        def read(
+            key: str, start: int, stop: int | None, room: np.ndarray | None
+        ) -> np.ndarray | None:
+            """Return the bytes ``[start:stop]`` of an object, in ``room`` if they just fill it."""
+            if (handle := opened(key)) is None:
+                return None
+            span = range(handle.size)[start:stop]
+            if room is None or room.size != len(span):
+                room = buffers.bytes("stored", len(span))
+            try:
+                handle.read_into(room, span.start)
+            finally:
+                self._check_status(handle.file.path, os.fstat(handle.stream.fileno()))
+            return room
+
+        with ExitStack() as last_file:
+            if self.chunk_format:
+                yield self.decoder(self.chunk_format, read, buffers)
+            else:
+                yield checked(self.library_decoder(Path(self.file.path)), self._check_box)
+
+    def _check_box(self, box: Box) -> None:
+        """Raise if a file that holds part of a box was written or removed since the opening."""
+        for position in chunks_in([box], self.unit):
+            self._check(self.key_of(position))
+
+    def _check(self, key: str) -> None:
+        """Raise if the file of the object at ``key`` has been written or removed since the opening.
 
         If the file is absent, the nearest folder above it shows whether it was removed.
         """
+        path = self.file_at(key).path
         while path != self.folder and not os.path.lexists(path):
             path = os.path.dirname(path)
-        self.check_status(path, os.stat(path))
+        self._check_status(path, os.stat(path))
 
-    def check_status(self, path: str, status: os.stat_result) -> None:
+    def _check_status(self, path: str, status: os.stat_result) -> None:
         """Raise if the file or folder with this ``os.stat`` result shows that chunks have changed.
 
         Every change moves a file's ``ctime``, but so do links, permissions and stray files. A new
@@ -187,8 +225,7 @@ class LocalZarrLayout(ZarrLayout):
         confirmations = _confirmations(self.folder, self.sample)
         if status.st_ctime_ns > confirmations[0]:
             limit = None if self.sample.complete else self.sample.chunk_count
-            now = list_files(self.folder, None, limit)
-            if (now.chunk_digest, now.inodes) != (self.sample.chunk_digest, self.sample.inodes):
+            if list_files(self.folder, None, limit).chunk_digest != self.sample.chunk_digest:
                 raise self.file.changed()
             confirmations[0] = status.st_ctime_ns
 
@@ -204,52 +241,8 @@ class LocalZarrLayout(ZarrLayout):
         return max(os.stat(parent).st_mtime_ns, above)
 
 
-def _version_of_file(path: str) -> tuple | None:
+def _version_of_file(file: File) -> tuple | None:
     """Return the size and date of a file, or None if it does not exist."""
     with suppress(FileNotFoundError):
-        return File(path).stamped().stamp
+        return file.stamped().stamp
     return None
-
-
-class _FileReader(ChunkReader):
-    """Reads a local array's files, and keeps the last one open since a shard holds many chunks."""
-
-    layout: LocalZarrLayout
-    _handle: Handle | None
-
-    def move_to(self, position: Position) -> None:
-        """Close the last file, and open the one at a position of the grid if it exists."""
-        self.close()
-        self.file, self._handle = File(self.layout.path_of(position)), None
-        try:
-            self._handle = self.enter_context(self.file.open())
-        except FileNotFoundError:
-            self.layout.check(self.file.path)
-
-    def read(self, start: int, stop: int | None, room: np.ndarray | None) -> np.ndarray | None:
-        """Return the bytes ``[start:stop]`` of the current chunk file, or None if it is absent.
-
-        They are read into ``room`` if it has just their size.
-        """
-        if (handle := self._handle) is None:
-            return None
-        span = range(handle.size)[start:stop]
-        if room is None or room.size != len(span):
-            room = self.buffers.bytes("stored", len(span))
-        try:
-            handle.read_into(room, span.start)
-        finally:
-            self.layout.check_status(self.file.path, os.fstat(handle.stream.fileno()))
-        return room
-
-    def open_array(self) -> zarr.Array:
-        """Return the array as zarr-python opens it from the folder."""
-        return zarr.open_array(Path(self.layout.file.path), path=self.layout.name, mode="r")
-
-    def fill_by_zarr(self, array: zarr.Array, box: Box, out: np.ndarray) -> None:
-        """Let zarr-python read a box, and then raise if any of the box's files has changed."""
-        try:
-            super().fill_by_zarr(array, box, out)
-        finally:
-            for position in chunks_in([box], self.layout.unit):
-                self.layout.check(self.layout.path_of(position))

@@ -7,25 +7,33 @@ folder, and ``zarr_remote`` for everything else.
 """
 
 import operator
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import cached_property, partial
+import posixpath
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 import zarr
+from zarr.abc.store import Store
 
 from dask_sidr.buffers import Buffers, as_bytes
 from dask_sidr.io.files import File
 from dask_sidr.io.formats.zarr_codecs import ABSENT, ChunkFormat, chunk_format_of
 from dask_sidr.io.read import codecs
-from dask_sidr.io.read.layout import ChunkWalk, Fill, Layout
+from dask_sidr.io.read.layout import Fill, Layout, chunk_walk
 from dask_sidr.io.read.source import Box
 
 Position = tuple[int, ...]
 """The place of a chunk, or of an object, in its grid."""
+
+ReadObject = Callable[[str, int, int | None, np.ndarray | None], np.ndarray | None]
+"""A function of ``key, start, stop, room`` that returns the bytes ``[start:stop]`` of an object.
+
+It returns None if the object is absent, and raises if that has changed since the store was opened.
+The bytes are valid until the next call, and may have been put in ``room`` if they just fill it.
+"""
 
 
 @dataclass(frozen=True)
@@ -34,15 +42,15 @@ class ZarrLayout(Layout):
 
     Attributes
     ----------
-    chunks, unit
-        The shape of a chunk, and that of what one object holds: a shard, or else a chunk.
+    unit
+        The shape of what one object holds: a shard, or else a chunk.
     key_format
         An object's key within the array, with ``{}`` for each number of its position.
     chunk_format
         How to decode a chunk, or None if that is left to zarr-python.
     """
 
-    chunks: tuple[int, ...]
+    chunk_shape: tuple[int, ...] = field()
     unit: tuple[int, ...]
     key_format: str
     chunk_format: ChunkFormat | None
@@ -63,106 +71,74 @@ class ZarrLayout(Layout):
             *own_fields,
         )
 
-    @property
-    def chunk_shape(self) -> tuple[int, ...]:
-        """Return the shape of a chunk, which is decoded as a whole."""
-        return self.chunks
-
     @cached_property
     def grid(self) -> tuple[int, ...]:
         """Return the number of objects along each axis."""
         return tuple(-(-n // length) for n, length in zip(self.shape, self.unit, strict=True))
 
-    def positions_of(self, numbers: np.ndarray) -> list[list[int]]:
-        """Return the places in the grid of some objects, which are numbered row by row."""
-        if not (self.shape and numbers.size):
-            return [[]] * numbers.size
-        return np.transpose(np.unravel_index(numbers, self.grid)).tolist()
+    def key_of(self, position: Sequence[int]) -> str:
+        """Return the key in the store of the object at a position of the grid."""
+        return posixpath.join(self.name, self.key_format.format(*position))
 
-    def find_chunk(self, index: Position) -> tuple[Position, Position]:
-        """Return the position of the object that holds a chunk, and the chunk's place within it."""
-        per_object = map(operator.floordiv, self.unit, self.chunks)
+    def keys_of(self, numbers: np.ndarray) -> list[str]:
+        """Return the keys in the store of some objects, which are numbered row by row."""
+        places = np.unravel_index(numbers, self.grid or (1,)) if numbers.size else []
+        return list(map(self.key_of, np.transpose(places).tolist()))
+
+    def find_chunk(self, index: Position) -> tuple[str, Position]:
+        """Return the key of the object that holds a chunk, and the chunk's place within it."""
+        per_object = map(operator.floordiv, self.unit, self.chunk_shape)
         outer, inner = zip(*map(divmod, index, per_object), strict=True)
-        return outer, inner
+        return self.key_of(outer), inner
 
-    @abstractmethod
-    def chunk_reader(self, buffers: Buffers) -> "ChunkReader":
-        """Return a reader of the array's objects, or raise if the store has been replaced."""
+    def file_at(self, key: str) -> File:
+        """Return the file or store that an error about the object at ``key`` is to name."""
+        return self.file
 
-    @contextmanager
-    def open(self, buffers: Buffers) -> Iterator[Fill]:
-        """Yield a function that reads boxes, with our own decoders if they know the codecs."""
-        with self.chunk_reader(buffers) as reader:
-            if self.chunk_format:
-                yield ChunkWalk(self.chunks, self.dtype, reader.decode, buffers)
-            elif (array := reader.open_array()).shape == self.shape:
-                yield partial(reader.fill_by_zarr, array)
-            else:
-                raise self.file.changed()
+    def decoder(self, form: ChunkFormat, read: ReadObject, buffers: Buffers) -> Fill:
+        """Return a function that reads boxes, by decoding the objects that ``read`` gives."""
 
+        @lru_cache(1)
+        def extents_in(key: str) -> np.ndarray | None:
+            """Return the offset and length of each chunk of a shard, or None if it is absent."""
+            table = read(key, *form.index_span, None)
+            return None if table is None else form.extents(table, self.file_at(key))
 
-class ChunkReader(ExitStack, ABC):
-    """Decodes chunks on one thread. It keeps the index of the shard that it read last."""
+        def from_shard(key: str, inner: Position, room: np.ndarray | None) -> np.ndarray | None:
+            """Return the stored bytes of a shard's chunk, or None if the chunk is absent."""
+            extents = extents_in(key)
+            offset, count = (ABSENT, ABSENT) if extents is None else extents[inner].tolist()
+            if offset == count == ABSENT:
+                return None
+            data = read(key, offset, offset + count, room)
+            if data is None or data.size != count:
+                raise self.file_at(key).damaged("the index of a shard points past its end")
+            return data
 
-    def __init__(self, layout: ZarrLayout, buffers: Buffers) -> None:
-        """Prepare to read the array of ``layout``, with ``buffers`` as scratch memory."""
-        super().__init__()
-        self.layout, self.buffers = layout, buffers
-        self.file = layout.file
-        """The file or store that an error names."""
-        self._position: Position | None = None
-        self._extents: np.ndarray | None = None
+        def decode(index: Position, out: np.ndarray) -> None:
+            """Fill ``out`` with the chunk at ``index``, or with the fill value if it is absent."""
+            key, inner = self.find_chunk(index)
+            room = None if form.codecs else as_bytes(out)
+            data = from_shard(key, inner, room) if form.per_shard else read(key, 0, None, room)
+            if data is None:
+                out[...] = form.fill
+            elif data is not room:
+                with self.file_at(key).blamed(f"a chunk of variable {self.name!r}"):
+                    codecs.decode_chunk(form.codecs, data, as_bytes(out), buffers)
 
-    @abstractmethod
-    def move_to(self, position: Position) -> None:
-        """Make ``read`` use the object at a position of the grid."""
+        return chunk_walk(self.chunk_shape, self.dtype, decode, buffers)
 
-    @abstractmethod
-    def read(self, start: int, stop: int | None, room: np.ndarray | None) -> np.ndarray | None:
-        """Return the bytes ``[start:stop]`` of the current object, or None if it is absent.
+    def library_decoder(self, store: Store | Path) -> Fill:
+        """Return a function that reads boxes from ``store`` with zarr-python.
 
-        They are valid until the next read, and may have been put in ``room`` if they just fill it.
-        Raises if the object has changed since the store was opened.
+        Raise if the array there no longer has this shape.
         """
+        array = zarr.open_array(store, path=self.name, mode="r")
+        if array.shape != self.shape:
+            raise self.file.changed()
 
-    @abstractmethod
-    def open_array(self) -> zarr.Array:
-        """Return the array as zarr-python opens it now."""
+        def fill(box: Box, out: np.ndarray) -> None:
+            """Fill ``out`` with the values in a box."""
+            out[...] = array[box]
 
-    def fill_by_zarr(self, array: zarr.Array, box: Box, out: np.ndarray) -> None:
-        """Fill ``out`` with the values in a box, as zarr-python decodes them."""
-        out[...] = array[box]
-
-    def decode(self, index: Position, out: np.ndarray) -> None:
-        """Fill ``out`` with the chunk at ``index``, or with the fill value if it is absent."""
-        form, target = self.layout.chunk_format, as_bytes(out)
-        assert form
-        data = self._stored_bytes(form, index, None if form.codecs else target)
-        if data is None:
-            out[...] = form.fill
-        elif data is not target:
-            with self.file.blamed(f"a chunk of variable {self.layout.name!r}"):
-                codecs.decode_chunk(form.codecs, data, target, self.buffers)
-
-    def _stored_bytes(
-        self, form: ChunkFormat, index: Position, room: np.ndarray | None
-    ) -> np.ndarray | None:
-        """Return the bytes of a chunk as they are stored, or None if the chunk is absent."""
-        outer, inner = self.layout.find_chunk(index)
-        if outer != self._position:
-            self._position = None
-            self.move_to(outer)
-            table = self.read(*form.index_span, None) if form.per_shard else None
-            self._extents = None if table is None else form.extents(table.data, self.file)
-            self._position = outer
-        if not form.per_shard:
-            return self.read(0, None, room)
-        if self._extents is None:
-            return None
-        offset, count = self._extents[inner].tolist()
-        if offset == count == ABSENT:
-            return None
-        data = self.read(offset, offset + count, room)
-        if data is None or data.size != count:
-            raise self.file.damaged("the index of a shard points past its end")
-        return data
+        return fill

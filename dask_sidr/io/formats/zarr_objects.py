@@ -10,19 +10,19 @@ import json
 import posixpath
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NoReturn, TypeVar
 from urllib.parse import unquote, urljoin
 
+from fsspec import AbstractFileSystem
 from toolz import partition_all
 from zarr.abc.buffer import Buffer, BufferPrototype
 from zarr.abc.store import (
     ByteRequest,
-    OffsetByteRequest,
     RangeByteRequest,
     Store,
     SuffixByteRequest,
@@ -32,15 +32,24 @@ from dask_sidr.compat.zarr import get_bytes
 from dask_sidr.errors import SidrOSError
 from dask_sidr.io.files import NODE_METADATA, File
 from dask_sidr.io.formats.zarr_versions import Versions
+from dask_sidr.io.remote import ahead
 from dask_sidr.io.remote.faults import retried, status_of
-from dask_sidr.io.remote.requests import Info, Range, Reply, Target, Url, in_background, is_http
-from dask_sidr.io.stores import Backing
+from dask_sidr.io.remote.listing import children_of, files_under
+from dask_sidr.io.remote.requests import (
+    Info,
+    Range,
+    Reply,
+    Span,
+    Target,
+    current_info,
+    in_background,
+    is_http,
+    target_at,
+)
+from dask_sidr.io.stores import StoreFile
 
 T = TypeVar("T")
-Check = Callable[[str, Range, Reply | None], None]
-"""A function of a chunk's key, range and reply, which raises if the chunk has changed."""
-
-_METADATA = (*NODE_METADATA, ".zattrs", ".zmetadata")
+METADATA = (*NODE_METADATA, ".zattrs", ".zmetadata")
 _HEADS_AT_ONCE = 1024
 _LINK = re.compile(r"""<a\s(?:[^>]*?\s)?href=(["'])(?P<url>.*?)\1""", re.IGNORECASE)
 
@@ -50,17 +59,22 @@ def is_denial(error: BaseException) -> bool:
     return isinstance(error, PermissionError) or status_of(error) in (401, 403)
 
 
+@contextmanager
+def _unless_absent_or_denied() -> Iterator[None]:
+    """Suppress an error which says that a path does not exist, or that access to it is refused."""
+    try:
+        yield
+    except OSError as error:
+        if not (isinstance(error, FileNotFoundError) or is_denial(error)):
+            raise
+
+
 def number_in_grid(key: str, grid: Sequence[int]) -> int:
     """Return the number, counted row by row, of the chunk with a key such as "c/1/2" or "1.2"."""
     number = 0
     for digits, count in zip(re.findall(r"\d+", key), grid, strict=False):
         number = number * count + int(digits)
     return number
-
-
-def _head(target: Target) -> "Future[Reply]":
-    """Start a request for a target's version, without its contents."""
-    return target.head() if isinstance(target, Url) else target.fetch(0, 0)
 
 
 @dataclass(frozen=True)
@@ -75,25 +89,25 @@ class Objects(ABC):
 
     @abstractmethod
     def locate(self, key: str, start: int = 0, stop: int | None = None) -> Range | None:
-        """Return where an object's bytes are, or None if it is known to be absent."""
+        """Return where an object's bytes ``[start:stop]`` are, or None if it is surely absent."""
 
-    def names(self, folder: str) -> list[str]:
-        """Return the names of the objects and folders in a folder."""
-        raise NotImplementedError("zarr-python lists a user's store itself")
+    def path_of(self, key: str) -> str:
+        """Return the path of the file or URL that holds an object, or "" if none does."""
+        return where.target.path if (where := self.locate(key)) else ""
+
+    def names(self, folder: str) -> set[str]:
+        """Return the names in a folder of the store, or an empty set if it cannot be listed."""
+        return set()
 
     @property
-    def has_version(self) -> bool:
-        """Return whether the store's own description, such as its references, has a version."""
-        return True
+    def on_web_server(self) -> bool:
+        """Return whether the store is read over plain HTTP, which has no true listings."""
+        return False
 
     @property
     def other_files(self) -> list[File]:
         """Return the files and folders that are read besides ``file``."""
         return []
-
-    def check_unchanged(self) -> None:
-        """Raise if a local archive that holds the store has been replaced."""
-        self.file.check_archives()
 
     def listing(self, folder: str) -> Versions | None:
         """Return the versions of all objects under a folder, or None if they cannot be listed."""
@@ -102,26 +116,26 @@ class Objects(ABC):
     def versions(self, keys: Iterable[str]) -> Versions:
         """Ask the targets of these objects for their versions, and return those by path."""
         located = ((key, self.locate(key)) for key in keys)
-        targets = {at.target.path: (key, at.target) for key, at in located if at and not at.reply}
+        targets = {at.target.path: (key, at.target) for key, at in located if at and not at.request}
         found: dict[str, Info | None] = {}
         for some in partition_all(_HEADS_AT_ONCE, targets.values()):
-            for key, target, request in [(key, target, _head(target)) for key, target in some]:
-                reply = self._unless_absent(key, request.result)
-                found[target.path] = reply and reply.info
+            for key, asked in [(key, Range(target, request=target.head())) for key, target in some]:
+                reply = self.read(key, asked)
+                found[asked.target.path] = reply and reply.info
         return found
 
-    def read(self, key: str, where: Range, fetch: Callable[[], Reply]) -> Reply | None:
-        """Return the reply that ``fetch`` gets for a range, or None if the object is absent."""
-        return where.reply or self._unless_absent(key, fetch)
+    def get(self, key: str, start: int = 0, stop: int | None = None) -> Reply | None:
+        """Fetch the bytes ``[start:stop]`` of an object, or return None if it is absent."""
+        where = self.locate(key, start, stop)
+        return where and self.read(key, where)
 
-    def _unless_absent(self, key: str, fetch: Callable[[], Reply]) -> Reply | None:
-        """Return the reply of ``fetch``, or None if its error means that the object is absent."""
+    def read(self, key: str, where: Range) -> Reply | None:
+        """Wait for a range of the object at ``key``. Return None if its target does not exist."""
         try:
-            return fetch()
-        except FileNotFoundError:
-            return None
+            return (not where.request and ahead.announced(where)) or where.fetch().result()
         except OSError as error:
-            if is_denial(error) and self._is_other_metadata(key):
+            is_missing = isinstance(error, FileNotFoundError)
+            if is_missing or (is_denial(error) and self._is_other_metadata(key)):
                 return None
             raise
 
@@ -132,187 +146,139 @@ class Objects(ABC):
         kind and format of a node by trying them all. A denied chunk is never taken for absent.
         """
         folder, name = posixpath.split(key)
-        if name not in _METADATA:
-            return False
+        if name in (*NODE_METADATA, ".zmetadata"):
+            return any(self._readable(folder, other) for other in NODE_METADATA if other != name)
         if name != ".zattrs":
-            others = (posixpath.join(folder, other) for other in NODE_METADATA if other != name)
-            return any(self._readable(other) is not None for other in others)
-        if self._readable(posixpath.join(folder, "zarr.json")) is not None:
+            return False
+        if self._readable(folder, "zarr.json"):
             return True
-        consolidated = self._readable(posixpath.join(folder, ".zmetadata"))
-        return consolidated is not None and not json.loads(consolidated)["metadata"].get(name)
+        consolidated = self._readable(folder, ".zmetadata")
+        return bool(consolidated) and not json.loads(consolidated)["metadata"].get(name)
 
-    def _readable(self, key: str) -> bytes | None:
-        """Return an object's contents, or None if it is absent or access to it is denied."""
-        try:
-            where = self.locate(key)
-            return where and bytes(where.target.fetch(where.start, where.stop).result().data)
-        except OSError as error:
-            if isinstance(error, FileNotFoundError) or is_denial(error):
-                return None
-            raise
+    def _readable(self, folder: str, name: str) -> bytes:
+        """Return an object's contents, or b"" if it is absent or access to it is denied."""
+        with _unless_absent_or_denied():
+            if where := self.locate(posixpath.join(folder, name)):
+                return bytes(where.fetch().result().data)
+        return b""
 
-    def store(self, check: Check | None = None) -> Store:
+    def store(self) -> Store:
         """Return the same objects as a store for zarr-python."""
-        return _ObjectStore(self, check)
+        return ReadOnlyStore(self, self.get)
 
 
 class UrlObjects(Objects):
     """The objects under a URL."""
 
     @cached_property
-    def _top(self) -> Url:
-        """Return the URL of the top of the store."""
-        return Url(*self.file.locate())
+    def _top(self) -> tuple[AbstractFileSystem, str]:
+        """Return the store's file system, and the path of its top there."""
+        return self.file.locate()
 
     @cached_property
     def on_web_server(self) -> bool:
         """Return whether the store is read over plain HTTP, which has no true listings."""
-        return is_http(self._top.system)
+        return is_http(self._top[0])
 
-    def url_of(self, key: str) -> Url:
-        """Return the URL of an object, with the store's query string at its end."""
-        path = self._top.path
+    def place_of(self, key: str) -> tuple[AbstractFileSystem, str]:
+        """Return an object's file system, and its path there with any query string at the end."""
+        system, path = self._top
         root, mark, query = path.partition("?") if self.on_web_server else (path, "", "")
-        return Url(self._top.system, posixpath.join(root, key) + mark + query)
+        return system, posixpath.join(root, key) + mark + query
 
     def locate(self, key: str, start: int = 0, stop: int | None = None) -> Range:
         """Return the range ``[start:stop]`` of the URL of an object."""
-        return Range(self.url_of(key), start, stop, (stop or start) - start)
+        return Range(target_at(*self.place_of(key)), start, stop, (stop or start) - start)
 
-    def names(self, folder: str) -> list[str]:
-        """Return the names in a folder, or raise an error with advice if it cannot be listed."""
-        names: set[str] = set()
-        try:
-            names = self._linked(folder) if self.on_web_server else self._listed(folder)
-        except OSError as error:
-            if not (isinstance(error, FileNotFoundError) or is_denial(error)):
-                raise
-        # A node holds its metadata at least, so an empty list is a failure to list it.
-        if not names:
-            raise SidrOSError(
-                f"the arrays of {self.file!r} cannot be found, since it has no consolidated "
-                "metadata and its folders cannot be listed; run zarr.consolidate_metadata on it, "
-                "or give the URL of one array"
-            )
-        return sorted(names)
+    def names(self, folder: str) -> set[str]:
+        """Return the names in a folder of the store, or an empty set if it cannot be listed."""
+        system, path = self.place_of(folder)
+        system.invalidate_cache()
+        with _unless_absent_or_denied():
+            paths = self._linked(folder) if self.on_web_server else children_of(system, path)
+            return set(map(posixpath.basename, paths))
+        return set()
 
-    def _listed(self, folder: str) -> set[str]:
-        """Return the names that the file system lists in a folder."""
-        url = self.url_of(folder)
-        url.system.invalidate_cache()
-        paths = {path.rstrip("/") for path in retried(url.system.ls, url.path, detail=False)}
-        return {posixpath.basename(path) for path in paths - {url.path.rstrip("/")}}
-
-    def _linked(self, folder: str) -> set[str]:
-        """Return the names in a folder that the web server's index page links to."""
-        url = self.url_of(f"{folder}/".lstrip("/"))
-        page = bytes(url.fetch(0, None).result().data).decode(errors="replace")
-        base = url.path.partition("?")[0]
+    def _linked(self, folder: str) -> Iterable[str]:
+        """Return the URLs in a folder that the web server's index page links to."""
+        target = self.locate(f"{folder}/".lstrip("/")).target
+        page = bytes(target.fetch().result().data).decode(errors="replace")
+        base = target.path.partition("?")[0]
         links = (urljoin(base, html.unescape(link["url"])) for link in _LINK.finditer(page))
-        paths = (posixpath.split(unquote(re.sub("[?#].*", "", at)).rstrip("/")) for at in links)
-        return {name for parent, name in paths if parent == unquote(base).rstrip("/")}
+        paths = (unquote(re.sub("[?#].*", "", at)).rstrip("/") for at in links)
+        return [path for path in paths if posixpath.dirname(path) == unquote(base).rstrip("/")]
 
     def listing(self, folder: str) -> Versions | None:
         """Return the versions of all objects under a folder, or None if they cannot be listed."""
-        if self.on_web_server:  # Its pages give names at best.
-            return None
-        url = self.url_of(folder)
-        url.system.invalidate_cache()
-        try:
-            return retried(url.system.find, url.path, detail=True) or None
-        except OSError as error:
-            if is_denial(error):
-                return None
-            raise
+        with _unless_absent_or_denied():
+            # A web server's pages give names at best.
+            return None if self.on_web_server else files_under(*self.place_of(folder)) or None
+        return None
 
 
-@dataclass(frozen=True, repr=False)
-class _StoreKey:
-    """One key of a user's store. ``behind`` is the file or URL that holds it, and has its date."""
-
-    store: Store
-    path: str
-    behind: Url | None
-
-    def fetch(self, start: int, stop: int | None) -> "Future[Reply]":
-        """Start reading the bytes ``[start:stop]`` in the background."""
-        return in_background(retried, self._get, start, stop)
-
-    def _get(self, start: int, stop: int | None) -> Reply:
-        """Read the bytes ``[start:stop]``, and then the version of the file or URL behind them."""
-        suffix = SuffixByteRequest(-start) if start < 0 else None
-        part = suffix if stop is None else RangeByteRequest(start, stop)
-        if (data := get_bytes(self.store, self.path, part)) is None:
-            raise FileNotFoundError
-        if self.behind:
-            self.behind.system.invalidate_cache(self.behind.path)
-            with suppress(FileNotFoundError):  # The store may keep it under another key.
-                return Reply(data.data, self.behind.system.info(self.behind.path))
-        return Reply(data.data, {})
+def _from_store(store: Store, key: str, behind: UrlObjects | None, span: Span) -> Reply:
+    """Read a span of one key of a user's store, and then the version of the file ``behind`` it."""
+    start, stop = span
+    suffix = SuffixByteRequest(-start) if start < 0 else None
+    part = suffix if stop is None else RangeByteRequest(start, stop)
+    if (data := get_bytes(store, key, part)) is None:
+        raise FileNotFoundError
+    with suppress(FileNotFoundError):  # The store may keep it under another key.
+        if behind:
+            return Reply(data.data, current_info(*behind.place_of(key)))
+    return Reply(data.data, {})
 
 
 class StoreObjects(Objects):
     """The objects of a user's own store, such as an Icechunk session's."""
 
-    @property
-    def _backing(self) -> Backing:
-        """Return what is known of the place where the store keeps its data."""
-        return self.file.options["backing"]
+    file: StoreFile
 
     @cached_property
     def _behind(self) -> UrlObjects | None:
         """Return the folder or URL behind the store, if its objects can change one by one."""
-        place = self._backing.place
-        return UrlObjects(place) if place and self._backing.can_change and not place.stamp else None
-
-    @property
-    def has_version(self) -> bool:
-        """Return whether a change to the store's values would change its recorded version."""
-        return self._backing.has_version
+        return UrlObjects(self.file.place) if self.file.place and self.file.can_change else None
 
     @property
     def other_files(self) -> list[File]:
         """Return the folder, archive, URL or repository behind the store, if it is known."""
-        return [self._backing.place] if self._backing.place else []
-
-    def check_unchanged(self) -> None:
-        """Raise if the archive behind the store has been replaced."""
-        if (archive := self._backing.place) and archive.stamp:
-            archive.check_unchanged()
+        return [self.file.place] if self.file.place else []
 
     def locate(self, key: str, start: int = 0, stop: int | None = None) -> Range:
         """Return the range ``[start:stop]`` of a key of the user's store."""
-        target = _StoreKey(
-            self.file.options["store"], key, self._behind.url_of(key) if self._behind else None
-        )
-        return Range(target, start, stop, (stop or start) - start)
+        ask = partial(in_background, retried, _from_store, self.store(), key, self._behind)
+        return Range(Target(key, ask), start, stop, (stop or start) - start)
 
-    def store(self, check: Check | None = None) -> Store:
-        """Return the user's store, wrapped if its chunks are to be passed to ``check``."""
-        return super().store(check) if check else self.file.options["store"]
+    def versions(self, keys: Iterable[str]) -> Versions:
+        """Return no versions, since only the store as a whole has one."""
+        return {}
+
+    def store(self) -> Store:
+        """Return the user's store."""
+        return self.file.options["store"]
 
 
-async def _in_thread(function: Callable[..., T], *args: object) -> T:
+def _in_thread(function: Callable[..., T], *args: object) -> "asyncio.Future[T]":
     """Make a blocking call in a thread of its own, since it may wait for any shared pool."""
     pool = ThreadPoolExecutor(1, "sidr-object")
-    try:
-        return await asyncio.wrap_future(pool.submit(function, *args))
-    finally:
-        pool.shutdown(wait=False)
+    future = pool.submit(function, *args)
+    pool.shutdown(wait=False)
+    return asyncio.wrap_future(future)
 
 
-class _ObjectStore(Store):
-    """A read-only store that passes every object but metadata to ``check``."""
+class ReadOnlyStore(Store):
+    """Offers a store's objects to zarr-python, which may read them and list their folders."""
 
     supports_writes = supports_deletes = False
     supports_listing = True
     __eq__ = object.__eq__
 
-    def __init__(self, objects: Objects, check: Check | None) -> None:
-        """Offer ``objects`` to zarr as a read-only store."""
+    def __init__(
+        self, objects: Objects, get: Callable[[str, int, int | None], Reply | None]
+    ) -> None:
+        """Keep ``objects`` for their names, and ``get``, which reads as ``Objects.get`` does."""
         super().__init__(read_only=True)
-        self._objects, self._check = objects, check
+        self._objects, self._get = objects, get
 
     def __repr__(self) -> str:
         """Return the store's name, for zarr's messages."""
@@ -325,23 +291,14 @@ class _ObjectStore(Store):
         start, stop = 0, None
         if isinstance(byte_range, RangeByteRequest):
             start, stop = byte_range.start, byte_range.end
-        elif isinstance(byte_range, OffsetByteRequest):
-            start = byte_range.offset
         elif byte_range is not None:
-            start = -byte_range.suffix
+            start = (
+                -byte_range.suffix
+                if isinstance(byte_range, SuffixByteRequest)
+                else byte_range.offset
+            )
         reply = await _in_thread(self._get, key, start, stop)
         return reply and prototype.buffer.from_bytes(bytes(reply.data))
-
-    def _get(self, key: str, start: int, stop: int | None) -> Reply | None:
-        """Fetch and check ``[start:stop]`` of an object, or return None if it is absent."""
-        if (where := self._objects.locate(key, start, stop)) is None:
-            return None
-        reply = self._objects.read(
-            key, where, lambda: where.target.fetch(where.start, where.stop).result()
-        )
-        if self._check and posixpath.basename(key) not in _METADATA:
-            self._check(key, where, reply)
-        return reply
 
     async def get_partial_values(
         self, prototype: BufferPrototype, key_ranges: Iterable[tuple[str, ByteRequest | None]]
@@ -350,8 +307,15 @@ class _ObjectStore(Store):
         return await asyncio.gather(*(self.get(key, prototype, part) for key, part in key_ranges))
 
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
-        """Yield the names of the objects and folders in a folder."""
-        for name in await _in_thread(self._objects.names, prefix.strip("/")):
+        """Yield the names in a folder, or raise an error with advice if it cannot be listed."""
+        # A group holds its metadata at least, so an empty list is a failure to list it.
+        if not (names := await _in_thread(self._objects.names, prefix.strip("/"))):
+            raise SidrOSError(
+                f"the arrays of {self._objects.file!r} cannot be found, since it has no "
+                "consolidated metadata and its folders cannot be listed; run "
+                "zarr.consolidate_metadata on it, or give the URL of one array"
+            )
+        for name in sorted(names):
             yield name
 
     def _unsupported(self, *args: object) -> NoReturn:

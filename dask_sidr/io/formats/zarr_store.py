@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +16,13 @@ from zarr.abc.store import Store
 
 from dask_sidr.compat.xarray import zarr_variable
 from dask_sidr.compat.zarr import group_at
-from dask_sidr.errors import SidrOSError, SidrValueError
+from dask_sidr.errors import SidrValueError
 from dask_sidr.io.files import File
 from dask_sidr.io.formats.zarr_chunks import local_layout
 from dask_sidr.io.formats.zarr_layout import ZarrLayout
 from dask_sidr.io.formats.zarr_names import ome_levels, stored_dims, with_dims, with_nczarr_dims
 from dask_sidr.io.formats.zarr_objects import Objects, StoreObjects, UrlObjects
-from dask_sidr.io.formats.zarr_remote import Asked, Opened, ask_early, remote_layout
+from dask_sidr.io.formats.zarr_remote import Asked, ask_early, remote_layouts
 from dask_sidr.io.read.header import Entry, Header, OpenRequest, Scan
 from dask_sidr.io.remote.faults import is_transient
 
@@ -132,13 +133,8 @@ def _open_root(file: File, store: Store | Path) -> zarr.Group | zarr.Array:
     with suppress(FileNotFoundError):
         return zarr.open_array(store, mode="r")
     objects = objects_of(file)
-    if isinstance(objects, UrlObjects):
-        if objects.on_web_server:
-            raise FileNotFoundError
-        try:
-            objects.names("")
-        except SidrOSError:
-            raise FileNotFoundError from None
+    if isinstance(objects, UrlObjects) and (objects.on_web_server or not objects.names("")):
+        raise FileNotFoundError
     raise SidrValueError(
         f"{file!r} is a folder but not a Zarr group or array; name the top of a store, or match "
         "the files in a folder with a pattern such as '*.nc'"
@@ -167,12 +163,6 @@ def layouts_in(
     ``node`` is its path in the store, and ``objects`` is None for a local folder. ``n_chunks``
     decides whether a remote store is small enough to be listed. ``asked`` is from ``ask_early``.
     """
-    opened = objects and Opened.of(objects, node, n_chunks, asked)
-
-    def layout_of(array: zarr.Array, dtype: np.dtype) -> ZarrLayout:
-        """Return the layout of an array whose values zarr-python gives as ``dtype``."""
-        if objects and opened:
-            return remote_layout(objects, array, dtype, opened)
-        return local_layout(file, array, dtype)
-
-    return layout_of
+    return (
+        remote_layouts(objects, node, n_chunks, asked) if objects else partial(local_layout, file)
+    )

@@ -6,12 +6,13 @@ An object whose version has been recorded is *pinned*.
 import datetime
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Self
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from dask_sidr.io.files import File, version_of, without_credentials
+from dask_sidr.io.read.versions import hash64
 from dask_sidr.io.remote.faults import seconds_of_date
 from dask_sidr.io.remote.requests import Info
 
@@ -20,61 +21,53 @@ Versions = Mapping[str, Info | None]
 _DATES = ("LastModified", "Last-Modified", "updated", "last_modified", "mtime", "created")
 
 
-@dataclass(frozen=True, eq=False)
-class Pins:
-    """The versions that reads of an array's objects must find.
+_PIN = np.dtype([("number", np.int64), ("hash", np.uint64), ("size", np.int64)])
 
-    ``numbers`` has the pinned objects' places in the array's grid, counted row by row and sorted,
-    ``hashes`` has their versions, and ``sizes`` their bytes, or 0 where those are not known. Any
-    other object must not be dated after ``opened_seconds``, unless that is 0.
+
+@dataclass(eq=False)
+class Pins:
+    """The versions that reads of an array's objects must find. More are added as they are learnt.
+
+    Attributes
+    ----------
+    opened_seconds
+        An object that is not pinned must not be dated after this time, unless that is 0.
+    digest
+        A hash of all the objects' versions, once all have been looked at. It is empty if they have
+        no files or URLs of their own.
+    unversioned
+        Whether the store, or one of the objects that were looked at, has no version.
+    rows
+        For each pinned object, sorted by its ``number`` in the array's grid, the ``hash`` of its
+        version, and its ``size`` in bytes or else 0.
     """
 
     opened_seconds: float
-    numbers: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
-    hashes: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
-    sizes: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    digest: str | None
+    unversioned: bool
+    rows: np.ndarray = field(default_factory=lambda: np.empty(0, _PIN))
 
-    def holds(self, numbers: np.ndarray) -> np.ndarray:
-        """Return whether each of the objects with these numbers is pinned."""
-        if not self.numbers.size:
-            return np.zeros(len(numbers), bool)
-        return self.numbers.take(self.numbers.searchsorted(numbers), mode="clip") == numbers
+    def of(self, numbers: np.ndarray | list[int]) -> np.ndarray:
+        """Return the rows of those of the numbered objects that are pinned."""
+        rows = self.rows
+        places = rows["number"].searchsorted(numbers)
+        return rows[places[places < rows["number"].searchsorted(numbers, "right")]]
 
-    def adding(self, numbers: np.ndarray, infos: Sequence[Info | None]) -> Self | None:
-        """Return the pins with these objects too, or None if one is pinned to another version."""
-        hashes, held = np.fromiter(map(_hash, infos), np.uint64), self.holds(numbers)
-        places = self.numbers.searchsorted(numbers)
-        if (self.hashes[places[held]] != hashes[held]).any():
-            return None
-        sizes = np.array([(info and info.get("size")) or 0 for info in infos], np.int64)
-        return replace(
-            self,
-            numbers=np.insert(self.numbers, places[~held], numbers[~held]),
-            hashes=np.insert(self.hashes, places[~held], hashes[~held]),
-            sizes=np.insert(self.sizes, places[~held], sizes[~held]),
-        )
-
-    def only(self, numbers: np.ndarray) -> Self:
-        """Return the pins of these objects alone."""
-        places = self.numbers.searchsorted(numbers[self.holds(numbers)])
-        return type(self)(
-            self.opened_seconds, self.numbers[places], self.hashes[places], self.sizes[places]
-        )
-
-    def size_of(self, number: int) -> int:
-        """Return the bytes of a pinned object, or 0 if they are not known."""
-        place = self._place_of(number)
-        return 0 if place is None else int(self.sizes[place])
-
-    def _place_of(self, number: int) -> int | None:
-        """Return where an object is in ``numbers``, or None if it is not pinned."""
-        place = int(self.numbers.searchsorted(number))
-        return place if place < self.numbers.size and self.numbers[place] == number else None
+    def add(self, numbers: np.ndarray, infos: Sequence[Info | None]) -> bool:
+        """Pin objects to these versions, and return True unless one is pinned to another."""
+        sizes = ((info and info.get("size")) or 0 for info in infos)
+        new = np.fromiter(zip(numbers.tolist(), map(_hash, infos), sizes, strict=True), _PIN)
+        rows = np.concatenate([self.rows, new])
+        _, first, which = np.unique(rows["number"], return_index=True, return_inverse=True)
+        if (rows["hash"][first][which] != rows["hash"]).any():
+            return False
+        self.rows = rows[first]
+        return True
 
     def allow(self, number: int, info: Info | None) -> bool:
-        """Return whether a read may find this version of an object, or its absence."""
-        if (place := self._place_of(number)) is not None:
-            return int(self.hashes[place]) == _hash(info)
+        """Return whether a read may find this version of an object, or with None its absence."""
+        if pinned := self.of([number])["hash"].tolist():
+            return pinned == [_hash(info)]
         return not (info and self.opened_seconds) or seconds_of(info) <= self.opened_seconds
 
 
@@ -92,23 +85,22 @@ def tag_of(info: Info) -> str | None:
 
 def agreed_version(info: Info | None) -> object:
     """Return the part of an object's version that is the same in a listing and in a read."""
-    return None if info is None else tag_of(info) or version_of(info)
+    return (tag_of(info) or version_of(info)) if info else None
 
 
 def _hash(info: Info | None) -> int:
     """Return a 64-bit hash of an object's version, or of its absence."""
-    text = repr(agreed_version(info)).encode()
-    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
+    return hash64(repr(agreed_version(info)))
 
 
 def seconds_of(info: Info, names: Iterable[str] = _DATES) -> float:
-    """Return the time at which an object was written, or 0 if that is not known."""
+    """Return the first of the named dates in an fsspec listing as seconds since 1970, or else 0.
+
+    By default that is the time at which the object was written.
+    """
     date = next((info[name] for name in names if info.get(name)), 0)
     if isinstance(date, str):
-        if (seconds := seconds_of_date(date)) is not None:
-            return seconds
-        try:
-            date = datetime.datetime.fromisoformat(date)
-        except ValueError:
-            return 0
+        with suppress(ValueError):
+            return seconds_of_date(date) or datetime.datetime.fromisoformat(date).timestamp()
+        return 0
     return date.timestamp() if isinstance(date, datetime.datetime) else date

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import google_crc32c
 import imagecodecs
 import numcodecs.blosc
 import numpy as np
@@ -16,6 +17,10 @@ from dask_sidr.io.read import loops
 Codec = Callable[[np.ndarray, np.ndarray], None]
 """A function that decodes its first byte array into its second, or raises."""
 
+Chain = Sequence[dict]
+"""The name and configuration of each codec, in the order of writing, as Zarr 3 lists them."""
+
+CHECKSUM_BYTES = 4
 _BLOSC_HEADER_BYTES = 16
 _UNSHUFFLE = {2: loops.unshuffle_2, 4: loops.unshuffle_4, 8: loops.unshuffle_8}
 
@@ -40,19 +45,8 @@ def _decompress(name: str, data: np.ndarray, out: np.ndarray) -> None:
     _check_length(len(getattr(imagecodecs, f"{name}_decode")(data, out=out)), out)
 
 
-zlib: Codec = partial(_decompress, "deflate")
-gzip: Codec = partial(_decompress, "gzip")
-
-
-class _Decoders(threading.local):
-    """Each thread's own decompressor, since making one is slow beside decoding a small chunk."""
-
-    def __init__(self) -> None:
-        """Make this thread's Zstandard decompressor, which accepts any size of window."""
-        self.zstd = zstandard.ZstdDecompressor(max_window_size=2**zstandard.WINDOWLOG_MAX)
-
-
-_decoders = _Decoders()
+# Each thread keeps a decompressor, since making one is slow beside decoding a small chunk.
+_thread = threading.local()
 
 
 def zstd(data: np.ndarray, out: np.ndarray) -> None:
@@ -61,7 +55,9 @@ def zstd(data: np.ndarray, out: np.ndarray) -> None:
         # The stream below would accept a frame whose checksum is cut off.
         return _decompress("zstd", data, out)
     # This build of the decoder takes a sixth less time than that of imagecodecs.
-    stream = _decoders.zstd.stream_reader(data.data, read_across_frames=True)
+    if not hasattr(_thread, "zstd"):
+        _thread.zstd = zstandard.ZstdDecompressor(max_window_size=2**zstandard.WINDOWLOG_MAX)
+    stream = _thread.zstd.stream_reader(data.data, read_across_frames=True)
     count = stream.readinto(out.data)
     if stream.read(1):
         raise ValueError(f"it holds more than the {out.size} bytes that are expected")
@@ -93,6 +89,49 @@ def _copy(data: np.ndarray, out: np.ndarray) -> None:
     """Copy the bytes of an uncompressed chunk, which must exactly fill ``out``."""
     _check_length(data.size, out)
     out[...] = data
+
+
+def checked_bytes(data: np.ndarray) -> np.ndarray | None:
+    """Return some bytes without the CRC32C at their end, or None if they do not match it."""
+    body, checksum = data[:-CHECKSUM_BYTES], data[-CHECKSUM_BYTES:]
+    expected = google_crc32c.value(body).to_bytes(CHECKSUM_BYTES, "little")
+    return body if checksum.tobytes() == expected else None
+
+
+def _verified(codec: Codec, data: np.ndarray, out: np.ndarray) -> None:
+    """Decode bytes that end with their CRC32C into ``out``. Raise if they do not match it."""
+    if (body := checked_bytes(data)) is None:
+        raise ValueError("it does not match its checksum")
+    codec(body, out)
+
+
+_DECOMPRESSORS: dict[str, Codec] = {
+    "zstd": zstd,
+    "blosc": blosc,
+    "gzip": partial(_decompress, "gzip"),
+    "zlib": partial(_decompress, "deflate"),
+}
+
+
+def decoders(chain: Chain, dtype: np.dtype) -> tuple[Codec, ...] | None:
+    """Return the functions that undo a chain of codecs, or None if we have none for it.
+
+    We have them for one compressor at most, perhaps after a shuffle of values of this ``dtype``,
+    and perhaps before a checksum.
+    """
+    if len(chain) > 1 and chain[-1] == {"name": "crc32c"}:
+        undo = decoders(chain[:-1], dtype)
+        return undo and (partial(_verified, undo[0]), *undo[1:])
+    names, last = names_in(chain), list[Codec]()
+    if names[:1] == ["shuffle"] and chain[0]["configuration"].get("elementsize") == dtype.itemsize:
+        names, last = names[1:], [partial(unshuffle, dtype.itemsize)]
+    known = len(names) < 2 and set(names) <= _DECOMPRESSORS.keys()
+    return (*(_DECOMPRESSORS[name] for name in names), *last) if known else None
+
+
+def names_in(chain: Chain) -> list[str]:
+    """Return the names of a chain's codecs, without the prefix of those from numcodecs."""
+    return [codec["name"].removeprefix("numcodecs.") for codec in chain]
 
 
 def _check_length(count: int, out: np.ndarray) -> None:

@@ -21,7 +21,6 @@ CODING = (*PACKING, "units", "calendar", "dtype", "_Encoding")
 """The attributes that decide what a stored value means."""
 
 _BLOCK_CELLS = 1 << 15
-_FUSED = {"f": loops.unpack_int16_to_float32, "d": loops.unpack_int16_to_float64}
 
 
 def coding_of(attrs: Attrs) -> Attrs:
@@ -63,14 +62,12 @@ class Unpacking:
     def __call__(self, raw: np.ndarray, out: np.ndarray) -> None:
         """Decode ``raw`` into ``out``. Both are C-contiguous, and are one array if ``in_place``."""
         raw, out = raw.reshape(-1).view(self.stored), out.reshape(-1)
-        scaled = self.scale is not None or self.offset is not None
-        if self.in_place and not scaled and not self.fills:
-            return
-        if self.in_place and not scaled and self.dtype == np.float32:
+        only_masks = self.in_place and self.scale is None and self.offset is None
+        if only_masks and (self.dtype == np.float32 or not self.fills):
             for fill in self.fills:
                 loops.mask_float32(out, fill)
-        elif self.stored == np.int16 and self.dtype.char in _FUSED and len(self.fills) < 2:
-            _FUSED[self.dtype.char](raw, self._terms(), out)
+        elif self.stored == np.int16 and self.dtype in loops.UNPACK_INT16 and len(self.fills) < 2:
+            loops.UNPACK_INT16[self.dtype](raw, self._terms(), out)
         else:
             for start in range(0, out.size, _BLOCK_CELLS):
                 block = slice(start, start + _BLOCK_CELLS)

@@ -1,7 +1,7 @@
 """Describe how one variable is stored in one file, and read rectangular boxes of it.
 
 A *layout* holds all that a worker needs to find the values, so that it need not parse the file's
-header again. Each format has its own. ``Strided`` reads uncompressed values, and ``ChunkWalk``
+header again. Each format has its own. ``Strided`` reads uncompressed values, and ``chunk_walk``
 serves the formats that decode whole chunks.
 """
 
@@ -9,16 +9,17 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
 from dask_sidr.buffers import Buffers, as_bytes, borrow_buffers
 from dask_sidr.io.files import File, Handle
 from dask_sidr.io.read.source import Box
+from dask_sidr.io.read.versions import ObjectVersions
 from dask_sidr.io.remote.ahead import WINDOW_BYTES, ReadAhead
 from dask_sidr.io.remote.requests import Range
 from dask_sidr.positions import Positions
@@ -40,39 +41,24 @@ _REMOTE_GAP_BYTES = 64 << 10
 _LONE_VALUE_BYTES, _LONE_GAP_BYTES = 64, 2 << 10
 
 
-class ChunkVersions(NamedTuple):
-    """A way to find the versions of an array's objects: the files or keys that hold its chunks.
-
-    ``unit`` is the shape of what one object holds, and the objects are numbered row by row.
-    ``look_up`` is given sorted numbers, and returns the versions that those objects have now.
-    ``present`` returns the sorted numbers of the objects that exist, or None if it cannot tell by
-    listing the given number of entries. ``absent`` is the version of an object that does not exist.
-    """
-
-    unit: tuple[int, ...]
-    look_up: Callable[[np.ndarray], list]
-    present: Callable[[int], np.ndarray | None] = lambda _most: None
-    absent: str = ""
-
-
 @dataclass(frozen=True)
 class Layout(ABC):
-    """Where one variable's undecoded values are in a file. ``dtype`` has the stored byte order."""
+    """Where one variable's undecoded values are in a file.
+
+    ``dtype`` has the stored byte order. ``chunk_shape`` is the shape of a stored chunk, or None if
+    any box can be read by itself.
+    """
 
     file: File
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype
+    chunk_shape: tuple[int, ...] | None = field(default=None, kw_only=True)
 
     @property
     def native_dtype(self) -> np.dtype:
         """Return the stored dtype in this machine's byte order."""
         return self.dtype if self.dtype.isnative else self.dtype.newbyteorder("=")
-
-    @property
-    def chunk_shape(self) -> tuple[int, ...] | None:
-        """Return the shape of a stored chunk, or None if any box can be read by itself."""
-        return None
 
     @property
     def decode_bytes(self) -> int:
@@ -97,8 +83,11 @@ class Layout(ABC):
         """
         return None
 
-    def chunk_versions(self) -> ChunkVersions | None:
-        """Return a way to look up each chunk's version, if chunks can change one by one."""
+    def object_versions(self, identity: list) -> ObjectVersions | None:
+        """Return the version of each chunk or shard, or None if they cannot change one by one.
+
+        ``identity`` is plain data that tells this variable from any other.
+        """
         return None
 
     def pin(self, positions: Sequence[Positions]) -> None:  # noqa: B027
@@ -138,13 +127,17 @@ class Layout(ABC):
         """Open the file and return a box's undecoded values in a new array."""
         out = np.empty(shape_of(box), self.native_dtype)
         if out.size:
-            blame = self.file.blamed(f"variable {self.name!r}")
-            with blame, borrow_buffers() as buffers, ExitStack() as stack:
-                if self.fetched:
-                    ahead = stack.enter_context(closing(ReadAhead(WINDOW_BYTES)))
-                    ahead.announce(partial(self.ranges, [box]), 1)
-                    stack.enter_context(ahead.serving())
-                stack.enter_context(self.open(buffers))(box, out)
+            blame, ahead = self.file.blamed(f"variable {self.name!r}"), ReadAhead(WINDOW_BYTES)
+            if self.fetched:
+                ahead.announce(partial(self.ranges, [box]), 1)
+            with (
+                blame,
+                closing(ahead),
+                ahead.serving(),
+                borrow_buffers() as buffers,
+                self.open(buffers) as fill,
+            ):
+                fill(box, out)
         return out
 
 
@@ -154,10 +147,9 @@ class Wrapping(Layout):
 
     stored: Layout
 
-    @property
-    def chunk_shape(self) -> tuple[int, ...] | None:
-        """Return the chunk shape of the wrapped layout."""
-        return self.stored.chunk_shape
+    def __post_init__(self) -> None:
+        """Take the chunk shape of the wrapped layout."""
+        object.__setattr__(self, "chunk_shape", self.stored.chunk_shape)
 
     @contextmanager
     def open(self, buffers: Buffers) -> Iterator[Fill]:
@@ -258,35 +250,45 @@ class Strided(Layout):
         return 0, 1, span
 
 
-class ChunkWalk:
-    """Reads boxes from a regular grid of chunks. It keeps the last chunk that it used in part."""
+def chunk_walk(shape: tuple[int, ...], dtype: np.dtype, decode: Decode, buffers: Buffers) -> Fill:
+    """Return a function that reads boxes from a regular grid of chunks of this shape and dtype.
 
-    def __init__(
-        self, chunk_shape: tuple[int, ...], dtype: np.dtype, decode: Decode, buffers: Buffers
-    ) -> None:
-        """Keep the shape of the chunks, and ``decode``, which decodes one of them."""
-        self._shape, self._dtype, self._decode, self._buffers = chunk_shape, dtype, decode, buffers
-        self._held: tuple[int, ...] | None = None
+    ``decode`` decodes one chunk. The last chunk that was used in part is kept for the next call.
+    """
+    held: dict[tuple[int, ...], np.ndarray] = {}
 
-    def __call__(self, box: Box, out: np.ndarray) -> None:
+    def fill(box: Box, out: np.ndarray) -> None:
         """Fill ``out`` with a box, decoding whole chunks straight into it where possible."""
-        for overlaps in itertools.product(*map(_overlaps, box, self._shape)):
+        for overlaps in itertools.product(*map(_overlaps, box, shape)):
             index, inside, in_out = zip(*overlaps, strict=True) if overlaps else ((), (), ())
             target = out[(*in_out, ...)]
-            whole = target.shape == self._shape and target.dtype == self._dtype
-            if whole and target.flags.c_contiguous and index != self._held:
-                self._decode(index, target)
-            else:
-                target[...] = self._hold(index)[inside]
+            if index not in held:
+                if target.shape == shape and target.dtype == dtype and target.flags.c_contiguous:
+                    decode(index, target)
+                    continue
+                held.clear()
+                chunk = buffers.array("chunk", shape, dtype)
+                decode(index, chunk)
+                held[index] = chunk
+            target[...] = held[index][inside]
 
-    def _hold(self, index: tuple[int, ...]) -> np.ndarray:
-        """Return the decoded chunk at ``index``, and keep it for the next call."""
-        if index != self._held:
-            self._held = None
-            self._chunk = self._buffers.array("chunk", self._shape, self._dtype)
-            self._decode(index, self._chunk)
-            self._held = index
-        return self._chunk
+    return fill
+
+
+def checked(fill: Fill, check: Callable[[Box], None]) -> Fill:
+    """Return a function that reads a box with ``fill``, and then calls ``check`` on that box.
+
+    The check is made after a failed read too, since a changed file explains the failure best.
+    """
+
+    def fill_and_check(box: Box, out: np.ndarray) -> None:
+        """Read a box into ``out``, and raise if the check does."""
+        try:
+            fill(box, out)
+        finally:
+            check(box)
+
+    return fill_and_check
 
 
 def chunks_in(boxes: Sequence[Box], chunk_shape: tuple[int, ...]) -> Iterator[tuple[int, ...]]:

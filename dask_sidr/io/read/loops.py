@@ -1,9 +1,11 @@
 """Compiled loops that turn stored bytes into values, or values into those, in one pass.
 
 Each is called with one set of types only, all contiguous, because numba's disk cache races when
-processes compile different signatures of one function. Arrays are writable unless a loop says
+processes compile different signatures under one name. Arrays are writable unless a loop says
 otherwise. Callers check the lengths.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,7 +17,10 @@ _SHUFFLED_CELLS = 4096
 
 @jit
 def shuffle(raw: np.ndarray, planes: np.ndarray) -> None:
-    """Put each byte of some cells of 2, 4 or 8 into its row of ``planes``. ``raw`` is read-only."""
+    """Write the k-th byte of every cell of ``raw`` to row k of ``planes``: a byte shuffle.
+
+    ``raw`` is a read-only vector of bytes, whose cells have 2, 4 or 8 bytes each.
+    """
     size, n = planes.shape
     for start in range(0, n, _SHUFFLED_CELLS):
         part = raw[start * size : (start + _SHUFFLED_CELLS) * size]
@@ -30,54 +35,42 @@ def shuffle(raw: np.ndarray, planes: np.ndarray) -> None:
                 plane[i] = cells[8 * i]
 
 
-@jit
-def unshuffle_2(planes: np.ndarray, out: np.ndarray) -> None:
-    """Fill ``out`` with 2-byte integers, from all their low bytes followed by all their high."""
-    n = out.size
-    low, high = planes[:n], planes[n:]
-    for i in range(n):
-        out[i] = np.uint16(low[i]) | np.uint16(high[i]) << np.uint16(8)
+def _unshuffling(size: int) -> Callable:
+    """Return a compiled loop that undoes a byte shuffle of integers of ``size`` bytes."""
+
+    def unshuffle(planes: np.ndarray, out: np.ndarray) -> None:
+        """Fill ``out`` from ``planes``, which has all the lowest bytes, then the next, etc."""
+        n = out.size
+        for i in range(n):
+            cell = np.uint64(0)
+            for place in range(size):
+                cell |= np.uint64(planes[np.uint64(place * n + i)]) << np.uint64(8 * place)
+            out[i] = cell
+
+    unshuffle.__qualname__ = f"unshuffle_{size}"
+    return jit(unshuffle)
 
 
-@jit
-def unshuffle_4(planes: np.ndarray, out: np.ndarray) -> None:
-    """Fill ``out`` with 4-byte integers, from four runs that each hold one byte of them all."""
-    n = out.size
-    a, b, c, d = planes[:n], planes[n:], planes[2 * n :], planes[3 * n :]
-    for i in range(n):
-        low = np.uint32(a[i]) | np.uint32(b[i]) << np.uint32(8)
-        out[i] = low | np.uint32(c[i]) << np.uint32(16) | np.uint32(d[i]) << np.uint32(24)
+unshuffle_2 = _unshuffling(2)
+unshuffle_4 = _unshuffling(4)
+unshuffle_8 = _unshuffling(8)
 
 
-@jit
-def unshuffle_8(planes: np.ndarray, out: np.ndarray) -> None:
-    """Fill ``out`` with 8-byte integers, from eight runs that each hold one byte of them all."""
-    n = out.size
-    a, b, c, d = planes[:n], planes[n:], planes[2 * n :], planes[3 * n :]
-    e, f, g, h = planes[4 * n :], planes[5 * n :], planes[6 * n :], planes[7 * n :]
-    one, two, four = np.uint64(8), np.uint64(16), np.uint64(32)
-    for i in range(n):
-        low = (a[i] | np.uint64(b[i]) << one) | (c[i] | np.uint64(d[i]) << one) << two
-        high = (e[i] | np.uint64(f[i]) << one) | (g[i] | np.uint64(h[i]) << one) << two
-        out[i] = low | high << four
+def _unpacking(real: type[np.floating]) -> Callable:
+    """Return a compiled loop that unpacks int16 values into floats of the type ``real``."""
+
+    def unpack(raw: np.ndarray, terms: np.ndarray, out: np.ndarray) -> None:
+        """Write ``raw * scale + offset``, or NaN for the fill value. ``terms`` has those three."""
+        scale, offset, fill = terms[0], terms[1], terms[2]
+        for i in range(raw.size):
+            value = real(raw[i])
+            out[i] = real(np.nan) if value == fill else value * scale + offset
+
+    unpack.__qualname__ = f"unpack_to_{real.__name__}"
+    return jit(unpack)
 
 
-@jit
-def unpack_int16_to_float32(raw: np.ndarray, terms: np.ndarray, out: np.ndarray) -> None:
-    """Write ``raw * scale + offset``, or NaN for the fill value. ``terms`` has those three."""
-    scale, offset, fill = terms[0], terms[1], terms[2]
-    for i in range(raw.size):
-        value = np.float32(raw[i])
-        out[i] = np.float32(np.nan) if value == fill else value * scale + offset
-
-
-@jit
-def unpack_int16_to_float64(raw: np.ndarray, terms: np.ndarray, out: np.ndarray) -> None:
-    """Write ``raw * scale + offset``, or NaN for the fill value. ``terms`` has those three."""
-    scale, offset, fill = terms[0], terms[1], terms[2]
-    for i in range(raw.size):
-        value = np.float64(raw[i])
-        out[i] = np.nan if value == fill else value * scale + offset
+UNPACK_INT16 = {np.dtype(real): _unpacking(real) for real in (np.float32, np.float64)}
 
 
 @jit

@@ -10,7 +10,7 @@ import hashlib
 import itertools
 import math
 import secrets
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
@@ -22,15 +22,11 @@ import numpy as np
 from dask_sidr.io.files import File
 from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.read.decoding import Decoding
-from dask_sidr.io.read.layout import ChunkVersions, Layout
-from dask_sidr.io.read.reader import SLAB_CELLS, Reader
+from dask_sidr.io.read.layout import Layout
+from dask_sidr.io.read.reader import SLAB_CELLS, Reader, Selection
 from dask_sidr.io.read.source import Box, Read, Source
-from dask_sidr.positions import Index, Positions, chunk_runs, cover, cuts_of, picked, shifted
-
-# A box that lacks more objects than this is hashed by those that it has. Checkpoints rest on it.
-_MOST_ABSENT = 1000
-# So many entries of a folder are listed in the time that one object's version takes.
-_ENTRIES_PER_LOOKUP = 10
+from dask_sidr.io.read.versions import ObjectVersions, hash64
+from dask_sidr.positions import Index, Positions, chunk_runs, cuts_of, picked, shifted, union
 
 
 @dataclass(frozen=True)
@@ -209,7 +205,7 @@ class StoredSource(Source):
 
     def _contents(self) -> list[str | None]:
         """Return for each part a hash of its selected chunks' versions, or None if it has none."""
-        shares = self._shares(self.ranges) if self.fetched else [None] * len(self.parts)
+        shares = self._in_each_file(self.ranges) if self.fetched else [None] * len(self.parts)
         return [p.layout.contents(share) for p, share in zip(self.parts, shares, strict=True)]
 
     def unversioned(self) -> str | None:
@@ -226,25 +222,38 @@ class StoredSource(Source):
             return
         selected: list[Positions] = list(self.ranges)
         for axis, along in zip(self.kept, positions, strict=True):
-            selected[axis] = picked(self.ranges[axis], along)
-        for part, share in zip(self.parts, self._shares(selected), strict=True):
+            selected[axis] = union([picked(self.ranges[axis], along)])
+        for part, share in zip(self.parts, self._in_each_file(selected), strict=True):
             part.layout.pin(share)
 
-    def _shares(self, ranges: Sequence[Positions]) -> Iterator[list[Positions]]:
-        """Yield, for each part, the selected positions that it holds, counted in its file."""
-        spans = (itertools.pairwise(join.edges) for join in self.joins)
-        for part, place in zip(self.parts, itertools.product(*spans), strict=True):
-            share = list(ranges)
-            for join, (low, high) in zip(self.joins if ranges else (), place, strict=False):
-                share[join.axis] = _within(share[join.axis], low, high)
-            own = (
-                share[self.stacked :]
-                if all(map(len, share))
-                else [range(0)] * len(part.layout.shape)
+    def _in_each_file(self, ranges: Selection) -> Iterator[list[Positions]]:
+        """Yield, for every part, the selected positions along each axis of its file."""
+        held = {number: own for number, own, _ in self.shares(ranges)}
+        for number, part in enumerate(self.parts):
+            own = held.get(number, [range(0)] * len(part.layout.shape))
+            yield [*own, *map(range, part.layout.shape[len(own) :])]
+
+    def shares(self, ranges: Selection) -> Iterator[tuple[int, list[Positions], tuple]]:
+        """Divide ordered positions of each stored axis among the parts that hold any of them.
+
+        Yield each such part's number, its positions counted in its file, and the NumPy index that
+        takes those cells from an array of the whole selection.
+        """
+        joins = self.joins if ranges else ()
+        if not all(map(len, ranges)):
+            return
+        for runs in itertools.product(*(_runs(ranges[axis], edges) for axis, edges in joins)):
+            number, inside, place = 0, list(ranges), [slice(None)] * len(ranges)
+            for (axis, edges), (i, span) in zip(joins, runs, strict=True):
+                number = number * (len(edges) - 1) + i
+                inside[axis], place[axis] = shifted(ranges[axis][span], -edges[i]), span
+            origin = self.parts[number].origin or itertools.repeat(0)
+            own = list(map(shifted, inside[self.stacked :], origin))
+            yield (
+                number,
+                own,
+                (*[p.start or 0 for p in place[: self.stacked]], *place[self.stacked :], ...),
             )
-            starts = part.origin or itertools.repeat(0)
-            moved = [shifted(along, start) for along, start in zip(own, starts, strict=False)]
-            yield [*moved, *map(range, part.layout.shape[len(moved) :])]
 
     def versions(self) -> tuple[list[np.ndarray], np.ndarray | ObjectVersions]:
         """Return the edges of a grid over the stored axes, and a hash of each cell's version.
@@ -253,21 +262,16 @@ class StoredSource(Source):
         ``np.ix_``. A Zarr array's objects are looked up only then.
         """
         (first, *others), ndim = self.parts, len(self.ranges)
-        shape = first.layout.shape
-        alone = not (others or self.stacked or first.origin) and len(shape) == ndim
-        if alone and ndim and (found := first.layout.chunk_versions()):
-            edges = [
-                np.append(np.arange(0, n, k), n) for n, k in zip(shape, found.unit, strict=True)
-            ]
-            name = fingerprint(_identity_of(first), found.unit)
-            return edges, ObjectVersions(name, tuple(len(along) - 1 for along in edges), found)
+        alone = not (others or self.stacked or first.origin) and len(first.layout.shape) == ndim
+        if alone and ndim and (found := first.layout.object_versions(_identity_of(first))):
+            return found.edges, found
         joined = dict(self.joins)
         edges = [np.array(joined.get(a) or self.chunk_edges(a)[[0, -1]]) for a in range(ndim)]
         texts = [
             fingerprint(_identity_of(part), part.layout.version(True), contents)
             for part, contents in zip(self.parts, self._contents(), strict=True)
         ]
-        numbers = np.array(list(map(_hash64, texts)), "<u8")
+        numbers = np.array(list(map(hash64, texts)), "<u8")
         return edges, numbers.reshape([len(along) - 1 for along in edges])
 
     def chunk_edges(self, axis: int) -> np.ndarray:
@@ -290,7 +294,7 @@ class StoredSource(Source):
         source = self.select(box)
         if not source.fetched:
             return source
-        shares = zip(source.parts, source._shares(source.ranges), strict=True)
+        shares = zip(source.parts, source._in_each_file(source.ranges), strict=True)
         parts = (replace(part, layout=part.layout.cropped(share)) for part, share in shares)
         return replace(source, parts=tuple(parts))
 
@@ -321,24 +325,14 @@ class StoredSource(Source):
         self, ranges: tuple[range, ...]
     ) -> tuple[tuple[FilePart, ...], tuple[Join, ...]]:
         """Return the parts and joins of the smallest box of files that holds a selection."""
-        joined = [ranges[join.axis] for join in self.joins] if len(self.parts) > 1 else []
-        if not joined or not all(joined):
+        if len(self.parts) == 1 or not all(ranges[join.axis] for join in self.joins):
             return self.parts, self.joins
-        spans, numbers = self.parts_in(cover(joined))
-        cuts = zip(self.joins, spans, strict=True)
-        joins = [Join(axis, edges[span.start : span.stop + 1]) for (axis, edges), span in cuts]
+        joins, numbers = [], [0]
+        for axis, edges in self.joins:
+            met = _files_between(ranges[axis], edges)
+            joins.append(Join(axis, edges[met.start : met.stop + 1]))
+            numbers = [n * (len(edges) - 1) + i for n in numbers for i in met]
         return tuple([self.parts[n] for n in numbers]), tuple(joins)
-
-    def parts_in(self, box: Box) -> tuple[list[range], list[int]]:
-        """Return the parts that a box along the joined axes meets.
-
-        They are given twice: as a range of places along each join, and as indexes into ``parts``.
-        """
-        spans, numbers = [], [0]
-        for (_, edges), s in zip(self.joins, box, strict=True):
-            spans.append(range(bisect_right(edges, s.start) - 1, bisect_right(edges, s.stop - 1)))
-            numbers = [n * (len(edges) - 1) + i for n in numbers for i in spans[-1]]
-        return spans, numbers
 
     @contextmanager
     def reader(self, *ahead: Any) -> Iterator[Read]:
@@ -353,61 +347,26 @@ class StoredSource(Source):
             return reader.gather(self.ranges, out)
 
 
-class ObjectVersions:
-    """A hash of the version of each object of a Zarr array, looked up when first indexed."""
+def _files_between(positions: Positions, edges: tuple[int, ...]) -> range:
+    """Return the numbers of the files along a join, from one end of some positions to the other.
 
-    def __init__(self, name: str, shape: tuple[int, ...], versions: ChunkVersions) -> None:
-        """Prepare to look up the objects of the array ``name``, on a grid of this ``shape``."""
-        self._name, self._shape, self._versions = name, shape, versions
-        self._known: dict[int, int] = {}
-        # The grid positions of the objects that exist, and the most entries listed to find them.
-        self._present: np.ndarray | None = None
-        self._listed = 0
-
-    def sparse(self, met: Sequence[np.ndarray]) -> list[object] | None:
-        """Return plain data for the versions in a box of the grid, from the objects that exist.
-
-        ``met`` has the box's distinct positions along each axis. Return None if the box lacks few
-        objects, or if a listing would cost more than to look up each of them.
-        """
-        if (size := math.prod(map(len, met))) <= _MOST_ABSENT:
-            return None
-        if self._present is None and self._listed < _ENTRIES_PER_LOOKUP * size:
-            self._listed = _ENTRIES_PER_LOOKUP * size
-            if (numbers := self._versions.present(self._listed)) is not None:
-                self._present = np.array(np.unravel_index(numbers, self._shape))
-        if (places := self._present) is None:
-            return None
-        for axis, along in enumerate(met):
-            places = places[:, np.isin(places[axis], along, kind="table")]
-        if size - places.shape[1] <= _MOST_ABSENT:
-            return None
-        return [self._name, self._versions.absent, self[tuple(places)]]
-
-    def __getitem__(self, index: tuple[np.ndarray, ...]) -> np.ndarray:
-        """Return the hashes of the objects at these grid positions, looking up new ones."""
-        numbers = np.ravel_multi_index(index, self._shape)
-        wanted = numbers.ravel().tolist()
-        if fresh := sorted(set(wanted).difference(self._known)):
-            places = np.transpose(np.unravel_index(fresh, self._shape)).tolist()
-            for n, place, version in zip(
-                fresh, places, self._versions.look_up(np.array(fresh)), strict=True
-            ):
-                self._known[n] = _hash64(f"{self._name}{tuple(place)}{version}")
-        return np.array([self._known[n] for n in wanted], "<u8").reshape(numbers.shape)
+    The positions are ordered, and file ``i`` holds ``edges[i]`` to ``edges[i + 1]``.
+    """
+    low, high = sorted((positions[0], positions[-1]))
+    return range(bisect_right(edges, low) - 1, bisect_right(edges, high))
 
 
-def _hash64(text: str) -> int:
-    """Return the first 64 bits of a text's SHA-256 hash."""
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
+def _runs(positions: Positions, edges: tuple[int, ...]) -> list[tuple[int, slice]]:
+    """Return the number of each file that holds some ordered positions, and the slice of those.
 
-
-def _within(positions: Positions, low: int, high: int) -> Positions:
-    """Return those of the positions that lie from ``low`` up to ``high``, counted from ``low``."""
-    if not isinstance(positions, range):
-        return positions[(low <= positions) & (positions < high)] - low
-    rising = positions if positions.step > 0 else positions[::-1]
-    return shifted(rising[bisect_left(rising, low) : bisect_left(rising, high)], -low)
+    File ``i`` holds ``edges[i]`` to ``edges[i + 1]``.
+    """
+    met = _files_between(positions, edges)
+    if len(met) == 1:
+        return [(met.start, slice(None))]
+    cuts, files = chunk_runs(positions, np.array(edges[met.start : met.stop + 1]))
+    spans = itertools.starmap(slice, itertools.pairwise(cuts.tolist()))
+    return list(zip((files + met.start).tolist(), spans, strict=True))
 
 
 def _identity_of(part: FilePart) -> list:

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
 
-from dask_sidr.io.remote.requests import CONCURRENCY, Range, Reply, Target
+from dask_sidr.io.remote.requests import CONCURRENCY, Range, Reply
 
 WINDOW_BYTES = 32 << 20
 """How much is fetched ahead where no plan says."""
@@ -18,14 +17,6 @@ _BATCHES = 4
 _MOST_RANGES = 256
 _GAP_BYTES, _GAP_SHARE = 4 << 10, 16
 _LOCATED_AHEAD = CONCURRENCY // 2
-
-
-class _Sent(NamedTuple):
-    """A range, and the request that fetches it. That request's bytes start at ``offset``."""
-
-    range: Range
-    request: "Future[Reply]"
-    offset: int
 
 
 class ReadAhead:
@@ -42,7 +33,7 @@ class ReadAhead:
         self._announced: deque[tuple[Callable[[], list[Range]], int]] = deque()
         self._locating: deque[tuple[Future, int]] = deque()
         self._waiting: deque[Range] = deque()
-        self._sent: deque[_Sent] = deque()
+        self._sent: deque[Range] = deque()
         self._sent_bytes = 0
         # The reads still to be made: all of them, and those whose ranges are known.
         self.reads_due = self._reads_located = 0
@@ -57,7 +48,7 @@ class ReadAhead:
 
     @contextmanager
     def serving(self) -> Iterator[None]:
-        """Let the one read that this thread makes in the block use the bytes fetched ahead.
+        """Let ``announced`` give prefetched bytes to the one read that is made in the block.
 
         On entry it waits until that read's ranges are known, while the caller holds no lock.
         """
@@ -73,8 +64,8 @@ class ReadAhead:
     def close(self) -> None:
         """Cancel the requests and look-ups that are still under way."""
         self._pool.shutdown(wait=False, cancel_futures=True)
-        for sent in self._sent:
-            sent.request.cancel()
+        for each in self._sent:
+            each.fetch().cancel()
 
     def _advance(self, wait: bool = False) -> None:
         """Find the ranges of more reads, and send requests until the window is full.
@@ -116,61 +107,53 @@ class ReadAhead:
 
     def _send(self, batch: list[Range]) -> None:
         """Start the requests for a batch of ranges, one for each run of neighbouring ranges."""
-        sent: dict[int, _Sent] = {}
+        sent: dict[int, Range] = {}
         for run in _neighbours(batch):
-            first, request = run[0], Future[Reply]()
-            if first.reply:
-                request.set_result(first.reply)
-            else:
-                stop = first.stop and max(each.stop or 0 for each in run)
-                request = first.target.fetch(first.start, stop)
-            sent |= {id(each): _Sent(each, request, first.start) for each in run}
+            stop = run[0].stop and max(each.stop or 0 for each in run)
+            request = run[0]._replace(stop=stop).fetch()
+            for each in run:
+                sent[id(each)] = each._replace(request=request, lead=each.start - run[0].start)
         self._sent += (sent[id(each)] for each in batch)
         self._sent_bytes += sum(map(self._cost, batch))
 
-    def take(self, path: str, start: int, stop: int | None) -> Reply | None:
-        """Return the bytes ``[start:stop]`` of an object if they were announced, or else None.
+    def take(self, wanted: Range) -> Reply | None:
+        """Return the bytes of a range if they were announced, or else None.
 
         It waits for them to arrive, and drops the ranges that were announced before them.
         """
-        near = itertools.chain((sent.range for sent in self._sent), self._waiting)
-        for place, each in enumerate(itertools.islice(near, 2 * _MOST_RANGES)):
-            if each.target.path == path and _covers(each, start, stop):
-                self._skip(place)
-                self._advance()
-                reply, offset = self._sent[0].request.result(), self._sent[0].offset
-                part = slice(start - offset, None if stop is None else stop - offset)
-                return Reply(memoryview(reply.data)[part], reply.info)
-        return None
-
-    def _skip(self, count: int) -> None:
-        """Drop the first ``count`` ranges, whether or not they have been requested."""
-        for _ in range(count):
+        near = itertools.islice(itertools.chain(self._sent, self._waiting), 2 * _MOST_RANGES)
+        place = next((n for n, each in enumerate(near) if _covers(each, wanted)), None)
+        if place is None:
+            return None
+        for _ in range(place):
             if self._sent:
-                self._sent_bytes -= self._cost(self._sent.popleft().range)
+                self._sent_bytes -= self._cost(self._sent.popleft())
             else:
                 self._waiting.popleft()
+        self._advance()
+        found = self._sent[0]
+        data, info = found.fetch().result()
+        offset = found.start - found.lead
+        stop = None if wanted.stop is None else wanted.stop - offset
+        return Reply(memoryview(data)[wanted.start - offset : stop], info)
 
 
 _current: ContextVar[ReadAhead | None] = ContextVar("read ahead", default=None)
 
 
-def announced(path: str, start: int, stop: int | None) -> Reply | None:
-    """Return these bytes if they were fetched ahead for this thread's read, or else None."""
+def announced(wanted: Range) -> Reply | None:
+    """Return the bytes of a range if they were fetched ahead for this thread's read, or None."""
     ahead = _current.get()
-    return ahead.take(path, start, stop) if ahead else None
+    return ahead.take(wanted) if ahead else None
 
 
-def read(target: Target, start: int, stop: int | None) -> Reply:
-    """Return the bytes ``[start:stop]`` of an object, from the read-ahead or by a new request."""
-    return announced(target.path, start, stop) or target.fetch(start, stop).result()
-
-
-def _covers(each: Range, start: int, stop: int | None) -> bool:
-    """Return whether a range includes all the bytes ``[start:stop]``."""
-    if each.stop is None or stop is None:
-        return (each.start, each.stop) == (start, stop)
-    return each.start <= start and stop <= each.stop
+def _covers(outer: Range, inner: Range) -> bool:
+    """Return whether the range ``outer`` includes all the bytes of ``inner``."""
+    if outer.target.path != inner.target.path:
+        return False
+    if outer.stop is None or inner.stop is None:
+        return (outer.start, outer.stop) == (inner.start, inner.stop)
+    return outer.start <= inner.start and inner.stop <= outer.stop
 
 
 def _neighbours(batch: Sequence[Range]) -> Iterator[list[Range]]:
@@ -186,6 +169,6 @@ def _neighbours(batch: Sequence[Range]) -> Iterator[list[Range]]:
 
 def _adjoins(a: Range, b: Range) -> bool:
     """Return whether range ``b`` follows ``a`` so closely that one request should fetch both."""
-    if a.target.path != b.target.path or a.stop is None or b.stop is None or a.reply or b.reply:
+    if a.target.path != b.target.path or a.stop is None or b.stop is None or a.request or b.request:
         return False
     return b.start - a.stop <= max(_GAP_BYTES, b.size // _GAP_SHARE)

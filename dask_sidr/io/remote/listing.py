@@ -30,7 +30,7 @@ def entries_under(system: AbstractFileSystem, root: str) -> dict[str, Info]:
     folders = [root] if found[root]["type"] == "directory" else []
     while folders:
         with suppress(FileNotFoundError):  # The folder has been removed since its parent's listing.
-            inside = _children(system, folders.pop())
+            inside = children_of(system, folders.pop())
             found |= inside
             folders += [path for path, info in inside.items() if info["type"] == "directory"]
     return found
@@ -50,7 +50,7 @@ def matching(system: AbstractFileSystem, pattern: str, brackets: bool) -> list[s
     wanted = [name if brackets else name.replace("[", "[[]") for name in names[len(fixed) :]]
     if not wanted:
         return []
-    list_one, matches = partial(_children, system), set[str]()
+    list_one, matches = partial(children_of, system), set[str]()
     try:
         seen = inside = list_one("/".join(fixed))
     except FileNotFoundError:
@@ -70,7 +70,10 @@ def matching(system: AbstractFileSystem, pattern: str, brackets: bool) -> list[s
 
 
 def _fits(names: list[str], pattern: list[str], whole: bool) -> bool:
-    """Return whether a path matches a pattern or, if not ``whole``, whether one beneath it may."""
+    """Return whether a path matches a glob, with both given as lists of names.
+
+    If not ``whole``, return whether a path beneath it may match.
+    """
     if not pattern or not names:
         return names == pattern if whole else bool(pattern)
     if pattern[0] == "**":
@@ -78,7 +81,7 @@ def _fits(names: list[str], pattern: list[str], whole: bool) -> bool:
     return fnmatch.fnmatchcase(names[0], pattern[0]) and _fits(names[1:], pattern[1:], whole)
 
 
-def _children(system: AbstractFileSystem, folder: str) -> dict[str, Info]:
+def children_of(system: AbstractFileSystem, folder: str) -> dict[str, Info]:
     """List one folder, and return the details of what it holds, by full path."""
     is_page = is_http(system)
     listed = retried(system.ls, f"{folder}/" if is_page else folder, detail=True)

@@ -11,9 +11,10 @@ import re
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import fsspec
 import tenacity
@@ -54,29 +55,47 @@ class Reply(NamedTuple):
     info: Info
 
 
-class Target(Protocol):
-    """An object that ranges are read from. ``path`` tells it from others, and may be secret."""
+@dataclass(frozen=True, repr=False)
+class Target:
+    """A file, URL or key of a store, whose bytes are fetched in the background.
 
-    @property
-    def path(self) -> str:
-        """Return the object's address."""
+    ``path`` tells it from others, and may hold secrets. ``ask`` starts a request for a span of its
+    bytes or, given None, for its version alone.
+    """
 
-    def fetch(self, start: int, stop: int | None) -> "Future[Reply]":
+    path: str
+    ask: Callable[[Span | None], "Future[Reply]"]
+
+    def fetch(self, start: int = 0, stop: int | None = None) -> "Future[Reply]":
         """Start fetching the bytes ``[start:stop]``. A negative ``start`` counts from the end."""
+        return self.ask((start, stop))
+
+    def head(self) -> "Future[Reply]":
+        """Start fetching the object's size and version, without its contents."""
+        return self.ask(None)
 
 
 class Range(NamedTuple):
-    """Bytes that will be needed. ``size`` may be a guess, and ``reply`` is set if they are here."""
+    """The bytes ``[start:stop]`` of a target, of which there are about ``size``.
+
+    ``request`` is set once they have been asked for. If it fetches neighbouring ranges too, its
+    bytes begin ``lead`` bytes before ``start``.
+    """
 
     target: Target
-    start: int
-    stop: int | None
-    size: int
-    reply: Reply | None = None
+    start: int = 0
+    stop: int | None = None
+    size: int = 0
+    request: "Future[Reply] | None" = None
+    lead: int = 0
+
+    def fetch(self) -> "Future[Reply]":
+        """Return the request for these bytes, starting it unless that has been done."""
+        return self.request or self.target.fetch(self.start, self.stop)
 
 
 def connect(url: str, options: Mapping[str, Any]) -> tuple[AbstractFileSystem, str]:
-    """Return a URL's file system, and its path there."""
+    """Return the fsspec file system for a URL and storage options, and the URL's path on it."""
     if any(_BROKEN_LOGIN.match(parts.login) for parts in parts_of(url)):
         raise SidrValueError(
             f"the password in {without_credentials(url)!r} holds '/', '?' or '#'; write those as "
@@ -93,20 +112,23 @@ def connect(url: str, options: Mapping[str, Any]) -> tuple[AbstractFileSystem, s
 
 
 def _without_caches(url: str, options: Info) -> tuple[str, Info]:
-    """Leave out fsspec's caches, which would give old bytes under the server's new version."""
+    """Return a chained URL and its options without fsspec's caches, such as ``simplecache::``.
+
+    A cache would give old bytes under the server's new version.
+    """
     *outer, last = url.split("::")
     kept = [link for link in outer if link.removesuffix("://") not in _CACHES]
-    if kept == outer:
-        return url, options
     protocols = {link.partition("://")[0] for link in (*kept, last)}
     # Options that name no protocol are for the first link of the chain.
-    keeps_first = kept[:1] == outer[:1]
-    names = options.keys() - set(_CACHES) if keeps_first else options.keys() & protocols
-    return "::".join([*kept, last]), {name: options[name] for name in names}
+    wanted = options.keys() - set(_CACHES) if kept[:1] == outer[:1] else protocols
+    return "::".join([*kept, last]), {k: v for k, v in options.items() if k in wanted}
 
 
 def _guarded(web: re.Match[str], options: Info) -> Info:
-    """Add the middleware that keeps a web server's credentials from following its redirects."""
+    """Return storage options with a middleware that keeps credentials from following redirects.
+
+    ``web`` is the match of the web server's URL, which may be the last link of an fsspec chain.
+    """
     scheme, is_chained = web["scheme"], web.start("url") > 0
     others = {name: value for name, value in options.items() if name != scheme}
     own = {**options.get(scheme, {}), **({} if is_chained else others)}
@@ -180,97 +202,98 @@ def in_background(function: Callable[..., T], *args: Any) -> "Future[T]":
     return _pool(os.getpid()).submit(function, *args)
 
 
-@dataclass(frozen=True, repr=False)
-class Url:
-    """An object of an fsspec file system."""
+def target_at(system: AbstractFileSystem, path: str) -> Target:
+    """Return the object at a path of an fsspec file system, as a target of retried requests."""
+    if is_http(system):
+        return Target(path, partial(_on_event_loop, _over_http, system, path))
+    if is_concurrent(system) and "s3" in system.protocol:
+        return Target(path, partial(_on_event_loop, _from_s3, system, path))
+    return Target(path, partial(in_background, retried, _from_any, system, path))
 
-    system: AbstractFileSystem
-    path: str
 
-    def fetch(self, start: int, stop: int | None) -> "Future[Reply]":
-        """Start fetching the bytes ``[start:stop]`` of the object, with its version."""
-        return self._ask((start, stop))
+def _from_any(system: AbstractFileSystem, path: str, span: Span | None) -> Reply:
+    """Read ``span`` of an object and then its version, by fsspec's ordinary, blocking methods."""
+    with nullcontext() if is_concurrent(system) else _one_at_a_time:
+        data = system.cat_file(path, span[0] or None, span[1]) if span else b""
+        # Asked for second, so that it shows any change that the data may have.
+        if (info := current_info(system, path))["type"] == "directory":
+            raise FileNotFoundError
+        return Reply(data, info)
 
-    def head(self) -> "Future[Reply]":
-        """Fetch the object's version without its contents."""
-        return self._ask(None)
 
-    def _ask(self, span: Span | None) -> "Future[Reply]":
-        """Start a request for ``span``, or for the version alone, in the file system's own way."""
-        if is_http(self.system) or (is_concurrent(self.system) and "s3" in self.system.protocol):
-            request = self._over_http if is_http(self.system) else self._from_s3
-            return asyncio.run_coroutine_threadsafe(_in_turn(request, span), self.system.loop)
-        return in_background(retried, self._from_any, span)
+def current_info(system: AbstractFileSystem, path: str) -> Info:
+    """Ask a file system for the size and version of a path, ignoring any listing that it cached."""
+    system.invalidate_cache(path)
+    return system.info(path)
 
-    def _from_any(self, span: Span | None) -> Reply:
-        """Read ``span`` and then the version through fsspec's ordinary, blocking methods."""
-        with nullcontext() if is_concurrent(self.system) else _one_at_a_time:
-            data = self.system.cat_file(self.path, span[0] or None, span[1]) if span else b""
-            # Asked for second, so that it shows any change that the data may have.
-            self.system.invalidate_cache(self.path)
-            if (info := self.system.info(self.path))["type"] == "directory":
-                raise FileNotFoundError
-            return Reply(data, info)
 
-    async def _over_http(self, span: Span | None, ranged: bool = True) -> Reply:
-        """Make one HTTP request for ``span``, or for the version alone, and check the answer.
+async def _over_http(
+    system: AsyncFileSystem, path: str, span: Span | None, ranged: bool = True
+) -> Reply:
+    """Make one HTTP request for ``span`` of an object, or for its version, and check the answer.
 
-        If not ``ranged``, the whole object is fetched and the span is cut out of it.
-        """
-        import aiohttp
+    If not ``ranged``, the whole object is fetched and the span is cut out of it.
+    """
+    import aiohttp
 
-        session, options = await self.system.set_session(), dict(self.system.kwargs)
-        headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
-        wanted = span and _range_header(*span)
-        headers |= {"Range": wanted} if ranged and wanted else {}
-        if "timeout" not in self.system.client_kwargs:
-            silent = aiohttp.ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
-            options.setdefault("timeout", silent)
-        url, method = self.system.encode_url(self.path), "GET" if span else "HEAD"
-        async with session.request(method, url, headers=headers, **options) as response:
-            status, given = response.status, response.headers
-            if not span and status in (403, 405, 501):  # A signed URL is good for GET alone.
-                return await self._over_http((0, 1))
-            if status == 404:
-                raise FileNotFoundError
-            if status not in (200, 206, 416):
-                raise Refused(status, given)
-            info: dict = {k: given[k] for k in ("ETag", "Last-Modified", "Date") if k in given}
-            is_compressed = given.get("Content-Encoding", "identity") not in ("", "identity")
-            if status != 200:
-                try:
-                    data = await body_of(response) if status == 206 else b""
-                    return _ranged(data, span or (0, None), given.get("Content-Range", ""), info)
-                except (OSError, aiohttp.ClientPayloadError):
-                    if not (is_compressed and ranged):
-                        raise
-                # The range was one of the compressed bytes, which are of use only as a whole.
-                return await self._over_http(span, ranged=False)
-            if not span:
-                # Without an ETag, the size is part of the version, and must be the object's own.
-                if "ETag" not in info and (is_compressed or response.content_length is None):
-                    return await self._over_http((0, 1))
-                return Reply(b"", {"size": response.content_length, **info})
-            data = await _whole(response.content) if wanted else await body_of(response)
-            return Reply(data[slice(*span)], {"size": len(data), **info})
-
-    async def _from_s3(self, span: Span | None) -> Reply:
-        """Make one S3 request for ``span``, or for the version alone, and check the answer."""
-        wanted = span and _range_header(*span)
-        answer = await internals.ask_s3(self.system, self.path, bool(span), wanted)
-        info = {k: answer[k] for k in ("ETag", "LastModified") if k in answer}
-        data = b""
-        if span:
+    session, options = await system.set_session(), dict(system.kwargs)
+    headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
+    wanted = span and _range_header(*span)
+    headers |= {"Range": wanted} if ranged and wanted else {}
+    if "timeout" not in system.client_kwargs:
+        silent = aiohttp.ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
+        options.setdefault("timeout", silent)
+    url, method = system.encode_url(path), "GET" if span else "HEAD"
+    async with session.request(method, url, headers=headers, **options) as response:
+        status, given = response.status, response.headers
+        is_compressed = given.get("Content-Encoding", "identity") not in ("", "identity")
+        # Without an ETag, the size is part of the version, and must be the object's own.
+        lacks_size = "ETag" not in given and (is_compressed or response.content_length is None)
+        # A signed URL is good for GET alone.
+        if not span and (status in (403, 405, 501) or (status == 200 and lacks_size)):
+            return await _over_http(system, path, (0, 1))
+        if status == 404:
+            raise FileNotFoundError
+        if status not in (200, 206, 416):
+            raise Refused(status, given)
+        info: dict = {k: given[k] for k in ("ETag", "Last-Modified", "Date") if k in given}
+        if status != 200:
             try:
-                data = await answer["Body"].read()
-            finally:
-                answer["Body"].close()
-        if span and "ContentRange" in answer:
-            return _ranged(data, span, answer["ContentRange"], info)
-        return Reply(data[slice(*span or (0, 0))], {"size": answer["ContentLength"], **info})
+                data = await body_of(response) if status == 206 else b""
+                return _ranged(data, span or (0, None), given.get("Content-Range", ""), info)
+            except (OSError, aiohttp.ClientPayloadError):
+                if not (is_compressed and ranged):
+                    raise
+            # The range was one of the compressed bytes, which are of use only as a whole.
+            return await _over_http(system, path, span, ranged=False)
+        if not span:
+            return Reply(b"", {"size": response.content_length, **info})
+        data = await _whole(response.content) if wanted else await body_of(response)
+        return Reply(data[slice(*span)], {"size": len(data), **info})
 
 
-async def _in_turn(request: Callable[[Span | None], Awaitable[Reply]], span: Span | None) -> Reply:
+async def _from_s3(system: AsyncFileSystem, path: str, span: Span | None) -> Reply:
+    """Make one S3 request for ``span`` of an object, or for its version, and check the answer."""
+    answer = await internals.ask_s3(system, path, bool(span), span and _range_header(*span))
+    info = {k: answer[k] for k in ("ETag", "LastModified") if k in answer}
+    if not span:
+        return Reply(b"", {"size": answer["ContentLength"], **info})
+    with closing(answer["Body"]) as body:
+        data = await body.read()
+    if "ContentRange" in answer:
+        return _ranged(data, span, answer["ContentRange"], info)
+    return Reply(data[slice(*span)], {"size": answer["ContentLength"], **info})
+
+
+def _on_event_loop(
+    request: Callable[..., Awaitable[Reply]], system: AsyncFileSystem, path: str, span: Span | None
+) -> "Future[Reply]":
+    """Start ``request(system, path, span)`` on the file system's event loop, with retries."""
+    coroutine = _in_turn(partial(request, system, path, span))
+    return asyncio.run_coroutine_threadsafe(coroutine, system.loop)
+
+
+async def _in_turn(request: Callable[[], Awaitable[Reply]]) -> Reply:
     """Make a request once fewer than ``CONCURRENCY`` are under way. Retry transient failures."""
     # tenacity's asynchronous class would take half as long as the request itself.
     waits: list[float] = []
@@ -279,7 +302,7 @@ async def _in_turn(request: Callable[[Span | None], Awaitable[Reply]], span: Spa
             await asyncio.sleep(waits.pop())
         with attempt:
             async with _turns(asyncio.get_running_loop()):
-                return await request(span)
+                return await request()
     raise AssertionError("tenacity raises the last failure")
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from dask_sidr.io.remote import ahead
-from dask_sidr.io.remote.requests import Info, Reply, Target
+from dask_sidr.io.remote.requests import Info, Range, Reply, Target
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -27,15 +27,14 @@ _lock = threading.Lock()
 
 
 def remember(name: tuple, number: int, block: bytes | memoryview) -> None:
-    """Cache a file's block for the process. ``name`` must stand for one version of the file."""
+    """Keep block ``number`` of a remote file in this process's cache, which drops the oldest.
+
+    ``name`` must stand for one version of the file.
+    """
     with _lock:
         _cache[name, number] = block
         while len(_cache) > _CACHED_BLOCKS:
             _cache.popitem(last=False)
-
-
-class Missed(OSError):
-    """A read needed a block that had not been fetched, at a time when it must not wait."""
 
 
 class RemoteStream(io.RawIOBase):
@@ -58,9 +57,9 @@ class RemoteStream(io.RawIOBase):
         self._position = 0
         self._blocks: dict[int, bytes | memoryview] = {}
         self._missed: set[int] | None = None
-        # A read into this array's memory is not made, and its range is noted in ``spotted``.
+        # A read into this array's memory is not made, and its range is added to ``spotted``.
         self.decoy: np.ndarray | None = None
-        self.spotted: tuple[int, int] | None = None
+        self.spotted: list[Range] = []
 
     def readable(self) -> bool:
         """Return True: the stream can be read, and can seek."""
@@ -78,19 +77,21 @@ class RemoteStream(io.RawIOBase):
         out = np.frombuffer(memoryview(buffer), np.uint8)[: max(self.size - self._position, 0)]
         start, stop = self._position, self._position + out.size
         if self.decoy is not None and out.ctypes.data == self.decoy.ctypes.data:
-            self.spotted = start, stop
+            self.spotted.append(Range(self.target, start, stop, out.size))
         elif out.size:
             try:
                 out[...] = np.frombuffer(self._read(start, stop), np.uint8)
             except Exception as error:
-                self.failure = self.failure or (None if isinstance(error, Missed) else error)
+                self.failure = self.failure or (
+                    None if isinstance(error, BlockingIOError) else error
+                )
                 raise
         self._position = stop
         return out.size
 
     def _read(self, start: int, stop: int) -> bytes | memoryview:
         """Return the bytes ``[start:stop]``, from the read-ahead, cached blocks or a request."""
-        if reply := ahead.announced(self.target.path, start, stop):
+        if reply := ahead.announced(Range(self.target, start, stop)):
             return self._checked(reply)
         if stop - start > _MOST_CACHED_READ_BYTES and self._missed is None:
             return self._checked(self.target.fetch(start, stop).result())
@@ -98,9 +99,8 @@ class RemoteStream(io.RawIOBase):
         lacking = [number for number in numbers if not self._has(number)]
         if lacking and self._missed is not None:
             self._missed.update(lacking)
-            raise Missed
-        if lacking:
-            self.prefetch(lacking)
+            raise BlockingIOError("the block has not been fetched")
+        self.prefetch(lacking)
         data = b"".join(self._blocks[number] for number in numbers)
         if len(self._blocks) > _CACHED_BLOCKS and self._missed is None:
             self._blocks.clear()

@@ -20,7 +20,7 @@ from dask_sidr.errors import SidrError
 from dask_sidr.io.files import File, is_version, version_of
 from dask_sidr.io.remote import faults
 from dask_sidr.io.remote.listing import files_under
-from dask_sidr.io.remote.requests import Url, connect
+from dask_sidr.io.remote.requests import connect, target_at
 from tests.io.remote.conftest import Handler
 
 YEARS = [2001, 2002, 2003]
@@ -169,10 +169,10 @@ def test_retry_after_is_honoured(server, tmp_path, monkeypatch, as_date):
     monkeypatch.setitem(faults.RETRY, "wait", noted)
     monkeypatch.setattr(faults, "_PATIENCE_SECONDS", 0)
     (tmp_path / "a").write_bytes(b"abc")
-    url = Url(*connect(f"{server.url}/a", {}))
-    assert (url.fetch(0, 3).result().data, waits) == (b"abc", [45] * 4)
+    system, path = connect(f"{server.url}/a", {})
+    assert (target_at(system, path).fetch(0, 3).result().data, waits) == (b"abc", [45] * 4)
     waits.clear()
-    assert (len(faults.retried(url.system.ls, f"{server.url}/")), waits) == (1, [45] * 4)
+    assert (len(faults.retried(system.ls, f"{server.url}/")), waits) == (1, [45] * 4)
 
 
 def test_a_wait_of_a_day_is_an_error_at_once():

@@ -77,7 +77,7 @@ def test_each_large_store_of_a_series_is_pinned_where_it_is_read(server, tmp_pat
         )
     ds = sidr.open([f"{server.url}/{n}.zarr" for n in range(2)])
     result = sidr.query(ds.v[9:2:-3].drop_vars("t"), t=3).sum()
-    pinned = [part.layout.learnt.pins.numbers.tolist() for part in source_of(ds.v.data).parts]
+    pinned = [part.layout.pins.rows["number"].tolist() for part in source_of(ds.v.data).parts]
     assert pinned == [[3], [0, 3]] and result.values.tolist() == [10 + 7 + 4]
     zarr.open_array(tmp_path / "1.zarr/v")[3] = 5
     with pytest.raises(sidr.SidrError, match="has changed"):
@@ -89,7 +89,7 @@ def test_a_task_carries_only_its_own_pins(tmp_path, monkeypatch):
     fill(path := tmp_path / "in.zarr", 1, 1000)
     source = source_of(sidr.open(f"local://{path}").v.data)
     part = pickle.loads(pickle.dumps(source.crop((slice(3, 5), slice(0, 4)))))
-    assert part.parts[0].layout.learnt.pins.numbers.tolist() == [3, 4]
+    assert part.parts[0].layout.pins.rows["number"].tolist() == [3, 4]
     np.testing.assert_array_equal(part.load(), 1)
     (path / "v/c/4/0").unlink()
     with pytest.raises(sidr.SidrError, match="has changed"):

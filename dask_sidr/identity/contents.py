@@ -8,7 +8,7 @@ import itertools
 import os
 from collections.abc import Iterable
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import cftime
 import cloudpickle
@@ -24,6 +24,7 @@ from dask_sidr.expression.nodes import View
 from dask_sidr.expression.sources import DaskChunks
 from dask_sidr.identity.derivation import Derivation, derivations_behind
 from dask_sidr.io.files import File, is_url
+from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.read.source import Source
 from dask_sidr.io.recognise.lazy import stored_layer
 from dask_sidr.io.stores import file_behind
@@ -35,20 +36,24 @@ _DATA_SUFFIXES = (
 
 
 class Known(NamedTuple):
-    """What is known of the inputs of a Dask array whose own steps are unknown."""
+    """What is known about a Dask array whose steps could not be traced."""
 
+    # A hash of its values, if they all lie in its graph. The other fields are then empty.
+    values: str | None
     # The queries and the stored arrays that it is computed from.
     derivations: list[Derivation]
     # The files that other libraries have opened for it.
     files: list[File]
 
 
-def known_behind(graph: HighLevelGraph, name: str) -> Known:
-    """Return the queries, stored arrays and files that the layer ``name`` is computed from.
+def known_about(array: DaskChunks, graph: HighLevelGraph) -> Known:
+    """Return a hash of a Dask array's values if ``graph`` holds them, or else what it is made from.
 
     The search goes no deeper than a query's result or a stored array.
     """
-    derivations, others, names = [], [], [name]
+    if (values := _values_in_graph(array, graph)) is not None:
+        return Known(fingerprint(values), [], [])
+    derivations, others, names = [], [], [array.token]
     for each in (each for each in names if each in graph.layers):
         layer = graph.layers[each]
         if hasattr(type(layer), "traced"):
@@ -60,10 +65,10 @@ def known_behind(graph: HighLevelGraph, name: str) -> Known:
             names += graph.dependencies[each].difference(names)
             continue
         derivations.append(Derivation((tree,), derivations_behind(tree, graph)))
-    return Known(derivations, Contents(others).files)
+    return Known(None, derivations, Contents(others).files)
 
 
-def values_in_graph(graph: HighLevelGraph, array: DaskChunks) -> np.ndarray | None:
+def _values_in_graph(array: DaskChunks, graph: HighLevelGraph) -> np.ndarray | None:
     """Return the values of a Dask array whose chunks are NumPy arrays in its graph, or None."""
     layer = graph.layers.get(array.token)
     if layer is None or not layer.is_materialized():
@@ -83,7 +88,7 @@ def values_in_graph(graph: HighLevelGraph, array: DaskChunks) -> np.ndarray | No
 
 
 class Contents(cloudpickle.Pickler):
-    """What some objects refer to."""
+    """The stored arrays, open files and paths that some objects refer to."""
 
     def __init__(self, objects: Iterable[object]) -> None:
         """Pickle ``objects`` to nowhere, and note the sources and files that are met in them."""
@@ -93,7 +98,6 @@ class Contents(cloudpickle.Pickler):
         self.files: list[File] = []
         # Local data files whose paths appear as text. They may or may not be read.
         self.mentioned: set[str] = set()
-        self._seen: dict[int, object] = {}
         for each in objects:
             try:
                 self.dump(each)
@@ -102,42 +106,37 @@ class Contents(cloudpickle.Pickler):
             except Exception:
                 continue  # It cannot be sent either, which Dask reports when the job starts.
 
-    def persistent_id(self, value: object) -> bool | None:
-        """Note one object that pickle meets; return None if pickle should look inside it."""
-        if type(value) in (int, float, tuple, list, dict, slice):
-            return None
-        if isinstance(value, cftime.datetime):
-            return True  # A date holds no file, and a time axis has very many.
-        if isinstance(value, str | os.PathLike):
-            self._note_text(os.fsdecode(value))
-            return None
-        if id(value) in self._seen:
-            return True
-        self._seen[id(value)] = value
-        return self._note(value)
+    def persistent_id(self, value: object) -> None:
+        """Note ``value`` if it is the path of a data file. Pickle calls this for every object."""
+        if isinstance(value, str) or hasattr(type(value), "__fspath__"):
+            text = os.fsdecode(cast(str, value))
+            if text.rstrip("/").lower().endswith(_DATA_SUFFIXES) and os.path.exists(text):
+                self.mentioned.add(os.path.abspath(text))
 
-    def _note_text(self, text: str) -> None:
-        """Add ``text`` to ``mentioned`` if it is the path of an existing data file."""
-        if text.rstrip("/").lower().endswith(_DATA_SUFFIXES) and os.path.exists(text):
-            self.mentioned.add(os.path.abspath(text))
+    def reducer_override(self, value: object) -> object:
+        """Note the source or files behind ``value``, and tell pickle whether to look inside it.
 
-    def _note(self, value: object) -> bool | None:
-        """Note the source or files behind ``value``; return True if there is no more inside it."""
-        if isinstance(value, Source):
-            self.sources.append(value)
-            self.files += _mapped(getattr(value, "array", None))
-        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            self.files += _mapped(value)
-        elif isinstance(value, zarr.Array | zarr.AsyncArray):
-            self.files += filter(None, [file_behind(value.store, value.path)])
-        elif isinstance(value, zarr.Group | zarr.AsyncGroup):
-            pass  # Only the arrays that are read count, so that others may be added beside them.
-        elif isinstance(value, CachingFileManager):
-            self.files += map(_file, managed_paths(value))
-            return None
-        else:
-            return None
-        return True
+        Pickle calls this once for each object that is not of a built-in type. An object with
+        nothing more to find is pickled as an empty tuple.
+        """
+        match value:
+            case Source():
+                self.sources.append(value)
+                self.files += _mapped(getattr(value, "array", None))
+            case np.ndarray() if not value.dtype.hasobject:
+                self.files += _mapped(value)
+            case zarr.Array() | zarr.AsyncArray():
+                self.files += filter(None, [file_behind(value.store, value.path)])
+            case zarr.Group() | zarr.AsyncGroup() | cftime.datetime():
+                # Only the arrays that are read count, so that others may be added beside them.
+                # A date holds no file, and a time axis has very many.
+                pass
+            case CachingFileManager():
+                self.files += map(_file, managed_paths(value))
+                return NotImplemented
+            case _:
+                return super().reducer_override(value)
+        return tuple, ()
 
 
 def _file(path: str) -> File:

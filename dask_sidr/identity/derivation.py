@@ -7,7 +7,7 @@ The layer of a query's result holds this record. Its hash names the result in Da
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -78,17 +78,13 @@ class Derivation:
             options[name] = uuid.uuid4().hex
         return tokenize([tree.token for tree in self.trees], self.rules, self.drop, options)
 
-    def views(self) -> Iterator[View]:
-        """Yield the leaves of this derivation's own trees."""
-        for tree in self.trees:
-            yield from tree.views()
+    def input_labels(self) -> list[tuple[str, pd.Index]]:
+        """Return each queried dimension that is kept, with the stored input's labels along it.
 
-    def walk(self) -> list[Derivation]:
-        """Return this derivation and every one that it builds on, each once."""
-        found = [self]
-        for each in found:
-            found += [below for below in each.behind.values() if below not in found]
-        return found
+        In a chain of queries, only those that read no other query's result have such labels.
+        """
+        below = [pair for each in self.behind.values() for pair in each.input_labels()]
+        return below or list(self.labels.items())
 
 
 def note_parting(flat: da.Array, reshaped: da.Array, axis: int, lengths: tuple[int, ...]) -> None:

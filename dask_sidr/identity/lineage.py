@@ -23,12 +23,12 @@ from dask.utils import funcname, key_split
 
 from dask_sidr import positions as axis_positions
 from dask_sidr.expression.nodes import Cellwise, Concat, Flat, Node, View
-from dask_sidr.expression.points import Points, points_in
+from dask_sidr.expression.points import Points
 from dask_sidr.expression.running import RunningSum
-from dask_sidr.expression.sources import DaskChunks, InMemory
+from dask_sidr.expression.sources import DaskChunks
 from dask_sidr.expression.steps import Step
 from dask_sidr.identity import format2
-from dask_sidr.identity.contents import Known, known_behind, values_in_graph
+from dask_sidr.identity.contents import Known, known_about
 from dask_sidr.identity.derivation import USERS_OPTIONS, Derivation
 from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.read.stored import ObjectVersions, StoredSource
@@ -67,7 +67,9 @@ class Lineage:
         self._graph = HighLevelGraph.merge(*(array.dask for array in arrays.values()))
         self._derivations = {name: Derivation.of(arrays[name]) for name in sorted(arrays)}
         self._cache: dict[Hashable, object] = {}
+        # What the digests have met so far: how many leaves, and which placeholders, in words.
         self._leaves = 0
+        self._placeholders: set[str] = set()
 
     def _once(self, key: Hashable, make: Callable[[], T]) -> T:
         """Return what ``make()`` gave for ``key``, calling it only the first time."""
@@ -75,86 +77,39 @@ class Lineage:
             self._cache[key] = make()
         return cast(T, self._cache[key])
 
-    @cached_property
-    def _all(self) -> list[Derivation]:
-        """Return the derivations of the variables, and of every array that they build on."""
-        return [below for each in self._derivations.values() for below in each.walk()]
-
-    @cached_property
-    def _underived(self) -> dict[str, DaskChunks]:
-        """Return, by name, the input Dask arrays whose derivation could not be found."""
-        return {
-            view.source.token: view.source
-            for each in self._all
-            for view in each.views()
-            if isinstance(view.source, DaskChunks) and view.source.token not in each.behind
-        }
-
-    def _values(self, source: DaskChunks) -> str | None:
-        """Return a hash of a Dask array's values if they all lie in its graph, or else None."""
-
-        def digest() -> str | None:
-            """Hash the array's values, or return None if the graph does not hold them."""
-            values = values_in_graph(self._graph, source)
-            return None if values is None else fingerprint(values)
-
-        return self._once(("values", source.token), digest)
-
-    def _known_behind(self, source: DaskChunks) -> Known:
-        """Return the queries, stored arrays and files that a Dask array is computed from."""
-        return self._once(("known", source.token), lambda: known_behind(self._graph, source.token))
+    def _known(self, array: DaskChunks) -> Known:
+        """Return the values or the inputs of a Dask array that has no derivation."""
+        return self._once(("known", array.token), lambda: known_about(array, self._graph))
 
     @cached_property
     def unknown(self) -> list[str]:
         """Describe in words each part of the query that may have changed without any sign of it."""
-        self.digest()  # That looks up the objects whose versions are judged below.
-        found = [
-            f"the Dask step {key_split(name)!r}"
-            for name, source in self._underived.items()
-            if not self._values(source)
-        ]
-        for each in self._all:
-            functions = [(each.operator or {}).get(option) for option in USERS_OPTIONS]
-            steps = (step for tree in each.trees for step in _steps_in(tree))
-            functions += [step.function for step in steps if not step.is_known]
-            found += [f"the function {funcname(f)!r}" for f in functions if f is not None]
-            stored = (v.source for v in each.views() if isinstance(v.source, StoredSource))
-            names = filter(None, (source.unversioned() for source in stored))
-            found += [f"the input {name!r}, which has no version" for name in names]
-        return list(dict.fromkeys(found))
-
-    @property
-    def has_dask_arrays(self) -> bool:
-        """Return whether an input is a Dask array that checkpoint format 2 knew only by its
-        name, as it did a selection by points.
-        """
-        return bool(self._underived) or any(points_in(t) for d in self._all for t in d.trees)
+        self.digest()  # It meets every part, and looks up the versions of the stored ones.
+        stored = (key for key in self._cache if isinstance(key, StoredSource))
+        names = filter(None, (source.unversioned() for source in stored))
+        unversioned = {f"the input {name!r}, which has no version" for name in names}
+        return sorted(self._placeholders | unversioned)
 
     def as_format2(self) -> "Lineage":
         """Return the lineage whose digests can be compared with those of checkpoint format 2."""
         return Lineage(self._arrays, as_format2=True)
 
     def format2_fingerprint(self, coordinates: xr.Dataset) -> str:
-        """Return the fingerprint that checkpoint format 2 gave this result, if it is a filter."""
+        """Return the fingerprint that checkpoint format 2 gave a filter with these coordinates."""
         return format2.filter_fingerprint(self._derivations, coordinates)
 
     def operator_of(self, name: str) -> str | None:
-        """Return the name of the operator whose own result a variable is, or None."""
+        """Return the name of the operator that made a variable, or None if a later step did."""
         made = self._derivations[name].behind.get(self._arrays[name].name)
         return str(made.operator["name"]) if made and made.operator and any(made.rules) else None
 
-    def input_labels(self) -> Iterator[tuple[str, pd.Index]]:
-        """Yield the labels of the stored input along each queried dimension that is kept."""
-        for each in self._all:
-            if not any(below.labels for below in each.walk()[1:]):
-                yield from each.labels.items()
+    def input_labels(self) -> list[tuple[str, pd.Index]]:
+        """Return each queried dimension that is kept, with the stored input's labels along it."""
+        return [pair for each in self._derivations.values() for pair in each.input_labels()]
 
     def digest(self) -> str:
         """Return one digest of all the values of all the variables."""
-        shapes = {name: array.shape for name, array in self._arrays.items()}
-        return fingerprint(
-            [[n, self._of_box(n, list(map(range, shapes[n])))] for n in sorted(shapes)]
-        )
+        return fingerprint([[name, self._of_box(name, {})] for name in self._derivations])
 
     @cached_property
     def outline(self) -> Outline:
@@ -183,66 +138,59 @@ class Lineage:
 
         def of(node: Node) -> object:
             """Return the steps of one expression tree as plain data, without its selections."""
-            if isinstance(node, Cellwise):
-                return [_described_steps(node), *map(of, node.operands)]
-            if isinstance(node, RunningSum):
-                return ["cumsum", of(node.parts[0])]
-            if isinstance(node, Points):
-                return ["points", of(node.parts[0])]
-            if isinstance(node, Concat | Flat):
-                return of(node.parts[0])
-            source = cast(View, node).source
-            if isinstance(source, StoredSource):
-                views.append(cast(View, node))
-                return source.parts[0].layout.name
-            if source.token in each.behind:
-                return self._steps(each.behind[source.token], views)
-            if not isinstance(source, DaskChunks) or self._values(source):
-                return "constant"
-            below = self._known_behind(source).derivations
-            return ["unknown", *sorted({fingerprint(self._steps(d, [])) for d in below})]
+            match node:
+                case Cellwise():
+                    return [list(map(self._of_step, node.steps)), *map(of, node.operands)]
+                case RunningSum():
+                    return ["cumsum", of(node.parts[0])]
+                case Points():
+                    return ["points", of(node.parts[0])]
+                case View(source=StoredSource() as stored):
+                    views.append(node)
+                    return stored.parts[0].layout.name
+                case View(source=source) if source.token in each.behind:
+                    return self._steps(each.behind[source.token], views)
+                case View(source=DaskChunks() as array) if not self._known(array).values:
+                    below = self._known(array).derivations
+                    return ["unknown", *sorted({fingerprint(self._steps(d, [])) for d in below})]
+                case View():
+                    return "constant"
+            return of(node.parts[0])
 
         trees = list(map(of, each.trees))
         if each.operator is None:
             return trees[0]
-        return [_operator(each), [rule and rule.spelling for rule in each.rules], *trees]
+        spellings = [rule and rule.spelling for rule in each.rules]
+        return [self._of_operator(each.operator), spellings, *trees]
 
     def digests(
         self, name: str, chunks: Sequence[Sequence[int]], like: Sequence[AxisDigests] = ()
     ) -> list[AxisDigests]:
-        """Return the digests of slices of whole blocks along each axis of a variable.
+        """Return the digests of slices of whole blocks along each axis of the variable ``name``.
 
         ``chunks`` has the lengths of the blocks. With ``like``, each slice has as many blocks as
         the slices of those digests have, so that the two can be compared.
         """
-        array, found = self._arrays[name], []
-
-        def digest(a: int, low: int, high: int) -> str:
-            """Return the digest of the variable's cells from ``low`` to ``high`` along axis
-            ``a``.
-            """
-            index = list(map(range, array.shape))
-            index[a : a + 1] = [range(low, high)] * bool(array.ndim)
-            return self._of_box(name, index)
-
+        found = []
         for a, lengths in enumerate(chunks or [[1]]):
-            edges = list(itertools.accumulate(lengths, initial=0))
             if like:
                 step = like[a].blocks
             else:
-                before, _ = self._leaves, digest(a, edges[0], edges[1])
+                before, _ = self._leaves, self._of_box(name, {a: range(lengths[0])})
                 most = min(_MOST_DIGESTS, _MOST_LEAVES // max(self._leaves - before, 1) + 1)
                 step = math.ceil(len(lengths) / most)
-            pairs = itertools.pairwise([*edges[:-1:step], edges[-1]])
-            found.append(AxisDigests(step, [digest(a, *pair) for pair in pairs]))
+            edges = list(itertools.accumulate(lengths, initial=0))
+            spans = itertools.starmap(range, itertools.pairwise([*edges[:-1:step], edges[-1]]))
+            found.append(AxisDigests(step, [self._of_box(name, {a: span}) for span in spans]))
         return found
 
-    def _of_box(self, name: str, index: Sequence[range]) -> str:
-        """Return the digest of the cells of the variable ``name`` in these ranges."""
+    def _of_box(self, name: str, spans: Mapping[int, range]) -> str:
+        """Return the digest of a variable's cells in ``spans``, by axis. Other axes are whole."""
+        array = self._arrays[name]
+        index = [spans.get(a, range(length)) for a, length in enumerate(array.shape)]
 
         def digest() -> str:
             """Hash the box's dtype and shape, and all that its cells depend on."""
-            array = self._arrays[name]
             parts = self._of(self._derivations[name], index) if array.size else None
             return fingerprint(array.dtype.str, list(map(len, index)), parts)[:16]
 
@@ -259,14 +207,14 @@ class Lineage:
             return self._of_tree(each.trees[0].select(index), each)
         own = iter(index)
         outputs = [range(1) if a in each.drop else next(own) for a in range(len(each.rules))]
-        pairs = zip(each.rules, outputs, strict=True)
-        cells, groups = zip(*(self._cells(*pair) for pair in pairs), strict=True)
+        cells, groups = zip(*map(self._cells, each.rules, outputs), strict=True)
         trees = []
         if all(map(len, cells)):
             values, *others = each.trees
             trees = [values.select(cells), *(tree.select_within(cells) for tree in others)]
         added = list(map(axis_positions.description, own))
-        return [_operator(each), groups, added, [self._of_tree(tree, each) for tree in trees]]
+        inputs = [self._of_tree(tree, each) for tree in trees]
+        return [self._of_operator(each.operator), groups, added, inputs]
 
     def _cells(self, rule: Axis | None, outputs: Positions) -> tuple[Positions, str | None]:
         """Return the cells behind some outputs of an axis, and a digest of how they are grouped."""
@@ -278,20 +226,23 @@ class Lineage:
 
     def _of_tree(self, node: Node, each: Derivation) -> object:
         """Return plain data for all that a tree's cells depend on. ``each`` holds the tree."""
-        if isinstance(node, View):
-            self._leaves += 1
-            return [self._of_view(node, each), node.axes]
-        if isinstance(node, Cellwise):
-            own: list[object] = [_described_steps(node), node.shape]
-            return [own, *(self._of_tree(operand, each) for operand in node.operands)]
-        if isinstance(node, RunningSum):
-            # Checkpoints depend on memory and chunks, and so are no part of a result's identity.
-            return ["cumsum", node.layout, self._of_tree(node.parts[0], each)]
-        if isinstance(node, Points):
-            return ["points", node.layout, self._of_tree(node.parts[0], each)]
-        assert isinstance(node, Concat | Flat)
-        own = [node.axis]
-        own += [axis_positions.description(node.positions)] if isinstance(node, Flat) else []
+        match node:
+            case View():
+                self._leaves += 1
+                return [self._of_view(node, each), node.axes]
+            case RunningSum():
+                # Checkpoints depend on memory and chunks, so they are no part of the identity.
+                return ["cumsum", node.layout, self._of_tree(node.parts[0], each)]
+            case Points():
+                if self._as_format2:
+                    self._placeholders.add("a selection by points")
+                return ["points", node.layout, self._of_tree(node.parts[0], each)]
+            case Cellwise():
+                own: list[object] = [list(map(self._of_step, node.steps)), node.shape]
+            case Flat():
+                own = [node.axis, axis_positions.description(node.positions)]
+            case Concat():
+                own = [node.axis]
         return [own, *(self._of_tree(part, each) for part in node.parts)]
 
     def _of_view(self, view: View, each: Derivation) -> object:
@@ -311,42 +262,37 @@ class Lineage:
         if source.token in each.behind:
             return self._of(each.behind[source.token], positions)
         described = list(map(axis_positions.description, positions))
-        if isinstance(source, InMemory):
-            with source.reader() as read:
-                return self._once(
-                    (source, fingerprint(described)), lambda: fingerprint(read(index))
-                )
-        assert isinstance(source, DaskChunks)
-        return [self._once(source.token, lambda: self._of_dask_array(source)), described]
+        if isinstance(source, DaskChunks):
+            return [self._once(source.token, lambda: self._of_dask_array(source)), described]
+        with source.reader() as read:
+            return self._once((source, fingerprint(described)), lambda: fingerprint(read(index)))
 
-    def _of_dask_array(self, source: DaskChunks) -> str:
+    def _of_dask_array(self, array: DaskChunks) -> str:
         """Return a hash of a Dask array's values or else of all that is known behind it."""
-        if self._as_format2:
-            return fingerprint(format2.by_name(source.token))
-        if values := self._values(source):
+        if not self._as_format2 and (values := self._known(array).values):
             return values
-        known = self._known_behind(source)
+        self._placeholders.add(f"the Dask step {key_split(array.token)!r}")
+        if self._as_format2:
+            return fingerprint(format2.by_name(array.token))
+        known = self._known(array)
         parts = [self._of(d, list(map(range, d.trees[0].shape))) for d in known.derivations]
         parts += [[file.description(), file.listing()] for file in known.files]
-        return fingerprint(source.shape, source.dtype.str, sorted(set(map(fingerprint, parts))))
+        return fingerprint(array.shape, array.dtype.str, sorted(set(map(fingerprint, parts))))
 
+    def _of_operator(self, options: Mapping[str, object]) -> str:
+        """Return a hash of an operator's name and options, with placeholders for a user's code."""
+        functions = options.keys() & USERS_OPTIONS
+        return fingerprint({**options, **{key: self._function(options[key]) for key in functions}})
 
-def _operator(each: Derivation) -> str:
-    """Return a hash of a derivation's operator and options, leaving out a user's own code."""
-    options = (each.operator or {}).items()
-    return fingerprint({k: "unknown" if k in USERS_OPTIONS else v for k, v in options})
+    def _of_step(self, step: Step) -> object:
+        """Return a cell-wise step as plain data, with a placeholder for an unknown function."""
+        unknown = {} if step.is_known else {"function": self._function(step.function)}
+        return step.description() | unknown
 
-
-def _steps_in(node: Node) -> Iterator[Step]:
-    """Yield every cell-wise step of a tree."""
-    yield from getattr(node, "steps", ())
-    for below in getattr(node, "operands", getattr(node, "parts", ())):
-        yield from _steps_in(below)
-
-
-def _described_steps(node: Cellwise) -> list[object]:
-    """Return a node's steps as plain data, without the names of unknown functions."""
-    return [s.description() | ({} if s.is_known else {"function": "unknown"}) for s in node.steps]
+    def _function(self, function: object) -> str:
+        """Note a user's function among the unknown parts, and return the placeholder for it."""
+        self._placeholders.add(f"the function {funcname(function)!r}")
+        return "unknown"
 
 
 def _grouped(rule: Axis, outputs: np.ndarray) -> tuple[Positions, str]:

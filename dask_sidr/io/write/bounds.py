@@ -5,28 +5,14 @@ They follow from the query, so they are no part of a store's identity.
 
 import itertools
 from collections.abc import Collection, Hashable
-from typing import Protocol
 
-import numpy as np
-import pandas as pd
 import xarray as xr
 
 from dask_sidr.inspection import BOUNDS_KEYS, bounds_links
 from dask_sidr.io.trees import Tree, key_in, map_nodes, nodes_of, variables_of
 
 PERIODS = "periods"
-"""The key under which a coordinate's encoding has the periods that its labels stand for."""
-
-
-class Periods(Protocol):
-    """The periods of a coordinate's labels. ``rules.periods`` implements this."""
-
-    @property
-    def recurring(self) -> bool:
-        """Return whether the periods are those of a climatology."""
-
-    def of(self, labels: pd.Index) -> np.ndarray | None:
-        """Return the two dates of each label, or None if they are not known."""
+"""The key under which a coordinate's encoding has the ``rules.periods.Periods`` of its labels."""
 
 
 def with_bounds(node: xr.Dataset) -> xr.Dataset:
@@ -36,21 +22,17 @@ def with_bounds(node: xr.Dataset) -> xr.Dataset:
     All are coordinates, so that xarray still finds the same data variables.
     """
     for dim, index in node.indexes.items():
-        labels = node.variables[dim]
-        periods: Periods | None = labels.encoding.get(PERIODS)
-        if periods is None or (edges := periods.of(index)) is None:
+        labels = node.variables[dim].copy(deep=False)
+        periods = labels.encoding.get(PERIODS)
+        has_own = any(name in node.variables for name in bounds_links(labels))
+        if periods is None or has_own or (edges := periods.of(index)) is None:
             continue
-        if any(name in node.variables for name in bounds_links(labels)):
-            continue
+        owner, link, name = dim, "bounds", f"{dim}_bnds"
         if periods.recurring:
-            owner: Hashable = "climatology_time"
-            link, name, added = "climatology", "climatology_bounds", {owner}
+            owner, link, name = "climatology_time", "climatology", "climatology_bounds"
             labels = xr.Variable([dim], edges[:, 0], {"standard_name": "time"})
-        else:
-            owner, link, name, added = dim, "bounds", f"{dim}_bnds", set()
-            labels = labels.copy(deep=False)
         vertices = "bnds" if node.sizes.get("bnds", 2) == 2 else f"{name}_vertices"
-        if {name, *added}.isdisjoint({*node.variables, *node.sizes}):
+        if ({name, owner} - {dim}).isdisjoint({*node.variables, *node.sizes}):
             labels.attrs[link] = name
             labels.encoding.pop(link, None)
             node = node.assign_coords({owner: labels, name: ((dim, vertices), edges)})

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dask_sidr.errors import SidrOSError
 from dask_sidr.io.write.chunk_codec import ChunkCodec
 from dask_sidr.io.write.output_path import OutputPath
-from dask_sidr.io.write.record import FOLDER, Record, key_of, mark_of
+from dask_sidr.io.write.record import FOLDER, key_of, mark_of, require_owner
 from dask_sidr.io.write.sink import BlockGrid, Position
 from dask_sidr.io.write.zarr_metadata import ZarrFormat
 
@@ -78,20 +77,7 @@ class BlockWriter:
         return self.grid.from_stored(self.codec.decode(data, self.grid.shape(position)))
 
     def _is_wanted(self) -> bool:
-        """Return whether the store still needs blocks. Raise if it was removed or overwritten.
-
-        A task can outlive its job, and must not write into the store that replaced its own.
-        """
-        record = Record.load(self.location)
-        if record is None:
-            raise SidrOSError(
-                f"output {self.location.name!r} was removed, or this worker cannot see it; "
-                "write to a file system or bucket that the client and all workers share."
-            )
-        if record.owner != self.owner:
-            raise SidrOSError(
-                f"output {self.location.name!r} was overwritten by another query while this one "
-                "ran; give each query its own output."
-            )
+        """Return whether the store still needs blocks. Raise if it was removed or overwritten."""
+        require_owner(self.location, self.owner)
         # Another job of the query may have finished the store, and be reading it by now.
         return "complete" not in self.location.children(FOLDER)

@@ -6,7 +6,7 @@ import time
 import uuid
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import PurePosixPath
 
 from dask_sidr.io.write.output_path import LocalOutputPath, OutputPath
@@ -14,35 +14,30 @@ from dask_sidr.io.write.output_path import LocalOutputPath, OutputPath
 _TURN_SECONDS = 30
 
 
-class FolderLock:
-    """Tells other jobs that a folder is in use. The system lets go of it when the process dies.
+class FolderLock(ExitStack):
+    """Tells other jobs that a folder is in use, until it is closed, dropped or its process dies.
 
     Object stores and some file systems have no locks, and there it is always granted.
     """
 
-    def __init__(self, folder: OutputPath | None) -> None:
-        """Try to lock ``folder`` without waiting. ``granted`` is false if another job holds it."""
-        self.granted = True
-        self._held = ExitStack()
-        if not isinstance(folder, LocalOutputPath):
-            return
-        with suppress(ImportError, OSError):
-            import fcntl  # Windows lacks it.
+    granted = True
 
-            descriptor = os.open(folder.url, os.O_RDONLY)
-            self._held.callback(weakref.finalize(self, os.close, descriptor))
+    def __init__(self, folder: OutputPath | None = None) -> None:
+        """Try to lock ``folder`` without waiting. ``granted`` is false if another job holds it."""
+        super().__init__()
+        if isinstance(folder, LocalOutputPath):
             try:
+                import fcntl  # Windows lacks it.
+
+                descriptor = os.open(folder.url, os.O_RDONLY)
+                self.callback(weakref.finalize(self, os.close, descriptor))
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                self.granted = False
+            except (ImportError, OSError) as error:
+                self.granted = not isinstance(error, BlockingIOError)
 
     def __reduce__(self) -> tuple:
         """Pickle as a lock on nothing, since a lock cannot move to another process."""
-        return FolderLock, (None,)
-
-    def close(self) -> None:
-        """Release the lock. Calling this twice is harmless."""
-        self._held.close()
+        return FolderLock, ()
 
 
 @contextmanager
@@ -56,7 +51,7 @@ def exclusive_access(output: OutputPath) -> Iterator[None]:
         os.makedirs(folder.url, exist_ok=True)
     while not (lock := FolderLock(folder)).granted and time.monotonic() < deadline:
         time.sleep(0.01)
-    with closing(lock):
+    with lock:
         yield
 
 

@@ -192,18 +192,18 @@ def _apply(name: Hashable, variable: xr.Variable, settings: Settings, form: str)
 def _codecs(given: Any) -> tuple[numcodecs.abc.Codec, ...]:
     """Return a user's codec, list of codecs or None as a tuple of numcodecs codecs."""
     several = given if isinstance(given, list | tuple) else [given] * (given is not None)
-    found = []
-    for codec in several:
-        try:
-            if not isinstance(codec, numcodecs.abc.Codec):
-                codec = as_numcodec(codec.to_dict())
-        except (AttributeError, KeyError, TypeError, ValueError):
-            raise SidrTypeError(
-                f"{checks.shown(codec)} is no codec for an output; pass one from numcodecs, "
-                "such as numcodecs.Zstd(5)."
-            ) from None
-        found.append(codec)
-    return tuple(found)
+    return tuple(map(_codec, several))
+
+
+def _codec(given: Any) -> numcodecs.abc.Codec:
+    """Return a user's codec from numcodecs or Zarr as one of numcodecs. Refuse anything else."""
+    try:
+        return given if isinstance(given, numcodecs.abc.Codec) else as_numcodec(given.to_dict())
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise SidrTypeError(
+            f"{checks.shown(given)} is no codec for an output; pass one from numcodecs, "
+            "such as numcodecs.Zstd(5)."
+        ) from None
 
 
 def as_numcodec(named: Mapping) -> numcodecs.abc.Codec:

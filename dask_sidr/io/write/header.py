@@ -5,7 +5,7 @@ encoding that could differ from block to block.
 """
 
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 
 import dask.array as da
@@ -54,16 +54,19 @@ def header_of(template: xr.Dataset) -> xr.Dataset:
     return xr.Dataset(variables, coords, attrs)
 
 
-def rows_like(rows: xr.Dataset, like: xr.Dataset) -> xr.Dataset:
-    """Return some rows of a long list with the attributes and encodings of the header ``like``."""
-    variables = {}
-    for name, model in like.variables.items():
-        encoding = dict(model.encoding)
-        if model.dtype.kind == "m" and "units" not in encoding:
-            encoding["units"] = xr.coders.CFTimedeltaCoder().encode(model).attrs["units"]
-        variables[name] = xr.Variable(model.dims, rows[name].values, model.attrs, encoding)
-    coords = {name: variables.pop(name) for name in like.coords}
-    return xr.Dataset(variables, coords, like.attrs)
+def with_values(header: xr.Dataset, arrays: Mapping[Hashable, object]) -> xr.Dataset:
+    """Return a copy of ``header`` in which the named variables hold these arrays.
+
+    They keep their attributes and encodings. A dimension may get another length.
+    """
+    variables = {
+        name: xr.Variable(old.dims, arrays[name], old.attrs, old.encoding)
+        if name in arrays
+        else old
+        for name, old in header.variables.items()
+    }
+    coords = {name: variables.pop(name) for name in header.coords}
+    return xr.Dataset(variables, coords, header.attrs)
 
 
 def with_numbered_dates(rows: xr.Dataset) -> xr.Dataset:
@@ -223,7 +226,7 @@ def _shared_time_encoding(family: list[xr.Variable], encoding: dict) -> dict[str
     has_dates = first.size and (
         first.dtype.kind == "M" or hasattr(first.values.flat[0], "calendar")
     )
-    has_durations = len(family) > 1 and all(variable.dtype.kind == "m" for variable in family)
+    has_durations = all(variable.dtype.kind == "m" for variable in family)
     if not (has_dates or has_durations):
         return {}
     times = np.concatenate([variable.values.ravel() for variable in family])

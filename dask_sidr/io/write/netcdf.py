@@ -7,7 +7,7 @@ quantisation, stays with that library, which then compresses in the client.
 
 import json
 import unicodedata
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeAlias, cast
@@ -26,15 +26,15 @@ from dask_sidr.io.write.encoding import VALID_RANGES
 from dask_sidr.io.write.header import (
     encoding_errors,
     header_of,
-    rows_like,
     uneven_rows,
     with_numbered_dates,
+    with_values,
 )
 from dask_sidr.io.write.netcdf_blocks import BlockEncoder, EncodedBlock, codec_of
 from dask_sidr.io.write.output_path import LocalOutputPath
 from dask_sidr.io.write.reopening import open_nodes
 from dask_sidr.io.write.single_file import WAY_OUT, FileSink
-from dask_sidr.io.write.sink import Block, BlockGrid, Position
+from dask_sidr.io.write.sink import BlockGrid, Position
 
 _QUANTISATION = ("least_significant_digit", "significant_digits")
 # After so many bytes the disk is set to work, so that it has little left to do at the end.
@@ -47,6 +47,12 @@ class NetCDFSink(FileSink):
 
     The C library is not thread-safe, so every call takes the lock that xarray's readers take.
     """
+
+    _file: netCDF4.Dataset | h5py.File | None = None
+    _encoders: Mapping[str, BlockEncoder] = {}
+    # Each variable and ``valid_*`` attribute of it that some value is outside.
+    _exceeded: frozenset[tuple[str, str]] = frozenset()
+    _cached_bytes = 0
 
     def abort(self) -> None:
         """Close and delete the hidden, unfinished file. A NetCDF output cannot be resumed."""
@@ -74,7 +80,7 @@ class NetCDFSink(FileSink):
         """
         like = cast(xr.Dataset, self._options.applied(header_of(sample), self._output))
         (dim,), start, first = sample.dims, 0, None
-        for rows in (rows_like(chunk, like) for chunk in chunks):
+        for rows in (with_values(like, {n: c[n].values for n in like.variables}) for c in chunks):
             if not start:
                 for variable in rows.variables.values():
                     if variable.ndim and variable.dtype.kind in "biufmM":
@@ -91,19 +97,6 @@ class NetCDFSink(FileSink):
                 for name, column in columns.items() if start else ():
                     self._variable(self._file, name)[start : start + len(column)] = column.values
             start += rows.sizes[dim]
-
-    def _begin(self) -> None:
-        """Write the header to the hidden file."""
-        self._done: set[Block] = set()
-        self._cached_bytes = 0
-        self._file: netCDF4.Dataset | h5py.File | None = None
-        self._encoders: dict[str, BlockEncoder] = {}
-        # Each variable and ``valid_*`` attribute of it that some value is outside.
-        self._exceeded: set[tuple[str, str]] = set()
-        self._encode_header()
-        if not self._sparse:
-            with self._locked_for_writing():
-                self._choose_encoders()
 
     def _choose_encoders(self) -> None:
         """Make each variable's encoder, and reopen the file with h5py if all can be compressed."""
@@ -127,25 +120,19 @@ class NetCDFSink(FileSink):
             self._close()
             if self._exceeded:
                 with netCDF4.Dataset(self._draft, "a") as file:
-                    while self._exceeded:
-                        name, key = self._exceeded.pop()
+                    for name, key in self._exceeded:
                         file[name].delncattr(key)
-
-    def _written(self) -> set[Block]:
-        """Return the blocks that this sink has been given so far."""
-        return self._done | super()._written()
 
     def _write(self, variable: str, position: Position, values: np.ndarray | EncodedBlock) -> None:
         """Write one block into the unfinished file, or for a filter spool its hits."""
-        if not isinstance(values, dict):
-            if self._sparse:
-                return super()._write(variable, position, values)
-            values = self._encoders[variable](position, values)
-        if not self._committed:
+        if self._sparse:
+            super()._write(variable, position, cast(np.ndarray, values))
+        elif not self._published:
             encoder = self._encoders[variable]
+            block = values if isinstance(values, dict) else encoder(position, values)
             with self._locked_for_writing():
                 stored = self._variable(self._file, variable)
-                for corner, part in zip(values["corners"].tolist(), values["parts"], strict=True):
+                for corner, part in zip(block["corners"].tolist(), block["parts"], strict=True):
                     if encoder.codec:
                         stored.id.write_direct_chunk(tuple(corner), part)
                     else:
@@ -154,18 +141,19 @@ class NetCDFSink(FileSink):
                 if self._cached_bytes > _MOST_CACHED_BYTES:
                     uncached.write_back(str(self._draft))
                     self._cached_bytes = 0
-            self._exceeded.update((variable, key) for key in values["exceeded"])
-        self._done.add((variable, position))
+            self._exceeded |= {(variable, key) for key in block["exceeded"]}
+            self._done.add((variable, position))
 
     def _read(self, variable: str, position: Position) -> np.ndarray:
-        """Read one block back from the unfinished or finished file, or from the spool."""
+        """Read one block back from the spool or the file. Raise if the file has been replaced."""
         if self._sparse:
             return super()._read(variable, position)
         grid = self._streamed[variable]
         with self._output.errors("read", WAY_OUT), netcdf_lock():
-            if not self._committed:
+            if not self._published:
                 return grid.from_stored(self._variable(self._file, variable)[grid.box(position)])
             with netCDF4.Dataset(self._path) as file:
+                self._published.check_unchanged()
                 return grid.from_stored(self._variable(file, variable)[grid.box(position)])
 
     def _variable(self, file: netCDF4.Dataset | h5py.File | None, name: str) -> Stored:
@@ -198,6 +186,8 @@ class NetCDFSink(FileSink):
                 with_numbered_dates(node).dump_to_store(
                     store, writer=ArrayWriter(), unlimited_dims=unlimited
                 )
+            if not self._sparse:
+                self._choose_encoders()
 
     def _close(self) -> None:
         """Close the unfinished file if it is open. The caller holds the NetCDF library's lock."""

@@ -5,7 +5,7 @@ docs/checkpoints.md specifies the files.
 
 import io
 import json
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol, Self
@@ -70,10 +70,6 @@ class Lineage(Protocol):
     def outline(self) -> Outline:
         """Return what stays the same about the query when its input grows or is corrected."""
 
-    @property
-    def has_dask_arrays(self) -> bool:
-        """Return whether the query reads a Dask array that is not traced back to stored data."""
-
     def as_format2(self) -> "Lineage":
         """Return this lineage with its hashes made as checkpoint format 2 made them."""
 
@@ -83,8 +79,8 @@ class Lineage(Protocol):
     def operator_of(self, name: str) -> str | None:
         """Return the name of the operator that made the variable ``name``, if one did."""
 
-    def input_labels(self) -> Iterator[tuple[str, pd.Index]]:
-        """Yield each queried dimension that the output keeps, with the input's labels along it."""
+    def input_labels(self) -> list[tuple[str, pd.Index]]:
+        """Return each queried dimension that the output keeps, with the input's labels on it."""
 
     def digest(self) -> str:
         """Return one hash of everything that the output's values depend on."""
@@ -211,13 +207,13 @@ def _as_integers(index: pd.Index) -> np.ndarray:
 def _described(node: xr.Dataset) -> list[object]:
     """Return a Dataset's attributes, shapes and in-memory values as plain data, for hashing."""
     described = {
-        name: [variable.dims, variable.shape, variable.attrs, _loaded_values(variable)]
+        name: [variable.dims, variable.shape, variable.attrs, loaded_values(variable)]
         for name, variable in node.variables.items()
     }
-    return [_with_sorted_keys(node.attrs), _with_sorted_keys(described)]
+    return [with_sorted_keys(node.attrs), with_sorted_keys(described)]
 
 
-def _loaded_values(variable: xr.Variable) -> list[object] | None:
+def loaded_values(variable: xr.Variable) -> list[object] | None:
     """Return a variable's values and their calendar, if any, or None if it is a Dask array."""
     if variable.chunks is not None:
         return None
@@ -225,8 +221,8 @@ def _loaded_values(variable: xr.Variable) -> list[object] | None:
     return [values, getattr(next(iter(values.flat), None), "calendar", None)]
 
 
-def _with_sorted_keys(part: object) -> object:
+def with_sorted_keys(part: object) -> object:
     """Return nested dicts and lists with every dict's keys as sorted text, for a stable hash."""
     if isinstance(part, Mapping):
-        return {str(key): _with_sorted_keys(part[key]) for key in sorted(part, key=str)}
-    return [_with_sorted_keys(item) for item in part] if isinstance(part, list | tuple) else part
+        return {str(key): with_sorted_keys(part[key]) for key in sorted(part, key=str)}
+    return [with_sorted_keys(item) for item in part] if isinstance(part, list | tuple) else part

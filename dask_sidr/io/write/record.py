@@ -8,17 +8,15 @@ docs/checkpoints.md specifies the formats. A change that an older release would 
 """
 
 import json
-import operator
-import re
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from typing import Self
 
 import numpy as np
 
-from dask_sidr.errors import SidrValueError
+from dask_sidr.errors import SidrFileExistsError, SidrOSError, SidrValueError
 from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.formats.zarr_objects import is_denial
 from dask_sidr.io.write.output_path import OutputPath
@@ -33,9 +31,6 @@ RECORD = f"{FOLDER}/record.json"
 FINAL = f"{FOLDER}/final"
 COMPLETE = f"{FOLDER}/complete"
 REPLACES = f"{FOLDER}/replaces"
-_SIZE = re.compile(r"@\d+$")
-# A block's variable and position, in its key in each format of Zarr.
-_KEYS = {2: re.compile(r"(.+)/([\d.]+)", re.DOTALL), 3: re.compile(r"(.+)/c((?:/\d+)*)", re.DOTALL)}
 
 
 def mark_of(key: str, size: int) -> str:
@@ -119,39 +114,29 @@ class Record:
             for block in blocks_of(name, chunks)
         }
 
-    def blocks_among(self, keys: Iterable[str]) -> dict[Block, str]:
-        """Return those of a store's keys that hold a block, by block."""
-        found = {}
-        for key in keys:
-            parts = _KEYS[self.zarr.number].fullmatch(key.removeprefix(f"{FOLDER}/hits/"))
-            if parts and (name := parts[1]) in self.blocks:
-                counts = list(map(len, self.blocks[name]))
-                at = tuple(map(int, re.findall(r"\d+", parts[2])))[: len(counts)]
-                is_inside = len(at) == len(counts) and all(map(operator.lt, at, counts))
-                if is_inside and key == self.key_of((name, at)):
-                    found[name, at] = key
-        return found
-
-    def finished(self, location: OutputPath) -> set[Block]:
-        """Return the blocks that were recorded as fully written, and still have their size."""
+    def finished(self, location: OutputPath) -> dict[Block, int]:
+        """Return the size of each block that is recorded as fully written, and still has it."""
         sizes = location.sizes()
         # The seal is read after the listing, since a job that finishes meanwhile removes its marks.
         sealed = sealed_sizes(location)
         if sealed == {}:  # Format 1 recorded no sizes.
             sealed = sizes
         return {
-            block
-            for block, key in self.blocks_among(sizes).items()
-            if (size := sizes[key])
+            block: size
+            for block, key in self.block_keys().items()
+            if (size := sizes.get(key))
             and (mark_of(key, size) in sizes or (sealed or {}).get(key) == size)
         }
 
-    def unsized(self, location: OutputPath) -> set[Block]:
-        """Return the blocks that an earlier format recorded as written, but without their size."""
+    def unsized(self, location: OutputPath) -> dict[Block, int]:
+        """Return the present size of each block that an earlier format recorded without one."""
         sizes, sealed = location.sizes(), sealed_sizes(location)
-        every = sealed == {} or (self.sparse and self.format < 3 and sealed is None)
-        keys = self.blocks_among(sizes).items()
-        return {block for block, key in keys if every or f"{FINAL}/{key}" in sizes}
+        every = sealed == {} or (self.sparse and self.format < FORMAT and sealed is None)
+        return {
+            block: sizes[key]
+            for block, key in self.block_keys().items()
+            if key in sizes and (every or f"{FINAL}/{key}" in sizes)
+        }
 
     def is_whole(self, location: OutputPath) -> bool:
         """Return whether the store's job finished, and all its files are still there in full."""
@@ -174,28 +159,45 @@ class Record:
         location.put(COMPLETE, json.dumps(seal).encode())
 
     def unseal(
-        self, location: OutputPath, kept: set[Block], dropped: set[Block], drop_header: bool
+        self,
+        location: OutputPath,
+        kept: Mapping[Block, int],
+        dropped: Iterable[Block],
+        drop_header: bool,
     ) -> None:
-        """Mark the store as unfinished, with the ``kept`` blocks written and ``dropped`` deleted.
+        """Mark the store as unfinished, with the ``kept`` blocks final and ``dropped`` deleted.
 
-        With ``drop_header`` its metadata and coordinates are deleted too, and before any chunk, so
-        that no reader finds one query's labels beside another's values.
+        ``kept`` gives each block's size. The mark of a deleted block may stay, since it counts only
+        beside a chunk. With ``drop_header`` the metadata and coordinates are deleted too, and
+        before any chunk, so that no reader finds one query's labels beside another's values.
         """
-        sizes = location.sizes()
-        keys = self.blocks_among(sizes)
-        for mark in {mark_of(keys[block], sizes[keys[block]]) for block in kept} - sizes.keys():
+        present, stale = location.sizes().keys(), [COMPLETE]
+        for mark in {mark_of(self.key_of(block), size) for block, size in kept.items()} - present:
             location.mark(mark)
-        chunks, every_chunk = set(map(self.key_of, dropped)), set(keys.values())
-        marks = (key for key in sizes if key.startswith(FINAL))
-        stale = [key for key in marks if _SIZE.sub("", key[len(FINAL) + 1 :]) in chunks]
         if drop_header:
-            stale += [
-                self.zarr.summary,
-                *(k for k in sizes.keys() - every_chunk if not k.startswith(FOLDER)),
-            ]
-        for key in dict.fromkeys([COMPLETE, *stale, *chunks]):
-            if key in sizes:
+            others = present - {self.zarr.summary, *self.block_keys().values()}
+            stale += [self.zarr.summary, *(key for key in others if not key.startswith(FOLDER))]
+        for key in (*stale, *map(self.key_of, dropped)):
+            if key in present:
                 location.remove(key)
+
+
+def require_owner(location: OutputPath, owner: str) -> None:
+    """Raise unless the store at ``location`` is still the one whose `Record.owner` is ``owner``.
+
+    A task or a lazy result can outlive its job, and must keep off a store that replaced its own.
+    """
+    if (record := Record.load(location)) is None:
+        raise SidrOSError(
+            f"output {location.name!r} was removed, or this process cannot see it; write to a "
+            "file system or bucket that the client and all workers share."
+        )
+    if record.owner != owner:
+        raise SidrFileExistsError(
+            f"output {location.name!r} has changed while in use: it was overwritten by another "
+            "query, or by this one in other blocks; give each job its own output, and load a "
+            "result before you overwrite its store."
+        )
 
 
 def is_unfinished(location: OutputPath) -> bool:

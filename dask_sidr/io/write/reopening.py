@@ -11,14 +11,13 @@ from dask.array.utils import meta_from_array
 from dask.tokenize import tokenize
 from zarr.storage import LocalStore
 
-from dask_sidr.errors import SidrOSError
 from dask_sidr.io.files import File
 from dask_sidr.io.formats.zarr_objects import UrlObjects
 from dask_sidr.io.read.decoding import PACKING
 from dask_sidr.io.recognise.lazy import lazy_array, stored_layer
 from dask_sidr.io.trees import Tree, nodes_of
 from dask_sidr.io.write.output_path import LocalOutputPath, OutputPath
-from dask_sidr.io.write.record import COMPLETE, Record
+from dask_sidr.io.write.record import COMPLETE, Record, require_owner
 
 
 def open_store(location: OutputPath, header: Tree, record: Record) -> Tree:
@@ -63,11 +62,7 @@ def _tied_to_version(array: da.Array, check: Callable) -> da.Array:
 
 def _if_unchanged(location: OutputPath, owner: str, block: np.ndarray) -> np.ndarray:
     """Return ``block``, or raise if the store it was read from now belongs to another query."""
-    if (record := Record.load(location)) is None or record.owner != owner:
-        raise SidrOSError(
-            f"output {location.name!r} has changed since it was opened; load a result before you "
-            "overwrite its store"
-        )
+    require_owner(location, owner)
     return block
 
 

@@ -101,7 +101,7 @@ class Comparison:
         """
         if self.record.format >= FORMAT or self._is_proven:
             return False
-        return self._saved is None or bool(self._lineage.unknown) or self._lineage.has_dask_arrays
+        return self._saved is None or bool(self._lineage.unknown)
 
     @cached_property
     def difference(self) -> str | None:

@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 import xarray as xr
+from dask.array.core import normalize_chunks, slices_from_chunks
 
 from dask_sidr.compat.distributed import machine_size
 
@@ -131,20 +132,17 @@ def _plain(column: xr.Variable) -> xr.Variable:
     return xr.Variable(column.dims, column.values, column.attrs)
 
 
-def _boxes(sizes: Mapping[Hashable, int]) -> Iterator[dict[Hashable, slice]]:
-    """Yield boxes of at most a batch of cells, in row-major order.
+def _boxes(sizes: Mapping[Hashable, int]) -> list[Box]:
+    """Return boxes of at most a batch of cells, in row-major order.
 
     A table without cells gives one empty box, so that its columns are still written.
     """
-    lengths, axes = list(sizes.values()), []
-    if not all(lengths):
-        yield dict.fromkeys(sizes, slice(0))
-        return
-    for axis, length in enumerate(lengths):
-        step = max(1, _BATCH_ROWS // math.prod(lengths[axis + 1 :]))
-        axes.append([slice(start, start + step) for start in range(0, length, step)])
-    for box in itertools.product(*axes):
-        yield dict(zip(sizes, box, strict=True))
+    shape = tuple(sizes.values())
+    if not all(shape):
+        return [dict.fromkeys(sizes, slice(0))]
+    steps = tuple(max(1, _BATCH_ROWS // math.prod(shape[a + 1 :])) for a in range(len(shape)))
+    boxes = slices_from_chunks(normalize_chunks(steps, shape))
+    return [dict(zip(sizes, box, strict=True)) for box in boxes]
 
 
 def _date_dtype(column: xr.Variable) -> str:

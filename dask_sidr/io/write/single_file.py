@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from dask_sidr.errors import SidrFileExistsError, SidrValueError
+from dask_sidr.io.files import File
 from dask_sidr.io.trees import Tree
 from dask_sidr.io.write import drafts
 from dask_sidr.io.write.encoding import WriteOptions
@@ -42,7 +43,9 @@ class FileSink(Sink):
         super().__init__(output, header, grids, options, sparse)
         self._overwrite = overwrite
         self._path = Path(output.url)
-        self._committed = False
+        # The finished file, with the version that it had when it took the output's name.
+        self._published: File | None = None
+        self._done: set[Block] = set()
         self._kept: dict[str, dict[Position, Kept]] = defaultdict(dict)
         with output.errors("write", WAY_OUT):
             self._check_target()
@@ -51,21 +54,22 @@ class FileSink(Sink):
         self._draft = Path(folder.url, "draft")
         self._remove_draft = weakref.finalize(self, shutil.rmtree, folder.url, ignore_errors=True)
         try:
-            self._begin()
+            self._encode_header()
         except BaseException:
             self.abort()
             raise
 
     def commit(self) -> None:
         """Finish the hidden file and rename it to the output. Raise if a block is missing."""
-        if self._committed:
+        if self._published:
             return
         self._require_all()
         with self._output.errors("write", WAY_OUT):
             self._finish()
             self._check_target()
+            version = File(str(self._draft)).stamped().stamp
             publish(self._draft, self._path.resolve())
-            self._committed = True
+            self._published = File(self._output.url, stamp=version)
         self.abort()
         with drafts.exclusive_access(self._output):
             drafts.remove_abandoned_drafts(self._output)
@@ -74,10 +78,6 @@ class FileSink(Sink):
         """Delete the hidden, unfinished file."""
         self._remove_draft()
         self._draft_lock.close()
-
-    @abstractmethod
-    def _begin(self) -> None:
-        """Prepare to take blocks. Raise if the format cannot hold the result."""
 
     @abstractmethod
     def _finish(self) -> None:
@@ -94,8 +94,8 @@ class FileSink(Sink):
             return self._spool.keep(values)
 
     def _written(self) -> set[Block]:
-        """Return the blocks that are in the spool."""
-        return {(name, position) for name, blocks in self._kept.items() for position in blocks}
+        """Return the blocks that this sink has been given so far."""
+        return self._done
 
     def _writer(self, variable: str) -> Writer:
         """Return a function that takes one block of ``variable``, in this process only."""
@@ -107,6 +107,7 @@ class FileSink(Sink):
             grid = self._streamed[variable]
             values = grid.to_stored(position, values).view(grid.dtype)
         self._kept[variable][position] = self._keep(values)
+        self._done.add((variable, position))
 
     def _read(self, variable: str, position: Position) -> np.ndarray:
         """Read one block back from the spool."""

@@ -5,12 +5,14 @@ import os
 import pickle
 import tempfile
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from dask_sidr.compat.xarray import lazily_read
 from dask_sidr.io.write.sink import BlockGrid, Position
 
 Kept = Callable[[], np.ndarray]
@@ -45,40 +47,43 @@ class Spool:
         return np.asarray(np.memmap(self._file, "u1", "r", offset, size))
 
 
+@dataclass(frozen=True, eq=False)
 class SpooledArray:
-    """An array whose blocks are in a spool."""
+    """An array whose ``blocks`` are in a spool, by their positions in ``grid``."""
 
-    def __init__(self, grid: BlockGrid, blocks: Mapping[Position, Kept]) -> None:
-        """Take the array's blocks by their positions in ``grid``."""
-        self.shape, self.dtype = tuple(map(sum, grid.chunks)), grid.dtype
-        self._edges = [np.cumsum([0, *sizes]) for sizes in grid.chunks]
-        self._grid, self._blocks = grid, blocks
+    grid: BlockGrid
+    blocks: Mapping[Position, Kept]
 
     def __reduce__(self) -> tuple:
         """Pickle the array with its values, since no other process can open the spool."""
-        return SpooledArray, (self._grid, {at: kept().copy for at, kept in self._blocks.items()})
+        return SpooledArray, (self.grid, {at: kept().copy for at, kept in self.blocks.items()})
 
     def __deepcopy__(self, memo: object) -> "SpooledArray":
         """Return the array itself, since it never changes."""
         return self
 
+    def lazy(self) -> object:
+        """Return the array as data for an xarray Variable, which reads only the cells it needs."""
+        return lazily_read(self.select, tuple(map(sum, self.grid.chunks)), self.grid.dtype)
+
     def select(self, key: tuple[int | slice, ...]) -> np.ndarray:
         """Return the cells that integers and ascending slices select, from the blocks they meet."""
-        wanted = [np.asarray(range(n)[k]) for k, n in zip(key, self.shape, strict=True)]
-        found = np.empty([cells.size for cells in wanted], self.dtype)
-        for parts in itertools.product(*map(_parts, wanted, self._edges)):
+        axes = zip(key, self.grid.chunks, strict=True)
+        wanted = [np.asarray(range(sum(lengths))[index]) for index, lengths in axes]
+        found = np.empty([cells.size for cells in wanted], self.grid.dtype)
+        for parts in itertools.product(*map(_parts, wanted, self.grid.chunks)):
             position, source, target = zip(*parts, strict=True) if parts else ((), (), ())
-            found[target] = self._blocks[position]()[source]
+            found[target] = self.blocks[position]()[source]
         return found.reshape([cells.size for cells in wanted if cells.ndim])
 
 
-def _parts(cells: np.ndarray, edges: np.ndarray) -> list[tuple[int, slice, slice]]:
-    """Split a selection along one axis among the blocks that start and end at ``edges``.
+def _parts(cells: np.ndarray, lengths: Sequence[int]) -> list[tuple[int, slice, slice]]:
+    """Split a selection along one axis among the blocks, which have these ``lengths``.
 
     ``cells`` are evenly spaced positions. For each block that has some, return its number, their
     slice of the block, and their slice of the selection.
     """
-    cells = cells.ravel()
+    cells, edges = cells.ravel(), np.cumsum([0, *lengths])
     step, cuts = cells[1] - cells[0] if cells.size > 1 else 1, np.searchsorted(cells, edges)
     return [
         (

@@ -13,9 +13,9 @@ from typing import cast
 import pandas as pd
 import xarray as xr
 
-from dask_sidr.compat.xarray import lazily_read
 from dask_sidr.errors import SidrImportError, SidrValueError
 from dask_sidr.inspection import bounds_links
+from dask_sidr.io.write.header import with_values
 from dask_sidr.io.write.output_path import LocalOutputPath
 from dask_sidr.io.write.single_file import FileSink
 from dask_sidr.io.write.sink import BlockGrid, Position
@@ -37,17 +37,17 @@ class TableSink(FileSink):
             for name in (name for name, variable in sample.variables.items() if variable.ndim):
                 columns[name][number,] = self._keep(chunk.variables[name].values)
         grids = {name: BlockGrid((tuple(lengths),), sample[name].values.dtype) for name in columns}
-        arrays = {name: SpooledArray(grids[name], columns[name]) for name in columns}
-        self._header = self._options.applied(_with_arrays(sample, arrays), self._output)
+        arrays = {name: SpooledArray(grids[name], columns[name]).lazy() for name in columns}
+        self._header = self._options.applied(with_values(sample, arrays), self._output)
 
     def open(self) -> xr.Dataset:
         """Return the result that the table lists. Its values are read when they are needed."""
         dense = {} if self._sparse else self._streamed
-        arrays = {name: SpooledArray(grid, self._kept[str(name)]) for name, grid in dense.items()}
-        return _with_arrays(cast(xr.Dataset, self._header), arrays)
+        arrays = {n: SpooledArray(grid, self._kept[str(n)]).lazy() for n, grid in dense.items()}
+        return with_values(cast(xr.Dataset, self._header), arrays)
 
-    def _begin(self) -> None:
-        """Raise if Arrow is not installed, or a table cannot hold the result."""
+    def _encode_header(self) -> None:
+        """Raise if Arrow is missing or a table cannot hold the result. Nothing is written yet."""
         if find_spec("pyarrow") is None:
             raise SidrImportError(
                 f"output {self.name!r} needs pyarrow; run pip install 'dask-sidr[tables]'."
@@ -57,10 +57,6 @@ class TableSink(FileSink):
                 f"a DataTree cannot be stored in the one table {self.name!r}; submit each of its "
                 "groups to a table of its own, or write a .zarr store or a .nc file."
             )
-        self._encode_header()
-
-    def _encode_header(self) -> None:
-        """Raise if a variable has a dtype that no column can have."""
         for name, variable in self._header.variables.items():
             if variable.dtype.kind in "cV":
                 raise SidrValueError(
@@ -87,16 +83,6 @@ def is_whole_table(location: LocalOutputPath) -> bool:
     with open(location.url, "rb") as file:
         file.seek(max(0, os.path.getsize(location.url) - len(ending)))
         return file.read() == ending
-
-
-def _with_arrays(like: xr.Dataset, arrays: dict[Hashable, SpooledArray]) -> xr.Dataset:
-    """Return a Dataset like ``like``, in which some variables have these values."""
-    variables = dict(like.variables)
-    for name, array in arrays.items():
-        lazy = lazily_read(array.select, array.shape, array.dtype)
-        variables[name] = xr.Variable(like[name].dims, lazy, like[name].attrs)
-    coords = {name: variables.pop(name) for name in like.coords}
-    return xr.Dataset(variables, coords, like.attrs)
 
 
 def _without_bounds(dataset: xr.Dataset) -> xr.Dataset:

@@ -8,8 +8,8 @@ from typing import cast
 
 import numpy as np
 import xarray as xr
+from toolz import dissoc
 
-from dask_sidr.errors import SidrFileExistsError
 from dask_sidr.io.files import File
 from dask_sidr.io.fingerprint import fingerprint
 from dask_sidr.io.remote.requests import concurrently
@@ -20,7 +20,7 @@ from dask_sidr.io.write.chunks import RESUME, BlockWriter
 from dask_sidr.io.write.header import header_of
 from dask_sidr.io.write.output_path import SCRATCH, OutputPath
 from dask_sidr.io.write.provenance import Provenance, remove_lineage
-from dask_sidr.io.write.record import FINAL, FOLDER, REPLACES, Record
+from dask_sidr.io.write.record import FINAL, FOLDER, REPLACES, Record, require_owner
 from dask_sidr.io.write.reopening import open_store
 from dask_sidr.io.write.reuse import Comparison, Reuse, occupied
 from dask_sidr.io.write.sink import Block, Grids, Position, Sink
@@ -53,7 +53,7 @@ class ZarrSink(Sink):
         self._location = output
         # The chunks of a sparse output that were written apart from its header.
         self._table_keys: list[str] = []
-        self._draft_lock = drafts.FolderLock(None)
+        self._draft_lock = drafts.FolderLock()
         # Encoded first, so that nothing is touched for a result that cannot be stored.
         record = Record.of(query.fingerprint, sparse, self._streamed, query.options.zarr_format)
         self._adopt_record(record, self._streamed)
@@ -117,7 +117,7 @@ class ZarrSink(Sink):
     def _written(self) -> set[Block]:
         """Return the blocks that the store's checkpoint records as fully written."""
         with self._location.errors("read", RESUME):
-            return self._record.finished(self._location)
+            return set(self._record.finished(self._location))
 
     def _writer(self, variable: str) -> BlockWriter:
         """Return a picklable object that writes and reads the blocks of ``variable``."""
@@ -130,13 +130,11 @@ class ZarrSink(Sink):
         try:
             return self._writer(variable).read(position)
         except OSError:
-            if not self._follow_draft():
-                raise
+            self._check_still_ours()
             return self._writer(variable).read(position)
         finally:
             # Afterwards, so that no block of a store that has replaced this one is passed off.
-            with self._location.errors("read", "check that it is still there"):
-                self._check_still_ours()
+            self._check_still_ours()
 
     def _find_earlier_work(self, query: Provenance, reuse: Reuse) -> Comparison | None:
         """Find a store to resume or update, and compare it with the query. Return None if none.
@@ -216,21 +214,21 @@ class ZarrSink(Sink):
         record = self._record
         self._files = encode_header(self._header, dense, self.name, record.zarr, record.checksums)
 
-    def _sort_out_damage(self, old: Record, current: set[Block]) -> tuple[set[Block], set[Block]]:
-        """Return two sets of the ``current`` blocks in the store: the intact and the damaged.
+    def _sort_out_damage(
+        self, old: Record, current: set[Block]
+    ) -> tuple[dict[Block, int], set[Block]]:
+        """Return the sizes of the ``current`` blocks that are stored intact, and the damaged ones.
 
         Blocks are read to check them if the store is small, or if their sizes were not recorded.
         """
-        location = self._location
-        sizes, unsized = location.sizes(), old.unsized(location) & current
-        final = old.finished(location) & current
-        keys = map(old.key_of, final)
-        is_small = sum(sizes.get(key, 0) for key in keys) <= _MOST_VERIFIED_BYTES
-        checks_all = is_small and len(final) <= _MOST_VERIFIED_BLOCKS
-        doubted = list(unsized | final if checks_all else unsized)
+        unsized = old.unsized(self._location)
+        stored = {b: n for b, n in (old.finished(self._location) | unsized).items() if b in current}
+        is_small = sum(stored.values()) <= _MOST_VERIFIED_BYTES
+        checks_all = is_small and len(stored) <= _MOST_VERIFIED_BLOCKS
+        doubted = [block for block in stored if checks_all or block in unsized]
         verdicts = concurrently(self._is_intact, doubted)
         damaged = {block for block, intact in zip(doubted, verdicts, strict=True) if not intact}
-        return (final | unsized) - damaged, damaged
+        return dissoc(stored, *damaged), damaged
 
     def _is_intact(self, block: Block) -> bool:
         """Read a stored block, and return whether it decodes and passes its checksum."""
@@ -238,27 +236,15 @@ class ZarrSink(Sink):
         return self._writer(variable).is_intact(position)
 
     def _check_still_ours(self) -> None:
-        """Raise if another job has removed or overwritten the store since this one opened it."""
-        if not (self._is_ours(Record.load(self._location)) or self._follow_draft()):
-            raise SidrFileExistsError(
-                f"output {self.name!r} was removed, or overwritten by another query or by this "
-                "one in other blocks, while the job ran; give each job its own output."
-            )
+        """Raise if another job has removed or overwritten the store since this one opened it.
 
-    def _follow_draft(self) -> bool:
-        """Switch to the output's path if the draft has been moved there, and return whether so.
-
-        A copy of this sink in another process moves the draft when it commits.
+        A draft that is gone is looked for at the output's path, where a copy of this sink in
+        another process moves it on committing.
         """
-        if self._location == self._output or Record.load(self._location):
-            return False
-        if self._is_ours(Record.load(self._output)):
-            self._location = self._output
-        return self._location == self._output
-
-    def _is_ours(self, record: Record | None) -> bool:
-        """Return whether a record is that of a store which this job may write to."""
-        return record is not None and record.owner == self._record.owner
+        with self._output.errors("read", "check that it is still there"):
+            if self._location != self._output and not Record.load(self._location):
+                self._location = self._output
+            require_owner(self._location, self._record.owner)
 
     def _output_version(self) -> bytes:
         """Return a hash of the listing of the output's path, which changes when its files do."""

@@ -6,8 +6,7 @@ import numcodecs
 import numpy as np
 import xarray as xr
 from dask.array.core import normalize_chunks
-from zarr.abc.codec import BytesBytesCodec
-from zarr.codecs import BloscCodec, Crc32cCodec, GzipCodec, ZstdCodec
+from toolz import dissoc
 from zarr.storage import MemoryStore
 
 from dask_sidr.errors import SidrValueError
@@ -64,28 +63,24 @@ def _set_format3_encoding(name: Hashable, variable: xr.Variable) -> None:
     encoding = variable.encoding
     chosen = encoding.get("compressors", [_BLOSC]) or ()
     codecs = [_format3_codec(name, codec) for codec in chosen if codec.codec_id != "crc32c"]
-    encoding["compressors"] = (*codecs, Crc32cCodec())
+    encoding["compressors"] = (*codecs, {"name": "crc32c"})
     if variable.dtype.kind == "U":  # Text of a fixed width is not in the specification.
         encoding["dtype"] = np.dtypes.StringDType()
     if (fill := (encoding | variable.attrs).get("_FillValue")) is not None:
         encoding["fill_value"] = fill
 
 
-def _format3_codec(name: Hashable, codec: numcodecs.abc.Codec) -> BytesBytesCodec:
-    """Return the codec of format 3 that does what a compressor of numcodecs does."""
-    if codec.codec_id == "blosc":
-        shuffle = SHUFFLES[abs(codec.shuffle)]  # -1 leaves the choice to Blosc.
-        return BloscCodec(
-            cname=codec.cname, clevel=codec.clevel, shuffle=shuffle, blocksize=codec.blocksize
+def _format3_codec(name: Hashable, codec: numcodecs.abc.Codec) -> dict[str, object]:
+    """Return the document of format 3 for a numcodecs compressor of the variable ``name``."""
+    if codec.codec_id not in ("blosc", "zstd", "gzip"):
+        raise SidrValueError(
+            f"{name!r} cannot be compressed with {codec.codec_id!r}, which Zarr format 3 does not "
+            "specify; use Blosc, Zstandard or gzip."
         )
-    if codec.codec_id == "zstd":
-        return ZstdCodec(level=codec.level, checksum=codec.checksum)
-    if codec.codec_id == "gzip":
-        return GzipCodec(level=codec.level)
-    raise SidrValueError(
-        f"{name!r} cannot be compressed with {codec.codec_id!r}, which Zarr format 3 does not "
-        "specify; use Blosc, Zstandard or gzip."
-    )
+    config = dissoc(codec.get_config(), "id", "typesize")
+    if codec.codec_id == "blosc":
+        config["shuffle"] = SHUFFLES[abs(codec.shuffle)]  # -1 leaves the choice to Blosc.
+    return {"name": codec.codec_id, "configuration": config}
 
 
 def _default_codecs(variable: xr.Variable, checksum: bool) -> dict[str, tuple]:

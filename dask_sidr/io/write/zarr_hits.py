@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import xarray as xr
 
-from dask_sidr.io.write.header import rows_like, uneven_rows
+from dask_sidr.io.write.header import uneven_rows, with_values
 from dask_sidr.io.write.zarr_header import encode_header
 from dask_sidr.io.write.zarr_metadata import ZarrFormat
 
@@ -28,8 +28,8 @@ def write_table(
     for number, chunk in enumerate(chunks):
         length, n_rows = length or chunk.sizes[dim], n_rows + chunk.sizes[dim]
         # Zarr stores a last chunk at full size, and so all of them have the same metadata.
-        chunk = chunk.isel({dim: np.minimum(np.arange(length), chunk.sizes[dim] - 1)})
-        rows = rows_like(chunk, like)
+        padded = np.minimum(np.arange(length), chunk.sizes[dim] - 1)
+        rows = with_values(like, {name: chunk[name].values[padded] for name in columns})
         for variable in rows.variables.values():
             variable.encoding["chunks"] = variable.shape
             variable.encoding.pop("shards", None)

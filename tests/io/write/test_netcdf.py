@@ -53,6 +53,13 @@ def test_a_file_that_appears_meanwhile_is_kept(out):
     assert out.read_text() == "someone else's"
 
 
+def test_the_blocks_of_a_file_that_replaced_the_output_are_never_given(out):
+    first = write(out, ten_blocks())
+    write(out, ten_blocks() + 1, overwrite=True)
+    with pytest.raises(SidrError, match="has changed"):
+        first.read("tas", (0, 0))
+
+
 def test_a_cut_copy_is_not_complete(out):
     write(out, ten_blocks())
     os.truncate(out, out.stat().st_size - 8)

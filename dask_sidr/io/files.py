@@ -144,9 +144,10 @@ class File:
         return "zip://" in self.path and "archives" in self.selectors
 
     def recorded_version(self, info: Info) -> tuple[str, ...]:
-        """Return the version that checkpoints record for this file, or for an object beneath it.
+        """Return the version that checkpoints record, from fsspec's ``info`` on this file.
 
-        A local zip archive's own version is among the selectors, so its members add only a size.
+        ``info`` may also be on an object beneath it. A local zip archive's own version is among the
+        selectors, so its members add only a size.
         """
         return version_of(info)[: 1 if self._in_local_zip else None]
 
@@ -184,15 +185,17 @@ class File:
         return {name: value for name, value in found.items() if value}
 
     def listing(self) -> list:
-        """Return the relative path, size and present version of the file, or of each file in it."""
+        """Return the relative path, size and present version of the file, or of each file in it.
+
+        The list is empty on a web server, which has no listings.
+        """
         with self.blamed("the listing"):
             system, root = self.locate()
-            # A web server has no listings.
             found = {} if is_http(system) else files_under(system, root)
             return sorted([p[len(root) :], *self.recorded_version(i)] for p, i in found.items())
 
     def locate(self) -> tuple[fsspec.AbstractFileSystem, str]:
-        """Return the file's fsspec file system, and its path there."""
+        """Return the fsspec file system that holds the file, and the file's path on it."""
         if not self.remote:
             return fsspec.filesystem("file"), self.path
         # That option is for the files that references point to.
@@ -291,7 +294,10 @@ class File:
 
     @contextmanager
     def blamed(self, what: str) -> Iterator[None]:
-        """Turn whatever a library raises into a refusal that names this file and ``what``."""
+        """Turn any other library's error in the block into a SidrError that names this file.
+
+        ``what`` is the part that was being read, such as "the header".
+        """
         try:
             yield
         except SidrError:
@@ -301,7 +307,7 @@ class File:
             raise self._refusal(what, error) from (None if self.remote else error)
 
     def _refusal(self, what: str, error: Exception) -> SidrError:
-        """Turn a library's error from reading ``what`` into ours, with advice and no secrets."""
+        """Return a SidrError, with advice and no secrets, for an error in reading ``what``."""
         text = cause_of(error) if self.remote else str(error)
         cause = ("" if status_of(error) else f"{type(error).__name__}: ") + self.redact(text)
         if isinstance(error, FileNotFoundError):

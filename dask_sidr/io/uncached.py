@@ -35,11 +35,12 @@ def _in_pages(n_bytes: int) -> int:
 
 
 def write(path: str, parts: Iterable[np.ndarray]) -> None:
-    """Write vectors of bytes end to end into a new file."""
+    """Write vectors of bytes end to end into a new local file, bypassing the page cache."""
     buffer, n_bytes = buffers.shared.lend(_BUFFER_BYTES), 0
     with _open(path, "w") as file:
 
         def put(pages: np.ndarray) -> None:
+            """Append whole pages to the file, or raise if the disk takes only some."""
             if file.write(pages.data) != pages.size:
                 raise OSError("the disk is full")
 
@@ -60,7 +61,10 @@ def write(path: str, parts: Iterable[np.ndarray]) -> None:
 
 
 def read_into(out: np.ndarray, path: str, offset: int) -> int:
-    """Fill a vector with a file's bytes from ``offset`` on, and return how many the file had."""
+    """Fill a vector with a file's bytes from ``offset`` on, bypassing the page cache.
+
+    Return the number of bytes that were read, which is less if the file ends too soon.
+    """
     buffer, n_read = buffers.shared.lend(_BUFFER_BYTES), 0
     with _open(path, "r") as file:
         while n_read < out.size:
@@ -76,7 +80,7 @@ def read_into(out: np.ndarray, path: str, offset: int) -> int:
 
 
 def write_back(path: str) -> None:
-    """Start to put a file's cached bytes on the disk, and free those that are there already."""
+    """On Linux, start to write a file's cached pages to disk, and free those that are written."""
     if sys.platform == "linux":
         with open(path, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

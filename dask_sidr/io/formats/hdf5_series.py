@@ -218,7 +218,10 @@ def _types(stored: h5t.TypeID) -> tuple[bytes, np.dtype, h5t.TypeID]:
 
 
 def _comparable(value: object, owner: h5d.DatasetID | h5py.h5g.GroupID, names: Names) -> object:
-    """Return a value as bytes and lists, with the name of its dataset for each reference."""
+    """Return an attribute's value as bytes and lists, which can be compared between files.
+
+    A reference becomes the name of its dataset, which ``names`` gives.
+    """
     if isinstance(value, h5r.Reference):
         return names.get(h5r.dereference(value, owner)) or object()  # That equals no other.
     if isinstance(value, np.ndarray):

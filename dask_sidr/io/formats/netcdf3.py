@@ -202,12 +202,7 @@ class _Parser:
 
     def _integer(self, count: int) -> int:
         """Parse the next big-endian integer of ``count`` bytes."""
-        # Most of a header is integers, which need no padding and are nearly always at hand.
-        start, end = self.position, self.position + count
-        if end > len(self._data):
-            return int.from_bytes(self._take(count))
-        self.position = end
-        return int.from_bytes(self._data[start:end])
+        return int.from_bytes(self._take(count))
 
     def _take(self, count: int) -> bytes:
         """Return the next ``count`` bytes and skip their padding, reading more if needed."""

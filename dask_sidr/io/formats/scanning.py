@@ -146,9 +146,7 @@ def _scan(
     with scan as (header, load):
         for name in request.drop_variables:
             header.entries.pop(name, None)
-        if (dim := request.concat_dim) and dim in header.entries and header.entries[dim].scalar:
-            header.entries[dim].values = load(dim)
-        names = list(_read_on_opening(header, grids))
+        names = list(_read_on_opening(header, grids, request.concat_dim))
         each = concurrently if file.remote and kind in (zarr_store, references) else map
         for name, values in zip(names, each(load, names), strict=True):
             header.entries[name].values = values
@@ -210,18 +208,16 @@ def _is_hdf5(handle: Handle, start: bytes) -> bool:
 
 
 def _unless_folder(file: File) -> File | None:
-    """Return the file with its present version recorded, or None for a folder or a Zarr store."""
+    """Return the file with its present version recorded, or None for a folder or a Zarr store.
+
+    A URL at which there is no file is taken for a folder.
+    """
     if not file.remote:
         return None if os.path.isdir(file.path) else file.stamped()
-    if "store" in file.options or file.name.rstrip("/").endswith((".zarr", ".parq", ".parquet")):
-        return None
-    if not file.url:
-        system, path = file.locate()
-        with suppress(FileNotFoundError):  # fsspec's isfile is False for any failure.
-            return file.stamped() if retried(system.info, path)["type"] == "file" else None
+    if "store" in file.options or file.name.endswith(("/", ".zarr", ".parq", ".parquet")):
         return None
     try:
-        return None if file.name.endswith("/") else file.stamped()
+        return file.stamped()
     except OSError as error:
         absent = isinstance(error, FileNotFoundError | IsADirectoryError)
         # A web server may refuse to list a folder.
@@ -247,17 +243,18 @@ def _check_applies(file: File, kind: ModuleType, request: OpenRequest) -> None:
         raise SidrValueError(f"filter_by_keys= is for GRIB, which {file!r} is not; leave it out")
 
 
-def _read_on_opening(header: Header, grids: bool) -> set[str]:
+def _read_on_opening(header: Header, grids: bool, concat_dim: str | None) -> set[str]:
     """Return the names of the variables whose values are loaded when the file is opened.
 
-    They are the coordinates (2-d ones only with ``grids``), their bounds, and strings, whose type
-    depends on their values.
+    They are the coordinates (2-d ones only with ``grids``), their bounds, a scalar that is named
+    ``concat_dim``, and strings, whose type depends on their values.
     """
     names = {str(header.entries[d].attrs.get("bounds")) for d in header.indexes}
     coordinates = header.coordinates
     for name, entry in header.entries.items():
         ndim = len(entry.dims) - (entry.layout.dtype == "S1")
         is_grid = grids and ndim == 2 and header.unlimited.isdisjoint(entry.dims)
-        if entry.layout.dtype.kind in "OT" or (name in coordinates and (ndim < 2 or is_grid)):
+        is_label = name in coordinates and (ndim < 2 or is_grid)
+        if is_label or entry.layout.dtype.kind in "OT" or (name == concat_dim and entry.scalar):
             names.add(name)
     return names & header.entries.keys()

@@ -219,8 +219,10 @@ class LocalZarrLayout(ZarrLayout):
             return
         # What lies beyond a sample was not recorded, so there any new date counts as a change.
         if not self.sample.complete:
-            written_ns = max(status.st_mtime_ns, self._replaced_ns(path))
-            if written_ns > self.sample.newest_ns:
+            # A file that is moved into place keeps its own date, but changes that of its folder.
+            folders = (Path(self.folder, up) for up in Path(path).relative_to(self.folder).parents)
+            dates = status.st_mtime_ns, *(folder.stat().st_mtime_ns for folder in folders)
+            if max(dates) > self.sample.newest_ns:
                 raise self.file.changed()
         confirmations = _confirmations(self.folder, self.sample)
         if status.st_ctime_ns > confirmations[0]:
@@ -228,17 +230,6 @@ class LocalZarrLayout(ZarrLayout):
             if list_files(self.folder, None, limit).chunk_digest != self.sample.chunk_digest:
                 raise self.file.changed()
             confirmations[0] = status.st_ctime_ns
-
-    def _replaced_ns(self, path: str) -> int:
-        """Return the newest date of the array's folders above ``path``.
-
-        That is when another file, with an old date of its own, may last have been moved there.
-        """
-        if path == self.folder:
-            return 0
-        parent = os.path.dirname(path)
-        above = self._replaced_ns(parent) if len(parent) > len(self.folder) else 0
-        return max(os.stat(parent).st_mtime_ns, above)
 
 
 def _version_of_file(file: File) -> tuple | None:

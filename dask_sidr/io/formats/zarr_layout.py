@@ -7,7 +7,6 @@ folder, and ``zarr_remote`` for everything else.
 """
 
 import operator
-import posixpath
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -78,7 +77,7 @@ class ZarrLayout(Layout):
 
     def key_of(self, position: Sequence[int]) -> str:
         """Return the key in the store of the object at a position of the grid."""
-        return posixpath.join(self.name, self.key_format.format(*position))
+        return f"{self.name}/{self.key_format.format(*position)}".lstrip("/")
 
     def keys_of(self, numbers: np.ndarray) -> list[str]:
         """Return the keys in the store of some objects, which are numbered row by row."""
@@ -98,11 +97,13 @@ class ZarrLayout(Layout):
     def decoder(self, form: ChunkFormat, read: ReadObject, buffers: Buffers) -> Fill:
         """Return a function that reads boxes, by decoding the objects that ``read`` gives."""
 
+        file_at = lru_cache(1)(self.file_at)
+
         @lru_cache(1)
         def extents_in(key: str) -> np.ndarray | None:
             """Return the offset and length of each chunk of a shard, or None if it is absent."""
             table = read(key, *form.index_span, None)
-            return None if table is None else form.extents(table, self.file_at(key))
+            return None if table is None else form.extents(table, file_at(key))
 
         def from_shard(key: str, inner: Position, room: np.ndarray | None) -> np.ndarray | None:
             """Return the stored bytes of a shard's chunk, or None if the chunk is absent."""
@@ -112,7 +113,7 @@ class ZarrLayout(Layout):
                 return None
             data = read(key, offset, offset + count, room)
             if data is None or data.size != count:
-                raise self.file_at(key).damaged("the index of a shard points past its end")
+                raise file_at(key).damaged("the index of a shard points past its end")
             return data
 
         def decode(index: Position, out: np.ndarray) -> None:
@@ -123,7 +124,7 @@ class ZarrLayout(Layout):
             if data is None:
                 out[...] = form.fill
             elif data is not room:
-                with self.file_at(key).blamed(f"a chunk of variable {self.name!r}"):
+                with file_at(key).blamed(f"a chunk of variable {self.name!r}"):
                     codecs.decode_chunk(form.codecs, data, as_bytes(out), buffers)
 
         return chunk_walk(self.chunk_shape, self.dtype, decode, buffers)

@@ -84,7 +84,10 @@ def tag_of(info: Info) -> str | None:
 
 
 def agreed_version(info: Info | None) -> object:
-    """Return the part of an object's version that is the same in a listing and in a read."""
+    """Return the part of an object's version that a listing and a read agree on, or None.
+
+    It is None if ``info`` is, which stands for an absent object, or if ``info`` is empty.
+    """
     return (tag_of(info) or version_of(info)) if info else None
 
 

@@ -68,7 +68,10 @@ class Layout(ABC):
         return 3 * math.prod(self.chunk_shape) * self.dtype.itemsize
 
     def version(self, thorough: bool) -> tuple:
-        """Return a value that changes when the file does. If ``thorough``, it may be slow."""
+        """Return a value that changes when the stored values do, which checkpoints hash.
+
+        If ``thorough``, a store of many files may be listed for it, which can be slow.
+        """
         return self.file.stamp
 
     def name_version(self, thorough: bool) -> tuple | None:
@@ -97,7 +100,10 @@ class Layout(ABC):
         """
 
     def cropped(self, positions: Sequence[Positions]) -> Self:
-        """Return the layout without what a task that reads only these positions does not need."""
+        """Return the layout to send to a task that reads only these positions of each axis.
+
+        A layout that records its chunks' versions may leave out those of the other chunks.
+        """
         return self
 
     @property
@@ -127,17 +133,12 @@ class Layout(ABC):
         """Open the file and return a box's undecoded values in a new array."""
         out = np.empty(shape_of(box), self.native_dtype)
         if out.size:
-            blame, ahead = self.file.blamed(f"variable {self.name!r}"), ReadAhead(WINDOW_BYTES)
-            if self.fetched:
-                ahead.announce(partial(self.ranges, [box]), 1)
-            with (
-                blame,
-                closing(ahead),
-                ahead.serving(),
-                borrow_buffers() as buffers,
-                self.open(buffers) as fill,
-            ):
-                fill(box, out)
+            blame = self.file.blamed(f"variable {self.name!r}")
+            with blame, borrow_buffers() as buffers, closing(ReadAhead(WINDOW_BYTES)) as ahead:
+                if self.fetched:
+                    ahead.announce(partial(self.ranges, [box]), 1)
+                with ahead.serving(), self.open(buffers) as fill:
+                    fill(box, out)
         return out
 
 
@@ -219,7 +220,11 @@ class Strided(Layout):
         return [Range(url, start, start + n, n) for _, start, n, _ in reads] if url else []
 
     def _reads(self, box: Box) -> Iterator[tuple[tuple, int, int, tuple[int, ...]]]:
-        """Yield the reads for a box, each as its index in the box, offset, length and strides."""
+        """Yield each read of the file that a box needs.
+
+        A read is given as the index of its cells in the box (which has a leading axis of length
+        one), its offset and length in bytes, and the strides of its cells.
+        """
         # A leading axis of length one spares scalars a case of their own.
         shape, strides = (1, *shape_of(box)), (0, *self.strides)
         corner = self.offset + sum(s.start * n for s, n in zip(box, self.strides, strict=True))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -49,7 +49,9 @@ class Reader(ExitStack):
         self._source, self._buffers = source, self.enter_context(borrow_buffers())
         self._open_file = self.enter_context(ExitStack())
         self._current: tuple[Layout, Fill] | None = None
-        self._ahead = self.enter_context(closing(ReadAhead(ahead_bytes)))
+        self._ahead = (
+            self.enter_context(closing(ReadAhead(ahead_bytes))) if source.fetched else None
+        )
         selections = map(source.ranges_of, expected)
         self._announce((ranges, self._room_for(ranges)) for ranges in selections)
 
@@ -68,7 +70,7 @@ class Reader(ExitStack):
         ``reads`` has the arguments of each call. Nothing is done for a local source, or if
         announced reads are still to be made.
         """
-        if not self._source.fetched or self._ahead.reads_due:
+        if not self._ahead or self._ahead.reads_due:
             return
         steps = itertools.chain.from_iterable(itertools.starmap(self._steps, reads))
         wanted = ((part.layout, _box_around(ranges, part.layout)) for part, ranges, _ in steps)
@@ -94,12 +96,13 @@ class Reader(ExitStack):
         """Cut a read into steps. Yield each one's file, positions there, and part of ``out``."""
         for number, own, place in self._source.shares(ranges):
             part, share = self._source.parts[number], out[place]
-            spans = [[slice(None)]] * len(own)
-            if not all(map(_is_run, own)):
-                spans = [self._spans(part.layout, axis, along) for axis, along in enumerate(own)]
+            if all(map(_is_run, own)):
+                yield from _in_slabs(part, own, share)
+                continue
+            spans = [self._spans(part.layout, axis, along) for axis, along in enumerate(own)]
             for cut in itertools.product(*spans):
                 inside = [along[span] for along, span in zip(own, cut, strict=True)]
-                yield from _in_slabs(part, inside, share[(*cut, ...)])
+                yield from _in_slabs(part, inside, share[cut])
 
     def _spans(self, layout: Layout, axis: int, positions: Positions) -> list[slice]:
         """Cut positions along an axis of a file where they enter another chunk or skip a wide gap.
@@ -125,7 +128,8 @@ class Reader(ExitStack):
             raw = decoded.view(layout.native_dtype)
         else:
             raw = self._buffers.array("raw", shape, layout.native_dtype)
-        with layout.file.blamed(f"variable {layout.name!r}"), self._ahead.serving():
+        serving = self._ahead.serving() if self._ahead else nullcontext()
+        with layout.file.blamed(f"variable {layout.name!r}"), serving:
             self._opened(layout)(box, raw)
             decoding(raw, decoded)
         if not direct:
@@ -161,10 +165,11 @@ def _in_slabs(
     Yield the file, the positions and the part of ``out`` of each piece. A read without gaps is cut
     only between chunks.
     """
-    is_staged = not (part.decoding.in_place and _is_direct(part, ranges, out))
-    is_large = is_staged and math.prod(shape_of(cover(ranges))) > SLAB_CELLS
-    chunks = part.layout.chunk_shape if all(map(_is_run, ranges)) else None
-    for axis, positions in enumerate(ranges if is_large else ()):
+    is_box = all(map(_is_run, ranges))
+    is_large = (out.size if is_box else math.prod(shape_of(cover(ranges)))) > SLAB_CELLS
+    is_cut = is_large and not (part.decoding.in_place and _is_direct(part, ranges, out))
+    chunks = part.layout.chunk_shape if is_box else None
+    for axis, positions in enumerate(ranges if is_cut else ()):
         length = chunks[axis] if chunks else 1
         first, last = positions[0] // length, positions[-1] // length
         if first != last:

@@ -171,7 +171,10 @@ class StoredSource(Source):
         return self.digest(thorough=True)
 
     def digest(self, thorough: bool) -> str:
-        """Return a hash for Dask's names. Unless ``thorough``, no store is looked at again."""
+        """Return a hash of the files, their versions, the decoding and the selection.
+
+        Dask's names are made of it. If ``thorough``, the chunks of large Zarr stores are listed.
+        """
         parts = [
             (
                 part.layout.file.description(),

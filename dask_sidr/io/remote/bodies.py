@@ -41,7 +41,7 @@ class _Receiver(asyncio.BufferedProtocol):
     """Stands between a connection and aiohttp, and passes on all but the rest of a large body."""
 
     def __init__(self, handler: asyncio.Protocol) -> None:
-        """Pass the connection's events and bytes on to aiohttp's ``handler``."""
+        """Pass the connection's bytes, and its end, on to aiohttp's ``handler``."""
         self._handler, self._passed = handler, memoryview(bytearray(_PASSED_BYTES))
         self._room = self._passed[:0]
         self._response: ClientResponse | None = None
@@ -74,18 +74,6 @@ class _Receiver(asyncio.BufferedProtocol):
             self._room, self._response = self._passed[:0], None
             end_body(response)
 
-    def eof_received(self) -> bool | None:
-        """Tell aiohttp that the server will send no more."""
-        return self._handler.eof_received()
-
     def connection_lost(self, exc: Exception | None) -> None:
         """Tell aiohttp that the connection has ended, which fails any unfinished body."""
         self._handler.connection_lost(exc)
-
-    def pause_writing(self) -> None:
-        """Tell aiohttp that the connection's buffer for requests is full."""
-        self._handler.pause_writing()
-
-    def resume_writing(self) -> None:
-        """Tell aiohttp that the connection takes requests again."""
-        self._handler.resume_writing()

@@ -156,11 +156,8 @@ def concurrently(function: Callable[..., T], items: Iterable[object]) -> list[T]
 
     The first error cancels the calls that have not begun.
     """
-    pool = ThreadPoolExecutor(CONCURRENCY // 2, "sidr-request")
-    try:
+    with ThreadPoolExecutor(CONCURRENCY // 2, "sidr-request") as pool:
         return list(pool.map(function, items))
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 @contextmanager
@@ -216,15 +213,18 @@ def _from_any(system: AbstractFileSystem, path: str, span: Span | None) -> Reply
     with nullcontext() if is_concurrent(system) else _one_at_a_time:
         data = system.cat_file(path, span[0] or None, span[1]) if span else b""
         # Asked for second, so that it shows any change that the data may have.
-        if (info := current_info(system, path))["type"] == "directory":
-            raise FileNotFoundError
-        return Reply(data, info)
+        return Reply(data, current_info(system, path))
 
 
 def current_info(system: AbstractFileSystem, path: str) -> Info:
-    """Ask a file system for the size and version of a path, ignoring any listing that it cached."""
+    """Ask a file system for a file's size and version, ignoring any listing that it has cached.
+
+    Raise FileNotFoundError if nothing is at the path, or a folder.
+    """
     system.invalidate_cache(path)
-    return system.info(path)
+    if (info := system.info(path))["type"] == "directory":
+        raise FileNotFoundError
+    return info
 
 
 async def _over_http(

@@ -1,5 +1,6 @@
 """Every layout gives the bytes that its library's own reader gives."""
 
+import itertools
 import os
 import pickle
 import sys
@@ -13,7 +14,7 @@ import xarray as xr
 import zarr
 
 import dask_sidr as sidr
-from dask_sidr.io.read import codecs
+from dask_sidr.io.read import codecs, reader
 from tests.io.samples import (
     LAYOUTS,
     assert_same,
@@ -55,6 +56,24 @@ def test_boxes_of_a_variable_larger_than_the_staging_buffers(tmp_path):
         for box in (random_box(rng, expected.shape) for _ in range(25)):
             assert read(box).tobytes() == expected[box].tobytes()
     np.testing.assert_array_equal(read_in_place(tas[:, ::-3, 1::7]), expected[:, ::-3, 1::7])
+
+
+@pytest.mark.parametrize("layout", ["classic", "tiny-chunks", "v3-zstd"])
+def test_steps_and_lists_of_a_grid_of_files_in_small_slabs(tmp_path, monkeypatch, layout):
+    monkeypatch.setattr(reader, "SLAB_CELLS", 300)
+    monkeypatch.setattr(reader, "_GAP_CELLS", 500)
+    data, rng = weather(), np.random.default_rng(0)
+    for n, (time, x) in enumerate(itertools.product(np.s_[:4, 4:5, 5:], np.s_[:41, 41:])):
+        tile = data.isel(time=time, x=x)
+        write(tile, tmp_path / str(n), layout, **({"dtype": "f8"} if n % 2 else {}))
+    whole = source_of(sidr.open(tmp_path / "*").tas.data)
+    for _ in range(30):
+        steps = tuple(slice(None, None, int(step)) for step in rng.choice([1, 1, -1, 3, -4], 3))
+        source, expected = whole.select(steps), data.tas.values[steps]
+        lists = [np.flatnonzero(rng.random(n) < rng.choice([0.3, 1])) for n in source.shape]
+        with source.reader() as read:
+            np.testing.assert_array_equal(read(lists), expected[np.ix_(*lists)])
+        np.testing.assert_array_equal(source.load(), expected)
 
 
 CODINGS = [

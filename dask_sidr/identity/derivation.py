@@ -62,7 +62,7 @@ class Derivation:
 
     @classmethod
     def of(cls, array: da.Array) -> Derivation:
-        """Return the derivation of any Dask array, as far as its graph shows it."""
+        """Return the record of how any Dask array was computed, as far as its graph shows that."""
         whole = View.of(DaskChunks.of(array.name, array.dtype, array.chunks, None))
         return cls((whole,), derivations_behind(whole, array.dask))
 
@@ -97,14 +97,20 @@ def note_parting(flat: da.Array, reshaped: da.Array, axis: int, lengths: tuple[i
 
 
 def derivations_behind(tree: Node, graph: HighLevelGraph) -> dict[str, Derivation]:
-    """Return the derivation of each Dask array that a tree reads, where one can be found."""
+    """Return, by name, how each Dask array that an expression tree reads was computed.
+
+    An array whose steps cannot be recovered from ``graph`` is left out.
+    """
     sources = {v.source.token: v.source for v in tree.views() if isinstance(v.source, DaskChunks)}
     found = {name: _derivation(graph, source) for name, source in sources.items()}
     return {name: each for name, each in found.items() if each}
 
 
 def _derivation(graph: HighLevelGraph, array: DaskChunks) -> Derivation | None:
-    """Return the derivation of a query's result or of an array that can be traced, or None."""
+    """Return how a Dask array was computed, or None if ``graph`` does not show that.
+
+    It does for a query's result, a noted reshape, and steps that tracing recognises.
+    """
     layer = getattr(graph, "layers", {}).get(array.token)
     if found := getattr(layer, "derivation", None):
         return found

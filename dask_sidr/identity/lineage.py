@@ -108,12 +108,15 @@ class Lineage:
         return [pair for each in self._derivations.values() for pair in each.input_labels()]
 
     def digest(self) -> str:
-        """Return one digest of all the values of all the variables."""
+        """Return one hash of all that the values of all the variables depend on."""
         return fingerprint([[name, self._of_box(name, {})] for name in self._derivations])
 
     @cached_property
     def outline(self) -> Outline:
-        """Return what stays the same about the query when its input grows or is corrected."""
+        """Return hashes of the query's steps, its selections and the names of its input files.
+
+        These stay the same when the input grows or is corrected, so an update compares them.
+        """
         views: list[View] = []
         steps = {name: self._steps(each, views) for name, each in self._derivations.items()}
         selections = [
@@ -166,10 +169,11 @@ class Lineage:
     def digests(
         self, name: str, chunks: Sequence[Sequence[int]], like: Sequence[AxisDigests] = ()
     ) -> list[AxisDigests]:
-        """Return the digests of slices of whole blocks along each axis of the variable ``name``.
+        """Return, for each axis of the variable ``name``, hashes of what slices of it depend on.
 
-        ``chunks`` has the lengths of the blocks. With ``like``, each slice has as many blocks as
-        the slices of those digests have, so that the two can be compared.
+        A slice is some consecutive blocks, and ``chunks`` has the lengths of the blocks. With
+        ``like``, each slice has as many blocks as in those earlier hashes, so that the two can be
+        compared.
         """
         found = []
         for a, lengths in enumerate(chunks or [[1]]):
@@ -185,7 +189,10 @@ class Lineage:
         return found
 
     def _of_box(self, name: str, spans: Mapping[int, range]) -> str:
-        """Return the digest of a variable's cells in ``spans``, by axis. Other axes are whole."""
+        """Return a hash of all that a box of the variable ``name`` depends on.
+
+        ``spans`` has the box's range along some axes, by their numbers. Other axes are whole.
+        """
         array = self._arrays[name]
         index = [spans.get(a, range(length)) for a, length in enumerate(array.shape)]
 
@@ -225,7 +232,10 @@ class Lineage:
         return self._once((rule, listed), lambda: find(rule, as_array(outputs)))
 
     def _of_tree(self, node: Node, each: Derivation) -> object:
-        """Return plain data for all that a tree's cells depend on. ``each`` holds the tree."""
+        """Return plain data for all that the cells of an expression tree depend on, for hashing.
+
+        ``each`` is the derivation that the tree belongs to.
+        """
         match node:
             case View():
                 self._leaves += 1
@@ -246,7 +256,11 @@ class Lineage:
         return [own, *(self._of_tree(part, each) for part in node.parts)]
 
     def _of_view(self, view: View, each: Derivation) -> object:
-        """Return plain data that identifies the cells which a view selects from its source."""
+        """Return plain data that identifies the cells which a view selects from its source.
+
+        That is their files' versions, their values, or how they were computed. ``each`` is the
+        derivation that the view belongs to.
+        """
         source, positions = view.source, view.positions
         index = list(map(as_indexer, positions))
         if isinstance(source, StoredSource):
@@ -296,7 +310,10 @@ class Lineage:
 
 
 def _grouped(rule: Axis, outputs: np.ndarray) -> tuple[Positions, str]:
-    """Return the input positions behind the groups ``outputs``, and a hash of their grouping."""
+    """Return the input positions behind some groups of an axis, and a hash of their grouping.
+
+    ``rule`` cuts the axis into groups, and ``outputs`` are the numbers of the wanted ones.
+    """
     distinct, order = np.unique(outputs, return_inverse=True)
     groups = rule.groups(int(distinct[0]), int(distinct[-1]) + 1).take(distinct - distinct[0])
     if not groups.tally:
@@ -311,7 +328,10 @@ def _grouped(rule: Axis, outputs: np.ndarray) -> tuple[Positions, str]:
 
 
 def _gathered(rule: Axis, places: np.ndarray) -> tuple[Positions, str]:
-    """Return what `_grouped` does, for positions of a result whose groups are `Gathered`."""
+    """Return the input positions behind some ``places`` of a result, and a hash of their grouping.
+
+    This is for an axis on which each whole group gives several cells, as with ``transform``.
+    """
     assert isinstance(rule, Gathered)
     outputs = np.unique(rule.makers(places))
     cells, grouping = _grouped(rule, outputs)
@@ -324,7 +344,11 @@ def _stored(
     edges: Sequence[np.ndarray],
     versions: np.ndarray | ObjectVersions,
 ) -> Iterator[object]:
-    """Yield where the positions lie in the files or chunks that they meet, and their versions."""
+    """Yield plain data that identifies some cells of a stored array, for hashing.
+
+    For each axis that is where the ``positions`` lie within the files or chunks that start at
+    ``edges``. Last come the ``versions`` of the files or chunks that they meet.
+    """
     met = []
     for along, at in zip(positions, edges, strict=True):
         cuts, numbers = chunk_runs(along, at)

@@ -107,7 +107,10 @@ def test_a_hidden_input_stays_until_its_replacement_is_whole(client, store, monk
         job.result(PATIENCE)
     assert snapshot(store) == before
     FAIL_AT["block"] = None
+    with pytest.raises(FileExistsError) as refusal:  # A notebook keeps its last traceback too.
+        sidr.submit(lazy, client, to=store)
     job = sidr.submit(lazy, client, to=store, paused=True, resume=True)  # The overwrite goes on.
+    assert refusal.match("resume=True")
     assert job.progress().keyblocks_done > 0
     job.resume()
     xr.testing.assert_equal(job.result(PATIENCE).load(), expected())

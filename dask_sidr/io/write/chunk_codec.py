@@ -122,7 +122,7 @@ def _raw(data: np.ndarray | bytes) -> np.ndarray:
 
 
 def _encoded(data: np.ndarray | bytes, codec: Codec) -> np.ndarray | bytes:
-    """Apply one codec, by the quickest means there is."""
+    """Return ``data`` encoded with ``codec``, by a quicker encoder than its own if there is one."""
     match codec:
         case numcodecs.Shuffle(elementsize=2 | 4 | 8):
             return _shuffled(_raw(data), codec.elementsize)

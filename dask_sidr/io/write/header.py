@@ -86,7 +86,7 @@ def with_numbered_dates(rows: xr.Dataset) -> xr.Dataset:
 
 
 def uneven_rows(output: str) -> SidrValueError:
-    """Return the error for a list whose later rows are encoded unlike its first."""
+    """Return the error for a filter's result whose later rows are encoded unlike its first."""
     return SidrValueError(
         f"the coordinates of the list cannot all be stored in one form in {output!r}; "
         "give their units and dtype in encoding=, or drop them."
@@ -141,7 +141,7 @@ def _in_utc(variable: xr.Variable) -> xr.Variable:
 
 
 def _placeholder(variable: xr.Variable) -> xr.Variable:
-    """Return a variable of the same shape, dtype and attributes, whose data is never computed."""
+    """Return a lazy variable of the same shape, dtype and attributes, which is never computed."""
     empty = da.empty(variable.shape, dtype=variable.dtype.newbyteorder("="), chunks=-1)
     return xr.Variable(variable.dims, empty, dict(variable.attrs))
 

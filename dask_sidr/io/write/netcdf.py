@@ -70,17 +70,21 @@ class NetCDFSink(FileSink):
             return open_nodes(open_node, self._header)
 
     def worker_step(self, variable: str) -> BlockEncoder | None:
-        """Return the encoder of a variable that is written in blocks, or else None."""
+        """Return the function with which a worker packs and compresses the blocks of ``variable``.
+
+        Return None for a filter, and for a variable that was written with the coordinates.
+        """
         return self._encoders.get(variable)
 
     def stream_hits(self, chunks: Iterable[xr.Dataset], sample: xr.Dataset) -> None:
-        """Append a sparse output's rows chunk by chunk, along an unlimited dimension.
+        """Append the cells that passed a filter, chunk by chunk, along an unlimited dimension.
 
         The encodings are chosen for ``sample``, whose rows have all the labels that can occur.
         """
         like = cast(xr.Dataset, self._options.applied(header_of(sample), self._output))
         (dim,), start, first = sample.dims, 0, None
-        for rows in (with_values(like, {n: c[n].values for n in like.variables}) for c in chunks):
+        for chunk in chunks:
+            rows = with_values(like, {name: chunk[name].values for name in like.variables})
             if not start:
                 for variable in rows.variables.values():
                     if variable.ndim and variable.dtype.kind in "biufmM":
@@ -99,7 +103,11 @@ class NetCDFSink(FileSink):
             start += rows.sizes[dim]
 
     def _choose_encoders(self) -> None:
-        """Make each variable's encoder, and reopen the file with h5py if all can be compressed."""
+        """Make the function that prepares each variable's blocks for the file.
+
+        If workers can compress the chunks of all variables, the file is reopened with h5py, which
+        stores such chunks as they are.
+        """
         grids = {str(name): grid for name, grid in self._streamed.items()}
         stored = {name: self._variable(self._file, name) for name in grids}
         limits = {name: _valid_limits(stored[name]) for name in grids}
@@ -124,7 +132,10 @@ class NetCDFSink(FileSink):
                         file[name].delncattr(key)
 
     def _write(self, variable: str, position: Position, values: np.ndarray | EncodedBlock) -> None:
-        """Write one block into the unfinished file, or for a filter spool its hits."""
+        """Write a block, as computed or as a worker encoded it, into the unfinished file.
+
+        A filter's blocks wait in a scratch file instead. After the commit this does nothing.
+        """
         if self._sparse:
             super()._write(variable, position, cast(np.ndarray, values))
         elif not self._published:
@@ -145,7 +156,7 @@ class NetCDFSink(FileSink):
             self._done.add((variable, position))
 
     def _read(self, variable: str, position: Position) -> np.ndarray:
-        """Read one block back from the spool or the file. Raise if the file has been replaced."""
+        """Return the values of a block that was written. Raise if the file has been replaced."""
         if self._sparse:
             return super()._read(variable, position)
         grid = self._streamed[variable]

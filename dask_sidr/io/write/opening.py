@@ -10,7 +10,7 @@ import xarray as xr
 from dask_sidr.errors import SidrOSError, SidrValueError
 from dask_sidr.io.files import File
 from dask_sidr.io.trees import Tree, map_nodes, nodes_of, variables_of
-from dask_sidr.io.write.bounds import added_bounds, with_bounds
+from dask_sidr.io.write.bounds import with_bounds
 from dask_sidr.io.write.encoding import WriteOptions
 from dask_sidr.io.write.header import encoding_errors, header_of
 from dask_sidr.io.write.netcdf import NetCDFSink, is_whole_netcdf
@@ -58,18 +58,17 @@ def open_sink(
         is_table = sparse or location.suffix in ENDINGS
         written = template if is_table else map_nodes(with_bounds, template)
         header = map_nodes(_header_of_coordinates if sparse else header_of, written)
-    if location.suffix in _NETCDF:
-        return NetCDFSink(location, header, grids, options, sparse, overwrite=reuse.overwrite)
-    if location.suffix in ENDINGS:
-        if options.encoding:
-            raise SidrValueError(
-                f"output {location.name!r} is a table, which takes no encoding; leave that out, "
-                "and use astype to choose a column's type."
-            )
-        return TableSink(location, header, grids, options, sparse, overwrite=reuse.overwrite)
-    added = frozenset() if sparse else added_bounds(template)
-    query = Provenance(lineage_of(streamed_keys(header, grids)), header, options, added)
-    return ZarrSink(location, query, grids, sparse, reuse)
+    if location.suffix == ".zarr":
+        added = variables_of(written).keys() - variables_of(template)
+        query = Provenance(lineage_of(streamed_keys(header, grids)), header, options, added)
+        return ZarrSink(location, query, grids, sparse, reuse)
+    if location.suffix in ENDINGS and options.encoding:
+        raise SidrValueError(
+            f"output {location.name!r} is a table, which takes no encoding; leave that out, "
+            "and use astype to choose a column's type."
+        )
+    kind = TableSink if location.suffix in ENDINGS else NetCDFSink
+    return kind(location, header, grids, options, sparse, overwrite=reuse.overwrite)
 
 
 def is_whole(path: object, storage_options: Mapping[str, object] | None = None) -> bool:

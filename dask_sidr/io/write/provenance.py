@@ -5,7 +5,7 @@ docs/checkpoints.md specifies the files.
 
 import io
 import json
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol, Self
@@ -103,7 +103,7 @@ class Provenance:
     header: Tree
     options: WriteOptions
     # The paths of the bounds that the header has and the result does not.
-    added: frozenset[Hashable] = frozenset()
+    added: Collection[Hashable]
 
     @cached_property
     def _own(self) -> Tree:
@@ -125,12 +125,19 @@ class Provenance:
 
     @cached_property
     def labels(self) -> Labels:
-        """Return the output's labels, and those of the input that was grouped, all as integers."""
+        """Return the output's labels, and those of the input that was grouped, all as integers.
+
+        A dimension without a coordinate is labelled by its positions.
+        """
         inputs = {(dim, id(index)): index for dim, index in self.lineage.input_labels()}
-        found = output_labels(self._own)
+        found = {
+            f"output {key_in(path, dim)}": as_integers(node.get_index(dim))
+            for path, node in nodes_of(self._own).items()
+            for dim in node.sizes
+        }
         for (dim, _), index in inputs.items():
             key = f"input {dim}"
-            found[key] = ascending(found.get(key, np.empty(0, np.int64)), _as_integers(index))
+            found[key] = ascending(found.get(key, np.empty(0, np.int64)), as_integers(index))
         return found
 
     def save(self, location: OutputPath, record: Record) -> None:
@@ -151,7 +158,7 @@ class Provenance:
 
 @dataclass(frozen=True)
 class SavedLineage:
-    """The hashes and labels that a store has kept of its query. Format 2 kept no labels."""
+    """The hashes and labels that a store has kept of its query. In format 2 ``labels`` is None."""
 
     outline: Outline
     settings: str
@@ -181,19 +188,7 @@ def remove_lineage(location: OutputPath, record: Record) -> None:
         location.remove(f"{_LINEAGE}/{record.fingerprint}.{suffix}")
 
 
-def output_labels(header: Tree) -> Labels:
-    """Return the labels of each dimension as integers, under keys like ``output time``.
-
-    A dimension without a coordinate is labelled by its positions.
-    """
-    return {
-        f"output {key_in(path, dim)}": _as_integers(node.get_index(dim))
-        for path, node in nodes_of(header).items()
-        for dim in node.sizes
-    }
-
-
-def _as_integers(index: pd.Index) -> np.ndarray:
+def as_integers(index: pd.Index) -> np.ndarray:
     """Return an integer for each label, which is the same in any unit of time or number type."""
     if isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex):
         return index.as_unit("us").asi8

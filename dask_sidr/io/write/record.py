@@ -39,7 +39,10 @@ def mark_of(key: str, size: int) -> str:
 
 
 def key_of(variable: str, position: Position, sparse: bool, form: ZarrFormat) -> str:
-    """Return a block's key in a store: that of its Zarr chunk, or of its hits if ``sparse``."""
+    """Return the key in a store of the block of ``variable`` at ``position``.
+
+    That is the key of its Zarr chunk or, if ``sparse``, of the file of cells that passed a filter.
+    """
     key = form.chunk_key(variable, position)
     return f"{FOLDER}/hits/{key}" if sparse else key
 

@@ -67,7 +67,11 @@ def _if_unchanged(location: OutputPath, owner: str, block: np.ndarray) -> np.nda
 
 
 def open_nodes(open_node: Callable[..., xr.Dataset], header: Tree) -> Tree:
-    """Open each group of ``header`` with ``open_node``, and return the Dataset or DataTree."""
+    """Open each group of a written output, and return them as a Dataset or DataTree.
+
+    ``header`` has the groups and dtypes that were written. ``open_node`` opens one group, given
+    ``group=`` and xarray's options for decoding.
+    """
     headers = nodes_of(header).items()
     nodes = {path: open_node(group=path or None, **decoding_of(node)) for path, node in headers}
     if isinstance(header, xr.Dataset):

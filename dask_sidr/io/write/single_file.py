@@ -89,7 +89,7 @@ class FileSink(Sink):
         return Spool(self._draft.parent.parent)
 
     def _keep(self, values: np.ndarray) -> Kept:
-        """Put values into the spool, and report a failure as the output's."""
+        """Put ``values`` into the scratch file, and return a function that reads them back."""
         with self._output.errors("write", WAY_OUT):
             return self._spool.keep(values)
 
@@ -102,7 +102,7 @@ class FileSink(Sink):
         return partial(self._write, variable)
 
     def _write(self, variable: str, position: Position, values: np.ndarray) -> None:
-        """Put one block into the spool."""
+        """Put one block into the scratch file, where it waits for the commit."""
         if not self._sparse:
             grid = self._streamed[variable]
             values = grid.to_stored(position, values).view(grid.dtype)
@@ -110,7 +110,7 @@ class FileSink(Sink):
         self._done.add((variable, position))
 
     def _read(self, variable: str, position: Position) -> np.ndarray:
-        """Read one block back from the spool."""
+        """Read one block back from the scratch file."""
         return np.array(self._kept[variable][position]())
 
     def _check_target(self) -> None:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import xarray as xr
+from toolz import dissoc
 
 from dask_sidr.checks import cast_without_loss
 from dask_sidr.errors import SidrRuntimeError
@@ -108,7 +109,10 @@ def grids_of(tree: Tree) -> Grids:
 
 
 def streamed_keys(header: Tree, keys: Iterable[Hashable]) -> list[Hashable]:
-    """Return the ``keys`` whose values are written block by block, and not with the header."""
+    """Return those of the variables ``keys`` that are written block by block.
+
+    The others have their values in ``header``, which is written first.
+    """
     written = variables_of(header)
     return [key for key in keys if key not in written or written[key].chunks is not None]
 
@@ -124,28 +128,29 @@ class Sink(ABC):
     ) -> None:
         """Apply the user's encoding to the header, and note which variables follow in blocks.
 
-        A sparse output begins with an empty header, since its length is known only at the end.
+        ``header`` has the attributes, coordinates and empty arrays, and ``grids`` the blocks of
+        each lazy variable. With ``sparse`` the output lists the cells that pass a filter. It then
+        begins with an empty header, since its length is known only at the end.
         """
         # The path or URL, without credentials.
         self.name = output.name
         self._output, self._options, self._sparse = output, options, sparse
-        if sparse:
-            grids = {key: grids[key] for key in streamed_keys(header, grids)}
-        header = xr.Dataset() if sparse else options.applied(header, output)
-        written = variables_of(header)
-        for key in written.keys() & grids.keys():
-            grids[key] = replace(grids[key], packing=Packing.of(key, written[key]))
-        self._header, self._grids = header, grids
+        self._header = xr.Dataset() if sparse else options.applied(header, output)
+        written = variables_of(self._header)
         self._streamed = {key: grids[key] for key in streamed_keys(header, grids)}
+        for key in written.keys() & self._streamed:
+            self._streamed[key] = replace(grids[key], packing=Packing.of(key, written[key]))
+        # The lazy variables that were computed for the header, such as text.
+        self._loaded = {} if sparse else dissoc(grids, *self._streamed)
 
     @property
     def chunks(self) -> dict[Hashable, Chunks]:
         """Return each variable's block lengths. A resumed output keeps those it was begun with."""
-        return {name: grid.chunks for name, grid in self._grids.items()}
+        return {name: grid.chunks for name, grid in (self._loaded | self._streamed).items()}
 
     def finished(self) -> set[Block]:
         """Return the variable and position of every block that is already stored."""
-        return self._written() | self._blocks(self._grids.keys() - self._streamed.keys())
+        return self._written() | _blocks_in(self._loaded)
 
     def writer(self, variable: str) -> Writer:
         """Return a function of a position and values, which stores that block of ``variable``.
@@ -166,16 +171,20 @@ class Sink(ABC):
         """Return the values of a block that has been stored, before or after ``commit``."""
         if variable in self._streamed:
             return self._read(variable, position)
-        return variables_of(self._header)[variable][self._grids[variable].box(position)].values
+        return variables_of(self._header)[variable][self._loaded[variable].box(position)].values
 
     def set_hits(self, hits: xr.Dataset) -> None:
-        """Make a filter's hits the contents of a sparse output. Call this before ``commit``."""
+        """Set the output's contents to ``hits``, the cells that passed a filter, before commit."""
         self._header = self._options.applied(header_of(hits), self._output)
         self._encode_header()
 
     @abstractmethod
     def stream_hits(self, chunks: Iterable[xr.Dataset], sample: xr.Dataset) -> None:
-        """Take a long list of hits chunk by chunk. Call this in place of ``set_hits``."""
+        """Write the cells that passed a filter, given as consecutive ``chunks`` of rows.
+
+        Call this in place of ``set_hits`` if the rows are too many to hold. ``sample`` is some rows
+        with all the labels that can occur, from which the encodings are chosen.
+        """
 
     @abstractmethod
     def commit(self) -> None:
@@ -205,18 +214,19 @@ class Sink(ABC):
     def _read(self, variable: str, position: Position) -> np.ndarray:
         """Read back one stored block of a variable that is written in blocks."""
 
-    def _blocks(self, names: Iterable[Hashable]) -> set[Block]:
-        """Return every block of the named variables, whether it is stored or not."""
-        return {block for name in names for block in blocks_of(name, self._grids[name].chunks)}
-
     def _require_all(self) -> None:
         """Raise unless every block of the output has been stored."""
-        wanted = self._blocks(self._streamed)
+        wanted = _blocks_in(self._streamed)
         if missing := wanted - self._written():
             raise SidrRuntimeError(
                 f"output {self.name!r} lacks {len(missing)} of its {len(wanted)} blocks, so it "
                 "was not marked whole; submit the query again."
             )
+
+
+def _blocks_in(grids: Grids) -> set[Block]:
+    """Return every block of the variables with these grids, whether it is stored or not."""
+    return {block for name, grid in grids.items() for block in blocks_of(name, grid.chunks)}
 
 
 def _already_written(position: Position, values: np.ndarray) -> None:

@@ -49,13 +49,13 @@ class Spool:
 
 @dataclass(frozen=True, eq=False)
 class SpooledArray:
-    """An array whose ``blocks`` are in a spool, by their positions in ``grid``."""
+    """An array whose ``blocks`` are in a scratch file, by their positions in ``grid``."""
 
     grid: BlockGrid
     blocks: Mapping[Position, Kept]
 
     def __reduce__(self) -> tuple:
-        """Pickle the array with its values, since no other process can open the spool."""
+        """Pickle the array with its values, since no other process can open the scratch file."""
         return SpooledArray, (self.grid, {at: kept().copy for at, kept in self.blocks.items()})
 
     def __deepcopy__(self, memo: object) -> "SpooledArray":

@@ -26,10 +26,13 @@ ENDINGS = {".parquet": b"PAR1", ".csv": b"\n"}
 
 
 class TableSink(FileSink):
-    """A Parquet or CSV file. The spool outlives the commit, and serves the job's result."""
+    """A Parquet or CSV file. Its blocks stay in a scratch file, which serves the job's result."""
 
     def stream_hits(self, chunks: Iterable[xr.Dataset], sample: xr.Dataset) -> None:
-        """Spool a sparse output's rows chunk by chunk. ``sample`` has their metadata."""
+        """Put the cells that passed a filter into the scratch file, chunk by chunk.
+
+        ``sample`` is some rows that have the columns' dtypes and attributes.
+        """
         (dim,), lengths = sample.dims, []
         columns: dict[Hashable, dict[Position, Kept]] = defaultdict(dict)
         for number, chunk in enumerate(chunks):

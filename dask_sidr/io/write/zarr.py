@@ -17,12 +17,13 @@ from dask_sidr.io.trees import Tree
 from dask_sidr.io.write import drafts
 from dask_sidr.io.write.chunk_codec import ChunkCodec
 from dask_sidr.io.write.chunks import RESUME, BlockWriter
+from dask_sidr.io.write.existing_store import ExistingStore
 from dask_sidr.io.write.header import header_of
 from dask_sidr.io.write.output_path import SCRATCH, OutputPath
 from dask_sidr.io.write.provenance import Provenance, remove_lineage
 from dask_sidr.io.write.record import FINAL, FOLDER, REPLACES, Record, require_owner
 from dask_sidr.io.write.reopening import open_store
-from dask_sidr.io.write.reuse import Comparison, Reuse, occupied
+from dask_sidr.io.write.reuse import Reuse, current_blocks, difference, needs_update, occupied
 from dask_sidr.io.write.sink import Block, Grids, Position, Sink
 from dask_sidr.io.write.zarr_header import encode_header
 from dask_sidr.io.write.zarr_hits import write_table
@@ -59,13 +60,18 @@ class ZarrSink(Sink):
         self._adopt_record(record, self._streamed)
         way_out = "check the path, its permissions and the free space"
         with output.errors("write", way_out), drafts.exclusive_access(output):
-            if not reuse.overwrite and (found := self._find_earlier_work(query, reuse)):
-                self._take_over(found, reuse)
-            else:
-                self._begin(query)
+            try:
+                if not reuse.overwrite and (found := self._find_earlier_work(query)):
+                    self._take_over(found, reuse)
+                else:
+                    self._begin(query)
+            except BaseException:
+                # The traceback may keep this sink alive, and the next try must find the draft.
+                self._draft_lock.close()
+                raise
 
     def stream_hits(self, chunks: Iterable[xr.Dataset], sample: xr.Dataset) -> None:
-        """Write a sparse output's rows chunk by chunk. Call this in place of ``set_hits``.
+        """Write the cells that passed a filter, with one Zarr chunk for each of ``chunks``.
 
         The encodings are chosen for ``sample``, whose rows have all the labels that can occur.
         """
@@ -136,8 +142,8 @@ class ZarrSink(Sink):
             # Afterwards, so that no block of a store that has replaced this one is passed off.
             self._check_still_ours()
 
-    def _find_earlier_work(self, query: Provenance, reuse: Reuse) -> Comparison | None:
-        """Find a store to resume or update, and compare it with the query. Return None if none.
+    def _find_earlier_work(self, query: Provenance) -> ExistingStore | None:
+        """Return a store that the query may be able to resume or update, or None if there is none.
 
         An interrupted overwrite by this query comes first, if the output is as it was then. The
         sink then goes on in that draft. Next comes a job's store at the output's path. Anything
@@ -147,19 +153,21 @@ class ZarrSink(Sink):
             with suppress(FileNotFoundError, NotADirectoryError):
                 record, replaces = Record.load(draft), draft.get(REPLACES)
                 if record and (self._output.is_vacant() or replaces == self._output_version()):
-                    found = Comparison(self.name, draft, record, query, self._streamed)
-                    if not found.difference:
-                        found.require_known(reuse)
+                    found = ExistingStore(draft, record, query, self._streamed)
+                    if not difference(found):
                         self._location, self._draft_lock = draft, lock
                         return found
         if record := Record.load(self._output):
-            return Comparison(self.name, self._output, record, query, self._streamed)
+            return ExistingStore(self._output, record, query, self._streamed)
         if self._output.is_file() or self._output.children() - {FOLDER}:
             raise occupied(self.name, "something that dask_sidr did not write")
         return None
 
     def _begin(self, query: Provenance) -> None:
-        """Write the checkpoint and header of a new store, in a draft if the path is occupied."""
+        """Write the checkpoint, metadata and coordinates of a new store.
+
+        If the output's path is occupied, they go into a hidden draft beside it.
+        """
         output = self._output
         holds_data = output.is_file() or output.children() - {FOLDER}
         if holds_data or "record.json" in output.children(FOLDER):
@@ -171,21 +179,21 @@ class ZarrSink(Sink):
         self._record.save(self._location)
         self._put_unfinished_header()
 
-    def _take_over(self, found: Comparison, reuse: Reuse) -> None:
+    def _take_over(self, found: ExistingStore, reuse: Reuse) -> None:
         """Prepare an existing store for this job, keeping the blocks that are valid and intact.
 
         A complete store that needs no change is left as it is. Each step leaves a consistent store,
         so a job that is killed here can be run again.
         """
         location, old = self._location, found.record
-        is_update = found.needs_update(reuse)
-        grids, current = found.current_blocks(is_update)
+        is_update = needs_update(found, reuse, self.name)
+        grids, current = current_blocks(found, is_update)
         record = Record.of(found.query.fingerprint, self._sparse, grids, old.zarr.number)
         self._adopt_record(
             replace(record, checksums=old.checksums or not current, nonce=old.nonce), grids
         )
         kept, damaged = self._sort_out_damage(old, current)
-        if not (is_update or damaged or found.has_outdated_labels) and old.is_whole(location):
+        if not (is_update or damaged or found.has_outdated_labels()) and old.is_whole(location):
             self._record = old
             return
         found.query.save(location, self._record)
@@ -204,8 +212,7 @@ class ZarrSink(Sink):
         Nothing is written to the store.
         """
         self._record = record
-        self._grids.update(grids)
-        self._streamed.update(grids)
+        self._streamed = grids
         self._encode_header()
 
     def _encode_header(self) -> None:
@@ -217,8 +224,9 @@ class ZarrSink(Sink):
     def _sort_out_damage(
         self, old: Record, current: set[Block]
     ) -> tuple[dict[Block, int], set[Block]]:
-        """Return the sizes of the ``current`` blocks that are stored intact, and the damaged ones.
+        """Sort the stored blocks that are among ``current`` into the intact and the damaged.
 
+        Return the sizes of the former, and a set of the latter. ``old`` is the store's checkpoint.
         Blocks are read to check them if the store is small, or if their sizes were not recorded.
         """
         unsized = old.unsized(self._location)
@@ -251,13 +259,16 @@ class ZarrSink(Sink):
         return fingerprint(File(self._output.url, self._output.options).listing()).encode()
 
     def _put_unfinished_header(self) -> None:
-        """Write the header with fill values, so that readers show unwritten blocks as missing."""
+        """Write the metadata and coordinates, with fill values that mark absent blocks."""
         self._header_is_unfinished = True
         dense = [] if self._sparse else map(str, self._streamed)
         self._put_header(self._record.zarr.with_fill_values(self._files, dense))
 
     def _put_header(self, header: Mapping[str, bytes]) -> None:
-        """Write the files of ``header`` that differ from the store's, the summary last."""
+        """Write those of the metadata and coordinate files in ``header`` that the store lacks.
+
+        A file with other contents is replaced. The consolidated metadata is written last.
+        """
         form = self._record.zarr
         # As a group, the folder draws no warning from readers that list the store.
         files = {f"{FOLDER}/{form.group}": form.empty_group, **header}

@@ -18,10 +18,11 @@ def write_table(
     output: str,
     form: ZarrFormat,
 ) -> dict[str, bytes]:
-    """Store each of ``chunks`` with ``put``, and return the store's other files by key.
+    """Store a long table as Zarr arrays, and return its metadata and scalars as files by key.
 
-    The chunks are consecutive rows, equally many in all but the last. ``like`` has the attributes
-    and encodings of the table.
+    ``chunks`` are consecutive rows, equally many in all but the last. Each column of each is passed
+    to ``put`` as one Zarr chunk. ``like`` has the attributes and encodings of the table, and
+    ``output`` is the name that errors show.
     """
     (dim,), n_rows, length, first = like.dims, 0, 0, dict[str, bytes]()
     columns = [name for name, variable in like.variables.items() if variable.ndim]

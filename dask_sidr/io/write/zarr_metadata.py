@@ -11,7 +11,7 @@ Files = Mapping[str, bytes]
 
 
 def is_metadata(key: str) -> bool:
-    """Return whether a store's key is that of a document, in either format."""
+    """Return whether a store's key is that of Zarr's JSON metadata, in either format."""
     return key.rpartition("/")[2].startswith((".z", "zarr.json"))
 
 
@@ -39,7 +39,10 @@ class ZarrFormat:
         return json.loads(files[f"{variable}/{self.array}"])
 
     def summarised(self, files: Files, changed: Mapping[str, dict]) -> dict[str, bytes]:
-        """Return a store's files with the ``changed`` documents, and a summary that agrees."""
+        """Return a copy of a store's files with the ``changed`` JSON documents put in by key.
+
+        The consolidated metadata is made anew, to agree with them.
+        """
         keys = sorted(filter(is_metadata, files.keys() - {self.summary}))
         documents = {key: json.loads(files[key]) for key in keys} | dict(changed)
         summary = {"metadata": documents, "zarr_consolidated_format": 1}
@@ -78,7 +81,10 @@ FORMATS = {
 
 
 def _fill_format3(array: dict) -> None:
-    """Give an array of format 3 a fill value that xarray masks, which it finds in an attribute."""
+    """Give an array's ``zarr.json`` a fill value that xarray masks, in place.
+
+    For integers, xarray looks for it in the attribute ``_FillValue``.
+    """
     array["data_type"] = array["data_type"].replace("bool", "int8")
     dtype, attrs = np.dtype(array["data_type"]), array["attributes"]
     if dtype.kind in "iu":

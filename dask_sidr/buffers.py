@@ -37,11 +37,12 @@ _keys = itertools.count()
 
 
 class Pool:
-    """Up to ``limit_bytes`` of idle blocks of bytes, and one block that is larger than the limit.
+    """A store of freed blocks of memory, which are handed out again instead of new ones.
 
-    A request may get a block of up to ``oversize`` times its size. Each block starts at a page, so
-    it can be written to a disk as it is. Blocks come back from any thread, even during garbage
-    collection, so there is no lock: whoever pops a block owns it.
+    It holds up to ``limit_bytes``, and also one block that is larger than that limit. A request may
+    get a block of up to ``oversize`` times its size. Each block starts at a page, so it can be
+    written to a disk as it is. Blocks come back from any thread, even during garbage collection, so
+    there is no lock: whoever pops a block owns it.
     """
 
     def __init__(self, limit_bytes: int, oversize: float) -> None:
@@ -98,9 +99,10 @@ _left: deque[list[np.ndarray]] = deque()
 
 
 def _follow_worker() -> None:
-    """Fit the shared pool to the worker, and free all that is idle if it is short of memory.
+    """Set the shared pool's limit from the Dask worker's threads and memory.
 
-    Dask cannot spill idle blocks, so they could keep a worker paused for ever.
+    If the worker is short of memory, also free the idle blocks of all pools and unload numba's
+    compiler. Dask cannot spill those, so they could keep a worker paused for ever.
     """
     threads, limit_bytes, used_bytes = host()
     wanted_bytes = max(threads, 2) * _SHARED_BYTES_PER_THREAD
@@ -113,7 +115,11 @@ def _follow_worker() -> None:
 
 @contextmanager
 def recycling(limit_bytes: int) -> Iterator[None]:
-    """Make ``empty`` reuse up to ``limit_bytes`` of freed arrays, on this thread, until exit."""
+    """Return a context in which the function `empty` reuses the memory of freed arrays.
+
+    It applies to this thread, and keeps up to ``limit_bytes`` idle. On exit the idle blocks are
+    left for the next such context.
+    """
     pool = Pool(limit_bytes, oversize=1.25)
     with suppress(IndexError):
         for block in [block for block in _left.pop() if block.size <= limit_bytes]:
@@ -138,7 +144,10 @@ def empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
 
 
 class Buffers:
-    """A reader's scratch arrays, each named by its role. The same role gives the same memory."""
+    """The scratch arrays of one file reader. Each has a name, its *role*, such as "chunk".
+
+    Asking for a role again gives the same memory, if that is large enough.
+    """
 
     def __init__(self) -> None:
         self.blocks: dict[str, np.ndarray] = {}

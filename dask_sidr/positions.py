@@ -6,7 +6,8 @@ An ``Index`` is the same thing in the form that NumPy takes: a slice, which give
 array. The ``edges`` of a chunked axis are the start of each chunk, followed by the axis's length.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -64,6 +65,25 @@ def as_index(positions: np.ndarray) -> Index:
     return positions
 
 
+def take_along(values: np.ndarray, axis: int, positions: Positions) -> np.ndarray:
+    """Return the values at some positions along one axis, without a copy if those are a range."""
+    if isinstance(positions, range):
+        return values[(*[slice(None)] * axis, as_indexer(positions))]
+    return values.take(positions, axis)
+
+
+def arranged(values: np.ndarray, axes: Sequence[int | None]) -> np.ndarray:
+    """Return the values with their axes in the order ``axes``, where None adds one of length 1.
+
+    An axis that is not listed must have length 1, and is dropped.
+    """
+    shown = [a for a in axes if a is not None]
+    hidden = [a for a in range(values.ndim) if a not in shown]
+    return values.transpose(shown + hidden).reshape(
+        [1 if a is None else values.shape[a] for a in axes]
+    )
+
+
 def outer(indexes: Sequence[Index]) -> tuple[Index, ...]:
     """Return a NumPy index that applies each of ``indexes`` to its own axis, like ``np.ix_``.
 
@@ -101,6 +121,17 @@ def picked(positions: Positions, index: Positions) -> Positions:
     if isinstance(positions, range):
         return normalised(positions.start + positions.step * chosen)
     return normalised(positions[chosen])
+
+
+def end_to_end(several: Sequence[Positions]) -> Positions:
+    """Concatenate positions. Ranges that continue each other stay a range, and take no memory."""
+    filled = [each for each in several if len(each)]
+    if len(ranges := [each for each in filled if isinstance(each, range)]) == len(filled):
+        steps = {each.step for each in ranges if len(each) > 1}
+        steps |= {later[0] - earlier[-1] for earlier, later in itertools.pairwise(ranges)}
+        if len(steps) == 1 and (step := steps.pop()):
+            return range(ranges[0][0], ranges[-1][-1] + step, step)
+    return normalised(np.concatenate(list(map(as_array, several))))
 
 
 def shifted(positions: Positions, by: int) -> Positions:
@@ -179,6 +210,29 @@ def chunk_runs(positions: Positions, edges: np.ndarray) -> tuple[np.ndarray, np.
     else:
         firsts = positions[cuts[:-1]]
     return cuts, np.searchsorted(edges, firsts, "right") - 1
+
+
+def by_chunk(positions: Positions, edges: np.ndarray) -> Iterator[tuple[int, slice, Positions]]:
+    """Yield each run of positions that lies in one chunk.
+
+    An item has the chunk's number, the run's slice of ``positions``, and its positions as counted
+    from the start of the chunk.
+    """
+    cuts, chunks = chunk_runs(positions, edges)
+    for chunk, (low, high) in zip(chunks.tolist(), itertools.pairwise(cuts.tolist()), strict=True):
+        yield chunk, slice(low, high), shifted(positions[low:high], -int(edges[chunk]))
+
+
+def clean_cuts(chunks: np.ndarray) -> np.ndarray:
+    """Return where to cut a list of reads so that no chunk is needed on both sides of a cut.
+
+    Each row of ``chunks`` has the numbers of the chunks that one read needs. The result begins
+    with 0 and ends with the number of rows.
+    """
+    rows, last_row = np.arange(len(chunks)), np.zeros(chunks.max() + 1, int)
+    np.maximum.at(last_row, chunks.ravel(), np.repeat(rows, chunks.shape[1]))
+    is_done = np.maximum.accumulate(last_row[chunks].max(axis=1)) == rows
+    return np.append(0, rows[is_done] + 1)
 
 
 def chunks_holding(positions: Positions, edges: np.ndarray) -> np.ndarray:

@@ -23,10 +23,11 @@ _TRUSTED_PACKAGES = ("dask", "dask_sidr", "toolz", "cytoolz", "_operator")
 
 
 def declaring_step(array: np.ndarray | da.Array) -> str | None:
-    """Return the name of a step whose declared dtype decides the array's, or None.
+    """Return the name of a Dask step that may make the array's dtype differ from its chunks'.
 
-    Such a step runs a function that is not Dask's own. A later comparison or ``astype`` settles
-    the dtype, and so does a query.
+    Such a step runs a function that is not Dask's own, as ``map_blocks`` does, and its dtype is
+    only declared. Return None if there is no such step, or if a later comparison, ``astype`` or
+    query settles the dtype.
     """
     if not isinstance(array, da.Array) or not isinstance(graph := array.dask, HighLevelGraph):
         return None
@@ -38,7 +39,10 @@ def declaring_step(array: np.ndarray | da.Array) -> str | None:
 
 
 def widened(array: Data) -> Data:
-    """Return the array as float64 if it only declares integers, since it may hold NaN."""
+    """Return an integer array cast to float64 if its chunks may really hold floats or NaN.
+
+    That is so if `declaring_step` finds a step. Any other array is returned as it is.
+    """
     return array.astype(float) if array.dtype.kind in "iu" and declaring_step(array) else array
 
 

@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 from dask.tokenize import tokenize
@@ -20,45 +20,71 @@ from dask.tokenize import tokenize
 from dask_sidr import positions as axis_positions
 from dask_sidr.expression.sources import AnySource
 from dask_sidr.expression.steps import Slot, Step
-from dask_sidr.positions import Positions, as_array, normalised, picked, shifted
+from dask_sidr.positions import Positions, by_chunk, end_to_end, equal, picked, shifted
 
 Axes = Sequence[int | None]
 """For each new axis, the number of the old axis, or None for a new axis of length 1."""
 
 OfSource = Callable[[AnySource], object]
 OfStep = Callable[[Step], object]
+Kind = TypeVar("Kind", bound="Node")
 
 
 class Node(ABC):
     """An immutable lazy array: the root of an expression tree."""
 
     shape: tuple[int, ...]
-    dtype: np.dtype
     # The direct children.
     parts: tuple["Node", ...]
 
+    @cached_property
+    def dtype(self) -> np.dtype:
+        """Return the dtype of the values, which as a rule is that of the first child."""
+        return self.parts[0].dtype
+
     @abstractmethod
     def select(self, index: Sequence[Positions]) -> "Node":
-        """Return the node for the outer product of these positions, one set for each axis.
+        """Return the node for ``array[np.ix_(*index)]``, given some positions along each axis.
 
-        No set is empty.
+        None of the sets of positions is empty.
         """
 
     @abstractmethod
     def arrange(self, axes: Axes) -> "Node":
-        """Return the node with its axes reordered, and with axes of length 1 added or left out."""
+        """Return the node transposed to the order ``axes``, where None adds an axis of length 1.
+
+        An axis that is not listed must have length 1, and is dropped.
+        """
+
+    def find(self, kind: type[Kind], not_below: type | tuple[()] = ()) -> Iterator[Kind]:
+        """Yield the tree's nodes of one class, each before its children and from left to right.
+
+        The children of a node of the class ``not_below`` are not searched.
+        """
+        if isinstance(self, kind):
+            yield self
+        for part in () if isinstance(self, not_below) else self.parts:
+            yield from part.find(kind, not_below)
 
     def views(self) -> Iterator["View"]:
         """Yield the leaves of the tree, from left to right."""
-        return itertools.chain.from_iterable(part.views() for part in self.parts)
+        return self.find(View)
 
     def with_parts(self, change: Callable[["Node"], "Node"]) -> Self:
         """Return a copy of this node in which ``change`` has replaced each direct child."""
         return replace(self, parts=tuple(map(change, self.parts)))  # type: ignore[type-var]
 
+    def with_each(self, kind: type[Kind], change: Callable[[Kind], "Node"]) -> "Node":
+        """Return a copy of the tree in which ``change`` has replaced each node of one class.
+
+        A node is replaced before its children are.
+        """
+        node = change(self) if isinstance(self, kind) else self
+        return node.with_parts(lambda part: part.with_each(kind, change)) if self.parts else node
+
     def with_views(self, change: Callable[["View"], "Node"]) -> "Node":
         """Return a copy of the tree in which ``change`` has replaced each leaf."""
-        return self.with_parts(lambda part: part.with_views(change))
+        return self.with_each(View, change)
 
     @abstractmethod
     def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> object:
@@ -117,18 +143,24 @@ class View(Node):
         return tuple(1 if a is None else len(self.positions[a]) for a in self.axes)
 
     @property
-    def dtype(self) -> np.dtype:  # type: ignore[override]
+    def dtype(self) -> np.dtype:
         """Return the dtype of the source."""
         return self.source.dtype
 
     @property
     def is_whole(self) -> bool:
-        """Return whether the view is its entire source, with cells and axes in their stored
-        order.
-        """
-        whole = zip(self.positions, map(range, self.source.shape), strict=True)
+        """Return whether the view shows its entire source, with cells and axes in stored order."""
         in_order = self.axes == tuple(range(len(self.positions)))
-        return in_order and all(isinstance(ours, range) and ours == all_ for ours, all_ in whole)
+        return in_order and all(map(equal, self.positions, map(range, self.source.shape)))
+
+    def along(self, axis: int, positions: Positions) -> "View":
+        """Return the view with other positions of its source along its own ``axis``."""
+        changed = (positions if a == self.axes[axis] else p for a, p in enumerate(self.positions))
+        return View(self.source, tuple(changed), self.axes)
+
+    def positions_along(self, axis: int) -> Positions:
+        """Return the positions of the source that the view has along its own ``axis``."""
+        return range(1) if (own := self.axes[axis]) is None else self.positions[own]
 
     def select(self, index: Sequence[Positions]) -> Node:
         """Return a view of the selected cells, broadcast if that repeats an added axis."""
@@ -140,15 +172,9 @@ class View(Node):
 
     def arrange(self, axes: Axes) -> "View":
         """Return a view of the same cells with its axes rearranged."""
-        return replace(self, axes=tuple(None if a is None else self.axes[a] for a in axes))
-
-    def views(self) -> Iterator["View"]:
-        """Yield this view, which is its own only leaf."""
-        yield self
-
-    def with_views(self, change: Callable[["View"], Node]) -> Node:
-        """Return the node that ``change`` makes of this view."""
-        return change(self)
+        return View(
+            self.source, self.positions, tuple(None if a is None else self.axes[a] for a in axes)
+        )
 
     def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> object:
         """Return the source's description, with the positions and axes unless the view is whole."""
@@ -160,9 +186,11 @@ class View(Node):
 
 @dataclass(frozen=True, eq=False)
 class Cellwise(Node):
-    """A program of element-wise ``steps``, applied in order to some operands.
+    """A *program*: element-wise ``steps`` that are applied in order to some ``operands``.
 
-    The last slot is the value. An operand has length 1 along the axes over which it is broadcast.
+    The operands and then the steps' results are numbered as *slots*, by which steps name their
+    arguments. The last slot is the node's value, broadcast to ``shape``. An operand has length 1
+    along the axes over which it is broadcast.
     """
 
     operands: tuple[Node, ...]
@@ -170,7 +198,7 @@ class Cellwise(Node):
     shape: tuple[int, ...]
 
     @property
-    def dtype(self) -> np.dtype:  # type: ignore[override]
+    def dtype(self) -> np.dtype:
         """Return the dtype of the last step, or of the operand if this node only broadcasts it."""
         return (self.steps or self.operands)[-1].dtype
 
@@ -223,21 +251,13 @@ class Concat(Node):
         first = self.parts[0].shape
         return (*first[: self.axis], int(self.edges[-1]), *first[self.axis + 1 :])
 
-    @property
-    def dtype(self) -> np.dtype:  # type: ignore[override]
-        """Return the dtype that all parts share."""
-        return self.parts[0].dtype
-
     def select(self, index: Sequence[Positions]) -> Node:
         """Return the concatenation of what the selection takes from each part, in its order."""
-        along, parts = index[self.axis], []
-        cuts, owners = axis_positions.chunk_runs(along, self.edges)
-        for owner, low, high in zip(owners.tolist(), cuts, cuts[1:], strict=False):
-            inside = shifted(along[low:high], -int(self.edges[owner]))
-            parts.append(
-                self.parts[owner].select([*index[: self.axis], inside, *index[self.axis + 1 :]])
-            )
-        return parts[0] if len(parts) == 1 else Concat(tuple(parts), self.axis)
+        parts = tuple(
+            self.parts[number].select([*index[: self.axis], inside, *index[self.axis + 1 :]])
+            for number, _, inside in by_chunk(index[self.axis], self.edges)
+        )
+        return parts[0] if len(parts) == 1 else Concat(parts, self.axis)
 
     def arrange(self, axes: Axes) -> Node:
         """Return the concatenation of the parts with their axes rearranged."""
@@ -253,7 +273,9 @@ class Concat(Node):
 
 @dataclass(frozen=True, eq=False)
 class Flat(Node):
-    """A node with ``count`` axes, from ``axis`` on, flattened into one, of which it keeps
+    """A child with several axes flattened into one, as NumPy's ``reshape`` does.
+
+    They are the ``count`` axes from ``axis`` on. Of the new axis, the node has only
     ``positions``.
     """
 
@@ -264,16 +286,9 @@ class Flat(Node):
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
-        """Return the child's shape, with the flattened axes replaced by the number of positions
-        kept.
-        """
+        """Return the child's shape, with the number of positions for the flattened axes."""
         whole = self.parts[0].shape
         return (*whole[: self.axis], len(self.positions), *whole[self.axis + self.count :])
-
-    @property
-    def dtype(self) -> np.dtype:  # type: ignore[override]
-        """Return the dtype of the child."""
-        return self.parts[0].dtype
 
     @property
     def row_shape(self) -> tuple[int, ...]:
@@ -303,6 +318,13 @@ class Flat(Node):
         return {"flat": self.parts[0].description(of_source, of_step), "cells": cells}
 
 
+def find_in(
+    trees: Sequence[Node], kind: type[Kind], not_below: type | tuple[()] = ()
+) -> Iterator[Kind]:
+    """Yield the nodes of one class in several trees, as `Node.find` does for each."""
+    return itertools.chain.from_iterable(tree.find(kind, not_below) for tree in trees)
+
+
 def broadcast(node: Node, shape: tuple[int, ...]) -> Node:
     """Return ``node`` repeated along its axes of length 1 to fill ``shape``, of as many axes."""
     if node.shape == shape:
@@ -315,9 +337,8 @@ def broadcast(node: Node, shape: tuple[int, ...]) -> Node:
 def cellwise(function: Callable, *arguments: object, **options: object) -> Cellwise:
     """Return the node that applies an element-wise ``function`` to nodes and scalars.
 
-    The nodes have equally many axes, and are broadcast together.
-
-    The arguments' own programs are merged into one, in which nothing is computed twice.
+    The nodes have equally many axes, and are broadcast together. The steps of arguments that are
+    element-wise themselves are merged into the new node, so that nothing is computed twice.
     """
     nodes = [argument for argument in arguments if isinstance(argument, Node)]
     operands = {o.token: o for n in nodes for o in (n.operands if isinstance(n, Cellwise) else [n])}
@@ -350,7 +371,8 @@ def cellwise(function: Callable, *arguments: object, **options: object) -> Cellw
 def concat(parts: Sequence[Node], axis: int) -> Node:
     """Return the concatenation of nodes of one dtype, in the simplest form that is found.
 
-    Views of one source become one view, and equal programs become one program.
+    Views of one source become one view. Nodes with the same element-wise steps become one such
+    node, on concatenated operands.
     """
     flat: list[Node] = []
     for part in parts:
@@ -359,7 +381,7 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
     if len(flat) == 1:
         return flat[0]
     views = [part for part in flat if isinstance(part, View)]
-    if len(views) == len(flat) and (view := _one_view(views, axis)):
+    if len(views) == len(flat) and (view := one_view(views, axis)):
         return view
     programs = [part for part in flat if isinstance(part, Cellwise)]
     if len(programs) == len(flat) and (program := _one_program(programs, axis)):
@@ -367,28 +389,26 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
     return Concat(tuple(flat), axis)
 
 
-def _one_view(parts: Sequence[View], axis: int) -> View | None:
-    """Return the views concatenated as one view of their common source, or None.
+def one_view(parts: Sequence[View], axis: int) -> View | None:
+    """Return the concatenation of some views as one view of their common source.
 
-    That is possible if they differ only in their positions along ``axis``.
+    Return None unless they differ only in their positions along ``axis``.
     """
-    a = parts[0].axes[axis]
-    if a is None or any(part.source.token != parts[0].source.token for part in parts):
+    first = parts[0]
+    if (own := first.axes[axis]) is None:
         return None
-
-    def along(view: View, positions: Positions) -> View:
-        """Return the view with other positions along the axis of the concatenation."""
-        return replace(view, positions=(*view.positions[:a], positions, *view.positions[a + 1 :]))
-
-    if len({along(part, range(1)).token for part in parts}) > 1:
-        return None
-    return along(parts[0], normalised(np.concatenate([as_array(p.positions[a]) for p in parts])))
+    for part in parts[1:]:
+        is_alike = (part.source.token, part.axes) == (first.source.token, first.axes)
+        others = (a for a in range(len(first.positions)) if a != own)
+        if not (is_alike and all(equal(part.positions[a], first.positions[a]) for a in others)):
+            return None
+    return first.along(axis, end_to_end([part.positions[own] for part in parts]))
 
 
 def _one_program(parts: Sequence[Cellwise], axis: int) -> Cellwise | None:
-    """Return the concatenation of equal programs as one program on concatenated operands.
+    """Return the concatenation of element-wise nodes as one such node on concatenated operands.
 
-    Return None if the programs differ, or if their operands cannot be concatenated.
+    Return None if their steps differ, or if their operands cannot be concatenated.
     """
     programs = {
         tokenize([step.identity() for step in part.steps], [o.dtype for o in part.operands])

@@ -15,11 +15,23 @@ import numpy as np
 
 from dask_sidr.expression.nodes import Axes, Node, OfSource, OfStep
 from dask_sidr.expression.steps import Step
-from dask_sidr.positions import Positions, as_indexer, cuts_of, normalised
+from dask_sidr.positions import (
+    Positions,
+    arranged,
+    as_indexer,
+    clean_cuts,
+    cuts_of,
+    normalised,
+    take_along,
+)
 
 
 class Tile(NamedTuple):
-    """Cells to read at once, the points' positions in them, and where those go among all points."""
+    """One read for a selection by points.
+
+    ``cells`` is what to read, ``points`` has the positions of some points in those cells, and
+    ``target`` says where their values go in an array of the selection's ``listed_shape``.
+    """
 
     cells: Node
     points: tuple[np.ndarray, ...]
@@ -57,11 +69,6 @@ class Points(Node):
         return tuple(length if a is None else whole[a] for a, length in pairs)
 
     @property
-    def dtype(self) -> np.dtype:  # type: ignore[override]
-        """Return the dtype of the child."""
-        return self.parts[0].dtype
-
-    @property
     def other_axes(self) -> list[int]:
         """Return the child's axes on which the points have no position."""
         return [a for a in range(len(self.edges)) if a not in self.indexed]
@@ -72,7 +79,7 @@ class Points(Node):
         points = list(self.index)
         for own, (a, chosen) in enumerate(zip(self.kept, index, strict=True)):
             if a is None:
-                points = [each[(*[slice(None)] * own, as_indexer(chosen))] for each in points]
+                points = [take_along(each, own, chosen) for each in points]
             else:
                 cells[a] = chosen
         part, inside = self._holding(points, cells)
@@ -82,7 +89,11 @@ class Points(Node):
     def _holding(
         self, points: Sequence[np.ndarray], cells: list[Positions]
     ) -> tuple[Node, tuple[np.ndarray, ...]]:
-        """Return the child's ``cells``, narrowed in place to some points, and their new index."""
+        """Return the part of the child that holds some points, and their positions in that part.
+
+        ``cells`` has the positions to take along each of the child's axes. Those of the indexed
+        axes are replaced, in the list itself, by the ones that the ``points`` use.
+        """
         inside = []
         for a, along in zip(self.indexed, points, strict=True):
             used, places = np.unique(along, return_inverse=True)
@@ -92,17 +103,9 @@ class Points(Node):
 
     def arrange(self, axes: Axes) -> "Points":
         """Return the same points with their axes rearranged."""
-        order = [a for a in axes if a is not None]
-        order += [a for a in range(len(self.kept)) if a not in order]
-        shape = [1 if a is None else self.index[0].shape[a] for a in axes]
-        index = tuple(each.transpose(order).reshape(shape) for each in self.index)
+        index = tuple(arranged(each, axes) for each in self.index)
         kept = tuple(None if a is None else self.kept[a] for a in axes)
         return replace(self, index=index, kept=kept)
-
-    def unflattened(self, lengths: Sequence[int]) -> "Points":
-        """Return the node with its first axis, one of the points, reshaped to these lengths."""
-        index = tuple(each.reshape(*lengths, *each.shape[1:]) for each in self.index)
-        return replace(self, index=index, kept=(*[None] * len(lengths), *self.kept[1:]))
 
     def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> object:
         """Return the child's description, with the points and the axes."""
@@ -122,7 +125,11 @@ class Points(Node):
         return np.unique(numbers, return_inverse=True)[1].reshape(numbers.shape)
 
     def tiles(self, most_cells: int) -> Iterator[Tile]:
-        """Yield what to read for all the points, in turns of about ``most_cells`` or one chunk."""
+        """Yield the reads that together cover all the points.
+
+        Each has the points of one stored chunk. It takes about ``most_cells`` cells, or one whole
+        chunk if that is more.
+        """
         numbers, others = self.chunk_numbers.ravel(), self.other_axes
         order, points = np.argsort(numbers, kind="stable"), [each.ravel() for each in self.index]
         for members in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
@@ -142,11 +149,11 @@ class Points(Node):
 
     @property
     def listed_shape(self) -> tuple[int, ...]:
-        """Return the shape that tiles fill: all the points in a row, and then the other axes."""
+        """Return the number of points, followed by the lengths of the child's other axes."""
         return (self.index[0].size, *(self.parts[0].shape[a] for a in self.other_axes))
 
     def from_listed(self, values: np.ndarray) -> np.ndarray:
-        """Return values of the shape ``listed_shape`` with this node's own axes."""
+        """Return an array of the shape `listed_shape`, rearranged into this node's own shape."""
         listed = [own for own, a in enumerate(self.kept) if a is None]
         listed += [self.kept.index(a) for a in self.other_axes if a in self.kept]
         return values.reshape([self.shape[own] for own in listed]).transpose(np.argsort(listed))
@@ -158,11 +165,7 @@ class Points(Node):
         axes, the first axis that is long enough is also cut in between.
         """
         length = self.shape[axis]
-        numbers = np.moveaxis(self.chunk_numbers, axis, 0).reshape(length, -1)
-        places, last = np.arange(length), np.zeros(numbers.max() + 1, int)
-        np.maximum.at(last, numbers.ravel(), np.repeat(places, numbers.shape[1]))
-        done = np.maximum.accumulate(last[numbers].max(axis=1)) == places
-        edges = np.append(0, places[done] + 1)
+        edges = clean_cuts(np.moveaxis(self.chunk_numbers, axis, 0).reshape(length, -1))
         depths = (1 if self.sliceable else np.diff(self.edges[a]).max() for a in self.other_axes)
         row = math.prod(self.index[0].shape[axis + 1 :]) * math.prod(map(int, depths))
         step = int(np.clip(most_cells / row, 1, length))
@@ -172,6 +175,4 @@ class Points(Node):
 
 def points_in(node: Node) -> list[Points]:
     """Return a tree's selections by points, without any that lie below another."""
-    if isinstance(node, Points):
-        return [node]
-    return [found for part in node.parts for found in points_in(part)]
+    return list(node.find(Points, not_below=Points))

@@ -18,21 +18,23 @@ from toolz import groupby
 
 from dask_sidr.buffers import borrow_buffers
 from dask_sidr.errors import SidrRuntimeError
-from dask_sidr.expression.nodes import Cellwise, Concat, Flat, Node, View
+from dask_sidr.expression.nodes import Cellwise, Concat, Flat, Node, View, find_in
 from dask_sidr.expression.points import Points
 from dask_sidr.expression.retyping import as_declared, retyped
-from dask_sidr.expression.running import RunningSum, with_sums
+from dask_sidr.expression.running import RunningSum
 from dask_sidr.expression.sources import AnySource, DaskChunks, part
 from dask_sidr.io.read.source import Box, Read
 from dask_sidr.positions import (
     Index,
     Positions,
+    arranged,
     as_indexer,
     equal,
     located,
     normalised,
     shifted,
     span,
+    take_along,
     union,
 )
 
@@ -53,7 +55,11 @@ Turn = dict[ReadKey, NeededRead]
 
 
 def slab_size(node: Cellwise, piece_bytes: int) -> tuple[int, int]:
-    """Return how many cells a program's steps run on at a time, and the bytes that this takes."""
+    """Return how many cells an element-wise node computes at a time, and the bytes that takes.
+
+    ``piece_bytes`` is the size of one read of the input, which the temporary arrays should not
+    exceed.
+    """
     # A step that is no ufunc makes its result once more, and so does a selection by a list.
     dtypes = [each.dtype for each in node.operands] + [step.dtype for step in node.steps]
     per_cell = 2 * sum(dtype.itemsize for dtype in dtypes)
@@ -66,8 +72,8 @@ def cropped(trees: Sequence[Node]) -> list[Node]:
 
     A task carries these, so that it names only the files and chunks that it needs.
     """
-    sources, trees = {}, [with_sums(tree, RunningSum.from_checkpoints) for tree in trees]
-    for token, views in groupby(lambda view: view.source.token, _views(trees)).items():
+    sources, trees = {}, [tree.with_each(RunningSum, RunningSum.from_checkpoints) for tree in trees]
+    for token, views in groupby(lambda view: view.source.token, find_in(trees, View)).items():
         box = tuple(map(span, zip(*(view.positions for view in views), strict=True)))
         sources[token] = views[0].source.crop(box), box
 
@@ -80,24 +86,12 @@ def cropped(trees: Sequence[Node]) -> list[Node]:
     return [tree.with_views(moved) for tree in trees]
 
 
-def _views(trees: Sequence[Node]) -> Iterator[View]:
-    """Yield the leaves of all the trees."""
-    return itertools.chain.from_iterable(tree.views() for tree in trees)
-
-
 def dask_keys(trees: Sequence[Node]) -> list[tuple]:
     """Return the keys of the Dask chunks that the trees need, each once."""
-    keys = (v.source.keys(v.positions) for v in _views(trees) if isinstance(v.source, DaskChunks))
+    keys = (
+        v.source.keys(v.positions) for v in find_in(trees, View) if isinstance(v.source, DaskChunks)
+    )
     return list(dict.fromkeys(itertools.chain.from_iterable(keys)))
-
-
-def _fetched_views(trees: Sequence[Node]) -> Iterator[View]:
-    """Yield the leaves of the trees that do not lie below a selection by points."""
-    for tree in trees:
-        if isinstance(tree, View):
-            yield tree
-        elif not isinstance(tree, Points):
-            yield from _fetched_views(tree.parts)
 
 
 def reads(trees: Sequence[Node]) -> Iterator[NeededRead]:
@@ -105,7 +99,9 @@ def reads(trees: Sequence[Node]) -> Iterator[NeededRead]:
 
     Points are not among them, since they are read tile by tile as they are evaluated.
     """
-    for views in groupby(lambda view: id(view.source), _fetched_views(trees)).values():
+    for views in groupby(
+        lambda view: id(view.source), find_in(trees, View, not_below=Points)
+    ).values():
         together = _covering(views)
         # Views that differ along two axes have corners between them that neither needs.
         if len(views) == 1 or math.prod(map(len, together)) <= sum(view.size for view in views):
@@ -115,7 +111,10 @@ def reads(trees: Sequence[Node]) -> Iterator[NeededRead]:
 
 
 def _numbered_reads(trees: Sequence[Node]) -> Turn:
-    """Return the reads that the trees need, each under a key that is stable from turn to turn."""
+    """Return the reads that the trees need, by their source and their number among its reads.
+
+    So the reads of one file in consecutive calls have the same key, and can share a reader.
+    """
     counts = defaultdict[int, Iterator[int]](itertools.count)
     return {(id(read.source), next(counts[id(read.source)])): read for read in reads(trees)}
 
@@ -126,11 +125,11 @@ def _covering(views: Sequence[View]) -> list[Positions]:
 
 
 class TreeReader(ExitStack):
-    """Computes the values of trees on one thread, keeping files and buffers from turn to turn.
+    """Reads the sources of expression trees and computes the trees' values, on one thread.
 
-    ``given`` has the Dask chunks that the trees need.
-
-    ``fetch`` some trees, and then ``evaluate`` each. Values are valid until the next call.
+    Call ``fetch`` with some trees, and then ``evaluate`` with any of them. Files and buffers are
+    kept from one such *turn* to the next, until the context exits. ``given`` has the computed Dask
+    chunks that the trees need, by key.
     """
 
     def __init__(self, given: Mapping[tuple, object], piece_bytes: int) -> None:
@@ -141,7 +140,7 @@ class TreeReader(ExitStack):
         self._latest: dict[ReadKey, tuple[list[Positions], np.ndarray]] = {}
         self._fetched: dict[int, tuple[np.ndarray, list[Positions]]] = {}
         self._buffers = self.enter_context(borrow_buffers())
-        self._roles = itertools.count()
+        self._n_scratch = 0
         self._expected: deque[Turn] = deque()
         self._ahead_bytes = 0
         self._tile_reader: TreeReader | None = None
@@ -150,8 +149,7 @@ class TreeReader(ExitStack):
         self._misdeclared = False
 
     def expect(self, turns: Sequence[Sequence[Node]], ahead_bytes: int) -> None:
-        """Announce the trees of the coming calls of ``fetch``, so that remote data is fetched
-        early.
+        """Announce the trees of the coming calls of ``fetch``, to request remote data early.
 
         All remote sources together may fetch ``ahead_bytes`` ahead.
         """
@@ -198,10 +196,10 @@ class TreeReader(ExitStack):
         return self._latest[key][1]
 
     def _to_come(self, key: ReadKey) -> tuple:
-        """Return the arguments that let a remote source's reader fetch ahead, or () if none are
-        known.
+        """Return the arguments that let a remote source's reader fetch ahead.
 
-        They are the indexes of its coming reads, and the bytes that it may hold.
+        They are the indexes of its coming reads and the bytes that it may hold, or () if no reads
+        were announced.
         """
         coming: list[list[Positions]] = []
         for turn in itertools.takewhile(lambda turn: key in turn, self._expected):
@@ -212,7 +210,7 @@ class TreeReader(ExitStack):
 
     def evaluate(self, trees: Sequence[Node]) -> list[np.ndarray]:
         """Return the values of trees that were just fetched. They are valid until the next call."""
-        self._roles = itertools.count()
+        self._n_scratch = 0
         with np.errstate(all="ignore"):
             if not self._misdeclared:
                 return [self._values(tree) for tree in trees]
@@ -230,17 +228,17 @@ class TreeReader(ExitStack):
 
     def _empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """Return an uninitialised array that reuses memory from earlier calls of ``evaluate``."""
-        return self._buffers.array(f"step {next(self._roles)}", shape, dtype)
+        self._n_scratch += 1
+        return self._buffers.array(f"step {self._n_scratch}", shape, dtype)
 
     def _values(self, node: Node) -> np.ndarray:
         """Compute a node's values, without copying the fetched cells where a NumPy view will do."""
         if isinstance(node, View):
-            values = self._of_view(node)(tuple(slice(0, n) for n in node.shape))
+            values = self._of_view(node, [slice(None)] * len(node.axes))
             return values if values.shape == node.shape else np.broadcast_to(values, node.shape)
         if isinstance(node, Flat):
             shape = (*node.shape[: node.axis], -1, *node.shape[node.axis + 1 :])
-            index: list[Index] = [*[slice(None)] * node.axis, as_indexer(node.positions)]
-            return self._values(node.parts[0]).reshape(shape)[tuple(index)]
+            return take_along(self._values(node.parts[0]).reshape(shape), node.axis, node.positions)
         if isinstance(node, RunningSum):
             parts = list(map(self._values, node.parts))
             return node.evaluate(parts, self._sums, self._empty(parts[0].shape, node.dtype))
@@ -249,7 +247,7 @@ class TreeReader(ExitStack):
         return self._fill(node, self._empty(node.shape, node.dtype))
 
     def _of_points(self, node: Points) -> np.ndarray:
-        """Read the tiles that hold some points, in turn, and return the points' values."""
+        """Read the chunks that hold a node's points, one by one, and return the points' values."""
         if self._tile_reader is None:
             self._tile_reader = self.enter_context(TreeReader(self._given, self._piece_bytes))
         reader, out = self._tile_reader, self._empty(node.listed_shape, node.dtype)
@@ -266,46 +264,28 @@ class TreeReader(ExitStack):
         if isinstance(node, Cellwise):
             self._run(node, out)
         elif isinstance(node, Concat):
-            for each, (low, high) in zip(node.parts, itertools.pairwise(node.edges), strict=True):
-                # The parts take turns with the same temporaries.
-                self._roles = itertools.count(first := next(self._roles))
-                self._fill(each, out[(slice(None),) * node.axis + (slice(low, high),)])
-                self._roles = itertools.count(first)
+            in_use = self._n_scratch
+            for each, room in zip(
+                node.parts, np.split(out, node.edges[1:-1], node.axis), strict=True
+            ):
+                self._fill(each, room)
+                self._n_scratch = in_use  # The parts take turns with the same temporaries.
         else:
             out[...] = self._values(node)
         return out
 
-    def _of_view(self, view: View) -> Callable[[Box], np.ndarray]:
-        """Return a function that gives the fetched values of a view within a box.
+    def _of_view(self, view: View, box: Sequence[slice]) -> np.ndarray:
+        """Return the fetched values of a view within a box, copied only if a list selects them.
 
         They have length 1 along an axis where the view repeats one position.
         """
         values, positions = self._fetched[id(view)]
-        # Ranges are taken once and for all, which leaves only the lists for each box.
-        ranges = [i if isinstance(i, slice) else slice(None) for i in map(as_indexer, positions)]
-        shown = [a for a in view.axes if a is not None]
-        order = [*shown, *(a for a in range(values.ndim) if a not in shown)]
-        values = part(values, ranges)
-        listed = [a for a, p in enumerate(positions) if not isinstance(p, range)]
-
-        def within(box: Box) -> np.ndarray:
-            """Return the values within ``box``, as a NumPy view unless a list needs a copy."""
-            index, lists = [slice(None)] * values.ndim, []
-            for a, at in zip(view.axes, box, strict=True):
-                if a is not None:
-                    index[a] = at
-            for a in listed:
-                chosen = _index_of(np.asarray(positions[a][index[a]]))
-                index[a] = chosen if isinstance(chosen, slice) else slice(None)
-                lists += [] if isinstance(chosen, slice) else [(a, chosen)]
-            found = part(values, index)
-            for a, along in lists:
-                found = found.take(along, a)
-            lengths = (found.shape[a] for a in shown)
-            shape = [1 if a is None else next(lengths) for a in view.axes]
-            return found.transpose(order).reshape(shape)
-
-        return within
+        spans = dict(zip(view.axes, box, strict=True))
+        chosen = [_shortened(along[spans.get(a, slice(None))]) for a, along in enumerate(positions)]
+        values = part(values, [i if isinstance(i, slice) else slice(None) for i in chosen])
+        for a, index in enumerate(chosen):
+            values = values if isinstance(index, slice) else values.take(index, a)
+        return arranged(values, view.axes)
 
     def _operand(self, node: Node) -> Callable[[Box], np.ndarray]:
         """Return a function that gives an operand's values in a box.
@@ -313,10 +293,10 @@ class TreeReader(ExitStack):
         A view that selects by a list of positions must be copied, so it is taken box by box.
         Anything else is evaluated once, whole.
         """
-        if isinstance(node, View):
-            _, positions = self._fetched[id(node)]
-            if not all(isinstance(along, range) for along in positions):
-                return self._of_view(node)
+        if isinstance(node, View) and not all(
+            isinstance(p, range) for p in self._fetched[id(node)][1]
+        ):
+            return partial(self._of_view, node)
         return partial(part, self._values(node))
 
     def _run(self, node: Cellwise, out: np.ndarray) -> None:
@@ -325,23 +305,21 @@ class TreeReader(ExitStack):
         A step whose inputs are the same as in the last slab, as broadcast ones are, is not run
         again.
         """
-        inputs = list(map(self._operand, node.operands))
+        inputs = [(operand.shape, self._operand(operand)) for operand in node.operands]
         cells = min(slab_size(node, self._piece_bytes)[0], node.size)
-        n_operands = len(node.operands)
         buffers = [self._empty((cells,), step.dtype) for step in node.steps]
-        values = [out] * (n_operands + len(node.steps))  # The first slab sets every slot.
-        boxes: list[Box | None] = [None] * n_operands
-        shapes = [operand.shape for operand in node.operands]
+        values = [out] * (len(inputs) + len(node.steps))  # The first slab sets every slot.
+        boxes: dict[int, Box] = {}
         for slab in _slabs(node.shape, cells):
             changed = set()
-            for n, (shape, take) in enumerate(zip(shapes, inputs, strict=True)):
+            for n, (shape, take) in enumerate(inputs):
                 box = tuple([s if k > 1 else slice(0, 1) for s, k in zip(slab, shape, strict=True)])
-                if box != boxes[n]:
+                if box != boxes.get(n):
                     values[n] = take(box)
                     boxes[n] = box
                     changed.add(n)
             target = part(out, slab)
-            for n, (step, buffer) in enumerate(zip(node.steps, buffers, strict=True), n_operands):
+            for n, (step, buffer) in enumerate(zip(node.steps, buffers, strict=True), len(inputs)):
                 if not changed.isdisjoint(step.slots):
                     shape = np.broadcast(*[values[slot] for slot in step.slots]).shape
                     last = n == len(values) - 1 and shape == target.shape
@@ -352,11 +330,11 @@ class TreeReader(ExitStack):
                 target[...] = values[-1]
 
 
-def _index_of(positions: np.ndarray) -> Index:
+def _shortened(positions: Positions) -> Index:
     """Return a NumPy index for some positions, which takes one alone if they are all the same."""
-    if len(positions) == 1 or (len(positions) and positions.min() == positions.max()):
-        return slice(positions[0], positions[0] + 1)
-    return as_indexer(normalised(positions))
+    if not isinstance(positions, range):
+        positions = normalised(positions[:1] if (positions == positions[:1]).all() else positions)
+    return as_indexer(positions)
 
 
 def _slabs(shape: tuple[int, ...], cells: int) -> Iterator[Box]:

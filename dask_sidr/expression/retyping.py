@@ -39,7 +39,11 @@ def retyped(node: Node, as_fetched: Callable[[View], View]) -> Node:
 
 
 def as_declared(values: np.ndarray, declared: Node, actual: Node) -> np.ndarray:
-    """Return the values of ``actual`` in the dtype of ``declared``, unless that changes one."""
+    """Return the ``values`` of the tree ``actual``, cast to the dtype of the tree ``declared``.
+
+    The trees differ only in their dtypes. If the cast would change a value, raise an error that
+    names the Dask step whose declared dtype was wrong.
+    """
     if values.dtype == declared.dtype:
         return values
     if (fitted := cast_without_loss(values, declared.dtype)) is not None:

@@ -6,8 +6,8 @@ the sum so far, which is called its *carry*.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -19,13 +19,13 @@ from dask_sidr.kernels.running import FROM_ZERO, GOES_ON, accumulate
 from dask_sidr.planner.axes import Axis
 from dask_sidr.planner.groups import spread
 from dask_sidr.positions import (
-    Index,
     Positions,
+    arranged,
     as_array,
-    as_indexer,
     located,
     normalised,
     picked,
+    take_along,
     union,
 )
 
@@ -56,7 +56,7 @@ class RunningSum(Node):
 
     parts: tuple[Node, ...]
     name: str
-    dtype: np.dtype
+    dtype: np.dtype = field()
     skipna: bool
     axis: int
     positions: tuple[Positions, ...]
@@ -99,9 +99,9 @@ class RunningSum(Node):
         return broadcast(node, tuple(map(len, index)))
 
     def _narrowed(self, reached: int = 0) -> "RunningSum":
-        """Return the node without the starts and values that it does not need.
+        """Return the same sums, with only the input cells and the starts that they need.
 
-        The sums of the cells before ``reached`` are known.
+        The input before the position ``reached`` is left out too, as the reader has its sum.
         """
         wanted = as_array(union([self.wanted]))
         owners = np.searchsorted(self.starts, wanted, "right") - 1
@@ -116,7 +116,10 @@ class RunningSum(Node):
         return replace(self, parts=(values, *self.parts[1:]), cells=cells, starts=starts, rows=rows)
 
     def from_checkpoints(self) -> "RunningSum":
-        """Return the node as a task computes it: from the nearest checkpoints, and no earlier."""
+        """Return the same sums, each starting from the nearest checkpoint before it.
+
+        A checkpoint is a position whose sum is known, so the input before it is no longer read.
+        """
         if not len(self.checkpoints):
             return self
         firsts = as_array(self.wanted[:1] if self.is_unbroken else self.wanted)
@@ -157,10 +160,10 @@ class RunningSum(Node):
     def evaluate(
         self, parts: Sequence[np.ndarray], kept: dict[Hashable, np.ndarray], out: np.ndarray
     ) -> np.ndarray:
-        """Return the wanted sums, given the values of the parts.
+        """Return the wanted running sums, given the computed values of the node's children.
 
-        ``kept`` has the last sums of earlier pieces, and ``out`` has room for the sums of all the
-        values.
+        ``kept`` carries the last sums from one call to the next, under the node's ``slot``, and is
+        updated. ``out`` is scratch memory of the first child's shape.
         """
         values, cells = parts[0], as_array(self.cells)
         if self.slot is None or self.slot not in kept:
@@ -172,35 +175,21 @@ class RunningSum(Node):
         # Dask's chunks may hold other values than they declare, which must not be cut to integers.
         values = values.astype(self.dtype, casting="same_kind", copy=False)
         accumulate(values, self.axis, restarts, carries, self.skipna, kept[self.slot], out)
-        index: list[Index] = [
-            *[slice(None)] * self.axis,
-            as_indexer(located(self.wanted, self.cells)),
-        ]
-        out = out[tuple(index)]
-        shown = [a for a in self.axes if a is not None]
-        hidden = [a for a in range(out.ndim) if a not in shown]
-        return out.transpose(*shown, *hidden).reshape(self.shape)
+        return arranged(take_along(out, self.axis, located(self.wanted, self.cells)), self.axes)
 
 
 def running_sums(node: Node) -> list[RunningSum]:
     """Return the running sums in a tree."""
-    below = [found for part in node.parts for found in running_sums(part)]
-    return [node, *below] if isinstance(node, RunningSum) else below
-
-
-def with_sums(node: Node, change: Callable[[RunningSum], Node]) -> Node:
-    """Return a tree in which ``change`` has replaced each running sum, the outer ones first."""
-    if not running_sums(node):
-        return node
-    node = change(node) if isinstance(node, RunningSum) else node
-    return node.with_parts(lambda part: with_sums(part, change))
+    return list(node.find(RunningSum))
 
 
 def in_one_pass(tree: Node, rules: Sequence[Axis | None]) -> Node:
-    """Return the input of a query without the checkpoints that its tasks can do without.
+    """Return a query's input with its running sums made from each group's start, where that pays.
 
-    A query that reduces the axis of a running sum keeps little for each cell, so one task can take
-    a whole group. If the sum has several groups, the input is then read only once.
+    ``rules`` has the query's groups along each axis. A running sum normally starts from
+    checkpoints, which cost a pass over its input. A query that reduces the axis of the sum keeps
+    little for each cell, so one task can take a whole group, and if there are several groups that
+    pass is left out.
     """
     if isinstance(tree, Cellwise):
         return tree.with_parts(lambda part: in_one_pass(part, rules))
@@ -220,13 +209,17 @@ def in_one_pass(tree: Node, rules: Sequence[Axis | None]) -> Node:
 
 
 class Progress:
-    """How far the running sums of one task have come, as its pieces are listed in order."""
+    """Records how far each running sum of a task has been added up, as the task reads on."""
 
     def __init__(self) -> None:
         self._reached: dict[Hashable, int] = {}
 
     def resumed(self, number: int, trees: Sequence[Node]) -> list[Node]:
-        """Return the trees of split ``number``'s next piece, without the cells already added up."""
+        """Return the trees of a task's next read, without the cells that were added up before.
+
+        ``number`` tells apart the boxes of input that the task reads. Call this for the reads in
+        their order, since each running sum in the trees goes on from the one before.
+        """
         seen = Counter[Hashable]()
 
         def resume(node: RunningSum) -> RunningSum:
@@ -239,4 +232,4 @@ class Progress:
             goes_on = node.starts[0] < reached <= as_array(node.wanted).min()
             return replace(node._narrowed(reached) if goes_on else node, slot=slot)
 
-        return [with_sums(tree, resume) for tree in trees]
+        return [tree.with_each(RunningSum, resume) for tree in trees]

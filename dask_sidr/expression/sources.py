@@ -1,6 +1,7 @@
 """The sources that are not files: a NumPy array, and the chunks of a Dask array."""
 
 import itertools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -12,18 +13,17 @@ import numpy as np
 from dask.tokenize import tokenize
 from numpy.typing import DTypeLike
 
+from dask_sidr import buffers
 from dask_sidr.errors import SidrValueError
 from dask_sidr.expression.snapshots import shared_snapshot
 from dask_sidr.io.read.source import Box, Read, Source
-from dask_sidr.kernels import workspace
 from dask_sidr.positions import (
     Index,
     Positions,
     as_indexer,
-    chunk_runs,
+    by_chunk,
     chunks_holding,
     outer,
-    shifted,
 )
 
 
@@ -98,9 +98,7 @@ class DaskChunks:
         return tuple(int(edges[-1]) for edges in self.edges)
 
     def crop(self, box: Box) -> Self:
-        """Return a source of only the chunks that meet ``box``, with positions counted from its
-        corner.
-        """
+        """Return a source of only the chunks that meet ``box``, counted from the box's corner."""
         edges, first = [], []
         for along, span, number in zip(self.edges, box, self.first, strict=True):
             low = int(along.searchsorted(span.start, "right")) - 1
@@ -115,37 +113,32 @@ class DaskChunks:
         return itertools.product([self.token], *numbers)
 
     def reader(self, given: Mapping[tuple, object]) -> AbstractContextManager[Read]:
-        """Return a context that gives a function which reads cells from the computed chunks
-        ``given``.
-        """
+        """Return a context that gives a function to read cells from the chunks ``given``."""
         return nullcontext(partial(self._take, given))
 
     def _take(self, given: Mapping[tuple, object], index: Sequence[Index]) -> np.ndarray:
-        """Return the product of ascending positions: a view if it is a box in one chunk.
+        """Return the cells at an ascending index along each axis, out of the chunks ``given``.
 
-        The values have the chunks' own dtype, which may not be the declared one.
+        A box in one chunk is not copied. The values have the chunks' own dtype, which may not be
+        the declared one.
         """
         positions = [range(i.start, i.stop, i.step) if isinstance(i, slice) else i for i in index]
-        routes = [
-            list(_routes(*axis)) for axis in zip(positions, self.edges, self.first, strict=True)
-        ]
         parts = []
-        for route in itertools.product(*routes):
-            number, shape, source, target = zip(*route, strict=True) if route else [()] * 4
-            chunk = np.asanyarray(given[self.token, *number])
+        for runs in itertools.product(*map(by_chunk, positions, self.edges)):
+            numbers, target, inside = zip(*runs, strict=True) if runs else [()] * 3
+            chunk = np.asanyarray(given[self.token, *map(operator.add, self.first, numbers)])
+            shape = tuple(int(e[n + 1] - e[n]) for e, n in zip(self.edges, numbers, strict=True))
             if chunk.shape != shape:
                 raise SidrValueError(
                     f"a chunk of the Dask array {self.token} has shape {chunk.shape} where its "
                     f"chunks say {shape}; give the function that makes it the right chunks"
                 )
-            parts.append((target, _unmasked(chunk[(*outer(source), ...)])))
-        dtypes = {cells.dtype for _, cells in parts}
-        dtype = dtypes.pop() if len(dtypes) == 1 else np.result_type(*dtypes)
+            parts.append((target, _unmasked(chunk[(*outer(list(map(as_indexer, inside))), ...)])))
+        dtype = np.result_type(*{cells.dtype for _, cells in parts})
         dtype = self.dtype if np.can_cast(dtype, self.dtype, "equiv") else dtype
         if len(parts) == 1:
             return parts[0][1].astype(dtype, copy=False)
-        shape = tuple(map(len, positions))
-        out = np.empty(shape, dtype) if dtype.hasobject else workspace.empty(shape, dtype)
+        out = buffers.empty(tuple(map(len, positions)), dtype)
         for target, cells in parts:
             out[target] = cells
         return out
@@ -158,20 +151,6 @@ def _unmasked(cells: np.ndarray) -> np.ndarray:
     if cells.dtype.kind in "mM":
         return cells.filled(cells.dtype.type("NaT"))
     return np.ma.filled(cells.astype(float) if cells.dtype.kind in "biu" else cells, np.nan)
-
-
-def _routes(
-    positions: Positions, edges: np.ndarray, first: int
-) -> Iterator[tuple[int, int, Index, slice]]:
-    """Yield how to copy positions of one axis out of each chunk that holds some.
-
-    Each item has the chunk's number, its length, the index into the chunk and the slice of the
-    result.
-    """
-    cuts, chunks = chunk_runs(positions, edges)
-    for i, low, high in zip(chunks.tolist(), cuts.tolist(), cuts[1:].tolist(), strict=False):
-        inside = shifted(positions[low:high], -int(edges[i]))
-        yield first + i, int(edges[i + 1] - edges[i]), as_indexer(inside), slice(low, high)
 
 
 AnySource = Source | DaskChunks

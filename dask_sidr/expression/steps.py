@@ -43,6 +43,7 @@ _UFUNC_NAMES = {
 _UFUNCS = {getattr(operator, name): getattr(np, ufunc) for name, ufunc in _UFUNC_NAMES.items()}
 
 
+_LIBRARIES = ("numpy", "operator", "scipy.special")
 # Holding each function keeps its address from passing to another.
 _FUNCTION_TOKENS: dict[Callable, str] = {}
 
@@ -61,7 +62,10 @@ class Slot:
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One call of an element-wise ``function`` on slots and scalars, giving values of ``dtype``."""
+    """One call of an element-wise ``function``, which gives values of ``dtype``.
+
+    Each of its ``arguments`` is a scalar, or a `Slot` that stands for an array.
+    """
 
     function: Callable
     arguments: tuple[object, ...]
@@ -93,30 +97,26 @@ class Step:
         return {"function": self.function.__name__, "arguments": arguments, "options": options}
 
     @property
-    def is_known(self) -> bool:
-        """Return whether the function is Python's, NumPy's, SciPy's or this package's, not a
-        user's.
+    def home(self) -> str | None:
+        """Return the module that has this very function under its name, or None for a user's own.
+
+        Only NumPy, ``operator``, ``scipy.special`` and this package are looked at.
         """
-        return self._is_builtin or _belongs_to(self.function, "scipy.special")
+        own = str(getattr(self.function, "__module__", None))
+        for name in (*_LIBRARIES, own) if own.startswith("dask_sidr.") else _LIBRARIES:
+            if getattr(sys.modules.get(name), self.function.__name__, None) is self.function:
+                return name
+        return None
 
     @property
-    def _is_builtin(self) -> bool:
-        """Return whether the function is from NumPy, ``operator`` or this package.
-
-        Its name then identifies it.
-        """
-        home = str(getattr(self.function, "__module__", None))
-        own = [home] if home.startswith("dask_sidr.") else []
-        return any(_belongs_to(self.function, module) for module in ("numpy", "operator", *own))
+    def is_known(self) -> bool:
+        """Return whether the function is a library's or this package's, and not a user's own."""
+        return self.home is not None
 
     def identity(self) -> dict[str, object]:
-        """Return the description, with a token for any function whose name another may share."""
-        if self._is_builtin:
-            return self.description()
-        if self.is_known:
-            return self.description() | {"from": "scipy"}
-        token = _FUNCTION_TOKENS.setdefault(self.function, uuid.uuid4().hex)
-        return self.description() | {"from": token}
+        """Return the description, with a mark that tells functions of the same name apart."""
+        mark = self.home or _FUNCTION_TOKENS.setdefault(self.function, uuid.uuid4().hex)
+        return self.description() | {"from": mark}
 
     @cached_property
     def slots(self) -> list[int]:
@@ -124,7 +124,7 @@ class Step:
         return [a.number for a in self.arguments if isinstance(a, Slot)]
 
     def run(self, values: Sequence[np.ndarray], out: np.ndarray) -> None:
-        """Apply the function to the slots' ``values``, writing to ``out``.
+        """Apply the function, writing to ``out``. A ``Slot(n)`` stands for ``values[n]``.
 
         ``out`` has the shape of the arguments broadcast together.
         """
@@ -139,11 +139,6 @@ class Step:
             _choose(out, *arguments)
         else:
             out[...] = self.function(*arguments, **self.options)
-
-
-def _belongs_to(function: Callable, module: str) -> bool:
-    """Return whether the module holds this very function under the function's name."""
-    return getattr(sys.modules.get(module), function.__name__, None) is function
 
 
 def _literal(value: object) -> list[str]:

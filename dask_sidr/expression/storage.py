@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from dask_sidr.expression.nodes import Cellwise, Concat, Flat, Node, View
-from dask_sidr.expression.points import Points, points_in
+from dask_sidr.expression.nodes import Cellwise, Concat, Flat, Node, View, find_in
+from dask_sidr.expression.points import Points
 from dask_sidr.expression.reading import reads, slab_size
 from dask_sidr.expression.running import RunningSum, running_sums
 from dask_sidr.expression.sources import DaskChunks, InMemory
 from dask_sidr.planner.budget import AHEAD_SLABS, Budget, LookedUp, Storage
-from dask_sidr.positions import as_array, ascending, chunk_runs, chunks_holding, union
+from dask_sidr.positions import as_array, ascending, chunk_runs, chunks_holding, clean_cuts, union
 
 # Seconds per byte. They only rank plans.
 _COPY, _DECODE, _UPSTREAM = 2e-10, 1.2e-9, 3e-9
@@ -73,7 +73,10 @@ def storage_of(trees: Sequence[Node], budget: Budget, upstream_seconds: float) -
 
 
 def _looked_up(node: Node) -> Iterator[LookedUp]:
-    """Yield how a tree uses each Dask array that is an operand of its arithmetic."""
+    """Yield the size and number of the chunks of each Dask array in a tree's arithmetic.
+
+    Such an array is, for example, the climatology that an anomaly subtracts.
+    """
     if isinstance(node, Cellwise):
         yield from (each for part in node.parts for each in _looked_up(part))
     elif isinstance(node, View) and isinstance(node.source, DaskChunks) and node.size:
@@ -87,7 +90,10 @@ def _looked_up(node: Node) -> Iterator[LookedUp]:
 
 
 def _storage(trees: Sequence[Node], budget: Budget, upstream_seconds: float) -> Storage:
-    """Return what `storage_of` does, as if running sums could begin anywhere."""
+    """Return the chunking, reading cost and memory needs of the trees, for the planner.
+
+    Unlike `storage_of`, this ignores that a running sum can start only at certain positions.
+    """
     tree = trees[0]
     main = [v for each in trees if each.size * _MINOR_FROM > tree.size for v in main_views(each)]
     main = main if tree.size else list(tree.views())
@@ -95,7 +101,7 @@ def _storage(trees: Sequence[Node], budget: Budget, upstream_seconds: float) -> 
     edges = _edges([t for t in trees if t.shape == tree.shape], chunked or main, budget)
     itemsize = tree.dtype.itemsize
     fixed, per_cell = _memory(trees, budget)
-    if any(view.source.fetched for each in trees for view in each.views()):
+    if any(view.source.fetched for view in find_in(trees, View)):
         # A request that was merged is freed with its last range, and one in transit is copied.
         fixed += AHEAD_SLABS * budget.slab_bytes * 3 // 2
     if any(isinstance(view.source, DaskChunks) for view in main):
@@ -131,21 +137,19 @@ def _memory(trees: Sequence[Node], budget: Budget) -> tuple[int, int]:
         tree = tree.parts[0]
     if len(trees) == 1 and isinstance(tree, View) and _is_ascending(tree):
         return tree.source.decode_bytes, 0
-    constant, per_cell = 0, 0
-    for source, _, views in reads([_one_of_each_part(each) for each in trees]):
+    typical = list(map(_one_of_each_part, trees))
+    constant = sum(slab_size(node, budget.piece_bytes)[1] for node in find_in(typical, Cellwise))
+    per_cell = 2 * sum(node.dtype.itemsize for node in find_in(trees, Concat))
+    for source, _, views in reads(typical):
         needed = sum(map(distinct_cells, views)) * source.dtype.itemsize
         small = needed <= budget.piece_bytes // _MINOR_FROM
         constant += source.decode_bytes + small * needed
         per_cell += (not small) * len(views) * source.dtype.itemsize
-    nodes = [node for each in trees for node in _nodes(_one_of_each_part(each))]
-    constant += sum(slab_size(n, budget.piece_bytes)[1] for n in nodes if isinstance(n, Cellwise))
-    joined = [node for each in trees for node in _nodes(each) if isinstance(node, Concat)]
-    per_cell += 2 * sum(node.dtype.itemsize for node in joined)
-    for node in (node for each in trees for node in running_sums(each)):
+    for node in find_in(trees, RunningSum):
         # Each wanted cell of a strided selection brings the cells that it adds up.
         cells = 1 if node.is_unbroken else len(node.from_checkpoints().cells) / len(node.wanted)
         per_cell += math.ceil(2 * cells * node.dtype.itemsize)
-    for points in (node for each in trees for node in points_in(_one_of_each_part(each))):
+    for points in find_in(typical, Points, not_below=Points):
         fixed, per_tile_cell = _memory(points.parts, budget)
         chunk = 1 if points.sliceable else math.prod(map(_longest, points.edges))
         tile = min(max(chunk, budget.piece_bytes // points.dtype.itemsize), points.parts[0].size)
@@ -177,13 +181,6 @@ def _one_of_each_part(node: Node) -> Node:
     return node if isinstance(node, View | Points) else node.with_parts(_one_of_each_part)
 
 
-def _nodes(node: Node) -> Iterator[Node]:
-    """Yield a node and all the nodes below it."""
-    yield node
-    for child in node.parts:
-        yield from _nodes(child)
-
-
 def _edges(trees: Sequence[Node], views: Sequence[View], budget: Budget) -> tuple[np.ndarray, ...]:
     """Return the chunk edges, along each axis, at which the trees are best cut.
 
@@ -204,12 +201,15 @@ def _edges(trees: Sequence[Node], views: Sequence[View], budget: Budget) -> tupl
 
 
 def room_for_points(tree: Node, budget: Budget) -> float:
-    """Return how many cells of a selection by points may be read at once."""
+    """Return how many cells of a selection by points a task may read at once within a budget."""
     return budget.memory_bytes / (8 * tree.dtype.itemsize)
 
 
 def _common(several: Sequence[np.ndarray], coarsest: np.ndarray) -> np.ndarray:
-    """Return the edges that all chunkings of an axis share, or ``coarsest`` if too few."""
+    """Return the chunk edges that all of ``several`` chunkings of an axis share.
+
+    If the chunks between those would be far longer than those of ``coarsest``, return that.
+    """
     others = (edges for edges in several if edges is not coarsest)
     shared = functools.reduce(
         functools.partial(np.intersect1d, assume_unique=True), others, coarsest
@@ -218,7 +218,7 @@ def _common(several: Sequence[np.ndarray], coarsest: np.ndarray) -> np.ndarray:
 
 
 def _coarsest(several: Sequence[np.ndarray], length: int) -> np.ndarray:
-    """Return the edges that make the fewest chunks, or else one chunk of ``length``."""
+    """Return the chunk edges that make the fewest chunks, or ``[0, length]`` if there are none."""
     return min(several, key=len, default=np.array([0, length]))
 
 
@@ -230,10 +230,11 @@ def _longest(edges: np.ndarray) -> int:
 def _edges_along(
     node: Node, axis: int, deciding: set[int] | None, room: float = math.inf
 ) -> list[np.ndarray]:
-    """Return the chunk edges along a node's axis, for each view whose ``id`` is in ``deciding``.
+    """Return the edges of the chunks along a node's axis, as one array for each of some leaves.
 
-    Given None, return for each running sum along that axis the places where it can begin. Points
-    that share chunks are kept together while there is ``room`` for their cells.
+    ``deciding`` has the ``id`` of those leaves. If it is None, return instead for each running sum
+    along that axis the positions at which it can start. Points that share chunks are kept together
+    while they have no more than ``room`` cells.
     """
     if deciding is None and not running_sums(node):
         return []
@@ -263,7 +264,11 @@ def _edges_along(
 def _edges_of_sums(
     node: RunningSum, axis: int | None, deciding: set[int] | None
 ) -> list[np.ndarray]:
-    """Return what `_edges_along` does for a running sum, along an axis of its values."""
+    """Return chunk edges, or the possible starts, counted in the wanted cells of a running sum.
+
+    ``axis`` is an axis of the summed values, or None for an added one, which has no edges. For
+    ``deciding``, see `_edges_along`.
+    """
     if axis != node.axis:
         return [] if axis is None else _edges_along(node.parts[0], axis, deciding)
     if deciding is None:
@@ -283,7 +288,4 @@ def _view_edges(view: View, axis: int) -> np.ndarray:
     if len(chunks) <= 2 * len(ascending(chunks)):
         return cuts
     # The selection keeps coming back to its chunks. Cut only where none is needed on both sides.
-    last_run = np.zeros(len(edges), int)
-    last_run[chunks] = np.arange(len(chunks))
-    done = np.maximum.accumulate(last_run[chunks]) == np.arange(len(chunks))
-    return np.append(0, cuts[1:][done])
+    return cuts[clean_cuts(chunks[:, None])]

@@ -8,6 +8,7 @@ chunks Dask computes.
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,19 +17,10 @@ from dask.task_spec import DataNode
 from dask.utils import key_split
 
 from dask_sidr.compat import dask as names
+from dask_sidr.compat.dask import Chunks
 from dask_sidr.expression.nodes import Node, View, broadcast, cellwise, concat
 from dask_sidr.expression.points import Points
-from dask_sidr.expression.rearranging import (
-    Chunks,
-    Selection,
-    Untraceable,
-    grid_of,
-    line,
-    points_taken,
-    require,
-    reshaped_chunks,
-    selections,
-)
+from dask_sidr.expression.rearranging import Rearrangement, Untraceable, lines_of, require
 from dask_sidr.expression.running import running_sums
 from dask_sidr.expression.sources import DaskChunks, InMemory
 from dask_sidr.expression.steps import cast
@@ -57,8 +49,9 @@ _MOST_VIEWS, _MOST_STEPS = 50_000, 200
 def trace(graph: Mapping, name: str, dtype: np.dtype, chunks: Chunks, to_read: bool = True) -> Node:
     """Return an expression tree with the values of the Dask array ``name``.
 
-    If nothing in its graph is understood, the tree is a view of the array's own chunks. A tree
-    that is not ``to_read`` only describes the array, and also has steps that are best left to Dask.
+    If nothing in its graph is understood, the tree is a view of the array's own chunks. With
+    ``to_read=False`` the tree only describes the array, and so also takes in selections by points
+    that Dask would compute with less memory.
     """
     if not isinstance(graph, HighLevelGraph):
         return View.of(DaskChunks.of(name, dtype, chunks, key_split(name)))
@@ -66,8 +59,8 @@ def trace(graph: Mapping, name: str, dtype: np.dtype, chunks: Chunks, to_read: b
     try:
         node, found = tracer.visit(name, chunks)
         require(found == chunks)
-    except (Untraceable, RecursionError):
-        return tracer.leaf(name, dtype, chunks)
+    except (Untraceable, RecursionError) as stop:
+        return tracer.leaf(name, dtype, chunks, _step_at(stop, name))
     # A declared dtype that cannot hold what the steps give is not the dtype of the chunks.
     widens = node.dtype != dtype and np.can_cast(node.dtype, dtype)
     return cellwise(cast, node, dtype=dtype) if widens else node
@@ -80,8 +73,7 @@ class _Tracer:
         """Start with none of the graph's layers visited."""
         self._graph, self._to_read = graph, to_read
         self._found: dict[str, Traced] = {}
-        self._obstacles: dict[str, str] = {}
-        self._chunk_edges: dict[str, list[list[int]]] = {}
+        self._sources: dict[str, DaskChunks] = {}
 
     def visit(self, name: str, chunks: Chunks | None = None) -> Traced:
         """Return the tree and the chunks of the layer ``name``, or raise ``Untraceable``.
@@ -93,34 +85,30 @@ class _Tracer:
             require(name in self._graph.layers)
             try:
                 self._found[name] = self._understood(name, chunks)
-            except Untraceable:
-                below = (self._obstacles.get(each) for each in self._graph.dependencies[name])
-                self._obstacles[name] = next(filter(None, below), key_split(name))
+            except Untraceable as stop:
+                step = _step_at(stop, name)
                 chunks = chunks or names.generated_chunks(self._graph.layers[name])
                 if chunks is None or (dtype := self._noted(name, "dtype")) is None:
-                    raise
-                self._found[name] = self.leaf(name, dtype, chunks), chunks
-                del self._obstacles[name]
+                    raise Untraceable(step) from None
+                self._found[name] = self.leaf(name, dtype, chunks, step), chunks
         return self._found[name]
 
-    def leaf(self, name: str, dtype: np.dtype, chunks: Chunks) -> View:
-        """Return a view of a layer's own Dask chunks, noting the step that stopped the tracing."""
-        obstacle = self._obstacles.get(name, key_split(name)) if self._reads(name) else None
-        return View.of(DaskChunks.of(name, dtype, chunks, obstacle))
+    def leaf(self, name: str, dtype: np.dtype, chunks: Chunks, step: str) -> View:
+        """Return a view of a layer's own Dask chunks, because tracing stopped at ``step``.
+
+        The step is noted as an obstacle if Dask must read stored data to compute those chunks.
+        """
+        reads = any(
+            not self._graph.dependencies.get(each)
+            and not _is_generated(each, layer)
+            and not holds_arrays(layer)
+            for each, layer in upstream(self._graph, name, _is_query)
+        )
+        return View.of(DaskChunks.of(name, dtype, chunks, step if reads else None))
 
     def _noted(self, name: str, key: str) -> Any:
         """Return what Dask recorded about a layer's array, such as its "shape", or None."""
         return (self._graph.layers[name].collection_annotations or {}).get(key)
-
-    def _reads(self, name: str) -> bool:
-        """Return whether a layer may depend on stored data that no query reads for it."""
-        graph = self._graph
-        return any(
-            not graph.dependencies.get(each)
-            and not _is_generated(each, layer)
-            and not holds_arrays(layer)
-            for each, layer in upstream(graph, name, _is_query)
-        )
 
     def _understood(self, name: str, chunks: Chunks | None) -> Traced:
         """Return the tree and the chunks of a layer of a known kind, or raise ``Untraceable``."""
@@ -136,59 +124,57 @@ class _Tracer:
         if not self._graph.dependencies[name]:
             require(holds_arrays(layer))
             return _constant(name, layer)
+        moves = Rearrangement(name, layer, self._source_of)
         if call := names.blockwise_call(layer):
             node, chunks = self._blockwise(chunks, *call)
         elif name.startswith("rechunk-p2p-") and chunks:
-            require(len(self._graph.dependencies[name]) == 1)
-            node, _ = self.visit(min(self._graph.dependencies[name]))
+            node, _ = self._only_input(name)
         elif name.startswith("vindex-merge-"):
-            node, chunks = self._points(name, layer)
+            node, chunks = self._points(*self._only_input(name), moves)
         elif name.rpartition("-")[0] == "reshape":
-            node, chunks = self._unflattened(name, shape), reshaped_chunks(name, layer)
+            node, chunks = _unflattened(self._only_input(name)[0], shape), moves.reshaped_chunks()
         else:
             require(name.rpartition("-")[0] in _REARRANGING and layer.is_materialized())
-            parts, axis, chunks = selections(name, layer, self._edges)
+            parts, axis, chunks = moves.selections()
             nodes = [self._selected(part) for part in parts if all(part.shape)]
             require(len({node.dtype for node in nodes}) == 1)
             node = concat(nodes, axis) if shape else nodes[0]
         require(node.shape == shape and sum(1 for _ in node.views()) <= _MOST_VIEWS)
         return node, chunks
 
-    def _points(self, name: str, layer: Mapping) -> Traced:
-        """Return the tree and the chunks of a selection by points, which are its first axis."""
-        (below,) = self._graph.dependencies[name]
-        node, chunks = self.visit(below)
+    def _only_input(self, name: str) -> Traced:
+        """Return the tree and the chunks of a layer's one input, or raise ``Untraceable``."""
+        require(len(self._graph.dependencies[name]) == 1)
+        return self.visit(min(self._graph.dependencies[name]))
+
+    def _points(self, node: Node, chunks: Chunks, vindex: Rearrangement) -> Traced:
+        """Return the tree and the chunks of the points that a layer takes from ``node``.
+
+        The points are the first axis of the result. ``chunks`` are the Dask chunks of ``node``.
+        """
         # A task would hold all the computed chunks at once, where Dask takes points from each.
         computed = any(isinstance(view.source, DaskChunks) for view in node.views())
         require(not (self._to_read and (computed or running_sums(node))))
-        taken, lengths = points_taken(name, layer, self._edges)
+        taken, lengths = vindex.points()
         kept = [a for a in range(len(chunks)) if a not in taken]
         index = tuple(along.reshape(-1, *[1] * len(kept)) for along in taken.values())
         stored = storage_of([node], Budget(), 0)
         points = Points((node,), (*taken,), index, (None, *kept), stored.edges, stored.sliceable)
         return points.select(list(map(range, points.shape))), (lengths, *(chunks[a] for a in kept))
 
-    def _unflattened(self, name: str, shape: tuple[int, ...]) -> Node:
-        """Return the tree of a reshape that gives points the axes of their indexers, or raise."""
-        require(len(self._graph.dependencies[name]) == 1)
-        node, _ = self.visit(min(self._graph.dependencies[name]))
-        if not isinstance(node, Points) or node.kept[:1] != (None,):
-            raise Untraceable
-        count = len(shape) - len(node.shape) + 1
-        require(count > 0 and (math.prod(shape[:count]), *shape[count:]) == node.shape)
-        return node.unflattened(shape[:count])
+    def _source_of(self, name: str) -> DaskChunks:
+        """Return a source that stands for a layer's own Dask chunks, the same on every call."""
+        if name not in self._sources:
+            node, chunks = self.visit(name)
+            self._sources[name] = DaskChunks.of(name, node.dtype, chunks, None)
+        return self._sources[name]
 
-    def _edges(self, name: str) -> list[list[int]]:
-        """Return the edges of a layer's chunks along each axis, working them out only once."""
-        if name not in self._chunk_edges:
-            _, chunks = self.visit(name)
-            self._chunk_edges[name] = [np.cumsum([0, *along]).tolist() for along in chunks]
-        return self._chunk_edges[name]
-
-    def _selected(self, part: Selection) -> Node:
-        """Return the tree for a selection from another layer."""
-        node = self.visit(part.name)[0].select(list(map(normalised, part.positions)))
-        return broadcast(node.arrange(part.axes), part.shape)
+    def _selected(self, view: View) -> Node:
+        """Return the tree for the cells that a `Rearrangement` takes from another layer."""
+        node, chunks = self.visit(view.source.token)
+        node = node.select(list(map(normalised, view.positions[: len(chunks)])))
+        axes = [a if a in range(len(chunks)) else None for a in view.axes]
+        return broadcast(node.arrange(axes), view.shape)
 
     def _blockwise(
         self,
@@ -238,6 +224,21 @@ class _Tracer:
         return values[0], tuple(lengths.get(label, (1,)) for label in labels)
 
 
+def _step_at(stop: Exception, name: str) -> str:
+    """Return the name of the step that stopped the tracing of a layer: one below it, or its own."""
+    return stop.args[0] if isinstance(stop, Untraceable) and stop.args else key_split(name)
+
+
+def _unflattened(node: Node, shape: tuple[int, ...]) -> Node:
+    """Return a selection by points in the shape of its indexers, or raise ``Untraceable``."""
+    if not isinstance(node, Points) or node.kept[:1] != (None,):
+        raise Untraceable
+    count = len(shape) - len(node.shape) + 1
+    require(count > 0 and (math.prod(shape[:count]), *shape[count:]) == node.shape)
+    index = tuple(each.reshape(*shape[:count], *each.shape[1:]) for each in node.index)
+    return replace(node, index=index, kept=(*[None] * count, *node.kept[1:]))
+
+
 def _cellwise_functions(function: Callable, options: dict) -> list[tuple[Callable, dict]]:
     """Return a layer's function as element-wise calls with keywords, or raise ``Untraceable``."""
     if function is names.astype:
@@ -261,9 +262,10 @@ def is_cellwise(function: Callable) -> bool:
 
 
 def _tried(function: Callable, values: list, options: dict) -> Node:
-    """Return the node for ``function`` of these nodes and scalars, or raise ``Untraceable``.
+    """Return the node for an element-wise ``function`` of these nodes and scalars.
 
-    It is refused if it is not numeric, fails on a trial cell, or makes too long a program.
+    Raise ``Untraceable`` if they are not numbers or dates, if the function fails on a trial cell,
+    or if the node would have too many steps.
     """
     nodes = [value for value in values if isinstance(value, Node)]
     require(nodes and all(node.dtype.kind in "biufcmM" for node in nodes))
@@ -299,7 +301,7 @@ def upstream(
 
 
 def _is_query(layer: Layer) -> bool:
-    """Return whether a layer is one of this package's, which offers its own tree as ``traced``."""
+    """Return whether a layer is a query's result. Its attribute ``traced`` then has its tree."""
     return hasattr(type(layer), "traced")
 
 
@@ -322,16 +324,10 @@ def holds_arrays(layer: Layer | None) -> bool:
 
 def _constant(name: str, layer: Mapping) -> Traced:
     """Return the tree and the chunks of an array whose values are in the graph itself."""
-    grid = grid_of(name, layer)
-    arrays = {key: _value(layer[key]) for key in layer}
+    lines, arrays = lines_of(name, layer), {key: _value(layer[key]) for key in layer}
     require(set(map(type, arrays.values())) == {np.ndarray})
-    corner = (0,) * len(grid)
-    first = arrays[name, *corner]
-    chunks = tuple(
-        tuple(arrays[name, *index].shape[a] for index in line(corner, a, n))
-        for a, n in enumerate(grid)
-    )
-    source = (
-        InMemory(first, name) if len(layer) == 1 else DaskChunks.of(name, first.dtype, chunks, None)
-    )
-    return View.of(source), chunks
+    first = arrays[name, *[0] * len(lines)]
+    chunks = tuple(tuple(_value(each).shape[a] for each in line) for a, line in enumerate(lines))
+    if len(layer) == 1:
+        return View.of(InMemory(first, name)), chunks
+    return View.of(DaskChunks.of(name, first.dtype, chunks, None)), chunks

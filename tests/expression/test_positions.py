@@ -1,6 +1,8 @@
+import itertools
+
 import numpy as np
 
-from dask_sidr.positions import chunks_holding
+from dask_sidr.positions import chunks_holding, end_to_end, equal, normalised
 
 
 def test_chunks_holding_agrees_with_a_lookup_of_each_position():
@@ -15,3 +17,10 @@ def test_chunks_holding_agrees_with_a_lookup_of_each_position():
         for positions in stretch, stretch[::2], stretch[::-1], rng.choice(stretch, 3):
             found = chunks_holding(positions, edges).tolist()
             assert found == sorted({owners[p] for p in positions})
+
+
+def test_positions_laid_end_to_end_are_normalised():
+    parts = [range(0), range(1), range(1, 3), range(2, 7, 2), range(3, 4), range(3, 0, -1)]
+    for some in itertools.product([*parts, np.array([4, 5, 7])], repeat=3):
+        assert equal(end_to_end(some), normalised(np.array([p for part in some for p in part])))
+    assert end_to_end([range(0, 2**60, 2), range(2**60, 2**61, 2)]) == range(0, 2**61, 2)

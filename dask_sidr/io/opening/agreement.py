@@ -40,30 +40,26 @@ def locating(header: Header) -> set[str]:
 def check_variable(
     headers: Sequence[Header], name: str, dims: Collection[str], request: OpenRequest, joined: bool
 ) -> None:
-    """Refuse files in which a variable has another form than in the first file.
+    """Refuse files in which a variable has another form than in the first file that has it.
 
     ``dims`` are the dimensions along which the files are joined, so their lengths may differ.
     A variable that has one of them, or is ``joined`` for another reason, must also be in every
     file, with values of one kind.
     """
-    a = headers[0]
-    for b in headers[1:]:
-        first, second = a.entries.get(name), b.entries.get(name)
-        if (entry := first or second) is None:
-            continue
-        is_joined = joined or any(dim in dims for dim in entry.dims)
-        holder = a if first else b
-        if first and second:
-            if fault := _other_shape(first, second, dims):
-                raise mismatch(a, b, f"{name!r} has {fault}")
-            if is_joined and (fault := _other_kind(first, second, request)):
-                way_out = _DECODE if epochs_differ(first, second, request) else SEPARATELY
-                raise mismatch(a, b, f"{name!r} has {fault}", way_out)
-        elif is_joined or name in holder.indexes:
-            needed = name in holder.indexes or name in dims
+    a = next(header for header in headers if name in header.entries)
+    first = a.entries[name]
+    is_joined = joined or any(dim in dims for dim in first.dims)
+    for b in headers:
+        second = b.entries.get(name)
+        if second is None and (is_joined or name in a.indexes):
+            needed = name in a.indexes or name in dims
             way_out = f"{dropping(name)}; or else open only the files that have it"
-            fault = f"only {holder.file!r} has {name!r}"
-            raise mismatch(a, b, fault, SEPARATELY if needed else way_out)
+            raise mismatch(a, b, f"only {a.file!r} has {name!r}", SEPARATELY if needed else way_out)
+        if second and (fault := _other_shape(first, second, dims)):
+            raise mismatch(a, b, f"{name!r} has {fault}")
+        if second and is_joined and (fault := _other_kind(first, second, request)):
+            way_out = _DECODE if epochs_differ(first, second, request) else SEPARATELY
+            raise mismatch(a, b, f"{name!r} has {fault}", way_out)
 
 
 def dropping(name: str) -> str:

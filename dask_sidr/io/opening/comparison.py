@@ -4,7 +4,7 @@
 variable in many pairs of files. All take a ``Match``, which says how close the values must be.
 """
 
-from collections import defaultdict
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
@@ -12,11 +12,12 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 import xarray as xr
+from toolz import groupby
 
 from dask_sidr.compat.xarray import decode_cf_variable
 from dask_sidr.io.files import File
 from dask_sidr.io.opening.grid import Cell, Pair
-from dask_sidr.io.read.decoding import coding_of
+from dask_sidr.io.read.decoding import DecodeTimes, coding_of
 from dask_sidr.io.read.header import Entry, OpenRequest, decoding_errors
 from dask_sidr.io.remote.requests import concurrently
 
@@ -37,33 +38,25 @@ def decode_each(entries: Sequence[Entry], name: str, request: OpenRequest) -> li
 
     If some files need cftime dates, all get cftime dates, so that they can be compared.
     """
-    new = [entry for entry in entries if entry.decoded is None]
-    for entry, piece in zip(new, _decode_in_batches(new, name, request.decode_times), strict=True):
-        entry.decoded = piece
-    pieces = [np.asarray(entry.decoded) for entry in entries]
-    if {piece.dtype.kind for piece in pieces} == {"M", "O"}:
-        return _decode_in_batches(entries, name, xr.coders.CFDatetimeCoder(use_cftime=True))
-    return pieces
+    _decode([entry for entry in entries if entry.decoded is None], name, request.decode_times)
+    if {np.asarray(entry.decoded).dtype.kind for entry in entries} == {"M", "O"}:
+        entries = [replace(entry) for entry in entries]
+        _decode(entries, name, xr.coders.CFDatetimeCoder(use_cftime=True))
+    return [np.asarray(entry.decoded) for entry in entries]
 
 
-def _decode_in_batches(
-    entries: Sequence[Entry], name: str, decode_times: bool | xr.coders.CFDatetimeCoder
-) -> list[np.ndarray]:
-    """Return each entry's CF-decoded values. Entries that are coded alike share one xarray call."""
-    batches = defaultdict(list)
-    for n, entry in enumerate(entries):
-        batches[entry.coding, entry.layout.shape].append(n)
-    pieces: dict[int, np.ndarray] = {}
-    for batch in batches.values():
-        first, stacked = entries[batch[0]], np.stack([entries[n].load() for n in batch])
+def _decode(entries: Sequence[Entry], name: str, decode_times: DecodeTimes) -> None:
+    """Set each entry's ``decoded`` values. Entries that are coded alike share one xarray call."""
+    for batch in groupby(lambda entry: (entry.coding, entry.layout.shape), entries).values():
+        first, stacked = batch[0], np.stack([entry.load() for entry in batch])
         variable = xr.Variable(("", *first.dims), stacked, coding_of(first.attrs), first.encoding)
         spelt_out = first.layout.dtype == "S1" and len(first.dims) > (name in first.dims)
         with decoding_errors(first, name):
             values = decode_cf_variable(
                 name, variable, decode_times=decode_times, stack_char_dim=spelt_out
             ).values
-        pieces.update((n, values[row, ...]) for row, n in enumerate(batch))
-    return [pieces[n] for n in range(len(entries))]
+        for row, entry in enumerate(batch):
+            entry.decoded = values[row, ...]
 
 
 def calendar_of(entry: Entry) -> str:
@@ -151,16 +144,14 @@ def differences(
     part of one pair, and has the number ``slab * len(pairs) + pair``. ``steps`` chooses some of
     them; the default is all.
     """
-    last_read: dict[tuple[int, int], Entry] = {}
+    # Most pairs have the same first cell, which is then read once.
+    read_first = functools.lru_cache(maxsize=1)(_read_slab)
 
     def agrees(step: int) -> bool:
         """Return whether the two slabs of one step have the same values."""
         slab, number = divmod(step, len(pairs))
         first, other = pairs[number]
-        # Most pairs have the same first cell, which is then read once.
-        if (a := last_read.get((id(first), slab))) is None:
-            last_read.clear()
-            last_read[id(first), slab] = a = _read_slab(first, name, slab, slabs)
+        a = read_first(first, name, slab, slabs)
         return same_values(a, _read_slab(other, name, slab, slabs), name, request, match)
 
     steps = range(len(pairs) * slabs) if steps is None else steps
@@ -173,9 +164,10 @@ def differences(
 
 
 def _read_slab(cell: Cell, name: str, slab: int, slabs: int) -> Entry:
-    """Return a variable with the values of part number ``slab`` of a cell, out of ``slabs`` parts.
+    """Return a variable's entry with the stored values of one part of a file's box.
 
-    The file's own entry does not keep those values, so the dataset's variable stays lazy.
+    The box is cut along its first axis into ``slabs`` parts, and part number ``slab`` is read. The
+    file's own entry does not keep those values, so the dataset's variable stays lazy.
     """
     entry = cell.header.entries[name]
     if entry.values is not None and slabs == 1 and cell.inside.keys().isdisjoint(entry.dims):

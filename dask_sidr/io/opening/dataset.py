@@ -8,6 +8,7 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 from dask.tokenize import tokenize
+from toolz import unique
 
 from dask_sidr.compat.xarray import decode_cf_variables, lazily_read
 from dask_sidr.errors import SidrError, SidrValueError
@@ -97,28 +98,17 @@ def _agree(a: xr.Variable, b: xr.Variable) -> bool:
 def _open_series(headers: list[Header], request: OpenRequest) -> xr.Dataset:
     """Join files that hold the same variables into one lazy Dataset."""
     grid = arrange(headers, request)
-    first = _with_every_variable(grid.headers)
-    gained, checks = gained_dims(grid, first, request)
-    templates, attrs, coordinates = _decode(first, request)
+    gained, checks = gained_dims(grid)
+    templates, attrs, coordinates = _decode(grid.whole, request)
     variables = {}
     for name, template in templates.items():
-        variables[name] = _joined(
-            grid, first, name, gained[name], template, request, checks.get(name)
-        )
+        variables[name] = _joined(grid, name, gained[name], template, checks.get(name))
         make_writable(variables[name].encoding)
     coords = {n: v for n, v in variables.items() if n in coordinates or v.dims == (n,)}
     data_vars = _all_lazy({n: v for n, v in variables.items() if n not in coords}, grid)
     dataset = xr.Dataset(data_vars, coords, attrs)
-    dataset.encoding = {"unlimited_dims": set(first.unlimited), "source": first.file.name}
+    dataset.encoding = {"unlimited_dims": set(grid.whole.unlimited), "source": grid.whole.file.name}
     return dataset
-
-
-def _with_every_variable(headers: list[Header]) -> Header:
-    """Return the first header, plus the variables that only later files have."""
-    first, entries = headers[0], dict(headers[0].entries)
-    for header in headers[1:]:
-        entries.update({name: e for name, e in header.entries.items() if name not in entries})
-    return Header(first.file, entries, first.attrs, first.unlimited)
 
 
 def _decode(
@@ -160,34 +150,28 @@ def _read(layout: Layout, index: tuple[slice | int, ...]) -> np.ndarray:
 
 
 def _joined(
-    grid: FileGrid,
-    first: Header,
-    name: str,
-    gained: tuple[str, ...],
-    template: xr.Variable,
-    request: OpenRequest,
-    check: Check | None,
+    grid: FileGrid, name: str, gained: tuple[str, ...], template: xr.Variable, check: Check | None
 ) -> xr.Variable:
     """Return the variable ``name`` of all the files as one decoded Variable.
 
     It is lazy unless its values were read on opening. ``gained`` are leading dimensions that it
-    lacks in the files. ``template`` is xarray's decoding of it in the ``first`` file. ``check``
+    lacks in the files. ``template`` is xarray's decoding of it in the first file. ``check``
     must pass before a lazy variable is read.
     """
     dims = (*gained, *map(str, template.dims))
     joined = [dim for dim in dims if dim in grid.edges]
-    cells = grid.cells(joined) if joined else [Cell(first, {}, {})]
+    cells = grid.cells(joined) if joined else [Cell(grid.whole, {}, {})]
     entries = [cell.header.entries[name] for cell in cells]
     data: da.Array | np.ndarray
     if any(entry.values is None for entry in entries):
-        decodings = _decodings(entries, name, template.dtype, request)
+        decodings = _decodings(entries, name, template.dtype, grid.request)
         origins = (_origin(cell, dims[len(gained) :]) for cell in cells)
         parts = list(map(FilePart, (entry.layout for entry in entries), decodings, origins))
         joins = [Join(dims.index(dim), grid.edges[dim]) for dim in joined]
         data = lazy_array(StoredSource.join(parts, len(dims), joins, len(gained)), check=check)
     elif gained or (joined and len(grid.files) > 1):
         sizes = {d: grid.edges[d][-1] if d in joined else template.sizes[d] for d in dims}
-        data = _assembled(cells, decode_each(entries, name, request), sizes)
+        data = _assembled(cells, decode_each(entries, name, grid.request), sizes)
     else:
         with decoding_errors(entries[0], name):
             return template.load()
@@ -198,15 +182,16 @@ def _joined(
 
 
 def _origin(cell: Cell, dims: Sequence[str]) -> tuple[int, ...]:
-    """Return where a cell starts in its file along ``dims``, or () if it starts at the corner."""
+    """Return where the box that a file supplies starts in that file, or () if at its corner."""
     origin = tuple(cell.inside[dim].start if dim in cell.inside else 0 for dim in dims)
     return origin if any(origin) else ()
 
 
 def _assembled(cells: list[Cell], pieces: list[np.ndarray], sizes: dict[str, int]) -> np.ndarray:
-    """Copy each cell's part of its file's values, the ``pieces``, into one array of these sizes.
+    """Return a variable of several files as one array, with dimensions of these ``sizes``.
 
-    A file's values are repeated along the leading dimensions that they lack.
+    ``pieces`` has the values of the whole file for each of ``cells``, which say what part of it
+    goes where. A file's values are repeated along the leading dimensions that they lack.
     """
     out = np.empty(tuple(sizes.values()), np.result_type(*{piece.dtype for piece in pieces}))
     own = list(sizes)[out.ndim - pieces[0].ndim :]
@@ -224,14 +209,11 @@ def _decodings(
     Files with the same attributes share one decoding.
     """
     known: dict[tuple, Decoding] = {}
-    decodings = []
-    for entry in entries:
+    for entry in unique(entries, key=lambda entry: entry.coding):
         stored = entry.layout.native_dtype
-        if (key := entry.coding) not in known:
-            with decoding_errors(entry, name):
-                known[key] = decoding_for(stored, entry.attrs, like, request.decode_times)
-        decodings.append(known[key])
-    return decodings
+        with decoding_errors(entry, name):
+            known[entry.coding] = decoding_for(stored, entry.attrs, like, request.decode_times)
+    return [known[entry.coding] for entry in entries]
 
 
 def _shared_encoding(entries: list[Entry], template: xr.Variable) -> dict[str, object]:

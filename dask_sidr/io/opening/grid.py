@@ -12,11 +12,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
+from toolz import first, merge_with
 
-from dask_sidr.io.read.header import Header
+from dask_sidr.io.read.header import Header, OpenRequest
 
 Index = tuple[int, ...]
 Run = tuple[int, int, int]
@@ -39,12 +40,12 @@ class Placement:
 
     @cached_property
     def runs(self) -> list[list[Run]]:
-        """Return each file's stretches of consecutive positions."""
+        """Return for each file its runs of consecutive positions along the dimension."""
         return [_runs(positions) for positions in self.positions]
 
     @property
     def edges(self) -> tuple[int, ...]:
-        """Return the sorted positions at which any file's stretch starts or ends."""
+        """Return the sorted positions at which a run of any file's positions starts or ends."""
         return tuple(sorted({end for runs in self.runs for *ends, _ in runs for end in ends}))
 
     def same(self, m: int, n: int) -> bool:
@@ -59,7 +60,8 @@ def _runs(positions: np.ndarray) -> list[Run]:
     return [(int(positions[a]), int(positions[b - 1]) + 1, a) for a, b in spans if a < b]
 
 
-class Cell(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Cell:
     """The part of the dataset that one file supplies.
 
     For each joined dimension, ``inside`` is its slice of the file, and ``overall`` its slice of
@@ -78,9 +80,10 @@ Pair = tuple[Cell, Cell]
 class FileGrid:
     """Several files, laid out along the dimensions that join them.
 
-    ``edges`` has the cuts along each dimension. For each cell, ``owners`` has the number of its
-    file, and what to subtract from a position in the grid to get the position in that file.
-    ``clashes`` lists the pairs of files that have a cell in common.
+    ``edges`` has the positions along each dimension at which a file starts or ends. They cut the
+    dataset into boxes, called *cells* here. For each cell, ``owners`` has the number of its file,
+    and what to subtract from a position in the grid to get the position in that file. ``clashes``
+    lists the pairs of files that have a cell in common.
     """
 
     files: Sequence[Header]
@@ -88,15 +91,16 @@ class FileGrid:
     edges: dict[str, tuple[int, ...]]
     owners: dict[Index, tuple[int, Index]]
     clashes: Sequence[tuple[int, int]]
+    request: OpenRequest
 
     @classmethod
     def of(
-        cls, files: Sequence[Header], placements: Sequence[Placement], overlap: str | None
+        cls, files: Sequence[Header], placements: Sequence[Placement], request: OpenRequest
     ) -> Self:
         """Build the grid from the files' positions along each dimension.
 
-        Of two files that have one cell, the one that starts first owns it, unless ``overlap`` is
-        "last".
+        Of two files that have one cell, the one that starts first owns it, unless the request has
+        ``overlap="last"``.
         """
         edges = {p.dim: p.edges for p in placements}
         numbers = [{edge: n for n, edge in enumerate(cuts)} for cuts in edges.values()]
@@ -109,9 +113,9 @@ class FileGrid:
                 index, shifts = tuple(i for i, _ in claim), tuple(shift for _, shift in claim)
                 if index in owners:
                     clashes.append((owners[index][0], n))
-                if overlap == "last" or index not in owners:
+                if request.overlap == "last" or index not in owners:
                     owners[index] = n, shifts
-        return cls(files, placements, edges, owners, clashes)
+        return cls(files, placements, edges, owners, clashes, request)
 
     @cached_property
     def new(self) -> tuple[str, ...]:
@@ -127,21 +131,27 @@ class FileGrid:
 
     @cached_property
     def headers(self) -> list[Header]:
-        """Return the files that supply at least one cell, in the order of their first cells."""
+        """Return the headers of the files that supply any values, in the order of the dataset."""
         numbers = dict.fromkeys(n for _, (n, _) in sorted(self.owners.items()))
         return [self.files[n] for n in numbers]
 
     @cached_property
+    def whole(self) -> Header:
+        """Return the header of the first file, with the variables that only later files have."""
+        return replace(
+            self.headers[0], entries=merge_with(first, [h.entries for h in self.headers])
+        )
+
+    @cached_property
     def hole(self) -> dict[str, int] | None:
-        """Return the position of the first cell that no file has, or None if the grid is full."""
-        indexes = itertools.product(*(range(len(cuts) - 1) for cuts in self.edges.values()))
-        index = next((index for index in indexes if index not in self.owners), None)
-        if index is None:
-            return None
-        return {dim: cuts[i] for i, (dim, cuts) in zip(index, self.edges.items(), strict=True)}
+        """Return the position along each dimension of a box that no file supplies, or None."""
+        for index in itertools.product(*(range(len(cuts) - 1) for cuts in self.edges.values())):
+            if index not in self.owners:
+                return {d: cuts[i] for i, (d, cuts) in zip(index, self.edges.items(), strict=True)}
+        return None
 
     def has_single_steps(self, dim: str) -> bool:
-        """Return whether each cell is one step long along ``dim``."""
+        """Return whether the part that each file supplies is one step long along ``dim``."""
         return self.edges[dim][-1] == len(self.edges[dim]) - 1
 
     def without_needless_cuts(self) -> Self:
@@ -163,7 +173,7 @@ class FileGrid:
 
     @cached_property
     def _cells(self) -> dict[Index, Cell]:
-        """Return every cell, by its index in the grid."""
+        """Return each box of the dataset with the file that supplies it, by its grid index."""
         cells = {}
         for index, (n, shifts) in self.owners.items():
             cells[index] = cell = Cell(self.files[n], {}, {})
@@ -173,21 +183,27 @@ class FileGrid:
         return cells
 
     def cells(self, dims: Sequence[str]) -> list[Cell]:
-        """Return the cells along ``dims``, in row-major order, at the start of other dimensions."""
+        """Return the boxes that files supply to a variable which is joined along ``dims``.
+
+        They are in row-major order, and lie at the start of the other joined dimensions.
+        """
         order = [dims.index(dim) if dim in dims else None for dim in self.edges]
         indexes = itertools.product(*(range(len(self.edges[dim]) - 1) for dim in dims))
         return [self._cells[tuple(0 if a is None else i[a] for a in order)] for i in indexes]
 
     def pairs(self, dim: str) -> list[Pair]:
-        """Pair the first cell of each line along ``dim`` with every later cell of that line."""
+        """Return the pairs of files' boxes to compare for a variable that lacks ``dim``.
+
+        Each box that is not the first along ``dim`` is paired with the first one in its line.
+        """
         axis = list(self.edges).index(dim)
         later = ((index, cell) for index, cell in self._cells.items() if index[axis])
         return [(self._cells[_moved(index, axis, 0)], cell) for index, cell in later]
 
     def file_pairs(self, name: str) -> list[Pair]:
         """Pair the first file that has a variable with every other that has it, as whole files."""
-        first, *others = (Cell(header, {}, {}) for header in self.files if name in header.entries)
-        return [(first, other) for other in others]
+        lead, *others = (Cell(header, {}, {}) for header in self.files if name in header.entries)
+        return [(lead, other) for other in others]
 
     def all_have(self, name: str) -> bool:
         """Return whether every file has the variable."""
@@ -210,9 +226,10 @@ def listed(dim: str, headers: Sequence[Header], others: Sequence[Placement]) -> 
 
 
 def _claims(runs: list[Run], numbers: dict[int, int]) -> list[tuple[int, int]]:
-    """Return the cells that a file covers along one dimension, each with its offset to the file.
+    """Return the numbers of the grid's intervals that one file's ``runs`` of positions cover.
 
-    ``numbers`` gives the number of the cell that starts at each edge.
+    Each comes with what to subtract from a position in the grid to get the one in the file.
+    ``numbers`` gives the number of the interval that starts at each edge.
     """
     return [
         (cell, start - inside)

@@ -62,7 +62,10 @@ def _is_current(file: File) -> bool:
 
 
 def _reuse_grids(first: Header, header: Header) -> None:
-    """Keep one copy of a 2-d grid in memory, and not one for each file."""
+    """Make ``header`` share the arrays of the ``first`` file's 2-d coordinates, where equal.
+
+    One copy of a grid then stays in memory, and not one for each file.
+    """
     for name, entry in header.entries.items():
         kept, own = first.entries.get(name, entry).values, entry.values
         if kept is None or own is None or kept.ndim < 2:

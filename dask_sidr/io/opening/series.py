@@ -26,9 +26,12 @@ def split_by_variable(headers: list[Header]) -> list[list[Header]]:
 
 
 def arrange(headers: list[Header], request: OpenRequest) -> FileGrid:
-    """Return the grid that the files fill. Refuse a hole, or an overlap that is not asked for."""
+    """Return how the files lie along the dimensions that join them.
+
+    Refuse them if they leave a hole, or if they overlap and the request has no ``overlap``.
+    """
     if len(headers) == 1 and request.concat_dim is None:
-        return FileGrid.of(headers, [], overlap=None)
+        return FileGrid.of(headers, [], request)
     filled = [h for h in headers if all(h.sizes.get(dim, 1) for dim in h.unlimited)]
     headers = filled or headers[:1]
     _check_distinct(headers)
@@ -76,10 +79,10 @@ def _as_listed(headers: list[Header], dim: str, request: OpenRequest) -> FileGri
     others = [_placed(headers, name, request) for name in _differing_indexes(headers, request)]
     along = listed(dim, headers, others)
     if not others or any(positions[:1].any() for positions in along.positions):
-        return FileGrid.of(headers, [along, *others], request.overlap)
+        return FileGrid.of(headers, [along, *others], request)
     # No two files have the same coordinates. If they were to be stacked, that is a mismatch.
     placements = [listed(dim, headers, [])] if request.concat_dim else others
-    return FileGrid.of(headers, placements, request.overlap)
+    return FileGrid.of(headers, placements, request)
 
 
 def _by_coordinates(headers: list[Header], request: OpenRequest) -> FileGrid:
@@ -88,7 +91,7 @@ def _by_coordinates(headers: list[Header], request: OpenRequest) -> FileGrid:
     Coordinates are added one by one, the likeliest first, until no two files coincide.
     """
     chosen = [_placed(headers, request.concat_dim, request)] if request.concat_dim else []
-    grid, incomplete = FileGrid.of(headers, chosen, request.overlap), None
+    grid, incomplete = FileGrid.of(headers, chosen, request), None
     names = _differing(headers, request)
     while grid.clashes and (name := next(names, None)):
         if name == request.concat_dim:
@@ -96,7 +99,7 @@ def _by_coordinates(headers: list[Header], request: OpenRequest) -> FileGrid:
         placement = _placed(headers, name, request)
         if all(placement.same(m, n) for m, n in grid.clashes):
             continue
-        trial = FileGrid.of(headers, [*grid.placements, placement], request.overlap)
+        trial = FileGrid.of(headers, [*grid.placements, placement], request)
         if trial.hole is None:
             grid = trial
         elif not all(placement.same(m, n) for m, n in _twins(grid)):
@@ -145,9 +148,9 @@ def _differs(headers: list[Header], name: str, request: OpenRequest) -> bool:
 
 
 def _placed(headers: list[Header], name: str, request: OpenRequest) -> Placement:
-    """Place the files' steps in the order of the coordinate ``name``.
+    """Return the positions of the files' steps in the sorted values of the coordinate ``name``.
 
-    If that is ``concat_dim``, its values keep the order in which the files are listed.
+    If that is the request's ``concat_dim``, its values keep the order of the list of files.
     """
     check_variable(headers, name, {name}, request, joined=True)
     entries = [header.entries[name] for header in headers]
@@ -173,12 +176,8 @@ def _placed(headers: list[Header], name: str, request: OpenRequest) -> Placement
 
 def _ranks(labels: np.ndarray, slack: float) -> np.ndarray:
     """Return each label's rank among the distinct labels. Those within ``slack`` share a rank."""
-    order = np.argsort(labels, kind="stable")
-    ordered = labels[order]
-    steps = np.diff(ordered) > slack if slack else ordered[1:] != ordered[:-1]
-    ranks = np.zeros(labels.size, np.int64)
-    ranks[order[1:]] = np.cumsum(steps)
-    return ranks
+    distinct, ranks = np.unique(labels, return_inverse=True)
+    return np.append(0, np.cumsum(np.diff(distinct) > slack))[ranks] if slack else ranks
 
 
 def _with_repeats(ranks: np.ndarray, lengths: list[int]) -> np.ndarray:

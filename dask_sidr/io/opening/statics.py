@@ -6,8 +6,6 @@ agree. If they do not, it *gains* the dimension, or the files are refused.
 Coordinates and labels are compared in full on opening. Reading the other static variables from all
 files would make a long series slow to open. So opening compares a sample of those, and the rest is
 compared when the variable is first used.
-
-Throughout, ``whole`` is a header that has every variable of any of the files.
 """
 
 import functools
@@ -22,7 +20,6 @@ from dask_sidr.io.opening import agreement
 from dask_sidr.io.opening.agreement import check_variable, mismatch
 from dask_sidr.io.opening.comparison import Match, decode_each, differences, equal
 from dask_sidr.io.opening.grid import FileGrid, Pair
-from dask_sidr.io.read.header import Entry, Header, OpenRequest
 from dask_sidr.io.recognise.lazy import Check
 
 # Opening makes about this many reads, of this many bytes, for all static variables together.
@@ -30,33 +27,32 @@ _SAMPLED_READS, _SAMPLED_BYTES = 48, 16 << 20
 _SLAB_BYTES = 4 << 20
 
 
-def gained_dims(
-    grid: FileGrid, whole: Header, request: OpenRequest
-) -> tuple[dict[str, tuple[str, ...]], dict[str, Check]]:
+def gained_dims(grid: FileGrid) -> tuple[dict[str, tuple[str, ...]], dict[str, Check]]:
     """Compare the files of a grid, and refuse them if they disagree.
 
     Return two dicts by variable: the dimensions that it lacks in the files and has in the dataset,
     and the check, if any, that must pass before it is read.
     """
+    whole = grid.whole
     bounds, mappings = agreement.bounds_of(whole), agreement.grid_mappings(whole)
-    read = _read_coordinates(grid, whole)
+    read = {name for name in whole.coordinates if _is_loaded(grid, name)}
     compared = read | agreement.labels_of(whole)
     constant = compared | bounds.keys() | mappings | set(grid.new)
-    gained = dict.fromkeys(whole.entries, _stacked_dims(grid, whole))
+    gained = dict.fromkeys(whole.entries, _stacked_dims(grid))
     gained |= dict.fromkeys(agreement.locating(whole), grid.new)
     gained |= dict.fromkeys(constant & whole.entries.keys(), ())
     for name in whole.entries:
-        check_variable(grid.files, name, grid.edges, request, joined=bool(gained[name]))
+        check_variable(grid.files, name, grid.edges, grid.request, joined=bool(gained[name]))
     for name in whole.entries:
         if name in grid.edges:
             gained[name] = (name,) if name in grid.new else ()
         elif name in compared:
-            gained[name] = _varying_dims(grid, whole, name, request)
+            gained[name] = _varying_dims(grid, name)
         elif name in constant or not grid.new:
-            _check_not_reordered(grid, whole, name, request)
+            _check_not_reordered(grid, name)
     for name in bounds.keys() & whole.entries.keys() - read:
         gained[name] = tuple(dim for dim in gained[bounds[name]] if dim in grid.new)
-        check_variable(grid.files, name, grid.edges, request, joined=bool(gained[name]))
+        check_variable(grid.files, name, grid.edges, grid.request, joined=bool(gained[name]))
     for name in mappings & whole.entries.keys():
         agreement.check_projection(grid.files, name)
     # The value of a grid mapping means nothing. The corners of a 2-d grid's cells are taken to
@@ -72,104 +68,92 @@ def gained_dims(
     checks: dict[str, Check] = {}
     for name, dims in lacked.items():
         if dims:
-            varying = _compare_sample(grid, whole, name, dims, share, request, checks)
+            varying = _compare_sample(grid, name, dims, share, checks)
             gained[name] = tuple(dim for dim in grid.dims if dim in (*gained[name], *varying))
     return gained, checks
 
 
-def _read_coordinates(grid: FileGrid, whole: Header) -> set[str]:
-    """Return the coordinates whose values were read on opening, from every file that has them."""
-    return {
-        name
-        for name in whole.coordinates
-        if all(h.entries[name].values is not None for h in grid.files if name in h.entries)
-    }
+def _is_loaded(grid: FileGrid, name: str) -> bool:
+    """Return whether a variable's values are in memory, from every file that has it."""
+    return all(h.entries[name].values is not None for h in grid.files if name in h.entries)
 
 
-def _stacked_dims(grid: FileGrid, whole: Header) -> tuple[str, ...]:
-    """Return the dimensions that all data variables gain.
+def _stacked_dims(grid: FileGrid) -> tuple[str, ...]:
+    """Return the dimensions that every data variable has in the dataset, but not in the files.
 
-    These are the new ones, and any along which each file has one step and no data, since such a
-    coordinate stamps the whole file, as a scalar does.
+    These are the ones along which the files are stacked, and any along which each file has one step
+    and no data, since such a coordinate stamps the whole file, as a scalar does.
     """
-    used = {dim for name in whole.quantities for dim in whole.entries[name].dims}
+    used = {dim for name in grid.whole.quantities for dim in grid.whole.entries[name].dims}
     stamps = (dim for dim in grid.dims if dim not in used and grid.has_single_steps(dim))
     return tuple(dict.fromkeys((*grid.new, *stamps))) if used else grid.new
 
 
-def _compare_in_full(
-    grid: FileGrid, name: str, entry: Entry, request: OpenRequest
-) -> dict[str | None, Iterator[Pair]]:
+def _compare_in_full(grid: FileGrid, name: str) -> dict[str | None, Iterator[Pair]]:
     """Return the pairs of files that differ in a variable, by each dimension that it lacks.
 
     A variable that must be the same in all files has the one key None. The pairs are found lazily.
     """
+    entry = grid.whole.entries[name]
     lacked = [dim for dim in grid.dims if dim not in entry.dims]
     if grid.dims and not lacked:
         return {}
     may_vary = len(lacked) < len(grid.dims) or entry.scalar or (entry.dated and grid.new)
     match: Match = "index" if entry.dims == (name,) else "rounded"
     if not (may_vary and grid.all_have(name)):
-        return {None: differences(name, grid.file_pairs(name), match, request)}
+        return {None: differences(name, grid.file_pairs(name), match, grid.request)}
     match = "exact" if entry.scalar else match
-    return {dim: differences(name, grid.pairs(dim), match, request) for dim in lacked}
+    return {dim: differences(name, grid.pairs(dim), match, grid.request) for dim in lacked}
 
 
-def _varying_dims(
-    grid: FileGrid, whole: Header, name: str, request: OpenRequest
-) -> tuple[str, ...]:
+def _varying_dims(grid: FileGrid, name: str) -> tuple[str, ...]:
     """Return the dimensions along which a coordinate or label differs between files.
 
     Only a scalar may differ, or dates between stacked files, as a forecast's valid times do. Any
     other difference means that the files have different grids, and is refused.
     """
-    entry, varying = whole.entries[name], []
-    for dim, differing in _compare_in_full(grid, name, entry, request).items():
+    varying = []
+    for dim, differing in _compare_in_full(grid, name).items():
         for a, b in itertools.islice(differing, 1):
-            if not (whole.is_scalar(name) or (entry.dated and dim in grid.new)):
+            is_valid_time = grid.whole.entries[name].dated and dim in grid.new
+            if not (grid.whole.is_scalar(name) or is_valid_time):
                 fault = f"their grids differ in the values of {name!r}"
                 way_out = "put the files on one grid, in one order, or open them separately"
                 raise mismatch(a.header, b.header, fault, way_out)
-            check_variable(grid.files, name, grid.edges, request, joined=True)
+            check_variable(grid.files, name, grid.edges, grid.request, joined=True)
             varying.append(dim)
     return tuple(dim for dim in grid.dims if dim in varying)
 
 
-def _check_not_reordered(grid: FileGrid, whole: Header, name: str, request: OpenRequest) -> None:
+def _check_not_reordered(grid: FileGrid, name: str) -> None:
     """Refuse files in which a 1-d variable has the same values in different orders.
 
     Along a dimension that has no coordinate, nothing else shows that the rows are reordered.
     """
-    entry = whole.entries[name]
-    if not whole.is_column(name) or entry.dims[0] in whole.indexes:
+    dims = grid.whole.entries[name].dims
+    if not grid.whole.is_column(name) or dims[0] in grid.whole.indexes:
         return
-    for a, b in itertools.chain(*_compare_in_full(grid, name, entry, request).values()):
-        x, y = decode_each([a.header.entries[name], b.header.entries[name]], name, request)
+    for a, b in itertools.chain(*_compare_in_full(grid, name).values()):
+        x, y = decode_each([a.header.entries[name], b.header.entries[name]], name, grid.request)
         if equal(np.sort(x), np.sort(y), "exact"):
-            fault = f"{name!r} shows {entry.dims[0]!r} in different orders"
+            fault = f"{name!r} shows {dims[0]!r} in different orders"
             way_out = "sort the rows of each file into one order, or open the files separately"
             raise mismatch(a.header, b.header, fault, way_out)
 
 
 def _compare_sample(
-    grid: FileGrid,
-    whole: Header,
-    name: str,
-    lacked: Sequence[str],
-    share: float,
-    request: OpenRequest,
-    checks: dict[str, Check],
+    grid: FileGrid, name: str, lacked: Sequence[str], share: float, checks: dict[str, Check]
 ) -> list[str]:
-    """Return those of the ``lacked`` dimensions along which a sample of a static variable differs.
+    """Compare a sample of a variable between files, along the joined dimensions that it lacks.
 
-    The variable is refused if it differs and cannot gain the dimension. Each dimension's sample
-    takes this ``share`` of the reads that opening may make. If the samples leave values unread,
-    the function that compares them all is added to ``checks``.
+    Return those of the ``lacked`` dimensions along which it differs, and refuse the files if it
+    cannot be joined along one of them. Each dimension's sample takes this ``share`` of the reads
+    that opening may make. If the samples leave values unread, a function that compares them all is
+    added to ``checks``.
     """
-    entry, everywhere = whole.entries[name], grid.all_have(name)
-    holders = [header.entries[name] for header in grid.files if name in header.entries]
-    joinable = everywhere and name not in agreement.locating(whole)
-    match: Match = "bounds" if name in agreement.bounds_of(whole) else "narrowest"
+    entry, everywhere = grid.whole.entries[name], grid.all_have(name)
+    joinable = everywhere and name not in agreement.locating(grid.whole)
+    match: Match = "bounds" if name in agreement.bounds_of(grid.whole) else "narrowest"
     nbytes = math.prod(entry.layout.shape) * entry.layout.dtype.itemsize
     rows = 1 if entry.scalar else entry.layout.shape[0] // (entry.layout.chunk_shape or (1,))[0]
     slabs = max(min(nbytes // _SLAB_BYTES, rows), 1)
@@ -180,25 +164,25 @@ def _compare_sample(
         total = len(pairs) * slabs
         count = min(max(int(affordable * share), 1), total)
         sample = [(n + 1) * total // count - 1 for n in range(count)]
-        if differing := next(differences(name, pairs, match, request, slabs, sample), None):
-            if not (joinable and (grid.has_single_steps(dim) or whole.is_scalar(name))):
+        if differing := next(differences(name, pairs, match, grid.request, slabs, sample), None):
+            if not (joinable and (grid.has_single_steps(dim) or grid.whole.is_scalar(name))):
                 raise _refusal(name, differing)
-            check_variable(grid.files, name, grid.edges, request, joined=True)
+            check_variable(grid.files, name, grid.edges, grid.request, joined=True)
             varying.append(dim)
         elif count < total:
             due.append(pairs)
     if not all(map(grid.has_single_steps, varying)):  # Only values in memory can be repeated.
-        for holder in holders:
-            holder.values = holder.load()
+        for header in grid.files:
+            header.entries[name].values = header.entries[name].load()
 
     @functools.cache
     def check() -> None:
         """Compare all of the variable along the dimensions that were only sampled."""
         for pairs in due:
-            if differing := next(differences(name, pairs, match, request, slabs), None):
+            if differing := next(differences(name, pairs, match, grid.request, slabs), None):
                 raise _refusal(name, differing)
 
-    if all(holder.values is not None for holder in holders):
+    if _is_loaded(grid, name):
         check()
     elif due:
         checks[name] = check

@@ -85,10 +85,8 @@ def _behind(array: _Wrapper) -> StoredSource | None:
     if not (wrapper := unwrap(array)):
         return None
     kind, inner, details = wrapper
-    finders: dict[str | None, Callable[..., Layout | None]]
-    finders = {"zarr": _zarr_layout, "netcdf": _netcdf_layout, "stream": _stream_layout}
-    if kind in finders:
-        return _undecoded(finders[kind](inner))
+    if kind in _LAYOUT_FINDERS:
+        return _undecoded(inner, _LAYOUT_FINDERS[kind])
     source = _unwrapped(inner) if kind else None
     if source is None or kind == "same":
         return source
@@ -98,11 +96,11 @@ def _behind(array: _Wrapper) -> StoredSource | None:
 
 
 def _zarr_layout(array: zarr.Array) -> Layout | None:
-    """Return the layout of a numeric Zarr array, or None if we cannot read it as xarray would."""
-    if array.dtype.kind not in "iuf" or not array.ndim or not (file := _file_of(array.store)):
+    """Return the layout of a Zarr array, or None if we cannot read it as xarray would."""
+    if not array.ndim or not (file := _file_of(array.store)):
         return None
     objects, version = objects_of(file), array.metadata.zarr_format
-    with suppress(SidrError), file.blamed("the metadata"):
+    with file.blamed("the metadata"):
         asked = ask_early(objects, array.path)
         store = objects.store() if objects else array.store
         now = zarr.open_array(store, path=array.path, zarr_format=version, mode="r")
@@ -110,7 +108,6 @@ def _zarr_layout(array: zarr.Array) -> Layout | None:
         if repr(now.metadata) != repr(array.metadata):
             return None
         return layouts_in(file, objects, array.path, array.nchunks, asked)(array, array.dtype)
-    return None
 
 
 def _file_of(store: Store) -> File | None:
@@ -134,21 +131,20 @@ def _is_served_by(file: File, system: AbstractFileSystem) -> bool:
 
 
 def _stream_layout(array: H5NetCDFArrayWrapper) -> Layout | None:
-    """Return the layout of a numeric variable of a remote file that h5netcdf opened, or None.
+    """Return the layout of a variable in a remote file that h5netcdf opened, or None.
 
     fsspec may know no more of the version that xarray opened than its size. So the variable's
     attributes and coordinates must also be those that xarray has.
     """
     stream, group, name = stream_facts(array)
-    if array.dtype.kind not in "iuf" or not isinstance(stream, AbstractBufferedFile):
+    if not isinstance(stream, AbstractBufferedFile):
         return None
     file = file_on(stream.fs, stream.path)
     # Options of this one opening may choose other data.
     options = {k: v for k, v in stream.kwargs.items() if k != "asynchronous"}
-    if any(file.options.get(k) != v for k, v in options.items()):
-        return None
-    with suppress(SidrError), file.blamed("the header"):
-        if not _is_served_by(file, stream.fs):
+    has_own_options = any(file.options.get(k) != v for k, v in options.items())
+    with file.blamed("the header"):
+        if has_own_options or not _is_served_by(file, stream.fs):
             return None
         header = read_header(file, OpenRequest(group, decode_times=False), grids=False)
         opened = version_of(stream.details)[:2]  # its size, and any tag or date
@@ -156,7 +152,6 @@ def _stream_layout(array: H5NetCDFArrayWrapper) -> Layout | None:
         labels = set(entry.dims).intersection(header.indexes)
         same = (_is_same(header.entries[n], array, n) for n in {name, *labels})
         return entry.layout if header.file.stamp[: len(opened)] == opened and all(same) else None
-    return None
 
 
 def _is_same(entry: Entry, array: H5NetCDFArrayWrapper, name: str) -> bool:
@@ -170,20 +165,14 @@ def _is_same(entry: Entry, array: H5NetCDFArrayWrapper, name: str) -> bool:
 
 
 def _netcdf_layout(array: NetCDF4ArrayWrapper) -> Layout | None:
-    """Return the layout of a numeric variable that xarray opened with netCDF4, or None."""
-    try:
-        if array.dtype.kind not in "iuf":
-            return None
-        path, model, group, name, dims, shape, chunks = netcdf_facts(array)
-        file = File(os.path.abspath(path)).stamped()
-        if shape != array.shape or not _is_file_xarray_holds(path):
-            return None
-        if model.startswith("NETCDF3"):
-            header = read_header(file, OpenRequest(decode_times=False), grids=False)
-            entry = header.entries[name]
-            return entry.layout if entry.dims == dims else None
-    except (OSError, KeyError, SidrError, psutil.Error):
+    """Return the layout of a variable that xarray opened with netCDF4, or None if in doubt."""
+    path, model, group, name, dims, shape, chunks = netcdf_facts(array)
+    file = File(os.path.abspath(path)).stamped()
+    if shape != array.shape or not _is_file_xarray_holds(path):
         return None
+    if model.startswith("NETCDF3"):
+        entry = read_header(file, OpenRequest(decode_times=False), grids=False).entries[name]
+        return entry.layout if entry.dims == dims else None
     # Opening and closing it a second time with the NetCDF library could break xarray's handle.
     name = f"{group}/{name}".lstrip("/")
     chunks = None if chunks == "contiguous" else tuple(chunks)
@@ -206,12 +195,23 @@ def _is_file_xarray_holds(path: str) -> bool:
     return untouched and os.path.basename(path) not in others
 
 
-def _undecoded(layout: Layout | None) -> StoredSource | None:
-    """Return a source of a layout's values as they are stored, or None if there is no layout."""
-    if layout is None:
-        return None
-    part = FilePart(layout, Unpacking(layout.native_dtype, layout.native_dtype, (), None, None))
-    return StoredSource.join([part], len(layout.shape))
+_LAYOUT_FINDERS: dict[str | None, Callable[..., Layout | None]] = {
+    "zarr": _zarr_layout,
+    "netcdf": _netcdf_layout,
+    "stream": _stream_layout,
+}
+
+
+def _undecoded(array: _Wrapper, find_layout: Callable[..., Layout | None]) -> StoredSource | None:
+    """Return a source of a numeric array's values as they are stored.
+
+    Return None for any other type, and if ``find_layout`` fails or finds no layout for the array.
+    """
+    with suppress(SidrError, OSError, KeyError, psutil.Error):
+        if array.dtype.kind in "iuf" and (layout := find_layout(array)):
+            as_stored = Unpacking(layout.native_dtype, layout.native_dtype, (), None, None)
+            return StoredSource.join([FilePart(layout, as_stored)], len(layout.shape))
+    return None
 
 
 def _decoded(source: StoredSource, kind: str | None, options: dict) -> StoredSource | None:

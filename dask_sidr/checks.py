@@ -11,7 +11,7 @@ import math
 import numbers
 import reprlib
 import warnings
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -27,7 +27,7 @@ from dask_sidr.errors import SidrRuntimeError, SidrTypeError, SidrValueError
 from dask_sidr.inspection import wrapper_of
 
 # Far above any real axis, and low enough that sums of positions stay within int64.
-_LARGEST_WHOLE = 2**60
+LARGEST_WHOLE = 2**60
 
 Result = TypeVar("Result")
 
@@ -152,7 +152,7 @@ def unwrapped(name: str, variable: xr.Variable) -> None:
 def whole(name: str, value: object, least: int | None = None) -> int:
     """Return the argument as an int. Raise if it is fractional, huge or below ``least``."""
     real = number(name, value)
-    if abs(real) > _LARGEST_WHOLE:
+    if abs(real) > LARGEST_WHOLE:
         raise SidrValueError(f"{name} is {shown(real)}, past the limit of 2**60; pass less")
     if real != int(real):
         raise SidrValueError(f"{name} must be a whole number, not {real}")
@@ -178,6 +178,24 @@ def choice(name: str, value: object, options: Collection[str]) -> str:
     return str(value)
 
 
+def xarray_object(verb: str, value: object) -> None:
+    """Raise unless the input of the function ``verb`` is a DataArray, Dataset or DataTree."""
+    if not isinstance(value, xr.DataArray | xr.Dataset | xr.DataTree):
+        raise SidrTypeError(
+            f"{verb} takes a DataTree, DataArray or Dataset, not {shown(value)}; "
+            "open a file with sidr.open, or name an array's dimensions with xr.DataArray"
+        )
+
+
+def with_keywords(name: str, given: Mapping, keywords: Mapping) -> dict[Hashable, object]:
+    """Return the mapping argument ``name`` joined with the keywords. Raise if a key is in both."""
+    if twice := [key for key in keywords if key in given]:
+        raise SidrValueError(
+            f"{listed(twice)} is given both in {name} and as a keyword; give it once"
+        )
+    return {**given, **keywords}
+
+
 def function(name: str, value: object) -> None:
     """Raise unless the argument ``name`` can be called."""
     if not callable(value):
@@ -190,6 +208,15 @@ def numeric_dtype(name: str, value: Any) -> np.dtype:
         if np.dtype(value).kind in "biufc":
             return np.dtype(value)
     raise SidrTypeError(f"{name} must be a numeric dtype such as 'f8', not {shown(value)}")
+
+
+def holds(name: str, dtype: object, kinds: str, wanted: str) -> None:
+    """Raise unless the array ``name`` has a NumPy dtype of one of these ``kinds``.
+
+    ``wanted`` says those kinds in words, for the message.
+    """
+    if not isinstance(dtype, np.dtype) or dtype.kind not in kinds:
+        raise SidrTypeError(f"{name} must be NumPy's {wanted}, not {dtype}; convert it with astype")
 
 
 def size_bytes(name: str, value: object) -> int:

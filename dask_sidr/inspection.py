@@ -28,6 +28,13 @@ def named_variables(obj: Labelled) -> Mapping[Hashable, xr.Variable]:
     return obj.variables if isinstance(obj, xr.Dataset) else obj.coords.variables
 
 
+def data_variables(obj: Labelled) -> dict[Hashable, xr.Variable]:
+    """Return the data variables of a Dataset, or the one variable of a DataArray, by name."""
+    if isinstance(obj, xr.DataArray):
+        return {obj.name: obj.variable}
+    return {name: obj.variables[name] for name in obj.data_vars}
+
+
 def bounds_of(obj: Labelled) -> dict[Hashable, list[Hashable]]:
     """Return the names of the object's CF bounds variables, by the variable that they bound."""
     variables = named_variables(obj)

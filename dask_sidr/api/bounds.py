@@ -3,7 +3,7 @@
 import functools
 import numbers
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from contextlib import suppress
 
 from dask_sidr.api.open import open as open_source
@@ -11,29 +11,27 @@ from dask_sidr.errors import SidrError
 from dask_sidr.inspection import Labelled, bounds_links
 from dask_sidr.io.write.bounds import PERIODS
 from dask_sidr.rules.definitions import Repeat, Rolling, Tiles
-from dask_sidr.rules.intervals import MIDDLES, Middles, needs_bounds, noted, with_note
+from dask_sidr.rules.intervals import MIDDLES, Middles, middles_note, needs_bounds
 
 
-def with_intervals(obj: Labelled, rules: Mapping[Hashable, object]) -> Labelled:
-    """Return the object with the middle of each time step's bounds noted on its coordinate.
+def note_intervals(obj: Labelled, dim: Hashable, rule: object) -> None:
+    """Note the middle of each time step's bounds on the coordinate of ``dim``, in place.
 
     Calendar rules assign a step by that middle, since its stamp may be the interval's end. Rolling
     windows need the note too, since their result keeps the stamps and not the bounds. If the object
     has lost its bounds, they are read from the file that it came from.
     """
-    for dim, rule in rules.items():
-        if rule is ... or isinstance(rule, numbers.Real | Tiles | Repeat):
-            continue
-        obj = noted(obj, dim)
-        if isinstance(rule, Rolling) and dim in obj.coords:
-            # A window keeps its label, and covers more than that label's period.
-            obj = obj.copy(deep=False)
-            obj.coords.variables[dim].encoding.pop(PERIODS, None)
-        if needs_bounds(obj, dim) and os.path.isfile(path := obj[dim].encoding.get("source", "")):
-            stored = _stored_middles(path, os.stat(path).st_mtime_ns)
-            for link in stored.keys() & bounds_links(obj[dim].variable):
-                obj = with_note(obj, dim, stored[link])
-    return obj
+    if rule is ... or isinstance(rule, numbers.Real | Tiles | Repeat) or dim not in obj.coords:
+        return
+    time = obj.coords.variables[dim]
+    time.encoding |= middles_note(obj, dim)
+    if isinstance(rule, Rolling):
+        # A window keeps its label, and covers more than that label's period.
+        time.encoding.pop(PERIODS, None)
+    if needs_bounds(obj, dim) and os.path.isfile(path := time.encoding.get("source", "")):
+        stored = _stored_middles(path, os.stat(path).st_mtime_ns)
+        for link in stored.keys() & bounds_links(time):
+            time.encoding[MIDDLES] = stored[link]
 
 
 @functools.lru_cache(maxsize=32)

@@ -1,121 +1,97 @@
 """Resolves a query's rules into groups, for a DataArray, a Dataset or each node of a DataTree."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import replace
+from typing import cast
 
 import xarray as xr
-from xarray.groupers import SeasonGrouper
 
 from dask_sidr import checks
-from dask_sidr.api.bounds import with_intervals
+from dask_sidr.api.bounds import note_intervals
 from dask_sidr.errors import SidrError, SidrValueError
 from dask_sidr.inspection import Labelled, named_variables
-from dask_sidr.labels.results import NodeQuery
+from dask_sidr.labels.node import NodeQuery
 from dask_sidr.labels.variables import as_it_is_now, is_text
 from dask_sidr.planner.budget import Budget
-from dask_sidr.rules.groupings import check_names, replaced_dims, resolve, swapped
-from dask_sidr.rules.intervals import at_middles
-from dask_sidr.rules.maps import by_dimension, is_map, mapped_dims
-from dask_sidr.rules.rule import touching
-
-Rules = Mapping[Hashable, object]
+from dask_sidr.rules.groupings import Rules, dims_of, nothing_to_group, resolve, rule_names, swapped
+from dask_sidr.rules.maps import is_map, map_groupings
 
 
-def node_query(obj: Labelled, rules: Rules, boundary: str, budget: Budget) -> NodeQuery:
-    """Check the rules against a DataArray or Dataset, and return it with its groups."""
-    checks.no_query_planning(*([obj.variable] if isinstance(obj, xr.DataArray) else []))
-    obj, rules = _with_maps(obj, rules)
-    check_names([obj], rules)
-    swaps = replaced_dims(obj, rules)
-    given = as_it_is_now(obj, {*rules, *swaps})
-    obj = with_intervals(swapped(given, swaps), rules)
-    groupings = {dim: resolve(obj, dim, rule, boundary) for dim, rule in rules.items()}
+def node_query(
+    obj: Labelled, rules: Rules, boundary: str, budget: Budget, path: str = ""
+) -> NodeQuery:
+    """Check the rules against a DataArray or Dataset, and return it with its groups.
+
+    ``path`` is its place in a DataTree, if it is a node of one.
+    """
+    names = rule_names(obj, rules)
+    checks.no_query_planning()
     if isinstance(obj, xr.DataArray):
         checks.unwrapped("the array" if obj.name is None else repr(obj.name), obj.variable)
-    for name, variable in named_variables(obj).items():
-        if touching(variable, groupings):
-            checks.unwrapped(repr(name), variable)
-    return NodeQuery(obj, groupings, budget, given, swaps)
+    held = named_variables(obj)
+    for name in (name for name in held if names.keys() & held[name].dims):
+        checks.unwrapped(repr(name), held[name])
+    maps = {name: rule for name, rule in rules.items() if is_map(rule)}
+    swaps = {dim: name for dim, name in names.items() if name != dim and name not in maps}
+    given = as_it_is_now(obj, names)
+    obj = swapped(given, swaps)
+    for dim, name in names.items():
+        note_intervals(obj, swaps.get(dim, dim), rules[name])
+    groupings = {dim: resolve(obj, dim, rules[dim], boundary) for dim in rules if dim not in maps}
+    used = []
+    for name, rule in maps.items():
+        dims = dims_of(obj, name, rule)
+        groupings |= map_groupings(obj, name, rule, dims)
+        # A variable that served as a map gives its name to a dimension of the result.
+        if name in held and name not in obj.sizes and set(held[name].dims) == set(dims):
+            used.append(name)
+    return NodeQuery(obj.drop_vars(used), groupings, budget, given.drop_vars(used), swaps, path)
 
 
-def _with_maps(obj: Labelled, rules: Rules) -> tuple[Labelled, Rules]:
-    """Rekey each rule that is an array of labels, or an xarray grouper, by its dimensions.
+def tree_queries(
+    tree: xr.DataTree, rules: Rules, boundary: str, budget: Budget
+) -> dict[str, NodeQuery]:
+    """Return, by path, a query of each node whose own variables have a queried dimension.
 
-    Return the object and the new rules. Seasons are assigned by the middle of the time bounds, as
-    for any calendar rule.
+    A node gets the rules whose dimensions it has.
     """
-    found = dict(rules)
-    for dim, rule in rules.items():
-        if isinstance(rule, SeasonGrouper) and dim in obj.sizes:
-            dated = at_middles(with_intervals(obj, {dim: rule}), dim)
-            _, seasons = by_dimension(dated, {dim: rule})
-            found |= seasons
-    return by_dimension(obj, found)
-
-
-@dataclass(frozen=True, eq=False)
-class TreeQuery:
-    """A DataTree, with a `NodeQuery` for each path whose own variables have a queried dimension."""
-
-    given: xr.DataTree
-    nodes: Mapping[str, NodeQuery]
-
-    @classmethod
-    def of(cls, tree: xr.DataTree, rules: Rules, boundary: str, budget: Budget) -> Self:
-        """Resolve the rules for each node of a tree. A node gets those whose dimensions it has."""
-        datasets = {path: _inherited(node, rules) for path, node in tree.subtree_with_keys}
-        check_names(list(datasets.values()), [name for name in rules if not is_map(rules[name])])
-        for name, rule in rules.items():
-            if is_map(rule) and not any(mapped_dims(ds, name, rule) for ds in datasets.values()):
-                raise SidrValueError(
-                    f"no node has all that the groups of {name!r} need; give labels on the grid "
-                    "of some node, or name one of its variables"
-                )
-        nodes = {}
-        for path, node in tree.subtree_with_keys:
-            ds = datasets[path]
-            own = ds.sizes if node is tree else node.to_dataset(inherit=False).sizes
-            dims = {name: _dims_of(ds, name, rule) for name, rule in rules.items()}
-            known = {name: rule for name, rule in rules.items() if dims[name]}
-            if any(dim in own for name in known for dim in dims[name]):
-                with _errors_name_node(node.path):
-                    nodes[path] = _without_lone_text(node_query(ds, known, boundary, budget))
-        return cls(tree.copy(deep=False), nodes)
-
-    def mapped(self, operate: Callable[[NodeQuery], Labelled]) -> xr.DataTree:
-        """Return a tree with ``operate`` of each queried node, and the other nodes as they are."""
-        results: dict[str, xr.Dataset] = {}
-        for path, node in self.given.subtree_with_keys:
-            if path not in self.nodes:
-                results[path] = node.to_dataset(inherit=node is self.given)
-                continue
+    datasets = {path: _inherited(node, rules) for path, node in tree.subtree_with_keys}
+    for name, rule in rules.items():
+        if not any(dims_of(ds, name, rule) for ds in datasets.values()):
+            raise nothing_to_group(list(datasets.values()), name, rule)
+    queries = {}
+    for path, node in tree.subtree_with_keys:
+        ds, own = datasets[path], node.to_dataset(inherit=node is tree).sizes
+        known = {name: rule for name, rule in rules.items() if dims_of(ds, name, rule)}
+        if any(own.keys() & dims_of(ds, name, rule) for name, rule in known.items()):
             with _errors_name_node(node.path):
-                result = operate(self.nodes[path])
-            assert isinstance(result, xr.Dataset)
+                queries[path] = _without_lone_text(node_query(ds, known, boundary, budget, path))
+    return queries
+
+
+def tree_result(
+    tree: xr.DataTree, queries: Mapping[str, NodeQuery], operate: Callable[[NodeQuery], Labelled]
+) -> xr.DataTree:
+    """Return a tree with ``operate`` of each node's query, and the other nodes as they are."""
+    results = {}
+    for path, node in tree.subtree_with_keys:
+        results[path] = node.to_dataset(inherit=node is tree)
+        if path in queries:
             # The index that a coordinate replaced stays with the ancestor that owns it.
-            own = node.to_dataset(inherit=node is self.given).coords
-            lent = [dim for dim in self.nodes[path].swaps if dim not in own]
-            results[path] = result.drop_vars(lent, errors="ignore")
-        try:
-            return xr.DataTree.from_dict(results, name=self.given.name)
-        except (ValueError, KeyError) as error:
-            cause = str(error).partition("\n")[0].rstrip(":")
-            raise SidrValueError(
-                f"the nodes' results do not fit in one tree ({cause}); query each node's "
-                "to_dataset() by itself"
-            ) from error
-
-
-def _dims_of(ds: xr.Dataset, name: Hashable, rule: object) -> tuple[Hashable, ...]:
-    """Return the dimensions of a node's Dataset that the rule for ``name`` would group.
-
-    There are none if the node lacks that name, or has it as a scalar coordinate.
-    """
-    if is_map(rule):
-        return mapped_dims(ds, name, rule)
-    return ds[name].dims if name in {*ds.sizes, *ds.coords} else ()
+            lent = queries[path].swaps.keys() - results[path].coords.keys()
+            with _errors_name_node(node.path):
+                results[path] = cast(xr.Dataset, operate(queries[path])).drop_vars(
+                    lent, errors="ignore"
+                )
+    try:
+        return xr.DataTree.from_dict(results, name=tree.name)
+    except (ValueError, KeyError) as error:
+        cause = str(error).partition("\n")[0].rstrip(":")
+        raise SidrValueError(
+            f"the nodes' results do not fit in one tree ({cause}); query each node's "
+            "to_dataset() by itself"
+        ) from error
 
 
 def _inherited(node: xr.DataTree, rules: Rules) -> xr.Dataset:

@@ -116,7 +116,6 @@ def open(
     """
     _require_type("group", group, str | None, "a path such as 'forecast/surface'")
     _require_type("concat_dim", concat_dim, str | None, "the name of a dimension, such as 'member'")
-    _require_type("overlap", overlap, str | None, "'first' or 'last'")
     if concat_dim == "":
         raise SidrValueError("concat_dim='' names no dimension; pass a name such as 'member'")
     if overlap not in (None, "first", "last"):

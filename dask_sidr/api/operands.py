@@ -4,7 +4,7 @@ The operand is the ``weights`` of a mean, the ``other`` of a covariance or slope
 from which ``idxmax`` takes its labels.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 
 import dask.array as da
@@ -13,9 +13,10 @@ import pandas as pd
 import xarray as xr
 
 from dask_sidr import checks
+from dask_sidr.api.requirements import only_grouping
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.inspection import first_date
-from dask_sidr.labels.results import NodeQuery
+from dask_sidr.labels.node import NodeQuery
 from dask_sidr.labels.variables import is_text, to_spans
 from dask_sidr.operators.arguments import WeightedOther
 from dask_sidr.operators.reducer import float_like
@@ -23,7 +24,6 @@ from dask_sidr.operators.statistic import Statistic
 from dask_sidr.operators.table import OPERATORS
 from dask_sidr.rules.alignment import aligned
 from dask_sidr.rules.groupings import swapped
-from dask_sidr.rules.rule import Grouping
 
 
 def with_operand(statistic: Statistic, node: NodeQuery) -> Statistic:
@@ -32,23 +32,21 @@ def with_operand(statistic: Statistic, node: NodeQuery) -> Statistic:
     An operator that needs an operand and was given none gets the queried coordinate.
     """
     spec, given = OPERATORS[statistic.name].as_called(statistic), statistic.operand
-    if isinstance(node.given, xr.Dataset) and not node.inputs:
+    if not node.inputs:
         return replace(statistic, operand=None)
     if isinstance(given, WeightedOther):
         unweighted = with_operand(replace(statistic, operand=given.other), node)
         return _with_weights(unweighted, _lined_up("weights", given.weights, node))
-    if spec.ordered:
-        _check_order(spec.name, _only_grouping(spec.name, node))
-    if given is None and spec.operand in (None, "weights", "of"):
-        return statistic
-    if given is None:
-        operand = coordinate_of(spec.name, node, _only_grouping(spec.name, node).dim)
-    else:
+    if given is not None:
         operand = _lined_up(str(spec.operand), given, node)
+    elif spec.operand in ("other", "labels"):
+        operand = coordinate_of(spec.name, node)
+    else:
+        return statistic
     if spec.operand == "other":
         operand = _in_days(operand)
     if spec.operand != "labels":
-        _check_numbers(str(spec.operand), operand)
+        checks.holds(str(spec.operand), operand.dtype, "biuf", "real numbers")
     if spec.operand == "weights":
         operand = _with_check(operand, _without_nan if spec.in_place else _not_negative)
     return replace(statistic, operand=operand)
@@ -60,7 +58,7 @@ def _with_weights(statistic: Statistic, weights: xr.DataArray) -> Statistic:
     Tasks form that from the two arrays as they read them. The statistic keeps the dtype of
     ``other``, which the result's follows.
     """
-    _check_numbers("weights", weights)
+    checks.holds("weights", weights.dtype, "biuf", "real numbers")
     given = statistic.operand, _with_check(weights, _not_negative)
     try:
         other, weights = xr.align(
@@ -75,44 +73,13 @@ def _with_weights(statistic: Statistic, weights: xr.DataArray) -> Statistic:
     return replace(statistic, operand=packed, dtype=float_like(given[0].dtype.newbyteorder("=")))
 
 
-def one_series(operator: str, node: NodeQuery) -> Grouping:
-    """Return the grouping of a query whose disjoint groups follow one dimension, or refuse it."""
-    grouping = _only_grouping(operator, node)
-    _check_order(operator, grouping)
-    if grouping.merged or not grouping.axis.disjoint:
-        raise SidrValueError(
-            f"{operator} needs groups that lie along one dimension and share no cell, but those "
-            f"of {grouping.dim!r} do not; use tiles, calendar bins or ..."
-        )
-    return grouping
+def coordinate_of(operator: str, node: NodeQuery) -> xr.DataArray:
+    """Return the coordinate of the one queried dimension, or the positions if it has none.
 
-
-def _only_grouping(operator: str, node: NodeQuery) -> Grouping:
-    """Return the grouping of the one queried dimension, or refuse a query of more or fewer."""
-    if len(node.groupings) != 1:
-        raise SidrValueError(
-            f"{operator} works along one dimension, but the query has rules for "
-            f"{checks.listed(node.groupings) if node.groupings else 'none'}; give one a rule, "
-            "and query the result for any other"
-        )
-    return next(iter(node.groupings.values()))
-
-
-def _check_order(operator: str, grouping: Grouping) -> None:
-    """Raise an error unless each group takes its cells once each, in the dimension's order."""
-    if not grouping.axis.ascending:
-        raise SidrValueError(
-            f"{operator} follows the order of {grouping.dim!r}, but a group takes its cells in "
-            "another order, or twice; call sortby on that dimension first, and use no window "
-            "that wraps or meets its own group again"
-        )
-
-
-def coordinate_of(operator: str, node: NodeQuery, dim: Hashable) -> xr.DataArray:
-    """Return the coordinate of ``dim`` as an operand, or the positions if it has none.
-
-    Times with a zone are converted to UTC. Text and complex numbers are refused.
+    Times with a zone are converted to UTC. Text and complex numbers are refused, with an error that
+    names the ``operator``.
     """
+    dim = only_grouping(operator, node).dim
     labels = node.obj[dim].variable
     values = labels.to_index()
     if isinstance(values, pd.DatetimeIndex) and values.tz:
@@ -143,7 +110,6 @@ def _lined_up(what: str, given: object, node: NodeQuery) -> xr.DataArray:
         if name in given.coords and given.coords[name].dims == (dim,)
     }
     array = swapped(given, labelled)
-    assert isinstance(array, xr.DataArray)
     grid = swapped(node.given, {d: name for d, name in node.swaps.items() if d not in array.dims})
     array = aligned("weights" if what == "weights" else f"{what}'s values", array, grid)
     dims = [node.swaps.get(dim, dim) for dim in array.dims]
@@ -168,14 +134,6 @@ def _in_days(array: xr.DataArray) -> xr.DataArray:
     return xr.DataArray(
         array.data / np.timedelta64(1, "D"), array.coords, array.dims, attrs={"units": "day"}
     )
-
-
-def _check_numbers(what: str, array: xr.DataArray) -> None:
-    """Raise an error that names the argument ``what``, unless the array holds real numbers."""
-    if not isinstance(array.dtype, np.dtype) or array.dtype.kind not in "biuf":
-        raise SidrTypeError(
-            f"{what} must be NumPy's real numbers, not {array.dtype}; convert them with astype"
-        )
 
 
 def _with_check(weights: xr.DataArray, check: Callable) -> xr.DataArray:

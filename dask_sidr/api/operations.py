@@ -2,6 +2,7 @@
 
 import datetime
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import product
 from typing import Generic, TypeVar, cast, overload
 
 import numpy as np
@@ -10,21 +11,26 @@ from numpy.typing import ArrayLike, DTypeLike
 from xarray import DataArray
 
 from dask_sidr import checks
-from dask_sidr.api.nodes import TreeQuery
-from dask_sidr.api.operands import coordinate_of, one_series, with_operand
+from dask_sidr.api.nodes import tree_result
+from dask_sidr.api.operands import coordinate_of, with_operand
+from dask_sidr.api.requirements import check_groups
 from dask_sidr.api.statistics import agg_statistic
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.graph.arrays import filter_array
 from dask_sidr.inspection import Labelled
+from dask_sidr.io.trees import nodes_of
+from dask_sidr.labels.cellwise import anomalies, exceedances, running_sums
 from dask_sidr.labels.events import events_of
 from dask_sidr.labels.expansion import expanded
 from dask_sidr.labels.hits import HitLabels, Hits
-from dask_sidr.labels.results import NodeQuery
+from dask_sidr.labels.node import NodeQuery
+from dask_sidr.labels.results import aggregated, reduced
 from dask_sidr.labels.variables import bare
 from dask_sidr.operators import arguments
 from dask_sidr.operators.arguments import Operator, spells
 from dask_sidr.operators.statistic import Statistic
-from dask_sidr.operators.table import OPERATORS, require_matrix, statistic_of
+from dask_sidr.operators.table import statistic_of
+from dask_sidr.rules.groupings import Rules
 
 Limit = float | datetime.timedelta | np.timedelta64
 T = TypeVar("T", xr.DataArray, xr.Dataset, xr.DataTree)
@@ -70,16 +76,15 @@ class Query(Generic[T]):
     (array([2., 5.]), array([ 2., nan]), array([2, 1]))
     """
 
-    def __init__(self, source: NodeQuery | TreeQuery, rules: Mapping[Hashable, object]) -> None:
-        """Hold a resolved query, and the rules as the user gave them. Users call `query`."""
-        self._source = source
-        self._nodes = source.nodes if isinstance(source, TreeQuery) else {"": source}
+    def __init__(self, given: T, nodes: Mapping[str, NodeQuery], rules: Rules) -> None:
+        """Hold the object, its queried nodes by path, and the user's rules. Users call `query`."""
+        self._given: T = given
+        self._nodes = nodes
         self._rules = rules
-        self._groupings = [g for node in self._nodes.values() for g in node.groupings.values()]
 
     def __repr__(self) -> str:
         """Return a line for each rule, with its dimension's length before and after."""
-        lines = [f"<dask_sidr.Query of a {type(self._source.given).__name__}>"]
+        lines = [f"<dask_sidr.Query of a {type(self._given).__name__}>"]
         for path, node in self._nodes.items():
             for dim, grouping in node.groupings.items():
                 if any(dim in other.merged for other in node.groupings.values()):
@@ -334,14 +339,13 @@ class Query(Generic[T]):
         if not statistics:
             raise SidrValueError("agg got no statistic; name at least one, as in agg(avg='mean')")
         checked = {label: agg_statistic(label, spec) for label, spec in statistics.items()}
-        for each in checked.values():
-            self._check_rules(each.name)
 
         def of_node(node: NodeQuery) -> xr.Dataset:
             """Return all the statistics of one node."""
-            return node.aggregated({name: with_operand(s, node) for name, s in checked.items()})
+            return aggregated(node, {name: with_operand(s, node) for name, s in checked.items()})
 
-        return cast(xr.Dataset | xr.DataTree, self._map_nodes(of_node))
+        operators = [each.name for each in checked.values()]
+        return cast(xr.Dataset | xr.DataTree, self._map_nodes(operators, of_node))
 
     def apply(
         self,
@@ -419,38 +423,32 @@ class Query(Generic[T]):
         array([0., 2., 0., 4.])
         """
         fields = arguments.transform(func, dtype=dtype, vectorized=vectorized)
-        for grouping in (each for each in self._groupings if not each.axis.disjoint):
-            raise SidrValueError(
-                f"transform needs disjoint groups, but those of {grouping.dim!r} overlap; use "
-                "apply, or pass the overlapping groups as a further query"
-            )
         return self._beside(Statistic("transform", **fields), others)
 
     def _beside(self, statistic: Statistic, others: Sequence["AnyQuery"]) -> T:
         """Return the result of a user's function, which gets the groups of ``others`` too."""
-        self._check_rules(statistic.name)
         for other in (other for other in others if not isinstance(other, Query)):
             raise SidrTypeError(
                 f"{statistic.name} takes further queries after its function, not "
                 f"{checks.shown(other)}; group an array with sidr.query, and pass options by name"
             )
-        for other in others:
-            other._check_weights(statistic.name)
-        paths = {id(node): path for path, node in self._nodes.items()}
         return self._map_nodes(
-            lambda node: node.reduced(statistic, [o._node_at(paths[id(node)]) for o in others])
+            [statistic.name],
+            lambda node: reduced(node, statistic, [other._node_at(node.path) for other in others]),
         )
 
     def _node_at(self, path: str) -> NodeQuery:
-        """Return what goes with another query's node at ``path``: this tree's own, or else all."""
-        if not isinstance(self._source, TreeQuery):
-            return self._source
-        if path not in self._nodes:
+        """Return the part of this query that goes with another query's node at ``path``.
+
+        That is the same node of a DataTree, and the whole of any other object.
+        """
+        node = self._nodes.get(path if isinstance(self._given, xr.DataTree) else "")
+        if node is None:
             raise SidrValueError(
                 f"another query is of a DataTree with no queried node at {path or 'the root'!r}; "
                 "query trees with the same nodes, or one Dataset"
             )
-        return self._nodes[path]
+        return node
 
     def reduce(self, operator: Operator) -> T:
         """Return a mergeable statistic of your own, for which no group is ever held whole.
@@ -478,10 +476,8 @@ class Query(Generic[T]):
         >>> sidr.query(xr.DataArray([1.0, 3, 5, 9], dims="x"), x=2).anomaly().values
         array([-1.,  1., -2.,  2.])
         """
-        self._check_rules("anomaly")
-        self._require_disjoint("anomaly", "compute the mean and subtract it from the input instead")
         scaled = checks.flag("standardize", standardize)
-        return self._map_nodes(lambda node: node.anomalies(baseline, scaled))
+        return self._map_nodes(["anomaly"], lambda node: anomalies(node, baseline, scaled))
 
     def cumsum(self) -> T:
         """Return each group's running sum along the one queried dimension, on the input's grid.
@@ -504,8 +500,7 @@ class Query(Generic[T]):
         >>> sidr.query(xr.DataArray([1, np.nan, 2, 5, 5, 5], dims="x"), x=3).cumsum().values
         array([ 1.,  1.,  3.,  5., 10., 15.])
         """
-        self._check_rules("cumsum")
-        return self._map_nodes(lambda node: node.running_sums(one_series("cumsum", node)))
+        return self._map_nodes(["cumsum"], running_sums)
 
     def exceeds(
         self, q: float, baseline: Mapping[Dim, object], method: str = "linear", below: bool = False
@@ -548,7 +543,7 @@ class Query(Generic[T]):
         """
         statistic = statistic_of("quantile", checks.number("q", q), method)
         downward = checks.flag("below", below)
-        return self._map_nodes(lambda node: node.exceedances(statistic, baseline, downward))
+        return self._map_nodes([], lambda node: exceedances(node, statistic, baseline, downward))
 
     def expand(self, stat: Stat) -> Stat:
         """Return ``stat`` on the input's grid, where each cell has the value of its own group.
@@ -575,16 +570,12 @@ class Query(Generic[T]):
         >>> pairs.expand(pairs.max()).values
         array([3, 3, 9, 9])
         """
-        self._check_weights("expand")
-        self._require_disjoint("expand", "use a rule in which each cell has one group")
-        paths = {id(node): path for path, node in self._nodes.items()}
 
         def of_node(node: NodeQuery) -> Labelled:
             """Return the statistic of one node on that node's grid."""
-            own = _node_of(stat, paths[id(node)]) if isinstance(self._source, TreeQuery) else stat
-            return expanded(node.obj, node.groupings, own, node.budget)
+            return expanded(node, _node_of(stat, node.path) if node.path else stat)
 
-        return cast(Stat, self._map_nodes(of_node))
+        return cast(Stat, self._map_nodes(["expand"], of_node))
 
     def filter(self, above: Limit | None = None, below: Limit | None = None) -> Hits:
         """Find the cells with ``value > above`` and ``value < below``.
@@ -593,7 +584,6 @@ class Query(Generic[T]):
         durations are durations. See `Hits` for an example.
         """
         node, source = self._one_array("filter")
-        budget = node.budget
         if self._rules:
             raise SidrValueError(
                 f"filter takes no rule, but got one for {checks.listed(self._rules)}; to filter a "
@@ -603,7 +593,7 @@ class Query(Generic[T]):
             raise SidrValueError("filter got no limit; pass above=, below= or both")
         low = None if above is None else checks.limit("above", above, source.dtype)
         high = None if below is None else checks.limit("below", below, source.dtype)
-        blocks = filter_array(bare(source.variable, budget), low, high, budget)
+        blocks = filter_array(bare(source.variable, node.budget), low, high, node.budget)
         return Hits(blocks, HitLabels(source))
 
     def events(self, min_length: int = 1, max_gap: int = 0, of: DataArray | None = None) -> Hits:
@@ -637,64 +627,37 @@ class Query(Generic[T]):
         (array([0]), array([4]), array([4.]))
         """
         node, _ = self._one_array("events")
-        self._check_rules("events")
-        along = one_series("events", node)
-        statistic = with_operand(
-            Statistic("events", operand=of, **spells(min_length, max_gap)), node
-        )
-        return events_of(node, along, statistic, coordinate_of("events", node, along.dim))
+        check_groups("events", node)
+        statistic = Statistic("events", operand=of, **spells(min_length, max_gap))
+        return events_of(node, with_operand(statistic, node), coordinate_of("events", node))
 
     def _one_array(self, operator: str) -> tuple[NodeQuery, xr.DataArray]:
-        """Return the query and its array, for an operator that gives a list, or refuse them."""
-        if isinstance(self._source, TreeQuery):
+        """Return the query and its array, or raise unless that is a DataArray for ``operator``."""
+        if not isinstance(self._given, xr.DataArray):
+            names = [name for node in nodes_of(self._given).values() for name in node]
             raise SidrTypeError(
-                f"{operator} takes a DataArray, not a DataTree; query one variable of one node"
+                f"{operator} takes a DataArray, not {checks.shown(self._given)}; query one of its "
+                f"variables: {checks.listed(names)}"
             )
-        source = self._source.obj
-        if isinstance(source, xr.Dataset):
-            raise SidrTypeError(
-                f"{operator} takes a DataArray, not a Dataset; "
-                f"query one of its variables: {checks.listed(source.data_vars)}"
-            )
-        if not isinstance(source.dtype, np.dtype) or not OPERATORS[operator].takes(source.dtype):
-            spans = " and durations" if OPERATORS[operator].takes(np.dtype("m8[s]")) else ""
-            raise SidrTypeError(
-                f"{operator} compares NumPy's real numbers{spans}, not {source.dtype}; "
-                "convert first"
-            )
-        return self._source, source
-
-    def _require_disjoint(self, operator: str, way_out: str) -> None:
-        """Raise an error, with the advice ``way_out``, if a cell may belong to several groups."""
-        if overlapping := [each.dim for each in self._groupings if not each.has_owners]:
-            raise SidrValueError(
-                f"{operator} needs disjoint groups, but those of {overlapping[0]!r} overlap; "
-                f"{way_out}"
-            )
+        node = self._nodes[""]
+        node.usable([operator])
+        return node, cast(xr.DataArray, node.obj)
 
     def _run(self, name: str, *args: object, **options: object) -> T:
         """Check the arguments of the operator ``name``, and return its lazy result."""
         statistic = statistic_of(name, *args, **options)
-        self._check_rules(name)
-        return self._map_nodes(lambda node: node.reduced(with_operand(statistic, node)))
+        return self._map_nodes([name], lambda node: reduced(node, with_operand(statistic, node)))
 
-    def _map_nodes(self, operate: Callable[[NodeQuery], Labelled]) -> T:
-        """Apply ``operate`` to the queried object, or to each queried node of a DataTree."""
-        source = self._source
-        return cast(T, source.mapped(operate) if isinstance(source, TreeQuery) else operate(source))
+    def _map_nodes(self, operators: Sequence[str], operate: Callable[[NodeQuery], Labelled]) -> T:
+        """Apply ``operate`` to the queried object, or to each queried node of a DataTree.
 
-    def _check_weights(self, operator: str) -> None:
-        """Raise an error if a rule has weights, and the operator would ignore them."""
-        if any(grouping.weights for grouping in self._groupings):
-            require_matrix(operator)
-
-    def _check_rules(self, operator: str) -> None:
-        """Raise an error if the operator forbids a rule's weights or its ``leap="interpolate"``."""
-        self._check_weights(operator)
-        if any(g.interpolates for g in self._groupings) and not OPERATORS[operator].interpolates:
-            raise SidrValueError(
-                f"leap='interpolate' has no meaning for {operator}; pass leap='ordinal'"
-            )
+        First raise an error if the groups do not suit one of the named ``operators``.
+        """
+        for operator, node in product(operators, self._nodes.values()):
+            check_groups(operator, node)
+        if isinstance(self._given, xr.DataTree):
+            return tree_result(self._given, self._nodes, operate)
+        return cast(T, operate(self._nodes[""]))
 
 
 AnyQuery = Query[xr.DataArray] | Query[xr.Dataset] | Query[xr.DataTree]

@@ -6,10 +6,9 @@ import xarray as xr
 
 from dask_sidr import checks
 from dask_sidr.api.limits import budget_of
-from dask_sidr.api.nodes import TreeQuery, node_query
+from dask_sidr.api.nodes import node_query, tree_queries
 from dask_sidr.api.operations import Dim, Query, T
 from dask_sidr.errors import SidrTypeError
-from dask_sidr.rules.groupings import merged_rules
 from dask_sidr.rules.weights import Weights
 
 
@@ -100,14 +99,17 @@ def query(
     >>> sidr.query(tas, time="MS").median().values
     array([15. , 44.5, 74. ])
     """
-    if not isinstance(obj, xr.DataArray | xr.Dataset | xr.DataTree):
-        raise SidrTypeError(
-            f"query takes a DataTree, DataArray or Dataset, not {checks.shown(obj)}; "
-            "open a file with sidr.open, or name an array's dimensions with xr.DataArray"
-        )
+    checks.xarray_object("query", obj)
     boundary = checks.choice("boundary", boundary, ("exact", "trim", "pad"))
     budget = budget_of(memory, keyblocks)
-    rules = merged_rules(shape, dims)
+    if not isinstance(shape, Mapping | Weights | None):
+        raise SidrTypeError(
+            "shape must map dimensions to rules, as in {'time': 'MS', 'lat': 4}, or be Weights, "
+            f"not {checks.shown(shape)}"
+        )
+    # Weights have no name, so they are their own key.
+    named = {shape: shape} if isinstance(shape, Weights) else shape or {}
+    rules = checks.with_keywords("shape", named, dims)
     if isinstance(obj, xr.DataTree):
-        return Query(TreeQuery.of(obj, rules, boundary, budget), rules)
-    return Query(node_query(obj, rules, boundary, budget), rules)
+        return Query(obj.copy(deep=False), tree_queries(obj, rules, boundary, budget), rules)
+    return Query(obj, {"": node_query(obj, rules, boundary, budget)}, rules)

@@ -18,7 +18,7 @@ from dask_sidr.api.limits import budget_of
 from dask_sidr.api.operations import Dim
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.graph.rechunking import rechunk_array
-from dask_sidr.inspection import Labelled
+from dask_sidr.inspection import Labelled, data_variables
 from dask_sidr.io.trees import nodes_of
 from dask_sidr.labels.variables import bare
 from dask_sidr.planner.budget import Budget
@@ -75,12 +75,17 @@ def rechunk(obj: T, chunks: Mapping[Dim, object] | int | str | None = None, **di
     >>> sidr.rechunk(maps, time=-1, x=2).chunks
     ((6,), (2, 2))
     """
-    if not isinstance(obj, xr.DataArray | xr.Dataset | xr.DataTree):
+    checks.xarray_object("rechunk", obj)
+    if isinstance(chunks, int | str):
+        sizes = dict.fromkeys(_dims_of(obj), chunks) | dims
+    elif isinstance(chunks, Mapping | None):
+        sizes = checks.with_keywords("chunks", chunks or {}, dims)
+    else:
         raise SidrTypeError(
-            f"rechunk takes a DataTree, DataArray or Dataset, not {checks.shown(obj)}; "
-            "open a file with sidr.open, or name an array's dimensions with xr.DataArray"
+            f"chunks is {checks.shown(chunks)}, but it maps dimensions to sizes; "
+            "write it like {'time': -1, 'lat': 20}"
         )
-    return rechunked(obj, _merged(obj, chunks, cast(Sizes, dims)), budget_of(None, None))
+    return rechunked(obj, sizes, budget_of(None, None))
 
 
 def rechunked(obj: T, sizes: Sizes, budget: Budget) -> T:
@@ -105,26 +110,11 @@ def _dims_of(obj: xr.DataArray | xr.Dataset | xr.DataTree) -> list[Hashable]:
     return list(dict.fromkeys(dim for node in nodes for dim in node.sizes))
 
 
-def _merged(obj: T, chunks: object, dims: Sizes) -> Sizes:
-    """Return the arguments of ``rechunk`` as one mapping from dimensions to sizes."""
-    if isinstance(chunks, Mapping):
-        if twice := [dim for dim in dims if dim in chunks]:
-            raise SidrValueError(f"the chunks of {twice[0]!r} are given twice; give them once")
-        return {**chunks, **dims}
-    if not isinstance(chunks, int | str | None):
-        raise SidrTypeError(
-            f"chunks is {checks.shown(chunks)}, but it maps dimensions to sizes; "
-            "write it like {'time': -1, 'lat': 20}"
-        )
-    return {**dict.fromkeys(() if chunks is None else _dims_of(obj), chunks), **dims}
-
-
 def _rechunked_node(obj: Labelled, sizes: Sizes, budget: Budget) -> Labelled:
     """Return a DataArray or Dataset in new chunks. Its indexes stay as they are."""
     obj = obj.copy(deep=False)
     own = {dim: _checked(obj, dim, size) for dim, size in sizes.items() if dim in obj.sizes}
-    is_array = isinstance(obj, xr.DataArray)
-    bulk = [obj.variable] if is_array else [obj.variables[name] for name in obj.data_vars]
+    bulk = data_variables(obj).values()
     checks.no_query_planning(*bulk)
     if own and all(isinstance(size, Integral) and size == -1 for size in sizes.values()):
         # The variables must agree on their chunks, so the largest decides first.

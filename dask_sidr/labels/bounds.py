@@ -3,38 +3,40 @@
 The *seam* is where longitudes jump by 360 degrees, as from 180 to -180.
 """
 
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
-import xarray as xr
 
-from dask_sidr.inspection import load_here
+from dask_sidr.inspection import bounds_owners, is_longitude, load_here, named_variables
 from dask_sidr.labels.coordinates import seam_turns
 from dask_sidr.labels.metadata import like
+from dask_sidr.labels.node import NodeQuery, Variables
 from dask_sidr.labels.variables import transformed
-from dask_sidr.rules.rule import Grouping
+from dask_sidr.rules.rule import Grouping, touching
 
 
-def rebuilt(
-    bounds: xr.Variable, grouping: Grouping, longitudes: Sequence[xr.Variable] = ()
-) -> xr.Variable | None:
-    """Return new bounds that run from each group's first lower bound to its last upper one.
+def new_bounds(node: NodeQuery, labels: Variables) -> Variables:
+    """Return the bounds variables of a query's result, whose coordinates are ``labels``.
 
-    Return None if the groups are not intervals, or the bounds are not pairs. For bounds of
-    longitude, ``longitudes`` holds their coordinate in the input and in the result.
+    Along a queried dimension, they run from each group's first lower bound to its last upper one.
+    They are left out if the groups are not intervals, or if the bounds are not pairs.
     """
-    dim = grouping.dim
-    pairs = bounds.ndim == 2 and bounds.transpose(dim, ...).shape[1] == 2
-    if not pairs or grouping.bounds is None:
-        return None
-    rows = bounds.transpose(dim, ...)
-    lengths = {dim: grouping.axis.n_out, rows.dims[1]: 2}
-    func = partial(_outer_edges, grouping)
-    if longitudes and np.nan_to_num(seam_turns(old := load_here(longitudes[0]))).any():
-        func = partial(_edges_across_seam, grouping, old, load_here(longitudes[1]))
-    data = transformed(rows, func, lengths, rows.dtype)
-    return like(bounds, rows.dims, data).transpose(*bounds.dims)
+    held, found = named_variables(node.obj), {}
+    for name, owner in bounds_owners(node.obj).items():
+        if not (along := touching(held[name], node.groupings)):
+            found[name] = held[name]
+            continue
+        grouping, rows = along[0], held[name].transpose(along[0].dim, ...)
+        if not grouping.bounds or rows.shape[1:] != (2,) or owner not in labels | node.inputs:
+            continue
+        func = partial(_outer_edges, grouping)
+        circular = owner in labels and labels[owner].ndim and is_longitude(owner, labels[owner])
+        if circular and np.nan_to_num(seam_turns(old := load_here(held[owner]))).any():
+            func = partial(_edges_across_seam, grouping, old, load_here(labels[owner]))
+        lengths = {grouping.dim: grouping.axis.n_out, rows.dims[1]: 2}
+        edges = like(rows, rows.dims, transformed(rows, func, lengths, rows.dtype))
+        found[name] = edges.transpose(*held[name].dims)
+    return found
 
 
 def _ends(grouping: Grouping, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

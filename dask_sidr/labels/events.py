@@ -2,10 +2,12 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import xarray as xr
 from dask.base import tokenize
+from dask.core import flatten
 
 from dask_sidr.errors import SidrValueError
 from dask_sidr.expression.running import in_one_pass
@@ -13,14 +15,14 @@ from dask_sidr.graph.arrays import ArrayQuery, Input
 from dask_sidr.inspection import first_date
 from dask_sidr.labels.frame import Frame
 from dask_sidr.labels.hits import HitLabels, Hits, Records
+from dask_sidr.labels.node import NodeQuery
 from dask_sidr.labels.quantities import Attrs, described
-from dask_sidr.labels.results import NodeQuery
 from dask_sidr.labels.variables import bare, to_spans
 from dask_sidr.operators.events import MEASURES, Events
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.operators.table import OPERATORS
 from dask_sidr.rules.jumps import jumps_along, parted_at
-from dask_sidr.rules.rule import Grouping, result_dims
+from dask_sidr.rules.rule import result_dims
 
 # These name other variables or describe the input's cells, so they do not hold for events.
 _UNTRUE = (
@@ -33,10 +35,10 @@ _UNTRUE = (
 )
 
 
-def events_of(node: NodeQuery, along: Grouping, statistic: Statistic, times: xr.DataArray) -> Hits:
+def events_of(node: NodeQuery, statistic: Statistic, times: xr.DataArray) -> Hits:
     """Return the lazy events of a DataArray, whose queried dimension has the labels ``times``."""
-    assert isinstance(node.obj, xr.DataArray)
-    old, of, budget = node.obj.variable, statistic.operand, node.budget
+    ((name, old),) = node.inputs.items()
+    along, of, budget = node.groupings[times.dims[0]], statistic.operand, node.budget
     if of is not None and (extra := [dim for dim in of.dims if dim not in old.dims]):
         raise SidrValueError(
             f"of has the dimension {extra[0]!r}, which the condition lacks; select from it, or "
@@ -68,7 +70,7 @@ def events_of(node: NodeQuery, along: Grouping, statistic: Statistic, times: xr.
         along = replace(along, labels={both: xr.Variable(both, np.arange(along.axis.n_out))})
     groupings = {along.dim: along}
     blank = xr.Variable(result_dims(old.dims, groupings), np.broadcast_to(False, blocks.shape))
-    grid = Frame.grouped(node.obj, groupings).array(blank)
+    grid = cast(xr.DataArray, Frame(replace(node, groupings=groupings)).filled({name: blank}))
     return Hits(blocks, EventLabels(grid, along.out_dim, times.variable, of))
 
 
@@ -120,7 +122,7 @@ class EventLabels(HitLabels):
         """Return the events in these record arrays, series by series and in order within each."""
         names = ["index", *(name for name in self._attrs if name != "end")]
         found = {
-            name: np.concatenate([np.empty(0, np.int64), *(part[name] for part in parts)])
+            name: np.concatenate([np.empty(0, np.int64), *(part[name] for part in flatten(parts))])
             for name in names
         }
         order, cells = np.lexsort(self.sort_keys(found)[::-1]), self._cells(found["index"])

@@ -1,108 +1,75 @@
 """Builds all of a result but its statistics: coordinates, bounds and untouched variables."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Collection, Hashable, Iterable, Mapping
 
 import pandas as pd
 import xarray as xr
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrValueError
-from dask_sidr.inspection import Labelled, SameKind, bounds_owners, is_longitude, named_variables
-from dask_sidr.labels.bounds import rebuilt
+from dask_sidr.inspection import Labelled, SameKind, bounds_owners, data_variables, named_variables
+from dask_sidr.labels.bounds import new_bounds
+from dask_sidr.labels.cell_methods import recorded
 from dask_sidr.labels.coordinates import relabelled
 from dask_sidr.labels.directions import directions
-from dask_sidr.labels.georeferencing import GridChange
-from dask_sidr.labels.metadata import like, unfilled
-from dask_sidr.labels.references import drop_broken_formula, measures_of, relink, set_link, unlinked
+from dask_sidr.labels.metadata import like, result_encoding, unfilled
+from dask_sidr.labels.node import NodeQuery, Variables
+from dask_sidr.labels.quantities import described, with_operand_units
+from dask_sidr.labels.references import (
+    drop_broken_formula,
+    measures_of,
+    relink,
+    set_link,
+    unlink_bounds,
+)
 from dask_sidr.labels.targets import on_target, target_coords
 from dask_sidr.labels.variables import is_text
+from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.operators.table import OPERATORS
 from dask_sidr.rules.intervals import MIDDLES, STAMP_POSITION
 from dask_sidr.rules.rule import Groupings, touching
 from dask_sidr.rules.weights import Weights
 
-Variables = dict[Hashable, xr.Variable]
 
-
-@dataclass(frozen=True, eq=False)
 class Frame:
     """The coordinates and other variables of a result, among which its statistics are put."""
 
-    # The query's input.
-    obj: Labelled
-    # The variables to compute statistics of.
-    inputs: Variables
-    # The result's coordinates, and its data variables that are not statistics.
-    coords: Variables
-    others: Variables
-    # The result's dimensions.
-    dims: frozenset[Hashable]
-    # The names of the input's coordinates that are kept as they are, with their indexes.
-    same: frozenset[Hashable]
-    # How the result's grid differs from the input's.
-    grid: GridChange
-    # The weights whose grids the result lies on.
-    targets: tuple[Weights, ...] = ()
+    def __init__(self, node: NodeQuery, per_cell: bool = False) -> None:
+        """Label a result with one position for each group or, with ``per_cell``, for each cell."""
+        self.node = node
+        # The result's dimensions, its coordinates, and its data variables that are no statistics.
+        self.dims = set(node.obj.sizes)
+        self.coords = dict(node.obj.coords.variables)
+        self.others = {n: v for n, v in data_variables(node.obj).items() if n not in node.inputs}
+        # How the result's grid differs from the input's, and the weights that lead to it.
+        widest = max((each.dims for each in node.inputs.values()), key=len, default=())
+        self._grid = directions(node.obj, widest)
+        self._targets: list[Weights] = []
+        if not per_cell:
+            self._label_groups(node.groupings)
 
-    @classmethod
-    def unchanged(cls, obj: Labelled, groupings: Groupings) -> Self:
-        """Return the frame of a result that lies on the input's own grid, as an anomaly does."""
-        inputs: Variables = {obj.name: obj.variable} if isinstance(obj, xr.DataArray) else {}
-        others: Variables = {}
-        if isinstance(obj, xr.Dataset):
-            bounds = bounds_owners(obj)
-            for name in obj.data_vars:
-                variable = obj.variables[name]
-                queried = touching(variable, groupings) and name not in bounds
-                (inputs if queried else others)[name] = variable
-        coords = dict(obj.coords.variables)
-        widest = max((variable.dims for variable in inputs.values()), key=len, default=())
-        same_grid = directions(obj, widest)
-        return cls(obj, inputs, coords, others, frozenset(obj.sizes), frozenset(coords), same_grid)
-
-    @classmethod
-    def grouped(cls, obj: Labelled, groupings: Groupings) -> Self:
-        """Return the frame of a result that has one position for each group.
-
-        Its coordinates and bounds are computed for the groups, or dropped where they cannot be.
-        """
-        old = cls.unchanged(obj, groupings)
-        owners = bounds_owners(obj)
-        new = _new_labels({n: v for n, v in old.coords.items() if n not in owners}, groupings)
-        for measure in measures_of(old.inputs.values()) & new.keys():
-            if new[measure] is not old.coords[measure]:
+    def _label_groups(self, groupings: Groupings) -> None:
+        """Compute the coordinates and bounds of the groups, and drop those that cannot be."""
+        bounds = bounds_owners(self.node.obj)
+        new = _new_labels({n: v for n, v in self.coords.items() if n not in bounds}, groupings)
+        for measure in measures_of(self.node.inputs.values()) & new.keys():
+            if new[measure] is not self.coords[measure]:
                 _rename_as_mean(new[measure])
-        for name, owner in owners.items():
-            bounds = obj[name].variable
-            along = touching(bounds, groupings)
-            if not along:
-                new[name] = bounds
-            elif owner in new or owner in old.inputs:
-                circular = owner in new and new[owner].ndim == 1 and is_longitude(owner, new[owner])
-                longitudes = (old.coords[owner], new[owner]) if circular else ()
-                edges = rebuilt(bounds, along[0], longitudes)
-                new |= {} if edges is None else {name: edges}
-        dropped = owners.keys() - new.keys()
-        changed = {d: g.spacing for d, g in groupings.items() if g.coords != "kept"}
-        frame = cls(
-            obj,
-            {name: unlinked(variable, dropped) for name, variable in old.inputs.items()},
-            {name: unlinked(new[name], dropped) for name in old.coords if name in new},
-            {n: new.get(n, v) for n, v in old.others.items() if n not in dropped},
-            old.dims - {g.dim for g in groupings.values() if g.dimension != "kept"},
-            frozenset(name for name in old.coords if new.get(name) is old.coords[name]),
-            old.grid._replace(changed=changed),
-        )
+        new |= new_bounds(self.node, new)
+        self.dims -= {dim for dim, each in groupings.items() if each.dimension != "kept"}
+        self.coords = {name: new[name] for name in self.coords if name in new}
+        self.others = {
+            n: new.get(n, v) for n, v in self.others.items() if n in new or n not in bounds
+        }
+        changed = {dim: each.spacing for dim, each in groupings.items() if each.coords != "kept"}
+        self._grid = self._grid._replace(changed=changed)
         for grouping in groupings.values():
-            if grouping.dimension == "replaced":
-                frame = frame._adding(grouping.labels, grouping.labels)
-        targets = tuple(dict.fromkeys(g.weights for g in groupings.values() if g.weights))
-        for weights in targets:
-            frame = frame._adding(weights.sizes, target_coords(weights))
-        return replace(frame, targets=targets)
+            if grouping.weights and grouping.weights not in self._targets:
+                self._targets.append(grouping.weights)
+                self._add(grouping.weights.sizes, target_coords(grouping.weights))
+            elif grouping.dimension == "replaced":
+                self._add(grouping.labels, grouping.labels)
 
     @property
     def names(self) -> set[Hashable]:
@@ -110,113 +77,114 @@ class Frame:
         return {*self.coords, *self.others}
 
     @property
-    def gone(self) -> set[Hashable]:
+    def _gone(self) -> set[Hashable]:
         """Return the names of the input's dimensions and coordinates that the result lacks."""
-        return {*self.obj.sizes, *self.obj.coords} - self.dims - self.coords.keys()
+        return {*self.node.obj.sizes, *self.node.obj.coords} - self.dims - self.coords.keys()
 
-    @property
-    def _drops_horizontal_dim(self) -> bool:
-        """Return whether the result lacks one of the input's two horizontal dimensions."""
-        return not self.gone.isdisjoint(self.grid.area)
-
-    def extended(self, statistics: Sequence[Statistic]) -> Self:
-        """Return the frame with the dimensions and coordinates that these statistics add.
+    def extend(self, statistics: Iterable[Statistic]) -> None:
+        """Add the dimensions and coordinates that these statistics give the result.
 
         Examples are ``quantile``, the bins of a histogram, and a dimension that only the weights
-        have.
+        have. Raise if two statistics label one dimension differently.
         """
-        dims: dict[Hashable, Statistic] = {}
+        extents: dict[Hashable, object] = {}
         coords: Variables = {}
         for statistic in statistics:
-            for dim in statistic.new_dims:
-                if _extent(dims.setdefault(dim, statistic), dim) != _extent(statistic, dim):
+            for dim, extent in _extents(statistic, self.node.obj.sizes).items():
+                if extents.setdefault(dim, extent) != extent:
                     raise SidrValueError(
                         f"two statistics of agg give the dimension {dim!r} different labels or "
                         "lengths; give them the same, or ask for them in separate queries"
                     )
             coords |= OPERATORS[statistic.name].coords(statistic)
-        frame = self._adding(dims, coords)
-        for operand in (each.operand for each in statistics if each.operand is not None):
-            known = {*self.obj.sizes, *(frame.dims - self.dims - dims.keys())}
-            further = [dim for dim in operand.dims if dim not in known]
-            frame = frame._adding(further, operand.coords.variables)
-        return frame
+            coords |= {} if statistic.operand is None else statistic.operand.coords.variables
+        self._add(extents, coords)
 
-    def _adding(self, dims: Iterable[Hashable], coords: Mapping[Hashable, xr.Variable]) -> Self:
-        """Return the frame with new dimensions and coordinates; raise if a name is taken."""
+    def _add(self, dims: Collection[Hashable], coords: Mapping[Hashable, xr.Variable]) -> None:
+        """Give the result new dimensions and coordinates. Raise if a dimension's name is taken."""
         # A new coordinate replaces a scalar one of its name, such as an earlier quantile's.
-        kept = {n: v for n, v in self.coords.items() if v.ndim or n not in {*dims, *coords}}
-        taken = {*self.dims, *kept, *self.others}
-        taken |= set(self.inputs) if isinstance(self.obj, xr.Dataset) else set()
-        for dim in dims:
-            if dim in taken:
-                raise SidrValueError(
-                    f"the result needs a new dimension {dim!r}, but that name is taken; "
-                    f"call rename({{{dim!r}: ...}}) on the input first"
-                )
-        added = {name: self._named(name, new) for name, new in coords.items() if name not in taken}
-        same = self.same & kept.keys()
-        return replace(self, coords=kept | added, dims=self.dims | {*dims}, same=same)
-
-    def _named(self, name: Hashable, labels: xr.Variable) -> xr.Variable:
-        """Return a copy of a new coordinate, with a ``long_name`` if the input's data have names.
-
-        CF wants a name on every variable, and no ``_FillValue`` on a coordinate.
-        """
-        labels = unfilled(labels.copy(deep=False))
-        if any(old.attrs.keys() & {"long_name", "standard_name"} for old in self.inputs.values()):
-            labels.attrs.setdefault("long_name", str(name))
-        return labels
-
-    def array(self, variable: xr.Variable) -> xr.DataArray:
-        """Return the statistic of a DataArray as a DataArray with the result's coordinates."""
-        assert isinstance(self.obj, xr.DataArray)
-        variable = self._statistic(variable)
-        result = xr.DataArray(variable, self._coordinates(), name=self.obj.name)
-        result.name, result.encoding = self.obj.name, variable.encoding
-        return self._on_targets(result)
-
-    def dataset(self, results: Mapping[Hashable, Variables]) -> xr.Dataset:
-        """Return the result as a Dataset, in which each input variable gives way to its results.
-
-        ``results`` maps the name of each input variable to its statistics, by their own names.
-        """
-        results = {
-            source: {name: self._statistic(variable) for name, variable in new.items()}
-            for source, new in results.items()
+        self.coords = {n: v for n, v in self.coords.items() if v.ndim or n not in {*dims, *coords}}
+        inputs = self.node.inputs
+        taken = {
+            *self.dims,
+            *self.names,
+            *(inputs if isinstance(self.node.obj, xr.Dataset) else ()),
         }
-        if isinstance(self.obj, xr.DataArray):
-            return self._on_targets(xr.Dataset(results[self.obj.name], self._coordinates()))
-        variables: Variables = {}
-        for name in self.obj.data_vars:
-            kept = {name: self._passed_through(self.others[name])} if name in self.others else {}
-            variables |= kept or results.get(name, {})
-        attrs = self.grid.corrected(self.obj.attrs)
-        result = xr.Dataset(variables, self._coordinates(), attrs)
-        for variable in result.variables.values():
-            drop_broken_formula(variable, self.obj.variables.keys() - result.variables.keys())
-        if unlimited := set(self.obj.encoding.get("unlimited_dims", ())) & set(result.sizes):
-            result.encoding["unlimited_dims"] = unlimited
-        return self._on_targets(result)
+        for dim in taken.intersection(dims):
+            raise SidrValueError(
+                f"the result needs a new dimension {dim!r}, but that name is taken; "
+                f"call rename({{{dim!r}: ...}}) on the input first"
+            )
+        self.dims.update(dims)
+        for name in (name for name in coords if name not in taken):
+            # CF wants a name on every variable, and no _FillValue on a coordinate.
+            self.coords[name] = unfilled(coords[name].copy(deep=False))
+            if any(old.attrs.keys() & {"long_name", "standard_name"} for old in inputs.values()):
+                self.coords[name].attrs.setdefault("long_name", str(name))
 
-    def _on_targets(self, result: SameKind) -> SameKind:
-        """Return the result with the bounds and grid mappings of the grids that weights lead to."""
-        for weights in self.targets:
-            result = on_target(result, weights, self.grid.area)
-        return result
+    def statistic(
+        self,
+        old: xr.Variable,
+        spec: OperatorSpec,
+        new: xr.Variable,
+        operand: xr.DataArray | None = None,
+    ) -> xr.Variable:
+        """Return ``new``, an operator's result for the variable ``old``, with true metadata.
 
-    def _statistic(self, variable: xr.Variable) -> xr.Variable:
-        """Return a copy of a statistic, with its grid attributes and its CF links corrected."""
-        variable = variable.copy(deep=False)
-        variable.attrs = self.grid.corrected(variable.attrs)
-        held = named_variables(self.obj)
-        changed = self.grid.changed.keys()
-        intact = {n for n in self.names & held.keys() if not changed & set(held[n].dims)}
-        relink(variable, held.keys(), self.names, intact, self.grid)
-        if self._drops_horizontal_dim:
+        The attributes and the encoding are those of ``old``, corrected for the operator ``spec``,
+        for its second array ``operand`` and for the result's grid.
+        """
+        dims = dict.fromkeys([*old.dims, *(() if operand is None else operand.dims)])
+        over = [self.node.groupings[dim] for dim in dims if dim in self.node.groupings]
+        attrs = described(old, spec, new.dtype)
+        if operand is not None:
+            attrs = with_operand_units(attrs, spec, old.attrs, operand.attrs)
+        attrs = self._grid.corrected(recorded(attrs, spec, over, self._gone, self._grid.area))
+        variable = xr.Variable(new.dims, new.data, attrs, result_encoding(old, new.dtype))
+        relink(variable, named_variables(self.node.obj), self.names, self._grid)
+        if self._gone.intersection(self._grid.area):
             # CF wants both horizontal coordinates of a variable that names a grid mapping.
             set_link(variable, "grid_mapping", [])
         return variable
+
+    def filled(self, statistics: Variables) -> Labelled:
+        """Return the result as a DataArray or Dataset like the input.
+
+        ``statistics`` has one variable for each of the input's, under that one's name.
+        """
+        if isinstance(self.node.obj, xr.Dataset):
+            return self.dataset({name: {name: each} for name, each in statistics.items()})
+        ((name, variable),) = statistics.items()
+        result = xr.DataArray(variable, self._coordinates())
+        result.name, result.encoding = name, variable.encoding
+        return self._on_targets(result)
+
+    def dataset(self, statistics: Mapping[Hashable, Variables]) -> xr.Dataset:
+        """Return the result as a Dataset, in which each input variable gives way to its results.
+
+        ``statistics`` maps the name of each input variable to its results, by their own names.
+        """
+        obj, variables = self.node.obj, Variables()
+        for name in data_variables(obj):
+            kept = {name: self._passed_through(self.others[name])} if name in self.others else {}
+            variables |= kept or statistics.get(name, {})
+        result = self._on_targets(xr.Dataset(variables, self._coordinates()))
+        if isinstance(obj, xr.DataArray):
+            return result
+        result.attrs = self._grid.corrected(obj.attrs)
+        lost = obj.variables.keys() - result.variables.keys()
+        for variable in result.variables.values():
+            unlink_bounds(variable, lost)
+            drop_broken_formula(variable, lost)
+        if unlimited := set(obj.encoding.get("unlimited_dims", ())) & set(result.sizes):
+            result.encoding["unlimited_dims"] = unlimited
+        return result
+
+    def _on_targets(self, result: SameKind) -> SameKind:
+        """Return the result with the bounds and grid mappings of the grids that weights lead to."""
+        for weights in self._targets:
+            result = on_target(result, weights, self._grid.area)
+        return result
 
     def _passed_through(self, variable: xr.Variable) -> xr.Variable:
         """Return a copy of a variable that is no statistic, for the result.
@@ -225,17 +193,17 @@ class Frame:
         """
         variable = variable.copy(deep=False)
         if not variable.ndim:
-            variable.attrs = self.grid.corrected(variable.attrs)
-        if "grid_mapping_name" in variable.attrs and self._drops_horizontal_dim:
+            variable.attrs = self._grid.corrected(variable.attrs)
+        if "grid_mapping_name" in variable.attrs and self._gone.intersection(self._grid.area):
             variable.attrs.setdefault("long_name", "grid mapping of the input")
         return variable
 
     def _coordinates(self) -> xr.Coordinates:
         """Return the result's coordinates, reusing the input's indexes for unchanged ones."""
-        indexes = {name: index for name, index in self.obj.xindexes.items() if name in self.same}
-        fresh = xr.Coordinates({n: v for n, v in self.coords.items() if n not in self.same})
-        variables = {name: fresh.variables.get(name, old) for name, old in self.coords.items()}
-        copies = {name: self._passed_through(variable) for name, variable in variables.items()}
+        old = self.node.obj.coords.variables
+        fresh = xr.Coordinates({n: v for n, v in self.coords.items() if v is not old.get(n)})
+        indexes = {n: i for n, i in self.node.obj.xindexes.items() if self.coords.get(n) is old[n]}
+        copies = {n: self._passed_through(v) for n, v in {**self.coords, **fresh.variables}.items()}
         return xr.Coordinates(copies, indexes={**indexes, **fresh.xindexes})
 
 
@@ -246,11 +214,19 @@ def _rename_as_mean(labels: xr.Variable) -> None:
     labels.attrs.pop("cell_methods", None)
 
 
-def _extent(statistic: Statistic, dim: Hashable) -> object:
-    """Return what two statistics must agree in to share the new dimension ``dim``."""
+def _extents(statistic: Statistic, known: Collection[Hashable]) -> dict[Hashable, object]:
+    """Return, for each dimension that a statistic adds, what another must agree in to share it.
+
+    A second array, such as weights, adds those of its dimensions that are not ``known``.
+    """
+    if (operand := statistic.operand) is not None:
+        return {dim: operand[dim].values.tolist() for dim in operand.dims if dim not in known}
     lengths = dict(zip(statistic.new_dims, statistic.sizes, strict=False))
-    labels = [each.values.tolist() for each in statistic.new_labels if each.dims == (dim,)]
-    return statistic.name, statistic.q, statistic.edges, lengths.get(dim), labels
+    labels = {each.dims[0]: each.values.tolist() for each in statistic.new_labels}
+    return {
+        dim: (statistic.name, statistic.q, statistic.edges, lengths.get(dim), labels.get(dim))
+        for dim in statistic.new_dims
+    }
 
 
 def _new_labels(coords: Variables, groupings: Groupings) -> Variables:

@@ -93,16 +93,11 @@ class Hits(DaskMethodsMixin):
 
     def __dask_postcompute__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         """Return the function, and its arguments, that makes the result of the computed chunks."""
-        return _gathered, (self._finish,)
+        return self._finish, ()
 
     def __dask_postpersist__(self) -> tuple[Callable[..., Hits], tuple[object, ...]]:
         """Return the function, and its arguments, that makes hits of a persisted graph."""
         return _persisted, (self._label, *self._blocks.__dask_postpersist__())
-
-
-def _gathered(nested: list[object], finish: Callable[[list[np.ndarray]], object]) -> object:
-    """Return ``finish`` of the computed chunks, which Dask hands over in nested lists."""
-    return finish(list(flatten(nested)))
 
 
 def _persisted(
@@ -130,8 +125,9 @@ class HitLabels:
         self._no_grid = directions(source, source.dims)._replace(changed=dict.fromkeys(source.dims))
         empty = np.empty(0, source.dtype.newbyteorder("="))
         self.no_value = self._like(source.variable, xr.Variable("hit", empty))
-        names = set(self.coords)
-        relink(self.no_value, names, names, names, self._no_grid)
+        # Hits carry their own cells' labels, so no coordinate counts as changed.
+        at_hit = dict.fromkeys(self.coords, xr.Variable((), 0))
+        relink(self.no_value, at_hit, self.coords, self._no_grid)
 
     def __dask_tokenize__(self) -> str:
         """Return a hash of all the labels and attributes that the hits will get."""
@@ -140,10 +136,11 @@ class HitLabels:
     def __call__(self, parts: list[np.ndarray]) -> xr.Dataset:
         """Return a Dataset along ``hit`` from record arrays of flat indexes and values.
 
-        The hits are put in row-major order, and each gets every coordinate of its cell.
+        The list of ``parts`` may be nested, as Dask's chunks are. The hits are put in row-major
+        order, and each gets every coordinate of its cell.
         """
-        index = np.concatenate([np.empty(0, np.int64), *(part["index"] for part in parts)])
-        values = np.concatenate([self.no_value.values, *(part["value"] for part in parts)])
+        index = np.concatenate([np.empty(0, np.int64), *(part["index"] for part in flatten(parts))])
+        values = np.concatenate([self.no_value.values, *(part["value"] for part in flatten(parts))])
         if (index[1:] < index[:-1]).any():
             order = np.argsort(index, kind="stable")
             index, values = index[order], values[order]

@@ -3,7 +3,7 @@
 A baseline, the region of a job and the command line's selections are all looked up here.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from typing import TypeAlias
 
@@ -11,7 +11,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from dask_sidr.errors import SidrValueError
+from dask_sidr import checks
+from dask_sidr.errors import SidrTypeError, SidrValueError
+from dask_sidr.inspection import Labelled
 
 Labels: TypeAlias = pd.Index | int
 """A dimension's labels, or its length if it has none."""
@@ -56,3 +58,31 @@ def no_match(
         f"{argument} has {dim}={label!r}, which matches nothing: {dim!r} {span} in the "
         f"{whose}; give one of its labels, or a slice that covers some."
     )
+
+
+def baseline_cells(obj: Labelled, baseline: object) -> dict[Hashable, np.ndarray]:
+    """Return the ascending positions that an anomaly's baseline selects, by dimension.
+
+    ``baseline`` maps dimensions or 1-d coordinates to labels or slices. None gives an empty dict.
+    """
+    if baseline is None:
+        return {}
+    if not isinstance(baseline, Mapping):
+        raise SidrTypeError(
+            f"baseline is {checks.shown(baseline)}, but a region maps dimensions to labels or "
+            "slices; write it like {'time': slice('1961', '1990')}"
+        )
+    cells: dict[Hashable, np.ndarray] = {}
+    for name, label in baseline.items():
+        if name not in obj.sizes and (name not in obj.coords or obj[name].ndim != 1):
+            raise SidrValueError(
+                f"baseline names {name!r}{checks.suggestion(name, obj.sizes)}, which is not a "
+                f"dimension of the input; choose from {checks.listed(obj.sizes)}"
+            )
+        (dim,) = obj[name].dims
+        labels = obj[name].to_index() if name in obj.coords else obj.sizes[dim]
+        found = np.unique(in_region(labels, label))
+        cells[dim] = np.intersect1d(cells.get(dim, found), found)
+        if not cells[dim].size:
+            raise no_match("baseline", name, label, labels, "input")
+    return cells

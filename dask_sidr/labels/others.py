@@ -1,65 +1,91 @@
 """Checks that another query has the input's groups, and puts its values on the input's grid."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from dask_sidr import checks
-from dask_sidr.errors import SidrTypeError, SidrValueError
-from dask_sidr.inspection import Labelled
-from dask_sidr.labels.expansion import check_days
-from dask_sidr.labels.gathering import Operand, group_labels
-from dask_sidr.labels.variables import bare
-from dask_sidr.planner.budget import Budget
+from dask_sidr.errors import SidrValueError
+from dask_sidr.labels.coordinates import relabelled
+from dask_sidr.labels.node import NodeQuery
+from dask_sidr.labels.periods import check_days
+from dask_sidr.labels.reshaping import merged
+from dask_sidr.labels.variables import bare, is_text
+from dask_sidr.operators.table import require_matrix
 from dask_sidr.rules.alignment import aligned
-from dask_sidr.rules.rule import Groupings
 
 
-def other_operand(
-    name: Hashable, obj: Labelled, groupings: Groupings, grid: Labelled, budget: Budget
-) -> Operand:
-    """Return the values of another query, of ``obj``, that go with the input's variable ``name``.
+def other_values(
+    node: NodeQuery, other: NodeQuery, name: Hashable, sizes: Mapping[Hashable, int]
+) -> np.ndarray | da.Array:
+    """Return the values of another query that go with the input's variable ``name``.
 
-    Along the dimensions that are not queried, they are reordered to match the input ``grid``.
+    They get the dimensions of that variable, whose ``sizes`` are those after its maps of labels
+    are flattened. Along the dimensions that are not queried, they are reordered to match it.
     """
+    obj = other.obj
     if isinstance(obj, xr.Dataset) and name not in obj.data_vars:
         raise SidrValueError(
             f"another query is of a Dataset that lacks {name!r}; give its variable that name, or "
             f"query one of {checks.listed(obj.data_vars)}"
         )
     array = obj[name] if isinstance(obj, xr.Dataset) else obj
-    if not isinstance(array.dtype, np.dtype) or array.dtype.kind not in "biufc":
-        raise SidrTypeError(f"another query holds {array.dtype}; convert it to numbers")
+    checks.holds("another query's data", array.dtype, "biufc", "numbers")
     # The queried dimensions have their own cells, so they are hidden from the matching.
-    queried = {dim for each in groupings.values() for dim in (each.dim, *each.merged)}
+    queried = other.groupings.keys()
     coords = {n: c for n, c in array.coords.items() if c.dims and queried.isdisjoint(c.dims)}
     dims = [f"queried {dim}" if dim in queried else dim for dim in array.dims]
-    hidden = xr.DataArray(bare(array.variable, budget), coords, dims)
-    values = aligned("another query's values", hidden, grid).data
-    return Operand(xr.Variable(array.dims, values), obj, groupings)
-
-
-def check_same_groups(
-    our_obj: Labelled, ours: Groupings, their_obj: Labelled, theirs: Groupings
-) -> None:
-    """Refuse another query unless it groups the same dimensions under the same labels."""
-    own, other = ([(g.dim, *g.merged) for g in side.values()] for side in (ours, theirs))
-    if set(own) != set(other):
+    hidden = xr.DataArray(bare(array.variable, node.budget), coords, dims)
+    values = xr.Variable(array.dims, aligned("another query's values", hidden, node.obj).data)
+    flat = merged(values, other.groupings, obj.sizes)
+    for dim in flat.sizes.keys() - sizes.keys():
         raise SidrValueError(
-            f"another query has rules for {checks.listed(sum(other, ())) or 'no dimension'}, and "
-            f"this one for {checks.listed(sum(own, ()))}; give both rules for the same dimensions"
+            f"another query has the dimension {dim!r}, which the input lacks; select one "
+            "position along it, or add it to the input with expand_dims"
         )
-    for dim, grouping in ours.items():
-        due, got = group_labels(our_obj, grouping), group_labels(their_obj, theirs[dim])
+    own = {dim: each.axis.n_in for dim, each in other.groupings.items() if dim in sizes}
+    return flat.set_dims({**sizes, **own}).data
+
+
+def check_same_groups(node: NodeQuery, other: NodeQuery) -> None:
+    """Refuse another query unless it groups the same dimensions under the same labels.
+
+    Also refuse one that has `Weights`, which a user's function would ignore.
+    """
+    if any(each.weights for each in other.groupings.values()):
+        require_matrix("a further query")
+    if {g.dims for g in node.groupings.values()} != {g.dims for g in other.groupings.values()}:
+        raise SidrValueError(
+            f"another query has rules for {checks.listed(other.groupings)}, and this one for "
+            f"{checks.listed(node.groupings)}; give both rules that span the same dimensions"
+        )
+    for dim, grouping in node.groupings.items():
+        due, got = group_labels(node, dim), group_labels(other, dim)
         if due.names != got.names or not _are_equal(due, got):
             raise SidrValueError(
                 f"another query groups {dim!r} into {_summary(got)}, and this one into "
                 f"{_summary(due)}; give both groups with the same labels"
             )
         for name, labels in grouping.labels.items():
-            check_days("another query", labels.attrs, theirs[dim].labels[name].attrs)
+            check_days("another query", labels.attrs, other.groupings[dim].labels[name].attrs)
+
+
+def group_labels(node: NodeQuery, dim: Hashable) -> pd.Index:
+    """Return the labels of a dimension's groups, under its new name, or else their positions.
+
+    A dimension that has no rule keeps the labels of its cells.
+    """
+    obj, grouping = node.obj, node.groupings.get(dim)
+    if grouping is None or grouping.coords == "kept":
+        return obj.get_index(dim)
+    if indexes := [labels.to_index().rename(name) for name, labels in grouping.labels.items()]:
+        return indexes[0] if len(indexes) == 1 else pd.MultiIndex.from_product(indexes)
+    if dim in obj.indexes and grouping.coords != "dropped" and not is_text(obj[dim].variable):
+        return relabelled(dim, obj[dim].variable, [grouping]).to_index().rename(dim)
+    return pd.Index(np.arange(grouping.axis.n_out), name=dim)
 
 
 def _are_equal(ours: pd.Index, theirs: pd.Index) -> bool:

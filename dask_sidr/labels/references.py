@@ -5,12 +5,12 @@ xarray keeps links in a variable's attributes or in its encoding, so both are lo
 """
 
 import re
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from itertools import product
 
 import xarray as xr
 
-from dask_sidr.inspection import BOUNDS_KEYS, bounds_links
+from dask_sidr.inspection import BOUNDS_KEYS
 from dask_sidr.labels.georeferencing import GridChange
 
 Names = Collection[Hashable]
@@ -37,25 +37,22 @@ def set_link(variable: xr.Variable, key: str, words: Iterable[str]) -> None:
             place.pop(key, None)
 
 
-def unlinked(variable: xr.Variable, dropped: Names) -> xr.Variable:
-    """Return the variable without its links to the bounds variables that are ``dropped``."""
-    if not any(link in dropped for link in bounds_links(variable)):
-        return variable
-    variable = variable.copy(deep=False)
+def unlink_bounds(variable: xr.Variable, lost: Names) -> None:
+    """Remove, in place, a variable's links to any bounds variables among the names ``lost``."""
     for place, key in product((variable.attrs, variable.encoding), BOUNDS_KEYS):
-        if str(place.get(key)) in dropped:
+        if str(place.get(key)) in lost:
             del place[key]
-    return variable
 
 
 def relink(
-    statistic: xr.Variable, held: Names, labels: Names, intact: Names, grid: GridChange
+    statistic: xr.Variable, held: Mapping[Hashable, xr.Variable], labels: Names, grid: GridChange
 ) -> None:
     """Remove, in place, a result's links to variables that are gone or have changed.
 
-    ``held`` names all the input's variables. ``labels`` names the result's variables that are not
-    statistics, and ``intact`` those among them that still have the input's values.
+    ``held`` has all the input's variables, and ``labels`` names the result's variables that are
+    not statistics. ``grid`` says along which dimensions those have new values.
     """
+    intact = [n for n in labels if n in held and grid.changed.keys().isdisjoint(held[n].dims)]
     for key, true in (("coordinates", labels), ("ancillary_variables", intact)):
         set_link(
             statistic, key, (n for n in str(statistic.attrs.get(key, "")).split() if n in true)

@@ -19,14 +19,13 @@ def together(variable: xr.Variable, groupings: Groupings, sizes: Sizes) -> xr.Va
     """Transpose a variable so that the dimensions of each map of labels are adjacent.
 
     A variable that has only some of a map's dimensions, or of those of some weights, is broadcast
-    along the others.
+    along the others, to the lengths in ``sizes``.
     """
     for grouping in groupings.values():
-        dims = (grouping.dim, *grouping.merged)
-        spanned = grouping.weights.over if grouping.weights else dims
+        spanned = grouping.weights.over if grouping.weights else grouping.dims
         if len(spanned) > 1 and not set(spanned).isdisjoint(variable.dims):
             variable = variable.set_dims({**variable.sizes, **{dim: sizes[dim] for dim in spanned}})
-            variable = side_by_side(variable, dims)
+            variable = side_by_side(variable, grouping.dims)
     return variable
 
 
@@ -42,7 +41,7 @@ def merged(variable: xr.Variable, groupings: Groupings, sizes: Sizes) -> xr.Vari
     variable = together(variable, groupings, sizes)
     for grouping in groupings.values():
         if grouping.merged and grouping.dim in variable.dims:
-            variable = joined(variable, (grouping.dim, *grouping.merged))
+            variable = joined(variable, grouping.dims)
     return variable
 
 
@@ -76,7 +75,5 @@ def unmerged(variable: xr.Variable, groupings: Groupings, sizes: Sizes) -> xr.Va
     """Unflatten the dimensions that `merged` flattened. Their earlier order is not restored."""
     for grouping in groupings.values():
         if grouping.merged and grouping.dim in variable.dims:
-            variable = parted(
-                variable, {dim: sizes[dim] for dim in (grouping.dim, *grouping.merged)}
-            )
+            variable = parted(variable, {dim: sizes[dim] for dim in grouping.dims})
     return variable

@@ -15,7 +15,7 @@ import xarray as xr
 from dask_sidr.compat.xarray import in_memory, unread_data
 from dask_sidr.expression.snapshots import snapshot
 from dask_sidr.graph.arrays import reduce_array
-from dask_sidr.inspection import Labelled, first_date, wrapper_of
+from dask_sidr.inspection import Labelled, data_variables, first_date, wrapper_of
 from dask_sidr.labels.reshaping import side_by_side
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.budget import Budget
@@ -42,7 +42,7 @@ def reduce_variable(
     if operand is not None:
         values = values.set_dims({**values.sizes, **operand.sizes})
     for each in over:
-        values = side_by_side(values, (each.dim, *each.merged))
+        values = side_by_side(values, each.dims)
     by_dim, flat = {each.dim: each for each in over}, flat_dims(values.dims, over)
     by_axis = {a: by_dim[dim] for a, dim in enumerate(flat) if dim in by_dim}
     results = reduce_array(
@@ -52,7 +52,7 @@ def reduce_variable(
         budget,
         drop=tuple(a for a, each in by_axis.items() if each.dimension == "dropped"),
         weights=None if operand is None else operand.set_dims(values.dims).data,
-        maps={a: 1 + len(each.merged) for a, each in by_axis.items() if each.merged},
+        maps={a: len(each.dims) for a, each in by_axis.items() if each.merged},
         labels=labels,
         added=[a for a, dim in enumerate(flat) if dim not in own],
     )
@@ -69,11 +69,8 @@ def as_it_is_now(obj: Labelled, dims: Collection[Hashable]) -> Labelled:
     Of a Dataset, only the variables along some of ``dims`` are kept from changes.
     """
     obj = obj.copy(deep=False)
-    if isinstance(obj, xr.DataArray):
-        variables = [obj.variable]
-    else:
-        variables = [obj.variables[n] for n, a in obj.data_vars.items() if {*a.dims} & {*dims}]
-    for variable in variables:
+    is_array = isinstance(obj, xr.DataArray)
+    for variable in (v for v in data_variables(obj).values() if is_array or {*v.dims} & {*dims}):
         data = unread_data(variable)
         if isinstance(data, np.ndarray):
             variable.data = snapshot(data)

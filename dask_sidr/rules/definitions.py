@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import xarray as xr
+from xarray.groupers import TimeResampler
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrValueError
@@ -127,6 +128,12 @@ class Bins(Rule):
         encoding = {PERIODS: periods.of_bins(frequency, labels, times, codes)}
         coordinate = xr.Variable((dim,), labels, {}, encoding)
         return Grouping(dim, axis, labels={dim: coordinate}, bounds="by value")
+
+    def _spelling(self, boundary: str) -> str:
+        """Return text that identifies the bins in any process, as a TimeResampler's repr cannot."""
+        if isinstance(rule := self.frequency, TimeResampler):
+            return str([rule.freq, rule.closed, rule.label, rule.origin, rule.offset])
+        return super()._spelling(boundary)
 
 
 class Whole(Rule):
@@ -363,13 +370,12 @@ class Repeat(Rule):
     def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
         """Return ``n`` groups for each cell of a dimension, each holding only that cell."""
         length = obj.sizes[dim]
-        n_out = checks.whole(f"the length of {dim!r} after {self}", length * self.n)
-        if self.n > _MOST_REPEATS:
+        if self.n > _MOST_REPEATS or length * self.n > checks.LARGEST_WHOLE:
             raise SidrValueError(
-                f"{self} is past the limit of {_MOST_REPEATS:,} positions for each cell of "
-                f"{dim!r}; pass a smaller n"
+                f"the length of {dim!r} after {self} is past the limit of {_MOST_REPEATS:,} "
+                "positions for each cell, or 2**60 in all; pass a smaller n"
             )
-        spacing = (0, length / n_out) if n_out else None
+        spacing = (0, 1 / self.n) if length else None
         return Grouping(dim, Repeated(length, self.n), coords="subdivided", spacing=spacing)
 
 

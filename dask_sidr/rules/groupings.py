@@ -1,86 +1,95 @@
 """Matches the rules of a query to an object's dimensions."""
 
 import numbers
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 
 import pandas as pd
 import xarray as xr
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
-from dask_sidr.inspection import Labelled, load_here
+from dask_sidr.inspection import Labelled, SameKind, load_here, named_variables
 from dask_sidr.rules.calendars import Frequency
 from dask_sidr.rules.definitions import RULES, Bins, Tiles, Whole
+from dask_sidr.rules.maps import is_map
 from dask_sidr.rules.rule import Grouping, Rule
 from dask_sidr.rules.weights import Weights
 
+Rules = Mapping[Hashable, object]
+"""The rules of a query as the user gave them, each under its name."""
 
-def merged_rules(shape: object, dims: Mapping[str, object]) -> dict[Hashable, object]:
-    """Return one dict of the rules that a query was given in ``shape`` and as keywords.
 
-    Weights have no name, so they are their own key. Raise if ``shape`` is anything else but a
-    mapping, or if a dimension is in both.
+def dims_of(obj: Labelled, name: Hashable, rule: object) -> tuple[Hashable, ...]:
+    """Return the dimensions of ``obj`` that a rule would group, if it is given under ``name``.
+
+    The result is empty if the object lacks that name or one of those dimensions.
     """
-    shape = {} if shape is None else {shape: shape} if isinstance(shape, Weights) else shape
-    if not isinstance(shape, Mapping):
-        raise SidrTypeError(
-            "shape must map dimensions to rules, as in {'time': 'MS', 'lat': 4}, or be Weights, "
-            f"not {checks.shown(shape)}"
-        )
-    if twice := [dim for dim in dims if dim in shape]:
-        raise SidrValueError(
-            f"{checks.listed(twice)} has a rule both in shape and as a keyword; give only one"
-        )
-    return {**shape, **dims}
+    if name in obj.sizes and not is_map(rule):
+        return (name,)
+    dims: tuple[Hashable, ...] = ()
+    if isinstance(rule, Weights | xr.DataArray):
+        dims = rule.over if isinstance(rule, Weights) else rule.dims
+    elif is_map(rule) or name in obj.coords:
+        # A Grouper may name a data variable, or a part of a date, as in "time.month".
+        with suppress(KeyError, AttributeError):
+            dims = obj[name].dims
+    return dims if set(dims) <= set(obj.sizes) else ()
 
 
-def check_names(objects: Sequence[Labelled], names: Collection[Hashable]) -> None:
-    """Raise unless each name is a dimension or a 1-d coordinate of one of the objects."""
+def nothing_to_group(objects: Sequence[Labelled], name: Hashable, rule: object) -> SidrValueError:
+    """Return the error for a rule under ``name`` that finds no dimension in any of the objects."""
     dims = dict.fromkeys(dim for obj in objects for dim in obj.sizes)
-    for name in names:
-        found = [obj.coords[name] for obj in objects if name in obj.coords]
-        if name in dims or any(coordinate.ndim == 1 for coordinate in found):
-            continue
-        if found and found[0].ndim:
-            raise SidrValueError(
-                f"the coordinate {name!r} spans {checks.listed(found[0].dims)}, and a rule needs "
-                "one dimension; give each of those a rule"
-            )
-        if found:
-            raise SidrValueError(
-                f"{name!r} is a scalar coordinate, and a rule needs a dimension; leave it out, "
-                f"or call expand_dims({name!r}) first"
-            )
-        if any(isinstance(obj, xr.Dataset) and name in obj.data_vars for obj in objects):
-            raise SidrValueError(
-                f"{name!r} is a data variable, and a rule needs a dimension or a coordinate; "
-                f"call set_coords({name!r}) first"
-            )
-        coords = [each for obj in objects for each in obj.coords]
-        keywords = [*coords, *dims, "boundary", "memory", "keyblocks"]
-        raise SidrValueError(
-            f"there is no dimension {name!r}{checks.suggestion(name, keywords)}; "
-            f"the dimensions are {checks.listed(dims)}"
+    coords = [each for obj in objects for each in obj.coords]
+    if isinstance(rule, Weights | xr.DataArray):
+        what = "weights" if isinstance(rule, Weights) else f"labels of {name!r}"
+        spanned = rule.over if isinstance(rule, Weights) else rule.dims
+        return SidrValueError(
+            f"the {what} span {checks.listed(spanned)}, but the data have {checks.listed(dims)}; "
+            "make them for the input's own grid"
         )
+    if name in coords:
+        return SidrValueError(
+            f"{name!r} is a scalar coordinate, and a rule needs a dimension; leave it out, "
+            f"or call expand_dims({name!r}) first"
+        )
+    if any(name in named_variables(obj) for obj in objects):
+        return SidrValueError(
+            f"{name!r} is a data variable, and a rule needs a dimension or a coordinate; "
+            f"call set_coords({name!r}) first"
+        )
+    keywords = [*coords, *dims, "boundary", "memory", "keyblocks"]
+    return SidrValueError(
+        f"there is no dimension {name!r}{checks.suggestion(name, keywords)}; "
+        f"the dimensions are {checks.listed(dims)}"
+    )
 
 
-def replaced_dims(obj: Labelled, names: Collection[Hashable]) -> dict[Hashable, Hashable]:
-    """Map each dimension whose rule is given under a coordinate's name to that name.
+def rule_names(obj: Labelled, rules: Rules) -> dict[Hashable, Hashable]:
+    """Map each queried dimension of ``obj`` to the name under which its rule is given.
 
-    Raise if two of the ``names`` stand for the same dimension.
+    Raise if a rule finds no dimension, if one that is no map finds several, or if a dimension gets
+    two rules.
     """
-    named: dict[Hashable, Hashable] = {}
-    for name in names:
-        dim = name if name in obj.sizes else obj.coords[name].dims[0]
-        if named.setdefault(dim, name) != name:
+    names: dict[Hashable, Hashable] = {}
+    for name, rule in rules.items():
+        if not (dims := dims_of(obj, name, rule)):
+            raise nothing_to_group([obj], name, rule)
+        if len(dims) > 1 and not is_map(rule):
             raise SidrValueError(
-                f"{named[dim]!r} and {name!r} both give a rule to the dimension {dim!r}; keep "
-                "one, or query the result of the first"
+                f"the coordinate {name!r} spans {checks.listed(dims)}, and a rule needs one "
+                "dimension; give each of those a rule"
             )
-    return {dim: name for dim, name in named.items() if name != dim}
+        for dim in dims:
+            if names.setdefault(dim, name) is not name:
+                raise SidrValueError(
+                    f"{names[dim]!r} and {name!r} both give a rule to the dimension {dim!r}; keep "
+                    "one, and apply another rule to its result"
+                )
+    return names
 
 
-def swapped(obj: Labelled, swaps: Mapping[Hashable, Hashable]) -> Labelled:
+def swapped(obj: SameKind, swaps: Mapping[Hashable, Hashable]) -> SameKind:
     """Return the object with coordinates in place of their dimensions, as ``swap_dims`` does.
 
     ``swaps`` maps each dimension to a coordinate along it, which may be lazy or a MultiIndex's

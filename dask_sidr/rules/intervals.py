@@ -13,7 +13,7 @@ import pandas as pd
 import xarray as xr
 
 from dask_sidr.errors import SidrValueError
-from dask_sidr.inspection import Labelled, SameKind, bounds_links, bounds_of, load_here
+from dask_sidr.inspection import Labelled, bounds_links, bounds_of, load_here
 from dask_sidr.rules.jumps import in_utc, steps_of, usual_step
 
 MIDDLES = "interval_middles"
@@ -47,27 +47,27 @@ class Middles:
 
 
 def with_middles(dataset: xr.Dataset) -> xr.Dataset:
-    """Return the Dataset with the middles of its time bounds in its coordinates' encoding.
+    """Note the middles of a Dataset's time bounds in its coordinates' encoding, and return it.
 
     A variable that is taken from it is then binned correctly, though it has no bounds.
     """
     for dim in bounds_of(dataset):
-        dataset = noted(dataset, dim)
-        middles = dataset.variables[dim].encoding.get(MIDDLES)
-        if middles and middles.at_ends:
-            dataset.variables[dim].attrs[STAMP_POSITION] = "end"
+        time = dataset.variables[dim]
+        time.encoding |= middles_note(dataset, dim)
+        if (middles := time.encoding.get(MIDDLES)) and middles.at_ends:
+            time.attrs[STAMP_POSITION] = "end"
     return dataset
 
 
-def noted(obj: SameKind, dim: Hashable) -> SameKind:
-    """Return the object with the middles of the time bounds of ``dim`` in its encoding.
+def middles_note(obj: Labelled, dim: Hashable) -> dict[str, Middles | None]:
+    """Return the entry for the encoding of ``dim`` that holds the middles of its time bounds.
 
-    The encoding gets None if the stamps can be binned as they are. An object without usable bounds
-    is returned unchanged.
+    Its value is None if the stamps can be binned as they are. There is no entry if that is noted
+    already, or if the object has no usable bounds.
     """
-    stamps, time = _stamps(obj, dim), obj.coords.variables.get(dim)
-    if stamps is None or time is None or time.encoding.get(MIDDLES, True) is None:
-        return obj
+    stamps = _stamps(obj, dim)
+    if stamps is None or obj.coords.variables[dim].encoding.get(MIDDLES, True) is None:
+        return {}
     for name in bounds_of(obj).get(dim, ()):
         bounds = obj[name].variable.transpose(dim, ...)
         if bounds.shape[1:] != (2,):
@@ -79,17 +79,10 @@ def noted(obj: SameKind, dim: Hashable) -> SameKind:
         if _calendar(edges) != _calendar(in_utc(stamps)):
             continue
         if _stamps_serve(stamps[rows], edges):
-            return with_note(obj, dim, None)
+            return {MIDDLES: None}
         if middles := _middles(stamps, load_here(bounds)):
-            return with_note(obj, dim, middles)
-    return obj
-
-
-def with_note(obj: SameKind, dim: Hashable, middles: Middles | None) -> SameKind:
-    """Return a shallow copy of the object whose time coordinate carries these middles."""
-    obj = obj.copy(deep=False)
-    obj.coords.variables[dim].encoding[MIDDLES] = middles
-    return obj
+            return {MIDDLES: middles}
+    return {}
 
 
 def needs_bounds(obj: Labelled, dim: Hashable) -> bool:

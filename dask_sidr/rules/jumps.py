@@ -37,13 +37,11 @@ def jumps_in(times: pd.Index) -> np.ndarray:
     """
     steps = steps_of(times)
     longest = _LONGEST_STEP * usual_step(steps)
-    after = np.flatnonzero(steps > longest) + 1
-    if len(after) and hasattr(times[0], "month"):
-        rest = steps[after - 1] - _DAY_SECONDS
-        doubtful = after[(rest > 0) & (rest <= longest)]
-        skipping = [at for at in doubtful if _skips_leap_day(times[at - 1 : at + 1])]
-        after = np.setdiff1d(after, np.array(skipping, np.int64))
-    return after
+    is_jump, rest = steps > longest, steps - _DAY_SECONDS
+    if times.dtype.kind in "MO":
+        for at in np.flatnonzero(is_jump & (rest > 0) & (rest <= longest)):
+            is_jump[at] = not _skips_leap_day(times[at : at + 2])
+    return np.flatnonzero(is_jump) + 1
 
 
 def steps_of(times: pd.Index) -> np.ndarray:

@@ -4,47 +4,26 @@ Those and `Weights` are called a *map* here. A cell's *code* is the number of it
 has none.
 """
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
-from typing import Literal, TypeGuard
+from collections.abc import Collection, Hashable
+from typing import TypeGuard
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from xarray.groupers import Grouper, Resampler
+from xarray.groupers import Grouper, Resampler, SeasonGrouper
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
-from dask_sidr.inspection import Labelled, load_here, named_variables
+from dask_sidr.inspection import Labelled, data_variables, load_here
 from dask_sidr.planner.axes import Listed
 from dask_sidr.rules.alignment import aligned
 from dask_sidr.rules.definitions import Whole
-from dask_sidr.rules.rule import Grouping, Groupings, Rule
+from dask_sidr.rules.intervals import at_middles
+from dask_sidr.rules.rule import Grouping
 from dask_sidr.rules.sparse import weighted_groupings
 from dask_sidr.rules.weights import Weights
 
 Map = xr.DataArray | Grouper | Weights
-
-
-@dataclass(frozen=True, eq=False)
-class MatchedMap(Rule):
-    """The rule that a map gives to each of the input's dimensions ``dims`` that it spans.
-
-    Dimensions that are flattened into one have a single entry in ``groupings``, under the first.
-    """
-
-    # Users' stores hold a hash of this word.
-    kind: Literal["labels", "weights"]
-    dims: tuple[Hashable, ...]
-    groupings: Groupings
-
-    def _spelling(self, boundary: str) -> str:
-        """Return the fixed text that stands for the map in the identity of a query."""
-        return self.kind
-
-    def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
-        """Return the groups that begin with this dimension, or else drop it."""
-        return self.groupings.get(dim) or Whole()._grouping(obj, dim, boundary)
 
 
 def is_map(rule: object) -> TypeGuard[Map]:
@@ -52,88 +31,55 @@ def is_map(rule: object) -> TypeGuard[Map]:
     return isinstance(rule, Map) and not isinstance(rule, Resampler)
 
 
-def mapped_dims(obj: Labelled, name: Hashable, rule: object) -> tuple[Hashable, ...]:
-    """Return the dimensions that a map or a Grouper of the variable ``name`` would group.
+def map_groupings(
+    obj: Labelled, name: Hashable, rule: Map, dims: Collection[Hashable]
+) -> dict[Hashable, Grouping]:
+    """Return the groups that labels, weights or a Grouper of the variable ``name`` make.
 
-    The result is empty if the object lacks that variable or one of those dimensions.
+    Each of the ``dims`` that the map spans gets an entry. Where several are flattened into one, the
+    first has the groups, and the others are dropped.
     """
-    if isinstance(rule, Weights):
-        return rule.over if set(rule.over) <= set(obj.sizes) else ()
-    try:
-        dims = rule.dims if isinstance(rule, xr.DataArray) else obj[name].dims
-    except (KeyError, AttributeError):
-        return ()
-    return dims if set(dims) <= set(obj.sizes) else ()
-
-
-def by_dimension(
-    obj: Labelled, rules: Mapping[Hashable, object]
-) -> tuple[Labelled, dict[Hashable, object]]:
-    """Replace each map among the rules by a `Rule` under each dimension that it spans.
-
-    Return the object without the variables that served as maps, and the new rules.
-    """
-    found = {name: rule for name, rule in rules.items() if not is_map(rule)}
-    maps = {name: _matched(obj, name, rule) for name, rule in rules.items() if is_map(rule)}
-    for name, rule in maps.items():
-        for dim in rule.dims:
-            if found.setdefault(dim, rule) is not rule:
-                what = "weights" if rule.kind == "weights" else f"labels of {name!r}"
-                raise SidrValueError(
-                    f"the {what} span {dim!r}, which has another rule; keep one, or "
-                    "query the result of the first"
-                )
-    held = named_variables(obj)
-    candidates = (maps.keys() & held.keys()) - obj.sizes.keys()
-    used = [name for name in candidates if set(held[name].dims) == set(maps[name].dims)]
-    return obj.drop_vars(used), found
-
-
-def _matched(obj: Labelled, name: Hashable, rule: Map) -> MatchedMap:
-    """Compute the groups that labels, weights or a Grouper of the variable ``name`` make."""
-    if not (dims := mapped_dims(obj, name, rule)):
-        raise _no_dimensions(obj, name, rule)
     # In the data's own order, laying the dimensions end to end moves nothing.
-    arrays = [obj] if isinstance(obj, xr.DataArray) else obj.data_vars.values()
-    order = [*max((array.dims for array in arrays), key=len, default=()), *obj.sizes]
+    order = [
+        *max((each.dims for each in data_variables(obj).values()), key=len, default=()),
+        *obj.sizes,
+    ]
     dims = tuple(sorted(dims, key=order.index))
     if isinstance(rule, Weights):
-        return MatchedMap("weights", dims, weighted_groupings(obj, rule, dims))
+        groupings = weighted_groupings(obj, rule, dims)
+    else:
+        groupings = {dims[0]: _labelled_grouping(obj, name, rule, dims)}
+    groupings = {dim: groupings.get(dim) or Whole()._grouping(obj, dim, "exact") for dim in dims}
+    for grouping in groupings.values():
+        # Users' stores hold a hash of these words.
+        grouping.axis.spelling = "weights" if isinstance(rule, Weights) else "labels"
+    return groupings
+
+
+def _labelled_grouping(
+    obj: Labelled, name: Hashable, rule: xr.DataArray | Grouper, dims: tuple[Hashable, ...]
+) -> Grouping:
+    """Return one group for each label of an array, or of a Grouper of the variable ``name``.
+
+    The groups cover the cells of ``dims``, laid end to end. Seasons are assigned by the middle of
+    the time bounds, as for any calendar rule.
+    """
     if isinstance(rule, xr.DataArray):
         array = aligned(f"the labels of {name!r}", rule, obj).transpose(*dims)
         codes, labels = _sorted_codes(name, array)
     else:
-        array = obj[name].transpose(*dims)
+        dated = at_middles(obj, name) if isinstance(rule, SeasonGrouper) else obj
+        array = dated[name].transpose(*dims)
         codes, labels = _grouper_codes(name, rule, array)
     kept = ("long_name", "standard_name", "units", "flag_values", "flag_meanings")
     labels.attrs = {key: array.attrs[key] for key in kept if key in array.attrs}
-    grouping = Grouping(
+    return Grouping(
         dims[0],
         listed_axis(codes, labels.size),
         "replaced",
         labels={labels.dims[0]: labels},
         merged=dims[1:],
         remark=f"over all cells of the same {labels.dims[0]}",
-    )
-    return MatchedMap("labels", dims, {dims[0]: grouping})
-
-
-def _no_dimensions(obj: Labelled, name: Hashable, rule: object) -> SidrValueError:
-    """Return the error for a map or a Grouper that spans no dimensions of the data."""
-    if isinstance(rule, Weights):
-        return SidrValueError(
-            f"the weights span {checks.listed(rule.over)}, but the data have "
-            f"{checks.listed(obj.sizes)}; make weights for the input's own grid"
-        )
-    if isinstance(rule, xr.DataArray):
-        return SidrValueError(
-            f"the labels of {name!r} span {checks.listed(rule.dims) if rule.dims else 'nothing'}, "
-            f"but the data have {checks.listed(obj.sizes)}; give labels on the data's own grid"
-        )
-    return SidrValueError(
-        f"a {type(rule).__name__} needs a variable or coordinate along some dimension, and "
-        f"{name!r} is none{checks.suggestion(name, obj.coords)}; name one of "
-        f"{checks.listed(obj.coords)}"
     )
 
 

@@ -74,15 +74,15 @@ class Grouping:
         return next(iter(self.new_sizes or self.labels), self.dim)
 
     @property
-    def has_owners(self) -> bool:
-        """Return whether each cell belongs to at most one group, as ``expand`` requires.
-
-        A step of a windowed cycle counts as belonging only to the group of its own date.
-        """
-        return self.axis.disjoint or self.steps is not None
+    def dims(self) -> tuple[Hashable, ...]:
+        """Return the input's dimensions whose cells ``axis`` covers, laid end to end."""
+        return self.dim, *self.merged
 
     def owners(self) -> np.ndarray:
-        """Return the number of the group that each cell belongs to, or -1 if there is none."""
+        """Return the number of the group that each cell belongs to, or -1 if there is none.
+
+        A step of a windowed cycle belongs only to the group of its own date.
+        """
         owners = np.full(self.axis.n_in, -1)
         if self.steps:
             owners[self.steps.positions] = self.steps.codes

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import xarray as xr
+from xarray.groupers import TimeResampler
 
 import dask_sidr as sidr
 from tests.cluster.trial import PATIENCE, local_client
@@ -53,3 +54,12 @@ def test_a_whole_analysis_resumes_under_another_plan(tmp_path):
     p90 = loaded.groupby("date.month").map(lambda g: g.quantile(0.9, "date"))
     hot = loaded > p90.sel(month=loaded.date.dt.month)
     np.testing.assert_allclose(found, 100 * hot.resample(date="YS").mean())
+
+
+def test_a_store_is_updated_under_an_equal_resampler(tmp_path):
+    days = xr.DataArray(np.ones(59), {"time": xr.date_range("2001", periods=59)}, name="v")
+    with local_client() as client:
+        for length, rule in (31, TimeResampler("MS")), (59, TimeResampler("MS")):
+            sums = sidr.query(days[:length], time=rule).sum()
+            found = sidr.submit(sums, client, to=tmp_path / "v.zarr", update=True).result(PATIENCE)
+    np.testing.assert_array_equal(found, [31, 28])

@@ -237,3 +237,12 @@ def test_a_dataset_is_the_same_from_other_processes():
     xr.testing.assert_identical(
         results[1].compute(scheduler="processes", num_workers=1), results[0]
     )
+
+
+def test_statistics_of_agg_must_agree_on_a_dimension_that_their_weights_add():
+    pairs = sidr.query(line([1.0, 3]), x=2)
+    weights = xr.DataArray([1, 10], {"basin": ["north", "south"]})
+    found = pairs.agg(a=("sum", {"weights": weights}), b=("sum", {"weights": 2 * weights}))
+    assert found.b.sel(basin="south") == 80
+    with pytest.raises(sidr.SidrError, match="'basin' different labels"):
+        pairs.agg(a=("sum", {"weights": weights}), b=("sum", {"weights": weights[::-1]}))

@@ -9,7 +9,11 @@ from dask_sidr.settings import setting
 
 
 def budget_of(memory: object, keyblocks: object) -> Budget:
-    """Check the arguments of ``query`` and Dask's settings, and return them as a budget."""
+    """Return the limits on memory and blocks that a query is planned within.
+
+    ``memory`` and ``keyblocks`` are the user's arguments to ``query``, which are checked here, and
+    None means the default. The rest comes from Dask's settings and the current cluster.
+    """
     held = setting("held-memory")
     return Budget(
         memory=None if memory is None else checks.size_bytes("memory", memory),

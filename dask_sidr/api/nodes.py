@@ -26,7 +26,6 @@ def node_query(
     ``path`` is its place in a DataTree, if it is a node of one.
     """
     names = rule_names(obj, rules)
-    checks.no_query_planning()
     if isinstance(obj, xr.DataArray):
         checks.unwrapped("the array" if obj.name is None else repr(obj.name), obj.variable)
     held = named_variables(obj)

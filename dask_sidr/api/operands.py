@@ -27,9 +27,10 @@ from dask_sidr.rules.groupings import swapped
 
 
 def with_operand(statistic: Statistic, node: NodeQuery) -> Statistic:
-    """Return the statistic with its operand checked, and aligned with the node's data.
+    """Return the statistic with its second array checked, and aligned with a query's data.
 
-    An operator that needs an operand and was given none gets the queried coordinate.
+    That array is the weights, the second variable, or the labels that ``idxmax`` picks from. An
+    operator that needs one and was given none gets the queried coordinate.
     """
     spec, given = OPERATORS[statistic.name].as_called(statistic), statistic.operand
     if not node.inputs:
@@ -53,10 +54,11 @@ def with_operand(statistic: Statistic, node: NodeQuery) -> Statistic:
 
 
 def _with_weights(statistic: Statistic, weights: xr.DataArray) -> Statistic:
-    """Return a statistic of two variables whose operand is ``other + 1j * weights``.
+    """Return a covariance, correlation or slope with weights added to its second variable.
 
-    Tasks form that from the two arrays as they read them. The statistic keeps the dtype of
-    ``other``, which the result's follows.
+    A statistic has one operand, so that becomes the complex array ``other + 1j * weights``, which
+    tasks form as they read the two. The statistic records the dtype of ``other``, which the
+    result's follows.
     """
     checks.holds("weights", weights.dtype, "biuf", "real numbers")
     given = statistic.operand, _with_check(weights, _not_negative)

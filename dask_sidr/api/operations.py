@@ -426,7 +426,10 @@ class Query(Generic[T]):
         return self._beside(Statistic("transform", **fields), others)
 
     def _beside(self, statistic: Statistic, others: Sequence["AnyQuery"]) -> T:
-        """Return the result of a user's function, which gets the groups of ``others`` too."""
+        """Return the lazy result of ``apply`` or ``transform``, as ``statistic`` describes it.
+
+        The user's function gets each group of this query, and the same group of each of ``others``.
+        """
         for other in (other for other in others if not isinstance(other, Query)):
             raise SidrTypeError(
                 f"{statistic.name} takes further queries after its function, not "

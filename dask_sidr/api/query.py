@@ -1,6 +1,7 @@
 """``query``: gives dimensions their rules, and returns the object that offers the operators."""
 
 from collections.abc import Mapping
+from typing import cast
 
 import xarray as xr
 
@@ -112,4 +113,5 @@ def query(
     rules = checks.with_keywords("shape", named, dims)
     if isinstance(obj, xr.DataTree):
         return Query(obj.copy(deep=False), tree_queries(obj, rules, boundary, budget), rules)
-    return Query(obj, {"": node_query(obj, rules, boundary, budget)}, rules)
+    node = node_query(obj, rules, boundary, budget)
+    return Query(cast(T, node.given), {"": node}, rules)

@@ -130,7 +130,11 @@ def _rechunked_node(obj: Labelled, sizes: Sizes, budget: Budget) -> Labelled:
 def _set_chunks(
     variable: xr.Variable, sizes: Sizes, budget: Budget, move: Callable[..., da.Array]
 ) -> None:
-    """Give a variable new chunks in place. ``move`` rechunks it, unless it is in memory."""
+    """Give a variable, in place, the chunks that ``sizes`` gives by dimension.
+
+    A Dask array is rechunked by ``move(array, chunks)``, and values in memory are simply chunked.
+    Indexes and scalars stay as they are.
+    """
     if isinstance(variable, xr.IndexVariable) or not variable.ndim:
         return
     kept = zip(variable.dims, variable.chunks or variable.shape, strict=True)
@@ -168,9 +172,11 @@ def _is_whole(value: object) -> bool:
 def _cut_to_fit(
     variable: xr.Variable, fixed: Mapping[Hashable, int], budget: Budget
 ) -> dict[Hashable, int]:
-    """Return lengths for a variable's other dimensions, if its chunks are too large with ``fixed``.
+    """Return chunk lengths for a variable's other dimensions that keep its chunks small enough.
 
-    The first dimensions are cut first, which leaves the longest runs of neighbouring cells.
+    ``fixed`` has the lengths that are settled, where -1 is a whole dimension. The result has only
+    the dimensions that must be cut. The first ones are cut first, which leaves the longest runs of
+    neighbouring cells.
     """
     limit = min(_FITTED_BYTES, parse_bytes(dask.config.get("array.chunk-size")))
     if budget.memory or budget.cluster.worker_bytes:

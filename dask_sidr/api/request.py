@@ -76,8 +76,10 @@ class Request:
         self._result.block_map.find(self._regions, "first")
 
     def open(self) -> tuple[Destination, list[int]]:
-        """Create or reopen the output, and return the job's destination and the numbers of the
-        ``first`` blocks.
+        """Create or reopen the output, if there is one, and prepare the result's blocks for it.
+
+        Return where the job is to put its blocks, and the numbers of those in the ``first``
+        regions.
         """
         job_result = self._result
         destination: Destination = MemoryDestination(job_result)
@@ -101,9 +103,7 @@ class Request:
 
 
 def needs_store(name: str, value: object, to: object) -> bool:
-    """Return the value of the flag ``name``, and refuse True unless the output ``to`` is a Zarr
-    store.
-    """
+    """Return the flag ``name`` as a bool. Refuse True unless the output ``to`` is a Zarr store."""
     if (wanted := checks.flag(name, value)) and (to is None or locate(to).suffix != ".zarr"):
         raise SidrValueError(f"{name}=True needs a Zarr store as its output; end that in .zarr.")
     return wanted
@@ -116,10 +116,9 @@ def _chosen_chunks(job_result: JobResult) -> dict[Hashable, tuple[int, ...]]:
 
 
 def _job_result(result: object, regular: bool) -> JobResult:
-    """Check that ``result`` is something lazy that a job can compute, and wrap it as a
-    ``JobResult``.
+    """Return ``result`` wrapped for a job, or raise unless it is lazy and its chunks are known.
 
-    ``regular`` rechunks it to suit a store.
+    With ``regular``, it is rechunked into blocks of equal size, as a store needs.
     """
     if isinstance(result, Hits):
         return HitsResult(result)

@@ -71,10 +71,10 @@ def _outer_edges(grouping: Grouping, bounds: np.ndarray) -> np.ndarray:
 def _edges_across_seam(
     grouping: Grouping, old: np.ndarray, new: np.ndarray, bounds: np.ndarray
 ) -> np.ndarray:
-    """Return the outer pair of bounds of each group of longitudes.
+    """Return the outer pair of bounds of each group of longitudes that jump by 360 degrees.
 
-    ``old`` and ``new`` are the longitudes of cells and of groups. A group that crosses the seam
-    gets bounds around its label, even past 180 or 360 degrees.
+    ``old`` and ``bounds`` are the cells' longitudes and bounds, and ``new`` the groups' longitudes.
+    A group that crosses the jump gets bounds around its label, even past 180 or 360 degrees.
     """
     turns = seam_turns(old)
     unwrapped = bounds + 360 * np.round(turns[:, None] + (old[:, None] - bounds) / 360)

@@ -28,9 +28,10 @@ Steps = Sequence[tuple[int, Grouping]]
 
 
 def relabelled(name: Hashable, variable: xr.Variable, groupings: Sequence[Grouping]) -> xr.Variable:
-    """Return a coordinate of numbers or dates averaged over tiles and subdivided for repeats.
+    """Return the coordinate ``name`` of numbers or dates for the groups of these dimensions.
 
-    Longitudes are averaged on the circle. The result is lazy if the coordinate is.
+    Its values are averaged over tiles, longitudes on the circle, and interpolated where cells are
+    repeated. The result is lazy if the coordinate is.
     """
     if isinstance(variable.dtype, pd.DatetimeTZDtype):
         # Means are taken in UTC, where no hour is skipped or repeated.
@@ -66,7 +67,11 @@ def _label_dtype(dtype: np.dtype, groupings: Sequence[Grouping]) -> np.dtype:
 
 
 def _of_numbers(steps: Steps, dtype: np.dtype, values: np.ndarray) -> np.ndarray:
-    """Return numeric labels averaged over tiles, skipping NaN, then subdivided for repeats."""
+    """Return a numeric coordinate's values for a result's grid, as ``dtype``.
+
+    ``steps`` pairs each array axis that changes with its groups. Values are averaged over tiles,
+    skipping NaN, and then interpolated where cells are repeated.
+    """
     # Floats are summed in their own precision, so that labels align with those of coarsen.
     values = values.astype(dtype)
     tiles = [(number, each.axis) for number, each in steps if each.coords == "averaged"]

@@ -44,9 +44,11 @@ def with_default_count(
 
 
 def with_valid_weight(statistic: Statistic, over: Sequence[Grouping]) -> Statistic:
-    """Return the statistic with the ``min_valid`` of any `Weights` among the rules.
+    """Return the statistic with the share of each group's weight that must be valid.
 
-    A position of such weights is NaN if it has no valid cell, so a sum also gets ``min_count=1``.
+    That is the largest ``min_valid`` of any `Weights` among the groupings ``over``. Under such
+    weights a position with no valid cell is NaN, so a sum also gets ``min_count=1``. Without any,
+    the statistic is returned as it is.
     """
     shares = [each.weights.min_valid for each in over if each.weights]
     if not shares or not OPERATORS[statistic.name].takes_min_count:

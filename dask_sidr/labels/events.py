@@ -36,7 +36,11 @@ _UNTRUE = (
 
 
 def events_of(node: NodeQuery, statistic: Statistic, times: xr.DataArray) -> Hits:
-    """Return the lazy events of a DataArray, whose queried dimension has the labels ``times``."""
+    """Return a lazy table of the runs of true cells in a query's DataArray.
+
+    ``statistic`` says which runs count, and has any array to summarise over each. ``times`` has the
+    labels of the queried dimension, from which starts and ends are taken.
+    """
     ((name, old),) = node.inputs.items()
     along, of, budget = node.groupings[times.dims[0]], statistic.operand, node.budget
     if of is not None and (extra := [dim for dim in of.dims if dim not in old.dims]):

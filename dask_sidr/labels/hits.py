@@ -150,7 +150,10 @@ class HitLabels:
         return xr.Dataset({self.name: value}, self._coords_at(self._cells(index), named))
 
     def sort_keys(self, records: Records) -> list[np.ndarray]:
-        """Return the keys by which records are ordered. The first is a position along one axis."""
+        """Return arrays by which to sort these records into row-major order, the main key first.
+
+        They are the positions of the records' cells along each dimension.
+        """
         return list(self._cells(records["index"]).values()) or [records["index"]]
 
     def sample(self, dtype: np.dtype) -> xr.Dataset:

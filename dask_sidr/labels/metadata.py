@@ -39,7 +39,10 @@ def result_encoding(variable: xr.Variable, dtype: np.dtype) -> dict[str, object]
 def like(
     variable: xr.Variable, dims: Sequence[Hashable], data: np.ndarray | da.Array | pd.Index
 ) -> xr.Variable:
-    """Return ``data`` as new labels or bounds, with what stays true of the old ones' metadata."""
+    """Return ``data`` as a Variable that replaces the coordinate or bounds ``variable``.
+
+    It gets those attributes and that part of the encoding which stay true on a new grid.
+    """
     attrs = without(described(variable, OPERATORS["mean"], data.dtype), _SPACING)
     encoding = result_encoding(variable, data.dtype)
     if variable.encoding.get(MIDDLES, True) is None:

@@ -18,7 +18,11 @@ _YEAR = pd.Timedelta(days=360)
 
 
 def check_days(what: str, ours: Mapping[Hashable, str], theirs: Mapping[Hashable, str]) -> None:
-    """Refuse ``what`` if its labels' attributes number days of the year unlike the rule's."""
+    """Raise if two ``dayofyear`` coordinates give different dates the same number.
+
+    ``ours`` and ``theirs`` are the attributes of the query's coordinate and of that of ``what``.
+    Nothing is refused unless both record their calendar and their treatment of leap days.
+    """
     recorded = all(key in attrs for key in _CYCLE_KEYS for attrs in (ours, theirs))
     if recorded and _numbering(ours) != _numbering(theirs):
         said, due = (

@@ -85,10 +85,11 @@ def with_operand_units(attrs: Attrs, spec: OperatorSpec, old: Attrs, operand: At
 
 
 def _applied(old: xr.Variable, spec: OperatorSpec) -> tuple[OperatorSpec, str]:
-    """Return the operator's record, adjusted to what its result can claim for this variable.
+    """Return the description ``spec`` of an operator, adjusted to the variable that it reduces.
 
-    It can claim less for booleans, flags, undecoded times and some packed numbers. The second
-    value is the words to put before the variable's name, such as "the codes of ".
+    A result keeps fewer names and units if ``old`` holds booleans, flags, undecoded times or
+    certain packed numbers. The second value is the words to put before the variable's name in
+    ``long_name``, such as "the codes of ".
     """
     attrs = old.attrs
     is_mask = str(attrs.get("standard_name")).endswith("_binary_mask")

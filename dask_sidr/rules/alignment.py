@@ -172,7 +172,11 @@ def _by_values(
 
 
 def _agrees(coordinate: _Shared, positions: Positions) -> bool:
-    """Return whether data and operand have equal values of a coordinate at the matched cells."""
+    """Return whether a coordinate has the same values in the data and in a second array.
+
+    ``positions`` gives each cell's place in that array, by dimension. Cells that it lacks, and
+    missing values, are not compared.
+    """
     found = {dim: positions[dim] for dim in coordinate.dims & positions.keys()}
     ours = coordinate.ours.isel({d: at >= 0 for d, at in found.items()}, missing_dims="ignore")
     theirs = coordinate.theirs.isel(
@@ -205,9 +209,10 @@ def _positions_in(ours: pd.Index, theirs: pd.Index, circular: bool) -> np.ndarra
 
 
 def _interleave(ours: pd.Index, theirs: pd.Index, found: np.ndarray, circular: bool) -> bool:
-    """Return whether unmatched labels of two grids lie less than a step from each other.
+    """Return whether labels that found no match lie less than a step from unmatched ``theirs``.
 
-    That tells different grids from parts of one grid. Uneven whole numbers are names, not a grid.
+    ``found`` has the position of each of ``ours`` in ``theirs``, or -1. True means two different
+    grids, and not two parts of one. Uneven whole numbers are taken for names, and give False.
     """
     spare = np.setdiff1d(np.arange(len(theirs)), found)
     if not spare.size or not _are_numbers(ours, theirs):

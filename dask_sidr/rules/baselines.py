@@ -11,10 +11,11 @@ from dask_sidr.rules.rule import Grouping
 
 
 def by_year(cycle: Grouping, cells: np.ndarray) -> tuple[Baseline, np.ndarray]:
-    """Return the steps of a cycle's baseline, sorted as the bootstrap's kernel needs them.
+    """Return the time steps of a baseline, sorted by their group in a cycle and by year.
 
-    ``cells`` has the baseline's ascending positions, all of which must have a time. The second
-    result says which threshold each step of the whole record is compared with, or -1 for none.
+    That is the form in which the bootstrap of ``exceeds`` swaps years. ``cells`` has the baseline's
+    ascending positions, all of which must have a time. The second result says which threshold each
+    step of the whole record is compared with, or -1 for none.
     """
     assert cycle.steps is not None
     times = cycle.steps.times[pd.Index(cycle.steps.positions).get_indexer(cells)]

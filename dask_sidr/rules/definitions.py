@@ -101,7 +101,7 @@ class Tiles(Rule):
         return Grouping(dim, axis, coords="averaged", bounds="by position", spacing=spacing)
 
     def _starts(self, lowest: int, highest: int) -> range:
-        """Return the first positions of the tiles that start from ``lowest`` to ``highest``."""
+        """Return the positions at which tiles start, from ``lowest`` to ``highest`` inclusive."""
         skipped = max(0, -((self.offset - lowest) // self.stride))
         return range(self.offset + skipped * self.stride, highest + 1, self.stride)
 

@@ -44,9 +44,11 @@ class Periods:
 def of_bins(
     rule: Frequency, labels: pd.Index, times: pd.Index, codes: np.ndarray
 ) -> Periods | None:
-    """Return the periods of calendar bins, or None unless they are known and hold their steps.
+    """Return the dates at which each calendar bin of the frequency ``rule`` begins and ends.
 
-    ``times`` are the sorted steps, and ``codes`` has the bin of each.
+    ``labels`` are those of the bins, ``times`` the sorted steps, and ``codes`` the bin of each
+    step. Return None if the dates cannot be worked out, or if some step lies outside those of its
+    bin.
     """
     if not isinstance(labels, pd.DatetimeIndex | xr.CFTimeIndex) or not len(labels):
         return None

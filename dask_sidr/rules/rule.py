@@ -141,7 +141,7 @@ class Rule:
 
 
 def flat_dims(dims: Iterable[Hashable], groupings: Iterable[Grouping]) -> list[Hashable]:
-    """Return the ``dims`` that are left once those of each map are flattened into its first."""
+    """Return ``dims`` without those that a grouping lays end to end after its own dimension."""
     inner = {dim for grouping in groupings for dim in grouping.merged}
     return [dim for dim in dims if dim not in inner]
 

@@ -69,6 +69,7 @@ CALLS = {
     "truth of NaN": lambda ds: (ds.a * 0).any("x"),
     "date of peak": lambda ds: ds.a.idxmax("when").dt.dayofyear,
     "place of least": lambda ds: ds[["n"]].argmin("when"),
+    "place of peak": lambda ds: ds.a.argmax("when"),
     "running sum": lambda ds: ds.cumsum("when"),
     "yearly running sum": lambda ds: ds.a.resample(when="YS").cumsum(),
     "seasonal running sum": lambda ds: ds[["a"]].groupby("when.season").cumsum(),

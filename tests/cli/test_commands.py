@@ -113,6 +113,14 @@ def test_run_refuses_before_writing(ds, on, options, words):
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
+@pytest.mark.filterwarnings("default")
+def test_help_is_whole_and_a_warning_is_one_line(ds, sh):
+    assert "Commands:\n" in sh("").output and "Commands:\n" in sh("-h").stdout
+    ds.assign(note=("lat", list("abcd"))).to_netcdf("noted.nc")
+    (message,) = sh("explain noted.nc --over lat=2 --op mean").stderr.splitlines()
+    assert message.startswith("Warning: ") and "'note'" in message
+
+
 def test_bad_sources_and_commands(ds, sh):
     Path("page.nc").write_text("<html>Not found</html>")
     assert_refused(sh("explain page.nc --over time=MS --op max"), "page.nc")

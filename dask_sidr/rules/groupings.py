@@ -83,8 +83,8 @@ def rule_names(obj: Labelled, rules: Rules) -> dict[Hashable, Hashable]:
         for dim in dims:
             if names.setdefault(dim, name) is not name:
                 raise SidrValueError(
-                    f"{names[dim]!r} and {name!r} both give a rule to the dimension {dim!r}; keep "
-                    "one, and apply another rule to its result"
+                    f"the dimension {dim!r} has another rule: {names[dim]!r} and {name!r} both "
+                    "give a rule to it; keep one, or query the result of the first"
                 )
     return names
 

@@ -104,3 +104,17 @@ def test_explain_adds_up_the_nodes():
 def test_refusals(message, mistake):
     with pytest.raises(sidr.SidrError, match=message):
         mistake()
+
+
+def test_a_query_shows_the_rules_of_each_node():
+    assert repr(sidr.query(tree(), x=2)).splitlines()[1:3] == [
+        "  a: x=2: 4 -> 2",
+        "  b: x=2: 6 -> 3",
+    ]
+
+
+def test_a_further_query_is_paired_node_by_node():
+    pairs = sidr.query(tree(), x=2)
+    assert_array_equal(pairs.apply(np.dot, pairs)["b/v"], [1, 13, 41])
+    with pytest.raises(sidr.SidrError, match="no queried node at 'b'"):
+        pairs.apply(np.dot, sidr.query(tree().drop_nodes("b"), x=2))

@@ -257,3 +257,13 @@ def test_durations_are_written(client, suffix, tmp_path):
     # Bounds are in the units of their coordinate.
     stored = xr.load_dataset(tmp_path / f"job{suffix}", decode_timedelta=False)
     assert_array_equal(stored.step_bnds / stored.step[0], [[0, 4], [4, 8]])
+
+
+def test_averaged_cell_areas_and_broken_formulas_lose_their_standard_names():
+    level = ("lev", [0.5], {"formula_terms": "ps: ps", "standard_name": "sigma_level"})
+    area = ("x", [1.0, 3], {"standard_name": "cell_area"})
+    ds = xr.Dataset({"ps": ("x", [5.0, 7], {"cell_measures": "area: area"})})
+    query = sidr.query(ds.assign_coords(lev=level, area=area), x=2)
+    assert query.mean().area.attrs == {"long_name": "mean of the input's cell area"}
+    assert query.mean().lev.attrs == level[2]
+    assert query.agg(top="max").lev.attrs == {"long_name": "sigma level"}

@@ -151,3 +151,9 @@ def test_the_bounds_of_a_statistic_are_not_expanded(use_cftime, as_dataset):
     assert set(found.data_vars) == {"tas", "level_bnds"}
     assert_array_equal(found.tas, [[1]] * 31 + [[2]] * 28)
     assert_array_equal(found.level_bnds, [[0, 10]])
+
+
+def test_a_statistic_under_another_name_takes_the_order_of_the_widest_variable():
+    months = sidr.query(climate(), time="MS")
+    stat = months.max().tas.rename("top").transpose("lon", "lat", "time")
+    assert_array_equal(months.expand(stat), months.expand(months.max()).tas)

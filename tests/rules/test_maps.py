@@ -164,3 +164,11 @@ def test_a_map_of_three_dimensions_beside_another():
     assert_same(query.max(), array.groupby(first).max().groupby(second).max())
     cells = array.values[first.values == 0][:, second.T.values == 0]
     assert query.apply(lambda group: group[3, 2])[0, 0] == cells[3, 2]
+
+
+def test_a_grouper_may_name_a_part_of_a_date_or_a_data_variable():
+    array, lazy, _ = sample()
+    found = sidr.query(lazy, {"when.year": UniqueGrouper()}).max()
+    assert_same(found, array.groupby("when.year").max())
+    ds = array.to_dataset().assign(kind=("row", [2, 0, 2, 5, 0]))
+    assert_same(sidr.query(ds, kind=UniqueGrouper()).max().v, array.groupby(ds.kind).max())

@@ -39,10 +39,6 @@ class BlockWriter:
                 self.location.put(self._key(position), data, self._is_wanted)
                 self.location.mark(mark_of(self._key(position), len(data)))
 
-    def __dask_tokenize__(self) -> tuple[str, ...]:
-        """Identify the writer to Dask by its store and variable, without any credentials."""
-        return type(self).__name__, self.location.name, self.owner, self.variable
-
     def read(self, position: Position) -> np.ndarray:
         """Return the values of a stored block. Raise an OSError if it is missing or damaged."""
         with self.location.errors("read", "submit the same query again to restore it"):

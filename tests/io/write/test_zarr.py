@@ -156,6 +156,16 @@ def test_a_straggler_cannot_write_into_a_replaced_store(out):
     xr.testing.assert_equal(load(out), (ten_blocks() + 1).compute())
 
 
+def test_a_sink_follows_its_draft_when_a_copy_of_it_commits(out):
+    write(out, ten_blocks() + 1, query="query-2")
+    sink = start(out, ten_blocks(), overwrite=True)
+    fill(sink, ten_blocks())
+    pickle.loads(pickle.dumps(sink)).commit()
+    np.testing.assert_array_equal(sink.read("tas", (2, 0)), values_of(ten_blocks(), "tas", (2, 0)))
+    sink.abort()
+    assert is_complete(out)
+
+
 def test_a_worker_that_cannot_see_the_store_says_so(out):
     writer = start(out, ten_blocks()).writer("tas")
     shutil.rmtree(out)

@@ -11,6 +11,7 @@ import zarr
 
 import dask_sidr as sidr
 from dask_sidr.io.formats import zarr_remote
+from dask_sidr.io.formats.zarr_versions import seconds_of
 from dask_sidr.io.stores import file_behind, file_of, lasting_name
 from tests.io.remote.test_requests import synchronous
 from tests.io.samples import source_of
@@ -203,3 +204,24 @@ def test_a_repository_in_a_bucket_is_named_without_its_keys(options):
     store = icechunk.Repository.create(storage).readonly_session("main").store
     assert lasting_name(file_of(store)) == "s3://inputs/a/repo"
     assert file_behind(store).listing() == [[store.session.snapshot_id]]
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_scalar_and_an_empty_array_are_pinned_and_read(server, tmp_path, listed):
+    data = xr.Dataset({"one": 3.0, "none": (("t", "x"), np.ones((0, 2)))})
+    data.to_zarr(path := tmp_path / "in.zarr")
+    ds = sidr.open(f"local://{path}" if listed else f"{server.url}/in.zarr")
+    source = source_of(ds.one.data)
+    assert source.unversioned() is None
+    xr.testing.assert_identical(ds.compute(), data)
+    zarr.open_array(path / "one")[...] = 4
+    with pytest.raises(sidr.SidrError, match="has changed"):
+        source.load()
+
+
+@pytest.mark.parametrize(
+    ("date", "seconds"),
+    [("Thu, 01 Jan 1970 00:01:00 GMT", 60), ("1970-01-01T00:01:00.000Z", 60), ("lately", 0)],
+)
+def test_the_date_of_an_object_in_each_spelling(date, seconds):
+    assert seconds_of({"updated": date}) == seconds

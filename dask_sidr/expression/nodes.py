@@ -402,7 +402,7 @@ def one_view(parts: Sequence[View], axis: int) -> View | None:
         others = (a for a in range(len(first.positions)) if a != own)
         if not (is_alike and all(equal(part.positions[a], first.positions[a]) for a in others)):
             return None
-    return first.along(axis, end_to_end([part.positions[own] for part in parts]))
+    return first.along(axis, end_to_end([part.positions_along(axis) for part in parts]))
 
 
 def _one_program(parts: Sequence[Cellwise], axis: int) -> Cellwise | None:

@@ -25,13 +25,9 @@ _MINOR_FROM = 4
 _MOST_STRETCH = 8
 
 
-def distinct_cells(node: Node) -> int:
-    """Return how many different cells a node takes from its largest input."""
-    if isinstance(node, View):
-        return math.prod(len(union([along])) for along in node.positions)
-    if isinstance(node, Concat):
-        return sum(map(distinct_cells, node.parts))
-    return max(map(distinct_cells, node.parts))
+def distinct_cells(view: View) -> int:
+    """Return how many different cells of its source a view takes."""
+    return math.prod(len(union([along])) for along in view.positions)
 
 
 def main_views(tree: Node) -> list[View]:

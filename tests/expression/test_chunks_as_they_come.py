@@ -58,6 +58,12 @@ def test_parts_of_a_concatenation_keep_their_own_dtypes():
     assert_array_equal(sidr.query(joined, t=4).max(), joined.values.reshape(3, 4, 4).max(1))
 
 
+def test_steps_in_a_concatenation_run_in_the_dtype_of_their_chunks():
+    plain = lazy(INTEGERS)
+    joined = xr.concat([plain, plain + tenth(plain, "i8")], "t") * 1.0
+    assert_array_equal(sidr.query(joined, t=4).max(), joined.values.reshape(3, 4, 4).max(1))
+
+
 def masked(dtype, meta):
     cells = lazy(np.where(INTEGERS % 5, 280, -999).astype(dtype))
     return cells.copy(data=cells.data.map_blocks(np.ma.masked_equal, -999, meta=meta(0, dtype)))

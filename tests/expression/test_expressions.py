@@ -112,3 +112,18 @@ def test_an_array_is_not_taken_for_another_that_shares_its_layer():
         array = da.Array(graph, name, ((4, 4),), values.dtype)
         (view,) = trace(array.dask, name, array.dtype, array.chunks).views()
         assert view.dtype == values.dtype
+
+
+MOVES = {
+    "joined slices of other columns": lambda a: np.concatenate([a[:3, :, :2], a[3:, :, 2:4]]),
+    "joined steps on other shapes": lambda a: np.concatenate([a - a[0], a - a[::-1]], 1),
+    "a stored axis broadcast": lambda a: np.broadcast_to(a[:, 2:3], (2, 23, 4, 7))[1, 3:-3, ::2],
+    "an array stacked on itself": lambda a: np.stack([a, a, -a], 1)[2:, [2, 0, 1, 1]],
+}
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_cells_that_are_only_moved_are_read_in_place(opened, name):
+    result = unchanged(xr.DataArray(MOVES[name](opened["open_zarr"].n.data)))
+    assert sidr.explain(result).direct
+    np.testing.assert_array_equal(result, MOVES[name](trees.dataset().n.values), strict=True)

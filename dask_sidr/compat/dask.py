@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
-from dask import base
 from dask._task_spec import convert_legacy_graph
 from dask.array._shuffle import _getitem as take_from_chunk
 from dask.array._shuffle import concatenate_arrays as concatenate_and_sort
@@ -32,9 +31,6 @@ __all__ = [
     "take_from_chunk",
     "take_points",
 ]
-
-# Dask declares that it takes several collections, but it takes a lone one too.
-collections_to_expr: Callable = base.collections_to_expr
 
 Chunks = tuple[tuple[int, ...], ...]
 

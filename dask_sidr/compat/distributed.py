@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dask.system import CPU_COUNT
 from dask.typing import Key
 from distributed import Client, LocalCluster, Scheduler, Worker
-from distributed.client import done_callback as done_callback
 from distributed.comm.inproc import global_manager
 from distributed.comm.utils import from_frames, to_frames
 from distributed.protocol import deserialize_bytes as deserialize_bytes

@@ -11,9 +11,9 @@ import pkgutil
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 
 from dask.task_spec import Task
 from dask.typing import Key
@@ -21,6 +21,7 @@ from distributed import Scheduler
 from distributed.metrics import monotonic
 from distributed.protocol import deserialize, dumps, loads
 from distributed.protocol import serialize_bytes as serialize_bytes
+from distributed.scheduler import WorkerState as WorkerState
 from distributed.scheduler import heartbeat_interval
 from tornado.web import Application
 
@@ -30,16 +31,6 @@ TaskState = Any
 HELD = "held-by-sidr"
 # The names of the stand-in clients that keep results for later waves begin with this.
 KEEPER = "sidr-keeper-"
-
-
-class WorkerView(NamedTuple):
-    """What the policy needs to know of a worker. ``tasks`` counts all that are assigned to it."""
-
-    name: str
-    threads: int
-    memory_bytes: int
-    running: bool
-    tasks: int
 
 
 def call_by_name(function: str, *args: object) -> object:
@@ -218,19 +209,16 @@ class Gate:
         self.pin(key, worker)
         self.scheduler.transitions({key: "processing"}, _stimulus())
 
-    def free(self, keys: Iterable[Key]) -> list[Key]:
-        """Give up control of tasks, and return those of them that are ready, to pass to
-        ``requeue``.
-        """
+    def free(self, keys: Iterable[Key]) -> None:
+        """Give up control of tasks. Dask queues those that are ready, after this transition."""
         tasks = [self.scheduler.tasks[key] for key in keys if key in self.scheduler.tasks]
         self.keys.difference_update(ts.key for ts in tasks)
         self.scheduler.set_restrictions({ts.key: None for ts in tasks})
-        return [ts.key for ts in tasks if ts.state == "no-worker"]
+        self.scheduler.loop.add_callback(self._requeue, tasks)
 
-    def requeue(self, keys: Iterable[Key]) -> None:
-        """Hand freed tasks that are ready to Dask's own scheduling, which queues the root tasks."""
-        tasks = (self.scheduler.tasks.get(key) for key in keys)
-        ready = [ts for ts in tasks if ts and ts.state == "no-worker"]
+    def _requeue(self, tasks: list[TaskState]) -> None:
+        """Hand those of some freed tasks that are ready to Dask's own scheduling."""
+        ready = [ts for ts in tasks if ts.state == "no-worker"]
         for ts in sorted(ready, key=lambda ts: ts.priority):
             self.restart(ts.key)
 
@@ -265,13 +253,10 @@ class Gate:
         if client in self.scheduler.clients:
             self.scheduler.remove_client(client, _stimulus())
 
-    def failure(self, key: Key) -> tuple[str, bytes] | None:
-        """Return the exception that made a task fail, as text and serialised, or None if it has
-        not.
-        """
-        ts = self.scheduler.tasks.get(key)
-        if not (blamed := ts and ts.state == "erred" and (ts.exception_blame or ts)):
-            return None
+    def failure(self, key: Key) -> tuple[str, bytes]:
+        """Return the exception that has made a task fail, as text and serialised."""
+        ts = self.scheduler.tasks[key]
+        blamed = ts.exception_blame or ts
         packed = serialize_bytes(blamed.exception)
         return blamed.exception_text or repr(blamed.exception), packed
 
@@ -329,11 +314,10 @@ class Gate:
         tasks = {ts for ws in known for ts in ws.has_what if ts.key in self.keys}
         return [ts.key for ts in tasks if _is_awaited(ts) == final]
 
-    async def park(self, keys: list[Key]) -> list[Key]:
-        """Copy results to the scheduler so that they outlast their workers, and return the keys
-        copied.
+    async def park(self, keys: list[Key]) -> None:
+        """Copy results to the scheduler, so that they outlast their workers.
 
-        Each one's task is replaced by a task that only unpacks the copy.
+        Each one's task is replaced by a task that only unpacks the copy, and is run again.
         """
         values = (await self.scheduler.gather(keys)).get("data", {})
         parked = [key for key in values if key in self.keys and self.state(key) == "memory"]
@@ -341,7 +325,12 @@ class Gate:
             frames = [bytearray(frame) for frame in dumps([values[key]])]
             self.scheduler.tasks[key].run_spec = Task(key, _unpack, frames)
             self._cut_off_inputs(self.scheduler.tasks[key])
-        return parked
+        for key in parked:
+            self.restart(key)
+
+    def is_parked(self, key: Key) -> bool:
+        """Return whether a task only unpacks a result that ``park`` has copied."""
+        return getattr(self.scheduler.tasks[key].run_spec, "func", None) is _unpack
 
     def _cut_off_inputs(self, ts: TaskState) -> None:
         """Remove a task's dependencies, and forget those that nothing else needs."""
@@ -352,13 +341,6 @@ class Gate:
         self.scheduler.transitions(dict.fromkeys(unused, "forgotten"), _stimulus())
 
     # Workers
-
-    def workers(self) -> Iterator[WorkerView]:
-        """Yield a description of each of the scheduler's workers."""
-        running = self.scheduler.running
-        for ws in self.scheduler.workers.values():
-            memory = ws.memory_limit or 0
-            yield WorkerView(ws.address, ws.nthreads, memory, ws in running, len(ws.processing))
 
     def heartbeats(self) -> dict[str, float]:
         """Return the time of each worker's last heartbeat, by address."""

@@ -150,7 +150,7 @@ def assert_nothing_left(client):
         gc.collect()  # A caught exception can keep a test's futures alive in a cycle.
     wait_for(lambda: not scheduler_of(client).tasks)
     plugin = plugin_of(client)
-    wait_for(lambda: not plugin._commands.jobs)
+    wait_for(lambda: not plugin._jobs)
     policy = plugin._dispatcher.policy
     left = [plugin._gate.keys, policy.jobs, policy.ready, policy.runs, policy.deaths]
     assert not any(on_scheduler(client, lambda _: [*left, policy.held_bytes]))

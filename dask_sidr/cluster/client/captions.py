@@ -6,7 +6,7 @@ from collections.abc import Hashable
 import numpy as np
 import xarray as xr
 
-from dask_sidr.cluster.client.destinations import Destination, SinkDestination
+from dask_sidr.cluster.client.destinations import Destination
 from dask_sidr.cluster.client.result import JobResult
 from dask_sidr.cluster.scheduler.pixels import MAP_PIXELS, Captions, Geography
 from dask_sidr.graph.layer import query_layers
@@ -26,7 +26,7 @@ def captions_of(destination: Destination) -> Captions:
     arrays = {key: nodes[path][name] for key, (path, name) in homes.items()}
     about = {
         "query": _query(arrays),
-        "output": destination.sink.name if isinstance(destination, SinkDestination) else "",
+        "output": destination.sink.name if destination.sink else "",
         "durable": destination.durable,
         "listed": result.listed,
         "variables": [_variable(key, array, grids[key]) for key, array in arrays.items()],

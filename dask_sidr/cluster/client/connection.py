@@ -9,7 +9,6 @@ import time
 import weakref
 from collections.abc import Awaitable, Callable
 from concurrent import futures
-from contextlib import suppress
 from typing import Any, cast
 
 import dask
@@ -17,8 +16,7 @@ from dask.utils import parse_timedelta
 from distributed import Client
 from tornado.platform.asyncio import BaseAsyncIOLoop
 
-from dask_sidr.cluster.scheduler.commands import PROTOCOL
-from dask_sidr.cluster.scheduler.plugin import SidrPlugin
+from dask_sidr.cluster.scheduler.plugin import PROTOCOL, SidrPlugin
 from dask_sidr.compat.distributed import all_clients
 from dask_sidr.errors import SidrImportError, SidrRuntimeError, SidrTimeoutError
 
@@ -64,11 +62,13 @@ def install_plugin(client: Client) -> None:
         )
 
 
-def call(client: Client, command: str, **arguments: object) -> Reply:
+def call(
+    client: Client, command: str, seconds: float | None = None, /, **arguments: object
+) -> Reply:
     """Send a command to the plugin and return its reply, or None if the job, plugin or client
-    has gone.
+    has gone. After ``seconds``, by default ``patience()``, this raises a ``TimeoutError``.
     """
-    return answer(client, send(client, command, **arguments))
+    return answer(client, send(client, command, **arguments), seconds)
 
 
 def send(client: Client, command: str, **arguments: object) -> futures.Future:
@@ -111,24 +111,18 @@ def answer(
     """
     seconds = patience() if seconds is None else seconds
     deadline = time.monotonic() + seconds
-    while client.status == "running" and not _arrives(reply):
-        meanwhile()
-        if time.monotonic() > deadline and not reply.done():
+    while client.status == "running" and not reply.done():
+        if time.monotonic() > deadline:
             raise SidrTimeoutError(
                 f"the scheduler has not answered for {seconds:g} seconds; check that it is "
                 "running and try again, or raise the Dask setting "
                 "distributed.comm.timeouts.connect."
             )
+        if not futures.wait([reply], POLL_SECONDS).done:
+            meanwhile()
     if not reply.done() or reply.cancelled():
         return None
     return None if reply.exception() and client.status != "running" else reply.result()
-
-
-def _arrives(reply: futures.Future) -> bool:
-    """Wait a moment for a reply, and return whether it is there."""
-    with suppress(TimeoutError, futures.CancelledError):
-        reply.exception(POLL_SECONDS)
-    return reply.done()
 
 
 def ask_about(client: Client, id: str, command: str, **arguments: object) -> Reply:

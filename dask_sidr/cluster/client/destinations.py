@@ -3,7 +3,6 @@
 import pickle
 import threading
 
-import cloudpickle
 import numpy as np
 
 from dask_sidr.cluster.client.result import JobResult, Labelled
@@ -17,6 +16,7 @@ class MemoryDestination:
 
     # Whether workers store the blocks themselves, and whether an unfinished job keeps them.
     written, durable = False, True
+    sink = None
 
     def __init__(self, job_result: JobResult) -> None:
         """Start with none of the result's blocks."""
@@ -65,19 +65,15 @@ class SinkDestination:
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple:
-        """Pickle the destination without the result's Dask graph."""
-        return SinkDestination, (self.job_result.without_graph(), self.sink)
+        """Pickle the destination without the result's Dask graph.
 
-    def packed(self) -> bytes:
-        """Return the destination pickled, so that any process can read a Zarr store's blocks and
-        finish it.
+        Any process can then read a Zarr store's blocks, and finish it.
         """
-        return cloudpickle.dumps(self)
+        return SinkDestination, (self.job_result.without_graph(), self.sink)
 
     def finished(self) -> list[int]:
         """Return the numbers of the blocks that the output already has."""
-        block_map = self.job_result.block_map
-        grids = {str(name): block_map.numbers(name) for name in block_map.homes}
+        grids = {str(name): grid for name, grid in self.job_result.block_map.numbers.items()}
         return sorted(int(grids[name][at]) for name, at in self.sink.finished() if name in grids)
 
     def put(self, number: int, values: np.ndarray) -> None:

@@ -7,7 +7,6 @@ import pickle
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 from urllib.parse import urljoin
@@ -16,7 +15,6 @@ from distributed import Client
 
 from dask_sidr.cluster.client import connection, views
 from dask_sidr.cluster.client.connection import ask_about, call
-from dask_sidr.cluster.client.destinations import MemoryDestination
 from dask_sidr.cluster.client.progress import ENDED, Progress
 from dask_sidr.cluster.client.result import Block, Labelled
 from dask_sidr.cluster.client.runner import Runner
@@ -41,22 +39,10 @@ def _progress(client: Client, id: str, runner: Runner | None) -> Progress:
             return Progress(**ask_about(client, id, "progress"))
         except SidrRuntimeError:  # The job or its scheduler has gone.
             return Progress("failed", 0, 0)
-    reply = None
-    if not runner.ended:
-        with suppress(SidrTimeoutError):
-            sent = connection.send(client, "progress", id=id)
-            reply = connection.answer(client, sent, PROGRESS_SECONDS)
-    return _known_progress(runner, reply)
-
-
-def _known_progress(runner: Runner, reply: dict | None = None) -> Progress:
-    """Combine the scheduler's ``reply``, or else its last news, with what the runner knows."""
-    if runner.ended:
-        return runner.progress
-    # The job has not ended until its runner has, whatever the scheduler has heard.
-    known = Progress(**reply) if reply else runner.progress
-    status = "running" if known.status in ("done", "failed") else known.status
-    return replace(known, status=status, keyblocks_done=len(runner.done))
+    with suppress(SidrTimeoutError):
+        if not runner.ended:
+            return runner.known_progress(call(client, "progress", PROGRESS_SECONDS, id=id))
+    return runner.known_progress()
 
 
 class Job:
@@ -92,7 +78,7 @@ class Job:
         self._client, self._runner = client, runner
         # Views hold this and not the handle, whose loss cancels a job that has no output.
         self._progress = partial(_progress, client, id, runner)
-        if runner and isinstance(runner.destination, MemoryDestination):
+        if runner and not runner.destination.sink:
             weakref.finalize(self, runner.cancel)
 
     def __repr__(self) -> str:
@@ -157,6 +143,8 @@ class Job:
         """
         seconds = setting_seconds("pause-timeout")
         reply = self._steer("pause", seconds, seconds=seconds)
+        if reply and self._runner:
+            self._runner.wait(seconds, blocks=reply["final"])
         if reply and reply["running"]:
             logger.warning(
                 "Job %s is paused, but %d of its tasks are still running after %g seconds.",
@@ -183,8 +171,8 @@ class Job:
 
         ``duration`` is the seconds that the scheduler may take on purpose.
         """
-        sent = connection.send(self._client, command, id=self.id, **arguments)
-        if reply := connection.answer(self._client, sent, duration + connection.patience()):
+        seconds = duration + connection.patience()
+        if reply := call(self._client, command, seconds, id=self.id, **arguments):
             return reply
         if self._runner and not self._runner.wait(1.0) and self._client.status == "running":
             progress = self.progress()
@@ -205,7 +193,7 @@ class Job:
     @cached_property
     def _follower(self) -> Runner:
         """Make a runner that follows the job, if it is detached, and reads its store."""
-        if not (packed := ask_about(self._client, self.id, "field", name="detached_store")):
+        if not (packed := ask_about(self._client, self.id, "field", name="packed")):
             raise SidrRuntimeError(
                 f"the blocks of job {self.id} go to the handle that submit returned; "
                 "a handle from jobs() can only watch and steer, unless the job is detached."
@@ -255,11 +243,11 @@ class Job:
         runner = self._source()
         seconds = math.inf if timeout is None else timeout
 
-        last_heard = partial(_known_progress, runner)  # Asking could outlast the wait.
-        if not views.wait_with_bar(runner.wait, last_heard, seconds):
+        # The bar shows what was last heard, since asking could outlast the wait.
+        if not views.wait_with_bar(runner.wait, runner.known_progress, seconds):
             raise SidrTimeoutError(
                 f"job {self.id} has not finished after timeout={timeout:g} seconds "
-                f"({last_heard()}); it goes on, so call result() again, or cancel()."
+                f"({runner.known_progress()}); it goes on, so call result() again, or cancel()."
             )
         if runner.error:
             raise runner.error

@@ -26,7 +26,7 @@ def _previews(destination: Destination, request: dict) -> dict:
     for number, seen in zip(request["blocks"], request["seen"], strict=True):  # noqa: B007
         box, block = list(result.block_map.index(number).values()), destination.read(number)
         if result.sparse:
-            edges = result.block_map.edges(result.block_map.address(number).variable).values()
+            edges = result.block_map.edges[result.block_map.address(number).variable].values()
             summary.add_hits(box, block, tuple(along[-1] for along in edges))
         else:
             summary.add_values(box, block)

@@ -3,7 +3,7 @@
 import dask.threaded
 
 from dask_sidr.cluster.client.destinations import Destination
-from dask_sidr.cluster.client.graph import JobGraph
+from dask_sidr.cluster.client.graph import JobGraph, optimized
 
 
 def run_on_threads(destination: Destination) -> None:
@@ -14,11 +14,11 @@ def run_on_threads(destination: Destination) -> None:
     try:
         if (wanted := destination.job_result.block_map.all_but(destination.finished())).any():
             graph = JobGraph(destination.job_result, wanted)
-            by_number = graph.whole()
-            keys = list(by_number.values())
-            blocks = dask.threaded.get(graph.__dask_optimize__(graph.__dask_graph__(), keys), keys)
-            for number, block in zip(by_number, blocks, strict=True):
-                destination.put(number, block)
+            keys = graph.whole()
+            values = dask.threaded.get(optimized(graph.graph, list(keys)), list(keys))
+            for numbers, value in zip(keys.values(), values, strict=True):
+                for number in numbers:
+                    destination.put(number, value)
         destination.commit()
     except BaseException:
         destination.abort()

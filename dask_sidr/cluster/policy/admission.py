@@ -60,8 +60,6 @@ class ScheduledJob:
 
     Attributes
     ----------
-    in_waves
-        Whether the job comes in waves. It then forgets each task that leaves the scheduler.
     running
         The number of its tasks that are admitted to workers.
     last_turn
@@ -72,7 +70,6 @@ class ScheduledJob:
 
     ready_queue: ReadyQueue
     stats: TaskStats
-    in_waves: bool = False
     paused: bool = False
     running: int = 0
     last_turn: int = 0
@@ -143,33 +140,29 @@ class Policy:
         self.jobs.append(job)
         return job
 
-    def rank(
-        self, job: ScheduledJob, ranks: Mapping[Key, int], kind: Callable[[Key], str]
-    ) -> list[Key]:
-        """Add blocks to a job or move them forward, and return the tasks that are new to it.
+    def rank(self, job: ScheduledJob, ranks: Mapping[Key, int]) -> Iterable[Key]:
+        """Add blocks to a job or move them forward, and return the tasks that have new places.
 
-        ``ranks`` has the blocks' keys in order of rank. ``kind`` returns the name under which a
-        task is timed.
+        ``ranks`` has the blocks' keys in order of rank. The caller adds the new tasks to the job's
+        statistics.
         """
         moved = job.ready_queue.rank(ranks)
-        new = {key: kind(key) for key in moved if key not in job.stats}
-        job.stats.add(new)
         for key in moved:
             if key in self.ready:
                 job.ready_queue.offer(key, self.ready[key].source)
-        return list(new)
+        return moved
 
     def retire(self, key: Key) -> None:
-        """Drop a task that has left the scheduler from the jobs that come in waves."""
+        """Drop a task that has left the scheduler from the jobs that had it."""
         for job in self.jobs:
-            if job.in_waves and job.ready_queue.places.pop(key, None) is not None:
+            if job.ready_queue.places.pop(key, None) is not None:
                 job.stats.forget(key)
 
     def jobs_of(self, key: Key) -> list[ScheduledJob]:
         """Return the jobs that need a task. There can be several, since keys are deterministic."""
         return [job for job in self.jobs if key in job.ready_queue.places]
 
-    def runs_of(self, job: ScheduledJob | None) -> list[Run]:
+    def runs_of(self, job: ScheduledJob) -> list[Run]:
         """Return the job's tasks that are admitted to workers now."""
         return [run for run in self.runs.values() if run.job is job]
 

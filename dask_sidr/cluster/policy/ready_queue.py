@@ -87,11 +87,6 @@ class ReadyQueue:
             self._ranked.pop(rank, None)
             self._small_cones.discard(rank)
 
-    @property
-    def n_undelivered(self) -> int:
-        """The number of blocks that are not final."""
-        return len(self._undelivered)
-
     def front(self) -> int:
         """Return the place, in the order of tasks, of the first block that is not final.
 

@@ -43,56 +43,49 @@ class Timings:
 
 
 class TaskStats:
-    """Counts a job's tasks by kind. Finished tasks are a set, because a task can run again."""
+    """Counts a job's tasks by kind.
+
+    ``kinds`` has the name of the kind of each task that is on the scheduler, and ``finished`` those
+    of these tasks that have run at least once.
+    """
 
     def __init__(self, unsent: int = 0, unsent_splits: int = 0) -> None:
         """Start with no tasks. A job in waves gives the tasks and splits that are to come."""
-        self._names: dict[Key, str] = {}
+        self.kinds: dict[Key, str] = {}
         self._todo: Counter[str] = Counter()
-        self._kinds: dict[str, Timings] = defaultdict(Timings)
+        self._timings: dict[str, Timings] = defaultdict(Timings)
         self._longest = Timings()
-        self._finished: set[Key] = set()
+        self.finished: set[Key] = set()
         self._splits: dict[Key, int] = {}
         self.unsent, self._unsent_splits = unsent, unsent_splits
         self.splits_total, self.splits_done, self.recomputed = unsent_splits, 0, 0
 
-    def __contains__(self, key: Key) -> bool:
-        return key in self._names
-
-    def add(self, kinds: dict[Key, str]) -> None:
-        """Count tasks that have reached the scheduler, given the kind of each."""
-        splits = {key: 1 for key, name in kinds.items() if name.startswith(SPLIT)}
-        self._names |= kinds
-        self._todo.update(kinds.values())
-        self._splits |= splits
-        expected = min(len(splits), self._unsent_splits)
-        self._unsent_splits -= expected
-        self.splits_total += len(splits) - expected
-        self.unsent = max(0, self.unsent - len(kinds))
+    def add(self, key: Key, kind: str, splits: int) -> None:
+        """Count a task that has reached the scheduler, and reads so many splits of the input."""
+        self.kinds[key] = kind
+        self._todo[kind] += 1
+        self.unsent = max(0, self.unsent - 1)
+        if splits:
+            self._splits[key] = splits
+            self.splits_total += splits - (self._unsent_splits > 0)
+            self._unsent_splits -= 1
 
     def forget(self, key: Key) -> None:
         """Drop the record of a task that has left the scheduler. It counts as finished."""
-        if key not in self._finished:
+        if key not in self.finished:
             self.finish(key)
-        self._finished.remove(key)
+        self.finished.remove(key)
         self._splits.pop(key, None)
-        del self._names[key]
-
-    def count_as(self, key: Key, splits: int) -> None:
-        """Count an unfinished task as reading so many splits (pieces of the input), and not just
-        one.
-        """
-        self.splits_total += splits - self._splits[key]
-        self._splits[key] = splits
+        del self.kinds[key]
 
     @property
     def tasks_left(self) -> int:
         """Return how many of the job's tasks have never finished."""
-        return self.unsent + len(self._names) - len(self._finished)
+        return self.unsent + len(self.kinds) - len(self.finished)
 
     def kind(self, key: Key) -> Timings:
         """Return the timings of the tasks of the same kind as this one."""
-        return self._kinds[self._names[key]]
+        return self._timings[self.kinds[key]]
 
     def record(self, key: Key, seconds: float, size: int, worker: str) -> None:
         """Add the timing of a task of this size that ran on a worker to those of its kind."""
@@ -107,32 +100,28 @@ class TaskStats:
 
     def is_cut(self, key: Key) -> bool:
         """Return whether a task takes one block's share out of the result of reading a split."""
-        return self._names[key].startswith(CUT)
+        return self.kinds[key].startswith(CUT)
 
     def is_combine(self, key: Key) -> bool:
         """Return whether a task merges several partial results into one."""
-        return self._names[key].startswith(COMBINE)
-
-    def has_finished(self, key: Key) -> bool:
-        """Return whether a task has finished at least once."""
-        return key in self._finished
+        return self.kinds[key].startswith(COMBINE)
 
     def finish(self, key: Key) -> None:
         """Count a task as finished, or as recomputed if it had finished before."""
-        if key in self._finished:
+        if key in self.finished:
             self.recomputed += 1
         else:
-            self._finished.add(key)
+            self.finished.add(key)
             self.splits_done += self._splits.get(key, 0)
-            self._todo[self._names[key]] -= 1
+            self._todo[self.kinds[key]] -= 1
 
     def seconds_left(self) -> float | None:
         """Return the thread time that the unfinished tasks need, or None before any has been
         timed.
         """
-        timed = [kind.seconds for kind in self._kinds.values() if kind.seconds is not None]
+        timed = [kind.seconds for kind in self._timings.values() if kind.seconds is not None]
         if not timed:
             return None
         guess = sum(timed) / len(timed)
-        sent = sum(n * (self._kinds[name].seconds or guess) for name, n in self._todo.items())
+        sent = sum(n * (self._timings[name].seconds or guess) for name, n in self._todo.items())
         return sent + self.unsent * guess

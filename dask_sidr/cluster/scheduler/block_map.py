@@ -29,7 +29,8 @@ class BlockMap:
     """Numbers the blocks of a result, which are the Dask chunks of its lazy variables.
 
     It has the labels but not the graph, so it is small enough to send to any client. ``homes``
-    gives each lazy variable's path in the tree and its name there.
+    gives each lazy variable's path in the tree and its name there. ``edges`` gives, for each of its
+    dimensions, the positions at which its blocks begin and then its length.
     """
 
     def __init__(self, tree: Tree) -> None:
@@ -46,7 +47,7 @@ class BlockMap:
             for name in node.data_vars
             if node.variables[name].chunks is not None
         }
-        self._edges = {
+        self.edges = {
             key: {
                 dim: np.cumsum([0, *sizes])
                 for dim, sizes in nodes[path].variables[name].chunksizes.items()
@@ -56,60 +57,41 @@ class BlockMap:
 
     def __getstate__(self) -> dict[str, object]:
         """Return what is pickled, which leaves out the cached lists of blocks."""
-        return {name: getattr(self, name) for name in ("_axes", "homes", "_edges")}
-
-    def edges(self, variable: Hashable) -> dict[Hashable, np.ndarray]:
-        """Return the positions at which a variable's blocks begin, and its length, for each
-        dimension.
-        """
-        return self._edges[variable]
+        return {name: getattr(self, name) for name in ("_axes", "homes", "edges")}
 
     def labels(self, variable: Hashable, dim: Hashable) -> pd.Index | int:
         """Return the labels of a variable along a dimension, or the length if there are none."""
         return self._axes[self.homes[variable][0]][dim]
 
-    def numbers(self, variable: Hashable) -> np.ndarray:
-        """Return the numbers of a variable's blocks, as an array with the shape of their grid."""
-        return self._numbers[variable]
-
-    def _shape(self, variable: Hashable) -> list[int]:
-        """Return how many blocks a variable has along each dimension."""
-        return [len(edges) - 1 for edges in self._edges[variable].values()]
-
     @cached_property
-    def _numbers(self) -> dict[Hashable, np.ndarray]:
-        """Number each variable's blocks in row-major order, interleaving the variables, which
-        may share reads.
+    def numbers(self) -> dict[Hashable, np.ndarray]:
+        """For each variable, the numbers of its blocks, as an array with the shape of their grid.
+
+        They are in row-major order, and the variables are interleaved, since they may share reads.
         """
-        counts = [math.prod(self._shape(variable)) for variable in self._edges]
+        shapes = {v: [len(along) - 1 for along in axes.values()] for v, axes in self.edges.items()}
+        counts = list(map(math.prod, shapes.values()))
         progress = np.concatenate([np.arange(1, count + 1) / count for count in [0, *counts]])
         numbers = np.split(np.argsort(np.argsort(progress, stable=True)), np.cumsum(counts))
-        return {
-            v: own.reshape(self._shape(v)) for v, own in zip(self._edges, numbers, strict=False)
-        }
+        return {v: own.reshape(shapes[v]) for v, own in zip(shapes, numbers, strict=False)}
 
     @cached_property
     def _owners(self) -> np.ndarray:
-        """For each block, the index of its variable and its row-major place in that one's grid."""
-        owners = np.empty((2, len(self)), np.int64)
-        for index, numbers in enumerate(self._numbers.values()):
-            owners[0, numbers.ravel()], owners[1, numbers.ravel()] = index, np.arange(numbers.size)
-        return owners.T
+        """For each block, its variable."""
+        variables = np.fromiter(self.numbers, object)
+        counts = [numbers.size for numbers in self.numbers.values()]
+        order = np.argsort(np.concatenate(list(self.numbers.values()), axis=None))
+        return np.repeat(variables, counts)[order]
 
     def __len__(self) -> int:
-        return sum(math.prod(self._shape(variable)) for variable in self._edges)
+        return sum(numbers.size for numbers in self.numbers.values())
 
     def address(self, number: int) -> Address:
         """Return the variable and the grid position of the block with this number."""
-        index, place = self._owners[number].tolist()
-        variable = self._variables[index]
-        position = np.unravel_index(place, self._numbers[variable].shape)
+        variable = self._owners[number]
+        numbers = self.numbers[variable]
+        position = np.unravel_index(numbers.ravel().searchsorted(number), numbers.shape)
         return Address(variable, tuple(map(int, position)))
-
-    @cached_property
-    def _variables(self) -> list[Hashable]:
-        """List the lazy variables."""
-        return list(self._edges)
 
     def all_but(self, numbers: Sequence[int]) -> np.ndarray:
         """Return a mask of all the blocks except those with these numbers."""
@@ -122,7 +104,7 @@ class BlockMap:
         variable, position = self.address(number)
         return {
             dim: slice(int(edges[i]), int(edges[i + 1]))
-            for (dim, edges), i in zip(self._edges[variable].items(), position, strict=True)
+            for (dim, edges), i in zip(self.edges[variable].items(), position, strict=True)
         }
 
     def find(self, regions: Region | Sequence[Region], argument: str) -> list[int]:
@@ -143,7 +125,7 @@ class BlockMap:
         """Return the numbers of the blocks that one region touches, in ascending order."""
         cells = {dim: self._cells(dim, label, argument) for dim, label in region.items()}
         numbers = []
-        for variable, axes in self._edges.items():
+        for variable, axes in self.edges.items():
             path = self.homes[variable][0]
             along = [
                 chunks_holding(cells[dim][path], edges).tolist()
@@ -151,7 +133,7 @@ class BlockMap:
                 else range(len(edges) - 1)
                 for dim, edges in axes.items()
             ]
-            numbers += [int(self._numbers[variable][p]) for p in itertools.product(*along)]
+            numbers += [int(self.numbers[variable][p]) for p in itertools.product(*along)]
         return sorted(numbers)
 
     def _cells(self, dim: Hashable, label: object, argument: str) -> dict[str, np.ndarray]:

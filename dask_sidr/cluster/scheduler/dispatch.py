@@ -16,7 +16,7 @@ from dask_sidr.cluster.policy import admission, balance
 from dask_sidr.cluster.policy.admission import Policy, Ready, Run, ScheduledJob, Worker
 from dask_sidr.cluster.policy.silence import Silence
 from dask_sidr.cluster.policy.task_stats import SPLIT
-from dask_sidr.compat.gate import Gate, WorkerView
+from dask_sidr.compat.gate import Gate, WorkerState
 from dask_sidr.settings import setting_seconds
 
 # A worker whose task was rescued gets nothing new until that thread returns, or for this long.
@@ -37,7 +37,6 @@ class Dispatcher:
         self.silence = Silence()
         # How often results were given up. A client then stops waiting for those it asked for.
         self.losses = 0
-        self._freed: list[Key] = []
         self.reset()
 
     def reset(self) -> None:
@@ -45,7 +44,6 @@ class Dispatcher:
         self.policy = Policy()
         # For each task that has been rescued, the worker on which it stalled.
         self.rescued_from: dict[Key, str] = {}
-        self._parked: set[Key] = set()
         self._moving: dict[Key, Worker] = {}
         self._stalled: dict[str, float] = {}
 
@@ -54,11 +52,11 @@ class Dispatcher:
 
         The job's statistics get the splits of those tasks, and the ones that have already finished.
         """
-        keys = dict.fromkeys(self.policy.rank(job, ranks, self._kind))
+        moved = self.policy.rank(job, ranks)
+        keys = dict.fromkeys(key for key in moved if key not in job.stats.kinds)
         self.gate.capture(keys)
         for key in keys:
-            for split in self._splits(key)[:1]:
-                job.stats.count_as(key, split.count)
+            job.stats.add(key, *self._kind(key))
         for key in keys:
             if self.gate.state(key) == "memory":
                 self._finished_with_inputs(job, key)
@@ -67,14 +65,14 @@ class Dispatcher:
         """Count a task, and everything that it depends on, as finished in the job's statistics."""
         stack = [key]
         while stack:
-            if not job.stats.has_finished(key := stack.pop()):
+            if (key := stack.pop()) not in job.stats.finished:
                 job.stats.finish(key)
                 stack.extend(self.gate.inputs(key))
 
     def free(self, keys: Iterable[Key]) -> None:
         """Leave these tasks to Dask from now on."""
         held = self.gate.keys.intersection(keys)
-        self._freed += self.gate.free(held)
+        self.gate.free(held)
         for key in held:
             self._forget(key)
 
@@ -82,7 +80,6 @@ class Dispatcher:
         """Remove every record of a task from the dispatcher, the gate and the policy."""
         self.gate.keys.discard(key)
         self.rescued_from.pop(key, None)
-        self._parked.discard(key)
         self._moving.pop(key, None)
         self.policy.forget(key)
 
@@ -90,7 +87,7 @@ class Dispatcher:
         """Update the policy for a task's transition from the state ``start`` to the state
         ``finish``.
         """
-        if (start, finish) == ("processing", "memory") and key not in self._parked:
+        if (start, finish) == ("processing", "memory") and not self.gate.is_parked(key):
             self._record(key, details)
         elif finish == "forgotten":
             self.policy.retire(key)
@@ -116,11 +113,15 @@ class Dispatcher:
         splits = getattr(self.gate.first_argument(key), "value", None)
         return splits if isinstance(splits, list) and splits and hasattr(splits[0], "trees") else []
 
-    def _kind(self, key: Key) -> str:
-        """Return the name under which a task is timed. It begins as a map's if the task reads
-        splits.
+    def _kind(self, key: Key) -> tuple[str, int]:
+        """Return the name under which a task is timed, and the number of splits that it reads.
+
+        A map that also writes its block has a write's name, so maps are marked.
         """
-        return SPLIT * bool(self._splits(key)) + self.gate.kind(key)
+        name = self.gate.kind(key)
+        if splits := self._splits(key):
+            return SPLIT + name, splits[0].count
+        return name, int(name.startswith(SPLIT))
 
     def _ready(self, key: Key) -> Ready:
         """Describe a ready task for the policy: the size of its input, and where that lies."""
@@ -162,7 +163,6 @@ class Dispatcher:
     def pump(self) -> None:
         """Send ready tasks to workers that have room, and move waiting tasks to idle workers."""
         now = time.monotonic()
-        self.requeue_freed()
         self._settle_moves(now)
         self._update_workers()
         for run in self.policy.admit(now):
@@ -173,28 +173,19 @@ class Dispatcher:
             self._moving[run.key] = thief
             self.gate.request_move(run.key, thief.name)
 
-    def requeue_freed(self) -> None:
-        """Hand the ready tasks that were freed since the last call to Dask's own scheduling."""
-        freed, self._freed = self._freed, []
-        self.gate.requeue(freed)
-
-    def available(self) -> list[WorkerView]:
+    def available(self) -> list[WorkerState]:
         """Return the workers that are running and have not gone silent."""
-        silent = self.silence.silent
-        return [view for view in self.gate.workers() if view.running and view.name not in silent]
+        return [ws for ws in self.gate.scheduler.running if ws.address not in self.silence.silent]
 
     def _update_workers(self) -> None:
-        """Tell the policy which workers exist, which may be given tasks, and which have other
-        work.
-        """
-        views = list(self.gate.workers())
-        usable = {v.name for v in views if v.running}.difference(self.silence.silent, self.draining)
+        """Tell the policy which workers exist, which may get tasks, and which have other work."""
+        usable = {ws.address for ws in self.available()}.difference(self.draining)
         usable = usable.difference(self._stalled) or usable
-        for view in views:
-            if view.name not in self.policy.workers:
-                self.policy.workers[view.name] = Worker(view.name, view.threads, view.memory_bytes)
-            worker = self.policy.workers[view.name]
-            worker.open, worker.shared = view.name in usable, view.tasks > len(worker.runs)
+        for name, ws in self.gate.scheduler.workers.items():
+            if name not in self.policy.workers:
+                self.policy.workers[name] = Worker(name, ws.nthreads, ws.memory_limit or 0)
+            worker = self.policy.workers[name]
+            worker.open, worker.shared = name in usable, len(ws.processing) > len(worker.runs)
 
     def _settle_moves(self, now: float) -> None:
         """Record the outcome of each request to move a task that has now been answered."""
@@ -211,12 +202,6 @@ class Dispatcher:
         """
         known = (self.policy.workers.get(name) for name in set(workers) - self.silence.silent)
         return any(w and (w.runs or w in self._moving.values()) for w in known)
-
-    async def park(self, keys: list[Key]) -> None:
-        """Keep results on the scheduler, to be put back on a worker when they are needed."""
-        for key in await self.gate.park(keys):
-            self._parked.add(key)
-            self.gate.restart(key)
 
     def tick(self) -> None:
         """Do the periodic work: bypass silent workers, admit tasks, and rescue stragglers."""

@@ -5,14 +5,14 @@ Paths are relative and any prefix is accepted, so the page works behind a proxy.
 
 import hmac
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.resources import files
 from urllib.parse import urlsplit
 
 from tornado import template, web
 
-from dask_sidr.cluster.scheduler.commands import Commands
-from dask_sidr.cluster.scheduler.plane import Plane
+from dask_sidr.cluster.scheduler.commands import on_prioritize, on_steer
+from dask_sidr.cluster.scheduler.plane import Plane, unpickled
 from dask_sidr.cluster.scheduler.previews import fetch_previews
 from dask_sidr.cluster.scheduler.record import JobRecord
 
@@ -25,97 +25,87 @@ _HEADERS = {
 }
 # How long one round of previews may take, while its job runs and afterwards.
 _PREVIEW_SECONDS = {True: 0.025, False: 0.5}
+# Where each shorter address leads, by what follows "/sidr" in it.
+_REDIRECTS = {"": "sidr/jobs/", "/": "jobs/", "/jobs": "jobs/"}
+# What may follow "/sidr". The named groups are the arguments of ``_Page.get`` and ``_Page.post``.
+_PATHS = (
+    r"(?P<short>|/|/jobs)",
+    r"/jobs/(?P<file>\w+\.(?:js|css)|list\.json)",
+    r"/jobs/[0-9a-f]*",
+    r"/jobs/(?P<id>[0-9a-f]+)/(?P<action>\w+)",
+)
 
 
-def live_page(commands: Commands, wake: Callable[[], None], dashboard: bool) -> web.Application:
+def live_page(
+    jobs: Mapping[str, JobRecord], wake: Callable[[], None], dashboard: bool
+) -> web.Application:
     """Return the web application that serves the list of jobs and each job's page, under /sidr.
 
     ``wake`` makes the plugin act after a command. ``dashboard`` says that Dask's own is there.
     """
-    root = r"(?:/.*)?/sidr"
-    routes: list = [
-        (root, _Redirect, {"url": "sidr/jobs/", "permanent": False}),
-        (rf"{root}/(?:jobs)?", _Redirect, {"url": "jobs/", "permanent": False}),
-        (rf"{root}/jobs/(\w+\.(?:js|css))", _File),
-        (rf"{root}/jobs/list\.json", _List),
-        (rf"{root}/jobs/[0-9a-f]*()", _File),
-        (rf"{root}/jobs/([0-9a-f]+)/(\w+)", _Job),
-    ]
     return web.Application(
-        routes,
-        commands=commands,
+        [(rf"(?:/.*)?/sidr{path}", _Page) for path in _PATHS],
+        jobs=jobs,
         wake=wake,
         dashboard=dashboard,
         log_function=lambda handler: None,  # A page's address has its job's token in it.
     )
 
 
-class _Handler(web.RequestHandler):
-    """The base of the page's request handlers."""
-
-    @property
-    def commands(self) -> Commands:
-        """Return the plugin's jobs and commands, which the application was given."""
-        return self.settings["commands"]
+class _Page(web.RequestHandler):
+    """Answers the requests of the live page."""
 
     def set_default_headers(self) -> None:
         """Add the security and caching headers to every response."""
         for name, value in _HEADERS.items():
             self.set_header(name, value)
 
+    def get(
+        self, short: str | None = None, file: str = "page.html", id: str = "", action: str = ""
+    ) -> None:
+        """Send what needs no token: a redirect, a job's progress, the list of jobs or a file."""
+        if short is not None:
+            self.redirect(_REDIRECTS[short])
+        elif action == "progress":
+            self.write(self._job(id).progress())
+        elif action:
+            raise web.HTTPError(405)
+        elif file == "list.json":
+            jobs = self.settings["jobs"].values()
+            rows = [{"id": job.id, "started": job.started, **job.progress()} for job in jobs]
+            self.write({"jobs": rows[::-1]})
+        else:
+            self._send_file(file)
 
-class _Redirect(_Handler, web.RedirectHandler):
-    """Sends a shorter address to the list of jobs, with the same headers as any other reply."""
-
-
-class _File(_Handler):
-    def get(self, name: str) -> None:
-        """Send the static file of this name, or the page's HTML if there is no name."""
-        file = files("dask_sidr.cluster.page") / "static" / (name or "page.html")
+    def _send_file(self, name: str) -> None:
+        """Send the static file of this name, filled in if it is the HTML template."""
+        file, ending = files("dask_sidr.cluster.page") / "static" / name, name.rpartition(".")[2]
         if not file.is_file():
             raise web.HTTPError(404)
-        self.set_header("Content-Type", f"{_TYPES[file.name.rpartition('.')[2]]}; charset=utf-8")
+        self.set_header("Content-Type", f"{_TYPES[ending]}; charset=utf-8")
         text, dashboard = file.read_bytes(), self.settings["dashboard"]
-        self.write(text if name else template.Template(text).generate(dashboard=dashboard))
+        self.write(
+            template.Template(text).generate(dashboard=dashboard) if ending == "html" else text
+        )
 
-
-class _List(_Handler):
-    def get(self) -> None:
-        """Send the id, start and progress of every known job, unfinished and newest first."""
-        jobs = reversed(self.commands.known_jobs())
-        rows = [{"id": j.id, "started": j.started, **self.commands.progress_of(j)} for j in jobs]
-        self.write({"jobs": rows})
-
-
-class _Job(_Handler):
-    """Serves the requests about one job."""
-
-    def _job(self, id: str) -> JobRecord:
-        """Return the record of the job with this id, or answer 404."""
-        if (job := self.commands.find(id)) is None:
-            raise web.HTTPError(404)
-        return job
-
-    def get(self, id: str, action: str) -> None:
-        """Send a job's progress as JSON. This is the only action that needs no token."""
-        if action != "progress":
-            raise web.HTTPError(405)
-        self.write(self.commands.progress_of(self._job(id)))
-
-    async def post(self, id: str, action: str) -> None:
-        """Check the request's origin and token, carry out its action, and send the reply as
-        JSON.
-        """
+    async def post(self, id: str = "", action: str = "", **_: str) -> None:
+        """Check the request's origin and token, carry out its action, and reply with JSON."""
         job, token = self._job(id), self.request.headers.get("X-Sidr-Token", "")
         if not self._is_same_origin() or not hmac.compare_digest(
             token.encode(), job.token.encode()
         ):
             raise web.HTTPError(403)
         try:
-            self.write(await self._act(job, action, json.loads(self.request.body or b"{}")))
+            self.write(await _act(job, action, json.loads(self.request.body or b"{}")))
         except (ValueError, KeyError, IndexError, TypeError, OverflowError):
             raise web.HTTPError(400) from None
         self.settings["wake"]()
+
+    def _job(self, id: str) -> JobRecord:
+        """Return the record of the job with this id, or answer 404."""
+        if (job := self.settings["jobs"].get(id)) is None:
+            raise web.HTTPError(404)
+        return job
 
     def _is_same_origin(self) -> bool:
         """Return whether the request comes from the page itself or from no browser, and not from
@@ -128,27 +118,24 @@ class _Job(_Handler):
         hosts = self.request.host, headers.get("X-Forwarded-Host")
         return origin is None or urlsplit(origin).netloc in hosts
 
-    async def _act(self, job: JobRecord, action: str, body: dict) -> dict:
-        """Carry out one of the page's actions on a job, and return the reply."""
-        commands, running = self.commands, job.id in self.commands.jobs
-        if action == "about":
-            return job.unpacked_captions.about
-        if action in ("pause", "resume", "cancel"):
-            commands.on_steer(job, action)
-            return {}
-        plane = Plane(job, **body["plane"])
-        if action == "plane":
-            return plane.description()
-        if action == "states":
-            states = plane.states(commands.running_blocks(job))
-            return {"states": states, "progress": commands.progress_of(job), "reason": job.reason}
-        if action == "prioritize":
-            if numbers := plane.unfinished_in(body["box"]) if running and not job.is_over else []:
-                commands.on_prioritize(job, numbers)
-            return {"blocks": len(numbers)}
-        if action == "previews":
-            if not (request := plane.request(body["seen"])):
-                return {"rows": [], "seen": len(job.final), "seconds": 0}
-            request["seconds"] = _PREVIEW_SECONDS[running]
-            return await fetch_previews(commands.dispatcher, job, request) or {"rows": None}
+
+async def _act(job: JobRecord, action: str, body: dict) -> dict:
+    """Carry out one of the page's actions on a job, and return the reply."""
+    if action == "about":
+        return unpickled(job.captions).about
+    if action in ("pause", "resume", "cancel"):
+        await on_steer(job, action)
+        return {}
+    plane = Plane(job, **body["plane"])
+    if action == "plane":
+        return plane.description()
+    if action == "states":
+        return {"states": plane.states(), "progress": job.progress(), "reason": job.reason}
+    if action == "prioritize":
+        return await on_prioritize(job, plane.unfinished_in(body["box"]))
+    if action != "previews":
         raise web.HTTPError(404)
+    if not (request := plane.request(body["seen"])):
+        return {"rows": [], "seen": len(job.final), "seconds": 0}
+    request["seconds"] = _PREVIEW_SECONDS[not job.is_over]
+    return await fetch_previews(job, request) or {"rows": None}

@@ -1,6 +1,8 @@
 """The part of a job's result that the page shows: one variable, along at most two dimensions."""
 
-from functools import cached_property
+import pickle
+from collections.abc import Hashable
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -10,6 +12,18 @@ from dask_sidr.cluster.scheduler.record import JobRecord
 WAITING, RUNNING, FINAL = range(3)
 # The most blocks that one request for previews names.
 _MOST_REQUESTED = 2000
+
+# The scheduler unpickles a job's block map and captions only if its page is open.
+unpickled = lru_cache(maxsize=32)(pickle.loads)
+
+
+@lru_cache(maxsize=64)
+def _pixels_along(block_map: bytes, variable: Hashable, dim: Hashable, most: int) -> Pixels:
+    """Return about ``most`` pixels along a dimension of a variable, given the pickled block map.
+
+    They are cached, since dates are slow to place.
+    """
+    return Pixels.along(unpickled(block_map).labels(variable, dim), most)
 
 
 class Plane:
@@ -21,9 +35,9 @@ class Plane:
 
     def __init__(self, job: JobRecord, variable: int, shown: list[int], at: list[int]) -> None:
         """Choose a slice of the job's variable of that number; raise for invalid axes."""
-        self._job, self._map = job, job.unpacked_map
+        self._job, self._map = job, unpickled(job.block_map)
         self._key = list(self._map.homes)[variable]
-        edges = self._map.edges(self._key)
+        edges = self._map.edges[self._key]
         self._dims, self._edges = tuple(edges), tuple(edges.values())
         self._shown, self._at = shown, at
         valid = (
@@ -33,14 +47,8 @@ class Plane:
             0 <= i < edges[-1] for i, edges in zip(at, self._edges, strict=True)
         ):
             raise ValueError("no such plane")
-        self._pixels = list(map(self._pixels_along, shown))
-
-    def _pixels_along(self, a: int) -> Pixels:
-        """Return the pixels along axis ``a``. The job keeps them, since dates are slow to place."""
-        key = self._key, a, MAP_PIXELS if len(self._shown) > 1 else LINE_PIXELS
-        if key not in self._job.pixels:
-            self._job.pixels[key] = Pixels.along(self._map.labels(self._key, self._dims[a]), key[2])
-        return self._job.pixels[key]
+        most = MAP_PIXELS if len(shown) > 1 else LINE_PIXELS
+        self._pixels = [_pixels_along(job.block_map, self._key, self._dims[a], most) for a in shown]
 
     def _blocks_along(self, a: int, positions: np.ndarray | int) -> np.ndarray:
         """Return, for each position along axis ``a``, the index of the block that holds it."""
@@ -50,7 +58,7 @@ class Plane:
     def _numbers(self) -> np.ndarray:
         """Return the numbers of the plane's blocks, with an axis for each one that is shown."""
         hidden = [a for a in range(len(self._at)) if a not in self._shown]
-        numbers = self._map.numbers(self._key).transpose(*hidden, *self._shown)
+        numbers = self._map.numbers[self._key].transpose(*hidden, *self._shown)
         return np.asarray(numbers[tuple(self._blocks_along(a, self._at[a]) for a in hidden)])
 
     def _spans(self, side: int) -> np.ndarray:
@@ -64,7 +72,7 @@ class Plane:
         Places count from the top and from the left. North, or else the largest label, is on top.
         """
         dims = [self._dims[a] for a in self._shown]
-        grid = self._job.unpacked_captions.grids[self._key]
+        grid = unpickled(self._job.captions).grids[self._key]
         sides = []
         for side, (dim, pixels) in enumerate(zip(dims, self._pixels, strict=True)):
             is_rows = side < len(dims) - 1
@@ -89,10 +97,14 @@ class Plane:
         angles = grid.at(firsts) if grid and set(grid.dims) == set(dims) else {}
         return {"sides": sides, "at": at, "angles": angles}
 
-    def states(self, running: set[int]) -> str:
+    def states(self) -> str:
         """Return a digit for each patch, row by row: whether it is waiting, running or final."""
-        unfinished = ~self._job.is_final[self._numbers]
-        busy = unfinished & np.isin(self._numbers, list(running))
+        job = self._job
+        runs = job.dispatcher.policy.runs_of(job.scheduled)
+        keys = {job.scheduled.ready_queue.block_of(run.key) for run in runs}
+        running = [number for key in keys if key for number in job.numbers.get(key, ())]
+        unfinished = ~job.is_final[self._numbers]
+        busy = unfinished & np.isin(self._numbers, running)
         states = np.where(self._in_patches(busy), RUNNING, WAITING)
         states[~self._in_patches(unfinished)] = FINAL
         return (states + ord("0")).astype(np.uint8).tobytes().decode()

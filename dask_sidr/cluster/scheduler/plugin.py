@@ -1,29 +1,39 @@
-"""The scheduler plugin: it receives Dask's hooks and clients' commands, and passes them on.
+"""The scheduler plugin: it keeps the jobs, and receives Dask's hooks and clients' commands.
 
 If any step raises, the plugin *fails open*: it hands the jobs' tasks back to Dask.
 """
 
 import asyncio
-import inspect
 import logging
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Sequence
+from functools import partial, update_wrapper
 from types import MethodType
-from typing import cast
+from typing import Any, cast
 
+import numpy as np
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
 
-from dask_sidr.cluster.scheduler.commands import Commands
+from dask_sidr.cluster.policy.task_stats import TaskStats
+from dask_sidr.cluster.scheduler import commands, elastic
 from dask_sidr.cluster.scheduler.dispatch import Dispatcher
-from dask_sidr.cluster.scheduler.elastic import Elasticity
+from dask_sidr.cluster.scheduler.feeding import feed
 from dask_sidr.cluster.scheduler.page import live_page
 from dask_sidr.cluster.scheduler.paused import PausedWorkers
+from dask_sidr.cluster.scheduler.record import JobRecord
 from dask_sidr.compat.gate import Gate
 
 logger = logging.getLogger(__name__)
 
-HANDLER = "sidr"
+# Raise this whenever a command, a reply or the pickled block map changes.
+PROTOCOL = 10
+# The name of the scheduler's handler for commands, and of the topic under which its event log has
+# the last progress of each job.
+NAME = "sidr"
 TICK_SECONDS = 0.1
+# So many jobs that have ended are remembered: detached ones, and others for their pages.
+ENDED_DETACHED, ENDED_ATTACHED = 100, 10
 
 
 class SidrPlugin(SchedulerPlugin):
@@ -48,38 +58,41 @@ class SidrPlugin(SchedulerPlugin):
 
     async def start(self, scheduler: Scheduler) -> None:
         """Create all of the plugin's state, here on the scheduler, and replace any earlier one."""
-        gate = Gate(scheduler)
-        if previous := scheduler.handlers.get(HANDLER):
+        if previous := scheduler.handlers.get(NAME):
             cast(SidrPlugin, cast(MethodType, previous).__self__)._detach()
-        self._gate, self._dispatcher = gate, Dispatcher(gate)
-        self._commands = Commands(self._dispatcher)
+        self._gate = gate = Gate(scheduler)
+        self._dispatcher = Dispatcher(gate)
+        self._jobs: dict[str, JobRecord] = {}
+        self._ended: dict[str, JobRecord] = {}
+        self._known = ChainMap(self._jobs, self._ended)
         self._loop = asyncio.get_running_loop()
         self._paused, self._pump_due = PausedWorkers(gate), False
-        Elasticity(self._dispatcher)
-        gate.replace_handler(HANDLER, self._handle)
-        gate.serve(live_page(self._commands, self._wake, gate.has_dashboard()), "sidr")
+        for wrapper in elastic.retire_workers, elastic.adaptive_target:
+            handler = partial(wrapper, self._dispatcher, scheduler.handlers[wrapper.__name__])
+            gate.replace_handler(wrapper.__name__, update_wrapper(handler, wrapper))
+        gate.replace_handler(NAME, self._handle)
+        gate.serve(live_page(self._known, self._wake, gate.has_dashboard()), NAME)
         self._timer = self._loop.call_later(TICK_SECONDS, self._tick)
+
+    # Dask's hooks
 
     def update_graph(
         self, scheduler: Scheduler, *, client: str, keys: set[Key], tasks: list[Key], **_: object
     ) -> None:
         """Take charge of a job's graph, or let go of the tasks that another graph needs."""
-        self._guard(self._commands.attach, client, keys, tasks)
         self._wake()
+        for job in self._jobs.values():
+            if client in (job.owner, job.stand_in) and job.expected.keys() == keys:
+                return self._guard(job.take_graph)
+        self._guard(self._dispatcher.free, tasks)
 
     def transition(self, key: Key, start: str, finish: str, *_: object, **details: object) -> None:
-        """Note a task's change of state. Acting on it waits until the scheduler's transitions
-        are over.
-        """
-        if self._commands.jobs or self._gate.keys:
+        """Note a task's change of state, to act on it once the scheduler's transitions are over."""
+        if self._jobs or self._gate.keys:
             self._guard(self._dispatcher.observe, key, start, finish, details)
-            if finish in ("memory", "erred"):
-                self._commands.note_result(key, failed=finish == "erred")
+            for job in [job for job in self._jobs.values() if key in job.numbers]:
+                self._guard(job.note, key, finish)
             self._wake()
-
-    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        """Give the new worker tasks."""
-        self._wake()
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **_: object) -> None:
         """Offer the splits that were kept for this worker to the others."""
@@ -87,29 +100,75 @@ class SidrPlugin(SchedulerPlugin):
         self._wake()
 
     def log_event(self, topic: str, msg: object) -> None:
-        """Notice the events that have no hook: a worker that starts or resumes, and a refused
-        graph.
-        """
+        """Notice what has no hook: a worker that starts or resumes, and a graph that is refused."""
         event = msg if isinstance(msg, dict) else {}
-        action = event.get("action")
-        if action == "worker-status-change":
+        if event.get("action") == "worker-status-change":
             self._wake()
-        elif action == "update-graph" and event.get("status") != "OK":
-            self._commands.note_refusal(topic)  # one of the event's topics is the client
-
-    def remove_client(self, scheduler: Scheduler, client: str) -> None:
-        """End the jobs of a client that has gone."""
-        self._guard(self._commands.drop_jobs_of, client)
+        elif event.get("action") == "update-graph" and event.get("status") != "OK":
+            for job in self._jobs.values():
+                job.refused |= job.owner == topic  # One of the event's topics is the client.
 
     async def before_close(self) -> None:
         """Stop the timer."""
         self._timer.cancel()
 
+    # Clients' commands
+
     async def _handle(self, command: str, arguments: dict) -> object:
-        """Carry out a client's command, and return the reply."""
-        reply = self._commands.handle(command, dict(arguments))
+        """Carry out a client's command, and return the reply, or None if its job is unknown."""
         self._wake()
-        return await reply if inspect.isawaitable(reply) else reply
+        if method := getattr(self, f"_on_{command}", None):
+            return await method(**arguments)
+        arguments = dict(arguments)
+        job = self._known.get(arguments.pop("id"))
+        return job and await getattr(commands, f"on_{command}")(job, **arguments)
+
+    async def _on_protocol(self) -> int:
+        """Return the version of the commands, which a client compares with its own."""
+        return PROTOCOL
+
+    async def _on_open(
+        self,
+        keys: Sequence[tuple[Key, Sequence[int]]],
+        waves: dict | None,
+        wanted: bytes,
+        paused: bool,
+        first: list[int],
+        **fields: Any,
+    ) -> bool:
+        """Record a new job, which computes the blocks in the mask ``wanted``, and return True.
+
+        If it has ``keys``, its client is about to send their graph. Otherwise it comes in
+        ``waves``, or it is detached and its store lacks no block.
+        """
+        stats = TaskStats(waves["n_tasks"], waves["n_splits"]) if waves else TaskStats()
+        scheduled = self._dispatcher.policy.add_job(self._gate.inputs, stats)
+        is_final = ~np.frombuffer(wanted, bool)
+        expected = {key: list(numbers) for key, numbers in keys}
+        job = JobRecord(self._dispatcher, scheduled, expected, is_final, **fields)
+        if waves:
+            job.unsent = np.flatnonzero(~is_final)
+            job.feeder = asyncio.create_task(feed(job, waves["supply"]))
+        job.set_state("paused" if paused else "running")
+        job.prioritize(first)
+        self._jobs[job.id] = job
+        return True
+
+    async def _on_list(self, ended: bool = False) -> list[str]:
+        """Return the ids of the unfinished jobs, and with ``ended`` of all the detached ones."""
+        return [
+            job.id for job in self._known.values() if not job.is_over or (ended and job.detached)
+        ]
+
+    async def _on_progress(self, id: str) -> dict | None:
+        """Return the fields of a job's ``Progress``, from the event log if the job is long over."""
+        if job := self._known.get(id):
+            await commands.on_arrived(job, commands.PATIENCE_SECONDS)
+            return job.progress()
+        events = self._gate.scheduler.get_events(NAME)
+        return next((end["progress"] for _, end in events if end["id"] == id), None)
+
+    # The plugin's own steps
 
     def _wake(self) -> None:
         """Schedule one call of ``_pump`` on the event loop, unless one is already due."""
@@ -121,7 +180,7 @@ class SidrPlugin(SchedulerPlugin):
         """Act on the tasks that have finished and admit more, if the plugin is still registered."""
         self._pump_due = False
         if self in self._gate.scheduler.plugins.values():
-            self._guard(self._commands.settle)
+            self._guard(self._settle)
             self._guard(self._dispatcher.pump)
 
     def _tick(self) -> None:
@@ -132,9 +191,20 @@ class SidrPlugin(SchedulerPlugin):
         if self not in self._gate.scheduler.plugins.values():
             return self._detach()
         self._timer = self._loop.call_later(TICK_SECONDS, self._tick)
-        self._guard(self._paused.check, self._commands.jobs.values())
-        self._guard(self._commands.settle)
+        self._guard(self._paused.check, self._jobs.values())
+        self._guard(self._settle)
         self._guard(self._dispatcher.tick)
+
+    def _settle(self) -> None:
+        """Advance every job, and move any that has ended to those of which the latest are kept."""
+        for job in list(self._jobs.values()):
+            job.settle()
+            if job.last_progress:
+                self._ended[job.id] = self._jobs.pop(job.id)
+                self._gate.scheduler.log_event(NAME, {"id": job.id, "progress": job.last_progress})
+                alike = [each.id for each in self._ended.values() if each.detached == job.detached]
+                for id in alike[: -(ENDED_DETACHED if job.detached else ENDED_ATTACHED)]:
+                    del self._ended[id]
 
     def _guard(self, step: Callable, *arguments: object) -> None:
         """Call ``step``. If it raises, log the error and hand all the jobs' tasks to Dask."""
@@ -146,10 +216,9 @@ class SidrPlugin(SchedulerPlugin):
 
     def _fail_open(self) -> None:
         """Forget all jobs, and let Dask schedule their remaining tasks as it would any others."""
-        for owner in self._commands.abandon_jobs():
-            self._loop.call_soon(self._gate.dismiss, owner)
-        self._loop.call_soon(self._gate.requeue, self._gate.free(list(self._gate.keys)))
-        self._loop.call_soon(self._dispatcher.requeue_freed)
+        while self._jobs:
+            self._loop.call_soon(self._jobs.popitem()[1].end)
+        self._gate.free(list(self._gate.keys))
         self._dispatcher.reset()
 
     def _detach(self) -> None:

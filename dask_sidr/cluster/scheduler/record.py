@@ -1,203 +1,274 @@
-"""The scheduler's record of one job, from its announcement to its end."""
+"""The scheduler's record of one job, from its announcement to its end.
+
+The plugin holds the keys of every job's blocks through a *stand-in*, a Dask client that exists only
+by name. A block is *final* once a worker has written it or the job's client has fetched it, and its
+key is then released.
+"""
 
 import asyncio
-import pickle
+import itertools
+import math
 import secrets
 import time
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from operator import itemgetter
-from typing import TYPE_CHECKING
 
 import numpy as np
+from dask.task_spec import Task
 from dask.typing import Key
-from toolz import groupby
 
 from dask_sidr.cluster.policy.admission import ScheduledJob
+from dask_sidr.cluster.policy.ready_queue import ReadyQueue
 from dask_sidr.cluster.policy.task_stats import TaskStats
-from dask_sidr.cluster.scheduler.waves import Backlog
-from dask_sidr.compat.gate import KEEPER
+from dask_sidr.cluster.scheduler.dispatch import Dispatcher
+from dask_sidr.compat.gate import KEEPER, call_by_name, serialize_bytes
+from dask_sidr.errors import SidrTimeoutError
 
-if TYPE_CHECKING:
-    from dask_sidr.cluster.scheduler.block_map import BlockMap
-    from dask_sidr.cluster.scheduler.pixels import Captions, Pixels
+# For each of some Dask keys, the numbers of the blocks that it holds or writes.
+BlockKeys = dict[Key, list[int]]
 
 DROPPED = (
     "the scheduler dropped its tasks, as it does when the cluster is restarted; a store keeps its "
     "finished blocks, so submit the query again to resume it."
 )
+# A worker finds a job's commit by name, so the scheduler never imports the writers.
+_COMMIT = "dask_sidr.cluster.client.destinations:commit_packed"
 
 
 @dataclass(eq=False)
 class JobRecord:
     """What the scheduler knows of one job.
 
-    A job is announced before its graph arrives, and until then ``scheduled`` is None.
-
     Attributes
     ----------
+    scheduled
+        The job as the policy knows it.
     owner
-        The Dask client with which the job ends. For a detached job, the plugin stands in.
-    blocks
-        The key of each block that is to be computed, by block number. A managed job has only
-        those that are on the scheduler and are not final.
-    numbers
-        The numbers of the blocks behind each of those keys. The commit is here too, with none,
-        once it has been submitted.
+        The Dask client that submitted the job. Unless the job is ``detached``, it ends with that.
+    expected
+        The keys of a graph that is on its way to the scheduler.
+    final, is_final
+        The numbers of the final blocks in order of arrival, and the same as a mask.
     packed
         If workers write the blocks: a pickled destination, with which any process can read them.
     block_map
         A pickled ``BlockMap``, with which other clients turn regions into block numbers.
     captions
         The pickled ``Captions`` of the job's live page.
-    detached
-        Whether the job outlives its client. Its last task, the *commit*, marks the store as whole.
+    commits
+        Whether the job's last task, the *commit*, marks the store as whole. If not, its owner does.
     timeout
         The seconds that the job may take. The scheduler applies it to a detached job.
-    backlog
-        For a job in waves, the blocks that have not been sent.
-    final, is_final
-        The numbers of the final blocks in order of arrival, and the same as a mask.
+    numbers
+        The job's keys that are on the scheduler and are not final. The commit and the early tasks
+        of a job in waves are here too, with no blocks.
+    computed
+        Those of the keys whose values wait on a worker for the owner to fetch them.
+    unsent
+        For a job in waves, the numbers of the blocks that no wave has had, most urgent first.
+    feeder
+        For a job in waves, the asyncio task that sends them.
     ranks
         Each block's turn. That is its number until it is prioritised, and negative afterwards.
-    settled
-        The keys that have finished or failed, and that the plugin has yet to act on.
+    reason, error
+        Why the job failed: in words, and as the serialised exception.
+    refused
+        Whether the scheduler has refused a graph of the owner, which may be the expected one.
+    last_progress
+        The job's progress when the plugin let go of it, or None until then.
     """
 
+    dispatcher: Dispatcher
+    scheduled: ScheduledJob
+    expected: BlockKeys
+    is_final: np.ndarray
     id: str
     owner: str
-    blocks: dict[int, Key]
-    is_final: np.ndarray
-    packed: bytes
-    block_map: bytes
-    captions: bytes
-    detached: bool
-    timeout: float | None = None
-    backlog: Backlog | None = None
+    packed: bytes = b""
+    block_map: bytes = b""
+    captions: bytes = b""
+    detached: bool = False
+    commits: bool = False
+    timeout: float = math.inf
+    numbers: BlockKeys = field(default_factory=dict)
+    computed: BlockKeys = field(default_factory=dict)
+    unsent: np.ndarray = field(default_factory=lambda: np.arange(0))
+    feeder: asyncio.Task | None = None
+    lowest_rank: int = 0
     token: str = field(default_factory=lambda: secrets.token_urlsafe(24))
     started: float = field(default_factory=time.time)
-    # The pixels of the axes that the live page has shown.
-    pixels: dict[tuple, "Pixels"] = field(default_factory=dict)
-    # The page's requests that the job's client has yet to answer, by ticket.
-    awaited_previews: dict[str, asyncio.Future] = field(default_factory=dict)
-    # Why it failed: in words, and for a detached job as the exception itself.
+    state: str = "running"
     reason: str = ""
     error: bytes = b""
-    scheduled: ScheduledJob | None = None
-    state: str = "running"
     refused: bool = False
-    settled: list[Key] = field(default_factory=list)
     last_progress: dict | None = None
-    _active_seconds: float = 0.0
+    # The final keys that have not been released yet.
+    _spent: list[Key] = field(default_factory=list)
+    _changed: asyncio.Event = field(default_factory=asyncio.Event)
     _since: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
-        """Rank the job's blocks in their default order, and index them by key."""
+        """Rank the job's blocks in their default order, and name its commit and its stand-ins."""
+        self.gate = self.dispatcher.gate
+        self._seconds_left = self.timeout
         self.ranks = np.arange(len(self.is_final))
+        self._later_ranks = itertools.count(len(self.is_final))
         self.final = array("q", np.flatnonzero(self.is_final).tolist())
-        self.numbers: dict[Key, list[int]] = groupby(self.blocks.get, self.blocks)
-        self.detached_store = self.packed if self.detached else b""
-        self.commit: Key = (f"sidr-commit-{self.id}", 0)
-        # The plugin's stand-in clients, for the keys of blocks and for what later waves need.
+        self._commit: Key = (f"sidr-commit-{self.id}", 0)
+        # The second stand-in keeps the results that later waves need.
         self.stand_in, self.keeper = f"sidr-job-{self.id}", f"{KEEPER}{self.id}"
-        # For a job in waves, the keys of the blocks that its owner can fetch.
-        self.computed: dict[Key, None] = {}
-
-    @property
-    def is_managed(self) -> bool:
-        """Whether the plugin holds the job's keys and follows them, as no client has futures."""
-        return self.detached or self.backlog is not None
 
     @property
     def is_over(self) -> bool:
         """Whether the job is done, has failed or was cancelled."""
         return self.state not in ("running", "paused")
 
-    def prioritize(self, numbers: Sequence[int]) -> None:
-        """Rank these blocks ahead of all others, in the order given."""
-        self.ranks[list(numbers)] = self.ranks.min(initial=0) + np.arange(-len(numbers), 0)
-        if self.backlog:
-            self.backlog.line_up()
+    def set_state(self, state: str) -> None:
+        """Change the job's state, unless it is over. Only a running job has tasks admitted."""
+        if not self.is_over:
+            self._seconds_left, self._since = self.seconds_left(), time.monotonic()
+            self.state = state
+            self.scheduled.paused = state != "running"
 
-    def ranks_of(self, keys: Iterable[Key]) -> dict[Key, int]:
-        """Return the rank of each of these blocks, early tasks or commit, lowest first."""
-        ranks = {key: self._rank_of(key) for key in keys}
-        return dict(sorted(ranks.items(), key=itemgetter(1)))
-
-    def _rank_of(self, key: Key) -> int:
-        """Return the rank of a key. One that holds several blocks has that of the most urgent."""
-        if self.backlog and key in self.backlog.running:
-            return self.backlog.running[key]
-        return min(map(self.ranks.item, self.numbers[key]), default=len(self.ranks))
-
-    def add_blocks(self, blocks: dict[int, Key]) -> None:
-        """Record the keys of a wave's blocks, by block number."""
-        self.blocks |= blocks
-        self.numbers |= groupby(blocks.get, blocks)
-
-    def remove_blocks(self, keys: Iterable[Key]) -> None:
-        """Drop the records of the final blocks that these keys hold."""
-        for key in keys:
-            self.computed.pop(key, None)
-            for number in self.numbers.pop(key, ()):
-                del self.blocks[number]
-
-    @cached_property
-    def unpacked_map(self) -> "BlockMap":
-        """Unpickle the block map. The scheduler needs it only for a job whose page is open."""
-        return pickle.loads(self.block_map)
-
-    @cached_property
-    def unpacked_captions(self) -> "Captions":
-        """Unpickle the captions, for a page that is open."""
-        return pickle.loads(self.captions)
-
-    def deliver(self, numbers: Iterable[int]) -> None:
-        """Record that these blocks are final."""
-        for number in numbers:
-            if not self.is_final[number]:
-                self.is_final[number] = True
-                self.final.append(number)
-                if self.scheduled:
-                    self.scheduled.ready_queue.delivered(self.blocks[number])
+    def seconds_left(self) -> float:
+        """Return the seconds until the job's timeout, for which pauses do not count."""
+        return self._seconds_left - (time.monotonic() - self._since) * (self.state == "running")
 
     def fail(self, reason: str, error: bytes = b"") -> None:
-        """Mark the job as failed, with the reason in words and as a serialised exception."""
-        self.reason, self.error = reason, error
-        self.set_state("failed")
-
-    def shrink(self, progress: dict) -> None:
-        """Drop the keys of a job that has ended, and keep its last progress."""
-        self.last_progress, self.scheduled, self.backlog = progress, None, None
-        self.blocks, self.numbers, self.computed, self.ranks = {}, {}, {}, np.arange(0)
-
-    def set_state(self, state: str) -> None:
-        """Change the job's state, unless it has ended. Only a running job has tasks admitted."""
+        """Fail the job, unless it is over, with a reason in words and as a serialised exception."""
         if not self.is_over:
-            self._active_seconds, self._since = self.active_seconds(), time.monotonic()
-            self.state = state
-        if self.scheduled:
-            self.scheduled.paused = self.state != "running"
+            self.reason, self.error = reason, error
+            self.set_state("failed")
 
-    def active_seconds(self) -> float:
-        """Return the seconds for which the job has run, not counting pauses."""
-        return self._active_seconds + (time.monotonic() - self._since) * (self.state == "running")
+    def submit(self, tasks: dict[Key, Task], order: dict[Key, int], keys: BlockKeys) -> None:
+        """Add tasks to the scheduler and to this job, in Dask's ``order``, to compute ``keys``."""
+        self.expected = keys
+        self.gate.submit(tasks, order, set(keys), self.stand_in)
 
-    def progress(self, workers: int, threads: int) -> dict:
-        """Return the fields of the job's ``Progress``, on a cluster of this size."""
-        stats = self.scheduled.stats if self.scheduled else TaskStats()
-        status = "waiting" if self.state == "running" and not workers else self.state
+    def take_graph(self) -> None:
+        """Take control of the expected keys and their tasks, which have reached the scheduler."""
+        keys, self.expected = self.expected, {}
+        self.numbers |= keys
+        self.gate.scheduler.client_desires_keys(keys, self.stand_in)
+        self._rank(keys)
+        for key in keys:  # Other work may have computed it, and then it makes no transition.
+            self.note(key, self.gate.state(key))
+
+    def prioritize(self, numbers: Sequence[int]) -> None:
+        """Put the blocks with these numbers ahead of all others, in the order given.
+
+        Any that are not on the scheduler yet get their turn when their graph or wave arrives.
+        """
+        self.lowest_rank -= len(numbers)
+        self.ranks[list(numbers)] = self.lowest_rank + np.arange(len(numbers))
+        self.unsent = self.unsent[np.argsort(self.ranks[self.unsent], stable=True)]
+        chosen = set(numbers)
+        if keys := [key for key, own in self.numbers.items() if not chosen.isdisjoint(own)]:
+            self._rank(keys)
+
+    def _rank(self, keys: Iterable[Key]) -> None:
+        """Give the policy the rank of each of these keys, which is that of its most urgent block.
+
+        Keys without blocks follow all others, in the order in which they come.
+        """
+        ranks = {
+            key: min(map(self.ranks.item, self.numbers[key]), default=next(self._later_ranks))
+            for key in keys
+        }
+        self.dispatcher.rank(self.scheduled, dict(sorted(ranks.items(), key=itemgetter(1))))
+
+    def note(self, key: Key, state: str) -> None:
+        """Record that one of the keys in ``numbers`` has reached this state on the scheduler."""
+        self.computed.pop(key, None)
+        if state == "erred" and not self.is_over:
+            self.fail(*self.gate.failure(key))
+        elif state == "forgotten":
+            self.fail(DROPPED)
+        elif state == "memory" and key == self._commit:
+            self.set_state("done")
+        elif state == "memory" and (self.packed or not self.numbers[key]):
+            self.deliver([key])
+        elif state == "memory":
+            self.computed[key] = self.numbers[key]
+
+    def deliver(self, keys: Iterable[Key]) -> None:
+        """Record that the blocks of these keys are final. ``settle`` then releases the keys."""
+        for key in keys:
+            numbers = self.numbers.pop(key, [])
+            self.is_final[numbers] = True
+            self.final.extend(numbers)
+            self.computed.pop(key, None)
+            self.scheduled.ready_queue.delivered(key)
+            self._spent.append(key)
+
+    def settle(self) -> None:
+        """Do what cannot be done during the scheduler's transitions, and wake those in ``until``.
+
+        That is to release the final keys, to submit the commit once all blocks are final, and to
+        end a job that no client will close.
+        """
+        self._changed.set()
+        if spent := self._spent:
+            self._spent = []
+            self.gate.release(spent, self.stand_in)
+            if self.packed:  # Until the owner lets go, a worker's death would repeat the writes.
+                self.gate.release(spent, self.owner)
+        is_adopted = self.detached and not self.expected
+        is_orphan = not is_adopted and self.owner not in self.gate.scheduler.clients
+        if is_orphan:
+            self.set_state("cancelled")
+        elif is_adopted and self.seconds_left() < 0:
+            reason = f"it did not finish within timeout={self.timeout:g} seconds"
+            error = SidrTimeoutError(f"job {self.id} failed: {reason}; allow it longer.")
+            self.fail(reason, serialize_bytes(error))
+        is_whole = len(self.final) == len(self.is_final)
+        if self.is_over and (is_adopted or is_orphan):
+            self.end()
+        elif self.commits and is_whole and not (self.is_over or self.numbers):
+            commit = Task(self._commit, call_by_name, _COMMIT, self.packed)
+            self.submit({commit.key: commit}, {commit.key: 0}, {commit.key: []})
+
+    async def until(self, condition: Callable[[], object], seconds: float | None = None) -> None:
+        """Wait until ``condition()`` is true, the job has ended, or ``seconds`` have passed."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not (self.last_progress or condition()):
+                    self._changed.clear()
+                    await self._changed.wait()
+
+    def end(self) -> None:
+        """Let go of the job's tasks, and keep only what its handles and its page still need.
+
+        Tasks of which the owner has futures stay held until it releases them.
+        """
+        self.last_progress = self.progress()
+        policy = self.dispatcher.policy
+        policy.jobs = [job for job in policy.jobs if job is not self.scheduled]
+        self.scheduled = ScheduledJob(ReadyQueue(self.gate.inputs, ()), TaskStats())
+        self.expected, self.numbers, self.computed = {}, {}, {}
+        self.ranks = self.unsent = np.arange(0)
+        if self.feeder:
+            self.feeder.cancel()
+        self.gate.dismiss(self.stand_in)
+        self.gate.dismiss(self.keeper)
+        self._changed.set()
+
+    def progress(self) -> dict:
+        """Return the fields of the job's ``Progress``, as they are now or were when it ended."""
+        stats, threads = self.scheduled.stats, [ws.nthreads for ws in self.dispatcher.available()]
+        status = "waiting" if self.state == "running" and not threads else self.state
         seconds = stats.seconds_left() if status == "running" else None
-        eta = seconds / max(1, min(threads, stats.tasks_left)) if seconds else None
-        return {
+        eta = seconds / max(1, min(sum(threads), stats.tasks_left)) if seconds else None
+        return self.last_progress or {
             "status": status,
             "keyblocks_done": len(self.final),
             "keyblocks_total": len(self.is_final),
             "splits_done": stats.splits_done,
             "splits_total": stats.splits_total,
             "recomputed": stats.recomputed,
-            "workers": workers,
+            "workers": len(threads),
             "eta": 0.0 if status == "done" else eta,
         }

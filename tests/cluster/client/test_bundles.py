@@ -9,7 +9,8 @@ from numpy.testing import assert_array_equal
 import dask_sidr as sidr
 from dask_sidr.api.request import Request
 from dask_sidr.cluster.client.graph import JobGraph
-from tests.cluster.trial import PATIENCE
+from dask_sidr.cluster.scheduler import waves
+from tests.cluster.trial import PATIENCE, plugin_of
 
 VALUES = np.random.default_rng(0).normal(size=(46, 38, 12)).astype("f4")
 TILES = {"band": 2, "day": 2}
@@ -34,7 +35,7 @@ def n_keys(lazy, first=(), missing=slice(None)):
     result = Request(lazy, None).open()[0].job_result
     graph = JobGraph(result, ~result.block_map.all_but(range(len(result.block_map))[missing]))
     graph.bundle(first)
-    return len(graph.outputs.contents(graph.numbers))
+    return len(graph.whole())
 
 
 @pytest.mark.parametrize("name", ["plain", "chunked"])
@@ -82,6 +83,18 @@ def test_outputs_get_every_block(client, files, tmp_path, options):
     with job.result(PATIENCE) as found:
         assert_array_equal(found, PEAKS)
     assert job.progress().keyblocks_done == lazy.data.npartitions
+
+
+@pytest.mark.parametrize("to", [None, "o.zarr", "o.nc"])
+def test_bundles_go_in_waves(client, files, tmp_path, monkeypatch, to):
+    for name, value in {"WHOLE_TASKS": 4, "WAVE_TASKS": 3, "AHEAD": 6}.items():
+        monkeypatch.setattr(waves, name, value)
+    lazy = peaks(files["plain"])
+    job = sidr.submit(lazy, client, first={"band": slice(20, 21)}, to=to and tmp_path / to)
+    assert plugin_of(client)._known[job.id].feeder
+    with job.result(PATIENCE) as found:
+        assert_array_equal(found, PEAKS)
+    assert len(list(job.as_completed())) == lazy.data.npartitions
 
 
 def test_urgent_and_missing_blocks_keep_their_own_tasks(client, files):

@@ -9,7 +9,7 @@ import xarray as xr
 from distributed import Client
 
 import dask_sidr as sidr
-from dask_sidr.cluster.scheduler import commands
+from dask_sidr.cluster.scheduler import plugin
 from tests.cli.conftest import ds, sh  # noqa: F401
 from tests.cluster.trial import (
     PATIENCE,
@@ -140,14 +140,14 @@ def test_a_finished_store_and_a_filter(client, trial, tmp_path):
 
 
 def test_ended_jobs_do_not_pile_up(client, trial, tmp_path, monkeypatch):
-    monkeypatch.setattr(commands, "ENDED_DETACHED", 2)
+    monkeypatch.setattr(plugin, "ENDED_DETACHED", 2)
     ids = []
     for number in range(4):
         job = sidr.submit(trial.lazy, client, to=tmp_path / f"{number}.zarr", detach=True)
         trial.check(job)
         ids.append(job.id)
     assert [job.id for job in sidr.jobs(client, ended=True)] == ids[2:]
-    assert not any(job.numbers or job.blocks for job in plugin_of(client)._commands.known_jobs())
+    assert not any(job.numbers or job.expected for job in plugin_of(client)._known.values())
     assert not any(name.startswith("sidr-job") for name in scheduler_of(client).clients)
 
 

@@ -16,9 +16,11 @@ def sums():
     return sidr.query(xr.DataArray([1.0, 2, 3, 4], dims="x", name="v"), x=2).sum()
 
 
-def test_a_restart_fails_a_detached_job_and_its_store_resumes(tmp_path):
+@pytest.mark.parametrize("detach", [False, True])
+def test_a_restart_fails_a_job_and_its_store_resumes(tmp_path, detach):
     with local_client(0) as client:
-        job = sidr.submit(sums(), client, to=tmp_path / "o.zarr", detach=True)
+        job = sidr.submit(sums(), client, to=tmp_path / "o.zarr", detach=detach)
+        assert job.progress().status == "waiting"
         client.restart(wait_for_workers=False)
         with pytest.raises(RuntimeError, match=r"failed: .*restarted.*resume"):
             job.result(PATIENCE)

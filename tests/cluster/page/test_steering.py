@@ -98,7 +98,7 @@ def test_a_job_in_waves_is_steered_and_final_blocks_are_not_promised(
     trial.on_read(turnstile)
     with local_client(1) as client:
         job = show(page, sidr.submit(trial.lazy.T, client, to=tmp_path / "o.zarr", paused=True))
-        assert plugin_of(client)._commands.jobs[job.id].backlog
+        assert plugin_of(client)._jobs[job.id].feeder
         steer(page, 0.81, 0.5)
         expect(page.locator("#steered")).to_have_text("Runs next: y 40, t 566.5")
         page.click("#resume")

@@ -3,6 +3,7 @@
 import cProfile
 import pstats
 from collections import Counter, defaultdict
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -41,17 +42,19 @@ class Simulation:
         new = {key: inputs for key, inputs in graph.items() if key not in self.graph}
         self.graph |= new
         scheduled = self.policy.add_job(graph.__getitem__, TaskStats())
+        gate = SimpleNamespace(
+            scheduler=SimpleNamespace(client_desires_keys=lambda keys, client: None),
+            state=lambda key: "released",
+        )
         self.record = JobRecord(
+            SimpleNamespace(gate=gate, rank=self.rank),
+            scheduled,
+            {key: [number] for number, key in enumerate(blocks)},
+            np.zeros(len(blocks), bool),
             "id",
             "owner",
-            dict(enumerate(blocks)),
-            np.zeros(len(blocks), bool),
-            b"",
-            b"",
-            b"",
-            False,
         )
-        self.rank(scheduled, blocks)
+        self.record.take_graph()
         for key, inputs in new.items():
             self.missing[key] = set(inputs)
             for needed in inputs:
@@ -60,13 +63,14 @@ class Simulation:
                 self.policy.offer(key, Ready())
         return scheduled
 
-    def rank(self, scheduled, blocks):
-        self.policy.rank(scheduled, self.record.ranks_of(blocks), lambda key: key[0])
+    def rank(self, scheduled, ranks):
+        for key in self.policy.rank(scheduled, ranks):
+            if key not in scheduled.stats.kinds:
+                scheduled.stats.add(key, key[0], int(key[0].startswith("sidr-map")))
 
     def prioritize(self, scheduled, blocks):
         """Does for the latest job what the plugin's command does."""
-        self.record.prioritize([self.record.numbers[key][0] for key in blocks])
-        self.rank(scheduled, [key for key in blocks if key not in self.where])
+        self.record.prioritize([key[1] for key in blocks if key not in self.where])
 
     def admit(self):
         runs = self.policy.admit(0.0)

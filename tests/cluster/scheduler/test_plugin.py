@@ -8,7 +8,6 @@ import xarray as xr
 from distributed import Client, SchedulerPlugin
 
 import dask_sidr as sidr
-from dask_sidr.cluster.scheduler import commands
 from dask_sidr.cluster.scheduler.plugin import SidrPlugin
 from dask_sidr.compat import gate
 from tests.cluster import trial as trials
@@ -144,6 +143,23 @@ def test_removing_the_plugin_hands_the_job_to_dask(trial, turnstile):
         trial.check(sidr.submit(trial.lazy, client))
 
 
+def test_a_task_that_raises_fails_a_job_that_has_lost_the_plugin(trial):
+    trial.on_read(lambda chunk: 1 / (chunk - 5))
+    with local_client() as client:
+        job = sidr.submit(trial.lazy, client, paused=True)
+        job.progress()
+        client.unregister_scheduler_plugin("sidr")
+        with pytest.raises(ZeroDivisionError):
+            job.result(PATIENCE)
+
+
+def test_a_job_finds_blocks_that_other_work_has_computed(client, trial):
+    kept = client.persist(trial.lazy.data, optimize_graph=False)
+    client.compute(kept.sum()).result(PATIENCE)
+    trial.check(sidr.submit(trial.lazy.copy(data=kept), client))
+    assert trial.repeated() == 0
+
+
 @pytest.mark.parametrize("method", ["capture", "describe", "admit", "keep_alive"])
 def test_an_error_in_the_plugin_hands_the_job_to_dask(
     client, trial, tmp_path, monkeypatch, plugin_errors, method
@@ -202,12 +218,12 @@ def test_registering_again_changes_nothing(client, trial):
 
 
 def test_a_plugin_of_another_version_is_refused(client, trial, monkeypatch):
-    monkeypatch.setattr(commands, "PROTOCOL", 0)
+    monkeypatch.setattr("dask_sidr.cluster.scheduler.plugin.PROTOCOL", 0)
     with pytest.raises(sidr.SidrError, match="same version"):
         sidr.submit(trial.lazy, client)
 
 
-def test_a_graph_that_the_scheduler_cannot_load_fails_the_job(client, monkeypatch):
+def test_a_graph_that_the_scheduler_cannot_load_fails_the_job(client, monkeypatch, tmp_path):
     class Unloadable:
         def __call__(self, values):
             return values
@@ -218,6 +234,8 @@ def test_a_graph_that_the_scheduler_cannot_load_fails_the_job(client, monkeypatc
     data = dask.array.ones(4).map_blocks(Unloadable(), meta=np.empty(0), name="unloadable")
     with pytest.raises(RuntimeError, match="deserialization"):
         sidr.submit(xr.DataArray(data), client).result(PATIENCE)
+    with pytest.raises(RuntimeError, match="deserialization"):
+        sidr.submit(xr.DataArray(data), client, to=tmp_path / "o.zarr", detach=True)
     monkeypatch.setattr("dask_sidr.cluster.scheduler.commands.PATIENCE_SECONDS", 3600)
     job = sidr.submit(xr.DataArray(data), client)
     job.cancel()  # must not wait for the graph, which will never be taken

@@ -177,11 +177,11 @@ def test_scratch_files_last_from_the_first_wave_to_the_last(client, watcher, tmp
 def test_blocks_that_were_not_sent_can_be_put_first(client, make_trial, turnstile):
     trial = make_trial(84)
     job = sidr.submit(trial.lazy, client, first=trial.region(20), paused=True)
-    record = plugin_of(client)._commands.jobs[job.id]
-    wait_for(lambda: 0 in record.blocks)
-    assert 29 not in record.blocks and not trial.reads()
+    record = plugin_of(client)._jobs[job.id]
+    wait_for(lambda: 0 not in record.unsent)
+    assert 29 in record.unsent and not trial.reads()
     job.prioritize(trial.region(29))
-    wait_for(lambda: 29 in record.blocks)
+    wait_for(lambda: 29 not in record.unsent)
     job.resume()
     starts = [block.index["t"].start for block in job.as_completed()]
     assert {20, 29} <= set(starts[:4]) and trial.reads()[0] in trial.cone(29)
@@ -196,7 +196,7 @@ def test_a_cancelled_job_is_resumed_from_its_store(client, make_trial, turnstile
     job = sidr.submit(trial.lazy, client, to=tmp_path / "out.zarr")
     wait_for(lambda: job.progress().keyblocks_done >= 5)
     plugin_of(client)._loop.call_soon_threadsafe(
-        lambda: (plugin_of(client)._commands.jobs[job.id].set_state("paused"), turnstile.allow())
+        lambda: (plugin_of(client)._jobs[job.id].set_state("paused"), turnstile.allow())
     )
     job.pause()
     done, before = job.progress().keyblocks_done, len(trial.reads())

@@ -13,7 +13,11 @@ class _TracedBlockwise(Blockwise):
 
 
 def mark_traced(layer: Layer, traced: object, lookup: object) -> None:
-    """Make a new Blockwise layer offer a tree and a lookup, as the layer of an expansion does."""
+    """Give a new Blockwise layer the attributes ``traced`` and ``lookup``, in place.
+
+    They describe what the layer computes, so that a later query can read the layer's own inputs
+    and need not wait for its chunks.
+    """
     layer.__class__ = _TracedBlockwise
     vars(layer).update(traced=traced, lookup=lookup)
 
@@ -36,5 +40,9 @@ def is_chunkwise(layer: Blockwise) -> bool:
 
 
 def input_axes(layer: Blockwise) -> dict[str, list[int]]:
-    """Return for each input of a chunk-wise layer the output's axis that each of its own has."""
+    """Return, by the name of each array that a layer reads, where its axes lie in the output.
+
+    The list has the number of an output axis for each axis of the array. ``is_chunkwise`` must be
+    true of the layer.
+    """
     return {name: list(map(layer.output_indices.index, axes)) for name, axes in _inputs(layer)}

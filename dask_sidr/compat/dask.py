@@ -13,7 +13,7 @@ from dask.array.chunk import astype, getitem
 from dask.array.core import _enforce_dtype as enforce_dtype
 from dask.array.core import _vindex_merge as merge_points
 from dask.array.core import _vindex_slice_and_transpose as take_points
-from dask.array.core import concatenate_shaped, getter
+from dask.array.core import concatenate_shaped, getter, slices_from_chunks
 from dask.blockwise import Blockwise
 from dask.core import literal as LITERAL
 from dask.highlevelgraph import Layer
@@ -28,6 +28,7 @@ __all__ = [
     "enforce_dtype",
     "getitem",
     "merge_points",
+    "slices_from_chunks",
     "take_from_chunk",
     "take_points",
 ]

@@ -156,10 +156,6 @@ class Gate:
         """Return the first argument of a task's function, or None if it has none."""
         return next(iter(getattr(self.scheduler.tasks[key].run_spec, "args", ())), None)
 
-    def worker_of(self, key: Key) -> str:
-        """Return the address of the worker to which a task is assigned."""
-        return self.scheduler.tasks[key].processing_on.address
-
     def elapsed(self, key: Key) -> float | None:
         """Return the seconds for which an assigned task has executed, or None if it was not seen
         to start.
@@ -180,7 +176,10 @@ class Gate:
     # The gate
 
     def capture(self, keys: Collection[Key]) -> None:
-        """Hold the tasks of a job's graph, except those that other work needs as well."""
+        """Stop these new tasks of a job from running until each is admitted.
+
+        Tasks that other work needs as well, or that must run on a certain worker, are left to Dask.
+        """
         tasks = [self.scheduler.tasks[key] for key in keys if key not in self.keys]
         foreign = {ts for ts in tasks if ts.state != "released" or self._feeds_others(ts, keys)}
         stack = list(foreign)
@@ -194,7 +193,7 @@ class Gate:
                 self.hold(ts.key)
 
     def _feeds_others(self, ts: TaskState, keys: Collection[Key]) -> bool:
-        """Return whether a task has a dependent that is neither in ``keys`` nor under the gate."""
+        """Return whether a task has a dependent that is neither in ``keys`` nor held for a job."""
         return any(dep.key not in keys and dep.key not in self.keys for dep in ts.dependents)
 
     def hold(self, key: Key) -> None:
@@ -296,10 +295,10 @@ class Gate:
             ts = self.scheduler.tasks[key]
             stealing.move_task_request(ts, ts.processing_on, self.scheduler.workers[thief])
 
-    def is_moving(self, key: Key) -> bool:
-        """Return whether a request to move a task to another worker is still unanswered."""
-        stealing = self.scheduler.extensions.get("stealing")
-        return bool(stealing) and self.scheduler.tasks[key] in stealing.in_flight
+    def settled_worker(self, key: Key) -> str | None:
+        """Return the address of a task's worker, or None while a request to move it is open."""
+        ts, stealing = self.scheduler.tasks[key], self.scheduler.extensions.get("stealing")
+        return None if stealing and ts in stealing.in_flight else ts.processing_on.address
 
     def pin(self, key: Key, worker: str) -> None:
         """Restrict a task to one worker."""

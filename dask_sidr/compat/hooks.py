@@ -197,7 +197,7 @@ def xclim_calendar() -> ModuleType:
 
 
 def xclim_runs() -> ModuleType:
-    """Return xclim's module of functions of runs."""
+    """Return xclim's module ``run_length``, whose package depends on xclim's version."""
     return sys.modules[f"xclim.{_xclim_home()}.run_length"]
 
 
@@ -312,8 +312,6 @@ def medians_uncompiled() -> Iterator[None]:
     reductions = pkgutil.resolve_name("dask.array.reductions")
     with _median_lock, ExitStack() as undo:
         if numbagg := getattr(reductions, "numbagg", None):
-            undo.callback(setattr, reductions, "numbagg", numbagg)
-            vars(reductions)["numbagg"] = SimpleNamespace(
-                **vars(numbagg) | {"nanmedian": _nanmedian}
-            )
+            patched = SimpleNamespace(**vars(numbagg) | {"nanmedian": _nanmedian})
+            _replace(reductions, "numbagg", patched, undo)
         yield

@@ -114,7 +114,11 @@ class JobGraph:
         return found
 
     def ends(self, numbers: Iterable[int]) -> tuple[list[Key], BlockKeys, dict[Key, Task]]:
-        """Return the keys of these blocks' chunks, their last keys, and the tasks of any writes."""
+        """Return what computes these blocks: their chunks' keys, their last keys, and any writes.
+
+        A block's last key is that of the task that writes it, or else that of its chunk. Each comes
+        with its blocks, including the wanted ones that share a chunk with those given.
+        """
         chunks, last, writes = self.chunks(numbers), BlockKeys(), dict[Key, Task]()
         for chunk, held in chunks.items():
             bundle = self.bundled.get(held[0])
@@ -167,7 +171,7 @@ class JobGraph:
         return {name: rows for name, rows in places.items() if len(rows)}
 
     def whole(self) -> BlockKeys:
-        """Add any writes to the graph, and return the last keys of all the wanted blocks."""
+        """Add any writes to the graph, and return the keys to compute, each with its blocks."""
         _, keys, writes = self.ends(np.flatnonzero(self.wanted).tolist())
         if writes:
             read = {*self._names.values(), *(bundle.key[0] for bundle in self.bundled.values())}

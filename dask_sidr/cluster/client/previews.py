@@ -20,7 +20,11 @@ _subscribed: weakref.WeakSet[Client] = weakref.WeakSet()
 
 
 def _previews(destination: Destination, request: dict) -> dict:
-    """Sum up the blocks of a `Plane.request` by pixel, for as many as its ``seconds`` allow."""
+    """Read the final blocks that the live page requests, and return their figures for each pixel.
+
+    ``request`` comes from ``Plane.request``. Reading stops after its ``seconds``, and the reply's
+    ``seen`` tells the page where to go on.
+    """
     start, result = time.perf_counter(), destination.job_result
     summary = Summary(request["shown"], request["starts"], request["at"])
     for number, seen in zip(request["blocks"], request["seen"], strict=True):  # noqa: B007

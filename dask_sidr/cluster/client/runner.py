@@ -115,7 +115,10 @@ class Runner:
 
     @property
     def _worker_commits(self) -> bool:
-        """Whether a worker marks the output as whole. One also lists the hits in a store."""
+        """Whether a worker, and not this process, marks the finished output as whole.
+
+        That is so for a detached job, and for a filter's Zarr store, whose hits must be gathered.
+        """
         return self.detached or (self.destination.written and self.destination.job_result.sparse)
 
     def _send(self, first: list[int], paused: bool) -> None:

@@ -1,5 +1,6 @@
 """Sums up the values of final blocks for each pixel of the live page."""
 
+import json
 import math
 from collections.abc import Sequence
 
@@ -77,9 +78,7 @@ class Summary:
         totals = self._cells, self._count, self._sum, self._low, self._high
         figures = np.stack([met, *(total[met] for total in totals)], 1)
         rows = figures.astype(object)
-        rows[np.isposinf(figures)] = "Infinity"
-        rows[np.isneginf(figures)] = "-Infinity"
-        rows[np.isnan(figures)] = "NaN"
+        rows[~np.isfinite(figures)] = list(map(json.dumps, figures[~np.isfinite(figures)]))
         return {"kind": self._kind, "rows": rows.tolist()}
 
 

@@ -77,13 +77,14 @@ class BlockMap:
 
     @cached_property
     def _owners(self) -> np.ndarray:
-        """For each block, its variable."""
+        """An array with the variable of each block, by block number."""
         variables = np.fromiter(self.numbers, object)
         counts = [numbers.size for numbers in self.numbers.values()]
         order = np.argsort(np.concatenate(list(self.numbers.values()), axis=None))
         return np.repeat(variables, counts)[order]
 
     def __len__(self) -> int:
+        """Return the number of blocks in all the variables."""
         return sum(numbers.size for numbers in self.numbers.values())
 
     def address(self, number: int) -> Address:

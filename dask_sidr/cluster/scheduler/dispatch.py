@@ -189,10 +189,10 @@ class Dispatcher:
 
     def _settle_moves(self, now: float) -> None:
         """Record the outcome of each request to move a task that has now been answered."""
-        for key in [key for key in self._moving if not self.gate.is_moving(key)]:
+        for key in [key for key in self._moving if self.gate.settled_worker(key)]:
             run, thief = self.policy.runs[key], self._moving.pop(key)
             run.since = now + RETRY_SECONDS
-            if self.gate.worker_of(key) == thief.name:
+            if self.gate.settled_worker(key) == thief.name:
                 self.policy.move(run, thief)
                 self.gate.pin(key, thief.name)
 

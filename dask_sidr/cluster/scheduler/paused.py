@@ -19,6 +19,7 @@ class PausedWorkers:
     """Measures how long every worker has been paused, with no task running and no data moving."""
 
     def __init__(self, gate: Gate) -> None:
+        """Watch the workers of the scheduler that ``gate`` gives access to."""
         self._gate, self._since = gate, 0.0
         self._held_bytes: dict[str, int] = {}
 

@@ -71,8 +71,9 @@ class JobRecord:
         For a job in waves, the numbers of the blocks that no wave has had, most urgent first.
     feeder
         For a job in waves, the asyncio task that sends them.
-    ranks
-        Each block's turn. That is its number until it is prioritised, and negative afterwards.
+    ranks, lowest_rank
+        Each block's turn, and the earliest of all. A block's turn is its number until it is
+        prioritised, and negative afterwards.
     reason, error
         Why the job failed: in words, and as the serialised exception.
     refused

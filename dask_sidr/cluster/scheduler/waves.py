@@ -99,7 +99,10 @@ class Supply:
             used = [key for task in made.values() for key in task.dependencies]
 
     def _use(self, key: Key, wave: Wave) -> bool:
-        """Count one use of a key by a wave, and return whether it is the first."""
+        """Count one use of a key by a wave, and return whether its task has yet to be made.
+
+        The wave keeps the key's result if uses remain, and drops it at the last of several.
+        """
         is_first = key not in self._kept
         if (left := self.uses.pop(key, 1) - 1) > 0:
             self.uses[key] = left

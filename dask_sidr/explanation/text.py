@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import html
-import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -11,7 +10,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 from dask.utils import format_bytes, format_time
 
-from dask_sidr.expression.sources import DaskChunks
 from dask_sidr.graph.stage import Maps, Stage
 from dask_sidr.planner.stage_plan import StagePlan
 
@@ -23,7 +21,7 @@ Rows = tuple[tuple[str, str], ...]
 Tables = list[tuple[str, Rows]]
 """Tables, each with its title."""
 
-_SAMPLES = 16
+
 _WIDTH = 88
 _INDENT = 16
 
@@ -50,7 +48,7 @@ def tables(totals: Plan, maps: Sequence[Maps], names: Mapping[str, str]) -> Tabl
 
 def obstacles(stage: Stage) -> list[str]:
     """Return the names of the Dask steps that keep a stage from reading stored data in place."""
-    sources = (view.source for tree in stage.input.trees for view in tree.views())
+    sources = (view.source for view in stage.input.views())
     return sorted({name for source in sources if (name := getattr(source, "obstacle", None))})
 
 
@@ -83,34 +81,13 @@ def _reading(stage: Stage, sharing: int) -> Rows:
     rows: Rows = ()
     if steps := ", ".join(map(repr, obstacles(stage))):
         rows = (("input", f"through Dask's chunks, since the step {steps} cannot be traced"),)
-    if n_bytes := _looked_up_bytes(stage):
-        size = format_bytes(n_bytes)
+    if stage.plan.storage.looked_up:
+        sizes = (each.bytes_for(stage.plan.split_shape) for each in stage.plan.storage.looked_up)
+        size = format_bytes(round(sum(sizes)))
         rows += (("looked up", f"about {size} of Dask's chunks for a task, beside its memory"),)
     if sharing > 1:
         rows += (("shared", f"{sharing} stages use the same reads"),)
     return rows
-
-
-def _looked_up_bytes(stage: Stage) -> int:
-    """Return the size of the chunks, such as thresholds, that a task needs beside stored input.
-
-    It is the largest among some splits that are spread evenly over the input.
-    """
-    views = (view for tree in stage.input.trees for view in tree.views())
-    has_chunks = any(isinstance(view.source, DaskChunks) for view in views)
-    if not (has_chunks and stage.plan.storage.direct and stage.plan.n_splits):
-        return 0
-    along = (at.used[np.arange(_SAMPLES) * len(at.used) // _SAMPLES] for at in stage.plan.links)
-    most = 0
-    for index in set(zip(*(splits.tolist() for splits in along), strict=True)):
-        sizes = {}
-        for view in (view for tree in stage.split(index).trees for view in tree.views()):
-            if isinstance(source := view.source, DaskChunks):
-                for key in source.keys(view.positions):
-                    sides = (at[i + 1] - at[i] for at, i in zip(source.edges, key[1:], strict=True))
-                    sizes[key] = int(math.prod(sides)) * source.dtype.itemsize
-        most = max(most, sum(sizes.values()))
-    return most
 
 
 def _costs(costs: Plan | StagePlan, n_tasks: int) -> Rows:

@@ -77,11 +77,15 @@ def _looked_up(node: Node) -> Iterator[LookedUp]:
         yield from (each for part in node.parts for each in _looked_up(part))
     elif isinstance(node, View) and isinstance(node.source, DaskChunks) and node.size:
         edges = node.source.edges
-        runs = [[0] if a is None else chunk_runs(node.positions[a], edges[a])[1] for a in node.axes]
+        one_run = np.array([0, 1]), np.array([0])
+        runs = [
+            one_run if a is None else chunk_runs(node.positions[a], edges[a]) for a in node.axes
+        ]
         yield LookedUp(
             math.prod(map(_longest, edges)) * node.dtype.itemsize,
-            tuple(len(np.unique(along)) for along in runs),
-            tuple((len(r) - 1) / max(n - 1, 1) for r, n in zip(runs, node.shape, strict=True)),
+            tuple(len(np.unique(numbers)) for _, numbers in runs),
+            # A mean would hide how quickly chunks change outside one long run, such as a baseline.
+            tuple(1 / float(np.median(np.diff(cuts))) for cuts, _ in runs),
         )
 
 

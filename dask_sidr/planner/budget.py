@@ -112,7 +112,7 @@ class LookedUp:
     """A Dask array, such as one of thresholds, in which the cells of stored input look values up.
 
     Along each of the input's axes it has ``n_chunks`` that are used, and passes from one to the
-    next at a share of the cells, ``changes``.
+    next, as a rule, at a share of the cells, ``changes``.
     """
 
     chunk_bytes: int
@@ -120,7 +120,7 @@ class LookedUp:
     changes: tuple[float, ...]
 
     def bytes_for(self, shape: Iterable[int]) -> float:
-        """Return the size of the chunks that a box of the input needs, on average."""
+        """Return the size of the chunks that a box of input of this shape needs, as a rule."""
         axes = zip(shape, self.n_chunks, self.changes, strict=True)
         return self.chunk_bytes * math.prod(min(1 + (n - 1) * p, most) for n, most, p in axes)
 

@@ -168,6 +168,11 @@ class Frame:
         for name in data_variables(obj):
             kept = {name: self._passed_through(self.others[name])} if name in self.others else {}
             variables |= kept or statistics.get(name, {})
+        # A variable that lacks some of the queried dimensions has smaller groups to sort.
+        ranks = {name: v.sizes["rank"] for name, v in variables.items() if "rank" in v.dims}
+        for name, length in ranks.items():
+            if lacking := max(ranks.values()) - length:
+                variables[name] = variables[name].pad(rank=(0, lacking))
         result = self._on_targets(xr.Dataset(variables, self._coordinates()))
         if isinstance(obj, xr.DataArray):
             return result

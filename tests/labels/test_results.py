@@ -246,3 +246,12 @@ def test_statistics_of_agg_must_agree_on_a_dimension_that_their_weights_add():
     assert found.b.sel(basin="south") == 80
     with pytest.raises(sidr.SidrError, match="'basin' different labels"):
         pairs.agg(a=("sum", {"weights": weights}), b=("sum", {"weights": weights[::-1]}))
+
+
+def test_sorted_groups_of_different_sizes_are_filled_to_the_largest():
+    ds = xr.Dataset({"a": (("x", "y"), [[4.0, 1], [3, 2]]), "b": ("x", [7, 5], {"units": "m"})})
+    query = sidr.query(ds, x=..., y=...)
+    for a, b in query.sort().values(), query.agg(s="sort").values():
+        np.testing.assert_array_equal(a, [1, 2, 3, 4])
+        np.testing.assert_array_equal(b, [5, 7, np.nan, np.nan])
+        assert b.attrs["units"] == "m"

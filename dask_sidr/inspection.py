@@ -55,8 +55,8 @@ def bounds_owners(obj: Labelled) -> dict[Hashable, Hashable]:
 
 def grid_mappings(obj: Labelled) -> list[Hashable]:
     """Return the names of the object's CF grid mappings."""
-    variables = named_variables(obj).items()
-    return [name for name, v in variables if {"grid_mapping_name", "crs_wkt"} & v.attrs.keys()]
+    marks = {"grid_mapping_name", "crs_wkt", "spatial_ref"}
+    return [name for name, v in named_variables(obj).items() if marks & v.attrs.keys()]
 
 
 def bounds_links(variable: xr.Variable) -> list[str]:

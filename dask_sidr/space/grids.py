@@ -14,7 +14,7 @@ from scipy import sparse
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrImportError, SidrTypeError, SidrValueError
-from dask_sidr.inspection import EAST, bounds_of, bounds_owners, load_here
+from dask_sidr.inspection import EAST, bounds_of, bounds_owners, grid_mappings, load_here
 from dask_sidr.space.axes import GridAxis, axis_of
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Grid(NamedTuple):
     @property
     def mapping(self) -> dict:
         """Return the attributes of the CF grid mapping, which are empty if there is none."""
-        return next((dict(self.dataset[name].attrs) for name in _mappings(self.dataset)), {})
+        return next((dict(self.dataset[name].attrs) for name in grid_mappings(self.dataset)), {})
 
     def axes(self) -> tuple[GridAxis, GridAxis]:
         """Return the cells along the rows' dimension, and those along the columns'."""
@@ -168,18 +168,12 @@ def labels_of(dataset: xr.Dataset, dims: tuple[Hashable, ...]) -> xr.Dataset:
     known = [*dataset.coords, *(geographic_names(dataset) or ())]
     names = [name for name in known if set() < set(dataset[name].dims) <= set(dims)]
     bounds = bounds_of(dataset)
-    names += [each for name in names for each in bounds.get(name, ())] + _mappings(dataset)
+    names += [each for name in names for each in bounds.get(name, ())] + grid_mappings(dataset)[:1]
     # An xarray object keeps its dimensions in the order in which it meets them.
     shape = [dataset.sizes[dim] for dim in dims]
     cells = xr.Variable(dims, np.broadcast_to(False, shape))
     coords = {name: dataset.variables[name] for name in names}
     return xr.Dataset({"<cells>": cells}, coords).compute(scheduler="synchronous")
-
-
-def _mappings(dataset: xr.Dataset) -> list[Hashable]:
-    """Return the name of the dataset's first grid mapping in a list, or an empty list."""
-    marks = {"grid_mapping_name", "crs_wkt", "spatial_ref"}
-    return [name for name, v in dataset.variables.items() if marks & v.attrs.keys()][:1]
 
 
 def _marked(

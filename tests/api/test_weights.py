@@ -206,6 +206,15 @@ def test_the_result_has_the_grid_of_the_target(rng, tmp_path):
     assert written.v.attrs["grid_mapping"] == "crs" and "bounds" not in written.y.attrs
 
 
+def test_a_grid_mapping_that_only_gdal_marks_is_replaced_too(rng):
+    source = field(rng).assign_attrs(grid_mapping="old").to_dataset()
+    source["old"] = (), 0, {"spatial_ref": "EPSG:4326"}
+    target = TARGET.assign(crs=((), 0, {"spatial_ref": "EPSG:3395"}))
+    result = sidr.query(source, sidr.Weights(sparse.eye(12, 360), ["lat", "lon"], target)).mean()
+    assert "old" not in result
+    assert result[result.v.attrs["grid_mapping"]].attrs == {"spatial_ref": "EPSG:3395"}
+
+
 def test_other_grids_and_operators_that_ignore_weights_are_refused(rng):
     data = field(rng)
     weights, _ = some_weights(rng, data, True)

@@ -99,6 +99,15 @@ def limit(name: str, value: object, dtype: np.dtype) -> int | float:
     )
 
 
+def unmasked(cells: np.ndarray) -> np.ndarray:
+    """Return a plain array in which masked cells are NaN or NaT."""
+    if not isinstance(cells, np.ma.MaskedArray) or not np.ma.is_masked(cells):
+        return np.asarray(cells)
+    if cells.dtype.kind in "mM":
+        return cells.filled(cells.dtype.type("NaT"))
+    return np.ma.filled(cells.astype(float) if cells.dtype.kind in "biu" else cells, np.nan)
+
+
 def cast_without_loss(values: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
     """Return ``values`` as ``dtype``, or None if that changes any of them. NaN may stay NaN."""
     # NumPy warns when it drops imaginary parts, even if they are all zero.

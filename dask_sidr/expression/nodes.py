@@ -82,10 +82,6 @@ class Node(ABC):
         node = change(self) if isinstance(self, kind) else self
         return node.with_parts(lambda part: part.with_each(kind, change)) if self.parts else node
 
-    def with_views(self, change: Callable[["View"], "Node"]) -> "Node":
-        """Return a copy of the tree in which ``change`` has replaced each leaf."""
-        return self.with_each(View, change)
-
     @abstractmethod
     def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> object:
         """Return plain data that identifies the tree's values and depends on no chunking.
@@ -186,34 +182,25 @@ class View(Node):
 
 @dataclass(frozen=True, eq=False)
 class Cellwise(Node):
-    """A *program*: element-wise ``steps`` that are applied in order to some ``operands``.
+    """A *program*: element-wise ``steps`` that are applied in order to the operands ``parts``.
 
     The operands and then the steps' results are numbered as *slots*, by which steps name their
     arguments. The last slot is the node's value, broadcast to ``shape``. An operand has length 1
     along the axes over which it is broadcast.
     """
 
-    operands: tuple[Node, ...]
+    parts: tuple[Node, ...]
     steps: tuple[Step, ...]
     shape: tuple[int, ...]
 
     @property
     def dtype(self) -> np.dtype:
         """Return the dtype of the last step, or of the operand if this node only broadcasts it."""
-        return (self.steps or self.operands)[-1].dtype
-
-    @property
-    def parts(self) -> tuple[Node, ...]:  # type: ignore[override]
-        """Return the operands, which are this node's children."""
-        return self.operands
-
-    def with_parts(self, change: Callable[[Node], Node]) -> Self:
-        """Return the same steps on operands that ``change`` has replaced."""
-        return replace(self, operands=tuple(map(change, self.operands)))
+        return (self.steps or self.parts)[-1].dtype
 
     def select(self, index: Sequence[Positions]) -> Node:
         """Return the same steps on the selected cells of each operand."""
-        operands = tuple(operand.select_within(index) for operand in self.operands)
+        operands = tuple(operand.select_within(index) for operand in self.parts)
         shape = tuple(map(len, index))
         if not self.steps and operands[-1].shape == shape:
             return operands[-1]
@@ -222,13 +209,11 @@ class Cellwise(Node):
     def arrange(self, axes: Axes) -> Node:
         """Return the same steps on operands whose axes are rearranged."""
         shape = tuple(1 if a is None else self.shape[a] for a in axes)
-        return Cellwise(
-            tuple(operand.arrange(axes) for operand in self.operands), self.steps, shape
-        )
+        return Cellwise(tuple(operand.arrange(axes) for operand in self.parts), self.steps, shape)
 
     def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> object:
         """Return the descriptions of the operands and of the steps, and the shape."""
-        operands = [operand.description(of_source, of_step) for operand in self.operands]
+        operands = [operand.description(of_source, of_step) for operand in self.parts]
         steps = list(map(of_step, self.steps))
         return {"operands": operands, "steps": steps, "shape": self.shape}
 
@@ -341,7 +326,7 @@ def cellwise(function: Callable, *arguments: object, **options: object) -> Cellw
     element-wise themselves are merged into the new node, so that nothing is computed twice.
     """
     nodes = [argument for argument in arguments if isinstance(argument, Node)]
-    operands = {o.token: o for n in nodes for o in (n.operands if isinstance(n, Cellwise) else [n])}
+    operands = {o.token: o for n in nodes for o in (n.parts if isinstance(n, Cellwise) else [n])}
     slots = {token: Slot(number) for number, token in enumerate(operands)}
     steps: list[Step] = []
 
@@ -356,7 +341,7 @@ def cellwise(function: Callable, *arguments: object, **options: object) -> Cellw
         """Add a node's steps to the merged program, and return the slot of its value."""
         if not isinstance(node, Cellwise):
             return slots[node.token]
-        own = [slots[operand.token] for operand in node.operands]
+        own = [slots[operand.token] for operand in node.parts]
         for step in node.steps:
             own.append(slot_of(step.renumbered(own)))
         return own[-1]
@@ -411,13 +396,13 @@ def _one_program(parts: Sequence[Cellwise], axis: int) -> Cellwise | None:
     Return None if their steps differ, or if their operands cannot be concatenated.
     """
     programs = {
-        tokenize([step.identity() for step in part.steps], [o.dtype for o in part.operands])
+        tokenize([step.identity() for step in part.steps], [o.dtype for o in part.parts])
         for part in parts
     }
     if len(programs) > 1:
         return None
     operands = []
-    for same in zip(*(part.operands for part in parts), strict=True):
+    for same in zip(*(part.parts for part in parts), strict=True):
         others = {(*each.shape[:axis], *each.shape[axis + 1 :]) for each in same}
         if same[0].shape[axis] == 1 and len({each.token for each in same}) == 1:
             operands.append(same[0])

@@ -61,7 +61,7 @@ def slab_size(node: Cellwise, piece_bytes: int) -> tuple[int, int]:
     exceed.
     """
     # A step that is no ufunc makes its result once more, and so does a selection by a list.
-    dtypes = [each.dtype for each in node.operands] + [step.dtype for step in node.steps]
+    dtypes = [each.dtype for each in node.parts] + [step.dtype for step in node.steps]
     per_cell = 2 * sum(dtype.itemsize for dtype in dtypes)
     cells = max(piece_bytes // max(per_cell, 32), 1)
     return cells, cells * per_cell
@@ -83,7 +83,7 @@ def cropped(trees: Sequence[Node]) -> list[Node]:
         pairs = zip(view.positions, box, strict=True)
         return View(source, tuple(shifted(p, -at.start) for p, at in pairs), view.axes)
 
-    return [tree.with_views(moved) for tree in trees]
+    return [tree.with_each(View, moved) for tree in trees]
 
 
 def dask_keys(trees: Sequence[Node]) -> list[tuple]:
@@ -305,7 +305,7 @@ class TreeReader(ExitStack):
         A step whose inputs are the same as in the last slab, as broadcast ones are, is not run
         again.
         """
-        inputs = [(operand.shape, self._operand(operand)) for operand in node.operands]
+        inputs = [(operand.shape, self._operand(operand)) for operand in node.parts]
         cells = min(slab_size(node, self._piece_bytes)[0], node.size)
         buffers = [self._empty((cells,), step.dtype) for step in node.steps]
         values = [out] * (len(inputs) + len(node.steps))  # The first slab sets every slot.

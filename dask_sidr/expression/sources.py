@@ -14,6 +14,7 @@ from dask.tokenize import tokenize
 from numpy.typing import DTypeLike
 
 from dask_sidr import buffers
+from dask_sidr.checks import unmasked
 from dask_sidr.errors import SidrValueError
 from dask_sidr.expression.snapshots import shared_snapshot
 from dask_sidr.io.read.source import Box, Read, Source
@@ -133,7 +134,7 @@ class DaskChunks:
                     f"a chunk of the Dask array {self.token} has shape {chunk.shape} where its "
                     f"chunks say {shape}; give the function that makes it the right chunks"
                 )
-            parts.append((target, _unmasked(chunk[(*outer(list(map(as_indexer, inside))), ...)])))
+            parts.append((target, unmasked(chunk[(*outer(list(map(as_indexer, inside))), ...)])))
         dtype = np.result_type(*{cells.dtype for _, cells in parts})
         dtype = self.dtype if np.can_cast(dtype, self.dtype, "equiv") else dtype
         if len(parts) == 1:
@@ -142,15 +143,6 @@ class DaskChunks:
         for target, cells in parts:
             out[target] = cells
         return out
-
-
-def _unmasked(cells: np.ndarray) -> np.ndarray:
-    """Return a plain array in which masked cells are NaN or NaT."""
-    if not isinstance(cells, np.ma.MaskedArray) or not np.ma.is_masked(cells):
-        return np.asarray(cells)
-    if cells.dtype.kind in "mM":
-        return cells.filled(cells.dtype.type("NaT"))
-    return np.ma.filled(cells.astype(float) if cells.dtype.kind in "biu" else cells, np.nan)
 
 
 AnySource = Source | DaskChunks

@@ -101,7 +101,7 @@ class Input(NamedTuple):
             graphs.append(array.dask)
             return replace(view, source=DaskChunks.of(array.name, array.dtype, array.chunks, None))
 
-        return Input(self.tree.with_views(shared), HighLevelGraph.merge(*graphs), self.lookup)
+        return Input(self.tree.with_each(View, shared), HighLevelGraph.merge(*graphs), self.lookup)
 
 
 class ArrayQuery:

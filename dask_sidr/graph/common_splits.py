@@ -95,7 +95,7 @@ def _on_stored_axes(stages: Sequence[Stage]) -> _Search | None:
 def _anchor(stage: Stage, token: str) -> View | None:
     """Return a view of the stored array ``token`` that has the shape of the stage's input."""
     tree = stage.input.trees[0]
-    for node in tree.operands if isinstance(tree, Cellwise) else [tree]:
+    for node in tree.parts if isinstance(tree, Cellwise) else [tree]:
         whole = node.shape == tree.shape
         if (
             isinstance(node, View)

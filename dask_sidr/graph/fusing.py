@@ -108,7 +108,7 @@ def _between(second: Reduction) -> Cellwise | None:
     (tree,) = second.input.trees
     if not isinstance(tree, Cellwise):
         return None
-    stand_in = View.of(InMemory(np.zeros((), tree.operands[0].dtype)))
+    stand_in = View.of(InMemory(np.zeros((), tree.parts[0].dtype)))
     return tree.with_parts(lambda _: stand_in)
 
 

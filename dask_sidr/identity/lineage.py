@@ -143,7 +143,7 @@ class Lineage:
             """Return the steps of one expression tree as plain data, without its selections."""
             match node:
                 case Cellwise():
-                    return [list(map(self._of_step, node.steps)), *map(of, node.operands)]
+                    return [list(map(self._of_step, node.steps)), *map(of, node.parts)]
                 case RunningSum():
                     return ["cumsum", of(node.parts[0])]
                 case Points():

@@ -221,13 +221,6 @@ class Regular(Axis):
         return Links(split_edges, block_edges, split, block, *counts)
 
 
-class Repeated(Regular):
-    """Up-sampling: output ``j`` draws on cell ``j // times``."""
-
-    def __init__(self, n_in: int, times: int) -> None:
-        super().__init__(n_in, n_in * times, times=times)
-
-
 class Listed(Axis):
     """Output ``j`` draws on the ranges ``ptr[j]`` to ``ptr[j + 1]`` of ``starts, stops``."""
 

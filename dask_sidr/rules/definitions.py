@@ -16,7 +16,7 @@ from dask_sidr import checks
 from dask_sidr.errors import SidrValueError
 from dask_sidr.inspection import Labelled, first_date
 from dask_sidr.io.write.bounds import PERIODS
-from dask_sidr.planner.axes import Regular, Repeated, ring
+from dask_sidr.planner.axes import Regular, ring
 from dask_sidr.rules import calendars, periods
 from dask_sidr.rules.intervals import at_middles
 from dask_sidr.rules.rule import CycleSteps, Grouping, Rule, Spelt
@@ -376,7 +376,12 @@ class Repeat(Rule):
                 "positions for each cell, or 2**60 in all; pass a smaller n"
             )
         spacing = (0, 1 / self.n) if length else None
-        return Grouping(dim, Repeated(length, self.n), coords="subdivided", spacing=spacing)
+        return Grouping(
+            dim,
+            Regular(length, length * self.n, times=self.n),
+            coords="subdivided",
+            spacing=spacing,
+        )
 
 
 RULES = (Tiles, Bins, Whole, Rolling, Cycle, Repeat)

@@ -53,8 +53,8 @@ class Fusion:
         assert self.between
         with np.errstate(over="ignore"):
             part = View.of(InMemory(workspace.cast(values, dtype), token="first result"))
-        operands = (part,) * len(self.between.operands)
-        tree = replace(self.between, operands=operands, shape=part.shape)
+        operands = (part,) * len(self.between.parts)
+        tree = replace(self.between, parts=operands, shape=part.shape)
         with TreeReader({}, self.slab_bytes // 4) as reader:
             reader.fetch([tree])
             yield reader.evaluate([tree])[0]

@@ -7,7 +7,7 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_sidr.explanation.survey import survey
-from dask_sidr.planner.axes import Listed, Regular, Repeated, ring
+from dask_sidr.planner.axes import Listed, Regular, ring
 
 
 def listed(n, members):
@@ -26,7 +26,7 @@ def random_rule(rng, n):
     if kind == "all":
         return Regular(n, 1, n, n), [list(range(n))]
     if kind == "repeat":
-        return Repeated(n, 3), [[j // 3] for j in range(3 * n)]
+        return Regular(n, 3 * n, times=3), [[j // 3] for j in range(3 * n)]
     if kind == "ring":
         offset = -int(rng.integers(size))
         return ring(n, size, offset), [

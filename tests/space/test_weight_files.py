@@ -60,7 +60,8 @@ def test_methods_that_are_no_weighted_means_are_refused(source, operator):
 
 @pytest.mark.slow
 def test_a_file_of_nco(source):
-    run("ncremap", "-a", "nco", "-d", "target.nc", "-m", "map.nc", "source.nc", "out.nc")
+    # On several threads, NCO sometimes writes a map that it then refuses.
+    run("ncremap", "-t", 1, "-a", "nco", "-d", "target.nc", "-m", "map.nc", "source.nc", "out.nc")
     found = mean(sidr.Weights.open("map.nc", source), source.v)
     np.testing.assert_allclose(found, xr.load_dataset("out.nc").v, rtol=1e-9)
 

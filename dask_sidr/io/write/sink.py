@@ -15,7 +15,7 @@ import numpy as np
 import xarray as xr
 from toolz import dissoc
 
-from dask_sidr.checks import cast_without_loss
+from dask_sidr.checks import cast_without_loss, unmasked
 from dask_sidr.errors import SidrRuntimeError
 from dask_sidr.io.trees import Tree, variables_of
 from dask_sidr.io.write.encoding import Packing, WriteOptions
@@ -40,10 +40,7 @@ def as_declared(block: np.ndarray, dtype: np.dtype) -> np.ndarray:
     Dask does not hold chunks to that dtype. Floats may be rounded to it. Any other change of a
     value is refused, since an output's dtype is fixed before its first block.
     """
-    if np.ma.is_masked(block):
-        wide = block.astype(float) if block.dtype.kind in "biu" else block
-        block = np.ma.filled(wide, "NaT" if block.dtype.kind in "mM" else np.nan)
-    block = np.asarray(block)
+    block = unmasked(block)
     is_rounding = dtype.kind == "c" or (dtype.kind == "f" and block.dtype.kind in "biuf")
     if block.dtype == dtype or is_rounding:
         with np.errstate(all="ignore"):

@@ -6,21 +6,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dask_sidr.kernels.compiled import run
-from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
+from dask_sidr.kernels.compiled import loop
+from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, laid_out
 
 
+@loop
 def _count(values: np.ndarray, s: Stencil, edges: np.ndarray, counts: np.ndarray) -> None:
-    """Add each cell to its group's histogram, finding its bin by a binary search (compiled)."""
-    first, n_groups, n_bins = s.axes[-1, 0], s.axes[-1, 1], len(edges) - 1
+    """Add each cell to its group's histogram, finding its bin by a binary search."""
+    n_bins = len(edges) - 1
     for outer in range(s.n_outer):
         for row in range(find_rows(s, outer)):
-            for g in range(n_groups):
-                to = (outer * n_groups + g) * s.lanes
-                for r in range(s.ptr[first + g], s.ptr[first + g + 1]):
+            for g in range(s.n_groups):
+                to = (outer * s.n_groups + g) * s.lanes
+                for r in range(s.ptr[g], s.ptr[g + 1]):
                     for i in range(s.starts[r], s.stops[r]):
                         for k in range(s.lanes):
-                            x = values[s.rows[row] + i * s.lanes + k]
+                            x = values[s.rows[row] + i * s.pitch + k]
                             low, width = 0, n_bins
                             while width > 1:
                                 half = width // 2
@@ -36,5 +37,4 @@ def count(
 
     The last bin includes its upper edge, and NaN is in no bin.
     """
-    flat, layout = np.ascontiguousarray(values).reshape(-1), stencil(values.shape, groups)
-    run(_count, flat, layout, edges, counts.reshape(-1, counts.shape[-1]))
+    _count(*laid_out(values, groups), edges, counts.reshape(-1, counts.shape[-1]))

@@ -6,12 +6,14 @@ import functools
 import types
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, ParamSpec, cast
 
 import numpy as np
 from numba.extending import register_jitable
 
 from dask_sidr.compat.numba import NO_REFERENCE_COUNTS, jit, source_digest
+
+P = ParamSpec("P")
 
 u = cast(Callable[[int], int], np.uint64)
 """Makes an index unsigned, which spares numba its test for negative ones. That test blocks SIMD."""
@@ -22,28 +24,43 @@ _SOURCES = source_digest(sorted(Path(__file__).parent.glob("[!.]*.py")))
 
 step = register_jitable(**_OPTIONS)
 """Marks a function that compiled loops call."""
+
 inlined_step = register_jitable(forceinline=True, **_OPTIONS)
 """Marks a step that must be inlined, because passing its arrays costs more than its work."""
 
 
-def run(loop: Callable[..., None], source: np.ndarray, *args: object) -> None:
-    """Call the compiled form of ``loop`` with a read-only ``source`` array and further arguments.
+def loop(function: Callable[P, None]) -> Callable[P, None]:
+    """Decorate a function that Python calls, so that each call runs it compiled, through `run`."""
+    return functools.update_wrapper(functools.partial(run, function), function)
 
-    It is compiled once for each combination of dtypes. The arrays among ``args`` must be contiguous
-    and writable, and the loop leaves its results in them.
+
+def run(function: Callable[..., None], source: np.ndarray, *args: object) -> None:
+    """Call the compiled form of ``function`` with a read-only ``source`` and further arguments.
+
+    It is compiled once for each combination of dtypes, and leaves its results in the arrays among
+    ``args``. Those must be contiguous. One that is not always writable must pass `read_only` first.
     """
-    source = np.ascontiguousarray(source).view()
-    source.flags.writeable = False
     dtypes = "".join(arg.dtype.char for arg in (source, *args) if isinstance(arg, np.ndarray))
-    _dispatcher(loop, dtypes)(source, *args)
+    _dispatcher(function, dtypes)(read_only(source), *args)
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    """Return a contiguous array of the same values that cannot be written to.
+
+    Arrays that were sent to a worker are read-only, and numba would compile a loop for each kind.
+    """
+    array = np.ascontiguousarray(array).view()
+    array.flags.writeable = False
+    return array
 
 
 @functools.cache
-def _dispatcher(loop: types.FunctionType, dtypes: str) -> Callable:
-    """Return the numba function for ``loop`` with arrays of these dtype characters."""
+def _dispatcher(function: types.FunctionType, dtypes: str) -> Callable:
+    """Return the numba function for ``function`` with arrays of these dtype characters."""
     # numba keeps one index file per qualified name, and processes that add different signatures
     # to it at once can mix up their machine code. So each signature gets a name of its own.
-    copy = types.FunctionType(loop.__code__, loop.__globals__, closure=loop.__closure__)
-    parts = [c.cell_contents.__name__ for c in loop.__closure__ or () if callable(c.cell_contents)]
-    copy.__qualname__ = "_".join([loop.__name__, *parts, dtypes.encode().hex()])
+    copy = types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    enclosed = [cell.cell_contents for cell in function.__closure__ or ()]
+    parts = [getattr(value, "__name__", str(value)) for value in enclosed]
+    copy.__qualname__ = "_".join([function.__name__, *parts, dtypes.encode().hex()])
     return jit(copy, _SOURCES, error_model="numpy")

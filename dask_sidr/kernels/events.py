@@ -6,9 +6,8 @@ may go on in another task, and what follows such a run closely enough to lie in 
 
 import numpy as np
 
-from dask_sidr.kernels.compiled import run, step
-from dask_sidr.kernels.ordered import Geometry, geometry_of
-from dask_sidr.kernels.stencil import Ranges
+from dask_sidr.kernels.compiled import loop, step
+from dask_sidr.kernels.ordered import Geometry
 
 Array = np.ndarray
 # A segment is a row of floats. GROUP is the flat position of its group. COUNT, SUM and MAX are of
@@ -33,7 +32,8 @@ def _close(now: Array, rule: tuple[int, int], is_cut: bool, out: Array, n: int) 
     return n + 1
 
 
-def _segments(
+@loop
+def segments(
     truths: Array,
     of: Array,
     geometry: Geometry,
@@ -44,7 +44,12 @@ def _segments(
     out: Array,
     count: Array,
 ) -> None:
-    """Extend each group's segment in ``state``, and move ended ones to ``out`` (compiled)."""
+    """Take further cells into each group's open segment in ``state``, and move ended ones out.
+
+    ``rule`` is the shortest run and the longest gap. ``of`` is the second array, or is empty.
+    ``jumped`` says for each range whether time jumps before it, and ``numbers`` has the flat
+    position of each group. ``count[0]`` gets the number of rows that were written to ``out``.
+    """
     ptr, starts, stops, n_outer, length, lanes, origin = geometry
     n = 0
     for outer in range(n_outer):
@@ -70,25 +75,3 @@ def _segments(
                                 now[SUM] += x
                                 now[MAX] = max(now[MAX], x)
     count[0] = n
-
-
-def segments(
-    rule: tuple[int, int],
-    state: Array,
-    truths: Array,
-    of: Array,
-    where: tuple[int, Ranges, int],
-    jumped: Array,
-    numbers: Array,
-) -> Array:
-    """Take further cells into each group's open segment, and return the segments that ended.
-
-    ``rule`` is the shortest run and the longest gap. ``of`` is the second array, or is empty.
-    ``jumped`` says for each range whether time jumps before it, and ``numbers`` has the flat
-    position of each group.
-    """
-    out, count = np.empty((truths.size, FIELDS)), np.zeros(1, np.int64)
-    flat, geometry = truths.reshape(-1).view(np.uint8), geometry_of(truths.shape, *where)
-    rows = state.reshape(-1, FIELDS)
-    run(_segments, flat, of.reshape(-1), geometry, jumped, numbers.ravel(), rule, rows, out, count)
-    return out[: count[0]].copy()

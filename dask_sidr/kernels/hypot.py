@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from dask_sidr.kernels.compiled import run, u
+from dask_sidr.kernels.compiled import loop, read_only, u
 
 Array = np.ndarray
 # A float64 has 29 more bits than a float32. They are half full where it lies between two of those.
@@ -13,8 +13,9 @@ _TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 _BLOCK = 256
 
 
+@loop
 def _hypot(x: Array, y: Array, out: Array, doubtful: Array) -> None:
-    """Write the rounded roots to ``out``, and mark each block that has a doubtful one (compiled).
+    """Write the rounded roots to ``out``, and mark each block that has a doubtful one.
 
     A root is doubtful if it is nearly halfway between two float32, or is not an ordinary number.
     """
@@ -35,10 +36,9 @@ def hypot(x: Array, y: Array, out: Array) -> None:
 
     NumPy calls the C library for each cell. Here it does so only where the rounding is in doubt.
     """
-    x, y, out = x.reshape(-1), np.ascontiguousarray(y).reshape(-1).view(), out.reshape(-1)
-    y.flags.writeable = False
+    x, y, out = x.reshape(-1), read_only(y).reshape(-1), out.reshape(-1)
     doubtful = np.empty(-(-len(out) // _BLOCK), bool)
-    run(_hypot, x, y, out, doubtful)
+    _hypot(x, y, out, doubtful)
     for start in np.flatnonzero(doubtful) * _BLOCK:
         block = slice(start, start + _BLOCK)
         np.hypot(x[block], y[block], out=out[block])

@@ -1,8 +1,9 @@
 """Mergeable statistics (monoids), and the three loops that serve them all.
 
-The state of a group has a *main* number (the total, extreme or mean), an *extra* one (the sum of
-centred squares, if needed) and the count ``n`` of valid cells. ``fold`` adds cells to states,
-``merge`` joins two states, and ``slide`` gives the states of overlapping windows.
+A *part* sums up some cells as a *main* number (the total, extreme or mean), an *extra* one (such as
+the sum of centred squares) and the count of valid cells. A monoid is a function that joins two
+parts. A *state* has the parts of many groups as three arrays. ``fold`` adds cells to a state,
+``merge`` joins two states, and ``slide`` gives the state of overlapping windows.
 """
 
 from __future__ import annotations
@@ -10,19 +11,22 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from dask_sidr.kernels import workspace
-from dask_sidr.kernels.compiled import run, step, u
+from dask_sidr.kernels.compiled import inlined_step, loop, read_only, step, u
 from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, flattened, laid_out
 
 Array = np.ndarray
-State = tuple[Array, Array, Array]
+Part = tuple[float, float, int]
+State = tuple[Array, ...]
+Monoid = Callable[[Part, Part], Part]
 
 SLIDE_LANES = 1024
 """So many lanes slide together. With fewer, the processor cannot fetch their cells ahead."""
+# The state of so many lanes stays in the nearest cache.
+_FOLD_LANES = 2048
 _NOT_A_TIME = np.iinfo(np.int64).min
 
 
@@ -38,246 +42,143 @@ def is_time(x: float) -> bool:
     return x != _NOT_A_TIME
 
 
-@step
-def _add_total(main: float, extra: float, n: int, x: float) -> tuple[float, float]:
-    """Return the main and extra numbers of a sum after adding the cell ``x``."""
-    return main + x, extra
+@inlined_step
+def total(a: Part, b: Part) -> Part:
+    """Join two parts (sum, 0, count) into the part of all their cells."""
+    return a[0] + b[0], 0.0, a[2] + b[2]
 
 
-@step
-def _join_total(
-    main: float, extra: float, n: int, main2: float, extra2: float, n2: int
-) -> tuple[float, float]:
-    """Return the main and extra numbers of two partial sums merged."""
-    return main + main2, extra
+@inlined_step
+def least(a: Part, b: Part) -> Part:
+    """Join two parts (minimum, 0, count) into the part of all their cells."""
+    return a[0] if a[0] < b[0] else b[0], 0.0, a[2] + b[2]
 
 
-@step
-def _add_least(main: float, extra: float, n: int, x: float) -> tuple[float, float]:
-    """Return the main and extra numbers of a minimum after adding the cell ``x``."""
-    return (main if main < x else x), extra
+@inlined_step
+def most(a: Part, b: Part) -> Part:
+    """Join two parts (maximum, 0, count) into the part of all their cells."""
+    return a[0] if a[0] > b[0] else b[0], 0.0, a[2] + b[2]
 
 
-@step
-def _join_least(
-    main: float, extra: float, n: int, main2: float, extra2: float, n2: int
-) -> tuple[float, float]:
-    """Return the main and extra numbers of two partial minima merged."""
-    return _add_least(main, extra, n, main2)
+@inlined_step
+def spread(a: Part, b: Part) -> Part:
+    """Join two parts (mean, sum of centred squares, count) into the part of all their cells."""
+    gap, n = b[0] - a[0], a[2] + b[2]
+    weight = b[2] / max(n + 0.0, 1.0)
+    return a[0] + gap * weight, a[1] + b[1] + (gap * (a[2] * weight) * gap.conjugate()).real, n
 
 
-@step
-def _add_most(main: float, extra: float, n: int, x: float) -> tuple[float, float]:
-    """Return the state of a running maximum after it takes in the value ``x``.
+@inlined_step
+def weighted_total(a: Part, b: Part) -> Part:
+    """Join two parts (weighted sum, sum of weights, count) into the part of all their cells."""
+    return a[0] + b[0], a[1] + b[1], a[2] + b[2]
 
-    Every statistic's state is two numbers. A maximum keeps the largest value so far in ``main``,
-    and uses neither ``extra`` nor the count of values ``n``.
+
+WITH_EXTRA = spread, weighted_total
+"""The monoids that use the extra number. The state of any other has an empty array for it."""
+
+
+@inlined_step
+def _alone(x: float, is_valid: bool, nothing: float) -> Part:
+    """Return the part of the one cell ``x``, whose main number is ``nothing`` if it is invalid.
+
+    A loop that skipped invalid cells would not vectorise.
     """
-    return (main if main > x else x), extra
+    main = x if is_valid else nothing
+    # A lone number has no spread, unless it is infinite.
+    return main, (main - main).real, np.int8(is_valid)  # type: ignore[return-value]
 
 
-@step
-def _join_most(
-    main: float, extra: float, n: int, main2: float, extra2: float, n2: int
-) -> tuple[float, float]:
-    """Return the main and extra numbers of two partial maxima merged."""
-    return _add_most(main, extra, n, main2)
+@inlined_step
+def _get(state: State, i: int, has_extra: bool) -> Part:
+    """Return the part at index ``i`` of a flat state, with 0 as its extra number if it has none."""
+    return state[0][i], state[1][i] if has_extra else 0.0, state[2][i]
 
 
-@step
-def _add_spread(mean: float, squares: float, n: int, x: float) -> tuple[float, float]:
-    """Return the mean and centred squares of ``n`` cells after adding ``x`` (Welford's update)."""
-    moved = mean + (x - mean) / (n + 1.0)
-    return moved, squares + ((x - mean) * (x - moved).conjugate()).real
-
-
-@step
-def _join_spread(
-    mean: float, squares: float, n: int, mean2: float, squares2: float, n2: int
-) -> tuple[float, float]:
-    """Return the mean and centred squares of two sets of ``n`` and ``n2`` cells merged."""
-    gap, weight = mean2 - mean, n2 / max(n + n2 + 0.0, 1.0)
-    return mean + gap * weight, squares + squares2 + (gap * (n * weight) * gap.conjugate()).real
-
-
-@step
-def _the_identity(main: float, identity: float) -> float:
-    """Return ``identity``, the cell value that leaves a sum or an extreme unchanged."""
-    return identity
-
-
-@step
-def _the_mean(main: float, identity: float) -> float:
-    """Return the current mean, the cell value that leaves a mean and its squares unchanged."""
-    return main
-
-
-@step
-def _load(array: Array, i: int) -> float:
-    """Return the extra number of state ``i``, for a monoid that has one."""
-    return array[i]
-
-
-@step
-def _store(array: Array, i: int, value: float) -> None:
-    """Set the extra number of state ``i``, for a monoid that has one."""
-    array[i] = value
-
-
-@step
-def _no_load(array: Array, i: int) -> float:
-    """Return 0 in place of the extra number, for a monoid that has none."""
-    return 0.0
-
-
-@step
-def _no_store(array: Array, i: int, value: float) -> None:
-    """Do nothing, in place of storing the extra number of a monoid that has none."""
-
-
-@step
-def _count_of_state(mains: Array, counts: Array, i: int) -> int:
-    """Return how many valid cells input ``i`` stands for, where the inputs are states."""
-    return counts[i]
-
-
-@step
-def _count_of_number(mains: Array, counts: Array, i: int) -> np.int8:
-    """Return 1 if input ``i`` is valid and 0 if it is NaN, where the inputs are plain numbers."""
-    return np.int8(is_number(mains[i]))
-
-
-class Monoid(NamedTuple):
-    """The steps of one statistic.
-
-    ``neutral`` gives a cell that changes nothing. It stands in for invalid ones, since a loop
-    that skipped them would not vectorise. ``load`` and ``store`` reach the extra number, if any.
-    """
-
-    add: Callable
-    join: Callable
-    neutral: Callable = _the_identity
-    load: Callable = _no_load
-    store: Callable = _no_store
-
-
-TOTAL = Monoid(_add_total, _join_total)
-LEAST = Monoid(_add_least, _join_least)
-MOST = Monoid(_add_most, _join_most)
-SPREAD = Monoid(_add_spread, _join_spread, _the_mean, _load, _store)
-"""The mean and the centred squares."""
+@inlined_step
+def _put(state: State, i: int, has_extra: bool, part: Part) -> None:
+    """Write a part to index ``i`` of a flat state, with its extra number only if it has one."""
+    state[0][i], state[2][i] = part[0], part[2]
+    if has_extra:
+        state[1][i] = part[1]
 
 
 @functools.cache
-def _folder(monoid: Monoid, valid: Callable) -> Callable:
+def _folder(join: Monoid, valid: Callable) -> Callable:
     """Return the loop that adds the cells that pass ``valid`` to their groups' states."""
-    add, _, neutral, load, store = monoid
+    has_extra = join in WITH_EXTRA
 
-    def fold(
-        values: Array, s: Stencil, mains: Array, extras: Array, counts: Array, identity: Array
-    ) -> None:
-        """Add every group's valid cells to its entry of the three state arrays (compiled)."""
-        nothing = identity[0]
-        first, n_groups, pitch, lanes = s.axes[-1, 0], s.axes[-1, 1], s.axes[-1, 2], s.lanes
-        ptr, starts, stops, rows = s.ptr, s.starts, s.stops, s.rows
+    @loop
+    def fold(values: Array, s: Stencil, nothing: float, *state: Array) -> None:
+        """Add every group's valid cells to its entry of the three flat arrays of ``state``."""
+        ptr, starts, stops, rows, lanes = s.ptr, s.starts, s.stops, s.rows, s.lanes
         for outer in range(s.n_outer):
             n_rows = find_rows(s, outer)
             if lanes == 1:
                 for row in range(n_rows):
-                    for g in range(n_groups):
-                        out = u(outer * n_groups + g)
-                        main, extra, n = mains[out], load(extras, out), counts[out]
-                        for r in range(ptr[u(first + g)], ptr[u(first + g + 1)]):
+                    for g in range(s.n_groups):
+                        part = _get(state, u(outer * s.n_groups + g), has_extra)
+                        for r in range(ptr[u(g)], ptr[u(g + 1)]):
                             for i in range(rows[u(row)] + starts[u(r)], rows[u(row)] + stops[u(r)]):
-                                if valid(values[u(i)]):
-                                    main, extra = add(main, extra, n, values[u(i)])
-                                    n += 1
-                        mains[out], counts[out] = main, n
-                        store(extras, out, extra)
+                                x = values[u(i)]
+                                part = join(part, _alone(x, valid(x), nothing))
+                        _put(state, u(outer * s.n_groups + g), has_extra, part)
                 continue
-            for g in range(n_groups):
-                for lo in range(0, lanes, 2048):  # Keeps the state in the nearest cache.
-                    to, width = u((outer * n_groups + g) * lanes + lo), u(min(lanes - lo, 2048))
+            for g in range(s.n_groups):
+                for lo in range(0, lanes, _FOLD_LANES):
+                    to = u((outer * s.n_groups + g) * lanes + lo)
+                    width = u(min(lanes - lo, _FOLD_LANES))
                     for row in range(n_rows):
-                        for r in range(ptr[first + g], ptr[first + g + 1]):
-                            # Four cells at a time spare three loads and stores of the state.
-                            # A step shared with the loop for the rest does not vectorise.
-                            fours = stops[r] - (stops[r] - starts[r]) % 4
-                            for i in range(starts[r], fours, 4):
-                                at = u(rows[row] + i * pitch + lo)
+                        for r in range(ptr[g], ptr[g + 1]):
+                            for i in range(starts[r], stops[r]):
+                                at = u(rows[row] + i * s.pitch + lo)
                                 for k in range(width):
-                                    out = to + k
-                                    main, extra, n = mains[out], load(extras, out), counts[out]
-                                    for j in range(4):
-                                        x = values[at + u(j * pitch) + k]
-                                        cell = x if valid(x) else neutral(main, nothing)
-                                        main, extra = add(main, extra, n, cell)
-                                        n += valid(x)
-                                    mains[out], counts[out] = main, n
-                                    store(extras, out, extra)
-                            for i in range(fours, stops[r]):
-                                at = u(rows[row] + i * pitch + lo)
-                                for k in range(width):
-                                    x, out = values[at + k], to + k
-                                    main, extra = mains[out], load(extras, out)
-                                    cell = x if valid(x) else neutral(main, nothing)
-                                    mains[out], extra = add(main, extra, counts[out], cell)
-                                    store(extras, out, extra)
-                                    counts[out] += valid(x)
+                                    x, part = values[at + k], _get(state, to + k, has_extra)
+                                    part = join(part, _alone(x, valid(x), nothing))
+                                    _put(state, to + k, has_extra, part)
 
     return fold
 
 
 @functools.cache
-def _merger(monoid: Monoid) -> Callable:
-    """Return the loop that merges two arrays of a monoid's states, entry by entry."""
-    _, join, _, load, store = monoid
+def _merger(join: Monoid) -> Callable:
+    """Return the loop that merges two flat states of a monoid, entry by entry."""
+    has_extra = join in WITH_EXTRA
 
-    def merge(
-        new_mains: Array,
-        new_extras: Array,
-        new_counts: Array,
-        mains: Array,
-        extras: Array,
-        counts: Array,
-    ) -> None:
-        """Merge each new state into the state at the same index (compiled)."""
-        for i in range(len(mains)):
-            main, extra, n = mains[i], load(extras, i), counts[i]
-            mains[i], extra = join(main, extra, n, new_mains[i], load(new_extras, i), new_counts[i])
-            store(extras, i, extra)
-            counts[i] += new_counts[i]
+    @loop
+    def merge(mains: Array, extras: Array, counts: Array, *state: Array) -> None:
+        """Merge each part of the first three arrays into the part at its index in ``state``."""
+        for i in range(u(len(mains))):
+            part = join(_get(state, i, has_extra), _get((mains, extras, counts), i, has_extra))
+            _put(state, i, has_extra, part)
 
     return merge
 
 
 @functools.cache
-def _slider(monoid: Monoid, count: Callable) -> Callable:
-    """Return the loop that computes a monoid's state for each sliding window.
+def _slider(join: Monoid, of_numbers: bool) -> Callable:
+    """Return the loop that gives a monoid's part for each window over numbers, or over parts."""
+    has_extra = join in WITH_EXTRA
 
-    ``count`` tells how many valid cells an input stands for, and so whether inputs are states or
-    numbers.
-    """
-    _, join, _, load, store = monoid
-    numbers = count is _count_of_number
-
+    @loop
     def slide(
-        in_mains: Array,
-        rest: tuple[Array, Array],
+        mains: Array,
+        extras: Array,
+        counts: Array,
         runs: Array,
         shape: tuple[int, int, int],
         strides: tuple[int, int],
-        out_mains: Array,
-        out_extras: Array,
-        out_counts: Array,
         spare: State,
+        *out: Array,
     ) -> None:
-        """Write the state of each window in ``runs`` to the three output arrays (compiled)."""
+        """Write the part of each window in ``runs`` to the three flat arrays of ``out``.
+
+        The first three arrays are the input, as outer x cells x lanes of ``shape`` and ``strides``.
+        """
         # A window is a suffix of the cells before a pivot, joined with a prefix of those after
         # it. Nothing is ever subtracted, so cells that have left it leave no residue.
         n_outer, length, lanes = shape
-        (in_extras, in_counts), (mains, extras, counts) = rest, spare
-        block, nothing = min(lanes, SLIDE_LANES), mains[0]
+        block, nothing = min(lanes, SLIDE_LANES), spare[0][0]
         # Row 0 of the spare state stays empty. The prefix alternates between rows 1 and 2, since
         # an update in place would not vectorise. The suffixes follow.
         for outer in range(n_outer):
@@ -297,84 +198,63 @@ def _slider(monoid: Monoid, count: Callable) -> Callable:
                             prefix = to
                         i = i if i < length else i % length
                         at = u(outer * strides[0] + i * strides[1] + lo)
-                        new, old = u(to * block), u(before * block)
                         for k in range(width):
-                            x, n2 = in_mains[at + k], count(in_mains, in_counts, at + k)
-                            main, extra, n = mains[old + k], load(extras, old + k), counts[old + k]
-                            main2 = x if n2 else nothing
-                            # A lone number has no spread, unless it is infinite.
-                            extra2 = abs(main2 - main2) if numbers else load(in_extras, at + k)
-                            mains[new + k], extra = join(main, extra, n, main2, extra2, n2)
-                            store(extras, new + k, extra)
-                        for k in range(width):
-                            counts[new + k] = counts[old + k] + count(in_mains, in_counts, at + k)
-                    reach = stop
-                    left, right = u((pivot - start + 2) * block), u(prefix * block)
-                    at = u((outer * runs.shape[1] + g) * lanes + lo)
+                            if of_numbers:
+                                new = _alone(mains[at + k], is_number(mains[at + k]), nothing)
+                            else:
+                                new = _get((mains, extras, counts), at + k, has_extra)
+                            part = join(_get(spare, u(before * block) + k, has_extra), new)
+                            _put(spare, u(to * block) + k, has_extra, part)
+                    reach, at = stop, u((outer * runs.shape[1] + g) * lanes + lo)
                     for k in range(width):
-                        n, n2 = counts[left + k], counts[right + k]
-                        main, extra = mains[left + k], load(extras, left + k)
-                        main2, extra2 = mains[right + k], load(extras, right + k)
-                        out_mains[at + k], extra = join(main, extra, n, main2, extra2, n2)
-                        store(out_extras, at + k, extra)
-                    for k in range(width):
-                        out_counts[at + k] = counts[left + k] + counts[right + k]
+                        left = _get(spare, u((pivot - start + 2) * block) + k, has_extra)
+                        right = _get(spare, u(prefix * block) + k, has_extra)
+                        _put(out, at + k, has_extra, join(left, right))
 
     return slide
 
 
-def identity(monoid: Monoid, dtype: np.dtype) -> float:
-    """Return the main number of a state without cells: 0, or the far end of the dtype's range."""
-    if monoid not in (LEAST, MOST):
-        return 0
-    bounds = (np.iinfo(dtype).max, np.iinfo(dtype).min) if dtype.kind in "iu" else (np.inf, -np.inf)
-    return bounds[monoid is MOST]
+def identity(monoid: Monoid, dtype: np.dtype) -> np.generic:
+    """Return the main number of a part without cells: 0, or the far end of the dtype's range."""
+    ends = (np.iinfo(dtype).max, np.iinfo(dtype).min) if dtype.kind in "iu" else (np.inf, -np.inf)
+    return dtype.type(ends[monoid is most] if monoid in (least, most) else 0)
 
 
-def _flat(state: State) -> tuple[Array, ...]:
-    """Return the three arrays of a state, each reshaped to one axis."""
+def _flat(state: Sequence[Array]) -> tuple[Array, ...]:
+    """Return the arrays of a state, each reshaped to one axis."""
     return tuple(array.reshape(-1) for array in state)
 
 
-def fold(monoid: Monoid, state: State, values: Array, groups: Sequence[Ranges]) -> None:
+def fold(monoid: Monoid, state: Sequence[Array], values: Array, groups: Sequence[Ranges]) -> None:
     """Add each group's valid cells to its entry of the contiguous ``state``, in place."""
     dates = values.dtype.kind in "mM"
     flat, layout = laid_out(values.view(np.int64) if dates else values, groups)
-    loop = _folder(monoid, is_time if dates else is_number)
-    nothing = np.full(1, identity(monoid, flat.dtype), flat.dtype)
-    run(loop, flat, layout, *_flat(state), nothing)
+    add = _folder(monoid, is_time if dates else is_number)
+    add(flat, layout, identity(monoid, flat.dtype), *_flat(state))
 
 
-def merge(monoid: Monoid, state: State, other: State) -> None:
+def merge(monoid: Monoid, state: Sequence[Array], other: Sequence[Array]) -> None:
     """Merge ``other`` into the contiguous ``state`` of the same groups, in place."""
-    rest = (np.require(array, requirements=["C", "W"]) for array in _flat(other)[1:])
-    run(_merger(monoid), other[0].reshape(-1), *rest, *_flat(state))
+    _merger(monoid)(*map(read_only, _flat(other)), *_flat(state))
 
 
 def slide(
     monoid: Monoid,
-    start: Callable[[tuple[int, ...]], State],
-    cells: State | Array,
+    start: Callable[[tuple[int, ...]], Sequence[Array]],
+    cells: Sequence[Array],
     axis: int,
     runs: tuple[Array, Array],
-) -> State:
+) -> list[Array]:
     """Return the state of each sliding window along ``axis``, in constant time per cell.
 
-    ``runs`` has the windows' starts and stops, which never go back. ``cells`` is an array of
-    numbers or of states, and ``start`` makes empty states of a given shape.
+    ``runs`` has the windows' starts and stops, which never go back. ``cells`` is a state, or a
+    list of one array of numbers. ``start`` makes an empty state of a given shape.
     """
-    first = cells if isinstance(cells, np.ndarray) else cells[0]
-    before, length, after = first.shape[:axis], first.shape[axis], first.shape[axis + 1 :]
-    lanes, size = math.prod(after), (*before, len(runs[0]), *after)
-    spare = start((int((runs[1] - runs[0]).max()) + 3, min(lanes, SLIDE_LANES)))
-    mains, extras, counts = (workspace.empty((*size, *s.shape[2:]), s.dtype) for s in spare)
-    out = mains, extras, counts
-    shape = math.prod(before), length, lanes
-    if isinstance(cells, np.ndarray):
-        loop, rest = _slider(monoid, _count_of_number), spare
-    else:
-        loop, rest = _slider(monoid, _count_of_state), cells
-    flat, strides = flattened(first.reshape(shape))
-    geometry = np.stack(runs), shape, tuple(strides[:2])
-    run(loop, flat, _flat(rest)[1:], *geometry, *_flat(out), _flat(spare))
+    before, after = cells[0].shape[:axis], cells[0].shape[axis + 1 :]
+    shape = math.prod(before), cells[0].shape[axis], math.prod(after)
+    spare = start((int((runs[1] - runs[0]).max()) + 3, min(shape[2], SLIDE_LANES)))
+    out = [workspace.empty((*before, len(runs[0]), *after, *a.shape[2:]), a.dtype) for a in spare]
+    mains, strides = flattened(cells[0].reshape(shape))
+    rest, geometry = _flat(cells[1:] or spare[1:]), (np.stack(runs), shape, tuple(strides[:2]))
+    _slider(monoid, len(cells) == 1)(mains, *rest, *geometry, _flat(spare), *_flat(out))
     return out

@@ -13,11 +13,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dask_sidr.kernels import workspace
-from dask_sidr.kernels.compiled import run, step, u
+from dask_sidr.kernels import simd, workspace
+from dask_sidr.kernels.compiled import inlined_step, loop, u
 from dask_sidr.kernels.ranks import Wanted, blend, enough, mirrored, position, tail
-from dask_sidr.kernels.simd import LANES, exchange, gather_valid, network_step
-from dask_sidr.kernels.stencil import Ranges, Stencil, find_cells, find_rows
+from dask_sidr.kernels.simd import LANES, Vector
+from dask_sidr.kernels.stencil import Stencil, find_cells, find_rows
+
+Array = np.ndarray
 
 BLOCK = 8
 """Rows that are sorted or merged in registers. Going to memory for each pair is thrice as slow."""
@@ -27,36 +29,29 @@ _MOST_EXCHANGES = 4
 _SLIDING_TILE_BYTES = 28 << 10
 
 
-@functools.cache
-def _comparators(n: int) -> np.ndarray:
-    """Return the pairs of wires of Batcher's merge-exchange network, which sorts ``n`` values.
+def _sorting(wires: range) -> list[tuple[int, int]]:
+    """Return the pairs of wires that sort a power of two of them (Batcher's odd-even merge sort).
 
-    Without the pairs that reach past m, it sorts m values.
+    Without the pairs that reach past a wire, they sort those up to that one.
     """
-    pairs = []
-    top = 1 << max(n - 1, 1).bit_length() - 1
-    p = top
-    while p:
-        q, r, d = top, 0, p
-        while d:
-            pairs += [(i, i + d) for i in range(n - d) if i & p == r]
-            d, q, r = q - p, q // 2, p
-        p //= 2
-    return np.array(pairs, np.int64).reshape(-1, 2)
+    if len(wires) == 1:
+        return []
+    low, high = wires[: len(wires) // 2], wires[len(wires) // 2 :]
+    return _sorting(low) + _sorting(high) + _merging(low, high)
 
 
 @functools.cache
-def selecting(n: int, least: int) -> np.ndarray:
-    """Return a short network that brings the ``least`` smallest of ``n`` values to the front,
-    sorted.
+def selecting(n: int, least: int) -> Array:
+    """Return the pairs of wires of a short network that sorts the ``least`` smallest of ``n``
+    values, and brings them to the front.
     """
-    if least > n.bit_length() ** 2:  # Inserting them one by one would be far longer.
-        return _comparators(n)
+    pairs = [pair for pair in _sorting(range(1 << (n - 1).bit_length())) if pair[1] < n]
     inserting = []
-    for new in range(1, n):
+    # Inserting more than a few values one by one would be far longer.
+    for new in range(1, n if least <= n.bit_length() ** 2 else 0):
         last = min(new, least) - 1
         inserting += [(last, new), *((i - 1, i) for i in range(last, 0, -1))]
-    return min(_comparators(n), np.array(inserting, np.int64).reshape(-1, 2), key=len)
+    return np.array(min(pairs, inserting or pairs, key=len), np.int64).reshape(-1, 2)
 
 
 def _merging(low: Sequence[int], high: Sequence[int]) -> list[tuple[int, int]]:
@@ -71,18 +66,19 @@ def _merging(low: Sequence[int], high: Sequence[int]) -> list[tuple[int, int]]:
     return halves + list(zip(inner[::2], inner[1::2], strict=True))
 
 
-_sort_block = network_step(_comparators(BLOCK).tolist(), 1, BLOCK)
-_merge_blocks = network_step(_merging(range(BLOCK), range(BLOCK, 2 * BLOCK)), 2, BLOCK)
+_sort_block = simd.network_step(_sorting(range(BLOCK)), BLOCK)
+_merge_blocks = simd.network_step(_merging(range(BLOCK), range(BLOCK, 2 * BLOCK)), BLOCK)
 
 
-@step
-def sort_tile(tile: np.ndarray, width: int, filled: int, depth: int, pairs: np.ndarray) -> None:
+@inlined_step
+def sort_tile(tile: Array, filled: int, depth: int, pairs: Array) -> None:
     """Sort the first ``depth`` rows of the tile in each of its first ``filled`` columns.
 
     Blocks of rows are sorted first. The network ``pairs`` is then applied with a block for each
     wire and a merge for each comparison.
     """
-    n_blocks, pitch = -(-depth // BLOCK), BLOCK * width
+    n_blocks, width = -(-depth // BLOCK), tile.shape[1]
+    pitch = BLOCK * width
     for block in range(n_blocks):
         for k in range(0, filled, LANES):
             _sort_block(tile, (block * pitch + k,), width)
@@ -92,197 +88,189 @@ def sort_tile(tile: np.ndarray, width: int, filled: int, depth: int, pairs: np.n
                 _merge_blocks(tile, (pairs[c, 0] * pitch + k, pairs[c, 1] * pitch + k), width)
 
 
-@step
-def _pick(
-    tile: np.ndarray,
-    counts: np.ndarray,
-    filled: int,
-    wanted: Wanted,
-    sign: int,
-    out: np.ndarray,
-    done: int,
+@inlined_step
+def fill_columns(
+    values: Array, lane: int, cells: Array, sign: int, tile: Array, column: int, valid: Array
 ) -> None:
-    """Write the quantiles of the tile's first ``filled`` columns to ``out``, after ``done`` groups.
+    """Copy one group of a vector of lanes, times ``sign``, to a tile, from ``column`` on.
 
-    Each column holds a group's values times ``sign``, sorted. The two rows of ``counts`` have the
-    numbers of its valid cells and of all its cells.
+    The group lies at ``cells + lane`` in ``values``. NaN becomes infinity, as do the rows after the
+    group's last, and ``valid`` gets each column's number of other values.
     """
-    width, n_q, method = counts.shape[1], len(wanted.q), wanted.method
-    for j in range(n_q):
-        lo = 0
-        while lo < filled:
-            # Neighbours mostly have as many valid cells, and so the same ranks.
-            n, size, hi, unlike = counts[0, lo], counts[1, lo], lo + 1, False
-            for k in range(u(filled if lo == 0 else 0)):
-                unlike |= (counts[0, k] != n) | (counts[1, k] != size)
-            hi = filled if lo == 0 and not unlike else hi
-            while hi < filled and counts[0, u(hi)] == n and counts[1, u(hi)] == size:
-                hi += 1
-            to = (done + lo) * n_q + j
-            if enough(wanted, n, size):
-                low, high, weight = position(n, wanted.q[j], method)
-                x = u(mirrored(low, n, sign) * width + lo)
-                y = u(mirrored(high, n, sign) * width + lo)
-                for k in range(u(hi - lo)):
-                    a, b = tile[x + k] * np.float32(sign), tile[y + k] * np.float32(sign)
-                    out[u(to) + k * u(n_q)] = blend(a, b, weight, method)
-            else:
-                for k in range(hi - lo):
-                    out[u(to + k * n_q)] = np.nan
-            lo = hi
+    counts, (depth, width) = simd.full_like(valid, 0.0), tile.shape
+    for row in range(len(cells)):
+        x = simd.load_until(values, cells[u(row)] + lane, len(values))
+        x, is_number = simd.multiply(x, np.float32(sign)), simd.is_number(x)
+        simd.store(tile, row * width + column, simd.where(x, is_number, np.inf))
+        counts = simd.tally(counts, is_number, 1)
+    for row in range(len(cells), depth):
+        simd.store(tile, row * width + column, np.inf)
+    simd.store(valid, column, counts)
 
 
+@inlined_step
+def _fill_column(
+    values: Array, cells: Array, sign: int, tile: Array, column: int, valid: Array
+) -> None:
+    """Do the work of `fill_columns` for one column, which is quicker where there are no lanes."""
+    n = 0
+    for row in range(u(len(tile))):
+        x = values[u(cells[row])] * np.float32(sign) if row < u(len(cells)) else np.float32(np.nan)
+        tile[row, u(column)] = x if x == x else np.float32(np.inf)
+        n += x == x
+    valid[u(column)] = n
+
+
+@inlined_step
+def _exchange(
+    tile: Array, k: int, depth: int, leaving: Vector, entering: Vector, counts: Vector
+) -> Vector:
+    """Replace one value by another in a vector of sorted columns of a tile, keeping them sorted.
+
+    The columns start at ``k``, and have infinity after their ``depth`` rows. NaN stands for no
+    value, and is infinity in the tile. Return the columns' new ``counts`` of valid values.
+    """
+    leaves, enters = simd.is_number(leaving), simd.is_number(entering)
+    leaving, entering = simd.where(leaving, leaves, np.inf), simd.where(entering, enters, np.inf)
+    # The larger of the entering value and the row above is the next to be placed.
+    carried, own = entering, simd.load(tile, k)
+    for row in range(depth):
+        below = simd.load(tile, (row + 1) * tile.shape[1] + k)
+        stays = simd.where(own, simd.less(own, leaving), below)
+        simd.store(tile, row * tile.shape[1] + k, simd.minimum(carried, stays))
+        carried, own = simd.maximum(stays, entering), below
+    return simd.tally(simd.tally(counts, leaves, -1), enters, 1)
+
+
+@inlined_step
+def _pick(tile: Array, counts: Array, wanted: Wanted, sign: int, out: Array) -> None:
+    """Write to the flat ``out`` the quantiles of as many columns of the tile as have ``counts``.
+
+    Each column holds that many of a group's values times ``sign``, sorted. A count of 0 gives NaN.
+    """
+    n_q, lo, is_even = len(wanted.q), 0, True
+    for k in range(u(len(counts))):
+        is_even &= counts[k] == counts[0]
+    while lo < len(counts):
+        # Neighbours mostly have as many valid cells, and so the same ranks.
+        n, hi = counts[lo], len(counts) if is_even else lo + 1
+        while hi < len(counts) and counts[u(hi)] == n:
+            hi += 1
+        size, scale = max(n, 1), np.float32(sign if n else np.nan)
+        for j in range(n_q):
+            low, high, weight = position(size, wanted.q[j], wanted.method)
+            x, y = tile[u(mirrored(low, size, sign))], tile[u(mirrored(high, size, sign))]
+            for k in range(u(lo), u(hi)):
+                out[k * u(n_q) + u(j)] = blend(x[k] * scale, y[k] * scale, weight, wanted.method)
+        lo = hi
+
+
+@loop
 def _sort_tiles(
-    values: np.ndarray,
+    values: Array,
     s: Stencil,
-    pairs: np.ndarray,
+    pairs: Array,
     wanted: Wanted,
     sign: int,
-    tile: np.ndarray,
-    counts: np.ndarray,
-    cells: np.ndarray,
-    out: np.ndarray,
+    tile: Array,
+    valid: Array,
+    cells: Array,
+    out: Array,
 ) -> None:
-    """Copy groups into the tile, sort it when it is full, and write their quantiles (compiled)."""
-    lanes, width, valid = s.lanes, counts.shape[1], counts[0]
-    filled = done = 0
+    """Copy groups into the tile, sort it when it is full, and write their quantiles to ``out``.
+
+    ``valid`` is room for a count for each column, and ``cells`` for the offsets of one group.
+    """
+    width, filled, depth = len(valid), 0, 0
     for outer in range(s.n_outer):
         n_rows = find_rows(s, outer)
-        for g in range(s.axes[-1, 1]):
-            size, lo = find_cells(s, n_rows, g, cells), 0
-            while lo < lanes:
-                taken = min(lanes - lo, width - filled)
-                even = taken - taken % LANES
-                for k in range(0, even, LANES):
-                    to = filled + k
-                    gather_valid(values, cells[:size], lo + k, tile[to:], width, valid[to:], sign)
-                for k in range(even, taken):
-                    n = 0
-                    for c in range(size):
-                        x = values[u(cells[u(c)] + lo + k)]
-                        tile[u(c * width + filled + k)] = x * sign if x == x else np.inf
-                        n += x == x
-                    valid[filled + k] = n
-                for k in range(taken):
-                    counts[1, filled + k] = size
-                for wire in range(size, len(tile) // width):
-                    for k in range(u(taken)):
-                        tile[u(wire * width + filled) + k] = np.inf
-                lo, filled = lo + taken, filled + taken
-                if filled == width or (done + filled) * len(wanted.q) == len(out):
-                    depth = 0
-                    for k in range(filled):
-                        depth = max(depth, counts[1, k])
-                    sort_tile(tile, width, filled, depth, pairs)
-                    _pick(tile, counts, filled, wanted, sign, out, done)
-                    filled, done = 0, done + filled
+        for g in range(s.n_groups):
+            size = find_cells(s, n_rows, g, cells)
+            for lane in range(0, s.lanes, LANES):
+                if s.lanes == 1:
+                    _fill_column(values, cells[:size], sign, tile, filled, valid)
+                else:
+                    fill_columns(values, lane, cells[:size], sign, tile, filled, valid)
+                taken = min(s.lanes - lane, LANES)
+                for k in range(u(filled), u(filled + taken)):
+                    valid[k] *= enough(wanted, valid[k], size)
+                filled, depth = filled + taken, max(depth, size)
+                if filled + (1 if s.lanes == 1 else LANES) > width or filled * len(wanted.q) == len(
+                    out
+                ):
+                    sort_tile(tile, filled, depth, pairs)
+                    _pick(tile, valid[:filled], wanted, sign, out)
+                    out, filled, depth = out[filled * len(wanted.q) :], 0, 0
 
 
-@step
-def _take_row(
-    values: np.ndarray, at: int, taken: int, to: np.ndarray, valid: np.ndarray, sign: int
-) -> None:
-    """Copy ``taken`` values to ``to`` with infinity for NaN, and add ``sign`` to the valid ones'
-    counts.
-
-    A ``sign`` of 0 writes only infinities.
-    """
-    if not sign:
-        for k in range(u(taken)):
-            to[k] = np.inf
-        return
-    for k in range(u(taken)):
-        x = values[u(at) + k]
-        to[k] = x if x == x else np.inf
-        valid[k] += sign * (x == x)
-
-
+@loop
 def _slide_tiles(
-    values: np.ndarray,
-    s: Stencil,
-    wanted: Wanted,
-    tile: np.ndarray,
-    counts: np.ndarray,
-    ends: np.ndarray,
-    out: np.ndarray,
+    values: Array, s: Stencil, wanted: Wanted, tile: Array, valid: Array, usable: Array, out: Array
 ) -> None:
-    """Write quantiles of sliding windows, keeping each window sorted as it moves (compiled)."""
-    first, n_groups, pitch, lanes = s.axes[-1, 0], s.axes[-1, 1], s.axes[-1, 2], s.lanes
-    width, valid, entering = counts.shape[1], counts[0], ends[counts.shape[1] :]
+    """Write the quantiles of sliding windows to ``out``, keeping each sorted as it moves.
+
+    ``valid`` and ``usable`` are room for a count for each column of the tile.
+    """
+    width = len(valid)
     for outer in range(s.n_outer):
         find_rows(s, outer)
-        for lane in range(0, lanes, width):
-            taken, at = min(lanes - lane, width), s.rows[0] + lane
-            lo = hi = 0
-            for g in range(n_groups):
-                start, stop = s.starts[s.ptr[first + g]], s.stops[s.ptr[first + g]]
+        for lane in range(0, s.lanes, width):
+            taken, line, lo, hi = min(s.lanes - lane, width), values[s.rows[0] + lane :], 0, 0
+            for g in range(s.n_groups):
+                start, stop = s.starts[g], s.stops[g]
                 if start >= hi:  # It shares no cell with the window before.
                     lo = hi = start
-                    for i in range(u(len(tile))):
-                        tile[i] = np.inf
-                    for k in range(width):
-                        valid[k] = 0
+                    tile[:], valid[:] = np.inf, 0
                 while lo < start or hi < stop:
                     leaves, enters = int(lo < start), int(hi < stop)
-                    _take_row(values, at + lo * pitch, taken, ends, valid, -leaves)
-                    _take_row(values, at + hi * pitch, taken, entering, valid, enters)
                     depth = hi - lo + (enters > leaves)
                     for k in range(0, taken, LANES):
-                        exchange(tile, k, width, depth, ends)
+                        old, new = lo * s.pitch + k, hi * s.pitch + k
+                        leaving = simd.load_until(line, old, len(line) if leaves else old)
+                        entering = simd.load_until(line, new, len(line) if enters else new)
+                        counts = _exchange(tile, k, depth, leaving, entering, simd.load(valid, k))
+                        simd.store(valid, k, counts)
                     lo, hi = lo + leaves, hi + enters
                 for k in range(u(taken)):
-                    counts[1, k] = hi - lo
-                _pick(tile, counts, taken, wanted, 1, out, (outer * n_groups + g) * lanes + lane)
+                    usable[k] = valid[k] * enough(wanted, valid[k], hi - lo)
+                done = (outer * s.n_groups + g) * s.lanes + lane
+                _pick(tile, usable[:taken], wanted, 1, out[done * len(wanted.q) :])
 
 
-def slides(s: Stencil, groups: Sequence[Ranges]) -> bool:
+def slides(s: Stencil) -> bool:
     """Return whether the groups are windows along one axis that each move on by a few cells."""
-    along = groups[len(s.axes) - 1]
-    n_groups, starts, stops = len(along.ptr) - 1, along.starts, along.stops
-    if len(s.rows) > 1 or s.lanes < LANES // 2 or len(starts) != n_groups:
+    if len(s.rows) > 1 or s.lanes < LANES // 2 or s.ptr[s.n_groups] != s.n_groups:
         return False
+    starts, stops = s.starts[: s.n_groups], s.stops[: s.n_groups]
     onwards = (np.diff(starts) >= 0) & (np.diff(stops) >= 0)
     entering = stops - np.maximum(starts, np.append(0, stops[:-1]))
-    return bool(onwards.all() and entering.sum() <= _MOST_EXCHANGES * n_groups)
+    return bool(onwards.all() and entering.sum() <= _MOST_EXCHANGES * s.n_groups)
 
 
 def sliding_quantiles(
-    values: np.ndarray,
-    layout: Stencil,
-    largest: int,
-    abreast: int,
-    wanted: Wanted,
-    out: np.ndarray,
+    values: Array, s: Stencil, largest: int, abreast: int, wanted: Wanted, out: Array
 ) -> None:
-    """Write the quantiles of windows for which ``slides`` is true to the contiguous ``out``.
+    """Write the quantiles of windows for which `slides` is true to the flat ``out``.
 
     A window has at most ``largest`` cells, and about ``abreast`` of them are kept sorted at a time.
     """
     fitting = _SLIDING_TILE_BYTES // ((largest + 1) * values.itemsize)
     width = -(-min(max(fitting, 2 * LANES), 16 * LANES, abreast) // LANES) * LANES
-    tile, ends = (workspace.aligned(rows * width, values.dtype) for rows in (largest + 1, 2))
-    counts = np.empty((2, width), np.int32)
-    run(_slide_tiles, values, layout, wanted, tile, counts, ends, out.reshape(-1))
+    tile = workspace.aligned((largest + 1, width), values.dtype)
+    _slide_tiles(values, s, wanted, tile, np.empty(width, np.int32), np.empty(width, np.int32), out)
 
 
 def quantiles(
-    values: np.ndarray,
-    layout: Stencil,
-    largest: int,
-    abreast: int,
-    wanted: Wanted,
-    out: np.ndarray,
+    values: Array, s: Stencil, largest: int, abreast: int, wanted: Wanted, out: Array
 ) -> None:
-    """Write each group's quantiles to the contiguous ``out``, using a sorting network.
+    """Write each group's quantiles to the flat ``out``, using a sorting network.
 
     A group has at most ``largest`` cells, and about ``abreast`` groups are sorted at a time.
     """
     n_blocks = -(-largest // BLOCK)
     abreast = max(abreast * largest // (n_blocks * BLOCK), 1)
-    width = min(128 if largest <= 64 else 64, abreast, out.size // len(wanted.q))
-    width = -(-width // LANES) * LANES
-    tile = workspace.aligned(n_blocks * BLOCK * width, values.dtype)
-    scratch = tile, np.empty((2, width), np.int32), np.empty(largest, np.int64)
+    width = -(-min(128 if largest <= 64 else 64, abreast) // LANES) * LANES
+    tile = workspace.aligned((n_blocks * BLOCK, width), values.dtype)
+    scratch = tile, np.empty(width, np.int32), np.empty(largest, np.int64)
     sign, length = tail(largest, wanted)
-    pairs = selecting(n_blocks, -(-length // BLOCK))
-    run(_sort_tiles, values, layout, pairs, wanted, sign, *scratch, out.reshape(-1))
+    _sort_tiles(values, s, selecting(n_blocks, -(-length // BLOCK)), wanted, sign, *scratch, out)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_sidr.kernels.compiled import run, step
+from dask_sidr.kernels.compiled import loop, step
 
 METHODS = (
     "linear",
@@ -116,16 +116,18 @@ def mirrored(rank: int, n: int, sign: int) -> int:
     return rank if sign > 0 else n - 1 - rank
 
 
+@loop
 def _positions(counts: np.ndarray, wanted: Wanted, ranks: np.ndarray, weights: np.ndarray) -> None:
-    """Fill ``ranks`` and ``weights`` with ``position`` of each count and quantile (compiled)."""
+    """Fill ``ranks`` and ``weights`` with ``position`` of each count and quantile."""
     for i in range(len(counts)):
         for j in range(len(wanted.q)):
             found = position(max(counts[i], 1), wanted.q[j], wanted.method)
             ranks[i, j, 0], ranks[i, j, 1], weights[i, j] = found
 
 
+@loop
 def _blends(pairs: np.ndarray, weights: np.ndarray, method: int) -> None:
-    """Replace each weight by the quantile that it gives between its pair of values (compiled)."""
+    """Replace each weight by the quantile that it gives between its pair of values."""
     for i in range(len(weights)):
         weights[i] = blend(pairs[i, 0], pairs[i, 1], weights[i], method)
 
@@ -137,7 +139,7 @@ def positions(counts: np.ndarray, wanted: Wanted) -> tuple[np.ndarray, np.ndarra
     """
     ranks = np.empty((counts.size, len(wanted.q), 2), np.int64)
     weights = np.empty(ranks.shape[:2])
-    run(_positions, counts.astype(np.int64).reshape(-1), wanted, ranks, weights)
+    _positions(counts.astype(np.int64).reshape(-1), wanted, ranks, weights)
     return ranks.reshape(*counts.shape, -1, 2), weights.reshape(*counts.shape, -1)
 
 
@@ -149,6 +151,6 @@ def from_pairs(
     A group has ``counts`` valid cells among ``sizes``, and gives NaN if those are too few.
     """
     values = positions(counts, wanted)[1]
-    run(_blends, pairs.astype(np.float64).reshape(-1, 2), values.reshape(-1), wanted.method)
+    _blends(pairs.astype(np.float64).reshape(-1, 2), values.reshape(-1), wanted.method)
     values[(counts < wanted.min_count) | ((counts != sizes) & (not wanted.skipna))] = np.nan
     return values

@@ -1,137 +1,163 @@
-"""Lay the cells of a few groups out in a row each, for loops that take one group at a time."""
+"""Copy groups out of an array so that each is contiguous, for code that takes one at a time."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from dask_sidr.kernels import simd, workspace
-from dask_sidr.kernels.compiled import inlined_step, step, u
+from dask_sidr.kernels.compiled import loop, step, u
 from dask_sidr.kernels.simd import LANES
 from dask_sidr.kernels.stencil import Stencil, find_cells
 
+Array = np.ndarray
 _ROWS_IN_TURN = 64
 
 
-class Rows(NamedTuple):
-    """Scratch space with a row of ``cells`` for each of a few groups, and each group's size.
-
-    A row has room for a vector to overrun it. ``starts`` is room for the offsets of one group's
-    cells.
-    """
-
-    cells: np.ndarray
-    sizes: np.ndarray
-    starts: np.ndarray
-
-
-@inlined_step
-def _can_overrun(values: np.ndarray, starts: np.ndarray) -> bool:
-    """Return whether a whole SIMD vector can be read from ``values`` at each of ``starts``."""
-    last = 0
-    for i in range(u(len(starts))):
-        last = max(last, starts[i])
-    return last + LANES <= len(values)
-
-
-@inlined_step
-def _copy_runs(
-    values: np.ndarray, rows: np.ndarray, start: int, length: int, to: np.ndarray
-) -> None:
-    """Copy ``length`` cells from ``start`` of each of the input's ``rows`` to ``to``, end to end.
-
-    It copies whole vectors, and so may write past the last cell.
-    """
-    if length <= LANES and _can_overrun(values[start:], rows):
-        for row in range(len(rows)):
-            simd.copy(values, rows[u(row)] + start, to, row * length)
-        return
-    last = len(values) - length - LANES
-    for row in range(len(rows)):
-        at, slot, i = rows[u(row)] + start, row * length, 0
-        while at <= last and i < length:
-            simd.copy(values, at + i, to, slot + i)
-            i += LANES
-        while i < length:
-            to[u(slot + i)] = values[u(at + i)]
-            i += 1
-
-
 @step
-def _gather_runs(
-    values: np.ndarray, s: Stencil, n_rows: int, g: int, cells: np.ndarray, sizes: np.ndarray
-) -> None:
-    """Copy the groups from number ``g`` on to a row of ``cells`` each, and set their ``sizes``.
+def _gather_runs(values: Array, s: Stencil, n_rows: int, g: int, rows: Array, sizes: Array) -> None:
+    """Copy the groups from number ``g`` on to one of ``rows`` each, and set their ``sizes``.
 
     Neighbouring groups share cache lines, so they take turns with a few input rows at a time.
+    Whole vectors are copied, which may write past a group's last cell.
     """
     sizes[:] = 0
-    for row in range(0, n_rows, _ROWS_IN_TURN):
-        rows = s.rows[row : min(row + _ROWS_IN_TURN, n_rows)]
+    for first in range(0, n_rows, _ROWS_IN_TURN):
+        some = s.rows[first : min(first + _ROWS_IN_TURN, n_rows)]
         for k in range(len(sizes)):
             for r in range(s.ptr[g + k], s.ptr[g + k + 1]):
-                length = s.stops[r] - s.starts[r]
-                _copy_runs(values, rows, s.starts[r], length, cells[k, sizes[k] :])
-                sizes[k] += length * len(rows)
+                start, length, to = s.starts[r], s.stops[r] - s.starts[r], rows[k, sizes[k] :]
+                for row in range(len(some)):
+                    at, i = some[u(row)] + start, 0
+                    while i < length:
+                        simd.store(
+                            to, row * length + i, simd.load_until(values, at + i, len(values))
+                        )
+                        i += LANES
+                sizes[k] += length * len(some)
 
 
 @step
-def _gather_lanes(values: np.ndarray, s: Stencil, n_rows: int, g: int, cells: np.ndarray) -> int:
-    """Copy group ``g`` of consecutive lanes to a row of ``cells`` each, and return its size."""
-    size, pitch = 0, s.axes[-1, 2]
+def _gather_lanes(values: Array, s: Stencil, n_rows: int, g: int, rows: Array) -> int:
+    """Copy group ``g`` of consecutive lanes to one of ``rows`` each, and return its size."""
+    size = 0
     for row in range(n_rows):
         for r in range(s.ptr[g], s.ptr[g + 1]):
             for i in range(s.starts[r], s.stops[r]):
-                for k in range(u(len(cells))):
-                    cells[k, u(size)] = values[u(s.rows[u(row)] + i * pitch) + k]
+                for k in range(u(len(rows))):
+                    rows[k, u(size)] = values[u(s.rows[u(row)] + i * s.pitch) + k]
                 size += 1
     return size
 
 
 @step
-def _gather_squares(values: np.ndarray, starts: np.ndarray, cells: np.ndarray) -> None:
-    """Copy one group of a whole vector of lanes to a row of ``cells`` each, by SIMD transposes.
+def _gather_squares(values: Array, cells: Array, rows: Array) -> None:
+    """Copy one group of a whole vector of lanes to one of ``rows`` each, by SIMD transposes.
 
-    ``starts`` has the offsets of the group's cells, and is at least one vector long.
+    ``cells`` has the offsets of the group's cells, and is at least one vector long.
     """
-    for top in range(0, len(starts), LANES):
-        i = min(top, len(starts) - LANES)  # The last square overlaps the one before.
-        for ahead in range(i + 2 * LANES, min(i + 3 * LANES, len(starts))):
-            simd.prefetch(values, starts[u(ahead)])
-            simd.prefetch(values, starts[u(ahead)] + LANES - 1)
-        simd.transpose(values, starts[i:], cells, i, cells.shape[1])
+    for top in range(0, len(cells), LANES):
+        i = min(top, len(cells) - LANES)  # The last square overlaps the one before.
+        for ahead in range(i + 2 * LANES, min(i + 3 * LANES, len(cells))):
+            simd.prefetch(values, cells[u(ahead)])
+            simd.prefetch(values, cells[u(ahead)] + LANES - 1)
+        simd.transpose(values, cells[i:], rows[0, i:], rows.shape[1])
 
 
 @step
-def gather(values: np.ndarray, s: Stencil, n_rows: int, done: int, rows: Rows) -> int:
-    """Copy the groups after the first ``done`` into ``rows``, and return how many were copied.
+def gather(
+    values: Array, s: Stencil, n_rows: int, done: int, rows: Array, sizes: Array, cells: Array
+) -> int:
+    """Copy a few groups after the first ``done`` to ``rows``, and return how many were copied.
 
-    Calls go in order through the groups that lie in the rows that ``find_rows`` found last.
+    Calls go in order through the groups in the ``n_rows`` that ``find_rows`` found last. The last
+    three arguments come from `scratch`, and ``sizes`` gets the size of each group.
     """
-    cells, sizes, starts = rows
     g, lane = done // s.lanes, done % s.lanes
     if s.lanes == 1:
-        taken = min(s.axes[-1, 1] - g, len(cells))
-        _gather_runs(values, s, n_rows, s.axes[-1, 0] + g, cells, sizes[:taken])
+        taken = min(s.n_groups - g, len(rows))
+        _gather_runs(values, s, n_rows, g, rows, sizes[:taken])
         return taken
-    taken = min(s.lanes - lane, len(cells))
-    if len(starts) and lane == 0:
-        sizes[:] = find_cells(s, n_rows, g, starts)
-    squares = len(starts) > 0 and sizes[0] >= LANES
-    # The last lanes are read with those that follow them in memory, as long as there are some.
-    if squares and (taken == LANES or _can_overrun(values[lane:], starts[: sizes[0]])):
-        _gather_squares(values[lane:], starts[: sizes[0]], cells)
+    # The odd lanes go first, so that a whole vector can be read with them.
+    taken = (s.lanes - lane - 1) % len(rows) + 1
+    if len(cells) and lane == 0:
+        sizes[:] = find_cells(s, n_rows, g, cells)
+    if len(cells) and sizes[0] >= LANES:
+        _gather_squares(values[lane:], cells[: sizes[0]], rows)
     else:
-        sizes[:] = _gather_lanes(values[lane:], s, n_rows, s.axes[-1, 0] + g, cells[:taken])
+        sizes[:] = _gather_lanes(values[lane:], s, n_rows, g, rows[:taken])
     return taken
 
 
-def rows_for(s: Stencil, largest: int, abreast: int, dtype: DTypeLike) -> Rows:
-    """Allocate ``Rows`` for at most ``abreast`` groups of up to ``largest`` cells."""
-    abreast = min(abreast, LANES, s.lanes if s.lanes > 1 else s.axes[-1, 1])
-    # An odd pitch keeps the groups' rows out of each other's cache sets.
-    cells = workspace.empty((abreast, largest + LANES + 1), dtype)
-    starts = np.empty(largest * (min(abreast, s.lanes) == LANES), np.int64)
-    return Rows(cells, np.empty(abreast, np.int64), starts)
+def scratch(values: Array, s: Stencil, largest: int, abreast: int) -> tuple[Array, Array, Array]:
+    """Allocate the ``rows``, ``sizes`` and ``cells`` with which `gather` copies groups of values.
+
+    It takes at most ``abreast`` groups of up to ``largest`` cells at a time.
+    """
+    abreast = min(abreast, LANES, s.lanes if s.lanes > 1 else s.n_groups)
+    # A vector may overrun a row. An odd pitch keeps the rows out of each other's cache sets.
+    rows = workspace.empty((abreast, largest + LANES + 1), values.dtype)
+    cells = np.empty(largest * (min(abreast, s.lanes) == LANES), np.int64)
+    return rows, np.empty(abreast, np.int64), cells
+
+
+def stacked(slab: Array, cells: Array, lanes: Array) -> Array:
+    """Return ``stack[g, l, m] = slab.flat[cells[g, m] + lanes[l]]``, for a contiguous ``slab``.
+
+    So ``g`` numbers the groups, ``l`` the positions along the axes without a rule, and ``m`` a
+    group's cells.
+    """
+    if slab.itemsize > 8:
+        return slab.ravel()[cells[:, None] + lanes[:, None]]
+    stack = workspace.empty((len(cells), len(lanes), cells.shape[1]), slab.dtype)
+    in_a_row = lanes[-1] - lanes[0] == len(lanes) - 1
+    if in_a_row and slab.itemsize in (4, 8) and min(stack.shape[1:]) >= LANES:
+        floats = f"f{slab.itemsize}"
+        _turn(slab.view(floats).ravel()[lanes[0] :], cells, stack.view(floats))
+    else:
+        _copier(to_stack=True)(_bits(slab).ravel(), cells, lanes, _bits(stack))
+    return stack
+
+
+def unstack(stack: Array, cells: Array, lanes: Array, slab: Array) -> None:
+    """Copy a stack to the places in a contiguous ``slab`` that `stacked` takes its cells from."""
+    if slab.itemsize > 8:
+        slab.ravel()[cells[:, None] + lanes[:, None]] = stack
+    else:
+        _copier(to_stack=False)(_bits(stack), cells, lanes, _bits(slab).ravel())
+
+
+def _bits(array: Array) -> Array:
+    """Return a view as unsigned integers, so that one loop serves all dtypes of a size."""
+    return array.view(f"u{array.itemsize}")
+
+
+@loop
+def _turn(slab: Array, cells: Array, stack: Array) -> None:
+    """Fill the stack from a flat slab whose lanes are neighbours, a vector of them at a time."""
+    for g in range(len(stack)):
+        for left in range(0, stack.shape[1], LANES):
+            lane = min(left, stack.shape[1] - LANES)  # The last vector overlaps the one before.
+            _gather_squares(slab[lane:], cells[g], stack[g, lane:])
+
+
+@functools.cache
+def _copier(to_stack: bool) -> Callable:
+    """Return the loop that copies cells from a flat slab to its stack, or else back."""
+
+    @loop
+    def copy(source: Array, cells: Array, lanes: Array, target: Array) -> None:
+        """Copy every cell, with lanes side by side so that whole cache lines are used."""
+        for g in range(cells.shape[0]):
+            for first in range(0, len(lanes), LANES):
+                for m in range(cells.shape[1]):
+                    cell = cells[g, m]
+                    for lane in range(u(first), u(min(first + LANES, len(lanes)))):
+                        if to_stack:
+                            target[g, lane, m] = source[u(cell + lanes[lane])]
+                        else:
+                            target[u(cell + lanes[lane])] = source[g, lane, m]
+
+    return copy

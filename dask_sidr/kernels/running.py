@@ -4,27 +4,24 @@ import math
 
 import numpy as np
 
-from dask_sidr.kernels.compiled import run
+from dask_sidr.kernels.compiled import loop
 
 Array = np.ndarray
 GOES_ON, FROM_ZERO = -2, -1
 """What a sum does at a cell, unless it starts from a row of the carries."""
 
 
+@loop
 def _accumulate(
     values: Array, restarts: Array, carries: Array, skipna: bool, sums: Array, out: Array
 ) -> None:
-    """Add each cell to its lane of ``sums``, and write the sum so far to ``out`` (compiled)."""
+    """Add each cell to its lane of ``sums``, and write the sum so far to ``out``."""
     zero = values.dtype.type(0)
     for outer in range(values.shape[0]):
         for i in range(values.shape[1]):
             row = restarts[i]
-            if row == FROM_ZERO:
-                for k in range(values.shape[2]):
-                    sums[outer, k] = 0
-            elif row != GOES_ON:
-                for k in range(values.shape[2]):
-                    sums[outer, k] = carries[outer, row, k]
+            for k in range(0 if row == GOES_ON else values.shape[2]):
+                sums[outer, k] = zero if row == FROM_ZERO else carries[outer, row, k]
             for k in range(values.shape[2]):
                 x = values[outer, i, k]
                 sums[outer, k] += zero if skipna & (x != x) else x
@@ -44,4 +41,4 @@ def accumulate(
     n_rows = carries.size // (n_outer * lanes)
     carries = np.array(carries, sums.dtype, order="C").reshape(n_outer, n_rows, lanes)
     sums = sums.reshape(n_outer, lanes)
-    run(_accumulate, values.reshape(shape), restarts, carries, skipna, sums, out.reshape(shape))
+    _accumulate(values.reshape(shape), restarts, carries, skipna, sums, out.reshape(shape))

@@ -7,9 +7,8 @@ kept. A *spell* is some runs that count as one, because the gaps between them ar
 
 import numpy as np
 
-from dask_sidr.kernels.compiled import run, step, u
-from dask_sidr.kernels.ordered import Geometry, geometry_of
-from dask_sidr.kernels.stencil import Ranges
+from dask_sidr.kernels.compiled import loop, step, u
+from dask_sidr.kernels.ordered import Geometry
 
 Array = np.ndarray
 MEASURES = ("total", "count", "longest", "start", "end")
@@ -39,7 +38,7 @@ _NOTHING = 0, 0, 0, 0, 0
 _FAR = 2**61
 _BARRIER = 0, _FAR, _FAR, -_FAR, -_FAR
 _LANES = 512
-SPARE_BYTES = 8 * 8 * _LANES
+SPARE_SHAPE = 8, _LANES
 
 
 def rule_of(measure: str, min_length: int, max_gap: int) -> Rule:
@@ -67,7 +66,10 @@ def _worth(length: int, rule: Rule) -> int:
 
 @step
 def _of_run(start: int, length: int, label: int, rule: Rule) -> Summary:
-    """Return the summary of one closed run."""
+    """Return the `Summary` of one finished run of true cells, which is empty if it is too short.
+
+    ``label`` is the coordinate's value at its start or its end, for a rule that asks for one.
+    """
     if length < rule[0]:
         return _NOTHING
     if rule[1]:
@@ -77,7 +79,10 @@ def _of_run(start: int, length: int, label: int, rule: Rule) -> Summary:
 
 @step
 def _then(a: Summary, b: Summary, rule: Rule) -> Summary:
-    """Return the summary of the runs in ``a``, followed by those in ``b``."""
+    """Return one `Summary` of the finished runs in ``a``, followed by those in ``b``.
+
+    The last of ``a`` and the first of ``b`` count as one if the rule allows the gap between them.
+    """
     score = _add(a[0], b[0], rule)
     if not rule[1]:
         takes_a = a[0] > 0 if rule[2] == _START else b[0] == 0
@@ -95,7 +100,10 @@ def _then(a: Summary, b: Summary, rule: Rule) -> Summary:
 
 @step
 def _joined(first: Stretch, second: Stretch, rule: Rule) -> Stretch:
-    """Return two stretches of a group as one, with their end runs joined if they touch."""
+    """Return the summed-up runs of two parts of a series as those of one, in either order.
+
+    If the parts touch, the unfinished runs at their meeting ends become one run.
+    """
     if first[0][_HIGH] == 0 or second[0][_HIGH] == 0:
         return first if second[0][_HIGH] == 0 else second
     if second[0][_LOW] < first[0][_LOW]:
@@ -125,7 +133,7 @@ def _joined(first: Stretch, second: Stretch, rule: Rule) -> Stretch:
 
 @step
 def _load(state: Array, at: int) -> Stretch:
-    """Return the stretch in one row of a state."""
+    """Return the ends and the summary of one group's runs, from row ``at`` of a state."""
     ends = state[at, 0], state[at, 1], state[at, 2], state[at, 3]
     if state.shape[1] == _PLAIN_FIELDS:
         return ends, (state[at, 4], 0, 0, 0, 0)
@@ -134,7 +142,7 @@ def _load(state: Array, at: int) -> Stretch:
 
 @step
 def _store(state: Array, at: int, stretch: Stretch) -> None:
-    """Write a stretch to one row of a state."""
+    """Write the ends and the summary of one group's runs to row ``at`` of a state."""
     (state[at, 0], state[at, 1], state[at, 2], state[at, 3]), closed = stretch
     state[at, 4] = closed[0]
     if state.shape[1] > _PLAIN_FIELDS:
@@ -143,7 +151,7 @@ def _store(state: Array, at: int, stretch: Stretch) -> None:
 
 @step
 def _in_column(spare: Array, k: int) -> Summary:
-    """Return the summary that is being made for one lane."""
+    """Return the `Summary` of lane ``k``'s finished runs, from that column of ``spare``."""
     return spare[0, k], spare[1, k], spare[2, k], spare[3, k], spare[4, k]
 
 
@@ -157,7 +165,8 @@ def _close_spells(truths: Array, at: int, width: int, here: int, rule: Rule, spa
             spare[0, k], spare[1, k], spare[2, k], spare[3, k], spare[4, k] = closed
 
 
-def _fold(
+@loop
+def fold(
     truths: Array,
     geometry: Geometry,
     shifts: Array,
@@ -166,7 +175,11 @@ def _fold(
     spare: Array,
     state: Array,
 ) -> None:
-    """Find the runs of true cells in each group's ranges, and add them to ``state`` (compiled)."""
+    """Find the runs of true cells in each group's ranges, and add them to a row of ``state``.
+
+    ``shifts`` has the number of jumps in time before each range. Each jump counts as a skipped
+    cell, so no run is joined across it. ``spare`` is zeros of shape ``SPARE_SHAPE``.
+    """
     ptr, starts, stops, n_outer, length, lanes, origin = geometry
     shortest, gap, measure = rule
     scores, leads, trails, lows = spare[0], spare[5], spare[6], spare[7]
@@ -209,53 +222,25 @@ def _fold(
                         _store(state, to + k, _joined(_load(state, to + k), new, rule))
 
 
-def _merge(new: Array, rule: Rule, state: Array) -> None:
-    """Join each row of ``new`` to the same row of ``state`` (compiled)."""
+@loop
+def merge(new: Array, rule: Rule, state: Array) -> None:
+    """Join each row of ``new`` to the same row of ``state``, in place.
+
+    Each stretch of ``new`` must be the next of its group, before or after that of ``state``.
+    """
     for at in range(len(state)):
         _store(state, at, _joined(_load(state, at), _load(new, at), rule))
 
 
-def _close(old: Array, rule: Rule, state: Array) -> None:
-    """Write each stretch of ``old`` to ``state``, with all its runs in the score (compiled)."""
+@loop
+def close(old: Array, rule: Rule, state: Array) -> None:
+    """Copy each row of ``old`` to ``state``, and add the unfinished runs at its ends to its score.
+
+    Call it once the rows cover all the cells of their groups.
+    """
     for at in range(len(state)):
         (low, high, lead, trail), closed = _load(old, at)
         first = _then(_BARRIER, _of_run(low, lead, closed[3], rule), rule)
         last = _of_run(high - trail, 0 if lead == high - low else trail, closed[4], rule)
         closed = _then(_then(first, closed, rule), _then(last, _BARRIER, rule), rule)
         _store(state, at, ((low, high, 0, 0), closed))
-
-
-def _rows(state: Array) -> Array:
-    """Return a contiguous state with one row for each group."""
-    return state.reshape(-1, state.shape[-1])
-
-
-def fold(
-    rule: Rule,
-    state: Array,
-    truths: Array,
-    labels: Array,
-    where: tuple[int, Ranges, int],
-    shifts: Array,
-) -> None:
-    """Add the runs in each group's ranges to its state.
-
-    ``where`` is the axis, its groups and their origin. ``shifts`` has the number of jumps in time
-    before each range. Each jump counts as a skipped cell, so no run is joined across it.
-    """
-    geometry, spare = geometry_of(truths.shape, *where), np.zeros((8, _LANES), np.int64)
-    flat = truths.reshape(-1).view(np.uint8)
-    run(_fold, flat, geometry, shifts, labels, rule, spare, _rows(state))
-
-
-def merge(rule: Rule, state: Array, other: Array) -> None:
-    """Join the runs in ``other`` to those of the same groups in ``state``, in place.
-
-    Each stretch of ``other`` must be the next of its group, before or after that of ``state``.
-    """
-    run(_merge, _rows(other), rule, _rows(state))
-
-
-def close(rule: Rule, state: Array) -> None:
-    """Finish a state that has all the cells of its groups, so that ``SCORE`` covers every run."""
-    run(_close, _rows(state), rule, _rows(state))

@@ -1,42 +1,32 @@
 """Quantiles of large groups: bracket the rank by a sample, then select within the bracket.
 
-Inner loops seldom branch on the data, since a mispredicted branch costs more than a pass.
+Inner loops seldom branch on the data, since a mispredicted branch costs more than a pass. They
+take whole vectors, so every array has room for a vector of NaN after its cells.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import cast
-
 import numpy as np
 
 from dask_sidr.kernels import simd
-from dask_sidr.kernels.compiled import inlined_step, run, step, u
+from dask_sidr.kernels.compiled import inlined_step, loop, step, u
 from dask_sidr.kernels.ranks import Wanted, blend, enough, position
-from dask_sidr.kernels.rows import Rows, gather, rows_for
+from dask_sidr.kernels.rows import gather
+from dask_sidr.kernels.simd import LANES
 from dask_sidr.kernels.stencil import Stencil, find_rows
 
-signed = cast(Callable[[int], int], np.int64)
-
+Array = np.ndarray
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
 
 @step
 def _scatter(i: int, n: int) -> int:
     """Return the ``i``-th pseudo-random position below ``n``, for sampling cells."""
-    return int(signed(u(i) * u(_GOLDEN_RATIO) >> u(12)) * 2.0**-52 * n)
-
-
-@inlined_step
-def present(left: int) -> int:
-    """Return a bit mask of the lanes that exist in a vector that starts ``left`` cells from the
-    end.
-    """
-    return (1 << min(left, simd.LANES)) - 1
+    return int(np.int64(u(i) * u(_GOLDEN_RATIO) >> u(12)) * 2.0**-52 * n)
 
 
 @step
-def _select(work: np.ndarray, n: int, low: int, high: int) -> tuple[float, float]:
+def _select(work: Array, n: int, low: int, high: int) -> tuple[float, float]:
     """Return the values at two equal or neighbouring ranks among ``work[:n]``, by quickselect.
 
     ``work`` is overwritten.
@@ -46,15 +36,17 @@ def _select(work: np.ndarray, n: int, low: int, high: int) -> tuple[float, float
         x, y = work[_scatter(draw + 1, n)], work[_scatter(draw + 2, n)]
         pivot, draw = max(min(x, y), min(max(x, y), work[_scatter(draw + 3, n)])), draw + 3
         below = above = kept = 0
-        for i in range(0, n, simd.LANES):
-            below += simd.count_bits(simd.less(work, i, pivot) & present(n - i))
-            above += simd.count_bits(simd.greater(work, i, pivot) & present(n - i))
+        simd.store(work, n, np.nan)
+        for i in range(0, n, LANES):
+            some = simd.load(work, i)
+            below += simd.count_bits(simd.less(some, pivot))
+            above += simd.count_bits(simd.greater(some, pivot))
         if high >= below and low < n - above:
             break
-        for i in range(0, n, simd.LANES):
-            side = simd.less(work, i, pivot) if high < below else simd.greater(work, i, pivot)
-            simd.pack(work, i, side & present(n - i), work, kept)
-            kept += simd.count_bits(side & present(n - i))
+        for i in range(0, n, LANES):
+            some = simd.load(work, i)
+            side = simd.less(some, pivot) if high < below else simd.greater(some, pivot)
+            kept = simd.pack(work, kept, some, side)
         if high >= below:
             low, high = low - (n - above), high - (n - above)
         n = kept
@@ -67,34 +59,38 @@ def _select(work: np.ndarray, n: int, low: int, high: int) -> tuple[float, float
 
 
 @step
-def _keep_between(
-    cells: np.ndarray, n: int, least: float, most: float, work: np.ndarray
-) -> tuple[int, int]:
-    """Copy the cells from ``least`` to ``most`` to ``work``; count those below and within."""
+def _keep_between(cells: Array, n: int, least: float, most: float, work: Array) -> tuple[int, int]:
+    """Copy those of ``cells[:n]`` that lie from ``least`` to ``most`` to the front of ``work``.
+
+    Return how many lie below, and how many were copied. NaN is neither.
+    """
     below = kept = 0
-    for i in range(0, n, simd.LANES):
-        under = simd.less(cells, i, least) & present(n - i)
-        within = present(n - i) & ~(under | simd.greater(cells, i, most))
-        simd.pack(cells, i, within, work, kept)
-        below, kept = below + simd.count_bits(under), kept + simd.count_bits(within)
+    simd.store(cells, n, np.nan)
+    for i in range(0, n, LANES):
+        some = simd.load(cells, i)
+        under = simd.less(some, least)
+        kept = simd.pack(work, kept, some, simd.at_most(some, most) & ~under)
+        below += simd.count_bits(under)
     return below, kept
 
 
-@step
-def _drop_nan(cells: np.ndarray, size: int) -> int:
-    """Move the cells that are not NaN to the front, and return their number."""
-    n = kept = 0
-    for i in range(0, size, simd.LANES):
-        n += simd.count_bits(simd.at_most(cells, i, np.inf) & present(size - i))
-    for i in range(0, size if 0 < n < size else 0, simd.LANES):
-        valid = simd.at_most(cells, i, np.inf) & present(size - i)
-        simd.pack(cells, i, valid, cells, kept)
-        kept += simd.count_bits(valid)
+@inlined_step
+def present(n: int) -> int:
+    """Return a bit for each of the first ``n`` lanes of a vector."""
+    return (1 << min(n, LANES)) - 1
+
+
+@inlined_step
+def count_valid(cells: Array, size: int) -> int:
+    """Return how many of ``cells[:size]`` are not NaN."""
+    n = 0
+    for i in range(0, size, LANES):
+        n += simd.count_bits(simd.is_number(simd.load(cells, i)) & present(size - i))
     return n
 
 
 @step
-def pair(cells: np.ndarray, n: int, low: int, high: int, work: np.ndarray) -> tuple[float, float]:
+def pair(cells: Array, n: int, low: int, high: int, work: Array) -> tuple[float, float]:
     """Return the values at two equal or neighbouring ranks among the first ``n`` cells.
 
     No cell is NaN, and ``work`` is scratch space.
@@ -102,7 +98,7 @@ def pair(cells: np.ndarray, n: int, low: int, high: int, work: np.ndarray) -> tu
     below = kept = 0
     if n > 256:
         n_sample = int(n ** (2 / 3) / 2)
-        second = work[n_sample + simd.LANES :]
+        second = work[n_sample + LANES :]
         for i in range(n_sample):
             work[i] = second[i] = cells[_scatter(i + 1, n)]
         p = low / n
@@ -116,46 +112,28 @@ def pair(cells: np.ndarray, n: int, low: int, high: int, work: np.ndarray) -> tu
     return _select(work, kept, low - below, high - below)
 
 
-def _select_groups(
-    values: np.ndarray,
-    s: Stencil,
-    wanted: Wanted,
-    rows: Rows,
-    work: np.ndarray,
-    out: np.ndarray,
+@loop
+def quantiles(
+    values: Array, s: Stencil, wanted: Wanted, scratch: tuple, work: Array, out: Array
 ) -> None:
-    """Copy out each group in turn, and write its quantiles to ``out`` by selection (compiled)."""
-    cells, sizes, done = rows.cells, rows.sizes, 0
+    """Copy out each group of the flat ``values`` in turn, and write its quantiles to ``out``.
+
+    ``scratch`` comes from ``rows.scratch``, and ``work`` is as long as one of its rows.
+    """
+    (rows, sizes, _), done = scratch, 0
     for outer in range(s.n_outer):
         n_rows, here = find_rows(s, outer), 0
-        while here < s.axes[-1, 1] * s.lanes:
-            taken = gather(values, s, n_rows, here, rows)
+        while here < s.n_groups * s.lanes:
+            taken = gather(values, s, n_rows, here, *scratch)
             here += taken
             for k in range(taken):
-                n = _drop_nan(cells[k], sizes[k])
+                n = count_valid(rows[k], sizes[k])
+                if 0 < n < sizes[k]:
+                    _keep_between(rows[k], sizes[k], -np.inf, np.inf, rows[k])
                 for q in wanted.q:
                     out[done] = np.nan
                     if enough(wanted, n, sizes[k]):
                         low, high, weight = position(n, q, wanted.method)
-                        a, b = pair(cells[k], n, low, high, work)
+                        a, b = pair(rows[k], n, low, high, work)
                         out[done] = blend(a, b, weight, wanted.method)
                     done += 1
-
-
-def quantiles(
-    values: np.ndarray,
-    layout: Stencil,
-    largest: int,
-    abreast: int,
-    wanted: Wanted,
-    out: np.ndarray,
-) -> None:
-    """Write each group's quantiles to the contiguous ``out``, by selection instead of sorting.
-
-    A group has at most ``largest`` cells, and at most ``abreast`` groups are copied out at a time.
-    """
-    scratch = (
-        rows_for(layout, largest, abreast, values.dtype),
-        np.empty(largest + simd.LANES, values.dtype),
-    )
-    run(_select_groups, values, layout, wanted, *scratch, out.reshape(-1))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dask_sidr.kernels.compiled import run, step
+from dask_sidr.kernels.compiled import loop, step
 from dask_sidr.kernels.ranks import Wanted, blend, enough, position
 
 
@@ -39,6 +39,7 @@ def _find(tree: np.ndarray, rank: int) -> int:
     return node
 
 
+@loop
 def _slide(
     lines: np.ndarray,
     order: np.ndarray,
@@ -49,7 +50,7 @@ def _slide(
     tree: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Move a window along each line, and write its quantiles to ``out`` at each stop (compiled)."""
+    """Move a window along each line, and write its quantiles to ``out`` at each stop."""
     for line in range(len(lines)):
         values, by_rank = lines[line], order[line]
         for rank in range(len(by_rank)):
@@ -83,5 +84,5 @@ def quantiles(lines: np.ndarray, runs: tuple[np.ndarray, np.ndarray], wanted: Wa
     ranks = np.empty(flat.shape[1], np.int64)
     tree = np.empty(1 << flat.shape[1].bit_length(), np.int32)
     out = np.empty((len(lines), len(runs[0]), len(wanted.q)))
-    run(_slide, flat, order, lines.shape[2], np.stack(runs), wanted, ranks, tree, out)
+    _slide(flat, order, lines.shape[2], np.stack(runs), wanted, ranks, tree, out)
     return out

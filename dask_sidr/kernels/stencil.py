@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from dask_sidr.kernels import workspace
-from dask_sidr.kernels.compiled import step
+from dask_sidr.kernels.compiled import step, u
 
 # Shorter stretches of memory cost more to visit than to copy together.
 _SHORTEST_STRETCH = 64
@@ -46,19 +46,31 @@ class Ranges(Protocol):
 
 
 class Stencil(NamedTuple):
-    """The ranges of the row axes and the middle, end to end.
+    """Where the groups of an array lie in its flat memory.
 
-    ``axes`` has, for each of them, its first entry in ``ptr``, its groups and its stride in cells.
-    ``rows`` is room for the offsets of one group's rows.
+    Attributes
+    ----------
+    ptr, starts, stops
+        The `Ranges` of the middle axis, followed by those of the row axes from last to first.
+    axes
+        For each of those axes: its first entry in ``ptr``, its groups and its stride in cells.
+    rows
+        Room for the offsets of the rows of one *outer group*, which is a group of each row axis.
+    n_outer, n_groups, lanes
+        The number of outer groups, of groups along the middle axis, and of lanes.
+    pitch
+        The stride of the middle axis.
     """
 
-    axes: np.ndarray
     ptr: np.ndarray
     starts: np.ndarray
     stops: np.ndarray
+    axes: np.ndarray
     rows: np.ndarray
     n_outer: int
+    n_groups: int
     lanes: int
+    pitch: int
 
 
 def flattened(values: np.ndarray) -> tuple[np.ndarray, list[int]]:
@@ -66,7 +78,7 @@ def flattened(values: np.ndarray) -> tuple[np.ndarray, list[int]]:
 
     A box within a larger array stays where it is, so loops read a piece as it was decoded.
     """
-    size, strides = values.itemsize, _strides(values.shape)
+    size, strides = values.itemsize, [math.prod(values.shape[a + 1 :]) for a in range(values.ndim)]
     if values.flags.c_contiguous or not _has_long_stretches(values):
         return workspace.contiguous(values, values.dtype).reshape(-1), strides
     for a in reversed(range(values.ndim - 1)):
@@ -78,54 +90,39 @@ def flattened(values: np.ndarray) -> tuple[np.ndarray, list[int]]:
 
 def _has_long_stretches(values: np.ndarray) -> bool:
     """Return whether an array lies in long contiguous stretches, with regular strides."""
-    size, stretch = values.itemsize, 1
-    steps = [step for step in zip(values.shape, values.strides, strict=True) if step[0] > 1]
-    for length, stride in reversed(steps):
-        if stride != stretch * size:
-            break
-        stretch *= length
-    regular = values.flags.aligned and all(s > 0 and s % size == 0 for _, s in steps)
+    inner = (values[(0,) * a + (...,)] for a in range(values.ndim + 1))
+    stretch = next(part.size for part in inner if part.flags.c_contiguous)
+    strides = [stride for n, stride in zip(values.shape, values.strides, strict=True) if n > 1]
+    regular = values.flags.aligned and all(s > 0 and s % values.itemsize == 0 for s in strides)
     return regular and stretch >= _SHORTEST_STRETCH
-
-
-def _strides(shape: Sequence[int]) -> list[int]:
-    """Return the strides, in cells, of a C-ordered array of ``shape``."""
-    return [math.prod(shape[a + 1 :]) for a in range(len(shape))]
 
 
 def laid_out(values: np.ndarray, groups: Sequence[Ranges]) -> tuple[np.ndarray, Stencil]:
     """Return ``values`` as flat memory, and the ``Stencil`` that finds the groups in it.
 
-    The memory may have gaps, so the loop must use the middle axis's stride.
+    The memory has gaps if ``values`` is a box of a larger array.
     """
     flat, strides = flattened(values)
-    return flat, stencil(values.shape, groups, strides)
-
-
-def stencil(
-    shape: tuple[int, ...], groups: Sequence[Ranges], strides: Sequence[int] = ()
-) -> Stencil:
-    """Return the ``Stencil`` of ``groups`` in an array of ``shape``, C-ordered unless it has
-    ``strides``.
-    """
-    n_axes, lanes, strides = len(shape), 1, strides or _strides(shape)
-    while n_axes > 1 and _untouched(groups[a := n_axes - 1], shape[a]) and strides[a] == lanes:
-        n_axes, lanes = a, lanes * shape[a]
-    groups = groups[:n_axes]
+    middle, lanes = values.ndim - 1, 1
+    while middle and strides[middle] == lanes and _untouched(groups[middle], values.shape[middle]):
+        middle, lanes = middle - 1, lanes * values.shape[middle]
+    groups = groups[middle::-1]
     axes, ptrs, n_ranges, n_entries = [], [], 0, 0
-    for a, ranges in enumerate(groups):
-        axes.append((n_entries, len(ranges.ptr) - 1, strides[a]))
+    for ranges, stride in zip(groups, strides[middle::-1], strict=True):
+        axes.append((n_entries, len(ranges.ptr) - 1, stride))
         ptrs.append(ranges.ptr + n_ranges)
         n_entries, n_ranges = n_entries + len(ranges.ptr), n_ranges + len(ranges.starts)
-    most_rows = math.prod(int(ranges.sizes.max(initial=1)) for ranges in groups[:-1])
-    return Stencil(
-        np.array(axes, np.int64),
-        np.concatenate(ptrs),
-        np.concatenate([ranges.starts for ranges in groups]),
-        np.concatenate([ranges.stops for ranges in groups]),
-        np.empty(most_rows, np.int64),
-        math.prod(n_groups for _, n_groups, _ in axes[:-1]),
-        lanes,
+    most_rows = math.prod(int(ranges.sizes.max(initial=1)) for ranges in groups[1:])
+    return flat, Stencil(
+        ptr=np.concatenate(ptrs),
+        starts=np.concatenate([ranges.starts for ranges in groups]),
+        stops=np.concatenate([ranges.stops for ranges in groups]),
+        axes=np.array(axes, np.int64),
+        rows=np.empty(most_rows, np.int64),
+        n_outer=math.prod(n_groups for _, n_groups, _ in axes[1:]),
+        n_groups=len(groups[0].ptr) - 1,
+        lanes=lanes,
+        pitch=strides[middle],
     )
 
 
@@ -136,10 +133,14 @@ def _untouched(ranges: Ranges, length: int) -> bool:
 
 @step
 def find_rows(s: Stencil, outer: int) -> int:
-    """Fill ``s.rows`` with the offsets of the rows of one outer group, and count them."""
+    """Write to ``s.rows`` where each row of one group begins in the flat array; return how many.
+
+    The array is seen as rows x a middle axis x lanes. ``outer`` is the group's flat number among
+    the groups of all the axes before the middle one.
+    """
     s.rows[0] = 0
     n_rows = 1
-    for a in range(len(s.axes) - 2, -1, -1):
+    for a in range(1, len(s.axes)):
         group = s.axes[a, 0] + outer % s.axes[a, 1]
         outer //= s.axes[a, 1]
         size = 0
@@ -164,10 +165,10 @@ def find_cells(s: Stencil, n_rows: int, g: int, cells: np.ndarray) -> int:
     number ``g`` along the middle axis, in the ``n_rows`` rows that ``find_rows`` last put in ``s``.
     The offsets are those of lane 0; the caller adds a lane's number to them.
     """
-    size, group, pitch = 0, s.axes[-1, 0] + g, s.axes[-1, 2]
+    size = 0
     for row in range(n_rows):
-        for r in range(s.ptr[group], s.ptr[group + 1]):
+        for r in range(s.ptr[g], s.ptr[g + 1]):
             for i in range(s.starts[r], s.stops[r]):
-                cells[np.uint64(size)] = s.rows[np.uint64(row)] + i * pitch
+                cells[u(size)] = s.rows[u(row)] + i * s.pitch
                 size += 1
     return size

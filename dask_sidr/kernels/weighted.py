@@ -1,77 +1,161 @@
-"""Sums of cells times their weights, beside the sums of the weights that were used."""
+"""Sums and moments of cells that have weights.
 
-from collections.abc import Sequence
+A cell's weight is the product of its group's weights for it along the axes, and of its own factor.
+That product is never stored. The state of a sum is three flat arrays, with each group's sum of
+weight times value, sum of weights and count, over its valid cells. An infinite cell is valid, so
+with a weight of zero it makes the sum NaN, as in xarray.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from dask_sidr.kernels import workspace
-from dask_sidr.kernels.compiled import inlined_step, run, u
-from dask_sidr.kernels.simd import LANES, add_weighted, take_sum
-from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, stencil
+from dask_sidr.kernels import moments, simd
+from dask_sidr.kernels.compiled import inlined_step, loop, step, u
+from dask_sidr.kernels.monoids import Part
+from dask_sidr.kernels.simd import LANES
+from dask_sidr.kernels.stencil import Stencil, find_rows
 
 Array = np.ndarray
 
 
+class Shares(NamedTuple):
+    """The weights that go with a `Stencil` of contiguous values.
+
+    Attributes
+    ----------
+    middle, outer
+        The weights of the ranges along the middle axis, and those along the row axes, end to end.
+    at
+        Where the weights of each of the stencil's ranges begin, in ``middle`` or in ``outer``.
+    factors
+        The cells' own factors, which repeat to the length of the values. It is empty for none.
+    rows
+        Room for the weights of one outer group's rows.
+    """
+
+    middle: Array
+    outer: Array
+    at: Array
+    factors: Array
+    rows: Array
+
+
+@step
+def _weigh_rows(s: Stencil, w: Shares, outer: int) -> int:
+    """Fill ``s.rows`` and ``w.rows`` with one outer group's rows and weights, and count them."""
+    n_rows, repeats = find_rows(s, outer), 1
+    w.rows[:n_rows] = 1.0
+    for a in range(1, len(s.axes) if n_rows else 0):
+        group = s.axes[a, 0] + outer % s.axes[a, 1]
+        weights = w.outer[w.at[s.ptr[group]] : w.at[s.ptr[group + 1]]]
+        for row in range(n_rows):
+            w.rows[row] *= weights[u(row) // u(repeats) % u(len(weights))]
+        outer, repeats = outer // s.axes[a, 1], repeats * len(weights)
+    return n_rows
+
+
 @inlined_step
-def add_run(values: Array, at: int, weights: Array, within: int, n: int, spare: Array) -> None:
-    """Add ``n`` consecutive cells to the running sums of products, weights and counts in ``spare``.
+def _of_runs(values: Array, factors: Array, s: Stencil, w: Shares, g: int) -> Part:
+    """Return the two sums and the count of group ``g`` in one row, whose cells have no lanes."""
+    totals = weights = simd.full_like(w.middle, 0.0)
+    n = 0
+    for r in range(u(s.ptr[g]), u(s.ptr[g + 1])):
+        start, stop = s.starts[r], s.stops[r]
+        for i in range(start, stop, LANES):
+            x, shift = simd.load_until(values, i, stop), w.at[r] - start
+            weight, valid = simd.load_until(w.middle, shift + i, len(w.middle)), simd.is_number(x)
+            if len(factors):
+                weight = simd.multiply(weight, simd.load_until(factors, i, len(factors)))
+            totals = simd.add(totals, simd.where(simd.multiply(weight, x), valid, 0.0))
+            weights = simd.add(weights, simd.where(weight, valid, 0.0))
+            n += simd.count_bits(valid)
+    return simd.total(totals), simd.total(weights), n
 
-    It works in whole vectors, since a loop over the few cells of a short run would be mispredicted.
+
+@inlined_step
+def _add(state: tuple, at: int, total: float, weight: float, n: int) -> None:
+    """Add a weighted total, its weight and its number of cells to entry ``at`` of a state."""
+    state[0][at] += total
+    state[1][at] += weight
+    state[2][at] += n
+
+
+@inlined_step
+def _add_line(values: Array, factors: Array, scale: float, n: int, state: tuple, to: int) -> None:
+    """Add each of ``n`` values to an entry of its own in the state, from ``to`` on.
+
+    Its weight is ``scale``, times its factor if there are any.
     """
-    room, i = min(len(values) - at, len(weights) - within) - LANES, 0
-    while i < n and i <= room:
-        add_weighted(values, at + i, weights, within + i, n - i, spare)
-        i += LANES
-    for k in range(i, n):
-        value = values[at + k]
-        if value == value:
-            spare[0] += value * weights[within + k]
-            spare[LANES] += weights[within + k]
-            spare[2 * LANES] += 1
+    for k in range(u(n)):
+        x, weight = values[k], scale * factors[k] if len(factors) else scale
+        _add(state, u(to) + k, x * weight if x == x else 0.0, weight if x == x else 0.0, x == x)
 
 
-def _fold(
-    values: Array, weights: Array, s: Stencil, spare: Array, sums: Array, counts: Array
-) -> None:
-    """Add each group's weighted total, weight and count to ``sums`` and ``counts`` (compiled)."""
-    first, n_groups, lanes = s.axes[-1, 0], s.axes[-1, 1], s.lanes
-    ptr, starts, stops = s.ptr, s.starts, s.stops
+@loop
+def by_runs(values: Array, s: Stencil, w: Shares, *state: Array) -> None:
+    """Add each group's cells in the flat ``values`` to its entry of the state."""
     for outer in range(s.n_outer):
-        for row in range(find_rows(s, outer)):
-            at, within = s.rows[row], s.rows[row] % len(weights)
-            for g in range(n_groups):
-                to = u((outer * n_groups + g) * lanes)
-                for r in range(u(ptr[first + g]), u(ptr[first + g + 1])):
-                    start, stop = starts[r], stops[r]
-                    if lanes == 1:
-                        add_run(values, at + start, weights, within + start, stop - start, spare)
-                        continue
-                    for i in range(start, stop):
-                        cell, other = u(at + i * lanes), u(within + i * lanes)
-                        for k in range(u(lanes)):
-                            value, weight, out = values[cell + k], weights[other + k], to + k
-                            valid = value == value
-                            sums[out + out] += value * weight if valid else 0.0
-                            sums[out + out + u(1)] += weight if valid else 0.0
-                            counts[out] += valid
-                if lanes == 1:
-                    sums[to + to] += take_sum(spare, 0)
-                    sums[to + to + u(1)] += take_sum(spare, LANES)
-                    counts[to] += int(take_sum(spare, 2 * LANES))
+        for row in range(_weigh_rows(s, w, outer)):
+            cells, factors = values[s.rows[row] :], w.factors[s.rows[row] % len(w.factors) :]
+            for g in range(s.n_groups):
+                to, scale = (outer * s.n_groups + g) * s.lanes, w.rows[row]
+                if s.lanes == 1:
+                    total, weight, n = _of_runs(cells, factors, s, w, g)
+                    _add(state, u(to), scale * total, scale * weight, n)
+                    continue
+                for r in range(s.ptr[g], s.ptr[g + 1]):
+                    for i in range(s.starts[r], s.stops[r]):
+                        at, weight = i * s.lanes, scale * w.middle[w.at[r] + i - s.starts[r]]
+                        _add_line(cells[at:], factors[at:], weight, s.lanes, state, to)
 
 
-def fold(
-    sums: Array, counts: Array, values: Array, weights: Array, groups: Sequence[Ranges]
-) -> None:
-    """Add to the complex ``sums`` each valid cell's ``weight * value + 1j * weight``.
+@loop
+def by_lines(values: Array, s: Stencil, w: Shares, line: tuple, *state: Array) -> None:
+    """Do the work of `by_runs` more quickly where the cells have no lanes and ranges are short.
 
-    An infinite cell is valid, so with a weight of zero it makes the sum NaN, as in xarray.
+    The rows of each outer group are first added up into ``line``, which is a state with an entry
+    for each cell of the middle axis.
     """
-    where = stencil(values.shape, groups)
-    # Weights that repeat along the first axes are not copied out along them.
-    lead = min([len(where.axes) - 1, *(a for a, n in enumerate(weights.shape) if n > 1)])
-    period = np.broadcast_to(weights[(0,) * lead], values.shape[lead:])
-    period = workspace.contiguous(period, np.float64).reshape(-1).view()
-    period.flags.writeable = False
-    state = sums.reshape(-1).view(np.float64), counts.reshape(-1)
-    run(_fold, values.reshape(-1), period, where, workspace.aligned(3 * LANES, "f8"), *state)
+    totals, weights, counts = line
+    for outer in range(s.n_outer):
+        n_rows = _weigh_rows(s, w, outer)
+        if not n_rows:
+            continue
+        totals[:], weights[:], counts[:] = 0.0, 0.0, 0
+        for row in range(n_rows):
+            cells, factors = values[s.rows[row] :], w.factors[s.rows[row] % len(w.factors) :]
+            _add_line(cells, factors, w.rows[row], len(counts), line, 0)
+        for g in range(s.n_groups):
+            total, weight, n = 0.0, 0.0, 0
+            for r in range(u(s.ptr[g]), u(s.ptr[g + 1])):
+                for k in range(u(s.stops[r] - s.starts[r])):
+                    i, share = u(s.starts[r]) + k, w.middle[u(w.at[r]) + k]
+                    total += share * totals[i]
+                    weight += share * weights[i]
+                    n += counts[i]
+            _add(state, u(outer * s.n_groups + g), total, weight, n)
+
+
+@loop
+def spreads(values: Array, s: Stencil, w: Shares, state: Array) -> None:
+    """Add each group's cells to its row of a state of `moments`, as distances from its first."""
+    for outer in range(s.n_outer):
+        n_rows = _weigh_rows(s, w, outer)
+        for place in range(s.n_groups * s.lanes):
+            g, lane = place // s.lanes, place % s.lanes
+            n = total = origin = linear = squares = 0.0
+            for row in range(n_rows):
+                for r in range(s.ptr[g], s.ptr[g + 1]):
+                    for i in range(s.stops[r] - s.starts[r]):
+                        cell = u(s.rows[row] + (s.starts[r] + i) * s.lanes + lane)
+                        value, weight = values[cell], w.rows[row] * w.middle[u(w.at[r] + i)]
+                        weight *= w.factors[cell % u(len(w.factors))] if len(w.factors) else 1.0
+                        n += value == value
+                        if value == value and weight > 0:
+                            origin = value + 0.0 if total == 0 else origin
+                            total += weight
+                            linear += weight * (value - origin)
+                            squares += weight * (value - origin) ** 2
+            new = n, total, origin + linear / total, 0.0, squares - linear**2 / total, 0.0, 0.0
+            moments.join(state, outer * s.n_groups * s.lanes + place, new)

@@ -1,12 +1,12 @@
 """Make the kernels' temporary arrays, from the running task's pool of freed memory."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from dask_sidr import buffers
-from dask_sidr.buffers import _left as _left
 from dask_sidr.buffers import empty as empty
 from dask_sidr.buffers import recycling as recycling
 
@@ -20,11 +20,8 @@ def full(shape: Sequence[int], value: object, dtype: DTypeLike) -> np.ndarray:
 
 def contiguous(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """Return ``values`` in C order and of ``dtype``, copying them only if necessary."""
-    if values.flags.c_contiguous and values.dtype == dtype:
-        return values
-    array = empty(values.shape, dtype)
-    array[...] = values
-    return array
+    is_ready = values.flags.c_contiguous and values.dtype == dtype
+    return values if is_ready else full(values.shape, values, dtype)
 
 
 def cast(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
@@ -32,6 +29,6 @@ def cast(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     return values if values.dtype == dtype else contiguous(values, dtype)
 
 
-def aligned(length: int, dtype: DTypeLike) -> np.ndarray:
-    """Return a vector of zeros that starts at a cache line."""
-    return buffers.aligned(np.zeros, length, dtype)
+def aligned(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+    """Return an array of zeros that starts at a cache line."""
+    return buffers.aligned(np.zeros, math.prod(shape), dtype).reshape(shape)

@@ -31,15 +31,19 @@ class Aggregate(Mergeable):
     def needs(self) -> Needs:
         """Return the members' memory needs combined: states and results add up, temporaries are
         shared.
+
+        With a member whose state is not fixed, they offer neither state nor raw values, so that the
+        members are run apart.
         """
         needs = [member.needs for member in self.members]
         states = [need.state_bytes for need in needs]
+        are_fixed = all(member.has_fixed_state for member in self.members)
         result = Scratch(per_output=self.output_bytes)
         return replace(
             needs[0],
             output_bytes=self.output_bytes,
-            state_bytes=None if None in states else sum(filter(None, states)),
-            takes_values=all(need.takes_values for need in needs),
+            state_bytes=None if None in states or not are_fixed else sum(filter(None, states)),
+            takes_values=are_fixed and all(need.takes_values for need in needs),
             scratch=functools.reduce(operator.or_, (need.scratch for need in needs), result),
             fold_scratch=functools.reduce(operator.or_, (n.fold_scratch for n in needs), result),
             fixed_bytes=max(need.fixed_bytes for need in needs),

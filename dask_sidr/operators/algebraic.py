@@ -1,17 +1,17 @@
 """The reducer of operators that are some monoids and a last step, such as a mean."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from toolz import partition
 
 from dask_sidr.kernels import masking, monoids, workspace
-from dask_sidr.kernels.monoids import SPREAD, TOTAL, Monoid
+from dask_sidr.kernels.monoids import WITH_EXTRA, Monoid, total
 from dask_sidr.operators import reducer
-from dask_sidr.operators.indexing import shape_of
 from dask_sidr.operators.reducer import Mergeable, Setting, State, cast_bytes, cells_needed, missing
 from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
@@ -22,6 +22,7 @@ from dask_sidr.planner.groups import Groups, singles
 _SLIDE_FROM = 4
 # For each cell: itself as float64, one temporary, and what a transform returns.
 _TRANSFORM_BYTES = 24
+_FLOAT = np.dtype(np.float64)
 _COUNT_DTYPES = np.int8, np.int16, np.int32, np.int64
 
 
@@ -30,9 +31,9 @@ def sum_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype({"b": np.int64, "i": np.int64, "u": np.uint64}.get(dtype.kind, dtype))
 
 
-def mean(n: np.ndarray, total: np.ndarray) -> np.ndarray:
+def mean(n: np.ndarray, totals: np.ndarray) -> np.ndarray:
     """Divide the totals by the counts ``n`` in place, and return them."""
-    return np.divide(total, n, out=total)
+    return np.divide(totals, n, out=totals)
 
 
 class Algebraic(Mergeable):
@@ -42,16 +43,16 @@ class Algebraic(Mergeable):
     cells.
     """
 
-    def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
-        """Choose the dtypes of the result and the totals, and estimate the memory needed."""
+    def __init__(
+        self, spec: OperatorSpec, statistic: Statistic, setting: Setting, own: Sequence[Monoid] = ()
+    ) -> None:
+        """Choose the dtypes and estimate the memory needed. ``own`` replace the spec's monoids."""
         self.name, self.statistic, self.spec = spec.name, statistic, spec
-        dtype = setting.dtype.newbyteorder("=")
-        self.dtype = spec.dtype(dtype)
+        self.monoids, self.dtype = own or spec.monoids, spec.dtype(setting.native)
         if spec.empty is None:
             self.dtype = setting.widened(self.dtype, statistic)
-        self.work_dtype = np.dtype(np.float64) if spec.transform else work_dtype(dtype, spec.exact)
+        self.work_dtype = _FLOAT if spec.transform else work_dtype(setting.native, spec.exact)
         self.count_dtype = next(t for t in _COUNT_DTYPES if setting.largest <= np.iinfo(t).max)
-        self.state_bytes = sum(array.nbytes for array in self.start((1,)))
         cast = _TRANSFORM_BYTES if spec.transform else cast_bytes(setting.dtype, self.work_dtype)
         self.fold_scratch = Scratch(cast, per_output=10 if spec.in_place else 26)
         self.slides = setting.window >= _SLIDE_FROM
@@ -67,37 +68,21 @@ class Algebraic(Mergeable):
 
     @property
     def empty(self) -> ArrayLike:
-        """Return the result of an empty group: the operator's own, such as a count of 0, or
-        else NaN.
-        """
+        """Return the result of an empty group: NaN, or the operator's own, such as a count of 0."""
         return missing(self.dtype) if self.spec.empty is None else self.spec.empty
 
-    @property
-    def _monoids(self) -> tuple[Monoid, ...]:
-        """Return the running totals or extremes that the state holds."""
-        return self.spec.monoids
-
-    def _parts(self, state: State) -> list[tuple[Monoid, monoids.State]]:
-        """Return each monoid with its three arrays of the state."""
-        triples = zip(state[::3], state[1::3], state[2::3], strict=True)
-        return list(zip(self._monoids, triples, strict=True))
-
-    def _start(self, monoid: Monoid, shape: tuple[int, ...]) -> monoids.State:
+    def _start(self, monoid: Monoid, shape: tuple[int, ...]) -> State:
         """Return one monoid's three state arrays for groups that have no cells yet."""
         dtype = np.dtype(np.int64) if self.work_dtype.kind in "mM" else self.work_dtype
-        if monoid in (TOTAL, SPREAD) and dtype.kind == "f":
-            dtype = np.dtype(np.float64)
-        first = workspace.full(shape, monoids.identity(monoid, dtype), dtype)
-        second = workspace.full(shape if monoid is SPREAD else (*shape, 0), 0, np.float64)
-        return first, second, workspace.full(shape, 0, self.count_dtype)
+        if monoid in (total, *WITH_EXTRA) and dtype.kind == "f":
+            dtype = _FLOAT
+        mains = workspace.full(shape, monoids.identity(monoid, dtype), dtype)
+        extras = workspace.full(shape if monoid in WITH_EXTRA else (*shape, 0), 0, np.float64)
+        return [mains, extras, workspace.full(shape, 0, self.count_dtype)]
 
     def start(self, shape: tuple[int, ...]) -> State:
         """Return the empty state arrays of all the monoids, in one list."""
-        return [array for monoid in self._monoids for array in self._start(monoid, shape)]
-
-    def counts(self, state: State) -> np.ndarray:
-        """Return the number of valid cells that each group has taken in."""
-        return state[2]
+        return [array for monoid in self.monoids for array in self._start(monoid, shape)]
 
     def _numbers(self, values: np.ndarray) -> np.ndarray:
         """Return these cells as the numbers to fold, after any cast of times and any transform."""
@@ -111,95 +96,72 @@ class Algebraic(Mergeable):
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
         """Add each group's valid cells to every monoid of the state."""
         values = self._numbers(values)
-        if values.dtype.kind == "b" and self._monoids == (TOTAL,):
+        if values.dtype.kind == "b" and self.monoids == (total,):
             values = values.view(np.uint8)  # Counted without widening.
         else:
             values = workspace.cast(values, self.work_dtype)
-        for monoid, part in self._parts(state):
+        for monoid, part in zip(self.monoids, partition(3, state), strict=True):
             monoids.fold(monoid, part, values, groups)
 
     def join(self, state: State, other: State) -> None:
         """Merge ``other`` into ``state``, monoid by monoid."""
-        for (monoid, part), (_, more) in zip(self._parts(state), self._parts(other), strict=True):
-            monoids.merge(monoid, part, more)
+        for parts in zip(self.monoids, partition(3, state), partition(3, other), strict=True):
+            monoids.merge(*parts)
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
         """Return the result of each whole group, sliding over windows that overlap a lot."""
         sliding = [a for a, axis in enumerate(groups) if axis.sliding and self.slides]
         if not sliding:
             return super().evaluate(values, groups)
-        cells: list[Any]  # for each monoid, its state or the values
         if self.slides_values:
-            numbers = workspace.cast(self._numbers(values), self.work_dtype)
-            cells = [numbers] * len(self._monoids)
+            cells = [[workspace.cast(self._numbers(values), self.work_dtype)]] * len(self.monoids)
         else:
             rest = [singles(values.shape[a]) if a in sliding else g for a, g in enumerate(groups)]
-            state = self.start(shape_of(rest))
-            self.fold(state, values, rest)
-            cells = [part for _, part in self._parts(state)]
+            cells = list(partition(3, self.folded(values, rest)))
         for a in sliding:
             runs = groups[a].runs(values.shape[a])
             cells = [
                 monoids.slide(monoid, functools.partial(self._start, monoid), part, a, runs)
-                for monoid, part in zip(self._monoids, cells, strict=True)
+                for monoid, part in zip(self.monoids, cells, strict=True)
             ]
         return self.finish([array for part in cells for array in part], groups)
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
         """Return the operator's formula of the state, with NaN where too few cells are valid."""
-        spec, statistic, count = self.spec, self.statistic, self.counts(state)
-        arrays = [a for m, part in self._parts(state) for a in part[: 1 + (m is SPREAD)]]
-        least = max(spec.least, statistic.min_count or 0)
-        if statistic.ddof:
-            least = max(least, int(np.floor(statistic.ddof)) + 1)
-        if spec.value is mean and self._masks_in_one_pass(arrays[0]):
-            return self._masked(arrays[0], count, least, divided=True)
-        freedom = count - np.float64(statistic.ddof) if statistic.ddof else count
+        spec, ddof, count = self.spec, self.statistic.ddof, state[2]
+        least = max(spec.least, math.floor(ddof) + 1 if ddof else 0)
+        needed = cells_needed(self.statistic, groups, least)
+        are_floats = state[0].dtype.char in "fd" and self.dtype.char in "fd"
+        if spec.value is mean and are_floats and self.statistic.skipna:
+            # One compiled pass divides, masks and casts.
+            out = workspace.empty(count.shape, self.dtype)
+            masking.means(state[0].ravel(), count.ravel(), int(needed), out.ravel())
+            return out
+        parts = zip(self.monoids, partition(3, state), strict=True)
+        arrays = [array for monoid, part in parts for array in part[: 1 + (monoid in WITH_EXTRA)]]
         with np.errstate(all="ignore"):
-            values = spec.value(freedom, *arrays)
-        return self._mask(values, count, least, groups)
+            values = spec.value(count - np.float64(ddof) if ddof else count, *arrays)
+        return self._masked(values, count, needed)
 
-    def _masks_in_one_pass(self, values: np.ndarray) -> bool:
-        """Return whether the compiled kernel can mask these values: floats, with skipna."""
-        floats = values.dtype.char in "fd" and self.dtype.char in "fd"
-        return floats and bool(self.statistic.skipna)
+    def _masked(self, values: np.ndarray, count: np.ndarray, needed: ArrayLike) -> np.ndarray:
+        """Return the values with NaN or NaT where ``count`` is below ``needed``.
 
-    def _masked(
-        self, values: np.ndarray, count: np.ndarray, least: int, divided: bool
-    ) -> np.ndarray:
-        """Return the values in the result's dtype, with NaN where ``count`` is below ``least``.
-
-        If ``divided``, each is first divided by its count. One compiled pass does all of it.
-        """
-        out = workspace.empty(values.shape, self.dtype)
-        masking.mask_few(values, count, least, divided, out)
-        return out
-
-    def _mask(
-        self, values: np.ndarray, count: np.ndarray, least: int, groups: Sequence[Groups]
-    ) -> np.ndarray:
-        """Return the values with NaN or NaT where ``count`` is too low, and as times if those are
-        due.
-
-        A group needs ``least`` valid cells, and without ``skipna`` all of its cells.
+        They become dates or durations if the result is one. They may be overwritten.
         """
         if self.dtype.kind in "mM":
             floats = values.dtype.kind == "f"
             values = reducer.as_times(values, self.dtype) if floats else values.view(self.dtype)
-        needed = cells_needed(self.statistic, groups, least)
         if not np.any(needed) or self.dtype.kind in "biu":
             return values
-        if values.dtype != self.dtype and self._masks_in_one_pass(values):
-            return self._masked(values, count, least, divided=False)
         if values.dtype.kind in "iu":
             values = values.astype(self.dtype)
-        if (few := count < needed).any():
+        if (few := np.less(count, needed)).any():
             np.copyto(values, missing(self.dtype), where=few)
         return values
 
 
 class Truth(Algebraic):
-    """any or all: whether the largest or the smallest magnitude of a group is above zero."""
+    """The reducer of ``any`` and ``all``: whether a group's largest or least magnitude is not 0."""
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
         """Make the result boolean, or float64 if ``min_count`` can make it NaN."""
@@ -211,8 +173,8 @@ class Truth(Algebraic):
 
     @property
     def empty(self) -> ArrayLike:
-        """Return the result of an empty group: NaN with ``min_count``, else False (any) or True
-        (all).
+        """Return the result of an empty group: False for any, True for all, or NaN if it needs
+        ``min_count`` cells.
         """
         return np.nan if self.statistic.min_count else bool(self.spec.empty)
 
@@ -223,7 +185,7 @@ class Truth(Algebraic):
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
         """Return each group's truth, or NaN where it has fewer than ``min_count`` valid cells."""
         least, truth = self.statistic.min_count, state[0] > 0
-        return np.where(self.counts(state) < least, np.nan, truth) if least else truth
+        return np.where(state[2] < least, np.nan, truth) if least else truth
 
 
 class Divisor(Algebraic):
@@ -234,9 +196,9 @@ class Divisor(Algebraic):
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
         """Return each group's standard deviation, with NaN in place of zero."""
-        spread = super().finish(state, groups)
-        spread[spread == 0] = np.nan
-        return spread
+        deviation = super().finish(state, groups)
+        deviation[deviation == 0] = np.nan
+        return deviation
 
 
 def work_dtype(dtype: np.dtype, exact: bool) -> np.dtype:

@@ -9,7 +9,8 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from dask_sidr.errors import SidrTypeError, SidrValueError
-from dask_sidr.kernels import series, workspace
+from dask_sidr.kernels import workspace
+from dask_sidr.kernels.rows import stacked, unstack
 from dask_sidr.operators.compiled_calls import Stacks, call_each, can_loop
 from dask_sidr.operators.group_names import GroupNames
 from dask_sidr.operators.reducer import Reducer, Setting
@@ -85,7 +86,7 @@ class Apply(Reducer):
             stacks = []
             for k, dtype in enumerate(self.dtypes):
                 cells = [along.cells[k] for along in box]
-                stack = series.stacked(
+                stack = stacked(
                     values, _offsets(values, queried, cells), _offsets(values, free, lanes)[:, 0]
                 )
                 stack = stack if dtype.kind == "c" else stack.real
@@ -96,7 +97,7 @@ class Apply(Reducer):
             if self.per_cell:
                 table = _offsets(out, queried, [along.cells[0] for along in box])
                 found = found.reshape(len(table), -1, table.shape[1])
-                series.unstack(found, table, _offsets(out, free, lanes)[:, 0], out)
+                unstack(found, table, _offsets(out, free, lanes)[:, 0], out)
             else:
                 index = outer([as_index(along.places) for along in box])
                 by_group[index] = found.reshape(*map(len, outputs), *self.extra)

@@ -97,7 +97,7 @@ class HitBuffer(OutputBuffer):
 
 
 class Filter(Reducer):
-    """The flat position and the value of each cell between two limits."""
+    """The reducer that lists the flat position and the value of each cell between two limits."""
 
     name = "filter"
     buffer = HitBuffer

@@ -1,7 +1,7 @@
 """reduce: a mergeable operator made of a user's own functions."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,19 +16,6 @@ from dask_sidr.planner.groups import Groups
 from dask_sidr.positions import Index, outer
 
 
-def _batches(
-    values: np.ndarray, groups: Sequence[Groups], queried: tuple[bool, ...]
-) -> Iterator[tuple[list[Index], np.ndarray, tuple[int, ...]]]:
-    """Yield stacks of equally shaped groups, laid out as a user's function receives them.
-
-    Each item has the groups' index, their cells, and the axes of those that span each group.
-    """
-    n = values.ndim
-    for index, cells in stacks(values, groups):
-        cells = cells.squeeze(tuple(n + a for a in range(n) if not queried[a]))
-        yield index, cells, tuple(range(n, cells.ndim))
-
-
 def _checked(what: str, result: object, shape: tuple[int, ...], hint: str) -> np.ndarray:
     """Return a user's result as an array, or raise an error with ``hint`` if it lacks ``shape``."""
     array = np.asarray(result)
@@ -38,9 +25,13 @@ def _checked(what: str, result: object, shape: tuple[int, ...], hint: str) -> np
 
 
 class UserMergeable(Mergeable):
-    """A user's Operator. Its state is the cells seen, the valid cells, and then the user's own."""
+    """The reducer of a user's ``Operator``.
+
+    Its state is each group's number of cells so far, how many were valid, and the user's arrays.
+    """
 
     state_bytes = 16 + USER_BYTES
+    has_fixed_state = False
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
         """Choose the result's dtype, and estimate the memory that the user's code needs."""
@@ -60,9 +51,12 @@ class UserMergeable(Mergeable):
 
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
         """Call the user's ``partial`` on each group's cells, and merge that into ``state``."""
-        for index, cells, axis in _batches(values, groups, self.queried):
+        n = values.ndim
+        for index, stack in stacks(values, groups):
+            cells = stack.squeeze(tuple(n + a for a in range(n) if not self.queried[a]))
+            axis = tuple(range(n, cells.ndim))
             valid = np.sum(cells == cells, axis)
-            seen = np.full(valid.shape, math.prod(cells.shape[values.ndim :]))
+            seen = np.full(valid.shape, math.prod(cells.shape[n:]))
             own = self._arrays("partial", self.user.partial(cells, axis), valid.shape)
             self.merge(state, index, [seen, valid, *own])
 

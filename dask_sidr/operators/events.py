@@ -56,15 +56,16 @@ class Events(Mergeable):
         self, state: State, values: np.ndarray, groups: Sequence[Groups], *operand: np.ndarray
     ) -> None:
         """Take in each group's next cells. ``operand`` has any second array."""
-        index, along = present(groups, self.axis)
+        index, starts, geometry = present(values.shape, groups, self.axis)
         outputs = (axis.outputs[at] for axis, at in zip(groups, index, strict=True))
-        numbers = np.ravel_multi_index(np.ix_(*outputs), self.shape)
-        of = workspace.full(values.shape, operand[0], "f8") if operand else np.empty(0)
-        where = self.axis, along, along.origin
-        jumped = np.isin(along.origin + along.starts, self.jumps)
+        numbers = np.ravel_multi_index(np.ix_(*outputs), self.shape).ravel()
+        of = workspace.full(values.shape, operand[0], "f8").ravel() if operand else np.empty(0)
+        truths, jumped = truths_of(values), np.isin(starts, self.jumps)
+        ended, count = np.empty((values.size, FIELDS)), np.zeros(1, np.int64)
         with editing(state[:1], index) as (part,):
-            ended = events.segments(self.rule, part, truths_of(values), of, where, jumped, numbers)
-        state.append(ended)
+            rows = part.reshape(-1, FIELDS)
+            events.segments(truths, of, geometry, jumped, numbers, self.rule, rows, ended, count)
+        state.append(ended[: count[0]].copy())
 
     def _segments(self, state: State) -> list[np.ndarray]:
         """Return a state's ended segments, and those of its open ones that may matter."""

@@ -25,13 +25,12 @@ class Histogram(Mergeable):
         """Prepare the edges of the bins for comparison with cells of the input's dtype."""
         self.name, self.edges = spec.name, tuple(statistic.edges or ())
         self.extra = (len(self.edges) - 1,)
-        self.state_bytes = self.output_bytes
         self.work_dtype = exact_float(setting.dtype)
         self.fold_scratch = Scratch(cast_bytes(setting.dtype, self.work_dtype))
         self.work_edges = np.array(self.edges, np.float64)
         large = any(_EXACT_BELOW <= abs(edge) < math.inf for edge in self.edges)
         if large and setting.dtype.kind in "iu" and setting.dtype.itemsize == 8:
-            self.work_dtype = setting.dtype.newbyteorder("=")
+            self.work_dtype = setting.native
             self.work_edges = _whole_edges(self.edges, self.work_dtype)
 
     def start(self, shape: tuple[int, ...]) -> State:

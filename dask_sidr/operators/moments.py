@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dask_sidr.kernels import moments, workspace
+from dask_sidr.errors import SidrValueError
+from dask_sidr.kernels import moments, weighted, workspace
 from dask_sidr.kernels.moments import COUNT, FIELDS, WEIGHT, XX, XY, YY
+from dask_sidr.kernels.stencil import laid_out
 from dask_sidr.operators.reducer import (
     Mergeable,
     Setting,
@@ -17,23 +19,26 @@ from dask_sidr.operators.reducer import (
 )
 from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
+from dask_sidr.operators.weighted import shares_of
 from dask_sidr.planner.budget import Scratch
 from dask_sidr.planner.groups import Groups
+
+_FLOAT = np.dtype(np.float64)
 
 
 class Moments(Mergeable):
     """A statistic of the centred moments of two variables, or of one variable with weights.
 
     The spec's ``value`` gets the divisor, and the centred sums of xx, yy and xy. A complex operand
-    is the second variable with weights as its imaginary part.
+    is the second variable with weights as its imaginary part. The groups of a variance may have
+    weights of their own, which multiply those of any operand.
     """
 
     takes_values = False
-    state_bytes = 8 * FIELDS
     fixed_bytes = moments.SPARE_BYTES
 
     def __init__(
-        self, spec: OperatorSpec, statistic: Statistic, setting: Setting, operand: np.dtype
+        self, spec: OperatorSpec, statistic: Statistic, setting: Setting, operand: np.dtype = _FLOAT
     ) -> None:
         """Choose the dtypes, given that of the second variable or the weights, ``operand``."""
         self.name, self.spec, self.statistic = spec.name, spec, statistic
@@ -42,9 +47,16 @@ class Moments(Mergeable):
         operand = np.dtype(statistic.dtype) if self.has_both else operand
         copies = cast_bytes(setting.dtype, self.work_dtype) + 2 * self.operand_dtype.itemsize
         self.fold_scratch = Scratch(per_cell=copies, per_output=56)
-        self.weighted = spec.operand == "weights"
-        dtypes = [setting.dtype] if self.weighted else [setting.dtype, operand]
+        self.is_spread = spec.operand == "weights"
+        dtypes = [setting.dtype] if self.is_spread else [setting.dtype, operand]
         self.dtype = np.result_type(*(float_like(dtype.newbyteorder("=")) for dtype in dtypes))
+        self.by_matrix = bool(setting.weights)
+        if self.by_matrix and statistic.ddof:
+            raise SidrValueError(f"a weighted {spec.name} has no ddof; leave it out")
+        if any((weights < 0).any() for weights in setting.weights):
+            raise SidrValueError("the weights of a spread cannot be negative")
+        if self.by_matrix and statistic.dtype is not None:
+            self.dtype = np.dtype(statistic.dtype)
 
     def start(self, shape: tuple[int, ...]) -> State:
         """Return zero counts, means and centred sums for each group."""
@@ -54,9 +66,13 @@ class Moments(Mergeable):
         self, state: State, values: np.ndarray, groups: Sequence[Groups], *operand: np.ndarray
     ) -> None:
         """Add each group's cells to its moments; ``operand`` is weights or another variable."""
+        if self.by_matrix:
+            flat, s = laid_out(workspace.contiguous(values, self.work_dtype), groups)
+            shares = shares_of(s, values.shape, groups, *operand)
+            return weighted.spreads(flat, s, shares, state[0].reshape(-1, FIELDS))
         paired = moments.weighted_pair if self.has_both else moments.paired
         moments.fold(
-            moments.weighted if self.weighted else paired,
+            moments.weighted if self.is_spread else paired,
             state[0],
             workspace.cast(values, self.work_dtype),
             operand[0].astype(self.operand_dtype, copy=False),
@@ -65,7 +81,7 @@ class Moments(Mergeable):
 
     def join(self, state: State, other: State) -> None:
         """Merge the moments of ``other`` into those of ``state``."""
-        moments.merge(state[0], other[0])
+        moments.merge(other[0].reshape(-1, FIELDS), state[0].reshape(-1, FIELDS))
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
         """Return the statistic from the moments, with NaN where too few cells are valid."""
@@ -75,7 +91,7 @@ class Moments(Mergeable):
             divisor = weight - self.statistic.ddof * (weight / count if self.has_both else 1)
             # Rounding can take a sum of squares just below zero.
             xx, yy = np.maximum(xx, 0), np.maximum(yy, 0)
-            sums = (None, xx) if self.weighted else (xx, yy, xy)
+            sums = (None, xx) if self.is_spread else (xx, yy, xy)
             values = self.spec.value(divisor, *sums)
         needed = cells_needed(self.statistic, groups)
         return np.where((divisor > 0) & (count >= needed), values, np.nan)

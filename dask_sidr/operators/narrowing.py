@@ -28,15 +28,13 @@ class Narrowing(Mergeable):
     def __init__(self, quantile: Quantile, known_bits: int, digit_bits: int) -> None:
         """Set up the pass that follows those which found the leading ``known_bits`` bits."""
         self.name, self.quantile, self.known_bits = quantile.name, quantile, known_bits
-        self.key_dtype = np.dtype(f"u{quantile.work_dtype.itemsize}")
         self.digit_bits = digit_bits
-        self.unknown_bits = 8 * self.key_dtype.itemsize - known_bits - digit_bits
+        self.unknown_bits = 8 * quantile.work_dtype.itemsize - known_bits - digit_bits
         n_ranks = 2 * len(quantile.q)
         # The digits found, the rank among the values that share them, and the valid cells.
         self.found_dtype = np.dtype([("key", "u8", n_ranks), ("rank", "i8", n_ranks), ("n", "i8")])
         self.dtype = self.found_dtype if self.unknown_bits else quantile.dtype
         self.extra = () if self.unknown_bits else quantile.extra
-        self.state_bytes = sum(array.nbytes for array in self.start((1,)))
         self.fold_scratch = Scratch(per_cell=64, per_output=self.state_bytes)
 
     def start(self, shape: tuple[int, ...]) -> State:
@@ -54,7 +52,8 @@ class Narrowing(Mergeable):
             ]
         for index in itertools.product(*(np.flatnonzero(axis.sizes) for axis in groups)):
             members = [g.take(np.array([i])).members() for g, i in zip(groups, index, strict=True)]
-            keys = self._keys(values[np.ix_(*members)]) >> self.key_dtype.type(self.unknown_bits)
+            cells = values[np.ix_(*members)].astype(self.quantile.work_dtype, copy=False)
+            keys = _keys(cells[cells == cells]) >> self.unknown_bits
             prefixes = found["key"][index]
             for prefix in np.unique(prefixes):
                 digits = keys[keys >> self.digit_bits == prefix] & (2**self.digit_bits - 1)
@@ -81,30 +80,25 @@ class Narrowing(Mergeable):
         found["key"] = found["key"] << self.digit_bits | passed.sum(axis=-1).astype(np.uint64)
         if self.unknown_bits:
             return found
-        pairs = self._values(found["key"])
+        pairs = _values(found["key"], self.quantile.work_dtype)
         values = self.quantile.from_pairs(pairs, found["n"], full_sizes(groups))
         return values.reshape(*found.shape, *self.extra)
 
-    @property
-    def _sign(self) -> np.ndarray:
-        """Return a key with only its highest bit set, which is the sign bit of a value."""
-        return np.array(1 << 8 * self.key_dtype.itemsize - 1, self.key_dtype)
 
-    def _keys(self, values: np.ndarray) -> np.ndarray:
-        """Return the valid values as unsigned integers that sort in the same order."""
-        bits = values[values == values].astype(self.quantile.work_dtype).view(self.key_dtype)
-        if values.dtype.kind in "mM":
-            return bits ^ self._sign
-        return np.where(bits & self._sign, ~bits, bits | self._sign)
+def _keys(values: np.ndarray) -> np.ndarray:
+    """Return floats or times, none of which is missing, as unsigned integers of the same order."""
+    bits, sign = values.view(f"u{values.itemsize}"), 1 << 8 * values.itemsize - 1
+    return bits ^ sign if values.dtype.kind in "mM" else np.where(bits & sign, ~bits, bits | sign)
 
-    def _values(self, keys: np.ndarray) -> np.ndarray:
-        """Return the values that these unsigned keys stand for; the inverse of ``_keys``."""
-        keys = keys.astype(self.key_dtype)
-        if self.quantile.work_dtype.kind in "mM":
-            return (keys ^ self._sign).view(self.quantile.work_dtype)
-        bits = np.where(keys & self._sign, keys ^ self._sign, ~keys)
-        # A group with no valid cell has found no number.
-        return np.where(~keys == 0, 0, bits.view(self.quantile.work_dtype))
+
+def _values(keys: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Return the values of ``dtype`` for which `_keys` gives these keys."""
+    keys, sign = keys.astype(f"u{dtype.itemsize}"), 1 << 8 * dtype.itemsize - 1
+    if dtype.kind in "mM":
+        return (keys ^ sign).view(dtype)
+    bits = np.where(keys & sign, keys ^ sign, ~keys)
+    # A group with no valid cell has found no number.
+    return np.where(~keys == 0, 0, bits.view(dtype))
 
 
 def passes(quantile: Quantile) -> list[Narrowing]:

@@ -1,20 +1,20 @@
 """median, quantile, sort and mode: operators that need every value of a group."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from dask_sidr.kernels import network, ordered, ranks, selection, simd, sliding, workspace
+from dask_sidr.kernels import network, ordered, ranks, rows, selection, simd, sliding, workspace
 from dask_sidr.kernels.stencil import laid_out
 from dask_sidr.operators.indexing import shape_of, stacks
-from dask_sidr.operators.reducer import Reducer, Setting, cast_bytes, exact_float
+from dask_sidr.operators.reducer import Reducer, Setting, cast_bytes, exact_float, missing
 from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.axes import Regular
 from dask_sidr.planner.budget import Scratch
 from dask_sidr.planner.groups import Groups
-from dask_sidr.positions import outer
+from dask_sidr.positions import Index, outer
 
 # The sizes at which one kernel becomes quicker than another.
 _TILE_UP_TO_CELLS = 768
@@ -23,19 +23,19 @@ _SORT_FROM_QUANTILES = 6
 
 
 class Quantile(Reducer):
-    """Exact quantiles, by the kernel that suits the groups."""
+    """The reducer of exact quantiles and medians, which picks a kernel to suit the groups."""
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
         """Note the quantiles and their method, and choose the dtypes and the kernel."""
         self.name, self.setting = spec.name, setting
-        self.dtype = spec.dtype(setting.dtype.newbyteorder("="))
-        self.out_dtype = np.dtype(np.float32 if self.dtype == np.float32 else np.float64)
+        self.is_time = setting.dtype.kind in "mM"
+        self.dtype = setting.native if self.is_time else spec.dtype(setting.native)
+        self.work_dtype = self.dtype if self.is_time else exact_float(setting.dtype)
         median = statistic.q is None
         q = np.array(0.5 if median else statistic.q, float)
         self.extra, self.q = q.shape, tuple(q.ravel().tolist())
         self.method = ranks.METHODS.index("median" if median else statistic.method)
         self.min_count, self.skipna = max(statistic.min_count or 0, 1), bool(statistic.skipna)
-        self.work_dtype = exact_float(setting.dtype)
         tile_bytes = setting.largest * simd.LANES * self.work_dtype.itemsize
         self.tiled = 4 * tile_bytes <= setting.kernel_bytes and setting.largest <= _TILE_UP_TO_CELLS
         self.kernel = self._choose()
@@ -51,6 +51,8 @@ class Quantile(Reducer):
 
     def _choose(self) -> str:
         """Return the fastest kernel for these groups: slide, network, sort or select."""
+        if self.is_time:
+            return "sort"
         if self.setting.window >= _SLIDE_FROM_WINDOW:
             return "slide"
         if self.tiled:
@@ -67,18 +69,25 @@ class Quantile(Reducer):
     ) -> np.ndarray:
         """Return the quantiles, given the two values that each lies between.
 
-        A group has ``counts`` valid cells among ``sizes``.
+        A group has ``counts`` valid cells among ``sizes``. Times are rounded to a tick.
         """
-        return ranks.from_pairs(pairs, counts, sizes, self.wanted)
+        if not self.is_time:
+            return ranks.from_pairs(pairs, counts, sizes, self.wanted)
+        ticks = pairs.view(np.uint64).reshape(*counts.shape, -1, 2)
+        low, gap = ticks[..., 0], ticks[..., 1] - ticks[..., 0]
+        # A float would round the ticks, so only the distance from the lower value is a float.
+        step = ranks.from_pairs(ticks - low[..., None], counts, sizes, self.wanted)
+        with np.errstate(invalid="ignore"):
+            ticks = low + np.where(step >= gap, gap, np.rint(step).astype(np.uint64))
+        return np.where(np.isnan(step), missing(self.dtype), ticks.view(self.dtype))
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
         """Return the quantiles of each whole group, along a last axis if there are several."""
         values = workspace.cast(values, self.work_dtype)
-        out = workspace.empty((*shape_of(groups), len(self.q)), self.out_dtype)
-        if self.kernel == "sort":
-            self._sort(values, groups, out)
-        else:
-            self._select(values, groups, out)
+        dtype = np.float64 if self.dtype.char in "eg" else self.dtype
+        out = workspace.empty((*shape_of(groups), len(self.q)), dtype)
+        method = self._sort if self.kernel == "sort" else self._select
+        method(values, groups, out)
         return out.reshape(*out.shape[:-1], *self.extra)
 
     def _select(self, values: np.ndarray, groups: Sequence[Groups], out: np.ndarray) -> None:
@@ -86,22 +95,24 @@ class Quantile(Reducer):
         largest = math.prod(int(axis.sizes.max()) for axis in groups)
         abreast = max(self.setting.kernel_bytes // 2 // (largest * values.itemsize), 1)
         flat, layout = laid_out(values, groups)
-        if self.tiled and self.setting.window > 1 and network.slides(layout, groups):
-            network.sliding_quantiles(flat, layout, largest, abreast, self.wanted, out)
+        if self.tiled and self.setting.window > 1 and network.slides(layout):
+            network.sliding_quantiles(flat, layout, largest, abreast, self.wanted, out.ravel())
         elif self.kernel == "slide":
             self._slide(values, groups, out)
+        elif self.kernel == "network":
+            network.quantiles(flat, layout, largest, abreast, self.wanted, out.ravel())
         else:
-            kernel = network if self.kernel == "network" else selection
-            kernel.quantiles(flat, layout, largest, abreast, self.wanted, out)
+            scratch = rows.scratch(flat, layout, largest, abreast)
+            work = np.empty_like(scratch[0][0])
+            selection.quantiles(flat, layout, self.wanted, scratch, work, out.ravel())
 
     def _sort(self, values: np.ndarray, groups: Sequence[Groups], out: np.ndarray) -> None:
         """Write the groups' quantiles to ``out``, by sorting each group with NumPy."""
-        for index, cells in stacks(values, groups):
-            cells = _sorted(cells, values.ndim)
+        for index, cells in _sorted_stacks(values, groups):
             counts = np.count_nonzero(cells == cells, axis=-1)
             places = ranks.positions(counts, self.wanted)[0]
             pairs = np.take_along_axis(cells, places.reshape(*counts.shape, -1), axis=-1)
-            out[outer(index)] = self.from_pairs(pairs, counts, cells.shape[-1])
+            out[index] = self.from_pairs(pairs, counts, cells.shape[-1])
 
     def _slide(self, values: np.ndarray, groups: Sequence[Groups], out: np.ndarray) -> None:
         """Write the quantiles of wide windows to ``out``, sliding along the axis of the widest."""
@@ -118,54 +129,54 @@ class Quantile(Reducer):
 
 
 class Sort(Reducer):
-    """Each group's values in order, with NaN last and as padding."""
+    """The reducer that lists each group's values in order, with NaN last and as padding."""
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
         """Choose the result's dtype, which is float64 if groups of integers need padding."""
         ragged = setting.smallest < setting.largest and setting.dtype.kind in "biu"
-        self.dtype = np.dtype(np.float64) if ragged else setting.dtype.newbyteorder("=")
+        self.dtype = np.dtype(np.float64) if ragged else setting.native
         self.name, self.extra = spec.name, (setting.largest,)
         self.scratch = Scratch(0, 2 * setting.dtype.itemsize + 8, self.output_bytes)
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
         """Return each group's sorted values along a new last axis, padded to the largest group."""
         out = np.full((*shape_of(groups), *self.extra), self.empty, self.dtype)
-        for index, cells in stacks(values, groups):
-            cells = _sorted(cells, values.ndim)
-            out[(*outer(index), slice(cells.shape[-1]))] = cells
+        for index, cells in _sorted_stacks(values, groups):
+            out[(*index, slice(cells.shape[-1]))] = cells
         return out
 
 
 class Mode(Reducer):
-    """The commonest valid value, and the least of those that tie."""
+    """The reducer that gives each group's commonest valid value, or the least of those that tie."""
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
         """Choose the result's dtype, and estimate the memory needed."""
         self.name, self.statistic = spec.name, statistic
-        self.dtype = setting.widened(setting.dtype.newbyteorder("="), statistic)
+        self.dtype = setting.widened(setting.native, statistic)
         self.scratch = Scratch(0, 2 * setting.dtype.itemsize + 10, 48)
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
         """Return each group's commonest value, or NaN where too few cells are valid."""
         out = np.full(shape_of(groups), self.empty, self.dtype)
-        for index, cells in stacks(values, groups):
-            cells = _sorted(cells, values.ndim)
-            found = np.take_along_axis(cells, ordered.commonest(cells)[..., None], -1)[..., 0]
+        for index, cells in _sorted_stacks(values, groups):
+            repeats, places = cells[..., 1:] == cells[..., :-1], np.empty(cells.shape[:-1], "i8")
+            ordered.longest_repeats(repeats.reshape(places.size, repeats.shape[-1]), places.ravel())
+            found = np.take_along_axis(cells, places[..., None], -1)[..., 0]
             needed = max(
                 self.statistic.min_count or 0, 0 if self.statistic.skipna else cells.shape[-1]
             )
             if needed:
                 enough = np.count_nonzero(cells == cells, axis=-1) >= needed
                 found = np.where(enough, found.astype(self.dtype), self.empty)
-            out[outer(index)] = found
+            out[index] = found
         return out
 
 
-def _sorted(cells: np.ndarray, ndim: int) -> np.ndarray:
-    """Merge all axes after the first ``ndim`` into one, and return the cells sorted along it.
-
-    ``cells`` may be overwritten.
-    """
-    cells = cells.reshape(*cells.shape[:ndim], -1)
-    cells.sort(axis=-1)
-    return cells
+def _sorted_stacks(
+    values: np.ndarray, groups: Sequence[Groups]
+) -> Iterator[tuple[tuple[Index, ...], np.ndarray]]:
+    """Yield the index of some groups of one size, and their cells, sorted along one last axis."""
+    for index, stack in stacks(values, groups):
+        cells = stack.reshape(*stack.shape[: values.ndim], -1)
+        cells.sort(axis=-1)
+        yield outer(index), cells

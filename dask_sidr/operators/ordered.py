@@ -1,10 +1,11 @@
 """first, last, idxmin, idxmax and runs: operators that follow the order of one axis."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from dask_sidr.kernels import ordered, runs, workspace
+from dask_sidr.kernels import monoids, ordered, runs, workspace
 from dask_sidr.operators.algebraic import Algebraic, work_dtype
 from dask_sidr.operators.indexing import full_sizes
 from dask_sidr.operators.reducer import Mergeable, Setting, State, cells_needed, editing, missing
@@ -15,13 +16,20 @@ from dask_sidr.planner.groups import Groups
 from dask_sidr.positions import Index, as_index
 
 
-def present(groups: Sequence[Groups], axis: int) -> tuple[list[Index], Groups]:
-    """Return the index of the groups that have cells here, and those groups along ``axis``.
+def present(
+    shape: tuple[int, ...], groups: Sequence[Groups], axis: int
+) -> tuple[list[Index], np.ndarray, ordered.Geometry]:
+    """Return the index of the groups that have cells in an array of ``shape``, and where those lie.
 
-    Along the other axes each group is one cell.
+    The second result is the start of each of their ranges on the whole axis. The array is
+    C-ordered, and along all axes but ``axis`` each group is one cell.
     """
     found = [np.flatnonzero(along.sizes) for along in groups]
-    return list(map(as_index, found)), groups[axis].take(found[axis])
+    along = groups[axis].take(found[axis])
+    ptr, starts, stops = (np.array(a, np.int64) for a in (along.ptr, along.starts, along.stops))
+    n_outer, lanes = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+    geometry = ptr, starts, stops, n_outer, shape[axis], lanes, int(along.origin)
+    return list(map(as_index, found)), along.origin + starts, geometry
 
 
 def _label_dtype(labels: np.dtype) -> np.dtype:
@@ -39,8 +47,9 @@ def _label_bits(length: int, dtype: np.dtype | None, operand: Sequence[np.ndarra
 
 
 def truths_of(values: np.ndarray) -> np.ndarray:
-    """Return whether each cell is true, which is neither zero nor NaN, as a contiguous array."""
-    return np.ascontiguousarray(values if values.dtype.kind == "b" else (values > 0) | (values < 0))
+    """Return a flat array of bytes that are 1 for true cells, which are neither zero nor NaN."""
+    truths = values if values.dtype.kind == "b" else (values > 0) | (values < 0)
+    return truths.ravel().view(np.uint8)
 
 
 class Choice(Mergeable):
@@ -64,7 +73,7 @@ class Choice(Mergeable):
     ) -> None:
         """Choose the dtypes. Given the dtype ``labels``, the result is the cell's label."""
         self.name, self.statistic, self.axis = spec.name, statistic, setting.queried.index(True)
-        own = setting.dtype.newbyteorder("=")
+        own = setting.native
         self.beats, self.work_dtype = beats, work_dtype(own, exact=True)
         self.label_dtype = None if labels is None else _label_dtype(labels)
         self.dtype = setting.widened(own if labels is None else labels.newbyteorder("="), statistic)
@@ -84,13 +93,12 @@ class Choice(Mergeable):
     ) -> None:
         """Update each group's winner with its cells in ``values``. ``operand`` has any labels."""
         labels = _label_bits(values.shape[self.axis], self.label_dtype, operand)
-        values = workspace.contiguous(values, self.work_dtype)
-        skipna = bool(operand) or self.statistic.skipna
-        index, along = present(groups, self.axis)
+        flat = workspace.contiguous(values, self.work_dtype).ravel().view(state[0].dtype)
+        valid = monoids.is_time if values.dtype.kind in "mM" else monoids.is_number
+        choose, skipna = ordered.chooser(self.beats, valid), bool(operand) or self.statistic.skipna
+        index, _, geometry = present(values.shape, groups, self.axis)
         with editing(state, index) as part:
-            ordered.choose(
-                self.beats, part, values, labels, (self.axis, along, along.origin), skipna
-            )
+            choose(flat, labels, geometry, skipna, *map(np.ravel, part))
 
     def join(self, state: State, other: State) -> None:
         """Keep the better of each group's two winners in ``state``, and add up the valid counts."""
@@ -120,7 +128,7 @@ class Runs(Mergeable):
     """
 
     takes_values = False
-    fixed_bytes = runs.SPARE_BYTES
+    fixed_bytes = 8 * math.prod(runs.SPARE_SHAPE)
 
     def __init__(
         self,
@@ -143,7 +151,6 @@ class Runs(Mergeable):
         self.label_dtype = None if labels is None else _label_dtype(labels)
         if labels is not None:
             self.dtype = np.dtype("f8") if labels.kind in "biu" else labels.newbyteorder("=")
-        self.state_bytes = sum(array.nbytes for array in self.start((1,)))
         self.fold_scratch = Scratch(7 if counted else 3, per_output=2 * self.state_bytes)
 
     def start(self, shape: tuple[int, ...]) -> State:
@@ -158,27 +165,31 @@ class Runs(Mergeable):
         if self.counter:
             self.counter.fold(state[1:], values, groups)
         labels = _label_bits(values.shape[self.axis], self.label_dtype, operand)
-        index, along = present(groups, self.axis)
-        where = self.axis, along, along.origin
-        shifts = np.searchsorted(self.jumps, along.origin + along.starts, "right")
-        with editing(state[:1], index) as (part,):
-            runs.fold(self.rule, part, truths_of(values), labels, where, shifts)
+        index, starts, geometry = present(values.shape, groups, self.axis)
+        shifts, spare = self.jumps.searchsorted(starts, "right"), np.zeros(runs.SPARE_SHAPE, "i8")
+        with editing(state[:1], index) as part:
+            runs.fold(truths_of(values), geometry, shifts, labels, self.rule, spare, _rows(part))
 
     def join(self, state: State, other: State) -> None:
         """Join the stretches in ``other`` to their neighbours in ``state``."""
-        runs.merge(self.rule, state[0], other[0])
+        runs.merge(_rows(other), self.rule, _rows(state))
         if self.counter:
             self.counter.join(state[1:], other[1:])
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
         """Return each group's score or label, or a missing value if too few cells are valid."""
-        runs.close(self.rule, state[0])
+        runs.close(_rows(state), self.rule, _rows(state))
         values = score = state[0][..., runs.SCORE]
         if self.dtype.kind == "i":
             return score.copy()
-        valid = self.counter.counts(state[1:]) if self.counter else full_sizes(groups)
+        valid = state[-1] if self.counter else full_sizes(groups)
         unknown = valid < self.least
         if self.label_dtype is not None:
             values = state[0][..., runs.LABEL].view(self.label_dtype)
             unknown = unknown | (score == 0)
         return np.where(unknown, missing(self.dtype), values.astype(self.dtype))
+
+
+def _rows(state: State) -> np.ndarray:
+    """Return a view of the runs in a contiguous state, with one row for each group."""
+    return state[0].reshape(-1, state[0].shape[-1])

@@ -47,6 +47,11 @@ class Setting:
     rules: tuple[Axis | None, ...] = ()
 
     @property
+    def native(self) -> np.dtype:
+        """Return the input's dtype in this machine's byte order."""
+        return self.dtype.newbyteorder("=")
+
+    @property
     def weights(self) -> list[np.ndarray]:
         """Return the weights of the cells of the groups, for each axis that has any."""
         return [rule.weights for rule in self.rules if rule and rule.weights is not None]
@@ -112,6 +117,8 @@ class Reducer(ABC):
     scratch = Scratch()
     fixed_bytes = 0
     buffer = OutputBuffer
+    # False if its state gains arrays as cells arrive, and so cannot lie in one list with another's.
+    has_fixed_state = True
     # For an operator that goes in passes: part of the last pass's result, and its corner.
     earlier: tuple[np.ndarray, tuple[int, ...]]
 
@@ -155,8 +162,6 @@ class Reducer(ABC):
 class Mergeable(Reducer):
     """An operator with partial state, so that a group need never be in one place."""
 
-    # The size of one group's state.
-    state_bytes: int
     # The temporaries of ``fold`` for each cell, and those of ``finish`` for each output.
     fold_scratch = Scratch()
     # False if ``fold`` must know where its cells are, and so must run in the map.
@@ -184,16 +189,25 @@ class Mergeable(Reducer):
         The state may be overwritten.
         """
 
+    @cached_property
+    def state_bytes(self) -> int:
+        """The size of one group's state, in bytes."""
+        return sum(array.nbytes for array in self.start((1,)))
+
     def merge(self, state: State, index: Sequence[Index], other: State) -> None:
         """Merge ``other`` into the groups of ``state`` at ``index``."""
         with editing(state, index) as part:
             self.join(part, other)
 
-    def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
-        """Return the result of each whole group, by folding and finishing a new state."""
+    def folded(self, values: np.ndarray, groups: Sequence[Groups]) -> State:
+        """Return a new state of the groups, with their cells in ``values`` folded into it."""
         state = self.start(shape_of(groups))
         self.fold(state, values, groups)
-        return self.finish(state, groups)
+        return state
+
+    def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
+        """Return the result of each whole group, by folding and finishing a new state."""
+        return self.finish(self.folded(values, groups), groups)
 
     @property
     def needs(self) -> Needs:

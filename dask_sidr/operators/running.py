@@ -26,6 +26,7 @@ class ScatteredSums(Reducer):
     scratch = Scratch(per_cell=32)
 
     def __init__(self, dtype: np.dtype, axis: int, rule: Gathered) -> None:
+        """Keep the dtype of the sums, and the ``rule`` that has the groups along ``axis``."""
         self.dtype, self.axis, self.rule = dtype, axis, rule
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:

@@ -8,8 +8,7 @@ import numpy as np
 
 from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
-from dask_sidr.kernels import ordered
-from dask_sidr.kernels.monoids import LEAST, MOST, SPREAD, TOTAL
+from dask_sidr.kernels import monoids, ordered
 from dask_sidr.operators import arguments
 from dask_sidr.operators.aggregate import Aggregate
 from dask_sidr.operators.algebraic import Algebraic, Truth, mean, sum_dtype
@@ -21,18 +20,18 @@ from dask_sidr.operators.custom import UserMergeable
 from dask_sidr.operators.events import Events
 from dask_sidr.operators.histogram import Histogram
 from dask_sidr.operators.moments import Moments
+from dask_sidr.operators.mostly_valid import MostlyValid
 from dask_sidr.operators.order import Mode, Sort
 from dask_sidr.operators.ordered import Choice, Runs
 from dask_sidr.operators.reducer import Reducer, Setting, float_like
-from dask_sidr.operators.sparse import MostlyValid, SparseMoments, SparseSum
 from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.operators.tails import quantile
-from dask_sidr.operators.times import TimeQuantile, TimeTotal, time_spread
+from dask_sidr.operators.times import TimeTotal, time_spread
 from dask_sidr.operators.weighted import Weighted
 
 _REAL, _NUMBERS, _DURATIONS, _TIMES = "biuf", "biufc", "m", "mM"
-_QUANTILES = {_REAL: quantile, _TIMES: TimeQuantile}
+_QUANTILES = {_REAL + _TIMES: quantile}
 
 # Fields that several records share: of a result on the input's own scale, of one that is an input
 # value, of an extreme, of a spread, and of a user's own function.
@@ -43,8 +42,8 @@ _SPREAD: Fields = {
     "check": arguments.spread,
     "operand": "weights",
     "with_operand": {_REAL: Moments},
-    "with_matrix": SparseMoments,
-    "monoids": (SPREAD,),
+    "with_matrix": Moments,
+    "monoids": (monoids.spread,),
     "in_floats": True,
     "dtype": lambda dtype: np.empty(0, float_like(dtype)).real.dtype,
 }
@@ -95,7 +94,7 @@ _SPECS = (
         with_matrix=Algebraic,
         interpolates=False,
         dtype=lambda _: np.dtype(np.int64),
-        monoids=(TOTAL,),
+        monoids=(monoids.total,),
         value=lambda n, total: n,
         least=0,
         empty=0,
@@ -110,9 +109,9 @@ _SPECS = (
         check=arguments.weighted,
         operand="weights",
         with_operand={_REAL + _DURATIONS: Weighted},
-        with_matrix=SparseSum,
+        with_matrix=Weighted,
         dtype=sum_dtype,
-        monoids=(TOTAL,),
+        monoids=(monoids.total,),
         least=0,
         exact=True,
         in_place=True,
@@ -121,15 +120,15 @@ _SPECS = (
     ),
     OperatorSpec(
         "mean",
-        {_NUMBERS: Algebraic, _TIMES: partial(TimeTotal, mean=True)},
+        {_NUMBERS: Algebraic, _TIMES: TimeTotal},
         "mean",
         "mean",
         check=arguments.weighted,
         operand="weights",
         with_operand={_REAL + _TIMES: Weighted},
-        with_matrix=SparseSum,
+        with_matrix=Weighted,
         usage=":weights=VARIABLE",
-        monoids=(TOTAL,),
+        monoids=(monoids.total,),
         value=mean,
         in_floats=True,
         least=0,
@@ -137,10 +136,20 @@ _SPECS = (
         **_LEVEL,
     ),
     OperatorSpec(
-        "min", {_REAL + _TIMES: Algebraic}, "minimum", "minimum", monoids=(LEAST,), **_EXTREME
+        "min",
+        {_REAL + _TIMES: Algebraic},
+        "minimum",
+        "minimum",
+        monoids=(monoids.least,),
+        **_EXTREME,
     ),
     OperatorSpec(
-        "max", {_REAL + _TIMES: Algebraic}, "maximum", "maximum", monoids=(MOST,), **_EXTREME
+        "max",
+        {_REAL + _TIMES: Algebraic},
+        "maximum",
+        "maximum",
+        monoids=(monoids.most,),
+        **_EXTREME,
     ),
     OperatorSpec(
         "ptp",
@@ -149,7 +158,7 @@ _SPECS = (
         "range",
         with_matrix=Algebraic,
         dtype=_range_dtype,
-        monoids=(LEAST, MOST),
+        monoids=(monoids.least, monoids.most),
         value=_range,
         exact=True,
         named=True,
@@ -203,8 +212,12 @@ _SPECS = (
         interpolates=False,
         **_CELL,
     ),
-    OperatorSpec("any", {_REAL: Truth}, "truth of any", monoids=(MOST,), empty=False, **_TRUTH),
-    OperatorSpec("all", {_REAL: Truth}, "truth of all", monoids=(LEAST,), empty=True, **_TRUTH),
+    OperatorSpec(
+        "any", {_REAL: Truth}, "truth of any", monoids=(monoids.most,), empty=False, **_TRUTH
+    ),
+    OperatorSpec(
+        "all", {_REAL: Truth}, "truth of all", monoids=(monoids.least,), empty=True, **_TRUTH
+    ),
     OperatorSpec("mode", {_REAL + _TIMES: Mode}, "mode", "mode", interpolates=False, **_CELL),
     OperatorSpec("first", _choice(ordered.earliest), "first value", **_END),
     OperatorSpec("last", _choice(ordered.latest), "last value", **_END),
@@ -225,7 +238,7 @@ _SPECS = (
         interpolates=False,
         consecutive=True,
         usage=":longest:min_length=6",
-        monoids=(TOTAL,),
+        monoids=(monoids.total,),
         power=0,
     ),
     OperatorSpec(
@@ -353,30 +366,26 @@ def require_matrix(name: str) -> None:
         )
 
 
-def _with_matrix(statistic: Statistic, setting: Setting, *operand: np.dtype) -> Reducer:
-    """Return the reducer of a statistic of groups that have weights."""
-    spec = OPERATORS[statistic.name]
-    assert spec.with_matrix
-    reducer = spec.with_matrix(spec, statistic, setting, *operand)
-    if not statistic.min_valid or setting.dtype.kind != "f" or reducer.dtype.kind != "f":
-        return reducer
-    gaps = SparseSum(OPERATORS["mean"], Statistic("mean", dtype=np.dtype("f8")), setting, *operand)
-    return MostlyValid(reducer, gaps, statistic.min_valid)
-
-
 def build(statistics: Sequence[Statistic], setting: Setting, *operand: np.dtype) -> Reducer:
     """Return one reducer that computes all the statistics for an input.
 
     ``operand`` is the dtype of any further array, such as weights.
     """
-    members: list[Reducer] = []
-    for statistic in statistics:
-        require(statistic.name, setting.dtype, bool(operand))
-        if setting.weights:
-            members.append(_with_matrix(statistic, setting, *operand))
-            continue
-        spec = OPERATORS[statistic.name]
-        reducers = spec.with_operand if operand else spec.reducers
-        kinds = next(kinds for kinds in reducers if setting.dtype.kind in kinds)
-        members.append(reducers[kinds](spec, statistic, setting, *operand))
+    members = [_reducer(statistic, setting, *operand) for statistic in statistics]
     return members[0] if len(members) == 1 else Aggregate(members)
+
+
+def _reducer(statistic: Statistic, setting: Setting, *operand: np.dtype) -> Reducer:
+    """Return the reducer of one statistic, or raise if it does not take the input's dtype."""
+    require(statistic.name, setting.dtype, bool(operand))
+    spec, kind = OPERATORS[statistic.name], setting.dtype.kind
+    if not setting.weights:
+        reducers = spec.with_operand if operand else spec.reducers
+        make = next(make for kinds, make in reducers.items() if kind in kinds)
+        return make(spec, statistic, setting, *operand)
+    assert spec.with_matrix
+    reducer = spec.with_matrix(spec, statistic, setting, *operand)
+    if not statistic.min_valid or kind != "f" or reducer.dtype.kind != "f":
+        return reducer
+    gaps = Weighted(OPERATORS["mean"], Statistic("mean", dtype=np.dtype("f8")), setting, *operand)
+    return MostlyValid(reducer, gaps, statistic.min_valid)

@@ -1,11 +1,15 @@
 """High and low quantiles of large groups. They need only the values at one end, which merge."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from dask_sidr.kernels import ranks, tails, workspace
+from dask_sidr.kernels import ranks, rows, tails, workspace
+from dask_sidr.kernels.compiled import read_only
+from dask_sidr.kernels.simd import LANES
+from dask_sidr.kernels.stencil import laid_out
 from dask_sidr.operators.indexing import full_sizes
 from dask_sidr.operators.order import Quantile
 from dask_sidr.operators.reducer import Mergeable, Setting, State, cast_bytes
@@ -16,6 +20,8 @@ from dask_sidr.planner.groups import Groups
 
 # With a tail that is a larger share of its group, even two splits would send nearly half.
 _LARGEST_SHARE = 1 / 7
+# A larger room is thinned less often, but is more to hold and to send.
+_ROOM_RATIO = 1.375
 _FOLD_SECONDS_PER_BYTE = 5e-10
 
 
@@ -31,8 +37,8 @@ class TailQuantile(Quantile, Mergeable):
         sign, length = ranks.tail(setting.largest, self.wanted)
         # In a huge group, rounding can move a rank one further.
         self.tail = ranks.Tail(sign, length + 1)
-        size = self.work_dtype.itemsize
-        self.state_bytes = (tails.room_length(self.tail) + 1) * size + 16
+        self.room, size = int(self.tail.length * _ROOM_RATIO) + 2 * LANES, self.work_dtype.itemsize
+        self.state_bytes = (self.room + 1) * size + 16
         cast = cast_bytes(setting.dtype, self.work_dtype)
         self.fold_scratch = Scratch(cast, per_member=size, per_output=28 + 8 * len(self.q))
 
@@ -48,27 +54,43 @@ class TailQuantile(Quantile, Mergeable):
         )
 
     def start(self, shape: tuple[int, ...]) -> State:
-        """Return an empty ``tails.Kept`` for each group, as a list of arrays."""
-        return list(tails.start(shape, self.tail, self.work_dtype))
+        """Return the arrays of a ``tails.Kept`` for groups that have no cells yet."""
+        rooms = workspace.empty((*shape, self.room), self.work_dtype)
+        bounds = np.full(shape, np.inf, self.work_dtype)
+        return [rooms, np.zeros(shape, np.int64), bounds, np.zeros(shape, np.int64)]
+
+    def _kept(self, state: State) -> tails.Kept:
+        """Return views of a state in which the groups lie along one axis."""
+        return tails.Kept(state[0].reshape(-1, self.room), *(a.reshape(-1) for a in state[1:]))
+
+    def _work(self) -> np.ndarray:
+        """Allocate scratch space as long as one group's room."""
+        return np.empty(self.room, self.work_dtype)
 
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
         """Add each group's cells to its kept tail."""
-        tails.keep(tails.Kept(*state), self.tail, workspace.cast(values, self.work_dtype), groups)
+        flat, layout = laid_out(workspace.cast(values, self.work_dtype), groups)
+        largest = math.prod(int(axis.sizes.max()) for axis in groups)
+        scratch = rows.scratch(flat, layout, largest, LANES)
+        tails.keep(flat, layout, self.tail, self._kept(state), scratch, self._work())
 
     def join(self, state: State, other: State) -> None:
         """Merge the kept tails of ``other`` into those of ``state``."""
-        tails.join(tails.Kept(*state), self.tail, tails.Kept(*other))
+        new = tails.Kept(*map(read_only, self._kept(other)))
+        tails.join(*new, self.tail, self._kept(state), self._work())
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
         """Return each group's quantiles from its kept tail."""
-        kept = tails.Kept(*state)
-        values = tails.quantiles(kept, self.tail, full_sizes(groups), self.wanted)
-        return values.reshape(*kept.counts.shape, *self.extra)
+        sizes = np.broadcast_to(full_sizes(groups), state[1].shape)
+        out = np.empty((sizes.size, len(self.q)))
+        kept, sign = self._kept(state), self.tail.sign
+        tails.quantiles(sizes.ravel(), kept, sign, self.wanted, self._work(), out)
+        return out.reshape(*sizes.shape, *self.extra)
 
 
 def quantile(spec: OperatorSpec, statistic: Statistic, setting: Setting) -> Quantile:
     """Return a ``TailQuantile`` if the tail is far shorter than a group, or else a ``Quantile``."""
     merging = TailQuantile(spec, statistic, setting)
     short = merging.tail.length <= _LARGEST_SHARE * setting.largest
-    suits = short and not merging.tiled and setting.window <= 1
+    suits = short and not (merging.tiled or merging.is_time) and setting.window <= 1
     return merging if suits else Quantile(spec, statistic, setting)

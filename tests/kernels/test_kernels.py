@@ -13,7 +13,7 @@ from dask_sidr.graph.arrays import reduce_array
 from dask_sidr.kernels import network, ranks, workspace
 from dask_sidr.kernels.hypot import hypot, hypot_is_numpys
 from dask_sidr.kernels.ranks import METHODS
-from dask_sidr.kernels.stencil import stencil
+from dask_sidr.kernels.stencil import laid_out
 from dask_sidr.operators.statistic import Statistic
 from dask_sidr.planner.axes import Listed, Regular, ring
 from dask_sidr.planner.budget import Budget
@@ -131,7 +131,7 @@ def test_windows_that_are_kept_in_order_start_afresh_after_a_gap():
     starts = np.r_[0:20, 60:80, 88:110]
     windows = Listed(120, np.arange(len(starts) + 1), starts, starts + 9, sliding=True)
     groups = [windows.groups(0, len(starts)), singles(38)]
-    assert network.slides(stencil(values.shape, groups), groups)
+    assert network.slides(laid_out(values, groups)[1])
     members = [[range(lo, lo + 9) for lo in starts], [[k] for k in range(38)]]
     found = computed(values, [windows, None], Statistic("median"))
     assert_array_equal(found, by_group(np.nanmedian, values, members))

@@ -22,7 +22,7 @@ from dask_sidr.kernels import simd
 @numba.njit
 def pack(values, out):
     for bits in range(len(out)):
-        simd.pack(values, 0, bits, out[bits], 0)
+        simd.pack(out[bits], 0, simd.load(values, 0), bits)
 
 out = np.empty((2**16, 16), "f4")
 pack(np.arange(16, dtype="f4"), out)

@@ -150,3 +150,20 @@ def test_a_huge_climatology_makes_a_small_graph():
 def test_tiles_of_a_huge_axis_are_never_listed():
     data = xr.DataArray(da.zeros(10**13, dtype="u1", chunks=10**8), dims="x")
     assert sidr.query(data, x=10, memory="4GiB").max().shape == (10**12,)
+
+
+def test_a_users_operator_can_be_computed_beside_another(query):
+    total = sidr.Operator(
+        lambda values, axis: (values.sum(axis),), lambda a, b: (a[0] + b[0],), sum, "f8"
+    )
+    tens = query(xr.DataArray(np.arange(20.0), dims="x"), x=10)
+    sums, means = dask.compute(tens.reduce(total), tens.mean())
+    assert_array_equal(sums, [45, 145])
+    assert_array_equal(means, [4.5, 14.5])
+
+
+def test_the_mode_needs_enough_valid_cells(query):
+    threes = query(xr.DataArray([1, 1, nan, 2, 3, 3], dims="x"), x=3)
+    assert_array_equal(threes.mode(), [1, 3])
+    assert_array_equal(threes.mode(min_count=3), [nan, 3])
+    assert_array_equal(threes.mode(skipna=False), [nan, 3])

@@ -106,6 +106,8 @@ class JobRecord:
     error: bytes = b""
     refused: bool = False
     last_progress: dict | None = None
+    # The key of each block in ``numbers``.
+    _keys: dict[int, Key] = field(default_factory=dict)
     # The final keys that have not been released yet.
     _spent: list[Key] = field(default_factory=list)
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -153,6 +155,7 @@ class JobRecord:
         """Take control of the expected keys and their tasks, which have reached the scheduler."""
         keys, self.expected = self.expected, {}
         self.numbers |= keys
+        self._keys |= {number: key for key, numbers in keys.items() for number in numbers}
         self.gate.scheduler.client_desires_keys(keys, self.stand_in)
         self._rank(keys)
         for key in keys:  # Other work may have computed it, and then it makes no transition.
@@ -166,8 +169,7 @@ class JobRecord:
         self.lowest_rank -= len(numbers)
         self.ranks[list(numbers)] = self.lowest_rank + np.arange(len(numbers))
         self.unsent = self.unsent[np.argsort(self.ranks[self.unsent], stable=True)]
-        chosen = set(numbers)
-        if keys := [key for key, own in self.numbers.items() if not chosen.isdisjoint(own)]:
+        if keys := {self._keys[number] for number in numbers if number in self._keys}:
             self._rank(keys)
 
     def _rank(self, keys: Iterable[Key]) -> None:
@@ -198,9 +200,10 @@ class JobRecord:
     def deliver(self, keys: Iterable[Key]) -> None:
         """Record that the blocks of these keys are final. ``settle`` then releases the keys."""
         for key in keys:
-            numbers = self.numbers.pop(key, [])
-            self.is_final[numbers] = True
-            self.final.extend(numbers)
+            for number in self.numbers.pop(key, []):
+                self.is_final[number] = True
+                self.final.append(number)
+                del self._keys[number]
             self.computed.pop(key, None)
             self.scheduled.ready_queue.delivered(key)
             self._spent.append(key)
@@ -249,7 +252,7 @@ class JobRecord:
         policy = self.dispatcher.policy
         policy.jobs = [job for job in policy.jobs if job is not self.scheduled]
         self.scheduled = ScheduledJob(ReadyQueue(self.gate.inputs, ()), TaskStats())
-        self.expected, self.numbers, self.computed = {}, {}, {}
+        self.expected, self.numbers, self.computed, self._keys = {}, {}, {}, {}
         self.ranks = self.unsent = np.arange(0)
         if self.feeder:
             self.feeder.cancel()

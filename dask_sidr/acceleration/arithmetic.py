@@ -15,7 +15,11 @@ from dask_sidr.inspection import Labelled
 
 
 def take(call: Call) -> Labelled:
-    """Return the result of arithmetic between groups and one value for each group, or decline."""
+    """Return the lazy result of an intercepted call such as ``grouped - means``, run by dask_sidr.
+
+    The other operand must have one value for each group of the ``groupby``. Raise `Decline` to
+    leave the call to xarray.
+    """
     receiver, other, function, reflexive = call.arguments.values()
     if not isinstance(other, Labelled):
         raise Decline(f"it takes a {type(other).__name__}")
@@ -37,7 +41,7 @@ def take(call: Call) -> Labelled:
     cells = variables_of(call.obj)
 
     def values(name: Hashable) -> xr.Variable:
-        """Return the lazy result for one variable, looking up the value of each cell's group."""
+        """Apply the arithmetic lazily to each cell of one variable and its group's value."""
         left, right = (each[... if ... in each else name] for each in (cells, stats))
         if not is_plain(right) or ((positions < 0).any() and right.dtype.kind != "f"):
             raise Decline(f"it would have to fill gaps in values of {right.dtype}")

@@ -11,11 +11,19 @@ from dask_sidr.graph.rechunking import rerouted
 
 
 def take(call: Call) -> object:
-    """Return the library's own result on operands that the engine rechunks, or decline."""
+    """Run an intercepted ``apply_ufunc`` or ``map_blocks`` on operands that dask_sidr rechunks.
+
+    Where an operand is stored data in new chunks, our rechunking replaces Dask's, and xarray does
+    the rest. If there is no such operand, raise `Decline` to leave the call as it is.
+    """
     budget, changed = budget_of(None, None), list[Hashable]()
 
     def moved(operand: object) -> object:
-        """Return an argument with the engine's rechunking in place of Dask's, if it has any."""
+        """Return an argument with dask_sidr's rechunking of stored data in place of Dask's.
+
+        Lists and tuples are converted item by item. Anything but a DataArray or Dataset is returned
+        as it is.
+        """
         if type(operand) in (list, tuple):
             return type(operand)(map(moved, operand))  # type: ignore[call-arg, call-overload]
         if not isinstance(operand, xr.DataArray | xr.Dataset):

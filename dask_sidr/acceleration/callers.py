@@ -20,9 +20,10 @@ def outer_frames() -> Iterator[FrameType]:
 
 
 def users_frame(own_package: str) -> FrameType | None:
-    """Return the innermost frame that is in no library. ``own_package`` does not count as one.
+    """Return the innermost stack frame that runs the user's own code, and no library's.
 
-    Return None in a thread that runs nothing but libraries, as Dask's threads may.
+    The package named ``own_package`` counts as the user's even if it is installed. Return None in a
+    thread that runs nothing but libraries, as Dask's threads may.
     """
     frames = (frame for frame in outer_frames() if package_of(frame) not in _LIBRARIES)
     return next((f for f in frames if package_of(f) == own_package or not _is_library(f)), None)

@@ -20,7 +20,11 @@ NOT_LAZY = "its data is not backed by Dask"
 
 
 class Decline(Exception):
-    """Raised to leave a call to its own library. The message says why, for the report."""
+    """Raised to leave an intercepted call to xarray or xclim. The message says why.
+
+    The hook catches it, adds the message to the report of ``accelerate``, and calls the original
+    function.
+    """
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +46,7 @@ class Call:
     force: bool
 
     def __str__(self) -> str:
-        """Return the call's name in the report, such as ``resample.mean``."""
+        """Return the name by which reports list this intercepted call, as ``resample.mean``."""
         if self.kind == "arithmetic":
             return f"grouped {getattr(self.args[2], '__name__', 'arithmetic')}"
         is_bare = self.kind in ("whole", "plain", "blocks", "dot")
@@ -50,7 +54,7 @@ class Call:
 
     @cached_property
     def arguments(self) -> dict[str, Any]:
-        """Return all the call's arguments by name, in order, with defaults filled in."""
+        """Return all the intercepted call's arguments by name, in order, with their defaults."""
         signature = inspect.signature(self.original)
         try:
             bound = signature.bind(*self.args, **self.kwargs)
@@ -63,9 +67,10 @@ class Call:
 
     @cached_property
     def obj(self) -> xr.DataArray | xr.Dataset:
-        """Return the DataArray or Dataset that the call works on, or decline any other type.
+        """Return the DataArray or Dataset that the intercepted call works on.
 
-        Of several operands, that is the largest one that is backed by Dask.
+        Of several operands, that is the largest one that is backed by Dask. If there is no such
+        object, raise `Decline` to leave the call to its own library.
         """
         if self.kind in ("blocks", "dot"):
             operands = [each for each in self.args if isinstance(each, xr.DataArray | xr.Dataset)]
@@ -85,14 +90,21 @@ class Call:
 
     @cached_property
     def groups(self) -> hooks.Groups:
-        """Return the groups of a ``groupby`` or ``resample``, or decline unless they are plain."""
+        """Return the groups of the ``groupby`` or ``resample`` whose method was intercepted.
+
+        Raise `Decline`, which leaves the call to xarray, if they are lazy, overlap, or come from
+        several variables.
+        """
         groups, *others = hooks.groups_of(self.args[0])
         if others or groups.codes.chunks is not None or {*groups.codes.dims} - {*self.obj.dims}:
             raise Decline("its groups are lazy, overlap, or come from several variables")
         return groups
 
     def dims(self, default: Iterable[Hashable], every: Iterable[Hashable]) -> list[Hashable]:
-        """Return the dimensions that ``dim`` names: ``default`` for None, ``every`` for ``...``."""
+        """Return the dimensions that the intercepted call's argument ``dim`` names, as a list.
+
+        They are ``default`` if that argument is None, and ``every`` if it is ``...``.
+        """
         dim = self.arguments.get("dim")
         if dim is None or dim is ...:
             return list(default if dim is None else every)
@@ -102,11 +114,12 @@ class Call:
 
     @cached_property
     def variables(self) -> dict[Hashable, xr.Variable]:
-        """Return the Dask-backed variables of real numbers, which the engine could compute.
+        """Return the intercepted call's Dask-backed variables of real numbers, by name.
 
-        Decline the call if there are none, or if they are too small to gain. A small input that
-        depends on a query is kept, since the engine is loaded then and may plan both together,
-        unless the call is a plain one, which costs Dask next to nothing.
+        Raise `Decline`, which leaves the call to its library, if there are none or they are too
+        small to gain. A small input that depends on a query is kept, since dask_sidr is loaded then
+        and may plan both together, unless the call is an ordinary method such as ``x.mean()``,
+        which costs Dask next to nothing.
         """
         found = {n: v for n, v in variables_of(self.obj).items() if v.chunks is not None}
         if not found:
@@ -141,7 +154,10 @@ def is_lazy(obj: object = None) -> bool:
 
 
 def is_plain(variable: xr.Variable) -> bool:
-    """Return whether a variable is non-empty real numbers in NumPy, or in Dask's NumPy chunks."""
+    """Return whether a variable holds real numbers or booleans in NumPy or Dask's NumPy chunks.
+
+    It is False for an empty variable, and for numbers wider than 64 bits.
+    """
     # These import Dask's arrays, which a script on NumPy data must not pay for.
     from dask_sidr.compat.dask import has_numpy_chunks
     from dask_sidr.compat.xarray import unread_data

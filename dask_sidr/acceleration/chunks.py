@@ -28,10 +28,11 @@ _FEW_CHUNKS, _MOST_CHUNKS_OF_SMALL_INPUT = 32, 1024
 def rechunked(
     ours: xr.Variable, operands: Sequence[xr.Variable], rehearse: Rehearsal | None = None
 ) -> xr.Variable:
-    """Return the engine's result ``ours``, in one chunk wherever xarray's or xclim's would be.
+    """Rechunk dask_sidr's result ``ours`` to one chunk wherever xarray's or xclim's would have one.
 
-    A dimension that is in one chunk in all ``operands`` stays so. The library may join others too,
-    as flox does with the months of a climatology. ``rehearse`` builds its result, to find those.
+    A dimension that is in one chunk in all the call's ``operands`` stays so. The library may join
+    others too, as flox does with the months of a climatology. To find those, ``rehearse`` builds
+    the library's own result without computing it.
     """
     cut = frozenset().union(*map(_cut_dims, operands))
     added = set(ours.dims).difference(*(each.dims for each in operands))
@@ -49,9 +50,10 @@ def rechunked(
 
 
 def chunked_like(ours: xr.Variable, operands: Sequence[xr.Variable]) -> xr.Variable:
-    """Rechunk ``ours``, along each dimension, as the first of ``operands`` that has chunks there.
+    """Rechunk ``ours``, along each dimension, like the first of ``operands`` with chunks there.
 
-    Arithmetic on arrays that are cut in different places gives uneven chunks, which Zarr refuses.
+    If none has any, the dimension becomes one chunk. Arithmetic on arrays whose chunks end in
+    different places gives uneven chunks, which Zarr refuses.
     """
     lengths = ChainMap(*(dict(each.chunksizes) for each in operands))
     return _with_chunks(ours, [lengths.get(dim, -1) for dim in ours.dims])
@@ -76,10 +78,10 @@ def _with_chunks(ours: xr.Variable, chunks: Sequence[object]) -> xr.Variable:
 def _joined_by_library(
     ours: xr.Variable, source: xr.Variable, dims: Dims, rehearse: Rehearsal
 ) -> Dims:
-    """Return the dimensions that the library's own result would have in one chunk.
+    """Return the dimensions along which xarray's or xclim's own result would have one chunk.
 
-    Finding out means building the library's graph, so the answer is empty unless one of ``dims``
-    could be among them.
+    ``ours`` is dask_sidr's result for the input ``source``, and ``rehearse`` builds the library's
+    graph. That is slow, so the answer is empty unless one of ``dims`` could be in it.
     """
     few = _MOST_CHUNKS_OF_SMALL_INPUT if source.nbytes <= _chunk_bytes() else _FEW_CHUNKS
     left_out = Dims()
@@ -107,7 +109,10 @@ def _cut_dims(variable: xr.Variable) -> Dims:
 
 
 def _is_oversized(ours: xr.Variable, whole: Dims) -> bool:
-    """Return whether joining the chunks along ``whole`` would exceed Dask's chunk size."""
+    """Return whether joining chunks along the dimensions ``whole`` exceeds Dask's chunk size.
+
+    It is False if the variable already has one chunk along each of them.
+    """
     lengths = (sum(c) if dim in whole else max(c) for dim, c in ours.chunksizes.items())
     joins = bool(whole & _cut_dims(ours))
     return joins and math.prod(lengths) * ours.dtype.itemsize > _chunk_bytes()

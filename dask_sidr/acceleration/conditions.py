@@ -13,9 +13,10 @@ _TRUTHS, _MASKED, _ANY = range(3)
 
 
 def condition_of(values: xr.Variable, may_be_masked: bool) -> xr.Variable:
-    """Return where lazy values are 1, or decline unless the others are sure to be 0.
+    """Convert a lazy array of 0 and 1 to booleans, after proving from its graph that it is one.
 
-    With ``may_be_masked``, they may also be NaN.
+    With ``may_be_masked``, it may also hold NaN, which becomes False. If it could hold any other
+    value, raise `Decline` to leave the intercepted call to xclim.
     """
     if values.dtype.kind == "b":
         return values
@@ -29,7 +30,10 @@ def condition_of(values: xr.Variable, may_be_masked: bool) -> xr.Variable:
 
 
 def _held(node: Node) -> int:
-    """Return whether an expression gives only 0 and 1 (``_TRUTHS``), NaN too, or ``_ANY`` value."""
+    """Tell from the form of a lazy array's expression which values the array can hold.
+
+    Return ``_TRUTHS`` for only 0 and 1, ``_MASKED`` for those and NaN, and else ``_ANY``.
+    """
     if node.dtype.kind == "b":
         return _TRUTHS
     if not isinstance(node, Cellwise | Concat):
@@ -43,9 +47,10 @@ def _held(node: Node) -> int:
 
 
 def _held_after(step: Step, slots: list[int]) -> int:
-    """Return whether one step of an expression gives only 0 and 1, NaN too, or any value.
+    """Tell which values one element-wise operation of an expression can give.
 
-    ``slots`` has that answer for each of the expression's inputs and earlier steps.
+    Return ``_TRUTHS`` for only 0 and 1, ``_MASKED`` for those and NaN, and else ``_ANY``. ``slots``
+    has that answer for each of the expression's inputs and earlier operations.
     """
     if step.dtype.kind == "b":
         return _TRUTHS
@@ -57,5 +62,5 @@ def _held_after(step: Step, slots: list[int]) -> int:
 
 
 def _held_by(number: object) -> int:
-    """Return ``_TRUTHS`` for the constants 0 and 1, ``_MASKED`` for NaN, and else ``_ANY``."""
+    """Classify a constant: ``_TRUTHS`` for 0 and 1, ``_MASKED`` for NaN, and else ``_ANY``."""
     return _TRUTHS if number in (0, 1) else _MASKED if number != number else _ANY

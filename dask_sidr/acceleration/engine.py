@@ -27,7 +27,7 @@ _LEAST_BYTES_OF_BLOCK = 2**24
 
 
 def whole(sizes: Mapping[Hashable, int]) -> list[Grouping]:
-    """Return rules that reduce each of these dimensions as one group, and drop it."""
+    """Return a grouping for each of these dimensions that makes it one group, and drops it."""
     return [Grouping(dim, Regular(n, 1, size=n, stride=n), "dropped") for dim, n in sizes.items()]
 
 
@@ -38,10 +38,11 @@ def reduced(
     weights: xr.Variable | None = None,
     keyblocks: int | None = None,
 ) -> xr.Variable:
-    """Return a lazy statistic of each group that ``rules`` make of the values.
+    """Return a lazy statistic of each group of the values, computed by dask_sidr.
 
-    ``keyblocks`` is about how many chunks it should have. Decline the call if the values' chunks
-    may not have the dtype that they declare.
+    Each of ``rules`` divides one dimension into groups, and ``keyblocks`` is about how many chunks
+    the result should have. Raise `Decline`, which leaves the intercepted call to its library, if
+    the values' chunks may not have the dtype that they declare.
     """
     _require_known_dtype(values)
     weights = None if weights is None else widened(weights)
@@ -54,9 +55,10 @@ def reduced_by_chunk(
     statistic: Statistic,
     weights: xr.Variable | None = None,
 ) -> xr.Variable:
-    """Return a statistic over whole dimensions, in chunks that each need little of the input.
+    """Return a lazy statistic over whole dimensions, in chunks that each need little of the input.
 
     A selection from it, as in ``x.mean("lon")[0]``, then reads little more than it does in Dask.
+    ``rules`` name the dimensions to reduce.
     """
     ours = reduced(values, rules, statistic, weights)
     theirs = math.prod(len(values.chunksizes[dim]) for dim in ours.dims)
@@ -66,7 +68,7 @@ def reduced_by_chunk(
 
 
 def summed_up(values: xr.Variable, groups: Grouping) -> xr.Variable:
-    """Return the lazy running sum of each group, in which NaN counts as 0."""
+    """Return the lazy cumulative sum within each group along one dimension. NaN counts as 0."""
     _require_known_dtype(values)
     data = cumsum_array(
         values.data, values.dims.index(groups.dim), groups.axis, budget_of(None, None)
@@ -100,15 +102,19 @@ def _picked(table: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 
 def widened(values: xr.Variable) -> xr.Variable:
-    """Return the values as float64 if their chunks may have another dtype than they declare."""
+    """Return the values as float64 if their Dask chunks may not have the declared dtype.
+
+    That can happen after a step such as ``map_blocks``. Other values are returned as they are.
+    """
     return values.astype(np.float64) if declaring_step(values.data) else values
 
 
 def require_plain_gain(values: xr.Variable, force: bool) -> None:
-    """Decline a plain call on half-precision values, or on values that Dask must compute anyway.
+    """Raise `Decline` if an ungrouped call, such as ``x.mean("time")``, is best left to Dask.
 
-    Dask reduces each chunk in the task that makes it, which leaves the engine nothing to gain,
-    unless the values are the results of queries. With ``force``, only the precision is checked.
+    That is so for float16, and for values that Dask must compute anyway: it reduces each chunk in
+    the task that makes it, which leaves dask_sidr nothing to gain, unless the values are the
+    results of queries. With ``force``, only the precision is checked.
     """
     if values.dtype == np.float16:
         raise Decline("Dask rounds and overflows in its own way in half precision")
@@ -123,9 +129,10 @@ def require_plain_gain(values: xr.Variable, force: bool) -> None:
 
 
 def _require_known_dtype(values: xr.Variable) -> None:
-    """Decline values whose chunks may have another dtype than their Dask array declares.
+    """Raise `Decline` if the values' chunks may have another dtype than their Dask array declares.
 
-    Dask would work in the chunks' real dtype, and only float64 is sure to hold their values.
+    The intercepted call is then left to its library. Dask would work in the chunks' real dtype, and
+    only float64, which always passes, is sure to hold their values.
     """
     if values.dtype != np.float64 and (step := declaring_step(values.data)):
         raise Decline(

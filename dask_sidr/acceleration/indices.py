@@ -38,16 +38,20 @@ _COUNTS = ("tg10p", "tg90p", "tn10p", "tn90p", "tx10p", "tx90p")
 
 
 def take(call: Call) -> Labelled:
-    """Return the engine's result for a call of one of xclim's functions, or decline."""
+    """Return the lazy result of an intercepted call of an xclim function, run by dask_sidr.
+
+    Raise `Decline` to leave the call to xclim.
+    """
     if not isinstance(call.obj, xr.DataArray):
         raise Decline("it takes a Dataset")
     return _STEPS[call.name](call, call.obj)
 
 
 def _template(call: Call, joined: Dims | None = None) -> xr.DataArray:
-    """Return xclim's own result for the call, with an uncomputed copy as its first argument.
+    """Return xclim's own uncomputed result of an intercepted call, for its labels and chunks.
 
-    That copy has one chunk along the dimensions in ``joined``, which are all by default.
+    The call's first argument is replaced by a placeholder that has one chunk along the dimensions
+    in ``joined``, which are all by default.
     """
     name, first = next(iter(call.arguments.items()))
     arguments = call.arguments | {name: stand_in(first, [...], joined)}
@@ -55,7 +59,11 @@ def _template(call: Call, joined: Dims | None = None) -> xr.DataArray:
 
 
 def _quantile_method(array: xr.DataArray, window: int, alpha: float, beta: float) -> str:
-    """Return NumPy's name for the percentiles of ``percentile_doy``, or decline those options."""
+    """Return NumPy's quantile method for the ``alpha`` and ``beta`` of xclim's ``percentile_doy``.
+
+    Raise `Decline`, which leaves the call to xclim, if there is none, the window is even, or the
+    array does not hold floats.
+    """
     if (alpha, beta) not in _METHODS or window % 2 == 0 or array.dtype.kind != "f":
         raise Decline("its window is even, its data has no NaN, or NumPy lacks its alpha and beta")
     return _METHODS[alpha, beta]
@@ -68,7 +76,7 @@ def _at_each_step(by_day: xr.DataArray, array: xr.DataArray) -> xr.Variable:
 
 
 def _percentile_doy(call: Call, array: xr.DataArray) -> Labelled:
-    """Return the percentiles of a window around each day of the year, as xclim does."""
+    """Run xclim's ``percentile_doy`` lazily: percentiles of a window around each day of year."""
     given = call.arguments
     method = _quantile_method(array, given["window"], given["alpha"], given["beta"])
     template = _template(call)
@@ -93,7 +101,10 @@ def _percentile_doy(call: Call, array: xr.DataArray) -> Labelled:
 
 
 def _resample_doy(call: Call, array: xr.DataArray) -> Labelled:
-    """Return, for each time step of ``array``, the threshold of its day of the year."""
+    """Run xclim's ``resample_doy`` lazily, giving each time of ``array`` its day's threshold.
+
+    The thresholds, one for each day of the year, are the call's first argument.
+    """
     by_day, *_ = call.arguments.values()
     if not isinstance(by_day, xr.DataArray) or not is_plain(by_day.variable):
         raise Decline("its thresholds are not NumPy's real numbers")
@@ -108,9 +119,10 @@ def _resample_doy(call: Call, array: xr.DataArray) -> Labelled:
 
 
 def _spell_mask(call: Call, array: xr.DataArray) -> Labelled:
-    """Return whether each step is in a run of ``window`` steps that all meet a condition.
+    """Run xclim's ``spell_mask`` lazily, marking the time steps that belong to a spell.
 
-    A gap of fewer than ``min_gap`` steps after such a run counts as a part of it.
+    A spell is a run of at least ``window`` steps that all meet the call's condition. A gap of fewer
+    than ``min_gap`` steps after such a run counts as a part of it.
     """
     given = call.arguments
     data, limits, window, gap = (given[name] for name in ("data", "thresh", "window", "min_gap"))
@@ -139,7 +151,7 @@ def _spell_mask(call: Call, array: xr.DataArray) -> Labelled:
 
 
 def _in_long_run(mask: xr.Variable, window: int) -> xr.Variable:
-    """Return whether each step is one of at least ``window`` consecutive true steps."""
+    """Return a mask of the time steps that lie in a run of at least ``window`` true steps."""
     n = mask.sizes["time"]
     if window == 1:
         return mask
@@ -150,13 +162,20 @@ def _in_long_run(mask: xr.Variable, window: int) -> xr.Variable:
 
 
 def _any_of_last(mask: xr.Variable, window: int, n: int) -> xr.Variable:
-    """Return for each of ``n`` steps whether any of the ``window`` steps up to it is true."""
+    """Return a trailing rolling ``any`` of ``window`` time steps, at the first ``n`` positions.
+
+    ``mask`` may be shorter than ``n``, and counts as false beyond its ends.
+    """
     windows = Grouping("time", Regular(mask.sizes["time"], n, window, 1, 1 - window))
     return reduced(mask, [windows], statistic_of("any"))
 
 
 def _bootstrap(call: Call, array: xr.DataArray) -> Labelled:
-    """Return each period's number of days beyond a percentile, bootstrapped in its baseline."""
+    """Run xclim's bootstrap of an index such as ``tx90p`` lazily, or raise `Decline`.
+
+    The result is each period's number of days beyond a day-of-year percentile. A year of the
+    percentile's own baseline is compared with baselines in which each other year replaces it.
+    """
     given = dict(call.arguments)
     index = given.pop("compute_index_func")
     if index.__name__ not in _COUNTS or not index.__module__.startswith("xclim.compute."):
@@ -204,9 +223,10 @@ def _bootstrap(call: Call, array: xr.DataArray) -> Labelled:
 
 
 def _baseline(array: xr.DataArray, by_day: xr.DataArray) -> np.ndarray:
-    """Return the positions in ``array`` of the years that the percentiles ``by_day`` are from.
+    """Return the time positions in ``array`` of the years that the percentiles ``by_day`` are from.
 
-    Decline the call unless those are whole calendar years of daily steps, and not all the data.
+    Raise `Decline`, which leaves the call to xclim, unless those are whole calendar years of daily
+    steps, and not all the data.
     """
     times, calendar = array.indexes["time"], array.time.dt.calendar
     cells = np.arange(len(times))[times.slice_indexer(*by_day.attrs["climatology_bounds"])]

@@ -42,7 +42,10 @@ class Periods:
     """
 
     def __init__(self, array: xr.DataArray, dim: Hashable, freq: str) -> None:
-        """Find the periods, or decline if one is empty."""
+        """Divide ``dim`` into the periods of xarray's ``resample`` at the frequency ``freq``.
+
+        Raise `Decline`, which leaves the call to xclim, if a period is empty or a time repeats.
+        """
         (groups,) = hooks.groups_of(template_of(lambda: array.resample({dim: freq})))
         self.dim, self.times, self.labels = dim, array[dim], groups.labels
         self.codes, self.positions = groups.codes.values, np.arange(array.sizes[dim])
@@ -53,26 +56,31 @@ class Periods:
         self.starts, self.dated = self.stops - sizes, np.ones(len(sizes), bool)
 
     def along(self, values: np.ndarray) -> xr.Variable:
-        """Return an array with a value for each step, or each period, as a Variable along time."""
+        """Wrap one value for each time step, or for each period, as a Variable along time."""
         return xr.Variable([self.dim], values)
 
     def within(self, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
-        """Return for each step whether it lies from ``lows`` to before ``highs`` of its period.
+        """Return a mask of the time steps from ``lows`` to before ``highs`` in each period.
 
-        No step does in a period that lacks the date that `date` was asked for.
+        Both have a position along the whole dimension for each resampling period. The mask is false
+        throughout a period that lacks the date last passed to the method `date`.
         """
         low, high = lows[self.codes], highs[self.codes]
         return self.dated[self.codes] & (low <= self.positions) & (self.positions < high)
 
     def rule(self, inside: np.ndarray | bool = True) -> Grouping:
-        """Return the grouping by period of the steps for which ``inside`` is true."""
+        """Return a grouping of time steps by resampling period, with only those ``inside``.
+
+        ``inside`` is a mask of the steps, or True for all.
+        """
         codes = np.where(inside, self.codes, -1)
         return Grouping(self.dim, listed_axis(codes, len(self.labels)))
 
     def date(self, date: str | None, default: np.ndarray) -> np.ndarray:
         """Return the position of a date such as "07-01" in each period, or ``default`` for None.
 
-        Periods that lack the date are marked in ``dated``.
+        Positions count from the start of the whole time dimension. A resampling period that lacks
+        the date gets its own first position, and is set to False in ``self.dated``.
         """
         if date is None:
             return default
@@ -87,18 +95,20 @@ class Periods:
     def place(
         self, values: xr.Variable, measure: str, window: int = 1, inside: np.ndarray | bool = True
     ) -> xr.Variable:
-        """Return the position of each period's first run's "start", or its last run's "end".
+        """Return where each resampling period's first run starts, or where its last run ends.
 
-        A run is at least ``window`` true values in a row, among the steps that are ``inside``. The
-        position counts from the start of the whole dimension, and is NaN if there is no run.
+        ``measure`` is "start" or "end". A run is at least ``window`` true values in a row, among
+        the steps of the mask ``inside``. The position is lazy, counts from the start of the whole
+        dimension, and is NaN if there is no run.
         """
         places = self.along(self.positions.astype(float))
         return reduced(values, [self.rule(inside)], statistic_of("runs", measure, window), places)
 
     def named(self, places: xr.Variable, coord: object) -> xr.Variable:
-        """Convert one position for each period to the part ``coord`` of its date, as "dayofyear".
+        """Convert a time position for each period to a field of its date, such as "dayofyear".
 
-        If ``coord`` is false, the positions are counted from the start of their periods instead.
+        ``coord`` names the field. If it is false, return the positions counted from the start of
+        their resampling periods instead. NaN stays NaN.
         """
         if not coord:
             return places - self.along(self.starts)
@@ -109,7 +119,11 @@ class Periods:
 
 
 def take(call: Call, array: xr.DataArray) -> Labelled:
-    """Return the result of xclim's ``resample_map``, or decline if its function is not known."""
+    """Run an intercepted call of xclim's ``resample_map`` lazily, for all its periods at once.
+
+    Raise `Decline`, which leaves the call to xclim, unless the mapped function is a known one of
+    spells, dates or seasons, with options that are supported.
+    """
     given = call.arguments
     function, options = given["func"], dict(given["map_kwargs"] or {})
     name, home = getattr(function, "__name__", ""), str(getattr(function, "__module__", ""))
@@ -156,15 +170,19 @@ def _template(call: Call, array: xr.DataArray, periods: Periods, options: Option
 def _spells(
     statistic: str | None, periods: Periods, values: xr.Variable, options: Options
 ) -> xr.Variable:
-    """Return the "max", "mean", "sum" or "count" of the lengths of each period's true runs.
+    """Return the "max", "mean", "sum" or "count" of the lengths of true runs in each time period.
 
-    A period without runs gives 0. If ``statistic`` is None, xclim's ``options`` name it.
+    Runs shorter than the ``window`` in xclim's ``options`` are ignored, and a period without runs
+    gives 0. If ``statistic`` is None, the options name it.
     """
     statistic = statistic or options.get("statistic", options.get("reducer"))
     condition = condition_of(values, may_be_masked=False)
 
     def runs(measure: str) -> xr.Variable:
-        """Return one measure of the runs that are long enough."""
+        """Return the "longest", "total" or "count" of each period's runs of true time steps.
+
+        Runs that are shorter than xclim's ``window`` are ignored.
+        """
         wanted = statistic_of("runs", measure, options.get("window", 1))
         return reduced(condition, [periods.rule()], wanted)
 
@@ -178,9 +196,11 @@ def _spells(
 def _run(
     measure: str, periods: Periods, condition: xr.Variable, window: int, inside: np.ndarray
 ) -> xr.Variable:
-    """Return the position of each period's first run's "start", or its last run's "end".
+    """Return where each time period's first run starts, or its last run ends, as xclim finds it.
 
-    A run is at least ``window`` true steps among those ``inside``, and xclim's exceptions apply.
+    ``measure`` is "start" or "end". A run is at least ``window`` true steps among those of the mask
+    ``inside``, and the position is NaN if there is none. As in xclim, a ``window`` of 1 finds no
+    run in a period that is inside and true throughout.
     """
     if not inside.any():
         raise Decline("none of its periods has the date")
@@ -194,14 +214,22 @@ def _run(
 
 
 def _first_after(periods: Periods, values: xr.Variable, options: Options) -> xr.Variable:
-    """Return the start of each period's first run that begins on or after a date."""
+    """Return when each time period's first run of true steps starts, from a date on.
+
+    ``options`` are those of xclim's ``first_run`` or ``first_run_after_date``: any date, the run's
+    least length, and whether to give a position or a field such as the day of the year.
+    """
     inside = periods.within(periods.date(options.get("date"), periods.starts), periods.stops)
     found = _run("start", periods, condition_of(values, True), options["window"], inside)
     return periods.named(found, options["coord"])
 
 
 def _last_before(periods: Periods, values: xr.Variable, options: Options) -> xr.Variable:
-    """Return the end of each period's last run, among the steps up to a date."""
+    """Return when each time period's last run of true steps ends, among the steps up to a date.
+
+    ``options`` are those of xclim's ``last_run`` or ``last_run_before_date``: any date, the run's
+    least length, and whether to give a position or a field such as the day of the year.
+    """
     highs = periods.date(options.get("date"), periods.stops - 1) + 1
     inside = periods.within(periods.starts, highs)
     found = _run("end", periods, condition_of(values, True), options["window"], inside)
@@ -209,10 +237,11 @@ def _last_before(periods: Periods, values: xr.Variable, options: Options) -> xr.
 
 
 def _season(aspect: str, periods: Periods, values: xr.Variable, options: Options) -> xr.Variable:
-    """Return the "start", "end" or "length" of each period's season.
+    """Return the "start", "end" or "length" of each time period's season, as xclim defines it.
 
-    It starts with the first run that begins before a date, and ends with the first run of false
-    steps after both.
+    A season starts with the first run of true ``values`` that begins before a date, and ends with
+    the first run of false ones after both that start and the date. xclim's ``options`` give the
+    date, if any, and the least length of a run.
     """
     window, date = options["window"], options.get("mid_date", options.get("date"))
     middles, condition = periods.date(date, periods.starts), condition_of(values, aspect == "start")
@@ -234,7 +263,11 @@ def _season(aspect: str, periods: Periods, values: xr.Variable, options: Options
 
 
 def _sum_reached(periods: Periods, values: xr.Variable, options: Options) -> xr.Variable:
-    """Return the day on which each period's running sum, from a date on, passes a threshold."""
+    """Return the day of the year on which each time period's running sum passes a threshold.
+
+    xclim's ``options`` give the threshold, the date from which to sum, and the result for a period
+    that never gets there.
+    """
     limit, never = options["sum_thresh"], options["never_reached"]
     if np.ndim(limit) or np.ndim(never) or limit < 0 or values.dtype.kind != "f":
         raise Decline("its threshold is an array or negative, or its data has no NaN")

@@ -21,7 +21,11 @@ from dask_sidr.operators.table import statistic_of
 
 
 def take(call: Call) -> Labelled:
-    """Return the product of an array of floats with weights that add a dimension, or decline."""
+    """Run an intercepted ``xr.dot`` of lazy floats with loaded weights that are mostly zero.
+
+    The weights must add exactly one dimension, such as regions. Raise `Decline` to leave any other
+    product to xarray.
+    """
     data, others = call.obj, [each for each in call.args if each is not call.obj]
     if len(call.args) != 2 or len(others) != 1 or call.kwargs.keys() - {"dim"}:
         raise Decline("it is no plain product of two arrays")

@@ -51,7 +51,11 @@ _KNOWN = {
 
 
 def take(call: Call) -> Labelled:
-    """Return the result of one of xarray's reductions with the engine's values, or decline."""
+    """Return the result of an intercepted xarray reduction, with dask_sidr computing its values.
+
+    The result is lazy, and has xarray's own labels and dtypes. Raise `Decline` to leave the call to
+    xarray, as when its values could differ.
+    """
     form = call.name if call.name in _BUILDERS else call.kind
     known = (*_HARMLESS, *_KNOWN.get(form, _OF_GROUPS))
     for option, value in call.arguments.items():
@@ -69,11 +73,14 @@ def take(call: Call) -> Labelled:
 
     @cache
     def rehearsed(joined: Dims) -> dict[Hashable, xr.Variable]:
-        """Return xarray's own uncomputed results for an input with one chunk along ``joined``."""
+        """Return xarray's own uncomputed result by variable, to see which chunks it would have.
+
+        The input is a placeholder that has one chunk along the dimensions in ``joined``.
+        """
         return variables_of(call_xarray(call, partial(stand_in, names=chosen, joined=joined)))
 
     def values(name: Hashable) -> xr.Variable:
-        """Return the engine's result for one variable, in chunks that suit xarray's later steps."""
+        """Return dask_sidr's lazy result for one variable, rechunked to suit later xarray calls."""
         if call.kind == "plain" or form == "cumsum":
             return cut_within(chosen[name], call.variables[name])
         operands = [call.variables[name], *weights]
@@ -83,7 +90,10 @@ def take(call: Call) -> Labelled:
 
 
 def _statistic(call: Call, values: xr.Variable) -> Statistic:
-    """Translate a reduction's name and options into a `Statistic`, or decline if none equals it."""
+    """Return dask_sidr's operator and options for an intercepted xarray reduction of ``values``.
+
+    Raise `Decline`, which leaves the call to xarray, if no operator gives the same result.
+    """
     given, name, floats = call.arguments, call.name, values.dtype.kind == "f"
     options: dict[str, object] = {} if name == "count" else {"skipna": given.get("skipna")}
     if call.kind == "plain" and name in ("any", "all"):
@@ -106,7 +116,10 @@ def _statistic(call: Call, values: xr.Variable) -> Statistic:
 
 
 def _of_whole(call: Call, name: Hashable, values: xr.Variable) -> xr.Variable | None:
-    """Return a variable reduced over whole dimensions, or None if it has none of them."""
+    """Return one variable's lazy result of an ungrouped reduction, such as ``x.median("time")``.
+
+    Return None if the variable has none of the dimensions that the call reduces.
+    """
     dims = call.dims(values.dims, values.dims)
     rules = whole({dim: n for dim, n in values.sizes.items() if dim in dims})
     if not rules:
@@ -119,7 +132,10 @@ def _of_whole(call: Call, name: Hashable, values: xr.Variable) -> xr.Variable | 
 
 
 def _of_groups(call: Call, name: Hashable, values: xr.Variable) -> xr.Variable | None:
-    """Return a variable's statistic for each group, or None if it lacks their dimensions."""
+    """Return one variable's lazy result of a ``groupby`` or ``resample`` reduction.
+
+    Return None if the variable lacks one of the grouped dimensions.
+    """
     codes = call.groups.codes
     dims = call.dims(codes.dims, call.obj.dims)
     if not set(codes.dims) <= set(dims):
@@ -147,14 +163,18 @@ def _of_groups(call: Call, name: Hashable, values: xr.Variable) -> xr.Variable |
 def _fill_empty_groups(
     call: Call, name: Hashable, ours: xr.Variable, empty: xr.Variable, dims: tuple
 ) -> xr.Variable:
-    """Return a grouped sum or count with xarray's own values for groups without valid cells.
+    """Return the grouped sum or count ``ours``, with xarray's values where no cell is valid.
 
-    Once a group is empty, xarray gives 0 or NaN there, depending on its version and on flox. So
-    xarray is run on one line of missing values along the grouped ``dims``, to see which.
+    ``empty`` marks the groups that have no cells at all. Once there is one, xarray gives 0 or NaN,
+    depending on its version and on flox. So xarray is run on one line of missing values along the
+    grouped ``dims``, to see which.
     """
 
     def blank(obj: Labelled) -> Labelled:
-        """Return one line of the object along the grouped dimensions, with no valid value in it."""
+        """Return one variable of an object, filled with NaN, or with 0 if it holds no floats.
+
+        It keeps the grouped dimensions, and is cut to length 1 along the input's others.
+        """
         obj = obj if name is ... else obj[[name]]
         line = obj.isel({dim: [0] for dim in obj.dims if dim in call.obj.dims and dim not in dims})
         like = variables_of(line)[name]
@@ -171,7 +191,7 @@ def _fill_empty_groups(
 
 
 def _of_rolling(call: Call, name: Hashable, values: xr.Variable) -> xr.Variable | None:
-    """Return a variable's statistic for each rolling window, or None if it is not rolled."""
+    """Return one variable's lazy result of a ``rolling`` reduction, or None if it is not rolled."""
     windows, least = hooks.windows_of(call.args[0], name)
     # xarray fills the gaps before it adds or compares, so there skipna has no effect.
     if call.arguments.get("skipna") is False and call.name in ("var", "std", "median"):
@@ -191,7 +211,10 @@ def _of_rolling(call: Call, name: Hashable, values: xr.Variable) -> xr.Variable 
 
 
 def _of_coarsen(call: Call, name: Hashable, values: xr.Variable) -> xr.Variable | None:
-    """Return a variable's statistic for each tile of a ``coarsen``, or None if it has no tiles."""
+    """Return one variable's lazy result of a ``coarsen`` reduction.
+
+    Return None if the variable has none of the coarsened dimensions.
+    """
     rules = []
     for dim, (size, boundary, side) in hooks.tiles_of(call.args[0]).items():
         if dim in values.dims:
@@ -205,7 +228,10 @@ def _of_coarsen(call: Call, name: Hashable, values: xr.Variable) -> xr.Variable 
 
 
 def _of_weighted(call: Call, name: Hashable, values: xr.Variable) -> xr.Variable | None:
-    """Return a variable's weighted statistic, or None if it lacks one of the dimensions."""
+    """Return one variable's lazy ``weighted`` sum, mean, variance or standard deviation.
+
+    Return None if the call reduces no dimension, or one that both variable and weights lack.
+    """
     array = call.args[0].weights
     require_aligned(call.obj, array, array.dims)
     weights, sizes = array.variable, {**values.sizes, **array.sizes}
@@ -222,7 +248,10 @@ def _of_weighted(call: Call, name: Hashable, values: xr.Variable) -> xr.Variable
     skipna = call.arguments["skipna"]
 
     def weighted(name: str, terms: xr.Variable, skipna: bool | None = None) -> xr.Variable:
-        """Return a weighted statistic of ``terms``, in the dtype that xarray would give."""
+        """Return the lazy weighted statistic ``name`` of ``terms``, in xarray's dtype for it.
+
+        The weights and the dimensions to reduce are those of the intercepted call.
+        """
         statistic = statistic_of(name, skipna=skipna)
         # A query's result has the precision of its data, and xarray's that of the weights too.
         if terms.dtype.kind == "f":

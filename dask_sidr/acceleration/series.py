@@ -20,7 +20,10 @@ from dask_sidr.rules.rule import Grouping
 
 
 def running_sums(call: Call, name: Hashable, values: xr.Variable) -> xr.Variable | None:
-    """Return a variable's ``cumsum``, plain or in groups, or None if it lacks the dimension."""
+    """Return one variable's lazy result of an intercepted ``cumsum``, ungrouped or in groups.
+
+    Return None if the variable lacks the dimension that is summed along.
+    """
     is_plain = call.kind == "plain"
     own = list(call.obj.dims if is_plain else call.groups.codes.dims)
     dims = call.dims(own, call.obj.dims)
@@ -41,14 +44,20 @@ def running_sums(call: Call, name: Hashable, values: xr.Variable) -> xr.Variable
 
 
 def _require_gain(call: Call, values: xr.Variable) -> None:
-    """Decline a call that does not skip NaN in a variable, or that Dask would run as quickly."""
+    """Raise `Decline` if a call does not skip NaN in ``values``, or Dask would run it as quickly.
+
+    The intercepted call is then left to xarray.
+    """
     if values.dtype.kind == "f" and call.arguments.get("skipna") not in (None, True):
         raise Decline("it does not skip NaN")
     require_plain_gain(values, call.force)
 
 
 def extremes(call: Call, name: Hashable, values: xr.Variable) -> xr.Variable | None:
-    """Return a variable's ``idxmax``, ``argmax`` or their kin, or None if it lacks ``dim``."""
+    """Return one variable's lazy result of ``idxmin``, ``idxmax``, ``argmin`` or ``argmax``.
+
+    Return None if the variable lacks the dimension that the intercepted call names.
+    """
     dim = call.arguments["dim"]
     # With any other dim, argmax warns or returns a dict.
     if not isinstance(dim, str):
@@ -69,7 +78,7 @@ def extremes(call: Call, name: Hashable, values: xr.Variable) -> xr.Variable | N
 
 
 def _positions(values: xr.Variable, dim: Hashable, extreme: str) -> xr.Variable:
-    """Return the position of each series' first "min" or "max", or -1 if it is all NaN."""
+    """Return the lazy index of the first "min" or "max" along ``dim``, or -1 where all is NaN."""
     length = values.sizes[dim]
     rules, steps = whole({dim: length}), xr.Variable([dim], np.arange(length))
     found = reduced_by_chunk(values, rules, statistic_of(f"idx{extreme}"), steps)
@@ -81,7 +90,10 @@ def _positions(values: xr.Variable, dim: Hashable, extreme: str) -> xr.Variable:
 
 
 def _labels(call: Call, dim: Hashable, values: xr.Variable) -> np.ndarray:
-    """Return the labels along ``dim``. If NaN is skipped, the call's ``fill_value`` comes last."""
+    """Return the coordinate along ``dim``, as a table to look up ``idxmin`` or ``idxmax`` in.
+
+    If NaN is skipped, the call's ``fill_value`` is appended, so that the index -1 gives it.
+    """
     labels, fill = call.obj[dim].variable.to_base_variable(), call.arguments["fill_value"]
     if labels.chunks is not None or not isinstance(labels.dtype, np.dtype) or np.ndim(fill):
         raise Decline("its labels are not NumPy's, or its fill_value is an array")
@@ -92,7 +104,10 @@ def _labels(call: Call, dim: Hashable, values: xr.Variable) -> np.ndarray:
 
 
 def _all_found(positions: np.ndarray) -> np.ndarray:
-    """Return the positions, or raise Dask's error if some series has no extreme."""
+    """Return a chunk of ``argmin`` or ``argmax`` unchanged, or raise if it holds a -1.
+
+    That marks a slice of only NaN, for which Dask raises the same ValueError.
+    """
     if np.any(positions < 0):
         raise ValueError("All NaN slice encountered")
     return positions

@@ -28,7 +28,7 @@ _MOST_LISTED = 10_000
 
 
 class Declined(NamedTuple):
-    """A call that went to its own library."""
+    """An intercepted call that was left to xarray or xclim, with the reason."""
 
     call: str
     reason: str
@@ -47,7 +47,10 @@ class Report:
     """
 
     def __init__(self, force: bool) -> None:
-        """Start an empty report. With ``force``, calls are taken however small they are."""
+        """Start an empty record of the xarray and xclim calls that ``accelerate`` intercepts.
+
+        With ``force``, dask_sidr runs calls however small they are.
+        """
         self.taken: list[str] = []
         self.declined: list[Declined] = []
         self._force = force
@@ -55,7 +58,10 @@ class Report:
         self._taken, self._declined = Counter[str](), Counter[str]()
 
     def _add(self, call: str, reason: str | None) -> None:
-        """Count and list a call: as declined for ``reason``, or as taken if that is None."""
+        """Count and list an intercepted call, whose name and place are the text ``call``.
+
+        ``reason`` says why it was left to its library, and is None if dask_sidr runs it.
+        """
         if reason is None:
             self._taken[call] += 1
             if len(self.taken) < _MOST_LISTED:
@@ -66,11 +72,11 @@ class Report:
                 self.declined.append(Declined(call, reason))
 
     def __enter__(self) -> Self:
-        """Return the report. Acceleration is on already."""
+        """Return this report. ``accelerate`` has already turned acceleration on."""
         return self
 
     def __exit__(self, *error: object) -> None:
-        """Stop this report, and remove the hooks if no other report is active."""
+        """Stop recording calls, and restore xarray and xclim if no other report is active."""
         _own.set(tuple(each for each in _own.get() if each is not self))
         with _lock:
             if self in _active:
@@ -79,7 +85,7 @@ class Report:
                 _undo.close()
 
     def __repr__(self) -> str:
-        """Return the totals, and a line for each call that was taken or declined."""
+        """Return how many calls were accelerated and how many were not, and a line for each."""
         lines = [
             f"dask-sidr took {self._taken.total()} calls and declined {self._declined.total()}."
         ]
@@ -143,7 +149,10 @@ def accelerate(*, force: bool = False) -> Report:
 
 
 def _install(library: str, install_hooks: Callable[[hooks.Wrap, ExitStack], None]) -> None:
-    """Install the hooks of one library, or warn if it lacks a function that they replace."""
+    """Patch the functions of xarray or xclim that ``accelerate`` intercepts.
+
+    ``install_hooks`` does the patching. Warn if the library lacks one of those functions.
+    """
     try:
         install_hooks(_hook, _undo)
     except AttributeError:
@@ -152,7 +161,10 @@ def _install(library: str, install_hooks: Callable[[hooks.Wrap, ExitStack], None
 
 @functools.cache
 def _warn_of_change(library: str) -> None:
-    """Warn, once for each library, that its internals are not those that the hooks expect."""
+    """Warn, once for each library, that this xarray or xclim cannot be fully accelerated.
+
+    Its internals are not those that dask_sidr expects.
+    """
     frame = users_frame("") or next(outer_frames())
     warnings.warn_explicit(
         f"this {library} differs from those that dask-sidr knows, so some calls are not "
@@ -164,11 +176,18 @@ def _warn_of_change(library: str) -> None:
 
 
 def _hook(kind: str, name: str, original: Callable) -> Callable:
-    """Return a replacement for a library's function, which tries the engine before the original."""
+    """Return a wrapper of an xarray or xclim function that tries to run each call on dask_sidr.
+
+    The wrapper falls back on ``original``. ``kind`` is the family of the function, such as
+    "resample" or "rolling".
+    """
 
     @functools.wraps(original)
     def hook(*args: object, **kwargs: object) -> object:
-        """Try the call on the engine, add it to the reports, and call the original if declined."""
+        """Run a call of xarray or xclim on dask_sidr if possible, and else by the original.
+
+        Which of the two it was is added to the active reports of ``accelerate``.
+        """
         reports = [each for each in _own.get() if each in _active] or list(_active)
         # Plain calls on loaded data are too many to report, and too quick to bear any check.
         if not reports or _inside.get() or (kind == "plain" and not is_lazy(*args[:1])):
@@ -190,9 +209,10 @@ def _hook(kind: str, name: str, original: Callable) -> Callable:
 
 
 def _attempt(call: Call) -> tuple[object, str | None]:
-    """Try a call on the engine. Return its result and None, or None and why it is declined.
+    """Try an intercepted call on dask_sidr. Return its result and None, or None and why not.
 
-    Any error becomes a reason to decline, since nothing here may stop the user's script.
+    Any error becomes a reason to leave the call to its library, since nothing here may stop the
+    user's script.
     """
     try:
         _ = call.variables
@@ -208,7 +228,11 @@ def _attempt(call: Call) -> tuple[object, str | None]:
 
 
 def _record(reports: list[Report], call: Call, reason: str | None) -> None:
-    """Add a call to the reports with the user's line, unless it is a library's own bookkeeping."""
+    """Add an intercepted call to the reports, with the file and line of the user's code.
+
+    ``reason`` says why it was left to its library, and is None if dask_sidr runs it. Calls that
+    libraries make for their own bookkeeping are left out.
+    """
     frame = users_frame(reports[-1]._package)
     is_direct = frame is not None and frame is next(outer_frames())
     if reason and call.kind == "plain" and not is_direct:

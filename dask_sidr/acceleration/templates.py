@@ -36,9 +36,10 @@ def with_data(obj: Labelled, data: Mapping[Hashable, da.Array]) -> Labelled:
 def stand_in(
     obj: Labelled, names: Collection[Hashable], joined: Collection[Hashable] | None = None
 ) -> Labelled:
-    """Return a copy in which the named variables are never computed.
+    """Return a copy of an object with placeholder Dask arrays as the data of the named variables.
 
-    They have one chunk along the dimensions in ``joined``, which are all of them by default.
+    xarray can be run on it cheaply, to learn a result's labels, and it is never computed. The
+    placeholders have one chunk along the dimensions in ``joined``, which are all by default.
     """
     if isinstance(obj, xr.DataArray) and obj.name in obj.coords:
         raise Decline("its data is one of its own coordinates")
@@ -47,7 +48,7 @@ def stand_in(
 
 
 def _placeholder(variable: xr.Variable, joined: Collection[Hashable] | None) -> da.Array:
-    """Return an empty Dask array of a variable's shape and dtype, for a stand-in.
+    """Return an uninitialised Dask array of a variable's shape and dtype, never to be computed.
 
     It has one chunk along the dimensions in ``joined``, or along all if that is None, and the
     variable's own chunks along the others.
@@ -59,7 +60,10 @@ def _placeholder(variable: xr.Variable, joined: Collection[Hashable] | None) -> 
 
 
 def template_of(make: Callable[[], T]) -> T:
-    """Return ``make()``, which calls the library, or decline the call if the library raises."""
+    """Return ``make()``, which calls xarray or xclim, and turn any error of it into `Decline`.
+
+    That leaves the intercepted call to its own library.
+    """
     try:
         return make()
     except Decline:
@@ -70,7 +74,10 @@ def template_of(make: Callable[[], T]) -> T:
 
 
 def call_xarray(call: Call, change: Callable[[Labelled], Labelled]) -> Labelled:
-    """Return xarray's own result for the call, with ``change`` applied to ``call.obj`` first."""
+    """Run the original xarray function of an intercepted call, on ``change`` of its input.
+
+    The input is the DataArray or Dataset ``call.obj``. Any error is raised as `Decline`.
+    """
     args = [
         hooks.with_operand(each, change) if hooks.operand_of(each) is call.obj else each
         for each in call.args
@@ -80,9 +87,11 @@ def call_xarray(call: Call, change: Callable[[Labelled], Labelled]) -> Labelled:
 
 
 def filled(template: Labelled, values: Callable[[Hashable], xr.Variable]) -> Labelled:
-    """Return the library's result ``template`` with the engine's values in it.
+    """Return ``template`` with dask_sidr's lazy values in place of its placeholder data.
 
-    Each variable that was computed from a stand-in gets ``values(name)``.
+    ``template`` is xarray's or xclim's own result for a placeholder input, and supplies the labels
+    and dtypes. Each variable that depends on the placeholder gets ``values(name)``. Raise `Decline`
+    if none does, or if a coordinate does.
     """
     if any(has_layer(each, _STAND_IN) for each in template.coords.variables.values()):
         raise Decline("its values become labels")
@@ -95,9 +104,10 @@ def filled(template: Labelled, values: Callable[[Hashable], xr.Variable]) -> Lab
 
 
 def _fitted(ours: xr.Variable, like: xr.Variable) -> da.Array:
-    """Return the engine's values in the dimension order and dtype of the library's result ``like``.
+    """Return the Dask array of ``ours``, transposed and cast to match xarray's result ``like``.
 
-    Decline the call if the sizes differ, or if the cast could change values.
+    Raise `Decline`, which leaves the intercepted call to its library, if the sizes differ or the
+    cast could change values.
     """
     if dict(ours.sizes) != dict(like.sizes):
         raise Decline(f"its result has the unusual dimensions {like.dims}")
@@ -109,7 +119,10 @@ def _fitted(ours: xr.Variable, like: xr.Variable) -> da.Array:
 
 
 def require_aligned(a: Labelled, b: Labelled, dims: Collection[Hashable]) -> None:
-    """Decline the call if two objects differ in size or labels along any of ``dims``."""
+    """Raise `Decline` if two objects differ in size or labels along any of ``dims``.
+
+    The intercepted call is then left to xarray or xclim.
+    """
     for dim in set(dims).intersection(a.dims, b.dims):
         labelled = dim in a.indexes and dim in b.indexes
         if a.sizes[dim] != b.sizes[dim] or (labelled and not a.indexes[dim].equals(b.indexes[dim])):

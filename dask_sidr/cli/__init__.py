@@ -47,7 +47,7 @@ class _Group(click.Group):
     """
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        """Return the names of the commands."""
+        """Return the names of the subcommands of ``dask-sidr``."""
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
@@ -61,7 +61,7 @@ class _Group(click.Group):
             formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Parse the arguments, and note those with URLs, so that no message shows their secrets."""
+        """Parse the command line, and note its URLs so that no message shows their credentials."""
         ctx.meta["urls"] = [word for word in args if "://" in word]
         with one_line_errors():
             return super().parse_args(ctx, args)

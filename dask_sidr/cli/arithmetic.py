@@ -15,7 +15,10 @@ Value = xr.DataArray | float
 
 
 def floating(value: Value) -> Value:
-    """Return integers and booleans as float64, and half precision as float32."""
+    """Cast a DataArray of integers or booleans to float64, and one of float16 to float32.
+
+    Any other array, and a plain number, is returned as it is.
+    """
     if not isinstance(value, xr.DataArray):
         return value
     if value.dtype.kind in "biu":
@@ -24,15 +27,15 @@ def floating(value: Value) -> Value:
 
 
 def in_floats(function: Callable[..., Value]) -> Callable[..., Value]:
-    """Make a function take its operands in floating point."""
+    """Wrap a function so that its DataArray operands are first cast to float32 or float64."""
     return lambda *operands: function(*map(floating, operands))
 
 
 def undefined_at_zero(function: Callable[..., Value]) -> Callable[..., Value]:
-    """Make a division or a logarithm give NaN, and no infinity, where its last operand is 0."""
+    """Wrap a division or a logarithm to give NaN, and no infinity, where its last operand is 0."""
 
     def apply(*operands: Value) -> Value:
-        """Call the function with NaN in place of each 0 of its last operand."""
+        """Call the division or logarithm with NaN in place of each 0 of its last operand."""
         *others, last = operands
         defined = last.where(last != 0) if isinstance(last, xr.DataArray) else last or math.nan
         return function(*others, defined)
@@ -41,12 +44,15 @@ def undefined_at_zero(function: Callable[..., Value]) -> Callable[..., Value]:
 
 
 def as_number(test: Callable[..., Value]) -> Callable[..., Value]:
-    """Make a comparison give 1 or 0, and NaN where an operand is missing."""
+    """Wrap a comparison or logical test to give the floats 1 or 0, and NaN for a NaN operand."""
     return lambda *operands: _missing_with(test(*operands), *operands)
 
 
 def _missing_with(result: Value, *operands: Value) -> Value:
-    """Return the result in the operands' precision, with NaN wherever one of them is missing."""
+    """Return an operation's ``result`` as floats, with NaN wherever one of its operands is NaN.
+
+    A boolean result becomes float32 if all the array operands are float32 or float16.
+    """
     if not isinstance(result, xr.DataArray):
         return math.nan if any(value != value for value in operands) else float(result)
     arrays = [value for value in operands if isinstance(value, xr.DataArray)]
@@ -64,7 +70,10 @@ def _missing_with(result: Value, *operands: Value) -> Value:
 
 
 def power(base: Value, exponent: Value) -> Value:
-    """Return ``base ** exponent``. NumPy's own gives 1 for ``nan ** 0`` and for ``1 ** nan``."""
+    """Return ``base ** exponent``, and NaN wherever either is NaN.
+
+    NumPy's own power gives 1 for ``nan ** 0`` and for ``1 ** nan``.
+    """
     if not isinstance(exponent, xr.DataArray):
         if not isinstance(base, xr.DataArray):  # Python's power of two integers can take for ever.
             return math.pow(base, exponent)
@@ -74,7 +83,7 @@ def power(base: Value, exponent: Value) -> Value:
 
 
 def where(condition: Value, a: Value, b: Value) -> Value:
-    """Choose between two values, and give NaN where the condition is missing."""
+    """Return ``a`` where the condition is not 0, ``b`` where it is 0, and NaN where it is NaN."""
     chosen = floating(xr.where(condition != 0, floating(a), floating(b)))
     if not isinstance(chosen, xr.DataArray):
         return _missing_with(float(chosen), condition)
@@ -94,10 +103,13 @@ negation = as_number(lambda a: a == 0)
 
 
 def on_bits(function: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
-    """Make ``&`` or ``|`` take whole numbers of any type. Any other number gives NaN."""
+    """Wrap ``&`` or ``|`` to take whole numbers of any dtype, and give NaN for any other number."""
 
     def apply(a: Value, b: Value) -> Value:
-        """Apply the bitwise function to both operands as integers, and return floats."""
+        """Apply ``&`` or ``|`` to both operands, converted to integers.
+
+        If either is an array, the result is floats, with NaN where an operand is not whole.
+        """
         if not isinstance(a, xr.DataArray) and not isinstance(b, xr.DataArray):
             return function(_as_integer(a), _as_integer(b))
         a, b = _if_whole(a), _if_whole(b)

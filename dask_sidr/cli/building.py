@@ -56,11 +56,11 @@ def build(
     chunks: Sequence[str],
     keyblocks: int | None,
 ) -> xr.Dataset | xr.DataTree | sidr.Hits:
-    """Open the sources, and return the lazy result of the queries that the options describe.
+    """Open the input files, and return the lazy result that a command line describes.
 
-    The arguments are the command's options. In those from ``over`` to ``at``, the value `THEN`
-    separates one query from the next, which takes the former's result as its input. With no query
-    at all, the result is a copy of the input.
+    The arguments are the options of ``dask-sidr run`` and ``explain``. In those from ``over`` to
+    ``at``, the value `THEN` separates one query from the next, which takes the former's result as
+    its input. With no query at all, the result is a copy of the input.
     """
     steps = parse_steps(over, by, ops, regrid, weights, at)
     sizes = parse_lengths(chunks, "--chunks")
@@ -111,7 +111,10 @@ def build(
 
 
 def _apply(step: Step, query: sidr.Query, nodes: Nodes) -> xr.Dataset | xr.DataTree | sidr.Hits:
-    """Return the result of a step's operators on a query, whose input is ``nodes``."""
+    """Apply the ``--op`` operators of one step of a command to a query, and return the lazy result.
+
+    ``nodes`` has the query's input Datasets by group path, in which any ``baseline`` is looked up.
+    """
     if not (call := step.operators.get(ALONE)):
         return query.agg(**{k: (c.name, *c.args, c.options) for k, c in step.operators.items()})
     if "baseline" in call.options:
@@ -121,15 +124,19 @@ def _apply(step: Step, query: sidr.Query, nodes: Nodes) -> xr.Dataset | xr.DataT
 
 
 def _names_in_values(texts: Sequence[str]) -> set[str]:
-    """Return the names in an option's values. A comma may part two names, or belong to one."""
+    """Return the variable names that the values of an option such as ``--var`` may mean.
+
+    A comma may part two names or belong to one, so both a whole value and its parts are included.
+    """
     return {name.strip() for text in texts for name in (text, *text.split(","))}
 
 
 def _cut_map(rule: object, nodes: Nodes, region: Region) -> object:
-    """Cut a map as ``--sel`` cuts the input, and return any other rule as it is.
+    """Apply the ``--sel`` selection ``region`` to a ``rule`` that is an array of group labels.
 
-    Dimensions of length 1 that only date the map, such as a time, are dropped. ``query`` matches a
-    map by its coordinates, so only selections that leave no coordinate to match are made here.
+    Any other rule is returned as it is. ``nodes`` has the input's Datasets. Dimensions of length 1
+    that only date the labels, such as a time, are dropped. ``query`` matches labels to the input by
+    their coordinates, so only selections that leave no coordinate to match are made here.
     """
     if not isinstance(rule, xr.DataArray):
         return rule
@@ -147,9 +154,11 @@ def _cut_map(rule: object, nodes: Nodes, region: Region) -> object:
 
 
 def _load_operands(call: Call, nodes: Nodes, region: Region) -> list[VariablePath]:
-    """Replace the names of an operator's further arrays, such as weights, by those variables.
+    """Replace variable names among an operator's arguments, as in ``weights=area``, by the arrays.
 
-    The call is changed in place, and the variables are cut to ``region``. Return their paths.
+    The parsed ``--op`` in ``call`` is changed in place. The arrays come from the input's Datasets
+    ``nodes``, cut to the ``--sel`` selection ``region``, and missing weights become 0. Return the
+    group path and name of each.
     """
     operand = OPERATORS[call.name].operand if call.name in OPERATORS else None
     if operand == "other" and call.args and operand not in call.options:
@@ -164,7 +173,11 @@ def _load_operands(call: Call, nodes: Nodes, region: Region) -> list[VariablePat
 
 
 def _input(nodes: Nodes, wanted: list[VariablePath], region: Region) -> xr.Dataset | xr.DataTree:
-    """Return the wanted variables and their bounds in a region, as a tree if there are groups."""
+    """Return the ``wanted`` variables, cut to the ``--sel`` selection ``region``, as one object.
+
+    Their bounds and grid mappings come with them. ``nodes`` has a Dataset for each group of the
+    file, and if there are several, the result is a DataTree.
+    """
     chosen = {}
     for path, node in nodes.items():
         if names := [name for at, name in wanted if at == path]:

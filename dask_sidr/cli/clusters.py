@@ -38,7 +38,10 @@ def connect(address: str) -> Client:
 
 
 def local_client(workers: int | None) -> Client:
-    """Start the embedded cluster, which is closed when the program exits, and return its client."""
+    """Return a client of dask_sidr's own local cluster, which is started here and closed at exit.
+
+    It has ``workers`` workers of one thread or, for None, one worker with a thread for each core.
+    """
     from dask_sidr.cluster.client.embedded import embedded_client
 
     # The workers share this terminal, and a task's failure is shown once, as the job's.

@@ -62,12 +62,12 @@ _WORD = re.compile(r"""(["']).*?\1|(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?(?!\w)|\w
 
 
 def names_in(text: str) -> set[str]:
-    """Return the words of an expression, among which are the variables that it uses."""
+    """Return the words and numbers in the text of an ``--expr``, which include its variables."""
     return {word[0].strip("\"'") for word in _WORD.finditer(text)}
 
 
 def derived(dataset: xr.Dataset, name: str, text: str) -> xr.DataArray:
-    """Return the lazy variable that ``--expr name=text`` stands for."""
+    """Evaluate the formula of ``--expr name=text`` lazily on a dataset, as an array ``name``."""
     typed = f"--expr {name}={text}"
     if name.endswith(("<", ">", "!")) or text.startswith("="):
         raise SidrValueError(f"{typed} gives its result no name; write --expr 'x={name}={text}'.")
@@ -101,7 +101,7 @@ def derived(dataset: xr.Dataset, name: str, text: str) -> xr.DataArray:
 
 
 def _with_quoted_names(text: str, dataset: xr.Dataset) -> str:
-    """Put quotes around the variables that Python would not take for names, such as 2T."""
+    """Put quotes around the variable names in a formula that Python could not parse, such as 2T."""
 
     def quoted(match: re.Match[str]) -> str:
         """Return a matched word, in quotes if it is a variable that Python could not parse."""
@@ -126,13 +126,14 @@ def _is_truth(node: ast.expr) -> bool:
 
 
 def _evaluate(node: ast.expr, dataset: xr.Dataset, typed: str) -> Value:
-    """Evaluate a parsed expression lazily on the dataset's variables, refusing unlisted syntax.
+    """Evaluate a parsed ``--expr`` formula lazily on the dataset's variables.
 
-    ``typed`` is the option as the user wrote it, for error messages.
+    Syntax beyond arithmetic, logic and the listed functions is an error. ``typed`` is the option as
+    the user wrote it, for error messages.
     """
 
     def values(*operands: ast.expr) -> list[Value]:
-        """Evaluate each of the operands."""
+        """Evaluate each of these parts of a formula, to a lazy array or a number."""
         return [_evaluate(operand, dataset, typed) for operand in operands]
 
     def joined(op: ast.AST, *operands: ast.expr) -> Value:

@@ -10,10 +10,11 @@ _RANGES = ("valid_range", "valid_min", "valid_max", "actual_range")
 def cells_between(
     stored: np.ndarray, start: float, stop: float, grid: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the positions from ``start`` east to ``stop``, and the degrees to add to their labels.
+    """Return the indexes of the ``stored`` longitudes from ``start`` east to ``stop``, and shifts.
 
-    The cells of a ``grid`` are put in order across the seam, where the longitudes wrap, and shifted
-    by whole turns to stay monotonic. Scattered points keep their order and labels.
+    The shifts are the degrees to add to each chosen longitude. If ``grid`` is true, the cells are
+    put in order across the meridian where the longitudes wrap, and shifted by multiples of 360 to
+    stay monotonic. Scattered points keep their order, and have shifts of 0.
     """
     index = pd.Index(stored.astype("f8"))
     descending = len(index) > 1 and index.is_monotonic_decreasing
@@ -36,10 +37,11 @@ def cells_between(
 
 
 def _eastwards(index: pd.Index, start: float, stop: float, descending: bool) -> tuple[float, float]:
-    """Return the ends of a range of longitudes so that going east from the first meets the second.
+    """Return a range of longitudes as its western and eastern end, for the coordinate ``index``.
 
-    A ``start`` beyond ``stop`` normally crosses the seam. On descending longitudes the ends are
-    swapped instead, and on a regional grid that holds both they stay, and so select nothing.
+    If ``start`` exceeds ``stop``, the range normally wraps round the globe, and ``stop`` is raised
+    by multiples of 360. On ``descending`` longitudes the ends are swapped instead, and on a
+    regional grid that holds both they stay, and so select nothing.
     """
     if start <= stop:
         return start, stop

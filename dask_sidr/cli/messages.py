@@ -84,7 +84,10 @@ def show_warning(message: Warning | str, *details: object, **options: object) ->
 
 
 def _one_line(message: object) -> str:
-    """Return a message on one line, without URLs' secrets, and with flags for Python keywords."""
+    """Return a message on one line, without the credentials of any URL on the command line.
+
+    Advice for Python, such as ``overwrite=True``, is respelt for a shell, as ``--overwrite``.
+    """
     text = re.sub(r"\s*\n\s*", " ", str(message))
     ctx = click.get_current_context(silent=True)
     for url in ctx.meta.get("urls", ()) if ctx else ():

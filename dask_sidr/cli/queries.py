@@ -118,10 +118,11 @@ class _QueryCommand(click.Command):
     """A command that takes a query, whose steps ``--then`` separates."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Parse the arguments, with each ``--then`` turned into a mark among the options' values.
+        """Parse the arguments, turning each ``--then`` into a separator among options' values.
 
-        Click forgets the order between different options, so each needs a mark of its own. The
-        command line is also recorded as it was typed, for the output's history.
+        ``--then`` starts the next query of a chain. Click forgets the order between different
+        options, so each needs a separator of its own. The command line is also recorded as it was
+        typed, for the output's history.
         """
         options = ("--over", "--by", "--op", "--regrid", "--weights", "--at")
         marks = [f"{option}={THEN}" for option in options]
@@ -254,14 +255,21 @@ def run(
 
 
 def _is_small(result: Labelled) -> bool:
-    """Return whether a result reads too little, straight from files, to be worth a cluster."""
+    """Return whether a lazy result is so cheap that threads should compute it, and no cluster.
+
+    It must read straight from files, read and produce few bytes, and have few tasks.
+    """
     plan = sidr.explain(result)
     most = max(plan.bytes_read, getattr(result, "nbytes", 0))
     return plan.direct and most <= _SMALL_BYTES and plan.n_tasks <= _SMALL_TASKS
 
 
 def _awaited(job: "sidr.Job", output: str) -> Labelled:
-    """Wait for a job and return its result. On Ctrl-C, cancel it and say what ``output`` needs."""
+    """Wait for a job and return its result. Exit with one line if a task keeps killing workers.
+
+    On Ctrl-C, cancel the job and exit, saying whether running the command again would finish the
+    store or file ``output``.
+    """
     try:
         if sys.stderr.isatty():  # The address has a token, which no log should keep.
             click.echo(f"Watch and steer it at {job.url}", err=True)
@@ -309,14 +317,17 @@ def _is_zarr(output: str) -> bool:
 
 
 def _datasets(result: Labelled) -> list[xr.Dataset]:
-    """Return a result's Datasets that have variables, or for a filter's hits the input's grid."""
+    """Return the Datasets of a result, or of each group of a DataTree, that have data variables.
+
+    For the list of cells that a filter finds, return one Dataset on the filter's input grid.
+    """
     if isinstance(result, sidr.Hits):
         return [xr.Dataset({"<hits>": result._grid})]
     return [node for node in nodes_of(result, inherit=True).values() if node.data_vars]
 
 
 def _summary(written: Labelled) -> str:
-    """Describe an output in a few words: the sizes of its dimensions, or its number of groups."""
+    """Describe a written output by the sizes of its dimensions, or a DataTree's group count."""
     if isinstance(written, xr.DataTree):
         return f"groups: {len(_datasets(written))}"
     return ", ".join(f"{dim}: {size}" for dim, size in written.sizes.items()) or "a scalar"

@@ -23,24 +23,26 @@ _TIME_UNITS = ("days", "hours", "minutes", "seconds")
 
 
 def parse_region(texts: Iterable[str], option: str) -> Region:
-    """Parse the values of an option into one label, or the two ends of a range, by dimension.
+    """Parse ``DIM=LABEL`` and ``DIM=START..STOP`` into a list of one or two labels by dimension.
 
-    Labels stay text here, since ``2020`` may be a year, a number or a station's name.
+    Labels stay text here, since ``2020`` may be a year, a number or a station's name. ``option`` is
+    the command-line option's name, for errors.
     """
     region = assignments(texts, option, "DIM=LABEL or DIM=START..STOP")
     return {dim: [end.strip() for end in text.split("..", 1)] for dim, text in region.items()}
 
 
 def _selectable(dataset: xr.Dataset) -> list[Hashable]:
-    """Return the names that a region can use: the dimensions and the 1-d coordinates."""
+    """Return the names that ``--sel`` can select by: a dataset's dimensions and 1-d coordinates."""
     along = [name for name, coordinate in dataset.coords.items() if coordinate.ndim == 1]
     return list(dict.fromkeys([*dataset.dims, *along]))
 
 
 def check_names(region: Region, datasets: Iterable[xr.Dataset], option: str, owner: str) -> None:
-    """Raise an error if the region names a dimension or coordinate that no dataset has.
+    """Raise if the selection ``region`` names a dimension or coordinate that no dataset has.
 
-    The message names the ``option``, and calls the datasets ``owner``, such as "input".
+    The message names the command-line ``option``, and calls the datasets ``owner``, such as
+    "input".
     """
     known = list(dict.fromkeys(name for dataset in datasets for name in _selectable(dataset)))
     for name in region.keys() - set(known):
@@ -51,7 +53,10 @@ def check_names(region: Region, datasets: Iterable[xr.Dataset], option: str, own
 
 
 def select(dataset: xr.Dataset, region: Region) -> xr.Dataset:
-    """Return the dataset cut to the region. Names that the dataset lacks are ignored."""
+    """Return the part of a dataset that the labels and ranges of ``--sel`` in ``region`` select.
+
+    Names that the dataset lacks are ignored. Longitudes are shifted if their range wraps round.
+    """
     for name in [name for name in region if name in _selectable(dataset)]:
         if name not in _selectable(dataset):
             raise SidrValueError(
@@ -65,9 +70,10 @@ def select(dataset: xr.Dataset, region: Region) -> xr.Dataset:
 
 
 def labelled(region: Region, datasets: Collection[xr.Dataset], option: str) -> list[dict]:
-    """Convert a region to the form of a job's ``first=``, once for each dataset that it matches.
+    """Convert a command-line selection to coordinate labels, as a job's ``first=`` takes them.
 
-    Each result maps dimensions to their stored labels. It is an error if no dataset matches.
+    Return a dict of labels by dimension for each dataset that ``region`` matches. If none does,
+    raise an error that names the command-line ``option``.
     """
     check_names(region, datasets, option, "result")
     found, refusals = [], []
@@ -82,7 +88,10 @@ def labelled(region: Region, datasets: Collection[xr.Dataset], option: str) -> l
 
 
 def baseline(region: Region, datasets: Collection[xr.Dataset]) -> dict[str, object]:
-    """Convert a region of text to the labels and slices that ``anomaly`` takes as its baseline."""
+    """Convert a command-line selection to the labels and slices of ``anomaly``'s ``baseline``.
+
+    The text in ``region`` is read as labels of the coordinates of ``datasets``.
+    """
     check_names(region, datasets, "baseline", "input")
     found: dict[str, object] = {}
     for name, texts in region.items():
@@ -98,7 +107,11 @@ def baseline(region: Region, datasets: Collection[xr.Dataset]) -> dict[str, obje
 
 
 def _by_dimension(region: Region, dataset: xr.Dataset, option: str) -> dict:
-    """Return the stored labels that a region matches in one dataset, by dimension."""
+    """Return a dataset's labels that the command-line selection ``region`` matches, by dimension.
+
+    A dimension without an index gives positions, and one with repeated labels gives a slice.
+    ``option`` is the command-line option's name, for errors.
+    """
     found = {}
     for name in [name for name in region if name in _selectable(dataset)]:
         cells, _ = _find_cells(dataset, name, region[name], option)
@@ -124,9 +137,11 @@ def _as_slice(cells: np.ndarray) -> np.ndarray | slice:
 def _find_cells(
     dataset: xr.Dataset, name: str, texts: list[str], option: str
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the positions that a label or range matches, and the degrees to add to longitudes.
+    """Return the indexes along the coordinate ``name`` that a typed label or range selects.
 
-    One label gives a 0-d array, which drops the dimension. No match is an error.
+    ``texts`` is that label, or the range's two ends. One label gives a 0-d array, which drops the
+    dimension. A second array has the degrees to add to each chosen longitude, and is empty for
+    other coordinates. No match is an error that names the command-line ``option``.
     """
     coordinate = dataset[name].compute()
     index = coordinate.to_index()
@@ -187,7 +202,10 @@ def _parse_label(coordinate: xr.DataArray, text: str, index: pd.Index) -> object
 
 
 def _parse_date(name: str, text: str) -> str:
-    """Check that a date begins with its year, and return it as text, in UTC if it has a zone."""
+    """Check that a typed date begins with its year, and return it as text, in UTC if it has a zone.
+
+    ``name`` is the coordinate's, for the error.
+    """
     with suppress(ValueError):
         # pandas would guess at the order of day and month.
         if re.match(r"\d{4}", text):
@@ -198,7 +216,10 @@ def _parse_date(name: str, text: str) -> str:
 
 
 def _parse_duration(name: str, text: str) -> pd.Timedelta:
-    """Parse a duration such as ``6h``, refusing any number but 0 that has no unit."""
+    """Parse a duration such as ``6h``, refusing any number but 0 that has no unit.
+
+    ``name`` is the coordinate's, for the error.
+    """
     # As text, pandas would take "1D" for all of the second day, and "6" for nanoseconds.
     with suppress(ValueError):
         if isinstance(number := parse_value(text), str) or number == 0:

@@ -29,10 +29,10 @@ _LINKS = ("bounds", "climatology", "grid_mapping")
 def open_nodes(
     sources: Sequence[str], request: OpenRequest, needed: Collection[str]
 ) -> dict[str, xr.Dataset]:
-    """Open the requested group or, if that has no variables, all the groups below it too.
+    """Open the requested group of the input files or, if it has no variables, all below it too.
 
-    Return the Datasets by their path below the requested group, whose own path is empty. If the
-    ``needed`` variables are named, a fault in any other does not stop the command.
+    Return the Datasets by their path below that HDF5 or Zarr group, whose own path is empty. If
+    ``needed`` names any variables, a fault in another variable does not stop the command.
     """
     files = [file for source in sources for file in find_files(source, {})]
     nodes = {"": open_found(files, request, needed)}
@@ -60,7 +60,11 @@ def _groups_below(file: File, top: str) -> list[str]:
 
 
 def chosen_variables(nodes: Nodes, typed: Sequence[str]) -> list[VariablePath]:
-    """Return the variables that ``--var`` names, or by default all but bounds and grid mappings."""
+    """Return the group path and name of each variable that the ``--var`` values ``typed`` name.
+
+    ``nodes`` has the input's Datasets by group path. With no values, return all their data
+    variables but bounds and grid mappings.
+    """
     if not typed:
         wanted = [
             (path, name)
@@ -78,14 +82,19 @@ def chosen_variables(nodes: Nodes, typed: Sequence[str]) -> list[VariablePath]:
 
 
 def one_variable(nodes: Nodes, typed: str, option: str) -> VariablePath:
-    """Return the one variable with the name or path ``typed``, or raise an error for ``option``."""
+    """Return the group path and name of the one variable whose name or path is ``typed``.
+
+    ``nodes`` has the input's Datasets by group path. If none or several match, raise an error that
+    names the command-line ``option``.
+    """
     return only(_named(nodes, typed, option), option, "its path")
 
 
 def _named(nodes: Nodes, typed: str, option: str) -> list[VariablePath]:
-    """Return the variables with the name ``typed`` in any node, or the one with that path.
+    """Return the group path and name of every variable whose name or full path is ``typed``.
 
-    If there is none, raise an error that names ``option``.
+    ``nodes`` has the input's Datasets by group path. If there is no match, raise an error that
+    names the command-line ``option``.
     """
     wanted = [
         (path, name)
@@ -103,9 +112,9 @@ def _named(nodes: Nodes, typed: str, option: str) -> list[VariablePath]:
 
 
 def only(wanted: list[VariablePath], taker: str, option: str) -> VariablePath:
-    """Return the only variable in ``wanted``.
+    """Return the single item of ``wanted``, a variable's group path and name, or raise if more.
 
-    If there are more, the error says that ``taker`` takes one, to be named by ``option``.
+    The error says that ``taker``, an operator or option, takes one, to be named by ``option``.
     """
     if len(wanted) > 1:
         keys = [key_in(*at) for at in wanted]

@@ -20,9 +20,10 @@ _SHAPES = (".geojson", ".gpkg", ".shp", ".fgb", ".shp.zip")
 
 
 def move(regrid: Sequence[str], weights: Sequence[str], at: Sequence[str]) -> Weigher:
-    """Return a function that makes the weights from a Dataset to another grid or to stations.
+    """Return a function that makes the weights from a Dataset's grid to another grid or stations.
 
-    The arguments are the values of one query's options of these names, and are not all empty.
+    The arguments are the values of one query's ``--regrid``, ``--weights`` and ``--at``, and are
+    not all empty.
     """
     if len(regrid) + len(at) > 1 or len(weights) > 1:
         raise SidrValueError(
@@ -68,7 +69,10 @@ def polygons(name: str, text: str) -> Weigher | None:
 
 
 def _holds_shapes(path: str) -> bool:
-    """Return whether a file holds polygons. One that ends in .json may hold references instead."""
+    """Return whether a path names a file of polygons, such as a shapefile, by its ending.
+
+    A .json file may hold references to chunks instead, so its start is searched for GeoJSON.
+    """
     if path.lower().endswith(".json") and Path(path).is_file():
         with open(path, "rb") as file:
             return b'"Feature' in file.read(4096)
@@ -76,7 +80,10 @@ def _holds_shapes(path: str) -> bool:
 
 
 def _with_method(text: str, default: str) -> tuple[str, str]:
-    """Split ``FILE[:METHOD]``. A colon that no plain word follows is part of the file's name."""
+    """Split ``FILE[:METHOD]`` into a path and a regridding method, which is ``default`` if absent.
+
+    A colon that no plain word follows is part of the file's name.
+    """
     path, _, word = text.rpartition(":")
     if not path or not word.isalpha() or Path(text).exists():
         return text, default

@@ -24,9 +24,10 @@ Row = tuple[int, list[str]]
 
 
 def read_stations(path: str) -> xr.Dataset:
-    """Return the stations' latitudes and longitudes along ``station``, labelled by their names.
+    """Read a CSV file of stations into a Dataset with ``lat`` and ``lon`` along ``station``.
 
-    The header is the first row that names both. Rows above it, empty rows and comments are skipped.
+    The stations are labelled by their names. The header is the first row that names latitude and
+    longitude. Rows above it, empty rows and comments are skipped.
     """
     try:
         header, rows = _table(path, Path(path).read_text("utf-8-sig"))
@@ -56,7 +57,11 @@ def read_stations(path: str) -> xr.Dataset:
 
 
 def _table(path: str, text: str) -> tuple[list[str], list[Row]]:
-    """Return the header in lower case and the rows below it, split at whichever separator fits."""
+    """Parse the CSV ``text`` of a list of stations into its lower-case header and its data rows.
+
+    Each row comes with its line number. The separator is the first that yields a header with
+    latitude and longitude. ``path`` is only for errors.
+    """
     for separator in ",;\t| ":
         reader = csv.reader(
             io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True
@@ -76,13 +81,16 @@ def _table(path: str, text: str) -> tuple[list[str], list[Row]]:
 
 
 def _is_data(fields: list[str], header: list[str]) -> bool:
-    """Return whether a row is neither empty, nor a comment, nor the header once more."""
+    """Return whether a CSV row holds data: it is not empty, a comment, or the header once more."""
     comment = bool(fields) and re.match(r"#(?!\d)", fields[0])
     return any(fields) and not comment and fields != header
 
 
 def _column(path: str, header: list[str], pattern: re.Pattern[str]) -> int:
-    """Return the number of the one column whose heading matches."""
+    """Return the index of the CSV column whose heading matches, or raise if several do.
+
+    ``path`` names the file in that error.
+    """
     first, *more = (k for k, heading in enumerate(header) if pattern.fullmatch(heading))
     if more:
         raise SidrValueError(
@@ -92,7 +100,11 @@ def _column(path: str, header: list[str], pattern: re.Pattern[str]) -> int:
 
 
 def _degrees(path: str, row: Row, column: int, sides: str) -> float:
-    """Parse decimal degrees. ``sides`` has the letters of the positive and negative hemisphere."""
+    """Parse one field of a CSV row, such as ``33.9S``, as a signed latitude or longitude.
+
+    ``sides`` is "ns" or "ew", the letters of the positive and the negative hemisphere. ``path``
+    names the file in errors.
+    """
     line, fields = row
     text = fields[column].lower().replace(",", ".").replace("\N{MINUS SIGN}", "-")
     most = 90 if sides == "ns" else 360
@@ -107,7 +119,11 @@ def _degrees(path: str, row: Row, column: int, sides: str) -> float:
 
 
 def _labels(path: str, columns: list[list[str]], count: int) -> np.ndarray:
-    """Return the first column that tells the stations apart, or numbers if there is no column."""
+    """Return the first of ``columns`` that gives each of ``count`` stations a label of its own.
+
+    With no columns, number the stations from 0. If every column repeats a label, raise an error
+    that names the file ``path``.
+    """
     for column in columns:
         if len(set(column)) == count:
             return np.array(column, object)

@@ -109,7 +109,7 @@ def prioritize(words: Sequence[str], first: Sequence[str], scheduler: str) -> No
 
 
 def _grid(axes: Mapping[Hashable, pd.Index | int]) -> xr.Dataset:
-    """Return an empty Dataset with these labels. A bare length stands for 0, 1, 2 and so on."""
+    """Return a Dataset of only these coordinates. A bare length stands for 0, 1, 2 and so on."""
     return xr.Dataset(coords={d: range(a) if isinstance(a, int) else a for d, a in axes.items()})
 
 
@@ -117,8 +117,8 @@ def _grid(axes: Mapping[Hashable, pd.Index | int]) -> xr.Dataset:
 def _steered(address: str, job_id: str | None, ended: bool = False) -> Iterator[sidr.Job]:
     """Connect to a scheduler and yield the job whose id starts with ``job_id``, or the only job.
 
-    The job's status is printed afterwards. With ``ended``, a detached job that has ended will
-    do.
+    It is an error unless exactly one matches. The job's status is printed afterwards. With
+    ``ended``, a detached job that has ended can match too.
     """
     with connect(address) as client:
         active = sidr.jobs(client, ended=ended and bool(job_id))

@@ -23,7 +23,11 @@ ALONE = ""
 
 
 class Step(NamedTuple):
-    """One query: its rules by name, its operators by label, and what makes any `Weights` for it."""
+    """One query of a command line's chain, as parsed from its options.
+
+    ``rules`` says how to group, by name, and ``operators`` has each ``--op`` by its label. Each of
+    ``weighers`` makes weights for the input's grid, for regridding or for polygons.
+    """
 
     rules: dict
     operators: dict[str, Call]
@@ -31,14 +35,15 @@ class Step(NamedTuple):
 
     @property
     def is_filter(self) -> bool:
-        """Return whether the step gives a list and not a grid, as ``filter`` and ``events`` do."""
+        """Return whether this query gives a list and no grid, as ``filter`` and ``events`` do."""
         return ALONE in self.operators and OPERATORS[self.operators[ALONE].name].sparse
 
 
 def parse_steps(*options: Sequence[str]) -> list[Step]:
-    """Return the steps that the values of --over, --by, --op, --regrid, --weights and --at give.
+    """Parse the values of --over, --by, --op, --regrid, --weights and --at into chained queries.
 
-    In each of these ``options``, the value `THEN` separates one query from the next.
+    In each of these ``options``, the value `THEN`, which stands for ``--then``, separates one query
+    from the next.
     """
     queries = zip(*map(_split_at_then, options), strict=True)
     steps = [step for parts in queries if any(options) for step in _parse_query(*parts)]
@@ -63,10 +68,11 @@ def _split_at_then(values: Sequence[str]) -> list[list[str]]:
 def _parse_query(
     over: Sequence[str], by: Sequence[str], ops: Sequence[str], *moves: Sequence[str]
 ) -> list[Step]:
-    """Return the steps of one query, from its --over, --by, --op, --regrid, --weights and --at.
+    """Parse the options between two ``--then`` into one query, or two if it regrids first.
 
-    The last three move the values by a weighted mean, before any groups are formed. If there are no
-    groups, an operator takes the place of that mean.
+    ``moves`` are the values of --regrid, --weights and --at, which take the data to another grid or
+    to stations by a weighted mean, before --over and --by form any groups. If there are no groups,
+    the operator of --op takes the place of that mean.
     """
     if not ops and (over or by or not any(moves)):
         raise SidrValueError("each query, before and after any --then, needs an --op; add one.")
@@ -87,7 +93,7 @@ def _parse_query(
 
 
 def _label_map(text: str) -> xr.DataArray:
-    """Open the array of labels that ``FILE:VARIABLE`` names in a value of ``--by``."""
+    """Open the array of group labels that ``FILE:VARIABLE`` names in a value of ``--by``."""
     source, _, variable = text.rpartition(":")
     # The last colon may be that of a drive, a scheme, a port or a password.
     misplaced = re.search(r"//|[\\@?]", variable) or re.fullmatch(r"\w+://[^/]*", source)
@@ -101,7 +107,8 @@ def _label_map(text: str) -> xr.DataArray:
 def _parse_operators(texts: Sequence[str]) -> dict[str, Call]:
     """Parse the values of one query's ``--op``, each ``[LABEL=]OPERATOR[:VALUES]``, by label.
 
-    Where there are several, one without a label gets its operator's name.
+    Where there are several, one without a label gets its operator's name. A lone one without a
+    label gets the empty label `ALONE`, unless it is ``agg``, which is split into its operators.
     """
     operators: dict[str, Call] = {}
     for text in texts:
@@ -122,7 +129,7 @@ def _parse_operators(texts: Sequence[str]) -> dict[str, Call]:
 
 
 def _parts_of_agg(call: Call) -> dict[str, Call]:
-    """Return the operators in ``agg:min,max`` or ``agg:low=min``, by their results' names."""
+    """Split a parsed ``--op agg:min,max`` or ``agg:low=min`` into operators, by result name."""
     specs = {str(name): name for arg in call.args for name in as_list(arg)} | call.options
     if ALONE in specs:
         raise SidrValueError(f"{call.typed} has an empty part; write agg:min,max.")

@@ -35,7 +35,10 @@ class Call:
     typed: str
 
     def to(self, function: Callable[..., T], *leading: object) -> T:
-        """Call ``function`` with ``leading`` and then these arguments, refusing wrong ones."""
+        """Return ``function`` called with ``leading`` and then this parsed option's arguments.
+
+        If they do not fit its signature, the error quotes the option as the user typed it.
+        """
         signature = inspect.signature(function)
         try:
             signature.bind(*leading, *self.args, **self.options)
@@ -46,7 +49,10 @@ class Call:
 
 
 def parse_call(text: str, typed: str) -> Call:
-    """Parse ``NAME[:VALUES][:KEY=VALUE]``. ``typed`` is the whole option, for error messages."""
+    """Parse an operator or grouping, ``NAME[:VALUES][:KEY=VALUE]``, into a name and arguments.
+
+    ``typed`` is the whole command-line option, for error messages.
+    """
     name, *parts = (part.strip() for part in text.split(":"))
     if not name or "" in parts:
         raise SidrValueError(f"{typed} has an empty part; write NAME[:VALUES][:KEY=VALUE].")
@@ -73,13 +79,16 @@ def assignments(texts: Iterable[str], option: str, form: str) -> dict[str, str]:
 
 
 def parse_rules(texts: Iterable[str]) -> dict[str, object]:
-    """Return the rule of each dimension, as ``query`` takes it, from the values of ``--over``."""
+    """Parse values of ``--over``, such as ``time=MS``, into how ``query`` groups each dimension."""
     rules = assignments(texts, "--over", "DIM=RULE, as in time=MS or lat=4")
     return {dim: _rule(parse_call(text, f"--over {dim}={text}")) for dim, text in rules.items()}
 
 
 def _rule(call: Call) -> object:
-    """Return the rule that a parsed value of ``--over`` means. An unknown word is a frequency."""
+    """Convert a parsed value of ``--over`` to what ``query`` takes for grouping one dimension.
+
+    That may be tiles, rolling windows or a cycle. An unknown word is taken for a time frequency.
+    """
     name = "all" if call.name == "..." else call.name.lower()
     if "=" in name:
         raise SidrValueError(f"{call.typed} holds two rules; give each its own --over.")
@@ -107,7 +116,10 @@ def parse_value(text: str) -> Value:
 
 
 def parse_lengths(texts: Iterable[str], option: str) -> dict[Hashable, object]:
-    """Return the sizes by dimension that the values of an option, as ``time=-1,lat=20``, give."""
+    """Parse values such as ``time=-1,lat=20`` into a length for each dimension.
+
+    ``option`` is the command-line option's name, for errors.
+    """
     parts = (part for text in texts for part in text.split(","))
     found = assignments(parts, option, "DIM=LENGTH")
     return {dim: parse_value(text) for dim, text in found.items()}

@@ -58,7 +58,11 @@ class Plan:
     """
 
     def __init__(self, survey: Survey, names: Mapping[str, str]) -> None:
-        """Sum the costs of a survey's stages. ``names`` has the variable of each reduction."""
+        """Add up the estimated tasks, bytes, memory and time of all the passes of a computation.
+
+        ``survey`` has its graph and its queries' plans. ``names`` maps the name of each query's
+        Dask layer to its variable's name, for the titles of the printed tables.
+        """
         maps = [each for lowering in survey.lowerings for each in lowering.maps]
         stages = [stage for lowering in survey.lowerings for stage in lowering.stages]
         plans = [stage.plan for stage in stages]
@@ -81,21 +85,27 @@ class Plan:
         self._tables = text.tables(self, maps, names)
 
     def __repr__(self) -> str:
+        """Return the plan's shapes and estimated costs as tables of plain text."""
         return text.as_text(self._tables)
 
     def _repr_html_(self) -> str:
+        """Return the plan's shapes and estimated costs as HTML tables, for a notebook."""
         return text.as_html(self._tables)
 
     def plot(self) -> Figure:
-        """Draw which splits feed which keyblocks, along each axis of the costliest stage.
+        """Draw which boxes of input (splits) feed which output chunks (keyblocks), axis by axis.
 
-        It needs matplotlib, and returns the figure.
+        It shows the pass over the data whose tasks need the most memory. It needs matplotlib, and
+        returns the figure.
         """
         return plot.draw(self._costliest)
 
 
 def _seconds(maps: Maps) -> float:
-    """Return the estimated time of stages that share their map tasks, and so decode only once."""
+    """Return the estimated seconds of the map-and-reduce passes that share these map tasks.
+
+    Their input is decoded only once, so that time is counted once.
+    """
     plans = [stage.plan for stage in maps.stages]
     decoding = [
         plan.bytes_read

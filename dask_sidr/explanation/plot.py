@@ -33,7 +33,7 @@ def load_pyplot() -> ModuleType:
 
 
 def draw(plan: StagePlan) -> Figure:
-    """Return a figure of which splits feed which keyblocks, with one panel for each axis."""
+    """Return a figure of which input boxes feed which output chunks, with a panel for each axis."""
     count = len(plan.links)
     figure = load_pyplot().figure(figsize=(8, 0.7 + 1.5 * count), layout="constrained")
     figure.suptitle(
@@ -49,7 +49,7 @@ def draw(plan: StagePlan) -> Figure:
 
 
 def _draw_axis(panel: Axes, links: Links) -> None:
-    """Draw one axis: its splits above, its keyblocks below, and a line for each dependency."""
+    """Draw one array axis: input boxes above, output chunks below, and a line per dependency."""
     splits, blocks = (edges / max(edges[-1], 1) for edges in (links.split_edges, links.block_edges))
     _draw_boxes(panel, splits, np.unique(links.split), 1, _SPLIT_COLOURS)
     _draw_boxes(panel, blocks, np.arange(len(blocks) - 1), -0.3, _BLOCK_COLOURS)
@@ -74,5 +74,5 @@ def _draw_boxes(
 
 
 def _sample(items: np.ndarray) -> np.ndarray:
-    """Return as many evenly spaced items as a picture can show."""
+    """Return evenly spaced items of an array, no more than a picture can show (2,000)."""
     return items[np.linspace(0, len(items) - 1, min(len(items), _MOST_MARKS)).round().astype(int)]

@@ -28,7 +28,10 @@ _SAMPLED_TASKS, _SAMPLED_PIECES = 32, 2000
 
 
 def decoded_bytes(survey: Survey) -> int:
-    """Return how many bytes of its input a computation decodes."""
+    """Estimate how many bytes of input a computation decodes, in our map tasks and Dask's own.
+
+    ``survey`` has the computation's graph and the plans of its queries.
+    """
     graph, keys, total = survey.graph, survey.keys, 0.0
     for name in graph.layers:
         if stored := stored_layer(graph, name):
@@ -44,7 +47,10 @@ def decoded_bytes(survey: Survey) -> int:
 
 
 def maps_run(maps: Maps, survey: Survey) -> list[Position] | None:
-    """Return the positions of the map tasks that a computation runs, or None if it runs all."""
+    """Return the grid indexes of those of the map tasks ``maps`` that a computation needs.
+
+    Return None if its ``survey`` does not list single tasks, in which case all of them count.
+    """
     if survey.keys is None:
         return None
     stage = maps.stages[0]
@@ -54,7 +60,7 @@ def maps_run(maps: Maps, survey: Survey) -> list[Position] | None:
 
 
 def _has_unknown_input(stage: Stage, graph: HighLevelGraph) -> bool:
-    """Return whether a stage takes Dask chunks that come from no query and no known file."""
+    """Return whether a map-and-reduce pass reads Dask chunks from no query and no known file."""
     sources = (view.source for view in main_views(stage.input.trees[0]))
     for name in (s.token for s in sources if isinstance(s, DaskChunks) and s.token in graph.layers):
         behind = graph.cull_layers([name]).layers.items()
@@ -64,7 +70,10 @@ def _has_unknown_input(stage: Stage, graph: HighLevelGraph) -> bool:
 
 
 def _reads_one_box(maps: Maps) -> bool:
-    """Return whether map tasks read one plain box of one array, which their plan counts exactly."""
+    """Return whether these map tasks together read just one slice of one stored or loaded array.
+
+    Their plan's count of the bytes read is then exact.
+    """
     tree, *others = (tree for stage in maps.stages for tree in stage.input.trees)
     is_source = isinstance(tree, View) and isinstance(tree.source, Source) and not others
     return is_source and all(
@@ -75,7 +84,10 @@ def _reads_one_box(maps: Maps) -> bool:
 def _of_dask_chunks(
     source: Source, chunks: Sequence[Sequence[int]], keys: list[ChunkKey] | None
 ) -> float:
-    """Return the bytes that Dask's own tasks decode for some chunks of a stored array, or all."""
+    """Return the bytes that Dask's own tasks decode to load chunks of the stored array ``source``.
+
+    ``chunks`` are its Dask chunk lengths, and ``keys`` the chunks to load, or None for all.
+    """
     lengths = []
     for along, stored in zip(chunks, source.edges, strict=True):
         spans = np.cumsum([0, *along])
@@ -92,7 +104,10 @@ def _of_dask_chunks(
 
 
 def _of_sample(maps: Maps, run: list[Position] | None) -> float:
-    """Return the bytes that some map tasks decode, judged by a sample of them."""
+    """Estimate the bytes that map tasks decode, by counting those of a sample and scaling up.
+
+    ``run`` has the grid indexes of the tasks to estimate, or is None for all of ``maps``.
+    """
     count, plan = len(maps if run is None else run), maps.stages[0].plan
     n_pieces = math.prod(plan.split_shape) // max(math.prod(plan.piece_shape), 1)
     size = min(max(_SAMPLED_PIECES // max(n_pieces, 1), 1), _SAMPLED_TASKS)
@@ -115,7 +130,10 @@ def _of_sample(maps: Maps, run: list[Position] | None) -> float:
 
 
 def _of_task(splits: Sequence[Split]) -> float:
-    """Return the bytes that one map task decodes. It does not repeat its latest read."""
+    """Return the bytes that one map task decodes to read the input boxes ``splits``.
+
+    A read that repeats the last one from the same array is not counted again.
+    """
     total, latest, splits = 0.0, dict[int, Sequence[Positions]](), carried(splits)
     for turn in schedule(splits, [list(map(pieces, split.segments)) for split in splits]):
         for source, positions, _ in _all_reads([tree for share in turn for tree in share.trees]):
@@ -127,7 +145,10 @@ def _of_task(splits: Sequence[Split]) -> float:
 
 
 def _all_reads(trees: Sequence[Node]) -> Iterator[NeededRead]:
-    """Yield the reads that some trees need, with those of the tiles that hold points."""
+    """Yield each read of an input array that evaluating the expressions ``trees`` needs.
+
+    That includes the tiles that are read to pick scattered points from.
+    """
     yield from reads(trees)
     for points in (each for tree in trees for each in points_in(tree)):
         for tile in points.tiles(points.parts[0].size):
@@ -137,7 +158,11 @@ def _all_reads(trees: Sequence[Node]) -> Iterator[NeededRead]:
 def _cells(
     source: Source, positions: Sequence[Positions], before: Sequence[Positions] | None
 ) -> float:
-    """Return the cells that one read decodes. The last chunk of the read ``before`` is kept."""
+    """Return how many cells are decoded to read ``positions``, per axis, of a stored array.
+
+    Whole stored chunks count, unless the array can be read in slices. ``before`` has the positions
+    of the previous read, whose last chunk is still cached and is free if this read starts in it.
+    """
     if source.sliceable:
         return math.prod(map(len, positions))
     edges, extents = source.edges, source.decoded_lengths

@@ -18,7 +18,7 @@ _MOST_CULLED = 20_000
 
 
 class Survey(NamedTuple):
-    """The graph of a computation, and the plans of its queries.
+    """The graph of a computation, and the plans of its queries, from which costs are estimated.
 
     ``keys`` lists the keys that the computation needs, by the name of their layer. It is None if
     all the tasks of all the plans are counted.
@@ -30,7 +30,11 @@ class Survey(NamedTuple):
 
 
 def survey(graph: HighLevelGraph, outputs: Sequence[da.Array]) -> Survey:
-    """Return the plans that compute some arrays, which have this graph."""
+    """Plan the queries behind the Dask arrays ``outputs``, as computing them would, but run none.
+
+    If ``graph`` selects parts of arrays and is small enough to cull, the result also lists the keys
+    that are needed.
+    """
     selects = any(name.startswith(("getitem", "blocks")) for name in graph.layers)
     if not selects or sum(map(len, graph.layers.values())) > _MOST_CULLED:
         return _of_whole_results(graph, {array.name for array in outputs})
@@ -47,7 +51,10 @@ def survey(graph: HighLevelGraph, outputs: Sequence[da.Array]) -> Survey:
 
 
 def _of_whole_results(graph: HighLevelGraph, outputs: set[str]) -> Survey:
-    """Return the plans for all chunks of the layers named ``outputs``, without listing tasks."""
+    """Plan the queries behind the layers named ``outputs``, as if all their chunks were needed.
+
+    The graph is not culled, and no tasks are listed.
+    """
     names, results = list(outputs), []
     for name in names:
         layer, needed = graph.layers[name], graph.dependencies[name]

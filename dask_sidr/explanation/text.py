@@ -27,9 +27,10 @@ _INDENT = 16
 
 
 def tables(totals: Plan, maps: Sequence[Maps], names: Mapping[str, str]) -> Tables:
-    """Return one table for each distinct stage, and one of the totals if there are several stages.
+    """Return the titled tables of a printed plan, one for each distinct map-and-reduce pass.
 
-    ``names`` has the variable that each reduction works for.
+    If there are several passes, a table of the ``totals`` follows. ``maps`` has the passes, grouped
+    by the map tasks that they share, and ``names`` maps each query's layer name to its variable's.
     """
     alike: dict[tuple[str, Rows], list[str]] = {}
     n_stages = sum(len(each.stages) for each in maps)
@@ -47,13 +48,16 @@ def tables(totals: Plan, maps: Sequence[Maps], names: Mapping[str, str]) -> Tabl
 
 
 def obstacles(stage: Stage) -> list[str]:
-    """Return the names of the Dask steps that keep a stage from reading stored data in place."""
+    """Return the names of the Dask operations that keep a pass from reading straight from storage.
+
+    The map tasks of ``stage`` must take Dask's computed chunks of those operations instead.
+    """
     sources = (view.source for view in stage.input.views())
     return sorted({name for source in sources if (name := getattr(source, "obstacle", None))})
 
 
 def _title(operator: str, names: list[str]) -> str:
-    """Return the title of the table of an operator on these variables."""
+    """Return a heading such as "Plan for mean of tas", from an operator's and variables' names."""
     named = ", ".join(filter(None, names))
     each = "each of " if len(names) > 1 else ""
     return f"Plan for {operator} of {each}{named}" if named else f"Plan for {operator}"
@@ -65,7 +69,7 @@ def shape_text(lengths: Sequence[int]) -> str:
 
 
 def _geometry(plan: StagePlan) -> Rows:
-    """Return the rows that say how a stage's input and output are cut."""
+    """Return a printed plan's rows on one pass: shapes, strategy, input boxes and output chunks."""
     sides = zip(plan.axes, plan.links, strict=True)
     block = [int(np.diff(axis.result_edges(links.block_edges)).max()) for axis, links in sides]
     return (
@@ -77,7 +81,11 @@ def _geometry(plan: StagePlan) -> Rows:
 
 
 def _reading(stage: Stage, sharing: int) -> Rows:
-    """Return the rows that say what is unusual about the reads of a stage, if anything."""
+    """Return a printed plan's rows on anything unusual in how one pass reads its input.
+
+    They tell of Dask operations that prevent direct reads, of Dask chunks that tasks look values up
+    in, and of shared reads. ``sharing`` is how many passes use the same map tasks.
+    """
     rows: Rows = ()
     if steps := ", ".join(map(repr, obstacles(stage))):
         rows = (("input", f"through Dask's chunks, since the step {steps} cannot be traced"),)
@@ -91,7 +99,7 @@ def _reading(stage: Stage, sharing: int) -> Rows:
 
 
 def _costs(costs: Plan | StagePlan, n_tasks: int) -> Rows:
-    """Return the rows of the tasks, bytes and memory of one stage or of a whole plan."""
+    """Return a printed plan's rows on tasks, bytes, memory and time, for one pass or for all."""
     return (
         ("edges", f"{costs.n_edges:,} from splits to keyblocks"),
         ("tasks", f"{n_tasks:,}"),
@@ -105,7 +113,7 @@ def _costs(costs: Plan | StagePlan, n_tasks: int) -> Rows:
 
 
 def as_text(found: Tables) -> str:
-    """Return the tables as plain text."""
+    """Format a plan's titled tables of labels and values as plain text."""
     return "\n\n".join(
         "\n".join([textwrap.fill(title, _WIDTH), *(_line(*row) for row in rows)])
         for title, rows in found
@@ -113,13 +121,13 @@ def as_text(found: Tables) -> str:
 
 
 def _line(label: str, value: str) -> str:
-    """Return one row as text, wrapped beside its label."""
+    """Format one row of a printed plan as text, with the value wrapped beside its label."""
     first = f"  {label}".ljust(_INDENT)
     return textwrap.fill(value, _WIDTH, initial_indent=first, subsequent_indent=" " * _INDENT)
 
 
 def as_html(found: Tables) -> str:
-    """Return the tables as HTML."""
+    """Format a plan's titled tables of labels and values as HTML."""
     return "".join(
         f'<table><thead><tr><th colspan="2" style="text-align:left">{html.escape(title)}</th></tr>'
         f"</thead><tbody>{''.join(_cells(*row) for row in rows)}</tbody></table>"
@@ -128,5 +136,5 @@ def as_html(found: Tables) -> str:
 
 
 def _cells(label: str, value: str) -> str:
-    """Return one row as HTML, with its value escaped."""
+    """Format a label and its value as one row of an HTML table, with the value escaped."""
     return f'<tr><th>{label}</th><td style="text-align:left">{html.escape(value)}</td></tr>'

@@ -11,7 +11,10 @@ from dask_sidr.planner.groups import spread
 
 
 class GridAxis(NamedTuple):
-    """The cells along one dimension, in ascending order. Longitudes have no jump at the seam."""
+    """The centres and edges of a rectilinear grid's cells along one axis, in ascending order.
+
+    Longitudes are unwrapped, so that they have no jump of 360 degrees.
+    """
 
     name: Hashable
     # "latitude", "longitude" or "length".
@@ -28,11 +31,15 @@ class GridAxis(NamedTuple):
 
     @property
     def labels(self) -> np.ndarray:
-        """Return the centres in the order in which they are stored."""
+        """Return the coordinates of the cells' centres in the dataset's own order, not sorted."""
         return self.centres[np.argsort(self.order)]
 
     def edges(self, once: bool = True) -> np.ndarray:
-        """Return each cell's lower and upper edge. With ``once``, no meridian is covered twice."""
+        """Return the lower and upper edge of each cell, as an (n, 2) array in ascending order.
+
+        With ``once``, longitudes are clipped to 360 degrees from the first edge, so that no
+        meridian is covered twice. Raise if the axis has one cell and no bounds.
+        """
         if self.bounds is None:
             raise SidrValueError(
                 f"{self.name!r} has one cell and no bounds, so its width is unknown; pass a "
@@ -43,39 +50,44 @@ class GridAxis(NamedTuple):
         return self.bounds
 
     def measure(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-        """Return the sizes of intervals, such that a product over both axes is an area.
+        """Return the sizes of intervals along this axis, whose product over two axes is an area.
 
-        On a sphere, that area is in steradians.
+        Latitudes give differences of sines and longitudes radians, so that on a sphere the area is
+        in steradians. Other coordinates give ``high - low``.
         """
         if self.kind == "latitude":
             return np.sin(np.radians(high)) - np.sin(np.radians(low))
         return np.radians(high - low) if self.kind == "longitude" else high - low
 
     def turned(self, points: np.ndarray, start: float) -> np.ndarray:
-        """Move longitudes into the 360 degrees from ``start``. Other coordinates do not change."""
+        """Wrap ``points`` into the 360 degrees from ``start``, if this axis is a longitude.
+
+        On any other axis they are returned as they are.
+        """
         if self.kind != "longitude":
             return points
         return points - 360 * np.floor((points - start + self.slack) / 360)
 
 
 class Neighbours(NamedTuple):
-    """For each point, the stored positions of the cells that it draws on, and their weights."""
+    """For each point to interpolate at, the indexes of the source cells it uses, and weights."""
 
     cells: np.ndarray
     shares: np.ndarray
 
     def matrix(self, n_cells: int) -> sparse.csr_array:
-        """Return the weights as a matrix of points by cells, without any zeros."""
+        """Return the interpolation weights as a sparse matrix of target points by source cells."""
         points, which = np.nonzero(self.shares)
         entries = self.shares[points, which], (points, self.cells[points, which])
         return sparse.csr_array(entries, shape=(len(self.cells), n_cells))
 
 
 def axis_of(name: Hashable, kind: str, labels: np.ndarray, bounds: np.ndarray | None) -> GridAxis:
-    """Return the cells of the coordinate ``name``, whose centres are ``labels``, or refuse them.
+    """Return the sorted centres and edges of the cells along the coordinate ``name``.
 
-    ``kind`` is "latitude", "longitude" or "length". Without ``bounds``, cells meet halfway between
-    their centres.
+    ``labels`` are the centres, and ``kind`` is "latitude", "longitude" or "length". Without
+    ``bounds``, cells meet halfway between their centres. Raise if the centres or bounds are
+    unusable, as when they are missing or centres repeat.
     """
     if not labels.size or not np.isfinite(labels).all():
         raise SidrValueError(f"the coordinate {name!r} is empty or has missing values.")
@@ -113,7 +125,10 @@ def axis_of(name: Hashable, kind: str, labels: np.ndarray, bounds: np.ndarray | 
 
 
 def overlaps(source: GridAxis, target: GridAxis) -> sparse.csr_array:
-    """Return the share of each target cell that each source cell covers."""
+    """Return the weights of conservative regridding along one axis, as a sparse matrix.
+
+    Each entry is the share of a target cell (row) that a source cell (column) covers.
+    """
     old, new = source.edges(), target.edges(once=False)
     sizes, cells = target.measure(*new.T), source.order
     if source.kind == "longitude":
@@ -134,10 +149,10 @@ def overlaps(source: GridAxis, target: GridAxis) -> sparse.csr_array:
 
 
 def linear(source: GridAxis, points: np.ndarray, slack: float, polar: bool) -> Neighbours:
-    """Return the two cells around each point, with their weights in a linear interpolation.
+    """Return the two source cells around each point, with their weights in linear interpolation.
 
-    A point more than ``slack`` beyond the outer centres has no weight. With ``polar``, a row of
-    cells that reaches a pole serves the points between it and the pole.
+    A point more than the distance ``slack`` beyond the outer centres has weights of 0. With
+    ``polar``, a row of cells that reaches a pole also serves the points between it and the pole.
     """
     centres, cells, slack = source.centres, source.order, max(slack, source.slack)
     points = source._replace(slack=slack).turned(points, centres[0])
@@ -158,9 +173,10 @@ def linear(source: GridAxis, points: np.ndarray, slack: float, polar: bool) -> N
 
 
 def nearest(source: GridAxis, points: np.ndarray, slack: float, polar: bool) -> Neighbours:
-    """Return the cell whose centre is closest to each point, with the weight 1.
+    """Return the source cell whose centre is closest to each point along one axis, with weight 1.
 
-    A point more than ``slack`` outside all cells has no weight. ``polar`` has no effect here.
+    A point more than the distance ``slack`` outside all cells has the weight 0. ``polar`` is not
+    used.
     """
     edges, slack = source.edges(), max(slack, source.slack)
     points = source._replace(slack=slack).turned(points, edges[0, 0])
@@ -171,7 +187,10 @@ def nearest(source: GridAxis, points: np.ndarray, slack: float, polar: bool) -> 
 
 
 def _without_seam(longitudes: np.ndarray) -> np.ndarray:
-    """Add whole turns to longitudes, so that a region across the seam is in one piece."""
+    """Subtract 360 from some longitudes, so that a region across their wrap-around is contiguous.
+
+    For example, 0, 5, 350, 355 become 0, 5, -10, -5. Those of other grids do not change.
+    """
     ranked = np.sort(longitudes)
     steps, gap = np.diff(ranked), ranked[0] + 360 - ranked[-1]
     # A grid that repeats its first meridian has no gap.

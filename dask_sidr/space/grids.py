@@ -33,7 +33,10 @@ _KILOMETRES = ("km", "kilometer", "kilometers", "kilometre", "kilometres")
 
 
 class Parts(NamedTuple):
-    """The arguments of `Weights`. A pair of matrices stands for their Kronecker product."""
+    """The arguments of `Weights`: a sparse matrix, and the coordinates of its input and output.
+
+    A pair of matrices stands for their Kronecker product.
+    """
 
     matrix: sparse.csr_array | tuple[sparse.csr_array, sparse.csr_array]
     over: xr.Dataset
@@ -41,7 +44,10 @@ class Parts(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """A rectilinear grid. Lengths in kilometres have been converted to metres."""
+    """A dataset's rectilinear grid, which has one 1-d coordinate for rows and one for columns.
+
+    Its `axes` convert lengths in kilometres to metres.
+    """
 
     dataset: xr.Dataset
     # The coordinates of the rows and of the columns.
@@ -53,16 +59,19 @@ class Grid(NamedTuple):
 
     @property
     def dims(self) -> tuple[Hashable, ...]:
-        """Return the dimensions of the rows and of the columns."""
+        """Return the names of the grid's y (row) and x (column) dimensions."""
         return tuple(self.dataset[name].dims[0] for name in self.names)
 
     @property
     def mapping(self) -> dict:
-        """Return the attributes of the CF grid mapping, which are empty if there is none."""
+        """Return the attributes of the grid's CF grid mapping, or an empty dict if it has none."""
         return next((dict(self.dataset[name].attrs) for name in grid_mappings(self.dataset)), {})
 
     def axes(self) -> tuple[GridAxis, GridAxis]:
-        """Return the cells along the rows' dimension, and those along the columns'."""
+        """Return the centres and edges of the grid's cells along y (rows) and along x (columns).
+
+        Kilometres are converted to metres.
+        """
         kinds = ("latitude", "longitude") if self.spherical else ("length", "length")
         bounds, found = bounds_of(self.dataset), []
         for name, kind in zip(self.names, kinds, strict=True):
@@ -97,7 +106,7 @@ class Grid(NamedTuple):
 
 
 def optional(name: str) -> ModuleType:
-    """Import a module that belongs to the ``polygons`` extra, or that needs it."""
+    """Import and return a module that needs the ``polygons`` extra, or say how to install that."""
     try:
         return import_module(name)
     except ImportError as error:
@@ -108,7 +117,10 @@ def optional(name: str) -> ModuleType:
 
 
 def as_dataset(obj: object, role: str) -> xr.Dataset:
-    """Return the argument ``role`` as a Dataset, or raise if it is no array or Dataset."""
+    """Return a Dataset as it is, or a DataArray wrapped in one, and raise for anything else.
+
+    ``role`` is the argument's name in that error, such as "source".
+    """
     if isinstance(obj, xr.DataArray):
         return obj.to_dataset(name="<values>")
     if not isinstance(obj, xr.Dataset):
@@ -131,7 +143,7 @@ def rectilinear(dataset: xr.Dataset) -> Grid | None:
 
 
 def source_grid(source: object) -> Grid:
-    """Return the rectilinear grid of a constructor's ``source``, or raise if it has none."""
+    """Return the rectilinear grid of a Dataset or DataArray, or raise if it has none."""
     dataset = as_dataset(source, "source")
     if (grid := rectilinear(dataset)) is None:
         raise SidrValueError(
@@ -143,12 +155,18 @@ def source_grid(source: object) -> Grid:
 
 
 def geographic_names(dataset: xr.Dataset) -> Names | None:
-    """Return the names of the true latitudes and longitudes, of any shape, or None."""
+    """Return the names of a dataset's latitude and longitude variables, or None if one is absent.
+
+    They may have any shape. Those about a rotated pole do not count.
+    """
     return _marked(dataset, _GEOGRAPHIC)
 
 
 def places(dataset: xr.Dataset) -> tuple[xr.Variable, xr.Variable] | None:
-    """Return the latitude and the longitude of every cell in degrees, or None if unknown."""
+    """Return the latitude and longitude of every cell in degrees, broadcast against each other.
+
+    Return None if the dataset lacks either.
+    """
     if (names := geographic_names(dataset)) is None:
         return None
     lat, lon = (dataset.variables[name] for name in names)
@@ -164,7 +182,10 @@ def degrees(angles: xr.Variable) -> np.ndarray:
 
 
 def labels_of(dataset: xr.Dataset, dims: tuple[Hashable, ...]) -> xr.Dataset:
-    """Return a dataset's coordinates along ``dims``, with their bounds and its grid mapping."""
+    """Return a loaded Dataset of the coordinates along ``dims``, their bounds and the grid mapping.
+
+    A dummy variable in it keeps the order and sizes of ``dims``.
+    """
     known = [*dataset.coords, *(geographic_names(dataset) or ())]
     names = [name for name in known if set() < set(dataset[name].dims) <= set(dims)]
     bounds = bounds_of(dataset)
@@ -179,10 +200,10 @@ def labels_of(dataset: xr.Dataset, dims: tuple[Hashable, ...]) -> xr.Dataset:
 def _marked(
     dataset: xr.Dataset, words: tuple[set[str], set[str]], ndim: int | None = None
 ) -> Names | None:
-    """Return the names of the coordinates of rows and of columns, or None if either is absent.
+    """Return the names of a dataset's y and x coordinates, or None if either is absent.
 
-    ``words`` has, for each, the names, standard names and units by which it is recognised. If
-    ``ndim`` is given, only variables with so many dimensions count.
+    ``words`` has, for each of the two, the names, standard names and units by which it is
+    recognised. If ``ndim`` is given, only variables with so many dimensions count.
     """
     bounds = bounds_owners(dataset)
     found = []

@@ -28,7 +28,11 @@ _AREAL = ["Polygon", "MultiPolygon", "GeometryCollection"]
 
 
 def covering(source: object, shapes: object, dim: str) -> Parts:
-    """Return the area of each cell inside each of the ``shapes``, along the dimension ``dim``."""
+    """Return a sparse matrix of the area of each cell of ``source``'s grid inside each polygon.
+
+    It comes with the grid's coordinates, and the labels of ``shapes`` along the new dimension
+    ``dim``. On a grid in degrees, the areas are in square metres.
+    """
     if not isinstance(shapes, gpd.GeoDataFrame | gpd.GeoSeries):
         raise SidrTypeError(
             f"shapes must be a GeoDataFrame, not {checks.shown(shapes)}; open a file with "
@@ -63,7 +67,10 @@ def covering(source: object, shapes: object, dim: str) -> Parts:
 
 
 def _on_grid(shapes: gpd.GeoSeries, grid: Grid, rows: GridAxis, columns: GridAxis) -> gpd.GeoSeries:
-    """Return the shapes in the grid's coordinates. Shapes without a system are in them already."""
+    """Return the shapes reprojected to a grid's coordinate reference system, and made valid.
+
+    Shapes without a system are taken to be in the grid's. ``rows`` and ``columns`` are its axes.
+    """
     if shapes.crs is not None and not shapes.crs.equals(crs := grid.crs(), ignore_axis_order=True):
         if not grid.geographic:
             # A projection turns a shape on the far side of the globe inside out, or loses it.
@@ -99,9 +106,10 @@ def _surroundings(crs: pyproj.CRS, rows: GridAxis, columns: GridAxis) -> shapely
 
 
 def _projected(shapes: gpd.GeoSeries, crs: pyproj.CRS, wraps: bool) -> gpd.GeoSeries:
-    """Return the shapes in the system ``crs``, or raise if one of them has no place there.
+    """Return the shapes reprojected to ``crs`` and made valid, or raise if one has no place there.
 
-    ``wraps`` says that its x is a longitude. A shape across the seam then stays in one piece.
+    ``wraps`` says that x is a longitude in ``crs``. A shape across the 180th meridian then stays in
+    one piece.
     """
     if shapes.crs.equals(crs, ignore_axis_order=True):
         return _repaired(shapes)
@@ -126,7 +134,7 @@ def _projected(shapes: gpd.GeoSeries, crs: pyproj.CRS, wraps: bool) -> gpd.GeoSe
 
 
 def _is_torn(shapes: gpd.GeoSeries) -> np.ndarray:
-    """Return for each shape whether one of its edges jumps across the seam in longitude."""
+    """Return for each shape whether an edge jumps by over 180 degrees, where longitudes wrap."""
     parts, owners = shapely.get_parts(shapes.to_numpy(), return_index=True)
     rings, holders = shapely.get_rings(parts, return_index=True)
     points, ring = shapely.get_coordinates(rings, return_index=True)
@@ -137,9 +145,10 @@ def _is_torn(shapes: gpd.GeoSeries) -> np.ndarray:
 def _pieces(
     shapes: gpd.GeoSeries, rows: GridAxis, columns: GridAxis
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the polygons that may touch the grid, in units of cells, and their rows in ``shapes``.
+    """Split shapes into the single polygons that may touch a grid, with coordinates in cells.
 
-    A polygon across the grid's seam is listed twice, 360 degrees apart.
+    Return those, and the row in ``shapes`` that each came from. A polygon across the meridian where
+    the grid's longitudes wrap is listed twice, 360 degrees apart.
     """
     parts, owners = shapely.get_parts(shapes.to_numpy(), return_index=True)
     parts, inner = shapely.get_parts(parts, return_index=True)  # A collection has two levels.
@@ -160,7 +169,7 @@ def _pieces(
 
 
 def _in_cells(axis: GridAxis, values: np.ndarray) -> np.ndarray:
-    """Return coordinates as numbers of cells from the axis's lower end."""
+    """Convert coordinates to fractional numbers of cells from the lower end of a grid's axis."""
     edges = np.maximum.accumulate(axis.edges().ravel())
     numbers = np.arange(1, edges.size + 1) // 2
     beyond = (values - values.clip(edges[0], edges[-1])) * numbers[-1] / np.ptp(edges)
@@ -171,10 +180,10 @@ def _in_cells(axis: GridAxis, values: np.ndarray) -> np.ndarray:
 
 
 def _cover(pieces: np.ndarray, rows: GridAxis, columns: GridAxis) -> tuple[np.ndarray, ...]:
-    """Return four arrays, with an entry for each cell that each polygon in ``pieces`` touches.
+    """Return how much of each grid cell is covered by each polygon in ``pieces`` that touches it.
 
-    They hold the polygon's position in ``pieces``, the cell's row and column, and the share of the
-    cell that is covered. The polygons' coordinates are numbers of cells.
+    Four arrays hold the polygon's position in ``pieces``, the cell's row and column, and the share
+    of the cell that is covered. The polygons' coordinates are numbers of cells.
     """
     shape = rows.order.size, columns.order.size
     raster = NumPyRasterSource(np.broadcast_to(np.int8(0), shape))
@@ -188,12 +197,12 @@ class _Outline(Feature):
     """One polygon for exactextract, in well-known binary."""
 
     def __init__(self, binary: bytes) -> None:
-        """Keep the polygon's well-known binary."""
+        """Wrap a polygon in well-known binary (WKB) as a feature for exactextract."""
         super().__init__()
         self._binary = binary
 
     def geometry(self) -> bytes:
-        """Return the polygon's well-known binary."""
+        """Return the polygon in well-known binary (WKB), for exactextract."""
         return self._binary
 
 
@@ -201,5 +210,5 @@ class _Outlines(JSONFeatureSource):
     """An array of polygons for exactextract, which would read them ten times as slowly as JSON."""
 
     def __iter__(self) -> Iterator[_Outline]:
-        """Yield each polygon in well-known binary."""
+        """Yield each polygon as a feature for exactextract, in well-known binary (WKB)."""
         return map(_Outline, shapely.to_wkb(self.src))

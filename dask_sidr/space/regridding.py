@@ -13,7 +13,10 @@ METHODS = ("conservative", "bilinear", "nearest")
 
 
 def regridding(source: object, target: object, method: str) -> Parts:
-    """Return the weights that take ``source`` to the cells or points of ``target``."""
+    """Return the sparse weights that regrid ``source`` to the cells or points of ``target``.
+
+    They come with the coordinates of both. ``method`` is "conservative", "bilinear" or "nearest".
+    """
     checks.choice("method", method, METHODS)
     old = grids.source_grid(source)
     if isinstance(target, pd.DataFrame):
@@ -46,7 +49,7 @@ def regridding(source: object, target: object, method: str) -> Parts:
 
 
 def _same_system(old: Grid, new: Grid) -> bool:
-    """Return whether equal coordinates of two grids mean the same place."""
+    """Return whether two grids share a coordinate system, so that equal values are one place."""
     if old.geographic or new.geographic or old.spherical != new.spherical:
         return old.geographic and new.geographic
     if old.mapping or new.mapping:

@@ -42,12 +42,16 @@ class _Cells(NamedTuple):
 
     @property
     def size(self) -> int:
-        """Return the number of cells."""
+        """Return the number of horizontal cells in this source or target grid."""
         return int(np.prod(list(self.sizes.values())))
 
 
 def from_file(path: str | os.PathLike[str], source: object, target: object) -> Parts:
-    """Return a weights file's matrix and its grids. With no ``target``, the file's own is used."""
+    """Read a regridding weights file of ESMF, xESMF, NCO or CDO as a sparse matrix.
+
+    The matrix comes with the coordinates of ``source`` and ``target``, and it is an error if it was
+    made for other grids. With no ``target``, the grid that the file describes is used.
+    """
     files = find_files(os.fspath(path), {})
     file = open_files(files, OpenRequest(decode_times=False))
     file = file.rename({old: new for old, new in _FROM_SCRIP.items() if old in file})
@@ -88,9 +92,10 @@ def from_file(path: str | os.PathLike[str], source: object, target: object) -> P
 
 
 def _checked(file: xr.Dataset, what: str, role: str, dataset: xr.Dataset) -> _Cells:
-    """Return the cells of a dataset, or raise if a weights ``file`` was made for other ones.
+    """Return the sizes and cell positions of a dataset's grid, checked against a weights ``file``.
 
-    ``role`` is "source" or "target", and ``what`` names the file in errors.
+    Raise if the file was made for another grid. ``role`` is "source" or "target", and ``what``
+    names the file in errors.
     """
     side, end = ("src", "a") if role == "source" else ("dst", "b")
     shape = _shape(file, side)
@@ -120,28 +125,36 @@ def _checked(file: xr.Dataset, what: str, role: str, dataset: xr.Dataset) -> _Ce
 
 
 def _shape(file: xr.Dataset, side: str) -> tuple[int, ...]:
-    """Return the shape of one of the file's grids, slowest dimension first, or () if unknown."""
+    """Return the shape of a weights file's "src" or "dst" grid, or () if the file does not say.
+
+    The slowest dimension comes first.
+    """
     key = f"{side}_grid_dims"
     return tuple(map(int, load_here(file.variables[key])[::-1])) if key in file else ()
 
 
 def _on_sphere(lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
-    """Return the points of the unit sphere at these degrees, with their components last."""
+    """Convert latitudes and longitudes in degrees to unit vectors, with x, y and z last."""
     lat, lon = np.radians(lat), np.radians(lon)
     return np.stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], axis=-1)
 
 
 def _spacing(points: np.ndarray) -> float:
-    """Return the usual distance between neighbouring cells, along the coarsest dimension."""
+    """Return the median distance between neighbouring grid cells, along the coarsest dimension.
+
+    ``points`` has the cells' centres as unit vectors, with x, y and z last.
+    """
     steps = (np.linalg.norm(np.diff(points, axis=k), axis=-1) for k in range(points.ndim - 1))
     return max((float(np.median(np.nan_to_num(s))) for s in steps if s.size), default=0.0)
 
 
 def _links_are_short(before: _Cells, after: _Cells, columns: np.ndarray, rows: np.ndarray) -> bool:
-    """Return whether a good share of the targets draw on their closest cell or on a neighbour.
+    """Return whether regridding weights plausibly lead from the grid ``before`` to ``after``.
 
-    This is all that can be checked of a file that does not describe its grids, as xESMF's do not.
-    The other targets may have been filled from beyond a masked part of the source.
+    ``columns`` and ``rows`` are the source and target cell of each weight. At least a quarter of
+    the targets must draw on their closest source cell or a neighbour; the others may have been
+    filled from beyond a masked part of the source. This is all that can be checked of a file that
+    does not describe its grids, as xESMF's do not. It is True if the cells' places are unknown.
     """
     if before.points is None or after.points is None or not rows.size:
         return True
@@ -155,7 +168,10 @@ def _links_are_short(before: _Cells, after: _Cells, columns: np.ndarray, rows: n
 
 
 def _own_target(file: xr.Dataset, what: str) -> xr.Dataset:
-    """Return the target grid that a file describes, with 1-d coordinates if it is rectilinear."""
+    """Return the target grid that a weights file describes, as a Dataset of coordinates.
+
+    They are 1-d if the grid is rectilinear. ``what`` names the file in errors.
+    """
     if "yc_b" not in file:
         raise SidrValueError(f"{what} does not describe its target; pass the target's grid too.")
     shape = _shape(file, "dst") or file["yc_b"].shape
@@ -163,7 +179,10 @@ def _own_target(file: xr.Dataset, what: str) -> xr.Dataset:
     shape = shape if len(shape) == 2 else (-1,)
 
     def read(key: str, *more: int) -> np.ndarray:
-        """Return angles in the grid's shape, without the noise that radians leave in degrees."""
+        """Read the weights file's angles ``key`` in degrees, reshaped to the target grid.
+
+        ``more`` has the lengths of any further axes. Rounding removes the noise that radians leave.
+        """
         return grids.degrees(file.variables[key]).round(10).reshape(*shape, *more)
 
     lat, lon = read("yc_b"), read("xc_b")

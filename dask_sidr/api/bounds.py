@@ -15,11 +15,12 @@ from dask_sidr.rules.intervals import MIDDLES, Middles, middles_note, needs_boun
 
 
 def note_intervals(obj: Labelled, dim: Hashable, rule: object) -> None:
-    """Note the middle of each time step's bounds on the coordinate of ``dim``, in place.
+    """Note the middle of each time step's CF bounds in the encoding of ``dim``, in place.
 
-    Calendar rules assign a step by that middle, since its stamp may be the interval's end. Rolling
-    windows need the note too, since their result keeps the stamps and not the bounds. If the object
-    has lost its bounds, they are read from the file that it came from.
+    Calendar bins and cycles assign a step by that middle, since its label may be the interval's
+    end. Rolling windows need the note too, since their result keeps the labels and not the bounds.
+    Nothing is done if ``rule`` is tiles, repeats or ``...``. If the object has lost its bounds,
+    they are read from the file that it came from.
     """
     if rule is ... or isinstance(rule, numbers.Real | Tiles | Repeat) or dim not in obj.coords:
         return
@@ -38,8 +39,8 @@ def note_intervals(obj: Labelled, dim: Hashable, rule: object) -> None:
 def _stored_middles(path: str, version: int) -> dict[str, Middles | None]:
     """Read the middles of the time bounds in a file, by the name of the bounds variable.
 
-    ``version`` only keys the cache. A file that `sidr.open` cannot read gives none, so its stamps
-    are taken as they are.
+    None means that the time labels can be used as they are. ``version`` only keys the cache. A file
+    that `sidr.open` cannot read gives an empty dict, so its labels are taken as they are too.
     """
     with suppress(SidrError):
         coords = open_source(path).coords.variables.values()

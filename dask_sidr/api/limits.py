@@ -9,10 +9,11 @@ from dask_sidr.settings import setting
 
 
 def budget_of(memory: object, keyblocks: object) -> Budget:
-    """Return the limits on memory and blocks that a query is planned within.
+    """Return the limits that a query is planned within: memory, output chunks and cluster size.
 
-    ``memory`` and ``keyblocks`` are the user's arguments to ``query``, which are checked here, and
-    None means the default. The rest comes from Dask's settings and the current cluster.
+    ``memory`` (for one task) and ``keyblocks`` (the number of output chunks) are the user's
+    arguments to ``query``, which are checked here, and None means the default. The rest comes from
+    Dask's settings and the current cluster.
     """
     held = setting("held-memory")
     return Budget(

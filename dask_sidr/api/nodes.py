@@ -21,9 +21,11 @@ from dask_sidr.rules.maps import is_map, map_groupings
 def node_query(
     obj: Labelled, rules: Rules, boundary: str, budget: Budget, path: str = ""
 ) -> NodeQuery:
-    """Check the rules against a DataArray or Dataset, and return it with its groups.
+    """Divide a DataArray or Dataset into groups by the user's ``rules``, and return it with them.
 
-    ``path`` is its place in a DataTree, if it is a node of one.
+    Raise if a rule does not fit. ``boundary`` says what to do with tiles that cross an end,
+    ``budget`` has the limits to plan within, and ``path`` is the object's place in a DataTree, if
+    it is a node of one.
     """
     names = rule_names(obj, rules)
     if isinstance(obj, xr.DataArray):
@@ -51,9 +53,10 @@ def node_query(
 def tree_queries(
     tree: xr.DataTree, rules: Rules, boundary: str, budget: Budget
 ) -> dict[str, NodeQuery]:
-    """Return, by path, a query of each node whose own variables have a queried dimension.
+    """Divide the nodes of a DataTree into groups, and return each node's query by its path.
 
-    A node gets the rules whose dimensions it has.
+    A node gets the rules whose dimensions it has, and is left out if none of its own variables has
+    such a dimension. Raise if a rule fits no node.
     """
     datasets = {path: _inherited(node, rules) for path, node in tree.subtree_with_keys}
     for name, rule in rules.items():
@@ -109,9 +112,10 @@ def _inherited(node: xr.DataTree, rules: Rules) -> xr.Dataset:
 
 
 def _without_lone_text(node: NodeQuery) -> NodeQuery:
-    """Drop a node's queried variables, with a warning, if all of them hold strings.
+    """Return a DataTree node's query without its queried variables, if all of them hold strings.
 
-    Such a node would otherwise raise an error, and so stop the query of the whole tree.
+    A warning says so. Such a node would otherwise raise an error, and so stop the query of the
+    whole tree.
     """
     if not node.inputs or not all(map(is_text, node.inputs.values())):
         return node
@@ -122,7 +126,7 @@ def _without_lone_text(node: NodeQuery) -> NodeQuery:
 
 @contextmanager
 def _errors_name_node(path: str) -> Iterator[None]:
-    """Put a node's path in front of the message of any SidrError raised in the block."""
+    """Put a DataTree node's path before the message of any SidrError raised in the with block."""
     try:
         yield
     except SidrError as error:

@@ -148,9 +148,10 @@ def open(
 def open_found(
     files: Sequence[File], request: OpenRequest, needed: Collection[str] = ()
 ) -> xr.Dataset:
-    """Open files that have been located already as one Dataset, refusing unfinished outputs.
+    """Open files that have been located already as one lazy Dataset, with the options ``request``.
 
-    If variables are named in ``needed``, a fault in any other variable is no error.
+    Raise if one is the unfinished output of a job. If variables are named in ``needed``, a fault in
+    any other variable is no error.
     """
     checks.no_query_planning()
     refuse_unfinished(file for file in files if not file.remote)
@@ -159,7 +160,7 @@ def open_found(
 
 
 def _require_type(name: str, value: object, kind: type | UnionType, wanted: str) -> None:
-    """Raise an error that advises passing ``wanted``, unless the argument is of type ``kind``."""
+    """Raise unless ``value``, the argument ``name``, is a ``kind``; advise passing ``wanted``."""
     # Only the type is shown, because the value may be a credential.
     if not isinstance(value, kind):
         raise SidrTypeError(f"{name} is of type {type(value).__name__}; pass {wanted}")

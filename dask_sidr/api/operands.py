@@ -56,9 +56,9 @@ def with_operand(statistic: Statistic, node: NodeQuery) -> Statistic:
 def _with_weights(statistic: Statistic, weights: xr.DataArray) -> Statistic:
     """Return a covariance, correlation or slope with weights added to its second variable.
 
-    A statistic has one operand, so that becomes the complex array ``other + 1j * weights``, which
-    tasks form as they read the two. The statistic records the dtype of ``other``, which the
-    result's follows.
+    A statistic has room for only one array besides the data, so that becomes the complex array
+    ``other + 1j * weights``, which tasks form as they read the two. The statistic records the dtype
+    of ``other``, which the result's follows.
     """
     checks.holds("weights", weights.dtype, "biuf", "real numbers")
     given = statistic.operand, _with_check(weights, _not_negative)
@@ -95,10 +95,10 @@ def coordinate_of(operator: str, node: NodeQuery) -> xr.DataArray:
 
 
 def _lined_up(what: str, given: object, node: NodeQuery) -> xr.DataArray:
-    """Return a user's operand reordered to the data's labels, with the query's dimension names.
+    """Return a user's second array, such as weights, reordered to match a query's data by label.
 
-    ``what`` names the argument in errors. Only coordinates of dimensions that the data lacks are
-    kept.
+    It gets the query's dimension names, and keeps only the coordinates of dimensions that the data
+    lacks. ``what`` names the argument in errors.
     """
     if not isinstance(given, xr.DataArray):
         raise SidrTypeError(
@@ -139,7 +139,7 @@ def _in_days(array: xr.DataArray) -> xr.DataArray:
 
 
 def _with_check(weights: xr.DataArray, check: Callable) -> xr.DataArray:
-    """Pass the weights through ``check``: now if they are loaded, and else as each is computed."""
+    """Return the weights passed through ``check``: now if loaded, else lazily for each chunk."""
     if weights.chunks is None:
         return weights.copy(data=check(weights.values))
     return weights.copy(data=weights.data.map_blocks(check, dtype=weights.dtype))

@@ -77,13 +77,17 @@ class Query(Generic[T]):
     """
 
     def __init__(self, given: T, nodes: Mapping[str, NodeQuery], rules: Rules) -> None:
-        """Hold the object, its queried nodes by path, and the user's rules. Users call `query`."""
+        """Hold an xarray object that has been divided into groups. Users call `query` instead.
+
+        ``nodes`` has the groups of each queried node of a DataTree by path, or of any other object
+        under "". ``rules`` says how to group each dimension, as the user wrote it.
+        """
         self._given: T = given
         self._nodes = nodes
         self._rules = rules
 
     def __repr__(self) -> str:
-        """Return a line for each rule, with its dimension's length before and after."""
+        """Return a line for each grouped dimension: its rule, and its length before and after."""
         lines = [f"<dask_sidr.Query of a {type(self._given).__name__}>"]
         for path, node in self._nodes.items():
             for dim, grouping in node.groupings.items():
@@ -96,31 +100,51 @@ class Query(Generic[T]):
         return "\n".join(lines)
 
     def count(self) -> T:
-        """Return the number of valid cells in each group, as int64."""
+        """Return the number of valid (not missing) cells in each group, as a lazy xarray object.
+
+        The counts are int64.
+        """
         return self._run("count")
 
     def sum(
         self, *, skipna: bool = True, min_count: int | None = None, weights: DataArray | None = None
     ) -> T:
-        """Return the sum of each group, with each cell times its weight if ``weights`` is given."""
+        """Return the sum of each group, as a lazy xarray object.
+
+        Each cell is multiplied by its weight if ``weights`` is given. A group with fewer than
+        ``min_count`` valid cells gives NaN.
+        """
         return self._run("sum", skipna=skipna, min_count=min_count, weights=weights)
 
     def mean(
         self, *, skipna: bool = True, min_count: int | None = None, weights: DataArray | None = None
     ) -> T:
-        """Return the mean of each group. ``weights`` act as in xarray's ``weighted``."""
+        """Return the mean of each group, as a lazy xarray object.
+
+        ``weights`` act as in xarray's ``weighted``. A group with fewer than ``min_count`` valid
+        cells gives NaN.
+        """
         return self._run("mean", skipna=skipna, min_count=min_count, weights=weights)
 
     def min(self, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """Return the smallest value of each group."""
+        """Return the smallest value of each group, as a lazy xarray object.
+
+        A group with fewer than ``min_count`` valid cells gives NaN.
+        """
         return self._run("min", skipna=skipna, min_count=min_count)
 
     def max(self, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """Return the largest value of each group."""
+        """Return the largest value of each group, as a lazy xarray object.
+
+        A group with fewer than ``min_count`` valid cells gives NaN.
+        """
         return self._run("max", skipna=skipna, min_count=min_count)
 
     def ptp(self, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """Return the range of each group: its largest value minus its smallest."""
+        """Return each group's largest value minus its smallest, as a lazy xarray object.
+
+        A group with fewer than ``min_count`` valid cells gives NaN.
+        """
         return self._run("ptp", skipna=skipna, min_count=min_count)
 
     def var(
@@ -131,9 +155,10 @@ class Query(Generic[T]):
         min_count: int | None = None,
         weights: DataArray | None = None,
     ) -> T:
-        """Return each group's variance, over the count minus ``ddof`` or over the weights' sum.
+        """Return the variance of each group, as a lazy xarray object.
 
-        ``weights`` may not be negative.
+        The divisor is the count minus ``ddof``, or the sum of the ``weights``, which may not be
+        negative. A group with fewer than ``min_count`` valid cells gives NaN.
         """
         return self._run("var", ddof, skipna=skipna, min_count=min_count, weights=weights)
 
@@ -145,38 +170,65 @@ class Query(Generic[T]):
         min_count: int | None = None,
         weights: DataArray | None = None,
     ) -> T:
-        """Return the standard deviation of each group: the square root of `var`."""
+        """Return the standard deviation of each group, as a lazy xarray object.
+
+        It is the square root of `var`. A group with fewer than ``min_count`` valid cells gives NaN.
+        """
         return self._run("std", ddof, skipna=skipna, min_count=min_count, weights=weights)
 
     def any(self, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """Return whether a valid cell of each group is not zero. NaN is true if not skipped.
+        """Return whether any valid cell of each group is not zero, as a lazy xarray object.
 
-        With ``min_count``, the result is 0, 1 or NaN.
+        NaN is true if not skipped. With ``min_count``, the result is 0 or 1, or NaN for a group
+        with fewer valid cells.
         """
         return self._run("any", skipna=skipna, min_count=min_count)
 
     def all(self, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """Return whether no cell of each group is zero. With ``min_count``, give 0, 1 or NaN."""
+        """Return whether no cell of each group is zero, as a lazy xarray object.
+
+        With ``min_count``, the result is 0 or 1, or NaN for a group with fewer valid cells.
+        """
         return self._run("all", skipna=skipna, min_count=min_count)
 
     def mode(self, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """Return the commonest valid value of each group, and the least of those that tie."""
+        """Return the commonest valid value of each group, as a lazy xarray object.
+
+        Of values that tie, the least is taken. A group with fewer than ``min_count`` valid cells
+        gives NaN.
+        """
         return self._run("mode", skipna=skipna, min_count=min_count)
 
     def first(self, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """Return each group's first valid value or, with ``skipna=False``, its first cell."""
+        """Return each group's first valid value, as a lazy xarray object.
+
+        With ``skipna=False`` it is the first cell, valid or not. A group with fewer than
+        ``min_count`` valid cells gives NaN.
+        """
         return self._run("first", skipna=skipna, min_count=min_count)
 
     def last(self, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """Return each group's last valid value or, with ``skipna=False``, its last cell."""
+        """Return each group's last valid value, as a lazy xarray object.
+
+        With ``skipna=False`` it is the last cell, valid or not. A group with fewer than
+        ``min_count`` valid cells gives NaN.
+        """
         return self._run("last", skipna=skipna, min_count=min_count)
 
     def idxmin(self, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """Return the coordinate of each group's first minimum, along the one queried dimension."""
+        """Return the coordinate of each group's first minimum, as a lazy xarray object.
+
+        The query must group one dimension. A group with fewer than ``min_count`` valid cells gives
+        NaN or NaT.
+        """
         return self._run("idxmin", skipna=skipna, min_count=min_count)
 
     def idxmax(self, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """Return the coordinate of each group's first maximum, along the one queried dimension."""
+        """Return the coordinate of each group's first maximum, as a lazy xarray object.
+
+        The query must group one dimension. A group with fewer than ``min_count`` valid cells gives
+        NaN or NaT.
+        """
         return self._run("idxmax", skipna=skipna, min_count=min_count)
 
     def runs(self, stat: str, min_length: int = 1, max_gap: int = 0, min_count: int = 1) -> T:
@@ -218,9 +270,10 @@ class Query(Generic[T]):
         min_count: int | None = None,
         weights: DataArray | None = None,
     ) -> T:
-        """Return the covariance with ``other``, over the cells that are valid in both.
+        """Return each group's covariance with ``other``, as a lazy xarray object.
 
-        ``weights`` act as in ``xarray.cov``, and may not be negative.
+        Only cells that are valid in both count, and a group with fewer than ``min_count`` of those
+        gives NaN. ``weights`` act as in ``xarray.cov``, and may not be negative.
         """
         return self._run("cov", other, ddof, skipna=skipna, min_count=min_count, weights=weights)
 
@@ -232,9 +285,10 @@ class Query(Generic[T]):
         min_count: int | None = None,
         weights: DataArray | None = None,
     ) -> T:
-        """Return Pearson's correlation with ``other``, over the cells that are valid in both.
+        """Return each group's Pearson correlation with ``other``, as a lazy xarray object.
 
-        ``weights`` act as in ``xarray.corr``, and may not be negative.
+        Only cells that are valid in both count, and a group with fewer than ``min_count`` of those
+        gives NaN. ``weights`` act as in ``xarray.corr``, and may not be negative.
         """
         return self._run("corr", other, skipna=skipna, min_count=min_count, weights=weights)
 
@@ -262,7 +316,10 @@ class Query(Generic[T]):
         return self._run("slope", other, skipna=skipna, min_count=min_count, weights=weights)
 
     def median(self, *, skipna: bool = True, min_count: int | None = None) -> T:
-        """Return the exact median of each group."""
+        """Return the exact median of each group, as a lazy xarray object.
+
+        A group with fewer than ``min_count`` valid cells gives NaN.
+        """
         return self._run("median", skipna=skipna, min_count=min_count)
 
     def quantile(
@@ -311,7 +368,8 @@ class Query(Generic[T]):
     def sort(self) -> T:
         """Return each group's values in ascending order, along a last dimension ``rank``.
 
-        It is as long as the largest group. NaN comes last, and fills shorter groups.
+        The result is a lazy xarray object, and ``rank`` is as long as the largest group. NaN comes
+        last, and fills shorter groups.
         """
         return self._run("sort")
 
@@ -341,7 +399,7 @@ class Query(Generic[T]):
         checked = {label: agg_statistic(label, spec) for label, spec in statistics.items()}
 
         def of_node(node: NodeQuery) -> xr.Dataset:
-            """Return all the statistics of one node."""
+            """Return a lazy Dataset of all the statistics of the object, or of one tree node."""
             return aggregated(node, {name: with_operand(s, node) for name, s in checked.items()})
 
         operators = [each.name for each in checked.values()]
@@ -441,9 +499,10 @@ class Query(Generic[T]):
         )
 
     def _node_at(self, path: str) -> NodeQuery:
-        """Return the part of this query that goes with another query's node at ``path``.
+        """Return this query's data and groups to pair with another query's DataTree node ``path``.
 
-        That is the same node of a DataTree, and the whole of any other object.
+        If this query is of a DataTree too, that is its node at the same path, which must be
+        queried. Otherwise it is the whole object.
         """
         node = self._nodes.get(path if isinstance(self._given, xr.DataTree) else "")
         if node is None:
@@ -454,9 +513,10 @@ class Query(Generic[T]):
         return node
 
     def reduce(self, operator: Operator) -> T:
-        """Return a mergeable statistic of your own, for which no group is ever held whole.
+        """Return a statistic of your own for each group, as a lazy xarray object.
 
-        See `Operator` for an example.
+        ``operator`` says how to compute partial results and merge them, so no group is ever held
+        whole. See `Operator` for an example.
         """
         return self._run("reduce", operator)
 
@@ -575,16 +635,17 @@ class Query(Generic[T]):
         """
 
         def of_node(node: NodeQuery) -> Labelled:
-            """Return the statistic of one node on that node's grid."""
+            """Give each cell of the queried object, or of one tree node, its group's ``stat``."""
             return expanded(node, _node_of(stat, node.path) if node.path else stat)
 
         return cast(Stat, self._map_nodes(["expand"], of_node))
 
     def filter(self, above: Limit | None = None, below: Limit | None = None) -> Hits:
-        """Find the cells with ``value > above`` and ``value < below``.
+        """Return a lazy list of the cells with ``value > above`` and ``value < below``.
 
-        It takes a DataArray and no rule; to filter a statistic, query its result. The limits of
-        durations are durations. See `Hits` for an example.
+        A limit of None is not applied. The query must be of a DataArray and group no dimension; to
+        filter a statistic, query its result. The limits of durations are durations. See `Hits` for
+        an example.
         """
         node, source = self._one_array("filter")
         if self._rules:
@@ -635,7 +696,10 @@ class Query(Generic[T]):
         return events_of(node, with_operand(statistic, node), coordinate_of("events", node))
 
     def _one_array(self, operator: str) -> tuple[NodeQuery, xr.DataArray]:
-        """Return the query and its array, or raise unless that is a DataArray for ``operator``."""
+        """Return this query's record of its data and groups, and the DataArray that it is of.
+
+        Raise if it is of a Dataset or DataTree, or if the named ``operator`` cannot take the dtype.
+        """
         if not isinstance(self._given, xr.DataArray):
             names = [name for node in nodes_of(self._given).values() for name in node]
             raise SidrTypeError(
@@ -647,7 +711,7 @@ class Query(Generic[T]):
         return node, cast(xr.DataArray, node.obj)
 
     def _run(self, name: str, *args: object, **options: object) -> T:
-        """Check the arguments of the operator ``name``, and return its lazy result."""
+        """Check the arguments of an operator such as "mean", and apply it lazily to each group."""
         statistic = statistic_of(name, *args, **options)
         return self._map_nodes([name], lambda node: reduced(node, with_operand(statistic, node)))
 

@@ -89,7 +89,10 @@ def rechunk(obj: T, chunks: Mapping[Dim, object] | int | str | None = None, **di
 
 
 def rechunked(obj: T, sizes: Sizes, budget: Budget) -> T:
-    """Return an object in the chunks that ``sizes`` gives by dimension, within a budget."""
+    """Return ``obj`` lazily rechunked to ``sizes``, within the memory limits of ``budget``.
+
+    ``sizes`` gives the chunks by dimension. Raise if it names one that the object lacks.
+    """
     known = _dims_of(obj)
     if unknown := [dim for dim in sizes if dim not in known]:
         raise SidrValueError(
@@ -111,7 +114,11 @@ def _dims_of(obj: xr.DataArray | xr.Dataset | xr.DataTree) -> list[Hashable]:
 
 
 def _rechunked_node(obj: Labelled, sizes: Sizes, budget: Budget) -> Labelled:
-    """Return a DataArray or Dataset in new chunks. Its indexes stay as they are."""
+    """Return a DataArray or Dataset lazily rechunked to ``sizes``, within a memory ``budget``.
+
+    If ``sizes`` only asks for whole dimensions (-1), the others are cut to keep chunks small.
+    Indexes stay as they are.
+    """
     obj = obj.copy(deep=False)
     own = {dim: _checked(obj, dim, size) for dim, size in sizes.items() if dim in obj.sizes}
     bulk = data_variables(obj).values()

@@ -46,7 +46,11 @@ class Request:
         resume: bool = False,
         zarr_format: int | None = None,
     ) -> None:
-        """Check the arguments of ``submit``, and raise if they contradict one another."""
+        """Check the arguments of ``submit``, which starts a job, and keep them for it.
+
+        Raise if they contradict one another. The lazy ``result`` is rechunked to suit the output
+        ``to``, but that is not yet touched.
+        """
         self._reuse = Reuse(
             overwrite=checks.flag("overwrite", overwrite or False),
             update=needs_store("update", update, to),
@@ -76,10 +80,10 @@ class Request:
         self._result.block_map.find(self._regions, "first")
 
     def open(self) -> tuple[Destination, list[int]]:
-        """Create or reopen the output, if there is one, and prepare the result's blocks for it.
+        """Create or reopen a job's output, if there is one, and fit the result's chunks to it.
 
-        Return where the job is to put its blocks, and the numbers of those in the ``first``
-        regions.
+        Return where the job is to put its finished chunks, and the numbers of those that the user
+        asked to have computed first.
         """
         job_result = self._result
         destination: Destination = MemoryDestination(job_result)
@@ -103,22 +107,26 @@ class Request:
 
 
 def needs_store(name: str, value: object, to: object) -> bool:
-    """Return the flag ``name`` as a bool. Refuse True unless the output ``to`` is a Zarr store."""
+    """Return the argument ``name``'s ``value`` as a bool, but refuse True unless ``to`` is Zarr.
+
+    ``to`` is the path of a job's output, or None.
+    """
     if (wanted := checks.flag(name, value)) and (to is None or locate(to).suffix != ".zarr"):
         raise SidrValueError(f"{name}=True needs a Zarr store as its output; end that in .zarr.")
     return wanted
 
 
 def _chosen_chunks(job_result: JobResult) -> dict[Hashable, tuple[int, ...]]:
-    """Return the shape of a chunk for each variable that is a result of ``rechunk``."""
+    """Return the chunk shape of each variable of a job's result that came from ``sidr.rechunk``."""
     arrays = {key: job_result.variables[key].data for key in job_result.block_map.homes}
     return {key: array.chunksize for key, array in arrays.items() if is_asked_for(array)}
 
 
 def _job_result(result: object, regular: bool) -> JobResult:
-    """Return ``result`` wrapped for a job, or raise unless it is lazy and its chunks are known.
+    """Wrap a lazy xarray object, or a filter's result, in the form that a job computes.
 
-    With ``regular``, it is rechunked into blocks of equal size, as a store needs.
+    Raise unless it is backed by Dask and its chunks are known. With ``regular``, it is rechunked
+    into chunks of equal size, as a store needs.
     """
     if isinstance(result, Hits):
         return HitsResult(result)

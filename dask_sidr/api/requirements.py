@@ -46,7 +46,10 @@ def check_groups(operator: str, node: NodeQuery) -> None:
 
 
 def only_grouping(operator: str, node: NodeQuery) -> Grouping:
-    """Return the groups of the one queried dimension. Refuse ``operator`` for more or fewer."""
+    """Return the groups of a query's only grouped dimension.
+
+    If it has several or none, raise an error that names ``operator``.
+    """
     if len(node.groupings) != 1:
         raise SidrValueError(
             f"{operator} works along one dimension, but the query has rules for "

@@ -174,7 +174,11 @@ def _check_timeout(timeout: object) -> None:
 
 
 def _connected(client: object) -> Client:
-    """Return the given, current or embedded client, after checking it and installing the plugin."""
+    """Return a running, synchronous Dask client, with dask_sidr's scheduler plugin installed.
+
+    If ``client`` is None, use the current client or else that of a cluster inside this process,
+    which is started if need be. Raise if the client is of no use.
+    """
     if client is None:
         try:
             client = Client.current()

@@ -16,10 +16,11 @@ from dask_sidr.rules.rule import Grouping, touching
 
 
 def new_bounds(node: NodeQuery, labels: Variables) -> Variables:
-    """Return the bounds variables of a query's result, whose coordinates are ``labels``.
+    """Return the CF bounds variables of a query's result, by name.
 
-    Along a queried dimension, they run from each group's first lower bound to its last upper one.
-    They are left out if the groups are not intervals, or if the bounds are not pairs.
+    ``node`` is the query, and ``labels`` holds the result's coordinates. Along a queried dimension,
+    bounds run from each group's first lower bound to its last upper one. They are left out if the
+    groups are not intervals, or if the bounds are not pairs.
     """
     held, found = named_variables(node.obj), {}
     for name, owner in bounds_owners(node.obj).items():
@@ -40,9 +41,10 @@ def new_bounds(node: NodeQuery, labels: Variables) -> Variables:
 
 
 def _ends(grouping: Grouping, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return a mask of the groups that have cells, and the two outermost cells of each of those.
+    """Return a mask of the non-empty groups, and the positions of each one's two outermost cells.
 
-    The first of the two gives the group's bound in column 0, and the second that in column 1.
+    ``bounds`` has a pair of CF bounds for each input cell. The first of the two cells gives the
+    group's bound in column 0, and the second that in column 1.
     """
     groups = grouping.axis.groups(0, grouping.axis.n_out)
     filled = np.asarray(groups.sizes) > 0
@@ -56,7 +58,10 @@ def _ends(grouping: Grouping, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 
 def _outer_edges(grouping: Grouping, bounds: np.ndarray) -> np.ndarray:
-    """Return the outer pair of bounds of each group. An empty group gets missing values."""
+    """Return a pair of CF bounds for each group, which encloses the ``bounds`` of its cells.
+
+    An empty group gets missing values or, with cftime dates, its own label twice.
+    """
     filled, first, last = _ends(grouping, bounds)
     edges = np.empty((len(filled), 2), bounds.dtype)
     edges[filled] = np.stack([bounds[first, 0], bounds[last, 1]], axis=-1)
@@ -71,10 +76,11 @@ def _outer_edges(grouping: Grouping, bounds: np.ndarray) -> np.ndarray:
 def _edges_across_seam(
     grouping: Grouping, old: np.ndarray, new: np.ndarray, bounds: np.ndarray
 ) -> np.ndarray:
-    """Return the outer pair of bounds of each group of longitudes that jump by 360 degrees.
+    """Return a pair of CF bounds for each group, along longitudes that jump by 360 degrees.
 
     ``old`` and ``bounds`` are the cells' longitudes and bounds, and ``new`` the groups' longitudes.
-    A group that crosses the jump gets bounds around its label, even past 180 or 360 degrees.
+    A group that crosses the jump gets bounds around its own longitude, even past 180 or 360
+    degrees.
     """
     turns = seam_turns(old)
     unwrapped = bounds + 360 * np.round(turns[:, None] + (old[:, None] - bounds) / 360)
@@ -86,5 +92,8 @@ def _edges_across_seam(
 
 
 def _rises(before: np.ndarray, after: np.ndarray) -> bool:
-    """Return whether most of ``after`` is at least ``before``; a longitude may fall at its seam."""
+    """Return whether ``after >= before`` holds for at least half of the elements.
+
+    A majority decides, since ascending longitudes may fall once, as from 180 to -180.
+    """
     return 2 * int(np.count_nonzero(after >= before)) >= len(before)

@@ -15,11 +15,11 @@ _ENTRY = re.compile(r"((?:[^\s:()]+:\s*)+)((?:\([^)]*\)|(?![^\s:()]+:).)*)", re.
 def recorded(
     attrs: Attrs, spec: OperatorSpec, over: Sequence[Grouping], gone: Names, area: Names
 ) -> Attrs:
-    """Return the attributes with the operator ``spec`` added to ``cell_methods`` or ``comment``.
+    """Return ``attrs`` with the operator ``spec`` recorded in CF's ``cell_methods`` or ``comment``.
 
-    ``over`` has the groupings of the reduced dimensions, ``gone`` the input's dimensions and
-    coordinates that the result lacks, and ``area`` the two horizontal dimensions, if they are
-    known.
+    The comment takes what CF has no way to say. ``over`` has the groups of the reduced dimensions,
+    ``gone`` the input's dimensions and coordinates that the result lacks, and ``area`` the two
+    horizontal dimensions, if they are known.
     """
     if not over:
         return attrs
@@ -47,7 +47,9 @@ def _entries(
 ) -> tuple[list[str], list[Hashable]]:
     """Return an operator's new entries of ``cell_methods``, and the dimensions that get none.
 
-    CF allows an entry only for one of its own methods, along "area" or a dimension of the result.
+    An entry is text such as "time: mean". ``over`` has the groups of the reduced dimensions, and
+    ``area`` names the two horizontal ones. CF allows an entry only for one of its own methods,
+    along "area" or a dimension of the result.
     """
     if spec.cell_method is None:
         return [], [grouping.dim for grouping in over]
@@ -73,7 +75,11 @@ def _without_names(methods: str, stale: Collection[str]) -> tuple[str, list[str]
     notes = []
 
     def pruned(entry: re.Match[str]) -> str:
-        """Return one entry without its stale names, and note those in words."""
+        """Return one entry of ``cell_methods``, such as "x: y: mean", without the stale dimensions.
+
+        The result is empty if none is left. A phrase such as "mean over x" is added to the
+        enclosing ``notes`` for those removed.
+        """
         names = entry[1].replace(":", " ").split()
         if lost := [name for name in names if name in stale]:
             notes.append(f"{entry[2].strip()} over {', '.join(lost)}")

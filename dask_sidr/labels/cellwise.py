@@ -27,9 +27,11 @@ from dask_sidr.rules.baselines import by_year
 
 
 def anomalies(node: NodeQuery, baseline: object, standardize: bool) -> Labelled:
-    """Return each cell minus the mean of its group over the region ``baseline``.
+    """Return, lazily, each cell of a query's input minus the mean of its group.
 
-    With ``standardize``, that is divided by the group's standard deviation.
+    The mean is taken over ``baseline``, such as ``{"time": slice("1961", "1990")}``, or over all
+    cells if that is None. With ``standardize``, the difference is divided by the group's standard
+    deviation.
     """
     cells = baseline_cells(node.obj, baseline)
     for each in node.groupings.values():
@@ -46,9 +48,10 @@ def anomalies(node: NodeQuery, baseline: object, standardize: bool) -> Labelled:
 def _anomaly(
     node: NodeQuery, cells: Mapping[Hashable, np.ndarray], standardize: bool, values: xr.Variable
 ) -> xr.Variable:
-    """Return the anomalies of one variable's values.
+    """Return, lazily, each of one variable's ``values`` minus the mean of its group in a query.
 
-    ``cells`` has the positions of the baseline along each dimension that it restricts.
+    ``cells`` has the positions over which the mean is taken, along each dimension that is so
+    restricted. With ``standardize``, the difference is divided by the standard deviation.
     """
     flat = merged(values, node.groupings, node.obj.sizes)
     axes: list[Axis | None] = [None] * flat.ndim
@@ -69,10 +72,10 @@ def _anomaly(
 
 
 def running_sums(node: NodeQuery) -> Labelled:
-    """Return for each cell the sum of its group so far, along the one queried dimension."""
+    """Return the lazy cumulative sum within each group, along a query's one grouped dimension."""
 
     def of_values(values: xr.Variable) -> xr.Variable:
-        """Return the running sums of one variable."""
+        """Return one variable's lazy cumulative sums, which start anew in each group."""
         (along,) = node.groupings.values()
         data, axis = widened(values.data), values.dims.index(along.dim)
         return xr.Variable(values.dims, cumsum_array(data, axis, along.axis, node.budget))
@@ -81,10 +84,11 @@ def running_sums(node: NodeQuery) -> Labelled:
 
 
 def exceedances(node: NodeQuery, quantile: Statistic, baseline: object, below: bool) -> Labelled:
-    """Return the share of its thresholds that each cell is above, or ``below``.
+    """Return, lazily, whether each cell is above its group's quantile, or ``below`` it, as 0 to 1.
 
-    A threshold is the ``quantile`` of the cell's group in the region ``baseline``. A cell outside
-    that region has one threshold, and a cell inside has one for each other year.
+    The groups are those of a `Cycle`, and the ``quantile`` is taken over the period ``baseline``. A
+    cell outside that period has one threshold. A cell inside has one for each other year, which
+    replaces its own in turn, and gets the share of those that it passes.
     """
     cycle, *others = node.groupings.values() or [None]
     if others or cycle is None or cycle.steps is None:
@@ -104,7 +108,7 @@ def exceedances(node: NodeQuery, quantile: Statistic, baseline: object, below: b
     spec = replace(OPERATORS["exceeds"], phrase=phrase)
 
     def of_values(values: xr.Variable) -> xr.Variable:
-        """Return the exceedances of one variable."""
+        """Return, for each cell of one variable, the share of its quantile thresholds it passes."""
         data, axis = widened(values.data), values.dims.index(cycle.dim)
         shares = exceedance_array(data, axis, cells, *years, quantile, below, node.budget)
         return xr.Variable(values.dims, shares)

@@ -28,10 +28,11 @@ Steps = Sequence[tuple[int, Grouping]]
 
 
 def relabelled(name: Hashable, variable: xr.Variable, groupings: Sequence[Grouping]) -> xr.Variable:
-    """Return the coordinate ``name`` of numbers or dates for the groups of these dimensions.
+    """Return the input's coordinate ``name``, of numbers or dates, recomputed for a result's grid.
 
-    Its values are averaged over tiles, longitudes on the circle, and interpolated where cells are
-    repeated. The result is lazy if the coordinate is.
+    ``groupings`` says how its dimensions are divided into groups. Values are averaged over tiles,
+    longitudes on the circle, and interpolated where cells are repeated. The result is lazy if the
+    coordinate is.
     """
     if isinstance(variable.dtype, pd.DatetimeTZDtype):
         # Means are taken in UTC, where no hour is skipped or repeated.
@@ -60,7 +61,10 @@ def relabelled(name: Hashable, variable: xr.Variable, groupings: Sequence[Groupi
 
 
 def _label_dtype(dtype: np.dtype, groupings: Sequence[Grouping]) -> np.dtype:
-    """Return the dtype of new labels: floats for integers, and finer times if cells are divided."""
+    """Return the dtype that a coordinate of type ``dtype`` has on a result's grid.
+
+    Integers and booleans become float64. Times get microseconds or finer if cells are subdivided.
+    """
     if dtype.kind in "mM" and any(grouping.coords == "subdivided" for grouping in groupings):
         return np.promote_types(dtype, f"{dtype.kind}8[us]")
     return np.dtype("f8") if dtype.kind in "biu" else dtype.newbyteorder("=")
@@ -89,9 +93,10 @@ def _of_numbers(steps: Steps, dtype: np.dtype, values: np.ndarray) -> np.ndarray
 
 
 def _tile_sums(values: np.ndarray, number: int, axis: Axis) -> np.ndarray:
-    """Return the sum of ``values`` over each tile of ``axis``, along the array axis ``number``.
+    """Return the sum of ``values`` over each tile, along the array axis ``number``.
 
-    Tiles may overlap, so their cells are gathered a batch at a time, to bound the memory.
+    A tile is a range of neighbouring cells, and ``axis`` lists them. Tiles may overlap, so their
+    cells are gathered a batch at a time, to bound the memory.
     """
     rows = np.moveaxis(values, number, -1)
     sums = np.zeros((*rows.shape[:-1], axis.n_out), values.dtype)
@@ -107,9 +112,10 @@ def _tile_sums(values: np.ndarray, number: int, axis: Axis) -> np.ndarray:
 
 
 def _subdivided(values: np.ndarray, number: int, axis: Axis) -> np.ndarray:
-    """Return the centres of equal parts of each cell, along the array axis ``number``.
+    """Return the coordinate ``values`` of an up-sampled grid: the centres of each cell's parts.
 
-    They are interpolated linearly between the labels ``values``, and extrapolated at the ends.
+    Cells are cut into equal parts along the array axis ``number``, which gets the length
+    ``axis.n_out``. The centres are interpolated linearly, and extrapolated at the ends.
     """
     if axis.n_in < 2:
         return np.repeat(values, axis.n_out, axis=number)
@@ -126,9 +132,11 @@ def _subdivided(values: np.ndarray, number: int, axis: Axis) -> np.ndarray:
 def _of_times(
     steps: Steps, dtype: np.dtype, origin: cftime.datetime | None, values: np.ndarray
 ) -> np.ndarray:
-    """Return dates or durations averaged over tiles and subdivided for repeats.
+    """Return a coordinate of dates or durations for a result's coarser or finer grid.
 
-    For cftime dates, ``origin`` is any one of them. For NumPy's times it is None.
+    ``steps`` pairs each array axis that changes with its groups. Values are averaged over tiles,
+    and interpolated where cells are repeated. For cftime dates, ``origin`` is any one of them. For
+    NumPy's times it is None.
     """
     if origin is not None:
         spans = _of_times(steps, np.dtype("m8[us]"), None, to_spans(values, origin))
@@ -144,7 +152,11 @@ def _of_times(
 
 
 def _on_circle(steps: Steps, dtype: np.dtype, degrees: np.ndarray) -> np.ndarray:
-    """Return new labels for longitudes of several dimensions, averaged as unit vectors."""
+    """Return multidimensional longitudes averaged or interpolated to a result's grid.
+
+    They are treated as unit vectors, so a jump of 360 degrees does no harm. ``steps`` pairs each
+    array axis that changes with its groups.
+    """
     points = np.exp(1j * np.radians(degrees, dtype="f8"))
     angles = np.angle(_of_numbers(steps, points.dtype, points), deg=True)
     return _wrapped(angles, degrees).astype(dtype)
@@ -175,9 +187,10 @@ def seam_turns(degrees: np.ndarray) -> np.ndarray:
 
 
 def _across_seam(steps: Steps, dtype: np.dtype, degrees: np.ndarray) -> np.ndarray:
-    """Return new labels for 1-d longitudes, which may jump by 360 degrees.
+    """Return 1-d longitudes, which may jump by 360 degrees, for a result's coarser or finer grid.
 
-    They are those of ``coarsen``, except for groups with cells on both sides of such a jump.
+    ``steps`` pairs the array's axis with its groups. Means are those of ``coarsen``, except that a
+    group with cells on both sides of such a jump is unwrapped first.
     """
     plain, turns = _of_numbers(steps, dtype, degrees), seam_turns(degrees)
     if not np.nan_to_num(turns).any():

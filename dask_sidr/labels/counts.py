@@ -20,8 +20,9 @@ def with_default_count(
 ) -> Statistic:
     """Return the statistic with the ``min_count`` and ``skipna`` that its groups imply.
 
-    Unless the user gave a count, a rolling window needs all its cells to be valid. ``over`` has the
-    groupings of the reduced dimensions, and ``dtype`` is that of the input.
+    ``min_count`` is the fewest valid cells for which a group gives a value. Unless the user gave
+    one, a rolling window needs all its cells. ``over`` has the groups of the reduced dimensions,
+    and ``dtype`` is that of the input.
     """
     spec = OPERATORS[statistic.name]
     if spec.consecutive:
@@ -44,9 +45,9 @@ def with_default_count(
 
 
 def with_valid_weight(statistic: Statistic, over: Sequence[Grouping]) -> Statistic:
-    """Return the statistic with the share of each group's weight that must be valid.
+    """Return the statistic with ``min_valid``, the share of a group's weight that must be valid.
 
-    That is the largest ``min_valid`` of any `Weights` among the groupings ``over``. Under such
+    That is the largest ``min_valid`` of any `Weights` that made the groups ``over``. Under such
     weights a position with no valid cell is NaN, so a sum also gets ``min_count=1``. Without any,
     the statistic is returned as it is.
     """
@@ -62,9 +63,10 @@ def with_valid_weight(statistic: Statistic, over: Sequence[Grouping]) -> Statist
 def without_cut_windows(
     result: xr.Variable, statistic: Statistic, over: Sequence[Grouping]
 ) -> xr.Variable:
-    """Return the result with NaN for rolling windows that hang over an end of the axis.
+    """Return ``result`` with NaN for rolling windows that hang over an end of their dimension.
 
-    This is needed only where groups differ in size, so that no one ``min_count`` rules those out.
+    This is done only if the user gave no ``min_count`` and the groups ``over`` also differ in size
+    otherwise, so that no one default count rules those windows out.
     """
     if _takes_default(statistic, over) and not _even(over):
         for each in _windows(over):
@@ -80,11 +82,17 @@ def _takes_default(statistic: Statistic, over: Sequence[Grouping]) -> bool:
 
 
 def _windows(over: Sequence[Grouping]) -> list[Grouping]:
-    """Return the rolling windows that need several valid cells. Those of a duration need one."""
+    """Return those of the groupings ``over`` that are rolling windows of two or more cells.
+
+    Windows of a duration are left out, since they need only one valid cell.
+    """
     return [each for each in over if (each.window_cells or 0) > 1]
 
 
 def _even(over: Sequence[Grouping]) -> bool:
-    """Return whether all groups have one size, apart from windows that an end cuts off."""
+    """Return whether, along each grouped dimension, all groups have the same number of cells.
+
+    Rolling windows of a number of cells count as even, though the dimension's ends cut some off.
+    """
     windows = _windows(over)
     return all(each.axis.smallest == each.axis.largest for each in over if each not in windows)

@@ -18,9 +18,10 @@ _AXIS_OF_WORD = {
 
 
 def directions(obj: Labelled, dims: Sequence[Hashable]) -> GridChange:
-    """Return which of the ``dims`` of an array in ``obj`` are time, and which horizontal.
+    """Tell from names and attributes which dimensions of ``obj`` are time, and which horizontal.
 
-    The answer is a `GridChange` in which no dimension has changed yet.
+    ``dims`` are those of one array in ``obj``. The answer is a `GridChange`, the record used to
+    correct grid attributes, in which no dimension is marked as changed yet.
     """
     coords = obj.coords.variables
     axes = {dim: {_cf_axis(dim, None)} for dim in obj.sizes}
@@ -31,7 +32,7 @@ def directions(obj: Labelled, dims: Sequence[Hashable]) -> GridChange:
     times = tuple(dim for dim, found in axes.items() if "T" in found)
 
     def rank(dim: Hashable) -> tuple[bool, bool, bool, int]:
-        """Return a sort key that puts X first, then Y, then other dimensions, and time last."""
+        """Return a dimension's sort key, which puts X first, then Y, then others, and time last."""
         own = _cf_axis(dim, coords.get(dim))
         return dim in times, not axes[dim] & {"X", "Y"}, own == "Y", -dims.index(dim)
 
@@ -41,7 +42,10 @@ def directions(obj: Labelled, dims: Sequence[Hashable]) -> GridChange:
 
 
 def _cf_axis(name: Hashable, variable: xr.Variable | None) -> str | None:
-    """Return "X", "Y" or "T" if a coordinate's values, attributes or name tell, or else None."""
+    """Return a coordinate's CF axis, "X", "Y" or "T", or None if it shows no sign of being one.
+
+    Its values, its attributes and its name are looked at. With no ``variable``, only the name is.
+    """
     # Lazy objects are not computed to see whether they are dates.
     lazy_objects = variable is not None and variable.dtype == object and variable.chunks
     if variable is not None and not lazy_objects and holds_times(variable):

@@ -36,7 +36,7 @@ _UNTRUE = (
 
 
 def events_of(node: NodeQuery, statistic: Statistic, times: xr.DataArray) -> Hits:
-    """Return a lazy table of the runs of true cells in a query's DataArray.
+    """Return a lazy table with a row for each run of consecutive true cells in a query's DataArray.
 
     ``statistic`` says which runs count, and has any array to summarise over each. ``times`` has the
     labels of the queried dimension, from which starts and ends are taken.
@@ -79,14 +79,22 @@ def events_of(node: NodeQuery, statistic: Statistic, times: xr.DataArray) -> Hit
 
 
 class EventLabels(HitLabels):
-    """Turns records of events into a Dataset along ``event``. It holds none of the data."""
+    """Turns the computed records of events (runs of true cells) into a Dataset along ``event``.
+
+    It holds only coordinates and attributes, and none of the data.
+    """
 
     dim = "event"
 
     def __init__(
         self, grid: xr.DataArray, grouped: Hashable, times: xr.Variable, of: xr.DataArray | None
     ) -> None:
-        """Keep the ``grid`` of groups, which lie along ``grouped``, and the columns' metadata."""
+        """Keep the coordinates and attributes with which a table of events will be labelled.
+
+        ``grid`` has the input's coordinates, except that the searched dimension has become
+        ``grouped``, with one position for each group. ``times`` has that dimension's own labels,
+        and ``of`` is any array to summarise over each event. Raise if a column's name is taken.
+        """
         super().__init__(grid)
         self._grouped, self._times = grouped, times
         units = {key: times.attrs[key] for key in times.attrs.keys() & {"units", "calendar"}}
@@ -112,18 +120,29 @@ class EventLabels(HitLabels):
         return tokenize(super().__dask_tokenize__(), self._times, self._attrs)
 
     def sort_keys(self, records: Records) -> list[np.ndarray]:
-        """Return the keys by which events are ordered: their series, and then their start."""
+        """Return arrays by which to sort these records of events, the main key first.
+
+        They are the positions along each dimension that was not searched, and then the events'
+        starts.
+        """
         cells = self._cells(records["index"])
         return [*(at for dim, at in cells.items() if dim != self._grouped), records["start"]]
 
     def sample(self, dtype: np.dtype) -> xr.Dataset:
-        """Return made-up events with every label and time, from which a writer picks encodings."""
+        """Return a table of made-up events in which every coordinate label and time occurs.
+
+        A writer picks the output's encodings from it. ``dtype`` is that of the computed records.
+        """
         records = self._sample_records(dtype, self._times.size)
         records["start"], records["length"] = np.arange(len(records)) % self._times.size, 1
         return self([records])
 
     def __call__(self, parts: list[np.ndarray]) -> xr.Dataset:
-        """Return the events in these record arrays, series by series and in order within each."""
+        """Return a Dataset along ``event`` from computed record arrays of runs of true cells.
+
+        Each event gets its start, end, length, any statistics and its coordinates. They are sorted
+        by position along the other dimensions, and then by start.
+        """
         names = ["index", *(name for name in self._attrs if name != "end")]
         found = {
             name: np.concatenate([np.empty(0, np.int64), *(part[name] for part in flatten(parts))])

@@ -25,9 +25,10 @@ from dask_sidr.rules.rule import Grouping, flat_dims
 
 
 def expanded(node: NodeQuery, stat: object) -> Labelled:
-    """Return ``stat`` on the grid of a query's input, so that each cell has its group's value.
+    """Broadcast ``stat``, which has one value for each group, to the cells of a query's input.
 
-    The result is lazy, and is a DataArray or a Dataset, as ``stat`` is.
+    Each cell gets its own group's value. The result is lazy, and is a DataArray or a Dataset, as
+    ``stat`` is.
     """
     if not isinstance(stat, Labelled):
         raise SidrTypeError(
@@ -54,10 +55,11 @@ def expanded(node: NodeQuery, stat: object) -> Labelled:
 
 
 def _grid_dims(node: NodeQuery, stat: xr.DataArray) -> Sequence[Hashable]:
-    """Return the dimensions of the input to spread a statistic over.
+    """Return the dimensions of a query's input to which the per-group ``stat`` is broadcast.
 
     They are those of a DataArray, or of a Dataset's variable with the statistic's name. Otherwise
-    they are the grouped ones and the statistic's own, in the order of the widest variable.
+    they are the grouped ones and the statistic's own, in the order of the variable with the most
+    dimensions.
     """
     name = node.obj.name if isinstance(node.obj, xr.DataArray) else stat.name
     if name in node.inputs:
@@ -68,7 +70,7 @@ def _grid_dims(node: NodeQuery, stat: xr.DataArray) -> Sequence[Hashable]:
 
 
 def _expanded(node: NodeQuery, labels: Variables, stat: xr.DataArray) -> xr.DataArray:
-    """Return one array ``stat`` spread over the cells of a query's input.
+    """Return a lazy array on a query's input grid, where each cell has its group's ``stat``.
 
     ``labels`` holds the coordinates that a result of the query would have. Dimensions that only the
     statistic has, such as ``quantile``, come last.
@@ -111,9 +113,10 @@ def _expanded(node: NodeQuery, labels: Variables, stat: xr.DataArray) -> xr.Data
 
 
 def _with_parts_joined(stat: xr.DataArray, grouping: Grouping) -> xr.DataArray:
-    """Return the statistic of a two-part cycle, such as month by hour, along one dimension.
+    """Flatten the two dimensions of a climatology, such as month and hour, into one.
 
-    That dimension has the first part's name, and one position for each of the grouping's groups.
+    That dimension has the first one's name, and one position for each group of ``grouping``. Raise
+    if ``stat`` lacks an index for either.
     """
     parts = tuple(grouping.labels)
     if not set(parts) <= set(stat.indexes):
@@ -129,10 +132,12 @@ def _with_parts_joined(stat: xr.DataArray, grouping: Grouping) -> xr.DataArray:
 def _positions(
     node: NodeQuery, dims: Sequence[Hashable], labels: Variables, stat: xr.DataArray
 ) -> Positions:
-    """Return, by dimension, where each group or ungrouped cell lies in the statistic, or -1.
+    """Match a query's groups to ``stat`` by label, and return their indexes in it, by dimension.
 
-    A dimension is left out if the positions are the same in both. Raise if the statistic is not of
-    these groups.
+    Along those of the input's ``dims`` that are not grouped, cells are matched instead. ``labels``
+    holds the coordinates that a result of the query would have. No match gives -1, and a dimension
+    is left out if the positions are the same in both. Raise if the statistic is not of these
+    groups.
     """
     sizes = {dim: node.obj.sizes[dim] for dim in dims if dim not in node.groupings}
     grouped = [
@@ -168,9 +173,10 @@ def _positions(
 
 
 def _lookup(node: NodeQuery, dim: Hashable, stat: xr.DataArray, found: Positions) -> Lookup:
-    """Return where in the statistic each of the input's cells along ``dim`` finds its value.
+    """Return the index into the per-group ``stat`` for each position of the input's ``dim``.
 
-    ``found`` has the statistic's positions of the groups, and of the cells of other dimensions.
+    ``found`` has, by dimension, where the query's groups or ungrouped cells lie in ``stat``. If
+    ``stat`` does not vary along ``dim``, the result only says to broadcast it.
     """
     length, grouping = node.obj.sizes[dim], node.groupings.get(dim)
     if grouping is None and dim in stat.dims:

@@ -33,10 +33,13 @@ from dask_sidr.rules.weights import Weights
 
 
 class Frame:
-    """The coordinates and other variables of a result, among which its statistics are put."""
+    """The coordinates and untouched variables of a query's result, to which values are added."""
 
     def __init__(self, node: NodeQuery, per_cell: bool = False) -> None:
-        """Label a result with one position for each group or, with ``per_cell``, for each cell."""
+        """Work out the dimensions, coordinates and untouched variables of a query's result.
+
+        The result has one position for each group or, with ``per_cell``, for each input cell.
+        """
         self.node = node
         # The result's dimensions, its coordinates, and its data variables that are no statistics.
         self.dims = set(node.obj.sizes)
@@ -50,7 +53,10 @@ class Frame:
             self._label_groups(node.groupings)
 
     def _label_groups(self, groupings: Groupings) -> None:
-        """Compute the coordinates and bounds of the groups, and drop those that cannot be."""
+        """Replace the input's coordinates and bounds, held here, by those of the result's groups.
+
+        Those that cannot be computed for groups are dropped, and any that the rules make are added.
+        """
         bounds = bounds_owners(self.node.obj)
         new = _new_labels({n: v for n, v in self.coords.items() if n not in bounds}, groupings)
         for measure in measures_of(self.node.inputs.values()) & new.keys():
@@ -73,7 +79,7 @@ class Frame:
 
     @property
     def names(self) -> set[Hashable]:
-        """Return the names of the result's coordinates and of the variables that pass through."""
+        """Return the names of the result's coordinates and of its data variables not reduced."""
         return {*self.coords, *self.others}
 
     @property
@@ -129,10 +135,10 @@ class Frame:
         new: xr.Variable,
         operand: xr.DataArray | None = None,
     ) -> xr.Variable:
-        """Return ``new``, an operator's result for the variable ``old``, with true metadata.
+        """Return ``new``, an operator's result for the variable ``old``, with attributes added.
 
         The attributes and the encoding are those of ``old``, corrected for the operator ``spec``,
-        for its second array ``operand`` and for the result's grid.
+        for its second array ``operand``, such as weights, and for the result's grid.
         """
         dims = dict.fromkeys([*old.dims, *(() if operand is None else operand.dims)])
         over = [self.node.groupings[dim] for dim in dims if dim in self.node.groupings]
@@ -148,9 +154,10 @@ class Frame:
         return variable
 
     def filled(self, statistics: Variables) -> Labelled:
-        """Return the result as a DataArray or Dataset like the input.
+        """Assemble a query's result from its coordinates and the computed variables ``statistics``.
 
-        ``statistics`` has one variable for each of the input's, under that one's name.
+        ``statistics`` has one variable for each of the input's, under that one's name. The result
+        is a DataArray or a Dataset, as the input is.
         """
         if isinstance(self.node.obj, xr.Dataset):
             return self.dataset({name: {name: each} for name, each in statistics.items()})
@@ -160,9 +167,10 @@ class Frame:
         return self._on_targets(result)
 
     def dataset(self, statistics: Mapping[Hashable, Variables]) -> xr.Dataset:
-        """Return the result as a Dataset, in which each input variable gives way to its results.
+        """Assemble a query's result as a Dataset, with several results for each input variable.
 
         ``statistics`` maps the name of each input variable to its results, by their own names.
+        Variables that the query does not touch are kept.
         """
         obj, variables = self.node.obj, Variables()
         for name in data_variables(obj):
@@ -186,13 +194,13 @@ class Frame:
         return result
 
     def _on_targets(self, result: SameKind) -> SameKind:
-        """Return the result with the bounds and grid mappings of the grids that weights lead to."""
+        """Return ``result`` with the bounds and grid mapping of any `Weights`' target grid."""
         for weights in self._targets:
             result = on_target(result, weights, self._grid.area)
         return result
 
     def _passed_through(self, variable: xr.Variable) -> xr.Variable:
-        """Return a copy of a variable that is no statistic, for the result.
+        """Return a shallow copy of a coordinate or an unreduced variable, to put in the result.
 
         A scalar may be a grid mapping, so its attributes are corrected for the new grid.
         """
@@ -213,16 +221,21 @@ class Frame:
 
 
 def _rename_as_mean(labels: xr.Variable) -> None:
-    """Rename averaged cell areas or volumes in place, since they do not measure the new cells."""
+    """Change the attributes of averaged cell areas or volumes, in place, to call them means.
+
+    They do not measure the new cells, so ``standard_name`` and ``cell_methods`` go, and
+    ``long_name`` becomes "mean of the input's ...".
+    """
     name = labels.attrs.pop("standard_name", "cell measure").replace("_", " ")
     labels.attrs["long_name"] = f"mean of the input's {labels.attrs.get('long_name', name)}"
     labels.attrs.pop("cell_methods", None)
 
 
 def _extents(statistic: Statistic, known: Collection[Hashable]) -> dict[Hashable, object]:
-    """Return, for each dimension that a statistic adds, what another must agree in to share it.
+    """Return each dimension that a statistic adds, with a value that sums up its length and labels.
 
-    A second array, such as weights, adds those of its dimensions that are not ``known``.
+    Two statistics can share such a dimension, as ``quantile``, only if those values are equal. A
+    second array, such as weights, adds those of its dimensions that are not ``known``.
     """
     if (operand := statistic.operand) is not None:
         return {dim: operand[dim].values.tolist() for dim in operand.dims if dim not in known}
@@ -261,7 +274,10 @@ def _new_labels(coords: Variables, groupings: Groupings) -> Variables:
 
 
 def _bin_labels(old: xr.Variable, labels: xr.Variable) -> xr.Variable:
-    """Return the ``labels`` of calendar bins, with the metadata of the input's times ``old``."""
+    """Return the time coordinate of a resampled result: its bins' ``labels``, with metadata.
+
+    The attributes and the encoding come from the input's time coordinate ``old``.
+    """
     zoned = isinstance(old.dtype, pd.DatetimeTZDtype)
     new = like(old, old.dims, pd.DatetimeIndex(labels.data) if zoned else labels.data)
     # A bin's label names its period, wherever the input's stamps lay in theirs.

@@ -25,9 +25,10 @@ def gather_variable(
     statistic: Statistic,
     others: Sequence[NodeQuery],
 ) -> xr.Variable:
-    """Return the lazy result of a user's function for the ``values`` of the variable ``name``.
+    """Return the lazy result of calling a user's function on each whole group of one variable.
 
-    With each group of those, the function gets the same group of each of the queries ``others``.
+    ``values`` are those of the variable ``name`` of the query ``node``, and ``statistic`` holds the
+    function. It also gets the same group of each of the queries ``others``.
     """
     flat, on_grid = (
         merged(values, node.groupings, node.obj.sizes),
@@ -46,7 +47,10 @@ def gather_variable(
 
 
 def group_names(node: NodeQuery, dims: Sequence[Hashable]) -> GroupNames:
-    """Return the labels of the groups of an input variable that has these dimensions."""
+    """Return the labels with which an error in a user's function can name the group at fault.
+
+    They are listed by axis number, for a variable of the query's input that has these ``dims``.
+    """
     return GroupNames(
         {
             a: group_labels(node, dim)

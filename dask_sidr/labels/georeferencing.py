@@ -57,18 +57,20 @@ class GridChange(NamedTuple):
 
     @property
     def plane(self) -> list[Hashable]:
-        """Return the dimensions of an image's columns and rows, unless they are time."""
+        """Return the dimensions that are the grid's columns and rows (x, y), leaving out time."""
         return [dim for dim in self.image[:2] if dim not in self.times]
 
     @property
     def changes_area(self) -> bool:
-        """Return whether the columns or the rows get new cells."""
+        """Return whether a result has other cells than its input along x or y (columns, rows)."""
         return any(dim in self.changed for dim in self.plane)
 
     def corrected(self, old: Attrs) -> Attrs:
-        """Return attributes with those about the grid corrected for the new one, or else dropped.
+        """Return a copy of attributes, with those that describe the grid corrected for a result.
 
-        They may be those of a statistic, of a grid mapping or of a Dataset.
+        Affine transforms and FITS WCS cards are rescaled if they can be, and else dropped. Extents
+        and resolutions that no longer hold are dropped. The attributes may be those of a statistic,
+        of a grid mapping or of a Dataset.
         """
         attrs = self._with_wcs(dict(old))
         if self.changed.keys() & self.times:
@@ -88,9 +90,10 @@ class GridChange(NamedTuple):
         return without(attrs, _OF_AREA)
 
     def _rescaled(self, key: str, numbers: np.ndarray) -> np.ndarray | None:
-        """Return the new grid's resolution or affine transform, from the old attribute ``key``.
+        """Return a resolution or an affine transform, rescaled from the input's grid to a result's.
 
-        Return None if the new grid is uneven, or if the old numbers do not describe the input.
+        ``key`` is the attribute's name, and ``numbers`` its old value. Return None if the new grid
+        is uneven, or if the old numbers do not describe the input.
         """
         spacings = [self.changed.get(dim, (0, 1)) for dim in self.plane]
         lengths = (2,) if key == "res" else (6, 9)

@@ -50,16 +50,20 @@ class Hits(DaskMethodsMixin):
     __dask_scheduler__ = staticmethod(da.Array.__dask_scheduler__)
 
     def __init__(self, blocks: da.Array, label: HitLabels, as_records: bool = False) -> None:
-        """Wrap a filter's chunks. With ``as_records``, Dask computes them to a plain list."""
+        """Wrap a Dask array whose chunks list the cells that pass a filter, or a query's events.
+
+        ``label`` turns the computed chunks into a Dataset. With ``as_records``, Dask computes them
+        to a plain list of record arrays instead.
+        """
         self._blocks = blocks
         self._label = label
         self._finish = list if as_records else label
 
     @property
     def _grid(self) -> xr.DataArray:
-        """Return the chunks as a DataArray on the input's grid, to find those of a region.
+        """Return the Dask array behind this sparse result as a DataArray on the input's grid.
 
-        The array is only for looking up labels and chunks, and cannot be computed.
+        It serves only to look up labels and chunks, as those of a region, and cannot be computed.
         """
         label = self._label
         return xr.DataArray(self._blocks, label.coords, tuple(label.sizes), name=label.name)
@@ -70,13 +74,16 @@ class Hits(DaskMethodsMixin):
         return f"<dask_sidr.Hits of {self._label.name!r} ({sizes}); call compute() for the cells>"
 
     def compute(self, **kwargs: Any) -> xr.Dataset:
-        """Compute the hits and return them as a Dataset. It takes ``dask.compute``'s options."""
+        """Compute the cells that pass the filter, or the events, and return them as a Dataset.
+
+        Keywords are passed to ``dask.compute``.
+        """
         # Coordinates take several times the bytes of positions, so the client adds them itself.
         (records,) = dask.compute(Hits(self._blocks, self._label, as_records=True), **kwargs)
         return self._label(records)
 
     def __dask_graph__(self) -> Graph:
-        """Return the task graph of the filter's chunks."""
+        """Return the task graph that computes this sparse result's chunks."""
         return self._blocks.__dask_graph__()
 
     def __dask_layers__(self) -> Sequence[str]:
@@ -84,7 +91,7 @@ class Hits(DaskMethodsMixin):
         return self._blocks.__dask_layers__()
 
     def __dask_keys__(self) -> NestedKeys:
-        """Return the keys of the filter's chunks, nested as those of an array."""
+        """Return the Dask keys of this sparse result's chunks, nested as those of an array."""
         return self._blocks.__dask_keys__()
 
     def __dask_tokenize__(self) -> tuple[str, str]:
@@ -92,11 +99,14 @@ class Hits(DaskMethodsMixin):
         return self._blocks.name, tokenize(self._finish)
 
     def __dask_postcompute__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
-        """Return the function, and its arguments, that makes the result of the computed chunks."""
+        """Return the function, and its arguments, that Dask calls on the computed chunks.
+
+        It joins them into a labelled Dataset or, if plain records were asked for, a list.
+        """
         return self._finish, ()
 
     def __dask_postpersist__(self) -> tuple[Callable[..., Hits], tuple[object, ...]]:
-        """Return the function, and its arguments, that makes hits of a persisted graph."""
+        """Return the function, and its arguments, that rebuilds this collection after persist."""
         return _persisted, (self._label, *self._blocks.__dask_postpersist__())
 
 
@@ -107,12 +117,18 @@ def _persisted(
     args: tuple[object, ...],
     **options: object,
 ) -> Hits:
-    """Return hits whose chunks are the Dask array that ``rebuild`` makes of a persisted graph."""
+    """Rebuild a filter's lazy result, a `Hits`, from its persisted ``graph``.
+
+    ``rebuild`` and ``args`` come from the ``__dask_postpersist__`` of the Dask array inside it.
+    """
     return Hits(rebuild(graph, *args, **options), label)
 
 
 class HitLabels:
-    """Turns lists of flat positions and values into a Dataset. It holds none of the data."""
+    """Turns the flat indexes and values of the cells that pass a filter into a Dataset.
+
+    It holds only coordinates and attributes, and none of the data.
+    """
 
     dim = "hit"
 
@@ -130,14 +146,14 @@ class HitLabels:
         relink(self.no_value, at_hit, self.coords, self._no_grid)
 
     def __dask_tokenize__(self) -> str:
-        """Return a hash of all the labels and attributes that the hits will get."""
+        """Return a hash of the labels and attributes that a filter's computed result will get."""
         return tokenize(self.name, self.sizes, self.coords.to_dataset(), self.no_value)
 
     def __call__(self, parts: list[np.ndarray]) -> xr.Dataset:
-        """Return a Dataset along ``hit`` from record arrays of flat indexes and values.
+        """Return the cells that pass a filter as a Dataset along ``hit``.
 
-        The list of ``parts`` may be nested, as Dask's chunks are. The hits are put in row-major
-        order, and each gets every coordinate of its cell.
+        ``parts`` holds record arrays of flat indexes and values, and may be nested, as Dask's
+        chunks are. The cells are put in row-major order, and each gets all its coordinates.
         """
         index = np.concatenate([np.empty(0, np.int64), *(part["index"] for part in flatten(parts))])
         values = np.concatenate([self.no_value.values, *(part["value"] for part in flatten(parts))])
@@ -157,11 +173,18 @@ class HitLabels:
         return list(self._cells(records["index"]).values()) or [records["index"]]
 
     def sample(self, dtype: np.dtype) -> xr.Dataset:
-        """Return made-up hits in which every label occurs, from which a writer picks encodings."""
+        """Return a made-up result of a filter, in which every coordinate label occurs.
+
+        A writer picks the output's encodings from it. ``dtype`` is that of the computed records.
+        """
         return self([self._sample_records(dtype, 1)])
 
     def _sample_records(self, dtype: np.dtype, least: int) -> np.ndarray:
-        """Return at least ``least`` blank records, which lie along the diagonals of the grid."""
+        """Return made-up records of cells, in which every position of every dimension occurs.
+
+        Only their flat "index" is set, to cells along the grid's diagonal. There are at least
+        ``least``, or none if that is 0 or the grid is empty.
+        """
         shape = tuple(self.sizes.values())
         records = np.zeros(max([least, *shape]) if least and all(shape) else 0, dtype)
         if shape and len(records):
@@ -170,7 +193,7 @@ class HitLabels:
         return records
 
     def _cells(self, index: np.ndarray) -> dict[Hashable, np.ndarray]:
-        """Return the positions along each dimension of the cells with these flat positions."""
+        """Unravel flat indexes into the filtered array, and return the positions by dimension."""
         return dict(zip(self.sizes, unravelled(index, tuple(self.sizes.values())), strict=True))
 
     def _coords_at(
@@ -197,7 +220,7 @@ class HitLabels:
 
     @cached_property
     def _loaded_coords(self) -> dict[Hashable, xr.Variable]:
-        """Return the input's coordinates in memory, with the metadata that they get along hits."""
+        """Return the input's coordinates in memory, with metadata fit for scattered cells."""
         found = {}
         for name, old in self.coords.variables.items():
             zoned = old.ndim and isinstance(old.dtype, pd.DatetimeTZDtype)

@@ -20,15 +20,18 @@ Labels: TypeAlias = pd.Index | int
 
 
 def in_region(axis: Labels, label: object) -> np.ndarray:
-    """Return the positions that a label, a list or a slice selects, as a 1-d array."""
+    """Return the positions that a label, a list or a slice selects along a dimension, as 1-d.
+
+    ``axis`` is the dimension's index, or its length if it has none. No match gives an empty array.
+    """
     return positions_of(axis, label).ravel()
 
 
 def positions_of(axis: Labels, label: object) -> np.ndarray:
     """Return the positions that ``sel`` finds for a label, a list or a slice, or none if it fails.
 
-    A single label gives a 0-d array. On descending labels, a slice may have its ends in either
-    order.
+    ``axis`` is the dimension's index, or its length if it has none. A single label gives a 0-d
+    array. On descending labels, a slice may have its ends in either order.
     """
     positions = xr.DataArray(np.arange(axis if isinstance(axis, int) else len(axis)), dims="axis")
     if isinstance(axis, pd.MultiIndex):
@@ -61,9 +64,10 @@ def no_match(
 
 
 def baseline_cells(obj: Labelled, baseline: object) -> dict[Hashable, np.ndarray]:
-    """Return the ascending positions that an anomaly's baseline selects, by dimension.
+    """Return the ascending positions in ``obj`` of a reference period or region, by dimension.
 
     ``baseline`` maps dimensions or 1-d coordinates to labels or slices. None gives an empty dict.
+    Raise if it selects nothing.
     """
     if baseline is None:
         return {}

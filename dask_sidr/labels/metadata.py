@@ -51,7 +51,10 @@ def like(
 
 
 def unfilled(labels: xr.Variable) -> xr.Variable:
-    """Mark new labels so that xarray writes no ``_FillValue``, which CF forbids; return them."""
+    """Set a coordinate's encoding in place so that xarray adds no ``_FillValue``, and return it.
+
+    CF forbids that attribute on coordinates.
+    """
     stored = np.dtype(labels.encoding.get("dtype", "f8" if labels.dtype.kind == "f" else "i8"))
     if stored.kind == "f" and "_FillValue" not in labels.attrs:
         labels.encoding["_FillValue"] = None

@@ -49,7 +49,7 @@ class NodeQuery:
         }
 
     def usable(self, operators: Collection[str]) -> Variables:
-        """Return those of the `inputs` that all these operators can take.
+        """Return, by name, the queried variables whose dtype all the named operators can take.
 
         Warn about the others, or raise an error if no variable is left.
         """

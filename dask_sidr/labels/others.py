@@ -21,10 +21,11 @@ from dask_sidr.rules.alignment import aligned
 def other_values(
     node: NodeQuery, other: NodeQuery, name: Hashable, sizes: Mapping[Hashable, int]
 ) -> np.ndarray | da.Array:
-    """Return the values of another query that go with the input's variable ``name``.
+    """Return the data of the query ``other``, aligned with the variable ``name`` of query ``node``.
 
-    They get the dimensions of that variable, whose ``sizes`` are those after its maps of labels
-    are flattened. Along the dimensions that are not queried, they are reordered to match it.
+    This lets a user's function get matching groups of both. The data get that variable's
+    dimensions, whose ``sizes`` are those after any that are grouped jointly have been flattened.
+    Along the dimensions that are not queried, they are reordered to match it.
     """
     obj = other.obj
     if isinstance(obj, xr.Dataset) and name not in obj.data_vars:
@@ -51,9 +52,9 @@ def other_values(
 
 
 def check_same_groups(node: NodeQuery, other: NodeQuery) -> None:
-    """Refuse another query unless it groups the same dimensions under the same labels.
+    """Raise unless two queries group the same dimensions into groups with the same labels.
 
-    Also refuse one that has `Weights`, which a user's function would ignore.
+    Also raise if ``other`` has `Weights`, which a user's function would ignore.
     """
     if any(each.weights for each in other.groupings.values()):
         require_matrix("a further query")
@@ -74,9 +75,10 @@ def check_same_groups(node: NodeQuery, other: NodeQuery) -> None:
 
 
 def group_labels(node: NodeQuery, dim: Hashable) -> pd.Index:
-    """Return the labels of a dimension's groups, under its new name, or else their positions.
+    """Return an index with a label for each group that a query makes of the dimension ``dim``.
 
-    A dimension that has no rule keeps the labels of its cells.
+    The index is named as in the result, and holds positions if the groups have no labels. A
+    dimension that is not grouped keeps the labels of its cells.
     """
     obj, grouping = node.obj, node.groupings.get(dim)
     if grouping is None or grouping.coords == "kept":

@@ -20,8 +20,9 @@ _YEAR = pd.Timedelta(days=360)
 def check_days(what: str, ours: Mapping[Hashable, str], theirs: Mapping[Hashable, str]) -> None:
     """Raise if two ``dayofyear`` coordinates give different dates the same number.
 
-    ``ours`` and ``theirs`` are the attributes of the query's coordinate and of that of ``what``.
-    Nothing is refused unless both record their calendar and their treatment of leap days.
+    ``ours`` and ``theirs`` are the attributes of a query's coordinate and of another array's, which
+    the error calls ``what``. Nothing is refused unless both record their calendar and their
+    treatment of leap days.
     """
     recorded = all(key in attrs for key in _CYCLE_KEYS for attrs in (ours, theirs))
     if recorded and _numbering(ours) != _numbering(theirs):
@@ -37,7 +38,10 @@ def check_days(what: str, ours: Mapping[Hashable, str], theirs: Mapping[Hashable
 
 
 def _numbering(attrs: Mapping[Hashable, str]) -> str:
-    """Return the calendar whose days of the year a ``dayofyear`` coordinate's numbers follow."""
+    """Return the calendar whose days of the year a ``dayofyear`` coordinate's numbers follow.
+
+    ``attrs`` are that coordinate's. Calendars that number their days alike give the same name.
+    """
     calendar = attrs["cycle_calendar"]
     if attrs["cycle_leap"] == "date" and calendar != "360_day":
         return "all_leap"
@@ -47,10 +51,11 @@ def _numbering(attrs: Mapping[Hashable, str]) -> str:
 def check_frequency(
     dim: Hashable, ours: pd.Index, theirs: pd.Index, found: np.ndarray, cells: pd.Index
 ) -> None:
-    """Refuse a statistic of longer or shorter bins than ours, some of which share our labels.
+    """Raise if a statistic given to ``expand`` seems to have longer or shorter bins than the query.
 
-    ``found`` has the position of each of our labels among theirs, or -1. ``cells`` has the labels
-    of the input.
+    Monthly and yearly bins, for example, share some labels. ``ours`` and ``theirs`` label the bins
+    of the query and of the statistic, and ``found`` has the position of each of ours among theirs,
+    or -1. ``cells`` has the labels of the input.
     """
     if not (found >= 0).any() or not ours.is_monotonic_increasing:
         return
@@ -74,10 +79,11 @@ def check_frequency(
 
 
 def _is_one_of_our_bins(ours: pd.Index, theirs: pd.Index) -> bool:
-    """Return whether a statistic's labels ``theirs`` may be a single one of the bins ``ours``.
+    """Return whether a statistic's time labels ``theirs`` may be just one of a query's ``ours``.
 
-    A lone label may if it records our frequency. If it records none, it is trusted only for bins of
-    a year or more, since the statistic of a year could otherwise pass for that of its January.
+    A lone label may if it records the same frequency. If it records none, it is trusted only for
+    bins of a year or more, since the statistic of a year could otherwise pass for that of its
+    January.
     """
     if len(theirs) > 1 or not isinstance(ours, pd.DatetimeIndex | xr.CFTimeIndex):
         return False
@@ -87,10 +93,11 @@ def _is_one_of_our_bins(ours: pd.Index, theirs: pd.Index) -> bool:
 
 
 def check_lone_period(stat: Labelled, grouping: Grouping) -> None:
-    """Refuse a statistic with one time label if it covers more than one bin of a year or longer.
+    """Raise if ``stat`` has one time label, but covers more than one of a query's calendar bins.
 
-    A 30-year normal can have the label of its first year, so its metadata must tell: its bounds,
-    the middle of them that ``sidr.open`` noted, or else CF's marks of a climatology.
+    Only bins of a year or longer are checked. A 30-year normal can have the label of its first
+    year, so its metadata must tell: its bounds, the middle of them that ``sidr.open`` noted, or
+    else CF's marks of a climatology.
     """
     dim, labels = grouping.dim, grouping.labels.get(grouping.out_dim)
     if labels is None or labels.size < 2 or stat.sizes.get(dim) != 1:

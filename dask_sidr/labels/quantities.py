@@ -85,11 +85,11 @@ def with_operand_units(attrs: Attrs, spec: OperatorSpec, old: Attrs, operand: At
 
 
 def _applied(old: xr.Variable, spec: OperatorSpec) -> tuple[OperatorSpec, str]:
-    """Return the description ``spec`` of an operator, adjusted to the variable that it reduces.
+    """Return an operator's description ``spec``, adjusted for the variable ``old``, and a prefix.
 
-    A result keeps fewer names and units if ``old`` holds booleans, flags, undecoded times or
-    certain packed numbers. The second value is the words to put before the variable's name in
-    ``long_name``, such as "the codes of ".
+    The description says which names and units a result keeps. It keeps fewer if ``old`` holds
+    booleans, flags, undecoded times or certain packed numbers. The prefix is the words to put
+    before the variable's name in ``long_name``, such as "the codes of ".
     """
     attrs = old.attrs
     is_mask = str(attrs.get("standard_name")).endswith("_binary_mask")
@@ -124,7 +124,10 @@ def _number(attrs: Attrs, key: str, default: float) -> float:
 
 
 def _is_remote(marker: ArrayLike, dtype: np.dtype) -> bool:
-    """Return whether a fill value lies where no mean of real data can fall, as -9999 does."""
+    """Return whether the fill value ``marker`` lies where no mean of real data falls, like -9999.
+
+    That is taken to hold for NaN, for a magnitude of 99 or more, and for 0 in unsigned data.
+    """
     values = np.ravel(marker)
     if values.dtype.kind not in "iuf":
         return False
@@ -133,9 +136,10 @@ def _is_remote(marker: ArrayLike, dtype: np.dtype) -> bool:
 
 
 def _with_packing(attrs: Attrs, spec: OperatorSpec, dtype: np.dtype) -> Attrs:
-    """Return the attributes with the scale and offset that decode the operator's result.
+    """Return ``attrs`` with the ``scale_factor`` and ``add_offset`` that decode a result.
 
-    The result is a statistic of stored numbers, and decodes to that statistic of the true values.
+    The operator ``spec`` has run on packed numbers. Its result, of type ``dtype``, then decodes to
+    the same statistic of the true values.
     """
     packing = {}
     if spec.power and "scale_factor" in attrs:

@@ -18,17 +18,24 @@ _TERM = re.compile(r"(\w+):\s*(\S+)")
 
 
 def _terms(variable: xr.Variable, key: str) -> list[tuple[str, str]]:
-    """Return the pairs in a link of the form "term: variable term: variable", named ``key``."""
+    """Return the (term, variable name) pairs in a CF attribute such as ``cell_measures``.
+
+    ``key`` names the attribute, which may be in the encoding too. Its text is like "area: cell_a".
+    """
     return _TERM.findall(str(variable.attrs.get(key, variable.encoding.get(key, ""))))
 
 
 def measures_of(variables: Iterable[xr.Variable]) -> set[str]:
-    """Return the names of the cell areas and volumes that these variables refer to."""
+    """Return the variable names that the ``cell_measures`` attributes of these variables list."""
     return {name for variable in variables for _, name in _terms(variable, "cell_measures")}
 
 
 def set_link(variable: xr.Variable, key: str, words: Iterable[str]) -> None:
-    """Set a variable's existing link ``key`` to these words in place, or remove it if none."""
+    """Set a CF attribute that names other variables, such as ``grid_mapping``, to ``words``.
+
+    The attribute ``key`` is changed in place, in the attributes or the encoding, and only where it
+    exists already. With no words it is removed.
+    """
     text = " ".join(words)
     for place in (variable.attrs, variable.encoding):
         if key in place and text:
@@ -38,7 +45,7 @@ def set_link(variable: xr.Variable, key: str, words: Iterable[str]) -> None:
 
 
 def unlink_bounds(variable: xr.Variable, lost: Names) -> None:
-    """Remove, in place, a variable's links to any bounds variables among the names ``lost``."""
+    """Remove, in place, a variable's CF bounds attributes that name a variable in ``lost``."""
     for place, key in product((variable.attrs, variable.encoding), BOUNDS_KEYS):
         if str(place.get(key)) in lost:
             del place[key]
@@ -47,10 +54,11 @@ def unlink_bounds(variable: xr.Variable, lost: Names) -> None:
 def relink(
     statistic: xr.Variable, held: Mapping[Hashable, xr.Variable], labels: Names, grid: GridChange
 ) -> None:
-    """Remove, in place, a result's links to variables that are gone or have changed.
+    """Remove, in place, the names of lost or changed variables from a result's CF attributes.
 
-    ``held`` has all the input's variables, and ``labels`` names the result's variables that are
-    not statistics. ``grid`` says along which dimensions those have new values.
+    Those are ``coordinates``, ``ancillary_variables`` and ``cell_measures``. ``held`` has all the
+    input's variables, and ``labels`` names the result's variables that are not statistics. ``grid``
+    says along which dimensions those have new values.
     """
     intact = [n for n in labels if n in held and grid.changed.keys().isdisjoint(held[n].dims)]
     for key, true in (("coordinates", labels), ("ancillary_variables", intact)):

@@ -16,10 +16,10 @@ Sizes = Mapping[Hashable, int]
 
 
 def together(variable: xr.Variable, groupings: Groupings, sizes: Sizes) -> xr.Variable:
-    """Transpose a variable so that the dimensions of each map of labels are adjacent.
+    """Transpose a variable so that dimensions which are grouped jointly are adjacent.
 
-    A variable that has only some of a map's dimensions, or of those of some weights, is broadcast
-    along the others, to the lengths in ``sizes``.
+    A 2-d array of region labels, or `Weights`, groups several dimensions jointly. A variable that
+    has only some of them is broadcast along the others, to the lengths in ``sizes``.
     """
     for grouping in groupings.values():
         spanned = grouping.weights.over if grouping.weights else grouping.dims
@@ -37,7 +37,11 @@ def side_by_side(variable: xr.Variable, dims: tuple[Hashable, ...]) -> xr.Variab
 
 
 def merged(variable: xr.Variable, groupings: Groupings, sizes: Sizes) -> xr.Variable:
-    """Flatten the dimensions of each map of labels into one, named after the first."""
+    """Flatten each set of jointly grouped dimensions into one, which is named after the first.
+
+    A 2-d array of region labels, for example, groups two. A variable that has only some of them is
+    first broadcast to the lengths in ``sizes``.
+    """
     variable = together(variable, groupings, sizes)
     for grouping in groupings.values():
         if grouping.merged and grouping.dim in variable.dims:
@@ -54,7 +58,10 @@ def joined(variable: xr.Variable, dims: tuple[Hashable, ...]) -> xr.Variable:
 
 
 def parted(variable: xr.Variable, sizes: Sizes) -> xr.Variable:
-    """Unflatten the dimension named by the first key of ``sizes`` into all those dimensions."""
+    """Reshape one dimension of a variable into the several that ``sizes`` names, in their order.
+
+    The dimension that is unflattened has the name of the first of those.
+    """
     place = variable.get_axis_num(next(iter(sizes)))
     items = list(variable.sizes.items())
     dims, shape = zip(*items[:place], *sizes.items(), *items[place + 1 :], strict=True)
@@ -62,9 +69,10 @@ def parted(variable: xr.Variable, sizes: Sizes) -> xr.Variable:
 
 
 def parted_for_stores(variable: xr.Variable, sizes: Sizes) -> xr.Variable:
-    """Unflatten a lazy variable as `parted` does, and record that step in its graph.
+    """Reshape one dimension of a lazy variable into those of ``sizes``, and note that in its graph.
 
-    A store can then tell what the result depends on. A plain reshape is an unknown step to it.
+    The dimension has the name of the first of those. With the note, a Zarr output that is resumed
+    or updated can tell what the result depends on. A plain reshape is an unknown step to it.
     """
     new, axis = parted(variable, sizes), variable.get_axis_num(next(iter(sizes)))
     note_parting(variable.data, new.data, axis, tuple(sizes.values()))
@@ -72,7 +80,10 @@ def parted_for_stores(variable: xr.Variable, sizes: Sizes) -> xr.Variable:
 
 
 def unmerged(variable: xr.Variable, groupings: Groupings, sizes: Sizes) -> xr.Variable:
-    """Unflatten the dimensions that `merged` flattened. Their earlier order is not restored."""
+    """Unflatten the dimensions that were flattened into one to be grouped jointly, as by regions.
+
+    ``sizes`` has their lengths. This undoes `merged`, but does not restore their earlier order.
+    """
     for grouping in groupings.values():
         if grouping.merged and grouping.dim in variable.dims:
             variable = parted(variable, {dim: sizes[dim] for dim in grouping.dims})

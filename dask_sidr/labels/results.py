@@ -32,9 +32,9 @@ from dask_sidr.rules.rule import Grouping, touching
 
 
 def reduced(node: NodeQuery, statistic: Statistic, others: Sequence[NodeQuery] = ()) -> Labelled:
-    """Return one operator's result, as a DataArray or Dataset like the input.
+    """Return one statistic of each group of a query, as a lazy DataArray or Dataset like the input.
 
-    ``others`` are further queries, whose groups the operator gets with the input's.
+    ``others`` are further queries, whose groups a user's function gets along with the input's.
     """
     frame = Frame(node, OPERATORS[statistic.name].per_cell)
     frame.extend([statistic])
@@ -45,7 +45,10 @@ def reduced(node: NodeQuery, statistic: Statistic, others: Sequence[NodeQuery] =
 
 
 def aggregated(node: NodeQuery, statistics: Mapping[str, Statistic]) -> xr.Dataset:
-    """Return a Dataset with several named statistics of each variable, from one read of it."""
+    """Return a lazy Dataset with several named statistics of a query's groups, from one read.
+
+    For a Dataset input, the results are named ``<variable>_<name>``.
+    """
     frame = Frame(node)
     # A single quantile belongs to its own variable, so it cannot label the whole Dataset.
     frame.extend(s for s in statistics.values() if s.new_dims or s.operand is not None)
@@ -68,9 +71,10 @@ def aggregated(node: NodeQuery, statistics: Mapping[str, Statistic]) -> xr.Datas
 def _reduce(
     frame: Frame, name: Hashable, statistics: Sequence[Statistic], others: Sequence[NodeQuery] = ()
 ) -> list[xr.Variable]:
-    """Return each statistic of the input's variable ``name``, with its attributes, from one read.
+    """Return a lazy Variable, with attributes, for each statistic of the input's variable ``name``.
 
-    A statistic must be the only one if it has an operand, takes the groups of the queries
+    ``frame`` holds the query and its result's coordinates. The statistics share one read. One must
+    be the only one if it has a second array such as weights, takes the groups of the queries
     ``others`` too, or keeps the input's grid.
     """
     node, old = frame.node, frame.node.inputs[name]
@@ -120,10 +124,10 @@ def _reduce(
 def _finished(
     result: xr.Variable, statistic: Statistic, over: Sequence[Grouping], budget: Budget
 ) -> xr.Variable:
-    """Return a statistic after the steps that the rules ``over`` need once it is reduced.
+    """Return a reduced ``result`` after any last steps that the groupings ``over`` call for.
 
-    They interpolate a climatology over the leap day, mask incomplete rolling windows, and
-    unflatten a cycle of two parts, such as month and hour, or the grid that weights lead to.
+    Those interpolate a climatology over the leap day, mask incomplete rolling windows, and
+    unflatten a cycle of two parts, such as month and hour, or the target grid of `Weights`.
     """
     for each in over:
         if each.stretch_to:
@@ -140,9 +144,9 @@ def _finished(
 
 
 def _numbers(variable: xr.Variable, budget: Budget) -> tuple[xr.Variable, object]:
-    """Return a variable's values without attributes, and the date that they count from.
+    """Return a variable without attributes and with cftime dates as durations, and their origin.
 
-    cftime dates become durations since that date. For other values the date is None.
+    The origin is the date that the durations count from, or None if there were no cftime dates.
     """
     data, origin = bare(variable, budget), first_date(variable)
     if origin is not None:
@@ -151,7 +155,10 @@ def _numbers(variable: xr.Variable, budget: Budget) -> tuple[xr.Variable, object
 
 
 def _as_dates(result: xr.Variable, origin: object) -> xr.Variable:
-    """Turn durations back into cftime dates, if they were counted from the date ``origin``."""
+    """Turn a lazy result of durations since the cftime date ``origin`` back into dates.
+
+    If ``origin`` is None or the result holds no durations, it is returned as it is.
+    """
     if origin is None or result.dtype.kind != "m":
         return result
     meta = np.empty((0,) * result.ndim, object)

@@ -16,7 +16,7 @@ from dask_sidr.rules.weights import Weights
 
 
 def target_coords(weights: Weights) -> dict[Hashable, xr.Variable]:
-    """Return the coordinates along the new dimensions, without bounds and grid mappings."""
+    """Return the coordinates of the weights' target grid, without bounds and grid mappings."""
     coords = weights.to.coords.variables
     return {name: v for name, v in coords.items() if v.dims and {*v.dims} <= weights.sizes.keys()}
 

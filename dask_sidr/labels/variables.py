@@ -32,11 +32,11 @@ def reduce_variable(
     operand: xr.Variable | None = None,
     labels: Mapping[str, pd.Index] | None = None,
 ) -> list[xr.Variable]:
-    """Return a lazy Variable for each statistic of the groups, from one read of ``values``.
+    """Return a lazy Variable for each statistic of the groups of ``values``, from one read.
 
-    ``over`` has the groupings of the reduced dimensions. ``operand`` is the statistic's second
-    array, such as weights. The values gain the dimensions that only it has. ``labels`` is passed on
-    to `reduce_array`. The results have no attributes.
+    ``over`` says how the reduced dimensions are divided into groups. ``operand`` is the statistic's
+    second array, such as weights. The values gain the dimensions that only it has. ``labels`` has
+    the input's indexes, and is passed on to `reduce_array`. The results have no attributes.
     """
     own = values.dims
     if operand is not None:
@@ -95,7 +95,7 @@ def bare(variable: xr.Variable, budget: Budget) -> np.ndarray | da.Array:
 
 
 def _chunk_sizes(variable: xr.Variable, limit_cells: int) -> dict[Hashable, int]:
-    """Return chunk sizes that are multiples of the file's own and have up to ``limit_cells``.
+    """Return Dask chunk sizes for a variable: multiples of its file's, of up to ``limit_cells``.
 
     The last dimension is enlarged first. One stored chunk is kept whole even if it is larger.
     """

@@ -31,7 +31,7 @@ A dimension is left out if each cell is in its own place.
 
 
 class _Shared(NamedTuple):
-    """A coordinate as the data have it and as the operand has it."""
+    """One coordinate in two versions: the data's (``ours``) and a second array's (``theirs``)."""
 
     ours: xr.Variable
     theirs: xr.Variable
@@ -39,12 +39,15 @@ class _Shared(NamedTuple):
 
     @property
     def dims(self) -> set[Hashable]:
-        """Return the dimensions that either version of the coordinate has."""
+        """Return the dimensions that a coordinate has in the data or in the array matched to it."""
         return {*self.ours.dims, *self.theirs.dims}
 
 
 def aligned(what: str, array: xr.DataArray, obj: Labelled) -> xr.DataArray:
-    """Return ``array`` reordered to the grid of ``obj``, or raise if it lacks some of its cells."""
+    """Return ``array`` reordered to the grid of ``obj``, or raise if it lacks some of its cells.
+
+    ``what`` names the array in errors.
+    """
     positions = matched(what, array, obj.coords.variables, obj.sizes)
     for dim, found in positions.items():
         if (found < 0).any():
@@ -61,9 +64,10 @@ def matched(
     coords: Mapping[Hashable, xr.Variable],
     sizes: Mapping[Hashable, int],
 ) -> Positions:
-    """Return, by dimension, the position in ``array`` of each cell of the data's grid.
+    """Return, by dimension, the position in ``array`` of each cell of a grid, matched by label.
 
-    The grid is given by its ``coords`` and ``sizes``. A cell that ``array`` lacks gets -1. Raise if
+    The grid is given by its ``coords`` and ``sizes``. A cell that ``array`` lacks gets -1, and a
+    dimension that needs no reordering may be left out. Raise, calling the array ``what``, if
     lengths differ with no coordinate to match by, or if a shared coordinate contradicts the match.
     """
     sizes = {dim: sizes[dim] for dim in array.dims if dim in sizes}
@@ -111,9 +115,10 @@ def _is_same_array(ours: xr.Variable, theirs: xr.Variable) -> bool:
 
 
 def _by_index(what: str, dim: Hashable, index: _Shared) -> Positions:
-    """Return where the data's labels of ``dim`` are in the operand's index, unless both are equal.
+    """Return ``{dim: positions}``: where the data's labels are in a second array's index, or -1.
 
-    Raise if the operand repeats a label, or if it lies on another grid than the data.
+    ``index`` holds both indexes, and the result is empty if they are equal. Raise, calling the
+    second array ``what``, if it repeats a label or lies on another grid than the data.
     """
     ours, theirs = index.ours.to_index(), index.theirs.to_index()
     if ours.equals(theirs):
@@ -145,11 +150,12 @@ def _loaded(coordinate: xr.Variable, dims: Collection[Hashable]) -> xr.Variable:
 def _by_values(
     coords: list[_Shared], ours: Mapping[Hashable, int], theirs: Mapping[Hashable, int]
 ) -> Positions:
-    """Return the data's positions in the operand, found by coordinates that are not indexes.
+    """Return where the data's cells are in a second array, matched by non-index coordinates.
 
-    ``ours`` and ``theirs`` are the sizes of the two grids. One grid must be a selection of the
-    other's rows and columns, in any order. Otherwise, or if the grids are the same, the result is
-    empty.
+    The positions are given by dimension, with -1 for no match. ``coords`` holds both versions of
+    each coordinate, and ``ours`` and ``theirs`` are the sizes of the data and of that array. One
+    grid must be a selection of the other's rows and columns, in any order. Otherwise, or if the
+    grids are the same, the result is empty.
     """
     if ours == theirs and all(_agrees(each, {}) for each in coords):
         return {}
@@ -189,9 +195,10 @@ def _agrees(coordinate: _Shared, positions: Positions) -> bool:
 
 
 def _positions_in(ours: pd.Index, theirs: pd.Index, circular: bool) -> np.ndarray:
-    """Return the position of each of our labels among theirs, or -1 if it is not there.
+    """Return the position in ``theirs`` of each label of ``ours``, or -1 if it is not there.
 
-    Their labels must be distinct. Floats that differ only by rounding match.
+    ``theirs`` must be distinct. Floats that differ only by rounding match. With ``circular``, the
+    labels are longitudes, and are compared modulo 360.
     """
     found = theirs.get_indexer(ours)
     if (found >= 0).all() or not _are_inexact(ours, theirs, circular) or not theirs.notna().any():
@@ -209,10 +216,11 @@ def _positions_in(ours: pd.Index, theirs: pd.Index, circular: bool) -> np.ndarra
 
 
 def _interleave(ours: pd.Index, theirs: pd.Index, found: np.ndarray, circular: bool) -> bool:
-    """Return whether labels that found no match lie less than a step from unmatched ``theirs``.
+    """Return whether two indexes are of different, offset grids, and not two parts of one grid.
 
-    ``found`` has the position of each of ``ours`` in ``theirs``, or -1. True means two different
-    grids, and not two parts of one. Uneven whole numbers are taken for names, and give False.
+    They are if an unmatched label of ``ours`` lies well within a step of an unmatched one of
+    ``theirs``. ``found`` has the position of each of ``ours`` in ``theirs``, or -1, and
+    ``circular`` marks longitudes. Uneven whole numbers are taken for names, and give False.
     """
     spare = np.setdiff1d(np.arange(len(theirs)), found)
     if not spare.size or not _are_numbers(ours, theirs):
@@ -228,7 +236,10 @@ def _interleave(ours: pd.Index, theirs: pd.Index, found: np.ndarray, circular: b
 
 
 def _are_equal(ours: np.ndarray, theirs: np.ndarray, circular: bool) -> bool:
-    """Return whether two arrays of one shape are equal wherever neither has a missing value."""
+    """Return whether two arrays of one shape are equal wherever neither has a missing value.
+
+    Floats need agree only to float32 precision and, if ``circular``, modulo 360.
+    """
     known = ~(pd.isna(ours) | pd.isna(theirs))
     ours, theirs = ours[known], theirs[known]
     if not _are_inexact(ours, theirs, circular):
@@ -241,7 +252,10 @@ def _are_equal(ours: np.ndarray, theirs: np.ndarray, circular: bool) -> bool:
 def _common_codes(
     ours: np.ndarray, theirs: np.ndarray, circular: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return integer codes for our values and for theirs, equal where values agree to rounding."""
+    """Factorize two arrays together, and return the integer codes of each.
+
+    Values get the same code if they agree to float32 precision and, if ``circular``, modulo 360.
+    """
     if _are_inexact(ours, theirs, circular):
         slack = _slack(ours, theirs, circular)
         both = np.concatenate([ours, theirs], dtype="f8")
@@ -261,26 +275,35 @@ def _are_numbers(ours: pd.Index | np.ndarray, theirs: pd.Index | np.ndarray) -> 
 def _are_inexact(
     ours: pd.Index | np.ndarray, theirs: pd.Index | np.ndarray, circular: bool
 ) -> bool:
-    """Return whether two arrays must be compared with a tolerance, as floats and longitudes are."""
+    """Return whether two arrays of labels must be compared with a tolerance.
+
+    They must if both hold numbers, and either has floats or they are longitudes (``circular``).
+    """
     return _are_numbers(ours, theirs) and (circular or "f" in ours.dtype.kind + theirs.dtype.kind)
 
 
 def _slack(ours: np.ndarray, theirs: np.ndarray, circular: bool) -> float:
-    """Return the tolerance for comparing two arrays: float32's rounding at their largest value."""
+    """Return the tolerance for comparing two arrays: float32's rounding at their largest value.
+
+    For longitudes (``circular``), that value is 360.
+    """
     if circular:
         return _ROUNDING * _TURN
     return _ROUNDING * max(float(abs(a[np.isfinite(a)]).max(initial=0)) for a in (ours, theirs))
 
 
 def _distance(a: np.ndarray, b: np.ndarray, circular: bool) -> np.ndarray:
-    """Return the absolute differences of two arrays; for longitudes, the short way round."""
+    """Return the absolute differences of two arrays; if ``circular``, the short way round 360."""
     return abs((a - b + _TURN / 2) % _TURN - _TURN / 2 if circular else a - b)
 
 
 def _nearest(
     wanted: np.ndarray, offered: np.ndarray, circular: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the position of the offered value nearest to each wanted one, and its distance."""
+    """Return the position of the offered value nearest to each wanted one, and its distance.
+
+    With ``circular``, the values are longitudes, and are compared modulo 360.
+    """
     if circular:
         wanted, offered = wanted % _TURN, offered % _TURN
     order = np.argsort(offered)[: max(np.count_nonzero(offered == offered), 1)]

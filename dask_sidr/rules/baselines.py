@@ -11,11 +11,12 @@ from dask_sidr.rules.rule import Grouping
 
 
 def by_year(cycle: Grouping, cells: np.ndarray) -> tuple[Baseline, np.ndarray]:
-    """Return the time steps of a baseline, sorted by their group in a cycle and by year.
+    """Return index tables of a reference period's time steps, sorted by group and by year.
 
-    That is the form in which the bootstrap of ``exceeds`` swaps years. ``cells`` has the baseline's
-    ascending positions, all of which must have a time. The second result says which threshold each
-    step of the whole record is compared with, or -1 for none.
+    The groups are those of a `Cycle`, such as days of the year. With the tables, the bootstrap of
+    ``exceeds`` replaces one year by another. ``cells`` has the period's ascending positions, all of
+    which must have a time. The second result says which threshold each step of the whole record is
+    compared with, or -1 for none.
     """
     assert cycle.steps is not None
     times = cycle.steps.times[pd.Index(cycle.steps.positions).get_indexer(cells)]
@@ -33,7 +34,11 @@ def by_year(cycle: Grouping, cells: np.ndarray) -> tuple[Baseline, np.ndarray]:
     owners = owners.clip(max=len(places) - 1)
 
     def listed(steps: np.ndarray, groups: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the steps in order of their ``n`` groups and years, and where each pair begins."""
+        """Sort time steps by group and then by year, and return them with each pair's offset.
+
+        ``groups`` has the group of each step, out of ``n``. The offsets say where the steps of each
+        (group, year) begin in the sorted list.
+        """
         keys = groups * n_years + years[steps]
         ordered = steps[np.argsort(keys, kind="stable")]
         return ordered.astype(np.int32), offsets(np.bincount(keys, minlength=n * n_years))
@@ -48,9 +53,10 @@ def by_year(cycle: Grouping, cells: np.ndarray) -> tuple[Baseline, np.ndarray]:
 
 
 def _dates(times: pd.Index, years: np.ndarray) -> np.ndarray:
-    """Number the times' dates within a year, so that the matching steps of all years share one.
+    """Number each time's date within its year, so that matching steps of all years share a number.
 
-    Dates match if they are closer than any two steps of one year, as the middles of Februaries are.
+    ``years`` numbers each time's year. Dates match if they are closer than any two steps of one
+    year, as the middles of Februaries are.
     """
     codes, days = cycle_codes("dayofyear", True, times)
     hours, minutes, seconds = (np.asarray(getattr(times, n)) for n in ("hour", "minute", "second"))

@@ -68,7 +68,7 @@ def sorted_times(
 
 
 def _no_dates(obj: Labelled, dim: Hashable, rule: object, fault: str) -> SidrTypeError:
-    """Return the error for a calendar rule on a dimension without dates.
+    """Return the error for grouping by the calendar along a dimension that has no dates.
 
     ``fault`` says what the dimension has instead. The message suggests a coordinate that does hold
     dates, if there is one.
@@ -182,10 +182,11 @@ def window_size(size: object) -> int | pd.Timedelta:
 
 
 def windows(obj: Labelled, dim: Hashable, rule: object, span: pd.Timedelta, center: bool) -> Listed:
-    """Return the axis of rolling windows of the duration ``span``, one for each time step.
+    """Return the range of positions in a rolling window of duration ``span`` at each time step.
 
     A window ends at its step, or with ``center`` is centred on it. As in pandas, it includes its
-    end and not its start. The times must be in order and complete.
+    end and not its start. Raise an error that names ``rule`` unless the times are in order and
+    complete.
     """
     times, positions = sorted_times(obj, dim, rule, durations=True)
     length = obj.sizes[dim]
@@ -212,11 +213,12 @@ def members(
     reach: int = 0,
     times: pd.Index | None = None,
 ) -> Listed:
-    """Return the axis whose ``n_out`` groups hold the time steps that ``codes`` assigns to them.
+    """Return the ranges of positions in each of ``n_out`` groups, given each time step's group.
 
-    ``codes`` has the group of each step in order of time, and ``positions`` the place of that step
-    along a dimension of ``length`` cells. Each step also brings the ``reach`` steps on either side
-    of it to its group. If the sorted ``times`` are given, that window ends where they jump.
+    ``codes`` has the group of each step in order of time, or -1 for none, and ``positions`` the
+    place of that step along a dimension of ``length`` cells. Each step also brings the ``reach``
+    steps on either side of it to its group. If the sorted ``times`` are given, that window ends at
+    any gap in them.
     """
     steps = np.argsort(codes, kind="stable")
     steps = steps[codes[steps] >= 0]

@@ -59,7 +59,11 @@ class Tiles(Rule):
     _usage = (("7, 7/2, 7:offset=-1", "tiles: size, size/stride, and a first cell"),)
 
     def __init__(self, size: int, stride: int | None = None, offset: int = 0) -> None:
-        """Check that the arguments are whole numbers, and store them."""
+        """Define groups of ``size`` cells that start every ``stride`` cells, from ``offset`` on.
+
+        ``stride`` is ``size`` by default. Raise unless all are whole numbers, the first two
+        positive.
+        """
         self._store(
             size=checks.whole("the tile size", size, least=1),
             stride=checks.whole("the tile stride", size if stride is None else stride, least=1),
@@ -68,13 +72,17 @@ class Tiles(Rule):
 
     @classmethod
     def _spelt(cls, word: str) -> Spelt | None:
-        """Return how to make tiles from a word such as ``7`` or ``7/2``, or None for others."""
+        """Parse a command-line word such as ``7`` or ``7/2``, which is a tile size and a stride.
+
+        Return this class followed by its arguments as text, or None if the word means another rule.
+        """
         return (cls, *word.split("/", 1)) if re.fullmatch(r"[-+\d.,\s]+|.*/.*", word) else None
 
     def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
-        """Return the tiles of a dimension, with those that cross an end trimmed or padded.
+        """Divide a dimension into tiles, which are groups of a fixed number of neighbouring cells.
 
-        With ``boundary="exact"``, raise if trimming would lose the first or the last cell.
+        Tiles that cross an end are kept with ``boundary="pad"``, and else dropped. With "exact",
+        raise if that would lose the first or the last cell.
         """
         length = obj.sizes[dim]
         last = length - self.size
@@ -115,7 +123,11 @@ class Bins(Rule):
     _usage = (("MS, 6h, QS-DEC", "calendar bins, at any pandas frequency"),)
 
     def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
-        """Return the calendar bins of a dimension, placing each step at its bounds' middle."""
+        """Divide a time dimension into calendar bins, such as months, as ``resample`` does.
+
+        A step is assigned by the middle of its time bounds, if that is known. ``boundary`` is not
+        used.
+        """
         frequency = self.frequency
         if isinstance(frequency, np.timedelta64):
             # Months and years have no fixed length, and are refused later as bad frequencies.
@@ -130,7 +142,10 @@ class Bins(Rule):
         return Grouping(dim, axis, labels={dim: coordinate}, bounds="by value")
 
     def _spelling(self, boundary: str) -> str:
-        """Return text that identifies the bins in any process, as a TimeResampler's repr cannot."""
+        """Return text that identifies this frequency in the hash by which an output is resumed.
+
+        A TimeResampler is spelt out by its fields, since its repr is not the same in every process.
+        """
         if isinstance(rule := self.frequency, TimeResampler):
             return str([rule.freq, rule.closed, rule.label, rule.origin, rule.offset])
         return super()._spelling(boundary)
@@ -143,7 +158,10 @@ class Whole(Rule):
 
     @classmethod
     def _spelt(cls, word: str) -> Spelt | None:
-        """Return a function that gives ``...`` for the words "all" and "...", or else None."""
+        """Parse the command-line words "all" and "...", which ask to reduce a whole dimension.
+
+        Return a 1-tuple of a function that gives the rule ``...``, or None for any other word.
+        """
         return (lambda: ...,) if word in ("all", "...") else None
 
     def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
@@ -199,7 +217,10 @@ class Rolling(Rule):
             raise SidrValueError("a window of a duration cannot wrap; pass a number of cells")
 
     def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
-        """Return one window for each position of a dimension, which keeps its labels."""
+        """Return the groups of a rolling window: one for each position of the dimension ``dim``.
+
+        The dimension keeps its labels. ``boundary`` is not used.
+        """
         length, size = obj.sizes[dim], self.size
         if not isinstance(size, int):
             timed = calendars.windows(obj, dim, self, pd.Timedelta(size), self.center)
@@ -255,7 +276,7 @@ class Cycle(Rule):
     )
 
     def __post_init__(self) -> None:
-        """Check the parts, the window and ``leap``, and store them in standard form."""
+        """Check the date parts, the window and the leap-day option, and store them normalised."""
         given = self.part if isinstance(self.part, tuple | list) else [self.part]
         parts = tuple(checks.choice("Cycle's part", part, self._words) for part in given)
         if len(parts) not in (1, 2) or len(set(parts)) < len(parts):
@@ -286,11 +307,18 @@ class Cycle(Rule):
 
     @classmethod
     def _spelt(cls, word: str) -> Spelt | None:
-        """Return how to make a cycle from a word such as ``month,hour``, or None for others."""
+        """Parse a command-line word that names parts of the date, such as ``month,hour``.
+
+        Return this class and the word as its argument, or None if the word means another rule.
+        """
         return (cls, word) if word.partition(",")[0] in cls._words else None
 
     def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
-        """Return one group for each value of the date's part, or each pair of two parts."""
+        """Group a time dimension by a part of the date, such as the month, or by a pair of parts.
+
+        These are the groups of a climatology. With a window, each step brings its neighbours to its
+        group. ``boundary`` is not used.
+        """
         parts = [self.part] if isinstance(self.part, str) else self.part
         times, positions = calendars.sorted_times(at_middles(obj, dim), dim, self)
         by_date, reach = self.leap == "date", self.window // 2
@@ -330,7 +358,11 @@ class Cycle(Rule):
         )
 
     def _labels(self, part: str, values: pd.Index, times: xr.Variable) -> xr.Variable:
-        """Return the coordinate of one part. Days of the year record how they were numbered."""
+        """Return the result's coordinate for one ``part`` of the date, such as "month".
+
+        For "dayofyear", attributes record the calendar of ``times`` and how leap days were
+        numbered.
+        """
         if part != "dayofyear":
             return xr.Variable(part, values)
         date = first_date(times)
@@ -368,7 +400,7 @@ class Repeat(Rule):
         self._store(n=checks.whole("Repeat's n", self.n, least=1))
 
     def _grouping(self, obj: Labelled, dim: Hashable, boundary: str) -> Grouping:
-        """Return ``n`` groups for each cell of a dimension, each holding only that cell."""
+        """Return groups that up-sample a dimension: ``n`` for each cell, with only that cell."""
         length = obj.sizes[dim]
         if self.n > _MOST_REPEATS or length * self.n > checks.LARGEST_WHOLE:
             raise SidrValueError(

@@ -21,7 +21,7 @@ Rules = Mapping[Hashable, object]
 
 
 def dims_of(obj: Labelled, name: Hashable, rule: object) -> tuple[Hashable, ...]:
-    """Return the dimensions of ``obj`` that a rule would group, if it is given under ``name``.
+    """Return the dimensions of ``obj`` that ``query(obj, name=rule)`` would divide into groups.
 
     The result is empty if the object lacks that name or one of those dimensions.
     """
@@ -38,7 +38,7 @@ def dims_of(obj: Labelled, name: Hashable, rule: object) -> tuple[Hashable, ...]
 
 
 def nothing_to_group(objects: Sequence[Labelled], name: Hashable, rule: object) -> SidrValueError:
-    """Return the error for a rule under ``name`` that finds no dimension in any of the objects."""
+    """Return the error for a query's ``name=rule`` that fits no dimension of the ``objects``."""
     dims = dict.fromkeys(dim for obj in objects for dim in obj.sizes)
     coords = [each for obj in objects for each in obj.coords]
     if isinstance(rule, Weights | xr.DataArray):
@@ -66,10 +66,10 @@ def nothing_to_group(objects: Sequence[Labelled], name: Hashable, rule: object) 
 
 
 def rule_names(obj: Labelled, rules: Rules) -> dict[Hashable, Hashable]:
-    """Map each queried dimension of ``obj`` to the name under which its rule is given.
+    """Map each dimension of ``obj`` that a query groups to the key of its rule in ``rules``.
 
-    Raise if a rule finds no dimension, if one that is no map finds several, or if a dimension gets
-    two rules.
+    A key may also name a coordinate or an array of labels. Raise if a rule finds no dimension, if a
+    dimension gets two rules, or if a rule spans several and is not labels, weights or a Grouper.
     """
     names: dict[Hashable, Hashable] = {}
     for name, rule in rules.items():

@@ -26,7 +26,7 @@ _DAY = np.timedelta64(1, "D")
 
 @dataclass(frozen=True, eq=False)
 class Middles:
-    """For each of some distinct stamps, the time from it to the middle of its interval."""
+    """For each of some distinct time labels, the shift from it to the middle of its CF bounds."""
 
     stamps: pd.Index
     shifts: np.ndarray
@@ -34,7 +34,10 @@ class Middles:
     at_ends: bool
 
     def of(self, stamps: pd.Index) -> pd.Index | None:
-        """Return the middles of these time stamps' intervals, or None if a stamp is unknown."""
+        """Return the middle of the CF time bounds of each of the time labels ``stamps``.
+
+        Return None if a label is not among those recorded here, or is of another calendar.
+        """
         if _calendar(in_utc(stamps)) != _calendar(in_utc(self.stamps)):
             return None
         places = self.stamps.get_indexer(stamps)
@@ -49,7 +52,8 @@ class Middles:
 def with_middles(dataset: xr.Dataset) -> xr.Dataset:
     """Note the middles of a Dataset's time bounds in its coordinates' encoding, and return it.
 
-    A variable that is taken from it is then binned correctly, though it has no bounds.
+    The Dataset is changed in place. A variable that is taken from it is then put into the right
+    calendar bins, though it has no bounds.
     """
     for dim in bounds_of(dataset):
         time = dataset.variables[dim]
@@ -60,10 +64,10 @@ def with_middles(dataset: xr.Dataset) -> xr.Dataset:
 
 
 def middles_note(obj: Labelled, dim: Hashable) -> dict[str, Middles | None]:
-    """Return the entry for the encoding of ``dim`` that holds the middles of its time bounds.
+    """Return an item for a time coordinate's encoding that records the middles of its CF bounds.
 
-    Its value is None if the stamps can be binned as they are. There is no entry if that is noted
-    already, or if the object has no usable bounds.
+    Its value is None if the time labels of ``dim`` can be put into calendar bins as they are. The
+    dict is empty if that is noted already, or if the object has no usable bounds.
     """
     stamps = _stamps(obj, dim)
     if stamps is None or obj.coords.variables[dim].encoding.get(MIDDLES, True) is None:
@@ -86,9 +90,10 @@ def middles_note(obj: Labelled, dim: Hashable) -> dict[str, Middles | None]:
 
 
 def needs_bounds(obj: Labelled, dim: Hashable) -> bool:
-    """Return whether a dimension's dates name bounds that the object lacks, and that may matter.
+    """Return whether a time coordinate names CF bounds that ``obj`` lacks, and that may matter.
 
-    They do not matter for days that are stamped at noon, whose middles lie on the same date.
+    They may decide the calendar bin of a step. They do not matter if their middles are noted in the
+    encoding, or for days that are labelled at noon, whose middles lie on the same date.
     """
     if (stamps := _stamps(obj, dim)) is None or all(stamp.hour == 12 for stamp in stamps[:2]):
         return False
@@ -97,10 +102,11 @@ def needs_bounds(obj: Labelled, dim: Hashable) -> bool:
 
 
 def at_middles(obj: Labelled, dim: Hashable) -> Labelled:
-    """Return the object as a calendar rule must see it: with each step at its interval's middle.
+    """Return ``obj`` with the times of ``dim`` moved to the middles of their CF bounds, if noted.
 
-    Stamps that end their intervals are refused if the middles are not known, since every step
-    would be taken for the one after it.
+    Steps are grouped by the calendar at those middles. If they are not known, ``obj`` is returned
+    as it is. But raise if its labels then seem to end their intervals, since every step would be
+    taken for the one after it.
     """
     if (stamps := _stamps(obj, dim)) is None:
         return obj
@@ -127,7 +133,8 @@ def at_middles(obj: Labelled, dim: Hashable) -> Labelled:
 def period_of(obj: Labelled, dim: Hashable) -> pd.Timedelta | None:
     """Return the length of the interval that the first time step stands for, or None if unknown.
 
-    It is taken from the bounds. Without those, a noted middle gives the least that it can be.
+    It is taken from the CF bounds. Without those, a middle of the bounds that is noted in the
+    encoding gives the least that it can be.
     """
     if (stamps := _stamps(obj, dim)) is None:
         return None
@@ -155,7 +162,10 @@ def _calendar(dates: np.ndarray) -> str:
 
 
 def _from_stamps(stamps: pd.Index, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the time from each stamp to its lower bound, and to its upper bound."""
+    """Return the signed time from each time label to its lower bound, and to its upper bound.
+
+    ``edges`` has a pair of bounds for each of ``stamps``. A missing bound gives NaT.
+    """
     known = ~pd.isna(edges).any(axis=1)
     spans = np.full(edges.shape, "NaT", "m8[us]")
     spans[known] = edges[known] - in_utc(stamps)[known, None]
@@ -163,10 +173,10 @@ def _from_stamps(stamps: pd.Index, edges: np.ndarray) -> tuple[np.ndarray, np.nd
 
 
 def _stamps_serve(stamps: pd.Index, edges: np.ndarray) -> bool:
-    """Return whether time stamps can be binned as they are, given their bounds ``edges``.
+    """Return whether time labels fall in the right calendar bins without their bounds ``edges``.
 
-    They can if each is the middle of its interval, or lies in the one day or month that its
-    interval covers, and not at its end.
+    They do if each is the middle of its interval, or lies in the one day or month that its interval
+    covers, and not at its end.
     """
     lower, upper = _from_stamps(stamps, edges)
     length = upper - lower
@@ -185,10 +195,11 @@ def _since_month_began(stamps: pd.Index) -> np.ndarray:
 
 
 def _middles(stamps: pd.Index, edges: np.ndarray) -> Middles | None:
-    """Return the middles of the bounds ``edges``, or None if those do not divide time into steps.
+    """Return the shift from each time label to the middle of its bounds ``edges``, or None.
 
-    The bounds of rolling windows and of climatologies overlap, and stamps that have been moved, as
-    to local time, lie outside their bounds.
+    None means that the bounds do not divide time into steps. Those of rolling windows and of
+    climatologies overlap, and labels that have been moved, as to local time, lie outside their
+    bounds.
     """
     distinct = np.flatnonzero(~stamps.duplicated())
     distinct = distinct[stamps[distinct].argsort()]

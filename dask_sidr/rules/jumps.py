@@ -16,9 +16,10 @@ _DAY_SECONDS = 86_400
 
 
 def jumps_along(obj: Labelled, dim: Hashable) -> np.ndarray:
-    """Return the positions that follow a jump in time. A dimension without times has none.
+    """Return the positions along ``dim`` that follow a gap in time, of over 1.5 usual steps.
 
-    The times are the dimension's own coordinate or, if it has none, another one along it.
+    The times are the dimension's own coordinate or, if it has none, another one along it. A
+    dimension without times has no gaps.
     """
     coords = obj.coords.variables
     candidates = [coords[dim]] if dim in coords else coords.values()
@@ -63,7 +64,7 @@ def in_utc(times: pd.Index) -> np.ndarray:
 def usual_step(steps: np.ndarray) -> float:
     """Return the typical distance between times: the lower quartile of the positive ``steps``.
 
-    Neither many jumps nor a few short steps can move it.
+    Neither many gaps nor a few short steps can move it. With no positive step it is infinite.
     """
     moving = steps[steps > 0]
     return float(np.quantile(moving, 0.25, method="lower")) if len(moving) else np.inf
@@ -77,9 +78,9 @@ def _skips_leap_day(pair: pd.Index) -> bool:
 
 
 def parted_at(axis: Axis, jumps: np.ndarray) -> Axis:
-    """Return an axis with the same groups, whose ranges of cells are cut at the ``jumps``.
+    """Return the same groups as ``axis`` lists, with their ranges of cells cut at gaps in time.
 
-    ``jumps`` holds the positions that follow a gap in time. A run of values ends at such a cut.
+    ``jumps`` holds the positions that follow a gap. A run of consecutive values ends at such a cut.
     """
     if not len(jumps):
         return axis

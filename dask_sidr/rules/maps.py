@@ -34,10 +34,11 @@ def is_map(rule: object) -> TypeGuard[Map]:
 def map_groupings(
     obj: Labelled, name: Hashable, rule: Map, dims: Collection[Hashable]
 ) -> dict[Hashable, Grouping]:
-    """Return the groups that labels, weights or a Grouper of the variable ``name`` make.
+    """Return, by dimension, the groups that an array of labels, `Weights` or a Grouper makes.
 
-    Each of the ``dims`` that the map spans gets an entry. Where several are flattened into one, the
-    first has the groups, and the others are dropped.
+    ``name`` is the rule's key in the query, and so the variable that a Grouper groups. Each of the
+    ``dims`` that the rule spans gets an entry. Where several are flattened into one, the first has
+    the groups, and the others are marked as dropped.
     """
     # In the data's own order, laying the dimensions end to end moves nothing.
     order = [
@@ -61,8 +62,8 @@ def _labelled_grouping(
 ) -> Grouping:
     """Return one group for each label of an array, or of a Grouper of the variable ``name``.
 
-    The groups cover the cells of ``dims``, laid end to end. Seasons are assigned by the middle of
-    the time bounds, as for any calendar rule.
+    The groups cover the cells of ``dims``, flattened into one dimension. Seasons are assigned by
+    the middle of the time bounds, as calendar bins are.
     """
     if isinstance(rule, xr.DataArray):
         array = aligned(f"the labels of {name!r}", rule, obj).transpose(*dims)
@@ -122,10 +123,10 @@ def _grouper_codes(
 
 
 def listed_axis(codes: np.ndarray, n_out: int) -> Listed:
-    """Return the axis of ``n_out`` groups, given the group number of each cell, or -1.
+    """Return the ranges of positions in each of ``n_out`` groups, given each cell's group, or -1.
 
-    ``codes`` is 1-d, or has several rows if a cell is in several groups. A map has far fewer
-    runs of equal labels than cells, so only those runs are sorted.
+    ``codes`` is 1-d, or has several rows if a cell is in several groups. A map of regions has far
+    fewer runs of equal labels than cells, so only those runs are sorted.
     """
     codes = np.atleast_2d(codes)
     length = codes.shape[1]

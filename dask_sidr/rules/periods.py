@@ -21,7 +21,7 @@ _INITIALS = "JFMAMJJASOND" * 2
 
 @dataclass(frozen=True, eq=False)
 class Periods:
-    """For each of some labels, the dates at which its period begins and ends."""
+    """The start and end dates of the period that each label of a result stands for, as a month."""
 
     labels: pd.Index
     edges: np.ndarray
@@ -29,10 +29,11 @@ class Periods:
     recurring: bool = False
 
     def of(self, labels: pd.Index) -> np.ndarray | None:
-        """Return the two dates of each label, or None if the labels may stand for other periods.
+        """Return the start and end date of each label's period, or None if those are not sure.
 
-        xarray's ``coarsen`` keeps the encoding, and its labels can be those of every n-th period.
-        So a part of the labels counts only if two of them are neighbours.
+        They are not if a label is unknown. Also, xarray's ``coarsen`` keeps the encoding that holds
+        this table, and its labels can be those of every n-th period. So a subset of the labels
+        counts only if two of them are neighbours.
         """
         calendars = {getattr(each, "calendar", None) for each in (labels, self.labels)}
         if len(calendars) > 1 or (places := self.labels.get_indexer(labels)).min(initial=0) < 0:
@@ -64,7 +65,7 @@ def of_bins(
 
 
 def _bins(rule: Frequency, labels: pd.Index) -> tuple[pd.Index, pd.Index]:
-    """Return where the bins of a frequency begin and end, as ``resample`` lays them out."""
+    """Return the start dates and the end dates of the ``resample`` bins with these ``labels``."""
     resampler = rule if isinstance(rule, TimeResampler) else TimeResampler(rule)
     offset = pd.tseries.frequencies.to_offset(resampler.freq)
     step = offset.freqstr if isinstance(labels, xr.CFTimeIndex) else offset
@@ -81,7 +82,10 @@ def _bins(rule: Frequency, labels: pd.Index) -> tuple[pd.Index, pd.Index]:
 
 
 def _seasons(rule: SeasonResampler, labels: pd.Index) -> tuple[pd.Index, pd.Index]:
-    """Return where seasons such as "JJAS" begin and end. Each is labelled with its first day."""
+    """Return the start dates and the end dates of seasons such as "JJAS".
+
+    ``labels`` has the first day of each season.
+    """
     ends = []
     for n, month in enumerate(labels.month):
         length = max(len(s) for s in rule.seasons if _INITIALS.startswith(s, month - 1))
@@ -90,11 +94,11 @@ def _seasons(rule: SeasonResampler, labels: pd.Index) -> tuple[pd.Index, pd.Inde
 
 
 def of_cycle(part: str, labels: pd.Index, times: pd.Index, codes: np.ndarray) -> Periods:
-    """Return the period of each group of a cycle, as CF's climatology bounds give it.
+    """Return CF's climatology bounds for times that are grouped by a ``part`` such as "month".
 
-    It runs from the start of the group's first hour, day, month or season to the end of its last.
-
-    ``times`` are the sorted steps, and ``codes`` has the group of each.
+    They run from the start of a group's first hour, day, month or season to the end of its last.
+    ``labels`` names the groups, ``times`` are the sorted steps, and ``codes`` has the group of
+    each.
     """
     groups, first = np.unique(codes, return_index=True)
     last = len(codes) - 1 - np.unique(codes[::-1], return_index=True)[1]

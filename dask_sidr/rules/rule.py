@@ -36,7 +36,7 @@ class CycleSteps:
 
 @dataclass(frozen=True, eq=False)
 class Grouping:
-    """The groups of one dimension, and how the result is labelled along it."""
+    """How one dimension is divided into groups, and how the result is labelled along it."""
 
     dim: Hashable
     axis: Axis
@@ -75,13 +75,13 @@ class Grouping:
 
     @property
     def dims(self) -> tuple[Hashable, ...]:
-        """Return the input's dimensions whose cells ``axis`` covers, laid end to end."""
+        """Return the input's dimensions that are grouped: one, or several flattened together."""
         return self.dim, *self.merged
 
     def owners(self) -> np.ndarray:
         """Return the number of the group that each cell belongs to, or -1 if there is none.
 
-        A step of a windowed cycle belongs only to the group of its own date.
+        In a climatology with a window, where groups overlap, a step counts only for its own date.
         """
         owners = np.full(self.axis.n_in, -1)
         if self.steps:
@@ -92,9 +92,10 @@ class Grouping:
         return owners
 
     def among(self, cells: np.ndarray) -> Axis:
-        """Return the axis of the same groups for an input that is cut down to ``cells``.
+        """Return each group's ranges of positions in an input that is cut down to ``cells``.
 
-        ``cells`` holds ascending positions, such as those of an anomaly's baseline.
+        ``cells`` holds ascending positions, such as those of an anomaly's reference period. The
+        ranges count within that selection.
         """
         steps, length, n_out = self.steps, len(cells), self.axis.n_out
         if steps is None:
@@ -123,35 +124,42 @@ class Rule:
 
     @classmethod
     def _spelt(cls, word: str) -> Spelt | None:
-        """Return how to make this rule from ``--over DIM=word``, or None if it means another."""
+        """Parse ``word`` of the command line's ``--over DIM=word``, if it names this kind of rule.
+
+        Return a function that makes the rule followed by its first arguments as text, or else None.
+        """
         return (cls,) if word in cls._words else None
 
     def _spelling(self, boundary: str) -> str:
-        """Return text that identifies this rule whatever the length of the dimension.
+        """Return text that identifies this way of grouping, whatever the length of the dimension.
 
-        Users' stores hold its hash, so it must not change. The boundaries "exact" and "trim" give
-        the same tiles, and so the same text.
+        Users' Zarr outputs hold its hash in order to be resumed, so it must not change. The
+        boundaries "exact" and "trim" give the same tiles, and so the same text.
         """
         return f"{sorted(vars(self).items())} {boundary == 'pad'}"
 
     def _store(self, **checked: object) -> None:
-        """Set fields of a frozen rule to their checked values, while it is being made."""
+        """Set fields of this frozen dataclass to their checked values, while it is being made."""
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
 
 def flat_dims(dims: Iterable[Hashable], groupings: Iterable[Grouping]) -> list[Hashable]:
-    """Return ``dims`` without those that a grouping lays end to end after its own dimension."""
+    """Return the ``dims`` that remain once jointly grouped ones are flattened into their first."""
     inner = {dim for grouping in groupings for dim in grouping.merged}
     return [dim for dim in dims if dim not in inner]
 
 
 def result_dims(dims: Iterable[Hashable], groupings: Groupings) -> list[Hashable]:
-    """Return the dimensions of a reduction of an array that has these flattened ``dims``."""
+    """Return the dimensions that an array with ``dims`` has after its groups are reduced.
+
+    A grouped dimension may be kept, renamed or dropped. Of several that are grouped jointly,
+    ``dims`` must have only the first.
+    """
     kept = [dim for dim in dims if dim not in groupings or groupings[dim].dimension != "dropped"]
     return [groupings[dim].out_dim if dim in groupings else dim for dim in kept]
 
 
 def touching(variable: xr.Variable, groupings: Groupings) -> list[Grouping]:
-    """Return the groupings of those dimensions that a variable has, in the variable's order."""
+    """Return how each grouped dimension of ``variable`` is divided, in the variable's order."""
     return [groupings[dim] for dim in variable.dims if dim in groupings]

@@ -17,11 +17,11 @@ from dask_sidr.rules.weights import Weights
 def weighted_groupings(
     obj: Labelled, weights: Weights, dims: tuple[Hashable, ...]
 ) -> dict[Hashable, Grouping]:
-    """Return the weights as groups of the cells of ``obj``, or refuse an input on another grid.
+    """Turn the rows of sparse weight matrices into weighted groups of the cells of ``obj``.
 
     ``dims`` are the dimensions that the weights span, in the input's order. The columns of the
     matrices are reordered to suit the input, which is therefore read as it is stored. Each matrix
-    gives one grouping, under the first of its dimensions.
+    gives one entry, under the first of its dimensions. Raise if the input is on another grid.
     """
     places = _places(obj, weights)
     if len(weights.factors) == 1:
@@ -48,7 +48,10 @@ def weighted_groupings(
 
 
 def _places(obj: Labelled, weights: Weights) -> dict[Hashable, np.ndarray]:
-    """Return where the weights' cells lie in the input, along each dimension that is reordered."""
+    """Return the position in ``obj`` of each cell of the weights' source grid, by dimension.
+
+    Dimensions that need no reordering may be left out. Raise if ``obj`` lies on another grid.
+    """
     sizes = {dim: obj.sizes[dim] for dim in weights.over}
     columns = [factor.shape[1] for factor in weights.factors]
     due = list(sizes.values()) if len(columns) > 1 else [math.prod(sizes.values())]

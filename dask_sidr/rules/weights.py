@@ -49,7 +49,11 @@ class Weights:
         to: Labelled,
         min_valid: float = 0.0,
     ) -> None:
-        """Check the arguments against each other, and keep copies of them."""
+        """Check and copy a sparse matrix that maps the cells of ``over`` to the grid ``to``.
+
+        Its rows are the new positions, and its columns the cells. ``min_valid`` is the share of a
+        position's weight that must lie on valid cells for it to get a value.
+        """
         given = matrix if isinstance(matrix, list | tuple) else [matrix]
         self.factors = tuple(map(_checked, given))
         self.min_valid = float(checks.number("min_valid", min_valid))
@@ -156,7 +160,10 @@ class Weights:
         return f"<dask_sidr.Weights from {checks.listed(self.over)} to ({new}), {count:,} non-zero>"
 
     def _check_lengths(self, side: int, sizes: dict[Hashable, int], what: str) -> None:
-        """Raise unless the rows (``side`` 0) or columns (1) are the cells of these dimensions."""
+        """Raise unless the matrices have a row (``side`` 0) or column (1) per cell of ``sizes``.
+
+        ``what`` names the argument that has these sizes, for the error.
+        """
         found = [factor.shape[side] for factor in self.factors]
         due = list(sizes.values()) if len(found) > 1 else [math.prod(sizes.values())]
         if found != due or not sizes:
@@ -167,7 +174,10 @@ class Weights:
 
 
 def _checked(matrix: Matrix) -> sparse.csr_array:
-    """Return a copy of a matrix in float64, with sorted columns and no zeros or duplicates."""
+    """Return a float64 CSR copy of a matrix, with sorted columns and no zeros or duplicates.
+
+    Raise unless it is a SciPy sparse matrix of finite real numbers.
+    """
     if not sparse.issparse(matrix) or matrix.ndim != 2 or matrix.dtype.kind not in "biuf":
         raise SidrTypeError(
             f"matrix must be a SciPy sparse matrix of real numbers, not {checks.shown(matrix)}; "

@@ -46,12 +46,16 @@ class Pool:
     """
 
     def __init__(self, limit_bytes: int, oversize: float) -> None:
+        """Start an empty pool of reusable memory that keeps up to ``limit_bytes`` idle.
+
+        A request may be given a block of up to ``oversize`` times the size that it asks for.
+        """
         self.limit_bytes, self._oversize = limit_bytes, oversize
         self.idle: dict[int, np.ndarray] = {}
         self._large: dict[int, np.ndarray] = {}
 
     def take(self, n_bytes: int) -> np.ndarray:
-        """Return a block of at least ``n_bytes``: an idle one if any fits, or else a new one."""
+        """Return a uint8 array of at least ``n_bytes``, reusing an idle block if one fits."""
         idle = self.idle if n_bytes <= self.limit_bytes else self._large
         most_bytes = self._oversize * n_bytes
         fitting = [key for key, block in idle.copy().items() if n_bytes <= block.size <= most_bytes]
@@ -62,7 +66,7 @@ class Pool:
         return aligned(np.empty, n_bytes, np.uint8, PAGE_BYTES)
 
     def keep(self, block: np.ndarray) -> None:
-        """Store an unused block for reuse, and free the oldest blocks that exceed the limits."""
+        """Store an unused block of memory for reuse, and free the oldest beyond the limits."""
         if block.size > self.limit_bytes:
             self._large = {next(_keys): block}
             return
@@ -74,11 +78,15 @@ class Pool:
                 self.idle.pop(key, None)
 
     def clear(self) -> None:
-        """Free all the idle blocks."""
+        """Free all the memory that the pool keeps for reuse."""
         self.idle, self._large = {}, {}
 
     def lend(self, n_bytes: int) -> np.ndarray:
-        """Return an array of bytes whose memory comes back once it and all its views are gone."""
+        """Return an array of ``n_bytes`` uninitialised bytes from the pool.
+
+        The memory goes back to the pool once that array and all its views have been garbage
+        collected.
+        """
         block = self.take(n_bytes)
         # Every view keeps this array alive, so its end means that the block is unused.
         lent = np.frombuffer(block.data, np.uint8, n_bytes)
@@ -87,7 +95,7 @@ class Pool:
 
 
 def _give_back(owner: weakref.ref[Pool], block: np.ndarray) -> None:
-    """Put a block back in the pool that lent it, if that pool still exists."""
+    """Put a block of memory back in the pool that lent it, if that pool still exists."""
     if pool := owner():
         pool.keep(block)
 
@@ -99,10 +107,10 @@ _left: deque[list[np.ndarray]] = deque()
 
 
 def _follow_worker() -> None:
-    """Set the shared pool's limit from the Dask worker's threads and memory.
+    """Set how much freed memory the process keeps, from its Dask worker's threads and memory.
 
-    If the worker is short of memory, also free the idle blocks of all pools and unload numba's
-    compiler. Dask cannot spill those, so they could keep a worker paused for ever.
+    If the worker is short of memory, also free the blocks that all pools keep for reuse, and unload
+    numba's compiler. Dask cannot spill those, so they could keep a worker paused for ever.
     """
     threads, limit_bytes, used_bytes = host()
     wanted_bytes = max(threads, 2) * _SHARED_BYTES_PER_THREAD
@@ -115,10 +123,10 @@ def _follow_worker() -> None:
 
 @contextmanager
 def recycling(limit_bytes: int) -> Iterator[None]:
-    """Return a context in which the function `empty` reuses the memory of freed arrays.
+    """Return a context in which this module's `empty` reuses the memory of freed arrays.
 
-    It applies to this thread, and keeps up to ``limit_bytes`` idle. On exit the idle blocks are
-    left for the next such context.
+    The context applies to this thread, and keeps up to ``limit_bytes`` of freed memory. On exit
+    that memory is left for the next such context.
     """
     pool = Pool(limit_bytes, oversize=1.25)
     with suppress(IndexError):
@@ -150,10 +158,14 @@ class Buffers:
     """
 
     def __init__(self) -> None:
+        """Start with no scratch arrays. Each is allocated when it is first asked for."""
         self.blocks: dict[str, np.ndarray] = {}
 
     def bytes(self, role: str, count: int) -> np.ndarray:
-        """Return ``count`` uninitialised bytes, valid until the role is asked for again."""
+        """Return ``count`` uninitialised bytes of the scratch buffer named ``role``.
+
+        The next request with that name reuses the memory, so the result is valid only until then.
+        """
         if role not in self.blocks or self.blocks[role].size < count:
             self.blocks.pop(role, None)
             # Compressed sizes vary a little, and pages never touched cost nothing.
@@ -161,7 +173,10 @@ class Buffers:
         return self.blocks[role][:count]
 
     def array(self, role: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-        """Return an uninitialised array, valid until the role is asked for again."""
+        """Return an uninitialised array in the scratch buffer named ``role``.
+
+        The next request with that name reuses the memory, so the result is valid only until then.
+        """
         dtype = np.dtype(dtype)
         if dtype.hasobject or not dtype.itemsize:
             return np.empty(shape, dtype)
@@ -170,7 +185,10 @@ class Buffers:
 
 @contextmanager
 def borrow_buffers() -> Iterator[Buffers]:
-    """Yield scratch arrays for one reader, and give their memory to the shared pool afterwards."""
+    """Yield a set of named scratch arrays for one file reader.
+
+    On exit their memory goes to the process's pool of freed memory, for other readers to reuse.
+    """
     buffers = Buffers()
     yield buffers
     while buffers.blocks:
@@ -186,10 +204,11 @@ def aligned(
     dtype: DTypeLike,
     unit_bytes: int = _LINE_BYTES,
 ) -> np.ndarray:
-    """Return a vector from ``np.empty`` or ``np.zeros`` that starts at a cache line, or at a page.
+    """Return a new 1-d array whose address is a multiple of ``unit_bytes``: a cache line or page.
 
-    Vector instructions that straddle two lines take twice as long. A large allocation starts 16
-    bytes into a page, and on AMD's Zen 3 copying a file's pages to there takes four times as long.
+    ``allocate`` is ``np.empty`` or ``np.zeros``. Vector instructions that straddle two lines take
+    twice as long. A large allocation starts 16 bytes into a page, and on AMD's Zen 3 copying a
+    file's pages to there takes four times as long.
     """
     room = allocate(length + unit_bytes, dtype)
     return room[-room.ctypes.data % unit_bytes // room.itemsize :][:length]

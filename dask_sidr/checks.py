@@ -33,7 +33,7 @@ Result = TypeVar("Result")
 
 
 def warn(message: str) -> None:
-    """Warn at the user's own line, however deep in the package the cause is found."""
+    """Issue a UserWarning that points at the nearest calling line outside this package."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith("dask_sidr."):
         frame, level = frame.f_back, level + 1
@@ -79,7 +79,7 @@ def number(name: str, value: object) -> int | float:
 
 
 def limit(name: str, value: object, dtype: np.dtype) -> int | float:
-    """Check a threshold for values of ``dtype``, and return it as a plain number.
+    """Check the threshold argument ``name`` for values of ``dtype``, and return it as a number.
 
     For a timedelta dtype the threshold must be a duration, and is returned in that dtype's unit.
     """
@@ -100,7 +100,10 @@ def limit(name: str, value: object, dtype: np.dtype) -> int | float:
 
 
 def unmasked(cells: np.ndarray) -> np.ndarray:
-    """Return a plain array in which masked cells are NaN or NaT."""
+    """Return a possibly masked array as a plain one, with NaN or NaT in the masked cells.
+
+    Integers and booleans become floats if any cell is masked.
+    """
     if not isinstance(cells, np.ma.MaskedArray) or not np.ma.is_masked(cells):
         return np.asarray(cells)
     if cells.dtype.kind in "mM":
@@ -125,9 +128,9 @@ def _tick_ns(dtype: np.dtype) -> int:
 
 
 def no_query_planning(*variables: xr.Variable) -> None:
-    """Refuse Dask arrays that are built as expressions, in this process or in these variables.
+    """Raise if Dask's array query planning is on, or if a variable holds an array of that kind.
 
-    Queries read and write Dask's layered task graphs, which such arrays do not have.
+    This package reads and writes Dask's layered task graphs, which such arrays do not have.
     """
     if da.array_expr_enabled():
         raise SidrRuntimeError(
@@ -143,7 +146,11 @@ def no_query_planning(*variables: xr.Variable) -> None:
 
 
 def unwrapped(name: str, variable: xr.Variable) -> None:
-    """Refuse an array type that a query cannot read, or whose units or sparsity it would lose."""
+    """Raise if the variable holds a duck array, such as pint's or sparse's.
+
+    A query could not read such an array, or would lose its units or sparsity. Arrays of Dask's
+    query planning are refused too. ``name`` is what the message calls the variable.
+    """
     no_query_planning(variable)
     if (wrapper := wrapper_of(variable)) is None:
         return
@@ -159,7 +166,7 @@ def unwrapped(name: str, variable: xr.Variable) -> None:
 
 
 def whole(name: str, value: object, least: int | None = None) -> int:
-    """Return the argument as an int. Raise if it is fractional, huge or below ``least``."""
+    """Return the argument ``name`` as an int. Raise if fractional, huge or below ``least``."""
     real = number(name, value)
     if abs(real) > LARGEST_WHOLE:
         raise SidrValueError(f"{name} is {shown(real)}, past the limit of 2**60; pass less")
@@ -188,7 +195,10 @@ def choice(name: str, value: object, options: Collection[str]) -> str:
 
 
 def xarray_object(verb: str, value: object) -> None:
-    """Raise unless the input of the function ``verb`` is a DataArray, Dataset or DataTree."""
+    """Raise unless ``value`` is a DataArray, Dataset or DataTree.
+
+    ``verb`` is the name of the function that was given the value, for the message.
+    """
     if not isinstance(value, xr.DataArray | xr.Dataset | xr.DataTree):
         raise SidrTypeError(
             f"{verb} takes a DataTree, DataArray or Dataset, not {shown(value)}; "
@@ -197,7 +207,10 @@ def xarray_object(verb: str, value: object) -> None:
 
 
 def with_keywords(name: str, given: Mapping, keywords: Mapping) -> dict[Hashable, object]:
-    """Return the mapping argument ``name`` joined with the keywords. Raise if a key is in both."""
+    """Merge the mapping ``given`` with ``keywords``, and raise if a key is in both.
+
+    ``name`` is the argument that the mapping was passed as, for the message.
+    """
     if twice := [key for key in keywords if key in given]:
         raise SidrValueError(
             f"{listed(twice)} is given both in {name} and as a keyword; give it once"
@@ -220,16 +233,17 @@ def numeric_dtype(name: str, value: Any) -> np.dtype:
 
 
 def holds(name: str, dtype: object, kinds: str, wanted: str) -> None:
-    """Raise unless the array ``name`` has a NumPy dtype of one of these ``kinds``.
+    """Raise unless ``dtype`` is a NumPy dtype whose ``kind`` is among the letters ``kinds``.
 
-    ``wanted`` says those kinds in words, for the message.
+    For the message, ``name`` says which array has that dtype, and ``wanted`` says the kinds in
+    words.
     """
     if not isinstance(dtype, np.dtype) or dtype.kind not in kinds:
         raise SidrTypeError(f"{name} must be NumPy's {wanted}, not {dtype}; convert it with astype")
 
 
 def size_bytes(name: str, value: object) -> int:
-    """Return the argument, a number or text like "256MiB", as a positive count of bytes."""
+    """Return the argument ``name``, a number or text like "256MiB", as a positive byte count."""
     with suppress(ValueError, OverflowError):
         size = parse_bytes(value if isinstance(value, str) else number(name, value))
         # Dask reads a bare unit, and the empty string, as one of that unit.
@@ -241,7 +255,10 @@ def size_bytes(name: str, value: object) -> int:
 
 
 def call(name: str, func: Callable[..., Result], /, *args: object, **options: object) -> Result:
-    """Call ``func``. If it does not take these arguments, raise an error that lists its own."""
+    """Return ``func(*args, **options)``, after checking that ``func`` takes these arguments.
+
+    If it does not, the error calls the function ``name`` and lists the arguments that it does take.
+    """
     signature = inspect.signature(func)
     try:
         signature.bind(*args, **options)

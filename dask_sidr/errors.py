@@ -2,7 +2,7 @@
 
 
 def with_notes(text: str, error: object) -> str:
-    """Return a message followed by the notes of an exception, which its own text leaves out."""
+    """Return ``text`` followed by the ``__notes__`` of ``error``, which ``str(error)`` omits."""
     return " ".join([text, *getattr(error, "__notes__", ())])
 
 
@@ -30,7 +30,7 @@ class SidrTypeError(SidrError, TypeError):
 
 # With MemoryError anywhere but first, Dask cannot unpickle this error.
 class SidrMemoryError(MemoryError, SidrError, ValueError):
-    """The query cannot be done within ``memory``."""
+    """The query cannot be done within the limit that its ``memory`` option sets."""
 
     needed_bytes: float = 0
 
@@ -44,7 +44,7 @@ class SidrFileNotFoundError(SidrOSError, FileNotFoundError):
 
 
 class SidrFileExistsError(SidrOSError, FileExistsError):
-    """An output would replace something."""
+    """Writing an output would replace a file or store that exists."""
 
 
 class SidrImportError(SidrError, ImportError):
@@ -52,7 +52,7 @@ class SidrImportError(SidrError, ImportError):
 
 
 class SidrRuntimeError(SidrError, RuntimeError):
-    """Running work went wrong."""
+    """A computation failed while running, or cannot run in this environment."""
 
 
 class SidrTimeoutError(SidrError, TimeoutError):

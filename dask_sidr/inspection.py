@@ -36,7 +36,7 @@ def data_variables(obj: Labelled) -> dict[Hashable, xr.Variable]:
 
 
 def bounds_of(obj: Labelled) -> dict[Hashable, list[Hashable]]:
-    """Return the names of the object's CF bounds variables, by the variable that they bound."""
+    """Map the name of each variable that has CF bounds to the names of its bounds variables."""
     variables = named_variables(obj)
     found: dict[Hashable, list[Hashable]] = {}
     for name, variable in variables.items():
@@ -54,13 +54,13 @@ def bounds_owners(obj: Labelled) -> dict[Hashable, Hashable]:
 
 
 def grid_mappings(obj: Labelled) -> list[Hashable]:
-    """Return the names of the object's CF grid mappings."""
+    """Return the names of the object's CF grid mappings, which describe map projections."""
     marks = {"grid_mapping_name", "crs_wkt", "spatial_ref"}
     return [name for name, v in named_variables(obj).items() if marks & v.attrs.keys()]
 
 
 def bounds_links(variable: xr.Variable) -> list[str]:
-    """Return the names of the bounds that a variable's attributes or encoding refer to."""
+    """Return the names in a variable's ``bounds`` and ``climatology`` attributes or encoding."""
     links = (place.get(key) for place in (variable.attrs, variable.encoding) for key in BOUNDS_KEYS)
     return [link for link in links if isinstance(link, str)]
 

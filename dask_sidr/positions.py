@@ -16,9 +16,9 @@ Index = slice | np.ndarray
 
 
 def normalised(positions: Positions) -> Positions:
-    """Return a range if the positions are evenly spaced and distinct, or else an int64 array.
+    """Return integer indexes as a range if evenly spaced and distinct, or else as an int64 array.
 
-    Equal positions then have one form, so that they compare and hash alike.
+    Equal sequences of indexes then have one form, so that they compare and hash alike.
     """
     if len(positions) < 2:
         return range(int(positions[0]), int(positions[0]) + 1) if len(positions) else range(0)
@@ -29,19 +29,22 @@ def normalised(positions: Positions) -> Positions:
 
 
 def equal(a: Positions, b: Positions) -> bool:
-    """Return whether two normalised sequences of positions are the same."""
+    """Return whether two sequences of indexes are the same.
+
+    A range never equals an array here, so both should have been through `normalised`.
+    """
     return type(a) is type(b) and (a == b if isinstance(a, range) else np.array_equal(a, b))
 
 
 def description(positions: Positions) -> list[int] | np.ndarray:
-    """Return the form in which positions are hashed: ``[start, step, length]``, or the array."""
+    """Return indexes in a form to hash: ``[start, step, length]`` for a range, or the array."""
     if isinstance(positions, range):
         return [positions.start, positions.step, len(positions)]
     return positions
 
 
 def as_array(positions: Positions) -> np.ndarray:
-    """Return the positions as an array of integers."""
+    """Return a range or array of indexes as a NumPy array of integers."""
     if isinstance(positions, range):
         return np.arange(positions.start, positions.stop, positions.step)
     return positions
@@ -114,7 +117,7 @@ def unravelled(flat: np.ndarray, shape: Sequence[int]) -> list[np.ndarray]:
 
 
 def picked(positions: Positions, index: Positions) -> Positions:
-    """Return ``positions[index]``, normalised. This composes two selections into one."""
+    """Return ``positions[index]``, as a range if possible. This composes two selections."""
     chosen = as_indexer(index)
     if isinstance(chosen, slice):
         return normalised(positions[chosen])
@@ -124,7 +127,7 @@ def picked(positions: Positions, index: Positions) -> Positions:
 
 
 def end_to_end(several: Sequence[Positions]) -> Positions:
-    """Concatenate positions. Ranges that continue each other stay a range, and take no memory."""
+    """Concatenate sequences of indexes. Ranges that continue each other stay one range."""
     filled = [each for each in several if len(each)]
     if len(ranges := [each for each in filled if isinstance(each, range)]) == len(filled):
         steps = {each.step for each in ranges if len(each) > 1}
@@ -165,7 +168,10 @@ def span(several: Sequence[Positions]) -> slice:
 
 
 def cover(ranges: Sequence[Positions]) -> tuple[slice, ...]:
-    """Return the smallest box, as slices, that contains ordered positions on each axis."""
+    """Return one slice for each axis, from the lowest to the highest of that axis's indexes.
+
+    The indexes in each item of ``ranges`` must ascend or descend.
+    """
     return tuple(slice(int(min(r[0], r[-1])), int(max(r[0], r[-1])) + 1) for r in ranges)
 
 
@@ -189,8 +195,8 @@ def locate(positions: np.ndarray, within: np.ndarray) -> Index:
 def cuts_of(positions: Positions, edges: np.ndarray) -> np.ndarray:
     """Return the indexes into ``positions`` at which they pass from one chunk to another.
 
-    The result begins with 0 and ends with ``len(positions)``, so each two neighbours in it bound
-    a run of positions that lie in one chunk.
+    ``edges`` has the boundaries of the axis's chunks. The result begins with 0 and ends with
+    ``len(positions)``, so each two neighbours in it bound a run of positions that lie in one chunk.
     """
     if not isinstance(positions, range):
         changes = np.flatnonzero(np.diff(np.searchsorted(edges, positions, "right"))) + 1
@@ -200,9 +206,10 @@ def cuts_of(positions: Positions, edges: np.ndarray) -> np.ndarray:
 
 
 def chunk_runs(positions: Positions, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Cut positions into runs that each lie in one chunk.
+    """Cut indexes along an axis into runs that each lie in one chunk.
 
-    Return the bounds of the runs (see ``cuts_of``) and the number of each run's chunk.
+    ``edges`` has the boundaries of the chunks. Return the runs' boundaries, as offsets into
+    ``positions`` from 0 to its length, and the number of each run's chunk.
     """
     cuts = cuts_of(positions, edges)
     if isinstance(positions, range):
@@ -213,10 +220,10 @@ def chunk_runs(positions: Positions, edges: np.ndarray) -> tuple[np.ndarray, np.
 
 
 def by_chunk(positions: Positions, edges: np.ndarray) -> Iterator[tuple[int, slice, Positions]]:
-    """Yield each run of positions that lies in one chunk.
+    """Cut indexes along an axis into runs that each lie in one chunk, and yield the runs.
 
-    An item has the chunk's number, the run's slice of ``positions``, and its positions as counted
-    from the start of the chunk.
+    ``edges`` has the boundaries of the chunks. An item has the chunk's number, the run's slice of
+    ``positions``, and the run's indexes as counted from the start of the chunk.
     """
     cuts, chunks = chunk_runs(positions, edges)
     for chunk, (low, high) in zip(chunks.tolist(), itertools.pairwise(cuts.tolist()), strict=True):
@@ -236,7 +243,10 @@ def clean_cuts(chunks: np.ndarray) -> np.ndarray:
 
 
 def chunks_holding(positions: Positions, edges: np.ndarray) -> np.ndarray:
-    """Return the numbers of the chunks that hold any of the positions, in ascending order."""
+    """Return the numbers of the chunks that hold any of these indexes, in ascending order.
+
+    ``edges`` has the boundaries of the axis's chunks.
+    """
     # Every map task asks this for each axis, and nearly always of a stretch without gaps.
     if not len(positions):
         return np.empty(0, np.intp)

@@ -6,5 +6,5 @@ from dask_sidr.cluster.scheduler.plugin import SidrPlugin
 
 
 async def dask_setup(scheduler: Scheduler) -> None:
-    """Install the plugin on a scheduler that was started with this module as ``--preload``."""
+    """Install this package's scheduler plugin. Dask calls this for ``--preload`` of this module."""
     await scheduler.register_scheduler_plugin(SidrPlugin(), idempotent=True)

@@ -23,10 +23,10 @@ _TRUSTED_PACKAGES = ("dask", "dask_sidr", "toolz", "cytoolz", "_operator")
 
 
 def declaring_step(array: np.ndarray | da.Array) -> str | None:
-    """Return the name of a Dask step that may make the array's dtype differ from its chunks'.
+    """Return the name of a Dask layer that may make the array's dtype differ from its chunks'.
 
-    Such a step runs a function that is not Dask's own, as ``map_blocks`` does, and its dtype is
-    only declared. Return None if there is no such step, or if a later comparison, ``astype`` or
+    Such a layer runs a function that is not Dask's own, as ``map_blocks`` does, and its dtype is
+    only declared. Return None if there is no such layer, or if a later comparison, ``astype`` or
     query settles the dtype.
     """
     if not isinstance(array, da.Array) or not isinstance(graph := array.dask, HighLevelGraph):
@@ -41,13 +41,17 @@ def declaring_step(array: np.ndarray | da.Array) -> str | None:
 def widened(array: Data) -> Data:
     """Return an integer array cast to float64 if its chunks may really hold floats or NaN.
 
-    That is so if `declaring_step` finds a step. Any other array is returned as it is.
+    They may if a user's function made them, as in ``map_blocks``, where Dask never checks the
+    declared dtype. Any other array is returned as it is.
     """
     return array.astype(float) if array.dtype.kind in "iu" and declaring_step(array) else array
 
 
 def _settles_dtype(layer: Layer) -> bool:
-    """Return whether a layer's dtype is certain whatever its inputs: a query, a test or a cast."""
+    """Return whether a Dask layer's chunks have the declared dtype whatever its inputs hold.
+
+    That is so for a query's result, a boolean array and an ``astype``.
+    """
     call, noted = names.blockwise_call(layer), layer.collection_annotations or {}
     is_query = type(layer).__module__.startswith("dask_sidr.")
     is_truth = noted.get("dtype") == np.dtype(bool)
@@ -55,7 +59,7 @@ def _settles_dtype(layer: Layer) -> bool:
 
 
 def _is_trusted(layer: Layer) -> bool:
-    """Return whether a layer's chunks have the declared dtype, provided that its inputs' do."""
+    """Return whether a Dask layer's chunks surely have the declared dtype, if its inputs' do."""
     if call := names.blockwise_call(layer):
         function, _, options, _ = call
         # Dask begins each of its reductions with a call that keeps the dimensions.

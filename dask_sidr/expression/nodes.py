@@ -31,7 +31,7 @@ Kind = TypeVar("Kind", bound="Node")
 
 
 class Node(ABC):
-    """An immutable lazy array: the root of an expression tree."""
+    """An immutable lazy array, held as an expression: a tree of operations on source arrays."""
 
     shape: tuple[int, ...]
     # The direct children.
@@ -39,25 +39,26 @@ class Node(ABC):
 
     @cached_property
     def dtype(self) -> np.dtype:
-        """Return the dtype of the values, which as a rule is that of the first child."""
+        """Return the dtype of the expression's values, by default that of its first operand."""
         return self.parts[0].dtype
 
     @abstractmethod
     def select(self, index: Sequence[Positions]) -> "Node":
-        """Return the node for ``array[np.ix_(*index)]``, given some positions along each axis.
+        """Return the expression for ``self[np.ix_(*index)]``, without computing anything.
 
-        None of the sets of positions is empty.
+        ``index`` has at least one integer index for each axis.
         """
 
     @abstractmethod
     def arrange(self, axes: Axes) -> "Node":
-        """Return the node transposed to the order ``axes``, where None adds an axis of length 1.
+        """Return the expression transposed to the order ``axes``.
 
-        An axis that is not listed must have length 1, and is dropped.
+        None in ``axes`` adds an axis of length 1. An axis that is not listed must have length 1,
+        and is dropped.
         """
 
     def find(self, kind: type[Kind], not_below: type | tuple[()] = ()) -> Iterator[Kind]:
-        """Yield the tree's nodes of one class, each before its children and from left to right.
+        """Yield this expression's nodes of the class ``kind``, parents first and left to right.
 
         The children of a node of the class ``not_below`` are not searched.
         """
@@ -67,15 +68,15 @@ class Node(ABC):
             yield from part.find(kind, not_below)
 
     def views(self) -> Iterator["View"]:
-        """Yield the leaves of the tree, from left to right."""
+        """Yield the expression's leaves, each a selection of a source array, left to right."""
         return self.find(View)
 
     def with_parts(self, change: Callable[["Node"], "Node"]) -> Self:
-        """Return a copy of this node in which ``change`` has replaced each direct child."""
+        """Return a copy of this node with each direct child replaced by ``change(child)``."""
         return replace(self, parts=tuple(map(change, self.parts)))  # type: ignore[type-var]
 
     def with_each(self, kind: type[Kind], change: Callable[[Kind], "Node"]) -> "Node":
-        """Return a copy of the tree in which ``change`` has replaced each node of one class.
+        """Return the expression with each node of the class ``kind`` replaced by ``change(node)``.
 
         A node is replaced before its children are.
         """
@@ -84,43 +85,43 @@ class Node(ABC):
 
     @abstractmethod
     def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> object:
-        """Return plain data that identifies the tree's values and depends on no chunking.
+        """Return plain data that identifies the expression's values, whatever their chunking.
 
-        ``of_source`` and ``of_step`` describe its sources and steps. Stores record the hash of the
-        result.
+        ``of_source`` describes each source array, and ``of_step`` each element-wise operation.
+        Output stores record a hash of the result, to tell which query wrote them.
         """
 
     @cached_property
     def token(self) -> str:
-        """Return a hash that is equal for trees with the same sources, selections and steps."""
+        """Return a hash that expressions with equal sources, selections and operations share."""
         described = self.description(lambda source: source.token, Step.identity)
         return described if isinstance(described, str) else tokenize(described)
 
     @property
     def size(self) -> int:
-        """Return the number of cells."""
+        """Return the number of elements in the array that this expression stands for."""
         return math.prod(self.shape)
 
     def select_within(self, index: Sequence[Positions]) -> "Node":
-        """Return the part of this node that broadcasts against ``index`` of a larger array.
+        """Apply ``index``, a selection from a larger array, to this broadcast operand of it.
 
-        Axes of length 1 are kept whole.
+        Axes of length 1 are kept whole, so the result broadcasts against the selected cells.
         """
         return self.select(
             [i if n > 1 else range(1) for i, n in zip(index, self.shape, strict=True)]
         )
 
     def take(self, axis: int, positions: Positions) -> "Node":
-        """Return the node with ``positions`` selected along one axis, and the other axes whole."""
+        """Return the expression with the indexes ``positions`` selected along one axis."""
         return self.select([positions if a == axis else range(n) for a, n in enumerate(self.shape)])
 
 
 @dataclass(frozen=True, eq=False)
 class View(Node):
-    """A leaf of a tree: some ``positions`` along each axis of a source.
+    """A lazy selection of a stored or in-memory array, ``source``: a leaf of an expression.
 
-    ``axes`` has the source's axis for each of the view's own, or None for an added axis of length
-    1.
+    ``positions`` has the selected indexes along each axis of the source. ``axes`` has the source's
+    axis for each of the selection's own, or None for an added axis of length 1.
     """
 
     source: AnySource
@@ -130,36 +131,45 @@ class View(Node):
 
     @classmethod
     def of(cls, source: AnySource) -> "View":
-        """Return the view of a whole source."""
+        """Return the expression that selects all of the array ``source``, in its stored order."""
         return cls(source, tuple(map(range, source.shape)), tuple(range(len(source.shape))))
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
-        """Return the number of positions along each of the view's own axes."""
+        """Return the shape of the selected array, after any transposition and added axes."""
         return tuple(1 if a is None else len(self.positions[a]) for a in self.axes)
 
     @property
     def dtype(self) -> np.dtype:
-        """Return the dtype of the source."""
+        """Return the dtype of the array that the cells are selected from."""
         return self.source.dtype
 
     @property
     def is_whole(self) -> bool:
-        """Return whether the view shows its entire source, with cells and axes in stored order."""
+        """Return whether this selects its entire source array, with cells and axes in order."""
         in_order = self.axes == tuple(range(len(self.positions)))
         return in_order and all(map(equal, self.positions, map(range, self.source.shape)))
 
     def along(self, axis: int, positions: Positions) -> "View":
-        """Return the view with other positions of its source along its own ``axis``."""
+        """Return a copy of this selection that takes other indexes along its own ``axis``.
+
+        ``positions`` are indexes into the source array, and replace the present ones.
+        """
         changed = (positions if a == self.axes[axis] else p for a, p in enumerate(self.positions))
         return View(self.source, tuple(changed), self.axes)
 
     def positions_along(self, axis: int) -> Positions:
-        """Return the positions of the source that the view has along its own ``axis``."""
+        """Return the source array's indexes that this selection takes along its own ``axis``.
+
+        For an added axis, which the source lacks, that is ``range(1)``.
+        """
         return range(1) if (own := self.axes[axis]) is None else self.positions[own]
 
     def select(self, index: Sequence[Positions]) -> Node:
-        """Return a view of the selected cells, broadcast if that repeats an added axis."""
+        """Return ``self[np.ix_(*index)]`` as a narrower lazy selection of the same source array.
+
+        The result is broadcast if ``index`` repeats an added axis, which the source lacks.
+        """
         positions = list(self.positions)
         for a, chosen in zip(self.axes, index, strict=True):
             if a is not None:
@@ -167,13 +177,17 @@ class View(Node):
         return broadcast(View(self.source, tuple(positions), self.axes), tuple(map(len, index)))
 
     def arrange(self, axes: Axes) -> "View":
-        """Return a view of the same cells with its axes rearranged."""
+        """Return this selection transposed to the order ``axes``; None adds an axis of length 1."""
         return View(
             self.source, self.positions, tuple(None if a is None else self.axes[a] for a in axes)
         )
 
     def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> object:
-        """Return the source's description, with the positions and axes unless the view is whole."""
+        """Return plain data that identifies this selection of an array, for hashing.
+
+        That is ``of_source(source)``, with the indexes and the order of axes unless the whole array
+        is selected as it is.
+        """
         if self.is_whole:
             return of_source(self.source)
         positions = list(map(axis_positions.description, self.positions))
@@ -182,7 +196,7 @@ class View(Node):
 
 @dataclass(frozen=True, eq=False)
 class Cellwise(Node):
-    """A *program*: element-wise ``steps`` that are applied in order to the operands ``parts``.
+    """An expression that applies element-wise operations, ``steps``, to the operands ``parts``.
 
     The operands and then the steps' results are numbered as *slots*, by which steps name their
     arguments. The last slot is the node's value, broadcast to ``shape``. An operand has length 1
@@ -195,11 +209,11 @@ class Cellwise(Node):
 
     @property
     def dtype(self) -> np.dtype:
-        """Return the dtype of the last step, or of the operand if this node only broadcasts it."""
+        """Return the dtype of the last element-wise operation or, with none, of the operand."""
         return (self.steps or self.parts)[-1].dtype
 
     def select(self, index: Sequence[Positions]) -> Node:
-        """Return the same steps on the selected cells of each operand."""
+        """Return ``self[np.ix_(*index)]`` as the same operations on selections of the operands."""
         operands = tuple(operand.select_within(index) for operand in self.parts)
         shape = tuple(map(len, index))
         if not self.steps and operands[-1].shape == shape:
@@ -207,12 +221,15 @@ class Cellwise(Node):
         return Cellwise(operands, self.steps, shape)
 
     def arrange(self, axes: Axes) -> Node:
-        """Return the same steps on operands whose axes are rearranged."""
+        """Return the same element-wise operations on operands transposed to the order ``axes``.
+
+        None in ``axes`` adds an axis of length 1.
+        """
         shape = tuple(1 if a is None else self.shape[a] for a in axes)
         return Cellwise(tuple(operand.arrange(axes) for operand in self.parts), self.steps, shape)
 
     def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> object:
-        """Return the descriptions of the operands and of the steps, and the shape."""
+        """Return plain data that identifies the operands, operations and shape, for hashing."""
         operands = [operand.description(of_source, of_step) for operand in self.parts]
         steps = list(map(of_step, self.steps))
         return {"operands": operands, "steps": steps, "shape": self.shape}
@@ -220,24 +237,24 @@ class Cellwise(Node):
 
 @dataclass(frozen=True, eq=False)
 class Concat(Node):
-    """The concatenation of nodes of one dtype along an axis."""
+    """An expression that concatenates others of one dtype, ``parts``, along ``axis``."""
 
     parts: tuple[Node, ...]
     axis: int
 
     @cached_property
     def edges(self) -> np.ndarray:
-        """Return where each part starts along the axis, followed by the total length."""
+        """Return where each concatenated array starts along the joined axis, then the total."""
         return np.cumsum([0, *(part.shape[self.axis] for part in self.parts)])
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
-        """Return the shape of the parts laid end to end."""
+        """Return the shape of the concatenated array."""
         first = self.parts[0].shape
         return (*first[: self.axis], int(self.edges[-1]), *first[self.axis + 1 :])
 
     def select(self, index: Sequence[Positions]) -> Node:
-        """Return the concatenation of what the selection takes from each part, in its order."""
+        """Return ``self[np.ix_(*index)]`` as a concatenation of selections of the joined arrays."""
         parts = tuple(
             self.parts[number].select([*index[: self.axis], inside, *index[self.axis + 1 :]])
             for number, _, inside in by_chunk(index[self.axis], self.edges)
@@ -245,11 +262,11 @@ class Concat(Node):
         return parts[0] if len(parts) == 1 else Concat(parts, self.axis)
 
     def arrange(self, axes: Axes) -> Node:
-        """Return the concatenation of the parts with their axes rearranged."""
+        """Return the concatenation transposed to the order ``axes``; None adds a new axis."""
         return Concat(tuple(part.arrange(axes) for part in self.parts), list(axes).index(self.axis))
 
     def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> object:
-        """Return the descriptions of the parts, and the axis that joins them."""
+        """Return plain data that identifies the concatenated arrays and the axis, for hashing."""
         return {
             "parts": [part.description(of_source, of_step) for part in self.parts],
             "axis": self.axis,
@@ -258,10 +275,10 @@ class Concat(Node):
 
 @dataclass(frozen=True, eq=False)
 class Flat(Node):
-    """A child with several axes flattened into one, as NumPy's ``reshape`` does.
+    """An expression that flattens several axes of its operand into one, as ``reshape`` does.
 
-    They are the ``count`` axes from ``axis`` on. Of the new axis, the node has only
-    ``positions``.
+    They are the ``count`` axes from ``axis`` on. Of the new axis, only the indexes ``positions``
+    are kept.
     """
 
     parts: tuple[Node]
@@ -271,17 +288,20 @@ class Flat(Node):
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
-        """Return the child's shape, with the number of positions for the flattened axes."""
+        """Return the shape after flattening, with only the selected indexes of the flat axis."""
         whole = self.parts[0].shape
         return (*whole[: self.axis], len(self.positions), *whole[self.axis + self.count :])
 
     @property
     def row_shape(self) -> tuple[int, ...]:
-        """Return the lengths of the flattened axes after the first."""
+        """Return the lengths of the axes that are flattened into one, except for the first."""
         return self.parts[0].shape[self.axis + 1 : self.axis + self.count]
 
     def select(self, index: Sequence[Positions]) -> Node:
-        """Return the selected cells, with the child cut down to the whole rows that hold them."""
+        """Return the expression for ``self[np.ix_(*index)]`` of this flattened array.
+
+        The array before flattening is cut down to the whole rows that hold the selected cells.
+        """
         chosen, row = picked(self.positions, index[self.axis]), math.prod(self.row_shape)
         span = axis_positions.span([chosen])
         rows = range(span.start // row, -(-span.stop // row))
@@ -291,14 +311,20 @@ class Flat(Node):
         return replace(self, parts=(part,), positions=shifted(chosen, -rows.start * row))
 
     def arrange(self, axes: Axes) -> Node:
-        """Return the node with its axes rearranged; the flattened axes move together."""
+        """Return the flattened array transposed to the order ``axes``; None adds a new axis.
+
+        In the array before flattening, the axes that are merged move together.
+        """
         place, extra = list(axes).index(self.axis), self.count - 1
         own = [a if a is None or a <= self.axis else a + extra for a in axes]
         own[place : place + 1] = range(self.axis, self.axis + self.count)
         return replace(self, parts=(self.parts[0].arrange(own),), axis=place)
 
     def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> object:
-        """Return the child's description, with the axes flattened and the positions kept."""
+        """Return plain data that identifies this flattened array, for hashing.
+
+        It describes the operand, which axes are flattened, and which of their cells are kept.
+        """
         cells = self.axis, self.count, axis_positions.description(self.positions)
         return {"flat": self.parts[0].description(of_source, of_step), "cells": cells}
 
@@ -306,12 +332,15 @@ class Flat(Node):
 def find_in(
     trees: Sequence[Node], kind: type[Kind], not_below: type | tuple[()] = ()
 ) -> Iterator[Kind]:
-    """Yield the nodes of one class in several trees, as `Node.find` does for each."""
+    """Yield the nodes of the class ``kind`` in several expressions, parents first.
+
+    The children of a node of the class ``not_below`` are not searched.
+    """
     return itertools.chain.from_iterable(tree.find(kind, not_below) for tree in trees)
 
 
 def broadcast(node: Node, shape: tuple[int, ...]) -> Node:
-    """Return ``node`` repeated along its axes of length 1 to fill ``shape``, of as many axes."""
+    """Return an expression broadcast to ``shape``, which has the same number of axes."""
     if node.shape == shape:
         return node
     if isinstance(node, Cellwise):
@@ -320,10 +349,11 @@ def broadcast(node: Node, shape: tuple[int, ...]) -> Node:
 
 
 def cellwise(function: Callable, *arguments: object, **options: object) -> Cellwise:
-    """Return the node that applies an element-wise ``function`` to nodes and scalars.
+    """Return the lazy expression for the element-wise call ``function(*arguments, **options)``.
 
-    The nodes have equally many axes, and are broadcast together. The steps of arguments that are
-    element-wise themselves are merged into the new node, so that nothing is computed twice.
+    The arguments are scalars, or expressions with equally many axes, which are broadcast together.
+    The operations of arguments that are element-wise themselves are merged into the new node, so
+    that nothing is computed twice.
     """
     nodes = [argument for argument in arguments if isinstance(argument, Node)]
     operands = {o.token: o for n in nodes for o in (n.parts if isinstance(n, Cellwise) else [n])}
@@ -331,14 +361,20 @@ def cellwise(function: Callable, *arguments: object, **options: object) -> Cellw
     steps: list[Step] = []
 
     def slot_of(step: Step) -> Slot:
-        """Return the slot of a step's result, adding the step unless an equal one is there."""
+        """Add an operation to the merged list unless an equal one is there, and return its slot.
+
+        The slot is the number by which later operations refer to the result.
+        """
         if (token := tokenize(step.identity())) not in slots:
             slots[token] = Slot(len(slots))
             steps.append(step)
         return slots[token]
 
     def included(node: Node) -> Slot:
-        """Add a node's steps to the merged program, and return the slot of its value."""
+        """Add an argument's element-wise operations to the merged list, and return its slot.
+
+        The slot is the number by which later operations refer to the argument's value.
+        """
         if not isinstance(node, Cellwise):
             return slots[node.token]
         own = [slots[operand.token] for operand in node.parts]
@@ -354,10 +390,10 @@ def cellwise(function: Callable, *arguments: object, **options: object) -> Cellw
 
 
 def concat(parts: Sequence[Node], axis: int) -> Node:
-    """Return the concatenation of nodes of one dtype, in the simplest form that is found.
+    """Return the expression that concatenates others of one dtype, simplified where possible.
 
-    Views of one source become one view. Nodes with the same element-wise steps become one such
-    node, on concatenated operands.
+    Selections of one array become one selection. Expressions with the same element-wise operations
+    become those operations on concatenated operands.
     """
     flat: list[Node] = []
     for part in parts:
@@ -375,9 +411,9 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
 
 
 def one_view(parts: Sequence[View], axis: int) -> View | None:
-    """Return the concatenation of some views as one view of their common source.
+    """Return the concatenation of selections of one array as a single selection of that array.
 
-    Return None unless they differ only in their positions along ``axis``.
+    Return None unless they differ only in their indexes along ``axis``.
     """
     first = parts[0]
     if (own := first.axes[axis]) is None:
@@ -391,9 +427,9 @@ def one_view(parts: Sequence[View], axis: int) -> View | None:
 
 
 def _one_program(parts: Sequence[Cellwise], axis: int) -> Cellwise | None:
-    """Return the concatenation of element-wise nodes as one such node on concatenated operands.
+    """Rewrite ``concat([f(a), f(b)])`` as ``f(concat([a, b]))``, for element-wise expressions.
 
-    Return None if their steps differ, or if their operands cannot be concatenated.
+    Return None if their operations differ, or if their operands cannot be concatenated.
     """
     programs = {
         tokenize([step.identity() for step in part.steps], [o.dtype for o in part.parts])

@@ -27,10 +27,10 @@ from dask_sidr.positions import (
 
 
 class Tile(NamedTuple):
-    """One read for a selection by points.
+    """One read for a pointwise selection, such as ``vindex`` makes.
 
-    ``cells`` is what to read, ``points`` has the positions of some points in those cells, and
-    ``target`` says where their values go in an array of the selection's ``listed_shape``.
+    ``cells`` is the expression to read, ``points`` has the indexes of some points in what is read,
+    and ``target`` says where their values go in an array of the selection's ``listed_shape``.
     """
 
     cells: Node
@@ -64,17 +64,20 @@ class Points(Node):
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
-        """Return the length of each axis, which is the child's if it is kept."""
+        """Return the shape of the result of this pointwise selection."""
         whole, pairs = self.parts[0].shape, zip(self.kept, self.index[0].shape, strict=True)
         return tuple(length if a is None else whole[a] for a, length in pairs)
 
     @property
     def other_axes(self) -> list[int]:
-        """Return the child's axes on which the points have no position."""
+        """Return the axes of the indexed array for which the points give no index."""
         return [a for a in range(len(self.edges)) if a not in self.indexed]
 
     def select(self, index: Sequence[Positions]) -> "Points":
-        """Return the selected cells, with the child cut down to the positions that they use."""
+        """Return ``self[np.ix_(*index)]`` as another pointwise selection.
+
+        The array that the points are taken from is cut down to the indexes that are still used.
+        """
         cells: list[Positions] = list(map(range, self.parts[0].shape))
         points = list(self.index)
         for own, (a, chosen) in enumerate(zip(self.kept, index, strict=True)):
@@ -89,10 +92,10 @@ class Points(Node):
     def _holding(
         self, points: Sequence[np.ndarray], cells: list[Positions]
     ) -> tuple[Node, tuple[np.ndarray, ...]]:
-        """Return the part of the child that holds some points, and their positions in that part.
+        """Return the part of the indexed array that holds ``points``, and their indexes in it.
 
-        ``cells`` has the positions to take along each of the child's axes. Those of the indexed
-        axes are replaced, in the list itself, by the ones that the ``points`` use.
+        ``cells`` has the indexes to take along each axis of that array. For the axes that the
+        points index, they are replaced, in the list itself, by the ones that the points use.
         """
         inside = []
         for a, along in zip(self.indexed, points, strict=True):
@@ -102,30 +105,30 @@ class Points(Node):
         return self.parts[0].select(cells), tuple(inside)
 
     def arrange(self, axes: Axes) -> "Points":
-        """Return the same points with their axes rearranged."""
+        """Return this pointwise selection transposed to the order ``axes``; None adds an axis."""
         index = tuple(arranged(each, axes) for each in self.index)
         kept = tuple(None if a is None else self.kept[a] for a in axes)
         return replace(self, index=index, kept=kept)
 
     def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> object:
-        """Return the child's description, with the points and the axes."""
+        """Return plain data that identifies the indexed array and the points, for hashing."""
         return {"points": self.parts[0].description(of_source, of_step), "layout": self.layout}
 
     @property
     def layout(self) -> list[object]:
-        """Return as plain data which cells of the child are taken, and in what arrangement."""
+        """Return the points' indexes and the arrangement of the result's axes, for hashing."""
         return [self.indexed, self.kept, *map(np.ascontiguousarray, self.index)]
 
     @cached_property
     def chunk_numbers(self) -> np.ndarray:
-        """Return for each point a number that it shares with just the points in its chunk."""
+        """Return a label from 0 up for each selected point, equal for points in the same chunk."""
         edges = [self.edges[a] for a in self.indexed]
         along = [e.searchsorted(p, "right") for e, p in zip(edges, self.index, strict=True)]
         numbers = np.ravel_multi_index(along, list(map(len, edges)))
         return np.unique(numbers, return_inverse=True)[1].reshape(numbers.shape)
 
     def tiles(self, most_cells: int) -> Iterator[Tile]:
-        """Yield the reads that together cover all the points.
+        """Yield the reads that together fetch all the points of this pointwise selection.
 
         Each has the points of one stored chunk. It takes about ``most_cells`` cells, or one whole
         chunk if that is more.
@@ -149,20 +152,26 @@ class Points(Node):
 
     @property
     def listed_shape(self) -> tuple[int, ...]:
-        """Return the number of points, followed by the lengths of the child's other axes."""
+        """Return the shape of the selected values when all points lie along one leading axis.
+
+        That is the number of points, then the lengths of the axes that the points do not index.
+        """
         return (self.index[0].size, *(self.parts[0].shape[a] for a in self.other_axes))
 
     def from_listed(self, values: np.ndarray) -> np.ndarray:
-        """Return an array of the shape `listed_shape`, rearranged into this node's own shape."""
+        """Reshape and transpose the selected values into this pointwise selection's own shape.
+
+        ``values`` has all the points along its first axis, then the axes that they do not index.
+        """
         listed = [own for own, a in enumerate(self.kept) if a is None]
         listed += [self.kept.index(a) for a in self.other_axes if a in self.kept]
         return values.reshape([self.shape[own] for own in listed]).transpose(np.argsort(listed))
 
     def edges_along(self, axis: int, most_cells: float) -> np.ndarray:
-        """Return where to cut an axis of the points, so that no chunk is needed on both sides.
+        """Return boundaries that divide the points along ``axis`` into batches sharing no chunk.
 
-        If the points between two such cuts have more than ``most_cells`` in one chunk of the other
-        axes, the first axis that is long enough is also cut in between.
+        If a batch has more than ``most_cells`` cells in one chunk of the axes that the points do
+        not index, it is divided further, along the first axis of the points that is long enough.
         """
         length = self.shape[axis]
         edges = clean_cuts(np.moveaxis(self.chunk_numbers, axis, 0).reshape(length, -1))
@@ -174,5 +183,5 @@ class Points(Node):
 
 
 def points_in(node: Node) -> list[Points]:
-    """Return a tree's selections by points, without any that lie below another."""
+    """Return an expression's pointwise selections, except those inside another such selection."""
     return list(node.find(Points, not_below=Points))

@@ -43,7 +43,7 @@ ReadKey = tuple[int, int]
 
 
 class NeededRead(NamedTuple):
-    """A product of ascending positions to read from a source, and the views that it serves."""
+    """One read of an array, at ascending indexes along each axis, and the selections it serves."""
 
     source: AnySource
     positions: list[Positions]
@@ -55,7 +55,7 @@ Turn = dict[ReadKey, NeededRead]
 
 
 def slab_size(node: Cellwise, piece_bytes: int) -> tuple[int, int]:
-    """Return how many cells an element-wise node computes at a time, and the bytes that takes.
+    """Return how many cells of an element-wise expression to compute at once, and the bytes used.
 
     ``piece_bytes`` is the size of one read of the input, which the temporary arrays should not
     exceed.
@@ -68,7 +68,7 @@ def slab_size(node: Cellwise, piece_bytes: int) -> tuple[int, int]:
 
 
 def cropped(trees: Sequence[Node]) -> list[Node]:
-    """Return the same trees with each source cut down to the box that they use.
+    """Return the same expressions with each source array cut down to the box that they use.
 
     A task carries these, so that it names only the files and chunks that it needs.
     """
@@ -78,7 +78,7 @@ def cropped(trees: Sequence[Node]) -> list[Node]:
         sources[token] = views[0].source.crop(box), box
 
     def moved(view: View) -> View:
-        """Return the view of the same cells in the cropped source."""
+        """Return a selection of the same cells from the array as cut down to one task's part."""
         source, box = sources[view.source.token]
         pairs = zip(view.positions, box, strict=True)
         return View(source, tuple(shifted(p, -at.start) for p, at in pairs), view.axes)
@@ -87,7 +87,7 @@ def cropped(trees: Sequence[Node]) -> list[Node]:
 
 
 def dask_keys(trees: Sequence[Node]) -> list[tuple]:
-    """Return the keys of the Dask chunks that the trees need, each once."""
+    """Return the keys of the Dask chunks that these expressions read, each once."""
     keys = (
         v.source.keys(v.positions) for v in find_in(trees, View) if isinstance(v.source, DaskChunks)
     )
@@ -95,9 +95,10 @@ def dask_keys(trees: Sequence[Node]) -> list[tuple]:
 
 
 def reads(trees: Sequence[Node]) -> Iterator[NeededRead]:
-    """Yield the reads that the trees need; views of one source share a read where that pays.
+    """Yield the reads of source arrays that are needed to compute these expressions.
 
-    Points are not among them, since they are read tile by tile as they are evaluated.
+    Selections of one array share a read if that takes no more cells. Pointwise selections are left
+    out, since they are read chunk by chunk as they are evaluated.
     """
     for views in groupby(
         lambda view: id(view.source), find_in(trees, View, not_below=Points)
@@ -111,29 +112,33 @@ def reads(trees: Sequence[Node]) -> Iterator[NeededRead]:
 
 
 def _numbered_reads(trees: Sequence[Node]) -> Turn:
-    """Return the reads that the trees need, by their source and their number among its reads.
+    """Return the reads that expressions need, keyed by ``id(source array)`` and a serial number.
 
-    So the reads of one file in consecutive calls have the same key, and can share a reader.
+    The number counts the reads of that array. So the reads of one file in consecutive calls have
+    the same key, and can share an open reader.
     """
     counts = defaultdict[int, Iterator[int]](itertools.count)
     return {(id(read.source), next(counts[id(read.source)])): read for read in reads(trees)}
 
 
 def _covering(views: Sequence[View]) -> list[Positions]:
-    """Return, for each axis of a source, the ascending positions that any of the views needs."""
+    """Return, for each axis of an array, the sorted indexes that any of these selections takes."""
     return [union(along) for along in zip(*(view.positions for view in views), strict=True)]
 
 
 class TreeReader(ExitStack):
-    """Reads the sources of expression trees and computes the trees' values, on one thread.
+    """Reads the source arrays of expressions and computes the expressions' values, on one thread.
 
-    Call ``fetch`` with some trees, and then ``evaluate`` with any of them. Files and buffers are
-    kept from one such *turn* to the next, until the context exits. ``given`` has the computed Dask
-    chunks that the trees need, by key.
+    Call ``fetch`` with some expressions, and then ``evaluate`` with any of them. Files and buffers
+    are kept from one such *turn* to the next, until the context exits.
     """
 
     def __init__(self, given: Mapping[tuple, object], piece_bytes: int) -> None:
-        """Borrow scratch memory. Files are opened later, when they are first read."""
+        """Prepare to evaluate expressions. Each file is opened when it is first read.
+
+        ``given`` has the computed Dask chunks that the expressions need, by key. ``piece_bytes`` is
+        the size of one read of input, and bounds the temporary arrays.
+        """
         super().__init__()
         self._given, self._piece_bytes = given, piece_bytes
         self._readers: dict[ReadKey, tuple[Read, ExitStack]] = {}
@@ -149,16 +154,20 @@ class TreeReader(ExitStack):
         self._misdeclared = False
 
     def expect(self, turns: Sequence[Sequence[Node]], ahead_bytes: int) -> None:
-        """Announce the trees of the coming calls of ``fetch``, to request remote data early.
+        """Announce the coming calls of ``fetch``, so that remote data can be requested early.
 
-        All remote sources together may fetch ``ahead_bytes`` ahead.
+        ``turns`` has the expressions of each call, in order. All remote arrays together may fetch
+        ``ahead_bytes`` ahead.
         """
         self._expected.extend(map(_numbered_reads, turns))
         remote = (sum(read.source.fetched for read in turn.values()) for turn in self._expected)
         self._ahead_bytes = ahead_bytes // max(1, *remote)
 
     def fetch(self, trees: Sequence[Node]) -> None:
-        """Read the cells that the trees need, and close the readers that they no longer use."""
+        """Read the input cells that these expressions need, and keep them for ``evaluate``.
+
+        Readers that earlier calls opened are closed if they are no longer used.
+        """
         self._fetched.clear()
         wanted = self._expected[0] if self._expected else _numbered_reads(trees)
         # Of a long concatenation, only the files in use are open.
@@ -173,9 +182,10 @@ class TreeReader(ExitStack):
             self._expected.popleft()
 
     def _read(self, key: ReadKey, source: AnySource, positions: list[Positions]) -> np.ndarray:
-        """Return a source's values at ``positions``, opening its reader if need be.
+        """Return an array's values at the indexes ``positions``, one sequence for each axis.
 
-        A read that repeats the last one under the same key is not made again.
+        ``key`` names the reader to use, which is opened if need be. A read that repeats the last
+        one under the same key is not made again.
         """
         if key not in self._readers:
             stack = self.enter_context(ExitStack())
@@ -196,7 +206,7 @@ class TreeReader(ExitStack):
         return self._latest[key][1]
 
     def _to_come(self, key: ReadKey) -> tuple:
-        """Return the arguments that let a remote source's reader fetch ahead.
+        """Return the arguments that let the reader ``key`` of a remote array fetch ahead.
 
         They are the indexes of its coming reads and the bytes that it may hold, or () if no reads
         were announced.
@@ -209,7 +219,10 @@ class TreeReader(ExitStack):
         return (indexes, self._ahead_bytes) if indexes else ()
 
     def evaluate(self, trees: Sequence[Node]) -> list[np.ndarray]:
-        """Return the values of trees that were just fetched. They are valid until the next call."""
+        """Compute the values of expressions whose input the last ``fetch`` has read.
+
+        The arrays reuse memory, so they are valid only until the next call.
+        """
         self._n_scratch = 0
         with np.errstate(all="ignore"):
             if not self._misdeclared:
@@ -219,7 +232,10 @@ class TreeReader(ExitStack):
             return [as_declared(self._values(real), tree, real) for tree, real in pairs]
 
     def _as_fetched(self, view: View) -> View:
-        """Return the view with the dtype that its values turned out to have."""
+        """Return a selection of Dask chunks with their actual dtype in place of the declared one.
+
+        Its values must have been fetched. A selection of any other array is returned as it is.
+        """
         values, _ = fetched = self._fetched[id(view)]
         if isinstance(view.source, DaskChunks) and values.dtype != view.dtype:
             view = replace(view, source=replace(view.source, dtype=values.dtype))
@@ -232,7 +248,7 @@ class TreeReader(ExitStack):
         return self._buffers.array(f"step {self._n_scratch}", shape, dtype)
 
     def _values(self, node: Node) -> np.ndarray:
-        """Compute a node's values, without copying the fetched cells where a NumPy view will do."""
+        """Compute an expression from input that is already read, as a NumPy view where possible."""
         if isinstance(node, View):
             values = self._of_view(node, [slice(None)] * len(node.axes))
             return values if values.shape == node.shape else np.broadcast_to(values, node.shape)
@@ -247,7 +263,7 @@ class TreeReader(ExitStack):
         return self._fill(node, self._empty(node.shape, node.dtype))
 
     def _of_points(self, node: Points) -> np.ndarray:
-        """Read the chunks that hold a node's points, one by one, and return the points' values."""
+        """Return the values of a pointwise selection, reading the chunks with points one by one."""
         if self._tile_reader is None:
             self._tile_reader = self.enter_context(TreeReader(self._given, self._piece_bytes))
         reader, out = self._tile_reader, self._empty(node.listed_shape, node.dtype)
@@ -260,7 +276,7 @@ class TreeReader(ExitStack):
         return node.from_listed(out)
 
     def _fill(self, node: Node, out: np.ndarray) -> np.ndarray:
-        """Compute a node's values into ``out``, and return ``out``."""
+        """Compute the values of the expression ``node`` into ``out``, and return ``out``."""
         if isinstance(node, Cellwise):
             self._run(node, out)
         elif isinstance(node, Concat):
@@ -275,9 +291,10 @@ class TreeReader(ExitStack):
         return out
 
     def _of_view(self, view: View, box: Sequence[slice]) -> np.ndarray:
-        """Return the fetched values of a view within a box, copied only if a list selects them.
+        """Return the part ``box`` of a selection of an array, from values that are already read.
 
-        They have length 1 along an axis where the view repeats one position.
+        They are copied only if a list of indexes selects them. They have length 1 along an axis
+        where the selection repeats one index.
         """
         values, positions = self._fetched[id(view)]
         spans = dict(zip(view.axes, box, strict=True))
@@ -288,10 +305,10 @@ class TreeReader(ExitStack):
         return arranged(values, view.axes)
 
     def _operand(self, node: Node) -> Callable[[Box], np.ndarray]:
-        """Return a function that gives an operand's values in a box.
+        """Return a function from a tuple of slices to that part of the values of ``node``.
 
-        A view that selects by a list of positions must be copied, so it is taken box by box.
-        Anything else is evaluated once, whole.
+        A selection by a list of indexes must be copied, so it is taken part by part. Any other
+        expression is evaluated once, whole.
         """
         if isinstance(node, View) and not all(
             isinstance(p, range) for p in self._fetched[id(node)][1]
@@ -300,10 +317,10 @@ class TreeReader(ExitStack):
         return partial(part, self._values(node))
 
     def _run(self, node: Cellwise, out: np.ndarray) -> None:
-        """Run a program's steps into ``out``, one slab at a time.
+        """Compute an element-wise expression into ``out``, one cache-sized part at a time.
 
-        A step whose inputs are the same as in the last slab, as broadcast ones are, is not run
-        again.
+        An operation whose inputs are the same as for the last part, as broadcast ones are, is not
+        run again.
         """
         inputs = [(operand.shape, self._operand(operand)) for operand in node.parts]
         cells = min(slab_size(node, self._piece_bytes)[0], node.size)
@@ -331,7 +348,7 @@ class TreeReader(ExitStack):
 
 
 def _shortened(positions: Positions) -> Index:
-    """Return a NumPy index for some positions, which takes one alone if they are all the same."""
+    """Return ``positions`` as a slice or index array, cut to length 1 if they are all equal."""
     if not isinstance(positions, range):
         positions = normalised(positions[:1] if (positions == positions[:1]).all() else positions)
     return as_indexer(positions)

@@ -29,22 +29,25 @@ Slicing = tuple[tuple, tuple]
 
 
 class Untraceable(Exception):
-    """Raised when a layer does something that tracing does not know for certain.
+    """Raised when a Dask layer cannot with certainty be turned into an expression.
 
-    Its argument, if it has one, is the name of the step at which tracing stopped.
+    Its argument, if it has one, is the name of the Dask operation at which the attempt stopped.
     """
 
 
 def require(holds: object) -> None:
-    """Raise ``Untraceable`` unless the condition holds."""
+    """Give up turning a Dask layer into an expression unless ``holds`` is true.
+
+    That is done by raising ``Untraceable``.
+    """
     if not holds:
         raise Untraceable
 
 
 def lines_of(name: str, layer: Mapping) -> list[list[Any]]:
-    """Return, for each axis of the array ``name``, the layer's tasks for one line of its chunks.
+    """Return, for each axis of the Dask array ``name``, the tasks for its chunks along that axis.
 
-    Each line starts at the first chunk, and runs along its axis to the end.
+    Those are the chunks whose index is 0 on every other axis, in order.
     """
     indexes = [key[1:] for key in layer if isinstance(key, tuple) and key[0] == name]
     require(indexes)
@@ -68,7 +71,11 @@ class Rearrangement:
     source_of: Callable[[str], DaskChunks]
 
     def selections(self) -> tuple[list[View], int, Chunks]:
-        """Return a view of each input array, the axis that joins them, and the layer's chunks."""
+        """Work out which cells a Dask layer that slices, joins or rechunks takes from its inputs.
+
+        Return a selection of each input array, the axis along which those are concatenated, and the
+        Dask chunks of the result.
+        """
         runs = [list(self._runs(*line)) for line in enumerate(lines_of(self.name, self.layer))]
         chunks = tuple(tuple(n for _, lengths in along for n in lengths) for along in runs)
         lines = [[view for view, _ in along] for along in runs]
@@ -82,10 +89,11 @@ class Rearrangement:
         return parts, axis, chunks
 
     def _runs(self, axis: int, tasks: Sequence[object]) -> Iterator[tuple[View, list[int]]]:
-        """Yield the views that a line of tasks along ``axis`` takes, with their chunks' lengths.
+        """Yield what the tasks for a row of chunks along ``axis`` select from their input arrays.
 
-        Tasks that pass on consecutive chunks whole give one view, and only the first of them is
-        evaluated. So a long slice is one view, but for its ends.
+        An item is a selection, and the lengths of the result's chunks that it makes up. Tasks that
+        pass on consecutive chunks whole give one selection, and only the first of them is
+        evaluated. So a long slice is one selection, but for its ends.
         """
         slicings, start = list(map(self._slicing, tasks)), 0
         while start < len(tasks):
@@ -99,7 +107,7 @@ class Rearrangement:
             start += len(lengths)
 
     def _slicing(self, task: object) -> Slicing | None:
-        """Return the key and the index if a task only slices a chunk of another layer, or None."""
+        """Return ``(key, index)`` if a Dask task only slices another layer's chunk, or None."""
         key: object = task.target if isinstance(task, Alias) else None
         index = ()
         if isinstance(task, Task) and task.func is names.getitem and not task.kwargs:
@@ -110,9 +118,10 @@ class Rearrangement:
         )
 
     def points(self) -> tuple[dict[int, np.ndarray], tuple[int, ...]]:
-        """Return the points that a layer of Dask's ``vindex`` takes, and how many each chunk has.
+        """Recover the points that a layer of Dask's ``vindex`` takes from its input array.
 
-        The points are given by their positions along each of the input's axes that has any.
+        Return their indexes by the input's axis, for the axes that are indexed, and the number of
+        points in each chunk of the result.
         """
         found, lengths = dict[int, list[np.ndarray]](), []
         for merge in lines_of(self.name, self.layer)[0]:
@@ -128,13 +137,16 @@ class Rearrangement:
         return {a: np.concatenate(parts) for a, parts in found.items()}, tuple(lengths)
 
     def reshaped_chunks(self) -> Chunks:
-        """Return the chunks of a layer of Dask's ``reshape``, whose tasks each name their shape."""
+        """Return the chunks of the result of Dask's ``reshape``, as its layer's tasks give them."""
         lines = lines_of(self.name, self.layer)
         require(all(getattr(task, "func", None) is M.reshape for line in lines for task in line))
         return tuple(tuple(int(task.args[1][a]) for task in line) for a, line in enumerate(lines))
 
     def _run(self, task: object) -> Any:
-        """Evaluate a task with a view in place of each chunk, and return its result."""
+        """Evaluate a Dask task symbolically, to find which input cells its result consists of.
+
+        Each input chunk is replaced by a lazy selection of its cells, so no values are computed.
+        """
         if isinstance(task, TaskRef | Alias):
             key = task.target if isinstance(task, Alias) else task.key
             return self._run(self.layer[key]) if key in self.layer else self._chunk(key)
@@ -152,16 +164,18 @@ class Rearrangement:
         return _call(task[0], list(map(self._run, task[1:]))) if callable(task[0]) else task
 
     def _chunk(self, key: Any) -> View:
-        """Return the view of all the cells in the input chunk with this Dask key."""
+        """Return the chunk with this Dask key as a lazy selection of the array that it is in."""
         source = self.source_of(key[0])
         box = tuple(range(e[i], e[i + 1]) for e, i in zip(source.edges, key[1:], strict=True))
         return View(source, box, tuple(range(len(box))))
 
 
 def _passed_on(slicings: Sequence[Slicing | None], start: int, axis: int) -> range:
-    """Return the chunks along an input's ``axis`` that the tasks from ``start`` on take whole.
+    """Return the numbers of the consecutive chunks along ``axis`` that a run of tasks takes whole.
 
-    Those tasks index consecutive chunks alike. The result is empty if the first does anything else.
+    ``slicings`` has each task's chunk key and index, or None if it does more than slice. The run
+    begins at task ``start``, and lasts while the tasks index the next chunk alike. The result is
+    empty if the first task does not take its chunk whole along that axis.
     """
     key, index = slicings[start] or ((), ())
     if not key or (axis < len(index) and index[axis] != slice(None)):
@@ -174,9 +188,10 @@ def _passed_on(slicings: Sequence[Slicing | None], start: int, axis: int) -> ran
 
 
 def _spanning(first: View, lines: Sequence[Sequence[View]]) -> View:
-    """Return the one view that a grid of chunks makes up, or raise ``Untraceable``.
+    """Join a grid of selections of one array into a single selection, or raise ``Untraceable``.
 
-    ``first`` is the chunk at its corner, and ``lines`` has one line of its chunks along each axis.
+    ``first`` is the selection at the grid's corner, and ``lines`` has one row of them along each
+    axis.
     """
     for a, line in enumerate(lines):
         if (joined := one_view(line, a)) is None:
@@ -186,9 +201,9 @@ def _spanning(first: View, lines: Sequence[Sequence[View]]) -> View:
 
 
 def _call(function: Callable, arguments: list) -> object:
-    """Apply one of Dask's indexing or joining functions to views instead of arrays.
+    """Apply one of Dask's indexing or joining functions to lazy selections instead of to chunks.
 
-    Raise ``Untraceable`` for any other function.
+    Return the selection that the function would make. Raise ``Untraceable`` for any other function.
     """
     if isinstance(function, names.LITERAL):
         return function()
@@ -212,7 +227,7 @@ def _call(function: Callable, arguments: list) -> object:
 
 
 def _indexed(chunk: object, index: tuple) -> View:
-    """Return the view of ``chunk[index]``, following NumPy's rules.
+    """Return ``chunk[index]`` by NumPy's rules, where ``chunk`` and the result are lazy selections.
 
     Raise ``Untraceable`` for two lists, or a list with an integer, which would move the axes.
     """

@@ -18,7 +18,11 @@ from dask_sidr.expression.steps import Slot, Step, cast
 
 
 def retyped(node: Node, as_fetched: Callable[[View], View]) -> Node:
-    """Return the tree with leaves replaced by ``as_fetched``, and its steps' dtypes found anew."""
+    """Return an expression with its dtypes inferred again from those that its inputs really have.
+
+    Dask chunks may not have the dtype that they declare. ``as_fetched`` gives each leaf of the
+    expression with its actual dtype.
+    """
     if isinstance(node, View):
         return as_fetched(node)
     if isinstance(node, Points):
@@ -39,10 +43,11 @@ def retyped(node: Node, as_fetched: Callable[[View], View]) -> Node:
 
 
 def as_declared(values: np.ndarray, declared: Node, actual: Node) -> np.ndarray:
-    """Return the ``values`` of the tree ``actual``, cast to the dtype of the tree ``declared``.
+    """Cast ``values`` to the dtype that their expression was declared to have.
 
-    The trees differ only in their dtypes. If the cast would change a value, raise an error that
-    names the Dask step whose declared dtype was wrong.
+    ``actual`` is the expression that gave them, and differs from ``declared`` only in its dtypes.
+    If the cast would change a value, raise an error that names the Dask operation whose declared
+    dtype was wrong.
     """
     if values.dtype == declared.dtype:
         return values

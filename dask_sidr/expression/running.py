@@ -69,21 +69,24 @@ class RunningSum(Node):
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
-        """Return the number of wanted cells along each of the node's own axes."""
+        """Return the shape of the selected part of the cumulative sum."""
         return tuple(1 if a is None else len(self.positions[a]) for a in self.axes)
 
     @property
     def wanted(self) -> Positions:
-        """Return the wanted positions along the axis of the sum."""
+        """Return the indexes along the summed axis at which this node gives the running sum."""
         return self.positions[self.axis]
 
     @property
     def is_unbroken(self) -> bool:
-        """Return whether the wanted cells are consecutive, so that one sum passes through all."""
+        """Return whether the running sum is asked for at consecutive indexes of the summed axis."""
         return isinstance(self.wanted, range) and (self.wanted.step == 1 or len(self.wanted) == 1)
 
     def select(self, index: Sequence[Positions]) -> Node:
-        """Return the selected sums, with the values cut down to the cells that they add up."""
+        """Return the expression for ``self[np.ix_(*index)]`` of this running sum.
+
+        Its input is cut down to the cells that the selected sums add up.
+        """
         chosen: list[Positions] = [range(len(along)) for along in self.positions]
         for a, along in zip(self.axes, index, strict=True):
             if a is not None:
@@ -99,9 +102,10 @@ class RunningSum(Node):
         return broadcast(node, tuple(map(len, index)))
 
     def _narrowed(self, reached: int = 0) -> "RunningSum":
-        """Return the same sums, with only the input cells and the starts that they need.
+        """Return the same running sum without the input cells and groups that it does not need.
 
-        The input before the position ``reached`` is left out too, as the reader has its sum.
+        Input before the index ``reached`` on the summed axis is left out too, since the task has
+        added that up already.
         """
         wanted = as_array(union([self.wanted]))
         owners = np.searchsorted(self.starts, wanted, "right") - 1
@@ -116,9 +120,10 @@ class RunningSum(Node):
         return replace(self, parts=(values, *self.parts[1:]), cells=cells, starts=starts, rows=rows)
 
     def from_checkpoints(self) -> "RunningSum":
-        """Return the same sums, each starting from the nearest checkpoint before it.
+        """Return the same running sum, set to start from the nearest checkpoints.
 
-        A checkpoint is a position whose sum is known, so the input before it is no longer read.
+        A checkpoint is an index at which an earlier pass has found the sum so far, so the input
+        before it is no longer read.
         """
         if not len(self.checkpoints):
             return self
@@ -139,31 +144,39 @@ class RunningSum(Node):
         )._narrowed()
 
     def without_checkpoints(self) -> "RunningSum":
-        """Return the same sums, each made from the start of its group."""
+        """Return the same running sum, set to add up each group from its start.
+
+        It then needs no checkpoints, which are sums so far that an earlier pass must compute.
+        """
         return replace(self, parts=self.parts[:1], checkpoints=_NONE)
 
     def arrange(self, axes: Axes) -> Node:
-        """Return the same sums with their axes rearranged."""
+        """Return the running sum transposed to the order ``axes``; None adds a new axis."""
         return replace(self, axes=tuple(None if a is None else self.axes[a] for a in axes))
 
     def description(self, of_source: OfSource, of_step: OfStep = Step.description) -> object:
-        """Return the descriptions of the values and any carries, and what is made of them."""
+        """Return plain data that identifies this running sum, for hashing.
+
+        It describes the input, where sums start, which are selected, and any precomputed sums that
+        they may start from.
+        """
         parts = [part.description(of_source, of_step) for part in self.parts]
         return {"running sum": parts, "layout": self.layout, "checkpoints": self.checkpoints}
 
     @property
     def layout(self) -> list[object]:
-        """Return as plain data which of the values' cells start a sum, and which are wanted."""
+        """Return the axes, and the input indexes where sums restart or are selected, to hash."""
         places = (located(at, self.cells) for at in (normalised(self.starts), self.wanted))
         return [self.axis, self.axes, *map(axis_positions.description, places)]
 
     def evaluate(
         self, parts: Sequence[np.ndarray], kept: dict[Hashable, np.ndarray], out: np.ndarray
     ) -> np.ndarray:
-        """Return the wanted running sums, given the computed values of the node's children.
+        """Compute the running sum, and return its selected cells.
 
-        ``kept`` carries the last sums from one call to the next, under the node's ``slot``, and is
-        updated. ``out`` is scratch memory of the first child's shape.
+        ``parts`` has the input values and any precomputed sums to start from. ``kept`` carries the
+        last sums from one call to the next, under the node's ``slot``, and is updated. ``out`` is
+        scratch memory of the input's shape.
         """
         values, cells = parts[0], as_array(self.cells)
         if self.slot is None or self.slot not in kept:
@@ -179,15 +192,15 @@ class RunningSum(Node):
 
 
 def running_sums(node: Node) -> list[RunningSum]:
-    """Return the running sums in a tree."""
+    """Return the nodes of an expression that are running (cumulative) sums."""
     return list(node.find(RunningSum))
 
 
 def in_one_pass(tree: Node, rules: Sequence[Axis | None]) -> Node:
-    """Return a query's input with its running sums made from each group's start, where that pays.
+    """Return a query's input with its running sums added up from each group's start, if that pays.
 
-    ``rules`` has the query's groups along each axis. A running sum normally starts from
-    checkpoints, which cost a pass over its input. A query that reduces the axis of the sum keeps
+    ``rules`` has the query's groups along each axis. A running sum normally starts from precomputed
+    sums so far, which cost an extra pass over its input. A query that reduces the summed axis keeps
     little for each cell, so one task can take a whole group, and if there are several groups that
     pass is left out.
     """
@@ -212,18 +225,23 @@ class Progress:
     """Records how far each running sum of a task has been added up, as the task reads on."""
 
     def __init__(self) -> None:
+        """Start the record of how far a task's running sums have got, with nothing added up yet."""
         self._reached: dict[Hashable, int] = {}
 
     def resumed(self, number: int, trees: Sequence[Node]) -> list[Node]:
-        """Return the trees of a task's next read, without the cells that were added up before.
+        """Return the expressions of a task's next read, with running sums that continue the last.
 
-        ``number`` tells apart the boxes of input that the task reads. Call this for the reads in
-        their order, since each running sum in the trees goes on from the one before.
+        The input cells that earlier reads added up are left out. ``number`` tells apart the boxes
+        of input that the task reads. Call this once for each read, in order.
         """
         seen = Counter[Hashable]()
 
         def resume(node: RunningSum) -> RunningSum:
-            """Give a sum the slot of the same lanes' last piece, and go on from it if possible."""
+            """Return a running sum set to continue from the task's last read, if possible.
+
+            The result has the key under which the last totals of the same cells on the other axes
+            are kept. How far this read gets is recorded for the next.
+            """
             lanes = (p for a, p in enumerate(node.positions) if a != node.axis)
             key = number, node.name, *(p if isinstance(p, range) else p.tobytes() for p in lanes)
             seen[key] += 1

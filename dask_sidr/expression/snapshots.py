@@ -20,7 +20,10 @@ def snapshot(array: np.ndarray) -> np.ndarray:
 
 
 def shared_snapshot(array: np.ndarray, token: str) -> np.ndarray:
-    """Return a `snapshot`, which is an earlier one if the token of its values is the same."""
+    """Return an unchangeable version of an array, copying it only if it could be written to.
+
+    ``token`` is a hash of the values. Calls with the same token share one copy while it is alive.
+    """
     found = _SHARED.get(token)
     return _SHARED.setdefault(token, snapshot(array)) if found is None else found
 

@@ -38,22 +38,29 @@ class InMemory(Source):
     decode_bytes = 0
 
     def __init__(self, array: np.ndarray, token: str | None = None) -> None:
-        """Take a snapshot of ``array`` and hash it, unless its hash is given as ``token``."""
+        """Keep a read-only copy of ``array``, if it can be written to, and hash its values.
+
+        If the hash is given as ``token``, the array is kept as it is, and so must never change.
+        """
         self.token = token or tokenize(array)
         self.array = array if token else shared_snapshot(array, self.token)
         self.shape, self.dtype = array.shape, array.dtype
         self.chunks = tuple((length,) for length in array.shape)
 
     def description(self) -> dict[str, object]:
-        """Return the values themselves, which are what identifies this source."""
+        """Return the array's values in a dict, as the data to hash to identify this input."""
         return {"values": self.array}
 
     def crop(self, box: Box) -> "InMemory":
-        """Return a source of the cells in ``box``, with the same token and no copy."""
+        """Return this in-memory array cut down to the slices ``box``, with no copy or new hash."""
         return InMemory(part(self.array, box), self.token)
 
     def reader(self, *ahead: object) -> AbstractContextManager[Read]:
-        """Return a context that gives a function which indexes the array, each axis on its own."""
+        """Return a context that gives a function to read cells of the in-memory array.
+
+        The function takes a slice or index array for each axis, as ``np.ix_`` would combine them.
+        ``ahead`` is not used.
+        """
         return nullcontext(lambda index: self.array[(*outer(index), ...)])
 
 
@@ -89,17 +96,24 @@ class DaskChunks:
     def of(
         cls, name: str, dtype: DTypeLike, chunks: Sequence[Sequence[int]], obstacle: str | None
     ) -> Self:
-        """Return the source for the whole Dask array with this name, dtype and chunks."""
+        """Return a stand-in for the Dask array ``name``, for tasks that are given its chunks.
+
+        ``obstacle`` names the Dask operation that keeps tasks from reading the stored data
+        themselves, or is None if there is none.
+        """
         edges = tuple(np.cumsum([0, *lengths]) for lengths in chunks)
         return cls(name, np.dtype(dtype), edges, obstacle, (0,) * len(edges))
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        """Return the length of each axis, up to the end of its last chunk."""
+        """Return the shape of the Dask array, or of a cropped part up to its last chunks' ends."""
         return tuple(int(edges[-1]) for edges in self.edges)
 
     def crop(self, box: Box) -> Self:
-        """Return a source of only the chunks that meet ``box``, counted from the box's corner."""
+        """Return this Dask array cut down to the chunks that overlap the slices ``box``.
+
+        Indexes into the result count from the start of ``box``.
+        """
         edges, first = [], []
         for along, span, number in zip(self.edges, box, self.first, strict=True):
             low = int(along.searchsorted(span.start, "right")) - 1
@@ -108,20 +122,23 @@ class DaskChunks:
         return replace(self, edges=tuple(edges), first=tuple(first))
 
     def keys(self, positions: Sequence[Positions]) -> Iterator[tuple]:
-        """Return the Dask keys of the chunks that hold the product of these positions."""
+        """Return the Dask keys of the chunks that hold the cells ``np.ix_(*positions)``."""
         axes = zip(positions, self.edges, self.first, strict=True)
         numbers = [(chunks_holding(p, edges) + n).tolist() for p, edges, n in axes]
         return itertools.product([self.token], *numbers)
 
     def reader(self, given: Mapping[tuple, object]) -> AbstractContextManager[Read]:
-        """Return a context that gives a function to read cells from the chunks ``given``."""
+        """Return a context that gives a function to read cells of this Dask array by index.
+
+        ``given`` has the computed chunks to read from, by Dask key.
+        """
         return nullcontext(partial(self._take, given))
 
     def _take(self, given: Mapping[tuple, object], index: Sequence[Index]) -> np.ndarray:
-        """Return the cells at an ascending index along each axis, out of the chunks ``given``.
+        """Return this Dask array's cells at ``index``, one ascending slice or array for each axis.
 
-        A box in one chunk is not copied. The values have the chunks' own dtype, which may not be
-        the declared one.
+        ``given`` has the computed chunks, by Dask key. A box in one chunk is not copied. The values
+        have the chunks' own dtype, which may not be the declared one.
         """
         positions = [range(i.start, i.stop, i.step) if isinstance(i, slice) else i for i in index]
         parts = []

@@ -49,13 +49,13 @@ _FUNCTION_TOKENS: dict[Callable, str] = {}
 
 
 def cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Return the values converted to ``dtype``. This is the step that stands for ``astype``."""
+    """Return ``values.astype(dtype)``. Expressions use this function to represent a cast."""
     return values.astype(dtype)
 
 
 @dataclass(frozen=True)
 class Slot:
-    """A step's argument that refers by number to an operand or to an earlier step's result."""
+    """A placeholder for an array argument: the number of an operand or of an earlier result."""
 
     number: int
 
@@ -76,9 +76,10 @@ class Step:
     def of(
         cls, function: Callable, arguments: Sequence, options: Mapping, dtypes: Sequence[np.dtype]
     ) -> Self:
-        """Return the step for a call, given the dtype of each slot.
+        """Return the record of one element-wise call, with the dtype of its result.
 
-        The result's dtype is found by calling the function on one cell, which may raise.
+        An argument is a scalar, or a ``Slot(n)`` that stands for an array of ``dtypes[n]``. The
+        result's dtype is found by calling the function on one cell, which may raise.
         """
         cells = [np.ones(1, dtypes[a.number]) if isinstance(a, Slot) else a for a in arguments]
         with np.errstate(all="ignore"):
@@ -86,21 +87,25 @@ class Step:
         return cls(_UFUNCS.get(function, function), tuple(arguments), dict(options), dtype)
 
     def renumbered(self, slots: Sequence[Slot]) -> Self:
-        """Return the step with each slot ``n`` among its arguments replaced by ``slots[n]``."""
+        """Return this call with each array placeholder ``Slot(n)`` replaced by ``slots[n]``."""
         arguments = (slots[a.number] if isinstance(a, Slot) else a for a in self.arguments)
         return replace(self, arguments=tuple(arguments))
 
     def description(self) -> dict[str, object]:
-        """Return the function's name, arguments and options as plain data, which stores hash."""
+        """Return this call's function name, arguments and options as plain data, for hashing.
+
+        Output stores record that hash, to tell which query wrote them.
+        """
         options = {name: _literal(self.options[name]) for name in sorted(self.options)}
         arguments = [a.number if isinstance(a, Slot) else _literal(a) for a in self.arguments]
         return {"function": self.function.__name__, "arguments": arguments, "options": options}
 
     @property
     def home(self) -> str | None:
-        """Return the module that has this very function under its name, or None for a user's own.
+        """Return the name of the library module that exports this operation's function, or None.
 
-        Only NumPy, ``operator``, ``scipy.special`` and this package are looked at.
+        Only NumPy, ``operator``, ``scipy.special`` and this package are looked at, so a user's own
+        function gives None.
         """
         own = str(getattr(self.function, "__module__", None))
         for name in (*_LIBRARIES, own) if own.startswith("dask_sidr.") else _LIBRARIES:
@@ -110,21 +115,28 @@ class Step:
 
     @property
     def is_known(self) -> bool:
-        """Return whether the function is a library's or this package's, and not a user's own."""
+        """Return whether this operation's function is a known library's, and not a user's own.
+
+        Known are NumPy, ``operator``, ``scipy.special`` and this package.
+        """
         return self.home is not None
 
     def identity(self) -> dict[str, object]:
-        """Return the description, with a mark that tells functions of the same name apart."""
+        """Return plain data that identifies this call, even among functions of the same name.
+
+        It has the function's name, arguments and options, and its module or else a random token
+        that the function keeps in this process.
+        """
         mark = self.home or _FUNCTION_TOKENS.setdefault(self.function, uuid.uuid4().hex)
         return self.description() | {"from": mark}
 
     @cached_property
     def slots(self) -> list[int]:
-        """Return the numbers of the slots among the arguments."""
+        """Return the numbers of the operands and earlier results that this call takes as input."""
         return [a.number for a in self.arguments if isinstance(a, Slot)]
 
     def run(self, values: Sequence[np.ndarray], out: np.ndarray) -> None:
-        """Apply the function, writing to ``out``. A ``Slot(n)`` stands for ``values[n]``.
+        """Run this element-wise call into ``out``, with ``values[n]`` for each ``Slot(n)``.
 
         ``out`` has the shape of the arguments broadcast together.
         """
@@ -142,7 +154,7 @@ class Step:
 
 
 def _literal(value: object) -> list[str]:
-    """Return a scalar argument's type and exact value as two strings.
+    """Return a scalar's type and exact value as two strings, for hashing.
 
     The type counts: float32 plus a Python float is float32, and plus a NumPy float64 is not.
     """
@@ -154,7 +166,11 @@ def _literal(value: object) -> list[str]:
 
 
 def _is_plain_hypot(out: np.ndarray, arguments: Sequence[object]) -> bool:
-    """Return whether a ``hypot`` is of float32 arrays of one shape, which a kernel does faster."""
+    """Return whether a faster compiled loop can stand in for ``np.hypot(*arguments, out=out)``.
+
+    The arguments must be float32 arrays of the shape of a contiguous ``out``, and the loop must
+    give NumPy's bits on this machine.
+    """
     alike = all(
         isinstance(a, np.ndarray) and (a.shape, a.dtype) == (out.shape, np.float32)
         for a in arguments
@@ -177,9 +193,10 @@ def _choose(out: np.ndarray, condition: ArrayLike, a: ArrayLike, b: ArrayLike) -
 
 
 def _is_masking(out: np.ndarray, condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> bool:
-    """Return whether a ``where`` only masks floats with one number, which a kernel does faster.
+    """Return whether a faster compiled loop can write ``np.where(condition, a, b)`` to ``out``.
 
-    The condition must span the last axes of ``out``.
+    It can if the result is floats, ``b`` is one number, and the condition spans the last axes of
+    ``out``.
     """
     spanned = tuple(itertools.dropwhile(lambda n: n == 1, condition.shape))
     return (

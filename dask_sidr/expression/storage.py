@@ -26,22 +26,23 @@ _MOST_STRETCH = 8
 
 
 def distinct_cells(view: View) -> int:
-    """Return how many different cells of its source a view takes."""
+    """Return how many different cells a selection takes from its array, counting repeats once."""
     return math.prod(len(union([along])) for along in view.positions)
 
 
 def main_views(tree: Node) -> list[View]:
-    """Return the views that bring most of a tree's data, and so decide where it is best cut.
+    """Return the selections of source arrays that supply most of an expression's data.
 
-    Views that are broadcast or repeated, such as masks, are left out. If that leaves none, the
-    views of stored variables are returned.
+    Their chunks decide where the input is best divided among tasks. Selections that are broadcast
+    or repeated, such as masks, are left out. If that leaves none, those of variables in files are
+    returned.
     """
     stored = [view for view in tree.views() if not isinstance(view.source, InMemory | DaskChunks)]
     return list(_unrepeated(tree)) or stored
 
 
 def _unrepeated(node: Node) -> Iterator[View]:
-    """Yield a tree's views that take no cell twice and are not broadcast many times over."""
+    """Yield an expression's array selections that repeat no cell and are not widely broadcast."""
     if isinstance(node, View) and distinct_cells(node) == node.size:
         yield node
     for child in node.parts[:1] if isinstance(node, RunningSum) else node.parts:
@@ -52,8 +53,9 @@ def _unrepeated(node: Node) -> Iterator[View]:
 def storage_of(trees: Sequence[Node], budget: Budget, upstream_seconds: float) -> Storage:
     """Return the chunking, reading cost and memory needs of a query's input, for the planner.
 
-    The input is the first tree, and the others, such as weights, are broadcast against it.
-    ``upstream_seconds`` is the estimated time for Dask to compute any chunks that they use.
+    The input is the first expression in ``trees``, and the others, such as weights, are broadcast
+    against it. ``upstream_seconds`` is the estimated time for Dask to compute any chunks that they
+    use.
     """
     storage = _storage(trees, budget, upstream_seconds)
     edges, piece_edges = list(storage.edges), {}
@@ -69,9 +71,10 @@ def storage_of(trees: Sequence[Node], budget: Budget, upstream_seconds: float) -
 
 
 def _looked_up(node: Node) -> Iterator[LookedUp]:
-    """Yield the size and number of the chunks of each Dask array in a tree's arithmetic.
+    """Yield the size and number of the chunks of each Dask array that is an element-wise operand.
 
-    Such an array is, for example, the climatology that an anomaly subtracts.
+    Such an array is, for example, the climatology that an anomaly subtracts. An item also says how
+    often, along each axis, the expression ``node`` passes from one of those chunks to the next.
     """
     if isinstance(node, Cellwise):
         yield from (each for part in node.parts for each in _looked_up(part))
@@ -90,9 +93,10 @@ def _looked_up(node: Node) -> Iterator[LookedUp]:
 
 
 def _storage(trees: Sequence[Node], budget: Budget, upstream_seconds: float) -> Storage:
-    """Return the chunking, reading cost and memory needs of the trees, for the planner.
+    """Return the chunking, reading cost and memory needs of a query's input expressions.
 
-    Unlike `storage_of`, this ignores that a running sum can start only at certain positions.
+    ``upstream_seconds`` is the estimated time for Dask to compute any chunks that they use. Unlike
+    `storage_of`, this ignores that a running sum can start only at certain indexes.
     """
     tree = trees[0]
     main = [v for each in trees if each.size * _MINOR_FROM > tree.size for v in main_views(each)]
@@ -118,7 +122,10 @@ def _storage(trees: Sequence[Node], budget: Budget, upstream_seconds: float) -> 
 
 
 def _decoded_bytes(view: View) -> float:
-    """Return how many bytes are decoded to read a view, counting whole chunks where needed."""
+    """Return how many bytes are decoded to read a selection of an array.
+
+    Whole chunks are counted, unless parts of a chunk can be read on their own.
+    """
     source = view.source
     if source.sliceable:
         return view.size * view.dtype.itemsize
@@ -128,9 +135,9 @@ def _decoded_bytes(view: View) -> float:
 
 
 def _memory(trees: Sequence[Node], budget: Budget) -> tuple[int, int]:
-    """Return the extra memory of reading the trees: fixed bytes, and bytes for each cell read.
+    """Estimate the working memory to evaluate expressions: fixed bytes, and bytes per cell read.
 
-    Both are in addition to the values of the first tree.
+    Both are in addition to the values of the first expression.
     """
     tree = trees[0]
     while isinstance(tree, Flat) and _in_stored_order(tree.parts[0]):
@@ -159,7 +166,7 @@ def _memory(trees: Sequence[Node], budget: Budget) -> tuple[int, int]:
 
 
 def _in_stored_order(node: Node) -> bool:
-    """Return whether a node is a view whose axes are in their stored order."""
+    """Return whether an expression is a plain selection of one array, with no transposition."""
     if not isinstance(node, View):
         return False
     axes = [a for a in node.axes if a is not None]
@@ -167,14 +174,15 @@ def _in_stored_order(node: Node) -> bool:
 
 
 def _is_ascending(view: View) -> bool:
-    """Return whether each list of positions in a view ascends, so that its read needs no copy."""
+    """Return whether every list of indexes in a selection ascends, so that a read needs no copy."""
     return all(isinstance(p, range) or (np.diff(p) > 0).all() for p in view.positions)
 
 
 def _one_of_each_part(node: Node) -> Node:
-    """Return the tree with each concatenation replaced by its largest part.
+    """Return an expression with each concatenation replaced by the largest array that it joins.
 
-    One read meets few parts, so for an estimate of memory the largest stands for them all.
+    One read meets few of those arrays, so for an estimate of memory the largest stands for them
+    all.
     """
     if isinstance(node, Concat):
         return _one_of_each_part(max(node.parts, key=lambda part: part.size))
@@ -182,10 +190,11 @@ def _one_of_each_part(node: Node) -> Node:
 
 
 def _edges(trees: Sequence[Node], views: Sequence[View], budget: Budget) -> tuple[np.ndarray, ...]:
-    """Return the chunk edges, along each axis, at which the trees are best cut.
+    """Return the chunk boundaries along each axis at which to divide expressions among tasks.
 
-    They are the edges that all of ``views`` share if the boxes between those fit in memory, and
-    otherwise those of the view with the fewest chunks.
+    ``views`` are the selections of source arrays whose chunks count. The result has the boundaries
+    that they all share if the boxes between those fit in memory, and otherwise those of the one
+    with the fewest chunks.
     """
     shape, deciding = trees[0].shape, set(map(id, views))
     room = room_for_points(trees[0], budget)
@@ -201,14 +210,15 @@ def _edges(trees: Sequence[Node], views: Sequence[View], budget: Budget) -> tupl
 
 
 def room_for_points(tree: Node, budget: Budget) -> float:
-    """Return how many cells of a selection by points a task may read at once within a budget."""
+    """Return how many cells of a pointwise selection fit in one read, given a memory budget."""
     return budget.memory_bytes / (8 * tree.dtype.itemsize)
 
 
 def _common(several: Sequence[np.ndarray], coarsest: np.ndarray) -> np.ndarray:
-    """Return the chunk edges that all of ``several`` chunkings of an axis share.
+    """Return the chunk boundaries that all of ``several`` chunkings of an axis share.
 
-    If the chunks between those would be far longer than those of ``coarsest``, return that.
+    ``coarsest`` is the chunking with the fewest chunks. It is returned instead if the shared
+    boundaries would make far longer chunks.
     """
     others = (edges for edges in several if edges is not coarsest)
     shared = functools.reduce(
@@ -218,23 +228,24 @@ def _common(several: Sequence[np.ndarray], coarsest: np.ndarray) -> np.ndarray:
 
 
 def _coarsest(several: Sequence[np.ndarray], length: int) -> np.ndarray:
-    """Return the chunk edges that make the fewest chunks, or ``[0, length]`` if there are none."""
+    """Return the shortest of several arrays of chunk boundaries, or ``[0, length]`` for none."""
     return min(several, key=len, default=np.array([0, length]))
 
 
 def _longest(edges: np.ndarray) -> int:
-    """Return the length of the longest chunk between these edges."""
+    """Return the length of the longest chunk, given the chunks' boundaries along an axis."""
     return int(np.diff(edges).max(initial=0))
 
 
 def _edges_along(
     node: Node, axis: int, deciding: set[int] | None, room: float = math.inf
 ) -> list[np.ndarray]:
-    """Return the edges of the chunks along a node's axis, as one array for each of some leaves.
+    """Return the chunk boundaries along an expression's axis, one array for each of some inputs.
 
-    ``deciding`` has the ``id`` of those leaves. If it is None, return instead for each running sum
-    along that axis the positions at which it can start. Points that share chunks are kept together
-    while they have no more than ``room`` cells.
+    ``deciding`` has the ``id`` of each of those inputs, which are leaves of the expression. If it
+    is None, return instead for each running sum along that axis the indexes at which it can start.
+    In a pointwise selection, points that share chunks are kept together while they have no more
+    than ``room`` cells.
     """
     if deciding is None and not running_sums(node):
         return []
@@ -264,10 +275,11 @@ def _edges_along(
 def _edges_of_sums(
     node: RunningSum, axis: int | None, deciding: set[int] | None
 ) -> list[np.ndarray]:
-    """Return chunk edges, or the possible starts, counted in the wanted cells of a running sum.
+    """Return the chunk boundaries of a running sum's inputs, as indexes into its selected result.
 
-    ``axis`` is an axis of the summed values, or None for an added one, which has no edges. For
-    ``deciding``, see `_edges_along`.
+    ``axis`` is an axis of the summed values, or None for an added one, which has no boundaries.
+    ``deciding`` has the ``id`` of each input whose chunks count. If it is None, return instead the
+    indexes at which summing can start.
     """
     if axis != node.axis:
         return [] if axis is None else _edges_along(node.parts[0], axis, deciding)
@@ -280,7 +292,11 @@ def _edges_of_sums(
 
 
 def _view_edges(view: View, axis: int) -> np.ndarray:
-    """Return where a view passes from one chunk to another along ``axis`` of its source."""
+    """Return the offsets in a selection at which it enters another chunk of its source array.
+
+    ``axis`` is an axis of that array. If the selection keeps coming back to its chunks, only
+    offsets with no chunk needed on both sides are returned.
+    """
     edges = view.source.edges[axis]
     if view.is_whole:
         return edges

@@ -47,11 +47,12 @@ _MOST_VIEWS, _MOST_STEPS = 50_000, 200
 
 
 def trace(graph: Mapping, name: str, dtype: np.dtype, chunks: Chunks, to_read: bool = True) -> Node:
-    """Return an expression tree with the values of the Dask array ``name``.
+    """Turn the graph of the Dask array ``name`` into an expression with the same values.
 
-    If nothing in its graph is understood, the tree is a view of the array's own chunks. With
-    ``to_read=False`` the tree only describes the array, and so also takes in selections by points
-    that Dask would compute with less memory.
+    The expression says how they come from stored arrays, by selections and element-wise operations.
+    If nothing in the graph is understood, it just refers to the array's own chunks. With
+    ``to_read=False`` it only describes the array, and so also takes in pointwise selections that
+    Dask would compute with less memory.
     """
     if not isinstance(graph, HighLevelGraph):
         return View.of(DaskChunks.of(name, dtype, chunks, key_split(name)))
@@ -67,19 +68,23 @@ def trace(graph: Mapping, name: str, dtype: np.dtype, chunks: Chunks, to_read: b
 
 
 class _Tracer:
-    """Turns the layers of one graph into trees, visiting each layer once."""
+    """Turns the layers of one Dask graph into expressions, visiting each layer once."""
 
     def __init__(self, graph: HighLevelGraph, to_read: bool) -> None:
-        """Start with none of the graph's layers visited."""
+        """Prepare to turn a Dask graph's layers into expressions.
+
+        ``to_read`` says that the expressions will be evaluated, and not only described.
+        """
         self._graph, self._to_read = graph, to_read
         self._found: dict[str, Traced] = {}
         self._sources: dict[str, DaskChunks] = {}
 
     def visit(self, name: str, chunks: Chunks | None = None) -> Traced:
-        """Return the tree and the chunks of the layer ``name``, or raise ``Untraceable``.
+        """Return the Dask layer ``name`` as an expression, with its chunks. The result is cached.
 
-        A layer that is not understood becomes a leaf if its dtype and chunks are known. ``chunks``
-        is what the layer above expects of it.
+        ``chunks`` is what the layer's consumer expects of it. A layer that is not understood is
+        left for Dask to compute, and the expression refers to its chunks. If their dtype or sizes
+        are unknown, ``Untraceable`` is raised.
         """
         if name not in self._found:
             require(name in self._graph.layers)
@@ -94,9 +99,11 @@ class _Tracer:
         return self._found[name]
 
     def leaf(self, name: str, dtype: np.dtype, chunks: Chunks, step: str) -> View:
-        """Return a view of a layer's own Dask chunks, because tracing stopped at ``step``.
+        """Return an expression that takes the chunks of the layer ``name`` as Dask computes them.
 
-        The step is noted as an obstacle if Dask must read stored data to compute those chunks.
+        ``step`` names the Dask operation that could not be turned into an expression. If Dask must
+        read stored data to compute those chunks, it is recorded as the obstacle to reading that
+        data directly.
         """
         reads = any(
             not self._graph.dependencies.get(each)
@@ -107,11 +114,15 @@ class _Tracer:
         return View.of(DaskChunks.of(name, dtype, chunks, step if reads else None))
 
     def _noted(self, name: str, key: str) -> Any:
-        """Return what Dask recorded about a layer's array, such as its "shape", or None."""
+        """Return an item, such as "shape", of a Dask layer's collection annotations, or None."""
         return (self._graph.layers[name].collection_annotations or {}).get(key)
 
     def _understood(self, name: str, chunks: Chunks | None) -> Traced:
-        """Return the tree and the chunks of a layer of a known kind, or raise ``Untraceable``."""
+        """Turn the Dask layer ``name`` into an expression, and return that with its chunks.
+
+        ``chunks`` is what the layer's consumer expects, if known. Raise ``Untraceable`` unless the
+        layer is of a known kind, such as a read, a selection or an element-wise operation.
+        """
         layer: Any = self._graph.layers[name]
         if stored := stored_layer(self._graph, name):
             source, stored_chunks = stored
@@ -143,12 +154,15 @@ class _Tracer:
         return node, chunks
 
     def _only_input(self, name: str) -> Traced:
-        """Return the tree and the chunks of a layer's one input, or raise ``Untraceable``."""
+        """Return the expression and the chunks of the one layer that the layer ``name`` uses.
+
+        Raise ``Untraceable`` unless there is exactly one.
+        """
         require(len(self._graph.dependencies[name]) == 1)
         return self.visit(min(self._graph.dependencies[name]))
 
     def _points(self, node: Node, chunks: Chunks, vindex: Rearrangement) -> Traced:
-        """Return the tree and the chunks of the points that a layer takes from ``node``.
+        """Return the expression and the chunks for a Dask ``vindex`` of the expression ``node``.
 
         The points are the first axis of the result. ``chunks`` are the Dask chunks of ``node``.
         """
@@ -163,14 +177,14 @@ class _Tracer:
         return points.select(list(map(range, points.shape))), (lengths, *(chunks[a] for a in kept))
 
     def _source_of(self, name: str) -> DaskChunks:
-        """Return a source that stands for a layer's own Dask chunks, the same on every call."""
+        """Return a stand-in for the chunks of the Dask layer ``name``, the same on every call."""
         if name not in self._sources:
             node, chunks = self.visit(name)
             self._sources[name] = DaskChunks.of(name, node.dtype, chunks, None)
         return self._sources[name]
 
     def _selected(self, view: View) -> Node:
-        """Return the tree for the cells that a `Rearrangement` takes from another layer."""
+        """Apply a selection of a Dask layer's chunks to the expression that computes that layer."""
         node, chunks = self.visit(view.source.token)
         node = node.select(list(map(normalised, view.positions[: len(chunks)])))
         axes = [a if a in range(len(chunks)) else None for a in view.axes]
@@ -184,10 +198,11 @@ class _Tracer:
         options: dict,
         labels: tuple,
     ) -> Traced:
-        """Return the tree and the chunks of a blockwise layer that transposes or is element-wise.
+        """Return the expression and chunks of a blockwise layer that transposes or is elementwise.
 
         Each of ``arguments`` is a scalar with None, or an array's name with a label for each of its
-        axes. ``labels`` are those of the result's axes.
+        axes. ``labels`` are those of the result's axes. Any other ``function`` raises
+        ``Untraceable``.
         """
         if function is np.transpose:
             ((name, own),) = arguments
@@ -225,12 +240,19 @@ class _Tracer:
 
 
 def _step_at(stop: Exception, name: str) -> str:
-    """Return the name of the step that stopped the tracing of a layer: one below it, or its own."""
+    """Return the name of the Dask operation that kept a layer from becoming an expression.
+
+    That is the one that the exception ``stop`` names, or else the prefix of the layer's ``name``.
+    """
     return stop.args[0] if isinstance(stop, Untraceable) and stop.args else key_split(name)
 
 
 def _unflattened(node: Node, shape: tuple[int, ...]) -> Node:
-    """Return a selection by points in the shape of its indexers, or raise ``Untraceable``."""
+    """Return a pointwise selection reshaped to ``shape``, as ``vindex`` does for N-d indexers.
+
+    Raise ``Untraceable`` unless ``node`` is such a selection, and only its first axis, which lists
+    the points, is reshaped.
+    """
     if not isinstance(node, Points) or node.kept[:1] != (None,):
         raise Untraceable
     count = len(shape) - len(node.shape) + 1
@@ -240,7 +262,11 @@ def _unflattened(node: Node, shape: tuple[int, ...]) -> Node:
 
 
 def _cellwise_functions(function: Callable, options: dict) -> list[tuple[Callable, dict]]:
-    """Return a layer's function as element-wise calls with keywords, or raise ``Untraceable``."""
+    """Return a blockwise layer's function as element-wise functions to apply in turn.
+
+    Each comes with its keywords. Raise ``Untraceable`` if the function is not known to be
+    element-wise.
+    """
     if function is names.astype:
         return [(cast, {"dtype": np.dtype(options["astype_dtype"])})]
     if function is names.enforce_dtype:
@@ -254,7 +280,7 @@ def _cellwise_functions(function: Callable, options: dict) -> list[tuple[Callabl
 
 
 def is_cellwise(function: Callable) -> bool:
-    """Return whether each cell of the function's result is known to depend on one cell alone."""
+    """Return whether a function is known to be element-wise, as a plain ufunc or ``where`` is."""
     if isinstance(function, np.ufunc):
         return function.signature is None and function.nout == 1
     marked = getattr(function, "is_cellwise", False) is True
@@ -262,10 +288,10 @@ def is_cellwise(function: Callable) -> bool:
 
 
 def _tried(function: Callable, values: list, options: dict) -> Node:
-    """Return the node for an element-wise ``function`` of these nodes and scalars.
+    """Return the expression for an element-wise ``function`` of expressions and scalars.
 
-    Raise ``Untraceable`` if they are not numbers or dates, if the function fails on a trial cell,
-    or if the node would have too many steps.
+    Raise ``Untraceable`` if ``values`` are not numbers or dates, if the function fails on a trial
+    cell, or if the expression would have too many operations.
     """
     nodes = [value for value in values if isinstance(value, Node)]
     require(nodes and all(node.dtype.kind in "biufcmM" for node in nodes))
@@ -301,7 +327,7 @@ def upstream(
 
 
 def _is_query(layer: Layer) -> bool:
-    """Return whether a layer is a query's result. Its attribute ``traced`` then has its tree."""
+    """Return whether a Dask layer is a query's result, and so has its expression as ``traced``."""
     return hasattr(type(layer), "traced")
 
 
@@ -323,7 +349,7 @@ def holds_arrays(layer: Layer | None) -> bool:
 
 
 def _constant(name: str, layer: Mapping) -> Traced:
-    """Return the tree and the chunks of an array whose values are in the graph itself."""
+    """Return the expression and the chunks of a Dask array whose graph holds its NumPy chunks."""
     lines, arrays = lines_of(name, layer), {key: _value(layer[key]) for key in layer}
     require(set(map(type, arrays.values())) == {np.ndarray})
     first = arrays[name, *[0] * len(lines)]

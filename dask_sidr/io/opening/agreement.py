@@ -25,12 +25,18 @@ _LABEL_UNITS = re.compile(r"degrees?_?(north|east|N|E)$")
 
 
 def mismatch(a: Header, b: Header, fault: str, way_out: str = SEPARATELY) -> SidrValueError:
-    """Return the error that two files cannot be joined, with the reason and the advice."""
+    """Return the error that two files cannot be joined, for the reason ``fault``.
+
+    ``way_out`` is the advice that ends the message.
+    """
     return SidrValueError(f"cannot join {a.file!r} and {b.file!r}: {fault}; {way_out}")
 
 
 def locating(header: Header) -> set[str]:
-    """Return the arrays that say where cells are: coordinates, and latitudes and longitudes."""
+    """Return the names of a file's non-scalar coordinates, latitudes and longitudes.
+
+    These variables say where cells are. Bounds are left out.
+    """
     arrays = {name: entry for name, entry in header.entries.items() if not entry.scalar}
     named = {name for name in arrays if _PLACE_NAME.search(name)}
     marked = {n for n, e in arrays.items() if _LABEL_UNITS.match(str(e.attrs.get("units", "")))}
@@ -40,11 +46,11 @@ def locating(header: Header) -> set[str]:
 def check_variable(
     headers: Sequence[Header], name: str, dims: Collection[str], request: OpenRequest, joined: bool
 ) -> None:
-    """Refuse files in which a variable has another form than in the first file that has it.
+    """Raise if files disagree in the dimensions or shape of the variable ``name``.
 
-    ``dims`` are the dimensions along which the files are joined, so their lengths may differ.
-    A variable that has one of them, or is ``joined`` for another reason, must also be in every
-    file, with values of one kind.
+    ``dims`` are the dimensions along which the files are joined, so their lengths may differ. A
+    variable that has one of them, or is ``joined`` for another reason, must also be in every file,
+    with compatible types, units, calendars and flags.
     """
     a = next(header for header in headers if name in header.entries)
     first = a.entries[name]
@@ -63,7 +69,7 @@ def check_variable(
 
 
 def dropping(name: str) -> str:
-    """Return the advice to leave a variable out."""
+    """Return the words of an error message that advise passing ``drop_variables=name``."""
     return f"if {name!r} is not needed, pass drop_variables={name!r}"
 
 
@@ -82,9 +88,10 @@ def check_projection(headers: Sequence[Header], name: str) -> None:
 
 
 def _other_shape(a: Entry, b: Entry, dims: Collection[str]) -> str | None:
-    """Describe how two files' variables differ in shape, apart from ``dims``, or return None.
+    """Return words for how a variable's shape differs between two files, or None if it does not.
 
-    Texts that are in memory may differ in their number of characters.
+    Lengths along ``dims`` may differ, and so may the number of characters of texts that are in
+    memory.
     """
     if a.dims == b.dims and a.layout.shape == b.layout.shape:
         return None
@@ -99,7 +106,7 @@ def _other_shape(a: Entry, b: Entry, dims: Collection[str]) -> str | None:
 
 
 def _other_kind(a: Entry, b: Entry, request: OpenRequest) -> str | None:
-    """Describe why two files' values cannot share one array, or return None if they can.
+    """Return words for why a variable of two files cannot be concatenated, or None if it can.
 
     The reason is a difference in flags, type, calendar or units.
     """
@@ -123,7 +130,7 @@ def _other_kind(a: Entry, b: Entry, request: OpenRequest) -> str | None:
 
 
 def bounds_of(header: Header) -> dict[str, str]:
-    """Return the name of each bounds variable, with that of the coordinate that it belongs to."""
+    """Map the name of each CF bounds variable in a file to the name of its coordinate."""
     links = ((owner, e.attrs, key) for owner, e in header.entries.items() for key in BOUNDS_KEYS)
     return {str(attrs[key]): owner for owner, attrs, key in links if key in attrs}
 
@@ -136,7 +143,7 @@ def grid_mappings(header: Header) -> set[str]:
 
 
 def labels_of(header: Header) -> set[str]:
-    """Return the 1-d data variables that identify rows, such as the names of stations.
+    """Return the names of a file's 1-d data variables that identify rows, as station names do.
 
     Rows that have dates need no other label, so a storm's latitude at each time is data.
     """

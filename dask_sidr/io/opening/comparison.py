@@ -34,9 +34,10 @@ _ROUNDING = 2 * float(np.finfo(np.float32).eps)
 
 
 def decode_each(entries: Sequence[Entry], name: str, request: OpenRequest) -> list[np.ndarray]:
-    """Return the CF-decoded values of one variable in each file, and cache them on the entries.
+    """Return the CF-decoded values of the variable ``name`` in each of several files.
 
-    If some files need cftime dates, all get cftime dates, so that they can be compared.
+    ``entries`` has each file's record of the variable, on which the result is cached. If some files
+    need cftime dates, all get cftime dates, so that they can be compared.
     """
     _decode([entry for entry in entries if entry.decoded is None], name, request.decode_times)
     if {np.asarray(entry.decoded).dtype.kind for entry in entries} == {"M", "O"}:
@@ -46,7 +47,11 @@ def decode_each(entries: Sequence[Entry], name: str, request: OpenRequest) -> li
 
 
 def _decode(entries: Sequence[Entry], name: str, decode_times: DecodeTimes) -> None:
-    """Set each entry's ``decoded`` values. Entries that are coded alike share one xarray call."""
+    """CF-decode the variable ``name`` of several files, and store each result as ``decoded``.
+
+    ``entries`` has each file's record of the variable. Those with the same encoding and shape share
+    one xarray call.
+    """
     for batch in groupby(lambda entry: (entry.coding, entry.layout.shape), entries).values():
         first, stacked = batch[0], np.stack([entry.load() for entry in batch])
         variable = xr.Variable(("", *first.dims), stacked, coding_of(first.attrs), first.encoding)
@@ -66,14 +71,17 @@ def calendar_of(entry: Entry) -> str:
 
 
 def epochs_differ(a: Entry, b: Entry, request: OpenRequest) -> bool:
-    """Return whether two files' times stay undecoded, and one number is another date in each."""
+    """Return whether times stay undecoded while two files give a time variable different units.
+
+    The same number is then another date in each file.
+    """
     if request.decode_times or not (a.dated or b.dated):
         return False
     return str(a.attrs.get("units")).split() != str(b.attrs.get("units")).split()
 
 
 def same_values(a: Entry, b: Entry, name: str, request: OpenRequest, match: Match) -> bool:
-    """Return whether a variable has the same decoded values in two files.
+    """Return whether a variable has the same decoded values in two files, as closely as ``match``.
 
     Equal bytes under equal attributes settle the question without decoding.
     """
@@ -87,9 +95,10 @@ def same_values(a: Entry, b: Entry, name: str, request: OpenRequest, match: Matc
 
 
 def equal(x: np.ndarray, y: np.ndarray, match: Match, dated: bool = False) -> bool:
-    """Return whether two arrays are as close as ``match`` asks. NaN equals NaN.
+    """Return whether two arrays are equal within the tolerance that ``match`` names.
 
-    Numbers that stand for times are ``dated``, and are never rounded.
+    NaN equals NaN. ``dated`` says that the numbers stand for times, which are allowed no rounding
+    error.
     """
     if x.shape != y.shape:
         return False
@@ -106,10 +115,11 @@ def equal(x: np.ndarray, y: np.ndarray, match: Match, dated: bool = False) -> bo
 
 
 def rounding(pieces: Sequence[np.ndarray], index: bool) -> float:
-    """Return how far apart two of these values may be and still be equal in float32.
+    """Return the absolute tolerance within which values of these arrays are equal in float32.
 
-    The result is 0 for whole numbers, which may be identifiers. For an ``index`` it is at most a
-    tenth of the smallest step, so that a shifted grid is not taken for the same one.
+    The result is 0 for whole numbers, which may be identifiers. If the arrays are a dimension's
+    coordinate (``index``), it is at most a tenth of the smallest step, so that a shifted grid is
+    not taken for the same one.
     """
     kinds = {piece.dtype.kind for piece in pieces}
     if "f" not in kinds or not kinds <= set("iuf"):
@@ -126,7 +136,7 @@ def rounding(pieces: Sequence[np.ndarray], index: bool) -> float:
 
 
 def are_fetched(files: Iterable[File]) -> bool:
-    """Return whether all the files are read by requests, which are best made together."""
+    """Return whether all the files are read by network requests, which are best made together."""
     return all(file.remote and "store" not in file.options and file.url for file in files)
 
 
@@ -138,17 +148,21 @@ def differences(
     slabs: int = 1,
     steps: Sequence[int] | None = None,
 ) -> Iterator[Pair]:
-    """Yield the pairs of files' boxes in which the variable ``name`` has different values.
+    """Compare the variable ``name`` between pairs of files, and yield the pairs that differ.
 
-    To bound memory, each box is cut along its first axis into ``slabs`` parts. A step compares one
-    part of one pair, and has the number ``slab * len(pairs) + pair``. ``steps`` chooses some of
-    them; the default is all.
+    Each side of a pair is a box of one file, and ``match`` names the tolerance. To bound memory,
+    each box is cut along its first axis into ``slabs`` parts. A step compares one part of one pair,
+    and has the number ``slab * len(pairs) + pair``. ``steps`` chooses some of them; the default is
+    all.
     """
     # Most pairs have the same first cell, which is then read once.
     read_first = functools.lru_cache(maxsize=1)(_read_slab)
 
     def agrees(step: int) -> bool:
-        """Return whether the two slabs of one step have the same values."""
+        """Return whether one part of a variable is equal in one pair of files.
+
+        ``step`` is ``part * len(pairs) + pair``.
+        """
         slab, number = divmod(step, len(pairs))
         first, other = pairs[number]
         a = read_first(first, name, slab, slabs)
@@ -164,10 +178,11 @@ def differences(
 
 
 def _read_slab(cell: Cell, name: str, slab: int, slabs: int) -> Entry:
-    """Return a variable's entry with the stored values of one part of a file's box.
+    """Read one part of the variable ``name`` from a file, and return a record with those values.
 
-    The box is cut along its first axis into ``slabs`` parts, and part number ``slab`` is read. The
-    file's own entry does not keep those values, so the dataset's variable stays lazy.
+    ``cell`` gives the file and a box in it. The box is cut along its first axis into ``slabs``
+    parts, and part number ``slab`` is read, undecoded. The file's own record does not keep the
+    values, so the dataset's variable stays lazy.
     """
     entry = cell.header.entries[name]
     if entry.values is not None and slabs == 1 and cell.inside.keys().isdisjoint(entry.dims):

@@ -27,7 +27,10 @@ def harmonise(headers: list[Header], request: OpenRequest) -> None:
 
 
 def _name_bounds_alike(headers: list[Header]) -> None:
-    """Give a coordinate's bounds one name, and one name for the dimension of their vertices."""
+    """Rename each coordinate's bounds and their vertex dimension as the first file has them.
+
+    The headers are changed in place.
+    """
     names: dict[tuple[str, str], tuple[str, str]] = {}
     vertex_dims = set()
     for header in headers:
@@ -52,7 +55,7 @@ def _name_bounds_alike(headers: list[Header]) -> None:
 
 
 def _spell_units_alike(headers: list[Header]) -> None:
-    """Replace each variable's ``units`` by the first file's spelling, if both mean one unit."""
+    """Give each variable's ``units`` the first file's spelling, if both mean the same unit."""
     spellings: dict[str, str] = {}
     for header in headers:
         for name, entry in header.entries.items():
@@ -63,7 +66,10 @@ def _spell_units_alike(headers: list[Header]) -> None:
 
 
 def _order_alike(headers: list[Header], request: OpenRequest) -> None:
-    """Reverse a file along each dimension whose coordinate runs the other way."""
+    """Flip each file's variables along any dimension whose coordinate opposes the first file's.
+
+    The headers are changed in place. The dimension ``concat_dim`` is left alone.
+    """
     rising: dict[str, bool] = {}
     for header in headers:
         for dim in header.indexes:
@@ -82,7 +88,11 @@ def _is_monotonic(values: np.ndarray) -> bool:
 
 
 def _spread(holders: list[Header], name: str) -> None:
-    """Repeat a scalar along the dimension that it has in other files, as ERA5's expver needs."""
+    """Broadcast the variable ``name`` where it is scalar to the dimension that other files give it.
+
+    ``holders`` are the headers of the files that have it, and are changed in place. ERA5's
+    ``expver`` needs this.
+    """
     entries = [header.entries[name] for header in holders]
     if len({(entry.dims, entry.layout.shape) for entry in entries}) == 1:
         return

@@ -34,9 +34,9 @@ _BY_DIMENSION = ("chunks", "chunksizes", "shards", "preferred_chunks", "original
 def open_files(
     files: Sequence[File], request: OpenRequest, needed: Collection[str] = ()
 ) -> xr.Dataset:
-    """Open the files as one Dataset.
+    """Open the files as one lazy, decoded Dataset.
 
-    If the whole is refused and the caller names the variables that are ``needed``, the Dataset
+    If they cannot be combined and the caller names the variables that are ``needed``, the Dataset
     has only those, so that a fault in another variable does not stand in the way.
     """
     headers = read_headers(files, request)
@@ -49,7 +49,10 @@ def open_files(
 
 
 def _combined(headers: list[Header], request: OpenRequest) -> xr.Dataset:
-    """Join the files of each series, and merge the series into one Dataset."""
+    """Return one lazy Dataset of all the files, given their headers.
+
+    Files that hold the same variables are concatenated, and the results are merged.
+    """
     for header in headers if request.decode_times else ():
         _prepare_dates(header)
     if len(headers) > 1:
@@ -58,7 +61,11 @@ def _combined(headers: list[Header], request: OpenRequest) -> xr.Dataset:
 
 
 def _prepare_dates(header: Header) -> None:
-    """Give bounds the units and calendar of their coordinate, and turn months into seconds."""
+    """Make a file's time variables ready for CF decoding, by changing its header in place.
+
+    Bounds get the units and calendar of their coordinate, and times that count months or years are
+    turned into seconds.
+    """
     for entry in header.entries.values():
         bounds = header.entries.get(str(entry.attrs.get("bounds")))
         if bounds is not None and entry.dated:
@@ -114,7 +121,7 @@ def _open_series(headers: list[Header], request: OpenRequest) -> xr.Dataset:
 def _decode(
     header: Header, request: OpenRequest
 ) -> tuple[dict[str, xr.Variable], Mapping[str, object], set[Hashable]]:
-    """CF-decode a file, and return its lazy variables, attributes and coordinate names."""
+    """CF-decode a file lazily, and return its variables, global attributes and coordinate names."""
     stored = {name: _stored_variable(entry) for name, entry in header.entries.items()}
     options = {"decode_times": request.decode_times, "decode_coords": request.decode_coords}
     try:
@@ -130,7 +137,7 @@ def _decode(
 
 
 def _stored_variable(entry: Entry) -> xr.Variable:
-    """Return an entry as an undecoded Variable, which reads values only when they are asked for.
+    """Return a file's variable as an undecoded xarray Variable that reads values only on demand.
 
     While decoding, xarray reads only the first and last of a variable's dates, to choose their
     type.
@@ -142,7 +149,7 @@ def _stored_variable(entry: Entry) -> xr.Variable:
 
 
 def _read(layout: Layout, index: tuple[slice | int, ...]) -> np.ndarray:
-    """Read the stored values at an index of slices and integers."""
+    """Read a file's variable at an index of slices and integers, without CF decoding."""
     spans = [i if isinstance(i, slice) else slice(i, i + 1 or None) for i in index]
     box = tuple(slice(*s.indices(n)[:2]) for s, n in zip(spans, layout.shape, strict=True))
     within = tuple(slice(None, None, i.step) if isinstance(i, slice) else 0 for i in index)
@@ -152,11 +159,11 @@ def _read(layout: Layout, index: tuple[slice | int, ...]) -> np.ndarray:
 def _joined(
     grid: FileGrid, name: str, gained: tuple[str, ...], template: xr.Variable, check: Check | None
 ) -> xr.Variable:
-    """Return the variable ``name`` of all the files as one decoded Variable.
+    """Return the variable ``name`` concatenated over all the files, as one decoded Variable.
 
     It is lazy unless its values were read on opening. ``gained`` are leading dimensions that it
     lacks in the files. ``template`` is xarray's decoding of it in the first file. ``check``
-    must pass before a lazy variable is read.
+    finishes comparing it between the files, and is called before a lazy variable is read.
     """
     dims = (*gained, *map(str, template.dims))
     joined = [dim for dim in dims if dim in grid.edges]
@@ -182,16 +189,19 @@ def _joined(
 
 
 def _origin(cell: Cell, dims: Sequence[str]) -> tuple[int, ...]:
-    """Return where the box that a file supplies starts in that file, or () if at its corner."""
+    """Return the index along ``dims`` in a file at which the part that the dataset uses starts.
+
+    ``cell`` describes that part. Return () if the index is 0 on every dimension.
+    """
     origin = tuple(cell.inside[dim].start if dim in cell.inside else 0 for dim in dims)
     return origin if any(origin) else ()
 
 
 def _assembled(cells: list[Cell], pieces: list[np.ndarray], sizes: dict[str, int]) -> np.ndarray:
-    """Return a variable of several files as one array, with dimensions of these ``sizes``.
+    """Join a variable's values from several files into one array, with dimensions of ``sizes``.
 
-    ``pieces`` has the values of the whole file for each of ``cells``, which say what part of it
-    goes where. A file's values are repeated along the leading dimensions that they lack.
+    ``pieces`` has each file's whole array, and ``cells`` says for each which part of it goes where.
+    A file's values are repeated along the leading dimensions that they lack.
     """
     out = np.empty(tuple(sizes.values()), np.result_type(*{piece.dtype for piece in pieces}))
     own = list(sizes)[out.ndim - pieces[0].ndim :]
@@ -204,9 +214,9 @@ def _assembled(cells: list[Cell], pieces: list[np.ndarray], sizes: dict[str, int
 def _decodings(
     entries: list[Entry], name: str, like: np.dtype, request: OpenRequest
 ) -> list[Decoding]:
-    """Return the CF decoding of each file's variable to the dtype ``like``.
+    """Return for each file the recipe that CF-decodes its variable ``name`` to the dtype ``like``.
 
-    Files with the same attributes share one decoding.
+    Files with the same attributes share one recipe.
     """
     known: dict[tuple, Decoding] = {}
     for entry in unique(entries, key=lambda entry: entry.coding):
@@ -217,9 +227,11 @@ def _decodings(
 
 
 def _shared_encoding(entries: list[Entry], template: xr.Variable) -> dict[str, object]:
-    """Return the first file's encoding, without its packing if the files are packed differently.
+    """Return the xarray ``encoding`` for a variable that is joined from several files.
 
-    Writing with the first file's packing would corrupt the values of the others.
+    It is that of the first file, ``template``, but without packing and dtype if the files are
+    packed differently. Writing with the first file's packing would corrupt the values of the
+    others.
     """
     packings = {
         coding_key(e.layout.native_dtype, {n: e.attrs[n] for n in PACKING if n in e.attrs})
@@ -249,8 +261,8 @@ def _all_lazy(variables: dict[str, xr.Variable], grid: FileGrid) -> dict[str, xr
 def _identity(variable: xr.Variable, name: str, grid: FileGrid) -> object:
     """Return what to hash for the Dask name of a variable that is in memory.
 
-    That is its data, but for objects it is the stored values, since Dask is slow to hash cftime
-    dates.
+    That is its data. For an object dtype it is the files' undecoded values instead, since Dask is
+    slow to hash cftime dates.
     """
     if variable.dtype.kind != "O":
         return variable.data

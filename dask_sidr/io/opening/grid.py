@@ -40,21 +40,27 @@ class Placement:
 
     @cached_property
     def runs(self) -> list[list[Run]]:
-        """Return for each file its runs of consecutive positions along the dimension."""
+        """Return for each file the runs of consecutive dataset indexes that it has on this axis.
+
+        A run is its start and stop in the joined dataset, and its start in the file.
+        """
         return [_runs(positions) for positions in self.positions]
 
     @property
     def edges(self) -> tuple[int, ...]:
-        """Return the sorted positions at which a run of any file's positions starts or ends."""
+        """Return the sorted dataset indexes on this axis at which a file's data starts or stops."""
         return tuple(sorted({end for runs in self.runs for *ends, _ in runs for end in ends}))
 
     def same(self, m: int, n: int) -> bool:
-        """Return whether files number ``m`` and ``n`` have the same positions."""
+        """Return whether files number ``m`` and ``n`` lie at the same indexes on this dimension."""
         return self.runs[m] == self.runs[n]
 
 
 def _runs(positions: np.ndarray) -> list[Run]:
-    """Split a file's positions into stretches that rise by one at each step."""
+    """Cut an array of indexes into runs that rise by one at each step.
+
+    A run is its first index, its last index plus one, and its offset in the array.
+    """
     breaks = (positions[1:] != positions[:-1] + 1).nonzero()[0] + 1
     spans = itertools.pairwise([0, *breaks.tolist(), len(positions)])
     return [(int(positions[a]), int(positions[b - 1]) + 1, a) for a, b in spans if a < b]
@@ -97,10 +103,10 @@ class FileGrid:
     def of(
         cls, files: Sequence[Header], placements: Sequence[Placement], request: OpenRequest
     ) -> Self:
-        """Build the grid from the files' positions along each dimension.
+        """Work out which file supplies each box of the joined dataset, and return that grid.
 
-        Of two files that have one cell, the one that starts first owns it, unless the request has
-        ``overlap="last"``.
+        ``placements`` has the files' indexes along each joined dimension. Where two files overlap,
+        the one that starts first supplies the values, unless the request has ``overlap="last"``.
         """
         edges = {p.dim: p.edges for p in placements}
         numbers = [{edge: n for n, edge in enumerate(cuts)} for cuts in edges.values()]
@@ -119,7 +125,10 @@ class FileGrid:
 
     @cached_property
     def new(self) -> tuple[str, ...]:
-        """Return the dimensions that the files lack and are stacked along, in the files' order."""
+        """Return the dimensions that the files lack and are stacked along.
+
+        They are in the order of the first file's scalar variables of those names.
+        """
         order = {name: n for n, name in enumerate(self.files[0].entries)}
         new = (placement.dim for placement in self.placements if placement.new)
         return tuple(sorted(new, key=lambda dim: order.get(dim, -1)))
@@ -144,7 +153,7 @@ class FileGrid:
 
     @cached_property
     def hole(self) -> dict[str, int] | None:
-        """Return the position along each dimension of a box that no file supplies, or None."""
+        """Return the index by dimension of a gap that no file fills, or None if there is none."""
         for index in itertools.product(*(range(len(cuts) - 1) for cuts in self.edges.values())):
             if index not in self.owners:
                 return {d: cuts[i] for i, (d, cuts) in zip(index, self.edges.items(), strict=True)}
@@ -155,9 +164,10 @@ class FileGrid:
         return self.edges[dim][-1] == len(self.edges[dim]) - 1
 
     def without_needless_cuts(self) -> Self:
-        """Return the grid without the cuts that have the same file on both sides.
+        """Return this grid of files with adjacent boxes merged where the same file supplies both.
 
-        Such a cut is left where an overlapping file's steps were dropped, and would split chunks.
+        Such a boundary is left where an overlapping file's steps were dropped, and would split
+        chunks.
         """
         kept: list[set[int]] = [{0} for _ in self.edges]
         for index, owner in self.owners.items():
@@ -183,25 +193,30 @@ class FileGrid:
         return cells
 
     def cells(self, dims: Sequence[str]) -> list[Cell]:
-        """Return the boxes that files supply to a variable which is joined along ``dims``.
+        """Return the parts of files that make up a variable which is joined along ``dims``.
 
-        They are in row-major order, and lie at the start of the other joined dimensions.
+        Each says which file supplies which box of the dataset. They are in row-major order, and lie
+        at the start of the other joined dimensions.
         """
         order = [dims.index(dim) if dim in dims else None for dim in self.edges]
         indexes = itertools.product(*(range(len(self.edges[dim]) - 1) for dim in dims))
         return [self._cells[tuple(0 if a is None else i[a] for a in order)] for i in indexes]
 
     def pairs(self, dim: str) -> list[Pair]:
-        """Return the pairs of files' boxes to compare for a variable that lacks ``dim``.
+        """Return the pairs of files' parts in which a variable that lacks ``dim`` should be equal.
 
-        Each box that is not the first along ``dim`` is paired with the first one in its line.
+        Each part that is not the first along ``dim`` is paired with the first one that has the same
+        place along the other dimensions.
         """
         axis = list(self.edges).index(dim)
         later = ((index, cell) for index, cell in self._cells.items() if index[axis])
         return [(self._cells[_moved(index, axis, 0)], cell) for index, cell in later]
 
     def file_pairs(self, name: str) -> list[Pair]:
-        """Pair the first file that has a variable with every other that has it, as whole files."""
+        """Return the first file that has the variable ``name``, paired with each other that does.
+
+        The pairs are of whole files, for comparing the variable between them.
+        """
         lead, *others = (Cell(header, {}, {}) for header in self.files if name in header.entries)
         return [(lead, other) for other in others]
 
@@ -211,9 +226,10 @@ class FileGrid:
 
 
 def listed(dim: str, headers: Sequence[Header], others: Sequence[Placement]) -> Placement:
-    """Place the files along ``dim`` in the order of the list.
+    """Return each file's indexes along ``dim`` when the files are joined in the order of the list.
 
-    Only files that have the same position along the ``others`` dimensions follow each other.
+    ``others`` has their indexes along the other joined dimensions. Only files that lie at the same
+    place on all of those follow each other.
     """
     counts: dict[tuple, Iterator[int]] = defaultdict(itertools.count)
     ranks = [next(counts[tuple(tuple(p.runs[n]) for p in others)]) for n in range(len(headers))]
@@ -226,10 +242,11 @@ def listed(dim: str, headers: Sequence[Header], others: Sequence[Placement]) -> 
 
 
 def _claims(runs: list[Run], numbers: dict[int, int]) -> list[tuple[int, int]]:
-    """Return the numbers of the grid's intervals that one file's ``runs`` of positions cover.
+    """Return which intervals between file boundaries one file covers along a dimension.
 
-    Each comes with what to subtract from a position in the grid to get the one in the file.
-    ``numbers`` gives the number of the interval that starts at each edge.
+    Each of its ``runs`` is a start and stop in the dataset, and a start in the file. ``numbers``
+    gives the number of the interval that starts at each boundary. An item of the result is such a
+    number, and what to subtract from an index in the dataset to get the one in the file.
     """
     return [
         (cell, start - inside)

@@ -31,7 +31,10 @@ _QUIET_SECONDS = 1.0
 
 
 def read_headers(files: Sequence[File], request: OpenRequest) -> list[Header]:
-    """Return the header of each file, in order."""
+    """Read each file's variables, attributes and coordinates, and return those headers in order.
+
+    Remote files are read concurrently, and a Dask cluster helps if the files are many.
+    """
     if len(files) == 1:
         return [read_header(files[0], request, grids=bool(request.concat_dim))]
     series, fetched = Series(), are_fetched(files)
@@ -42,7 +45,10 @@ def read_headers(files: Sequence[File], request: OpenRequest) -> list[Header]:
     ):
 
         def read(n: int) -> Header:
-            """Return the header of file ``n``, which a worker may have read already."""
+            """Return the header of file number ``n``, and count it on the progress bar.
+
+            It is read here, unless a Dask worker has already sent it.
+            """
             header = arrived.pop(n, None)
             # On another host, a path may name another file.
             if header is None or not (header.file.remote or _is_current(header.file)):
@@ -55,7 +61,7 @@ def read_headers(files: Sequence[File], request: OpenRequest) -> list[Header]:
 
 
 def _is_current(file: File) -> bool:
-    """Return whether this process finds the file, in the version with which it is stamped."""
+    """Return whether this process sees the file in the version recorded in ``file.stamp``."""
     with suppress(OSError):
         return file.stamped().stamp == file.stamp
     return False
@@ -76,9 +82,10 @@ def _reuse_grids(first: Header, header: Header) -> None:
 
 @contextmanager
 def _progress(total: int) -> Iterator[Callable[[], object]]:
-    """Yield a function that counts a file, on a bar that only terminals and notebooks show.
+    """Yield a function to call for each file opened, which advances a progress bar.
 
-    The bar appears after a moment, starts with the first file done, and is removed at the end.
+    Only terminals and notebooks show the bar. It appears after a moment, starts with the first file
+    done, and is removed at the end.
     """
     shown = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     if not shown:
@@ -90,7 +97,7 @@ def _progress(total: int) -> Iterator[Callable[[], object]]:
     with tqdm(total=total, initial=1, **style) as bar:
 
         def advance() -> None:
-            """Count one file, from any thread."""
+            """Advance the progress bar by one file. Any thread may call this."""
             with bar.get_lock():
                 bar.update()
 
@@ -98,7 +105,10 @@ def _progress(total: int) -> Iterator[Callable[[], object]]:
 
 
 def _client() -> Client | None:
-    """Return the current Dask client, if it has workers in other processes."""
+    """Return the current Dask client if it has workers in other processes, or else None.
+
+    A client that is asynchronous or not running gives None too. With no client, Dask raises.
+    """
     client = Client.current()
     if client.asynchronous or client.status != "running":
         return None
@@ -109,15 +119,19 @@ def _client() -> Client | None:
 def _from_cluster(
     first: Header, files: Sequence[File], request: OpenRequest, shared: bool
 ) -> Iterator[dict[int, Header]]:
-    """Yield a dict that fills with the headers that workers read, by the number of the file.
+    """Ask Dask workers to read files' headers, and yield a dict that fills as those arrive.
 
-    It stays empty unless the files are many, and of a kind that may be ``shared`` between hosts.
+    Its keys are indexes into ``files``. It stays empty unless the files are many, and other hosts
+    may be able to read them, as ``shared`` and the ``first`` file's header tell.
     """
     arrived: dict[int, Header] = {}
     futures: list[Future] = []
 
     def receive(start: int, future: Future) -> None:
-        """Keep the headers of a finished batch, if it has any."""
+        """Store the headers that a worker has read, of the files from number ``start`` on.
+
+        A task that failed is ignored.
+        """
         with suppress(Exception):
             arrived.update(enumerate(future.result(), start))
         future.release()
@@ -148,10 +162,11 @@ def _is_portable(header: Header) -> bool:
 
 
 def _read_batch(first: File, files: Sequence[File], request: OpenRequest) -> list[Header]:
-    """Return the headers of a batch of files on a worker, or none if any is left to the client.
+    """Read the headers of some files on a Dask worker, or return [] to leave all to the client.
 
-    The worker must see the ``first`` file of the series as the client does. Nothing is raised,
-    because the worker would log it, and the client can tell whether the fault is the file's.
+    The worker must see the ``first`` file of the dataset in the version that the client does.
+    Nothing is raised, because the worker would log it, and the client can tell whether the fault is
+    the file's.
     """
     with suppress(Exception):
         if _is_current(first):

@@ -9,10 +9,11 @@ from dask_sidr.io.read.header import Header, OpenRequest
 
 
 def narrowed(headers: list[Header], needed: Collection[str], request: OpenRequest) -> list[Header]:
-    """Return headers with only the ``needed`` variables, or none if no file has any of them.
+    """Return files' headers cut down to the ``needed`` variables and their coordinates.
 
-    Files that form a series of other variables are left out. A file of the same series is kept
-    even if it lacks a needed variable, so that the gap is refused.
+    The result is empty if no file has any of them. Files that hold a separate set of variables are
+    left out. A file that is to be concatenated with the kept ones stays even if it lacks a needed
+    variable, so that the gap is refused.
     """
     named = {*needed, request.concat_dim or ""}
     kept = []
@@ -24,10 +25,11 @@ def narrowed(headers: list[Header], needed: Collection[str], request: OpenReques
 
 
 def _with_only(header: Header, needed: set[str], common: set[str], joined: bool) -> Header:
-    """Return the header with the ``needed`` variables and their coordinates, labels and bounds.
+    """Return a file's header with only the ``needed`` variables and their coordinates and bounds.
 
-    Those show whether the files share a grid. ``common`` names the variables that every file of the
-    series has, and ``joined`` says that there are several files.
+    Variables that label rows are kept too, since all these show whether the files share a grid.
+    ``common`` names the variables that all the files to be concatenated have, and ``joined`` says
+    that there are several files.
     """
     entries = header.entries
     names = needed & entries.keys()

@@ -12,7 +12,7 @@ from dask_sidr.io.remote.requests import Range
 
 
 def reversed_along(entry: Entry, dim: str) -> Entry:
-    """Return the variable with its positions along ``dim`` in the opposite order."""
+    """Return a file's variable flipped along ``dim``, without reading any values."""
     axis, stored = entry.dims.index(dim), entry.layout
     layout = ReversedLayout(stored.file, stored.name, stored.shape, stored.dtype, stored, axis)
     values = None if entry.values is None else np.flip(entry.values, axis)
@@ -21,12 +21,15 @@ def reversed_along(entry: Entry, dim: str) -> Entry:
 
 @dataclass(frozen=True)
 class ReversedLayout(Wrapping):
-    """The values of ``stored``, from the last to the first along ``axis``."""
+    """A file's variable, ``stored``, presented as if it were flipped along ``axis``."""
 
     axis: int
 
     def version(self, thorough: bool) -> tuple:
-        """Return the stored variable's version, marked as reversed."""
+        """Return a tuple that changes when the stored values do, and names the flipped axis.
+
+        If ``thorough``, a store of many files may be listed for it, which can be slow.
+        """
         return (*self.stored.version(thorough), "reversed", self.axis)
 
     def ranges(self, boxes: Sequence[Box]) -> list[Range]:
@@ -34,12 +37,15 @@ class ReversedLayout(Wrapping):
         return self.stored.ranges([self._mirrored(box) for box in boxes])
 
     def fill(self, fill_stored: Fill, box: Box, out: np.ndarray) -> None:
-        """Read the mirrored box of the stored variable into ``out``, and flip it there."""
+        """Read the slices ``box`` of the flipped variable into ``out``.
+
+        ``fill_stored`` is the function that reads a box of the variable as it is stored.
+        """
         fill_stored(self._mirrored(box), out)
         out[...] = np.flip(out, self.axis)  # NumPy copies an operand that overlaps.
 
     def _mirrored(self, box: Box) -> Box:
-        """Return the box of the stored variable that holds a box of the reversed one."""
+        """Convert slices of the flipped variable into the matching slices of the stored one."""
         span, length = box[self.axis], self.shape[self.axis]
         mirror = slice(length - span.stop, length - span.start)
         return (*box[: self.axis], mirror, *box[self.axis + 1 :])

@@ -14,9 +14,9 @@ from dask_sidr.io.read.header import Header, OpenRequest
 
 
 def split_by_variable(headers: list[Header]) -> list[list[Header]]:
-    """Group the files into series by their data variables, such as 'tas' and 'pr'.
+    """Divide files into lists that each hold the same data variables, such as 'tas' or 'pr'.
 
-    If the groups would share a variable, all files form one series.
+    If two lists would share a variable, one list of all the files is returned instead.
     """
     series = defaultdict(list)
     for header in headers:
@@ -26,9 +26,9 @@ def split_by_variable(headers: list[Header]) -> list[list[Header]]:
 
 
 def arrange(headers: list[Header], request: OpenRequest) -> FileGrid:
-    """Return how the files lie along the dimensions that join them.
+    """Work out along which dimensions the files join, and where each lies in the joined dataset.
 
-    Refuse them if they leave a hole, or if they overlap and the request has no ``overlap``.
+    Raise if they leave a hole, or if they overlap and the request has no ``overlap``.
     """
     if len(headers) == 1 and request.concat_dim is None:
         return FileGrid.of(headers, [], request)
@@ -47,9 +47,10 @@ def arrange(headers: list[Header], request: OpenRequest) -> FileGrid:
 
 
 def _listed_dimension(headers: list[Header], request: OpenRequest) -> str | None:
-    """Return the dimension along which only the order of the list can place the files, or None.
+    """Return the dimension along which files must be joined in the order given, or None.
 
-    That is a record dimension or a ``concat_dim`` with no coordinate that tells the files apart.
+    That is an unlimited dimension or a ``concat_dim`` with no coordinate that tells the files
+    apart. None means that coordinates decide where the files go.
     """
     first, dim = headers[0], request.concat_dim
     if dim is None:
@@ -72,9 +73,9 @@ def _listed_dimension(headers: list[Header], request: OpenRequest) -> str | None
 
 
 def _as_listed(headers: list[Header], dim: str, request: OpenRequest) -> FileGrid:
-    """Return the grid with the files in listed order along ``dim``.
+    """Return where each file lies in the dataset if they are joined along ``dim`` in list order.
 
-    Files with the same coordinates follow each other, so they may tile other dimensions too.
+    Only files with the same coordinates follow each other, so they may tile other dimensions too.
     """
     others = [_placed(headers, name, request) for name in _differing_indexes(headers, request)]
     along = listed(dim, headers, others)
@@ -86,7 +87,7 @@ def _as_listed(headers: list[Header], dim: str, request: OpenRequest) -> FileGri
 
 
 def _by_coordinates(headers: list[Header], request: OpenRequest) -> FileGrid:
-    """Return the grid in which the files' coordinates place them.
+    """Return where each file lies in the joined dataset, judging by its coordinates' values.
 
     Coordinates are added one by one, the likeliest first, until no two files coincide.
     """
@@ -111,12 +112,12 @@ def _by_coordinates(headers: list[Header], request: OpenRequest) -> FileGrid:
 
 
 def _twins(grid: FileGrid) -> list[tuple[int, int]]:
-    """Return the numbers of the pairs of files that have exactly the same position."""
+    """Return the pairs of files, by number, that lie at exactly the same place in the dataset."""
     return [(m, n) for m, n in grid.clashes if all(p.same(m, n) for p in grid.placements)]
 
 
 def _differing(headers: list[Header], request: OpenRequest) -> Iterator[str]:
-    """Yield the indexes, and then the scalar coordinates, that are not the same in all files."""
+    """Yield the names of the coordinates that differ between files: indexes, and then scalars."""
     yield from _differing_indexes(headers, request)
     first = headers[0]
     coordinates = first.coordinates
@@ -130,7 +131,10 @@ def _differing(headers: list[Header], request: OpenRequest) -> Iterator[str]:
 
 
 def _differing_indexes(headers: list[Header], request: OpenRequest) -> Iterator[str]:
-    """Yield the indexes that are not the same in all files: record dimensions first, then dates."""
+    """Yield the names of the dimension coordinates that differ between the files.
+
+    Those of unlimited dimensions come first, and then those of dates.
+    """
     first = headers[0]
     rank = {d: (d not in first.unlimited, not first.entries[d].dated) for d in first.indexes}
     for dim in sorted(rank, key=rank.__getitem__):
@@ -148,9 +152,10 @@ def _differs(headers: list[Header], name: str, request: OpenRequest) -> bool:
 
 
 def _placed(headers: list[Header], name: str, request: OpenRequest) -> Placement:
-    """Return the positions of the files' steps in the sorted values of the coordinate ``name``.
+    """Return each file's indexes in the joined dataset along the coordinate ``name``.
 
-    If that is the request's ``concat_dim``, its values keep the order of the list of files.
+    The values of all files are sorted, unless ``name`` is the request's ``concat_dim``, whose
+    values keep the order of the list of files.
     """
     check_variable(headers, name, {name}, request, joined=True)
     entries = [header.entries[name] for header in headers]
@@ -175,15 +180,16 @@ def _placed(headers: list[Header], name: str, request: OpenRequest) -> Placement
 
 
 def _ranks(labels: np.ndarray, slack: float) -> np.ndarray:
-    """Return each label's rank among the distinct labels. Those within ``slack`` share a rank."""
+    """Return each value's rank among the distinct values. Those within ``slack`` share a rank."""
     distinct, ranks = np.unique(labels, return_inverse=True)
     return np.append(0, np.cumsum(np.diff(distinct) > slack))[ranks] if slack else ranks
 
 
 def _with_repeats(ranks: np.ndarray, lengths: list[int]) -> np.ndarray:
-    """Turn ranks into positions, giving a label that one file repeats a position for each repeat.
+    """Turn the ranks of several files' coordinate values into indexes in the joined dataset.
 
-    ``lengths`` says how many of the ranks belong to each file.
+    A value that one file repeats gets an index for each repeat, while equal values of different
+    files share one. ``lengths`` says how many of the ranks belong to each file.
     """
     if ranks.size == ranks.max(initial=-1) + 1:
         return ranks
@@ -193,7 +199,10 @@ def _with_repeats(ranks: np.ndarray, lengths: list[int]) -> np.ndarray:
 
 
 def _falling(files: list[tuple[Header, np.ndarray]], dim: str) -> bool:
-    """Return whether the files' coordinate decreases. Refuse a file that is not sorted that way."""
+    """Return whether the coordinate ``dim`` decreases, given each file's header and values.
+
+    Raise if a file is not sorted in that direction.
+    """
     falling = next((bool(v[0] > v[-1]) for _, v in files if v[0:1] != v[-1:]), False)
     for header, values in files:
         if (values[:-1] < values[1:] if falling else values[:-1] > values[1:]).any():
@@ -207,7 +216,7 @@ def _falling(files: list[tuple[Header, np.ndarray]], dim: str) -> bool:
 def _check_labels(
     header: Header, dim: str, values: np.ndarray, first: Header, first_values: np.ndarray
 ) -> None:
-    """Refuse a file's coordinate if it has missing values, or another calendar than ``first``."""
+    """Raise if a file's coordinate has missing values, or another calendar than in ``first``."""
     if pd.isna(values).any():
         raise SidrValueError(
             f"{dim!r} has missing values in {header.file!r}, so the file has no place in the "
@@ -228,7 +237,7 @@ def _check_distinct(headers: list[Header]) -> None:
 
 
 def _check_apart(grid: FileGrid) -> None:
-    """Refuse files that share a step, or of which one has steps between those of another."""
+    """Raise if two files overlap, or if one has coordinate values between those of another."""
     if grid.clashes:
         raise _overlapping(grid, *grid.clashes[0])
     for placement in grid.placements:
@@ -261,7 +270,7 @@ def _overlapping(grid: FileGrid, m: int, n: int) -> SidrValueError:
 
 
 def _incomplete(grid: FileGrid) -> SidrValueError:
-    """Return the error that names a position of the grid that no file has."""
+    """Return the error that the files leave a gap, which names the coordinates that none has."""
     assert grid.hole is not None
     corner = ((p, grid.hole[p.dim]) for p in grid.placements)
     where = ", ".join(f"{p.dim}={n if p.labels is None else p.labels[n]}" for p, n in corner)

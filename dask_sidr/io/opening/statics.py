@@ -28,10 +28,11 @@ _SLAB_BYTES = 4 << 20
 
 
 def gained_dims(grid: FileGrid) -> tuple[dict[str, tuple[str, ...]], dict[str, Check]]:
-    """Compare the files of a grid, and refuse them if they disagree.
+    """Find the dimensions that each variable gains when files are joined. Raise if they disagree.
 
     Return two dicts by variable: the dimensions that it lacks in the files and has in the dataset,
-    and the check, if any, that must pass before it is read.
+    and, if only a sample was compared between the files, a function that compares the rest and must
+    pass before the variable is read.
     """
     whole = grid.whole
     bounds, mappings = agreement.bounds_of(whole), agreement.grid_mappings(whole)
@@ -82,7 +83,7 @@ def _stacked_dims(grid: FileGrid) -> tuple[str, ...]:
     """Return the dimensions that every data variable has in the dataset, but not in the files.
 
     These are the ones along which the files are stacked, and any along which each file has one step
-    and no data, since such a coordinate stamps the whole file, as a scalar does.
+    and no data, since such a coordinate applies to the whole file, as a scalar does.
     """
     used = {dim for name in grid.whole.quantities for dim in grid.whole.entries[name].dims}
     stamps = (dim for dim in grid.dims if dim not in used and grid.has_single_steps(dim))
@@ -90,9 +91,10 @@ def _stacked_dims(grid: FileGrid) -> tuple[str, ...]:
 
 
 def _compare_in_full(grid: FileGrid, name: str) -> dict[str | None, Iterator[Pair]]:
-    """Return the pairs of files that differ in a variable, by each dimension that it lacks.
+    """Compare all of a variable between files, along each joined dimension that it lacks.
 
-    A variable that must be the same in all files has the one key None. The pairs are found lazily.
+    Return for each such dimension a lazy iterator over the pairs of files that differ. A variable
+    that must be the same in all files has the one key None.
     """
     entry = grid.whole.entries[name]
     lacked = [dim for dim in grid.dims if dim not in entry.dims]
@@ -107,10 +109,11 @@ def _compare_in_full(grid: FileGrid, name: str) -> dict[str | None, Iterator[Pai
 
 
 def _varying_dims(grid: FileGrid, name: str) -> tuple[str, ...]:
-    """Return the dimensions along which a coordinate or label differs between files.
+    """Return the joined dimensions along which the coordinate ``name`` differs between files.
 
     Only a scalar may differ, or dates between stacked files, as a forecast's valid times do. Any
-    other difference means that the files have different grids, and is refused.
+    other difference means that the files have different grids, and raises an error. Variables that
+    label rows are treated as coordinates.
     """
     varying = []
     for dim, differing in _compare_in_full(grid, name).items():
@@ -177,7 +180,7 @@ def _compare_sample(
 
     @functools.cache
     def check() -> None:
-        """Compare all of the variable along the dimensions that were only sampled."""
+        """Compare all of a variable between files that were only sampled; raise if it differs."""
         for pairs in due:
             if differing := next(differences(name, pairs, match, grid.request, slabs), None):
                 raise _refusal(name, differing)
@@ -190,9 +193,10 @@ def _compare_sample(
 
 
 def _refusal(name: str, pair: Pair) -> SidrValueError:
-    """Return the error that a static variable has different values in a pair of files.
+    """Return the error that a variable which must be equal in two files differs between them.
 
-    It advises dropping the variable, unless that shows that the files' cells are in other places.
+    It advises dropping the variable, unless that is a coordinate, latitude or longitude, which
+    shows that the files' cells are in other places.
     """
     a, b = pair
     way_out = agreement.SEPARATELY

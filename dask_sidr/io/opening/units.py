@@ -38,7 +38,10 @@ def same_unit(a: str, b: str) -> bool:
 
 @functools.cache
 def _factors(text: str) -> tuple[tuple[str, int], ...]:
-    """Return a unit's symbols with their powers. Text that is no plain product is one symbol."""
+    """Parse a ``units`` string into sorted pairs of a standard symbol and its power.
+
+    Text that is no plain product of units is one symbol.
+    """
     text = text.strip()
     if symbol := _SYMBOLS.get(text.lower().replace(" ", "_")):
         return ((symbol, 1),)

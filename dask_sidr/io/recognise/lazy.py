@@ -29,10 +29,11 @@ Check = Callable[[], None]
 def lazy_array(
     source: StoredSource, chunks: Chunks | None = None, check: Check | None = None
 ) -> da.Array:
-    """Return a Dask array that reads a source.
+    """Return a Dask array that reads the stored array ``source``.
 
     It has ``chunks`` if they are given, and otherwise whole stored chunks joined to a useful size.
-    ``check`` is called before a query or Dask can read from the array.
+    ``check`` is called before a query or Dask can read from the array, and raises if its files
+    disagree.
     """
     name, usual = f"open-{source.digest(thorough=False)}", _dask_chunks(source)
     if chunks is not None and chunks != usual:
@@ -46,9 +47,9 @@ def lazy_array(
 
 
 def stored_layer(graph: HighLevelGraph, name: str) -> tuple[StoredSource, Chunks] | None:
-    """Return the source and Dask chunks of a layer that opens a file, or None for any other.
+    """Return the stored array that the Dask layer ``name`` reads, and the layer's chunks.
 
-    The layer may come from ``sidr.open`` or from xarray's own openers.
+    The layer may come from ``sidr.open`` or from xarray's own openers. Any other layer gives None.
     """
     layer = getattr(graph, "layers", {}).get(name)
     if isinstance(layer, SourceLayer):
@@ -57,26 +58,35 @@ def stored_layer(graph: HighLevelGraph, name: str) -> tuple[StoredSource, Chunks
 
 
 class SourceLayer(Layer):
-    """A layer with one read for each Dask chunk. Each task is made only when it is asked for."""
+    """A Dask layer that reads a stored array, with one task for each chunk, made on demand."""
 
     has_legacy_tasks = False
 
     def __init__(
         self, name: str, source: StoredSource, chunks: Chunks, check: Check | None
     ) -> None:
-        """Keep the Dask array's name, its source, its chunk lengths and any check of it."""
+        """Make the layer of the Dask array ``name``, which reads ``source`` in these ``chunks``.
+
+        ``check``, if given, is called before any read, and raises if the array's files disagree.
+        """
         super().__init__()
         self.name, self._source, self.chunks, self._check = name, source, chunks, check
 
     @property
     def source(self) -> StoredSource:
-        """Return the stored array, once any check of it has passed."""
+        """Return the stored array that this layer reads.
+
+        Any comparison of its files that opening put off is made first, and raises if they disagree.
+        """
         if self._check:
             self._check()
         return self._source
 
     def __getstate__(self) -> dict[str, object]:
-        """Pickle the outcome of the check, and not the headers of all the files behind it."""
+        """Return the state to pickle, after making any comparison of files that opening put off.
+
+        Only the outcome is pickled, and not the headers of all the files that the comparison needs.
+        """
         try:
             return vars(self) | {"_source": self.source, "_check": None}
         except SidrError as refusal:
@@ -116,7 +126,7 @@ class SourceLayer(Layer):
         return False
 
     def get_output_keys(self) -> set:
-        """Return the keys of all the chunks."""
+        """Return the Dask keys of all the chunks that this layer reads."""
         return set(self)
 
     def cull(self, keys: set, all_hlg_keys: Collection) -> tuple[Layer, Mapping[Key, set]]:
@@ -126,7 +136,7 @@ class SourceLayer(Layer):
 
 
 def _raise(refusal: SidrError) -> None:
-    """Raise the error that a layer's check gave before the layer was pickled."""
+    """Raise ``refusal``. In a pickled layer this stands in for a check that has already failed."""
     raise refusal
 
 

@@ -54,7 +54,10 @@ class _Wrapper(Protocol):
 
 
 def opened_by_xarray(graph: HighLevelGraph, name: str) -> tuple[StoredSource, Chunks] | None:
-    """Return the source and the chunks of a layer that xarray made on opening a file, or None."""
+    """Return the stored array and the chunks of a Dask layer that xarray made on opening a file.
+
+    Return None for any other layer, or if reading the file directly might give other values.
+    """
     chunks, original = from_array_chunks(graph.layers[name]), f"original-{name}"
     if (
         chunks is None
@@ -67,9 +70,10 @@ def opened_by_xarray(graph: HighLevelGraph, name: str) -> tuple[StoredSource, Ch
 
 
 def _unwrapped(array: _Wrapper) -> StoredSource | None:
-    """Return a source with the same values as one of xarray's lazy arrays, or None.
+    """Return a directly readable stored array with the values of one of xarray's lazy arrays.
 
-    It is also None if the file no longer has the shape and type that xarray remembers.
+    Return None if there is none, or if the file no longer has the shape and type that xarray
+    remembers.
     """
     source = _behind(array)
     if source is None or source.shape != tuple(array.shape):
@@ -78,9 +82,9 @@ def _unwrapped(array: _Wrapper) -> StoredSource | None:
 
 
 def _behind(array: _Wrapper) -> StoredSource | None:
-    """Return the source inside one of xarray's wrappers, with the wrapper's step applied.
+    """Return the stored array inside one of xarray's lazy wrappers, with what the wrapper does.
 
-    The steps that are known are slicing, masking and scaling. Any other gives None.
+    The operations that are known are slicing, masking and scaling. Any other gives None.
     """
     if not (wrapper := unwrap(array)):
         return None
@@ -96,7 +100,7 @@ def _behind(array: _Wrapper) -> StoredSource | None:
 
 
 def _zarr_layout(array: zarr.Array) -> Layout | None:
-    """Return the layout of a Zarr array, or None if we cannot read it as xarray would."""
+    """Return how a Zarr array is stored, or None if a direct read might differ from xarray's."""
     if not array.ndim or not (file := _file_of(array.store)):
         return None
     objects, version = objects_of(file), array.metadata.zarr_format
@@ -111,7 +115,7 @@ def _zarr_layout(array: zarr.Array) -> Layout | None:
 
 
 def _file_of(store: Store) -> File | None:
-    """Return the File of a store, if reading that gives exactly what the store gives."""
+    """Return the location of a Zarr store, or None if a direct read might give other bytes."""
     if type(store) is LocalStore:
         return File(str(store.root)) if store.root.is_absolute() else None
     if session := session_of(store):
@@ -125,16 +129,17 @@ def _file_of(store: Store) -> File | None:
 
 
 def _is_served_by(file: File, system: AbstractFileSystem) -> bool:
-    """Return whether a file is on a server, for which its URL gives this kind of file system."""
+    """Return whether a file has an HTTP or cloud URL that fsspec opens with ``type(system)``."""
     # A subclass may do anything.
     return file.name.startswith(_SERVED) and type(file.locate()[0]) is type(system)
 
 
 def _stream_layout(array: H5NetCDFArrayWrapper) -> Layout | None:
-    """Return the layout of a variable in a remote file that h5netcdf opened, or None.
+    """Return how a variable is stored in a remote file that xarray opened with h5netcdf.
 
-    fsspec may know no more of the version that xarray opened than its size. So the variable's
-    attributes and coordinates must also be those that xarray has.
+    Return None unless the file surely is the one that xarray has. fsspec may know no more of the
+    version that xarray opened than its size, so the variable's attributes and coordinates must also
+    be those that xarray has.
     """
     stream, group, name = stream_facts(array)
     if not isinstance(stream, AbstractBufferedFile):
@@ -155,7 +160,11 @@ def _stream_layout(array: H5NetCDFArrayWrapper) -> Layout | None:
 
 
 def _is_same(entry: Entry, array: H5NetCDFArrayWrapper, name: str) -> bool:
-    """Return whether a variable in xarray's handle has an entry's dimensions, attrs and values."""
+    """Return whether the variable ``name`` in the file that xarray holds open matches ``entry``.
+
+    ``entry`` is this package's own reading of the variable, and ``array`` is any variable of
+    xarray's file. Dimensions and attributes are compared, and values if ``entry`` has them.
+    """
     with hdf5_lock():
         held = undecoded_member(array, name, load=entry.values is not None)
     ours, theirs = (xr.Variable((), 0, each.attrs) for each in (entry, held))
@@ -165,7 +174,10 @@ def _is_same(entry: Entry, array: H5NetCDFArrayWrapper, name: str) -> bool:
 
 
 def _netcdf_layout(array: NetCDF4ArrayWrapper) -> Layout | None:
-    """Return the layout of a variable that xarray opened with netCDF4, or None if in doubt."""
+    """Return how a variable that xarray opened with netCDF4 is stored in its file.
+
+    Return None if the file may have changed since xarray opened it.
+    """
     path, model, group, name, dims, shape, chunks = netcdf_facts(array)
     file = File(os.path.abspath(path)).stamped()
     if shape != array.shape or not _is_file_xarray_holds(path):
@@ -203,9 +215,10 @@ _LAYOUT_FINDERS: dict[str | None, Callable[..., Layout | None]] = {
 
 
 def _undecoded(array: _Wrapper, find_layout: Callable[..., Layout | None]) -> StoredSource | None:
-    """Return a source of a numeric array's values as they are stored.
+    """Return one of xarray's backend arrays as a directly readable array, with no CF decoding.
 
-    Return None for any other type, and if ``find_layout`` fails or finds no layout for the array.
+    ``find_layout(array)`` says how it is stored. Return None if that fails or gives None, or if the
+    array is not numeric.
     """
     with suppress(SidrError, OSError, KeyError, psutil.Error):
         if array.dtype.kind in "iuf" and (layout := find_layout(array)):
@@ -215,9 +228,10 @@ def _undecoded(array: _Wrapper, find_layout: Callable[..., Layout | None]) -> St
 
 
 def _decoded(source: StoredSource, kind: str | None, options: dict) -> StoredSource | None:
-    """Return the source with xarray's "mask" or "scale" step added to its decoding.
+    """Return a stored array with xarray's "mask" or "scale" step, ``kind``, added to its decoding.
 
-    Returns None unless the steps come in that order and give floats, as in our own decoding.
+    ``options`` are that step's parameters. Return None unless the steps come in that order and give
+    floats, as in this package's own decoding.
     """
     [part] = source.parts
     before, dtype = part.decoding, np.dtype(options.get("dtype") or object)

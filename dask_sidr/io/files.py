@@ -67,9 +67,10 @@ def is_url(path: str) -> bool:
 
 
 def version_of(info: Info) -> tuple[str, ...]:
-    """Return the parts of an fsspec listing that change when the object is rewritten.
+    """Return the fields of fsspec's ``info`` on a file that change when the file is rewritten.
 
-    Checkpoints hold hashes of the result, so a version that tells objects apart must not change.
+    They are its size and, where given, its ETag, date or checksum. Resumable outputs store hashes
+    of the result, so a result that already tells versions apart must not change in later releases.
     """
     version = tuple(str(info[name]) for name in _VERSION_FIELDS if name in info)
     if is_version(version):
@@ -82,7 +83,10 @@ def version_of(info: Info) -> tuple[str, ...]:
 
 
 def is_version(stamp: tuple[object, ...]) -> bool:
-    """Return whether a file's recorded version holds more than a size, so that edits change it."""
+    """Return whether a file's recorded version holds more than a size, so that edits change it.
+
+    ``stamp`` is the file's size, followed by any date, ETag or checksum.
+    """
     return any(part not in ("None", "") for part in stamp[1:])
 
 
@@ -100,7 +104,11 @@ class File:
     selectors: Any = None
 
     def __post_init__(self) -> None:
-        """Find the selectors, unless they were given."""
+        """Fill in ``selectors``, unless given: what decides a URL's data, besides its path.
+
+        These are storage options, query fields and the like. A local path in fsspec's option ``fo``
+        is first made absolute.
+        """
         if self.selectors is None:
             if isinstance(archive := self.options.get("fo"), str | os.PathLike):
                 # Workers may have another working directory.
@@ -109,7 +117,7 @@ class File:
             object.__setattr__(self, "selectors", self._current_selectors())
 
     def __repr__(self) -> str:
-        """Return the quoted name, without credentials."""
+        """Return the file's path or URL in quotes, without credentials."""
         return repr(self.name)
 
     @property
@@ -124,10 +132,11 @@ class File:
 
     @property
     def has_version(self) -> bool:
-        """Return whether the recorded version is sure to change if the file is rewritten.
+        """Return whether the file's recorded version is sure to change if it is rewritten.
 
-        It is if it holds an ETag, checksum, generation or snapshot, or a size and time. A member of
-        a local zip archive has the archive's size and time. A folder needs one for each file.
+        That is so if it holds an ETag, checksum, generation or snapshot, or a size and time. A
+        member of a local zip archive has the archive's size and time. A folder needs such a version
+        for each of its files.
         """
         if self.is_folder:
             return all(is_version(tuple(stamp)) for _, *stamp in self.stamp)
@@ -135,7 +144,10 @@ class File:
 
     @property
     def is_folder(self) -> bool:
-        """Return whether ``stamp`` lists the path and version of each file of a folder."""
+        """Return whether this is a folder for which the version of each file has been recorded.
+
+        ``stamp`` then lists their paths and versions. A folder without that record gives False.
+        """
         return bool(self.stamp) and isinstance(self.stamp[0], tuple)
 
     @property
@@ -144,30 +156,36 @@ class File:
         return "zip://" in self.path and "archives" in self.selectors
 
     def recorded_version(self, info: Info) -> tuple[str, ...]:
-        """Return the version that checkpoints record, from fsspec's ``info`` on this file.
+        """Return the version to record for this file (size, ETag, date), from fsspec's ``info``.
 
-        ``info`` may also be on an object beneath it. A local zip archive's own version is among the
-        selectors, so its members add only a size.
+        ``info`` may also be on a file beneath this path. Resumable outputs keep the result. A
+        member of a local zip archive gets only its size, since the archive's own version is kept in
+        ``selectors``.
         """
         return version_of(info)[: 1 if self._in_local_zip else None]
 
     @property
     def archives(self) -> list[str]:
-        """Return the paths of the local files that a URL points into, as ``zip://`` does."""
+        """Return the paths of the local archives that this URL points into, as ``zip://`` does."""
         inner = [self.path.rpartition("::")[2], *_values_named("fo", self.options)]
         paths = (getattr(each, "name", None) if hasattr(each, "read") else each for each in inner)
         local = (os.fspath(p).removeprefix("file://") for p in paths if isinstance(p, _PATH))
         return [os.path.abspath(path) for path in local if self.remote and os.path.isfile(path)]
 
     def description(self) -> list:
-        """Return plain data that tells this file from any other, whoever asks for it.
+        """Return plain data that identifies this file, the same whichever credentials are used.
 
-        Any part of a query string that may choose the data is kept, so show only a hash of this.
+        It is the path without a login, and the options and query fields that choose the data. Any
+        part of a query string that may choose the data is kept, so show only a hash of the result.
         """
         return [_LOGIN_AND_FIELDS.sub("", self.path) if self.remote else self.path, self.selectors]
 
     def _current_selectors(self) -> dict[str, Any]:
-        """Return what decides which data the URL gives, apart from its path and its credentials."""
+        """Return what decides which data this URL gives, apart from its path and credentials.
+
+        That is a dict of storage options, query fields, the FTP or SSH user, and the present
+        version of any local archive that holds the file. It is empty for a local path.
+        """
         if not self.remote:
             return {}
         user = _URL_USER.search(self.path)
@@ -185,7 +203,7 @@ class File:
         return {name: value for name, value in found.items() if value}
 
     def listing(self) -> list:
-        """Return the relative path, size and present version of the file, or of each file in it.
+        """List the relative path, size and present version of this file, or of each in this folder.
 
         The list is empty on a web server, which has no listings.
         """
@@ -203,14 +221,18 @@ class File:
 
     @property
     def url(self) -> Target | None:
-        """Return the file as a target of concurrent range requests, or None if it cannot be one."""
+        """Return an object that fetches byte ranges of this remote file concurrently.
+
+        Return None for a local file, or if the file system cannot serve many requests at once.
+        """
         place = self.locate() if self.remote else None
         return target_at(*place) if place and is_concurrent(place[0]) else None
 
     def stamped(self) -> Self:
-        """Return a copy whose ``stamp`` is the file's present version.
+        """Return a copy of this File that records its present version (size, and date or ETag).
 
-        For a remote file, the same request puts the first block in the cache.
+        The version goes in ``stamp``. For a remote file, the same request fetches and caches the
+        first bytes.
         """
         if not (url := self.url):
             return replace(self, stamp=self._current_stamp())
@@ -232,10 +254,11 @@ class File:
         return self.path, repr(self.selectors), self.stamp, self.has_version or id(self.stamp)
 
     def check_reply(self, info: Info, stamp: tuple | None = None) -> None:
-        """Raise if a server's reply is of another version than the one that was recorded.
+        """Raise if a server's reply shows that a file has changed since its version was recorded.
 
-        That is ``stamp`` for a file within this folder, and by default this file's own.
-        The date is ignored where there is an ETag, since mirrors and listings may differ in it.
+        ``info`` has the size, ETag and date in the reply. They are compared with ``stamp``, the
+        recorded version of a file within this folder, or by default with this file's own. The date
+        is ignored where there is an ETag, since mirrors and listings may differ in it.
         """
         known = 2 if "ETag" in info else None
         if self.recorded_version(info)[:known] != (self.stamp if stamp is None else stamp)[:known]:
@@ -282,19 +305,19 @@ class File:
                     handle.check_requests()
 
     def changed(self) -> SidrOSError:
-        """Return the error that the file has changed since it was opened."""
+        """Return, without raising it, an error that the file has changed since it was opened."""
         return SidrOSError(
             f"{self!r} has changed since it was opened; open it again with sidr.open, "
             "and leave it alone while queries run"
         )
 
     def damaged(self, cause: str) -> SidrOSError:
-        """Return the error that the file is damaged, for the reason ``cause``."""
+        """Return, without raising it, an error that the file is damaged, as ``cause`` tells."""
         return SidrOSError(f"cannot read {self!r}: {cause}; fetch or write the file again")
 
     @contextmanager
     def blamed(self, what: str) -> Iterator[None]:
-        """Turn any other library's error in the block into a SidrError that names this file.
+        """Turn other libraries' errors in the ``with`` block into SidrErrors that name this file.
 
         ``what`` is the part that was being read, such as "the header".
         """
@@ -307,7 +330,10 @@ class File:
             raise self._refusal(what, error) from (None if self.remote else error)
 
     def _refusal(self, what: str, error: Exception) -> SidrError:
-        """Return a SidrError, with advice and no secrets, for an error in reading ``what``."""
+        """Convert a library's error in reading this file to a SidrError with advice and no secrets.
+
+        ``what`` is the part that was being read, such as "the header".
+        """
         text = cause_of(error) if self.remote else str(error)
         cause = ("" if status_of(error) else f"{type(error).__name__}: ") + self.redact(text)
         if isinstance(error, FileNotFoundError):
@@ -339,7 +365,7 @@ class Handle:
         stream.seek(0)
 
     def read_into(self, buffer: np.ndarray, offset: int) -> None:
-        """Fill the byte array ``buffer`` from ``offset`` on."""
+        """Fill the byte array ``buffer`` from the file at ``offset``, or raise if it ends."""
         end = offset + buffer.size
         if offset >= 0 and end <= self.size:
             self.stream.seek(offset)
@@ -350,18 +376,24 @@ class Handle:
             raise self.file.damaged(f"it is truncated, and ends before byte {end:,}")
 
     def read(self, offset: int, most: int) -> bytes:
-        """Return ``most`` bytes from ``offset`` on, or fewer if the file ends before that."""
+        """Read ``most`` bytes of the file from ``offset`` on, or fewer if it ends before that."""
         data = np.empty(min(self.size - offset, most), np.uint8)
         self.read_into(data, offset)
         return data.tobytes()
 
     def check_requests(self) -> None:
-        """Raise the first error of a remote stream, which a library may have swallowed."""
+        """Raise the first error met in fetching this remote file's bytes, if there was one.
+
+        A library that was reading the file may have swallowed that error.
+        """
         if failure := getattr(self.stream, "failure", None):
             raise failure
 
     def check_unchanged(self) -> None:
-        """Raise if a request failed, or if a local file no longer has its recorded version."""
+        """Raise if this open file has changed on the local disk, or if a request for it failed.
+
+        A change is one of size or date since the file's version was recorded.
+        """
         self.check_requests()
         if self.file.remote or not self.file.stamp:
             return
@@ -384,7 +416,10 @@ def _values_named(name: str, options: Mapping[str, object]) -> Iterator[object]:
 
 
 def _selecting(value: object) -> object:
-    """Return a storage option as plain data, without the parts that only grant access."""
+    """Return the parts of a storage option that may choose the data, as plain data for hashing.
+
+    Credentials, and other settings that only say who is asking or how, are left out.
+    """
     if isinstance(value, Mapping):
         kept = {str(k): _selecting(v) for k, v in value.items() if not _ACCESS.fullmatch(str(k))}
         return {name: kept[name] for name in sorted(kept) if kept[name] not in (None, {})}

@@ -21,13 +21,16 @@ class _Repository(File):
     snapshot: str = ""
 
     def listing(self) -> list:
-        """Return the snapshot's id as the only entry. Later commits do not matter."""
+        """Return the Icechunk snapshot's id in place of a list of files and their versions.
+
+        The id alone identifies the contents, so later commits do not matter.
+        """
         return [[self.snapshot]]
 
 
 @dataclass(frozen=True, repr=False)
 class StoreFile(File):
-    """A Zarr store object that is read through itself. It is the option ``store``.
+    """A user's Zarr store object, which is read by its own methods. ``options["store"]`` holds it.
 
     ``place`` is the folder, archive, URL or repository behind it, if that is known. With
     ``can_change``, the store's objects may be rewritten there one by one.
@@ -38,13 +41,17 @@ class StoreFile(File):
     can_change: bool = False
 
     def check_archives(self) -> None:
-        """Raise if the local archive behind the store has been replaced."""
+        """Raise if the Zarr store is a local archive, such as a zip, that has been replaced."""
         if self.place and self.place.stamp:
             self.place.check_unchanged()
 
 
 def file_behind(store: Store, node: str = "") -> File | None:
-    """Return the folder, archive, URL or repository that holds a node of a store, if known."""
+    """Return the folder, archive, URL or repository in which a Zarr store object keeps its data.
+
+    ``node`` is the path of a group or array in the store, and is appended to a folder or URL.
+    Return None if the place is unknown, as for a store in memory.
+    """
     if isinstance(store, WrapperStore):
         return file_behind(wrapped_store(store), node)
     if session := session_of(store):
@@ -67,9 +74,11 @@ def file_on(system: AbstractFileSystem, path: str) -> File:
 
 
 def file_of(store: Store) -> File:
-    """Return the File that stands for a store object.
+    """Describe a Zarr store object as a File, so that it can be opened as a path is.
 
-    Zarr's own stores of folders and URLs are read as those. Any other is read through itself.
+    A LocalStore or FsspecStore gives its folder or URL, which is then read directly. Any other
+    store is wrapped, with its present version, and is read by its own methods. A writable Icechunk
+    session is refused.
     """
     place = file_behind(store)
     if place and type(store) in (LocalStore, FsspecStore):
@@ -123,6 +132,6 @@ def lasting_name(file: File) -> str:
 
 
 def session_of(store: Store) -> Session | None:
-    """Return the Icechunk session that a store belongs to, if it is such a store."""
+    """Return the Icechunk session that a Zarr store belongs to, or None for any other store."""
     session = getattr(store, "session", None)
     return session if hasattr(session, "snapshot_id") else None

@@ -23,14 +23,14 @@ _LONGEST_WRITE_BYTES = 1 << 30
 
 
 def _open(path: str, mode: str) -> io.FileIO:
-    """Open a file to bypass the cache. If its file system cannot, open it in the usual way."""
+    """Open a file so as to bypass the page cache, or in the usual way if its file system cannot."""
     with suppress(OSError, AttributeError):
         return io.FileIO(path, mode, opener=lambda p, flags: os.open(p, flags | os.O_DIRECT, 0o666))
     return io.FileIO(path, mode)
 
 
 def _in_pages(n_bytes: int) -> int:
-    """Round a number of bytes up to whole pages."""
+    """Round a number of bytes up to a multiple of the size of a memory page."""
     return n_bytes + -n_bytes % PAGE_BYTES
 
 
@@ -40,7 +40,7 @@ def write(path: str, parts: Iterable[np.ndarray]) -> None:
     with _open(path, "w") as file:
 
         def put(pages: np.ndarray) -> None:
-            """Append whole pages to the file, or raise if the disk takes only some."""
+            """Append whole memory pages of bytes to the file. Raise if the disk takes only some."""
             if file.write(pages.data) != pages.size:
                 raise OSError("the disk is full")
 

@@ -24,7 +24,10 @@ _NOT_ATTRIBUTES = {"", "COMMENT", "HISTORY", "SIMPLE", "EXTEND", *_SCALING}
 
 @contextmanager
 def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
-    """Yield a header with a variable for each image in the file, and a function that reads one."""
+    """Open a FITS file, and yield its header and a function that loads a variable by name.
+
+    The header has one variable for each image in the file. A file without images is refused.
+    """
     entries: dict[str, Entry] = {}
     with file.open() as handle, _open_units(handle) as units, warnings.catch_warnings():
         warnings.filterwarnings("error", "File may have been truncated|Error validating header")
@@ -52,9 +55,10 @@ def _open_units(handle: Handle) -> "HDUList":
 def _entry(
     file: File, name: str, number: int, unit: "ImageHDU", earlier: dict[str, Entry]
 ) -> Entry:
-    """Return the header entry of the image in HDU ``number``.
+    """Describe one FITS image as a variable: its dimensions, attributes and way of being read.
 
-    It shares the dimensions of the first of the ``earlier`` images if it has the same shape.
+    ``unit`` is the image's HDU, and ``number`` its position in the file. The variable shares the
+    dimension names of the first of the ``earlier`` images if it has the same shape.
     """
     shape = tuple(unit.shape)
     dims = tuple("xyz"[n] if n < 3 else f"axis{n + 1}" for n in reversed(range(len(shape))))
@@ -88,7 +92,7 @@ class FitsLayout(Layout):
         with self.file.open() as handle, _open_units(handle) as units:
 
             def decode(index: tuple[int, ...], out: np.ndarray) -> None:
-                """Read the band at ``index`` into ``out``."""
+                """Read the FITS image's chunk (a band of rows) at grid ``index`` into ``out``."""
                 band = units[self.number].section[chunk_box(index, out.shape)]
                 out[tuple(map(slice, band.shape))] = band
 

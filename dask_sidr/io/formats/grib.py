@@ -19,7 +19,11 @@ _GRID_DIMS = ("latitude", "longitude", "y", "x", "values")
 
 @contextmanager
 def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
-    """Yield the header that cfgrib makes of a local file, and a function that reads a variable."""
+    """Open a local GRIB file, and yield its header and a function that loads a variable by name.
+
+    The header describes the variables and attributes that cfgrib makes of the messages that
+    ``request.filter_by_keys`` chooses.
+    """
     try:
         from cfgrib import DatasetBuildError
         from cfgrib.xarray_plugin import CfGribDataStore
@@ -68,22 +72,32 @@ class GribLayout(Layout):
     selection: str
 
     def version(self, thorough: bool) -> tuple:
-        """Return the file's recorded version, and the GRIB keys that chose its messages."""
+        """Return a value that changes with the data: the file's size and date, and the GRIB filter.
+
+        The size and date are those on opening, and the filter is the ``filter_by_keys`` that chose
+        the messages. ``thorough`` is not used.
+        """
         return (*self.file.stamp, self.selection)
 
     @contextmanager
     def open(self, buffers: Buffers) -> Iterator[Fill]:
-        """Yield a function that reads a box of the variable into an array."""
+        """Yield a function ``fill(box, out)`` that reads slices of the GRIB variable into ``out``.
+
+        Both raise if the file has changed since it was opened.
+        """
         self.file.check_unchanged()
 
         def decode(index: tuple[int, ...], out: np.ndarray) -> None:
-            """Read the whole message at ``index`` into ``out``."""
+            """Decode the GRIB message at ``index`` of the variable's chunk grid into ``out``."""
             out[...] = self.variable[chunk_box(index, out.shape)].values
 
         walk = chunk_walk(self.chunk_shape, self.dtype, decode, buffers)
 
         def fill(box: Box, out: np.ndarray) -> None:
-            """Read a box into ``out``. A box within one message reuses the last decoded message."""
+            """Read the slices ``box`` of the GRIB variable into ``out``.
+
+            A box no larger than one message reuses the last decoded message if it can.
+            """
             if all(n <= most for n, most in zip(out.shape, self.chunk_shape, strict=True)):
                 return walk(box, out)
             # cfgrib goes through its whole index on each call, so many messages get one call.

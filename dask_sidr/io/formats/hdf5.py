@@ -54,9 +54,11 @@ Store = NetCDF4DataStore | H5NetCDFStore
 
 @contextmanager
 def scan(file: File, request: OpenRequest, series: Series | None = None) -> Iterator[Scan]:
-    """Yield the header of a group, and a function that reads a variable while the file is open.
+    """Open a NetCDF4 or HDF5 group, and yield its header and a function that loads a variable.
 
-    A remote file is first compared with the earlier files of its ``series``, which is quicker.
+    The header describes the variables and attributes. The function takes a name, and works until
+    the ``with`` block ends. ``series`` remembers the files opened together with this one: a remote
+    file with the same structure as one of those reuses its header, which is quicker than parsing.
     """
     with file.open() as handle, ExitStack() as stack:
         series, stream = series or Series(), handle.stream
@@ -75,7 +77,11 @@ def scan(file: File, request: OpenRequest, series: Series | None = None) -> Iter
 
 @contextmanager
 def _interpreted(handle: Handle, request: OpenRequest) -> Iterator[Scan]:
-    """Scan an open file with a NetCDF library, and hold the HDF5 lock until the block ends."""
+    """Parse an open file with netCDF4 or h5netcdf, and yield its header and a variable loader.
+
+    The header describes the variables and attributes of ``request.group``. The loader returns a
+    variable's stored values, given its name. The HDF5 lock is held until the ``with`` block ends.
+    """
     file = handle.file
 
     def check_sources(name: str) -> None:
@@ -112,12 +118,16 @@ def _interpreted(handle: Handle, request: OpenRequest) -> Iterator[Scan]:
 
 
 def _contents(handle: Handle) -> bytes | None:
-    """Return the bytes of a remote file so small that they came with its header, or else None."""
+    """Return all the bytes of a remote file if they are already cached, and otherwise None.
+
+    That is the case for a file so small that it came whole with its header. A local file gives
+    None.
+    """
     return handle.stream.whole() if isinstance(handle.stream, RemoteStream) else None
 
 
 def _indexes(store: Store) -> dict[str, xr.Variable]:
-    """Return the variables of a group that have the name of a dimension."""
+    """Return an open NetCDF group's index coordinates: the variables named after a dimension."""
     stored = store.ds.variables
     names = (name for name in store.ds.dimensions if name in stored)
     return {name: store.open_store_variable(name, stored[name]) for name in names}
@@ -132,11 +142,12 @@ def _target(handle: Handle) -> IO[bytes] | str:
 
 
 def _survey(handle: Handle, path: str) -> tuple[bool, dict[str, tuple[File, ...] | None]]:
-    """Return whether netCDF4 is to read the group at ``path``, and the sources of its datasets.
+    """Choose the library for an HDF5 group, and find other files that hold its datasets' values.
 
-    netCDF4 is faster than h5netcdf, but skips what NetCDF cannot express. The sources are the other
-    files that hold a dataset's values, or None if those cannot be read. They are not looked for at
-    the root of a file that a NetCDF library wrote, since it keeps all values in the file itself.
+    The first result is True for netCDF4 and False for h5netcdf. netCDF4 is faster, but skips what
+    NetCDF cannot express. The second gives the other files for each dataset of the group at
+    ``path``, or None if those cannot be read. They are not looked for at the root of a file that a
+    NetCDF library wrote, since that keeps all values in the file itself.
     """
     file, at_hand = handle.file, not handle.file.remote or bool(_contents(handle))
     if at_hand and not path and b"_NCProperties" in handle.read(0, _PEEK_BYTES):
@@ -174,7 +185,10 @@ def _may_lack_source(stored: netCDF4.Variable, values: np.ndarray) -> bool:
 
 @contextmanager
 def _open_store(handle: Handle, group: str, netcdf_c: bool) -> Iterator[Store]:
-    """Open a group as an xarray store, with netCDF4 or else h5netcdf. The caller holds the lock."""
+    """Open a group of a file as an xarray store, with netCDF4 if ``netcdf_c``, or else h5netcdf.
+
+    The caller must hold the HDF5 lock.
+    """
     if netcdf_c:
         name = "in memory" if handle.file.remote else handle.file.path
         with netCDF4.Dataset(name, memory=_contents(handle)) as root:
@@ -198,12 +212,16 @@ class Hdf5Layout(Layout):
     sources: tuple[File, ...] = ()
 
     def version(self, thorough: bool) -> tuple:
-        """Return the stamps of the file and of the other files that hold the values."""
+        """Return the recorded versions (size, date, ETag) of all files that hold this variable.
+
+        Those are its own file, and any that a link or virtual dataset draws on. ``thorough`` is not
+        used.
+        """
         return *self.file.stamp, *((source.path, *source.stamp) for source in self.sources)
 
     @property
     def files(self) -> list[File]:
-        """Return the file, and the other files that hold the values."""
+        """Return the variable's HDF5 file, and any that its links or virtual data draw on."""
         return [self.file, *self.sources]
 
     @contextmanager
@@ -211,7 +229,7 @@ class Hdf5Layout(Layout):
         """Open the file, and yield a function that reads a box of the variable into an array."""
 
         def check(box: Box) -> None:
-            """Raise if any of the variable's files has changed."""
+            """Raise if any file that holds the variable has changed. ``box`` is not used."""
             handle.check_unchanged()
             for source in self.sources:
                 source.check_unchanged()
@@ -230,7 +248,10 @@ class Hdf5Layout(Layout):
                     libraries.close()
 
     def _check_sources(self, root: h5py.File, dataset: h5py.Dataset) -> None:
-        """Raise if the values are now in other files, or versions, than they were on opening."""
+        """Raise if the other files that hold a dataset's values are not those seen on opening.
+
+        Links and virtual datasets name such files. A new version of one counts as another file.
+        """
         sources = sources_of(self.file, root, dataset)
         if sources and not self.sources:
             raise SidrOSError(
@@ -242,9 +263,11 @@ class Hdf5Layout(Layout):
             raise next((s for s in self.sources if s not in sources), self.file).changed()
 
     def _hdf5_fill(self, root: h5py.File, handle: Handle, buffers: Buffers) -> Fill | None:
-        """Return the quickest function that reads boxes of the variable without a NetCDF library.
+        """Return the quickest function ``fill(box, out)`` that reads slices of this HDF5 variable.
 
-        Return None if the HDF5 dataset is not simply the variable, or if h5py lacks its filters.
+        It uses h5py or reads the bytes directly. Return None if a NetCDF library is needed instead:
+        if the dataset is in another file, is not plain numbers of the variable's shape and dtype,
+        or has filters that h5py lacks.
         """
         check_link(self.file, root, self.name)
         dataset = find_dataset(root, self.name)
@@ -266,7 +289,11 @@ class Hdf5Layout(Layout):
         return _chunk_fill(dataset, filters, buffers)
 
     def _strided(self, dataset: h5py.Dataset) -> Strided | None:
-        """Return a layout that reads a dataset without HDF5, if its values lie at one offset."""
+        """Return a reader that takes a contiguous dataset's bytes straight from the file.
+
+        It bypasses HDF5. Return None unless the values lie, all written, in one run of this file's
+        bytes.
+        """
         settings = dataset.id.get_create_plist()
         if settings.get_layout() != h5py.h5d.CONTIGUOUS or settings.get_external_count():
             return None
@@ -276,10 +303,16 @@ class Hdf5Layout(Layout):
         return Strided(self.file, self.name, self.shape, dataset.dtype, offset, strides)
 
     def ranges(self, boxes: Sequence[Box]) -> list[Range]:
-        """Return the byte ranges of a remote file that these boxes need, as far as is known."""
+        """Return the byte ranges to prefetch for reading these slices of a remote HDF5 variable.
+
+        The list is empty if the file is local, or if the ranges cannot be known in advance.
+        """
 
         def locate() -> list[Range]:
-            """Look the ranges up in the file's metadata, under the HDF5 lock."""
+            """Look up in the HDF5 metadata which byte ranges hold the slices that are to be read.
+
+            It takes the HDF5 lock, and returns an empty list if they cannot be known.
+            """
             with hdf5_lock(), h5py.File(handle.stream, "r") as root:
                 if not self._is_stored_as(dataset := find_dataset(root, self.name)):
                     return []
@@ -293,7 +326,7 @@ class Hdf5Layout(Layout):
             return handle.stream.without_waiting(locate)
 
     def _is_stored_as(self, dataset: h5py.HLObject | None) -> bool:
-        """Return whether an HDF5 object is a dataset of plain numbers with this shape and dtype."""
+        """Return whether ``dataset`` holds plain numbers with this variable's shape and dtype."""
         return (
             isinstance(dataset, h5py.Dataset)
             and dataset.shape == self.shape
@@ -303,16 +336,17 @@ class Hdf5Layout(Layout):
         )
 
     def _netcdf_fill(self, handle: Handle, stack: ExitStack) -> Fill:
-        """Return a function that reads boxes through a NetCDF library, which is the slowest way.
+        """Return a function ``fill(box, out)`` that reads the variable through a NetCDF library.
 
-        The caller holds the HDF5 lock. The library stays open until ``stack`` is closed.
+        This is the slowest way. The caller holds the HDF5 lock. The library stays open until
+        ``stack`` is closed.
         """
         group, name = posixpath.split(self.name)
         store = stack.enter_context(_open_store(handle, group, self.netcdf_c))
         variable = store.open_store_variable(name, store.ds.variables[name])
 
         def fill(box: Box, out: np.ndarray) -> None:
-            """Read a box into ``out``, under the HDF5 lock."""
+            """Read the slices ``box`` of the NetCDF variable into ``out``, under the HDF5 lock."""
             with hdf5_lock():
                 out[...] = variable[box].values
 
@@ -320,7 +354,10 @@ class Hdf5Layout(Layout):
 
 
 def _read_by_hdf5(dataset: h5py.Dataset, box: Box, out: np.ndarray) -> None:
-    """Read a box of a dataset into the first corner of ``out``, under the HDF5 lock."""
+    """Read the slices ``box`` of a dataset into ``out`` with h5py, under the HDF5 lock.
+
+    If ``out`` is larger than the box, the values go at the start of each axis and the rest is zero.
+    """
     # Without a fill value, HDF5 leaves the memory of unwritten chunks as it finds it.
     out[...] = 0
     corner = None if shape_of(box) == out.shape else whole_box(shape_of(box))
@@ -329,9 +366,10 @@ def _read_by_hdf5(dataset: h5py.Dataset, box: Box, out: np.ndarray) -> None:
 
 
 def _chunk_fill(dataset: h5py.Dataset, filters: list[tuple], buffers: Buffers) -> Fill:
-    """Return a function that reads boxes of a chunked dataset, which has these HDF5 ``filters``.
+    """Return a function ``fill(box, out)`` that reads slices of a chunked dataset into ``out``.
 
-    If the filters are known here, it decodes the chunks itself, outside the HDF5 lock.
+    If the dataset's HDF5 ``filters`` are only shuffle and deflate, the function decodes the chunks
+    itself, outside the HDF5 lock.
     """
     shape, chunks = dataset.shape, dataset.chunks
     chain = [
@@ -344,7 +382,7 @@ def _chunk_fill(dataset: h5py.Dataset, filters: list[tuple], buffers: Buffers) -
     undo = codecs.decoders(chain, dataset.dtype)
 
     def decode(index: tuple[int, ...], out: np.ndarray) -> None:
-        """Read the chunk at ``index`` into ``out``."""
+        """Read and decompress the HDF5 chunk at ``index`` of the chunk grid into ``out``."""
         spans = zip(chunk_box(index, chunks), shape, strict=True)
         box = tuple(slice(span.start, min(span.stop, n)) for span, n in spans)
         data = None if undo is None else _stored_chunk(dataset, box, out.nbytes, buffers)
@@ -359,9 +397,10 @@ def _chunk_fill(dataset: h5py.Dataset, filters: list[tuple], buffers: Buffers) -
 def _stored_chunk(
     dataset: h5py.Dataset, box: Box, n_bytes: int, buffers: Buffers
 ) -> np.ndarray | None:
-    """Return the stored bytes of the chunk at a box, which has ``n_bytes`` when it is decoded.
+    """Read the still compressed bytes of the HDF5 chunk that covers ``box``, into a reused buffer.
 
-    Return None for a chunk that is unwritten or damaged, or that skipped a filter.
+    ``n_bytes`` is the chunk's size once decoded. Return None for a chunk that is unwritten or
+    damaged, or that skipped a filter.
     """
     room, corner = buffers.bytes("stored", n_bytes + n_bytes // 64 + 64), [s.start for s in box]
     with suppress(*FAILURES), hdf5_lock():

@@ -47,10 +47,11 @@ def find_dataset(root: h5py.File, path: str) -> h5py.HLObject:
 def chunk_ranges(
     stream: RemoteStream, dataset: h5py.Dataset, indexes: Iterable[tuple[int, ...]]
 ) -> list[Range]:
-    """Return the byte ranges of the chunks at these places of the grid, without fetching them.
+    """Return where some chunks of a dataset lie in a remote HDF5 file, without fetching them.
 
-    Asked outright, HDF5 would walk its index from the start for each. So it is told to read each
-    chunk, and the stream notes the range and reads nothing.
+    ``indexes`` are their positions in the chunk grid. Asked outright, HDF5 would walk its index
+    from the start for each. So it is told to read each chunk, and the stream notes the byte range
+    and reads nothing.
     """
     chunks, stream.spotted = dataset.chunks, []
     stream.decoy = np.empty(2 * dataset.dtype.itemsize * math.prod(chunks) + 1024, np.uint8)

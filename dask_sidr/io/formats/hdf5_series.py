@@ -36,10 +36,11 @@ Names = Mapping[h5d.DatasetID, str]
 
 @dataclass
 class Outline:
-    """What HDF5 says of a group.
+    """The structure and attributes of an HDF5 group, as h5py lists them without a NetCDF library.
 
-    ``form`` must be equal in files that share a header. ``attrs`` has the attributes of each
-    dataset, and those of the group under "". ``values`` has the numeric datasets that were read.
+    ``form`` has the datasets' types, shapes and storage, and must be equal in files that share a
+    header. ``attrs`` has the attributes of each dataset, and those of the group under "".
+    ``values`` has the numeric datasets that were read.
     """
 
     form: tuple = ()
@@ -49,10 +50,11 @@ class Outline:
 
 @dataclass
 class Series:
-    """The files that a library has interpreted, by their form, as models for further files.
+    """The parsed headers of files that are opened together, kept for reuse by similar files.
 
-    ``wanted`` names the variables whose values are read on opening. ``blocks`` has the blocks that
-    held the header of the latest model, by the size of that file.
+    ``models`` has each header under its file's structure. ``wanted`` names the variables whose
+    values are read on opening. ``blocks`` has the numbers of the blocks of bytes that held the
+    latest such header, by the size of that file.
     """
 
     models: dict[tuple, tuple[Outline, Header]] = field(default_factory=dict)
@@ -60,17 +62,21 @@ class Series:
     blocks: dict[int, list[int]] = field(default_factory=dict)
 
     def outline(self, stream: RemoteStream, group: str) -> Outline | None:
-        """Fetch the blocks of a group's metadata and coordinates, and return its outline.
+        """List the structure, attributes and coordinate values of a group of a remote HDF5 file.
 
-        Return None if a part cannot be read, or if the group refers to anything outside itself.
+        The result is for comparing the file with earlier ones. The bytes fetched for it stay cached
+        in ``stream``. Return None if a part cannot be read, or if the group refers to anything
+        outside itself.
         """
         stream.prefetch(self.blocks.get(stream.size, ()))
         return stream.without_waiting(partial(_outline, stream, group, self.wanted))
 
     def learn(self, stream: RemoteStream, outline: Outline, header: Header) -> None:
-        """Keep a header that a library has read as a model for other files with this outline.
+        """Remember a parsed NetCDF header, so that later files of the same structure can reuse it.
 
-        A file from which texts were loaded is no model, since only a library reads those.
+        ``outline`` is that structure. The header is not kept if strings were loaded from the file,
+        since only a NetCDF library reads those, if its dimensions are defined outside the group, or
+        if too many are kept already.
         """
         loaded = {n: e.values.dtype for n, e in header.entries.items() if e.values is not None}
         is_useful = all(dtype.kind in "iuf" for dtype in loaded.values())
@@ -81,9 +87,11 @@ class Series:
             self.wanted, self.blocks = self.wanted.union(loaded), {stream.size: stream.held()}
 
     def header_of(self, file: File, new: Outline) -> Header | None:
-        """Return the header of a file that has the outline ``new``, or None if no model fits it.
+        """Make a file's NetCDF header from that of an earlier file with the same structure.
 
-        The outline keeps only those of its values that have the header's shapes and types.
+        ``new`` lists the file's structure and attributes. Only the values of ordinary attributes
+        may differ; return None if no earlier file fits. Arrays whose shape or dtype is not as in
+        the header are removed from ``new.values``.
         """
         if new.form not in self.models:
             return None
@@ -104,7 +112,7 @@ class Series:
 
 
 def _moved(header: Header, file: File) -> Header:
-    """Return a copy of a header, without values, that describes another file."""
+    """Return a copy of one file's header that points at ``file``, without any loaded values."""
     source = {"source": file.name}
     entries = {
         name: type(e)(e.dims, dict(e.attrs), e.encoding | source, replace(e.layout, file=file))
@@ -121,9 +129,11 @@ def _same(a: object, b: object) -> bool:
 
 
 def _outline(stream: RemoteStream, path: str, wanted: Collection[str]) -> Outline | None:
-    """Outline the group at ``path``, and read the ``wanted`` datasets, or else its coordinates.
+    """List the datasets of a remote HDF5 group with their types, shapes, storage and attributes.
 
-    Return None if a part cannot be read, or if the group refers to anything outside itself.
+    The values of the ``wanted`` datasets are read too or, if none is named, those of small
+    coordinates. Return None if a part cannot be read, or if the group at ``path`` refers to
+    anything outside itself.
     """
     with hdf5_lock(), suppress(*FAILURES, TypeError), h5py.File(stream, "r") as root:
         group, outline, names = root[path or "/"], Outline(), {}
@@ -155,7 +165,10 @@ def _outline(stream: RemoteStream, path: str, wanted: Collection[str]) -> Outlin
 
 
 def _numbers(dataset: h5d.DatasetID, most_bytes: float) -> np.ndarray | None:
-    """Read a dataset of at most ``most_bytes``. Return None unless that gives plain numbers."""
+    """Read a whole HDF5 dataset of plain numbers into an array.
+
+    Return None if it is larger than ``most_bytes``, holds anything else, or cannot be read.
+    """
     with suppress(*FAILURES, TypeError):
         _, dtype, in_memory = _types(dataset.get_type())
         if math.prod(dataset.shape) * dtype.itemsize <= most_bytes:
@@ -166,7 +179,7 @@ def _numbers(dataset: h5d.DatasetID, most_bytes: float) -> np.ndarray | None:
 
 
 def _coordinates(outline: Outline) -> set[str]:
-    """Return the names that a group's attributes mark as dimensions, coordinates or bounds."""
+    """Return the names of an HDF5 group's dimensions, coordinates and bounds, by its attributes."""
     keys = itertools.product(outline.attrs.values(), ("bounds", "coordinates"))
     named = {name for attrs, key in keys for name in str(attrs.get(key)).split()}
     return named | {name for name, attrs in outline.attrs.items() if "CLASS" in attrs}
@@ -186,10 +199,11 @@ def _storage(dataset: h5d.DatasetID, settings: h5py.h5p.PropDCID) -> tuple:
 def _attributes(
     owner: h5d.DatasetID | h5py.h5g.GroupID, settings: h5py.h5p.PropOCID, names: Names
 ) -> dict[str, object]:
-    """Return the attributes of a dataset or group, in the order in which libraries list them.
+    """Return the attributes of an HDF5 dataset or group, in the order in which libraries list them.
 
     One number is given as a NumPy scalar, and one plain text as a str. Anything else is given in a
-    form that serves only for comparing.
+    form that serves only for comparing. ``settings`` is the owner's creation property list, and
+    ``names`` names the datasets that attributes may refer to.
     """
     keys: list[bytes] = []
     order = h5.INDEX_CRT_ORDER if settings.get_attr_creation_order() else h5.INDEX_NAME

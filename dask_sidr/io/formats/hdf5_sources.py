@@ -21,7 +21,10 @@ _LONGEST_CHAIN = 16
 
 
 def check_link(file: File, root: h5py.File, path: str, depth: int = 0) -> None:
-    """Refuse a path that leads, through links, to another file that cannot be read."""
+    """Raise if ``path`` in an HDF5 file leads, by links, to another file that cannot be read.
+
+    No other file can be read from a remote one. ``depth`` counts the links followed so far.
+    """
     names = [name for name in path.split("/") if name]
     for step in itertools.accumulate(names, posixpath.join) if depth < _LONGEST_CHAIN else ():
         link = root.get(step, getlink=True)
@@ -32,7 +35,11 @@ def check_link(file: File, root: h5py.File, path: str, depth: int = 0) -> None:
 
 
 def sources_of(file: File, root: h5py.File, dataset: h5py.Dataset) -> tuple[File, ...]:
-    """Return the other files that hold a dataset's values, with their present versions."""
+    """Return the other files that hold an HDF5 dataset's values, with their present versions.
+
+    External links, virtual datasets and external storage name such files. Raise if one cannot be
+    read.
+    """
     # The sources stay open together, as in a read, so that a limit on open files is an error.
     with ExitStack() as stack:
         paths = set(_paths_behind(file, dataset.name, dataset, stack))
@@ -44,10 +51,10 @@ def sources_of(file: File, root: h5py.File, dataset: h5py.Dataset) -> tuple[File
 def _paths_behind(
     file: File, variable: str, dataset: h5py.Dataset, stack: ExitStack, depth: int = 0
 ) -> Iterator[str]:
-    """Yield the paths of a dataset's sources, and of theirs. Raise if one cannot be read.
+    """Yield the paths of the files that a virtual or externally stored HDF5 dataset draws on.
 
-    Errors name the ``variable`` of ``file`` from which the search began. The sources stay open
-    until ``stack`` is closed.
+    The search is recursive, and raises if a file cannot be read. Errors name the ``variable`` of
+    ``file`` from which it began. The HDF5 files stay open until ``stack`` is closed.
     """
     yield from _raw_files(file, variable, dataset)
     for source in dataset.virtual_sources() if dataset.is_virtual else ():
@@ -67,7 +74,10 @@ def _paths_behind(
 
 
 def _raw_files(file: File, variable: str, dataset: h5py.Dataset) -> Iterator[str]:
-    """Yield the paths of a dataset's external storage. Raise if one is missing or too short."""
+    """Yield the paths of the raw files in which an HDF5 dataset has its external storage.
+
+    Raise if one is missing or too short, naming the ``variable`` of ``file``.
+    """
     bytes_left = dataset.nbytes
     for name, offset, size in dataset.external or ():
         prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix())
@@ -99,7 +109,11 @@ def _resolve(dataset: h5py.Dataset, name: str) -> str | None:
 
 
 def _holds(source: object, selection: h5py.h5s.SpaceID, target: h5py.h5s.SpaceID) -> bool:
-    """Return whether a source has all the cells that a virtual dataset takes from it."""
+    """Return whether ``source`` is an HDF5 dataset with all the cells that a virtual one takes.
+
+    ``selection`` gives those cells in the source, and ``target`` their place in the virtual
+    dataset.
+    """
     if not isinstance(source, h5py.Dataset):
         return False
     if _is_unlimited(target):  # The virtual dataset is as long as its sources are.
@@ -119,7 +133,10 @@ def _is_unlimited(space: h5py.h5s.SpaceID) -> bool:
 
 
 def _refusal(file: File, name: str, source: str, fault: str) -> SidrOSError:
-    """Return the error that the values of ``name`` are in a ``source`` file that cannot be read."""
+    """Return an error saying that variable ``name`` has its values in a file that cannot be read.
+
+    ``source`` is that file, and ``fault`` says what is wrong with it, such as "is missing".
+    """
     advice = f"which {fault}; restore that file"
     if file.remote:
         advice = "which HDF5 cannot reach from a URL; download both files into one folder"

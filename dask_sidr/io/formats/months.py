@@ -24,9 +24,11 @@ _IN_MONTHS = (*PACKING, "actual_range", "valid_range", "valid_min", "valid_max")
 
 
 def in_seconds(name: str, entry: Entry) -> Entry:
-    """Return a variable in months or years since a date as one in seconds, which xarray decodes.
+    """Convert a variable in "months since" or "years since" a date to "seconds since" that date.
 
-    Any other variable is returned as it is.
+    xarray can decode the result. ``entry`` describes the stored variable; values that are not yet
+    loaded are converted as they are read. Any other variable, or one that xarray decodes by itself,
+    is returned as it is.
     """
     units = _UNITS.match(str(entry.attrs.get("units", "")))
     if units is None or entry.layout.dtype.kind not in "iuf":
@@ -86,19 +88,25 @@ class MonthsLayout(Wrapping):
     months: int
 
     def version(self, thorough: bool) -> tuple:
-        """Return the stored variable's version, with the unit and packing that convert it."""
+        """Return a value that changes if the stored months do, or their unit, scale or fill value.
+
+        With ``thorough``, a store of many files may be listed for it.
+        """
         return (*self.stored.version(thorough), self.months, repr(self.packing))
 
     def fill(self, fill_stored: Fill, box: Box, out: np.ndarray) -> None:
-        """Read a box of stored months, and write it to ``out`` as seconds."""
+        """Read the slices ``box`` of a time variable in months or years into ``out``, as seconds.
+
+        ``fill_stored(box, array)`` reads the numbers as they are stored.
+        """
         raw = np.empty(out.shape, self.stored.native_dtype)
         fill_stored(box, raw)
         out[...] = self.seconds(raw)
 
     def seconds(self, raw: np.ndarray) -> np.ndarray:
-        """Convert stored months or years to seconds since ``start``. Missing values become NaN.
+        """Convert stored months or years since a reference date to seconds since that date.
 
-        A fraction is that part of the month that it falls in.
+        Missing values become NaN. A fraction is that part of the month that it falls in.
         """
         numbers = decode_cf_variable("", xr.Variable("x", raw.ravel(), dict(self.packing))).values
         valid = np.isfinite(numbers)
@@ -114,7 +122,7 @@ class MonthsLayout(Wrapping):
         return out.reshape(raw.shape)
 
     def _after(self, months: int) -> float:
-        """Return the seconds from ``start`` to the same day of the month, ``months`` later.
+        """Return the seconds from the time units' reference date to the same day ``months`` later.
 
         If that month is too short, its last day is taken.
         """

@@ -33,7 +33,7 @@ class _Declared(NamedTuple):
 
     @property
     def per_record(self) -> bool:
-        """Return whether the variable has the record dimension."""
+        """Return whether the NetCDF3 variable has the record (unlimited) dimension."""
         return self.shape[:1] == (0,)
 
     @property
@@ -44,7 +44,11 @@ class _Declared(NamedTuple):
 
 @contextmanager
 def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
-    """Yield a file's header, and a function that reads a variable while the file is open."""
+    """Open a NetCDF3 file, and yield its header and a function that loads a variable by name.
+
+    The header describes the variables and attributes. The function works until the ``with`` block
+    ends.
+    """
     with file.open() as handle:
         parser = _Parser(handle)
         records, dims, attrs, variables = parser.header()
@@ -55,7 +59,11 @@ def scan(file: File, request: OpenRequest) -> Iterator[Scan]:
 
 
 def _entry(variable: _Declared, layout: Strided) -> Entry:
-    """Return the header entry of a declared variable, with the encoding that xarray gives it."""
+    """Convert a variable's NetCDF3 declaration to the description that all formats share.
+
+    That has its dimensions, its attributes, the encoding that xarray gives it, and ``layout``,
+    which says where its bytes are.
+    """
     dtype, source = layout.native_dtype, layout.file.name
     encoding = {"dtype": dtype, "source": source, "original_shape": layout.shape}
     return Entry(variable.dims, variable.attrs, encoding, layout)
@@ -74,9 +82,10 @@ def _load(handle: Handle, layout: Strided) -> np.ndarray:
 def _lay_out(
     handle: Handle, variables: list[_Declared], records: int | None, header_bytes: int
 ) -> dict[str, Strided]:
-    """Return the offset and strides of each variable. Refuse a file that is too short for them.
+    """Return the offset, shape and strides of each variable in a NetCDF3 file, by name.
 
-    If ``records`` is None, their number is worked out from the file's size.
+    Raise if the file is too short for them, or if they overlap. ``records`` is the length of the
+    record dimension; if it is None, that is worked out from the file's size.
     """
     in_record = [variable for variable in variables if variable.per_record]
     sizes = [variable.nbytes for variable in in_record]
@@ -100,7 +109,10 @@ def _lay_out(
 
 
 def _check_offsets(file: File, variables: list[_Declared], end: int, record_bytes: int) -> None:
-    """Refuse a header whose variables overlap each other, or the header that stops at ``end``."""
+    """Raise if the bytes of a NetCDF3 file's variables overlap each other or the header.
+
+    ``end`` is the offset at which the header ends, and ``record_bytes`` the size of one record.
+    """
     record_start = None
     for v in sorted(variables, key=lambda v: v.per_record):
         if v.per_record and record_start is None:
@@ -112,12 +124,12 @@ def _check_offsets(file: File, variables: list[_Declared], end: int, record_byte
 
 
 def _padded(count: int) -> int:
-    """Round a number of bytes up to a multiple of four, as the format does."""
+    """Round a number of bytes up to a multiple of four, as NetCDF3 does."""
     return count + -count % 4
 
 
 class _Parser:
-    """Reads the header's grammar, never past the end of the file."""
+    """Parses a NetCDF3 header item by item, and never reads past the end of the file."""
 
     def __init__(self, handle: Handle) -> None:
         """Read the file's signature, whose version sets the width of counts and offsets."""
@@ -174,7 +186,11 @@ class _Parser:
         return name, values[0] if values.size == 1 else values
 
     def _list(self, tag: int) -> range:
-        """Parse the start of a list of the kind ``tag``, and return a range over its items."""
+        """Parse the tag and length that start a list in a NetCDF3 header. Return ``range(length)``.
+
+        ``tag`` is the expected code for dimensions, attributes or variables. Raise on any other,
+        unless the list is absent.
+        """
         found, count = self._integer(4), self._count()
         self._require(found == tag or found == count == 0, "has an unknown section")
         return self._repeat(count)
@@ -191,7 +207,7 @@ class _Parser:
         return _TYPES[code]
 
     def _name(self) -> str:
-        """Parse the next name."""
+        """Parse the next name of a dimension, attribute or variable in the NetCDF3 header."""
         count = self._count()
         self._require(count > 0, "has an empty name")
         return self._take(count).decode(errors="replace")
@@ -205,7 +221,10 @@ class _Parser:
         return int.from_bytes(self._take(count))
 
     def _take(self, count: int) -> bytes:
-        """Return the next ``count`` bytes and skip their padding, reading more if needed."""
+        """Return the next ``count`` bytes of the header, and move past them and their padding.
+
+        More of the file is read if needed. Raise if it ends too soon.
+        """
         start = self.position
         self.position += _padded(count)
         if self.position > len(self._data):
@@ -215,6 +234,6 @@ class _Parser:
         return self._data[start : start + count]
 
     def _require(self, holds: bool, fault: str) -> None:
-        """Unless ``holds`` is true, refuse the file as damaged, with ``fault`` as the reason."""
+        """Unless ``holds`` is true, raise an error that the NetCDF header has this ``fault``."""
         if not holds:
             raise self._handle.file.damaged(f"its NetCDF header {fault}")

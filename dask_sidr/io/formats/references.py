@@ -42,21 +42,31 @@ Table = dict[str, Reference] | ParquetReferences
 
 
 def scan(file: File, request: OpenRequest) -> AbstractContextManager[Scan]:
-    """Return a context with the header of the described store, and a way to load a variable."""
+    """Open a file or folder of kerchunk references as a Zarr store.
+
+    The returned context yields a header, which describes the variables and attributes, and a
+    function that loads a variable by name.
+    """
     if not file.stamp:
         file = replace(file, stamp=stamp_of(file))
     return zarr_store.scan(file, request, References(file))
 
 
 def is_parquet(file: File) -> bool:
-    """Return whether a folder holds Parquet references, and is not a Zarr store."""
+    """Return whether a folder holds kerchunk references in Parquet, and is not a Zarr store.
+
+    A remote folder is judged by its name alone.
+    """
     if file.remote:
         return file.name.rstrip("/").endswith((".parq", ".parquet"))
     return os.path.exists(os.path.join(file.path, ".zmetadata")) and not is_zarr_folder(file.path)
 
 
 def _from_disk(path: str, span: Span | None) -> Reply:
-    """Return a span of a local file's bytes, or for None no bytes, with its size and date."""
+    """Read the bytes ``span`` (start, stop) of a local file. Return them with its size and date.
+
+    If ``span`` is None, no bytes are read.
+    """
     start, stop = span or (0, 0)
     with open(path, "rb") as stream:
         stream.seek(start)
@@ -66,7 +76,7 @@ def _from_disk(path: str, span: Span | None) -> Reply:
 
 
 def _resolved(url: str) -> str:
-    """Return the absolute path of the local file that a reference names, or else its URL."""
+    """Return a kerchunk reference's URL as an absolute path if it is local, or else unchanged."""
     if is_url(path := url.removeprefix("file://")):
         return url
     return os.path.abspath(path if os.path.exists(path) else unquote(path))
@@ -74,15 +84,19 @@ def _resolved(url: str) -> str:
 
 @functools.lru_cache(maxsize=4)
 def _cache_for(version: tuple) -> list[Table]:
-    """Return the list in which this process keeps one version of some references, once read.
+    """Return this process's cache slot for one version of a file of kerchunk references.
 
-    Each process reads them for itself, so that no task carries them.
+    The slot is a list, which is empty until the caller appends the parsed references. Each process
+    reads them for itself, so that no task carries them.
     """
     return []
 
 
 def _load(file: File) -> Table:
-    """Read a JSON file or a Parquet folder of references. Refuse JSON of any other kind."""
+    """Read kerchunk references from a JSON file or a Parquet folder, for look-up by Zarr key.
+
+    Raise for JSON that holds something else, or that makes its references from templates.
+    """
     if file.is_folder:
         return ParquetReferences(file)
     with file.open() as handle:
@@ -103,29 +117,38 @@ class References(Objects):
 
     @cached_property
     def _references(self) -> Table:
-        """Return the references by key, from this process's cache if it has this version."""
+        """Return the kerchunk references by Zarr key, loading them unless this process has them."""
         if not (cached := _cache_for(self.file.cached_as)):
             cached.append(_load(self.file))
         return cached[0]
 
     @cached_property
     def _targets(self) -> dict[str, Target]:
-        """Return the cache of the files and URLs that have been looked up, by their URLs."""
+        """Return the cache, at first empty, of readers for the files that references point to.
+
+        Its keys are the files' URLs.
+        """
         return {}
 
     @cached_property
     def _servers(self) -> set[str]:
-        """Return all the servers that the references name, which means reading all of those."""
+        """Return the servers that the kerchunk references point to. This reads every reference."""
         urls = {at[0] for at in self._references.values() if isinstance(at, list)}
         return set(map(server_of, urls))
 
     @property
     def other_files(self) -> list[File]:
-        """Return the targets that have been looked up, which include all that a query reads."""
+        """Return the data files that the kerchunk references point to, as far as looked up so far.
+
+        They include all those that a query reads.
+        """
         return [File(_resolved(url), selectors={}) for url in list(self._targets)]
 
     def _target(self, url: str) -> Target:
-        """Return the local file or the connected URL that a reference points to."""
+        """Return a cached object that fetches byte ranges of a file that a reference points to.
+
+        A remote file's server gets only those storage options that the user meant for it.
+        """
         if url not in self._targets:
             if is_url(path := _resolved(url)):
                 options = options_for(url, self.file, lambda: self._servers)
@@ -135,7 +158,11 @@ class References(Objects):
         return self._targets[url]
 
     def locate(self, key: str, start: int = 0, stop: int | None = None) -> Range | None:
-        """Return where the bytes ``[start:stop]`` of an object are, or None if it is absent."""
+        """Look up the file and range that hold bytes ``start:stop`` of the Zarr object ``key``.
+
+        Return None if the key has no kerchunk reference. Data that is inline in the references
+        gives a range that is already fetched.
+        """
         if (found := self._references.get(key)) is None:
             return None
         if not isinstance(found, list):
@@ -154,9 +181,9 @@ class References(Objects):
         return {key[len(prefix) :].partition("/")[0] for key in keys if key.startswith(prefix)}
 
     def get(self, key: str, start: int = 0, stop: int | None = None) -> Reply | None:
-        """Fetch the bytes ``[start:stop]`` of an object, or return None if it has no reference.
+        """Fetch bytes ``start:stop`` of the Zarr object ``key`` through its kerchunk reference.
 
-        Raise if the file that it refers to does not exist.
+        Return None if it has no reference. Raise if the file that it refers to does not exist.
         """
         if (reply := super().get(key, start, stop)) is None and (path := self.path_of(key)):
             raise SidrFileNotFoundError(
@@ -166,7 +193,11 @@ class References(Objects):
         return reply
 
     def read(self, key: str, where: Range) -> Reply | None:
-        """Wait for a range, or return None if its target does not exist. Explain any denial."""
+        """Fetch the byte range ``where`` of the file that the kerchunk reference ``key`` points to.
+
+        Return None if that file does not exist. If access is denied, raise an error that says how
+        to give its server credentials.
+        """
         try:
             return super().read(key, where)
         except OSError as error:
@@ -181,7 +212,7 @@ class References(Objects):
 
 
 def _inline(value: str | bytes | dict) -> bytes:
-    """Return the bytes of an object that is written out in the references themselves."""
+    """Decode a kerchunk reference that holds its data inline (text, base64 or JSON) to bytes."""
     data = json.dumps(value) if isinstance(value, dict) else value
     data = data.encode() if isinstance(data, str) else data
     return base64.b64decode(data[7:]) if data.startswith(b"base64:") else data

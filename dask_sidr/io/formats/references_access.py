@@ -39,7 +39,11 @@ _PORTS = {"http": ":80", "https": ":443"}
 
 
 def server_of(url: str) -> str:
-    """Return the origin of a URL, or of each link of a chain. A local path has none."""
+    """Return a name for the server of a URL, by which to decide who may get credentials.
+
+    It is the scheme, host and port, or for a cloud bucket only the service, such as "s3". An fsspec
+    chain gives the names of its links, joined by spaces, and a local path gives "".
+    """
     servers = []
     for link in map(urlsplit, filter(is_url, _CHAINED.split(url))):
         if link.scheme in _SERVICES and "@" not in link.netloc:
@@ -53,10 +57,12 @@ def server_of(url: str) -> str:
 def options_for(url: str, references: File, servers: Callable[[], set[str]]) -> Options:
     """Return those of the user's storage options that may be sent to the server of ``url``.
 
-    ``servers`` returns the servers of all the URLs in the references.
+    ``url`` comes from the kerchunk file ``references``, which holds the options. ``servers``
+    returns the servers of all the URLs in that file. A server gets credentials only if they are
+    meant for it.
 
     Options are meant for the server of the reference file. If they are ``remote_options``, or the
-    file is local, they are meant for the targets' server, provided that there is only one.
+    file is local, they are meant for the data files' server, provided that there is only one.
     ``remote_options`` may also hold options for each of several servers, under their URLs.
     """
     server, own = server_of(url), server_of(references.path)

@@ -23,7 +23,7 @@ _CACHED_FILES = 128
 
 
 def stamp_of(folder: File) -> tuple[tuple[str, ...], ...]:
-    """Return the path and version of each file of the references."""
+    """Return the path and version of each file in a folder of kerchunk Parquet references."""
     objects = UrlObjects(folder)
     if objects.listing(""):
         return tuple(map(tuple, folder.listing()))
@@ -53,12 +53,15 @@ def _file_names(header: dict) -> Iterator[str]:
 
 
 def _file_name(array: str, record: int) -> str:
-    """Return the path of an array's Parquet file with the number ``record``."""
+    """Return the relative path of the Parquet file number ``record`` of an array's references."""
     return posixpath.join(array, f"refs.{record}.parq")
 
 
 class ParquetReferences:
-    """The references in a folder, by key. The folder's stamp must come from ``stamp_of``."""
+    """The kerchunk references in a folder of Parquet files, for look-up by Zarr key.
+
+    The folder's ``stamp`` must come from ``stamp_of``.
+    """
 
     def __init__(self, folder: File) -> None:
         """Read the folder's ``.zmetadata``. The Parquet files are read when they are needed."""
@@ -73,12 +76,16 @@ class ParquetReferences:
         return self._header["metadata"]
 
     def values(self) -> Iterator[Reference | None]:
-        """Yield the references of all the chunks, which means reading every Parquet file."""
+        """Yield each chunk's kerchunk reference, or None if absent, from all Parquet files."""
         for name in self._stamps.keys() & _file_names(self._header):
             yield from self._rows(name)
 
     def get(self, key: str) -> Reference | None:
-        """Return the reference for a key of metadata or of a chunk, or None if it is absent."""
+        """Return the kerchunk reference for a Zarr key, or None if that object is absent.
+
+        A reference is ``[url]``, ``[url, offset, size]`` or the contents themselves. Raise if the
+        Parquet file that should have it is missing or too short.
+        """
         if posixpath.basename(key).startswith((".z", "zarr.json")):
             return self._header["metadata"].get(key)
         array = posixpath.dirname(key)
@@ -105,7 +112,7 @@ class ParquetReferences:
         return bytes(reply.data)
 
     def _read_rows(self, name: str) -> list[Reference | None]:
-        """Return the reference in each row of a Parquet file."""
+        """Read one Parquet file, and return the chunk reference in each row, or None if absent."""
         with self._folder.blamed(f"the file {name!r}"):
             from pyarrow.parquet import ParquetFile
 
@@ -119,9 +126,10 @@ class ParquetReferences:
 
 
 def _reference(path: object, offset: int, size: int, raw: object) -> Reference | None:
-    """Return the reference that a Parquet row holds, or None if the chunk is absent.
+    """Convert a row of a kerchunk Parquet file to a reference, or to None if the chunk is absent.
 
-    An empty cell is None or NaN, depending on who wrote it.
+    The reference is the inline data ``raw``, or else ``[path, offset, size]``, or ``[path]`` for a
+    whole file. An empty field is None or NaN, depending on who wrote it.
     """
     if isinstance(raw, bytes | str):
         return raw

@@ -98,7 +98,7 @@ def _check_folders(pattern: str) -> None:
 
 
 def _match_remote(file: File) -> list[str]:
-    """Return the URLs that the file's path matches as a glob, or the path itself if it is none."""
+    """Expand a URL with wildcards into the URLs that match it. A plain URL gives itself."""
     with file.blamed("the listing"):
         system, path = file.locate()
         if not glob.has_magic(file.name.partition("://")[2]):
@@ -126,9 +126,10 @@ def _natural(path: str) -> list[int | str]:
 def read_header(
     file: File, request: OpenRequest, grids: bool, series: Series | None = None
 ) -> Header:
-    """Read a file's header and small coordinates, and with ``grids`` its 2-d coordinates too.
+    """Detect a file's format, and return a description of its variables and attributes.
 
-    Files that are opened together share a ``series``, through which similar ones are read faster.
+    Small coordinates are loaded, and with ``grids`` the 2-d coordinates too. Files that are opened
+    together share a ``series``, a cache through which similar remote HDF5 files are read faster.
     """
     with file.blamed("the header"):
         file, kind = _identify(file)
@@ -141,7 +142,11 @@ def read_header(
 def _scan(
     file: File, kind: ModuleType, request: OpenRequest, grids: bool, series: Series | None = None
 ) -> Header:
-    """Read a header with the format module ``kind``, and load the values that opening needs."""
+    """Describe a file's variables and attributes, and load its coordinates and strings.
+
+    ``kind`` is the module that reads the file's format. 2-d coordinates are loaded only with
+    ``grids``. ``series`` caches the headers of similar HDF5 files.
+    """
     scan = hdf5.scan(file, request, series) if kind is hdf5 else kind.scan(file, request)
     with scan as (header, load):
         for name in request.drop_variables:
@@ -154,7 +159,11 @@ def _scan(
 
 
 def _inherit_indexes(header: Header, kind: ModuleType, request: OpenRequest) -> None:
-    """Add the indexes of the groups above to a header, as in a DataTree, where they fit."""
+    """Add to a group's header the index coordinates of its parent groups, as a DataTree does.
+
+    One is left out if the group has a variable of that name, or another length for that dimension.
+    ``kind`` is the module that reads the file's format.
+    """
     path = request.group
     while path:
         path = posixpath.dirname(path)
@@ -171,9 +180,10 @@ def _inherit_indexes(header: Header, kind: ModuleType, request: OpenRequest) -> 
 
 
 def _identify(file: File) -> tuple[File, ModuleType]:
-    """Return the file with its version, and the module that reads its format.
+    """Detect a file's format. Return the file with its version noted, and the format's module.
 
-    The format is told from the first bytes. If it is none of ours, the error says what it is.
+    The format is told from the first bytes; a folder is taken for Zarr or Parquet references. If
+    the format is not supported, the error says what the file seems to be.
     """
     if not (stamped := _unless_folder(file)):
         return file, references if references.is_parquet(file) else zarr_store
@@ -234,7 +244,10 @@ def _has_zarr_metadata(file: File) -> bool:
 
 
 def _check_applies(file: File, kind: ModuleType, request: OpenRequest) -> None:
-    """Refuse ``group`` or ``filter_by_keys`` for a format that has no such thing."""
+    """Raise if ``request`` has a ``group`` or ``filter_by_keys`` that the file's format lacks.
+
+    ``kind`` is the module that reads that format.
+    """
     if request.group and kind not in (hdf5, zarr_store, references):
         raise SidrValueError(
             f"group={request.group!r} is not in {file!r}, whose format has no groups; leave it out"

@@ -29,10 +29,11 @@ _CHUNK_KEY = re.compile(r"[/\\]?(c|\d+)([/\\.]\d+)*")
 
 
 class Listing(NamedTuple):
-    """The state of an array's files, none of which had changed after ``newest_ns``.
+    """A summary of a local Zarr array's files, none of which had changed after ``newest_ns``.
 
-    ``digest`` covers every file that was seen, and ``chunk_digest`` the ``chunk_count`` that are
+    ``digest`` hashes every file that was seen, and ``chunk_digest`` the ``chunk_count`` that are
     chunks. The latter also changes when a chunk is replaced by a file of the same size and date.
+    ``complete`` is False if the listing stopped early.
     """
 
     digest: str
@@ -43,7 +44,11 @@ class Listing(NamedTuple):
 
 
 def list_files(folder: str, limit: int | None, chunk_limit: int | None = None) -> Listing:
-    """Summarise the files under ``folder``, up to ``limit`` entries or ``chunk_limit`` chunks."""
+    """Hash the names, sizes and dates of the files under a Zarr array's folder, to detect changes.
+
+    The walk stops after ``limit`` entries or ``chunk_limit`` chunk files; None means no limit. The
+    result also has the time of the latest change, and whether every file was seen.
+    """
     newest_ns, walk = os.stat(folder).st_ctime_ns, _walk(folder)
     digest = chunk_digest = chunk_count = 0
     for entry in itertools.islice(walk, limit):
@@ -67,9 +72,10 @@ def list_files(folder: str, limit: int | None, chunk_limit: int | None = None) -
 
 @lru_cache(maxsize=64)
 def _confirmations(folder: str, sample: Listing) -> list[int]:
-    """Return a list of one time: up to then, this process found the chunks as in ``sample``.
+    """Return a cached, one-item list with the time up to which a Zarr folder is known unchanged.
 
-    The caller updates the time, which spares later reads another listing of the folder.
+    Up to that time, in nanoseconds, this process found the chunk files as the listing ``sample``
+    has them. The caller updates the item, which spares later reads another listing of the folder.
     """
     return [sample.newest_ns]
 
@@ -84,7 +90,11 @@ def _walk(folder: str) -> Iterator[os.DirEntry]:
 
 
 def local_layout(store: File, array: zarr.Array, dtype: np.dtype) -> "LocalZarrLayout":
-    """Return an array's layout, with the present state of its metadata and of some of its files."""
+    """Return an object that describes how a local Zarr array is stored, and reads it.
+
+    It records the present sizes and dates of the metadata and of a sample of the chunk files, so
+    that reads notice changes. ``dtype`` is that of the values that zarr-python gives.
+    """
     folder = os.path.join(store.path, array.path) if array.path else store.path
     name = ".zarray" if array.metadata.zarr_format == 2 else "zarr.json"
     if not os.path.exists(path := os.path.join(folder, name)):
@@ -107,12 +117,15 @@ class LocalZarrLayout(ZarrLayout):
 
     @property
     def decode_bytes(self) -> int:
-        """Return the memory needed to decode a chunk, which is less if there is only one codec."""
+        """Return the bytes of memory needed to decode one chunk: fewer with at most one codec."""
         single = self.chunk_format and len(self.chunk_format.codecs) < 2
         return super().decode_bytes * 2 // 3 if single else super().decode_bytes
 
     def version(self, thorough: bool) -> tuple:
-        """Return a hash of the files' sizes and dates: all if ``thorough``, or else a sample."""
+        """Return a value that changes when the array's files do, made from their sizes and dates.
+
+        It covers all the files if ``thorough``, or else the sample that was listed on opening.
+        """
         digest = self._full_digest if thorough and not self.sample.complete else self.sample.digest
         return digest, self.metadata.stamp
 
@@ -125,7 +138,11 @@ class LocalZarrLayout(ZarrLayout):
             return list_files(self.folder, limit=None).digest
 
     def object_versions(self, identity: list) -> ObjectVersions | None:
-        """Return the version of each chunk file, or None if zarr-python decodes the array."""
+        """Return a look-up of each chunk or shard file's size and date, to tell which have changed.
+
+        ``identity`` is plain data that tells this array from any other. Return None for an array
+        whose decoding is left to zarr-python.
+        """
         if not self.chunk_format:
             return None
         absent = repr(self.chunk_format.fill)
@@ -134,9 +151,10 @@ class LocalZarrLayout(ZarrLayout):
         )
 
     def _present(self, most: int) -> np.ndarray | None:
-        """Return the sorted places in the grid of the objects that exist, with a row for each axis.
+        """Return the sorted grid positions of the chunk or shard files that exist on disk.
 
-        Return None if the folder has more than ``most`` entries.
+        The result has a row for each axis, and a column for each file. Return None if the array's
+        folder has more than ``most`` entries.
         """
         digits = re.escape(self.key_format).replace(r"\{\}", r"(\d+)")
         key = re.compile(f"/?{digits}", re.IGNORECASE)
@@ -150,23 +168,32 @@ class LocalZarrLayout(ZarrLayout):
         return np.array(sorted(inside), np.int64).reshape(-1, len(self.grid)).T
 
     def _versions(self, numbers: np.ndarray) -> list:
-        """Return the size and date of each numbered object, or the fill value if it is absent."""
+        """Return the size and date of some chunk or shard files, given their flat grid indexes.
+
+        An absent file gives the text of the array's fill value instead.
+        """
         absent = self.chunk_format and repr(self.chunk_format.fill)
         return [_version_of_file(self.file_at(key)) or absent for key in self.keys_of(numbers)]
 
     def file_at(self, key: str) -> File:
-        """Return the file of the object at a key of the store."""
+        """Return the local file that holds the chunk or shard with this Zarr key."""
         return File(os.path.join(self.file.path, key))
 
     @contextmanager
     def open(self, buffers: Buffers) -> Iterator[Fill]:
-        """Yield a function that reads boxes, and raises if the array's files have changed."""
+        """Yield a function ``fill(box, out)`` that reads slices of the Zarr array into ``out``.
+
+        Both raise if the array's files have changed since the store was opened.
+        """
         if self.metadata.stamped() != self.metadata:
             raise self.file.changed()
 
         @lru_cache(1)
         def opened(key: str) -> Handle | None:
-            """Close the last file, and open that of an object. Return None if it is absent."""
+            """Open the chunk or shard file ``key``, or return None if it is absent.
+
+            The file opened before is closed, unless it is the same one, which is reused.
+            """
             last_file.close()
             with suppress(FileNotFoundError):
                 return last_file.enter_context(self.file_at(key).open())
@@ -176,7 +203,11 @@ class LocalZarrLayout(ZarrLayout):
         def read(
             key: str, start: int, stop: int | None, room: np.ndarray | None
         ) -> np.ndarray | None:
-            """Return the bytes ``[start:stop]`` of an object, in ``room`` if they just fill it."""
+            """Read bytes ``start:stop`` of the chunk or shard file ``key``. Return None if absent.
+
+            The bytes go into ``room`` if it has just their size, or else into a reused buffer.
+            Raise if the file has changed since the store was opened.
+            """
             if (handle := opened(key)) is None:
                 return None
             span = range(handle.size)[start:stop]
@@ -195,14 +226,15 @@ class LocalZarrLayout(ZarrLayout):
                 yield checked(self.library_decoder(Path(self.file.path)), self._check_box)
 
     def _check_box(self, box: Box) -> None:
-        """Raise if a file that holds part of a box was written or removed since the opening."""
+        """Raise if a chunk file in the slices ``box`` has changed since the store was opened."""
         for position in chunks_in([box], self.unit):
             self._check(self.key_of(position))
 
     def _check(self, key: str) -> None:
-        """Raise if the file of the object at ``key`` has been written or removed since the opening.
+        """Raise if the chunk or shard file ``key`` has changed since the store was opened.
 
-        If the file is absent, the nearest folder above it shows whether it was removed.
+        Writing and removal both count. If the file is absent, the nearest folder above it shows
+        whether it was removed.
         """
         path = self.file_at(key).path
         while path != self.folder and not os.path.lexists(path):
@@ -210,10 +242,11 @@ class LocalZarrLayout(ZarrLayout):
         self._check_status(path, os.stat(path))
 
     def _check_status(self, path: str, status: os.stat_result) -> None:
-        """Raise if the file or folder with this ``os.stat`` result shows that chunks have changed.
+        """Raise if a path's ``os.stat`` result shows that the Zarr chunks changed since opening.
 
         Every change moves a file's ``ctime``, but so do links, permissions and stray files. A new
-        ``ctime`` therefore only leads to a comparison of the chunks with the sample.
+        ``ctime`` therefore only leads to a comparison of the chunk files with those that were
+        listed on opening.
         """
         if status.st_ctime_ns <= self.sample.newest_ns:
             return

@@ -18,7 +18,10 @@ ABSENT = 2**64 - 1
 
 @dataclass(frozen=True)
 class ChunkFormat:
-    """How to decode a chunk. ``per_shard`` counts the chunks of a shard along each axis."""
+    """The dtype, fill value and codecs with which a Zarr chunk is decoded without zarr-python.
+
+    ``per_shard`` counts the chunks of a shard along each axis, and is None without shards.
+    """
 
     dtype: np.dtype
     fill: np.number | float
@@ -43,7 +46,10 @@ class ChunkFormat:
 
 
 def chunk_format_of(array: zarr.Array) -> ChunkFormat | None:
-    """Return how to decode an array's chunks, or None if its type, order or codecs are unusual."""
+    """Return the dtype, codecs and sharding with which to decode an array without zarr-python.
+
+    Return None for a scalar, or if the type, memory order or codecs are not supported here.
+    """
     if array.dtype.kind not in "iuf" or not array.ndim:
         return None
     metadata = array.metadata
@@ -60,7 +66,11 @@ def chunk_format_of(array: zarr.Array) -> ChunkFormat | None:
 
 
 def _zarr3_format(array: zarr.Array, chain: Chain, fill: np.number | float) -> ChunkFormat | None:
-    """Return how to decode the chunks of a Zarr 3 array, or None if its codecs are unusual."""
+    """Return the dtype, codecs and sharding with which to decode a Zarr 3 array's chunks directly.
+
+    ``chain`` lists the array's codecs as dicts, and ``fill`` is the value of absent chunks. Return
+    None if a codec is not supported here.
+    """
     per_shard, index_at_end = None, True
     if array.shards and names_in(chain) == ["sharding_indexed"]:
         settings = chain[0]["configuration"]
@@ -76,5 +86,5 @@ def _zarr3_format(array: zarr.Array, chain: Chain, fill: np.number | float) -> C
 
 
 def _byte_order(chain: Chain) -> Literal["<", ">"]:
-    """Return NumPy's sign for the byte order of a chain that starts with the "bytes" codec."""
+    """Return the byte order, "<" or ">", of a list of Zarr codecs that starts with "bytes"."""
     return ">" if chain[0].get("configuration", {}).get("endian") == "big" else "<"

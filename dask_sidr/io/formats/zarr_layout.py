@@ -56,7 +56,11 @@ class ZarrLayout(Layout):
 
     @classmethod
     def of(cls, file: File, array: zarr.Array, dtype: np.dtype, *own_fields: object) -> Self:
-        """Return the layout of an array. ``dtype`` is that of the values that zarr-python gives."""
+        """Make the description of how a Zarr array is stored, from its metadata.
+
+        ``file`` is the store, and ``dtype`` that of the values that zarr-python gives.
+        ``own_fields`` are the values of the fields that a subclass adds.
+        """
         chunk_format = chunk_format_of(array)
         return cls(
             file,
@@ -72,30 +76,36 @@ class ZarrLayout(Layout):
 
     @cached_property
     def grid(self) -> tuple[int, ...]:
-        """Return the number of objects along each axis."""
+        """Return the number of shards along each axis, or of chunks if the array is not sharded."""
         return tuple(-(-n // length) for n, length in zip(self.shape, self.unit, strict=True))
 
     def key_of(self, position: Sequence[int]) -> str:
-        """Return the key in the store of the object at a position of the grid."""
+        """Return the Zarr key of the chunk (or shard, if sharded) at a position of their grid."""
         return f"{self.name}/{self.key_format.format(*position)}".lstrip("/")
 
     def keys_of(self, numbers: np.ndarray) -> list[str]:
-        """Return the keys in the store of some objects, which are numbered row by row."""
+        """Return the Zarr keys of the chunks (or shards) with these flat, C-order indexes."""
         places = np.unravel_index(numbers, self.grid or (1,)) if numbers.size else []
         return list(map(self.key_of, np.transpose(places).tolist()))
 
     def find_chunk(self, index: Position) -> tuple[str, Position]:
-        """Return the key of the object that holds a chunk, and the chunk's place within it."""
+        """Return the Zarr key that holds the chunk at grid ``index``, and its place in the shard.
+
+        Without shards, the key is the chunk's own and the place is all zeros.
+        """
         per_object = map(operator.floordiv, self.unit, self.chunk_shape)
         outer, inner = zip(*map(divmod, index, per_object), strict=True)
         return self.key_of(outer), inner
 
     def file_at(self, key: str) -> File:
-        """Return the file or store that an error about the object at ``key`` is to name."""
+        """Return the file to name in an error about the chunk ``key``: by default the store."""
         return self.file
 
     def decoder(self, form: ChunkFormat, read: ReadObject, buffers: Buffers) -> Fill:
-        """Return a function that reads boxes, by decoding the objects that ``read`` gives."""
+        """Return a function ``fill(box, out)`` that reads slices of the array without zarr-python.
+
+        It gets stored bytes from ``read``, and decodes them with the codecs in ``form``.
+        """
 
         file_at = lru_cache(1)(self.file_at)
 
@@ -106,7 +116,11 @@ class ZarrLayout(Layout):
             return None if table is None else form.extents(table, file_at(key))
 
         def from_shard(key: str, inner: Position, room: np.ndarray | None) -> np.ndarray | None:
-            """Return the stored bytes of a shard's chunk, or None if the chunk is absent."""
+            """Read the still encoded bytes of the chunk at position ``inner`` in the shard ``key``.
+
+            Return None if the chunk or shard is absent. ``room`` is a buffer that may receive the
+            bytes.
+            """
             extents = extents_in(key)
             offset, count = (ABSENT, ABSENT) if extents is None else extents[inner].tolist()
             if offset == count == ABSENT:
@@ -130,16 +144,16 @@ class ZarrLayout(Layout):
         return chunk_walk(self.chunk_shape, self.dtype, decode, buffers)
 
     def library_decoder(self, store: Store | Path) -> Fill:
-        """Return a function that reads boxes from ``store`` with zarr-python.
+        """Return a function ``fill(box, out)`` that reads slices of the array with zarr-python.
 
-        Raise if the array there no longer has this shape.
+        Raise if the array in ``store`` no longer has the shape that it had on opening.
         """
         array = zarr.open_array(store, path=self.name, mode="r")
         if array.shape != self.shape:
             raise self.file.changed()
 
         def fill(box: Box, out: np.ndarray) -> None:
-            """Fill ``out`` with the values in a box."""
+            """Read the slices ``box`` of the Zarr array into ``out``, with zarr-python."""
             out[...] = array[box]
 
         return fill

@@ -11,9 +11,10 @@ from dask_sidr.compat.zarr import ArrayV3Metadata, get_bytes
 
 
 def ome_levels(attrs: Mapping) -> dict[str, list[str]]:
-    """Return the axis names of each level of an OME image, by path, from the finest level on.
+    """Return the axis names of each resolution level of an OME-Zarr image, by path, finest first.
 
-    OME-Zarr 0.5 keeps ``multiscales`` under ``ome``, and 0.3 lists axes by name alone.
+    ``attrs`` are a Zarr group's attributes; without OME metadata the result is empty. OME-Zarr 0.5
+    keeps ``multiscales`` under ``ome``, and 0.3 lists axes by name alone.
     """
     try:
         return {
@@ -38,7 +39,10 @@ def stored_dims(array: zarr.Array) -> tuple[str | None, ...]:
 
 
 def with_nczarr_dims(array: zarr.Array) -> zarr.Array:
-    """Return the array with the names that the NetCDF library keeps in ``.zarray``, if it has."""
+    """Return a Zarr 2 array with the dimension names that NCZarr keeps in its ``.zarray``.
+
+    An array that lacks those, or has xarray's names already, is returned as it is.
+    """
     if array.metadata.zarr_format == 3 or "_ARRAY_DIMENSIONS" in array.attrs:
         return array
     stored = get_bytes(array.store, posixpath.join(array.path, ".zarray"), None)

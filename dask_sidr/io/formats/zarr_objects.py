@@ -70,7 +70,10 @@ def _unless_absent_or_denied() -> Iterator[None]:
 
 
 def number_in_grid(key: str, grid: Sequence[int]) -> int:
-    """Return the number, counted row by row, of the chunk with a key such as "c/1/2" or "1.2"."""
+    """Return the flat index, in C order, of the chunk with a Zarr key such as "c/1/2" or "1.2".
+
+    ``grid`` is the number of chunks along each axis.
+    """
     number = 0
     for digits, count in zip(re.findall(r"\d+", key), grid, strict=False):
         number = number * count + int(digits)
@@ -79,7 +82,7 @@ def number_in_grid(key: str, grid: Sequence[int]) -> int:
 
 @dataclass(frozen=True)
 class Objects(ABC):
-    """A store's objects, by their keys. It is pickled without anything that it has cached."""
+    """Fetches a Zarr store's chunks, shards and metadata by key. Its caches are not pickled."""
 
     file: File
 
@@ -89,10 +92,13 @@ class Objects(ABC):
 
     @abstractmethod
     def locate(self, key: str, start: int = 0, stop: int | None = None) -> Range | None:
-        """Return where an object's bytes ``[start:stop]`` are, or None if it is surely absent."""
+        """Return the file or URL, and the range in it, of bytes ``start:stop`` of a Zarr object.
+
+        They are not fetched. Return None if ``key`` is known to be absent.
+        """
 
     def path_of(self, key: str) -> str:
-        """Return the path of the file or URL that holds an object, or "" if none does."""
+        """Return the path or URL of the file that holds the Zarr object ``key``, or "" if none."""
         return where.target.path if (where := self.locate(key)) else ""
 
     def names(self, folder: str) -> set[str]:
@@ -106,15 +112,24 @@ class Objects(ABC):
 
     @property
     def other_files(self) -> list[File]:
-        """Return the files and folders that are read besides ``file``."""
+        """Return the files and folders, other than its own path, that hold the Zarr store's data.
+
+        There are none by default.
+        """
         return []
 
     def listing(self, folder: str) -> Versions | None:
-        """Return the versions of all objects under a folder, or None if they cannot be listed."""
+        """Return the size, date and ETag of each file under a folder of the Zarr store, by path.
+
+        Return None if the store cannot be listed, which is the default.
+        """
         return None
 
     def versions(self, keys: Iterable[str]) -> Versions:
-        """Ask the targets of these objects for their versions, and return those by path."""
+        """Request the size, date and ETag of the files that hold these Zarr keys, concurrently.
+
+        The result is by each file's path or URL, with None for one that does not exist.
+        """
         located = ((key, self.locate(key)) for key in keys)
         targets = {at.target.path: (key, at.target) for key, at in located if at and not at.request}
         found: dict[str, Info | None] = {}
@@ -125,12 +140,19 @@ class Objects(ABC):
         return found
 
     def get(self, key: str, start: int = 0, stop: int | None = None) -> Reply | None:
-        """Fetch the bytes ``[start:stop]`` of an object, or return None if it is absent."""
+        """Fetch bytes ``start:stop`` of the Zarr object ``key``, or return None if it is absent.
+
+        The reply also has the size and version of the file that the bytes are from.
+        """
         where = self.locate(key, start, stop)
         return where and self.read(key, where)
 
     def read(self, key: str, where: Range) -> Reply | None:
-        """Wait for a range of the object at ``key``. Return None if its target does not exist."""
+        """Fetch the byte range ``where`` of the Zarr object ``key``, or take it from the prefetch.
+
+        Return the bytes with their version, or None if the file does not exist. Denied access to
+        metadata that the store does not need also gives None.
+        """
         try:
             return (not where.request and ahead.announced(where)) or where.fetch().result()
         except OSError as error:
@@ -140,9 +162,10 @@ class Objects(ABC):
             raise
 
     def _is_other_metadata(self, key: str) -> bool:
-        """Return whether a key names metadata that its readable group or array does not need.
+        """Return whether ``key`` is Zarr metadata that may count as absent when access is denied.
 
-        A bucket that may not be listed denies access to keys that do not exist, and Zarr finds the
+        That is so if its group or array has other, readable metadata, and does not need this. A
+        bucket that may not be listed denies access to keys that do not exist, and Zarr finds the
         kind and format of a node by trying them all. A denied chunk is never taken for absent.
         """
         folder, name = posixpath.split(key)
@@ -156,23 +179,23 @@ class Objects(ABC):
         return bool(consolidated) and not json.loads(consolidated)["metadata"].get(name)
 
     def _readable(self, folder: str, name: str) -> bytes:
-        """Return an object's contents, or b"" if it is absent or access to it is denied."""
+        """Fetch the file ``name`` in a folder of the store. Return b"" if absent or forbidden."""
         with _unless_absent_or_denied():
             if where := self.locate(posixpath.join(folder, name)):
                 return bytes(where.fetch().result().data)
         return b""
 
     def store(self) -> Store:
-        """Return the same objects as a store for zarr-python."""
+        """Return a read-only zarr-python store that reads its keys through this object."""
         return ReadOnlyStore(self, self.get)
 
 
 class UrlObjects(Objects):
-    """The objects under a URL."""
+    """Fetches the chunks, shards and metadata of a Zarr store that lies under a URL."""
 
     @cached_property
     def _top(self) -> tuple[AbstractFileSystem, str]:
-        """Return the store's file system, and the path of its top there."""
+        """Return the Zarr store's fsspec file system, and the path of the store's root on it."""
         return self.file.locate()
 
     @cached_property
@@ -181,13 +204,16 @@ class UrlObjects(Objects):
         return is_http(self._top[0])
 
     def place_of(self, key: str) -> tuple[AbstractFileSystem, str]:
-        """Return an object's file system, and its path there with any query string at the end."""
+        """Return the fsspec file system and the path of the Zarr object ``key``.
+
+        On a web server, any query string of the store's URL is moved to the end of the path.
+        """
         system, path = self._top
         root, mark, query = path.partition("?") if self.on_web_server else (path, "", "")
         return system, posixpath.join(root, key) + mark + query
 
     def locate(self, key: str, start: int = 0, stop: int | None = None) -> Range:
-        """Return the range ``[start:stop]`` of the URL of an object."""
+        """Return a deferred request for bytes ``start:stop`` of the Zarr object ``key``."""
         return Range(target_at(*self.place_of(key)), start, stop, (stop or start) - start)
 
     def names(self, folder: str) -> set[str]:
@@ -200,7 +226,7 @@ class UrlObjects(Objects):
         return set()
 
     def _linked(self, folder: str) -> Iterable[str]:
-        """Return the URLs in a folder that the web server's index page links to."""
+        """Fetch a web server's index page for a folder, and return the URLs in that folder."""
         target = self.locate(f"{folder}/".lstrip("/")).target
         page = bytes(target.fetch().result().data).decode(errors="replace")
         base = target.path.partition("?")[0]
@@ -209,7 +235,10 @@ class UrlObjects(Objects):
         return [path for path in paths if posixpath.dirname(path) == unquote(base).rstrip("/")]
 
     def listing(self, folder: str) -> Versions | None:
-        """Return the versions of all objects under a folder, or None if they cannot be listed."""
+        """Return the size, date and ETag of each file under a folder of the Zarr store, by path.
+
+        Return None on a web server, or if the folder is empty, missing or may not be listed.
+        """
         with _unless_absent_or_denied():
             # A web server's pages give names at best.
             return None if self.on_web_server else files_under(*self.place_of(folder)) or None
@@ -217,7 +246,12 @@ class UrlObjects(Objects):
 
 
 def _from_store(store: Store, key: str, behind: UrlObjects | None, span: Span) -> Reply:
-    """Read a span of one key of a user's store, and then the version of the file ``behind`` it."""
+    """Read the bytes ``span`` (start, stop) of ``key`` from a Zarr store object, and their version.
+
+    ``behind`` is the folder or URL in which the store keeps its data, where the version is looked
+    up after the read. Without it the version is empty. Raise FileNotFoundError if the key is
+    absent.
+    """
     start, stop = span
     suffix = SuffixByteRequest(-start) if start < 0 else None
     part = suffix if stop is None else RangeByteRequest(start, stop)
@@ -230,36 +264,43 @@ def _from_store(store: Store, key: str, behind: UrlObjects | None, span: Span) -
 
 
 class StoreObjects(Objects):
-    """The objects of a user's own store, such as an Icechunk session's."""
+    """Fetches chunks and metadata through a user's Zarr store object, such as Icechunk's."""
 
     file: StoreFile
 
     @cached_property
     def _behind(self) -> UrlObjects | None:
-        """Return the folder or URL behind the store, if its objects can change one by one."""
+        """Return a reader of the folder or URL in which the user's Zarr store keeps its data.
+
+        It serves to look up each chunk's version. Return None if that place is unknown, or if its
+        chunks cannot change one by one.
+        """
         return UrlObjects(self.file.place) if self.file.place and self.file.can_change else None
 
     @property
     def other_files(self) -> list[File]:
-        """Return the folder, archive, URL or repository behind the store, if it is known."""
+        """List the folder, archive, URL or repository that holds the store's data, if known."""
         return [self.file.place] if self.file.place else []
 
     def locate(self, key: str, start: int = 0, stop: int | None = None) -> Range:
-        """Return the range ``[start:stop]`` of a key of the user's store."""
+        """Return a deferred read of bytes ``start:stop`` of ``key`` in the user's Zarr store."""
         ask = partial(in_background, retried, _from_store, self.store(), key, self._behind)
         return Range(Target(key, ask), start, stop, (stop or start) - start)
 
     def versions(self, keys: Iterable[str]) -> Versions:
-        """Return no versions, since only the store as a whole has one."""
+        """Return an empty dict: a user's Zarr store has a version only as a whole, not by key."""
         return {}
 
     def store(self) -> Store:
-        """Return the user's store."""
+        """Return the Zarr store object that the user passed in."""
         return self.file.options["store"]
 
 
 def _in_thread(function: Callable[..., T], *args: object) -> "asyncio.Future[T]":
-    """Make a blocking call in a thread of its own, since it may wait for any shared pool."""
+    """Start ``function(*args)`` in a new thread, and return an asyncio future of its result.
+
+    It gets a thread of its own because it may block while waiting for any shared pool.
+    """
     pool = ThreadPoolExecutor(1, "sidr-object")
     future = pool.submit(function, *args)
     pool.shutdown(wait=False)
@@ -267,7 +308,7 @@ def _in_thread(function: Callable[..., T], *args: object) -> "asyncio.Future[T]"
 
 
 class ReadOnlyStore(Store):
-    """Offers a store's objects to zarr-python, which may read them and list their folders."""
+    """A zarr-python store that only reads keys and lists folders, by dask_sidr's own requests."""
 
     supports_writes = supports_deletes = False
     supports_listing = True
@@ -276,7 +317,10 @@ class ReadOnlyStore(Store):
     def __init__(
         self, objects: Objects, get: Callable[[str, int, int | None], Reply | None]
     ) -> None:
-        """Keep ``objects`` for their names, and ``get``, which reads as ``Objects.get`` does."""
+        """Make a Zarr store that lists folders with ``objects``, and reads bytes with ``get``.
+
+        ``get(key, start, stop)`` returns None if the key is absent.
+        """
         super().__init__(read_only=True)
         self._objects, self._get = objects, get
 
@@ -287,7 +331,7 @@ class ReadOnlyStore(Store):
     async def get(
         self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
     ) -> Buffer | None:
-        """Return an object or a part of it, or None if it is absent."""
+        """Fetch the bytes of a Zarr key, or a range of them. Return None if the key is absent."""
         start, stop = 0, None
         if isinstance(byte_range, RangeByteRequest):
             start, stop = byte_range.start, byte_range.end
@@ -303,7 +347,7 @@ class ReadOnlyStore(Store):
     async def get_partial_values(
         self, prototype: BufferPrototype, key_ranges: Iterable[tuple[str, ByteRequest | None]]
     ) -> list[Buffer | None]:
-        """Return parts of several objects, which are fetched at the same time."""
+        """Fetch byte ranges of several Zarr keys concurrently. An absent key gives None."""
         return await asyncio.gather(*(self.get(key, prototype, part) for key, part in key_ranges))
 
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
@@ -319,7 +363,10 @@ class ReadOnlyStore(Store):
             yield name
 
     def _unsupported(self, *args: object) -> NoReturn:
-        """Refuse to write, delete or search, which opening and reading never need."""
+        """Raise NotImplementedError, in place of the store methods that write, delete or search.
+
+        Opening and reading never need those.
+        """
         raise NotImplementedError("the store is only read, and by name")
 
     exists = set = delete = list = list_prefix = _unsupported  # type: ignore[assignment]

@@ -59,26 +59,30 @@ Asked = Future[Versions] | None
 
 
 def ask_early(objects: Objects | None, node: str) -> Asked:
-    """Start asking a web server for the versions of the metadata of the group or array ``node``.
+    """Start fetching the ETags and dates of a Zarr group's or array's metadata from a web server.
 
-    Return None for any other kind of store, since a listing may give them.
+    ``node`` is its path in the store that ``objects`` reads. Return a future of them, or None for
+    any other kind of store, where a listing may give them.
     """
     is_on_web = objects and objects.on_web_server
     return in_background(_metadata_versions, objects, node) if is_on_web else None
 
 
 def _metadata_versions(objects: Objects, node: str) -> Versions:
-    """Ask for the versions of the metadata of the group or array at ``node``."""
+    """Fetch the size, date and ETag of each metadata file of the Zarr group or array ``node``."""
     return objects.versions(posixpath.join(node, name) for name in _VERSIONED_METADATA)
 
 
 def remote_layouts(
     objects: Objects, node: str, n_chunks: float, asked: Asked
 ) -> Callable[[zarr.Array, np.dtype], ZarrLayout]:
-    """Record the version of a group or array, and return a function that makes its arrays' layouts.
+    """Record a remote Zarr group's present version, and return a maker of readers for its arrays.
 
-    ``node`` is its path in the store. If ``n_chunks`` is small, it is listed and all its objects
-    are pinned. ``asked`` is what ``ask_early`` gave for it.
+    The returned function takes an array and its dtype, and gives its layout: the object that says
+    how it is stored, and reads it. ``node`` is the path of the group, or of a lone array. If
+    ``n_chunks``, their total, is small, the version of every chunk is recorded from a listing, so
+    that reads refuse any other. ``asked`` is None, or a future of the metadata's versions from
+    ``ask_early``.
     """
     file, now = objects.file, time.time()
     is_url = isinstance(objects, UrlObjects)
@@ -93,7 +97,11 @@ def remote_layouts(
     version = file.stamp or (digest_of(versions, file), None)
 
     def layout_of(array: zarr.Array, dtype: np.dtype) -> ZarrLayout:
-        """Return the layout of an array whose values zarr-python gives as ``dtype``."""
+        """Return an object that describes how a remote Zarr array is stored, and reads it.
+
+        If the group was listed, it holds the chunks' versions, so that reads notice changes.
+        ``dtype`` is that of the values that zarr-python gives.
+        """
         digest = "" if isinstance(objects, StoreObjects) else None
         pins = Pins(seconds, digest, unversioned=not (is_url or file.has_version))
         layout = RemoteZarrLayout.of(file, array, dtype, objects, version, small, pins)
@@ -107,10 +115,10 @@ def remote_layouts(
 
 @dataclass(frozen=True)
 class RemoteZarrLayout(ZarrLayout):
-    """A Zarr array whose objects are fetched by requests. They are numbered row by row.
+    """A Zarr array whose chunks or shards are fetched by requests. They are numbered in C order.
 
     ``opened_version`` is that of the array's group when it was opened. It covers the chunks too if
-    the group was ``small`` and could be listed.
+    the group was ``small`` and could be listed. ``pins`` has the versions that reads must find.
     """
 
     objects: Objects
@@ -127,38 +135,43 @@ class RemoteZarrLayout(ZarrLayout):
 
     @property
     def has_version(self) -> bool:
-        """Return whether the store and all the objects seen so far have versions.
+        """Return whether a rewrite of the store, or of any chunk seen so far, would be noticed.
 
-        The objects of a small array are looked up first.
+        That takes a version, such as an ETag or date, for each. The versions of a small array's
+        chunks are fetched first.
         """
         self._digest(_MOST_ASKED)
         return not self.pins.unversioned
 
     @property
     def _count(self) -> int:
-        """Return the number of objects in the array."""
+        """Return the number of shards in the array, or of chunks if it is not sharded."""
         return math.prod(self.grid)
 
     def _number_of(self, key: str) -> int:
-        """Return the number of the object that has this key in the store."""
+        """Return the flat grid index, in C order, of the chunk or shard with this Zarr key."""
         return number_in_grid(key[len(self.name) :], self.grid)
 
     def _numbers(self, positions: Sequence[Positions] | None) -> np.ndarray:
-        """Return the sorted numbers of the objects that hold these positions, or of them all."""
+        """Return the sorted flat grid indexes of the chunks or shards that a selection touches.
+
+        ``positions`` has the selected indexes along each axis. None selects the whole array.
+        """
         met = map(_units_met, positions or map(range, self.shape), self.unit)
         offsets = map(operator.mul, np.ix_(*met), c_strides(self.grid, 1))
         return np.ravel(sum(offsets, np.int64(0)))
 
     def _listing(self) -> Versions | None:
-        """List the versions of all the array's objects, or return None if the store cannot."""
+        """List the size, date and ETag of the array's files, or return None if impossible."""
         with self.file.blamed(f"the listing of {self.name!r}"):
             return self.objects.listing(self.name)
 
     def _pin(self, numbers: np.ndarray, listing: Versions | None) -> Versions:
-        """Pin the numbered objects, and return the versions of the files that hold them, by path.
+        """Record the present versions of some chunks or shards, so that reads refuse any other.
 
-        The versions come from ``listing``, or else from a request for each. Raises if an object is
-        already pinned to another version.
+        ``numbers`` are their flat grid indexes. The versions come from ``listing``, or else from a
+        request for each, and are returned by file path. Raise if another version was recorded
+        earlier.
         """
         with self.file.blamed(f"the versions of {self.name!r}"):
             keys = self.keys_of(numbers)
@@ -170,9 +183,11 @@ class RemoteZarrLayout(ZarrLayout):
         return found
 
     def _digest(self, most_asked: int) -> str | None:
-        """Pin all the objects and return a hash of their versions, or None if that costs too much.
+        """Record the versions of all the array's chunks or shards, once, and return a hash of them.
 
-        Without a listing, at most ``most_asked`` objects are asked for their versions.
+        Return None if that costs too much: if the array is very large, or is under a URL that
+        cannot be listed and would need over ``most_asked`` requests. Return "" if the chunks have
+        no files of their own.
         """
         if self.pins.digest is None and self._count <= _LARGE:
             listing = self._listing()
@@ -182,7 +197,11 @@ class RemoteZarrLayout(ZarrLayout):
         return self.pins.digest
 
     def pin(self, positions: Sequence[Positions]) -> None:
-        """Note the versions of the objects that hold these positions, unless they are too many."""
+        """Record the versions of the chunks that a selection touches, so that reads refuse others.
+
+        ``positions`` has the selected indexes along each axis. Nothing is recorded if the chunks
+        are too many. A small array has those of all its chunks recorded.
+        """
         most = _MOST_ASKED if isinstance(self.objects, UrlObjects) else _LARGE
         wanted = math.prod(map(len, map(_units_met, positions, self.unit)))
         if self._digest(_MOST_ASKED) is None and wanted <= most:
@@ -190,16 +209,20 @@ class RemoteZarrLayout(ZarrLayout):
             self._pin(np.setdiff1d(numbers, self.pins.of(numbers)["number"]), None)
 
     def cropped(self, positions: Sequence[Positions]) -> Self:
-        """Return the layout with only the pins for these positions, if it has many pins."""
+        """Return a lighter copy, for a task that reads only these ``positions`` along each axis.
+
+        The copy keeps the recorded versions of only the chunks that the task reads. If few are
+        recorded, this object itself is returned.
+        """
         if self.pins.rows.size <= _MOST_ASKED:
             return self
         return replace(self, pins=replace(self.pins, rows=self.pins.of(self._numbers(positions))))
 
     def version(self, thorough: bool) -> tuple:
-        """Return a hash of the store's state when it was opened.
+        """Return a value that identifies the state of the Zarr store when it was opened.
 
-        For a store that was too large to list then, ``thorough`` gives a hash of the array's
-        objects instead, or of its metadata if those cannot be listed.
+        For a store that was too large to list then, ``thorough`` gives a hash of the versions of
+        this array's chunks instead, or of its metadata if those cannot be listed.
         """
         if not thorough or self.small:
             return self.opened_version
@@ -208,19 +231,24 @@ class RemoteZarrLayout(ZarrLayout):
 
     @cached_property
     def _metadata_digest(self) -> str:
-        """Return a hash of the versions of the array's metadata objects."""
+        """Return a hash of the sizes, dates and ETags of the array's metadata files."""
         with self.file.blamed(f"the metadata of {self.name!r}"):
             return digest_of(_metadata_versions(self.objects, self.name), self.file)
 
     def name_version(self, thorough: bool) -> tuple | None:
-        """Return a version for Dask's names, or None unless it covers every object."""
+        """Return the array's version for hashing into Dask keys, or None if it could miss a change.
+
+        It must cover every chunk. With ``thorough``, versions of chunks that are not yet known are
+        fetched, unless they are too many.
+        """
         digest = self._digest(_MOST_ASKED) if thorough else self.pins.digest
         return None if digest is None or self.pins.unversioned else (*self.opened_version, digest)
 
     def contents(self, positions: Sequence[Positions] | None) -> str | None:
-        """Pin the objects and return a hash of their versions, or None if there are none.
+        """Return a hash of the chunks' present versions, and make later reads refuse any others.
 
-        A very large array is covered only at ``positions``.
+        A very large array is covered only at ``positions``, the selected indexes along each axis.
+        Return None if the chunks have no versions of their own, as in a user's store object.
         """
         if isinstance(self.objects, StoreObjects):
             return None
@@ -231,7 +259,11 @@ class RemoteZarrLayout(ZarrLayout):
         return self._digest(_LARGE) or None
 
     def object_versions(self, identity: list) -> ObjectVersions | None:
-        """Return the version of each object, or None if only the whole array has one."""
+        """Return a look-up of each chunk's or shard's version, to tell which have changed.
+
+        ``identity`` is plain data that tells this array from any other. Return None if the array is
+        versioned only as a whole.
+        """
         # Stores know a smaller array that is not read directly from a URL by its ``contents``.
         least = 1 if self._is_direct else _LARGE + 1
         if isinstance(self.objects, StoreObjects) or self._count < least:
@@ -241,13 +273,14 @@ class RemoteZarrLayout(ZarrLayout):
 
     @property
     def _is_direct(self) -> bool:
-        """Return whether each object has a URL of its own, and is decoded without zarr-python."""
+        """Return whether each chunk or shard has its own URL and is decoded without zarr-python."""
         return isinstance(self.objects, UrlObjects) and self.chunk_format is not None
 
     def _versions(self, listing: Callable[[], Versions | None], numbers: np.ndarray) -> list:
-        """Return the versions that the numbered objects have now, as checkpoints hold them.
+        """Return the present version of some chunks or shards, as resumable outputs record it.
 
-        ``listing`` lists the array's objects, and is called if that is quicker than to ask each.
+        ``numbers`` are their flat grid indexes. Later reads refuse any other version. ``listing``
+        lists the array's files, and is called if that is quicker than a request for each.
         """
         is_quicker = self._count <= max(_LARGE, 4 * numbers.size)
         found = self._pin(numbers, listing() if is_quicker else None)
@@ -263,7 +296,11 @@ class RemoteZarrLayout(ZarrLayout):
         return [(meaning, tag) for tag in tags]
 
     def ranges(self, boxes: Sequence[Box]) -> list[Range]:
-        """Return the byte ranges that reading these boxes needs, so they can be fetched ahead."""
+        """Return the byte ranges to prefetch for reading these slices of the Zarr array.
+
+        The indexes of shards are fetched to find them. The list is empty if zarr-python decodes the
+        array.
+        """
         if (form := self.chunk_format) is None:
             return []
         chunks = chunks_in(boxes, self.chunk_shape)
@@ -271,9 +308,10 @@ class RemoteZarrLayout(ZarrLayout):
         return list(filter(None, found))
 
     def _range_of(self, index: Position) -> Range | None:
-        """Return the range of an unsharded chunk, or None if it is known to be absent.
+        """Return the byte range to fetch for the unsharded chunk at ``index`` of the chunk grid.
 
-        Unless its size is known, it gets that of its values, which is seldom less.
+        Return None if the chunk is known to be absent. If its stored size is unknown, its decoded
+        size is given as an estimate, which is seldom less.
         """
         key = self.key_of(index)
         pinned_bytes = int(self.pins.of([self._number_of(key)])["size"].sum())
@@ -284,7 +322,11 @@ class RemoteZarrLayout(ZarrLayout):
     def _shard_ranges(
         self, form: ChunkFormat, chunks: Iterable[Position]
     ) -> Iterator[Range | None]:
-        """Fetch the indexes of the shards that hold some chunks. Yield the ranges of both."""
+        """Yield the byte ranges needed to read some chunks of a sharded array.
+
+        The shards' indexes are fetched to find them. The range of each index is yielded before
+        those of its chunks.
+        """
         places = list(map(self.find_chunk, chunks))
         located = {key: self.objects.locate(key, *form.index_span) for key, _ in places}
         asked = {key: at._replace(request=at.fetch()) for key, at in located.items() if at}
@@ -298,12 +340,18 @@ class RemoteZarrLayout(ZarrLayout):
 
     @contextmanager
     def open(self, buffers: Buffers) -> Iterator[Fill]:
-        """Yield a function that reads boxes, and raises unless each object is as it is pinned."""
+        """Yield a function ``fill(box, out)`` that reads slices of the Zarr array into ``out``.
+
+        That function raises if a chunk has changed since its version was recorded.
+        """
         check_exists = cache(self._check_exists)
         seen: dict[str, object] = {}
 
         def get(key: str, start: int, stop: int | None) -> Reply | None:
-            """Return the bytes ``[start:stop]`` of an object, or None if it is absent."""
+            """Fetch bytes ``start:stop`` of the Zarr object ``key``, or return None if absent.
+
+            Raise if it is a chunk or shard that has changed since its version was recorded.
+            """
             reply = self.objects.get(key, start, stop)
             if posixpath.basename(key) not in METADATA:
                 if reply is None:
@@ -316,7 +364,10 @@ class RemoteZarrLayout(ZarrLayout):
             return reply
 
         def read(key: str, start: int, stop: int | None, room: object) -> np.ndarray | None:
-            """Return what ``get`` does, as an array of bytes."""
+            """Fetch bytes ``start:stop`` of the Zarr object ``key`` as an array, or None if absent.
+
+            Raise if the object has changed since its version was recorded. ``room`` is not used.
+            """
             reply = get(key, start, stop)
             return reply and np.frombuffer(reply.data, np.uint8)
 
@@ -333,7 +384,10 @@ class RemoteZarrLayout(ZarrLayout):
             self.file.check_archives()
 
     def _check_exists(self) -> None:
-        """Raise if the array's metadata is gone, for then an absent chunk is no fill value."""
+        """Raise if the Zarr array's metadata is no longer in the store.
+
+        An absent chunk then means that the array was removed, and must not be read as fill values.
+        """
         if not any(self.objects.get(posixpath.join(self.name, name)) for name in NODE_METADATA):
             raise SidrFileNotFoundError(
                 f"the array {self.name!r} of {self.file!r} does not exist or was removed, though "
@@ -342,9 +396,9 @@ class RemoteZarrLayout(ZarrLayout):
 
 
 def _units_met(positions: Positions, length: int) -> np.ndarray:
-    """Return the sorted numbers of the objects that hold some positions along one axis.
+    """Return the sorted indexes of the chunks or shards that hold some positions along one axis.
 
-    Each object covers ``length`` positions of that axis.
+    Each of them covers ``length`` positions of that axis.
     """
     if isinstance(positions, range) and positions and abs(positions.step) <= length:
         low, high = sorted((positions[0], positions[-1]))

@@ -29,7 +29,11 @@ from dask_sidr.io.remote.faults import is_transient
 
 @contextmanager
 def scan(file: File, request: OpenRequest, objects: Objects | None = None) -> Iterator[Scan]:
-    """Yield the header of a Zarr group or array, and a function that loads a variable."""
+    """Open a Zarr group or array, and yield its header and a function that loads a variable.
+
+    The header describes the variables and attributes. ``objects`` fetches the store's keys, and is
+    by default made from ``file``.
+    """
     objects = objects or objects_of(file)
     asked = ask_early(objects, request.group)
     node = _open_node(file, objects, request.group)
@@ -56,9 +60,10 @@ def scan(file: File, request: OpenRequest, objects: Objects | None = None) -> It
 
 
 def _one_level(arrays: dict[str, zarr.Array], levels: Iterable[str]) -> dict[str, zarr.Array]:
-    """Return the arrays without the coarser levels of a multiscale image.
+    """Return a group's arrays without the coarser levels of a multiscale image.
 
-    The levels have axes of one name and different lengths, so only the finest can stay.
+    ``levels`` names the image's arrays, finest first. They have axes of one name and different
+    lengths, so only the finest can stay in a Dataset.
     """
     found = {name: arrays[name] for name in levels if name in arrays}
     if (finest := next(iter(found.values()), None)) is None:
@@ -69,9 +74,11 @@ def _one_level(arrays: dict[str, zarr.Array], levels: Iterable[str]) -> dict[str
 
 
 def _context_of(file: File, array: zarr.Array) -> tuple[str, list[str]]:
-    """Return a name for an array that is opened by itself, and the names of its axes.
+    """Return a variable name and axis names for a Zarr array that is opened without its group.
 
-    Both come from the groups up to two folders above it, if there are any.
+    Both come from the groups up to two folders above it, the axis names from their OME metadata.
+    Without such groups they are "data" and an empty list. An array in a store object or in
+    references gets its own name, if it has one, and no axis names.
     """
     if "store" in file.options or file.stamp:
         return posixpath.basename(array.path) or "data", []
@@ -96,7 +103,7 @@ def _context_of(file: File, array: zarr.Array) -> tuple[str, list[str]]:
 
 
 def objects_of(file: File) -> Objects | None:
-    """Return the objects of a store, or None if it is a local folder."""
+    """Return an object that fetches a Zarr store's keys, or None if the store is a local folder."""
     if not file.remote:
         return None
     return StoreObjects(file) if "store" in file.options else UrlObjects(file)
@@ -142,9 +149,10 @@ def _open_root(file: File, store: Store | Path) -> zarr.Group | zarr.Array:
 
 
 def _variable(array: zarr.Array, axes: list[str], sizes: dict[str, int]) -> xr.Variable:
-    """Return the lazy Variable that xarray makes of an array, naming any unnamed dimensions.
+    """Return the lazy Variable that xarray makes of a Zarr array, naming any unnamed dimensions.
 
-    ``axes`` has the names from OME's metadata, and ``sizes`` gains the names that are made up.
+    ``axes`` has the names from OME's metadata, if any. ``sizes`` gains the length of each dimension
+    that is named here.
     """
     group = group_at(array)  # xarray opens only the members of a group.
     named = with_nczarr_dims(array)
@@ -158,10 +166,13 @@ def _variable(array: zarr.Array, axes: list[str], sizes: dict[str, int]) -> xr.V
 def layouts_in(
     file: File, objects: Objects | None, node: str, n_chunks: float, asked: Asked
 ) -> Callable[[zarr.Array, np.dtype], ZarrLayout]:
-    """Note the state of a group or array, and return a function that makes its arrays' layouts.
+    """Return a function that makes the reader of each array in a local or remote Zarr group.
 
-    ``node`` is its path in the store, and ``objects`` is None for a local folder. ``n_chunks``
-    decides whether a remote store is small enough to be listed. ``asked`` is from ``ask_early``.
+    That function takes an array and its dtype, and gives its layout: the object that says how it is
+    stored, reads it, and notices changes. ``node`` is the path of the group, or of a lone array.
+    ``objects`` fetches a remote store's keys, and is None for a local folder. A remote store's
+    version is recorded now, from a listing if ``n_chunks`` is small. ``asked`` is None, or a future
+    of the metadata's versions from ``ask_early``.
     """
     return (
         remote_layouts(objects, node, n_chunks, asked) if objects else partial(local_layout, file)

@@ -48,13 +48,21 @@ class Pins:
     rows: np.ndarray = field(default_factory=lambda: np.empty(0, _PIN))
 
     def of(self, numbers: np.ndarray | list[int]) -> np.ndarray:
-        """Return the rows of those of the numbered objects that are pinned."""
+        """Return the recorded index, version hash and size of some Zarr chunks or shards.
+
+        ``numbers`` are their flat grid indexes. Those without a recorded version are left out.
+        """
         rows = self.rows
         places = rows["number"].searchsorted(numbers)
         return rows[places[places < rows["number"].searchsorted(numbers, "right")]]
 
     def add(self, numbers: np.ndarray, infos: Sequence[Info | None]) -> bool:
-        """Pin objects to these versions, and return True unless one is pinned to another."""
+        """Record the versions that later reads must find for some Zarr chunks or shards.
+
+        ``numbers`` are their flat grid indexes, and ``infos`` has fsspec's details of each, or None
+        if it is absent. Return False, and record nothing, if one already has another version
+        recorded.
+        """
         sizes = ((info and info.get("size")) or 0 for info in infos)
         new = np.fromiter(zip(numbers.tolist(), map(_hash, infos), sizes, strict=True), _PIN)
         rows = np.concatenate([self.rows, new])
@@ -65,14 +73,22 @@ class Pins:
         return True
 
     def allow(self, number: int, info: Info | None) -> bool:
-        """Return whether a read may find this version of an object, or with None its absence."""
+        """Return whether a Zarr chunk or shard that was just read can be taken as unchanged.
+
+        ``number`` is its flat grid index, and ``info`` its size, date and ETag, or None if it is
+        absent. That must match its recorded version. If none is recorded, it must not be dated
+        after the store was opened, where that time is kept.
+        """
         if pinned := self.of([number])["hash"].tolist():
             return pinned == [_hash(info)]
         return not (info and self.opened_seconds) or seconds_of(info) <= self.opened_seconds
 
 
 def digest_of(versions: Versions, file: File) -> str:
-    """Return a hash of the versions of a store's objects. Checkpoints hold it."""
+    """Return one hash of the paths and versions (size, date, ETag) of files of the store ``file``.
+
+    Absent files and credentials are left out. Resumable outputs keep this hash.
+    """
     known = ((without_credentials(path), info) for path, info in versions.items())
     listed = sorted((path, file.recorded_version(info)) for path, info in known if info)
     return hashlib.sha256(repr(listed).encode()).hexdigest()
@@ -84,15 +100,16 @@ def tag_of(info: Info) -> str | None:
 
 
 def agreed_version(info: Info | None) -> object:
-    """Return the part of an object's version that a listing and a read agree on, or None.
+    """Return a stored object's version in a form that is the same from a listing and from a read.
 
-    It is None if ``info`` is, which stands for an absent object, or if ``info`` is empty.
+    That is its ETag or generation, or else its size and date. Return None if fsspec's ``info`` is
+    empty or None, which stands for an absent object.
     """
     return (tag_of(info) or version_of(info)) if info else None
 
 
 def _hash(info: Info | None) -> int:
-    """Return a 64-bit hash of an object's version, or of its absence."""
+    """Return a 64-bit hash of a file's ETag, or else its size and date. None means it is absent."""
     return hash64(repr(agreed_version(info)))
 
 

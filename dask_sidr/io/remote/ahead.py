@@ -26,7 +26,7 @@ class ReadAhead:
     """
 
     def __init__(self, window_bytes: int) -> None:
-        """Start with no reads announced."""
+        """Make an idle prefetcher, which will fetch about ``window_bytes`` ahead of the reader."""
         self._window_bytes = window_bytes
         self._pool = ThreadPoolExecutor(_LOCATED_AHEAD, "sidr-locate")
         # Runs of reads, on their way from being announced to having their ranges known.
@@ -39,18 +39,20 @@ class ReadAhead:
         self.reads_due = self._reads_located = 0
 
     def announce(self, locate: Callable[[], list[Range]], n_reads: int) -> None:
-        """Note that ``n_reads`` more reads will come, whose byte ranges ``locate`` gives in order.
+        """Queue ``n_reads`` coming reads, so that their bytes are prefetched.
 
-        ``locate`` is called in another thread, and may make requests itself.
+        ``locate`` returns their byte ranges in order. It is called in another thread, and may make
+        requests itself.
         """
         self._announced.append((locate, n_reads))
         self.reads_due += n_reads
 
     @contextmanager
     def serving(self) -> Iterator[None]:
-        """Let ``announced`` give prefetched bytes to the one read that is made in the block.
+        """Make this prefetcher's bytes available to the one read that the ``with`` block makes.
 
-        On entry it waits until that read's ranges are known, while the caller holds no lock.
+        That read gets them from the function ``announced``. On entry, this waits until the read's
+        byte ranges are known, while the caller holds no lock.
         """
         if self.reads_due:
             self._advance(wait=not self._reads_located)
@@ -62,15 +64,15 @@ class ReadAhead:
             _current.reset(token)
 
     def close(self) -> None:
-        """Cancel the requests and look-ups that are still under way."""
+        """Stop prefetching: cancel the pending requests and look-ups of byte ranges."""
         self._pool.shutdown(wait=False, cancel_futures=True)
         for each in self._sent:
             each.fetch().cancel()
 
     def _advance(self, wait: bool = False) -> None:
-        """Find the ranges of more reads, and send requests until the window is full.
+        """Look up the byte ranges of more queued reads, and request them up to the prefetch limit.
 
-        With ``wait``, block until the ranges of the next run of reads are known.
+        With ``wait``, block until the ranges of the next reads are known.
         """
         while self._announced and len(self._locating) < _LOCATED_AHEAD:
             locate, n_reads = self._announced.popleft()
@@ -87,16 +89,16 @@ class ReadAhead:
             self._send(self._next_batch())
 
     def _cost(self, each: Range) -> int:
-        """Return the bytes of the window that a range takes: its size, or a minimum."""
+        """Return the bytes that a range counts against the prefetch limit: its size or a floor."""
         return max(each.size, self._window_bytes // _MOST_RANGES)
 
     def _has_room(self) -> bool:
-        """Return whether the next batch of ranges fits in the window."""
+        """Return whether another batch of byte ranges fits within the prefetch limit."""
         batch_bytes = max(self._window_bytes // _BATCHES, self._cost(self._waiting[0]))
         return self._sent_bytes + batch_bytes <= self._window_bytes
 
     def _next_batch(self) -> list[Range]:
-        """Remove and return the waiting ranges that are to be requested together next."""
+        """Remove and return the queued byte ranges that are to be requested together next."""
         batch = [self._waiting.popleft()]
         # The decoder is waiting for the first, which is kept short.
         share = _BATCHES if self._sent else 4 * _BATCHES
@@ -117,9 +119,9 @@ class ReadAhead:
         self._sent_bytes += sum(map(self._cost, batch))
 
     def take(self, wanted: Range) -> Reply | None:
-        """Return the bytes of a range if they were announced, or else None.
+        """Return the prefetched bytes of a range, or None if it is not among those soon to be read.
 
-        It waits for them to arrive, and drops the ranges that were announced before them.
+        This waits for the bytes to arrive, and drops the ranges that were queued before them.
         """
         near = itertools.islice(itertools.chain(self._sent, self._waiting), 2 * _MOST_RANGES)
         place = next((n for n, each in enumerate(near) if _covers(each, wanted)), None)
@@ -157,7 +159,7 @@ def _covers(outer: Range, inner: Range) -> bool:
 
 
 def _neighbours(batch: Sequence[Range]) -> Iterator[list[Range]]:
-    """Sort the ranges, and yield them in runs that lie close enough for one request."""
+    """Sort byte ranges, and yield them in lists that lie close enough to share one request."""
     run: list[Range] = []
     for each in sorted(batch, key=lambda each: (each.target.path, each.start)):
         if run and not _adjoins(run[-1], each):

@@ -19,7 +19,7 @@ _PASSED_BYTES = 16 << 10
 
 
 async def body_of(response: "ClientResponse") -> bytes | memoryview:
-    """Return the whole body of an HTTP response."""
+    """Read the whole body of an HTTP response, straight into reused memory if it is large."""
     is_encoded = "Content-Encoding" in response.headers or "Transfer-Encoding" in response.headers
     n_bytes = 0 if is_encoded else response.content_length or 0
     if not _SMALLEST_BYTES <= n_bytes <= _LARGEST_BYTES:
@@ -38,16 +38,25 @@ async def body_of(response: "ClientResponse") -> bytes | memoryview:
 
 
 class _Receiver(asyncio.BufferedProtocol):
-    """Stands between a connection and aiohttp, and passes on all but the rest of a large body."""
+    """An asyncio protocol that receives large HTTP bodies straight into a given buffer.
+
+    It stands between a connection and aiohttp, to which it passes all other bytes.
+    """
 
     def __init__(self, handler: asyncio.Protocol) -> None:
-        """Pass the connection's bytes, and its end, on to aiohttp's ``handler``."""
+        """Wrap aiohttp's protocol ``handler``, so that large bodies can be received around it.
+
+        All the connection's other bytes, and its end, are passed on to ``handler``.
+        """
         self._handler, self._passed = handler, memoryview(bytearray(_PASSED_BYTES))
         self._room = self._passed[:0]
         self._response: ClientResponse | None = None
 
     async def fill(self, room: memoryview, response: "ClientResponse") -> None:
-        """Fill ``room`` with the rest of a response's body, or raise as aiohttp's own read does."""
+        """Receive the rest of an HTTP response's body straight into the buffer ``room``.
+
+        Raise on a timeout or a broken connection, as aiohttp's own read does.
+        """
         self._room, self._response = room, response
         try:
             await response.content.readany()  # It gets no bytes, but has aiohttp's time limits.
@@ -60,11 +69,18 @@ class _Receiver(asyncio.BufferedProtocol):
                 response.close()
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        """Return the memory that the next bytes are to be received into."""
+        """Return the memory into which asyncio is to receive the connection's next bytes.
+
+        That is the unfilled part of a large body's buffer, or else a small buffer for aiohttp.
+        """
         return self._room or self._passed
 
     def buffer_updated(self, nbytes: int) -> None:
-        """Count the bytes that have arrived for a body, or hand any others to aiohttp."""
+        """Handle asyncio's notice that ``nbytes`` bytes were received on the connection.
+
+        If they belong to a large body that is received directly, move on in its buffer, and end the
+        response once that is full. Otherwise pass them to aiohttp.
+        """
         if (response := self._response) is None:
             self._handler.data_received(bytes(self._passed[:nbytes]))
         elif nbytes < len(self._room):

@@ -31,7 +31,7 @@ class Refused(OSError):
     """An HTTP answer with an error status."""
 
     def __init__(self, status: int, headers: Mapping[str, str]) -> None:
-        """Keep the answer's status and headers, which say whether and when to retry."""
+        """Make the error for a failed HTTP request, whose status and headers say when to retry."""
         super().__init__("the request was refused")
         self.status, self.headers = status, dict(headers)
 
@@ -72,7 +72,7 @@ def cause_of(error: BaseException) -> str:
 
 
 def is_transient(error: BaseException) -> bool:
-    """Return whether a failure may pass, as a broken connection or a busy server does."""
+    """Return whether a failed request is worth retrying, as after a timeout or a 503."""
     if any(isinstance(each, ssl.SSLCertVerificationError) for each in _chain(error)):
         return False
     if (status := status_of(error)) is not None:
@@ -86,7 +86,7 @@ _back_off = tenacity.wait_random_exponential(_FIRST_WAIT_SECONDS, _LONGEST_WAIT_
 
 
 def asked_wait_seconds(error: BaseException | None) -> float:
-    """Return how long the server's Retry-After header asks to be left alone, or 0."""
+    """Return the seconds that a failed request's Retry-After header asks to wait, or else 0."""
     for each in _chain(error):
         given = _boto_metadata(each).get("HTTPHeaders") or getattr(each, "headers", None) or {}
         headers = {name.lower(): value for name, value in given.items()}
@@ -115,7 +115,11 @@ def _wait(state: tenacity.RetryCallState) -> float:
 
 
 def _stop(state: tenacity.RetryCallState) -> bool:
-    """Return whether to give up: after too many or too slow tries, or before too long a wait."""
+    """Return whether to stop retrying a request.
+
+    That is after ``sidr.retries`` retries, after tries that took too long in all, or if the server
+    asks for too long a wait.
+    """
     if state.attempt_number > checks.whole("sidr.retries", setting("retries"), least=0):
         return True
     if asked_seconds := _asked(state):

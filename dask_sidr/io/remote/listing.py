@@ -16,9 +16,10 @@ from dask_sidr.io.remote.requests import Info, concurrently, is_concurrent, is_h
 
 
 def entries_under(system: AbstractFileSystem, root: str) -> dict[str, Info]:
-    """Return everything at or beneath a path, by its own path. A missing path gives nothing.
+    """Return fsspec's details of everything at or beneath ``root``, by full path.
 
-    Folders are included if the file system has real ones. No character is a wildcard.
+    A missing path gives nothing, and a failed listing raises. Folders are included if the file
+    system has real ones. No character is a wildcard.
     """
     system.invalidate_cache()
     if is_concurrent(system):  # An object store lists all the keys under a prefix at once.
@@ -37,7 +38,7 @@ def entries_under(system: AbstractFileSystem, root: str) -> dict[str, Info]:
 
 
 def files_under(system: AbstractFileSystem, root: str) -> dict[str, Info]:
-    """Return the files at or beneath a path, by their own paths."""
+    """Return fsspec's details of each file, but no folder, at or beneath ``root``, by full path."""
     found = entries_under(system, root)
     return {path: info for path, info in found.items() if info["type"] != "directory"}
 
@@ -70,9 +71,9 @@ def matching(system: AbstractFileSystem, pattern: str, brackets: bool) -> list[s
 
 
 def _fits(names: list[str], pattern: list[str], whole: bool) -> bool:
-    """Return whether a path matches a glob, with both given as lists of names.
+    """Return whether a path matches a glob, where both are given as lists of their components.
 
-    If not ``whole``, return whether a path beneath it may match.
+    If not ``whole``, return instead whether a path beneath that one may match.
     """
     if not pattern or not names:
         return names == pattern if whole else bool(pattern)

@@ -34,7 +34,11 @@ class OriginGuard:
 
     @classmethod
     def of(cls, url: str, *options: Mapping[str, object]) -> Self:
-        """Make the guard for a URL, given the options of its session and of its requests."""
+        """Make an aiohttp middleware that sends the user's headers only to the server of ``url``.
+
+        It keeps credentials from following a redirect. ``options`` are those of the session and of
+        its requests, and show which headers the user set.
+        """
         from yarl import URL
 
         given = {_HEADER_OF_OPTION.get(name) for each in options for name in each}
@@ -50,7 +54,10 @@ class OriginGuard:
     async def __call__(
         self, request: "ClientRequest", send: "ClientHandlerType"
     ) -> "ClientResponse":
-        """Send a request, without the user's headers if its server is not trusted."""
+        """Send an HTTP request, first removing the user's headers if it goes to another server.
+
+        Only the server that the user named is trusted with them, and not one that it redirects to.
+        """
         if _origin(request.url) not in self.trusted:
             for name in {name.lower() for name in request.headers}.difference(self.allowed):
                 del request.headers[name]

@@ -90,7 +90,7 @@ class Range(NamedTuple):
     lead: int = 0
 
     def fetch(self) -> "Future[Reply]":
-        """Return the request for these bytes, starting it unless that has been done."""
+        """Return a future of this byte range's contents, starting a request unless it has one."""
         return self.request or self.target.fetch(self.start, self.stop)
 
 
@@ -162,9 +162,10 @@ def concurrently(function: Callable[..., T], items: Iterable[object]) -> list[T]
 
 @contextmanager
 def meanwhile(check: Callable[..., object], items: Iterable[object]) -> Iterator[None]:
-    """Call ``check`` on each item in threads while the block runs.
+    """Call ``check`` on each item in background threads while the ``with`` block runs.
 
-    The first item's error is raised afterwards, also in place of an error of the block.
+    On exit, wait for the calls, and raise the error of the first item that failed. That also
+    replaces any error of the block itself.
     """
     pool = ThreadPoolExecutor(CONCURRENCY // 2, "sidr-request")
     outcomes = pool.map(check, items)
@@ -181,7 +182,7 @@ def meanwhile(check: Callable[..., object], items: Iterable[object]) -> Iterator
 
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """Return the threads in which the process with this id makes blocking requests."""
+    """Return the cached thread pool for blocking requests of the process with this id."""
     return ThreadPoolExecutor(CONCURRENCY // 2, "sidr-request")
 
 
@@ -192,15 +193,18 @@ def _turns(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
 
 
 def in_background(function: Callable[..., T], *args: Any) -> "Future[T]":
-    """Run a blocking request in a shared thread, and return its future.
+    """Start the blocking call ``function(*args)`` in a shared thread pool, and return its future.
 
-    It must not wait for another request that was started here, or the threads could run out.
+    The call must not wait for another that was started in this way, or the threads could run out.
     """
     return _pool(os.getpid()).submit(function, *args)
 
 
 def target_at(system: AbstractFileSystem, path: str) -> Target:
-    """Return the object at a path of an fsspec file system, as a target of retried requests."""
+    """Return an object that fetches byte ranges of the file at ``path``, in the background.
+
+    Each reply includes the file's version, and transient failures are retried.
+    """
     if is_http(system):
         return Target(path, partial(_on_event_loop, _over_http, system, path))
     if is_concurrent(system) and "s3" in system.protocol:
@@ -209,7 +213,11 @@ def target_at(system: AbstractFileSystem, path: str) -> Target:
 
 
 def _from_any(system: AbstractFileSystem, path: str, span: Span | None) -> Reply:
-    """Read ``span`` of an object and then its version, by fsspec's ordinary, blocking methods."""
+    """Read the bytes ``span`` (start, stop) of a file, and then its size and version.
+
+    This uses fsspec's ordinary, blocking methods, and so suits any file system. If ``span`` is
+    None, no bytes are read.
+    """
     with nullcontext() if is_concurrent(system) else _one_at_a_time:
         data = system.cat_file(path, span[0] or None, span[1]) if span else b""
         # Asked for second, so that it shows any change that the data may have.
@@ -230,9 +238,10 @@ def current_info(system: AbstractFileSystem, path: str) -> Info:
 async def _over_http(
     system: AsyncFileSystem, path: str, span: Span | None, ranged: bool = True
 ) -> Reply:
-    """Make one HTTP request for ``span`` of an object, or for its version, and check the answer.
+    """Fetch the bytes ``span`` (start, stop) of a file over HTTP, with its size, ETag and date.
 
-    If not ``ranged``, the whole object is fetched and the span is cut out of it.
+    If ``span`` is None, only those details are wanted. Raise on an error status, or if other bytes
+    arrive. If not ``ranged``, the whole file is fetched and the span is cut out of it.
     """
     import aiohttp
 
@@ -273,7 +282,10 @@ async def _over_http(
 
 
 async def _from_s3(system: AsyncFileSystem, path: str, span: Span | None) -> Reply:
-    """Make one S3 request for ``span`` of an object, or for its version, and check the answer."""
+    """Fetch the bytes ``span`` (start, stop) of an S3 object, with its size, ETag and date.
+
+    If ``span`` is None, only those details are fetched. Raise if other bytes arrive.
+    """
     answer = await internals.ask_s3(system, path, bool(span), span and _range_header(*span))
     info = {k: answer[k] for k in ("ETag", "LastModified") if k in answer}
     if not span:
@@ -314,9 +326,10 @@ def _range_header(start: int, stop: int | None) -> str | None:
 
 
 def _ranged(data: bytes | memoryview, span: Span, header: str, info: Info) -> Reply:
-    """Return a partial answer as a Reply, after checking its Content-Range ``header``.
+    """Check the body of a partial HTTP response, and return it with the file's size and ``info``.
 
-    It is an error if the bytes are not those of ``span``, or are too few.
+    ``header`` is its Content-Range. Raise if the bytes are not those of ``span`` (start, stop), or
+    are too few.
     """
     if not (found := re.fullmatch(r"bytes (?:(\d+)-\d+|\*)/(\d+)", header.strip())):
         raise OSError("the server does not say which bytes it sent, so it cannot be read in parts")
@@ -329,7 +342,7 @@ def _ranged(data: bytes | memoryview, span: Span, header: str, info: Info) -> Re
 
 
 async def _whole(content: "StreamReader") -> bytes:
-    """Read the whole body from a server that ignored the range. Raise if it is too large."""
+    """Read the whole body from a server that ignored the Range header. Raise if it is too large."""
     data = bytearray()
     async for part in content.iter_any():
         data += part

@@ -44,7 +44,7 @@ def _parts(url: re.Match[str]) -> UrlParts:
 
 
 def parts_of(path: str) -> list[UrlParts]:
-    """Split each URL in a path or an fsspec chain into its secret and public parts."""
+    """Split each URL in a path or fsspec chain into its login, address and query string."""
     return [_parts(url) for url in _URL.finditer(path)]
 
 
@@ -71,7 +71,10 @@ def redacted(message: str, path: str, options: Mapping[str, object]) -> str:
 
 
 def _option_secrets(options: Mapping[str, object], all_secret: bool = False) -> Iterator[str]:
-    """Yield the texts in storage options that lie under a name such as "token" or "headers"."""
+    """Yield the secret strings in storage options: those under a name such as "token" or "headers".
+
+    Nested options are searched too. With ``all_secret``, every string counts as secret.
+    """
     for name, value in options.items():
         is_secret = all_secret or bool(_SECRET_OPTION.search(str(name)))
         if isinstance(value, Mapping):

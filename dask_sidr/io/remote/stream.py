@@ -27,9 +27,10 @@ _lock = threading.Lock()
 
 
 def remember(name: tuple, number: int, block: bytes | memoryview) -> None:
-    """Keep block ``number`` of a remote file in this process's cache, which drops the oldest.
+    """Put the bytes of block ``number`` of a remote file in this process's cache.
 
-    ``name`` must stand for one version of the file.
+    Files are cached in blocks of a fixed size, and the oldest blocks are dropped. ``name`` is the
+    cache key, and must stand for one version of the file.
     """
     with _lock:
         _cache[name, number] = block
@@ -48,9 +49,10 @@ class RemoteStream(io.RawIOBase):
     def __init__(
         self, target: Target, name: tuple, size: int, check: Callable[[Info], None]
     ) -> None:
-        """Read ``size`` bytes from ``target``, and cache its blocks under ``name``.
+        """Make a seekable stream over the remote file ``target``, which is ``size`` bytes long.
 
-        ``check`` is given each reply's version, and raises if that is not the expected one.
+        Fetched bytes are cached under the key ``name``. ``check`` is given the version in each
+        reply, and raises if that is not the expected one.
         """
         self.target, self._name, self.size, self._check = target, name, size, check
         self.failure: Exception | None = None
@@ -90,7 +92,10 @@ class RemoteStream(io.RawIOBase):
         return out.size
 
     def _read(self, start: int, stop: int) -> bytes | memoryview:
-        """Return the bytes ``[start:stop]``, from the read-ahead, cached blocks or a request."""
+        """Return bytes ``start:stop`` of the remote file, fetching them unless they are cached.
+
+        Within ``without_waiting``, missing bytes are noted instead, and BlockingIOError is raised.
+        """
         if reply := ahead.announced(Range(self.target, start, stop)):
             return self._checked(reply)
         if stop - start > _MOST_CACHED_READ_BYTES and self._missed is None:
@@ -107,20 +112,23 @@ class RemoteStream(io.RawIOBase):
         return memoryview(data)[start % BLOCK_BYTES :][: stop - start]
 
     def _has(self, number: int) -> bool:
-        """Return whether a block is at hand. One in the process's cache is kept for this stream."""
+        """Return whether the file's block of bytes with this index is cached, and needs no request.
+
+        A block found in the process's cache is also kept in this stream's own.
+        """
         if number not in self._blocks and (block := _cache.get((self._name, number))):
             self._blocks[number] = block
         return number in self._blocks
 
     def _checked(self, reply: Reply) -> bytes | memoryview:
-        """Return a reply's bytes. Raise if they are of another version of the file."""
+        """Return the bytes of a server's reply. Raise if the file has changed since opening."""
         self._check(reply.info)
         return reply.data
 
     def prefetch(self, numbers: Iterable[int]) -> None:
-        """Fetch those of the numbered blocks that are not at hand, concurrently, and cache them.
+        """Fetch and cache the file's fixed-size blocks with these indexes, unless they are cached.
 
-        Consecutive blocks share a request.
+        The requests run concurrently, and this waits for them. Consecutive blocks share a request.
         """
         lacking = sorted(number for number in numbers if not self._has(number))
         groups = itertools.groupby(enumerate(lacking), lambda pair: pair[1] - pair[0])
@@ -133,19 +141,20 @@ class RemoteStream(io.RawIOBase):
                 remember(self._name, number, self._blocks[number])
 
     def held(self) -> list[int]:
-        """Return the numbers of the blocks that this stream has at hand."""
+        """Return the indexes of the remote file's fixed-size blocks that this stream has cached."""
         return list(self._blocks)
 
     def whole(self) -> bytes | None:
-        """Return the whole file if all its blocks are at hand, or else None."""
+        """Return the remote file's whole contents if they are all cached, or else None."""
         numbers = range(-(-self.size // BLOCK_BYTES))
         return b"".join(self._blocks[n] for n in numbers) if all(map(self._has, numbers)) else None
 
     def without_waiting(self, parse: Callable[[], T]) -> T:
-        """Return the result of ``parse``, never letting its reads wait for the network.
+        """Call ``parse``, which reads this stream, so that it does not wait for the network.
 
-        This is for a function that holds a lock. It is stopped at a block that is not at hand, and
-        run again once the blocks that it missed have been fetched.
+        This is for a function that holds a lock. A read of bytes that are not cached raises, and
+        ``parse`` is run again once they have been fetched. After many such rounds, its reads are
+        allowed to wait. Return its result.
         """
         for _ in range(_MOST_ROUNDS):
             self._missed = missed = set[int]()

@@ -36,7 +36,7 @@ _DATA_SUFFIXES = (
 
 
 class Known(NamedTuple):
-    """What is known about a Dask array whose steps could not be traced."""
+    """What is known about a Dask array whose steps could not be recovered from its graph."""
 
     # A hash of its values, if they all lie in its graph. The other fields are then empty.
     values: str | None
@@ -47,9 +47,11 @@ class Known(NamedTuple):
 
 
 def known_about(array: DaskChunks, graph: HighLevelGraph) -> Known:
-    """Return a hash of a Dask array's values if ``graph`` holds them, or else what it is made from.
+    """Return a hash of a Dask array's values if ``graph`` holds them, or else the array's inputs.
 
-    The search goes no deeper than a query's result or a stored array.
+    The inputs are the query results and stored arrays that it is computed from, and the files that
+    other libraries opened for it. The search goes no deeper than a query's result or a stored
+    array.
     """
     if (values := _values_in_graph(array, graph)) is not None:
         return Known(fingerprint(values), [], [])
@@ -91,7 +93,10 @@ class Contents(cloudpickle.Pickler):
     """The stored arrays, open files and paths that some objects refer to."""
 
     def __init__(self, objects: Iterable[object]) -> None:
-        """Pickle ``objects`` to nowhere, and note the sources and files that are met in them."""
+        """Find the stored arrays, open files and data paths that ``objects`` refer to.
+
+        They are noted in attributes while the objects are pickled. The pickle is thrown away.
+        """
         super().__init__(SimpleNamespace(write=lambda data: None))
         # Arrays that are read in place, and files and stores that another library has opened.
         self.sources: list[Source] = []
@@ -114,7 +119,7 @@ class Contents(cloudpickle.Pickler):
                 self.mentioned.add(os.path.abspath(text))
 
     def reducer_override(self, value: object) -> object:
-        """Note the source or files behind ``value``, and tell pickle whether to look inside it.
+        """Note any stored array or file behind ``value``, and tell pickle whether to look inside.
 
         Pickle calls this once for each object that is not of a built-in type. An object with
         nothing more to find is pickled as an empty tuple.

@@ -68,10 +68,10 @@ class Derivation:
 
     @cached_property
     def token(self) -> str:
-        """Return a hash of the query, for Dask's names.
+        """Return a hash of the query's input, groups and operator, to name its result in Dask.
 
         A user's function can give other values whenever it is called, since it may read a global or
-        a file. So each query of one has a token of its own.
+        a file. So a query that calls one gets a random hash.
         """
         options = dict(self.operator or {})
         for name in options.keys() & USERS_OPTIONS:
@@ -79,25 +79,27 @@ class Derivation:
         return tokenize([tree.token for tree in self.trees], self.rules, self.drop, options)
 
     def input_labels(self) -> list[tuple[str, pd.Index]]:
-        """Return each queried dimension that is kept, with the stored input's labels along it.
+        """Return the name and the input's index of each grouped dimension that the result keeps.
 
-        In a chain of queries, only those that read no other query's result have such labels.
+        In a chain of queries, the indexes come from the first ones, which read no other query's
+        result.
         """
         below = [pair for each in self.behind.values() for pair in each.input_labels()]
         return below or list(self.labels.items())
 
 
 def note_parting(flat: da.Array, reshaped: da.Array, axis: int, lengths: tuple[int, ...]) -> None:
-    """Record in the graph of ``reshaped`` that it is ``flat`` with one axis unflattened.
+    """Record in the graph of ``reshaped`` that it is ``flat`` with ``axis`` split into ``lengths``.
 
-    Dask's ``reshape`` otherwise counts as an unknown step, as it does in users' stores.
+    This lets a checkpoint follow the result back to its inputs. Dask's ``reshape`` otherwise counts
+    as an unknown step, as it does in users' existing stores.
     """
     source = DaskChunks.of(flat.name, flat.dtype, flat.chunks, None)
     vars(reshaped.dask.layers[reshaped.name])["parting"] = View.of(source), (axis, lengths)
 
 
 def derivations_behind(tree: Node, graph: HighLevelGraph) -> dict[str, Derivation]:
-    """Return, by name, how each Dask array that an expression tree reads was computed.
+    """Return, by Dask name, how each Dask array that the expression ``tree`` reads was computed.
 
     An array whose steps cannot be recovered from ``graph`` is left out.
     """
@@ -107,9 +109,10 @@ def derivations_behind(tree: Node, graph: HighLevelGraph) -> dict[str, Derivatio
 
 
 def _derivation(graph: HighLevelGraph, array: DaskChunks) -> Derivation | None:
-    """Return how a Dask array was computed, or None if ``graph`` does not show that.
+    """Return the record of how a Dask array was computed, or None if ``graph`` does not show that.
 
-    It does for a query's result, a noted reshape, and steps that tracing recognises.
+    The graph shows it for a query's result, for a reshape that `note_parting` recorded, and for
+    Dask steps that dask_sidr recognises, such as slicing and arithmetic.
     """
     layer = getattr(graph, "layers", {}).get(array.token)
     if found := getattr(layer, "derivation", None):

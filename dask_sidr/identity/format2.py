@@ -19,15 +19,18 @@ _NEWER_ATTRIBUTES = ("cycle_calendar", "cycle_leap", "stamp_position")
 
 
 def by_name(dask_name: str) -> dict[str, object]:
-    """Return what format 2 hashed for a Dask array that holds its values in its graph."""
+    """Return the data that the old checkpoint format 2 hashed for an in-memory Dask array.
+
+    The array is identified by its Dask name alone.
+    """
     return {"dask": dask_name, "files": [], "code": []}
 
 
 def filter_fingerprint(hits: Mapping[str, Derivation], coordinates: xr.Dataset) -> str:
-    """Return the fingerprint that format 2 gave a filter's store.
+    """Return the hash by which the old checkpoint format 2 identified a filter's Zarr output.
 
-    ``hits`` has the derivation of the filter by its variable's name, and ``coordinates`` are those
-    of its input.
+    ``hits`` maps the variable's name to the record of how the filter computes it. ``coordinates``
+    are those of the filter's input.
     """
     variables = {
         name: {
@@ -43,12 +46,18 @@ def filter_fingerprint(hits: Mapping[str, Derivation], coordinates: xr.Dataset) 
 
 
 def _described(part: object) -> object:
-    """Return a derivation's input, groups and operator as plain data, or anything else as it is."""
+    """Return a query's input, groups and operator as the data that checkpoint format 2 hashed.
+
+    ``part`` is the query's `Derivation`. Anything else is returned unchanged.
+    """
     if not isinstance(part, Derivation):
         return part
 
     def of_source(source: AnySource) -> object:
-        """Describe a stored or loaded array, or a Dask array by its derivation or its name."""
+        """Return plain data that identifies one input array of a query, for hashing.
+
+        A Dask array is described by how it was computed or, if that is unknown, by its name.
+        """
         if isinstance(source, DaskChunks):
             return _described(part.behind.get(source.token) or by_name(source.token))
         return source.description()

@@ -10,10 +10,11 @@ from dask_sidr.io.trees import Tree, variables_of
 
 
 def input_paths(result: Tree, guess: bool) -> set[str]:
-    """Return what a lazy result reads, as absolute paths and as URLs without secrets.
+    """Return the files and stores that a lazy result reads, as absolute paths or URLs.
 
-    With ``guess``, add the paths that a task is merely given as text. Such a task may as well be
-    watching the output, so they count only against an output that would destroy them.
+    URLs have no secrets. With ``guess``, add the paths of data files that a task is merely given as
+    text. Such a task may as well be watching the output, so they count only against an output that
+    would destroy them.
     """
     layers: dict = {}
     others = []
@@ -30,7 +31,7 @@ def input_paths(result: Tree, guess: bool) -> set[str]:
 
 
 def _with_stores(path: str) -> Iterator[str]:
-    """Yield a path, and then the Zarr groups that it is a member of."""
+    """Yield a path, and then each parent folder for as long as those are Zarr groups or stores."""
     yield path
     while path != (path := os.path.dirname(path)) and _is_zarr(path):
         yield path

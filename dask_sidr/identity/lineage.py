@@ -54,15 +54,18 @@ _MOST_LISTED_CELLS = 10**6
 
 
 class Lineage:
-    """The digests of an output's lazy variables, and what tells their query from another.
+    """Hashes what an output's lazy variables depend on: the query and the versions of its inputs.
 
     With ``as_format2``, values that lie in a Dask graph count by their Dask name, as they did in
-    checkpoint format 2, and every absent chunk is hashed. Otherwise they count by their values,
-    and a box that lacks many chunks is hashed by those that exist.
+    checkpoint format 2, and every absent chunk is hashed. Otherwise they count by their values, and
+    a box that lacks many chunks is hashed by those that exist.
     """
 
     def __init__(self, arrays: Mapping[str, da.Array], as_format2: bool = False) -> None:
-        """Find how each of the lazy ``arrays`` was derived. Digests are computed on demand."""
+        """Recover from their graphs how the ``arrays`` are computed, to hash their inputs later.
+
+        With ``as_format2``, the hashes are made as the old checkpoint format 2 made them.
+        """
         self._arrays, self._as_format2 = arrays, as_format2
         self._graph = HighLevelGraph.merge(*(array.dask for array in arrays.values()))
         self._derivations = {name: Derivation.of(arrays[name]) for name in sorted(arrays)}
@@ -78,12 +81,18 @@ class Lineage:
         return cast(T, self._cache[key])
 
     def _known(self, array: DaskChunks) -> Known:
-        """Return the values or the inputs of a Dask array that has no derivation."""
+        """Return a hash of the values, or else the inputs, of a Dask array with unknown steps.
+
+        The answer is cached.
+        """
         return self._once(("known", array.token), lambda: known_about(array, self._graph))
 
     @cached_property
     def unknown(self) -> list[str]:
-        """Describe in words each part of the query that may have changed without any sign of it."""
+        """Return a phrase for each part of the query that could change without changing its hash.
+
+        Those are users' functions, unrecognised Dask steps, and inputs without a version.
+        """
         self.digest()  # It meets every part, and looks up the versions of the stored ones.
         stored = (key for key in self._cache if isinstance(key, StoredSource))
         names = filter(None, (source.unversioned() for source in stored))
@@ -91,24 +100,30 @@ class Lineage:
         return sorted(self._placeholders | unversioned)
 
     def as_format2(self) -> "Lineage":
-        """Return the lineage whose digests can be compared with those of checkpoint format 2."""
+        """Return a copy that hashes the query and its inputs as the old checkpoint format 2 did."""
         return Lineage(self._arrays, as_format2=True)
 
     def format2_fingerprint(self, coordinates: xr.Dataset) -> str:
-        """Return the fingerprint that checkpoint format 2 gave a filter with these coordinates."""
+        """Return the hash by which the old checkpoint format 2 identified this filter query.
+
+        ``coordinates`` are those of the filter's input.
+        """
         return format2.filter_fingerprint(self._derivations, coordinates)
 
     def operator_of(self, name: str) -> str | None:
-        """Return the name of the operator that made a variable, or None if a later step did."""
+        """Return the name of the operator, such as "mean", whose result is the variable ``name``.
+
+        Return None if the variable's last step is not an operator on groups.
+        """
         made = self._derivations[name].behind.get(self._arrays[name].name)
         return str(made.operator["name"]) if made and made.operator and any(made.rules) else None
 
     def input_labels(self) -> list[tuple[str, pd.Index]]:
-        """Return each queried dimension that is kept, with the stored input's labels along it."""
+        """Return the name and the input's index of each grouped dimension that the output keeps."""
         return [pair for each in self._derivations.values() for pair in each.input_labels()]
 
     def digest(self) -> str:
-        """Return one hash of all that the values of all the variables depend on."""
+        """Return one hash of the query and the input versions behind all the output's variables."""
         return fingerprint([[name, self._of_box(name, {})] for name in self._derivations])
 
     @cached_property
@@ -134,13 +149,17 @@ class Lineage:
         return Outline(fingerprint(steps), selections, sorted(names))
 
     def _steps(self, each: Derivation, views: list[View]) -> object:
-        """Return the operators, rules and expressions of a derivation as plain data.
+        """Return the operators, groupings and expressions that compute an array, as data to hash.
 
-        The selections from stored arrays that it reads are appended to ``views``.
+        ``each`` records how the array is computed. The selections from stored arrays that it reads
+        are left out, and appended to ``views``.
         """
 
         def of(node: Node) -> object:
-            """Return the steps of one expression tree as plain data, without its selections."""
+            """Return the operations of one expression as data to hash, without its selections.
+
+            Its selections from stored arrays are appended to the enclosing call's ``views``.
+            """
             match node:
                 case Cellwise():
                     return [list(map(self._of_step, node.steps)), *map(of, node.parts)]
@@ -169,11 +188,10 @@ class Lineage:
     def digests(
         self, name: str, chunks: Sequence[Sequence[int]], like: Sequence[AxisDigests] = ()
     ) -> list[AxisDigests]:
-        """Return, for each axis of the variable ``name``, hashes of what slices of it depend on.
+        """Return, for each axis of a variable, a hash of what each slice along it depends on.
 
-        A slice is some consecutive blocks, and ``chunks`` has the lengths of the blocks. With
-        ``like``, each slice has as many blocks as in those earlier hashes, so that the two can be
-        compared.
+        A slice is some consecutive chunks, whose lengths are in ``chunks``. With ``like``, each
+        slice has as many chunks as in those earlier hashes, so that the two can be compared.
         """
         found = []
         for a, lengths in enumerate(chunks or [[1]]):
@@ -189,7 +207,7 @@ class Lineage:
         return found
 
     def _of_box(self, name: str, spans: Mapping[int, range]) -> str:
-        """Return a hash of all that a box of the variable ``name`` depends on.
+        """Return a hash of the operations and input versions behind a box of the variable ``name``.
 
         ``spans`` has the box's range along some axes, by their numbers. Other axes are whole.
         """
@@ -197,14 +215,17 @@ class Lineage:
         index = [spans.get(a, range(length)) for a, length in enumerate(array.shape)]
 
         def digest() -> str:
-            """Hash the box's dtype and shape, and all that its cells depend on."""
+            """Return a hash of the dtype, shape, operations and inputs of one box of a result."""
             parts = self._of(self._derivations[name], index) if array.size else None
             return fingerprint(array.dtype.str, list(map(len, index)), parts)[:16]
 
         return self._once((name, *index), digest)
 
     def _of(self, each: Derivation, index: Sequence[Positions]) -> object:
-        """Return plain data for all that the cells at ``index`` of a derived array depend on."""
+        """Return the operations and input versions behind some cells of an array, as data to hash.
+
+        ``each`` records how the array is computed, and ``index`` has the positions along each axis.
+        """
         if each.parted:
             a, lengths = each.parted
             end = a + len(lengths)
@@ -224,7 +245,11 @@ class Lineage:
         return [self._of_operator(each.operator), groups, added, inputs]
 
     def _cells(self, rule: Axis | None, outputs: Positions) -> tuple[Positions, str | None]:
-        """Return the cells behind some outputs of an axis, and a digest of how they are grouped."""
+        """Return the input positions behind some output positions, and a hash of their grouping.
+
+        ``rule`` divides the axis into groups. If it is None, the axis is not grouped, and the
+        result is ``outputs`` and None.
+        """
         if rule is None:
             return outputs, None
         listed = outputs if isinstance(outputs, range) else outputs.tobytes()
@@ -232,9 +257,9 @@ class Lineage:
         return self._once((rule, listed), lambda: find(rule, as_array(outputs)))
 
     def _of_tree(self, node: Node, each: Derivation) -> object:
-        """Return plain data for all that the cells of an expression tree depend on, for hashing.
+        """Return the operations and input versions behind an expression, as data to hash.
 
-        ``each`` is the derivation that the tree belongs to.
+        ``each`` is the record of the computation that the expression ``node`` is a part of.
         """
         match node:
             case View():
@@ -256,10 +281,10 @@ class Lineage:
         return [own, *(self._of_tree(part, each) for part in node.parts)]
 
     def _of_view(self, view: View, each: Derivation) -> object:
-        """Return plain data that identifies the cells which a view selects from its source.
+        """Return data to hash that identifies the cells which ``view`` selects from an input array.
 
         That is their files' versions, their values, or how they were computed. ``each`` is the
-        derivation that the view belongs to.
+        record of the computation that the selection is a part of.
         """
         source, positions = view.source, view.positions
         index = list(map(as_indexer, positions))
@@ -282,7 +307,11 @@ class Lineage:
             return self._once((source, fingerprint(described)), lambda: fingerprint(read(index)))
 
     def _of_dask_array(self, array: DaskChunks) -> str:
-        """Return a hash of a Dask array's values or else of all that is known behind it."""
+        """Return a hash for a Dask array with unknown steps: of its values, or else of its inputs.
+
+        Values are used if they lie in its graph. Otherwise the array is noted as a part of the
+        query that cannot be checked. Checkpoint format 2 hashes only the array's name.
+        """
         if not self._as_format2 and (values := self._known(array).values):
             return values
         self._placeholders.add(f"the Dask step {key_split(array.token)!r}")
@@ -299,12 +328,15 @@ class Lineage:
         return fingerprint({**options, **{key: self._function(options[key]) for key in functions}})
 
     def _of_step(self, step: Step) -> object:
-        """Return a cell-wise step as plain data, with a placeholder for an unknown function."""
+        """Return an elementwise operation as data to hash, with "unknown" for a user's function."""
         unknown = {} if step.is_known else {"function": self._function(step.function)}
         return step.description() | unknown
 
     def _function(self, function: object) -> str:
-        """Note a user's function among the unknown parts, and return the placeholder for it."""
+        """Note that the query calls a user's function, and return "unknown" to hash in its place.
+
+        What such a function does cannot be compared between runs.
+        """
         self._placeholders.add(f"the function {funcname(function)!r}")
         return "unknown"
 
@@ -328,9 +360,10 @@ def _grouped(rule: Axis, outputs: np.ndarray) -> tuple[Positions, str]:
 
 
 def _gathered(rule: Axis, places: np.ndarray) -> tuple[Positions, str]:
-    """Return the input positions behind some ``places`` of a result, and a hash of their grouping.
+    """Return the input positions behind the result positions ``places``, and a hash of the groups.
 
-    This is for an axis on which each whole group gives several cells, as with ``transform``.
+    This is for an axis on which ``rule`` makes several result cells from each whole group, as with
+    ``transform``.
     """
     assert isinstance(rule, Gathered)
     outputs = np.unique(rule.makers(places))

@@ -28,9 +28,9 @@ _UNSHUFFLE = {2: loops.unshuffle_2, 4: loops.unshuffle_4, 8: loops.unshuffle_8}
 def decode_chunk(
     codecs: Sequence[Codec], data: np.ndarray, out: np.ndarray, spare: Buffers
 ) -> None:
-    """Decode the bytes ``data`` into ``out`` by applying ``codecs`` in order.
+    """Decode the stored bytes ``data`` into ``out`` by applying ``codecs`` in order.
 
-    Only the first may change the length. ``spare`` holds the bytes between two codecs.
+    Only the first may change the length. ``spare`` lends the scratch memory between two codecs.
     """
     for step, codec in enumerate(codecs[:-1]):
         staged = spare.bytes(f"stage {step % 2}", out.size)
@@ -99,7 +99,10 @@ def checked_bytes(data: np.ndarray) -> np.ndarray | None:
 
 
 def _verified(codec: Codec, data: np.ndarray, out: np.ndarray) -> None:
-    """Decode bytes that end with their CRC32C into ``out``. Raise if they do not match it."""
+    """Check and strip the CRC32C at the end of ``data``, and decode the rest into ``out``.
+
+    Raise if the checksum does not match.
+    """
     if (body := checked_bytes(data)) is None:
         raise ValueError("it does not match its checksum")
     codec(body, out)
@@ -114,10 +117,10 @@ _DECOMPRESSORS: dict[str, Codec] = {
 
 
 def decoders(chain: Chain, dtype: np.dtype) -> tuple[Codec, ...] | None:
-    """Return the functions that undo a chain of codecs, or None if we have none for it.
+    """Return the functions that decode a chunk written with these Zarr codecs, in decoding order.
 
-    We have them for one compressor at most, perhaps after a shuffle of values of this ``dtype``,
-    and perhaps before a checksum.
+    Return None if the chain is not supported. It may have one compressor at most, perhaps after a
+    shuffle of values of this ``dtype``, and perhaps before a checksum.
     """
     if len(chain) > 1 and chain[-1] == {"name": "crc32c"}:
         undo = decoders(chain[:-1], dtype)
@@ -130,7 +133,7 @@ def decoders(chain: Chain, dtype: np.dtype) -> tuple[Codec, ...] | None:
 
 
 def names_in(chain: Chain) -> list[str]:
-    """Return the names of a chain's codecs, without the prefix of those from numcodecs."""
+    """Return the names in a list of Zarr codec entries, without any ``numcodecs.`` prefix."""
     return [codec["name"].removeprefix("numcodecs.") for codec in chain]
 
 

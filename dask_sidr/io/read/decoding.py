@@ -24,7 +24,7 @@ _BLOCK_CELLS = 1 << 15
 
 
 def coding_of(attrs: Attrs) -> Attrs:
-    """Return those of a variable's attributes that decide what its stored values mean."""
+    """Return the attributes that CF decoding uses, such as scale, fill value and units."""
     return {name: attrs[name] for name in CODING if name in attrs}
 
 
@@ -60,7 +60,10 @@ class Unpacking:
         return self.stored == self.dtype
 
     def __call__(self, raw: np.ndarray, out: np.ndarray) -> None:
-        """Decode ``raw`` into ``out``. Both are C-contiguous, and are one array if ``in_place``."""
+        """Decode stored numbers ``raw`` into ``out``: mask fill values, scale and add the offset.
+
+        Both arrays are C-contiguous. If ``in_place``, they are the same memory.
+        """
         raw, out = raw.reshape(-1).view(self.stored), out.reshape(-1)
         only_masks = self.in_place and self.scale is None and self.offset is None
         if only_masks and (self.dtype == np.float32 or not self.fills):
@@ -80,7 +83,7 @@ class Unpacking:
         return np.array([scale, offset, self.fills[0] if self.fills else np.nan], self.dtype)
 
     def _unpack(self, raw: np.ndarray, out: np.ndarray) -> None:
-        """Cast, mask, scale and shift a block of values with NumPy."""
+        """Decode ``raw`` into ``out`` with NumPy: cast, mask fill values, scale and offset."""
         if not self.in_place:
             out[...] = raw
         for fill in self.fills:
@@ -106,7 +109,10 @@ class LibraryDecoding:
         return {"dtype": self.dtype.name, "attrs": self.attrs}
 
     def __call__(self, raw: np.ndarray, out: np.ndarray) -> None:
-        """Decode ``raw`` into ``out``. An extra last axis of ``raw`` holds characters."""
+        """Decode stored dates, durations, text or booleans from ``raw`` into ``out``, with xarray.
+
+        If ``raw`` has an extra last axis, that holds the characters of strings.
+        """
         variable = xr.Variable([f"axis_{n}" for n in range(raw.ndim)], raw, dict(self.attrs))
         out[...] = decode_cf_variable(
             "values", variable, decode_times=self.decode_times, stack_char_dim=raw.ndim > out.ndim
@@ -151,7 +157,10 @@ def _unpacking(stored: np.dtype, packing: Attrs) -> Unpacking:
 
 
 def _listed(packing: Attrs, name: str) -> list[Number]:
-    """Return the fill values in an attribute, except text and NaN, which equal no number."""
+    """Return the fill values in the attribute ``name`` of ``packing``, as a list of numbers.
+
+    Text and NaN are left out, since they equal no number.
+    """
     values = np.ravel(packing.get(name, []))
     return list(values[~np.isnan(values)]) if values.dtype.kind in "iuf" else []
 

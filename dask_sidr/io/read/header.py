@@ -46,7 +46,10 @@ class Entry:
 
     @classmethod
     def like(cls, variable: xr.Variable, layout: Layout) -> Self:
-        """Return an entry with the dimensions, attributes and encoding of an xarray Variable."""
+        """Describe a file's variable, with the dims, attrs and encoding of an xarray Variable.
+
+        ``layout`` says where its values are stored.
+        """
         encoding = {**variable.encoding, "source": layout.file.name}
         return cls(tuple(map(str, variable.dims)), dict(variable.attrs), encoding, layout)
 
@@ -57,7 +60,7 @@ class Entry:
 
     @cached_property
     def coding(self) -> tuple:
-        """Return a key that is equal for variables that decode alike.
+        """Return a key of the dtype and CF attributes, equal for variables that decode alike.
 
         It is cached, so use it only once the attributes are final.
         """
@@ -69,7 +72,7 @@ class Entry:
         return "since" in str(self.attrs.get("units"))
 
     def load(self) -> np.ndarray:
-        """Return the variable's stored values, reading them unless they were read on opening."""
+        """Return the variable's undecoded values, reading them unless they were read on opening."""
         if self.values is not None:
             return self.values
         return self.layout.read(whole_box(self.layout.shape))
@@ -110,7 +113,10 @@ class Header:
         return arrays - self.coordinates - bounds
 
     def is_column(self, name: str) -> bool:
-        """Return whether a variable has one value or text for each row of a numeric variable."""
+        """Return whether a variable is 1-D, along a dimension that another, non-text variable has.
+
+        A 2-D array of characters counts as 1-D strings.
+        """
         entry = self.entries[name]
         rows = entry.dims[: -1 if entry.layout.dtype == "S1" and len(entry.dims) == 2 else None]
         others = (other for key, other in self.entries.items() if key != name)

@@ -62,53 +62,67 @@ class Layout(ABC):
 
     @property
     def decode_bytes(self) -> int:
-        """Return the scratch memory of a read: a chunk as stored, half decoded, and decoded."""
+        """Return the bytes of scratch memory that reading this variable needs.
+
+        For a chunked variable that is three chunks: as stored, half decoded, and decoded.
+        """
         if self.chunk_shape is None:
             return min(_PIECE_BYTES, math.prod(self.shape) * self.dtype.itemsize)
         return 3 * math.prod(self.chunk_shape) * self.dtype.itemsize
 
     def version(self, thorough: bool) -> tuple:
-        """Return a value that changes when the stored values do, which checkpoints hash.
+        """Return a value that changes when the variable's stored values do. Checkpoints hash it.
 
-        If ``thorough``, a store of many files may be listed for it, which can be slow.
+        By default it is the file's version. If ``thorough``, a store of many files may be listed
+        for it, which can be slow.
         """
         return self.file.stamp
 
     def name_version(self, thorough: bool) -> tuple | None:
-        """Return the version to hash into Dask's names, or None if a change could escape it."""
+        """Return the stored variable's version for Dask's task names, or None if it is unreliable.
+
+        None means that the values could change without a new version. If ``thorough``, a store of
+        many files may be listed, which can be slow.
+        """
         return self.version(thorough) if self.has_version else None
 
     def contents(self, positions: Sequence[Positions] | None) -> str | None:
-        """Return a hash of the versions of the variable's chunks, if ``version`` omits those.
+        """Return a hash of the versions of the variable's stored chunks, or by default None.
 
-        It covers at least the chunks at ``positions``, or all of them, and may take long to find.
+        None means that ``version`` already covers them. The hash covers at least the chunks that
+        hold the ``positions`` along each axis, or all if those are None, and may take long to find.
         Later reads refuse any other version of these chunks.
         """
         return None
 
     def object_versions(self, identity: list) -> ObjectVersions | None:
-        """Return the version of each chunk or shard, or None if they cannot change one by one.
+        """Return a lookup of the version of each stored chunk or shard of the variable.
 
-        ``identity`` is plain data that tells this variable from any other.
+        Return None, as by default, if they cannot change one by one. ``identity`` is plain data
+        that tells this variable from any other.
         """
         return None
 
     def pin(self, positions: Sequence[Positions]) -> None:  # noqa: B027
-        """Record the versions of the chunks at these positions, so that reads refuse others.
+        """Record the versions of the chunks that hold these positions, so that reads refuse others.
 
         This does nothing for a single file, whose version is recorded when it is opened.
         """
 
     def cropped(self, positions: Sequence[Positions]) -> Self:
-        """Return the layout to send to a task that reads only these positions of each axis.
+        """Return this description of a stored variable, cut down for a task that reads only a part.
 
-        A layout that records its chunks' versions may leave out those of the other chunks.
+        ``positions`` are what the task reads along each axis. A format that records its chunks'
+        versions may leave out those of the other chunks. By default nothing changes.
         """
         return self
 
     @property
     def has_version(self) -> bool:
-        """Return whether every file that is read has a version, which shows a rewrite."""
+        """Return whether all the variable's files have a version, such as an mtime or an ETag.
+
+        Without one, a rewrite of the file cannot be noticed.
+        """
         return self.file.has_version
 
     @property
@@ -118,16 +132,23 @@ class Layout(ABC):
 
     @property
     def fetched(self) -> bool:
-        """Return whether the values are read by requests, which are best made ahead of time."""
+        """Return whether the variable is read by network requests, which are best made early."""
         return self.file.remote
 
     def ranges(self, boxes: Sequence[Box]) -> list[Range]:
-        """Return the byte ranges that reading these boxes in turn needs, as far as is known."""
+        """Return the remote byte ranges to prefetch for reading these boxes of cells in turn.
+
+        Ranges that are not known in advance are left out, so by default the list is empty.
+        """
         return []
 
     @abstractmethod
     def open(self, buffers: Buffers) -> AbstractContextManager[Fill]:
-        """Return a context that yields a function to read boxes with, on one thread."""
+        """Return a context manager that opens the variable's file and yields ``fill(box, out)``.
+
+        That function reads a box of undecoded values into ``out``, and is for one thread.
+        ``buffers`` lends it scratch memory.
+        """
 
     def read(self, box: Box) -> np.ndarray:
         """Open the file and return a box's undecoded values in a new array."""
@@ -144,46 +165,56 @@ class Layout(ABC):
 
 @dataclass(frozen=True)
 class Wrapping(Layout):
-    """A layout whose values are made from those of another, and so have its files and versions."""
+    """A variable made from another stored variable, whose files and versions it shares."""
 
     stored: Layout
 
     def __post_init__(self) -> None:
-        """Take the chunk shape of the wrapped layout."""
+        """Copy the chunk shape from the stored variable that this one's values are made from."""
         object.__setattr__(self, "chunk_shape", self.stored.chunk_shape)
 
     @contextmanager
     def open(self, buffers: Buffers) -> Iterator[Fill]:
-        """Open the wrapped layout, and yield a function that reads boxes of this one."""
+        """Open the underlying stored variable, and yield ``fill(box, out)`` to read this one."""
         with self.stored.open(buffers) as fill_stored:
             yield partial(self.fill, fill_stored)
 
     @abstractmethod
     def fill(self, fill_stored: Fill, box: Box, out: np.ndarray) -> None:
-        """Write a box's values to ``out``, reading the wrapped layout with ``fill_stored``."""
+        """Compute a box of this variable into ``out``, from the stored variable that underlies it.
+
+        ``fill_stored(box, out)`` reads that stored variable.
+        """
 
     def name_version(self, thorough: bool) -> tuple | None:
-        """Return the wrapped layout's version for Dask's names, joined with this one's own."""
+        """Return the versions of this variable and the one it is made from, for Dask's task names.
+
+        Return None if the latter has no reliable version. If ``thorough``, a store of many files
+        may be listed.
+        """
         inner = self.stored.name_version(thorough)
         return None if inner is None else (inner, self.version(False))
 
     def contents(self, positions: Sequence[Positions] | None) -> str | None:
-        """Return a hash of the versions of all the wrapped layout's chunks, if it has any."""
+        """Return a hash of the versions of all the chunks of the underlying stored variable.
+
+        Return None if its own version covers them. ``positions`` is not used.
+        """
         return self.stored.contents(None)
 
     @property
     def has_version(self) -> bool:
-        """Return whether the wrapped layout's files have versions."""
+        """Return whether the underlying variable's files have versions that show a rewrite."""
         return self.stored.has_version
 
     @property
     def files(self) -> list[File]:
-        """Return the files of the wrapped layout."""
+        """Return the files of the stored variable that this one's values are made from."""
         return self.stored.files
 
     @property
     def fetched(self) -> bool:
-        """Return whether the wrapped layout is read by requests."""
+        """Return whether the underlying stored variable is read by network requests."""
         return self.stored.fetched
 
 
@@ -196,7 +227,7 @@ class Strided(Layout):
 
     @contextmanager
     def open(self, buffers: Buffers) -> Iterator[Fill]:
-        """Open the file, and yield a function that reads boxes from it."""
+        """Open the file, and yield ``fill(box, out)``, which reads a box of uncompressed values."""
         with self.file.open() as handle:
             yield partial(self.fill, handle, buffers)
 
@@ -220,9 +251,9 @@ class Strided(Layout):
         return [Range(url, start, start + n, n) for _, start, n, _ in reads] if url else []
 
     def _reads(self, box: Box) -> Iterator[tuple[tuple, int, int, tuple[int, ...]]]:
-        """Yield each read of the file that a box needs.
+        """Yield the byte ranges of the file to read for a box of an uncompressed variable.
 
-        A read is given as the index of its cells in the box (which has a leading axis of length
+        Each is given as the index of its cells in the box (which gets a leading axis of length
         one), its offset and length in bytes, and the strides of its cells.
         """
         # A leading axis of length one spares scalars a case of their own.
@@ -256,14 +287,15 @@ class Strided(Layout):
 
 
 def chunk_walk(shape: tuple[int, ...], dtype: np.dtype, decode: Decode, buffers: Buffers) -> Fill:
-    """Return a function that reads boxes from a regular grid of chunks of this shape and dtype.
+    """Return ``fill(box, out)``, which reads a box of an array stored in chunks of this ``shape``.
 
-    ``decode`` decodes one chunk. The last chunk that was used in part is kept for the next call.
+    ``decode(index, out)`` decodes the whole chunk at a grid index. The last chunk that was used in
+    part is kept for the next call.
     """
     held: dict[tuple[int, ...], np.ndarray] = {}
 
     def fill(box: Box, out: np.ndarray) -> None:
-        """Fill ``out`` with a box, decoding whole chunks straight into it where possible."""
+        """Read a box of a chunked array into ``out``, decoding straight into it if possible."""
         for overlaps in itertools.product(*map(_overlaps, box, shape)):
             index, inside, in_out = zip(*overlaps, strict=True) if overlaps else ((), (), ())
             target = out[(*in_out, ...)]
@@ -287,7 +319,10 @@ def checked(fill: Fill, check: Callable[[Box], None]) -> Fill:
     """
 
     def fill_and_check(box: Box, out: np.ndarray) -> None:
-        """Read a box into ``out``, and raise if the check does."""
+        """Read a box of a stored array into ``out``, then run the check, even if the read failed.
+
+        The check raises if, for example, the file has changed.
+        """
         try:
             fill(box, out)
         finally:

@@ -39,7 +39,10 @@ def _unshuffling(size: int) -> Callable:
     """Return a compiled loop that undoes a byte shuffle of integers of ``size`` bytes."""
 
     def unshuffle(planes: np.ndarray, out: np.ndarray) -> None:
-        """Fill ``out`` from ``planes``, which has all the lowest bytes, then the next, etc."""
+        """Undo a byte shuffle: rebuild the integers ``out`` from the bytes ``planes``.
+
+        ``planes`` has the lowest byte of every integer, then the next byte of every one, and so on.
+        """
         n = out.size
         for i in range(n):
             cell = np.uint64(0)
@@ -60,7 +63,10 @@ def _unpacking(real: type[np.floating]) -> Callable:
     """Return a compiled loop that unpacks int16 values into floats of the type ``real``."""
 
     def unpack(raw: np.ndarray, terms: np.ndarray, out: np.ndarray) -> None:
-        """Write ``raw * scale + offset``, or NaN for the fill value. ``terms`` has those three."""
+        """Write ``raw * scale + offset`` to ``out``, or NaN where ``raw`` is the fill value.
+
+        ``terms`` holds the scale, the offset and the fill value.
+        """
         scale, offset, fill = terms[0], terms[1], terms[2]
         for i in range(raw.size):
             value = real(raw[i])

@@ -44,7 +44,11 @@ class Reader(ExitStack):
         expected: Sequence[Sequence[Index]] = (),
         ahead_bytes: int = WINDOW_BYTES,
     ) -> None:
-        """Borrow buffers and, for a remote source, announce the ``expected`` reads."""
+        """Prepare a series of reads of a stored array, with reusable buffers.
+
+        If the array is remote, start to prefetch the bytes for the ``expected`` indexes, with up to
+        ``ahead_bytes`` fetched ahead.
+        """
         super().__init__()
         self._source, self._buffers = source, self.enter_context(borrow_buffers())
         self._open_file = self.enter_context(ExitStack())
@@ -61,7 +65,7 @@ class Reader(ExitStack):
         return self.gather(ranges, self._room_for(ranges))
 
     def _room_for(self, ranges: Selection) -> np.ndarray:
-        """Return a reused, uninitialised array with the shape of a selection."""
+        """Return a reused, uninitialised array to read into, given the positions on each axis."""
         return self._buffers.array("box", tuple(map(len, ranges)), self._source.dtype)
 
     def _announce(self, reads: Iterable[tuple[Selection, np.ndarray]]) -> None:
@@ -79,9 +83,10 @@ class Reader(ExitStack):
             self._ahead.announce(partial(layouts[0].ranges, boxes), len(boxes))
 
     def gather(self, ranges: Selection, out: np.ndarray) -> np.ndarray:
-        """Read positions of each stored axis into ``out``, which has all those axes.
+        """Read and decode the cells at the positions ``ranges`` along each axis into ``out``.
 
-        Return a view of ``out`` with the axes that the source shows, in their order.
+        Both have all the axes of the variable as it is stored. Return a view of ``out`` without the
+        axes that an integer index dropped, and transposed as the array being read is.
         """
         self._announce([(ranges, out)])
         for step in self._steps(ranges, out):
@@ -93,7 +98,10 @@ class Reader(ExitStack):
     def _steps(
         self, ranges: Selection, out: np.ndarray
     ) -> Iterator[tuple[FilePart, Selection, np.ndarray]]:
-        """Cut a read into steps. Yield each one's file, positions there, and part of ``out``."""
+        """Cut a read of the positions ``ranges`` into smaller reads, each of one box of one file.
+
+        Yield each one's file, its positions in that file, and the view of ``out`` that it fills.
+        """
         for number, own, place in self._source.shares(ranges):
             part, share = self._source.parts[number], out[place]
             if all(map(_is_run, own)):
@@ -120,7 +128,10 @@ class Reader(ExitStack):
         return list(itertools.starmap(slice, itertools.pairwise(cuts.tolist())))
 
     def _fill(self, part: FilePart, ranges: Selection, out: np.ndarray) -> None:
-        """Read and decode the box around some positions of one file, and put those in ``out``."""
+        """Read and decode the cells at the positions ``ranges`` of one file into ``out``.
+
+        The whole box around the positions is read, and the wanted cells are taken from it.
+        """
         layout, decoding, box = part.layout, part.decoding, _box_around(ranges, part.layout)
         shape, direct = shape_of(box), _is_direct(part, ranges, out)
         decoded = out if direct else self._buffers.array("part", shape[: out.ndim], decoding.dtype)
@@ -139,7 +150,10 @@ class Reader(ExitStack):
             out[...] = decoded
 
     def _opened(self, layout: Layout) -> Fill:
-        """Return the function that reads a layout, closing the previous file if it is another."""
+        """Return ``fill(box, out)`` for reading a variable of a file, opening the file if needed.
+
+        Only one is kept open, so the previous one is closed first.
+        """
         if self._current is None or self._current[0] is not layout:
             self._current = None
             self._open_file.close()
@@ -148,22 +162,28 @@ class Reader(ExitStack):
 
 
 def _box_around(ranges: Selection, layout: Layout) -> Box:
-    """Return the box of a file that holds some positions, with all the characters of a text."""
+    """Return the smallest box of a file's variable that holds these positions along each axis.
+
+    A last axis that holds the characters of strings is taken whole.
+    """
     return cover(ranges) + whole_box(layout.shape[len(ranges) :])
 
 
 def _is_direct(part: FilePart, ranges: Selection, out: np.ndarray) -> bool:
-    """Return whether some positions of a file can be decoded straight into ``out``."""
+    """Return whether the cells at ``ranges`` of one file can be decoded straight into ``out``.
+
+    The positions must have no gaps, and ``out`` must be contiguous and of the decoded dtype.
+    """
     return out.flags.c_contiguous and out.dtype == part.decoding.dtype and all(map(_is_run, ranges))
 
 
 def _in_slabs(
     part: FilePart, ranges: Selection, out: np.ndarray
 ) -> Iterator[tuple[FilePart, Selection, np.ndarray]]:
-    """Halve a read of one file until the scratch arrays that it needs are small.
+    """Halve a read of one file repeatedly, until the scratch arrays that each half needs are small.
 
-    Yield the file, the positions and the part of ``out`` of each piece. A read without gaps is cut
-    only between chunks.
+    Yield the file, the positions along each axis, and the view of ``out`` for each smaller read. A
+    read without gaps is cut only between stored chunks.
     """
     is_box = all(map(_is_run, ranges))
     is_large = (out.size if is_box else math.prod(shape_of(cover(ranges)))) > SLAB_CELLS

@@ -60,7 +60,7 @@ class Source(ABC):
 
     @cached_property
     def edges(self) -> tuple[np.ndarray, ...]:
-        """Return the edges of the chunks along each axis."""
+        """Return, for each axis, the positions where the chunks start and the last one ends."""
         return tuple(np.cumsum(np.fromiter((0, *lengths), np.int64)) for lengths in self.chunks)
 
     @property
@@ -70,15 +70,20 @@ class Source(ABC):
 
     @abstractmethod
     def description(self) -> dict[str, Any]:
-        """Return plain data that tells these values from any others. Outputs record its hash."""
+        """Return plain data that identifies this array's values, for a checkpoint to hash."""
 
     @abstractmethod
     def crop(self, box: Box) -> Source:
-        """Return the part inside ``box``, counted from its corner, with only the files it needs."""
+        """Return the part of this array inside ``box``, unread and with only the files it needs.
+
+        Its positions count from the box's corner.
+        """
 
     @abstractmethod
     def reader(self, *ahead: Any) -> AbstractContextManager[Read]:
-        """Return a context that yields a read function, for a series of reads on one thread.
+        """Return a context manager that yields a function to read decoded values at an index.
 
-        The reads share file handles and buffers. For ``ahead``, see ``fetched`` above.
+        The function is for a series of reads on one thread, which share file handles and buffers.
+        For a remote array, ``ahead`` may give the indexes to come, and how many bytes of them to
+        prefetch.
         """

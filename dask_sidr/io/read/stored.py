@@ -44,7 +44,7 @@ class FilePart:
 
 
 class Join(NamedTuple):
-    """An axis along which files are joined. The ``i``-th hold ``edges[i]`` to ``edges[i + 1]``."""
+    """An axis along which files are joined. File ``i`` has ``edges[i]`` to ``edges[i + 1]``."""
 
     axis: int
     edges: tuple[int, ...]
@@ -72,9 +72,11 @@ class StoredSource(Source):
     def join(
         cls, parts: Sequence[FilePart], ndim: int, joins: Sequence[Join] = (), stacked: int = 0
     ) -> StoredSource:
-        """Return the whole variable that these parts make up when they are joined.
+        """Return one lazy array made by concatenating a variable's ``parts``, one from each file.
 
-        ``ndim`` leaves out a last stored axis that holds the characters of strings.
+        ``joins`` gives each axis of concatenation and the files' edges along it. ``stacked`` counts
+        new leading axes, which the files lack. ``ndim`` leaves out a last stored axis that holds
+        the characters of strings.
         """
         shape = ((1,) * stacked + parts[0].layout.shape)[:ndim]
         joins = tuple(joins) or (Join(0, (0, shape[0] if shape else 1)),)
@@ -93,22 +95,22 @@ class StoredSource(Source):
         return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def __dask_tokenize__(self) -> str:
-        """Return the hash by which Dask names the tasks that read this source."""
+        """Return the hash by which Dask names the tasks that read this stored array."""
         return self.token
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
-        """Return the shape of the selection."""
+        """Return the shape of this array, which is a selection from a stored variable."""
         return tuple(len(self.ranges[axis]) for axis in self.kept)
 
     @property
     def files(self) -> list[File]:
-        """Return the files and stores of all the parts."""
+        """Return all the files and stores that this array is read from."""
         return [file for part in self.parts for file in part.layout.files]
 
     @cached_property
     def fetched(self) -> bool:  # type: ignore[override]
-        """Return whether any part is read by requests."""
+        """Return whether any of this array's files is read by network requests."""
         return any(part.layout.fetched for part in self.parts)
 
     @cached_property
@@ -119,16 +121,16 @@ class StoredSource(Source):
 
     @cached_property
     def sliceable(self) -> bool:  # type: ignore[override]
-        """Return whether no part is chunked, so that any box can be read by itself."""
+        """Return whether no file stores the variable in chunks, so any box can be read alone."""
         return all(part.layout.chunk_shape is None for part in self.parts)
 
     @cached_property
     def decode_bytes(self) -> int:  # type: ignore[override]
-        """Return the most scratch memory that reading any one part needs."""
+        """Return the most bytes of scratch memory that reading one of the array's files needs."""
         return max(part.layout.decode_bytes + self._staged_bytes(part) for part in self.parts)
 
     def _staged_bytes(self, part: FilePart) -> int:
-        """Return the scratch memory for unpacking, converting and thinning one part's values."""
+        """Return the bytes of scratch memory to unpack, cast and subsample one file's values."""
         layout, decoding = part.layout, part.decoding
         cells = max(min(SLAB_CELLS, math.prod(layout.shape)), math.prod(layout.chunk_shape or ()))
         unpacked = not decoding.in_place
@@ -160,7 +162,10 @@ class StoredSource(Source):
         ] + lengths[1:]
 
     def _whole_chunk_lengths(self, axis: int) -> np.ndarray:
-        """Return the length of each stored chunk that the selection meets along a stored axis."""
+        """Return the full length of each stored chunk that this selection meets along ``axis``.
+
+        ``axis`` counts the axes of the stored variable, before any is dropped or transposed.
+        """
         edges = self.chunk_edges(axis)
         _, chunks = chunk_runs(self.ranges[axis], edges)
         return np.diff(edges)[chunks]
@@ -207,20 +212,27 @@ class StoredSource(Source):
         return described | ({"contents": contents} if contents else {})
 
     def _contents(self) -> list[str | None]:
-        """Return for each part a hash of its selected chunks' versions, or None if it has none."""
+        """Return, for each file or store, a hash of the versions of the chunks selected from it.
+
+        An item is None if the file's own version covers its chunks.
+        """
         shares = self._in_each_file(self.ranges) if self.fetched else [None] * len(self.parts)
         return [p.layout.contents(share) for p, share in zip(self.parts, shares, strict=True)]
 
     def unversioned(self) -> str | None:
-        """Return the name of a file or store with an object that has no version, or None.
+        """Return the name of an input file or store in which a rewrite would go unnoticed, or None.
 
-        A remote Zarr array is judged by the objects that have been looked up, so call this after
-        ``versions`` has been indexed.
+        That is one with an object that has no version, such as an ETag. A remote Zarr array is
+        judged by the objects that have been looked up, so call this after ``versions`` has been
+        indexed.
         """
         return next((p.layout.file.name for p in self.parts if not p.layout.has_version), None)
 
     def pin(self, positions: Sequence[Positions]) -> None:
-        """Note the versions of the objects at these positions, so that reads refuse any other."""
+        """Record the versions of the remote chunks that hold these positions along each axis.
+
+        Later reads refuse any other version. Nothing is done for a local array.
+        """
         if not self.fetched:
             return
         selected: list[Positions] = list(self.ranges)
@@ -230,17 +242,21 @@ class StoredSource(Source):
             part.layout.pin(share)
 
     def _in_each_file(self, ranges: Selection) -> Iterator[list[Positions]]:
-        """Yield, for every part, the selected positions along each axis of its file."""
+        """Yield, for each of the array's files, the positions in it that ``ranges`` selects.
+
+        Both have positions for each axis. A file that holds none of the cells gives empty ranges.
+        """
         held = {number: own for number, own, _ in self.shares(ranges)}
         for number, part in enumerate(self.parts):
             own = held.get(number, [range(0)] * len(part.layout.shape))
             yield [*own, *map(range, part.layout.shape[len(own) :])]
 
     def shares(self, ranges: Selection) -> Iterator[tuple[int, list[Positions], tuple]]:
-        """Divide ordered positions of each stored axis among the parts that hold any of them.
+        """Divide a selection from a variable in several files among the files that hold any of it.
 
-        Yield each such part's number, its positions counted in its file, and the NumPy index that
-        takes those cells from an array of the whole selection.
+        ``ranges`` has ordered positions along each axis of the whole variable. Yield each such
+        file's number, the positions counted within that file, and the NumPy index that takes those
+        cells from an array of the whole selection.
         """
         joins = self.joins if ranges else ()
         if not all(map(len, ranges)):
@@ -259,10 +275,11 @@ class StoredSource(Source):
             )
 
     def versions(self) -> tuple[list[np.ndarray], np.ndarray | ObjectVersions]:
-        """Return the edges of a grid over the stored axes, and a hash of each cell's version.
+        """Return where the variable's files or Zarr chunks lie, and a hash of each one's version.
 
-        A cell of the grid is a file, or an object of a Zarr array. Index the hashes with
-        ``np.ix_``. A Zarr array's objects are looked up only then.
+        The first item has their edges along each axis of the stored variable. The second is a grid
+        of hashes, one for each file, or for each chunk or shard of a single Zarr array. Index it
+        with ``np.ix_``. A Zarr array's versions are looked up only then.
         """
         (first, *others), ndim = self.parts, len(self.ranges)
         alone = not (others or self.stacked or first.origin) and len(first.layout.shape) == ndim
@@ -278,7 +295,10 @@ class StoredSource(Source):
         return edges, numbers.reshape([len(along) - 1 for along in edges])
 
     def chunk_edges(self, axis: int) -> np.ndarray:
-        """Return where stored chunks start along a stored axis, and where the last one ends."""
+        """Return where stored chunks start along an axis, in all files, and where the last ends.
+
+        ``axis`` and the positions are those of the stored variable, before any selection.
+        """
         own = axis - self.stacked
         edges = dict(self.joins).get(axis) or (0, self.parts[0].layout.shape[own])
         if own < 0:
@@ -293,7 +313,10 @@ class StoredSource(Source):
         return np.concatenate([*starts, edges[-1:]])
 
     def crop(self, box: Box) -> StoredSource:
-        """Return the part inside ``box``, with only the files and chunk versions that it needs."""
+        """Return a lazy array of the cells in ``box``, with only the files that it needs.
+
+        For a remote array, the recorded versions of other chunks may be left out too.
+        """
         source = self.select(box)
         if not source.fetched:
             return source
@@ -302,17 +325,20 @@ class StoredSource(Source):
         return replace(source, parts=tuple(parts))
 
     def select(self, index: Sequence[slice | int]) -> StoredSource:
-        """Return the source indexed as in NumPy, with one slice or integer for each axis."""
+        """Return this stored array lazily indexed as in NumPy, by a slice or integer per axis."""
         kept = tuple(a for a, i in zip(self.kept, index, strict=True) if isinstance(i, slice))
         ranges = self.ranges_of(index)
         return StoredSource(*self._parts_holding(ranges), self.stacked, self.dtype, ranges, kept)
 
     def transpose(self, order: Sequence[int]) -> StoredSource:
-        """Return the source with its axes in another order."""
+        """Return this stored array with its axes in the given order, without reading it."""
         return replace(self, kept=tuple(self.kept[axis] for axis in order))
 
     def ranges_of(self, index: Sequence[Index | int]) -> tuple[Any, ...]:
-        """Return the positions along each stored axis that an index into this source selects."""
+        """Translate an index into this array to positions along each axis of the stored variable.
+
+        This array may itself be a sliced or transposed selection from that variable.
+        """
         ranges: list[Any] = list(self.ranges)
         for axis, item in zip(self.kept, index, strict=True):
             if isinstance(item, np.ndarray):
@@ -327,7 +353,11 @@ class StoredSource(Source):
     def _parts_holding(
         self, ranges: tuple[range, ...]
     ) -> tuple[tuple[FilePart, ...], tuple[Join, ...]]:
-        """Return the parts and joins of the smallest box of files that holds a selection."""
+        """Return the smallest grid of this array's files that holds the positions ``ranges``.
+
+        The result is the files, in row-major order, and their edges along each axis of
+        concatenation.
+        """
         if len(self.parts) == 1 or not all(ranges[join.axis] for join in self.joins):
             return self.parts, self.joins
         joins, numbers = [], [0]
@@ -339,7 +369,11 @@ class StoredSource(Source):
 
     @contextmanager
     def reader(self, *ahead: Any) -> Iterator[Read]:
-        """Yield a function that reads selections. ``ahead`` is passed on to ``Reader``."""
+        """Yield a function that takes an index and returns this array's decoded values there.
+
+        Each read reuses the memory of the last. ``ahead`` may give the indexes to come, and how
+        many bytes of them to prefetch from remote files.
+        """
         with Reader(self, *ahead) as reader:
             yield reader.read
 
@@ -351,18 +385,19 @@ class StoredSource(Source):
 
 
 def _files_between(positions: Positions, edges: tuple[int, ...]) -> range:
-    """Return the numbers of the files along a join, from one end of some positions to the other.
+    """Return the range of file numbers that ordered ``positions`` span along a concatenated axis.
 
-    The positions are ordered, and file ``i`` holds ``edges[i]`` to ``edges[i + 1]``.
+    File ``i`` holds ``edges[i]`` to ``edges[i + 1]``.
     """
     low, high = sorted((positions[0], positions[-1]))
     return range(bisect_right(edges, low) - 1, bisect_right(edges, high))
 
 
 def _runs(positions: Positions, edges: tuple[int, ...]) -> list[tuple[int, slice]]:
-    """Return the number of each file that holds some ordered positions, and the slice of those.
+    """Split ordered ``positions`` along a concatenated axis by the files that hold them.
 
-    File ``i`` holds ``edges[i]`` to ``edges[i + 1]``.
+    Return each such file's number, with its slice of ``positions``. File ``i`` holds ``edges[i]``
+    to ``edges[i + 1]``.
     """
     met = _files_between(positions, edges)
     if len(met) == 1:
@@ -373,6 +408,9 @@ def _runs(positions: Positions, edges: tuple[int, ...]) -> list[tuple[int, slice
 
 
 def _identity_of(part: FilePart) -> list:
-    """Return what tells a part from any other, apart from its version."""
+    """Return the file, name, decoding and origin of one file's variable, as data to hash.
+
+    The file's version is left out.
+    """
     layout = part.layout
     return [layout.file.description(), layout.name, part.decoding.description(), part.origin]

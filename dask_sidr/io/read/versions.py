@@ -32,13 +32,14 @@ class ObjectVersions:
         present: Callable[[int], np.ndarray | None] = lambda _most: None,
         absent: str = "",
     ) -> None:
-        """Describe an array of this ``shape``, of which each object holds a box of shape ``unit``.
+        """Set up a lazy lookup of the versions of a Zarr array's objects: its chunk or shard files.
 
-        ``identity`` tells the array from any other. The objects are numbered row by row.
-        ``look_up`` is given sorted numbers, and returns the versions that those objects have now.
-        ``present`` returns the places in the grid of the objects that exist, as one row for each
-        axis, or None if it cannot tell by listing the given number of entries. ``absent`` is the
-        version of an object that does not exist.
+        The array has this ``shape``, and each object holds a box of shape ``unit``. ``identity``
+        tells the array from any other. The objects are numbered row by row. ``look_up`` is given
+        sorted numbers, and returns the versions that those objects have now. ``present`` returns
+        the places in the grid of the objects that exist, as one row for each axis, or None if it
+        cannot tell by listing the given number of entries. ``absent`` is the version of an object
+        that does not exist.
         """
         self.edges = [np.append(np.arange(0, n, k), n) for n, k in zip(shape, unit, strict=True)]
         self._name = fingerprint(identity, unit)
@@ -49,10 +50,11 @@ class ObjectVersions:
         self._listed = 0
 
     def sparse(self, met: Sequence[np.ndarray]) -> list[object] | None:
-        """Return plain data for the versions in a box of the grid, from the objects that exist.
+        """Return data to hash for a box of a Zarr array that lacks many chunks, from those it has.
 
-        ``met`` has the box's distinct positions along each axis. Return None if the box lacks few
-        objects, or if a listing would cost more than to look up each of them.
+        ``met`` has the distinct grid indexes of the box's chunks or shards along each axis. Return
+        None if few of those are absent, or if listing the store would cost more than to look up the
+        version of each.
         """
         if (size := math.prod(map(len, met))) <= _MOST_ABSENT:
             return None
@@ -67,7 +69,10 @@ class ObjectVersions:
         return [self._name, self._absent, self[tuple(places)]] if lacks_many else None
 
     def __getitem__(self, index: tuple[np.ndarray, ...]) -> np.ndarray:
-        """Return the hashes of the objects at these grid positions, looking up new ones."""
+        """Return a hash of the version of each Zarr chunk or shard at these grid indexes.
+
+        Each version is looked up in the store the first time that it is asked for.
+        """
         grid = [len(along) - 1 for along in self.edges]
         numbers = np.ravel_multi_index(index, grid)
         wanted = numbers.ravel().tolist()

@@ -16,10 +16,12 @@ PERIODS = "periods"
 
 
 def with_bounds(node: xr.Dataset) -> xr.Dataset:
-    """Return a Dataset with bounds for each coordinate that knows its periods and has none.
+    """Return a Dataset with CF bounds added to each coordinate of calendar periods that has none.
 
-    A cycle's labels are no dates, so it also gets the time coordinate that CF links its bounds to.
-    All are coordinates, so that xarray still finds the same data variables.
+    The periods, such as months, come from the coordinate's encoding. The labels of a cycle, such as
+    the month of the year, are not dates, so the Dataset also gets the time coordinate that CF links
+    climatological bounds to. All are added as coordinates, so that xarray still finds the same data
+    variables.
     """
     for dim, index in node.indexes.items():
         labels = node.variables[dim].copy(deep=False)
@@ -40,12 +42,18 @@ def with_bounds(node: xr.Dataset) -> xr.Dataset:
 
 
 def added_bounds(result: Tree) -> frozenset[Hashable]:
-    """Return the paths of the variables that `with_bounds` adds to the groups of a result."""
+    """Return the paths of the CF bounds, and their time coordinates, that writing adds to a result.
+
+    These are the variables that `with_bounds` adds to each node of the Dataset or DataTree.
+    """
     return frozenset(variables_of(map_nodes(with_bounds, result)).keys() - variables_of(result))
 
 
 def drop_bounds(tree: Tree, added: Collection[Hashable]) -> None:
-    """Remove in place the coordinates at the paths ``added``, and the links to them."""
+    """Remove the coordinates at the paths ``added`` from a Dataset or DataTree, in place.
+
+    The ``bounds`` and ``climatology`` attributes that name them are removed too.
+    """
     for path, node in nodes_of(tree).items():
         names = [name for name in node.coords if key_in(path, name) in added]
         for variable, key in itertools.product(node.variables.values(), BOUNDS_KEYS):

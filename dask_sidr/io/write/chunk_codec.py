@@ -44,7 +44,10 @@ class ChunkCodec:
 
     @classmethod
     def of(cls, array: Mapping) -> Self:
-        """Return the codec for an array of an output, from its ``.zarray`` or ``zarr.json``."""
+        """Return the encoder and decoder of a Zarr array's chunks, given the array's metadata.
+
+        ``array`` is the parsed ``.zarray`` or ``zarr.json`` of an array in an output.
+        """
         if array["zarr_format"] == 2:
             steps = filter(None, (*(array["filters"] or ()), array["compressor"]))
             codecs = tuple(map(numcodecs.get_codec, steps))
@@ -59,7 +62,7 @@ class ChunkCodec:
         return cls(dtype.newbyteorder("<"), tuple(inner["chunk_shape"]), codecs, tuple(per_shard))
 
     def encode(self, block: np.ndarray) -> bytes | memoryview:
-        """Return the bytes of the chunk or shard that holds ``block``."""
+        """Compress an array into the bytes of one stored chunk, or of one shard with its index."""
         if not self.per_shard:
             return self._encode_chunk(block)
         index, parts, offset = np.full((*self.per_shard, 2), ABSENT, "<u8"), [], 0
@@ -70,7 +73,10 @@ class ChunkCodec:
         return b"".join([*parts, ensure_bytes(_INDEX_CHECKSUM.encode(index))])
 
     def decode(self, data: bytes, shape: tuple[int, ...]) -> np.ndarray:
-        """Return the block of this shape that ``data`` holds. Raise if it is damaged."""
+        """Decompress one stored chunk or shard into an array. Raise if the bytes are damaged.
+
+        The array is cropped to ``shape``, which drops the padding at the variable's edge.
+        """
         if not self.per_shard:
             return self._decode_chunk(data, shape)
         index = _INDEX_CHECKSUM.decode(data[-16 * np.prod(self.per_shard) - 4 :])
@@ -82,14 +88,14 @@ class ChunkCodec:
         return block
 
     def chunks_in(self, shape: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], tuple]]:
-        """Yield the position and the slices of each chunk in a block of this shape."""
+        """Yield the grid position and the slices of each stored chunk in an array of this shape."""
         counts = (-(-length // step) for length, step in zip(shape, self.shape, strict=True))
         for position in itertools.product(*map(range, counts)):
             steps = zip(position, self.shape, strict=True)
             yield position, tuple(slice(i * step, (i + 1) * step) for i, step in steps)
 
     def _encode_chunk(self, cells: np.ndarray) -> memoryview:
-        """Return the bytes of one chunk. One at the array's edge is stored at full size too."""
+        """Compress the values of one chunk to bytes, padding an edge chunk to full size first."""
         if cells.shape != self.shape:
             cells = np.pad(cells, [(0, short) for short in np.subtract(self.shape, cells.shape)])
         data: np.ndarray | bytes = _contiguous(cells, self.dtype)
@@ -98,7 +104,7 @@ class ChunkCodec:
         return _raw(data).data
 
     def _decode_chunk(self, data: bytes, shape: tuple[int, ...]) -> np.ndarray:
-        """Return the cells of one chunk that lie within ``shape``."""
+        """Decompress the bytes of one chunk, and crop it to ``shape`` to drop any edge padding."""
         for codec in reversed(self.codecs):
             # Blosc trusts the length in its header, and would read past the end of a torn chunk.
             if codec.codec_id == "blosc" and int.from_bytes(data[12:16], "little") != len(data):
@@ -108,7 +114,10 @@ class ChunkCodec:
 
 
 def _contiguous(block: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Return a block in C order and of ``dtype``. A copy of numbers reuses freed memory."""
+    """Return an array in C order and of ``dtype``, copying it only if necessary.
+
+    Numbers that need reordering are copied into memory from the shared pool of buffers.
+    """
     if block.flags.c_contiguous or dtype.kind not in "biufc":
         return np.ascontiguousarray(block, dtype)
     copy = buffers.shared.lend(block.size * dtype.itemsize).view(dtype).reshape(block.shape)
@@ -139,7 +148,10 @@ def _encoded(data: np.ndarray | bytes, codec: Codec) -> np.ndarray | bytes:
 
 
 def _quick_zstd(raw: np.ndarray) -> np.ndarray:
-    """Return one frame of Zstandard with its length and checksum, in memory that is reused."""
+    """Compress bytes into one Zstandard frame that records its length and a checksum.
+
+    The result lies in memory from the shared pool of buffers.
+    """
     # This is more than the library's bound on a frame, so one read takes it all.
     frame = buffers.shared.lend(raw.size + raw.size // 128 + 1024)
     stream = zstandard.ZstdCompressor(compression_params=_QUICK_ZSTD).stream_reader(
@@ -149,7 +161,7 @@ def _quick_zstd(raw: np.ndarray) -> np.ndarray:
 
 
 def _with_fletcher32(raw: np.ndarray) -> np.ndarray:
-    """Return the bytes followed by HDF5's checksum of them, in memory that is reused."""
+    """Return a copy of the bytes with HDF5's Fletcher-32 checksum appended, in a pooled buffer."""
     checked = buffers.shared.lend(raw.size + 4)
     checked[:-4] = raw
     checked[-4:].view("<u4")[0] = imagecodecs.h5checksum_fletcher32(cast(bytes, raw))
@@ -157,10 +169,10 @@ def _with_fletcher32(raw: np.ndarray) -> np.ndarray:
 
 
 def _shuffled(raw: np.ndarray, itemsize: int) -> np.ndarray:
-    """Return all the values' first bytes, then their second, and so on, as numcodecs's Shuffle.
+    """Return a byte shuffle of ``raw``: all the values' first bytes, then their second, and so on.
 
-    That takes longer than the compression which follows, since it moves one byte at a time. As in
-    HDF5, any bytes beyond the last whole value stay at the end.
+    This replaces numcodecs's Shuffle, which moves one byte at a time and so takes longer than the
+    compression that follows. As in HDF5, any bytes beyond the last whole value stay at the end.
     """
     shuffled, whole = buffers.shared.lend(raw.size), raw.size - raw.size % itemsize
     loops.shuffle(raw[:whole], shuffled[:whole].reshape(itemsize, -1))

@@ -42,9 +42,10 @@ class FolderLock(ExitStack):
 
 @contextmanager
 def exclusive_access(output: OutputPath) -> Iterator[None]:
-    """Lock the folder that holds ``output``, so that no other job opens or finishes one there.
+    """Lock the parent folder of ``output``, so that no other job starts or commits an output there.
 
-    If another job keeps the lock for 30 seconds, this one goes ahead without it.
+    The lock lasts for the ``with`` block. If another job keeps it for 30 seconds, this one goes
+    ahead without it.
     """
     folder, deadline = output.beside(""), time.monotonic() + _TURN_SECONDS
     if isinstance(folder, LocalOutputPath):
@@ -56,9 +57,10 @@ def exclusive_access(output: OutputPath) -> Iterator[None]:
 
 
 def new_draft(output: OutputPath) -> tuple[OutputPath, FolderLock]:
-    """Make an empty hidden folder beside ``output``, and return it with a lock on it.
+    """Make a hidden folder beside ``output``, in which to write the output until it is complete.
 
-    Other jobs leave the folder alone for as long as the lock is kept.
+    Return the empty folder and a lock on it. Other jobs leave the folder alone for as long as the
+    lock is kept.
     """
     draft = output.beside(f"{_prefix(output)}{uuid.uuid4().hex}.partial")
     if isinstance(draft, LocalOutputPath):
@@ -67,7 +69,10 @@ def new_draft(output: OutputPath) -> tuple[OutputPath, FolderLock]:
 
 
 def abandoned_drafts(output: OutputPath) -> Iterator[tuple[OutputPath, FolderLock]]:
-    """Yield and lock each unfinished replacement of ``output`` that no running job has locked."""
+    """Yield each hidden folder in which an ended job left an unfinished version of ``output``.
+
+    Each comes with a lock on it. Folders that a running job has locked are skipped.
+    """
     pattern = re.compile(rf"{re.escape(_prefix(output))}[0-9a-f]{{32}}\.partial(\.old)?")
     with suppress(PermissionError):
         for name in sorted(filter(pattern.fullmatch, output.beside("").children())):

@@ -56,7 +56,11 @@ class WriteOptions:
 
     @classmethod
     def of(cls, encoding: object, command: str | None, zarr_format: int = 2) -> Self:
-        """Check the user's ``encoding`` argument, and key its settings by each variable's path."""
+        """Build the options for writing an output from the user's arguments, checking ``encoding``.
+
+        An encoding that is nested by DataTree group is flattened to one entry for each variable's
+        path. ``command`` is the command line to add to the ``history`` attribute.
+        """
         given = {} if encoding is None else encoding
         if not isinstance(given, Mapping) or not all(
             isinstance(v, Mapping) for v in given.values()
@@ -75,18 +79,19 @@ class WriteOptions:
         return cls(flat, command, zarr_format)
 
     def with_chunks(self, chunks: Mapping[Hashable, tuple[int, ...]]) -> Self:
-        """Return the options with these Zarr chunks for variables whose encoding has none.
+        """Return a copy in which variables get these Zarr chunk shapes, unless the user set some.
 
-        Being part of the encoding, they keep a store with other chunks from being resumed.
+        The shapes become part of the encoding, so a store with other chunks will not be resumed.
         """
         added = {key: {"chunks": chunks[key], **self.encoding.get(key, {})} for key in chunks}
         return replace(self, encoding={**self.encoding, **added})
 
     def blocks(self, variables: Mapping[Hashable, xr.Variable]) -> dict[Hashable, tuple]:
-        """Return the Dask chunks that each variable needs if its encoding sets its chunks.
+        """Return the Dask chunks that variables must have to suit the user's encoding of chunks.
 
-        In Zarr a block is one of the ``chunks``, or of the ``shards``, so that each file has one
-        writer. In NetCDF it is a box of whole ``chunksizes``, so that a worker can compress those.
+        In Zarr a Dask chunk must be one of the ``chunks``, or of the ``shards``, so that each file
+        has one writer. In NetCDF it must hold whole ``chunksizes``, so that a worker can compress
+        those. Variables on which the encoding makes no demand are left out.
         """
         found = {}
         for key in self.encoding.keys() & variables.keys():
@@ -109,7 +114,7 @@ class WriteOptions:
         return found
 
     def stamped(self, digest: str) -> str:
-        """Return a hash of ``digest`` and the encoding, or ``digest`` itself if there is none.
+        """Return the hash ``digest`` combined with the user's encoding, or unchanged without one.
 
         This keeps a store from being resumed in another encoding.
         """
@@ -121,7 +126,11 @@ class WriteOptions:
         return fingerprint(digest, plain) if self.encoding else digest
 
     def applied(self, header: Tree, location: OutputPath) -> Tree:
-        """Return a copy of ``header`` with the user's encoding, and the command in its history."""
+        """Return a copy of a Dataset or DataTree with the user's encoding set on its variables.
+
+        Any command line is added to the ``history`` attribute. The suffix of ``location`` decides
+        whether the settings of Zarr or of NetCDF are allowed.
+        """
         header = map_nodes(xr.Dataset.copy, header)
         variables = variables_of(header)
         form = f"Zarr format {self.zarr_format}" if location.suffix == ".zarr" else "NetCDF"
@@ -140,9 +149,10 @@ class WriteOptions:
 
 
 def _whole_chunks(variable: xr.Variable, chunksizes: object) -> tuple[int, ...] | None:
-    """Return a shape for a variable's blocks that holds whole chunks, and is near their own size.
+    """Return a Dask chunk shape that holds whole NetCDF chunks, and is near the present size.
 
-    Return None if the blocks can stay. The NetCDF library judges ``chunksizes`` that do not fit.
+    Return None if ``variable`` needs no rechunking, or if ``chunksizes`` are absent or invalid.
+    Invalid ones are left for the NetCDF library to report.
     """
     if not (variable.chunks and isinstance(chunksizes, Sequence)) or variable.dtype.names:
         return None
@@ -170,7 +180,10 @@ def _for_hashing(key: str, value: Any) -> object:
 
 
 def _apply(name: Hashable, variable: xr.Variable, settings: Settings, form: str) -> None:
-    """Set a user's encoding on ``variable`` in place, refusing settings that ``form`` lacks."""
+    """Set a user's encoding on ``variable`` in place. Raise for a setting that is not supported.
+
+    ``form`` names the file format, such as "NetCDF" or "Zarr format 2".
+    """
     allowed = _ALLOWED[form]
     if variable.dtype.kind in "biuf" or variable.chunks is None:
         allowed = (*allowed, *_PACKING, *(_DATES if variable.dtype.kind in "mMO" else ()))
@@ -207,7 +220,7 @@ def _codec(given: Any) -> numcodecs.abc.Codec:
 
 
 def as_numcodec(named: Mapping) -> numcodecs.abc.Codec:
-    """Return the codec of numcodecs that does what a codec's document in Zarr format 3 says."""
+    """Return the numcodecs codec that matches a codec's JSON entry in Zarr format 3 metadata."""
     config = {**named.get("configuration", {}), "id": named["name"].removeprefix("numcodecs.")}
     if isinstance(shuffle := config.get("shuffle"), str):
         config["shuffle"] = SHUFFLES.index(shuffle)
@@ -227,7 +240,10 @@ class Packing:
 
     @classmethod
     def of(cls, name: Hashable, variable: xr.Variable) -> Self | None:
-        """Return the packing that a numeric variable's encoding asks for, or else None."""
+        """Return the stored dtype, scale, offset and fill values from a variable's encoding.
+
+        Return None if the encoding has none of these, or the variable is not numeric.
+        """
         encoding = {k: v for k in _PACKING if (v := variable.encoding.get(k)) is not None}
         return cls(name, encoding) if encoding and variable.dtype.kind in "biuf" else None
 

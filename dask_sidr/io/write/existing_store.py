@@ -37,10 +37,11 @@ _FORMAT1_METHODS = {
 
 @dataclass
 class ExistingStore:
-    """The store at ``location``, with its checkpoint ``record``, beside the ``query`` of a new job.
+    """Compares an existing Zarr output with the query of a new job that wants to write there.
 
-    ``grids`` are the blocks of the query's variables. A filter's header is never compared, because
-    the store's lists hits and the query's has the labels of the input.
+    ``record`` is the checkpoint of the store at ``location``, and ``grids`` has the chunks of the
+    query's variables. A filter's metadata is never compared, because the store's describes the
+    cells that passed, and the query's has the labels of the input.
     """
 
     location: OutputPath
@@ -50,27 +51,33 @@ class ExistingStore:
 
     @cached_property
     def saved(self) -> SavedLineage | None:
-        """Return what the store has saved about its query and input, or None if it has nothing."""
+        """Return the hashes and labels that the store saved of its query, or None if absent."""
         return SavedLineage.load(self.location, self.record)
 
     @cached_property
     def lineage(self) -> Lineage:
-        """Return what the new query's values depend on, hashed as the store's format did it."""
+        """Return the object that hashes what the new query's values depend on.
+
+        It hashes as the existing store's checkpoint format did, so that the two can be compared.
+        """
         return self.query.lineage.as_format2() if self.record.format == 2 else self.query.lineage
 
     @cached_property
     def is_unverifiable(self) -> bool:
-        """Return whether the store is of an earlier format whose hashes cannot confirm the query.
+        """Return whether the store's checkpoint is too old to confirm which query wrote the store.
 
-        Such a store either saved no lineage, or hashed parts of the query in a way that cannot be
-        repeated.
+        Such a store, of an earlier checkpoint format, either saved no hashes of its query and
+        input, or hashed parts of the query in a way that cannot be repeated.
         """
         if self.record.format >= FORMAT or self._has_same_hashes:
             return False
         return self.saved is None or bool(self.lineage.unknown)
 
     def may_hold_result(self) -> bool:
-        """Return whether the store may hold the query's result, for the input as it is now."""
+        """Return whether the Zarr store matches the new query and its input, as far as is known.
+
+        False means that the store is known to hold something else, or the result of an older input.
+        """
         if self.record.format >= FORMAT:
             return self.record.fingerprint == self.query.fingerprint
         return (
@@ -80,14 +87,18 @@ class ExistingStore:
         )
 
     def has_outdated_labels(self) -> bool:
-        """Return whether the store is of format 1, and has a label that needs correcting.
+        """Return whether a store of checkpoint format 1 has a coordinate that needs rewriting.
 
-        The release that wrote that format mislabelled a tile on the seam of longitudes.
+        The release that wrote that format mislabelled a group of cells that crossed the place where
+        longitudes wrap around.
         """
         return self.record.format == 1 and bool(self._differing())
 
     def has_other_operator(self) -> bool:
-        """Return whether the dimensions or ``cell_methods`` of a variable show another query."""
+        """Return whether the store's metadata shows another operation than the new query's.
+
+        Each variable's dimensions and ``cell_methods`` attribute are compared.
+        """
         variables = {str(key): v for key, v in variables_of(self.query.header).items()}
         for name in () if self.record.sparse else self.record.blocks:
             attrs, ours = self._document(name, ".zattrs"), variables[name]
@@ -101,9 +112,10 @@ class ExistingStore:
         return False
 
     def labels(self) -> Labels:
-        """Return the store's labels as integers, under keys such as ``output time``.
+        """Return the store's coordinate labels as integers, under keys such as ``output time``.
 
-        They are those that its checkpoint saved, or else its own dimension coordinates.
+        They are the labels of input and output that its checkpoint saved, or else its own dimension
+        coordinates.
         """
         return (self.saved and self.saved.labels) or {
             f"output {key}": as_integers(variable.to_index())
@@ -112,9 +124,10 @@ class ExistingStore:
         }
 
     def dtype_for(self, name: str, grid: BlockGrid) -> np.dtype | None:
-        """Return the dtype to store a variable's blocks in, or None if the store's cannot serve.
+        """Return the dtype in which to write more chunks of a variable to the existing store.
 
-        Format 1 gave floats for some results that are now integers. Those stay floats.
+        Return None if the stored dtype is incompatible with ``grid.dtype``, which the query gives.
+        Checkpoint format 1 gave floats for some results that are now integers. Those stay floats.
         """
         is_current = self.record.format >= FORMAT and self.record.checksums
         if is_current or self.record.sparse or grid.packing or grid.dtype.kind in "bMm":
@@ -125,7 +138,7 @@ class ExistingStore:
 
     @cached_property
     def _has_same_hashes(self) -> bool:
-        """Return whether the hashes of a store of an earlier format match this query and input."""
+        """Return whether the hashes in an old-format checkpoint match the new query and input."""
         if self.saved is None or self.saved.settings != self.query.settings:
             return False
         if self.record.sparse:
@@ -143,10 +156,11 @@ class ExistingStore:
         return stored == {str(key): list(map(sum, grid.chunks)) for key, grid in self.grids.items()}
 
     def _has_other_labels(self) -> bool:
-        """Return whether a coordinate, a small variable or an attribute differs from the query's.
+        """Return whether the store and the new query differ in anything but their chunked values.
 
-        Format 1 had other attributes, and mislabelled a tile on the seam of longitudes. So only
-        its dates, integers and text are compared.
+        Coordinates, in-memory variables and attributes are compared. Checkpoint format 1 had other
+        attributes, and mislabelled a group where longitudes wrap around. So of such a store only
+        dates, integers and text are compared.
         """
         if self.record.format == 1 or self.record.sparse:
             return any(variable.dtype.kind != "f" for variable in self._differing())
@@ -155,7 +169,7 @@ class ExistingStore:
         return bool(self._differing()) or any(self._contradicts(*holder) for holder in holders)
 
     def _differing(self) -> list[xr.Variable]:
-        """Return the store's coordinates and small variables that differ from the query's."""
+        """Return the store's coordinates and small variables that differ from the new query's."""
         ours = variables_of(self.query.header)
         return [stored for key, stored in self._loaded.items() if not stored.equals(ours[key])]
 
@@ -171,7 +185,10 @@ class ExistingStore:
 
     @cached_property
     def _loaded(self) -> dict[Hashable, xr.Variable]:
-        """Return the store's version of each variable whose values are in the query's header."""
+        """Read from the store each variable that the new query holds in memory, such as an index.
+
+        The result is keyed by path. A variable that is absent or unreadable is left out.
+        """
         keys, loaded = self.location.sizes().keys(), {}
         for path, node in () if self.record.sparse else nodes_of(self.query.header).items():
             for name in (n for n, v in node.variables.items() if v.chunks is None):
@@ -182,7 +199,10 @@ class ExistingStore:
         return loaded
 
     def _load(self, keys: list[str], like: xr.Dataset, name: Hashable) -> xr.Variable:
-        """Read the variable whose files have these keys, decoded like ``name`` in ``like``."""
+        """Read the variable ``name`` from the Zarr store, given the ``keys`` of all its files.
+
+        It is decoded so as to match the variable of that name in ``like``.
+        """
         files = {f"{name}/{key.rpartition('/')[2]}": self.location.get(key) for key in keys}
         files[".zgroup"] = FORMATS[2].empty_group
         store = MemoryStore({key: Buffer.from_bytes(data) for key, data in files.items()})
@@ -190,7 +210,10 @@ class ExistingStore:
         return xr.open_zarr(store, **options).variables[name].load()
 
     def _document(self, key: Hashable, kind: str) -> dict:
-        """Return a group's or variable's ``.zarray`` or ``.zattrs``, or nothing if it is lost."""
+        """Return the parsed metadata file of the store's group or variable at the path ``key``.
+
+        ``kind`` is ``.zarray`` or ``.zattrs``. A missing or damaged file gives an empty dict.
+        """
         try:
             return json.loads(self.location.get(f"{key}/{kind}".lstrip("/")))
         except (FileNotFoundError, ValueError):

@@ -25,10 +25,11 @@ _UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nan
 
 
 def header_of(template: xr.Dataset) -> xr.Dataset:
-    """Return the Dataset that is written before the blocks of the lazy result ``template``.
+    """Return the skeleton of a lazy result, which is written to an output before its chunks.
 
-    Its coordinates and text are computed, and each other lazy variable is an empty placeholder. The
-    input's encodings are replaced by ones that follow CF and lose nothing.
+    In this Dataset the coordinates and text of ``template`` are computed, and each other lazy
+    variable is an empty placeholder. The input's encodings are replaced by ones that follow CF and
+    lose nothing.
     """
     bounds = _bounds_of(template)
     labels = {*template.coords, *bounds.values()}
@@ -55,7 +56,7 @@ def header_of(template: xr.Dataset) -> xr.Dataset:
 
 
 def with_values(header: xr.Dataset, arrays: Mapping[Hashable, object]) -> xr.Dataset:
-    """Return a copy of ``header`` in which the named variables hold these arrays.
+    """Return a copy of a Dataset in which the variables named in ``arrays`` hold those arrays.
 
     They keep their attributes and encodings. A dimension may get another length.
     """
@@ -70,10 +71,10 @@ def with_values(header: xr.Dataset, arrays: Mapping[Hashable, object]) -> xr.Dat
 
 
 def with_numbered_dates(rows: xr.Dataset) -> xr.Dataset:
-    """Return a copy in which each column of cftime dates holds the numbers to store.
+    """Return a copy of a Dataset with its 1-D cftime variables, except indexes, encoded as numbers.
 
-    Each different date is encoded once. xarray would encode every row, which takes longer than
-    finding a list of hits.
+    Each distinct date is encoded once. xarray would encode every row, which for a filter's result
+    takes longer than finding the rows.
     """
     numbered = {}
     for name, variable in rows.variables.items():
@@ -86,7 +87,10 @@ def with_numbered_dates(rows: xr.Dataset) -> xr.Dataset:
 
 
 def uneven_rows(output: str) -> SidrValueError:
-    """Return the error for a filter's result whose later rows are encoded unlike its first."""
+    """Return the error for a filter whose batches of result rows would be encoded differently.
+
+    ``output`` is the path that the message shows.
+    """
     return SidrValueError(
         f"the coordinates of the list cannot all be stored in one form in {output!r}; "
         "give their units and dtype in encoding=, or drop them."
@@ -108,7 +112,7 @@ def encoding_errors(name: str) -> Iterator[None]:
 
 
 def _is_streamed(variable: xr.Variable) -> bool:
-    """Return whether a variable is written block by block, and not with the metadata.
+    """Return whether a variable is written chunk by chunk, and not at once with the metadata.
 
     That holds for lazy numbers and NumPy dates. Text and cftime dates are encoded from all their
     values at once.
@@ -200,9 +204,10 @@ def _with_external_variables(attrs: dict, variables: dict[Hashable, xr.Variable]
 
 
 def _mend_links(variables: dict[Hashable, xr.Variable]) -> None:
-    """Fix CF links in place: drop ``bounds`` that name no variable, and keep helpers plain.
+    """Fix in place the CF attributes by which variables refer to each other, before writing.
 
-    The helpers are bounds and grid mappings, which must not get a ``coordinates`` attribute.
+    A ``bounds`` that names no variable is dropped. Bounds and grid mappings are kept from getting a
+    ``coordinates`` attribute.
     """
     for variable in variables.values():
         for mapping in (variable.attrs, variable.encoding):

@@ -43,9 +43,10 @@ Stored: TypeAlias = "netCDF4.Variable | h5py.Dataset"
 
 
 class NetCDFSink(FileSink):
-    """A NetCDF4 file with one chunk per block, each with a checksum.
+    """Writes a job's result to a NetCDF4 file, by default with a stored chunk per Dask chunk.
 
-    The C library is not thread-safe, so every call takes the lock that xarray's readers take.
+    Each chunk has a checksum. The C library is not thread-safe, so every call takes the lock that
+    xarray's readers take.
     """
 
     _file: netCDF4.Dataset | h5py.File | None = None
@@ -70,16 +71,18 @@ class NetCDFSink(FileSink):
             return open_nodes(open_node, self._header)
 
     def worker_step(self, variable: str) -> BlockEncoder | None:
-        """Return the function with which a worker packs and compresses the blocks of ``variable``.
+        """Return the function with which a worker packs and compresses chunks of ``variable``.
 
-        Return None for a filter, and for a variable that was written with the coordinates.
+        Return None for a filter's result, and for a variable that was written whole with the
+        coordinates.
         """
         return self._encoders.get(variable)
 
     def stream_hits(self, chunks: Iterable[xr.Dataset], sample: xr.Dataset) -> None:
-        """Append the cells that passed a filter, chunk by chunk, along an unlimited dimension.
+        """Write the cells that passed a filter to the NetCDF file, appending batch after batch.
 
-        The encodings are chosen for ``sample``, whose rows have all the labels that can occur.
+        ``chunks`` are the batches of rows, which go along an unlimited dimension. The encodings are
+        chosen for ``sample``, whose rows have all the labels that can occur.
         """
         like = cast(xr.Dataset, self._options.applied(header_of(sample), self._output))
         (dim,), start, first = sample.dims, 0, None
@@ -103,7 +106,7 @@ class NetCDFSink(FileSink):
             start += rows.sizes[dim]
 
     def _choose_encoders(self) -> None:
-        """Make the function that prepares each variable's blocks for the file.
+        """Set up, for each lazy variable, the function that prepares its chunks for the file.
 
         If workers can compress the chunks of all variables, the file is reopened with h5py, which
         stores such chunks as they are.
@@ -120,7 +123,7 @@ class NetCDFSink(FileSink):
         self._encoders = {n: BlockEncoder(grids[n], limits[n], codecs.get(n)) for n in grids}
 
     def _finish(self) -> None:
-        """Close the hidden file, and delete the ``valid_*`` attributes that a value is outside.
+        """Close the temporary NetCDF file, and delete the ``valid_*`` attributes that data exceed.
 
         CDO and netCDF4 would mask such values, and a sum may well exceed the input's range.
         """
@@ -132,9 +135,10 @@ class NetCDFSink(FileSink):
                         file[name].delncattr(key)
 
     def _write(self, variable: str, position: Position, values: np.ndarray | EncodedBlock) -> None:
-        """Write a block, as computed or as a worker encoded it, into the unfinished file.
+        """Write one chunk of the result, at this grid index, into the unfinished NetCDF file.
 
-        A filter's blocks wait in a scratch file instead. After the commit this does nothing.
+        ``values`` are as computed, or as a worker encoded them. A filter's chunks wait in a scratch
+        file instead. Once the file is finished this does nothing.
         """
         if self._sparse:
             super()._write(variable, position, cast(np.ndarray, values))
@@ -156,7 +160,10 @@ class NetCDFSink(FileSink):
             self._done.add((variable, position))
 
     def _read(self, variable: str, position: Position) -> np.ndarray:
-        """Return the values of a block that was written. Raise if the file has been replaced."""
+        """Read back the chunk of the result at this grid index, even if the file is unfinished.
+
+        Raise if the finished file has been replaced since.
+        """
         if self._sparse:
             return super()._read(variable, position)
         grid = self._streamed[variable]
@@ -168,7 +175,10 @@ class NetCDFSink(FileSink):
                 return grid.from_stored(self._variable(file, variable)[grid.box(position)])
 
     def _variable(self, file: netCDF4.Dataset | h5py.File | None, name: str) -> Stored:
-        """Return a variable of an open file, set to give raw numbers. Raise if the file is gone."""
+        """Return a variable of an open NetCDF file, with masking and scaling turned off.
+
+        Raise if ``file`` is None, which means that the unfinished output was discarded.
+        """
         if file is None:
             raise SidrRuntimeError(
                 f"the unfinished output {self.name!r} was discarded when its job stopped; "
@@ -181,7 +191,10 @@ class NetCDFSink(FileSink):
         return file[name]
 
     def _encode_header(self, unlimited: Iterable[Hashable] = ()) -> None:
-        """Create the hidden file anew, with its attributes, coordinates and empty variables."""
+        """Create the temporary NetCDF file anew, with attributes, coordinates and empty variables.
+
+        ``unlimited`` names the dimensions that can grow.
+        """
         header = map_nodes(_with_netcdf_attributes, self._header)
         for name, variable in variables_of(header).items():
             if grid := self._streamed.get(name) if variable.chunks else None:
@@ -237,9 +250,10 @@ def _valid_limits(stored: netCDF4.Variable) -> dict[str, np.ndarray]:
 
 
 def _takes_chunks(stored: netCDF4.Variable, encoding: dict, grid: BlockGrid) -> bool:
-    """Return whether a variable can be written without the NetCDF library.
+    """Return whether workers can compress a NetCDF variable's chunks for h5py to store directly.
 
-    It must need neither quantisation nor a compressor but zlib, and no chunk may span two blocks.
+    The variable must need neither quantisation nor a compressor but zlib, and no stored chunk may
+    span two of the Dask chunks in ``grid``.
     """
     is_quantised = any(encoding.get(key) is not None for key in _QUANTISATION)
     if is_quantised or encoding.get("compression") not in (None, False, "zlib"):
@@ -251,7 +265,7 @@ def _takes_chunks(stored: netCDF4.Variable, encoding: dict, grid: BlockGrid) -> 
 
 
 def _with_netcdf_attributes(header: xr.Dataset) -> xr.Dataset:
-    """Return a copy of ``header`` in which attributes that NetCDF cannot hold are JSON text."""
+    """Return a copy of a Dataset in which attributes that NetCDF cannot hold are JSON text."""
     header = header.copy()
     for attrs in (header.attrs, *(variable.attrs for variable in header.variables.values())):
         attrs.update({key: _as_netcdf_attribute(value) for key, value in attrs.items()})

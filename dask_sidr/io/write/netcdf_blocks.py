@@ -20,11 +20,11 @@ _CODECS = {
 
 
 class EncodedBlock(TypedDict):
-    """A block as it goes to the client.
+    """One chunk of a result, as a worker sends it to the client to be stored in a NetCDF file.
 
-    ``parts`` has the bytes of each chunk, or else the block's stored numbers as one part.
+    ``parts`` has the bytes of each NetCDF chunk in it, or else all its packed numbers as one part.
     ``corners`` has a row for each part, with the position of its first cell. ``exceeded`` names the
-    ``valid_*`` attributes that the block contradicts.
+    ``valid_*`` attributes that the values contradict.
 
     Dask sends the arrays of a dict without copying them, if its first value is one. It would pickle
     any other object, and on the way to a client that copies all the bytes twice.
@@ -37,7 +37,7 @@ class EncodedBlock(TypedDict):
 
 @dataclass(frozen=True)
 class BlockEncoder:
-    """Packs the blocks of one variable, and with a ``codec`` compresses their chunks too.
+    """Packs the Dask chunks of one NetCDF variable and, given a ``codec``, compresses them too.
 
     ``limits`` has the variable's ``valid_*`` attributes.
     """
@@ -47,7 +47,11 @@ class BlockEncoder:
     codec: ChunkCodec | None
 
     def __call__(self, position: Position, values: np.ndarray) -> EncodedBlock:
-        """Return what the client is to store for the block at ``position``."""
+        """Pack, and if possible compress, one chunk of the result for writing to a NetCDF file.
+
+        ``position`` is its index in the grid of Dask chunks. Return the data to store, where they
+        go, and the names of the ``valid_*`` attributes that the values exceed.
+        """
         block = self.grid.to_stored(position, values)
         exceeded = [
             key
@@ -65,8 +69,9 @@ class BlockEncoder:
 
 
 def codec_of(stored: h5py.Dataset) -> ChunkCodec | None:
-    """Return the codec of a variable that has only HDF5's own filters, or None if it has no chunks.
+    """Return an encoder that does to a chunk what an HDF5 dataset's filters would do.
 
+    Return None if the dataset is not chunked. It must use only shuffle, deflate and Fletcher-32.
     The order of the filters is read from the file, since it varies with the NetCDF library.
     """
     if stored.chunks is None:

@@ -40,11 +40,11 @@ def open_sink(
 ) -> Sink:
     """Open the Zarr store, NetCDF file or table ``to`` for writing the lazy result ``template``.
 
-    The result is written in blocks, one for each Dask chunk. ``inputs`` are the paths that the
-    query reads, which ``to`` must not overlap. ``reuse`` says what may be done with an output that
-    exists. ``lineage_of`` takes the names of variables and returns what their values depend on.
-    With ``sparse`` the output is for the hits of a filter, and ``template`` has the shape of the
-    filter's input.
+    Return an object through which the result is written, one Dask chunk at a time. ``inputs`` are
+    the paths that the query reads, which ``to`` must not overlap. ``reuse`` says what may be done
+    with an output that exists. ``lineage_of`` takes the names of variables and returns what their
+    values depend on. With ``sparse`` the output lists the cells that pass a filter, and
+    ``template`` has the shape of the filter's input.
     """
     location = locate(to, storage_options)
     if location.suffix not in (".zarr", *_NETCDF, *ENDINGS):
@@ -84,7 +84,7 @@ def is_whole(path: object, storage_options: Mapping[str, object] | None = None) 
 
 
 def refuse_unfinished(files: Iterable[File]) -> None:
-    """Raise if a file is an output that lacks blocks, or is a group or an array inside one."""
+    """Raise if any input is a job's Zarr output that lacks chunks, or a group or array in one."""
     for file in files:
         # Only a folder can be an output. A remote one is known by its name, to spare requests.
         store = _ZARR_URL.match(file.path) if file.remote else None

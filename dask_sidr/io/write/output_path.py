@@ -66,7 +66,10 @@ class OutputPath:
         return PurePosixPath(self.name).suffix.lower()
 
     def spellings(self) -> set[PurePosixPath]:
-        """Return normalised paths for this location, in which two URLs of one place agree."""
+        """Return the normalised paths of this location, for comparing it with another location.
+
+        Two URLs of one place, such as with ``s3://`` and ``s3a://``, have a path in common.
+        """
         protocol, _, path = self.name.rpartition("::")[2].rpartition("://")
         if protocol in ("", "file", "local"):
             return locate(path).spellings()
@@ -81,7 +84,7 @@ class OutputPath:
         return any(a.is_relative_to(b) or b.is_relative_to(a) for a, b in pairs)
 
     def beside(self, name: str) -> OutputPath:
-        """Return the location called ``name`` in the same folder, or that folder if it is empty."""
+        """Return the sibling location called ``name``, or the parent folder if ``name`` is ''."""
         query = parts_of(self.url)[-1].query
         folder = self.url.removesuffix(query).rpartition("/")[0]
         url = f"{folder}/{name}"
@@ -217,7 +220,7 @@ class LocalOutputPath(OutputPath):
         return {PurePosixPath(path) for path in (self.url, os.path.realpath(self.url))}
 
     def beside(self, name: str) -> OutputPath:
-        """Return the path called ``name`` in the same folder, or that folder if it is empty."""
+        """Return the sibling path called ``name``, or the parent folder if ``name`` is empty."""
         # Beside a link's target, so that a rename stays within one file system.
         return LocalOutputPath(str(Path(os.path.realpath(self.url)).parent / name))
 
@@ -232,7 +235,10 @@ class LocalOutputPath(OutputPath):
         return found
 
     def take_over(self, other: OutputPath) -> None:
-        """Rename ``other`` to this path, and delete what was here. On failure, put that back."""
+        """Replace whatever is at this path with the store at ``other``, by renaming it.
+
+        The old contents are deleted afterwards, or put back if the rename fails.
+        """
         target, old = Path(os.path.realpath(self.url)), Path(f"{other.url}.old")
         with suppress(FileNotFoundError):
             target.rename(old)
@@ -254,7 +260,10 @@ class LocalOutputPath(OutputPath):
     def put(
         self, key: str, data: bytes | memoryview, wanted: Callable[[], bool] = lambda: True
     ) -> None:
-        """Write ``data`` to a scratch file, and rename that to ``key`` if ``wanted()``."""
+        """Write ``data`` atomically at the relative path ``key``, by renaming a scratch file.
+
+        ``wanted`` is called just before the rename, which is skipped if it returns False.
+        """
         draft, target = Path(self.url, SCRATCH, uuid.uuid4().hex), Path(self.url, key)
         target.parent.mkdir(parents=True, exist_ok=True)
         for last_try in (False, True):

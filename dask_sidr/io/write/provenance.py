@@ -40,7 +40,7 @@ class Selection(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """What stays the same about a query when its input grows or is corrected."""
+    """The parts of a query's identity that stay the same when its input grows or is corrected."""
 
     # A digest of its operators, rules and expressions.
     steps: str
@@ -50,7 +50,7 @@ class Outline(NamedTuple):
 
 
 class AxisDigests(NamedTuple):
-    """The digests of a variable's slices along one axis. Each slice is ``blocks`` blocks thick."""
+    """Hashes of what a variable's slices along one axis depend on. A slice is ``blocks`` chunks."""
 
     blocks: int
     digests: list[str]
@@ -64,23 +64,33 @@ class Lineage(Protocol):
 
     @property
     def unknown(self) -> list[str]:
-        """Describe each part of the query that cannot be compared with an earlier run."""
+        """Return a phrase for each part of the query that cannot be compared with an earlier run.
+
+        Examples are a user's function and an input without a version.
+        """
 
     @property
     def outline(self) -> Outline:
-        """Return what stays the same about the query when its input grows or is corrected."""
+        """Return hashes of the query's steps, its selections and the names of its input files.
+
+        They tell whether a stored result is of this query, even if the input has since grown or
+        been corrected.
+        """
 
     def as_format2(self) -> "Lineage":
-        """Return this lineage with its hashes made as checkpoint format 2 made them."""
+        """Return a copy that hashes the query and its inputs as the old checkpoint format 2 did."""
 
     def format2_fingerprint(self, coordinates: xr.Dataset) -> str:
-        """Return the hash that checkpoint format 2 gave a filter with these coordinates."""
+        """Return the hash by which the old checkpoint format 2 identified this filter query.
+
+        ``coordinates`` are those of the filter's input.
+        """
 
     def operator_of(self, name: str) -> str | None:
-        """Return the name of the operator that made the variable ``name``, if one did."""
+        """Return the name of the operator, such as "mean", that made a variable, or else None."""
 
     def input_labels(self) -> list[tuple[str, pd.Index]]:
-        """Return each queried dimension that the output keeps, with the input's labels on it."""
+        """Return the name and the input's index of each grouped dimension that the output keeps."""
 
     def digest(self) -> str:
         """Return one hash of everything that the output's values depend on."""
@@ -88,16 +98,16 @@ class Lineage(Protocol):
     def digests(
         self, name: str, chunks: Sequence[Sequence[int]], like: Sequence[AxisDigests] = ()
     ) -> list[AxisDigests]:
-        """Return, for each axis of a variable, hashes of what each slice of blocks depends on.
+        """Return, for each axis of a variable, a hash of what each slice along it depends on.
 
-        ``chunks`` are the block lengths. The slices are as thick as those in ``like``, if it is
-        given.
+        A slice is some consecutive chunks, whose lengths are in ``chunks``. If earlier hashes are
+        given in ``like``, the slices are as thick as theirs.
         """
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """What identifies a job's result: what its values depend on, its header and its encoding."""
+    """What identifies a job's result: what its values depend on, its metadata and its encoding."""
 
     lineage: Lineage
     header: Tree
@@ -107,7 +117,7 @@ class Provenance:
 
     @cached_property
     def _own(self) -> Tree:
-        """Return the header without the bounds that were added for the output."""
+        """Return the output's metadata and coordinates, without the CF bounds that writing adds."""
         own = map_nodes(xr.Dataset.copy, self.header)
         drop_bounds(own, self.added)
         return own
@@ -141,10 +151,10 @@ class Provenance:
         return found
 
     def save(self, location: OutputPath, record: Record) -> None:
-        """Write the query's hashes and labels into the store, for a later update to compare with.
+        """Write the query's hashes and labels into a Zarr output, for a later update to compare.
 
-        The files are named after the record's fingerprint, so they can be written before the
-        record.
+        The files are named after the fingerprint in ``record``, the store's checkpoint, so they can
+        be written before the checkpoint is.
         """
         blocks = record.blocks.items()
         digests = {name: self.lineage.digests(name, chunks) for name, chunks in blocks}
@@ -158,7 +168,10 @@ class Provenance:
 
 @dataclass(frozen=True)
 class SavedLineage:
-    """The hashes and labels that a store has kept of its query. In format 2 ``labels`` is None."""
+    """The hashes and labels that a Zarr output has kept of its query.
+
+    In checkpoint format 2, ``labels`` is None.
+    """
 
     outline: Outline
     settings: str
@@ -167,7 +180,11 @@ class SavedLineage:
 
     @classmethod
     def load(cls, location: OutputPath, record: Record) -> Self | None:
-        """Read the hashes and labels of the store with this record. Return None if it has none."""
+        """Read the hashes and labels that a Zarr output saved of its query, or return None if lost.
+
+        ``record`` is the store's checkpoint, whose fingerprint names the files. Old stores have
+        none.
+        """
         stem, labels = f"{_LINEAGE}/{record.fingerprint}", None
         try:
             saved = json.loads(location.get(f"{stem}.json"))
@@ -183,7 +200,10 @@ class SavedLineage:
 
 
 def remove_lineage(location: OutputPath, record: Record) -> None:
-    """Delete the saved hashes and labels that belong to a record which the store no longer has."""
+    """Delete from a Zarr output the query hashes and labels saved with a superseded checkpoint.
+
+    ``record`` is that checkpoint.
+    """
     for suffix in "json", "npz":
         location.remove(f"{_LINEAGE}/{record.fingerprint}.{suffix}")
 
@@ -209,7 +229,10 @@ def _described(node: xr.Dataset) -> list[object]:
 
 
 def loaded_values(variable: xr.Variable) -> list[object] | None:
-    """Return a variable's values and their calendar, if any, or None if it is a Dask array."""
+    """Return ``[values, calendar]`` of an in-memory variable, or None if it is a Dask array.
+
+    The calendar is None unless the values are cftime dates.
+    """
     if variable.chunks is not None:
         return None
     values = variable.values

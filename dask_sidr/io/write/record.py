@@ -34,12 +34,15 @@ REPLACES = f"{FOLDER}/replaces"
 
 
 def mark_of(key: str, size: int) -> str:
-    """Return the key of the empty file which says that ``key`` is fully written, at this size."""
+    """Return the path of the empty marker file which says that the chunk ``key`` is fully written.
+
+    The marker's name includes the chunk's ``size`` in bytes. Both paths are within a Zarr store.
+    """
     return f"{FINAL}/{key}@{size}"
 
 
 def key_of(variable: str, position: Position, sparse: bool, form: ZarrFormat) -> str:
-    """Return the key in a store of the block of ``variable`` at ``position``.
+    """Return the path within a Zarr output of the file for a variable's chunk at this grid index.
 
     That is the key of its Zarr chunk or, if ``sparse``, of the file of cells that passed a filter.
     """
@@ -49,12 +52,13 @@ def key_of(variable: str, position: Position, sparse: bool, form: ZarrFormat) ->
 
 @dataclass(frozen=True)
 class Record:
-    """The contents of a store's ``record.json``, which is written before any block.
+    """The checkpoint of a Zarr output: its ``record.json``, which is written before any chunk.
 
-    ``blocks`` gives each variable's block lengths along each axis, so that a store can be judged
+    ``blocks`` gives each variable's chunk lengths along each axis, so that a store can be judged
     without planning its query again. ``checksums`` is false where a store still has chunks from
     before checkpoint format 3, whose default codec had no checksum. ``nonce`` is random if the
-    query has unknown parts, since two such queries can differ and still have one fingerprint.
+    query has parts that cannot be hashed, since two such queries can differ and still have one
+    fingerprint.
     """
 
     fingerprint: str
@@ -67,16 +71,20 @@ class Record:
 
     @classmethod
     def of(cls, fingerprint: str, sparse: bool, grids: Grids, zarr_format: int) -> Self:
-        """Return the record for a new store of the query with this fingerprint and these blocks."""
+        """Return the checkpoint record for a new Zarr output.
+
+        ``fingerprint`` is the query's hash, ``grids`` has each variable's chunks, and ``sparse``
+        says that the output lists the cells that pass a filter.
+        """
         blocks = {str(n): [list(map(int, sizes)) for sizes in g.chunks] for n, g in grids.items()}
         number = ZARR3_FORMAT if zarr_format == 3 else FORMAT
         return cls(fingerprint, sparse, blocks, version("dask-sidr"), number)
 
     @classmethod
     def load(cls, location: OutputPath) -> Self | None:
-        """Read the record of the store at ``location``. Return None if it has no readable one.
+        """Read the checkpoint of the Zarr output at ``location``, or return None if it has none.
 
-        A record in a format newer than this release knows is refused.
+        A damaged checkpoint counts as none. Raise for a format newer than this release knows.
         """
         try:
             fields = json.loads(location.get(RECORD))
@@ -91,26 +99,32 @@ class Record:
 
     @property
     def zarr(self) -> ZarrFormat:
-        """Return the format of Zarr that the store is in."""
+        """Return the description of the Zarr format, 2 or 3, that this checkpoint's store is in."""
         return FORMATS[3 if self.format == ZARR3_FORMAT else 2]
 
     @property
     def owner(self) -> str:
-        """Return a hash that two jobs share only if they may both write to the same store."""
+        """Return a hash of this checkpoint's query and chunks, which says whose Zarr store it is.
+
+        Two jobs have the same hash only if they may both write to the same store.
+        """
         return fingerprint(
             self.fingerprint, sorted(self.blocks.items()), self.nonce, self.zarr.number
         )
 
     def save(self, location: OutputPath) -> None:
-        """Write this record into the store at ``location``, replacing any that is there."""
+        """Write this checkpoint into the Zarr store at ``location``, replacing any old one."""
         location.put(RECORD, json.dumps(asdict(self)).encode())
 
     def key_of(self, block: Block) -> str:
-        """Return a block's key in the store."""
+        """Return the path within the Zarr store of a chunk, given as (variable, grid index)."""
         return key_of(*block, self.sparse, self.zarr)
 
     def block_keys(self) -> dict[Block, str]:
-        """Return the key in the store of every block, whether or not it has been written."""
+        """Return the path within the Zarr store of every chunk of the result, written or not.
+
+        The dict is keyed by (variable, grid index).
+        """
         return {
             block: self.key_of(block)
             for name, chunks in self.blocks.items()
@@ -118,7 +132,10 @@ class Record:
         }
 
     def finished(self, location: OutputPath) -> dict[Block, int]:
-        """Return the size of each block that is recorded as fully written, and still has it."""
+        """Return the size in bytes of each chunk of the result that is fully written in the store.
+
+        A chunk counts if it was recorded as finished, and its file still has the recorded size.
+        """
         sizes = location.sizes()
         # The seal is read after the listing, since a job that finishes meanwhile removes its marks.
         sealed = sealed_sizes(location)
@@ -132,7 +149,10 @@ class Record:
         }
 
     def unsized(self, location: OutputPath) -> dict[Block, int]:
-        """Return the present size of each block that an earlier format recorded without one."""
+        """Return the file size of each chunk that an old checkpoint marked as done without a size.
+
+        Such a chunk may have been cut short unnoticed.
+        """
         sizes, sealed = location.sizes(), sealed_sizes(location)
         every = sealed == {} or (self.sparse and self.format < FORMAT and sealed is None)
         return {
@@ -142,7 +162,7 @@ class Record:
         }
 
     def is_whole(self, location: OutputPath) -> bool:
-        """Return whether the store's job finished, and all its files are still there in full."""
+        """Return whether the Zarr output was finished, and still has all its files in full."""
         if (sealed := sealed_sizes(location)) is None:
             return False
         sizes = location.sizes()
@@ -156,7 +176,11 @@ class Record:
         return all(map(sizes.get, needed)) and all(sizes[key] == sealed[key] for key in chunks)
 
     def seal(self, location: OutputPath, header_keys: list[str]) -> None:
-        """Mark the store as complete, and list its files' sizes so that a loss is noticed."""
+        """Mark the Zarr output as complete, and list its files' sizes so that a loss is noticed.
+
+        ``header_keys`` are its files other than the result's chunks, such as metadata and
+        coordinates.
+        """
         sizes, keys = location.sizes(), (*header_keys, *self.block_keys().values())
         seal = {"id": uuid.uuid4().hex, "sizes": {key: sizes[key] for key in keys}}
         location.put(COMPLETE, json.dumps(seal).encode())
@@ -168,11 +192,12 @@ class Record:
         dropped: Iterable[Block],
         drop_header: bool,
     ) -> None:
-        """Mark the store as unfinished, with the ``kept`` blocks final and ``dropped`` deleted.
+        """Mark a Zarr output as unfinished, record the ``kept`` chunks as done, delete ``dropped``.
 
-        ``kept`` gives each block's size. The mark of a deleted block may stay, since it counts only
-        beside a chunk. With ``drop_header`` the metadata and coordinates are deleted too, and
-        before any chunk, so that no reader finds one query's labels beside another's values.
+        ``kept`` gives each chunk's size. The marker file of a deleted chunk may stay, since it
+        counts only while the chunk exists. With ``drop_header`` the metadata and coordinates are
+        deleted too, and before any chunk, so that no reader finds one query's labels beside
+        another's values.
         """
         present, stale = location.sizes().keys(), [COMPLETE]
         for mark in {mark_of(self.key_of(block), size) for block, size in kept.items()} - present:
@@ -186,9 +211,10 @@ class Record:
 
 
 def require_owner(location: OutputPath, owner: str) -> None:
-    """Raise unless the store at ``location`` is still the one whose `Record.owner` is ``owner``.
+    """Raise if the Zarr output at ``location`` has been removed, or overwritten by another query.
 
-    A task or a lazy result can outlive its job, and must keep off a store that replaced its own.
+    ``owner`` is the `Record.owner` hash that its checkpoint should have. A task or a lazy result
+    can outlive its job, and must keep off a store that replaced its own.
     """
     if (record := Record.load(location)) is None:
         raise SidrOSError(
@@ -204,7 +230,10 @@ def require_owner(location: OutputPath, owner: str) -> None:
 
 
 def is_unfinished(location: OutputPath) -> bool:
-    """Return whether a job's store is at ``location``, and is not known to have all its blocks."""
+    """Return whether ``location`` holds a job's Zarr output that may lack some of its chunks.
+
+    Anything without a dask_sidr checkpoint gives False.
+    """
     try:
         record = Record.load(location)
     except Exception as error:
@@ -219,9 +248,10 @@ def is_unfinished(location: OutputPath) -> bool:
 
 
 def sealed_sizes(location: OutputPath) -> dict[str, int] | None:
-    """Return the size of each file as recorded when the store was finished, or None if it is not.
+    """Return the size of each file of a Zarr output, as recorded when its job finished.
 
-    A finished store of format 1 gives an empty dict, since that format recorded no sizes.
+    Return None if the store is unfinished. A finished store of checkpoint format 1 gives an empty
+    dict, since that format recorded no sizes.
     """
     try:
         text = location.get(COMPLETE)
@@ -231,7 +261,7 @@ def sealed_sizes(location: OutputPath) -> dict[str, int] | None:
 
 
 def _format1_header_keys(location: OutputPath) -> list[str]:
-    """Return the keys of the metadata and coordinates that a finished format 1 store must have.
+    """Return the metadata and coordinate files that a finished store of checkpoint format 1 needs.
 
     That format left out any chunk that was all fill value. So only a coordinate of several labels,
     and its bounds, are known to have had chunks. If ``.zmetadata`` is unreadable, the result is one

@@ -21,10 +21,11 @@ from dask_sidr.io.write.record import COMPLETE, Record, require_owner
 
 
 def open_store(location: OutputPath, header: Tree, record: Record) -> Tree:
-    """Open a finished Zarr output lazily, with the groups and dtypes of ``header``.
+    """Open a finished Zarr output lazily, as a Dataset or DataTree.
 
-    Its Dask arrays get names that no earlier store at that path had, and they refuse to read a
-    store that replaces this one. ``record`` is this store's.
+    ``header`` has the groups and dtypes that were written, and ``record`` is the store's
+    checkpoint. The Dask arrays get names that no earlier store at that path had, and they refuse to
+    read a store that replaces this one.
     """
     # Zarr takes a string for a URL, and would cut a local name at "?" or "#".
     local, file = isinstance(location, LocalOutputPath), File(location.url, location.options)
@@ -61,7 +62,10 @@ def _tied_to_version(array: da.Array, check: Callable) -> da.Array:
 
 
 def _if_unchanged(location: OutputPath, owner: str, block: np.ndarray) -> np.ndarray:
-    """Return ``block``, or raise if the store it was read from now belongs to another query."""
+    """Return a chunk that was read from a Zarr output, or raise if the store has been replaced.
+
+    ``owner`` is the hash that the store's checkpoint had when the store was opened.
+    """
     require_owner(location, owner)
     return block
 
@@ -83,7 +87,7 @@ def open_nodes(open_node: Callable[..., xr.Dataset], header: Tree) -> Tree:
 
 
 def decoding_of(node: xr.Dataset) -> dict[str, Any]:
-    """Return the options with which xarray reads a written ``node`` back as it was.
+    """Return the decoding options with which xarray reads a written Dataset back as it was.
 
     They undo only what writing did, so numbers that the user kept undecoded stay numbers.
     """

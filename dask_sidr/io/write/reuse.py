@@ -38,14 +38,18 @@ def occupied(output: str, held: str) -> SidrFileExistsError:
 
 
 def difference(store: ExistingStore) -> str | None:
-    """Describe a store's contents if they are known not to be the query's result, or give None."""
+    """Return a phrase for what an existing Zarr store holds, if not the new query's result.
+
+    The phrase is for an error message. None means that the store may hold that result.
+    """
     other = _other_format(store) or (store.is_unverifiable and _other_query(store))
     return other or (None if store.may_hold_result() else _CHANGED)
 
 
 def needs_update(store: ExistingStore, reuse: Reuse, output: str) -> bool:
-    """Return whether a store must be updated, and not just resumed, to hold the query's result.
+    """Return whether an existing Zarr store must be updated, not just resumed, for a new query.
 
+    Resuming writes only the missing chunks. Updating also recomputes those whose input has changed.
     Raise if the user's flags in ``reuse`` do not allow what is needed. The message calls the store
     ``output``.
     """
@@ -66,10 +70,11 @@ def needs_update(store: ExistingStore, reuse: Reuse, output: str) -> bool:
 
 
 def current_blocks(store: ExistingStore, is_update: bool) -> tuple[Grids, set[Block]]:
-    """Return how the job is to cut each variable, and the blocks that need no recomputing.
+    """Return each variable's chunking for a job on an existing store, and the reusable chunks.
 
-    Those blocks are valid if the store has them. A variable keeps the store's block lengths,
-    unless an update leaves none of its blocks valid.
+    Those chunks need no recomputing if the store has them. ``is_update`` says that the input may
+    have changed. A variable keeps the store's chunk lengths, unless an update leaves none of its
+    chunks valid.
     """
     grids, current = {}, set[Block]()
     for key, grid in store.grids.items():
@@ -92,10 +97,11 @@ def current_blocks(store: ExistingStore, is_update: bool) -> tuple[Grids, set[Bl
 
 
 def _unchanged(store: ExistingStore, name: str, chunks: Chunks, blocks: set[Block]) -> set[Block]:
-    """Return those of a variable's stored ``blocks`` that an update need not compute again.
+    """Return those of a variable's stored chunks, ``blocks``, whose input has not changed.
 
-    The store has a digest for each slice of blocks along each axis. A block is unchanged if any
-    slice that holds it has the same digest now, when the variable is cut into ``chunks``.
+    The store has a hash of the input behind each slice of chunks along each axis. A chunk is
+    unchanged if any slice that holds it has the same hash now, when the variable is cut into the
+    lengths ``chunks``.
     """
     if store.saved is None or store.is_unverifiable or store.record.sparse:
         return set()
@@ -110,14 +116,14 @@ def _unchanged(store: ExistingStore, name: str, chunks: Chunks, blocks: set[Bloc
 
 
 def _other_format(store: ExistingStore) -> str | None:
-    """Describe a store if it is in another format of Zarr than the job's, or give None."""
+    """Return a phrase for an error if the store's Zarr format is not the job's, or else None."""
     if (number := store.record.zarr.number) == store.query.options.zarr_format:
         return None
     return f"a result in Zarr format {number}, which only zarr_format={number} can continue"
 
 
 def _other_query(store: ExistingStore) -> str | None:
-    """Describe a store's contents if another query made them, or give None.
+    """Return a phrase for an error if a different query wrote the existing store, or else None.
 
     An input that has only grown or been corrected does not make another query.
     """
@@ -145,7 +151,10 @@ def _other_query(store: ExistingStore) -> str | None:
 
 
 def _lost_labels(store: ExistingStore) -> str | None:
-    """Describe a store's labels that an update would drop or leave empty, or give None."""
+    """Return a phrase for an error if an update would lose results in the store, or else None.
+
+    That happens if the store covers coordinate labels that the new input or output lacks.
+    """
     ours = store.query.labels
     for key, old in store.labels().items():
         side, _, dim = key.partition(" ")
@@ -161,7 +170,10 @@ def _lost_labels(store: ExistingStore) -> str | None:
 
 
 def _unchecked(store: ExistingStore, is_update: bool) -> list[str]:
-    """Describe each thing that cannot be checked before a store is resumed or updated."""
+    """Return a phrase for each thing that cannot be checked before resuming or updating a store.
+
+    An example is a user's function, which may have changed since the store was written.
+    """
     if unknown := store.query.lineage.unknown:
         return unknown
     if store.is_unverifiable:

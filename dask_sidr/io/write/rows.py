@@ -32,7 +32,10 @@ _DATE_UNITS = ("D", "s", "ms", "us", "ns")
 
 
 def write_rows(table: xr.Dataset, path: Path, is_csv: bool) -> None:
-    """Write a row for each cell of ``table``, in row-major order. Its dimensions come first."""
+    """Write a Dataset to a CSV or Parquet file, with a row for each cell in row-major order.
+
+    The columns are the dimensions' coordinates, the other coordinates, and the data variables.
+    """
     sizes = {dim: n for array in table.values() for dim, n in array.sizes.items()} | {**table.sizes}
     names = [*(dim for dim in sizes if dim in table.variables), *table.coords, *table.data_vars]
     columns = {name: _plain(table.variables[name]) for name in names}
@@ -48,11 +51,14 @@ def _write_parquet(
     attrs: Mapping[Hashable, object],
     path: Path,
 ) -> None:
-    """Write the columns as a Parquet file, with their attributes and those of the table."""
+    """Write variables as the columns of a Parquet file, broadcast to the dimensions in ``sizes``.
+
+    Their attributes, and the table's ``attrs``, are stored as metadata.
+    """
     names, convert = [_text(name, False) for name in columns], partial(_as_arrow, is_csv=False)
 
     def rows(box: Box) -> pa.RecordBatch:
-        """Return the rows of the cells in ``box``."""
+        """Return an Arrow batch with a row for each cell in ``box``, a slice for each dimension."""
         return pa.record_batch([_column(v, box, sizes, convert) for v in columns.values()], names)
 
     batches = _in_threads(rows, _boxes(sizes))
@@ -70,13 +76,16 @@ def _write_parquet(
 def _write_csv(
     columns: Mapping[Hashable, xr.Variable], sizes: Mapping[Hashable, int], path: Path
 ) -> None:
-    """Write the columns as CSV. Arrow's own writer would format a label again for every row."""
+    """Write variables as the columns of a CSV file, broadcast to the dimensions in ``sizes``.
+
+    Arrow's own writer would format a coordinate's label again for every row.
+    """
     dates = {name: _date_dtype(v) for name, v in columns.items() if v.dtype.kind == "M"}
     ends = [*[","] * (len(columns) - 1), "\n"]
     formats = [partial(_fields, dates.get(n), end) for n, end in zip(columns, ends, strict=True)]
 
     def lines(box: Box) -> pa.Buffer:
-        """Return the lines of the cells in ``box``."""
+        """Return CSV text with a line for each cell in ``box``, a slice for each dimension."""
         pairs = zip(columns.values(), formats, strict=True)
         text = pc.binary_join_element_wise(*(_column(v, box, sizes, f) for v, f in pairs), "")
         return text.buffers()[2][: pc.sum(pc.binary_length(text), min_count=0).as_py()]
@@ -101,7 +110,11 @@ def _column(
     sizes: Mapping[Hashable, int],
     convert: Callable[[np.ndarray], pa.Array],
 ) -> pa.Array:
-    """Return a column's value for each cell of ``box``. A label is converted once, and repeated."""
+    """Return one column of a table for the cells in ``box``, as a flat Arrow array.
+
+    The variable is sliced, passed to ``convert``, and then broadcast over the table's dimensions,
+    ``sizes``. So a coordinate's label is converted once, and repeated.
+    """
     shape = {dim: len(range(sizes[dim])[box[dim]]) for dim in sizes}
     part = column.isel(box, missing_dims="ignore")
     array = convert(part.values.ravel())
@@ -112,7 +125,7 @@ def _column(
 
 
 def _in_threads(make: Callable[[Box], T], boxes: Iterable[Box]) -> Iterator[T]:
-    """Yield what ``make`` gives for each box, in order, while threads make the next few."""
+    """Yield ``make(box)`` for each of ``boxes``, in order, while threads compute the next few."""
     with ThreadPoolExecutor(_THREADS) as pool:
         due: deque[Future[T]] = deque()
         for box in boxes:
@@ -133,9 +146,10 @@ def _plain(column: xr.Variable) -> xr.Variable:
 
 
 def _boxes(sizes: Mapping[Hashable, int]) -> list[Box]:
-    """Return boxes of at most a batch of cells, in row-major order.
+    """Divide an array with these ``sizes`` into batches of table rows, in row-major order.
 
-    A table without cells gives one empty box, so that its columns are still written.
+    Each batch is a dict with a slice for each dimension. An array without cells gives one empty
+    batch, so that the table's columns are still written.
     """
     shape = tuple(sizes.values())
     if not all(shape):
@@ -171,7 +185,10 @@ def _as_arrow(values: np.ndarray, is_csv: bool) -> pa.Array:
 
 
 def _text(value: object, is_csv: bool) -> str:
-    """Return a value as text. In CSV, an apostrophe keeps a spreadsheet from evaluating it."""
+    """Return a value as text for a table.
+
+    In CSV, text that a spreadsheet would take for a formula gets a leading apostrophe.
+    """
     if isinstance(value, pd.Timedelta) and value.days < 0:
         return value.isoformat()  # The usual form begins with a minus.
     text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)

@@ -22,9 +22,10 @@ WAY_OUT = "check the path, its permissions and the free space, then run the quer
 
 
 class FileSink(Sink):
-    """A file that the client's process writes. It cannot be resumed.
+    """An output that is one local file, written by the client's process. It cannot be resumed.
 
-    Blocks wait in a spool until all have arrived, unless a subclass can write them in any order.
+    Chunks of the result wait in a scratch file until all have arrived, unless a subclass can write
+    them in any order.
     """
 
     parallel = False
@@ -39,7 +40,11 @@ class FileSink(Sink):
         *,
         overwrite: bool,
     ) -> None:
-        """Check that ``output`` may be written, and begin a hidden file beside it."""
+        """Check that the file ``output`` may be written, and begin a temporary file beside it.
+
+        ``header`` has the result's metadata and coordinates, and ``grids`` the chunks of each lazy
+        variable. With ``sparse`` the output lists the cells that pass a filter.
+        """
         super().__init__(output, header, grids, options, sparse)
         self._overwrite = overwrite
         self._path = Path(output.url)
@@ -60,7 +65,7 @@ class FileSink(Sink):
             raise
 
     def commit(self) -> None:
-        """Finish the hidden file and rename it to the output. Raise if a block is missing."""
+        """Finish the temporary file and rename it to the output. Raise if a chunk is missing."""
         if self._published:
             return
         self._require_all()
@@ -75,17 +80,17 @@ class FileSink(Sink):
             drafts.remove_abandoned_drafts(self._output)
 
     def abort(self) -> None:
-        """Delete the hidden, unfinished file."""
+        """Delete the temporary file in which the output was being written, and release its lock."""
         self._remove_draft()
         self._draft_lock.close()
 
     @abstractmethod
     def _finish(self) -> None:
-        """Make the hidden file whole, and close it."""
+        """Write what the output's temporary file still lacks, and close it, ready to be renamed."""
 
     @cached_property
     def _spool(self) -> Spool:
-        """Open the scratch file for blocks that must wait, on the output's disk."""
+        """Return the scratch file in which chunks of the result wait, made on the output's disk."""
         return Spool(self._draft.parent.parent)
 
     def _keep(self, values: np.ndarray) -> Kept:
@@ -94,15 +99,18 @@ class FileSink(Sink):
             return self._spool.keep(values)
 
     def _written(self) -> set[Block]:
-        """Return the blocks that this sink has been given so far."""
+        """Return the variable and grid index of each chunk of the result received so far."""
         return self._done
 
     def _writer(self, variable: str) -> Writer:
-        """Return a function that takes one block of ``variable``, in this process only."""
+        """Return a function of a grid index and values, which stores that chunk of ``variable``.
+
+        It works in this process only.
+        """
         return partial(self._write, variable)
 
     def _write(self, variable: str, position: Position, values: np.ndarray) -> None:
-        """Put one block into the scratch file, where it waits for the commit."""
+        """Put one chunk of the result into a scratch file, to wait until the output is written."""
         if not self._sparse:
             grid = self._streamed[variable]
             values = grid.to_stored(position, values).view(grid.dtype)
@@ -110,7 +118,7 @@ class FileSink(Sink):
         self._done.add((variable, position))
 
     def _read(self, variable: str, position: Position) -> np.ndarray:
-        """Read one block back from the scratch file."""
+        """Read the chunk of the result at this grid index back from the scratch file."""
         return np.array(self._kept[variable][position]())
 
     def _check_target(self) -> None:

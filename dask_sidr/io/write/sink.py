@@ -35,10 +35,10 @@ Writer = Callable[[Position, np.ndarray], object]
 
 
 def as_declared(block: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Return a block in the dtype that its Dask array declares, with masked cells as missing.
+    """Return a computed chunk in the dtype that its Dask array declares, masked cells as missing.
 
     Dask does not hold chunks to that dtype. Floats may be rounded to it. Any other change of a
-    value is refused, since an output's dtype is fixed before its first block.
+    value is refused, since an output's dtype is fixed before its first chunk.
     """
     block = unmasked(block)
     is_rounding = dtype.kind == "c" or (dtype.kind == "f" and block.dtype.kind in "biuf")
@@ -55,25 +55,26 @@ def as_declared(block: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 @dataclass(frozen=True)
 class BlockGrid:
-    """How one variable is cut into blocks, and how its values are turned into stored numbers."""
+    """How a variable of an output is cut into blocks (Dask chunks), and packed for storage."""
 
     chunks: Chunks
     dtype: np.dtype
     packing: Packing | None = None
 
     def box(self, position: Position) -> tuple[slice, ...]:
-        """Return the slices of the whole variable that the block at ``position`` covers."""
+        """Return the slices of the whole variable that the chunk at this grid index covers."""
         axes = zip(self.chunks, position, strict=True)
         return tuple(slice(sum(sizes[:i]), sum(sizes[: i + 1])) for sizes, i in axes)
 
     def shape(self, position: Position) -> tuple[int, ...]:
-        """Return the shape of the block at ``position``."""
+        """Return the shape of the chunk at this index in the variable's grid of chunks."""
         return tuple(sizes[i] for sizes, i in zip(self.chunks, position, strict=True))
 
     def to_stored(self, position: Position, values: np.ndarray) -> np.ndarray:
-        """Convert a computed block to the numbers that are stored: packed, or dates as integers.
+        """Convert a computed chunk to the numbers that are stored: CF-packed, or dates as integers.
 
-        A block of the wrong shape is refused, so that it is not broadcast or padded into place.
+        Raise if its shape is wrong for the grid index ``position``, so that it is not broadcast or
+        padded into place.
         """
         values = as_declared(values, self.dtype)
         if values.shape != self.shape(position):
@@ -86,18 +87,18 @@ class BlockGrid:
         return values.view("i8") if self.dtype.kind in "Mm" else values
 
     def from_stored(self, stored: np.ndarray) -> np.ndarray:
-        """Convert stored numbers back to the variable's values. This undoes ``to_stored``."""
+        """Convert stored numbers back to a variable's values, undoing packing or date encoding."""
         stored = np.asarray(stored)
         return (self.packing.unpack(stored) if self.packing else stored).astype(self.dtype)
 
 
 def blocks_of(name: Hashable, chunks: Sequence[Sequence[int]]) -> list[Block]:
-    """Return every block of a variable that has these block lengths along its axes."""
+    """Return ``(name, grid index)`` for every chunk of a variable with these chunk lengths."""
     return list(zip(itertools.repeat(str(name)), itertools.product(*map(range, map(len, chunks)))))
 
 
 def grids_of(tree: Tree) -> Grids:
-    """Return the grid of blocks of each Dask-backed variable, with one block per Dask chunk."""
+    """Return the Dask chunks and dtype of each lazy variable of a Dataset or DataTree, by path."""
     return {
         name: BlockGrid(variable.chunks, variable.dtype.newbyteorder("="))
         for name, variable in variables_of(tree).items()
@@ -106,16 +107,17 @@ def grids_of(tree: Tree) -> Grids:
 
 
 def streamed_keys(header: Tree, keys: Iterable[Hashable]) -> list[Hashable]:
-    """Return those of the variables ``keys`` that are written block by block.
+    """Return those of the variables ``keys`` that are written to an output chunk by chunk.
 
-    The others have their values in ``header``, which is written first.
+    The others have their values in ``header``, the Dataset or DataTree of metadata and coordinates
+    that is written first.
     """
     written = variables_of(header)
     return [key for key in keys if key not in written or written[key].chunks is not None]
 
 
 class Sink(ABC):
-    """An output that is filled block by block, and then declared whole."""
+    """An output that a job fills with blocks (chunks of the result), and then declares complete."""
 
     # Whether writers can be sent to workers. If not, the client's process calls them.
     parallel: bool
@@ -123,9 +125,9 @@ class Sink(ABC):
     def __init__(
         self, output: OutputPath, header: Tree, grids: Grids, options: WriteOptions, sparse: bool
     ) -> None:
-        """Apply the user's encoding to the header, and note which variables follow in blocks.
+        """Set up an output: apply the user's encoding, and note which variables arrive in chunks.
 
-        ``header`` has the attributes, coordinates and empty arrays, and ``grids`` the blocks of
+        ``header`` has the attributes, coordinates and empty arrays, and ``grids`` the chunks of
         each lazy variable. With ``sparse`` the output lists the cells that pass a filter. It then
         begins with an empty header, since its length is known only at the end.
         """
@@ -142,30 +144,34 @@ class Sink(ABC):
 
     @property
     def chunks(self) -> dict[Hashable, Chunks]:
-        """Return each variable's block lengths. A resumed output keeps those it was begun with."""
+        """Return the chunk lengths in which each variable is to be computed for this output.
+
+        A resumed output keeps those that it was begun with.
+        """
         return {name: grid.chunks for name, grid in (self._loaded | self._streamed).items()}
 
     def finished(self) -> set[Block]:
-        """Return the variable and position of every block that is already stored."""
+        """Return the variable and grid index of every chunk that this output has stored."""
         return self._written() | _blocks_in(self._loaded)
 
     def writer(self, variable: str) -> Writer:
-        """Return a function of a position and values, which stores that block of ``variable``.
+        """Return a function of a grid index and values, which stores that chunk of ``variable``.
 
-        The function also records the block as final. Writing a block twice is harmless.
+        The function also records the chunk as done. Writing a chunk twice is harmless.
         """
         return self._writer(variable) if variable in self._streamed else _already_written
 
     def worker_step(self, variable: str) -> Writer | None:
-        """Return the function that a worker applies to each block of ``variable``, or None.
+        """Return the function that a worker applies to each computed chunk of ``variable``.
 
-        For a parallel sink it writes the block. For any other it prepares the block, and the client
-        passes its result to ``writer`` in place of the values.
+        If workers can write to this output, it writes the chunk. Otherwise it prepares the chunk,
+        and the client passes its result to ``writer`` in place of the values. None means that the
+        values go to the client as they are.
         """
         return self.writer(variable) if self.parallel else None
 
     def read(self, variable: str, position: Position) -> np.ndarray:
-        """Return the values of a block that has been stored, before or after ``commit``."""
+        """Read back the stored chunk at this grid index, whether or not the output is complete."""
         if variable in self._streamed:
             return self._read(variable, position)
         return variables_of(self._header)[variable][self._loaded[variable].box(position)].values
@@ -185,7 +191,7 @@ class Sink(ABC):
 
     @abstractmethod
     def commit(self) -> None:
-        """Mark the output as complete and give it its final name. Raise if a block is missing."""
+        """Mark the output as complete and give it its final name. Raise if a chunk is missing."""
 
     @abstractmethod
     def abort(self) -> None:
@@ -193,26 +199,29 @@ class Sink(ABC):
 
     @abstractmethod
     def open(self) -> Tree:
-        """Open the committed output as a lazy Dataset or DataTree."""
+        """Open the finished output as a lazy Dataset or DataTree."""
 
     @abstractmethod
     def _encode_header(self) -> None:
-        """Encode the current header in the output's file format, replacing any earlier one."""
+        """Encode the metadata and coordinates in the output's format, replacing earlier ones."""
 
     @abstractmethod
     def _written(self) -> set[Block]:
-        """Return the blocks that writers have stored so far."""
+        """Return the variable and grid index of each chunk of the result written so far."""
 
     @abstractmethod
     def _writer(self, variable: str) -> Writer:
-        """Return the function that stores one block of a variable that is written in blocks."""
+        """Return a function of a grid index and values, which stores that chunk of ``variable``.
+
+        The variable must be one that is written chunk by chunk.
+        """
 
     @abstractmethod
     def _read(self, variable: str, position: Position) -> np.ndarray:
-        """Read back one stored block of a variable that is written in blocks."""
+        """Read back the chunk at this grid index, of a variable that is written chunk by chunk."""
 
     def _require_all(self) -> None:
-        """Raise unless every block of the output has been stored."""
+        """Raise unless every chunk of the result has been stored in the output."""
         wanted = _blocks_in(self._streamed)
         if missing := wanted - self._written():
             raise SidrRuntimeError(
@@ -222,9 +231,9 @@ class Sink(ABC):
 
 
 def _blocks_in(grids: Grids) -> set[Block]:
-    """Return every block of the variables with these grids, whether it is stored or not."""
+    """Return the variable and grid index of every chunk of these variables, stored or not."""
     return {block for name, grid in grids.items() for block in blocks_of(name, grid.chunks)}
 
 
 def _already_written(position: Position, values: np.ndarray) -> None:
-    """Do nothing. This is the block writer of a variable that was written with the header."""
+    """Do nothing. This is the chunk writer for a variable that was stored with the coordinates."""

@@ -23,12 +23,12 @@ class Spool:
     """A scratch file without a name, which the system frees even if the process is killed."""
 
     def __init__(self, folder: Path) -> None:
-        """Open the file on the disk that holds ``folder``. It lasts as long as it is in use."""
+        """Open a nameless scratch file in ``folder``, which lasts as long as this object."""
         self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
     def keep(self, values: np.ndarray) -> Kept:
-        """Append ``values`` to the file, and return a function that reads them back."""
+        """Append ``values`` to the scratch file, and return a function that reads them back."""
         if not values.size:
             return values.copy
         is_plain = not values.dtype.hasobject
@@ -43,13 +43,13 @@ class Spool:
         )
 
     def _mapped(self, offset: int, size: int) -> np.ndarray:
-        """Return some of the file's bytes. Only those that are used are read from disk."""
+        """Return a range of the scratch file's bytes as a read-only, memory-mapped array."""
         return np.asarray(np.memmap(self._file, "u1", "r", offset, size))
 
 
 @dataclass(frozen=True, eq=False)
 class SpooledArray:
-    """An array whose ``blocks`` are in a scratch file, by their positions in ``grid``."""
+    """An array whose chunks are in a scratch file. ``blocks`` has a reader for each grid index."""
 
     grid: BlockGrid
     blocks: Mapping[Position, Kept]
@@ -67,7 +67,10 @@ class SpooledArray:
         return lazily_read(self.select, tuple(map(sum, self.grid.chunks)), self.grid.dtype)
 
     def select(self, key: tuple[int | slice, ...]) -> np.ndarray:
-        """Return the cells that integers and ascending slices select, from the blocks they meet."""
+        """Read the cells that ``key`` selects from the chunks in the scratch file.
+
+        ``key`` has an integer or an ascending slice for each axis.
+        """
         axes = zip(key, self.grid.chunks, strict=True)
         wanted = [np.asarray(range(sum(lengths))[index]) for index, lengths in axes]
         found = np.empty([cells.size for cells in wanted], self.grid.dtype)
@@ -78,10 +81,10 @@ class SpooledArray:
 
 
 def _parts(cells: np.ndarray, lengths: Sequence[int]) -> list[tuple[int, slice, slice]]:
-    """Split a selection along one axis among the blocks, which have these ``lengths``.
+    """Split a selection along one axis among the chunks, which have these ``lengths``.
 
-    ``cells`` are evenly spaced positions. For each block that has some, return its number, their
-    slice of the block, and their slice of the selection.
+    ``cells`` are evenly spaced positions. For each chunk that has some, return its number, their
+    slice of the chunk, and their slice of the selection.
     """
     cells, edges = cells.ravel(), np.cumsum([0, *lengths])
     step, cuts = cells[1] - cells[0] if cells.size > 1 else 1, np.searchsorted(cells, edges)

@@ -26,12 +26,16 @@ ENDINGS = {".parquet": b"PAR1", ".csv": b"\n"}
 
 
 class TableSink(FileSink):
-    """A Parquet or CSV file. Its blocks stay in a scratch file, which serves the job's result."""
+    """Writes a job's result to a Parquet or CSV file.
+
+    The result's chunks stay in a scratch file, from which the job's lazy result is read.
+    """
 
     def stream_hits(self, chunks: Iterable[xr.Dataset], sample: xr.Dataset) -> None:
-        """Put the cells that passed a filter into the scratch file, chunk by chunk.
+        """Put the cells that passed a filter into a scratch file, until the table is written.
 
-        ``sample`` is some rows that have the columns' dtypes and attributes.
+        ``chunks`` are consecutive batches of rows. ``sample`` is some rows that have the columns'
+        dtypes and attributes.
         """
         (dim,), lengths = sample.dims, []
         columns: dict[Hashable, dict[Position, Kept]] = defaultdict(dict)
@@ -44,7 +48,10 @@ class TableSink(FileSink):
         self._header = self._options.applied(with_values(sample, arrays), self._output)
 
     def open(self) -> xr.Dataset:
-        """Return the result that the table lists. Its values are read when they are needed."""
+        """Return the job's result as a Dataset that reads lazily from the scratch file of chunks.
+
+        It has the result's own dimensions. The Parquet or CSV file is not read.
+        """
         dense = {} if self._sparse else self._streamed
         arrays = {n: SpooledArray(grid, self._kept[str(n)]).lazy() for n, grid in dense.items()}
         return with_values(cast(xr.Dataset, self._header), arrays)
@@ -68,7 +75,7 @@ class TableSink(FileSink):
                 )
 
     def _finish(self) -> None:
-        """Write all the rows to the hidden file."""
+        """Write the whole result as CSV or Parquet rows, to the output's temporary file."""
         from dask_sidr.io.write.rows import write_rows
 
         table = _without_bounds(self.open())
@@ -81,7 +88,7 @@ class TableSink(FileSink):
 
 
 def is_whole_table(location: LocalOutputPath) -> bool:
-    """Return whether the file at ``location`` ends as a table does."""
+    """Return whether a Parquet file ends with its magic bytes, or a CSV file with a newline."""
     ending = ENDINGS[location.suffix]
     with open(location.url, "rb") as file:
         file.seek(max(0, os.path.getsize(location.url) - len(ending)))

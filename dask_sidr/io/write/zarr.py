@@ -34,11 +34,11 @@ _MOST_VERIFIED_BYTES, _MOST_VERIFIED_BLOCKS = 256 * 2**20, 2000
 
 
 class ZarrSink(Sink):
-    """A Zarr store with one chunk, or one shard, per block.
+    """Writes a job's result to a Zarr store, with one stored chunk or shard per Dask chunk.
 
-    To replace an existing output, the sink fills a *draft*: a hidden store beside it, which takes
-    the output's place only when it is complete. The sink holds none of the query's graph, so a
-    pickled copy can read and commit in any process.
+    To replace an existing output, it fills a *draft*: a hidden store beside it, which takes the
+    output's place only when it is complete. It holds none of the query's graph, so a pickled copy
+    can read and commit in any process.
     """
 
     parallel = True
@@ -48,7 +48,11 @@ class ZarrSink(Sink):
     def __init__(
         self, output: OutputPath, query: Provenance, grids: Grids, sparse: bool, reuse: Reuse
     ) -> None:
-        """Begin a new store at ``output``, or resume or update one as ``reuse`` allows."""
+        """Begin a new Zarr store at ``output``, or resume or update one as ``reuse`` allows.
+
+        ``query`` identifies the result and has its metadata, and ``grids`` has each variable's
+        chunks. With ``sparse`` the output lists the cells that pass a filter.
+        """
         super().__init__(output, query.header, grids, query.options, sparse)
         # Where the blocks go. That is the output itself, or a draft that will replace it.
         self._location = output
@@ -77,7 +81,7 @@ class ZarrSink(Sink):
         """
 
         def put(key: str, data: bytes) -> None:
-            """Store one chunk of a column, unless another query has taken the store."""
+            """Write one chunk of a column to the Zarr store. Raise if the store was replaced."""
             self._check_still_ours()
             self._location.put(key, data)
             self._table_keys.append(key)
@@ -89,7 +93,10 @@ class ZarrSink(Sink):
             )
 
     def commit(self) -> None:
-        """Mark the store as complete, and if it is a draft, move it into the output's place."""
+        """Mark the Zarr store as complete. Raise if a chunk is missing.
+
+        A store that was written in a hidden folder, to replace an output, is then moved into place.
+        """
         with self._location.errors("finish", RESUME), drafts.exclusive_access(self._output):
             self._check_still_ours()
             self._require_all()
@@ -108,7 +115,10 @@ class ZarrSink(Sink):
             drafts.remove_abandoned_drafts(self._output)
 
     def abort(self) -> None:
-        """Stop using the unfinished store. Keep its blocks, but delete a draft that has none."""
+        """Stop writing the unfinished Zarr store, and keep its chunks for a later job to resume.
+
+        A hidden replacement for an existing output is deleted if it has no chunks yet.
+        """
         with suppress(OSError):
             if self._location != self._output and not self._written():
                 self._location.remove("")
@@ -121,18 +131,21 @@ class ZarrSink(Sink):
             return open_store(self._location, self._header, self._record)
 
     def _written(self) -> set[Block]:
-        """Return the blocks that the store's checkpoint records as fully written."""
+        """Return the variable and grid index of each chunk that the store records as written."""
         with self._location.errors("read", RESUME):
             return set(self._record.finished(self._location))
 
     def _writer(self, variable: str) -> BlockWriter:
-        """Return a picklable object that writes and reads the blocks of ``variable``."""
+        """Return a picklable object that writes and reads the Zarr chunks of ``variable``."""
         form, grid = self._record.zarr, self._streamed[variable]
         codec = None if self._sparse else ChunkCodec.of(form.array_in(self._files, variable))
         return BlockWriter(self._location, self._record.owner, variable, grid, form, codec)
 
     def _read(self, variable: str, position: Position) -> np.ndarray:
-        """Read one stored block, even if another process has just moved the store into place."""
+        """Read back the chunk at this grid index. Raise if another job has replaced the store.
+
+        This works even if another process has just moved the store to its final path.
+        """
         try:
             return self._writer(variable).read(position)
         except OSError:
@@ -143,11 +156,11 @@ class ZarrSink(Sink):
             self._check_still_ours()
 
     def _find_earlier_work(self, query: Provenance) -> ExistingStore | None:
-        """Return a store that the query may be able to resume or update, or None if there is none.
+        """Return a Zarr store that the query may be able to resume or update, or None if none is.
 
-        An interrupted overwrite by this query comes first, if the output is as it was then. The
-        sink then goes on in that draft. Next comes a job's store at the output's path. Anything
-        else at that path is refused.
+        First choice is the hidden store of an interrupted overwrite by this query, if the output is
+        as it was then. Writing then goes on in that hidden store. Next comes a job's store at the
+        output's path. Anything else at that path is refused.
         """
         for draft, lock in drafts.abandoned_drafts(self._output):
             with suppress(FileNotFoundError, NotADirectoryError):
@@ -164,9 +177,10 @@ class ZarrSink(Sink):
         return None
 
     def _begin(self, query: Provenance) -> None:
-        """Write the checkpoint, metadata and coordinates of a new store.
+        """Write the checkpoint, metadata and coordinates of a new Zarr store.
 
-        If the output's path is occupied, they go into a hidden draft beside it.
+        If the output's path is occupied, they go into a hidden store beside it, which replaces it
+        when complete.
         """
         output = self._output
         holds_data = output.is_file() or output.children() - {FOLDER}
@@ -180,10 +194,11 @@ class ZarrSink(Sink):
         self._put_unfinished_header()
 
     def _take_over(self, found: ExistingStore, reuse: Reuse) -> None:
-        """Prepare an existing store for this job, keeping the blocks that are valid and intact.
+        """Prepare an existing Zarr store for this job, keeping its valid and intact chunks.
 
-        A complete store that needs no change is left as it is. Each step leaves a consistent store,
-        so a job that is killed here can be run again.
+        Raise if the user's flags in ``reuse`` do not allow that. A complete store that needs no
+        change is left as it is. Each step leaves a consistent store, so a job that is killed here
+        can be run again.
         """
         location, old = self._location, found.record
         is_update = needs_update(found, reuse, self.name)
@@ -207,7 +222,7 @@ class ZarrSink(Sink):
         self._put_unfinished_header()
 
     def _adopt_record(self, record: Record, grids: Grids) -> None:
-        """Switch the sink to this checkpoint record and these blocks, and encode the header anew.
+        """Use this checkpoint and these variables' chunks from now on, and re-encode the metadata.
 
         Nothing is written to the store.
         """
@@ -224,10 +239,10 @@ class ZarrSink(Sink):
     def _sort_out_damage(
         self, old: Record, current: set[Block]
     ) -> tuple[dict[Block, int], set[Block]]:
-        """Sort the stored blocks that are among ``current`` into the intact and the damaged.
+        """Sort those of the chunks ``current`` that the store has into the intact and the damaged.
 
         Return the sizes of the former, and a set of the latter. ``old`` is the store's checkpoint.
-        Blocks are read to check them if the store is small, or if their sizes were not recorded.
+        Chunks are read to check them if the store is small, or if their sizes were not recorded.
         """
         unsized = old.unsized(self._location)
         stored = {b: n for b, n in (old.finished(self._location) | unsized).items() if b in current}
@@ -239,15 +254,18 @@ class ZarrSink(Sink):
         return dissoc(stored, *damaged), damaged
 
     def _is_intact(self, block: Block) -> bool:
-        """Read a stored block, and return whether it decodes and passes its checksum."""
+        """Return whether a stored chunk, given as (variable, grid index), decodes without error.
+
+        Decoding tests the chunk's checksum.
+        """
         variable, position = block
         return self._writer(variable).is_intact(position)
 
     def _check_still_ours(self) -> None:
-        """Raise if another job has removed or overwritten the store since this one opened it.
+        """Raise if another job has removed or overwritten the Zarr store since this one opened it.
 
-        A draft that is gone is looked for at the output's path, where a copy of this sink in
-        another process moves it on committing.
+        If the hidden store that was being written is gone, it is looked for at the output's path,
+        where a copy of this object in another process moves it on finishing.
         """
         with self._output.errors("read", "check that it is still there"):
             if self._location != self._output and not Record.load(self._location):
@@ -259,7 +277,7 @@ class ZarrSink(Sink):
         return fingerprint(File(self._output.url, self._output.options).listing()).encode()
 
     def _put_unfinished_header(self) -> None:
-        """Write the metadata and coordinates, with fill values that mark absent blocks."""
+        """Write the metadata and coordinates, with fill values so absent chunks read as missing."""
         self._header_is_unfinished = True
         dense = [] if self._sparse else map(str, self._streamed)
         self._put_header(self._record.zarr.with_fill_values(self._files, dense))

@@ -26,10 +26,11 @@ _NAME_BYTES = 255
 def encode_header(
     header: Tree, grids: Grids, output: str, form: ZarrFormat, checksums: bool = True
 ) -> dict[str, bytes]:
-    """Return the files of a finished store by key, all but the chunks of its blocks.
+    """Encode a result's metadata and coordinates as Zarr, and return each file's bytes by key.
 
-    ``grids`` has the variables whose blocks are to follow. Without ``checksums``, those get the
-    default codec of stores from before checkpoint format 3.
+    These are all the files of a finished store but the chunks of the variables in ``grids``, which
+    are written later. Without ``checksums``, those variables get the default codec of stores from
+    before checkpoint format 3. ``output`` is the name that errors show.
     """
     files: dict = {}
     store = MemoryStore(files)
@@ -59,7 +60,7 @@ def encode_header(
 
 
 def _set_format3_encoding(name: Hashable, variable: xr.Variable) -> None:
-    """Give a variable the types and codecs that format 3 specifies, with a checksum last."""
+    """Set a variable's encoding in place to types and codecs of Zarr format 3, with CRC32C last."""
     encoding = variable.encoding
     chosen = encoding.get("compressors", [_BLOSC]) or ()
     codecs = [_format3_codec(name, codec) for codec in chosen if codec.codec_id != "crc32c"]
@@ -71,7 +72,10 @@ def _set_format3_encoding(name: Hashable, variable: xr.Variable) -> None:
 
 
 def _format3_codec(name: Hashable, codec: numcodecs.abc.Codec) -> dict[str, object]:
-    """Return the document of format 3 for a numcodecs compressor of the variable ``name``."""
+    """Return the entry in Zarr format 3 metadata for a numcodecs compressor.
+
+    Raise, naming the variable ``name``, unless it is Blosc, Zstandard or gzip.
+    """
     if codec.codec_id not in ("blosc", "zstd", "gzip"):
         raise SidrValueError(
             f"{name!r} cannot be compressed with {codec.codec_id!r}, which Zarr format 3 does not "
@@ -116,7 +120,10 @@ def _check_name(name: Hashable, kind: str, output: str) -> None:
 
 
 def _chunking(name: Hashable, grid: BlockGrid, encoding: dict) -> dict[str, tuple[int, ...]]:
-    """Return the encoding with which each block is one file: a chunk, or a shard of chunks."""
+    """Return the Zarr ``chunks`` and ``shards`` that store each Dask chunk of a variable as a file.
+
+    ``shards`` are given only if ``encoding`` asks for them. ``grid`` has the Dask chunks.
+    """
     block = _block_shape(name, grid)
     if not (block and encoding.get("shards")):
         return {"chunks": block}
@@ -133,7 +140,7 @@ def _chunking(name: Hashable, grid: BlockGrid, encoding: dict) -> dict[str, tupl
 
 
 def _block_shape(name: Hashable, grid: BlockGrid) -> tuple[int, ...]:
-    """Return the shape of a variable's full blocks. Raise if they are uneven."""
+    """Return the shape of a variable's full Dask chunks. Raise if they are too uneven for Zarr."""
     for sizes in grid.chunks:
         if len(set(sizes[:-1])) > 1 or not 0 < sizes[-1] <= sizes[0]:
             raise SidrValueError(

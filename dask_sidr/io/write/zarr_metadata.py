@@ -35,7 +35,7 @@ class ZarrFormat:
         return f"{variable}/{'.'.join(map(str, position)) or '0'}"
 
     def array_in(self, files: Files, variable: object) -> dict:
-        """Return the document that gives a variable's shape, type and codecs."""
+        """Return a variable's parsed ``.zarray`` or ``zarr.json``, from a store's files by key."""
         return json.loads(files[f"{variable}/{self.array}"])
 
     def summarised(self, files: Files, changed: Mapping[str, dict]) -> dict[str, bytes]:
@@ -94,9 +94,10 @@ def _fill_format3(array: dict) -> None:
 
 
 def _missing(dtype: np.dtype, attrs: dict) -> int | str | list[str]:
-    """Return a fill value for an array of this dtype, as Zarr's metadata spells it.
+    """Return the fill value that marks unwritten chunks of this dtype, in Zarr's JSON form.
 
-    If the array's ``attrs`` tell xarray to read it as booleans, that attribute is deleted.
+    It is the ``missing_value`` in ``attrs``, or else NaN or an extreme integer. If ``attrs`` tell
+    xarray to read the array as booleans, that attribute is deleted.
     """
     if attrs.get("dtype") == "bool":  # xarray would turn what is missing into True.
         del attrs["dtype"]

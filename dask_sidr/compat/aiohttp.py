@@ -7,7 +7,7 @@ if TYPE_CHECKING:
 
 
 def end_body(response: "ClientResponse") -> None:
-    """Tell aiohttp that a body has ended, though its parser did not see all of it.
+    """Tell aiohttp that a response's body has ended, though its parser did not see all of it.
 
     The connection then returns to its pool, and gets a new parser with its next request.
     """

@@ -13,10 +13,10 @@ class _TracedBlockwise(Blockwise):
 
 
 def mark_traced(layer: Layer, traced: object, lookup: object) -> None:
-    """Give a new Blockwise layer the attributes ``traced`` and ``lookup``, in place.
+    """Attach to a new Blockwise layer, in place, a description of what it computes.
 
-    They describe what the layer computes, so that a later query can read the layer's own inputs
-    and need not wait for its chunks.
+    The description is the attributes ``traced`` and ``lookup``. With it, a later query can read the
+    layer's own inputs, and need not wait for its chunks.
     """
     layer.__class__ = _TracedBlockwise
     vars(layer).update(traced=traced, lookup=lookup)

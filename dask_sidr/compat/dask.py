@@ -88,7 +88,10 @@ def dask_array_package_is_registered() -> bool:
 
 
 def blockwise_call(layer: Layer) -> BlockwiseCall | None:
-    """Return the call that a layer makes on whole chunks, or None if it does anything more."""
+    """Return the function and arguments that a Blockwise layer applies to each chunk.
+
+    Return None for any other layer, and for one that does more than a single call on whole chunks.
+    """
     if not isinstance(layer, Blockwise) or layer.new_axes or layer.io_deps:
         return None
     refs = [getattr(argument, "key", None) for argument in getattr(layer.task, "args", ())]

@@ -19,7 +19,10 @@ class AdaptiveSize(NamedTuple):
 
 
 def adaptive_size(cluster: object) -> AdaptiveSize | None:
-    """Return the size that a cluster may grow to, or None if it does not adapt."""
+    """Return the most workers that an adaptive cluster may have, and each one's threads and memory.
+
+    Return None if the cluster does not adapt.
+    """
     adaptive = getattr(cluster, "_adaptive", None)
     if adaptive is None or adaptive.state not in ("starting", "running"):
         return None

@@ -8,7 +8,7 @@ async def ask_s3(
 ) -> dict:
     """Make a GET or, without data, a HEAD request through s3fs, and return botocore's answer.
 
-    Unlike s3fs's own reads, that has the object's version. s3fs adds the user's settings.
+    Unlike s3fs's own reads, that answer has the object's version. s3fs adds the user's settings.
     """
     bucket, key, version = system.split_path(path)
     extra = {name: v for name, v in {"Range": byte_range, "VersionId": version}.items() if v}

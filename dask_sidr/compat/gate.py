@@ -47,7 +47,7 @@ def _stimulus() -> str:
 
 
 def _unpack(frames: list[bytearray]) -> object:
-    """Return the value that ``Gate.park`` serialised into these frames."""
+    """Deserialise a task's result that was saved on the scheduler when its worker left."""
     return loads(frames)[0]
 
 
@@ -63,18 +63,21 @@ def _has_own_worker(ts: TaskState) -> bool:
 
 
 def _is_awaited(ts: TaskState) -> bool:
-    """Return whether a client wants a task's result, other than to keep it for a later wave."""
+    """Return whether a client wants a task's result.
+
+    It does not count if the plugin only keeps the result for a later batch of a job's tasks.
+    """
     return any(not cs.client_key.startswith(KEEPER) for cs in ts.who_wants or ())
 
 
 class Gate:
-    """Holds, admits and frees tasks on one scheduler, and reads what the policy must know.
+    """Holds back tasks on one scheduler, sends them to chosen workers, and reads its state.
 
     ``keys`` has the tasks that are under the gate's control.
     """
 
     def __init__(self, scheduler: Scheduler) -> None:
-        """Keep the scheduler, without changing it or holding any of its tasks yet."""
+        """Wrap a scheduler whose tasks are to be controlled, without changing it yet."""
         self.scheduler: Any = scheduler
         self._undo = ExitStack()
         self._refreshed = 0.0
@@ -140,9 +143,7 @@ class Gate:
         return max(self.scheduler.tasks[key].nbytes, 0)
 
     def describe(self, key: Key) -> tuple[int, str | None]:
-        """Return a task's bytes of input, and the address of the worker that has most of them,
-        if any.
-        """
+        """Return a task's bytes of input, and the worker that has most of them, or None."""
         ts = self.scheduler.tasks[key]
         local: Counter[str] = Counter()
         for dep in ts.dependencies:
@@ -176,7 +177,7 @@ class Gate:
     # The gate
 
     def capture(self, keys: Collection[Key]) -> None:
-        """Stop these new tasks of a job from running until each is admitted.
+        """Stop these new tasks of a job from running until ``admit`` sends each to a worker.
 
         Tasks that other work needs as well, or that must run on a certain worker, are left to Dask.
         """
@@ -201,7 +202,7 @@ class Gate:
         self.pin(key, HELD)
 
     def admit(self, key: Key, worker: str, priority: tuple[int, int]) -> None:
-        """Send a held task to a worker, with this priority among the tasks there."""
+        """Send a task that was held back to a worker, with this priority among the tasks there."""
         # The restriction stays on, so that Dask's stealing cannot undo a drain or a placement.
         ts = self.scheduler.tasks[key]
         ts.priority = (ts.priority[0], *priority)
@@ -209,14 +210,17 @@ class Gate:
         self.scheduler.transitions({key: "processing"}, _stimulus())
 
     def free(self, keys: Iterable[Key]) -> None:
-        """Give up control of tasks. Dask queues those that are ready, after this transition."""
+        """Stop holding these tasks back, and leave them to Dask's own scheduling.
+
+        Those that are ready are queued once the present transition is over.
+        """
         tasks = [self.scheduler.tasks[key] for key in keys if key in self.scheduler.tasks]
         self.keys.difference_update(ts.key for ts in tasks)
         self.scheduler.set_restrictions({ts.key: None for ts in tasks})
         self.scheduler.loop.add_callback(self._requeue, tasks)
 
     def _requeue(self, tasks: list[TaskState]) -> None:
-        """Hand those of some freed tasks that are ready to Dask's own scheduling."""
+        """Have Dask schedule afresh those of these tasks that are ready but were held back."""
         ready = [ts for ts in tasks if ts.state == "no-worker"]
         for ts in sorted(ready, key=lambda ts: ts.priority):
             self.restart(ts.key)
@@ -290,7 +294,10 @@ class Gate:
                 waiting[ts] = monotonic()
 
     def request_move(self, key: Key, thief: str) -> None:
-        """Ask a worker to give up a task, which it does only if the task has not started."""
+        """Ask that a task be moved to the worker ``thief``, through Dask's work stealing.
+
+        Its present worker gives it up only if it has not started.
+        """
         if stealing := self.scheduler.extensions.get("stealing"):
             ts = self.scheduler.tasks[key]
             stealing.move_task_request(ts, ts.processing_on, self.scheduler.workers[thief])
@@ -328,7 +335,7 @@ class Gate:
             self.restart(key)
 
     def is_parked(self, key: Key) -> bool:
-        """Return whether a task only unpacks a result that ``park`` has copied."""
+        """Return whether a task now only unpacks a copy of its result, saved as its worker left."""
         return getattr(self.scheduler.tasks[key].run_spec, "func", None) is _unpack
 
     def _cut_off_inputs(self, ts: TaskState) -> None:
@@ -392,7 +399,7 @@ class Gate:
         ]
 
     def target_of_other_work(self, target_seconds: float) -> int:
-        """Return the number of workers that Dask would ask for if the held tasks did not exist."""
+        """Return how many workers Dask would scale to if the jobs' waiting tasks were absent."""
         if len(self.scheduler.tasks) == len(self.keys):
             return 0
         waiting = self.scheduler.unrunnable

@@ -46,7 +46,12 @@ _METHODS = {
 
 
 def hook_xarray(wrap: Wrap, undo: ExitStack) -> None:
-    """Replace xarray's grouped calls and its functions of chunks, until ``undo`` is closed."""
+    """Intercept xarray's reductions and some other calls, until ``undo`` is closed.
+
+    That covers the methods of ``groupby``, ``resample``, ``rolling``, ``coarsen`` and ``weighted``,
+    plain reductions, grouped arithmetic, ``apply_ufunc``, ``map_blocks`` and ``dot``. ``wrap``
+    makes each replacement, given the kind of call, its name and the original.
+    """
     for kind, (path, names) in _METHODS.items():
         for owner in map(pkgutil.resolve_name, map(path.format, ("DataArray", "Dataset"))):
             for name in names:
@@ -70,7 +75,10 @@ def hook_outputs(has_query: Callable[[xr.Variable], bool], undo: ExitStack) -> N
 
     @functools.wraps(to_dataframe)
     def to_dataframe_together(self: xr.Dataset, *args: object, **kwargs: object) -> pd.DataFrame:
-        """Load the variables that hold queries at once. The frame would hold them all anyway."""
+        """Run ``Dataset.to_dataframe``, but first compute all variables with queries in one call.
+
+        Queries can then share their reads. The frame would hold all their values anyway.
+        """
         dataset = self.copy(deep=False)
         due = [variable for variable in dataset.variables.values() if has_query(variable)]
         for variable, values in zip(due, dask.compute(*(v.data for v in due)), strict=True):
@@ -78,7 +86,7 @@ def hook_outputs(has_query: Callable[[xr.Variable], bool], undo: ExitStack) -> N
         return to_dataframe(dataset, *args, **kwargs)
 
     def save_together(*args: object, **kwargs: object) -> object:
-        """Run xarray's ``save_mfdataset`` with one queue of writes for the datasets of queries."""
+        """Run xarray's ``save_mfdataset`` so that datasets with queries are computed together."""
         opener = functools.partial(_open_for_writing, has_query, ArrayWriter())
         return _copy_of(save, {**vars(writers), "to_netcdf": opener})(*args, **kwargs)
 
@@ -117,7 +125,11 @@ def _hook_method(owner: type, name: str, hook: Callable, undo: ExitStack) -> Non
 
 
 def hook_xclim(wrap: Wrap, undo: ExitStack) -> None:
-    """Redirect a few functions of xclim, which must be imported, until ``undo`` is closed."""
+    """Intercept a few functions of xclim, which must be imported, until ``undo`` is closed.
+
+    ``wrap`` makes each replacement, given the kind of call, its name and the original. Raise
+    AttributeError if this version of xclim is not supported.
+    """
     if not sys.modules["xclim"].__version__.startswith(("0.", "1.")):
         raise AttributeError("its version is not below 2")
     home = _xclim_home()
@@ -136,7 +148,10 @@ def hook_xclim(wrap: Wrap, undo: ExitStack) -> None:
 
 
 def _call_xclim(original: Callable, hook: Callable, /, *args: object, **kwargs: object) -> object:
-    """Call the hook, unless xclim's function only passes this call on to xarray's own methods."""
+    """Call ``hook`` in place of xclim's function ``original``, unless that is not needed.
+
+    ``original`` runs if, for these arguments, it only passes the work on to xarray's own methods.
+    """
     given = dict(zip(inspect.signature(original).parameters, args, strict=False)) | kwargs
     passes_on = False
     if original.__name__ == "resample_map":
@@ -168,10 +183,13 @@ def _copy_of(function: Callable, names: dict | None = None) -> FunctionType:
 
 
 def _redirect(function: Callable, hook: Callable, undo: ExitStack) -> None:
-    """Make the function itself call the hook, so that names imported earlier reach it too."""
+    """Replace a function's code so that it calls ``hook``, until ``undo`` is closed.
+
+    The function object itself changes, so names that were imported earlier reach the hook too.
+    """
 
     def forward(*args: object, _sidr_hook: Callable, **kwargs: object) -> object:
-        """Call the hook. This function's code takes the place of the redirected function's."""
+        """Pass all arguments to ``_sidr_hook``. This code replaces an intercepted function's."""
         return _sidr_hook(*args, **kwargs)
 
     _replace(function, "__signature__", inspect.signature(function), undo)
@@ -202,21 +220,27 @@ def xclim_runs() -> ModuleType:
 
 
 def xclim_maps_blocks(given: object) -> bool:
-    """Return whether xclim's ``resample_map`` works chunk by chunk, given its ``map_blocks``."""
+    """Return whether xclim's ``resample_map`` will work chunk by chunk.
+
+    ``given`` is its ``map_blocks`` argument, where "from_context" means xclim's global option.
+    """
     module = sys.modules["xclim.core.options"]
     options = module.get_options() if _xclim_home() == "compute" else module.OPTIONS
     return bool(options["resample_map_blocks"] if given == "from_context" else given)
 
 
 def operand_of(receiver: object) -> object:
-    """Return the DataArray or Dataset behind a grouping object, and anything else as it is."""
+    """Return the DataArray or Dataset behind a GroupBy, Rolling, Coarsen or Weighted object.
+
+    Anything else is returned as it is.
+    """
     if isinstance(receiver, GroupBy):
         return receiver._original_obj
     return receiver.obj if isinstance(receiver, Rolling | Coarsen | Weighted) else receiver
 
 
 def with_operand(receiver: Receiver, change: Callable) -> Receiver:
-    """Return a copy of a grouping object in which ``change`` is applied to the data.
+    """Copy a GroupBy, Rolling, Coarsen or Weighted object, with ``change`` applied to its data.
 
     A plain DataArray or Dataset is itself passed to ``change``.
     """
@@ -298,13 +322,13 @@ _median_lock = threading.RLock()
 
 
 def _nanmedian(values: np.ndarray, axis: Sequence[int]) -> np.ndarray:
-    """Return what numbagg's function of that name does, which works in float64."""
+    """Return the median without NaN along some axes, in float64 as numbagg's is, but by NumPy."""
     return np.nanmedian(values.astype(np.float64), tuple(axis))
 
 
 @contextmanager
 def medians_uncompiled() -> Iterator[None]:
-    """Give Dask's ``nanmedian`` NumPy's function in place of numbagg's, until exit.
+    """Make Dask's ``nanmedian`` use NumPy in place of numbagg, within this context.
 
     Dask calls that function once to learn the result's dtype, and numbagg then compiles for ten
     seconds, in every process.

@@ -16,7 +16,7 @@ class AfterImport:
     """
 
     def __init__(self, name: str, step: Callable[[], object]) -> None:
-        """Call ``step`` if the package is already imported, or else begin to wait for it."""
+        """Call ``step`` now if the package ``name`` is imported, or else as soon as it is."""
         self._name, self._step, self._finding = name, step, False
         if name in sys.modules:
             step()
@@ -24,12 +24,15 @@ class AfterImport:
             sys.meta_path.insert(0, self)
 
     def cancel(self) -> None:
-        """Stop waiting for the package, so that the step is not called when it is imported."""
+        """Remove this import hook, so that its callback is not run when the package is imported."""
         with suppress(ValueError):
             sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        """Find the awaited package as Python would, but with a loader that then calls the step."""
+        """Return the awaited package's spec, with a loader that runs a callback after the import.
+
+        Return None for any other module, which leaves it to Python's other finders.
+        """
         if name != self._name or self._finding:
             return None
         self._finding = True
@@ -43,7 +46,7 @@ class AfterImport:
         return spec
 
     def _loaded(self) -> None:
-        """Call the step, now that the package has been imported, unless that was cancelled."""
+        """Run the callback that waited for a package's import, unless it was cancelled."""
         if self in sys.meta_path:
             self.cancel()
             self._step()
@@ -61,7 +64,10 @@ class _Loader:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
-        """Give the module its own loader back, run its code, and then make the call."""
+        """Run a module's code with its real loader, and then call the after-import callback.
+
+        The module gets that loader back as its own.
+        """
         module.__loader__ = module.__spec__.loader = self._loader  # type: ignore[union-attr]
         self._loader.exec_module(module)
         self._then()

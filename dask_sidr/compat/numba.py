@@ -44,7 +44,11 @@ class _OptionalCache(FunctionCache):
     """A disk cache of compiled code. If it fails, the function is compiled in memory."""
 
     def __init__(self, function: Callable, stamp: bytes) -> None:
-        """Set up the cache of ``function``, whose entries are valid only for this ``stamp``."""
+        """Set up the disk cache of a function's machine code.
+
+        ``stamp`` is a digest of the source files, and entries that were made with another are
+        ignored.
+        """
         super().__init__(function)
         self._cache_file = _CheckedFile(self.cache_path, self._impl.filename_base, stamp)
 

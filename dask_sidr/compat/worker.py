@@ -23,7 +23,10 @@ _MACHINE = Host(CPU_COUNT, psutil.virtual_memory().total)
 
 
 def host() -> Host:
-    """Describe the worker of the running task, or the machine if no worker with a limit runs it."""
+    """Return the threads, memory limit and memory in use of the worker that runs this task.
+
+    Outside a worker, or on one with no limit, return the machine's cores and total memory.
+    """
     # Importing distributed takes time, and a process that has not done so has no worker.
     with suppress(KeyError, AttributeError, ValueError):
         worker = sys.modules["distributed"].get_worker()

@@ -100,7 +100,10 @@ def netcdf_facts(array: NetCDF4ArrayWrapper) -> tuple:
 
 
 def stream_facts(array: H5NetCDFArrayWrapper) -> tuple[object, str, str]:
-    """Return the file object that h5netcdf only reads, or None, and a variable's group and name."""
+    """Return the file object, group and name of a variable that xarray opened with h5netcdf.
+
+    The file object is None unless the dataset was opened from one, and only for reading.
+    """
     store = array.datastore
     is_stream = type(store._manager) is PickleableFileManager and store._mode == "r"
     stream = next(iter(store._manager._args), None) if is_stream else None
@@ -108,9 +111,10 @@ def stream_facts(array: H5NetCDFArrayWrapper) -> tuple[object, str, str]:
 
 
 def undecoded_member(array: H5NetCDFArrayWrapper, name: str, load: bool) -> xr.Variable:
-    """Return a variable of an array's group, as xarray's open handle has it before decoding.
+    """Return the variable ``name`` from the same NetCDF group as ``array``, before CF decoding.
 
-    The caller holds the HDF5 lock, and so must not read the values unless it asked to ``load``.
+    It comes from xarray's open handle. The caller holds the HDF5 lock, and so must not read the
+    values unless it asked to ``load``.
     """
     stored = array.datastore.ds.variables[name]
     variable = array.datastore.open_store_variable(name, stored)

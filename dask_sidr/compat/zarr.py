@@ -18,7 +18,7 @@ def group_at(array: zarr.Array) -> zarr.Group:
 
 
 def wrapped_store(wrapper: WrapperStore) -> Store:
-    """Return the store inside a wrapper."""
+    """Return the Zarr store that a ``WrapperStore`` wraps."""
     return wrapper._store
 
 

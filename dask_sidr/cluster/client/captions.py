@@ -18,7 +18,11 @@ _MOST_NAMED = 4
 
 
 def captions_of(destination: Destination) -> Captions:
-    """Return the captions of the job that fills ``destination``."""
+    """Return what a job's web page says about its query, output and variables.
+
+    The answer also has each variable's latitudes and longitudes, if they are two-dimensional.
+    ``destination`` is where the job puts its result.
+    """
     result = destination.job_result
     homes, nodes = result.block_map.homes, nodes_of(result.dataset, inherit=True)
     found = {path: _geography(result, path, nodes[path]) for path in dict(homes.values())}
@@ -35,7 +39,7 @@ def captions_of(destination: Destination) -> Captions:
 
 
 def _query(arrays: dict[Hashable, xr.DataArray]) -> str:
-    """Return a line with the first variables, the operators that make them, and their sizes."""
+    """Return a one-line caption of a result: its first variables, their operators, and sizes."""
     parts = []
     sizes: dict[Hashable, int] = {}
     for key, array in list(arrays.items())[:_MOST_NAMED]:
@@ -49,7 +53,11 @@ def _query(arrays: dict[Hashable, xr.DataArray]) -> str:
 
 
 def _variable(key: Hashable, array: xr.DataArray, grid: Geography | None) -> dict[str, object]:
-    """Describe a variable for the page, with the dimensions to show first, rows before columns."""
+    """Describe one variable of a result for the job's web page, as JSON data.
+
+    That is its name, title, units, dimensions and sizes, and the axes to draw by default, rows
+    before columns.
+    """
     longer = [dim for dim, size in array.sizes.items() if size > 1]
     pairs = (grid.dims if grid else (), directions(array, array.dims).area[::-1])
     maps = (pair for pair in pairs if pair and set(pair) <= set(longer))
@@ -65,7 +73,11 @@ def _variable(key: Hashable, array: xr.DataArray, grid: Geography | None) -> dic
 
 
 def _geography(result: JobResult, path: str, node: xr.Dataset) -> Geography | None:
-    """Return where the cells of a node lie, unless its dimensions' own labels say that."""
+    """Return sampled latitudes and longitudes for drawing a result that lies on a curved grid.
+
+    ``node`` is the Dataset at ``path`` in the result. Return None unless its latitudes and
+    longitudes span two dimensions, and are not simply those dimensions' labels.
+    """
     names = geographic_names(node.coords.to_dataset()) or ()
     sizes = {dim: size for name in names for dim, size in node[name].sizes.items()}
     if len(sizes) != 2 or min(sizes.values()) < 2 or set(names) == set(sizes):

@@ -37,7 +37,7 @@ def is_inherited(client: Client) -> bool:
 
 
 def require_own(client: Client) -> None:
-    """Refuse a client that came through ``fork``, which copies no thread that could serve it."""
+    """Raise if this process inherited the client through ``fork``, which copies no threads."""
     if is_inherited(client):
         raise SidrRuntimeError(
             "this process was forked after its Dask client or embedded cluster was made, and a "
@@ -47,7 +47,10 @@ def require_own(client: Client) -> None:
 
 
 def install_plugin(client: Client) -> None:
-    """Register the plugin, unless it is there, and check that it speaks this client's protocol."""
+    """Register dask_sidr's plugin on the client's scheduler, unless it is there.
+
+    Raise if the scheduler cannot import it, or if it speaks another version of the protocol.
+    """
     try:
         answer(client, begin(client, lambda: client.register_plugin(SidrPlugin())))
     except ImportError as error:
@@ -65,14 +68,16 @@ def install_plugin(client: Client) -> None:
 def call(
     client: Client, command: str, seconds: float | None = None, /, **arguments: object
 ) -> Reply:
-    """Send a command to the plugin and return its reply, or None if the job, plugin or client
-    has gone. After ``seconds``, by default ``patience()``, this raises a ``TimeoutError``.
+    """Send a command to dask_sidr's scheduler plugin, wait for the reply, and return it.
+
+    Return None if the job, the plugin or the client has gone. After ``seconds``, by default Dask's
+    connection timeout, this raises a ``TimeoutError``.
     """
     return answer(client, send(client, command, **arguments), seconds)
 
 
 def send(client: Client, command: str, **arguments: object) -> futures.Future:
-    """Send a command to the plugin, and return a future of its reply without waiting."""
+    """Send a command to the scheduler plugin, and return a future of its reply without waiting."""
     return begin(client, lambda: client.scheduler.sidr(command=command, arguments=arguments))
 
 
@@ -84,7 +89,7 @@ def begin(client: Client, request: Callable[[], Awaitable]) -> futures.Future:
     """
 
     async def run() -> Reply:
-        """Make the request from within the event loop, where Dask's methods are asynchronous."""
+        """Call and await ``request`` on the client's event loop, where Dask's methods are async."""
         return await request()
 
     require_own(client)
@@ -104,10 +109,10 @@ def answer(
     seconds: float | None = None,
     meanwhile: Callable[[], object] = lambda: None,
 ) -> Reply:
-    """Wait for a reply and return it, or None if it was cancelled or the client has closed.
+    """Wait for the future ``reply``; return its result, or None if cancelled or the client closed.
 
-    ``meanwhile`` is called about ten times a second. After ``seconds``, by default
-    ``patience()``, this raises a ``TimeoutError``.
+    ``meanwhile`` is called about ten times a second. After ``seconds``, by default Dask's
+    connection timeout, this raises a ``TimeoutError``.
     """
     seconds = patience() if seconds is None else seconds
     deadline = time.monotonic() + seconds
@@ -126,7 +131,10 @@ def answer(
 
 
 def ask_about(client: Client, id: str, command: str, **arguments: object) -> Reply:
-    """Send a command about a job and return the reply. Raise if the job is out of reach."""
+    """Send the scheduler plugin a command about the job ``id``, and return the reply.
+
+    Raise if the connection is lost or the scheduler does not know the job.
+    """
     try:
         reply = call(client, command, id=id, **arguments)
     except SidrTimeoutError:

@@ -34,17 +34,15 @@ class _Cluster(LocalCluster):
 
     @property
     def dashboard_link(self) -> str:
-        """Return the URL of the live page's port, whichever host the ``inproc://`` address
-        names.
-        """
+        """Return the loopback URL of the scheduler's web port, whatever host its address names."""
         return compat.format_dashboard_link(_LOOPBACK, self.scheduler_info["services"]["dashboard"])
 
 
 def embedded_client(workers: int | None = None) -> Client:
-    """Return a client of the embedded cluster, which starts on first use and closes at exit.
+    """Return a client of a cluster inside this process, for jobs of a user who has no cluster.
 
-    The cluster has ``workers`` workers of one thread, or else one worker with a thread for each
-    core. The client does not become Dask's default.
+    It starts on first use and closes at exit. It has ``workers`` workers of one thread, or else one
+    worker with a thread for each core. The client does not become Dask's default.
     """
     with _lock:
         if workers not in _clients or _clients[workers].status != "running":
@@ -53,7 +51,7 @@ def embedded_client(workers: int | None = None) -> Client:
 
 
 def is_embedded(client: Client) -> bool:
-    """Return whether the client belongs to an embedded cluster."""
+    """Return whether the client belongs to a cluster that dask_sidr started in this process."""
     return client in _clients.values()
 
 

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def optimized(graph: HighLevelGraph, keys: list[Key], **options: object) -> Mapping[Key, Task]:
-    """Optimise a graph as that of an array, and let the tasks that make blocks write them.
+    """Optimise a graph as Dask does an array's, and fuse writes with the tasks of their chunks.
 
     As with Dask's own fusion, a user can turn that off. Annotations turn it off too, since they
     belong to keys.
@@ -58,7 +58,7 @@ class JobGraph:
     """
 
     def __init__(self, job_result: JobResult, wanted: np.ndarray) -> None:
-        """Build the Dask graph that computes the ``wanted`` blocks of the result."""
+        """Gather the Dask graph of the result's chunks that are True in the mask ``wanted``."""
         self._map, self.wanted = job_result.block_map, wanted
         variables = (each for each, grid in self._map.numbers.items() if wanted[grid].any())
         self._arrays = {each: job_result.variables[each].data for each in variables}
@@ -69,13 +69,17 @@ class JobGraph:
         self._writers: dict[Hashable, Writer] = {}
 
     def __getstate__(self) -> dict[str, object]:
-        """Return what the scheduler needs for ``ends``, which leaves out the graph."""
+        """Return the state to pickle for the scheduler, without the Dask graph and arrays.
+
+        What is left suffices for ``ends``, which finds the keys and writes of output chunks.
+        """
         return {**vars(self), "graph": None, "_arrays": None}
 
     def bundle(self, first: Sequence[int]) -> None:
-        """Compute neighbouring small blocks as one task, to save the scheduler's time.
+        """Arrange for neighbouring small output chunks to be computed as one, to need fewer tasks.
 
-        A bundle is used only if all its blocks are wanted, and none of them is among the ``first``.
+        Such a bundle is used only if all its chunks are wanted, and none of them is among the
+        urgent ones, whose numbers are in ``first``.
         """
         may_wait, graph = self.wanted & self._map.all_but(first), self.graph
         n_twins = Counter(self._names.values())
@@ -90,17 +94,24 @@ class JobGraph:
                 self.bundled |= {number: bundle for bundle in whole for number in members[bundle]}
 
     def _members(self, variable: Hashable, bundle: Bundle) -> list[int]:
-        """Return the numbers of the blocks in a bundle of a variable."""
+        """Return the numbers of a variable's output chunks that ``bundle`` computes as one."""
         return [int(self._map.numbers[variable][at]) for at in bundle.positions]
 
     def write_to(self, sink: Sink, job_id: str) -> None:
-        """Make each block's last task its write, under a key that no other job has."""
+        """Arrange for workers to write, or encode, each output chunk for the output ``sink``.
+
+        The tasks are made later, under keys that contain ``job_id``, so no other job has them.
+        """
         steps = {variable: sink.worker_step(str(variable)) for variable in self._arrays}
         self._writers = {variable: step for variable, step in steps.items() if step}
         self._write_name = f"sidr-write-{job_id}"
 
     def chunks(self, numbers: Iterable[int]) -> BlockKeys:
-        """Return the keys of the chunks that hold these blocks, each with all its wanted blocks."""
+        """Return the Dask keys that compute the output chunks with these numbers.
+
+        Each key comes with the numbers of all the wanted chunks that it holds. There are several if
+        small chunks are computed as one, or if variables share a Dask array.
+        """
         found: BlockKeys = {}
         variables = groupby(self._names.get, self._names)
         for number in numbers:
@@ -114,10 +125,12 @@ class JobGraph:
         return found
 
     def ends(self, numbers: Iterable[int]) -> tuple[list[Key], BlockKeys, dict[Key, Task]]:
-        """Return what computes these blocks: their chunks' keys, their last keys, and any writes.
+        """Return the last steps of the graph for the output chunks with these numbers.
 
-        A block's last key is that of the task that writes it, or else that of its chunk. Each comes
-        with its blocks, including the wanted ones that share a chunk with those given.
+        The answer has the keys that compute the chunks, the keys to ask the scheduler for, and any
+        write tasks. A key to ask for is that of a chunk's write, or else that of the chunk. Each
+        comes with its chunks' numbers, including the wanted ones that are computed together with
+        those given.
         """
         chunks, last, writes = self.chunks(numbers), BlockKeys(), dict[Key, Task]()
         for chunk, held in chunks.items():
@@ -132,9 +145,10 @@ class JobGraph:
         return list(chunks), last, writes
 
     def blocks(self, numbers: list[int], value: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """Yield the number and the values of each block of one last key, given that key's value.
+        """Split one task's fetched ``value`` into output chunks, and yield each with its number.
 
-        The value of a write is a list, with what the worker has made of each block.
+        ``numbers`` are the chunks that the task holds. The value of a write is a list, with what
+        the worker has made of each chunk.
         """
         if self._map.address(numbers[0]).variable in self._writers:
             return zip(numbers, value, strict=True)
@@ -142,9 +156,11 @@ class JobGraph:
         return zip(numbers, bundle.blocks(value) if bundle else [value] * len(numbers), strict=True)
 
     def in_waves(self, client: "Client") -> dict[str, object] | None:
-        """Return what the scheduler needs to make the job's waves, or None if it goes whole.
+        """Return what the scheduler needs to make a large job's tasks in batches (waves).
 
-        A graph with annotations always goes whole, since waves would not carry them.
+        That is a pickled maker of batches, and the counts of tasks and map tasks. Return None if
+        the graph is to be sent whole, because it is small or cannot be made in parts. A graph with
+        annotations always goes whole, since batches would not carry them.
         """
         layers = self.graph.layers.values()
         is_small = sum(map(len, layers)) <= waves.WHOLE_TASKS
@@ -160,7 +176,7 @@ class JobGraph:
         return {"supply": dumps(supply), "n_tasks": census.n_tasks, "n_splits": census.n_splits}
 
     def _chunk_places(self) -> dict[str, np.ndarray]:
-        """Return by array name the chunks that hold the wanted blocks, one position to a row."""
+        """Return, by Dask array name, the grid positions of the chunks to compute, one to a row."""
         alone = self.wanted & self._map.all_but(list(self.bundled))
         places = {
             name: np.argwhere(np.any([alone[self._map.numbers[each]] for each in twins], axis=0))
@@ -171,7 +187,10 @@ class JobGraph:
         return {name: rows for name, rows in places.items() if len(rows)}
 
     def whole(self) -> BlockKeys:
-        """Add any writes to the graph, and return the keys to compute, each with its blocks."""
+        """Add any write tasks to the graph, and return all the keys that the job must compute.
+
+        Each key comes with the numbers of the output chunks that it holds or writes.
+        """
         _, keys, writes = self.ends(np.flatnonzero(self.wanted).tolist())
         if writes:
             read = {*self._names.values(), *(bundle.key[0] for bundle in self.bundled.values())}

@@ -32,7 +32,11 @@ PROGRESS_SECONDS = 5.0
 
 
 def _progress(client: Client, id: str, runner: Runner | None) -> Progress:
-    """Ask the scheduler how far a job has got. ``runner`` is given if this process runs the job."""
+    """Ask the scheduler how far a job has got.
+
+    ``runner`` is given if this process runs the job; its last news serves if the scheduler is slow.
+    Without one, a job that cannot be reached is reported as failed.
+    """
     if runner is None:
         connection.require_own(client)
         try:
@@ -73,7 +77,11 @@ class Job:
     """
 
     def __init__(self, client: Client, id: str, runner: Runner | None = None) -> None:
-        """Make a handle. ``runner`` is given if this process runs the job."""
+        """Make a handle for watching and steering the job ``id`` on the client's cluster.
+
+        ``runner`` is given if this process runs the job. If the job has no output file or store,
+        losing the handle then cancels it.
+        """
         self.id = id
         self._client, self._runner = client, runner
         # Views hold this and not the handle, whose loss cancels a job that has no output.
@@ -128,9 +136,7 @@ class Job:
             self._steer("prioritize", 0, numbers=numbers)
 
     def _block_map(self) -> BlockMap | None:
-        """Return the numbering of the job's blocks, or None if the scheduler no longer has the
-        job.
-        """
+        """Return the numbering of the result's chunks, or None if the job is unknown by now."""
         if self._runner:
             return self._runner.destination.job_result.block_map
         pickled = call(self._client, "field", id=self.id, name="block_map")
@@ -166,10 +172,10 @@ class Job:
             self._runner.thread.join()
 
     def _steer(self, command: str, duration: float, **arguments: object) -> dict | None:
-        """Send a command about the job and return the reply; raise if the job runs on without
-        the plugin.
+        """Send the scheduler plugin a command, such as pause, about this job; return the reply.
 
-        ``duration`` is the seconds that the scheduler may take on purpose.
+        Return None if there is none because the job is over. Raise if the plugin has gone and the
+        job runs on without it. ``duration`` is the seconds that the scheduler may take on purpose.
         """
         seconds = duration + connection.patience()
         if reply := call(self._client, command, seconds, id=self.id, **arguments):
@@ -184,7 +190,10 @@ class Job:
         return None
 
     def _source(self) -> Runner:
-        """Return the runner that has the job's blocks, or raise if they go to another handle."""
+        """Return the ``Runner`` through which this handle reads the job's finished chunks.
+
+        Raise if the chunks go only to another handle, the one that ``submit`` returned.
+        """
         runner = self._runner or self._follower
         if not runner.ended:
             connection.require_own(self._client)
@@ -192,7 +201,10 @@ class Job:
 
     @cached_property
     def _follower(self) -> Runner:
-        """Make a runner that follows the job, if it is detached, and reads its store."""
+        """Return a ``Runner`` that tracks a detached job's progress, and reads its Zarr store.
+
+        A detached job runs on without its submitter. Raise for any other job.
+        """
         if not (packed := ask_about(self._client, self.id, "field", name="packed")):
             raise SidrRuntimeError(
                 f"the blocks of job {self.id} go to the handle that submit returned; "
@@ -208,7 +220,7 @@ class Job:
         return self._stream(self._source())
 
     def _stream(self, runner: Runner) -> Iterator[Block]:
-        """Yield the runner's final blocks as they arrive, then raise its error if it has one."""
+        """Yield each labelled output chunk once finished, then raise the job's error, if any."""
         for count in itertools.count():
             runner.wait(math.inf, blocks=count + 1)
             if not (numbers := runner.done[count : count + 1]):

@@ -20,10 +20,10 @@ _subscribed: weakref.WeakSet[Client] = weakref.WeakSet()
 
 
 def _previews(destination: Destination, request: dict) -> dict:
-    """Read the final blocks that the live page requests, and return their figures for each pixel.
+    """Read some finished output chunks, and return per-pixel statistics for the job's web page.
 
-    ``request`` comes from ``Plane.request``. Reading stops after its ``seconds``, and the reply's
-    ``seen`` tells the page where to go on.
+    ``request`` comes from ``Plane.request``, and names the chunks and the pixels. Reading stops
+    after its ``seconds``, and the reply's ``seen`` tells the page where to go on.
     """
     start, result = time.perf_counter(), destination.job_result
     summary = Summary(request["shown"], request["starts"], request["at"])
@@ -44,9 +44,10 @@ _latest: dict[str, Destination] = {}
 
 
 def on_worker(id: str, packed: bytes | None, request: dict) -> dict | None:
-    """Make previews of a job's store on a worker, or return None if that fails.
+    """Summarise chunks of a job's Zarr store for its web page, on a worker; None if that fails.
 
-    ``packed`` is the job's pickled destination. It may be None if this worker's last call had it.
+    ``packed`` is the job's pickled ``SinkDestination``. It may be None if this worker's last call
+    had it.
     """
     try:
         if packed is not None:
@@ -58,7 +59,11 @@ def on_worker(id: str, packed: bytes | None, request: dict) -> dict | None:
 
 
 def offer(client: Client, id: str, destination: Destination) -> None:
-    """Answer the scheduler's requests for a job's previews, for as long as its handle lives."""
+    """Have this client supply the values that the web page of job ``id`` draws.
+
+    The scheduler's requests are answered from ``destination``, which has the finished chunks, for
+    as long as the job's handle lives.
+    """
     _destinations[id] = destination
     if client not in _subscribed:
         _subscribed.add(client)
@@ -68,7 +73,10 @@ def offer(client: Client, id: str, destination: Destination) -> None:
 
 
 async def _answer(client: weakref.ref[Client], event: tuple[float, dict]) -> None:
-    """Make the previews that an event from the scheduler asks for, and send them back."""
+    """Summarise the finished chunks that a job's web page asks for, and send the summary back.
+
+    ``event`` is the request, as the scheduler published it. None is sent if the chunks are gone.
+    """
     request, reply = event[1], None
     with suppress(Exception):  # The job's handle or its output is gone.
         reply = await asyncio.to_thread(_previews, _destinations[request["job"]], request)

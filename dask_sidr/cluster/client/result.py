@@ -53,8 +53,9 @@ class Block:
 
 
 def _regular(chunks: tuple[tuple[int, ...], ...]) -> tuple:
-    """Return Dask chunks that a store can have: equal along each axis, but for a shorter last
-    one.
+    """Return Dask chunks that a store can have: equal along each axis, but for a shorter last.
+
+    Chunks that are not so already are replaced by the longest length along each axis.
     """
     if all(len(set(sizes[:-1])) <= 1 and sizes[-1] <= sizes[0] for sizes in chunks):
         return chunks
@@ -85,7 +86,10 @@ class JobResult:
     sparse, listed = False, ""
 
     def __init__(self, result: Labelled, regular: bool) -> None:
-        """Cut ``result`` into blocks; with ``regular``, of equal lengths, as a store needs."""
+        """Wrap the lazy xarray object that a job computes, and number its Dask chunks (blocks).
+
+        With ``regular``, it is rechunked to equal lengths if need be, as a store requires.
+        """
         self._array = result if isinstance(result, xr.DataArray) else None
         self.dataset = _copied(result if self._array is None else self._as_dataset(result))
         self.variables = variables_of(self.dataset)
@@ -93,8 +97,9 @@ class JobResult:
         self.cut({key: _regular(array.chunks) for key, array in self._given.items() if regular})
 
     def cut(self, chunks: Mapping[Hashable, tuple]) -> None:
-        """Rechunk the variables named in ``chunks``, and number the blocks again. Call it before
-        the job starts.
+        """Rechunk the variables named in ``chunks``, and number all the chunks again.
+
+        Call it before the job starts.
         """
         for key, array in self._given.items():
             if key in chunks:
@@ -104,13 +109,11 @@ class JobResult:
         self.block_map = BlockMap(self.dataset)
 
     def lineage(self, keys: Sequence[Hashable]) -> Lineage:
-        """Return what the values of some of the lazy variables depend on."""
+        """Return how the variables ``keys`` are derived, which identifies their values."""
         return Lineage({str(key): self._given[key] for key in keys})
 
     def without_graph(self) -> Self:
-        """Return a copy without the Dask graph, which is small to send and can still label
-        blocks.
-        """
+        """Return a copy without the Dask graph, which is small and can still label chunks."""
         bare = copy.copy(self)
         bare.dataset = bare.frame = _copied(self.frame)
         bare.variables = variables_of(bare.dataset)
@@ -132,7 +135,7 @@ class JobResult:
 
     @cached_property
     def block_bytes(self) -> int:
-        """Return the size in bytes of the largest block."""
+        """Return the size in bytes of the result's largest Dask chunk."""
         arrays = (self.variables[key].data for key in self._given)
         return max([1, *(math.prod(array.chunksize) * array.itemsize for array in arrays)])
 
@@ -148,8 +151,10 @@ class JobResult:
         return frame
 
     def _as_given(self, dataset: Labelled) -> Labelled:
-        """Return a Dataset or DataTree as it is, or its one DataArray if a DataArray was
-        submitted.
+        """Convert a Dataset or DataTree of results to the type of object that the user submitted.
+
+        If that was a DataArray, return the one variable under its original name. Otherwise return
+        ``dataset`` as it is.
         """
         if self._array is None:
             return dataset
@@ -161,17 +166,16 @@ class JobResult:
 
     @cached_property
     def _outlines(self) -> dict[Hashable, xr.DataArray]:
-        """Return each variable with its labels and dummy values, which is quicker to slice than
-        a Dask array.
+        """Return each lazy variable as a DataArray with its labels and dummy values.
+
+        It is quicker to slice than a Dask array, when a finished chunk needs its labels.
         """
         nodes, homes = nodes_of(self.frame, inherit=True), self.block_map.homes
         arrays = {key: nodes[path][name] for key, (path, name) in homes.items()}
         return {k: a.copy(False, np.broadcast_to(False, a.shape)) for k, a in arrays.items()}
 
     def block(self, number: int, read: Read) -> Block:
-        """Read the block with this number, and return it with its labels and its place in the
-        result.
-        """
+        """Read the output chunk with this number, and return it with its labels and position."""
         values = read(number)
         index = self.block_map.index(number)
         key = self.block_map.address(number).variable
@@ -184,26 +188,33 @@ class JobResult:
         return Block(data, index)
 
     def finish(self, sink: Sink, read: Read) -> None:
-        """Mark the output that ``sink`` writes as whole, once every block is in it."""
+        """Mark the store or file that ``sink`` writes as complete, once every chunk is in it.
+
+        ``read`` is not used.
+        """
         sink.commit()
 
     def opened(self, sink: Sink) -> Labelled:
-        """Open the finished output lazily, as the kind of object that was submitted.
+        """Open the finished store or file lazily, as the kind of object that was submitted.
 
-        The bounds that only the output has are left out, as they are from a computed result.
+        Coordinate bounds that were added for writing are left out, as they are from a computed
+        result.
         """
         stored = sink.open()
         drop_bounds(stored, added_bounds(self.dataset))
         return self._as_given(stored)
 
     def partial(self, numbers: Iterable[int], read: Read) -> Labelled:
-        """Return the loaded result with the values of the numbered blocks, and NaN elsewhere."""
+        """Return the loaded result with the values of the chunks ``numbers``, and NaN elsewhere.
+
+        ``read`` returns a chunk's values, given its number.
+        """
         return self._assemble(numbers, read, _blank)
 
     def whole(self, read: Read, moved: Callable[[int, np.ndarray], None]) -> Labelled:
-        """Read all the blocks, and return the loaded result.
+        """Read all the output chunks, and return the result as a loaded xarray object.
 
-        ``moved`` is called with each block's number and its view in the result, so that the
+        ``moved`` is called with each chunk's number and its NumPy view in the result, so that the
         caller can drop its own copy.
         """
         numbers = range(len(self.block_map))
@@ -212,8 +223,10 @@ class JobResult:
     def _assemble(
         self, numbers: Iterable[int], read: Read, allocate: Callable, moved: Callable | None = None
     ) -> Labelled:
-        """Copy the numbered blocks into arrays that ``allocate`` makes, and return them with
-        their labels.
+        """Copy the output chunks ``numbers`` into full-size arrays, and return the labelled result.
+
+        ``allocate`` makes the array for a variable. ``moved`` is called with each chunk's number
+        and its NumPy view in that array.
         """
         dataset = _copied(self.frame)
         lazy = {name: v for name, v in variables_of(dataset).items() if v.chunks is not None}
@@ -230,22 +243,23 @@ class JobResult:
 
 
 class HitsResult(JobResult):
-    """The result of a filter: its blocks lie on the input's grid, and each lists its hits."""
+    """A filter's result: each chunk lists the cells that passed (hits) in one box of a grid."""
 
     sparse = True
 
     def __init__(self, hits: Hits) -> None:
-        """Take the blocks of a filter's lazy ``hits`` as they are."""
+        """Wrap the lazy list of the cells that pass a filter, with its chunks as they are."""
         super().__init__(hits._grid, regular=False)
         self._label, self.listed = hits._label, hits._label.dim
 
     def block(self, number: int, read: Read) -> Block:
-        """Read the block with this number, and return its hits as a labelled Dataset."""
+        """Read one output chunk of a filter, and return the cells that passed, with labels."""
         return Block(self._label([read(number)]), self.block_map.index(number))
 
     def finish(self, sink: Sink, read: Read) -> None:
-        """Write the hits of all the blocks to the output as one list, and mark the output as
-        whole.
+        """Write the cells that passed a filter as one list, and mark the output as complete.
+
+        ``read`` returns each chunk's rows. A long list is sorted and written a part at a time.
         """
         places = self._leading_places(read)
         if sum(int(counts.sum()) for _, counts in places.values()) > _CHUNK_ROWS:
@@ -255,26 +269,33 @@ class HitsResult(JobResult):
         sink.commit()
 
     def opened(self, sink: Sink) -> Labelled:
-        """Open the finished list lazily, even if another process wrote it."""
+        """Open a filter's finished output lazily, even if another process wrote it."""
         if sink.parallel:
             sink.set_hits(self._sample)  # The sink learns from it which columns are times.
         return sink.open()
 
     @property
     def _sample(self) -> xr.Dataset:
-        """Return some labelled rows that have the dtypes and the labels of any list of hits."""
+        """Return made-up rows of a filter's result, with the dtypes and labels of the real ones."""
         (blocks,) = self._given.values()
         return self._label.sample(blocks.dtype)
 
     def _leading_places(self, read: Read) -> dict[int, tuple[np.ndarray, np.ndarray]]:
-        """Return for each block the values of its first sort key, and how often each occurs."""
+        """Count the cells that passed a filter by their position along the first dimension.
+
+        For each output chunk's number, return the positions that occur and how often each does.
+        """
         keys = ((n, self._label.sort_keys(read(n))[0]) for n in range(len(self.block_map)))
         return {number: np.unique(key, return_counts=True) for number, key in keys}
 
     def _chunks(
         self, places: Mapping[int, tuple[np.ndarray, np.ndarray]], read: Read
     ) -> Iterator[xr.Dataset]:
-        """Yield all the hits in order, as labelled chunks. Only a range of them is held at once."""
+        """Yield all the cells that passed a filter, in row-major order, as Datasets of many rows.
+
+        ``places`` counts each output chunk's rows by their position along the first dimension. Only
+        a range of those positions is held in memory at once.
+        """
         keys, counts = map(np.concatenate, zip(*places.values(), strict=True))
         keys, where = np.unique(keys, return_inverse=True)
         turns = np.cumsum(np.bincount(where, counts)) // (_SORTED_CHUNKS * _CHUNK_ROWS)
@@ -294,5 +315,8 @@ class HitsResult(JobResult):
     def _assemble(
         self, numbers: Iterable[int], read: Read, allocate: Callable, moved: Callable | None = None
     ) -> Labelled:
-        """Return the hits of the numbered blocks as one labelled Dataset."""
+        """Return the cells that passed a filter in the chunks ``numbers``, as one Dataset.
+
+        ``allocate`` and ``moved`` are not used.
+        """
         return self._label([read(number) for number in sorted(numbers)])

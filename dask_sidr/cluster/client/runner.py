@@ -68,7 +68,10 @@ class Runner:
     """
 
     def __init__(self, client: Client, id: str, destination: Destination, detached: bool) -> None:
-        """Set up the state of the job ``id``, and a thread for it that is not yet started."""
+        """Set up this process's state of the job ``id``, and a thread, not started, to follow it.
+
+        ``destination`` is where the result goes. A ``detached`` job runs on without this process.
+        """
         self.client, self.id = client, id
         self.destination, self.detached = destination, detached
         self.done: list[int] = []
@@ -89,9 +92,10 @@ class Runner:
         self._warn_at = time.monotonic() + QUIET_SECONDS
 
     def start(self, first: list[int], paused: bool, timeout: float | None) -> None:
-        """Send the blocks that the destination lacks to the cluster, with ``first`` at the front.
+        """Submit the output chunks that are not stored yet, and start the thread that follows them.
 
-        For a detached job, this returns once the scheduler has all of it, so the process may end.
+        ``first`` has the numbers of the chunks to compute first. A detached job gets no thread:
+        this returns once the scheduler has all of it, so the process may end.
         """
         self._timeout = timeout or math.inf
         self.done = self.destination.finished()
@@ -110,19 +114,23 @@ class Runner:
 
     @property
     def _lacks_blocks(self) -> bool:
-        """Whether any block of the result is not final."""
+        """Whether any chunk of the result has yet to be written or fetched."""
         return len(self.done) < self.progress.keyblocks_total
 
     @property
     def _worker_commits(self) -> bool:
-        """Whether a worker, and not this process, marks the finished output as whole.
+        """Whether a worker, and not this process, marks the finished output as complete.
 
-        That is so for a detached job, and for a filter's Zarr store, whose hits must be gathered.
+        That is so for a detached job, and for a filter's Zarr store, whose rows must be gathered.
         """
         return self.detached or (self.destination.written and self.destination.job_result.sparse)
 
     def _send(self, first: list[int], paused: bool) -> None:
-        """Announce the job to the plugin, and submit the missing blocks, whole or in waves."""
+        """Announce the job to the scheduler plugin, and submit the tasks of the missing chunks.
+
+        A large job is sent as a recipe, from which the scheduler makes tasks in batches. ``first``
+        has the numbers of the chunks to compute first.
+        """
         destination, job_result = self.destination, self.destination.job_result
         self._graph = graph = JobGraph(job_result, job_result.block_map.all_but(self.done))
         if not paused:  # Whoever starts a job paused means to steer it, block by block.
@@ -160,7 +168,10 @@ class Runner:
             self._futures = {number: each for each in futures for number in keys[each.key]}
 
     def _hand_over(self) -> None:
-        """Wait until the scheduler holds a detached job's tasks, then release the futures."""
+        """Wait until the scheduler has a detached job's tasks, then release this client's futures.
+
+        The job then goes on without this process. Raise if its graph was refused.
+        """
         if not connection.call(self.client, "arrived", math.inf, id=self.id):
             for future in itertools.islice(self._futures.values(), 1):
                 future.result(connection.patience())  # It says why the graph was refused.
@@ -168,11 +179,18 @@ class Runner:
         self._release()
 
     def cancel(self) -> None:
-        """Tell the job's thread to cancel it. This takes no lock, so a finalizer may call it."""
+        """Ask the thread that follows the job to cancel it, without waiting.
+
+        This takes no lock, so a finalizer may call it.
+        """
         self._cancelled = True
 
     def known_progress(self, reply: dict | None = None) -> Progress:
-        """Combine the scheduler's ``reply``, or else its last news, with what this client knows."""
+        """Return the job's progress, without asking the scheduler.
+
+        It comes from the scheduler's ``reply``, or else its last one, with this client's own count
+        of finished chunks. The job is not done or failed until this client has ended it.
+        """
         if self.ended:
             return self.progress
         # The job has not ended until its runner has, whatever the scheduler has heard.
@@ -181,9 +199,10 @@ class Runner:
         return replace(known, status=status, keyblocks_done=len(self.done))
 
     def wait(self, seconds: float, blocks: float = math.inf) -> bool:
-        """Wait until the job ends or so many ``blocks`` are final, for ``seconds`` at most.
+        """Wait, ``seconds`` at most, until the job ends or ``blocks`` output chunks are finished.
 
-        Return whether the job has ended. A detached job's news is fetched here, at least once.
+        Return whether the job has ended. For a detached job this polls the scheduler, even if
+        ``seconds`` is 0.
         """
         deadline = time.monotonic() + seconds
         with self._changed:
@@ -199,7 +218,7 @@ class Runner:
         return self.ended
 
     def _hear(self, news: dict) -> None:
-        """Take in the job's progress, its newly final blocks, and the error that has ended it."""
+        """Record the scheduler's report of the job's progress, newly finished chunks and error."""
         self.progress = Progress(**news["progress"])
         self._deadline = time.monotonic() + news["seconds_left"]
         self._losses = news["losses"]
@@ -210,7 +229,7 @@ class Runner:
             self.error = unpacked_error(news["error"], f"job {self.id} failed: {news['reason']}")
 
     def _finalize(self, numbers: Sequence[int]) -> None:
-        """Record that these blocks are final, release their futures, and wake all waiters."""
+        """Record these output chunks as finished, release their futures, and wake all waiters."""
         for number in self._futures.keys() & numbers:
             self._futures.pop(number).release()
         with self._changed:
@@ -218,7 +237,10 @@ class Runner:
             self._changed.notify_all()
 
     def _run(self) -> None:
-        """Collect blocks until all are final, commit the output, and end the job exactly once."""
+        """Follow the job in its thread: collect all chunks, complete the output, and end the job.
+
+        The job is ended exactly once, with any error that occurs on the way.
+        """
         try:
             self._collect_all()
             if self.progress.status == "done":
@@ -232,7 +254,11 @@ class Runner:
         _running.discard(self)
 
     def _collect_all(self) -> None:
-        """Follow the job until the cluster has done its part, or raise the error that ends it."""
+        """Poll the cluster until every output chunk has been written there or fetched from it.
+
+        Raise the error that ends the job, if any. If the scheduler plugin goes, Dask's futures are
+        polled instead.
+        """
         try:
             while self._announced and self.progress.status != "done":
                 if not (self._lacks_blocks or self._worker_commits):
@@ -247,9 +273,11 @@ class Runner:
             raise
 
     def _exchange_news(self, most: int = 0) -> BlockKeys:
-        """Tell the plugin what was fetched, hear its news, and return up to ``most`` keys to fetch.
+        """Poll the scheduler plugin once, and return up to ``most`` keys that are ready to fetch.
 
-        Raise if the job is over. If the plugin has gone, it is not asked again.
+        This reports the keys fetched since the last poll, and records the job's progress. Each key
+        comes with its output chunks' numbers. Raise if the job is over. If the plugin has gone, it
+        is not asked again.
         """
         self._raise_if_over()
         told = {"delivered": self._fetched, "seen": len(self.done), "most": most}
@@ -266,7 +294,11 @@ class Runner:
         return dict(news["computed"])
 
     def _poll_futures(self) -> BlockKeys:
-        """Do without the plugin: take in the finished writes, or return the keys to fetch."""
+        """Check the job's Dask futures once, as is needed when the scheduler plugin has gone.
+
+        If workers write the output chunks, record those that are finished. Otherwise return some
+        keys that are ready to fetch, each with its chunks' numbers.
+        """
         time.sleep(BATCH_SECONDS)
         self._raise_if_over()
         self._raise_error_of_futures()
@@ -284,9 +316,10 @@ class Runner:
                 future.result()
 
     def _fetch(self, keys: BlockKeys) -> None:
-        """Copy the blocks of these keys from the workers to the destination, and make them final.
+        """Fetch these keys from the workers, and store their output chunks in memory or the file.
 
-        If any key has been lost meanwhile, copy none. They are offered again.
+        The chunks then count as finished. If any key has been lost meanwhile, none is stored, and
+        they are offered again.
         """
         for key, value in (self._gather(list(keys)) if keys else {}).items():
             for number, block in self._graph.blocks(keys[key], value):
@@ -295,16 +328,19 @@ class Runner:
             self._finalize(keys[key])
 
     def _gather(self, keys: list[Key]) -> dict:
-        """Return the values of all these keys, or of none if the workers cannot supply them now.
+        """Fetch the values of these keys from the workers: all, or none if any is unavailable now.
 
         Unlike ``Client.gather``, this does not wait for a lost value to be computed again, nor for
-        a worker that the plugin gives up meanwhile, since that one may never answer.
+        a worker that the scheduler plugin gives up meanwhile, since that one may never answer.
         """
         losses = self._losses
         sent = connection.begin(self.client, lambda: gather(self.client, keys))
 
         def attend() -> None:
-            """Keep up with the job while the values are on their way."""
+            """Check on the job during a fetch from workers, and raise if the job is over.
+
+            The fetch is cancelled if the scheduler has given up a worker's results since it began.
+            """
             self._raise_if_over()
             if self._announced:
                 self._exchange_news()
@@ -330,7 +366,7 @@ class Runner:
             raise CancelledError(f"job {self.id} was cancelled.")
 
     def _raise_if_over(self) -> None:
-        """Raise if the job is cancelled, has failed or is past its timeout, by the last news."""
+        """Raise if the job is cancelled, has failed or is past its timeout, as last reported."""
         self._raise_if_cancelled()
         if self.error:
             raise self.error
@@ -353,7 +389,10 @@ class Runner:
             )
 
     def _end(self, error: BaseException | None) -> None:
-        """Close the job on the scheduler, abort the output after an error, and wake all waiters."""
+        """End the job as done or, with an ``error``, as failed or cancelled, and wake all waiters.
+
+        The scheduler is told, and after an error the writing of the output is aborted.
+        """
         failure = "cancelled" if isinstance(error, CancelledError) else "failed"
         status = failure if error else "done"
         try:
@@ -374,7 +413,7 @@ class Runner:
                 self._changed.notify_all()
 
     def _close(self, status: str, reason: str) -> None:
-        """Tell the plugin how the job ended, and release the job's futures once it has replied."""
+        """Tell the scheduler how the job ended, and on its reply release the job's futures."""
         if not self._announced:
             return self._release()
         told = {"delivered": self._fetched, "seen": len(self.done), "sent": bool(self._futures)}

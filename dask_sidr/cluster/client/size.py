@@ -50,9 +50,11 @@ def size_of(client: Client | None) -> Cluster:
 
 
 def imagined(base: Cluster, workers: object, threads: object, limit: object) -> Cluster:
-    """Return a cluster that need not exist, with the sizes of ``base`` for those that are None.
+    """Describe a hypothetical cluster to plan for, from its workers, threads and memory limit.
 
-    It is taken to have a scratch folder with room enough, unless the user has turned that off.
+    ``threads`` and ``limit`` are for each worker. Any size that is None is that of ``base``, and if
+    all are, ``base`` is returned. Otherwise the cluster is taken to have a scratch folder with room
+    enough, unless the user has turned that off.
     """
     if workers is None and threads is None and limit is None:
         return base
@@ -74,9 +76,10 @@ def imagined(base: Cluster, workers: object, threads: object, limit: object) -> 
 
 
 def with_scratch(cluster: Cluster, is_local: bool) -> Cluster:
-    """Return the cluster with the user's scratch folder, or with the default if it ``is_local``.
+    """Return a cluster's description with the folder for temporary files, and the room in it.
 
-    Workers on other hosts are never assumed to share a folder.
+    That is the setting ``sidr.scratch``, or else the temporary directory if the cluster
+    ``is_local``, or else none: workers on other hosts are never assumed to share a folder.
     """
     folder = setting("scratch")
     if folder is False or (folder is None and not is_local):

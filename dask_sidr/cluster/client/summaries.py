@@ -21,7 +21,11 @@ class Summary:
     """
 
     def __init__(self, shown: list[int], starts: list[list[int]], at: list[int]) -> None:
-        """Start with no block."""
+        """Start empty per-pixel statistics for a picture of a 1-D or 2-D slice of a result.
+
+        ``shown`` has the picture's axes, ``starts`` the positions at which pixels begin along each
+        of them and then its length, and ``at`` the slice's position along every axis.
+        """
         self._shown, self._starts, self._at = shown, list(map(np.array, starts)), at
         size = math.prod(len(along) - 1 for along in starts)
         self._cells, self._count, self._sum = np.zeros((3, size))
@@ -29,7 +33,10 @@ class Summary:
         self._kind = ""
 
     def add_values(self, box: Sequence[slice], block: np.ndarray) -> None:
-        """Add the plane's part of a block that covers ``box``."""
+        """Add the values of an output chunk that lie in the drawn slice to their pixels' totals.
+
+        ``block`` has the chunk's values, and ``box`` says where it lies in the result.
+        """
         hidden = [a for a in range(len(box)) if a not in self._shown]
         part = block.transpose(*hidden, *self._shown)
         values = part[*(self._at[a] - box[a].start for a in hidden), ...]
@@ -37,7 +44,11 @@ class Summary:
         self._add(box, np.broadcast_to(self._pixels(cells), values.shape).ravel(), values.ravel())
 
     def add_hits(self, box: Sequence[slice], hits: np.ndarray, shape: tuple[int, ...]) -> None:
-        """Add those of a block's hits, or events, that lie in the plane of a grid of ``shape``."""
+        """Add a chunk's filtered cells, or events, that lie in the drawn slice to pixels' totals.
+
+        ``hits`` has a record for each, with its flat index in a grid of ``shape``. ``box`` is the
+        part of that grid that the chunk covers. An event's value is its length.
+        """
         cells = np.unravel_index(hits["index"], shape) if shape else ()
         inside = np.ones(len(hits), bool)
         for a in set(range(len(shape))).difference(self._shown):
@@ -54,7 +65,10 @@ class Summary:
         return numbers
 
     def _add(self, box: Sequence[slice], pixels: np.ndarray, values: np.ndarray) -> None:
-        """Count the cells of ``box`` as seen, and add some values to their pixels."""
+        """Add ``values`` to the count, sum, minimum and maximum of the ``pixels`` that they lie in.
+
+        Missing values are skipped. Each pixel also counts its cells within ``box`` as seen.
+        """
         covered: np.ndarray = np.ones(())
         for a, starts in zip(self._shown, self._starts, strict=True):
             covered = np.outer(covered, np.diff(starts.clip(box[a].start, box[a].stop)))
@@ -69,10 +83,11 @@ class Summary:
                 way.at(total, pixels, numbers)
 
     def reply(self) -> dict[str, object]:
-        """Return the kind of the values, and a row of figures for each pixel that a block met.
+        """Return the statistics of each pixel that has been given any cells, as JSON data.
 
-        A row has the pixel's number, its cells in those blocks, and the count, sum, least and
-        greatest of their values. Since JSON has only finite numbers, the others are text.
+        A row has the pixel's number, its cells seen, and the count, sum, least and greatest of
+        their values. Since JSON has only finite numbers, the others are text. ``kind`` is "date",
+        "duration" or "".
         """
         met = np.flatnonzero(self._cells)
         totals = self._cells, self._count, self._sum, self._low, self._high

@@ -7,9 +7,9 @@ from dask_sidr.cluster.client.graph import JobGraph, optimized
 
 
 def run_on_threads(destination: Destination) -> None:
-    """Compute the blocks that a destination lacks on Dask's threads, store them, and commit it.
+    """Compute a job's missing output chunks on Dask's threads, store them, and finish the output.
 
-    All those blocks are in memory together, so the result must be small.
+    No cluster is used. All those chunks are in memory together, so the result must be small.
     """
     try:
         if (wanted := destination.job_result.block_map.all_but(destination.finished())).any():

@@ -48,12 +48,12 @@ def as_html(progress: Progress, url: str) -> str:
 
 
 def _formats(progress: Progress, url: str) -> dict[str, str]:
-    """Return a job's view as text and as HTML, of which IPython shows the one that it can."""
+    """Return a job's progress as text and as HTML, by MIME type, for IPython to choose from."""
     return {"text/plain": str(progress), "text/html": as_html(progress, url)}
 
 
 def display_live(progress: Callable[[], Progress], url: str) -> None:
-    """Show a job in a notebook, and keep the view current until the job ends."""
+    """Show a job's progress bar and link in a notebook, and update them until the job ends."""
     from IPython import get_ipython
     from IPython.display import display
 

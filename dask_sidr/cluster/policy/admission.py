@@ -37,10 +37,11 @@ SUSPECT_DEATHS = 2
 
 
 class Ready(NamedTuple):
-    """A held task whose inputs exist, and the worker that has most of them.
+    """A description of a task that could run now, but has not yet been sent to a worker.
 
-    ``size`` measures its work against that of its peers: cells for a map, and otherwise bytes.
-    A ``direct`` one is a map that reads for itself.
+    ``home`` is the worker that has most of its ``input_bytes``. ``size`` measures its work against
+    that of similar tasks: cells for a map task, and otherwise bytes. ``direct`` marks a map task
+    that reads stored data itself, and not from other tasks' results.
     """
 
     input_bytes: int = 0
@@ -50,7 +51,7 @@ class Ready(NamedTuple):
 
     @property
     def source(self) -> bool:
-        """Return whether the task has so little input that it brings new data into memory."""
+        """Return whether this task takes almost no input from other tasks, so it adds to memory."""
         return self.input_bytes < SOURCE_BYTES
 
 
@@ -78,7 +79,7 @@ class ScheduledJob:
 
 @dataclass(eq=False)
 class Worker:
-    """A worker, and the jobs' tasks that are admitted to it.
+    """A Dask worker, with the tasks of jobs that have been sent to it.
 
     ``open`` says that it may be given more, and ``shared`` that it also has tasks of no job.
     ``load`` is the sum of the weights of its ``runs``, in threads.
@@ -106,7 +107,10 @@ class Worker:
 
 @dataclass(eq=False, slots=True)
 class Run:
-    """An admitted task. Workers start those with a lower ``priority`` first."""
+    """A task that has been sent to a worker. Workers start those with a lower ``priority`` first.
+
+    ``weight`` is how much of the worker's capacity the task takes, in threads.
+    """
 
     key: Key
     ready: Ready
@@ -118,7 +122,7 @@ class Run:
 
 
 class Policy:
-    """Admits the ready tasks of all jobs to the workers' windows."""
+    """Decides which ready tasks of all jobs are sent to workers next, and to which workers."""
 
     def __init__(self) -> None:
         """Start with no jobs and no workers."""
@@ -132,19 +136,20 @@ class Policy:
         self._turns = itertools.count(1)
 
     def add_job(self, inputs: Callable[[Key], Iterable[Key]], stats: TaskStats) -> ScheduledJob:
-        """Add a job that has no blocks until ``rank`` gives it some, and return its record.
+        """Register a new job for scheduling, and return its record.
 
-        ``inputs`` returns the keys that a task depends on.
+        ``inputs`` returns the keys that a task depends on. The job has nothing to compute until
+        ``rank`` gives it some output chunks.
         """
         job = ScheduledJob(ReadyQueue(inputs, self.ready), stats)
         self.jobs.append(job)
         return job
 
     def rank(self, job: ScheduledJob, ranks: Mapping[Key, int]) -> Iterable[Key]:
-        """Add blocks to a job or move them forward, and return the tasks that have new places.
+        """Set the order of a job's output chunks, and return the tasks that are new or moved up.
 
-        ``ranks`` has the blocks' keys in order of rank. The caller adds the new tasks to the job's
-        statistics.
+        ``ranks`` maps the keys of new or more urgent chunks to their turns, earliest first. The
+        caller adds the new tasks to the job's statistics.
         """
         moved = job.ready_queue.rank(ranks)
         for key in moved:
@@ -153,7 +158,7 @@ class Policy:
         return moved
 
     def retire(self, key: Key) -> None:
-        """Drop a task that has left the scheduler from the jobs that had it."""
+        """Remove a task that Dask has forgotten from the queue and the statistics of every job."""
         for job in self.jobs:
             if job.ready_queue.places.pop(key, None) is not None:
                 job.stats.forget(key)
@@ -163,11 +168,11 @@ class Policy:
         return [job for job in self.jobs if key in job.ready_queue.places]
 
     def runs_of(self, job: ScheduledJob) -> list[Run]:
-        """Return the job's tasks that are admitted to workers now."""
+        """Return the records of the job's tasks that are on workers now, started or not."""
         return [run for run in self.runs.values() if run.job is job]
 
     def remove_worker(self, name: str) -> None:
-        """Forget a worker, and let the others take the tasks that were kept for it."""
+        """Forget a worker, and let the other workers take the tasks that were reserved for it."""
         self.workers.pop(name, None)
         for job in self.jobs:
             job.ready_queue.unclaim(name)
@@ -182,8 +187,9 @@ class Policy:
                 job.freeing.append(key)
 
     def stop(self, key: Key) -> Run | None:
-        """Record that a task has left its worker, and return its run, or None if it was not
-        admitted.
+        """Record that a task has left its worker, which frees room there for another.
+
+        Return the record of its run, or None if it was not on a worker.
         """
         if run := self.runs.pop(key, None):
             del run.worker.runs[key]
@@ -192,13 +198,13 @@ class Policy:
         return run
 
     def move(self, run: Run, worker: Worker) -> None:
-        """Record that an admitted task has moved to another worker."""
+        """Record that a task which was sent to one worker has been transferred to ``worker``."""
         self.stop(run.key)
         run.worker = worker
         self._enter(run)
 
     def _enter(self, run: Run) -> None:
-        """Count an admitted task against its worker's load and its job's running tasks."""
+        """Record that a task is on a worker: add it to that worker's load and its job's count."""
         self.runs[run.key] = run.worker.runs[run.key] = run
         run.worker.load += run.weight
         run.job.running += 1
@@ -210,7 +216,7 @@ class Policy:
             self._held[key] = nbytes
 
     def forget(self, key: Key) -> None:
-        """Remove every record of a task."""
+        """Remove the records of a task's run, result size, readiness and worker deaths."""
         self.stop(key)
         self.hold(key, 0)
         self.ready.pop(key, None)
@@ -221,8 +227,9 @@ class Policy:
         return self.deaths.get(key, 0) >= SUSPECT_DEATHS
 
     def admit(self, now: float) -> list[Run]:
-        """Choose ready tasks for every worker that has room, emptiest first, and return the new
-        runs.
+        """Assign ready tasks to the workers that have room, emptiest first; return the new runs.
+
+        This only records the decisions. The caller sends the tasks.
         """
         jobs = [job for job in self.jobs if not job.paused]
         if not jobs or not self.ready:
@@ -239,14 +246,17 @@ class Policy:
         return runs
 
     def _budget_bytes(self) -> float:
-        """Return how many bytes of results the workers may hold before reads for later blocks
-        must wait.
+        """Return how many bytes of task results all the workers together may hold.
+
+        Beyond that, a job reads new input only for its first unfinished output chunk.
         """
         return HELD_FRACTION * sum(w.memory_bytes or math.inf for w in self.workers.values())
 
     def _admit_freeing(self, jobs: list[ScheduledJob], now: float) -> Iterator[Run]:
-        """Admit cuts and large combines out of turn, where their input is, because they free its
-        memory.
+        """Assign the tasks that free memory ahead of their turn, and yield their runs.
+
+        Those are the tasks that take a map task's result apart, or merge large partial results.
+        Each goes to the worker that has its input, even if that worker's queue is full.
         """
         for job in jobs:
             keys, job.freeing = job.freeing, []
@@ -258,10 +268,11 @@ class Policy:
     def _admit_one(
         self, jobs: list[ScheduledJob], worker: Worker, full: bool, now: float
     ) -> Run | None:
-        """Admit the next task for a worker, from the job that has fewest running, or return
-        None.
+        """Assign one task when ``worker`` has room, and return its run, or None if none suits.
 
-        If memory is ``full``, only the first unfinished block of a job may read more input.
+        The job with the fewest running tasks goes first. The task may go to another worker that has
+        its input. If memory is ``full``, only a job's first unfinished output chunk may read more
+        input.
         """
         for job in sorted(jobs, key=lambda job: (job.running, job.last_turn)):
             key = job.ready_queue.peek(worker.name, front_only=full)
@@ -279,8 +290,11 @@ class Policy:
         return self.workers.get(self.ready[key].home or "")
 
     def _choose_worker(self, key: Key, job: ScheduledJob, asking: Worker) -> Worker:
-        """Return where a task should run: on the worker that has its input, or on the one
-        ``asking`` for work.
+        """Return the worker for a task: the one with its input, or the one ``asking`` for work.
+
+        The worker with the input is chosen if it has room, unless the input is cheap to move and
+        the task would start sooner on the other, or the input is tiny and the job's tasks are
+        short.
         """
         ready, home = self.ready[key], self._home(key)
         anywhere = ready.source and job.stats.longest_seconds < LONG_SECONDS
@@ -289,8 +303,10 @@ class Policy:
         return home if home.idle or not asking.idle or ready.input_bytes > BULKY_BYTES else asking
 
     def _start(self, key: Key, job: ScheduledJob, worker: Worker, now: float) -> Run:
-        """Admit a ready task to a worker, with a weight and a priority there, and return its
-        run.
+        """Record that a ready task is assigned to a worker, and return the record of its run.
+
+        The run has the share of the worker that the task takes, and its priority among the tasks
+        there.
         """
         weight = worker.threads + 1 if self.is_suspect(key) else self._weight(key, job, worker)
         ready = self.ready.pop(key)
@@ -304,8 +320,9 @@ class Policy:
         return run
 
     def _weight(self, key: Key, job: ScheduledJob, worker: Worker) -> float:
-        """Return the share of a thread that a task takes in a worker's window, which is less if
-        it is short.
+        """Return how much of a worker's capacity a task counts for, as a share of one thread.
+
+        Short tasks count for less, so that a worker can be given several at a time.
         """
         kind, ready, longest = job.stats.kind(key), self.ready[key], job.stats.longest_seconds
         follows_up = ready.home and ready.input_bytes <= BULKY_BYTES
@@ -330,6 +347,6 @@ class Policy:
         return total
 
     def workers_to_hold(self) -> int:
-        """Return how many workers of the present size are needed to hold the results in memory."""
+        """Return how many workers of the present size can hold the jobs' results now in memory."""
         used = self.held_bytes / (self._budget_bytes() or math.inf)
         return max(1, math.ceil(used * len(self.workers)))

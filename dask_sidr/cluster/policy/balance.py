@@ -22,7 +22,11 @@ COLD_SECONDS = 20.0
 
 
 def spare_threads(policy: Policy, moving: Mapping[Key, Worker]) -> list[Worker]:
-    """List each worker once for every thread that has nothing to do and no task moving to it."""
+    """List each worker once for every idle thread that it has.
+
+    ``moving`` gives the new worker of each task that is being transferred; each such task takes up
+    a thread. Workers that also have tasks of no job are left out.
+    """
     expected = list(moving.values())
     return [
         worker
@@ -39,8 +43,10 @@ def moves(
     now: float,
     heartbeat_seconds: float = 0.5,
 ) -> Iterator[tuple[Run, Worker]]:
-    """Yield the admitted tasks that seem not to have started, each with a worker that could
-    start it now.
+    """Yield the tasks that seem to be queued on a busy worker, each with an idle one to take it.
+
+    ``moving`` has the tasks that are already being transferred. ``elapsed`` gives a task's seconds
+    of execution, or None if it was not seen to start.
     """
     spare, unseen_seconds = spare_threads(policy, moving), UNSEEN_HEARTBEATS * heartbeat_seconds
     for run in list(policy.runs.values()) if spare else ():
@@ -53,8 +59,10 @@ def moves(
 
 
 def _is_waiting(run: Run, elapsed: Elapsed, now: float, unseen_seconds: float) -> bool:
-    """Return whether an admitted task seems to be stuck in its worker's queue, and is worth
-    moving.
+    """Return whether a task seems to be stuck in its worker's queue, and is worth moving.
+
+    It must not have been seen to start, and either be older than ``unseen_seconds``, or be the last
+    task of a worker whose threads are all taken.
     """
     age, worker = now - run.since, run.worker
     if age < (0 if run.ready.source else PATIENCE_SECONDS) or elapsed(run.key) is not None:
@@ -64,9 +72,7 @@ def _is_waiting(run: Run, elapsed: Elapsed, now: float, unseen_seconds: float) -
 
 
 def stragglers(policy: Policy, elapsed: Elapsed) -> Iterator[Run]:
-    """Yield the running tasks that are far slower than their peers, if another worker could take
-    them.
-    """
+    """Yield the running tasks that are far slower than similar ones, if another worker is idle."""
     spare = spare_threads(policy, {})
     for run in list(policy.runs.values()) if spare else ():
         slow = not run.job.paused and _is_slow(run, elapsed(run.key) or 0.0)

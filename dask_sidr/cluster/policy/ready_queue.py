@@ -22,14 +22,14 @@ LANE_TASKS = 12
 
 
 class ReadyQueue:
-    """The ready tasks of one job, by place.
+    """The tasks of one job that can run now, ordered so that output chunks finish one by one.
 
     Queues are never searched: an entry is skipped once its task has left ``ready`` or has been
     given another place, so a decision costs the same in a job of any size.
     """
 
     def __init__(self, inputs: Callable[[Key], Iterable[Key]], ready: Container[Key]) -> None:
-        """Start with no blocks.
+        """Start an empty queue of one job's tasks.
 
         ``inputs`` gives a task's dependencies, and ``ready`` holds the tasks that can run now.
         """
@@ -44,8 +44,10 @@ class ReadyQueue:
         self._ranked: dict[int, Key] = {}
 
     def rank(self, ranks: Mapping[Key, int]) -> Iterable[Key]:
-        """Add blocks or move them forward, given in order of rank, and return the tasks that have
-        new places.
+        """Give output chunks, and the tasks that they need, their places in the order of running.
+
+        ``ranks`` maps the keys of new or more urgent chunks to their turns, earliest first. Return
+        the keys of the tasks that have new places.
         """
         places: dict[Key, int] = {}
         for block, rank in ranks.items():
@@ -60,10 +62,10 @@ class ReadyQueue:
         return places
 
     def _place_cone(self, block: Key, place: int, places: dict[Key, int]) -> None:
-        """Add the tasks that a block needs to ``places``, inputs first, counting up from
-        ``place``.
+        """Number the task ``block`` and all that it depends on, in the order in which to run them.
 
-        A task that is already there, or has an earlier place, keeps its place.
+        The numbers go into ``places``, inputs first, counting up from ``place``. A task that is
+        already there, or has an earlier place, keeps its place.
         """
         known = self.places
         is_placed = block in places or known.get(block, place) < place
@@ -78,19 +80,24 @@ class ReadyQueue:
                 place += 1
 
     def block_of(self, key: Key) -> Key | None:
-        """Return the key of the most urgent block that needs the task ``key``."""
+        """Return the key of the output chunk that gave the task ``key`` its place in the queue.
+
+        That is the most urgent chunk that needs the task. Return None if the chunk has been
+        delivered.
+        """
         return self._ranked.get(self.places[key] >> RANK_SHIFT)
 
     def delivered(self, block: Key) -> None:
-        """Record that a block is final, so that the queue no longer waits for it."""
+        """Record that the output chunk with key ``block`` is finished, and no longer awaited."""
         if (rank := self._undelivered.pop(block, None)) is not None:
             self._ranked.pop(rank, None)
             self._small_cones.discard(rank)
 
     def front(self) -> int:
-        """Return the place, in the order of tasks, of the first block that is not final.
+        """Return the place, in the order of running, of the first unfinished output chunk, or 0.
 
-        All the tasks that the block needs lie at or before that place.
+        All the tasks that this chunk needs lie at or before that place. It is negative if the chunk
+        has been prioritised.
         """
         while self._blocks and self._blocks[0][1] not in self._undelivered:
             heappop(self._blocks)
@@ -101,10 +108,10 @@ class ReadyQueue:
         heappush(self._sources if source else self._downstream, (self.places[key], key))
 
     def peek(self, worker: str, front_only: bool) -> Key | None:
-        """Return the next task for a worker without removing it, or None.
+        """Return the key of the next task for a worker without removing it, or None if none is due.
 
         With ``front_only``, a task that reads new data is returned only if the first unfinished
-        block needs it.
+        output chunk needs it.
         """
         limit = self.front() if front_only else None
         own = self._heads([self._sources, self._lanes.get(worker, [])], limit)
@@ -116,14 +123,18 @@ class ReadyQueue:
         return min(heads)[1] if heads else None
 
     def _heads(self, queues: Iterable[Queue], limit: int | None) -> Queue:
-        """Return the first valid entry of each queue, leaving out those whose place is beyond
-        ``limit``.
+        """Return the first ``(place, key)`` of each queue whose task is still ready to run.
+
+        Entries whose place in the order of running is beyond ``limit`` are left out.
         """
         heads = (queue[0] for queue in queues if self._prune(queue))
         return [head for head in heads if limit is None or head[0] <= limit]
 
     def _prune(self, queue: Queue) -> bool:
-        """Drop outdated entries from the head of a queue, and return whether any entry is left."""
+        """Pop a queue's leading entries whose tasks are no longer ready or have been reordered.
+
+        Return whether any entry is left.
+        """
         while queue:
             place, key = queue[0]
             if key in self._ready and self.places.get(key) == place:
@@ -132,9 +143,10 @@ class ReadyQueue:
         return False
 
     def claim(self, worker: str, key: Key) -> None:
-        """Reserve for ``worker`` the other ready reads of the block that the task ``key`` serves.
+        """Reserve for ``worker`` the other ready reads for the same output chunk as task ``key``.
 
-        This is done only for a block that needs few tasks, whose pieces then meet with no transfer.
+        This is done only for a chunk that needs few tasks, whose results then meet with no
+        transfer.
         """
         rank = self.places[key] >> RANK_SHIFT
         if rank in self._small_cones:

@@ -26,10 +26,10 @@ class Silence:
         self._longest_survived = 0.0
 
     def look(self, heartbeats: Mapping[str, float], now: float, limit: float) -> None:
-        """Update ``silent`` from the time of each worker's last heartbeat, allowing ``limit``
-        seconds.
+        """Update ``silent``, the set of workers with no new heartbeat for ``limit`` seconds.
 
-        The limit rises to twice the longest silence from which a bypassed worker has come back.
+        ``heartbeats`` has the time of each worker's last one. The limit rises to twice the longest
+        silence from which a worker has come back after its work was given to others.
         """
         step, self._looked = min(now - self._looked, MAX_STEP_SECONDS), now
         heard = {name for name, at in heartbeats.items() if at != self._heartbeats.get(name)}
@@ -45,5 +45,8 @@ class Silence:
         self.bypassed &= self.silent
 
     def forget_survivals(self) -> None:
-        """Undo the rise of the limit that workers caused by coming back from a long silence."""
+        """Reset how long a worker may go without a heartbeat before it counts as silent.
+
+        That limit rises whenever a worker that was given up comes back after a long silence.
+        """
         self._longest_survived = 0.0

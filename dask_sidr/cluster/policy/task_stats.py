@@ -17,15 +17,16 @@ MIN_PEERS = 3
 
 @dataclass(slots=True)
 class Timings:
-    """The recent timings of the tasks of one layer."""
+    """The recent running times of the tasks of one Dask layer."""
 
     samples: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=32))
     workers: set[str] = field(default_factory=set)
     seconds: float | None = None
 
     def record(self, seconds: float, size: int, worker: str) -> None:
-        """Add the timing of a task of this size that ran on a worker, and update the median
-        ``seconds``.
+        """Add one task's running time, and update the median of the recent ones.
+
+        ``size`` measures the task's work, in cells or bytes, and ``worker`` is where it ran.
         """
         self.samples.append((seconds, size))
         self.workers.add(worker)
@@ -33,8 +34,10 @@ class Timings:
         self.seconds = sorted(self.samples)[(len(self.samples) - 1) // 2][0]
 
     def expected_seconds(self, size: int) -> float | None:
-        """Return how long a task of this size takes at its peers' upper-quartile rate, or None
-        if too few ran.
+        """Return how long a task with ``size`` cells or bytes should take, going by similar tasks.
+
+        The estimate uses the upper quartile of their seconds per unit. It is None if too few have
+        run.
         """
         if len(self.samples) < MIN_PEERS:
             return None
@@ -50,7 +53,11 @@ class TaskStats:
     """
 
     def __init__(self, unsent: int = 0, unsent_splits: int = 0) -> None:
-        """Start with no tasks. A job in waves gives the tasks and splits that are to come."""
+        """Start the counts and timings of one job's tasks.
+
+        A job that reaches the scheduler in batches gives the number of tasks that are yet to come
+        as ``unsent``, and the number of map tasks among them as ``unsent_splits``.
+        """
         self.kinds: dict[Key, str] = {}
         self._todo: Counter[str] = Counter()
         self._timings: dict[str, Timings] = defaultdict(Timings)
@@ -61,7 +68,10 @@ class TaskStats:
         self.splits_total, self.splits_done, self.recomputed = unsent_splits, 0, 0
 
     def add(self, key: Key, kind: str, splits: int) -> None:
-        """Count a task that has reached the scheduler, and reads so many splits of the input."""
+        """Count a task that has reached the scheduler, and reads ``splits`` boxes of the input.
+
+        ``kind`` names the set of similar tasks with which it is timed.
+        """
         self.kinds[key] = kind
         self._todo[kind] += 1
         self.unsent = max(0, self.unsent - 1)
@@ -84,11 +94,11 @@ class TaskStats:
         return self.unsent + len(self.kinds) - len(self.finished)
 
     def kind(self, key: Key) -> Timings:
-        """Return the timings of the tasks of the same kind as this one."""
+        """Return the recent running times of the tasks that are like ``key``, usually its layer."""
         return self._timings[self.kinds[key]]
 
     def record(self, key: Key, seconds: float, size: int, worker: str) -> None:
-        """Add the timing of a task of this size that ran on a worker to those of its kind."""
+        """Add a task's running time to those of similar tasks. ``size`` is its cells or bytes."""
         (kind := self.kind(key)).record(seconds, size, worker)
         if (kind.seconds or 0) > self.longest_seconds:
             self._longest = kind
@@ -99,7 +109,7 @@ class TaskStats:
         return self._longest.seconds or 0.0
 
     def is_cut(self, key: Key) -> bool:
-        """Return whether a task takes one block's share out of the result of reading a split."""
+        """Return whether a task extracts one output chunk's share from a map task's result."""
         return self.kinds[key].startswith(CUT)
 
     def is_combine(self, key: Key) -> bool:

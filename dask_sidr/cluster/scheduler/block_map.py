@@ -19,7 +19,7 @@ Region = Mapping[Any, object]
 
 
 class Address(NamedTuple):
-    """A block: its variable, and its position among that variable's Dask chunks."""
+    """Where a chunk of a result lies: its variable, and its position in the chunk grid."""
 
     variable: Hashable
     position: tuple[int, ...]
@@ -34,7 +34,7 @@ class BlockMap:
     """
 
     def __init__(self, tree: Tree) -> None:
-        """Record the labels and the chunk edges of the lazy variables of ``tree``."""
+        """Record the labels and chunk edges of the Dask variables of a Dataset or DataTree."""
         nodes = nodes_of(tree, inherit=True)
         # For each node and dimension, its labels, or its length if it has none.
         self._axes = {
@@ -56,7 +56,7 @@ class BlockMap:
         }
 
     def __getstate__(self) -> dict[str, object]:
-        """Return what is pickled, which leaves out the cached lists of blocks."""
+        """Return the labels and chunk edges to pickle, without the cached numbering of chunks."""
         return {name: getattr(self, name) for name in ("_axes", "homes", "edges")}
 
     def labels(self, variable: Hashable, dim: Hashable) -> pd.Index | int:
@@ -65,9 +65,10 @@ class BlockMap:
 
     @cached_property
     def numbers(self) -> dict[Hashable, np.ndarray]:
-        """For each variable, the numbers of its blocks, as an array with the shape of their grid.
+        """For each variable, the serial numbers of its chunks, in an array shaped like their grid.
 
-        They are in row-major order, and the variables are interleaved, since they may share reads.
+        One numbering covers all variables. It is in row-major order, and the variables are
+        interleaved, since they may share reads.
         """
         shapes = {v: [len(along) - 1 for along in axes.values()] for v, axes in self.edges.items()}
         counts = list(map(math.prod, shapes.values()))
@@ -77,31 +78,31 @@ class BlockMap:
 
     @cached_property
     def _owners(self) -> np.ndarray:
-        """An array with the variable of each block, by block number."""
+        """An array that gives, for each chunk's serial number, the variable that it belongs to."""
         variables = np.fromiter(self.numbers, object)
         counts = [numbers.size for numbers in self.numbers.values()]
         order = np.argsort(np.concatenate(list(self.numbers.values()), axis=None))
         return np.repeat(variables, counts)[order]
 
     def __len__(self) -> int:
-        """Return the number of blocks in all the variables."""
+        """Return the number of Dask chunks in all the variables of the result."""
         return sum(numbers.size for numbers in self.numbers.values())
 
     def address(self, number: int) -> Address:
-        """Return the variable and the grid position of the block with this number."""
+        """Return the variable and the chunk-grid position of the chunk with this number."""
         variable = self._owners[number]
         numbers = self.numbers[variable]
         position = np.unravel_index(numbers.ravel().searchsorted(number), numbers.shape)
         return Address(variable, tuple(map(int, position)))
 
     def all_but(self, numbers: Sequence[int]) -> np.ndarray:
-        """Return a mask of all the blocks except those with these numbers."""
+        """Return a mask over the result's chunks that is False at these numbers, and else True."""
         mask = np.ones(len(self), bool)
         mask[list(numbers)] = False
         return mask
 
     def index(self, number: int) -> dict[Hashable, slice]:
-        """Return the slice that a block covers along each dimension of its variable."""
+        """Return the slice that the chunk with this number covers along each of its dimensions."""
         variable, position = self.address(number)
         return {
             dim: slice(int(edges[i]), int(edges[i + 1]))
@@ -109,9 +110,10 @@ class BlockMap:
         }
 
     def find(self, regions: Region | Sequence[Region], argument: str) -> list[int]:
-        """Return the numbers of the blocks that the regions touch, the first region's first.
+        """Return the numbers of the result's chunks that overlap some regions, region by region.
 
-        ``argument`` names the regions in errors.
+        A region maps dimensions to labels or slices of labels. ``argument`` names the regions in
+        errors.
         """
         listed: Sequence = regions if isinstance(regions, list | tuple) else [regions]
         if not all(isinstance(region, Mapping) for region in listed):
@@ -123,7 +125,10 @@ class BlockMap:
         return list(dict.fromkeys(found))
 
     def _touched(self, region: Region, argument: str) -> list[int]:
-        """Return the numbers of the blocks that one region touches, in ascending order."""
+        """Return the numbers of the result's chunks that overlap a region of labels, ascending.
+
+        ``argument`` names the region in errors.
+        """
         cells = {dim: self._cells(dim, label, argument) for dim, label in region.items()}
         numbers = []
         for variable, axes in self.edges.items():
@@ -138,8 +143,10 @@ class BlockMap:
         return sorted(numbers)
 
     def _cells(self, dim: Hashable, label: object, argument: str) -> dict[str, np.ndarray]:
-        """Return the positions along ``dim`` that match a label or slice, for each node of the
-        tree that has it.
+        """Return the positions along ``dim`` that match a label or slice, by DataTree node.
+
+        Raise if no node has the dimension, or if nothing matches. ``argument`` names the region in
+        errors.
         """
         axes = {path: axes[dim] for path, axes in self._axes.items() if dim in axes}
         if not axes:

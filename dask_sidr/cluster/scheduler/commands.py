@@ -22,21 +22,29 @@ _WORTH_FETCHING = 16
 
 
 async def on_field(job: JobRecord, name: str) -> object:
-    """Return a job's ``token``, its pickled ``block_map``, or its ``packed`` destination.
+    """Answer a client's request for the attribute ``name`` of the scheduler's record of a job.
 
-    Only a detached job has a destination for other clients.
+    That is the ``token`` of its web page, its pickled ``block_map``, or ``packed``, its pickled
+    output. Other clients may read the output only if the job is detached, so otherwise that is
+    empty.
     """
     return b"" if name == "packed" and not job.detached else getattr(job, name)
 
 
 async def on_previewed(job: JobRecord, ticket: str, reply: dict | None) -> None:
-    """Pass on the previews that a job's client has made, if the live page still waits for them."""
+    """Hand a client's summary of finished chunks to the web page's request that waits for it.
+
+    ``ticket`` identifies the request. The ``reply`` is dropped if that no longer waits.
+    """
     if (future := previews.awaited.get(ticket)) and not future.done():
         future.set_result(reply)
 
 
 async def on_arrived(job: JobRecord, seconds: float | None = None) -> bool:
-    """Wait until a job's graph has arrived or was refused, and return whether it has arrived."""
+    """Wait until a job's graph has reached the scheduler, and return whether it has.
+
+    The wait also ends if a graph of its client is refused, if the job ends, or after ``seconds``.
+    """
     await job.until(lambda: job.refused or not job.expected, seconds)
     return not job.expected
 
@@ -44,10 +52,11 @@ async def on_arrived(job: JobRecord, seconds: float | None = None) -> bool:
 async def on_news(
     job: JobRecord, delivered: Sequence[Key] = (), seen: int = 0, most: int = 0
 ) -> dict:
-    """Record the keys that a job's owner has fetched, and return how the job stands.
+    """Answer a client's poll with a job's progress, newly finished chunks and any error.
 
-    The reply lists the blocks that became final after the first ``seen``, and offers up to ``most``
-    keys to fetch, each with its blocks. With ``most``, it waits a moment for something to tell.
+    ``delivered`` has the keys that the client has fetched since its last poll. The reply lists the
+    output chunks that were finished after the first ``seen``, and offers up to ``most`` keys to
+    fetch, each with its chunks' numbers. With ``most``, this waits a moment for something to tell.
     """
     job.deliver(delivered)
     if most:
@@ -75,21 +84,22 @@ async def on_steer(job: JobRecord, action: str) -> None:
 
 
 async def on_prioritize(job: JobRecord, numbers: list[int]) -> dict:
-    """Put the blocks with these numbers ahead of a job's others, and reply with their count."""
+    """Move the output chunks with these numbers to the front of a job; reply with their count."""
     if not job.is_over:
         job.prioritize(numbers)
     return {"blocks": 0 if job.is_over else len(numbers)}
 
 
 async def on_pause(job: JobRecord, seconds: float) -> dict:
-    """Pause a job, and wait until nothing of it runs and its owner has fetched all that it can.
+    """Pause a job, and wait until none of its tasks runs and its client has fetched all it can.
 
-    Wait for ``seconds`` at most. The reply counts the tasks that still run, and the final blocks.
+    Wait for ``seconds`` at most, and then withdraw the tasks that have not started. The reply
+    counts the tasks that still run, and the finished output chunks.
     """
     dispatcher = job.dispatcher
 
     def is_busy() -> bool:
-        """Return whether a task is on a worker, or a block on a worker that answers."""
+        """Return whether the job has a task on a worker, or a chunk to fetch from a live one."""
         holders = (job.gate.holders(key) - dispatcher.silence.silent for key in job.computed)
         return job.scheduled.running > 0 or any(holders)
 
@@ -104,9 +114,10 @@ async def on_pause(job: JobRecord, seconds: float) -> dict:
 async def on_close(
     job: JobRecord, status: str, reason: str, delivered: list[Key], seen: int, sent: bool
 ) -> dict:
-    """End a job as its owner says, and return its last news, as ``on_news`` does.
+    """End a job with the ``status`` that its client gives, and reply with its last progress.
 
-    ``sent`` says that the owner has sent the job's graph, which may still be on its way.
+    ``delivered``, ``seen`` and the reply are as in ``on_news``. ``sent`` says that the client has
+    sent the job's graph, which may still be on its way.
     """
     job.set_state(status)
     job.reason = reason

@@ -28,7 +28,7 @@ MISSED_HEARTBEATS = 4
 
 
 class Dispatcher:
-    """Holds the jobs' ready tasks, and sends them to workers when the policy says so."""
+    """Keeps the jobs' ready tasks from running, and sends each to a worker when its turn comes."""
 
     def __init__(self, gate: Gate) -> None:
         """Start with no jobs, on the scheduler that ``gate`` gives access to."""
@@ -40,7 +40,7 @@ class Dispatcher:
         self.reset()
 
     def reset(self) -> None:
-        """Forget all jobs and tasks, and start with an empty policy."""
+        """Forget all jobs, tasks and workers, and start the scheduling decisions afresh."""
         self.policy = Policy()
         # For each task that has been rescued, the worker on which it stalled.
         self.rescued_from: dict[Key, str] = {}
@@ -48,9 +48,10 @@ class Dispatcher:
         self._stalled: dict[str, float] = {}
 
     def rank(self, job: ScheduledJob, ranks: Mapping[Key, int]) -> None:
-        """Add block keys to a job or move them forward, and take control of their new tasks.
+        """Set the order of a job's output chunks, and hold back their new tasks until their turn.
 
-        The job's statistics get the splits of those tasks, and the ones that have already finished.
+        ``ranks`` maps the keys of new or more urgent chunks to their turns, earliest first. The new
+        tasks are added to the job's statistics, as finished if they already are.
         """
         moved = self.policy.rank(job, ranks)
         keys = dict.fromkeys(key for key in moved if key not in job.stats.kinds)
@@ -70,22 +71,24 @@ class Dispatcher:
                 stack.extend(self.gate.inputs(key))
 
     def free(self, keys: Iterable[Key]) -> None:
-        """Leave these tasks to Dask from now on."""
+        """Stop controlling when and where these tasks run, so that Dask schedules them as usual."""
         held = self.gate.keys.intersection(keys)
         self.gate.free(held)
         for key in held:
             self._forget(key)
 
     def _forget(self, key: Key) -> None:
-        """Remove every record of a task from the dispatcher, the gate and the policy."""
+        """Drop all that the scheduler plugin remembers about one task, such as where it runs."""
         self.gate.keys.discard(key)
         self.rescued_from.pop(key, None)
         self._moving.pop(key, None)
         self.policy.forget(key)
 
     def observe(self, key: Key, start: str, finish: str, details: dict) -> None:
-        """Update the policy for a task's transition from the state ``start`` to the state
-        ``finish``.
+        """Update the plugin's records as Dask moves a task from state ``start`` to ``finish``.
+
+        ``details`` has the transition's keywords, such as timings. This only takes notes, and
+        causes no transition itself.
         """
         if (start, finish) == ("processing", "memory") and not self.gate.is_parked(key):
             self._record(key, details)
@@ -107,16 +110,15 @@ class Dispatcher:
             self._forget(key)
 
     def _splits(self, key: Key) -> list:
-        """Return the splits of the input that a task reads, which is an empty list unless it is
-        a map.
-        """
+        """Return the boxes of input that a map task reads, or an empty list for any other task."""
         splits = getattr(self.gate.first_argument(key), "value", None)
         return splits if isinstance(splits, list) and splits and hasattr(splits[0], "trees") else []
 
     def _kind(self, key: Key) -> tuple[str, int]:
-        """Return the name under which a task is timed, and the number of splits that it reads.
+        """Return the name under which a task is timed, and the number of input boxes that it reads.
 
-        A map that also writes its block has a write's name, so maps are marked.
+        A map task that also writes its output chunk is named like a write, so the names of map
+        tasks get a prefix.
         """
         name = self.gate.kind(key)
         if splits := self._splits(key):
@@ -124,7 +126,7 @@ class Dispatcher:
         return name, int(name.startswith(SPLIT))
 
     def _ready(self, key: Key) -> Ready:
-        """Describe a ready task for the policy: the size of its input, and where that lies."""
+        """Describe a task that can now run: its work, and its input's size and worker."""
         nbytes, home = self.gate.describe(key)
         if not (splits := self._splits(key)):
             return Ready(nbytes, home, max(nbytes, admission.SOURCE_BYTES))
@@ -148,8 +150,10 @@ class Dispatcher:
                 job.stats.record(key, seconds, run.ready.size, details["worker"])
 
     def _leave_worker(self, key: Key, finish: str) -> None:
-        """Hold a task again as it leaves its worker, in case it is lost, and count that worker's
-        death.
+        """Record that a task has left its worker for the state ``finish``.
+
+        The task is held back again, so that it waits for its turn if it must be rerun. If its
+        worker died, that death is counted against the task.
         """
         self.policy.stop(key)
         self._moving.pop(key, None)
@@ -178,7 +182,7 @@ class Dispatcher:
         return [ws for ws in self.gate.scheduler.running if ws.address not in self.silence.silent]
 
     def _update_workers(self) -> None:
-        """Tell the policy which workers exist, which may get tasks, and which have other work."""
+        """Refresh the records of which workers exist, may get tasks, and have work of no job."""
         usable = {ws.address for ws in self.available()}.difference(self.draining)
         usable = usable.difference(self._stalled) or usable
         for name, ws in self.gate.scheduler.workers.items():
@@ -197,14 +201,16 @@ class Dispatcher:
                 self.gate.pin(key, thief.name)
 
     def is_busy(self, workers: Collection[str]) -> bool:
-        """Return whether an admitted task is on, or moving to, one of these workers that is not
-        silent.
-        """
+        """Return whether a job's task is on, or moving to, one of these workers that answers."""
         known = (self.policy.workers.get(name) for name in set(workers) - self.silence.silent)
         return any(w and (w.runs or w in self._moving.values()) for w in known)
 
     def tick(self) -> None:
-        """Do the periodic work: bypass silent workers, admit tasks, and rescue stragglers."""
+        """Do the periodic work of scheduling.
+
+        That is to take work from workers whose heartbeats have stopped, to send out ready tasks,
+        and to restart very slow tasks on other workers.
+        """
         now = time.monotonic()
         setting = setting_seconds("silence-timeout")
         limit = max(setting, MISSED_HEARTBEATS * self.gate.heartbeat_seconds())
@@ -228,8 +234,10 @@ class Dispatcher:
                 self._rescue(run, now)
 
     def _bypass(self, name: str) -> None:
-        """Take tasks and results from a silent worker, if another can do the work or the job is
-        paused.
+        """Take the jobs' tasks and results from the worker ``name``, whose heartbeats have stopped.
+
+        They are computed again elsewhere. If no other worker is available and this one is not being
+        retired, only the tasks of paused jobs are taken.
         """
         replaceable = bool(self.available()) or name in self.draining
         worker = self.policy.workers.get(name)
@@ -242,9 +250,7 @@ class Dispatcher:
             self.gate.break_transfers_from(name)
 
     def take_back(self, runs: list[Run]) -> None:
-        """Withdraw admitted tasks from their workers and hold them again. A late result is
-        ignored.
-        """
+        """Withdraw tasks from their workers, to wait for a new turn. A late result is ignored."""
         for run in runs:
             if self.policy.runs.get(run.key) is run:
                 self.gate.restart(run.key)

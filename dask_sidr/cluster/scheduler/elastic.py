@@ -61,8 +61,8 @@ async def retire_workers(
 async def _drain(dispatcher: Dispatcher, leaving: list[str]) -> None:
     """Wait for the jobs' tasks on the workers that are leaving.
 
-    If no worker stays, also wait until clients have fetched their blocks, and save the other
-    results on the scheduler.
+    If no worker stays, also wait until clients have fetched their output chunks, and copy the
+    intermediate results to the scheduler if they are small enough.
     """
     gate = dispatcher.gate
 

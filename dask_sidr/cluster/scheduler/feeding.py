@@ -12,9 +12,10 @@ from dask_sidr.compat.gate import serialize_bytes
 
 
 async def feed(job: JobRecord, pickled: bytes) -> None:
-    """Send all the waves of a job, given their pickled ``Supply``. Any error fails the job.
+    """Add a large job's tasks to the scheduler in batches (waves), as earlier ones finish.
 
-    The waves are made in a thread, since the scheduler must go on meanwhile.
+    ``pickled`` is the ``Supply`` that makes the batches. It works in a thread, since the scheduler
+    must go on meanwhile. Any error fails the job.
     """
     try:
         supply: waves.Supply = await asyncio.to_thread(pickle.loads, pickled)
@@ -31,9 +32,10 @@ async def feed(job: JobRecord, pickled: bytes) -> None:
 
 
 def _due(job: JobRecord) -> np.ndarray:
-    """Return the numbers of the blocks for a job's next wave, or none if the scheduler has enough.
+    """Return the numbers of the output chunks whose tasks a large job should submit next.
 
-    Urgent blocks do not wait for the others to drain, nor a new request for an older one.
+    The array is empty while the scheduler has enough of the job's tasks. Prioritised chunks do not
+    wait for the others to drain, nor a new request for priority for an older one.
     """
     head, room = job.unsent[: waves.WAVE_TASKS], waves.AHEAD
     if (rank := job.ranks[head[0]]) < 0:
@@ -45,7 +47,11 @@ def _due(job: JobRecord) -> np.ndarray:
 
 
 def _submit(job: JobRecord, wave: waves.Wave) -> None:
-    """Add a wave's tasks to the scheduler, and keep just the results that later waves need."""
+    """Add one batch (wave) of a job's tasks to the scheduler.
+
+    Just those results are kept that later batches need. The job fails if the scheduler has lost one
+    that this batch needs.
+    """
     needed = set(wave.keys).union(*(task.dependencies for task in wave.tasks.values()))
     if any(key not in job.gate.scheduler.tasks for key in needed.difference(wave.tasks)):
         return job.fail(DROPPED)

@@ -41,7 +41,8 @@ def live_page(
 ) -> web.Application:
     """Return the web application that serves the list of jobs and each job's page, under /sidr.
 
-    ``wake`` makes the plugin act after a command. ``dashboard`` says that Dask's own is there.
+    ``wake`` makes the scheduler plugin act after a command. ``dashboard`` says that Dask's own
+    dashboard is running too.
     """
     return web.Application(
         [(rf"(?:/.*)?/sidr{path}", _Page) for path in _PATHS],
@@ -53,7 +54,7 @@ def live_page(
 
 
 class _Page(web.RequestHandler):
-    """Answers the requests of the live page."""
+    """Answers the HTTP requests of the web pages that list jobs and show each one live."""
 
     def set_default_headers(self) -> None:
         """Add the security and caching headers to every response."""
@@ -63,7 +64,10 @@ class _Page(web.RequestHandler):
     def get(
         self, short: str | None = None, file: str = "page.html", id: str = "", action: str = ""
     ) -> None:
-        """Send what needs no token: a redirect, a job's progress, the list of jobs or a file."""
+        """Answer a GET with a redirect, a job's progress, the list of jobs or a static file.
+
+        The arguments are parts of the URL. None of these answers needs the job's secret token.
+        """
         if short is not None:
             self.redirect(_REDIRECTS[short])
         elif action == "progress":
@@ -89,7 +93,10 @@ class _Page(web.RequestHandler):
         )
 
     async def post(self, id: str = "", action: str = "", **_: str) -> None:
-        """Check the request's origin and token, carry out its action, and reply with JSON."""
+        """Answer a POST from a job's web page: carry out ``action`` on the job ``id``.
+
+        The reply is JSON. A wrong origin or token gets 403, and a malformed body 400.
+        """
         job, token = self._job(id), self.request.headers.get("X-Sidr-Token", "")
         if not self._is_same_origin() or not hmac.compare_digest(
             token.encode(), job.token.encode()
@@ -120,7 +127,11 @@ class _Page(web.RequestHandler):
 
 
 async def _act(job: JobRecord, action: str, body: dict) -> dict:
-    """Carry out one of the page's actions on a job, and return the reply."""
+    """Carry out a request from a job's live web page, and return the reply.
+
+    ``action`` steers the job (pause, resume, cancel, prioritize), or asks for something to show
+    (about, plane, states, previews). ``body`` is the request's JSON.
+    """
     if action == "about":
         return unpickled(job.captions).about
     if action in ("pause", "resume", "cancel"):

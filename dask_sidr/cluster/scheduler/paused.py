@@ -24,7 +24,11 @@ class PausedWorkers:
         self._held_bytes: dict[str, int] = {}
 
     def check(self, jobs: Iterable[JobRecord]) -> None:
-        """Fail the running jobs if the workers have been stuck for ``sidr.paused-timeout``."""
+        """Fail the running jobs if all workers have been paused for lack of memory for too long.
+
+        That is for ``sidr.paused-timeout``, with no task running and no change in the data that
+        they hold.
+        """
         running = [job for job in jobs if job.state == "running"]
         workers, now = self._gate.scheduler.workers.values(), time.monotonic()
         stuck = running and all(

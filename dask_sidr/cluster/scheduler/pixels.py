@@ -31,7 +31,11 @@ class Geography(NamedTuple):
 
     @classmethod
     def of(cls, lat: xr.Variable, lon: xr.Variable, steps: Mapping[Hashable, int]) -> Self:
-        """Find the directions of a grid, and make the dimension that runs north its rows."""
+        """Describe a grid with 2-D latitudes and longitudes, so that it can be drawn north up.
+
+        This finds which way each dimension runs, and makes the one that runs north the rows.
+        ``lat`` and ``lon`` are samples, one for every ``steps`` cells along each dimension.
+        """
         north, east = _trends(lat), _trends(lon)
         dims = lat.dims[::-1] if abs(north[lat.dims[1]]) > 0.5 else lat.dims
         signs = (
@@ -41,7 +45,11 @@ class Geography(NamedTuple):
         return cls(dims, steps, lat, lon, *signs)
 
     def at(self, cells: Mapping[Hashable, np.ndarray]) -> dict[str, list[float | None]]:
-        """Return the latitudes and longitudes near all combinations of these positions."""
+        """Return the approximate latitudes and longitudes of some cells of a grid, as flat lists.
+
+        ``cells`` has positions along each dimension, and every combination of them is looked up in
+        the nearest sample. An unknown angle is None.
+        """
         near = {dim: positions // self.steps[dim] for dim, positions in cells.items()}
         both = {"latitude": self.latitude, "longitude": self.longitude}
         values = {name: v.isel(near).transpose(*cells).values.ravel() for name, v in both.items()}
@@ -52,7 +60,11 @@ class Geography(NamedTuple):
 
 
 def _trends(angles: xr.Variable) -> dict[Hashable, float]:
-    """Return each dimension's signed share of the usual change of some angles from cell to cell."""
+    """Return how much of the change in 2-D latitudes or longitudes runs along each dimension.
+
+    Each share is the median step from cell to cell, over the sum of the dimensions' median absolute
+    steps. It is negative if the angles fall.
+    """
     changes = {}
     for a, dim in enumerate(angles.dims):
         turns = (np.diff(angles.values, axis=a) + 180) % 360 - 180
@@ -72,7 +84,7 @@ class Captions(NamedTuple):
 
 
 class Pixels(NamedTuple):
-    """The pixels along one axis."""
+    """How one axis of a result is divided into pixels, for the picture on a job's web page."""
 
     # The position of each pixel's first cell, and then the length of the axis.
     starts: np.ndarray
@@ -85,9 +97,10 @@ class Pixels(NamedTuple):
 
     @classmethod
     def along(cls, labels: pd.Index | int, most: int) -> Self:
-        """Divide an axis, given by its labels or its length, into pixels of equally many cells.
+        """Divide an axis, given by its labels or its length, into about ``most`` pixels at most.
 
-        A pixel also ends before a jump in the labels, so that it lies on one side of it.
+        Pixels have equally many cells, but one also ends before a jump in the labels, so that it
+        lies on one side of the jump.
         """
         length = labels if isinstance(labels, int) else len(labels)
         offsets, direction = _offsets(labels, length)
@@ -103,9 +116,10 @@ class Pixels(NamedTuple):
 
 
 def _offsets(labels: pd.Index | int, length: int) -> tuple[np.ndarray, int]:
-    """Return each label's distance from the first, and the direction in which the labels run.
+    """Return each label's distance from the first, and 1 if the labels rise or -1 if they fall.
 
-    Cells are evenly spaced unless their labels are numbers or times in strict order.
+    Unless the labels are numbers or times in strict order, the cells are taken to be evenly spaced,
+    and the direction is 0.
     """
     if length > 1 and not isinstance(labels, int):
         steps = np.zeros(1)

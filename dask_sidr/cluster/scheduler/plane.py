@@ -19,22 +19,27 @@ unpickled = lru_cache(maxsize=32)(pickle.loads)
 
 @lru_cache(maxsize=64)
 def _pixels_along(block_map: bytes, variable: Hashable, dim: Hashable, most: int) -> Pixels:
-    """Return about ``most`` pixels along a dimension of a variable, given the pickled block map.
+    """Divide a dimension of a job's result into up to about ``most`` pixels, for its web page.
 
-    They are cached, since dates are slow to place.
+    ``block_map`` is the pickled ``BlockMap``, which has the labels. The answer is cached, since
+    dates are slow to place.
     """
     return Pixels.along(unpickled(block_map).labels(variable, dim), most)
 
 
 class Plane:
-    """The line or map that the page draws: a slice of one variable, divided into pixels.
+    """The line or map that a job's web page draws: a slice of one variable, divided into pixels.
 
     ``shown`` has the axes of the picture, rows first, and ``at`` a position along every axis.
-    Neighbouring pixels that lie in the same blocks form a *patch*, and share their state.
+    Neighbouring pixels that lie in the same output chunks form a *patch*, and share their state.
     """
 
     def __init__(self, job: JobRecord, variable: int, shown: list[int], at: list[int]) -> None:
-        """Choose a slice of the job's variable of that number; raise for invalid axes."""
+        """Choose the 1-D or 2-D slice of a job's result that its web page draws.
+
+        ``variable`` is the variable's number, ``shown`` has the axes of the picture, rows first,
+        and ``at`` a position along every axis. Raise ValueError if there is no such slice.
+        """
         self._job, self._map = job, unpickled(job.block_map)
         self._key = list(self._map.homes)[variable]
         edges = self._map.edges[self._key]
@@ -51,25 +56,27 @@ class Plane:
         self._pixels = [_pixels_along(job.block_map, self._key, self._dims[a], most) for a in shown]
 
     def _blocks_along(self, a: int, positions: np.ndarray | int) -> np.ndarray:
-        """Return, for each position along axis ``a``, the index of the block that holds it."""
+        """Return, for each position along axis ``a``, the index of the chunk that holds it."""
         return np.searchsorted(self._edges[a], positions, "right") - 1
 
     @cached_property
     def _numbers(self) -> np.ndarray:
-        """Return the numbers of the plane's blocks, with an axis for each one that is shown."""
+        """Return the numbers of the output chunks in the drawn slice, as a grid of them."""
         hidden = [a for a in range(len(self._at)) if a not in self._shown]
         numbers = self._map.numbers[self._key].transpose(*hidden, *self._shown)
         return np.asarray(numbers[tuple(self._blocks_along(a, self._at[a]) for a in hidden)])
 
     def _spans(self, side: int) -> np.ndarray:
-        """Return each pixel's first and last block, along one side of the picture."""
+        """Return the indexes of each pixel's first and last chunk, on one side of the picture."""
         starts = self._pixels[side].starts
         return self._blocks_along(self._shown[side], np.stack([starts[:-1], starts[1:] - 1], 1))
 
     def description(self) -> dict[str, object]:
-        """Return the pixels along each side, and the label of the position along each axis.
+        """Return, as JSON data, what a job's web page needs to lay out a picture of this slice.
 
-        Places count from the top and from the left. North, or else the largest label, is on top.
+        That is the pixels along each side, the label of the slice's position along each axis, and
+        any latitudes and longitudes. Places count from the top and from the left. North, or else
+        the largest label, is on top.
         """
         dims = [self._dims[a] for a in self._shown]
         grid = unpickled(self._job.captions).grids[self._key]
@@ -98,7 +105,11 @@ class Plane:
         return {"sides": sides, "at": at, "angles": angles}
 
     def states(self) -> str:
-        """Return a digit for each patch, row by row: whether it is waiting, running or final."""
+        """Return the progress of each patch of the picture, row by row, as a string of digits.
+
+        A patch is the pixels that lie in the same output chunks. 0 is waiting, 1 running and 2
+        finished.
+        """
         job = self._job
         runs = job.dispatcher.policy.runs_of(job.scheduled)
         keys = {job.scheduled.ready_queue.block_of(run.key) for run in runs}
@@ -110,7 +121,11 @@ class Plane:
         return (states + ord("0")).astype(np.uint8).tobytes().decode()
 
     def _in_patches(self, marked: np.ndarray) -> np.ndarray:
-        """Return whether each patch has any of the ``marked`` blocks."""
+        """Return, for each patch of the picture, whether any of its output chunks is ``marked``.
+
+        A patch is the pixels that lie in the same chunks. ``marked`` is a mask over the chunks of
+        the drawn slice.
+        """
         for side in range(marked.ndim):
             first, last = np.unique(self._spans(side), axis=0).T
             before = np.cumulative_sum(marked, axis=side, dtype=np.int32, include_initial=True)
@@ -118,7 +133,10 @@ class Plane:
         return np.asarray(marked)
 
     def unfinished_in(self, box: list[list[int]]) -> list[int]:
-        """Return the numbers of the blocks that are not final, between a first and a last pixel."""
+        """Return the numbers of the unfinished output chunks under a rectangle of the picture.
+
+        ``box`` has the first and the last pixel along each side.
+        """
         sides = zip(range(len(self._shown)), box, strict=True)
         ends = (
             (self._spans(side)[first, 0], self._spans(side)[last, 1])
@@ -128,10 +146,10 @@ class Plane:
         return sorted(numbers[~self._job.is_final[numbers]].tolist())
 
     def request(self, seen: int) -> dict[str, object] | None:
-        """Return a request for previews, or None if the page lacks none.
+        """Return a request for the values that a job's web page has yet to draw, or None if none.
 
-        It names the plane's blocks among those that became final after the job's first ``seen``,
-        and gives for each what ``seen`` will be once the page has it.
+        The request names the output chunks of the drawn slice that were finished after the job's
+        first ``seen``, and gives for each what ``seen`` will be once the page has it.
         """
         arrived = np.array(self._job.final[seen:], np.int64)
         due = np.flatnonzero(np.isin(arrived, self._numbers))[:_MOST_REQUESTED]

@@ -79,7 +79,10 @@ class SidrPlugin(SchedulerPlugin):
     def update_graph(
         self, scheduler: Scheduler, *, client: str, keys: set[Key], tasks: list[Key], **_: object
     ) -> None:
-        """Take charge of a job's graph, or let go of the tasks that another graph needs."""
+        """Take control of a newly submitted graph's tasks, if a job has announced that graph.
+
+        If the graph is other work, any of its tasks that were held back for a job are left to Dask.
+        """
         self._wake()
         for job in self._jobs.values():
             if client in (job.owner, job.stand_in) and job.expected.keys() == keys:
@@ -95,12 +98,16 @@ class SidrPlugin(SchedulerPlugin):
             self._wake()
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **_: object) -> None:
-        """Offer the splits that were kept for this worker to the others."""
+        """Let the other workers take the reads that were reserved for a worker that has left."""
         self._guard(self._dispatcher.policy.remove_worker, worker)
         self._wake()
 
     def log_event(self, topic: str, msg: object) -> None:
-        """Notice what has no hook: a worker that starts or resumes, and a graph that is refused."""
+        """Watch the event log for a worker that starts or resumes, and for a refused graph.
+
+        Dask has no hook for either. The first may let more tasks be sent, and the second is noted
+        in the jobs of the graph's client.
+        """
         event = msg if isinstance(msg, dict) else {}
         if event.get("action") == "worker-status-change":
             self._wake()
@@ -109,7 +116,7 @@ class SidrPlugin(SchedulerPlugin):
                 job.refused |= job.owner == topic  # One of the event's topics is the client.
 
     async def before_close(self) -> None:
-        """Stop the timer."""
+        """Cancel the plugin's periodic timer, since the scheduler is closing."""
         self._timer.cancel()
 
     # Clients' commands
@@ -136,10 +143,12 @@ class SidrPlugin(SchedulerPlugin):
         first: list[int],
         **fields: Any,
     ) -> bool:
-        """Record a new job, which computes the blocks in the mask ``wanted``, and return True.
+        """Record a new job that a client announces, and return True.
 
-        If it has ``keys``, its client is about to send their graph. Otherwise it comes in
-        ``waves``, or it is detached and its store lacks no block.
+        ``wanted`` is a mask of the output chunks to compute, and ``first`` has the numbers of the
+        most urgent. If there are ``keys``, the client is about to send their graph. Otherwise the
+        tasks come in batches, which ``waves`` describes, or the job is detached and its store lacks
+        no chunk.
         """
         stats = TaskStats(waves["n_tasks"], waves["n_splits"]) if waves else TaskStats()
         scheduled = self._dispatcher.policy.add_job(self._gate.inputs, stats)
@@ -161,7 +170,10 @@ class SidrPlugin(SchedulerPlugin):
         ]
 
     async def _on_progress(self, id: str) -> dict | None:
-        """Return the fields of a job's ``Progress``, from the event log if the job is long over."""
+        """Return the fields of a job's ``Progress``, or None if the job is unknown.
+
+        If the job is long over, they come from the scheduler's event log.
+        """
         if job := self._known.get(id):
             await commands.on_arrived(job, commands.PATIENCE_SECONDS)
             return job.progress()
@@ -171,22 +183,26 @@ class SidrPlugin(SchedulerPlugin):
     # The plugin's own steps
 
     def _wake(self) -> None:
-        """Schedule one call of ``_pump`` on the event loop, unless one is already due."""
+        """Have the event loop soon check for finished tasks and send out more (``_pump``).
+
+        Nothing is added if such a call is already due.
+        """
         if not self._pump_due:
             self._pump_due = True
             self._loop.call_soon(self._pump)
 
     def _pump(self) -> None:
-        """Act on the tasks that have finished and admit more, if the plugin is still registered."""
+        """Act on finished tasks and send more to workers, if the plugin is still registered."""
         self._pump_due = False
         if self in self._gate.scheduler.plugins.values():
             self._guard(self._settle)
             self._guard(self._dispatcher.pump)
 
     def _tick(self) -> None:
-        """Do the periodic work and set the next timer, or detach if the plugin has been removed.
+        """Check the jobs for timeouts, stuck workers and slow tasks, and set the next timer.
 
-        Dask calls no hook on removal. The timer also makes up for a missed wake-up.
+        If the plugin has been removed, undo its changes instead, since Dask calls no hook on
+        removal. The timer also makes up for a missed wake-up.
         """
         if self not in self._gate.scheduler.plugins.values():
             return self._detach()
@@ -196,7 +212,11 @@ class SidrPlugin(SchedulerPlugin):
         self._guard(self._dispatcher.tick)
 
     def _settle(self) -> None:
-        """Advance every job, and move any that has ended to those of which the latest are kept."""
+        """Let every job release its finished keys, commit or end, and file those that have ended.
+
+        An ended job's last progress goes to the event log. Only the latest such jobs are
+        remembered.
+        """
         for job in list(self._jobs.values()):
             job.settle()
             if job.last_progress:

@@ -17,9 +17,10 @@ awaited: weakref.WeakValueDictionary[str, asyncio.Future] = weakref.WeakValueDic
 
 
 async def fetch_previews(job: JobRecord, request: dict) -> dict | None:
-    """Return summaries of the final blocks that the page requests, or None if nobody can make them.
+    """Fetch per-pixel summaries of some finished output chunks, for a job's web page to draw.
 
-    A worker reads the blocks of a Zarr store. Any others come from the job's own client.
+    A worker reads the chunks of a Zarr store. Any others come from the job's own client. Return
+    None if nobody can make the summaries in time.
     """
     with suppress(OSError, TimeoutError):
         async with asyncio.timeout(_PATIENCE_SECONDS):

@@ -114,7 +114,11 @@ class JobRecord:
     _since: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
-        """Rank the job's blocks in their default order, and name its commit and its stand-ins."""
+        """Put the job's output chunks in their default order, and derive the names that it needs.
+
+        Those are the key of the task that marks its store as complete, and the names of two made-up
+        Dask clients through which the plugin holds the job's keys.
+        """
         self.gate = self.dispatcher.gate
         self._seconds_left = self.timeout
         self.ranks = np.arange(len(self.is_final))
@@ -130,7 +134,7 @@ class JobRecord:
         return self.state not in ("running", "paused")
 
     def set_state(self, state: str) -> None:
-        """Change the job's state, unless it is over. Only a running job has tasks admitted."""
+        """Change the job's state, unless it is over. Only a running job's tasks go to workers."""
         if not self.is_over:
             self._seconds_left, self._since = self.seconds_left(), time.monotonic()
             self.state = state
@@ -147,12 +151,19 @@ class JobRecord:
             self.set_state("failed")
 
     def submit(self, tasks: dict[Key, Task], order: dict[Key, int], keys: BlockKeys) -> None:
-        """Add tasks to the scheduler and to this job, in Dask's ``order``, to compute ``keys``."""
+        """Add tasks to the scheduler and to this job, in Dask's ``order``, to compute ``keys``.
+
+        ``keys`` gives, for each wanted key, the numbers of the output chunks that it holds or
+        writes.
+        """
         self.expected = keys
         self.gate.submit(tasks, order, set(keys), self.stand_in)
 
     def take_graph(self) -> None:
-        """Take control of the expected keys and their tasks, which have reached the scheduler."""
+        """Take control of the tasks that the job announced, now that they are on the scheduler.
+
+        Their results are kept alive, and the tasks are queued in the order of the output chunks.
+        """
         keys, self.expected = self.expected, {}
         self.numbers |= keys
         self._keys |= {number: key for key, numbers in keys.items() for number in numbers}
@@ -162,9 +173,9 @@ class JobRecord:
             self.note(key, self.gate.state(key))
 
     def prioritize(self, numbers: Sequence[int]) -> None:
-        """Put the blocks with these numbers ahead of all others, in the order given.
+        """Put the output chunks with these numbers ahead of the job's others, in the order given.
 
-        Any that are not on the scheduler yet get their turn when their graph or wave arrives.
+        Any whose tasks are not on the scheduler yet get their turn when those arrive.
         """
         self.lowest_rank -= len(numbers)
         self.ranks[list(numbers)] = self.lowest_rank + np.arange(len(numbers))
@@ -173,9 +184,9 @@ class JobRecord:
             self._rank(keys)
 
     def _rank(self, keys: Iterable[Key]) -> None:
-        """Give the policy the rank of each of these keys, which is that of its most urgent block.
+        """Queue the tasks behind these keys, each key at the turn of its most urgent output chunk.
 
-        Keys without blocks follow all others, in the order in which they come.
+        Keys that hold no chunk follow all others, in the order in which they come.
         """
         ranks = {
             key: min(map(self.ranks.item, self.numbers[key]), default=next(self._later_ranks))
@@ -184,7 +195,12 @@ class JobRecord:
         self.dispatcher.rank(self.scheduled, dict(sorted(ranks.items(), key=itemgetter(1))))
 
     def note(self, key: Key, state: str) -> None:
-        """Record that one of the keys in ``numbers`` has reached this state on the scheduler."""
+        """Update the job now that one of the keys it asked for has reached this Dask task state.
+
+        An error or a forgotten key fails the job. A result in memory is either finished or waits
+        for the client to fetch it. That of the task that marks the store as complete makes the job
+        done.
+        """
         self.computed.pop(key, None)
         if state == "erred" and not self.is_over:
             self.fail(*self.gate.failure(key))
@@ -198,7 +214,10 @@ class JobRecord:
             self.computed[key] = self.numbers[key]
 
     def deliver(self, keys: Iterable[Key]) -> None:
-        """Record that the blocks of these keys are final. ``settle`` then releases the keys."""
+        """Record that the output chunks of these keys have been written or fetched.
+
+        ``settle`` later releases the keys.
+        """
         for key in keys:
             for number in self.numbers.pop(key, []):
                 self.is_final[number] = True
@@ -209,10 +228,11 @@ class JobRecord:
             self._spent.append(key)
 
     def settle(self) -> None:
-        """Do what cannot be done during the scheduler's transitions, and wake those in ``until``.
+        """Do the job's steps that cannot be done during the scheduler's transitions.
 
-        That is to release the final keys, to submit the commit once all blocks are final, and to
-        end a job that no client will close.
+        Those are to release the keys of finished chunks, to submit the task that marks the store as
+        complete, to apply a detached job's timeout, and to end a job that no client will close.
+        Callers of ``until`` are woken too.
         """
         self._changed.set()
         if spent := self._spent:
@@ -244,9 +264,9 @@ class JobRecord:
                     await self._changed.wait()
 
     def end(self) -> None:
-        """Let go of the job's tasks, and keep only what its handles and its page still need.
+        """Release the job's tasks, and keep only what its ``Job`` handles and web page still need.
 
-        Tasks of which the owner has futures stay held until it releases them.
+        Tasks of which its client has futures stay held back until the client releases them.
         """
         self.last_progress = self.progress()
         policy = self.dispatcher.policy

@@ -29,9 +29,9 @@ AHEAD = 8_000
 
 @dataclass
 class Wave:
-    """Tasks to add to the scheduler, in Dask's ``order``, and the ``keys`` of them that are wanted.
+    """One batch of a large job's tasks, in Dask's ``order``, with the ``keys`` that are wanted.
 
-    The keys in ``keep`` must stay for a later wave. Those in ``drop`` no longer have to.
+    The results in ``keep`` must stay for a later batch. Those in ``drop`` no longer have to.
     """
 
     keys: BlockKeys
@@ -41,7 +41,11 @@ class Wave:
     drop: set[Key] = field(default_factory=set)
 
     def closed(self) -> "Wave":
-        """Order the tasks and settle what is kept, once all are added, and return the wave."""
+        """Finish this batch of tasks once all are added, and return it.
+
+        Writes are fused with the tasks that make their chunks, keys to drop are no longer kept, and
+        Dask's order of the tasks is computed.
+        """
         join_writes(self.tasks, [*self.keep, *self.keys])
         self.keep -= self.drop
         self.order = order(dict(self.tasks))
@@ -72,7 +76,10 @@ class Supply:
     _kept: set[Key] = field(default_factory=set)
 
     def wave(self, numbers: Sequence[int]) -> Wave:
-        """Return a wave of as many of these blocks as fit, from the first on."""
+        """Return the next batch (wave) of a job's tasks, for the output chunks with these numbers.
+
+        It covers as many of the chunks as fit, from the first on.
+        """
         wave, taken = Wave({}), 0
         while taken < len(numbers) and (room := WAVE_TASKS - len(wave.tasks)) > 0:
             step = max(1, min(taken, room * taken // max(1, len(wave.tasks))))
@@ -85,23 +92,29 @@ class Supply:
         return wave.closed()
 
     def early_waves(self) -> Iterator[Wave]:
-        """Yield the waves of the job's early tasks, which must all finish before any block."""
+        """Yield the batches of tasks that must all finish before any output chunk is submitted.
+
+        Those are the map tasks that write the scratch files of a large all-to-all.
+        """
         for keys in partition_all(WAVE_TASKS, self.early_keys()):
             wave = Wave({key: [] for key in keys})
             self._make(wave, keys)
             yield wave.closed()
 
     def _make(self, wave: Wave, used: list[Key]) -> None:
-        """Add to a wave the tasks behind these keys that have not been made before."""
+        """Add to a batch the tasks of the keys ``used``, and all that they depend on.
+
+        Tasks that this batch or an earlier one already has are left out.
+        """
         while used:
             made = dict(self.tasks([key for key in used if self._use(key, wave)]))
             wave.tasks |= made
             used = [key for task in made.values() for key in task.dependencies]
 
     def _use(self, key: Key, wave: Wave) -> bool:
-        """Count one use of a key by a wave, and return whether its task has yet to be made.
+        """Count one use of a key by a batch of tasks; return whether its task is yet to be made.
 
-        The wave keeps the key's result if uses remain, and drops it at the last of several.
+        The batch keeps the key's result if uses remain, and drops it at the last of several.
         """
         is_first = key not in self._kept
         if (left := self.uses.pop(key, 1) - 1) > 0:

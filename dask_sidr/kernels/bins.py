@@ -12,7 +12,10 @@ from dask_sidr.kernels.stencil import Ranges, Stencil, find_rows, laid_out
 
 @loop
 def _count(values: np.ndarray, s: Stencil, edges: np.ndarray, counts: np.ndarray) -> None:
-    """Add each cell to its group's histogram, finding its bin by a binary search."""
+    """Add each cell to its group's histogram, a row of ``counts``, by a binary search of ``edges``.
+
+    ``s`` says where the groups lie in the flat ``values``.
+    """
     n_bins = len(edges) - 1
     for outer in range(s.n_outer):
         for row in range(find_rows(s, outer)):

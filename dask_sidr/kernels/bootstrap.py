@@ -48,7 +48,7 @@ class Baseline(NamedTuple):
 
     @property
     def largest(self) -> int:
-        """The most steps that a group has."""
+        """The number of time steps, over all years, in the largest group (such as 1 January)."""
         return int(np.diff(self.member_ptr[:: self.donors.shape[1]]).max())
 
 
@@ -111,7 +111,7 @@ class _Job(NamedTuple):
 
 @inlined_step
 def _between(low: float, high: float, weight: float) -> float:
-    """Interpolate the thresholds of two groups. If one is missing, the other stands."""
+    """Interpolate from ``low`` to ``high`` by ``weight``; if one is NaN, return the other."""
     if math.isnan(low):
         return high
     return low if math.isnan(high) or low == high else (high - low) * weight + low
@@ -119,7 +119,10 @@ def _between(low: float, high: float, weight: float) -> float:
 
 @inlined_step
 def _quantile(job: _Job, tile: np.ndarray, k: int, n: int) -> float:
-    """Return the quantile of the ``n`` sorted values in column ``k`` of a tile, or NaN for none."""
+    """Return the quantile that ``job`` asks for, of the ``n`` values in column ``k`` of ``tile``.
+
+    The column holds them times ``job.sign``, sorted. The result is NaN if ``n`` is 0.
+    """
     a, b = tile[u(job.ranks[u(n), 0]), u(k)], tile[u(job.ranks[u(n), 1]), u(k)]
     a, b = (a, b) if job.sign > 0 else (-b, -a)
     return blend(a, b, job.weights[u(n)], job.method) if n else np.nan
@@ -127,8 +130,9 @@ def _quantile(job: _Job, tile: np.ndarray, k: int, n: int) -> float:
 
 @inlined_step
 def _span(base: Baseline, g: int, year: int, n_years: int) -> slice:
-    """Return where ``base.members`` has the steps of group ``g`` in ``n_years`` years from ``year``
-    on.
+    """Return the slice of ``base.members`` that lists some years' time steps in group ``g``.
+
+    Those are ``n_years`` consecutive years of the baseline period, from number ``year`` on.
     """
     entry = g * base.donors.shape[1] + year
     return slice(base.member_ptr[u(entry)], base.member_ptr[u(entry + n_years)])
@@ -136,9 +140,10 @@ def _span(base: Baseline, g: int, year: int, n_years: int) -> slice:
 
 @step
 def _sort_group(base: Baseline, job: _Job, g: int) -> None:
-    """Sort the values of group ``g`` in every lane, and fill in its ``job.bounds``.
+    """Sort the baseline values of group ``g`` (such as a day of the year) for 16 series at once.
 
-    Those are the group's quantile, and how far replacing one year can move it either way.
+    The sorted values go to ``job.tiles``. ``job.bounds`` gets each series' quantile, and how far
+    replacing one year by another can move that either way.
     """
     steps, half = base.members[_span(base, g, 0, base.donors.shape[1])], g % 2
     tile, cells = job.tiles[half], job.cells[: len(steps)]
@@ -159,9 +164,10 @@ def _sort_group(base: Baseline, job: _Job, g: int) -> None:
 
 @inlined_step
 def _leave_out(base: Baseline, job: _Job, g: int, year: int) -> None:
-    """Write to ``job.rest`` the least values of the sorted group ``g``, without those of ``year``.
+    """Remove one year's values from the sorted group ``g``, for a bootstrap of its quantile.
 
-    It does so for all lanes at once, and ``job.n_rest`` gets how many valid values each has left.
+    The least of the remaining values go to ``job.rest``, for 16 series at once, and ``job.n_rest``
+    gets how many valid values each series has left.
     """
     half, steps = u(g % 2), base.members[_span(base, g, year, 1)]
     rest, source, counts = job.rest[half, 1:], job.tiles[half], simd.load(job.valid[half], 0)
@@ -179,7 +185,7 @@ def _leave_out(base: Baseline, job: _Job, g: int, year: int) -> None:
 
 @inlined_step
 def _last_rank(base: Baseline, job: _Job, g: int, year: int, k: int) -> int:
-    """Return the highest rank from which the quantile of group ``g`` in lane ``k`` can be taken.
+    """Return the highest rank that a bootstrapped quantile of group ``g`` in series ``k`` can use.
 
     That holds whichever other year replaces ``year``. `_leave_out` must have taken that year out.
     """
@@ -189,8 +195,10 @@ def _last_rank(base: Baseline, job: _Job, g: int, year: int, k: int) -> int:
 
 @inlined_step
 def _replicate(base: Baseline, job: _Job, g: int, year: int, k: int) -> None:
-    """Write to ``job.replicas`` the values near the quantile of group ``g`` in lane ``k``, with
-    each year in turn in place of ``year``, which `_leave_out` must have taken out.
+    """Put each year in turn in place of ``year``, and find the values around the new quantile.
+
+    This is for group ``g`` (such as a day of the year) of series ``k``, from which `_leave_out`
+    must have taken that year out. The sorted values go to ``job.replicas``.
     """
     steps, half, width = base.members[_span(base, g, year, 1)], u(g % 2), job.donors.shape[1]
     rest, n_rest, cells = job.rest[half, :, u(k)], job.n_rest[half, u(k)], job.cells[: len(steps)]
@@ -214,9 +222,10 @@ def _replicate(base: Baseline, job: _Job, g: int, year: int, k: int) -> None:
 
 @inlined_step
 def _limit(job: _Job, g: int, k: int, v: int, donor: int) -> float:
-    """Return the quantile of group ``g`` in lane ``k``, from one column of `_replicate`'s results.
+    """Return the quantile of group ``g`` of series ``k`` after one year was replaced by another.
 
-    The year that was put in is number ``donor`` of vector ``v``.
+    The year that was put in is number ``16 * v + donor``. `_replicate` must have prepared the
+    values.
     """
     size = job.n_rest[u(g % 2), u(k)] + job.sizes[u(g % 2), u(v), u(donor)]
     return _quantile(job, job.replicas[u(g % 2), u(v)], donor, size)
@@ -224,11 +233,12 @@ def _limit(job: _Job, g: int, k: int, v: int, donor: int) -> float:
 
 @inlined_step
 def _passed(base: Baseline, job: _Job, place: float, year: int, k: int, value: float) -> int:
-    """Return how many versions of a threshold a ``value`` of ``year`` in lane ``k`` passes.
+    """Return how many bootstrapped thresholds a ``value`` of ``year`` in series ``k`` passes.
 
-    Each version has another year in place of that one, and is interpolated at ``place`` between two
-    groups. It is worked out only if the value lies among those that make it. The count is the
-    number of years or more if a version is NaN.
+    Each threshold is a quantile of the baseline with another year in place of that one,
+    interpolated at the fractional group number ``place``. It is worked out only if the value lies
+    among those that make it. To pass is to be above, or below if ``job.side`` is -1. The count is
+    the number of years or more if a threshold is NaN.
     """
     g, h, n_years = math.floor(place), math.ceil(place), base.donors.shape[1]
     count, x = 0, value * np.float32(job.sign)
@@ -252,10 +262,11 @@ def _passed(base: Baseline, job: _Job, place: float, year: int, k: int, value: f
 
 @step
 def _judge(base: Baseline, job: _Job, j: int, counts: np.ndarray) -> None:
-    """Write to ``counts``, by lane and step, how many versions of threshold ``j`` its steps pass.
+    """Count how many bootstrapped versions of threshold ``j`` each of its time steps passes.
 
-    Each version has another year in place of the step's own. The count is the number of years if
-    the step is missing, or if a version is NaN.
+    A threshold is a quantile of the baseline period, such as that for one day of the year, and each
+    version has another year in place of the step's own. ``counts`` is series x steps. It gets the
+    number of years if the step is missing, or if a version is NaN.
     """
     n_years, place = base.donors.shape[1], base.places[j]
     g, h = math.floor(place), math.ceil(place)
@@ -289,7 +300,11 @@ def _judge(base: Baseline, job: _Job, j: int, counts: np.ndarray) -> None:
 def _walk(
     values: np.ndarray, base: Baseline, job: _Job, limits: np.ndarray, counts: np.ndarray
 ) -> None:
-    """Write the thresholds to ``limits`` and the exceedances to ``counts``, as `compare` says."""
+    """Compute quantile thresholds and bootstrapped exceedance counts for each column of ``values``.
+
+    This is the compiled loop of `compare`, which describes the results ``limits`` and ``counts``.
+    It takes 16 columns (series) at a time, and ``job`` has its settings and scratch arrays.
+    """
     for lane in range(0, values.shape[1], LANES):
         ready, width = -1, job.donors.shape[1]
         for at in range(len(values)):
@@ -311,7 +326,7 @@ def _walk(
 
 
 def working_bytes(base: Baseline, itemsize: int) -> int:
-    """Return about how much memory `compare` takes besides its arguments."""
+    """Return about how many bytes of scratch arrays the bootstrap (`compare`) allocates."""
     by_date = base.donors.size + LANES * len(base.donors)
     rows = 6 + 2 * -(-base.donors.shape[1] // LANES)
     return LANES * itemsize * (len(base.dates) + by_date + rows * (base.largest + BLOCK))
@@ -325,11 +340,14 @@ def compare(
     limits: np.ndarray,
     counts: np.ndarray,
 ) -> None:
-    """Write the thresholds of each series to ``limits``, and its exceedances to ``counts``.
+    """Compute quantile thresholds of a baseline period, and how often its own steps exceed them.
 
-    ``values`` has a column for each series, and the two results have a row for each, or no rows if
-    they are not wanted. A step's count is the number of replicas whose threshold it is above, or
-    ``below``. It is the number of years if the step is missing, or if a replica has no threshold.
+    ``values`` is time steps x series. The results have a row for each series, or no rows if they
+    are not wanted. ``limits`` gets the thresholds, such as one for each day of the year.
+
+    ``counts`` gets the bootstrap of Zhang et al. (2005): a step's year is replaced by each other
+    year in turn, and the count is how many of the resulting thresholds the step is above, or
+    ``below``. It is the number of years if the step is missing, or if one of those thresholds is.
     """
     largest, most = max(base.largest, 1), int(np.diff(base.member_ptr).max())
     sign, length = tail(largest, wanted)

@@ -30,15 +30,16 @@ inlined_step = register_jitable(forceinline=True, **_OPTIONS)
 
 
 def loop(function: Callable[P, None]) -> Callable[P, None]:
-    """Decorate a function that Python calls, so that each call runs it compiled, through `run`."""
+    """Decorate a function so that calls from Python run it compiled by numba, through `run`."""
     return functools.update_wrapper(functools.partial(run, function), function)
 
 
 def run(function: Callable[..., None], source: np.ndarray, *args: object) -> None:
-    """Call the compiled form of ``function`` with a read-only ``source`` and further arguments.
+    """Call ``function``, compiled by numba, with a read-only ``source`` and further arguments.
 
     It is compiled once for each combination of dtypes, and leaves its results in the arrays among
-    ``args``. Those must be contiguous. One that is not always writable must pass `read_only` first.
+    ``args``. Those must be contiguous. An array that is not always writable must go through
+    `read_only` first.
     """
     dtypes = "".join(arg.dtype.char for arg in (source, *args) if isinstance(arg, np.ndarray))
     _dispatcher(function, dtypes)(read_only(source), *args)
@@ -56,7 +57,10 @@ def read_only(array: np.ndarray) -> np.ndarray:
 
 @functools.cache
 def _dispatcher(function: types.FunctionType, dtypes: str) -> Callable:
-    """Return the numba function for ``function`` with arrays of these dtype characters."""
+    """Return ``function`` wrapped by numba, with a disk cache of its own for these array dtypes.
+
+    ``dtypes`` has the dtype character of each array argument.
+    """
     # numba keeps one index file per qualified name, and processes that add different signatures
     # to it at once can mix up their machine code. So each signature gets a name of its own.
     copy = types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)

@@ -20,7 +20,12 @@ _LANES = 256
 
 @step
 def _close(now: Array, rule: tuple[int, int], is_cut: bool, out: Array, n: int) -> int:
-    """Append the segment ``now`` to the ``n`` in ``out`` if it may matter, and return the count."""
+    """Append a finished run of true or false cells to ``out[:n]`` if it may be part of an event.
+
+    Return the new number of rows. ``now`` is the run's record, ``rule`` is the shortest true run
+    that counts and the longest gap that is bridged, and ``is_cut`` says that the cell after the run
+    was not seen.
+    """
     is_open = is_cut or now[START] == now[REACH]
     is_run = now[TRUE] != 0 and (is_open or now[STOP] - now[START] >= rule[0])
     if now[STOP] == 0 or not (is_run or now[STOP] - now[REACH] <= rule[1]):
@@ -44,11 +49,15 @@ def segments(
     out: Array,
     count: Array,
 ) -> None:
-    """Take further cells into each group's open segment in ``state``, and move ended ones out.
+    """Cut each group's next cells in ``truths`` into runs that are all true or all false.
 
-    ``rule`` is the shortest run and the longest gap. ``of`` is the second array, or is empty.
-    ``jumped`` says for each range whether time jumps before it, and ``numbers`` has the flat
-    position of each group. ``count[0]`` gets the number of rows that were written to ``out``.
+    ``state`` has each group's unfinished run. Finished ones that may be part of an event go to the
+    rows of ``out``, and ``count[0]`` gets their number. ``rule`` is the shortest true run that
+    counts and the longest gap that is bridged.
+
+    ``of`` is a second array whose count, sum and maximum are kept for each run, or is empty.
+    ``geometry`` has the groups' index ranges, ``jumped`` says for each range whether time jumps
+    before it, and ``numbers`` has the flat position of each group.
     """
     ptr, starts, stops, n_outer, length, lanes, origin = geometry
     n = 0

@@ -15,9 +15,10 @@ _BLOCK = 256
 
 @loop
 def _hypot(x: Array, y: Array, out: Array, doubtful: Array) -> None:
-    """Write the rounded roots to ``out``, and mark each block that has a doubtful one.
+    """Write ``sqrt(x**2 + y**2)``, computed in float64, to the float32 ``out``.
 
-    A root is doubtful if it is nearly halfway between two float32, or is not an ordinary number.
+    ``doubtful`` gets True for each block of 256 cells in which a result may differ from NumPy's:
+    one that is nearly halfway between two float32, or is not an ordinary number.
     """
     for block in range(len(doubtful)):
         doubt: np.bool_ = np.bool_(False)
@@ -46,9 +47,9 @@ def hypot(x: Array, y: Array, out: Array) -> None:
 
 @functools.cache
 def hypot_is_numpys() -> bool:
-    """Return whether NumPy's float32 ``hypot`` rounds once, as ``hypot`` does.
+    """Return whether this module's fast float32 ``hypot`` gives the same bits as NumPy's.
 
-    That depends on the C library. One that rounds twice differs in about every sixth result.
+    It does if the C library rounds once. One that rounds twice differs in about every sixth result.
     """
     x, y = np.random.default_rng(0).standard_normal((2, 4096), np.float32)
     return np.array_equal(np.hypot(x, y), np.hypot(x, y, dtype=np.float64).astype(np.float32))

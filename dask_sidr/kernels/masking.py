@@ -19,7 +19,7 @@ def _mask(values: np.ndarray, keep: np.ndarray, other: np.ndarray, out: np.ndarr
 def mask(values: np.ndarray, keep: np.ndarray, other: np.ndarray, out: np.ndarray) -> None:
     """Write ``np.where(keep, values, other)`` to the contiguous ``out``.
 
-    ``keep`` spans the last axes, and ``other`` is one number.
+    ``keep`` has the shape of the last axes of ``values``, and ``other`` is one number.
     """
     fill = other.astype(out.dtype).reshape(1)
     _mask(values.reshape(-1), read_only(keep).reshape(-1), fill, out.reshape(-1))

@@ -28,25 +28,29 @@ _W, _X0, _Y0, _X, _Y, _XX, _YY, _XY = (u(n * _LANES) for n in range(1, _SUMS))
 
 @step
 def paired(x: float, other: float) -> tuple[float, float]:
-    """Return a cell's weight (1) and its second variable (``other``), for a covariance."""
+    """Return ``(weight, y)`` for one cell of an unweighted covariance: 1 and ``other``."""
     return 1.0, other
 
 
 @step
 def weighted(x: float, other: float) -> tuple[float, float]:
-    """Return a cell's weight (``other``) and its second variable (0), for a weighted variance."""
+    """Return ``(weight, y)`` for one cell of a weighted variance: ``other``, and 0 for no ``y``."""
     return other, 0.0
 
 
 @step
 def weighted_pair(x: float, other: complex) -> tuple[float, float]:
-    """Return a cell's weight and its second variable, which are the two parts of ``other``."""
+    """Return ``(weight, y)`` for one cell of a weighted covariance, from ``y + weight * 1j``."""
     return other.imag, other.real
 
 
 @inlined_step
 def join(state: Array, out: int, new: tuple[float, ...]) -> None:
-    """Merge one set of centred moments, ``new``, into row ``out`` of the state."""
+    """Merge the means and centred sums of some further cells into row ``out`` of ``state``.
+
+    ``new``, like that row, is the count, the total weight, the means of x and y, and the centred
+    sums of xx, yy and xy.
+    """
     n, w, mean_x, mean_y, xx, yy, xy = new
     state[out, COUNT] += n
     if w > 0:
@@ -63,7 +67,10 @@ def join(state: Array, out: int, new: tuple[float, ...]) -> None:
 
 @inlined_step
 def _join_lane(state: Array, out: int, spare: Array, k: int) -> None:
-    """Centre the running sums of lane ``k`` of ``spare``, and move them into state row ``out``."""
+    """Turn one series' running sums into centred moments, and merge them into ``state[out]``.
+
+    The sums are entry ``k`` of each field of the scratch array ``spare``, and are reset to zero.
+    """
     w, x, y = spare[_W + k], spare[_X + k], spare[_Y + k]
     dx, dy = x / w, y / w
     squares = spare[_XX + k] - x * dx, spare[_YY + k] - y * dy, spare[_XY + k] - x * dy
@@ -73,13 +80,19 @@ def _join_lane(state: Array, out: int, spare: Array, k: int) -> None:
 
 
 def _adder(kind: Callable, by_row: bool, depth: int) -> Callable:
-    """Return the step that adds ``depth`` cells to the running sums of each of some lanes."""
+    """Return a compiled function that adds ``depth`` cells to each of many series' moment sums.
+
+    ``kind`` gives a cell's weight and second variable from a second array. With ``by_row``, all the
+    series share one value of that array at each step.
+    """
 
     @inlined_step
     def add(values: Array, others: Array, at: Pair, steps: Pair, width: int, spare: Array) -> None:
-        """Add the cells from ``at`` on, which lie ``steps`` apart in the values and the others.
+        """Add a few cells to the weighted sums of x, y, xx, yy and xy of ``width`` series.
 
-        Sums are taken from an origin, which is the lane's first cell that counts.
+        The sums are in ``spare``. ``at`` has the first cell's offsets in ``values`` and in
+        ``others`` (weights or a second variable), and ``steps`` the strides to a series' next cell.
+        Sums are of distances from the series' first cell that counts.
         """
         for k in range(u(width)):
             n, total, x0, y0 = spare[k], spare[_W + k], spare[_X0 + k], spare[_Y0 + k]
@@ -108,9 +121,10 @@ def _adder(kind: Callable, by_row: bool, depth: int) -> Callable:
 
 @functools.cache
 def _folder(kind: Callable, by_row: bool) -> Callable:
-    """Return the loop that adds cells to their groups' moments.
+    """Return a compiled loop that accumulates each group's means, variances and covariance.
 
-    ``kind`` says what the operand holds. With ``by_row``, all lanes of a row share one operand.
+    ``kind`` gives a cell's weight and second variable from a second array. With ``by_row``, that
+    array is constant along the trailing axes that are not grouped.
     """
     add_one, add_some = _adder(kind, by_row, 1), _adder(kind, by_row, _DEPTH)
 
@@ -118,7 +132,11 @@ def _folder(kind: Callable, by_row: bool) -> Callable:
     def fold(
         values: Array, others: Array, s: Stencil, t: Stencil, spare: Array, state: Array
     ) -> None:
-        """Add every group's cells to its row of ``state``. The stencil ``t`` finds the others."""
+        """Add every group's cells to its count, means and centred sums, a row of ``state``.
+
+        ``s`` says where the groups lie in the flat ``values``, and ``t`` where in ``others``, which
+        has weights or a second variable. ``spare`` is scratch space of zeros.
+        """
         ptr, starts, stops, lanes = s.ptr, s.starts, s.stops, s.lanes
         # Where cells have no lanes, each group's are dealt out to a few, and pooled at the end.
         dealt = lanes == 1
@@ -152,7 +170,7 @@ def _folder(kind: Callable, by_row: bool) -> Callable:
 
 @loop
 def merge(new: Array, state: Array) -> None:
-    """Merge each row of moments in ``new`` into the same row of ``state``."""
+    """Merge each row of counts, means and centred sums in ``new`` into that row of ``state``."""
     for i in range(len(state)):
         join(
             state, i, (new[i, 0], new[i, 1], new[i, 2], new[i, 3], new[i, 4], new[i, 5], new[i, 6])
@@ -162,10 +180,11 @@ def merge(new: Array, state: Array) -> None:
 def fold(
     kind: Callable, state: Array, values: Array, others: Array, groups: Sequence[Ranges]
 ) -> None:
-    """Add each group's cells to its moments, where both ``values`` and ``others`` are valid.
+    """Add each group's cells to its count, means and centred sums in ``state``, in place.
 
-    ``others`` broadcasts against ``values``. It is a second variable if ``kind`` is ``paired``,
-    weights if it is ``weighted``, and both if it is ``weighted_pair``.
+    Cells are skipped where ``values`` or ``others`` is NaN. ``others`` broadcasts against
+    ``values``. It is a second variable if ``kind`` is ``paired``, weights if it is ``weighted``,
+    and both if it is ``weighted_pair``.
     """
     (flat, where), spare = laid_out(values, groups), workspace.aligned([_SUMS * _LANES], np.float64)
     # An operand that is the same in all lanes, as time is in a map of trends, is not copied out.

@@ -44,25 +44,25 @@ def is_time(x: float) -> bool:
 
 @inlined_step
 def total(a: Part, b: Part) -> Part:
-    """Join two parts (sum, 0, count) into the part of all their cells."""
+    """Merge two partial sums, each a tuple (sum, 0, count of cells)."""
     return a[0] + b[0], 0.0, a[2] + b[2]
 
 
 @inlined_step
 def least(a: Part, b: Part) -> Part:
-    """Join two parts (minimum, 0, count) into the part of all their cells."""
+    """Merge two partial minima, each a tuple (minimum, 0, count of cells)."""
     return a[0] if a[0] < b[0] else b[0], 0.0, a[2] + b[2]
 
 
 @inlined_step
 def most(a: Part, b: Part) -> Part:
-    """Join two parts (maximum, 0, count) into the part of all their cells."""
+    """Merge two partial maxima, each a tuple (maximum, 0, count of cells)."""
     return a[0] if a[0] > b[0] else b[0], 0.0, a[2] + b[2]
 
 
 @inlined_step
 def spread(a: Part, b: Part) -> Part:
-    """Join two parts (mean, sum of centred squares, count) into the part of all their cells."""
+    """Merge two partial variances, each a tuple (mean, sum of centred squares, count of cells)."""
     gap, n = b[0] - a[0], a[2] + b[2]
     weight = b[2] / max(n + 0.0, 1.0)
     return a[0] + gap * weight, a[1] + b[1] + (gap * (a[2] * weight) * gap.conjugate()).real, n
@@ -70,7 +70,7 @@ def spread(a: Part, b: Part) -> Part:
 
 @inlined_step
 def weighted_total(a: Part, b: Part) -> Part:
-    """Join two parts (weighted sum, sum of weights, count) into the part of all their cells."""
+    """Merge two partial weighted sums, each a tuple (weighted sum, sum of weights, count)."""
     return a[0] + b[0], a[1] + b[1], a[2] + b[2]
 
 
@@ -80,9 +80,10 @@ WITH_EXTRA = spread, weighted_total
 
 @inlined_step
 def _alone(x: float, is_valid: bool, nothing: float) -> Part:
-    """Return the part of the one cell ``x``, whose main number is ``nothing`` if it is invalid.
+    """Return the partial result (value, spread, count) of the single cell ``x``.
 
-    A loop that skipped invalid cells would not vectorise.
+    An invalid cell has the count 0 and the neutral value ``nothing``, so that merging it changes
+    nothing. A loop that skipped invalid cells would not vectorise.
     """
     main = x if is_valid else nothing
     # A lone number has no spread, unless it is infinite.
@@ -91,13 +92,19 @@ def _alone(x: float, is_valid: bool, nothing: float) -> Part:
 
 @inlined_step
 def _get(state: State, i: int, has_extra: bool) -> Part:
-    """Return the part at index ``i`` of a flat state, with 0 as its extra number if it has none."""
+    """Return entry ``i`` of three arrays of partial results, as (value, extra number, count).
+
+    The extra number is a sum of squares or of weights, and is 0 without ``has_extra``.
+    """
     return state[0][i], state[1][i] if has_extra else 0.0, state[2][i]
 
 
 @inlined_step
 def _put(state: State, i: int, has_extra: bool, part: Part) -> None:
-    """Write a part to index ``i`` of a flat state, with its extra number only if it has one."""
+    """Write one partial result (value, extra number, count) to entry ``i`` of three arrays.
+
+    The extra number is a sum of squares or of weights, and is written only with ``has_extra``.
+    """
     state[0][i], state[2][i] = part[0], part[2]
     if has_extra:
         state[1][i] = part[1]
@@ -105,12 +112,20 @@ def _put(state: State, i: int, has_extra: bool, part: Part) -> None:
 
 @functools.cache
 def _folder(join: Monoid, valid: Callable) -> Callable:
-    """Return the loop that adds the cells that pass ``valid`` to their groups' states."""
+    """Return a compiled loop that accumulates each group's cells into a sum, extreme or the like.
+
+    ``join`` merges two partial results, and ``valid`` says whether a value is not missing.
+    """
     has_extra = join in WITH_EXTRA
 
     @loop
     def fold(values: Array, s: Stencil, nothing: float, *state: Array) -> None:
-        """Add every group's valid cells to its entry of the three flat arrays of ``state``."""
+        """Accumulate every group's valid cells into its partial result, such as a sum and count.
+
+        ``state`` is three flat arrays with an entry for each group. ``s`` says where the groups lie
+        in the flat ``values``, and ``nothing`` is the neutral value that stands in for a missing
+        cell.
+        """
         ptr, starts, stops, rows, lanes = s.ptr, s.starts, s.stops, s.rows, s.lanes
         for outer in range(s.n_outer):
             n_rows = find_rows(s, outer)
@@ -142,12 +157,16 @@ def _folder(join: Monoid, valid: Callable) -> Callable:
 
 @functools.cache
 def _merger(join: Monoid) -> Callable:
-    """Return the loop that merges two flat states of a monoid, entry by entry."""
+    """Return a compiled loop that merges two arrays of partial results by ``join``, entrywise."""
     has_extra = join in WITH_EXTRA
 
     @loop
     def merge(mains: Array, extras: Array, counts: Array, *state: Array) -> None:
-        """Merge each part of the first three arrays into the part at its index in ``state``."""
+        """Merge partial results into the three arrays of ``state``, entry by entry, in place.
+
+        ``mains`` has sums, extremes or means, ``extras`` any sums of squares or of weights, and
+        ``counts`` the numbers of valid cells.
+        """
         for i in range(u(len(mains))):
             part = join(_get(state, i, has_extra), _get((mains, extras, counts), i, has_extra))
             _put(state, i, has_extra, part)
@@ -157,7 +176,11 @@ def _merger(join: Monoid) -> Callable:
 
 @functools.cache
 def _slider(join: Monoid, of_numbers: bool) -> Callable:
-    """Return the loop that gives a monoid's part for each window over numbers, or over parts."""
+    """Return a compiled loop that computes a sum, extreme or the like over each sliding window.
+
+    ``join`` merges two partial results. The loop's input is plain numbers if ``of_numbers``, and
+    otherwise partial results.
+    """
     has_extra = join in WITH_EXTRA
 
     @loop
@@ -171,9 +194,11 @@ def _slider(join: Monoid, of_numbers: bool) -> Callable:
         spare: State,
         *out: Array,
     ) -> None:
-        """Write the part of each window in ``runs`` to the three flat arrays of ``out``.
+        """Write each sliding window's partial result, such as its sum and count, to ``out``.
 
-        The first three arrays are the input, as outer x cells x lanes of ``shape`` and ``strides``.
+        ``runs`` has the windows' starts and stops. The input is numbers in ``mains``, or partial
+        results in the first three arrays. Those are flat, and hold an array of ``shape`` and
+        ``strides`` along whose middle axis the windows move. ``spare`` is scratch space.
         """
         # A window is a suffix of the cells before a pivot, joined with a prefix of those after
         # it. Nothing is ever subtracted, so cells that have left it leave no residue.
@@ -215,18 +240,22 @@ def _slider(join: Monoid, of_numbers: bool) -> Callable:
 
 
 def identity(monoid: Monoid, dtype: np.dtype) -> np.generic:
-    """Return the main number of a part without cells: 0, or the far end of the dtype's range."""
+    """Return the starting value of an accumulation: 0, or for min or max the dtype's far end."""
     ends = (np.iinfo(dtype).max, np.iinfo(dtype).min) if dtype.kind in "iu" else (np.inf, -np.inf)
     return dtype.type(ends[monoid is most] if monoid in (least, most) else 0)
 
 
 def _flat(state: Sequence[Array]) -> tuple[Array, ...]:
-    """Return the arrays of a state, each reshaped to one axis."""
+    """Return each of the arrays of partial results reshaped to one axis."""
     return tuple(array.reshape(-1) for array in state)
 
 
 def fold(monoid: Monoid, state: Sequence[Array], values: Array, groups: Sequence[Ranges]) -> None:
-    """Add each group's valid cells to its entry of the contiguous ``state``, in place."""
+    """Accumulate each group's valid cells into its partial result in ``state``, in place.
+
+    ``monoid`` merges two partial results, such as sums or minima. ``state`` is three contiguous
+    arrays: those values, any sums of squares or of weights, and the counts.
+    """
     dates = values.dtype.kind in "mM"
     flat, layout = laid_out(values.view(np.int64) if dates else values, groups)
     add = _folder(monoid, is_time if dates else is_number)
@@ -234,7 +263,10 @@ def fold(monoid: Monoid, state: Sequence[Array], values: Array, groups: Sequence
 
 
 def merge(monoid: Monoid, state: Sequence[Array], other: Sequence[Array]) -> None:
-    """Merge ``other`` into the contiguous ``state`` of the same groups, in place."""
+    """Merge the partial results ``other`` into those of the same groups in ``state``, in place.
+
+    ``monoid`` merges one pair of them, such as two sums. ``state`` must be contiguous.
+    """
     _merger(monoid)(*map(read_only, _flat(other)), *_flat(state))
 
 
@@ -245,10 +277,11 @@ def slide(
     axis: int,
     runs: tuple[Array, Array],
 ) -> list[Array]:
-    """Return the state of each sliding window along ``axis``, in constant time per cell.
+    """Return the partial results, such as sums and counts, of sliding windows along ``axis``.
 
-    ``runs`` has the windows' starts and stops, which never go back. ``cells`` is a state, or a
-    list of one array of numbers. ``start`` makes an empty state of a given shape.
+    It takes constant time per cell. ``monoid`` merges two partial results, and ``start`` makes
+    empty ones of a given shape. ``cells`` is a list of one array of numbers, or three arrays of
+    partial results. ``runs`` has the windows' starts and stops, which never go back.
     """
     before, after = cells[0].shape[:axis], cells[0].shape[axis + 1 :]
     shape = math.prod(before), cells[0].shape[axis], math.prod(after)

@@ -30,9 +30,10 @@ _SLIDING_TILE_BYTES = 28 << 10
 
 
 def _sorting(wires: range) -> list[tuple[int, int]]:
-    """Return the pairs of wires that sort a power of two of them (Batcher's odd-even merge sort).
+    """Return a sorting network: the pairs of positions (``wires``) to compare and swap, in order.
 
-    Without the pairs that reach past a wire, they sort those up to that one.
+    It is Batcher's odd-even merge sort, for a power of two of positions. Without the pairs that
+    reach past some position, it sorts those up to that one.
     """
     if len(wires) == 1:
         return []
@@ -42,8 +43,9 @@ def _sorting(wires: range) -> list[tuple[int, int]]:
 
 @functools.cache
 def selecting(n: int, least: int) -> Array:
-    """Return the pairs of wires of a short network that sorts the ``least`` smallest of ``n``
-    values, and brings them to the front.
+    """Return a short sorting network that puts the ``least`` smallest of ``n`` values first.
+
+    They end up sorted. Each row of the result is a pair of positions to compare and swap.
     """
     pairs = [pair for pair in _sorting(range(1 << (n - 1).bit_length())) if pair[1] < n]
     inserting = []
@@ -55,9 +57,10 @@ def selecting(n: int, least: int) -> Array:
 
 
 def _merging(low: Sequence[int], high: Sequence[int]) -> list[tuple[int, int]]:
-    """Return the pairs of wires that merge two sorted runs (Batcher's odd-even merge).
+    """Return the pairs of positions to compare and swap in order to merge two sorted sequences.
 
-    The runs' length is a power of two.
+    ``low`` and ``high`` are the sequences' positions, a power of two of each (Batcher's odd-even
+    merge).
     """
     if len(low) == 1:
         return [(low[0], high[0])]
@@ -72,10 +75,10 @@ _merge_blocks = simd.network_step(_merging(range(BLOCK), range(BLOCK, 2 * BLOCK)
 
 @inlined_step
 def sort_tile(tile: Array, filled: int, depth: int, pairs: Array) -> None:
-    """Sort the first ``depth`` rows of the tile in each of its first ``filled`` columns.
+    """Sort each column of ``tile[:depth, :filled]`` in place, many columns at once.
 
-    Blocks of rows are sorted first. The network ``pairs`` is then applied with a block for each
-    wire and a merge for each comparison.
+    Blocks of eight rows are sorted first. The sorting network ``pairs`` is then applied to whole
+    blocks, with a merge for each comparison. It may be one that sorts only the least values.
     """
     n_blocks, width = -(-depth // BLOCK), tile.shape[1]
     pitch = BLOCK * width
@@ -92,10 +95,11 @@ def sort_tile(tile: Array, filled: int, depth: int, pairs: Array) -> None:
 def fill_columns(
     values: Array, lane: int, cells: Array, sign: int, tile: Array, column: int, valid: Array
 ) -> None:
-    """Copy one group of a vector of lanes, times ``sign``, to a tile, from ``column`` on.
+    """Copy one group's values in 16 neighbouring series, times ``sign``, to 16 columns of ``tile``.
 
-    The group lies at ``cells + lane`` in ``values``. NaN becomes infinity, as do the rows after the
-    group's last, and ``valid`` gets each column's number of other values.
+    The first series has them at the offsets ``cells + lane`` in ``values``, and goes to ``column``.
+    NaN becomes infinity, so that it sorts last, as do the rows after the group's last. ``valid``
+    gets each column's number of values that were not NaN.
     """
     counts, (depth, width) = simd.full_like(valid, 0.0), tile.shape
     for row in range(len(cells)):
@@ -112,7 +116,11 @@ def fill_columns(
 def _fill_column(
     values: Array, cells: Array, sign: int, tile: Array, column: int, valid: Array
 ) -> None:
-    """Do the work of `fill_columns` for one column, which is quicker where there are no lanes."""
+    """Copy ``values[cells] * sign`` to one column of ``tile``, for sorting.
+
+    NaN and the unused rows become infinity, and ``valid[column]`` gets the number of values that
+    were not NaN. For a single series this is quicker than `fill_columns`.
+    """
     n = 0
     for row in range(u(len(tile))):
         x = values[u(cells[row])] * np.float32(sign) if row < u(len(cells)) else np.float32(np.nan)
@@ -125,10 +133,11 @@ def _fill_column(
 def _exchange(
     tile: Array, k: int, depth: int, leaving: Vector, entering: Vector, counts: Vector
 ) -> Vector:
-    """Replace one value by another in a vector of sorted columns of a tile, keeping them sorted.
+    """Replace one value by another in each of 16 sorted columns of ``tile``, keeping them sorted.
 
-    The columns start at ``k``, and have infinity after their ``depth`` rows. NaN stands for no
-    value, and is infinity in the tile. Return the columns' new ``counts`` of valid values.
+    The columns start at ``k``, and have infinity after their ``depth`` rows. NaN in ``leaving`` or
+    ``entering`` stands for no value, and is infinity in the tile. Return the columns' new
+    ``counts`` of valid values.
     """
     leaves, enters = simd.is_number(leaving), simd.is_number(entering)
     leaving, entering = simd.where(leaving, leaves, np.inf), simd.where(entering, enters, np.inf)
@@ -144,9 +153,10 @@ def _exchange(
 
 @inlined_step
 def _pick(tile: Array, counts: Array, wanted: Wanted, sign: int, out: Array) -> None:
-    """Write to the flat ``out`` the quantiles of as many columns of the tile as have ``counts``.
+    """Write the quantiles of the first ``len(counts)`` sorted columns of ``tile`` to ``out``.
 
-    Each column holds that many of a group's values times ``sign``, sorted. A count of 0 gives NaN.
+    Column ``k`` holds ``counts[k]`` of a group's values times ``sign``. A count of 0 gives NaN.
+    ``out`` is flat, with each column's quantiles side by side.
     """
     n_q, lo, is_even = len(wanted.q), 0, True
     for k in range(u(len(counts))):
@@ -177,9 +187,11 @@ def _sort_tiles(
     cells: Array,
     out: Array,
 ) -> None:
-    """Copy groups into the tile, sort it when it is full, and write their quantiles to ``out``.
+    """Write each group's quantiles to ``out``, sorting many groups at once as columns of ``tile``.
 
-    ``valid`` is room for a count for each column, and ``cells`` for the offsets of one group.
+    ``s`` says where the groups lie in the flat ``values``, which are multiplied by ``sign`` and
+    sorted by the network ``pairs``. ``tile``, ``valid`` (a count for each column) and ``cells``
+    (the offsets of one group) are scratch space.
     """
     width, filled, depth = len(valid), 0, 0
     for outer in range(s.n_outer):
@@ -207,9 +219,10 @@ def _sort_tiles(
 def _slide_tiles(
     values: Array, s: Stencil, wanted: Wanted, tile: Array, valid: Array, usable: Array, out: Array
 ) -> None:
-    """Write the quantiles of sliding windows to ``out``, keeping each sorted as it moves.
+    """Write the quantiles of sliding windows to ``out``, keeping each window sorted as it moves.
 
-    ``valid`` and ``usable`` are room for a count for each column of the tile.
+    ``s`` says where the windows lie in the flat ``values``. ``tile`` is scratch space with a column
+    for each series' window, and ``valid`` and ``usable`` for a count for each column.
     """
     width = len(valid)
     for outer in range(s.n_outer):
@@ -238,7 +251,11 @@ def _slide_tiles(
 
 
 def slides(s: Stencil) -> bool:
-    """Return whether the groups are windows along one axis that each move on by a few cells."""
+    """Return whether the groups are windows along one axis that each move on by a few cells.
+
+    There must also be at least eight series side by side. Keeping such windows sorted as they move
+    is quicker than sorting each afresh.
+    """
     if len(s.rows) > 1 or s.lanes < LANES // 2 or s.ptr[s.n_groups] != s.n_groups:
         return False
     starts, stops = s.starts[: s.n_groups], s.stops[: s.n_groups]
@@ -250,9 +267,10 @@ def slides(s: Stencil) -> bool:
 def sliding_quantiles(
     values: Array, s: Stencil, largest: int, abreast: int, wanted: Wanted, out: Array
 ) -> None:
-    """Write the quantiles of windows for which `slides` is true to the flat ``out``.
+    """Write the quantiles of windows that each move on by a few cells to the flat ``out``.
 
-    A window has at most ``largest`` cells, and about ``abreast`` of them are kept sorted at a time.
+    ``s`` says where the windows lie in the flat ``values``, and must pass `slides`. A window has at
+    most ``largest`` cells, and about ``abreast`` windows are kept sorted at a time.
     """
     fitting = _SLIDING_TILE_BYTES // ((largest + 1) * values.itemsize)
     width = -(-min(max(fitting, 2 * LANES), 16 * LANES, abreast) // LANES) * LANES
@@ -265,7 +283,8 @@ def quantiles(
 ) -> None:
     """Write each group's quantiles to the flat ``out``, using a sorting network.
 
-    A group has at most ``largest`` cells, and about ``abreast`` groups are sorted at a time.
+    ``s`` says where the groups lie in the flat ``values``. A group has at most ``largest`` cells,
+    and about ``abreast`` groups are sorted at a time.
     """
     n_blocks = -(-largest // BLOCK)
     abreast = max(abreast * largest // (n_blocks * BLOCK), 1)

@@ -18,13 +18,13 @@ Geometry = tuple[Array, Array, Array, int, int, int, int]
 
 @step
 def earliest(x: float, at: int, best: float, best_at: int) -> bool:
-    """Return whether the cell at position ``at`` comes before the best so far."""
+    """Return whether position ``at`` is before ``best_at``, to pick a group's first value."""
     return at < best_at
 
 
 @step
 def latest(x: float, at: int, best: float, best_at: int) -> bool:
-    """Return whether the cell at position ``at`` comes after the best so far."""
+    """Return whether position ``at`` is after ``best_at``, to pick a group's last value."""
     return at > best_at
 
 
@@ -42,9 +42,10 @@ def most(x: float, at: int, best: float, best_at: int) -> bool:
 
 @functools.cache
 def chooser(beats: Callable, valid: Callable) -> Callable:
-    """Return the loop that keeps, for each group, the cell that ``beats`` all the others.
+    """Return a compiled loop that picks one cell of each group, such as the first or the largest.
 
-    ``valid`` says whether a value is not missing.
+    ``beats(x, at, best, best_at)`` says whether a cell replaces the best so far, and ``valid``
+    whether a value is not missing.
     """
 
     @loop
@@ -58,9 +59,11 @@ def chooser(beats: Callable, valid: Callable) -> Callable:
         marks: Array,
         counts: Array,
     ) -> None:
-        """Update each group's best value, position, label and count of valid cells.
+        """Update each group's best cell so far, such as its first or largest, from ``values``.
 
-        The position of a group without a best value is -1. With ``skipna``, no missing value wins.
+        ``bests``, ``places`` and ``marks`` hold that cell's value, its position (-1 for none) and
+        its entry of ``labels``, and ``counts`` the number of valid cells. ``geometry`` has the
+        groups' index ranges and the array's shape. With ``skipna``, no missing value wins.
         """
         ptr, starts, stops, n_outer, length, lanes, origin = geometry
         for outer in range(n_outer):

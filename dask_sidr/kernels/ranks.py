@@ -36,7 +36,7 @@ _BETAS = (1.0, 0.5, 0.0, 1 / 3.0, 3 / 8.0)
 
 
 class Wanted(NamedTuple):
-    """Quantiles, an index into ``METHODS``, and when a group gives NaN instead."""
+    """The quantiles to compute, their method (an index into ``METHODS``), and the rules for NaN."""
 
     q: np.ndarray
     method: int
@@ -54,7 +54,8 @@ def enough(wanted: Wanted, n_valid: int, size: int) -> bool:
 def position(n: int, q: float, method: int) -> tuple[int, int, float]:
     """Return the two ranks among ``n`` values that quantile ``q`` lies between, and a weight.
 
-    The ranks are equal or neighbours, and the weight is that of the second.
+    The ranks count from 0 and are equal or neighbours. The weight is that of the second in the
+    interpolation. ``method`` is an index into ``METHODS``.
     """
     index = (n - 1) * q
     if method in (_MEDIAN, _MIDPOINT):
@@ -93,16 +94,20 @@ def blend(low: float, high: float, weight: float, method: int) -> float:
 
 
 class Tail(NamedTuple):
-    """The wanted ranks are among the ``length`` least values, once multiplied by ``sign``."""
+    """The end of a sorted group that a quantile needs: its ``length`` least or greatest values.
+
+    ``sign`` is 1 for the least and -1 for the greatest.
+    """
 
     sign: int
     length: int
 
 
 def tail(largest: int, wanted: Wanted) -> Tail:
-    """Return the shorter end of a sorted group that holds all the wanted quantiles.
+    """Return how many of a group's least or greatest values are needed for the wanted quantiles.
 
-    It is long enough for any group of up to ``largest`` cells.
+    The result names the shorter end, with sign 1 for the least and -1 for the greatest. Its length
+    is enough for any group of up to ``largest`` cells.
     """
     # One more cell moves a rank by one at most, so no smaller group reaches further in.
     low = position(largest, float(wanted.q.min()), wanted.method)[0]
@@ -118,7 +123,10 @@ def mirrored(rank: int, n: int, sign: int) -> int:
 
 @loop
 def _positions(counts: np.ndarray, wanted: Wanted, ranks: np.ndarray, weights: np.ndarray) -> None:
-    """Fill ``ranks`` and ``weights`` with ``position`` of each count and quantile."""
+    """Write the two ranks that each quantile lies between to ``ranks``, for groups of ``counts``.
+
+    ``weights`` gets the weight of the second rank in the interpolation.
+    """
     for i in range(len(counts)):
         for j in range(len(wanted.q)):
             found = position(max(counts[i], 1), wanted.q[j], wanted.method)
@@ -127,15 +135,16 @@ def _positions(counts: np.ndarray, wanted: Wanted, ranks: np.ndarray, weights: n
 
 @loop
 def _blends(pairs: np.ndarray, weights: np.ndarray, method: int) -> None:
-    """Replace each weight by the quantile that it gives between its pair of values."""
+    """Interpolate a quantile between each pair of values, and write it over the pair's weight."""
     for i in range(len(weights)):
         weights[i] = blend(pairs[i, 0], pairs[i, 1], weights[i], method)
 
 
 def positions(counts: np.ndarray, wanted: Wanted) -> tuple[np.ndarray, np.ndarray]:
-    """Return the ranks that each quantile lies between, and the weights, for groups of ``counts``.
+    """Return the two ranks that each quantile lies between, and the weights for interpolating them.
 
-    The ranks have shape (..., q, 2), and the weights (..., q).
+    ``counts`` has each group's number of valid values. The ranks have shape (..., q, 2), and the
+    weights (..., q).
     """
     ranks = np.empty((counts.size, len(wanted.q), 2), np.int64)
     weights = np.empty(ranks.shape[:2])
@@ -146,9 +155,10 @@ def positions(counts: np.ndarray, wanted: Wanted) -> tuple[np.ndarray, np.ndarra
 def from_pairs(
     pairs: np.ndarray, counts: np.ndarray, sizes: np.ndarray | int, wanted: Wanted
 ) -> np.ndarray:
-    """Return quantiles, given the pairs of values at the ranks that ``positions`` names.
+    """Return quantiles by interpolating between ``pairs``, the two sorted values around each.
 
-    A group has ``counts`` valid cells among ``sizes``, and gives NaN if those are too few.
+    Those are at the ranks that ``positions`` gives. A group has ``counts`` valid cells among
+    ``sizes``, and gives NaN if those are too few.
     """
     values = positions(counts, wanted)[1]
     _blends(pairs.astype(np.float64).reshape(-1, 2), values.reshape(-1), wanted.method)

@@ -18,10 +18,11 @@ _ROWS_IN_TURN = 64
 
 @step
 def _gather_runs(values: Array, s: Stencil, n_rows: int, g: int, rows: Array, sizes: Array) -> None:
-    """Copy the groups from number ``g`` on to one of ``rows`` each, and set their ``sizes``.
+    """Copy the cells of groups ``g``, ``g + 1``, ... to one of ``rows`` each, and set ``sizes``.
 
-    Neighbouring groups share cache lines, so they take turns with a few input rows at a time.
-    Whole vectors are copied, which may write past a group's last cell.
+    This is for groups along the last axis. ``s`` says where they lie in the flat ``values``, across
+    ``n_rows`` input rows. Neighbouring groups share cache lines, so they take turns with a few
+    input rows at a time. Whole SIMD vectors are copied, which may write past a group's last cell.
     """
     sizes[:] = 0
     for first in range(0, n_rows, _ROWS_IN_TURN):
@@ -41,7 +42,11 @@ def _gather_runs(values: Array, s: Stencil, n_rows: int, g: int, rows: Array, si
 
 @step
 def _gather_lanes(values: Array, s: Stencil, n_rows: int, g: int, rows: Array) -> int:
-    """Copy group ``g`` of consecutive lanes to one of ``rows`` each, and return its size."""
+    """Copy group ``g`` of several neighbouring series to one of ``rows`` each, and return its size.
+
+    The series lie side by side in the flat ``values``. ``s`` says where the group's cells are,
+    across ``n_rows`` input rows.
+    """
     size = 0
     for row in range(n_rows):
         for r in range(s.ptr[g], s.ptr[g + 1]):
@@ -54,9 +59,9 @@ def _gather_lanes(values: Array, s: Stencil, n_rows: int, g: int, rows: Array) -
 
 @step
 def _gather_squares(values: Array, cells: Array, rows: Array) -> None:
-    """Copy one group of a whole vector of lanes to one of ``rows`` each, by SIMD transposes.
+    """Set ``rows[k, i] = values[cells[i] + k]`` for 16 series ``k``, by SIMD transposes.
 
-    ``cells`` has the offsets of the group's cells, and is at least one vector long.
+    ``cells`` has the offsets of one group's cells, of which there must be at least 16.
     """
     for top in range(0, len(cells), LANES):
         i = min(top, len(cells) - LANES)  # The last square overlaps the one before.
@@ -70,10 +75,11 @@ def _gather_squares(values: Array, cells: Array, rows: Array) -> None:
 def gather(
     values: Array, s: Stencil, n_rows: int, done: int, rows: Array, sizes: Array, cells: Array
 ) -> int:
-    """Copy a few groups after the first ``done`` to ``rows``, and return how many were copied.
+    """Copy the cells of the next few groups to one of ``rows`` each, and return how many groups.
 
-    Calls go in order through the groups in the ``n_rows`` that ``find_rows`` found last. The last
-    three arguments come from `scratch`, and ``sizes`` gets the size of each group.
+    ``s`` says where the groups lie in the flat ``values``. Calls go in order through those in the
+    ``n_rows`` input rows that ``find_rows`` found last, of which ``done`` have been copied. The
+    last three arguments come from `scratch`, and ``sizes`` gets the size of each group.
     """
     g, lane = done // s.lanes, done % s.lanes
     if s.lanes == 1:
@@ -92,9 +98,10 @@ def gather(
 
 
 def scratch(values: Array, s: Stencil, largest: int, abreast: int) -> tuple[Array, Array, Array]:
-    """Allocate the ``rows``, ``sizes`` and ``cells`` with which `gather` copies groups of values.
+    """Allocate the buffers with which `gather` copies groups out of ``values``, one to a row.
 
-    It takes at most ``abreast`` groups of up to ``largest`` cells at a time.
+    They are the rows, the groups' sizes and one group's offsets, for at most ``abreast`` groups of
+    up to ``largest`` cells at a time.
     """
     abreast = min(abreast, LANES, s.lanes if s.lanes > 1 else s.n_groups)
     # A vector may overrun a row. An odd pitch keeps the rows out of each other's cache sets.
@@ -106,8 +113,8 @@ def scratch(values: Array, s: Stencil, largest: int, abreast: int) -> tuple[Arra
 def stacked(slab: Array, cells: Array, lanes: Array) -> Array:
     """Return ``stack[g, l, m] = slab.flat[cells[g, m] + lanes[l]]``, for a contiguous ``slab``.
 
-    So ``g`` numbers the groups, ``l`` the positions along the axes without a rule, and ``m`` a
-    group's cells.
+    This makes each group contiguous: ``g`` numbers the groups, ``l`` the positions along the axes
+    that are not grouped, and ``m`` a group's cells.
     """
     if slab.itemsize > 8:
         return slab.ravel()[cells[:, None] + lanes[:, None]]
@@ -122,7 +129,10 @@ def stacked(slab: Array, cells: Array, lanes: Array) -> Array:
 
 
 def unstack(stack: Array, cells: Array, lanes: Array, slab: Array) -> None:
-    """Copy a stack to the places in a contiguous ``slab`` that `stacked` takes its cells from."""
+    """Set ``slab.flat[cells[g, m] + lanes[l]] = stack[g, l, m]``, which undoes `stacked`.
+
+    ``slab`` must be contiguous.
+    """
     if slab.itemsize > 8:
         slab.ravel()[cells[:, None] + lanes[:, None]] = stack
     else:
@@ -136,7 +146,7 @@ def _bits(array: Array) -> Array:
 
 @loop
 def _turn(slab: Array, cells: Array, stack: Array) -> None:
-    """Fill the stack from a flat slab whose lanes are neighbours, a vector of them at a time."""
+    """Set ``stack[g, l, m] = slab[cells[g, m] + l]`` for all indexes, by SIMD transposes."""
     for g in range(len(stack)):
         for left in range(0, stack.shape[1], LANES):
             lane = min(left, stack.shape[1] - LANES)  # The last vector overlaps the one before.
@@ -145,11 +155,19 @@ def _turn(slab: Array, cells: Array, stack: Array) -> None:
 
 @functools.cache
 def _copier(to_stack: bool) -> Callable:
-    """Return the loop that copies cells from a flat slab to its stack, or else back."""
+    """Return a compiled loop that gathers a flat array's cells group by group, or scatters them.
+
+    With ``to_stack`` it sets ``stack[g, l, m] = flat[cells[g, m] + lanes[l]]``, and otherwise the
+    reverse.
+    """
 
     @loop
     def copy(source: Array, cells: Array, lanes: Array, target: Array) -> None:
-        """Copy every cell, with lanes side by side so that whole cache lines are used."""
+        """Copy between ``flat[cells[g, m] + lanes[l]]`` and ``stack[g, l, m]``, for all indexes.
+
+        The enclosing ``to_stack`` says whether ``target`` is the stack or the flat array.
+        Neighbouring ``l`` are copied together, so that whole cache lines are used.
+        """
         for g in range(cells.shape[0]):
             for first in range(0, len(lanes), LANES):
                 for m in range(cells.shape[1]):

@@ -15,7 +15,12 @@ GOES_ON, FROM_ZERO = -2, -1
 def _accumulate(
     values: Array, restarts: Array, carries: Array, skipna: bool, sums: Array, out: Array
 ) -> None:
-    """Add each cell to its lane of ``sums``, and write the sum so far to ``out``."""
+    """Write the cumulative sums of the 3-d ``values`` along their middle axis to ``out``.
+
+    ``sums`` has the totals so far, and is updated. ``restarts`` says for each step whether the sum
+    goes on (``GOES_ON``), restarts at zero (``FROM_ZERO``), or restarts from that row of
+    ``carries``.
+    """
     zero = values.dtype.type(0)
     for outer in range(values.shape[0]):
         for i in range(values.shape[1]):
@@ -33,8 +38,9 @@ def accumulate(
 ) -> None:
     """Write the running sums of ``values`` along ``axis`` to ``out``, which is contiguous.
 
-    ``restarts`` has for each cell of that axis ``GOES_ON``, ``FROM_ZERO`` or a row of ``carries``.
-    ``sums`` has the sums before the first cell, and is left with those after the last.
+    ``restarts`` says for each step of that axis whether the sum goes on (``GOES_ON``), restarts at
+    zero (``FROM_ZERO``), or restarts from that row of ``carries``. ``sums`` has the sums before the
+    first step, and is left with those after the last.
     """
     n_outer, lanes = math.prod(values.shape[:axis]), math.prod(values.shape[axis + 1 :])
     shape = n_outer, values.shape[axis], lanes

@@ -42,33 +42,45 @@ SPARE_SHAPE = 8, _LANES
 
 
 def rule_of(measure: str, min_length: int, max_gap: int) -> Rule:
-    """Return the ``Rule`` for these arguments. Gaps do not move a first start or a last end."""
+    """Return the options of a statistic of runs of true cells, as three integers for compiled code.
+
+    They are the shortest run that counts, the longest gap that is bridged, and the index of
+    ``measure`` in ``MEASURES``. The gap is 0 for a first start or a last end, which gaps do not
+    move.
+    """
     number = MEASURES.index(measure)
     return min(min_length, _FAR), 0 if number >= _START else min(max_gap, _FAR // 2), number
 
 
 def n_fields(rule: Rule) -> int:
-    """Return how many integers the state of one group has."""
+    """Return how many integers hold one group's partial result for this statistic of runs."""
     return _ALL_FIELDS if rule[1] or rule[2] >= _START else _PLAIN_FIELDS
 
 
 @step
 def _add(score: int, more: int, rule: Rule) -> int:
-    """Return two scores combined: their maximum or their sum, as the rule says."""
+    """Combine two partial values of a statistic of runs of true cells.
+
+    Total lengths and counts are added. For the other statistics the larger value is kept.
+    """
     return max(score, more) if rule[2] >= _LONGEST else score + more
 
 
 @step
 def _worth(length: int, rule: Rule) -> int:
-    """Return the score of one run: 0 if it is too short, 1 if runs are counted, or its length."""
+    """Return what one run of true cells adds to a statistic of runs, such as their total length.
+
+    That is 0 if it is too short, 1 if runs are counted, and otherwise its length.
+    """
     return (1 if rule[2] == _COUNT else length) if length >= rule[0] else 0
 
 
 @step
 def _of_run(start: int, length: int, label: int, rule: Rule) -> Summary:
-    """Return the `Summary` of one finished run of true cells, which is empty if it is too short.
+    """Return the partial result of a statistic of runs for one finished run of true cells.
 
-    ``label`` is the coordinate's value at its start or its end, for a rule that asks for one.
+    It is all zeros if the run is shorter than ``rule`` allows. ``label`` is the coordinate's value
+    at the run's start or end, for a statistic that asks for one.
     """
     if length < rule[0]:
         return _NOTHING
@@ -79,9 +91,10 @@ def _of_run(start: int, length: int, label: int, rule: Rule) -> Summary:
 
 @step
 def _then(a: Summary, b: Summary, rule: Rule) -> Summary:
-    """Return one `Summary` of the finished runs in ``a``, followed by those in ``b``.
+    """Merge two partial results of a statistic of runs of true cells, where ``b`` follows ``a``.
 
-    The last of ``a`` and the first of ``b`` count as one if the rule allows the gap between them.
+    Both cover finished runs only. The last run of ``a`` and the first of ``b`` count as one if
+    ``rule`` allows the gap between them.
     """
     score = _add(a[0], b[0], rule)
     if not rule[1]:
@@ -100,9 +113,10 @@ def _then(a: Summary, b: Summary, rule: Rule) -> Summary:
 
 @step
 def _joined(first: Stretch, second: Stretch, rule: Rule) -> Stretch:
-    """Return the summed-up runs of two parts of a series as those of one, in either order.
+    """Merge the partial results of a statistic of runs for two parts of a series, in either order.
 
-    If the parts touch, the unfinished runs at their meeting ends become one run.
+    Each has its part's extent, the lengths of the unfinished runs of true cells at its ends, and a
+    summary of the runs between. If the parts touch, the runs at their meeting ends become one.
     """
     if first[0][_HIGH] == 0 or second[0][_HIGH] == 0:
         return first if second[0][_HIGH] == 0 else second
@@ -133,7 +147,11 @@ def _joined(first: Stretch, second: Stretch, rule: Rule) -> Stretch:
 
 @step
 def _load(state: Array, at: int) -> Stretch:
-    """Return the ends and the summary of one group's runs, from row ``at`` of a state."""
+    """Read one group's partial result for a statistic of runs from row ``at`` of ``state``.
+
+    Return two tuples: the extent seen with the lengths of the unfinished runs at its ends, and the
+    summary of the finished runs.
+    """
     ends = state[at, 0], state[at, 1], state[at, 2], state[at, 3]
     if state.shape[1] == _PLAIN_FIELDS:
         return ends, (state[at, 4], 0, 0, 0, 0)
@@ -142,7 +160,11 @@ def _load(state: Array, at: int) -> Stretch:
 
 @step
 def _store(state: Array, at: int, stretch: Stretch) -> None:
-    """Write the ends and the summary of one group's runs to row ``at`` of a state."""
+    """Write one group's partial result for a statistic of runs to row ``at`` of ``state``.
+
+    ``stretch`` is two tuples: the extent seen with the lengths of the unfinished runs at its ends,
+    and the summary of the finished runs.
+    """
     (state[at, 0], state[at, 1], state[at, 2], state[at, 3]), closed = stretch
     state[at, 4] = closed[0]
     if state.shape[1] > _PLAIN_FIELDS:
@@ -151,13 +173,18 @@ def _store(state: Array, at: int, stretch: Stretch) -> None:
 
 @step
 def _in_column(spare: Array, k: int) -> Summary:
-    """Return the `Summary` of lane ``k``'s finished runs, from that column of ``spare``."""
+    """Return ``spare[:5, k]`` as a tuple: the summary of the finished runs of series ``k``."""
     return spare[0, k], spare[1, k], spare[2, k], spare[3, k], spare[4, k]
 
 
 @step
 def _close_spells(truths: Array, at: int, width: int, here: int, rule: Rule, spare: Array) -> None:
-    """Add to each lane's summary the run that ends before position ``here``, if it counts."""
+    """Record each run of true cells that ends just before position ``here``, in ``width`` series.
+
+    ``truths[at:]`` has the series' cells at that position, and ``spare`` a column for each, with
+    its current run and its summary of finished ones. A run is left out if it is too short, or if it
+    starts at the first cell seen, since it may go on before that.
+    """
     for k in range(width):
         trail = spare[6, k]
         if trail >= rule[0] and truths[u(at) + u(k)] == 0 and spare[7, k] + trail < here:
@@ -175,10 +202,12 @@ def fold(
     spare: Array,
     state: Array,
 ) -> None:
-    """Find the runs of true cells in each group's ranges, and add them to a row of ``state``.
+    """Find the runs of true cells in each group, and add them to its partial result in ``state``.
 
-    ``shifts`` has the number of jumps in time before each range. Each jump counts as a skipped
-    cell, so no run is joined across it. ``spare`` is zeros of shape ``SPARE_SHAPE``.
+    ``geometry`` has the groups' index ranges and the array's shape, and ``rule`` says which runs
+    count and what is measured. ``labels`` is the coordinate, for a start or an end. ``shifts`` has
+    the number of jumps in time before each range. Each jump counts as a skipped cell, so no run is
+    joined across it. ``spare`` is zeros of shape ``SPARE_SHAPE``.
     """
     ptr, starts, stops, n_outer, length, lanes, origin = geometry
     shortest, gap, measure = rule
@@ -224,9 +253,10 @@ def fold(
 
 @loop
 def merge(new: Array, rule: Rule, state: Array) -> None:
-    """Join each row of ``new`` to the same row of ``state``, in place.
+    """Merge each row of ``new`` into that row of ``state``: partial results of a statistic of runs.
 
-    Each stretch of ``new`` must be the next of its group, before or after that of ``state``.
+    The cells behind a row of ``new`` must be the next of their group, before or after those behind
+    ``state``.
     """
     for at in range(len(state)):
         _store(state, at, _joined(_load(state, at), _load(new, at), rule))
@@ -234,9 +264,10 @@ def merge(new: Array, rule: Rule, state: Array) -> None:
 
 @loop
 def close(old: Array, rule: Rule, state: Array) -> None:
-    """Copy each row of ``old`` to ``state``, and add the unfinished runs at its ends to its score.
+    """Finish a statistic of runs by counting the runs still open at the two ends of each group.
 
-    Call it once the rows cover all the cells of their groups.
+    ``old`` has a row of partial results for each group, which must cover all its cells. The
+    finished rows go to ``state``.
     """
     for at in range(len(state)):
         (low, high, lead, trail), closed = _load(old, at)

@@ -76,7 +76,7 @@ def _keep_between(cells: Array, n: int, least: float, most: float, work: Array) 
 
 @inlined_step
 def present(n: int) -> int:
-    """Return a bit for each of the first ``n`` lanes of a vector."""
+    """Return a bit mask of the first ``n`` lanes of a SIMD vector, or of all if it has fewer."""
     return (1 << min(n, LANES)) - 1
 
 
@@ -91,9 +91,10 @@ def count_valid(cells: Array, size: int) -> int:
 
 @step
 def pair(cells: Array, n: int, low: int, high: int, work: Array) -> tuple[float, float]:
-    """Return the values at two equal or neighbouring ranks among the first ``n`` cells.
+    """Return ``sorted(cells[:n])[low]`` and ``[high]``, for equal or neighbouring ranks.
 
-    No cell is NaN, and ``work`` is scratch space.
+    Nothing is sorted: a sample brackets the ranks, and quickselect finds them. No cell is NaN, and
+    ``work`` is scratch space. The 16 cells after the first ``n`` are overwritten.
     """
     below = kept = 0
     if n > 256:
@@ -116,9 +117,10 @@ def pair(cells: Array, n: int, low: int, high: int, work: Array) -> tuple[float,
 def quantiles(
     values: Array, s: Stencil, wanted: Wanted, scratch: tuple, work: Array, out: Array
 ) -> None:
-    """Copy out each group of the flat ``values`` in turn, and write its quantiles to ``out``.
+    """Write each group's quantiles to ``out``, by copying its cells and selecting among them.
 
-    ``scratch`` comes from ``rows.scratch``, and ``work`` is as long as one of its rows.
+    ``s`` says where the groups lie in the flat ``values``. ``scratch`` comes from ``rows.scratch``,
+    and ``work`` is scratch space as long as one of its rows.
     """
     (rows, sizes, _), done = scratch, 0
     for outer in range(s.n_outer):

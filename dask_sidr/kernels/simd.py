@@ -27,9 +27,10 @@ _BYTE, _WORD, _LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
 class Vector(types.Type):
-    """numba's type for ``LANES`` cells of one ``dtype``."""
+    """numba's type for a SIMD vector of ``LANES`` cells of one ``dtype``."""
 
     def __init__(self, dtype: types.Number) -> None:
+        """Make the numba type of a SIMD vector whose elements are of ``dtype``."""
         self.dtype = dtype
         super().__init__(f"Vector({dtype})")
 
@@ -50,17 +51,17 @@ def _operation(result: types.Type | None = None) -> Callable[[Callable], Callabl
     """
 
     def decorate(emit: Callable) -> Callable:
-        """Return the numba intrinsic whose code ``emit`` writes."""
+        """Wrap ``emit``, which writes LLVM code, as a numba intrinsic that loops can call."""
 
         def code(context: Context, builder: IRBuilder, signature: Signature, args: tuple) -> Value:
-            """Convert the arguments of one call, and emit the operation on them."""
+            """Emit LLVM code for one call of a SIMD operation, after converting its arguments."""
             first, typed_args = signature.args[0], zip(signature.args, args, strict=True)
             return emit(
                 context, builder, *(_operand(context, builder, first, *a) for a in typed_args)
             )
 
         def typed(typing: object, *kinds: Vector) -> tuple[Signature, Callable]:
-            """Return the signature of a call with arguments of these types, and its emitter."""
+            """Return numba's signature and code generator for a SIMD call with these types."""
             return (result or Vector(kinds[0].dtype))(*kinds), code
 
         # numba takes the parameters from the signature, and skips the first.
@@ -73,9 +74,10 @@ def _operation(result: types.Type | None = None) -> Callable[[Callable], Callabl
 def _operand(
     context: Context, builder: IRBuilder, first: Vector, kind: types.Type, value: Value
 ) -> Value:
-    """Emit one argument of type ``kind``, converted as `_operation` describes.
+    """Emit LLVM code that converts one argument of a SIMD operation, of the numba type ``kind``.
 
-    ``first`` is the type of the operation's first argument.
+    An array becomes a pointer to its cells, and an integer 64 bits. A float becomes a vector that
+    has it in every lane, with the dtype of ``first``, the type of the operation's first argument.
     """
     if isinstance(kind, types.Array):
         return context.make_array(kind)(context, builder, value).data
@@ -87,19 +89,19 @@ def _operand(
 
 
 def _everywhere(builder: IRBuilder, cell: Value) -> Value:
-    """Emit a vector that has ``cell`` in every lane."""
+    """Emit LLVM code for a SIMD vector that has the scalar ``cell`` in every lane."""
     x = builder.insert_element(ir.VectorType(cell.type, LANES)(None), cell, _WORD(0))
     return builder.shuffle_vector(x, x, ir.VectorType(_WORD, LANES)(None))
 
 
 def _at(builder: IRBuilder, cells: Value, i: Value, n: int = LANES) -> Value:
-    """Emit a pointer to the vector of ``n`` lanes at ``cells[i:]``."""
+    """Emit LLVM code for a pointer to ``cells[i : i + n]`` as one SIMD vector."""
     vector = ir.VectorType(cells.type.pointee, n)
     return builder.bitcast(builder.gep(cells, [i]), vector.as_pointer())
 
 
 def _flags(builder: IRBuilder, bits: Value, n: int = LANES) -> Value:
-    """Emit a vector of the ``n`` lowest bits of an integer."""
+    """Emit LLVM code that turns the ``n`` lowest bits of an integer into a vector of booleans."""
     return builder.bitcast(builder.trunc(bits, ir.IntType(n)), ir.VectorType(ir.IntType(1), n))
 
 
@@ -117,13 +119,13 @@ def _register_lanes(context: Context, cells: Value) -> int:
 
 
 def _compared(operator: str, context: Context, builder: IRBuilder, x: Value, y: Value) -> Value:
-    """Emit an integer with a bit for each lane in which ``x`` and ``y`` satisfy ``operator``."""
+    """Emit LLVM code that compares two float vectors by ``operator``, giving a bit per lane."""
     flags = builder.fcmp_ordered(operator, x, y)
     return builder.zext(builder.bitcast(flags, ir.IntType(LANES)), _LONG)
 
 
 def _chosen(operator: str, context: Context, builder: IRBuilder, x: Value, y: Value) -> Value:
-    """Emit a vector that has ``x`` where it and ``y`` satisfy ``operator``, and else ``y``."""
+    """Emit LLVM code for ``where(x <operator> y, x, y)`` on two vectors: a minimum or maximum."""
     return builder.select(builder.fcmp_ordered(operator, x, y), x, y)
 
 
@@ -136,7 +138,7 @@ maximum = _operation()(functools.partial(_chosen, ">"))
 
 @_operation(types.int64)
 def is_number(context: Context, builder: IRBuilder, x: Value) -> Value:
-    """Return a bit for each lane that is not NaN."""
+    """Return an integer with a bit set for each lane of the SIMD vector ``x`` that is not NaN."""
     return _compared("ord", context, builder, x, x)
 
 
@@ -148,13 +150,16 @@ def count_bits(context: Context, builder: IRBuilder, bits: Value) -> Value:
 
 @_operation()
 def load(context: Context, builder: IRBuilder, cells: Value, i: Value) -> Value:
-    """Return the vector at ``cells[i:]``, all of which must exist."""
+    """Return ``cells[i : i + 16]`` as a SIMD vector. All those cells must exist."""
     return builder.load(_at(builder, cells, i), align=1)
 
 
 @_operation()
 def load_until(context: Context, builder: IRBuilder, cells: Value, i: Value, stop: Value) -> Value:
-    """Return the vector at ``cells[i:]``, with NaN from ``stop`` on. Those cells need not exist."""
+    """Return ``cells[i : i + 16]`` as a SIMD vector, with NaN from index ``stop`` on.
+
+    The cells from there on are not read, and need not exist. ``stop`` must be at least ``i``.
+    """
     pointer, n = _at(builder, cells, i), builder.sub(stop, i)
     vector = pointer.type.pointee
     with builder.if_else(builder.icmp_signed(">=", n, _LONG(LANES)), likely=True) as (
@@ -176,7 +181,7 @@ def load_until(context: Context, builder: IRBuilder, cells: Value, i: Value, sto
 
 @_operation(types.void)
 def store(context: Context, builder: IRBuilder, cells: Value, i: Value, x: Value) -> None:
-    """Write the vector ``x`` to ``cells[i:]``."""
+    """Write the SIMD vector ``x`` to ``cells[i : i + 16]``."""
     builder.store(x, _at(builder, cells, i), align=1)
 
 
@@ -232,9 +237,9 @@ def total(context: Context, builder: IRBuilder, x: Value) -> Value:
 def pack(
     context: Context, builder: IRBuilder, cells: Value, n: Value, x: Value, bits: Value
 ) -> Value:
-    """Append the lanes of ``x`` whose ``bits`` are set to ``cells[:n]``; return its new length.
+    """Append the lanes of the SIMD vector ``x`` whose ``bits`` are set to ``cells[:n]``.
 
-    A whole vector at ``n`` may be overwritten.
+    Return the new length. All of ``cells[n : n + 16]`` may be overwritten.
     """
     # LLVM's portable forms of this branch on every lane, or crash on vectors that it splits.
     lanes = _register_lanes(context, cells) if compiles_for(context, "avx2") else 1
@@ -270,7 +275,7 @@ def _permuted(context: Context, builder: IRBuilder, x: Value, bits: Value) -> Va
 def transpose(
     context: Context, builder: IRBuilder, cells: Value, starts: Value, to: Value, pitch: Value
 ) -> None:
-    """Transpose a square of ``LANES`` rows, which begin at ``starts`` in ``cells``, into ``to``.
+    """Transpose a 16 x 16 square, whose rows begin at ``starts`` in ``cells``, into ``to``.
 
     The rows that it writes are ``pitch`` cells apart.
     """
@@ -290,14 +295,19 @@ def transpose(
 
 
 def network_step(pairs: Iterable[Sequence[int]], run_length: int) -> Callable:
-    """Return an operation that applies the sorting network ``pairs`` to a vector of columns.
+    """Return a SIMD operation that applies a sorting network to 16 columns of an array at once.
 
-    The network's wires are one or more runs of ``run_length`` rows of a tile, which has no NaN.
+    ``pairs`` lists the rows to compare and swap. They are numbered through one or more runs of
+    ``run_length`` consecutive rows of the array, which has no NaN.
     """
 
     @_operation(types.void)
     def apply(context: Context, builder: IRBuilder, tile: Value, runs: Value, pitch: Value) -> None:
-        """Compare and swap the rows, which lie ``pitch`` apart from each of the tuple ``runs``."""
+        """Apply a sorting network's comparisons and swaps to rows of ``tile``, in 16 columns.
+
+        ``runs`` is a tuple with the offset of the first row of each run of consecutive rows, and
+        rows lie ``pitch`` cells apart.
+        """
         firsts = [builder.extract_value(runs, run) for run in range(runs.type.count)]
         offsets = [builder.mul(pitch, _LONG(row)) for row in range(run_length)]
         # A register's lanes at a time, or the wires would not all fit in registers.

@@ -13,9 +13,11 @@ from dask_sidr.kernels.ranks import Wanted, blend, enough, position
 
 @step
 def _mark(tree: np.ndarray, ranks: np.ndarray, cell: int, cross: int, change: int) -> int:
-    """Add (``change`` 1) or remove (-1) the ``cross`` cells of one step of the line in the tree.
+    """Add one step of a series to a sliding window (``change`` 1), or remove it (-1).
 
-    Return the change in the window's number of valid cells.
+    ``tree`` is a Fenwick tree that counts which ranks are in the window, and ``ranks`` has each
+    value's rank in the series, or -1 for NaN. Step number ``cell`` has ``cross`` values. Return the
+    change in the window's number of valid values.
     """
     first, marked = cell * cross % len(ranks), 0
     for i in range(first, first + cross):
@@ -29,7 +31,10 @@ def _mark(tree: np.ndarray, ranks: np.ndarray, cell: int, cross: int, change: in
 
 @step
 def _find(tree: np.ndarray, rank: int) -> int:
-    """Return the rank in the whole line of the value that has ``rank`` within the window."""
+    """Return the rank in the whole series of the value that has ``rank`` in a sliding window.
+
+    ``tree`` is a Fenwick tree that counts which of the series' ranks are in the window.
+    """
     node, jump = 0, len(tree) // 2
     while jump:
         passed = tree[node + jump] <= rank
@@ -50,7 +55,11 @@ def _slide(
     tree: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Move a window along each line, and write its quantiles to ``out`` at each stop."""
+    """Write the quantiles of sliding windows along each row of ``lines`` to ``out``.
+
+    ``order`` is the rows' argsort, ``cross`` the number of values in one step, and ``runs`` the
+    windows' starts and stops in steps. ``ranks`` and ``tree`` (a Fenwick tree) are scratch space.
+    """
     for line in range(len(lines)):
         values, by_rank = lines[line], order[line]
         for rank in range(len(by_rank)):

@@ -22,19 +22,19 @@ _SHORTEST_STRETCH = 64
 
 
 class Ranges(Protocol):
-    """One axis's groups: group ``g`` is the ranges ``ptr[g]`` to ``ptr[g + 1]``."""
+    """The groups of one axis: group ``g`` is the index ranges from ``ptr[g]`` to ``ptr[g + 1]``."""
 
     @property
     def ptr(self) -> np.ndarray:
-        """Where each group's ranges begin in ``starts`` and ``stops``, followed by their number."""
+        """Offsets as in a CSR matrix: group ``g`` has the index ranges ``ptr[g]:ptr[g + 1]``."""
 
     @property
     def starts(self) -> np.ndarray:
-        """The first position of each range."""
+        """The first position of each of the index ranges that make up the groups of an axis."""
 
     @property
     def stops(self) -> np.ndarray:
-        """One past the last position of each range."""
+        """One past the last position of each index range that is part of a group on this axis."""
 
     @property
     def sizes(self) -> np.ndarray:
@@ -76,7 +76,8 @@ class Stencil(NamedTuple):
 def flattened(values: np.ndarray) -> tuple[np.ndarray, list[int]]:
     """Return a flat array over the memory that ``values`` spans, and its strides in cells.
 
-    A box within a larger array stays where it is, so loops read a piece as it was decoded.
+    A slice of a larger array is not copied, so loops read data where it was decoded, unless its
+    contiguous parts are short or its strides irregular.
     """
     size, strides = values.itemsize, [math.prod(values.shape[a + 1 :]) for a in range(values.ndim)]
     if values.flags.c_contiguous or not _has_long_stretches(values):
@@ -89,7 +90,10 @@ def flattened(values: np.ndarray) -> tuple[np.ndarray, list[int]]:
 
 
 def _has_long_stretches(values: np.ndarray) -> bool:
-    """Return whether an array lies in long contiguous stretches, with regular strides."""
+    """Return whether an array has contiguous parts of 64 cells or more, and regular strides.
+
+    Such an array is quicker to read where it is than to copy.
+    """
     inner = (values[(0,) * a + (...,)] for a in range(values.ndim + 1))
     stretch = next(part.size for part in inner if part.flags.c_contiguous)
     strides = [stride for n, stride in zip(values.shape, values.strides, strict=True) if n > 1]
@@ -98,9 +102,10 @@ def _has_long_stretches(values: np.ndarray) -> bool:
 
 
 def laid_out(values: np.ndarray, groups: Sequence[Ranges]) -> tuple[np.ndarray, Stencil]:
-    """Return ``values`` as flat memory, and the ``Stencil`` that finds the groups in it.
+    """Return ``values`` as a flat array, and the offsets by which compiled loops find its groups.
 
-    The memory has gaps if ``values`` is a box of a larger array.
+    ``groups`` has the groups of each axis. The flat array has gaps if ``values`` is a slice of a
+    larger array.
     """
     flat, strides = flattened(values)
     middle, lanes = values.ndim - 1, 1

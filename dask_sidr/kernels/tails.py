@@ -26,7 +26,11 @@ _MOST_TRIES = 7
 
 
 class Kept(NamedTuple):
-    """For each group: its room, how much of that is filled, its bound and its valid cells."""
+    """The least values seen so far in each group, from which a quantile near 0 or 1 is found.
+
+    For each group: a buffer, how much of that is filled, the bound that a value must be below to be
+    kept, and the number of valid cells seen.
+    """
 
     rooms: Array
     filled: Array
@@ -38,7 +42,7 @@ class Kept(NamedTuple):
 def _append(cells: Array, sign: int, bound: float, room: Array, n: int) -> int:
     """Append to ``room[:n]`` the values of ``cells * sign`` that are below ``bound``.
 
-    Return the new length. Both arrays must have room for a whole vector after their ends.
+    Return the new length. Both arrays must have space for a SIMD vector after their ends.
     """
     for i in range(0, len(cells), LANES):
         some = simd.multiply(simd.load(cells, i), np.float32(sign))
@@ -79,14 +83,18 @@ def _next_bound(room: Array, n: int, length: int, work: Array) -> float:
 
 @inlined_step
 def _move_bound(kept: Kept, g: int, bound: float) -> None:
-    """Set the bound of group ``g``, and drop its kept values that are not below it."""
+    """Lower the cut-off for the least values that group ``g`` keeps; drop those not below it."""
     room, kept.bounds[g] = kept.rooms[g], bound
     kept.filled[g] = _append(room[: kept.filled[g]], 1, bound, room, 0)
 
 
 @inlined_step
 def _take(cells: Array, sign: int, length: int, kept: Kept, g: int, work: Array) -> None:
-    """Add the cells times ``sign`` to group ``g``, which must keep its ``length`` least values."""
+    """Add ``cells * sign`` to the buffer in which group ``g`` keeps its ``length`` least values.
+
+    Only values below the group's cut-off go in, and that is lowered whenever the buffer is full.
+    ``work`` is scratch space.
+    """
     room, filled = kept.rooms[g], kept.filled
     while len(cells):
         if filled[g] + 2 * LANES > len(room):
@@ -98,9 +106,11 @@ def _take(cells: Array, sign: int, length: int, kept: Kept, g: int, work: Array)
 
 @loop
 def keep(values: Array, s: Stencil, tail: Tail, kept: Kept, scratch: tuple, work: Array) -> None:
-    """Add every group's cells in the flat ``values`` to its kept tail, and count the valid ones.
+    """Update the least or greatest values kept for each group with its cells in ``values``.
 
-    ``scratch`` comes from ``rows.scratch``, and ``work`` is as long as a group's room.
+    ``tail`` says which end and how many, and ``s`` where the groups lie in the flat ``values``.
+    Valid cells are counted too. ``scratch`` comes from ``rows.scratch``, and ``work`` is scratch
+    space as long as one group's buffer.
     """
     (rows, sizes, _), per_outer = scratch, s.n_groups * s.lanes
     for outer in range(s.n_outer):
@@ -119,7 +129,11 @@ def keep(values: Array, s: Stencil, tail: Tail, kept: Kept, scratch: tuple, work
 def join(
     rooms: Array, filled: Array, bounds: Array, counts: Array, tail: Tail, kept: Kept, work: Array
 ) -> None:
-    """Merge the four arrays of another `Kept` into ``kept``. ``work`` is as long as a room."""
+    """Merge the extreme values that were kept from other cells of the same groups into ``kept``.
+
+    The first four arrays are the fields of another `Kept`. ``tail`` says how many values a group
+    must keep, and ``work`` is scratch space as long as one group's buffer.
+    """
     for g in range(len(rooms)):
         if bounds[g] < kept.bounds[g]:
             _move_bound(kept, g, bounds[g])
@@ -129,9 +143,10 @@ def join(
 
 @loop
 def quantiles(sizes: Array, kept: Kept, sign: int, wanted: Wanted, work: Array, out: Array) -> None:
-    """Write to a row of ``out`` the quantiles of each group, all of whose cells have been added.
+    """Write each group's quantiles to a row of ``out``, from the extreme values that were kept.
 
-    ``sizes`` has each group's number of cells, NaN included. ``work`` is as long as a room.
+    Those are the least (``sign`` 1) or greatest (-1) of all its cells. ``sizes`` has each group's
+    number of cells, NaN included. ``work`` is scratch space as long as one group's buffer.
     """
     for g in range(len(out)):
         n, last = kept.counts[g], kept.filled[g]

@@ -43,7 +43,11 @@ class Shares(NamedTuple):
 
 @step
 def _weigh_rows(s: Stencil, w: Shares, outer: int) -> int:
-    """Fill ``s.rows`` and ``w.rows`` with one outer group's rows and weights, and count them."""
+    """Find the offset and the weight of each array row in one group, and return how many rows.
+
+    ``outer`` is the group's flat number among the groups of the leading axes. The offsets go to
+    ``s.rows``, and the products of the weights along those axes to ``w.rows``.
+    """
     n_rows, repeats = find_rows(s, outer), 1
     w.rows[:n_rows] = 1.0
     for a in range(1, len(s.axes) if n_rows else 0):
@@ -57,7 +61,11 @@ def _weigh_rows(s: Stencil, w: Shares, outer: int) -> int:
 
 @inlined_step
 def _of_runs(values: Array, factors: Array, s: Stencil, w: Shares, g: int) -> Part:
-    """Return the two sums and the count of group ``g`` in one row, whose cells have no lanes."""
+    """Return the weighted sum, sum of weights and count of group ``g``'s valid cells in one row.
+
+    The group lies along the last axis, in the index ranges that ``s`` gives. Its weights in ``w``
+    are multiplied by the cells' own ``factors``, unless those are empty.
+    """
     totals = weights = simd.full_like(w.middle, 0.0)
     n = 0
     for r in range(u(s.ptr[g]), u(s.ptr[g + 1])):
@@ -75,7 +83,7 @@ def _of_runs(values: Array, factors: Array, s: Stencil, w: Shares, g: int) -> Pa
 
 @inlined_step
 def _add(state: tuple, at: int, total: float, weight: float, n: int) -> None:
-    """Add a weighted total, its weight and its number of cells to entry ``at`` of a state."""
+    """Add a weighted sum, a sum of weights and a count to entry ``at`` of ``state``'s arrays."""
     state[0][at] += total
     state[1][at] += weight
     state[2][at] += n
@@ -83,9 +91,10 @@ def _add(state: tuple, at: int, total: float, weight: float, n: int) -> None:
 
 @inlined_step
 def _add_line(values: Array, factors: Array, scale: float, n: int, state: tuple, to: int) -> None:
-    """Add each of ``n`` values to an entry of its own in the state, from ``to`` on.
+    """Add ``values[k]`` to the weighted sum at entry ``to + k`` of ``state``, for ``k < n``.
 
-    Its weight is ``scale``, times its factor if there are any.
+    ``state`` is the sums, the sums of weights and the counts. A value's weight is ``scale``, times
+    ``factors[k]`` unless that is empty. NaN is skipped.
     """
     for k in range(u(n)):
         x, weight = values[k], scale * factors[k] if len(factors) else scale
@@ -94,7 +103,10 @@ def _add_line(values: Array, factors: Array, scale: float, n: int, state: tuple,
 
 @loop
 def by_runs(values: Array, s: Stencil, w: Shares, *state: Array) -> None:
-    """Add each group's cells in the flat ``values`` to its entry of the state."""
+    """Add each group's valid cells to its weighted sum, sum of weights and count in ``state``.
+
+    ``s`` says where the groups lie in the flat ``values``, and ``w`` has the weights.
+    """
     for outer in range(s.n_outer):
         for row in range(_weigh_rows(s, w, outer)):
             cells, factors = values[s.rows[row] :], w.factors[s.rows[row] % len(w.factors) :]
@@ -112,10 +124,11 @@ def by_runs(values: Array, s: Stencil, w: Shares, *state: Array) -> None:
 
 @loop
 def by_lines(values: Array, s: Stencil, w: Shares, line: tuple, *state: Array) -> None:
-    """Do the work of `by_runs` more quickly where the cells have no lanes and ranges are short.
+    """Add each group's valid cells to its weighted sum, sum of weights and count in ``state``.
 
-    The rows of each outer group are first added up into ``line``, which is a state with an entry
-    for each cell of the middle axis.
+    This is quicker than `by_runs` where the groups are short ranges of the last axis. The rows that
+    belong together are first added up into ``line``, three scratch arrays as long as that axis.
+    ``s`` says where the groups lie in the flat ``values``, and ``w`` has the weights.
     """
     totals, weights, counts = line
     for outer in range(s.n_outer):
@@ -139,7 +152,11 @@ def by_lines(values: Array, s: Stencil, w: Shares, line: tuple, *state: Array) -
 
 @loop
 def spreads(values: Array, s: Stencil, w: Shares, state: Array) -> None:
-    """Add each group's cells to its row of a state of `moments`, as distances from its first."""
+    """Add each group's cells to its weighted mean and sum of centred squares, a row of ``state``.
+
+    ``s`` says where the groups lie in the flat ``values``, and ``w`` has the weights. Cells are
+    summed as distances from their group's first.
+    """
     for outer in range(s.n_outer):
         n_rows = _weigh_rows(s, w, outer)
         for place in range(s.n_groups * s.lanes):

@@ -16,24 +16,24 @@ from dask_sidr.planner.groups import Groups
 
 
 class Aggregate(Mergeable):
-    """Several reducers run as one, with a field of a structured array for each result.
+    """Several operators run as one, with a field of a structured array for each result.
 
-    If all of them are mergeable, its state is their lists of arrays, concatenated.
+    If all of them have partial results that can be merged, it keeps their arrays in one list.
     """
 
     def __init__(self, members: Sequence[Any]) -> None:
-        """Make the structured dtype that has one field for each of the reducers ``members``."""
+        """Combine the operators ``members``, with a field of a structured dtype for each result."""
         self.members = tuple(members)
         self.name = ", ".join(member.name for member in members)
         self.dtype = np.dtype([(f"f{i}", m.dtype, m.extra) for i, m in enumerate(members)])
 
     @property
     def needs(self) -> Needs:
-        """Return the members' memory needs combined: states and results add up, temporaries are
-        shared.
+        """The memory that the combined operators need, for the planner.
 
-        With a member whose state is not fixed, they offer neither state nor raw values, so that the
-        members are run apart.
+        Their partial and final results add up, and temporaries are shared. If one has no fixed
+        number of arrays of partial results, neither merging those nor sending unreduced values is
+        offered, so that the operators are run apart.
         """
         needs = [member.needs for member in self.members]
         states = [need.state_bytes for need in needs]
@@ -53,39 +53,42 @@ class Aggregate(Mergeable):
 
     @property
     def empty(self) -> np.ndarray:
-        """Return the result of an empty group: a record of each member's own."""
+        """The result for a group without cells: a record with each operator's own such result."""
         return self._pack((), (member.empty for member in self.members))
 
     def within(self, box: Sequence[range]) -> Reducer:
-        """Return the members as they are sent to a task that finishes a box of the outputs."""
+        """Return the operators with only the data that a task needs for one box of the result."""
         members = tuple(member.within(box) for member in self.members)
         return self if members == self.members else Aggregate(members)
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
-        """Return a structured array of every member's results for whole groups."""
+        """Return a structured array with a field for each operator's result of each group.
+
+        Every group lies wholly in ``values``.
+        """
         return self._pack(shape_of(groups), (m.evaluate(values, groups) for m in self.members))
 
     def start(self, shape: tuple[int, ...]) -> State:
-        """Return the members' empty states, concatenated in one list."""
+        """Return all operators' initial partial results for groups of ``shape``, in one list."""
         return [array for member in self.members for array in member.start(shape)]
 
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
-        """Add the groups' cells to each member's part of the state."""
+        """Accumulate each group's cells into every operator's partial results in ``state``."""
         for member, part in self._parts():
             member.fold(state[part], values, groups)
 
     def join(self, state: State, other: State) -> None:
-        """Merge each member's part of ``other`` into its part of ``state``."""
+        """Merge each operator's partial results in ``other`` into its own in ``state``."""
         for member, part in self._parts():
             member.join(state[part], other[part])
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        """Return a structured array of the results that the members finish from their states."""
+        """Turn every operator's partial results into final ones, as fields of one array."""
         results = (member.finish(state[part], groups) for member, part in self._parts())
         return self._pack(shape_of(groups), results)
 
     def _parts(self) -> Iterator[tuple[Mergeable, slice]]:
-        """Yield each member with the slice of the list of state arrays that belongs to it."""
+        """Yield each operator with the slice that it owns of the joint list of partial results."""
         ends = itertools.accumulate((len(m.start((0,))) for m in self.members), initial=0)
         slices = itertools.starmap(slice, itertools.pairwise(ends))
         return zip(self.members, slices, strict=True)

@@ -37,16 +37,20 @@ def mean(n: np.ndarray, totals: np.ndarray) -> np.ndarray:
 
 
 class Algebraic(Mergeable):
-    """A statistic that is a formula of a few running totals or extremes (monoids).
+    """An operator that is a formula of a few running totals or extremes (monoids), such as a mean.
 
-    Its state is three arrays for each monoid: the main number, the extra one and the count of valid
-    cells.
+    Its partial results are three arrays for each monoid: the total, extreme or mean; any sum of
+    squares or of weights; and the count of valid cells.
     """
 
     def __init__(
         self, spec: OperatorSpec, statistic: Statistic, setting: Setting, own: Sequence[Monoid] = ()
     ) -> None:
-        """Choose the dtypes and estimate the memory needed. ``own`` replace the spec's monoids."""
+        """Set up an operator made of totals or extremes, such as a mean, for one input.
+
+        It chooses the dtypes and estimates the memory needed. ``own``, if given, are the functions
+        that accumulate those totals, in place of ``spec.monoids``.
+        """
         self.name, self.statistic, self.spec = spec.name, statistic, spec
         self.monoids, self.dtype = own or spec.monoids, spec.dtype(setting.native)
         if spec.empty is None:
@@ -68,11 +72,14 @@ class Algebraic(Mergeable):
 
     @property
     def empty(self) -> ArrayLike:
-        """Return the result of an empty group: NaN, or the operator's own, such as a count of 0."""
+        """The result for a group without cells: NaN, or the operator's own, like a count of 0."""
         return missing(self.dtype) if self.spec.empty is None else self.spec.empty
 
     def _start(self, monoid: Monoid, shape: tuple[int, ...]) -> State:
-        """Return one monoid's three state arrays for groups that have no cells yet."""
+        """Return the initial arrays for accumulating one total or extreme (``monoid``) by group.
+
+        They are the values, any sums of squares or of weights, and the counts of valid cells.
+        """
         dtype = np.dtype(np.int64) if self.work_dtype.kind in "mM" else self.work_dtype
         if monoid in (total, *WITH_EXTRA) and dtype.kind == "f":
             dtype = _FLOAT
@@ -81,11 +88,14 @@ class Algebraic(Mergeable):
         return [mains, extras, workspace.full(shape, 0, self.count_dtype)]
 
     def start(self, shape: tuple[int, ...]) -> State:
-        """Return the empty state arrays of all the monoids, in one list."""
+        """Return the initial totals or extremes, and counts, for groups of ``shape``."""
         return [array for monoid in self.monoids for array in self._start(monoid, shape)]
 
     def _numbers(self, values: np.ndarray) -> np.ndarray:
-        """Return these cells as the numbers to fold, after any cast of times and any transform."""
+        """Return the values to accumulate, after any transform of the operator's, such as a log.
+
+        Dates and durations become floats first, if the operator works in floats.
+        """
         if values.dtype.kind in "mM" and self.work_dtype.kind not in "mM":
             values = reducer.as_floats(values)
         if self.spec.transform is None:
@@ -94,7 +104,7 @@ class Algebraic(Mergeable):
             return self.spec.transform(values.astype(np.float64))
 
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
-        """Add each group's valid cells to every monoid of the state."""
+        """Accumulate each group's valid cells into its totals or extremes in ``state``."""
         values = self._numbers(values)
         if values.dtype.kind == "b" and self.monoids == (total,):
             values = values.view(np.uint8)  # Counted without widening.
@@ -104,12 +114,15 @@ class Algebraic(Mergeable):
             monoids.fold(monoid, part, values, groups)
 
     def join(self, state: State, other: State) -> None:
-        """Merge ``other`` into ``state``, monoid by monoid."""
+        """Merge the partial totals or extremes ``other`` into those of ``state``, in place."""
         for parts in zip(self.monoids, partition(3, state), partition(3, other), strict=True):
             monoids.merge(*parts)
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
-        """Return the result of each whole group, sliding over windows that overlap a lot."""
+        """Return the statistic, such as a mean, of groups that lie wholly in ``values``.
+
+        Windows that overlap a lot are computed by sliding, and not each afresh.
+        """
         sliding = [a for a, axis in enumerate(groups) if axis.sliding and self.slides]
         if not sliding:
             return super().evaluate(values, groups)
@@ -127,7 +140,10 @@ class Algebraic(Mergeable):
         return self.finish([array for part in cells for array in part], groups)
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        """Return the operator's formula of the state, with NaN where too few cells are valid."""
+        """Return each group's statistic, such as a mean, from its totals or extremes in ``state``.
+
+        The result is NaN where too few cells are valid.
+        """
         spec, ddof, count = self.spec, self.statistic.ddof, state[2]
         least = max(spec.least, math.floor(ddof) + 1 if ddof else 0)
         needed = cells_needed(self.statistic, groups, least)
@@ -144,9 +160,10 @@ class Algebraic(Mergeable):
         return self._masked(values, count, needed)
 
     def _masked(self, values: np.ndarray, count: np.ndarray, needed: ArrayLike) -> np.ndarray:
-        """Return the values with NaN or NaT where ``count`` is below ``needed``.
+        """Return the results ``values`` with NaN or NaT where ``count`` is below ``needed``.
 
-        They become dates or durations if the result is one. They may be overwritten.
+        They are converted to dates or durations if the operator gives those, and are not masked if
+        it gives integers. ``values`` may be overwritten.
         """
         if self.dtype.kind in "mM":
             floats = values.dtype.kind == "f"
@@ -161,10 +178,10 @@ class Algebraic(Mergeable):
 
 
 class Truth(Algebraic):
-    """The reducer of ``any`` and ``all``: whether a group's largest or least magnitude is not 0."""
+    """The operators ``any`` and ``all``: whether a group's largest or least magnitude is not 0."""
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
-        """Make the result boolean, or float64 if ``min_count`` can make it NaN."""
+        """Set up ``any`` or ``all``, which is boolean, or float64 if ``min_count`` can give NaN."""
         numbers = setting.dtype if setting.dtype.kind == "f" else np.dtype(np.float32)
         super().__init__(spec, statistic, replace(setting, dtype=numbers))
         self.dtype = np.dtype(np.float64 if statistic.min_count else bool)
@@ -173,9 +190,7 @@ class Truth(Algebraic):
 
     @property
     def empty(self) -> ArrayLike:
-        """Return the result of an empty group: False for any, True for all, or NaN if it needs
-        ``min_count`` cells.
-        """
+        """The result for a group without cells: False for any, True for all, NaN with min_count."""
         return np.nan if self.statistic.min_count else bool(self.spec.empty)
 
     def _numbers(self, values: np.ndarray) -> np.ndarray:
@@ -183,7 +198,10 @@ class Truth(Algebraic):
         return abs(values) if values.dtype.kind == "f" and self.statistic.skipna else values != 0
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        """Return each group's truth, or NaN where it has fewer than ``min_count`` valid cells."""
+        """Return ``any`` or ``all`` of each group, from its largest or least magnitude.
+
+        The result is NaN where a group has fewer than ``min_count`` valid cells.
+        """
         least, truth = self.statistic.min_count, state[0] > 0
         return np.where(state[2] < least, np.nan, truth) if least else truth
 

@@ -26,10 +26,10 @@ USER_BYTES = 32
 
 
 class _Alike(NamedTuple):
-    """The groups of one axis that have one length in each operand.
+    """Those groups of one axis that have the same length, in each of the input arrays.
 
-    ``places`` has their places in the slab, ``outputs`` their numbers on the whole axis, and
-    ``cells`` for each operand a row of positions for each group.
+    ``places`` has their indexes among the groups at hand, ``outputs`` their numbers on the whole
+    axis, and ``cells`` for each input array a row of positions for each group.
     """
 
     places: np.ndarray
@@ -41,7 +41,7 @@ class Apply(Reducer):
     """Calls a user's function on the cells of each whole group, which it gets contiguous."""
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
-        """Choose the result's dtype, and estimate the memory that the function needs."""
+        """Set up a user's function of each group: choose the dtype, and estimate the memory."""
         self.name, self.per_cell, self.extra = spec.name, spec.per_cell, statistic.sizes
         self.func, self.vectorized = cast(Callable, statistic.func), statistic.vectorized
         self.min_count, self.is_declared = statistic.min_count, statistic.dtype is not None
@@ -63,7 +63,10 @@ class Apply(Reducer):
         self.scratch = Scratch(results, per_member * copies, 2 * self.output_bytes + 16)
 
     def within(self, box: Sequence[range]) -> Reducer:
-        """Return a copy that has the labels of only a box of the outputs."""
+        """Return a copy for the task that computes one box of the result, with only its labels.
+
+        The labels serve to name a group if the user's function raises an error.
+        """
         narrowed = copy.copy(self)
         # A stretch holds many groups, so it keeps the labels of all.
         sides = {a: side for a, side in enumerate(box) if a not in self.gathered}
@@ -104,7 +107,11 @@ class Apply(Reducer):
         return out
 
     def _alike(self, a: int, groups: Groups) -> Iterator[_Alike]:
-        """Yield the user's groups among the planner's ``groups`` of one axis, sorted by length."""
+        """Yield the groups along axis ``a`` in batches of equal length, which can be stacked.
+
+        Where the plan has put several of the user's groups in each of ``groups``, as it does for
+        ``transform``, it is the user's that are yielded.
+        """
         each = self.gathered[a].inner(groups.outputs) if a in self.gathered else [groups]
         # Along this axis the operands may all have the same groups.
         each = each * (len(self.dtypes) // len(each))
@@ -116,9 +123,11 @@ class Apply(Reducer):
             yield _Alike(index, each[0].outputs[index], cells)
 
     def _results(self, stacks: Stacks, outputs: Sequence[np.ndarray]) -> np.ndarray:
-        """Return the function's result for each row of the stacks.
+        """Call the user's function on stacked groups, and return a result for each.
 
-        The rows are the product of ``outputs``, which has the groups of each axis in ``order``.
+        ``stacks`` has for each input array one row per group. The rows are the product of
+        ``outputs``, the groups' numbers along each axis in ``self.order``, by which an error gets a
+        note that names its group. Groups with fewer than ``min_count`` valid cells give NaN.
         """
         main, counts = stacks[0], tuple(map(len, outputs))
         shape = main.shape[1:] if self.per_cell else self.extra
@@ -146,14 +155,16 @@ class Apply(Reducer):
     def _call_each(
         self, stacks: Stacks, due: np.ndarray, found: np.ndarray, at: np.ndarray
     ) -> None:
-        """Call the function on each row in ``due``, and keep that row's number in ``at``.
+        """Call the user's function on each group whose number is in ``due``, and fill ``found``.
 
-        The first call is made from Python, which checks the type of the result.
+        ``stacks`` has for each input array one row per group. ``at[0]`` is kept at the current row,
+        for error messages. The first call is made from Python, which checks the type of the result,
+        and the others from a compiled loop if numba has compiled the function.
         """
         shape = found.shape[1:]
 
         def call(rows: np.ndarray) -> None:
-            """Call the function from Python on each of these rows."""
+            """Call the user's function from Python on these groups, and store the results."""
             for i in rows.tolist():
                 at[0] = i
                 found[i] = self._checked(self.func(*[stack[i] for stack in stacks]), shape)
@@ -165,10 +176,15 @@ class Apply(Reducer):
         call(due[done:])
 
     def _call_once(self, stacks: Stacks, counts: tuple[int, ...], found: np.ndarray) -> None:
-        """Call a vectorized function on all the groups, whose axes it gets in the input's order."""
+        """Call the user's vectorized function once on all groups, and fill ``found``.
+
+        ``stacks`` has for each input array one row per group, and ``counts`` the number of groups
+        along each axis. The function gets those axes in the input's order, followed by the axes to
+        reduce.
+        """
 
         def unfolded(stack: np.ndarray) -> np.ndarray:
-            """Return a view that has an axis of groups for each of the input's axes."""
+            """Return a view with the flat first axis of groups split into one per input axis."""
             stack = stack.reshape(*counts, *stack.shape[1:])
             return stack.transpose(*np.argsort(self.order), *range(len(counts), stack.ndim))
 
@@ -177,7 +193,7 @@ class Apply(Reducer):
         target[...] = self._checked(self.func(*map(unfolded, stacks), axis=axis), target.shape)
 
     def _checked(self, result: object, shape: tuple[int, ...]) -> np.ndarray:
-        """Return the function's result as an array, or raise if its shape or dtype is wrong."""
+        """Return what the user's function gave as an array, or raise for a wrong shape or dtype."""
         array = np.asarray(result)
         if array.shape != shape:
             hint = "give its new dimensions in sizes"
@@ -194,9 +210,10 @@ class Apply(Reducer):
 
 
 def _offsets(array: np.ndarray, axes: Sequence[int], cells: Sequence[np.ndarray]) -> np.ndarray:
-    """Return a row of flat positions in a contiguous array for each group of a product of axes.
+    """Return the flat offsets in the contiguous ``array`` of each group's cells, a row per group.
 
-    ``cells`` has for each of ``axes`` a row of positions for each of its groups.
+    ``cells`` has for each of ``axes`` a row of positions for each group along that axis. The groups
+    of the result are all combinations of those.
     """
     table = np.zeros((1, 1), np.int64)
     for a, rows in zip(axes, cells, strict=True):

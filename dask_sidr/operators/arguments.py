@@ -81,7 +81,7 @@ Operator.__module__ = "dask_sidr.api.statistics"
 
 
 def nothing() -> Fields:
-    """Accept no arguments, as ``count`` does, and return no ``Statistic`` fields."""
+    """Check the arguments of an operator that takes none, such as ``count``, and return ``{}``."""
     return {}
 
 
@@ -147,7 +147,11 @@ def covariance(
 
 
 def spells(min_length: object, max_gap: object) -> Fields:
-    """Check which runs count and which are joined, and return that as ``Statistic`` fields."""
+    """Check the options for runs of true cells, and return them as ``Statistic`` fields.
+
+    ``min_length`` is the shortest run that counts, and ``max_gap`` the longest gap across which two
+    runs are joined.
+    """
     return {
         "min_length": checks.whole("min_length", min_length, least=1),
         "max_gap": checks.whole("max_gap", max_gap, least=0),
@@ -157,7 +161,7 @@ def spells(min_length: object, max_gap: object) -> Fields:
 def runs(
     stat: object, min_length: object = 1, max_gap: object = 0, min_count: object = 1
 ) -> Fields:
-    """Check the arguments of ``runs``, and return them as ``Statistic`` fields."""
+    """Check the arguments of ``runs``, a statistic of runs of true cells; return them in a dict."""
     return {
         "measure": checks.choice("runs' stat", stat, ("longest", "count", "total", "start", "end")),
         **spells(min_length, max_gap),
@@ -226,7 +230,10 @@ def transform(
     vectorized: object = False,
     of: str = "transform",
 ) -> Fields:
-    """Check the arguments that ``transform`` shares with ``apply``; return ``Statistic`` fields."""
+    """Check the arguments that ``transform`` shares with ``apply``; return ``Statistic`` fields.
+
+    ``of`` is the name of the method that was called, for error messages.
+    """
     checks.function(f"{of}'s func", func)
     return {
         "func": func,
@@ -259,7 +266,7 @@ def apply(
 
 
 def _labels(dim: Hashable, given: Iterable) -> xr.Variable:
-    """Check the labels that ``sizes`` gives a new dimension, and return them as a coordinate."""
+    """Check the labels that ``apply``'s ``sizes`` gives a new dimension; return a coordinate."""
     values = np.array(given if hasattr(given, "dtype") else list(given))
     if values.ndim != 1 or not values.size:
         raise SidrValueError(
@@ -269,7 +276,7 @@ def _labels(dim: Hashable, given: Iterable) -> xr.Variable:
 
 
 def new_labels(statistic: Statistic) -> dict[Hashable, xr.Variable]:
-    """Return the coordinates of those dimensions that ``apply`` adds with labels."""
+    """Return the coordinates that the user gave for the dimensions that ``apply`` adds."""
     return {labels.dims[0]: labels for labels in statistic.new_labels}
 
 

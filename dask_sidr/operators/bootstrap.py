@@ -13,10 +13,11 @@ from dask_sidr.planner.groups import Groups
 
 
 class Bootstrap(Reducer):
-    """Takes each series' baseline as one group, and lists its thresholds along a last axis.
+    """Computes quantile thresholds from each series' baseline period, along a new last axis.
 
-    With ``counts``, it lists for each step of the baseline how many replicas' thresholds that
-    passes, or the number of years where that is unknown.
+    With ``counts``, it gives instead for each step of the baseline how many thresholds that passes
+    when its year is replaced by each other year in turn, or the number of years where that is
+    unknown.
     """
 
     def __init__(
@@ -27,7 +28,12 @@ class Bootstrap(Reducer):
         below: bool,
         counts: bool,
     ) -> None:
-        """Choose the result's dtype and length, and estimate the memory needed."""
+        """Set up the quantile thresholds of a baseline period, or with ``counts`` their bootstrap.
+
+        ``base`` lists the period's time steps by group and year. ``below`` counts values below a
+        threshold, and not above. It chooses the result's dtype and length, and estimates the memory
+        needed.
+        """
         self.name = "bootstrap" if counts else "thresholds"
         self.base, self.below, self.counts = base, below, counts
         self.q, self.method = statistic.q, ranks.METHODS.index(statistic.method)
@@ -39,7 +45,11 @@ class Bootstrap(Reducer):
         self.fixed_bytes = bootstrap.working_bytes(base, self.work_dtype.itemsize)
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
-        """Return the thresholds or the counts of each series."""
+        """Return each series' quantile thresholds over its baseline period, along a last axis.
+
+        If set up for ``counts``, return instead for each time step how many thresholds it passes
+        when its year is replaced by each other year in turn.
+        """
         series = workspace.contiguous(np.moveaxis(values, self.axis, 0), self.work_dtype)
         out = workspace.empty((*shape_of(groups), *self.extra), self.dtype)
         rows = out.reshape(-1, *self.extra)
@@ -60,9 +70,11 @@ def exceeding(
     n_years: int,
     dtype: np.dtype,
 ) -> np.ndarray:
-    """Return the share of its thresholds that each cell passes, from the results of `Bootstrap`.
+    """Return whether each value is above its threshold (or ``below``), from 0 to 1, or NaN.
 
-    The counts hold ``inside`` the baseline, and the limits elsewhere.
+    Outside the baseline period that is 0 or 1, by comparison with ``limits``. Where ``inside`` is
+    true it is the share of the ``n_years - 1`` bootstrapped thresholds that the value passes, from
+    ``counts``, in which ``n_years`` means unknown.
     """
     shape = np.broadcast(values, limits, counts, inside).shape
     shares, flags = workspace.empty(shape, dtype), workspace.empty(shape, bool)

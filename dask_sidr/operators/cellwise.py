@@ -18,10 +18,10 @@ _SPARSE = 0.002
 
 
 class Copy(Reducer):
-    """Returns each cell unchanged, for a result that its input's tree computes in full."""
+    """Returns each cell unchanged, for a result that the input's expression computes in full."""
 
     def __init__(self, name: str, dtype: np.dtype) -> None:
-        """Keep the name that plans show, and the dtype of the cells."""
+        """Set up an operator that returns its input unchanged, and that plans show as ``name``."""
         self.name, self.dtype = name, dtype
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
@@ -47,14 +47,16 @@ class Stretch(Reducer):
         return outputs * (self.n_in - 1) / max(self.n_out - 1, 1)
 
     def rule(self) -> Listed:
-        """Return the groups of the stretched axis: the one or two cells that each output lies
-        between.
-        """
+        """Return the one or two input cells that each position of an interpolated axis needs."""
         places = self._places(np.arange(self.n_out))
         return Listed(self.n_in, np.arange(self.n_out + 1), np.floor(places), np.ceil(places) + 1)
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
-        """Return each output, interpolated linearly between its group's first and last cell."""
+        """Resample one axis to another length by linear interpolation.
+
+        Each group is the one or two input cells around an output. If one of them is NaN, the output
+        takes the other's value.
+        """
         along = groups[self.axis]
         low, high = (
             values.take(cells, self.axis).astype(np.result_type(self.dtype, "f8"), copy=False)
@@ -72,32 +74,32 @@ class Stretch(Reducer):
 
 
 class HitBuffer(OutputBuffer):
-    """The output buffer of a filter: one growing array of the cells that passed (the hits)."""
+    """The output buffer of a filter or a list of events: one flat array of records that grows."""
 
     def __init__(self, reducer: Reducer, outputs: Sequence[np.ndarray]) -> None:
-        """Start with no hits. ``outputs`` do not matter to a filter."""
+        """Start an empty list of records, such as cells that pass a filter; ignore ``outputs``."""
         self.values = np.empty(0, reducer.dtype)
 
     def place(self, a: int, outputs: np.ndarray) -> None:
-        """Return None, since hits are appended and have no fixed place."""
+        """Return None: this buffer appends its records, so outputs have no fixed place in it."""
         return None
 
     def put_at(self, places: Sequence[object], values: np.ndarray) -> None:
-        """Append the hits in ``values``, and ignore ``places``."""
+        """Append the records ``values``, such as cells that passed a filter; ignore ``places``."""
         n = len(self.values)
         self.values.resize(n + len(values), refcheck=False)
         self.values[n:] = values
 
     def put_empty(self, outputs: Sequence[np.ndarray]) -> None:
-        """Do nothing, since an empty group has no hits."""
+        """Do nothing, since groups without cells add no records to a sparse result."""
 
     def block(self, drop: tuple[int, ...]) -> np.ndarray:
-        """Return all hits so far as one flat array, and ignore ``drop``."""
+        """Return all records so far, such as cells that passed a filter; ignore ``drop``."""
         return self.values
 
 
 class Filter(Reducer):
-    """The reducer that lists the flat position and the value of each cell between two limits."""
+    """The operator that lists the flat position and the value of each cell between two limits."""
 
     name = "filter"
     buffer = HitBuffer
@@ -121,7 +123,7 @@ class Filter(Reducer):
 
     @property
     def needs(self) -> Needs:
-        """Return the memory needed if every cell passes.
+        """The memory that the filter needs if every cell passes, for the planner.
 
         Where the user sized the output chunks, few cells are assumed to pass.
         """
@@ -153,9 +155,10 @@ class Filter(Reducer):
 
 
 def _limit(limit: float | None, dtype: np.dtype, toward: float) -> ArrayLike | None:
-    """Return a limit converted for ``dtype``, so that exactly the same values pass it.
+    """Return a filter's threshold converted for ``dtype``, so that exactly the same values pass it.
 
-    ``toward`` is the direction of rounding: -inf for a lower limit, and inf for an upper one.
+    ``toward`` is the direction of rounding: -inf for a lower limit, and inf for an upper one. None,
+    for no limit, stays None.
     """
     if limit is None:
         return None

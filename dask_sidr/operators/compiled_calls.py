@@ -11,19 +11,25 @@ Stacks = tuple[np.ndarray, ...]
 
 
 def can_loop(func: Callable, dtype: np.dtype) -> bool:
-    """Return whether `call_each` takes a function that has been called, and results of a dtype."""
+    """Return whether a user's function can be called from a compiled loop, without Python.
+
+    numba must already have compiled it in nopython mode, and must support results of ``dtype``.
+    """
     compiled = is_jitted(func) and bool(getattr(func, "nopython_signatures", None))
     return compiled and dtype.isnative and dtype.char not in "egG"
 
 
 def _rows(stacks: Stacks, i: int) -> Stacks:
-    """Return one group of each operand."""
+    """Return row ``i`` of each array: the arguments of a user's function for one group."""
     return tuple(stack[i] for stack in stacks)
 
 
 @overload(_rows)
 def _compiled_rows(stacks, i):  # type: ignore[no-untyped-def]
-    """Give numba `_rows` as a recursion, since it cannot build a tuple in a loop."""
+    """Return numba's version of ``tuple(stack[i] for stack in stacks)``.
+
+    It is a recursion, since numba cannot build a tuple in a loop.
+    """
     if len(stacks):
         return lambda stacks, i: (stacks[0][i],) + _rows(stacks[1:], i)  # noqa: RUF005
     return lambda stacks, i: ()
@@ -38,10 +44,11 @@ def call_each(
     out: np.ndarray,
     at: np.ndarray,
 ) -> int:
-    """Put the result of each group in ``due`` into its row of ``out``; return how many are done.
+    """Call a user's numba function on each group numbered in ``due``; return how many are done.
 
-    The loop stops at a result that lacks ``shape``. ``at[0]`` is the group that is being worked on,
-    for the caller to name if the function raises an error.
+    ``stacks`` has for each argument one row per group, and each result goes to that row of ``out``.
+    The loop stops at a result that is not of ``shape``. ``at[0]`` is the group that is being worked
+    on, for the caller to name if the function raises an error.
     """
     for done in range(len(due)):
         i = at[0] = due[done]

@@ -17,7 +17,10 @@ from dask_sidr.positions import Index, outer
 
 
 def _checked(what: str, result: object, shape: tuple[int, ...], hint: str) -> np.ndarray:
-    """Return a user's result as an array, or raise an error with ``hint`` if it lacks ``shape``."""
+    """Return what the user's function ``what`` gave as an array, which must be of ``shape``.
+
+    If it is not, raise an error that ends with ``hint``.
+    """
     array = np.asarray(result)
     if array.shape != shape:
         raise SidrValueError(f"{what} returned shape {array.shape} where {shape} is due; {hint}")
@@ -25,16 +28,17 @@ def _checked(what: str, result: object, shape: tuple[int, ...], hint: str) -> np
 
 
 class UserMergeable(Mergeable):
-    """The reducer of a user's ``Operator``.
+    """Runs a user's ``Operator``, which is the functions ``partial``, ``combine`` and ``finish``.
 
-    Its state is each group's number of cells so far, how many were valid, and the user's arrays.
+    Its partial results are each group's number of cells so far, how many were valid, and the user's
+    arrays.
     """
 
     state_bytes = 16 + USER_BYTES
     has_fixed_state = False
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
-        """Choose the result's dtype, and estimate the memory that the user's code needs."""
+        """Set up a user's ``Operator``: choose the result's dtype, and estimate the memory."""
         self.name, self.statistic = spec.name, statistic
         self.queried, self.user = setting.queried, statistic.mergeable
         self.dtype = setting.widened(np.dtype(self.user.dtype), statistic)
@@ -43,9 +47,9 @@ class UserMergeable(Mergeable):
         self.fold_scratch = Scratch(0, per_member, 4 * self.state_bytes)
 
     def start(self, shape: tuple[int, ...]) -> State:
-        """Return zero counts of seen and valid cells.
+        """Return the initial partial results of groups of ``shape``: no cells seen, and none valid.
 
-        The user's arrays are added by the first merge.
+        The arrays of the user's own ``Operator`` are added by the first merge.
         """
         return [np.zeros(shape, np.int64), np.zeros(shape, np.int64)]
 
@@ -61,7 +65,9 @@ class UserMergeable(Mergeable):
             self.merge(state, index, [seen, valid, *own])
 
     def merge(self, state: State, index: Sequence[Index], other: State) -> None:
-        """Merge ``other`` into the groups of ``state`` at ``index``, adding or widening arrays as
+        """Merge the partial results ``other`` into those of the groups at ``index`` in ``state``.
+
+        ``state`` gains any of the user's arrays that it lacks, and their dtypes are widened as
         needed.
         """
         n, where = state[0].ndim, outer(index)
@@ -74,8 +80,9 @@ class UserMergeable(Mergeable):
             state[i][where] = merged
 
     def join(self, state: State, other: State) -> None:
-        """Merge ``other`` into ``state``, calling the user's ``combine`` where both have seen
-        cells.
+        """Merge the partial results ``other`` into those of the same groups in ``state``.
+
+        The user's ``combine`` is called for the groups of which both have seen cells.
         """
         first, both = (state[0] == 0) & (other[0] > 0), (state[0] > 0) & (other[0] > 0)
         updates = [(first, [array[first] for array in other[2:]])]
@@ -91,7 +98,7 @@ class UserMergeable(Mergeable):
         state[1] += other[1]
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        """Return the user's ``finish`` of the state, with NaN where too few cells are valid."""
+        """Return the user's ``finish`` of the partial results, or NaN for too few valid cells."""
         result = self.user.finish(tuple(state[2:]))
         hint = "it must give one value for each group"
         values = _checked("the Operator's finish", result, state[0].shape, hint).astype(self.dtype)
@@ -100,8 +107,9 @@ class UserMergeable(Mergeable):
         return values
 
     def _arrays(self, step: str, result: object, shape: tuple[int, ...]) -> list[np.ndarray]:
-        """Check that the user's ``step`` returned a tuple of arrays that begin with ``shape``;
-        return them.
+        """Check what a user's ``partial`` or ``combine`` (named by ``step``) gave; return a list.
+
+        It must be a tuple of arrays whose shapes begin with ``shape``.
         """
         if not isinstance(result, tuple | list) or not result:
             raise SidrTypeError(

@@ -23,9 +23,10 @@ _CELLS_PER_EVENT, _SEGMENTS_PER_EVENT = 100, 4
 
 
 class Events(Mergeable):
-    """Lists the runs in each group as records, whose ``index`` is the group's flat position.
+    """Lists each group's runs of true cells as records, whose ``index`` is its flat position.
 
-    Its state is each group's open segment, followed by any number of arrays of ended segments.
+    Its partial results are *segments*, which are consecutive cells that are all true or all false:
+    each group's unfinished one, followed by any number of arrays of finished ones.
     """
 
     name, buffer, takes_values = "events", HitBuffer, False
@@ -35,7 +36,10 @@ class Events(Mergeable):
     def __init__(
         self, statistic: Statistic, setting: Setting, shape: tuple[int, ...], has_operand: bool
     ) -> None:
-        """Prepare to list the events of an array of groups that has this ``shape``."""
+        """Prepare to list the runs of true cells in an array of groups that has this ``shape``.
+
+        With ``has_operand``, each run also gets the mean, maximum and sum of a second array.
+        """
         self.axis, self.shape, self.largest = setting.queried.index(True), shape, setting.largest
         self.rule = min(statistic.min_length, 2**62), min(statistic.max_gap, 2**62)
         self.jumps = np.array(statistic.jumps, np.int64)
@@ -44,18 +48,21 @@ class Events(Mergeable):
 
     @property
     def needs(self) -> Needs:
-        """Return the memory needed, with room for the segments of a group's likely events."""
+        """The memory needed to list runs of true cells, given how many a group likely has."""
         likely = self.largest / max(_CELLS_PER_EVENT, sum(self.rule))
         return replace(super().needs, output_bytes=likely * _SEGMENTS_PER_EVENT * _SEGMENT_BYTES)
 
     def start(self, shape: tuple[int, ...]) -> State:
-        """Return the state of groups that have no segment yet."""
+        """Return an unused record of the current run of cells for each group of ``shape``."""
         return [workspace.full((*shape, FIELDS), 0, np.float64)]
 
     def fold(
         self, state: State, values: np.ndarray, groups: Sequence[Groups], *operand: np.ndarray
     ) -> None:
-        """Take in each group's next cells. ``operand`` has any second array."""
+        """Cut each group's next cells into runs of true or of false, and record them in ``state``.
+
+        ``operand`` is empty, or has a second array that is summarised over each run.
+        """
         index, starts, geometry = present(values.shape, groups, self.axis)
         outputs = (axis.outputs[at] for axis, at in zip(groups, index, strict=True))
         numbers = np.ravel_multi_index(np.ix_(*outputs), self.shape).ravel()
@@ -68,25 +75,39 @@ class Events(Mergeable):
         state.append(ended[: count[0]].copy())
 
     def _segments(self, state: State) -> list[np.ndarray]:
-        """Return a state's ended segments, and those of its open ones that may matter."""
+        """Return arrays of the runs of true or false cells in ``state`` that may be in an event.
+
+        They are all the finished runs, and those unfinished ones that are true or may be a bridged
+        gap.
+        """
         last = state[0].reshape(-1, FIELDS)
         matters = (last[:, TRUE] != 0) | (last[:, STOP] - last[:, REACH] <= self.rule[1])
         return [*state[1:], last[matters & (last[:, STOP] > 0)]]
 
     def join(self, state: State, other: State) -> None:
-        """Add the segments of ``other`` to those of ``state``."""
+        """Append the runs of true or false cells recorded in ``other`` to those in ``state``."""
         state.extend(self._segments(other))
 
     def merge(self, state: State, index: Sequence[Index], other: State) -> None:
-        """Join ``other`` to ``state``. Segments know their groups, so ``index`` is not needed."""
+        """Append the runs of cells recorded in ``other`` to those in ``state``.
+
+        Each record names its group, so ``index`` is not needed.
+        """
         self.join(state, other)
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        """Return a record for each event, which is made of segments that touch."""
+        """Return a record of each event: a long enough run of true cells, with short gaps bridged.
+
+        The parts of runs that different tasks put in ``state`` are joined first. A record has the
+        group, start and length, and any second array's mean, maximum and sum.
+        """
         parts = self._segments(state)
 
         def column(field: int) -> np.ndarray:
-            """Return one field of all segments. A copy of whole rows would double the memory."""
+            """Return one field of all the recorded runs of cells, as one array.
+
+            A copy of whole records would double the memory.
+            """
             return np.concatenate([part[:, field] for part in parts])
 
         order = np.lexsort((column(START), column(GROUP)))

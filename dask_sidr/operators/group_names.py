@@ -10,18 +10,24 @@ import pandas as pd
 
 @dataclass(frozen=True, eq=False)
 class GroupNames:
-    """The named labels of the groups along some axes, and the number of the first of each."""
+    """The coordinate labels of groups, by axis, with which an error message names a group.
+
+    ``firsts`` has the number of the group that each axis's labels start at.
+    """
 
     labels: Mapping[int, pd.Index] = field(default_factory=dict)
     firsts: Mapping[int, int] = field(default_factory=dict)
 
     def within(self, box: Mapping[int, range]) -> Self:
-        """Return the names of only a range of groups along some of the axes."""
+        """Return a copy with only the labels of the groups in ``box``, a range for some axes."""
         cut = {a: self.labels[a][box[a].start : box[a].stop] for a in box if a in self.labels}
         return type(self)({**self.labels, **cut}, {a: side.start for a, side in box.items()})
 
     def described(self, groups: Mapping[int, np.ndarray]) -> str:
-        """Return words for one group or a box of them, given its first and last along each axis."""
+        """Return a phrase such as "the group at time=2001", for an error message.
+
+        ``groups`` has for each axis the number of one group, or of the first and last of several.
+        """
         parts = []
         for a, labels in sorted(self.labels.items()):
             ends = labels[np.unique(groups[a]) - self.firsts.get(a, 0)]

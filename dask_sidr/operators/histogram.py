@@ -38,7 +38,7 @@ class Histogram(Mergeable):
         return [np.zeros((*shape, *self.extra), np.int64)]
 
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
-        """Add each group's values to its counts."""
+        """Add each group's values to its counts by bin in ``state``, in place."""
         values = workspace.contiguous(values, self.work_dtype)
         if len(self.work_edges):
             bins.count(state[0], values, groups, self.work_edges)
@@ -48,7 +48,7 @@ class Histogram(Mergeable):
         state[0] += other[0]
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        """Return the counts, which are the result as they stand."""
+        """Return each group's counts by bin, which ``state`` already holds in their final form."""
         return state[0]
 
 

@@ -19,7 +19,10 @@ def shape_of(groups: Sequence[Groups]) -> tuple[int, ...]:
 
 
 def full_sizes(groups: Sequence[Groups]) -> np.ndarray:
-    """Return the number of cells in each whole group, as an array that broadcasts to the groups."""
+    """Return each group's total number of cells, including any that other tasks read.
+
+    ``groups`` has the groups of each axis, and the result broadcasts to their product.
+    """
     sizes = [axis.full if np.ptp(axis.full) else axis.full[:1] for axis in groups]
     return math.prod(np.ix_(*sizes), start=np.ones((), np.int64))
 

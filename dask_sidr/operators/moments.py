@@ -40,7 +40,11 @@ class Moments(Mergeable):
     def __init__(
         self, spec: OperatorSpec, statistic: Statistic, setting: Setting, operand: np.dtype = _FLOAT
     ) -> None:
-        """Choose the dtypes, given that of the second variable or the weights, ``operand``."""
+        """Set up a covariance, correlation, slope, or weighted variance or standard deviation.
+
+        ``operand`` is the dtype of the second variable or the weights. Weights that come with the
+        groups are refused if they are negative, or given with ``ddof``.
+        """
         self.name, self.spec, self.statistic = spec.name, spec, statistic
         self.work_dtype, self.has_both = exact_float(setting.dtype), operand.kind == "c"
         self.operand_dtype = operand if self.has_both else exact_float(operand)
@@ -65,7 +69,10 @@ class Moments(Mergeable):
     def fold(
         self, state: State, values: np.ndarray, groups: Sequence[Groups], *operand: np.ndarray
     ) -> None:
-        """Add each group's cells to its moments; ``operand`` is weights or another variable."""
+        """Add each group's cells to its count, means and centred sums in ``state``, in place.
+
+        ``operand`` has any second array: weights, another variable, or both as complex numbers.
+        """
         if self.by_matrix:
             flat, s = laid_out(workspace.contiguous(values, self.work_dtype), groups)
             shares = shares_of(s, values.shape, groups, *operand)
@@ -80,11 +87,14 @@ class Moments(Mergeable):
         )
 
     def join(self, state: State, other: State) -> None:
-        """Merge the moments of ``other`` into those of ``state``."""
+        """Merge the counts, means and centred sums of ``other`` into those of ``state``."""
         moments.merge(other[0].reshape(-1, FIELDS), state[0].reshape(-1, FIELDS))
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        """Return the statistic from the moments, with NaN where too few cells are valid."""
+        """Return each group's covariance, variance or the like, from its centred sums in ``state``.
+
+        The result is NaN where too few cells are valid.
+        """
         count, weight, xx, yy, xy = (state[0][..., f] for f in (COUNT, WEIGHT, XX, YY, XY))
         with np.errstate(all="ignore"):
             # As in xarray, each degree of freedom takes away the mean weight of a pair.

@@ -20,19 +20,25 @@ class MostlyValid(Aggregate):
     """
 
     def __init__(self, operator: Reducer, gaps: Reducer, min_valid: float) -> None:
-        """Take the name and the dtype of the operator's result."""
+        """Wrap ``operator`` to give NaN where less than ``min_valid`` of a group's weight is valid.
+
+        ``gaps`` is the weighted mean with which the missing share is computed.
+        """
         super().__init__([operator, gaps])
         self.name, self.dtype, self.min_valid = operator.name, operator.dtype, min_valid
 
     @property
     def empty(self) -> np.ndarray:
-        """Return the operator's result of an empty group."""
+        """The wrapped operator's result for a group without cells."""
         return np.asarray(self.members[0].empty)
 
     def fold(
         self, state: State, values: np.ndarray, groups: Sequence[Groups], *weights: np.ndarray
     ) -> None:
-        """Add the cells to the operator's state, and the sizes of their weights to the shares."""
+        """Accumulate each group's cells for the wrapped operator, and tally its missing weight.
+
+        Both go into ``state``. The missing share is measured by the weights' absolute values.
+        """
         (operator, own), (gaps, shares) = self._parts()
         operator.fold(state[own], values, groups, *weights)
         sized = [g if g.weights is None else replace(g, weights=abs(g.weights)) for g in groups]
@@ -41,7 +47,10 @@ class MostlyValid(Aggregate):
     evaluate = Mergeable.evaluate
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        """Return the operator's results where enough of the weight is valid."""
+        """Return the wrapped operator's results, with NaN where too much of a group is missing.
+
+        That is where less than the share ``min_valid`` of its weight is on valid cells.
+        """
         values, gaps = (member.finish(state[part], groups) for member, part in self._parts())
         too_many = gaps > (1 - self.min_valid) * (1 + _ROUNDING)
         return np.where(too_many, missing(self.dtype), values)

@@ -26,7 +26,11 @@ class Narrowing(Mergeable):
     takes_values = False
 
     def __init__(self, quantile: Quantile, known_bits: int, digit_bits: int) -> None:
-        """Set up the pass that follows those which found the leading ``known_bits`` bits."""
+        """Set up one pass of a radix selection, for exact quantiles of groups too large for memory.
+
+        Earlier passes found the leading ``known_bits`` bits of each wanted value, and this one
+        finds the next ``digit_bits``.
+        """
         self.name, self.quantile, self.known_bits = quantile.name, quantile, known_bits
         self.digit_bits = digit_bits
         self.unknown_bits = 8 * quantile.work_dtype.itemsize - known_bits - digit_bits
@@ -38,12 +42,20 @@ class Narrowing(Mergeable):
         self.fold_scratch = Scratch(per_cell=64, per_output=self.state_bytes)
 
     def start(self, shape: tuple[int, ...]) -> State:
-        """Return zero counts of each digit, and room for the digits that earlier passes found."""
+        """Return the initial partial results for one pass of a radix selection of quantiles.
+
+        They are zero counts of each possible next digit, and space for the digits that earlier
+        passes found.
+        """
         counts = np.zeros((*shape, 2 * len(self.quantile.q), 2**self.digit_bits), np.int64)
         return [counts, np.zeros(shape, self.found_dtype)]
 
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
-        """Count the next digit of each group's values that begin with the digits found so far."""
+        """Count each group's values by their next few bits, for a radix selection of quantiles.
+
+        Only values that begin with the bits that earlier passes found are counted. The counts are
+        added to ``state``.
+        """
         counts, found = state
         if self.known_bits:
             result, corner = self.earlier
@@ -61,12 +73,12 @@ class Narrowing(Mergeable):
                 counts[index][prefixes == prefix] += tally
 
     def join(self, state: State, other: State) -> None:
-        """Add the digit counts of ``other`` to those of ``state``."""
+        """Add the counts by digit in ``other`` to ``state``, in a radix selection of quantiles."""
         state[0] += other[0]
         state[1][...] = other[1]
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        """Find the next bits of each wanted value from this pass's counts.
+        """End one pass of a radix selection: find the next bits of each quantile from the counts.
 
         Return the bits found so far, for the next pass, or the quantiles after the last pass.
         """
@@ -92,7 +104,7 @@ def _keys(values: np.ndarray) -> np.ndarray:
 
 
 def _values(keys: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Return the values of ``dtype`` for which `_keys` gives these keys."""
+    """Turn unsigned sort keys back into the floats or times of ``dtype`` that `_keys` got."""
     keys, sign = keys.astype(f"u{dtype.itemsize}"), 1 << 8 * dtype.itemsize - 1
     if dtype.kind in "mM":
         return (keys ^ sign).view(dtype)
@@ -102,9 +114,10 @@ def _values(keys: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def passes(quantile: Quantile) -> list[Narrowing]:
-    """Return the passes that together compute ``quantile``.
+    """Return an operator for each pass over the data that finds exact quantiles by radix selection.
 
-    They are as few as keep one group's counts small beside the working memory.
+    Each pass finds a few more bits. The passes are as few as keep one group's counts small beside
+    the working memory.
     """
     room = quantile.setting.kernel_bytes // (16 * len(quantile.q))
     digit_bits = next((bits for bits in (16, 8) if 2**bits <= room), 4)

@@ -23,10 +23,10 @@ _SORT_FROM_QUANTILES = 6
 
 
 class Quantile(Reducer):
-    """The reducer of exact quantiles and medians, which picks a kernel to suit the groups."""
+    """The operator for exact quantiles and medians, which picks an algorithm to suit the groups."""
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
-        """Note the quantiles and their method, and choose the dtypes and the kernel."""
+        """Set up quantiles or a median for one input: choose the dtypes and the algorithm."""
         self.name, self.setting = spec.name, setting
         self.is_time = setting.dtype.kind in "mM"
         self.dtype = setting.native if self.is_time else spec.dtype(setting.native)
@@ -50,7 +50,11 @@ class Quantile(Reducer):
             self.fixed_bytes = setting.kernel_bytes * 3 // 4 + 2 * size * (setting.largest + 32)
 
     def _choose(self) -> str:
-        """Return the fastest kernel for these groups: slide, network, sort or select."""
+        """Return the name of the fastest algorithm for quantiles of groups of this size and kind.
+
+        That is "slide" (wide windows), "network" (a sorting network), "sort" (NumPy's) or "select"
+        (quickselect).
+        """
         if self.is_time:
             return "sort"
         if self.setting.window >= _SLIDE_FROM_WINDOW:
@@ -115,7 +119,10 @@ class Quantile(Reducer):
             out[index] = self.from_pairs(pairs, counts, cells.shape[-1])
 
     def _slide(self, values: np.ndarray, groups: Sequence[Groups], out: np.ndarray) -> None:
-        """Write the quantiles of wide windows to ``out``, sliding along the axis of the widest."""
+        """Write the quantiles of wide rolling windows to ``out``, updating each from the last.
+
+        They slide along the axis on which they are widest.
+        """
         n = values.ndim
         a = max(range(n), key=lambda a: groups[a].sliding * int(groups[a].sizes.max()))
         length = values.shape[a]
@@ -129,10 +136,10 @@ class Quantile(Reducer):
 
 
 class Sort(Reducer):
-    """The reducer that lists each group's values in order, with NaN last and as padding."""
+    """The operator that lists each group's values in order, with NaN last and as padding."""
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
-        """Choose the result's dtype, which is float64 if groups of integers need padding."""
+        """Set up the sorting of each group. Integers become float64 if groups need padding."""
         ragged = setting.smallest < setting.largest and setting.dtype.kind in "biu"
         self.dtype = np.dtype(np.float64) if ragged else setting.native
         self.name, self.extra = spec.name, (setting.largest,)
@@ -147,10 +154,10 @@ class Sort(Reducer):
 
 
 class Mode(Reducer):
-    """The reducer that gives each group's commonest valid value, or the least of those that tie."""
+    """The operator that gives each group's commonest valid value, or the least if several tie."""
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
-        """Choose the result's dtype, and estimate the memory needed."""
+        """Set up the search for each group's commonest value: choose the dtype, estimate memory."""
         self.name, self.statistic = spec.name, statistic
         self.dtype = setting.widened(setting.native, statistic)
         self.scratch = Scratch(0, 2 * setting.dtype.itemsize + 10, 48)
@@ -175,7 +182,10 @@ class Mode(Reducer):
 def _sorted_stacks(
     values: np.ndarray, groups: Sequence[Groups]
 ) -> Iterator[tuple[tuple[Index, ...], np.ndarray]]:
-    """Yield the index of some groups of one size, and their cells, sorted along one last axis."""
+    """Yield the groups in batches of one size: their index in the result, and their sorted cells.
+
+    Each group's cells lie along one last axis.
+    """
     for index, stack in stacks(values, groups):
         cells = stack.reshape(*stack.shape[: values.ndim], -1)
         cells.sort(axis=-1)

@@ -19,10 +19,11 @@ from dask_sidr.positions import Index, as_index
 def present(
     shape: tuple[int, ...], groups: Sequence[Groups], axis: int
 ) -> tuple[list[Index], np.ndarray, ordered.Geometry]:
-    """Return the index of the groups that have cells in an array of ``shape``, and where those lie.
+    """Return which groups have cells in an array of ``shape``, and where along ``axis`` those lie.
 
-    The second result is the start of each of their ranges on the whole axis. The array is
-    C-ordered, and along all axes but ``axis`` each group is one cell.
+    The results are those groups' index along each axis; the start of each of their index ranges on
+    the whole input's axis; and those ranges with the array's shape, in the form that compiled loops
+    take. The array is C-ordered, and along all other axes each group is one cell.
     """
     found = [np.flatnonzero(along.sizes) for along in groups]
     along = groups[axis].take(found[axis])
@@ -33,13 +34,16 @@ def present(
 
 
 def _label_dtype(labels: np.dtype) -> np.dtype:
-    """Return the 64-bit dtype in which labels are kept, so that a state can hold their bits."""
+    """Return the 64-bit dtype to cast coordinate labels to, so that int64 holds their bits."""
     labels = labels.newbyteorder("=")
     return np.dtype("f8") if labels.kind == "f" else work_dtype(labels, exact=True)
 
 
 def _label_bits(length: int, dtype: np.dtype | None, operand: Sequence[np.ndarray]) -> np.ndarray:
-    """Return the bits of the labels in ``operand`` as ``length`` integers, or zeros for none."""
+    """Return the coordinate labels ``operand[0]``, cast to ``dtype`` and viewed as int64.
+
+    If ``operand`` is empty, return ``length`` zeros.
+    """
     bits = np.zeros(length, np.int64)
     if operand:
         bits[:] = operand[0].reshape(-1).astype(dtype).view(np.int64)
@@ -71,7 +75,11 @@ class Choice(Mergeable):
         *,
         beats: Callable,
     ) -> None:
-        """Choose the dtypes. Given the dtype ``labels``, the result is the cell's label."""
+        """Set up an operator that picks one cell of each group: first, last, idxmin or idxmax.
+
+        ``beats`` says whether a cell replaces the best so far. If the coordinate's dtype ``labels``
+        is given, the result is that cell's label and not its value.
+        """
         self.name, self.statistic, self.axis = spec.name, statistic, setting.queried.index(True)
         own = setting.native
         self.beats, self.work_dtype = beats, work_dtype(own, exact=True)
@@ -81,7 +89,11 @@ class Choice(Mergeable):
             self.dtype = np.dtype(np.float64)
 
     def start(self, shape: tuple[int, ...]) -> State:
-        """Return arrays for each group's best value, position (-1 for none), label and count."""
+        """Return the initial arrays for picking one cell of each group, such as its largest.
+
+        They hold the best value so far, its position (-1 for none), its label, and the count of
+        valid cells.
+        """
         dtype = np.int64 if self.work_dtype.kind in "mM" else self.work_dtype
         return [
             workspace.full(shape, 0, dtype),
@@ -91,7 +103,10 @@ class Choice(Mergeable):
     def fold(
         self, state: State, values: np.ndarray, groups: Sequence[Groups], *operand: np.ndarray
     ) -> None:
-        """Update each group's winner with its cells in ``values``. ``operand`` has any labels."""
+        """Update each group's best cell so far in ``state``, such as its first or its largest.
+
+        ``operand`` is empty, or has the coordinate labels of ``values`` along the grouped axis.
+        """
         labels = _label_bits(values.shape[self.axis], self.label_dtype, operand)
         flat = workspace.contiguous(values, self.work_dtype).ravel().view(state[0].dtype)
         valid = monoids.is_time if values.dtype.kind in "mM" else monoids.is_number
@@ -101,7 +116,10 @@ class Choice(Mergeable):
             choose(flat, labels, geometry, skipna, *map(np.ravel, part))
 
     def join(self, state: State, other: State) -> None:
-        """Keep the better of each group's two winners in ``state``, and add up the valid counts."""
+        """Keep in ``state`` the better of its own and ``other``'s candidate cell for each group.
+
+        Better is earlier, later, less or greater, by operator. The counts of valid cells are added.
+        """
         wins = (state[1] < 0) | self.beats(other[0], other[1], state[0], state[1])
         wins &= other[1] >= 0
         for array, new in zip(state[:3], other, strict=False):
@@ -109,7 +127,10 @@ class Choice(Mergeable):
         state[3] += other[3]
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        """Return each winner's value or label, or NaN where too few cells are valid."""
+        """Return the value or coordinate label of each group's chosen cell, such as its largest.
+
+        The result is NaN where too few cells are valid.
+        """
         bests, places, marks, counts = state
         labelled = self.label_dtype is not None
         values = (marks if labelled else bests).view(self.label_dtype or self.work_dtype)
@@ -123,8 +144,8 @@ class Choice(Mergeable):
 class Runs(Mergeable):
     """Measures the runs of consecutive true cells in each group.
 
-    A task sums up its stretch of a group as the runs at its two ends and a score for those between,
-    so that neighbouring stretches can be joined.
+    A task sums up its part of a group as the runs at its two ends and a score for those between, so
+    that neighbouring parts can be joined.
     """
 
     takes_values = False
@@ -137,9 +158,9 @@ class Runs(Mergeable):
         setting: Setting,
         labels: np.dtype | None = None,
     ) -> None:
-        """Note which runs count and how they are measured, and where time jumps.
+        """Set up a statistic of the runs of consecutive true cells, such as the longest one.
 
-        ``labels`` is the dtype of the coordinate, if the result is a start or an end.
+        ``labels`` is the dtype of the coordinate, if the result is a run's start or end.
         """
         self.name, self.axis = spec.name, setting.queried.index(True)
         self.rule = runs.rule_of(str(statistic.measure), statistic.min_length, statistic.max_gap)
@@ -161,7 +182,10 @@ class Runs(Mergeable):
     def fold(
         self, state: State, values: np.ndarray, groups: Sequence[Groups], *operand: np.ndarray
     ) -> None:
-        """Add the runs of true cells to each group's state. ``operand`` has any labels."""
+        """Add the runs of consecutive true cells in ``values`` to each group's partial results.
+
+        ``operand`` is empty, or has the coordinate labels if the result is a run's start or end.
+        """
         if self.counter:
             self.counter.fold(state[1:], values, groups)
         labels = _label_bits(values.shape[self.axis], self.label_dtype, operand)
@@ -171,13 +195,21 @@ class Runs(Mergeable):
             runs.fold(truths_of(values), geometry, shifts, labels, self.rule, spare, _rows(part))
 
     def join(self, state: State, other: State) -> None:
-        """Join the stretches in ``other`` to their neighbours in ``state``."""
+        """Merge the summaries of runs of true cells in ``other`` into those in ``state``.
+
+        They cover neighbouring parts of the same groups, and runs that meet at the border become
+        one.
+        """
         runs.merge(_rows(other), self.rule, _rows(state))
         if self.counter:
             self.counter.join(state[1:], other[1:])
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        """Return each group's score or label, or a missing value if too few cells are valid."""
+        """Return each group's statistic of its runs of true cells, from its summary in ``state``.
+
+        That is a length, a count, or the label of a start or an end. It is missing if too few cells
+        are valid, or if there is no run to label.
+        """
         runs.close(_rows(state), self.rule, _rows(state))
         values = score = state[0][..., runs.SCORE]
         if self.dtype.kind == "i":
@@ -191,5 +223,5 @@ class Runs(Mergeable):
 
 
 def _rows(state: State) -> np.ndarray:
-    """Return a view of the runs in a contiguous state, with one row for each group."""
+    """Return the summaries of runs of true cells, ``state[0]``, as a view with a row per group."""
     return state[0].reshape(-1, state[0].shape[-1])

@@ -53,27 +53,31 @@ class Setting:
 
     @property
     def weights(self) -> list[np.ndarray]:
-        """Return the weights of the cells of the groups, for each axis that has any."""
+        """The weights that cells have in their groups: an array for each axis that has any."""
         return [rule.weights for rule in self.rules if rule and rule.weights is not None]
 
     def widened(self, dtype: np.dtype, statistic: Statistic) -> np.dtype:
-        """Return ``dtype``, or float64 if it cannot hold NaN and some group is too small for a
-        result.
+        """Return the result's ``dtype``, or float64 if that cannot hold a NaN that will be needed.
+
+        One is needed if some group is empty, or has fewer cells than the statistic's ``min_count``.
         """
         short = self.smallest < max(statistic.min_count or 0, 1)
         return np.dtype(np.float64 if short and dtype.kind in "biu" else dtype)
 
 
 class OutputBuffer:
-    """An array of finished results for a product of output positions, filled part by part."""
+    """An array of finished results for some of the groups along each axis, filled part by part."""
 
     def __init__(self, reducer: "Reducer", outputs: Sequence[np.ndarray]) -> None:
-        """Keep ``outputs``, the positions of the groups along each axis; allocate nothing yet."""
+        """Prepare to collect an operator's results for some groups, but allocate nothing yet.
+
+        ``outputs`` has those groups' positions along each axis of the whole result.
+        """
         self.outputs, self._reducer = outputs, reducer
 
     @cached_property
     def values(self) -> Any:
-        """Return the array of results.
+        """The array in which the groups' results are collected.
 
         It is allocated on first use, since a ready one may take its place.
         """
@@ -81,19 +85,23 @@ class OutputBuffer:
         return np.empty(shape, self._reducer.dtype)
 
     def put(self, outputs: Sequence[np.ndarray], values: np.ndarray) -> None:
-        """Store the results for a product of output positions, given for each axis."""
+        """Store ``values`` at the outer product of ``outputs``, positions in the whole result."""
         self.put_at([self.place(a, along) for a, along in enumerate(outputs)], values)
 
     def put_empty(self, outputs: Sequence[np.ndarray]) -> None:
-        """Store the result of an empty group at a product of output positions."""
+        """Store the result for a group without cells, such as NaN, at these output positions.
+
+        ``outputs`` has positions along each axis of the whole result, and all their combinations
+        are filled.
+        """
         self.put(outputs, np.asarray(self._reducer.empty))
 
     def place(self, a: int, outputs: np.ndarray) -> Any:
-        """Return where output positions along axis ``a`` lie in this buffer, for ``put_at``."""
+        """Convert positions along axis ``a`` of the whole result to an index into this buffer."""
         return locate(outputs, self.outputs[a])
 
     def put_at(self, places: Sequence[Any], values: np.ndarray) -> None:
-        """Store results at ``places``, which ``place`` gave for each axis."""
+        """Store ``values`` at the outer product of ``places``, this buffer's index by axis."""
         # A result too large for its dtype becomes infinite, as it would in NumPy.
         with np.errstate(over="ignore"):
             self.values[outer(places)] = values
@@ -124,15 +132,15 @@ class Reducer(ABC):
 
     @abstractmethod
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
-        """Return the result of each group.
+        """Return the operator's result, such as the mean, for each group of cells in ``values``.
 
-        Every group lies wholly in ``values``, and none is empty. Along an axis that is
-        ``on_grid``, there is a result for each of the input's cells.
+        ``groups`` has the groups of each axis. Every group lies wholly in ``values``, and none is
+        empty. Along an axis that is ``on_grid``, there is a result for each of the input's cells.
         """
 
     @property
     def empty(self) -> ArrayLike:
-        """Return the result of an empty group."""
+        """The result for a group without cells: NaN or NaT, or zero if the dtype has neither."""
         return missing(self.dtype)
 
     @property
@@ -146,13 +154,17 @@ class Reducer(ABC):
         return Needs(self.output_bytes, None, True, self.scratch, Scratch(), self.fixed_bytes)
 
     def within(self, box: Sequence[range]) -> "Reducer":
-        """Return the reducer as it is sent to a task that finishes only a box of the outputs."""
+        """Return the operator with only the data that a task needs for one box of the result.
+
+        By default there is nothing to leave out, and this returns itself.
+        """
         return self
 
     def after(self, result: np.ndarray, corner: tuple[int, ...]) -> Self:
-        """Return a copy of this reducer that can look up the previous pass's ``result``.
+        """Return a copy of this operator that can look up the ``result`` of its previous pass.
 
-        That result covers a box of the outputs, which starts at ``corner``.
+        This is for operators that read the data several times. That result covers a box of the
+        outputs, which starts at ``corner``.
         """
         bound = copy.copy(self)
         bound.earlier = result, corner
@@ -160,7 +172,7 @@ class Reducer(ABC):
 
 
 class Mergeable(Reducer):
-    """An operator with partial state, so that a group need never be in one place."""
+    """An operator whose partial results can be merged, so that a group need not be in one task."""
 
     # The temporaries of ``fold`` for each cell, and those of ``finish`` for each output.
     fold_scratch = Scratch()
@@ -169,50 +181,57 @@ class Mergeable(Reducer):
 
     @abstractmethod
     def start(self, shape: tuple[int, ...]) -> State:
-        """Return the state of an array of groups, of ``shape``, that have no cells yet."""
+        """Return initial partial results, such as zero sums, for groups of ``shape``."""
 
     @abstractmethod
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
-        """Add the cells that each group has in ``values``, if any, to ``state``, in place.
+        """Accumulate the cells that each group has in ``values`` into its partial results.
 
-        An operator with further inputs, such as weights, gets them as further arguments.
+        Those are ``state``, such as sums and counts, and are changed in place. A group may have no
+        cells here. An operator with further inputs, such as weights, gets them as further
+        arguments.
         """
 
     @abstractmethod
     def join(self, state: State, other: State) -> None:
-        """Merge ``other`` into the contiguous ``state`` of the same groups."""
+        """Merge the partial results ``other`` into those of the same groups in ``state``, in place.
+
+        ``state`` must be contiguous.
+        """
 
     @abstractmethod
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        """Return each group's result from a state that has all its cells.
+        """Return each group's final result from its partial results, such as a sum and a count.
 
-        The state may be overwritten.
+        ``state`` must cover all the groups' cells, and may be overwritten.
         """
 
     @cached_property
     def state_bytes(self) -> int:
-        """The size of one group's state, in bytes."""
+        """The size in bytes of one group's partial results, such as its sum and count."""
         return sum(array.nbytes for array in self.start((1,)))
 
     def merge(self, state: State, index: Sequence[Index], other: State) -> None:
-        """Merge ``other`` into the groups of ``state`` at ``index``."""
+        """Merge the partial results ``other`` into the groups at ``index`` in ``state``."""
         with editing(state, index) as part:
             self.join(part, other)
 
     def folded(self, values: np.ndarray, groups: Sequence[Groups]) -> State:
-        """Return a new state of the groups, with their cells in ``values`` folded into it."""
+        """Return new partial results, such as sums, of each group's cells in ``values``."""
         state = self.start(shape_of(groups))
         self.fold(state, values, groups)
         return state
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
-        """Return the result of each whole group, by folding and finishing a new state."""
+        """Return the final result of groups that lie wholly in ``values``, by accumulating them."""
         return self.finish(self.folded(values, groups), groups)
 
     @property
     def needs(self) -> Needs:
-        """Return the memory that this operator needs, with raw values or with state, for the
-        planner.
+        """The memory that this operator needs, for the planner.
+
+        It covers both ways of handling a group that spans tasks: sending unreduced values, and
+        merging partial results.
         """
         scratch = self.scratch | self.fold_scratch | Scratch(per_output=self.state_bytes)
         return Needs(
@@ -227,7 +246,10 @@ class Mergeable(Reducer):
 
 @contextmanager
 def editing(state: State, index: Sequence[Index]) -> Iterator[State]:
-    """Give the state of the groups at ``index`` as contiguous arrays, and write changes back."""
+    """Yield the partial results of the groups at ``index`` as contiguous arrays, to be changed.
+
+    On leaving the context, the changes are written back to ``state``.
+    """
     where = outer(index)
     part = [np.ascontiguousarray(array[where]) for array in state]
     yield part

@@ -13,24 +13,30 @@ from dask_sidr.planner.groups import Groups, offsets
 
 
 def running_dtype(dtype: np.dtype, has_holes: bool) -> np.dtype:
-    """Return the dtype of a running sum, which must hold NaN if some cell is in no group."""
+    """Return the dtype of a running sum, which holds NaN if ``has_holes`` (cells in no group)."""
     if dtype.kind == "f":
         return exact_float(dtype)
     return np.dtype(np.float64) if has_holes else sum_dtype(dtype)
 
 
 class ScatteredSums(Reducer):
-    """Returns each cell's running sum within its group, from stretches that hold whole groups."""
+    """Computes each cell's running sum within its group, where groups interleave along an axis."""
 
     name = "cumsum"
     scratch = Scratch(per_cell=32)
 
     def __init__(self, dtype: np.dtype, axis: int, rule: Gathered) -> None:
-        """Keep the dtype of the sums, and the ``rule`` that has the groups along ``axis``."""
+        """Set up cumulative sums of ``dtype`` within groups that interleave along ``axis``.
+
+        ``rule`` says which cells each group has.
+        """
         self.dtype, self.axis, self.rule = dtype, axis, rule
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
-        """Return an array of the shape of ``values``, with NaN for cells in no group."""
+        """Return each cell's cumulative sum within its group, or NaN if it is in no group.
+
+        The groups interleave along one axis, and lie wholly in ``values``. NaN counts as zero.
+        """
         (own,) = self.rule.inner(groups[self.axis].outputs)
         members, out = own.members(), np.full(values.shape, missing(self.dtype), self.dtype)
         if len(members):

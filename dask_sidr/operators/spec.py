@@ -16,7 +16,7 @@ from dask_sidr.operators.statistic import Statistic
 
 @dataclass(frozen=True, eq=False)
 class OperatorSpec:
-    """One row of ``table.OPERATORS``."""
+    """All that is known about one operator, such as ``mean``: a row of ``table.OPERATORS``."""
 
     name: str
     # For each set of NumPy's kinds that it takes, what computes it.
@@ -82,13 +82,19 @@ class OperatorSpec:
         return "min_count" in inspect.signature(self.check).parameters
 
     def takes(self, dtype: np.dtype, with_operand: bool = False) -> bool:
-        """Return whether the operator accepts ``dtype``, with or without a further array."""
+        """Return whether the operator accepts values of ``dtype``.
+
+        ``with_operand`` asks about a call with a further array, such as weights or a second
+        variable.
+        """
         reducers = self.with_operand if with_operand or not self.reducers else self.reducers
         return dtype.kind in "".join(reducers)
 
     def as_called(self, statistic: Statistic, by_matrix: bool = False) -> Self:
-        """Return a copy that describes one call's result, with the arguments written into
-        ``phrase``. ``by_matrix`` says that the groups have weights.
+        """Return this operator's description adapted to one call, for the result's attributes.
+
+        The call's arguments, ``statistic``, are written into ``phrase``, and may change what is
+        known of the units. ``by_matrix`` says that the groups have weights.
         """
         weighted = self.operand == "weights" and (by_matrix or statistic.operand is not None)
         # The weights of pairs are the imaginary part of their operand.
@@ -100,8 +106,10 @@ class OperatorSpec:
         return spec.unrelated(None) if weighted and self.offset == "adds up" else spec
 
     def unrelated(self, power: int | None, picks: bool = False) -> Self:
-        """Return a copy for a result that keeps neither the input's standard name nor its offset.
+        """Return a copy of this description for a result that is another quantity than the input.
 
-        Its units are the input's to this ``power``.
+        It keeps neither the input's standard name nor its offset. Its units are the input's to this
+        ``power``, or unknown for None. ``picks`` says that each result is one of the input's
+        values.
         """
         return replace(self, power=power, offset="cancels", named=False, picks=picks)

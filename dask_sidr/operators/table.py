@@ -60,7 +60,10 @@ _CUSTOM: Fields = {"phrase": "custom statistic", "power": None, "usage": None}
 
 
 def _choice(beats: Callable) -> dict[str, Callable[..., Reducer]]:
-    """Return the ``reducers`` of an operator that picks the cell which ``beats`` all others."""
+    """Return how to build, by dtype kinds, an operator that picks one cell of each group.
+
+    ``beats`` says whether a cell replaces the best so far, as an earlier or a larger one does.
+    """
     return {_REAL + _TIMES: partial(Choice, beats=beats)}
 
 
@@ -78,7 +81,11 @@ def _range(n: np.ndarray, least: np.ndarray, most: np.ndarray) -> np.ndarray:
 
 
 def _kind_of_runs(statistic: Statistic) -> Fields:
-    """Return what the record of ``runs`` needs for gaps, and for a result that is a label."""
+    """Return the fields of the ``runs`` operator's description that depend on a call's arguments.
+
+    They are its name in words and, for a start or an end, those of a result that is a coordinate
+    label.
+    """
     gaps = f", with gaps of up to {statistic.max_gap}" if statistic.max_gap else ""
     phrase = f"runs of {statistic.min_length} or more{gaps} ({statistic.measure})"
     return {"phrase": phrase} | (_LABEL if statistic.measure in ("start", "end") else {})
@@ -330,7 +337,7 @@ _OF_GROUPS = [spec.name for spec in _SPECS if not spec.per_cell]
 
 
 def _named(name: str) -> OperatorSpec:
-    """Return the record of the operator ``name``. Unpickling a record calls this."""
+    """Return the description of the operator ``name``, when an ``OperatorSpec`` is unpickled."""
     return OPERATORS[name]
 
 
@@ -367,16 +374,21 @@ def require_matrix(name: str) -> None:
 
 
 def build(statistics: Sequence[Statistic], setting: Setting, *operand: np.dtype) -> Reducer:
-    """Return one reducer that computes all the statistics for an input.
+    """Return one operator, set up for an input, that computes all the ``statistics`` together.
 
-    ``operand`` is the dtype of any further array, such as weights.
+    ``setting`` describes the input and its groups. ``operand`` is the dtype of any further array,
+    such as weights.
     """
     members = [_reducer(statistic, setting, *operand) for statistic in statistics]
     return members[0] if len(members) == 1 else Aggregate(members)
 
 
 def _reducer(statistic: Statistic, setting: Setting, *operand: np.dtype) -> Reducer:
-    """Return the reducer of one statistic, or raise if it does not take the input's dtype."""
+    """Return the object that computes one statistic, or raise if it rejects the input's dtype.
+
+    ``setting`` describes the input and its groups. ``operand`` is the dtype of any further array,
+    such as weights.
+    """
     require(statistic.name, setting.dtype, bool(operand))
     spec, kind = OPERATORS[statistic.name], setting.dtype.kind
     if not setting.weights:

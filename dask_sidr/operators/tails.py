@@ -26,13 +26,13 @@ _FOLD_SECONDS_PER_BYTE = 5e-10
 
 
 class TailQuantile(Quantile, Mergeable):
-    """Quantiles near 0 or 1, whose mergeable state is the values at that end of each group.
+    """Quantiles near 0 or 1, whose partial results are the values at that end of each group.
 
-    On whole groups it works as ``Quantile`` does.
+    On groups that lie in one task it works as ``Quantile`` does.
     """
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
-        """Work out which end of each group is needed, and how many of its values."""
+        """Set up quantiles near 0 or 1: find how many least or greatest values a group needs."""
         super().__init__(spec, statistic, setting)
         sign, length = ranks.tail(setting.largest, self.wanted)
         # In a huge group, rounding can move a rank one further.
@@ -44,7 +44,10 @@ class TailQuantile(Quantile, Mergeable):
 
     @property
     def needs(self) -> Needs:
-        """The memory and time that raw values and kept tails need, for the planner."""
+        """The memory and time that a quantile near 0 or 1 needs, for the planner.
+
+        It covers both sending all of a group's values, and merging only its least or greatest.
+        """
         return replace(
             super().needs,
             scratch=self.scratch,
@@ -54,33 +57,36 @@ class TailQuantile(Quantile, Mergeable):
         )
 
     def start(self, shape: tuple[int, ...]) -> State:
-        """Return the arrays of a ``tails.Kept`` for groups that have no cells yet."""
+        """Return empty buffers for the least or greatest values of each group of ``shape``.
+
+        They come with their fill levels, cut-offs and counts of valid cells, as in ``tails.Kept``.
+        """
         rooms = workspace.empty((*shape, self.room), self.work_dtype)
         bounds = np.full(shape, np.inf, self.work_dtype)
         return [rooms, np.zeros(shape, np.int64), bounds, np.zeros(shape, np.int64)]
 
     def _kept(self, state: State) -> tails.Kept:
-        """Return views of a state in which the groups lie along one axis."""
+        """Return the arrays that hold each group's extreme values, viewed with one group axis."""
         return tails.Kept(state[0].reshape(-1, self.room), *(a.reshape(-1) for a in state[1:]))
 
     def _work(self) -> np.ndarray:
-        """Allocate scratch space as long as one group's room."""
+        """Allocate scratch space as long as the buffer for one group's least or greatest values."""
         return np.empty(self.room, self.work_dtype)
 
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
-        """Add each group's cells to its kept tail."""
+        """Update each group's least or greatest values, kept in ``state``, from ``values``."""
         flat, layout = laid_out(workspace.cast(values, self.work_dtype), groups)
         largest = math.prod(int(axis.sizes.max()) for axis in groups)
         scratch = rows.scratch(flat, layout, largest, LANES)
         tails.keep(flat, layout, self.tail, self._kept(state), scratch, self._work())
 
     def join(self, state: State, other: State) -> None:
-        """Merge the kept tails of ``other`` into those of ``state``."""
+        """Merge the least or greatest values that ``other`` keeps of each group into ``state``."""
         new = tails.Kept(*map(read_only, self._kept(other)))
         tails.join(*new, self.tail, self._kept(state), self._work())
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        """Return each group's quantiles from its kept tail."""
+        """Return each group's quantiles, from its least or greatest values, kept in ``state``."""
         sizes = np.broadcast_to(full_sizes(groups), state[1].shape)
         out = np.empty((sizes.size, len(self.q)))
         kept, sign = self._kept(state), self.tail.sign
@@ -89,7 +95,11 @@ class TailQuantile(Quantile, Mergeable):
 
 
 def quantile(spec: OperatorSpec, statistic: Statistic, setting: Setting) -> Quantile:
-    """Return a ``TailQuantile`` if the tail is far shorter than a group, or else a ``Quantile``."""
+    """Return the operator that computes quantiles or a median of this input's groups.
+
+    If they need only a small share of the least or greatest values of large groups, it is a
+    ``TailQuantile``, which keeps only those. Otherwise it is a ``Quantile``.
+    """
     merging = TailQuantile(spec, statistic, setting)
     short = merging.tail.length <= _LARGEST_SHARE * setting.largest
     suits = short and not (merging.tiled or merging.is_time) and setting.window <= 1

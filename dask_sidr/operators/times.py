@@ -17,19 +17,27 @@ _LOW = 2**_HALF - 1
 
 
 class TimeTotal(Algebraic):
-    """An exact sum, or a mean rounded down to a tick.
+    """An exact sum of durations, or a mean of dates or durations that is rounded down to a tick.
 
     A few dates in nanoseconds overflow 64 bits, so each half of the ticks is summed by itself.
     """
 
     def __init__(self, spec: OperatorSpec, statistic: Statistic, setting: Setting) -> None:
-        """Set up two totals: of the high halves of the ticks, and of the low halves."""
+        """Set up an exact sum or mean of dates or durations.
+
+        The high and low 32 bits of their integer values are summed apart, so that they cannot
+        overflow.
+        """
         super().__init__(spec, statistic, setting, (monoids.total, monoids.total))
         self.dtype = self.work_dtype
         self.fold_scratch = Scratch(per_cell=25, per_output=64)
 
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
-        """Add the high and the low 32 bits of each group's valid ticks to their own totals."""
+        """Add each group's dates or durations to its sums in ``state``, skipping NaT.
+
+        The high and low 32 bits of their integer values are summed apart, so that they cannot
+        overflow.
+        """
         ticks, absent = values.astype(self.work_dtype).view(np.int64), np.isnat(values)
         for part, half in (state[:3], ticks >> _HALF), (state[3:], ticks & _LOW):
             spans = half.view("m8[ns]")
@@ -37,7 +45,11 @@ class TimeTotal(Algebraic):
             monoids.fold(monoids.total, part, spans, groups)
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        """Return the sum or mean from the two totals, or NaT on overflow or too few cells."""
+        """Return each group's sum or mean of dates or durations.
+
+        ``state`` holds the high and low halves of each sum apart, so that they cannot overflow. The
+        result is NaT if it does not fit, or if too few values are valid.
+        """
         high, low, count = state[0] + (state[3] >> _HALF), state[3] & _LOW, state[2]
         is_mean = self.spec.value is mean
         if is_mean:
@@ -54,7 +66,7 @@ class TimeTotal(Algebraic):
 
 
 def time_spread(spec: OperatorSpec, statistic: Statistic, setting: Setting) -> Algebraic:
-    """Return the reducer for the standard deviation of durations, rounded to a tick."""
+    """Return the operator for the standard deviation of durations, rounded to their time unit."""
     reducer = Algebraic(spec, statistic, setting)
     reducer.dtype, reducer.work_dtype = reducer.work_dtype, np.dtype(np.float64)
     reducer.fold_scratch = Scratch(per_cell=17, per_output=48)

@@ -42,7 +42,10 @@ class Weighted(Algebraic):
     def __init__(
         self, spec: OperatorSpec, statistic: Statistic, setting: Setting, weights: np.dtype = _FLOAT
     ) -> None:
-        """Choose the result's dtype and estimate the memory, given the dtype of the weights."""
+        """Set up a weighted sum or mean: choose the result's dtype, and estimate the memory.
+
+        ``weights`` is the dtype of the weights.
+        """
         super().__init__(spec, statistic, setting, [monoids.weighted_total])
         dtype = setting.native
         self.dtype = dtype if dtype.kind in "mM" else float_like(dtype)
@@ -62,14 +65,22 @@ class Weighted(Algebraic):
 
     @property
     def empty(self) -> ArrayLike:
-        """Return the result of an empty group: NaN, or 0 for a plain sum by the groups' weights."""
+        """The result for a group without cells: NaN, or 0 for some sums.
+
+        It is 0 for a sum without ``min_count`` whose weights come with the groups, as in
+        regridding.
+        """
         is_zero = self.by_matrix and self.spec.exact and not self.statistic.min_count
         return 0 if is_zero else super().empty
 
     def fold(
         self, state: State, values: np.ndarray, groups: Sequence[Groups], *weights: np.ndarray
     ) -> None:
-        """Add each group's valid cells, times their weights, and those weights to the state."""
+        """Add each group's valid cells to its weighted sum, sum of weights and count in ``state``.
+
+        ``weights`` is empty, or has an array of the cells' own weights, which multiply any that the
+        groups have.
+        """
         if self.whole:
             terms = workspace.empty(values.shape, self.work_dtype)
             np.multiply(values, weights[0], out=terms, dtype=self.work_dtype)
@@ -99,9 +110,10 @@ class Weighted(Algebraic):
 def shares_of(
     s: Stencil, shape: tuple[int, ...], groups: Sequence[Groups], factors: np.ndarray | None = None
 ) -> weighted.Shares:
-    """Return the weights of the groups of an array of ``shape``, laid out for its stencil ``s``.
+    """Return the weights of each group's cells, in the flat form that compiled loops take.
 
-    ``factors`` are the cells' own weights, which broadcast to that shape.
+    ``s`` says where the groups lie in an array of ``shape``. ``factors`` are the cells' own further
+    weights, which broadcast to that shape.
     """
     middle, *outer = groups[len(s.axes) - 1 :: -1]
     weights, at = middle.weights_by_range()

@@ -41,9 +41,10 @@ _CONSTANT_CHUNK = "16MiB"
 
 
 class Input(NamedTuple):
-    """An array as an expression that map tasks evaluate, with the Dask layers of its leaves.
+    """An array as an expression that map tasks evaluate, with the Dask layers that it reads.
 
-    If the array is an anomaly or an expansion, ``lookup`` is the query that made it.
+    If the array is an anomaly, or a statistic repeated for each cell of its groups, ``lookup`` is
+    the query that made it.
     """
 
     tree: Node
@@ -52,7 +53,11 @@ class Input(NamedTuple):
 
     @classmethod
     def of(cls, data: Data, cells: int | None = None) -> "Input":
-        """Trace an array. ``cells`` is the size of any array that it is broadcast against."""
+        """Recover from an array's Dask graph an expression that map tasks can evaluate in parts.
+
+        A NumPy array is wrapped as it is. ``cells`` is the size of any array that ``data`` is
+        broadcast against.
+        """
         if not isinstance(data, da.Array):
             values = cls(View.of(InMemory(np.asarray(data))), HighLevelGraph({}, {}))
             return values.with_shared_constants(cells or data.size)
@@ -74,24 +79,34 @@ class Input(NamedTuple):
 
     @classmethod
     def of_chunks(cls, data: Data) -> "Input":
-        """Take an array untraced, because its cells are used again and again."""
+        """Wrap an array so that tasks read its computed Dask chunks, not the data behind them.
+
+        This suits an array whose cells are used again and again.
+        """
         if not isinstance(data, da.Array):
             return cls.of(data)
         return cls(View.of(DaskChunks.of(data.name, data.dtype, data.chunks, None)), data.dask)
 
     @classmethod
     def combining(cls, tree: Node, *inputs: Self) -> "Input":
-        """Return the input for a tree that was built from the trees of other inputs."""
+        """Wrap an expression that was built from ``inputs``, with their Dask graphs merged."""
         graph = HighLevelGraph.merge(*(each.graph for each in inputs))
         return cls(tree, graph).with_shared_constants(tree.size)
 
     def with_shared_constants(self, cells: int) -> "Input":
-        """Turn each large array in memory that is broadcast over ``cells`` into Dask chunks."""
+        """Return this input with its large, broadcast NumPy operands turned into Dask arrays.
+
+        They are then sent once, and not inside every task. ``cells`` is the size of the whole array
+        that the query works on.
+        """
         main = set(map(id, main_views(self.tree))) if self.tree.size == cells else set()
         graphs = [self.graph]
 
         def shared(view: View) -> View:
-            """Return a view of Dask chunks in place of this one, if it is large and broadcast."""
+            """Redirect a selection of a large, broadcast NumPy array to a Dask copy of it.
+
+            Any other selection is returned as it is.
+            """
             source = view.source
             if id(view) in main or not isinstance(source, InMemory):
                 return view
@@ -105,13 +120,13 @@ class Input(NamedTuple):
 
 
 class ArrayQuery:
-    """Inputs with their groups, to which operators can be applied.
+    """Unlabelled arrays divided into groups, to which operators can be applied.
 
     The first input has the values, and any other is broadcast against it. ``maps`` has the rules
     that cover several of the inputs' axes, laid end to end, with the number of those axes.
 
-    ``input`` may be replaced by one that gives the same results sooner. The query's identity,
-    which names its results in Dask and in stores, stays that of the input as it was given.
+    ``input`` may be replaced by one that gives the same results sooner. The query's identity, which
+    names its results in Dask and in stores, stays that of the input as it was given.
     """
 
     def __init__(
@@ -123,6 +138,12 @@ class ArrayQuery:
         maps: Mapping[int, int] | None = None,
         keep_order: bool = True,
     ) -> None:
+        """Record a query's arrays, how each axis is grouped, and its limits. Nothing is read.
+
+        ``drop`` has the axes that the results leave out. ``maps`` has the first axis and the number
+        of axes of each array of group labels that spans several. Without ``keep_order``, the cells
+        of such groups may be taken in the order of the chunks, and not row by row.
+        """
         graph = HighLevelGraph.merge(*(each.graph for each in inputs))
         given = GroupedInput(tuple(each.tree for each in inputs), tuple(rules), drop)
         # The layers that the trees stand in for are left out.
@@ -144,7 +165,11 @@ class ArrayQuery:
     def derivation(
         self, options: Options, labels: Mapping[str, pd.Index] | None = None
     ) -> Derivation:
-        """Return the record that identifies an operator with these options on this input."""
+        """Return a description of one operator on this input, whose hash identifies the result.
+
+        ``options`` has the operator's name and arguments. ``labels`` has the input's coordinates
+        along the queried dimensions that the result keeps.
+        """
         return replace(self._derivation, operator=options, labels=labels or {})
 
     def apply(
@@ -154,9 +179,12 @@ class ArrayQuery:
         lookup: Derivation | None = None,
         keyblock_shape: tuple[int, ...] = (),
     ) -> list[da.Array]:
-        """Return the lazy result of each operator. They get the same chunks if they can.
+        """Return a lazy Dask array for each operator, applied to the groups of this input.
 
-        The planner picks those, unless ``keyblock_shape`` is given.
+        The arrays get the same chunks if they can. The planner picks those, unless
+        ``keyblock_shape`` gives the groups per chunk along each axis. ``labels`` are coordinates
+        that go into the results' identity. If an operator only copies an expression, ``lookup`` is
+        the query that the user wrote.
         """
         layers = query_layers(self._graph)
         earlier = frozenset(layer.reduction.name for layer in layers).union(
@@ -239,7 +267,10 @@ def _takes_any_groups(statistic: Statistic) -> bool:
 
 
 def options_of(statistic: Statistic) -> Options:
-    """Return only the options that are set, so that adding an option changes no identity."""
+    """Return a statistic's name and those of its options that differ from their defaults.
+
+    They are hashed to identify a result, so a new option with a default changes no old hash.
+    """
     compared = [field for field in fields(statistic) if field.compare]
     values = [getattr(statistic, field.name) for field in compared]
     return {
@@ -261,9 +292,10 @@ def stretch_array(
 
 
 def filter_array(data: Data, above: float | None, below: float | None, budget: Budget) -> da.Array:
-    """Return an array of the data's shape whose chunks are really lists of hits.
+    """Return a lazy array that finds the cells whose values lie between ``above`` and ``below``.
 
-    A hit is the flat index and the value of a cell that lies between the two limits.
+    The array claims the data's shape, but each chunk is really a list of hits: the flat index and
+    the value of each such cell.
     """
     source = Input.of(data if data.ndim else data[None])
     query = ArrayQuery([source], [None] * len(source.tree.shape), budget, () if data.ndim else (0,))
@@ -272,7 +304,10 @@ def filter_array(data: Data, above: float | None, below: float | None, budget: B
 
 
 def recut_hits(hits: da.Array, chunks: Sequence[Sequence[int]]) -> da.Array:
-    """Return a filter's lists of hits for the blocks of a store. Dask's ``rechunk`` cannot."""
+    """Return a filter's lazy lists of matching cells, divided as an output store's ``chunks`` are.
+
+    The filter is planned again, since Dask's ``rechunk`` cannot divide such lists.
+    """
     layer = hits.dask.layers.get(hits.name)
     if not isinstance(layer, QueryLayer):
         raise SidrValueError(

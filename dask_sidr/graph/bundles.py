@@ -25,9 +25,10 @@ from dask_sidr.tasks.fragments import Position
 
 @dataclass(frozen=True, eq=False)
 class Bundle:
-    """A chunk of the coarser array. Its first block is at ``corner`` in the result's grid.
+    """Several small chunks of a result, its blocks, that are computed as the one Dask key ``key``.
 
-    ``edges`` are those of its blocks. For a filter, ``hits_in`` is the shape of the whole input.
+    The first block is at ``corner`` in the result's grid of chunks, and ``edges`` are those of the
+    blocks. For a filter, ``hits_in`` is the shape of the whole input.
     """
 
     key: ChunkKey
@@ -37,12 +38,16 @@ class Bundle:
 
     @property
     def positions(self) -> list[Position]:
-        """The positions of the bundle's blocks in the result's grid, in row-major order."""
+        """The chunk indexes of the small result chunks that are computed as one here, row-major."""
         pairs = zip(self.corner, self.edges, strict=True)
         return list(itertools.product(*(range(i, i + len(at) - 1) for i, at in pairs)))
 
     def blocks(self, chunk: np.ndarray) -> list[np.ndarray]:
-        """Take the bundle's values apart into those of its blocks, in row-major order."""
+        """Divide a large computed chunk into the small result chunks in it, in row-major order.
+
+        For a filter, the chunk is a list of matching cells, and each goes to the chunk that it lies
+        in.
+        """
         if self.hits_in is None:
             spans = (itertools.pairwise((at - at[0]).tolist()) for at in self.edges)
             return [
@@ -58,10 +63,10 @@ class Bundle:
 
 
 class Coarser(NamedTuple):
-    """The same result as another array, in larger chunks.
+    """A second Dask array with the same values as a query's result, in larger chunks.
 
-    With ``is_separable``, some blocks can come from it and others from the other array, and nothing
-    is read twice.
+    With ``is_separable``, some chunks can come from this array and others from the original, and
+    nothing is read twice.
     """
 
     array: da.Array
@@ -69,9 +74,10 @@ class Coarser(NamedTuple):
 
 
 def bundled(array: da.Array, graph: HighLevelGraph) -> Coarser | None:
-    """Return the coarser array of a query's own result, or None if it is not worth having.
+    """Return a query's result again in larger chunks, so that a job needs fewer tasks for it.
 
-    ``graph`` has all that is computed with the result.
+    Return None if that is not worth it, or if ``array`` is no direct result of a query or is read
+    by another array. ``graph`` has all that is computed with the result.
     """
     layer = graph.layers.get(array.name)
     is_read = any(array.name in names for names in graph.dependencies.values())
@@ -86,7 +92,7 @@ def bundled(array: da.Array, graph: HighLevelGraph) -> Coarser | None:
 
 
 def bundles_of(array: da.Array, coarser: da.Array) -> Iterator[Bundle]:
-    """Yield each chunk of the coarser array, with the blocks of ``array`` that it holds."""
+    """Yield for each chunk of ``coarser`` its key and the chunks of ``array`` in it."""
     along = []
     for small, large in zip(array.chunks, coarser.chunks, strict=True):
         edges = np.cumsum((0, *small))
@@ -99,7 +105,10 @@ def bundles_of(array: da.Array, coarser: da.Array) -> Iterator[Bundle]:
 
 
 def _has_known_cost(stage: Stage) -> bool:
-    """Return whether a plan's time is known. That of a user's function or of a server is not."""
+    """Return whether the planner can estimate how long a map-and-reduce pass takes.
+
+    It cannot if the pass reads from a server or from Dask's chunks, or calls a user's function.
+    """
     return not (
         stage.plan.storage.request_seconds
         or stage.input.dask_names

@@ -32,8 +32,9 @@ _STAGE_BYTES = 2**12
 
 
 def common_splits(stages: Sequence[Stage], wanted: Wanted) -> Maps | None:
-    """Return the fastest map tasks that all stages can share within their memory limits, or None.
+    """Return the fastest map tasks that can read the input once for several queries' passes.
 
+    Return None if no such tasks keep to the memory limits, or if the inputs cannot be aligned.
     ``wanted`` has, by a result's name, the chunks that are needed of it, if not all are.
     """
     if not (stages and all(stage.plan.n_splits for stage in stages)):
@@ -59,10 +60,10 @@ def common_splits(stages: Sequence[Stage], wanted: Wanted) -> Maps | None:
 
 
 def _on_own_axes(stages: Sequence[Stage]) -> _Search | None:
-    """Return a search for common boxes along the inputs' own axes, or None if those do not match.
+    """Set up a search for map tasks that several passes share, if their inputs line up as they are.
 
-    They match if the inputs have one shape, and draw on the same cells of each array that several
-    of them read.
+    They do if they have one shape, and draw on the same cells of each array that several of them
+    read. Otherwise return None.
     """
     shape, seen = stages[0].plan.in_shape, dict[str, set[str]]()
     for stage in stages:
@@ -79,9 +80,9 @@ def _on_own_axes(stages: Sequence[Stage]) -> _Search | None:
 
 
 def _on_stored_axes(stages: Sequence[Stage]) -> _Search | None:
-    """Return a search for common boxes along the axes of a stored array that all stages read.
+    """Set up a search for map tasks that several passes share, along one stored array's axes.
 
-    Return None unless there is one from which each input selects in the stored order.
+    Return None unless there is a stored array from which every pass selects in the stored order.
     """
     for token in sorted(set.intersection(*(stage.stored_tokens for stage in stages))):
         views = [_anchor(stage, token) for stage in stages]
@@ -93,7 +94,10 @@ def _on_stored_axes(stages: Sequence[Stage]) -> _Search | None:
 
 
 def _anchor(stage: Stage, token: str) -> View | None:
-    """Return a view of the stored array ``token`` that has the shape of the stage's input."""
+    """Return the selection of the stored array ``token`` that a pass's input is computed from.
+
+    Return None unless there is one that has the input's shape and meets the stored chunks in order.
+    """
     tree = stage.input.trees[0]
     for node in tree.parts if isinstance(tree, Cellwise) else [tree]:
         whole = node.shape == tree.shape
@@ -115,17 +119,24 @@ def _meets_chunks_in_turn(positions: Positions, edges: np.ndarray) -> bool:
 
 
 class _Fit(NamedTuple):
-    """Common edges of splits, and each stage's costs with them."""
+    """Where shared map tasks would cut the input, and what each pass would then cost."""
 
     edges: Edges
     estimates: list[Estimate]
 
 
 class _Search:
-    """Starts from each stage's own splits, and halves them until all stages fit in one task."""
+    """A search for input boxes that suit several passes, so that one map task can serve them all.
+
+    It starts from each pass's own boxes, and halves them until all passes fit in one task.
+    """
 
     def __init__(self, stages: Sequence[Stage], footprints: list[Footprint], chunks: Edges) -> None:
-        """Take where each stage's input lies on common axes, and the chunks' edges along those."""
+        """Set up a search for input boxes that several passes can read in the same map tasks.
+
+        ``footprints`` says where each input lies on common axes, and ``chunks`` has the chunks'
+        edges along those.
+        """
         self._stages, self.footprints, self._chunks = stages, footprints, chunks
         self._sliceable = all(stage.plan.storage.sliceable for stage in stages)
         self._memory_bytes = min(stage.budget.memory_bytes for stage in stages)
@@ -138,9 +149,10 @@ class _Search:
         self._piece = [max(lengths.get(a, 1), least) for a, least in enumerate(self._least)]
 
     def fastest(self) -> _Fit | None:
-        """Return the fastest common boxes that keep to the memory limits, or None if none does.
+        """Return the fastest way to cut the input for shared map tasks within the memory limits.
 
-        If none fits, tasks are made to read less at a time, and the search is repeated.
+        If none fits, tasks are made to read less at a time, and the search is repeated. Return None
+        if that fails too.
         """
         for _ in range(_PIECE_SIZES):
             if found := list(filter(None, map(self.fitting, self.starts()))):
@@ -152,7 +164,10 @@ class _Search:
         return None
 
     def starts(self) -> Iterator[Edges]:
-        """Yield the distinct common edges that a search should start from."""
+        """Yield the first guesses at where to cut the input for map tasks that passes share.
+
+        They are each pass's own cuts, and then the cuts of all passes together, without repeats.
+        """
         own = list(map(self._own_edges, self._stages, self.footprints))
         # Those who ask for keyblocks want each of them to need little of the input.
         asked = [edges for edges, s in zip(own, self._stages, strict=True) if s.budget.keyblocks]
@@ -164,7 +179,11 @@ class _Search:
                 yield edges
 
     def _own_edges(self, stage: Stage, at: Footprint) -> Edges:
-        """Return a stage's splits on the common axes, continued over what it does not read."""
+        """Return the edges of one pass's own input boxes, on the axes that all the passes share.
+
+        ``at`` is where its input lies on those. Cuts as far apart continue over what it does not
+        read.
+        """
         found = [chunks[[0, -1]] for chunks in self._chunks]
         for a, common in enumerate(at.axes):
             inner = stage.plan.links[a].split_edges[1:-1]
@@ -191,11 +210,14 @@ class _Search:
         return np.array(found)
 
     def piece_edges(self, edges: Edges) -> Edges:
-        """Return the edges of the pieces in which splits with these edges are read."""
+        """Subdivide the input boxes between ``edges`` into the parts that are read at a time."""
         return tuple(map(self._every, itertools.count(), edges, self._piece))
 
     def fitting(self, edges: Edges) -> _Fit | None:
-        """Halve splits until all stages keep to their limits. Return None if that stops helping."""
+        """Halve the input boxes between ``edges`` until shared map tasks fit the memory limits.
+
+        Return the final edges with each pass's costs, or None if halving stops helping.
+        """
         best = _Fit(edges, self._estimates(edges))
         for _ in range(_MOST_HALVINGS):
             excess = self._excess(best.estimates)
@@ -208,14 +230,18 @@ class _Search:
         return None
 
     def _halved(self, edges: Edges) -> Iterator[Edges]:
-        """Yield the edges with the splits halved along each axis in turn, but never a chunk."""
+        """Yield for each axis in turn a copy of ``edges`` with the boxes halved along that axis.
+
+        A chunk that must be decoded whole is never divided. An axis that cannot be cut further is
+        skipped.
+        """
         for a, along in enumerate(edges):
             finer = self._every(a, along, max(_longest(along) // 2, self._least[a]))
             if len(finer) > len(along):
                 yield (*edges[:a], finer, *edges[a + 1 :])
 
     def _estimates(self, edges: Edges) -> list[Estimate]:
-        """Return each stage's costs if it used splits with these common edges."""
+        """Return each pass's time and memory if shared map tasks cut the input at ``edges``."""
         pieces, found = self.piece_edges(edges), []
         for stage, at in zip(self._stages, self.footprints, strict=True):
             splits = [along.edges for along in at.cut(edges)]
@@ -224,7 +250,10 @@ class _Search:
         return found
 
     def map_bytes(self, estimates: Sequence[Estimate]) -> float:
-        """Return the memory of a shared map task, whose stages take turns with each piece."""
+        """Return the peak memory of a map task that serves several passes, given each one's costs.
+
+        The passes take turns with each part that is read, so they share buffers and temporaries.
+        """
         reading: dict[frozenset, float] = defaultdict(float)
         for stage, estimate in zip(self._stages, estimates, strict=True):
             sources = frozenset(view.source.token for view in stage.input.views())
@@ -236,7 +265,10 @@ class _Search:
         return own + max(working) + sum(reading.values()) + piece + len(estimates) * _STAGE_BYTES
 
     def _excess(self, estimates: Sequence[Estimate]) -> float:
-        """Return how far the stages are over their memory limits, as a sum of logarithms."""
+        """Return how far passes that share map tasks exceed their memory limits; 0 if they fit.
+
+        The figure is a sum of the logarithms of size over limit.
+        """
         sizes = [self.map_bytes(estimates), *(e.reduce_bytes for e in estimates)]
         sizes.append(sum(e.batch_bytes for e in estimates))
         held = sum(e.held_bytes for e in estimates) / self._held_bytes

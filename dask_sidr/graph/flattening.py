@@ -28,10 +28,11 @@ _MOST_STRIPS_ALONG = 128
 def flatten_maps(
     source: GroupedInput, maps: Mapping[int, int], budget: Budget | None = None
 ) -> GroupedInput:
-    """Return the input with the axes of each map of labels laid end to end as one.
+    """Return the input with the axes under each array of group labels flattened into one axis.
 
-    ``maps`` has the first axis of each map, and the number of its axes. The cells go strip by
-    strip, along the chunks that a ``budget`` gives the input, and without one row by row.
+    ``maps`` has the first axis of each such array, and the number of its axes. With a ``budget``,
+    cells are ordered in strips that are one chunk wide, so that each chunk stays together. Without
+    one they go row by row.
     """
     trees, rules = source.trees, list(source.rules)
     for a, count in sorted(maps.items()):
@@ -46,7 +47,11 @@ def flatten_maps(
 
 
 def _flattened(tree: Node, axis: int, shape: Sequence[int], strips: Strips) -> Node:
-    """Join the axes from ``axis`` on, which have this shape or are broadcast to it, into one."""
+    """Return an expression with the axes from ``axis`` on flattened into one, strip by strip.
+
+    Those axes have this ``shape`` or are broadcast to it. ``strips`` has the strips' edges along
+    all of them but the first.
+    """
     end = axis + len(shape)
     if math.prod(tree.shape[axis:end]) == 1:
         return tree.arrange([*range(axis + 1), *range(end, len(tree.shape))])
@@ -57,7 +62,10 @@ def _flattened(tree: Node, axis: int, shape: Sequence[int], strips: Strips) -> N
 
 
 def _strip(tree: Node, axis: int, box: Sequence[tuple[int, int]]) -> Flat:
-    """Return one strip of a tree, laid flat. ``box`` has its bounds on the axes after ``axis``."""
+    """Return one strip of an expression, with ``axis`` and the axes of ``box`` flattened into one.
+
+    ``box`` has the strip's bounds on the axes that follow ``axis``.
+    """
     index = list(map(range, tree.shape))
     index[axis + 1 : axis + 1 + len(box)] = itertools.starmap(range, box)
     part = tree.select(index) if tree.size else tree
@@ -65,7 +73,11 @@ def _strip(tree: Node, axis: int, box: Sequence[tuple[int, int]]) -> Flat:
 
 
 def _by_strips(groups: Axis, shape: Sequence[int], strips: Strips) -> Axis:
-    """Return the same groups, of cells that are numbered strip by strip and not row by row."""
+    """Renumber the cells of groups on a flattened array from row-major to strip-by-strip order.
+
+    ``shape`` is the array's before flattening. ``strips`` has the strips' edges along all its axes
+    but the first.
+    """
     if all(len(edges) == 2 for edges in strips):
         return groups
     ranges = groups.groups(0, groups.n_out)
@@ -85,7 +97,11 @@ def _by_strips(groups: Axis, shape: Sequence[int], strips: Strips) -> Axis:
 
 
 def _renumbered(cells: np.ndarray, shape: Sequence[int], strips: Strips) -> np.ndarray:
-    """Return the strip-by-strip numbers of cells that are given by their row-by-row numbers."""
+    """Convert row-major flat indexes into ``shape`` to flat indexes that go strip by strip.
+
+    ``strips`` has the strips' edges along all axes but the first. Within a strip the order is
+    row-major.
+    """
     inside, *places = np.unravel_index(cells, shape)
     strip = np.zeros_like(cells)
     for place, edges in zip(places, strips, strict=True):

@@ -31,9 +31,11 @@ Seconds = Sequence[tuple[Reduction, Reducer]]
 
 
 def fused_stage(first: Reduction, seconds: Seconds) -> Stage | None:
-    """Return the stage that computes ``first`` and keeps only the state of ``seconds``.
+    """Plan a pass that computes the query ``first`` and reduces its result further at once.
 
-    Return None if they cannot be fused, or if that would not save at least half of the result.
+    ``seconds`` are the queries that read that result, and only their partial results are kept.
+    Return None if they cannot run inside these tasks, or if that would not save at least half of
+    the result.
     """
     if not (_can_be_first(first) and _is_large(first)):
         return None
@@ -66,7 +68,11 @@ def fused_stage(first: Reduction, seconds: Seconds) -> Stage | None:
 
 
 def state_inputs(stage: Stage, seconds: Seconds) -> Iterator[GroupedInput]:
-    """Yield for each later query its records of state, grouped as they must be merged."""
+    """Yield for each query in ``seconds`` the partial results that ``stage`` makes for it.
+
+    Each is an input for a final pass, grouped so that a group has the partial results of one output
+    cell.
+    """
     sides = zip(stage.plan.axes, stage.plan.links, strict=True)
     edges = [axis.result_edges(links.block_edges) for axis, links in sides]
     for name, fusion, (second, _) in zip(
@@ -79,22 +85,31 @@ def state_inputs(stage: Stage, seconds: Seconds) -> Iterator[GroupedInput]:
 
 
 def pays(state_share: float, more_bytes_read: int) -> bool:
-    """Return whether fusing is worth it, given the state's size as a share of the first result."""
+    """Return whether it is worth running later queries inside the tasks of the one that they read.
+
+    It is if their partial results are at most half the size of its result (``state_share``), and no
+    more input is read.
+    """
     return state_share <= 0.5 and more_bytes_read <= 0
 
 
 def _is_large(first: Reduction) -> bool:
-    """Return whether a result has half as many cells as its input, or is the input on some grid."""
+    """Return whether a query's result is large enough that it is better never to build it.
+
+    It is if it has at least half as many cells as the input, or is on the input's grid or
+    regridded.
+    """
     cells, size = math.prod(axis.n_results for axis in first.input.axes), first.input.trees[0].size
     regrids = any(axis.weights is not None for axis in first.input.axes)
     return size > 0 and (first.input.on_grid or regrids or 2 * cells >= size)
 
 
 def _can_be_first(first: Reduction) -> bool:
-    """Return whether a query can fold its result into other queries' state.
+    """Return whether a query's tasks can also run later queries that reduce its result.
 
-    Each of its tasks must finish runs of neighbouring groups, which bounds the state that the task
-    holds. Its result must have the input's axes. Keyblocks that the user asked for must stay.
+    Each of its tasks must finish runs of neighbouring groups, which bounds the partial results that
+    the task holds. Its result must have the input's axes. The user must not have asked for a number
+    of chunks.
     """
     has_runs = all(
         a.weights is not None or (a.smallest and (isinstance(a, Regular) or a.on_grid))
@@ -104,7 +119,11 @@ def _can_be_first(first: Reduction) -> bool:
 
 
 def _between(second: Reduction) -> Cellwise | None:
-    """Return the arithmetic that makes a later query's input, as tasks carry it, or None."""
+    """Return the cell-wise arithmetic that a query applies to an earlier result, or None if none.
+
+    Its operands are replaced by placeholders, so that tasks can carry it and fill in their own
+    values.
+    """
     (tree,) = second.input.trees
     if not isinstance(tree, Cellwise):
         return None
@@ -113,16 +132,16 @@ def _between(second: Reduction) -> Cellwise | None:
 
 
 def _operands(tree: Node) -> tuple[Node, ...]:
-    """Return the operands of arithmetic that broadcasts none of them, or else the tree itself."""
+    """Return the operands of a cell-wise expression, if all have its shape, or else ``(tree,)``."""
     is_arithmetic = isinstance(tree, Cellwise) and all(p.shape == tree.shape for p in tree.parts)
     return tree.parts if is_arithmetic else (tree,)
 
 
 def _can_be_second(second: Reduction, reducer: Reducer, first: Reduction) -> bool:
-    """Return whether the second query can run inside the first one's tasks.
+    """Return whether the query ``second`` can run inside the tasks of ``first``, which it reads.
 
-    It must read the first result as it is or through arithmetic with numbers, under the same
-    limits. Its state must have a fixed form, and no cell may be in two of its groups.
+    It must read that result as it is or through arithmetic with numbers, under the same limits. Its
+    partial results must have a fixed form, and no cell may be in two of its groups.
     """
     rules = filter(None, second.input.rules)
     return (

@@ -67,9 +67,10 @@ def gather_array(
 
 
 def _without_slices(inputs: Sequence[Input], axis: int) -> tuple[list[Input], list[int]]:
-    """Return the inputs that are no slice of an earlier one, so that no cell is read twice.
+    """Drop each input that is a slice of an earlier one along ``axis``, so no cell is read twice.
 
-    Also return where each of all the inputs starts, once those are laid end to end.
+    Return the inputs that are kept, and where each of the original inputs starts in their
+    concatenation.
     """
     kept: dict[int, Input] = {}
     starts, end = [], 0
@@ -95,10 +96,11 @@ def _start_in(whole: Node, part: Node, axis: int) -> int | None:
 
 
 def _chunked_alike(inputs: list[Input], queried: Sequence[int], budget: Budget) -> list[Input]:
-    """Return the inputs, with those stored as maps rechunked if another is stored as series.
+    """Rechunk those inputs whose chunks are far wider than another's across the unqueried axes.
 
-    One stage cuts all its input alike, and any cut would decode one of the two again and again.
-    Only stored chunks decide this, so that a result's identity depends on no plan.
+    That is so where one is stored as maps and another as time series. One pass cuts all its input
+    alike, and any cut would decode one of the two again and again. Only stored chunks decide this,
+    so that a result's identity depends on no plan.
     """
     shapes = {}
     for k, tree in enumerate(each.tree for each in inputs):
@@ -120,7 +122,7 @@ def _chunked_alike(inputs: list[Input], queried: Sequence[int], budget: Budget) 
 
 
 def _end_to_end(trees: Sequence[Node], axes: Sequence[int]) -> Node:
-    """Return one tree in which the trees follow each other along all of ``axes``.
+    """Return one expression that concatenates several along all of ``axes`` at once.
 
     With several axes they lie on a diagonal, with zeros beside it. The dtype holds every value.
     """

@@ -32,58 +32,79 @@ from dask_sidr.planner.budget import Cluster
 
 
 class Meeting:
-    """The queries of one computation, with the chunks that are wanted of each."""
+    """Collects the queries of one computation while Dask culls it, so they are planned together.
+
+    ``wanted`` has the chunks that are needed of each.
+    """
 
     def __init__(self) -> None:
+        """Start an empty collection of the queries that one Dask computation will plan together."""
         self.layers: list[QueryLayer] = []
         self.wanted: dict[str, Collection[ChunkKey]] = {}
 
     @cached_property
     def lowering(self) -> Lowering:
-        """The one plan for all the queries. It is made when it is first asked for."""
+        """The joint plan of all the queries in one Dask computation, made on first use."""
         return lower(
             [layer.reduction for layer in self.layers], self.wanted, self.layers[0].cluster
         )
 
 
 class LoweredLayer(MaterializedLayer):
-    """The tasks behind some chunks of one query, taken from the plan of a whole `Meeting`."""
+    """A Dask layer with the tasks for some chunks of one query, from a plan shared with others."""
 
     has_legacy_tasks = False
 
     def __init__(self, meeting: Meeting, chunks: Collection[ChunkKey], like: Layer) -> None:
+        """Make a Dask layer for these ``chunks`` of a query, whose tasks are made on first use.
+
+        ``meeting`` has the queries that are planned together. The annotations are taken from
+        ``like``.
+        """
         self.meeting, self._chunks = meeting, chunks
         self.annotations, self.collection_annotations = like.annotations, None
 
     @cached_property
     def mapping(self) -> dict[ChunkKey, Task]:  # type: ignore[override]
-        """The tasks by key."""
+        """The tasks that compute this layer's chunks of a query, by key; made on first use."""
         return self.meeting.lowering.tasks(self._chunks)
 
 
 class QueryLayer(Layer):
-    """The layer behind the Dask array of one query's result.
+    """The lazy Dask layer behind the array of one query's result.
 
-    If the result is an anomaly or an expansion, its operator only copies its input, and ``lookup``
-    is the query that the user wrote. ``cluster`` is the cluster to plan for, if not the one that
-    was there when the query was written.
+    If the result is an anomaly, or a statistic repeated for each cell of its groups, its operator
+    only copies an expression, and ``lookup`` is the query that the user wrote. ``cluster`` is the
+    cluster to plan for, if not the one that was there when the query was written.
     """
 
     has_legacy_tasks = False
     cluster: Cluster | None = None
 
     def __init__(self, reduction: Reduction, lookup: Derivation | None = None) -> None:
+        """Make the Dask layer for the query ``reduction``, without making any task.
+
+        If the query only copies an expression, such as an anomaly, ``lookup`` is what the user
+        wrote.
+        """
         super().__init__()
         self.reduction, self.lookup = reduction, lookup
 
     @property
     def derivation(self) -> Derivation | None:
-        """The record that identifies the result, unless the result is identified by its tree."""
+        """The description of the query whose hash identifies its result.
+
+        It is None if the query only copies an expression, since that expression then identifies it.
+        """
         return None if self.lookup else self.reduction.derivation
 
     @property
     def traced(self) -> tuple[Node, Chunks]:
-        """The tree that a later query reads in this array's place, and the array's chunks."""
+        """The expression through which a later query reads this result, and the result's chunks.
+
+        That is the result's own Dask chunks, unless this query only copies an expression. Then it
+        is that expression.
+        """
         own, source = self.reduction, self.reduction.input
         if self.lookup:
             kept = [a for a in range(len(source.axes)) if a not in source.drop]
@@ -93,7 +114,10 @@ class QueryLayer(Layer):
     def cull(
         self, keys: set[Key], all_hlg_keys: Collection[Key]
     ) -> tuple[Layer, Mapping[Key, set[Key]]]:
-        """Return the layer of the wanted chunks, and the keys of other layers that it needs."""
+        """Return a layer for this query's chunks among ``keys``, and the other keys it needs.
+
+        Where it can, the query also joins the others of the computation, so that they get one plan.
+        """
         tuples = [key for key in keys if isinstance(key, tuple) and key]
         chunks = [cast(ChunkKey, key) for key in tuples if key[0] == self.reduction.name]
         if not chunks:
@@ -115,7 +139,10 @@ class QueryLayer(Layer):
         return layer, {key: set() for key in chunks} | {chunks[0]: needed | {self.reduction.name}}
 
     def _foreign_keys(self) -> Iterator[ChunkKey]:
-        """Yield the keys of Dask's own arrays that any plan for the whole result reads."""
+        """Yield the keys of the chunks of ordinary Dask arrays that the whole query reads.
+
+        That includes what the earlier queries behind it read, and is the same for any plan.
+        """
         for each in self.reduction.walk():
             if any(map(each.is_foreign, each.input.views())):
                 for view in filter(each.is_foreign, each.input.used_views(each.budget)):
@@ -132,20 +159,25 @@ class QueryLayer(Layer):
         return self._alone.tasks(self.get_output_keys())
 
     def __len__(self) -> int:
+        """Return the number of tasks that the query has when planned alone, without making them."""
         return self._alone.n_tasks
 
     def __iter__(self) -> Iterator[ChunkKey]:
+        """Iterate over the keys of all tasks of the query, planned alone. This makes the tasks."""
         return iter(self._tasks)
 
     def __getitem__(self, key: Key) -> Task:
+        """Return the task for ``key`` from the plan of this query alone, or raise KeyError."""
         if not (isinstance(key, tuple) and str(key[0]).startswith("sidr-")):
             raise KeyError(key)
         return self._tasks[cast(ChunkKey, key)]
 
     def __getstate__(self) -> dict[str, object]:
+        """Return the layer's attributes for pickling, without its cached plan and tasks."""
         return {k: v for k, v in vars(self).items() if k not in ("_alone", "_tasks")}
 
     def __dask_tokenize__(self) -> str:
+        """Identify the layer to Dask by the name of the query's result, which is a hash of it."""
         return self.reduction.name
 
     def is_materialized(self) -> bool:
@@ -159,7 +191,7 @@ class QueryLayer(Layer):
 
 
 def query_layers(graph: HighLevelGraph) -> list[QueryLayer]:
-    """Return the layers of the queries in a graph."""
+    """Return the layers of a Dask graph that stand for dask_sidr's queries."""
     return [layer for layer in graph.layers.values() if isinstance(layer, QueryLayer)]
 
 

@@ -33,9 +33,10 @@ from dask_sidr.positions import Positions, normalised
 
 
 class Lookup(NamedTuple):
-    """One axis of the result, and the statistic's ``axis`` behind it, if there is one.
+    """How one axis of a result takes its values from an array of statistics of groups.
 
-    ``positions`` has each cell's place along that, or -1 for none. By default it is its own.
+    ``axis`` is that array's axis, or None if values are only repeated. ``positions`` has each
+    cell's index along that, or -1 for none. By default it is the cell's own index.
     """
 
     length: int
@@ -114,11 +115,12 @@ def exceedance_array(
     below: bool,
     budget: Budget,
 ) -> da.Array:
-    """Return the share of its thresholds that each cell is above, or ``below``.
+    """Return for each cell the share of its percentile thresholds that it is above, or ``below``.
 
-    ``base`` describes the time steps ``cells`` along ``axis``, and ``owners`` has the threshold of
-    every step. One pass over the baseline gives the thresholds and a count for each of its cells,
-    and the result looks those up.
+    A cell outside the baseline period has one threshold. One inside has several, from a bootstrap
+    over the other years. ``base`` describes the baseline's time steps, ``cells`` along ``axis``,
+    and ``owners`` has the number of every step's threshold. One pass over the baseline gives the
+    thresholds and a count for each of its cells, and the result looks those up.
     """
     source, n = Input.of(data), len(cells)
     period = Input.combining(source.tree.take(axis, normalised(cells)), source)
@@ -145,9 +147,10 @@ def exceedance_array(
 
 
 def _chunked_like(source: Node, stat: da.Array, axis: int, budget: Budget) -> Input:
-    """Return a statistic of whole series with its last axis at ``axis``, in chunks along that.
+    """Move the last axis of ``stat`` to ``axis``, and rechunk it into short chunks along that.
 
-    A task that reads a few maps of the ``source`` then needs only a few maps of the statistic.
+    ``stat`` is computed from whole time series of ``source``. A task that reads a few time steps of
+    ``source`` then needs only a few steps of the statistic.
     """
     order = [*range(axis), stat.ndim - 1, *range(axis, stat.ndim - 1)]
     turned = Input.of_chunks(stat)
@@ -162,14 +165,21 @@ def _chunked_like(source: Node, stat: da.Array, axis: int, budget: Budget) -> In
 
 
 def _filled(positions: np.ndarray) -> np.ndarray:
-    """Replace each -1 by the position before it, which needs no further chunk."""
+    """Replace each -1 among indexes by the last valid one before it, or else by the first.
+
+    Indexing with the result then reads no further chunk.
+    """
     found = positions >= 0
     latest = np.maximum.accumulate(np.where(found, np.arange(len(found)), found.argmax()))
     return positions[latest].clip(0)
 
 
 def copied(cells: Input, name: str, budget: Budget, asked: Derivation | None = None) -> da.Array:
-    """Return the lazy array of an input's own values. ``asked`` is the query that gave those."""
+    """Return a lazy Dask array that evaluates the expression ``cells``, as operator ``name``.
+
+    A later query reads the expression itself in its place. ``asked`` is the query that the user
+    wrote.
+    """
     drop = () if cells.tree.shape else (0,)
     cells = cells._replace(tree=cells.tree.arrange([None])) if drop else cells
     query, options = (
@@ -181,7 +191,10 @@ def copied(cells: Input, name: str, budget: Budget, asked: Derivation | None = N
 
 
 def _looked_up(stat: Node, lookups: Sequence[Lookup]) -> Node:
-    """Return the tree that repeats a statistic for every cell, with NaN for cells in no group."""
+    """Return an expression in which each cell has its group's value of ``stat``, or NaN if in none.
+
+    ``lookups`` has, for each axis of the result, the index into ``stat`` of each cell.
+    """
     shape = tuple(each.length for each in lookups)
     index: list[Positions] = list(map(range, stat.shape))
     masks = []

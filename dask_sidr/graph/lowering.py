@@ -39,9 +39,10 @@ _FEW_BLOCKS = 4
 
 
 class Lowering:
-    """The physical plan of a computation. It makes a task only when that is asked for."""
+    """The plan of all the queries of one computation. It makes a task only when asked for it."""
 
     def __init__(self, maps: Sequence[Maps]) -> None:
+        """Assemble a computation's plan from its map tasks and the passes that they serve."""
         self.maps = maps
         self.stages = [stage for each in maps for stage in each.stages]
         self._made: dict[ChunkKey, Task] = {}
@@ -62,7 +63,7 @@ class Lowering:
         return self._makers.keys()
 
     def task(self, key: ChunkKey) -> Task:
-        """Make the one task that has this key, and keep nothing of it."""
+        """Make the planned Dask task that has this key, without caching it."""
         return self._makers[key[0]](key)
 
     def tasks(self, keys: Iterable[ChunkKey]) -> dict[ChunkKey, Task]:
@@ -79,10 +80,11 @@ class Lowering:
 
 
 def lower(outputs: Sequence[Reduction], wanted: Wanted, cluster: Cluster | None) -> Lowering:
-    """Return the plan that computes ``outputs`` together. This reads no data and changes nothing.
+    """Plan the map and reduce tasks that compute the queries ``outputs`` together.
 
-    ``wanted`` has the chunks that are needed of each output. With no ``cluster``, each query is
-    planned for the cluster that was there when the query was written.
+    This reads no data and changes nothing. ``wanted`` has the chunks that are needed of each
+    output. With no ``cluster``, each query is planned for the cluster that was there when the query
+    was written.
     """
     needed = {each.name: each for output in outputs for each in output.walk()}
     reductions = [
@@ -113,10 +115,10 @@ def lower(outputs: Sequence[Reduction], wanted: Wanted, cluster: Cluster | None)
 
 
 def with_keyblocks(siblings: Sequence[Reduction]) -> list[Reduction]:
-    """Return reductions of one input, each with the keyblocks that suit it.
+    """Plan some operators on one input, and return them with their output chunk shapes filled in.
 
-    They get the same keyblocks wherever they can run as one stage. A query that cannot run within
-    its limits is refused here, when it is written.
+    They get the same chunks (keyblocks) wherever they can run in one pass. A query that cannot run
+    within its limits is refused here, when it is written.
     """
     chosen: dict[str, StagePlan] = {}
     for stage in (stage for members in _siblings(siblings, {}) for stage in _stages(members)):
@@ -129,10 +131,16 @@ def with_keyblocks(siblings: Sequence[Reduction]) -> list[Reduction]:
 
 
 def _siblings(reductions: Sequence[Reduction], parts: Wanted) -> list[list[Reduction]]:
-    """Group the reductions that differ only in their operator, and so can be one stage."""
+    """Group the queries that differ only in their operator, and so can run in one pass.
+
+    ``parts`` has the wanted chunks of the results that are not wanted whole. Those must match too.
+    """
 
     def likeness(each: Reduction) -> object:
-        """Return a key that is equal for reductions that can be one stage."""
+        """Return a key that is equal for queries with the same input, groups, limits and chunks.
+
+        A query that cannot share a pass with other operators gets a key of its own.
+        """
         is_plain = each.reducer.buffer is OutputBuffer and not each.input.on_grid
         if len(each.input.trees) > 1 or not is_plain:
             return each.name
@@ -150,12 +158,12 @@ def _siblings(reductions: Sequence[Reduction], parts: Wanted) -> list[list[Reduc
 
 
 def _reducer_of(members: Sequence[Reduction]) -> Reducer:
-    """Return one reducer that runs the operators of all these reductions."""
+    """Return one operator that computes the operators of all these queries at once."""
     return members[0].reducer if len(members) == 1 else Aggregate([m.reducer for m in members])
 
 
 def _last_stage(members: Sequence[Reduction], source: GroupedInput, reducer: Reducer) -> Stage:
-    """Plan the stage whose chunks are the results of these reductions."""
+    """Plan the pass of ``reducer`` over ``source`` that gives the final results of ``members``."""
     first, names = members[0], tuple(member.name for member in members)
     stage = replace(
         planned_stage(source, reducer, first.budget, first.keyblock_shape),
@@ -167,7 +175,11 @@ def _last_stage(members: Sequence[Reduction], source: GroupedInput, reducer: Red
 
 
 def _stages(members: Sequence[Reduction]) -> list[Stage]:
-    """Plan sibling reductions as one stage or, if that does not fit in memory, as several."""
+    """Plan queries that differ only in their operator as one pass over their input.
+
+    If that does not fit in memory, each gets its own pass, and a quantile that still does not fit
+    gets several.
+    """
     first = members[0]
     try:
         return [_last_stage(members, first.input, _reducer_of(members))]
@@ -195,9 +207,10 @@ def _narrowing_stages(reduction: Reduction, quantile: Quantile) -> list[Stage]:
 
 
 def _with_scratch(stage: Stage, parts: Wanted) -> Stage:
-    """Return a stage whose plan goes through files with a folder of its own for them.
+    """Give a pass a scratch folder of its own, if its plan sends values through files.
 
-    If so few of its keyblocks are wanted that memory can hold their values, those go as Dask keys.
+    ``parts`` has the wanted chunks of results. If those are so few that memory can hold their
+    values, the plan is changed to send them as Dask keys.
     """
     plan, root = stage.plan, stage.budget.cluster.scratch
     if not (plan.bytes_staged and root):
@@ -211,7 +224,11 @@ def _with_scratch(stage: Stage, parts: Wanted) -> Stage:
 
 
 def _fused(first: Reduction, readers: Sequence[Sequence[Reduction]]) -> list[Stage]:
-    """Plan a query so that all its readers run inside its tasks, or return no stage at all."""
+    """Plan a query so that all the queries that read its result run inside its tasks.
+
+    Return that pass, and a merging pass for each set of ``readers``. The list is empty if that is
+    impossible or does not pay.
+    """
     seconds = [(members[0], _reducer_of(members)) for members in readers]
     # Where the fused plan is refused, the plain one may not be.
     with suppress(SidrError):
@@ -227,10 +244,11 @@ def _fused(first: Reduction, readers: Sequence[Sequence[Reduction]]) -> list[Sta
 def _with_maps(
     stages: Sequence[Stage], reductions: Sequence[Reduction], parts: Wanted
 ) -> Iterator[Maps]:
-    """Yield the map tasks of all the stages, shared wherever that saves reading.
+    """Yield the sets of map tasks for all the passes, shared between them where that saves reading.
 
-    Stages can share only if neither needs the other's result. That holds for two stages that are
-    followed by equally many rounds of reading.
+    Passes can share only if neither needs the other's result. That holds for two that are followed
+    by equally many rounds of reading. ``parts`` has the wanted chunks of the results that are not
+    wanted whole.
     """
     reading = {name for stage in stages if stage.stored_tokens for name in stage.queries}
     rounds_after: dict[str, int] = defaultdict(int)
@@ -243,7 +261,7 @@ def _with_maps(
     passes = Counter(tokens[name] for stage in stages for name in stage.queries)
 
     def company(stage: Stage) -> int | str:
-        """Return a key that is equal for stages that may share their map tasks."""
+        """Return a key that is equal for map-and-reduce passes that may share their map tasks."""
         is_alone = (
             stage.scratch
             or not stage.stored_tokens

@@ -26,10 +26,11 @@ from dask_sidr.planner.budget import Cluster
 
 
 class Census(NamedTuple):
-    """The size of a computation. ``shared`` has the number of uses of each key that has several.
+    """The size of a computation: its tasks, and how many of them are map tasks (``n_splits``).
 
-    ``staged`` has, by the key of its barrier, each stage that writes scratch files from input that
-    its maps read for themselves.
+    ``shared`` has the number of uses of each key that has several. ``staged`` has each pass that
+    writes scratch files from input that its maps read for themselves, by the key of the task that
+    waits for those files.
     """
 
     n_tasks: int
@@ -39,9 +40,10 @@ class Census(NamedTuple):
 
 
 class OnDemand(Container):
-    """The tasks behind the Dask arrays with these ``names``, planned for one cluster."""
+    """The task graph of some Dask arrays, whose queries' tasks are made only when asked for."""
 
     def __init__(self, graph: HighLevelGraph, names: Collection[str], cluster: Cluster) -> None:
+        """Plan the queries behind the Dask arrays ``names``, without making their tasks."""
         graph = optimize_blockwise(graph.cull_layers(names), keys=list(names))
         needed, listed = set(names), dict[Key, object]()
         self._blockwise: dict[object, Blockwise] = {}
@@ -66,6 +68,7 @@ class OnDemand(Container):
         self._listed = convert_legacy_graph(listed, self)
 
     def __contains__(self, key: object) -> bool:
+        """Return whether a key is in this computation. Lazy layers are matched by name alone."""
         name = _name_of(key)
         return key in self._listed or name in self._blockwise or name in self._lowering.names
 
@@ -82,11 +85,13 @@ class OnDemand(Container):
                 yield from ((key, self._listed[key]) for key in own)
 
     def census(self, wanted: Mapping[str, np.ndarray]) -> Census | None:
-        """Count the tasks behind some chunks, and how often each is used. To be wanted is one use.
+        """Count the tasks that some chunks need, and how often each is used. Being wanted is a use.
 
         ``wanted`` has, by array name, the distinct positions of the chunks, one to a row.
-        Return None if the tasks cannot be sent apart. That is so if they need a future, which may
-        be gone by then, or a peer-to-peer shuffle, which Dask manages as a whole.
+
+        Return None if the tasks cannot be sent to the scheduler in separate batches. That is so if
+        they need a future, which may be gone by then, or a peer-to-peer shuffle, which Dask manages
+        as a whole.
         """
         readers = {each.name: each.stages for each in self._lowering.maps}
         readers |= {stage.name: [stage] for stage in self._lowering.stages if stage.is_one_to_one}
@@ -119,27 +124,32 @@ class OnDemand(Container):
         return Census(n_last + len(uses), n_splits, shared, staged)
 
     def detach_maps(self, staged: dict[Key, Stage], beyond: int) -> int:
-        """Cut the barriers of these stages off from their maps, if those number over ``beyond``.
+        """Take the maps that write scratch files out of the graph, if there are over ``beyond``.
 
-        Return how many maps were cut off. The caller must finish ``early_keys`` before it asks for
-        any other task. Files outlast workers, so the scheduler can forget a map that has run.
+        ``staged`` has their passes, by the key of the task that would wait for the maps. Return how
+        many maps were taken out. The caller must run ``early_keys`` before it asks for any other
+        task. Files outlast workers, so the scheduler can forget a map that has run.
         """
         n_maps = sum(1 for stage in staged.values() for _ in stage.plan.splits())
         self._early = staged if n_maps > beyond else {}
         return n_maps if self._early else 0
 
     def early_keys(self) -> Iterator[Key]:
-        """Yield the keys of the maps that ``detach_maps`` has cut off."""
+        """Yield the keys of the map tasks that write scratch files and must be run before all else.
+
+        They are those that ``detach_maps`` has taken out of the graph.
+        """
         for stage in self._early.values():
             yield from stage.map_keys()
 
     def _count_last(
         self, wanted: Mapping[str, np.ndarray]
     ) -> tuple[Counter[Key], int, dict[Key, int]]:
-        """Count the tasks of the last, cell-wise layers by their positions, without making keys.
+        """Count the tasks of the graph's final blockwise layers for the ``wanted`` chunks.
 
-        Return the uses of all other keys by those tasks or by being wanted, the number of those
-        tasks, and the uses of each of them that has several.
+        This works on arrays of chunk positions, without making keys. Return how often each other
+        key is used by those tasks or is wanted itself, the number of those tasks, and the uses of
+        each of them that has several.
         """
         used = {name: [places] for name, places in wanted.items()}
         n_tasks, shared, uses = 0, dict[Key, int](), Counter[Key]()
@@ -184,5 +194,5 @@ def _is_shuffle(key: Key) -> bool:
 
 
 def _reads_keys(stage: Stage) -> bool:
-    """Return whether a stage's maps read the chunks of a Dask array."""
+    """Return whether a pass's map tasks take Dask chunks as input, and so depend on other tasks."""
     return bool(stage.earlier or stage.input.dask_names)

@@ -27,9 +27,10 @@ def planned_stage(
     keyblock_shape: tuple[int, ...] = (),
     needs: Needs | None = None,
 ) -> Stage:
-    """Return one pass of a reducer over an input, as yet without a name.
+    """Plan one map-and-reduce pass of an operator over an input. The pass has no name yet.
 
-    The planner picks an empty ``keyblock_shape``. ``needs`` stand in for the reducer's own.
+    The planner picks the output chunks if ``keyblock_shape`` is empty. ``needs`` replaces the
+    operator's own memory needs.
 
     Unless the user has set it, a task's memory is raised step by step: to a roomy size for any plan
     that strains, to a thread's share of its worker for one that decodes chunks again or reads
@@ -58,7 +59,11 @@ def planned_stage(
 
 
 def _reasons_to_grow(stage: Stage) -> Iterator[bool]:
-    """Yield for each of the three larger budgets whether it is worth trying for this stage."""
+    """Yield for each of three ever larger limits on a task's memory whether to plan again with it.
+
+    The first is tried if the plan decodes chunks again or uses scratch files, the second if it
+    decodes again or reads those files in small ranges, and the third never.
+    """
     rereads = stage.plan.passes > 1.01 and stage.plan.storage.direct
     yield rereads or stage.plan.bytes_staged > 0
     yield rereads or 0 < stage.plan.bytes_staged < _SMALL_RANGE_BYTES * stage.plan.n_edges
@@ -66,7 +71,7 @@ def _reasons_to_grow(stage: Stage) -> Iterator[bool]:
 
 
 def after(stage: Stage, earlier: Stage) -> Stage:
-    """Return a stage of an operator that goes in passes, set to read the pass ``earlier``."""
+    """Return the pass ``stage`` of a multi-pass operator, set to read ``earlier``'s result."""
     chunks = [np.diff(links.block_edges).tolist() for links in earlier.plan.links]
     result = View.of(DaskChunks.of(earlier.name, earlier.reducer.dtype, chunks, None))
     return replace(stage, earlier=result)

@@ -22,7 +22,11 @@ _LEAST_SAVING = 0.25
 
 
 def by_chunks(source: GroupedInput, budget: Budget) -> GroupedInput | None:
-    """Return an input with the same groups and sorted points, or None if that saves too little."""
+    """Sort an input that is selected by points, such as stations, by the chunks that hold them.
+
+    Fewer chunks are then decoded twice, and the results still come in the original order. Return
+    None if the input is no such selection, or if sorting saves too little.
+    """
     (tree,) = source.trees
     points = next((each for each in points_in(tree) if each.shape == tree.shape), None)
     if points is None or not tree.size or running_sums(tree):
@@ -44,5 +48,8 @@ def by_chunks(source: GroupedInput, budget: Budget) -> GroupedInput | None:
 
 
 def _decodings(numbers: np.ndarray, edges: np.ndarray) -> int:
-    """Return how many chunks are decoded if the points between two edges are read together."""
+    """Return how many chunks are decoded if the points between each two edges are read together.
+
+    ``numbers`` has the number of the chunk that each point lies in.
+    """
     return sum(len(np.unique(some)) for some in np.split(numbers, edges[1:-1]))

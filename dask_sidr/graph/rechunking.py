@@ -33,9 +33,10 @@ _ASKED, _STANDING_IN = "rechunk", "chunk"
 
 
 def rechunk_array(array: da.Array, chunks: Chunks, budget: Budget, asked: bool) -> da.Array:
-    """Return an array in these chunks, which the user may have ``asked`` for.
+    """Rechunk a Dask array with dask_sidr's own tasks, within the memory limits of ``budget``.
 
-    Dask moves what is not plain cells of a fixed size.
+    ``asked`` marks the chunks as the user's explicit choice. An array that is not plain cells of a
+    fixed size is left to Dask's ``rechunk``.
     """
     if not _can_carry(array):
         return array.rechunk(chunks, method="tasks")
@@ -52,10 +53,10 @@ def rechunk_array(array: da.Array, chunks: Chunks, budget: Budget, asked: bool) 
 
 
 def rerouted(array: da.Array, budget: Budget) -> da.Array:
-    """Return an array with the same values and chunks, and ours in place of Dask's rechunking.
+    """Return an array with the same values and chunks, with Dask's rechunking done by dask_sidr.
 
     The array is returned as it is unless it consists of stored data in chunks that are not its own,
-    as a selection by points does.
+    as after ``rechunk`` or a selection by points.
     """
     if not _can_carry(array) or isinstance(_layer_of(array), QueryLayer):
         return array
@@ -75,7 +76,7 @@ def is_asked_for(array: object) -> bool:
 
 
 def copied(source: Input, chunks: Chunks, budget: Budget, name: str) -> da.Array:
-    """Return the lazy copy of an input in these chunks, under an operator of this name."""
+    """Return a lazy Dask array of an input's values in new ``chunks``, as operator ``name``."""
     if not _cuts_chunks(source, chunks):
         # Splits follow the keyblocks that are asked for, so one task can read and make each.
         budget = replace(budget, keyblocks=math.prod(map(len, chunks)))
@@ -87,7 +88,7 @@ def copied(source: Input, chunks: Chunks, budget: Budget, name: str) -> da.Array
 
 
 def _gathered(lengths: Sequence[int]) -> Gathered:
-    """Return the axis that has one group for each chunk of these lengths that is not empty."""
+    """Return a grouping of one axis with a group for each non-empty chunk of these lengths."""
     edges = np.unique(np.cumsum([0, *lengths]))
     groups = Listed(int(edges[-1]), np.arange(len(edges)), edges[:-1], edges[1:])
     return Gathered([groups], on_grid=True)
@@ -117,7 +118,7 @@ def _has_rechunk(graph: HighLevelGraph) -> bool:
 
 
 def _cuts_chunks(source: Input, chunks: Chunks) -> bool:
-    """Return whether some of these chunks end inside one of the input's, which is read whole."""
+    """Return whether new ``chunks`` would divide a chunk of the input that must be read whole."""
     storage = storage_of([source.tree], Budget(), 0)
     pairs = zip(chunks, storage.edges, strict=True)
     return not (storage.sliceable or all(np.isin(np.cumsum(own), at).all() for own, at in pairs))

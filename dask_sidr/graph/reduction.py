@@ -57,18 +57,18 @@ class GroupedInput:
         return tuple(rule or Regular(length, length) for rule, length in pairs)
 
     def views(self) -> Iterator[View]:
-        """Yield the leaves of all the expressions: the selections of arrays that they read."""
+        """Yield each selection of a stored, in-memory or Dask array that the query reads."""
         for tree in self.trees:
             yield from tree.views()
 
     @property
     def dask_names(self) -> set[str]:
-        """The names of the Dask arrays whose chunks the expressions read."""
+        """The names of the Dask arrays whose computed chunks the query's input reads."""
         return {view.source.token for view in self.views() if isinstance(view.source, DaskChunks)}
 
     @property
     def on_grid(self) -> bool:
-        """Whether the result has the input's cells along the queried axes."""
+        """Whether the query gives a result for each cell of a group, and not one for the group."""
         return any(axis.on_grid for axis in self.axes)
 
     @cached_property
@@ -77,7 +77,7 @@ class GroupedInput:
         return tokenize([tree.token for tree in self.trees], self.rules, self.drop)
 
     def setting(self, budget: Budget) -> Setting:
-        """Return what an operator needs to know of this input in order to set itself up."""
+        """Return the input's dtype, groups and group sizes, for setting up an operator."""
         return Setting(
             dtype=self.trees[0].dtype,
             queried=tuple(rule is not None for rule in self.rules),
@@ -96,7 +96,7 @@ class GroupedInput:
         return self._storages[budget.memory_bytes]
 
     def used_views(self, budget: Budget) -> Iterator[View]:
-        """Yield the leaves of the trees, narrowed to the chunks in which some group has a cell."""
+        """Yield the selections of arrays that the input reads, less chunks that no group needs."""
         cells = []
         for axis, edges in zip(self.axes, self.storage(budget).edges, strict=True):
             used = axis.used(edges)
@@ -138,7 +138,7 @@ class Reduction:
 
     @cached_property
     def name(self) -> str:
-        """The name of the result's Dask array. It covers the query and the chunks, and no plan."""
+        """The name of the result's Dask array: a hash of the query and chunks, not of the plan."""
         return (
             f"sidr-reduce-{tokenize(self.derivation.token, self.keyblock_shape, self.bundle_shape)}"
         )
@@ -158,19 +158,19 @@ class Reduction:
         return math.prod(map(len, self.chunks))
 
     def walk(self) -> list[Reduction]:
-        """Return this reduction and those that it reads directly or through them, each once."""
+        """Return this query and those whose results it reads, at any depth, each once."""
         found = {self.name: self}
         for query in self.queries.values():
             found |= {each.name: each for each in query.walk()}
         return list(found.values())
 
     def is_foreign(self, view: View) -> bool:
-        """Return whether a leaf of the input is a Dask array that no query of ours makes."""
+        """Return whether ``view`` selects from a Dask array that no earlier query makes."""
         return isinstance(view.source, DaskChunks) and view.source.token not in self.queries
 
     @cached_property
     def needs_foreign_input(self) -> bool:
-        """Whether the bulk of its input, or of an earlier query's, comes from Dask's own tasks."""
+        """Whether the main input of this query, or an earlier one, comes from Dask's own tasks."""
         return any(
             each.is_foreign(view)
             for each in self.walk()

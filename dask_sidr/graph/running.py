@@ -26,7 +26,10 @@ _SEGMENT_SHARE, _LEAST_SEGMENT = 1 / 8, 4
 
 
 def cumsum_array(data: Data, axis: int, rule: Axis, budget: Budget) -> da.Array:
-    """Return the running sum of each of a rule's disjoint groups, and NaN for a cell in none."""
+    """Return the lazy cumulative sum along ``axis`` within each of the disjoint groups of ``rule``.
+
+    A cell that is in no group gets NaN.
+    """
     source, groups = Input.of(data), rule.groups(0, rule.n_out)
     has_holes = groups.tally < rule.n_in
     dtype = running_dtype(data.dtype, has_holes)
@@ -50,14 +53,17 @@ def cumsum_array(data: Data, axis: int, rule: Axis, budget: Budget) -> da.Array:
 
 
 def _along(rule: Axis, axis: int, ndim: int) -> list[Axis | None]:
-    """Return the rules of a query that groups only one axis."""
+    """Return a list of ``ndim`` groupings that has ``rule`` at ``axis`` and None elsewhere."""
     return [rule if a == axis else None for a in range(ndim)]
 
 
 def _running(
     source: Input, axis: int, starts: np.ndarray, dtype: np.dtype, skipna: bool, budget: Budget
 ) -> Input:
-    """Return the tree of running sums that begin at ``starts``, with carries for long groups."""
+    """Return an expression for the cumulative sum along ``axis``, restarting at each of ``starts``.
+
+    For long groups it also reads precomputed sums so far, so that a task can begin inside a group.
+    """
     tree = source.tree
     checkpoints = _checkpoints(tree, axis, starts, budget)
     carries = (
@@ -80,7 +86,11 @@ def _running(
 
 
 def _checkpoints(tree: Node, axis: int, starts: np.ndarray, budget: Budget) -> np.ndarray:
-    """Return where tasks may begin inside groups that are too long for one block of output."""
+    """Return the indexes along ``axis`` at which a task may take up a cumulative sum midway.
+
+    They lie only in groups that are too long for one output chunk. ``starts`` has each group's
+    first index.
+    """
     storage, n = storage_of([tree], budget, 0), tree.shape[axis]
     across = math.prod(int(np.diff(e).max()) for a, e in enumerate(storage.edges) if a != axis)
     length = int(_SEGMENT_SHARE * budget.memory_bytes / across / max(storage.itemsize, 4))
@@ -101,7 +111,11 @@ def _carries(
     skipna: bool,
     budget: Budget,
 ) -> Input:
-    """Return each checkpoint's sum so far: a running sum of the totals between checkpoints."""
+    """Return the value that a cumulative sum has reached before each index in ``checkpoints``.
+
+    The sum restarts at ``starts``. It is computed lazily, as a running sum of the totals between
+    checkpoints.
+    """
     budget, edges = replace(budget, keyblocks=None), np.union1d(starts, checkpoints)
     lows = edges[np.searchsorted(edges, checkpoints) - 1]
     segments = Listed(source.tree.shape[axis], np.arange(len(lows) + 1), lows, checkpoints)

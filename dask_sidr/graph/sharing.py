@@ -14,10 +14,10 @@ from dask_sidr.graph.stage import Maps, Stage, Wanted
 
 
 def shared_maps(stages: Sequence[Stage], wanted: Wanted) -> Iterator[Maps]:
-    """Yield the map tasks of stages that do not need each other's results.
+    """Yield the sets of map tasks for passes that do not need each other's results.
 
-    Stages that read the same data get common tasks if they fit in them together. If they do not,
-    smaller groups are tried. ``wanted`` has the chunks that are needed of some results.
+    Passes that read the same stored data get common tasks if they fit in them together. If they do
+    not, fewer are tried together. ``wanted`` has the chunks that are needed of some results.
     """
     for group in _connected(stages):
         if len(group) == 1:
@@ -33,7 +33,7 @@ def shared_maps(stages: Sequence[Stage], wanted: Wanted) -> Iterator[Maps]:
 
 
 def _connected(stages: Sequence[Stage]) -> list[list[Stage]]:
-    """Return the groups of stages that are linked by the stored arrays that they read."""
+    """Partition passes into sets that read the same stored arrays, directly or through a chain."""
     groups: list[list[Stage]] = []
     for stage in stages:
         linked = [g for g in groups if any(stage.stored_tokens & s.stored_tokens for s in g)]
@@ -43,10 +43,10 @@ def _connected(stages: Sequence[Stage]) -> list[list[Stage]]:
 
 
 def _sending_values(stages: Sequence[Stage]) -> list[Stage]:
-    """Return the stages with those that keep a quantile's ends changed to send plain values.
+    """Return the passes, with each quantile that keeps its groups' extremes set to send all values.
 
-    The ends take much memory, which may leave no room in a map task for the other stages. If no
-    stage keeps ends, the list is empty.
+    Keeping the largest or smallest values takes much memory, which may leave no room in a shared
+    map task for the other passes. If no pass does so, the list is empty.
     """
     keeps_ends = [bool(s.plan.needs.fold_seconds_per_byte) and not s.plan.raw for s in stages]
     changed = [

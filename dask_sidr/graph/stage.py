@@ -105,7 +105,7 @@ class Stage:
 
     @cached_property
     def _token(self) -> str:
-        """A hash of the work, since one result may be planned in several ways."""
+        """A hash of this pass's input and plan, for task keys: a result may have many plans."""
         if self.sharing:
             return f"{self.sharing.token}{self.sharing.member:x}"
         trees = [*self.input.trees, *filter(None, [self.earlier])]
@@ -117,50 +117,53 @@ class Stage:
         )
 
     def name_of(self, kind: str) -> str:
-        """Return the name in the keys of the stage's tasks of one kind, such as "map" or "cut"."""
+        """Return the name that begins the keys of this pass's tasks of one kind, such as "map"."""
         return (
             f"sidr-{kind}-{self.sharing.token if self.sharing and kind == 'map' else self._token}"
         )
 
     @cached_property
     def stored_tokens(self) -> set[str]:
-        """The tokens of the stored arrays that make up most of what the stage reads."""
+        """The hashes that identify the arrays in files that make up most of this pass's input."""
         trees = [t for t in self.input.trees if t.size and t.shape == self.plan.in_shape]
         sources = (view.source for tree in trees for view in main_views(tree))
         return {source.token for source in sources if getattr(source, "files", None)}
 
     @property
     def is_one_to_one(self) -> bool:
-        """Whether each keyblock has one split to itself, so that one task maps and reduces it."""
+        """Whether each output chunk has one input box to itself, and so takes only one task."""
         return self.plan.is_one_to_one and not self.sharing
 
     @property
     def n_tasks_after_maps(self) -> int:
-        """The number of the stage's tasks that are not map tasks."""
+        """The number of tasks in this map-and-reduce pass, not counting its map tasks."""
         plan = self.plan
         return plan.n_tasks - plan.n_splits + len(self.parts) * plan.n_keyblocks
 
     def bundled(self, shape: Sequence[int]) -> Stage:
-        """Return the stage with larger keyblocks of this shape, each a box of its own."""
+        """Return this pass with its output chunks joined into larger ones of this ``shape``."""
         starts = tuple(links.split_edges[links.used] for links in self.plan.links)
         return replace(
             self, plan=bundled_plan(self.plan, self.budget, shape), planned_splits=starts
         )
 
     def splits_of(self, block: Position) -> Iterator[Position]:
-        """Yield the splits that a keyblock needs."""
+        """Yield the index of each input box (split) that the output chunk ``block`` needs."""
         pairs = zip(self.plan.links, block, strict=True)
         return itertools.product(*(links.splits_of(b) for links, b in pairs))
 
     def splits_for(self, wanted: Wanted) -> set[Position] | None:
-        """Return the splits behind the wanted chunks of the stage's results, or None for all."""
+        """Return the indexes of the input boxes that ``wanted`` chunks need, or None for all."""
         if self.fusions or not all(name in wanted for name in self.queries):
             return None
         blocks = {self.block_of(key) for name in self.queries for key in wanted[name]}
         return {split for block in blocks for split in self.splits_of(block)}
 
     def block_of(self, key: ChunkKey) -> Position:
-        """Return the keyblock of a chunk of the result, which lacks the dropped axes."""
+        """Return the chunk index in a result's key, with a 0 put in for each axis that was dropped.
+
+        Axes that the operator adds are left out.
+        """
         kept = iter(key[1:])
         return tuple(
             0 if a in self.input.drop else int(next(kept)) for a in range(len(self.plan.axes))
@@ -201,7 +204,7 @@ class Stage:
         }
 
     def part_task(self, key: ChunkKey) -> Task:
-        """Return the task that takes one result's chunk out of a chunk that holds several."""
+        """Return the task that picks one result's chunk from a task that makes several."""
         whole = (self.name, *key[1 : 1 + len(self.plan.axes) - len(self.input.drop)])
         return UnfusedTask(key, operator.getitem, TaskRef(whole), self.parts[key[0]])
 
@@ -211,34 +214,42 @@ class Stage:
         return self.name_of("scratch"), 0
 
     def scratch_task(self, key: ChunkKey) -> Task:
-        """Return the task that makes the scratch folder."""
+        """Return the task that makes the folder for this pass's intermediate files.
+
+        Dask's local schedulers are also set to remove such folders when a computation ends.
+        """
         watch_local_schedulers()
         return UnfusedTask(key, open_scratch, self.scratch, DataNode(None, key))
 
     def map_keys(self) -> Iterator[ChunkKey]:
-        """Yield the keys of the maps that write the scratch files."""
+        """Yield the keys of all map tasks of a pass that sends its values through scratch files."""
         return ((self.name_of("map"), *split) for split in self.plan.splits())
 
     def barrier_task(self, key: ChunkKey, is_written: bool = False) -> Task:
-        """Return the task that says where all lies in the scratch files.
+        """Return the task that works out where each output chunk's values lie in the scratch files.
 
-        It waits for the maps, unless the caller sees to it that every file ``is_written`` by then.
+        It waits for the map tasks that write those, unless the caller sees to it that every file
+        ``is_written`` by then.
         """
         maps = () if is_written else map(TaskRef, self.map_keys())
         geometry = DataNode(None, self.plan.axes), DataNode(None, self.plan.links)
         return UnfusedTask(key, index_files, *geometry, *maps)
 
     def combine_task(self, key: ChunkKey) -> Task:
-        """Return an inner node of a keyblock's tree. Its key ends with its level and its place."""
+        """Return a task that merges some of the partial results for one output chunk.
+
+        Many partial results are merged in a tree of such tasks. ``key`` ends with the task's level
+        in that tree and its position in the level.
+        """
         index = key[1:]
         block, level, place = index[:-2], index[-2], index[-1]
         below = self._inputs(block, level - 1, place * self.plan.arity)
         return UnfusedTask(key, combine, self.reducer, block, *below)
 
     def cut_task(self, key: ChunkKey) -> Task:
-        """Return the task that takes one keyblock's share out of one map task's output.
+        """Return the task that extracts one output chunk's share from one map task's output.
 
-        Its key has the position of the split and then that of the keyblock.
+        ``key`` has the index of the map's input box, and then that of the output chunk.
         """
         index, ndim = key[1:], len(self.plan.axes)
         split, block = index[:ndim], index[ndim:]
@@ -255,13 +266,14 @@ class Stage:
         return UnfusedTask(key, share, block, member, *needed)
 
     def _fan_in(self, block: Position) -> int:
-        """Return how many splits a keyblock needs."""
+        """Return how many map tasks contribute to the output chunk ``block``."""
         return math.prod(int(at.fan_in[b]) for at, b in zip(self.plan.links, block, strict=True))
 
     def _inputs(self, block: Position, level: int, first: int) -> list[TaskRef]:
-        """Return as many tasks as one task merges, from one level of a keyblock's tree.
+        """Return references to the tasks whose partial results one task merges for chunk ``block``.
 
-        Level 0 has the keyblock's splits.
+        They are merged in a tree, whose level 0 has the maps' outputs. The references are to tasks
+        of ``level``, from number ``first`` on, as many as one task may merge.
         """
         last = min(first + self.plan.arity, self.plan.tree(self._fan_in(block))[level])
         if level:
@@ -273,7 +285,10 @@ class Stage:
         return [TaskRef((self.name_of("map"), *split)) for split in splits]
 
     def split(self, index: Position) -> Split:
-        """Return all that a map task needs to know of one split."""
+        """Return what a map task needs to process the input box at ``index`` (a split).
+
+        That is the box's groups, the expressions for its cells, the operator and the working sizes.
+        """
         plan = self.plan
         segments = tuple(self._once(self._segment, *along) for along in enumerate(index))
         cells = [shifted(segment.used, segment.bounds[0]) for segment in segments]
@@ -314,13 +329,13 @@ class Stage:
         return cast(T, self._cache[key])
 
     def _fed(self, a: int, split: int) -> range:
-        """Return the output positions along an axis that the keyblocks of a split span."""
+        """Return the output range along axis ``a`` of the chunks that input box ``split`` feeds."""
         links = self.plan.links[a]
         blocks = links.blocks_of(split)
         return range(int(links.block_edges[blocks[0]]), int(links.block_edges[blocks[-1] + 1]))
 
     def _buffer(self, box: Sequence[range]) -> NewOutputBuffer:
-        """Return what makes the buffer for the finished groups in a box of the output."""
+        """Return a factory for the buffer that collects a task's results in a box of output."""
         buffer: NewOutputBuffer = self.reducer.buffer
         if self.fusions:
             pairs = zip(self.plan.axes, box, strict=True)
@@ -329,14 +344,14 @@ class Stage:
         return grid_buffer(buffer, self.plan.axes, box)
 
     def _side(self, a: int, block: int) -> Side:
-        """Return the groups of a keyblock along one axis."""
+        """Return the output positions and groups of output chunk ``block`` along axis ``a``."""
         lo, hi = self.plan.links[a].block_edges[block : block + 2].tolist()
         groups = self.plan.axes[a].for_outputs(lo, hi)
         is_state = isinstance(groups, Groups) and not self.plan.raw
         return Side(cast(Groups, groups).sized() if is_state else groups, range(lo, hi))
 
     def _segment(self, a: int, split: int) -> Segment:
-        """Return the extent, the chunks and the groups of a split along one axis."""
+        """Return the extent, chunks and groups of input box number ``split`` along axis ``a``."""
         plan, edges = self.plan, self._chunk_edges[a]
         lo, hi = plan.links[a].split_edges[split : split + 2].tolist()
         chunk_edges = ascending(edges[edges.searchsorted(lo) : edges.searchsorted(hi)], [lo, hi])
@@ -367,19 +382,21 @@ class Stage:
 
 
 class Maps:
-    """The map tasks of one stage, or of several stages that read in the same tasks.
-
-    ``wanted`` has for each stage the splits that are needed, or None if all are.
-    """
+    """The map tasks of one map-and-reduce pass, or of several that read in the same tasks."""
 
     def __init__(
         self, stages: Sequence[Stage], wanted: Sequence[set[Position] | None] = ()
     ) -> None:
+        """Stand for the map tasks of one pass, or of several that share them. No task is made yet.
+
+        If they are shared, ``wanted`` has for each pass the input boxes that are needed, or None if
+        all are.
+        """
         self.stages, self._wanted, self.name = stages, wanted, stages[0].name_of("map")
 
     @cached_property
     def _members(self) -> dict[Position, list[tuple[Stage, Position]]]:
-        """For each shared task, the stages that want a split in its box, each with that split."""
+        """By the index of each shared map task: the passes that it serves, with their boxes."""
         found = defaultdict(list)
         for stage, wanted in zip(self.stages, self._wanted, strict=True):
             assert stage.sharing
@@ -388,13 +405,15 @@ class Maps:
         return found
 
     def __len__(self) -> int:
+        """Return the number of map tasks."""
         return len(self._members) if self._wanted else self.stages[0].plan.n_splits
 
     def __iter__(self) -> Iterator[Position]:
+        """Iterate over the index of each map task in the grid of input boxes."""
         return iter(self._members) if self._wanted else self.stages[0].plan.splits()
 
     def splits(self, index: Position) -> list[Split]:
-        """Return the splits that the task at a position maps, one for each stage that it serves."""
+        """Return the work of the map task at ``index``: an input box for each of its passes."""
         members = self._members[index] if self._wanted else [(self.stages[0], index)]
         return [stage.split(split) for stage, split in members]
 
@@ -409,7 +428,7 @@ class Maps:
 
 
 def carried(splits: Sequence[Split]) -> list[Split]:
-    """Return the splits as one task carries them, with only its own part of each source."""
+    """Trim a map task's input boxes for sending, to hold only the needed part of each array."""
     trees = iter(cropped([tree for split in splits for tree in split.trees]))
     return [replace(each, trees=tuple(itertools.islice(trees, len(each.trees)))) for each in splits]
 
@@ -417,7 +436,11 @@ def carried(splits: Sequence[Split]) -> list[Split]:
 def map_task(
     key: ChunkKey, work: Callable[..., object], splits: Sequence[Split], *more: object
 ) -> Task:
-    """Return the task ``work(splits, keys, *more, *chunks)``, with the chunks that it reads."""
+    """Return the Dask task ``work(splits, keys, *more, *chunks)`` for the input boxes ``splits``.
+
+    ``chunks`` are the Dask chunks that the boxes read, on which the task depends, and ``keys`` are
+    their keys.
+    """
     splits = carried(splits)
     keys = dask_keys([tree for split in splits for tree in split.trees])
     kind = ReadTask if any(split.direct for split in splits) else UnfusedTask

@@ -28,10 +28,11 @@ def is_mostly_zero(weights: object) -> bool:
 def thinned(
     source: GroupedInput, weights: object, added: int, statistic: Statistic, budget: Budget
 ) -> GroupedInput | None:
-    """Return an input without an operand that has the same ``statistic``, or None if there is none.
+    """Turn dense weights that are mostly zero, such as masks of regions, into sparse groups.
 
-    The values of ``source`` are repeated along the axis ``added``. The axes that the weights reduce
-    are laid end to end in its place.
+    Return an input that gives the same ``statistic`` with no array of weights, or None if that
+    cannot be done. The values of ``source`` are repeated along the axis ``added``, which only the
+    weights had. The axes that the weights reduce are flattened into its place.
     """
     values, spec = source.trees[0], OPERATORS[statistic.name]
     # Cells of no weight matter if they are counted, or if their gaps spoil a result.

@@ -27,10 +27,12 @@ _CHUNK_SHARE = 1 / 8
 
 
 def paced_by_input(array: da.Array, data: Data, budget: Budget) -> da.Array:
-    """Return an expansion whose chunks wait for those of its input ``data``, if it is large.
+    """Make each chunk of a large broadcast statistic wait for the matching chunk of ``data``.
 
-    The expansion has the input's axes, and then further ones, which stay whole. It keeps its own
-    chunks if the user has chosen their number, or if the statistic is too large.
+    Dask would otherwise make all those chunks early, and hold them. ``array`` repeats a statistic
+    of groups for each cell of ``data``. It has the data's axes, and then further ones, which stay
+    whole. It is returned as it is if it is small, if the user has chosen its number of chunks, or
+    if the statistic is too large.
     """
     layer = cast(QueryLayer, array.dask.layers[array.name])
     view = layer.traced[0]
@@ -79,7 +81,10 @@ def paced_by_input(array: da.Array, data: Data, budget: Budget) -> da.Array:
 
 
 def _whole_source(view: View, array: da.Array) -> da.Array:
-    """Return the statistic that an expansion's view selects from, as a Dask array."""
+    """Return the whole array that ``view`` selects from, as a Dask array from ``array``'s graph.
+
+    An array in memory becomes one chunk.
+    """
     source = cast(DaskChunks | InMemory, view.source)
     if isinstance(source, InMemory):
         return da.from_array(source.array, -1)
@@ -88,7 +93,10 @@ def _whole_source(view: View, array: da.Array) -> da.Array:
 
 
 def _take(_: object, values: np.ndarray, *positions: np.ndarray, axes: Sequence[int]) -> np.ndarray:
-    """Return the values at these positions along each of ``axes``. Ignore the input's chunk."""
+    """Return ``values`` indexed by ``positions`` along each of ``axes``.
+
+    The first argument is a chunk that is passed only to make the task wait for it.
+    """
     # The axes that shrink go first, so that no step is larger than the values or the result.
     along = dict(zip(axes, positions, strict=True))
     for a in sorted(axes, key=lambda a: len(along[a]) > values.shape[a]):

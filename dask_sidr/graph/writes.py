@@ -15,21 +15,25 @@ from dask_sidr.io.write.sink import Position, Writer
 
 
 class WriteTask(UnfusedTask):
-    """A task that gives the one chunk which it needs to an output's writer."""
+    """A task that writes one computed chunk to a job's output."""
 
     __slots__ = ()
 
 
 def write_task(key: Key, writer: Writer, where: Bundle | Position, chunk: Key) -> Task:
-    """Return the task that writes the block, or the bundle of blocks, with the key ``chunk``."""
+    """Return the task that writes the Dask chunk with the key ``chunk`` to a job's output.
+
+    ``where`` is that chunk's index in the result, or the set of small result chunks that it holds.
+    """
     return WriteTask(key, partial(_write, writer, where), TaskRef(chunk))
 
 
 def join_writes(tasks: dict[Key, Task], kept: Iterable[Key]) -> None:
-    """Merge each write with the query's task that makes its chunk, if nothing else needs that.
+    """Fuse each write task with the query's task that makes its chunk, if no other needs that.
 
-    The chunk then never waits in memory or moves to another worker. The merged task has the key of
-    the write and the arguments of the other, by which the scheduler's plugin knows a map.
+    ``tasks`` is changed in place, and ``kept`` has keys that must stay. The chunk then never waits
+    in memory or moves to another worker. The fused task has the key of the write and the arguments
+    of the other, by which the scheduler's plugin recognises a map task.
     """
     uses = Counter(key for task in tasks.values() for key in task.dependencies)
     uses.update(kept)
@@ -49,7 +53,7 @@ def _make_and_write(
 
 
 def _write(writer: Writer, where: Bundle | Position, chunk: np.ndarray) -> list[object]:
-    """Give the writer a block, or each block of a bundle, and return what it makes of them."""
+    """Write a chunk, or each small chunk bundled in it, and list what ``writer`` returns."""
     if isinstance(where, Bundle):
         return list(map(writer, where.positions, where.blocks(chunk)))
     return [writer(where, chunk)]

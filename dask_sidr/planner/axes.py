@@ -27,7 +27,7 @@ def _within(
 
 
 class Axis(ABC):
-    """How one output axis draws on one input axis."""
+    """How one axis is divided into groups: which input cells each output position draws on."""
 
     n_in: int
     n_out: int
@@ -57,19 +57,21 @@ class Axis(ABC):
     weights: np.ndarray | None = None
 
     @abstractmethod
-    def __dask_tokenize__(self) -> tuple: ...
+    def __dask_tokenize__(self) -> tuple:
+        """Return the values that define this axis's groups, for Dask to hash."""
 
     def __getstate__(self) -> dict:
+        """Return the attributes to pickle, without the caches that only planning needs."""
         return {name: value for name, value in vars(self).items() if name not in _UNSENT}
 
     @cached_property
     def cutters(self) -> dict[tuple[bytes, bool], object]:
-        """The planner's work on this axis for each chunking, which every later search reuses."""
+        """A cache, by input chunking, of the ways of dividing this axis among tasks."""
         return {}
 
     @abstractmethod
     def description(self) -> dict[str, object]:
-        """Return the groups as plain data. Stores hold its hash, so it must not change."""
+        """Return this axis's groups as plain data. Outputs store its hash, so it must stay."""
 
     @abstractmethod
     def groups(self, lo: int, hi: int) -> Groups:
@@ -81,7 +83,10 @@ class Axis(ABC):
 
     @abstractmethod
     def links(self, split_edges: np.ndarray, block_length: int) -> Links:
-        """Return which splits feed which keyblocks, where the keyblocks have this length."""
+        """Return which input intervals feed which output chunks along this axis, and with how much.
+
+        The input is cut at ``split_edges``, and an output chunk has ``block_length`` groups.
+        """
 
     @abstractmethod
     def group_start(self, positions: np.ndarray) -> np.ndarray:
@@ -89,21 +94,24 @@ class Axis(ABC):
 
     @property
     def density(self) -> float:
-        """At most how many groups start at each cell, over a long stretch."""
+        """At most how many groups start per input cell, on average over a long run of cells."""
         return 1.0 if self.sliding else 1 / max(self.smallest, 1)
 
     @property
     def overlap(self) -> float:
-        """How many sliding groups share a cell."""
+        """How many sliding windows share a cell, or 1 if the groups are not sliding windows."""
         return self.span * self.density if self.sliding else 1.0
 
     @property
     def weight_bytes(self) -> float:
-        """The size of the weights for each cell that some group has."""
+        """The estimated bytes of weights per input cell in use, or 0 if the groups have none."""
         return 0 if self.weights is None else max(self.weights.nbytes / max(self.n_in, 1), 8)
 
     def result_edges(self, edges: np.ndarray) -> np.ndarray:
-        """Return where the results of the groups at ``edges`` start along the result's axis."""
+        """Convert group numbers to the indexes in the result at which those groups' values start.
+
+        The two are the same unless a group gives a result for each of its cells.
+        """
         return edges
 
     @property
@@ -119,23 +127,34 @@ class Axis(ABC):
         return used
 
     def for_inputs(self, lo: int, hi: int) -> Axis | Groups:
-        """Return the smallest object that a task can ask for ``touching(lo, hi)``."""
+        """Return what to send a map task so that it can find the groups of cells ``[lo, hi)``.
+
+        It is the smallest object that answers ``touching(lo, hi)``: by default, this axis itself.
+        """
         return self
 
     def for_outputs(self, lo: int, hi: int) -> Axis | Groups:
-        """Return the smallest object that a task can ask for ``groups(lo, hi)``."""
+        """Return what to send a reduce task so that it can find the groups of outputs ``[lo, hi)``.
+
+        It is the smallest object that answers ``groups(lo, hi)``: by default, this axis itself.
+        """
         return self
 
 
 class Regular(Axis):
-    """Output ``j`` draws on ``size`` cells from ``offset + j // times * stride``, where they exist.
+    """Evenly spaced groups along one axis, such as tiles or windows.
 
+    Output ``j`` draws on ``size`` cells from ``offset + j // times * stride``, where they exist.
     All is arithmetic, so the axis may be of any length.
     """
 
     def __init__(
         self, n_in: int, n_out: int, size: int = 1, stride: int = 1, offset: int = 0, times: int = 1
     ) -> None:
+        """Define ``n_out`` evenly spaced groups on an axis of ``n_in`` cells.
+
+        Group ``j`` has ``size`` cells from ``offset + j // times * stride``, clipped to the axis.
+        """
         self.n_in, self.n_out = int(n_in), int(n_out)
         self.size, self.stride, self.offset = int(size), max(int(stride), 1), int(offset)
         self.times = int(times)
@@ -150,20 +169,21 @@ class Regular(Axis):
         self.is_identity = n_in == n_out > 0 and (size, stride, offset, times) == (1, 1, 0, 1)
 
     def __dask_tokenize__(self) -> tuple:
+        """Return the numbers that define these evenly spaced groups, for Dask to hash."""
         return "Regular", self.n_in, self.n_out, self.size, self.stride, self.offset, self.times
 
     def description(self) -> dict[str, object]:
-        """Return the numbers that define the groups."""
+        """Return the groups' counts, size, stride, offset and repeats, for a result's hash."""
         steps = {"size": self.size, "stride": self.stride, "offset": self.offset}
         return {"cells": self.n_in, "groups": self.n_out, **steps, "repeats": self.times}
 
     @property
     def density(self) -> float:
-        """The number of groups that start at each cell."""
+        """The mean number of groups that start per input cell."""
         return self.times / self.stride
 
     def _start(self, outputs: np.ndarray, shift: int = 0) -> np.ndarray:
-        """Return the first cell of the groups of these outputs, moved by ``shift``."""
+        """Return each of these groups' first input index plus ``shift``, clipped to the axis."""
         start = self.offset + shift + outputs // self.times * self.stride
         return _within(start, 0, self.n_in)
 
@@ -196,7 +216,10 @@ class Regular(Axis):
         return np.maximum(positions - (positions - self.offset) % self.stride, 0)
 
     def links(self, split_edges: np.ndarray, block_length: int) -> Links:
-        """Return which splits feed which keyblocks, by arithmetic alone."""
+        """Return which input intervals feed which output chunks along this axis, by arithmetic.
+
+        The input is cut at ``split_edges``, and an output chunk has ``block_length`` groups.
+        """
         first, last = self._ending_by(split_edges[:-1]), self._starting_before(split_edges[1:])
         first_block = first // block_length
         fan_out = np.where(last > first, (last - 1) // block_length - first_block + 1, 0)
@@ -210,7 +233,7 @@ class Regular(Axis):
         end = np.where(hi == self.n_in, last, _within(self._ending_by(hi), begin, last))
 
         def cells(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-            """Return at most how many of each split's cells lie in its groups ``a`` to ``b``."""
+            """Return at most how many cells of each input interval lie in the groups ``[a, b)``."""
             extent = np.minimum(self._stop(b - 1), hi) - np.maximum(self._start(a), lo)
             return np.maximum(np.minimum(extent, (b - a) * float(self.size)), 0)
 
@@ -222,7 +245,10 @@ class Regular(Axis):
 
 
 class Listed(Axis):
-    """Output ``j`` draws on the ranges ``ptr[j]`` to ``ptr[j + 1]`` of ``starts, stops``."""
+    """Groups along one axis that are listed as ranges of cells, such as calendar months.
+
+    Output ``j`` draws on the ranges ``ptr[j]`` to ``ptr[j + 1]`` of ``starts, stops``.
+    """
 
     def __init__(
         self,
@@ -233,6 +259,11 @@ class Listed(Axis):
         sliding: bool = False,
         weights: np.ndarray | None = None,
     ) -> None:
+        """Define groups on an axis of ``n_in`` cells by listing their ranges, as CSR lists rows.
+
+        Group ``j`` has the ranges ``ptr[j]`` to ``ptr[j + 1]`` of ``starts, stops``. ``sliding``
+        marks overlapping windows, and ``weights`` has one for each cell of each group in turn.
+        """
         ptr, starts, stops = (np.asarray(a, np.int64) for a in (ptr, starts, stops))
         self.n_in, self.n_out, self.sliding = int(n_in), len(ptr) - 1, sliding
         self.weights, outputs = weights, np.arange(self.n_out)
@@ -251,6 +282,7 @@ class Listed(Axis):
         self.ascending = bool(np.isin(backwards, listed.ptr).all())
 
     def __dask_tokenize__(self) -> tuple:
+        """Return the axis's length and a digest of its groups' ranges, for Dask to hash."""
         return "Listed", self.n_in, self.sliding, self._ranges_token
 
     @cached_property
@@ -265,11 +297,11 @@ class Listed(Axis):
 
     @cached_property
     def _shard_cache(self) -> dict[bytes, tuple[np.ndarray, ...]]:
-        """The ranges as `links` has cut them, for each of a few sets of edges."""
+        """A cache of the groups' ranges as cut at map tasks' edges, for a few sets of edges."""
         return {}
 
     def description(self) -> dict[str, object]:
-        """Return the ranges of all the groups."""
+        """Return the axis's length and all its groups' ranges and weights, for a result's hash."""
         return {"cells": self.n_in, "ranges": self._arrays()}
 
     def groups(self, lo: int, hi: int) -> Groups:
@@ -281,11 +313,11 @@ class Listed(Axis):
         return self._all.touching(lo, hi)
 
     def for_inputs(self, lo: int, hi: int) -> Groups:
-        """Return ``touching(lo, hi)``, with only its own part of any weights."""
+        """Return for a map task the groups clipped to ``[lo, hi)``, with only their weights."""
         return self.touching(lo, hi).packed()
 
     def for_outputs(self, lo: int, hi: int) -> Groups:
-        """Return ``groups(lo, hi)``, without the weights, which only map tasks apply."""
+        """Return for a reduce task the groups ``[lo, hi)``, less weights, which only maps apply."""
         return self.groups(lo, hi).with_weights(None)
 
     def group_start(self, positions: np.ndarray) -> np.ndarray:
@@ -294,7 +326,7 @@ class Listed(Axis):
 
     @cached_property
     def _covered(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The output, start and stop of each range, where those that overlap in a group are one."""
+        """The group number, start and stop of each range, with overlaps in a group joined."""
         starts, stops = self._all.starts, self._all.stops
         owners = np.repeat(self._all.outputs, np.diff(self._all.ptr))
         if self.ascending:
@@ -305,7 +337,10 @@ class Listed(Axis):
         return owners[opens], starts[opens], np.maximum.reduceat(stops, np.flatnonzero(opens))
 
     def links(self, split_edges: np.ndarray, block_length: int) -> Links:
-        """Return which splits feed which keyblocks, from the ranges cut at the splits' edges."""
+        """Return which input intervals feed which output chunks along this axis, and with how much.
+
+        The input is cut at ``split_edges``, and an output chunk has ``block_length`` groups.
+        """
         block_edges = even_edges(self.n_out, block_length)
         n_blocks = len(block_edges) - 1
         if (key := split_edges.tobytes()) not in self._shard_cache:
@@ -334,9 +369,10 @@ class Listed(Axis):
         return (np.cumsum(changes)[:-1] > 0) & (np.diff(edges) > 0)
 
     def _shards(self, edges: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Cut every range at the edges, and return each part's split, output, start and stop.
+        """Cut the groups' ranges at ``edges``, and return each part's interval, group, start, stop.
 
-        A map has millions. Where only their lengths matter, neighbours of one group are added up.
+        An array of labels has millions of ranges. If the groups are disjoint only lengths matter,
+        so neighbouring parts of one group are added up, and start at 0.
         """
         owners, starts, stops = self._covered
         first = np.searchsorted(edges, starts, "right") - 1
@@ -351,7 +387,10 @@ class Listed(Axis):
         return split[opens], output[opens], np.zeros_like(opens), np.add.reduceat(hi - lo, opens)
 
     def _union_lengths(self, key: np.ndarray, lo: np.ndarray, hi: np.ndarray, n: int) -> np.ndarray:
-        """Return how many cells the ranges ``[lo, hi)`` of each of ``n`` keys cover."""
+        """Return for each label below ``n`` how many distinct cells its ranges ``[lo, hi)`` cover.
+
+        ``key`` has the label of each range.
+        """
         if self.disjoint:
             return np.bincount(key, hi - lo, n)
         # Laid end to end, the keys' ranges can be merged in one sweep.
@@ -363,7 +402,10 @@ class Listed(Axis):
 
 
 def weighted_axis(n_in: int, ptr: np.ndarray, cells: np.ndarray, weights: np.ndarray) -> Listed:
-    """Return as groups the rows of a matrix in CSR form, whose columns ``cells`` are sorted."""
+    """Return a weighted group for each row of a CSR matrix with ``n_in`` columns.
+
+    ``ptr``, ``cells`` and ``weights`` are its row pointers, its sorted column indexes and its data.
+    """
     opens = np.ones(len(cells) + 1, bool)
     opens[1:-1] = np.diff(cells) != 1
     opens[ptr] = True
@@ -373,7 +415,10 @@ def weighted_axis(n_in: int, ptr: np.ndarray, cells: np.ndarray, weights: np.nda
 
 
 def ring(n: int, size: int, offset: int) -> Listed:
-    """Return windows of ``size`` cells from ``j + offset``, on an axis whose ends are joined."""
+    """Return ``n`` windows that wrap round an axis of ``n`` cells.
+
+    Window ``j`` has ``size`` cells from ``j + offset``.
+    """
     first = (np.arange(n) + offset) % max(n, 1)
     starts = np.stack([first, np.zeros_like(first)], axis=1).ravel()
     stops = np.stack([first + size, first + size - n], axis=1).ravel()

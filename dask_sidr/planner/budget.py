@@ -39,7 +39,7 @@ class Cluster:
 
     @property
     def threads(self) -> int:
-        """The threads of all the workers, or the nominal number if that is not known."""
+        """The number of threads on all the workers, or four if that is not known."""
         return self.workers * self.threads_per_worker or THREADS
 
     def room_for(self, n_tasks: int) -> int:
@@ -66,7 +66,7 @@ class Budget:
     plans: dict[str, object] = field(default_factory=dict, compare=False, repr=False)
 
     def on(self, cluster: Cluster) -> Budget:
-        """Return the same limits of the user's, on another cluster."""
+        """Return a copy with the same limits set by the user, to plan for another cluster."""
         return replace(self, cluster=cluster)
 
     @property
@@ -86,9 +86,10 @@ class Budget:
         return self.cluster.workers * max(int(each), _LEAST_TASK_BYTES)
 
     def larger(self) -> list[Budget]:
-        """Return three budgets that give a task more and more memory, or none if the user set it.
+        """Return three copies of these limits that give a task more and more memory.
 
-        The first is a roomy task, the second has a thread's whole share, and the third a worker's.
+        The first allows up to 1 GiB, the second a thread's whole share of its worker, and the third
+        all of a worker's. The list is empty if the user has set the memory.
         """
         share = self.cluster.room_for(self.cluster.threads_per_worker)
         sizes = (
@@ -98,12 +99,12 @@ class Budget:
 
     @property
     def piece_bytes(self) -> int:
-        """How much a task reads at a time, where storage allows."""
+        """How many bytes of input a task reads at a time, where storage allows."""
         return max(min(_PIECE_BYTES, self.memory_bytes // 8), 1)
 
     @property
     def slab_bytes(self) -> int:
-        """How much a task works on at a time, with the operator's temporaries."""
+        """How many bytes a task works on at a time, temporaries included, to stay in cache."""
         return max(min(_SLAB_BYTES, self.memory_bytes // 16), self.piece_bytes)
 
 
@@ -120,7 +121,10 @@ class LookedUp:
     changes: tuple[float, ...]
 
     def bytes_for(self, shape: Iterable[int]) -> float:
-        """Return the size of the chunks that a box of input of this shape needs, as a rule."""
+        """Estimate the bytes of a lookup array's chunks that an input box of this shape needs.
+
+        Such an array holds, for example, the thresholds that the input is compared with.
+        """
         axes = zip(shape, self.n_chunks, self.changes, strict=True)
         return self.chunk_bytes * math.prod(min(1 + (n - 1) * p, most) for n, most, p in axes)
 
@@ -177,6 +181,10 @@ class Scratch:
     per_output: float = 0
 
     def __or__(self, other: Scratch) -> Scratch:
+        """Return the temporary memory of two operators that take turns on the same values.
+
+        They reuse each other's room for input cells, so the larger counts. Their outputs add up.
+        """
         return Scratch(
             max(self.per_cell, other.per_cell),
             max(self.per_member, other.per_member),
@@ -184,7 +192,10 @@ class Scratch:
         )
 
     def bytes_for(self, cells: float, members: float, outputs: float) -> float:
-        """Return the temporary bytes for so many cells, cells of groups and outputs."""
+        """Return an operator's temporary bytes for so many input cells and output cells.
+
+        ``members`` counts each input cell once for every group that it is in.
+        """
         return cells * self.per_cell + members * self.per_member + outputs * self.per_output
 
 
@@ -230,11 +241,18 @@ class Needs:
 
     @property
     def folds_quickly(self) -> bool:
-        """Whether the operator has partial state that is worth using wherever it fits."""
+        """Whether the operator has mergeable partial results that take no extra time to accumulate.
+
+        They are then worth using wherever they fit.
+        """
         return self.state_bytes is not None and not self.fold_seconds_per_byte
 
     def finished_bytes(self, lengths: Iterable[tuple[float, float]]) -> float:
-        """Return the size of finished groups, given for each axis how many in how many runs."""
+        """Return the bytes that the results of a box of groups take.
+
+        ``lengths`` has for each axis the number of groups, and how many contiguous runs they form.
+        The runs matter only if the results go straight into a second query's partial results.
+        """
         size = self.output_bytes
         axes = itertools.zip_longest(lengths, self.regrouped, self.results_per_group)
         for (n_groups, runs), larger, each in axes:

@@ -17,7 +17,11 @@ _FEWEST_BUNDLES = 32
 
 
 def bundle_shape(plan: StagePlan, budget: Budget) -> tuple[int, ...] | None:
-    """Return the shape of a box of keyblocks that is worth one task and fits in it, or None."""
+    """Return a larger output chunk shape that joins chunks too quick to be worth a task each.
+
+    Return None if there are too few chunks to join, or if joining needs too much memory or more
+    reading.
+    """
     counts = [len(links.block_edges) - 1 for links in plan.links]
     seconds = plan.work_seconds + plan.bytes_staged * _SCRATCH_SECONDS_PER_BYTE
     fewest = max(_FEWEST_BUNDLES, math.ceil(seconds / _MOST_SECONDS))
@@ -36,9 +40,10 @@ def bundle_shape(plan: StagePlan, budget: Budget) -> tuple[int, ...] | None:
 
 
 def bundled_plan(plan: StagePlan, budget: Budget, shape: Sequence[int]) -> StagePlan:
-    """Return the plan with keyblocks of this larger shape.
+    """Return the plan with its output chunks enlarged to ``shape``.
 
-    The splits stay as they are, unless each keyblock had one to itself. Then they are joined too.
+    The map tasks' input boxes stay as they are, unless each chunk had one to itself. Then they are
+    joined too.
     """
     edges = [links.split_edges for links in plan.links]
     if plan.is_one_to_one:
@@ -51,9 +56,10 @@ def bundled_plan(plan: StagePlan, budget: Budget, shape: Sequence[int]) -> Stage
 
 
 def _factors(counts: list[int], fewest: int) -> list[int]:
-    """Return how many keyblocks to join along each axis, so that about ``fewest`` boxes are left.
+    """Return how many chunks to join along each axis, so that about ``fewest`` chunks are left.
 
-    The last axes are joined first, which keeps the blocks' order and makes long runs of bytes.
+    ``counts`` has the number of chunks along each axis. The last axes are joined first, which keeps
+    the chunks' order and makes long runs of bytes.
     """
     left, factors = list(counts), [1] * len(counts)
     for a in reversed(range(len(counts))):

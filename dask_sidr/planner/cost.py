@@ -50,6 +50,11 @@ class Estimate(Traffic):
     """
 
     def __init__(self, problem: Problem, cuts: Sequence[Cut], piece: Sequence[int] = ()) -> None:
+        """Estimate a query's time and memory if its axes are divided among tasks as in ``cuts``.
+
+        ``piece`` is the shape that a map task reads at a time, given only if other passes share the
+        task.
+        """
         super().__init__(problem, cuts, piece)
         self.reduce_bytes, self.arity = memory.reduce_bytes(self)
         self.held_bytes = memory.held_bytes(self, self.arity)
@@ -84,16 +89,16 @@ class Estimate(Traffic):
 
     @property
     def wall_seconds(self) -> float:
-        """The time from start to end if scratch is on a slow disk. Plans are chosen by this."""
+        """The estimated run time if scratch files are on a slow disk. Plans are chosen by this."""
         return self._elapsed_seconds(_STAGE_SECONDS_PER_BYTE)
 
     @property
     def expected_seconds(self) -> float:
-        """The time from start to end if scratch is on a solid-state disk. Users are told this."""
+        """The estimated run time with scratch files on a solid-state disk. Users are told this."""
         return self._elapsed_seconds(_QUICK_STAGE_SECONDS_PER_BYTE)
 
     def _elapsed_seconds(self, disk_seconds_per_byte: float) -> float:
-        """Return the time from start to end, on the cluster as it is."""
+        """Estimate the plan's run time on the actual cluster, for a scratch disk of this speed."""
         threads = self.problem.budget.cluster.threads
         n_tasks = self.n_splits + self.n_blocks + self.separate * self.n_edges
         saved = self.bytes_staged * (_STAGE_SECONDS_PER_BYTE - disk_seconds_per_byte)
@@ -102,7 +107,7 @@ class Estimate(Traffic):
         return mapping + reducing + n_tasks * (_SCHEDULER_SECONDS + _TASK_SECONDS / threads)
 
     def _map_seconds(self) -> float:
-        """Return the time of all map tasks together."""
+        """Return the estimated time of all the plan's map tasks, added up."""
         storage, cuts, seconds = self.problem.storage, self.cuts, self.work_seconds
         requests = prod(cut.chunk_reads for cut in cuts)
         if storage.sliceable:
@@ -129,7 +134,11 @@ class Estimate(Traffic):
         return self.bytes_moved * _MOVE_SECONDS_PER_BYTE + writing + ranges
 
     def _ranking_seconds(self) -> float:
-        """Return the time on the threads that the plan is for, with its softer costs added."""
+        """Return the score by which candidate plans are compared, before any penalty factor.
+
+        It is the run time on the threads that are planned for, plus charges for the number of
+        tasks, memory in use, large output chunks, idle threads and a late first result.
+        """
         problem = self.problem
         threads, share = problem.threads, problem.needs.likely_share
         n_cuts = self.separate * self.n_edges
@@ -160,7 +169,11 @@ class Estimate(Traffic):
         )
 
     def _penalty(self) -> float:
-        """Return the factor against a plan with too few splits, or with no cut along the record."""
+        """Return a factor of 1 or more by which a plan's score is worsened.
+
+        It is above 1 for a long job with too few map tasks, and for a result that is not chunked
+        along the axis on which the input is likely to grow.
+        """
         problem, factor = self.problem, 1.0
         decoding = problem.storage.seconds_per_byte * problem.storage.decoded_ratio
         once = self.covered_bytes * (decoding + _REDUCE_SECONDS_PER_BYTE)
@@ -181,7 +194,7 @@ class Estimate(Traffic):
         return factor * (_UNCUT_RECORD_FACTOR if is_uncut else 1)
 
     def _run_bytes(self) -> float:
-        """Return the length of one contiguous read from an uncompressed file."""
+        """Return the bytes in one contiguous read that a map task makes of an uncompressed file."""
         run = self.problem.storage.itemsize
         for length, cutter in zip(self.piece[::-1], self.problem.cutters[::-1], strict=True):
             run *= min(length, cutter.chunk_length)

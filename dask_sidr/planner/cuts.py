@@ -22,7 +22,10 @@ Reading = tuple[int, int, int, float, float, float]
 
 
 class Amount(NamedTuple):
-    """A quantity along one axis, in all and for whole and cut groups."""
+    """A count of groups or cells along one axis: in all, and by the kind of group.
+
+    A ``whole`` group lies in one map task's input, and a ``cut`` one spans several.
+    """
 
     all: float
     whole: float
@@ -30,7 +33,7 @@ class Amount(NamedTuple):
 
 
 class Load(NamedTuple):
-    """The dependencies, groups and cells of the heaviest split or keyblock, or of the axis."""
+    """The dependencies, groups and cells along one axis, of the busiest task or of all tasks."""
 
     links: float
     groups: Amount
@@ -43,7 +46,7 @@ Loads = tuple[Load, Load, Load, float]
 
 @dataclass(frozen=True, eq=False)
 class Cut:
-    """One way of cutting an axis, summed up."""
+    """One way of dividing an axis into map tasks' inputs and output chunks, with its costs."""
 
     axis: Axis
     split_edges: np.ndarray
@@ -63,18 +66,26 @@ class Cut:
 
     @cached_property
     def links(self) -> Links:
-        """Which splits feed which keyblocks. Few of the cuts that a search tries need this."""
+        """Which map tasks feed which output chunks along this axis.
+
+        It is worked out on first use, since few of the candidates that a search tries need it.
+        """
         return self.axis.links(self.split_edges, self.block_length)
 
 
 class Cutter:
-    """The ways of cutting one axis.
+    """Lists the ways of dividing one axis into map tasks' inputs (splits) and output chunks.
 
     ``lengths`` lists split lengths by *level*, from the whole axis to one cell. They are whole
     chunks down to ``chunk_level``, and parts of a chunk below it.
     """
 
     def __init__(self, axis: Axis, edges: np.ndarray, sliceable: bool) -> None:
+        """List the lengths that a map task's input may have along one grouped axis.
+
+        ``edges`` are those of the input's chunks. ``sliceable`` says that part of a chunk can be
+        read alone.
+        """
         self.axis, self.edges, self.sliceable = axis, ascending(edges), sliceable
         if len(self.edges) < 2:
             self.edges = np.array([0, 0])
@@ -92,7 +103,7 @@ class Cutter:
 
     @cached_property
     def _clean_edges(self) -> np.ndarray:
-        """The chunk edges that cut no group."""
+        """The edges of input chunks along this axis that do not fall inside a group."""
         if self.axis.is_identity:
             return self.edges
         if self.axis.sliding or self.axis.scattered:
@@ -102,7 +113,7 @@ class Cutter:
 
     @cached_property
     def _clean_length(self) -> int:
-        """The longest stretch between two chunk edges that cut no group."""
+        """The longest distance between successive chunk edges that do not fall inside a group."""
         return max(int(np.diff(self._clean_edges).max()), 1)
 
     @property
@@ -111,7 +122,10 @@ class Cutter:
         return max(round(self._clean_length * self.axis.n_out / max(self.axis.n_in, 1)), 1)
 
     def _split_lengths(self) -> tuple[list[int], int]:
-        """Return split lengths to try, longest first, and the level of the last in whole chunks."""
+        """Return the lengths to try for a map task's input along this axis, longest first.
+
+        Also return the index of the last length that needs no chunk to be decoded twice.
+        """
         n, chunk = max(self.axis.n_in, 1), self.chunk_length
         span = max(self.axis.span, 1) if self.axis.disjoint and not self.axis.scattered else 1
         if self.sliceable:
@@ -124,14 +138,20 @@ class Cutter:
         return sorted(lengths, reverse=True), len(coarse) - 1
 
     def block_length(self, level: int, doublings: int) -> int:
-        """Return a keyblock length: a split's share of the output, doubled so many times."""
+        """Return a candidate length for the output chunks along this axis.
+
+        It is the output's share of a map task that reads ``lengths[level]`` cells, doubled
+        ``doublings`` times.
+        """
         share = self.lengths[level] * self.axis.n_out / max(self.axis.n_in, 1)
         return int(min(max(round(share * 2.0**doublings), 1), max(self.axis.n_out, 1)))
 
     def cut(self, level: int, block_length: int, follow_blocks: bool) -> Cut | None:
-        """Return the costs of splits of this level, or None if that makes too many parts.
+        """Divide this axis among map tasks of ``lengths[level]`` cells, and return the costs.
 
-        With ``follow_blocks``, chunks that feed different keyblocks are never in one split.
+        Output chunks have ``block_length`` groups. With ``follow_blocks``, input chunks that feed
+        different output chunks never go to one task. Return None if there would be too many tasks
+        or dependencies.
         """
         key = level, block_length, follow_blocks
         if key not in self._cuts:
@@ -150,7 +170,10 @@ class Cutter:
         return self._cuts[key]
 
     def _block_borders(self, block_length: int) -> np.ndarray:
-        """Return the positions in the input at which the set of keyblocks that it feeds changes."""
+        """Return the input positions at which the set of output chunks being fed changes.
+
+        An output chunk has ``block_length`` groups.
+        """
         if block_length not in self._forced:
             axis, edges = self.axis, self.edges
             if self.sliceable and not axis.scattered:
@@ -164,7 +187,10 @@ class Cutter:
         return self._forced[block_length]
 
     def _subdivide(self, base: np.ndarray, length: int) -> np.ndarray:
-        """Return the edges ``base`` with more added about every ``length``, at chunks or groups."""
+        """Return the edges ``base`` with more added about every ``length`` cells.
+
+        The new edges are moved to where chunks or groups start, if possible.
+        """
         in_chunks = self.sliceable or length < self.chunk_length
         if in_chunks and not self.sliceable:
             base = ascending(base, self.edges)
@@ -187,7 +213,7 @@ class Cutter:
 
     @cached_property
     def most_splits(self) -> int:
-        """The most splits along the axis that decode no chunk twice."""
+        """The most map tasks that this axis can be divided among without decoding a chunk twice."""
         return self.axis.n_in if self.sliceable else int(self.used_chunks.sum())
 
     @cached_property
@@ -197,7 +223,10 @@ class Cutter:
         return np.append(0, np.cumsum(self.used_chunks)), np.append(0, np.cumsum(cells))
 
     def cut_at(self, split_edges: np.ndarray, block_length: int) -> Cut:
-        """Return the costs of cutting the input at these edges, for keyblocks of this length."""
+        """Return the costs along this axis if map tasks divide the input at ``split_edges``.
+
+        An output chunk has ``block_length`` groups.
+        """
         axis = self.axis
         if axis.is_identity and split_edges[-1] - split_edges[0] == axis.n_in:
             used = np.flatnonzero(split_edges[1:] > split_edges[:-1])
@@ -215,7 +244,11 @@ class Cutter:
         return np.searchsorted(self.edges, positions, "right") - 1
 
     def _reading(self, lo: np.ndarray, hi: np.ndarray) -> Reading:
-        """Return what the splits ``[lo, hi)`` read, in the order of the fields of `Cut`."""
+        """Sum up what map tasks read along this axis if their inputs are the ranges ``[lo, hi)``.
+
+        Return the number of ranges, the longest, the most chunks in one, the cells that are needed,
+        the cells that are decoded, and the number of chunk reads.
+        """
         first, last = self._chunks_at(lo), self._chunks_at(hi - 1) + 1
         chunks, cells = (before[last] - before[first] for before in self._used_before)
         covered = float(np.minimum(cells, hi - lo).sum())
@@ -231,7 +264,11 @@ def _multiples(length: int, unit: int) -> set[int]:
 
 
 def _loads(links: Links) -> Loads:
-    """Return the loads of the heaviest split, keyblock and of the axis, and a link's most cells."""
+    """Sum up one axis's dependencies, groups and cells from its table of map-to-reduce links.
+
+    Return the most for any map task, the most for any output chunk, the totals, and the most cells
+    that one map task has for one chunk.
+    """
     columns = np.array(
         [
             np.ones(len(links.split)),
@@ -246,9 +283,11 @@ def _loads(links: Links) -> Loads:
 
 
 def _identity_loads(lo: np.ndarray, hi: np.ndarray, block_length: int) -> Loads:
-    """Return what `_loads` does for splits ``[lo, hi)`` that cover an axis of one-cell groups.
+    """Sum up the dependencies and cells of an ungrouped axis that map tasks read as ``[lo, hi)``.
 
-    Most axes are such, and this needs no list of their dependencies.
+    Return the most for any map task, the most for any output chunk of ``block_length``, the totals,
+    and the most cells that one map task has for one chunk. Most axes are such, and this needs no
+    list of their dependencies.
     """
     first, length = lo // block_length, int(hi[-1])
     fan_out = (hi - 1) // block_length - first + 1
@@ -266,10 +305,17 @@ def _identity_loads(lo: np.ndarray, hi: np.ndarray, block_length: int) -> Loads:
 
 
 def _heaviest(owner: np.ndarray, columns: np.ndarray) -> Load:
-    """Return the largest sum of each column over the rows that have the same ``owner``."""
+    """Return the most dependencies, groups and cells that any one task has along an axis.
+
+    ``columns`` has seven counts for each dependency, and ``owner`` the task that each dependency
+    belongs to.
+    """
     return _load([float(np.bincount(owner, column, 1).max()) for column in columns])
 
 
 def _load(values: list[float]) -> Load:
-    """Return the seven sums of an axis's dependencies, groups and cells as a `Load`."""
+    """Pack seven counts into a record: dependencies, then three of groups and three of cells.
+
+    Each three are for all groups, those within one map task, and those that span several.
+    """
     return Load(values[0], Amount(*values[1:4]), Amount(*values[4:7]))

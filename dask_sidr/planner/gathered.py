@@ -20,13 +20,18 @@ from dask_sidr.planner.groups import Groups, offsets, spread
 
 
 class Gathered(Listed):
-    """All that an operator needs at once of some operands, which have equally many groups.
+    """Groups along one axis that unite the matching groups of several concatenated arrays.
 
-    The first operand is the input. With ``on_grid``, the result has its cells. ``starts`` has
-    each operand's first cell, and by default they follow each other.
+    With ``on_grid``, the result has a value for each cell of the first array, which is the input.
     """
 
     def __init__(self, operands: Sequence[Axis], on_grid: bool, starts: Sequence[int] = ()) -> None:
+        """Unite the matching groups of several concatenated arrays, which have equally many groups.
+
+        ``operands`` has each array's groups, the input's first. ``starts`` has each array's first
+        cell, and by default they follow each other. With ``on_grid``, the result has the input's
+        cells, and groups are joined into the shortest runs of cells that hold whole groups.
+        """
         self.operands, self.on_grid = tuple(operands), on_grid
         self.spelling = " beside ".join(axis.spelling for axis in operands)
         lengths = np.array([axis.n_in for axis in operands])
@@ -54,27 +59,32 @@ class Gathered(Listed):
         self.copies = max(sum(groups.tally for groups in each) / max(self._all.tally, 1), 1)
 
     def __dask_tokenize__(self) -> tuple:
+        """Return for Dask to hash each array's groups and offset, and if results are per cell."""
         operands = (axis.__dask_tokenize__() for axis in self.operands)
         return "Gathered", self.on_grid, *operands, *self.starts[1:].tolist()
 
     def result_edges(self, edges: np.ndarray) -> np.ndarray:
-        """Return where the results of the groups at ``edges`` start along the result's axis."""
+        """Convert group numbers to the indexes in the result at which those groups' values start.
+
+        The two are the same unless a group gives a result for each of its cells.
+        """
         return self._edges[edges] if self.on_grid else edges
 
     def makers(self, places: np.ndarray) -> np.ndarray:
-        """Return the output that gives each of these positions of the result."""
+        """Return the number of the group that produces each of these indexes of the result."""
         return np.searchsorted(self._edges, places, "right") - 1 if self.on_grid else places
 
     def places(self, outputs: np.ndarray) -> np.ndarray:
-        """Return the positions in the result that these outputs give."""
+        """Return all the indexes of the result that the groups numbered ``outputs`` produce."""
         starts = self.result_edges(outputs)
         return spread(starts, self.result_edges(outputs + 1) - starts)
 
     def inner(self, outputs: np.ndarray) -> list[Groups]:
-        """Return each operand's own groups within some ascending outputs.
+        """Return for each array its original groups inside the united groups numbered ``outputs``.
 
-        Their cells are numbered by their place among all the cells of those outputs, as an operator
-        gets them. The input's cells come first. A group with none of those is left out.
+        ``outputs`` ascends. Cells are numbered by their place among all the cells of those united
+        groups, as an operator gets them. The input's cells come first. A group with none of those
+        is left out.
         """
         cover = self._all.take(outputs).cover
         numbers, found = np.flatnonzero(np.isin(self._owners, outputs)), []
@@ -87,9 +97,10 @@ class Gathered(Listed):
 
 
 def _stretch_edges(lows: np.ndarray, highs: np.ndarray, length: int) -> np.ndarray:
-    """Return the edges of the stretches, given where each group starts and ends.
+    """Return the edges that cut an axis into the shortest runs of cells that hold whole groups.
 
-    A cell in no group belongs to the stretch before it, or to the first.
+    The groups extend over ``[lows, highs)``. A cell in no group belongs to the run before it, or to
+    the first.
     """
     order = np.argsort(lows, kind="stable")
     later, reach = lows[order][1:], np.maximum.accumulate(highs[order])[:-1]
@@ -99,7 +110,10 @@ def _stretch_edges(lows: np.ndarray, highs: np.ndarray, length: int) -> np.ndarr
 def _united(
     length: int, owners: np.ndarray, starts: np.ndarray, stops: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return ranges in order of their owners, with each owner's joined where they meet."""
+    """Merge the ranges that touch or overlap and have the same owner, on an axis of ``length``.
+
+    Return the owners, starts and stops of the merged ranges, sorted by owner and then by start.
+    """
     shift = owners * (length + 1)
     order = np.argsort(starts + shift, kind="stable")
     lows, reach = (starts + shift)[order], np.maximum.accumulate((stops + shift)[order])

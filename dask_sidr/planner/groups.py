@@ -22,7 +22,10 @@ def offsets(lengths: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Groups:
-    """Group ``g`` holds the half-open ranges ``ptr[g]`` to ``ptr[g + 1]`` of ``starts, stops``."""
+    """Some groups of one axis, each listed as ranges of input cells.
+
+    Group ``g`` holds the half-open ranges ``ptr[g]`` to ``ptr[g + 1]`` of ``starts, stops``.
+    """
 
     # The output position of each group, ascending.
     outputs: np.ndarray
@@ -40,11 +43,12 @@ class Groups:
     at: np.ndarray | None = None
 
     def __len__(self) -> int:
+        """Return the number of groups."""
         return len(self.outputs)
 
     @cached_property
     def sizes(self) -> np.ndarray:
-        """The number of cells that each group has in these ranges."""
+        """The number of cells of each group, not counting any that were clipped off."""
         totals = offsets(self.stops - self.starts)[self.ptr]
         return totals[1:] - totals[:-1]
 
@@ -74,7 +78,7 @@ class Groups:
 
     @cached_property
     def compact(self) -> Self:
-        """The same groups, with their cells numbered by their place in ``cover``."""
+        """The same groups, with their cells renumbered to skip those that are in no group."""
         starts = np.searchsorted(self.cover, self.starts)
         return replace(self, starts=starts, stops=starts + self.stops - self.starts)
 
@@ -113,7 +117,10 @@ class Groups:
         return clipped.take(np.flatnonzero(clipped.sizes))
 
     def among(self, positions: np.ndarray) -> Self:
-        """Return the groups that have cells at these ascending positions, as places among those."""
+        """Return the groups restricted to ascending ``positions``, less any that become empty.
+
+        Each cell is renumbered by its index in ``positions``.
+        """
         starts, stops = np.searchsorted(positions - self.origin, (self.starts, self.stops))
         return replace(self, starts=starts, stops=stops, origin=0).touching(0, len(positions))
 
@@ -122,12 +129,18 @@ class Groups:
         return self.take(np.arange(*np.searchsorted(self.outputs, [lo, hi])))
 
     def sized(self) -> Self:
-        """Return groups of the same sizes with one range each. Finishing state needs no more."""
+        """Return stand-ins for the groups that keep only their sizes and output positions.
+
+        Each is one range from 0. A reduce task needs no more to finish partial results.
+        """
         ptr, starts = np.arange(len(self) + 1), np.zeros_like(self.sizes)
         return replace(self, ptr=ptr, starts=starts, stops=self.sizes, weights=None, at=None)
 
     def weights_by_range(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the weights, and the place of each range's first. Without any, they are ones."""
+        """Return the cells' weights, and the index in them at which each range of cells starts.
+
+        Groups without weights get ones.
+        """
         if self.weights is None or self.at is None:
             return np.ones((self.stops - self.starts).max(initial=0)), np.zeros_like(self.starts)
         return self.weights, self.at
@@ -138,7 +151,7 @@ class Groups:
         return weights[spread(at, self.stops - self.starts)]
 
     def with_weights(self, weights: np.ndarray | None) -> Self:
-        """Return the same groups with these weights, one for each of their `members`."""
+        """Return the same groups with a weight for each cell of each group in turn, or none."""
         at = None if weights is None else offsets(self.stops - self.starts)[:-1]
         return replace(self, weights=weights, at=at)
 
@@ -152,7 +165,10 @@ class Groups:
         return spread(self.starts, self.stops - self.starts)
 
     def runs(self, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the starts and stops of sliding groups as advancing runs, modulo ``length``."""
+        """Return the starts and stops of sliding windows, unwrapped so that the starts never fall.
+
+        On an axis of ``length`` cells whose ends are joined, they are to be read modulo ``length``.
+        """
         starts = self.starts[self.ptr[:-1]]
         starts = starts + length * offsets(np.diff(starts) < 0)
         return starts, starts + self.sizes

@@ -8,9 +8,10 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class Links:
-    """One row for each split that feeds a keyblock, ordered by split and then keyblock.
+    """A table of which map tasks feed which output chunks along one axis.
 
-    A group is *whole* when it lies in one split, and *cut* otherwise.
+    It has a row for each such pair of an input interval (split) and a chunk (block), ordered by
+    split and then block. A group is *whole* when it lies in one split, and *cut* otherwise.
     """
 
     # Where the input and the output are cut. A split that feeds nothing has no row.
@@ -28,26 +29,26 @@ class Links:
 
     @cached_property
     def used(self) -> np.ndarray:
-        """The splits that feed something."""
+        """The numbers of the maps' input intervals on this axis that feed some output chunk."""
         return self.split[np.diff(self.split, prepend=-1) > 0]
 
     @cached_property
     def fan_in(self) -> np.ndarray:
-        """How many splits each keyblock needs."""
+        """For each output chunk along this axis, how many map tasks' input intervals it needs."""
         return np.bincount(self.block, minlength=len(self.block_edges) - 1)
 
     @cached_property
     def _by_block(self) -> list[np.ndarray]:
-        """For each keyblock, the splits that it needs."""
+        """For each output chunk on this axis, the numbers of the input intervals that it needs."""
         order = np.argsort(self.block, kind="stable")
         return np.split(self.split[order], np.cumsum(self.fan_in)[:-1])
 
     def splits_of(self, block: int) -> list[int]:
-        """Return the splits that a keyblock needs, in ascending order."""
+        """Return the ascending numbers of the input intervals that output chunk ``block`` needs."""
         return self._by_block[block].tolist()
 
     def blocks_of(self, split: int) -> list[int]:
-        """Return the keyblocks that a split feeds, in ascending order."""
+        """Return the ascending numbers of the output chunks that input interval ``split`` feeds."""
         lo, hi = np.searchsorted(self.split, [split, split + 1])
         return self.block[lo:hi].tolist()
 

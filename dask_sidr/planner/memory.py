@@ -30,7 +30,7 @@ _MAX_ARITY = 32
 
 
 def map_bytes(traffic: Traffic) -> float:
-    """Return the most memory that one map task uses."""
+    """Return an upper bound on the memory of one map task of a candidate plan."""
     loads = [cut.per_split for cut in traffic.cuts]
     indexes = _index_bytes(traffic, loads, sum(load.groups.all for load in loads), True)
     if traffic.problem.staged:
@@ -41,14 +41,14 @@ def map_bytes(traffic: Traffic) -> float:
 
 
 def _range_bytes(traffic: Traffic) -> float:
-    """Return the most that one split writes to its scratch file for one keyblock."""
+    """Return the most bytes that one map task writes to its scratch file for one output chunk."""
     return prod(cut.link_cells for cut in traffic.cuts) * traffic.problem.storage.itemsize
 
 
 def batch_bytes(traffic: Traffic) -> float:
-    """Return the size of the Dask chunks that one map task needs at once.
+    """Return the bytes of the Dask chunks that one map task of a candidate plan needs at once.
 
-    It is 0 if they are at most twice those that the smallest split needs.
+    It is 0 if they are at most twice those that the smallest possible map task needs.
     """
     storage, cuts = traffic.problem.storage, traffic.cuts
     if storage.direct:
@@ -61,9 +61,9 @@ def batch_bytes(traffic: Traffic) -> float:
 
 
 def reading_bytes(traffic: Traffic) -> float:
-    """Return the memory of one piece of input and of its decoder's buffers.
+    """Return the memory for the input that a map task reads at a time, with the decoder's buffers.
 
-    A piece within one Dask chunk is only a view, and takes none.
+    A part of one Dask chunk is only a NumPy view, and takes none.
     """
     storage = traffic.problem.storage
     axes = zip(traffic.piece, traffic.problem.cutters, traffic.cuts, strict=True)
@@ -76,9 +76,9 @@ def reading_bytes(traffic: Traffic) -> float:
 
 
 def working_bytes(traffic: Traffic) -> float:
-    """Return the memory of the slabs that an operator works on, with its temporaries.
+    """Return the memory for the cache-sized parts that an operator works on, with its temporaries.
 
-    A slab of raw values holds at least one group.
+    For an operator that takes unreduced values, such a part holds at least one whole group.
     """
     problem = traffic.problem
     needs, slab = problem.needs, problem.budget.slab_bytes
@@ -93,8 +93,9 @@ def working_bytes(traffic: Traffic) -> float:
 def _index_bytes(traffic: Traffic, loads: Sequence[Load], groups: float, listed: bool) -> float:
     """Return the memory of the index arrays that describe a task's groups.
 
-    They matter where one axis holds nearly all the cells. With ``listed``, the task also has each
-    range of each group.
+    ``loads`` has the task's cells along each axis, and ``groups`` its groups summed over the axes.
+    With ``listed``, the task also has each range of each group. The arrays matter where one axis
+    holds nearly all the cells.
     """
     problem = traffic.problem
     cells = sum(load.cells.all for load in loads) if problem.raw else 0
@@ -137,9 +138,11 @@ def _open_bytes(traffic: Traffic) -> float:
 
 
 def _reach(cutter: Cutter, cut: Cut, piece_length: int, raw: bool) -> tuple[float, float, float]:
-    """Return the whole groups of one axis across a piece's edge, near a piece, and in the split.
+    """Count along one axis the groups that a map task finishes itself, to bound their memory.
 
-    With ``raw`` they are counted by their cells.
+    The task reads ``piece_length`` cells at a time. Return how many groups cross the edge of one
+    read, how many are in or next to one read, and how many there are in all. With ``raw`` their
+    cells are counted instead.
     """
     axis, load = cutter.axis, cut.per_split
     per_cell = 1 if raw else axis.density
@@ -195,7 +198,10 @@ def reduce_bytes(traffic: Traffic) -> tuple[float, int]:
 
 
 def held_bytes(traffic: Traffic, arity: int) -> float:
-    """Return the map output that is alive at once, if keyblocks are finished in row-major order."""
+    """Return the most bytes of map output alive at once, if chunks are finished in row-major order.
+
+    ``arity`` is the most inputs that one task merges.
+    """
     cuts, maps = traffic.cuts, traffic.fan_in
     if arity < maps and traffic.fan_out == 1:
         maps = min(maps, arity * math.ceil(math.log(maps, arity)))  # one task's inputs per level

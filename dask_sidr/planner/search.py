@@ -33,10 +33,10 @@ _COARSER = ((-1, 0), (-1, -1), (0, 1))
 
 
 def best_estimate(problem: Problem, keyblock_shape: tuple[int, ...]) -> Estimate:
-    """Return the quickest plan that fits in memory, or else one that comes near to fitting.
+    """Search for a query's quickest plan that fits in memory, or else one that nearly fits.
 
-    A ``keyblock_shape`` is kept to. Otherwise the user's ``keyblocks`` is honoured as far as memory
-    allows.
+    ``keyblock_shape`` fixes the output chunks unless it is empty. Otherwise the number of chunks
+    that the user asked for is honoured as far as memory allows.
     """
     wanted = problem.budget.keyblocks
     if keyblock_shape:
@@ -57,10 +57,11 @@ def best_estimate(problem: Problem, keyblock_shape: tuple[int, ...]) -> Estimate
 
 
 def _read_once(first: Estimate) -> Estimate:
-    """Return ``first``, or a plan with its keyblocks that avoids decoding chunks again.
+    """Return the plan ``first``, or a quicker one with its output chunks that rereads less.
 
-    A split that reaches into a second keyblock has states for both. One that ends with its keyblock
-    needs half the memory, and so may have room for all of a chunk.
+    A map task that reaches into a second output chunk holds partial results for both. One that ends
+    with its chunk needs half the memory, and so may have room for all of an input chunk, which is
+    then not decoded again.
     """
     problem = first.problem
     if problem.raw or first.passes <= 1.01 or not problem.storage.direct:
@@ -72,10 +73,10 @@ def _read_once(first: Estimate) -> Estimate:
 
 
 def tuned(first: Estimate) -> Estimate:
-    """Return the quickest plan that has the keyblocks of ``first``.
+    """Return the quickest plan that has the same output chunks as the plan ``first``.
 
-    This is the search's second step. It may take larger splits and pieces, or merge the ends of a
-    quantile's groups in place of sending their values.
+    This is the search's second step. Map tasks may get more input and read more at a time, or send
+    only the largest or smallest values of a quantile's groups in place of all.
     """
     problem = replace(first.problem, tuning=True, threads=_threads_for(first))
     found = first
@@ -94,7 +95,7 @@ def tuned(first: Estimate) -> Estimate:
 
 
 def _threads_for(first: Estimate) -> int:
-    """Return the threads to tune a plan for: the real ones, and for a long job at least four."""
+    """Return the threads to tune a plan for: the cluster's, but at least 2, or 4 for a long job."""
     # One split would leave a second thread nothing to do, should there be one after all.
     threads = max(first.problem.budget.cluster.threads, 2)
     brief = first.work_seconds < _BRIEF_SECONDS * threads
@@ -102,9 +103,9 @@ def _threads_for(first: Estimate) -> int:
 
 
 def _coarsened(problem: Problem, first: Estimate) -> Estimate | None:
-    """Return the best plan with splits no smaller than those of ``first``, or None.
+    """Return the best plan with the output chunks of ``first``, and map tasks at least as large.
 
-    That plan must keep to the limits, and decode each chunk once.
+    Return None unless it keeps to the memory limits, and decodes each chunk once.
     """
     shape = tuple(cut.block_length for cut in first.cuts)
     search = _LocalSearch(problem, shape, follow_blocks=bool(problem.budget.keyblocks))
@@ -113,7 +114,11 @@ def _coarsened(problem: Problem, first: Estimate) -> Estimate | None:
 
 
 def _levels_of(estimate: Estimate) -> Point:
-    """Return the point of the search whose splits are whole chunks, and as long as this plan's."""
+    """Return search coordinates whose map inputs are whole chunks, and as long as a plan's.
+
+    For each axis they are an index into its list of candidate lengths, and 0 doublings of the
+    output chunk.
+    """
     alike = (
         sum(n >= cut.split_length for n in cutter.lengths[: cutter.chunk_level + 1])
         for cutter, cut in zip(estimate.problem.cutters, estimate.cuts, strict=True)
@@ -122,9 +127,9 @@ def _levels_of(estimate: Estimate) -> Point:
 
 
 def _excess(estimate: Estimate, hold: bool = False) -> float:
-    """Return how far a plan is over its limits, as a sum of logarithms.
+    """Return how far a plan exceeds its memory limits, as a sum of logarithms; 0 if it fits.
 
-    The limit on held data counts only with ``hold``.
+    The limit on all intermediate data alive at once counts only with ``hold``.
     """
     budget = estimate.problem.budget
     sizes = estimate.map_bytes, estimate.reduce_bytes, estimate.batch_bytes
@@ -132,9 +137,10 @@ def _excess(estimate: Estimate, hold: bool = False) -> float:
 
 
 def _rank(estimate: Estimate, wanted: int | None) -> tuple[float, float]:
-    """Return the key that sorts plans for a user who asked for ``wanted`` keyblocks, best first.
+    """Return the key that sorts plans, best first, for a user who wants ``wanted`` output chunks.
 
-    Such a user wants early results, so each keyblock should need little of the input.
+    Plans that fit in memory come first. Such a user wants early results, so each chunk should need
+    little of the input.
     """
     miss = abs(math.log(estimate.n_blocks / (wanted or 1)))
     share = estimate.n_edges / max(estimate.n_splits, 1) / estimate.n_blocks * estimate.passes
@@ -142,9 +148,10 @@ def _rank(estimate: Estimate, wanted: int | None) -> tuple[float, float]:
 
 
 def _along_the_record(shapes: list[tuple[int, ...]], problem: Problem) -> list[tuple[int, ...]]:
-    """Return those keyblock shapes that cut the record finely, so that an update stays cheap.
+    """Keep the output chunk shapes that are short along the axis on which the input may grow.
 
-    Blocks that are shorter than the chunks or files along the record would gain nothing.
+    Updating the result then stays cheap. Being shorter than the input's chunks or files would gain
+    nothing. With no such axis, all shapes are kept.
     """
     a = problem.record_axis
     if a is None:
@@ -156,10 +163,11 @@ def _along_the_record(shapes: list[tuple[int, ...]], problem: Problem) -> list[t
 
 
 def _block_shapes(cutters: Sequence[Cutter], wanted: int) -> list[tuple[int, ...]]:
-    """Return the keyblock shapes that cut the output into about ``wanted`` parts.
+    """Return candidate chunk shapes that cut the output into about ``wanted`` chunks.
 
     This is SIDR's partition+. Axes are filled in each order, up to their length at once or first up
-    to their chunks. Lengths are rounded both ways, and to where chunks and groups end together.
+    to their input chunks. Lengths are rounded both ways, and to where chunks and groups end
+    together.
     """
     lengths = [max(cutter.axis.n_out, 1) for cutter in cutters]
     chunks = [min(len(c.edges) - 1, n) for c, n in zip(cutters, lengths, strict=True)]
@@ -183,11 +191,16 @@ def _block_shapes(cutters: Sequence[Cutter], wanted: int) -> list[tuple[int, ...
 
 
 class _LocalSearch:
-    """Steps from the largest splits and keyblocks to the best plan that it can reach."""
+    """A greedy search for a query's best sizes of map inputs and output chunks, largest first."""
 
     def __init__(
         self, problem: Problem, block_shape: tuple[int, ...] | None, follow_blocks: bool = True
     ) -> None:
+        """Set up a greedy search for the sizes of a query's map inputs and output chunks.
+
+        ``block_shape`` fixes the output chunks, unless it is None. With that and ``follow_blocks``,
+        input chunks that feed different output chunks never go to one map task.
+        """
         self.problem, self.block_shape = problem, block_shape
         self.follow_blocks = follow_blocks and bool(block_shape)
         self.seen: dict[tuple, Estimate | None] = {}
@@ -197,14 +210,17 @@ class _LocalSearch:
             self.start = _levels_of(first)
 
     def coarsened(self, point: Point) -> Estimate | None:
-        """Return the best plan within the limits whose splits are no smaller than at ``point``."""
+        """Search on from the candidate ``point`` for the best plan whose map inputs are no smaller.
+
+        Memory limits come before time. Return None if ``point`` itself has too many tasks.
+        """
         if not self.estimate(point):
             return None
         finest = [level for level, _ in point]
         return self.estimate(self._improve(point, finest, _PENALTIES[-1], hold=True))
 
     def best(self) -> Estimate:
-        """Return the best plan. It decodes a chunk again only if the limits demand that."""
+        """Search for a query's best plan, which decodes chunks again only if memory demands."""
         point, once = self._run(self.start, _PENALTIES, reread=False, hold=False)
         if _excess(once) and self.estimate(self._fine_start):
             # The first cut through groups costs memory and later ones save it, so a search
@@ -222,12 +238,15 @@ class _LocalSearch:
 
     @property
     def _fine_start(self) -> Point:
-        """The point with small splits from which a second search starts."""
+        """A candidate plan with small map inputs, to search again from if nothing fitted."""
         pairs = zip(self.problem.cutters, self.start, strict=True)
         return tuple((max(min(c.chunk_level, _FINE_LEVEL), level), 0) for c, (level, _) in pairs)
 
     def _reread(self, point: Point, hold: bool) -> Estimate:
-        """Return the best plan that may decode chunks again, from a point that nearly fits."""
+        """Search on from a candidate that nearly fits, letting plans decode chunks more than once.
+
+        Return the best plan. With ``hold``, the limit on all intermediate data counts too.
+        """
         schedules = _PENALTIES[-1:], _PENALTIES
         found = [self._run(point, penalties, True, hold)[1] for penalties in schedules]
         return min(
@@ -235,7 +254,11 @@ class _LocalSearch:
         )
 
     def estimate(self, point: Point) -> Estimate | None:
-        """Return the costs of the plan at a point, or None if it has too many parts."""
+        """Return a candidate plan's costs, or None if it has too many tasks or dependencies.
+
+        ``point`` has for each axis the index of the map inputs' length among those to try, and how
+        often the output chunks' length is doubled.
+        """
         cutters, fixed = self.problem.cutters, self.block_shape
         key = tuple(
             (level, fixed[a] if fixed else cutters[a].block_length(level, doublings))
@@ -251,7 +274,12 @@ class _LocalSearch:
     def _run(
         self, point: Point, penalties: Sequence[float], reread: bool, hold: bool
     ) -> tuple[Point, Estimate]:
-        """Improve a point under each penalty in turn until it fits. Return it with its costs."""
+        """Improve a candidate plan until it fits in memory, and return it with its costs.
+
+        Each round weighs excess memory against time by the next of ``penalties``, so the last may
+        still not fit. With ``reread``, chunks may be decoded again. With ``hold``, the limit on all
+        intermediate data counts too.
+        """
         last = [len(c.lengths) - 1 if reread else c.chunk_level for c in self.problem.cutters]
         for penalty in penalties:
             point = self._improve(point, last, penalty, hold)
@@ -261,10 +289,17 @@ class _LocalSearch:
         return point, estimate
 
     def _improve(self, point: Point, last_levels: list[int], penalty: float, hold: bool) -> Point:
-        """Take the best step from a point, again and again, and return where none helps."""
+        """Step from a candidate plan to its best neighbour until none is better; return the last.
+
+        ``last_levels`` limits how small map inputs may get along each axis. ``penalty`` weighs
+        excess memory against time. With ``hold``, the limit on all intermediate data counts too.
+        """
 
         def score(point: Point, best: float = math.inf) -> float:
-            """Return a point's time with its penalty, or infinity if that cannot beat ``best``."""
+            """Return the logarithm of a candidate plan's time, plus a penalty for excess memory.
+
+            Return infinity if the plan is not allowed, or if its time alone cannot beat ``best``.
+            """
             allowed = all(0 <= r <= last for (r, _), last in zip(point, last_levels, strict=True))
             found = self.estimate(point) if allowed else None
             if not found or (time := math.log(found.seconds)) >= best:
@@ -284,7 +319,11 @@ class _LocalSearch:
                 return point
 
     def _normalised(self, point: Point) -> Point:
-        """Return the same plan's point without needless doublings, which take steps to undo."""
+        """Return a candidate plan's coordinates without doublings that change no output chunk.
+
+        Such doublings, beyond the axis's length or below one cell, would take the search steps to
+        undo.
+        """
         for a, cutter in enumerate(self.problem.cutters):
             level, doublings = point[a]
             step, length = -1 if doublings > 0 else 1, cutter.block_length(level, doublings)
@@ -294,19 +333,26 @@ class _LocalSearch:
 
 
 def _steps(point: Point, leaps: bool) -> Iterator[Point]:
-    """Yield the points that differ from this one by a step along one axis, or by a leap."""
+    """Yield the candidate plans whose map inputs or output chunks differ a little along one axis.
+
+    With ``leaps``, also yield those whose map inputs are three sizes larger.
+    """
     for a, step in itertools.product(range(len(point)), (*_STEPS, _LEAP) if leaps else _STEPS):
         yield _moved(point, a, step)
 
 
 def _swaps(point: Point) -> Iterator[Point]:
-    """Yield the points that are finer along one axis, and changed along another to make up."""
+    """Yield the candidate plans that are cut finer along one axis, and changed along another."""
     for a, b in itertools.permutations(range(len(point)), 2):
         for finer, other in itertools.product(_FINER, (*_COARSER, (0, -1))):
             yield _moved(_moved(point, a, finer), b, other)
 
 
 def _moved(point: Point, axis: int, step: tuple[int, int]) -> Point:
-    """Return a point with ``step`` added to the level and the doublings of one axis."""
+    """Return a candidate plan's search coordinates with ``step`` added to those of one axis.
+
+    They are the index of the map inputs' length, longest first, and the doublings of the output
+    chunks' length.
+    """
     level, doublings = point[axis]
     return (*point[:axis], (level + step[0], doublings + step[1]), *point[axis + 1 :])

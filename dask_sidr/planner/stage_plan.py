@@ -83,7 +83,7 @@ class StagePlan:
         return tokenize(self.axes, edges, self.keyblock_shape, routing, bool(self.bytes_staged))
 
     def splits(self) -> Iterator[tuple[int, ...]]:
-        """Yield the position of each split that feeds some keyblock."""
+        """Yield the index of each input box (split) that some output chunk needs."""
         return itertools.product(*(links.used.tolist() for links in self.links))
 
     @property
@@ -98,7 +98,7 @@ class StagePlan:
 
     @property
     def n_combines(self) -> int:
-        """The number of tasks that merge some of a keyblock's fragments before its reduce task."""
+        """The number of tasks that merge partial results between the map and the reduce tasks."""
         histograms = [Counter(links.fan_in.tolist()).items() for links in self.links]
         return sum(
             math.prod(count for _, count in case)
@@ -108,24 +108,27 @@ class StagePlan:
 
     @property
     def n_tasks(self) -> int:
-        """The number of tasks, with maps and reduces counted apart."""
+        """The number of the plan's tasks. A map and a reduce that run as one task count as two."""
         if self.bytes_staged:  # One task makes the folder, and one waits for all its files.
             return self.n_splits + self.n_keyblocks + 2
         return self.n_splits + self.separate * self.n_edges + self.n_combines + self.n_keyblocks
 
     @property
     def making_seconds(self) -> float:
-        """The estimated time to compute the result, for the plans of stages that read it."""
+        """One thread's estimated time to make the result, for planning queries that read it."""
         return self.work_seconds + self.n_tasks * 1e-3
 
     @property
     def is_one_to_one(self) -> bool:
-        """Whether each keyblock has one split, which no other needs."""
+        """Whether each output chunk needs exactly one map task, which no other chunk needs."""
         paired = self.n_splits == self.n_edges == self.n_keyblocks and not self.bytes_staged
         return paired and all(links.fan_in.max(initial=0) == 1 for links in self.links)
 
     def tree(self, fan_in: int) -> list[int]:
-        """Return the number of tasks at each level of a keyblock's tree, from its splits up."""
+        """Return how many tasks each level has in the tree that merges ``fan_in`` maps' outputs.
+
+        The first level is the maps themselves, and the last is what the reduce task takes.
+        """
         widths = [fan_in]
         while widths[-1] > self.arity:
             widths.append(math.ceil(widths[-1] / self.arity))
@@ -140,9 +143,9 @@ def make_plan(
     budget: Budget,
     keyblock_shape: tuple[int, ...] = (),
 ) -> StagePlan:
-    """Cut a reduction into splits and keyblocks, or refuse it if it cannot fit in memory.
+    """Choose a query's map inputs and output chunks, or raise if it cannot fit in memory.
 
-    If a ``keyblock_shape`` is given, only the splits are chosen.
+    ``keyblock_shape`` fixes the output chunks, unless it is empty. Plans are cached in ``budget``.
     """
     if any(axis.on_grid for axis in axes):
         needs = replace(needs, results_per_group=tuple(axis.results_per_group for axis in axes))
@@ -171,7 +174,10 @@ def _plan(
     budget: Budget,
     keyblock_shape: tuple[int, ...],
 ) -> StagePlan:
-    """Search for the best plan, and return it or refuse the query."""
+    """Search for a query's best plan. Raise if it needs too much memory or too many tasks.
+
+    ``keyblock_shape`` fixes the output chunks, unless it is empty.
+    """
     estimate = _cheapest(_cutters(axes, storage), storage, needs, budget, keyblock_shape)
     if estimate.peak_bytes > budget.memory_bytes:
         raise _too_large(operator, estimate)
@@ -191,7 +197,11 @@ def estimate_at(
     piece: Sequence[int] = (),
     keyblock_shape: Sequence[int] = (),
 ) -> Estimate:
-    """Return a plan's costs with other splits, such as shared ones, or with other keyblocks."""
+    """Return what a plan would cost if its map tasks divided the input at ``split_edges``.
+
+    ``keyblock_shape`` gives other output chunks. ``piece`` is the shape that a map task reads at a
+    time, given only if other passes share the task.
+    """
     cutters = _cutters(plan.axes, plan.storage)
     cuts = list(map(Cutter.cut_at, cutters, split_edges, keyblock_shape or plan.keyblock_shape))
     threads = max(budget.cluster.threads, THREADS)
@@ -200,7 +210,7 @@ def estimate_at(
 
 
 def _cutters(axes: Sequence[Axis], storage: Storage) -> tuple[Cutter, ...]:
-    """Return for each axis the object that lists the ways of cutting it."""
+    """Return for each axis the cached object that lists the ways of dividing it among tasks."""
     found = []
     for a, (axis, edges) in enumerate(zip(axes, storage.edges, strict=True)):
         sliceable = storage.sliceable and a not in storage.piece_edges
@@ -211,7 +221,10 @@ def _cutters(axes: Sequence[Axis], storage: Storage) -> tuple[Cutter, ...]:
 
 
 def plan_from(operator: str, estimate: Estimate, shared_map_bytes: float = 0) -> StagePlan:
-    """Return the plan that an estimate describes. Its maps may be shared, and so larger."""
+    """Turn a candidate from the planner's search into the finished plan for the named operator.
+
+    ``shared_map_bytes`` is the peak memory of a map task, if other passes share it.
+    """
     problem, (strategy, reason) = estimate.problem, _strategy(estimate)
     return StagePlan(
         operator=operator,
@@ -249,7 +262,11 @@ def _cheapest(
     budget: Budget,
     keyblock_shape: tuple[int, ...],
 ) -> Estimate:
-    """Return the best plan of those that send cut groups as state, as values and through files."""
+    """Search for the best plan, over the ways of handling groups that span several map tasks.
+
+    Maps can send partial results, send unreduced values, or write those to scratch files.
+    ``keyblock_shape`` fixes the output chunks, unless it is empty.
+    """
     modes = [False] * (needs.state_bytes is not None) + [True] * needs.takes_values
     # Only whole windows can be slid over, in time that does not grow with the window.
     if needs.fold_seconds_per_byte or any(cutter.axis.overlap > 3 for cutter in cutters):
@@ -288,7 +305,7 @@ def _cheapest(
 
 
 def _too_large(operator: str, estimate: Estimate) -> SidrMemoryError:
-    """Return the refusal of a query whose smallest task does not fit, with a size that does."""
+    """Return the error for a query whose smallest task exceeds memory, naming a size that fits."""
     problem = estimate.problem
     group = math.prod(cutter.axis.largest for cutter in problem.cutters)
     # Slabs and pieces take their share of a larger allowance too.
@@ -307,7 +324,7 @@ def _too_large(operator: str, estimate: Estimate) -> SidrMemoryError:
 
 
 def _strategy(estimate: Estimate) -> tuple[str, str]:
-    """Return the name of a plan's kind, and a sentence that says why it was chosen."""
+    """Return a plan's kind ("route", "window", "passes" or "shuffle"), and why it was chosen."""
     problem, cuts = estimate.problem, estimate.cuts
     held = format_bytes(problem.budget.held_bytes)
     if problem.staged:

@@ -19,11 +19,12 @@ _CELLS_PER_FOLD = 32
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """A query to be planned, and the way in which its groups are to travel.
+    """A query to be planned, and the way in which map tasks are to send their output.
 
-    With ``raw``, cut groups travel as values, and otherwise as state. With ``staged``, all values
-    go through scratch files. ``tuning`` marks the search's second step, in which the keyblocks are
-    settled. ``threads`` is the number of threads to plan for.
+    With ``raw``, groups that span several map tasks travel as unreduced values, and otherwise as
+    partial results. With ``staged``, all values go through scratch files. ``tuning`` marks the
+    search's second step, in which the output chunks are settled. ``threads`` is the number of
+    threads to plan for.
     """
 
     cutters: tuple[Cutter, ...]
@@ -39,9 +40,11 @@ class Problem:
 
     @cached_property
     def record_axis(self) -> int | None:
-        """The axis along which the input is likeliest to grow, if the result keeps that axis.
+        """The axis along which the input is likeliest to grow, as a rule time.
 
-        That is the first axis that has several chunks or files, with queried axes before others.
+        That is the first axis that has several chunks or files, with queried axes before others. It
+        is None if there is no such axis, if the result lacks it, or if a group spans over half of
+        it.
         """
         chunked = [a for a, cutter in enumerate(self.cutters) if len(cutter.edges) > 2]
         a = min(chunked, key=lambda a: self.cutters[a].axis.largest == 1, default=None)
@@ -50,10 +53,17 @@ class Problem:
 
 
 class Traffic:
-    """The tasks and bytes of one way of cutting every axis. Fan-in and fan-out are the widest."""
+    """The numbers of tasks, and the bytes read and moved, of one candidate plan for a query.
+
+    ``fan_in`` and ``fan_out`` are the most of any task.
+    """
 
     def __init__(self, problem: Problem, cuts: Sequence[Cut], piece: Sequence[int] = ()) -> None:
-        """Work out the traffic. ``piece`` is given where the maps are shared with other stages."""
+        """Count the tasks and bytes of a query whose axes are divided among tasks as in ``cuts``.
+
+        ``piece`` is the shape that a map task reads at a time, given only if other passes share the
+        task.
+        """
         self.problem, self.cuts = problem, tuple(cuts)
         storage = problem.storage
         self.n_splits = prod(cut.n_splits for cut in cuts)
@@ -81,17 +91,23 @@ class Traffic:
             self.map_fragment_bytes = self.map_output_bytes = 0
 
     def finished_bytes(self, loads: Sequence[Load]) -> float:
-        """Return the size of the results of the groups that lie wholly in a split."""
+        """Return the bytes of the results that map tasks finish themselves, having whole groups.
+
+        ``loads`` counts the groups in question along each axis.
+        """
         return self.problem.needs.finished_bytes((load.groups.whole, load.links) for load in loads)
 
     def fragment_bytes(self, loads: Sequence[Load]) -> float:
-        """Return the size of the cut groups on their way from maps to reduces."""
+        """Return the bytes that maps send to reduces for groups that span several map tasks.
+
+        ``loads`` counts the groups and cells in question along each axis.
+        """
         if self.problem.raw:
             return cut_share([load.cells for load in loads]) * self.problem.storage.itemsize
         return cut_share([load.groups for load in loads]) * (self.problem.needs.state_bytes or 0)
 
     def _piece_shape(self) -> list[int]:
-        """Return the shape of the box that a map reads at a time."""
+        """Choose the shape of the part of its input that a map task reads at a time."""
         problem = self.problem
         storage = problem.storage
         target = problem.budget.piece_bytes / max(storage.itemsize, storage.operand_bytes)
@@ -127,7 +143,7 @@ class Traffic:
 
 
 def _grown(shape: list[int], limits: list[int], cells: float) -> list[int]:
-    """Return a shape multiplied up to ``cells`` within ``limits``, along its last axes first."""
+    """Enlarge a shape by whole factors, last axes first, within ``cells`` cells and ``limits``."""
     shape = list(shape)
     for a in reversed(range(len(shape))):
         shape[a] = min(shape[a] * max(int(cells / prod(shape)), 1), limits[a])
@@ -135,6 +151,9 @@ def _grown(shape: list[int], limits: list[int], cells: float) -> list[int]:
 
 
 def cut_share(amounts: Sequence[Amount]) -> float:
-    """Return how much of a product of axes belongs to groups that are cut along some axis."""
+    """Return how many groups or cells of a box belong to groups that span several map tasks.
+
+    ``amounts`` has, for each axis, the count in all and the count that spans tasks along that axis.
+    """
     everything = prod(amount.all for amount in amounts)
     return everything and everything * (1 - prod(1 - a.cut / a.all for a in amounts))

@@ -39,11 +39,12 @@ class Fragment:
 
 @dataclass(frozen=True, eq=False)
 class FragmentSet:
-    """The fragments that one task made, by keyblock."""
+    """The output of a map or merge task: what it sends to each output chunk, by index."""
 
     fragments: dict[Position, list[Fragment]]
 
     def __sizeof__(self) -> int:
+        """Return the bytes of the values and partial results in this output of a task."""
         # Workers decide what to spill, and the scheduler what to move, by this.
         payloads = [fragment.payload for some in self.fragments.values() for fragment in some]
         return sum(map(sizeof, flatten(payloads)))
@@ -52,9 +53,9 @@ class FragmentSet:
 def share(
     block: Position, member: Position, fragment_set: FragmentSet, *_after: FragmentSet
 ) -> FragmentSet:
-    """Return one keyblock's fragments of a map task's output, so that the rest can be freed.
+    """Return the part of a map task's output that is for chunk ``block``, so the rest can be freed.
 
-    ``member`` tells the keyblock's stage from others that share the task. ``_after`` only
-    orders Dask's tasks.
+    ``member`` tells that chunk's pass from others that share the map task. ``_after`` only orders
+    Dask's tasks.
     """
     return FragmentSet({block: fragment_set.fragments[*member, *block]})

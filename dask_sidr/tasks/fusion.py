@@ -32,9 +32,10 @@ _COPIES = 3
 
 @dataclass(frozen=True, eq=False)
 class Fusion:
-    """The second query: its operator, and along each axis its disjoint groups or None.
+    """A second query that runs inside the tasks of the first, whose result it reduces.
 
-    ``between`` is any arithmetic that makes its input. Each operand of that is the first result.
+    It has an operator, and along each axis disjoint groups or None. ``between`` is any arithmetic
+    that makes its input. Each operand of that is the first result.
     """
 
     reducer: Mergeable
@@ -43,13 +44,20 @@ class Fusion:
     between: Cellwise | None = None
 
     def working_bytes(self, first_itemsize: int) -> int:
-        """Return the memory for folding a slab of the first result, whose cells have this size."""
+        """Return the memory that a second query needs to reduce a first one's result in its tasks.
+
+        It takes a cache-sized part at a time, whose cells have ``first_itemsize`` bytes.
+        """
         slabs = 1 + (1 + self.between.dtype.itemsize / first_itemsize if self.between else 0)
         return self.reducer.needs.fixed_bytes + int(slabs * self.slab_bytes)
 
     @contextmanager
     def input_from(self, values: np.ndarray, dtype: np.dtype) -> Iterator[np.ndarray]:
-        """Give the result of ``between`` for part of the first result, once that has ``dtype``."""
+        """Apply the arithmetic between two fused queries to ``values`` of the first one's result.
+
+        The values are first cast to ``dtype``. The array that is given is valid inside the ``with``
+        block.
+        """
         assert self.between
         with np.errstate(over="ignore"):
             part = View.of(InMemory(workspace.cast(values, dtype), token="first result"))
@@ -61,18 +69,26 @@ class Fusion:
 
     @property
     def dtype(self) -> np.dtype:
-        """The dtype of a record that holds one group's state."""
+        """The structured dtype of one group's partial results for the second, fused query."""
         state = enumerate(self.reducer.start((1,)))
         return np.dtype([(f"f{i}", array.dtype, array.shape[1:]) for i, array in state])
 
     def n_records(self, a: int, block_edges: np.ndarray) -> np.ndarray:
-        """Return for how many groups of axis ``a`` each keyblock of the first query has state."""
+        """Return how many of the second query's groups each output chunk of the first touches.
+
+        The chunks have the edges ``block_edges`` along axis ``a``. Each keeps a partial result for
+        each such group.
+        """
         if not (axis := self.axes[a]):
             return np.diff(block_edges)
         return np.bincount(axis.links(block_edges, 1).split, minlength=len(block_edges) - 1)
 
     def record_groups(self, a: int, block_edges: np.ndarray) -> Axis | None:
-        """Return which records of state along axis ``a`` belong to each of the second's groups."""
+        """Return which partial results along axis ``a`` belong to each group of the second query.
+
+        Each chunk of the first query, between ``block_edges``, leaves one for every group that it
+        touches. Return None if the second query does not group this axis.
+        """
         if not (axis := self.axes[a]):
             return None
         links = axis.links(block_edges, 1)
@@ -81,7 +97,10 @@ class Fusion:
 
 
 def fused_needs(reducer: Reducer, fusions: Sequence[Fusion]) -> Needs:
-    """Return the first query's needs, once it makes the later queries' state and no result."""
+    """Return an operator's memory needs if later queries reduce its result inside its own tasks.
+
+    It then keeps the partial results of those queries, ``fusions``, in place of its own result.
+    """
     regrouped = [
         (max(1 if a.scattered else a.density for a in axes), max(a.n_out for a in axes))
         if all(axes)
@@ -99,7 +118,11 @@ def fused_needs(reducer: Reducer, fusions: Sequence[Fusion]) -> Needs:
 
 
 def state_buffer(fusions: Sequence[Fusion], box: Sequence[range]) -> NewOutputBuffer:
-    """Return what makes the buffer of a task that finishes part of a box of the first result."""
+    """Return a factory for an output buffer that reduces a query's results further as they come.
+
+    The buffer keeps only the partial results of the later queries ``fusions``. ``box`` is the part
+    of the first query's result that the task works in.
+    """
     narrowed = []
     for fusion in fusions:
         pairs = zip(fusion.axes, box, strict=True)
@@ -109,7 +132,7 @@ def state_buffer(fusions: Sequence[Fusion], box: Sequence[range]) -> NewOutputBu
 
 
 class _StateBuffers(OutputBuffer):
-    """Hands the first query's values to the buffer of each of several later queries."""
+    """An output buffer that passes a query's results on to several later queries' accumulators."""
 
     def __init__(
         self,
@@ -117,42 +140,50 @@ class _StateBuffers(OutputBuffer):
         first: Reducer,
         outputs: Sequence[np.ndarray],
     ) -> None:
+        """Make one accumulating buffer for each later query that reduces the results of ``first``.
+
+        ``outputs`` has along each axis the positions of the results that will be put in.
+        """
         self._buffers = [make(first, outputs) for make in makers]
 
     @property
     def values(self) -> list[State]:
-        """The state of each later query."""
+        """The partial results, such as sums and counts, of each later query in this task."""
         return [buffer.values for buffer in self._buffers]
 
     @values.setter
     def values(self, states: list[State]) -> None:
+        """Replace the partial results of each later query in this task."""
         for buffer, state in zip(self._buffers, states, strict=True):
             buffer.values = state
 
     def place(self, a: int, outputs: np.ndarray) -> list[object]:
-        """Return where some outputs of one axis go in each buffer."""
+        """Return for each later query where the first query's ``outputs`` along axis ``a`` go."""
         return [buffer.place(a, outputs) for buffer in self._buffers]
 
     def put_at(self, places: Sequence[list[object]], values: np.ndarray | list[State]) -> None:
-        """Give every buffer the first query's values, or each its own part of a list of states."""
+        """Accumulate the first query's results into each later query, at ``places`` from ``place``.
+
+        If ``values`` is a list, it has partial results for each later query, and those are merged.
+        """
         for n, buffer in enumerate(self._buffers):
             part = cast(np.ndarray, values[n] if isinstance(values, list) else values)
             buffer.put_at([along[n] for along in places], part)
 
     def put_empty(self, outputs: Sequence[np.ndarray]) -> None:
-        """Tell every buffer of the first query's groups that have no cell."""
+        """Give each later query the first one's result for an empty group, at ``outputs``."""
         for buffer in self._buffers:
             buffer.put_empty(outputs)
 
     def block(self, drop: tuple[int, ...]) -> list[np.ndarray]:  # type: ignore[override]
-        """Return the records of state of each later query."""
+        """Return each later query's partial results as a structured array; ``drop`` is unused."""
         return [buffer.block(drop) for buffer in self._buffers]
 
 
 class _StateBuffer(OutputBuffer):
-    """Stands in for the first query's output, and folds what it is given into the second's state.
+    """An output buffer that accumulates a query's results into a second query's partial results.
 
-    In a reduce task it is also given the state that maps have made, and merges that.
+    In a reduce task it is also given the partial results that maps have made, and merges those.
     """
 
     def __init__(
@@ -163,6 +194,11 @@ class _StateBuffer(OutputBuffer):
         first: Reducer,
         outputs: Sequence[np.ndarray],
     ) -> None:
+        """Start empty partial results for a second query that reduces the results of ``first``.
+
+        ``axes`` has the second query's groups, and ``record`` is the dtype of one group's partial
+        results. ``outputs`` has along each axis the positions of the results that will be put in.
+        """
         self.fusion, self.second, self.axes, self.record = fusion, fusion.reducer, axes, record
         # Values are rounded as the first query's result would be, so that no answer changes.
         self.first, self.dtype = first, first.dtype
@@ -176,12 +212,19 @@ class _StateBuffer(OutputBuffer):
         return axis.touching(int(outputs[0]), int(outputs[-1]) + 1).among(outputs)
 
     def place(self, a: int, outputs: np.ndarray) -> tuple[Groups, Index]:
-        """Return the groups that some outputs of one axis fall in, and their place in the state."""
+        """Return the second query's groups that the first one's ``outputs`` on axis ``a`` fall in.
+
+        Also return the index of those groups in this buffer's partial results.
+        """
         groups = self._groups(a, outputs)
         return groups, super().place(a, groups.outputs)
 
     def put_at(self, places: Sequence[tuple[Groups, Index]], values: np.ndarray | State) -> None:
-        """Fold the first query's values into the state or, if given state, merge that."""
+        """Accumulate the first query's results into the second's partial results at ``places``.
+
+        ``places`` has what ``place`` gave for each axis. A list of partial results is merged
+        instead.
+        """
         groups, index = zip(*places, strict=True)
         if not all(shape_of(groups)):
             return
@@ -197,12 +240,15 @@ class _StateBuffer(OutputBuffer):
         self.second.merge(self.values, index, state)
 
     def put_empty(self, outputs: Sequence[np.ndarray]) -> None:
-        """Fold in the result of the first query's groups that have no cell."""
+        """Give the second query the first one's result for an empty group, at ``outputs``."""
         shape = tuple(map(len, outputs))
         self.put(outputs, np.broadcast_to(np.array(self.first.empty, self.dtype), shape))
 
     def block(self, drop: tuple[int, ...]) -> np.ndarray:
-        """Return the state as an array of records, which is the first stage's Dask chunk."""
+        """Return the second query's partial results as a structured array, the task's Dask chunk.
+
+        ``drop`` is not used.
+        """
         records = np.empty([len(axis) for axis in self.outputs], self.record)
         for field, array in zip(self.record.names or (), self.values, strict=True):
             records[field] = array
@@ -210,9 +256,10 @@ class _StateBuffer(OutputBuffer):
 
 
 class Merge(Mergeable):
-    """Finishes the second query from records of its state."""
+    """The operator that finishes a query from partial results made in an earlier query's tasks."""
 
     def __init__(self, fusion: Fusion) -> None:
+        """Set up the operator that merges partial results of a query that ran inside another."""
         second = self.second = fusion.reducer
         self.name, self.dtype, self.extra = f"merging {second.name}", second.dtype, second.extra
         self.state_bytes = fusion.dtype.itemsize
@@ -226,11 +273,11 @@ class Merge(Mergeable):
         return self.second.empty
 
     def start(self, shape: tuple[int, ...]) -> State:
-        """Return the state of groups that have seen nothing."""
+        """Return initial partial results, such as zero sums, for this shape of groups."""
         return self.second.start(shape)
 
     def fold(self, state: State, values: np.ndarray, groups: Sequence[Groups]) -> None:
-        """Merge the records of each group into its state."""
+        """Merge the partial results in the structured array ``values`` into ``state``, by group."""
         for turn in itertools.product(*map(_turns, groups)):
             index, cells = zip(*turn, strict=True)
             records = values[outer(cells)]
@@ -238,11 +285,11 @@ class Merge(Mergeable):
             self.second.merge(state, index, fields)
 
     def join(self, state: State, other: State) -> None:
-        """Merge ``other`` into ``state``."""
+        """Merge the partial results ``other`` of the same groups into ``state``, in place."""
         self.second.join(state, other)
 
     def finish(self, state: State, groups: Sequence[Groups]) -> np.ndarray:
-        """Return the second query's results from its merged state."""
+        """Return each group's final value from its merged partial results, ``state``."""
         # An operator that skips no NaN needs the groups' sizes in cells, not in records.
         groups = [
             axis if sizes is None else replace(axis, full=sizes[axis.outputs])
@@ -252,7 +299,10 @@ class Merge(Mergeable):
 
 
 def _turns(groups: Groups) -> list[tuple[Index, Index]]:
-    """Return the groups that have a first cell with those cells, then the second, and so on."""
+    """Return for each k the indexes of the groups that have a k-th cell, and of those cells.
+
+    No group occurs twice in one such pair, so each pair can be merged in one vectorised step.
+    """
     members, firsts = groups.members(), offsets(groups.sizes)
     having = (np.flatnonzero(groups.sizes > k) for k in range(groups.sizes.max(initial=0)))
     turns = [(some, members[firsts[some] + k]) for k, some in enumerate(having)]

@@ -63,7 +63,11 @@ class Split:
 
 
 class Share(NamedTuple):
-    """What one split of a task takes from one read: its number, a piece, and its trees on that."""
+    """What one pass takes from one read of a map task that may serve several passes.
+
+    ``split`` is the number of its input box in the task, ``piece`` the part of the box that is
+    read, and ``trees`` the expressions for its values there.
+    """
 
     split: int
     piece: Sequence[Piece]
@@ -71,9 +75,10 @@ class Share(NamedTuple):
 
 
 def map_splits(splits: Sequence[Split], keys: Sequence[tuple], *chunks: np.ndarray) -> FragmentSet:
-    """Read the splits of one task, and return their fragments for each keyblock.
+    """Run a map task: read its input boxes, and return what they contribute to each output chunk.
 
-    ``chunks`` are the Dask chunks that the splits need, and ``keys`` are the keys of those.
+    ``splits`` has a box for each pass that the task serves. ``chunks`` are the Dask chunks that
+    they need, and ``keys`` are the keys of those.
     """
     with _reading(splits, dict(zip(keys, chunks, strict=True))) as reader:
         walks = [_Walk(split, _reducer_of(split, reader)) for split in splits]
@@ -85,7 +90,11 @@ def map_splits(splits: Sequence[Split], keys: Sequence[tuple], *chunks: np.ndarr
 def read_pieces(
     split: Split, chunks: Mapping[tuple, np.ndarray]
 ) -> Iterator[tuple[Sequence[Piece], list[np.ndarray]]]:
-    """Yield each piece of a split with its values, which are valid until the next is asked for."""
+    """Read a map task's input box part by part, and yield each part's extent with its arrays.
+
+    The arrays are valid until the next part is asked for. ``chunks`` has the Dask chunks that are
+    needed, by key.
+    """
     # Which keyblock a group belongs to does not matter for reading.
     route = [pieces(replace(segment, block_length=2**62)) for segment in split.segments]
     with _reading([split], chunks) as reader:
@@ -95,7 +104,10 @@ def read_pieces(
 
 @contextmanager
 def _reading(splits: Sequence[Split], chunks: Mapping[tuple, np.ndarray]) -> Iterator[TreeReader]:
-    """Open a reader for the splits of one task, which reuses its buffers and temporaries."""
+    """Open a reader for a map task's input, and recycle buffers and temporaries while it is open.
+
+    ``chunks`` has the Dask chunks that the input boxes ``splits`` need, by key.
+    """
     first = splits[0]
     with TreeReader(chunks, first.piece_bytes) as reader, buffers.recycling(2 * first.slab_bytes):
         yield reader
@@ -104,7 +116,10 @@ def _reading(splits: Sequence[Split], chunks: Mapping[tuple, np.ndarray]) -> Ite
 def _read(
     reader: TreeReader, splits: Sequence[Split], routes: Sequence[Sequence[list[Piece]]]
 ) -> Iterator[tuple[Share, list[np.ndarray]]]:
-    """Yield each split's share of each read in turn, with the values of its trees."""
+    """Read a map task's input part by part, and yield which box and part each is, with its arrays.
+
+    ``routes`` has the parts of each input box along each axis. Remote bytes are fetched ahead.
+    """
     turns: Iterable[list[Share]] = schedule(splits, routes)
     if any(view.source.fetched for split in splits for t in split.trees for view in t.views()):
         turns = list(turns)
@@ -117,7 +132,7 @@ def _read(
 
 
 def _reducer_of(split: Split, reader: TreeReader) -> Reducer:
-    """Return the split's reducer, with the result of the pass before if it goes in passes."""
+    """Return the operator for a map task's input box, loaded with any earlier pass's result."""
     if split.earlier_at is None:
         return split.reducer
     reader.fetch(split.trees[-1:])
@@ -127,9 +142,10 @@ def _reducer_of(split: Split, reader: TreeReader) -> Reducer:
 def schedule(
     splits: Sequence[Split], routes: Sequence[Sequence[list[Piece]]]
 ) -> Iterator[list[Share]]:
-    """Yield each read of a task in turn, as the shares of the splits that it serves.
+    """Yield a map task's reads in order, each as a list of what every input box takes from it.
 
-    ``routes`` has the pieces of each split along each axis.
+    Nothing is read here. ``splits`` has a box for each pass that the task serves, and ``routes``
+    the parts of each box along each axis.
     """
     turns: dict[Position, list[tuple[int, Sequence[Piece]]]] = defaultdict(list)
     for number, (split, route) in enumerate(zip(splits, routes, strict=True)):
@@ -144,7 +160,11 @@ def schedule(
 
 
 def _common_turn(split: Split, piece: Sequence[Piece]) -> Position:
-    """Return the place of a split's piece among the pieces that all splits of a task share."""
+    """Return the index of the read that brings ``piece`` of one pass's input, in a shared map task.
+
+    The index is on the axes that all the task's passes share, so parts with equal indexes are read
+    together.
+    """
     turn = list(split.corner)
     for common, segment, along in zip(split.axes, split.segments, piece, strict=True):
         if common is not None and segment.common_pieces:
@@ -154,7 +174,7 @@ def _common_turn(split: Split, piece: Sequence[Piece]) -> Position:
 
 
 def _trees_on(split: Split, piece: Sequence[Piece]) -> list[Node]:
-    """Return a split's input expressions, narrowed to one of its pieces."""
+    """Return a map task's input expressions, narrowed to the part ``piece`` of its input."""
     pairs = zip(piece, split.segments, strict=True)
     index = [located(range(along.lo, along.hi), segment.used) for along, segment in pairs]
     values, *others = split.trees[: None if split.earlier_at is None else -1]
@@ -162,9 +182,13 @@ def _trees_on(split: Split, piece: Sequence[Piece]) -> list[Node]:
 
 
 class _Collector:
-    """Takes in the cells of a product of batches, as they arrive piece by piece."""
+    """Takes in the cells of a box of groups, as a map task reads its input part by part."""
 
     def __init__(self, batches: Sequence[GroupBatch], reducer: Reducer, slab_bytes: int) -> None:
+        """Start to collect the cells of a box of groups, which ``batches`` gives for each axis.
+
+        ``slab_bytes`` is how much the operator may work on at a time.
+        """
         self.batches, self.reducer, self.slab_bytes = batches, reducer, slab_bytes
         self.groups = [batch.groups for batch in batches]
         self.outputs = tuple(axis.outputs for axis in self.groups)
@@ -173,12 +197,16 @@ class _Collector:
 
 
 class _Values(_Collector):
-    """Collects the cells of some groups as they are."""
+    """Collects the unreduced values of some groups in a map task."""
 
     values: np.ndarray
 
     def add(self, arrays: Sequence[np.ndarray], visits: Sequence[Visit]) -> None:
-        """Copy in the cells that these visits find in one piece."""
+        """Copy these groups' cells from the part of the input that was just read.
+
+        ``arrays`` has that part alone, and ``visits`` says along each axis where the cells lie in
+        it.
+        """
         (values,) = arrays
         if not self.tally:
             self.values = workspace.empty([len(axis.cover) for axis in self.groups], values.dtype)
@@ -187,21 +215,25 @@ class _Values(_Collector):
         self.tally += math.prod(visit.tally for visit in visits)
 
     def finish(self, buffer: OutputBuffer) -> None:
-        """Put the results of the groups, which have all their cells, into the buffer."""
+        """Apply the operator to the groups' collected values, and put the results in ``buffer``."""
         part = PlacedValues([axis.cover for axis in self.groups], self.values)
         finish_values(self.reducer, self.groups, [part], buffer, self.slab_bytes)
 
     def fragment(self) -> Fragment:
-        """Return the cells as a fragment for a reduce task."""
+        """Return the groups' unreduced values with their positions, to be sent to a reduce task."""
         cells = tuple(axis.origin + axis.cover for axis in self.groups)
         return Fragment(self.outputs, self.cut, self.tally, self.values, cells)
 
 
 class _States(_Collector):
-    """Collects the cells of some groups by folding them into partial state."""
+    """Accumulates the cells of some groups into partial results in a map task."""
 
     def add(self, arrays: Sequence[np.ndarray], visits: Sequence[Visit]) -> None:
-        """Fold in the cells that these visits find in one piece."""
+        """Accumulate the part of the input just read into these groups' partial results.
+
+        ``arrays`` has its values and any further operands. ``visits`` says along each axis where
+        the groups' cells lie in it.
+        """
         reducer = cast(Mergeable, self.reducer)
         if not self.tally:
             self.state = reducer.start(shape_of(self.groups))
@@ -211,18 +243,19 @@ class _States(_Collector):
         self.tally += math.prod(visit.tally for visit in visits)
 
     def finish(self, buffer: OutputBuffer) -> None:
-        """Put the results of the groups, which have all their cells, into the buffer."""
+        """Turn complete groups' partial results into final values, and put them in ``buffer``."""
         buffer.put(self.outputs, cast(Mergeable, self.reducer).finish(self.state, self.groups))
 
     def fragment(self) -> Fragment:
-        """Return the state as a fragment for a reduce task."""
+        """Return the groups' partial results with their positions, to be sent to a reduce task."""
         return Fragment(self.outputs, self.cut, self.tally, self.state)
 
 
 class _Walk:
-    """One split's way through a map task: its open groups, and its results so far."""
+    """A map task's progress through one input box: its unfinished groups and its results."""
 
     def __init__(self, split: Split, reducer: Reducer) -> None:
+        """Start a map task's work on the input box ``split``, by dividing it into reads."""
         self.split, self.reducer = split, reducer
         self.pieces = [pieces(segment) for segment in split.segments]
         self.open: dict[tuple[GroupBatch, ...], _Values | _States] = {}
@@ -239,7 +272,7 @@ class _Walk:
         ]
 
     def take(self, arrays: Sequence[np.ndarray], piece: Sequence[Piece]) -> None:
-        """Give the values of one piece to every batch of groups that has cells in it."""
+        """Feed ``arrays``, the part ``piece`` of a map's input, to all groups with cells in it."""
         for visits in itertools.product(*(along.small for along in piece)):
             self._take_whole(arrays, visits)
         for visits in itertools.product(*(along.large for along in piece)):
@@ -247,7 +280,11 @@ class _Walk:
                 self._collector(visits).add(arrays, visits)
 
     def _take_whole(self, arrays: Sequence[np.ndarray], visits: Sequence[Visit]) -> None:
-        """Give a piece to groups that lie wholly in the split, and finish them after their last."""
+        """Feed one read to groups that lie wholly in this map task, and finish them if complete.
+
+        ``visits`` says along each axis which groups those are, and where their cells lie in
+        ``arrays``.
+        """
         collector = self._collector(visits)
         block = tuple(visit.batch.block for visit in visits)
         in_slabs = self.split.raw or (len(arrays) == 1 and self._has_large_state(collector.groups))
@@ -264,14 +301,20 @@ class _Walk:
         del self.open[tuple(collector.batches)]
 
     def _has_large_state(self, groups: Sequence[Groups]) -> bool:
-        """Return whether weights lead to more state than a slab, as those of a finer grid do."""
+        """Return whether weighted groups' partial results are too large to work on in cache.
+
+        That happens in regridding to a finer grid. It is False for unweighted or sliding groups.
+        """
         if all(axis.weights is None for axis in groups) or any(axis.sliding for axis in groups):
             return False
         state_bytes = math.prod(shape_of(groups)) * (self.reducer.needs.state_bytes or 0)
         return state_bytes > self.split.slab_bytes
 
     def _collector(self, visits: Sequence[Visit]) -> _Values | _States:
-        """Return the collector of the groups of these visits, which is made on first use."""
+        """Return the object that collects the values or partial results of one box of groups.
+
+        ``visits`` names those groups along each axis. The object is made on first use.
+        """
         batches = tuple(visit.batch for visit in visits)
         if batches not in self.open:
             kind = _Values if self.split.raw else _States
@@ -279,17 +322,21 @@ class _Walk:
         return self.open[batches]
 
     def _outputs(self, block: Position) -> tuple[np.ndarray, ...]:
-        """Return along each axis the output positions that the split finishes for a keyblock."""
+        """Return for each axis the output positions that this map finishes for chunk ``block``."""
         return tuple(whole[b] for whole, b in zip(self.whole, block, strict=True))
 
     def _buffer(self, block: Position) -> OutputBuffer:
-        """Return the buffer of the split's finished groups of a keyblock."""
+        """Return the buffer for the results that this map finishes for output chunk ``block``."""
         if block not in self.buffers:
             self.buffers[block] = self.split.buffer(self.reducer, self._outputs(block))
         return self.buffers[block]
 
     def fragments(self) -> dict[Position, list[Fragment]]:
-        """Return what the split sends to each keyblock, once it has taken all its pieces."""
+        """Return what a map task sends to each output chunk, once it has read all its input box.
+
+        That is the results of its whole groups, and values or partial results for those that span
+        several tasks.
+        """
         fragments = defaultdict(list)
         for block, buffer in self.buffers.items():
             whole = (False,) * len(block)

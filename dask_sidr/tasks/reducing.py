@@ -20,7 +20,7 @@ from dask_sidr.tasks.slabs import PlacedValues, finish_values
 
 
 class Side(NamedTuple):
-    """One axis of a keyblock: its output positions, and an object that knows their groups."""
+    """One axis of an output chunk: its positions, and an object that knows their groups."""
 
     axis: Axis | Groups
     outputs: range
@@ -28,9 +28,10 @@ class Side(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Keyblock:
-    """A reduce task's own piece of the plan. The axes in ``drop`` are left out of its chunk.
+    """What a reduce task needs to know to finish one output chunk.
 
-    If it ``is_copy``, the cells of its groups are that chunk as they are.
+    The axes in ``drop`` are left out of the chunk. If it ``is_copy``, the cells of its groups are
+    that chunk as they are.
     """
 
     position: Position
@@ -43,7 +44,10 @@ class Keyblock:
     is_copy: bool
 
     def started(self, groups: Sequence[Groups]) -> OutputBuffer:
-        """Return the keyblock's buffer, which has been given each empty group's result once."""
+        """Return a new buffer for this output chunk, with the results of empty groups put in.
+
+        Each is put in exactly once. ``groups`` has the chunk's groups along each axis.
+        """
         outputs = [axis.outputs for axis in groups]
         buffer = self.buffer(self.reducer, tuple(outputs))
         for a, axis in enumerate(groups):
@@ -54,7 +58,7 @@ class Keyblock:
         return buffer
 
     def check_cells(self, received: int, due: int) -> None:
-        """Raise unless the keyblock has received exactly the cells that its groups have."""
+        """Raise unless an output chunk got exactly as many input cells as its groups have."""
         if received != due:
             raise SidrRuntimeError(
                 f"keyblock {self.position} received {received:,} cells where its groups have "
@@ -63,7 +67,7 @@ class Keyblock:
 
 
 def reduce_keyblock(block: Keyblock, *fragment_sets: FragmentSet) -> np.ndarray:
-    """Finish one block of the output from the fragments that the map tasks made for it."""
+    """Run a reduce task: compute one output chunk from what the map tasks sent for it."""
     reducer = block.reducer
     groups = [side.axis.groups(side.outputs.start, side.outputs.stop) for side in block.sides]
     finished, regions = _sorted_out(block.position, fragment_sets)
@@ -93,12 +97,18 @@ def reduce_keyblock(block: Keyblock, *fragment_sets: FragmentSet) -> np.ndarray:
 def map_and_reduce(
     splits: Sequence[Split], keys: Sequence[tuple], block: Keyblock, *chunks: np.ndarray
 ) -> np.ndarray:
-    """Read a split and finish the one keyblock that it feeds, in a single task."""
+    """Read one input box and compute the one output chunk that it feeds, in a single task.
+
+    ``chunks`` are the Dask chunks that the box needs, and ``keys`` are the keys of those.
+    """
     return reduce_keyblock(block, map_splits(splits, keys, *chunks))
 
 
 def combine(reducer: Mergeable, position: Position, *fragment_sets: FragmentSet) -> FragmentSet:
-    """Merge some of a keyblock's partial states, in the order given."""
+    """Merge in order several tasks' partial results for the output chunk at ``position``.
+
+    Results that are already final are passed on as they are.
+    """
     finished, regions = _sorted_out(position, fragment_sets)
     return FragmentSet({position: [*finished, *(_merged(reducer, region) for region in regions)]})
 
@@ -106,7 +116,11 @@ def combine(reducer: Mergeable, position: Position, *fragment_sets: FragmentSet)
 def _sorted_out(
     position: Position, fragment_sets: Iterable[FragmentSet]
 ) -> tuple[list[Fragment], list[list[Fragment]]]:
-    """Return a keyblock's finished fragments, and the rest grouped by the axes that cut them."""
+    """Sort what map tasks sent for the output chunk at ``position`` into finished and unfinished.
+
+    Return the finished results, and lists of the rest by the axes along which their groups span
+    several tasks.
+    """
     regions = defaultdict(list)
     for fragment_set in fragment_sets:
         for fragment in fragment_set.fragments.get(position, ()):
@@ -115,13 +129,13 @@ def _sorted_out(
 
 
 def _outputs(region: Sequence[Fragment]) -> tuple[np.ndarray, ...]:
-    """Return along each axis the output positions that some of these fragments have."""
+    """Return along each axis the sorted union of the output positions of these partial results."""
     along = zip(*(fragment.outputs for fragment in region), strict=True)
     return tuple(ascending(np.concatenate(positions)) for positions in along)
 
 
 def _merged(reducer: Mergeable, region: Sequence[Fragment]) -> Fragment:
-    """Return one fragment with the merged state of several."""
+    """Merge several map tasks' partial results into one that covers all their groups."""
     outputs = _outputs(region)
     state = reducer.start(tuple(len(axis) for axis in outputs))
     for fragment in region:

@@ -37,7 +37,7 @@ _MARK = "in-use"
 
 
 def _this_process() -> str:
-    """Return a name for this process that can be a part of a folder's name."""
+    """Return this process's host name and id, in a form that can be part of a folder's name."""
     return f"{socket.gethostname().replace('-', '_')}-{os.getpid()}"
 
 
@@ -60,7 +60,7 @@ class ScratchFolder:
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
-        """Report any failure of the storage as an error that names the setting to change."""
+        """Turn any error inside the block into one that says to change ``sidr.scratch``."""
         try:
             yield
         except Exception as error:
@@ -72,7 +72,10 @@ class ScratchFolder:
             ) from None
 
     def make(self) -> None:
-        """Make the folder, unless it exists or a local disk has too little room for it."""
+        """Make the scratch folder unless it exists. Raise if a local disk has too little room.
+
+        On a local disk, folders that dead processes left beside it are removed first.
+        """
         with self._errors():
             system, path = self._locate()
             if system.exists(f"{path}/{_MARK}"):
@@ -86,7 +89,10 @@ class ScratchFolder:
             system.pipe_file(f"{path}/{_MARK}", b"")
 
     def has(self, name: str) -> bool:
-        """Return whether the folder has a whole file of this name."""
+        """Return whether the scratch folder has a fully written file of this name.
+
+        Raise if this worker cannot see the folder.
+        """
         with self._errors():
             system, path = self._locate()
             system.invalidate_cache(path)
@@ -156,24 +162,31 @@ def _remove_abandoned(root: str) -> None:
 
 
 class Lease:
-    """The result of an all-to-all's first task.
+    """A handle on a scratch folder: the result of the task that made it, which others depend on.
 
     Without a cluster, the copy in the process that planned the folder removes it when it is freed.
     """
 
     def __init__(self, scratch: ScratchFolder, is_guarded: bool) -> None:
+        """Hold a scratch folder, and arrange to remove it when this object is freed.
+
+        That is done only in the process that planned the folder, and not if it ``is_guarded`` by a
+        scheduler plugin.
+        """
         self.scratch, self._is_guarded = scratch, is_guarded
         if not is_guarded and scratch.owner == _this_process():
             weakref.finalize(self, scratch.remove)
 
     def __reduce__(self) -> tuple[type[Lease], tuple[ScratchFolder, bool]]:
+        """Pickle this handle on a scratch folder so that unpickling sets up its removal again."""
         return Lease, (self.scratch, self._is_guarded)
 
 
 def _end_leases(_graph: object, state: Mapping[str, Mapping[Key, object]], _failed: bool) -> None:
-    """Remove the folders of a local computation that has ended.
+    """Remove the scratch folders of a computation that has ended on one of Dask's local schedulers.
 
-    After a failure its leases are not freed for as long as the traceback lives, as in a notebook.
+    After a failure the objects that hold them are not freed for as long as the traceback lives, as
+    in a notebook.
     """
     for result in list(state.get("cache", {}).values()):
         if isinstance(result, Lease):
@@ -197,29 +210,37 @@ def open_scratch(scratch: ScratchFolder, key: Key) -> Lease:
 
 
 class _Guard(SchedulerPlugin):
-    """Removes a scratch folder once no task needs the key of its lease, or the scheduler closes."""
+    """A scheduler plugin that removes a scratch folder once no task needs it, or on closing."""
 
     def __init__(self, scratch: ScratchFolder, key: Key) -> None:
+        """Make a scheduler plugin that removes ``scratch`` once the task ``key`` is released."""
         self.name, self._scratch, self._key = f"sidr-scratch-{scratch.id}", scratch, key
 
     def start(self, scheduler: Scheduler) -> None:  # type: ignore[override]
-        """Begin to watch. The computation may have been cancelled already."""
+        """Keep the scheduler, and check at once whether the scratch folder is still needed.
+
+        The computation may have been cancelled already.
+        """
         self._scheduler = scheduler
         scheduler.loop.add_callback(self._remove_if_unused)
 
     def transition(self, key: Key, start: str, finish: str, *_: object, **__: object) -> None:
-        """Look at the lease again after each change of its state, once the scheduler is done."""
+        """If the task that made the scratch folder changes state, see soon if the folder can go."""
         if key == self._key:
             self._scheduler.loop.add_callback(self._remove_if_unused)
 
     async def _remove_if_unused(self) -> None:
-        """Remove the folder and this plugin, unless the lease is alive or is being made again."""
+        """Remove the scratch folder and this plugin if the task that made the folder is done with.
+
+        That is so if it is forgotten, released or failed, and not while it is held or being run
+        again.
+        """
         task, plugins = self._scheduler.tasks.get(self._key), self._scheduler.plugins
         if plugins.get(self.name) is self and (task is None or task.state in ("released", "erred")):
             self._scheduler.remove_plugin(self.name)
             await self.before_close()
 
     async def before_close(self) -> None:
-        """Remove the folder. If this host cannot see it, ask a worker to."""
+        """Remove the scratch folder. If the scheduler's host cannot see it, ask a worker to."""
         if not await asyncio.to_thread(self._scratch.remove):
             await run_on_a_worker(self._scheduler, self._scratch.remove)

@@ -15,7 +15,7 @@ from dask_sidr.positions import Index, as_index, outer
 
 
 class PlacedValues(NamedTuple):
-    """Values at a product of ascending input positions."""
+    """An array of input values, with their ascending positions in the input along each axis."""
 
     cells: Sequence[np.ndarray]
     values: np.ndarray
@@ -28,7 +28,10 @@ def finish_values(
     buffer: OutputBuffer,
     slab_bytes: int,
 ) -> None:
-    """Finish groups whose cells all lie in ``parts``, onto the output buffer."""
+    """Apply an operator to groups whose cells all lie in ``parts``, writing to ``buffer``.
+
+    The groups are taken in batches that need about ``slab_bytes`` of memory at most.
+    """
     scratch = reducer.needs.scratch
     located = [[_Slab(axis, parts, buffer, a)] for a, axis in enumerate(groups)]
     itemsize = parts[0].values.itemsize
@@ -56,9 +59,10 @@ def fold_values(
     dtype: np.dtype,
     others: Sequence[np.ndarray] = (),
 ) -> None:
-    """Fold ``values``, cast to ``dtype``, into ``state``, halving them until temporaries fit.
+    """Accumulate ``values``, cast to ``dtype``, into the groups' partial results ``state``.
 
-    ``others`` are the operator's further inputs, which broadcast against the values.
+    The values are halved until the temporaries fit in ``slab_bytes``. ``others`` are the operator's
+    further inputs, which broadcast against the values.
     """
     scratch, casts = reducer.needs.fold_scratch, values.dtype != dtype
     members = math.prod(axis.tally for axis in groups)
@@ -83,20 +87,21 @@ def part_of(array: np.ndarray, box: Sequence[slice]) -> np.ndarray:
 
 
 class _Slab:
-    """Some groups of one axis, and for each part where their cells come from and go to."""
+    """A batch of groups along one axis, with where their cells lie and where their results go."""
 
     def __init__(
         self, groups: Groups, parts: Sequence[PlacedValues], buffer: OutputBuffer, axis: int
     ) -> None:
+        """Locate along ``axis`` some groups' cells in ``parts``, and results in ``buffer``."""
         self.groups, self.length = groups, len(groups.cover)
         self.place = buffer.place(axis, groups.outputs)
         self.routes = [_route(part.cells[axis], groups.cover) for part in parts]
 
 
 def _route(have: np.ndarray, want: np.ndarray) -> tuple[Index, Index] | None:
-    """Return where the wanted positions lie among those at hand, and where among the wanted.
+    """Return the indexes into ``have`` and into ``want`` of the positions that both contain.
 
-    Return None if none is at hand. Both sets of positions ascend.
+    Return None if they have none in common. Both ascend.
     """
     if have[-1] - have[0] < len(have) and have[0] <= want[0] and want[-1] <= have[-1]:
         return as_index(want - have[0]), slice(0, len(want))
@@ -107,9 +112,10 @@ def _route(have: np.ndarray, want: np.ndarray) -> tuple[Index, Index] | None:
 
 
 def _view(slab: Sequence[_Slab], parts: Sequence[PlacedValues]) -> np.ndarray | None:
-    """Return a slab's cells without a copy if they are a box of the only part, or else None.
+    """Return the cells of a batch of groups as a NumPy view of the only array in ``parts``.
 
-    The box may have gaps along its first axis alone, which leaves kernels their longest vectors.
+    ``slab`` has the batch along each axis. Return None if there are several parts, or if the cells
+    are no box that is contiguous beyond its first axis, which leaves kernels their longest vectors.
     """
     index = tuple(route and route[0] for route in (along.routes[0] for along in slab))
     if len(parts) > 1 or not all(isinstance(along, slice) for along in index):
@@ -119,7 +125,10 @@ def _view(slab: Sequence[_Slab], parts: Sequence[PlacedValues]) -> np.ndarray | 
 
 
 def _gather(slab: Sequence[_Slab], parts: Sequence[PlacedValues]) -> np.ndarray:
-    """Copy a slab's cells out of all the parts into one array."""
+    """Copy the cells of a batch of groups out of all the arrays in ``parts`` into one array.
+
+    ``slab`` has the batch along each axis.
+    """
     values = workspace.empty([along.length for along in slab], parts[0].values.dtype)
     for p, part in enumerate(parts):
         routes = [route for along in slab if (route := along.routes[p])]
@@ -130,7 +139,11 @@ def _gather(slab: Sequence[_Slab], parts: Sequence[PlacedValues]) -> np.ndarray:
 
 
 def _bytes(sizes: Sequence[tuple[int, int, int]], scratch: Scratch, copy_bytes: int) -> float:
-    """Return the memory for working on a slab, given its cells, members and groups on each axis."""
+    """Return the memory that an operator needs for one batch of groups.
+
+    ``sizes`` has for each axis the distinct cells, the sum of the groups' sizes, and the number of
+    groups. ``copy_bytes`` is the size of a cell if the values must be copied, and else 0.
+    """
     cells, members, outputs = (math.prod(column) for column in zip(*sizes, strict=True))
     return cells * copy_bytes + scratch.bytes_for(cells, members, outputs)
 
@@ -138,14 +151,18 @@ def _bytes(sizes: Sequence[tuple[int, int, int]], scratch: Scratch, copy_bytes: 
 def _divide(
     groups: Sequence[Groups], scratch: Scratch, itemsize: int, slab_bytes: int
 ) -> list[list[Groups]]:
-    """Return each axis's groups in batches, so that a product of batches fits in a slab.
+    """Divide each axis's groups into batches, so that any box of batches fits in ``slab_bytes``.
 
-    Each step halves the first axis along which that gathers few cells twice.
+    ``scratch`` is the operator's temporary memory. Each step halves the first axis along which that
+    gathers few cells twice.
     """
     extents = [axis.extents() for axis in groups]
 
     def measure(a: int, length: int) -> tuple[int, int, int]:
-        """Return the most cells, members and groups in a batch of ``length`` along axis ``a``."""
+        """Return the largest size of a batch if axis ``a`` is taken ``length`` groups at a time.
+
+        That is its distinct cells, the sum of its groups' sizes, and its number of groups.
+        """
         firsts, (lows, highs) = np.arange(0, len(groups[a]), length), extents[a]
         members = np.add.reduceat(groups[a].sizes, firsts)
         reach = np.maximum.reduceat(highs, firsts) - np.minimum.reduceat(lows, firsts)

@@ -29,10 +29,10 @@ _RUN_BYTES = 32 << 10
 
 
 class AxisIndex(NamedTuple):
-    """Along one axis, where each keyblock's cells lie in the file of each split that it needs.
+    """Along one axis, where each output chunk's cells lie in the map tasks' scratch files.
 
-    The arrays have one entry for each row of ``links``: the keyblock's cells in the split, those of
-    the earlier keyblocks, and those of all keyblocks.
+    The arrays have one entry for each row of ``links``, a pair of a map task and a chunk: the cells
+    that the task has for that chunk, for the earlier chunks, and for all chunks.
     """
 
     links: Links
@@ -42,14 +42,17 @@ class AxisIndex(NamedTuple):
 
 
 def _shares(groups: Groups, block_length: int) -> list[np.ndarray]:
-    """Return for each keyblock that has some of these groups the ascending cells of those."""
+    """Return the sorted input positions that each output chunk needs, for the chunks of ``groups``.
+
+    A chunk has ``block_length`` groups along this axis.
+    """
     starts = np.flatnonzero(np.diff(groups.outputs // block_length, prepend=-1))
     ends = [*starts[1:], len(groups)]
     return [groups.take(np.arange(lo, hi)).cover for lo, hi in zip(starts, ends, strict=True)]
 
 
 def _file_of(split: Position) -> str:
-    """Return the name of a split's file."""
+    """Return the name of the scratch file that the map task at the index ``split`` writes."""
     return ".".join(map(str, split))
 
 
@@ -60,9 +63,11 @@ def stage_split(
     lease: Lease,
     *chunks: np.ndarray,
 ) -> None:
-    """Read the one split in ``splits`` and write its file, unless an earlier try has done so.
+    """Run a map task that writes its input box to a scratch file, ordered by output chunk.
 
-    ``chunks`` are the Dask chunks that the split needs, and ``keys`` are the keys of those.
+    Nothing is done if an earlier try has written the file. ``splits`` has the one box, ``index``
+    its position, and ``lease`` the folder. ``chunks`` are the Dask chunks that the box needs, and
+    ``keys`` are the keys of those.
     """
     (split,), scratch = splits, lease.scratch
     if scratch.has(_file_of(index)):
@@ -83,7 +88,7 @@ def stage_split(
 
 
 def _room(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-    """Return an uninitialised array, in the memory that the last such task used if that fits."""
+    """Return an uninitialised array, in memory that an earlier task has freed if that fits."""
     return buffers.shared.lend(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
 
@@ -96,7 +101,10 @@ def _runs(values: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def index_files(axes: Sequence[Axis], links: Sequence[Links], *_written: None) -> list[AxisIndex]:
-    """Return where everything lies in the files. This task waits for all of them to be written."""
+    """Return for each axis where each output chunk's cells lie in the map tasks' scratch files.
+
+    ``_written`` only makes this task wait until all the files are written.
+    """
     found = []
     for axis, along in zip(axes, links, strict=True):
         block_length, edges = int(along.block_edges[1]), along.split_edges.tolist()
@@ -109,7 +117,11 @@ def index_files(axes: Sequence[Axis], links: Sequence[Links], *_written: None) -
 
 
 class _Range(NamedTuple):
-    """Along one axis: a split, where its cells go in a keyblock, and where they lie in its file."""
+    """Along one axis, the cells that one output chunk takes from one map task's scratch file.
+
+    ``target`` is their place among the chunk's cells. The file has ``before`` cells ahead of them,
+    and ``total`` in all.
+    """
 
     split: int
     target: slice
@@ -118,7 +130,7 @@ class _Range(NamedTuple):
 
 
 def _ranges(index: AxisIndex, block: int) -> list[_Range]:
-    """Return along one axis the parts that a keyblock takes from each split, in order."""
+    """Return along one axis what output chunk ``block`` reads from each scratch file, in order."""
     rows = np.flatnonzero(index.links.block == block)
     targets = itertools.starmap(slice, itertools.pairwise(offsets(index.cells[rows]).tolist()))
     columns = index.links.split[rows].tolist(), targets, index.before[rows].tolist()
@@ -128,7 +140,11 @@ def _ranges(index: AxisIndex, block: int) -> list[_Range]:
 def reduce_staged(
     block: Keyblock, dtype: np.dtype, lease: Lease, index: Sequence[AxisIndex]
 ) -> np.ndarray:
-    """Finish one block of the output from its ranges of the files, which hold ``dtype``."""
+    """Run a reduce task that computes one output chunk from its values in the scratch files.
+
+    The files hold ``dtype`` and are in the folder of ``lease``. ``index`` says where the values lie
+    in them.
+    """
     groups = [side.axis.groups(side.outputs.start, side.outputs.stop) for side in block.sides]
     values = _room([len(axis.cover) for axis in groups], dtype)
     read_cells = 0

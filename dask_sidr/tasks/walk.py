@@ -13,7 +13,7 @@ from dask_sidr.positions import Index, Positions, as_index, ascending
 
 
 class Intervals(NamedTuple):
-    """Parts of an axis: their edges, and the number by which all stages of a task know each."""
+    """Parts of an axis: their edges, and a number for each that all passes of a shared task use."""
 
     edges: np.ndarray
     numbers: np.ndarray
@@ -45,13 +45,16 @@ class Segment:
 
     @property
     def bounds(self) -> tuple[int, int]:
-        """The first position of the split along the axis, and one past its last."""
+        """The first position of a map task's input along this axis, and one past its last."""
         return int(self.chunk_edges[0]), int(self.chunk_edges[-1])
 
 
 @dataclass(frozen=True, eq=False)
 class GroupBatch:
-    """Groups of one keyblock that are all whole or all cut, and are worked on together."""
+    """Groups along one axis of one output chunk, ``block``, that a map task works on together.
+
+    If ``cut``, all of them reach into other map tasks, and otherwise none does.
+    """
 
     groups: Groups
     block: int
@@ -60,7 +63,7 @@ class GroupBatch:
 
 @dataclass(eq=False)
 class Visit:
-    """The part of a batch that lies in one piece."""
+    """The cells of a batch of groups in one read ``[lo, hi)`` of a map task, on one axis."""
 
     batch: GroupBatch
     lo: int
@@ -68,19 +71,25 @@ class Visit:
 
     @cached_property
     def _cover(self) -> tuple[int, int]:
-        """The range of the batch's cells, in ascending order, that lie in the piece."""
+        """The start and stop, among a batch of groups' sorted cells, of those in one read."""
         first, last = np.searchsorted(self.batch.groups.cover, (self.lo, self.hi))
         return int(first), int(last)
 
     @cached_property
     def route(self) -> tuple[Index, Index]:
-        """Where the visit's cells lie in the piece, and where they lie among the batch's cells."""
+        """The indexes for copying a batch of groups' cells out of one read, along one axis.
+
+        The first is into what was read, and the second into the array of all the batch's cells.
+        """
         target = slice(*self._cover)
         return as_index(self.batch.groups.cover[target] - self.lo), target
 
     @cached_property
     def crop(self) -> tuple[slice, Groups]:
-        """The stretch of the piece that the batch touches, and the batch's groups clipped to it."""
+        """The slice of one read that a batch of groups touches, and the groups clipped to it.
+
+        For scattered groups that span most of the read, the slice is all of it.
+        """
         groups = self.batch.groups
         inside = (groups.stops > self.lo) & (groups.starts < self.hi)
         lo = max(int(groups.starts[inside].min()), self.lo)
@@ -92,16 +101,17 @@ class Visit:
 
     @property
     def tally(self) -> int:
-        """The number of the batch's cells in the piece. A cell in two groups counts twice."""
+        """How many cells a batch of groups has in one read. A cell in two groups counts twice."""
         return self.crop[1].tally
 
 
 @dataclass(eq=False)
 class Piece:
-    """A stretch that is read at once, counted from the split's start.
+    """An interval of one axis that a map task reads at once, counted from the start of its input.
 
-    ``small`` has the whole groups, batched by the pieces that they span so that each batch can
-    be finished and freed early. ``large`` has all groups, in two batches per keyblock at most.
+    ``small`` has the groups that lie wholly in the task, batched by the pieces that they span so
+    that each batch can be finished and freed early. ``large`` has all groups, in two batches per
+    output chunk at most.
     """
 
     lo: int
@@ -111,7 +121,11 @@ class Piece:
 
 
 def pieces(segment: Segment) -> list[Piece]:
-    """Return the stretches of a split's axis that are read at once and that some group needs."""
+    """Divide one axis of a map task's input into the intervals that are read at once.
+
+    Each comes with the batches of groups that have cells in it. Intervals that no group needs are
+    left out.
+    """
     groups = segment.groups.touching(*segment.bounds)
     edges = _piece_edges(segment, groups)
     found = [Piece(int(lo), int(hi)) for lo, hi in itertools.pairwise(edges)]
@@ -151,10 +165,10 @@ def _alike(keys: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def _piece_edges(segment: Segment, groups: Groups) -> np.ndarray:
-    """Return where a split's axis is cut into pieces, counted from the split's start.
+    """Return the edges of the intervals that a map task reads at once along one axis of its input.
 
-    Pieces end at chunk edges or, where storage allows, where groups start. No piece holds both a
-    chunk that is needed and one that is not.
+    They are counted from the input's start, and lie at chunk edges or, where storage allows, where
+    groups start. No interval holds both a chunk that is needed and one that is not.
     """
     chunks = segment.chunk_edges - segment.chunk_edges[0]
     if len(chunks) == 2 and chunks[1] <= segment.piece_length and not segment.common_pieces:

@@ -146,10 +146,11 @@ def no_query_planning(*variables: xr.Variable) -> None:
 
 
 def unwrapped(name: str, variable: xr.Variable) -> None:
-    """Raise if the variable holds a duck array, such as pint's or sparse's.
+    """Raise if the variable's data, or its Dask chunks, are of a type such as pint's or sparse's.
 
-    A query could not read such an array, or would lose its units or sparsity. Arrays of Dask's
-    query planning are refused too. ``name`` is what the message calls the variable.
+    dask_sidr could not read such an array, or would lose its units or sparsity. NumPy's arrays
+    pass, as do Dask's unless they were made under Dask's ``array.query-planning`` setting. ``name``
+    is what the message calls the variable.
     """
     no_query_planning(variable)
     if (wrapper := wrapper_of(variable)) is None:

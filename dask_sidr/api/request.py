@@ -80,10 +80,11 @@ class Request:
         self._result.block_map.find(self._regions, "first")
 
     def open(self) -> tuple[Destination, list[int]]:
-        """Create or reopen a job's output, if there is one, and fit the result's chunks to it.
+        """Create or reopen a job's output, if any, and rechunk the result to match that.
 
-        Return where the job is to put its finished chunks, and the numbers of those that the user
-        asked to have computed first.
+        Return where the job is to put its finished chunks, which is this process's memory if there
+        is no output. Also return the flat indexes of the chunks that the user asked to have
+        computed first.
         """
         job_result = self._result
         destination: Destination = MemoryDestination(job_result)

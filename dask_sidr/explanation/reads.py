@@ -47,9 +47,10 @@ def decoded_bytes(survey: Survey) -> int:
 
 
 def maps_run(maps: Maps, survey: Survey) -> list[Position] | None:
-    """Return the grid indexes of those of the map tasks ``maps`` that a computation needs.
+    """Return which of the input-reading tasks ``maps`` a computation runs, or None for all.
 
-    Return None if its ``survey`` does not list single tasks, in which case all of them count.
+    Each task is given by the position of its box in the grid of boxes that the input is cut into.
+    ``survey`` has the Dask keys that the computation needs, unless it needs whole results.
     """
     if survey.keys is None:
         return None

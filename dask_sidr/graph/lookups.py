@@ -58,10 +58,12 @@ def anomaly_array(
     standardize: bool,
     budget: Budget,
 ) -> da.Array:
-    """Return each cell minus the mean of its group, and divided by the spread if asked.
+    """Return each cell minus its group's mean, as a lazy array of the data's shape.
 
-    ``baseline`` has along each axis the cells that the mean is taken over, or None for all of them.
-    ``axes`` has the groups of those cells, and ``lookups`` the group of each cell of the data.
+    With ``standardize``, divide by the group's standard deviation (``ddof=0``). ``baseline`` has
+    along each axis the indexes that both are taken over, or None for all. ``axes`` has the groups
+    of those indexes, or None for an axis that is not grouped. ``lookups`` has the group of each
+    index of the whole data.
     """
     source = Input.of(data)
     table.require("anomaly", source.tree.dtype)
@@ -175,10 +177,12 @@ def _filled(positions: np.ndarray) -> np.ndarray:
 
 
 def copied(cells: Input, name: str, budget: Budget, asked: Derivation | None = None) -> da.Array:
-    """Return a lazy Dask array that evaluates the expression ``cells``, as operator ``name``.
+    """Return a lazy Dask array of the values of ``cells``, an unevaluated array expression.
 
-    A later query reads the expression itself in its place. ``asked`` is the query that the user
-    wrote.
+    A later query of the array evaluates the expression in its own tasks, so the array is never
+    built. ``name`` labels the step in plans and in the result's hash, and ``budget`` has the limits
+    of memory. ``asked`` identifies the query that the user wrote, such as an anomaly, if that led
+    to the expression.
     """
     drop = () if cells.tree.shape else (0,)
     cells = cells._replace(tree=cells.tree.arrange([None])) if drop else cells
@@ -196,6 +200,9 @@ def _looked_up(stat: Node, lookups: Sequence[Lookup]) -> Node:
     ``lookups`` has, for each axis of the result, the index into ``stat`` of each cell.
     """
     shape = tuple(each.length for each in lookups)
+    if not (stat.size and all(shape)):
+        blank = np.full((1,) * len(shape), missing(_with_missing(stat.dtype)))
+        return broadcast(View.of(InMemory(blank)), shape)
     index: list[Positions] = list(map(range, stat.shape))
     masks = []
     for a, (_, axis, positions) in enumerate(lookups):
@@ -204,9 +211,6 @@ def _looked_up(stat: Node, lookups: Sequence[Lookup]) -> Node:
             if not found.all():
                 lengths = [len(found) if b == a else 1 for b in range(len(shape))]
                 masks.append(View.of(InMemory(found.reshape(lengths))))
-    if not (stat.size and all(shape)):
-        blank = np.full((1,) * len(shape), missing(_with_missing(stat.dtype)))
-        return broadcast(View.of(InMemory(blank)), shape)
     tree = stat.select(index).arrange([each.axis for each in lookups])
     for mask in masks:
         dtype = _with_missing(tree.dtype)

@@ -55,8 +55,8 @@ def rechunk_array(array: da.Array, chunks: Chunks, budget: Budget, asked: bool) 
 def rerouted(array: da.Array, budget: Budget) -> da.Array:
     """Return an array with the same values and chunks, with Dask's rechunking done by dask_sidr.
 
-    The array is returned as it is unless it consists of stored data in chunks that are not its own,
-    as after ``rechunk`` or a selection by points.
+    The array is returned as it is unless it is read from files, and its chunks differ from those in
+    the files, as after ``rechunk`` or a selection by points.
     """
     if not _can_carry(array) or isinstance(_layer_of(array), QueryLayer):
         return array
@@ -76,7 +76,11 @@ def is_asked_for(array: object) -> bool:
 
 
 def copied(source: Input, chunks: Chunks, budget: Budget, name: str) -> da.Array:
-    """Return a lazy Dask array of an input's values in new ``chunks``, as operator ``name``."""
+    """Return a lazy Dask array with the values of the array ``source`` in new ``chunks``.
+
+    ``source`` may be stored, in memory or computed. ``budget`` has the limits of memory for moving
+    the values, and ``name`` labels the step in plans and in the result's hash.
+    """
     if not _cuts_chunks(source, chunks):
         # Splits follow the keyblocks that are asked for, so one task can read and make each.
         budget = replace(budget, keyblocks=math.prod(map(len, chunks)))

@@ -15,7 +15,12 @@ def fingerprint(*parts: object) -> str:
 
 
 def _as_json(value: object) -> object:
-    """Return a stand-in that JSON can encode for bytes, a NumPy value or any other object."""
+    """Convert a value that JSON cannot encode, as the ``default`` hook of ``json.dumps``.
+
+    Bytes become their SHA-256 hash. An array of numbers becomes its dtype, shape and bytes, and
+    dates become counts of microseconds and of the nanoseconds left over. Other NumPy values become
+    Python's, and any other object becomes its ``str``.
+    """
     if isinstance(value, bytes):
         return hashlib.sha256(value).hexdigest()
     if not isinstance(value, np.ndarray | np.generic):

@@ -119,8 +119,9 @@ def quantiles(
 ) -> None:
     """Write each group's quantiles to ``out``, by copying its cells and selecting among them.
 
-    ``s`` says where the groups lie in the flat ``values``. ``scratch`` comes from ``rows.scratch``,
-    and ``work`` is scratch space as long as one of its rows.
+    ``s`` says where the groups lie in the flat ``values``. ``out`` is flat too, with all the
+    quantiles of one group and then those of the next. ``scratch`` has the arrays that a few groups
+    at a time are copied to, and ``work`` is room for partitioning one group.
     """
     (rows, sizes, _), done = scratch, 0
     for outer in range(s.n_outer):

@@ -61,7 +61,11 @@ def _operation(result: types.Type | None = None) -> Callable[[Callable], Callabl
             )
 
         def typed(typing: object, *kinds: Vector) -> tuple[Signature, Callable]:
-            """Return numba's signature and code generator for a SIMD call with these types."""
+            """Return the signature and code generator that numba needs of an intrinsic.
+
+            ``kinds`` are the types of one call's arguments. The intrinsic is whichever operation on
+            vectors is being decorated, such as ``add``.
+            """
             return (result or Vector(kinds[0].dtype))(*kinds), code
 
         # numba takes the parameters from the signature, and skips the first.

@@ -74,7 +74,13 @@ class Apply(Reducer):
         return narrowed
 
     def evaluate(self, values: np.ndarray, groups: Sequence[Groups]) -> np.ndarray:
-        """Return the user's function of each group, or NaN if it has too few valid cells."""
+        """Call the user's function on the cells of each group, and return the results.
+
+        ``groups`` has one entry for each axis of ``values``, which lists the ranges of cells in
+        each window, tile or bin along it. The result has one position for each of those, or for
+        each cell if the function is a ``transform``. A group with fewer valid cells than
+        ``min_count`` gives NaN.
+        """
         values = workspace.contiguous(values, values.dtype)
         queried, free = self.order[: self.n_queried], self.order[self.n_queried :]
         shape = [len(along) for along in groups]

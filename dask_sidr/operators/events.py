@@ -48,7 +48,11 @@ class Events(Mergeable):
 
     @property
     def needs(self) -> Needs:
-        """The memory needed to list runs of true cells, given how many a group likely has."""
+        """The planner's estimate of this operator's memory, which lists runs of true cells.
+
+        Its ``output_bytes`` is the size of the list for one series, going by the likely number of
+        runs in a series of that length.
+        """
         likely = self.largest / max(_CELLS_PER_EVENT, sum(self.rule))
         return replace(super().needs, output_bytes=likely * _SEGMENTS_PER_EVENT * _SEGMENT_BYTES)
 

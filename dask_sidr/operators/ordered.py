@@ -40,9 +40,10 @@ def _label_dtype(labels: np.dtype) -> np.dtype:
 
 
 def _label_bits(length: int, dtype: np.dtype | None, operand: Sequence[np.ndarray]) -> np.ndarray:
-    """Return the coordinate labels ``operand[0]``, cast to ``dtype`` and viewed as int64.
+    """Return the coordinate labels of an axis, cast to ``dtype`` and viewed as int64.
 
-    If ``operand`` is empty, return ``length`` zeros.
+    ``operand`` holds the array of labels. It is empty, and ``dtype`` None, for an operator that
+    returns no labels. The result is then ``length`` zeros.
     """
     bits = np.zeros(length, np.int64)
     if operand:

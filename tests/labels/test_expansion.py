@@ -157,3 +157,10 @@ def test_a_statistic_under_another_name_takes_the_order_of_the_widest_variable()
     months = sidr.query(climate(), time="MS")
     stat = months.max().tas.rename("top").transpose("lon", "lat", "time")
     assert_array_equal(months.expand(stat), months.expand(months.max()).tas)
+
+
+@pytest.mark.parametrize("shape", [(0, 4), (4, 0)])
+@pytest.mark.parametrize("rule", [..., 2])
+def test_an_empty_array_has_an_empty_anomaly(shape, rule):
+    query = sidr.query(xr.DataArray(np.zeros(shape), dims=("t", "x")), t=rule)
+    assert query.anomaly().values.shape == query.expand(query.mean()).values.shape == shape

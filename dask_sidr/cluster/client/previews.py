@@ -73,9 +73,10 @@ def offer(client: Client, id: str, destination: Destination) -> None:
 
 
 async def _answer(client: weakref.ref[Client], event: tuple[float, dict]) -> None:
-    """Summarise the finished chunks that a job's web page asks for, and send the summary back.
+    """Send a running job's web page the figures that it needs to draw some finished chunks.
 
-    ``event`` is the request, as the scheduler published it. None is sent if the chunks are gone.
+    ``event`` is the page's request, as the scheduler published it. The reply has the count, sum,
+    least and greatest value for each pixel, or is None if the chunks are gone.
     """
     request, reply = event[1], None
     with suppress(Exception):  # The job's handle or its output is gone.

@@ -251,7 +251,8 @@ class Runner:
             self._end(error)
         else:
             self._end(None)
-        _running.discard(self)
+        finally:
+            _running.discard(self)
 
     def _collect_all(self) -> None:
         """Poll the cluster until every output chunk has been written there or fetched from it.
@@ -302,12 +303,13 @@ class Runner:
         time.sleep(BATCH_SECONDS)
         self._raise_if_over()
         self._raise_error_of_futures()
-        finished = [n for n, future in self._futures.items() if future.status == "finished"]
+        # Chunks may share a future, which must be asked only once, since it can finish at any time.
+        by_key = groupby(lambda number: self._futures[number].key, self._futures)
+        ready = {k: own for k, own in by_key.items() if self._futures[own[0]].status == "finished"}
         if self.destination.written:
-            self._finalize(finished)
+            self._finalize([number for own in ready.values() for number in own])
             return {}
-        keys = groupby(lambda number: self._futures[number].key, finished)
-        return dict(itertools.islice(keys.items(), self._batch_size))
+        return dict(itertools.islice(ready.items(), self._batch_size))
 
     def _raise_error_of_futures(self) -> None:
         """Raise the error of any future of the job that has failed or was cancelled."""

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from dask_sidr.cluster.client.progress import ENDED, Progress
 from dask_sidr.cluster.client.result import Labelled
 from dask_sidr.explanation.plot import load_pyplot
+from dask_sidr.io.trees import nodes_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -74,13 +75,15 @@ def display_live(progress: Callable[[], Progress], url: str) -> None:
 
 
 def draw(partial: Labelled, title: str, ax: "Axes | None") -> "Axes":
-    """Plot a result as a line or an image, averaged over any dimensions after its first two.
-    Return the axes.
+    """Plot a result's largest variable as a line or an image, and return the axes.
+
+    The variable is averaged over any dimensions after its first two.
     """
     ax = ax or load_pyplot().subplots(layout="constrained")[1]
-    is_dataset = isinstance(partial, xr.Dataset)
-    array = max(partial.data_vars.values(), key=lambda v: v.size) if is_dataset else partial
-    array = array.squeeze()
+    arrays = [partial]
+    if not isinstance(partial, xr.DataArray):
+        arrays = [v for node in nodes_of(partial, inherit=True).values() for v in node.values()]
+    array = max(arrays, key=lambda each: each.size).squeeze()
     # xarray cannot put strings or the dates of model calendars on an axis.
     array = array.drop_vars([dim for dim in array.dims if array[dim].dtype.kind in "OSU"])
     if array.ndim > 2:

@@ -88,7 +88,11 @@ class FitsLayout(Layout):
 
     @contextmanager
     def open(self, buffers: Buffers) -> Iterator[Fill]:
-        """Open the file, and yield a function that reads a box of the image into an array."""
+        """Open the file, and yield a function that reads a slice of the image into an array.
+
+        That function takes a slice for each axis, and the array to fill. ``buffers`` lends it
+        reusable memory for decoding.
+        """
         with self.file.open() as handle, _open_units(handle) as units:
 
             def decode(index: tuple[int, ...], out: np.ndarray) -> None:

@@ -246,11 +246,11 @@ class UrlObjects(Objects):
 
 
 def _from_store(store: Store, key: str, behind: UrlObjects | None, span: Span) -> Reply:
-    """Read the bytes ``span`` (start, stop) of ``key`` from a Zarr store object, and their version.
+    """Read the bytes ``span`` (start, stop) of ``key`` from a Zarr store object.
 
-    ``behind`` is the folder or URL in which the store keeps its data, where the version is looked
-    up after the read. Without it the version is empty. Raise FileNotFoundError if the key is
-    absent.
+    The reply also has the file's details, such as its ETag or date, by which a later change is
+    noticed. They are looked up after the read in ``behind``, the folder or URL in which the store
+    keeps its data, and are empty without that. Raise FileNotFoundError if the key is absent.
     """
     start, stop = span
     suffix = SuffixByteRequest(-start) if start < 0 else None

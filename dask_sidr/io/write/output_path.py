@@ -245,7 +245,8 @@ class LocalOutputPath(OutputPath):
         try:
             Path(other.url).rename(target)
         except OSError:
-            old.rename(target)
+            with suppress(FileNotFoundError):
+                old.rename(target)
             raise
         LocalOutputPath(str(old)).remove("")
 

@@ -16,8 +16,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 import xarray as xr
-from dask.array.core import normalize_chunks, slices_from_chunks
+from dask.array.core import normalize_chunks
 
+from dask_sidr.compat.dask import slices_from_chunks
 from dask_sidr.compat.distributed import machine_size
 
 Box = Mapping[Hashable, slice]

@@ -56,6 +56,22 @@ def test_each_block_arrives_once_from_far_fewer_tasks(client, files, name):
     assert_array_equal(job.result(), PEAKS)
 
 
+def test_a_bundle_that_finishes_while_its_future_is_polled_arrives_whole(client, files):
+    class Finishing:
+        key, asked = "bundle", 0
+
+        @property
+        def status(self):
+            self.asked += 1
+            return "finished" if self.asked > 6 else "pending"
+
+    job = sidr.submit(peaks(files["plain"]), client)
+    job.result(PATIENCE)
+    runner = job._runner
+    runner._futures = dict.fromkeys(range(4), Finishing())
+    assert [runner._poll_futures(), runner._poll_futures()] == [{}, {"bundle": [0, 1, 2, 3]}]
+
+
 def test_extra_and_dropped_dimensions(client, files):
     lazy = sidr.query(files["plain"], day=..., keyblocks=200).quantile([0.2, 0.7])
     assert n_keys(lazy) < lazy.data.npartitions / 2

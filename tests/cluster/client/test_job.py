@@ -228,6 +228,15 @@ def test_views(client, trial):
     pyplot.close("all")
 
 
+def test_the_largest_variable_of_a_tree_is_drawn():
+    pyplot = pytest.importorskip("matplotlib.pyplot")
+    leaf = xr.Dataset({"v": ("x", [4.0, 6.0])})
+    tree = xr.DataTree.from_dict({"/": xr.Dataset({"n": 1}, {"x": [10, 20]}), "/a": leaf})
+    (line,) = views.draw(tree, "title", None).lines
+    assert line.get_xydata().tolist() == [[10, 4], [20, 6]]
+    pyplot.close("all")
+
+
 @pytest.mark.parametrize("ndim", range(4))
 def test_results_of_any_shape_can_be_drawn(ndim):
     pyplot = pytest.importorskip("matplotlib.pyplot")

@@ -159,7 +159,10 @@ class ArrayQuery:
 
     @property
     def setting(self) -> Setting:
-        """The dtype and the group sizes of the input, by which an operator sets itself up."""
+        """What an operator needs to choose its method and its result's dtype for this input.
+
+        That is chiefly the input's dtype, and the fewest and most cells in a group.
+        """
         return self.input.setting(self._budget)
 
     def derivation(

@@ -40,7 +40,10 @@ def weighted(x: float, other: float) -> tuple[float, float]:
 
 @step
 def weighted_pair(x: float, other: complex) -> tuple[float, float]:
-    """Return ``(weight, y)`` for one cell of a weighted covariance, from ``y + weight * 1j``."""
+    """Return ``(weight, y)`` for one cell of a weighted covariance, from ``y + weight * 1j``.
+
+    The first variable's value ``x`` is not used.
+    """
     return other.imag, other.real
 
 

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dask_sidr.kernels import simd, workspace
-from dask_sidr.kernels.compiled import inlined_step, loop, u
+from dask_sidr.kernels.compiled import inlined_step, loop, step, u
 from dask_sidr.kernels.ranks import Wanted, blend, enough, mirrored, position, tail
 from dask_sidr.kernels.simd import LANES, Vector
 from dask_sidr.kernels.stencil import Stencil, find_cells, find_rows
@@ -73,7 +73,7 @@ _sort_block = simd.network_step(_sorting(range(BLOCK)), BLOCK)
 _merge_blocks = simd.network_step(_merging(range(BLOCK), range(BLOCK, 2 * BLOCK)), BLOCK)
 
 
-@inlined_step
+@step
 def sort_tile(tile: Array, filled: int, depth: int, pairs: Array) -> None:
     """Sort each column of ``tile[:depth, :filled]`` in place, many columns at once.
 
@@ -204,12 +204,12 @@ def _sort_tiles(
                 else:
                     fill_columns(values, lane, cells[:size], sign, tile, filled, valid)
                 taken = min(s.lanes - lane, LANES)
-                for k in range(u(filled), u(filled + taken)):
-                    valid[k] *= enough(wanted, valid[k], size)
+                if not enough(wanted, 1, size):  # Some counts are too low to give a result.
+                    for k in range(u(filled), u(filled + taken)):
+                        valid[k] *= enough(wanted, valid[k], size)
                 filled, depth = filled + taken, max(depth, size)
-                if filled + (1 if s.lanes == 1 else LANES) > width or filled * len(wanted.q) == len(
-                    out
-                ):
+                is_full = filled + (1 if s.lanes == 1 else LANES) > width
+                if is_full or filled * len(wanted.q) == len(out):
                     sort_tile(tile, filled, depth, pairs)
                     _pick(tile, valid[:filled], wanted, sign, out)
                     out, filled, depth = out[filled * len(wanted.q) :], 0, 0

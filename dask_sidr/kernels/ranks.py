@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_sidr.kernels.compiled import loop, step
+from dask_sidr.kernels.compiled import inlined_step, loop, step
 
 METHODS = (
     "linear",
@@ -44,10 +44,10 @@ class Wanted(NamedTuple):
     skipna: bool
 
 
-@step
+@inlined_step
 def enough(wanted: Wanted, n_valid: int, size: int) -> bool:
     """Return whether a group of ``size`` cells has enough valid ones to give a quantile."""
-    return n_valid >= wanted.min_count and (wanted.skipna or n_valid == size)
+    return (n_valid >= wanted.min_count) & (wanted.skipna | (n_valid == size))
 
 
 @step

@@ -8,12 +8,33 @@ from collections.abc import Callable
 import numpy as np
 
 from dask_sidr.kernels import simd, workspace
-from dask_sidr.kernels.compiled import loop, step, u
+from dask_sidr.kernels.compiled import inlined_step, loop, step, u
 from dask_sidr.kernels.simd import LANES
 from dask_sidr.kernels.stencil import Stencil, find_cells
 
 Array = np.ndarray
 _ROWS_IN_TURN = 64
+
+
+@inlined_step
+def _copy_runs(values: Array, starts: Array, length: int, to: Array) -> None:
+    """Copy the ``length`` values from each of ``starts`` to ``to``, end to end.
+
+    Whole vectors are stored, so ``to`` needs room for one more than is copied.
+    """
+    last = 0
+    for row in range(u(len(starts))):
+        last = max(last, starts[row])
+    if length <= LANES and last + LANES <= len(values):  # Each run is one vector.
+        for row in range(len(starts)):
+            simd.store(to, row * length, simd.load(values, starts[u(row)]))
+        return
+    for row in range(len(starts)):
+        i = 0
+        while i < length:
+            some = simd.load_until(values, starts[u(row)] + i, len(values))
+            simd.store(to, row * length + i, some)
+            i += LANES
 
 
 @step
@@ -29,14 +50,8 @@ def _gather_runs(values: Array, s: Stencil, n_rows: int, g: int, rows: Array, si
         some = s.rows[first : min(first + _ROWS_IN_TURN, n_rows)]
         for k in range(len(sizes)):
             for r in range(s.ptr[g + k], s.ptr[g + k + 1]):
-                start, length, to = s.starts[r], s.stops[r] - s.starts[r], rows[k, sizes[k] :]
-                for row in range(len(some)):
-                    at, i = some[u(row)] + start, 0
-                    while i < length:
-                        simd.store(
-                            to, row * length + i, simd.load_until(values, at + i, len(values))
-                        )
-                        i += LANES
+                length = s.stops[r] - s.starts[r]
+                _copy_runs(values[s.starts[r] :], some, length, rows[k, sizes[k] :])
                 sizes[k] += length * len(some)
 
 

@@ -95,7 +95,11 @@ class Hits(DaskMethodsMixin):
         return self._blocks.__dask_keys__()
 
     def __dask_tokenize__(self) -> tuple[str, str]:
-        """Return what identifies the computed result: the chunks, and how they are labelled."""
+        """Return the two strings by which Dask identifies this lazy list of matching cells.
+
+        They are the name of the Dask array that finds the cells, and a hash of the function that
+        gives them their coordinates.
+        """
         return self._blocks.name, tokenize(self._finish)
 
     def __dask_postcompute__(self) -> tuple[Callable[..., object], tuple[object, ...]]:

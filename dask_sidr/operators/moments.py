@@ -19,7 +19,7 @@ from dask_sidr.operators.reducer import (
 )
 from dask_sidr.operators.spec import OperatorSpec
 from dask_sidr.operators.statistic import Statistic
-from dask_sidr.operators.weighted import shares_of
+from dask_sidr.operators.weighted import shares_of, taken_in
 from dask_sidr.planner.budget import Scratch
 from dask_sidr.planner.groups import Groups
 
@@ -74,6 +74,7 @@ class Moments(Mergeable):
         ``operand`` has any second array: weights, another variable, or both as complex numbers.
         """
         if self.by_matrix:
+            groups, operand = taken_in(groups, operand)
             flat, s = laid_out(workspace.contiguous(values, self.work_dtype), groups)
             shares = shares_of(s, values.shape, groups, *operand)
             return weighted.spreads(flat, s, shares, state[0].reshape(-1, FIELDS))

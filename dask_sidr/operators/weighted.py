@@ -85,6 +85,8 @@ class Weighted(Algebraic):
             terms = workspace.empty(values.shape, self.work_dtype)
             np.multiply(values, weights[0], out=terms, dtype=self.work_dtype)
             return super().fold(state, terms, groups)
+        if self.by_matrix:
+            groups, weights = taken_in(groups, weights)
         numbers = self._numbers(values)
         flat, s = laid_out(workspace.contiguous(numbers, exact_float(numbers.dtype)), groups)
         shares = shares_of(s, values.shape, groups, *weights)
@@ -105,6 +107,22 @@ class Weighted(Algebraic):
         with np.errstate(all="ignore"):
             values = self.spec.value(np.where(weight == 0, np.nan, weight), total)
         return self._masked(values, count, cells_needed(self.statistic, groups))
+
+
+def taken_in(
+    groups: Sequence[Groups], factors: tuple[np.ndarray, ...]
+) -> tuple[Sequence[Groups], tuple[np.ndarray, ...]]:
+    """Move further weights that vary along only one axis into that axis's groups.
+
+    ``factors`` has one array of weights, or none. Return the groups and the factors that are left.
+    A loop then need not read a factor for each cell.
+    """
+    if not factors or factors[0].size > max(factors[0].shape):
+        return groups, factors
+    a = int(np.argmax(factors[0].shape))
+    along = factors[0].ravel().take(groups[a].members(), mode="clip")
+    weighted_axis = groups[a].with_weights(groups[a].member_weights() * along)
+    return [*groups[:a], weighted_axis, *groups[a + 1 :]], ()
 
 
 def shares_of(

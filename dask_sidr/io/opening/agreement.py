@@ -153,7 +153,11 @@ def labels_of(header: Header) -> set[str]:
 
 
 def _names_rows(name: str, entry: Entry) -> bool:
-    """Return whether a 1-d variable looks like an identifier, by its type, name or attributes."""
+    """Return whether a file's 1-d variable seems to identify its positions, as station IDs do.
+
+    It does if it holds text, has a ``cf_role``, or has the name or units that are usual for a
+    label.
+    """
     return bool(
         entry.layout.dtype.kind in "SUOT"
         or "cf_role" in entry.attrs

@@ -134,7 +134,10 @@ class JobRecord:
         return self.state not in ("running", "paused")
 
     def set_state(self, state: str) -> None:
-        """Change the job's state, unless it is over. Only a running job's tasks go to workers."""
+        """Make a job "running" or "paused", or end it as "done", "failed" or "cancelled".
+
+        A job that has ended keeps its state. Only a running job's tasks go to workers.
+        """
         if not self.is_over:
             self._seconds_left, self._since = self.seconds_left(), time.monotonic()
             self.state = state

@@ -143,6 +143,8 @@ def held_median():
 def test_a_cluster_leaves_no_files_however_it_ends(ending, scratch):
     with two_workers() as client:
         future = client.compute(held_median())
+        # The held task is Dask's own, so it may start before the one that makes the folder.
+        client.sync(async_poll_for, lambda: any(scratch.glob("*")), timeout=20)
         assert Event("reached").wait(30) and list(scratch.iterdir())
         if ending == "cancel":
             future.cancel()

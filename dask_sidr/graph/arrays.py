@@ -259,7 +259,7 @@ def reduce_array(
     if may_thin and (thin := thinned(query.input, weights, added[0], statistics[0], budget)):
         query.input, dtypes = thin, []
     operators = [
-        (table.build([each], query.setting, *dtypes), options_of(each)) for each in statistics
+        (table.build(each, query.setting, *dtypes), options_of(each)) for each in statistics
     ]
     return query.apply(operators, labels)
 

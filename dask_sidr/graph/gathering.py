@@ -63,7 +63,7 @@ def gather_array(
         else:
             rules[a] = Gathered(each[:1], on_grid) if on_grid else each[0]
     query = ArrayQuery([source], rules, budget, drop)
-    return query.apply([(table.build([statistic], query.setting), options_of(statistic))])[0]
+    return query.apply([(table.build(statistic, query.setting), options_of(statistic))])[0]
 
 
 def _without_slices(inputs: Sequence[Input], axis: int) -> tuple[list[Input], list[int]]:

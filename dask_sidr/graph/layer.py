@@ -199,7 +199,8 @@ def array_of(layer: QueryLayer, graph: HighLevelGraph) -> da.Array:
     """Return the Dask array of a query's layer. ``graph`` has the layers that its input needs."""
     own = layer.reduction
     graph = HighLevelGraph(
-        {**graph.layers, own.name: layer}, {**graph.dependencies, own.name: own.input.dask_names}
+        {**graph.layers, own.name: layer},
+        {**graph.dependencies, own.name: set(own.input.dask_names)},
     )
     meta = np.empty((0,) * len(own.chunks), own.reducer.dtype)
     return da.Array(graph.cull_layers([own.name]), own.name, own.chunks, meta=meta)

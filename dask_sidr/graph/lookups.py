@@ -96,7 +96,7 @@ def anomaly_array(
 
 def _moments(query: ArrayQuery, with_spread: bool, has_baseline: bool) -> list[da.Array]:
     """Return each group's mean, and its spread if asked, in float64 so that neither is rounded."""
-    reducers = {"mean": table.build([Statistic("mean")], query.setting)}
+    reducers = {"mean": table.build(Statistic("mean"), query.setting)}
     if with_spread:
         reducers["std"] = Divisor(table.OPERATORS["std"], Statistic("std"), query.setting)
     for reducer in reducers.values():

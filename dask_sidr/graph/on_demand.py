@@ -123,16 +123,15 @@ class OnDemand(Container):
         }
         return Census(n_last + len(uses), n_splits, shared, staged)
 
-    def detach_maps(self, staged: dict[Key, Stage], beyond: int) -> int:
+    def detach_maps(self, staged: dict[Key, Stage], beyond: int) -> None:
         """Take the maps that write scratch files out of the graph, if there are over ``beyond``.
 
-        ``staged`` has their passes, by the key of the task that would wait for the maps. Return how
-        many maps were taken out. The caller must run ``early_keys`` before it asks for any other
-        task. Files outlast workers, so the scheduler can forget a map that has run.
+        ``staged`` has their passes, by the key of the task that would wait for the maps. The caller
+        must run ``early_keys`` before it asks for any other task. Files outlast workers, so the
+        scheduler can forget a map that has run.
         """
-        n_maps = sum(1 for stage in staged.values() for _ in stage.plan.splits())
+        n_maps = sum(stage.plan.n_splits for stage in staged.values())
         self._early = staged if n_maps > beyond else {}
-        return n_maps if self._early else 0
 
     def early_keys(self) -> Iterator[Key]:
         """Yield the keys of the map tasks that write scratch files and must be run before all else.

@@ -14,7 +14,7 @@ from functools import cached_property
 import numpy as np
 from dask.tokenize import tokenize
 
-from dask_sidr.expression.nodes import Node, View
+from dask_sidr.expression.nodes import Node, View, find_in
 from dask_sidr.expression.sources import DaskChunks
 from dask_sidr.expression.storage import main_views, storage_of
 from dask_sidr.identity.derivation import Derivation
@@ -58,13 +58,12 @@ class GroupedInput:
 
     def views(self) -> Iterator[View]:
         """Yield each selection of a stored, in-memory or Dask array that the query reads."""
-        for tree in self.trees:
-            yield from tree.views()
+        return find_in(self.trees, View)
 
-    @property
-    def dask_names(self) -> set[str]:
+    @cached_property
+    def dask_names(self) -> frozenset[str]:
         """The names of the Dask arrays whose computed chunks the query's input reads."""
-        return {view.source.token for view in self.views() if isinstance(view.source, DaskChunks)}
+        return frozenset(v.source.token for v in self.views() if isinstance(v.source, DaskChunks))
 
     @property
     def on_grid(self) -> bool:

@@ -120,7 +120,7 @@ def _carries(
     lows = edges[np.searchsorted(edges, checkpoints) - 1]
     segments = Listed(source.tree.shape[axis], np.arange(len(lows) + 1), lows, checkpoints)
     query = ArrayQuery([source], _along(segments, axis, len(source.tree.shape)), budget)
-    total = table.build([Statistic("sum", skipna=skipna)], query.setting)
+    total = table.build(Statistic("sum", skipna=skipna), query.setting)
     total.dtype = np.dtype(np.float64) if total.dtype.kind == "f" else total.dtype
     (totals,) = query.apply([(total, {"name": "sum", "dtype": "f8", "skipna": skipna})])
     firsts = np.flatnonzero(np.isin(lows, starts))

@@ -1,7 +1,7 @@
 """The record of every operator. Nothing outside this table lists or tests their names."""
 
 import copyreg
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -10,7 +10,6 @@ from dask_sidr import checks
 from dask_sidr.errors import SidrTypeError, SidrValueError
 from dask_sidr.kernels import monoids, ordered
 from dask_sidr.operators import arguments
-from dask_sidr.operators.aggregate import Aggregate
 from dask_sidr.operators.algebraic import Algebraic, Truth, mean, sum_dtype
 from dask_sidr.operators.apply import Apply
 from dask_sidr.operators.arguments import Fields
@@ -373,17 +372,7 @@ def require_matrix(name: str) -> None:
         )
 
 
-def build(statistics: Sequence[Statistic], setting: Setting, *operand: np.dtype) -> Reducer:
-    """Return one operator, set up for an input, that computes all the ``statistics`` together.
-
-    ``setting`` describes the input and its groups. ``operand`` is the dtype of any further array,
-    such as weights.
-    """
-    members = [_reducer(statistic, setting, *operand) for statistic in statistics]
-    return members[0] if len(members) == 1 else Aggregate(members)
-
-
-def _reducer(statistic: Statistic, setting: Setting, *operand: np.dtype) -> Reducer:
+def build(statistic: Statistic, setting: Setting, *operand: np.dtype) -> Reducer:
     """Return the object that computes one statistic, or raise if it rejects the input's dtype.
 
     ``setting`` describes the input and its groups. ``operand`` is the dtype of any further array,

@@ -51,7 +51,7 @@ def test_groups_along_the_first_axis(whole, box, size, stride, name):
     values = whole[(IN_PLACE | COPIED)[box]][: size + (n - 1) * stride]
     axis = Regular(len(values), n, size, stride)
     setting = Setting(values.dtype, (True, False, False), size, size, axis.overlap, 2**22)
-    reducer = table.build([table.statistic_of(name)], setting)
+    reducer = table.build(table.statistic_of(name), setting)
     found = reducer.evaluate(values, [axis.groups(0, n), *map(singles, values.shape[1:])])
     function, exact = getattr(np, f"nan{name}"), values.astype("f8")
     expected = [function(exact[g * stride :][:size], axis=0) for g in range(n)]
@@ -67,7 +67,7 @@ def test_groups_along_every_axis(whole, box, size, name):
     axes = [Regular(n, n // k, k, k) for n, k in zip(values.shape, sizes, strict=True)]
     cells = int(np.prod(sizes))
     setting = Setting(values.dtype, (True,) * 3, cells, cells, 1, 2**22)
-    reducer = table.build([table.statistic_of(name)], setting)
+    reducer = table.build(table.statistic_of(name), setting)
     found = reducer.evaluate(values, [axis.groups(0, axis.n_out) for axis in axes])
     members = [
         [range(g * k, g * k + k) for g in range(axis.n_out)]
